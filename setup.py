@@ -1,0 +1,5 @@
+"""For tools that ask for this file. The settings are in pyproject.toml."""
+
+from setuptools import setup
+
+setup()

@@ -1,0 +1,9 @@
+"""One trainer for sequence models. Importing this package does not import torch."""
+
+from sockeye_like.errors import Interrupted, RunFailed, UserError
+from sockeye_like.hooks import CheckpointEvent, TrainState
+from sockeye_like.loading import load
+from sockeye_like.protocols import Metric
+from sockeye_like.version import __version__
+
+__all__ = ["CheckpointEvent", "Interrupted", "Metric", "RunFailed", "TrainState", "UserError", "__version__", "load"]

@@ -1,0 +1,28 @@
+"""``sockeye-like NAME ...``, the same as ``python -m sockeye_like.NAME ...``."""
+
+import argparse
+import importlib
+import sys
+
+from sockeye_like.version import __version__
+
+COMMANDS = {
+    "train": "train a model, or go on with a run",
+    "prepare_data": "encode a corpus once, for train --prepared-data",
+    "translate": "translate text with a model",
+    "demo": "make a small corpus, train on it and show translations",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="sockeye-like", description="Train and use sequence models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in COMMANDS.items():
+        commands.add_parser(name, help=purpose)
+    command = parser.parse_args(sys.argv[1:2]).command
+    importlib.import_module(f"sockeye_like.{command}").main(sys.argv[2:])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Reading YAML files of flag values.
+
+Scalars stay text until their flag's kind reads them: YAML 1.1 itself takes ``6:6`` for 366 and ``1e-3`` for a string.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from sockeye_like.errors import UserError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    value: Any
+    where: str
+
+
+def read_argument_file(path: str) -> list[Entry]:
+    root = _compose(path)
+    if root is None:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{path} must hold lines of the form 'name: value', such as 'batch_size: 2048'.")
+    entries = []
+    for key, value in root.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        if isinstance(value, yaml.SequenceNode):
+            content: Any = [_scalar(item, where) for item in value.value]
+        else:
+            content = _scalar(value, where)
+        entries.append(Entry(str(_scalar(key, where)), content, where))
+    return entries
+
+
+def _scalar(node: yaml.Node, where: str) -> str | None:
+    if not isinstance(node, yaml.ScalarNode):
+        raise UserError(f"{where}: settings are not nested. Write each flag as 'name: value' with no indent.")
+    return None if node.tag == "tag:yaml.org,2002:null" else str(node.value)
+
+
+def _compose(path: str) -> yaml.Node | None:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"--config: cannot read {path}: {error.strerror}.") from error
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for an argument file.")
+    try:
+        depth = 0
+        for event in yaml.parse(content, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise UserError(f"{path} is nested more than {MAX_DEPTH} deep, the limit for an argument file.")
+        root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(
+            f"{path}, line {line}: not valid YAML ({error.problem}). Write 'name: value', with spaces and no tabs."
+        ) from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    return root

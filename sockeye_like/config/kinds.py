@@ -1,0 +1,128 @@
+"""The kinds of value that flags take. Each reads text, YAML and Python values alike, or raises ValueError."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    parse: Callable[[Any], Any]
+    metavar: str
+    #: How many words follow the flag, in argparse's terms.
+    nargs: str | None = None
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple | dict):
+        raise ValueError("takes a single value")
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def integer(least: int | None = None) -> Kind:
+    def parse(value: Any) -> int:
+        text = _text(value)
+        try:
+            number = int(text)
+        except ValueError:
+            raise ValueError(f"takes a whole number, not {text!r}") from None
+        if least is not None and number < least:
+            raise ValueError(f"must be at least {least}, not {number}")
+        return number
+
+    return Kind(parse, "N")
+
+
+def real(rule: str = "", holds: Callable[[float], bool] = math.isfinite) -> Kind:
+    def parse(value: Any) -> float:
+        text = _text(value)
+        try:
+            number = float(text)
+        except ValueError:
+            raise ValueError(f"takes a number such as 0.5 or 1e-3, not {text!r}") from None
+        if not (math.isfinite(number) and holds(number)):
+            raise ValueError(f"must be {rule or 'finite'}, not {text}")
+        return number
+
+    return Kind(parse, "X")
+
+
+def choice(*names: str) -> Kind:
+    def parse(value: Any) -> str:
+        if _text(value) not in names:
+            raise ValueError(f"takes one of {', '.join(names)}, not {_text(value)!r}")
+        return _text(value)
+
+    return Kind(parse, "{" + ",".join(names) + "}")
+
+
+def letters(allowed: str) -> Kind:
+    def parse(value: Any) -> str:
+        if set(_text(value)) - set(allowed):
+            raise ValueError(f"takes only the letters {', '.join(allowed)}, not {_text(value)!r}")
+        return _text(value)
+
+    return Kind(parse, "STEPS")
+
+
+def pair(kind: Kind) -> Kind:
+    """``a:b`` for source:target or encoder:decoder. A single value fills both."""
+
+    def parse(value: Any) -> tuple[Any, Any]:
+        parts = list(value) if isinstance(value, list | tuple) else _text(value).split(":")
+        if len(parts) not in (1, 2):
+            raise ValueError(f"takes one value or two (a:b), not {len(parts)}")
+        first, second = (None if part is None else kind.parse(part) for part in (parts[0], parts[-1]))
+        return first, second
+
+    return Kind(parse, f"{kind.metavar}[:{kind.metavar if len(kind.metavar) < 6 else '...'}]")
+
+
+def several(kind: Kind) -> Kind:
+    def parse(value: Any) -> tuple[Any, ...]:
+        return tuple(map(kind.parse, value if isinstance(value, list | tuple) else [value]))
+
+    return Kind(parse, kind.metavar, "+")
+
+
+def _truth(value: Any) -> bool:
+    text = _text(value).lower()
+    if text in ("true", "t", "yes", "y", "on", "1"):
+        return True
+    if text in ("false", "f", "no", "n", "off", "0"):
+        return False
+    raise ValueError(f"takes true or false, not {text!r}")
+
+
+def _path(value: Any) -> str:
+    if not _text(value) or "\0" in _text(value):
+        raise ValueError(f"takes a path, not {_text(value)!r}")
+    return os.path.expanduser(_text(value))
+
+
+def _encoding(value: Any) -> str:
+    try:
+        "a".encode(_text(value))
+    except LookupError:
+        raise ValueError(f"takes a text encoding such as utf-8, utf-16 or cp1252, not {_text(value)!r}") from None
+    return _text(value)
+
+
+def _assignments(value: Any) -> str:
+    if not all(all(part.partition("=")[:2]) for part in _text(value).split(",")):
+        raise ValueError(f"takes NAME=VALUE[,NAME=VALUE...], not {_text(value)!r}")
+    return _text(value)
+
+
+SWITCH = Kind(_truth, "true|false", "?")
+NAME = Kind(_text, "NAME")
+INPUT_FILE = Kind(_path, "FILE")
+OUTPUT_FILE = Kind(_path, "FILE")
+FOLDER = Kind(_path, "DIR")
+ENCODING = Kind(_encoding, "NAME")
+ASSIGNMENTS = Kind(_assignments, "NAME=VALUE,...")
+POSITIVE = real("above 0", lambda number: number > 0)
+NOT_NEGATIVE = real("at least 0", lambda number: number >= 0)
+FRACTION = real("at least 0 and below 1", lambda number: 0 <= number < 1)

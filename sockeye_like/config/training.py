@@ -1,0 +1,246 @@
+"""Settings of the trainer itself, whatever the task."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from sockeye_like.config import kinds
+from sockeye_like.config.options import Change, Options, flag, option
+from sockeye_like.config.runtime import DeviceOptions, LogOptions
+
+_FREE = Change.ON_RESUME
+DEFAULT_PATIENCE = 10
+
+#: The metrics that can rank checkpoints, and whether higher is better.
+HIGHER_IS_BETTER = {"perplexity": False, "accuracy": True, "bleu": True, "chrf": True, "ter": False} | {
+    name: True for name in ("rouge1", "rouge2", "rougel")
+}
+#: Those among them that need no decoding.
+LOSS_METRICS = ("perplexity", "accuracy")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    """The run."""
+
+    output: str = option(
+        "", kinds.FOLDER, "The model folder. A run that lies there is resumed.", "-o",
+        required=True, change=Change.PER_WORKER,
+    )  # fmt: skip
+    overwrite_output: bool = option(
+        False, kinds.SWITCH, "Delete the run in the model folder and start afresh.", change=Change.PER_LAUNCH
+    )
+    dry_run: bool = option(
+        False, kinds.SWITCH, "Check flags and data, run one update, report, and keep nothing.", change=Change.PER_LAUNCH
+    )
+    seed: int = option(1, kinds.integer(0), "Seed of the first weights, the data order and dropout.", change=_FREE)
+    dist: bool = option(
+        False, kinds.SWITCH, "Insist on being started by torchrun, which is detected anyway.", change=Change.PER_LAUNCH
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions(Options):
+    """Optimiser."""
+
+    optimizer: str = option("adam", kinds.choice("adam", "adamw", "sgd"), "The update rule.")
+    optimizer_betas: tuple[float, float] = option(
+        (0.9, 0.999), kinds.pair(kinds.FRACTION), "Decay rates of Adam's two moments."
+    )
+    optimizer_eps: float = option(1e-8, kinds.POSITIVE, "What Adam adds to its denominator.")
+    momentum: float = option(0.0, kinds.FRACTION, "Momentum of SGD.")
+    weight_decay: float = option(0.0, kinds.NOT_NEGATIVE, "An L2 penalty; with adamw, decoupled decay.")
+    update_interval: int = option(1, kinds.integer(1), "Batches that each worker adds up for an update.", change=_FREE)
+    gradient_clipping_type: str = option(
+        "none", kinds.choice("abs", "norm", "none"), "Clip each value of the gradient, its whole norm, or nothing."
+    )
+    gradient_clipping_threshold: float = option(1.0, kinds.real(), "Where to clip; 0 or less turns clipping off.")
+
+    def own_notes(self) -> Iterator[str]:
+        unused = ("optimizer_betas", "optimizer_eps") if self.optimizer == "sgd" else ("momentum",)
+        yield from self.without_effect(f"with --optimizer {self.optimizer}", *unused)
+        if self.gradient_clipping_type == "none":
+            yield from self.without_effect("without --gradient-clipping-type", "gradient_clipping_threshold")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleOptions(Options):
+    """Learning rate."""
+
+    initial_learning_rate: float = option(0.0002, kinds.POSITIVE, "The base rate, which the schedule scales.")
+    learning_rate_scheduler_type: str = option(
+        "plateau-reduce",
+        kinds.choice("none", "inv-sqrt-decay", "linear-decay", "plateau-reduce"),
+        "The schedule. inv-sqrt-decay peaks at base / sqrt(warm-up); linear-decay reaches 0 at --max-updates.",
+    )
+    learning_rate_warmup: int = option(0, kinds.integer(0), "Updates over which the rate climbs from 0.")
+    learning_rate_reduce_factor: float = option(
+        0.9, kinds.real("above 0 and at most 1", lambda factor: 0 < factor <= 1), "What a plateau multiplies it by."
+    )
+    learning_rate_reduce_num_not_improved: int = option(
+        8, kinds.integer(0), "Checkpoints without improvement that make a plateau."
+    )
+    no_reload_on_learning_rate_reduce: bool = option(
+        False, kinds.SWITCH, "On a plateau, do not go back to the best weights and optimiser state."
+    )
+
+    def own_notes(self) -> Iterator[str]:
+        if self.learning_rate_scheduler_type != "plateau-reduce":
+            yield from self.without_effect(
+                f"with the schedule {self.learning_rate_scheduler_type}",
+                "learning_rate_reduce_factor",
+                "learning_rate_reduce_num_not_improved",
+                "no_reload_on_learning_rate_reduce",
+            )
+
+
+def _limit(help: str, least: int | None = 1) -> Any:
+    return option(None, kinds.integer(least), help, change=_FREE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoppingOptions(Options):
+    """Stopping."""
+
+    optimized_metric: str = option(
+        "perplexity", kinds.NAME, f"What picks the best checkpoint: {', '.join(HIGHER_IS_BETTER)}, or a custom metric."
+    )
+    max_num_checkpoint_not_improved: int | None = _limit(
+        f"Patience: stop after this many checkpoints without improvement. {DEFAULT_PATIENCE} if nothing else would "
+        "stop the run; a negative number turns it off.",
+        None,
+    )
+    checkpoint_improvement_threshold: float = option(
+        0.0, kinds.NOT_NEGATIVE, "The gain over the patience window must exceed this.", change=_FREE
+    )
+    max_updates: int | None = _limit("Stop after this many updates.")
+    max_samples: int | None = _limit("Stop after this many examples.")
+    max_num_epochs: int | None = _limit("Stop after this many passes over the data.")
+    max_seconds: int | None = _limit("Stop at the first checkpoint after this much training time, over all launches.")
+    max_checkpoints: int | None = _limit("Stop after this many further checkpoints.")
+    min_updates: int | None = _limit("Patience does not stop the run before this many updates.", 0)
+    min_samples: int | None = _limit("Patience does not stop the run before this many examples.", 0)
+    min_num_epochs: int | None = _limit("Patience does not stop the run before this many passes.", 0)
+
+    @property
+    def patience(self) -> int | None:
+        given = self.max_num_checkpoint_not_improved
+        if given is not None:
+            return given if given >= 0 else None
+        limited = self.changed("max_updates", "max_samples", "max_num_epochs", "max_seconds", "max_checkpoints")
+        return None if limited else DEFAULT_PATIENCE
+
+    def own_faults(self) -> Iterator[str]:
+        for unit in ("updates", "samples", "num_epochs"):
+            least, most = getattr(self, f"min_{unit}"), getattr(self, f"max_{unit}")
+            if least is not None and most is not None and least > most:
+                yield f"{flag(f'min_{unit}')} {least} is above {flag(f'max_{unit}')} {most}."
+
+    def own_notes(self) -> Iterator[str]:
+        if self.patience is None:
+            yield from self.without_effect(
+                "without --max-num-checkpoint-not-improved",
+                "checkpoint_improvement_threshold",
+                "min_updates",
+                "min_samples",
+                "min_num_epochs",
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOptions(Options):
+    """Checkpoints."""
+
+    checkpoint_interval: int = option(4000, kinds.integer(1), "Updates between checkpoints.", change=_FREE)
+    decode_and_evaluate: int = option(
+        500, kinds.integer(), "Validation examples to decode at each checkpoint; 0 for none, -1 for all."
+    )
+    stop_training_on_decoder_failure: bool = option(
+        False, kinds.SWITCH, "End the run when decoding or a metric fails at a checkpoint.", change=_FREE
+    )
+    keep_last_params: int = option(
+        -1, kinds.integer(), "Keep only this many recent weight files, and the best; -1 keeps all.", change=_FREE
+    )
+    keep_initializations: bool = option(False, kinds.SWITCH, "Never prune params.00000.", change=_FREE)
+    cache_last_best_params: int = option(
+        0, kinds.integer(0), "Also keep this many top weight files from pruning.", change=_FREE
+    )
+    cache_strategy: str = option(
+        "best",
+        kinds.choice("best", "last", "lifespan"),
+        "Top means: best scores, the last ones up to the best, or longest time as the best.",
+        change=_FREE,
+    )
+    cache_metric: str = option("perplexity", kinds.NAME, "The metric that ranks the top files.", change=_FREE)
+    dtype: str = option(
+        "float32",
+        kinds.choice("float32", "float16", "bfloat16"),
+        "Number type of the weight files. Training itself is set by --amp.",
+        change=_FREE,
+    )
+
+    def own_notes(self) -> Iterator[str]:
+        if self.keep_last_params <= 0:
+            yield from self.without_effect(
+                "without --keep-last-params, since every file is kept", "keep_initializations", "cache_last_best_params"
+            )
+        if not self.cache_last_best_params:
+            yield from self.without_effect("without --cache-last-best-params", "cache_strategy", "cache_metric")
+        if not self.decode_and_evaluate:
+            yield from self.without_effect("with --decode-and-evaluate 0", "stop_training_on_decoder_failure")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutionOptions(Options):
+    """Precision and execution."""
+
+    amp: bool = option(False, kinds.SWITCH, "Train in mixed precision.", change=_FREE)
+    amp_dtype: str = option(
+        "auto",
+        kinds.choice("auto", "bfloat16", "float16"),
+        "The half-precision type. auto: bfloat16 where the hardware has it, float16 on other GPUs, else none.",
+        change=_FREE,
+    )
+    amp_level: str = option(
+        "O1",
+        kinds.choice("O1", "O2"),
+        "O1 casts for each operation; O2 keeps half-precision weights beside float32 masters.",
+        change=_FREE,
+    )
+    apex_amp: bool = option(False, kinds.SWITCH, "Train with NVIDIA Apex's float16 at level O2.", change=_FREE)
+    execution: str = option(
+        "trace",
+        kinds.choice("trace", "eager", "compile"),
+        "Run the model through torch.jit.trace, as it is, or through torch.compile.",
+        change=_FREE,
+    )
+    gradient_compression: str = option(
+        "none", kinds.choice("none", "fp16", "bf16"), "Exchange gradients between workers in this type.", change=_FREE
+    )
+    deterministic: bool = option(
+        False, kinds.SWITCH, "Allow only repeatable algorithms. They are the rule on a CPU.", change=_FREE
+    )
+
+    def own_faults(self) -> Iterator[str]:
+        if self.amp and self.apex_amp:
+            yield "--amp and --apex-amp exclude each other. --amp --amp-level O2 does what Apex does."
+        if not self.amp and (flags := self.changed("amp_dtype", "amp_level")):
+            yield f"--amp is needed for {' and '.join(flags)}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerOptions(
+    RunOptions,
+    OptimizerOptions,
+    ScheduleOptions,
+    StoppingOptions,
+    CheckpointOptions,
+    ExecutionOptions,
+    DeviceOptions,
+    LogOptions,
+):
+    """The trainer."""
+
+    def own_faults(self) -> Iterator[str]:
+        if self.learning_rate_scheduler_type == "linear-decay" and not self.max_updates:
+            yield "--learning-rate-scheduler-type linear-decay needs --max-updates, where the rate reaches 0."

@@ -1,0 +1,1 @@
+"""Text, vocabularies, subwords, the mapped corpus and the batch plan."""

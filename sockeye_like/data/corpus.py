@@ -1,0 +1,52 @@
+"""Token ids in flat arrays, which may be mapped from disk and so shared by all workers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sockeye_like.data.vocabulary import PAD
+
+Integers = NDArray[np.integer]
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Sequences laid end to end, without start or end symbols."""
+
+    #: (tokens, factors)
+    ids: Integers
+    #: (sequences,): where each begins in `ids`
+    starts: Integers
+    #: (sequences,)
+    lengths: Integers
+
+    @classmethod
+    def from_lengths(cls, ids: Integers, lengths: Integers) -> "Sequences":
+        return cls(ids, np.cumsum(lengths, dtype=np.int64) - lengths, lengths)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def padded(self, rows: Integers, first: int | None = None, last: int | None = None) -> NDArray[np.int64]:
+        """(rows, positions, factors), with an optional symbol before and after each sequence."""
+        lengths = self.lengths[rows].astype(np.int64)
+        offset = first is not None
+        longest = int(lengths.max())
+        batch = np.full((len(rows), offset + longest + (last is not None), self.ids.shape[1]), PAD, np.int64)
+        row, position = np.nonzero(np.arange(longest) < lengths[:, None])
+        batch[row, position + offset] = self.ids[self.starts[rows][row] + position]
+        if first is not None:
+            batch[:, 0] = first
+        if last is not None:
+            batch[np.arange(len(rows)), lengths + offset] = last
+        return batch
+
+
+@dataclass(frozen=True)
+class ParallelCorpus:
+    source: Sequences
+    target: Sequences
+
+    def __len__(self) -> int:
+        return len(self.source)

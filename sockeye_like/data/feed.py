@@ -1,0 +1,70 @@
+"""Walking through the plans of one epoch after another, and finding the place again on a resume."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sockeye_like.config.data import BatchOptions
+from sockeye_like.config.options import plain_values
+from sockeye_like.data.corpus import Integers
+from sockeye_like.data.plan import Lengths, Plan, shuffled_plan, sorted_plan
+from sockeye_like.protocols import Batch, PlannedBatch
+
+Loader = Callable[[Integers], Batch]
+
+
+class ShuffledFeed:
+    """Each example comes once an epoch, also where a resume changes the seed or the batch size in mid-epoch.
+
+    So an epoch is a list of stages: each plans, with its own settings, what the stages before it left over.
+    """
+
+    def __init__(self, lengths: Lengths, load: Loader, options: BatchOptions, seed: int) -> None:
+        self._lengths = lengths
+        self._load = load
+        self._settings = {"seed": seed, "batches": plain_values(options, BatchOptions)}
+        self.epoch = 0
+        self._earlier_stages: list[dict[str, Any]] = []
+        self._taken = 0
+        self._current: Plan | None = None
+
+    @property
+    def batches_in_epoch(self) -> int:
+        return len(self._plan()) + sum(int(stage["taken"]) for stage in self._earlier_stages)
+
+    def take(self, count: int) -> list[PlannedBatch]:
+        plan = self._plan()
+        indices = range(self._taken, min(self._taken + count, len(plan)))
+        self._taken = indices.stop
+        if self._taken == len(plan):
+            self.epoch, self._earlier_stages, self._taken, self._current = self.epoch + 1, [], 0, None
+        return [_planned(plan[index], self._lengths, self._load) for index in indices]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "stages": [*self._earlier_stages, {**self._settings, "taken": self._taken}]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        stages = [stage for stage in state["stages"] if stage["taken"]]
+        goes_on = bool(stages) and all(stages[-1][name] == value for name, value in self._settings.items())
+        self._taken = stages.pop()["taken"] if goes_on else 0
+        self.epoch, self._earlier_stages, self._current = state["epoch"], stages, None
+
+    def _plan(self) -> Plan:
+        if self._current is None:
+            left = None
+            for stage in self._earlier_stages:
+                left = self._plan_stage(stage, left).examples_from(stage["taken"])
+            self._current = self._plan_stage(self._settings, left)
+        return self._current
+
+    def _plan_stage(self, stage: Mapping[str, Any], examples: Integers | None) -> Plan:
+        return shuffled_plan(self._lengths, BatchOptions(**stage["batches"]), stage["seed"], self.epoch, examples)
+
+
+def sorted_batches(lengths: Lengths, load: Loader, options: BatchOptions) -> list[PlannedBatch]:
+    plan = sorted_plan(lengths, options)
+    return [_planned(plan[index], lengths, load) for index in range(len(plan))]
+
+
+def _planned(examples: Integers, lengths: Lengths, load: Loader) -> PlannedBatch:
+    return PlannedBatch(len(examples), int(lengths.counted[examples].sum()), functools.partial(load, examples))

@@ -1,0 +1,88 @@
+"""Tokens and their ids, in Sockeye's order and file format."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from sockeye_like.errors import UserError
+
+PAD, UNK, BOS, EOS = range(4)
+RESERVED = ("<pad>", "<unk>", "<s>", "</s>")
+_FILLER = re.compile(r"<pad\d+>")
+
+
+def vocabulary_name(side: str) -> str:
+    return f"vocab.{side}.0.json"
+
+
+class Vocabulary:
+    def __init__(self, tokens: Sequence[str]) -> None:
+        self.tokens = tuple(tokens)
+        fillers = [index for index, token in enumerate(tokens) if token == f"<pad{index}>"]
+        #: The ids that a search must never emit.
+        self.unspeakable = (PAD, BOS, *fillers)
+        self._ids = {token: index for index, token in enumerate(tokens)}
+        # Text that spells a control symbol is an unknown word: it ends and masks nothing.
+        for index in (EOS, *self.unspeakable):
+            del self._ids[tokens[index]]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def encode(self, tokens: Iterable[str]) -> list[int]:
+        return [self._ids.get(token, UNK) for token in tokens]
+
+    def decode(self, ids: Iterable[int]) -> list[str]:
+        return [self.tokens[index] for index in ids]
+
+    def to_json(self) -> bytes:
+        ids = {token: index for index, token in enumerate(self.tokens)}
+        return json.dumps(ids, ensure_ascii=False, indent=1).encode()
+
+    @classmethod
+    def from_counts(cls, counts: Mapping[str, int], limit: int, min_count: int, multiple_of: int) -> "Vocabulary":
+        """By falling count, ties in reverse string order; then fillers. A `limit` of 0 keeps all."""
+        words = [
+            token
+            for token, count in counts.items()
+            if count >= min_count and token not in RESERVED and not _FILLER.fullmatch(token)
+        ]
+        words.sort(key=lambda token: (counts[token], token), reverse=True)
+        tokens = [*RESERVED, *words[: limit or None]]
+        size = len(tokens) + -len(tokens) % multiple_of
+        return cls(tokens + [f"<pad{index}>" for index in range(len(tokens), size)])
+
+    @classmethod
+    def read(cls, path: str | Path) -> "Vocabulary":
+        try:
+            # Objects arrive as tuples of pairs, so that a repeated token is seen.
+            entries = json.loads(Path(path).read_bytes(), object_pairs_hook=tuple)
+        except OSError as error:
+            raise UserError(f"Cannot read the vocabulary {path}: {error.strerror}.") from error
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"The vocabulary {path} is not JSON in UTF-8: {error}.") from error
+        if fault := _fault(entries):
+            raise UserError(f"The vocabulary {path} {fault}.")
+        return cls([token for token, _ in sorted(entries, key=lambda entry: entry[1])])
+
+
+def _fault(entries: object) -> str | None:
+    if not isinstance(entries, tuple) or any(type(index) is not int for _, index in entries):
+        return 'must be one JSON object from token to id, such as {"<pad>": 0, "<unk>": 1, "<s>": 2, "</s>": 3, "a": 4}'
+    ids: dict[str, int] = {}
+    tokens: dict[int, str] = {}
+    for token, index in entries:
+        if token in ids:
+            return f"lists {token!r} twice, as {ids[token]} and {index}. Keep one"
+        if index in tokens:
+            return f"gives the id {index} to both {tokens[index]!r} and {token!r}"
+        if re.search("[\n\ud800-\udfff]", token):
+            return f"holds {token!r}, which no line of text can hold"
+        ids[token], tokens[index] = index, token
+    for index, symbol in enumerate(RESERVED):
+        if ids.get(symbol) != index:
+            return f"must give {symbol} the id {index}"
+    if missing := set(range(len(tokens))) - tokens.keys():
+        return f"has no token with the id {min(missing)}. Ids must run from 0 without a gap"
+    return None

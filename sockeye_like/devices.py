@@ -1,0 +1,37 @@
+"""Choosing the device, and setting torch up for it for the length of a command."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from sockeye_like.config.runtime import DeviceOptions
+from sockeye_like.errors import UserError
+
+
+def choose_device(options: DeviceOptions, local_rank: int = 0) -> torch.device:
+    if options.use_cpu or not torch.cuda.is_available():
+        if options.device_id and not options.use_cpu:
+            raise UserError(f"--device-id {options.device_id} asks for a GPU, but torch finds none. Leave it out.")
+        return torch.device("cpu")
+    index = options.device_id + local_rank
+    if index >= torch.cuda.device_count():
+        raise UserError(
+            f"GPU {index} is needed, but this machine shows only {torch.cuda.device_count()}. "
+            "Lower --device-id or torchrun's --nproc_per_node, or add --use-cpu."
+        )
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def using_device(device: torch.device, tf32: bool, threads: int | None) -> Iterator[None]:
+    with ExitStack() as undo:
+        if threads:
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        if device.type == "cuda":
+            undo.enter_context(torch.cuda.device(device))
+            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+                undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
+                backend.allow_tf32 = tf32  # type: ignore[attr-defined]
+        yield

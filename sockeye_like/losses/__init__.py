@@ -1,0 +1,1 @@
+"""Losses. Each returns sums, which the trainer divides."""

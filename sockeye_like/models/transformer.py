@@ -1,0 +1,176 @@
+"""The Transformer's two stacks. They take embedded inputs, so any front end can feed them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from sockeye_like.config.model import ModelOptions
+from sockeye_like.nn.attention import CrossAttention, KeysAndValues, SelfAttention
+from sockeye_like.nn.dropout import Dropout
+from sockeye_like.nn.embedding import Positions
+from sockeye_like.nn.feed_forward import FeedForward
+from sockeye_like.nn.process import Process
+
+ENCODER, DECODER = 0, 1
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """Builds layers in the shape of one side."""
+
+    options: ModelOptions
+    side: int
+
+    @property
+    def size(self) -> int:
+        return self.options.transformer_model_size[self.side]
+
+    def positions(self, count: int) -> Positions:
+        return Positions(self.options.transformer_positional_embedding_type, count, self.size)
+
+    def input_dropout(self) -> Dropout:
+        return Dropout(self.options.transformer_dropout_prepost[self.side])
+
+    def before(self) -> Process:
+        return self._process(self.options.transformer_preprocess[self.side])
+
+    def after(self) -> Process:
+        return self._process(self.options.transformer_postprocess[self.side])
+
+    def self_attention(self) -> SelfAttention:
+        return SelfAttention(self.size, *self._heads_and_dropout())
+
+    def cross_attention(self) -> CrossAttention:
+        return CrossAttention(self.size, self.options.transformer_model_size[ENCODER], *self._heads_and_dropout())
+
+    def feed_forward(self) -> FeedForward:
+        return FeedForward(
+            self.size,
+            self.options.transformer_feed_forward_num_hidden[self.side],
+            self.options.transformer_activation_type[self.side],
+            self.options.transformer_feed_forward_use_glu,
+            self.options.transformer_dropout_act[self.side],
+        )
+
+    def _process(self, steps: str) -> Process:
+        dropout = self.options.transformer_dropout_prepost[self.side]
+        return Process(steps, self.size, dropout, self.options.clamp_to_dtype)
+
+    def _heads_and_dropout(self) -> tuple[int, float]:
+        options = self.options
+        return options.transformer_attention_heads[self.side], options.transformer_dropout_attention[self.side]
+
+
+class _Layer(nn.Module):
+    def __init__(self, parts: _Parts) -> None:
+        super().__init__()
+        self.before_self_attention = parts.before()
+        self.self_attention = parts.self_attention()
+        self.after_self_attention = parts.after()
+        self.before_feed_forward = parts.before()
+        self.feed_forward = parts.feed_forward()
+        self.after_feed_forward = parts.after()
+
+    def _feed_forward(self, states: Tensor) -> Tensor:
+        output: Tensor = self.after_feed_forward(self.feed_forward(self.before_feed_forward(states)), states)
+        return output
+
+
+class EncoderLayer(_Layer):
+    def forward(self, states: Tensor, bias: Tensor) -> Tensor:
+        attended = self.self_attention(self.before_self_attention(states), bias)
+        return self._feed_forward(self.after_self_attention(attended, states))
+
+
+class DecoderLayer(_Layer):
+    def __init__(self, parts: _Parts) -> None:
+        super().__init__(parts)
+        self.before_cross_attention = parts.before()
+        self.cross_attention = parts.cross_attention()
+        self.after_cross_attention = parts.after()
+
+    def forward(self, states: Tensor, memory: Tensor, bias: Tensor) -> Tensor:
+        attended = self.self_attention(self.before_self_attention(states), causal=True)
+        states = self.after_self_attention(attended, states)
+        return self._read_memory(states, self.cross_attention.project(memory), bias)
+
+    def step(self, states: Tensor, past: KeysAndValues, memory: KeysAndValues, bias: Tensor) -> Tensor:
+        """`states` is (sentences, hypotheses, size).
+
+        To the memory, a sentence's hypotheses are just so many queries, so it is kept once a sentence.
+        """
+        attended = self.self_attention.step(self.before_self_attention(states).flatten(0, 1)[:, None], past)
+        states = self.after_self_attention(attended.view_as(states), states)
+        return self._read_memory(states, memory, bias)
+
+    def _read_memory(self, states: Tensor, memory: KeysAndValues, bias: Tensor) -> Tensor:
+        attended = self.cross_attention(self.before_cross_attention(states), memory, bias)
+        return self._feed_forward(self.after_cross_attention(attended, states))
+
+
+class Encoder(nn.Module):
+    def __init__(self, options: ModelOptions, max_positions: int) -> None:
+        super().__init__()
+        parts = _Parts(options, ENCODER)
+        self.positions = parts.positions(max_positions)
+        self.dropout = parts.input_dropout()
+        self.layers = nn.ModuleList(EncoderLayer(parts) for _ in range(options.num_layers[ENCODER]))
+        self.final = parts.before()
+
+    def forward(self, embedded: Tensor, bias: Tensor) -> Tensor:
+        states = self.dropout(self.positions(embedded))
+        for layer in self.layers:
+            states = layer(states, bias)
+        output: Tensor = self.final(states)
+        return output
+
+
+@dataclass
+class DecoderCache:
+    """What incremental decoding keeps: `past` has a row a hypothesis, `memory` and `bias` a row a sentence."""
+
+    past: list[KeysAndValues]
+    memory: list[KeysAndValues]
+    bias: Tensor
+    position: int = 0
+
+    def select(self, hypotheses: Tensor, sentences: Tensor | None = None) -> None:
+        self.past = [layer.select(hypotheses) for layer in self.past]
+        if sentences is not None:
+            self.memory = [layer.select(sentences) for layer in self.memory]
+            self.bias = self.bias.index_select(0, sentences)
+
+
+class Decoder(nn.Module):
+    def __init__(self, options: ModelOptions, max_positions: int) -> None:
+        super().__init__()
+        parts = _Parts(options, DECODER)
+        self.positions = parts.positions(max_positions)
+        self.dropout = parts.input_dropout()
+        self.layers = nn.ModuleList(DecoderLayer(parts) for _ in range(options.num_layers[DECODER]))
+        self.final = parts.before()
+
+    def forward(self, embedded: Tensor, memory: Tensor, bias: Tensor) -> Tensor:
+        states = self.dropout(self.positions(embedded))
+        for layer in self.layers:
+            states = layer(states, memory, bias)
+        output: Tensor = self.final(states)
+        return output
+
+    def start(self, memory: Tensor, bias: Tensor) -> DecoderCache:
+        """A cache with one empty hypothesis for each sentence."""
+        layers = self._typed_layers()
+        past = [layer.self_attention.empty_cache(len(memory)) for layer in layers]
+        return DecoderCache(past, [layer.cross_attention.project(memory) for layer in layers], bias)
+
+    def step(self, embedded: Tensor, cache: DecoderCache) -> Tensor:
+        """From the newest token of each hypothesis to its hidden state, both (sentences, hypotheses, size)."""
+        states = self.positions(embedded.flatten(0, 1)[:, None], cache.position).view_as(embedded)
+        for layer, past, memory in zip(self._typed_layers(), cache.past, cache.memory, strict=True):
+            states = layer.step(states, past, memory, cache.bias)
+        cache.position += 1
+        output: Tensor = self.final(states)
+        return output
+
+    def _typed_layers(self) -> list[DecoderLayer]:
+        return [layer for layer in self.layers if isinstance(layer, DecoderLayer)]

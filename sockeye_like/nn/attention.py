@@ -1,0 +1,93 @@
+"""Multi-head attention without biases. Fused projections hold all of Q, then all of K, then all of V."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.nn.dropout import Dropout
+
+
+@dataclass
+class KeysAndValues:
+    """Both (rows, heads, positions, head size)."""
+
+    keys: Tensor
+    values: Tensor
+
+    def select(self, rows: Tensor) -> "KeysAndValues":
+        return KeysAndValues(self.keys.index_select(0, rows), self.values.index_select(0, rows))
+
+
+def padding_bias(is_padding: Tensor, dtype: torch.dtype) -> Tensor:
+    """From (rows, positions) to the (rows, 1, 1, positions) term that hides padding from attention."""
+    return torch.zeros_like(is_padding, dtype=dtype).masked_fill(is_padding, float("-inf"))[:, None, None, :]
+
+
+class _Attention(nn.Module):
+    def __init__(self, size: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.head_size = size // heads
+        self.dropout = Dropout(dropout)
+        self.output = nn.Linear(size, size, bias=False)
+
+    def _split_heads(self, projected: Tensor) -> tuple[Tensor, ...]:
+        """From (rows, positions, parts x size) to that many of (rows, heads, positions, head size)."""
+        parts = projected.unflatten(2, (-1, self.heads, self.head_size)).unbind(2)
+        return tuple(part.transpose(1, 2) for part in parts)
+
+    def _attend(self, queries: Tensor, memory: KeysAndValues, bias: Tensor | None, causal: bool = False) -> Tensor:
+        if self.dropout.active and queries.device.type == "cpu":
+            # The fused CPU kernel has no dropout, and its fallback uses the slow one.
+            if causal:
+                bias = queries.new_full((queries.size(2), queries.size(2)), float("-inf")).triu(1)
+            scores = queries @ memory.keys.transpose(2, 3)
+            scale = self.head_size**-0.5
+            scores = scores * scale if bias is None else torch.add(bias.to(scores.dtype), scores, alpha=scale)
+            context = self.dropout(scores.softmax(-1)) @ memory.values
+        else:
+            context = nn.functional.scaled_dot_product_attention(
+                queries,
+                memory.keys,
+                memory.values,
+                attn_mask=bias,
+                dropout_p=self.dropout.rate if self.training else 0.0,
+                is_causal=causal,
+            )
+        output: Tensor = self.output(context.transpose(1, 2).flatten(2))
+        return output
+
+
+class SelfAttention(_Attention):
+    def __init__(self, size: int, heads: int, dropout: float) -> None:
+        super().__init__(size, heads, dropout)
+        self.query_key_value = nn.Linear(size, 3 * size, bias=False)
+
+    def forward(self, states: Tensor, bias: Tensor | None = None, causal: bool = False) -> Tensor:
+        queries, keys, values = self._split_heads(self.query_key_value(states))
+        return self._attend(queries, KeysAndValues(keys, values), bias, causal)
+
+    def empty_cache(self, rows: int) -> KeysAndValues:
+        nothing = self.output.weight.new_empty((rows, self.heads, 0, self.head_size))
+        return KeysAndValues(nothing, nothing)
+
+    def step(self, states: Tensor, cache: KeysAndValues) -> Tensor:
+        """Attend from one new position, (rows, 1, size), which joins `cache`."""
+        queries, keys, values = self._split_heads(self.query_key_value(states))
+        cache.keys, cache.values = torch.cat((cache.keys, keys), 2), torch.cat((cache.values, values), 2)
+        return self._attend(queries, cache, None)
+
+
+class CrossAttention(_Attention):
+    def __init__(self, size: int, memory_size: int, heads: int, dropout: float) -> None:
+        super().__init__(size, heads, dropout)
+        self.query = nn.Linear(size, size, bias=False)
+        self.key_value = nn.Linear(memory_size, 2 * size, bias=False)
+
+    def project(self, memory: Tensor) -> KeysAndValues:
+        return KeysAndValues(*self._split_heads(self.key_value(memory)))
+
+    def forward(self, states: Tensor, memory: KeysAndValues, bias: Tensor) -> Tensor:
+        (queries,) = self._split_heads(self.query(states))
+        return self._attend(queries, memory, bias)

@@ -1,0 +1,48 @@
+"""The prepare_data command."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from sockeye_like.config.prepare_data import PrepareConfig
+from sockeye_like.config.reading import input_paths, read_config
+from sockeye_like.errors import RunFailed
+from sockeye_like.process import run_command
+
+logger = logging.getLogger("sockeye_like.prepare_data")
+
+
+def _prepare(words: list[str]) -> None:
+    config = read_config(PrepareConfig, "prepare_data", words)
+    from sockeye_like import locks
+    from sockeye_like.data.preparing import check_destination, prepare_corpus
+    from sockeye_like.data.text import ParallelText
+    from sockeye_like.logs import Logs
+
+    folder = Path(config.output)
+    text = ParallelText(str(config.source), str(config.target), config.encoding)
+    check_destination(folder, input_paths(config))
+    in_use = f"{folder} is in use: it is being prepared or trained on. Wait, or choose another --output."
+    with Logs(config) as logs, locks.writing(folder, in_use):
+        logs.write_to(folder / "log")
+        for note in config.notes():
+            logger.info("%s", note)
+        try:
+            manifest = prepare_corpus(
+                text, config, folder, seed=config.seed, processes=config.max_processes, show_progress=not config.quiet
+            )
+        except OSError as error:
+            raise RunFailed(f"Could not write to {folder}: {error.strerror}. Mend that and run again.") from error
+        for line in manifest.statistics.summary("Training data"):
+            logger.info("%s", line)
+        for line in manifest.statistics.warnings("Training data"):
+            logger.warning("%s", line)
+        logger.info("Train on it with --prepared-data %s", folder)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    run_command(_prepare, words)
+
+
+if __name__ == "__main__":
+    main()

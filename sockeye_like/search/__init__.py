@@ -1,0 +1,1 @@
+"""Finding likely outputs."""

@@ -1,0 +1,1 @@
+"""The only place where data, model, loss and search meet."""

@@ -1,0 +1,65 @@
+"""TensorBoard events and the plot, on the primary worker. They are for the eye, so no failure of theirs ends a run."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sockeye_like.training import plot
+from sockeye_like.training.history import Criterion, Row
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_PLOTS = 20
+_PLOTTED = ("accuracy", "bleu", "chrf", "ter")
+
+
+class Charts:
+    def __init__(self, folder: Path, criterion: Criterion, custom_metrics: Sequence[str], first_update: int) -> None:
+        self._folder = folder
+        self._criterion = criterion
+        self._scores = [*_PLOTTED, *custom_metrics]
+        self._first_update = first_update
+        self._writer: Any = None
+        self._drawn_at = -math.inf
+        self._undrawn: Sequence[Row] = ()
+
+    def add_scalars(self, scalars: Mapping[str, Any], update: int) -> None:
+        with self._surviving("TensorBoard events"):
+            if self._writer is None:
+                from torch.utils.tensorboard import SummaryWriter
+
+                # Purging hides what a killed run logged after its last save.
+                self._writer = SummaryWriter(str(self._folder / "tensorboard"), purge_step=self._first_update)
+            for name, value in scalars.items():
+                if value is not None:
+                    self._writer.add_scalar(name, value, update)
+            self._writer.flush()
+
+    def show(self, rows: Sequence[Row]) -> None:
+        """Drawing takes longer than a checkpoint of a small model, so it may be put off until the next or the end."""
+        self._undrawn = rows
+        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_PLOTS:
+            self._draw()
+
+    def close(self) -> None:
+        self._draw()
+        if self._writer is not None:
+            with self._surviving("TensorBoard events"):
+                self._writer.close()
+
+    def _draw(self) -> None:
+        if self._undrawn:
+            with self._surviving("training.png"):
+                plot.draw(self._undrawn, self._criterion, self._scores, self._folder / "training.png")
+            self._undrawn, self._drawn_at = (), time.monotonic()
+
+    @contextlib.contextmanager
+    def _surviving(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            logger.warning("Could not write %s: %s.", what, error.strerror or error)

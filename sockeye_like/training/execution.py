@@ -1,0 +1,38 @@
+"""Tracing or compiling the model. torch deprecates tracing, so this is the only place that calls it."""
+
+import warnings
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+DESCRIPTIONS = {
+    "trace": "traced with torch.jit.trace on a validation batch",
+    "eager": "eager",
+    "compile": "compiled with torch.compile",
+}
+
+
+class _Traced(nn.Module):
+    def __init__(self, traced: nn.Module) -> None:
+        super().__init__()
+        self.traced = traced
+
+    def forward(self, *inputs: Tensor) -> Any:
+        # The optimising executor specialises on each new shape, slowly, and its first runs round differently
+        # from later ones, which an exact resume cannot allow.
+        with torch.jit.optimized_execution(False):
+            return self.traced(*inputs)
+
+
+def executable(model: nn.Module, execution: str, example: tuple[Tensor, ...]) -> nn.Module:
+    """A module with `model`'s own parameters. A trace is frozen in train mode, so validation needs `model` itself."""
+    model.train()
+    if execution == "compile":
+        return cast(nn.Module, torch.compile(model, dynamic=True))
+    if execution == "eager":
+        return model
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"`torch\.jit\.trace", DeprecationWarning)
+        # torch's check compares two runs, which dropout makes differ.
+        return _Traced(torch.jit.trace(model, example, check_trace=False))

@@ -1,0 +1,34 @@
+"""The update rule, and clipping."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.config.training import OptimizerOptions
+
+
+def build_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.Optimizer:
+    """The rate is set before each step."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if options.optimizer == "sgd":
+        return torch.optim.SGD(parameters, momentum=options.momentum, weight_decay=options.weight_decay)
+    adam = torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.Adam
+    return adam(
+        parameters,
+        betas=options.optimizer_betas,
+        eps=options.optimizer_eps,
+        weight_decay=options.weight_decay,
+        fused=True,
+    )
+
+
+def clip_gradients(parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
+    """Returns their norm before clipping."""
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+    threshold = options.gradient_clipping_threshold
+    if threshold > 0 and options.gradient_clipping_type == "norm":
+        nn.utils.clip_grads_with_norm_(parameters, threshold, norm)
+    if threshold > 0 and options.gradient_clipping_type == "abs":
+        nn.utils.clip_grad_value_(parameters, threshold)
+    return norm

@@ -1,0 +1,119 @@
+"""From settings to a finished run: workers, the folder, the data, a fresh start or a resume, and the loop."""
+
+import contextlib
+import logging
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+from sockeye_like import locks
+from sockeye_like.config.training import TrainerOptions
+from sockeye_like.errors import RunFailed
+from sockeye_like.hooks import Hooks, TrainState
+from sockeye_like.logs import Logs
+from sockeye_like.protocols import JobSource
+from sockeye_like.training import agreement, summary
+from sockeye_like.training.folder import OutputFolder
+from sockeye_like.training.joining import is_restart, joining, own_rank
+from sockeye_like.training.precision_choice import choose_precision
+from sockeye_like.training.randomness import own_randomness, reseed
+from sockeye_like.training.run_state import RunState
+from sockeye_like.training.states import State
+from sockeye_like.training.trainer import Trainer
+from sockeye_like.training.workers import Workers
+
+logger = logging.getLogger(__name__)
+
+
+def run(options: TrainerOptions, source: JobSource, hooks: Hooks) -> TrainState:
+    with contextlib.ExitStack() as stack:
+        logs = stack.enter_context(Logs(options, own_rank()))
+        workers = stack.enter_context(joining(options))
+        stack.enter_context(own_randomness(workers.device, options.deterministic))
+        precision = workers.together(lambda: choose_precision(options, workers.device))
+        for note in summary.notes(options, workers):
+            logger.info("%s", note)
+
+        folder = OutputFolder(Path(options.output))
+        restarted = any(workers.gather(is_restart()))
+        overwrite = options.overwrite_output and not restarted
+        if options.overwrite_output and restarted:
+            logger.info("This is a restart by torchrun or Slurm, so --overwrite-output wipes nothing.")
+        workers.on_primary(lambda: _claim(folder, options, overwrite, source, stack))
+        inputs = workers.together(source.identify)
+        agreement.check_workers_agree(options, inputs | {"precision": precision.description}, workers)
+        state = None if overwrite else _load_state(folder, options, inputs, workers)
+
+        # Nothing has been refused, so from here on files may change.
+        if options.dry_run:
+            scratch, prepares = _temporary_scratch(workers, stack)
+        else:
+            scratch, prepares = folder.scratch, workers.is_primary
+            workers.on_primary(folder.wipe if overwrite else lambda: folder.state_folder.mkdir(exist_ok=True))
+            agreement.check_shared_folder(folder.state_folder, workers)
+        keeps_log = not (options.dry_run or options.no_logfile)
+        logs.write_to(folder.worker_folder(workers.rank) / "log" if keeps_log else None)
+        workers.together(lambda: _prepare(source, scratch) if prepares else None)
+        reseed(workers.device, options.seed, "first weights")
+        job = workers.together(lambda: stack.enter_context(source.open(scratch)))
+        for warning in job.warnings:
+            logger.warning("%s", warning)
+        run_state = RunState(job, options, hooks, precision, workers)
+        lines = [*job.summary, *summary.plan(run_state, options, workers)]
+
+        if options.dry_run:
+            return summary.finish_dry_run(lines, run_state, state, options, workers)
+        for line in lines:
+            logger.info("%s", line)
+        trainer = Trainer(
+            job, run_state, options, hooks, workers, folder, agreement.header_of(options, inputs, workers)
+        )
+        if state:
+            trainer.resume(state)
+            summary.log_resume(state, run_state, options, workers)
+        else:
+            trainer.begin()
+        del state
+        return trainer.fit()
+
+
+def _claim(
+    folder: OutputFolder, options: TrainerOptions, overwrite: bool, source: JobSource, stack: contextlib.ExitStack
+) -> None:
+    folder.check(overwrite, source.paths)
+    if not options.dry_run:
+        refusal = f"Another run is using {folder.path}. Wait for it, stop it, or choose another --output."
+        stack.enter_context(locks.writing(folder.path, refusal))
+
+
+def _load_state(
+    folder: OutputFolder, options: TrainerOptions, inputs: dict[str, str], workers: Workers
+) -> State | None:
+    def load() -> State | None:
+        state = folder.states.load()
+        if state:
+            agreement.check_resumable(state, options, inputs)
+        return state
+
+    state = workers.together(load if workers.is_primary else lambda: None)
+    shared = workers.share(state and state | {"best": None, "validated": None})
+    return state or shared
+
+
+def _prepare(source: JobSource, scratch: Path) -> None:
+    try:
+        source.prepare(scratch)
+    except OSError as error:
+        raise RunFailed(f"Could not write to {scratch}: {error.strerror}. Mend that and run again.") from error
+
+
+def _temporary_scratch(workers: Workers, stack: contextlib.ExitStack) -> tuple[Path, bool]:
+    """A temporary folder on each machine, and whether this worker is the one to fill it."""
+    hosts = workers.gather(socket.gethostname())
+    owner = hosts.index(hosts[workers.rank])
+    path = ""
+    if owner == workers.rank:
+        path = tempfile.mkdtemp(prefix="sockeye-like-")
+        stack.callback(shutil.rmtree, path, ignore_errors=True)
+    return Path(workers.gather(path)[owner]), owner == workers.rank

@@ -1,0 +1,102 @@
+"""The parts of a run that change as it trains. Every worker holds the same, so a saved state is for any of them."""
+
+import logging
+from typing import Any
+
+from sockeye_like.config.training import HIGHER_IS_BETTER, TrainerOptions
+from sockeye_like.errors import RunFailed
+from sockeye_like.hooks import Hooks, TrainState
+from sockeye_like.protocols import Job
+from sockeye_like.training.history import Criterion, History
+from sockeye_like.training.learner import Learner, Update
+from sockeye_like.training.precision import Precision
+from sockeye_like.training.progress import Progress
+from sockeye_like.training.schedule import Schedule
+from sockeye_like.training.states import State
+from sockeye_like.training.stopping import Stopping
+from sockeye_like.training.workers import Workers
+
+logger = logging.getLogger(__name__)
+
+MAX_SKIPPED_IN_A_ROW = 25
+LEAST_LOSS_SCALE = 1.0
+
+
+class RunState:
+    def __init__(self, job: Job, options: TrainerOptions, hooks: Hooks, precision: Precision, workers: Workers) -> None:
+        directions = HIGHER_IS_BETTER | {metric.name: metric.higher_is_better for metric in hooks.metrics}
+        self.criterion = Criterion(options.optimized_metric, directions[options.optimized_metric])
+        self.cache_criterion = Criterion(options.cache_metric, directions[options.cache_metric])
+        self.batches_per_update = workers.count * options.update_interval
+        self.feed = job.feed
+        self.progress = Progress()
+        self.history = History()
+        self.schedule = Schedule(options, options.max_updates)
+        self.stopping = Stopping(options, self.criterion, self.progress, self.history, self.feed)
+        cheapest = min(job.validation, key=lambda batch: batch.count)
+        self.learner = Learner(job.task, cheapest, options, precision, workers)
+
+    def advance(self) -> Update:
+        """Make the next update."""
+        progress = self.progress
+        batches = self.feed.take(self.batches_per_update)
+        result = self.learner.update(batches, progress.batches, self.schedule.rate(progress.updates + 1))
+        progress.updates += 1
+        progress.batches += len(batches)
+        progress.samples += sum(batch.examples for batch in batches)
+        progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
+        if result.applied:
+            progress.since_checkpoint += result.tally
+        else:
+            self._judge_skip()
+        return result
+
+    def outcome(self) -> TrainState:
+        rows = self.history.all_rows
+        best = self.criterion.best(rows)
+        return TrainState(
+            updates=self.progress.updates,
+            checkpoint=len(rows),
+            best_checkpoint=best,
+            best_metric=self.criterion.value(rows[best - 1]) if rows else None,
+            converged=bool(rows and rows[-1]["converged"]),
+        )
+
+    def state_dict(self, learner_state: dict[str, Any]) -> State:
+        """The caller brings the learner's state, which is large and of which it already has a copy."""
+        return {"learner": learner_state} | {name: part.state_dict() for name, part in self._small_parts().items()}
+
+    def load_state_dict(self, state: State) -> None:
+        self.learner.load_state_dict(state["learner"])
+        for name, part in self._small_parts().items():
+            part.load_state_dict(state[name])
+
+    def _small_parts(self) -> dict[str, Any]:
+        """In the order of loading: stopping looks at the history."""
+        return {
+            "feed": self.feed,
+            "progress": self.progress,
+            "history": self.history,
+            "schedule": self.schedule,
+            "stopping": self.stopping,
+            "precision": self.learner.precision,
+        }
+
+    def _judge_skip(self) -> None:
+        precision, progress = self.learner.precision, self.progress
+        if precision.scale < LEAST_LOSS_SCALE:
+            cause = f"The float16 loss scale has fallen below its floor of {LEAST_LOSS_SCALE:g}"
+        elif progress.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            cause = f"The gradient has not been finite for {MAX_SKIPPED_IN_A_ROW} updates in a row"
+        elif precision.is_float16:
+            logger.info("Update %d overflowed and is skipped; the loss scale is %g.", progress.updates, precision.scale)
+            return
+        else:
+            logger.warning("Update %d is skipped: its gradient is not finite.", progress.updates)
+            return
+        remedy = (
+            "Resume with --amp --amp-dtype bfloat16, which has the range of float32, or without mixed precision"
+            if precision.is_float16
+            else "Start again with a lower rate, a longer warm-up or gradient clipping"
+        )
+        raise RunFailed(f"{cause}, at update {progress.updates}. The last good checkpoint is kept. {remedy}.")

@@ -1,0 +1,71 @@
+"""Telling the user what a run is about to do, in its log or as the report of a dry run."""
+
+import logging
+import math
+
+from sockeye_like.config.training import TrainerOptions
+from sockeye_like.hooks import TrainState
+from sockeye_like.training.agreement import changes_on_resume
+from sockeye_like.training.execution import DESCRIPTIONS
+from sockeye_like.training.run_state import RunState
+from sockeye_like.training.states import State
+from sockeye_like.training.workers import Workers
+
+logger = logging.getLogger(__name__)
+
+
+def notes(options: TrainerOptions, workers: Workers) -> list[str]:
+    alone = options.without_effect("without torchrun", "gradient_compression") if workers.control is None else ()
+    return [*options.notes(), *alone]
+
+
+def plan(run: RunState, options: TrainerOptions, workers: Workers) -> list[str]:
+    batches = run.batches_per_update
+    size = getattr(options, "batch_size", None)
+    exchange = (
+        "" if workers.control is None else f", then DDP over {'NCCL' if workers.device.type == 'cuda' else 'gloo'}"
+    )
+    return [
+        f"Effective batch size: {f'{size * batches:,} = {size:,} x ' if size else ''}"
+        f"{workers.count} worker{'s' * (workers.count > 1)} x update interval {options.update_interval}",
+        f"Precision: {run.learner.precision.description}",
+        f"Execution: {DESCRIPTIONS[options.execution]}{exchange}",
+        f"Checkpoints: every {options.checkpoint_interval:,} updates, the best by {run.criterion.name}",
+        f"Stopping: {run.stopping.describe()}",
+    ]
+
+
+def log_resume(state: State, run: RunState, options: TrainerOptions, workers: Workers) -> None:
+    logger.info("Resuming the run in %s at update %d.", options.output, run.progress.updates)
+    for line in changes_on_resume(state, options, workers):
+        logger.info("  Changed: %s", line)
+    length = run.schedule.length
+    if length and length != options.max_updates:
+        logger.warning("The schedule keeps the length that it started with: from update %d the rate is 0.", length)
+
+
+def finish_dry_run(
+    lines: list[str], run: RunState, state: State | None, options: TrainerOptions, workers: Workers
+) -> TrainState:
+    """Run one update and print the report."""
+    if state:
+        run.load_state_dict(state)
+        reason = run.stopping.reason()
+        verdict = [
+            f"Output: would resume the run in {options.output} at update {run.progress.updates}"
+            + (f", and end at once: {reason}" if reason else ""),
+            *(f"  Changed: {line}" for line in changes_on_resume(state, options, workers)),
+        ]
+    else:
+        wiping = ", after deleting any run that is there" * options.overwrite_output
+        verdict = [f"Output: would not resume, but start a new run in {options.output}{wiping}"]
+    updates_in_epoch = math.ceil(run.feed.batches_in_epoch / run.batches_per_update)
+    before = run.outcome()
+    result = run.advance()
+    trial = (
+        f"Trial update: {result.tally.count:,.0f} tokens, loss {result.tally.loss:.3f}, "
+        f"gradient norm {result.gradient_norm:.3g}; an epoch has {updates_in_epoch:,} updates"
+    )
+    if workers.is_primary:
+        print(*lines, trial, *verdict, "The dry run passed, and nothing was kept.", sep="\n", flush=True)
+    return before

@@ -1,0 +1,50 @@
+"""Adding losses up over batches, workers and updates."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import torch
+
+from sockeye_like.protocols import Loss
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Each optional sum of `Loss` comes with its own count, which is 0 where a task does not give it."""
+
+    total: float = 0.0
+    count: float = 0.0
+    nll: float = 0.0
+    nll_count: float = 0.0
+    correct: float = 0.0
+    correct_count: float = 0.0
+
+    @classmethod
+    def of(cls, losses: Sequence[Loss]) -> "Tally":
+        numbers: list[float] = []
+        for name in ("total", "nll", "correct"):
+            given = [loss for loss in losses if getattr(loss, name) is not None]
+            sums = [getattr(loss, name).detach() for loss in given]
+            numbers += [math.fsum(torch.stack(sums).tolist()) if sums else 0.0, sum(loss.count for loss in given)]
+        return cls(*numbers)
+
+    @property
+    def numbers(self) -> list[float]:
+        return list(astuple(self))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(one + two for one, two in zip(self.numbers, other.numbers, strict=True)))
+
+    @property
+    def loss(self) -> float:
+        return self.total / self.count if self.count else math.nan
+
+    def means(self) -> dict[str, float]:
+        means = {}
+        if self.nll_count:
+            mean = self.nll / self.nll_count
+            means["perplexity"] = math.inf if mean > 700 else math.exp(mean)
+        if self.correct_count:
+            means["accuracy"] = 100 * self.correct / self.correct_count
+        return means

@@ -1,0 +1,57 @@
+"""Weight files: flat state dicts, read without unpickling any object."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sockeye_like.errors import UserError
+from sockeye_like.files import replacing
+
+BEST_NAME = "params.best"
+
+Weights = dict[str, Tensor]
+
+
+def params_name(checkpoint: int) -> str:
+    return f"params.{checkpoint:05d}"
+
+
+def copy_to_cpu(weights: Weights, dtype: torch.dtype | None = None) -> Weights:
+    """Tied weights stay one tensor, and so take their room in a file once."""
+    copies: dict[tuple[int, torch.Size], Tensor] = {}
+    result = {}
+    for name, tensor in weights.items():
+        key = tensor.data_ptr(), tensor.shape
+        if key not in copies:
+            copies[key] = tensor.detach().to("cpu", dtype if tensor.is_floating_point() else None, copy=True)
+        result[name] = copies[key]
+    return result
+
+
+def save_tensors(content: Any, path: Path) -> None:
+    with replacing(path) as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:
+            # After a failed write, torch's writer fails again as it closes and hides the cause.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+def load_weights(path: Path) -> Weights:
+    if not path.exists():
+        found = sorted(other.name for other in path.parent.glob("params.*") if other.exists())
+        raise UserError(f"There is no {path}. The folder has: {', '.join(found) or 'no weight file yet'}.")
+    try:
+        weights = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path} is not a file of plain tensors, and is not loaded.") from error
+    except Exception as error:
+        raise UserError(f"{path} is damaged ({type(error).__name__}). Copy it again.") from error
+    if not isinstance(weights, dict) or not all(isinstance(tensor, Tensor) for tensor in weights.values()):
+        raise UserError(f"{path} is not a flat dictionary of tensors.")
+    return weights
