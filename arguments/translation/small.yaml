@@ -1,6 +1,22 @@
-# A Transformer of about 2.5 million parameters for a corpus of some tens of thousands of pairs.
+# A Transformer of about 2.4 million parameters, for raw text of some tens of thousands of pairs.
+# It expects about 2,048 tokens an update: with 4 workers, add --batch-size 512.
+subword: unigram
+subword_vocab_size: 8000
+
 num_layers: 4
 transformer_model_size: 128
 transformer_feed_forward_num_hidden: 256
 transformer_attention_heads: 4
-weight_tying_type: src_trg_softmax
+
+batch_size: 2048
+optimizer_betas: 0.9:0.98
+learning_rate_scheduler_type: inv-sqrt-decay
+learning_rate_warmup: 400
+initial_learning_rate: 0.08  # peaks at 0.08 / sqrt(400) = 0.004
+gradient_clipping_type: norm
+
+checkpoint_interval: 200
+optimized_metric: bleu
+max_num_checkpoint_not_improved: 3
+checkpoint_improvement_threshold: 1.0
+keep_last_params: 3

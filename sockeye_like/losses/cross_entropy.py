@@ -9,7 +9,7 @@ from torch import Tensor
 from sockeye_like.protocols import Loss, expected_gradient
 
 #: Logits in one slice: on a CPU few enough to stay near the cache, on a GPU enough to keep it busy.
-_CPU_SLICE, _GPU_SLICE = 2**21, 2**27
+_CPU_SLICE, _GPU_SLICE = 2**22, 2**27
 _LEAST_ROWS = 128
 
 
@@ -64,23 +64,24 @@ class _Slices:
     def run(
         self, hidden: Tensor, weight: Tensor, bias: Tensor, gradients: _Gradients | None
     ) -> tuple[Tensor, Tensor, Tensor]:
+        # The smoothing term is linear in the logits, so it needs only these sums and no pass over them.
+        hidden_sum, weight_sum, bias_sum = (tensor.sum(0, dtype=self.sum_type) for tensor in (hidden, weight, bias))
         hidden, weight, bias = (tensor.to(self.product_type) for tensor in (hidden, weight, bias))
         on_label = 1 - self.floor * len(weight)
-        nll, spread, correct = hidden.new_zeros((3, len(hidden), 1), dtype=self.sum_type)
+        log_norms, nll, correct = hidden.new_zeros((3, len(hidden), 1), dtype=self.sum_type)
         for start in range(0, len(hidden), self.rows):
             rows = slice(start, start + self.rows)
             labels = self.labels[rows, None]
             logits = torch.addmm(bias, hidden[rows], weight.t()).to(self.sum_type)
             if gradients is None:
                 correct[rows] = logits.argmax(1, keepdim=True) == labels
-            logits -= logits.amax(1, keepdim=True)
-            label_logits, logit_sums = logits.gather(1, labels), logits.sum(1, keepdim=True)
-            norms = logits.exp_().sum(1, keepdim=True)
-            nll[rows] = norms.log() - label_logits
-            spread[rows] = len(weight) * norms.log() - logit_sums
+            peaks, label_logits = logits.amax(1, keepdim=True), logits.gather(1, labels)
+            norms = logits.sub_(peaks).exp_().sum(1, keepdim=True)
+            log_norms[rows] = peaks + norms.log()
+            nll[rows] = norms.log() + (peaks - label_logits)
             if gradients is not None:
-                # Softmax minus the target distribution, in place.
-                error = logits.mul_(gradients.scale / norms).sub_(gradients.scale * self.floor)
+                # Softmax minus the label's share of the target, in place.
+                error = logits.mul_(gradients.scale / norms)
                 error.scatter_add_(1, labels, torch.full_like(norms, -gradients.scale * on_label))
                 gradients.bias.add_(error.sum(0))
                 error = error.to(self.product_type)
@@ -89,7 +90,12 @@ class _Slices:
                     gradients.weight.addmm_(error.t(), hidden[rows])
                 else:
                     gradients.weight.add_(error.t() @ hidden[rows])
-        return on_label * nll.sum() + self.floor * spread.sum(), nll.sum(), correct.sum()
+        if gradients is not None:
+            gradients.hidden.sub_(weight_sum, alpha=gradients.scale * self.floor)
+            gradients.weight.sub_(hidden_sum, alpha=gradients.scale * self.floor)
+            gradients.bias.sub_(len(hidden) * gradients.scale * self.floor)
+        on_all = len(weight) * log_norms.sum() - (hidden_sum * weight_sum).sum() - len(hidden) * bias_sum
+        return on_label * nll.sum() + self.floor * on_all, nll.sum(), correct.sum()
 
 
 class _WithGradients(torch.autograd.Function):

@@ -42,7 +42,8 @@ class _Attention(nn.Module):
             # The fused CPU kernel has no dropout, and its fallback uses the slow one.
             if causal:
                 bias = queries.new_full((queries.size(2), queries.size(2)), float("-inf")).triu(1)
-            scores = queries @ memory.keys.transpose(2, 3)
+            # Left to itself, the product would copy the keys after transposing them, which is much slower.
+            scores = queries @ memory.keys.contiguous().transpose(2, 3)
             scale = self.head_size**-0.5
             scores = scores * scale if bias is None else torch.add(bias.to(scores.dtype), scores, alpha=scale)
             context = self.dropout(scores.softmax(-1)) @ memory.values

@@ -1,5 +1,6 @@
-"""Dropout. On a CPU, torch draws one random number an element, slowly; here one draw serves four."""
+"""Dropout. On a CPU, torch draws one random number an element, slowly; here 64 raw bits serve four."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -8,13 +9,13 @@ _LEVELS = 2**16
 
 def _keep_mask(like: Tensor, rate: float) -> Tensor:
     dropped = min(round(rate * _LEVELS), _LEVELS - 1)
-    words = torch.empty((like.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-    draws = words.view(torch.int16)[: like.numel()].view(like.shape)
+    words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((like.numel() + 3) // 4)
+    draws = torch.from_numpy(words.view(np.int16))[: like.numel()].view(like.shape)
     mask = torch.ge(draws, dropped - _LEVELS // 2, out=torch.empty(like.shape, dtype=like.dtype))
     return mask.mul_(_LEVELS / (_LEVELS - dropped))
 
 
-# An operator of its own, because a trace can record neither view(dtype) nor arithmetic on Python sizes.
+# An operator of its own, because a trace can record neither NumPy nor arithmetic on Python sizes.
 _library = torch.library.Library("sockeye_like", "FRAGMENT")
 _library.define("keep_mask(Tensor like, float rate) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
 _library.impl("keep_mask", _keep_mask, "CPU")
