@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -31,7 +32,8 @@ def using_device(device: torch.device, tf32: bool, threads: int | None) -> Itera
             torch.set_num_threads(threads)
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
-            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+            backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+            for backend in backends:
                 undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-                backend.allow_tf32 = tf32  # type: ignore[attr-defined]
+                backend.allow_tf32 = tf32
         yield

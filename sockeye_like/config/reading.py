@@ -68,11 +68,7 @@ class _Reader(Generic[ConfigType]):
     def __init__(self, config_type: type[ConfigType]) -> None:
         self._type = config_type
         self._options = options_of(config_type)
-        self._aliases = {
-            _key(alias): name
-            for name, declared in (*self._options.items(), *config_type.unsupported.items())
-            for alias in declared.aliases
-        }
+        self._aliases = {_key(alias): name for name, declared in self._options.items() for alias in declared.aliases}
         self._unreadable: set[str] = set()
         self.values: dict[str, Any] = {}
         self.faults: list[str] = []

@@ -12,8 +12,15 @@ _FREE = Change.ON_RESUME
 DEFAULT_PATIENCE = 10
 
 #: The metrics that can rank checkpoints, and whether higher is better.
-HIGHER_IS_BETTER = {"perplexity": False, "accuracy": True, "bleu": True, "chrf": True, "ter": False} | {
-    name: True for name in ("rouge1", "rouge2", "rougel")
+HIGHER_IS_BETTER = {
+    "perplexity": False,
+    "accuracy": True,
+    "bleu": True,
+    "chrf": True,
+    "ter": False,
+    "rouge1": True,
+    "rouge2": True,
+    "rougel": True,
 }
 #: Those among them that need no decoding.
 LOSS_METRICS = ("perplexity", "accuracy")

@@ -43,7 +43,8 @@ def recipe_of(options: CorpusOptions) -> dict[str, Any]:
     recipe = plain_values(options, CorpusOptions) | {"shared_vocab": options.shares_vocabulary()}
     del recipe["source"], recipe["target"]
     for name in ("source_vocab", "target_vocab"):
-        recipe[name] = recipe[name] and digest_of(Vocabulary.read(recipe[name]).to_json())
+        if path := getattr(options, name):
+            recipe[name] = digest_of(Vocabulary.read(path).to_json())
     if options.subword_model:
         recipe["subword_model"] = digest_of(Subwords.read(options.subword_model).model)
     if recipe["shared_vocab"] and len({recipe["source_vocab"], recipe["target_vocab"]} - {None}) > 1:

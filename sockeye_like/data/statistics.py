@@ -34,7 +34,7 @@ class Statistics:
         first_line = self.kept + self.blank + self.too_long + 1
         blank = (source_lengths == 0) | (target_lengths == 0)
         too_long = ~blank & ((source_lengths > self.max_lengths[0]) | (target_lengths > self.max_lengths[1]))
-        keep = ~(blank | too_long)
+        keep: NDArray[np.bool_] = ~(blank | too_long)
         self.kept += int(keep.sum())
         self.blank += int(blank.sum())
         self.too_long += int(too_long.sum())

@@ -25,7 +25,7 @@ _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, "
 # No valid text holds a lone surrogate.
 _UNDECODABLE = "\udfff"
 _MARK_ERRORS = "sockeye_like.mark"
-codecs.register_error(_MARK_ERRORS, lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_ERRORS, lambda error: (_UNDECODABLE, error.end))
 
 
 def split_tokens(line: str) -> list[str]:
@@ -85,12 +85,10 @@ class ParallelText:
     def pairs(self) -> Iterator[tuple[str, str]]:
         """Line by line. Blank lines at the end of one file are no reason to refuse it."""
         sources, targets = read_lines(self.source, self.encoding), read_lines(self.target, self.encoding)
-        number = 0
-        for source, target in itertools.zip_longest(sources, targets):
+        for paired, (source, target) in enumerate(itertools.zip_longest(sources, targets)):
             if source is None or target is None:
-                self._check_surplus(number, [source, target], [sources, targets])
+                self._check_surplus(paired, [source, target], [sources, targets])
                 return
-            number += 1
             yield source, target
 
     def _check_surplus(self, paired: int, heads: list[str | None], tails: list[Iterator[str]]) -> None:

@@ -71,7 +71,7 @@ class Subwords:
         except (RuntimeError, ValueError) as error:
             if "required_chars" in str(error):
                 raise UserError(
-                    f"--subword-vocab-size {size} is less than the number of different characters in the text. Raise it."
+                    f"--subword-vocab-size {size} is below the number of different characters in the text. Raise it."
                 ) from error
             raise UserError(f"SentencePiece cannot learn from this text: {error}") from error
         return cls(model.getvalue())

@@ -25,7 +25,7 @@ class Positions(nn.Module):
 
     def __init__(self, kind: str, count: int, size: int) -> None:
         super().__init__()
-        self.scale = size**0.5
+        self.scale: float = size**0.5
         self.last = count - 1
         if kind == "learned":
             self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(count, size)))

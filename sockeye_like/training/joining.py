@@ -84,7 +84,7 @@ def _fresh_prefix(store: dist.Store, rank: int, count: int) -> str:
     name = uuid.uuid4().hex
     if rank:
         store.set(f"sockeye_like/asking/{rank}", name)
-        prefix = store.get(f"sockeye_like/answer/{name}").decode()
+        prefix: str = store.get(f"sockeye_like/answer/{name}").decode()
         store.add(f"{prefix}/joined", 1)
         return prefix
     deadline = time.monotonic() + _JOINING.total_seconds()

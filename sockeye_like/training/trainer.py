@@ -150,7 +150,7 @@ class Trainer:
                 lambda: call_hooks(self._hooks, model, number, row, self._folder.path)
             )
         if rolls_back:
-            run.learner.load_state_dict(workers.share(self._checkpoints.best) or {})
+            run.learner.load_state_dict(workers.share(self._checkpoints.best or {}))
         self._end_if_unscored(decoded)
 
     def _row(self, tally: Tally, decoded: Decoded) -> Row:
