@@ -68,7 +68,7 @@ class Statistics:
         return [f"{title}: {self.kept:,} pairs kept, {self._dropped()}", *sides]
 
     def warnings(self, title: str) -> list[str]:
-        share = 1 - self.kept / (self.kept + self.blank + self.too_long)
+        share = (self.blank + self.too_long) / (self.kept + self.blank + self.too_long)
         return [f"{title}: {share:.1%} of the pairs are left out: {self._dropped()}."] * (share > _WARNING_SHARE)
 
     def _dropped(self) -> str:

@@ -1,0 +1,59 @@
+import pytest
+
+from sockeye_like import UserError
+from sockeye_like.config.argument_files import MAX_BYTES
+from sockeye_like.config.reading import read_config
+from sockeye_like.config.train import TrainConfig
+
+TEXT = "# größer\ninitial-learning-rate: 1e-3\nnum_layers: 6:2\noptimizer_betas: [0.9, 0.98]\namp: yes\nseed: 010\n"
+
+
+@pytest.fixture
+def read(corpus, tmp_path):
+    def read(content):
+        path = tmp_path / "arguments.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        files = [word for flag in ("-s", "-t", "-vs", "-vt") for word in (flag, corpus / "val.src")]
+        return read_config(TrainConfig, "train", [*files, "-o", "model", "--config", path])
+
+    return read
+
+
+def test_values_mean_what_they_would_on_the_command_line(read):
+    config = read(TEXT)
+    assert config.initial_learning_rate == 0.001
+    assert (config.num_layers, config.optimizer_betas, config.amp, config.seed) == ((6, 2), (0.9, 0.98), True, 10)
+
+
+@pytest.mark.parametrize(
+    "saved", [TEXT.encode("utf-8-sig"), TEXT.encode("utf-16"), TEXT.replace("\n", "\r\n"), f"---\n{TEXT.strip()}"]
+)
+def test_as_editors_save_it(read, saved):
+    assert read(saved) == read(TEXT)
+
+
+def test_an_empty_file_and_a_null_leave_the_defaults(read):
+    assert read("") == read("seed: null\nmax_updates:\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("seed: 1\nbatch_sise: 3", "line 2: 'batch_sise' is not a setting. Did you mean batch_size"),
+        ("seed: 1\nseed: 2", "line 2: seed is set twice"),
+        ("batch_size: 1\nbatch-size: 2", "set twice"),
+        ("optimizer:\n  name: adam", "not nested"),
+        ("num_layers: [2, null]", "both sides"),
+        ("seed: 1\n\tamp: true", "line 2: not valid YAML"),
+        ("--seed 1", "name: value"),
+        ("lhuc: [all]", "--lhuc is not supported"),
+        ("seed: !!python/object/apply:os.getpid []", "takes a single value"),
+        (TEXT.encode("cp1252"), "not UTF-8"),
+        pytest.param("#" * MAX_BYTES + "\n", "larger than 256 KiB", id="large"),
+        pytest.param("seed: " + "[" * 100_000, "nested more than 8 deep", id="deep"),
+        pytest.param("a: &a [1]\nb: &b [*a, *a]\nc: [*b, *b]", "not nested", id="aliases"),
+    ],
+)
+def test_refusals(read, content, message):
+    with pytest.raises(UserError, match=message):
+        read(content)

@@ -1,0 +1,120 @@
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+
+from sockeye_like import Metric, UserError
+from sockeye_like.config.options import flag, options_of
+from sockeye_like.config.prepare_data import PrepareConfig
+from sockeye_like.config.reading import read_config
+from sockeye_like.config.train import TrainConfig
+from sockeye_like.config.translate import TranslateConfig
+
+SOCKEYE = json.loads((Path(__file__).parent.parent / "fixtures" / "sockeye_flags.json").read_text())
+COMMANDS = {"train": TrainConfig, "translate": TranslateConfig, "prepare_data": PrepareConfig}
+
+
+@pytest.fixture
+def read(run):
+    return lambda flags="": read_config(TrainConfig, "train", run.words(flags))
+
+
+@pytest.mark.parametrize("command", SOCKEYE)
+def test_each_of_sockeyes_flags_keeps_its_names_and_default_or_is_refused_by_name(command):
+    declared = options_of(COMMANDS[command])
+    for spellings, default in SOCKEYE[command].items():
+        first, *others = spellings.split()
+        name = first[2:].replace("-", "_")
+        if name in declared:
+            assert [flag(name), *declared[name].aliases] == [first, *others]
+            ours = declared[name].default
+            assert (list(ours) if isinstance(ours, tuple) else ours) == default or (not ours and default is None), name
+        else:
+            for spelling in (first, *others):
+                with pytest.raises(UserError, match=f"{flag(name)} is not supported"):
+                    read_config(COMMANDS[command], command, [spelling])
+
+
+def test_sockeyes_own_args_file_is_accepted(run, read, tmp_path):
+    values = {key.split()[0][2:].replace("-", "_"): value for key, value in SOCKEYE["train"].items()}
+    (tmp_path / "args.yaml").write_text(json.dumps(values | {"config": "elsewhere.yaml", "seed": 9}))
+    assert read(f"--config {tmp_path}/args.yaml") == read("--seed 9")
+
+
+def test_precedence_is_default_then_files_in_order_then_typed_flags(read, tmp_path):
+    (tmp_path / "a").write_text("seed: 2\nmax_updates: 3\nmax_samples: 4\namp: true\n")
+    (tmp_path / "b").write_text("max_updates: 30\nmax_samples: 40\n")
+    config = read(f"--max-samples 400 --config {tmp_path}/a --config {tmp_path}/b --amp false")
+    assert (config.label_smoothing, config.seed, config.max_updates, config.max_samples) == (0.1, 2, 30, 400)
+    assert not config.amp
+
+
+def test_words_a_namespace_and_a_config_object_agree(read):
+    config = read("--num-layers 3:2 --transformer-preprocess : --tf32 false")
+    assert (config.num_layers, config.transformer_preprocess, config.tf32) == ((3, 2), ("", ""), False)
+    assert read_config(TrainConfig, "train", argparse.Namespace(**vars(config))) == config
+    loose = dataclasses.replace(config, output=Path(config.output), num_layers="3:2", transformer_model_size=16)
+    assert read_config(TrainConfig, "train", loose) == config
+
+
+def test_all_faults_are_reported_at_once(read):
+    with pytest.raises(UserError) as caught:
+        read(
+            "--max-update 3 --seed x --transformer-attention-heads 3 --amp --apex-amp --lhuc all -vs missing.txt "
+            "--learning-rate-scheduler-type linear-decay --label-smoothing 1.5"
+        )
+    expected = [
+        "Did you mean --max-updates?",
+        "--seed takes a whole number, not 'x'",
+        "multiple of --transformer-attention-heads 3",
+        "--amp and --apex-amp exclude",
+        "--lhuc is not supported",
+        "there is no file missing.txt",
+        "linear-decay needs --max-updates",
+        "--label-smoothing must be at least 0 and below 1",
+    ]
+    assert [text for text in [*expected, "8 faults"] if text not in str(caught.value)] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--initial-learning-rate nan", "must be above 0"),
+        ("--num-layers 1:2:3", "one value or two"),
+        ("--num-embed 8", "must equal --transformer-model-size"),
+        ("--transformer-model-size 16:32", "needs the same --transformer-model-size"),
+        ("--transformer-preprocess r", "only the letters n, d"),
+        ("--num-words 10:20", "vocabulary is shared"),
+        ("--amp-level O2", "--amp is needed"),
+        ("--subword-vocab-size 99", "needs --subword"),
+        ("--min-updates 5 --max-updates 4", "is above --max-updates"),
+        ("--decoder ssru_transformer", "no SSRU"),
+        ("--optimized-metric bleu", "--decode-and-evaluate cannot be 0"),
+        ("--optimized-metric bow-perplexity", "no vocabulary selection"),
+        ("--cache-metric blue", "takes one of perplexity"),
+        ("--encoding klingon", "text encoding"),
+        ("--env NAME", "NAME=VALUE"),
+        ("--max-updates", "expected one argument"),
+        ("--seed 1 2", "belongs to no flag"),
+    ],
+)
+def test_faults(run, flags, message):
+    with pytest.raises(UserError, match=message):
+        run.train(flags)
+    assert not run.folder.exists()
+
+
+@pytest.mark.parametrize(("name", "message"), [("bleu", "already is"), ("a\tb", "may hold only"), ("=x", "may hold")])
+def test_custom_metric_names(run, name, message):
+    with pytest.raises(UserError, match=message):
+        run.train("--decode-and-evaluate 2", metrics=[Metric(name, len)])
+
+
+def test_flags_without_effect_are_named(read):
+    assert read().notes() == []
+    notes = "\n".join(read("--momentum 0.9 --bucket-width 2 --no-bucketing --gradient-clipping-threshold 3").notes())
+    assert "--momentum: no effect with --optimizer adam" in notes
+    assert "--no-bucketing, --bucket-width: not needed" in notes
+    assert "--gradient-clipping-threshold: no effect without" in notes

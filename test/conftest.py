@@ -1,0 +1,35 @@
+import os
+
+# Tests run side by side, and bit-equality holds only at equal thread counts. Child processes inherit this.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import pytest  # noqa: E402
+
+from test import runs  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return runs.write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture
+def run(corpus, tmp_path):
+    return runs.Run(corpus, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A model that has learnt to reverse its input. Tests must leave its folder alone."""
+    folder = tmp_path_factory.mktemp("trained")
+    learner = runs.Run(runs.write_corpus(folder, pairs=1500), folder / "model")
+    learner.train(f"{runs.LEARNING} --decode-and-evaluate -1 --checkpoint-interval 125")
+    return learner
+
+
+@pytest.fixture(autouse=True)
+def no_plots(request, monkeypatch):
+    """A plot takes longer than most of these runs."""
+    if "draws" not in request.keywords:
+        monkeypatch.setattr("sockeye_like.training.plot.draw", lambda *_: None)

@@ -1,0 +1,78 @@
+import json
+
+import numpy as np
+import pytest
+
+from sockeye_like.config.data import BatchOptions
+from sockeye_like.data.feed import ShuffledFeed
+from sockeye_like.data.plan import Lengths, shuffled_plan
+
+
+def random_lengths(generator, count):
+    source, target = generator.integers(2, generator.choice([4, 40, 250]), (2, count), dtype=np.uint8)
+    return Lengths(np.maximum(source, target), target)
+
+
+def feed_of(lengths, size=8, seed=1):
+    return ShuffledFeed(lengths, np.ndarray.tolist, BatchOptions(batch_type="sentence", batch_size=size), seed)
+
+
+def take(feed, times):
+    return [batch.load() for _ in range(times) for batch in feed.take(1)]
+
+
+@pytest.mark.parametrize("batch_type", ["sentence", "word", "max-word"])
+@pytest.mark.parametrize("seed", range(25))
+def test_every_example_comes_once_and_within_budget(batch_type, seed):
+    generator = np.random.default_rng(seed)
+    count, multiple = int(generator.choice([1, 7, 255, 256, 900])), int(generator.choice([1, 8]))
+    lengths = random_lengths(generator, count)
+    size = int(generator.integers(1, 40) if batch_type == "sentence" else generator.integers(250, 2000))
+    options = BatchOptions(batch_type=batch_type, batch_size=size, batch_sentences_multiple_of=multiple)
+    batches = list(shuffled_plan(lengths, options, seed, epoch=0))
+    assert sorted(np.concatenate(batches).tolist()) == list(range(count))
+    if batch_type == "sentence":
+        assert sorted(map(len, batches))[1:] == [size] * (len(batches) - 1) and max(map(len, batches)) <= size
+        return
+    assert sum(len(batch) > multiple and len(batch) % multiple > 0 for batch in batches) <= 1
+    if batch_type == "max-word":
+        assert all(len(batch) * int(lengths.padded[batch].max()) <= size for batch in batches)
+    else:
+        slack = multiple * int(lengths.counted.max())
+        tokens = sorted(int(lengths.counted[batch].sum()) for batch in batches)
+        assert tokens[-1] <= size + slack and all(count >= size - slack for count in tokens[1:])
+        assert multiple > 1 or tokens[-1] <= size
+
+
+def test_the_order_is_a_function_of_seed_and_epoch():
+    lengths = random_lengths(np.random.default_rng(0), 80)
+    two_epochs = take(feed_of(lengths), 20)
+    assert two_epochs == take(feed_of(lengths), 20) != take(feed_of(lengths, seed=2), 20)
+    assert two_epochs[:10] != two_epochs[10:]
+
+
+def test_an_update_never_spans_two_epochs():
+    feed = feed_of(random_lengths(np.random.default_rng(0), 24))
+    assert [(len(feed.take(2)), feed.epoch) for _ in range(4)] == [(2, 0), (1, 1), (2, 1), (1, 2)]
+
+
+@pytest.mark.parametrize("stop", [0, 3, 10, 13])
+def test_a_feed_resumes_where_it_stopped(stop):
+    lengths = random_lengths(np.random.default_rng(0), 80)
+    first, second = feed_of(lengths), feed_of(lengths)
+    head = take(first, stop)
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert head + take(second, 25 - stop) == take(feed_of(lengths), 25)
+
+
+def test_new_settings_in_mid_epoch_neither_repeat_nor_skip_an_example():
+    lengths = random_lengths(np.random.default_rng(0), 80)
+    seen, state = [], feed_of(lengths).state_dict()
+    for size, seed in [(8, 1), (5, 1), (5, 1), (5, 2), (8, 1)]:
+        feed = feed_of(lengths, size, seed)
+        feed.load_state_dict(state)
+        seen += take(feed, 2)
+        state = feed.state_dict()
+    while feed.epoch == 0:
+        seen += take(feed, 1)
+    assert sorted(sum(seen, [])) == list(range(80))

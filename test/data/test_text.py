@@ -1,0 +1,102 @@
+import bz2
+import gzip
+import lzma
+import os
+import random
+
+import pytest
+
+from sockeye_like import UserError
+from sockeye_like.data.text import MAX_LINE_CHARACTERS, ParallelText, read_lines, split_tokens
+
+PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="some téxt"):
+        (tmp_path / name).write_bytes(content)
+        return str(tmp_path / name)
+
+    return save
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_lines_come_back_however_they_were_saved(saved, seed):
+    generator = random.Random(seed)
+    letters = "ab é\t\u00a0\r\x0b\x0c\x1c\x85\u2028語😀"
+    lines = ["".join(generator.choices(letters, k=generator.choice([0, 3, 9000]))).rstrip("\r") for _ in range(8)]
+    lines.append("last")
+    newline, suffix = generator.choice(["\n", "\r\n"]), generator.choice(list(PACKERS))
+    written, declared = generator.choice([("utf-8", "utf-8"), ("utf-8-sig", "utf-8"), ("utf-16", "utf-16")])
+    content = (newline.join(lines) + generator.choice(["", newline])).encode(written)
+    assert list(read_lines(saved(PACKERS[suffix](content), f"a téxt{suffix}"), declared)) == lines
+
+
+def test_only_lf_ends_a_line(saved):
+    text = ParallelText(saved(b"a\rb\nc\n", "source"), saved(b"x\ny\n", "target"), "utf-8")
+    assert [(split_tokens(source), target) for source, target in text.pairs()] == [(["a", "b"], "x"), (["c"], "y")]
+
+
+def test_byte_order_marks_of_joined_files_are_dropped(saved):
+    assert list(read_lines(saved("a\n".encode("utf-8-sig") + "b\n".encode("utf-8-sig")), "utf-8")) == ["a", "b"]
+
+
+def test_the_splitting_rule():
+    assert split_tokens(" 10\u00a0000 km\tfar  away ") == ["10", "000", "km", "far", "away"]
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        (b"ok\ncaf\xe9\n", 2),
+        (b"ok\n" * 9000 + b"caf\xe9", 9001),
+        ("a\n".encode("utf-16-le"), 1),
+        (gzip.compress(b"a"), 1),
+    ],
+    ids=["latin-1", "late", "utf-16", "compressed"],
+)
+def test_undecodable_text_names_file_line_and_flag(saved, content, line):
+    with pytest.raises(UserError, match=f"some téxt, line {line}: .*--encoding"):
+        list(read_lines(saved(content), "utf-8"))
+
+
+def test_a_named_encoding_is_obeyed(saved):
+    assert list(read_lines(saved(b"caf\xe9\n"), "cp1252")) == ["café"]
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz"])
+@pytest.mark.parametrize("damage", ["cut", "plain", "flipped"])
+def test_damaged_archives(saved, suffix, damage):
+    text = "".join(f"line {number}\n" for number in range(500)).encode()
+    whole = PACKERS[suffix](text)
+    content = {"cut": whole[:-20], "plain": text, "flipped": whole[:40] + bytes(8) + whole[48:]}[damage]
+    with pytest.raises(UserError, match=f"text{suffix}"):
+        list(read_lines(saved(content, f"text{suffix}"), "utf-8"))
+
+
+def test_the_limit_on_a_line(saved):
+    assert len(next(read_lines(saved(b"a" * MAX_LINE_CHARACTERS + b"\r\n"), "utf-8"))) == MAX_LINE_CHARACTERS
+    with pytest.raises(UserError, match="line 2: longer than 1,000,000 characters"):
+        list(read_lines(saved(b"a\n" + b"a" * (MAX_LINE_CHARACTERS + 1)), "utf-8"))
+
+
+@pytest.mark.parametrize(("source", "target"), [(3, 2), (2, 5), (0, 1)])
+def test_unequal_files_are_never_cut_to_the_shorter(saved, source, target):
+    text = ParallelText(saved(b"a\n" * source, "one"), saved(b"a\n" * target, "two"), "utf-8")
+    with pytest.raises(UserError, match=f"one has {source} lines, but .*two has {target}"):
+        list(text.pairs())
+
+
+def test_the_fingerprint_follows_the_text_and_not_how_it_was_saved(saved):
+    def fingerprint(source, name="source"):
+        return ParallelText(saved(source, name), saved(b"x\ny\n", "target"), "utf-8").fingerprint
+
+    assert fingerprint(b"a\nb\n") == fingerprint(gzip.compress(b"\xef\xbb\xbfa\r\nb\r\n\r\n"), "source.gz")
+    assert fingerprint(b"a\nb\n") != fingerprint(b"b\na\n")
+
+
+def test_a_pipe_is_refused_where_text_is_read_twice(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UserError, match="not a pipe"):
+        str(ParallelText(str(tmp_path / "pipe"), str(tmp_path / "pipe"), "utf-8").fingerprint)

@@ -1,0 +1,65 @@
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sockeye_like.losses.cross_entropy import Smoothing, sliced_cross_entropy
+from sockeye_like.protocols import expecting_gradient
+
+
+def problem(dtype=torch.float64, rows=23, classes=11):
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((rows, 6), (classes, 6), (classes,))]
+    return tensors, torch.randint(classes, (rows,))
+
+
+@pytest.mark.parametrize("slice_rows", [1, 7, None])
+@pytest.mark.parametrize("smoothing", [Smoothing(), Smoothing(0.1), Smoothing(0.3, spare_the_label=True)])
+@pytest.mark.parametrize("announced", [1.0, 0.0, 512.0])
+def test_it_equals_torchs(slice_rows, smoothing, announced):
+    tensors, labels = problem()
+    logits = functional.linear(*tensors)
+    if smoothing.spare_the_label:
+        targets = torch.full_like(logits, smoothing.amount / 10).scatter(1, labels[:, None], 1 - smoothing.amount)
+        expected = functional.cross_entropy(logits, targets, reduction="sum")
+    else:
+        expected = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing.amount)
+    with expecting_gradient(announced):
+        loss = sliced_cross_entropy(*tensors, labels, smoothing, slice_rows)
+    with torch.no_grad():
+        validated = sliced_cross_entropy(*tensors, labels, smoothing, slice_rows)
+    torch.testing.assert_close([loss.total, validated.total], [expected, expected])
+    torch.testing.assert_close(loss.nll, functional.cross_entropy(logits, labels, reduction="sum"))
+    torch.testing.assert_close(torch.autograd.grad(3 * loss.total, tensors), torch.autograd.grad(3 * expected, tensors))
+    assert (loss.count, validated.correct) == (23, (logits.argmax(1) == labels).sum())
+
+
+def test_the_whole_logits_never_exist():
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    tensors, labels = problem(rows=64, classes=100)
+    with Watch():
+        sliced_cross_entropy(*tensors, labels, Smoothing(0.1), slice_rows=8).total.backward()
+    assert max(sizes) == 8 * 100
+
+
+def test_the_loss_scale_is_applied_before_gradients_are_rounded_to_float16():
+    hidden, weight = torch.ones(1, 1), torch.zeros(2, 1, requires_grad=True)
+    with torch.autocast("cpu", torch.float16), expecting_gradient(2.0**15):
+        loss = sliced_cross_entropy(hidden, weight, torch.tensor([0.0, -19.0]), torch.tensor([0]), Smoothing())
+    (loss.total * 2**15).backward()
+    assert weight.grad[1].item() / 2**15 == pytest.approx(torch.e**-19, rel=0.01)
+
+
+def test_float32_states_beside_a_float16_weight():
+    (hidden, weight, bias), labels = problem(torch.float32)
+    expected = functional.cross_entropy(functional.linear(hidden, weight, bias), labels, reduction="sum")
+    loss = sliced_cross_entropy(hidden, weight.half(), bias.half(), labels, Smoothing())
+    gradients = [torch.autograd.grad(total, (hidden, weight, bias)) for total in (loss.total, expected)]
+    torch.testing.assert_close(*gradients, rtol=0.02, atol=0.02)

@@ -1,0 +1,45 @@
+import torch
+
+from sockeye_like.config.model import ModelOptions
+from sockeye_like.config.reading import config_from
+from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
+
+VOCABULARY = 12
+
+SHAPES = {
+    "default": {},
+    "post-norm": {"transformer_preprocess": "", "transformer_postprocess": "drn"},
+    "gated, learned positions": {
+        "transformer_feed_forward_use_glu": True,
+        "transformer_activation_type": "gelu:swish1",
+        "transformer_positional_embedding_type": "learned",
+        "weight_tying_type": "src_trg",
+        "embed_dropout": 0.1,
+    },
+    "unequal sides": {
+        "num_layers": "1:3",
+        "transformer_model_size": "8:24",
+        "transformer_attention_heads": "1:3",
+        "transformer_preprocess": "nd:",
+        "transformer_postprocess": "r:drn",
+        "transformer_positional_embedding_type": "none",
+        "weight_tying_type": "none",
+        "clamp_to_dtype": True,
+    },
+}
+
+
+def tiny_model(seed=0, vocabulary=VOCABULARY, **settings):
+    base = {
+        "num_layers": 2,
+        "transformer_model_size": 16,
+        "transformer_attention_heads": 4,
+        "transformer_feed_forward_num_hidden": 20,
+    }
+    torch.manual_seed(seed)
+    return EncoderDecoder(ModelShape(config_from(ModelOptions, base | settings), (vocabulary, vocabulary), (45, 45)))
+
+
+def tokens(*lengths, vocabulary=VOCABULARY):
+    rows = [torch.randint(4, vocabulary, (length, 1)) for length in lengths]
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)

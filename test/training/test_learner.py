@@ -1,0 +1,114 @@
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+from sockeye_like import RunFailed, load
+from sockeye_like.data.vocabulary import BOS, EOS
+from sockeye_like.tasks.translation.task import TranslationTask
+from sockeye_like.tasks.translation.translator import Translator
+from sockeye_like.train import main
+from test.faults import after_update, nan_gradients
+from test.processes import succeed
+from test.runs import NO_DROPOUT, Run, assert_same_run
+
+PAIRS = [("a b c", "x y"), ("b", " ".join("xyzzy" * 4))]
+SGD = f"{NO_DROPOUT} --optimizer sgd --initial-learning-rate 1 --max-updates 1"
+
+
+@pytest.fixture
+def uneven(tmp_path):
+    """Two pairs, whose targets have 2 and 20 tokens."""
+    for name in ("train", "val"):
+        for side, suffix in enumerate(("src", "trg")):
+            (tmp_path / f"{name}.{suffix}").write_text("".join(pair[side] + "\n" for pair in PAIRS))
+    return Run(tmp_path, tmp_path / "model")
+
+
+def plain_loss(run, checkpoint, smoothing):
+    """A sentence at a time, on the eager model, with torch's loss."""
+    translator = Translator.read(run.folder, checkpoint, torch.device("cpu"))
+    model, total = translator.model, 0
+    for source, target in ([translator.codec.source.encode(text.split()) for text in pair] for pair in PAIRS):
+        (hidden,) = model(torch.tensor([[*source, EOS]])[..., None], torch.tensor([[BOS, *target]])[..., None])
+        labels = torch.tensor([*target, EOS])
+        total += functional.cross_entropy(model.output(hidden[0]), labels, reduction="sum", label_smoothing=smoothing)
+    return model, total / 24
+
+
+@pytest.mark.parametrize(
+    ("workers", "flags"),
+    [(1, "--batch-size 2"), (1, "--batch-size 1 --update-interval 2"), (2, "--batch-size 1"), (2, "--batch-size 2")],
+)
+@pytest.mark.parametrize("clipping", ["none", "norm", "abs"])
+def test_the_step_is_the_gradient_of_the_mean_over_all_tokens(uneven, workers, flags, clipping):
+    flags = f"{SGD} {flags} --gradient-clipping-type {clipping} --gradient-clipping-threshold 0.05"
+    succeed(workers, main, uneven.words(flags)) if workers > 1 else uneven.train(flags)
+    model, loss = plain_loss(uneven, 0, 0.1)
+    loss.backward()
+    if clipping != "none":
+        getattr(torch.nn.utils, "clip_grad_norm_" if clipping == "norm" else "clip_grad_value_")(
+            model.parameters(), 0.05
+        )
+    trained = uneven.weights()
+    for name, parameter in model.named_parameters():
+        torch.testing.assert_close(trained[name], parameter - parameter.grad, rtol=1e-4, atol=1e-5)
+
+
+def test_perplexity_is_unsmoothed_and_weighted_by_token(uneven):
+    uneven.train(f"{SGD} --batch-size 1 --update-interval 2 --label-smoothing 0.4")
+    for checkpoint, key in ((0, "perplexity-train"), (1, "perplexity-val")):
+        assert uneven.column(key) == [pytest.approx(math.exp(plain_loss(uneven, checkpoint, 0)[1].item()), rel=1e-5)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "build"),
+    [
+        ("--optimizer adam --optimizer-betas 0.5:0.7", lambda p: torch.optim.Adam(p, 0.01, (0.5, 0.7), 1e-3, 0.2)),
+        ("--optimizer adamw", lambda p: torch.optim.AdamW(p, 0.01, eps=1e-3, weight_decay=0.2)),
+        ("--optimizer sgd --momentum 0.8", lambda p: torch.optim.SGD(p, 0.01, 0.8, weight_decay=0.2)),
+    ],
+)
+def test_the_optimisers_get_their_settings(uneven, flags, build):
+    uneven.train(
+        f"{NO_DROPOUT} --max-updates 3 --weight-decay 0.2 --optimizer-eps 1e-3 --checkpoint-interval 1 {flags}"
+    )
+    model = plain_loss(uneven, 0, 0.1)[0]
+    optimizer = build(model.parameters())
+    for checkpoint in range(3):
+        twin, loss = plain_loss(uneven, checkpoint, 0.1)
+        for parameter, gradient in zip(model.parameters(), torch.autograd.grad(loss, twin.parameters()), strict=True):
+            parameter.grad = gradient
+        optimizer.step()
+    torch.testing.assert_close(uneven.weights(), dict(model.state_dict()), rtol=1e-4, atol=1e-5)
+
+
+def test_a_nan_gradient_skips_that_update(run):
+    with nan_gradients(lambda update: update == 2):
+        run.train("--max-updates 3 --checkpoint-interval 1")
+    torch.testing.assert_close(run.weights("params.00001"), run.weights("params.00002"), rtol=0, atol=0)
+    assert not torch.equal(run.weights("params.00002")["output.bias"], run.weights()["output.bias"])
+    assert "Update 2 is skipped" in run.log
+
+
+def test_a_streak_of_nan_gradients_stops_the_run(run):
+    with nan_gradients(lambda update: update > 5), pytest.raises(RunFailed, match="25 updates in a row, at update 30"):
+        run.train("--max-updates 99")
+    assert all(tensor.isfinite().all() for tensor in run.weights().values())
+    assert len(load(run.folder).translate(["a"])) == 1
+
+
+def test_running_out_of_memory_names_the_batch_and_the_flags(run, monkeypatch):
+    monkeypatch.setattr(TranslationTask, "loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RunFailed, match=r"Out of memory on cpu, on a batch of shape \d+ x \d x 1 and .*--batch-size"):
+        run.train("--max-updates 1")
+
+
+def test_deterministic_lasts_for_the_run_and_changes_nothing_on_a_cpu(run):
+    seen, plain = [], run.beside("plain")
+    with after_update(1, lambda: seen.append(torch.are_deterministic_algorithms_enabled())):
+        run.train("--max-updates 2 --deterministic")
+        plain.train("--max-updates 2")
+    assert seen == [True, False]
+    assert_same_run(run, plain)

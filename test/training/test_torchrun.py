@@ -1,0 +1,51 @@
+"""The real launcher."""
+
+import os
+import re
+import signal
+
+from sockeye_like.train import main
+from test.processes import finish, free_port, on_one_machine, succeed, torchrun, wait_until
+from test.runs import assert_same_run
+
+TRAIN = "-m", "sockeye_like.train"
+
+
+def test_a_signal_saves_and_a_killed_worker_is_restarted(run):
+    flags = "--max-updates 100000 --checkpoint-interval 20 --overwrite-output"
+    launcher = "--max-restarts", 1, "--signals-to-handle", "SIGTERM,SIGINT,SIGUSR1"
+    with torchrun(*on_one_machine(2), *launcher, *TRAIN, *run.words(flags)) as agent:
+        wait_until(lambda: run.states() or agent.poll() is not None)
+        worker = re.search(r"is process (\d+)", (run.folder / "secondary_worker_logs" / "1.log").read_text())
+        os.kill(int(worker[1]), signal.SIGKILL)
+        wait_until(lambda: re.search("(?s)Resuming.*Checkpoint ", run.log) or agent.poll() is not None)
+        agent.send_signal(signal.SIGUSR1)
+        _, output = finish(agent)
+    (saved_at,) = re.findall(
+        r"Stopped by SIGUSR1. The run is saved at update (\d+).*without --overwrite-output", output
+    )
+    assert "wipes nothing" in output
+    unbroken = run.beside("unbroken")
+    for one in (run, unbroken):
+        succeed(2, main, one.words(f"--checkpoint-interval 20 --max-updates {int(saved_at) + 3}"))
+    assert_same_run(run, unbroken)
+
+
+def test_a_users_error_is_printed_once(run):
+    with torchrun(*on_one_machine(3), *TRAIN, *run.words("--num-layers many")) as agent:
+        status, output = finish(agent)
+    assert status and output.count("--num-layers takes a whole number") == 1 and re.search(r"exitcode\s*: 2", output)
+
+
+def test_two_machines_on_loopback(run):
+    together, port = run.beside("together"), free_port()
+    succeed(2, main, together.words("--max-updates 7"))
+
+    def node(index):
+        place = "--nnodes", 2, "--node-rank", index, "--master-addr", "127.0.0.1", "--master-port", port
+        return torchrun(*place, *TRAIN, *run.words("--max-updates 7"))
+
+    with node(0) as first, node(1) as second:
+        ends = [finish(first), finish(second)]
+    assert [status for status, _ in ends] == [0, 0], ends
+    assert_same_run(run, together)
