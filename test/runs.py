@@ -1,4 +1,4 @@
-"""Tiny training runs on a made-up task: reversing a few letters."""
+"""Tiny training runs on a made-up task: capitalising a few letters and moving the first to the end."""
 
 import hashlib
 import random
@@ -31,7 +31,7 @@ def write_corpus(folder, pairs=52, seed=0):
     for name, count in (("train", pairs), ("val", 20)):
         lines = [generator.choices("abcdefgh", k=generator.randint(2, 5)) for _ in range(count)]
         (folder / f"{name}.src").write_text("".join(" ".join(line) + "\n" for line in lines))
-        (folder / f"{name}.trg").write_text("".join(" ".join(line[::-1]).upper() + "\n" for line in lines))
+        (folder / f"{name}.trg").write_text("".join(" ".join(line[1:] + line[:1]).upper() + "\n" for line in lines))
     return folder
 
 
