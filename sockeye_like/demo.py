@@ -64,7 +64,7 @@ def _write_corpus(stem: Path, numbers: list[int]) -> tuple[str, str]:
 
 
 def _show(numbers: list[int], model: Path) -> None:
-    from sockeye_like.overlap import translation_scorers
+    from sockeye_like.overlap import overlaps
 
     outputs = load(model).translate(map(english, numbers))
     references = [german(number) for number in numbers]
@@ -73,7 +73,7 @@ def _show(numbers: list[int], model: Path) -> None:
         correction = "" if output == reference else f"  (should be: {reference})"
         print(f"  {number:>7,}  {english(number)}\n{'->':>9}  {output}{correction}")
     right = sum(output == reference for output, reference in zip(outputs, references, strict=True))
-    bleu = translation_scorers(pretokenized=True)["bleu"](outputs, references)
+    bleu = overlaps("none")["bleu"](outputs, references)
     print(f"\nScore: {right} of {len(numbers)} exactly right, BLEU {bleu:.1f}\nPlot:  {model / 'training.png'}")
     command = shlex.join([sys.executable, "-m", "sockeye_like.translate", "-q", "-m", str(model)])
     print(f"Try:   echo 'four hundred and twenty one' | {command}")

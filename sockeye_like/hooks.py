@@ -38,6 +38,8 @@ class TrainState:
     best_metric: float | None
     #: Whether patience ended the run.
     converged: bool
+    #: With --average-best, the average's value of that metric if it is better and so has become ``params.best``.
+    average_metric: float | None = None
 
 
 @dataclass(frozen=True)

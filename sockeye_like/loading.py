@@ -3,38 +3,93 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from sockeye_like.config.decoding import EngineOptions, ScoringOptions, SearchOptions
 from sockeye_like.config.reading import config_from
 from sockeye_like.config.runtime import DeviceOptions
-from sockeye_like.config.translate import SearchOptions
 from sockeye_like.errors import UserError
+from sockeye_like.results import Translation
 
 if TYPE_CHECKING:
     from sockeye_like.tasks.translation.translator import Translator
 
+Folder = str | os.PathLike[str]
+
 
 class Model:
-    """What `load` returns."""
+    """What `load` returns. Several threads may use it at once.
+
+    Keyword arguments are the search flags of translate, or the scoring flags of score, such as ``beam_size=1``.
+    """
 
     def __init__(self, translator: Translator) -> None:
         self._translator = translator
 
-    def translate(self, lines: Iterable[str], *, batch_size: int = 32, **search: Any) -> list[str]:
-        """One translation for each line. `search` takes translate's search flags, such as ``beam_size=1``."""
-        if isinstance(lines, str):
-            raise UserError("translate takes a list of lines. For one sentence, write translate([sentence])[0].")
-        return self._translator.translate(lines, config_from(SearchOptions, {"batch_size": batch_size, **search}))
+    def translate(
+        self, lines: Iterable[str], *, target_prefixes: Iterable[str] | None = None, **search: Any
+    ) -> list[str]:
+        """One translation for each line."""
+        if "nbest_size" in search:
+            raise UserError("translate gives one translation a line. For several, use nbest(lines, size).")
+        return [best.text for best, *_ in self.nbest(lines, 1, target_prefixes=target_prefixes, **search)]
+
+    def nbest(
+        self, lines: Iterable[str], size: int, *, target_prefixes: Iterable[str] | None = None, **search: Any
+    ) -> list[list[Translation]]:
+        """Up to `size` translations of each line, with their scores, best first."""
+        from sockeye_like.tasks.translation.translator import Request
+
+        defaults = {"batch_size": 32, "nbest_size": size} | ({"beam_size": size} if size > 5 else {})
+        texts = _texts(lines)
+        pairs = _paired(texts, [""] * len(texts) if target_prefixes is None else target_prefixes, "target prefixes")
+        requests = [Request(text, line, target_prefix=prefix) for line, (text, prefix) in enumerate(pairs, 1)]
+        return self._translator.translate(requests, config_from(SearchOptions, defaults | search))
+
+    def score(self, sources: Iterable[str], targets: Iterable[str], **scoring: Any) -> list[float]:
+        """The cost of each target, on the scale of `Translation.score`."""
+        from sockeye_like.tasks.translation.scorer import score_pairs
+
+        return score_pairs(self._translator, _paired(sources, targets, "targets"), config_from(ScoringOptions, scoring))
 
 
 def load(
-    path: str | os.PathLike[str], *, checkpoint: int | None = None, use_cpu: bool = False, device_id: int = 0
+    path: Folder | Sequence[Folder],
+    *,
+    checkpoint: int | Sequence[int] | None = None,
+    engine: str = "torch",
+    dtype: str | None = None,
+    ensemble_mode: str = "linear",
+    use_cpu: bool = False,
+    device_id: int = 0,
 ) -> Model:
-    """Load a model folder once, at its best checkpoint unless another is named, onto a GPU if there is one."""
-    from sockeye_like.devices import choose_device
-    from sockeye_like.tasks.translation.translator import Translator
+    """Load a model folder, ours or Sockeye's, once. Several folders make an ensemble.
 
-    device = choose_device(DeviceOptions(use_cpu=use_cpu, device_id=device_id))
-    return Model(Translator.read(Path(path), checkpoint, device))
+    Without `checkpoint` the best one is used, and a GPU if there is one.
+    """
+    settings = {"models": path, "checkpoints": checkpoint, "engine": engine, "dtype": dtype}
+    options = config_from(EngineOptions, settings | {"ensemble_mode": ensemble_mode})
+    if not options.models:
+        raise UserError("load needs a model folder.")
+    from sockeye_like.devices import choose_device
+    from sockeye_like.tasks.translation.opening import open_translator
+
+    return Model(open_translator(options, choose_device(DeviceOptions(use_cpu=use_cpu, device_id=device_id))))
+
+
+def _texts(lines: Iterable[str]) -> list[str]:
+    if isinstance(lines, str):
+        raise UserError("Give a list of lines, not one string. For one sentence, write [sentence].")
+    texts = list(lines)
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str):
+            raise UserError(f"Line {number} is {text!r}, not a string.")
+    return [text.replace("\ufeff", "") for text in texts]
+
+
+def _paired(lines: Iterable[str], others: Iterable[str], name: str) -> list[tuple[str, str]]:
+    first, second = _texts(lines), _texts(others)
+    if len(first) != len(second):
+        raise UserError(f"There are {len(first)} lines but {len(second)} {name}. They must match one for one.")
+    return list(zip(first, second, strict=True))

@@ -11,6 +11,7 @@ from sockeye_like.errors import UserError
 from sockeye_like.files import replacing
 
 BEST_NAME = "params.best"
+AVERAGE_NAME = "params.average"
 
 Weights = dict[str, Tensor]
 
@@ -43,9 +44,9 @@ def save_tensors(content: Any, path: Path) -> None:
 
 
 def load_weights(path: Path) -> Weights:
-    if not path.exists():
+    if not path.is_file():
         found = sorted(other.name for other in path.parent.glob("params.*") if other.exists())
-        raise UserError(f"There is no {path}. The folder has: {', '.join(found) or 'no weight file yet'}.")
+        raise UserError(f"There is no file {path}. The folder has: {', '.join(found) or 'no weight file yet'}.")
     try:
         weights = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:

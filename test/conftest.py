@@ -6,7 +6,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest  # noqa: E402
 
-from test import runs  # noqa: E402
+from test import commands, runs  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -26,6 +26,20 @@ def trained(tmp_path_factory):
     learner = runs.Run(runs.write_corpus(folder, pairs=1500), folder / "model")
     learner.train(f"{runs.LEARNING} --decode-and-evaluate -1 --checkpoint-interval 125")
     return learner
+
+
+@pytest.fixture
+def command(capsys):
+    return lambda line: commands.run_command(capsys, line)
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    def write(content, name="input"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,7 @@
 import argparse
 from typing import Any, NoReturn
 
-from sockeye_like.config import kinds
-from sockeye_like.config.options import Option, Options, as_typed, flag, groups_of, own_options
+from sockeye_like.config.options import Option, Options, as_typed, flag, options_by_group
 from sockeye_like.errors import UserError
 
 
@@ -22,7 +21,7 @@ class _Formatter(argparse.HelpFormatter):
 def build_parser(config_type: type[Options], command: str) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=f"sockeye-like {command}",
-        usage="%(prog)s [--config FILE ...] [FLAG ...]",
+        usage=f"%(prog)s {'PATH ... ' * bool(config_type.positional)}[--config FILE ...] [FLAG ...]",
         description=config_type.__doc__,
         epilog="A:B is a source:target or encoder:decoder pair; one value fills both. "
         "A switch takes 'false' to undo what an argument file set.",
@@ -38,10 +37,13 @@ def build_parser(config_type: type[Options], command: str) -> argparse.ArgumentP
         metavar="FILE",
         help="YAML files of flag values. Later files override earlier ones, and typed flags override all.",
     )
-    for group in groups_of(config_type):
+    for group, options in options_by_group(config_type).items():
         section = parser.add_argument_group(title_of(group)) if group is not config_type else parser
-        for name, declared in own_options(group).items():
-            section.add_argument(flag(name), *declared.aliases, dest=name, **_settings(declared))
+        for name, declared in options.items():
+            if name == config_type.positional:
+                section.add_argument(name, nargs="*", metavar=declared.kind.metavar, help=declared.help)
+            else:
+                section.add_argument(flag(name), *declared.aliases, dest=name, **_settings(declared))
     for name, unsupported in config_type.unsupported.items():
         parser.add_argument(flag(name), *unsupported.aliases, dest=name, nargs="*", help=argparse.SUPPRESS)
     return parser
@@ -57,17 +59,15 @@ def shown_default(declared: Option) -> str:
         return "required"
     if declared.default is False or declared.default in (None, (), (None, None)):
         return ""
-    return as_typed(declared.default)
+    return " ".join(declared.default) if declared.kind.nargs == "+" else as_typed(declared.default)
 
 
 def _settings(declared: Option) -> dict[str, Any]:
     default = shown_default(declared)
     ending = " Required." if declared.required else f" Default: {default}." if default else ""
-    settings: dict[str, Any] = {
+    return {
         "help": (declared.help + ending).replace("%", "%%"),
         "metavar": "" if declared.default is False else declared.kind.metavar,
         "nargs": declared.kind.nargs,
+        "const": declared.kind.alone,
     }
-    if declared.kind is kinds.SWITCH:
-        settings["const"] = True
-    return settings

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Kind:
     parse: Callable[[Any], Any]
     metavar: str
     #: How many words follow the flag, in argparse's terms.
     nargs: str | None = None
+    #: What the flag means with no word after it, where it may stand alone
+    alone: Any = None
+    is_input: bool = False
 
 
 def _text(value: Any) -> str:
@@ -84,7 +87,11 @@ def several(kind: Kind) -> Kind:
     def parse(value: Any) -> tuple[Any, ...]:
         return tuple(map(kind.parse, value if isinstance(value, list | tuple) else [value]))
 
-    return Kind(parse, kind.metavar, "+")
+    return Kind(parse, kind.metavar, "+", is_input=kind.is_input)
+
+
+def optional(kind: Kind, alone: Any) -> Kind:
+    return Kind(kind.parse, kind.metavar, "?", alone)
 
 
 def _truth(value: Any) -> bool:
@@ -116,9 +123,10 @@ def _assignments(value: Any) -> str:
     return _text(value)
 
 
-SWITCH = Kind(_truth, "true|false", "?")
+SWITCH = Kind(_truth, "true|false", "?", alone=True)
 NAME = Kind(_text, "NAME")
-INPUT_FILE = Kind(_path, "FILE")
+PATH = Kind(_path, "PATH")
+INPUT_FILE = Kind(_path, "FILE", is_input=True)
 OUTPUT_FILE = Kind(_path, "FILE")
 FOLDER = Kind(_path, "DIR")
 ENCODING = Kind(_encoding, "NAME")

@@ -37,6 +37,12 @@ def option(
     return dataclasses.field(default=default, metadata={"option": declared})
 
 
+def with_default(group: type["Options"], name: str, default: Any) -> Any:
+    """Another group's setting, declared again with this default."""
+    declared = dataclasses.replace(options_of(group)[name], default=default)
+    return dataclasses.field(default=default, metadata={"option": declared})
+
+
 @dataclass(frozen=True)
 class Unsupported:
     """A flag of Sockeye's that is refused by name. Its default may stand in a file, as in Sockeye's args.yaml."""
@@ -51,6 +57,8 @@ class Options:
     """A group of settings, titled by its docstring. A command's config inherits all of its groups."""
 
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
+    #: The one setting, if any, that is typed without its flag
+    positional: ClassVar[str] = ""
 
     def own_faults(self) -> Iterator[str]:
         """How the settings of this one group contradict each other."""
@@ -88,9 +96,10 @@ def options_of(config_type: type[Options]) -> dict[str, Option]:
     return {field.name: field.metadata["option"] for field in dataclasses.fields(config_type)}
 
 
-def own_options(group: type[Options]) -> dict[str, Option]:
-    declared = options_of(group)
-    return {name: declared[name] for name in vars(group) if name in declared}
+def options_by_group(config_type: type[Options]) -> dict[type[Options], dict[str, Option]]:
+    """A setting that is declared again stands with the group that did so."""
+    left = options_of(config_type)
+    return {group: {name: left.pop(name) for name in vars(group) if name in left} for group in groups_of(config_type)}
 
 
 def flag(name: str) -> str:

@@ -48,13 +48,18 @@ def config_from(config_type: type[ConfigType], values: Mapping[str, Any], where:
     return config
 
 
-def input_paths(config: Options) -> dict[str, str]:
-    """The files that a config reads, by flag."""
-    return {
-        flag(name): getattr(config, name)
+def input_files(config: Options) -> list[tuple[str, str]]:
+    """The files that a config reads, each after its flag."""
+    return [
+        (flag(name), path)
         for name, declared in options_of(type(config)).items()
-        if declared.kind is kinds.INPUT_FILE and getattr(config, name)
-    }
+        if declared.kind.is_input and (value := getattr(config, name))
+        for path in ([value] if isinstance(value, str) else value)
+    ]
+
+
+def input_paths(config: Options) -> list[str]:
+    return [path for _, path in input_files(config)]
 
 
 def _refuse(faults: list[str]) -> None:
@@ -121,8 +126,8 @@ class _Reader(Generic[ConfigType]):
     def absences(self, config: ConfigType) -> Iterator[str]:
         for name, declared in self._options.items():
             if declared.required and not getattr(config, name) and name not in self._unreadable:
-                yield f"{flag(name)} is required."
-        for name, path in input_paths(config).items():
+                yield f"Give the {name}. See --help." if name == self._type.positional else f"{flag(name)} is required."
+        for name, path in input_files(config):
             if not os.path.exists(path):
                 yield f"{name}: there is no file {path}."
             elif os.path.isdir(path):
@@ -141,8 +146,8 @@ class _Reader(Generic[ConfigType]):
         return f"{flag(name)} is not supported: this release has no {self._type.unsupported[name].feature}."
 
     def _suggestion(self, name: str, spell: Callable[[str], str]) -> str:
-        longer = sorted(known for known in self._options if known.startswith(name) or known.endswith("_" + name))
-        nearest = longer or difflib.get_close_matches(name, self._options, n=1)
+        longer = [known for known in self._options if known.startswith(name) or known.endswith("_" + name)]
+        nearest = sorted(longer, key=len) or difflib.get_close_matches(name, self._options, n=1)
         return f" Did you mean {spell(nearest[0])}?" if nearest else " See --help."
 
 

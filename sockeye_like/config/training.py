@@ -179,6 +179,12 @@ class CheckpointOptions(Options):
         change=_FREE,
     )
     cache_metric: str = option("perplexity", kinds.NAME, "The metric that ranks the top files.", change=_FREE)
+    average_best: int = option(
+        0,
+        kinds.integer(0),
+        "At the end, average this many of the best checkpoints, and make that params.best if it validates better.",
+        change=_FREE,
+    )
     dtype: str = option(
         "float32",
         kinds.choice("float32", "float16", "bfloat16"),

@@ -51,24 +51,24 @@ TRAIN = PREPARE_DATA | {
 
 TRANSLATE = {
     "input_factors": Unsupported(_FACTORS, aliases=("-if",)),
-    "json_input": Unsupported("JSON input", False),
-    "nbest_size": Unsupported("n-best lists", 1),
-    "beam_search_stop": Unsupported("choice of stopping rule", "all"),
-    "sample": Unsupported("sampling"),
-    "seed": Unsupported("sampling"),
-    "ensemble_mode": Unsupported("ensembles", "linear"),
     "restrict_lexicon": Unsupported("lexicons"),
     "restrict_lexicon_topk": Unsupported("lexicons"),
     "skip_nvs": Unsupported(_SELECTION, False),
     "nvs_thresh": Unsupported(_SELECTION, 0.5),
-    "strip_unknown_words": Unsupported("options for unknown words", False),
-    "prevent_unk": Unsupported("options for unknown words", False),
-    "output_type": Unsupported("other output types", "translation"),
-    "brevity_penalty_type": Unsupported("brevity penalty", "none"),
-    "brevity_penalty_weight": Unsupported("brevity penalty", 1.0),
-    "brevity_penalty_constant_length_ratio": Unsupported("brevity penalty", 0.0),
-    "dtype": Unsupported("decoding in other number types"),
-    "clamp_to_dtype": Unsupported("decoding in other number types", False),
     "knn_index": Unsupported("kNN decoding"),
     "knn_lambda": Unsupported("kNN decoding", 0.8),
+}
+
+# Sockeye's score takes these from train's flags, and ignores them.
+_UNUSED = "use for it in score"
+
+SCORE = PREPARE_DATA | {
+    "source_vocab": Unsupported(_UNUSED),
+    "target_vocab": Unsupported(_UNUSED),
+    "shared_vocab": Unsupported(_UNUSED, False),
+    "num_words": Unsupported(_UNUSED, (0, 0)),
+    "word_min_count": Unsupported(_UNUSED, (1, 1)),
+    "pad_vocab_to_multiple_of": Unsupported(_UNUSED, 8),
+    "update_interval": Unsupported(_UNUSED, 1),
+    "softmax_temperature": Unsupported(_UNUSED),
 }

@@ -3,7 +3,7 @@
 import collections
 import logging
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -55,12 +55,12 @@ def recipe_of(options: CorpusOptions) -> dict[str, Any]:
     return recipe
 
 
-def check_destination(folder: Path, inputs: Mapping[str, str]) -> None:
+def check_destination(folder: Path, inputs: Iterable[str]) -> None:
     """Preparing replaces an earlier prepared corpus, whole or not, and nothing else."""
     present = [folder / name for name in FILE_NAMES if (folder / name).exists()]
-    for flag, path in inputs.items():
+    for path in inputs:
         if any(file.samefile(path) for file in present):
-            raise UserError(f"{flag} {path} would be overwritten. Choose another --output.")
+            raise UserError(f"{path} would be overwritten. Choose another --output.")
     if is_sockeyes(folder):
         raise UserError(f"{folder} holds data that Sockeye prepared. Choose another --output.")
     if present and not (folder / FILE_NAMES[-1]).exists():

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from sockeye_like.config.model import ModelOptions
@@ -52,9 +53,12 @@ class EncoderDecoder(nn.Module):
         return self.decoder.start(*self._encode(source))
 
     def step(self, tokens: Tensor, cache: DecoderCache) -> Tensor:
-        """From the newest tokens, (sentences, hypotheses), to the next one's log-probabilities."""
-        logits: Tensor = self.output(self.decoder.step(self.target_embedding(tokens[:, :, None]), cache))
-        return logits.float().log_softmax(-1)
+        """From the newest token of each row to the next one's log-probabilities."""
+        return self.log_probabilities(self.decoder.step(self.target_embedding(tokens[:, None, None])[:, 0], cache))
+
+    def log_probabilities(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.output(hidden)
+        return logits.log_softmax(-1, dtype=torch.float32)
 
     def _encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
         embedded = self.source_embedding(source)

@@ -1,9 +1,10 @@
-"""Batched beam search. A beam of one is greedy search.
+"""Batched beam search. A beam of one is greedy search, and with sampling each place in the beam is one sample.
 
-A hypothesis that ends keeps its place in the beam, so the beam narrows until it is empty. Limits and stopping are
-per sentence: what else is in the batch changes nothing.
+A hypothesis that ends keeps its place, so the beam narrows until it is empty. The model computes only the open
+hypotheses. Limits, stopping and random numbers are per sentence: what else is in the batch changes nothing.
 """
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,120 +12,147 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from sockeye_like.search.choices import Sampling, likeliest
+from sockeye_like.search.scoring import Hypothesis, Penalties
+
 
 class Stepper(Protocol):
-    """A model in the middle of decoding a batch."""
+    """A model in the middle of decoding a batch. It starts with one row a sentence."""
 
     def step(self, tokens: Tensor) -> Tensor:
-        """From the newest tokens, (sentences, hypotheses), to log-probabilities that the search may overwrite."""
+        """From each row's newest token to (rows, vocabulary) log-probabilities, which the search may overwrite."""
 
-    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        """Go on with these rows of the flattened hypotheses, and with these sentences if any have left."""
+    def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
+        """Go on with these rows, of which each sentence in turn has so many. One with none leaves for good."""
 
 
 @dataclass(frozen=True)
-class Symbols:
+class Goal:
+    """What the search knows of one sentence."""
+
+    input_length: int
+    #: In tokens, with the end symbol, which is forced there at its true cost
+    limit: int
+    prefix: Sequence[int] = ()
+    seed: str = ""
+
+
+@dataclass(frozen=True)
+class Search:
     start: int
     end: int
     #: Ids never to emit. They are masked after the softmax, so that scores stay the model's own.
-    banned: Tensor
-
-
-@dataclass(frozen=True)
-class LengthPenalty:
-    alpha: float = 1.0
-    beta: float = 0.0
-
-    def __call__(self, length: int) -> float:
-        return float(((self.beta + length) / (self.beta + 1)) ** self.alpha)
-
-
-@dataclass(frozen=True)
-class Hypothesis:
-    #: Without the end symbol
-    tokens: list[int]
-    #: The negative log-probability, end symbol included, over the length penalty
-    cost: float
+    banned: Sequence[int]
+    beam_size: int
+    nbest: int = 1
+    penalties: Penalties = Penalties()
+    #: End a sentence as soon as it has `nbest` hypotheses, though a better one might follow.
+    stop_at_first: bool = False
+    sampling: Sampling | None = None
 
 
 def beam_search(
     stepper: Stepper,
-    limits: Sequence[int],
-    symbols: Symbols,
-    beam_size: int,
-    penalty: LengthPenalty,
+    goals: Sequence[Goal],
+    search: Search,
+    device: torch.device,
     at_each_step: Callable[[], None] = lambda: None,
-) -> list[Hypothesis]:
-    """The best hypothesis of each sentence. `limits` count the end symbol, which is forced there at its true cost."""
-    device = symbols.banned.device
-    beams = active = [_Beam(limit, beam_size, penalty) for limit in limits]
-    tokens = torch.full((len(beams), 1), symbols.start, device=device)
-    scores = torch.zeros((len(beams), 1), device=device)
-    for length in range(1, max(limits) + 1):
+) -> list[list[Hypothesis]]:
+    """The best hypotheses of each sentence, best first."""
+    banned = torch.tensor(search.banned, dtype=torch.int64, device=device)
+    beams = active = [_Beam(goal, search) for goal in goals]
+    tokens = [search.start] * len(beams)
+    while True:
         at_each_step()
-        log_probabilities = stepper.step(tokens).index_fill_(2, symbols.banned, -torch.inf)
-        for row, beam in enumerate(active):
-            if beam.limit == length:
-                log_probabilities[row, :, : symbols.end] = log_probabilities[row, :, symbols.end + 1 :] = -torch.inf
-        _, width, classes = log_probabilities.shape
-        candidates = log_probabilities.add_(scores[:, :, None]).flatten(1)
-        best_scores, places = candidates.topk(min(beam_size, width * classes))
-        for beam, beam_scores, beam_places in zip(active, best_scores.tolist(), places.tolist(), strict=True):
-            beam.advance(beam_scores, [divmod(place, classes) for place in beam_places], symbols.end)
-        rows = [row for row, beam in enumerate(active) if beam.can_improve]
+        log_probabilities = stepper.step(torch.tensor(tokens, device=device))
+        rows: list[int] = []
+        first_row = 0
+        for beam, choices in zip(active, _choices(log_probabilities, active, search, banned), strict=True):
+            rows += [first_row + parent for parent in beam.advance(choices)]
+            first_row += len(choices)
         if not rows:
-            break
-        sentences = torch.tensor(rows, device=device) if len(rows) < len(active) else None
-        active = [active[row] for row in rows]
-        filled = _side_by_side([beam.open for beam in active])
-        if sentences is not None or beam_size > 1:
-            parents = [row * width + path.parent for row, paths in zip(rows, filled, strict=True) for path in paths]
-            stepper.select(torch.tensor(parents, device=device), sentences)
-        tokens = torch.tensor([[path.tokens[-1] for path in paths] for paths in filled], device=device)
-        scores = torch.tensor([[path.score for path in paths] for paths in filled], device=device)
-    return [beam.best for beam in beams]
+            return [beam.best() for beam in beams]
+        stepper.select(rows, [len(beam.open) for beam in active])
+        active = [beam for beam in active if beam.open]
+        tokens = [path.tokens[-1] for beam in active for path in beam.open]
 
 
-@dataclass(slots=True)
-class _Path:
-    tokens: list[int]
-    score: float
-    #: Its place in the beam one step ago
-    parent: int
+#: The (log-probability, token) pairs with which one hypothesis may go on
+_Choices = list[tuple[float, int]]
 
 
-def _side_by_side(beams: list[list[_Path]]) -> list[list[_Path]]:
-    """Fill narrow beams up with paths that cannot win."""
-    width = max(map(len, beams))
-    return [paths + [_Path(paths[0].tokens, -torch.inf, 0)] * (width - len(paths)) for paths in beams]
+def _choices(log_probabilities: Tensor, beams: list["_Beam"], search: Search, banned: Tensor) -> list[list[_Choices]]:
+    """For each beam, for each of its open hypotheses."""
+    row_beams = [beam for beam in beams for _ in beam.open]
+    forced = {row: token for row, beam in enumerate(row_beams) if (token := beam.forced_token) is not None}
+    forced_values = log_probabilities[list(forced), list(forced.values())].tolist() if forced else []
+    log_probabilities.index_fill_(1, banned, -torch.inf)
+    if search.sampling:
+        uniforms = [[beam.random.random() for _ in range(search.beam_size)] for beam in row_beams]
+        chances = torch.tensor(uniforms, dtype=torch.float64, device=banned.device)
+        values, tokens = search.sampling.draw(log_probabilities, chances)
+    else:
+        values, tokens = likeliest(log_probabilities, search.beam_size)
+    choices = [list(zip(*row, strict=True)) for row in zip(values.tolist(), tokens.tolist(), strict=True)]
+    for (row, token), value in zip(forced.items(), forced_values, strict=True):
+        choices[row] = [(value, token)] * (search.beam_size if search.sampling else 1)
+    rest = iter(choices)
+    return [[next(rest) for _ in beam.open] for beam in beams]
 
 
 class _Beam:
     """One sentence's hypotheses."""
 
-    def __init__(self, limit: int, size: int, penalty: LengthPenalty) -> None:
-        self.limit = limit
-        self.open = [_Path([], 0.0, 0)]
-        self.best = Hypothesis([], torch.inf)
-        self._room = size
-        self._penalty = penalty
-
-    def advance(self, scores: list[float], choices: list[tuple[int, int]], end: int) -> None:
-        """Take the best continuations, given best first as (parent, token)."""
-        parents, self.open = self.open, []
-        for score, (parent, token) in zip(scores[: self._room], choices, strict=False):
-            if not score > -torch.inf:
-                break
-            prefix = parents[parent].tokens
-            if token != end:
-                self.open.append(_Path([*prefix, token], score, parent))
-                continue
-            self._room -= 1
-            cost = -score / self._penalty(len(prefix) + 1)
-            if cost < self.best.cost:
-                self.best = Hypothesis(prefix, cost)
+    def __init__(self, goal: Goal, search: Search) -> None:
+        self.open = [Hypothesis([], 0.0)]
+        self.random = random.Random(goal.seed)
+        self._goal = goal
+        self._search = search
+        self._ended: list[tuple[float, Hypothesis]] = []
 
     @property
-    def can_improve(self) -> bool:
-        """A path does best by reaching the limit at no further cost."""
-        return bool(self.open) and -self.open[0].score / self._penalty(self.limit) < self.best.cost
+    def forced_token(self) -> int | None:
+        position = len(self.open[0].tokens)
+        if position < len(self._goal.prefix):
+            return self._goal.prefix[position]
+        return self._search.end if position + 1 >= self._goal.limit else None
+
+    def advance(self, choices: list[_Choices]) -> list[int]:
+        """Returns, for each hypothesis that is open afterwards, its parent's place before."""
+        search, parents = self._search, self.open
+        room = search.beam_size - len(self._ended)
+        # A sample goes on with its own one draw; only at the first step do all of them share a parent.
+        each = room // len(parents) if search.sampling else room
+        candidates = [
+            (path.log_probability + value, parent, token)
+            for parent, (path, own) in enumerate(zip(parents, choices, strict=True))
+            for value, token in own[:each]
+            if value > -torch.inf
+        ]
+        candidates.sort(key=lambda candidate: candidate[0], reverse=True)
+        self.open, places = [], []
+        for total, parent, token in candidates[:room]:
+            tokens = parents[parent].tokens
+            if token == search.end:
+                self._ended.append((self._cost(total, len(tokens) + 1), Hypothesis(tokens, total)))
+            else:
+                self.open.append(Hypothesis([*tokens, token], total))
+                places.append(parent)
+        if self.open and self._is_settled():
+            self.open, places = [], []
+        return places
+
+    def best(self) -> list[Hypothesis]:
+        ranked = sorted(self._ended, key=lambda ended: ended[0])[: self._search.nbest]
+        # Only weights that are not finite leave a search without any.
+        return [hypothesis for _, hypothesis in ranked] or [Hypothesis([], -torch.inf)]
+
+    def _is_settled(self) -> bool:
+        """The best that an open hypothesis can do is to reach the limit at no further cost."""
+        if len(self._ended) < self._search.nbest:
+            return False
+        to_beat = sorted(cost for cost, _ in self._ended)[self._search.nbest - 1]
+        return self._search.stop_at_first or self._cost(self.open[0].log_probability, self._goal.limit) >= to_beat
+
+    def _cost(self, log_probability: float, length: int) -> float:
+        return self._search.penalties.cost(log_probability, length, self._goal.input_length)

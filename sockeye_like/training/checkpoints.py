@@ -6,19 +6,22 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sockeye_like.errors import RunFailed
+from sockeye_like.files import write_link
 from sockeye_like.protocols import Job
 from sockeye_like.training.folder import OutputFolder
 from sockeye_like.training.history import History, Row
+from sockeye_like.training.metrics_files import write_metrics
 from sockeye_like.training.publishing import Publisher
 from sockeye_like.training.states import State
-from sockeye_like.weight_files import Weights
+from sockeye_like.weight_files import AVERAGE_NAME, BEST_NAME, Weights, params_name
 
 logger = logging.getLogger(__name__)
 
 
 class Checkpoints:
     def __init__(self, folder: OutputFolder, publisher: Publisher, history: History, header: Mapping[str, Any]) -> None:
-        self._folder = folder
+        self.folder = folder.path
+        self._states = folder.states
         self._publisher = publisher
         self._history = history
         self._header = header
@@ -28,7 +31,7 @@ class Checkpoints:
     def begin(self, job: Job, first_weights: Weights) -> None:
         with self._writing():
             self._describe(job)
-            self._publisher.write_weights(0, first_weights)
+            self._publisher.write_weights(params_name(0), first_weights)
 
     def resume(self, job: Job, state: State) -> None:
         """Finish whatever a crash has left undone after the commit of `state`."""
@@ -36,7 +39,7 @@ class Checkpoints:
         with self._writing():
             self._describe(job)
             if self.best:
-                self._publisher.write_weights(self.best["checkpoint"], self.best["weights"])
+                self._publisher.write_weights(params_name(self.best["checkpoint"]), self.best["weights"])
             self._publish(state["validated"], is_best=False)
 
     def save(self, state: State, validated: Weights | None, outputs: list[str] | None, is_best: bool) -> None:
@@ -44,13 +47,19 @@ class Checkpoints:
         with self._writing():
             if outputs is not None:
                 self._publisher.write_lines(f"decode.output.0.{len(self._history.all_rows):05d}", outputs)
-            self._folder.states.commit({**self._header, **state, "best": self.best, "validated": validated})
+            self._states.commit({**self._header, **state, "best": self.best, "validated": validated})
             self._publish(validated, is_best)
+
+    def keep_average(self, weights: Weights, is_best: bool) -> None:
+        with self._writing():
+            self._publisher.write_weights(AVERAGE_NAME, weights)
+            if is_best:
+                write_link(self.folder / BEST_NAME, AVERAGE_NAME)
 
     def record_failure(self, row: Row) -> None:
         """Show a checkpoint in the metrics without keeping it."""
         with self._writing():
-            self._publisher.write_metrics([*self._history.rows, row])
+            write_metrics(self.folder, [*self._history.rows, row])
 
     def _describe(self, job: Job) -> None:
         self._publisher.write_description(job.files)
@@ -60,9 +69,9 @@ class Checkpoints:
 
     def _publish(self, validated: Weights | None, is_best: bool) -> None:
         if validated is not None:
-            self._publisher.write_weights(len(self._history.all_rows), validated)
+            self._publisher.write_weights(params_name(len(self._history.all_rows)), validated)
         self._publisher.link_best(self._history, is_best)
-        self._publisher.write_metrics(self._history.all_rows)
+        write_metrics(self.folder, self._history.all_rows)
         self._publisher.prune(self._history)
 
     @contextlib.contextmanager
@@ -71,6 +80,6 @@ class Checkpoints:
             yield
         except OSError as error:
             raise RunFailed(
-                f"Could not write to {self._folder.path}: {error.strerror or error}. What was saved before is whole: "
+                f"Could not write to {self.folder}: {error.strerror or error}. What was saved before is whole: "
                 "make room or mend the disk, and the same command goes on from there."
             ) from error

@@ -13,7 +13,7 @@ from sockeye_like.weight_files import BEST_NAME
 
 #: What a run of ours or of Sockeye's writes. Nothing else is ever deleted or replaced.
 _RUN_FILES = re.compile(
-    r"args\.yaml|config|version|data\.info|subword\.model|vocab\.(src|trg)\.\d+\.json|params\.(\d+|best)"
+    r"args\.yaml|config|version|data\.info|subword\.model|vocab\.(src|trg)\.\d+\.json|params\.(\d+|best|average)"
     r"|metrics|metrics\.csv|training\.png|tensorboard|log|timings\.csv|secondary_worker_logs|training_state"
     r"|decode\.(source|target|output)[.\d]+|(optimizer|lr_scheduler)_best\.pkl"
     rf"|\..+{re.escape(PARTIAL_SUFFIX)}"

@@ -1,7 +1,5 @@
 """The files that users see in the model folder. They are written from a committed state, and can be again."""
 
-import csv
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,7 +9,7 @@ import yaml
 from sockeye_like.config.options import plain_values
 from sockeye_like.config.training import TrainerOptions
 from sockeye_like.files import write_file, write_link
-from sockeye_like.training.history import Criterion, History, Row
+from sockeye_like.training.history import Criterion, History
 from sockeye_like.version import __version__
 from sockeye_like.weight_files import BEST_NAME, Weights, copy_to_cpu, params_name, save_tensors
 
@@ -31,27 +29,16 @@ class Publisher:
     def write_lines(self, name: str, lines: Sequence[str]) -> None:
         write_file(self._folder / name, "".join(f"{line}\n" for line in lines).encode())
 
-    def write_weights(self, checkpoint: int, weights: Weights) -> None:
+    def write_weights(self, name: str, weights: Weights) -> None:
         if self._options.dtype != "float32":
             weights = copy_to_cpu(weights, getattr(torch, self._options.dtype))
-        save_tensors(weights, self._folder / params_name(checkpoint))
+        save_tensors(weights, self._folder / name)
 
     def link_best(self, history: History, is_news: bool) -> None:
         """A plain file of that name is the user's own, such as an average: only a new best replaces it."""
         link = self._folder / BEST_NAME
         if history.all_rows and (is_news or link.is_symlink() or not link.exists()):
             write_link(link, params_name(self._criterion.best(history.all_rows)))
-
-    def write_metrics(self, rows: Sequence[Row]) -> None:
-        numbered = list(enumerate(rows, 1))
-        lines = ["\t".join([str(number), *(f"{key}={row[key]}" for key in sorted(row))]) for number, row in numbered]
-        self.write_lines("metrics", lines)
-        table = io.StringIO()
-        keys = sorted({key for row in rows for key in row} - {"updates"})
-        writer = csv.DictWriter(table, ["checkpoint", "updates", *keys], lineterminator="\n")
-        writer.writeheader()
-        writer.writerows({"checkpoint": number, **row} for number, row in numbered)
-        write_file(self._folder / "metrics.csv", table.getvalue().encode())
 
     def prune(self, history: History) -> None:
         options = self._options
@@ -61,6 +48,7 @@ class Publisher:
         # A provisional checkpoint may yet be dropped, so it must push out no file that would be needed without it.
         for rows in filter(None, (history.rows, history.all_rows)):
             keep.add(self._criterion.best(rows))
+            keep.update(self._criterion.top(rows, options.average_best, "best"))
             keep.update(self._cache_criterion.top(rows, options.cache_last_best_params, options.cache_strategy))
         for checkpoint in set(range(len(history.all_rows) - options.keep_last_params + 1)) - keep:
             (self._folder / params_name(checkpoint)).unlink(missing_ok=True)

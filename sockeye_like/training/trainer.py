@@ -1,6 +1,7 @@
 """The training loop. Every worker runs it and takes the same turns; only the primary writes."""
 
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Mapping
@@ -15,12 +16,13 @@ from sockeye_like.protocols import Job
 from sockeye_like.training.calling_hooks import call_hooks
 from sockeye_like.training.charts import Charts
 from sockeye_like.training.checkpoints import Checkpoints
+from sockeye_like.training.final_average import try_average
 from sockeye_like.training.folder import OutputFolder
 from sockeye_like.training.history import Row
 from sockeye_like.training.monitor import Monitor
 from sockeye_like.training.publishing import Publisher
 from sockeye_like.training.run_state import RunState
-from sockeye_like.training.signals import StopSignal
+from sockeye_like.training.signals import Cancelled, StopSignal
 from sockeye_like.training.states import State
 from sockeye_like.training.stopping import has_diverged
 from sockeye_like.training.tally import Tally
@@ -84,7 +86,8 @@ class Trainer:
             self._monitor = Monitor(first_update, workers.is_primary and not options.quiet, self._charts, timings)
             stack.callback(self._monitor.close)
             reason = self._loop()
-        outcome = run.outcome()
+            average_metric = self._average() if options.average_best else None
+        outcome = dataclasses.replace(run.outcome(), average_metric=average_metric)
         logger.info(
             "%s at update %d: %s. The best checkpoint is %d, with %s %s.",
             "Training has ended" if outcome.updates > first_update else "Nothing is left to train",
@@ -102,7 +105,7 @@ class Trainer:
             checkpoint_due = (on_beat or reason) and not (done and done[-1]["updates"] == updates)
             if reason and not checkpoint_due:
                 return reason
-            if signal_number := int(self._workers.gather_numbers([self._signal.number]).max()):
+            if signal_number := self._agreed_signal():
                 self._pause(signal_number)
             if checkpoint_due:
                 self._checkpoint(on_beat)
@@ -117,6 +120,16 @@ class Trainer:
         else:
             self._monitor.head_for((run.progress.updates // interval + 1) * interval, f"Epoch {epoch}, to checkpoint")
         self._monitor.record(run.advance(), run.progress.updates, epoch)
+
+    def _average(self) -> float | None:
+        self._monitor.close()
+        try:
+            return try_average(self._options.average_best, self._run, self._validator, self._checkpoints, self._workers)
+        except Cancelled:
+            self._pause(self._agreed_signal())
+
+    def _agreed_signal(self) -> int:
+        return int(self._workers.gather_numbers([self._signal.number]).max())
 
     def _pause(self, signal_number: int) -> NoReturn:
         """Save without a checkpoint, so that patience and schedules never learn of it."""

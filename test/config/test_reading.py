@@ -6,14 +6,24 @@ from pathlib import Path
 import pytest
 
 from sockeye_like import Metric, UserError
+from sockeye_like.config.average import AverageConfig
+from sockeye_like.config.evaluate import EvaluateConfig
 from sockeye_like.config.options import flag, options_of
 from sockeye_like.config.prepare_data import PrepareConfig
 from sockeye_like.config.reading import read_config
+from sockeye_like.config.score import ScoreConfig
 from sockeye_like.config.train import TrainConfig
 from sockeye_like.config.translate import TranslateConfig
 
 SOCKEYE = json.loads((Path(__file__).parent.parent / "fixtures" / "sockeye_flags.json").read_text())
-COMMANDS = {"train": TrainConfig, "translate": TranslateConfig, "prepare_data": PrepareConfig}
+COMMANDS = {
+    "train": TrainConfig,
+    "translate": TranslateConfig,
+    "prepare_data": PrepareConfig,
+    "score": ScoreConfig,
+    "evaluate": EvaluateConfig,
+    "average": AverageConfig,
+}
 
 
 @pytest.fixture
@@ -26,11 +36,13 @@ def test_each_of_sockeyes_flags_keeps_its_names_and_default_or_is_refused_by_nam
     declared = options_of(COMMANDS[command])
     for spellings, default in SOCKEYE[command].items():
         first, *others = spellings.split()
-        name = first[2:].replace("-", "_")
+        name = first.lstrip("-").replace("-", "_")
         if name in declared:
-            assert [flag(name), *declared[name].aliases] == [first, *others]
+            assert {first, *others} <= {flag(name), *declared[name].aliases}
             ours = declared[name].default
-            assert (list(ours) if isinstance(ours, tuple) else ours) == default or (not ours and default is None), name
+            assert (list(ours) if isinstance(ours, tuple) else ours) == default or (
+                default is None and ours in ("", (), (None, None))
+            ), name
         else:
             for spelling in (first, *others):
                 with pytest.raises(UserError, match=f"{flag(name)} is not supported"):

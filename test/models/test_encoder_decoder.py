@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 import torch
@@ -9,19 +10,22 @@ from test.tiny_models import SHAPES, VOCABULARY, tiny_model, tokens
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_cached_decoding_equals_the_full_forward_pass(shape):
-    """With two hypotheses a sentence, which swap places half-way, when a sentence also leaves."""
-    model = tiny_model(**SHAPES[shape]).eval()
-    source, target = tokens(5, 2, 7), tokens(*[50] * 6)
-    full = model.output(model(source.repeat_interleave(2, 0), target)[0]).log_softmax(-1)
-    cache = model.start(source)
-    cache.select(torch.tensor([0, 0, 1, 1, 2, 2]))
-    rows = torch.arange(6)
-    for position in range(50):
-        if position == 4:
-            rows = torch.tensor([3, 2, 5, 4])
-            cache.select(rows, torch.tensor([1, 2]))
-        stepped = model.step(target[rows, position, 0].view(-1, 2), cache)
-        torch.testing.assert_close(stepped.flatten(0, 1), full[rows, position], rtol=1e-4, atol=1e-5)
+    """While hypotheses fork, change places and end, and sentences leave. The last positions are past the table."""
+    model, generator = tiny_model(**SHAPES[shape]).eval(), random.Random(0)
+    source = tokens(5, 2, 7)
+    with torch.inference_mode():
+        cache, rows = model.start(source), [(sentence, []) for sentence in range(3)]
+        for position in range(50):
+            rows = [(sentence, [*past, generator.randrange(4, VOCABULARY)]) for sentence, past in rows]
+            sentences, targets = (torch.tensor(column) for column in zip(*rows, strict=True))
+            full = model.log_probabilities(model(source[sentences], targets[:, :, None])[0][:, -1])
+            torch.testing.assert_close(model.step(targets[:, -1], cache), full, rtol=1e-4, atol=1e-5)
+            chosen, widths = [], []
+            for sentence in sentences.unique().tolist():
+                widths.append(0 if position == {0: 9, 1: 4}.get(sentence) else generator.randint(1, 3))
+                chosen += generator.choices([row for row, own in enumerate(sentences) if own == sentence], k=widths[-1])
+            cache.select(chosen, widths)
+            rows = [rows[row] for row in chosen]
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -57,7 +57,7 @@ def test_the_trace_is_the_default_and_trains_the_same_model_as_eager(run):
 
 
 def test_compiling_trains_the_same_model_under_the_same_names(run, monkeypatch):
-    # Generating C++ takes minutes and needs a compiler; this backend captures the same graphs and runs them as they are.
+    # Generating C++ takes minutes and needs a compiler; this backend runs the captured graphs as they are.
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", lambda model, **options: compile_(model, backend="eager", **options))
     eager = run.beside("eager")

@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from sockeye_like import RunFailed, load
 from sockeye_like.data.vocabulary import BOS, EOS
+from sockeye_like.tasks.translation.stored import StoredModel
 from sockeye_like.tasks.translation.task import TranslationTask
-from sockeye_like.tasks.translation.translator import Translator
 from sockeye_like.train import main
 from test.faults import after_update, nan_gradients
 from test.processes import succeed
@@ -28,9 +28,9 @@ def uneven(tmp_path):
 
 def plain_loss(run, checkpoint, smoothing):
     """A sentence at a time, on the eager model, with torch's loss."""
-    translator = Translator.read(run.folder, checkpoint, torch.device("cpu"))
-    model, total = translator.model, 0
-    for source, target in ([translator.codec.source.encode(text.split()) for text in pair] for pair in PAIRS):
+    stored = StoredModel.read(run.folder, checkpoint)
+    model, total = stored.model, 0
+    for source, target in ([stored.codec.source.encode(text.split()) for text in pair] for pair in PAIRS):
         (hidden,) = model(torch.tensor([[*source, EOS]])[..., None], torch.tensor([[BOS, *target]])[..., None])
         labels = torch.tensor([*target, EOS])
         total += functional.cross_entropy(model.output(hidden[0]), labels, reduction="sum", label_smoothing=smoothing)

@@ -91,8 +91,8 @@ def test_a_signal_cuts_checkpoint_decoding_short(run, monkeypatch):
     unbroken.train(flags)
     steps = []
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="saved at update 5"):
-        select = beam._side_by_side
-        patch.setattr(beam, "_side_by_side", lambda beams: steps.append(os.kill(os.getpid(), 15)) or select(beams))
+        likeliest = beam.likeliest
+        patch.setattr(beam, "likeliest", lambda *given: steps.append(os.kill(os.getpid(), 15)) or likeliest(*given))
         run.train(flags)
     assert len(steps) == 1 and run.rows() == []
     run.train(flags)

@@ -3,11 +3,12 @@
 import random
 from collections.abc import Callable, Sequence
 
-from sockeye_like.config.translate import SearchOptions
+from sockeye_like.config.decoding import SearchOptions
+from sockeye_like.config.training import HIGHER_IS_BETTER
 from sockeye_like.data.text import is_blank, split_tokens
 from sockeye_like.data.tokenizers import join_marked_subwords
-from sockeye_like.overlap import length_ratio, translation_scorers
-from sockeye_like.tasks.translation.translator import Translator
+from sockeye_like.overlap import length_ratio, overlaps
+from sockeye_like.tasks.translation.translator import Request, Translator
 
 _SEARCH = SearchOptions(batch_size=32)
 
@@ -22,11 +23,22 @@ class SampleTranslator:
         self._raw_text = translator.codec.takes_raw_text
         self.inputs = [" ".join(split_tokens(source)) for source, _ in pairs]
         self.references = [" ".join(split_tokens(target)) for _, target in pairs]
-        # Sockeye's key for the mean length ratio
-        self.scorers = translation_scorers(not self._raw_text) | {"length-ratio-mse": length_ratio}
+        self._overlaps = overlaps("13a" if self._raw_text else "none")
+        self.scorers: dict[str, Callable[[list[str], list[str]], float]] = {
+            **{name: overlap for name, overlap in self._overlaps.items() if name in HIGHER_IS_BETTER},
+            # Sockeye's key for the mean length ratio
+            "length-ratio-mse": length_ratio,
+        }
+
+    def describe(self) -> str:
+        bleu = self._overlaps["bleu"]
+        bleu(["a"], ["a"])
+        signature = bleu.signature and bleu.signature()
+        return f"Checkpoint decoder: {len(self.inputs):,} sentences, beam {_SEARCH.beam_size}, BLEU {signature}"
 
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
-        return self._translator.translate(self.inputs, _SEARCH, None, at_each_step)
+        found = self._translator.translate(list(map(Request, self.inputs)), _SEARCH, at_each_step)
+        return [best.text for best, *_ in found]
 
     def whole_words(self, line: str) -> str:
         return line if self._raw_text else join_marked_subwords(line)

@@ -18,11 +18,11 @@ from sockeye_like.data.preparing import prepare_corpus, recipe_of
 from sockeye_like.data.text import ParallelText
 from sockeye_like.errors import UserError
 from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
-from sockeye_like.overlap import bleu_signature
 from sockeye_like.protocols import Job
 from sockeye_like.tasks.translation.checkpoint_decoder import SampleTranslator
 from sockeye_like.tasks.translation.model_config import CONFIG_NAME, ModelConfig
 from sockeye_like.tasks.translation.task import TranslationTask, lengths_of, load_batch
+from sockeye_like.tasks.translation.torch_engine import TorchEngine
 from sockeye_like.tasks.translation.translator import Translator
 
 _GIVEN_FILES = ("source_vocab", "target_vocab", "subword_model")
@@ -39,7 +39,7 @@ class TranslationSource:
 
     @property
     def paths(self) -> list[str]:
-        return [*input_paths(self._config).values(), *filter(None, [self._config.prepared_data])]
+        return [*input_paths(self._config), *filter(None, [self._config.prepared_data])]
 
     def identify(self) -> dict[str, str]:
         identity = {"validation text": str(self._validation.fingerprint)}
@@ -94,9 +94,9 @@ class TranslationSource:
         ]
         decoder = None
         if config.decode_and_evaluate:
-            decoder = SampleTranslator(Translator(model, model_config, codec), pairs, config.decode_and_evaluate)
-            signature = bleu_signature(not codec.takes_raw_text)
-            summary.append(f"Checkpoint decoder: {len(decoder.inputs):,} sentences, beam 5, BLEU {signature}")
+            translator = Translator(TorchEngine([model]), codec, [model_config])
+            decoder = SampleTranslator(translator, pairs, config.decode_and_evaluate)
+            summary.append(decoder.describe())
         corpus = prepared.corpus
         return Job(
             task=TranslationTask(model, config),

@@ -10,6 +10,7 @@ from sockeye_like.config.options import plain_values
 from sockeye_like.config.reading import config_from
 from sockeye_like.errors import UserError
 from sockeye_like.models.encoder_decoder import ModelShape
+from sockeye_like.tasks.translation.sockeye_config import is_sockeyes, read_sockeye_config
 
 FORMAT = 1
 CONFIG_NAME = "config"
@@ -22,6 +23,8 @@ class ModelConfig:
     raw_text: bool
     #: Mean and standard deviation of target length over source length in the training data
     length_ratio: tuple[float, float]
+    #: Whether the folder, and so the layout of its weight files, is Sockeye's
+    by_sockeye: bool = False
 
     def to_yaml(self) -> bytes:
         content = {
@@ -40,9 +43,10 @@ class ModelConfig:
         path = folder / CONFIG_NAME
         if not path.is_file():
             raise UserError(f"{folder} is not a model folder: it has no file '{CONFIG_NAME}'. Give train's --output.")
-        if path.read_bytes().startswith(b"!ModelConfig"):
-            raise UserError(f"{folder} was written by Sockeye, and this release does not read Sockeye's models.")
         try:
+            if is_sockeyes(path.read_bytes()):
+                shape, length_ratio = read_sockeye_config(path)
+                return cls(shape, False, length_ratio, by_sockeye=True)
             content = yaml.safe_load(path.read_bytes())
             if content["format"] > FORMAT:
                 raise UserError(

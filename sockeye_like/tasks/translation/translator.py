@@ -1,117 +1,136 @@
-"""Lines in, lines out."""
+"""Text in, text out: splitting, long lines in pieces, batches by length, and scores."""
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+import secrets
+import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-import torch
-from torch import Tensor
-
-from sockeye_like.config.translate import SearchOptions
+from sockeye_like.config.decoding import PenaltyOptions, SearchOptions
 from sockeye_like.data.codec import Codec
-from sockeye_like.data.vocabulary import BOS, EOS, PAD
-from sockeye_like.errors import UserError
-from sockeye_like.models.encoder_decoder import EncoderDecoder
-from sockeye_like.search.beam import Hypothesis, LengthPenalty, Symbols, beam_search
+from sockeye_like.data.vocabulary import BOS, EOS, UNK
+from sockeye_like.results import Translation
+from sockeye_like.search.beam import Goal, Search
+from sockeye_like.search.choices import Sampling
+from sockeye_like.search.scoring import Hypothesis, Penalties
+from sockeye_like.tasks.translation.engine import Engine
 from sockeye_like.tasks.translation.model_config import ModelConfig
-from sockeye_like.weight_files import BEST_NAME, load_weights, params_name
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Translator:
-    model: EncoderDecoder
-    config: ModelConfig
-    codec: Codec
+class Request:
+    text: str
+    #: Its place in the whole input, from 1. It seeds sampling and stands in warnings; 0 means to warn of nothing.
+    line: int = 0
+    #: Goes before each piece of the source
+    source_prefix: str = ""
+    #: What the output must begin with
+    target_prefix: str = ""
+    keep_target_prefix: bool = True
+    use_target_prefix_all_chunks: bool = True
 
-    @classmethod
-    def read(cls, folder: Path, checkpoint: int | None, device: torch.device) -> "Translator":
-        config = ModelConfig.read(folder)
-        codec = Codec.read(folder, config.raw_text)
-        if (len(codec.source), len(codec.target)) != config.shape.vocabulary_sizes:
-            raise UserError(f"The vocabularies in {folder} do not have the sizes that its config states.")
-        path = folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
-        # Building a model draws its first weights; the caller's random stream is left alone.
-        with torch.random.fork_rng(devices=[]):
-            model = EncoderDecoder(config.shape)
-        try:
-            model.load_state_dict(load_weights(path))
-        except RuntimeError as error:
-            raise UserError(f"{path} belongs to another model than the config beside it describes.") from error
-        return cls(model.to(device).eval(), config, codec)
+
+@dataclass(frozen=True)
+class _Piece:
+    source: list[int]
+    goal: Goal
+    #: The user's own spelling of the forced tokens, which the vocabulary may lack; none if they are to be dropped
+    shown_prefix: list[str]
+
+
+class Translator:
+    def __init__(self, engine: Engine, codec: Codec, configs: Sequence[ModelConfig]) -> None:
+        self.engine = engine
+        self.codec = codec
+        self.max_lengths = tuple(min(config.shape.max_lengths[side] for config in configs) for side in (0, 1))
+        self._length_ratios = [config.length_ratio for config in configs]
 
     def translate(
         self,
-        lines: Iterable[str],
+        requests: Sequence[Request],
         options: SearchOptions,
-        first_line: int | None = 1,
         at_each_step: Callable[[], None] = lambda: None,
-    ) -> list[str]:
-        """One output for each line. A long line is translated in pieces, with a warning if lines have numbers."""
-        longest = min(self.config.shape.max_lengths[0], options.max_input_length or math.inf)
-        pieces: list[list[int]] = []
-        spans = []
-        for index, line in enumerate(lines):
-            ids = self.codec.source.encode(self.codec.tokenizer.split(line))
-            first_piece = len(pieces)
-            pieces += [ids[start : start + int(longest)] for start in range(0, len(ids), int(longest))]
-            spans.append(range(first_piece, len(pieces)))
-            if len(ids) > longest and first_line is not None:
-                logger.warning(
-                    "Line %d has %d tokens, over the limit of %d. It is translated in %d pieces.",
-                    *(first_line + index, len(ids), longest, len(spans[-1])),
-                )
-        found = self._search_sorted(pieces, options, at_each_step)
-        return [self._text(token for piece in span for token in found[piece].tokens) for span in spans]
-
-    def _text(self, ids: Iterable[int]) -> str:
-        return self.codec.tokenizer.join(self.codec.target.decode(ids))
-
-    def _search_sorted(
-        self, sources: Sequence[list[int]], options: SearchOptions, at_each_step: Callable[[], None]
-    ) -> dict[int, Hypothesis]:
-        order = sorted(range(len(sources)), key=lambda index: len(sources[index]), reverse=True)
-        found: dict[int, Hypothesis] = {}
+        after_each_batch: Callable[[float], object] = lambda _: None,
+    ) -> list[list[Translation]]:
+        """The best translations of each request. `after_each_batch` is told which share is done."""
+        search = self._search(options)
+        seed = secrets.randbits(64) if options.seed is None else options.seed
+        lines = [self._pieces(request, options, seed) for request in requests]
+        pieces = [piece for line in lines for piece in line]
+        order = sorted(range(len(pieces)), key=lambda index: len(pieces[index].source), reverse=True)
+        found: dict[int, list[Hypothesis]] = {}
         for start in range(0, len(order), options.batch_size):
             batch = order[start : start + options.batch_size]
-            found.update(zip(batch, self._search([sources[i] for i in batch], options, at_each_step), strict=True))
-        return found
+            sources, goals = [pieces[index].source for index in batch], [pieces[index].goal for index in batch]
+            found.update(zip(batch, self.engine.search(sources, goals, search, at_each_step), strict=True))
+            after_each_batch(len(found) / len(pieces))
+        in_order = (found[index] for index in range(len(pieces)))
+        return [self._joined(line, [next(in_order) for _ in line], search, options) for line in lines]
 
-    @torch.inference_mode()
-    def _search(
-        self, sources: Sequence[list[int]], options: SearchOptions, at_each_step: Callable[[], None]
-    ) -> list[Hypothesis]:
-        device = self.model.output.weight.device
-        width = max(map(len, sources))
-        source = torch.tensor([[*ids, EOS] + [PAD] * (width - len(ids)) for ids in sources], device=device)
-        return beam_search(
-            _Stepper(self.model, source[:, :, None]),
-            [self._output_limit(len(ids), options) for ids in sources],
-            Symbols(BOS, EOS, torch.tensor(self.codec.target.unspeakable, device=device)),
-            1 if options.greedy else options.beam_size,
-            LengthPenalty(options.length_penalty_alpha, options.length_penalty_beta),
-            at_each_step,
+    def penalties(self, options: PenaltyOptions) -> Penalties:
+        return Penalties(
+            options.length_penalty_alpha,
+            options.length_penalty_beta,
+            options.brevity_penalty_weight if options.brevity_penalty_type == "constant" else 0.0,
+            options.brevity_penalty_constant_length_ratio or statistics.fmean(mean for mean, _ in self._length_ratios),
         )
+
+    def _search(self, options: SearchOptions) -> Search:
+        return Search(
+            start=BOS,
+            end=EOS,
+            banned=[*self.codec.target.unspeakable, *[UNK] * options.prevent_unk],
+            beam_size=1 if options.greedy else options.beam_size,
+            nbest=options.nbest_size,
+            penalties=self.penalties(options),
+            stop_at_first=options.beam_search_stop == "first",
+            sampling=None if options.sample is None else Sampling(options.sample, options.temperature, options.top_p),
+        )
+
+    def _pieces(self, request: Request, options: SearchOptions, seed: int) -> list[_Piece]:
+        split = self.codec.tokenizer.split
+        ids, head = (self.codec.source.encode(split(text)) for text in (request.text, request.source_prefix))
+        limit = min(self.max_lengths[0], options.max_input_length or self.max_lengths[0])
+        room = max(1, limit - len(head))
+        pieces = []
+        for start in range(0, len(ids), room):
+            source = head + ids[start : start + room]
+            prefix = split(request.target_prefix) if not start or request.use_target_prefix_all_chunks else []
+            most = max(self._output_limit(len(source), options), len(prefix) + 1)
+            goal = Goal(len(source) + 1, most, self.codec.target.encode(prefix), f"{seed}/{request.line}/{start}")
+            pieces.append(_Piece(source, goal, prefix if request.keep_target_prefix else []))
+        if len(pieces) > 1 and request.line:
+            message = "Line %d has %d tokens, over the limit of %d. It is translated in %d pieces."
+            logger.warning(message, request.line, len(head) + len(ids), limit, len(pieces))
+        return pieces
 
     def _output_limit(self, source_length: int, options: SearchOptions) -> int:
         """In tokens, the end symbol included."""
         if options.max_output_length:
             return options.max_output_length + 1
-        mean, deviation = self.config.length_ratio
+        mean, deviation = map(max, zip(*self._length_ratios, strict=True))
         deviations = options.max_output_length_num_stds
         return math.ceil((mean + deviations * deviation if deviations >= 0 else 2) * (source_length + 1))
 
-
-class _Stepper:
-    def __init__(self, model: EncoderDecoder, source: Tensor) -> None:
-        self._model = model
-        self._cache = model.start(source)
-
-    def step(self, tokens: Tensor) -> Tensor:
-        return self._model.step(tokens, self._cache)
-
-    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        self._cache.select(hypotheses, sentences)
+    def _joined(
+        self, pieces: list[_Piece], found: list[list[Hypothesis]], search: Search, options: SearchOptions
+    ) -> list[Translation]:
+        """The n-th translation of a line joins the n-th of each piece, or its last where it has fewer."""
+        if not pieces:
+            return [Translation(text="", score=0.0, tokens=())]
+        input_length = sum(piece.goal.input_length for piece in pieces)
+        translations = []
+        for rank in range(max(map(len, found))):
+            parts = [hypotheses[min(rank, len(hypotheses) - 1)] for hypotheses in found]
+            tokens = []
+            for piece, part in zip(pieces, parts, strict=True):
+                free = part.tokens[len(piece.goal.prefix) :]
+                kept = [token for token in free if token != UNK or not options.strip_unknown_words]
+                tokens += piece.shown_prefix + self.codec.target.decode(kept)
+            length = sum(len(part.tokens) for part in parts) + 1
+            cost = search.penalties.cost(sum(part.log_probability for part in parts), length, input_length)
+            translations.append(Translation(text=self.codec.tokenizer.join(tokens), score=cost, tokens=tuple(tokens)))
+        return sorted(translations, key=lambda translation: translation.score)

@@ -1,0 +1,136 @@
+"""Settings for using a trained model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sockeye_like.config import kinds
+from sockeye_like.config.data import BatchOptions
+from sockeye_like.config.options import Options, option, with_default
+
+NUMBER_TYPES = kinds.choice("float32", "float16", "bfloat16", "int8")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    """Model."""
+
+    models: tuple[str, ...] = option(
+        (), kinds.several(kinds.FOLDER), "The model folder, ours or Sockeye's. Several make an ensemble.", "-m",
+        required=True,
+    )  # fmt: skip
+    checkpoints: tuple[int, ...] = option(
+        (), kinds.several(kinds.integer(0)), "For each model, the checkpoint to use in place of the best.", "-c"
+    )
+    ensemble_mode: str = option(
+        "linear", kinds.choice("linear", "log_linear"), "Average the models' probabilities, or their logarithms."
+    )
+    dtype: str | None = option(
+        None, NUMBER_TYPES, "Number type to compute in. Unset, float32 on a CPU and as saved on a GPU."
+    )
+    clamp_to_dtype: bool = option(False, kinds.SWITCH, "Clip the output of each sublayer to its type's finite range.")
+    engine: str = option("torch", kinds.choice("torch", "ctranslate2"), "What computes the model.")
+
+    def own_faults(self) -> Iterator[str]:
+        if self.checkpoints and len(self.checkpoints) != len(self.models):
+            yield "--checkpoints needs one number for each of the --models. A folder may be named several times."
+        if self.engine == "ctranslate2" and (len(self.models) > 1 or self.clamp_to_dtype):
+            yield "--engine ctranslate2 has neither ensembles nor --clamp-to-dtype. Use the torch engine."
+
+    def own_notes(self) -> Iterator[str]:
+        if len(self.models) == 1:
+            yield from self.without_effect("with one model", "ensemble_mode")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PenaltyOptions(Options):
+    """Length and brevity penalties."""
+
+    length_penalty_alpha: float = option(
+        1.0, kinds.NOT_NEGATIVE, "Costs are divided by ((beta + length) / (beta + 1)) ^ alpha."
+    )
+    length_penalty_beta: float = option(0.0, kinds.NOT_NEGATIVE, "See --length-penalty-alpha.")
+    brevity_penalty_type: str = option(
+        "none",
+        kinds.choice("none", "learned", "constant"),
+        "constant adds a cost to outputs that are shorter than a fixed ratio of the input.",
+    )
+    brevity_penalty_weight: float = option(1.0, kinds.NOT_NEGATIVE, "Strength of the brevity penalty.")
+    brevity_penalty_constant_length_ratio: float = option(
+        0.0, kinds.NOT_NEGATIVE, "That ratio; 0 takes the mean of the training data."
+    )
+
+    def own_faults(self) -> Iterator[str]:
+        if self.brevity_penalty_type == "learned":
+            yield "--brevity-penalty-type learned is not supported: this release has no length task. Use constant."
+
+    def own_notes(self) -> Iterator[str]:
+        if self.brevity_penalty_type == "none":
+            yield from self.without_effect(
+                "without --brevity-penalty-type", "brevity_penalty_weight", "brevity_penalty_constant_length_ratio"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions(PenaltyOptions):
+    """Search."""
+
+    beam_size: int = option(5, kinds.integer(1), "Hypotheses to keep at each step, or samples to draw.", "-b")
+    greedy: bool = option(False, kinds.SWITCH, "Take the likeliest token at each step, as a beam of 1 does.", "-g")
+    nbest_size: int = option(1, kinds.integer(1), "Translations to give for each line. Above 1, the output is JSON.")
+    beam_search_stop: str = option(
+        "all", kinds.choice("all", "first"), "Search until no hypothesis can win, or until --nbest-size have ended."
+    )
+    batch_size: int = option(1, kinds.integer(1), "Sentences to decode at once. 32 is much faster on a file.")
+    sample: int | None = option(
+        None,
+        kinds.optional(kinds.integer(0), 0),
+        "Draw tokens at random, from the N likeliest if N is given. The best of --beam-size samples is kept.",
+    )
+    temperature: float = option(1.0, kinds.POSITIVE, "Sampling divides log-probabilities by this.")
+    top_p: float = option(
+        1.0,
+        kinds.real("above 0 and at most 1", lambda share: 0 < share <= 1),
+        "Sample from the fewest likeliest tokens that hold this much probability.",
+    )
+    seed: int | None = option(None, kinds.integer(0), "Makes sampling repeatable, whatever the batch size.")
+    max_input_length: int | None = option(
+        None, kinds.integer(1), "Translate longer inputs in pieces. At most, and if unset, the model's own limit."
+    )
+    max_output_length: int | None = option(
+        None, kinds.integer(1), "The most tokens to produce. Unset, it follows from the input's length."
+    )
+    max_output_length_num_stds: int = option(
+        2,
+        kinds.integer(),
+        "The output may be this many standard deviations longer than is usual; a negative number allows twice "
+        "the input.",
+    )
+    prevent_unk: bool = option(False, kinds.SWITCH, "Never produce the unknown symbol.")
+    strip_unknown_words: bool = option(False, kinds.SWITCH, "Delete the unknown symbol from the output.")
+
+    def own_faults(self) -> Iterator[str]:
+        if self.greedy and self.beam_size > 1 and self.changed("beam_size"):
+            yield f"--greedy keeps one hypothesis, but --beam-size is {self.beam_size}. Leave one of them out."
+        if self.greedy and self.sample is not None:
+            yield "--greedy and --sample exclude each other. For one sample a line, use --sample --beam-size 1."
+        if self.nbest_size > (1 if self.greedy else self.beam_size):
+            yield f"--nbest-size {self.nbest_size} needs a --beam-size of at least that."
+        if self.sample is None and (flags := self.changed("temperature", "top_p")):
+            yield f"--sample is needed for {' and '.join(flags)}."
+
+    def own_notes(self) -> Iterator[str]:
+        if self.sample is None:
+            yield from self.without_effect("without --sample", "seed")
+        if self.max_output_length:
+            yield from self.without_effect("beside --max-output-length", "max_output_length_num_stds")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOptions(BatchOptions, PenaltyOptions):
+    """Scoring."""
+
+    batch_size: int = with_default(BatchOptions, "batch_size", 56)
+    batch_type: str = with_default(BatchOptions, "batch_type", "sentence")
+    max_seq_len: tuple[int | None, int | None] = option(
+        (None, None), kinds.pair(kinds.integer(1)), "Score only this many tokens of a longer line, with a warning."
+    )

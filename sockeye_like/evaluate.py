@@ -1,0 +1,30 @@
+"""The evaluate command."""
+
+import logging
+from collections.abc import Sequence
+
+from sockeye_like.config.evaluate import EvaluateConfig
+from sockeye_like.config.reading import read_config
+from sockeye_like.process import run_command
+
+logger = logging.getLogger("sockeye_like.evaluate")
+
+
+def _evaluate(words: list[str]) -> None:
+    config = read_config(EvaluateConfig, "evaluate", words)
+    from sockeye_like.evaluation import report
+    from sockeye_like.logs import Logs
+    from sockeye_like.streams import writing_lines
+
+    with Logs(config), writing_lines(None) as write:
+        for note in config.notes():
+            logger.info("%s", note)
+        write(report(config))
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    run_command(_evaluate, words)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Searching and scoring through CTranslate2, on a model that is converted as it is loaded."""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from sockeye_like.data.vocabulary import UNK
+from sockeye_like.errors import UserError
+from sockeye_like.search.beam import Goal, Search
+from sockeye_like.search.scoring import Hypothesis
+from sockeye_like.tasks.translation.ctranslate2_export import import_ctranslate2, positions_of, write_ctranslate2
+from sockeye_like.tasks.translation.engine import Ids
+from sockeye_like.tasks.translation.stored import StoredModel
+
+
+class CTranslate2Engine:
+    def __init__(self, stored: StoredModel, dtype: str, device: torch.device) -> None:
+        ctranslate2 = import_ctranslate2()
+        if dtype not in ctranslate2.get_supported_compute_types(device.type):
+            raise UserError(f"CTranslate2 cannot compute in {dtype} on this {device.type}. Use float32 or int8.")
+        self._codec = stored.codec
+        self._positions = positions_of(stored)
+        self._id_of = {token: index for index, token in enumerate(stored.codec.target.tokens)}
+        with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder:
+            write_ctranslate2(stored, Path(folder), "float32", masked=False)
+            self._translator = ctranslate2.Translator(
+                folder,
+                device.type,
+                device_index=device.index or 0,
+                compute_type=dtype,
+                intra_threads=torch.get_num_threads(),
+            )
+
+    def search(
+        self, sources: Sequence[Ids], goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]
+    ) -> list[list[Hypothesis]]:
+        _refuse_what_it_lacks(search)
+        found: list[list[Hypothesis]] = []
+        # It takes one length limit a call. Sources come sorted by length, so few calls are needed.
+        for limit, group in itertools.groupby(zip(sources, goals, strict=True), key=lambda pair: pair[1].limit):
+            at_each_step()
+            group_sources, group_goals = zip(*group, strict=True)
+            found += self._search(group_sources, group_goals, min(limit, self._positions), search)
+        return found
+
+    def log_probabilities(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
+        if max(map(len, [*sources, *targets])) >= self._positions:
+            raise UserError(f"CTranslate2 scores lines of fewer than {self._positions} tokens. Use the torch engine.")
+        results = self._translator.score_batch(
+            list(map(self._codec.source.decode, sources)),
+            list(map(self._codec.target.decode, targets)),
+            max_input_length=0,
+        )
+        return [sum(result.log_probs) for result in results]
+
+    def _search(
+        self, sources: Sequence[Ids], goals: Sequence[Goal], limit: int, search: Search
+    ) -> list[list[Hypothesis]]:
+        prefixes = [self._codec.target.decode(goal.prefix) or None for goal in goals]
+        results = self._translator.translate_batch(
+            list(map(self._codec.source.decode, sources)),
+            target_prefix=prefixes if any(prefixes) else None,
+            beam_size=search.beam_size,
+            num_hypotheses=search.nbest,
+            length_penalty=search.penalties.alpha,
+            disable_unk=UNK in search.banned,
+            suppress_sequences=[[token] for token in self._codec.target.decode(self._codec.target.unspeakable)],
+            max_input_length=0,
+            max_decoding_length=limit,
+            min_decoding_length=0,
+            return_scores=True,
+        )
+        return [
+            [self._hypothesis(source, *pair, limit, search) for pair in zip(one.hypotheses, one.scores, strict=True)]
+            for source, one in zip(sources, results, strict=True)
+        ]
+
+    def _hypothesis(self, source: Ids, tokens: list[str], score: float, limit: int, search: Search) -> Hypothesis:
+        ids = [self._id_of[token] for token in tokens]
+        if len(ids) == limit:
+            # It lets a hypothesis run out, where ours must end in time and pay for the end symbol.
+            return Hypothesis(ids[:-1], self.log_probabilities([source], [ids[:-1]])[0])
+        # The caller will apply the length penalty.
+        return Hypothesis(ids, score * (len(ids) + 1) ** search.penalties.alpha)
+
+
+def _refuse_what_it_lacks(search: Search) -> None:
+    asked = {
+        "--sample": search.sampling,
+        "--length-penalty-beta": search.penalties.beta,
+        "--brevity-penalty-type": search.penalties.brevity_weight,
+        "--beam-search-stop first": search.stop_at_first,
+    }
+    if flags := [flag for flag, value in asked.items() if value]:
+        raise UserError(f"{' and '.join(flags)} cannot be used with --engine ctranslate2. Use the torch engine.")

@@ -1,0 +1,112 @@
+"""Writing a model in CTranslate2's format."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.data.tokenizers import SUBWORD_MODEL_NAME, Subwords
+from sockeye_like.errors import UserError
+from sockeye_like.models.transformer import DECODER, ENCODER, DecoderLayer
+from sockeye_like.nn.process import LAYER_NORM_EPSILON
+from sockeye_like.tasks.translation.stored import StoredModel
+
+#: CTranslate2 fails past the end of a position table, where we repeat its last row, so the tables are lengthened.
+LEAST_POSITIONS = 1024
+
+_ACTIVATIONS = {"relu": "RELU", "swish1": "SWISH", "gelu": "GELU"}
+_NEVER = -1e4
+
+
+def import_ctranslate2() -> Any:
+    try:
+        return importlib.import_module("ctranslate2")
+    except ImportError as error:
+        raise UserError("CTranslate2 is not installed. In the checkout, run: pip install '.[export]'") from error
+
+
+def positions_of(stored: StoredModel) -> int:
+    return max(LEAST_POSITIONS, 4 * (max(stored.config.shape.max_lengths) + 1))
+
+
+def write_ctranslate2(stored: StoredModel, folder: Path, dtype: str, masked: bool = True) -> None:
+    """`folder` must exist. A `masked` model never emits padding or fillers, without its caller's help."""
+    specs = import_ctranslate2().specs
+    model, options, codec = stored.model, stored.config.shape.options, stored.codec
+    stack_specs = [
+        kind(
+            options.num_layers[side],
+            options.transformer_attention_heads[side],
+            pre_norm=_is_pre_norm(stored, side),
+            activation=specs.Activation[_ACTIVATIONS[options.transformer_activation_type[side]]],
+            ffn_glu=options.transformer_feed_forward_use_glu,
+        )
+        for side, kind in ((ENCODER, specs.TransformerEncoderSpec), (DECODER, specs.TransformerDecoderSpec))
+    ]
+    spec = specs.TransformerSpec(*stack_specs)
+    _fill_stack(spec.encoder, spec.encoder.embeddings[0], model.encoder, model.source_embedding, positions_of(stored))
+    _fill_stack(spec.decoder, spec.decoder.embeddings, model.decoder, model.target_embedding, positions_of(stored))
+    _fill(spec.decoder.projection, model.output)
+    if masked:
+        spec.decoder.projection.bias[list(codec.target.unspeakable)] = _NEVER
+    spec.register_source_vocabulary(list(codec.source.tokens))
+    spec.register_target_vocabulary(list(codec.target.tokens))
+    spec.config.add_source_eos = True
+    spec.config.layer_norm_epsilon = LAYER_NORM_EPSILON
+    spec.validate()
+    spec.optimize(quantization=dtype)
+    spec.save(str(folder))
+    if isinstance(codec.tokenizer, Subwords):
+        (folder / SUBWORD_MODEL_NAME).write_bytes(codec.tokenizer.model)
+
+
+def _is_pre_norm(stored: StoredModel, side: int) -> bool:
+    options = stored.config.shape.options
+    before, after = options.transformer_preprocess[side], options.transformer_postprocess[side]
+    steps = before.replace("d", ""), after.replace("d", "")
+    if steps not in (("n", "r"), ("", "rn")):
+        raise UserError(
+            f"CTranslate2 cannot express this model's --transformer-preprocess '{before}' with "
+            f"--transformer-postprocess '{after}'. It knows only 'n' with 'dr', and '' with 'drn'."
+        )
+    return steps == ("n", "r")
+
+
+def _fill_stack(spec: Any, embedding_spec: Any, stack: Any, embedding: Any, positions: int) -> None:
+    embedding_spec.weight = _array(embedding.weight)
+    spec.position_encodings.encodings = _array(stack.positions(torch.zeros(1, positions, embedding.weight.shape[1]))[0])
+    if stack.final.norm:
+        _fill_norm(spec, stack.final.norm)
+    for layer_spec, layer in zip(spec.layer, stack.layers, strict=True):
+        attention, feed_forward = layer.self_attention, layer.feed_forward
+        _fill_norm(layer_spec.self_attention, layer.before_self_attention.norm or layer.after_self_attention.norm)
+        _fill_all(layer_spec.self_attention.linear, [attention.query_key_value, attention.output])
+        if isinstance(layer, DecoderLayer):
+            cross = layer.cross_attention
+            _fill_norm(layer_spec.attention, layer.before_cross_attention.norm or layer.after_cross_attention.norm)
+            _fill_all(layer_spec.attention.linear, [cross.query, cross.key_value, cross.output])
+        _fill_norm(layer_spec.ffn, layer.before_feed_forward.norm or layer.after_feed_forward.norm)
+        _fill_all([layer_spec.ffn.linear_0, layer_spec.ffn.linear_1], [feed_forward.expand, feed_forward.contract])
+        if feed_forward.gate:
+            _fill(layer_spec.ffn.linear_0_noact, feed_forward.gate)
+
+
+def _fill_norm(spec: Any, norm: Any) -> None:
+    spec.layer_norm.gamma, spec.layer_norm.beta = _array(norm.weight), _array(norm.bias)
+
+
+def _fill_all(specs: list[Any], linears: list[nn.Linear]) -> None:
+    for spec, linear in zip(specs, linears, strict=True):
+        _fill(spec, linear)
+
+
+def _fill(spec: Any, linear: nn.Linear) -> None:
+    spec.weight = _array(linear.weight)
+    if linear.bias is not None:
+        spec.bias = _array(linear.bias)
+
+
+def _array(tensor: Tensor) -> Any:
+    return tensor.detach().numpy().copy()

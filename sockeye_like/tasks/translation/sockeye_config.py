@@ -1,0 +1,85 @@
+"""Reading the ``config`` of a model that Sockeye 3.0 or 3.1 wrote."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sockeye_like.config.model import ModelOptions
+from sockeye_like.config.reading import config_from
+from sockeye_like.errors import UserError
+from sockeye_like.models.encoder_decoder import ModelShape
+
+_VERSIONS = ("3.0.", "3.1.")
+
+#: Our settings that are pairs, and the key of each in Sockeye's encoder and decoder
+_STACK_KEYS = {
+    "num_layers": "num_layers",
+    "transformer_model_size": "model_size",
+    "transformer_attention_heads": "attention_heads",
+    "transformer_feed_forward_num_hidden": "feed_forward_num_hidden",
+    "transformer_activation_type": "act_type",
+    "transformer_preprocess": "preprocess_sequence",
+    "transformer_postprocess": "postprocess_sequence",
+    "transformer_dropout_attention": "dropout_attention",
+    "transformer_dropout_act": "dropout_act",
+    "transformer_dropout_prepost": "dropout_prepost",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """Sockeye's tags name its classes. Here they become plain dicts and lists."""
+
+
+def _plain(loader: Any, _: str, node: yaml.Node) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return loader.construct_mapping(node, deep=True)
+    return loader.construct_sequence(node, deep=True)
+
+
+_Loader.add_multi_constructor("!", _plain)
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/tuple", _plain)
+
+
+def is_sockeyes(config: bytes) -> bool:
+    return config.removeprefix(b"\xef\xbb\xbf").startswith(b"!ModelConfig")
+
+
+def read_sockeye_config(path: Path) -> tuple[ModelShape, tuple[float, float]]:
+    """The shape, and the mean and standard deviation of the length ratio."""
+    version_file = path.with_name("version")
+    if version_file.exists() and not (version := version_file.read_text().strip()).startswith(_VERSIONS):
+        raise UserError(f"{path.parent} was written by Sockeye {version}. Only models of 3.0 and 3.1 can be read.")
+    content = yaml.load(path.read_bytes(), _Loader)
+    if features := list(_unsupported(content)):
+        raise UserError(f"The Sockeye model in {path.parent} uses {' and '.join(features)}, which this release lacks.")
+    data, stacks = content["config_data"], (content["config_encoder"], content["config_decoder"])
+    settings = {ours: [stack[theirs] for stack in stacks] for ours, theirs in _STACK_KEYS.items()} | {
+        "transformer_feed_forward_use_glu": stacks[0].get("use_glu", False),
+        "transformer_positional_embedding_type": stacks[0]["positional_embedding_type"],
+        "weight_tying_type": content["weight_tying_type"] or "none",
+        "embed_dropout": [content[f"config_embed_{side}"]["dropout"] for side in ("source", "target")],
+    }
+    shape = ModelShape(
+        config_from(ModelOptions, settings, str(path)),
+        (content["vocab_source_size"], content["vocab_target_size"]),
+        (stacks[0]["max_seq_len_source"] - 1, stacks[1]["max_seq_len_target"] - 1),
+    )
+    statistics = data["data_statistics"]
+    return shape, (float(statistics["length_ratio_mean"]), float(statistics["length_ratio_std"]))
+
+
+def _unsupported(content: dict[str, Any]) -> Iterator[str]:
+    decoder = content["config_decoder"]
+    for side in ("source", "target"):
+        if content["config_data"].get(f"num_{side}_factors", 1) > 1:
+            yield f"{side} factors"
+    if decoder.get("decoder_type", "transformer") != "transformer":
+        yield "an SSRU decoder"
+    if content.get("lhuc") or decoder.get("use_lhuc") or content["config_encoder"].get("use_lhuc"):
+        yield "LHUC"
+    if content.get("neural_vocab_selection"):
+        yield "vocabulary selection"
+    if decoder.get("block_prepended_cross_attention"):
+        yield "prepended tags that are hidden from the decoder"

@@ -1,0 +1,74 @@
+import fcntl
+import os
+import pty
+import re
+import struct
+import subprocess
+import sys
+import termios
+
+import pytest
+
+from sockeye_like.__main__ import COMMANDS
+from sockeye_like.number_words import english, german
+from test.processes import ROOT, TIMEOUT, python
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--no-such-flag", 2)])
+def test_help_and_flag_errors_need_no_heavy_import(name, flag, status):
+    result = python("-X", "importtime", "-m", "sockeye_like", name, flag)
+    assert result.returncode == status and "Traceback" not in result.stderr
+    assert not re.search(r"\| +(torch|numpy)\b", result.stderr)
+    assert f"usage: sockeye-like {name}" in result.stdout or f"{flag} is not a flag of {name}" in result.stderr
+
+
+def test_a_faulty_file_gives_status_2_and_no_traceback(command, run, text_file):
+    damaged = text_file(b"a\ncaf\xe9\n")
+    result = command(f"train {' '.join(run.words())} -s {damaged}")
+    assert result.status == 2 and f"Error: {damaged}, line 2: " in result.err and "Traceback" not in result.err
+
+
+def test_a_terminal_gets_a_progress_bar_with_rate_and_time_left(run):
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
+    command = [sys.executable, "-m", "sockeye_like.train", *run.words("--max-updates 60 --checkpoint-interval 99")]
+    with subprocess.Popen(command, stderr=terminal) as child:
+        os.close(terminal)
+        shown = b""
+        with open(screen, "rb", buffering=0) as stream:
+            while b"has ended" not in shown:
+                shown += stream.read(4096)
+            assert child.wait(TIMEOUT) == 0
+    assert re.search(rb"60/60 \[[\d:]+<[\d:]+, +[\d.]+(update/s|s/update), loss [\d.]+, [\d,]+ tokens/s\]", shown)
+    assert b"Update 50" not in shown and "Update 50" in run.log
+
+
+@pytest.mark.draws
+def test_the_demo(command, tmp_path):
+    report = "\n".join(command(f"demo -o {tmp_path} --max-updates 5").lines)
+    assert "of 200 exactly right" in report and os.path.exists(re.search(r"Plot: +(.*)", report)[1])
+
+
+@pytest.mark.parametrize(
+    ("number", "in_english", "in_german"),
+    [
+        (1, "one", "eins"),
+        (21, "twenty one", "ein und zwanzig"),
+        (1_011, "one thousand and eleven", "ein tausend elf"),
+        (101_301, "one hundred and one thousand three hundred and one", "ein hundert ein tausend drei hundert eins"),
+    ],
+)
+def test_number_words(number, in_english, in_german):
+    assert (english(number), german(number)) == (in_english, in_german)
+
+
+@pytest.mark.parametrize("preset", sorted((ROOT / "arguments").rglob("*.yaml")), ids=lambda path: path.name)
+def test_each_preset_passes_a_dry_run(command, corpus, tmp_path, preset):
+    data = f"-s {corpus}/train.src -t {corpus}/train.trg -vs {corpus}/val.src -vt {corpus}/val.trg"
+    assert "dry run passed" in command(f"train --config {preset} {data} -o {tmp_path}/model --dry-run").lines[-1]
+
+
+def test_typechecked_files_lists_every_source_file():
+    sources = sorted(str(path.relative_to(ROOT)) for path in (ROOT / "sockeye_like").rglob("*.py"))
+    assert (ROOT / "typechecked-files").read_text().split() == sources

@@ -1,0 +1,67 @@
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from sockeye_like import Translation, UserError, load
+
+
+def test_lists_in_and_typed_results_out(trained):
+    model = load(trained.folder)
+    assert model.translate(["a b c", ""]) == ["B C A", ""] and model.translate([]) == model.score([], []) == []
+    (found,) = model.nbest(["a b c"], 8)
+    assert len(found) == 8 and found[0] == Translation(text="B C A", score=found[0].score, tokens=("B", "C", "A"))
+    scores = model.score(["a b c"] * 8, [one.text for one in found])
+    assert scores == pytest.approx([one.score for one in found], abs=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["torch", "ctranslate2"])
+def test_several_threads(trained, engine):
+    model, lines = load(trained.folder, engine=engine), (trained.corpus / "val.src").read_text().splitlines()
+
+    def work(count):
+        sampling = {"sample": 0, "seed": count, "temperature": 2} if engine == "torch" and count % 2 else {}
+        return model.translate(lines[:count], **sampling), model.score(lines[:count], lines[:count])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(1, 17))) == list(map(work, range(1, 17)))
+
+
+def test_mistakes(trained):
+    model = load(trained.folder)
+    for call, message in [
+        (lambda: model.translate("a b"), "not one string"),
+        (lambda: model.translate(["a", None]), "Line 2 is None"),
+        (lambda: model.translate(["a"], beam=2), "Did you mean beam_size"),
+        (lambda: model.score(["a"], []), "1 lines but 0 targets"),
+        (lambda: load(trained.folder, engine="onnx"), "takes one of torch, ctranslate2"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            call()
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_damaged_folders(trained, tmp_path):
+    def refusal(name, change):
+        folder = shutil.copytree(trained.folder, tmp_path / str(len(list(tmp_path.iterdir()))))
+        change(folder / name)
+        with pytest.raises(UserError) as caught:
+            load(folder)
+        return str(caught.value)
+
+    assert "is not loaded" in refusal("params.best", lambda path: torch.save({"a": Trap(tmp_path / "sprung")}, path))
+    assert not (tmp_path / "sprung").exists()
+    assert "is damaged" in refusal("params.best", lambda path: os.truncate(path, 999))
+    assert "another model" in refusal("params.best", lambda path: torch.save({"a": torch.ones(1)}, path))
+    assert "has format 2" in refusal("config", lambda path: path.write_text("format: 2"))
+    assert "is damaged" in refusal("config", lambda path: path.write_text("format: 1"))
+    assert "Cannot read the vocabulary" in refusal("vocab.trg.0.json", os.remove)
