@@ -13,15 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SOCKEYE = "sockeye==3.1.34"
 
 
-def sockeye_environment() -> dict[str, str]:
+def sockeye_environment(version: str = "3.1.34") -> dict[str, str]:
     """Sockeye in a folder of its own, without its pinned dependencies, so that it runs on our torch."""
-    folder = ROOT / ".peers" / "sockeye"
+    folder = ROOT / ".peers" / f"sockeye-{version}"
     if not (folder / "sockeye").is_dir():
-        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder), SOCKEYE]
-        subprocess.run(install, check=True)
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder)]
+        subprocess.run([*install, f"sockeye=={version}"], check=True)
     return {"PYTHONPATH": str(folder)}
 
 

@@ -1,0 +1,86 @@
+"""Decoding speed at beam 5 beside Sockeye 3.1.34 and CTranslate2, all with one model's weights."""
+
+import argparse
+import re
+import tempfile
+import time
+from pathlib import Path
+
+import ctranslate2
+import torch
+
+from benchmarks.harness import corpus_file, machine, run_python, sockeye_environment
+from benchmarks.sockeye_twin import write_split, write_twin
+from sockeye_like.data.text import read_lines
+from sockeye_like.overlap import overlaps
+from sockeye_like.tasks.translation.stored import StoredModel
+
+#: Seconds for the lines, loading aside, and the output
+Turn = tuple[float, list[str]]
+
+
+def sockeye(twin: Path, source: Path, batch_size: int) -> Turn:
+    """It traces its model on the first batch. So it gets one more batch, and the time of one alone is taken off."""
+    lines = source.read_text().splitlines(keepends=True)
+    warm_up, both, output = (source.with_name(name) for name in ("warm-up", "both", "output"))
+    warm_up.write_text("".join(lines[:batch_size]))
+    both.write_text("".join(lines[:batch_size] + lines))
+    commands = [f"translate -m {twin} -i {i} -o {output} --batch-size {batch_size} --use-cpu" for i in (warm_up, both)]
+    log = run_python(["-m", "benchmarks.sockeye_commands", *commands], sockeye_environment()).output
+    first, second = map(float, re.findall(r"Total time: ([\d.]+)", log))
+    return second - first, output.read_text().splitlines()[batch_size:]
+
+
+def ours(twin: Path, source: Path, batch_size: int, *flags: str) -> Turn:
+    output = source.with_name("output")
+    words = ["-m", twin, "-i", source, "-o", output, "--batch-size", batch_size, "--use-cpu", *flags]
+    log = run_python(["-m", "sockeye_like.translate", *words]).output
+    return float(re.findall(r"lines in ([\d.]+) s", log)[0]), output.read_text().splitlines()
+
+
+def exported(folder: Path, source: Path, batch_size: int, dtype: str) -> Turn:
+    translator = ctranslate2.Translator(str(folder), compute_type=dtype, intra_threads=torch.get_num_threads())
+    lines, start = [line.split() for line in source.read_text().splitlines()], time.perf_counter()
+    results = translator.translate_batch(lines, max_batch_size=batch_size, beam_size=5)
+    return time.perf_counter() - start, [" ".join(result.hypotheses[0]) for result in results]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="a model folder of ours, for raw text")
+    parser.add_argument("data", type=Path, help="a folder with its train.en and train.de, and test2016.en and .de")
+    parser.add_argument("--lines", type=int, help="decode only the first so many")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 1])
+    arguments = parser.parse_args()
+    stored, data = StoredModel.read(arguments.model), arguments.data
+    references = list(read_lines(str(corpus_file(data, "test2016.de")), "utf-8"))[: arguments.lines]
+    print(f"{machine()}, CTranslate2 {ctranslate2.__version__}; {len(references)} lines\n")
+    print(
+        "| batch size | decoder | sentences a second | to Sockeye | to CTranslate2 float32 | BLEU |\n"
+        + "| --- " * 6
+        + "|"
+    )
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        twin = write_twin(arguments.model, (corpus_file(data, "train.en"), corpus_file(data, "train.de")), folder)
+        source = write_split(stored, corpus_file(data, "test2016.en"), folder / "test", arguments.lines)
+        run_python(["-m", "sockeye_like.export", "-m", twin, "-o", folder / "exported"])
+        for size in arguments.batch_sizes:
+            turns = {
+                "Sockeye": sockeye(twin, source, size),
+                "sockeye_like": ours(twin, source, size),
+                "sockeye_like, int8": ours(twin, source, size, "--dtype", "int8"),
+                "sockeye_like, `--engine ctranslate2`": ours(twin, source, size, "--engine", "ctranslate2"),
+                "CTranslate2": exported(folder / "exported", source, size, "float32"),
+                "CTranslate2, int8": exported(folder / "exported", source, size, "int8"),
+            }
+            for name, (seconds, outputs) in turns.items():
+                bleu = overlaps("13a")["bleu"](
+                    [stored.codec.tokenizer.join(one.split()) for one in outputs], references
+                )
+                ratios = " | ".join(f"{turns[rival][0] / seconds:.2f}" for rival in ("Sockeye", "CTranslate2"))
+                print(f"| {size} | {name} | {len(outputs) / seconds:.1f} | {ratios} | {bleu:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
