@@ -15,7 +15,8 @@ SHAPES = [
     "--transformer-feed-forward-use-glu --transformer-activation-type swish1 --weight-tying-type none",
     "--transformer-positional-embedding-type learned --max-seq-len 5 --weight-tying-type src_trg",
     "--transformer-positional-embedding-type none --num-layers 2:1 --transformer-attention-heads 1:4",
-    "--transformer-preprocess n: --transformer-postprocess dr:drn --transformer-model-size 8:16 --weight-tying-type none",
+    "--transformer-preprocess n: --transformer-postprocess dr:drn "
+    "--transformer-model-size 8:16 --weight-tying-type none",
 ]
 
 

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from sockeye_like.config.model import ModelOptions
-from sockeye_like.models.transformer import DECODER, ENCODER, Decoder, DecoderCache, Encoder
+from sockeye_like.models.transformer import DECODER, ENCODER, Decoder, Encoder
 from sockeye_like.nn.attention import padding_bias
 from sockeye_like.nn.embedding import TokenEmbedding
 
@@ -46,21 +45,11 @@ class EncoderDecoder(nn.Module):
             self.source_embedding.weight = self.target_embedding.weight
 
     def forward(self, source: Tensor, target: Tensor) -> tuple[Tensor]:
-        memory, bias = self._encode(source)
+        memory, bias = self.encode(source)
         return (self.decoder(self.target_embedding(target), memory, bias),)
 
-    def start(self, source: Tensor) -> DecoderCache:
-        return self.decoder.start(*self._encode(source))
-
-    def step(self, tokens: Tensor, cache: DecoderCache) -> Tensor:
-        """From the newest token of each row to the next one's log-probabilities."""
-        return self.log_probabilities(self.decoder.step(self.target_embedding(tokens[:, None, None])[:, 0], cache))
-
-    def log_probabilities(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.output(hidden)
-        return logits.log_softmax(-1, dtype=torch.float32)
-
-    def _encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        """The encoder's states, and the bias that hides their padding from attention."""
         embedded = self.source_embedding(source)
         bias = padding_bias(source[:, :, 0] == 0, embedded.dtype)
         return self.encoder(embedded, bias), bias

@@ -1,17 +1,14 @@
 """The Transformer's two stacks. They take embedded inputs, so any front end can feed them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from sockeye_like.config.model import ModelOptions
-from sockeye_like.nn.attention import CrossAttention, KeysAndValues, Past, SelfAttention
+from sockeye_like.nn.attention import CrossAttention, SelfAttention
 from sockeye_like.nn.dropout import Dropout
 from sockeye_like.nn.embedding import Positions
 from sockeye_like.nn.feed_forward import FeedForward
-from sockeye_like.nn.grouping import Grouping
 from sockeye_like.nn.process import Process
 
 ENCODER, DECODER = 0, 1
@@ -98,12 +95,6 @@ class DecoderLayer(_Layer):
         attended = self.cross_attention(self.before_cross_attention(states), self.cross_attention.project(memory), bias)
         return self._feed_forward(self.after_cross_attention(attended, states))
 
-    def step(self, states: Tensor, past: Past, memory: KeysAndValues, cache: "DecoderCache") -> Tensor:
-        attended = self.self_attention.step(self.before_self_attention(states), past)
-        states = self.after_self_attention(attended, states)
-        attended = self.cross_attention.step(self.before_cross_attention(states), memory, cache.bias, cache.grouping)
-        return self._feed_forward(self.after_cross_attention(attended, states))
-
 
 class Encoder(nn.Module):
     def __init__(self, options: ModelOptions, max_positions: int) -> None:
@@ -122,29 +113,6 @@ class Encoder(nn.Module):
         return output
 
 
-@dataclass
-class DecoderCache:
-    """What incremental decoding keeps: `past` has a row a hypothesis, `memory` and `bias` a row a sentence."""
-
-    past: list[Past]
-    memory: list[KeysAndValues]
-    bias: Tensor
-    grouping: Grouping
-    position: int = 0
-
-    def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
-        """After each step: go on with these rows, of which each sentence in turn has so many."""
-        device = self.bias.device
-        chosen = torch.tensor(rows, device=device)
-        for layer in self.past:
-            layer.rows = chosen
-        if not all(widths):
-            staying = torch.tensor([sentence for sentence, width in enumerate(widths) if width], device=device)
-            self.memory = [layer.select(staying) for layer in self.memory]
-            self.bias = self.bias.index_select(0, staying)
-        self.grouping = Grouping([width for width in widths if width], device)
-
-
 class Decoder(nn.Module):
     def __init__(self, options: ModelOptions, max_positions: int) -> None:
         super().__init__()
@@ -160,20 +128,3 @@ class Decoder(nn.Module):
             states = layer(states, memory, bias)
         output: Tensor = self.final(states)
         return output
-
-    def start(self, memory: Tensor, bias: Tensor) -> DecoderCache:
-        """A cache with one empty hypothesis for each sentence."""
-        projected = [layer.cross_attention.project(memory) for layer in self._typed_layers()]
-        return DecoderCache([Past() for _ in self.layers], projected, bias, Grouping([1] * len(memory), memory.device))
-
-    def step(self, embedded: Tensor, cache: DecoderCache) -> Tensor:
-        """From the newest token of each hypothesis to its hidden state, both (rows, size)."""
-        states = self.positions(embedded[:, None], cache.position)[:, 0]
-        for layer, past, memory in zip(self._typed_layers(), cache.past, cache.memory, strict=True):
-            states = layer.step(states, past, memory, cache)
-        cache.position += 1
-        output: Tensor = self.final(states)
-        return output
-
-    def _typed_layers(self) -> list[DecoderLayer]:
-        return [layer for layer in self.layers if isinstance(layer, DecoderLayer)]

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.nn.dropout import Dropout
-from sockeye_like.nn.grouping import Grouping
 
 
 @dataclass
@@ -15,6 +14,9 @@ class KeysAndValues:
 
     keys: Tensor
     values: Tensor
+
+    def contiguous(self) -> "KeysAndValues":
+        return KeysAndValues(self.keys.contiguous(), self.values.contiguous())
 
     def select(self, rows: Tensor) -> "KeysAndValues":
         return KeysAndValues(self.keys.index_select(0, rows), self.values.index_select(0, rows))
@@ -70,32 +72,6 @@ class SelfAttention(_Attention):
         queries, keys, values = self._split_heads(self.query_key_value(states))
         return self._attend(queries, KeysAndValues(keys, values), bias, causal)
 
-    def step(self, states: Tensor, past: "Past") -> Tensor:
-        """Attend from one new position, (rows, size), which joins `past`."""
-        projected = self.query_key_value(states).view(-1, 3, self.heads, self.head_size)
-        seen = past.extend(projected[:, 1:])
-        keys, values = seen.permute(2, 1, 3, 0, 4)
-        context = nn.functional.scaled_dot_product_attention(projected[:, 0, :, None], keys, values)
-        output: Tensor = self.output(context.flatten(1))
-        return output
-
-
-class Past:
-    """The keys and values that one self-attention layer has seen: (positions, rows, 2, heads, head size)."""
-
-    def __init__(self) -> None:
-        self._seen: Tensor | None = None
-        #: The rows to go on with. Picking them is put off until `extend`, which has to copy anyway.
-        self.rows: Tensor | None = None
-
-    def extend(self, newest: Tensor) -> Tensor:
-        seen = newest.new_empty((1 if self._seen is None else len(self._seen) + 1, *newest.shape))
-        if self._seen is not None and self.rows is not None:
-            torch.index_select(self._seen, 1, self.rows, out=seen[:-1])
-        seen[-1] = newest
-        self._seen = seen
-        return seen
-
 
 class CrossAttention(_Attention):
     def __init__(self, size: int, memory_size: int, heads: int, dropout: float) -> None:
@@ -109,10 +85,3 @@ class CrossAttention(_Attention):
     def forward(self, states: Tensor, memory: KeysAndValues, bias: Tensor) -> Tensor:
         (queries,) = self._split_heads(self.query(states))
         return self._attend(queries, memory, bias)
-
-    def step(self, states: Tensor, memory: KeysAndValues, bias: Tensor | None, grouping: Grouping) -> Tensor:
-        """To the memory a sentence's hypotheses, (rows, size), are just so many queries, so it is kept once."""
-        queries = grouping.spread(self.query(states)).unflatten(2, (self.heads, -1)).transpose(1, 2)
-        context = nn.functional.scaled_dot_product_attention(queries, memory.keys, memory.values, bias)
-        output: Tensor = self.output(grouping.collect(context.transpose(1, 2).flatten(2)))
-        return output

@@ -32,12 +32,18 @@ class Positions(nn.Module):
         else:
             self.register_buffer("weight", sinusoids(count, size) if kind == "fixed" else None)
 
-    def forward(self, embedded: Tensor, start: int = 0) -> Tensor:
+    def forward(self, embedded: Tensor) -> Tensor:
         if self.weight is None:
             return embedded * self.scale
-        positions = (torch.arange(embedded.size(1), device=embedded.device) + start).clamp(max=self.last)
+        positions = torch.arange(embedded.size(1), device=embedded.device).clamp(max=self.last)
         table = nn.functional.embedding(positions, self.weight).to(embedded.dtype)
         return torch.add(table, embedded, alpha=self.scale)
+
+    def at(self, embedded: Tensor, position: int) -> Tensor:
+        """For embeddings that all stand at one position."""
+        if self.weight is None:
+            return embedded * self.scale
+        return torch.add(self.weight[min(position, self.last)], embedded, alpha=self.scale)
 
 
 def sinusoids(count: int, size: int) -> Tensor:

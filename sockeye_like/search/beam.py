@@ -4,6 +4,9 @@ A hypothesis that ends keeps its place, so the beam narrows until it is empty. T
 hypotheses. Limits, stopping and random numbers are per sentence: what else is in the batch changes nothing.
 """
 
+import bisect
+import itertools
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -77,27 +80,32 @@ def beam_search(
         tokens = [path.tokens[-1] for beam in active for path in beam.open]
 
 
-#: The (log-probability, token) pairs with which one hypothesis may go on
-_Choices = list[tuple[float, int]]
+#: The log-probabilities and the tokens with which one hypothesis may go on
+_Choices = tuple[list[float], list[int]]
 
 
 def _choices(log_probabilities: Tensor, beams: list["_Beam"], search: Search, banned: Tensor) -> list[list[_Choices]]:
     """For each beam, for each of its open hypotheses."""
-    row_beams = [beam for beam in beams for _ in beam.open]
-    forced = {row: token for row, beam in enumerate(row_beams) if (token := beam.forced_token) is not None}
+    starts = list(itertools.accumulate((len(beam.open) for beam in beams), initial=0))
+    forced = {
+        start + place: token
+        for start, beam in zip(starts, beams, strict=False)
+        if (token := beam.forced_token) is not None
+        for place in range(len(beam.open))
+    }
     forced_values = log_probabilities[list(forced), list(forced.values())].tolist() if forced else []
     log_probabilities.index_fill_(1, banned, -torch.inf)
     if search.sampling:
-        uniforms = [[beam.random.random() for _ in range(search.beam_size)] for beam in row_beams]
+        uniforms = [[beam.random.random() for _ in range(search.beam_size)] for beam in beams for _ in beam.open]
         chances = torch.tensor(uniforms, dtype=torch.float64, device=banned.device)
         values, tokens = search.sampling.draw(log_probabilities, chances)
     else:
         values, tokens = likeliest(log_probabilities, search.beam_size)
-    choices = [list(zip(*row, strict=True)) for row in zip(values.tolist(), tokens.tolist(), strict=True)]
+    choices = list(zip(values.tolist(), tokens.tolist(), strict=True))
+    copies = search.beam_size if search.sampling else 1
     for (row, token), value in zip(forced.items(), forced_values, strict=True):
-        choices[row] = [(value, token)] * (search.beam_size if search.sampling else 1)
-    rest = iter(choices)
-    return [[next(rest) for _ in beam.open] for beam in beams]
+        choices[row] = [value] * copies, [token] * copies
+    return [choices[start:end] for start, end in itertools.pairwise(starts)]
 
 
 class _Beam:
@@ -109,6 +117,9 @@ class _Beam:
         self._goal = goal
         self._search = search
         self._ended: list[tuple[float, Hypothesis]] = []
+        self._room = search.beam_size
+        #: An open hypothesis with no more than this log-probability cannot win, and is dropped.
+        self._least_hopeful = -math.inf
 
     @property
     def forced_token(self) -> int | None:
@@ -120,39 +131,34 @@ class _Beam:
     def advance(self, choices: list[_Choices]) -> list[int]:
         """Returns, for each hypothesis that is open afterwards, its parent's place before."""
         search, parents = self._search, self.open
-        room = search.beam_size - len(self._ended)
         # A sample goes on with its own one draw; only at the first step do all of them share a parent.
-        each = room // len(parents) if search.sampling else room
+        each = 1 if search.sampling and parents[0].tokens else self._room
         candidates = [
-            (path.log_probability + value, parent, token)
-            for parent, (path, own) in enumerate(zip(parents, choices, strict=True))
-            for value, token in own[:each]
-            if value > -torch.inf
+            (so_far + value, parent, token)
+            for parent, ((_, so_far), (values, tokens)) in enumerate(zip(parents, choices, strict=True))
+            for value, token in zip(values[:each], tokens, strict=False)
         ]
-        candidates.sort(key=lambda candidate: candidate[0], reverse=True)
-        self.open, places = [], []
-        for total, parent, token in candidates[:room]:
-            tokens = parents[parent].tokens
-            if token == search.end:
-                self._ended.append((self._cost(total, len(tokens) + 1), Hypothesis(tokens, total)))
-            else:
-                self.open.append(Hypothesis([*tokens, token], total))
-                places.append(parent)
-        if self.open and self._is_settled():
-            self.open, places = [], []
-        return places
+        candidates.sort(reverse=True)
+        going_on = []
+        for total, parent, token in candidates[: self._room]:
+            if token != search.end:
+                going_on.append((total, parent, token))
+            elif total > -math.inf:
+                self._end(Hypothesis(parents[parent].tokens, total))
+        going_on = [candidate for candidate in going_on if candidate[0] > self._least_hopeful]
+        self.open = [Hypothesis([*parents[parent].tokens, token], total) for total, parent, token in going_on]
+        return [parent for _, parent, _ in going_on]
 
     def best(self) -> list[Hypothesis]:
-        ranked = sorted(self._ended, key=lambda ended: ended[0])[: self._search.nbest]
         # Only weights that are not finite leave a search without any.
-        return [hypothesis for _, hypothesis in ranked] or [Hypothesis([], -torch.inf)]
+        return [hypothesis for _, hypothesis in self._ended[: self._search.nbest]] or [Hypothesis([], -math.inf)]
 
-    def _is_settled(self) -> bool:
-        """The best that an open hypothesis can do is to reach the limit at no further cost."""
-        if len(self._ended) < self._search.nbest:
-            return False
-        to_beat = sorted(cost for cost, _ in self._ended)[self._search.nbest - 1]
-        return self._search.stop_at_first or self._cost(self.open[0].log_probability, self._goal.limit) >= to_beat
-
-    def _cost(self, log_probability: float, length: int) -> float:
-        return self._search.penalties.cost(log_probability, length, self._goal.input_length)
+    def _end(self, hypothesis: Hypothesis) -> None:
+        search, goal = self._search, self._goal
+        cost = search.penalties.cost(hypothesis.log_probability, len(hypothesis.tokens) + 1, goal.input_length)
+        bisect.insort(self._ended, (cost, hypothesis))
+        self._room -= 1
+        if len(self._ended) >= search.nbest:
+            # The best that an open hypothesis can do is to reach the limit at no further cost.
+            bound = search.penalties.log_probability(self._ended[search.nbest - 1][0], goal.limit, goal.input_length)
+            self._least_hopeful = math.inf if search.stop_at_first else bound

@@ -1,6 +1,8 @@
 """From a hypothesis's log-probability and length to the cost that ranks it. Lengths count the end symbol."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -13,13 +15,20 @@ class Penalties:
 
     def cost(self, log_probability: float, length: int, input_length: int) -> float:
         """It never rises with the length, which lets a search tell when no longer hypothesis can win."""
-        normalizer: float = ((self.beta + length) / (self.beta + 1)) ** self.alpha
-        shortness = max(0.0, self.length_ratio * input_length / length - 1)
-        return -log_probability / normalizer + self.brevity_weight * shortness
+        return -log_probability / self._normalizer(length) + self._brevity(length, input_length)
+
+    def log_probability(self, cost: float, length: int, input_length: int) -> float:
+        """The inverse of `cost`."""
+        return (self._brevity(length, input_length) - cost) * self._normalizer(length)
+
+    def _normalizer(self, length: int) -> float:
+        return math.pow((self.beta + length) / (self.beta + 1), self.alpha)
+
+    def _brevity(self, length: int, input_length: int) -> float:
+        return self.brevity_weight * max(0.0, self.length_ratio * input_length / length - 1)
 
 
-@dataclass(frozen=True)
-class Hypothesis:
+class Hypothesis(NamedTuple):
     #: Without the end symbol
     tokens: list[int]
     #: The end symbol's included

@@ -5,26 +5,32 @@ import pytest
 import torch
 from torch import nn
 
+from sockeye_like.models.incremental import Decoding, IncrementalDecoder
 from test.tiny_models import SHAPES, VOCABULARY, tiny_model, tokens
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_cached_decoding_equals_the_full_forward_pass(shape):
+@pytest.mark.parametrize("least_to_pack", [1, 10**9])
+def test_cached_decoding_equals_the_full_forward_pass(shape, least_to_pack, monkeypatch):
     """While hypotheses fork, change places and end, and sentences leave. The last positions are past the table."""
+    monkeypatch.setattr("sockeye_like.nn.frozen._LEAST_ELEMENTS_TO_PACK", least_to_pack)
     model, generator = tiny_model(**SHAPES[shape]).eval(), random.Random(0)
     source = tokens(5, 2, 7)
     with torch.inference_mode():
-        cache, rows = model.start(source), [(sentence, []) for sentence in range(3)]
+        decoding = Decoding(
+            IncrementalDecoder(model.target_embedding, model.decoder, model.output), *model.encode(source)
+        )
+        rows = [(sentence, []) for sentence in range(3)]
         for position in range(50):
             rows = [(sentence, [*past, generator.randrange(4, VOCABULARY)]) for sentence, past in rows]
             sentences, targets = (torch.tensor(column) for column in zip(*rows, strict=True))
-            full = model.log_probabilities(model(source[sentences], targets[:, :, None])[0][:, -1])
-            torch.testing.assert_close(model.step(targets[:, -1], cache), full, rtol=1e-4, atol=1e-5)
+            full = model.output(model(source[sentences], targets[:, :, None])[0][:, -1]).log_softmax(-1)
+            torch.testing.assert_close(decoding.step(targets[:, -1]), full, rtol=1e-4, atol=1e-5)
             chosen, widths = [], []
             for sentence in sentences.unique().tolist():
                 widths.append(0 if position == {0: 9, 1: 4}.get(sentence) else generator.randint(1, 3))
                 chosen += generator.choices([row for row, own in enumerate(sentences) if own == sentence], k=widths[-1])
-            cache.select(chosen, widths)
+            decoding.select(chosen, widths)
             rows = [rows[row] for row in chosen]
 
 

@@ -5,22 +5,33 @@ from collections.abc import Callable, Sequence
 
 from sockeye_like.config.decoding import SearchOptions
 from sockeye_like.config.training import HIGHER_IS_BETTER
+from sockeye_like.data.codec import Codec
 from sockeye_like.data.text import is_blank, split_tokens
 from sockeye_like.data.tokenizers import join_marked_subwords
+from sockeye_like.models.encoder_decoder import EncoderDecoder
 from sockeye_like.overlap import length_ratio, overlaps
+from sockeye_like.tasks.translation.model_config import ModelConfig
+from sockeye_like.tasks.translation.torch_engine import TorchEngine
 from sockeye_like.tasks.translation.translator import Request, Translator
 
 _SEARCH = SearchOptions(batch_size=32)
 
 
 class SampleTranslator:
-    def __init__(self, translator: Translator, pairs: Sequence[tuple[str, str]], sample_size: int) -> None:
+    def __init__(
+        self,
+        model: EncoderDecoder,
+        config: ModelConfig,
+        codec: Codec,
+        pairs: Sequence[tuple[str, str]],
+        sample_size: int,
+    ) -> None:
         pairs = [pair for pair in pairs if not any(map(is_blank, pair))]
         if 0 < sample_size < len(pairs):
             # Not the run's seed: scores stay comparable between runs.
             pairs = [pairs[index] for index in sorted(random.Random(0).sample(range(len(pairs)), sample_size))]
-        self._translator = translator
-        self._raw_text = translator.codec.takes_raw_text
+        self._translator_now = lambda: Translator(TorchEngine([model]), codec, [config])
+        self._raw_text = codec.takes_raw_text
         self.inputs = [" ".join(split_tokens(source)) for source, _ in pairs]
         self.references = [" ".join(split_tokens(target)) for _, target in pairs]
         self._overlaps = overlaps("13a" if self._raw_text else "none")
@@ -37,7 +48,7 @@ class SampleTranslator:
         return f"Checkpoint decoder: {len(self.inputs):,} sentences, beam {_SEARCH.beam_size}, BLEU {signature}"
 
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
-        found = self._translator.translate(list(map(Request, self.inputs)), _SEARCH, at_each_step)
+        found = self._translator_now().translate(list(map(Request, self.inputs)), _SEARCH, at_each_step)
         return [best.text for best, *_ in found]
 
     def whole_words(self, line: str) -> str:

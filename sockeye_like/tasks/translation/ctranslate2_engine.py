@@ -74,15 +74,16 @@ class CTranslate2Engine:
             return_scores=True,
         )
         return [
-            [self._hypothesis(source, *pair, limit, search) for pair in zip(one.hypotheses, one.scores, strict=True)]
-            for source, one in zip(sources, results, strict=True)
+            [self._hypothesis(source, goal, *pair, search) for pair in zip(one.hypotheses, one.scores, strict=True)]
+            for source, goal, one in zip(sources, goals, results, strict=True)
         ]
 
-    def _hypothesis(self, source: Ids, tokens: list[str], score: float, limit: int, search: Search) -> Hypothesis:
+    def _hypothesis(self, source: Ids, goal: Goal, tokens: list[str], score: float, search: Search) -> Hypothesis:
         ids = [self._id_of[token] for token in tokens]
-        if len(ids) == limit:
-            # It lets a hypothesis run out, where ours must end in time and pay for the end symbol.
-            return Hypothesis(ids[:-1], self.log_probabilities([source], [ids[:-1]])[0])
+        limit = min(goal.limit, self._positions)
+        if len(ids) == limit or goal.prefix:
+            # It charges nothing for a prefix, and lets a hypothesis run out without an end symbol.
+            return Hypothesis(ids[: limit - 1], self.log_probabilities([source], [ids[: limit - 1]])[0])
         # The caller will apply the length penalty.
         return Hypothesis(ids, score * (len(ids) + 1) ** search.penalties.alpha)
 

@@ -22,8 +22,6 @@ from sockeye_like.protocols import Job
 from sockeye_like.tasks.translation.checkpoint_decoder import SampleTranslator
 from sockeye_like.tasks.translation.model_config import CONFIG_NAME, ModelConfig
 from sockeye_like.tasks.translation.task import TranslationTask, lengths_of, load_batch
-from sockeye_like.tasks.translation.torch_engine import TorchEngine
-from sockeye_like.tasks.translation.translator import Translator
 
 _GIVEN_FILES = ("source_vocab", "target_vocab", "subword_model")
 _UNITS = {"word": "target tokens", "max-word": "padded positions at most", "sentence": "sentences"}
@@ -94,8 +92,7 @@ class TranslationSource:
         ]
         decoder = None
         if config.decode_and_evaluate:
-            translator = Translator(TorchEngine([model]), codec, [model_config])
-            decoder = SampleTranslator(translator, pairs, config.decode_and_evaluate)
+            decoder = SampleTranslator(model, model_config, codec, pairs, config.decode_and_evaluate)
             summary.append(decoder.describe())
         corpus = prepared.corpus
         return Job(

@@ -1,0 +1,50 @@
+"""Layers as plain functions of their present weights, for decoding.
+
+A step of a small model is hundreds of tiny operations, and calling a module costs more than most of them.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.nn.feed_forward import FeedForward
+from sockeye_like.nn.process import LAYER_NORM_EPSILON, Process
+
+Function = Callable[[Tensor], Tensor]
+
+_LEAST_ELEMENTS_TO_PACK = 2**18
+
+
+def frozen_linear(layer: nn.Module) -> Function:
+    if not isinstance(layer, nn.Linear):
+        return layer.forward
+    weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
+    on_x86 = weight.is_cpu and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if on_x86 and weight.dtype == torch.float32 and weight.numel() >= _LEAST_ELEMENTS_TO_PACK:
+        # The usual product rearranges the weight on every call, which for a few rows is most of its work.
+        packed, product = torch.ops.mkldnn._reorder_linear_weight(weight), torch.ops.mkldnn._linear_pointwise.default
+        return lambda states: product(states, packed, bias, "none", [], "")
+    transposed = weight.t().contiguous() if on_x86 else weight.t()
+    if bias is None:
+        return lambda states: torch.mm(states, transposed)
+    return lambda states: torch.addmm(bias, states, transposed)
+
+
+def frozen_feed_forward(layer: FeedForward) -> Function:
+    expand, contract, activation = frozen_linear(layer.expand), frozen_linear(layer.contract), layer.activation
+    if layer.gate is None:
+        return lambda states: contract(activation(expand(states)))
+    gate = frozen_linear(layer.gate)
+    return lambda states: contract(activation(expand(states)) * gate(states))
+
+
+def frozen_process(process: Process) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function of the states and the sublayer's input."""
+    steps = process.steps.replace("d", "")
+    if steps == "r" and not process.clamp:
+        return torch.add
+    if steps == "n" and process.norm is not None and not process.clamp:
+        shape, weight, bias = process.norm.normalized_shape, process.norm.weight, process.norm.bias
+        return lambda states, _: torch.layer_norm(states, shape, weight, bias, LAYER_NORM_EPSILON)
+    return process.forward
