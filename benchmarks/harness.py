@@ -20,7 +20,8 @@ def sockeye_environment(version: str = "3.1.34") -> dict[str, str]:
     folder = ROOT / ".peers" / f"sockeye-{version}"
     if not (folder / "sockeye").is_dir():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder)]
-        subprocess.run([*install, f"sockeye=={version}"], check=True)
+        old_numpy = ["numpy==1.23.5"] if version.startswith("3.0") else []
+        subprocess.run([*install, f"sockeye=={version}", *old_numpy], check=True)
     return {"PYTHONPATH": str(folder)}
 
 

@@ -11,10 +11,12 @@ import random
 import socket
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 from benchmarks.harness import machine
 from sockeye_like import train
@@ -45,6 +47,8 @@ def work(words: list[str], rank: int, workers: int, port: int) -> None:
     if workers > 1:
         variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": workers, "MASTER_PORT": port}
         os.environ.update({name: str(value) for name, value in variables.items()}, MASTER_ADDR="127.0.0.1")
+    # tqdm's usual lock is a named semaphore here, which a killed process would leave behind.
+    tqdm.set_lock(threading.RLock())
     # A survivor's report of the lost worker is expected.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     train.main(words)

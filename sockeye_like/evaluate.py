@@ -1,13 +1,10 @@
 """The evaluate command."""
 
-import logging
 from collections.abc import Sequence
 
 from sockeye_like.config.evaluate import EvaluateConfig
 from sockeye_like.config.reading import read_config
 from sockeye_like.process import run_command
-
-logger = logging.getLogger("sockeye_like.evaluate")
 
 
 def _evaluate(words: list[str]) -> None:
@@ -17,8 +14,6 @@ def _evaluate(words: list[str]) -> None:
     from sockeye_like.streams import writing_lines
 
     with Logs(config), writing_lines(None) as write:
-        for note in config.notes():
-            logger.info("%s", note)
         write(report(config))
 
 

@@ -44,7 +44,10 @@ class _Backlog(logging.Handler):
 
 
 class Logs:
-    """A context that leaves logging as it found it, and writes the exception that ends it to the file."""
+    """A context that leaves logging as it found it, and writes the exception that ends it to the file.
+
+    It opens with the settings that have no effect.
+    """
 
     def __init__(self, options: LogOptions, rank: int = 0) -> None:
         self._options = options
@@ -61,6 +64,8 @@ class Logs:
         if not (options.quiet or (self._rank and options.quiet_secondary_workers)):
             level = options.loglevel_secondary_workers if self._rank else options.loglevel
             self._add(_Console(self._rank, everything=not self._rank or level == "DEBUG"), level)
+        for note in options.notes():
+            _package_logger.info("%s", note)
         return self
 
     def write_to(self, path: Path | None) -> None:

@@ -25,8 +25,7 @@ def _prepare(words: list[str]) -> None:
     in_use = f"{folder} is in use: it is being prepared or trained on. Wait, or choose another --output."
     with Logs(config) as logs, locks.writing(folder, in_use):
         logs.write_to(folder / "log")
-        for note in config.notes():
-            logger.info("%s", note)
+        logger.info("Reading %s and %s.", text.source, text.target)
         try:
             manifest = prepare_corpus(
                 text, config, folder, seed=config.seed, processes=config.max_processes, show_progress=not config.quiet

@@ -1,7 +1,6 @@
 """The score command."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Sequence
 
@@ -9,8 +8,6 @@ from sockeye_like.config.decoding import EngineOptions
 from sockeye_like.config.reading import input_paths, read_config
 from sockeye_like.config.score import ScoreConfig
 from sockeye_like.process import environment, keep_freed_memory, run_command
-
-logger = logging.getLogger("sockeye_like.score")
 
 _CHUNK_PAIRS = 10_000
 
@@ -28,8 +25,6 @@ def _score(words: list[str]) -> None:
         from sockeye_like.tasks.translation.scorer import score_pairs
 
         stack.enter_context(Logs(config)).write_to(None)
-        for note in config.notes():
-            logger.info("%s", note)
         device = choose_device(config)
         stack.enter_context(using_device(device, config.tf32, config.threads))
         checkpoints = () if config.checkpoint is None else (config.checkpoint,)

@@ -36,8 +36,6 @@ def _translate(words: list[str]) -> None:
         check_not_an_input(config.output or "", input_paths(config))
         write = stack.enter_context(writing_lines(config.output))
         logs.write_to(Path(f"{config.output}.log") if config.output and os.path.isfile(config.output) else None)
-        for note in config.notes():
-            logger.info("%s", note)
 
         start = time.perf_counter()
         with progress_bar(total, config.quiet, config.output) as bar:

@@ -23,8 +23,6 @@ class Entry:
 
 def read_argument_file(path: str) -> list[Entry]:
     root = _compose(path)
-    if root is None:
-        return []
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold lines of the form 'name: value', such as 'batch_size: 2048'.")
     entries = []

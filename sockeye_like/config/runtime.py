@@ -1,6 +1,8 @@
 """Settings for where a command runs and what it logs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from sockeye_like.config import kinds
 from sockeye_like.config.options import Change, Options, option
@@ -25,10 +27,16 @@ class DeviceOptions(Options):
         None, kinds.ASSIGNMENTS, "Environment variables to set before torch is imported.", change=_OWN
     )
 
+    def own_notes(self) -> Iterator[str]:
+        if self.use_cpu:
+            yield from self.without_effect("with --use-cpu", "device_id", "tf32")
+
 
 @dataclass(frozen=True, kw_only=True)
 class LogOptions(Options):
     """Logging."""
+
+    has_workers: ClassVar[bool] = False
 
     quiet: bool = option(False, kinds.SWITCH, "Show no log and no progress on the console.", "-q", change=_OWN)
     quiet_secondary_workers: bool = option(
@@ -39,3 +47,7 @@ class LogOptions(Options):
     loglevel_secondary_workers: str = option(
         "INFO", _LEVELS, "Least severe messages that secondary workers show on the console.", change=_OWN
     )
+
+    def own_notes(self) -> Iterator[str]:
+        if not self.has_workers:
+            yield from self.without_effect("in one process", "quiet_secondary_workers", "loglevel_secondary_workers")

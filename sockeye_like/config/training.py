@@ -254,6 +254,8 @@ class TrainerOptions(
 ):
     """The trainer."""
 
+    has_workers = True
+
     def own_faults(self) -> Iterator[str]:
         if self.learning_rate_scheduler_type == "linear-decay" and not self.max_updates:
             yield "--learning-rate-scheduler-type linear-decay needs --max-updates, where the rate reaches 0."

@@ -69,8 +69,9 @@ def _open(path: str | None, encoding: str) -> IO[str]:
 
 def _fault(line: str, encoding: str) -> str:
     if _UNDECODABLE in line or "\0" in line:
+        cause = f"this is not {encoding} text" if _UNDECODABLE in line else "text cannot hold a NUL character"
         return (
-            f"this is not {encoding} text. Name the file's encoding with --encoding, such as cp1252 or utf-16. "
+            f"{cause}. Name the file's encoding with --encoding, such as cp1252 or utf-16. "
             "The name of a compressed file must end in .gz, .bz2 or .xz."
         )
     return f"longer than {MAX_LINE_CHARACTERS:,} characters, the limit for a line. Only LF ends a line."

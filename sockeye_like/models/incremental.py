@@ -85,7 +85,8 @@ class _Layer:
         if past is not None:
             torch.index_select(past, 1, rows, out=seen[:-1])
         seen[-1] = newest
-        context = scaled_dot_product_attention(queries.transpose(1, 2), *seen.permute(2, 1, 3, 0, 4).unbind())
+        keys, values = seen.permute(2, 1, 3, 0, 4).unbind()
+        context = scaled_dot_product_attention(queries.transpose(1, 2), keys, values)
         return self._after_own(self._own_output(context.flatten(1)), states), seen
 
     def attend_to_memory(self, states: Tensor, memory: KeysAndValues, bias: Tensor, grouping: Grouping) -> Tensor:

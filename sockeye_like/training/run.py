@@ -32,8 +32,8 @@ def run(options: TrainerOptions, source: JobSource, hooks: Hooks) -> TrainState:
         workers = stack.enter_context(joining(options))
         stack.enter_context(own_randomness(workers.device, options.deterministic))
         precision = workers.together(lambda: choose_precision(options, workers.device))
-        for note in summary.notes(options, workers):
-            logger.info("%s", note)
+        if workers.control is None and options.changed("gradient_compression"):
+            logger.info("--gradient-compression: no effect without torchrun.")
 
         folder = OutputFolder(Path(options.output))
         restarted = any(workers.gather(is_restart()))

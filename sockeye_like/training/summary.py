@@ -14,11 +14,6 @@ from sockeye_like.training.workers import Workers
 logger = logging.getLogger(__name__)
 
 
-def notes(options: TrainerOptions, workers: Workers) -> list[str]:
-    alone = options.without_effect("without torchrun", "gradient_compression") if workers.control is None else ()
-    return [*options.notes(), *alone]
-
-
 def plan(run: RunState, options: TrainerOptions, workers: Workers) -> list[str]:
     batches = run.batches_per_update
     size = getattr(options, "batch_size", None)

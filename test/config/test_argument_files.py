@@ -32,8 +32,8 @@ def test_as_editors_save_it(read, saved):
     assert read(saved) == read(TEXT)
 
 
-def test_an_empty_file_and_a_null_leave_the_defaults(read):
-    assert read("") == read("seed: null\nmax_updates:\n")
+def test_a_null_leaves_the_default(read):
+    assert read("{}") == read("seed: null\nmax_updates:\n")
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,7 @@ def test_an_empty_file_and_a_null_leave_the_defaults(read):
         ("optimizer:\n  name: adam", "not nested"),
         ("num_layers: [2, null]", "both sides"),
         ("seed: 1\n\tamp: true", "line 2: not valid YAML"),
+        ("", "must hold lines"),
         ("--seed 1", "name: value"),
         ("lhuc: [all]", "--lhuc is not supported"),
         ("seed: !!python/object/apply:os.getpid []", "takes a single value"),

@@ -1,0 +1,54 @@
+import re
+import runpy
+
+import pytest
+
+from test.processes import ROOT, finish, on_one_machine, torchrun
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    for name in ("train", "val"):
+        (tmp_path / f"{name}.en").write_text("Two dogs play.\nA man sleeps.\n")
+        (tmp_path / f"{name}.de").write_text("Zwei Hunde spielen.\nEin Mann schläft.\n")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_python_examples(folder, capsys):
+    for example in examples("python.md"):
+        exec(example, {})
+    printed = capsys.readouterr().out
+    assert "saved 1" in printed and "best " in printed and "['Zwei" in printed
+
+
+def test_the_training_example_twice_in_one_process_under_torchrun(folder):
+    training = examples("python.md")[0]
+    (folder / "script.py").write_text(training + training.replace("-o model", "-o second"))
+    with torchrun(*on_one_machine(2), "script.py") as agent:
+        status, output = finish(agent)
+    assert status == 0 and output.count("saved 1") == 2 and len(re.findall(r"best \d \[", output)) == 4, output
+
+
+def test_the_export_example(folder, command, capsys):
+    shape = "--num-layers 1 --transformer-model-size 32 --transformer-feed-forward-num-hidden 32"
+    training = "--subword unigram --initial-learning-rate 0.01 --max-updates 120 --decode-and-evaluate 0"
+    assert command(f"train -s train.en -t train.de -vs val.en -vt val.de -o model {shape} {training}").status == 0
+    assert command("export -m model -o exported --dtype int8").status == 0
+    exec(examples("decoding.md")[0], {})
+    assert capsys.readouterr().out == "Zwei Hunde spielen.\n"
+
+
+def test_the_flag_reference_is_current(capsys):
+    runpy.run_path(str(ROOT / "docs" / "flag_reference.py"), run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / "docs" / "flags.md").read_text(), "run: make reference"
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!https)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
