@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint install reference
+.PHONY: demo test test-gpu lint install reference
 
 demo: $(READY)
 	$(BIN)/python -m sockeye_like.demo
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+
+# It fails without a GPU, where the tests themselves would only be skipped.
+test-gpu: $(READY)
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU.")'
+	TEST_ON_GPU=1 $(BIN)/python -m pytest test/gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -24,6 +24,13 @@ def choose_device(options: DeviceOptions, local_rank: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. oneDNN also claims it on CPUs that only emulate it."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
 @contextmanager
 def using_device(device: torch.device, tf32: bool, threads: int | None) -> Iterator[None]:
     with ExitStack() as undo:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from sockeye_like.errors import Interrupted, RunFailed, UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 
 
 def run_command(command: Callable[[list[str]], object], words: Sequence[str] | None) -> NoReturn:
@@ -45,6 +45,14 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        # Fast bins pin the scraps that alignment leaves beside a tensor, so that its place never fits the next one.
+        mallopt(_M_MXFAST, 0)
+
+
+def use_huge_pages() -> None:
+    """Before torch is imported. It then also aligns tensors to pages, which leaves the heap in fewer pieces."""
+    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 @contextlib.contextmanager

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-#: Whatever a task's data loads. The trainer calls its ``to(device)`` and never looks inside.
+#: Whatever a task's data loads. The trainer calls its ``to(device)``, for a GPU after ``pin_memory()``, and never
+#: looks inside.
 Batch = Any
 
 
@@ -78,7 +79,14 @@ class Feed(Protocol):
         """How many epochs are complete."""
 
     @property
+    def epochs_done(self) -> float:
+        """The same, with the share of the present epoch's batches that is taken."""
+
+    @property
     def batches_in_epoch(self) -> int: ...
+
+    def peek(self, count: int) -> list[PlannedBatch]:
+        """What `take` would return."""
 
     def take(self, count: int) -> list[PlannedBatch]:
         """The next `count` batches, or fewer where the epoch ends."""

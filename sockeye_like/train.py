@@ -7,7 +7,7 @@ from sockeye_like.config.metric_checks import metric_faults
 from sockeye_like.config.reading import read_config
 from sockeye_like.config.train import TrainConfig
 from sockeye_like.hooks import CheckpointEvent, Hooks, TrainState
-from sockeye_like.process import environment, keep_freed_memory, run_command
+from sockeye_like.process import environment, keep_freed_memory, run_command, use_huge_pages
 from sockeye_like.protocols import Metric
 
 __all__ = ["TrainConfig", "train"]
@@ -39,6 +39,7 @@ def train(
 
 def main(words: Sequence[str] | None = None) -> None:
     keep_freed_memory()
+    use_huge_pages()
     run_command(train, words)
 
 

@@ -2,7 +2,8 @@ import os
 
 # Tests run side by side, and bit-equality holds only at equal thread counts. Child processes inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if not os.environ.get("TEST_ON_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest  # noqa: E402
 

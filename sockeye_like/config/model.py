@@ -91,3 +91,6 @@ class LossOptions(Options):
         kinds.choice("mxnet", "fairseq", "torch"),
         "mxnet and torch spread it over all tokens, fairseq over the wrong ones.",
     )
+    r_drop: float = option(
+        0.0, kinds.NOT_NEGATIVE, "Run each batch under two dropout masks, and penalise their disagreement this much."
+    )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sockeye_like.config import kinds
+from sockeye_like.config.optimization import SPANNING_SCHEDULES, OptimizerOptions, ScheduleOptions
 from sockeye_like.config.options import Change, Options, flag, option
 from sockeye_like.config.runtime import DeviceOptions, LogOptions
 
@@ -44,61 +45,6 @@ class RunOptions(Options):
     dist: bool = option(
         False, kinds.SWITCH, "Insist on being started by torchrun, which is detected anyway.", change=Change.PER_LAUNCH
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerOptions(Options):
-    """Optimiser."""
-
-    optimizer: str = option("adam", kinds.choice("adam", "adamw", "sgd"), "The update rule.")
-    optimizer_betas: tuple[float, float] = option(
-        (0.9, 0.999), kinds.pair(kinds.FRACTION), "Decay rates of Adam's two moments."
-    )
-    optimizer_eps: float = option(1e-8, kinds.POSITIVE, "What Adam adds to its denominator.")
-    momentum: float = option(0.0, kinds.FRACTION, "Momentum of SGD.")
-    weight_decay: float = option(0.0, kinds.NOT_NEGATIVE, "An L2 penalty; with adamw, decoupled decay.")
-    update_interval: int = option(1, kinds.integer(1), "Batches that each worker adds up for an update.", change=_FREE)
-    gradient_clipping_type: str = option(
-        "none", kinds.choice("abs", "norm", "none"), "Clip each value of the gradient, its whole norm, or nothing."
-    )
-    gradient_clipping_threshold: float = option(1.0, kinds.real(), "Where to clip; 0 or less turns clipping off.")
-
-    def own_notes(self) -> Iterator[str]:
-        unused = ("optimizer_betas", "optimizer_eps") if self.optimizer == "sgd" else ("momentum",)
-        yield from self.without_effect(f"with --optimizer {self.optimizer}", *unused)
-        if self.gradient_clipping_type == "none":
-            yield from self.without_effect("without --gradient-clipping-type", "gradient_clipping_threshold")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScheduleOptions(Options):
-    """Learning rate."""
-
-    initial_learning_rate: float = option(0.0002, kinds.POSITIVE, "The base rate, which the schedule scales.")
-    learning_rate_scheduler_type: str = option(
-        "plateau-reduce",
-        kinds.choice("none", "inv-sqrt-decay", "linear-decay", "plateau-reduce"),
-        "The schedule. inv-sqrt-decay peaks at base / sqrt(warm-up); linear-decay reaches 0 at --max-updates.",
-    )
-    learning_rate_warmup: int = option(0, kinds.integer(0), "Updates over which the rate climbs from 0.")
-    learning_rate_reduce_factor: float = option(
-        0.9, kinds.real("above 0 and at most 1", lambda factor: 0 < factor <= 1), "What a plateau multiplies it by."
-    )
-    learning_rate_reduce_num_not_improved: int = option(
-        8, kinds.integer(0), "Checkpoints without improvement that make a plateau."
-    )
-    no_reload_on_learning_rate_reduce: bool = option(
-        False, kinds.SWITCH, "On a plateau, do not go back to the best weights and optimiser state."
-    )
-
-    def own_notes(self) -> Iterator[str]:
-        if self.learning_rate_scheduler_type != "plateau-reduce":
-            yield from self.without_effect(
-                f"with the schedule {self.learning_rate_scheduler_type}",
-                "learning_rate_reduce_factor",
-                "learning_rate_reduce_num_not_improved",
-                "no_reload_on_learning_rate_reduce",
-            )
 
 
 def _limit(help: str, least: int | None = 1) -> Any:
@@ -227,12 +173,27 @@ class ExecutionOptions(Options):
         "Run the model through torch.jit.trace, as it is, or through torch.compile.",
         change=_FREE,
     )
+    activation_checkpointing: bool = option(
+        False, kinds.SWITCH, "Save memory by running each layer again in the backward pass.", change=_FREE
+    )
+    loader_workers: int | None = option(
+        None, kinds.integer(0), "Threads that load batches ahead. Unset: 2 for a GPU, none on a CPU.",
+        change=Change.PER_WORKER,
+    )  # fmt: skip
     gradient_compression: str = option(
         "none", kinds.choice("none", "fp16", "bf16"), "Exchange gradients between workers in this type.", change=_FREE
     )
     deterministic: bool = option(
         False, kinds.SWITCH, "Allow only repeatable algorithms. They are the rule on a CPU.", change=_FREE
     )
+
+    @property
+    def execution_in_use(self) -> str:
+        return "eager" if self.activation_checkpointing and self.execution == "trace" else self.execution
+
+    def own_notes(self) -> Iterator[str]:
+        if self.execution_in_use != self.execution:
+            yield "--activation-checkpointing cannot be traced, so execution is eager."
 
     def own_faults(self) -> Iterator[str]:
         if self.amp and self.apex_amp:
@@ -257,5 +218,6 @@ class TrainerOptions(
     has_workers = True
 
     def own_faults(self) -> Iterator[str]:
-        if self.learning_rate_scheduler_type == "linear-decay" and not self.max_updates:
-            yield "--learning-rate-scheduler-type linear-decay needs --max-updates, where the rate reaches 0."
+        schedule = self.learning_rate_scheduler_type
+        if schedule in SPANNING_SCHEDULES and not (self.max_updates or self.max_num_epochs):
+            yield f"--learning-rate-scheduler-type {schedule} needs --max-updates or --max-num-epochs, to reach 0 at."

@@ -29,16 +29,29 @@ class ShuffledFeed:
         self._current: Plan | None = None
 
     @property
-    def batches_in_epoch(self) -> int:
-        return len(self._plan()) + sum(int(stage["taken"]) for stage in self._earlier_stages)
+    def epochs_done(self) -> float:
+        taken = self._taken + self._taken_earlier
+        return self.epoch + (taken / self.batches_in_epoch if taken else 0.0)
 
-    def take(self, count: int) -> list[PlannedBatch]:
+    @property
+    def batches_in_epoch(self) -> int:
+        return len(self._plan()) + self._taken_earlier
+
+    @property
+    def _taken_earlier(self) -> int:
+        return sum(int(stage["taken"]) for stage in self._earlier_stages)
+
+    def peek(self, count: int) -> list[PlannedBatch]:
         plan = self._plan()
         indices = range(self._taken, min(self._taken + count, len(plan)))
-        self._taken = indices.stop
-        if self._taken == len(plan):
-            self.epoch, self._earlier_stages, self._taken, self._current = self.epoch + 1, [], 0, None
         return [_planned(plan[index], self._lengths, self._load) for index in indices]
+
+    def take(self, count: int) -> list[PlannedBatch]:
+        batches = self.peek(count)
+        self._taken += len(batches)
+        if self._taken == len(self._plan()):
+            self.epoch, self._earlier_stages, self._taken, self._current = self.epoch + 1, [], 0, None
+        return batches
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "stages": [*self._earlier_stages, {**self._settings, "taken": self._taken}]}

@@ -1,16 +1,19 @@
 """The output layer and cross-entropy in slices of rows, so that tokens x vocabulary logits never exist at once."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sockeye_like.nn.products import product
 from sockeye_like.protocols import Loss, expected_gradient
 
 #: Logits in one slice: on a CPU few enough to stay near the cache, on a GPU enough to keep it busy.
-_CPU_SLICE, _GPU_SLICE = 2**22, 2**27
+_CPU_SLICE, _GPU_SLICE = 2**21, 2**27
 _LEAST_ROWS = 128
+_LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,39 @@ def sliced_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, smoothing: Smoothing, slice_rows: int | None = None
 ) -> Loss:
     """The loss of ``hidden @ weight.T + bias``, summed over the rows of `hidden`. None of them is padding."""
+    return _loss(hidden, weight, bias, labels, smoothing, 0.0, slice_rows)
+
+
+def r_drop_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    labels: Tensor,
+    smoothing: Smoothing,
+    alpha: float,
+    slice_rows: int | None = None,
+) -> Loss:
+    """R-Drop (Liang et al., 2021). `hidden` has two rows in turn for each label, made under different dropout masks.
+
+    The loss is half of: their two cross-entropies, and `alpha` times the mean of their two KL divergences.
+    """
+    both = _loss(hidden, weight, bias, labels[:, None].expand(-1, 2).flatten(), smoothing, alpha, slice_rows)
+    return Loss(both.total / 2, len(labels), None if both.nll is None else both.nll / 2)
+
+
+def _loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    labels: Tensor,
+    smoothing: Smoothing,
+    alpha: float,
+    slice_rows: int | None,
+) -> Loss:
     device = hidden.device.type
     rows = slice_rows or max(_LEAST_ROWS, (_CPU_SLICE if device == "cpu" else _GPU_SLICE) // len(weight) // 32 * 32)
     product_type = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    slices = _Slices(labels, smoothing.on_each(len(weight)), rows, product_type)
+    slices = _Slices(labels, smoothing.on_each(len(weight)), alpha, rows, product_type)
     with torch.autocast(device, enabled=False):
         if torch.is_grad_enabled():
             total, nll = _WithGradients.apply(hidden, weight, bias, slices)
@@ -54,6 +86,8 @@ class _Slices:
     labels: Tensor
     #: The target distribution has this on every class, and all the rest on the label.
     floor: float
+    #: R-Drop's weight. Above 0 the rows come in pairs.
+    alpha: float
     rows: int
     product_type: torch.dtype
 
@@ -68,34 +102,55 @@ class _Slices:
         hidden_sum, weight_sum, bias_sum = (tensor.sum(0, dtype=self.sum_type) for tensor in (hidden, weight, bias))
         hidden, weight, bias = (tensor.to(self.product_type) for tensor in (hidden, weight, bias))
         on_label = 1 - self.floor * len(weight)
-        log_norms, nll, correct = hidden.new_zeros((3, len(hidden), 1), dtype=self.sum_type)
+        log_norms, nll, correct, divergence = hidden.new_zeros((4, len(hidden), 1), dtype=self.sum_type)
         for start in range(0, len(hidden), self.rows):
             rows = slice(start, start + self.rows)
             labels = self.labels[rows, None]
-            logits = torch.addmm(bias, hidden[rows], weight.t()).to(self.sum_type)
+            logits = product(hidden[rows], weight.t(), bias).to(self.sum_type)
             if gradients is None:
                 correct[rows] = logits.argmax(1, keepdim=True) == labels
             peaks, label_logits = logits.amax(1, keepdim=True), logits.gather(1, labels)
-            norms = logits.sub_(peaks).exp_().sum(1, keepdim=True)
+            gaps = logits[0::2] - logits[1::2] if self.alpha else None
+            # On some CPUs exp2 is four times as fast as exp.
+            norms = torch.add(peaks * -_LOG2_E, logits, alpha=_LOG2_E, out=logits).exp2_().sum(1, keepdim=True)
             log_norms[rows] = peaks + norms.log()
             nll[rows] = norms.log() + (peaks - label_logits)
+            if gaps is not None:
+                divergence[rows][0::2] = _add_divergence(logits, norms, gaps, self.alpha)
             if gradients is not None:
                 # Softmax minus the label's share of the target, in place.
                 error = logits.mul_(gradients.scale / norms)
                 error.scatter_add_(1, labels, torch.full_like(norms, -gradients.scale * on_label))
                 gradients.bias.add_(error.sum(0))
                 error = error.to(self.product_type)
-                gradients.hidden[rows] = error @ weight
-                if error.dtype == self.sum_type:
-                    gradients.weight.addmm_(error.t(), hidden[rows])
-                else:
-                    gradients.weight.add_(error.t() @ hidden[rows])
+                gradients.hidden[rows] = product(error, weight)
+                gradients.weight.t().add_(product(hidden[rows].t(), error))
+                del error
+            # The next slice gets this memory, which is still in the cache.
+            del logits
         if gradients is not None:
             gradients.hidden.sub_(weight_sum, alpha=gradients.scale * self.floor)
             gradients.weight.sub_(hidden_sum, alpha=gradients.scale * self.floor)
             gradients.bias.sub_(len(hidden) * gradients.scale * self.floor)
         on_all = len(weight) * log_norms.sum() - (hidden_sum * weight_sum).sum() - len(hidden) * bias_sum
-        return on_label * nll.sum() + self.floor * on_all, nll.sum(), correct.sum()
+        return on_label * nll.sum() + self.floor * on_all + self.alpha * divergence.sum(), nll.sum(), correct.sum()
+
+
+def _add_divergence(masses: Tensor, norms: Tensor, gaps: Tensor, alpha: float) -> Tensor:
+    """The mean of the two KL divergences in each pair of rows, p and q, whose logits differ by `gaps`.
+
+    That is half the sum of (p - q) x gaps. `masses` are the probabilities times `norms`, and gain `alpha` times its
+    gradient on that same scale.
+    """
+    first, second, first_norms, second_norms, half = masses[0::2], masses[1::2], norms[0::2], norms[1::2], alpha / 2
+    first_change, second_change = first * gaps, gaps.mul_(second)
+    first_mean = first_change.sum(1, keepdim=True) / first_norms
+    second_mean = second_change.sum(1, keepdim=True) / second_norms
+    first_change.addcmul_(second, first_norms / second_norms, value=-1)
+    second_change.addcmul_(first, second_norms / first_norms)
+    first.mul_(1 + half * (1 - first_mean)).add_(first_change, alpha=half)
+    second.mul_(1 + half * (1 + second_mean)).sub_(second_change, alpha=half)
+    return (first_mean - second_mean) / 2
 
 
 class _WithGradients(torch.autograd.Function):
@@ -103,7 +158,9 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, slices: _Slices) -> tuple[Tensor, Tensor]:
-        zeros = [torch.zeros_like(tensor, dtype=slices.sum_type) for tensor in (hidden, weight, bias)]
+        zeros = [tensor.new_zeros(tensor.shape, dtype=slices.sum_type) for tensor in (hidden, weight.t(), bias)]
+        # The weight's gradient is made transposed, so that it is the hidden states that get transposed for it.
+        zeros[1] = zeros[1].t()
         # A batch of zero weight expects a gradient of 0, which the backward pass could not divide by.
         ctx.scale = expected_gradient() or 1.0
         total, nll, _ = slices.run(hidden, weight, bias, _Gradients(ctx.scale, *zeros))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.nn.dropout import Dropout
+from sockeye_like.nn.products import linear
 
 
 @dataclass
@@ -41,15 +42,16 @@ class _Attention(nn.Module):
         return tuple(part.transpose(1, 2) for part in parts)
 
     def _attend(self, queries: Tensor, memory: KeysAndValues, bias: Tensor | None, causal: bool = False) -> Tensor:
-        if self.dropout.active and queries.device.type == "cpu":
-            # The fused CPU kernel has no dropout, and its fallback uses the slow one.
+        if self.training and queries.device.type == "cpu":
+            # The fused CPU kernel has no dropout, and in bfloat16 its backward pass takes as long as all else.
             if causal:
                 bias = queries.new_full((queries.size(2), queries.size(2)), float("-inf")).triu(1)
-            # Left to itself, the product would copy the keys after transposing them, which is much slower.
-            scores = queries @ memory.keys.contiguous().transpose(2, 3)
+            # Keys come first, since a softmax along a last axis shorter than a vector register is ten times slower.
+            # Left to itself, the product would copy the queries after transposing them, which is slow too.
+            scores = memory.keys @ queries.contiguous().mT
             scale = self.head_size**-0.5
-            scores = scores * scale if bias is None else torch.add(bias.to(scores.dtype), scores, alpha=scale)
-            context = self.dropout(scores.softmax(-1)) @ memory.values
+            scores = scores * scale if bias is None else torch.add(bias.mT.to(scores.dtype), scores, alpha=scale)
+            context = self.dropout(scores.softmax(2)).mT @ memory.values
         else:
             context = nn.functional.scaled_dot_product_attention(
                 queries,
@@ -59,8 +61,7 @@ class _Attention(nn.Module):
                 dropout_p=self.dropout.rate if self.training else 0.0,
                 is_causal=causal,
             )
-        output: Tensor = self.output(context.transpose(1, 2).flatten(2))
-        return output
+        return linear(self.output, context.transpose(1, 2).flatten(2))
 
 
 class SelfAttention(_Attention):
@@ -69,7 +70,7 @@ class SelfAttention(_Attention):
         self.query_key_value = nn.Linear(size, 3 * size, bias=False)
 
     def forward(self, states: Tensor, bias: Tensor | None = None, causal: bool = False) -> Tensor:
-        queries, keys, values = self._split_heads(self.query_key_value(states))
+        queries, keys, values = self._split_heads(linear(self.query_key_value, states))
         return self._attend(queries, KeysAndValues(keys, values), bias, causal)
 
 
@@ -80,8 +81,8 @@ class CrossAttention(_Attention):
         self.key_value = nn.Linear(memory_size, 2 * size, bias=False)
 
     def project(self, memory: Tensor) -> KeysAndValues:
-        return KeysAndValues(*self._split_heads(self.key_value(memory)))
+        return KeysAndValues(*self._split_heads(linear(self.key_value, memory)))
 
     def forward(self, states: Tensor, memory: KeysAndValues, bias: Tensor) -> Tensor:
-        (queries,) = self._split_heads(self.query(states))
+        (queries,) = self._split_heads(linear(self.query, states))
         return self._attend(queries, memory, bias)

@@ -1,21 +1,26 @@
-"""Dropout. On a CPU, torch draws one random number an element, slowly; here 64 raw bits serve four."""
+"""Dropout. On a CPU, drawing a mask costs more than most layers, so masks are cut from one long random one."""
 
-import numpy as np
+import functools
+
 import torch
 from torch import Tensor, nn
 
-_LEVELS = 2**16
+#: A mask starts at one of so many places. Its elements are independent, and it takes no memory of its own.
+_STARTS = 2**20
+
+
+@functools.lru_cache(maxsize=16)
+def _long_mask(size: int, rate: float, dtype: torch.dtype) -> Tensor:
+    draws = torch.rand(size, generator=torch.Generator().manual_seed(size))
+    return draws.ge_(rate).div_(1 - rate).to(dtype)
 
 
 def _keep_mask(like: Tensor, rate: float) -> Tensor:
-    dropped = min(round(rate * _LEVELS), _LEVELS - 1)
-    words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((like.numel() + 3) // 4)
-    draws = torch.from_numpy(words.view(np.int16))[: like.numel()].view(like.shape)
-    mask = torch.ge(draws, dropped - _LEVELS // 2, out=torch.empty(like.shape, dtype=like.dtype))
-    return mask.mul_(_LEVELS / (_LEVELS - dropped))
+    start, count = int(torch.randint(_STARTS, ())), like.numel()
+    return _long_mask(2 ** (_STARTS + count).bit_length(), rate, like.dtype)[start : start + count].view(like.shape)
 
 
-# An operator of its own, because a trace can record neither NumPy nor arithmetic on Python sizes.
+# An operator of its own, because a trace cannot record arithmetic on Python sizes.
 _library = torch.library.Library("sockeye_like", "FRAGMENT")
 _library.define("keep_mask(Tensor like, float rate) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
 _library.impl("keep_mask", _keep_mask, "CPU")
@@ -30,10 +35,11 @@ class Dropout(nn.Module):
     def active(self) -> bool:
         return self.training and self.rate > 0
 
-    def forward(self, states: Tensor) -> Tensor:
-        if not self.active:
-            return states
-        if states.device.type != "cpu" or torch.compiler.is_compiling():
-            return nn.functional.dropout(states, self.rate)
-        mask: Tensor = torch.ops.sockeye_like.keep_mask(states.detach(), self.rate)
-        return states * mask
+    def forward(self, states: Tensor, plus: Tensor | None = None) -> Tensor:
+        """`plus` is added to the result, on a CPU in the same pass."""
+        if self.active and states.device.type == "cpu" and not torch.compiler.is_compiling():
+            mask: Tensor = torch.ops.sockeye_like.keep_mask(states.detach(), self.rate)
+            return states * mask if plus is None else torch.addcmul(plus, states, mask)
+        if self.active:
+            states = nn.functional.dropout(states, self.rate)
+        return states if plus is None else plus + states

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from sockeye_like.nn.dropout import Dropout
+from sockeye_like.nn.products import linear
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": nn.functional.relu,
@@ -23,8 +24,7 @@ class FeedForward(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, states: Tensor) -> Tensor:
-        inner = self.activation(self.expand(states))
+        inner = self.activation(linear(self.expand, states))
         if self.gate is not None:
-            inner = inner * self.gate(states)
-        output: Tensor = self.contract(self.dropout(inner))
-        return output
+            inner = inner * linear(self.gate, states)
+        return linear(self.contract, self.dropout(inner))

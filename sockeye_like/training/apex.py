@@ -72,9 +72,9 @@ class ApexO2(Precision):
         # Leaving scale_loss has unscaled; after an overflow it lowers the scale and leaves the gradients unfinished.
         return self._current_scale() >= self.scale
 
-    def step(self, usable: bool) -> None:
+    def step(self, usable: Tensor) -> None:
         # After an overflow Apex replaces the next step by one that does nothing, which must be used up now.
-        super().step(usable or self._current_scale() < self.scale)
+        super().step(usable | (self._current_scale() < self.scale))
         self.scale = self._current_scale()
 
     @contextlib.contextmanager

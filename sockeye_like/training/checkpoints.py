@@ -25,7 +25,7 @@ class Checkpoints:
         self._publisher = publisher
         self._history = history
         self._header = header
-        #: The weights of the best checkpoint on the beat, its number and, if it may be rolled back to, its moments
+        #: The weights of the best checkpoint on the beat, its number and, for a rollback, all of the learner's state
         self.best: dict[str, Any] | None = None
 
     def begin(self, job: Job, first_weights: Weights) -> None:

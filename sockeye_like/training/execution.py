@@ -1,10 +1,12 @@
 """Tracing or compiling the model. torch deprecates tracing, so this is the only place that calls it."""
 
+import functools
 import warnings
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 DESCRIPTIONS = {
     "trace": "traced with torch.jit.trace on a validation batch",
@@ -23,6 +25,14 @@ class _Traced(nn.Module):
         # from later ones, which an exact resume cannot allow.
         with torch.jit.optimized_execution(False):
             return self.traced(*inputs)
+
+
+def recompute_layers(model: nn.Module) -> None:
+    """Activation checkpointing of each member of a `ModuleList`. Parameters keep their names."""
+    for stack in model.modules():
+        if isinstance(stack, nn.ModuleList):
+            for layer in stack:
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def executable(model: nn.Module, execution: str, example: tuple[Tensor, ...]) -> nn.Module:

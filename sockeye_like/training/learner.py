@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,10 +10,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from sockeye_like.config.training import TrainerOptions
-from sockeye_like.protocols import Loss, PlannedBatch, Task, expecting_gradient
+from sockeye_like.protocols import Batch, Loss, PlannedBatch, Task, expecting_gradient
 from sockeye_like.training.exchange import Exchange
-from sockeye_like.training.execution import executable
+from sockeye_like.training.execution import executable, recompute_layers
+from sockeye_like.training.loader import Loader
 from sockeye_like.training.memory import explaining_lack_of_memory
+from sockeye_like.training.moving_average import MovingAverage
 from sockeye_like.training.optimizers import build_optimizer, clip_gradients
 from sockeye_like.training.precision import Precision
 from sockeye_like.training.randomness import reseed
@@ -48,68 +49,96 @@ class Learner:
         model = task.model.to(workers.device)
         self._optimizer = build_optimizer(model, options)
         precision.attach(model, self._optimizer)
+        self.loader = Loader(workers.device, options.loader_workers)
+        self._average = MovingAverage(precision.masters, options.ema_decay) if options.ema_decay else None
+        if options.activation_checkpointing:
+            recompute_layers(model)
         with _restoring_buffers(model):
-            inputs = precision.cast_inputs(task.inputs(example.load().to(workers.device), True))
+            inputs = precision.cast_inputs(task.inputs(self.loader.on_device(example), True))
             with precision.computing(), explaining_lack_of_memory(inputs):
-                module = executable(model, options.execution, inputs)
+                module = executable(model, options.execution_in_use, inputs)
             self._exchange = Exchange(module, workers, options.gradient_compression)
             if workers.count > 1:
                 self._settle_buckets()
 
-    def update(self, batches: Sequence[PlannedBatch], first_number: int, rate: float) -> Update:
+    def expect(self, batches: Sequence[PlannedBatch], first_number: int) -> None:
+        """Start loading a later update's batches."""
+        self.loader.expect(self._own(batches, first_number))
+
+    def update(self, batches: Sequence[PlannedBatch], first_number: int, update: int, rate: float) -> Update:
         """Every worker is given all the batches of the update, and takes its own."""
         start, workers = time.perf_counter(), self._workers
         # DDP averages over the workers, and the loss is to be a mean over the whole update.
         weight = workers.count / sum(batch.count for batch in batches)
-        own = list(enumerate(batches, first_number))[workers.rank :: workers.count]
-        losses = [self._learn(batch, number, weight, last=number == own[-1][0]) for number, batch in own]
+        own = self._own(batches, first_number)
+        losses = [
+            self._learn(self.loader.on_device(batch, number), number, weight, last=number == own[-1][0])
+            for number, batch in own
+        ]
         if not own:
-            self._learn(self._example, first_number, 0.0, last=True)
-        intact = self.precision.unscale()
-        norm = float(clip_gradients(self.precision.masters, self._options))
-        tally = Tally(*workers.gather_numbers(Tally.of(losses).numbers).sum(0).tolist())
+            self._learn(self.loader.on_device(self._example), first_number, 0.0, last=True)
         waited = time.perf_counter() - self._exchange.sent_at if workers.count > 1 else 0.0
+        intact = self.precision.unscale()
+        norm = clip_gradients(self.precision.masters, self._options)
         # The gradients are the same everywhere by now, so all decide alike.
-        usable = intact and math.isfinite(norm) and math.isfinite(tally.total)
+        usable = norm.isfinite() & intact
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         self.precision.step(usable)
-        return Update(tally, rate, norm, usable, time.perf_counter() - start - waited, waited)
+        if self._average:
+            self._average.follow(update)
+        # Only now, with all of its work handed out, does the host wait for a GPU.
+        tally = Tally(*workers.gather_numbers(Tally.of(losses).numbers).sum(0).tolist())
+        return Update(tally, rate, float(norm), bool(usable), time.perf_counter() - start - waited, waited)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[nn.Module]:
-        """The eager model, in float32 and without dropout."""
-        with self.precision.as_float32():
+        """The eager model, in float32, without dropout, and with the moving average if there is one."""
+        with self.precision.as_float32(), self._average.in_place() if self._average else contextlib.nullcontext():
             try:
                 yield self._task.model.eval()
             finally:
                 self._task.model.train()
 
     def weights(self) -> Weights:
-        with self.precision.as_float32():
-            return copy_to_cpu(self._task.model.state_dict())
+        """Those that are validated and saved."""
+        with self.evaluating() as model:
+            return copy_to_cpu(model.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, on the CPU."""
         moments = self._optimizer.state_dict()["state"]
-        return {"weights": self.weights(), "moments": {index: copy_to_cpu(one) for index, one in moments.items()}}
+        state: dict[str, Any] = {
+            "weights": self.weights(),
+            "moments": {index: copy_to_cpu(one) for index, one in moments.items()},
+        }
+        if self._average:
+            with self.precision.as_float32():
+                state["unaveraged"] = copy_to_cpu(self._task.model.state_dict())
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self.precision.as_float32():
             self._task.model.load_state_dict(state["weights"])
+            if self._average:
+                self._average.restart()
+                self._task.model.load_state_dict(state["unaveraged"])
         # The optimiser would adopt these very tensors, and the best state must outlive a rollback to it.
         moments = {index: copy_to_cpu(one) for index, one in state["moments"].items()}
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
 
-    def _learn(self, planned: PlannedBatch, number: int, weight: float, last: bool) -> Loss:
+    def _own(self, batches: Sequence[PlannedBatch], first_number: int) -> list[tuple[int, PlannedBatch]]:
+        return list(enumerate(batches, first_number))[self._workers.rank :: self._workers.count]
+
+    def _learn(self, batch: Batch, number: int, weight: float, last: bool) -> Loss:
         reseed(self._workers.device, self._options.seed, number)
-        with self._exchange.sending(last), self._forward(planned, weight) as loss:
-            self.precision.backward(loss.total * weight, last)
+        with self._exchange.sending(last), self._forward(batch, weight) as loss:
+            # A loss that is not finite spoils its gradient, which is how every worker comes to skip the update.
+            self.precision.backward(loss.total * (weight + 0 * loss.total.detach()), last)
         return dataclasses.replace(loss, total=loss.total.detach())
 
     @contextlib.contextmanager
-    def _forward(self, planned: PlannedBatch, weight: float) -> Iterator[Loss]:
-        batch = planned.load().to(self._workers.device)
+    def _forward(self, batch: Batch, weight: float) -> Iterator[Loss]:
         inputs = self.precision.cast_inputs(self._task.inputs(batch, True))
         with explaining_lack_of_memory(inputs):
             with self.precision.computing(), expecting_gradient(weight * self.precision.scale):
@@ -121,7 +150,7 @@ class Learner:
 
         With that pass out of the way, the first update after a resume rounds as it would have in an unbroken run.
         """
-        with self._forward(self._example, 0.0) as loss:
+        with self._forward(self.loader.on_device(self._example), 0.0) as loss:
             (loss.total * 0.0).backward()
         self.precision.clear_gradients()
 

@@ -1,11 +1,13 @@
 """The update rule, and clipping."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.config.training import OptimizerOptions
+from sockeye_like.config.optimization import OptimizerOptions
+from sockeye_like.training.muon import MuonWithAdamW, hidden_matrices
 
 
 def build_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.Optimizer:
@@ -13,14 +15,18 @@ def build_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if options.optimizer == "sgd":
         return torch.optim.SGD(parameters, momentum=options.momentum, weight_decay=options.weight_decay)
-    adam = torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.Adam
-    return adam(
-        parameters,
-        betas=options.optimizer_betas,
-        eps=options.optimizer_eps,
-        weight_decay=options.weight_decay,
-        fused=True,
-    )
+    settings: dict[str, Any] = {
+        "betas": options.optimizer_betas,
+        "eps": options.optimizer_eps,
+        "weight_decay": options.weight_decay,
+        "fused": True,
+    }
+    if options.optimizer == "muon":
+        matrices = hidden_matrices(model)
+        taken = set(matrices)
+        others = [parameter for parameter in parameters if parameter not in taken]
+        return MuonWithAdamW(matrices, torch.optim.AdamW(others, **settings), options.muon_momentum)
+    return (torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.Adam)(parameters, **settings)
 
 
 def clip_gradients(parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:

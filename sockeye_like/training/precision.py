@@ -37,8 +37,12 @@ class Precision:
         """Leave true gradients on the masters. False means that they are known to have overflowed."""
         return True
 
-    def step(self, usable: bool) -> None:
-        if usable:
+    def step(self, usable: Tensor) -> None:
+        if self.optimizer.defaults.get("fused") and isinstance(self.optimizer, torch.optim.Adam):
+            # Fused Adam skips on the device, as it does for torch's GradScaler, so the host need not wait to ask.
+            vars(self.optimizer)["found_inf"] = usable.logical_not().float()
+            self.optimizer.step()
+        elif usable:
             self.optimizer.step()
         self.clear_gradients()
 
@@ -73,7 +77,7 @@ class _Half(Precision):
         self._scaler.unscale_(self.optimizer)
         return True
 
-    def step(self, usable: bool) -> None:
+    def step(self, usable: Tensor) -> None:
         super().step(usable)
         self._scaler.update()
         self.scale = self._scaler.get_scale()
@@ -113,8 +117,7 @@ class WorkingCopies:
 
     @torch.no_grad()
     def refresh(self) -> None:
-        for copy, master in self.master_of.items():
-            copy.copy_(master)
+        torch._foreach_copy_(list(self.master_of), list(self.master_of.values()))
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -154,7 +157,7 @@ class HalfWeights(_Half):
             master.grad = None if copy.grad is None else copy.grad.float()
         return super().unscale()
 
-    def step(self, usable: bool) -> None:
+    def step(self, usable: Tensor) -> None:
         super().step(usable)
         self._copies.refresh()
 

@@ -5,6 +5,7 @@ import logging
 import torch
 
 from sockeye_like.config.training import ExecutionOptions
+from sockeye_like.devices import has_bfloat16
 from sockeye_like.training import apex
 from sockeye_like.training.precision import Autocast, HalfWeights, Precision
 
@@ -25,11 +26,10 @@ def choose_precision(options: ExecutionOptions, device: torch.device) -> Precisi
 def _half_type(options: ExecutionOptions, device: torch.device) -> torch.dtype | None:
     if options.amp_dtype != "auto":
         return torch.bfloat16 if options.amp_dtype == "bfloat16" else torch.float16
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    # oneDNN also claims bfloat16 on CPUs that only emulate it.
-    if torch.cpu._is_avx512_bf16_supported():
+    if has_bfloat16(device):
         return torch.bfloat16
+    if device.type == "cuda":
+        return torch.float16
     logger.info(
         "--amp: this CPU has no bfloat16 instructions and half precision would be slower, so training is in float32. "
         "--amp-dtype forces a type."

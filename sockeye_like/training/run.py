@@ -60,6 +60,7 @@ def run(options: TrainerOptions, source: JobSource, hooks: Hooks) -> TrainState:
         for warning in job.warnings:
             logger.warning("%s", warning)
         run_state = RunState(job, options, hooks, precision, workers)
+        stack.callback(run_state.learner.loader.close)
         lines = [*job.summary, *summary.plan(run_state, options, workers)]
 
         if options.dry_run:

@@ -31,16 +31,20 @@ class RunState:
         self.feed = job.feed
         self.progress = Progress()
         self.history = History()
-        self.schedule = Schedule(options, options.max_updates)
+        self.schedule = Schedule(options, (options.max_updates, options.max_num_epochs), lambda: job.feed.epochs_done)
         self.stopping = Stopping(options, self.criterion, self.progress, self.history, self.feed)
         cheapest = min(job.validation, key=lambda batch: batch.count)
         self.learner = Learner(job.task, cheapest, options, precision, workers)
 
     def advance(self) -> Update:
         """Make the next update."""
-        progress = self.progress
+        progress, learner = self.progress, self.learner
         batches = self.feed.take(self.batches_per_update)
-        result = self.learner.update(batches, progress.batches, self.schedule.rate(progress.updates + 1))
+        if learner.loader.threads:
+            learner.expect(self.feed.peek(self.batches_per_update), progress.batches + len(batches))
+        result = learner.update(
+            batches, progress.batches, progress.updates + 1, self.schedule.rate(progress.updates + 1)
+        )
         progress.updates += 1
         progress.batches += len(batches)
         progress.samples += sum(batch.examples for batch in batches)

@@ -1,18 +1,22 @@
-"""The learning rate: a function of the update's number and, on a plateau, of the checkpoints so far."""
+"""The learning rate: a function of how far the run has come and, on a plateau, of the checkpoints so far."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from sockeye_like.config.training import ScheduleOptions
+from sockeye_like.config.optimization import SPANNING_SCHEDULES, ScheduleOptions
+
+#: The updates and the epochs after which a rate reaches 0, whichever comes first
+Span = tuple[int | None, int | None]
 
 
 class Schedule:
-    def __init__(self, options: ScheduleOptions, length: int | None) -> None:
+    def __init__(self, options: ScheduleOptions, span: Span, epochs_done: Callable[[], float]) -> None:
         self._options = options
         self._type = options.learning_rate_scheduler_type
-        #: The update at which the rate reaches 0, if it does. A resume keeps it.
-        self.length = length if self._type == "linear-decay" else None
+        self._epochs_done = epochs_done
+        #: A resume keeps it.
+        self.span = span if self._type in SPANNING_SCHEDULES else None
         self._cuts = 0
         self._stalled = 0
 
@@ -25,14 +29,20 @@ class Schedule:
         return self._type == "plateau-reduce" and self._options.learning_rate_reduce_factor < 1
 
     def rate(self, update: int) -> float:
-        """`update` counts from 1."""
-        warmup = self._options.learning_rate_warmup
-        rate = self._options.initial_learning_rate * (min(1.0, update / warmup) if warmup else 1.0)
-        if self._type == "inv-sqrt-decay":
-            return rate / math.sqrt(max(update, warmup))
-        if self.length:
-            return rate * max(0.0, 1 - update / self.length)
-        return rate * self._options.learning_rate_reduce_factor**self._cuts
+        """For the update whose batches were taken last. `update` counts from 1."""
+        options = self._options
+        warmup = options.learning_rate_warmup
+        rate = options.initial_learning_rate * (min(1.0, update / warmup) if warmup else 1.0)
+        match self._type:
+            case "inv-sqrt-decay":
+                return rate / math.sqrt(max(update, warmup))
+            case "linear-decay":
+                return rate * self._share_left(update)
+            case "cosine-decay":
+                return rate * math.sin(math.pi / 2 * self._share_left(update)) ** 2
+            case "warmup-stable-decay":
+                return rate * min(1.0, self._share_left(update) / options.learning_rate_decay_share)
+        return rate * options.learning_rate_reduce_factor**self._cuts
 
     def observe(self, improved: bool, update: int) -> bool:
         """Take note of a checkpoint. Returns whether the rate was cut."""
@@ -45,7 +55,12 @@ class Schedule:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"length": self.length, "cuts": self._cuts, "stalled": self._stalled}
+        return {"span": self.span, "cuts": self._cuts, "stalled": self._stalled}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.length, self._cuts, self._stalled = state["length"], state["cuts"], state["stalled"]
+        self.span, self._cuts, self._stalled = state["span"], state["cuts"], state["stalled"]
+
+    def _share_left(self, update: int) -> float:
+        updates, epochs = self.span or (None, None)
+        done = max(update / updates if updates else 0.0, self._epochs_done() / epochs if epochs else 0.0)
+        return max(0.0, 1 - done)

@@ -24,7 +24,7 @@ def plan(run: RunState, options: TrainerOptions, workers: Workers) -> list[str]:
         f"Effective batch size: {f'{size * batches:,} = {size:,} x ' if size else ''}"
         f"{workers.count} worker{'s' * (workers.count > 1)} x update interval {options.update_interval}",
         f"Precision: {run.learner.precision.description}",
-        f"Execution: {DESCRIPTIONS[options.execution]}{exchange}",
+        f"Execution: {DESCRIPTIONS[options.execution_in_use]}{exchange}",
         f"Checkpoints: every {options.checkpoint_interval:,} updates, the best by {run.criterion.name}",
         f"Stopping: {run.stopping.describe()}",
     ]
@@ -34,9 +34,10 @@ def log_resume(state: State, run: RunState, options: TrainerOptions, workers: Wo
     logger.info("Resuming the run in %s at update %d.", options.output, run.progress.updates)
     for line in changes_on_resume(state, options, workers):
         logger.info("  Changed: %s", line)
-    length = run.schedule.length
-    if length and length != options.max_updates:
-        logger.warning("The schedule keeps the length that it started with: from update %d the rate is 0.", length)
+    span = run.schedule.span
+    if span and span != (options.max_updates, options.max_num_epochs):
+        ends = [f"{unit} {end}" for unit, end in zip(("update", "the end of epoch"), span, strict=True) if end]
+        logger.warning("The schedule keeps the length that it started with: from %s the rate is 0.", " or ".join(ends))
 
 
 def finish_dry_run(

@@ -198,8 +198,8 @@ class Trainer:
         run, checkpoints = self._run, self._checkpoints
         current = run.learner.state_dict()
         if is_best and on_beat:
-            moments = current["moments"] if run.schedule.rolls_back else None
-            checkpoints.best = {"checkpoint": len(run.history.rows), "weights": current["weights"], "moments": moments}
+            kept = current if run.schedule.rolls_back else {"weights": current["weights"]}
+            checkpoints.best = {"checkpoint": len(run.history.rows), **kept}
         goes_on_from = checkpoints.best if rolls_back and checkpoints.best else current
         checkpoints.save(run.state_dict(goes_on_from), current["weights"], decoded.outputs, is_best)
         if self._charts:

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sockeye_like.losses.cross_entropy import Smoothing, sliced_cross_entropy
+from sockeye_like.losses.cross_entropy import Smoothing, r_drop_loss, sliced_cross_entropy
 from sockeye_like.protocols import expecting_gradient
 
 
@@ -63,3 +63,20 @@ def test_float32_states_beside_a_float16_weight():
     loss = sliced_cross_entropy(hidden, weight.half(), bias.half(), labels, Smoothing())
     gradients = [torch.autograd.grad(total, (hidden, weight, bias)) for total in (loss.total, expected)]
     torch.testing.assert_close(*gradients, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("slice_rows", [2, 8, None])
+def test_r_drop_equals_its_definition(slice_rows):
+    tensors, labels = problem(rows=22)
+    labels, logits = labels[:11], functional.linear(*tensors).log_softmax(1)
+    first, second = logits[0::2], logits[1::2]
+    expected = sum(
+        functional.cross_entropy(one, labels, reduction="sum", label_smoothing=0.1) / 2
+        + 5 * functional.kl_div(one, other, reduction="sum", log_target=True) / 4
+        for one, other in ((first, second), (second, first))
+    )
+    with expecting_gradient(0.25):
+        loss = r_drop_loss(*tensors, labels, Smoothing(0.1), 5.0, slice_rows)
+    torch.testing.assert_close((loss.total, loss.count), (expected, 11))
+    torch.testing.assert_close(loss.nll, functional.nll_loss(first + second, labels, reduction="sum") / 2)
+    torch.testing.assert_close(torch.autograd.grad(loss.total, tensors), torch.autograd.grad(expected, tensors))

@@ -3,15 +3,18 @@ import math
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from sockeye_like import RunFailed, load
 from sockeye_like.data.vocabulary import BOS, EOS
+from sockeye_like.models.transformer import EncoderLayer
 from sockeye_like.tasks.translation.stored import StoredModel
 from sockeye_like.tasks.translation.task import TranslationTask
 from sockeye_like.train import main
+from sockeye_like.training.learner import Learner
 from test.faults import after_update, nan_gradients
 from test.processes import succeed
-from test.runs import NO_DROPOUT, Run, assert_same_run
+from test.runs import NO_DROPOUT, Run, assert_close_run, assert_same_run
 
 PAIRS = [("a b c", "x y"), ("b", " ".join("xyzzy" * 4))]
 SGD = f"{NO_DROPOUT} --optimizer sgd --initial-learning-rate 1 --max-updates 1"
@@ -112,3 +115,48 @@ def test_deterministic_lasts_for_the_run_and_changes_nothing_on_a_cpu(run):
         plain.train("--max-updates 2")
     assert seen == [True, False]
     assert_same_run(run, plain)
+
+
+@pytest.mark.parametrize("flags", ["--loader-workers 3", "--activation-checkpointing"])
+def test_settings_for_speed_and_memory_change_nothing(run, flags):
+    plain = run.beside("plain")
+    run.train(f"--max-updates 9 --update-interval 2 {flags}")
+    plain.train("--max-updates 9 --update-interval 2")
+    assert_same_run(run, plain)
+
+
+def test_activation_checkpointing_runs_each_layer_twice(run, monkeypatch):
+    calls, forward = [], EncoderLayer.forward
+    monkeypatch.setattr(
+        EncoderLayer, "forward", lambda self, *inputs: calls.append(self.training) or forward(self, *inputs)
+    )
+    run.train("--max-updates 3 --activation-checkpointing")
+    assert sum(calls) == 6
+
+
+def test_r_drop_differs_from_the_plain_loss_only_through_dropout(run):
+    flags, runs = "--max-updates 4 --optimizer sgd", [run.beside(name) for name in "abc"]
+    run.train(f"{flags} {NO_DROPOUT}")
+    for one, more in zip(runs, (f"{NO_DROPOUT} --r-drop 5", "--r-drop 5", "--r-drop 1"), strict=True):
+        one.train(f"{flags} {more}")
+    assert_close_run(run, runs[0])
+    assert not torch.equal(runs[1].weights()["output.bias"], runs[2].weights()["output.bias"])
+
+
+def test_no_value_is_read_back_before_the_optimiser_has_stepped(run, monkeypatch):
+    """On a GPU each would make the host wait. It runs eagerly, as a trace reads sizes from tensors on the host."""
+    names, update = [], Learner.update
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+            names.append(operator.__name__.split(".")[0])
+            return operator(*arguments, **named or {})
+
+    def recorded(*arguments):
+        with Recording():
+            return update(*arguments)
+
+    monkeypatch.setattr(Learner, "update", recorded)
+    run.train(f"{NO_DROPOUT} --max-updates 1 --update-interval 2 --gradient-clipping-type norm --execution eager")
+    waits = {"_local_scalar_dense", "nonzero", "masked_select", "index", "equal"}
+    assert not waits & set(names[: names.index("_fused_adam_")]) and "_local_scalar_dense" in names

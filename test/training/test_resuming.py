@@ -21,7 +21,10 @@ SETTINGS = [
     "--learning-rate-scheduler-type none --optimizer sgd --momentum 0.9",
     "--learning-rate-scheduler-type inv-sqrt-decay --learning-rate-warmup 9 --optimizer adamw --weight-decay 0.1",
     "--learning-rate-scheduler-type linear-decay --learning-rate-warmup 9 --update-interval 2 --batch-type word -b 30",
+    "--learning-rate-scheduler-type cosine-decay --max-num-epochs 3 --optimizer muon --r-drop 2 --loader-workers 2",
+    "--learning-rate-scheduler-type warmup-stable-decay --ema-decay 0.9 --amp --amp-dtype bfloat16 --amp-level O2",
     f"{PLATEAUS} --keep-last-params 1",
+    f"{PLATEAUS} --optimizer muon --ema-decay 0.9",
     f"{PLATEAUS} --optimizer sgd --momentum 0.9 --amp --amp-dtype bfloat16 --amp-level O2",
     *(f"{precision} --gradient-clipping-type norm" for precision in HALF),
 ]

@@ -1,11 +1,13 @@
 import pytest
+import torch
 
-from sockeye_like.config.training import ScheduleOptions
+from sockeye_like.config.optimization import ScheduleOptions
 from sockeye_like.training.schedule import Schedule
 
 
 def schedule(kind, **settings):
-    return Schedule(ScheduleOptions(initial_learning_rate=2, learning_rate_scheduler_type=kind, **settings), 16)
+    options = ScheduleOptions(initial_learning_rate=2, learning_rate_scheduler_type=kind, **settings)
+    return Schedule(options, (16, None), lambda: 0.0)
 
 
 @pytest.mark.parametrize(
@@ -17,6 +19,7 @@ def schedule(kind, **settings):
         ("inv-sqrt-decay", 0, [2, 1, 0.5, 0.4]),
         ("inv-sqrt-decay", 4, [0.25, 1, 0.5, 0.4]),
         ("linear-decay", 4, [0.5 * 15 / 16, 1.5, 0, 0]),
+        ("warmup-stable-decay", 4, [0.5, 2, 0, 0]),
     ],
 )
 def test_rates(kind, warmup, rates):
@@ -34,3 +37,18 @@ def test_a_plateau_cuts_the_rate_but_not_while_warming_up():
     cuts = [plateau.observe(better, update) for update, better in enumerate(improved, 1)]
     assert cuts == [False, False, False, True, False, False, False, True]
     assert plateau.rate(9) == 0.5
+
+
+def test_the_cosine_is_torchs():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 2)
+    annealing = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 16)
+    for update in range(1, 17):
+        optimizer.step()
+        annealing.step()
+        assert schedule("cosine-decay").rate(update) == pytest.approx(annealing.get_last_lr()[0], abs=1e-12)
+
+
+def test_a_schedule_spans_the_epochs(run):
+    flags = "--learning-rate-scheduler-type warmup-stable-decay --learning-rate-decay-share 0.5"
+    run.train(f"{flags} --max-num-epochs 2 --checkpoint-interval 1")
+    assert run.column("learning-rate") == pytest.approx([0.01 * min(1, left / 7) for left in range(13, -1, -1)])

@@ -10,13 +10,14 @@ from sockeye_like.config.model import LossOptions
 from sockeye_like.data.corpus import Integers, ParallelCorpus
 from sockeye_like.data.plan import Lengths
 from sockeye_like.data.vocabulary import BOS, EOS, PAD
-from sockeye_like.losses.cross_entropy import Smoothing, sliced_cross_entropy
+from sockeye_like.losses.cross_entropy import Smoothing, r_drop_loss, sliced_cross_entropy
 from sockeye_like.models.encoder_decoder import EncoderDecoder
 from sockeye_like.protocols import Loss
+from sockeye_like.tasks.batches import TensorBatch
 
 
 @dataclass(frozen=True)
-class PairBatch:
+class PairBatch(TensorBatch):
     #: Tokens and the end symbol, (rows, positions, factors)
     source: Tensor
     #: The start symbol and tokens, (rows, positions, factors)
@@ -25,9 +26,6 @@ class PairBatch:
     places: Tensor
     #: The token that follows each of those places
     labels: Tensor
-
-    def to(self, device: torch.device) -> "PairBatch":
-        return PairBatch(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))
 
 
 def load_batch(corpus: ParallelCorpus, rows: Integers) -> PairBatch:
@@ -49,11 +47,17 @@ class TranslationTask:
     def __init__(self, model: EncoderDecoder, options: LossOptions) -> None:
         self.model = model
         self._smoothing = Smoothing(options.label_smoothing, options.label_smoothing_impl == "fairseq")
+        self._r_drop = options.r_drop
 
     def inputs(self, batch: PairBatch, training: bool) -> tuple[Tensor, ...]:
+        if training and self._r_drop:
+            return batch.source.repeat(2, 1, 1), batch.target.repeat(2, 1, 1)
         return batch.source, batch.target
 
     def loss(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> Loss:
-        hidden = outputs[0].flatten(0, 1).index_select(0, batch.places)
-        output = self.model.output
+        hidden, output = outputs[0].flatten(0, 1), self.model.output
+        if len(outputs[0]) > len(batch.target):
+            pairs = hidden.index_select(0, torch.stack((batch.places, batch.places + len(hidden) // 2), 1).flatten())
+            return r_drop_loss(pairs, output.weight, output.bias, batch.labels, self._smoothing, self._r_drop)
+        hidden = hidden.index_select(0, batch.places)
         return sliced_cross_entropy(hidden, output.weight, output.bias, batch.labels, self._smoothing)

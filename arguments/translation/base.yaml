@@ -1,0 +1,21 @@
+# Transformer-base (Vaswani et al., 2017) in pre-norm form, for millions of pairs.
+# It takes text that is split into subwords. For raw text add --subword bpe --subword-vocab-size 32000.
+num_layers: 6
+transformer_model_size: 512
+transformer_feed_forward_num_hidden: 2048
+transformer_attention_heads: 8
+
+amp: true
+batch_size: 4096
+update_interval: 8  # for about 32,000 tokens an update: with several workers, divide it by their number
+optimizer_betas: 0.9:0.98
+optimizer_eps: 1e-9
+learning_rate_scheduler_type: inv-sqrt-decay
+learning_rate_warmup: 4000
+initial_learning_rate: 0.0442  # 1 / sqrt(512), so the peak is 0.0007
+max_updates: 100000
+
+checkpoint_interval: 1000
+max_num_checkpoint_not_improved: 20
+keep_last_params: 5
+average_best: 5

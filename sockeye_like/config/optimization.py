@@ -1,0 +1,81 @@
+"""Settings for the update rule and its rate."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sockeye_like.config import kinds
+from sockeye_like.config.options import Change, Options, option
+
+#: The schedules that reach 0 at the end of the run
+SPANNING_SCHEDULES = ("linear-decay", "cosine-decay", "warmup-stable-decay")
+_OWN_SETTINGS = {
+    "warmup-stable-decay": ["learning_rate_decay_share"],
+    "plateau-reduce": [
+        "learning_rate_reduce_factor",
+        "learning_rate_reduce_num_not_improved",
+        "no_reload_on_learning_rate_reduce",
+    ],
+}
+_SHARE = kinds.real("above 0 and at most 1", lambda share: 0 < share <= 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions(Options):
+    """Optimiser."""
+
+    optimizer: str = option(
+        "adam",
+        kinds.choice("adam", "adamw", "muon", "sgd"),
+        "The update rule. muon leaves all but hidden matrices to adamw.",
+    )
+    optimizer_betas: tuple[float, float] = option(
+        (0.9, 0.999), kinds.pair(kinds.FRACTION), "Decay rates of Adam's two moments."
+    )
+    optimizer_eps: float = option(1e-8, kinds.POSITIVE, "What Adam adds to its denominator.")
+    momentum: float = option(0.0, kinds.FRACTION, "Momentum of SGD.")
+    muon_momentum: float = option(0.95, kinds.FRACTION, "Momentum of Muon.")
+    weight_decay: float = option(0.0, kinds.NOT_NEGATIVE, "An L2 penalty; with adamw and muon, decoupled decay.")
+    ema_decay: float = option(
+        0.0, kinds.FRACTION, "Validate and save a moving average of the weights, with this decay an update, say 0.999."
+    )
+    update_interval: int = option(
+        1, kinds.integer(1), "Batches that each worker adds up for an update.", change=Change.ON_RESUME
+    )
+    gradient_clipping_type: str = option(
+        "none", kinds.choice("abs", "norm", "none"), "Clip each value of the gradient, its whole norm, or nothing."
+    )
+    gradient_clipping_threshold: float = option(1.0, kinds.real(), "Where to clip; 0 or less turns clipping off.")
+
+    def own_notes(self) -> Iterator[str]:
+        unused: tuple[str, ...] = ("optimizer_betas", "optimizer_eps") if self.optimizer == "sgd" else ("momentum",)
+        unused += ("muon_momentum",) * (self.optimizer != "muon")
+        yield from self.without_effect(f"with --optimizer {self.optimizer}", *unused)
+        if self.gradient_clipping_type == "none":
+            yield from self.without_effect("without --gradient-clipping-type", "gradient_clipping_threshold")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleOptions(Options):
+    """Learning rate."""
+
+    initial_learning_rate: float = option(0.0002, kinds.POSITIVE, "The base rate, which the schedule scales.")
+    learning_rate_scheduler_type: str = option(
+        "plateau-reduce",
+        kinds.choice("none", "inv-sqrt-decay", *SPANNING_SCHEDULES, "plateau-reduce"),
+        "The schedule. inv-sqrt-decay peaks at base / sqrt(warm-up); the linear, cosine and stable ones reach 0 at "
+        "--max-updates or --max-num-epochs.",
+    )
+    learning_rate_warmup: int = option(0, kinds.integer(0), "Updates over which the rate climbs from 0.")
+    learning_rate_decay_share: float = option(0.2, _SHARE, "The last part of the run, in which a stable rate decays.")
+    learning_rate_reduce_factor: float = option(0.9, _SHARE, "What a plateau multiplies it by.")
+    learning_rate_reduce_num_not_improved: int = option(
+        8, kinds.integer(0), "Checkpoints without improvement that make a plateau."
+    )
+    no_reload_on_learning_rate_reduce: bool = option(
+        False, kinds.SWITCH, "On a plateau, do not go back to the best weights and optimiser state."
+    )
+
+    def own_notes(self) -> Iterator[str]:
+        chosen = self.learning_rate_scheduler_type
+        unused = [name for schedule, names in _OWN_SETTINGS.items() if schedule != chosen for name in names]
+        yield from self.without_effect(f"with the schedule {chosen}", *unused)

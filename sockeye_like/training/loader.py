@@ -1,0 +1,41 @@
+"""Loading batches, ahead of their turn where there are threads for it. A batch is the same either way."""
+
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from sockeye_like.protocols import Batch, PlannedBatch
+
+_THREADS_FOR_A_GPU = 2
+
+
+class Loader:
+    def __init__(self, device: torch.device, threads: int | None) -> None:
+        self._device = device
+        #: Beside training on a CPU there is no idle core to load on.
+        self.threads = _THREADS_FOR_A_GPU * (device.type == "cuda") if threads is None else threads
+        self._pool = ThreadPoolExecutor(self.threads, "loader") if self.threads else None
+        self._ahead: dict[int, Future[Batch]] = {}
+
+    def expect(self, numbered: Iterable[tuple[int, PlannedBatch]]) -> None:
+        for number, planned in numbered:
+            if self._pool and number not in self._ahead:
+                self._ahead[number] = self._pool.submit(self._load, planned)
+
+    def on_device(self, planned: PlannedBatch, number: int | None = None) -> Batch:
+        """`number` is the batch's in the run, if it is a training batch."""
+        ahead = None if number is None else self._ahead.pop(number, None)
+        return (ahead.result() if ahead else self._load(planned)).to(self._device)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+    def _load(self, planned: PlannedBatch) -> Batch:
+        batch = planned.load()
+        if self._device.type != "cuda":
+            return batch
+        # A copy from pageable memory would wait for the GPU. Each thread has its own current device.
+        with torch.cuda.device(self._device):
+            return batch.pin_memory()

@@ -1,0 +1,66 @@
+"""Run by ``make test-gpu``. Everywhere else the tests hide the GPU, and these are skipped."""
+
+import pytest
+import torch
+
+from sockeye_like import Interrupted, load
+from sockeye_like.training.execution import executable
+from test.faults import signalled_after
+from test.processes import finish, on_one_machine, torchrun
+from test.runs import LEARNING, NO_DROPOUT, Run, assert_close_run, write_corpus
+from test.tiny_models import tiny_model, tokens
+from test.training.test_precision import HALF
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU: make test-gpu")
+
+
+@pytest.mark.parametrize("flags", ["", *HALF, "--amp --optimizer muon", "--amp --activation-checkpointing"])
+def test_a_tiny_model_learns_the_task(tmp_path, flags):
+    run = Run(write_corpus(tmp_path, pairs=1500), tmp_path / "model")
+    run.train(f"{LEARNING} {flags}")
+    assert "device cuda:0" in run.log and run.column("accuracy-val")[-1] > 97
+
+
+def test_a_trace_equals_the_eager_model_on_other_shapes():
+    model = tiny_model().cuda()
+    traced = executable(model, "trace", (tokens(5, 5).cuda(), tokens(5, 5).cuda()))
+    results = []
+    for module in (traced, model):
+        torch.manual_seed(1)
+        (hidden,) = module(tokens(40, 3, 17).cuda(), tokens(9, 40, 2).cuda())
+        results.append((hidden, torch.autograd.grad(hidden[..., 0].sum(), list(model.encoder.parameters()))))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_the_gpu_trains_the_model_that_the_cpu_does(run):
+    on_cpu, flags = run.beside("cpu"), f"{NO_DROPOUT} --max-updates 5 --optimizer sgd"
+    run.train(f"{flags} --tf32 false")
+    on_cpu.train(f"{flags} --use-cpu")
+    assert_close_run(run, on_cpu)
+
+
+def test_one_rank_over_nccl(run):
+    alone, flags = run.beside("alone"), "--max-updates 6 --update-interval 2 --optimizer sgd"
+    with torchrun(*on_one_machine(1), "-m", "sockeye_like.train", *run.words(flags)) as agent:
+        status, output = finish(agent)
+    assert status == 0 and "DDP over NCCL" in output, output
+    alone.train(flags)
+    assert_close_run(run, alone)
+
+
+@pytest.mark.parametrize("precision", ["", *HALF])
+def test_a_resumed_run_equals_an_unbroken_one(run, precision):
+    unbroken, flags = run.beside("unbroken"), f"--max-updates 12 --deterministic {precision}"
+    unbroken.train(flags)
+    with signalled_after(7), pytest.raises(Interrupted):
+        run.train(flags)
+    run.train(flags)
+    for one, other in zip(run.weights().values(), unbroken.weights().values(), strict=True):
+        assert torch.equal(one, other)
+    assert run.column("perplexity-val") == unbroken.column("perplexity-val")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_decoding_agrees_with_the_cpu(trained, dtype):
+    lines = (trained.corpus / "val.src").read_text().splitlines()
+    assert load(trained.folder, dtype=dtype).translate(lines) == load(trained.folder, use_cpu=True).translate(lines)
