@@ -12,6 +12,7 @@ import torch
 from benchmarks.harness import corpus_file, machine, run_python, sockeye_environment
 from benchmarks.sockeye_twin import write_split, write_twin
 from sockeye_like.data.text import read_lines
+from sockeye_like.data.tokenizers import join_marked_subwords
 from sockeye_like.overlap import overlaps
 from sockeye_like.tasks.translation.stored import StoredModel
 
@@ -45,9 +46,15 @@ def exported(folder: Path, source: Path, batch_size: int, dtype: str) -> Turn:
     return time.perf_counter() - start, [" ".join(result.hypotheses[0]) for result in results]
 
 
+def whole_word_bleu(stored: StoredModel, outputs: list[str], references: list[str]) -> float:
+    if stored.codec.takes_raw_text:
+        return overlaps("13a")["bleu"]([stored.codec.tokenizer.join(line.split()) for line in outputs], references)
+    return overlaps("none")["bleu"](*(list(map(join_marked_subwords, lines)) for lines in (outputs, references)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a model folder of ours, for raw text")
+    parser.add_argument("model", type=Path, help="a model folder of ours, trained on that data")
     parser.add_argument("data", type=Path, help="a folder with its train.en and train.de, and test2016.en and .de")
     parser.add_argument("--lines", type=int, help="decode only the first so many")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 1])
@@ -75,9 +82,7 @@ def main() -> None:
                 "CTranslate2, int8": exported(folder / "exported", source, size, "int8"),
             }
             for name, (seconds, outputs) in turns.items():
-                bleu = overlaps("13a")["bleu"](
-                    [stored.codec.tokenizer.join(one.split()) for one in outputs], references
-                )
+                bleu = whole_word_bleu(stored, outputs, references)
                 ratios = " | ".join(f"{turns[rival][0] / seconds:.2f}" for rival in ("Sockeye", "CTranslate2"))
                 print(f"| {size} | {name} | {len(outputs) / seconds:.1f} | {ratios} | {bleu:.2f} |", flush=True)
 

@@ -16,12 +16,22 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def sockeye_environment(version: str = "3.1.34") -> dict[str, str]:
-    """Sockeye in a folder of its own, without its pinned dependencies, so that it runs on our torch."""
-    folder = ROOT / ".peers" / f"sockeye-{version}"
-    if not (folder / "sockeye").is_dir():
-        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder)]
-        old_numpy = ["numpy==1.23.5"] if version.startswith("3.0") else []
-        subprocess.run([*install, f"sockeye=={version}", *old_numpy], check=True)
+    return _peer("sockeye", version, bare=["numpy==1.23.5"] if version.startswith("3.0") else [])
+
+
+def eole_environment() -> dict[str, str]:
+    needed = ["pydantic", "pyonmttok", "safetensors", "configargparse", "tokenizers"]
+    return _peer("eole", "0.6.4", bare=["torch-optimi"], whole=needed)
+
+
+def _peer(name: str, version: str, bare: Sequence[str], whole: Sequence[str] = ()) -> dict[str, str]:
+    """A peer in a folder of its own, without its pinned dependencies, so that it runs on our torch."""
+    folder = ROOT / ".peers" / f"{name}-{version}"
+    if not (folder / name).is_dir():
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", str(folder)]
+        if whole:
+            subprocess.run([*install, *whole], check=True)
+        subprocess.run([*install, "--no-deps", f"{name}=={version}", *bare], check=True)
     return {"PYTHONPATH": str(folder)}
 
 
@@ -53,6 +63,10 @@ def corpus_file(folder: Path, name: str) -> Path:
         if path.exists():
             return path
     sys.exit(f"{folder} has neither {name} nor {name}.gz.")
+
+
+def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print("", *(f"| {' | '.join(row)} |" for row in (titles, ["---"] * len(titles), *rows)), sep="\n", flush=True)
 
 
 def machine() -> str:

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import Finished, corpus_file, machine, run_python, sockeye_environment
-from benchmarks.training import SMALL_MODEL
+from benchmarks.workloads import SHAPES
 from sockeye_like.data.text import read_lines
 
 
@@ -32,7 +32,7 @@ def prepare(text: list[object], output: Path, package: str = "sockeye_like", pro
 
 def training_flags(data: Path, prepared: Path, output: Path) -> list[object]:
     validation = ["-vs", corpus_file(data, "val.en"), "-vt", corpus_file(data, "val.de"), "--decode-and-evaluate", 0]
-    return ["-m", "sockeye_like.train", "-d", prepared, *validation, *SMALL_MODEL.split(), "-o", output, "--use-cpu"]
+    return ["-m", "sockeye_like.train", "-d", prepared, *validation, *SHAPES["small"].flags, "-o", output, "--use-cpu"]
 
 
 def worker_megabytes(flags: list[object], output: Path) -> float:

@@ -1,55 +1,59 @@
-"""Runs one trainer's own command, and prints its real target tokens a second after the first updates.
+"""Runs one trainer's own command, and reports the real target tokens of each update to `benchmarks.turns`.
 
-Usage: ``python -m benchmarks.timed_training ours|sockeye WARM_UP_UPDATES FLAG...``
+Usage: ``python -m benchmarks.timed_training ours|sockeye|eole WORD...``
 """
 
 import sys
-import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-marks: list[tuple[float, float]] = []
+import yaml
 
 
-def run_ours(words: list[str]) -> None:
+def report_calls(owner: type, method: str, tokens_of: Callable[..., float]) -> None:
+    """`tokens_of` is given the result and the arguments of each call."""
+    from benchmarks.turns import Player
+
+    player, original = Player(), getattr(owner, method)
+
+    def reporting(self: Any, *arguments: Any, **named: Any) -> Any:
+        result = original(self, *arguments, **named)
+        player.updated(tokens_of(result, *arguments, *named.values()))
+        return result
+
+    setattr(owner, method, reporting)
+
+
+def run_ours() -> None:
     from sockeye_like import train
+
+    train.use_huge_pages()
     from sockeye_like.training.run_state import RunState
 
-    advance = RunState.advance
-
-    def timed(self: RunState) -> Any:
-        result = advance(self)
-        marks.append((time.perf_counter(), result.tally.count))
-        return result
-
-    RunState.advance = timed  # type: ignore[method-assign]
-    train.main(words)
-
-
-def run_sockeye(words: list[str]) -> None:
-    from sockeye import train, training
-
-    step = training.EarlyStoppingTrainer._step
-
-    def timed(self: Any, batch: Any) -> Any:
-        result = step(self, batch)
-        marks.append((time.perf_counter(), int(batch.labels["target_label"].count_nonzero())))
-        return result
-
-    training.EarlyStoppingTrainer._step = timed
-    sys.argv[1:] = words
+    report_calls(RunState, "advance", lambda update: update.tally.count)
     train.main()
 
 
-def main() -> None:
-    trainer, warm_up, *words = sys.argv[1:]
-    try:
-        (run_ours if trainer == "ours" else run_sockeye)(words)
-    except SystemExit as ending:
-        if ending.code:
-            raise
-    start, *measured = marks[int(warm_up) - 1 :]
-    print("tokens a second:", sum(tokens for _, tokens in measured) / (measured[-1][0] - start[0]))
+def run_sockeye() -> None:
+    from sockeye import train, training
+
+    report_calls(training.EarlyStoppingTrainer, "_step", lambda _, batch: batch.labels["target_label"].count_nonzero())
+    train.main()
+
+
+def run_eole() -> None:
+    """What its command calls. The command itself imports every tool of Eole's, web servers included."""
+    from eole import train_single
+    from eole.config.run import TrainConfig
+    from eole.trainer import Trainer
+
+    # With normalisation by tokens, it counts a batch's target words without their end symbols.
+    report_calls(Trainer, "_train_step", lambda _, batches, words, *rest: words + len(batches[0]["tgt"]))
+    config = TrainConfig(**yaml.safe_load(Path(sys.argv[1]).read_text()))
+    config._validate_vocab_config()
+    train_single.main(config, device_id=0 if config.training.gpu_ranks else -1)
 
 
 if __name__ == "__main__":
-    main()
+    {"ours": run_ours, "sockeye": run_sockeye, "eole": run_eole}[sys.argv.pop(1)]()

@@ -1,0 +1,76 @@
+"""Trains the small presets and Sockeye 3.1.34 on Multi30k, scores test2016, and plots validation BLEU against time.
+
+Runs that the output folder already holds are resumed, or taken as they are.
+"""
+
+import argparse
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.harness import ROOT, corpus_file, machine, print_table, run_python, sockeye_environment
+from benchmarks.workloads import SHAPES, text_flags
+from sockeye_like.data.text import read_lines
+from sockeye_like.data.tokenizers import join_marked_subwords
+from sockeye_like.overlap import overlaps
+
+#: The quick preset, as far as Sockeye has its settings, for five epochs
+SOCKEYE_FLAGS = (
+    "--batch-size 1536 --bucket-width 2 --optimizer-betas 0.9:0.98 --initial-learning-rate 0.004 "
+    "--learning-rate-warmup 200 --learning-rate-scheduler-type linear-decay --max-updates 1400 "
+    "--gradient-clipping-type norm --transformer-dropout-attention 0 --transformer-dropout-act 0 "
+    "--checkpoint-interval 350 --decode-and-evaluate -1 --optimized-metric bleu"
+)
+RUNS = ("small-quick", "small-best", "sockeye")
+
+
+def bleu(output: Path, reference: Path) -> float:
+    lines = ([join_marked_subwords(line) for line in read_lines(str(path), "utf-8")] for path in (output, reference))
+    return overlaps("none")["bleu"](*lines)
+
+
+def train(name: str, data: Path, model: Path) -> None:
+    if name != "sockeye":
+        preset = ROOT / "arguments" / "translation" / f"{name}.yaml"
+        run_python(["-m", "sockeye_like.train", "--config", preset, *text_flags(data), "-o", model, "--use-cpu"])
+    elif not (model / "params.best").exists():
+        flags = [*text_flags(data), *SHAPES["small"].flags, *SOCKEYE_FLAGS.split()]
+        run_python(["-m", "sockeye.train", *flags, "-o", model, "--use-cpu"], sockeye_environment())
+
+
+def curve(model: Path) -> list[tuple[float, float]]:
+    """Minutes and BLEU at each checkpoint. Sockeye's own figure is on subwords, so its output is scored again."""
+    points = []
+    for line in (model / "metrics").read_text().splitlines():
+        number, *pairs = line.split("\t")
+        minutes = float(dict(pair.split("=") for pair in pairs)["time-elapsed"]) / 60
+        points.append((minutes, bleu(model / f"decode.output.0.{int(number):05d}", model / "decode.target.0")))
+    return points
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with train, val and test2016 in .en and .de, split by BPE")
+    parser.add_argument("output", type=Path, help="a folder for the models and quality.png")
+    parser.add_argument("--runs", choices=RUNS, nargs="+", default=RUNS)
+    arguments, rows = parser.parse_args(), []
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for name in arguments.runs:
+        model, output = arguments.output / name, arguments.output / f"{name}.test2016"
+        train(name, arguments.data, model)
+        source, reference = (corpus_file(arguments.data, f"test2016.{language}") for language in ("en", "de"))
+        run_python(["-m", "sockeye_like.translate", "-m", model, "-i", source, "-o", output, "--batch-size", 32])
+        minutes, scores = zip(*curve(model), strict=True)
+        axes.plot(minutes, scores, marker=".", label="Sockeye" if name == "sockeye" else f"sockeye_like, {name}")
+        rows.append([name, f"{minutes[-1]:.1f}", f"{max(scores):.2f}", f"{bleu(output, reference):.2f}"])
+    axes.set(xlabel="minutes of training, checkpoints included", ylabel="validation BLEU", title="Multi30k en-de")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(arguments.output / "quality.png", dpi=100)
+    print(machine())
+    print_table(["run", "minutes", "validation BLEU", "test2016 BLEU"], rows)
+
+
+if __name__ == "__main__":
+    main()
