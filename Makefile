@@ -9,7 +9,7 @@ demo: $(READY)
 	$(BIN)/python -m sockeye_like.demo
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 # It fails without a GPU, where the tests themselves would only be skipped.
 test-gpu: $(READY)
@@ -30,5 +30,5 @@ install: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev,export]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev,export,speech]'
 	touch $@

@@ -11,12 +11,14 @@ from sockeye_like.config.options import Change, Options, flag, options_by_group
 from sockeye_like.config.prepare_data import PrepareConfig
 from sockeye_like.config.score import ScoreConfig
 from sockeye_like.config.train import TrainConfig
+from sockeye_like.config.transcribe import TranscribeConfig
 from sockeye_like.config.translate import TranslateConfig
 
 COMMANDS = {
     "train": TrainConfig,
     "prepare_data": PrepareConfig,
     "translate": TranslateConfig,
+    "transcribe": TranscribeConfig,
     "score": ScoreConfig,
     "evaluate": EvaluateConfig,
     "average": AverageConfig,

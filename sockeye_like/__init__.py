@@ -2,20 +2,28 @@
 
 from sockeye_like.errors import Interrupted, RunFailed, UserError
 from sockeye_like.hooks import CheckpointEvent, TrainState
+from sockeye_like.launching import launch
 from sockeye_like.loading import Model, load
-from sockeye_like.protocols import Metric
-from sockeye_like.results import Translation
+from sockeye_like.protocols import Loss, Metric, Task
+from sockeye_like.results import Transcription, Translation, Word
+from sockeye_like.trainer import Trainer
 from sockeye_like.version import __version__
 
 __all__ = [
     "CheckpointEvent",
     "Interrupted",
+    "Loss",
     "Metric",
     "Model",
     "RunFailed",
+    "Task",
     "TrainState",
+    "Trainer",
+    "Transcription",
     "Translation",
     "UserError",
+    "Word",
     "__version__",
+    "launch",
     "load",
 ]

@@ -10,11 +10,12 @@ COMMANDS = {
     "train": "train a model, or go on with a run",
     "prepare_data": "encode a corpus once, for train --prepared-data",
     "translate": "translate text with a model",
+    "transcribe": "turn speech into text with a model",
     "score": "give the costs of given translations",
     "evaluate": "BLEU, chrF, TER, ROUGE, WER and CER of output files",
     "average": "average checkpoints",
     "export": "write a CTranslate2 model",
-    "demo": "make a small corpus, train on it and show translations",
+    "demo": "make a small corpus, train on it and show its output",
 }
 
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sockeye_like.config.decoding import EngineOptions, ScoringOptions, SearchOptions
 from sockeye_like.config.reading import config_from
 from sockeye_like.config.runtime import DeviceOptions
+from sockeye_like.config.transcribe import RecognitionOptions
 from sockeye_like.errors import UserError
-from sockeye_like.results import Translation
+from sockeye_like.results import Transcription, Translation
 
 if TYPE_CHECKING:
+    from sockeye_like.tasks.speech.transcriber import Transcriber
     from sockeye_like.tasks.translation.translator import Translator
 
 Folder = str | os.PathLike[str]
@@ -21,11 +24,17 @@ Folder = str | os.PathLike[str]
 class Model:
     """What `load` returns. Several threads may use it at once.
 
-    Keyword arguments are the search flags of translate, or the scoring flags of score, such as ``beam_size=1``.
+    Keyword arguments are the flags of translate, score or transcribe, such as ``beam_size=1``.
     """
 
-    def __init__(self, translator: Translator) -> None:
-        self._translator = translator
+    def __init__(self, translator: Translator | None, transcriber: Transcriber | None) -> None:
+        self._for_text, self._for_speech = translator, transcriber
+
+    @property
+    def _translator(self) -> Translator:
+        if self._for_text is None:
+            raise UserError("This is a speech model. Use transcribe.")
+        return self._for_text
 
     def translate(
         self, lines: Iterable[str], *, target_prefixes: Iterable[str] | None = None, **search: Any
@@ -53,6 +62,28 @@ class Model:
 
         return score_pairs(self._translator, _paired(sources, targets, "targets"), config_from(ScoringOptions, scoring))
 
+    def transcribe(self, audio: Folder | Iterable[Any], *, sample_rate: int | None = None, **search: Any) -> list[str]:
+        """One text for each recording of a manifest, or of a list of audio files and arrays.
+
+        An array is (samples,) or (samples, channels) at `sample_rate`, of floats from -1 to 1 or of int16.
+        """
+        return [one.text for one in self.transcriptions(audio, sample_rate=sample_rate, **search)]
+
+    def transcriptions(
+        self, audio: Folder | Iterable[Any], *, sample_rate: int | None = None, encoding: str = "utf-8", **search: Any
+    ) -> list[Transcription]:
+        """The same, with scores and word times."""
+        if self._for_speech is None:
+            raise UserError("This is a translation model. Use translate.")
+        from sockeye_like.tasks.speech.sources import given_sources
+
+        sources, found = given_sources(audio, sample_rate, encoding), list[Transcription]()
+        for result in self._for_speech.transcribe(sources, config_from(RecognitionOptions, search)):
+            if isinstance(result, UserError):
+                raise UserError(f"Recording {len(found) + 1}: {result}.")
+            found.append(result)
+        return found
+
 
 def load(
     path: Folder | Sequence[Folder],
@@ -73,9 +104,18 @@ def load(
     if not options.models:
         raise UserError("load needs a model folder.")
     from sockeye_like.devices import choose_device
-    from sockeye_like.tasks.translation.opening import open_translator
+    from sockeye_like.tasks.config_file import task_of
 
-    return Model(open_translator(options, choose_device(DeviceOptions(use_cpu=use_cpu, device_id=device_id))))
+    device, folder = choose_device(DeviceOptions(use_cpu=use_cpu, device_id=device_id)), Path(options.models[0])
+    if task_of(folder) == "translation":
+        from sockeye_like.tasks.translation.opening import open_translator
+
+        return Model(open_translator(options, device), None)
+    if len(options.models) > 1 or options.changed("engine", "ensemble_mode") or dtype not in (None, "float32"):
+        raise UserError("A speech model runs alone, in float32, on the torch engine.")
+    from sockeye_like.tasks.speech.transcriber import Transcriber
+
+    return Model(None, Transcriber(folder, next(iter(options.checkpoints), None), device))
 
 
 def _texts(lines: Iterable[str]) -> list[str]:

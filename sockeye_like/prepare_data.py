@@ -15,28 +15,46 @@ logger = logging.getLogger("sockeye_like.prepare_data")
 def _prepare(words: list[str]) -> None:
     config = read_config(PrepareConfig, "prepare_data", words)
     from sockeye_like import locks
-    from sockeye_like.data.preparing import check_destination, prepare_corpus
-    from sockeye_like.data.text import ParallelText
+    from sockeye_like.data.prepared_folder import check_destination
     from sockeye_like.logs import Logs
 
     folder = Path(config.output)
-    text = ParallelText(str(config.source), str(config.target), config.encoding)
     check_destination(folder, input_paths(config))
     in_use = f"{folder} is in use: it is being prepared or trained on. Wait, or choose another --output."
     with Logs(config) as logs, locks.writing(folder, in_use):
         logs.write_to(folder / "log")
-        logger.info("Reading %s and %s.", text.source, text.target)
         try:
-            manifest = prepare_corpus(
-                text, config, folder, seed=config.seed, processes=config.max_processes, show_progress=not config.quiet
-            )
+            summary, warnings = (_speech if config.task == "speech" else _text)(config, folder)
         except OSError as error:
             raise RunFailed(f"Could not write to {folder}: {error.strerror}. Mend that and run again.") from error
-        for line in manifest.statistics.summary("Training data"):
+        for line in summary:
             logger.info("%s", line)
-        for line in manifest.statistics.warnings("Training data"):
+        for line in warnings:
             logger.warning("%s", line)
         logger.info("Train on it with --prepared-data %s", folder)
+
+
+def _text(config: PrepareConfig, folder: Path) -> tuple[list[str], list[str]]:
+    from sockeye_like.data.preparing import prepare_corpus
+    from sockeye_like.data.text import ParallelText
+
+    text = ParallelText(str(config.source), str(config.target), config.encoding)
+    logger.info("Reading %s and %s.", text.source, text.target)
+    statistics = prepare_corpus(
+        text, config, folder, seed=config.seed, processes=config.max_processes, show_progress=not config.quiet
+    ).statistics
+    return statistics.summary("Training data"), statistics.warnings("Training data")
+
+
+def _speech(config: PrepareConfig, folder: Path) -> tuple[list[str], list[str]]:
+    from sockeye_like.data.speech.listing import Listing
+    from sockeye_like.data.speech.preparing import Recipe, prepare_speech
+    from sockeye_like.data.speech.statistics import report
+
+    logger.info("Reading %s.", config.manifest)
+    listing = Listing.read(str(config.manifest), config.encoding)
+    facts = prepare_speech(listing, Recipe.learn(listing, config), folder, config.max_processes, not config.quiet)
+    return report("Training data", facts, {})
 
 
 def main(words: Sequence[str] | None = None) -> None:

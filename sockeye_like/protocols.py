@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
 
 #: Whatever a task's data loads. The trainer calls its ``to(device)``, for a GPU after ``pin_memory()``, and never
 #: looks inside.
@@ -36,9 +38,11 @@ class Task(Protocol):
     def model(self) -> nn.Module:
         """What is traced, wrapped, optimised and saved. Its forward pass returns a tuple of tensors."""
 
-    def inputs(self, batch: Batch, training: bool) -> tuple[Tensor, ...]: ...
+    def inputs(self, batch: Batch, training: bool) -> tuple[Tensor, ...]:
+        """The model's arguments. In training, torch's random numbers are seeded by the batch's number in the run."""
 
-    def loss(self, outputs: tuple[Tensor, ...], batch: Batch) -> Loss: ...
+    def loss(self, outputs: tuple[Tensor, ...], batch: Batch) -> Loss:
+        """A sum over the batch, and what it has counted."""
 
 
 _expected_gradient: ContextVar[float] = ContextVar("expected_gradient", default=1.0)
@@ -69,6 +73,8 @@ class PlannedBatch:
     #: What its loss will count, such as target tokens.
     count: int
     load: Callable[[], Batch]
+    #: Whether `count` is only a guess, which the trainer corrects once the losses are known
+    is_estimate: bool = False
 
 
 class Feed(Protocol):
@@ -117,11 +123,24 @@ class CheckpointDecoder(Protocol):
     @property
     def scorers(self) -> Mapping[str, Callable[[list[str], list[str]], float]]: ...
 
+    @property
+    def shown(self) -> Sequence[str]:
+        """The scorers for the log and the plot."""
+
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
         """One output an input. `at_each_step` is called often, and raises to cut decoding short."""
 
     def whole_words(self, line: str) -> str:
         """An output or a reference as it is scored."""
+
+
+@dataclass(frozen=True)
+class OwnOptimizer:
+    """What a user has built in place of the optimiser and schedule settings."""
+
+    optimizer: Optimizer
+    scheduler: LRScheduler | None
+    steps_by_epoch: bool
 
 
 @dataclass(frozen=True)
@@ -138,7 +157,14 @@ class Job:
     files: Mapping[str, bytes]
     #: Lines about the data and the model, for the log and for a dry run.
     summary: Sequence[str]
+    #: The size of one worker's batch, in whatever unit `summary` tells
+    batch_size: int | None = None
+    #: What the losses count
+    unit: str = "tokens"
     warnings: Sequence[str] = ()
+    #: Whether the model was built from the run's seed, and so is the same on every worker
+    is_seeded: bool = True
+    own_optimizer: OwnOptimizer | None = None
 
 
 class JobSource(Protocol):

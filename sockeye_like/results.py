@@ -10,3 +10,20 @@ class Translation:
     score: float
     #: The model's own units: words, or subword pieces
     tokens: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Word:
+    text: str
+    #: In seconds from the start of the audio file or array
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcription:
+    text: str
+    #: A cost, so lower is better: the negative log-probability that the search has found for the text
+    score: float
+    #: None from an attention model that was trained without CTC
+    words: tuple[Word, ...] | None

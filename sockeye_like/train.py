@@ -8,7 +8,7 @@ from sockeye_like.config.reading import read_config
 from sockeye_like.config.train import TrainConfig
 from sockeye_like.hooks import CheckpointEvent, Hooks, TrainState
 from sockeye_like.process import environment, keep_freed_memory, run_command, use_huge_pages
-from sockeye_like.protocols import Metric
+from sockeye_like.protocols import JobSource, Metric
 
 __all__ = ["TrainConfig", "train"]
 
@@ -30,11 +30,20 @@ def train(
     config = read_config(TrainConfig, "train", args, lambda config: metric_faults(config, metrics))
     with environment(config.env):
         # torch takes seconds to import and reads the environment as it does, so it comes after both steps above.
-        from sockeye_like.tasks.translation.job import TranslationSource
         from sockeye_like.training.run import run
 
         hooks = Hooks(custom_metrics_logger, checkpoint_callback, metrics, callbacks)
-        return run(config, TranslationSource(config), hooks)
+        return run(config, _source(config), hooks)
+
+
+def _source(config: TrainConfig) -> JobSource:
+    if config.task == "speech":
+        from sockeye_like.tasks.speech.job import SpeechSource
+
+        return SpeechSource(config)
+    from sockeye_like.tasks.translation.job import TranslationSource
+
+    return TranslationSource(config)
 
 
 def main(words: Sequence[str] | None = None) -> None:

@@ -1,6 +1,8 @@
 """Weight files: flat state dicts, read without unpickling any object."""
 
+import contextlib
 import pickle
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +22,15 @@ def params_name(checkpoint: int) -> str:
     return f"params.{checkpoint:05d}"
 
 
-def copy_to_cpu(weights: Weights, dtype: torch.dtype | None = None) -> Weights:
+def copy_to_cpu(weights: Mapping[str, Any], dtype: torch.dtype | None = None) -> Weights:
     """Tied weights stay one tensor, and so take their room in a file once."""
     copies: dict[tuple[int, torch.Size], Tensor] = {}
-    result = {}
+    result: dict[str, Any] = {}
     for name, tensor in weights.items():
+        if not isinstance(tensor, Tensor):
+            # Such as the step count in a user's optimiser
+            result[name] = tensor
+            continue
         key = tensor.data_ptr(), tensor.shape
         if key not in copies:
             copies[key] = tensor.detach().to("cpu", dtype if tensor.is_floating_point() else None, copy=True)
@@ -56,3 +62,13 @@ def load_weights(path: Path) -> Weights:
     if not isinstance(weights, dict) or not all(isinstance(tensor, Tensor) for tensor in weights.values()):
         raise UserError(f"{path} is not a flat dictionary of tensors.")
     return weights
+
+
+@contextlib.contextmanager
+def belonging_to_the_config(path: Path) -> Iterator[None]:
+    """Around putting the weights of `path` into a model."""
+    try:
+        yield
+    except RuntimeError as error:
+        details = " ".join(str(error).split())[:400]
+        raise UserError(f"{path} belongs to another model than the config beside it describes: {details}") from error

@@ -10,7 +10,7 @@ import termios
 import pytest
 
 from sockeye_like.__main__ import COMMANDS
-from sockeye_like.number_words import english, german
+from sockeye_like.demos.number_words import english, german
 from test.processes import ROOT, TIMEOUT, python
 
 
@@ -72,3 +72,8 @@ def test_each_preset_passes_a_dry_run(command, corpus, tmp_path, preset):
 def test_typechecked_files_lists_every_source_file():
     sources = sorted(str(path.relative_to(ROOT)) for path in (ROOT / "sockeye_like").rglob("*.py"))
     assert (ROOT / "typechecked-files").read_text().split() == sources
+
+
+def test_the_speech_demo(command, tmp_path):
+    report = "\n".join(command(f"demo --task speech -o {tmp_path} --max-updates 5").lines)
+    assert "word errors on 100 recordings" in report and os.path.exists(report.split()[-1])

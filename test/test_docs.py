@@ -1,9 +1,11 @@
+import ast
 import re
 import runpy
 
 import pytest
 
-from test.processes import ROOT, finish, on_one_machine, torchrun
+from sockeye_like.demos.tone_words import write_recordings
+from test.processes import ROOT, finish, on_one_machine, python, torchrun
 
 
 def examples(page):
@@ -41,6 +43,22 @@ def test_the_export_example(folder, command, capsys):
     assert command("export -m model -o exported --dtype int8").status == 0
     exec(examples("decoding.md")[0], {})
     assert capsys.readouterr().out == "Zwei Hunde spielen.\n"
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_example_of_ones_own_model(folder, workers):
+    (folder / "spirals.py").write_text(examples("own_model.md")[0])
+    ended = python("spirals.py", workers)
+    assert ended.returncode == 0 and float(ended.stdout.split()[-1]) > 95, ended.stderr
+    assert f"{workers} worker" in (folder / "spirals" / "log").read_text()
+
+
+def test_the_speech_example(folder, command, capsys):
+    write_recordings(folder / "val.tsv", 3, seed=0)
+    data = "--manifest val.tsv --validation-manifest val.tsv --max-updates 1"
+    assert command(f"train --config {ROOT}/arguments/speech/ctc.yaml {data} -o model").status == 0
+    exec(examples("speech.md")[0], {})
+    assert [len(ast.literal_eval(line)) for line in capsys.readouterr().out.splitlines()[:2]] == [3, 2]
 
 
 def test_the_flag_reference_is_current(capsys):

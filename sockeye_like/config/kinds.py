@@ -24,7 +24,7 @@ def _text(value: Any) -> str:
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
-def integer(least: int | None = None) -> Kind:
+def integer(least: int | None = None, most: int | None = None) -> Kind:
     def parse(value: Any) -> int:
         text = _text(value)
         try:
@@ -33,6 +33,8 @@ def integer(least: int | None = None) -> Kind:
             raise ValueError(f"takes a whole number, not {text!r}") from None
         if least is not None and number < least:
             raise ValueError(f"must be at least {least}, not {number}")
+        if most is not None and number > most:
+            raise ValueError(f"must be at most {most}, not {number}")
         return number
 
     return Kind(parse, "N")
@@ -59,6 +61,11 @@ def choice(*names: str) -> Kind:
         return _text(value)
 
     return Kind(parse, "{" + ",".join(names) + "}")
+
+
+def one_of(*numbers: int) -> Kind:
+    named = choice(*map(str, numbers))
+    return Kind(lambda value: int(named.parse(value)), named.metavar)
 
 
 def letters(allowed: str) -> Kind:
@@ -133,4 +140,6 @@ ENCODING = Kind(_encoding, "NAME")
 ASSIGNMENTS = Kind(_assignments, "NAME=VALUE,...")
 POSITIVE = real("above 0", lambda number: number > 0)
 NOT_NEGATIVE = real("at least 0", lambda number: number >= 0)
+_FINITE_ORDER = real("at least 1, or inf", lambda order: order >= 1)
+NORM_ORDER = Kind(lambda value: math.inf if _text(value) in ("inf", ".inf") else _FINITE_ORDER.parse(value), "P")
 FRACTION = real("at least 0 and below 1", lambda number: 0 <= number < 1)

@@ -24,7 +24,7 @@ def metric_faults(options: TrainerOptions, custom: Sequence[Metric]) -> Iterator
         name = getattr(options, setting)
         if name in _UNSUPPORTED:
             yield f"{flag(setting)} {name} is not supported: this release has no {_UNSUPPORTED[name]}."
-        elif name not in (*HIGHER_IS_BETTER, *names):
-            yield f"{flag(setting)} takes one of {', '.join([*HIGHER_IS_BETTER, *names])}, not {name!r}."
+        elif name not in (*options.metric_names, *names):
+            yield f"{flag(setting)} takes one of {', '.join([*options.metric_names, *names])}, not {name!r}."
         elif name not in LOSS_METRICS and not options.decode_and_evaluate:
             yield f"{flag(setting)} {name} needs decoded text, so --decode-and-evaluate cannot be 0."

@@ -14,7 +14,11 @@ _RATES = kinds.pair(kinds.FRACTION)
 class ModelOptions(Options):
     """Model."""
 
-    encoder: str = option("transformer", kinds.choice("transformer"), "Type of the encoder.")
+    encoder: str = option(
+        "transformer",
+        kinds.choice("transformer", "conformer", "lstm", "blstm"),
+        "Type of the encoder. All but the first are for speech; blstm reads in both directions.",
+    )
     decoder: str = option("transformer", kinds.choice("transformer", "ssru_transformer"), "Type of the decoder.")
     num_layers: tuple[int, int] = option((6, 6), _SIZES, "Layers of the encoder and the decoder.")
     transformer_model_size: tuple[int, int] = option((512, 512), _SIZES, "Width of the hidden states.")
@@ -74,7 +78,11 @@ class ModelOptions(Options):
                 yield f"--num-embed {embedding} must equal --transformer-model-size {size}. Leave it out."
         if self.transformer_positional_embedding_type == "fixed" and any(size % 2 for size in sizes):
             yield "--transformer-model-size must be even for fixed positional embeddings."
-        if self.ties_embeddings and sizes[0] != sizes[1]:
+
+    def translation_faults(self) -> Iterator[str]:
+        if self.encoder != "transformer":
+            yield f"--encoder {self.encoder} is only for --task speech."
+        if self.ties_embeddings and len(set(self.transformer_model_size)) > 1:
             yield (
                 f"--weight-tying-type {self.weight_tying_type} needs the same --transformer-model-size on both sides. "
                 "Use trg_softmax or none."

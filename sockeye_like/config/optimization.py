@@ -10,6 +10,7 @@ from sockeye_like.config.options import Change, Options, option
 SPANNING_SCHEDULES = ("linear-decay", "cosine-decay", "warmup-stable-decay")
 _OWN_SETTINGS = {
     "warmup-stable-decay": ["learning_rate_decay_share"],
+    "warm-hold-decay": ["learning_rate_hold", "learning_rate_decay_power"],
     "plateau-reduce": [
         "learning_rate_reduce_factor",
         "learning_rate_reduce_num_not_improved",
@@ -45,6 +46,9 @@ class OptimizerOptions(Options):
         "none", kinds.choice("abs", "norm", "none"), "Clip each value of the gradient, its whole norm, or nothing."
     )
     gradient_clipping_threshold: float = option(1.0, kinds.real(), "Where to clip; 0 or less turns clipping off.")
+    gradient_norm_order: float = option(
+        2.0, kinds.NORM_ORDER, "The p of the gradient's norm, as it is clipped and logged; inf takes the largest value."
+    )
 
     def own_notes(self) -> Iterator[str]:
         unused: tuple[str, ...] = ("optimizer_betas", "optimizer_eps") if self.optimizer == "sgd" else ("momentum",)
@@ -61,11 +65,13 @@ class ScheduleOptions(Options):
     initial_learning_rate: float = option(0.0002, kinds.POSITIVE, "The base rate, which the schedule scales.")
     learning_rate_scheduler_type: str = option(
         "plateau-reduce",
-        kinds.choice("none", "inv-sqrt-decay", *SPANNING_SCHEDULES, "plateau-reduce"),
+        kinds.choice("none", "inv-sqrt-decay", "noam", "warm-hold-decay", *SPANNING_SCHEDULES, "plateau-reduce"),
         "The schedule. inv-sqrt-decay peaks at base / sqrt(warm-up); the linear, cosine and stable ones reach 0 at "
         "--max-updates or --max-num-epochs.",
     )
     learning_rate_warmup: int = option(0, kinds.integer(0), "Updates over which the rate climbs from 0.")
+    learning_rate_hold: int = option(0, kinds.integer(0), "Updates for which warm-hold-decay stays at its peak.")
+    learning_rate_decay_power: float = option(0.5, kinds.POSITIVE, "The power of the update by which it then falls.")
     learning_rate_decay_share: float = option(0.2, _SHARE, "The last part of the run, in which a stable rate decays.")
     learning_rate_reduce_factor: float = option(0.9, _SHARE, "What a plateau multiplies it by.")
     learning_rate_reduce_num_not_improved: int = option(

@@ -22,9 +22,14 @@ HIGHER_IS_BETTER = {
     "rouge1": True,
     "rouge2": True,
     "rougel": True,
+    "wer": False,
+    "cer": False,
+    "loss": False,
 }
-#: Those among them that need no decoding.
-LOSS_METRICS = ("perplexity", "accuracy")
+#: Those among them that need no decoding, and those that each task's decoder gives.
+LOSS_METRICS = ("perplexity", "accuracy", "loss")
+TEXT_METRICS = ("bleu", "chrf", "ter", "rouge1", "rouge2", "rougel")
+SPEECH_METRICS = ("wer", "cer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +61,10 @@ class StoppingOptions(Options):
     """Stopping."""
 
     optimized_metric: str = option(
-        "perplexity", kinds.NAME, f"What picks the best checkpoint: {', '.join(HIGHER_IS_BETTER)}, or a custom metric."
+        "perplexity",
+        kinds.NAME,
+        f"What picks the best checkpoint: perplexity, accuracy, {', '.join(TEXT_METRICS)}; for speech wer or cer; or a "
+        "custom metric.",
     )
     max_num_checkpoint_not_improved: int | None = _limit(
         f"Patience: stop after this many checkpoints without improvement. {DEFAULT_PATIENCE} if nothing else would "
@@ -217,7 +225,20 @@ class TrainerOptions(
 
     has_workers = True
 
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        """The built-in metrics that this run has."""
+        return LOSS_METRICS
+
+    @property
+    def model_width(self) -> int | None:
+        return None
+
     def own_faults(self) -> Iterator[str]:
         schedule = self.learning_rate_scheduler_type
         if schedule in SPANNING_SCHEDULES and not (self.max_updates or self.max_num_epochs):
             yield f"--learning-rate-scheduler-type {schedule} needs --max-updates or --max-num-epochs, to reach 0 at."
+        if schedule == "noam" and not self.model_width:
+            yield "The noam schedule needs a model's width. Use inv-sqrt-decay, with the rate divided by its root."
+        if schedule in ("noam", "warm-hold-decay") and not self.learning_rate_warmup:
+            yield f"--learning-rate-scheduler-type {schedule} needs a --learning-rate-warmup."

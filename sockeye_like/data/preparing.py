@@ -3,7 +3,7 @@
 import collections
 import logging
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,28 +14,20 @@ from tqdm import tqdm
 from sockeye_like.config.data import CorpusOptions
 from sockeye_like.config.options import plain_values
 from sockeye_like.data.codec import Codec
-from sockeye_like.data.prepared import LENGTH_TYPE, MANIFEST_NAME, SIDES, START_TYPE, Manifest, digest_of, is_sockeyes
+from sockeye_like.data.prepared import SIDES, Manifest
+from sockeye_like.data.prepared_folder import LENGTH_TYPE, START_TYPE, clear, digest_of
 from sockeye_like.data.splitting import SplitLines, numbering, split_pairs
 from sockeye_like.data.statistics import Statistics
 from sockeye_like.data.text import ParallelText
-from sockeye_like.data.tokenizers import SUBWORD_MODEL_NAME, Pretokenized, Subwords, Tokenizer
-from sockeye_like.data.vocabulary import UNK, Vocabulary, vocabulary_name
+from sockeye_like.data.tokenizers import Pretokenized, Subwords, Tokenizer
+from sockeye_like.data.vocabulary import UNK, Vocabulary
 from sockeye_like.errors import UserError
-from sockeye_like.files import sync, sync_folder, write_file
+from sockeye_like.files import sync, write_file
 
 logger = logging.getLogger(__name__)
 
 SUBWORD_SAMPLE_PAIRS = 250_000
 _BLOCK_TOKENS = 4_000_000
-
-#: Every file that preparing may write, in the order of deleting: the manifest first, the mark of such a folder last.
-FILE_NAMES = (
-    MANIFEST_NAME,
-    SUBWORD_MODEL_NAME,
-    vocabulary_name("src"),
-    vocabulary_name("trg"),
-    *(f"{side}.{array}" for side in reversed(SIDES) for array in ("numbers", "ids", "lengths", "starts")),
-)
 
 
 def recipe_of(options: CorpusOptions) -> dict[str, Any]:
@@ -55,18 +47,6 @@ def recipe_of(options: CorpusOptions) -> dict[str, Any]:
     return recipe
 
 
-def check_destination(folder: Path, inputs: Iterable[str]) -> None:
-    """Preparing replaces an earlier prepared corpus, whole or not, and nothing else."""
-    present = [folder / name for name in FILE_NAMES if (folder / name).exists()]
-    for path in inputs:
-        if any(file.samefile(path) for file in present):
-            raise UserError(f"{path} would be overwritten. Choose another --output.")
-    if is_sockeyes(folder):
-        raise UserError(f"{folder} holds data that Sockeye prepared. Choose another --output.")
-    if present and not (folder / FILE_NAMES[-1]).exists():
-        raise UserError(f"{folder} is no prepared corpus, and {present[0]} would be lost. Choose another --output.")
-
-
 def prepare_corpus(
     text: ParallelText,
     options: CorpusOptions,
@@ -80,7 +60,7 @@ def prepare_corpus(
     recipe, fingerprint = recipe_of(options), text.fingerprint
     given = [Vocabulary.read(path) if path else None for path in (options.source_vocab, options.target_vocab)]
     tokenizer = _tokenizer(text, options, seed)
-    _clear(folder)
+    clear(folder)
     statistics = Statistics(list(options.max_seq_len))
     with ExitStack() as files:
         sides = [_SideWriter(folder, name, files) for name in SIDES]
@@ -101,13 +81,6 @@ def prepare_corpus(
     manifest = Manifest(str(fingerprint), recipe, digests, list(map(_id_type, vocabularies)), [1, 1], statistics)
     manifest.write(folder)
     return manifest
-
-
-def _clear(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in FILE_NAMES:
-        (folder / name).unlink(missing_ok=True)
-    sync_folder(folder)
 
 
 def _tokenizer(text: ParallelText, options: CorpusOptions, seed: int) -> Tokenizer:

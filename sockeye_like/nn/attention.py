@@ -28,6 +28,13 @@ def padding_bias(is_padding: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(is_padding, dtype=dtype).masked_fill(is_padding, float("-inf"))[:, None, None, :]
 
 
+def rotations(states: Tensor, head_size: int) -> Tensor:
+    """(2, positions, head size): the cosines and signed sines by which rotary positions turn queries and keys."""
+    speeds = 10000 ** -(torch.arange(0, head_size, 2, device=states.device) / head_size)
+    angles = torch.arange(states.size(1), device=states.device)[:, None] * speeds
+    return torch.stack((angles.cos().repeat(1, 2), torch.cat((-angles.sin(), angles.sin()), 1))).to(states.dtype)
+
+
 class _Attention(nn.Module):
     def __init__(self, size: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -69,8 +76,13 @@ class SelfAttention(_Attention):
         super().__init__(size, heads, dropout)
         self.query_key_value = nn.Linear(size, 3 * size, bias=False)
 
-    def forward(self, states: Tensor, bias: Tensor | None = None, causal: bool = False) -> Tensor:
+    def forward(
+        self, states: Tensor, bias: Tensor | None = None, causal: bool = False, turns: Tensor | None = None
+    ) -> Tensor:
+        """`turns` are `rotations`."""
         queries, keys, values = self._split_heads(linear(self.query_key_value, states))
+        if turns is not None:
+            queries, keys = (one * turns[0] + one.roll(self.head_size // 2, 3) * turns[1] for one in (queries, keys))
         return self._attend(queries, KeysAndValues(keys, values), bias, causal)
 
 

@@ -20,9 +20,10 @@ def linear(layer: nn.Linear, states: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not (layer.training and in_float32 and mkl_is_slow()):
         output: Tensor = layer(states)
         return output
-    # A 1 x 1 convolution is the only float32 product that torch hands to oneDNN in both directions.
+    # A 1 x 1 convolution is the only float32 product that torch hands to oneDNN in both directions. Dilating
+    # it changes nothing, except that torch then does so for a few rows on one thread too.
     image, kernel = (tensor.unsqueeze(2).permute(0, 3, 1, 2) for tensor in (states, layer.weight.unsqueeze(1)))
-    return nn.functional.conv2d(image, kernel, layer.bias).permute(0, 2, 3, 1).squeeze(2)
+    return nn.functional.conv2d(image, kernel, layer.bias, dilation=2).permute(0, 2, 3, 1).squeeze(2)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -33,3 +33,9 @@ class Hypothesis(NamedTuple):
     tokens: list[int]
     #: The end symbol's included
     log_probability: float
+
+
+def log_add(one: float, other: float) -> float:
+    """The logarithm of the sum of two probabilities, from theirs."""
+    high, low = (one, other) if one > other else (other, one)
+    return high if low == -math.inf else high + math.log1p(math.exp(low - high))

@@ -64,6 +64,10 @@ class ApexO2(Precision):
         self._copies = WorkingCopies(model, {copy: nn.Parameter(master.detach()) for copy, master in pairs})
         self.scale = self._current_scale()
 
+    def detach(self) -> None:
+        vars(self.model).pop("forward")
+        self._copies.put_masters_back()
+
     def backward(self, loss: Tensor, last_of_update: bool) -> None:
         with self._amp.scale_loss(loss, self.optimizer, delay_unscale=not last_of_update) as scaled:
             scaled.backward()

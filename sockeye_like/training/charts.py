@@ -14,14 +14,13 @@ from sockeye_like.training.history import Criterion, Row
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_PLOTS = 20
-_PLOTTED = ("accuracy", "bleu", "chrf", "ter")
 
 
 class Charts:
-    def __init__(self, folder: Path, criterion: Criterion, custom_metrics: Sequence[str], first_update: int) -> None:
+    def __init__(self, folder: Path, criterion: Criterion, scores: Sequence[str], first_update: int) -> None:
         self._folder = folder
         self._criterion = criterion
-        self._scores = [*_PLOTTED, *custom_metrics]
+        self._scores = ["accuracy", *scores]
         self._first_update = first_update
         self._writer: Any = None
         self._drawn_at = -math.inf

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from sockeye_like.errors import UserError
+
 DESCRIPTIONS = {
     "trace": "traced with torch.jit.trace on a validation batch",
     "eager": "eager",
@@ -42,7 +44,22 @@ def executable(model: nn.Module, execution: str, example: tuple[Tensor, ...]) ->
         return cast(nn.Module, torch.compile(model, dynamic=True))
     if execution == "eager":
         return model
+    try:
+        return _Traced(_trace(model, example))
+    except Exception as error:
+        # What fails without a trace too is not the trace's fault.
+        model(*example)
+        raise UserError(
+            f"The model cannot be traced: {str(error).strip().splitlines()[0]}\n"
+            'Train it as it is, with execution="eager" (--execution eager).'
+        ) from error
+
+
+def _trace(model: nn.Module, example: tuple[Tensor, ...]) -> nn.Module:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"`torch\.jit\.trace", DeprecationWarning)
+        # A branch on a tensor's value would be frozen, and the run silently wrong. torch's own layers only check sizes.
+        warnings.filterwarnings("error", category=torch.jit.TracerWarning)
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"torch\.")
         # torch's check compares two runs, which dropout makes differ.
-        return _Traced(torch.jit.trace(model, example, check_trace=False))
+        return cast(nn.Module, torch.jit.trace(model, example, check_trace=False))

@@ -35,7 +35,7 @@ def try_average(
             model.load_state_dict(current)
     if tally is None or decoded is None:
         raise Cancelled
-    row: Row = {f"{name}-val": value for name, value in (tally.means() | decoded.scores).items()}
+    row: Row = {f"{name}-val": value for name, value in (run.means(tally) | decoded.scores).items()}
     is_better = criterion.best([*rows, row]) > len(rows)
     workers.on_primary(lambda: checkpoints.keep_average(weights, is_better))
     logger.info(

@@ -8,6 +8,11 @@ from typing import Any
 Row = dict[str, Any]
 
 
+def loss_name(row: Row) -> str:
+    """The built-in tasks report their loss as perplexity."""
+    return "loss" if "loss-val" in row else "perplexity"
+
+
 @dataclass(frozen=True)
 class Criterion:
     name: str

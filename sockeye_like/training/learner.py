@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sockeye_like.config.training import TrainerOptions
-from sockeye_like.protocols import Batch, Loss, PlannedBatch, Task, expecting_gradient
+from sockeye_like.protocols import Batch, Job, Loss, PlannedBatch, expecting_gradient
 from sockeye_like.training.exchange import Exchange
 from sockeye_like.training.execution import executable, recompute_layers
 from sockeye_like.training.loader import Loader
@@ -39,16 +40,16 @@ class Update:
 
 class Learner:
     def __init__(
-        self, task: Task, example: PlannedBatch, options: TrainerOptions, precision: Precision, workers: Workers
+        self, job: Job, example: PlannedBatch, options: TrainerOptions, precision: Precision, workers: Workers
     ) -> None:
         self.precision = precision
-        self._task = task
+        self._task = task = job.task
         self._example = example
         self._options = options
         self._workers = workers
         model = task.model.to(workers.device)
-        self._optimizer = build_optimizer(model, options)
-        precision.attach(model, self._optimizer)
+        self.optimizer = job.own_optimizer.optimizer if job.own_optimizer else build_optimizer(model, options)
+        precision.attach(model, self.optimizer)
         self.loader = Loader(workers.device, options.loader_workers)
         self._average = MovingAverage(precision.masters, options.ema_decay) if options.ema_decay else None
         if options.activation_checkpointing:
@@ -62,34 +63,39 @@ class Learner:
                 self._settle_buckets()
 
     def expect(self, batches: Sequence[PlannedBatch], first_number: int) -> None:
-        """Start loading a later update's batches."""
+        """Start loading later updates' batches."""
         self.loader.expect(self._own(batches, first_number))
 
-    def update(self, batches: Sequence[PlannedBatch], first_number: int, update: int, rate: float) -> Update:
+    def update(self, batches: Sequence[PlannedBatch], first_number: int, update: int) -> Update:
         """Every worker is given all the batches of the update, and takes its own."""
         start, workers = time.perf_counter(), self._workers
         # DDP averages over the workers, and the loss is to be a mean over the whole update.
-        weight = workers.count / sum(batch.count for batch in batches)
-        own = self._own(batches, first_number)
+        planned_count = sum(batch.count for batch in batches)
+        weight, own = workers.count / planned_count, self._own(batches, first_number)
+        # All run as many passes, since a synchronised norm exchanges in each.
+        if len(own) < math.ceil(len(batches) / workers.count):
+            self._learn(self.loader.on_device(self._example), first_number, 0.0, last=not own)
         losses = [
             self._learn(self.loader.on_device(batch, number), number, weight, last=number == own[-1][0])
             for number, batch in own
         ]
-        if not own:
-            self._learn(self.loader.on_device(self._example), first_number, 0.0, last=True)
         waited = time.perf_counter() - self._exchange.sent_at if workers.count > 1 else 0.0
         intact = self.precision.unscale()
+        if batches[0].is_estimate:
+            self._scale_gradients(planned_count / max(1, self._tally(losses).count))
         norm = clip_gradients(self.precision.masters, self._options)
         # The gradients are the same everywhere by now, so all decide alike.
         usable = norm.isfinite() & intact
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
         self.precision.step(usable)
         if self._average:
             self._average.follow(update)
         # Only now, with all of its work handed out, does the host wait for a GPU.
-        tally = Tally(*workers.gather_numbers(Tally.of(losses).numbers).sum(0).tolist())
+        tally, rate = self._tally(losses), float(self.optimizer.param_groups[0]["lr"])
         return Update(tally, rate, float(norm), bool(usable), time.perf_counter() - start - waited, waited)
+
+    def close(self) -> None:
+        self.loader.close()
+        self.precision.detach()
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[nn.Module]:
@@ -107,7 +113,7 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, on the CPU."""
-        moments = self._optimizer.state_dict()["state"]
+        moments = self.optimizer.state_dict()["state"]
         state: dict[str, Any] = {
             "weights": self.weights(),
             "moments": {index: copy_to_cpu(one) for index, one in moments.items()},
@@ -125,10 +131,18 @@ class Learner:
                 self._task.model.load_state_dict(state["unaveraged"])
         # The optimiser would adopt these very tensors, and the best state must outlive a rollback to it.
         moments = {index: copy_to_cpu(one) for index, one in state["moments"].items()}
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
     def _own(self, batches: Sequence[PlannedBatch], first_number: int) -> list[tuple[int, PlannedBatch]]:
         return list(enumerate(batches, first_number))[self._workers.rank :: self._workers.count]
+
+    def _tally(self, losses: Sequence[Loss]) -> Tally:
+        return Tally(*self._workers.gather_numbers(Tally.of(losses).numbers).sum(0).tolist())
+
+    def _scale_gradients(self, factor: float) -> None:
+        for master in self.precision.masters:
+            if master.grad is not None and factor != 1:
+                master.grad.mul_(factor)
 
     def _learn(self, batch: Batch, number: int, weight: float, last: bool) -> Loss:
         reseed(self._workers.device, self._options.seed, number)

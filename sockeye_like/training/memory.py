@@ -20,6 +20,7 @@ def explaining_lack_of_memory(inputs: Sequence[Tensor]) -> Iterator[None]:
             raise
         shapes = " and ".join(" x ".join(map(str, tensor.shape)) for tensor in inputs)
         raise RunFailed(
-            f"Out of memory on {inputs[0].device}, on a batch of shape {shapes}. Lower --batch-size and raise "
-            "--update-interval to match; --batch-type max-word and --amp help too. The run resumes with any of these."
+            f"Out of memory on {inputs[0].device}, on a batch of shape {shapes}. Lower --batch-size (for speech, "
+            "--batch-frames) and raise --update-interval to match; --amp, --activation-checkpointing and for text "
+            "--batch-type max-word help too. The run resumes with any of these."
         ) from error

@@ -19,7 +19,8 @@ LOG_INTERVAL = 50
 
 
 class Monitor:
-    def __init__(self, update: int, show_bar: bool, charts: Charts | None, timings: Path | None) -> None:
+    def __init__(self, update: int, unit: str, show_bar: bool, charts: Charts | None, timings: Path | None) -> None:
+        self._unit = unit
         self._charts = charts
         self._timings = timings
         self._recent: list[Update] = []
@@ -38,7 +39,7 @@ class Monitor:
             self._since = time.perf_counter() - result.step_seconds - result.wait_seconds
         self._recent.append(result)
         self._update, self._epoch = update, epoch
-        self._bar.set_postfix_str(f"loss {result.tally.loss:.3f}, {self._speed():,.0f} tokens/s", refresh=False)
+        self._bar.set_postfix_str(f"loss {result.tally.loss:.3f}, {self._speed():,.0f} {self._unit}/s", refresh=False)
         self._bar.update()
         if update % LOG_INTERVAL == 0:
             self.report()
@@ -52,11 +53,11 @@ class Monitor:
             "loss": sum((result.tally for result in applied), Tally()).loss,
             "learning-rate": self._recent[-1].rate,
             "gradient-norm": statistics.fmean([result.gradient_norm for result in applied] or [math.nan]),
-            "tokens-per-second": self._speed(),
+            f"{self._unit}-per-second": self._speed(),
         }
         logger.info(
-            "Update %d, epoch %d: loss %.3f, rate %.3g, gradient norm %.3g, %.0f tokens/s",
-            *(self._update, self._epoch, *scalars.values()),
+            "Update %d, epoch %d: loss %.3f, rate %.3g, gradient norm %.3g, %.0f %s/s",
+            *(self._update, self._epoch, *scalars.values(), self._unit),
             extra=None if self._bar.disable else FILE_ONLY,
         )
         if self._charts:

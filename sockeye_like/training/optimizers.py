@@ -31,7 +31,8 @@ def build_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.
 
 def clip_gradients(parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
     """Returns their norm before clipping."""
-    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    norm = nn.utils.get_total_norm(gradients, options.gradient_norm_order)
     threshold = options.gradient_clipping_threshold
     if threshold > 0 and options.gradient_clipping_type == "norm":
         nn.utils.clip_grads_with_norm_(parameters, threshold, norm)

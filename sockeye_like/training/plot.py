@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sockeye_like.files import replacing
-from sockeye_like.training.history import Criterion, Row
+from sockeye_like.training.history import Criterion, Row, loss_name
 
 
 def draw(rows: Sequence[Row], criterion: Criterion, scores: Sequence[str], path: Path) -> None:
-    """`scores` are metrics to show beside perplexity and the rate, where the rows have them."""
+    """`scores` are metrics to show beside the loss and the rate, where the rows have them."""
     # It takes a second to import, and secondary workers never need it. A bare Figure needs no display.
     from matplotlib.figure import Figure
 
-    shown = [name for name in dict.fromkeys([criterion.name, *scores]) if name != "perplexity"]
+    loss = loss_name(rows[0])
+    shown = [name for name in dict.fromkeys([criterion.name, *scores]) if name != loss]
     panels = {
-        "perplexity": ["perplexity-train", "perplexity-val"],
+        loss: [f"{loss}-train", f"{loss}-val"],
         "validation scores": [f"{name}-val" for name in shown],
         "learning rate": ["learning-rate"],
     }

@@ -23,6 +23,9 @@ class Precision:
         #: What the optimiser updates, and whose gradients are clipped
         self.masters: list[Tensor] = [master for group in optimizer.param_groups for master in group["params"]]
 
+    def detach(self) -> None:
+        """At the end, leave the model with its float32 weights."""
+
     def cast_inputs(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return inputs
 
@@ -119,11 +122,14 @@ class WorkingCopies:
     def refresh(self) -> None:
         torch._foreach_copy_(list(self.master_of), list(self.master_of.values()))
 
+    def put_masters_back(self) -> None:
+        for module, name, copy in self._places:
+            setattr(module, name, self.master_of[copy])
+
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """The trace and DDP hold the copies themselves, so they do not notice."""
-        for module, name, copy in self._places:
-            setattr(module, name, self.master_of[copy])
+        self.put_masters_back()
         try:
             yield
         finally:
@@ -148,6 +154,9 @@ class HalfWeights(_Half):
             for name, master in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 setattr(module, name, copy_of[master])
         self._copies = WorkingCopies(model, {copy: master for master, copy in copy_of.items()})
+
+    def detach(self) -> None:
+        self._copies.put_masters_back()
 
     def cast_inputs(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple(tensor.to(self._dtype) if tensor.is_floating_point() else tensor for tensor in inputs)

@@ -16,12 +16,13 @@ from sockeye_like.protocols import JobSource
 from sockeye_like.training import agreement, summary
 from sockeye_like.training.folder import OutputFolder
 from sockeye_like.training.joining import is_restart, joining, own_rank
+from sockeye_like.training.loop import Loop
 from sockeye_like.training.precision_choice import choose_precision
 from sockeye_like.training.randomness import own_randomness, reseed
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.states import State
-from sockeye_like.training.trainer import Trainer
 from sockeye_like.training.workers import Workers
+from sockeye_like.weight_files import copy_to_cpu
 
 logger = logging.getLogger(__name__)
 
@@ -59,24 +60,24 @@ def run(options: TrainerOptions, source: JobSource, hooks: Hooks) -> TrainState:
         job = workers.together(lambda: stack.enter_context(source.open(scratch)))
         for warning in job.warnings:
             logger.warning("%s", warning)
+        if not job.is_seeded:
+            job.task.model.load_state_dict(workers.share(copy_to_cpu(job.task.model.state_dict())))
         run_state = RunState(job, options, hooks, precision, workers)
-        stack.callback(run_state.learner.loader.close)
-        lines = [*job.summary, *summary.plan(run_state, options, workers)]
+        stack.callback(run_state.learner.close)
+        lines = [*job.summary, *summary.plan(run_state, job.batch_size, options, workers)]
 
         if options.dry_run:
             return summary.finish_dry_run(lines, run_state, state, options, workers)
         for line in lines:
             logger.info("%s", line)
-        trainer = Trainer(
-            job, run_state, options, hooks, workers, folder, agreement.header_of(options, inputs, workers)
-        )
+        loop = Loop(job, run_state, options, hooks, workers, folder, agreement.header_of(options, inputs, workers))
         if state:
-            trainer.resume(state)
+            loop.resume(state)
             summary.log_resume(state, run_state, options, workers)
         else:
-            trainer.begin()
+            loop.begin()
         del state
-        return trainer.fit()
+        return loop.fit()
 
 
 def _claim(

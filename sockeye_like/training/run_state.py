@@ -9,11 +9,13 @@ from sockeye_like.hooks import Hooks, TrainState
 from sockeye_like.protocols import Job
 from sockeye_like.training.history import Criterion, History
 from sockeye_like.training.learner import Learner, Update
+from sockeye_like.training.own_schedule import OwnSchedule
 from sockeye_like.training.precision import Precision
 from sockeye_like.training.progress import Progress
 from sockeye_like.training.schedule import Schedule
 from sockeye_like.training.states import State
 from sockeye_like.training.stopping import Stopping
+from sockeye_like.training.tally import Tally
 from sockeye_like.training.workers import Workers
 
 logger = logging.getLogger(__name__)
@@ -31,20 +33,29 @@ class RunState:
         self.feed = job.feed
         self.progress = Progress()
         self.history = History()
-        self.schedule = Schedule(options, (options.max_updates, options.max_num_epochs), lambda: job.feed.epochs_done)
+        self.unit = job.unit
+        self._reports_loss = "loss" in options.metric_names
+        span = options.max_updates, options.max_num_epochs
+        self.schedule = (
+            OwnSchedule(job.own_optimizer)
+            if job.own_optimizer
+            else Schedule(options, span, lambda: job.feed.epochs_done, options.model_width or 1)
+        )
         self.stopping = Stopping(options, self.criterion, self.progress, self.history, self.feed)
         cheapest = min(job.validation, key=lambda batch: batch.count)
-        self.learner = Learner(job.task, cheapest, options, precision, workers)
+        self.learner = Learner(job, cheapest, options, precision, workers)
 
     def advance(self) -> Update:
         """Make the next update."""
         progress, learner = self.progress, self.learner
-        batches = self.feed.take(self.batches_per_update)
+        epoch, batches = self.feed.epoch, self.feed.take(self.batches_per_update)
         if learner.loader.threads:
-            learner.expect(self.feed.peek(self.batches_per_update), progress.batches + len(batches))
-        result = learner.update(
-            batches, progress.batches, progress.updates + 1, self.schedule.rate(progress.updates + 1)
-        )
+            learner.expect(
+                self.feed.peek(self.batches_per_update * learner.loader.threads), progress.batches + len(batches)
+            )
+        self.schedule.apply(learner.optimizer, progress.updates + 1)
+        result = learner.update(batches, progress.batches, progress.updates + 1)
+        self.schedule.follow(self.feed.epoch > epoch)
         progress.updates += 1
         progress.batches += len(batches)
         progress.samples += sum(batch.examples for batch in batches)
@@ -54,6 +65,9 @@ class RunState:
         else:
             self._judge_skip()
         return result
+
+    def means(self, tally: Tally) -> dict[str, float]:
+        return tally.means(self._reports_loss)
 
     def outcome(self) -> TrainState:
         rows = self.history.all_rows

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch.optim import Optimizer
+
 from sockeye_like.config.optimization import SPANNING_SCHEDULES, ScheduleOptions
 
 #: The updates and the epochs after which a rate reaches 0, whichever comes first
@@ -11,10 +13,13 @@ Span = tuple[int | None, int | None]
 
 
 class Schedule:
-    def __init__(self, options: ScheduleOptions, span: Span, epochs_done: Callable[[], float]) -> None:
+    def __init__(
+        self, options: ScheduleOptions, span: Span, epochs_done: Callable[[], float], model_width: int = 1
+    ) -> None:
         self._options = options
         self._type = options.learning_rate_scheduler_type
         self._epochs_done = epochs_done
+        self._model_width = model_width
         #: A resume keeps it.
         self.span = span if self._type in SPANNING_SCHEDULES else None
         self._cuts = 0
@@ -36,6 +41,11 @@ class Schedule:
         match self._type:
             case "inv-sqrt-decay":
                 return rate / math.sqrt(max(update, warmup))
+            case "noam":
+                return rate / math.sqrt(self._model_width * max(update, warmup))
+            case "warm-hold-decay":
+                fall = warmup / max(warmup, update - options.learning_rate_hold)
+                return rate * math.pow(fall, options.learning_rate_decay_power)
             case "linear-decay":
                 return rate * self._share_left(update)
             case "cosine-decay":
@@ -44,7 +54,14 @@ class Schedule:
                 return rate * min(1.0, self._share_left(update) / options.learning_rate_decay_share)
         return rate * options.learning_rate_reduce_factor**self._cuts
 
-    def observe(self, improved: bool, update: int) -> bool:
+    def apply(self, optimizer: Optimizer, update: int) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = self.rate(update)
+
+    def follow(self, epoch_has_ended: bool) -> None:
+        """After each update. These rates need no stepping."""
+
+    def observe(self, improved: bool, update: int, score: float) -> bool:
         """Take note of a checkpoint. Returns whether the rate was cut."""
         self._stalled = 0 if improved else self._stalled + 1
         options = self._options

@@ -92,6 +92,6 @@ class Stopping:
 def has_diverged(earlier: Sequence[Row], loss: float, perplexity: float | None, chance_perplexity: float) -> bool:
     """A model that is worse than chance has diverged only if it once was better."""
     ceiling = 2 * chance_perplexity
-    if not math.isfinite(loss) or perplexity == math.inf:
+    if not math.isfinite(loss) or (perplexity == math.inf and ceiling < math.inf):
         return True
     return (perplexity or 0) > ceiling and any(row["perplexity-val"] < ceiling for row in earlier)

@@ -14,9 +14,8 @@ from sockeye_like.training.workers import Workers
 logger = logging.getLogger(__name__)
 
 
-def plan(run: RunState, options: TrainerOptions, workers: Workers) -> list[str]:
+def plan(run: RunState, size: int | None, options: TrainerOptions, workers: Workers) -> list[str]:
     batches = run.batches_per_update
-    size = getattr(options, "batch_size", None)
     exchange = (
         "" if workers.control is None else f", then DDP over {'NCCL' if workers.device.type == 'cuda' else 'gloo'}"
     )
@@ -59,7 +58,7 @@ def finish_dry_run(
     before = run.outcome()
     result = run.advance()
     trial = (
-        f"Trial update: {result.tally.count:,.0f} tokens, loss {result.tally.loss:.3f}, "
+        f"Trial update: {result.tally.count:,.0f} {run.unit}, loss {result.tally.loss:.3f}, "
         f"gradient norm {result.gradient_norm:.3g}; an epoch has {updates_in_epoch:,} updates"
     )
     if workers.is_primary:

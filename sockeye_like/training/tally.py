@@ -40,8 +40,8 @@ class Tally:
     def loss(self) -> float:
         return self.total / self.count if self.count else math.nan
 
-    def means(self) -> dict[str, float]:
-        means = {}
+    def means(self, with_loss: bool = False) -> dict[str, float]:
+        means = {"loss": self.loss} if with_loss and self.count else {}
         if self.nll_count:
             mean = self.nll / self.nll_count
             means["perplexity"] = math.inf if mean > 700 else math.exp(mean)

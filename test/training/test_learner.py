@@ -59,6 +59,16 @@ def test_the_step_is_the_gradient_of_the_mean_over_all_tokens(uneven, workers, f
         torch.testing.assert_close(trained[name], parameter - parameter.grad, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("order", ["1", "3.5", "inf"])
+def test_clipping_by_another_norm(uneven, order):
+    uneven.train(
+        f"{SGD} --gradient-clipping-type norm --gradient-clipping-threshold 0.05 --gradient-norm-order {order}"
+    )
+    model, trained = plain_loss(uneven, 0, 0.1)[0], uneven.weights()
+    step = torch.cat([(trained[name] - parameter).flatten() for name, parameter in model.named_parameters()])
+    assert step.norm(float(order)).item() == pytest.approx(0.05, rel=1e-3)
+
+
 def test_perplexity_is_unsmoothed_and_weighted_by_token(uneven):
     uneven.train(f"{SGD} --batch-size 1 --update-interval 2 --label-smoothing 0.4")
     for checkpoint, key in ((0, "perplexity-train"), (1, "perplexity-val")):

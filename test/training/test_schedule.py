@@ -34,9 +34,16 @@ def test_a_plateau_cuts_the_rate_but_not_while_warming_up():
         learning_rate_warmup=4,
     )
     improved = [True, False, False, False, False, True, False, False]
-    cuts = [plateau.observe(better, update) for update, better in enumerate(improved, 1)]
+    cuts = [plateau.observe(better, update, 0.0) for update, better in enumerate(improved, 1)]
     assert cuts == [False, False, False, True, False, False, False, True]
     assert plateau.rate(9) == 0.5
+
+
+def test_the_schedules_for_speech(run):
+    held = schedule("warm-hold-decay", learning_rate_warmup=4, learning_rate_hold=3, learning_rate_decay_power=2)
+    assert [held.rate(update) for update in (1, 4, 7, 11)] == [0.5, 2, 2, 0.5]
+    run.train("--learning-rate-scheduler-type noam --learning-rate-warmup 7 --max-updates 10")
+    assert run.column("learning-rate") == pytest.approx([0.01 * 16**-0.5 * min(s**-0.5, s * 7**-1.5) for s in (5, 10)])
 
 
 def test_the_cosine_is_torchs():

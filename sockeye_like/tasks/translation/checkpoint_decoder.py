@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 
 from sockeye_like.config.decoding import SearchOptions
-from sockeye_like.config.training import HIGHER_IS_BETTER
+from sockeye_like.config.training import TEXT_METRICS
 from sockeye_like.data.codec import Codec
 from sockeye_like.data.text import is_blank, split_tokens
 from sockeye_like.data.tokenizers import join_marked_subwords
@@ -18,6 +18,8 @@ _SEARCH = SearchOptions(batch_size=32)
 
 
 class SampleTranslator:
+    shown = ("bleu", "chrf", "ter")
+
     def __init__(
         self,
         model: EncoderDecoder,
@@ -36,7 +38,7 @@ class SampleTranslator:
         self.references = [" ".join(split_tokens(target)) for _, target in pairs]
         self._overlaps = overlaps("13a" if self._raw_text else "none")
         self.scorers: dict[str, Callable[[list[str], list[str]], float]] = {
-            **{name: overlap for name, overlap in self._overlaps.items() if name in HIGHER_IS_BETTER},
+            **{name: self._overlaps[name] for name in TEXT_METRICS},
             # Sockeye's key for the mean length ratio
             "length-ratio-mse": length_ratio,
         }

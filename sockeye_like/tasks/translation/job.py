@@ -5,22 +5,22 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch import nn
-
-from sockeye_like import locks
 from sockeye_like.config.options import as_typed, flag
 from sockeye_like.config.reading import input_paths
 from sockeye_like.config.train import TrainConfig
 from sockeye_like.data.encoding import encode_pairs
 from sockeye_like.data.feed import ShuffledFeed, sorted_batches
 from sockeye_like.data.prepared import Manifest, PreparedCorpus
+from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging
 from sockeye_like.data.preparing import prepare_corpus, recipe_of
 from sockeye_like.data.text import ParallelText
 from sockeye_like.errors import UserError
 from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
 from sockeye_like.protocols import Job
+from sockeye_like.tasks.config_file import CONFIG_NAME
+from sockeye_like.tasks.parameter_counts import parameter_counts
 from sockeye_like.tasks.translation.checkpoint_decoder import SampleTranslator
-from sockeye_like.tasks.translation.model_config import CONFIG_NAME, ModelConfig
+from sockeye_like.tasks.translation.model_config import ModelConfig
 from sockeye_like.tasks.translation.task import TranslationTask, lengths_of, load_batch
 
 _GIVEN_FILES = ("source_vocab", "target_vocab", "subword_model")
@@ -33,7 +33,7 @@ class TranslationSource:
     def __init__(self, config: TrainConfig) -> None:
         self._config = config
         self._text = ParallelText(config.source or "", config.target or "", config.encoding)
-        self._validation = ParallelText(config.validation_source, config.validation_target, config.encoding)
+        self._validation = ParallelText(config.validation_source or "", config.validation_target or "", config.encoding)
 
     @property
     def paths(self) -> list[str]:
@@ -43,7 +43,7 @@ class TranslationSource:
         identity = {"validation text": str(self._validation.fingerprint)}
         if self._config.prepared_data:
             folder = Path(self._config.prepared_data)
-            with _unchanging(folder):
+            with unchanging(folder):
                 manifest = Manifest.read(folder)
             _check_against_flags(manifest, self._config)
             recipe, identity["training text"] = manifest.recipe, manifest.text
@@ -65,7 +65,7 @@ class TranslationSource:
     @contextlib.contextmanager
     def open(self, scratch: Path) -> Iterator[Job]:
         folder = Path(self._config.prepared_data or scratch)
-        with _unchanging(folder):
+        with unchanging(folder):
             yield self._job(PreparedCorpus.open(folder))
 
     def _job(self, prepared: PreparedCorpus) -> Job:
@@ -87,7 +87,7 @@ class TranslationSource:
             *validation_statistics.summary("Validation data"),
             f"Vocabulary: {len(codec.source):,} source and {len(codec.target):,} target tokens"
             + (", shared" if codec.source.tokens == codec.target.tokens else ""),
-            _parameter_counts(model),
+            parameter_counts(model),
             f"Batch: {config.batch_size:,} {_UNITS[config.batch_type]}",
         ]
         decoder = None
@@ -103,46 +103,22 @@ class TranslationSource:
             chance_perplexity=len(codec.target),
             files={CONFIG_NAME: model_config.to_yaml(), **codec.files()},
             summary=summary,
+            batch_size=config.batch_size,
             warnings=statistics.warnings("Training data") + validation_statistics.warnings("Validation data"),
         )
 
 
-def _unchanging(folder: Path) -> contextlib.AbstractContextManager[None]:
-    return locks.reading(folder, f"{folder} is still being prepared. Wait for prepare_data to end.")
-
-
 def _check_against_flags(manifest: Manifest, config: TrainConfig) -> None:
-    """Flags that only preparing can obey may be repeated for train, but not contradicted."""
-    wanted = recipe_of(config)
-    faults = [
-        f"{flag(name)} was {as_typed(manifest.recipe[name])} there, but is {as_typed(value)} here"
-        for name, value in wanted.items()
-        if config.changed(name) and value != manifest.recipe[name] and not _is_own_file(name, value, manifest)
-    ]
+    wanted = {name: value for name, value in recipe_of(config).items() if not _is_own_file(name, value, manifest)}
+    faults = contradictions(manifest.recipe, wanted, config)
     source_vocabulary, target_vocabulary, *_ = manifest.codec_files.values()
     if config.ties_embeddings and source_vocabulary != target_vocabulary:
         faults.append(
             f"--weight-tying-type {config.weight_tying_type} needs data prepared with --shared-vocab "
             "(trg_softmax does not)"
         )
-    if faults:
-        raise UserError(
-            f"The flags do not fit how {config.prepared_data} was prepared: {'; '.join(faults)}. "
-            "Change the flags, or prepare the data again."
-        )
+    refuse_contradictions(str(config.prepared_data), faults)
 
 
 def _is_own_file(name: str, digest: object, manifest: Manifest) -> bool:
     return name in _GIVEN_FILES and digest in manifest.codec_files.values()
-
-
-def _parameter_counts(model: EncoderDecoder) -> str:
-    def count(module: nn.Module) -> int:
-        return sum(parameter.numel() for parameter in module.parameters())
-
-    total, encoder, decoder = count(model), count(model.encoder), count(model.decoder)
-    frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
-    return (
-        f"Parameters: {total:,} total, {encoder:,} encoder, {decoder:,} decoder, "
-        f"{total - encoder - decoder:,} embeddings and output layer, {frozen:,} frozen"
-    )

@@ -11,7 +11,7 @@ from sockeye_like.errors import UserError
 from sockeye_like.models.encoder_decoder import EncoderDecoder
 from sockeye_like.models.sockeye_weights import from_sockeye
 from sockeye_like.tasks.translation.model_config import ModelConfig
-from sockeye_like.weight_files import BEST_NAME, Weights, load_weights, params_name
+from sockeye_like.weight_files import BEST_NAME, Weights, belonging_to_the_config, load_weights, params_name
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,9 @@ class StoredModel:
             model = EncoderDecoder(shape).eval()
         path = folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
         weights = load_weights(path)
-        try:
+        with belonging_to_the_config(path):
             weights = from_sockeye(weights, shape.options) if config.by_sockeye else weights
             model.load_state_dict(weights)
-        except RuntimeError as error:
-            details = " ".join(str(error).split())[:400]
-            raise UserError(
-                f"{path} belongs to another model than the config beside it describes: {details}"
-            ) from error
         _check_ties(model, weights, path)
         return cls(model, config, codec, str(weights["output.weight"].dtype).removeprefix("torch."))
 

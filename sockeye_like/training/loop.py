@@ -18,7 +18,7 @@ from sockeye_like.training.charts import Charts
 from sockeye_like.training.checkpoints import Checkpoints
 from sockeye_like.training.final_average import try_average
 from sockeye_like.training.folder import OutputFolder
-from sockeye_like.training.history import Row
+from sockeye_like.training.history import Row, loss_name
 from sockeye_like.training.monitor import Monitor
 from sockeye_like.training.publishing import Publisher
 from sockeye_like.training.run_state import RunState
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 MAX_UNSCORED_IN_A_ROW = 10
 
 
-class Trainer:
+class Loop:
     def __init__(
         self,
         job: Job,
@@ -77,13 +77,13 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._signal.listening())
             if workers.is_primary:
-                names = [metric.name for metric in self._hooks.metrics]
-                self._charts = Charts(self._folder.path, run.criterion, names, first_update + 1)
+                self._charts = Charts(self._folder.path, run.criterion, self._score_names(), first_update + 1)
                 stack.callback(self._charts.close)
                 self._charts.show(run.history.all_rows)
             keeps_timings = workers.count > 1 and not options.no_logfile
             timings = self._folder.worker_folder(workers.rank) / "timings.csv" if keeps_timings else None
-            self._monitor = Monitor(first_update, workers.is_primary and not options.quiet, self._charts, timings)
+            shows_bar = workers.is_primary and not options.quiet
+            self._monitor = Monitor(first_update, run.unit, shows_bar, self._charts, timings)
             stack.callback(self._monitor.close)
             reason = self._loop()
             average_metric = self._average() if options.average_best else None
@@ -177,8 +177,8 @@ class Trainer:
             "max-gpu-memory": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0,
             "converged": False,
             "diverged": False,
-            **{f"{name}-train": value for name, value in run.progress.since_checkpoint.means().items()},
-            **{f"{name}-val": value for name, value in (tally.means() | decoded.scores).items()},
+            **{f"{name}-train": value for name, value in run.means(run.progress.since_checkpoint).items()},
+            **{f"{name}-val": value for name, value in (run.means(tally) | decoded.scores).items()},
         }
 
     def _draw_conclusions(self, row: Row, is_best: bool) -> bool:
@@ -186,7 +186,8 @@ class Trainer:
         run, updates = self._run, self._run.progress.updates
         run.progress.since_checkpoint = Tally()
         row["converged"] = run.stopping.has_converged()
-        if run.criterion.value(row) is None or not run.schedule.observe(is_best, updates):
+        score = run.criterion.value(row)
+        if score is None or not run.schedule.observe(is_best, updates, score):
             return False
         back = f", and training goes back to checkpoint {run.criterion.best(run.history.rows)}"
         logger.info(
@@ -206,17 +207,14 @@ class Trainer:
             self._charts.add_scalars(run.history.all_rows[-1], run.progress.updates)
             self._charts.show(run.history.all_rows)
 
+    def _score_names(self) -> list[str]:
+        """The decoder's scores that are worth showing, and the user's."""
+        return [*(self._job.decoder.shown if self._job.decoder else ()), *(one.name for one in self._hooks.metrics)]
+
     def _log(self, number: int, row: Row, is_best: bool) -> None:
         run = self._run
-        names = [
-            "perplexity",
-            "bleu",
-            "chrf",
-            "ter",
-            *(metric.name for metric in self._hooks.metrics),
-            run.criterion.name,
-        ]
-        keys = [key for key in dict.fromkeys(["perplexity-train", *(f"{name}-val" for name in names)]) if key in row]
+        names = [loss_name(row), *self._score_names(), run.criterion.name]
+        keys = [key for key in dict.fromkeys([f"{names[0]}-train", *(f"{name}-val" for name in names)]) if key in row]
         verdict = "the best so far" if is_best else f"the best is {run.criterion.best(run.history.all_rows)}"
         scores = ", ".join(f"{key} {_shown(row[key])}" for key in keys)
         logger.info("Checkpoint %d at update %d: %s; %s.", number, row["updates"], scores, verdict)
@@ -225,9 +223,10 @@ class Trainer:
         run, perplexity = self._run, tally.means().get("perplexity")
         if has_diverged(run.history.rows, tally.loss, perplexity, self._job.chance_perplexity):
             row = self._row(tally, Decoded()) | {"diverged": True}
+            name = loss_name(row)
             self._workers.on_primary(lambda: self._checkpoints.record_failure(row))
             raise RunFailed(
-                f"Training has diverged: validation perplexity is {_shown(perplexity)} at update {row['updates']}. "
+                f"Training has diverged: validation {name} is {_shown(row[f'{name}-val'])} at update {row['updates']}. "
                 "These weights are not saved, and earlier checkpoints are kept. "
                 "Start again with a lower rate, a longer warm-up or gradient clipping."
             )

@@ -1,0 +1,1 @@
+"""Manifests, audio, filterbanks and the prepared speech corpus."""

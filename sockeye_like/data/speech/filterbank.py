@@ -1,0 +1,48 @@
+"""Log mel filterbanks, as Kaldi computes them without dither."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+FRAMES_A_SECOND = 100
+_WINDOW_MILLISECONDS = 25
+_PREEMPHASIS = 0.97
+_LOWEST_HERTZ = 20
+
+#: (frames, bins). Half precision halves a prepared corpus, and decoding rounds alike.
+Features = NDArray[np.float16]
+
+
+def mel(hertz: Any) -> Any:
+    return 1127 * np.log1p(hertz / 700)
+
+
+def mel_edges(rate: int, bins: int) -> NDArray[np.float64]:
+    """Triangle i rises from edge i, peaks at edge i + 1 and ends at edge i + 2."""
+    return np.linspace(float(mel(_LOWEST_HERTZ)), float(mel(rate / 2)), bins + 2)
+
+
+def hop_of(rate: int) -> int:
+    """The samples from one frame to the next."""
+    return rate // FRAMES_A_SECOND
+
+
+def filterbank(samples: NDArray[np.float32], rate: int, bins: int) -> Features:
+    width = rate * _WINDOW_MILLISECONDS // 1000
+    if len(samples) < width:
+        return np.zeros((0, bins), np.float16)
+    frames = np.lib.stride_tricks.sliding_window_view(samples, width)[:: hop_of(rate)] * np.float64(2**15)
+    frames -= frames.mean(1, keepdims=True)
+    frames -= _PREEMPHASIS * np.concatenate((frames[:, :1], frames[:, :-1]), 1)
+    size = 1 << (width - 1).bit_length()
+    spectrum = np.fft.rfft(frames * np.hanning(width) ** 0.85, size)
+    energies = (spectrum.real**2 + spectrum.imag**2) @ _triangles(rate, bins, size)
+    return np.asarray(np.log(np.maximum(energies, np.finfo(np.float32).eps)), np.float16)
+
+
+@functools.cache
+def _triangles(rate: int, bins: int, size: int) -> NDArray[np.float64]:
+    edges, mels = mel_edges(rate, bins), mel(np.fft.rfftfreq(size, 1 / rate))
+    return np.asarray(np.maximum(0, 1 - np.abs(mels[:, None] - edges[1:-1]) / (edges[1] - edges[0])))

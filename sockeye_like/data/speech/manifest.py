@@ -1,0 +1,68 @@
+"""Which recordings a manifest lists, and what is said in them."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from sockeye_like.data.speech.tables import read_rows
+from sockeye_like.data.text import split_tokens
+from sockeye_like.errors import UserError
+
+#: Our names first, then NeMo's and Common Voice's
+_AUDIO, _TEXT, _START = ("audio", "audio_filepath", "path"), ("text", "sentence"), ("start", "offset")
+_COLUMNS = (*_AUDIO, *_TEXT, *_START, "end", "duration", "id")
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    path: str
+    id: str = ""
+    text: str = ""
+    #: In seconds
+    start: float = 0.0
+    end: float | None = None
+    #: Of its manifest
+    line: int = 0
+
+
+def read_manifest(path: str, encoding: str, needs_text: bool) -> Iterator[Recording]:
+    for line, cells in read_rows(path, encoding, _COLUMNS):
+        try:
+            yield _recording(cells, os.path.dirname(path), line, needs_text)
+        except ValueError as error:
+            raise UserError(f"{path}, line {line}: {error}.") from error
+
+
+def _recording(cells: Mapping[str, str], folder: str, line: int, needs_text: bool) -> Recording:
+    audio, text, start = (next((name for name in names if name in cells), "") for names in (_AUDIO, _TEXT, _START))
+    if not audio or (needs_text and not text):
+        raise ValueError(f"there is no column {' or '.join(_TEXT if audio else _AUDIO)}")
+    if not cells[audio] or "\0" in cells[audio]:
+        raise ValueError(f"{audio} names no file")
+    begin, end = _seconds(cells, start), _seconds(cells, "end")
+    # NeMo gives a rounded duration for whole files too, which only beside an offset marks a segment.
+    if begin is not None and end is None and (duration := _seconds(cells, "duration")) is not None:
+        end = begin + duration
+    if end is not None and end < (begin or 0):
+        raise ValueError(f"it ends at {end:g} seconds, before its start at {begin:g}")
+    # Common Voice keeps its files in a folder beside the manifest.
+    places = [folder, os.path.join(folder, "clips")] if audio == "path" else [folder]
+    spellings = dict.fromkeys([os.path.expanduser(cells[audio]), cells[audio].replace("\\", "/")])
+    paths = [os.path.join(place, spelling) for place in places for spelling in spellings]
+    words = " ".join(split_tokens(cells.get(text, "")))
+    return Recording(
+        next(filter(os.path.exists, paths), paths[0]), cells.get("id") or cells[audio], words, begin or 0, end, line
+    )
+
+
+def _seconds(cells: Mapping[str, str], name: str) -> float | None:
+    if not cells.get(name):
+        return None
+    try:
+        seconds = float(cells[name].replace(",", "."))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < 1e9:
+        raise ValueError(f"{name} takes seconds, such as 1.5, not {cells[name]!r}")
+    return seconds

@@ -1,0 +1,137 @@
+"""Writing a prepared speech corpus. Audio is streamed, so memory grows only with the rows of the manifest."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from sockeye_like.config.options import plain_values
+from sockeye_like.config.speech import RecordingOptions
+from sockeye_like.config.tasks import SUBWORD_SETTINGS, DataOptions
+from sockeye_like.data.prepared_folder import LENGTH_TYPE, START_TYPE, clear, digest_of
+from sockeye_like.data.speech.audio import Unreadable, open_recording, resampled
+from sockeye_like.data.speech.filterbank import Features, filterbank
+from sockeye_like.data.speech.listing import Listing, refuse_unreadable
+from sockeye_like.data.speech.manifest import Recording
+from sockeye_like.data.speech.prepared import FEATURE_TYPE, ID_TYPE, Description
+from sockeye_like.data.speech.statistics import Moments, describe_dropped
+from sockeye_like.data.speech.units import Units
+from sockeye_like.data.tokenizers import Subwords
+from sockeye_like.errors import UserError
+from sockeye_like.files import sync, write_file
+
+_HIGHEST_RATE_UNASKED = 16_000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How recordings become features and labels."""
+
+    #: As `settings_of` gives them
+    settings: dict[str, Any]
+    units: Units
+    sample_rate: int
+
+    @classmethod
+    def learn(cls, listing: Listing, options: DataOptions) -> "Recipe":
+        if not any(one.text for one in listing.recordings):
+            raise UserError(f"{listing.path}: no recording has any text.")
+        units = Units.learn((one.text for one in listing.recordings if one.text), options)
+        return cls(
+            settings_of(options), units, options.sample_rate or min(listing.commonest_rate, _HIGHEST_RATE_UNASKED)
+        )
+
+
+def settings_of(options: DataOptions) -> dict[str, Any]:
+    """Those that shape a prepared corpus, with a given file by its content."""
+    settings = plain_values(options, RecordingOptions) | {name: getattr(options, name) for name in SUBWORD_SETTINGS}
+    del settings["manifest"]
+    if options.subword_model:
+        settings["subword_model"] = digest_of(Subwords.read(options.subword_model).model)
+    return settings
+
+
+def prepare_speech(listing: Listing, recipe: Recipe, folder: Path, threads: int, show_progress: bool) -> Description:
+    bins, most_seconds = recipe.settings["num_mel_bins"], recipe.settings["max_duration"]
+    dropped, wanted, faults = collections.defaultdict[str, list[int]](list), [], []
+    for one, seconds in zip(listing.recordings, listing.seconds, strict=True):
+        if one.text and seconds <= most_seconds:
+            wanted.append(one)
+        else:
+            dropped[f"over --max-duration {most_seconds:g}" if one.text else "without text"].append(one.line)
+    clear(folder)
+    moments, lines, frame_counts, label_counts = Moments(bins), [], [], []
+    with ExitStack() as stack:
+        # The first file marks the folder as a prepared corpus, finished or not.
+        names = "source.starts source.lengths source.lines source.features target.starts target.lengths target.ids"
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in names.split()}
+        results = _in_order(functools.partial(_features_of, rate=recipe.sample_rate, bins=bins), wanted, threads)
+        bar = stack.enter_context(tqdm(wanted, "Features", unit=" recordings", disable=None if show_progress else True))
+        for one, result in zip(bar, results, strict=True):
+            if isinstance(result, Unreadable):
+                faults.append((one.line, result))
+            elif not len(result):
+                dropped["shorter than a frame"].append(one.line)
+            else:
+                labels = recipe.units.encode(one.text)
+                files["source.features"].write(result.astype(FEATURE_TYPE).tobytes())
+                files["target.ids"].write(np.array(labels, ID_TYPE).tobytes())
+                moments.add(result)
+                lines.append(one.line)
+                frame_counts.append(len(result))
+                label_counts.append(len(labels))
+        refuse_unreadable(listing.path, faults)
+        if not lines:
+            raise UserError(f"No recording of {listing.path} is left: {describe_dropped(dropped)}.")
+        files["source.lines"].write(np.array(lines, LENGTH_TYPE).tobytes())
+        for side, counts in (("source", frame_counts), ("target", label_counts)):
+            files[f"{side}.lengths"].write(np.array(counts, LENGTH_TYPE).tobytes())
+            files[f"{side}.starts"].write((np.cumsum(counts) - counts).astype(START_TYPE).tobytes())
+        for file in files.values():
+            sync(file)
+    for name, content in recipe.units.files().items():
+        write_file(folder / name, content)
+    description = Description(
+        listing=listing.fingerprint,
+        recipe=recipe.settings,
+        unit_kind=recipe.units.kind,
+        unit_files={name: digest_of(content) for name, content in recipe.units.files().items()},
+        sample_rate=recipe.sample_rate,
+        bins=bins,
+        recordings=len(lines),
+        frames=sum(frame_counts),
+        labels=sum(label_counts),
+        dropped=dict(dropped),
+        **moments.results(),
+    )
+    description.write(folder)
+    return description
+
+
+def _features_of(recording: Recording, rate: int, bins: int) -> Features | Unreadable:
+    try:
+        with open_recording(recording) as sound:
+            samples = np.concatenate([np.zeros(0, np.float32), *sound.blocks])
+    except Unreadable as error:
+        return error
+    return filterbank(resampled(samples, sound.rate, rate), rate, bins)
+
+
+def _in_order(
+    work: Callable[[Recording], Features | Unreadable], recordings: Sequence[Recording], threads: int
+) -> Iterator[Features | Unreadable]:
+    """Decoding, resampling and NumPy all release the interpreter. Executor.map would run ahead without limit."""
+    pending: collections.deque[Future[Features | Unreadable]] = collections.deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for recording in recordings:
+            pending.append(pool.submit(work, recording))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)

@@ -1,0 +1,76 @@
+"""What a recogniser spells with: characters, words or subwords."""
+
+import collections
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sockeye_like.config.tasks import DataOptions
+from sockeye_like.data.text import split_tokens
+from sockeye_like.data.tokenizers import SUBWORD_MODEL_NAME, Pretokenized, Subwords, Tokenizer
+from sockeye_like.data.vocabulary import Vocabulary, vocabulary_name
+
+#: SentencePiece's sign for a space, which characters use too
+_SPACE = "▁"
+
+
+class Characters:
+    def split(self, line: str) -> list[str]:
+        return list(_SPACE.join(split_tokens(line)))
+
+    def join(self, tokens: Sequence[str]) -> str:
+        return " ".join(split_tokens("".join(tokens).replace(_SPACE, " ")))
+
+
+@dataclass(frozen=True)
+class Units:
+    #: char, word or subword
+    kind: str
+    tokenizer: Tokenizer
+    vocabulary: Vocabulary
+
+    def encode(self, text: str) -> list[int]:
+        return self.vocabulary.encode(self.tokenizer.split(composed(text)))
+
+    def words(self, ids: Sequence[int]) -> list[tuple[str, int, int]]:
+        """Each word, with the places of its first and its last unit."""
+        tokens, groups = self.vocabulary.decode(ids), list[list[int]]()
+        for place, token in enumerate(tokens):
+            if not groups or self.kind == "word" or token.startswith(_SPACE):
+                groups.append([])
+            if token != _SPACE or self.kind == "word":
+                groups[-1].append(place)
+        words = [(self.tokenizer.join([tokens[place] for place in group]), group) for group in groups]
+        return [(word, group[0], group[-1]) for word, group in words if word]
+
+    def files(self) -> dict[str, bytes]:
+        subwords = {SUBWORD_MODEL_NAME: self.tokenizer.model} if isinstance(self.tokenizer, Subwords) else {}
+        return {vocabulary_name("trg"): self.vocabulary.to_json(), **subwords}
+
+    @classmethod
+    def read(cls, folder: Path, kind: str) -> "Units":
+        tokenizer = Subwords.read(folder / SUBWORD_MODEL_NAME) if kind == "subword" else _plain(kind)
+        return cls(kind, tokenizer, Vocabulary.read(folder / vocabulary_name("trg")))
+
+    @classmethod
+    def learn(cls, transcripts: Iterable[str], options: DataOptions) -> "Units":
+        texts, kind = list(map(composed, transcripts)), "subword"
+        tokenizer: Tokenizer
+        if options.subword:
+            tokenizer = Subwords.learn(texts, options.subword, options.subword_vocab_size)
+        elif options.subword_model:
+            tokenizer = Subwords.read(options.subword_model)
+        else:
+            kind, tokenizer = options.units, _plain(options.units)
+        counts = collections.Counter(token for text in texts for token in tokenizer.split(text))
+        return cls(kind, tokenizer, Vocabulary.from_counts(counts, limit=0, min_count=1, multiple_of=1))
+
+
+def composed(text: str) -> str:
+    """An accented letter is one unit, however it was typed."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _plain(kind: str) -> Tokenizer:
+    return Characters() if kind == "char" else Pretokenized()

@@ -1,0 +1,66 @@
+"""The Conformer encoder (Gulati et al., 2020), with rotary positions."""
+
+from torch import Tensor, nn
+
+from sockeye_like.config.speech import RecognizerOptions
+from sockeye_like.models.transformer import ENCODER
+from sockeye_like.nn.attention import SelfAttention, padding_bias, rotations
+from sockeye_like.nn.batch_norm import MaskedBatchNorm
+from sockeye_like.nn.dropout import Dropout
+from sockeye_like.nn.feed_forward import FeedForward
+from sockeye_like.nn.products import linear
+
+
+class _Convolution(nn.Module):
+    def __init__(self, size: int, kernel_size: int, norm: str) -> None:
+        super().__init__()
+        self.expand = nn.Linear(size, 2 * size)
+        self.depthwise = nn.Conv2d(size, size, (1, kernel_size), padding=(0, kernel_size // 2), groups=size)
+        self.norm = MaskedBatchNorm(size) if norm == "batch" else nn.LayerNorm(size)
+        self.contract = nn.Linear(size, size)
+
+    def forward(self, states: Tensor, real: Tensor) -> Tensor:
+        gated = nn.functional.glu(linear(self.expand, states)) * real
+        # As an image of one row with its channels last, the states need no copy.
+        mixed = self.depthwise(gated.unsqueeze(1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+        mixed = self.norm(mixed, real) if isinstance(self.norm, MaskedBatchNorm) else self.norm(mixed)
+        return linear(self.contract, nn.functional.silu(mixed))
+
+
+class _Layer(nn.Module):
+    def __init__(self, options: RecognizerOptions) -> None:
+        super().__init__()
+        size, inner_size = options.transformer_model_size[ENCODER], options.transformer_feed_forward_num_hidden[ENCODER]
+        heads, attention_dropout = options.transformer_attention_heads, options.transformer_dropout_attention
+        self.first, self.second = (
+            FeedForward(size, inner_size, "swish1", False, options.transformer_dropout_act[ENCODER]) for _ in range(2)
+        )
+        self.attention = SelfAttention(size, heads[ENCODER], attention_dropout[ENCODER])
+        self.convolution = _Convolution(size, options.conformer_kernel_size, options.conformer_norm)
+        self.before_first, self.before_attention, self.before_convolution, self.before_second, self.final = (
+            nn.LayerNorm(size) for _ in range(5)
+        )
+        self.dropout = Dropout(options.transformer_dropout_prepost[ENCODER])
+
+    def forward(self, states: Tensor, real: Tensor, bias: Tensor, turns: Tensor) -> Tensor:
+        states = self.dropout(self.first(self.before_first(states)) * 0.5, states)
+        states = self.dropout(self.attention(self.before_attention(states), bias, turns=turns), states)
+        states = self.dropout(self.convolution(self.before_convolution(states), real), states)
+        output: Tensor = self.final(self.dropout(self.second(self.before_second(states)) * 0.5, states))
+        return output
+
+
+class Conformer(nn.Module):
+    def __init__(self, options: RecognizerOptions) -> None:
+        super().__init__()
+        self._head_size = options.transformer_model_size[ENCODER] // options.transformer_attention_heads[ENCODER]
+        self.dropout = Dropout(options.transformer_dropout_prepost[ENCODER])
+        self.layers = nn.ModuleList(_Layer(options) for _ in range(options.num_layers[ENCODER]))
+
+    def forward(self, states: Tensor, real: Tensor) -> Tensor:
+        bias, turns = padding_bias(~real, states.dtype), rotations(states, self._head_size)
+        mask = real[:, :, None].to(states.dtype)
+        states = self.dropout(states)
+        for layer in self.layers:
+            states = layer(states, mask, bias, turns)
+        return states

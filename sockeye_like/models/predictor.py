@@ -1,0 +1,60 @@
+"""A transducer's model of the labels so far, and its view of them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.nn.dropout import Dropout
+from sockeye_like.nn.embedding import TokenEmbedding
+
+Labels = tuple[int, ...]
+
+
+class Predictor(nn.Module):
+    """An LSTM, or with a `context` a layer over so many labels."""
+
+    def __init__(self, classes: int, size: int, layers: int, context: int, dropouts: tuple[float, float]) -> None:
+        super().__init__()
+        self.context = context
+        self.embedding = TokenEmbedding(classes, size, dropouts[0])
+        nn.init.normal_(self.embedding.weight)
+        self.mixer = nn.Conv1d(size, size, context) if context else nn.LSTM(size, size, layers, batch_first=True)
+        self.dropout = Dropout(dropouts[1])
+        self.projection = nn.Linear(size, size, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """From the start symbol and the labels, (rows, positions, factors), to a state after each."""
+        return self.advance(tokens, None)[0]
+
+    def advance(self, tokens: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Also takes and gives what is remembered of earlier tokens, with the rows first."""
+        embedded = self.embedding(tokens)
+        if self.context:
+            earlier = embedded.new_zeros(embedded.size(0), self.context - 1, embedded.size(2))
+            window = torch.cat((earlier if memory is None else memory, embedded), 1)
+            states, memory = self.mixer(window.mT).mT.relu(), window[:, embedded.size(1) :]
+        else:
+            cells = None if memory is None else memory.permute(1, 2, 0, 3).contiguous().unbind()
+            states, cells = self.mixer(embedded, cells)
+            memory = torch.stack(cells).permute(2, 0, 1, 3)
+        return self.projection(self.dropout(states)), memory
+
+
+class Predictions:
+    """The predictor's state after any labels, each computed once. Labels must grow one at a time."""
+
+    def __init__(self, predictor: Predictor, start: int) -> None:
+        self._predictor = predictor
+        states, memory = predictor.advance(self._tokens([start]), None)
+        self._known: dict[Labels, tuple[Tensor, Tensor]] = {(): (states[0, 0], memory[0])}
+
+    def __call__(self, sequences: Sequence[Labels]) -> Tensor:
+        if new := [labels for labels in dict.fromkeys(sequences) if labels not in self._known]:
+            before = torch.stack([self._known[labels[:-1]][1] for labels in new])
+            states, memory = self._predictor.advance(self._tokens([labels[-1] for labels in new]), before)
+            self._known.update(zip(new, zip(states[:, 0], memory, strict=True), strict=True))
+        return torch.stack([self._known[labels][0] for labels in sequences])
+
+    def _tokens(self, ids: list[int]) -> Tensor:
+        return torch.tensor(ids, device=self._predictor.embedding.weight.device)[:, None, None]

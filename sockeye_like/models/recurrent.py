@@ -1,0 +1,41 @@
+"""An LSTM encoder, reading one way or both."""
+
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.nn.dropout import Dropout
+from sockeye_like.nn.front_end import frames_at
+
+
+class _Layer(nn.Module):
+    def __init__(self, size: int, two_way: bool, dropout: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(size)
+        self.onward = nn.LSTM(size, size // 2 if two_way else size, batch_first=True)
+        self.backward = nn.LSTM(size, size // 2, batch_first=True) if two_way else None
+        self.dropout = Dropout(dropout)
+
+    def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
+        normed = self.norm(states)
+        read = self.onward(normed)[0]
+        if self.backward is not None:
+            # Each row is turned round within its own length, so its padding is read last. Packing cannot be traced.
+            mirror = lengths[:, None] - 1 - torch.arange(states.size(1), device=states.device)
+            back = frames_at(self.backward(frames_at(normed, mirror, lengths))[0], mirror, lengths)
+            read = torch.cat((read, back), 2)
+        output: Tensor = self.dropout(read.to(states.dtype), states)
+        return output
+
+
+class RecurrentEncoder(nn.Module):
+    def __init__(self, size: int, layers: int, two_way: bool, dropout: float) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(_Layer(size, two_way, dropout) for _ in range(layers))
+        self.final = nn.LayerNorm(size)
+
+    def forward(self, states: Tensor, real: Tensor) -> Tensor:
+        lengths = real.sum(1)
+        for layer in self.layers:
+            states = layer(states, lengths)
+        output: Tensor = self.final(states)
+        return output

@@ -1,0 +1,59 @@
+"""From filterbanks to a model's input. Features are (rows, frames, bins), and each row has its own length."""
+
+import torch
+from torch import Tensor, nn
+
+#: A channel that hardly varies, such as one above a recording's bandwidth, must not have its noise blown up.
+_LEAST_DEVIATION = 0.5
+_DELTA_WINDOW = 2
+
+
+def is_real(lengths: Tensor, frames: int) -> Tensor:
+    """(rows, frames): False on padding."""
+    return torch.arange(frames, device=lengths.device) < lengths[:, None]
+
+
+def frames_at(features: Tensor, places: Tensor, lengths: Tensor) -> Tensor:
+    """`places` are (rows or 1, frames). Those outside a row take its nearest frame."""
+    inside = torch.minimum(places.clamp(min=0), lengths[:, None] - 1)
+    return features.gather(1, inside[:, :, None].expand(-1, -1, features.size(2)))
+
+
+class FrontEnd(nn.Module):
+    """It holds the training data's statistics. It runs before the model's forward pass, always in float32."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, bins: int, normalization: str, deltas: int, stack: int) -> None:
+        super().__init__()
+        self._normalization, self._deltas, self._stack = normalization, deltas, stack
+        self.size = bins * (1 + deltas) * stack
+        self.register_buffer("mean", torch.zeros(bins))
+        self.register_buffer("deviation", torch.ones(bins))
+
+    def adopt(self, mean: list[float], deviation: list[float], deviation_within: list[float]) -> None:
+        if self._normalization != "none":
+            spread = deviation if self._normalization == "global" else deviation_within
+            self.mean.copy_(torch.tensor(mean))
+            self.deviation.copy_(torch.tensor(spread).clamp(min=_LEAST_DEVIATION))
+
+    def normalized(self, features: Tensor, lengths: Tensor) -> Tensor:
+        mean = self.mean
+        if self._normalization == "utterance":
+            real = is_real(lengths, features.size(1))[:, :, None]
+            mean = (features * real).sum(1, keepdim=True) / lengths[:, None, None]
+        return (features - mean) / self.deviation
+
+    def expanded(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """With deltas as Kaldi takes them, zeros for padding, and stacked."""
+        parts, taps = [features], torch.ones(1, 1, 1)
+        slope = torch.arange(-_DELTA_WINDOW, _DELTA_WINDOW + 1.0)
+        frames = torch.arange(features.size(1), device=features.device)[None]
+        for order in range(1, self._deltas + 1):
+            taps = nn.functional.conv_transpose1d(taps, (slope / slope.square().sum()).view(1, 1, -1))
+            shifts = enumerate(taps.flatten().tolist(), -order * _DELTA_WINDOW)
+            parts.append(torch.stack([tap * frames_at(features, frames + by, lengths) for by, tap in shifts]).sum(0))
+        features = torch.cat(parts, 2) * is_real(lengths, features.size(1))[:, :, None]
+        features = nn.functional.pad(features, (0, 0, 0, -features.size(1) % self._stack))
+        return features.reshape(len(features), -1, self.size), (lengths + self._stack - 1) // self._stack

@@ -1,0 +1,48 @@
+"""What the ``config`` files of all tasks' model folders have in common."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sockeye_like.errors import UserError
+from sockeye_like.tasks.translation.sockeye_config import is_sockeyes
+
+FORMAT = 1
+CONFIG_NAME = "config"
+
+_COMMAND_OF = {"translation": "translate", "speech": "transcribe"}
+_SOCKEYES: dict[str, Any] = {"format": 0, "task": "translation", "by_sockeye": True}
+
+
+def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
+    return yaml.safe_dump(
+        {"format": FORMAT, "task": task, **content}, sort_keys=False, default_flow_style=None
+    ).encode()
+
+
+def task_of(folder: Path) -> str:
+    with reading_config(folder) as (content, _):
+        return str(content["task"])
+
+
+@contextlib.contextmanager
+def reading_config(folder: Path, task: str | None = None) -> Iterator[tuple[dict[str, Any], Path]]:
+    """Its content and its path. What goes wrong with the content is told as damage."""
+    path = folder / CONFIG_NAME
+    if not path.is_file():
+        raise UserError(f"{folder} is not a model folder: it has no file '{CONFIG_NAME}'. Give train's --output.")
+    try:
+        text = path.read_bytes()
+        content = _SOCKEYES if is_sockeyes(text) else yaml.safe_load(text)
+        if content["format"] > FORMAT:
+            raise UserError(f"{path} has format {content['format']}, but this release reads up to {FORMAT}. Upgrade.")
+        if content["task"] not in _COMMAND_OF:
+            raise UserError(f"{folder} holds a model for {content['task']}, which this release lacks. Upgrade.")
+        if task not in (None, content["task"]):
+            raise UserError(f"{folder} holds a {content['task']} model. Use it with {_COMMAND_OF[content['task']]}.")
+        yield content, path
+    except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{path} is damaged ({type(error).__name__}: {error}). Copy it again.") from error

@@ -1,0 +1,75 @@
+"""Batches of recordings, and which recordings a model can learn from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sockeye_like.config.speech import RecognizerOptions
+from sockeye_like.data.corpus import Integers
+from sockeye_like.data.plan import Lengths
+from sockeye_like.data.speech.filterbank import Features
+from sockeye_like.data.speech.prepared import SpeechCorpus
+from sockeye_like.data.vocabulary import BOS, EOS, PAD
+from sockeye_like.tasks.batches import TensorBatch
+
+#: Lengths within this many frames count as equal. So batches differ from epoch to epoch, and their shapes are few.
+FRAME_STEP = 32
+
+
+@dataclass(frozen=True)
+class SpeechBatch(TensorBatch):
+    #: (rows, frames, bins)
+    features: Tensor
+    lengths: Tensor
+    #: The fewest frames that hold each row's labels
+    least_lengths: Tensor
+    #: The start symbol and the labels, (rows, positions, factors)
+    target: Tensor
+    label_counts: Tensor
+    #: Where the flattened target is not padding, and the label or end symbol that follows each of those places
+    places: Tensor
+    following: Tensor
+
+
+def padded_features(recordings: Sequence[Features]) -> tuple[Tensor, Tensor]:
+    lengths = [len(one) for one in recordings]
+    features = np.zeros((len(recordings), max(lengths), recordings[0].shape[1]), np.float32)
+    for row, one in zip(features, recordings, strict=True):
+        row[: len(one)] = one
+    return torch.from_numpy(features), torch.tensor(lengths)
+
+
+class UsableRecordings:
+    """Those of a corpus that are long enough for their labels. CTC needs a frame for each, and one between repeats."""
+
+    def __init__(self, corpus: SpeechCorpus, options: RecognizerOptions) -> None:
+        self._corpus = corpus
+        self._least = np.ones(len(corpus.lengths), np.int64)
+        if options.has_ctc:
+            ids, starts, counts = corpus.labels.ids[:, 0], corpus.labels.starts, corpus.labels.lengths
+            repeats = np.flatnonzero(ids[1:] == ids[:-1])
+            needed = counts + repeats.searchsorted(starts + counts - 1) - repeats.searchsorted(starts)
+            self._least = (needed.astype(np.int64) - 1) * options.frames_in_one + 1
+        usable = corpus.lengths >= self._least
+        self._rows = np.flatnonzero(usable)
+        self.dropped = {"with too few frames for CTC to spell them": corpus.lines[~usable].tolist()}
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def lengths(self) -> Lengths:
+        frames, labels = self._corpus.lengths[self._rows], self._corpus.labels.lengths[self._rows]
+        return Lengths(padded=frames + -frames % FRAME_STEP, counted=labels + 1)
+
+    def load(self, examples: Integers) -> SpeechBatch:
+        rows, labels = self._rows[examples], self._corpus.labels
+        following = labels.padded(rows, last=EOS)[:, :, 0].ravel()
+        places = np.flatnonzero(following != PAD)
+        counts = labels.lengths[rows].astype(np.int64)
+        arrays = self._least[rows], labels.padded(rows, first=BOS), counts, places, following[places]
+        features = padded_features([self._corpus.features_of(row) for row in rows])
+        return SpeechBatch(*features, *map(torch.from_numpy, arrays))

@@ -1,0 +1,43 @@
+"""Transcribing a fixed sample of the validation recordings during training."""
+
+import random
+from collections.abc import Callable
+
+from sockeye_like.config.training import SPEECH_METRICS
+from sockeye_like.config.transcribe import RecognitionOptions
+from sockeye_like.data.speech.listing import Listing
+from sockeye_like.data.speech.prepared import SpeechCorpus
+from sockeye_like.data.speech.units import composed
+from sockeye_like.data.text import split_tokens
+from sockeye_like.models.recognizers import Recognizer
+from sockeye_like.overlap import overlaps
+from sockeye_like.tasks.speech.recognition import recognize
+
+_SEARCH = RecognitionOptions(beam_size=1)
+
+
+class SampleTranscriber:
+    shown = SPEECH_METRICS
+
+    def __init__(self, model: Recognizer, listing: Listing, corpus: SpeechCorpus, sample_size: int) -> None:
+        rows = list(range(len(corpus.lines)))
+        if 0 < sample_size < len(rows):
+            # Not the run's seed: scores stay comparable between runs.
+            rows = sorted(random.Random(0).sample(rows, sample_size))
+        by_line = {one.line: one for one in listing.recordings}
+        recordings = [by_line[int(corpus.lines[row])] for row in rows]
+        self._model, self._units = model, corpus.units
+        self._features = [corpus.features_of(row) for row in rows]
+        self.inputs = [" ".join(split_tokens(one.id)) for one in recordings]
+        self.references = [composed(one.text) for one in recordings]
+        self.scorers = {name: overlaps("none")[name] for name in SPEECH_METRICS}
+
+    def describe(self) -> str:
+        return f"Checkpoint decoder: {len(self.inputs):,} recordings, greedy search"
+
+    def decode(self, at_each_step: Callable[[], None]) -> list[str]:
+        found = recognize(self._model, self._features, _SEARCH, at_each_step)
+        return [" ".join(word for word, *_ in self._units.words(one.labels)) for one in found]
+
+    def whole_words(self, line: str) -> str:
+        return line

@@ -1,0 +1,143 @@
+"""From the flags of train to a speech job."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from sockeye_like.config.data import BatchOptions
+from sockeye_like.config.reading import input_paths
+from sockeye_like.config.train import TrainConfig
+from sockeye_like.data.feed import ShuffledFeed, sorted_batches
+from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging
+from sockeye_like.data.speech.filterbank import FRAMES_A_SECOND
+from sockeye_like.data.speech.listing import Listing
+from sockeye_like.data.speech.prepared import Description, SpeechCorpus
+from sockeye_like.data.speech.preparing import Recipe, prepare_speech, settings_of
+from sockeye_like.data.speech.statistics import describe_dropped, report
+from sockeye_like.errors import UserError
+from sockeye_like.models.recognizers import RecognizerShape, build_recognizer
+from sockeye_like.protocols import Job
+from sockeye_like.tasks.config_file import CONFIG_NAME
+from sockeye_like.tasks.parameter_counts import parameter_counts
+from sockeye_like.tasks.speech.batches import UsableRecordings
+from sockeye_like.tasks.speech.checkpoint_decoder import SampleTranscriber
+from sockeye_like.tasks.speech.model_config import SpeechConfig
+from sockeye_like.tasks.speech.task import SpeechTask
+
+
+class SpeechSource:
+    """Both manifests are prepared into the run's scratch folder, unless the training data comes prepared."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self._config = config
+
+    @property
+    def paths(self) -> list[str]:
+        listings = [self._validation] if self._config.prepared_data else [self._training, self._validation]
+        folders = {os.path.dirname(one.path) for listing in listings for one in listing.recordings}
+        return [*input_paths(self._config), *filter(None, [self._config.prepared_data]), *folders]
+
+    def identify(self) -> dict[str, str]:
+        identity, config = {"validation recordings": self._validation.fingerprint}, self._config
+        if not config.prepared_data:
+            subwords = settings_of(config)["subword_model"]
+            given = {"--subword-model": f"digest {subwords}"} if subwords else {}
+            return identity | {"training recordings": self._training.fingerprint} | given
+        with unchanging(Path(config.prepared_data)):
+            facts = Description.read(Path(config.prepared_data))
+        stored = facts.recipe | {"sample_rate": facts.sample_rate}
+        refuse_contradictions(config.prepared_data, contradictions(stored, settings_of(config), config))
+        recipe = f"{facts.recipe} with the units {' '.join(facts.unit_files.values())}"
+        return identity | {"training recordings": facts.listing, "prepared as": recipe}
+
+    def prepare(self, scratch: Path) -> None:
+        config, folder = self._config, self._training_folder(scratch)
+        if not config.prepared_data and not _holds(folder, self._training, settings_of(config)):
+            self._prepare(self._training, Recipe.learn(self._training, config), folder)
+        with unchanging(folder):
+            training = SpeechCorpus.open(folder)
+        facts = training.description
+        # Validation features are only as good as the training data whose units and rate they share.
+        settings = facts.recipe | {"units of": facts.listing}
+        if not _holds(scratch / "validation", self._validation, settings):
+            self._prepare(self._validation, Recipe(settings, training.units, facts.sample_rate), scratch / "validation")
+
+    @contextlib.contextmanager
+    def open(self, scratch: Path) -> Iterator[Job]:
+        with unchanging(self._training_folder(scratch)):
+            yield self._job(
+                SpeechCorpus.open(self._training_folder(scratch)), SpeechCorpus.open(scratch / "validation")
+            )
+
+    @functools.cached_property
+    def _training(self) -> Listing:
+        return Listing.read(str(self._config.manifest), self._config.encoding)
+
+    @functools.cached_property
+    def _validation(self) -> Listing:
+        return Listing.read(str(self._config.validation_manifest), self._config.encoding)
+
+    def _training_folder(self, scratch: Path) -> Path:
+        return Path(self._config.prepared_data or scratch)
+
+    def _prepare(self, listing: Listing, recipe: Recipe, folder: Path) -> None:
+        prepare_speech(listing, recipe, folder, self._config.threads or os.cpu_count() or 1, not self._config.quiet)
+
+    def _job(self, training: SpeechCorpus, validation: SpeechCorpus) -> Job:
+        config, facts, classes = self._config, training.description, len(training.units.vocabulary)
+        usable, summary, warnings = list[UsableRecordings](), list[str](), list[str]()
+        for title, corpus in (("Training data", training), ("Validation data", validation)):
+            usable.append(UsableRecordings(corpus, config))
+            if not usable[-1]:
+                raise UserError(
+                    f"{title}: nothing is left, {describe_dropped(usable[-1].dropped)}. "
+                    "Lower --subsampling or --stack-frames, or use longer units such as --subword unigram."
+                )
+            lines, cautions = report(title, corpus.description, usable[-1].dropped)
+            summary, warnings = summary + lines, warnings + cautions
+        longest = int(training.lengths.max())
+        # Slowed recordings, and those that are transcribed later, may be longer than any here.
+        positions = 2 * math.ceil(longest / config.frames_in_one), 2 * int(training.labels.lengths.max()) + 1
+        shape = RecognizerShape(config, facts.bins, classes, positions)
+        model = build_recognizer(shape)
+        model.front_end.adopt(facts.mean, facts.deviation, facts.deviation_within)
+        model_config = SpeechConfig(shape, facts.sample_rate, facts.unit_kind, longest / FRAMES_A_SECOND)
+        size, kind = (
+            (config.batch_size, "sentence") if config.changed("batch_type") else (config.batch_frames, "max-word")
+        )
+        batches = BatchOptions(batch_size=size, batch_type=kind, batch_sentences_multiple_of=1)
+        summary += [
+            f"Units: {classes:,} classes, by {facts.unit_kind}",
+            parameter_counts(model),
+            f"Batch: {size:,} {'recordings' if kind == 'sentence' else 'padded frames at most'}",
+        ]
+        decoder = None
+        if config.decode_and_evaluate:
+            decoder = SampleTranscriber(model, self._validation, validation, config.decode_and_evaluate)
+            summary.append(decoder.describe())
+        return Job(
+            task=SpeechTask(model, config, facts.sample_rate),
+            feed=ShuffledFeed(usable[0].lengths, usable[0].load, batches, config.seed),
+            validation=sorted_batches(usable[1].lengths, usable[1].load, batches),
+            decoder=decoder,
+            # CTC and a transducer also pay for every frame, so chance has no bound in terms of labels.
+            chance_perplexity=classes if config.objective == "attention" else math.inf,
+            files={CONFIG_NAME: model_config.to_yaml(), **training.units.files()},
+            summary=summary,
+            batch_size=size,
+            unit="labels",
+            warnings=warnings,
+        )
+
+
+def _holds(folder: Path, listing: Listing, settings: dict[str, object]) -> bool:
+    try:
+        earlier = SpeechCorpus.open(folder)
+    except UserError:
+        return False
+    lines = sorted([*earlier.lines.tolist(), *(line for own in earlier.description.dropped.values() for line in own)])
+    is_same = earlier.description.listing == listing.fingerprint and earlier.description.recipe == settings
+    return is_same and lines == [one.line for one in listing.recordings]

@@ -1,0 +1,41 @@
+"""The ``config`` file of a speech model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from sockeye_like.config.options import plain_values
+from sockeye_like.config.reading import config_from
+from sockeye_like.config.speech import RecognizerOptions
+from sockeye_like.models.recognizers import RecognizerShape
+from sockeye_like.tasks.config_file import config_bytes, reading_config
+
+
+@dataclass(frozen=True)
+class SpeechConfig:
+    shape: RecognizerShape
+    sample_rate: int
+    unit_kind: str
+    #: Of the training recordings
+    longest_seconds: float
+
+    def to_yaml(self) -> bytes:
+        content = {
+            "sample_rate": self.sample_rate,
+            "num_mel_bins": self.shape.bins,
+            "units": self.unit_kind,
+            "classes": self.shape.classes,
+            "positions": list(self.shape.positions),
+            "longest_seconds": self.longest_seconds,
+            "model": plain_values(self.shape.options, RecognizerOptions),
+        }
+        return config_bytes("speech", content)
+
+    @classmethod
+    def read(cls, folder: Path) -> "SpeechConfig":
+        with reading_config(folder, "speech") as (content, path):
+            frames, labels = map(int, content["positions"])
+            options = config_from(RecognizerOptions, content["model"], str(path))
+            shape = RecognizerShape(options, int(content["num_mel_bins"]), int(content["classes"]), (frames, labels))
+            if content["units"] not in ("char", "word", "subword"):
+                raise ValueError(content["units"])
+            return cls(shape, int(content["sample_rate"]), content["units"], float(content["longest_seconds"]))

@@ -1,0 +1,52 @@
+import shlex
+from dataclasses import dataclass
+
+import pytest
+
+from sockeye_like.demos.tone_words import write_recordings
+from test.runs import Run
+
+TINY = (
+    "--task speech --num-mel-bins 16 --subsampling-channels 4 --num-layers 1 --transformer-model-size 16 "
+    "--transformer-attention-heads 2 --transformer-feed-forward-num-hidden 16 --encoder conformer --batch-frames 600 "
+    "--initial-learning-rate 0.01 --decode-and-evaluate 0 --checkpoint-interval 5"
+)
+LEARNING = (
+    "--units word --num-mel-bins 24 --subsampling-channels 8 --transformer-model-size 32 --batch-frames 1500 "
+    "--transformer-dropout-attention 0 --transformer-dropout-act 0 --transformer-dropout-prepost 0 "
+    "--learning-rate-scheduler-type linear-decay --learning-rate-warmup 20 --max-updates 250 --optimizer muon "
+    "--gradient-clipping-type norm --checkpoint-interval 125 --decode-and-evaluate -1 --optimized-metric wer"
+)
+OBJECTIVES = {"ctc": "", "attention": "--ctc-weight 0.3", "transducer": "--ctc-weight 0.3 --predictor-context 1"}
+
+
+@dataclass(frozen=True)
+class SpeechRun(Run):
+    def words(self, flags=""):
+        training = "" if "--prepared-data" in flags else f"--manifest {self.corpus}/train.tsv"
+        return shlex.split(f"{training} --validation-manifest {self.corpus}/val.tsv -o {self.folder} {TINY} {flags}")
+
+
+def write_corpus(folder, count):
+    write_recordings(folder / "train.tsv", count, seed=0)
+    write_recordings(folder / "val.tsv", 8, seed=1)
+    return folder
+
+
+@pytest.fixture
+def run(tmp_path):
+    return SpeechRun(write_corpus(tmp_path / "corpus", 24), tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def learnt(tmp_path_factory):
+    """A function from an objective to a run that has learnt the task. Tests must leave its folder alone."""
+    corpus = write_corpus(tmp_path_factory.mktemp("sung"), 300)
+
+    def get(objective):
+        run = SpeechRun(corpus, corpus / objective)
+        if not run.folder.exists():
+            run.train(f"{LEARNING} --objective {objective} {OBJECTIVES[objective]}")
+        return run
+
+    return get

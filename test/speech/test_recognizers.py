@@ -1,0 +1,74 @@
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from sockeye_like.config.reading import config_from
+from sockeye_like.config.speech import RecognizerOptions
+from sockeye_like.models.recognizers import RecognizerShape, build_recognizer
+from sockeye_like.nn.batch_norm import MaskedBatchNorm
+from sockeye_like.training.execution import executable
+from test.processes import rank, succeed
+
+SHAPES = {
+    "conformer": {"encoder": "conformer", "deltas": 2, "feature_normalization": "utterance"},
+    "batch norm": {"encoder": "conformer", "conformer_norm": "batch", "subsampling": 8, "objective": "attention"},
+    "transformer": {"objective": "transducer", "stack_frames": 3, "subsampling": 1},
+    "lstm": {"encoder": "lstm", "objective": "transducer", "predictor_context": 2, "subsampling": 2},
+    "blstm": {"encoder": "blstm", "stack_frames": 2},
+}
+
+
+def tiny(name):
+    torch.manual_seed(0)
+    sizes = {"num_layers": 2, "transformer_model_size": 8, "transformer_attention_heads": 2, "subsampling_channels": 3}
+    options = config_from(RecognizerOptions, sizes | {"transformer_feed_forward_num_hidden": 8} | SHAPES[name])
+    return build_recognizer(RecognizerShape(options, 7, 9, (200, 20)))
+
+
+def inputs(model, features, lengths, labels=3):
+    lengths, front_end = torch.tensor(lengths), model.front_end
+    target = [torch.randint(1, 9, (len(lengths), labels, 1))] * hasattr(model, "output")
+    return *front_end.expanded(front_end.normalized(features, lengths), lengths), *target
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("length", [288, 287, 1])
+def test_padding_does_not_leak(name, length):
+    model, features = tiny(name).eval(), torch.randn(2, 363, 7)
+    (alone,), (frames,) = model.encode(*inputs(model, features[:1, :length], [length])[:2])
+    beside, lengths = model.encode(*inputs(model, features, [length, 363])[:2])
+    assert frames == lengths[0] == len(alone)
+    torch.testing.assert_close(beside[0, :frames], alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_trace_equals_the_eager_model_on_other_shapes(name):
+    model = tiny(name)
+    traced = executable(model, "trace", inputs(model, torch.randn(2, 32, 7), [32, 20]))
+    for lengths, labels in (([9], 1), ([77, 3, 50], 6)):
+        given, results = inputs(model, torch.randn(len(lengths), max(lengths), 7), lengths, labels), []
+        for module in (traced, model):
+            torch.manual_seed(1)
+            outputs = module(*given)
+            loss = sum(output.sin().sum() for output in outputs)
+            results.append((outputs, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)))
+        torch.testing.assert_close(*results)
+
+
+def compare_with_torchs_batch_norm():
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    states, real = torch.randn(4, 6, 3, requires_grad=True), torch.arange(6) < torch.tensor([[6], [2], [1], [4]])
+    ours, theirs, own = MaskedBatchNorm(3), torch.nn.BatchNorm1d(3), slice(2 * rank(), 2 * rank() + 2)
+    fresh = copy.deepcopy(ours)
+    traced = executable(ours, "trace", (states[:1], real[:1, :, None].float()))
+    ours.load_state_dict(fresh.state_dict())
+    losses = traced(states[own], real[own, :, None].float())[real[own]].sin().sum(), theirs(states[real]).sin().sum()
+    torch.testing.assert_close(*(torch.autograd.grad(loss, states)[0][own] for loss in losses))
+    torch.testing.assert_close((ours.mean, ours.variance), (theirs.running_mean, theirs.running_var))
+
+
+def test_batch_norm_over_two_workers_is_torchs_over_all_real_frames():
+    succeed(2, compare_with_torchs_batch_norm)

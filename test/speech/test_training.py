@@ -1,0 +1,157 @@
+import json
+
+import numpy as np
+import pytest
+import soundfile
+
+from sockeye_like import Interrupted, Metric, UserError, load
+from sockeye_like.data.speech.audio import resampled
+from sockeye_like.data.speech.prepared import SpeechCorpus
+from sockeye_like.train import main, train
+from test.faults import signalled_after
+from test.processes import ROOT, python, succeed
+from test.runs import assert_close_run, assert_same_run, contents
+
+AUGMENTED = "--speed-perturbation 0.2 --frequency-masks 1 --time-masks 2"
+KINDS = [
+    "--objective ctc --conformer-norm batch --deltas 1",
+    "--objective attention --ctc-weight 0.3 --encoder transformer --subword bpe --subword-vocab-size 30",
+    "--objective transducer --encoder blstm --units word",
+    "--objective transducer --ctc-weight 0.3 --predictor-context 2 --amp --amp-dtype bfloat16 --amp-level O2",
+    "--objective attention --amp --amp-dtype bfloat16",
+]
+
+
+def add_row(run, name, samples, text, rate=8000):
+    soundfile.write(run.corpus / name, samples, rate)
+    with (run.corpus / "train.tsv").open("a") as manifest:
+        manifest.write(f"{name}\t{text}\n")
+
+
+@pytest.mark.parametrize("flags", KINDS)
+def test_a_resumed_run_with_loader_threads_equals_an_unbroken_one_without(run, flags):
+    unbroken, flags = run.beside("unbroken"), f"{flags} {AUGMENTED} --max-updates 12 --decode-and-evaluate 2"
+    unbroken.train(flags)
+    with signalled_after(3), pytest.raises(Interrupted):
+        run.train(f"{flags} --loader-workers 2")
+    run.train(f"{flags} --loader-workers 3")
+    assert_same_run(run, unbroken)
+    assert "wer-val" in run.rows()[0] and None not in run.column("cer-val")
+
+
+@pytest.mark.parametrize("objective", ["ctc", "attention", "transducer --ctc-weight 0.2"])
+def test_two_workers_equal_one_that_accumulates(run, objective):
+    one, flags = run.beside("one"), f"{AUGMENTED} --objective {objective} --max-updates 6 --optimizer sgd"
+    succeed(2, main, run.words(flags))
+    one.train(f"{flags} --update-interval 2")
+    assert_close_run(run, one)
+
+
+def test_batch_norm_on_workers_with_unequal_numbers_of_batches(run):
+    flags = "--conformer-norm batch --batch-type sentence -b 8 --update-interval 2 --max-updates 2"
+    succeed(2, main, run.words(flags))
+    assert run.column("epoch") == [2]
+
+
+def test_augmentation_changes_training_alone(run):
+    flags, plain = "--max-updates 1 --initial-learning-rate 1e-30", run.beside("plain")
+    plain.train(flags)
+    for number, augmentation in enumerate(("--speed-perturbation 0.2", "--frequency-masks 2", "--time-masks 3")):
+        (other := run.beside(str(number))).train(f"{flags} {augmentation}")
+        assert other.column("perplexity-val") == plain.column("perplexity-val")
+        assert other.column("perplexity-train") != plain.column("perplexity-train")
+
+
+def test_error_rates_and_custom_metrics_stop_a_run(run):
+    flags = "--decode-and-evaluate 2 --optimized-metric cer --max-num-checkpoint-not-improved 1"
+    state = run.train(f"{flags} --initial-learning-rate 1e-30", metrics=[Metric("lines", lambda found, _: len(found))])
+    assert state.converged and state.checkpoint == 2 and run.column("lines-val") == [2, 2]
+
+
+def test_what_cannot_be_learnt_from_is_left_out_and_counted(run):
+    noise = np.random.default_rng(0).normal(0, 0.1, 80000)
+    for name, samples, text in (("a", 760, "aa"), ("b", 760, "ab"), ("c", 100, "a"), ("d", 80000, "a"), ("e", 800, "")):
+        add_row(run, f"{name}.wav", noise[:samples], text)
+    run.train("--max-num-epochs 3 --max-duration 9 --speed-perturbation 0.5")
+    assert "25 recordings kept, 4 dropped" in run.log and "skipped" not in run.log
+    for reason in ("CTC to spell them (line 26)", "a frame (line 28)", "duration 9 (line 29)", "text (line 30)"):
+        assert reason in run.log
+
+
+def test_mixed_rates_and_channels_are_resampled_to_the_commonest(run):
+    samples, _ = soundfile.read(run.corpus / "train" / "0.wav", dtype="float32")
+    add_row(run, "high.flac", np.stack([resampled(samples, 8000, 44100)] * 2, 1), "one", 44100)
+    run.train("--max-updates 1")
+    corpus = SpeechCorpus.open(run.folder / "training_state" / "data")
+    assert "sample_rate: 8000" in (run.folder / "config").read_text()
+    np.testing.assert_allclose(corpus.features_of(24)[:, :-1], corpus.features_of(0)[:, :-1], atol=0.3)
+    mean = run.weights()["front_end.mean"]
+    np.testing.assert_allclose(mean, corpus.features.astype(float).mean(0), rtol=1e-5)
+
+
+def test_all_unreadable_rows_are_named_before_anything_is_wiped(run):
+    run.train("--max-updates 1")
+    before = contents(run.folder)
+    (run.corpus / "train" / "3.wav").unlink()
+    (run.corpus / "train" / "9.wav").write_text("not audio")
+    with pytest.raises(UserError, match=r"(?s)2 of its recordings.*line 5: there is no file.*line 11: .*damaged"):
+        run.train("--max-updates 1 --overwrite-output")
+    assert contents(run.folder).keys() == before.keys()
+
+
+def test_other_recordings_are_refused_on_a_resume_but_another_format_is_not(run):
+    run.train("--max-updates 1 --decode-and-evaluate 2")
+    rows = [line.split("\t") for line in (run.corpus / "val.tsv").read_text().splitlines()[1:]]
+    (run.corpus / "val.jsonl").write_text("".join(json.dumps({"audio": a, "text": t}) + "\n" for a, t in rows))
+    assert (
+        run.train(f"--max-updates 2 --decode-and-evaluate 2 --validation-manifest {run.corpus}/val.jsonl").updates == 2
+    )
+    add_row(run, "more.wav", np.zeros(8000), "one")
+    with pytest.raises(UserError, match="training recordings: 24 recordings"):
+        run.train("--max-updates 3 --decode-and-evaluate 2")
+
+
+def test_prepared_data_trains_the_same_model(run, command):
+    plain, data = run.beside("plain"), run.corpus / "prepared"
+    line = f"prepare_data --task speech --manifest {run.corpus}/train.tsv --num-mel-bins 16 --max-processes 3 -o {data}"
+    assert command(line).status == 0
+    run.train(f"--prepared-data {data} --max-updates 3")
+    plain.train("--max-updates 3")
+    assert_same_run(run, plain)
+    with pytest.raises(UserError, match="--sample-rate was 8000 there, but is 16000 here"):
+        run.beside("other").train(f"--prepared-data {data} --sample-rate 16000")
+    with pytest.raises(UserError, match="was prepared for --task speech"):
+        train(f"-d {data} -vs {run.corpus}/val.tsv -vt {run.corpus}/val.tsv -o {run.folder}2".split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--max-seq-len 5", "--max-seq-len: only for --task translation"),
+        ("--task translation", "--manifest.*only for --task speech"),
+        ("--batch-size 5", "set by --batch-frames"),
+        ("--optimized-metric bleu", "takes one of perplexity, wer, cer"),
+        ("--ctc-weight 0.5", "is for --objective attention or transducer"),
+        ("--subsampling 3", "takes one of 1, 2, 4, 8"),
+        ("--subsampling 8 --stack-frames 16", "nothing is left.*Lower --subsampling"),
+    ],
+)
+def test_flags_that_do_not_fit(run, flags, message):
+    with pytest.raises(UserError, match=message):
+        run.train(flags)
+
+
+@pytest.mark.parametrize("preset", sorted((ROOT / "arguments" / "speech").glob("*.yaml")), ids=lambda path: path.stem)
+def test_a_preset_needs_only_manifests_and_an_output_in_any_alphabet(run, command, preset):
+    add_row(run, "han.wav", np.random.default_rng(0).normal(0, 0.1, 44100), "你好 世界", 44100)
+    line = f"train --config {preset} {' '.join(run.words()[:6])}"
+    dry = command(f"{line} --dry-run")
+    assert dry.status == 0 and "no effect" not in dry.err and "25 recordings kept" in dry.out, dry.err
+    assert not run.folder.exists() and command(f"{line} --max-updates 2").status == 0
+    assert len(load(run.folder).transcribe([run.corpus / "han.wav"], beam_size=1)) == 1
+
+
+def test_without_the_extra_the_message_says_what_to_install(run):
+    script = "import sys; sys.modules['soundfile'] = None; from sockeye_like.train import main; main()"
+    ended = python("-c", script, *run.words())
+    assert ended.returncode == 2 and "pip install 'sockeye-like[speech]'" in ended.stderr, ended.stderr

@@ -1,0 +1,106 @@
+import json
+import shutil
+import tracemalloc
+
+import jiwer
+import numpy as np
+import pytest
+import soundfile
+
+from sockeye_like import UserError, load
+from sockeye_like.data.speech.audio import resampled
+from sockeye_like.demos.tone_words import WORDS, sing, write_recordings
+from test.speech.conftest import OBJECTIVES
+
+# One worker trains each model once.
+pytestmark = pytest.mark.xdist_group("transcribe")
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_each_objective_learns_the_task_under_each_search(learnt, tmp_path, command, objective):
+    texts, folder = write_recordings(tmp_path / "unseen.tsv", 30, seed=2), learnt(objective).folder
+    for search in ("-b 1", "", "--ctc-weight 1"):
+        lines = command(f"transcribe -m {folder} -i {tmp_path}/unseen.tsv {search}").lines
+        assert jiwer.wer(texts, lines) < 0.05, search
+    model = load(folder)
+    alone, batched = (model.transcriptions(tmp_path / "unseen.tsv", batch_size=size) for size in (1, 30))
+    assert [one.words for one in alone] == [one.words for one in batched]
+    assert [one.score for one in alone] == pytest.approx([one.score for one in batched], abs=1e-3)
+
+
+def test_the_checkpoint_decoder_agrees_with_transcribe(learnt):
+    run = learnt("attention")
+    texts = load(run.folder, checkpoint=1).transcribe(run.corpus / "val.tsv", beam_size=1)
+    assert texts == (run.folder / "decode.output.0.00001").read_text().splitlines()
+    references = (run.folder / "decode.target.0").read_text().splitlines()
+    assert run.column("wer-val")[0] == pytest.approx(100 * jiwer.wer(references, texts))
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_long_recording_gets_its_words_and_their_times(learnt, tmp_path, command, objective):
+    random = np.random.default_rng(3)
+    digits = random.integers(0, 10, 40).tolist()
+    parts = [sing([digit], random, 8000) for digit in digits]
+    soundfile.write(tmp_path / "long.flac", np.concatenate(parts), 8000)
+    (line,) = command(f"transcribe -m {learnt(objective).folder} {tmp_path}/long.flac --output-type json").lines
+    found, ends = json.loads(line), np.cumsum([len(part) for part in parts]) / 8000
+    assert found["id"].endswith("long.flac") and found["score"] > 0
+    assert jiwer.wer(" ".join(WORDS[digit] for digit in digits), found["text"]) <= 0.1
+    spoken = [WORDS[digits[ends.searchsorted((word["start"] + word["end"]) / 2)]] for word in found["words"]]
+    assert jiwer.wer(" ".join(spoken), found["text"]) <= 0.1
+
+
+def test_memory_does_not_grow_with_the_recording(learnt, tmp_path):
+    model, peaks = load(learnt("ctc").folder), []
+    for minutes in (2, 8):
+        soundfile.write(tmp_path / "a.wav", np.zeros(minutes * 60 * 8000), 8000)
+        tracemalloc.start()
+        model.transcribe([tmp_path / "a.wav"], beam_size=1, batch_size=4)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_short_and_unreadable_recordings_keep_their_lines(learnt, tmp_path, command):
+    soundfile.write(tmp_path / "short.wav", np.zeros(50), 8000)
+    soundfile.write(tmp_path / "good.wav", sing([4, 2], np.random.default_rng(0), 8000), 8000)
+    folder = shutil.copytree(learnt("ctc").folder, tmp_path / "moved")
+    result = command(f"transcribe -m {folder} {tmp_path}/short.wav {tmp_path}/good.wav")
+    assert result.lines == ["", "four two"] and "short.wav is too short to hold a frame" in result.err
+    (tmp_path / "a.csv").write_text("audio,start\nmissing.wav,\ngood.wav,\ngood.wav,99\n")
+    result = command(f"transcribe -m {folder} -i {tmp_path}/a.csv")
+    assert (result.status, result.out) == (2, "\nfour two\n\n")
+    assert "line 2: there is no file" in result.err and "nothing at 99" in result.err
+    assert "would be lost" in command(f"transcribe -m {folder} -i {tmp_path}/a.csv -o {tmp_path}/good.wav").err
+
+
+def test_arrays(learnt):
+    model, samples = load(learnt("ctc").folder), sing([9, 0], np.random.default_rng(0), 8000)
+    high = resampled(samples, 8000, 48000)
+    arrays = [high, np.stack((high, high), 1), (high * 32767).astype(np.int16)]
+    assert model.transcribe(arrays, sample_rate=48000) == ["nine zero"] * 3
+    for audio, settings, message in (
+        ([high], {}, "needs its sample_rate"),
+        (high, {"sample_rate": 48000}, "not one array"),
+        ([np.stack((high, high))], {"sample_rate": 48000}, r"\(samples, channels\)"),
+        ([high, high * np.nan], {"sample_rate": 48000}, "Recording 2: .*not finite"),
+        ([high], {"sample_rate": 48000, "ctc_weight": 0.5}, "this model has none"),
+    ):
+        with pytest.raises(UserError, match=message):
+            model.transcribe(audio, **settings)
+
+
+def test_a_model_of_the_other_task_is_refused_with_the_right_command(learnt, trained, command, text_file):
+    speech = learnt("ctc").folder
+    assert "Use it with transcribe" in command(f"translate -m {speech} -i {text_file('a')}").err
+    assert "Use it with translate" in command(f"transcribe -m {trained.folder} a.wav").err
+    with pytest.raises(UserError, match="Use transcribe"):
+        load(speech).translate(["a"])
+    with pytest.raises(UserError, match="Use translate"):
+        load(trained.folder).transcribe(["a.wav"])
+
+
+def test_averaging_by_word_error_rate(learnt, command, tmp_path):
+    folder = shutil.copytree(learnt("ctc").folder, tmp_path / "copy", symlinks=True)
+    assert command(f"average {folder} -n 2 --metric wer -o {folder}/params.best").status == 0
+    assert load(folder).transcribe([sing([5], np.random.default_rng(0), 8000)], sample_rate=8000) == ["five"]

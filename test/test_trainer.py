@@ -1,0 +1,174 @@
+import copy
+import os
+import random
+import signal
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from sockeye_like import Interrupted, Loss, RunFailed, Trainer, UserError, launch
+from test.faults import signalled_after
+from test.processes import rank, succeed
+
+_POINTS = torch.randn(20, 3, generator=torch.Generator().manual_seed(0))
+DATA = TensorDataset(_POINTS, _POINTS.sum(1, keepdim=True))
+
+
+class Regression:
+    """Its loss counts only the positive targets, so the count is not the number of examples."""
+
+    def __init__(self, dropout=0.0, seed=0):
+        torch.manual_seed(seed)
+        self.model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 1))
+
+    def inputs(self, batch, training):
+        return batch[0]
+
+    def loss(self, outputs, batch):
+        counted = batch[1] > 0
+        return Loss(((outputs[0] - batch[1]).square() * counted).sum(), counted.sum())
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        point, target = super().__getitem__(index)
+        return point + torch.randn(3) * random.random(), target
+
+
+def same_weights(one, other, tolerance=0.0):
+    torch.testing.assert_close(one.model.state_dict(), other.model.state_dict(), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("interval", ["update", "epoch"])
+def test_it_trains_as_a_hand_written_loop_does(tmp_path, interval):
+    def parts():
+        task = Regression()
+        groups = [{"params": task.model[0].parameters(), "lr": 0.02}, {"params": task.model[3].parameters()}]
+        optimizer = torch.optim.SGD(groups, 0.05, 0.5)
+        return task, optimizer, lr_scheduler.StepLR(optimizer, 1, 0.8)
+
+    (plain, optimizer, scheduler), loader = parts(), DataLoader(DATA, 8)
+    for _ in range(3):
+        for number, batch in enumerate(loader, 1):
+            loss = plain.loss((plain.model(batch[0]),), batch)
+            optimizer.zero_grad()
+            (loss.total / loss.count).backward()
+            optimizer.step()
+            if interval == "update" or number == len(loader):
+                scheduler.step()
+    task, optimizer, scheduler = parts()
+    own = {"optimizer": optimizer, "scheduler": scheduler, "scheduler_interval": interval}
+    trainer = Trainer(task, loader, DATA, output=tmp_path, max_num_epochs=3, **own)
+    assert trainer.history == [] and trainer.fit().best_checkpoint == 3
+    same_weights(task, plain, 1e-6)
+    loss = plain.loss((plain.model(_POINTS),), DATA.tensors)
+    assert [row["epoch"] for row in trainer.history] == [1, 2, 3]
+    assert trainer.history[-1]["loss-val"] == pytest.approx((loss.total / loss.count).item(), rel=1e-5)
+
+
+SCHEDULERS = {
+    "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=20),
+    "plateau": lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.5),
+    "steps": lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [3, 9]),
+    "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+}
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_a_resumed_run_with_loader_processes_equals_an_unbroken_one_without(tmp_path, scheduler):
+    def fit(name, processes, seed=0):
+        task = Regression(0.3, seed)
+        optimizer = torch.optim.Adam(task.model.parameters(), 0.05)
+        loader = DataLoader(Noisy(*DATA.tensors), 4, shuffle=True, num_workers=processes)
+        own = {"optimizer": optimizer, "scheduler": SCHEDULERS[scheduler](optimizer)}
+        trainer = Trainer(task, loader, DATA, output=tmp_path / name, max_num_epochs=4, **own)
+        trainer.fit()
+        return task, [(row["loss-train"], row["learning-rate"]) for row in trainer.history]
+
+    with signalled_after(12), pytest.raises(Interrupted):
+        fit("broken", 1)
+    (resumed, history), (unbroken, expected) = fit("broken", 1, seed=9), fit("unbroken", 0)
+    same_weights(resumed, unbroken)
+    assert history == expected and history[0][1] != history[-1][1]
+
+
+def fit_with_flags(output, **settings):
+    task = Regression(0.2, seed=rank())
+    settings = {"optimizer": "sgd", "initial_learning_rate": 0.05, "max_num_epochs": 2} | settings
+    Trainer(task, Noisy(*DATA.tensors), DATA, output=output, batch_size=4, **settings).fit()
+    return task
+
+
+def test_two_workers_with_different_first_weights_equal_one(tmp_path):
+    succeed(2, fit_with_flags, tmp_path / "two")
+    one = fit_with_flags(tmp_path / "one", update_interval=2)
+    torch.testing.assert_close(torch.load(tmp_path / "two" / "params.best"), dict(one.model.state_dict()))
+
+
+@pytest.mark.draws
+def test_after_half_precision_and_early_stopping_the_model_has_its_best_float32_weights(tmp_path):
+    half = {"amp": True, "amp_dtype": "bfloat16", "amp_level": "O2", "max_num_checkpoint_not_improved": 2}
+    task = fit_with_flags(tmp_path, max_num_epochs=None, initial_learning_rate=0.3, **half)
+    best = torch.load(tmp_path / "params.best")
+    torch.testing.assert_close(dict(task.model.state_dict()), best, rtol=0, atol=0)
+    assert not task.model.training and (tmp_path / "training.png").exists()
+    assert "has not improved enough for 2 checkpoints" in (tmp_path / "log").read_text()
+
+
+class Branching(nn.Linear):
+    def forward(self, points):
+        return super().forward(points if points.sum() > 0 else -points)
+
+
+def test_a_model_that_cannot_be_traced_is_pointed_to_eager_execution(tmp_path):
+    task = Regression()
+    task.model = Branching(3, 1)
+    with pytest.raises(UserError, match='(?s)cannot be traced.*execution="eager"'):
+        Trainer(task, DATA, DATA, output=tmp_path, batch_size=4).fit()
+    assert Trainer(task, DATA, DATA, output=tmp_path, batch_size=4, execution="eager", max_updates=2).fit().updates == 2
+    task.model = nn.Linear(2, 1)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied|channels"):
+        Trainer(task, DATA, DATA, output=tmp_path / "wrong", batch_size=4).fit()
+
+
+def test_what_cannot_work_is_refused(tmp_path):
+    task, bare = Regression(), Regression()
+    bare.loss = lambda outputs, _: outputs[0].sum()
+    optimizer = torch.optim.SGD(task.model.parameters())
+    unsaveable = lr_scheduler.StepLR(copy.deepcopy(optimizer), 1)
+    unsaveable.optimizer, unsaveable.rule = optimizer, random.Random()
+    for settings, message in (
+        ({"task": bare}, r"must return Loss\(total, count\)"),
+        ({"task": bare, "optimizer": optimizer}, "not in task.model"),
+        ({"optimizer": optimizer, "initial_learning_rate": 1}, "set this on it"),
+        ({"optimizer": optimizer, "scheduler": unsaveable}, "could not be resumed"),
+        ({"scheduler": unsaveable}, "needs the optimizer"),
+        ({"max_epochs": 3}, "Did you mean max_num_epochs"),
+        ({"optimized_metric": "accuracy"}, "needs a Loss with correct="),
+        ({"training_data": iter(DATA)}, "has a length and takes indices"),
+        ({"training_data": DataLoader(DATA, sampler=DistributedSampler(DATA, 2, 0))}, "shares batches out itself"),
+        ({"batch_size": None}, "Give batch_size"),
+    ):
+        usual = {"task": task, "training_data": DATA, "validation_data": DATA, "output": tmp_path, "batch_size": 4}
+        with pytest.raises(UserError, match=message):
+            Trainer(**usual | settings).fit()
+
+
+def fail(how):
+    if rank() == 1 and how == "user":
+        raise UserError("a file: it is missing")
+    if rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("how", "error", "message"), [("user", UserError, "^a file: it"), ("kill", RunFailed, "Worker 1")]
+)
+def test_launch_raises_what_a_worker_did_and_restores_the_signal_handlers(how, error, message):
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(error, match=message):
+        launch(fail, 2, how)
+    assert signal.getsignal(signal.SIGINT) is handler
