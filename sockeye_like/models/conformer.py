@@ -15,14 +15,15 @@ class _Convolution(nn.Module):
     def __init__(self, size: int, kernel_size: int, norm: str) -> None:
         super().__init__()
         self.expand = nn.Linear(size, 2 * size)
-        self.depthwise = nn.Conv2d(size, size, (1, kernel_size), padding=(0, kernel_size // 2), groups=size)
+        self.depthwise = nn.Conv2d(size, size, (kernel_size, 1), padding=(kernel_size // 2, 0), groups=size)
         self.norm = MaskedBatchNorm(size) if norm == "batch" else nn.LayerNorm(size)
         self.contract = nn.Linear(size, size)
 
     def forward(self, states: Tensor, real: Tensor) -> Tensor:
         gated = nn.functional.glu(linear(self.expand, states)) * real
-        # As an image of one row with its channels last, the states need no copy.
-        mixed = self.depthwise(gated.unsqueeze(1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+        # As an image of one column with its channels last, the states need no copy. As one row they would need none
+        # either, but oneDNN never returns from some wide kernels in bfloat16.
+        mixed = self.depthwise(gated.unsqueeze(2).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(2)
         mixed = self.norm(mixed, real) if isinstance(self.norm, MaskedBatchNorm) else self.norm(mixed)
         return linear(self.contract, nn.functional.silu(mixed))
 
@@ -60,7 +61,7 @@ class Conformer(nn.Module):
     def forward(self, states: Tensor, real: Tensor) -> Tensor:
         bias, turns = padding_bias(~real, states.dtype), rotations(states, self._head_size)
         mask = real[:, :, None].to(states.dtype)
-        states = self.dropout(states)
+        hidden: Tensor = self.dropout(states)
         for layer in self.layers:
-            states = layer(states, mask, bias, turns)
-        return states
+            hidden = layer(hidden, mask, bias, turns)
+        return hidden

@@ -1,7 +1,5 @@
 """Batch normalisation over real frames only, and over all workers."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -10,16 +8,16 @@ _MOMENTUM = 0.1
 _EPSILON = 1e-5
 
 
-class _SumOverWorkers(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, own: Tensor) -> Tensor:
-        total = own.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total
+# An operator of its own, because a trace cannot record a process group.
+@torch.library.custom_op("sockeye_like::sum_over_workers", mutates_args=())
+def _sum_over_workers(own: Tensor) -> Tensor:
+    total = own.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total)
+    return total
 
-    @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> Tensor:
-        return _SumOverWorkers.forward(ctx, incoming)
+
+_sum_over_workers.register_fake(lambda own: own.new_empty(own.shape))
+_sum_over_workers.register_autograd(lambda _, incoming: _sum_over_workers(incoming))
 
 
 class MaskedBatchNorm(nn.Module):
@@ -39,7 +37,7 @@ class MaskedBatchNorm(nn.Module):
         if self.training:
             kept = values * real
             sums = torch.stack([part.sum((0, 1)) for part in (real.expand_as(kept).float(), kept, kept * kept)])
-            count, total, squares = (_SumOverWorkers.apply(sums) if dist.is_initialized() else sums).unbind()
+            count, total, squares = (_sum_over_workers(sums) if dist.is_initialized() else sums).unbind()
             mean = total / count
             variance = (squares / count - mean * mean).clamp(min=0)
             self.mean.lerp_(mean.detach(), _MOMENTUM)

@@ -8,7 +8,7 @@ from test.runs import Run
 
 TINY = (
     "--task speech --num-mel-bins 16 --subsampling-channels 4 --num-layers 1 --transformer-model-size 16 "
-    "--transformer-attention-heads 2 --transformer-feed-forward-num-hidden 16 --encoder conformer --batch-frames 600 "
+    "--transformer-attention-heads 2 --transformer-feed-forward-num-hidden 16 --encoder conformer "
     "--initial-learning-rate 0.01 --decode-and-evaluate 0 --checkpoint-interval 5"
 )
 LEARNING = (
@@ -17,14 +17,15 @@ LEARNING = (
     "--learning-rate-scheduler-type linear-decay --learning-rate-warmup 20 --max-updates 250 --optimizer muon "
     "--gradient-clipping-type norm --checkpoint-interval 125 --decode-and-evaluate -1 --optimized-metric wer"
 )
-OBJECTIVES = {"ctc": "", "attention": "--ctc-weight 0.3", "transducer": "--ctc-weight 0.3 --predictor-context 1"}
+OBJECTIVES = {"ctc": "", "attention": "--ctc-weight 0.3", "transducer": "--ctc-weight 0.3 --predictor-context 2"}
 
 
 @dataclass(frozen=True)
 class SpeechRun(Run):
     def words(self, flags=""):
         training = "" if "--prepared-data" in flags else f"--manifest {self.corpus}/train.tsv"
-        return shlex.split(f"{training} --validation-manifest {self.corpus}/val.tsv -o {self.folder} {TINY} {flags}")
+        tiny = TINY + " --batch-frames 600" * ("--batch-type" not in flags)
+        return shlex.split(f"{training} --validation-manifest {self.corpus}/val.tsv -o {self.folder} {tiny} {flags}")
 
 
 def write_corpus(folder, count):

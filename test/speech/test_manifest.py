@@ -7,10 +7,12 @@ from sockeye_like.data.speech.manifest import read_manifest
 
 SAVED = {
     "a.tsv": b'audio\ttext\tstart\tend\nx/a.wav\tsay "h\xc3\xa9", then\t0.5\t2\nb.wav\t007\t\t\n',
-    "windows.TSV": b'\xef\xbb\xbfText \tAUDIO\tstart\tend\t\r\n"say ""h\xc3\xa9"", then"\tx\\a.wav\t0.5\t2\t\r\n007\tb.wav\t\t\r\n\t\t\r\n',
+    "windows.TSV": b'\xef\xbb\xbfText \tAUDIO\tstart\tend\t\r\n'
+    b'"say ""h\xc3\xa9"", then"\tx\\a.wav\t0.5\t2\t\r\n007\tb.wav\t\t\r\n\t\t\r\n',
     "a.csv": b'audio,text,start,end\r\nx/a.wav,"say ""h\xc3\xa9"",\r\nthen",.5,2\r\n,,,\r\nb.wav, 007 ,,',
     "german.csv": b'sep=;\naudio;text;start;end\nx/a.wav;"say ""h\xc3\xa9"", then";0,5;2\nb.wav;007;;\n\n',
-    "nemo.json": b'{"audio_filepath": "x/a.wav", "text": "say \\"h\\u00e9\\", then", "offset": 0.5, "duration": 1.5, "more": [1]}\n\n'
+    "nemo.json": b'{"audio_filepath": "x/a.wav", "text": "say \\"h\\u00e9\\", then", '
+    b'"offset": 0.5, "duration": 1.5, "more": [1]}\n\n'
     b'{"audio_filepath": "b.wav", "text": "007", "duration": 3.21}\n',
 }
 SAVED["a.tsv.gz"] = gzip.compress(SAVED["a.tsv"])
