@@ -3,7 +3,7 @@
 from sockeye_like.errors import Interrupted, RunFailed, UserError
 from sockeye_like.hooks import CheckpointEvent, TrainState
 from sockeye_like.launching import launch
-from sockeye_like.loading import Model, load
+from sockeye_like.loading import Model, Stream, load
 from sockeye_like.protocols import Loss, Metric, Task
 from sockeye_like.results import Transcription, Translation, Word
 from sockeye_like.trainer import Trainer
@@ -16,6 +16,7 @@ __all__ = [
     "Metric",
     "Model",
     "RunFailed",
+    "Stream",
     "Task",
     "TrainState",
     "Trainer",

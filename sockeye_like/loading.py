@@ -15,6 +15,7 @@ from sockeye_like.errors import UserError
 from sockeye_like.results import Transcription, Translation
 
 if TYPE_CHECKING:
+    from sockeye_like.tasks.speech.streaming import ChunkStream
     from sockeye_like.tasks.speech.transcriber import Transcriber
     from sockeye_like.tasks.translation.translator import Translator
 
@@ -35,6 +36,12 @@ class Model:
         if self._for_text is None:
             raise UserError("This is a speech model. Use transcribe.")
         return self._for_text
+
+    @property
+    def _transcriber(self) -> Transcriber:
+        if self._for_speech is None:
+            raise UserError("This is a translation model. Use translate.")
+        return self._for_speech
 
     def translate(
         self, lines: Iterable[str], *, target_prefixes: Iterable[str] | None = None, **search: Any
@@ -70,19 +77,56 @@ class Model:
         return [one.text for one in self.transcriptions(audio, sample_rate=sample_rate, **search)]
 
     def transcriptions(
-        self, audio: Folder | Iterable[Any], *, sample_rate: int | None = None, encoding: str = "utf-8", **search: Any
+        self, audio: Folder | Iterable[Any], *, sample_rate: int | None = None, **search: Any
     ) -> list[Transcription]:
         """The same, with scores and word times."""
-        if self._for_speech is None:
-            raise UserError("This is a translation model. Use translate.")
+        transcriber, options, found = self._transcriber, config_from(RecognitionOptions, search), list[Transcription]()
         from sockeye_like.tasks.speech.sources import given_sources
 
-        sources, found = given_sources(audio, sample_rate, encoding), list[Transcription]()
-        for result in self._for_speech.transcribe(sources, config_from(RecognitionOptions, search)):
-            if isinstance(result, UserError):
-                raise UserError(f"Recording {len(found) + 1}: {result}.")
-            found.append(result)
+        for outcome in transcriber.transcribe(
+            given_sources(audio, sample_rate, options.encoding, transcriber), options
+        ):
+            if outcome.fault:
+                raise UserError(f"Recording {len(found) + 1}: {outcome.fault}.")
+            found.append(outcome.transcription)
         return found
+
+    def stream(self, *, sample_rate: int | None = None, **search: Any) -> Stream:
+        """For one recording that is still coming in, at `sample_rate` or else at the model's own."""
+        transcriber, model = self._transcriber, self._transcriber.model
+        from sockeye_like.tasks.speech.sources import checked_rate
+        from sockeye_like.tasks.speech.streaming import ChunkStream
+
+        recognition = transcriber.recognition(config_from(RecognitionOptions, search), streams=True)
+        transcriber.check_input(is_audio=True)
+        rate = checked_rate(model.config.sample_rate if sample_rate is None else sample_rate)
+        return Stream(ChunkStream(model, recognition, rate), rate, model.config.latency)
+
+
+class Stream:
+    """What `Model.stream` returns. Each belongs to one thread at a time."""
+
+    def __init__(self, chunks: ChunkStream, sample_rate: int, latency: float) -> None:
+        self._chunks = chunks
+        self._result: Transcription | None = None
+        self.sample_rate = sample_rate
+        #: The most seconds of further audio that a sample waits for before it is recognised
+        self.latency = latency
+
+    def feed(self, samples: Any) -> str:
+        """Add an array as `Model.transcribe` takes them. Returns the text so far, whose last seconds may change."""
+        from sockeye_like.data.speech.audio import sound_of
+
+        if self._result:
+            raise UserError("This stream is finished. Model.stream makes another.")
+        for block in sound_of(samples, self.sample_rate).blocks:
+            self._chunks.add_samples(block)
+        return self._chunks.text
+
+    def finish(self) -> Transcription:
+        """Recognise the rest, and return the whole."""
+        self._result = self._result or self._chunks.finish()
+        return self._result
 
 
 def load(

@@ -12,22 +12,28 @@ from tqdm import tqdm
 from sockeye_like.errors import RunFailed, UserError
 
 
-def check_not_an_input(output: str, inputs: Iterable[str | Path]) -> None:
+def check_not_an_input(output: str, inputs: Iterable[str | Path], flag: str = "--output") -> None:
     if os.path.isfile(output) and any(os.path.samefile(path, output) for path in inputs):
-        raise UserError(f"--output {output} is also an input, which would be lost. Choose another.")
+        raise UserError(f"{flag} {output} is also an input, which would be lost. Choose another.")
 
 
 @contextlib.contextmanager
 def writing_lines(path: str | None) -> Iterator[Callable[[Iterable[str]], None]]:
     """A function that writes lines at once, in UTF-8 whatever the locale, to `path` or to standard output."""
+    with writing_bytes(path, "--output") as write:
+        yield lambda lines: write("".join(f"{line}\n" for line in lines).encode())
+
+
+@contextlib.contextmanager
+def writing_bytes(path: str | None, flag: str) -> Iterator[Callable[[bytes], None]]:
     try:
         file = open(path, "wb", buffering=0) if path else contextlib.nullcontext(sys.stdout.buffer)  # noqa: SIM115
     except OSError as error:
-        raise UserError(f"--output: cannot write {path}: {error.strerror}.") from error
+        raise UserError(f"{flag}: cannot write {path}: {error.strerror}.") from error
 
-    def write(lines: Iterable[str]) -> None:
+    def write(content: bytes) -> None:
         try:
-            rest = memoryview("".join(f"{line}\n" for line in lines).encode())
+            rest = memoryview(content)
             while rest:
                 rest = rest[stream.write(rest) :]
             stream.flush()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -51,9 +50,12 @@ class Trainer:
         self._task = task
         self._loaders = as_loaders(training_data, validation_data, batch_size)
         self._own = OwnOptimizer(optimizer, scheduler, scheduler_interval == "epoch") if optimizer else None
-        self._settings = {"output": output, **settings}
+        usual = {"output": output, "checkpoint_each_epoch": "checkpoint_interval" not in settings}
+        self._config = config_from(OwnConfig, usual | settings)
+        if faults := list(metric_faults(self._config, ())):
+            raise UserError(" ".join(faults))
         self._hooks = Hooks(callbacks=callbacks)
-        self._output = Path(self._config().output)
+        self._output = Path(self._config.output)
 
     def fit(self) -> TrainState:
         """Train, or go on with the run in the output folder. The model ends with the best weights, in eval mode."""
@@ -61,7 +63,7 @@ class Trainer:
         from sockeye_like.training.run import run
         from sockeye_like.weight_files import BEST_NAME, load_weights
 
-        config = self._config()
+        config = self._config
         state = run(config, OwnSource(self._task, *self._loaders, self._own, config), self._hooks)
         if not config.dry_run:
             self._task.model.eval().load_state_dict(load_weights(self._output / BEST_NAME))
@@ -73,16 +75,6 @@ class Trainer:
         from sockeye_like.training.metrics_files import read_metrics
 
         return read_metrics(self._output) if (self._output / "metrics").exists() else []
-
-    def _config(self) -> OwnConfig:
-        from sockeye_like.training.joining import worker_count
-
-        batches_per_update = worker_count() * config_from(OwnConfig, self._settings).update_interval
-        each_epoch = {"checkpoint_interval": math.ceil(len(self._loaders[0]) / batches_per_update)}
-        config = config_from(OwnConfig, each_epoch | self._settings)
-        if faults := list(metric_faults(config, ())):
-            raise UserError(" ".join(faults))
-        return config
 
 
 def _faults(

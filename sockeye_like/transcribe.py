@@ -20,30 +20,44 @@ def _transcribe(words: list[str]) -> None:
         stack.enter_context(environment(config.env))
         from sockeye_like.devices import choose_device, using_device
         from sockeye_like.logs import Logs
-        from sockeye_like.streams import check_not_an_input, progress_bar, writing_lines
-        from sockeye_like.tasks.speech.sources import output_line, recordings_of, sources_of
+        from sockeye_like.streams import check_not_an_input, progress_bar, writing_bytes, writing_lines
+        from sockeye_like.tasks.speech.outputs import check_archive, output_line, posteriors_entry, show_partial
+        from sockeye_like.tasks.speech.sources import CommandInput
         from sockeye_like.tasks.speech.transcriber import Transcriber
 
         stack.enter_context(Logs(config)).write_to(None)
         device = choose_device(config)
         stack.enter_context(using_device(device, config.tf32, config.threads))
-        transcriber, recordings = Transcriber(Path(config.model), config.checkpoint, device), recordings_of(config)
-        transcriber.check(config)
-        audio = [one.path for one in recordings if Path(one.path).is_file()]
-        check_not_an_input(config.output or "", [*input_paths(config), *audio])
+        transcriber = Transcriber(Path(config.model), config.checkpoint, device)
+        transcriber.recognition(config, config.streaming)
+        given, archive = CommandInput(config, transcriber), None
+        check_not_an_input(config.output or "", [*input_paths(config), *given.paths])
+        if config.posteriors:
+            check_archive(transcriber.model, given.recordings)
+            check_not_an_input(config.posteriors, [*input_paths(config), *given.paths], "--posteriors")
+            archive = stack.enter_context(writing_bytes(config.posteriors, "--posteriors"))
         write = stack.enter_context(writing_lines(config.output))
+        if config.streaming:
+            logger.info("Streaming: text follows its audio by at most %.2f s.", transcriber.model.config.latency)
 
-        start, faulty = time.perf_counter(), 0
-        bar = stack.enter_context(progress_bar(len(recordings), config.quiet, config.output))
-        for recording, result in zip(recordings, transcriber.transcribe(sources_of(recordings), config), strict=True):
-            if isinstance(result, UserError):
+        start, count, faulty = time.perf_counter(), len(given.recordings), 0
+        bar = stack.enter_context(progress_bar(count, config.quiet or config.streaming, config.output))
+        outcomes = transcriber.transcribe(
+            given.sources(), config, bool(archive), show_partial if config.streaming else None
+        )
+        for recording, outcome in zip(given.recordings, outcomes, strict=True):
+            if config.streaming:
+                show_partial("")
+            if outcome.fault:
                 faulty += 1
-                logger.error("%s%s.", f"{config.input}, line {recording.line}: " if config.input else "", result)
-            write([output_line(recording, None if isinstance(result, UserError) else result, config.output_type)])
+                logger.error("%s%s.", given.place_of(recording), outcome.fault)
+            write([output_line(recording, outcome, config.output_type)])
+            if archive:
+                archive(posteriors_entry(recording, outcome))
             bar.update()
-        logger.info("Transcribed %d recordings in %.2f s on %s.", len(recordings), time.perf_counter() - start, device)
+        logger.info("Transcribed %d recordings in %.2f s on %s.", count, time.perf_counter() - start, device)
         if faulty:
-            raise UserError(f"{faulty} of the {len(recordings)} recordings could not be read, and their text is blank.")
+            raise UserError(f"{faulty} of the {count} recordings could not be read, and their text is blank.")
 
 
 def main(words: Sequence[str] | None = None) -> None:

@@ -94,6 +94,9 @@ class BatchOptions(Options):
     batch_sentences_multiple_of: int = option(
         8, kinds.integer(1), "Round the rows of word and max-word batches to this.", change=Change.ON_RESUME
     )
+    shortest_first_epochs: int = option(
+        0, kinds.integer(0), "In this many first epochs, batches go from short to long.", change=Change.ON_RESUME
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

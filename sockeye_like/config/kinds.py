@@ -134,6 +134,8 @@ SWITCH = Kind(_truth, "true|false", "?", alone=True)
 NAME = Kind(_text, "NAME")
 PATH = Kind(_path, "PATH")
 INPUT_FILE = Kind(_path, "FILE", is_input=True)
+#: A file, or a Kaldi data folder
+MANIFEST = Kind(_path, "FILE|DIR", is_input=True)
 OUTPUT_FILE = Kind(_path, "FILE")
 FOLDER = Kind(_path, "DIR")
 ENCODING = Kind(_encoding, "NAME")

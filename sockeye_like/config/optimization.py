@@ -11,6 +11,7 @@ SPANNING_SCHEDULES = ("linear-decay", "cosine-decay", "warmup-stable-decay")
 _OWN_SETTINGS = {
     "warmup-stable-decay": ["learning_rate_decay_share"],
     "warm-hold-decay": ["learning_rate_hold", "learning_rate_decay_power"],
+    "anneal": ["learning_rate_reduce_factor", "learning_rate_anneal_epoch", "learning_rate_anneal_min_epoch"],
     "plateau-reduce": [
         "learning_rate_reduce_factor",
         "learning_rate_reduce_num_not_improved",
@@ -65,7 +66,9 @@ class ScheduleOptions(Options):
     initial_learning_rate: float = option(0.0002, kinds.POSITIVE, "The base rate, which the schedule scales.")
     learning_rate_scheduler_type: str = option(
         "plateau-reduce",
-        kinds.choice("none", "inv-sqrt-decay", "noam", "warm-hold-decay", *SPANNING_SCHEDULES, "plateau-reduce"),
+        kinds.choice(
+            "none", "inv-sqrt-decay", "noam", "warm-hold-decay", *SPANNING_SCHEDULES, "plateau-reduce", "anneal"
+        ),
         "The schedule. inv-sqrt-decay peaks at base / sqrt(warm-up); the linear, cosine and stable ones reach 0 at "
         "--max-updates or --max-num-epochs.",
     )
@@ -73,15 +76,37 @@ class ScheduleOptions(Options):
     learning_rate_hold: int = option(0, kinds.integer(0), "Updates for which warm-hold-decay stays at its peak.")
     learning_rate_decay_power: float = option(0.5, kinds.POSITIVE, "The power of the update by which it then falls.")
     learning_rate_decay_share: float = option(0.2, _SHARE, "The last part of the run, in which a stable rate decays.")
-    learning_rate_reduce_factor: float = option(0.9, _SHARE, "What a plateau multiplies it by.")
+    learning_rate_reduce_factor: float = option(
+        0.9, _SHARE, "What a plateau, or an epoch of annealing, multiplies it by."
+    )
     learning_rate_reduce_num_not_improved: int = option(
         8, kinds.integer(0), "Checkpoints without improvement that make a plateau."
     )
     no_reload_on_learning_rate_reduce: bool = option(
         False, kinds.SWITCH, "On a plateau, do not go back to the best weights and optimiser state."
     )
+    learning_rate_anneal_epoch: int | None = option(
+        None, kinds.integer(1), "Annealing starts after this epoch, or after an earlier one that does not improve."
+    )
+    learning_rate_anneal_min_epoch: int = option(1, kinds.integer(1), "Epochs before this one never start it that way.")
+    min_learning_rate: float | None = option(
+        None, kinds.POSITIVE, "Stop when the rate has fallen below this.", change=Change.ON_RESUME
+    )
+    learning_rate_reference_batch: int | None = option(
+        None, kinds.integer(1), "Above this effective batch size, the rate grows in proportion to it."
+    )
+    learning_rate_ramp_epochs: int = option(0, kinds.integer(0), "Epochs over which the rate climbs to that multiple.")
+
+    def own_faults(self) -> Iterator[str]:
+        if self.min_learning_rate and self.learning_rate_scheduler_type == "none":
+            yield "--min-learning-rate is never reached with the schedule none."
+        if self.min_learning_rate and self.min_learning_rate > self.initial_learning_rate:
+            yield f"--min-learning-rate is above the --initial-learning-rate of {self.initial_learning_rate:g}."
 
     def own_notes(self) -> Iterator[str]:
         chosen = self.learning_rate_scheduler_type
-        unused = [name for schedule, names in _OWN_SETTINGS.items() if schedule != chosen for name in names]
+        own = _OWN_SETTINGS.get(chosen, [])
+        unused = dict.fromkeys(name for names in _OWN_SETTINGS.values() for name in names if name not in own)
         yield from self.without_effect(f"with the schedule {chosen}", *unused)
+        if not self.learning_rate_reference_batch:
+            yield from self.without_effect("without --learning-rate-reference-batch", "learning_rate_ramp_epochs")

@@ -130,7 +130,7 @@ class _Reader(Generic[ConfigType]):
         for name, path in input_files(config):
             if not os.path.exists(path):
                 yield f"{name}: there is no file {path}."
-            elif os.path.isdir(path):
+            elif os.path.isdir(path) and self._options[_key(name)].kind is not kinds.MANIFEST:
                 yield f"{name}: {path} is a folder, not a file."
 
     def _parse(self, name: str, value: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds
+from sockeye_like.config.chunks import ChunkOptions, ChunkTrainingOptions
 from sockeye_like.config.model import ModelOptions
 from sockeye_like.config.options import Change, Options, option
 
@@ -13,7 +14,7 @@ class RecordingOptions(Options):
     """Speech: recordings and features."""
 
     manifest: str | None = option(
-        None, kinds.INPUT_FILE, "The training recordings and their text: TSV, CSV or JSON Lines.",
+        None, kinds.MANIFEST, "The training recordings and their text: TSV, CSV, JSON Lines or a Kaldi data folder.",
         change=Change.PER_WORKER,
     )  # fmt: skip
     units: str = option(
@@ -31,11 +32,24 @@ class RecordingOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecognizerOptions(ModelOptions):
+class RecognizerOptions(ChunkOptions, ModelOptions):
     """Speech: model."""
 
-    objective: str = option("ctc", kinds.choice("ctc", "attention", "transducer"), "What is built on the encoder.")
-    ctc_weight: float = option(0.0, kinds.FRACTION, "The share of a CTC loss beside that of attention or a transducer.")
+    objective: str = option(
+        "ctc", kinds.choice("ctc", "ctc-crf", "attention", "transducer"), "What is built on the encoder."
+    )
+    ctc_weight: float | None = option(
+        None,
+        kinds.FRACTION,
+        "The share of a CTC loss beside that of attention or a transducer, unset 0; or the weight of one that is added "
+        "to CTC-CRF's, unset 0.1.",
+    )
+    crf_order: int = option(3, kinds.integer(1, 8), "The order of CTC-CRF's n-gram model of labels.")
+    crf_smoothing: str = option(
+        "witten-bell",
+        kinds.choice("witten-bell", "none"),
+        "With none, that model allows only n-grams that it has seen.",
+    )
     feature_normalization: str = option(
         "global",
         kinds.choice("global", "utterance", "none"),
@@ -55,7 +69,19 @@ class RecognizerOptions(ModelOptions):
 
     @property
     def has_ctc(self) -> bool:
-        return self.objective == "ctc" or self.ctc_weight > 0
+        return not self.reads_labels or bool(self.ctc_weight)
+
+    @property
+    def is_crf(self) -> bool:
+        return self.objective == "ctc-crf"
+
+    @property
+    def reads_labels(self) -> bool:
+        return self.objective in ("attention", "transducer")
+
+    @property
+    def ctc_weight_in_use(self) -> float:
+        return 0.1 * self.is_crf if self.ctc_weight is None else self.ctc_weight
 
     @property
     def frames_in_one(self) -> int:
@@ -65,7 +91,7 @@ class RecognizerOptions(ModelOptions):
     def speech_faults(self) -> Iterator[str]:
         size, heads = self.transformer_model_size[0], self.transformer_attention_heads[0]
         if self.objective == "ctc" and self.ctc_weight:
-            yield "--ctc-weight is for --objective attention or transducer."
+            yield "--ctc-weight is for --objective attention, transducer or ctc-crf."
         if self.conformer_kernel_size % 2 == 0:
             yield f"--conformer-kernel-size must be odd, not {self.conformer_kernel_size}."
         if self.encoder == "conformer" and size % (2 * heads):
@@ -80,8 +106,10 @@ class RecognizerOptions(ModelOptions):
             yield from self.without_effect(f"with --objective {self.objective}", "predictor_context")
         if self.subsampling == 1:
             yield from self.without_effect("with --subsampling 1", "subsampling_channels")
-        if self.objective == "ctc":
-            yield from self.without_effect("with --objective ctc", "embed_dropout")
+        if not self.is_crf:
+            yield from self.without_effect(f"with --objective {self.objective}", "crf_order", "crf_smoothing")
+        if not self.reads_labels:
+            yield from self.without_effect(f"with --objective {self.objective}", "embed_dropout")
         if self.objective == "attention" or self.encoder == "transformer":
             return
         unused = ["feed_forward_use_glu", "activation_type", "positional_embedding_type", "preprocess", "postprocess"]
@@ -92,11 +120,11 @@ class RecognizerOptions(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeechTrainingOptions(Options):
+class SpeechTrainingOptions(ChunkTrainingOptions):
     """Speech: validation, batches and augmentation."""
 
     validation_manifest: str | None = option(
-        None, kinds.INPUT_FILE, "The validation recordings and their text.", change=Change.PER_WORKER
+        None, kinds.MANIFEST, "The validation recordings and their text.", change=Change.PER_WORKER
     )
     batch_frames: int = option(
         10_000, kinds.integer(1), "Frames of 10 ms in one worker's batch, padding included.", change=Change.ON_RESUME

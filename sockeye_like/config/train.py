@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sockeye_like.config import kinds, unsupported
 from sockeye_like.config.data import BatchOptions, BucketOptions, TextOptions
 from sockeye_like.config.model import LossOptions
-from sockeye_like.config.options import Change, Options, flag, option
+from sockeye_like.config.options import Change, Options, flag, option, plain_values
 from sockeye_like.config.speech import RecognizerOptions, SpeechTrainingOptions
 from sockeye_like.config.tasks import DataOptions
 from sockeye_like.config.training import SPEECH_METRICS, TEXT_METRICS, TrainerOptions
@@ -54,6 +54,16 @@ class TrainConfig(
     def model_width(self) -> int:
         return self.transformer_model_size[0]
 
+    @property
+    def batches(self) -> BatchOptions:
+        """In the terms of the batch plan, which counts frames as it does words."""
+        values = plain_values(self, BatchOptions)
+        if self.task == "speech":
+            values["batch_sentences_multiple_of"] = 1
+            if self.batch_type != "sentence":
+                values |= {"batch_size": self.batch_frames, "batch_type": "max-word"}
+        return BatchOptions(**values)
+
     def shares_vocabulary(self) -> bool:
         return self.shared_vocab or self.ties_embeddings
 
@@ -68,6 +78,7 @@ class TrainConfig(
             yield from self.translation_faults()
             return
         yield from self.speech_faults()
+        yield from self.chunk_faults(self.objective, self.feature_normalization, self.frames_in_one)
         counts_recordings = self.batch_type == "sentence" and not self.changed("batch_frames")
         if self.changed("batch_size", "batch_type") and not counts_recordings:
             yield "A batch of speech is set by --batch-frames, or else by --batch-type sentence and --batch-size."

@@ -88,8 +88,11 @@ class StoppingOptions(Options):
         given = self.max_num_checkpoint_not_improved
         if given is not None:
             return given if given >= 0 else None
-        limited = self.changed("max_updates", "max_samples", "max_num_epochs", "max_seconds", "max_checkpoints")
-        return None if limited else DEFAULT_PATIENCE
+        return None if self.has_limit else DEFAULT_PATIENCE
+
+    @property
+    def has_limit(self) -> bool:
+        return bool(self.changed("max_updates", "max_samples", "max_num_epochs", "max_seconds", "max_checkpoints"))
 
     def own_faults(self) -> Iterator[str]:
         for unit in ("updates", "samples", "num_epochs"):
@@ -113,6 +116,9 @@ class CheckpointOptions(Options):
     """Checkpoints."""
 
     checkpoint_interval: int = option(4000, kinds.integer(1), "Updates between checkpoints.", change=_FREE)
+    checkpoint_each_epoch: bool = option(
+        False, kinds.SWITCH, "Make a checkpoint at the end of each epoch, and at no interval.", change=_FREE
+    )
     decode_and_evaluate: int = option(
         500, kinds.integer(), "Validation examples to decode at each checkpoint; 0 for none, -1 for all."
     )
@@ -147,6 +153,8 @@ class CheckpointOptions(Options):
     )
 
     def own_notes(self) -> Iterator[str]:
+        if self.checkpoint_each_epoch:
+            yield from self.without_effect("with --checkpoint-each-epoch", "checkpoint_interval")
         if self.keep_last_params <= 0:
             yield from self.without_effect(
                 "without --keep-last-params, since every file is kept", "keep_initializations", "cache_last_best_params"
@@ -231,6 +239,10 @@ class TrainerOptions(
         return LOSS_METRICS
 
     @property
+    def has_limit(self) -> bool:
+        return super().has_limit or bool(self.min_learning_rate)
+
+    @property
     def model_width(self) -> int | None:
         return None
 
@@ -238,6 +250,8 @@ class TrainerOptions(
         schedule = self.learning_rate_scheduler_type
         if schedule in SPANNING_SCHEDULES and not (self.max_updates or self.max_num_epochs):
             yield f"--learning-rate-scheduler-type {schedule} needs --max-updates or --max-num-epochs, to reach 0 at."
+        if schedule == "anneal" and not self.checkpoint_each_epoch:
+            yield "--learning-rate-scheduler-type anneal goes by epochs, so it needs --checkpoint-each-epoch."
         if schedule == "noam" and not self.model_width:
             yield "The noam schedule needs a model's width. Use inv-sqrt-decay, with the rate divided by its root."
         if schedule in ("noam", "warm-hold-decay") and not self.learning_rate_warmup:

@@ -58,6 +58,8 @@ def shuffled_plan(
     examples = _all_examples(lengths) if examples is None else examples.copy()
     random.shuffle(examples)
     plan = sorted_plan(lengths, options, examples)
+    if epoch < options.shortest_first_epochs:
+        return plan
     return Plan(plan.examples, plan.spans[random.permutation(len(plan))])
 
 

@@ -58,10 +58,11 @@ class Conformer(nn.Module):
         self.dropout = Dropout(options.transformer_dropout_prepost[ENCODER])
         self.layers = nn.ModuleList(_Layer(options) for _ in range(options.num_layers[ENCODER]))
 
-    def forward(self, states: Tensor, real: Tensor) -> Tensor:
+    def forward(self, states: Tensor, real: Tensor) -> list[Tensor]:
+        """Each layer's output."""
         bias, turns = padding_bias(~real, states.dtype), rotations(states, self._head_size)
         mask = real[:, :, None].to(states.dtype)
-        hidden: Tensor = self.dropout(states)
+        outputs = [self.dropout(states)]
         for layer in self.layers:
-            hidden = layer(hidden, mask, bias, turns)
-        return hidden
+            outputs.append(layer(outputs[-1], mask, bias, turns))
+        return outputs[1:]

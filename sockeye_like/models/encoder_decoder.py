@@ -52,4 +52,4 @@ class EncoderDecoder(nn.Module):
         """The encoder's states, and the bias that hides their padding from attention."""
         embedded = self.source_embedding(source)
         bias = padding_bias(source[:, :, 0] == 0, embedded.dtype)
-        return self.encoder(embedded, bias), bias
+        return self.encoder(embedded, bias)[-1], bias

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from sockeye_like.config.speech import RecognizerOptions
@@ -25,7 +26,7 @@ class RecognizerShape:
 
 
 class _Transformer(Encoder):
-    def forward(self, states: Tensor, real: Tensor) -> Tensor:
+    def forward(self, states: Tensor, real: Tensor) -> list[Tensor]:
         # Positions scales its input up, as suits embeddings.
         return super().forward(states / self.positions.scale, padding_bias(~real, states.dtype))
 
@@ -33,7 +34,7 @@ class _Transformer(Encoder):
 class Recognizer(nn.Module):
     """A CTC model, and the base of the others.
 
-    The forward pass takes the front end's output, and ends at hidden states: losses and searches apply the rest.
+    The forward pass takes what `arranged` gives, and ends at hidden states: losses and searches apply the rest.
     """
 
     def __init__(self, shape: RecognizerShape) -> None:
@@ -48,13 +49,65 @@ class Recognizer(nn.Module):
         states, lengths = self.encode(features, lengths)
         return states, lengths, *self.read_labels(states, lengths, *target)
 
+    def arranged(self, normalized: Tensor, lengths: Tensor, jitter: int = 0) -> tuple[Tensor, Tensor]:
+        return self.front_end.expanded(normalized, lengths)
+
     def encode(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        layers, lengths = self.encode_layers(features, lengths)
+        return layers[-1], lengths
+
+    def encode_layers(self, features: Tensor, lengths: Tensor) -> tuple[list[Tensor], Tensor]:
         states, lengths = self.subsampling(features, lengths)
         return self.encoder(states, is_real(lengths, states.size(1))), lengths
 
     def read_labels(self, states: Tensor, lengths: Tensor, *target: Tensor) -> tuple[Tensor, ...]:
         """The further outputs of a model that is given the start symbol and the labels."""
         return ()
+
+
+class ChunkedRecognizer(Recognizer):
+    """A CTC model whose encoder sees one window at a time: a chunk and its context, with zeros outside the audio."""
+
+    def __init__(self, shape: RecognizerShape) -> None:
+        super().__init__(shape)
+        self._size, self._stride = shape.options.chunk_frames, shape.options.frames_in_one
+        self._left, self._right = shape.options.chunk_left_context, shape.options.chunk_right_context
+
+    def forward(self, features: Tensor, lengths: Tensor, *twin_layers: Tensor) -> tuple[Tensor, ...]:
+        """With the upper layers of a twin, the third output is the sum of the squared differences from them."""
+        layers = self.encode_windows(features)
+        if not twin_layers:
+            return layers[-1], lengths
+        ours, theirs = torch.stack(upper_half(layers)).float(), torch.stack(twin_layers).float()
+        differences = (ours[:, :, : theirs.size(2)] - theirs) * is_real(lengths, theirs.size(2))[:, :, None]
+        return layers[-1], lengths, differences.square().sum()
+
+    def arranged(self, normalized: Tensor, lengths: Tensor, jitter: int = 0) -> tuple[Tensor, Tensor]:
+        """Windows, and the lengths in encoder frames."""
+        size, features = self._size + jitter, normalized * is_real(lengths, normalized.size(1))[:, :, None]
+        padded = nn.functional.pad(features, (0, 0, self._left, -features.size(1) % size + self._right))
+        return self.windows(padded, size), (lengths + self._stride - 1) // self._stride
+
+    def windows(self, padded: Tensor, size: int) -> Tensor:
+        """(rows, chunks, frames, features): each whole window in features that begin with a left context."""
+        windows = padded.unfold(1, self._left + size + self._right, size).mT
+        lengths = torch.full((len(windows) * windows.size(1),), windows.size(2), device=padded.device)
+        expanded = self.front_end.expanded(windows.flatten(0, 1), lengths)[0]
+        return expanded.view(*windows.shape[:2], *expanded.shape[1:])
+
+    def encode_layers(self, features: Tensor, lengths: Tensor) -> tuple[list[Tensor], Tensor]:
+        return self.encode_windows(features), lengths
+
+    def encode_windows(self, windows: Tensor) -> list[Tensor]:
+        """Each layer's output for the chunks alone, joined to (rows, frames, size)."""
+        flat = windows.flatten(0, 1)
+        layers, _ = super().encode_layers(flat, torch.ones_like(flat[:, :, 0], dtype=torch.long).sum(1))
+        own = slice(self._left // self._stride, -(self._right // self._stride) or None)
+        return [layer[:, own].reshape(windows.size(0), -1, layer.size(2)) for layer in layers]
+
+
+def upper_half(layers: list[Tensor]) -> list[Tensor]:
+    return layers[len(layers) // 2 :]
 
 
 class AttentionRecognizer(Recognizer):
@@ -90,8 +143,8 @@ class Transducer(Recognizer):
 
 
 def build_recognizer(shape: RecognizerShape) -> Recognizer:
-    kinds = {"ctc": Recognizer, "attention": AttentionRecognizer, "transducer": Transducer}
-    return kinds[shape.options.objective](shape)
+    only_ctc = ChunkedRecognizer if shape.options.chunk_frames else Recognizer
+    return {"attention": AttentionRecognizer, "transducer": Transducer}.get(shape.options.objective, only_ctc)(shape)
 
 
 def _encoder(shape: RecognizerShape) -> nn.Module:

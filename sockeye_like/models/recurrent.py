@@ -33,9 +33,9 @@ class RecurrentEncoder(nn.Module):
         self.layers = nn.ModuleList(_Layer(size, two_way, dropout) for _ in range(layers))
         self.final = nn.LayerNorm(size)
 
-    def forward(self, states: Tensor, real: Tensor) -> Tensor:
-        lengths = real.sum(1)
+    def forward(self, states: Tensor, real: Tensor) -> list[Tensor]:
+        """Each layer's output."""
+        lengths, outputs = real.sum(1), [states]
         for layer in self.layers:
-            states = layer(states, lengths)
-        output: Tensor = self.final(states)
-        return output
+            outputs.append(layer(outputs[-1], lengths))
+        return [*outputs[1:-1], self.final(outputs[-1])]

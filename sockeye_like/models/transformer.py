@@ -105,12 +105,12 @@ class Encoder(nn.Module):
         self.layers = nn.ModuleList(EncoderLayer(parts) for _ in range(options.num_layers[ENCODER]))
         self.final = parts.before()
 
-    def forward(self, embedded: Tensor, bias: Tensor) -> Tensor:
-        states = self.dropout(self.positions(embedded))
+    def forward(self, embedded: Tensor, bias: Tensor) -> list[Tensor]:
+        """Each layer's output."""
+        outputs = [self.dropout(self.positions(embedded))]
         for layer in self.layers:
-            states = layer(states, bias)
-        output: Tensor = self.final(states)
-        return output
+            outputs.append(layer(outputs[-1], bias))
+        return [*outputs[1:-1], self.final(outputs[-1])]
 
 
 class Decoder(nn.Module):

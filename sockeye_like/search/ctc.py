@@ -1,58 +1,118 @@
-"""Searching and aligning one recording's (frames, classes) log-probabilities under CTC. Class 0 is the blank."""
+"""CTC's prefix beam search over one recording, a few frames at a time. Class 0 is the blank."""
 
-import collections
 import heapq
-import itertools
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from sockeye_like.search.scoring import Hypothesis, log_add
+from sockeye_like.search.label_models import LabelModel, Product
+from sockeye_like.search.scoring import log_add
+
+#: A label with a lower log-probability starts on no frame.
+_HOPELESS = -20.0
 
 
-def ctc_greedy(log_probabilities: Tensor) -> Hypothesis:
-    values, path = log_probabilities.max(1)
-    return Hypothesis([label for label, _ in itertools.groupby(path.tolist()) if label], float(values.sum()))
+class Emission(NamedTuple):
+    #: 0 where it only carries the last word
+    label: int
+    frame: int
+    #: The word of a lexicon that has ended before it
+    word: str | None = None
 
 
-def ctc_prefix_search(log_probabilities: Tensor, beam_size: int) -> Hypothesis:
-    """Each prefix keeps the mass of its paths that end in a blank, and of those that end in its last label."""
-    beam: dict[tuple[int, ...], list[float]] = {(): [0.0, -math.inf]}
-    likeliest = log_probabilities[:, 1:].topk(min(beam_size, log_probabilities.size(1) - 1)).indices + 1
-    for frame, labels in zip(log_probabilities.double().numpy(force=True), likeliest.tolist(), strict=True):
-        grown = collections.defaultdict[tuple[int, ...], list[float]](lambda: [-math.inf, -math.inf])
-        for prefix, (in_blank, in_label) in beam.items():
-            both, same = log_add(in_blank, in_label), grown[prefix]
-            same[0] = both + frame[0]
-            if prefix:
-                same[1] = log_add(same[1], in_label + frame[prefix[-1]])
-            for label in labels:
-                longer = grown[(*prefix, label)]
-                longer[1] = log_add(longer[1], (in_blank if prefix[-1:] == (label,) else both) + frame[label])
-        beam = dict(heapq.nlargest(beam_size, grown.items(), key=lambda entry: log_add(*entry[1])))
-    best, masses = next(iter(beam.items()))
-    return Hypothesis(list(best), float(log_add(*masses)))
+@dataclass(slots=True)
+class _Prefix:
+    """A chain, so that a step costs the same however long the text is. Its root stands for what is settled."""
+
+    parent: "_Prefix | None"
+    emission: Emission
+    #: A hash of the whole text
+    key: int
+    state: Any
+    #: The label model's
+    score: float
+
+    def chain(self) -> list["_Prefix"]:
+        chain = [self]
+        while chain[-1].parent:
+            chain.append(chain[-1].parent)
+        return chain[::-1]
 
 
-def ctc_spans(log_probabilities: Tensor, labels: Sequence[int]) -> list[tuple[int, int]] | None:
-    """The first and the last frame of each label on the likeliest path that spells them, if there is one."""
-    states = np.zeros(2 * len(labels) + 1, np.int64)
-    states[1::2] = labels
-    may_skip = np.zeros(len(states), bool)
-    may_skip[3::2] = states[3::2] != states[1:-2:2]
-    best, moves = np.where(np.arange(len(states)) == 0, 0, -np.inf), []
-    for frame in log_probabilities.numpy(force=True)[:, states]:
-        before = np.concatenate(([-np.inf, -np.inf], best))
-        ways = np.stack((best, before[1:-1], np.where(may_skip, before[:-2], -np.inf)))
-        best = ways.max(0) + frame
-        moves.append(ways.argmax(0))
-    state = len(states) - 1 - int(best[::-1][:2].argmax())
-    if best[state] == -np.inf:
-        return None
-    spans: dict[int, tuple[int, int]] = {}
-    for time in reversed(range(len(moves))):
-        spans[state] = time, spans.get(state, (time, time))[1]
-        state -= int(moves[time][state])
-    return [spans[state] for state in range(1, len(states), 2)]
+@dataclass(slots=True)
+class _Entry:
+    """The mass of a prefix's paths that end in a blank, and of those that end in its last label."""
+
+    prefix: _Prefix
+    in_blank: float
+    in_label: float
+
+    def score(self) -> float:
+        return log_add(self.in_blank, self.in_label) + self.prefix.score
+
+
+def only_the_best_path(log_probabilities: Tensor) -> Tensor:
+    """Any search of the result is greedy search."""
+    best, path = log_probabilities.max(1, keepdim=True)
+    return torch.full_like(log_probabilities, -math.inf).scatter(1, path, best)
+
+
+class PrefixSearch:
+    """With a `horizon`, what the best hypothesis says of frames that old is settled, and its rivals are dropped."""
+
+    def __init__(self, beam_size: int, model: LabelModel | None = None, horizon: int | None = None) -> None:
+        self._beam_size, self._model, self._horizon = beam_size, model or Product(), horizon
+        self._beam = [_Entry(_Prefix(None, Emission(0, 0), 0, self._model.start, 0.0), 0.0, -math.inf)]
+        self._time = 0
+        #: What comes before `best`. The caller may take from it.
+        self.settled: list[Emission] = []
+
+    def advance(self, log_probabilities: Tensor) -> None:
+        """By (frames, classes)."""
+        likeliest = log_probabilities[:, 1:].topk(min(self._beam_size, log_probabilities.size(1) - 1)).indices + 1
+        for frame, labels in zip(log_probabilities.double().numpy(force=True), likeliest.tolist(), strict=True):
+            self._step(frame, [(label, float(frame[label])) for label in labels if frame[label] > _HOPELESS])
+            self._time += 1
+            if self._horizon and self._time % self._horizon == 0:
+                self._settle(self._time - self._horizon)
+
+    def best(self, has_ended: bool) -> tuple[list[Emission], float]:
+        """And its score. Where no hypothesis may end, as in the middle of a lexicon's word, the best is cut short."""
+        ends = [(entry, step) for entry in self._beam for step in self._model.after(entry.prefix.state, 0) if has_ended]
+        entry, step = max(ends, key=lambda end: end[0].score() + end[1].score) if ends else (self._beam[0], None)
+        last = [Emission(0, self._time, step.word)] if step and step.word else []
+        return [one.emission for one in entry.prefix.chain()[1:]] + last, entry.score() + (step.score if step else 0)
+
+    def _step(self, frame: Any, labels: list[tuple[int, float]]) -> None:
+        grown, blank = dict[int, _Entry](), float(frame[0])
+        totals = [log_add(entry.in_blank, entry.in_label) for entry in self._beam]
+        for entry, total in zip(self._beam, totals, strict=True):
+            repeated = entry.in_label + float(frame[entry.prefix.emission.label])
+            grown[entry.prefix.key] = _Entry(entry.prefix, total + blank, repeated)
+        for entry, total in zip(self._beam, totals, strict=True):
+            prefix = entry.prefix
+            for label, score in labels:
+                mass = (entry.in_blank if label == prefix.emission.label else total) + score
+                for state, cost, word in self._model.after(prefix.state, label):
+                    key = hash((prefix.key, label, word))
+                    longer = _Prefix(prefix, Emission(label, self._time, word), key, state, prefix.score + cost)
+                    same = grown.setdefault(key, _Entry(longer, -math.inf, -math.inf))
+                    # A label's time is that of its likeliest start.
+                    if mass > log_add(same.in_blank, same.in_label):
+                        same.prefix = longer
+                    same.in_label = log_add(same.in_label, mass)
+        first, *others = heapq.nlargest(self._beam_size, grown.values(), key=_Entry.score)
+        self._beam = [first, *(entry for entry in others if entry.score() > -math.inf)]
+
+    def _settle(self, time: int) -> None:
+        old = [one for one in self._beam[0].prefix.chain()[1:] if one.emission.frame < time]
+        if not old:
+            return
+        self.settled += [one.emission for one in old]
+        agreeing = [(entry, one) for entry in self._beam for one in entry.prefix.chain() if one.key == old[-1].key]
+        for _, root in agreeing:
+            root.parent = None
+        self._beam = [entry for entry, _ in agreeing]

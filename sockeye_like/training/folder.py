@@ -15,7 +15,7 @@ from sockeye_like.weight_files import BEST_NAME
 _RUN_FILES = re.compile(
     r"args\.yaml|config|version|data\.info|subword\.model|vocab\.(src|trg)\.\d+\.json|params\.(\d+|best|average)"
     r"|metrics|metrics\.csv|training\.png|tensorboard|log|timings\.csv|secondary_worker_logs|training_state"
-    r"|decode\.(source|target|output)[.\d]+|(optimizer|lr_scheduler)_best\.pkl"
+    r"|labels\.npz|decode\.(source|target|output)[.\d]+|(optimizer|lr_scheduler)_best\.pkl"
     rf"|\..+{re.escape(PARTIAL_SUFFIX)}"
 )
 _SECONDARY_LOGS = "secondary_worker_logs"

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -100,7 +101,7 @@ class Loop:
         while True:
             updates = run.progress.updates
             reason = "a callback asked to stop" if self._asked_to_stop else run.stopping.reason()
-            on_beat = updates > 0 and updates % self._options.checkpoint_interval == 0
+            on_beat = updates > 0 and self._is_on_beat()
             done = run.history.rows if on_beat else run.history.all_rows
             checkpoint_due = (on_beat or reason) and not (done and done[-1]["updates"] == updates)
             if reason and not checkpoint_due:
@@ -112,9 +113,16 @@ class Loop:
             else:
                 self._update()
 
+    def _is_on_beat(self) -> bool:
+        if self._options.checkpoint_each_epoch:
+            return self._run.feed.epochs_done == self._run.feed.epoch
+        return self._run.progress.updates % self._options.checkpoint_interval == 0
+
     def _update(self) -> None:
         run, interval = self._run, self._options.checkpoint_interval
         epoch = run.feed.epoch + 1
+        if self._options.checkpoint_each_epoch:
+            interval = math.ceil(run.feed.batches_in_epoch / run.batches_per_update)
         if last := run.stopping.last_update(run.batches_per_update):
             self._monitor.head_for(max(last, run.progress.updates + 1), f"Epoch {epoch}")
         else:
@@ -152,6 +160,11 @@ class Loop:
             if tally is None or (decoded := self._validator.decode()) is None:
                 return
         row = self._row(tally, decoded)
+        if on_beat and self._options.checkpoint_each_epoch:
+            means = run.progress.since_checkpoint.means(with_loss=True)
+            logger.info(
+                "Epoch %d: %s.", run.feed.epoch, ", ".join(f"{key} {_shown(one)}" for key, one in means.items())
+            )
         run.history.add(row, on_beat)
         number = len(run.history.all_rows)
         is_best = run.criterion.best(run.history.all_rows) == number
@@ -190,9 +203,7 @@ class Loop:
         if score is None or not run.schedule.observe(is_best, updates, score):
             return False
         back = f", and training goes back to checkpoint {run.criterion.best(run.history.rows)}"
-        logger.info(
-            "Plateau: the rate is cut to %.3g%s.", run.schedule.rate(updates + 1), back * run.schedule.rolls_back
-        )
+        logger.info("The rate is cut to %.3g%s.", run.schedule.rate(updates + 1), back * run.schedule.rolls_back)
         return run.schedule.rolls_back
 
     def _save(self, decoded: Decoded, is_best: bool, on_beat: bool, rolls_back: bool) -> None:

@@ -12,6 +12,7 @@ class OwnSchedule:
     """It answers the calls of `Schedule`."""
 
     span = None
+    scale = 1.0
     rolls_back = False
 
     def __init__(self, own: OwnOptimizer) -> None:
@@ -19,6 +20,9 @@ class OwnSchedule:
 
     def rate(self, update: int) -> float:
         return float(self._own.optimizer.param_groups[0]["lr"])
+
+    def is_below_floor(self, update: int) -> bool:
+        return False
 
     def apply(self, optimizer: object, update: int) -> None:
         """The scheduler has set the rates."""

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from sockeye_like.config.training import HIGHER_IS_BETTER, TrainerOptions
-from sockeye_like.errors import RunFailed
+from sockeye_like.errors import RunFailed, UserError
 from sockeye_like.hooks import Hooks, TrainState
 from sockeye_like.protocols import Job
 from sockeye_like.training.history import Criterion, History
@@ -36,12 +36,17 @@ class RunState:
         self.unit = job.unit
         self._reports_loss = "loss" in options.metric_names
         span = options.max_updates, options.max_num_epochs
+        batch = self.batches_per_update * (job.batch_size or 0)
+        if options.learning_rate_reference_batch and not batch:
+            raise UserError("learning_rate_reference_batch needs training data that has a batch_size.")
         self.schedule = (
             OwnSchedule(job.own_optimizer)
             if job.own_optimizer
-            else Schedule(options, span, lambda: job.feed.epochs_done, options.model_width or 1)
+            else Schedule(options, span, lambda: job.feed.epochs_done, options.model_width or 1, batch)
         )
-        self.stopping = Stopping(options, self.criterion, self.progress, self.history, self.feed)
+        self.stopping = Stopping(
+            options, self.criterion, self.progress, self.history, self.feed, self.schedule.is_below_floor
+        )
         cheapest = min(job.validation, key=lambda batch: batch.count)
         self.learner = Learner(job, cheapest, options, precision, workers)
 

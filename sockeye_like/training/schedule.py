@@ -14,12 +14,21 @@ Span = tuple[int | None, int | None]
 
 class Schedule:
     def __init__(
-        self, options: ScheduleOptions, span: Span, epochs_done: Callable[[], float], model_width: int = 1
+        self,
+        options: ScheduleOptions,
+        span: Span,
+        epochs_done: Callable[[], float],
+        model_width: int = 1,
+        batch: int = 0,
     ) -> None:
+        """`batch` is the effective batch size."""
         self._options = options
         self._type = options.learning_rate_scheduler_type
         self._epochs_done = epochs_done
         self._model_width = model_width
+        reference = options.learning_rate_reference_batch
+        #: What the batch size multiplies the rate by
+        self.scale = max(1.0, batch / reference) if reference else 1.0
         #: A resume keeps it.
         self.span = span if self._type in SPANNING_SCHEDULES else None
         self._cuts = 0
@@ -38,6 +47,8 @@ class Schedule:
         options = self._options
         warmup = options.learning_rate_warmup
         rate = options.initial_learning_rate * (min(1.0, update / warmup) if warmup else 1.0)
+        ramp = options.learning_rate_ramp_epochs
+        rate *= 1 + (self.scale - 1) * (min(1.0, self._epochs_done() / ramp) if ramp else 1.0)
         match self._type:
             case "inv-sqrt-decay":
                 return rate / math.sqrt(max(update, warmup))
@@ -54,6 +65,11 @@ class Schedule:
                 return rate * min(1.0, self._share_left(update) / options.learning_rate_decay_share)
         return rate * options.learning_rate_reduce_factor**self._cuts
 
+    def is_below_floor(self, update: int) -> bool:
+        """After `update`. A rate that has landed on the floor is not below it, however it was rounded."""
+        floor, is_warm = self._options.min_learning_rate or 0, update >= max(1, self._options.learning_rate_warmup)
+        return is_warm and self.rate(update) < floor * (1 - 1e-9)
+
     def apply(self, optimizer: Optimizer, update: int) -> None:
         for group in optimizer.param_groups:
             group["lr"] = self.rate(update)
@@ -63,8 +79,13 @@ class Schedule:
 
     def observe(self, improved: bool, update: int, score: float) -> bool:
         """Take note of a checkpoint. Returns whether the rate was cut."""
-        self._stalled = 0 if improved else self._stalled + 1
         options = self._options
+        if self._type == "anneal":
+            epoch, start = self._epochs_done(), options.learning_rate_anneal_epoch or math.inf
+            missed = not improved and epoch >= options.learning_rate_anneal_min_epoch
+            self._cuts += bool(self._cuts or missed or epoch >= start)
+            return bool(self._cuts)
+        self._stalled = 0 if improved else self._stalled + 1
         on_plateau = not improved and self._stalled >= options.learning_rate_reduce_num_not_improved
         if not (self._can_cut and on_plateau and update >= options.learning_rate_warmup):
             return False

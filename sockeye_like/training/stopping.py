@@ -1,7 +1,7 @@
 """When a run ends. Each answer is a function of state that all workers share, so they all get the same one."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sockeye_like.config.options import flag
@@ -15,19 +15,28 @@ _UNITS = {"updates": "updates", "samples": "examples", "num_epochs": "epochs"}
 
 class Stopping:
     def __init__(
-        self, options: TrainerOptions, criterion: Criterion, progress: Progress, history: History, feed: Feed
+        self,
+        options: TrainerOptions,
+        criterion: Criterion,
+        progress: Progress,
+        history: History,
+        feed: Feed,
+        is_below_floor: Callable[[int], bool],
     ) -> None:
         self._options = options
         self._criterion = criterion
         self._progress = progress
         self._history = history
         self._feed = feed
+        self._is_below_floor = is_below_floor
         self._last_checkpoint = options.max_checkpoints
 
     def describe(self) -> str:
         options = self._options
         units = _UNITS | {"seconds": "seconds, at a checkpoint", "checkpoints": "further checkpoints"}
         rules = [f"{limit:,} {unit}" for name, unit in units.items() if (limit := getattr(options, f"max_{name}"))]
+        if options.min_learning_rate:
+            rules.append(f"the rate falls below {options.min_learning_rate:g}")
         if options.patience is not None:
             threshold = options.checkpoint_improvement_threshold
             rule = f"{options.patience} checkpoints without improvement in {self._criterion.name}"
@@ -48,6 +57,8 @@ class Stopping:
         for name, count in reached.items():
             if (limit := getattr(options, f"max_{name}")) and count >= limit:
                 return f"{flag(f'max_{name}')} {limit} is reached"
+        if self._is_below_floor(self._progress.updates):
+            return f"the rate has fallen below --min-learning-rate {options.min_learning_rate:g}"
         if self._last_checkpoint and len(rows) >= self._last_checkpoint:
             return f"--max-checkpoints {options.max_checkpoints} is reached"
         return None
@@ -66,13 +77,15 @@ class Stopping:
         """An estimate of where the limits will end the run, for the progress bar."""
         options, progress = self._options, self._progress
         ends: list[float] = [options.max_updates] if options.max_updates else []
+        in_epoch = math.ceil(self._feed.batches_in_epoch / batches_per_update)
         if options.max_num_epochs:
-            ends.append(options.max_num_epochs * math.ceil(self._feed.batches_in_epoch / batches_per_update))
+            ends.append(options.max_num_epochs * in_epoch)
         if options.max_samples and progress.samples:
             ends.append(options.max_samples * progress.updates / progress.samples)
         if self._last_checkpoint:
             to_go = self._last_checkpoint - len(self._history.rows)
-            ends.append((progress.updates // options.checkpoint_interval + to_go) * options.checkpoint_interval)
+            interval = in_epoch if options.checkpoint_each_epoch else options.checkpoint_interval
+            ends.append((progress.updates // interval + to_go) * interval)
         return math.ceil(min(ends)) if ends else None
 
     def state_dict(self) -> dict[str, Any]:

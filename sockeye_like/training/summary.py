@@ -19,12 +19,15 @@ def plan(run: RunState, size: int | None, options: TrainerOptions, workers: Work
     exchange = (
         "" if workers.control is None else f", then DDP over {'NCCL' if workers.device.type == 'cuda' else 'gloo'}"
     )
+    beat = "each epoch" if options.checkpoint_each_epoch else f"every {options.checkpoint_interval:,} updates"
     return [
         f"Effective batch size: {f'{size * batches:,} = {size:,} x ' if size else ''}"
-        f"{workers.count} worker{'s' * (workers.count > 1)} x update interval {options.update_interval}",
+        f"{workers.count} worker{'s' * (workers.count > 1)} x update interval {options.update_interval}"
+        + f"; the rate is scaled by {run.schedule.scale:.3g}"
+        * bool(options.learning_rate_reference_batch),
         f"Precision: {run.learner.precision.description}",
         f"Execution: {DESCRIPTIONS[options.execution_in_use]}{exchange}",
-        f"Checkpoints: every {options.checkpoint_interval:,} updates, the best by {run.criterion.name}",
+        f"Checkpoints: {beat}, the best by {run.criterion.name}",
         f"Stopping: {run.stopping.describe()}",
     ]
 

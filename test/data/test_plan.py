@@ -76,3 +76,11 @@ def test_new_settings_in_mid_epoch_neither_repeat_nor_skip_an_example():
     while feed.epoch == 0:
         seen += take(feed, 1)
     assert sorted(sum(seen, [])) == list(range(80))
+
+
+def test_the_first_epochs_go_from_short_to_long():
+    padded = np.random.default_rng(0).integers(1, 30, 200)
+    options = BatchOptions(batch_size=8, batch_type="sentence", shortest_first_epochs=2)
+    for epoch in range(3):
+        order = shuffled_plan(Lengths(padded, padded), options, 1, epoch).examples_from(0)
+        assert (padded[order].tolist() == sorted(padded)) == (epoch < 2)

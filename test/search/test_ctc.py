@@ -7,7 +7,8 @@ import torch
 
 from sockeye_like.losses.ctc import ctc_loss
 from sockeye_like.search.beam import Goal, Search, beam_search
-from sockeye_like.search.ctc import ctc_greedy, ctc_prefix_search, ctc_spans
+from sockeye_like.search.ctc import PrefixSearch, only_the_best_path
+from sockeye_like.search.ctc_alignment import ctc_spans
 from sockeye_like.search.joint_ctc import JointCtc
 from sockeye_like.search.scoring import Penalties
 
@@ -24,8 +25,25 @@ def paths_by_text(log_probabilities):
     return found
 
 
+def searched(scores, beam_size=9999, model=None):
+    search = PrefixSearch(beam_size, model)
+    search.advance(scores)
+    emissions, score = search.best(has_ended=True)
+    return [one.label for one in emissions if one.label], score
+
+
+def test_settling_loses_nothing_that_is_sure_and_keeps_the_chains_short():
+    path = torch.randint(3, (500,), generator=torch.Generator().manual_seed(0))
+    search = PrefixSearch(8, horizon=10)
+    for part in (8 * torch.eye(3)[path]).log_softmax(1).split(7):
+        search.advance(part)
+        assert len(search.best(has_ended=False)[0]) <= 20
+    runs = [next(run) for label, run in itertools.groupby(enumerate(path.tolist()), lambda one: one[1]) if label]
+    assert [(one.frame, one.label) for one in search.settled + search.best(has_ended=True)[0]] == runs
+
+
 def test_greedy_search_keeps_a_letter_on_each_side_of_a_blank():
-    assert ctc_greedy(torch.eye(3)[[2, 2, 0, 2, 1, 1]].log()).tokens == [2, 2, 1]
+    assert searched(only_the_best_path(torch.eye(3)[[2, 2, 0, 2, 1, 1]].log_softmax(1)), 1)[0] == [2, 2, 1]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -33,7 +51,7 @@ def test_the_loss_an_unlimited_beam_and_the_alignment_by_enumeration(seed):
     scores = frames(seed)
     found = paths_by_text(scores)
     best = max(found, key=lambda text: sum(found[text].values()))
-    assert ctc_prefix_search(scores, 999) == (list(best), pytest.approx(math.log(sum(found[best].values())), abs=1e-5))
+    assert searched(scores) == (list(best), pytest.approx(math.log(sum(found[best].values())), abs=1e-5))
     for text, paths in found.items():
         loss = ctc_loss(scores[None], torch.tensor([5]), torch.tensor([text]).long(), torch.tensor([len(text)]))
         assert loss.item() == pytest.approx(-math.log(sum(paths.values())), abs=1e-4)

@@ -17,7 +17,13 @@ LEARNING = (
     "--learning-rate-scheduler-type linear-decay --learning-rate-warmup 20 --max-updates 250 --optimizer muon "
     "--gradient-clipping-type norm --checkpoint-interval 125 --decode-and-evaluate -1 --optimized-metric wer"
 )
-OBJECTIVES = {"ctc": "", "attention": "--ctc-weight 0.3", "transducer": "--ctc-weight 0.3 --predictor-context 2"}
+CHUNKS = "--chunk-frames 24 --chunk-left-context 16 --chunk-right-context 12 --chunk-jitter 8"
+OBJECTIVES = {
+    "ctc": "",
+    "ctc-crf": f"{CHUNKS} --deltas 1",
+    "attention": "--ctc-weight 0.3",
+    "transducer": "--ctc-weight 0.3 --predictor-context 2",
+}
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import torch
 
 from sockeye_like.data.speech.audio import open_recording, resampled, sound_of
 from sockeye_like.data.speech.filterbank import filterbank
-from sockeye_like.data.speech.manifest import Recording
 from sockeye_like.data.speech.pieces import pieces_of
+from sockeye_like.data.speech.recording import Recording
 from sockeye_like.demos.tone_words import sing
 from sockeye_like.nn.front_end import FrontEnd
 from sockeye_like.tasks.speech.augmentation import at_speeds, masked

@@ -3,11 +3,11 @@ import gzip
 import pytest
 
 from sockeye_like import UserError
-from sockeye_like.data.speech.manifest import read_manifest
+from sockeye_like.data.speech.manifest import Manifest
 
 SAVED = {
     "a.tsv": b'audio\ttext\tstart\tend\nx/a.wav\tsay "h\xc3\xa9", then\t0.5\t2\nb.wav\t007\t\t\n',
-    "windows.TSV": b'\xef\xbb\xbfText \tAUDIO\tstart\tend\t\r\n'
+    "windows.TSV": b"\xef\xbb\xbfText \tAUDIO\tstart\tend\t\r\n"
     b'"say ""h\xc3\xa9"", then"\tx\\a.wav\t0.5\t2\t\r\n007\tb.wav\t\t\r\n\t\t\r\n',
     "a.csv": b'audio,text,start,end\r\nx/a.wav,"say ""h\xc3\xa9"",\r\nthen",.5,2\r\n,,,\r\nb.wav, 007 ,,',
     "german.csv": b'sep=;\naudio;text;start;end\nx/a.wav;"say ""h\xc3\xa9"", then";0,5;2\nb.wav;007;;\n\n',
@@ -19,7 +19,7 @@ SAVED["a.tsv.gz"] = gzip.compress(SAVED["a.tsv"])
 
 
 def read(path, encoding="utf-8"):
-    return list(read_manifest(str(path), encoding, needs_text=True))
+    return list(Manifest(str(path), encoding).recordings(needs_text=True))
 
 
 @pytest.mark.parametrize("name", SAVED)

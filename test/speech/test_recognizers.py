@@ -20,10 +20,12 @@ SHAPES = {
 }
 
 
-def tiny(name):
+def tiny(name, **settings):
     torch.manual_seed(0)
     sizes = {"num_layers": 2, "transformer_model_size": 8, "transformer_attention_heads": 2, "subsampling_channels": 3}
-    options = config_from(RecognizerOptions, sizes | {"transformer_feed_forward_num_hidden": 8} | SHAPES[name])
+    options = config_from(
+        RecognizerOptions, sizes | {"transformer_feed_forward_num_hidden": 8} | SHAPES[name] | settings
+    )
     return build_recognizer(RecognizerShape(options, 7, 9, (200, 20)))
 
 

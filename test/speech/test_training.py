@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from sockeye_like.train import main, train
 from test.faults import signalled_after
 from test.processes import ROOT, python, succeed
 from test.runs import assert_close_run, assert_same_run, contents
+from test.speech.conftest import CHUNKS
 
 AUGMENTED = "--speed-perturbation 0.2 --frequency-masks 1 --time-masks 2"
 KINDS = [
@@ -19,6 +21,8 @@ KINDS = [
     "--objective transducer --encoder blstm --units word",
     "--objective transducer --ctc-weight 0.3 --predictor-context 2 --amp --amp-dtype bfloat16 --amp-level O2",
     "--objective attention --amp --amp-dtype bfloat16",
+    f"--objective ctc-crf --amp --amp-dtype bfloat16 --amp-level O2 {CHUNKS}",
+    "--objective ctc-crf --crf-order 4 --encoder lstm --amp --amp-dtype bfloat16 --shortest-first-epochs 1",
 ]
 
 
@@ -39,7 +43,7 @@ def test_a_resumed_run_with_loader_threads_equals_an_unbroken_one_without(run, f
     assert "wer-val" in run.rows()[0] and None not in run.column("cer-val")
 
 
-@pytest.mark.parametrize("objective", ["ctc", "attention", "transducer --ctc-weight 0.2"])
+@pytest.mark.parametrize("objective", ["ctc", "attention", "transducer --ctc-weight 0.2", f"ctc-crf {CHUNKS}"])
 def test_two_workers_equal_one_that_accumulates(run, objective):
     one, flags = run.beside("one"), f"{AUGMENTED} --objective {objective} --max-updates 6 --optimizer sgd"
     succeed(2, main, run.words(flags))
@@ -76,6 +80,15 @@ def test_what_cannot_be_learnt_from_is_left_out_and_counted(run):
     assert "25 recordings kept, 4 dropped" in run.log and "skipped" not in run.log
     for reason in ("CTC to spell them (line 26)", "a frame (line 28)", "duration 9 (line 29)", "text (line 30)"):
         assert reason in run.log
+
+
+def test_what_an_unsmoothed_label_model_rules_out_is_counted(run):
+    with (run.corpus / "val.tsv").open("a") as manifest:
+        manifest.write("train/0.wav\toooo\n")
+    run.train("--objective ctc-crf --crf-order 2 --crf-smoothing none --max-updates 1 --decode-and-evaluate -1")
+    assert re.search(r"label model rules out \(lines? .*10\)", run.log) and 1 < run.column("perplexity-val")[0] < 99
+    run.train("--max-updates 1 --overwrite-output")
+    assert not (run.folder / "labels.npz").exists()
 
 
 def test_mixed_rates_and_channels_are_resampled_to_the_commonest(run):
@@ -131,7 +144,13 @@ def test_prepared_data_trains_the_same_model(run, command):
         ("--task translation", "--manifest.*only for --task speech"),
         ("--batch-size 5", "set by --batch-frames"),
         ("--optimized-metric bleu", "takes one of perplexity, wer, cer"),
-        ("--ctc-weight 0.5", "is for --objective attention or transducer"),
+        ("--ctc-weight 0.5", "is for --objective attention, transducer or ctc-crf"),
+        ("--chunk-frames 30", "must be a multiple of 4"),
+        ("--chunk-frames 8 --chunk-jitter 8", "must be below --chunk-frames"),
+        ("--chunk-frames 8 --feature-normalization utterance", "a stream's own mean"),
+        ("--chunk-frames 8 --objective attention", "is for --objective ctc or ctc-crf"),
+        ("--twin-model other", "--chunk-frames is needed"),
+        ("--objective ctc-crf --crf-order 5 --batch-frames 30000000", "does not fit.*Use --crf-order 2"),
         ("--subsampling 3", "takes one of 1, 2, 4, 8"),
         ("--subsampling 8 --stack-frames 16", "nothing is left.*Lower --subsampling"),
     ],

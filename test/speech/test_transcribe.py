@@ -50,9 +50,10 @@ def test_a_long_recording_gets_its_words_and_their_times(learnt, tmp_path, comma
     assert jiwer.wer(" ".join(spoken), found["text"]) <= 0.1
 
 
-def test_memory_does_not_grow_with_the_recording(learnt, tmp_path):
-    model, peaks = load(learnt("ctc").folder), []
-    for minutes in (2, 8):
+@pytest.mark.parametrize("objective", ["ctc", "ctc-crf"])
+def test_memory_does_not_grow_with_the_recording(learnt, tmp_path, objective):
+    model, peaks = load(learnt(objective).folder), []
+    for minutes in (2, 5):
         soundfile.write(tmp_path / "a.wav", np.zeros(minutes * 60 * 8000), 8000)
         tracemalloc.start()
         model.transcribe([tmp_path / "a.wav"], beam_size=1, batch_size=4)

@@ -1,8 +1,11 @@
+import re
+
 import pytest
 import torch
 
 from sockeye_like.config.optimization import ScheduleOptions
 from sockeye_like.training.schedule import Schedule
+from test.runs import assert_same_run
 
 
 def schedule(kind, **settings):
@@ -44,6 +47,41 @@ def test_the_schedules_for_speech(run):
     assert [held.rate(update) for update in (1, 4, 7, 11)] == [0.5, 2, 2, 0.5]
     run.train("--learning-rate-scheduler-type noam --learning-rate-warmup 7 --max-updates 10")
     assert run.column("learning-rate") == pytest.approx([0.01 * 16**-0.5 * min(s**-0.5, s * 7**-1.5) for s in (5, 10)])
+
+
+def epochs_until_the_floor(first_miss, kind="anneal", **settings):
+    epoch = 0
+    options = ScheduleOptions(
+        initial_learning_rate=1e-3, learning_rate_scheduler_type=kind, min_learning_rate=1e-5, **settings
+    )
+    rates = Schedule(options, (None, None), lambda: epoch)
+    while not rates.is_below_floor(epoch):
+        epoch += 1
+        rates.observe(epoch < first_miss if kind != "anneal" else epoch != first_miss, epoch, 0.0)
+    return epoch
+
+
+def test_annealing_ends_where_the_recipe_does():
+    recipe = {"learning_rate_anneal_epoch": 15, "learning_rate_reduce_factor": 0.5**0.5}
+    assert epochs_until_the_floor(0, **recipe) == 28 and epochs_until_the_floor(10, **recipe) == 23
+    assert epochs_until_the_floor(3, learning_rate_anneal_min_epoch=4, **recipe) == 28
+    tenths = {"learning_rate_reduce_factor": 0.1, "learning_rate_reduce_num_not_improved": 1}
+    assert epochs_until_the_floor(5, "plateau-reduce", **tenths) == 7
+
+
+def test_the_recipes_controls_in_a_run_that_is_broken_twice(run):
+    flags = (
+        "--checkpoint-each-epoch --learning-rate-scheduler-type anneal --learning-rate-anneal-epoch 2 "
+        "--learning-rate-reduce-factor 0.5 --min-learning-rate 0.004 --update-interval 2 --shortest-first-epochs 1 "
+        "--learning-rate-reference-batch 8 --learning-rate-ramp-epochs 2"
+    )
+    (unbroken := run.beside("unbroken")).train(flags)
+    run.train(f"{flags} --max-updates 2")
+    run.train(f"{flags} --max-updates 12")
+    run.train(flags)
+    assert_same_run(run, unbroken)
+    assert run.column("updates") == [4, 8, 12, 16] and run.column("learning-rate") == [0.015, 0.02, 0.01, 0.005]
+    assert re.search(r"Epoch 4: loss [\d.]+, perplexity [\d.]+", run.log) and "below --min-learning-rate" in run.log
 
 
 def test_the_cosine_is_torchs():

@@ -1,15 +1,17 @@
 """Reading audio as one channel of samples from -1 to 1."""
 
 import contextlib
+import math
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sockeye_like.data.speech.manifest import Recording
+from sockeye_like.data.speech.recording import Recording, Unreadable
 from sockeye_like.errors import UserError
 
 try:
@@ -24,10 +26,6 @@ _BLOCK = 2**18
 #: How far a segment may end past its file, as rounded times do
 _SLACK_SECONDS = 0.1
 _MOST_CHANNELS = 64
-
-
-class Unreadable(UserError):
-    """One recording is at fault, and others may go on."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +71,28 @@ def sound_of(array: Any, rate: int) -> Sound:
     scale = 2**-15 if samples.dtype == np.int16 else 1
     blocks = (_mono(samples[start : start + _BLOCK] * scale, "an array") for start in range(0, len(samples), _BLOCK))
     return Sound(rate, 0.0, len(samples) / rate, blocks)
+
+
+def sound_of_standard_input(rate: int) -> Sound:
+    """Raw 16-bit samples, each block as soon as it has come. Ctrl-C ends them, as it ends a recording program."""
+
+    def blocks() -> Iterator[Samples]:
+        held, is_first = b"", True
+        with contextlib.suppress(KeyboardInterrupt):
+            while arrived := os.read(sys.stdin.fileno(), _BLOCK):
+                if is_first and arrived.startswith((b"RIFF", b"fLaC", b"OggS")):
+                    raise UserError("Standard input begins as an audio file does. Send raw samples, or name the file.")
+                held, is_first = held + arrived, False
+                if count := len(held) // 2:
+                    yield np.frombuffer(held, "<i2", count) * np.float32(2**-15)
+                held = held[2 * count :]
+
+    return Sound(rate, 0.0, math.inf, blocks())
+
+
+def resampler(rate: int, new_rate: int) -> Callable[[Samples, bool], Samples]:
+    """For one sound in parts. It is told which is the last."""
+    return soxr.ResampleStream(rate, new_rate, 1).resample_chunk if rate != new_rate else lambda samples, _: samples
 
 
 def resampled(samples: Samples, rate: int, new_rate: int) -> Samples:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 FRAMES_A_SECOND = 100
-_WINDOW_MILLISECONDS = 25
+WINDOW_MILLISECONDS = 25
 _PREEMPHASIS = 0.97
 _LOWEST_HERTZ = 20
 
@@ -30,7 +30,7 @@ def hop_of(rate: int) -> int:
 
 
 def filterbank(samples: NDArray[np.float32], rate: int, bins: int) -> Features:
-    width = rate * _WINDOW_MILLISECONDS // 1000
+    width = rate * WINDOW_MILLISECONDS // 1000
     if len(samples) < width:
         return np.zeros((0, bins), np.float16)
     frames = np.lib.stride_tricks.sliding_window_view(samples, width)[:: hop_of(rate)] * np.float64(2**15)

@@ -6,8 +6,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sockeye_like.data.speech.audio import Unreadable, open_recording
-from sockeye_like.data.speech.manifest import Recording, read_manifest
+from sockeye_like.data.speech.audio import open_recording
+from sockeye_like.data.speech.filterbank import FRAMES_A_SECOND
+from sockeye_like.data.speech.kaldi_matrices import matrix_shape
+from sockeye_like.data.speech.manifest import Manifest
+from sockeye_like.data.speech.recording import Recording, Unreadable
 from sockeye_like.data.speech.units import composed
 from sockeye_like.errors import UserError
 
@@ -19,29 +22,43 @@ class Listing:
     path: str
     recordings: Sequence[Recording]
     seconds: Sequence[float]
-    commonest_rate: int
+    #: Of audio; for stored features it is None, and they have the next instead
+    commonest_rate: int | None
+    stored_bins: int | None
     #: Of each row's text, length and rate, and of the size of its file. Reading all audio would take too long.
     fingerprint: str
 
     @classmethod
-    def read(cls, path: str, encoding: str) -> "Listing":
-        recordings = list(read_manifest(path, encoding, needs_text=True))
+    def read(cls, path: str, encoding: str, prefers_features: bool = False) -> "Listing":
+        manifest = Manifest(path, encoding, prefers_features)
+        recordings = list(manifest.recordings(needs_text=True))
         if not recordings:
-            raise UserError(f"{path} lists no recording.")
-        seconds, faults, rates, digest = [], [], collections.Counter[int](), hashlib.sha256()
+            raise UserError(f"{manifest.path} lists no recording.")
+        seconds, sizes, faults, digest = list[float](), list[int](), [], hashlib.sha256()
         for one in recordings:
             try:
-                with open_recording(one) as sound:
-                    seconds.append(sound.seconds)
+                length, size = _measured(one)
             except Unreadable as error:
                 faults.append((one.line, error))
                 continue
-            rates[sound.rate] += 1
-            facts = composed(one.text), float(one.start), sound.seconds, sound.rate, os.path.getsize(one.path)
+            seconds.append(length)
+            sizes.append(size)
+            facts = composed(one.text), float(one.start), length, size, os.path.getsize(one.path)
             digest.update(repr(facts).encode())
-        refuse_unreadable(path, faults)
+        refuse_unreadable(manifest.path, faults)
         fingerprint = f"{len(recordings)} recordings with digest {digest.hexdigest()[:16]}"
-        return cls(path, recordings, seconds, rates.most_common(1)[0][0], fingerprint)
+        commonest = collections.Counter(sizes).most_common(1)[0][0]
+        rate, bins = (None, commonest) if recordings[0].matrix else (commonest, None)
+        return cls(manifest.path, recordings, seconds, rate, bins, fingerprint)
+
+
+def _measured(recording: Recording) -> tuple[float, int]:
+    """Its seconds, and its sample rate or the size of its stored frames."""
+    if recording.matrix:
+        frames, bins = matrix_shape(recording)
+        return frames / FRAMES_A_SECOND, bins
+    with open_recording(recording) as sound:
+        return sound.seconds, sound.rate
 
 
 def refuse_unreadable(path: str, faults: Sequence[tuple[int, Unreadable]]) -> None:

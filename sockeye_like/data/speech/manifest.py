@@ -3,8 +3,9 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
+from sockeye_like.data.speech.kaldi_folder import is_kaldis, read_utterances, tables_beside, utterance_table
+from sockeye_like.data.speech.recording import Recording
 from sockeye_like.data.speech.tables import read_rows
 from sockeye_like.data.text import split_tokens
 from sockeye_like.errors import UserError
@@ -14,24 +15,24 @@ _AUDIO, _TEXT, _START = ("audio", "audio_filepath", "path"), ("text", "sentence"
 _COLUMNS = (*_AUDIO, *_TEXT, *_START, "end", "duration", "id")
 
 
-@dataclass(frozen=True, slots=True)
-class Recording:
-    path: str
-    id: str = ""
-    text: str = ""
-    #: In seconds
-    start: float = 0.0
-    end: float | None = None
-    #: Of its manifest
-    line: int = 0
+class Manifest:
+    """A table, or a Kaldi data folder. Of a folder that has both, the audio is taken unless it `prefers_features`."""
 
+    def __init__(self, path: str, encoding: str, prefers_features: bool = False) -> None:
+        self._is_kaldis, self._encoding = is_kaldis(path), encoding
+        #: The file whose lines the recordings have
+        self.path = utterance_table(path, prefers_features) if self._is_kaldis else path
+        self.files = tables_beside(self.path) if self._is_kaldis else [path]
 
-def read_manifest(path: str, encoding: str, needs_text: bool) -> Iterator[Recording]:
-    for line, cells in read_rows(path, encoding, _COLUMNS):
-        try:
-            yield _recording(cells, os.path.dirname(path), line, needs_text)
-        except ValueError as error:
-            raise UserError(f"{path}, line {line}: {error}.") from error
+    def recordings(self, needs_text: bool) -> Iterator[Recording]:
+        if self._is_kaldis:
+            yield from read_utterances(self.path, self._encoding, needs_text)
+            return
+        for line, cells in read_rows(self.path, self._encoding, _COLUMNS):
+            try:
+                yield _recording(cells, os.path.dirname(self.path), line, needs_text)
+            except ValueError as error:
+                raise UserError(f"{self.path}, line {line}: {error}.") from error
 
 
 def _recording(cells: Mapping[str, str], folder: str, line: int, needs_text: bool) -> Recording:

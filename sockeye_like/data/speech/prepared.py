@@ -30,7 +30,8 @@ class Description:
     unit_kind: str
     #: The digest of each file of the units
     unit_files: dict[str, str]
-    sample_rate: int
+    #: None for stored features
+    sample_rate: int | None
     bins: int
     recordings: int
     frames: int

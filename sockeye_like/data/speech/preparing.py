@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,16 +17,19 @@ from sockeye_like.config.options import plain_values
 from sockeye_like.config.speech import RecordingOptions
 from sockeye_like.config.tasks import SUBWORD_SETTINGS, DataOptions
 from sockeye_like.data.prepared_folder import LENGTH_TYPE, START_TYPE, clear, digest_of
-from sockeye_like.data.speech.audio import Unreadable, open_recording, resampled
+from sockeye_like.data.speech.audio import open_recording, resampled
 from sockeye_like.data.speech.filterbank import Features, filterbank
+from sockeye_like.data.speech.kaldi_matrices import stored_features
 from sockeye_like.data.speech.listing import Listing, refuse_unreadable
-from sockeye_like.data.speech.manifest import Recording
 from sockeye_like.data.speech.prepared import FEATURE_TYPE, ID_TYPE, Description
+from sockeye_like.data.speech.recording import Recording, Unreadable
 from sockeye_like.data.speech.statistics import Moments, describe_dropped
 from sockeye_like.data.speech.units import Units
 from sockeye_like.data.tokenizers import Subwords
 from sockeye_like.errors import UserError
 from sockeye_like.files import sync, write_file
+
+logger = logging.getLogger(__name__)
 
 _HIGHEST_RATE_UNASKED = 16_000
 
@@ -37,16 +41,21 @@ class Recipe:
     #: As `settings_of` gives them
     settings: dict[str, Any]
     units: Units
-    sample_rate: int
+    #: None for stored features
+    sample_rate: int | None
+    bins: int
 
     @classmethod
     def learn(cls, listing: Listing, options: DataOptions) -> "Recipe":
         if not any(one.text for one in listing.recordings):
             raise UserError(f"{listing.path}: no recording has any text.")
         units = Units.learn((one.text for one in listing.recordings if one.text), options)
-        return cls(
-            settings_of(options), units, options.sample_rate or min(listing.commonest_rate, _HIGHEST_RATE_UNASKED)
-        )
+        if listing.commonest_rate:
+            rate = options.sample_rate or min(listing.commonest_rate, _HIGHEST_RATE_UNASKED)
+            return cls(settings_of(options), units, rate, options.num_mel_bins)
+        for note in options.without_effect("on stored features", "sample_rate", "num_mel_bins"):
+            logger.info("%s", note)
+        return cls(settings_of(options), units, None, listing.stored_bins or 0)
 
 
 def settings_of(options: DataOptions) -> dict[str, Any]:
@@ -59,7 +68,10 @@ def settings_of(options: DataOptions) -> dict[str, Any]:
 
 
 def prepare_speech(listing: Listing, recipe: Recipe, folder: Path, threads: int, show_progress: bool) -> Description:
-    bins, most_seconds = recipe.settings["num_mel_bins"], recipe.settings["max_duration"]
+    if bool(listing.commonest_rate) != bool(recipe.sample_rate):
+        theirs, ours = ("audio", "stored features")[:: 1 if recipe.sample_rate else -1]
+        raise UserError(f"{listing.path} lists {ours}, but the training data is {theirs}. Give both in one form.")
+    bins, most_seconds = recipe.bins, recipe.settings["max_duration"]
     dropped, wanted, faults = collections.defaultdict[str, list[int]](list), [], []
     for one, seconds in zip(listing.recordings, listing.seconds, strict=True):
         if one.text and seconds <= most_seconds:
@@ -115,8 +127,13 @@ def prepare_speech(listing: Listing, recipe: Recipe, folder: Path, threads: int,
     return description
 
 
-def _features_of(recording: Recording, rate: int, bins: int) -> Features | Unreadable:
+def _features_of(recording: Recording, rate: int | None, bins: int) -> Features | Unreadable:
     try:
+        if rate is None:
+            features = stored_features(recording)
+            if len(features) and features.shape[1] != bins:
+                raise Unreadable(f"a frame has {features.shape[1]} values, but those of the training data have {bins}")
+            return features
         with open_recording(recording) as sound:
             samples = np.concatenate([np.zeros(0, np.float32), *sound.blocks])
     except Unreadable as error:

@@ -43,9 +43,10 @@ def report(title: str, facts: Description, unusable: Dropped) -> tuple[list[str]
     """A summary and warnings. `unusable` are prepared recordings that the model cannot learn from."""
     dropped, kept = {**facts.dropped, **unusable}, facts.recordings - sum(map(len, unusable.values()))
     share = 1 - kept / (kept + sum(map(len, dropped.values())))
+    form = f"at {facts.sample_rate} Hz" if facts.sample_rate else f"of stored features, {facts.bins} to a frame"
     summary = [
         f"{title}: {kept:,} recordings kept, {describe_dropped(dropped)}",
-        f"  {facts.frames / FRAMES_A_SECOND / 60:,.1f} minutes at {facts.sample_rate} Hz, {facts.labels:,} labels",
+        f"  {facts.frames / FRAMES_A_SECOND / 60:,.1f} minutes {form}, {facts.labels:,} labels",
     ]
     warning = f"{title}: {share:.1%} of the recordings are left out: {describe_dropped(dropped)}."
     return summary, [warning] * (share > _WARNING_SHARE)

@@ -1,6 +1,7 @@
 """What a recogniser spells with: characters, words or subwords."""
 
 import collections
+import functools
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 from sockeye_like.config.tasks import DataOptions
 from sockeye_like.data.text import split_tokens
 from sockeye_like.data.tokenizers import SUBWORD_MODEL_NAME, Pretokenized, Subwords, Tokenizer
-from sockeye_like.data.vocabulary import Vocabulary, vocabulary_name
+from sockeye_like.data.vocabulary import RESERVED, UNK, Vocabulary, vocabulary_name
 
 #: SentencePiece's sign for a space, which characters use too
 _SPACE = "▁"
@@ -43,6 +44,23 @@ class Units:
                 groups[-1].append(place)
         words = [(self.tokenizer.join([tokens[place] for place in group]), group) for group in groups]
         return [(word, group[0], group[-1]) for word, group in words if word]
+
+    @property
+    def pieces(self) -> list[tuple[str, bool]]:
+        """Each unit's part of a word, and whether it begins one."""
+        if self.kind == "word":
+            return [(token, True) for token in self.vocabulary.tokens]
+        return [(token.replace(_SPACE, ""), token.startswith(_SPACE)) for token in self.vocabulary.tokens]
+
+    @functools.cached_property
+    def separator(self) -> int | None:
+        """The label that stands between words, where one does."""
+        (label,) = self.vocabulary.encode([_SPACE])
+        return label if self.kind == "char" and label != UNK else None
+
+    @property
+    def examples(self) -> str:
+        return " ".join(self.vocabulary.tokens[len(RESERVED) :][:6])
 
     def files(self) -> dict[str, bytes]:
         subwords = {SUBWORD_MODEL_NAME: self.tokenizer.model} if isinstance(self.tokenizer, Subwords) else {}

@@ -7,14 +7,17 @@ from sockeye_like.data.speech.filterbank import mel, mel_edges
 from sockeye_like.nn.front_end import frames_at
 
 
-def at_speeds(features: Tensor, lengths: Tensor, speeds: Tensor, sample_rate: int) -> tuple[Tensor, Tensor]:
+def at_speeds(features: Tensor, lengths: Tensor, speeds: Tensor, sample_rate: int | None) -> tuple[Tensor, Tensor]:
     """The filterbanks of each recording played at its speed, which shortens time and raises every frequency.
 
-    They are interpolated from the stored ones, so that the audio need not be read again.
+    They are interpolated from the stored ones, so that the audio need not be read again. Features of an unknown
+    kind, which have no `sample_rate`, change only in time.
     """
     new_lengths = (lengths / speeds).round().long().clamp(min=1)
     places = torch.arange(int(new_lengths.max()), device=features.device) * speeds[:, None]
     features = _between(features, places, lengths)
+    if sample_rate is None:
+        return features, new_lengths
     centres = mel_edges(sample_rate, features.size(2))[1:-1]
     hertz = 700 * torch.from_numpy(centres / 1127).expm1().numpy()
     places = torch.from_numpy((mel(hertz / speeds.numpy(force=True)[:, None]) - centres[0]) / (centres[1] - centres[0]))

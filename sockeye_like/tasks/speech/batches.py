@@ -11,6 +11,7 @@ from sockeye_like.config.speech import RecognizerOptions
 from sockeye_like.data.corpus import Integers
 from sockeye_like.data.plan import Lengths
 from sockeye_like.data.speech.filterbank import Features
+from sockeye_like.data.speech.label_ngram import LabelNgram
 from sockeye_like.data.speech.prepared import SpeechCorpus
 from sockeye_like.data.vocabulary import BOS, EOS, PAD
 from sockeye_like.tasks.batches import TensorBatch
@@ -45,7 +46,8 @@ def padded_features(recordings: Sequence[Features]) -> tuple[Tensor, Tensor]:
 class UsableRecordings:
     """Those of a corpus that are long enough for their labels. CTC needs a frame for each, and one between repeats."""
 
-    def __init__(self, corpus: SpeechCorpus, options: RecognizerOptions) -> None:
+    def __init__(self, corpus: SpeechCorpus, options: RecognizerOptions, strict: LabelNgram | None = None) -> None:
+        """`strict` is a model of labels that may rule a transcript out."""
         self._corpus = corpus
         self._least = np.ones(len(corpus.lengths), np.int64)
         if options.has_ctc:
@@ -54,8 +56,13 @@ class UsableRecordings:
             needed = counts + repeats.searchsorted(starts + counts - 1) - repeats.searchsorted(starts)
             self._least = (needed.astype(np.int64) - 1) * options.frames_in_one + 1
         usable = corpus.lengths >= self._least
-        self._rows = np.flatnonzero(usable)
         self.dropped = {"with too few frames for CTC to spell them": corpus.lines[~usable].tolist()}
+        if strict:
+            spans = zip(corpus.labels.starts, corpus.labels.lengths, strict=True)
+            allowed = np.array([strict.allows(corpus.labels.ids[start : start + size, 0]) for start, size in spans])
+            self.dropped["that the unsmoothed label model rules out"] = corpus.lines[usable & ~allowed].tolist()
+            usable &= allowed
+        self._rows = np.flatnonzero(usable)
 
     def __len__(self) -> int:
         return len(self._rows)

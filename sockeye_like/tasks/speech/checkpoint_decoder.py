@@ -9,35 +9,33 @@ from sockeye_like.data.speech.listing import Listing
 from sockeye_like.data.speech.prepared import SpeechCorpus
 from sockeye_like.data.speech.units import composed
 from sockeye_like.data.text import split_tokens
-from sockeye_like.models.recognizers import Recognizer
 from sockeye_like.overlap import overlaps
-from sockeye_like.tasks.speech.recognition import recognize
-
-_SEARCH = RecognitionOptions(beam_size=1)
+from sockeye_like.tasks.speech.recognition import Recognition
+from sockeye_like.tasks.speech.stored import SpeechModel
 
 
 class SampleTranscriber:
     shown = SPEECH_METRICS
 
-    def __init__(self, model: Recognizer, listing: Listing, corpus: SpeechCorpus, sample_size: int) -> None:
+    def __init__(self, model: SpeechModel, listing: Listing, corpus: SpeechCorpus, sample_size: int) -> None:
         rows = list(range(len(corpus.lines)))
         if 0 < sample_size < len(rows):
             # Not the run's seed: scores stay comparable between runs.
             rows = sorted(random.Random(0).sample(rows, sample_size))
         by_line = {one.line: one for one in listing.recordings}
         recordings = [by_line[int(corpus.lines[row])] for row in rows]
-        self._model, self._units = model, corpus.units
+        # CTC-CRF has learnt to work beside its label model, which greedy search cannot do justice to.
+        self._recognition = Recognition(model, RecognitionOptions(beam_size=5 if model.label_ngram else 1))
         self._features = [corpus.features_of(row) for row in rows]
         self.inputs = [" ".join(split_tokens(one.id)) for one in recordings]
         self.references = [composed(one.text) for one in recordings]
         self.scorers = {name: overlaps("none")[name] for name in SPEECH_METRICS}
 
     def describe(self) -> str:
-        return f"Checkpoint decoder: {len(self.inputs):,} recordings, greedy search"
+        return f"Checkpoint decoder: {len(self.inputs):,} recordings, beam {self._recognition.options.beam}"
 
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
-        found = recognize(self._model, self._features, _SEARCH, at_each_step)
-        return [" ".join(word for word, *_ in self._units.words(one.labels)) for one in found]
+        return [" ".join(one.words) for one in self._recognition.of(self._features, at_each_step)]
 
     def whole_words(self, line: str) -> str:
         return line

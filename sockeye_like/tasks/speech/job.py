@@ -7,12 +7,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from sockeye_like.config.data import BatchOptions
 from sockeye_like.config.reading import input_paths
 from sockeye_like.config.train import TrainConfig
 from sockeye_like.data.feed import ShuffledFeed, sorted_batches
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging
 from sockeye_like.data.speech.filterbank import FRAMES_A_SECOND
+from sockeye_like.data.speech.label_ngram import LABEL_NGRAM_NAME
 from sockeye_like.data.speech.listing import Listing
 from sockeye_like.data.speech.prepared import Description, SpeechCorpus
 from sockeye_like.data.speech.preparing import Recipe, prepare_speech, settings_of
@@ -24,8 +24,11 @@ from sockeye_like.tasks.config_file import CONFIG_NAME
 from sockeye_like.tasks.parameter_counts import parameter_counts
 from sockeye_like.tasks.speech.batches import UsableRecordings
 from sockeye_like.tasks.speech.checkpoint_decoder import SampleTranscriber
+from sockeye_like.tasks.speech.crf import label_ngram_for
 from sockeye_like.tasks.speech.model_config import SpeechConfig
+from sockeye_like.tasks.speech.stored import SpeechModel
 from sockeye_like.tasks.speech.task import SpeechTask
+from sockeye_like.tasks.speech.twin import Twin
 
 
 class SpeechSource:
@@ -38,10 +41,16 @@ class SpeechSource:
     def paths(self) -> list[str]:
         listings = [self._validation] if self._config.prepared_data else [self._training, self._validation]
         folders = {os.path.dirname(one.path) for listing in listings for one in listing.recordings}
-        return [*input_paths(self._config), *filter(None, [self._config.prepared_data]), *folders]
+        return [
+            *input_paths(self._config),
+            *filter(None, [self._config.prepared_data, self._config.twin_model]),
+            *folders,
+        ]
 
     def identify(self) -> dict[str, str]:
         identity, config = {"validation recordings": self._validation.fingerprint}, self._config
+        if self._twin:
+            identity["--twin-model"] = f"weights with digest {self._twin.digest}"
         if not config.prepared_data:
             subwords = settings_of(config)["subword_model"]
             given = {"--subword-model": f"digest {subwords}"} if subwords else {}
@@ -63,7 +72,8 @@ class SpeechSource:
         # Validation features are only as good as the training data whose units and rate they share.
         settings = facts.recipe | {"units of": facts.listing}
         if not _holds(scratch / "validation", self._validation, settings):
-            self._prepare(self._validation, Recipe(settings, training.units, facts.sample_rate), scratch / "validation")
+            recipe = Recipe(settings, training.units, facts.sample_rate, facts.bins)
+            self._prepare(self._validation, recipe, scratch / "validation")
 
     @contextlib.contextmanager
     def open(self, scratch: Path) -> Iterator[Job]:
@@ -78,7 +88,17 @@ class SpeechSource:
 
     @functools.cached_property
     def _validation(self) -> Listing:
-        return Listing.read(str(self._config.validation_manifest), self._config.encoding)
+        config = self._config
+        rate = (
+            Description.read(Path(config.prepared_data)).sample_rate
+            if config.prepared_data
+            else self._training.commonest_rate
+        )
+        return Listing.read(str(config.validation_manifest), config.encoding, prefers_features=rate is None)
+
+    @functools.cached_property
+    def _twin(self) -> Twin | None:
+        return Twin(self._config.twin_model) if self._config.twin_model else None
 
     def _training_folder(self, scratch: Path) -> Path:
         return Path(self._config.prepared_data or scratch)
@@ -87,50 +107,63 @@ class SpeechSource:
         prepare_speech(listing, recipe, folder, self._config.threads or os.cpu_count() or 1, not self._config.quiet)
 
     def _job(self, training: SpeechCorpus, validation: SpeechCorpus) -> Job:
-        config, facts, classes = self._config, training.description, len(training.units.vocabulary)
-        usable, summary, warnings = list[UsableRecordings](), list[str](), list[str]()
-        for title, corpus in (("Training data", training), ("Validation data", validation)):
-            usable.append(UsableRecordings(corpus, config))
-            if not usable[-1]:
+        config, model, batches = self._config, _new_model(training, self._config), self._config.batches
+        classes, ngram = model.config.shape.classes, model.label_ngram
+        strict = ngram if config.crf_smoothing == "none" else None
+        usable = UsableRecordings(training, config), UsableRecordings(validation, config, strict)
+        summary, warnings = list[str](), list[str]()
+        for title, corpus, own in zip(
+            ("Training data", "Validation data"), (training, validation), usable, strict=True
+        ):
+            if not own:
                 raise UserError(
-                    f"{title}: nothing is left, {describe_dropped(usable[-1].dropped)}. "
+                    f"{title}: nothing is left, {describe_dropped(own.dropped)}. "
                     "Lower --subsampling or --stack-frames, or use longer units such as --subword unigram."
                 )
-            lines, cautions = report(title, corpus.description, usable[-1].dropped)
+            lines, cautions = report(title, corpus.description, own.dropped)
             summary, warnings = summary + lines, warnings + cautions
-        longest = int(training.lengths.max())
-        # Slowed recordings, and those that are transcribed later, may be longer than any here.
-        positions = 2 * math.ceil(longest / config.frames_in_one), 2 * int(training.labels.lengths.max()) + 1
-        shape = RecognizerShape(config, facts.bins, classes, positions)
-        model = build_recognizer(shape)
-        model.front_end.adopt(facts.mean, facts.deviation, facts.deviation_within)
-        model_config = SpeechConfig(shape, facts.sample_rate, facts.unit_kind, longest / FRAMES_A_SECOND)
-        size, kind = (
-            (config.batch_size, "sentence") if config.changed("batch_type") else (config.batch_frames, "max-word")
-        )
-        batches = BatchOptions(batch_size=size, batch_type=kind, batch_sentences_multiple_of=1)
-        summary += [
-            f"Units: {classes:,} classes, by {facts.unit_kind}",
-            parameter_counts(model),
-            f"Batch: {size:,} {'recordings' if kind == 'sentence' else 'padded frames at most'}",
-        ]
+        summary.append(f"Units: {classes:,} classes, by {model.units.kind}")
+        files = {CONFIG_NAME: model.config.to_yaml(), **model.units.files()}
+        if ngram:
+            summary.append(f"Label model: order {config.crf_order}, {len(ngram.last):,} states")
+            files[LABEL_NGRAM_NAME] = ngram.to_bytes()
+        if self._twin:
+            self._twin.check_fits(model.config)
+        if config.chunk_frames:
+            summary.append(f"Chunks: a stream's text follows its audio by at most {model.config.latency:.2f} s")
+        unit = "recordings" if batches.batch_type == "sentence" else "padded frames at most"
+        summary += [parameter_counts(model.network), f"Batch: {batches.batch_size:,} {unit}"]
         decoder = None
         if config.decode_and_evaluate:
             decoder = SampleTranscriber(model, self._validation, validation, config.decode_and_evaluate)
             summary.append(decoder.describe())
         return Job(
-            task=SpeechTask(model, config, facts.sample_rate),
+            task=SpeechTask(model, config, self._twin),
             feed=ShuffledFeed(usable[0].lengths, usable[0].load, batches, config.seed),
             validation=sorted_batches(usable[1].lengths, usable[1].load, batches),
             decoder=decoder,
             # CTC and a transducer also pay for every frame, so chance has no bound in terms of labels.
             chance_perplexity=classes if config.objective == "attention" else math.inf,
-            files={CONFIG_NAME: model_config.to_yaml(), **training.units.files()},
+            files=files,
             summary=summary,
-            batch_size=size,
+            batch_size=batches.batch_size,
             unit="labels",
             warnings=warnings,
         )
+
+
+def _new_model(training: SpeechCorpus, config: TrainConfig) -> SpeechModel:
+    facts, longest = training.description, int(training.lengths.max())
+    window = config.chunk_left_context + config.chunk_frames + config.chunk_right_context
+    # Slowed recordings, and those that are transcribed later, may be longer than any here.
+    positions = 2 * math.ceil((window or longest) / config.frames_in_one), 2 * int(training.labels.lengths.max()) + 1
+    shape = RecognizerShape(config, facts.bins, len(training.units.vocabulary), positions)
+    network = build_recognizer(shape)
+    network.front_end.adopt(facts.mean, facts.deviation, facts.deviation_within)
+    model_config = SpeechConfig(shape, facts.sample_rate, facts.unit_kind, longest / FRAMES_A_SECOND)
+    return SpeechModel(
+        model_config, training.units, network, label_ngram_for(training, config) if config.is_crf else None
+    )
 
 
 def _holds(folder: Path, listing: Listing, settings: dict[str, object]) -> bool:

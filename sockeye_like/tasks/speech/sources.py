@@ -1,53 +1,76 @@
-"""What users hand over to be transcribed, and the lines that they get back."""
+"""What users hand over to be transcribed."""
 
 import contextlib
-import dataclasses
-import json
-import math
 import numbers
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sockeye_like.config.transcribe import TranscribeConfig
-from sockeye_like.data.speech.audio import open_recording, sound_of
-from sockeye_like.data.speech.manifest import Recording, read_manifest
+from sockeye_like.data.speech.audio import open_recording, sound_of, sound_of_standard_input
+from sockeye_like.data.speech.filterbank import Features
+from sockeye_like.data.speech.kaldi_matrices import stored_features
+from sockeye_like.data.speech.manifest import Manifest
+from sockeye_like.data.speech.recording import Recording
 from sockeye_like.errors import UserError
-from sockeye_like.results import Transcription
-from sockeye_like.tasks.speech.transcriber import Source
+from sockeye_like.tasks.speech.transcriber import Source, Transcriber
 
 
-def recordings_of(config: TranscribeConfig) -> list[Recording]:
-    if config.input:
-        return list(read_manifest(config.input, config.encoding, needs_text=False))
-    return [Recording(path, path) for path in config.audio]
+class CommandInput:
+    """The manifest, the audio files or the standard input of the transcribe command."""
+
+    def __init__(self, config: TranscribeConfig, transcriber: Transcriber) -> None:
+        self._manifest = _manifest(config.input, config.encoding, transcriber) if config.input else None
+        self._pcm_rate = config.sample_rate or transcriber.model.config.sample_rate or 0
+        self._is_piped = not (config.input or config.audio)
+        files = [Recording(path, path) for path in config.audio or ["stdin"]]
+        self.recordings = list(self._manifest.recordings(needs_text=False)) if self._manifest else files
+        transcriber.check_input(is_audio=not any(one.matrix for one in self.recordings))
+
+    @property
+    def paths(self) -> list[str]:
+        recordings = filter(os.path.isfile, {one.path for one in self.recordings})
+        return [*(self._manifest.files if self._manifest else ()), *recordings]
+
+    def sources(self) -> Iterable[Source]:
+        if self._is_piped:
+            return [("Standard input", contextlib.nullcontext(sound_of_standard_input(self._pcm_rate)))]
+        return map(_opening, self.recordings)
+
+    def place_of(self, recording: Recording) -> str:
+        return f"{self._manifest.path}, line {recording.line}: " if self._manifest else ""
 
 
-def sources_of(recordings: Iterable[Recording]) -> Iterable[Source]:
-    return ((one.id, open_recording(one)) for one in recordings)
-
-
-def given_sources(audio: Any, sample_rate: int | None, encoding: str) -> Iterable[Source]:
+def given_sources(audio: Any, sample_rate: int | None, encoding: str, transcriber: Transcriber) -> Iterable[Source]:
     """From Python: a manifest's path, or a list of audio files and arrays."""
     if isinstance(audio, str | os.PathLike):
-        return sources_of(list(read_manifest(os.fspath(audio), encoding, needs_text=False)))
+        return map(_opening, list(_manifest(os.fspath(audio), encoding, transcriber).recordings(needs_text=False)))
     if hasattr(audio, "shape"):
         raise UserError("Give a list of recordings, not one array. For one recording, write [samples].")
+    transcriber.check_input(is_audio=True)
     return (_source(one, number, sample_rate) for number, one in enumerate(audio, 1))
+
+
+def checked_rate(sample_rate: Any) -> int:
+    if not isinstance(sample_rate, numbers.Real) or not 2000 <= float(sample_rate) <= 10**6:
+        raise UserError(f"An array needs its sample_rate in Hz, such as sample_rate=16000, not {sample_rate!r}.")
+    return round(float(sample_rate))
+
+
+def _manifest(path: str, encoding: str, transcriber: Transcriber) -> Manifest:
+    return Manifest(path, encoding, prefers_features=not transcriber.model.config.sample_rate)
 
 
 def _source(audio: Any, number: int, sample_rate: int | None) -> Source:
     if isinstance(audio, str | os.PathLike):
-        return os.fspath(audio), open_recording(Recording(os.fspath(audio)))
-    if not isinstance(sample_rate, numbers.Real) or not 2000 <= float(sample_rate) <= 10**6:
-        raise UserError(f"An array needs its sample_rate in Hz, such as sample_rate=16000, not {sample_rate!r}.")
-    return f"Recording {number}", contextlib.nullcontext(sound_of(audio, int(sample_rate)))
+        return _opening(Recording(os.fspath(audio), os.fspath(audio)))
+    return f"Recording {number}", contextlib.nullcontext(sound_of(audio, checked_rate(sample_rate)))
 
 
-def output_line(recording: Recording, result: Transcription | None, output_type: str) -> str:
-    """None stands for a recording that could not be read."""
-    if output_type == "text":
-        return result.text if result else ""
-    fields: dict[str, Any] = dataclasses.asdict(result) if result else {"text": "", "words": None}
-    fields["score"] = result.score if result and math.isfinite(result.score) else None
-    return json.dumps({"id": os.fsencode(recording.id).decode(errors="replace"), **fields}, ensure_ascii=False)
+def _opening(recording: Recording) -> Source:
+    return recording.id, _open_matrix(recording) if recording.matrix else open_recording(recording)
+
+
+@contextlib.contextmanager
+def _open_matrix(recording: Recording) -> Iterator[Features]:
+    yield stored_features(recording)

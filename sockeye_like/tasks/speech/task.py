@@ -8,34 +8,49 @@ from torch import Tensor, nn
 from sockeye_like.config.train import TrainConfig
 from sockeye_like.losses.cross_entropy import Smoothing, sliced_cross_entropy
 from sockeye_like.losses.ctc import ctc_loss
+from sockeye_like.losses.ctc_crf import CtcCrf
 from sockeye_like.losses.transducer import transducer_loss
-from sockeye_like.models.recognizers import AttentionRecognizer, Recognizer, Transducer
+from sockeye_like.models.recognizers import AttentionRecognizer, Transducer
 from sockeye_like.protocols import Loss
 from sockeye_like.tasks.speech.augmentation import at_speeds, masked
 from sockeye_like.tasks.speech.batches import FRAME_STEP, SpeechBatch
+from sockeye_like.tasks.speech.stored import SpeechModel
+from sockeye_like.tasks.speech.twin import Twin
 
 
 class SpeechTask:
     """Every loss counts the labels and one end for each recording."""
 
-    def __init__(self, model: Recognizer, options: TrainConfig, sample_rate: int) -> None:
-        self.model, self._options, self._sample_rate = model, options, sample_rate
+    def __init__(self, model: SpeechModel, options: TrainConfig, twin: Twin | None = None) -> None:
+        self.model, self._options, self._sample_rate, self._twin = (
+            model.network,
+            options,
+            model.config.sample_rate,
+            twin,
+        )
         self._smoothing = Smoothing(options.label_smoothing, options.label_smoothing_impl == "fairseq")
+        ngram = model.label_ngram
+        self._crf = ngram and CtcCrf(*map(torch.from_numpy, (ngram.last, ngram.following, ngram.probabilities)))
 
     def inputs(self, batch: SpeechBatch, training: bool) -> tuple[Tensor, ...]:
-        options, features, lengths = self._options, batch.features, batch.lengths
+        options, features, lengths, jitter = self._options, batch.features, batch.lengths, 0
         if training and options.speed_perturbation:
             speeds = 1 + options.speed_perturbation * (2 * torch.rand(len(lengths)).to(lengths.device) - 1)
             speeds = torch.minimum(speeds, lengths / batch.least_lengths)
             features, lengths = at_speeds(features, lengths, speeds, self._sample_rate)
-        features = self.model.front_end.normalized(features, lengths)
+        kept = torch.ones_like(features)
         if training:
             bins = torch.full_like(lengths, features.size(2))
-            features = masked(features, 2, bins, options.frequency_masks, options.frequency_mask_share)
-            features = masked(features, 1, lengths, options.time_masks, options.time_mask_share)
-        features = nn.functional.pad(features, (0, 0, 0, -features.size(1) % FRAME_STEP))
-        target = () if options.objective == "ctc" else (batch.target,)
-        return *self.model.front_end.expanded(features, lengths), *target
+            kept = masked(kept, 2, bins, options.frequency_masks, options.frequency_mask_share)
+            kept = masked(kept, 1, lengths, options.time_masks, options.time_mask_share)
+        normalized = self.model.front_end.normalized(features, lengths) * kept
+        if not options.chunk_frames:
+            normalized = nn.functional.pad(normalized, (0, 0, 0, -features.size(1) % FRAME_STEP))
+        elif training:
+            most = options.chunk_jitter // options.frames_in_one
+            jitter = options.frames_in_one * int(torch.randint(-most, most + 1, ()))
+        further = self._twin.upper_layers(features, lengths, kept) if training and self._twin else []
+        return *self.model.arranged(normalized, lengths, jitter), *([batch.target] if options.reads_labels else further)
 
     def loss(self, outputs: tuple[Tensor, ...], batch: SpeechBatch) -> Loss:
         model, (states, lengths, *others) = self.model, outputs
@@ -51,7 +66,13 @@ class SpeechTask:
         if model.ctc is None:
             assert main is not None
             return main
-        ctc = ctc_loss(model.ctc(states.to(model.ctc.weight.dtype)), lengths, labels, batch.label_counts)
-        if main is None:
-            return Loss(ctc, count, ctc.detach())
-        return dataclasses.replace(main, total=main.total.lerp(ctc, self._options.ctc_weight))
+        given = model.ctc(states.to(model.ctc.weight.dtype)), lengths, labels, batch.label_counts
+        weight = self._options.ctc_weight_in_use
+        if main is not None:
+            return dataclasses.replace(main, total=main.total.lerp(ctc_loss(*given), weight))
+        if self._crf:
+            nll, ctc = self._crf.to(states.device)(*given)
+            total = nll + weight * ctc
+        else:
+            total = nll = ctc_loss(*given)
+        return Loss(total + self._options.twin_weight * others[0] if others else total, count, nll.detach())

@@ -1,0 +1,102 @@
+"""Recognising with a chunked model as the audio arrives. Only the text grows with it."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.data.speech.audio import Samples
+from sockeye_like.data.speech.feature_stream import FeatureStream
+from sockeye_like.data.speech.filterbank import Features
+from sockeye_like.models.recognizers import ChunkedRecognizer
+from sockeye_like.results import Transcription, Word
+from sockeye_like.search.ctc import Emission
+from sockeye_like.tasks.speech.recognition import Recognition
+from sockeye_like.tasks.speech.stored import SpeechModel
+
+_SECONDS_TO_SETTLE = 5
+
+
+class ChunkStream:
+    """It takes samples at `sample_rate`, or without one stored features. `start` is added to the words' times."""
+
+    def __init__(
+        self,
+        model: SpeechModel,
+        recognition: Recognition,
+        sample_rate: int | None,
+        start: float = 0.0,
+        keep_posteriors: Callable[[Tensor], object] = lambda _: None,
+    ) -> None:
+        config, network = model.config, model.network
+        assert isinstance(network, ChunkedRecognizer)
+        self._network, self._options, self._speller = network, config.shape.options, recognition.speller
+        self._batch_size, self._keep_posteriors = recognition.options.batch_size, keep_posteriors
+        self._start, self._step = start, config.seconds_a_step
+        rates = sample_rate, config.sample_rate
+        self._features = FeatureStream(rates[0], rates[1], config.shape.bins) if rates[0] and rates[1] else None
+        #: Normalised, from the left context of the next chunk on
+        self._held = network.front_end.mean.new_zeros(self._options.chunk_left_context, config.shape.bins)
+        self._search = self._speller.search(math.ceil(_SECONDS_TO_SETTLE / self._step))
+        self._settled: list[Word] = []
+        self._settled_text = ""
+        self.frames = 0
+        self.text = ""
+
+    def add_samples(self, samples: Samples) -> None:
+        assert self._features
+        self.add_features(self._features.after(samples))
+
+    @torch.inference_mode()
+    def add_features(self, features: Features) -> None:
+        options, self.frames = self._options, self.frames + len(features)
+        frames = torch.tensor(features).to(self._held)[None]
+        normalized = self._network.front_end.normalized(frames, torch.tensor([len(features)]))
+        self._held = torch.cat((self._held, normalized[0]))
+        ready = len(self._held) - options.chunk_left_context - options.chunk_right_context
+        if ready >= options.chunk_frames:
+            self._decode(ready - ready % options.chunk_frames)
+
+    @torch.inference_mode()
+    def finish(self) -> Transcription:
+        if self._features:
+            self.add_features(self._features.after(np.zeros(0, np.float32), is_last=True))
+        if frames := len(self._held) - self._options.chunk_left_context:
+            missing = -frames % self._options.chunk_frames + self._options.chunk_right_context
+            self._held = nn.functional.pad(self._held, (0, 0, 0, missing))
+            self._decode(frames)
+        emissions, score = self._search.best(has_ended=True)
+        words = (*self._settled, *self._words([*self._search.settled, *emissions]))
+        self.text = " ".join(word.text for word in words)
+        return Transcription(text=self.text, score=0 - score, words=words)
+
+    def _decode(self, frames: int) -> None:
+        network, options, search = self._network, self._options, self._search
+        windows = network.windows(self._held[None], options.chunk_frames)[0]
+        steps = math.ceil(frames / options.frames_in_one)
+        assert network.ctc is not None
+        for batch in windows.split(self._batch_size):
+            posteriors = network.ctc(network.encode_windows(batch[None])[-1][0, :steps]).log_softmax(1)
+            self._keep_posteriors(posteriors)
+            search.advance(self._speller.searchable(posteriors))
+            steps -= len(posteriors)
+        self._held = self._held[frames:]
+        # The last settled word may still go on.
+        if len(places := self._speller.words(search.settled)) > 1:
+            whole = self._words(search.settled)[:-1]
+            self._settled += whole
+            self._settled_text += "".join(f"{word.text} " for word in whole)
+            del search.settled[: places[-1][1]]
+        recent = self._speller.words([*search.settled, *search.best(has_ended=False)[0]])
+        self.text = self._settled_text + " ".join(word for word, *_ in recent)
+
+    def _words(self, emissions: Sequence[Emission]) -> list[Word]:
+        def seconds(frame: int) -> float:
+            return round(self._start + frame * self._step, 3)
+
+        return [
+            Word(text=text, start=seconds(emissions[first].frame), end=seconds(emissions[last].frame + 1))
+            for text, first, last in self._speller.words(emissions)
+        ]
