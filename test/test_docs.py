@@ -4,6 +4,7 @@ import runpy
 
 import pytest
 
+from sockeye_like import load
 from sockeye_like.demos.tone_words import write_recordings
 from test.processes import ROOT, finish, on_one_machine, python, torchrun
 
@@ -59,6 +60,14 @@ def test_the_speech_example(folder, command, capsys):
     assert command(f"train --config {ROOT}/arguments/speech/ctc.yaml {data} -o model").status == 0
     exec(examples("speech.md")[0], {})
     assert [len(ast.literal_eval(line)) for line in capsys.readouterr().out.splitlines()[:2]] == [3, 2]
+
+
+def test_the_streaming_example(folder, command, capsys):
+    write_recordings(folder / "val.tsv", 3, seed=0)
+    data = "--manifest val.tsv --validation-manifest val.tsv --max-updates 1"
+    assert command(f"train --config {ROOT}/arguments/speech/streaming.yaml {data} -o model").status == 0
+    exec(examples("streaming.md")[0], {})
+    assert capsys.readouterr().out.splitlines()[-1] == load("model").transcribe(["val/0.wav"])[0]
 
 
 def test_the_flag_reference_is_current(capsys):

@@ -22,7 +22,7 @@ OBJECTIVES = {
     "ctc": "",
     "ctc-crf": f"{CHUNKS} --deltas 1",
     "attention": "--ctc-weight 0.3",
-    "transducer": "--ctc-weight 0.3 --predictor-context 2",
+    "transducer": "--ctc-weight 0.3 --max-updates 400",
 }
 
 

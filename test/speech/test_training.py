@@ -162,7 +162,8 @@ def test_flags_that_do_not_fit(run, flags, message):
 
 @pytest.mark.parametrize("preset", sorted((ROOT / "arguments" / "speech").glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_preset_needs_only_manifests_and_an_output_in_any_alphabet(run, command, preset):
-    add_row(run, "han.wav", np.random.default_rng(0).normal(0, 0.1, 44100), "你好 世界", 44100)
+    text = " ".join(chr(ord("你") + number) + chr(ord("好") + number) for number in range(60))
+    add_row(run, "han.wav", np.random.default_rng(0).normal(0, 0.1, 9 * 44100), text, 44100)
     line = f"train --config {preset} {' '.join(run.words()[:6])}"
     dry = command(f"{line} --dry-run")
     assert dry.status == 0 and "no effect" not in dry.err and "25 recordings kept" in dry.out, dry.err

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import logging
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from sockeye_like.config.tasks import DataOptions
 from sockeye_like.data.text import split_tokens
 from sockeye_like.data.tokenizers import SUBWORD_MODEL_NAME, Pretokenized, Subwords, Tokenizer
 from sockeye_like.data.vocabulary import RESERVED, UNK, Vocabulary, vocabulary_name
+
+logger = logging.getLogger(__name__)
 
 #: SentencePiece's sign for a space, which characters use too
 _SPACE = "▁"
@@ -76,7 +79,11 @@ class Units:
         texts, kind = list(map(composed, transcripts)), "subword"
         tokenizer: Tokenizer
         if options.subword:
-            tokenizer = Subwords.learn(texts, options.subword, options.subword_vocab_size)
+            # So one preset suits every alphabet. SentencePiece has three symbols of its own.
+            least = len({_SPACE, *"".join(texts)} - {" "}) + 3
+            if least > options.subword_vocab_size:
+                logger.info("The characters alone fill --subword-vocab-size, so it is raised to %d.", least)
+            tokenizer = Subwords.learn(texts, options.subword, max(least, options.subword_vocab_size))
         elif options.subword_model:
             tokenizer = Subwords.read(options.subword_model)
         else:
