@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sockeye_like.data.text import read_lines
+from sockeye_like.data.text import read_entry_lines
 from sockeye_like.errors import UserError
 
 MOST_NGRAMS = 100_000_000
@@ -70,7 +70,7 @@ class WordNgram:
 
 def read_arpa(path: str, encoding: str) -> WordNgram:
     """Free text may come before the line ``\\data\\``."""
-    lines = ((number, line.strip()) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip())
+    lines = ((number, line.strip()) for number, line in enumerate(read_entry_lines(path, encoding), 1) if line.strip())
     if not any(line == "\\data\\" for _, line in lines):
         raise UserError(f"{path} is not in ARPA format: it has no line \\data\\. Binary models cannot be read.")
     counts, (number, line) = list[int](), next(lines, (0, ""))

@@ -59,6 +59,16 @@ def read_lines(path: str | None, encoding: str) -> Iterator[str]:
         ) from error
 
 
+def read_entry_lines(path: str, encoding: str) -> Iterator[str]:
+    """For a table or a list. With CR alone between its entries, it would be misread as one."""
+    lines = read_lines(path, encoding)
+    for first in itertools.islice(lines, 1):
+        if "\r" in first.strip():
+            raise UserError(f"{path}: its lines end in CR alone. Save it with LF or CR LF.")
+        yield first
+    yield from lines
+
+
 def _open(path: str | None, encoding: str) -> IO[str]:
     if path is None:
         binary = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115

@@ -100,6 +100,7 @@ def test_a_table_segments_and_stored_features_train_the_same_model(run, command,
         ({"wav.scp": "r a.wav", "segments": "a s 1 2"}, "wav.scp has no s"),
         ({"feats.scp": "a x.ark:2", "x.ark": "a  [ 1 2 ]"}, "copy-feats makes a text archive binary"),
         ({"feats.scp": "a x.ark", "x.ark": "\0BFM \4\x7f\x7f\x7f\x7f\4\1\0\0\0"}, "cannot hold its matrix"),
+        ({"wav.scp": "a a.wav", "text": "a hello\rb there\r"}, "text: its lines end in CR alone"),
         ({}, "is no Kaldi data folder"),
     ],
 )

@@ -55,7 +55,7 @@ def test_common_voice_with_a_quote_that_never_closes(tmp_path, text_file):
         ("a.tsv", "audio\twords\na\tb\n", "no column text or sentence"),
         ("a.tsv", "audio\ttext\ttext\n", "stands twice"),
         ("a.tsv", "audio\ttext\ra\tb\r", "CR alone"),
-        ("a.csv", "audio,text\ra,b\r", "only LF ends a line"),
+        ("a.csv", "audio,text\ra,b\r", "CR alone"),
         ("a.csv", 'audio,text\na,b\nc,"open\nd,e\n', "line 3: not CSV"),
         ("a.csv", "audio,text\n,b\n", "line 2: audio names no file"),
         ("a.csv", "audio,text,start\na,b,0:01\n", "line 2: start takes seconds"),

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from sockeye_like.data.speech.recording import MatrixPlace, Recording
-from sockeye_like.data.text import read_lines, split_tokens
+from sockeye_like.data.text import read_entry_lines, split_tokens
 from sockeye_like.errors import UserError
 
 _AUDIO, _FEATURES, _SEGMENTS, _TEXT = _TABLES = ("wav.scp", "feats.scp", "segments", "text")
@@ -59,7 +59,7 @@ def _beside(path: str, name: str) -> str:
 
 def _read_table(path: str, encoding: str) -> _Table:
     table: _Table = {}
-    for number, line in enumerate(read_lines(path, encoding), 1):
+    for number, line in enumerate(read_entry_lines(path, encoding), 1):
         if not (fields := line.strip().split(maxsplit=1)):
             continue
         key, rest = fields[0], "".join(fields[1:])

@@ -5,7 +5,7 @@ import re
 
 from sockeye_like.data.speech.statistics import describe_dropped
 from sockeye_like.data.speech.units import Units, composed
-from sockeye_like.data.text import read_lines, split_tokens
+from sockeye_like.data.text import read_entry_lines, split_tokens
 from sockeye_like.data.vocabulary import UNK
 from sockeye_like.errors import UserError
 
@@ -17,7 +17,7 @@ _COMMENT, _VARIANT = ";;;", re.compile(r"(?<=.)\(\d+\)$")
 
 def read_lexicon(path: str, encoding: str, units: Units) -> list[tuple[str, tuple[int, ...]]]:
     entries, unspellable = list[tuple[str, tuple[int, ...]]](), list[int]()
-    for number, line in enumerate(read_lines(path, encoding), 1):
+    for number, line in enumerate(read_entry_lines(path, encoding), 1):
         if (fields := split_tokens(composed(line))) and not line.startswith(_COMMENT):
             word = _VARIANT.sub("", fields[0])
             labels = units.vocabulary.encode(fields[1:]) or units.encode(word)

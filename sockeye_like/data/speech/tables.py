@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from sockeye_like.data.text import is_blank, read_lines
+from sockeye_like.data.text import is_blank, read_entry_lines
 from sockeye_like.errors import UserError
 
 #: A row's first line, and its cells by their lower-case column names
@@ -19,7 +19,7 @@ _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
 def read_rows(path: str, encoding: str, columns: Collection[str]) -> Iterator[Row]:
     """Only `columns` are looked at."""
-    lines = read_lines(path, encoding)
+    lines = read_entry_lines(path, encoding)
     match Path(re.sub(r"\.(gz|bz2|xz)$", "", path.lower())).suffix:
         case ".tsv" | ".txt":
             return _under_header(_tab_separated(lines), path, columns)
@@ -53,7 +53,7 @@ def _comma_separated(lines: Iterator[str], path: str) -> Iterator[_Cells]:
     except csv.Error as error:
         raise UserError(
             f"{path}, line {number}: not CSV ({error}). A cell that opens with a quote must end with one and double "
-            "those within, and only LF ends a line."
+            "those within."
         ) from error
 
 
@@ -65,8 +65,6 @@ def _under_header(table: Iterator[_Cells], path: str, columns: Collection[str]) 
     filled = ((number, cells) for number, cells in table if not is_blank("".join(cells)))
     number, header = next(filled, (1, []))
     names = [name.strip().lower() for name in header]
-    if any("\r" in name for name in names):
-        raise UserError(f"{path}: its lines end in CR alone. Save it with LF or CR LF.")
     if repeated := [name for name in columns if names.count(name) > 1]:
         raise UserError(f"{path}, line {number}: the column {repeated[0]} stands twice. Keep one.")
     while names and not names[-1]:

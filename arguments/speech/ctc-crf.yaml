@@ -1,0 +1,39 @@
+# The model of ctc.yaml, trained with CTC-CRF.
+# It suits about an hour of speech, in any alphabet and at any sample rate.
+task: speech
+objective: ctc-crf
+crf_order: 2
+
+subword: unigram
+subword_vocab_size: 100
+num_mel_bins: 64
+speed_perturbation: 0.15
+frequency_masks: 2
+frequency_mask_share: 0.2
+time_masks: 4
+
+encoder: conformer
+subsampling_channels: 24
+num_layers: 4
+transformer_model_size: 96
+transformer_feed_forward_num_hidden: 192
+transformer_attention_heads: 4
+transformer_dropout_prepost: 0.2
+
+amp: true
+amp_level: O2
+batch_frames: 4000  # for an update: with several workers, divide it by their number
+optimizer: muon
+optimizer_betas: 0.9:0.98
+weight_decay: 0.1
+gradient_clipping_type: norm
+gradient_clipping_threshold: 5
+initial_learning_rate: 0.005
+learning_rate_warmup: 200
+learning_rate_scheduler_type: linear-decay
+max_num_epochs: 60
+ema_decay: 0.998
+
+checkpoint_interval: 400
+optimized_metric: wer
+keep_last_params: 3
