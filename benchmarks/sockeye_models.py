@@ -5,10 +5,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sockeye_like.number_words import distinct_numbers, english, german
-
 from benchmarks.harness import run_python, sockeye_environment
 from sockeye_like import load
+from sockeye_like.demos.number_words import distinct_numbers, english, german
 from sockeye_like.overlap import overlaps
 
 # Briefly trained, so that the search has real choices to make.

@@ -18,7 +18,7 @@ done
 
 cd "$folder"
 "$python" - <<'PYTHON'
-from sockeye_like.number_words import distinct_numbers, english, german
+from sockeye_like.demos.number_words import distinct_numbers, english, german
 for name, spell in (("en", english), ("de", german)):
     open(name, "w").writelines(f"{spell(number)}\n" for number in distinct_numbers(500))
 PYTHON
