@@ -2,10 +2,10 @@
 # It suits about an hour of speech, in any alphabet and at any sample rate.
 task: speech
 objective: ctc
-chunk_frames: 96
-chunk_left_context: 40
+chunk_frames: 120
+chunk_left_context: 32
 chunk_right_context: 32
-chunk_jitter: 24
+chunk_jitter: 28
 
 subword: unigram
 subword_vocab_size: 100
