@@ -40,13 +40,13 @@ class Model:
     @property
     def _transcriber(self) -> Transcriber:
         if self._for_speech is None:
-            raise UserError("This is a translation model. Use translate.")
+            raise UserError("This is a text model. Use translate.")
         return self._for_speech
 
     def translate(
         self, lines: Iterable[str], *, target_prefixes: Iterable[str] | None = None, **search: Any
     ) -> list[str]:
-        """One translation for each line."""
+        """One translation for each line, or from a language model the line continued."""
         if "nbest_size" in search:
             raise UserError("translate gives one translation a line. For several, use nbest(lines, size).")
         return [best.text for best, *_ in self.nbest(lines, 1, target_prefixes=target_prefixes, **search)]
@@ -55,19 +55,29 @@ class Model:
         self, lines: Iterable[str], size: int, *, target_prefixes: Iterable[str] | None = None, **search: Any
     ) -> list[list[Translation]]:
         """Up to `size` translations of each line, with their scores, best first."""
-        from sockeye_like.tasks.translation.translator import Request
+        from sockeye_like.tasks.translation.requests import Request, understood
 
         defaults = {"batch_size": 32, "nbest_size": size} | ({"beam_size": size} if size > 5 else {})
         texts = _texts(lines)
         pairs = _paired(texts, [""] * len(texts) if target_prefixes is None else target_prefixes, "target prefixes")
-        requests = [Request(text, line, target_prefix=prefix) for line, (text, prefix) in enumerate(pairs, 1)]
+        requests = []
+        for line, (text, prefix) in enumerate(pairs, 1):
+            try:
+                requests.append(understood(Request(text, line, target_prefix=prefix), self._translator.shape))
+            except ValueError as error:
+                raise UserError(f"Line {line}: {error}.") from error
         return self._translator.translate(requests, config_from(SearchOptions, defaults | search))
 
-    def score(self, sources: Iterable[str], targets: Iterable[str], **scoring: Any) -> list[float]:
-        """The cost of each target, on the scale of `Translation.score`."""
-        from sockeye_like.tasks.translation.scorer import score_pairs
+    def score(self, sources: Iterable[str], targets: Iterable[str] | None = None, **scoring: Any) -> list[float]:
+        """The cost of each target, on the scale of `Translation.score`. A language model takes one list."""
+        from sockeye_like.tasks.translation.scorer import row_of, score_rows
 
-        return score_pairs(self._translator, _paired(sources, targets, "targets"), config_from(ScoringOptions, scoring))
+        translator = self._translator
+        if translator.shape.has_source == (targets is None):
+            raise UserError("A translation model scores sources and targets, and a language model one list of lines.")
+        pairs = [("", line) for line in _texts(sources)] if targets is None else _paired(sources, targets, "targets")
+        rows = [row_of(translator, *pair, line) for line, pair in enumerate(pairs, 1)]
+        return [one.cost for one in score_rows(translator, rows, config_from(ScoringOptions, scoring))]
 
     def transcribe(self, audio: Folder | Iterable[Any], *, sample_rate: int | None = None, **search: Any) -> list[str]:
         """One text for each recording of a manifest, or of a list of audio files and arrays.
@@ -136,6 +146,8 @@ def load(
     engine: str = "torch",
     dtype: str | None = None,
     ensemble_mode: str = "linear",
+    lm: Folder | None = None,
+    lm_weight: float | None = None,
     use_cpu: bool = False,
     device_id: int = 0,
 ) -> Model:
@@ -144,17 +156,19 @@ def load(
     Without `checkpoint` the best one is used, and a GPU if there is one.
     """
     settings = {"models": path, "checkpoints": checkpoint, "engine": engine, "dtype": dtype}
-    options = config_from(EngineOptions, settings | {"ensemble_mode": ensemble_mode})
+    options = config_from(EngineOptions, settings | {"ensemble_mode": ensemble_mode, "lm": lm, "lm_weight": lm_weight})
     if not options.models:
         raise UserError("load needs a model folder.")
+    from sockeye_like.config.model_file import task_of
     from sockeye_like.devices import choose_device
-    from sockeye_like.tasks.config_file import task_of
 
     device, folder = choose_device(DeviceOptions(use_cpu=use_cpu, device_id=device_id)), Path(options.models[0])
-    if task_of(folder) == "translation":
+    if task_of(folder) != "speech":
         from sockeye_like.tasks.translation.opening import open_translator
 
         return Model(open_translator(options, device), None)
+    if options.lm:
+        raise UserError("A speech model takes its lm in transcribe.")
     if len(options.models) > 1 or options.changed("engine", "ensemble_mode") or dtype not in (None, "float32"):
         raise UserError("A speech model runs alone, in float32, on the torch engine.")
     from sockeye_like.tasks.speech.transcriber import Transcriber

@@ -35,13 +35,13 @@ def _prepare(words: list[str]) -> None:
 
 
 def _text(config: PrepareConfig, folder: Path) -> tuple[list[str], list[str]]:
+    from sockeye_like.data.parallel_text import training_texts
     from sockeye_like.data.preparing import prepare_corpus
-    from sockeye_like.data.text import ParallelText
 
-    text = ParallelText(str(config.source), str(config.target), config.encoding)
-    logger.info("Reading %s and %s.", text.source, text.target)
+    texts = training_texts(config)
+    logger.info("Reading %s.", ", ".join(text.name for text in texts))
     statistics = prepare_corpus(
-        text, config, folder, seed=config.seed, processes=config.max_processes, show_progress=not config.quiet
+        texts, config, folder, seed=config.seed, processes=config.max_processes, show_progress=not config.quiet
     ).statistics
     return statistics.summary("Training data"), statistics.warnings("Training data")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -144,6 +144,18 @@ class OwnOptimizer:
 
 
 @dataclass(frozen=True)
+class Start:
+    """Where a model's first weights come from."""
+
+    #: Whether they come from the run's seed, and so are the same on every worker
+    is_seeded: bool = True
+    #: Whether they make the first checkpoint, so that the run never ends with worse ones
+    is_validated_first: bool = False
+    #: The folder of a run whose optimiser to go on from
+    optimizer_from: Path | None = None
+
+
+@dataclass(frozen=True)
 class Job:
     """Everything that the trainer is given."""
 
@@ -162,8 +174,9 @@ class Job:
     #: What the losses count
     unit: str = "tokens"
     warnings: Sequence[str] = ()
-    #: Whether the model was built from the run's seed, and so is the same on every worker
-    is_seeded: bool = True
+    start: Start = Start()
+    #: The token of each row of the embeddings, by their names among the weights
+    embeddings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     own_optimizer: OwnOptimizer | None = None
 
 

@@ -10,6 +10,9 @@ class Translation:
     score: float
     #: The model's own units: words, or subword pieces
     tokens: tuple[str, ...]
+    #: For each target factor, a token for each of `tokens`; and its negative log-probability
+    factors: tuple[tuple[str, ...], ...] = ()
+    factor_scores: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,7 +41,7 @@ def _source(config: TrainConfig) -> JobSource:
         from sockeye_like.tasks.speech.job import SpeechSource
 
         return SpeechSource(config)
-    from sockeye_like.tasks.translation.job import TranslationSource
+    from sockeye_like.tasks.translation.source import TranslationSource
 
     return TranslationSource(config)
 

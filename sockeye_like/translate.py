@@ -19,20 +19,23 @@ def _translate(words: list[str]) -> None:
     config = read_config(TranslateConfig, "translate", words)
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment(config.env))
-        from sockeye_like.data.text import read_lines
         from sockeye_like.devices import choose_device, using_device
         from sockeye_like.logs import Logs
         from sockeye_like.streams import check_not_an_input, progress_bar, writing_lines
         from sockeye_like.tasks.translation.opening import open_translator
-        from sockeye_like.tasks.translation.streaming import translate_lines
+        from sockeye_like.tasks.translation.streaming import input_rows, translate_lines
 
         logs = stack.enter_context(Logs(config))
         device = choose_device(config)
         stack.enter_context(using_device(device, config.tf32, config.threads))
         translator = open_translator(config, device)
+        if len(config.input_factors) not in (0, wanted := translator.codec.factor_counts[0]):
+            raise UserError(
+                f"The model has {wanted} source factors, but --input-factors gives {len(config.input_factors)}."
+            )
         # Counting a file's lines also finds its faults, before any output is replaced.
         is_file = config.input and os.path.isfile(config.input)
-        total = sum(1 for _ in read_lines(config.input, config.encoding)) if is_file else None
+        total = sum(1 for _ in input_rows(config)) if is_file else None
         check_not_an_input(config.output or "", input_paths(config))
         write = stack.enter_context(writing_lines(config.output))
         logs.write_to(Path(f"{config.output}.log") if config.output and os.path.isfile(config.output) else None)

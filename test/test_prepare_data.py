@@ -75,7 +75,7 @@ def killed_in(owner, name, words):
     prepare_data.main(words)
 
 
-@pytest.mark.parametrize("moment", [(preparing._SideWriter, "add"), (Manifest, "write")])
+@pytest.mark.parametrize("moment", [(preparing.SideWriter, "add"), (Manifest, "write")])
 def test_an_interrupted_folder_is_never_taken_for_whole(run, prepare, data, tmp_path, moment):
     prepare("--shared-vocab")
     other = write_corpus(tmp_path / "other", seed=1)

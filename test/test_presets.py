@@ -14,3 +14,9 @@ def test_a_translation_preset_needs_only_data_and_output(command, run, preset):
     assert dry.status == 0 and "no effect" not in dry.err and "never by itself" not in dry.out, dry.err
     assert command(f"{line} --max-updates 2 --decode-and-evaluate 1").status == 0
     assert len(load(run.folder).translate(["a b"], beam_size=1)) == 1
+
+
+def test_the_language_model_preset_needs_only_data_and_output(command, run):
+    text = run.corpus / "train.trg"
+    result = command(f"train --config {ROOT}/arguments/lm/small.yaml -t {text} -vt {text} -o {run.folder}")
+    assert result.status == 0 and "no effect" not in result.err and "--max-num-epochs" in run.log

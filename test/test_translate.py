@@ -155,7 +155,7 @@ def test_faulty_json_lines_keep_their_places(translate):
     faulty = ["{oops", "[1]", '{"text": 5}', '{"text": "a", "factors": ["x"]}', r'{"text": "\ud800"}', "[" * 9999]
     result = translate([*faulty, "", '{"text": "a b"}'], "--json-input")
     assert result.status == 2 and result.out == "\n" * 7 + "B A\n"
-    assert 'line 4: "factors" is not supported' in result.err and "6 of the 8 lines" in result.err
+    assert 'line 4: "factors" must be 0 strings' in result.err and "6 of the 8 lines" in result.err
 
 
 def test_checkpoints_and_ensembles(translate, trained):

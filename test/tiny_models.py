@@ -16,6 +16,9 @@ SHAPES = {
         "weight_tying_type": "src_trg",
         "embed_dropout": 0.1,
     },
+    "ssru with gains": {"decoder": "ssru_transformer", "lhuc": "all"},
+    "lstm": {"encoder": "rnn", "decoder": "rnn"},
+    "gru": {"encoder": "rnn", "decoder": "rnn", "rnn_cell_type": "gru", "rnn_one_way": True},
     "unequal sides": {
         "num_layers": "1:3",
         "transformer_model_size": "8:24",
@@ -37,7 +40,11 @@ def tiny_model(seed=0, vocabulary=VOCABULARY, **settings):
         "transformer_feed_forward_num_hidden": 20,
     }
     torch.manual_seed(seed)
-    return EncoderDecoder(ModelShape(config_from(ModelOptions, base | settings), (vocabulary, vocabulary), (45, 45)))
+    model = EncoderDecoder(ModelShape(config_from(ModelOptions, base | settings), (vocabulary, vocabulary), (45, 45)))
+    for name, parameter in model.named_parameters():
+        if ".lhuc." in name:
+            parameter.data.normal_()
+    return model
 
 
 def tokens(*lengths, vocabulary=VOCABULARY):

@@ -59,7 +59,7 @@ def shown_default(declared: Option) -> str:
         return "required"
     if declared.default is False or declared.default in (None, (), (None, None)):
         return ""
-    return " ".join(declared.default) if declared.kind.nargs == "+" else as_typed(declared.default)
+    return " ".join(map(as_typed, declared.default)) if declared.kind.nargs == "+" else as_typed(declared.default)
 
 
 def _settings(declared: Option) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds
+from sockeye_like.config.factors import FactorCorpusOptions
 from sockeye_like.config.options import Change, Options, option
 
 
@@ -17,14 +18,19 @@ class TextOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CorpusOptions(Options):
+class CorpusOptions(FactorCorpusOptions, TextOptions):
     """Training text and vocabularies."""
 
-    source: str | None = option(
-        None, kinds.INPUT_FILE, "Source side of the training text, one sentence a line.", "-s", change=Change.PER_WORKER
-    )
-    target: str | None = option(
-        None, kinds.INPUT_FILE, "Target side of the training text, line for line.", "-t", change=Change.PER_WORKER
+    source: tuple[str, ...] = option(
+        (), kinds.several(kinds.INPUT_FILE), "Source side of the training text, one sentence a line; a file a corpus.",
+        "-s", change=Change.PER_WORKER,
+    )  # fmt: skip
+    target: tuple[str, ...] = option(
+        (), kinds.several(kinds.INPUT_FILE), "Target side, line for line; or a language model's text.", "-t",
+        change=Change.PER_WORKER,
+    )  # fmt: skip
+    language_tag: str | None = option(
+        None, kinds.choice("source", "target"), "Each line of this side begins with a tag, which starts the decoder."
     )
     max_seq_len: tuple[int, int] = option(
         (95, 95), kinds.pair(kinds.integer(1)), "Drop pairs with more tokens than this, not counting the end symbol."
@@ -54,6 +60,13 @@ class CorpusOptions(Options):
     )
 
     def own_faults(self) -> Iterator[str]:
+        if self.source and self.target and len(self.source) != len(self.target):
+            yield "--source and --target need as many files, one for each corpus."
+        if self.source_factors or self.target_factors:
+            for other in self.changed("subword", "subword_model", "language_tag") + ["several corpora"] * (
+                len(self.target) > 1
+            ):
+                yield f"Factors cannot be used with {other}."
         if self.subword and self.subword_model:
             yield "--subword learns a model and --subword-model takes one. Use one of them."
         if not self.subword and self.changed("subword_vocab_size"):
@@ -76,6 +89,10 @@ class CorpusOptions(Options):
     def shares_vocabulary(self) -> bool:
         return self.shared_vocab
 
+    def needs_every_piece(self) -> bool:
+        """Whether a vocabulary must also hold the subwords that the usual split of the text never gives."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class BatchOptions(Options):
@@ -94,8 +111,40 @@ class BatchOptions(Options):
     batch_sentences_multiple_of: int = option(
         8, kinds.integer(1), "Round the rows of word and max-word batches to this.", change=Change.ON_RESUME
     )
+    batch_max_sentences: int | None = option(
+        None, kinds.integer(1), "The most rows in a batch, whatever its budget allows.", change=Change.ON_RESUME
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrderOptions(BatchOptions):
+    """The order of training."""
+
+    batch_order: str = option(
+        "shuffled",
+        kinds.choice("shuffled", "random", "shortest-first", "longest-first"),
+        "shuffled groups examples of like length and shuffles the batches; random does not look at lengths.",
+        change=Change.ON_RESUME,
+    )
     shortest_first_epochs: int = option(
         0, kinds.integer(0), "In this many first epochs, batches go from short to long.", change=Change.ON_RESUME
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(Options):
+    """Drawing from the corpus."""
+
+    corpus_weights: tuple[float, ...] = option(
+        (), kinds.several(kinds.POSITIVE), "Each corpus's share of the examples of an epoch. Unset: its size."
+    )
+    subword_sampling: float = option(
+        0.0,
+        kinds.real("from 0 to 1", lambda strength: 0 <= strength <= 1),
+        "Split training text anew each epoch: a unigram model's exponent, say 0.5, or BPE's dropout, say 0.1.",
+    )
+    corpus_in_memory: bool = option(
+        False, kinds.SWITCH, "Read the corpus into each worker's memory, for a slow disk.", change=Change.PER_WORKER
     )
 
 

@@ -29,8 +29,14 @@ class EngineOptions(Options):
     )
     clamp_to_dtype: bool = option(False, kinds.SWITCH, "Clip the output of each sublayer to its type's finite range.")
     engine: str = option("torch", kinds.choice("torch", "ctranslate2"), "What computes the model.")
+    lm: str | None = option(None, kinds.FOLDER, "A language model with the same vocabulary, to join the search.")
+    lm_weight: float = option(0.2, kinds.NOT_NEGATIVE, "The weight of its log-probabilities.")
 
     def own_faults(self) -> Iterator[str]:
+        if not self.lm and self.changed("lm_weight"):
+            yield "--lm is needed for --lm-weight."
+        if self.lm and self.engine == "ctranslate2":
+            yield "--engine ctranslate2 cannot use --lm. Use the torch engine."
         if self.checkpoints and len(self.checkpoints) != len(self.models):
             yield "--checkpoints needs one number for each of the --models. A folder may be named several times."
         if self.engine == "ctranslate2" and (len(self.models) > 1 or self.clamp_to_dtype):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -59,6 +59,11 @@ class Options:
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
     #: The one setting, if any, that is typed without its flag
     positional: ClassVar[str] = ""
+
+    @classmethod
+    def inherited(cls, given: Mapping[str, Any]) -> tuple[Mapping[str, Any], Collection[str]]:
+        """Values that the `given` ones bring with them in place of defaults, and the names of those that must stay."""
+        return {}, ()
 
     def own_faults(self) -> Iterator[str]:
         """How the settings of this one group contradict each other."""

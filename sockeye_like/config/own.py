@@ -15,7 +15,13 @@ OPTIMIZER_SETTINGS = [
     if not name.startswith(_ANY_OPTIMIZERS)
 ]
 #: What only the built-in tasks have a use for
-BUILT_IN_SETTINGS = ["decode_and_evaluate", "stop_training_on_decoder_failure", "loader_workers", "env"]
+BUILT_IN_SETTINGS = [
+    "decode_and_evaluate",
+    "stop_training_on_decoder_failure",
+    "loader_workers",
+    "env",
+    "tensorboard_embeddings",
+]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds, unsupported
-from sockeye_like.config.data import BucketOptions, TextOptions
+from sockeye_like.config.data import BucketOptions
 from sockeye_like.config.options import option
 from sockeye_like.config.runtime import LogOptions
 from sockeye_like.config.tasks import DataOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrepareConfig(DataOptions, TextOptions, LogOptions, BucketOptions):
+class PrepareConfig(DataOptions, LogOptions, BucketOptions):
     """Encode a corpus once, for train --prepared-data."""
 
     unsupported = unsupported.PREPARE_DATA

@@ -33,6 +33,7 @@ def read_config(
         reader.take_file(path)
     for name, value in given.items():
         reader.take(name, value)
+    reader.inherit()
     config = config_type(**reader.values)
     _refuse([*reader.faults, *reader.absences(config), *config.faults(), *further_faults(config)])
     return config
@@ -123,6 +124,18 @@ class _Reader(Generic[ConfigType]):
                 self.faults.append(f"{prefix}{flag(name)} {error}.")
                 self._unreadable.add(name)
 
+    def inherit(self) -> None:
+        values, binding = self._type.inherited(self.values)
+        for name, value in values.items():
+            default = self._options[name].default if name in self._options else None
+            given = self.values.get(name, default)
+            self.take(name, value, "--finetune")
+            if given != default:
+                if name in binding and given != self.values[name]:
+                    theirs = as_typed(self.values[name])
+                    self.faults.append(f"{flag(name)} is {theirs} in the --finetune model, not {as_typed(given)}.")
+                self.values[name] = given
+
     def absences(self, config: ConfigType) -> Iterator[str]:
         for name, declared in self._options.items():
             if declared.required and not getattr(config, name) and name not in self._unreadable:
@@ -130,7 +143,7 @@ class _Reader(Generic[ConfigType]):
         for name, path in input_files(config):
             if not os.path.exists(path):
                 yield f"{name}: there is no file {path}."
-            elif os.path.isdir(path) and self._options[_key(name)].kind is not kinds.MANIFEST:
+            elif os.path.isdir(path) and self._options[_key(name)].kind is not kinds.FILE_OR_FOLDER:
                 yield f"{name}: {path} is a folder, not a file."
 
     def _parse(self, name: str, value: Any) -> Any:

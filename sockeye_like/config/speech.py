@@ -14,7 +14,7 @@ class RecordingOptions(Options):
     """Speech: recordings and features."""
 
     manifest: str | None = option(
-        None, kinds.MANIFEST, "The training recordings and their text: TSV, CSV, JSON Lines or a Kaldi data folder.",
+        None, kinds.FILE_OR_FOLDER, "The training recordings and their text: TSV, CSV, JSON Lines or a Kaldi folder.",
         change=Change.PER_WORKER,
     )  # fmt: skip
     units: str = option(
@@ -96,14 +96,14 @@ class RecognizerOptions(ChunkOptions, ModelOptions):
             yield f"--conformer-kernel-size must be odd, not {self.conformer_kernel_size}."
         if self.encoder == "conformer" and size % (2 * heads):
             yield f"--encoder conformer needs a --transformer-model-size that is a multiple of twice the {heads} heads."
-        if self.encoder == "blstm" and size % 2:
-            yield "--encoder blstm needs an even --transformer-model-size, half for each direction."
 
     def speech_notes(self) -> Iterator[str]:
         if self.encoder != "conformer":
             yield from self.without_effect(f"with --encoder {self.encoder}", "conformer_kernel_size", "conformer_norm")
         if self.objective != "transducer":
             yield from self.without_effect(f"with --objective {self.objective}", "predictor_context")
+        if self.objective != "attention":
+            yield from self.without_effect(f"with --objective {self.objective}", "decoder")
         if self.subsampling == 1:
             yield from self.without_effect("with --subsampling 1", "subsampling_channels")
         if not self.is_crf:
@@ -124,7 +124,7 @@ class SpeechTrainingOptions(ChunkTrainingOptions):
     """Speech: validation, batches and augmentation."""
 
     validation_manifest: str | None = option(
-        None, kinds.MANIFEST, "The validation recordings and their text.", change=Change.PER_WORKER
+        None, kinds.FILE_OR_FOLDER, "The validation recordings and their text.", change=Change.PER_WORKER
     )
     batch_frames: int = option(
         10_000, kinds.integer(1), "Frames of 10 ms in one worker's batch, padding included.", change=Change.ON_RESUME

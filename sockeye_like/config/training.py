@@ -113,7 +113,7 @@ class StoppingOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointOptions(Options):
-    """Checkpoints."""
+    """Checkpoints and reports."""
 
     checkpoint_interval: int = option(4000, kinds.integer(1), "Updates between checkpoints.", change=_FREE)
     checkpoint_each_epoch: bool = option(
@@ -144,6 +144,12 @@ class CheckpointOptions(Options):
         kinds.integer(0),
         "At the end, average this many of the best checkpoints, and make that params.best if it validates better.",
         change=_FREE,
+    )
+    log_interval: int = option(
+        50, kinds.integer(1), "Updates between lines in the log and in TensorBoard.", change=_FREE
+    )
+    tensorboard_embeddings: bool = option(
+        False, kinds.SWITCH, "At the end, write the best embeddings for TensorBoard's projector.", change=_FREE
     )
     dtype: str = option(
         "float32",

@@ -15,7 +15,7 @@ class RecognitionOptions(TextOptions):
     """Search."""
 
     beam_size: int | None = option(
-        None, kinds.integer(1), "Hypotheses to keep; 1 is greedy. Unset: 5, or 20 with --lm or --lexicon.", "-b"
+        None, kinds.integer(1), "Hypotheses to keep; 1 is greedy. Unset: 5, or 20 with an ARPA --lm or --lexicon.", "-b"
     )
     ctc_weight: float | None = option(
         None,
@@ -29,7 +29,11 @@ class RecognitionOptions(TextOptions):
         kinds.real("at least 0.5", lambda seconds: seconds >= 0.5),
         "Cut longer recordings at their quietest places. Unset: a quarter more than the longest in training.",
     )
-    lm: str | None = option(None, kinds.INPUT_FILE, "A word n-gram model in ARPA format, for CTC's beam search.")
+    lm: str | None = option(
+        None,
+        kinds.FILE_OR_FOLDER,
+        "A word n-gram model in ARPA format, for CTC's search; or the folder of a language model, for attention's.",
+    )
     lm_weight: float = option(0.5, kinds.NOT_NEGATIVE, "The weight of its natural log-probabilities.")
     word_bonus: float = option(0.0, kinds.real(), "What each word adds to the score.")
     unknown_word_penalty: float = option(10.0, kinds.NOT_NEGATIVE, "What a word outside --lm costs on top of <unk>.")
@@ -41,12 +45,16 @@ class RecognitionOptions(TextOptions):
     )
 
     @property
+    def arpa(self) -> str | None:
+        return None if self.lm and os.path.isdir(self.lm) else self.lm
+
+    @property
     def beam(self) -> int:
-        return self.beam_size or (20 if self.lm or self.lexicon else 5)
+        return self.beam_size or (20 if self.arpa or self.lexicon else 5)
 
     @property
     def scores_words(self) -> bool:
-        return bool(self.lm or self.lexicon or self.word_bonus)
+        return bool(self.arpa or self.lexicon or self.word_bonus)
 
     def own_faults(self) -> Iterator[str]:
         if not self.lm and (flags := self.changed("lm_weight", "unknown_word_penalty")):
@@ -64,7 +72,7 @@ class TranscribeConfig(RecognitionOptions, DeviceOptions, LogOptions):
     audio: tuple[str, ...] = option((), kinds.several(kinds.PATH), "Audio files, in place of --input.")
     model: str = option("", kinds.FOLDER, "The model folder.", "-m", required=True)
     checkpoint: int | None = option(None, kinds.integer(0), "The checkpoint to use in place of the best.", "-c")
-    input: str | None = option(None, kinds.MANIFEST, "A manifest or a Kaldi data folder; it needs no text.", "-i")
+    input: str | None = option(None, kinds.FILE_OR_FOLDER, "A manifest or a Kaldi data folder; it needs no text.", "-i")
     output: str | None = option(None, kinds.OUTPUT_FILE, "Where to write. Unset, standard output.", "-o")
     output_type: str = option(
         "text", kinds.choice("text", "json"), "json adds the id, the score and, with CTC or a transducer, word times."

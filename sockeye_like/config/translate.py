@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sockeye_like.config import kinds, unsupported
 from sockeye_like.config.data import TextOptions
 from sockeye_like.config.decoding import EngineOptions, SearchOptions
+from sockeye_like.config.factors import factor_files
 from sockeye_like.config.options import option
 from sockeye_like.config.runtime import DeviceOptions, LogOptions
 
@@ -17,6 +18,9 @@ class TranslateConfig(EngineOptions, SearchOptions, TextOptions, DeviceOptions, 
     unsupported = unsupported.TRANSLATE
 
     input: str | None = option(None, kinds.INPUT_FILE, "The text to translate. Unset, standard input.", "-i")
+    input_factors: tuple[str, ...] = factor_files(
+        "A file for each factor of --input. Unset, tokens are word|factor|...", "-if"
+    )
     output: str | None = option(None, kinds.OUTPUT_FILE, "Where to write. Unset, standard output.", "-o")
     json_input: bool = option(False, kinds.SWITCH, 'Each line is a JSON object with a "text".')
     output_type: str = option(
@@ -28,6 +32,10 @@ class TranslateConfig(EngineOptions, SearchOptions, TextOptions, DeviceOptions, 
         None, kinds.integer(1), "Lines to read and sort together. Unset, 1 at batch size 1 and else 500 batches."
     )
     bucket_width: int = option(10, kinds.integer(0), "Not needed: batches come from sorted lengths.")
+
+    def own_faults(self) -> Iterator[str]:
+        if self.input_factors and (self.json_input or not self.input):
+            yield '--input-factors needs a plain --input. Elsewhere write word|factor, or in JSON give "factors".'
 
     def own_notes(self) -> Iterator[str]:
         if self.changed("bucket_width"):

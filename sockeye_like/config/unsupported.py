@@ -2,40 +2,16 @@
 
 from sockeye_like.config.options import Unsupported
 
-_FACTORS = "source or target factors"
 _SELECTION = "vocabulary selection"
 _TAGS = "prepended tags"
 _LENGTH = "length task"
-_STARTING = "way to start from given parameters"
-_FREEZING = "way to freeze parameters"
 _DEEPSPEED = "DeepSpeed mode; start workers with torchrun"
 
 PREPARE_DATA = {
-    "source_factors": Unsupported(_FACTORS, aliases=("-sf",)),
-    "target_factors": Unsupported(_FACTORS, aliases=("-tf",)),
-    "source_factors_use_source_vocab": Unsupported(_FACTORS),
-    "target_factors_use_target_vocab": Unsupported(_FACTORS),
-    "source_factor_vocabs": Unsupported(_FACTORS),
-    "target_factor_vocabs": Unsupported(_FACTORS),
     "end_of_prepending_tag": Unsupported(_TAGS),
 }
 
 TRAIN = PREPARE_DATA | {
-    "validation_source_factors": Unsupported(_FACTORS, aliases=("-vsf",)),
-    "validation_target_factors": Unsupported(_FACTORS, aliases=("-vtf",)),
-    "source_factors_num_embed": Unsupported(_FACTORS),
-    "target_factors_num_embed": Unsupported(_FACTORS),
-    "source_factors_combine": Unsupported(_FACTORS, "sum", ("-sfc",)),
-    "target_factors_combine": Unsupported(_FACTORS, "sum", ("-tfc",)),
-    "source_factors_share_embedding": Unsupported(_FACTORS, False),
-    "target_factors_share_embedding": Unsupported(_FACTORS, False),
-    "target_factors_weight": Unsupported(_FACTORS, 1.0),
-    "params": Unsupported(_STARTING, aliases=("-p",)),
-    "allow_missing_params": Unsupported(_STARTING, False),
-    "ignore_extra_params": Unsupported(_STARTING, False),
-    "fixed_param_strategy": Unsupported(_FREEZING),
-    "fixed_param_names": Unsupported(_FREEZING),
-    "lhuc": Unsupported("LHUC"),
     "transformer_block_prepended_cross_attention": Unsupported(_TAGS, False),
     "neural_vocab_selection": Unsupported(_SELECTION),
     "neural_vocab_selection_block_loss": Unsupported(_SELECTION, False),
@@ -50,7 +26,6 @@ TRAIN = PREPARE_DATA | {
 }
 
 TRANSLATE = {
-    "input_factors": Unsupported(_FACTORS, aliases=("-if",)),
     "restrict_lexicon": Unsupported("lexicons"),
     "restrict_lexicon_topk": Unsupported("lexicons"),
     "skip_nvs": Unsupported(_SELECTION, False),
@@ -65,6 +40,10 @@ _UNUSED = "use for it in score"
 SCORE = PREPARE_DATA | {
     "source_vocab": Unsupported(_UNUSED),
     "target_vocab": Unsupported(_UNUSED),
+    "source_factor_vocabs": Unsupported(_UNUSED),
+    "target_factor_vocabs": Unsupported(_UNUSED),
+    "source_factors_use_source_vocab": Unsupported(_UNUSED),
+    "target_factors_use_target_vocab": Unsupported(_UNUSED),
     "shared_vocab": Unsupported(_UNUSED, False),
     "num_words": Unsupported(_UNUSED, (0, 0)),
     "word_min_count": Unsupported(_UNUSED, (1, 1)),

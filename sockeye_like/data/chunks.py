@@ -16,9 +16,9 @@ def in_chunks(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
         yield chunk
 
 
-def as_they_come(lines: Iterator[str], size: int) -> Iterator[list[str]]:
+def as_they_come(lines: Iterator[Item], size: int) -> Iterator[list[Item]]:
     """For a pipe or a terminal: a chunk also ends where the writer pauses, since it may be waiting for the answer."""
-    arrived: queue.Queue[str | Exception | None] = queue.Queue(size)
+    arrived: queue.Queue[Item | Exception | None] = queue.Queue(size)
 
     def read() -> None:
         try:
@@ -29,7 +29,7 @@ def as_they_come(lines: Iterator[str], size: int) -> Iterator[list[str]]:
             arrived.put(error)
 
     threading.Thread(target=read, daemon=True).start()
-    chunk: list[str] = []
+    chunk: list[Item] = []
     while True:
         try:
             item = arrived.get(timeout=_PAUSE_SECONDS if chunk else None)
@@ -37,7 +37,7 @@ def as_they_come(lines: Iterator[str], size: int) -> Iterator[list[str]]:
             yield chunk
             chunk = []
             continue
-        if not isinstance(item, str):
+        if item is None or isinstance(item, Exception):
             break
         chunk.append(item)
         if len(chunk) == size:

@@ -1,5 +1,6 @@
 """Token ids in flat arrays, which may be mapped from disk and so shared by all workers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +25,12 @@ class Sequences:
     @classmethod
     def from_lengths(cls, ids: Integers, lengths: Integers) -> "Sequences":
         return cls(ids, np.cumsum(lengths, dtype=np.int64) - lengths, lengths)
+
+    @classmethod
+    def of(cls, lines: Sequence[Sequence[Sequence[int]]]) -> "Sequences":
+        """Each line is the ids of its words, then those of each factor."""
+        ids = np.concatenate([np.array(line, np.int64).T for line in lines])
+        return cls.from_lengths(ids, np.array([len(line[0]) for line in lines]))
 
     def __len__(self) -> int:
         return len(self.lengths)

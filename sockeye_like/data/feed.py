@@ -1,10 +1,11 @@
 """Walking through the plans of one epoch after another, and finding the place again on a resume."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sockeye_like.config.data import BatchOptions
+from sockeye_like.config.data import BatchOptions, OrderOptions
 from sockeye_like.config.options import plain_values
 from sockeye_like.data.corpus import Integers
 from sockeye_like.data.plan import Lengths, Plan, shuffled_plan, sorted_plan
@@ -19,10 +20,20 @@ class ShuffledFeed:
     So an epoch is a list of stages: each plans, with its own settings, what the stages before it left over.
     """
 
-    def __init__(self, lengths: Lengths, load: Loader, options: BatchOptions, seed: int) -> None:
+    def __init__(
+        self,
+        lengths: Lengths,
+        load: Loader,
+        options: OrderOptions,
+        seed: int,
+        mix: Callable[[int, int], Integers] | None = None,
+        load_varied: Callable[[Integers, str], Batch] | None = None,
+    ) -> None:
+        """`mix` gives the examples of a seed and an epoch. `load_varied` takes a seed, and may change their lengths."""
+        self._mix, self._load_varied = mix, load_varied
         self._lengths = lengths
         self._load = load
-        self._settings = {"seed": seed, "batches": plain_values(options, BatchOptions)}
+        self._settings = {"seed": seed, "batches": plain_values(options, OrderOptions)}
         self.epoch = 0
         self._earlier_stages: list[dict[str, Any]] = []
         self._taken = 0
@@ -44,7 +55,7 @@ class ShuffledFeed:
     def peek(self, count: int) -> list[PlannedBatch]:
         plan = self._plan()
         indices = range(self._taken, min(self._taken + count, len(plan)))
-        return [_planned(plan[index], self._lengths, self._load) for index in indices]
+        return [self._batch(plan[index], self._taken_earlier + index) for index in indices]
 
     def take(self, count: int) -> list[PlannedBatch]:
         batches = self.peek(count)
@@ -62,6 +73,13 @@ class ShuffledFeed:
         self._taken = stages.pop()["taken"] if goes_on else 0
         self.epoch, self._earlier_stages, self._current = state["epoch"], stages, None
 
+    def _batch(self, examples: Integers, number: int) -> PlannedBatch:
+        batch = _planned(examples, self._lengths, self._load)
+        if not self._load_varied:
+            return batch
+        load = functools.partial(self._load_varied, examples, f"{self._settings['seed']}/{self.epoch}/{number}")
+        return dataclasses.replace(batch, load=load, is_estimate=True)
+
     def _plan(self) -> Plan:
         if self._current is None:
             left = None
@@ -71,7 +89,9 @@ class ShuffledFeed:
         return self._current
 
     def _plan_stage(self, stage: Mapping[str, Any], examples: Integers | None) -> Plan:
-        return shuffled_plan(self._lengths, BatchOptions(**stage["batches"]), stage["seed"], self.epoch, examples)
+        if examples is None and self._mix:
+            examples = self._mix(stage["seed"], self.epoch)
+        return shuffled_plan(self._lengths, OrderOptions(**stage["batches"]), stage["seed"], self.epoch, examples)
 
 
 def sorted_batches(lengths: Lengths, load: Loader, options: BatchOptions) -> list[PlannedBatch]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sockeye_like.config.data import BatchOptions
+from sockeye_like.config.data import BatchOptions, OrderOptions
 from sockeye_like.data.corpus import Integers
 
 
@@ -40,34 +40,40 @@ class Plan:
 def sorted_plan(lengths: Lengths, options: BatchOptions, examples: Integers | None = None) -> Plan:
     """Shortest first. Examples of one length keep their order."""
     examples = _all_examples(lengths) if examples is None else examples
-    examples = examples[np.argsort(lengths.padded[examples], kind="stable")]
-    if options.batch_type == "sentence":
-        ends = [*range(options.batch_size, len(examples), options.batch_size), len(examples)]
-    elif options.batch_type == "word":
-        ends = _ends_near_budget(lengths.counted[examples], options)
-    else:
-        ends = _ends_within_budget(lengths.padded[examples], options)
-    return Plan(examples, np.column_stack(([0, *ends[:-1]], ends)))
+    return _cut(lengths, options, examples[np.argsort(lengths.padded[examples], kind="stable")])
 
 
 def shuffled_plan(
-    lengths: Lengths, options: BatchOptions, seed: int, epoch: int, examples: Integers | None = None
+    lengths: Lengths, options: OrderOptions, seed: int, epoch: int, examples: Integers | None = None
 ) -> Plan:
     # RandomState is the generator whose streams NumPy promises never to change, and a resume depends on them.
     random = np.random.RandomState(np.random.SeedSequence([seed, epoch]).generate_state(4))
     examples = _all_examples(lengths) if examples is None else examples.copy()
     random.shuffle(examples)
-    plan = sorted_plan(lengths, options, examples)
-    if epoch < options.shortest_first_epochs:
-        return plan
-    return Plan(plan.examples, plan.spans[random.permutation(len(plan))])
+    order = "shortest-first" if epoch < options.shortest_first_epochs else options.batch_order
+    plan = _cut(lengths, options, examples) if order == "random" else sorted_plan(lengths, options, examples)
+    if order == "shuffled":
+        return Plan(plan.examples, plan.spans[random.permutation(len(plan))])
+    return Plan(plan.examples, plan.spans[::-1]) if order == "longest-first" else plan
+
+
+def _cut(lengths: Lengths, options: BatchOptions, examples: Integers) -> Plan:
+    most = options.batch_max_sentences or len(examples)
+    if options.batch_type == "sentence":
+        size = min(options.batch_size, most)
+        ends = [*range(size, len(examples), size), len(examples)]
+    elif options.batch_type == "word":
+        ends = _ends_near_budget(lengths.counted[examples], options, most)
+    else:
+        ends = _ends_within_budget(lengths.padded[examples], options, most)
+    return Plan(examples, np.column_stack(([0, *ends[:-1]], ends)))
 
 
 def _all_examples(lengths: Lengths) -> Integers:
     return np.arange(len(lengths.padded), dtype=np.min_scalar_type(len(lengths.padded)))
 
 
-def _ends_near_budget(counted: Integers, options: BatchOptions) -> list[int]:
+def _ends_near_budget(counted: Integers, options: BatchOptions, most: int) -> list[int]:
     multiple = options.batch_sentences_multiple_of
     totals = np.cumsum(counted, dtype=np.int64)
     ends, end = [], 0
@@ -75,16 +81,16 @@ def _ends_near_budget(counted: Integers, options: BatchOptions) -> list[int]:
         rows = int(totals.searchsorted((totals[end - 1] if end else 0) + options.batch_size, "right")) - end
         if end + rows < len(counted):
             rows = multiple * max(1, round(rows / multiple))
-        end = min(end + rows, len(counted))
+        end = min(end + min(rows, most), len(counted))
         ends.append(end)
     return ends
 
 
-def _ends_within_budget(padded: Integers, options: BatchOptions) -> list[int]:
+def _ends_within_budget(padded: Integers, options: BatchOptions, most: int) -> list[int]:
     multiple = options.batch_sentences_multiple_of
     ends, end = [], 0
     while end < len(padded):
-        widths = padded[end : end + options.batch_size // int(padded[end])]
+        widths = np.maximum.accumulate(padded[end : end + min(most, options.batch_size // int(padded[end]))])
         rows = max(1, int((widths * np.arange(1, len(widths) + 1) <= options.batch_size).sum()))
         if rows > multiple and end + rows < len(padded):
             rows -= rows % multiple

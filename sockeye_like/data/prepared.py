@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sockeye_like.config.factors import SIDES
 from sockeye_like.data.codec import Codec
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.data.prepared_folder import (
@@ -18,8 +19,7 @@ from sockeye_like.data.prepared_folder import (
     write_description,
 )
 from sockeye_like.data.statistics import Statistics
-
-SIDES = ("source", "target")
+from sockeye_like.data.tokenizers import SUBWORD_MODEL_NAME
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,26 @@ class Manifest:
     #: The digest of each file of the codec
     codec_files: dict[str, str]
     id_types: list[str]
+    #: For each side, the ids that a token has
     factors: list[int]
+    #: The pairs that were kept of each corpus
+    corpora: list[int]
     statistics: Statistics
 
     @property
     def raw_text(self) -> bool:
-        return bool(self.recipe["subword"] or self.recipe["subword_model"])
+        return SUBWORD_MODEL_NAME in self.codec_files
+
+    @property
+    def factor_counts(self) -> list[int]:
+        return [count - 1 for count in self.factors]
 
     def write(self, folder: Path) -> None:
-        write_description(folder, "translation", dataclasses.asdict(self))
+        write_description(folder, "translation" if self.statistics.max_lengths[0] else "lm", dataclasses.asdict(self))
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
-        content = read_description(folder, "translation")
+    def read(cls, folder: Path, task: str) -> "Manifest":
+        content = read_description(folder, task)
         try:
             content["statistics"] = Statistics(**content["statistics"])
             return cls(**content)
@@ -58,16 +65,20 @@ class PreparedCorpus:
     corpus: ParallelCorpus
 
     @classmethod
-    def open(cls, folder: Path) -> "PreparedCorpus":
-        manifest = Manifest.read(folder)
+    def open(cls, folder: Path, task: str = "translation", in_memory: bool = False) -> "PreparedCorpus":
+        manifest = Manifest.read(folder, task)
         check_files(folder, manifest.codec_files)
         pairs, tokens = manifest.statistics.kept, manifest.statistics.tokens
         source, target = (
             Sequences(
-                mapped(folder / f"{name}.ids", manifest.id_types[side], (tokens[side], manifest.factors[side])),
-                mapped(folder / f"{name}.starts", START_TYPE, (pairs,)),
-                mapped(folder / f"{name}.lengths", LENGTH_TYPE, (pairs,)),
+                mapped(
+                    folder / f"{name}.ids", manifest.id_types[side], (tokens[side], manifest.factors[side]), in_memory
+                ),
+                mapped(folder / f"{name}.starts", START_TYPE, (pairs,), in_memory),
+                mapped(folder / f"{name}.lengths", LENGTH_TYPE, (pairs,), in_memory),
             )
             for side, name in enumerate(SIDES)
         )
-        return cls(manifest, Codec.read(folder, manifest.raw_text), ParallelCorpus(source, target))
+        return cls(
+            manifest, Codec.read(folder, manifest.raw_text, manifest.factor_counts), ParallelCorpus(source, target)
+        )

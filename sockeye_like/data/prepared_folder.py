@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from sockeye_like import locks
 from sockeye_like.config.options import Options, as_typed, flag
 from sockeye_like.data.tokenizers import SUBWORD_MODEL_NAME
-from sockeye_like.data.vocabulary import vocabulary_name
 from sockeye_like.errors import UserError
 from sockeye_like.files import sync_folder, write_file
 
@@ -26,8 +25,8 @@ _ARRAYS = ("features", "lines", "numbers", "ids", "lengths", "starts")
 _FILE_NAMES = (
     MANIFEST_NAME,
     SUBWORD_MODEL_NAME,
-    vocabulary_name("src"),
-    vocabulary_name("trg"),
+    "vocab.src.[0-9]*.json",
+    "vocab.trg.[0-9]*.json",
     *(f"{side}.{array}" for side in ("target", "source") for array in _ARRAYS),
 )
 
@@ -42,7 +41,7 @@ def unchanging(folder: Path) -> contextlib.AbstractContextManager[None]:
 
 def check_destination(folder: Path, inputs: Iterable[str]) -> None:
     """Preparing replaces an earlier prepared corpus, whole or not, and nothing else."""
-    present = [folder / name for name in _FILE_NAMES if (folder / name).exists()]
+    present = _own_files(folder)
     for path in inputs:
         if any(file.samefile(path) for file in present):
             raise UserError(f"{path} would be overwritten. Choose another --output.")
@@ -54,8 +53,8 @@ def check_destination(folder: Path, inputs: Iterable[str]) -> None:
 
 def clear(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for name in _FILE_NAMES:
-        (folder / name).unlink(missing_ok=True)
+    for path in _own_files(folder):
+        path.unlink()
     sync_folder(folder)
 
 
@@ -91,9 +90,12 @@ def check_files(folder: Path, digests: Mapping[str, str]) -> None:
             raise unusable(folder, f"{name} is missing or has changed")
 
 
-def mapped(path: Path, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
+def mapped(path: Path, dtype: str, shape: tuple[int, ...], in_memory: bool = False) -> NDArray[Any]:
     if not path.exists() or path.stat().st_size != np.dtype(dtype).itemsize * np.prod(shape):
         raise unusable(path.parent, f"{path.name} is missing or has the wrong size")
+    # An empty file cannot be mapped.
+    if in_memory or not all(shape):
+        return np.fromfile(path, dtype).reshape(shape)
     return np.asarray(np.memmap(path, dtype, "r", shape=shape))
 
 
@@ -119,6 +121,10 @@ def refuse_contradictions(folder: str, faults: Sequence[str]) -> None:
             f"The flags do not fit how {folder} was prepared: {'; '.join(faults)}. "
             "Change the flags, or prepare the data again."
         )
+
+
+def _own_files(folder: Path) -> list[Path]:
+    return [path for name in _FILE_NAMES for path in folder.glob(name)]
 
 
 def _is_sockeyes(folder: Path) -> bool:

@@ -4,14 +4,16 @@ import collections
 import itertools
 import multiprocessing
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import AsyncResult
 
 import numpy as np
+from numpy.typing import NDArray
 
+from sockeye_like.data.codec import RowSplitter
 from sockeye_like.data.corpus import Integers
-from sockeye_like.data.tokenizers import Tokenizer
+from sockeye_like.data.parallel_text import Row
 
 _CHUNK_CHARACTERS = 2_000_000
 
@@ -25,8 +27,13 @@ class SplitLines:
     numbers: Integers
     lengths: Integers
 
+    def kept(self, keep: NDArray[np.bool_]) -> Integers:
+        """The numbers of those lines."""
+        return self.numbers[np.repeat(keep, self.lengths)]
 
-SplitChunk = tuple[SplitLines, SplitLines]
+
+#: For each side: its words, then each factor
+SplitChunk = list[list[SplitLines]]
 
 
 def numbering() -> "collections.defaultdict[str, int]":
@@ -34,45 +41,45 @@ def numbering() -> "collections.defaultdict[str, int]":
     return collections.defaultdict(itertools.count().__next__)
 
 
-def split_pairs(pairs: Iterable[tuple[str, str]], tokenizer: Tokenizer, processes: int = 1) -> Iterator[SplitChunk]:
-    chunks = _chunks(pairs)
+def split_rows(rows: Iterable[Row], splitter: RowSplitter, processes: int = 1) -> Iterator[SplitChunk]:
+    chunks = _chunks(rows)
     if processes == 1:
-        yield from (_split_chunk(tokenizer, chunk) for chunk in chunks)
+        yield from (_split_chunk(splitter, chunk) for chunk in chunks)
         return
     # Pool.imap would read the whole text ahead of the workers.
     pending: collections.deque[AsyncResult[SplitChunk]] = collections.deque()
     with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
         for chunk in chunks:
-            pending.append(pool.apply_async(_split_chunk, (tokenizer, chunk)))
+            pending.append(pool.apply_async(_split_chunk, (splitter, chunk)))
             if len(pending) > 2 * processes:
                 yield pending.popleft().get()
         while pending:
             yield pending.popleft().get()
 
 
-def _chunks(pairs: Iterable[tuple[str, str]]) -> Iterator[tuple[list[str], list[str]]]:
-    sources: list[str] = []
-    targets: list[str] = []
+def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    chunk: list[Row] = []
     size = 0
-    for source, target in pairs:
-        sources.append(source)
-        targets.append(target)
-        size += len(source) + len(target) + 2
+    for row in rows:
+        chunk.append(row)
+        size += len(row[0]) + len(row[1]) + 2
         if size >= _CHUNK_CHARACTERS:
-            yield sources, targets
-            sources, targets, size = [], [], 0
-    if sources:
-        yield sources, targets
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
-def _split_chunk(tokenizer: Tokenizer, chunk: tuple[list[str], list[str]]) -> SplitChunk:
-    return _split_lines(tokenizer, chunk[0]), _split_lines(tokenizer, chunk[1])
+def _split_chunk(splitter: RowSplitter, chunk: list[Row]) -> SplitChunk:
+    lines, splits = list(zip(*chunk, strict=True)), (splitter.tokenizer.split, splitter.split_target)
+    sides = zip(splits, splitter.columns, strict=True)
+    return [[_split_lines(split, lines[column]) for column in columns] for split, columns in sides]
 
 
-def _split_lines(tokenizer: Tokenizer, lines: Sequence[str]) -> SplitLines:
+def _split_lines(split: Callable[[str], list[str]], lines: Sequence[str]) -> SplitLines:
     tokens: list[str] = []
     lengths = []
-    for line in map(tokenizer.split, lines):
+    for line in map(split, lines):
         tokens += line
         lengths.append(len(line))
     number_of = numbering()

@@ -15,7 +15,7 @@ _WARNING_SHARE = 0.05
 
 @dataclass
 class Statistics:
-    """Lists of two hold the source's figure and the target's."""
+    """Lists of two hold the source's figure and the target's. A language model's source has a limit of 0."""
 
     max_lengths: list[int]
     kept: int = 0
@@ -32,7 +32,7 @@ class Statistics:
     def admit(self, source_lengths: Integers, target_lengths: Integers) -> NDArray[np.bool_]:
         """Count the next lines of the text, and tell which of them to keep."""
         first_line = self.kept + self.blank + self.too_long + 1
-        blank = (source_lengths == 0) | (target_lengths == 0)
+        blank = ((source_lengths == 0) & (self.max_lengths[0] > 0)) | (target_lengths == 0)
         too_long = ~blank & ((source_lengths > self.max_lengths[0]) | (target_lengths > self.max_lengths[1]))
         keep: NDArray[np.bool_] = ~(blank | too_long)
         self.kept += int(keep.sum())
@@ -54,9 +54,11 @@ class Statistics:
         mean = self.ratio_sum / self.kept
         return round(mean, 9), round(math.sqrt(max(0.0, self.ratio_square_sum / self.kept - mean * mean)), 9)
 
-    def require_pairs(self, name: str) -> None:
-        if not self.kept:
-            raise UserError(f"No pair of {name} is left: {self._dropped()}. Raise --max-seq-len or check the files.")
+    def require_pairs(self, name: str, more_than: int = 0) -> None:
+        if self.kept <= more_than:
+            raise UserError(
+                f"No {self._noun} of {name} is left: {self._dropped()}. Raise --max-seq-len or check the files."
+            )
 
     def summary(self, title: str) -> list[str]:
         sides = [
@@ -64,15 +66,22 @@ class Statistics:
             for side, tokens, unknown, longest in zip(
                 ("source", "target"), self.tokens, self.unknown, self.longest, strict=True
             )
+            if tokens
         ]
-        return [f"{title}: {self.kept:,} pairs kept, {self._dropped()}", *sides]
+        return [f"{title}: {self.kept:,} {self._noun}s kept, {self._dropped()}", *sides]
 
     def warnings(self, title: str) -> list[str]:
         share = (self.blank + self.too_long) / (self.kept + self.blank + self.too_long)
-        return [f"{title}: {share:.1%} of the pairs are left out: {self._dropped()}."] * (share > _WARNING_SHARE)
+        return [f"{title}: {share:.1%} of the {self._noun}s are left out: {self._dropped()}."] * (
+            share > _WARNING_SHARE
+        )
+
+    @property
+    def _noun(self) -> str:
+        return "pair" if self.max_lengths[0] else "line"
 
     def _dropped(self) -> str:
-        limit = ":".join(map(str, self.max_lengths))
+        limit = ":".join(map(str, filter(None, self.max_lengths)))
         reasons = [
             f"{count:,} {reason} (line{'s' * (count > 1)} {', '.join(map(str, lines))}{', ...' * (count > len(lines))})"
             for count, reason, lines in (

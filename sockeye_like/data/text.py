@@ -2,9 +2,7 @@
 
 import bz2
 import codecs
-import functools
 import gzip
-import hashlib
 import io
 import itertools
 import lzma
@@ -12,7 +10,6 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import IO, Any
 
 from sockeye_like.errors import UserError
@@ -85,57 +82,3 @@ def _fault(line: str, encoding: str) -> str:
             "The name of a compressed file must end in .gz, .bz2 or .xz."
         )
     return f"longer than {MAX_LINE_CHARACTERS:,} characters, the limit for a line. Only LF ends a line."
-
-
-@dataclass(frozen=True)
-class ParallelText:
-    source: str
-    target: str
-    encoding: str
-
-    def pairs(self) -> Iterator[tuple[str, str]]:
-        """Line by line. Blank lines at the end of one file are no reason to refuse it."""
-        sources, targets = read_lines(self.source, self.encoding), read_lines(self.target, self.encoding)
-        for paired, (source, target) in enumerate(itertools.zip_longest(sources, targets)):
-            if source is None or target is None:
-                self._check_surplus(paired, [source, target], [sources, targets])
-                return
-            yield source, target
-
-    def _check_surplus(self, paired: int, heads: list[str | None], tails: list[Iterator[str]]) -> None:
-        counts, all_blank = [paired, paired], True
-        for side, (head, tail) in enumerate(zip(heads, tails, strict=True)):
-            if head is not None:
-                for line in itertools.chain([head], tail):
-                    counts[side] += 1
-                    all_blank &= is_blank(line)
-        if not all_blank:
-            raise UserError(
-                f"{self.source} has {counts[0]} lines, but {self.target} has {counts[1]}. "
-                "They must match line for line. Only LF ends a line."
-            )
-
-    @functools.cached_property
-    def fingerprint(self) -> "Fingerprint":
-        """Reads and checks all of it. How the text was saved makes no difference."""
-        for path in (self.source, self.target):
-            if os.path.exists(path) and not os.path.isfile(path):
-                raise UserError(f"{path} is read more than once, so it must be a file, not a pipe. It may be .gz.")
-        digest = hashlib.sha256()
-        lines = 0
-        for number, (source, target) in enumerate(self.pairs(), 1):
-            if not (is_blank(source) or is_blank(target)):
-                digest.update(f"{source.strip()}\n{target.strip()}\n".encode())
-                lines = number
-        if not lines:
-            raise UserError(f"{self.source} and {self.target} hold no line with text on both sides.")
-        return Fingerprint(lines, digest.hexdigest()[:16])
-
-
-@dataclass(frozen=True)
-class Fingerprint:
-    lines: int
-    digest: str
-
-    def __str__(self) -> str:
-        return f"{self.lines} lines with digest {self.digest}"

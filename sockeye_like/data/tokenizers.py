@@ -42,6 +42,17 @@ class Subwords:
         # Byte pieces can spell a line break, which would shift every later line of the output.
         return " ".join(split_tokens(self._processor.decode_pieces(list(tokens)))) if tokens else ""
 
+    def scores(self) -> dict[str, float]:
+        """Of the pieces that spell text: log-probabilities in a unigram model, and in BPE the merges' priorities."""
+        pieces = self._processor
+        special = pieces.is_control, pieces.is_unknown, pieces.is_unused, pieces.is_byte
+        plain = (index for index in range(len(pieces)) if not any(is_it(index) for is_it in special))
+        return {pieces.id_to_piece(index): pieces.get_score(index) for index in plain}
+
+    def is_bpe(self) -> bool:
+        """Its priorities are ranks."""
+        return all(score.is_integer() for score in self.scores().values())
+
     @classmethod
     def read(cls, path: str | Path) -> "Subwords":
         try:

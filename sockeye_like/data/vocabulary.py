@@ -12,8 +12,9 @@ RESERVED = ("<pad>", "<unk>", "<s>", "</s>")
 _FILLER = re.compile(r"<pad\d+>")
 
 
-def vocabulary_name(side: str) -> str:
-    return f"vocab.{side}.0.json"
+def vocabulary_name(side: str, number: int = 0) -> str:
+    """Number 0 is of the words, and the others are of factors."""
+    return f"vocab.{side}.{number}.json"
 
 
 class Vocabulary:
@@ -41,15 +42,18 @@ class Vocabulary:
         return json.dumps(ids, ensure_ascii=False, indent=1).encode()
 
     @classmethod
-    def from_counts(cls, counts: Mapping[str, int], limit: int, min_count: int, multiple_of: int) -> "Vocabulary":
-        """By falling count, ties in reverse string order; then fillers. A `limit` of 0 keeps all."""
+    def from_counts(
+        cls, counts: Mapping[str, int], limit: int, min_count: int, multiple_of: int, first: Sequence[str] = RESERVED
+    ) -> "Vocabulary":
+        """After `first`: by falling count, ties in reverse string order; then fillers. A `limit` of 0 keeps all."""
+        known = set(first)
         words = [
             token
             for token, count in counts.items()
-            if count >= min_count and token not in RESERVED and not _FILLER.fullmatch(token)
+            if count >= min_count and token not in known and not _FILLER.fullmatch(token)
         ]
         words.sort(key=lambda token: (counts[token], token), reverse=True)
-        tokens = [*RESERVED, *words[: limit or None]]
+        tokens = [*first, *words[: limit or None]]
         size = len(tokens) + -len(tokens) % multiple_of
         return cls(tokens + [f"<pad{index}>" for index in range(len(tokens), size)])
 

@@ -20,8 +20,8 @@ def show_translation(folder: Path, updates: int) -> None:
     model = folder / "numbers.model"
     train(
         TrainConfig(
-            source=source,
-            target=target,
+            source=(source,),
+            target=(target,),
             validation_source=validation_source,
             validation_target=validation_target,
             output=str(model),

@@ -1,21 +1,31 @@
-"""The text-to-text model."""
+"""The text-to-text model, and without its encoder the language model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from sockeye_like.config.model import ModelOptions
+from sockeye_like.models.recurrent import RecurrentEncoder
 from sockeye_like.models.transformer import DECODER, ENCODER, Decoder, Encoder
 from sockeye_like.nn.attention import padding_bias
-from sockeye_like.nn.embedding import TokenEmbedding
+from sockeye_like.nn.embedding import Factor, TokenEmbedding
 
 
 @dataclass(frozen=True)
 class ModelShape:
     options: ModelOptions
     vocabulary_sizes: tuple[int, int]
-    #: In tokens, not counting the start or end symbol
+    #: In tokens, not counting the start or end symbol. A language model's source has 0.
     max_lengths: tuple[int, int]
+    #: For each side, those beside the words
+    factors: Sequence[Sequence[Factor]] = ((), ())
+    #: The tokens that start the decoder in place of the start symbol, if any do
+    tags: Sequence[str] = ()
+
+    @property
+    def has_source(self) -> bool:
+        return self.max_lengths[ENCODER] > 0
 
 
 class EncoderDecoder(nn.Module):
@@ -26,14 +36,26 @@ class EncoderDecoder(nn.Module):
 
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
-        options, sizes = shape.options, shape.options.transformer_model_size
-        self.source_embedding, self.target_embedding = (
-            TokenEmbedding(shape.vocabulary_sizes[side], sizes[side], options.embed_dropout[side])
-            for side in (ENCODER, DECODER)
-        )
-        self.encoder = Encoder(options, shape.max_lengths[ENCODER] + 1)
-        self.decoder = Decoder(options, shape.max_lengths[DECODER] + 1)
+        self.shape, options, sizes = shape, shape.options, shape.options.transformer_model_size
+
+        def embedding(side: int) -> TokenEmbedding:
+            return TokenEmbedding(
+                shape.vocabulary_sizes[side], sizes[side], options.embed_dropout[side], shape.factors[side]
+            )
+
+        self.source_embedding = embedding(ENCODER) if shape.has_source else None
+        self.target_embedding = embedding(DECODER)
+        self.encoder: Encoder | RecurrentEncoder | None = None
+        if shape.has_source:
+            is_recurrent = options.encoder == "rnn"
+            self.encoder = (
+                RecurrentEncoder(options) if is_recurrent else Encoder(options, shape.max_lengths[ENCODER] + 1)
+            )
+        self.decoder = Decoder(options, shape.max_lengths[DECODER] + 1, attends=shape.has_source)
         self.output = nn.Linear(sizes[DECODER], shape.vocabulary_sizes[DECODER])
+        # Each is a direct child, as an output layer must be for Muon to leave it alone.
+        for number, factor in enumerate(shape.factors[DECODER]):
+            self.add_module(f"factor_output_{number}", nn.Linear(sizes[DECODER], factor.vocabulary_size))
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.xavier_uniform_(module.weight)
@@ -41,15 +63,22 @@ class EncoderDecoder(nn.Module):
                     nn.init.zeros_(module.bias)
         if options.ties_output:
             self.target_embedding.weight = self.output.weight  # type: ignore[assignment]
-        if options.ties_embeddings:
+        if options.ties_embeddings and self.source_embedding:
             self.source_embedding.weight = self.target_embedding.weight
 
+    @property
+    def factor_outputs(self) -> list[nn.Linear]:
+        return [getattr(self, f"factor_output_{number}") for number in range(len(self.shape.factors[DECODER]))]
+
     def forward(self, source: Tensor, target: Tensor) -> tuple[Tensor]:
-        memory, bias = self.encode(source)
-        return (self.decoder(self.target_embedding(target), memory, bias),)
+        return (self.decoder(self.target_embedding(target), *self.encode(source)),)
 
     def encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's states, and the bias that hides their padding from attention."""
-        embedded = self.source_embedding(source)
-        bias = padding_bias(source[:, :, 0] == 0, embedded.dtype)
+        if self.source_embedding is None or self.encoder is None:
+            return source, source
+        embedded, is_padding = self.source_embedding(source), source[:, :, 0] == 0
+        bias = padding_bias(is_padding, embedded.dtype)
+        if isinstance(self.encoder, RecurrentEncoder):
+            return self.encoder(embedded * self.encoder.size**0.5, ~is_padding)[-1], bias
         return self.encoder(embedded, bias)[-1], bias

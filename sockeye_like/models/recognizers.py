@@ -153,5 +153,4 @@ def _encoder(shape: RecognizerShape) -> nn.Module:
         return Conformer(options)
     if options.encoder == "transformer":
         return _Transformer(options, shape.positions[ENCODER])
-    size, layers = options.transformer_model_size[ENCODER], options.num_layers[ENCODER]
-    return RecurrentEncoder(size, layers, options.encoder == "blstm", options.transformer_dropout_prepost[ENCODER])
+    return RecurrentEncoder(options)

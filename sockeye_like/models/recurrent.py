@@ -1,18 +1,20 @@
-"""An LSTM encoder, reading one way or both."""
+"""An LSTM or GRU encoder, reading one way or both."""
 
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.config.model import ModelOptions
 from sockeye_like.nn.dropout import Dropout
 from sockeye_like.nn.front_end import frames_at
+from sockeye_like.nn.recurrence import CELLS
 
 
 class _Layer(nn.Module):
-    def __init__(self, size: int, two_way: bool, dropout: float) -> None:
+    def __init__(self, size: int, cell: str, two_way: bool, dropout: float) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(size)
-        self.onward = nn.LSTM(size, size // 2 if two_way else size, batch_first=True)
-        self.backward = nn.LSTM(size, size // 2, batch_first=True) if two_way else None
+        self.onward = CELLS[cell](size, size // 2 if two_way else size, batch_first=True)
+        self.backward = CELLS[cell](size, size // 2, batch_first=True) if two_way else None
         self.dropout = Dropout(dropout)
 
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
@@ -28,9 +30,11 @@ class _Layer(nn.Module):
 
 
 class RecurrentEncoder(nn.Module):
-    def __init__(self, size: int, layers: int, two_way: bool, dropout: float) -> None:
+    def __init__(self, options: ModelOptions) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(_Layer(size, two_way, dropout) for _ in range(layers))
+        self.size = size = options.transformer_model_size[0]
+        settings = options.rnn_cell_type, not options.rnn_one_way, options.transformer_dropout_prepost[0]
+        self.layers = nn.ModuleList(_Layer(size, *settings) for _ in range(options.num_layers[0]))
         self.final = nn.LayerNorm(size)
 
     def forward(self, states: Tensor, real: Tensor) -> list[Tensor]:

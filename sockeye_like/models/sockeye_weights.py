@@ -1,15 +1,19 @@
 """Sockeye's parameters under our names and in our layout."""
 
 import re
+from collections.abc import Collection
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from sockeye_like.config.model import ModelOptions
-from sockeye_like.weight_files import Weights
+from sockeye_like.weight_files import Weights, belonging_to_the_config
 
 _RENAMINGS = [
     (r"^embedding_(source|target)\.embedding", r"\1_embedding"),
+    (r"^embedding_(source|target)\.factor_embeds\.(\d+)\.weight", r"\1_embedding.factor_\2"),
+    (r"^factor_output_layers\.", "factor_output_"),
     (r"^output_layer", "output"),
     (r"\.pos_embedding\.", ".positions."),
     (r"\.final_process\.", ".final."),
@@ -29,6 +33,24 @@ _RENAMINGS = [
 ]
 
 
+def in_our_layout(weights: Weights, options: ModelOptions, wanted: Collection[str], path: Path) -> Weights:
+    """From a file of ours or of Sockeye's, for a model whose names are `wanted`."""
+    if "output_layer.weight" not in weights:
+        return weights
+    with belonging_to_the_config(path):
+        ours = from_sockeye(weights, options)
+    # Sockeye saves the words' table again for each factor that shares it.
+    copies = [name for name in ours if "_embedding.factor_" in name and name not in wanted]
+    shared = [name for name in copies if torch.equal(ours[name], ours[name.partition(".")[0] + ".weight"])]
+    return {name: tensor for name, tensor in ours.items() if name not in shared}
+
+
+def our_name(name: str) -> str:
+    for pattern, replacement in _RENAMINGS:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def from_sockeye(weights: Weights, options: ModelOptions) -> Weights:
     """A name that is not known stays foreign, so that loading the result fails on it."""
     result = {}
@@ -36,8 +58,7 @@ def from_sockeye(weights: Weights, options: ModelOptions) -> Weights:
         # Some versions save second copies from their traces. The length predictor has no part in a translation.
         if "traced" in name or "cached" in name or name.startswith("length_ratio."):
             continue
-        for pattern, replacement in _RENAMINGS:
-            name = re.sub(pattern, replacement, name)
+        name = our_name(name)
         heads = options.transformer_attention_heads[name.startswith("decoder.")]
         if name.endswith(".key_value.weight"):
             tensor = _keys_then_values(tensor, heads)

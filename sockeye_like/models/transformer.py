@@ -9,7 +9,9 @@ from sockeye_like.nn.attention import CrossAttention, SelfAttention
 from sockeye_like.nn.dropout import Dropout
 from sockeye_like.nn.embedding import Positions
 from sockeye_like.nn.feed_forward import FeedForward
+from sockeye_like.nn.lhuc import Lhuc
 from sockeye_like.nn.process import Process
+from sockeye_like.nn.recurrence import Recurrent, Ssru
 
 ENCODER, DECODER = 0, 1
 
@@ -26,7 +28,10 @@ class _Parts:
         return self.options.transformer_model_size[self.side]
 
     def positions(self, count: int) -> Positions:
-        return Positions(self.options.transformer_positional_embedding_type, count, self.size)
+        is_recurrent = self.side == DECODER and self.options.decoder == "rnn"
+        return Positions(
+            "none" if is_recurrent else self.options.transformer_positional_embedding_type, count, self.size
+        )
 
     def input_dropout(self) -> Dropout:
         return Dropout(self.options.transformer_dropout_prepost[self.side])
@@ -37,7 +42,11 @@ class _Parts:
     def after(self) -> Process:
         return self._process(self.options.transformer_postprocess[self.side])
 
-    def self_attention(self) -> SelfAttention:
+    def self_attention(self) -> SelfAttention | Ssru | Recurrent:
+        if self.side == DECODER and self.options.decoder != "transformer":
+            return (
+                Recurrent(self.size, self.options.rnn_cell_type) if self.options.decoder == "rnn" else Ssru(self.size)
+            )
         return SelfAttention(self.size, *self._heads_and_dropout())
 
     def cross_attention(self) -> CrossAttention:
@@ -70,10 +79,11 @@ class _Layer(nn.Module):
         self.before_feed_forward = parts.before()
         self.feed_forward = parts.feed_forward()
         self.after_feed_forward = parts.after()
+        self.lhuc = Lhuc(parts.size) if parts.options.has_gains(parts.side) else None
 
     def _feed_forward(self, states: Tensor) -> Tensor:
         output: Tensor = self.after_feed_forward(self.feed_forward(self.before_feed_forward(states)), states)
-        return output
+        return self.lhuc(output) if self.lhuc else output
 
 
 class EncoderLayer(_Layer):
@@ -83,15 +93,19 @@ class EncoderLayer(_Layer):
 
 
 class DecoderLayer(_Layer):
-    def __init__(self, parts: _Parts) -> None:
+    def __init__(self, parts: _Parts, attends: bool) -> None:
         super().__init__(parts)
-        self.before_cross_attention = parts.before()
-        self.cross_attention = parts.cross_attention()
-        self.after_cross_attention = parts.after()
+        self.attends = attends
+        if attends:
+            self.before_cross_attention = parts.before()
+            self.cross_attention = parts.cross_attention()
+            self.after_cross_attention = parts.after()
 
     def forward(self, states: Tensor, memory: Tensor, bias: Tensor) -> Tensor:
         attended = self.self_attention(self.before_self_attention(states), causal=True)
         states = self.after_self_attention(attended, states)
+        if not self.attends:
+            return self._feed_forward(states)
         attended = self.cross_attention(self.before_cross_attention(states), self.cross_attention.project(memory), bias)
         return self._feed_forward(self.after_cross_attention(attended, states))
 
@@ -114,12 +128,13 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, options: ModelOptions, max_positions: int) -> None:
+    def __init__(self, options: ModelOptions, max_positions: int, attends: bool = True) -> None:
+        """One that `attends` to no encoder ignores the memory that it is given."""
         super().__init__()
         parts = _Parts(options, DECODER)
         self.positions = parts.positions(max_positions)
         self.dropout = parts.input_dropout()
-        self.layers = nn.ModuleList(DecoderLayer(parts) for _ in range(options.num_layers[DECODER]))
+        self.layers = nn.ModuleList(DecoderLayer(parts, attends) for _ in range(options.num_layers[DECODER]))
         self.final = parts.before()
 
     def forward(self, embedded: Tensor, memory: Tensor, bias: Tensor) -> Tensor:

@@ -1,21 +1,51 @@
 """Token and position embeddings."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
 from sockeye_like.nn.dropout import Dropout
 
 
+@dataclass(frozen=True)
+class Factor:
+    vocabulary_size: int
+    size: int
+    #: average, sum or concat
+    combine: str
+    #: Whether it is looked up in the words' own table
+    is_shared: bool
+
+
 class TokenEmbedding(nn.Module):
-    def __init__(self, vocabulary_size: int, size: int, dropout: float) -> None:
+    def __init__(self, vocabulary_size: int, size: int, dropout: float, factors: Sequence[Factor] = ()) -> None:
+        """`size` includes the concatenated factors."""
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(vocabulary_size, size).uniform_(-0.07, 0.07))
+        self.factors = factors
+        self.weight = _table(vocabulary_size, size - sum(one.size for one in factors if one.combine == "concat"))
+        for number, factor in enumerate(factors):
+            if not factor.is_shared:
+                self.register_parameter(f"factor_{number}", _table(factor.vocabulary_size, factor.size))
         self.dropout = Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """`tokens` is (rows, positions, factors); the first factor is the word."""
-        embedded: Tensor = self.dropout(nn.functional.embedding(tokens[:, :, 0], self.weight))
-        return embedded
+        """The last axis of `tokens` holds a word and its factors."""
+        embedded = nn.functional.embedding(tokens[..., 0], self.weight)
+        parts: dict[str, list[Tensor]] = {"average": [], "sum": [], "concat": []}
+        for number, factor in enumerate(self.factors):
+            table = self.weight if factor.is_shared else getattr(self, f"factor_{number}")
+            parts[factor.combine].append(nn.functional.embedding(tokens[..., number + 1], table))
+        if parts["average"]:
+            embedded = torch.stack([embedded, *parts["average"]]).mean(0)
+        embedded = sum(parts["sum"], embedded)
+        output: Tensor = self.dropout(torch.cat([embedded, *parts["concat"]], -1) if parts["concat"] else embedded)
+        return output
+
+
+def _table(rows: int, size: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(rows, size).uniform_(-0.07, 0.07))
 
 
 class Positions(nn.Module):

@@ -38,6 +38,10 @@ class Goal:
     limit: int
     prefix: Sequence[int] = ()
     seed: str = ""
+    #: In place of the search's start symbol
+    start: int | None = None
+    #: For each target factor, what it must begin with
+    factor_prefixes: Sequence[Sequence[int]] = ()
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ def beam_search(
     """The best hypotheses of each sentence, best first."""
     banned = torch.tensor(search.banned, dtype=torch.int64, device=device)
     beams = active = [_Beam(goal, search) for goal in goals]
-    tokens = [search.start] * len(beams)
+    tokens = [search.start if goal.start is None else goal.start for goal in goals]
     while True:
         at_each_step()
         log_probabilities = stepper.step(torch.tensor(tokens, device=device))

@@ -67,7 +67,8 @@ def check_resumable(state: State, options: TrainerOptions, inputs: Mapping[str, 
         raise UserError(
             f"The run in {options.output} cannot be resumed, because this has changed (then -> now):{_listed(lines)}\n"
             f"To go on, restore it; {Path(options.output) / 'args.yaml'} works as --config. "
-            "To start afresh, choose another --output or add --overwrite-output."
+            "To start afresh, choose another --output or add --overwrite-output. "
+            f"To build on its best model, choose another --output and add --finetune {options.output}."
         )
 
 

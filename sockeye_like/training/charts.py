@@ -1,6 +1,7 @@
 """TensorBoard events and the plot, on the primary worker. They are for the eye, so no failure of theirs ends a run."""
 
 import contextlib
+import io
 import logging
 import math
 import time
@@ -10,6 +11,7 @@ from typing import Any
 
 from sockeye_like.training import plot
 from sockeye_like.training.history import Criterion, Row
+from sockeye_like.weight_files import BEST_NAME, load_weights
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +30,20 @@ class Charts:
 
     def add_scalars(self, scalars: Mapping[str, Any], update: int) -> None:
         with self._surviving("TensorBoard events"):
-            if self._writer is None:
-                from torch.utils.tensorboard import SummaryWriter
-
-                # Purging hides what a killed run logged after its last save.
-                self._writer = SummaryWriter(str(self._folder / "tensorboard"), purge_step=self._first_update)
+            self._open()
             for name, value in scalars.items():
                 if value is not None:
                     self._writer.add_scalar(name, value, update)
             self._writer.flush()
+
+    def add_embeddings(self, tokens: Mapping[str, Sequence[str]], update: int) -> None:
+        """Of the best weights."""
+        weights = load_weights(self._folder / BEST_NAME)
+        # The writer chats on standard output, which is for results.
+        with self._surviving("the embeddings"), contextlib.redirect_stdout(io.StringIO()):
+            self._open()
+            for name, own in tokens.items():
+                self._writer.add_embedding(weights[name].float(), list(own), global_step=update, tag=name)
 
     def show(self, rows: Sequence[Row]) -> None:
         """Drawing takes longer than a checkpoint of a small model, so it may be put off until the next or the end."""
@@ -49,6 +56,13 @@ class Charts:
         if self._writer is not None:
             with self._surviving("TensorBoard events"):
                 self._writer.close()
+
+    def _open(self) -> None:
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # Purging hides what a killed run logged after its last save.
+            self._writer = SummaryWriter(str(self._folder / "tensorboard"), purge_step=self._first_update)
 
     def _draw(self) -> None:
         if self._undrawn:

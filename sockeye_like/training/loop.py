@@ -27,6 +27,7 @@ from sockeye_like.training.signals import Cancelled, StopSignal
 from sockeye_like.training.states import State
 from sockeye_like.training.stopping import has_diverged
 from sockeye_like.training.tally import Tally
+from sockeye_like.training.usage import Usage
 from sockeye_like.training.validation import Decoded, Validator
 from sockeye_like.training.workers import Workers
 
@@ -57,6 +58,7 @@ class Loop:
         publisher = Publisher(folder.path, options, run.criterion, run.cache_criterion)
         self._checkpoints = Checkpoints(folder, publisher, run.history, header)
         self._charts: Charts | None = None
+        self._usage = Usage(workers.device)
         self._asked_to_stop = False
 
     def begin(self) -> None:
@@ -84,10 +86,12 @@ class Loop:
             keeps_timings = workers.count > 1 and not options.no_logfile
             timings = self._folder.worker_folder(workers.rank) / "timings.csv" if keeps_timings else None
             shows_bar = workers.is_primary and not options.quiet
-            self._monitor = Monitor(first_update, run.unit, shows_bar, self._charts, timings)
+            self._monitor = Monitor(first_update, run.unit, options.log_interval, shows_bar, self._charts, timings)
             stack.callback(self._monitor.close)
             reason = self._loop()
             average_metric = self._average() if options.average_best else None
+            if self._charts and options.tensorboard_embeddings:
+                self._charts.add_embeddings(self._job.embeddings, run.progress.updates)
         outcome = dataclasses.replace(run.outcome(), average_metric=average_metric)
         logger.info(
             "%s at update %d: %s. The best checkpoint is %d, with %s %s.",
@@ -101,7 +105,7 @@ class Loop:
         while True:
             updates = run.progress.updates
             reason = "a callback asked to stop" if self._asked_to_stop else run.stopping.reason()
-            on_beat = updates > 0 and self._is_on_beat()
+            on_beat = self._is_on_beat() if updates else self._job.start.is_validated_first
             done = run.history.rows if on_beat else run.history.all_rows
             checkpoint_due = (on_beat or reason) and not (done and done[-1]["updates"] == updates)
             if reason and not checkpoint_due:
@@ -160,7 +164,7 @@ class Loop:
             if tally is None or (decoded := self._validator.decode()) is None:
                 return
         row = self._row(tally, decoded)
-        if on_beat and self._options.checkpoint_each_epoch:
+        if on_beat and self._options.checkpoint_each_epoch and run.progress.updates:
             means = run.progress.since_checkpoint.means(with_loss=True)
             logger.info(
                 "Epoch %d: %s.", run.feed.epoch, ", ".join(f"{key} {_shown(one)}" for key, one in means.items())
@@ -229,6 +233,10 @@ class Loop:
         verdict = "the best so far" if is_best else f"the best is {run.criterion.best(run.history.all_rows)}"
         scores = ", ".join(f"{key} {_shown(row[key])}" for key in keys)
         logger.info("Checkpoint %d at update %d: %s; %s.", number, row["updates"], scores, verdict)
+        usage = self._usage.measure()
+        logger.info("  Use: %s.", ", ".join(f"{name} {value:.0f}" for name, value in usage.items()))
+        if self._charts:
+            self._charts.add_scalars({f"use/{name}": value for name, value in usage.items()}, row["updates"])
 
     def _end_if_diverged(self, tally: Tally) -> None:
         run, perplexity = self._run, tally.means().get("perplexity")

@@ -15,12 +15,12 @@ from sockeye_like.training.tally import Tally
 
 logger = logging.getLogger(__name__)
 
-LOG_INTERVAL = 50
-
 
 class Monitor:
-    def __init__(self, update: int, unit: str, show_bar: bool, charts: Charts | None, timings: Path | None) -> None:
-        self._unit = unit
+    def __init__(
+        self, update: int, unit: str, interval: int, show_bar: bool, charts: Charts | None, timings: Path | None
+    ) -> None:
+        self._unit, self._interval = unit, interval
         self._charts = charts
         self._timings = timings
         self._recent: list[Update] = []
@@ -41,7 +41,7 @@ class Monitor:
         self._update, self._epoch = update, epoch
         self._bar.set_postfix_str(f"loss {result.tally.loss:.3f}, {self._speed():,.0f} {self._unit}/s", refresh=False)
         self._bar.update()
-        if update % LOG_INTERVAL == 0:
+        if update % self._interval == 0:
             self.report()
 
     def report(self) -> None:

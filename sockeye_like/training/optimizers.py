@@ -21,12 +21,12 @@ def build_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.
         "weight_decay": options.weight_decay,
         "fused": True,
     }
-    if options.optimizer == "muon":
-        matrices = hidden_matrices(model)
+    # With all hidden matrices frozen, Muon's share of the work is none.
+    if options.optimizer == "muon" and (matrices := hidden_matrices(model)):
         taken = set(matrices)
         others = [parameter for parameter in parameters if parameter not in taken]
-        return MuonWithAdamW(matrices, torch.optim.AdamW(others, **settings), options.muon_momentum)
-    return (torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.Adam)(parameters, **settings)
+        return MuonWithAdamW(matrices, torch.optim.AdamW([{"params": others}], **settings), options.muon_momentum)
+    return (torch.optim.Adam if options.optimizer == "adam" else torch.optim.AdamW)(parameters, **settings)
 
 
 def clip_gradients(parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:

@@ -15,6 +15,7 @@ from sockeye_like.logs import Logs
 from sockeye_like.protocols import JobSource
 from sockeye_like.training import agreement, summary
 from sockeye_like.training.folder import OutputFolder
+from sockeye_like.training.inheriting import inherit_moments
 from sockeye_like.training.joining import is_restart, joining, own_rank
 from sockeye_like.training.loop import Loop
 from sockeye_like.training.precision_choice import choose_precision
@@ -60,10 +61,12 @@ def run(options: TrainerOptions, source: JobSource, hooks: Hooks) -> TrainState:
         job = workers.together(lambda: stack.enter_context(source.open(scratch)))
         for warning in job.warnings:
             logger.warning("%s", warning)
-        if not job.is_seeded:
+        if not job.start.is_seeded:
             job.task.model.load_state_dict(workers.share(copy_to_cpu(job.task.model.state_dict())))
         run_state = RunState(job, options, hooks, precision, workers)
         stack.callback(run_state.learner.close)
+        if not state and (earlier := job.start.optimizer_from):
+            workers.together(lambda: inherit_moments(run_state.learner.optimizer, earlier, options))
         lines = [*job.summary, *summary.plan(run_state, job.batch_size, options, workers)]
 
         if options.dry_run:

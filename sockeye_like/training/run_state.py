@@ -45,7 +45,13 @@ class RunState:
             else Schedule(options, span, lambda: job.feed.epochs_done, options.model_width or 1, batch)
         )
         self.stopping = Stopping(
-            options, self.criterion, self.progress, self.history, self.feed, self.schedule.is_below_floor
+            options,
+            self.criterion,
+            self.progress,
+            self.history,
+            self.feed,
+            self.schedule.is_below_floor,
+            job.start.is_validated_first,
         )
         cheapest = min(job.validation, key=lambda batch: batch.count)
         self.learner = Learner(job, cheapest, options, precision, workers)

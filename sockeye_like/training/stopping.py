@@ -22,6 +22,7 @@ class Stopping:
         history: History,
         feed: Feed,
         is_below_floor: Callable[[int], bool],
+        validates_first: bool,
     ) -> None:
         self._options = options
         self._criterion = criterion
@@ -29,7 +30,7 @@ class Stopping:
         self._history = history
         self._feed = feed
         self._is_below_floor = is_below_floor
-        self._last_checkpoint = options.max_checkpoints
+        self._last_checkpoint = options.max_checkpoints and options.max_checkpoints + validates_first
 
     def describe(self) -> str:
         options = self._options

@@ -74,7 +74,8 @@ def test_words_a_namespace_and_a_config_object_agree(read):
 def test_all_faults_are_reported_at_once(read):
     with pytest.raises(UserError) as caught:
         read(
-            "--max-update 3 --seed x --transformer-attention-heads 3 --amp --apex-amp --lhuc all -vs missing.txt "
+            "--max-update 3 --seed x --transformer-attention-heads 3 --amp --apex-amp --length-task ratio "
+            "-vs missing.txt "
             "--learning-rate-scheduler-type linear-decay --label-smoothing 1.5"
         )
     expected = [
@@ -82,7 +83,7 @@ def test_all_faults_are_reported_at_once(read):
         "--seed takes a whole number, not 'x'",
         "multiple of --transformer-attention-heads 3",
         "--amp and --apex-amp exclude",
-        "--lhuc is not supported",
+        "--length-task is not supported",
         "there is no file missing.txt",
         "linear-decay needs --max-updates",
         "--label-smoothing must be at least 0 and below 1",
@@ -102,7 +103,7 @@ def test_all_faults_are_reported_at_once(read):
         ("--amp-level O2", "--amp is needed"),
         ("--subword-vocab-size 99", "needs --subword"),
         ("--min-updates 5 --max-updates 4", "is above --max-updates"),
-        ("--decoder ssru_transformer", "no SSRU"),
+        ("--encoder conformer", "only for --task speech"),
         ("--optimized-metric bleu", "--decode-and-evaluate cannot be 0"),
         ("--optimized-metric bow-perplexity", "no vocabulary selection"),
         ("--cache-metric blue", "takes one of perplexity"),

@@ -3,8 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from sockeye_like.config.data import BatchOptions
+from sockeye_like.config.data import OrderOptions
 from sockeye_like.data.feed import ShuffledFeed
+from sockeye_like.data.mixing import mixed_examples
 from sockeye_like.data.plan import Lengths, shuffled_plan
 
 
@@ -14,7 +15,7 @@ def random_lengths(generator, count):
 
 
 def feed_of(lengths, size=8, seed=1):
-    return ShuffledFeed(lengths, np.ndarray.tolist, BatchOptions(batch_type="sentence", batch_size=size), seed)
+    return ShuffledFeed(lengths, np.ndarray.tolist, OrderOptions(batch_type="sentence", batch_size=size), seed)
 
 
 def take(feed, times):
@@ -28,7 +29,7 @@ def test_every_example_comes_once_and_within_budget(batch_type, seed):
     count, multiple = int(generator.choice([1, 7, 255, 256, 900])), int(generator.choice([1, 8]))
     lengths = random_lengths(generator, count)
     size = int(generator.integers(1, 40) if batch_type == "sentence" else generator.integers(250, 2000))
-    options = BatchOptions(batch_type=batch_type, batch_size=size, batch_sentences_multiple_of=multiple)
+    options = OrderOptions(batch_type=batch_type, batch_size=size, batch_sentences_multiple_of=multiple)
     batches = list(shuffled_plan(lengths, options, seed, epoch=0))
     assert sorted(np.concatenate(batches).tolist()) == list(range(count))
     if batch_type == "sentence":
@@ -78,9 +79,33 @@ def test_new_settings_in_mid_epoch_neither_repeat_nor_skip_an_example():
     assert sorted(sum(seen, [])) == list(range(80))
 
 
+@pytest.mark.parametrize("batch_type", ["sentence", "word", "max-word"])
+@pytest.mark.parametrize("order", ["shuffled", "random", "shortest-first", "longest-first"])
+def test_each_order_keeps_the_budget_and_the_cap(batch_type, order):
+    padded = np.random.default_rng(0).integers(1, 30, 300)
+    sizes = {"batch_size": 90, "batch_max_sentences": 11, "batch_sentences_multiple_of": 1}
+    batches = list(
+        shuffled_plan(Lengths(padded, padded), OrderOptions(batch_type=batch_type, batch_order=order, **sizes), 1, 0)
+    )
+    assert sorted(np.concatenate(batches)) == list(range(300)) and max(map(len, batches)) <= 11
+    assert batch_type != "max-word" or all(len(batch) * padded[batch].max() <= 90 for batch in batches)
+    widths = [padded[batch].max() for batch in batches]
+    assert (widths == sorted(widths), widths == sorted(widths)[::-1]) == (
+        order == "shortest-first",
+        order == "longest-first",
+    )
+    assert (np.mean([np.ptp(padded[batch]) for batch in batches]) > 8) == (order == "random")
+
+
+def test_corpora_are_drawn_by_weight_and_as_evenly_as_can_be():
+    first, second = (np.bincount(mixed_examples([90, 10], [3, 1], 1, epoch), minlength=100) for epoch in (0, 1))
+    assert (first[:90].sum(), first[90:].sum()) == (75, 25) and set(first[:90]) == {0, 1} and set(first[90:]) == {2, 3}
+    assert (first != second).any()
+
+
 def test_the_first_epochs_go_from_short_to_long():
     padded = np.random.default_rng(0).integers(1, 30, 200)
-    options = BatchOptions(batch_size=8, batch_type="sentence", shortest_first_epochs=2)
+    options = OrderOptions(batch_size=8, batch_type="sentence", shortest_first_epochs=2)
     for epoch in range(3):
         order = shuffled_plan(Lengths(padded, padded), options, 1, epoch).examples_from(0)
         assert (padded[order].tolist() == sorted(padded)) == (epoch < 2)

@@ -8,23 +8,23 @@ import pytest
 
 from sockeye_like import UserError
 from sockeye_like.config.data import CorpusOptions
-from sockeye_like.data.encoding import encode_pairs
+from sockeye_like.data.encoding import encode_rows
+from sockeye_like.data.parallel_text import ParallelText
 from sockeye_like.data.prepared import PreparedCorpus
 from sockeye_like.data.preparing import prepare_corpus
-from sockeye_like.data.text import ParallelText
 from sockeye_like.data.vocabulary import BOS, EOS, RESERVED, Vocabulary
 
 
 @pytest.fixture
 def prepare(tmp_path, monkeypatch):
     monkeypatch.setattr("sockeye_like.data.splitting._CHUNK_CHARACTERS", 100)
-    monkeypatch.setattr("sockeye_like.data.preparing._BLOCK_TOKENS", 50)
+    monkeypatch.setattr("sockeye_like.data.side_writer._BLOCK_TOKENS", 50)
 
     def prepare(sources, targets, **settings):
         for name, lines in (("source", sources), ("target", targets)):
             (tmp_path / name).write_text("".join(f"{line}\n" for line in lines))
         text = ParallelText(str(tmp_path / "source"), str(tmp_path / "target"), "utf-8")
-        prepare_corpus(text, CorpusOptions(**settings), tmp_path / "data")
+        prepare_corpus([text], CorpusOptions(**settings), tmp_path / "data")
         return PreparedCorpus.open(tmp_path / "data")
 
     return prepare
@@ -46,7 +46,7 @@ def test_against_a_plain_loop(prepare, seed):
     counts = [collections.Counter(" ".join(sides[0] + sides[1] if shared else side).split()) for side in sides]
     pairs = [(source.split(), target.split()) for source, target in zip(*sides, strict=True)]
     kept = [pair for pair in pairs if 0 < len(pair[0]) <= 7 and 0 < len(pair[1]) <= 6]
-    in_memory, same_statistics = encode_pairs(zip(*sides, strict=True), prepared.codec, (7, 6))
+    in_memory, same_statistics = encode_rows(zip(*sides, strict=True), prepared.codec, (7, 6))
     for side, name in enumerate(("source", "target")):
         vocabulary = Vocabulary.from_counts(counts[side], limit, 1, 8)
         expected = [vocabulary.encode(pair[side]) for pair in kept]
@@ -70,7 +70,7 @@ def test_the_corpus_is_mapped_and_not_copied(prepare):
 
 
 def test_more_ids_than_16_bits_hold(prepare, monkeypatch):
-    monkeypatch.setattr("sockeye_like.data.preparing._BLOCK_TOKENS", 10_000)
+    monkeypatch.setattr("sockeye_like.data.side_writer._BLOCK_TOKENS", 10_000)
     words = [f"w{number}" for number in range(70_000)]
     prepared = prepare([" ".join(words)], ["x"], max_seq_len=(70_000, 1))
     assert prepared.codec.source.decode(as_lists(prepared.corpus.source)[0]) == words

@@ -7,7 +7,8 @@ import random
 import pytest
 
 from sockeye_like import UserError
-from sockeye_like.data.text import MAX_LINE_CHARACTERS, ParallelText, read_lines, split_tokens
+from sockeye_like.data.parallel_text import ParallelText
+from sockeye_like.data.text import MAX_LINE_CHARACTERS, read_lines, split_tokens
 
 PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 
@@ -35,7 +36,7 @@ def test_lines_come_back_however_they_were_saved(saved, seed):
 
 def test_only_lf_ends_a_line(saved):
     text = ParallelText(saved(b"a\rb\nc\n", "source"), saved(b"x\ny\n", "target"), "utf-8")
-    assert [(split_tokens(source), target) for source, target in text.pairs()] == [(["a", "b"], "x"), (["c"], "y")]
+    assert [(split_tokens(source), target) for source, target in text.rows()] == [(["a", "b"], "x"), (["c"], "y")]
 
 
 def test_byte_order_marks_of_joined_files_are_dropped(saved):
@@ -85,7 +86,7 @@ def test_the_limit_on_a_line(saved):
 def test_unequal_files_are_never_cut_to_the_shorter(saved, source, target):
     text = ParallelText(saved(b"a\n" * source, "one"), saved(b"a\n" * target, "two"), "utf-8")
     with pytest.raises(UserError, match=f"one has {source} lines, but .*two has {target}"):
-        list(text.pairs())
+        list(text.rows())
 
 
 def test_the_fingerprint_follows_the_text_and_not_how_it_was_saved(saved):

@@ -8,7 +8,7 @@ import torch
 from sockeye_like.data.vocabulary import BOS, EOS, PAD, UNK
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.search.choices import Sampling, likeliest
-from sockeye_like.search.scoring import Penalties
+from sockeye_like.search.scoring import Hypothesis, Penalties
 from sockeye_like.tasks.translation.torch_engine import TorchEngine
 from test.tiny_models import tiny_model
 
@@ -27,7 +27,8 @@ def search(engine, sources, limits, prefix=(), steps=None, **settings):
         for row, (ids, limit) in enumerate(zip(sources, limits, strict=True))
     ]
     at_each_step = (lambda: None) if steps is None else (lambda: steps.append(1))
-    return engine.search(sources, goals, Search(BOS, EOS, [PAD, BOS], **settings), at_each_step)
+    found = engine.search([[ids] for ids in sources], goals, Search(BOS, EOS, [PAD, BOS], **settings), at_each_step)
+    return [[Hypothesis(*one.line, *one.log_probabilities) for one in own] for own in found]
 
 
 def next_token(model, source, tokens):
@@ -39,7 +40,8 @@ def everything(engine, source, limit, prefix=()):
     """Each possible output with its log-probability, by the full forward pass."""
     tails = (tail for length in range(limit - len(prefix)) for tail in itertools.product(WORDS, repeat=length))
     outputs = [[*prefix, *tail] for tail in tails]
-    return list(zip(outputs, engine.log_probabilities([source] * len(outputs), outputs), strict=True))
+    values = engine.log_probabilities([[source]] * len(outputs), [[output] for output in outputs])
+    return [(output, value) for output, (value,) in zip(outputs, values, strict=True)]
 
 
 @pytest.mark.parametrize("penalties", PENALTIES)
@@ -95,7 +97,7 @@ def test_ensembles(mode):
     engine = engine_of(0, 1, mode=mode)
     one, two = (next_token(model, [4], []) for model in engine.models)
     mixed = one + two if mode == "linear" else (one * two).sqrt()
-    assert engine.log_probabilities([[4]], [[]]) == [pytest.approx(math.log(mixed[EOS] / mixed.sum()), abs=1e-5)]
+    assert engine.log_probabilities([[[4]]], [[[]]])[0] == [pytest.approx(math.log(mixed[EOS] / mixed.sum()), abs=1e-5)]
 
 
 def test_samples_follow_the_models_distribution():

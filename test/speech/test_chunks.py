@@ -7,7 +7,7 @@ from test.runs import contents
 from test.speech.conftest import CHUNKS
 from test.speech.test_recognizers import tiny
 
-ENCODERS = ["conformer", "transformer", "blstm"]
+ENCODERS = ["conformer", "transformer", "rnn"]
 
 
 def chunked(name, size, left=0, right=0):

@@ -15,8 +15,14 @@ SHAPES = {
     "conformer": {"encoder": "conformer", "deltas": 2, "feature_normalization": "utterance"},
     "batch norm": {"encoder": "conformer", "conformer_norm": "batch", "subsampling": 8, "objective": "attention"},
     "transformer": {"objective": "transducer", "stack_frames": 3, "subsampling": 1},
-    "lstm": {"encoder": "lstm", "objective": "transducer", "predictor_context": 2, "subsampling": 2},
-    "blstm": {"encoder": "blstm", "stack_frames": 2},
+    "one way": {
+        "encoder": "rnn",
+        "rnn_one_way": True,
+        "objective": "transducer",
+        "predictor_context": 2,
+        "subsampling": 2,
+    },
+    "rnn": {"encoder": "rnn", "stack_frames": 2},
 }
 
 

@@ -18,11 +18,11 @@ AUGMENTED = "--speed-perturbation 0.2 --frequency-masks 1 --time-masks 2"
 KINDS = [
     "--objective ctc --conformer-norm batch --deltas 1",
     "--objective attention --ctc-weight 0.3 --encoder transformer --subword bpe --subword-vocab-size 30",
-    "--objective transducer --encoder blstm --units word",
+    "--objective transducer --encoder rnn --units word",
     "--objective transducer --ctc-weight 0.3 --predictor-context 2 --amp --amp-dtype bfloat16 --amp-level O2",
     "--objective attention --amp --amp-dtype bfloat16",
     f"--objective ctc-crf --amp --amp-dtype bfloat16 --amp-level O2 {CHUNKS}",
-    "--objective ctc-crf --crf-order 4 --encoder lstm --amp --amp-dtype bfloat16 --shortest-first-epochs 1",
+    "--objective ctc-crf --crf-order 4 --encoder rnn --rnn-one-way --amp --amp-dtype bfloat16",
 ]
 
 

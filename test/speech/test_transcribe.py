@@ -6,6 +6,7 @@ import jiwer
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 from sockeye_like import UserError, load
 from sockeye_like.data.speech.audio import resampled
@@ -100,6 +101,32 @@ def test_a_model_of_the_other_task_is_refused_with_the_right_command(learnt, tra
         load(speech).translate(["a"])
     with pytest.raises(UserError, match="Use translate"):
         load(trained.folder).transcribe(["a.wav"])
+
+
+def test_a_language_model_joins_an_attention_decoder(learnt, run, command, text_file):
+    speech, text, tune = (
+        learnt("attention").folder,
+        text_file("one one\n" * 20),
+        sing([5], np.random.default_rng(0), 8000),
+    )
+    shape = "--num-layers 1 --transformer-model-size 16 --max-updates 30 --initial-learning-rate 0.02"
+    line = f"train --task lm -t {text} -vt {text} --target-vocab {speech}/vocab.trg.0.json -o {run.folder} {shape}"
+    assert command(line).status == 0
+    found = [load(speech).transcribe([tune], sample_rate=8000, lm=run.folder, lm_weight=weight) for weight in (0, 50)]
+    assert found == [["five"], ["one one"]]
+    with pytest.raises(UserError, match="CTC takes an ARPA file"):
+        load(learnt("ctc").folder).transcribe([tune], sample_rate=8000, lm=run.folder)
+
+
+def test_fine_tuning_takes_the_task_and_gains_a_word(learnt, run, command):
+    base = learnt("ctc")
+    with (run.corpus / "train.tsv").open("a") as manifest:
+        manifest.write("train/0.wav\tnew\n")
+    flags = f"--finetune {base.folder} --extend-vocab --fixed-param-strategy all_except_output_proj --max-updates 2"
+    assert command(f"train {' '.join(run.words()[:6])} {flags} --optimized-metric wer").status == 0
+    old, new = base.weights("params.best"), run.weights()
+    assert run.column("wer-val")[0] < 10 and len(new["ctc.bias"]) == len(old["ctc.bias"]) + 1
+    assert all(torch.equal(old[name], new[name]) for name in old if not name.startswith("ctc."))
 
 
 def test_averaging_by_word_error_rate(learnt, command, tmp_path):

@@ -61,9 +61,6 @@ def test_an_older_folder_in_half_precision_with_traced_copies(copy):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("config", "num_source_factors: 1", "num_source_factors: 2", "uses source factors"),
-        ("config", "decoder_type: transformer", "decoder_type: ssru_transformer", "an SSRU decoder"),
-        ("config", "use_lhuc: false", "use_lhuc: true", "LHUC"),
         ("config", "neural_vocab_selection: null", "neural_vocab_selection: eos", "vocabulary selection"),
         ("config", "cross_attention: false", "cross_attention: true", "prepended tags"),
         ("config", "use_glu: true", "use_glu: false", "Unexpected key.*feed_forward.gate"),

@@ -70,19 +70,19 @@ class SpeechCorpus:
         return self.features[self.starts[index] : self.starts[index] + self.lengths[index]]
 
     @classmethod
-    def open(cls, folder: Path) -> "SpeechCorpus":
+    def open(cls, folder: Path, in_memory: bool = False) -> "SpeechCorpus":
         facts = Description.read(folder)
         check_files(folder, facts.unit_files)
         each = (facts.recordings,)
         return cls(
             facts,
             Units.read(folder, facts.unit_kind),
-            mapped(folder / "source.features", FEATURE_TYPE, (facts.frames, facts.bins)),
+            mapped(folder / "source.features", FEATURE_TYPE, (facts.frames, facts.bins), in_memory),
             mapped(folder / "source.starts", START_TYPE, each),
             mapped(folder / "source.lengths", LENGTH_TYPE, each),
             mapped(folder / "source.lines", LENGTH_TYPE, each),
             Sequences(
-                mapped(folder / "target.ids", ID_TYPE, (facts.labels, 1)),
+                mapped(folder / "target.ids", ID_TYPE, (facts.labels, 1), in_memory),
                 mapped(folder / "target.starts", START_TYPE, each),
                 mapped(folder / "target.lengths", LENGTH_TYPE, each),
             ),

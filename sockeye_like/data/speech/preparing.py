@@ -46,10 +46,10 @@ class Recipe:
     bins: int
 
     @classmethod
-    def learn(cls, listing: Listing, options: DataOptions) -> "Recipe":
+    def learn(cls, listing: Listing, options: DataOptions, units: Units | None = None) -> "Recipe":
         if not any(one.text for one in listing.recordings):
             raise UserError(f"{listing.path}: no recording has any text.")
-        units = Units.learn((one.text for one in listing.recordings if one.text), options)
+        units = units or Units.learn((one.text for one in listing.recordings if one.text), options)
         if listing.commonest_rate:
             rate = options.sample_rate or min(listing.commonest_rate, _HIGHEST_RATE_UNASKED)
             return cls(settings_of(options), units, rate, options.num_mel_bins)

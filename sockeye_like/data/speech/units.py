@@ -65,6 +65,10 @@ class Units:
     def examples(self) -> str:
         return " ".join(self.vocabulary.tokens[len(RESERVED) :][:6])
 
+    def extended(self, transcripts: Iterable[str]) -> "Units":
+        counts = collections.Counter(token for text in transcripts for token in self.tokenizer.split(composed(text)))
+        return Units(self.kind, self.tokenizer, Vocabulary.from_counts(counts, 0, 1, 1, first=self.vocabulary.tokens))
+
     def files(self) -> dict[str, bytes]:
         subwords = {SUBWORD_MODEL_NAME: self.tokenizer.model} if isinstance(self.tokenizer, Subwords) else {}
         return {vocabulary_name("trg"): self.vocabulary.to_json(), **subwords}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sockeye_like.config.own import OwnConfig
 from sockeye_like.errors import UserError
-from sockeye_like.protocols import Batch, Job, Loss, OwnOptimizer, Task
+from sockeye_like.protocols import Batch, Job, Loss, OwnOptimizer, Start, Task
 from sockeye_like.tasks.own.data import Loader, LoaderFeed, validation_batches
 
 _FIELD_OF_METRIC = {"perplexity": "nll", "accuracy": "correct"}
@@ -92,7 +92,7 @@ class OwnSource:
                 ],
                 batch_size=self._training.batch_size,
                 unit="items",
-                is_seeded=False,
+                start=Start(is_seeded=False),
                 own_optimizer=self._own,
             )
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from sockeye_like.config.model_file import CONFIG_NAME
 from sockeye_like.config.reading import input_paths
 from sockeye_like.config.train import TrainConfig
 from sockeye_like.data.feed import ShuffledFeed, sorted_batches
@@ -17,10 +18,10 @@ from sockeye_like.data.speech.listing import Listing
 from sockeye_like.data.speech.prepared import Description, SpeechCorpus
 from sockeye_like.data.speech.preparing import Recipe, prepare_speech, settings_of
 from sockeye_like.data.speech.statistics import describe_dropped, report
+from sockeye_like.data.speech.units import Units
 from sockeye_like.errors import UserError
 from sockeye_like.models.recognizers import RecognizerShape, build_recognizer
 from sockeye_like.protocols import Job
-from sockeye_like.tasks.config_file import CONFIG_NAME
 from sockeye_like.tasks.parameter_counts import parameter_counts
 from sockeye_like.tasks.speech.batches import UsableRecordings
 from sockeye_like.tasks.speech.checkpoint_decoder import SampleTranscriber
@@ -29,6 +30,7 @@ from sockeye_like.tasks.speech.model_config import SpeechConfig
 from sockeye_like.tasks.speech.stored import SpeechModel
 from sockeye_like.tasks.speech.task import SpeechTask
 from sockeye_like.tasks.speech.twin import Twin
+from sockeye_like.tasks.starting import start_of
 
 
 class SpeechSource:
@@ -43,7 +45,7 @@ class SpeechSource:
         folders = {os.path.dirname(one.path) for listing in listings for one in listing.recordings}
         return [
             *input_paths(self._config),
-            *filter(None, [self._config.prepared_data, self._config.twin_model]),
+            *filter(None, [self._config.prepared_data, self._config.twin_model, self._config.finetune]),
             *folders,
         ]
 
@@ -65,7 +67,10 @@ class SpeechSource:
     def prepare(self, scratch: Path) -> None:
         config, folder = self._config, self._training_folder(scratch)
         if not config.prepared_data and not _holds(folder, self._training, settings_of(config)):
-            self._prepare(self._training, Recipe.learn(self._training, config), folder)
+            units = self._inherited
+            if units and config.extend_vocab:
+                units = units.extended(one.text for one in self._training.recordings)
+            self._prepare(self._training, Recipe.learn(self._training, config, units), folder)
         with unchanging(folder):
             training = SpeechCorpus.open(folder)
         facts = training.description
@@ -78,13 +83,16 @@ class SpeechSource:
     @contextlib.contextmanager
     def open(self, scratch: Path) -> Iterator[Job]:
         with unchanging(self._training_folder(scratch)):
-            yield self._job(
-                SpeechCorpus.open(self._training_folder(scratch)), SpeechCorpus.open(scratch / "validation")
-            )
+            folders = self._training_folder(scratch), scratch / "validation"
+            training, validation = (SpeechCorpus.open(folder, self._config.corpus_in_memory) for folder in folders)
+            self._check_inheritance(training)
+            yield self._job(training, validation)
 
     @functools.cached_property
     def _training(self) -> Listing:
-        return Listing.read(str(self._config.manifest), self._config.encoding)
+        return Listing.read(
+            str(self._config.manifest), self._config.encoding, bool(self._start and not self._start.sample_rate)
+        )
 
     @functools.cached_property
     def _validation(self) -> Listing:
@@ -100,6 +108,25 @@ class SpeechSource:
     def _twin(self) -> Twin | None:
         return Twin(self._config.twin_model) if self._config.twin_model else None
 
+    @functools.cached_property
+    def _start(self) -> SpeechConfig | None:
+        return SpeechConfig.read(Path(self._config.finetune)) if self._config.finetune else None
+
+    @functools.cached_property
+    def _inherited(self) -> Units | None:
+        return Units.read(Path(str(self._config.finetune)), self._start.unit_kind) if self._start else None
+
+    def _check_inheritance(self, training: SpeechCorpus) -> None:
+        if not (self._start and self._inherited):
+            return
+        old, own = self._inherited.vocabulary.tokens, training.units.vocabulary.tokens
+        is_same = (own[: len(old)] if self._config.extend_vocab else own) == old
+        if not is_same or training.description.sample_rate != self._start.sample_rate:
+            raise UserError(
+                f"The training data does not have the units and the kind of features of {self._config.finetune}. "
+                "Train on a manifest, with audio or stored features as that model was."
+            )
+
     def _training_folder(self, scratch: Path) -> Path:
         return Path(self._config.prepared_data or scratch)
 
@@ -108,6 +135,7 @@ class SpeechSource:
 
     def _job(self, training: SpeechCorpus, validation: SpeechCorpus) -> Job:
         config, model, batches = self._config, _new_model(training, self._config), self._config.batches
+        start = start_of(model.network, config)
         classes, ngram = model.config.shape.classes, model.label_ngram
         strict = ngram if config.crf_smoothing == "none" else None
         usable = UsableRecordings(training, config), UsableRecordings(validation, config, strict)
@@ -149,6 +177,7 @@ class SpeechSource:
             batch_size=batches.batch_size,
             unit="labels",
             warnings=warnings,
+            start=start,
         )
 
 

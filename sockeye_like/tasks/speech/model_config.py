@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from sockeye_like.config.model_file import config_bytes, reading_config
 from sockeye_like.config.options import plain_values
 from sockeye_like.config.reading import config_from
 from sockeye_like.config.speech import RecognizerOptions
 from sockeye_like.data.speech.filterbank import FRAMES_A_SECOND, WINDOW_MILLISECONDS, hop_of
 from sockeye_like.models.recognizers import RecognizerShape
-from sockeye_like.tasks.config_file import config_bytes, reading_config
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class SpeechConfig:
 
     @classmethod
     def read(cls, folder: Path) -> "SpeechConfig":
-        with reading_config(folder, "speech") as (content, path):
+        with reading_config(folder, "transcribe") as (content, path):
             frames, labels = map(int, content["positions"])
             options = config_from(RecognizerOptions, content["model"], str(path))
             shape = RecognizerShape(options, int(content["num_mel_bins"]), int(content["classes"]), (frames, labels))

@@ -17,8 +17,10 @@ from sockeye_like.models.recognizers import AttentionRecognizer, Recognizer, Tra
 from sockeye_like.nn.front_end import is_real
 from sockeye_like.search.beam import Goal, Search, Stepper, beam_search
 from sockeye_like.search.ctc_alignment import ctc_spans
+from sockeye_like.search.fusion import Fusion
 from sockeye_like.search.joint_ctc import JointCtc
 from sockeye_like.search.transducer import transducer_beam, transducer_greedy
+from sockeye_like.tasks.language_model import read_language_model
 from sockeye_like.tasks.speech.batches import padded_features
 from sockeye_like.tasks.speech.spelling import SILENT, Speller
 from sockeye_like.tasks.speech.stored import SpeechModel
@@ -45,6 +47,12 @@ class Recognition:
         self._network, self._units, self.options = model.network, model.units, options
         self._ctc_weight = _ctc_weight(model.network, options)
         self.speller = Speller(model, options)
+        self._language_model = None
+        if options.lm and not options.arpa:
+            if not isinstance(model.network, AttentionRecognizer) or self._ctc_weight == 1:
+                raise UserError("The folder of a language model joins an attention decoder. CTC takes an ARPA file.")
+            fused = read_language_model(options.lm, model.units.vocabulary).to(model.network.front_end.mean.device)
+            self._language_model = IncrementalDecoder(fused.target_embedding, fused.decoder, fused.output)
 
     @torch.inference_mode()
     def of(self, recordings: Sequence[Features], at_each_step: Callable[[], None] = lambda: None) -> list[Recognized]:
@@ -75,6 +83,8 @@ class Recognition:
         stepper: Stepper = Decoding(decoder, states, network.memory_bias(states, lengths))
         if ctc is not None and weight:
             stepper = JointCtc(stepper, ctc, is_real(lengths, states.size(1)), weight, EOS)
+        if self._language_model:
+            stepper = Fusion(stepper, Decoding(self._language_model, states, states), self.options.lm_weight)
         goals = [Goal(count, 2 * count + 1) for count in counts]
         search = Search(BOS, EOS, (PAD, UNK, BOS), self.options.beam)
         best = [first for first, *_ in beam_search(stepper, goals, search, states.device, at_each_step)]

@@ -25,7 +25,7 @@ class Speller:
     def __init__(self, model: SpeechModel, options: RecognitionOptions) -> None:
         self._units, self._options = model.units, options
         models: list[LabelModel] = []
-        weight = float(not options.lm) if options.label_lm_weight is None else options.label_lm_weight
+        weight = float(not options.arpa) if options.label_lm_weight is None else options.label_lm_weight
         if (ngram := model.label_ngram) and weight:
             models.append(NgramOfLabels(ngram.following, ngram.probabilities, weight))
         elif options.label_lm_weight:
@@ -57,16 +57,16 @@ class Speller:
 
     def _word_model(self) -> LabelModel:
         options, units = self._options, self._units
-        ngram = _word_ngram(options.lm, options.encoding, version_of(options.lm)) if options.lm else None
+        ngram = _word_ngram(options.arpa, options.encoding, version_of(options.arpa)) if options.arpa else None
         if options.lexicon:
             entries = read_lexicon(options.lexicon, options.encoding, units)
             if ngram and not any(word in ngram for word, _ in entries):
-                raise UserError(f"{options.lm} has none of the words of {options.lexicon}. Case matters.")
+                raise UserError(f"{options.arpa} has none of the words of {options.lexicon}. Case matters.")
             scores = WordScores(ngram, options.lm_weight, options.word_bonus, 0.0)
             return LexiconSpelling(scores, entries, units.separator)
         if ngram and all(UNK in units.encode(word) for word in ngram.words if any(map(str.isalpha, word))):
             raise UserError(
-                f"The model's units, such as {units.examples}, spell none of the words of {options.lm}. "
+                f"The model's units, such as {units.examples}, spell none of the words of {options.arpa}. "
                 "Case matters, and phones need a --lexicon."
             )
         return FreeSpelling(

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from sockeye_like.config.decoding import SearchOptions
 from sockeye_like.config.training import TEXT_METRICS
 from sockeye_like.data.codec import Codec
-from sockeye_like.data.text import is_blank, split_tokens
+from sockeye_like.data.parallel_text import Row, split_tag
+from sockeye_like.data.text import split_tokens
 from sockeye_like.data.tokenizers import join_marked_subwords
 from sockeye_like.models.encoder_decoder import EncoderDecoder
 from sockeye_like.overlap import length_ratio, overlaps
 from sockeye_like.tasks.translation.model_config import ModelConfig
+from sockeye_like.tasks.translation.requests import Request
 from sockeye_like.tasks.translation.torch_engine import TorchEngine
-from sockeye_like.tasks.translation.translator import Request, Translator
+from sockeye_like.tasks.translation.translator import Translator
 
 _SEARCH = SearchOptions(batch_size=32)
 
@@ -25,17 +27,19 @@ class SampleTranslator:
         model: EncoderDecoder,
         config: ModelConfig,
         codec: Codec,
-        pairs: Sequence[tuple[str, str]],
+        rows: Sequence[Row],
         sample_size: int,
     ) -> None:
-        pairs = [pair for pair in pairs if not any(map(is_blank, pair))]
-        if 0 < sample_size < len(pairs):
+        if 0 < sample_size < len(rows):
             # Not the run's seed: scores stay comparable between runs.
-            pairs = [pairs[index] for index in sorted(random.Random(0).sample(range(len(pairs)), sample_size))]
+            rows = [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), sample_size))]
         self._translator_now = lambda: Translator(TorchEngine([model]), codec, [config])
         self._raw_text = codec.takes_raw_text
-        self.inputs = [" ".join(split_tokens(source)) for source, _ in pairs]
-        self.references = [" ".join(split_tokens(target)) for _, target in pairs]
+        tags, targets = zip(*(split_tag(row[1]) if config.shape.tags else ("", row[1]) for row in rows), strict=True)
+        factors = slice(2, 2 + codec.factor_counts[0])
+        self._requests = [Request(row[0], factors=row[factors], tag=tag) for row, tag in zip(rows, tags, strict=True)]
+        self.inputs = [" ".join(split_tokens(f"{request.tag} {request.text}")) for request in self._requests]
+        self.references = [" ".join(split_tokens(target)) for target in targets]
         self._overlaps = overlaps("13a" if self._raw_text else "none")
         self.scorers: dict[str, Callable[[list[str], list[str]], float]] = {
             **{name: self._overlaps[name] for name in TEXT_METRICS},
@@ -50,7 +54,7 @@ class SampleTranslator:
         return f"Checkpoint decoder: {len(self.inputs):,} sentences, beam {_SEARCH.beam_size}, BLEU {signature}"
 
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
-        found = self._translator_now().translate(list(map(Request, self.inputs)), _SEARCH, at_each_step)
+        found = self._translator_now().translate(self._requests, _SEARCH, at_each_step)
         return [best.text for best, *_ in found]
 
     def whole_words(self, line: str) -> str:

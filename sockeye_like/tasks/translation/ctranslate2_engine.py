@@ -12,8 +12,11 @@ from sockeye_like.errors import UserError
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.search.scoring import Hypothesis
 from sockeye_like.tasks.translation.ctranslate2_export import import_ctranslate2, positions_of, write_ctranslate2
-from sockeye_like.tasks.translation.engine import Ids
+from sockeye_like.tasks.translation.engine import Found, Line
 from sockeye_like.tasks.translation.stored import StoredModel
+
+#: The words of a line, since it has no factors
+Ids = Sequence[int]
 
 
 class CTranslate2Engine:
@@ -35,18 +38,21 @@ class CTranslate2Engine:
             )
 
     def search(
-        self, sources: Sequence[Ids], goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]
-    ) -> list[list[Hypothesis]]:
+        self, sources: Sequence[Line], goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]
+    ) -> list[list[Found]]:
         _refuse_what_it_lacks(search)
         found: list[list[Hypothesis]] = []
         # It takes one length limit a call. Sources come sorted by length, so few calls are needed.
         for limit, group in itertools.groupby(zip(sources, goals, strict=True), key=lambda pair: pair[1].limit):
             at_each_step()
             group_sources, group_goals = zip(*group, strict=True)
-            found += self._search(group_sources, group_goals, min(limit, self._positions), search)
-        return found
+            found += self._search([line[0] for line in group_sources], group_goals, min(limit, self._positions), search)
+        return [[Found([one.tokens], [one.log_probability]) for one in own] for own in found]
 
-    def log_probabilities(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
+    def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
+        return [[value] for value in self._scores([line[0] for line in sources], [line[0] for line in targets])]
+
+    def _scores(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
         if max(map(len, [*sources, *targets])) >= self._positions:
             raise UserError(f"CTranslate2 scores lines of fewer than {self._positions} tokens. Use the torch engine.")
         results = self._translator.score_batch(
@@ -83,7 +89,7 @@ class CTranslate2Engine:
         limit = min(goal.limit, self._positions)
         if len(ids) == limit or goal.prefix:
             # It charges nothing for a prefix, and lets a hypothesis run out without an end symbol.
-            return Hypothesis(ids[: limit - 1], self.log_probabilities([source], [ids[: limit - 1]])[0])
+            return Hypothesis(ids[: limit - 1], self._scores([source], [ids[: limit - 1]])[0])
         # The caller will apply the length penalty.
         return Hypothesis(ids, score * (len(ids) + 1) ** search.penalties.alpha)
 

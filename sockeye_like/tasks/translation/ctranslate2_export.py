@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sockeye_like.data.tokenizers import SUBWORD_MODEL_NAME, Subwords
 from sockeye_like.errors import UserError
+from sockeye_like.models.encoder_decoder import ModelShape
 from sockeye_like.models.transformer import DECODER, ENCODER, DecoderLayer
 from sockeye_like.nn.process import LAYER_NORM_EPSILON
 from sockeye_like.tasks.translation.stored import StoredModel
@@ -33,6 +34,7 @@ def positions_of(stored: StoredModel) -> int:
 
 def write_ctranslate2(stored: StoredModel, folder: Path, dtype: str, masked: bool = True) -> None:
     """`folder` must exist. A `masked` model never emits padding or fillers, without its caller's help."""
+    _refuse_what_it_lacks(stored.config.shape)
     specs = import_ctranslate2().specs
     model, options, codec = stored.model, stored.config.shape.options, stored.codec
     stack_specs = [
@@ -60,6 +62,20 @@ def write_ctranslate2(stored: StoredModel, folder: Path, dtype: str, masked: boo
     spec.save(str(folder))
     if isinstance(codec.tokenizer, Subwords):
         (folder / SUBWORD_MODEL_NAME).write_bytes(codec.tokenizer.model)
+
+
+def _refuse_what_it_lacks(shape: ModelShape) -> None:
+    options = shape.options
+    features = {
+        "--task lm": not shape.has_source,
+        f"--encoder {options.encoder}": options.encoder != "transformer",
+        f"--decoder {options.decoder}": options.decoder != "transformer",
+        "--lhuc": options.lhuc,
+        "factors": any(shape.factors),
+        "--language-tag": shape.tags,
+    }
+    if names := [name for name, is_used in features.items() if is_used]:
+        raise UserError(f"A model with {' and '.join(names)} cannot be converted for CTranslate2.")
 
 
 def _is_pre_norm(stored: StoredModel, side: int) -> bool:

@@ -1,5 +1,6 @@
 """What a line of translate's input and output looks like."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Sequence
@@ -7,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sockeye_like.data.text import is_blank, split_tokens
+from sockeye_like.models.encoder_decoder import ModelShape
 from sockeye_like.results import Translation
-from sockeye_like.tasks.translation.translator import Request
+from sockeye_like.tasks.translation.requests import FACTOR_MARK, Request, understood
 
 _FIELDS = {
     "text": str,
@@ -16,8 +18,12 @@ _FIELDS = {
     "target_prefix": str,
     "keep_target_prefix": bool,
     "use_target_prefix_all_chunks": bool,
+    "factors": list,
+    "source_prefix_factors": list,
+    "target_prefix_factors": list,
 }
-_UNSUPPORTED = ("factors", "source_prefix_factors", "target_prefix_factors", "restrict_lexicon", "constraints", "avoid")
+_FORMS = {str: "a string", bool: "true or false", list: "a list of strings"}
+_UNSUPPORTED = ("restrict_lexicon", "constraints", "avoid")
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,17 @@ class InputLine:
     fault: str | None = None
 
 
-def parse_line(text: str, line: int, as_json: bool) -> InputLine:
-    if not as_json or is_blank(text):
-        return InputLine(Request(text, line))
+def parse_line(text: str, factors: Sequence[str], line: int, as_json: bool, shape: ModelShape) -> InputLine:
+    parsed = (
+        _parse_json(text, line) if as_json and not is_blank(text) else InputLine(Request(text, line, factors=factors))
+    )
+    try:
+        return dataclasses.replace(parsed, request=understood(parsed.request, shape))
+    except ValueError as error:
+        return InputLine(Request("", line), parsed.given, str(error))
+
+
+def _parse_json(text: str, line: int) -> InputLine:
     try:
         given = json.loads(text)
         # An escape can spell half of a surrogate pair, which is no text.
@@ -47,8 +61,11 @@ def _fault(given: Any) -> str | None:
     if not isinstance(given, dict) or given.get("text") is None:
         return 'not a JSON object with a "text"'
     for key, kind in _FIELDS.items():
-        if not isinstance(given.get(key), kind | None):
-            return f'"{key}" must be {"a string" if kind is str else "true or false"}'
+        value = given.get(key)
+        if not isinstance(value, kind | None) or (
+            isinstance(value, list) and not all(isinstance(one, str) for one in value)
+        ):
+            return f'"{key}" must be {_FORMS[kind]}'
     return next((f'"{key}" is not supported' for key in _UNSUPPORTED if given.get(key)), None)
 
 
@@ -58,10 +75,12 @@ def format_line(
     best = translations[0]
     if output_type == "json":
         content = line.given | {"sentence_id": line.request.line, "translation": best.text, "score": _number(best)}
+        content |= _factors(best) | {f"factor{number}_score": own for number, own in enumerate(best.factor_scores, 1)}
         if nbest > 1:
-            # Sockeye's layout: a list of scores for each translation, with room for its factors.
             content["translations"] = [translation.text for translation in translations]
-            content["scores"] = [[_number(translation)] for translation in translations]
+            content["scores"] = [[_number(one), *one.factor_scores] for one in translations]
+            if best.factors:
+                content["translations_factors"] = list(map(_factors, translations))
         return json.dumps(content | ({"error": line.fault} if line.fault else {}), sort_keys=True)
     if output_type == "benchmark":
         words = split_tokens(line.request.text)
@@ -69,8 +88,15 @@ def format_line(
             f"input={' '.join(words)}\toutput={best.text}\tinput_tokens={len(words)}\t"
             f"output_tokens={len(best.tokens)}\ttranslation_time={seconds:.4f}"
         )
-    score = f"{best.score:.6f}"
-    return {"score": score, "translation_with_score": f"{score}\t{best.text}"}.get(output_type, best.text)
+    if output_type == "translation_with_factors" and best.factors:
+        return " ".join(map(FACTOR_MARK.join, zip(best.tokens, *best.factors, strict=True)))
+    score, *others = (f"{own:.6f}" for own in (best.score, *best.factor_scores))
+    lines = {"score": "\t".join([score, *others]), "translation_with_score": f"{score}\t{best.text}"}
+    return lines.get(output_type, best.text)
+
+
+def _factors(translation: Translation) -> dict[str, Any]:
+    return {f"factor{number}": " ".join(tokens) for number, tokens in enumerate(translation.factors, 1)}
 
 
 def _number(translation: Translation) -> float | None:

@@ -3,11 +3,17 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from sockeye_like.config.decoding import ScoringOptions
+from sockeye_like.data.codec import RowSplitter
+from sockeye_like.data.parallel_text import Row, split_tag, with_tag_on_target
 from sockeye_like.data.plan import Lengths, sorted_plan
+from sockeye_like.errors import UserError
+from sockeye_like.tasks.translation.engine import Line
+from sockeye_like.tasks.translation.requests import apart, check_tag
 from sockeye_like.tasks.translation.translator import Translator
 
 logger = logging.getLogger(__name__)
@@ -16,36 +22,70 @@ logger = logging.getLogger(__name__)
 MAX_SCORED_TOKENS = 2048
 
 
-def score_pairs(
-    translator: Translator, pairs: Sequence[tuple[str, str]], options: ScoringOptions, first_line: int = 1
-) -> list[float]:
-    """A blank source has one translation, the blank one, which costs 0."""
-    encoded = [
-        [_encoded(translator, pair[side], side, options, line) for side in (0, 1)]
-        for line, pair in enumerate(pairs, first_line)
-    ]
-    costs = [math.inf if target else 0.0 for _, target in encoded]
-    scored = np.array([index for index, (source, _) in enumerate(encoded) if source], np.int64)
-    if not len(scored):
-        return costs
-    sizes = np.array([[len(source) + 1, len(target) + 1] for source, target in encoded])
-    plan, penalties = sorted_plan(Lengths(sizes.max(1), sizes[:, 1]), options, scored), translator.penalties(options)
+@dataclass(frozen=True)
+class Scored:
+    cost: float
+    #: The negative log-probability of each target factor
+    factor_costs: Sequence[float]
+    #: Of so many tokens, the end symbol included
+    log_probability: float = 0.0
+    tokens: int = 0
+
+
+def row_of(translator: Translator, source: str, target: str, line: int) -> Row:
+    """From a pair that carries its own factors and tag."""
+    if translator.tag_side:
+        return with_tag_on_target(source, target, translator.tag_side)
+    try:
+        sources, targets = map(apart, (source, target), translator.codec.factor_counts)
+    except ValueError as error:
+        raise UserError(f"Line {line}: {error}.") from error
+    return sources[0], targets[0], *sources[1:], *targets[1:]
+
+
+def score_rows(
+    translator: Translator, rows: Sequence[Row], options: ScoringOptions, first_line: int = 1
+) -> list[Scored]:
+    """A blank source has one translation, the blank one, which costs 0. With tags, a blank target has no other cost."""
+    shape, is_tagged = translator.shape, bool(translator.shape.tags)
+    encoded = [_encoded(translator, row, options, line) for line, row in enumerate(rows, first_line)]
+    counts = np.array([[len(source[0]), len(target[0])] for source, target in encoded]).reshape(-1, 2)
+    can_score = ((counts[:, 0] > 0) | (not shape.has_source)) & (counts[:, 1] >= is_tagged)
+    results = [Scored(math.inf if own.any() else 0.0, [0.0] * len(shape.factors[1])) for own in counts]
+    if not can_score.any():
+        return results
+    sizes, penalties = counts + [1, 1 - is_tagged], translator.penalties(options)
+    plan = sorted_plan(Lengths(sizes.max(1), sizes[:, 1]), options, np.flatnonzero(can_score))
     for planned in (plan[number].tolist() for number in range(len(plan))):
         # One overlong line must not make a whole batch as wide as itself.
         overlong = sizes[planned].max() > 2 * max(translator.max_lengths)
         for batch in [[index] for index in planned] if overlong else [planned]:
             sources, targets = zip(*(encoded[index] for index in batch), strict=True)
-            for index, value in zip(batch, translator.engine.log_probabilities(sources, targets), strict=True):
-                costs[index] = penalties.cost(value, int(sizes[index, 1]), int(sizes[index, 0]))
-    return costs
+            for index, (words, *factors) in zip(
+                batch, translator.engine.log_probabilities(sources, targets), strict=True
+            ):
+                source_size, size = sizes[index].tolist()
+                results[index] = Scored(
+                    penalties.cost(words, size, source_size), [-own for own in factors], words, size
+                )
+    return results
 
 
-def _encoded(translator: Translator, text: str, side: int, options: ScoringOptions, line: int) -> list[int]:
-    codec, name = translator.codec, ("source", "target")[side]
-    ids = (codec.source, codec.target)[side].encode(codec.tokenizer.split(text))
-    limit = min(options.max_seq_len[side] or MAX_SCORED_TOKENS, MAX_SCORED_TOKENS)
-    if len(ids) > limit:
-        logger.warning("Line %d: the %s has %d tokens. Only the first %d are scored.", line, name, len(ids), limit)
-    elif len(ids) > translator.max_lengths[side]:
-        logger.warning("Line %d: the %s has %d tokens, more than the model was trained on.", line, name, len(ids))
-    return ids[:limit]
+def _encoded(translator: Translator, row: Row, options: ScoringOptions, line: int) -> list[Line]:
+    codec, shape, sides = translator.codec, translator.shape, list[Line]()
+    splitter = RowSplitter(codec.tokenizer, codec.factor_counts, bool(shape.tags))
+    try:
+        if shape.tags and row[1]:
+            check_tag(split_tag(row[1])[0], shape)
+    except ValueError as error:
+        raise UserError(f"Line {line}: {error}.") from error
+    for side, (name, split) in enumerate((("source", codec.tokenizer.split), ("target", splitter.split_target))):
+        columns = zip(codec.vocabularies[side], splitter.columns[side], strict=True)
+        ids = [vocabulary.encode(split(row[column])) for vocabulary, column in columns]
+        count, limit = len(ids[0]), min(options.max_seq_len[side] or MAX_SCORED_TOKENS, MAX_SCORED_TOKENS)
+        if count > limit:
+            logger.warning("Line %d: the %s has %d tokens. Only the first %d are scored.", line, name, count, limit)
+        elif count > translator.max_lengths[side]:
+            logger.warning("Line %d: the %s has %d tokens, more than the model was trained on.", line, name, count)
+        sides.append([own[:limit] for own in ids])
+    return sides

@@ -9,7 +9,7 @@ import torch
 from sockeye_like.data.codec import Codec
 from sockeye_like.errors import UserError
 from sockeye_like.models.encoder_decoder import EncoderDecoder
-from sockeye_like.models.sockeye_weights import from_sockeye
+from sockeye_like.models.sockeye_weights import in_our_layout
 from sockeye_like.tasks.translation.model_config import ModelConfig
 from sockeye_like.weight_files import BEST_NAME, Weights, belonging_to_the_config, load_weights, params_name
 
@@ -26,19 +26,15 @@ class StoredModel:
     @classmethod
     def read(cls, folder: Path, checkpoint: int | None = None, clamp: bool = False) -> "StoredModel":
         config = ModelConfig.read(folder)
-        codec = Codec.read(folder, config.raw_text)
-        shape = config.shape
-        if (len(codec.source), len(codec.target)) != shape.vocabulary_sizes:
-            raise UserError(f"The vocabularies in {folder} do not have the sizes that its config states.")
+        codec, shape = config.read_codec(folder), config.shape
         if clamp:
             shape = dataclasses.replace(shape, options=dataclasses.replace(shape.options, clamp_to_dtype=True))
         # Building a model draws its first weights; the caller's random stream is left alone.
         with torch.random.fork_rng(devices=[]):
             model = EncoderDecoder(shape).eval()
         path = folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
-        weights = load_weights(path)
+        weights = in_our_layout(load_weights(path), shape.options, model.state_dict().keys(), path)
         with belonging_to_the_config(path):
-            weights = from_sockeye(weights, shape.options) if config.by_sockeye else weights
             model.load_state_dict(weights)
         _check_ties(model, weights, path)
         return cls(model, config, codec, str(weights["output.weight"].dtype).removeprefix("torch."))
@@ -46,6 +42,6 @@ class StoredModel:
 
 def _check_ties(model: EncoderDecoder, weights: Weights, path: Path) -> None:
     """Loading lets the last of several tied tensors win without a word."""
-    for name in ("source_embedding.weight", "target_embedding.weight"):
+    for name in weights.keys() & {"source_embedding.weight", "target_embedding.weight"}:
         if not torch.allclose(model.get_parameter(name), weights[name].float(), rtol=0, atol=0, equal_nan=True):
             raise UserError(f"The config ties {name} to another matrix, but in {path} the two differ.")

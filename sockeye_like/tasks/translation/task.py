@@ -1,53 +1,24 @@
-"""A batch of sentence pairs, and the loss on it."""
+"""From a batch of sentence pairs to a model's inputs, and from its outputs to the loss."""
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sockeye_like.config.model import LossOptions
-from sockeye_like.data.corpus import Integers, ParallelCorpus
-from sockeye_like.data.plan import Lengths
-from sockeye_like.data.vocabulary import BOS, EOS, PAD
 from sockeye_like.losses.cross_entropy import Smoothing, r_drop_loss, sliced_cross_entropy
 from sockeye_like.models.encoder_decoder import EncoderDecoder
 from sockeye_like.protocols import Loss
-from sockeye_like.tasks.batches import TensorBatch
-
-
-@dataclass(frozen=True)
-class PairBatch(TensorBatch):
-    #: Tokens and the end symbol, (rows, positions, factors)
-    source: Tensor
-    #: The start symbol and tokens, (rows, positions, factors)
-    target: Tensor
-    #: Where the flattened target is not padding. Found here, since on a GPU finding them would wait for the device.
-    places: Tensor
-    #: The token that follows each of those places
-    labels: Tensor
-
-
-def load_batch(corpus: ParallelCorpus, rows: Integers) -> PairBatch:
-    labels = corpus.target.padded(rows, last=EOS)[:, :, 0].ravel()
-    places = np.flatnonzero(labels != PAD)
-    arrays = corpus.source.padded(rows, last=EOS), corpus.target.padded(rows, first=BOS), places, labels[places]
-    return PairBatch(*map(torch.from_numpy, arrays))
-
-
-def lengths_of(corpus: ParallelCorpus) -> Lengths:
-    """With the end symbol, in the smallest type: NumPy sorts 16 bits or fewer in linear time."""
-    sides = corpus.source.lengths, corpus.target.lengths
-    small = np.min_scalar_type(max(int(lengths.max()) for lengths in sides) + 1)
-    source, target = (lengths.astype(small) + small.type(1) for lengths in sides)
-    return Lengths(padded=np.maximum(source, target), counted=target)
+from sockeye_like.tasks.translation.batches import PairBatch
 
 
 class TranslationTask:
-    def __init__(self, model: EncoderDecoder, options: LossOptions) -> None:
+    def __init__(self, model: EncoderDecoder, options: LossOptions, factor_weights: Sequence[float] = ()) -> None:
         self.model = model
         self._smoothing = Smoothing(options.label_smoothing, options.label_smoothing_impl == "fairseq")
         self._r_drop = options.r_drop
+        self._factor_weights = factor_weights
 
     def inputs(self, batch: PairBatch, training: bool) -> tuple[Tensor, ...]:
         if training and self._r_drop:
@@ -55,9 +26,15 @@ class TranslationTask:
         return batch.source, batch.target
 
     def loss(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> Loss:
-        hidden, output = outputs[0].flatten(0, 1), self.model.output
+        """Perplexity and accuracy are those of the words."""
+        states, output, (words, *factors) = outputs[0].flatten(0, 1), self.model.output, batch.labels
+        hidden = states.index_select(0, batch.places)
         if len(outputs[0]) > len(batch.target):
-            pairs = hidden.index_select(0, torch.stack((batch.places, batch.places + len(hidden) // 2), 1).flatten())
-            return r_drop_loss(pairs, output.weight, output.bias, batch.labels, self._smoothing, self._r_drop)
-        hidden = hidden.index_select(0, batch.places)
-        return sliced_cross_entropy(hidden, output.weight, output.bias, batch.labels, self._smoothing)
+            pairs = states.index_select(0, torch.stack((batch.places, batch.places + len(states) // 2), 1).flatten())
+            loss = r_drop_loss(pairs, output.weight, output.bias, words, self._smoothing, self._r_drop)
+        else:
+            loss = sliced_cross_entropy(hidden, output.weight, output.bias, words, self._smoothing)
+        for layer, labels, weight in zip(self.model.factor_outputs, factors, self._factor_weights, strict=True):
+            own = sliced_cross_entropy(hidden, layer.weight, layer.bias, labels, Smoothing())
+            loss = dataclasses.replace(loss, total=loss.total + weight * own.total)
+        return loss

@@ -1,5 +1,6 @@
 """Text in, text out: splitting, long lines in pieces, batches by length, and scores."""
 
+import itertools
 import logging
 import math
 import secrets
@@ -9,33 +10,21 @@ from dataclasses import dataclass
 
 from sockeye_like.config.decoding import PenaltyOptions, SearchOptions
 from sockeye_like.data.codec import Codec
-from sockeye_like.data.vocabulary import BOS, EOS, UNK
+from sockeye_like.data.vocabulary import BOS, EOS, UNK, Vocabulary
 from sockeye_like.results import Translation
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.search.choices import Sampling
-from sockeye_like.search.scoring import Hypothesis, Penalties
-from sockeye_like.tasks.translation.engine import Engine
+from sockeye_like.search.scoring import Penalties
+from sockeye_like.tasks.translation.engine import Engine, Found, Line
 from sockeye_like.tasks.translation.model_config import ModelConfig
+from sockeye_like.tasks.translation.requests import Request
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Request:
-    text: str
-    #: Its place in the whole input, from 1. It seeds sampling and stands in warnings; 0 means to warn of nothing.
-    line: int = 0
-    #: Goes before each piece of the source
-    source_prefix: str = ""
-    #: What the output must begin with
-    target_prefix: str = ""
-    keep_target_prefix: bool = True
-    use_target_prefix_all_chunks: bool = True
-
-
-@dataclass(frozen=True)
 class _Piece:
-    source: list[int]
+    source: Line
     goal: Goal
     #: The user's own spelling of the forced tokens, which the vocabulary may lack; none if they are to be dropped
     shown_prefix: list[str]
@@ -45,6 +34,7 @@ class Translator:
     def __init__(self, engine: Engine, codec: Codec, configs: Sequence[ModelConfig]) -> None:
         self.engine = engine
         self.codec = codec
+        self.shape, self.tag_side = configs[0].shape, configs[0].language_tag
         self.max_lengths = tuple(min(config.shape.max_lengths[side] for config in configs) for side in (0, 1))
         self._length_ratios = [config.length_ratio for config in configs]
 
@@ -55,13 +45,13 @@ class Translator:
         at_each_step: Callable[[], None] = lambda: None,
         after_each_batch: Callable[[float], object] = lambda _: None,
     ) -> list[list[Translation]]:
-        """The best translations of each request. `after_each_batch` is told which share is done."""
+        """The best translations of each `understood` request. `after_each_batch` is told which share is done."""
         search = self._search(options)
         seed = secrets.randbits(64) if options.seed is None else options.seed
         lines = [self._pieces(request, options, seed) for request in requests]
         pieces = [piece for line in lines for piece in line]
-        order = sorted(range(len(pieces)), key=lambda index: len(pieces[index].source), reverse=True)
-        found: dict[int, list[Hypothesis]] = {}
+        order = sorted(range(len(pieces)), key=lambda index: len(pieces[index].source[0]), reverse=True)
+        found: dict[int, list[Found]] = {}
         for start in range(0, len(order), options.batch_size):
             batch = order[start : start + options.batch_size]
             sources, goals = [pieces[index].source for index in batch], [pieces[index].goal for index in batch]
@@ -82,7 +72,11 @@ class Translator:
         return Search(
             start=BOS,
             end=EOS,
-            banned=[*self.codec.target.unspeakable, *[UNK] * options.prevent_unk],
+            banned=[
+                *self.codec.target.unspeakable,
+                *self.codec.target.encode(self.shape.tags),
+                *[UNK] * options.prevent_unk,
+            ],
             beam_size=1 if options.greedy else options.beam_size,
             nbest=options.nbest_size,
             penalties=self.penalties(options),
@@ -91,46 +85,71 @@ class Translator:
         )
 
     def _pieces(self, request: Request, options: SearchOptions, seed: int) -> list[_Piece]:
-        split = self.codec.tokenizer.split
-        ids, head = (self.codec.source.encode(split(text)) for text in (request.text, request.source_prefix))
+        source_vocabularies, target_vocabularies = self.codec.vocabularies
+        ids = self._encoded(source_vocabularies, request.text, request.factors)
+        head = self._encoded(source_vocabularies, request.source_prefix, request.source_prefix_factors)
+        forced = self._encoded(target_vocabularies, request.target_prefix, request.target_prefix_factors)
+        (tag,) = self.codec.target.encode([request.tag]) if request.tag else (None,)
         limit = min(self.max_lengths[0], options.max_input_length or self.max_lengths[0])
-        room = max(1, limit - len(head))
-        pieces = []
-        for start in range(0, len(ids), room):
-            source = head + ids[start : start + room]
-            prefix = split(request.target_prefix) if not start or request.use_target_prefix_all_chunks else []
-            most = max(self._output_limit(len(source), options), len(prefix) + 1)
-            goal = Goal(len(source) + 1, most, self.codec.target.encode(prefix), f"{seed}/{request.line}/{start}")
-            pieces.append(_Piece(source, goal, prefix if request.keep_target_prefix else []))
+        room, pieces = max(1, limit - len(head[0])), []
+        for start in range(0, len(ids[0]) if self.shape.has_source else 1, room):
+            source = [before + own[start : start + room] for before, own in zip(head, ids, strict=True)]
+            is_forced = not start or request.use_target_prefix_all_chunks
+            prefix, *of_factors = (own if is_forced else [] for own in forced)
+            most = self._output_limit(len(source[0]), options)
+            # A language model's limit is on what it adds.
+            most = max(most, len(prefix) + 1) if self.shape.has_source else most + len(prefix)
+            goal = Goal(len(source[0]) + 1, most, prefix, f"{seed}/{request.line}/{start}", tag, of_factors)
+            is_shown = is_forced and request.keep_target_prefix
+            pieces.append(_Piece(source, goal, self.codec.tokenizer.split(request.target_prefix) if is_shown else []))
         if len(pieces) > 1 and request.line:
             message = "Line %d has %d tokens, over the limit of %d. It is translated in %d pieces."
-            logger.warning(message, request.line, len(head) + len(ids), limit, len(pieces))
+            logger.warning(message, request.line, len(head[0]) + len(ids[0]), limit, len(pieces))
         return pieces
+
+    def _encoded(self, vocabularies: Sequence[Vocabulary], text: str, factors: Sequence[str]) -> list[list[int]]:
+        lines = itertools.zip_longest(vocabularies, [text, *factors])
+        return [vocabulary.encode(self.codec.tokenizer.split(line or "")) for vocabulary, line in lines]
 
     def _output_limit(self, source_length: int, options: SearchOptions) -> int:
         """In tokens, the end symbol included."""
-        if options.max_output_length:
-            return options.max_output_length + 1
+        if options.max_output_length or not self.shape.has_source:
+            return (options.max_output_length or self.max_lengths[1]) + 1
         mean, deviation = map(max, zip(*self._length_ratios, strict=True))
         deviations = options.max_output_length_num_stds
         return math.ceil((mean + deviations * deviation if deviations >= 0 else 2) * (source_length + 1))
 
     def _joined(
-        self, pieces: list[_Piece], found: list[list[Hypothesis]], search: Search, options: SearchOptions
+        self, pieces: list[_Piece], found: list[list[Found]], search: Search, options: SearchOptions
     ) -> list[Translation]:
         """The n-th translation of a line joins the n-th of each piece, or its last where it has fewer."""
+        count = len(self.shape.factors[1])
         if not pieces:
-            return [Translation(text="", score=0.0, tokens=())]
+            return [Translation(text="", score=0.0, tokens=(), factors=((),) * count, factor_scores=(0.0,) * count)]
         input_length = sum(piece.goal.input_length for piece in pieces)
         translations = []
         for rank in range(max(map(len, found))):
             parts = [hypotheses[min(rank, len(hypotheses) - 1)] for hypotheses in found]
-            tokens = []
+            tokens, factors = list[str](), [list[str]() for _ in range(count)]
             for piece, part in zip(pieces, parts, strict=True):
-                free = part.tokens[len(piece.goal.prefix) :]
-                kept = [token for token in free if token != UNK or not options.strip_unknown_words]
-                tokens += piece.shown_prefix + self.codec.target.decode(kept)
-            length = sum(len(part.tokens) for part in parts) + 1
-            cost = search.penalties.cost(sum(part.log_probability for part in parts), length, input_length)
-            translations.append(Translation(text=self.codec.tokenizer.join(tokens), score=cost, tokens=tuple(tokens)))
+                words, forced, shown = part.line[0], len(piece.goal.prefix), len(piece.shown_prefix)
+                free = [
+                    place
+                    for place in range(forced, len(words))
+                    if words[place] != UNK or not options.strip_unknown_words
+                ]
+                tokens += piece.shown_prefix + self.codec.target.decode(words[place] for place in free)
+                for own, vocabulary, ids in zip(factors, self.codec.vocabularies[1][1:], part.line[1:], strict=True):
+                    own += vocabulary.decode([*ids[:shown], *(ids[place] for place in free)])
+            length = sum(len(part.line[0]) for part in parts) + 1
+            of_words, *of_factors = map(sum, zip(*(part.log_probabilities for part in parts), strict=True))
+            translations.append(
+                Translation(
+                    text=self.codec.tokenizer.join(tokens),
+                    score=search.penalties.cost(of_words, length, input_length),
+                    tokens=tuple(tokens),
+                    factors=tuple(map(tuple, factors)),
+                    factor_scores=tuple(-own for own in of_factors),
+                )
+            )
         return sorted(translations, key=lambda translation: translation.score)

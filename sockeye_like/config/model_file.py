@@ -7,14 +7,13 @@ from typing import Any
 
 import yaml
 
+from sockeye_like.config.sockeye_file import in_our_terms, is_sockeyes
 from sockeye_like.errors import UserError
-from sockeye_like.tasks.translation.sockeye_config import is_sockeyes
 
 FORMAT = 1
 CONFIG_NAME = "config"
 
-_COMMAND_OF = {"translation": "translate", "speech": "transcribe"}
-_SOCKEYES: dict[str, Any] = {"format": 0, "task": "translation", "by_sockeye": True}
+_COMMAND_OF = {"translation": "translate", "lm": "translate", "speech": "transcribe"}
 
 
 def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
@@ -29,19 +28,19 @@ def task_of(folder: Path) -> str:
 
 
 @contextlib.contextmanager
-def reading_config(folder: Path, task: str | None = None) -> Iterator[tuple[dict[str, Any], Path]]:
+def reading_config(folder: Path, command: str | None = None) -> Iterator[tuple[dict[str, Any], Path]]:
     """Its content and its path. What goes wrong with the content is told as damage."""
     path = folder / CONFIG_NAME
     if not path.is_file():
         raise UserError(f"{folder} is not a model folder: it has no file '{CONFIG_NAME}'. Give train's --output.")
     try:
         text = path.read_bytes()
-        content = _SOCKEYES if is_sockeyes(text) else yaml.safe_load(text)
+        content = in_our_terms(path) if is_sockeyes(text) else yaml.safe_load(text)
         if content["format"] > FORMAT:
             raise UserError(f"{path} has format {content['format']}, but this release reads up to {FORMAT}. Upgrade.")
         if content["task"] not in _COMMAND_OF:
             raise UserError(f"{folder} holds a model for {content['task']}, which this release lacks. Upgrade.")
-        if task not in (None, content["task"]):
+        if command not in (None, _COMMAND_OF[content["task"]]):
             raise UserError(f"{folder} holds a {content['task']} model. Use it with {_COMMAND_OF[content['task']]}.")
         yield content, path
     except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:

@@ -6,10 +6,7 @@ from typing import Any
 
 import yaml
 
-from sockeye_like.config.model import ModelOptions
-from sockeye_like.config.reading import config_from
 from sockeye_like.errors import UserError
-from sockeye_like.models.encoder_decoder import ModelShape
 
 _VERSIONS = ("3.0.", "3.1.")
 
@@ -25,6 +22,12 @@ _STACK_KEYS = {
     "transformer_dropout_attention": "dropout_attention",
     "transformer_dropout_act": "dropout_act",
     "transformer_dropout_prepost": "dropout_prepost",
+}
+_FACTOR_KEYS = {
+    "vocabulary_size": "vocab_size",
+    "size": "num_embed",
+    "combine": "combine",
+    "is_shared": "share_embedding",
 }
 
 
@@ -46,8 +49,8 @@ def is_sockeyes(config: bytes) -> bool:
     return config.removeprefix(b"\xef\xbb\xbf").startswith(b"!ModelConfig")
 
 
-def read_sockeye_config(path: Path) -> tuple[ModelShape, tuple[float, float]]:
-    """The shape, and the mean and standard deviation of the length ratio."""
+def in_our_terms(path: Path) -> dict[str, Any]:
+    """What our own file would hold."""
     version_file = path.with_name("version")
     if version_file.exists() and not (version := version_file.read_text().strip()).startswith(_VERSIONS):
         raise UserError(f"{path.parent} was written by Sockeye {version}. Only models of 3.0 and 3.1 can be read.")
@@ -55,30 +58,33 @@ def read_sockeye_config(path: Path) -> tuple[ModelShape, tuple[float, float]]:
     if features := list(_unsupported(content)):
         raise UserError(f"The Sockeye model in {path.parent} uses {' and '.join(features)}, which this release lacks.")
     data, stacks = content["config_data"], (content["config_encoder"], content["config_decoder"])
+    embeddings = content["config_embed_source"], content["config_embed_target"]
     settings = {ours: [stack[theirs] for stack in stacks] for ours, theirs in _STACK_KEYS.items()} | {
         "transformer_feed_forward_use_glu": stacks[0].get("use_glu", False),
         "transformer_positional_embedding_type": stacks[0]["positional_embedding_type"],
         "weight_tying_type": content["weight_tying_type"] or "none",
-        "embed_dropout": [content[f"config_embed_{side}"]["dropout"] for side in ("source", "target")],
+        "embed_dropout": [embedding["dropout"] for embedding in embeddings],
+        "decoder": stacks[1].get("decoder_type", "transformer"),
+        "lhuc": [name for name, stack in zip(("encoder", "decoder"), stacks, strict=True) if stack.get("use_lhuc")],
     }
-    shape = ModelShape(
-        config_from(ModelOptions, settings, str(path)),
-        (content["vocab_source_size"], content["vocab_target_size"]),
-        (stacks[0]["max_seq_len_source"] - 1, stacks[1]["max_seq_len_target"] - 1),
-    )
     statistics = data["data_statistics"]
-    return shape, (float(statistics["length_ratio_mean"]), float(statistics["length_ratio_std"]))
+    return {
+        "format": 0,
+        "task": "translation",
+        "raw_text": False,
+        "vocabulary_sizes": [content["vocab_source_size"], content["vocab_target_size"]],
+        "max_seq_len": [stacks[0]["max_seq_len_source"] - 1, stacks[1]["max_seq_len_target"] - 1],
+        "length_ratio": {"mean": statistics["length_ratio_mean"], "std": statistics["length_ratio_std"]},
+        "factors": [
+            [{ours: factor[theirs] for ours, theirs in _FACTOR_KEYS.items()} for factor in one["factor_configs"] or ()]
+            for one in embeddings
+        ],
+        "model": settings,
+    }
 
 
 def _unsupported(content: dict[str, Any]) -> Iterator[str]:
     decoder = content["config_decoder"]
-    for side in ("source", "target"):
-        if content["config_data"].get(f"num_{side}_factors", 1) > 1:
-            yield f"{side} factors"
-    if decoder.get("decoder_type", "transformer") != "transformer":
-        yield "an SSRU decoder"
-    if content.get("lhuc") or decoder.get("use_lhuc") or content["config_encoder"].get("use_lhuc"):
-        yield "LHUC"
     if content.get("neural_vocab_selection"):
         yield "vocabulary selection"
     if decoder.get("block_prepended_cross_attention"):

@@ -1,0 +1,26 @@
+# The budget of small-quick.yaml, with a deep encoder and two SSRU layers, which decode faster.
+# It takes text that is split into subwords. For raw text add --subword unigram --subword-vocab-size 8000.
+num_layers: 6:2
+decoder: ssru_transformer
+transformer_model_size: 128
+transformer_feed_forward_num_hidden: 256
+transformer_attention_heads: 4
+transformer_dropout_attention: 0.0
+transformer_dropout_act: 0.0
+
+amp: true
+amp_level: O2
+batch_size: 1536  # tokens an update: with several workers, divide it by their number
+optimizer: muon
+optimizer_betas: 0.9:0.98
+weight_decay: 0.1
+gradient_clipping_type: norm
+initial_learning_rate: 0.004
+learning_rate_warmup: 200
+learning_rate_scheduler_type: linear-decay
+max_num_epochs: 7
+
+checkpoint_interval: 400
+decode_and_evaluate: 1500
+optimized_metric: bleu
+keep_last_params: 3

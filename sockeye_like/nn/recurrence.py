@@ -1,0 +1,73 @@
+"""Layers that take the place of a decoder's self-attention, and carry a state of fixed size from step to step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.nn.products import linear
+
+CELLS: dict[str, type[nn.LSTM | nn.GRU]] = {"lstm": nn.LSTM, "gru": nn.GRU}
+
+
+# An operator of its own, because a trace cannot record a loop whose length varies.
+@torch.library.custom_op("sockeye_like::running_mix", mutates_args=())
+def _running_mix(kept: Tensor, added: Tensor) -> Tensor:
+    """Along the second axis, ``result[t] = kept[t] * result[t - 1] + added[t]``."""
+    result = added.clone(memory_format=torch.contiguous_format)
+    steps = result.unbind(1)
+    for before, now, share in zip(steps, steps[1:], kept.unbind(1)[1:], strict=False):
+        now.addcmul_(share, before)
+    return result
+
+
+def _running_mix_backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, Tensor]:
+    kept, result = ctx.saved_tensors
+    of_added = _running_mix(kept.roll(-1, 1).flip(1), incoming.flip(1)).flip(1)
+    return of_added * nn.functional.pad(result[:, :-1], (0, 0, 1, 0)), of_added
+
+
+_running_mix.register_fake(lambda kept, added: added.new_empty(added.shape))
+_running_mix.register_autograd(
+    _running_mix_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0], output)
+)
+
+
+class Ssru(nn.Module):
+    """The simpler simple recurrent unit (Kim et al., 2019)."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.forget_gate = nn.Linear(size, size)
+        self.linear = nn.Linear(size, size, bias=False)
+
+    def forward(self, states: Tensor, causal: bool = True) -> Tensor:
+        kept = linear(self.forget_gate, states).float().sigmoid()
+        cells: Tensor = _running_mix(kept, (1 - kept) * linear(self.linear, states))
+        return cells.relu().to(states.dtype)
+
+    def advance(self, states: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """By one position of (rows, size)."""
+        new = self.linear(states)
+        cells = new.lerp(torch.zeros_like(new) if memory is None else memory, self.forget_gate(states).sigmoid())
+        return cells.relu(), cells
+
+
+class Recurrent(nn.Module):
+    def __init__(self, size: int, cell: str) -> None:
+        super().__init__()
+        self.cells = CELLS[cell](size, size, batch_first=True)
+
+    def forward(self, states: Tensor, causal: bool = True) -> Tensor:
+        output: Tensor = self.cells(states)[0].to(states.dtype)
+        return output
+
+    def advance(self, states: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """By one position of (rows, size). The memory is (rows, 1 or 2, size)."""
+        before = [torch.zeros_like(states)] * 2 if memory is None else memory.unbind(1)
+        weights: Any = self.cells.all_weights[0]
+        if isinstance(self.cells, nn.GRU):
+            after: tuple[Tensor, ...] = (torch.gru_cell(states, before[0], *weights),)
+        else:
+            after = torch.lstm_cell(states, tuple(before), *weights)
+        return after[0], torch.stack(after, 1)

@@ -1,0 +1,72 @@
+"""One line to translate, and the marks that some models expect in it."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sockeye_like.data.parallel_text import split_tag
+from sockeye_like.data.text import is_blank, split_tokens
+from sockeye_like.models.encoder_decoder import ModelShape
+
+FACTOR_MARK = "|"
+
+
+@dataclass(frozen=True)
+class Request:
+    text: str
+    #: Its place in the whole input, from 1. It seeds sampling and stands in warnings; 0 means to warn of nothing.
+    line: int = 0
+    #: Goes before each piece of the source
+    source_prefix: str = ""
+    #: What the output must begin with
+    target_prefix: str = ""
+    keep_target_prefix: bool = True
+    use_target_prefix_all_chunks: bool = True
+    #: A line for each factor of the three texts above
+    factors: Sequence[str] = ()
+    source_prefix_factors: Sequence[str] = ()
+    target_prefix_factors: Sequence[str] = ()
+    tag: str = ""
+
+
+def understood(request: Request, shape: ModelShape) -> Request:
+    """With the tag and the factors taken out of its text. Raises ValueError, with the cause."""
+    if not shape.has_source:
+        if request.source_prefix or request.target_prefix:
+            raise ValueError("a language model continues the text itself, and takes no prefix")
+        return dataclasses.replace(request, text="", target_prefix=request.text)
+    if is_blank(request.text):
+        return Request(request.text, request.line)
+    text, tag, (source_count, target_count) = request.text, "", map(len, shape.factors)
+    if shape.tags:
+        tag, text = split_tag(text)
+        check_tag(tag, shape)
+    text, *factors = [text, *request.factors] if request.factors else apart(text, source_count)
+    for name, words, lines in (
+        ("factors", text, factors),
+        ("source_prefix_factors", request.source_prefix, request.source_prefix_factors),
+    ):
+        lengths = [len(split_tokens(line)) for line in lines]
+        if (lengths or not is_blank(words)) and lengths != [len(split_tokens(words))] * source_count:
+            raise ValueError(f'"{name}" must be {source_count} strings, each with a token for each of the text\'s')
+    if len(request.target_prefix_factors) not in (0, target_count):
+        raise ValueError(f'"target_prefix_factors" must be {target_count} strings')
+    return dataclasses.replace(request, text=text, factors=factors, tag=tag)
+
+
+def check_tag(tag: str, shape: ModelShape) -> None:
+    if tag not in shape.tags:
+        raise ValueError(f"it must begin with one of the tags {' '.join(shape.tags)}, not with {tag!r}")
+
+
+def apart(line: str, factor_count: int) -> list[str]:
+    """From ``word|factor|...`` tokens to a line of words and one for each factor."""
+    if not factor_count:
+        return [line]
+    tokens = [token.rsplit(FACTOR_MARK, factor_count) for token in split_tokens(line)]
+    for parts in tokens:
+        if len(parts) <= factor_count or not all(parts):
+            raise ValueError(
+                f"{FACTOR_MARK.join(parts)!r} is not of the form word{(FACTOR_MARK + 'factor') * factor_count}"
+            )
+    return [" ".join(parts[column] for parts in tokens) for column in range(factor_count + 1)]

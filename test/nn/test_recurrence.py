@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+from sockeye_like.nn.recurrence import Ssru
+
+
+@pytest.mark.parametrize("length", [1, 7])
+def test_ssru_and_its_gradients_against_the_plain_loop(length):
+    torch.manual_seed(0)
+    layer, states = Ssru(4), torch.randn(3, length, 4, requires_grad=True)
+    cell, cells = 0, []
+    for one in states.unbind(1):
+        kept = layer.forget_gate(one).sigmoid()
+        cells.append(cell := kept * cell + (1 - kept) * layer.linear(one))
+    outputs = layer(states), torch.stack(cells, 1).relu()
+    torch.testing.assert_close(
+        *((one, torch.autograd.grad(one.sin().sum(), [states, *layer.parameters()])) for one in outputs)
+    )

@@ -1,0 +1,137 @@
+import json
+import shlex
+
+import pytest
+import torch
+
+from sockeye_like import UserError, load
+from sockeye_like.train import main, train
+from test.processes import succeed
+from test.runs import assert_same_run, contents
+from test.tasks.test_sockeye_models import BEAM, MODEL, SOURCES
+
+
+def words(run, flags):
+    """Without any flag for the shape."""
+    return [
+        *run.words()[:10],
+        *shlex.split(f"-b 8 --batch-type sentence --decode-and-evaluate 0 --checkpoint-interval 5 {flags}"),
+    ]
+
+
+def tokens(folder):
+    return list(json.loads((folder / "vocab.trg.0.json").read_text()))
+
+
+def test_the_start_is_validated_first_and_stays_best_if_training_harms(run, trained):
+    before = contents(trained.folder)
+    state = train(
+        words(
+            run,
+            f"--finetune {trained.folder} --initial-learning-rate 0.02 --max-checkpoints 1",
+        )
+    )
+    assert run.column("updates") == [0, 5] and state.best_checkpoint == 1 and contents(trained.folder) == before
+    torch.testing.assert_close(run.weights("params.best"), trained.weights("params.best"), rtol=0, atol=0)
+
+
+def test_new_tokens_keep_every_old_row_and_the_run_resumes(run, trained, text_file):
+    data = f"-s {text_file('a z' + chr(10) + 'b', 's')} -t {text_file('Z A' + chr(10) + 'B', 't')}"
+    flags, unbroken = (
+        f"{data} --finetune {trained.folder} --extend-vocab --keep-optimizer-state",
+        run.beside("unbroken"),
+    )
+    train(words(unbroken, f"{flags} --max-updates 6"))
+    train(words(run, f"{flags} --max-updates 2"))
+    train(["--config", f"{run.folder}/args.yaml", "--max-updates", "6"])
+    assert_same_run(run, unbroken)
+    old = tokens(trained.folder)
+    assert tokens(run.folder)[: len(old) + 2] == [*old, "z", "Z"]
+    first = run.weights("params.00000")
+    assert all(torch.equal(first[name][: len(one)], one) for name, one in trained.weights("params.best").items())
+    assert torch.load(run.states()[-1])["learner"]["moments"][0]["step"] == 506
+
+
+def test_from_sockeyes_folder_file_and_names(run):
+    train(words(run, f"--finetune {MODEL} --max-updates 1 --fixed-param-names 'decoder.layers.0.ff.ff1.*'"))
+    assert load(run.folder, checkpoint=1).translate(SOURCES) == BEAM
+    first, last = run.weights("params.00000"), run.weights()
+    same = {name for name in first if torch.equal(first[name], last[name]) and "positions" not in name}
+    assert same == {f"decoder.layers.0.feed_forward.expand.{part}" for part in ("weight", "bias")}
+    other = run.beside("by params")
+    shape = (
+        f"--transformer-attention-heads 2:4 --transformer-feed-forward-use-glu --source-vocab {MODEL}/vocab.src.0.json"
+    )
+    other.train(
+        f"-p {MODEL}/params.best {shape} --max-seq-len {len(first['encoder.positions.weight']) - 1} --max-updates 1"
+    )
+    torch.testing.assert_close(other.weights("params.00000"), first)
+
+
+STILL_TRAINED = {
+    "all_except_decoder": lambda name: name.startswith("decoder."),
+    "all_except_outer_layers": lambda name: ".layers.0." in name or ".layers.2." in name,
+    "all_except_embeddings": lambda name: "embedding" in name,
+    "all_except_output_proj": lambda name: name.startswith("output"),
+    "all_except_feed_forward": lambda name: ".expand." in name or ".contract." in name,
+    "encoder_and_source_embeddings": lambda name: not name.startswith(("encoder", "source")),
+    "encoder_half_and_source_embeddings": lambda name: not name.startswith(("encoder.layers.0", "source")),
+}
+
+
+@pytest.mark.parametrize("strategy", STILL_TRAINED)
+def test_frozen_weights_stay_bit_equal(run, strategy):
+    half = "--amp --amp-dtype bfloat16 --amp-level O2 --ema-decay 0.9 --optimizer muon --weight-decay 0.1"
+    run.train(f"--num-layers 3 --weight-tying-type none {half} --fixed-param-strategy {strategy} --max-updates 2")
+    first, last = run.weights("params.00000"), run.weights()
+    moved = {name for name in first if not torch.equal(first[name], last[name])}
+    assert moved == {name for name in first if STILL_TRAINED[strategy](name) and "positions" not in name}
+
+
+@pytest.mark.parametrize("freezing", ["--lhuc all", "--fixed-param-strategy all_except_output_proj"])
+def test_two_workers_equal_one(run, trained, freezing):
+    one, flags = (
+        run.beside("one"),
+        f"--finetune {trained.folder} {freezing} --max-updates 3 --optimizer sgd --initial-learning-rate 0.1",
+    )
+    succeed(2, main, words(run, flags))
+    train(words(one, f"{flags} --update-interval 2"))
+    torch.testing.assert_close(run.weights(), one.weights(), rtol=1e-4, atol=1e-5)
+    old, new = trained.weights("params.best"), run.weights()
+    moved = [name for name in new if not torch.equal(new[name], old.get(name, torch.zeros_like(new[name])))]
+    assert moved == (
+        ["output.bias"] if "output" in freezing else [f"{side}.layers.0.lhuc.weight" for side in ("encoder", "decoder")]
+    )
+
+
+def test_missing_and_extra_weights(run):
+    (base := run.beside("base")).train("--max-updates 1 --num-layers 2:1")
+    flags = f"-p {base.folder}/params.best --num-layers 1:2 --max-updates 1"
+    with pytest.raises(UserError, match="lacks decoder.layers.1.*--allow-missing-params"):
+        run.train(flags)
+    with pytest.raises(UserError, match="encoder.layers.1.*--ignore-extra-params"):
+        run.train(f"{flags} --allow-missing-params")
+    run.train(f"{flags} --allow-missing-params --ignore-extra-params")
+    assert torch.equal(run.weights("params.00000")["output.weight"], base.weights()["output.weight"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--finetune BASE --num-layers 2", "--num-layers is 1:1 in the --finetune model, not 2:2"),
+        (
+            "--finetune BASE --fixed-param-names output.bais",
+            "no parameter is named output.bais. The nearest is output.bias",
+        ),
+        ("--finetune BASE --fixed-param-names *", "Every parameter"),
+        ("--finetune BASE --keep-optimizer-state --optimizer sgd", "needs the --optimizer of .*: adam"),
+        (f"--finetune {MODEL} --keep-optimizer-state", "no training state of ours"),
+        ("--finetune BASE -o BASE --overwrite-output", "--overwrite-output is refused"),
+        ("--finetune missing", "not a model folder"),
+        ("--extend-vocab", "--finetune is needed"),
+        ("-p BASE/params.best --num-layers 1 --transformer-model-size 8", "is 24 x 32 in .* but 24 x 8"),
+    ],
+)
+def test_what_does_not_fit_is_named(run, trained, flags, message):
+    with pytest.raises(UserError, match=message):
+        train(words(run, flags.replace("BASE", str(trained.folder))))
