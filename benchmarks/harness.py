@@ -58,6 +58,12 @@ def run_python(arguments: Sequence[object], environment: Mapping[str, str] | Non
     return Finished(seconds, usage.ru_maxrss / 1024, text)
 
 
+def train_preset(preset: str, flags: Sequence[object], model: Path) -> float:
+    """Returns the minutes that the run has taken over all launches."""
+    run_python(["-m", "sockeye_like.train", "--config", preset, *flags, "-o", model, "--use-cpu"])
+    return float(re.findall(r"time-elapsed=(\S+)", (model / "metrics").read_text())[-1]) / 60
+
+
 def corpus_file(folder: Path, name: str) -> Path:
     for path in (folder / name, folder / f"{name}.gz"):
         if path.exists():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.harness import ROOT, corpus_file, machine, print_table, run_python, sockeye_environment
+from benchmarks.harness import corpus_file, machine, print_table, run_python, sockeye_environment, train_preset
 from benchmarks.workloads import SHAPES, text_flags
 from sockeye_like.data.text import read_lines
 from sockeye_like.data.tokenizers import join_marked_subwords
@@ -31,8 +31,7 @@ def bleu(output: Path, reference: Path) -> float:
 
 def train(name: str, data: Path, model: Path) -> None:
     if name != "sockeye":
-        preset = ROOT / "arguments" / "translation" / f"{name}.yaml"
-        run_python(["-m", "sockeye_like.train", "--config", preset, *text_flags(data), "-o", model, "--use-cpu"])
+        train_preset(f"translation/{name}", text_flags(data), model)
     elif not (model / "params.best").exists():
         flags = [*text_flags(data), *SHAPES["small"].flags, *SOCKEYE_FLAGS.split()]
         run_python(["-m", "sockeye.train", *flags, "-o", model, "--use-cpu"], sockeye_environment())

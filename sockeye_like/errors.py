@@ -14,6 +14,8 @@ class RunFailed(Exception):
 class Interrupted(KeyboardInterrupt):
     """A signal ended the work. Like Ctrl-C, it passes through ``except Exception``."""
 
+    signal_number: int
+
     def __init__(self, signal_number: int, advice: str = "") -> None:
         super().__init__(signal_number, advice)
         self.signal_number = signal_number

@@ -116,12 +116,14 @@ class Model:
 class Stream:
     """What `Model.stream` returns. Each belongs to one thread at a time."""
 
+    sample_rate: int
+    #: The most seconds of further audio that a sample waits for before it is recognised
+    latency: float
+
     def __init__(self, chunks: ChunkStream, sample_rate: int, latency: float) -> None:
         self._chunks = chunks
         self._result: Transcription | None = None
-        self.sample_rate = sample_rate
-        #: The most seconds of further audio that a sample waits for before it is recognised
-        self.latency = latency
+        self.sample_rate, self.latency = sample_rate, latency
 
     def feed(self, samples: Any) -> str:
         """Add an array as `Model.transcribe` takes them. Returns the text so far, whose last seconds may change."""

@@ -57,7 +57,7 @@ def test_the_example_of_ones_own_model(folder, workers):
 def test_the_speech_example(folder, command, capsys):
     write_recordings(folder / "val.tsv", 3, seed=0)
     data = "--manifest val.tsv --validation-manifest val.tsv --max-updates 1"
-    assert command(f"train --config {ROOT}/arguments/speech/ctc.yaml {data} -o model").status == 0
+    assert command(f"train --config speech/ctc {data} -o model").status == 0
     exec(examples("speech.md")[0], {})
     assert [len(ast.literal_eval(line)) for line in capsys.readouterr().out.splitlines()[:2]] == [3, 2]
 
@@ -65,7 +65,7 @@ def test_the_speech_example(folder, command, capsys):
 def test_the_streaming_example(folder, command, capsys):
     write_recordings(folder / "val.tsv", 3, seed=0)
     data = "--manifest val.tsv --validation-manifest val.tsv --max-updates 1"
-    assert command(f"train --config {ROOT}/arguments/speech/streaming.yaml {data} -o model").status == 0
+    assert command(f"train --config speech/streaming {data} -o model").status == 0
     exec(examples("streaming.md")[0], {})
     assert capsys.readouterr().out.splitlines()[-1] == load("model").transcribe(["val/0.wav"])[0]
 

@@ -18,5 +18,5 @@ def test_a_translation_preset_needs_only_data_and_output(command, run, preset):
 
 def test_the_language_model_preset_needs_only_data_and_output(command, run):
     text = run.corpus / "train.trg"
-    result = command(f"train --config {ROOT}/arguments/lm/small.yaml -t {text} -vt {text} -o {run.folder}")
+    result = command(f"train --config lm/small -t {text} -vt {text} -o {run.folder}")
     assert result.status == 0 and "no effect" not in result.err and "--max-num-epochs" in run.log

@@ -3,11 +3,13 @@
 Scalars stay text until their flag's kind reads them: YAML 1.1 itself takes ``6:6`` for 366 and ``1e-3`` for a string.
 """
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
+from sockeye_like.config.presets import presets
 from sockeye_like.errors import UserError
 
 MAX_BYTES = 256 * 1024
@@ -22,7 +24,8 @@ class Entry:
 
 
 def read_argument_file(path: str) -> list[Entry]:
-    root = _compose(path)
+    """`path` may name a preset, unless a file has that name."""
+    root = _compose(path if os.path.isfile(path) else str(presets().get(path.removesuffix(".yaml"), path)))
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold lines of the form 'name: value', such as 'batch_size: 2048'.")
     entries = []
@@ -47,7 +50,8 @@ def _compose(path: str) -> yaml.Node | None:
         with open(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(f"--config: cannot read {path}: {error.strerror}.") from error
+        known = f" The presets for train are {', '.join(presets())}." * isinstance(error, FileNotFoundError)
+        raise UserError(f"--config: cannot read {path}: {error.strerror}.{known}") from error
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for an argument file.")
     try:

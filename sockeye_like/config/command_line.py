@@ -4,6 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 from sockeye_like.config.options import Option, Options, as_typed, flag, options_by_group
+from sockeye_like.config.presets import presets
 from sockeye_like.errors import UserError
 
 
@@ -35,7 +36,8 @@ def build_parser(config_type: type[Options], command: str) -> argparse.ArgumentP
         action="extend",
         nargs="+",
         metavar="FILE",
-        help="YAML files of flag values. Later files override earlier ones, and typed flags override all.",
+        help="YAML files of flag values. Later files override earlier ones, and typed flags override all."
+        + f" Presets go by name: {', '.join(presets())}." * (command == "train"),
     )
     for group, options in options_by_group(config_type).items():
         section = parser.add_argument_group(title_of(group)) if group is not config_type else parser

@@ -1,0 +1,13 @@
+from pathlib import Path
+
+from test.public_surface import facts
+
+PINNED = set((Path(__file__).parent / "fixtures" / "public_surface.txt").read_text().splitlines())
+
+
+def test_nothing_released_has_gone_or_changed():
+    assert sorted(PINNED - set(facts())) == [], "programs rely on these"
+
+
+def test_nothing_has_become_public_unnoticed():
+    assert sorted(set(facts()) - PINNED) == [], "add these lines to fixtures/public_surface.txt"
