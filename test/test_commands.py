@@ -63,12 +63,6 @@ def test_number_words(number, in_english, in_german):
     assert (english(number), german(number)) == (in_english, in_german)
 
 
-@pytest.mark.parametrize("preset", sorted((ROOT / "arguments").rglob("*.yaml")), ids=lambda path: path.name)
-def test_each_preset_passes_a_dry_run(command, corpus, tmp_path, preset):
-    data = f"-s {corpus}/train.src -t {corpus}/train.trg -vs {corpus}/val.src -vt {corpus}/val.trg"
-    assert "dry run passed" in command(f"train --config {preset} {data} -o {tmp_path}/model --dry-run").lines[-1]
-
-
 def test_typechecked_files_lists_every_source_file():
     sources = sorted(str(path.relative_to(ROOT)) for path in (ROOT / "sockeye_like").rglob("*.py"))
     assert (ROOT / "typechecked-files").read_text().split() == sources

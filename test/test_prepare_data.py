@@ -110,7 +110,7 @@ def test_nothing_is_lost_to_a_wrong_output_or_a_faulty_text(run, prepare, data, 
     assert "would be lost" in prepare(f"-o {run.folder}").err
     prepare()
     assert "would be overwritten" in prepare(f"--source-vocab {data}/vocab.src.0.json").err
-    assert "has 52 lines" in prepare(f"-t {corpus}/val.trg").err and Manifest.read(data)
+    assert "has 52 lines" in prepare(f"-t {corpus}/val.trg").err and Manifest.read(data, "translation")
 
 
 def test_shard_flags_get_one_line(prepare):

@@ -1,15 +1,40 @@
 import pytest
 
 from sockeye_like import load
+from sockeye_like.config.presets import presets
+from sockeye_like.demos.tone_words import write_recordings
 from test.processes import ROOT
 
-PRESETS = sorted((ROOT / "arguments" / "translation").glob("*.yaml"))
+
+def named(task):
+    return [name for name in presets() if name.startswith(task)]
 
 
-@pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
+def test_each_argument_file_is_a_preset():
+    assert [path.resolve() for path in presets().values()] == sorted((ROOT / "arguments").rglob("*.yaml"))
+
+
+def test_a_file_goes_before_a_preset_and_a_wrong_name_lists_them(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "lm/small, speech/attention" in command("train --config translation/tiny").err
+    (tmp_path / "lm").mkdir()
+    (tmp_path / "lm" / "small.yaml").write_text("mine: 1")
+    assert "'mine' is not a setting" in command("train --config lm/small.yaml").err
+
+
+@pytest.mark.parametrize("preset", named("speech"))
+def test_a_speech_preset_needs_only_data_and_output(command, tmp_path, preset):
+    write_recordings(manifest := tmp_path / "sung.tsv", 8, seed=0)
+    dry = command(
+        f"train --config {preset} --manifest {manifest} --validation-manifest {manifest} -o {tmp_path}/m --dry-run"
+    )
+    assert "dry run passed" in dry.lines[-1] and "no effect" not in dry.err and "never by itself" not in dry.out
+
+
+@pytest.mark.parametrize("preset", named("translation"))
 def test_a_translation_preset_needs_only_data_and_output(command, run, preset):
     """The wide ones run with one layer, for the sake of memory."""
-    line = f"train --config {preset} {' '.join(run.words()[:10])}" + " --num-layers 1" * ("small" not in preset.stem)
+    line = f"train --config {preset} {' '.join(run.words()[:10])}" + " --num-layers 1" * ("small" not in preset)
     dry = command(f"{line} --dry-run")
     assert dry.status == 0 and "no effect" not in dry.err and "never by itself" not in dry.out, dry.err
     assert command(f"{line} --max-updates 2 --decode-and-evaluate 1").status == 0

@@ -21,4 +21,5 @@ def in_number_type(model: Model, name: str, device: torch.device) -> Model:
         warnings.filterwarnings("ignore", message=r"(?s).*(quantiz|TypedStorage).*deprecated")
         from torch.ao.quantization import per_channel_dynamic_qconfig, quantize_dynamic
 
-        return cast(Model, quantize_dynamic(model, {nn.Linear: per_channel_dynamic_qconfig}))
+        # The layers that it swaps in are in train mode.
+        return cast(Model, quantize_dynamic(model, {nn.Linear: per_channel_dynamic_qconfig}).eval())

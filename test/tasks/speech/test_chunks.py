@@ -3,9 +3,9 @@ import torch
 
 from sockeye_like import UserError, load
 from sockeye_like.training.execution import executable
+from test.models.test_recognizers import tiny
 from test.runs import contents
-from test.speech.conftest import CHUNKS
-from test.speech.test_recognizers import tiny
+from test.tasks.speech.conftest import CHUNKS
 
 ENCODERS = ["conformer", "transformer", "rnn"]
 

@@ -12,7 +12,7 @@ from sockeye_like.train import main, train
 from test.faults import signalled_after
 from test.processes import ROOT, python, succeed
 from test.runs import assert_close_run, assert_same_run, contents
-from test.speech.conftest import CHUNKS
+from test.tasks.speech.conftest import CHUNKS
 
 AUGMENTED = "--speed-perturbation 0.2 --frequency-masks 1 --time-masks 2"
 KINDS = [

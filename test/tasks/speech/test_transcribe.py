@@ -11,7 +11,7 @@ import torch
 from sockeye_like import UserError, load
 from sockeye_like.data.speech.audio import resampled
 from sockeye_like.demos.tone_words import WORDS, sing, write_recordings
-from test.speech.conftest import OBJECTIVES
+from test.tasks.speech.conftest import OBJECTIVES
 
 # One worker trains each model once.
 pytestmark = pytest.mark.xdist_group("transcribe")

@@ -9,7 +9,7 @@ from sockeye_like.data.speech.kaldi_matrices import matrix_shape, read_matrix
 from sockeye_like.data.speech.listing import Listing
 from sockeye_like.data.speech.manifest import Manifest
 from test.runs import assert_same_run
-from test.speech.conftest import CHUNKS
+from test.tasks.speech.conftest import CHUNKS
 
 METHODS = kaldi_native_io.CompressionMethod
 
