@@ -91,7 +91,7 @@ class Model:
     ) -> list[Transcription]:
         """The same, with scores and word times."""
         transcriber, options, found = self._transcriber, config_from(RecognitionOptions, search), list[Transcription]()
-        from sockeye_like.tasks.speech.sources import given_sources
+        from sockeye_like.tasks.speech.inputs import given_sources
 
         for outcome in transcriber.transcribe(
             given_sources(audio, sample_rate, options.encoding, transcriber), options
@@ -104,7 +104,7 @@ class Model:
     def stream(self, *, sample_rate: int | None = None, **search: Any) -> Stream:
         """For one recording that is still coming in, at `sample_rate` or else at the model's own."""
         transcriber, model = self._transcriber, self._transcriber.model
-        from sockeye_like.tasks.speech.sources import checked_rate
+        from sockeye_like.tasks.speech.inputs import checked_rate
         from sockeye_like.tasks.speech.streaming import ChunkStream
 
         recognition = transcriber.recognition(config_from(RecognitionOptions, search), streams=True)

@@ -38,7 +38,7 @@ def train(
 
 def _source(config: TrainConfig) -> JobSource:
     if config.task == "speech":
-        from sockeye_like.tasks.speech.job import SpeechSource
+        from sockeye_like.tasks.speech.source import SpeechSource
 
         return SpeechSource(config)
     from sockeye_like.tasks.translation.source import TranslationSource

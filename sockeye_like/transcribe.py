@@ -21,8 +21,8 @@ def _transcribe(words: list[str]) -> None:
         from sockeye_like.devices import choose_device, using_device
         from sockeye_like.logs import Logs
         from sockeye_like.streams import check_not_an_input, progress_bar, writing_bytes, writing_lines
+        from sockeye_like.tasks.speech.inputs import CommandInput
         from sockeye_like.tasks.speech.outputs import check_archive, output_line, posteriors_entry, show_partial
-        from sockeye_like.tasks.speech.sources import CommandInput
         from sockeye_like.tasks.speech.transcriber import Transcriber
 
         stack.enter_context(Logs(config)).write_to(None)

@@ -3,7 +3,8 @@
 import argparse
 from typing import Any, NoReturn
 
-from sockeye_like.config.options import Option, Options, as_typed, flag, options_by_group
+from sockeye_like.config.kinds import SWITCH, TRUTHS
+from sockeye_like.config.options import Option, Options, as_typed, flag, options_by_group, options_of
 from sockeye_like.config.presets import presets
 from sockeye_like.errors import UserError
 
@@ -49,6 +50,16 @@ def build_parser(config_type: type[Options], command: str) -> argparse.ArgumentP
     for name, unsupported in config_type.unsupported.items():
         parser.add_argument(flag(name), *unsupported.aliases, dest=name, nargs="*", help=argparse.SUPPRESS)
     return parser
+
+
+def with_switches_closed(config_type: type[Options], words: list[str]) -> list[str]:
+    """argparse would take the path in ``--quiet PATH`` for the switch's value."""
+    options = options_of(config_type).items()
+    switches = {word for name, one in options if one.kind is SWITCH for word in (flag(name), *one.aliases)}
+    return [
+        f"{word}=true" if config_type.positional and word in switches and following.lower() not in TRUTHS else word
+        for word, following in zip(words, [*words[1:], ""], strict=False)
+    ]
 
 
 def title_of(group: type[Options]) -> str:

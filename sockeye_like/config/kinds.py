@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+TRUTHS = dict.fromkeys("true t yes y on 1".split(), True) | dict.fromkeys("false f no n off 0".split(), False)
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -103,11 +105,9 @@ def optional(kind: Kind, alone: Any) -> Kind:
 
 def _truth(value: Any) -> bool:
     text = _text(value).lower()
-    if text in ("true", "t", "yes", "y", "on", "1"):
-        return True
-    if text in ("false", "f", "no", "n", "off", "0"):
-        return False
-    raise ValueError(f"takes true or false, not {text!r}")
+    if text not in TRUTHS:
+        raise ValueError(f"takes true or false, not {text!r}")
+    return TRUTHS[text]
 
 
 def _path(value: Any) -> str:

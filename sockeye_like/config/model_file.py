@@ -12,6 +12,8 @@ from sockeye_like.errors import UserError
 
 FORMAT = 1
 CONFIG_NAME = "config"
+#: A pattern for all that a task may put beside the weights
+MODEL_FILES = r"config|subword\.model|vocab\.(src|trg)\.\d+\.json|labels\.npz"
 
 _COMMAND_OF = {"translation": "translate", "lm": "translate", "speech": "transcribe"}
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from sockeye_like.config import kinds
 from sockeye_like.config.argument_files import read_argument_file
-from sockeye_like.config.command_line import build_parser
+from sockeye_like.config.command_line import build_parser, with_switches_closed
 from sockeye_like.config.options import Options, as_typed, flag, options_of
 from sockeye_like.errors import UserError
 
@@ -80,7 +80,13 @@ class _Reader(Generic[ConfigType]):
         self.faults: list[str] = []
 
     def collect_words(self, command: str, words: list[str]) -> dict[str, Any]:
-        namespace, leftover = build_parser(self._type, command).parse_known_args(words)
+        namespace, leftover = build_parser(self._type, command).parse_known_args(
+            with_switches_closed(self._type, words)
+        )
+        if self._type.positional and not any(word.startswith("-") for word in leftover):
+            # argparse takes only the first run of paths, and leaves those that stand after a later flag.
+            vars(namespace).setdefault(self._type.positional, []).extend(leftover)
+            leftover = []
         unknown_flags = [word.partition("=")[0] for word in leftover if word.startswith("--")]
         for word in unknown_flags:
             self.faults.append(f"{word} is not a flag of {command}.{self._suggestion(_key(word), flag)}")

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from sockeye_like.config.model_file import MODEL_FILES
 from sockeye_like.errors import UserError
 from sockeye_like.files import PARTIAL_SUFFIX, write_link
 from sockeye_like.locks import LOCK_NAME
@@ -13,9 +14,9 @@ from sockeye_like.weight_files import BEST_NAME
 
 #: What a run of ours or of Sockeye's writes. Nothing else is ever deleted or replaced.
 _RUN_FILES = re.compile(
-    r"args\.yaml|config|version|data\.info|subword\.model|vocab\.(src|trg)\.\d+\.json|params\.(\d+|best|average)"
+    rf"{MODEL_FILES}|args\.yaml|version|data\.info|params\.(\d+|best|average)"
     r"|metrics|metrics\.csv|training\.png|tensorboard|log|timings\.csv|secondary_worker_logs|training_state"
-    r"|labels\.npz|decode\.(source|target|output)[.\d]+|(optimizer|lr_scheduler)_best\.pkl"
+    r"|decode\.(source|target|output)[.\d]+|(optimizer|lr_scheduler)_best\.pkl"
     rf"|\..+{re.escape(PARTIAL_SUFFIX)}"
 )
 _SECONDARY_LOGS = "secondary_worker_logs"

@@ -25,10 +25,6 @@ def own_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"]) if _is_launched() else 0
 
 
-def worker_count() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"]) if _is_launched() else 1
-
-
 def is_restart() -> bool:
     """Whether torchrun or Slurm, and not the user, has started this command again."""
     return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))

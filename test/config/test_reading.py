@@ -13,6 +13,7 @@ from sockeye_like.config.prepare_data import PrepareConfig
 from sockeye_like.config.reading import read_config
 from sockeye_like.config.score import ScoreConfig
 from sockeye_like.config.train import TrainConfig
+from sockeye_like.config.transcribe import TranscribeConfig
 from sockeye_like.config.translate import TranslateConfig
 
 SOCKEYE = json.loads((Path(__file__).parent.parent / "fixtures" / "sockeye_flags.json").read_text())
@@ -131,3 +132,17 @@ def test_flags_without_effect_are_named(read):
     assert "--momentum: no effect with --optimizer adam" in notes
     assert "--no-bucketing, --bucket-width: not needed" in notes
     assert "--gradient-clipping-threshold: no effect without" in notes
+
+
+@pytest.mark.parametrize(
+    ("line", "is_quiet"),
+    [
+        ("-m m -q a.wav b.wav", True),
+        ("--quiet a.wav -m m b.wav", True),
+        ("a.wav -q false b.wav -m m", False),
+        ("a.wav b.wav -m m --quiet", True),
+    ],
+)
+def test_paths_may_stand_anywhere_among_the_flags(line, is_quiet):
+    config = read_config(TranscribeConfig, "transcribe", line.split())
+    assert (config.audio, config.quiet) == (("a.wav", "b.wav"), is_quiet)

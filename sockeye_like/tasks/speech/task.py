@@ -22,12 +22,8 @@ class SpeechTask:
     """Every loss counts the labels and one end for each recording."""
 
     def __init__(self, model: SpeechModel, options: TrainConfig, twin: Twin | None = None) -> None:
-        self.model, self._options, self._sample_rate, self._twin = (
-            model.network,
-            options,
-            model.config.sample_rate,
-            twin,
-        )
+        self.model, self._sample_rate = model.network, model.config.sample_rate
+        self._options, self._twin = options, twin
         self._smoothing = Smoothing(options.label_smoothing, options.label_smoothing_impl == "fairseq")
         ngram = model.label_ngram
         self._crf = ngram and CtcCrf(*map(torch.from_numpy, (ngram.last, ngram.following, ngram.probabilities)))

@@ -1,0 +1,52 @@
+"""The commands of the docs, on tiny files. Training is cut short, and torchrun and pipes are left out."""
+
+import gzip
+import re
+from pathlib import Path
+
+import pytest
+import soundfile
+
+from sockeye_like.demos.tone_words import write_recordings
+from test.processes import ROOT
+
+TINY = "--num-layers 1 --transformer-model-size 16 --transformer-feed-forward-num-hidden 16"
+TEXT_MODEL = f"train -s train.en -t train.de -vs val.en -vt val.de -o model {TINY} --decode-and-evaluate 1"
+SPEECH_MODEL = "train --config speech/ctc --manifest train.tsv --validation-manifest val.tsv -o model"
+WORDS = "\\data\\\nngram 1=3\n\n\\1-grams:\n-1 <s>\n-1 </s>\n-1 one\n\n\\end\\\n"
+
+
+def blocks():
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+        for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)):
+            commands = re.findall(r'(?:echo "(.*)" \|)?.* -m sockeye_like\.(.*)', block.replace("\\\n", ""))
+            if commands and "..." not in block and "SLURM" not in block:
+                yield pytest.param(commands, id=f"{page.stem}-{number}")
+
+
+def write_inputs(commands):
+    for name in re.findall(r"\S+\.(?:en|de|fr|out|pos|case|tagged|mixed)\b\S*", f"{TEXT_MODEL} {commands}"):
+        tag = "<fr> " * ("tagged" in name)
+        Path(name).write_text(f"{tag}two dogs play .\n{tag}a man sleeps .\n")
+    for part in ("train", "val", "test"):
+        write_recordings(Path(f"{part}.tsv"), 3, seed=0)
+    for name in ("one.wav", "two.mp3"):
+        soundfile.write(name, *soundfile.read("val/0.wav"))
+    Path("words.arpa.gz").write_bytes(gzip.compress(WORDS.encode()))
+
+
+@pytest.mark.parametrize("commands", list(blocks()))
+def test_the_commands_of_an_example(command, commands, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [line for _, line in commands]
+    write_inputs(" ".join(lines))
+    if not any(re.match(r"train .*-o model", line) for line in lines):
+        first = SPEECH_MODEL if "transcribe" in lines[0] else TEXT_MODEL
+        assert command(f"{first} --max-updates {8 if 'average' in lines[0] else 1} --checkpoint-interval 1").status == 0
+    for typed, line in commands:
+        if line.startswith("train"):
+            line += f" --max-updates 1 {TINY * ('--finetune' not in line)}"
+        if typed:
+            Path("typed").write_text(typed)
+        result = command(line.replace("--sample-rate 16000", "one.wav") + " -i typed" * bool(typed))
+        assert result.status == 0, (line, result.err)
