@@ -58,7 +58,7 @@ def load_weights(path: Path) -> Weights:
     except pickle.UnpicklingError as error:
         raise UserError(f"{path} is not a file of plain tensors, and is not loaded.") from error
     except Exception as error:
-        raise UserError(f"{path} is damaged ({type(error).__name__}). Copy it again.") from error
+        raise UserError(f"{path} is damaged ({type(error).__name__}), or is no weight file. Copy it again.") from error
     if not isinstance(weights, dict) or not all(isinstance(tensor, Tensor) for tensor in weights.values()):
         raise UserError(f"{path} is not a flat dictionary of tensors.")
     return weights

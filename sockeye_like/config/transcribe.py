@@ -92,6 +92,9 @@ class TranscribeConfig(RecognitionOptions, DeviceOptions, LogOptions):
         given = bool(self.audio) + bool(self.input)
         if given > 1 or not (given or self.streaming):
             yield "Give either audio files, or a manifest with --input, or --streaming alone for standard input."
+        for path in self.audio:
+            if os.path.isdir(path) or path.lower().endswith((".tsv", ".csv", ".jsonl")):
+                yield f"{path} is no audio file. A manifest or a Kaldi folder goes after --input; else name the files."
         if given and self.sample_rate:
             yield "--sample-rate is for raw samples on standard input. A file tells its own."
         if self.posteriors and self.output and os.path.realpath(self.posteriors) == os.path.realpath(self.output):

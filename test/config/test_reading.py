@@ -146,3 +146,9 @@ def test_flags_without_effect_are_named(read):
 def test_paths_may_stand_anywhere_among_the_flags(line, is_quiet):
     config = read_config(TranscribeConfig, "transcribe", line.split())
     assert (config.audio, config.quiet) == (("a.wav", "b.wav"), is_quiet)
+
+
+@pytest.mark.parametrize("path", ["val.TSV", "."])
+def test_a_manifest_among_the_audio_files_is_pointed_to_its_flag(path):
+    with pytest.raises(UserError, match="goes after --input"):
+        read_config(TranscribeConfig, "transcribe", ["-m", "m", path])
