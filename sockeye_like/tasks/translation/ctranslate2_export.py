@@ -25,7 +25,7 @@ def import_ctranslate2() -> Any:
     try:
         return importlib.import_module("ctranslate2")
     except ImportError as error:
-        raise UserError("CTranslate2 is not installed. In the checkout, run: pip install '.[export]'") from error
+        raise UserError("CTranslate2 is not installed. Add it: pip install 'sockeye-like[export]'") from error
 
 
 def positions_of(stored: StoredModel) -> int:
