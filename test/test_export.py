@@ -68,5 +68,5 @@ def test_a_shape_that_it_cannot_express_is_refused_by_name(command, run, tmp_pat
 
 def test_without_the_extra(trained, monkeypatch):
     monkeypatch.setitem(sys.modules, "ctranslate2", None)
-    with pytest.raises(UserError, match=r"pip install '.\[export\]'"):
+    with pytest.raises(UserError, match=r"pip install 'sockeye-like\[export\]'"):
         load(trained.folder, engine="ctranslate2")

@@ -10,10 +10,13 @@ from torch import Tensor, nn
 
 from sockeye_like.nn.feed_forward import FeedForward
 from sockeye_like.nn.process import LAYER_NORM_EPSILON, Process
+from sockeye_like.nn.products import mkl_is_slow
 
 Function = Callable[[Tensor], Tensor]
 
 _LEAST_ELEMENTS_TO_PACK = 2**18
+#: In multiplications. A call to oneDNN costs several times as much as one to MKL.
+_LEAST_WORK_FOR_ONEDNN = 2**21
 
 
 def frozen_linear(layer: nn.Module) -> Function:
@@ -21,14 +24,24 @@ def frozen_linear(layer: nn.Module) -> Function:
         return layer.forward
     weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
     on_x86 = weight.is_cpu and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    if on_x86 and weight.dtype == torch.float32 and weight.numel() >= _LEAST_ELEMENTS_TO_PACK:
-        # The usual product rearranges the weight on every call, which for a few rows is most of its work.
-        packed, product = torch.ops.mkldnn._reorder_linear_weight(weight), torch.ops.mkldnn._linear_pointwise.default
-        return lambda states: product(states, packed, bias, "none", [], "")
+    can_pack = on_x86 and weight.dtype == torch.float32
+    if can_pack and weight.numel() >= _LEAST_ELEMENTS_TO_PACK:
+        return _packed(weight, bias)
     transposed = weight.t().contiguous() if on_x86 else weight.t()
-    if bias is None:
-        return lambda states: torch.mm(states, transposed)
-    return lambda states: torch.addmm(bias, states, transposed)
+
+    def plain(states: Tensor) -> Tensor:
+        return torch.mm(states, transposed) if bias is None else torch.addmm(bias, states, transposed)
+
+    if not (can_pack and mkl_is_slow()):
+        return plain
+    packed, least_rows = _packed(weight, bias), _LEAST_WORK_FOR_ONEDNN // weight.numel()
+    return lambda states: plain(states) if states.shape[0] < least_rows else packed(states)
+
+
+def _packed(weight: Tensor, bias: Tensor | None) -> Function:
+    """The usual product rearranges the weight on every call, which for a few rows is most of its work."""
+    packed, product = torch.ops.mkldnn._reorder_linear_weight(weight), torch.ops.mkldnn._linear_pointwise.default
+    return lambda states: product(states, packed, bias, "none", [], "")
 
 
 def frozen_feed_forward(layer: FeedForward) -> Function:
