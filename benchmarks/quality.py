@@ -13,6 +13,7 @@ from benchmarks.workloads import SHAPES, text_flags
 from sockeye_like.data.text import read_lines
 from sockeye_like.data.tokenizers import join_marked_subwords
 from sockeye_like.overlap import overlaps
+from sockeye_like.training.metrics_files import read_metrics
 
 #: The quick preset, as far as Sockeye has its settings, for five epochs
 SOCKEYE_FLAGS = (
@@ -37,13 +38,13 @@ def train(name: str, data: Path, model: Path) -> None:
         run_python(["-m", "sockeye.train", *flags, "-o", model, "--use-cpu"], sockeye_environment())
 
 
-def curve(model: Path) -> list[tuple[float, float]]:
-    """Minutes and BLEU at each checkpoint. Sockeye's own figure is on subwords, so its output is scored again."""
+def curve(model: Path, is_sockeyes: bool) -> list[tuple[float, float]]:
+    """Minutes and BLEU at each checkpoint. Sockeye's BLEU is on subwords and its time is the last checkpoint's."""
     points = []
-    for line in (model / "metrics").read_text().splitlines():
-        number, *pairs = line.split("\t")
-        minutes = float(dict(pair.split("=") for pair in pairs)["time-elapsed"]) / 60
-        points.append((minutes, bleu(model / f"decode.output.0.{int(number):05d}", model / "decode.target.0")))
+    for number, row in enumerate(read_metrics(model), 1):
+        output, first = model / f"decode.output.0.{number:05d}", model / "args.yaml"
+        seconds = output.stat().st_mtime - first.stat().st_mtime if is_sockeyes else row["time-elapsed"]
+        points.append((seconds / 60, bleu(output, model / "decode.target.0")))
     return points
 
 
@@ -60,7 +61,7 @@ def main() -> None:
         train(name, arguments.data, model)
         source, reference = (corpus_file(arguments.data, f"test2016.{language}") for language in ("en", "de"))
         run_python(["-m", "sockeye_like.translate", "-m", model, "-i", source, "-o", output, "--batch-size", 32])
-        minutes, scores = zip(*curve(model), strict=True)
+        minutes, scores = zip(*curve(model, name == "sockeye"), strict=True)
         axes.plot(minutes, scores, marker=".", label="Sockeye" if name == "sockeye" else f"sockeye_like, {name}")
         rows.append([name, f"{minutes[-1]:.1f}", f"{max(scores):.2f}", f"{bleu(output, reference):.2f}"])
     axes.set(xlabel="minutes of training, checkpoints included", ylabel="validation BLEU", title="Multi30k en-de")
