@@ -2,12 +2,12 @@
 
 import argparse
 import re
+import statistics
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import ctranslate2
-import torch
 
 from benchmarks.harness import corpus_file, machine, run_python, sockeye_environment
 from benchmarks.sockeye_twin import write_split, write_twin
@@ -40,10 +40,10 @@ def ours(twin: Path, source: Path, batch_size: int, *flags: str) -> Turn:
 
 
 def exported(folder: Path, source: Path, batch_size: int, dtype: str) -> Turn:
-    translator = ctranslate2.Translator(str(folder), compute_type=dtype, intra_threads=torch.get_num_threads())
-    lines, start = [line.split() for line in source.read_text().splitlines()], time.perf_counter()
-    results = translator.translate_batch(lines, max_batch_size=batch_size, beam_size=5)
-    return time.perf_counter() - start, [" ".join(result.hypotheses[0]) for result in results]
+    seconds, *lines = run_python(
+        ["-m", "benchmarks.ctranslate2_alone", folder, source, batch_size, dtype]
+    ).output.splitlines()
+    return float(seconds), lines
 
 
 def whole_word_bleu(stored: StoredModel, outputs: list[str], references: list[str]) -> float:
@@ -58,6 +58,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with its train.en and train.de, and test2016.en and .de")
     parser.add_argument("--lines", type=int, help="decode only the first so many")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 1])
+    parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     stored, data = StoredModel.read(arguments.model), arguments.data
     references = list(read_lines(str(corpus_file(data, "test2016.de")), "utf-8"))[: arguments.lines]
@@ -73,18 +74,20 @@ def main() -> None:
         source = write_split(stored, corpus_file(data, "test2016.en"), folder / "test", arguments.lines)
         run_python(["-m", "sockeye_like.export", "-m", twin, "-o", folder / "exported"])
         for size in arguments.batch_sizes:
-            turns = {
-                "Sockeye": sockeye(twin, source, size),
-                "sockeye_like": ours(twin, source, size),
-                "sockeye_like, int8": ours(twin, source, size, "--dtype", "int8"),
-                "sockeye_like, `--engine ctranslate2`": ours(twin, source, size, "--engine", "ctranslate2"),
-                "CTranslate2": exported(folder / "exported", source, size, "float32"),
-                "CTranslate2, int8": exported(folder / "exported", source, size, "int8"),
+            decoders = {
+                "Sockeye": partial(sockeye, twin, source, size),
+                "sockeye_like": partial(ours, twin, source, size),
+                "sockeye_like `--dtype int8`": partial(ours, twin, source, size, "--dtype", "int8"),
+                "sockeye_like `--engine ctranslate2`": partial(ours, twin, source, size, "--engine", "ctranslate2"),
+                "CTranslate2": partial(exported, folder / "exported", source, size, "float32"),
+                "CTranslate2, int8": partial(exported, folder / "exported", source, size, "int8"),
             }
-            for name, (seconds, outputs) in turns.items():
+            rounds = [{name: decode() for name, decode in decoders.items()} for _ in range(arguments.rounds)]
+            seconds = {name: statistics.fmean(turns[name][0] for turns in rounds) for name in decoders}
+            for name, (_, outputs) in rounds[0].items():
                 bleu = whole_word_bleu(stored, outputs, references)
-                ratios = " | ".join(f"{turns[rival][0] / seconds:.2f}" for rival in ("Sockeye", "CTranslate2"))
-                print(f"| {size} | {name} | {len(outputs) / seconds:.1f} | {ratios} | {bleu:.2f} |", flush=True)
+                ratios = " | ".join(f"{seconds[rival] / seconds[name]:.2f}" for rival in ("Sockeye", "CTranslate2"))
+                print(f"| {size} | {name} | {len(outputs) / seconds[name]:.0f} | {ratios} | {bleu:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

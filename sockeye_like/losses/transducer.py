@@ -1,8 +1,9 @@
 """The transducer's loss, with class 0 as the blank. The joint's logits exist only a slice at a time."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 #: The logits or hidden values in one slice
 _CPU_SLICE, _GPU_SLICE = 2**20, 2**26
@@ -27,26 +28,56 @@ def transducer_loss(
     # Only real cells are computed, which in a batch of mixed lengths are far fewer than all.
     row, place, time = (in_text[:, :, None] & in_time[:, None, :]).nonzero(as_tuple=True)
     size = slice_cells or max(1, (_CPU_SLICE if frames.is_cpu else _GPU_SLICE) // max(output.weight.shape))
-    tables = frames.flatten(0, 1), predictions.flatten(0, 1), nn.functional.pad(labels, (0, 1)).flatten()
-    slices = [
-        checkpoint(_joint, output, *tables, *cells, use_reentrant=False, preserve_rng_state=False)
-        for cells in zip((row * times + time).split(size), (row * places + place).split(size), strict=True)
-    ]
+    cells = row * times + time, row * places + place, nn.functional.pad(labels, (0, 1))[row, place]
+    kind = frames.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else output.weight.dtype
+    inputs = frames.flatten(0, 1), predictions.flatten(0, 1), output.weight.to(dtype), output.bias.to(dtype)
+    picked: Tensor = _SlicedJoint.apply(size, *cells, *inputs)
     lattice = frames.new_zeros((rows, places, times, 2), dtype=torch.float64)
-    blanks, emissions = lattice.index_put((row, place, time), torch.cat(slices).double()).unbind(3)
+    blanks, emissions = lattice.index_put((row, place, time), picked.double()).unbind(3)
     ends = torch.arange(rows, device=frames.device), label_counts, lengths - 1
-    return -(_arrivals(blanks, emissions) + blanks)[ends].sum().to(slices[0].dtype)
+    return -(_arrivals(blanks, emissions) + blanks)[ends].sum().to(picked.dtype)
 
 
-def _joint(
-    output: nn.Linear, frames: Tensor, predictions: Tensor, labels: Tensor, at_frame: Tensor, at_label: Tensor
-) -> Tensor:
+class _SlicedJoint(torch.autograd.Function):
+    """It computes each slice again in the backward pass, and keeps nothing of any.
+
+    torch's checkpointing leaves small objects behind for each slice, which keep the heap from reusing its room.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, size: int, *tensors: Tensor) -> Tensor:
+        ctx.size = size
+        ctx.save_for_backward(*tensors)
+        *cells, frames, predictions, weight, bias = tensors
+        picked = frames.new_empty((len(cells[0]), 2), dtype=_at_least_float32(weight))
+        for own, at_frame, at_label, labels in zip(*(one.split(size) for one in (picked, *cells)), strict=True):
+            own.copy_(_joint(frames[at_frame] + predictions[at_label], weight, bias, labels))
+        return picked
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        *cells, frames, predictions, weight, bias = (one.detach() for one in ctx.saved_tensors)
+        sums = [torch.zeros_like(one, dtype=_at_least_float32(one)) for one in (frames, predictions, weight, bias)]
+        for own, at_frame, at_label, labels in zip(*(one.split(ctx.size) for one in (incoming, *cells)), strict=True):
+            leaves = [one.requires_grad_() for one in (frames[at_frame] + predictions[at_label], weight, bias)]
+            with torch.enable_grad():
+                of_cells, of_weight, of_bias = torch.autograd.grad(_joint(leaves[0], weight, bias, labels), leaves, own)
+            sums[0].index_add_(0, at_frame, of_cells.to(sums[0].dtype))
+            sums[1].index_add_(0, at_label, of_cells.to(sums[1].dtype))
+            sums[2] += of_weight
+            sums[3] += of_bias
+        return None, None, None, None, *sums
+
+
+def _joint(summed: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tensor:
     """(cells, 2): the log-probabilities of the blank and of the next label."""
-    hidden = (frames.index_select(0, at_frame) + predictions.index_select(0, at_label)).tanh()
-    logits = output(hidden.to(output.weight.dtype))
-    wanted = nn.functional.pad(labels.index_select(0, at_label)[:, None], (1, 0))
-    picked: Tensor = logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32)).gather(1, wanted)
-    return picked
+    logits = nn.functional.linear(summed.tanh().to(weight.dtype), weight, bias)
+    return logits.log_softmax(1, dtype=_at_least_float32(weight)).gather(1, nn.functional.pad(labels[:, None], (1, 0)))
+
+
+def _at_least_float32(like: Tensor) -> torch.dtype:
+    return torch.promote_types(like.dtype, torch.float32)
 
 
 def _arrivals(blanks: Tensor, emissions: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
 """Searching and scoring through CTranslate2, on a model that is converted as it is loaded."""
 
 import itertools
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,6 +27,7 @@ class CTranslate2Engine:
         if dtype not in ctranslate2.get_supported_compute_types(device.type):
             raise UserError(f"CTranslate2 cannot compute in {dtype} on this {device.type}. Use float32 or int8.")
         self._codec = stored.codec
+        self._threads = torch.get_num_threads() if device.type == "cpu" else 1
         self._positions = positions_of(stored)
         self._id_of = {token: index for index, token in enumerate(stored.codec.target.tokens)}
         with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder:
@@ -34,19 +37,26 @@ class CTranslate2Engine:
                 device.type,
                 device_index=device.index or 0,
                 compute_type=dtype,
-                intra_threads=torch.get_num_threads(),
+                # OpenMP threads of its own beside torch's make it ten times slower, so each thread takes whole lines.
+                intra_threads=1,
+                inter_threads=self._threads,
             )
 
     def search(
         self, sources: Sequence[Line], goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]
     ) -> list[list[Found]]:
         _refuse_what_it_lacks(search)
-        found: list[list[Hypothesis]] = []
+        at_each_step()
+        lines, share = [line[0] for line in sources], math.ceil(len(sources) / self._threads)
+        started: list[Any] = []
         # It takes one length limit a call. Sources come sorted by length, so few calls are needed.
-        for limit, group in itertools.groupby(zip(sources, goals, strict=True), key=lambda pair: pair[1].limit):
-            at_each_step()
-            group_sources, group_goals = zip(*group, strict=True)
-            found += self._search([line[0] for line in group_sources], group_goals, min(limit, self._positions), search)
+        for limit, group in itertools.groupby(zip(lines, goals, strict=True), key=lambda pair: pair[1].limit):
+            group_lines, group_goals = zip(*group, strict=True)
+            started += self._start(group_lines, group_goals, min(limit, self._positions), share, search)
+        found = [
+            [self._hypothesis(line, goal, *pair, search) for pair in zip(one.hypotheses, one.scores, strict=True)]
+            for line, goal, one in zip(lines, goals, (future.result() for future in started), strict=True)
+        ]
         return [[Found([one.tokens], [one.log_probability]) for one in own] for own in found]
 
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
@@ -59,14 +69,14 @@ class CTranslate2Engine:
             list(map(self._codec.source.decode, sources)),
             list(map(self._codec.target.decode, targets)),
             max_input_length=0,
+            max_batch_size=math.ceil(len(sources) / self._threads),
         )
         return [sum(result.log_probs) for result in results]
 
-    def _search(
-        self, sources: Sequence[Ids], goals: Sequence[Goal], limit: int, search: Search
-    ) -> list[list[Hypothesis]]:
+    def _start(self, sources: Sequence[Ids], goals: Sequence[Goal], limit: int, share: int, search: Search) -> Any:
+        """A future for each line."""
         prefixes = [self._codec.target.decode(goal.prefix) or None for goal in goals]
-        results = self._translator.translate_batch(
+        return self._translator.translate_batch(
             list(map(self._codec.source.decode, sources)),
             target_prefix=prefixes if any(prefixes) else None,
             beam_size=search.beam_size,
@@ -78,11 +88,9 @@ class CTranslate2Engine:
             max_decoding_length=limit,
             min_decoding_length=0,
             return_scores=True,
+            max_batch_size=share,
+            asynchronous=True,
         )
-        return [
-            [self._hypothesis(source, goal, *pair, search) for pair in zip(one.hypotheses, one.scores, strict=True)]
-            for source, goal, one in zip(sources, goals, results, strict=True)
-        ]
 
     def _hypothesis(self, source: Ids, goal: Goal, tokens: list[str], score: float, search: Search) -> Hypothesis:
         ids = [self._id_of[token] for token in tokens]
