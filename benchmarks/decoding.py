@@ -10,9 +10,9 @@ from pathlib import Path
 import ctranslate2
 
 from benchmarks.harness import corpus_file, machine, run_python, sockeye_environment
+from benchmarks.quality import joined_bleu
 from benchmarks.sockeye_twin import write_split, write_twin
 from sockeye_like.data.text import read_lines
-from sockeye_like.data.tokenizers import join_marked_subwords
 from sockeye_like.overlap import overlaps
 from sockeye_like.tasks.translation.stored import StoredModel
 
@@ -49,7 +49,7 @@ def exported(folder: Path, source: Path, batch_size: int, dtype: str) -> Turn:
 def whole_word_bleu(stored: StoredModel, outputs: list[str], references: list[str]) -> float:
     if stored.codec.takes_raw_text:
         return overlaps("13a")["bleu"]([stored.codec.tokenizer.join(line.split()) for line in outputs], references)
-    return overlaps("none")["bleu"](*(list(map(join_marked_subwords, lines)) for lines in (outputs, references)))
+    return joined_bleu(outputs, references)
 
 
 def main() -> None:

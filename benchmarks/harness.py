@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sockeye_like.training.metrics_files import read_metrics
+
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -61,7 +63,7 @@ def run_python(arguments: Sequence[object], environment: Mapping[str, str] | Non
 def train_preset(preset: str, flags: Sequence[object], model: Path) -> float:
     """Returns the minutes that the run has taken over all launches."""
     run_python(["-m", "sockeye_like.train", "--config", preset, *flags, "-o", model, "--use-cpu"])
-    return float(re.findall(r"time-elapsed=(\S+)", (model / "metrics").read_text())[-1]) / 60
+    return float(read_metrics(model)[-1]["time-elapsed"]) / 60
 
 
 def corpus_file(folder: Path, name: str) -> Path:

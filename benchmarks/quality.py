@@ -4,6 +4,7 @@ Runs that the output folder already holds are resumed, or taken as they are.
 """
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -25,9 +26,13 @@ SOCKEYE_FLAGS = (
 RUNS = ("small-quick", "small-best", "sockeye")
 
 
+def joined_bleu(outputs: Iterable[str], references: Iterable[str]) -> float:
+    """On whole words, for text that is split into marked subwords."""
+    return overlaps("none")["bleu"](*(list(map(join_marked_subwords, lines)) for lines in (outputs, references)))
+
+
 def bleu(output: Path, reference: Path) -> float:
-    lines = ([join_marked_subwords(line) for line in read_lines(str(path), "utf-8")] for path in (output, reference))
-    return overlaps("none")["bleu"](*lines)
+    return joined_bleu(read_lines(str(output), "utf-8"), read_lines(str(reference), "utf-8"))
 
 
 def train(name: str, data: Path, model: Path) -> None:

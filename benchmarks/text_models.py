@@ -13,10 +13,10 @@ import sacrebleu
 from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
 
 from benchmarks.harness import corpus_file, machine, print_table, run_python, train_preset
+from benchmarks.quality import joined_bleu
 from benchmarks.workloads import text_flags
 from sockeye_like import load
 from sockeye_like.data.text import read_lines
-from sockeye_like.data.tokenizers import join_marked_subwords
 from sockeye_like.overlap import overlaps
 
 QUICK = "translation/small-quick"
@@ -41,8 +41,7 @@ def write(path: Path, text: Iterable[str]) -> Path:
 
 
 def bleu(outputs: list[str], references: list[str]) -> str:
-    joined = ([join_marked_subwords(line) for line in text] for text in (outputs, references))
-    return f"{overlaps('none')['bleu'](*joined):.2f}"
+    return f"{joined_bleu(outputs, references):.2f}"
 
 
 def language_model(bpe: Path, raw: Path, output: Path) -> None:

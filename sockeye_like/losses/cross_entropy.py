@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sockeye_like.nn.products import product
+from sockeye_like.nn.products import product, product_type
 from sockeye_like.protocols import Loss, expected_gradient
 
 #: Logits in one slice: on a CPU few enough to stay near the cache, on a GPU enough to keep it busy.
@@ -61,8 +61,7 @@ def _loss(
 ) -> Loss:
     device = hidden.device.type
     rows = slice_rows or max(_LEAST_ROWS, (_CPU_SLICE if device == "cpu" else _GPU_SLICE) // len(weight) // 32 * 32)
-    product_type = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    slices = _Slices(labels, smoothing.on_each(len(weight)), alpha, rows, product_type)
+    slices = _Slices(labels, smoothing.on_each(len(weight)), alpha, rows, product_type(weight))
     with torch.autocast(device, enabled=False):
         if torch.is_grad_enabled():
             total, nll = _WithGradients.apply(hidden, weight, bias, slices)

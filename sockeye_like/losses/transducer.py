@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.nn.products import product_type
+
 #: The logits or hidden values in one slice
 _CPU_SLICE, _GPU_SLICE = 2**20, 2**26
 
@@ -29,8 +31,7 @@ def transducer_loss(
     row, place, time = (in_text[:, :, None] & in_time[:, None, :]).nonzero(as_tuple=True)
     size = slice_cells or max(1, (_CPU_SLICE if frames.is_cpu else _GPU_SLICE) // max(output.weight.shape))
     cells = row * times + time, row * places + place, nn.functional.pad(labels, (0, 1))[row, place]
-    kind = frames.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else output.weight.dtype
+    dtype = product_type(output.weight)
     inputs = frames.flatten(0, 1), predictions.flatten(0, 1), output.weight.to(dtype), output.bias.to(dtype)
     picked: Tensor = _SlicedJoint.apply(size, *cells, *inputs)
     lattice = frames.new_zeros((rows, places, times, 2), dtype=torch.float64)

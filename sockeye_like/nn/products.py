@@ -32,3 +32,9 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         output: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
         return output
     return left @ right if bias is None else torch.addmm(bias, left, right)
+
+
+def product_type(weight: Tensor) -> torch.dtype:
+    """What a product with `weight` is computed in: autocast's type where that is on."""
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
