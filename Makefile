@@ -2,14 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+NEWEST := .venv-newest
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test test-gpu lint install reference
+.PHONY: demo test test-newest test-gpu lint install reference
 
 demo: $(READY)
 	$(BIN)/python -m sockeye_like.demo
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+	$(BIN)/python $(PYTEST)
+
+# The newest release of every dependency, looked up anew each time. Unlike pip, uv reads no constraints from pip.conf.
+test-newest: $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(NEWEST)
+	$(BIN)/uv pip install --python $(NEWEST) --upgrade --editable '.[dev,export,speech]'
+	$(NEWEST)/bin/python $(PYTEST)
 
 # It fails without a GPU, where the tests themselves would only be skipped.
 test-gpu: $(READY)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 
+from sockeye_like.compat import allowing_tf32, cpu_has
 from sockeye_like.config.runtime import DeviceOptions
 from sockeye_like.errors import UserError
 
@@ -28,7 +28,7 @@ def has_bfloat16(device: torch.device) -> bool:
     """In hardware. oneDNN also claims it on CPUs that only emulate it."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return cpu_has("avx512_bf16")
 
 
 @contextmanager
@@ -39,8 +39,5 @@ def using_device(device: torch.device, tf32: bool, threads: int | None) -> Itera
             torch.set_num_threads(threads)
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
-            backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
-            for backend in backends:
-                undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-                backend.allow_tf32 = tf32
+            undo.enter_context(allowing_tf32(tf32))
         yield

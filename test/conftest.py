@@ -8,6 +8,7 @@ if not os.environ.get("TEST_ON_GPU"):
 import pytest  # noqa: E402
 
 from test import commands, runs  # noqa: E402
+from test.tracing import use_tracer  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +28,13 @@ def trained(tmp_path_factory):
     learner = runs.Run(runs.write_corpus(folder, pairs=1500), folder / "model")
     learner.train(f"{runs.LEARNING} --decode-and-evaluate -1 --checkpoint-interval 125")
     return learner
+
+
+@pytest.fixture(params=["torch.jit.trace", "torch.export"])
+def tracer(request, monkeypatch):
+    """Runs a test under each kind of trace, and gives its name as the log has it."""
+    use_tracer(monkeypatch, request.param)
+    return request.param
 
 
 @pytest.fixture

@@ -102,6 +102,18 @@ def fit_with_flags(output, **settings):
     return task
 
 
+def test_a_trace_made_on_one_row_trains_as_the_eager_model_does(tracer, tmp_path):
+    tasks = {"trace": Regression(0.2), "eager": Regression(0.2)}
+    for execution, task in tasks.items():
+        one_row = TensorDataset(torch.ones(1, 3), torch.ones(1, 1))
+        Trainer(
+            task, DATA, one_row, output=tmp_path / execution, batch_size=6, max_updates=5, execution=execution
+        ).fit()
+    log = (tmp_path / "trace" / "log").read_text()
+    assert f"traced with {tracer}" in log and "eagerly" not in log
+    same_weights(*tasks.values())
+
+
 def test_two_workers_with_different_first_weights_equal_one(tmp_path):
     succeed(2, fit_with_flags, tmp_path / "two")
     one = fit_with_flags(tmp_path / "one", update_interval=2)
@@ -123,12 +135,13 @@ class Branching(nn.Linear):
         return super().forward(points if points.sum() > 0 else -points)
 
 
-def test_a_model_that_cannot_be_traced_is_pointed_to_eager_execution(tmp_path):
+def test_a_model_that_cannot_be_traced_runs_eagerly(tracer, tmp_path, capfd):
     task = Regression()
     task.model = Branching(3, 1)
-    with pytest.raises(UserError, match='(?s)cannot be traced.*execution="eager"'):
-        Trainer(task, DATA, DATA, output=tmp_path, batch_size=4).fit()
-    assert Trainer(task, DATA, DATA, output=tmp_path, batch_size=4, execution="eager", max_updates=2).fit().updates == 2
+    assert Trainer(task, DATA, DATA, output=tmp_path, batch_size=4, max_updates=2).fit().updates == 2
+    log = (tmp_path / "log").read_text()
+    assert f"cannot be traced with {tracer}, so it runs eagerly" in log and "Execution: eager" in log
+    assert "def forward" not in capfd.readouterr().err
     task.model = nn.Linear(2, 1)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied|channels"):
         Trainer(task, DATA, DATA, output=tmp_path / "wrong", batch_size=4).fit()

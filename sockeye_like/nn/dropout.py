@@ -24,6 +24,7 @@ def _keep_mask(like: Tensor, rate: float) -> Tensor:
 _library = torch.library.Library("sockeye_like", "FRAGMENT")
 _library.define("keep_mask(Tensor like, float rate) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
 _library.impl("keep_mask", _keep_mask, "CPU")
+torch.library.register_fake("sockeye_like::keep_mask", lambda like, rate: like.new_empty(like.shape), lib=_library)
 
 
 class Dropout(nn.Module):
@@ -37,7 +38,7 @@ class Dropout(nn.Module):
 
     def forward(self, states: Tensor, plus: Tensor | None = None) -> Tensor:
         """`plus` is added to the result, on a CPU in the same pass."""
-        if self.active and states.device.type == "cpu" and not torch.compiler.is_compiling():
+        if self.active and states.device.type == "cpu" and not torch.compiler.is_dynamo_compiling():
             mask: Tensor = torch.ops.sockeye_like.keep_mask(states.detach(), self.rate)
             return states * mask if plus is None else torch.addcmul(plus, states, mask)
         if self.active:

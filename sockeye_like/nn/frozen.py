@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.compat import packed_linear
 from sockeye_like.nn.feed_forward import FeedForward
 from sockeye_like.nn.process import LAYER_NORM_EPSILON, Process
 from sockeye_like.nn.products import mkl_is_slow
@@ -26,7 +27,7 @@ def frozen_linear(layer: nn.Module) -> Function:
     on_x86 = weight.is_cpu and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     can_pack = on_x86 and weight.dtype == torch.float32
     if can_pack and weight.numel() >= _LEAST_ELEMENTS_TO_PACK:
-        return _packed(weight, bias)
+        return packed_linear(weight, bias)
     transposed = weight.t().contiguous() if on_x86 else weight.t()
 
     def plain(states: Tensor) -> Tensor:
@@ -34,14 +35,8 @@ def frozen_linear(layer: nn.Module) -> Function:
 
     if not (can_pack and mkl_is_slow()):
         return plain
-    packed, least_rows = _packed(weight, bias), _LEAST_WORK_FOR_ONEDNN // weight.numel()
+    packed, least_rows = packed_linear(weight, bias), _LEAST_WORK_FOR_ONEDNN // weight.numel()
     return lambda states: plain(states) if states.shape[0] < least_rows else packed(states)
-
-
-def _packed(weight: Tensor, bias: Tensor | None) -> Function:
-    """The usual product rearranges the weight on every call, which for a few rows is most of its work."""
-    packed, product = torch.ops.mkldnn._reorder_linear_weight(weight), torch.ops.mkldnn._linear_pointwise.default
-    return lambda states: product(states, packed, bias, "none", [], "")
 
 
 def frozen_feed_forward(layer: FeedForward) -> Function:

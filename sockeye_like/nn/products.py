@@ -5,19 +5,20 @@ import functools
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.compat import cpu_has, onednn_linear
+
 
 @functools.cache
 def mkl_is_slow() -> bool:
     """torch's float32 products go to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it."""
-    features = torch.cpu.get_capabilities()
-    is_amd = features.get("sse4a", False)
-    return bool(is_amd and features.get("avx512_f") and torch.backends.mkldnn.is_available())
+    is_amd = cpu_has("sse4a")
+    return is_amd and cpu_has("avx512_f") and torch.backends.mkldnn.is_available()
 
 
 def linear(layer: nn.Linear, states: Tensor) -> Tensor:
     """`states` are (rows, positions, size)."""
     in_float32 = states.is_cpu and states.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if torch.compiler.is_compiling() or not (layer.training and in_float32 and mkl_is_slow()):
+    if torch.compiler.is_dynamo_compiling() or not (layer.training and in_float32 and mkl_is_slow()):
         output: Tensor = layer(states)
         return output
     # A 1 x 1 convolution is the only float32 product that torch hands to oneDNN in both directions. Dilating
@@ -29,8 +30,7 @@ def linear(layer: nn.Linear, states: Tensor) -> Tensor:
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """``left @ right + bias``, outside autograd. It is quickest where `left` is contiguous or small."""
     if left.is_cpu and left.dtype in (torch.float32, torch.bfloat16) and mkl_is_slow():
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
-        return output
+        return onednn_linear(left, right.t(), bias)
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
+from sockeye_like.compat import ddp_without_buffer_sync
 from sockeye_like.training.workers import Workers
 
 _HOOKS: dict[str, Any] = {
@@ -29,9 +30,8 @@ class Exchange:
         self.sent_at = 0.0
         self._hook = _HOOKS[compression]
         if workers.control is not None:
-            self.module = DistributedDataParallel(module)
             # Sending buffers would put a collective into forward passes, of which workers run different numbers.
-            self.module.broadcast_buffers = self.module.forward_sync_buffers = False
+            self.module = ddp_without_buffer_sync(module)
             self.module.register_comm_hook(None, self._send)
 
     @contextlib.contextmanager

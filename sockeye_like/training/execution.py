@@ -1,32 +1,27 @@
-"""Tracing or compiling the model. torch deprecates tracing, so this is the only place that calls it."""
+"""How the model runs in training: traced, compiled or as it is."""
 
 import functools
-import warnings
-from typing import Any, cast
+import logging
+from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from sockeye_like import compat
 from sockeye_like.errors import UserError
+from sockeye_like.training.exported_trace import export_trace
 
-DESCRIPTIONS = {
-    "trace": "traced with torch.jit.trace on a validation batch",
-    "eager": "eager",
-    "compile": "compiled with torch.compile",
-}
+logger = logging.getLogger(__name__)
 
 
-class _Traced(nn.Module):
-    def __init__(self, traced: nn.Module) -> None:
-        super().__init__()
-        self.traced = traced
-
-    def forward(self, *inputs: Tensor) -> Any:
-        # The optimising executor specialises on each new shape, slowly, and its first runs round differently
-        # from later ones, which an exact resume cannot allow.
-        with torch.jit.optimized_execution(False):
-            return self.traced(*inputs)
+@dataclass(frozen=True)
+class Executable:
+    #: It has the model's own parameters. A trace is frozen in train mode, so validation needs the model itself.
+    module: nn.Module
+    #: For the log
+    description: str
 
 
 def recompute_layers(model: nn.Module) -> None:
@@ -37,29 +32,24 @@ def recompute_layers(model: nn.Module) -> None:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
 
-def executable(model: nn.Module, execution: str, example: tuple[Tensor, ...]) -> nn.Module:
-    """A module with `model`'s own parameters. A trace is frozen in train mode, so validation needs `model` itself."""
+def executable(model: nn.Module, execution: str, example: tuple[Tensor, ...], required: bool) -> Executable:
+    """A model that cannot be traced faithfully runs eagerly, unless the user has `required` the trace."""
     model.train()
     if execution == "compile":
-        return cast(nn.Module, torch.compile(model, dynamic=True))
+        return Executable(cast(nn.Module, torch.compile(model, dynamic=True)), "compiled with torch.compile")
     if execution == "eager":
-        return model
+        return Executable(model, "eager")
+    tool, trace = ("torch.jit.trace", compat.jit_trace) if compat.has_jit_trace() else ("torch.export", export_trace)
     try:
-        return _Traced(_trace(model, example))
+        return Executable(trace(model, example), f"traced with {tool} on a validation batch")
     except Exception as error:
         # What fails without a trace too is not the trace's fault.
         model(*example)
-        raise UserError(
-            f"The model cannot be traced: {str(error).strip().splitlines()[0]}\n"
-            'Train it as it is, with execution="eager" (--execution eager).'
-        ) from error
-
-
-def _trace(model: nn.Module, example: tuple[Tensor, ...]) -> nn.Module:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"`torch\.jit\.trace", DeprecationWarning)
-        # A branch on a tensor's value would be frozen, and the run silently wrong. torch's own layers only check sizes.
-        warnings.filterwarnings("error", category=torch.jit.TracerWarning)
-        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"torch\.")
-        # torch's check compares two runs, which dropout makes differ.
-        return cast(nn.Module, torch.jit.trace(model, example, check_trace=False))
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        if required:
+            raise UserError(
+                f"The model cannot be traced with {tool}: {reason}\n"
+                'Train it as it is, with execution="eager" (--execution eager).'
+            ) from error
+        logger.info("The model cannot be traced with %s, so it runs eagerly: %s", tool, reason)
+        return Executable(model, "eager")

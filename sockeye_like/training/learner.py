@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from sockeye_like.config.training import TrainerOptions
 from sockeye_like.protocols import Batch, Job, Loss, PlannedBatch, expecting_gradient
 from sockeye_like.training.exchange import Exchange
 from sockeye_like.training.execution import executable, recompute_layers
+from sockeye_like.training.exported_trace import restoring_buffers
 from sockeye_like.training.loader import Loader
 from sockeye_like.training.memory import explaining_lack_of_memory
 from sockeye_like.training.moving_average import MovingAverage
@@ -54,11 +55,13 @@ class Learner:
         self._average = MovingAverage(precision.masters, options.ema_decay) if options.ema_decay else None
         if options.activation_checkpointing:
             recompute_layers(model)
-        with _restoring_buffers(model):
+        with restoring_buffers(model):
             inputs = precision.cast_inputs(task.inputs(self.loader.on_device(example), True))
             with precision.computing(), explaining_lack_of_memory(inputs):
-                module = executable(model, options.execution_in_use, inputs)
-            self._exchange = Exchange(module, workers, options.gradient_compression)
+                runnable = executable(model, options.execution_in_use, inputs, required=False)
+            #: How the model runs, for the log
+            self.execution = runnable.description
+            self._exchange = Exchange(runnable.module, workers, options.gradient_compression)
             if workers.count > 1:
                 self._settle_buckets()
 
@@ -167,11 +170,3 @@ class Learner:
         with self._forward(self.loader.on_device(self._example), 0.0) as loss:
             (loss.total * 0.0).backward()
         self.precision.clear_gradients()
-
-
-@contextlib.contextmanager
-def _restoring_buffers(model: nn.Module) -> Iterator[None]:
-    found: list[tuple[Tensor, Tensor]] = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    yield
-    for buffer, values in found:
-        buffer.copy_(values)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.compat import copy_each, step_if
+
 
 class Precision:
     """Plain float32, and the calls that every other precision answers."""
@@ -41,12 +43,7 @@ class Precision:
         return True
 
     def step(self, usable: Tensor) -> None:
-        if self.optimizer.defaults.get("fused") and isinstance(self.optimizer, torch.optim.Adam):
-            # Fused Adam skips on the device, as it does for torch's GradScaler, so the host need not wait to ask.
-            vars(self.optimizer)["found_inf"] = usable.logical_not().float()
-            self.optimizer.step()
-        elif usable:
-            self.optimizer.step()
+        step_if(self.optimizer, usable)
         self.clear_gradients()
 
     def clear_gradients(self) -> None:
@@ -120,7 +117,7 @@ class WorkingCopies:
 
     @torch.no_grad()
     def refresh(self) -> None:
-        torch._foreach_copy_(list(self.master_of), list(self.master_of.values()))
+        copy_each(list(self.master_of), list(self.master_of.values()))
 
     def put_masters_back(self) -> None:
         for module, name, copy in self._places:

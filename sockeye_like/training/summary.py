@@ -6,7 +6,6 @@ import math
 from sockeye_like.config.training import TrainerOptions
 from sockeye_like.hooks import TrainState
 from sockeye_like.training.agreement import changes_on_resume
-from sockeye_like.training.execution import DESCRIPTIONS
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.states import State
 from sockeye_like.training.workers import Workers
@@ -26,7 +25,7 @@ def plan(run: RunState, size: int | None, options: TrainerOptions, workers: Work
         + f"; the rate is scaled by {run.schedule.scale:.3g}"
         * bool(options.learning_rate_reference_batch),
         f"Precision: {run.learner.precision.description}",
-        f"Execution: {DESCRIPTIONS[options.execution_in_use]}{exchange}",
+        f"Execution: {run.learner.execution}{exchange}",
         f"Checkpoints: {beat}, the best by {run.criterion.name}",
         f"Stopping: {run.stopping.describe()}",
     ]

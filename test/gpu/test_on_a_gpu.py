@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from sockeye_like import Interrupted, load
-from sockeye_like.training.execution import executable
 from test.faults import signalled_after
 from test.processes import finish, on_one_machine, torchrun
 from test.runs import LEARNING, NO_DROPOUT, Run, assert_close_run, write_corpus
 from test.tiny_models import tiny_model, tokens
+from test.tracing import trace
 from test.training.test_precision import HALF
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU: make test-gpu")
@@ -21,9 +21,9 @@ def test_a_tiny_model_learns_the_task(tmp_path, flags):
     assert "device cuda:0" in run.log and run.column("accuracy-val")[-1] > 97
 
 
-def test_a_trace_equals_the_eager_model_on_other_shapes():
+def test_a_trace_equals_the_eager_model_on_other_shapes(tracer):
     model = tiny_model().cuda()
-    traced = executable(model, "trace", (tokens(5, 5).cuda(), tokens(5, 5).cuda()))
+    traced = trace(model, (tokens(5, 5).cuda(), tokens(5, 5).cuda()))
     results = []
     for module in (traced, model):
         torch.manual_seed(1)

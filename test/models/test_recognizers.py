@@ -8,8 +8,8 @@ from sockeye_like.config.reading import config_from
 from sockeye_like.config.speech import RecognizerOptions
 from sockeye_like.models.recognizers import RecognizerShape, build_recognizer
 from sockeye_like.nn.batch_norm import MaskedBatchNorm
-from sockeye_like.training.execution import executable
 from test.processes import rank, succeed
+from test.tracing import trace, use_tracer
 
 SHAPES = {
     "conformer": {"encoder": "conformer", "deltas": 2, "feature_normalization": "utterance"},
@@ -52,10 +52,11 @@ def test_padding_does_not_leak(name, length):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_a_trace_equals_the_eager_model_on_other_shapes(name):
-    model = tiny(name)
-    traced = executable(model, "trace", inputs(model, torch.randn(2, 32, 7), [32, 20]))
-    for lengths, labels in (([9], 1), ([77, 3, 50], 6)):
+@pytest.mark.parametrize("example", [([32, 20], 3), ([1], 1)], ids=["usual", "one frame"])
+def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, name, example):
+    model, (lengths, labels) = tiny(name), example
+    traced = trace(model, inputs(model, torch.randn(len(lengths), max(lengths), 7), lengths, labels))
+    for lengths, labels in (([9], 1), ([1, 1], 2), ([77, 3, 50], 6)):
         given, results = inputs(model, torch.randn(len(lengths), max(lengths), 7), lengths, labels), []
         for module in (traced, model):
             torch.manual_seed(1)
@@ -65,18 +66,19 @@ def test_a_trace_equals_the_eager_model_on_other_shapes(name):
         torch.testing.assert_close(*results)
 
 
-def compare_with_torchs_batch_norm():
+def compare_with_torchs_batch_norm(tracer):
+    use_tracer(pytest.MonkeyPatch(), tracer)
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     states, real = torch.randn(4, 6, 3, requires_grad=True), torch.arange(6) < torch.tensor([[6], [2], [1], [4]])
     ours, theirs, own = MaskedBatchNorm(3), torch.nn.BatchNorm1d(3), slice(2 * rank(), 2 * rank() + 2)
     fresh = copy.deepcopy(ours)
-    traced = executable(ours, "trace", (states[:1], real[:1, :, None].float()))
+    traced = trace(ours, (states[:1], real[:1, :, None].float()))
     ours.load_state_dict(fresh.state_dict())
     losses = traced(states[own], real[own, :, None].float())[real[own]].sin().sum(), theirs(states[real]).sin().sum()
     torch.testing.assert_close(*(torch.autograd.grad(loss, states)[0][own] for loss in losses))
     torch.testing.assert_close((ours.mean, ours.variance), (theirs.running_mean, theirs.running_var))
 
 
-def test_batch_norm_over_two_workers_is_torchs_over_all_real_frames():
-    succeed(2, compare_with_torchs_batch_norm)
+def test_batch_norm_over_two_workers_is_torchs_over_all_real_frames(tracer):
+    succeed(2, compare_with_torchs_batch_norm, tracer)

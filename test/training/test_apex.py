@@ -20,24 +20,25 @@ def fresh_amp(monkeypatch):
     return install
 
 
-def test_the_order_of_calls(run, fresh_amp, monkeypatch):
+def test_the_order_of_calls(tracer, run, fresh_amp, monkeypatch):
     amp = fresh_amp()
-    trace, clip = torch.jit.trace, torch.nn.utils.clip_grads_with_norm_
+    owner, name = (torch.export, "export") if tracer == "torch.export" else (torch.jit, "trace")
+    trace, clip = getattr(owner, name), torch.nn.utils.clip_grads_with_norm_
 
     def noted_clip(parameters, *rest):
         amp.calls.append(f"clip {parameters[0].grad.dtype}")
         clip(parameters, *rest)
 
-    monkeypatch.setattr(torch.jit, "trace", lambda *given, **named: amp.calls.append("trace") or trace(*given, **named))
+    monkeypatch.setattr(owner, name, lambda *given, **named: amp.calls.append("trace") or trace(*given, **named))
     monkeypatch.setattr(torch.nn.utils, "clip_grads_with_norm_", noted_clip)
     with nan_gradients(lambda update: update == 2):
         run.train("--apex-amp --max-updates 3 --update-interval 2 --gradient-clipping-type norm")
     gradient = ["delayed scale_loss", "scale_loss", "clip torch.float32"]
     assert amp.calls == ["initialize O2", "trace", *gradient, "step", *gradient, "skipped step", *gradient, "step"]
-    assert "Update 2 overflowed and is skipped; the loss scale is 512" in run.log
+    assert "Update 2 overflowed and is skipped; the loss scale is 512" in run.log and f"traced with {tracer}" in run.log
 
 
-def test_a_resume_restores_the_masters_and_the_scale(run, fresh_amp):
+def test_a_resume_restores_the_masters_and_the_scale(tracer, run, fresh_amp):
     resumed = run.beside("resumed")
     with nan_gradients(lambda update: update == 2):
         for one, updates in ((run, 10), (resumed, 7), (resumed, 10)):

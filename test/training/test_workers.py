@@ -22,6 +22,7 @@ from sockeye_like.training.joining import _share_of_cores
 from test.faults import after_update, nan_gradients, signalled_after
 from test.processes import in_processes, rank, succeed
 from test.runs import assert_close_run, assert_same_run, contents, write_corpus
+from test.tracing import DEFAULT_TRACER
 
 SGD = "--optimizer sgd --momentum 0.5 --initial-learning-rate 0.1"
 
@@ -32,7 +33,7 @@ def test_two_workers_equal_one_with_update_interval_two(run):
     alone.train(f"{SGD} --max-num-epochs 3 --update-interval 2")
     ended = succeed(2, main, run.words(f"{SGD} --max-num-epochs 3 --dist"))
     assert_close_run(run, alone)
-    assert "traced with torch.jit.trace on a validation batch, then DDP over gloo" in run.log
+    assert f"traced with {DEFAULT_TRACER} on a validation batch, then DDP over gloo" in run.log
     logs = run.folder / "secondary_worker_logs"
     assert "Checkpoint 3" in (logs / "1" / "log").read_text() and (logs / "1.log").samefile(logs / "1" / "log")
     assert "[worker 1] Worker 1 of 2" in ended.consoles[1] and "Checkpoint" not in ended.consoles[1]

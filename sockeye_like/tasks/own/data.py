@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from sockeye_like.compat import map_leaves
 from sockeye_like.errors import UserError
 from sockeye_like.protocols import Batch, PlannedBatch
 
@@ -53,7 +53,7 @@ class _Movable:
         return self
 
     def to(self, device: torch.device) -> Any:
-        return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, self.content)
+        return map_leaves(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, self.content)
 
 
 @contextlib.contextmanager

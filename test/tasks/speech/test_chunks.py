@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from sockeye_like import UserError, load
-from sockeye_like.training.execution import executable
 from test.models.test_recognizers import tiny
 from test.runs import contents
 from test.tasks.speech.conftest import CHUNKS
+from test.tracing import trace
 
 ENCODERS = ["conformer", "transformer", "rnn"]
 
@@ -43,14 +43,14 @@ def test_the_twin_term_is_zero_for_a_copy_and_else_a_sum_over_real_frames(name):
 
 
 @pytest.mark.parametrize("name", ENCODERS)
-def test_a_trace_equals_the_eager_model_under_jitter(name):
+def test_a_trace_equals_the_eager_model_under_jitter(tracer, name):
     model = chunked(name, 48, 24, 24)
 
     def given(lengths, jitter):
         windows, counts = model.arranged(torch.randn(len(lengths), max(lengths), 7), torch.tensor(lengths), jitter)
         return windows, counts, torch.randn(len(lengths), max(counts), 8)
 
-    traced, inputs, results = executable(model, "trace", given([40], 0)), given([150, 7, 99], -24), []
+    traced, inputs, results = trace(model, given([40], 0)), given([150, 7, 99], -24), []
     for module in (traced, model):
         torch.manual_seed(1)
         results.append(module(*inputs))

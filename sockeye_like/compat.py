@@ -1,0 +1,186 @@
+"""Every private or deprecated call to torch, each with a public fallback: a removal costs speed, not the product."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def has_jit_trace() -> bool:
+    """torch 2.16 has removed it. The fallback is torch.export, which the caller sets up."""
+    jit = getattr(torch, "jit", None)
+    # Without the switch for its optimiser, a trace could not resume exactly.
+    return all(hasattr(jit, name) for name in ("trace", "TracerWarning", "optimized_execution"))
+
+
+def jit_trace(model: nn.Module, example: tuple[Tensor, ...]) -> nn.Module:
+    jit: Any = torch.jit
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"`torch\.jit\.")
+        # A branch on a tensor's value would be frozen, and the run silently wrong. torch's own layers only check sizes.
+        warnings.filterwarnings("error", category=jit.TracerWarning)
+        warnings.filterwarnings("ignore", category=jit.TracerWarning, module=r"torch\.")
+        # torch's check compares two runs, which dropout makes differ.
+        return _JitTrace(jit.trace(model, example, check_trace=False))
+
+
+class _JitTrace(nn.Module):
+    def __init__(self, traced: nn.Module) -> None:
+        super().__init__()
+        self.traced = traced
+
+    def forward(self, *inputs: Tensor) -> Any:
+        # The optimising executor specialises on each new shape, slowly, and its first runs round differently
+        # from later ones, which an exact resume cannot allow.
+        with torch.jit.optimized_execution(False):
+            return self.traced(*inputs)
+
+
+def ddp_without_buffer_sync(module: nn.Module) -> DistributedDataParallel:
+    """DDP that sends buffers once at the start, and not in each forward pass."""
+    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters:
+        settings: dict[str, Any] = {"forward_sync_buffers": False}
+        return DistributedDataParallel(module, **settings)
+    # As an argument, this would also skip the first sync.
+    wrapped = DistributedDataParallel(module)
+    wrapped.broadcast_buffers = False
+    return wrapped
+
+
+def step_if(optimizer: torch.optim.Optimizer, usable: Tensor) -> None:
+    """Step the optimiser if `usable` is true. Fused Adam decides on the device, so the host need not wait to ask."""
+    if optimizer.defaults.get("fused") and isinstance(optimizer, torch.optim.Adam) and _fused_adam_can_skip():
+        vars(optimizer)["found_inf"] = usable.logical_not().float()
+        optimizer.step()
+    elif usable:
+        optimizer.step()
+
+
+@functools.cache
+def _fused_adam_can_skip() -> bool:
+    """`found_inf` is how torch's GradScaler asks for a skip. If it were ignored nothing would fail, so try it out."""
+    weight = torch.zeros(1)
+    weight.grad = torch.ones(1)
+    optimizer = torch.optim.Adam([weight], fused=True)
+    vars(optimizer)["found_inf"] = torch.ones(())
+    optimizer.step()
+    return not weight.any()
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(list(targets), list(sources))
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `function` to everything inside nested tuples, lists and dictionaries."""
+    try:
+        from torch.utils._pytree import tree_map
+    except ImportError:
+        return _map_leaves(function, tree)
+    return tree_map(function, tree)
+
+
+def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        mapped = copy.copy(tree)
+        mapped.update({key: _map_leaves(function, value) for key, value in tree.items()})
+        return mapped
+    if isinstance(tree, tuple | list):
+        items = [_map_leaves(function, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return function(tree)
+
+
+def cpu_has(feature: str) -> bool:
+    """`feature` has torch's spelling, such as ``avx512_f``. Where nothing tells, the answer is no."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        capabilities: Mapping[str, Any] = torch.cpu.get_capabilities()
+        return bool(capabilities.get(feature))
+    try:
+        flags = Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return False
+    return feature in flags or feature.replace("_", "") in flags
+
+
+@contextlib.contextmanager
+def allowing_tf32(allowed: bool) -> Iterator[None]:
+    """For matrix products and cuDNN on a GPU."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+    with contextlib.ExitStack() as undo:
+        for backend in backends:
+            old_style = hasattr(backend, "allow_tf32")
+            name, value = ("allow_tf32", allowed) if old_style else ("fp32_precision", "tf32" if allowed else "ieee")
+            undo.callback(setattr, backend, name, getattr(backend, name))
+            setattr(backend, name, value)
+        yield
+
+
+def _onednn_operator(name: str) -> Any:
+    return getattr(torch.ops.mkldnn, name, None) if torch.backends.mkldnn.is_available() else None
+
+
+def onednn_linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``states @ weight.T + bias`` through oneDNN, outside autograd."""
+    product = _onednn_operator("_linear_pointwise")
+    if product is None:
+        return nn.functional.linear(states, weight, bias)
+    return cast(Tensor, product(states, weight, bias, "none", [], ""))
+
+
+def packed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """The same for a fixed weight. The usual product rearranges it on every call: for a few rows, most of the work."""
+    pack, product = _onednn_operator("_reorder_linear_weight"), _onednn_operator("_linear_pointwise")
+    if pack is None or product is None:
+        return lambda states: nn.functional.linear(states, weight, bias)
+    packed, overload = pack(weight), product.default
+    return lambda states: overload(states, packed, bias, "none", [], "")
+
+
+def with_int8_linear_layers(model: Model) -> Model:
+    """A copy for decoding on a CPU, in eval mode."""
+    with warnings.catch_warnings():
+        # torch means to move this to another package, and says so at several levels.
+        warnings.filterwarnings("ignore", message=r"(?s).*(quantiz|TypedStorage).*deprecated")
+        try:
+            from torch.ao.quantization import per_channel_dynamic_qconfig, quantize_dynamic
+
+            # The layers that it swaps in are in train mode.
+            return cast(Model, quantize_dynamic(model, {nn.Linear: per_channel_dynamic_qconfig}).eval())
+        except (ImportError, AttributeError, RuntimeError):
+            # The last two are what is left when the Python package outlives its kernels.
+            model = copy.deepcopy(model)
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear:
+                setattr(parent, name, _Int8Linear(child))
+    return model.eval()
+
+
+class _Int8Linear(nn.Module):
+    """Stores int8 weights with a scale for each output, and multiplies in float32: as small, but not as fast."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        weight = layer.weight.detach()
+        self.scales = weight.abs().amax(1).clamp(min=torch.finfo(weight.dtype).tiny) / 127
+        self.integers = (weight / self.scales[:, None]).round().to(torch.int8)
+        self.bias = layer.bias
+
+    def forward(self, states: Tensor) -> Tensor:
+        output = nn.functional.linear(states, self.integers.to(states.dtype)) * self.scales
+        return output if self.bias is None else output + self.bias
