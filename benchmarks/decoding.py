@@ -12,9 +12,9 @@ import ctranslate2
 from benchmarks.harness import corpus_file, machine, run_python, sockeye_environment
 from benchmarks.quality import joined_bleu
 from benchmarks.sockeye_twin import write_split, write_twin
-from sockeye_like.data.text import read_lines
-from sockeye_like.overlap import overlaps
-from sockeye_like.tasks.translation.stored import StoredModel
+from sockeye_like.data.lines import read_lines
+from sockeye_like.metrics.scores import corpus_metrics
+from sockeye_like.tasks.translation.model_folder import StoredModel
 
 #: Seconds for the lines, loading aside, and the output
 Turn = tuple[float, list[str]]
@@ -47,8 +47,10 @@ def exported(folder: Path, source: Path, batch_size: int, dtype: str) -> Turn:
 
 
 def whole_word_bleu(stored: StoredModel, outputs: list[str], references: list[str]) -> float:
-    if stored.codec.takes_raw_text:
-        return overlaps("13a")["bleu"]([stored.codec.tokenizer.join(line.split()) for line in outputs], references)
+    if stored.tokenizers.takes_raw_text:
+        return corpus_metrics("13a")["bleu"](
+            [stored.tokenizers.target.splitter.join(line.split()) for line in outputs], references
+        )
     return joined_bleu(outputs, references)
 
 

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import corpus_file, machine, print_table, run_python, sockeye_environment, train_preset
 from benchmarks.workloads import SHAPES, text_flags
-from sockeye_like.data.text import read_lines
-from sockeye_like.data.tokenizers import join_marked_subwords
-from sockeye_like.overlap import overlaps
-from sockeye_like.training.metrics_files import read_metrics
+from sockeye_like.data.lines import read_lines
+from sockeye_like.data.text.splitters import join_marked_subwords
+from sockeye_like.metrics.scores import corpus_metrics
+from sockeye_like.training.checkpoint.metrics_files import read_metrics
 
 #: The quick preset, as far as Sockeye has its settings, for five epochs
 SOCKEYE_FLAGS = (
@@ -28,7 +28,7 @@ RUNS = ("small-quick", "small-best", "sockeye")
 
 def joined_bleu(outputs: Iterable[str], references: Iterable[str]) -> float:
     """On whole words, for text that is split into marked subwords."""
-    return overlaps("none")["bleu"](*(list(map(join_marked_subwords, lines)) for lines in (outputs, references)))
+    return corpus_metrics("none")["bleu"](*(list(map(join_marked_subwords, lines)) for lines in (outputs, references)))
 
 
 def bleu(output: Path, reference: Path) -> float:

@@ -6,16 +6,15 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import run_python, sockeye_environment
-from sockeye_like.config.model import ModelOptions
 from sockeye_like.config.options import as_typed, flag, plain_values
-from sockeye_like.data.text import read_lines
-from sockeye_like.models.sockeye_weights import from_sockeye
-from sockeye_like.tasks.translation.stored import StoredModel
+from sockeye_like.data.lines import read_lines
+from sockeye_like.models.convert.sockeye import from_sockeye
+from sockeye_like.tasks.translation.model_folder import StoredModel
 
 
 def write_split(stored: StoredModel, source: Path, destination: Path, count: int | None = None) -> Path:
     lines = list(read_lines(str(source), "utf-8"))[:count]
-    destination.write_text("".join(" ".join(stored.codec.tokenizer.split(line)) + "\n" for line in lines))
+    destination.write_text("".join(" ".join(stored.tokenizers.target.splitter.split(line)) + "\n" for line in lines))
     return destination
 
 
@@ -28,7 +27,7 @@ def write_twin(model: Path, training_text: tuple[Path, Path], folder: Path) -> P
         words += [f"-{side}", write_split(stored, text, folder / name), f"--{name}-vocab"]
         words += [model / f"vocab.{'src' if side == 's' else 'trg'}.0.json"]
         words += [f"-v{side}", write_split(stored, text, folder / f"few.{name}", 10)]
-    for name, value in plain_values(options, ModelOptions).items():
+    for name, value in plain_values(options).items():
         if options.changed(name):
             words += [flag(name)] if value is True else [flag(name), as_typed(value)]
     run_python(["-m", "benchmarks.sockeye_commands", shlex.join(["train", *map(str, words)])], sockeye_environment())

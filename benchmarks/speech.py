@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.harness import machine, print_table, train_preset
 from sockeye_like import Model, load
-from sockeye_like.data.speech.listing import Listing
-from sockeye_like.overlap import overlaps
+from sockeye_like.data.audio.listing import Listing
+from sockeye_like.metrics.scores import corpus_metrics
 
 RUNS = ("ctc", "ctc-crf", "attention", "transducer", "streaming", "twin")
 WORD_SEARCHES = [{"lm_weight": one, "word_bonus": other} for one, other in itertools.product((0.25, 0.5, 1), (0, 2))]
@@ -29,7 +29,7 @@ def decode(model: Model, manifest: Path, streams: bool, **search: Any) -> tuple[
     else:
         texts = model.transcribe(manifest, **search)
     factor = (time.perf_counter() - start) / sum(listing.seconds)
-    return overlaps("none")["wer"](texts, [one.text for one in listing.recordings]), factor
+    return corpus_metrics("none")["wer"](texts, [one.text for one in listing.recordings]), factor
 
 
 def streamed(model: Model, path: str, search: dict[str, Any]) -> str:

@@ -13,9 +13,9 @@ import torch
 from benchmarks.harness import eole_environment, machine, print_table, sockeye_environment
 from benchmarks.turns import Turn, started
 from benchmarks.workloads import SHAPES, Workload
-from sockeye_like.devices import has_bfloat16
 from sockeye_like.nn.products import product
-from sockeye_like.process import keep_freed_memory
+from sockeye_like.runtime.devices import has_bfloat16
+from sockeye_like.runtime.process import keep_freed_memory
 
 _ENVIRONMENTS = {"ours": dict, "sockeye": sockeye_environment, "eole": eole_environment}
 

@@ -1,13 +1,13 @@
 """One trainer for sequence models. Importing this package does not import torch."""
 
-from sockeye_like.errors import Interrupted, RunFailed, UserError
-from sockeye_like.hooks import CheckpointEvent, TrainState
-from sockeye_like.launching import launch
-from sockeye_like.loading import Model, Stream, load
-from sockeye_like.protocols import Loss, Metric, Task
-from sockeye_like.results import Transcription, Translation, Word
-from sockeye_like.trainer import Trainer
-from sockeye_like.version import __version__
+from sockeye_like.api.launch import launch
+from sockeye_like.api.load import Model, Stream, load
+from sockeye_like.api.trainer import Trainer
+from sockeye_like.core.callbacks import CheckpointEvent, TrainState
+from sockeye_like.core.errors import Interrupted, RunFailed, UserError
+from sockeye_like.core.protocols import Loss, Metric, Task
+from sockeye_like.core.results import Transcription, Translation, Word
+from sockeye_like.core.version import __version__
 
 __all__ = [
     "CheckpointEvent",

@@ -4,14 +4,14 @@ import argparse
 import importlib
 import sys
 
-from sockeye_like.version import __version__
+from sockeye_like.core.version import __version__
 
 COMMANDS = {
-    "train": "train a model, or go on with a run",
+    "train": "train a model, or resume a run",
     "prepare_data": "encode a corpus once, for train --prepared-data",
     "translate": "translate text with a model",
     "transcribe": "turn speech into text with a model",
-    "score": "give the costs of given translations",
+    "score": "score given translations",
     "evaluate": "BLEU, chrF, TER, ROUGE, WER and CER of output files",
     "average": "average checkpoints",
     "export": "write a CTranslate2 model",

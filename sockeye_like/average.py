@@ -4,30 +4,30 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from sockeye_like.config.average import AverageConfig
-from sockeye_like.config.reading import read_config
+from sockeye_like.config.commands import AverageSettings
+from sockeye_like.config.reading import read_settings
 from sockeye_like.config.training import HIGHER_IS_BETTER
-from sockeye_like.errors import UserError
-from sockeye_like.process import run_command
+from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.process import run_command
 
 logger = logging.getLogger("sockeye_like.average")
 
 
 def _average(words: list[str]) -> None:
-    config = read_config(AverageConfig, "average", words)
-    from sockeye_like.logs import Logs
-    from sockeye_like.training.averaging import average_weights, top_files
-    from sockeye_like.training.history import Criterion
-    from sockeye_like.training.metrics_files import read_metrics
-    from sockeye_like.weight_files import save_tensors
+    settings = read_settings(AverageSettings, "average", words)
+    from sockeye_like.runtime.logs import Logs
+    from sockeye_like.runtime.weight_files import save_tensors
+    from sockeye_like.training.checkpoint.averaging import average_weights, top_files
+    from sockeye_like.training.checkpoint.history import Criterion
+    from sockeye_like.training.checkpoint.metrics_files import read_metrics
 
-    paths, output = [Path(name) for name in config.inputs], Path(config.output)
-    with Logs(config):
+    paths, output = [Path(name) for name in settings.inputs], Path(settings.output)
+    with Logs(settings):
         if len(paths) == 1 and paths[0].is_dir():
-            criterion = Criterion(config.metric, HIGHER_IS_BETTER[config.metric])
-            paths = top_files(paths[0], read_metrics(paths[0]), criterion, config.n, config.strategy)
+            criterion = Criterion(settings.metric, HIGHER_IS_BETTER[settings.metric])
+            paths = top_files(paths[0], read_metrics(paths[0]), criterion, settings.n, settings.strategy)
         else:
-            for note in config.without_effect("where files are named", "n", "metric", "strategy"):
+            for note in settings.without_effect("where files are named", "n", "metric", "strategy"):
                 logger.info("%s", note)
         weights = average_weights(paths)
         # A link such as params.best is itself replaced, and what it points to is kept.

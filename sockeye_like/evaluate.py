@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from sockeye_like.config.evaluate import EvaluateConfig
-from sockeye_like.config.reading import read_config
-from sockeye_like.process import run_command
+from sockeye_like.config.commands import EvaluateSettings
+from sockeye_like.config.reading import read_settings
+from sockeye_like.runtime.process import run_command
 
 
 def _evaluate(words: list[str]) -> None:
-    config = read_config(EvaluateConfig, "evaluate", words)
-    from sockeye_like.evaluation import report
-    from sockeye_like.logs import Logs
-    from sockeye_like.streams import writing_lines
+    settings = read_settings(EvaluateSettings, "evaluate", words)
+    from sockeye_like.metrics.report import report
+    from sockeye_like.runtime.logs import Logs
+    from sockeye_like.runtime.output import writing_lines
 
-    with Logs(config), writing_lines(None) as write:
-        write(report(config))
+    with Logs(settings), writing_lines(None) as write:
+        write(report(settings))
 
 
 def main(words: Sequence[str] | None = None) -> None:

@@ -5,36 +5,36 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from sockeye_like.config.export import ExportConfig
-from sockeye_like.config.reading import read_config
-from sockeye_like.errors import UserError
-from sockeye_like.process import run_command
+from sockeye_like.config.reading import read_settings
+from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.process import run_command
+from sockeye_like.tasks.translation.inference_options import ExportSettings
 
 logger = logging.getLogger("sockeye_like.export")
 
 
 def _export(words: list[str]) -> None:
-    config = read_config(ExportConfig, "export", words)
-    from sockeye_like.logs import Logs
+    settings = read_settings(ExportSettings, "export", words)
+    from sockeye_like.runtime.logs import Logs
     from sockeye_like.tasks.translation.ctranslate2_export import write_ctranslate2
-    from sockeye_like.tasks.translation.stored import StoredModel
+    from sockeye_like.tasks.translation.model_folder import StoredModel
 
-    output = Path(config.output).resolve()
+    output = Path(settings.output).resolve()
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-        raise UserError(f"--output {config.output} is not empty. Delete it, or choose another.")
-    with Logs(config):
-        stored = StoredModel.read(Path(config.model), config.checkpoint)
+        raise UserError(f"--output {settings.output} is not empty. Delete it, or choose another.")
+    with Logs(settings):
+        stored = StoredModel.read(Path(settings.model), settings.checkpoint)
         try:
             output.parent.mkdir(parents=True, exist_ok=True)
             # The folder appears whole or not at all.
             with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as temporary:
                 whole = Path(temporary, "model")
                 whole.mkdir()
-                write_ctranslate2(stored, whole, config.dtype)
+                write_ctranslate2(stored, whole, settings.dtype)
                 whole.replace(output)
         except OSError as error:
-            raise UserError(f"--output: cannot write {config.output}: {error.strerror}.") from error
-        logger.info("Wrote a CTranslate2 model in %s to %s.", config.dtype, config.output)
+            raise UserError(f"--output: cannot write {settings.output}: {error.strerror}.") from error
+        logger.info("Wrote a CTranslate2 model in %s to %s.", settings.dtype, settings.output)
 
 
 def main(words: Sequence[str] | None = None) -> None:

@@ -7,45 +7,45 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from sockeye_like.config.reading import input_paths, read_config
-from sockeye_like.config.translate import TranslateConfig
-from sockeye_like.errors import UserError
-from sockeye_like.process import environment, keep_freed_memory, run_command
+from sockeye_like.config.reading import input_paths, read_settings
+from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.process import environment, keep_freed_memory, run_command
+from sockeye_like.tasks.translation.inference_options import TranslateSettings
 
 logger = logging.getLogger("sockeye_like.translate")
 
 
 def _translate(words: list[str]) -> None:
-    config = read_config(TranslateConfig, "translate", words)
+    settings = read_settings(TranslateSettings, "translate", words)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(environment(config.env))
-        from sockeye_like.devices import choose_device, using_device
-        from sockeye_like.logs import Logs
-        from sockeye_like.streams import check_not_an_input, progress_bar, writing_lines
-        from sockeye_like.tasks.translation.opening import open_translator
-        from sockeye_like.tasks.translation.streaming import input_rows, translate_lines
+        stack.enter_context(environment(settings.device.env))
+        from sockeye_like.runtime.devices import choose_device, using_device
+        from sockeye_like.runtime.logs import Logs
+        from sockeye_like.runtime.output import check_not_an_input, progress_bar, writing_lines
+        from sockeye_like.tasks.translation.inference import open_translator
+        from sockeye_like.tasks.translation.lines import input_rows, translate_lines
 
-        logs = stack.enter_context(Logs(config))
-        device = choose_device(config)
-        stack.enter_context(using_device(device, config.tf32, config.threads))
-        translator = open_translator(config, device)
-        if len(config.input_factors) not in (0, wanted := translator.codec.factor_counts[0]):
+        logs = stack.enter_context(Logs(settings))
+        device = choose_device(settings.device)
+        stack.enter_context(using_device(device, settings.device.tf32, settings.device.threads))
+        translator = open_translator(settings.model, device)
+        if len(settings.input_factors) not in (0, wanted := translator.tokenizers.factor_counts[0]):
             raise UserError(
-                f"The model has {wanted} source factors, but --input-factors gives {len(config.input_factors)}."
+                f"The model has {wanted} source factors, but --input-factors gives {len(settings.input_factors)}."
             )
-        # Counting a file's lines also finds its faults, before any output is replaced.
-        is_file = config.input and os.path.isfile(config.input)
-        total = sum(1 for _ in input_rows(config)) if is_file else None
-        check_not_an_input(config.output or "", input_paths(config))
-        write = stack.enter_context(writing_lines(config.output))
-        logs.write_to(Path(f"{config.output}.log") if config.output and os.path.isfile(config.output) else None)
+        # Counting a file's lines also finds its problems, before any output is replaced.
+        is_file = settings.input and os.path.isfile(settings.input)
+        total = sum(1 for _ in input_rows(settings)) if is_file else None
+        check_not_an_input(settings.output or "", input_paths(settings))
+        write = stack.enter_context(writing_lines(settings.output))
+        logs.write_to(Path(f"{settings.output}.log") if settings.output and os.path.isfile(settings.output) else None)
 
         start = time.perf_counter()
-        with progress_bar(total, config.quiet, config.output) as bar:
-            done, faulty = translate_lines(translator, config, write, lambda count: bar.update(count - bar.n))
+        with progress_bar(total, settings.log.quiet, settings.output) as bar:
+            done, failed = translate_lines(translator, settings, write, lambda count: bar.update(count - bar.n))
         logger.info("Translated %d lines in %.2f s on %s.", done, time.perf_counter() - start, device)
-        if faulty:
-            raise UserError(f"{faulty} of the {done} lines could not be understood, and their translations are blank.")
+        if failed:
+            raise UserError(f"{failed} of the {done} lines could not be understood, and their translations are blank.")
 
 
 def main(words: Sequence[str] | None = None) -> None:

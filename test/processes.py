@@ -70,7 +70,7 @@ def succeed(count, function, *arguments):
 
 
 def _child(index, count, port, console, function, arguments):
-    from sockeye_like.training import plot
+    from sockeye_like.training.reporting import plot
 
     plot.draw = lambda *_: None
     descriptor = os.open(console, os.O_WRONLY | os.O_CREAT | os.O_APPEND)

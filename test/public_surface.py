@@ -6,8 +6,8 @@ import re
 import sockeye_like
 import sockeye_like.train
 from docs.flag_reference import COMMANDS
-from sockeye_like.config.options import as_typed, flag, options_of
-from sockeye_like.config.presets import presets
+from sockeye_like.config.argument_files import presets
+from sockeye_like.config.options import as_typed, flag
 
 
 def of_function(name, function):
@@ -31,10 +31,11 @@ def of_class(name, kind):
             yield from of_function(f"{name}.{member}", value)
 
 
-def of_command(command, config_type):
-    for name, declared in options_of(config_type).items():
-        spelling = "PATH" if name == config_type.positional else flag(name)
-        yield f"{command} {spelling} = {'required' if declared.required else as_typed(declared.default)}".strip()
+def of_command(command, flags):
+    for name, declared in flags.options.items():
+        spelling = "PATH" if name == flags.positional else flag(name)
+        for own in [spelling, flag(declared.former)] if declared.former else [spelling]:
+            yield f"{command} {own} = {'required' if declared.required else as_typed(declared.default)}".strip()
         yield from (f"{command} {spelling} or {alias}" for alias in declared.aliases)
         if choices := re.match(r"\{(.*?)\}", declared.kind.metavar):
             yield from (f"{command} {spelling} {choice}" for choice in choices[1].split(","))

@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from sockeye_like import compat, load
+from sockeye_like import load
+from sockeye_like.runtime import compat
 from sockeye_like.training.execution import executable
 
 

@@ -3,9 +3,10 @@ import signal
 
 import pytest
 
-from sockeye_like import UserError, locks, prepare_data
-from sockeye_like.data import preparing
-from sockeye_like.data.prepared import Manifest
+from sockeye_like import UserError, prepare_data
+from sockeye_like.data.text import preparing
+from sockeye_like.data.text.prepared import Manifest
+from sockeye_like.runtime import locks
 from sockeye_like.train import main
 from test.processes import in_processes, succeed
 from test.runs import assert_same_run, contents, write_corpus
@@ -40,7 +41,7 @@ def test_two_workers_train_on_it_and_flags_may_be_repeated(run, prepare, data):
 
 
 def test_several_processes_give_the_same_files(prepare, data, monkeypatch):
-    monkeypatch.setattr("sockeye_like.data.splitting._CHUNK_CHARACTERS", 60)
+    monkeypatch.setattr("sockeye_like.data.text.encoding._CHUNK_CHARACTERS", 60)
     results = []
     for processes in (1, 2):
         assert prepare(f"--subword unigram --max-processes {processes} --no-logfile").status == 0

@@ -1,7 +1,7 @@
 import pytest
 
 from sockeye_like import load
-from sockeye_like.config.presets import presets
+from sockeye_like.config.argument_files import presets
 from sockeye_like.demos.tone_words import write_recordings
 from test.processes import ROOT
 

@@ -1,10 +1,13 @@
 import torch
 
 from sockeye_like.config.model import ModelOptions
-from sockeye_like.config.reading import config_from
+from sockeye_like.config.reading import settings_from
+from sockeye_like.data.text.vocabulary import SpecialIds
 from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
 
 VOCABULARY = 12
+#: As in Sockeye's vocabularies, and in those that we build
+PAD, UNK, BOS, EOS = SPECIAL = SpecialIds(0, 1, 2, 3)
 
 SHAPES = {
     "default": {},
@@ -40,7 +43,7 @@ def tiny_model(seed=0, vocabulary=VOCABULARY, **settings):
         "transformer_feed_forward_num_hidden": 20,
     }
     torch.manual_seed(seed)
-    model = EncoderDecoder(ModelShape(config_from(ModelOptions, base | settings), (vocabulary, vocabulary), (45, 45)))
+    model = EncoderDecoder(ModelShape(settings_from(ModelOptions, base | settings), (vocabulary, vocabulary), (45, 45)))
     for name, parameter in model.named_parameters():
         if ".lhuc." in name:
             parameter.data.normal_()

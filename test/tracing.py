@@ -2,7 +2,7 @@
 
 import pytest
 
-from sockeye_like import compat
+from sockeye_like.runtime import compat
 from sockeye_like.training.execution import executable
 
 DEFAULT_TRACER = "torch.jit.trace" if compat.has_jit_trace() else "torch.export"

@@ -1,4 +1,4 @@
-# The model of ctc.yaml, trained on chunks so that it streams. A model of ctc.yaml can be its --twin-model.
+# The model of ctc.yaml, trained on chunks so that it streams. A model of ctc.yaml can be its --teacher-model.
 # It suits about an hour of speech, in any alphabet and at any sample rate.
 task: speech
 objective: ctc

@@ -1,19 +1,21 @@
-"""Reading YAML files of flag values.
+"""Reading YAML files of flag values: the user's own, and the packaged presets.
 
 Scalars stay text until their flag's kind reads them: YAML 1.1 itself takes ``6:6`` for 366 and ``1e-3`` for a string.
 """
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from sockeye_like.config.presets import presets
-from sockeye_like.errors import UserError
+from sockeye_like.core.errors import UserError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 8
+#: In a checkout it is a link to ``arguments/``, which a build copies.
+PRESET_FOLDER = Path(__file__).parent.parent / "presets"
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,21 @@ class Entry:
     where: str
 
 
+def presets() -> dict[str, Path]:
+    return {f"{path.parent.name}/{path.stem}": path for path in sorted(PRESET_FOLDER.glob("*/*.yaml"))}
+
+
+def preset_named(path: str) -> str | None:
+    """The preset that `path` names, by its name or by its place. A file of the user's goes before a name."""
+    if os.path.isfile(path):
+        return next((name for name, packaged in presets().items() if packaged.samefile(path)), None)
+    name = path.removesuffix(".yaml")
+    return name if name in presets() else None
+
+
 def read_argument_file(path: str) -> list[Entry]:
-    """`path` may name a preset, unless a file has that name."""
-    root = _compose(path if os.path.isfile(path) else str(presets().get(path.removesuffix(".yaml"), path)))
+    preset = preset_named(path)
+    root = _compose(str(presets()[preset]) if preset else path)
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold lines of the form 'name: value', such as 'batch_size: 2048'.")
     entries = []
@@ -50,7 +64,7 @@ def _compose(path: str) -> yaml.Node | None:
         with open(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        known = f" The presets for train are {', '.join(presets())}." * isinstance(error, FileNotFoundError)
+        known = f" The presets for train are {', '.join(presets())}." if isinstance(error, FileNotFoundError) else ""
         raise UserError(f"--config: cannot read {path}: {error.strerror}.{known}") from error
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for an argument file.")

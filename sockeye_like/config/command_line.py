@@ -1,12 +1,64 @@
-"""The argparse front end of a config class. It only collects words; their meaning is in `reading`."""
+"""The flags of a command, and their argparse front end. It only collects words; `reading` gives them meaning."""
 
 import argparse
-from typing import Any, NoReturn
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, NoReturn, TypeVar
 
-from sockeye_like.config.kinds import SWITCH, TRUTHS
-from sockeye_like.config.options import Option, Options, as_typed, flag, options_by_group, options_of
-from sockeye_like.config.presets import presets
-from sockeye_like.errors import UserError
+from sockeye_like.config import kinds
+from sockeye_like.config.argument_files import presets
+from sockeye_like.config.options import Option, Options, as_typed, flag, options_of
+from sockeye_like.config.runtime import CommandSettings
+from sockeye_like.core.errors import UserError
+
+Settings = TypeVar("Settings", bound=Options)
+
+
+class Flags(Generic[Settings]):
+    """Where a command's settings depend on ``--task``, its flags are those of all tasks together."""
+
+    def __init__(self, types: type[Settings] | Mapping[str, type[Settings]]) -> None:
+        self.types = types if isinstance(types, Mapping) else {"": types}
+        self.options = {name: one for kind in self.types.values() for name, one in options_of(kind).items()}
+        if "" not in self.types:
+            self.options["task"] = dataclasses.replace(self.options["task"], kind=kinds.choice(*self.types))
+        first = next(iter(self.types.values()))
+        command = first if issubclass(first, CommandSettings) else CommandSettings
+        self.description, self.positional = command.description or first.__doc__, command.positional
+        self.unsupported = command.unsupported
+
+    def tasks_with(self, name: str) -> list[str]:
+        return [task for task, kind in self.types.items() if name in options_of(kind) and not _excludes(kind, name)]
+
+    def sections(self) -> dict[str, dict[str, Option]]:
+        """By title, which is empty for the command's own flags. What all tasks share comes last."""
+        titles: dict[str, str] = {}
+        for kind in self.types.values():
+            for title, name in _titled(kind, ""):
+                titles.setdefault(name, title)
+        sections: dict[str, dict[str, Option]] = {"": {}}
+        for name, title in titles.items():
+            sections.setdefault(title, {})[name] = self.options[name]
+
+        def is_shared(title: str) -> bool:
+            return bool(title) and all(sections[title].keys() <= options_of(one).keys() for one in self.types.values())
+
+        return {title: sections[title] for title in sorted(sections, key=is_shared)}
+
+
+def _excludes(kind: type[Options], name: str) -> bool:
+    return issubclass(kind, CommandSettings) and name in kind.excluded
+
+
+def _titled(kind: type[Options], title: str) -> Iterator[tuple[str, str]]:
+    """Each setting under the title of its group. What a subclass adds comes before what it inherits."""
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    for name in dict.fromkeys(name for base in kind.__mro__ for name in vars(base).get("__annotations__", ())):
+        metadata = fields[name].metadata if name in fields else {}
+        if "option" in metadata:
+            yield title, name
+        elif inner := metadata.get("group"):
+            yield from _titled(inner, inner.__doc__.splitlines()[0].rstrip("."))
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,13 +72,23 @@ class _Formatter(argparse.HelpFormatter):
         return "" if is_plain_switch else super()._format_args(action, default_metavar)
 
 
-def build_parser(config_type: type[Options], command: str) -> argparse.ArgumentParser:
+def collect_words(flags: Flags[Any], command: str, words: list[str]) -> tuple[dict[str, list[Any]], list[str]]:
+    """For each flag, all the values that followed it, however often it stands; and the words that fit no flag."""
+    namespace, leftover = _build_parser(flags, command).parse_known_args(_with_switches_closed(flags, words))
+    if flags.positional and not any(word.startswith("-") for word in leftover):
+        # argparse takes only the first run of paths, and leaves those that stand after a later flag.
+        vars(namespace).setdefault(flags.positional, []).extend(leftover)
+        leftover = []
+    return vars(namespace), leftover
+
+
+def _build_parser(flags: Flags[Any], command: str) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=f"sockeye-like {command}",
-        usage=f"%(prog)s {'PATH ... ' * bool(config_type.positional)}[--config FILE ...] [FLAG ...]",
-        description=config_type.__doc__,
+        usage=f"%(prog)s {'PATH ... ' if flags.positional else ''}[--config FILE ...] [FLAG ...]",
+        description=flags.description,
         epilog="A:B is a source:target or encoder:decoder pair; one value fills both. "
-        "A switch takes 'false' to undo what an argument file set.",
+        "A switch takes 'false' to undo what an argument file set. A list that is given twice adds up.",
         formatter_class=_Formatter,
         argument_default=argparse.SUPPRESS,
         # An abbreviation that works today would break when a flag is added.
@@ -38,32 +100,28 @@ def build_parser(config_type: type[Options], command: str) -> argparse.ArgumentP
         nargs="+",
         metavar="FILE",
         help="YAML files of flag values. Later files override earlier ones, and typed flags override all."
-        + f" Presets go by name: {', '.join(presets())}." * (command == "train"),
+        + (f" Presets go by name: {', '.join(presets())}." if command == "train" else ""),
     )
-    for group, options in options_by_group(config_type).items():
-        section = parser.add_argument_group(title_of(group)) if group is not config_type else parser
+    for title, options in flags.sections().items():
+        section = parser.add_argument_group(title) if title else parser
         for name, declared in options.items():
-            if name == config_type.positional:
+            if name == flags.positional:
                 section.add_argument(name, nargs="*", metavar=declared.kind.metavar, help=declared.help)
             else:
-                section.add_argument(flag(name), *declared.aliases, dest=name, **_settings(declared))
-    for name, unsupported in config_type.unsupported.items():
+                section.add_argument(flag(name), *declared.aliases, dest=name, **_argument(declared))
+    for name, unsupported in flags.unsupported.items():
         parser.add_argument(flag(name), *unsupported.aliases, dest=name, nargs="*", help=argparse.SUPPRESS)
     return parser
 
 
-def with_switches_closed(config_type: type[Options], words: list[str]) -> list[str]:
+def _with_switches_closed(flags: Flags[Any], words: list[str]) -> list[str]:
     """argparse would take the path in ``--quiet PATH`` for the switch's value."""
-    options = options_of(config_type).items()
-    switches = {word for name, one in options if one.kind is SWITCH for word in (flag(name), *one.aliases)}
+    options = flags.options.items()
+    switches = {word for name, one in options if one.kind is kinds.SWITCH for word in (flag(name), *one.aliases)}
     return [
-        f"{word}=true" if config_type.positional and word in switches and following.lower() not in TRUTHS else word
+        f"{word}=true" if flags.positional and word in switches and following.lower() not in kinds.TRUTHS else word
         for word, following in zip(words, [*words[1:], ""], strict=False)
     ]
-
-
-def title_of(group: type[Options]) -> str:
-    return (group.__doc__ or "").splitlines()[0].rstrip(".")
 
 
 def shown_default(declared: Option) -> str:
@@ -75,10 +133,11 @@ def shown_default(declared: Option) -> str:
     return " ".join(map(as_typed, declared.default)) if declared.kind.nargs == "+" else as_typed(declared.default)
 
 
-def _settings(declared: Option) -> dict[str, Any]:
+def _argument(declared: Option) -> dict[str, Any]:
     default = shown_default(declared)
     ending = " Required." if declared.required else f" Default: {default}." if default else ""
     return {
+        "action": "extend" if declared.kind.nargs == "+" else "append",
         "help": (declared.help + ending).replace("%", "%%"),
         "metavar": "" if declared.default is False else declared.kind.metavar,
         "nargs": declared.kind.nargs,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sockeye_like.config import kinds
 from sockeye_like.config.data import BatchOptions
-from sockeye_like.config.options import Options, option, with_default
+from sockeye_like.config.options import Conflict, Options, group, option
 
 NUMBER_TYPES = kinds.choice("float32", "float16", "bfloat16", "int8")
 
@@ -15,7 +15,7 @@ class EngineOptions(Options):
     """Model."""
 
     models: tuple[str, ...] = option(
-        (), kinds.several(kinds.FOLDER), "The model folder, ours or Sockeye's. Several make an ensemble.", "-m",
+        (), kinds.several(kinds.INPUT_FOLDER), "The model folder, ours or Sockeye's. Several make an ensemble.", "-m",
         required=True,
     )  # fmt: skip
     checkpoints: tuple[int, ...] = option(
@@ -25,14 +25,14 @@ class EngineOptions(Options):
         "linear", kinds.choice("linear", "log_linear"), "Average the models' probabilities, or their logarithms."
     )
     dtype: str | None = option(
-        None, NUMBER_TYPES, "Number type to compute in. Unset, float32 on a CPU and as saved on a GPU."
+        None, NUMBER_TYPES, "Number type to compute in. By default float32 on a CPU and as saved on a GPU."
     )
     clamp_to_dtype: bool = option(False, kinds.SWITCH, "Clip the output of each sublayer to its type's finite range.")
-    engine: str = option("torch", kinds.choice("torch", "ctranslate2"), "What computes the model.")
-    lm: str | None = option(None, kinds.FOLDER, "A language model with the same vocabulary, to join the search.")
+    engine: str = option("torch", kinds.choice("torch", "ctranslate2"), "The inference engine.")
+    lm: str | None = option(None, kinds.INPUT_FOLDER, "Shallow fusion with this language model.")
     lm_weight: float = option(0.2, kinds.NOT_NEGATIVE, "The weight of its log-probabilities.")
 
-    def own_faults(self) -> Iterator[str]:
+    def own_errors(self) -> Iterator[str]:
         if not self.lm and self.changed("lm_weight"):
             yield "--lm is needed for --lm-weight."
         if self.lm and self.engine == "ctranslate2":
@@ -65,7 +65,7 @@ class PenaltyOptions(Options):
         0.0, kinds.NOT_NEGATIVE, "That ratio; 0 takes the mean of the training data."
     )
 
-    def own_faults(self) -> Iterator[str]:
+    def own_errors(self) -> Iterator[str]:
         if self.brevity_penalty_type == "learned":
             yield "--brevity-penalty-type learned is not supported: this release has no length task. Use constant."
 
@@ -77,7 +77,7 @@ class PenaltyOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SearchOptions(PenaltyOptions):
+class SearchOptions(Options):
     """Search."""
 
     beam_size: int = option(5, kinds.integer(1), "Hypotheses to keep at each step, or samples to draw.", "-b")
@@ -90,20 +90,20 @@ class SearchOptions(PenaltyOptions):
     sample: int | None = option(
         None,
         kinds.optional(kinds.integer(0), 0),
-        "Draw tokens at random, from the N likeliest if N is given. The best of --beam-size samples is kept.",
+        "Sample tokens, from the N likeliest (top-k) if N is given. The best of --beam-size samples is kept.",
     )
     temperature: float = option(1.0, kinds.POSITIVE, "Sampling divides log-probabilities by this.")
     top_p: float = option(
         1.0,
         kinds.real("above 0 and at most 1", lambda share: 0 < share <= 1),
-        "Sample from the fewest likeliest tokens that hold this much probability.",
+        "Nucleus sampling: draw from the fewest likeliest tokens that hold this much probability.",
     )
-    seed: int | None = option(None, kinds.integer(0), "Makes sampling repeatable, whatever the batch size.")
+    seed: int | None = option(None, kinds.integer(0), "Makes sampling reproducible, whatever the batch size.")
     max_input_length: int | None = option(
-        None, kinds.integer(1), "Translate longer inputs in pieces. At most, and if unset, the model's own limit."
+        None, kinds.integer(1), "Translate longer inputs in pieces. By default, and at most, the model's limit."
     )
     max_output_length: int | None = option(
-        None, kinds.integer(1), "The most tokens to produce. Unset, it follows from the input's length."
+        None, kinds.integer(1), "The most tokens to produce. By default it follows from the input's length."
     )
     max_output_length_num_stds: int = option(
         2,
@@ -113,30 +113,35 @@ class SearchOptions(PenaltyOptions):
     )
     prevent_unk: bool = option(False, kinds.SWITCH, "Never produce the unknown symbol.")
     strip_unknown_words: bool = option(False, kinds.SWITCH, "Delete the unknown symbol from the output.")
+    penalties: PenaltyOptions = group(PenaltyOptions)
 
-    def own_faults(self) -> Iterator[str]:
+    def own_errors(self) -> Iterator[str]:
         if self.greedy and self.beam_size > 1 and self.changed("beam_size"):
-            yield f"--greedy keeps one hypothesis, but --beam-size is {self.beam_size}. Leave one of them out."
+            message = f"--greedy keeps one hypothesis, but --beam-size is {self.beam_size}. Leave one of them out."
+            yield Conflict(message, ["beam_size"], ["greedy"], mutual=True)
         if self.greedy and self.sample is not None:
-            yield "--greedy and --sample exclude each other. For one sample a line, use --sample --beam-size 1."
+            message = "--greedy and --sample exclude each other. For one sample a line, use --sample --beam-size 1."
+            yield Conflict(message, ["sample"], ["greedy"], mutual=True)
         if self.nbest_size > (1 if self.greedy else self.beam_size):
             yield f"--nbest-size {self.nbest_size} needs a --beam-size of at least that."
         if self.sample is None and (flags := self.changed("temperature", "top_p")):
-            yield f"--sample is needed for {' and '.join(flags)}."
+            yield Conflict(f"--sample is needed for {' and '.join(flags)}.", ["temperature", "top_p"], ["sample"])
 
     def own_notes(self) -> Iterator[str]:
         if self.sample is None:
             yield from self.without_effect("without --sample", "seed")
+        if self.greedy and self.beam_size > 1:
+            yield from self.without_effect("with --greedy", "beam_size")
         if self.max_output_length:
             yield from self.without_effect("beside --max-output-length", "max_output_length_num_stds")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringOptions(BatchOptions, PenaltyOptions):
+class ScoringOptions(Options):
     """Scoring."""
 
-    batch_size: int = with_default(BatchOptions, "batch_size", 56)
-    batch_type: str = with_default(BatchOptions, "batch_type", "sentence")
     max_seq_len: tuple[int | None, int | None] = option(
         (None, None), kinds.pair(kinds.integer(1)), "Score only this many tokens of a longer line, with a warning."
     )
+    batches: BatchOptions = group(BatchOptions, batch_size=56, batch_type="sentence")
+    penalties: PenaltyOptions = group(PenaltyOptions)

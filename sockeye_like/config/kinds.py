@@ -65,6 +65,12 @@ def choice(*names: str) -> Kind:
     return Kind(parse, "{" + ",".join(names) + "}")
 
 
+def choice_or_none(*names: str) -> Kind:
+    """The word none switches off what an argument file has chosen."""
+    named = choice(*names, "none")
+    return Kind(lambda value: None if named.parse(value) == "none" else named.parse(value), named.metavar)
+
+
 def one_of(*numbers: int) -> Kind:
     named = choice(*map(str, numbers))
     return Kind(lambda value: int(named.parse(value)), named.metavar)
@@ -136,6 +142,7 @@ PATH = Kind(_path, "PATH")
 INPUT_FILE = Kind(_path, "FILE", is_input=True)
 FILE_OR_FOLDER = Kind(_path, "FILE|DIR", is_input=True)
 OUTPUT_FILE = Kind(_path, "FILE")
+INPUT_FOLDER = Kind(_path, "DIR")
 FOLDER = Kind(_path, "DIR")
 ENCODING = Kind(_encoding, "NAME")
 ASSIGNMENTS = Kind(_assignments, "NAME=VALUE,...")

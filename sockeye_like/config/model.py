@@ -25,25 +25,35 @@ class ModelOptions(Options):
         "Type of the decoder, or of a language model. The last two have a recurrence in place of self-attention.",
     )
     rnn_cell_type: str = option("lstm", kinds.choice("lstm", "gru"), "The cell of an rnn encoder or decoder.")
-    rnn_one_way: bool = option(False, kinds.SWITCH, "An rnn encoder reads only forwards.")
+    rnn_one_way: bool = option(False, kinds.SWITCH, "Make an rnn encoder unidirectional.")
     num_layers: tuple[int, int] = option((6, 6), _SIZES, "Layers of the encoder and the decoder.")
     transformer_model_size: tuple[int, int] = option((512, 512), _SIZES, "Width of the hidden states.")
     transformer_attention_heads: tuple[int, int] = option((8, 8), _SIZES, "Heads of each attention layer.")
+    transformer_key_value_heads: tuple[int | None, int | None] = option(
+        (None, None), _SIZES, "Grouped-query attention: the heads share this many keys and values. By default one each."
+    )
     transformer_feed_forward_num_hidden: tuple[int, int] = option(
         (2048, 2048), _SIZES, "Inner width of the feed-forward layers."
     )
-    transformer_feed_forward_use_glu: bool = option(False, kinds.SWITCH, "Gate the feed-forward layers.")
+    transformer_feed_forward_use_glu: bool = option(
+        False, kinds.SWITCH, "Use gated linear units in the feed-forward layers."
+    )
     transformer_activation_type: tuple[str, str] = option(
         ("relu", "relu"), kinds.pair(kinds.choice("relu", "swish1", "gelu")), "Activation of the feed-forward layers."
     )
     transformer_positional_embedding_type: str = option(
-        "fixed", kinds.choice("none", "fixed", "learned"), "How positions are added; fixed means sinusoids."
+        "fixed",
+        kinds.choice("none", "fixed", "learned", "rotary"),
+        "Position embeddings: fixed means sinusoids, and rotary (RoPE) rotates queries and keys.",
     )
+    transformer_norm: str = option("layer", kinds.choice("layer", "rms"), "Normalize with LayerNorm or RMSNorm.")
     transformer_preprocess: tuple[str, str] = option(
-        ("n", "n"), kinds.pair(kinds.letters("nd")), "Steps before each sublayer: n normalises, d drops out."
+        ("n", "n"), kinds.pair(kinds.letters("nd")), "Steps before each sublayer: n normalizes, d is dropout."
     )
     transformer_postprocess: tuple[str, str] = option(
-        ("dr", "dr"), kinds.pair(kinds.letters("ndr")), "Steps after each sublayer: n, d, and r to add its input."
+        ("dr", "dr"),
+        kinds.pair(kinds.letters("ndr")),
+        "Steps after each sublayer: n, d, and r for the residual connection.",
     )
     num_embed: tuple[int | None, int | None] = option(
         (None, None),
@@ -53,7 +63,7 @@ class ModelOptions(Options):
     weight_tying_type: str = option(
         "src_trg_softmax",
         kinds.choice("none", "src_trg_softmax", "src_trg", "trg_softmax"),
-        "Which of the source embeddings, target embeddings and output layer are one matrix.",
+        "Which of the source embeddings, target embeddings and output layer share their weights.",
     )
     embed_dropout: tuple[float, float] = option((0.0, 0.0), _RATES, "Dropout on the token embeddings.")
     transformer_dropout_attention: tuple[float, float] = option((0.1, 0.1), _RATES, "Dropout on attention weights.")
@@ -64,7 +74,7 @@ class ModelOptions(Options):
     lhuc: tuple[str, ...] = option(
         (),
         kinds.several(kinds.choice("encoder", "decoder", "all")),
-        "Add a gain to each output of these layers, and train nothing else.",
+        "Learning hidden unit contributions: add a gain to each output of these layers, and train nothing else.",
     )
     clamp_to_dtype: bool = option(
         False, kinds.SWITCH, "Clip the output of each sublayer to the finite range of its type.",
@@ -79,24 +89,15 @@ class ModelOptions(Options):
     def ties_output(self) -> bool:
         return self.weight_tying_type.endswith("softmax")
 
-    @property
-    def concatenates_target_factors(self) -> bool:
-        return "concat" in getattr(self, "target_factors_combine", ())
-
-    @property
-    def brings_its_shape(self) -> bool:
-        """Whether the sizes are those of a trained model, with any concatenated factors in them."""
-        return bool(getattr(self, "finetune", None))
-
     def has_gains(self, side: int) -> bool:
         return bool({"all", ("encoder", "decoder")[side]} & set(self.lhuc))
 
     def own_notes(self) -> Iterator[str]:
         if self.encoder != "rnn":
-            names = "rnn_one_way", *["rnn_cell_type"] * (self.decoder != "rnn")
+            names = ("rnn_one_way",) if self.decoder == "rnn" else ("rnn_one_way", "rnn_cell_type")
             yield from self.without_effect(f"with --encoder {self.encoder} and --decoder {self.decoder}", *names)
 
-    def own_faults(self) -> Iterator[str]:
+    def own_errors(self) -> Iterator[str]:
         sizes = self.transformer_model_size
         if self.has_gains(0) and self.encoder != "transformer":
             yield f"--lhuc has no gains for --encoder {self.encoder}. Use --lhuc decoder."
@@ -105,22 +106,25 @@ class ModelOptions(Options):
         for size, heads in dict.fromkeys(zip(sizes, self.transformer_attention_heads, strict=True)):
             if size % heads:
                 yield f"--transformer-model-size {size} must be a multiple of --transformer-attention-heads {heads}."
-        for size, embedding in dict.fromkeys(
-            zip(sizes, self.num_embed[: 2 - self.concatenates_target_factors], strict=False)
+            elif self.transformer_positional_embedding_type == "rotary" and size // heads % 2:
+                yield f"Rotary positions need heads of an even width, not {size} / {heads}."
+        for heads, shared in dict.fromkeys(
+            zip(self.transformer_attention_heads, self.transformer_key_value_heads, strict=True)
         ):
-            if embedding not in (None, size):
-                yield f"--num-embed {embedding} must equal --transformer-model-size {size}. Leave it out."
+            if heads % (shared or heads):
+                yield (
+                    f"--transformer-attention-heads {heads} must be a multiple of "
+                    f"--transformer-key-value-heads {shared}."
+                )
         if self.transformer_positional_embedding_type == "fixed" and any(size % 2 for size in sizes):
             yield "--transformer-model-size must be even for fixed positional embeddings."
 
-    def translation_faults(self) -> Iterator[str]:
-        if self.encoder == "conformer":
-            yield "--encoder conformer is only for --task speech."
-        if self.ties_embeddings and len(set(self.transformer_model_size)) > 1 and not self.brings_its_shape:
-            yield (
-                f"--weight-tying-type {self.weight_tying_type} needs the same --transformer-model-size on both sides. "
-                "Use trg_softmax or none."
-            )
+    def embedding_errors(self, concatenates_target_factors: bool = False) -> Iterator[str]:
+        """For the task to report, which knows the factors."""
+        embeddings = self.num_embed[:1] if concatenates_target_factors else self.num_embed
+        for size, embedding in dict.fromkeys(zip(self.transformer_model_size, embeddings, strict=False)):
+            if embedding not in (None, size):
+                yield f"--num-embed {embedding} must equal --transformer-model-size {size}. Leave it out."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,5 +138,7 @@ class LossOptions(Options):
         "mxnet and torch spread it over all tokens, fairseq over the wrong ones.",
     )
     r_drop: float = option(
-        0.0, kinds.NOT_NEGATIVE, "Run each batch under two dropout masks, and penalise their disagreement this much."
+        0.0,
+        kinds.NOT_NEGATIVE,
+        "R-Drop: run each batch under two dropout masks, and add their KL divergence with this weight.",
     )

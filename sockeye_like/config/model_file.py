@@ -8,14 +8,10 @@ from typing import Any
 import yaml
 
 from sockeye_like.config.sockeye_file import in_our_terms, is_sockeyes
-from sockeye_like.errors import UserError
+from sockeye_like.core.errors import UserError
 
 FORMAT = 1
 CONFIG_NAME = "config"
-#: A pattern for all that a task may put beside the weights
-MODEL_FILES = r"config|subword\.model|vocab\.(src|trg)\.\d+\.json|labels\.npz"
-
-_COMMAND_OF = {"translation": "translate", "lm": "translate", "speech": "transcribe"}
 
 
 def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
@@ -24,14 +20,9 @@ def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
     ).encode()
 
 
-def task_of(folder: Path) -> str:
-    with reading_config(folder) as (content, _):
-        return str(content["task"])
-
-
 @contextlib.contextmanager
-def reading_config(folder: Path, command: str | None = None) -> Iterator[tuple[dict[str, Any], Path]]:
-    """Its content and its path. What goes wrong with the content is told as damage."""
+def reading_config(folder: Path) -> Iterator[tuple[dict[str, Any], Path]]:
+    """Its content and its path. What goes wrong with the content is reported as damage."""
     path = folder / CONFIG_NAME
     if not path.is_file():
         raise UserError(f"{folder} is not a model folder: it has no file '{CONFIG_NAME}'. Give train's --output.")
@@ -40,10 +31,6 @@ def reading_config(folder: Path, command: str | None = None) -> Iterator[tuple[d
         content = in_our_terms(path) if is_sockeyes(text) else yaml.safe_load(text)
         if content["format"] > FORMAT:
             raise UserError(f"{path} has format {content['format']}, but this release reads up to {FORMAT}. Upgrade.")
-        if content["task"] not in _COMMAND_OF:
-            raise UserError(f"{folder} holds a model for {content['task']}, which this release lacks. Upgrade.")
-        if command not in (None, _COMMAND_OF[content["task"]]):
-            raise UserError(f"{folder} holds a {content['task']} model. Use it with {_COMMAND_OF[content['task']]}.")
         yield content, path
     except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{path} is damaged ({type(error).__name__}: {error}). Copy it again.") from error

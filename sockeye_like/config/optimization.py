@@ -1,10 +1,10 @@
-"""Settings for the update rule and its rate."""
+"""Settings for the optimizer and the learning rate schedule."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds
-from sockeye_like.config.options import Change, Options, option
+from sockeye_like.config.options import Change, Conflict, Options, option
 
 #: The schedules that reach 0 at the end of the run
 SPANNING_SCHEDULES = ("linear-decay", "cosine-decay", "warmup-stable-decay")
@@ -23,26 +23,27 @@ _SHARE = kinds.real("above 0 and at most 1", lambda share: 0 < share <= 1)
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(Options):
-    """Optimiser."""
+    """Optimizer."""
 
     optimizer: str = option(
         "adam",
         kinds.choice("adam", "adamw", "muon", "sgd"),
-        "The update rule. muon leaves all but hidden matrices to adamw.",
+        "muon updates the hidden matrices, and leaves all other parameters to adamw.",
     )
-    optimizer_betas: tuple[float, float] = option(
-        (0.9, 0.999), kinds.pair(kinds.FRACTION), "Decay rates of Adam's two moments."
-    )
-    optimizer_eps: float = option(1e-8, kinds.POSITIVE, "What Adam adds to its denominator.")
+    optimizer_betas: tuple[float, float] = option((0.9, 0.999), kinds.pair(kinds.FRACTION), "Adam's beta1 and beta2.")
+    optimizer_eps: float = option(1e-8, kinds.POSITIVE, "Adam's epsilon.")
     momentum: float = option(0.0, kinds.FRACTION, "Momentum of SGD.")
     muon_momentum: float = option(0.95, kinds.FRACTION, "Momentum of Muon.")
     weight_decay: float = option(0.0, kinds.NOT_NEGATIVE, "An L2 penalty; with adamw and muon, decoupled decay.")
     ema_decay: float = option(
-        0.0, kinds.FRACTION, "Validate and save a moving average of the weights, with this decay an update, say 0.999."
+        0.0,
+        kinds.FRACTION,
+        "Validate and save an exponential moving average of the weights with this decay, say 0.999.",
     )
     update_interval: int = option(
-        1, kinds.integer(1), "Batches that each worker adds up for an update.", change=Change.ON_RESUME
-    )
+        1, kinds.integer(1), "Gradient accumulation: the batches that each worker runs for one update.",
+        change=Change.ON_RESUME,
+    )  # fmt: skip
     gradient_clipping_type: str = option(
         "none", kinds.choice("abs", "norm", "none"), "Clip each value of the gradient, its whole norm, or nothing."
     )
@@ -53,7 +54,8 @@ class OptimizerOptions(Options):
 
     def own_notes(self) -> Iterator[str]:
         unused: tuple[str, ...] = ("optimizer_betas", "optimizer_eps") if self.optimizer == "sgd" else ("momentum",)
-        unused += ("muon_momentum",) * (self.optimizer != "muon")
+        if self.optimizer != "muon":
+            unused += ("muon_momentum",)
         yield from self.without_effect(f"with --optimizer {self.optimizer}", *unused)
         if self.gradient_clipping_type == "none":
             yield from self.without_effect("without --gradient-clipping-type", "gradient_clipping_threshold")
@@ -63,7 +65,7 @@ class OptimizerOptions(Options):
 class ScheduleOptions(Options):
     """Learning rate."""
 
-    initial_learning_rate: float = option(0.0002, kinds.POSITIVE, "The base rate, which the schedule scales.")
+    initial_learning_rate: float = option(0.0002, kinds.POSITIVE, "The base learning rate, which the schedule scales.")
     learning_rate_scheduler_type: str = option(
         "plateau-reduce",
         kinds.choice(
@@ -72,34 +74,41 @@ class ScheduleOptions(Options):
         "The schedule. inv-sqrt-decay peaks at base / sqrt(warm-up); the linear, cosine and stable ones reach 0 at "
         "--max-updates or --max-num-epochs.",
     )
-    learning_rate_warmup: int = option(0, kinds.integer(0), "Updates over which the rate climbs from 0.")
+    learning_rate_warmup: int = option(
+        0, kinds.integer(0), "Warmup: updates over which the learning rate rises from 0."
+    )
     learning_rate_hold: int = option(0, kinds.integer(0), "Updates for which warm-hold-decay stays at its peak.")
-    learning_rate_decay_power: float = option(0.5, kinds.POSITIVE, "The power of the update by which it then falls.")
-    learning_rate_decay_share: float = option(0.2, _SHARE, "The last part of the run, in which a stable rate decays.")
+    learning_rate_decay_power: float = option(0.5, kinds.POSITIVE, "The exponent of its polynomial decay after that.")
+    learning_rate_decay_share: float = option(
+        0.2, _SHARE, "The last share of the run, in which warmup-stable-decay decays."
+    )
     learning_rate_reduce_factor: float = option(
-        0.9, _SHARE, "What a plateau, or an epoch of annealing, multiplies it by."
+        0.9, _SHARE, "The factor by which a plateau, or an epoch of annealing, reduces the learning rate."
     )
     learning_rate_reduce_num_not_improved: int = option(
         8, kinds.integer(0), "Checkpoints without improvement that make a plateau."
     )
     no_reload_on_learning_rate_reduce: bool = option(
-        False, kinds.SWITCH, "On a plateau, do not go back to the best weights and optimiser state."
+        False, kinds.SWITCH, "On a plateau, do not go back to the best weights and optimizer state."
     )
     learning_rate_anneal_epoch: int | None = option(
         None, kinds.integer(1), "Annealing starts after this epoch, or after an earlier one that does not improve."
     )
-    learning_rate_anneal_min_epoch: int = option(1, kinds.integer(1), "Epochs before this one never start it that way.")
+    learning_rate_anneal_min_epoch: int = option(
+        1, kinds.integer(1), "Lack of improvement starts no annealing before this epoch."
+    )
     min_learning_rate: float | None = option(
-        None, kinds.POSITIVE, "Stop when the rate has fallen below this.", change=Change.ON_RESUME
+        None, kinds.POSITIVE, "Stop when the learning rate has fallen below this.", change=Change.ON_RESUME
     )
     learning_rate_reference_batch: int | None = option(
-        None, kinds.integer(1), "Above this effective batch size, the rate grows in proportion to it."
+        None, kinds.integer(1), "Linear scaling: above this effective batch size, the learning rate grows with it."
     )
     learning_rate_ramp_epochs: int = option(0, kinds.integer(0), "Epochs over which the rate climbs to that multiple.")
 
-    def own_faults(self) -> Iterator[str]:
+    def own_errors(self) -> Iterator[str]:
         if self.min_learning_rate and self.learning_rate_scheduler_type == "none":
-            yield "--min-learning-rate is never reached with the schedule none."
+            message = "--min-learning-rate is never reached with the schedule none."
+            yield Conflict(message, ["min_learning_rate"], ["learning_rate_scheduler_type"])
         if self.min_learning_rate and self.min_learning_rate > self.initial_learning_rate:
             yield f"--min-learning-rate is above the --initial-learning-rate of {self.initial_learning_rate:g}."
 

@@ -1,10 +1,15 @@
-"""Declaring a setting once: argparse, YAML, the flag reference and the resume check all read the declaration."""
+"""Declaring a setting once: argparse, YAML, the flag reference and the resume check all read the declaration.
+
+Settings are nested in groups, such as ``settings.schedule.learning_rate_warmup``. Their names are unique within a
+command, so flags, YAML keys and stored values are flat.
+"""
 
 import dataclasses
 import enum
-from collections.abc import Collection, Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, TypeVar, cast
 
 from sockeye_like.config.kinds import Kind
 
@@ -16,8 +21,34 @@ class Change(enum.Enum):
     ON_RESUME = enum.auto()
     #: Between the workers of one run too. For a file, the content is compared instead.
     PER_WORKER = enum.auto()
-    #: An order to one launch, which is not stored with the run.
+    #: It applies to one launch, and is not stored with the run.
     PER_LAUNCH = enum.auto()
+
+
+class Source(enum.Enum):
+    """Where a value came from."""
+
+    DEFAULT = "default"
+    PARENT = "parent model"
+    PRESET = "preset"
+    FILE = "file"
+    TYPED = "typed"
+    RUN = "resumed run"
+
+
+@dataclass(frozen=True)
+class Origin:
+    source: Source = Source.DEFAULT
+    #: A later layer overrides an earlier one: default, parent model, each ``--config`` in turn, typed flags.
+    layer: int = 0
+    #: Of the preset or the file
+    name: str = ""
+    #: False where the user left the choice open, as a null does
+    is_explicit: bool = True
+
+    @property
+    def is_given(self) -> bool:
+        return self.is_explicit and self.source in (Source.FILE, Source.TYPED)
 
 
 @dataclass(frozen=True)
@@ -28,97 +59,155 @@ class Option:
     aliases: tuple[str, ...]
     change: Change
     required: bool
+    #: The name that it had in an earlier release, which works wherever the present one does
+    former: str | None
 
 
 def option(
-    default: Any, kind: Kind, help: str, *aliases: str, change: Change = Change.NEVER, required: bool = False
+    default: Any,
+    kind: Kind,
+    help: str,
+    *aliases: str,
+    change: Change = Change.NEVER,
+    required: bool = False,
+    former: str | None = None,
 ) -> Any:
-    declared = Option(default, kind, help, aliases, change, required)
+    spellings = (*aliases, flag(former)) if former else aliases
+    declared = Option(default, kind, help, spellings, change, required, former)
     return dataclasses.field(default=default, metadata={"option": declared})
 
 
-def with_default(group: type["Options"], name: str, default: Any) -> Any:
-    """Another group's setting, declared again with this default."""
-    declared = dataclasses.replace(options_of(group)[name], default=default)
-    return dataclasses.field(default=default, metadata={"option": declared})
+def same_as(other: type["Options"], name: str, **changes: Any) -> Any:
+    """Another group's setting, declared again, perhaps with another `default`."""
+    declared = dataclasses.replace(options_of(other)[name], **changes)
+    return dataclasses.field(default=declared.default, metadata={"option": declared})
 
 
-@dataclass(frozen=True)
-class Unsupported:
-    """A flag of Sockeye's that is refused by name. Its default may stand in a file, as in Sockeye's args.yaml."""
+def group(group_type: type["Options"], **defaults: Any) -> Any:
+    """A nested group, perhaps with other defaults than its own."""
+    metadata = {"group": group_type, "defaults": defaults}
+    return dataclasses.field(default_factory=functools.partial(group_type, **defaults), metadata=metadata)
 
-    feature: str
-    default: Any = None
-    aliases: tuple[str, ...] = ()
+
+class Conflict(str):
+    """The message of an error that goes away if the `weak` settings return to their defaults.
+
+    The reader resets those that come from an earlier layer than one of the `strong` settings. That is how a typed
+    flag overrides a preset's other settings. If the conflict is `mutual`, either side may win.
+    """
+
+    sides: list[tuple[Sequence[str], Sequence[str]]]
+
+    def __new__(cls, message: str, weak: Sequence[str], strong: Sequence[str], mutual: bool = False) -> "Conflict":
+        conflict = super().__new__(cls, message)
+        conflict.sides = [(weak, strong), (strong, weak)] if mutual else [(weak, strong)]
+        return conflict
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """A group of settings, titled by its docstring. A command's config inherits all of its groups."""
+    """A group of settings, titled by its docstring. It sees its own settings and its nested groups, and no others."""
 
-    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
-    #: The one setting, if any, that is typed without its flag
-    positional: ClassVar[str] = ""
+    origins: Mapping[str, Origin] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
-    @classmethod
-    def inherited(cls, given: Mapping[str, Any]) -> tuple[Mapping[str, Any], Collection[str]]:
-        """Values that the `given` ones bring with them in place of defaults, and the names of those that must stay."""
-        return {}, ()
-
-    def own_faults(self) -> Iterator[str]:
-        """How the settings of this one group contradict each other."""
+    def own_errors(self) -> Iterator[str]:
+        """How the settings contradict each other, apart from what the nested groups report."""
         return iter(())
 
     def own_notes(self) -> Iterator[str]:
-        """Which settings of this one group have no effect beside the others."""
+        """Which settings have no effect beside the others, apart from what the nested groups report."""
         return iter(())
 
-    def faults(self) -> list[str]:
-        return [line for group in groups_of(type(self)) for line in vars(group).get("own_faults", _nothing)(self)]
+    def errors(self) -> list[str]:
+        return [*self.own_errors(), *(line for one in self._groups() for line in one.errors())]
 
     def notes(self) -> list[str]:
-        return [line for group in groups_of(type(self)) for line in vars(group).get("own_notes", _nothing)(self)]
+        return [*self.own_notes(), *(line for one in self._groups() for line in one.notes())]
+
+    def origin(self, name: str) -> Origin:
+        return self.origins.get(name, Origin())
+
+    def given(self, *names: str) -> list[str]:
+        """The flags among `names` that the user has typed or written in a file, whatever their values."""
+        return [flag(name) for name in names if self.origin(name).is_given]
 
     def changed(self, *names: str) -> list[str]:
-        """The flags among `names` that are not at their defaults."""
-        declared = options_of(type(self))
-        return [flag(name) for name in names if getattr(self, name) != declared[name].default]
+        """The flags among `names` that ask for something else than their defaults."""
+        values, declared = flat_values(self), options_of(type(self))
+        is_set = [name for name in names if self.origin(name).source is not Source.DEFAULT]
+        return [flag(name) for name in is_set if values[name] != declared[name].default]
 
     def without_effect(self, reason: str, *names: str) -> Iterator[str]:
-        if flags := self.changed(*names):
+        chosen = [name for name in names if self.origin(name).source is not Source.PARENT]
+        if flags := [flag(name) for name in chosen if self.given(name) or self.changed(name)]:
             yield f"{', '.join(flags)}: no effect {reason}."
 
-
-def _nothing(_: Options) -> tuple[str, ...]:
-    return ()
-
-
-def groups_of(config_type: type[Options]) -> list[type[Options]]:
-    return [group for group in config_type.__mro__ if issubclass(group, Options) and group is not Options]
+    def _groups(self) -> list["Options"]:
+        return [getattr(self, field.name) for field in dataclasses.fields(self) if "group" in field.metadata]
 
 
-def options_of(config_type: type[Options]) -> dict[str, Option]:
-    return {field.name: field.metadata["option"] for field in dataclasses.fields(config_type)}
+Group = TypeVar("Group", bound=Options)
 
 
-def options_by_group(config_type: type[Options]) -> dict[type[Options], dict[str, Option]]:
-    """A setting that is declared again stands with the group that did so."""
-    left = options_of(config_type)
-    return {group: {name: left.pop(name) for name in vars(group) if name in left} for group in groups_of(config_type)}
+def options_of(group_type: type[Options]) -> Mapping[str, Option]:
+    """All its settings by name, those of nested groups included."""
+    return _declared_in(cast(Any, group_type))
+
+
+@functools.cache
+def _declared_in(group_type: Any) -> Mapping[str, Option]:
+    found: dict[str, Option] = {}
+    for field in dataclasses.fields(group_type):
+        if "option" in field.metadata:
+            found[field.name] = field.metadata["option"]
+        elif "group" in field.metadata:
+            for name, declared in options_of(field.metadata["group"]).items():
+                default = field.metadata["defaults"].get(name, declared.default)
+                found[name] = dataclasses.replace(declared, default=default)
+    return found
+
+
+def nested(group_type: type[Group], values: Mapping[str, Any], origins: Mapping[str, Origin]) -> Group:
+    """The inverse of `flat_values`. `values` must have every setting."""
+    fields: dict[str, Any] = {}
+    for field in dataclasses.fields(group_type):
+        if "option" in field.metadata:
+            fields[field.name] = values[field.name]
+        elif "group" in field.metadata:
+            fields[field.name] = nested(field.metadata["group"], values, origins)
+    own = {name: origins[name] for name in options_of(group_type) if name in origins}
+    return group_type(origins=own, **fields)
+
+
+def flat_values(options: Options) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(options):
+        if "option" in field.metadata:
+            values[field.name] = getattr(options, field.name)
+        elif "group" in field.metadata:
+            values |= flat_values(getattr(options, field.name))
+    return values
+
+
+def plain_values(options: Options) -> dict[str, Any]:
+    """The settings worth storing, as YAML and JSON hold them."""
+    declared = options_of(type(options))
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in sorted(flat_values(options).items())
+        if declared[name].change is not Change.PER_LAUNCH
+    }
+
+
+def with_present_names(group_type: type[Options], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of `stored` are names or flags, perhaps those of an earlier release."""
+    renamed = {one.former: name for name, one in options_of(group_type).items() if one.former}
+    renamed |= {flag(former): flag(name) for former, name in renamed.items()}
+    return {renamed.get(key, key): value for key, value in stored.items()}
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def plain_values(config: Options, group: type[Options] | None = None) -> dict[str, Any]:
-    """The settings worth storing, as YAML and JSON hold them."""
-    values = {
-        name: getattr(config, name)
-        for name, declared in options_of(group or type(config)).items()
-        if declared.change is not Change.PER_LAUNCH
-    }
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in sorted(values.items())}
 
 
 def as_typed(value: Any) -> str:
@@ -130,13 +219,13 @@ def as_typed(value: Any) -> str:
     return "unset" if value is None else str(value)
 
 
-def differences(config: Options, other: Mapping[str, Any], *changes: Change) -> list[str]:
+def differences(options: Options, other: Mapping[str, Any], *changes: Change) -> list[str]:
     """``--flag: other -> ours`` for each differing setting of those classes. One that `other` lacks is at default."""
-    ours = plain_values(config)
+    ours, theirs = flat_values(options), with_present_names(type(options), other)
     lines = []
-    for name, declared in options_of(type(config)).items():
+    for name, declared in options_of(type(options)).items():
         if declared.change in changes:
-            before, now = as_typed(other.get(name, declared.default)), as_typed(ours[name])
+            before, now = as_typed(theirs.get(name, declared.default)), as_typed(ours[name])
             if before != now:
                 lines.append(f"{flag(name)}: {before} -> {now}")
     return lines

@@ -1,159 +1,262 @@
-"""From command-line words, a Namespace or a config object to a checked config. All faults are told at once."""
+"""From command-line words, argument files and keyword arguments to checked settings that know their origins.
+
+All errors are reported at once.
+"""
 
 import argparse
+import dataclasses
 import difflib
+import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic
 
 from sockeye_like.config import kinds
-from sockeye_like.config.argument_files import read_argument_file
-from sockeye_like.config.command_line import build_parser, with_switches_closed
-from sockeye_like.config.options import Options, as_typed, flag, options_of
-from sockeye_like.errors import UserError
+from sockeye_like.config.argument_files import preset_named, read_argument_file
+from sockeye_like.config.command_line import Flags, Settings, collect_words
+from sockeye_like.config.options import (
+    Conflict,
+    Options,
+    Origin,
+    Source,
+    as_typed,
+    flag,
+    flat_values,
+    nested,
+    options_of,
+)
+from sockeye_like.config.runtime import CommandSettings, LogOptions
+from sockeye_like.core.errors import UserError
 
-ConfigType = TypeVar("ConfigType", bound=Options)
+Arguments = Sequence[str] | argparse.Namespace
 
-
-def read_config(
-    config_type: type[ConfigType],
-    command: str,
-    arguments: Sequence[str] | argparse.Namespace | ConfigType,
-    further_faults: Callable[[ConfigType], Iterable[str]] = lambda _: (),
-) -> ConfigType:
-    """The order of precedence is: default, ``--config`` files in order, what was given directly."""
-    reader = _Reader(config_type)
-    if isinstance(arguments, str):
-        raise UserError("Give the arguments as a list of words, not as one string: shlex.split(...) makes one.")
-    if isinstance(arguments, argparse.Namespace | Options):
-        given = dict(vars(arguments))
-    else:
-        given = reader.collect_words(command, [str(word) for word in arguments])
-    for path in kinds.several(kinds.INPUT_FILE).parse(given.pop("config", None) or []):
-        reader.take_file(path)
-    for name, value in given.items():
-        reader.take(name, value)
-    reader.inherit()
-    config = config_type(**reader.values)
-    _refuse([*reader.faults, *reader.absences(config), *config.faults(), *further_faults(config)])
-    return config
+_PARENT_LAYER = 1
 
 
-def config_from(config_type: type[ConfigType], values: Mapping[str, Any], where: str = "") -> ConfigType:
+def read_settings(types: type[Settings] | Mapping[str, type[Settings]], command: str, arguments: Arguments) -> Settings:
+    reader = Reader(Flags(types))
+    reader.take_arguments(command, arguments)
+    return reader.finish()
+
+
+def settings_from(kind: type[Settings], values: Mapping[str, Any], where: str = "") -> Settings:
     """A checked group of settings from stored values or keyword arguments."""
-    reader = _Reader(config_type)
-    for name, value in values.items():
-        reader.take(name, value, where)
-    config = config_type(**reader.values)
-    _refuse([*reader.faults, *config.faults()])
-    return config
+    reader = Reader(Flags(kind))
+    reader.take_values(values, where=where)
+    return reader.finish(checks_presence=False)
 
 
-def input_files(config: Options) -> list[tuple[str, str]]:
-    """The files that a config reads, each after its flag."""
+def input_files(settings: Options) -> list[tuple[str, str]]:
+    """The files that the settings name for reading, each after its setting."""
+    declared = options_of(type(settings))
     return [
-        (flag(name), path)
-        for name, declared in options_of(type(config)).items()
-        if declared.kind.is_input and (value := getattr(config, name))
+        (name, path)
+        for name, value in flat_values(settings).items()
+        if declared[name].kind.is_input and value
         for path in ([value] if isinstance(value, str) else value)
     ]
 
 
-def input_paths(config: Options) -> list[str]:
-    return [path for _, path in input_files(config)]
+def input_paths(settings: Options) -> list[str]:
+    return [path for _, path in input_files(settings)]
 
 
-def _refuse(faults: list[str]) -> None:
-    if len(faults) == 1:
-        raise UserError(faults[0])
-    if faults:
-        raise UserError(f"{len(faults)} faults in the arguments:" + "".join(f"\n  - {fault}" for fault in faults))
+class Reader(Generic[Settings]):
+    """It takes layers of values, of which a later one overrides the earlier ones."""
 
-
-class _Reader(Generic[ConfigType]):
-    def __init__(self, config_type: type[ConfigType]) -> None:
-        self._type = config_type
-        self._options = options_of(config_type)
-        self._aliases = {_key(alias): name for name, declared in self._options.items() for alias in declared.aliases}
+    def __init__(self, flags: Flags[Settings]) -> None:
+        self.flags = flags
+        self.values = {name: declared.default for name, declared in flags.options.items()}
+        self.origins = dict.fromkeys(self.values, Origin())
+        self.presets: list[str] = []
+        self._aliases = {_key(alias): name for name, one in flags.options.items() for alias in one.aliases}
+        self._layer = _PARENT_LAYER
+        self._errors: list[str] = []
+        self._remarks: list[tuple[int, str]] = []
         self._unreadable: set[str] = set()
-        self.values: dict[str, Any] = {}
-        self.faults: list[str] = []
 
-    def collect_words(self, command: str, words: list[str]) -> dict[str, Any]:
-        namespace, leftover = build_parser(self._type, command).parse_known_args(
-            with_switches_closed(self._type, words)
-        )
-        if self._type.positional and not any(word.startswith("-") for word in leftover):
-            # argparse takes only the first run of paths, and leaves those that stand after a later flag.
-            vars(namespace).setdefault(self._type.positional, []).extend(leftover)
-            leftover = []
+    def take_arguments(self, command: str, arguments: Arguments) -> None:
+        """First the ``--config`` files in order, then what was given directly."""
+        if isinstance(arguments, str):
+            raise UserError("Give the arguments as a list of words, not as one string: shlex.split(...) makes one.")
+        if isinstance(arguments, argparse.Namespace):
+            values = dict(vars(arguments))
+        else:
+            values = self._collect(command, [str(word) for word in arguments])
+        self.take_files(values.pop("config", None))
+        given = values.pop("given", ())
+        is_listing = isinstance(arguments, argparse.Namespace) and _is_complete_listing(values)
+        self.take_values(values, given if is_listing else None)
+
+    def take_files(self, paths: Any) -> None:
+        for path in kinds.several(kinds.INPUT_FILE).parse(paths or []):
+            self._take_file(path)
+
+    def take_values(self, values: Mapping[str, Any], given: Collection[str] | None = None, where: str = "") -> None:
+        """With `given`, the other values count only where they change something."""
+        origin = self._next_layer(Source.TYPED)
+        for name, value in values.items():
+            self.take(name, value, origin, where, only_if_new=given is not None and name not in given)
+
+    def take(self, name: str, value: Any, origin: Origin, where: str = "", only_if_new: bool = False) -> None:
+        name, prefix = self._aliases.get(name, name), f"{where}: " if where else ""
+        if name in self.flags.unsupported:
+            default = self.flags.unsupported[name].default
+            if value not in (None, []) and as_typed(value).lower() != as_typed(default).lower():
+                self._errors.append(prefix + self._refusal(name))
+        elif name not in self.values:
+            self._errors.append(f"{prefix}{name!r} is not a setting.{self._suggestion(name, str)}")
+        else:
+            try:
+                parsed = self._parse(name, value)
+            except ValueError as error:
+                self._errors.append(f"{prefix}{flag(name)} {error}.")
+                self._unreadable.add(name)
+                return
+            if not (only_if_new and parsed == self.values[name]):
+                self.values[name] = parsed
+                self.origins[name] = dataclasses.replace(origin, is_explicit=value is not None)
+
+    def inherit(self, values: Mapping[str, Any], binding: Collection[str]) -> None:
+        """The parent model's values replace the defaults. Its `binding` ones also replace a preset's, and must stay."""
+        for name, value in values.items():
+            ours, origin = self.values.get(name), self.origin(name)
+            self.take(name, value, Origin(Source.PARENT, _PARENT_LAYER), "--finetune")
+            theirs = self.values.get(name)
+            if name not in binding:
+                if origin.is_given or origin.source is Source.PRESET:
+                    self.values[name], self.origins[name] = ours, origin
+            elif ours != theirs and origin.is_given:
+                self._errors.append(
+                    f"{flag(name)} is {as_typed(theirs)} in the --finetune model, not {as_typed(ours)}."
+                )
+            elif ours != theirs and origin.source is Source.PRESET:
+                self.remark(f"{flag(name)} is {as_typed(theirs)} as in the --finetune model, not the preset's value.")
+
+    def origin(self, name: str) -> Origin:
+        return self.origins.get(name, Origin())
+
+    def remark(self, line: str, level: int = logging.INFO) -> None:
+        self._remarks.append((level, line))
+
+    def settle(self, further_errors: Callable[[Settings], Iterable[str]]) -> tuple[Settings, list[str]]:
+        """Let later layers win their conflicts with earlier ones. Returns the settings, and the errors that remain."""
+        while True:
+            settings = nested(self.flags.types[self._task], self.values, self.origins)
+            errors = [*settings.errors(), *further_errors(settings)]
+            if not any(self._resolve(error) for error in errors if isinstance(error, Conflict)):
+                return settings, errors
+
+    def finish(
+        self, further_errors: Callable[[Settings], Iterable[str]] = lambda _: (), checks_presence: bool = True
+    ) -> Settings:
+        """With `checks_presence`, the required settings and the input files must be there."""
+        settings, contradictions = self.settle(further_errors)
+        absences = self._absences(settings) if checks_presence else ()
+        self.refuse_errors([*absences, *self._foreign_flags(), *contradictions])
+        if isinstance(settings, CommandSettings):
+            return dataclasses.replace(settings, remarks=tuple(self._remarks), presets=tuple(self.presets))
+        return settings
+
+    def refuse_errors(self, further: Sequence[str] = ()) -> None:
+        errors = [*self._errors, *map(str, further)]
+        if len(errors) == 1:
+            raise UserError(errors[0])
+        if errors:
+            raise UserError(f"{len(errors)} errors in the arguments:" + "".join(f"\n  - {error}" for error in errors))
+
+    @property
+    def _task(self) -> str:
+        return "" if "" in self.flags.types else str(self.values["task"])
+
+    def _next_layer(self, source: Source, name: str = "") -> Origin:
+        self._layer += 1
+        return Origin(source, self._layer, name)
+
+    def _collect(self, command: str, words: list[str]) -> dict[str, Any]:
+        typed, leftover = collect_words(self.flags, command, words)
         unknown_flags = [word.partition("=")[0] for word in leftover if word.startswith("--")]
         for word in unknown_flags:
-            self.faults.append(f"{word} is not a flag of {command}.{self._suggestion(_key(word), flag)}")
+            self._errors.append(f"{word} is not a flag of {command}.{self._suggestion(_key(word), flag)}")
         if leftover and not unknown_flags:
-            self.faults.append(f"{leftover[0]!r} belongs to no flag. See --help.")
-        given = vars(namespace)
-        for name in [name for name in given if name in self._type.unsupported]:
-            self.faults.append(self._refusal(name))
-            del given[name]
-        return given
+            self._errors.append(f"{leftover[0]!r} belongs to no flag. See --help.")
+        values = {}
+        for name, occurrences in typed.items():
+            if name in self.flags.unsupported:
+                self._errors.append(self._refusal(name))
+            elif name == "config" or self.flags.options[name].kind.nargs == "+":
+                values[name] = occurrences
+            else:
+                values[name] = last = occurrences[-1]
+                kind, dropped = self.flags.options[name].kind, [one for one in occurrences if one != last]
+                if dropped and (kind.is_input or kind is kinds.INPUT_FOLDER):
+                    line = f"{flag(name)} takes one path, so only {last} is read, and not {', '.join(dropped)}."
+                    self.remark(line, logging.WARNING)
+        return values
 
-    def take_file(self, path: str) -> None:
+    def _take_file(self, path: str) -> None:
         try:
             entries = read_argument_file(path)
         except UserError as error:
-            self.faults.append(str(error))
-            self._unreadable.update(self._options)
+            self._errors.append(str(error))
+            self._unreadable.update(self.values)
             return
-        seen = set()
+        if preset := preset_named(path):
+            self.presets.append(preset)
+        origin = self._next_layer(Source.PRESET if preset else Source.FILE, preset or path)
+        is_listing, seen = _is_complete_listing([_key(entry.key) for entry in entries]), set()
         for entry in entries:
             name = self._aliases.get(_key(entry.key), _key(entry.key))
             if name in seen:
-                self.faults.append(f"{entry.where}: {entry.key} is set twice. Keep one.")
+                self._errors.append(f"{entry.where}: {entry.key} is set twice. Keep one.")
             seen.add(name)
-            # Sockeye's args.yaml names the file that its own values came from.
-            if name != "config":
-                self.take(name, entry.value, entry.where)
+            # Sockeye's args.yaml, and a TrainConfig that was written out, also say where their values came from.
+            if name not in ("config", "given"):
+                self.take(name, entry.value, origin, entry.where, only_if_new=is_listing)
 
-    def take(self, name: str, value: Any, where: str = "") -> None:
-        prefix = f"{where}: " if where else ""
-        if name in self._type.unsupported:
-            default = self._type.unsupported[name].default
-            if value not in (None, []) and as_typed(value).lower() != as_typed(default).lower():
-                self.faults.append(prefix + self._refusal(name))
-        elif name not in self._options:
-            self.faults.append(f"{prefix}{name!r} is not a setting.{self._suggestion(name, str)}")
-        else:
-            try:
-                self.values[name] = self._parse(name, value)
-            except ValueError as error:
-                self.faults.append(f"{prefix}{flag(name)} {error}.")
-                self._unreadable.add(name)
+    def _resolve(self, conflict: Conflict) -> bool:
+        for weak, strong in conflict.sides:
+            # What only the parent model gave yields even where no setting opposes it.
+            winner = max(strong, key=lambda name: self.origin(name).layer, default=None)
+            layer = self.origin(winner).layer if winner else _PARENT_LAYER + 1
+            losers = [name for name in weak if self.origin(name).layer < layer and not self._is_default(name)]
+            for name in losers:
+                origin, value = self.origin(name), as_typed(self.values[name])
+                cause = f"{flag(winner)} overrides it" if winner else "this run cannot use it"
+                self.remark(f"{flag(name)} {value} from {origin.name or 'the --finetune model'} is left out: {cause}.")
+                # It takes the winner's layer, so that the settings that depend on it give way in turn.
+                self.values[name], self.origins[name] = self.flags.options[name].default, Origin(layer=layer)
+            if losers:
+                return True
+        return False
 
-    def inherit(self) -> None:
-        values, binding = self._type.inherited(self.values)
-        for name, value in values.items():
-            default = self._options[name].default if name in self._options else None
-            given = self.values.get(name, default)
-            self.take(name, value, "--finetune")
-            if given != default:
-                if name in binding and given != self.values[name]:
-                    theirs = as_typed(self.values[name])
-                    self.faults.append(f"{flag(name)} is {theirs} in the --finetune model, not {as_typed(given)}.")
-                self.values[name] = given
+    def _is_default(self, name: str) -> bool:
+        return bool(self.values[name] == self.flags.options[name].default)
 
-    def absences(self, config: ConfigType) -> Iterator[str]:
-        for name, declared in self._options.items():
-            if declared.required and not getattr(config, name) and name not in self._unreadable:
-                yield f"Give the {name}. See --help." if name == self._type.positional else f"{flag(name)} is required."
-        for name, path in input_files(config):
+    def _foreign_flags(self) -> Iterator[str]:
+        """Those of other tasks."""
+        by_tasks: dict[str, list[str]] = {}
+        for name in self.values:
+            if self._task not in (tasks := self.flags.tasks_with(name)):
+                if not self._is_default(name):
+                    by_tasks.setdefault(" or ".join(tasks), []).append(flag(name))
+                elif self.origin(name).is_given:
+                    self.remark(f"{flag(name)}: no effect with --task {self._task}.")
+        for owners, flags in by_tasks.items():
+            yield f"{', '.join(flags)}: only for --task {owners}, but the task is {self._task}."
+
+    def _absences(self, settings: Settings) -> Iterator[str]:
+        for name, declared in options_of(type(settings)).items():
+            if declared.required and not self.values[name] and name not in self._unreadable:
+                yield f"Give the {name}. See --help." if name == self.flags.positional else f"{flag(name)} is required."
+        for name, path in input_files(settings):
             if not os.path.exists(path):
-                yield f"{name}: there is no file {path}."
-            elif os.path.isdir(path) and self._options[_key(name)].kind is not kinds.FILE_OR_FOLDER:
-                yield f"{name}: {path} is a folder, not a file."
+                yield f"{flag(name)}: there is no file {path}."
+            elif os.path.isdir(path) and self.flags.options[name].kind is not kinds.FILE_OR_FOLDER:
+                yield f"{flag(name)}: {path} is a folder, not a file."
 
     def _parse(self, name: str, value: Any) -> Any:
-        declared = self._options[name]
+        declared = self.flags.options[name]
         if value is None or (declared.required and value == declared.default):
             return declared.default
         parsed = declared.kind.parse(value)
@@ -162,12 +265,20 @@ class _Reader(Generic[ConfigType]):
         return parsed
 
     def _refusal(self, name: str) -> str:
-        return f"{flag(name)} is not supported: this release has no {self._type.unsupported[name].feature}."
+        return f"{flag(name)} is not supported: this release has no {self.flags.unsupported[name].feature}."
 
     def _suggestion(self, name: str, spell: Callable[[str], str]) -> str:
-        longer = [known for known in self._options if known.startswith(name) or known.endswith("_" + name)]
-        nearest = sorted(longer, key=len) or difflib.get_close_matches(name, self._options, n=1)
+        longer = [known for known in self.values if known.startswith(name) or known.endswith("_" + name)]
+        nearest = sorted(longer, key=len) or difflib.get_close_matches(name, self.values, n=1)
         return f" Did you mean {spell(nearest[0])}?" if nearest else " See --help."
+
+
+def _is_complete_listing(names: Collection[str]) -> bool:
+    """An args.yaml or a parser's namespace lists every setting, chosen or not, so only what it changes is given.
+
+    It is known by having all the logging settings, which nobody writes out by hand.
+    """
+    return all(name in names for name in options_of(LogOptions))
 
 
 def _key(word: str) -> str:

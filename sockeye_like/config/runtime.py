@@ -1,14 +1,19 @@
-"""Settings for where a command runs and what it logs."""
+"""Settings for where a command runs and what it logs, and what the settings of all commands have in common."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from sockeye_like.config import kinds
-from sockeye_like.config.options import Change, Options, option
+from sockeye_like.config.options import Change, Options, group, option
+from sockeye_like.config.unsupported import Unsupported
 
 _OWN = Change.PER_WORKER
 _LEVELS = kinds.choice("DEBUG", "INFO", "WARNING", "ERROR")
+
+
+def encoding_option() -> Any:
+    return option("utf-8", kinds.ENCODING, "Encoding of the text that is read. Output is always UTF-8.", change=_OWN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,11 +22,11 @@ class DeviceOptions(Options):
 
     use_cpu: bool = option(False, kinds.SWITCH, "Use the CPU even where there is a GPU.", change=_OWN)
     device_id: int = option(
-        0, kinds.integer(0), "Which GPU to use; under torchrun, the first of this machine's workers.", change=_OWN
+        0, kinds.integer(0), "Which GPU to use; under torchrun, that of this machine's first worker.", change=_OWN
     )
-    tf32: bool = option(True, kinds.SWITCH, "Allow TensorFloat-32 products on a GPU.", change=Change.ON_RESUME)
+    tf32: bool = option(True, kinds.SWITCH, "Allow TensorFloat-32 matrix products on a GPU.", change=Change.ON_RESUME)
     threads: int | None = option(
-        None, kinds.integer(1), "CPU threads of each process. Unset, the workers share out the cores.", change=_OWN
+        None, kinds.integer(1), "CPU threads of each process. By default the workers share the cores.", change=_OWN
     )
     env: str | None = option(
         None, kinds.ASSIGNMENTS, "Environment variables to set before torch is imported.", change=_OWN
@@ -36,8 +41,6 @@ class DeviceOptions(Options):
 class LogOptions(Options):
     """Logging."""
 
-    has_workers: ClassVar[bool] = False
-
     quiet: bool = option(False, kinds.SWITCH, "Show no log and no progress on the console.", "-q", change=_OWN)
     quiet_secondary_workers: bool = option(
         False, kinds.SWITCH, "Show only the primary worker's log on the console.", "-qsw", change=_OWN
@@ -47,6 +50,26 @@ class LogOptions(Options):
     loglevel_secondary_workers: str = option(
         "INFO", _LEVELS, "Least severe messages that secondary workers show on the console.", change=_OWN
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandSettings(Options):
+    """All settings of one command."""
+
+    #: For --help
+    description: ClassVar[str] = ""
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
+    #: The one setting, if any, that is typed without its flag
+    positional: ClassVar[str] = ""
+    #: Settings of shared groups that this task has no use for, and refuses
+    excluded: ClassVar[Collection[str]] = ()
+    has_workers: ClassVar[bool] = False
+
+    log: LogOptions = group(LogOptions)
+    #: What the reader did with the arguments that the user should know: a logging level and a line each
+    remarks: tuple[tuple[int, str], ...] = field(default=(), compare=False, repr=False)
+    #: The packaged presets that the command named
+    presets: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def own_notes(self) -> Iterator[str]:
         if not self.has_workers:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from sockeye_like.errors import UserError
+from sockeye_like.core.errors import UserError
 
 _VERSIONS = ("3.0.", "3.1.")
 

@@ -1,12 +1,15 @@
-"""Settings for training a speech recogniser."""
+"""Settings that shape a prepared speech corpus, and those of a recognizer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds
-from sockeye_like.config.chunks import ChunkOptions, ChunkTrainingOptions
+from sockeye_like.config.data import SubwordOptions
 from sockeye_like.config.model import ModelOptions
-from sockeye_like.config.options import Change, Options, option
+from sockeye_like.config.options import Change, Conflict, Options, group, option
+from sockeye_like.config.runtime import encoding_option
+
+FRAMES = kinds.integer(0, 6000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,29 +23,42 @@ class RecordingOptions(Options):
     units: str = option(
         "char",
         kinds.choice("char", "word"),
-        "What the model spells with, unless --subword or --subword-model is given.",
+        "The model's output units, unless --subword or --subword-model is given.",
     )
     sample_rate: int | None = option(
         None,
         kinds.integer(2000, 192_000),
-        "Resample to this. Unset: the commonest rate in the manifest, at most 16000.",
+        "Resample to this. By default the most common rate in the manifest, at most 16000.",
     )
     num_mel_bins: int = option(80, kinds.integer(4, 512), "Channels of the filterbank.")
     max_duration: float = option(30.0, kinds.POSITIVE, "Drop recordings of more seconds than this.")
+    encoding: str = encoding_option()
+    subwords: SubwordOptions = group(SubwordOptions)
+
+    def own_errors(self) -> Iterator[str]:
+        layer = max(self.origin(name).layer for name in ("subword", "subword_model"))
+        overrides = self.given("units") and self.origin("units").layer > layer
+        if (overrides or self.changed("units")) and (self.subwords.subword or self.subwords.subword_model):
+            message = "--units and the subword flags exclude each other."
+            yield Conflict(message, ["subword", "subword_model"], ["units"], mutual=True)
+
+    def own_notes(self) -> Iterator[str]:
+        if self.subwords.subword or self.subwords.subword_model:
+            yield from self.without_effect("beside subwords", "units")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecognizerOptions(ChunkOptions, ModelOptions):
+class RecognizerOptions(Options):
     """Speech: model."""
 
     objective: str = option(
-        "ctc", kinds.choice("ctc", "ctc-crf", "attention", "transducer"), "What is built on the encoder."
+        "ctc", kinds.choice("ctc", "ctc-crf", "attention", "transducer"), "The loss, and the decoder that goes with it."
     )
     ctc_weight: float | None = option(
         None,
         kinds.FRACTION,
-        "The share of a CTC loss beside that of attention or a transducer, unset 0; or the weight of one that is added "
-        "to CTC-CRF's, unset 0.1.",
+        "The share of an auxiliary CTC loss beside attention or a transducer, by default 0; or the weight of the CTC "
+        "loss that is added to CTC-CRF's, by default 0.1.",
     )
     crf_order: int = option(3, kinds.integer(1, 8), "The order of CTC-CRF's n-gram model of labels.")
     crf_smoothing: str = option(
@@ -62,10 +78,18 @@ class RecognizerOptions(ChunkOptions, ModelOptions):
     )
     subsampling_channels: int = option(64, kinds.integer(1), "Channels of those convolutions.")
     conformer_kernel_size: int = option(15, kinds.integer(1), "Frames that a Conformer's convolution spans; odd.")
-    conformer_norm: str = option("layer", kinds.choice("layer", "batch"), "What normalises that convolution's output.")
+    conformer_norm: str = option(
+        "layer", kinds.choice("layer", "batch"), "Layer norm or batch norm after that convolution."
+    )
     predictor_context: int = option(
         0, kinds.integer(0), "A transducer predicts from this many labels; with 0, from all of them by an LSTM."
     )
+    chunk_frames: int = option(
+        0, FRAMES, "Encode chunks of this many 10 ms frames, each on its own, so that the model can stream."
+    )
+    chunk_left_context: int = option(0, FRAMES, "Frames before a chunk that the encoder sees with it.")
+    chunk_right_context: int = option(0, FRAMES, "Frames after a chunk that the encoder sees, and a stream waits for.")
+    model: ModelOptions = group(ModelOptions)
 
     @property
     def has_ctc(self) -> bool:
@@ -81,25 +105,37 @@ class RecognizerOptions(ChunkOptions, ModelOptions):
 
     @property
     def ctc_weight_in_use(self) -> float:
-        return 0.1 * self.is_crf if self.ctc_weight is None else self.ctc_weight
+        if self.ctc_weight is not None:
+            return self.ctc_weight
+        return 0.1 if self.is_crf else 0.0
 
     @property
     def frames_in_one(self) -> int:
         """How many frames of features make one of the encoder's."""
         return self.stack_frames * self.subsampling
 
-    def speech_faults(self) -> Iterator[str]:
-        size, heads = self.transformer_model_size[0], self.transformer_attention_heads[0]
+    def own_errors(self) -> Iterator[str]:
+        size, heads = self.model.transformer_model_size[0], self.model.transformer_attention_heads[0]
         if self.objective == "ctc" and self.ctc_weight:
-            yield "--ctc-weight is for --objective attention, transducer or ctc-crf."
+            message = "--ctc-weight is for --objective attention, transducer or ctc-crf."
+            yield Conflict(message, ["ctc_weight"], ["objective"])
         if self.conformer_kernel_size % 2 == 0:
             yield f"--conformer-kernel-size must be odd, not {self.conformer_kernel_size}."
-        if self.encoder == "conformer" and size % (2 * heads):
+        if self.model.encoder == "conformer" and size % (2 * heads):
             yield f"--encoder conformer needs a --transformer-model-size that is a multiple of twice the {heads} heads."
+        yield from self.model.embedding_errors()
+        if not self.chunk_frames:
+            return
+        if self.objective not in ("ctc", "ctc-crf"):
+            yield Conflict("--chunk-frames is for --objective ctc or ctc-crf.", ["chunk_frames"], ["objective"])
+        if self.feature_normalization == "utterance":
+            yield "--chunk-frames needs --feature-normalization global or none: a stream's own mean is not known yet."
 
-    def speech_notes(self) -> Iterator[str]:
-        if self.encoder != "conformer":
-            yield from self.without_effect(f"with --encoder {self.encoder}", "conformer_kernel_size", "conformer_norm")
+    def own_notes(self) -> Iterator[str]:
+        if self.model.encoder != "conformer":
+            yield from self.without_effect(
+                f"with --encoder {self.model.encoder}", "conformer_kernel_size", "conformer_norm"
+            )
         if self.objective != "transducer":
             yield from self.without_effect(f"with --objective {self.objective}", "predictor_context")
         if self.objective != "attention":
@@ -110,35 +146,11 @@ class RecognizerOptions(ChunkOptions, ModelOptions):
             yield from self.without_effect(f"with --objective {self.objective}", "crf_order", "crf_smoothing")
         if not self.reads_labels:
             yield from self.without_effect(f"with --objective {self.objective}", "embed_dropout")
-        if self.objective == "attention" or self.encoder == "transformer":
+        if self.objective == "attention" or self.model.encoder == "transformer":
             return
         unused = ["feed_forward_use_glu", "activation_type", "positional_embedding_type", "preprocess", "postprocess"]
-        if self.encoder != "conformer":
-            unused += ["attention_heads", "feed_forward_num_hidden", "dropout_attention", "dropout_act"]
+        if self.model.encoder != "conformer":
+            unused += ["attention_heads", "key_value_heads", "norm", "feed_forward_num_hidden"]
+            unused += ["dropout_attention", "dropout_act"]
         names = [f"transformer_{name}" for name in unused]
         yield from self.without_effect("without Transformer layers", *names, "clamp_to_dtype")
-
-
-@dataclass(frozen=True, kw_only=True)
-class SpeechTrainingOptions(ChunkTrainingOptions):
-    """Speech: validation, batches and augmentation."""
-
-    validation_manifest: str | None = option(
-        None, kinds.FILE_OR_FOLDER, "The validation recordings and their text.", change=Change.PER_WORKER
-    )
-    batch_frames: int = option(
-        10_000, kinds.integer(1), "Frames of 10 ms in one worker's batch, padding included.", change=Change.ON_RESUME
-    )
-    speed_perturbation: float = option(
-        0.0, kinds.real("from 0 to 0.5", lambda share: 0 <= share <= 0.5),
-        "Play each recording faster or slower by up to this share, say 0.1.",
-    )  # fmt: skip
-    frequency_masks: int = option(0, kinds.integer(0), "SpecAugment: bands of channels to hide in each recording.")
-    frequency_mask_share: float = option(0.2, kinds.FRACTION, "The widest band, as a share of the channels.")
-    time_masks: int = option(0, kinds.integer(0), "SpecAugment: spans of frames to hide in each recording.")
-    time_mask_share: float = option(0.05, kinds.FRACTION, "The longest span, as a share of the recording.")
-
-    def own_notes(self) -> Iterator[str]:
-        for axis in ("frequency", "time"):
-            if not getattr(self, f"{axis}_masks"):
-                yield from self.without_effect(f"without --{axis}-masks", f"{axis}_mask_share")

@@ -1,13 +1,15 @@
 """Settings of the trainer itself, whatever the task."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sockeye_like.config import kinds
 from sockeye_like.config.optimization import SPANNING_SCHEDULES, OptimizerOptions, ScheduleOptions
-from sockeye_like.config.options import Change, Options, flag, option
-from sockeye_like.config.runtime import DeviceOptions, LogOptions
+from sockeye_like.config.options import Change, Conflict, Options, flag, group, option
+from sockeye_like.config.runtime import CommandSettings, DeviceOptions
+from sockeye_like.core.protocols import Metric
 
 _FREE = Change.ON_RESUME
 DEFAULT_PATIENCE = 10
@@ -30,26 +32,8 @@ HIGHER_IS_BETTER = {
 LOSS_METRICS = ("perplexity", "accuracy", "loss")
 TEXT_METRICS = ("bleu", "chrf", "ter", "rouge1", "rouge2", "rougel")
 SPEECH_METRICS = ("wer", "cer")
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunOptions(Options):
-    """The run."""
-
-    output: str = option(
-        "", kinds.FOLDER, "The model folder. A run that lies there is resumed.", "-o",
-        required=True, change=Change.PER_WORKER,
-    )  # fmt: skip
-    overwrite_output: bool = option(
-        False, kinds.SWITCH, "Delete the run in the model folder and start afresh.", change=Change.PER_LAUNCH
-    )
-    dry_run: bool = option(
-        False, kinds.SWITCH, "Check flags and data, run one update, report, and keep nothing.", change=Change.PER_LAUNCH
-    )
-    seed: int = option(1, kinds.integer(0), "Seed of the first weights, the data order and dropout.", change=_FREE)
-    dist: bool = option(
-        False, kinds.SWITCH, "Insist on being started by torchrun, which is detected anyway.", change=Change.PER_LAUNCH
-    )
+_UNSUPPORTED_METRICS = {"length-ratio-mse": "length task", "bow-perplexity": "vocabulary selection"}
+_TAKEN_NAMES = {*HIGHER_IS_BETTER, *_UNSUPPORTED_METRICS, "avg-sec-per-sent", "decode-walltime"}
 
 
 def _limit(help: str, least: int | None = 1) -> Any:
@@ -58,7 +42,7 @@ def _limit(help: str, least: int | None = 1) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class StoppingOptions(Options):
-    """Stopping."""
+    """Early stopping and limits."""
 
     optimized_metric: str = option(
         "perplexity",
@@ -67,8 +51,8 @@ class StoppingOptions(Options):
         "custom metric.",
     )
     max_num_checkpoint_not_improved: int | None = _limit(
-        f"Patience: stop after this many checkpoints without improvement. {DEFAULT_PATIENCE} if nothing else would "
-        "stop the run; a negative number turns it off.",
+        f"Early stopping patience: stop after this many checkpoints without improvement. {DEFAULT_PATIENCE} if "
+        "nothing else would stop the run; a negative number turns it off.",
         None,
     )
     checkpoint_improvement_threshold: float = option(
@@ -76,48 +60,34 @@ class StoppingOptions(Options):
     )
     max_updates: int | None = _limit("Stop after this many updates.")
     max_samples: int | None = _limit("Stop after this many examples.")
-    max_num_epochs: int | None = _limit("Stop after this many passes over the data.")
+    max_num_epochs: int | None = _limit("Stop after this many epochs.")
     max_seconds: int | None = _limit("Stop at the first checkpoint after this much training time, over all launches.")
     max_checkpoints: int | None = _limit("Stop after this many further checkpoints.")
     min_updates: int | None = _limit("Patience does not stop the run before this many updates.", 0)
     min_samples: int | None = _limit("Patience does not stop the run before this many examples.", 0)
-    min_num_epochs: int | None = _limit("Patience does not stop the run before this many passes.", 0)
-
-    @property
-    def patience(self) -> int | None:
-        given = self.max_num_checkpoint_not_improved
-        if given is not None:
-            return given if given >= 0 else None
-        return None if self.has_limit else DEFAULT_PATIENCE
+    min_num_epochs: int | None = _limit("Patience does not stop the run before this many epochs.", 0)
 
     @property
     def has_limit(self) -> bool:
-        return bool(self.changed("max_updates", "max_samples", "max_num_epochs", "max_seconds", "max_checkpoints"))
+        return any((self.max_updates, self.max_samples, self.max_num_epochs, self.max_seconds, self.max_checkpoints))
 
-    def own_faults(self) -> Iterator[str]:
+    def own_errors(self) -> Iterator[str]:
         for unit in ("updates", "samples", "num_epochs"):
             least, most = getattr(self, f"min_{unit}"), getattr(self, f"max_{unit}")
             if least is not None and most is not None and least > most:
                 yield f"{flag(f'min_{unit}')} {least} is above {flag(f'max_{unit}')} {most}."
-
-    def own_notes(self) -> Iterator[str]:
-        if self.patience is None:
-            yield from self.without_effect(
-                "without --max-num-checkpoint-not-improved",
-                "checkpoint_improvement_threshold",
-                "min_updates",
-                "min_samples",
-                "min_num_epochs",
-            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointOptions(Options):
     """Checkpoints and reports."""
 
-    checkpoint_interval: int = option(4000, kinds.integer(1), "Updates between checkpoints.", change=_FREE)
+    checkpoint_interval: int = option(
+        4000, kinds.integer(1), "Updates between checkpoints. With --finetune, by default at most an epoch.",
+        change=_FREE,
+    )  # fmt: skip
     checkpoint_each_epoch: bool = option(
-        False, kinds.SWITCH, "Make a checkpoint at the end of each epoch, and at no interval.", change=_FREE
+        False, kinds.SWITCH, "Make a checkpoint at the end of each epoch instead.", change=_FREE
     )
     decode_and_evaluate: int = option(
         500, kinds.integer(), "Validation examples to decode at each checkpoint; 0 for none, -1 for all."
@@ -172,8 +142,8 @@ class CheckpointOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExecutionOptions(Options):
-    """Precision and execution."""
+class PrecisionOptions(Options):
+    """Mixed precision."""
 
     amp: bool = option(False, kinds.SWITCH, "Train in mixed precision.", change=_FREE)
     amp_dtype: str = option(
@@ -185,28 +155,43 @@ class ExecutionOptions(Options):
     amp_level: str = option(
         "O1",
         kinds.choice("O1", "O2"),
-        "O1 casts for each operation; O2 keeps half-precision weights beside float32 masters.",
+        "O1 casts for each operation; O2 keeps half-precision weights beside float32 master weights.",
         change=_FREE,
     )
     apex_amp: bool = option(False, kinds.SWITCH, "Train with NVIDIA Apex's float16 at level O2.", change=_FREE)
+
+    def own_errors(self) -> Iterator[str]:
+        if self.amp and self.apex_amp:
+            message = "--amp and --apex-amp exclude each other. --amp --amp-level O2 does what Apex does."
+            yield Conflict(message, ["amp"], ["apex_amp"], mutual=True)
+        if not self.amp and (flags := self.changed("amp_dtype", "amp_level")):
+            yield Conflict(f"--amp is needed for {' and '.join(flags)}.", ["amp_dtype", "amp_level"], ["amp"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutionOptions(Options):
+    """Execution."""
+
     execution: str = option(
         "trace",
         kinds.choice("trace", "eager", "compile"),
-        "Run the model through torch.jit.trace, as it is, or through torch.compile.",
+        "Trace the model, run it eagerly, or torch.compile it. Unless trace is given, a model that cannot be "
+        "traced runs eagerly.",
         change=_FREE,
     )
     activation_checkpointing: bool = option(
-        False, kinds.SWITCH, "Save memory by running each layer again in the backward pass.", change=_FREE
-    )
+        False, kinds.SWITCH, "Gradient checkpointing: save memory by running each layer again in the backward pass.",
+        change=_FREE,
+    )  # fmt: skip
     loader_workers: int | None = option(
-        None, kinds.integer(0), "Threads that load batches ahead. Unset: 2 for a GPU, none on a CPU.",
+        None, kinds.integer(0), "Threads that prefetch batches. By default 2 for a GPU, none on a CPU.",
         change=Change.PER_WORKER,
     )  # fmt: skip
     gradient_compression: str = option(
-        "none", kinds.choice("none", "fp16", "bf16"), "Exchange gradients between workers in this type.", change=_FREE
+        "none", kinds.choice("none", "fp16", "bf16"), "All-reduce the gradients in this number type.", change=_FREE
     )
     deterministic: bool = option(
-        False, kinds.SWITCH, "Allow only repeatable algorithms. They are the rule on a CPU.", change=_FREE
+        False, kinds.SWITCH, "Allow only deterministic algorithms, as a CPU uses anyway.", change=_FREE
     )
 
     @property
@@ -217,48 +202,91 @@ class ExecutionOptions(Options):
         if self.execution_in_use != self.execution:
             yield "--activation-checkpointing cannot be traced, so execution is eager."
 
-    def own_faults(self) -> Iterator[str]:
-        if self.amp and self.apex_amp:
-            yield "--amp and --apex-amp exclude each other. --amp --amp-level O2 does what Apex does."
-        if not self.amp and (flags := self.changed("amp_dtype", "amp_level")):
-            yield f"--amp is needed for {' and '.join(flags)}."
-
 
 @dataclass(frozen=True, kw_only=True)
-class TrainerOptions(
-    RunOptions,
-    OptimizerOptions,
-    ScheduleOptions,
-    StoppingOptions,
-    CheckpointOptions,
-    ExecutionOptions,
-    DeviceOptions,
-    LogOptions,
-):
-    """The trainer."""
+class TrainerSettings(CommandSettings):
+    """All that the trainer reads. Each task adds its own groups."""
 
+    description = "Train a model, or resume the run in the output folder."
     has_workers = True
 
-    @property
-    def metric_names(self) -> tuple[str, ...]:
-        """The built-in metrics that this run has."""
-        return LOSS_METRICS
+    output: str = option(
+        "", kinds.FOLDER, "The model folder. If it holds a run, that run is resumed.", "-o",
+        required=True, change=Change.PER_WORKER,
+    )  # fmt: skip
+    overwrite_output: bool = option(
+        False, kinds.SWITCH, "Delete the run in the model folder and start again.", change=Change.PER_LAUNCH
+    )
+    dry_run: bool = option(
+        False, kinds.SWITCH, "Check flags and data, run one update, report, and keep nothing.", change=Change.PER_LAUNCH
+    )
+    seed: int = option(1, kinds.integer(0), "Seed of the initial weights, the data order and dropout.", change=_FREE)
+    dist: bool = option(
+        False, kinds.SWITCH, "Insist on being started by torchrun, which is detected anyway.", change=Change.PER_LAUNCH
+    )
+    optimization: OptimizerOptions = group(OptimizerOptions)
+    schedule: ScheduleOptions = group(ScheduleOptions)
+    stopping: StoppingOptions = group(StoppingOptions)
+    checkpoints: CheckpointOptions = group(CheckpointOptions)
+    precision: PrecisionOptions = group(PrecisionOptions)
+    execution: ExecutionOptions = group(ExecutionOptions)
+    device: DeviceOptions = group(DeviceOptions)
 
     @property
-    def has_limit(self) -> bool:
-        return super().has_limit or bool(self.min_learning_rate)
+    def metrics(self) -> Mapping[str, bool]:
+        """The built-in metrics that this run has, and for each whether higher is better."""
+        return directions(*LOSS_METRICS)
 
     @property
     def model_width(self) -> int | None:
+        """For the noam schedule."""
         return None
 
-    def own_faults(self) -> Iterator[str]:
-        schedule = self.learning_rate_scheduler_type
-        if schedule in SPANNING_SCHEDULES and not (self.max_updates or self.max_num_epochs):
+    @property
+    def patience(self) -> int | None:
+        given = self.stopping.max_num_checkpoint_not_improved
+        if given is not None:
+            return given if given >= 0 else None
+        return None if self.stopping.has_limit or self.schedule.min_learning_rate else DEFAULT_PATIENCE
+
+    def own_errors(self) -> Iterator[str]:
+        schedule = self.schedule.learning_rate_scheduler_type
+        if schedule in SPANNING_SCHEDULES and not (self.stopping.max_updates or self.stopping.max_num_epochs):
             yield f"--learning-rate-scheduler-type {schedule} needs --max-updates or --max-num-epochs, to reach 0 at."
-        if schedule == "anneal" and not self.checkpoint_each_epoch:
+        if schedule == "anneal" and not self.checkpoints.checkpoint_each_epoch:
             yield "--learning-rate-scheduler-type anneal goes by epochs, so it needs --checkpoint-each-epoch."
         if schedule == "noam" and not self.model_width:
             yield "The noam schedule needs a model's width. Use inv-sqrt-decay, with the rate divided by its root."
-        if schedule in ("noam", "warm-hold-decay") and not self.learning_rate_warmup:
+        if schedule in ("noam", "warm-hold-decay") and not self.schedule.learning_rate_warmup:
             yield f"--learning-rate-scheduler-type {schedule} needs a --learning-rate-warmup."
+
+    def own_notes(self) -> Iterator[str]:
+        if self.patience is None:
+            names = "checkpoint_improvement_threshold", "min_updates", "min_samples", "min_num_epochs"
+            yield from self.without_effect("without --max-num-checkpoint-not-improved", *names)
+
+    def metric_errors(self, custom: Sequence[Metric] = ()) -> Iterator[str]:
+        """The metric flags, checked against the built-in metrics and the caller's."""
+        names, decodes = [metric.name for metric in custom], self.checkpoints.decode_and_evaluate
+        for name in dict.fromkeys(names):
+            if not re.fullmatch(r"\w[\w.+@-]*", name):
+                yield f"The metric name {name!r} may hold only letters, digits and, after the first, - _ . + @"
+            elif name in _TAKEN_NAMES or name in self.metrics or names.count(name) > 1:
+                yield f"There already is a metric {name!r}. Choose another name."
+        if names and not decodes:
+            yield "Custom metrics score decoded text, so --decode-and-evaluate cannot be 0."
+        chosen = {"optimized_metric": self.stopping.optimized_metric, "cache_metric": self.checkpoints.cache_metric}
+        for setting, name in chosen.items():
+            if name in _UNSUPPORTED_METRICS:
+                message = f"{flag(setting)} {name} is not supported: this release has no {_UNSUPPORTED_METRICS[name]}."
+                yield Conflict(message, [setting], [])
+            elif name not in (*self.metrics, *names):
+                message = f"{flag(setting)} takes one of {', '.join([*self.metrics, *names])}, not {name!r}."
+                yield Conflict(message, [setting], [])
+            elif name not in LOSS_METRICS and not decodes:
+                message = f"{flag(setting)} {name} needs decoded text, so --decode-and-evaluate cannot be 0."
+                yield Conflict(message, [setting], ["decode_and_evaluate"])
+
+
+def directions(*names: str) -> dict[str, bool]:
+    return {name: HIGHER_IS_BETTER[name] for name in names}

@@ -1,6 +1,17 @@
 """Sockeye's flags that this release refuses, by command."""
 
-from sockeye_like.config.options import Unsupported
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """A flag of Sockeye's that is refused by name. Its default may stand in a file, as in Sockeye's args.yaml."""
+
+    feature: str
+    default: Any = None
+    aliases: tuple[str, ...] = ()
+
 
 _SELECTION = "vocabulary selection"
 _TAGS = "prepended tags"

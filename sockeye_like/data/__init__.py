@@ -1,1 +1,1 @@
-"""Text, vocabularies, subwords, the mapped corpus and the batch plan."""
+"""Text and audio, and what both share: the memory-mapped corpus and the batch plan. No torch."""

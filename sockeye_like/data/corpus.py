@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sockeye_like.data.vocabulary import PAD
-
 Integers = NDArray[np.integer]
 
 
@@ -35,12 +33,20 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def padded(self, rows: Integers, first: int | None = None, last: int | None = None) -> NDArray[np.int64]:
+    def places(self, rows: Integers, further: int) -> NDArray[np.int64]:
+        """Where a flattened, padded batch is not padding, if each sequence has so many `further` symbols.
+
+        Lengths tell, since the id that pads may also be that of the start or the end.
+        """
+        lengths = self.lengths[rows].astype(np.int64) + further
+        return np.flatnonzero(np.arange(lengths.max()) < lengths[:, None])
+
+    def padded(self, rows: Integers, pad: int, first: int | None = None, last: int | None = None) -> NDArray[np.int64]:
         """(rows, positions, factors), with an optional symbol before and after each sequence."""
         lengths = self.lengths[rows].astype(np.int64)
         offset = first is not None
         longest = int(lengths.max())
-        batch = np.full((len(rows), offset + longest + (last is not None), self.ids.shape[1]), PAD, np.int64)
+        batch = np.full((len(rows), offset + longest + (last is not None), self.ids.shape[1]), pad, np.int64)
         row, position = np.nonzero(np.arange(longest) < lengths[:, None])
         batch[row, position + offset] = self.ids[self.starts[rows][row] + position]
         if first is not None:

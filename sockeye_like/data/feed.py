@@ -1,15 +1,17 @@
-"""Walking through the plans of one epoch after another, and finding the place again on a resume."""
+"""The batches of one epoch after another, and finding the place again on a resume."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from sockeye_like.config.data import BatchOptions, OrderOptions
 from sockeye_like.config.options import plain_values
+from sockeye_like.core.protocols import Batch, PlannedBatch
 from sockeye_like.data.corpus import Integers
 from sockeye_like.data.plan import Lengths, Plan, shuffled_plan, sorted_plan
-from sockeye_like.protocols import Batch, PlannedBatch
 
 Loader = Callable[[Integers], Batch]
 
@@ -33,7 +35,7 @@ class ShuffledFeed:
         self._mix, self._load_varied = mix, load_varied
         self._lengths = lengths
         self._load = load
-        self._settings = {"seed": seed, "batches": plain_values(options, OrderOptions)}
+        self._settings = {"seed": seed, "batches": plain_values(options)}
         self.epoch = 0
         self._earlier_stages: list[dict[str, Any]] = []
         self._taken = 0
@@ -101,3 +103,16 @@ def sorted_batches(lengths: Lengths, load: Loader, options: BatchOptions) -> lis
 
 def _planned(examples: Integers, lengths: Lengths, load: Loader) -> PlannedBatch:
     return PlannedBatch(len(examples), int(lengths.counted[examples].sum()), functools.partial(load, examples))
+
+
+def mixed_examples(sizes: Sequence[int], weights: Sequence[float], seed: int, epoch: int) -> Integers:
+    """One epoch from several corpora, about as large as all of them together. Each has the share that its weight gives.
+
+    A corpus is repeated whole as often as fits into its share, and a random sample of it fills the rest.
+    """
+    random, parts = np.random.RandomState(np.random.SeedSequence([seed, epoch, 1]).generate_state(4)), []
+    for start, size, weight in zip(np.cumsum(sizes) - sizes, sizes, weights, strict=True):
+        own = np.arange(start, start + size, dtype=np.min_scalar_type(sum(sizes)))
+        passes, rest = divmod(max(1, round(sum(sizes) * weight / sum(weights))), size)
+        parts += [*[own] * passes, random.permutation(own)[:rest]]
+    return np.concatenate(parts)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sockeye_like import locks
-from sockeye_like.config.options import Options, as_typed, flag
-from sockeye_like.data.tokenizers import SUBWORD_MODEL_NAME
-from sockeye_like.errors import UserError
-from sockeye_like.files import sync_folder, write_file
+from sockeye_like.config.options import Options, Source, as_typed, flag
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME
+from sockeye_like.runtime import locks
+from sockeye_like.runtime.files import sync_folder, write_file
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 MANIFEST_NAME = "data.json"
@@ -106,19 +109,23 @@ def unusable(folder: Path, reason: str) -> UserError:
     )
 
 
-def contradictions(stored: Mapping[str, Any], wanted: Mapping[str, Any], config: Options) -> list[str]:
-    """Flags that only preparing can obey may be repeated for train, but not contradicted."""
-    return [
-        f"{flag(name)} was {as_typed(stored[name])} there, but is {as_typed(value)} here"
-        for name, value in wanted.items()
-        if config.changed(name) and value != stored[name]
-    ]
+def contradictions(stored: Mapping[str, Any], wanted: Mapping[str, Any], options: Options) -> list[str]:
+    """Flags that only preparing can obey may be repeated for train, but not contradicted. A preset's give way."""
+    found = []
+    for name, value in wanted.items():
+        there, here, origin = as_typed(stored[name]), as_typed(value), options.origin(name)
+        is_inherited = origin.source is Source.PARENT and options.changed(name)
+        if value != stored[name] and (origin.is_given or is_inherited):
+            found.append(f"{flag(name)} was {there} there, but is {here} here")
+        elif value != stored[name] and origin.source is Source.PRESET:
+            logger.info("%s is %s as in the prepared data, not the preset's %s.", flag(name), there, here)
+    return found
 
 
-def refuse_contradictions(folder: str, faults: Sequence[str]) -> None:
-    if faults:
+def refuse_contradictions(folder: str, problems: Sequence[str]) -> None:
+    if problems:
         raise UserError(
-            f"The flags do not fit how {folder} was prepared: {'; '.join(faults)}. "
+            f"The flags do not fit how {folder} was prepared: {'; '.join(problems)}. "
             "Change the flags, or prepare the data again."
         )
 

@@ -31,7 +31,7 @@ def english(number: int) -> str:
 
 def german(number: int) -> str:
     """With spaces between the parts, which German itself writes as one word."""
-    return _german_parts(number) + "s" * (number % 100 == 1)
+    return _german_parts(number) + ("s" if number % 100 == 1 else "")
 
 
 def _german_parts(number: int) -> str:

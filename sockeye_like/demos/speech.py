@@ -1,19 +1,19 @@
-"""Recognising sung digits."""
+"""Recognizing sung digits."""
 
 import shlex
 import sys
 from pathlib import Path
 
-from sockeye_like.demos.folder import writing_corpus
+from sockeye_like.api.load import load
+from sockeye_like.api.train import TrainConfig, train
+from sockeye_like.demos.options import writing_corpus
 from sockeye_like.demos.tone_words import write_recordings
-from sockeye_like.loading import load
-from sockeye_like.overlap import overlaps
-from sockeye_like.train import TrainConfig, train
+from sockeye_like.metrics.scores import corpus_metrics
 
 _SHOWN = 6
 
 
-def show_speech(folder: Path, updates: int) -> None:
+def show(folder: Path, updates: int) -> None:
     training, validation, unseen = (folder / f"tunes-{part}.tsv" for part in ("train", "val", "unseen"))
     with writing_corpus(folder):
         write_recordings(training, 600, seed=0)
@@ -48,8 +48,8 @@ def show_speech(folder: Path, updates: int) -> None:
     print("\nRecordings that the model has never heard, in which each digit is a tune of two notes:\n")
     for number, (one, reference) in enumerate(zip(found[:_SHOWN], references, strict=False)):
         words = "  ".join(f"{word.text} ({word.start:.2f} s)" for word in one.words or ())
-        print(f"  {number}.wav  {words}" + f"  (should be: {reference})" * (one.text != reference))
-    errors = overlaps("none")["wer"]([one.text for one in found], references)
+        print(f"  {number}.wav  {words}" + (f"  (should be: {reference})" if one.text != reference else ""))
+    errors = corpus_metrics("none")["wer"]([one.text for one in found], references)
     print(f"\nScore: {errors:.1f}% word errors on {len(found)} recordings\nPlot:  {model / 'training.png'}")
     example = unseen.with_suffix("") / "0.wav"
     print("Try:  ", shlex.join([sys.executable, "-m", "sockeye_like.transcribe", "-q", "-m", str(model), str(example)]))

@@ -3,20 +3,21 @@
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
-from sockeye_like.demos.folder import writing_corpus
+from sockeye_like.api.load import load
+from sockeye_like.api.train import TrainConfig, train
 from sockeye_like.demos.number_words import distinct_numbers, english, german
-from sockeye_like.loading import load
-from sockeye_like.train import TrainConfig, train
+from sockeye_like.demos.options import writing_corpus
 
 _SHOWN = 6
 
 
-def show_translation(folder: Path, updates: int) -> None:
+def show(folder: Path, updates: int) -> None:
     numbers = distinct_numbers(10_000)
     unseen, validation, training = numbers[:200], numbers[200:300], numbers[300:]
-    source, target = _write_corpus(folder / "numbers.train", training)
-    validation_source, validation_target = _write_corpus(folder / "numbers.val", validation)
+    source, target = write_corpus(folder / "numbers.train", training)
+    validation_source, validation_target = write_corpus(folder / "numbers.val", validation)
     model = folder / "numbers.model"
     train(
         TrainConfig(
@@ -26,27 +27,33 @@ def show_translation(folder: Path, updates: int) -> None:
             validation_target=validation_target,
             output=str(model),
             overwrite_output=True,
-            num_layers=(2, 2),
-            transformer_model_size=(64, 64),
-            transformer_attention_heads=(4, 4),
-            transformer_feed_forward_num_hidden=(128, 128),
-            transformer_dropout_attention=(0, 0),
-            transformer_dropout_act=(0, 0),
-            transformer_dropout_prepost=(0, 0),
-            batch_size=400,
-            initial_learning_rate=0.005,
-            optimizer_betas=(0.9, 0.98),
-            learning_rate_scheduler_type="linear-decay",
-            learning_rate_warmup=100,
-            gradient_clipping_type="norm",
-            max_updates=updates,
-            checkpoint_interval=max(1, updates // 5),
+            **text_settings(updates),
         )
     )
-    _show(unseen, model)
+    _show_translations(unseen, model)
 
 
-def _write_corpus(stem: Path, numbers: list[int]) -> tuple[str, str]:
+def text_settings(updates: int) -> dict[str, Any]:
+    return {
+        "num_layers": 2,
+        "transformer_model_size": 64,
+        "transformer_attention_heads": 4,
+        "transformer_feed_forward_num_hidden": 128,
+        "transformer_dropout_attention": 0,
+        "transformer_dropout_act": 0,
+        "transformer_dropout_prepost": 0,
+        "batch_size": 400,
+        "initial_learning_rate": 0.005,
+        "optimizer_betas": (0.9, 0.98),
+        "learning_rate_scheduler_type": "linear-decay",
+        "learning_rate_warmup": 100,
+        "gradient_clipping_type": "norm",
+        "max_updates": updates,
+        "checkpoint_interval": max(1, updates // 5),
+    }
+
+
+def write_corpus(stem: Path, numbers: list[int]) -> tuple[str, str]:
     paths = f"{stem}.en", f"{stem}.de"
     with writing_corpus(stem.parent):
         for path, spell in zip(paths, (english, german), strict=True):
@@ -54,8 +61,8 @@ def _write_corpus(stem: Path, numbers: list[int]) -> tuple[str, str]:
     return paths
 
 
-def _show(numbers: list[int], model: Path) -> None:
-    from sockeye_like.overlap import overlaps
+def _show_translations(numbers: list[int], model: Path) -> None:
+    from sockeye_like.metrics.scores import corpus_metrics
 
     outputs = load(model).translate(map(english, numbers))
     references = [german(number) for number in numbers]
@@ -64,7 +71,7 @@ def _show(numbers: list[int], model: Path) -> None:
         correction = "" if output == reference else f"  (should be: {reference})"
         print(f"  {number:>7,}  {english(number)}\n{'->':>9}  {output}{correction}")
     right = sum(output == reference for output, reference in zip(outputs, references, strict=True))
-    bleu = overlaps("none")["bleu"](outputs, references)
+    bleu = corpus_metrics("none")["bleu"](outputs, references)
     print(f"\nScore: {right} of {len(numbers)} exactly right, BLEU {bleu:.1f}\nPlot:  {model / 'training.png'}")
     command = shlex.join([sys.executable, "-m", "sockeye_like.translate", "-q", "-m", str(model)])
     print(f"Try:   echo 'four hundred and twenty one' | {command}")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sockeye_like.core.protocols import Loss, expected_gradient
 from sockeye_like.nn.products import product, product_type
-from sockeye_like.protocols import Loss, expected_gradient
 
 #: Logits in one slice: on a CPU few enough to stay near the cache, on a GPU enough to keep it busy.
 _CPU_SLICE, _GPU_SLICE = 2**21, 2**27

@@ -31,17 +31,24 @@ class _Convolution(nn.Module):
 class _Layer(nn.Module):
     def __init__(self, options: RecognizerOptions) -> None:
         super().__init__()
-        size, inner_size = options.transformer_model_size[ENCODER], options.transformer_feed_forward_num_hidden[ENCODER]
-        heads, attention_dropout = options.transformer_attention_heads, options.transformer_dropout_attention
+        size, inner_size = (
+            options.model.transformer_model_size[ENCODER],
+            options.model.transformer_feed_forward_num_hidden[ENCODER],
+        )
+        heads, attention_dropout = (
+            options.model.transformer_attention_heads,
+            options.model.transformer_dropout_attention,
+        )
         self.first, self.second = (
-            FeedForward(size, inner_size, "swish1", False, options.transformer_dropout_act[ENCODER]) for _ in range(2)
+            FeedForward(size, inner_size, "swish1", False, options.model.transformer_dropout_act[ENCODER])
+            for _ in range(2)
         )
         self.attention = SelfAttention(size, heads[ENCODER], attention_dropout[ENCODER])
         self.convolution = _Convolution(size, options.conformer_kernel_size, options.conformer_norm)
         self.before_first, self.before_attention, self.before_convolution, self.before_second, self.final = (
             nn.LayerNorm(size) for _ in range(5)
         )
-        self.dropout = Dropout(options.transformer_dropout_prepost[ENCODER])
+        self.dropout = Dropout(options.model.transformer_dropout_prepost[ENCODER])
 
     def forward(self, states: Tensor, real: Tensor, bias: Tensor, turns: Tensor) -> Tensor:
         states = self.dropout(self.first(self.before_first(states)) * 0.5, states)
@@ -54,9 +61,11 @@ class _Layer(nn.Module):
 class Conformer(nn.Module):
     def __init__(self, options: RecognizerOptions) -> None:
         super().__init__()
-        self._head_size = options.transformer_model_size[ENCODER] // options.transformer_attention_heads[ENCODER]
-        self.dropout = Dropout(options.transformer_dropout_prepost[ENCODER])
-        self.layers = nn.ModuleList(_Layer(options) for _ in range(options.num_layers[ENCODER]))
+        self._head_size = (
+            options.model.transformer_model_size[ENCODER] // options.model.transformer_attention_heads[ENCODER]
+        )
+        self.dropout = Dropout(options.model.transformer_dropout_prepost[ENCODER])
+        self.layers = nn.ModuleList(_Layer(options) for _ in range(options.model.num_layers[ENCODER]))
 
     def forward(self, states: Tensor, real: Tensor) -> list[Tensor]:
         """Each layer's output."""

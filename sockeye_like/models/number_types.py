@@ -5,8 +5,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from sockeye_like.compat import with_int8_linear_layers
-from sockeye_like.errors import UserError
+from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.compat import with_int8_linear_layers
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -39,7 +39,7 @@ class Recognizer(nn.Module):
 
     def __init__(self, shape: RecognizerShape) -> None:
         super().__init__()
-        options, size = shape.options, shape.options.transformer_model_size[ENCODER]
+        options, size = shape.options, shape.options.model.transformer_model_size[ENCODER]
         self.front_end = FrontEnd(shape.bins, options.feature_normalization, options.deltas, options.stack_frames)
         self.subsampling = Subsampling(self.front_end.size, options.subsampling, options.subsampling_channels, size)
         self.encoder = _encoder(shape)
@@ -113,9 +113,9 @@ def upper_half(layers: list[Tensor]) -> list[Tensor]:
 class AttentionRecognizer(Recognizer):
     def __init__(self, shape: RecognizerShape) -> None:
         super().__init__(shape)
-        options, size = shape.options, shape.options.transformer_model_size[DECODER]
-        self.target_embedding = TokenEmbedding(shape.classes, size, options.embed_dropout[DECODER])
-        self.decoder = Decoder(options, shape.positions[DECODER])
+        options, size = shape.options, shape.options.model.transformer_model_size[DECODER]
+        self.target_embedding = TokenEmbedding(shape.classes, size, options.model.embed_dropout[DECODER])
+        self.decoder = Decoder(options.model, shape.positions[DECODER])
         self.output = nn.Linear(size, shape.classes)
 
     def read_labels(self, states: Tensor, lengths: Tensor, *target: Tensor) -> tuple[Tensor, ...]:
@@ -130,12 +130,12 @@ class Transducer(Recognizer):
 
     def __init__(self, shape: RecognizerShape) -> None:
         super().__init__(shape)
-        options, size = shape.options, shape.options.transformer_model_size[DECODER]
-        dropouts = options.embed_dropout[DECODER], options.transformer_dropout_prepost[DECODER]
+        options, size = shape.options, shape.options.model.transformer_model_size[DECODER]
+        dropouts = options.model.embed_dropout[DECODER], options.model.transformer_dropout_prepost[DECODER]
         self.predictor = Predictor(
-            shape.classes, size, options.num_layers[DECODER], options.predictor_context, dropouts
+            shape.classes, size, options.model.num_layers[DECODER], options.predictor_context, dropouts
         )
-        self.projection = nn.Linear(options.transformer_model_size[ENCODER], size)
+        self.projection = nn.Linear(options.model.transformer_model_size[ENCODER], size)
         self.output = nn.Linear(size, shape.classes)
 
     def read_labels(self, states: Tensor, lengths: Tensor, *target: Tensor) -> tuple[Tensor, ...]:
@@ -149,8 +149,8 @@ def build_recognizer(shape: RecognizerShape) -> Recognizer:
 
 def _encoder(shape: RecognizerShape) -> nn.Module:
     options = shape.options
-    if options.encoder == "conformer":
+    if options.model.encoder == "conformer":
         return Conformer(options)
-    if options.encoder == "transformer":
-        return _Transformer(options, shape.positions[ENCODER])
-    return RecurrentEncoder(options)
+    if options.model.encoder == "transformer":
+        return _Transformer(options.model, shape.positions[ENCODER])
+    return RecurrentEncoder(options.model)

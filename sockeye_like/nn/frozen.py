@@ -8,10 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.compat import packed_linear
 from sockeye_like.nn.feed_forward import FeedForward
 from sockeye_like.nn.process import LAYER_NORM_EPSILON, Process
 from sockeye_like.nn.products import mkl_is_slow
+from sockeye_like.runtime.compat import packed_linear
 
 Function = Callable[[Tensor], Tensor]
 

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.compat import cpu_has, onednn_linear
+from sockeye_like.runtime.compat import cpu_has, onednn_linear
 
 
 @functools.cache

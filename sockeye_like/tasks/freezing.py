@@ -1,4 +1,4 @@
-"""Which parameters of a model are not trained."""
+"""Which parameters of a model are frozen, and how many it has."""
 
 import difflib
 import fnmatch
@@ -6,23 +6,24 @@ import re
 
 from torch import nn
 
-from sockeye_like.config.train import TrainConfig
-from sockeye_like.errors import UserError
-from sockeye_like.models.sockeye_weights import our_name
+from sockeye_like.config.finetuning import StartOptions
+from sockeye_like.config.model import ModelOptions
+from sockeye_like.core.errors import UserError
+from sockeye_like.models.convert.sockeye import our_name
 
 #: A speech model's subsampling counts as its source embedding.
 _SOURCE_EMBEDDING = r"(source_embedding|subsampling)\."
 
 
-def freeze(model: nn.Module, config: TrainConfig) -> None:
+def freeze(model: nn.Module, settings: StartOptions, shape: ModelOptions) -> None:
     by_name = dict(model.named_parameters(remove_duplicate=False))
-    for pattern in config.fixed_param_names:
+    for pattern in settings.fixed_param_names:
         if not (names := fnmatch.filter(by_name, pattern) or fnmatch.filter(by_name, our_name(pattern))):
             (nearest,) = difflib.get_close_matches(our_name(pattern), by_name, 1, 0)
             raise UserError(f"--fixed-param-names: no parameter is named {pattern}. The nearest is {nearest}.")
         for name in names:
             by_name[name].requires_grad_(False)
-    trained = _trained(config)
+    trained = _trained(settings, shape)
     # As in Sockeye, a tied matrix goes by its first name, which is that of an embedding.
     for name, parameter in model.named_parameters():
         parameter.requires_grad &= bool(re.match(trained, name))
@@ -30,11 +31,11 @@ def freeze(model: nn.Module, config: TrainConfig) -> None:
         raise UserError("Every parameter of this model is frozen, so there is nothing to train.")
 
 
-def _trained(config: TrainConfig) -> str:
+def _trained(settings: StartOptions, shape: ModelOptions) -> str:
     """A pattern for the beginnings of the names."""
-    if config.lhuc:
+    if shape.lhuc:
         return r".*\.lhuc\."
-    encoder_depth, decoder_depth = config.num_layers
+    encoder_depth, decoder_depth = shape.num_layers
     lower_half = "|".join(map(str, range(encoder_depth // 2)))
     outer = rf"(encoder\.layers\.(0|{encoder_depth - 1})|decoder\.layers\.(0|{decoder_depth - 1}))\."
     return {
@@ -46,4 +47,18 @@ def _trained(config: TrainConfig) -> str:
         "all_except_feed_forward": r".*\.(feed_forward|first|second)\.(expand|contract)\.",
         "encoder_and_source_embeddings": rf"(?!{_SOURCE_EMBEDDING}|encoder\.)",
         "encoder_half_and_source_embeddings": rf"(?!{_SOURCE_EMBEDDING}|encoder\.layers\.({lower_half})\.)",
-    }[config.fixed_param_strategy]
+    }[settings.fixed_param_strategy]
+
+
+def parameter_counts(model: nn.Module) -> str:
+    def count(*names: str) -> int:
+        parts = [part for name, part in model.named_children() if name in names]
+        return sum(parameter.numel() for part in parts for parameter in part.parameters())
+
+    total = sum(parameter.numel() for parameter in model.parameters())
+    frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
+    encoder, decoder = count("subsampling", "encoder"), count("decoder", "predictor")
+    return (
+        f"Parameters: {total:,} total, {encoder:,} encoder, {decoder:,} decoder, "
+        f"{total - encoder - decoder:,} embeddings and output layer, {frozen:,} frozen"
+    )

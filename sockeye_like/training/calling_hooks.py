@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch import nn
 
-from sockeye_like.hooks import CheckpointEvent, Hooks
-from sockeye_like.training.history import Row
-from sockeye_like.weight_files import params_name
+from sockeye_like.core.callbacks import CheckpointEvent, Hooks
+from sockeye_like.runtime.weight_files import params_name
+from sockeye_like.training.checkpoint.history import Row
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from sockeye_like import compat
-from sockeye_like.errors import UserError
+from sockeye_like.core.errors import UserError
+from sockeye_like.runtime import compat
 from sockeye_like.training.exported_trace import export_trace
 
 logger = logging.getLogger(__name__)

@@ -21,8 +21,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sockeye_like.compat import map_leaves
-from sockeye_like.logs import worker_logger
+from sockeye_like.runtime.compat import map_leaves
+from sockeye_like.runtime.logs import worker_logger
 
 Inputs = tuple[Tensor, ...]
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from sockeye_like.protocols import Batch, PlannedBatch
+from sockeye_like.core.protocols import Batch, PlannedBatch
 
 _THREADS_FOR_A_GPU = 2
 

@@ -10,26 +10,26 @@ from typing import Any, NoReturn
 
 import torch
 
-from sockeye_like.config.training import TrainerOptions
-from sockeye_like.errors import Interrupted, RunFailed
-from sockeye_like.hooks import Hooks, TrainState
-from sockeye_like.protocols import Job
+from sockeye_like.config.training import TrainerSettings
+from sockeye_like.core.callbacks import Hooks, TrainState
+from sockeye_like.core.errors import Interrupted, RunFailed
+from sockeye_like.core.protocols import Job
 from sockeye_like.training.calling_hooks import call_hooks
-from sockeye_like.training.charts import Charts
-from sockeye_like.training.checkpoints import Checkpoints
-from sockeye_like.training.final_average import try_average
-from sockeye_like.training.folder import OutputFolder
-from sockeye_like.training.history import Row, loss_name
-from sockeye_like.training.monitor import Monitor
-from sockeye_like.training.publishing import Publisher
+from sockeye_like.training.checkpoint.checkpoints import Checkpoints
+from sockeye_like.training.checkpoint.final_average import try_average
+from sockeye_like.training.checkpoint.folder import OutputFolder
+from sockeye_like.training.checkpoint.history import Row, loss_name
+from sockeye_like.training.checkpoint.publishing import Publisher
+from sockeye_like.training.checkpoint.states import State
+from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.early_stopping import has_diverged
+from sockeye_like.training.reporting.charts import Charts
+from sockeye_like.training.reporting.monitor import Monitor
+from sockeye_like.training.reporting.usage import Usage
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.signals import Cancelled, StopSignal
-from sockeye_like.training.states import State
-from sockeye_like.training.stopping import has_diverged
 from sockeye_like.training.tally import Tally
-from sockeye_like.training.usage import Usage
 from sockeye_like.training.validation import Decoded, Validator
-from sockeye_like.training.workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Loop:
         self,
         job: Job,
         run: RunState,
-        options: TrainerOptions,
+        options: TrainerSettings,
         hooks: Hooks,
         workers: Workers,
         folder: OutputFolder,
@@ -83,14 +83,16 @@ class Loop:
                 self._charts = Charts(self._folder.path, run.criterion, self._score_names(), first_update + 1)
                 stack.callback(self._charts.close)
                 self._charts.show(run.history.all_rows)
-            keeps_timings = workers.count > 1 and not options.no_logfile
+            keeps_timings = workers.count > 1 and not options.log.no_logfile
             timings = self._folder.worker_folder(workers.rank) / "timings.csv" if keeps_timings else None
-            shows_bar = workers.is_primary and not options.quiet
-            self._monitor = Monitor(first_update, run.unit, options.log_interval, shows_bar, self._charts, timings)
+            shows_bar = workers.is_primary and not options.log.quiet
+            self._monitor = Monitor(
+                first_update, run.unit, options.checkpoints.log_interval, shows_bar, self._charts, timings
+            )
             stack.callback(self._monitor.close)
             reason = self._loop()
-            average_metric = self._average() if options.average_best else None
-            if self._charts and options.tensorboard_embeddings:
+            average_metric = self._average() if options.checkpoints.average_best else None
+            if self._charts and options.checkpoints.tensorboard_embeddings:
                 self._charts.add_embeddings(self._job.embeddings, run.progress.updates)
         outcome = dataclasses.replace(run.outcome(), average_metric=average_metric)
         logger.info(
@@ -118,14 +120,14 @@ class Loop:
                 self._update()
 
     def _is_on_beat(self) -> bool:
-        if self._options.checkpoint_each_epoch:
+        if self._options.checkpoints.checkpoint_each_epoch:
             return self._run.feed.epochs_done == self._run.feed.epoch
-        return self._run.progress.updates % self._options.checkpoint_interval == 0
+        return self._run.progress.updates % self._options.checkpoints.checkpoint_interval == 0
 
     def _update(self) -> None:
-        run, interval = self._run, self._options.checkpoint_interval
+        run, interval = self._run, self._options.checkpoints.checkpoint_interval
         epoch = run.feed.epoch + 1
-        if self._options.checkpoint_each_epoch:
+        if self._options.checkpoints.checkpoint_each_epoch:
             interval = math.ceil(run.feed.batches_in_epoch / run.batches_per_update)
         if last := run.stopping.last_update(run.batches_per_update):
             self._monitor.head_for(max(last, run.progress.updates + 1), f"Epoch {epoch}")
@@ -136,7 +138,9 @@ class Loop:
     def _average(self) -> float | None:
         self._monitor.close()
         try:
-            return try_average(self._options.average_best, self._run, self._validator, self._checkpoints, self._workers)
+            return try_average(
+                self._options.checkpoints.average_best, self._run, self._validator, self._checkpoints, self._workers
+            )
         except Cancelled:
             self._pause(self._agreed_signal())
 
@@ -164,7 +168,7 @@ class Loop:
             if tally is None or (decoded := self._validator.decode()) is None:
                 return
         row = self._row(tally, decoded)
-        if on_beat and self._options.checkpoint_each_epoch and run.progress.updates:
+        if on_beat and self._options.checkpoints.checkpoint_each_epoch and run.progress.updates:
             means = run.progress.since_checkpoint.means(with_loss=True)
             logger.info(
                 "Epoch %d: %s.", run.feed.epoch, ", ".join(f"{key} {_shown(one)}" for key, one in means.items())
@@ -254,7 +258,7 @@ class Loop:
         if not decoded.failures:
             return
         recent = self._run.history.rows[-MAX_UNSCORED_IN_A_ROW:]
-        if self._options.stop_training_on_decoder_failure:
+        if self._options.checkpoints.stop_training_on_decoder_failure:
             raise RunFailed(f"{decoded.failures[0]}. The checkpoint is saved, and the same command goes on from it.")
         # Without scores, patience would never end the run.
         if len(recent) == MAX_UNSCORED_IN_A_ROW and not self._run.criterion.merits(recent):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from sockeye_like.errors import RunFailed
+from sockeye_like.core.errors import RunFailed
 
 
 @contextlib.contextmanager

@@ -1,43 +1,49 @@
 """From settings to a finished run: workers, the folder, the data, a fresh start or a resume, and the loop."""
 
 import contextlib
+import dataclasses
 import logging
+import math
 import shutil
 import socket
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from sockeye_like import locks
-from sockeye_like.config.training import TrainerOptions
-from sockeye_like.errors import RunFailed
-from sockeye_like.hooks import Hooks, TrainState
-from sockeye_like.logs import Logs
-from sockeye_like.protocols import JobSource
-from sockeye_like.training import agreement, summary
-from sockeye_like.training.folder import OutputFolder
-from sockeye_like.training.inheriting import inherit_moments
-from sockeye_like.training.joining import is_restart, joining, own_rank
+from sockeye_like.config.options import Source
+from sockeye_like.config.training import TrainerSettings
+from sockeye_like.core.callbacks import Hooks, TrainState
+from sockeye_like.core.errors import RunFailed
+from sockeye_like.core.protocols import Job, JobSource
+from sockeye_like.runtime import locks
+from sockeye_like.runtime.logs import Logs
+from sockeye_like.runtime.weight_files import copy_to_cpu
+from sockeye_like.training.checkpoint.folder import OutputFolder
+from sockeye_like.training.checkpoint.states import State
+from sockeye_like.training.distributed import agreement
+from sockeye_like.training.distributed.process_group import is_restart, joining, own_rank
+from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.loop import Loop
-from sockeye_like.training.precision_choice import choose_precision
+from sockeye_like.training.optim.warm_start import inherit_moments
+from sockeye_like.training.precision.choice import choose_precision
 from sockeye_like.training.randomness import own_randomness, reseed
+from sockeye_like.training.reporting import summary
 from sockeye_like.training.run_state import RunState
-from sockeye_like.training.states import State
-from sockeye_like.training.workers import Workers
-from sockeye_like.weight_files import copy_to_cpu
 
 logger = logging.getLogger(__name__)
 
 
-def run(options: TrainerOptions, source: JobSource, hooks: Hooks) -> TrainState:
+def run(options: TrainerSettings, source: JobSource, hooks: Hooks, model_files: Sequence[str]) -> TrainState:
+    """`model_files` are patterns for what tasks put beside the weights, which an overwrite may delete."""
     with contextlib.ExitStack() as stack:
         logs = stack.enter_context(Logs(options, own_rank()))
         workers = stack.enter_context(joining(options))
-        stack.enter_context(own_randomness(workers.device, options.deterministic))
-        precision = workers.together(lambda: choose_precision(options, workers.device))
+        stack.enter_context(own_randomness(workers.device, options.execution.deterministic))
+        precision = workers.together(lambda: choose_precision(options.precision, workers.device))
         if workers.control is None and options.changed("gradient_compression"):
             logger.info("--gradient-compression: no effect without torchrun.")
 
-        folder = OutputFolder(Path(options.output))
+        folder = OutputFolder(Path(options.output), model_files)
         restarted = any(workers.gather(is_restart()))
         overwrite = options.overwrite_output and not restarted
         if options.overwrite_output and restarted:
@@ -54,7 +60,7 @@ def run(options: TrainerOptions, source: JobSource, hooks: Hooks) -> TrainState:
             scratch, prepares = folder.scratch, workers.is_primary
             workers.on_primary(folder.wipe if overwrite else lambda: folder.state_folder.mkdir(exist_ok=True))
             agreement.check_shared_folder(folder.state_folder, workers)
-        keeps_log = not (options.dry_run or options.no_logfile)
+        keeps_log = not (options.dry_run or options.log.no_logfile)
         logs.write_to(folder.worker_folder(workers.rank) / "log" if keeps_log else None)
         workers.together(lambda: _prepare(source, scratch) if prepares else None)
         reseed(workers.device, options.seed, "first weights")
@@ -63,6 +69,7 @@ def run(options: TrainerOptions, source: JobSource, hooks: Hooks) -> TrainState:
             logger.warning("%s", warning)
         if not job.start.is_seeded:
             job.task.model.load_state_dict(workers.share(copy_to_cpu(job.task.model.state_dict())))
+        options = _with_fitting_interval(options, job, state, workers)
         run_state = RunState(job, options, hooks, precision, workers)
         stack.callback(run_state.learner.close)
         if not state and (earlier := job.start.optimizer_from):
@@ -84,7 +91,7 @@ def run(options: TrainerOptions, source: JobSource, hooks: Hooks) -> TrainState:
 
 
 def _claim(
-    folder: OutputFolder, options: TrainerOptions, overwrite: bool, source: JobSource, stack: contextlib.ExitStack
+    folder: OutputFolder, options: TrainerSettings, overwrite: bool, source: JobSource, stack: contextlib.ExitStack
 ) -> None:
     folder.check(overwrite, source.paths)
     if not options.dry_run:
@@ -93,7 +100,7 @@ def _claim(
 
 
 def _load_state(
-    folder: OutputFolder, options: TrainerOptions, inputs: dict[str, str], workers: Workers
+    folder: OutputFolder, options: TrainerSettings, inputs: dict[str, str], workers: Workers
 ) -> State | None:
     def load() -> State | None:
         state = folder.states.load()
@@ -104,6 +111,21 @@ def _load_state(
     state = workers.together(load if workers.is_primary else lambda: None)
     shared = workers.share(state and state | {"best": None, "validated": None})
     return state or shared
+
+
+def _with_fitting_interval(
+    options: TrainerSettings, job: Job, state: State | None, workers: Workers
+) -> TrainerSettings:
+    """Fine-tuning data is often so small that the default interval would take hundreds of epochs."""
+    if not job.start.is_validated_first or options.origin("checkpoint_interval").source is not Source.DEFAULT:
+        return options
+    epoch = math.ceil(job.feed.batches_in_epoch / (workers.count * options.optimization.update_interval))
+    interval = (
+        state["arguments"]["checkpoint_interval"] if state else min(epoch, options.checkpoints.checkpoint_interval)
+    )
+    return dataclasses.replace(
+        options, checkpoints=dataclasses.replace(options.checkpoints, checkpoint_interval=interval)
+    )
 
 
 def _prepare(source: JobSource, scratch: Path) -> None:

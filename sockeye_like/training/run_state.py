@@ -3,20 +3,20 @@
 import logging
 from typing import Any
 
-from sockeye_like.config.training import HIGHER_IS_BETTER, TrainerOptions
-from sockeye_like.errors import RunFailed, UserError
-from sockeye_like.hooks import Hooks, TrainState
-from sockeye_like.protocols import Job
-from sockeye_like.training.history import Criterion, History
-from sockeye_like.training.learner import Learner, Update
-from sockeye_like.training.own_schedule import OwnSchedule
-from sockeye_like.training.precision import Precision
+from sockeye_like.config.training import TrainerSettings
+from sockeye_like.core.callbacks import Hooks, TrainState
+from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.core.protocols import Job
+from sockeye_like.training.checkpoint.history import Criterion, History
+from sockeye_like.training.checkpoint.states import State
+from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.early_stopping import Stopping
+from sockeye_like.training.optim.own_schedule import OwnSchedule
+from sockeye_like.training.optim.schedule import Schedule
+from sockeye_like.training.precision.modes import Precision
 from sockeye_like.training.progress import Progress
-from sockeye_like.training.schedule import Schedule
-from sockeye_like.training.states import State
-from sockeye_like.training.stopping import Stopping
+from sockeye_like.training.step import Learner, Update
 from sockeye_like.training.tally import Tally
-from sockeye_like.training.workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -25,24 +25,26 @@ LEAST_LOSS_SCALE = 1.0
 
 
 class RunState:
-    def __init__(self, job: Job, options: TrainerOptions, hooks: Hooks, precision: Precision, workers: Workers) -> None:
-        directions = HIGHER_IS_BETTER | {metric.name: metric.higher_is_better for metric in hooks.metrics}
-        self.criterion = Criterion(options.optimized_metric, directions[options.optimized_metric])
-        self.cache_criterion = Criterion(options.cache_metric, directions[options.cache_metric])
-        self.batches_per_update = workers.count * options.update_interval
+    def __init__(
+        self, job: Job, options: TrainerSettings, hooks: Hooks, precision: Precision, workers: Workers
+    ) -> None:
+        directions = dict(options.metrics) | {metric.name: metric.higher_is_better for metric in hooks.metrics}
+        self.criterion = Criterion(options.stopping.optimized_metric, directions[options.stopping.optimized_metric])
+        self.cache_criterion = Criterion(options.checkpoints.cache_metric, directions[options.checkpoints.cache_metric])
+        self.batches_per_update = workers.count * options.optimization.update_interval
         self.feed = job.feed
         self.progress = Progress()
         self.history = History()
         self.unit = job.unit
-        self._reports_loss = "loss" in options.metric_names
-        span = options.max_updates, options.max_num_epochs
+        self._reports_loss = "loss" in options.metrics
+        span = options.stopping.max_updates, options.stopping.max_num_epochs
         batch = self.batches_per_update * (job.batch_size or 0)
-        if options.learning_rate_reference_batch and not batch:
+        if options.schedule.learning_rate_reference_batch and not batch:
             raise UserError("learning_rate_reference_batch needs training data that has a batch_size.")
         self.schedule = (
             OwnSchedule(job.own_optimizer)
             if job.own_optimizer
-            else Schedule(options, span, lambda: job.feed.epochs_done, options.model_width or 1, batch)
+            else Schedule(options.schedule, span, lambda: job.feed.epochs_done, options.model_width or 1, batch)
         )
         self.stopping = Stopping(
             options,

@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from sockeye_like.errors import Interrupted
+from sockeye_like.core.errors import Interrupted
 
 
 class Cancelled(BaseException):

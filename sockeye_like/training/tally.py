@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 
 import torch
 
-from sockeye_like.protocols import Loss
+from sockeye_like.core.protocols import Loss
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from sockeye_like.protocols import CheckpointDecoder, Job, Loss, Metric, PlannedBatch
+from sockeye_like.core.protocols import CheckpointDecoder, Job, Loss, Metric, PlannedBatch
+from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.memory import explaining_lack_of_memory
 from sockeye_like.training.signals import Cancelled, StopSignal
 from sockeye_like.training.tally import Tally
-from sockeye_like.training.workers import Workers
 
 logger = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@ import pytest
 
 from sockeye_like import UserError
 from sockeye_like.config.argument_files import MAX_BYTES
-from sockeye_like.config.reading import read_config
-from sockeye_like.config.train import TrainConfig
+from sockeye_like.config.options import flat_values
+from sockeye_like.tasks.arguments import read_train_settings
 
 TEXT = "# größer\ninitial-learning-rate: 1e-3\nnum_layers: 6:2\noptimizer_betas: [0.9, 0.98]\namp: yes\nseed: 010\n"
 
@@ -14,15 +14,15 @@ def read(corpus, tmp_path):
         path = tmp_path / "arguments.yaml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         files = [word for flag in ("-s", "-t", "-vs", "-vt") for word in (flag, corpus / "val.src")]
-        return read_config(TrainConfig, "train", [*files, "-o", "model", "--config", path])
+        return read_train_settings([*files, "-o", "model", "--config", path])
 
     return read
 
 
 def test_values_mean_what_they_would_on_the_command_line(read):
-    config = read(TEXT)
-    assert config.initial_learning_rate == 0.001
-    assert (config.num_layers, config.optimizer_betas, config.amp, config.seed) == ((6, 2), (0.9, 0.98), True, 10)
+    values = flat_values(read(TEXT))
+    names = "initial_learning_rate", "num_layers", "optimizer_betas", "amp", "seed"
+    assert [values[name] for name in names] == [0.001, (6, 2), (0.9, 0.98), True, 10]
 
 
 @pytest.mark.parametrize(

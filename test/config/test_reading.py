@@ -1,40 +1,27 @@
 import argparse
-import dataclasses
 import json
 from pathlib import Path
 
 import pytest
 
+from docs.flag_reference import COMMANDS
 from sockeye_like import Metric, UserError
-from sockeye_like.config.average import AverageConfig
-from sockeye_like.config.evaluate import EvaluateConfig
-from sockeye_like.config.options import flag, options_of
-from sockeye_like.config.prepare_data import PrepareConfig
-from sockeye_like.config.reading import read_config
-from sockeye_like.config.score import ScoreConfig
-from sockeye_like.config.train import TrainConfig
-from sockeye_like.config.transcribe import TranscribeConfig
-from sockeye_like.config.translate import TranslateConfig
+from sockeye_like.config.options import flag, flat_values
+from sockeye_like.config.reading import read_settings
+from sockeye_like.tasks.arguments import read_train_settings
+from sockeye_like.tasks.speech.inference_options import TranscribeSettings
 
 SOCKEYE = json.loads((Path(__file__).parent.parent / "fixtures" / "sockeye_flags.json").read_text())
-COMMANDS = {
-    "train": TrainConfig,
-    "translate": TranslateConfig,
-    "prepare_data": PrepareConfig,
-    "score": ScoreConfig,
-    "evaluate": EvaluateConfig,
-    "average": AverageConfig,
-}
 
 
 @pytest.fixture
 def read(run):
-    return lambda flags="": read_config(TrainConfig, "train", run.words(flags))
+    return lambda flags="": read_train_settings(run.words(flags))
 
 
 @pytest.mark.parametrize("command", SOCKEYE)
 def test_each_of_sockeyes_flags_keeps_its_names_and_default_or_is_refused_by_name(command):
-    declared = options_of(COMMANDS[command])
+    declared = COMMANDS[command].options
     for spellings, default in SOCKEYE[command].items():
         first, *others = spellings.split()
         name = first.lstrip("-").replace("-", "_")
@@ -47,7 +34,7 @@ def test_each_of_sockeyes_flags_keeps_its_names_and_default_or_is_refused_by_nam
         else:
             for spelling in (first, *others):
                 with pytest.raises(UserError, match=f"{flag(name)} is not supported"):
-                    read_config(COMMANDS[command], command, [spelling])
+                    read_settings(COMMANDS[command].types, command, [spelling])
 
 
 def test_sockeyes_own_args_file_is_accepted(run, read, tmp_path):
@@ -60,19 +47,20 @@ def test_precedence_is_default_then_files_in_order_then_typed_flags(read, tmp_pa
     (tmp_path / "a").write_text("seed: 2\nmax_updates: 3\nmax_samples: 4\namp: true\n")
     (tmp_path / "b").write_text("max_updates: 30\nmax_samples: 40\n")
     config = read(f"--max-samples 400 --config {tmp_path}/a --config {tmp_path}/b --amp false")
-    assert (config.label_smoothing, config.seed, config.max_updates, config.max_samples) == (0.1, 2, 30, 400)
-    assert not config.amp
+    assert (config.loss.label_smoothing, config.seed, config.precision.amp) == (0.1, 2, False)
+    assert (config.stopping.max_updates, config.stopping.max_samples) == (30, 400)
 
 
-def test_words_a_namespace_and_a_config_object_agree(read):
+def test_words_and_a_namespace_agree(read):
     config = read("--num-layers 3:2 --transformer-preprocess : --tf32 false")
-    assert (config.num_layers, config.transformer_preprocess, config.tf32) == ((3, 2), ("", ""), False)
-    assert read_config(TrainConfig, "train", argparse.Namespace(**vars(config))) == config
-    loose = dataclasses.replace(config, output=Path(config.output), num_layers="3:2", transformer_model_size=16)
-    assert read_config(TrainConfig, "train", loose) == config
+    values = flat_values(config)
+    assert (values["num_layers"], values["transformer_preprocess"], values["tf32"]) == ((3, 2), ("", ""), False)
+    assert read_train_settings(argparse.Namespace(**values)) == config
+    loose = values | {"output": Path(config.output), "num_layers": "3:2", "transformer_model_size": 16}
+    assert read_train_settings(argparse.Namespace(**loose)) == config
 
 
-def test_all_faults_are_reported_at_once(read):
+def test_all_errors_are_reported_at_once(read):
     with pytest.raises(UserError) as caught:
         read(
             "--max-update 3 --seed x --transformer-attention-heads 3 --amp --apex-amp --length-task ratio "
@@ -89,7 +77,7 @@ def test_all_faults_are_reported_at_once(read):
         "linear-decay needs --max-updates",
         "--label-smoothing must be at least 0 and below 1",
     ]
-    assert [text for text in [*expected, "8 faults"] if text not in str(caught.value)] == []
+    assert [text for text in [*expected, "8 errors"] if text not in str(caught.value)] == []
 
 
 @pytest.mark.parametrize(
@@ -114,7 +102,7 @@ def test_all_faults_are_reported_at_once(read):
         ("--seed 1 2", "belongs to no flag"),
     ],
 )
-def test_faults(run, flags, message):
+def test_errors(run, flags, message):
     with pytest.raises(UserError, match=message):
         run.train(flags)
     assert not run.folder.exists()
@@ -144,11 +132,11 @@ def test_flags_without_effect_are_named(read):
     ],
 )
 def test_paths_may_stand_anywhere_among_the_flags(line, is_quiet):
-    config = read_config(TranscribeConfig, "transcribe", line.split())
-    assert (config.audio, config.quiet) == (("a.wav", "b.wav"), is_quiet)
+    config = read_settings(TranscribeSettings, "transcribe", line.split())
+    assert (config.audio, config.log.quiet) == (("a.wav", "b.wav"), is_quiet)
 
 
 @pytest.mark.parametrize("path", ["val.TSV", "."])
 def test_a_manifest_among_the_audio_files_is_pointed_to_its_flag(path):
     with pytest.raises(UserError, match="goes after --input"):
-        read_config(TranscribeConfig, "transcribe", ["-m", "m", path])
+        read_settings(TranscribeSettings, "transcribe", ["-m", "m", path])

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from sockeye_like import UserError
-from sockeye_like.data.arpa import read_arpa
+from sockeye_like.data.text.arpa import read_arpa
 
 ARPA = """Some text, which names the mark \\data\\ and has
 ngram 1=nr

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from sockeye_like.config.data import OrderOptions
-from sockeye_like.data.feed import ShuffledFeed
-from sockeye_like.data.mixing import mixed_examples
+from sockeye_like.data.feed import ShuffledFeed, mixed_examples
 from sockeye_like.data.plan import Lengths, shuffled_plan
 
 

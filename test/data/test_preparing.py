@@ -7,31 +7,33 @@ import numpy as np
 import pytest
 
 from sockeye_like import UserError
-from sockeye_like.config.data import CorpusOptions
-from sockeye_like.data.encoding import encode_rows
-from sockeye_like.data.parallel_text import ParallelText
-from sockeye_like.data.prepared import PreparedCorpus
-from sockeye_like.data.preparing import prepare_corpus
-from sockeye_like.data.vocabulary import BOS, EOS, RESERVED, Vocabulary
+from sockeye_like.config.reading import settings_from
+from sockeye_like.config.text import CorpusOptions
+from sockeye_like.data.text.encoding import encode_rows
+from sockeye_like.data.text.parallel_text import ParallelText
+from sockeye_like.data.text.prepared import PreparedCorpus
+from sockeye_like.data.text.preparing import prepare_corpus
+from sockeye_like.data.text.vocabulary import RESERVED, Vocabulary
+from test.tiny_models import BOS, EOS
 
 
 @pytest.fixture
 def prepare(tmp_path, monkeypatch):
-    monkeypatch.setattr("sockeye_like.data.splitting._CHUNK_CHARACTERS", 100)
-    monkeypatch.setattr("sockeye_like.data.side_writer._BLOCK_TOKENS", 50)
+    monkeypatch.setattr("sockeye_like.data.text.encoding._CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr("sockeye_like.data.text.side_writer._BLOCK_TOKENS", 50)
 
     def prepare(sources, targets, **settings):
         for name, lines in (("source", sources), ("target", targets)):
             (tmp_path / name).write_text("".join(f"{line}\n" for line in lines))
         text = ParallelText(str(tmp_path / "source"), str(tmp_path / "target"), "utf-8")
-        prepare_corpus([text], CorpusOptions(**settings), tmp_path / "data")
+        prepare_corpus([text], settings_from(CorpusOptions, settings), tmp_path / "data")
         return PreparedCorpus.open(tmp_path / "data")
 
     return prepare
 
 
 def as_lists(sequences):
-    return [sequences.padded(np.array([row]))[0, :, 0].tolist() for row in range(len(sequences))]
+    return [sequences.padded(np.array([row]), 0)[0, :, 0].tolist() for row in range(len(sequences))]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -46,11 +48,11 @@ def test_against_a_plain_loop(prepare, seed):
     counts = [collections.Counter(" ".join(sides[0] + sides[1] if shared else side).split()) for side in sides]
     pairs = [(source.split(), target.split()) for source, target in zip(*sides, strict=True)]
     kept = [pair for pair in pairs if 0 < len(pair[0]) <= 7 and 0 < len(pair[1]) <= 6]
-    in_memory, same_statistics = encode_rows(zip(*sides, strict=True), prepared.codec, (7, 6))
+    in_memory, same_statistics = encode_rows(zip(*sides, strict=True), prepared.tokenizers, (7, 6))
     for side, name in enumerate(("source", "target")):
         vocabulary = Vocabulary.from_counts(counts[side], limit, 1, 8)
         expected = [vocabulary.encode(pair[side]) for pair in kept]
-        assert getattr(prepared.codec, name).tokens == vocabulary.tokens
+        assert getattr(prepared.tokenizers, name).vocabulary.tokens == vocabulary.tokens
         assert as_lists(getattr(prepared.corpus, name)) == as_lists(getattr(in_memory, name)) == expected
         assert same_statistics.unknown[side] == sum(ids.count(1) for ids in expected)
     ratios = [(len(target) + 1) / (len(source) + 1) for source, target in kept]
@@ -60,8 +62,8 @@ def test_against_a_plain_loop(prepare, seed):
 
 def test_padding_and_framing(prepare):
     source = prepare(["a a b", "a"], ["x", "x"]).corpus.source
-    assert source.padded(np.array([1, 0]), last=EOS)[:, :, 0].tolist() == [[4, EOS, 0, 0], [4, 4, 5, EOS]]
-    assert source.padded(np.array([1, 0]), first=BOS)[:, :, 0].tolist() == [[BOS, 4, 0, 0], [BOS, 4, 4, 5]]
+    assert source.padded(np.array([1, 0]), 0, last=EOS)[:, :, 0].tolist() == [[4, EOS, 0, 0], [4, 4, 5, EOS]]
+    assert source.padded(np.array([1, 0]), 0, first=BOS)[:, :, 0].tolist() == [[BOS, 4, 0, 0], [BOS, 4, 4, 5]]
 
 
 def test_the_corpus_is_mapped_and_not_copied(prepare):
@@ -70,10 +72,10 @@ def test_the_corpus_is_mapped_and_not_copied(prepare):
 
 
 def test_more_ids_than_16_bits_hold(prepare, monkeypatch):
-    monkeypatch.setattr("sockeye_like.data.side_writer._BLOCK_TOKENS", 10_000)
+    monkeypatch.setattr("sockeye_like.data.text.side_writer._BLOCK_TOKENS", 10_000)
     words = [f"w{number}" for number in range(70_000)]
     prepared = prepare([" ".join(words)], ["x"], max_seq_len=(70_000, 1))
-    assert prepared.codec.source.decode(as_lists(prepared.corpus.source)[0]) == words
+    assert prepared.tokenizers.source.vocabulary.decode(as_lists(prepared.corpus.source)[0]) == words
 
 
 def test_dropped_pairs_are_counted_by_reason(prepare):
@@ -90,9 +92,9 @@ def test_given_vocabularies(prepare, tmp_path):
     for name in "ab":
         (tmp_path / name).write_bytes(Vocabulary([*RESERVED, name]).to_json())
     a, b = str(tmp_path / "a"), str(tmp_path / "b")
-    codec = prepare(["a b"], ["x"], source_vocab=b).codec
-    assert (codec.source.tokens[4:], codec.target.tokens[4]) == (("b",), "x")
-    assert prepare(["a b"], ["x"], target_vocab=a, shared_vocab=True).codec.source.tokens[4:] == ("a",)
+    tokenizers = prepare(["a b"], ["x"], source_vocab=b).tokenizers
+    assert (tokenizers.source.vocabulary.tokens[4:], tokenizers.target.vocabulary.tokens[4]) == (("b",), "x")
+    assert prepare(["a b"], ["x"], target_vocab=a, shared_vocab=True).tokenizers.source.vocabulary.tokens[4:] == ("a",)
     with pytest.raises(UserError, match="differ, but the vocabulary is shared"):
         prepare(["a"], ["x"], source_vocab=a, target_vocab=b, shared_vocab=True)
 

@@ -5,10 +5,11 @@ import random
 import pytest
 import sentencepiece
 
-from sockeye_like.data.subword_sampling import SubwordSampler
-from sockeye_like.data.tokenizers import Subwords
-from sockeye_like.data.vocabulary import RESERVED, UNK, Vocabulary
+from sockeye_like.data.text.splitters import Subwords
+from sockeye_like.data.text.subword_sampling import SubwordSampler
+from sockeye_like.data.text.vocabulary import RESERVED, Vocabulary
 from sockeye_like.demos.number_words import distinct_numbers, german
+from test.tiny_models import UNK
 
 LINES = [german(number) for number in distinct_numbers(200)]
 

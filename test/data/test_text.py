@@ -7,8 +7,8 @@ import random
 import pytest
 
 from sockeye_like import UserError
-from sockeye_like.data.parallel_text import ParallelText
-from sockeye_like.data.text import MAX_LINE_CHARACTERS, read_lines, split_tokens
+from sockeye_like.data.lines import MAX_LINE_CHARACTERS, read_lines, split_tokens
+from sockeye_like.data.text.parallel_text import ParallelText
 
 PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 

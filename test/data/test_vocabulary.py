@@ -4,7 +4,8 @@ import random
 import pytest
 
 from sockeye_like import UserError
-from sockeye_like.data.vocabulary import RESERVED, UNK, Vocabulary
+from sockeye_like.data.text.vocabulary import RESERVED, Vocabulary
+from test.tiny_models import UNK
 
 HEAD = '"<pad>": 0, "<unk>": 1, "<s>": 2, "</s>": 3'
 
@@ -12,7 +13,7 @@ HEAD = '"<pad>": 0, "<unk>": 1, "<s>": 2, "</s>": 3'
 def test_sockeyes_order():
     vocabulary = Vocabulary.from_counts({"a": 2, "b": 2, "c": 5, "rare": 1}, limit=0, min_count=2, multiple_of=8)
     assert vocabulary.tokens == (*RESERVED, "c", "b", "a", "<pad7>")
-    assert vocabulary.unspeakable == (0, 2, 7)
+    assert vocabulary.banned == (0, 2, 7)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -46,7 +47,7 @@ def test_a_file_as_editors_save_it(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"<pad>": 0, "<unk>": 1, "<s>": 2, "a": 3}', "must give </s> the id 3"),
+        ('{"<pad>": 0, "<unk>": 1, "<s>": 2, "a": 3}', "lacks the symbol </s>"),
         (f'{{{HEAD}, "<s>": 4}}', "lists '<s>' twice"),
         (f'{{{HEAD}, "a": 3}}', "gives the id 3 to both"),
         (f'{{{HEAD}, "a": 5}}', "no token with the id 4"),

@@ -3,8 +3,8 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sockeye_like.core.protocols import expecting_gradient
 from sockeye_like.losses.cross_entropy import Smoothing, r_drop_loss, sliced_cross_entropy
-from sockeye_like.protocols import expecting_gradient
 
 
 def problem(dtype=torch.float64, rows=23, classes=11):

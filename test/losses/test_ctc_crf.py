@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from sockeye_like.data.audio.label_ngram import estimate
 from sockeye_like.data.corpus import Sequences
-from sockeye_like.data.speech.label_ngram import estimate
 from sockeye_like.losses.ctc import ctc_loss
 from sockeye_like.losses.ctc_crf import CtcCrf
 from sockeye_like.search.label_models import NgramOfLabels

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sockeye_like.config.reading import config_from
+from sockeye_like.config.reading import settings_from
 from sockeye_like.config.speech import RecognizerOptions
 from sockeye_like.models.recognizers import RecognizerShape, build_recognizer
 from sockeye_like.nn.batch_norm import MaskedBatchNorm
@@ -29,7 +29,7 @@ SHAPES = {
 def tiny(name, **settings):
     torch.manual_seed(0)
     sizes = {"num_layers": 2, "transformer_model_size": 8, "transformer_attention_heads": 2, "subsampling_channels": 3}
-    options = config_from(
+    options = settings_from(
         RecognizerOptions, sizes | {"transformer_feed_forward_num_hidden": 8} | SHAPES[name] | settings
     )
     return build_recognizer(RecognizerShape(options, 7, 9, (200, 20)))

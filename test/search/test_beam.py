@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 
-from sockeye_like.data.vocabulary import BOS, EOS, PAD, UNK
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.search.choices import Sampling, likeliest
 from sockeye_like.search.scoring import Hypothesis, Penalties
+from sockeye_like.tasks.translation.batches import Framing
 from sockeye_like.tasks.translation.torch_engine import TorchEngine
-from test.tiny_models import tiny_model
+from test.tiny_models import BOS, EOS, PAD, SPECIAL, UNK, tiny_model
 
 WORDS = [UNK, 4, 5]
 SOURCES, LIMITS = [[4, 5, 4], [5], [5, 5]], [5, 3, 4]
@@ -18,7 +18,11 @@ PENALTIES = [Penalties(), Penalties(alpha=0), Penalties(alpha=2, beta=5), Penalt
 
 
 def engine_of(*seeds, mode="linear"):
-    return TorchEngine([tiny_model(seed, vocabulary=6, weight_tying_type="none").eval() for seed in seeds], mode)
+    return TorchEngine(
+        [tiny_model(seed, vocabulary=6, weight_tying_type="none").eval() for seed in seeds],
+        Framing(SPECIAL, SPECIAL),
+        mode,
+    )
 
 
 def search(engine, sources, limits, prefix=(), steps=None, **settings):

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from sockeye_like.data.arpa import read_arpa
+from sockeye_like.data.text.arpa import read_arpa
 from sockeye_like.search.ctc import PrefixSearch
 from sockeye_like.search.word_models import FreeSpelling, LexiconSpelling, WordScores
 from test.data.test_arpa import ARPA, decimal_log

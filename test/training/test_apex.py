@@ -11,7 +11,7 @@ from test.training.apex_stand_in import Amp
 
 @pytest.fixture
 def fresh_amp(monkeypatch):
-    monkeypatch.setattr("sockeye_like.training.apex.require_gpu", lambda _: None)
+    monkeypatch.setattr("sockeye_like.training.precision.apex.require_gpu", lambda _: None)
 
     def install():
         monkeypatch.setitem(sys.modules, "apex.amp", Amp())
@@ -66,7 +66,7 @@ def test_refusals_are_told_apart_before_any_data_is_read(run, tmp_path, monkeypa
         (tmp_path / "apex").mkdir(exist_ok=True)
         (tmp_path / "apex" / name).write_text(content)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    monkeypatch.setattr("sockeye_like.data.text.read_lines", None)
+    monkeypatch.setattr("sockeye_like.data.lines._open", lambda *_: pytest.fail("data was read"))
     try:
         with pytest.raises(UserError, match=f"{message}.*--amp --amp-level O2"):
             run.train("--apex-amp")

@@ -15,7 +15,7 @@ import torch
 
 from sockeye_like import RunFailed, UserError
 from sockeye_like.train import main
-from sockeye_like.training.checkpoints import Checkpoints
+from sockeye_like.training.checkpoint.checkpoints import Checkpoints
 from test.faults import after_update
 from test.processes import in_processes
 from test.runs import assert_same_run

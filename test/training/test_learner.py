@@ -6,15 +6,15 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sockeye_like import RunFailed, load
-from sockeye_like.data.vocabulary import BOS, EOS
 from sockeye_like.models.transformer import EncoderLayer
-from sockeye_like.tasks.translation.stored import StoredModel
+from sockeye_like.tasks.translation.model_folder import StoredModel
 from sockeye_like.tasks.translation.task import TranslationTask
 from sockeye_like.train import main
-from sockeye_like.training.learner import Learner
+from sockeye_like.training.step import Learner
 from test.faults import after_update, nan_gradients
 from test.processes import succeed
 from test.runs import NO_DROPOUT, Run, assert_close_run, assert_same_run
+from test.tiny_models import BOS, EOS
 
 PAIRS = [("a b c", "x y"), ("b", " ".join("xyzzy" * 4))]
 SGD = f"{NO_DROPOUT} --optimizer sgd --initial-learning-rate 1 --max-updates 1"
@@ -33,7 +33,9 @@ def plain_loss(run, checkpoint, smoothing):
     """A sentence at a time, on the eager model, with torch's loss."""
     stored = StoredModel.read(run.folder, checkpoint)
     model, total = stored.model, 0
-    for source, target in ([stored.codec.source.encode(text.split()) for text in pair] for pair in PAIRS):
+    for source, target in (
+        [stored.tokenizers.source.vocabulary.encode(text.split()) for text in pair] for pair in PAIRS
+    ):
         (hidden,) = model(torch.tensor([[*source, EOS]])[..., None], torch.tensor([[BOS, *target]])[..., None])
         labels = torch.tensor([*target, EOS])
         total += functional.cross_entropy(model.output(hidden[0]), labels, reduction="sum", label_smoothing=smoothing)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from sockeye_like.training import muon
+from sockeye_like.training.optim import muon
 from test.runs import NO_DROPOUT
 from test.tiny_models import tiny_model
 

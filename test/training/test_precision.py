@@ -49,7 +49,7 @@ def test_o2_computes_with_half_weights_and_keeps_steps_too_small_for_them(run, m
 
 @pytest.mark.parametrize(("native", "expected"), [(True, "Precision: bfloat16"), (False, "no bfloat16 instructions")])
 def test_auto_follows_the_cpu(run, monkeypatch, native, expected):
-    monkeypatch.setattr("sockeye_like.devices.cpu_has", lambda _: native)
+    monkeypatch.setattr("sockeye_like.runtime.devices.cpu_has", lambda _: native)
     run.train("--amp --max-updates 1")
     assert expected in run.log and ("Precision: float32" in run.log) != native
 

@@ -6,7 +6,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sockeye_like.train import train
-from sockeye_like.training.history import Criterion
+from sockeye_like.training.checkpoint.history import Criterion
 from test.runs import assert_same_run
 from test.training.test_stopping import SCRIPTED, scripted
 

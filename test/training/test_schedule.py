@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sockeye_like.config.optimization import ScheduleOptions
-from sockeye_like.training.schedule import Schedule
+from sockeye_like.training.optim.schedule import Schedule
 from test.runs import assert_same_run
 
 

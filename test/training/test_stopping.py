@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sockeye_like import Metric, RunFailed
-from sockeye_like.training.stopping import has_diverged
+from sockeye_like.training.early_stopping import has_diverged
 from test.faults import after_update
 
 SCRIPTED = "--decode-and-evaluate 1 --optimized-metric scripted --checkpoint-interval 1"

@@ -16,9 +16,9 @@ import torch.distributed as dist
 from sockeye_like import Metric
 from sockeye_like.tasks.translation.task import TranslationTask
 from sockeye_like.train import main, train
-from sockeye_like.training import agreement
-from sockeye_like.training.exchange import Exchange
-from sockeye_like.training.joining import _share_of_cores
+from sockeye_like.training.distributed import agreement
+from sockeye_like.training.distributed.ddp import Exchange
+from sockeye_like.training.distributed.process_group import _share_of_cores
 from test.faults import after_update, nan_gradients, signalled_after
 from test.processes import in_processes, rank, succeed
 from test.runs import assert_close_run, assert_same_run, contents, write_corpus

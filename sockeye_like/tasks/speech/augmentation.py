@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sockeye_like.data.speech.filterbank import mel, mel_edges
+from sockeye_like.data.audio.filterbank import mel, mel_edges
 from sockeye_like.nn.front_end import frames_at
 
 

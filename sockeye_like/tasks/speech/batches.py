@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from sockeye_like.config.speech import RecognizerOptions
+from sockeye_like.data.audio.filterbank import Features
+from sockeye_like.data.audio.label_ngram import LabelNgram
+from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.corpus import Integers
 from sockeye_like.data.plan import Lengths
-from sockeye_like.data.speech.filterbank import Features
-from sockeye_like.data.speech.label_ngram import LabelNgram
-from sockeye_like.data.speech.prepared import SpeechCorpus
-from sockeye_like.data.vocabulary import BOS, EOS, PAD
 from sockeye_like.tasks.batches import TensorBatch
 
 #: Lengths within this many frames count as equal. So batches differ from epoch to epoch, and their shapes are few.
@@ -56,7 +55,7 @@ class UsableRecordings:
             needed = counts + repeats.searchsorted(starts + counts - 1) - repeats.searchsorted(starts)
             self._least = (needed.astype(np.int64) - 1) * options.frames_in_one + 1
         usable = corpus.lengths >= self._least
-        self.dropped = {"with too few frames for CTC to spell them": corpus.lines[~usable].tolist()}
+        self.dropped = {"with too few frames for CTC to emit their labels": corpus.lines[~usable].tolist()}
         if strict:
             spans = zip(corpus.labels.starts, corpus.labels.lengths, strict=True)
             allowed = np.array([strict.allows(corpus.labels.ids[start : start + size, 0]) for start, size in spans])
@@ -73,10 +72,16 @@ class UsableRecordings:
         return Lengths(padded=frames + -frames % FRAME_STEP, counted=labels + 1)
 
     def load(self, examples: Integers) -> SpeechBatch:
-        rows, labels = self._rows[examples], self._corpus.labels
-        following = labels.padded(rows, last=EOS)[:, :, 0].ravel()
-        places = np.flatnonzero(following != PAD)
+        rows, labels, special = self._rows[examples], self._corpus.labels, self._corpus.units.special
+        following = labels.padded(rows, special.pad, last=special.end)[:, :, 0].ravel()
+        places = labels.places(rows, 1)
         counts = labels.lengths[rows].astype(np.int64)
-        arrays = self._least[rows], labels.padded(rows, first=BOS), counts, places, following[places]
+        arrays = (
+            self._least[rows],
+            labels.padded(rows, special.pad, first=special.start),
+            counts,
+            places,
+            following[places],
+        )
         features = padded_features([self._corpus.features_of(row) for row in rows])
         return SpeechBatch(*features, *map(torch.from_numpy, arrays))

@@ -4,14 +4,14 @@ import random
 from collections.abc import Callable
 
 from sockeye_like.config.training import SPEECH_METRICS
-from sockeye_like.config.transcribe import RecognitionOptions
-from sockeye_like.data.speech.listing import Listing
-from sockeye_like.data.speech.prepared import SpeechCorpus
-from sockeye_like.data.speech.units import composed
-from sockeye_like.data.text import split_tokens
-from sockeye_like.overlap import overlaps
+from sockeye_like.data.audio.listing import Listing
+from sockeye_like.data.audio.prepared import SpeechCorpus
+from sockeye_like.data.audio.units import composed
+from sockeye_like.data.lines import split_tokens
+from sockeye_like.metrics.scores import corpus_metrics
+from sockeye_like.tasks.speech.inference_options import RecognitionOptions
+from sockeye_like.tasks.speech.model_folder import SpeechModel
 from sockeye_like.tasks.speech.recognition import Recognition
-from sockeye_like.tasks.speech.stored import SpeechModel
 
 
 class SampleTranscriber:
@@ -29,7 +29,7 @@ class SampleTranscriber:
         self._features = [corpus.features_of(row) for row in rows]
         self.inputs = [" ".join(split_tokens(one.id)) for one in recordings]
         self.references = [composed(one.text) for one in recordings]
-        self.scorers = {name: overlaps("none")[name] for name in SPEECH_METRICS}
+        self.scorers = {name: corpus_metrics("none")[name] for name in SPEECH_METRICS}
 
     def describe(self) -> str:
         return f"Checkpoint decoder: {len(self.inputs):,} recordings, beam {self._recognition.options.beam}"

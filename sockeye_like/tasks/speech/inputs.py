@@ -6,21 +6,21 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sockeye_like.config.transcribe import TranscribeConfig
-from sockeye_like.data.speech.audio import open_recording, sound_of, sound_of_standard_input
-from sockeye_like.data.speech.filterbank import Features
-from sockeye_like.data.speech.kaldi_matrices import stored_features
-from sockeye_like.data.speech.manifest import Manifest
-from sockeye_like.data.speech.recording import Recording
-from sockeye_like.errors import UserError
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.filterbank import Features
+from sockeye_like.data.audio.kaldi_matrices import stored_features
+from sockeye_like.data.audio.manifest import Manifest
+from sockeye_like.data.audio.recording import Recording
+from sockeye_like.data.audio.sound import open_recording, sound_of, sound_of_standard_input
+from sockeye_like.tasks.speech.inference_options import TranscribeSettings
 from sockeye_like.tasks.speech.transcriber import Source, Transcriber
 
 
 class CommandInput:
     """The manifest, the audio files or the standard input of the transcribe command."""
 
-    def __init__(self, config: TranscribeConfig, transcriber: Transcriber) -> None:
-        self._manifest = _manifest(config.input, config.encoding, transcriber) if config.input else None
+    def __init__(self, config: TranscribeSettings, transcriber: Transcriber) -> None:
+        self._manifest = _manifest(config.input, config.search.encoding, transcriber) if config.input else None
         self._pcm_rate = config.sample_rate or transcriber.model.config.sample_rate or 0
         self._is_piped = not (config.input or config.audio)
         files = [Recording(path, path) for path in config.audio or ["stdin"]]

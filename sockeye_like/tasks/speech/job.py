@@ -1,38 +1,40 @@
-"""From prepared recordings to the job of training a recogniser."""
+"""From prepared recordings to the job of training a recognizer."""
 
 import math
 
 from sockeye_like.config.model_file import CONFIG_NAME
-from sockeye_like.config.train import TrainConfig
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Job
+from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND
+from sockeye_like.data.audio.label_ngram import LABEL_NGRAM_NAME, LabelNgram, TooManyStates, estimate
+from sockeye_like.data.audio.listing import Listing
+from sockeye_like.data.audio.prepared import SpeechCorpus
+from sockeye_like.data.audio.statistics import describe_dropped, report
 from sockeye_like.data.feed import ShuffledFeed, sorted_batches
-from sockeye_like.data.speech.filterbank import FRAMES_A_SECOND
-from sockeye_like.data.speech.label_ngram import LABEL_NGRAM_NAME
-from sockeye_like.data.speech.listing import Listing
-from sockeye_like.data.speech.prepared import SpeechCorpus
-from sockeye_like.data.speech.statistics import describe_dropped, report
-from sockeye_like.errors import UserError
 from sockeye_like.models.recognizers import RecognizerShape, build_recognizer
-from sockeye_like.protocols import Job
-from sockeye_like.tasks.parameter_counts import parameter_counts
+from sockeye_like.tasks.freezing import parameter_counts
 from sockeye_like.tasks.speech.batches import UsableRecordings
 from sockeye_like.tasks.speech.checkpoint_decoder import SampleTranscriber
-from sockeye_like.tasks.speech.crf import label_ngram_for
-from sockeye_like.tasks.speech.model_config import SpeechConfig
-from sockeye_like.tasks.speech.stored import SpeechModel
+from sockeye_like.tasks.speech.model_folder import SpeechConfig, SpeechModel
+from sockeye_like.tasks.speech.options import SpeechSettings
 from sockeye_like.tasks.speech.task import SpeechTask
-from sockeye_like.tasks.speech.twin import Twin
-from sockeye_like.tasks.starting import start_of
+from sockeye_like.tasks.speech.teacher import Teacher
+from sockeye_like.tasks.warm_start import start_of
 
 
 def speech_job(
-    config: TrainConfig, training: SpeechCorpus, validation: SpeechCorpus, listing: Listing, twin: Twin | None
+    settings: SpeechSettings,
+    training: SpeechCorpus,
+    validation: SpeechCorpus,
+    listing: Listing,
+    teacher: Teacher | None,
 ) -> Job:
     """`listing` is that of the validation recordings."""
-    model, batches = _new_model(training, config), config.batches
-    start = start_of(model.network, config)
+    model, batches = _new_model(training, settings), settings.batches_in_use
+    start = start_of(model.network, settings.start, settings.recognizer.model)
     classes, ngram = model.config.shape.classes, model.label_ngram
-    strict = ngram if config.crf_smoothing == "none" else None
-    usable = UsableRecordings(training, config), UsableRecordings(validation, config, strict)
+    strict = ngram if settings.recognizer.crf_smoothing == "none" else None
+    usable = UsableRecordings(training, settings.recognizer), UsableRecordings(validation, settings.recognizer, strict)
     summary, warnings = list[str](), list[str]()
     for title, corpus, own in zip(("Training data", "Validation data"), (training, validation), usable, strict=True):
         if not own:
@@ -45,25 +47,25 @@ def speech_job(
     summary.append(f"Units: {classes:,} classes, by {model.units.kind}")
     files = {CONFIG_NAME: model.config.to_yaml(), **model.units.files()}
     if ngram:
-        summary.append(f"Label model: order {config.crf_order}, {len(ngram.last):,} states")
+        summary.append(f"Label model: order {settings.recognizer.crf_order}, {len(ngram.last):,} states")
         files[LABEL_NGRAM_NAME] = ngram.to_bytes()
-    if twin:
-        twin.check_fits(model.config)
-    if config.chunk_frames:
+    if teacher:
+        teacher.check_fits(model.config)
+    if settings.recognizer.chunk_frames:
         summary.append(f"Chunks: a stream's text follows its audio by at most {model.config.latency:.2f} s")
     unit = "recordings" if batches.batch_type == "sentence" else "padded frames at most"
     summary += [parameter_counts(model.network), f"Batch: {batches.batch_size:,} {unit}"]
     decoder = None
-    if config.decode_and_evaluate:
-        decoder = SampleTranscriber(model, listing, validation, config.decode_and_evaluate)
+    if settings.checkpoints.decode_and_evaluate:
+        decoder = SampleTranscriber(model, listing, validation, settings.checkpoints.decode_and_evaluate)
         summary.append(decoder.describe())
     return Job(
-        task=SpeechTask(model, config, twin),
-        feed=ShuffledFeed(usable[0].lengths, usable[0].load, batches, config.seed),
+        task=SpeechTask(model, settings, teacher),
+        feed=ShuffledFeed(usable[0].lengths, usable[0].load, batches, settings.seed),
         validation=sorted_batches(usable[1].lengths, usable[1].load, batches),
         decoder=decoder,
         # CTC and a transducer also pay for every frame, so chance has no bound in terms of labels.
-        chance_perplexity=classes if config.objective == "attention" else math.inf,
+        chance_perplexity=classes if settings.recognizer.objective == "attention" else math.inf,
         files=files,
         summary=summary,
         batch_size=batches.batch_size,
@@ -73,15 +75,43 @@ def speech_job(
     )
 
 
-def _new_model(training: SpeechCorpus, config: TrainConfig) -> SpeechModel:
-    facts, longest = training.description, int(training.lengths.max())
-    window = config.chunk_left_context + config.chunk_frames + config.chunk_right_context
+def _new_model(training: SpeechCorpus, settings: SpeechSettings) -> SpeechModel:
+    facts, longest, options = training.description, int(training.lengths.max()), settings.recognizer
+    window = options.chunk_left_context + options.chunk_frames + options.chunk_right_context
     # Slowed recordings, and those that are transcribed later, may be longer than any here.
-    positions = 2 * math.ceil((window or longest) / config.frames_in_one), 2 * int(training.labels.lengths.max()) + 1
-    shape = RecognizerShape(config, facts.bins, len(training.units.vocabulary), positions)
+    positions = (
+        2 * math.ceil((window or longest) / options.frames_in_one),
+        2 * int(training.labels.lengths.max()) + 1,
+    )
+    shape = RecognizerShape(options, facts.bins, len(training.units.vocabulary), positions)
     network = build_recognizer(shape)
     network.front_end.adopt(facts.mean, facts.deviation, facts.deviation_within)
     model_config = SpeechConfig(shape, facts.sample_rate, facts.unit_kind, longest / FRAMES_A_SECOND)
     return SpeechModel(
-        model_config, training.units, network, label_ngram_for(training, config) if config.is_crf else None
+        model_config, training.units, network, label_ngram_for(training, settings) if options.is_crf else None
     )
+
+
+MOST_ARCS = 10_000_000
+#: Of the sums that the loss keeps for a batch: two float64 numbers a state and encoder frame
+MOST_BYTES = 4 * 2**30
+
+
+def label_ngram_for(corpus: SpeechCorpus, settings: SpeechSettings) -> LabelNgram:
+    options = settings.recognizer
+    classes, longest = len(corpus.units.vocabulary), int(corpus.lengths.max())
+    in_batch = (
+        longest * settings.batches.batch_size
+        if settings.batches.batch_type == "sentence"
+        else max(longest, settings.data.batch_frames)
+    )
+    most = min(MOST_ARCS // classes, MOST_BYTES // (16 * math.ceil(in_batch / options.frames_in_one)))
+    try:
+        return estimate(corpus.labels, classes, options.crf_order, options.crf_smoothing != "none", most)
+    except TooManyStates as excess:
+        lower = f"--crf-order {excess.order - 1}, " if excess.order > 2 else ""
+        raise UserError(
+            f"--crf-order {options.crf_order} does not fit: with {classes:,} classes it has {excess.states:,} states "
+            f"or more, and there is room for {most:,}. The limits are {MOST_ARCS:,} arcs, and {MOST_BYTES // 2**30} GB "
+            f"a batch. Use {lower}fewer units or a smaller batch."
+        ) from None

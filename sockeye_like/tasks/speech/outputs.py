@@ -12,16 +12,16 @@ from typing import Any
 
 import torch
 
-from sockeye_like.data.speech.kaldi_matrices import archive_entry
-from sockeye_like.data.speech.recording import Recording
-from sockeye_like.data.text import split_tokens
-from sockeye_like.errors import UserError
-from sockeye_like.tasks.speech.stored import SpeechModel
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.kaldi_matrices import archive_entry
+from sockeye_like.data.audio.recording import Recording
+from sockeye_like.data.lines import split_tokens
+from sockeye_like.tasks.speech.model_folder import SpeechModel
 from sockeye_like.tasks.speech.transcriber import Outcome
 
 
 def output_line(recording: Recording, outcome: Outcome, output_type: str) -> str:
-    result = None if outcome.fault else outcome.transcription
+    result = None if outcome.problem else outcome.transcription
     if output_type == "text":
         return result.text if result else ""
     fields: dict[str, Any] = dataclasses.asdict(result) if result else {"text": "", "words": None}
@@ -42,7 +42,7 @@ def check_archive(model: SpeechModel, recordings: Sequence[Recording]) -> None:
 
 def posteriors_entry(recording: Recording, outcome: Outcome) -> bytes:
     """Nothing for a recording without frames, since Kaldi's decoders have no use for one."""
-    if outcome.fault or not outcome.posteriors:
+    if outcome.problem or not outcome.posteriors:
         return b""
     return archive_entry(recording.id, torch.cat(outcome.posteriors).numpy())
 

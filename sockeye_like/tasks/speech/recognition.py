@@ -7,10 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sockeye_like.config.transcribe import RecognitionOptions
-from sockeye_like.data.speech.filterbank import Features
-from sockeye_like.data.vocabulary import BOS, EOS, PAD, UNK
-from sockeye_like.errors import UserError
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.filterbank import Features
 from sockeye_like.models.incremental import Decoding, IncrementalDecoder
 from sockeye_like.models.predictor import Labels, Predictions
 from sockeye_like.models.recognizers import AttentionRecognizer, Recognizer, Transducer
@@ -20,10 +18,11 @@ from sockeye_like.search.ctc_alignment import ctc_spans
 from sockeye_like.search.fusion import Fusion
 from sockeye_like.search.joint_ctc import JointCtc
 from sockeye_like.search.transducer import transducer_beam, transducer_greedy
-from sockeye_like.tasks.language_model import read_language_model
+from sockeye_like.tasks.lm.fusion import read_language_model
 from sockeye_like.tasks.speech.batches import padded_features
-from sockeye_like.tasks.speech.spelling import SILENT, Speller
-from sockeye_like.tasks.speech.stored import SpeechModel
+from sockeye_like.tasks.speech.ctc_decoder import CtcDecoder
+from sockeye_like.tasks.speech.inference_options import RecognitionOptions
+from sockeye_like.tasks.speech.model_folder import SpeechModel
 
 _JOINT_CTC_WEIGHT = 0.5
 
@@ -46,7 +45,7 @@ class Recognition:
     def __init__(self, model: SpeechModel, options: RecognitionOptions) -> None:
         self._network, self._units, self.options = model.network, model.units, options
         self._ctc_weight = _ctc_weight(model.network, options)
-        self.speller = Speller(model, options)
+        self.ctc_decoder = CtcDecoder(model, options)
         self._language_model = None
         if options.lm and not options.arpa:
             if not isinstance(model.network, AttentionRecognizer) or self._ctc_weight == 1:
@@ -79,14 +78,15 @@ class Recognition:
             rows = zip(states, counts, posteriors, strict=True)
             return [self._transduce(network, own[:count], of_ctc) for own, count, of_ctc in rows]
         assert isinstance(network, AttentionRecognizer)
+        special = self._units.special
         decoder = IncrementalDecoder(network.target_embedding, network.decoder, network.output)
         stepper: Stepper = Decoding(decoder, states, network.memory_bias(states, lengths))
         if ctc is not None and weight:
-            stepper = JointCtc(stepper, ctc, is_real(lengths, states.size(1)), weight, EOS)
+            stepper = JointCtc(stepper, ctc, is_real(lengths, states.size(1)), weight, special.end)
         if self._language_model:
             stepper = Fusion(stepper, Decoding(self._language_model, states, states), self.options.lm_weight)
         goals = [Goal(count, 2 * count + 1) for count in counts]
-        search = Search(BOS, EOS, (PAD, UNK, BOS), self.options.beam)
+        search = Search(special.start, special.end, (special.pad, special.unknown, special.start), self.options.beam)
         best = [first for first, *_ in beam_search(stepper, goals, search, states.device, at_each_step)]
         return [
             _recognized(self._units.words(labels), None if own is None else ctc_spans(own, labels), score, own)
@@ -94,14 +94,15 @@ class Recognition:
         ]
 
     def _by_ctc(self, posteriors: Tensor) -> Recognized:
-        search = self.speller.search()
-        search.advance(self.speller.searchable(posteriors))
+        search = self.ctc_decoder.search()
+        search.advance(self.ctc_decoder.searchable(posteriors))
         emissions, score = search.best(has_ended=True)
         spans = ctc_spans(posteriors, [one.label for one in emissions if one.label])
-        return _recognized(self.speller.words(emissions), spans, score, posteriors)
+        return _recognized(self.ctc_decoder.words(emissions), spans, score, posteriors)
 
     def _transduce(self, network: Transducer, states: Tensor, posteriors: Tensor | None) -> Recognized:
-        joint = functools.partial(_joint, network, network.projection(states), Predictions(network.predictor, BOS))
+        predictions = Predictions(network.predictor, self._units.special.start)
+        joint = functools.partial(_joint, network, self._units.silent, network.projection(states), predictions)
         beam = self.options.beam
         path = transducer_greedy(joint, len(states)) if beam == 1 else transducer_beam(joint, len(states), beam)[0]
         spans = [(frame, frame) for frame in path.frames]
@@ -129,7 +130,9 @@ def _ctc_weight(network: Recognizer, options: RecognitionOptions) -> float:
     return given
 
 
-def _joint(network: Transducer, frames: Tensor, predict: Predictions, frame: int, texts: Sequence[Labels]) -> Tensor:
+def _joint(
+    network: Transducer, silent: list[int], frames: Tensor, predict: Predictions, frame: int, texts: Sequence[Labels]
+) -> Tensor:
     log_probabilities: Tensor = network.output((frames[frame] + predict(texts)).tanh()).log_softmax(1)
-    log_probabilities[:, SILENT] = -torch.inf
+    log_probabilities[:, silent] = -torch.inf
     return log_probabilities

@@ -1,4 +1,4 @@
-"""Recognising with a chunked model as the audio arrives. Only the text grows with it."""
+"""Recognizing with a chunked model as the audio arrives. Only the text grows with it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.data.speech.audio import Samples
-from sockeye_like.data.speech.feature_stream import FeatureStream
-from sockeye_like.data.speech.filterbank import Features
+from sockeye_like.core.results import Transcription, Word
+from sockeye_like.data.audio.filterbank import Features
+from sockeye_like.data.audio.sound import Samples
+from sockeye_like.data.audio.streaming import FeatureStream
 from sockeye_like.models.recognizers import ChunkedRecognizer
-from sockeye_like.results import Transcription, Word
 from sockeye_like.search.ctc import Emission
+from sockeye_like.tasks.speech.model_folder import SpeechModel
 from sockeye_like.tasks.speech.recognition import Recognition
-from sockeye_like.tasks.speech.stored import SpeechModel
 
 _SECONDS_TO_SETTLE = 5
 
@@ -32,14 +32,14 @@ class ChunkStream:
     ) -> None:
         config, network = model.config, model.network
         assert isinstance(network, ChunkedRecognizer)
-        self._network, self._options, self._speller = network, config.shape.options, recognition.speller
+        self._network, self._options, self._ctc_decoder = network, config.shape.options, recognition.ctc_decoder
         self._batch_size, self._keep_posteriors = recognition.options.batch_size, keep_posteriors
         self._start, self._step = start, config.seconds_a_step
         rates = sample_rate, config.sample_rate
         self._features = FeatureStream(rates[0], rates[1], config.shape.bins) if rates[0] and rates[1] else None
-        #: Normalised, from the left context of the next chunk on
+        #: Normalized, from the left context of the next chunk on
         self._held = network.front_end.mean.new_zeros(self._options.chunk_left_context, config.shape.bins)
-        self._search = self._speller.search(math.ceil(_SECONDS_TO_SETTLE / self._step))
+        self._search = self._ctc_decoder.search(math.ceil(_SECONDS_TO_SETTLE / self._step))
         self._settled: list[Word] = []
         self._settled_text = ""
         self.frames = 0
@@ -80,16 +80,16 @@ class ChunkStream:
         for batch in windows.split(self._batch_size):
             posteriors = network.ctc(network.encode_windows(batch[None])[-1][0, :steps]).log_softmax(1)
             self._keep_posteriors(posteriors)
-            search.advance(self._speller.searchable(posteriors))
+            search.advance(self._ctc_decoder.searchable(posteriors))
             steps -= len(posteriors)
         self._held = self._held[frames:]
         # The last settled word may still go on.
-        if len(places := self._speller.words(search.settled)) > 1:
+        if len(places := self._ctc_decoder.words(search.settled)) > 1:
             whole = self._words(search.settled)[:-1]
             self._settled += whole
             self._settled_text += "".join(f"{word.text} " for word in whole)
             del search.settled[: places[-1][1]]
-        recent = self._speller.words([*search.settled, *search.best(has_ended=False)[0]])
+        recent = self._ctc_decoder.words([*search.settled, *search.best(has_ended=False)[0]])
         self.text = self._settled_text + " ".join(word for word, *_ in recent)
 
     def _words(self, emissions: Sequence[Emission]) -> list[Word]:
@@ -98,5 +98,5 @@ class ChunkStream:
 
         return [
             Word(text=text, start=seconds(emissions[first].frame), end=seconds(emissions[last].frame + 1))
-            for text, first, last in self._speller.words(emissions)
+            for text, first, last in self._ctc_decoder.words(emissions)
         ]

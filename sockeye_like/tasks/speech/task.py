@@ -5,48 +5,52 @@ import dataclasses
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.config.train import TrainConfig
+from sockeye_like.core.protocols import Loss
 from sockeye_like.losses.cross_entropy import Smoothing, sliced_cross_entropy
 from sockeye_like.losses.ctc import ctc_loss
 from sockeye_like.losses.ctc_crf import CtcCrf
 from sockeye_like.losses.transducer import transducer_loss
 from sockeye_like.models.recognizers import AttentionRecognizer, Transducer
-from sockeye_like.protocols import Loss
 from sockeye_like.tasks.speech.augmentation import at_speeds, masked
 from sockeye_like.tasks.speech.batches import FRAME_STEP, SpeechBatch
-from sockeye_like.tasks.speech.stored import SpeechModel
-from sockeye_like.tasks.speech.twin import Twin
+from sockeye_like.tasks.speech.model_folder import SpeechModel
+from sockeye_like.tasks.speech.options import SpeechSettings
+from sockeye_like.tasks.speech.teacher import Teacher
 
 
 class SpeechTask:
     """Every loss counts the labels and one end for each recording."""
 
-    def __init__(self, model: SpeechModel, options: TrainConfig, twin: Twin | None = None) -> None:
+    def __init__(self, model: SpeechModel, options: SpeechSettings, teacher: Teacher | None = None) -> None:
         self.model, self._sample_rate = model.network, model.config.sample_rate
-        self._options, self._twin = options, twin
-        self._smoothing = Smoothing(options.label_smoothing, options.label_smoothing_impl == "fairseq")
+        self._options, self._teacher = options, teacher
+        self._smoothing = Smoothing(options.loss.label_smoothing, options.loss.label_smoothing_impl == "fairseq")
         ngram = model.label_ngram
         self._crf = ngram and CtcCrf(*map(torch.from_numpy, (ngram.last, ngram.following, ngram.probabilities)))
 
     def inputs(self, batch: SpeechBatch, training: bool) -> tuple[Tensor, ...]:
         options, features, lengths, jitter = self._options, batch.features, batch.lengths, 0
-        if training and options.speed_perturbation:
-            speeds = 1 + options.speed_perturbation * (2 * torch.rand(len(lengths)).to(lengths.device) - 1)
+        if training and options.augmentation.speed_perturbation:
+            speeds = 1 + options.augmentation.speed_perturbation * (2 * torch.rand(len(lengths)).to(lengths.device) - 1)
             speeds = torch.minimum(speeds, lengths / batch.least_lengths)
             features, lengths = at_speeds(features, lengths, speeds, self._sample_rate)
         kept = torch.ones_like(features)
         if training:
             bins = torch.full_like(lengths, features.size(2))
-            kept = masked(kept, 2, bins, options.frequency_masks, options.frequency_mask_share)
-            kept = masked(kept, 1, lengths, options.time_masks, options.time_mask_share)
+            kept = masked(
+                kept, 2, bins, options.augmentation.frequency_masks, options.augmentation.frequency_mask_share
+            )
+            kept = masked(kept, 1, lengths, options.augmentation.time_masks, options.augmentation.time_mask_share)
         normalized = self.model.front_end.normalized(features, lengths) * kept
-        if not options.chunk_frames:
+        if not options.recognizer.chunk_frames:
             normalized = nn.functional.pad(normalized, (0, 0, 0, -features.size(1) % FRAME_STEP))
         elif training:
-            most = options.chunk_jitter // options.frames_in_one
-            jitter = options.frames_in_one * int(torch.randint(-most, most + 1, ()))
-        further = self._twin.upper_layers(features, lengths, kept) if training and self._twin else []
-        return *self.model.arranged(normalized, lengths, jitter), *([batch.target] if options.reads_labels else further)
+            most = options.augmentation.chunk_jitter // options.recognizer.frames_in_one
+            jitter = options.recognizer.frames_in_one * int(torch.randint(-most, most + 1, ()))
+        further = self._teacher.upper_layers(features, lengths, kept) if training and self._teacher else []
+        return *self.model.arranged(normalized, lengths, jitter), *(
+            [batch.target] if options.recognizer.reads_labels else further
+        )
 
     def loss(self, outputs: tuple[Tensor, ...], batch: SpeechBatch) -> Loss:
         model, (states, lengths, *others) = self.model, outputs
@@ -63,7 +67,7 @@ class SpeechTask:
             assert main is not None
             return main
         given = model.ctc(states.to(model.ctc.weight.dtype)), lengths, labels, batch.label_counts
-        weight = self._options.ctc_weight_in_use
+        weight = self._options.recognizer.ctc_weight_in_use
         if main is not None:
             return dataclasses.replace(main, total=main.total.lerp(ctc_loss(*given), weight))
         if self._crf:
@@ -71,4 +75,4 @@ class SpeechTask:
             total = nll + weight * ctc
         else:
             total = nll = ctc_loss(*given)
-        return Loss(total + self._options.twin_weight * others[0] if others else total, count, nll.detach())
+        return Loss(total + self._options.teacher.teacher_weight * others[0] if others else total, count, nll.detach())

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sockeye_like.config.transcribe import RecognitionOptions
-from sockeye_like.data.speech.audio import Sound, resampled
-from sockeye_like.data.speech.filterbank import FRAMES_A_SECOND, Features, filterbank
-from sockeye_like.data.speech.pieces import pieces_of
-from sockeye_like.data.speech.recording import Unreadable
-from sockeye_like.errors import UserError
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.results import Transcription, Word
+from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND, Features, filterbank
+from sockeye_like.data.audio.recording import Unreadable
+from sockeye_like.data.audio.sound import Sound, resampled
+from sockeye_like.data.audio.streaming import pieces_of
 from sockeye_like.models.recognizers import Transducer
-from sockeye_like.results import Transcription, Word
+from sockeye_like.tasks.speech.ctc_decoder import version_of
+from sockeye_like.tasks.speech.inference_options import RecognitionOptions
+from sockeye_like.tasks.speech.model_folder import SpeechModel
 from sockeye_like.tasks.speech.recognition import Recognition
-from sockeye_like.tasks.speech.spelling import version_of
-from sockeye_like.tasks.speech.stored import SpeechModel
 from sockeye_like.tasks.speech.streaming import ChunkStream
 
 logger = logging.getLogger(__name__)
@@ -38,14 +38,14 @@ Source = tuple[str, AbstractContextManager[Sound | Features]]
 
 @dataclass
 class Outcome:
-    """Of one recording. It fills as the pieces are recognised."""
+    """Of one recording. It fills as the pieces are recognized."""
 
     has_times: bool
     #: CTC's log-probabilities in parts, where they were asked for
     posteriors: list[Tensor] | None
     words: list[Word] = field(default_factory=list)
     cost: float = 0.0
-    fault: Unreadable | None = None
+    problem: Unreadable | None = None
 
     def keep(self, posteriors: Tensor | None) -> None:
         if self.posteriors is not None and posteriors is not None:
@@ -99,7 +99,7 @@ class Transcriber:
         keeps_posteriors: bool = False,
         show_partial: Callable[[str], None] | None = None,
     ) -> Iterator[Outcome]:
-        """One for each source. One that cannot be read has its fault, and the rest go on."""
+        """One for each source. One that cannot be read has its problem, and the rest go on."""
         recognition, network = self.recognition(options), self.model.network
         pieces, read = list[_Piece](), list[Outcome]()
         for name, opening in sources:
@@ -144,8 +144,8 @@ class Transcriber:
                             has_frames = True
                             yield _Piece(owner, start, end, features)
         except Unreadable as error:
-            owner.fault = error
-        if not (has_frames or owner.fault):
+            owner.problem = error
+        if not (has_frames or owner.problem):
             logger.warning("%s is too short to hold a frame, so its text is empty.", name)
 
     def _pieces(

@@ -1,1 +1,42 @@
-"""Text to text."""
+"""Translation: text to text."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sockeye_like.config.decoding import EngineOptions
+from sockeye_like.core.protocols import JobSource
+from sockeye_like.tasks.spec import Inference, Preparation, TaskSpec
+from sockeye_like.tasks.translation.options import TextPrepareSettings, TextSettings, TranslationSettings
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _job_source(settings: TextSettings) -> JobSource:
+    from sockeye_like.tasks.translation.data import TextJobSource
+
+    return TextJobSource(settings)
+
+
+def _load(options: EngineOptions, device: torch.device) -> Inference:
+    from sockeye_like.tasks.translation.inference import TextInference
+
+    return TextInference(options, device)
+
+
+def prepare_text(settings: TextPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
+    from sockeye_like.data.text.preparing import prepare_and_report
+
+    return prepare_and_report(settings.corpus_in_use, folder, settings.seed, settings.max_processes, settings.log.quiet)
+
+
+TASK = TaskSpec(
+    settings=TranslationSettings,
+    job_source=_job_source,
+    load=_load,
+    command="translate",
+    model_files=r"subword\.model|vocab\.(src|trg)\.\d+\.json",
+    preparation=Preparation(TextPrepareSettings, prepare_text),
+)

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 
 from sockeye_like.config.decoding import SearchOptions
 from sockeye_like.config.training import TEXT_METRICS
-from sockeye_like.data.codec import Codec
-from sockeye_like.data.parallel_text import Row, split_tag
-from sockeye_like.data.text import split_tokens
-from sockeye_like.data.tokenizers import join_marked_subwords
+from sockeye_like.data.lines import split_tokens
+from sockeye_like.data.text.parallel_text import Row, split_tag
+from sockeye_like.data.text.splitters import join_marked_subwords
+from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.metrics.scores import corpus_metrics, length_ratio
 from sockeye_like.models.encoder_decoder import EncoderDecoder
-from sockeye_like.overlap import length_ratio, overlaps
-from sockeye_like.tasks.translation.model_config import ModelConfig
+from sockeye_like.tasks.translation.batches import Framing
+from sockeye_like.tasks.translation.model_folder import ModelConfig
 from sockeye_like.tasks.translation.requests import Request
 from sockeye_like.tasks.translation.torch_engine import TorchEngine
 from sockeye_like.tasks.translation.translator import Translator
@@ -26,29 +27,30 @@ class SampleTranslator:
         self,
         model: EncoderDecoder,
         config: ModelConfig,
-        codec: Codec,
+        tokenizers: Tokenizers,
         rows: Sequence[Row],
         sample_size: int,
     ) -> None:
         if 0 < sample_size < len(rows):
             # Not the run's seed: scores stay comparable between runs.
             rows = [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), sample_size))]
-        self._translator_now = lambda: Translator(TorchEngine([model]), codec, [config])
-        self._raw_text = codec.takes_raw_text
+        framing = Framing.of(tokenizers, bool(config.shape.tags))
+        self._translator_now = lambda: Translator(TorchEngine([model], framing), tokenizers, [config])
+        self._raw_text = tokenizers.takes_raw_text
         tags, targets = zip(*(split_tag(row[1]) if config.shape.tags else ("", row[1]) for row in rows), strict=True)
-        factors = slice(2, 2 + codec.factor_counts[0])
+        factors = slice(2, 2 + tokenizers.factor_counts[0])
         self._requests = [Request(row[0], factors=row[factors], tag=tag) for row, tag in zip(rows, tags, strict=True)]
         self.inputs = [" ".join(split_tokens(f"{request.tag} {request.text}")) for request in self._requests]
         self.references = [" ".join(split_tokens(target)) for target in targets]
-        self._overlaps = overlaps("13a" if self._raw_text else "none")
+        self._corpus_metrics = corpus_metrics("13a" if self._raw_text else "none")
         self.scorers: dict[str, Callable[[list[str], list[str]], float]] = {
-            **{name: self._overlaps[name] for name in TEXT_METRICS},
+            **{name: self._corpus_metrics[name] for name in TEXT_METRICS},
             # Sockeye's key for the mean length ratio
             "length-ratio-mse": length_ratio,
         }
 
     def describe(self) -> str:
-        bleu = self._overlaps["bleu"]
+        bleu = self._corpus_metrics["bleu"]
         bleu(["a"], ["a"])
         signature = bleu.signature and bleu.signature()
         return f"Checkpoint decoder: {len(self.inputs):,} sentences, beam {_SEARCH.beam_size}, BLEU {signature}"

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from sockeye_like.data.vocabulary import UNK
-from sockeye_like.errors import UserError
+from sockeye_like.core.errors import UserError
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.search.scoring import Hypothesis
 from sockeye_like.tasks.translation.ctranslate2_export import import_ctranslate2, positions_of, write_ctranslate2
 from sockeye_like.tasks.translation.engine import Found, Line
-from sockeye_like.tasks.translation.stored import StoredModel
+from sockeye_like.tasks.translation.model_folder import StoredModel
 
 #: The words of a line, since it has no factors
 Ids = Sequence[int]
@@ -26,10 +25,10 @@ class CTranslate2Engine:
         ctranslate2 = import_ctranslate2()
         if dtype not in ctranslate2.get_supported_compute_types(device.type):
             raise UserError(f"CTranslate2 cannot compute in {dtype} on this {device.type}. Use float32 or int8.")
-        self._codec = stored.codec
+        self._tokenizers = stored.tokenizers
         self._threads = torch.get_num_threads() if device.type == "cpu" else 1
         self._positions = positions_of(stored)
-        self._id_of = {token: index for index, token in enumerate(stored.codec.target.tokens)}
+        self._id_of = {token: index for index, token in enumerate(stored.tokenizers.target.vocabulary.tokens)}
         with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder:
             write_ctranslate2(stored, Path(folder), "float32", masked=False)
             self._translator = ctranslate2.Translator(
@@ -66,8 +65,8 @@ class CTranslate2Engine:
         if max(map(len, [*sources, *targets])) >= self._positions:
             raise UserError(f"CTranslate2 scores lines of fewer than {self._positions} tokens. Use the torch engine.")
         results = self._translator.score_batch(
-            list(map(self._codec.source.decode, sources)),
-            list(map(self._codec.target.decode, targets)),
+            list(map(self._tokenizers.source.vocabulary.decode, sources)),
+            list(map(self._tokenizers.target.vocabulary.decode, targets)),
             max_input_length=0,
             max_batch_size=math.ceil(len(sources) / self._threads),
         )
@@ -75,15 +74,18 @@ class CTranslate2Engine:
 
     def _start(self, sources: Sequence[Ids], goals: Sequence[Goal], limit: int, share: int, search: Search) -> Any:
         """A future for each line."""
-        prefixes = [self._codec.target.decode(goal.prefix) or None for goal in goals]
+        prefixes = [self._tokenizers.target.vocabulary.decode(goal.prefix) or None for goal in goals]
         return self._translator.translate_batch(
-            list(map(self._codec.source.decode, sources)),
+            list(map(self._tokenizers.source.vocabulary.decode, sources)),
             target_prefix=prefixes if any(prefixes) else None,
             beam_size=search.beam_size,
             num_hypotheses=search.nbest,
             length_penalty=search.penalties.alpha,
-            disable_unk=UNK in search.banned,
-            suppress_sequences=[[token] for token in self._codec.target.decode(self._codec.target.unspeakable)],
+            disable_unk=self._tokenizers.target.special.unknown in search.banned,
+            suppress_sequences=[
+                [token]
+                for token in self._tokenizers.target.vocabulary.decode(self._tokenizers.target.vocabulary.banned)
+            ],
             max_input_length=0,
             max_decoding_length=limit,
             min_decoding_length=0,

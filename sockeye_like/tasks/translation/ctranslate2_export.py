@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.data.tokenizers import SUBWORD_MODEL_NAME, Subwords
-from sockeye_like.errors import UserError
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME, Subwords
 from sockeye_like.models.encoder_decoder import ModelShape
 from sockeye_like.models.transformer import DECODER, ENCODER, DecoderLayer
 from sockeye_like.nn.process import LAYER_NORM_EPSILON
-from sockeye_like.tasks.translation.stored import StoredModel
+from sockeye_like.tasks.translation.model_folder import StoredModel
 
 #: CTranslate2 fails past the end of a position table, where we repeat its last row, so the tables are lengthened.
 LEAST_POSITIONS = 1024
@@ -36,7 +36,7 @@ def write_ctranslate2(stored: StoredModel, folder: Path, dtype: str, masked: boo
     """`folder` must exist. A `masked` model never emits padding or fillers, without its caller's help."""
     _refuse_what_it_lacks(stored.config.shape)
     specs = import_ctranslate2().specs
-    model, options, codec = stored.model, stored.config.shape.options, stored.codec
+    model, options, tokenizers = stored.model, stored.config.shape.options, stored.tokenizers
     stack_specs = [
         kind(
             options.num_layers[side],
@@ -52,16 +52,16 @@ def write_ctranslate2(stored: StoredModel, folder: Path, dtype: str, masked: boo
     _fill_stack(spec.decoder, spec.decoder.embeddings, model.decoder, model.target_embedding, positions_of(stored))
     _fill(spec.decoder.projection, model.output)
     if masked:
-        spec.decoder.projection.bias[list(codec.target.unspeakable)] = _NEVER
-    spec.register_source_vocabulary(list(codec.source.tokens))
-    spec.register_target_vocabulary(list(codec.target.tokens))
+        spec.decoder.projection.bias[list(tokenizers.target.vocabulary.banned)] = _NEVER
+    spec.register_source_vocabulary(list(tokenizers.source.vocabulary.tokens))
+    spec.register_target_vocabulary(list(tokenizers.target.vocabulary.tokens))
     spec.config.add_source_eos = True
     spec.config.layer_norm_epsilon = LAYER_NORM_EPSILON
     spec.validate()
     spec.optimize(quantization=dtype)
     spec.save(str(folder))
-    if isinstance(codec.tokenizer, Subwords):
-        (folder / SUBWORD_MODEL_NAME).write_bytes(codec.tokenizer.model)
+    if isinstance(tokenizers.target.splitter, Subwords):
+        (folder / SUBWORD_MODEL_NAME).write_bytes(tokenizers.target.splitter.model)
 
 
 def _refuse_what_it_lacks(shape: ModelShape) -> None:

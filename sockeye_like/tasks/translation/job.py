@@ -1,103 +1,125 @@
 """From prepared text to the job of training a translation or a language model."""
 
+import dataclasses
 import functools
 
-from sockeye_like.config.factors import for_each_factor
+import numpy as np
+
+from sockeye_like.config.model import ModelOptions
 from sockeye_like.config.model_file import CONFIG_NAME
-from sockeye_like.config.train import TrainConfig
-from sockeye_like.data.encoding import encode_rows
-from sockeye_like.data.feed import ShuffledFeed, sorted_batches
-from sockeye_like.data.mixing import mixed_examples
-from sockeye_like.data.parallel_text import ParallelText, Row, split_tag
-from sockeye_like.data.prepared import PreparedCorpus
-from sockeye_like.data.subword_sampling import SubwordSampler
-from sockeye_like.data.tokenizers import Subwords
-from sockeye_like.errors import UserError
+from sockeye_like.config.options import plain_values
+from sockeye_like.config.reading import settings_from
+from sockeye_like.config.text import SIDES
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Job
+from sockeye_like.data.feed import ShuffledFeed, mixed_examples, sorted_batches
+from sockeye_like.data.text.encoding import encode_rows
+from sockeye_like.data.text.parallel_text import ParallelText, Row, split_tag
+from sockeye_like.data.text.prepared import PreparedCorpus
+from sockeye_like.data.text.splitters import Subwords
+from sockeye_like.data.text.subword_sampling import SubwordSampler
+from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
-from sockeye_like.protocols import Job
-from sockeye_like.tasks.parameter_counts import parameter_counts
-from sockeye_like.tasks.starting import start_of
-from sockeye_like.tasks.translation.batches import lengths_of, load_batch, load_resplit_batch
+from sockeye_like.nn.embedding import Factor
+from sockeye_like.tasks.freezing import parameter_counts
+from sockeye_like.tasks.translation.batches import Framing, lengths_of, load_batch, load_resplit_batch
 from sockeye_like.tasks.translation.checkpoint_decoder import SampleTranslator
-from sockeye_like.tasks.translation.model_config import ModelConfig
-from sockeye_like.tasks.translation.shaping import shape_for
+from sockeye_like.tasks.translation.model_folder import ModelConfig
+from sockeye_like.tasks.translation.options import TextSettings
 from sockeye_like.tasks.translation.task import TranslationTask
+from sockeye_like.tasks.warm_start import start_of
 
 _UNITS = {"word": "target tokens", "max-word": "padded positions at most", "sentence": "sentences"}
 
 
 def translation_job(
-    config: TrainConfig, prepared: PreparedCorpus, text: ParallelText, inherited: ModelShape | None
+    settings: TextSettings, prepared: PreparedCorpus, text: ParallelText, inherited: ModelShape | None
 ) -> Job:
     """`text` is for validation."""
-    codec, statistics, shape = prepared.codec, prepared.manifest.statistics, shape_for(config, prepared, inherited)
-    if config.batch_type == "max-word" and config.batch_size <= max(statistics.longest):
+    tokenizers, statistics, shape = (
+        prepared.tokenizers,
+        prepared.manifest.statistics,
+        shape_for(settings, prepared, inherited),
+    )
+    if settings.batches.batch_type == "max-word" and settings.batches.batch_size <= max(statistics.longest):
         raise UserError(
-            f"--batch-size {config.batch_size} cannot hold the longest sentence, of {max(statistics.longest)} "
-            "tokens and its end symbol. Raise it, or lower --max-seq-len."
+            f"--batch-size {settings.batches.batch_size} cannot hold the longest sentence, of "
+            f"{max(statistics.longest)} tokens and its end symbol. Raise it, or lower --max-seq-len."
         )
     rows, is_tagged = list(text.rows()), bool(shape.tags)
     _check_tags(rows, text, shape)
-    validation, validation_statistics = encode_rows(rows, codec, statistics.max_lengths, is_tagged)
+    validation, validation_statistics = encode_rows(rows, tokenizers, statistics.max_lengths, is_tagged)
     validation_statistics.require_pairs(text.name)
-    model_config = ModelConfig(shape, codec.takes_raw_text, statistics.length_ratio, text.tag_side)
+    model_config = ModelConfig(shape, tokenizers.takes_raw_text, statistics.length_ratio, text.tag_side)
     model = EncoderDecoder(shape)
-    start = start_of(model, config)
-    sizes = f"{len(codec.source):,} source and " * shape.has_source + f"{len(codec.target):,} target tokens"
+    start = start_of(model, settings.start, settings.model)
     summary = [
         *statistics.summary("Training data"),
         *validation_statistics.summary("Validation data"),
-        f"Vocabulary: {sizes}" + ", shared" * (shape.has_source and codec.source.tokens == codec.target.tokens),
-        *[f"Language tags: {' '.join(shape.tags)}"] * is_tagged,
+        _describe_vocabularies(tokenizers, shape),
+        *([f"Language tags: {' '.join(shape.tags)}"] if is_tagged else []),
         parameter_counts(model),
-        f"Batch: {config.batch_size:,} {_UNITS[config.batch_type]}",
+        f"Batch: {settings.batches.batch_size:,} {_UNITS[settings.batches.batch_type]}",
     ]
     decoder = None
-    if config.decode_and_evaluate and shape.has_source:
+    if settings.checkpoints.decode_and_evaluate and shape.has_source:
         decoder = SampleTranslator(
-            model, model_config, codec, list(filter(text.is_whole, rows)), config.decode_and_evaluate
+            model, model_config, tokenizers, list(filter(text.is_whole, rows)), settings.checkpoints.decode_and_evaluate
         )
         summary.append(decoder.describe())
     embeddings = (
-        {"source_embedding.weight": codec.source.tokens}
-        if model.source_embedding and not config.ties_embeddings
+        {"source_embedding.weight": tokenizers.source.vocabulary.tokens}
+        if model.source_embedding and not settings.model.ties_embeddings
         else {}
     )
     return Job(
-        task=TranslationTask(
-            model, config, for_each_factor(config, "target_factors_weight", len(shape.factors[1]), 1.0)
-        ),
-        feed=_feed(config, prepared, is_tagged),
+        task=TranslationTask(model, settings.loss, settings.factors.each(1, "weight", len(shape.factors[1]), 1.0)),
+        feed=_feed(settings, prepared, is_tagged),
         validation=sorted_batches(
-            lengths_of(validation, is_tagged), functools.partial(load_batch, validation, is_tagged), config
+            lengths_of(validation, is_tagged),
+            functools.partial(load_batch, validation, Framing.of(tokenizers, is_tagged)),
+            settings.batches,
         ),
         decoder=decoder,
-        chance_perplexity=len(codec.target),
-        files={CONFIG_NAME: model_config.to_yaml(), **codec.files()},
+        chance_perplexity=len(tokenizers.target.vocabulary),
+        files={CONFIG_NAME: model_config.to_yaml(), **tokenizers.files()},
         summary=summary,
-        batch_size=config.batch_size,
-        warnings=statistics.warnings("Training data") + validation_statistics.warnings("Validation data"),
+        batch_size=settings.batches.batch_size,
+        warnings=[
+            *statistics.warnings("Training data"),
+            *validation_statistics.warnings("Validation data"),
+            *([] if inherited else tokenizers.warnings()),
+        ],
         start=start,
-        embeddings=embeddings | {"target_embedding.weight": codec.target.tokens},
+        embeddings=embeddings | {"target_embedding.weight": tokenizers.target.vocabulary.tokens},
     )
 
 
-def _feed(config: TrainConfig, prepared: PreparedCorpus, is_tagged: bool) -> ShuffledFeed:
-    corpus, codec, varied = prepared.corpus, prepared.codec, None
-    if strength := config.subword_sampling:
-        if not isinstance(codec.tokenizer, Subwords):
-            raise UserError("--subword-sampling needs raw text, with --subword or --subword-model.")
-        samplers = [
-            SubwordSampler(codec.tokenizer, vocabulary, strength) for vocabulary in (codec.source, codec.target)
-        ]
-        varied = functools.partial(load_resplit_batch, corpus, is_tagged, samplers)
+def _describe_vocabularies(tokenizers: Tokenizers, shape: ModelShape) -> str:
+    source, target = (side.vocabulary for side in tokenizers)
+    if not shape.has_source:
+        return f"Vocabulary: {len(target):,} target tokens"
+    line = f"Vocabulary: {len(source):,} source and {len(target):,} target tokens"
+    return f"{line}, shared" if source.tokens == target.tokens else line
+
+
+def _feed(settings: TextSettings, prepared: PreparedCorpus, is_tagged: bool) -> ShuffledFeed:
+    corpus, tokenizers, varied = prepared.corpus, prepared.tokenizers, None
+    framing = Framing.of(tokenizers, is_tagged)
+    if strength := settings.sampling.subword_sampling:
+        samplers = []
+        for side in tokenizers:
+            if not isinstance(side.splitter, Subwords):
+                raise UserError("--subword-sampling needs raw text, with --subword or --subword-model.")
+            samplers.append(SubwordSampler(side.splitter, side.vocabulary, strength))
+        varied = functools.partial(load_resplit_batch, corpus, framing, samplers)
     mix = (
-        functools.partial(mixed_examples, prepared.manifest.corpora, config.corpus_weights)
-        if config.corpus_weights
+        functools.partial(mixed_examples, prepared.manifest.corpora, settings.sampling.corpus_weights)
+        if settings.sampling.corpus_weights
         else None
     )
-    load = functools.partial(load_batch, corpus, is_tagged)
-    return ShuffledFeed(lengths_of(corpus, is_tagged), load, config, config.seed, mix, varied)
+    load = functools.partial(load_batch, corpus, framing)
+    return ShuffledFeed(lengths_of(corpus, is_tagged), load, settings.batches, settings.seed, mix, varied)
 
 
 def _check_tags(rows: list[Row], text: ParallelText, shape: ModelShape) -> None:
@@ -107,3 +129,63 @@ def _check_tags(rows: list[Row], text: ParallelText, shape: ModelShape) -> None:
             raise UserError(
                 f"{path}, line {number}: {tag} is none of the training data's tags, {' '.join(shape.tags)}."
             )
+
+
+_MOST_TAGS = 1000
+
+
+def shape_for(settings: TextSettings, prepared: PreparedCorpus, inherited: ModelShape | None) -> ModelShape:
+    tokenizers, values = prepared.tokenizers, plain_values(settings.model)
+    if inherited:
+        factors = [
+            [
+                dataclasses.replace(one, vocabulary_size=len(own))
+                for one, own in zip(side, vocabularies[1:], strict=True)
+            ]
+            for side, vocabularies in zip(inherited.factors, tokenizers.vocabularies, strict=True)
+        ]
+    else:
+        words = [
+            given or size
+            for given, size in zip(settings.model.num_embed, settings.model.transformer_model_size, strict=True)
+        ]
+        factors = [_factors(settings, tokenizers, side, words[side]) for side in (0, 1)]
+        widths = [
+            size + sum(one.size for one in own if one.combine == "concat")
+            for size, own in zip(words, factors, strict=True)
+        ]
+        if widths[1] != words[1] and settings.model.ties_output:
+            raise UserError("Concatenated target factors need --weight-tying-type none or src_trg.")
+        values["transformer_model_size"] = widths
+    options = settings_from(ModelOptions, values | {"num_embed": None}, "With the concatenated factors")
+    source_length, target_length = prepared.manifest.statistics.max_lengths
+    tags = _tags(prepared) if prepared.manifest.recipe["language_tag"] else []
+    known = list(dict.fromkeys([*(inherited.tags if inherited and tags else ()), *tags]))
+    return ModelShape(
+        options,
+        (len(tokenizers.source.vocabulary), len(tokenizers.target.vocabulary)),
+        (source_length, target_length),
+        factors,
+        known,
+    )
+
+
+def _factors(settings: TextSettings, tokenizers: Tokenizers, side: int, word_size: int) -> list[Factor]:
+    words, *vocabularies = tokenizers.vocabularies[side]
+    defaults = ("combine", "sum"), ("num_embed", word_size), ("share_embedding", False)
+    columns, factors = [settings.factors.each(side, name, len(vocabularies), usual) for name, usual in defaults], []
+    for vocabulary, combine, size, is_shared in zip(vocabularies, *columns, strict=True):
+        factors.append(Factor(len(vocabulary), size if combine == "concat" else word_size, combine, is_shared))
+        if is_shared and (vocabulary.tokens != words.tokens or factors[-1].size != word_size):
+            raise UserError(f"--{SIDES[side]}-factors-share-embedding needs the words' own vocabulary and width.")
+    return factors
+
+
+def _tags(prepared: PreparedCorpus) -> list[str]:
+    target = prepared.corpus.target
+    ids = np.unique(target.ids[target.starts, 0]).tolist()
+    if prepared.tokenizers.target.special.unknown in ids:
+        raise UserError("A language tag is not in the vocabulary. Lift its limits, or fine-tune with --extend-vocab.")
+    if len(ids) > _MOST_TAGS:
+        raise UserError(f"--language-tag: the lines begin with {len(ids):,} different tokens. Do they all have a tag?")
+    return prepared.tokenizers.target.vocabulary.decode(ids)

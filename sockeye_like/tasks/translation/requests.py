@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sockeye_like.data.parallel_text import split_tag
-from sockeye_like.data.text import is_blank, split_tokens
+from sockeye_like.data.lines import is_blank, split_tokens
+from sockeye_like.data.text.parallel_text import split_tag
 from sockeye_like.models.encoder_decoder import ModelShape
 
 FACTOR_MARK = "|"

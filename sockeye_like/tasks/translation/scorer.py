@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from sockeye_like.config.decoding import ScoringOptions
-from sockeye_like.data.codec import RowSplitter
-from sockeye_like.data.parallel_text import Row, split_tag, with_tag_on_target
+from sockeye_like.core.errors import UserError
 from sockeye_like.data.plan import Lengths, sorted_plan
-from sockeye_like.errors import UserError
+from sockeye_like.data.text.parallel_text import Row, split_tag, with_tag_on_target
 from sockeye_like.tasks.translation.engine import Line
 from sockeye_like.tasks.translation.requests import apart, check_tag
 from sockeye_like.tasks.translation.translator import Translator
@@ -37,7 +36,7 @@ def row_of(translator: Translator, source: str, target: str, line: int) -> Row:
     if translator.tag_side:
         return with_tag_on_target(source, target, translator.tag_side)
     try:
-        sources, targets = map(apart, (source, target), translator.codec.factor_counts)
+        sources, targets = map(apart, (source, target), translator.tokenizers.factor_counts)
     except ValueError as error:
         raise UserError(f"Line {line}: {error}.") from error
     return sources[0], targets[0], *sources[1:], *targets[1:]
@@ -54,8 +53,8 @@ def score_rows(
     results = [Scored(math.inf if own.any() else 0.0, [0.0] * len(shape.factors[1])) for own in counts]
     if not can_score.any():
         return results
-    sizes, penalties = counts + [1, 1 - is_tagged], translator.penalties(options)
-    plan = sorted_plan(Lengths(sizes.max(1), sizes[:, 1]), options, np.flatnonzero(can_score))
+    sizes, penalties = counts + [1, 1 - is_tagged], translator.penalties(options.penalties)
+    plan = sorted_plan(Lengths(sizes.max(1), sizes[:, 1]), options.batches, np.flatnonzero(can_score))
     for planned in (plan[number].tolist() for number in range(len(plan))):
         # One overlong line must not make a whole batch as wide as itself.
         overlong = sizes[planned].max() > 2 * max(translator.max_lengths)
@@ -72,15 +71,15 @@ def score_rows(
 
 
 def _encoded(translator: Translator, row: Row, options: ScoringOptions, line: int) -> list[Line]:
-    codec, shape, sides = translator.codec, translator.shape, list[Line]()
-    splitter = RowSplitter(codec.tokenizer, codec.factor_counts, bool(shape.tags))
+    tokenizers, shape, sides = translator.tokenizers, translator.shape, list[Line]()
+    splitter = tokenizers.row_splitter(bool(shape.tags))
     try:
         if shape.tags and row[1]:
             check_tag(split_tag(row[1])[0], shape)
     except ValueError as error:
         raise UserError(f"Line {line}: {error}.") from error
-    for side, (name, split) in enumerate((("source", codec.tokenizer.split), ("target", splitter.split_target))):
-        columns = zip(codec.vocabularies[side], splitter.columns[side], strict=True)
+    for side, (name, split) in enumerate((("source", splitter.split_source), ("target", splitter.split_target))):
+        columns = zip(tokenizers.vocabularies[side], splitter.columns[side], strict=True)
         ids = [vocabulary.encode(split(row[column])) for vocabulary, column in columns]
         count, limit = len(ids[0]), min(options.max_seq_len[side] or MAX_SCORED_TOKENS, MAX_SCORED_TOKENS)
         if count > limit:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from sockeye_like.config.model import LossOptions
+from sockeye_like.core.protocols import Loss
 from sockeye_like.losses.cross_entropy import Smoothing, r_drop_loss, sliced_cross_entropy
 from sockeye_like.models.encoder_decoder import EncoderDecoder
-from sockeye_like.protocols import Loss
 from sockeye_like.tasks.translation.batches import PairBatch
 
 

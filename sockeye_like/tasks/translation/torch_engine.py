@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
-from sockeye_like.data.vocabulary import EOS
 from sockeye_like.models.encoder_decoder import EncoderDecoder
 from sockeye_like.models.incremental import Decoding, IncrementalDecoder
 from sockeye_like.search.beam import Goal, Search, Stepper, beam_search
@@ -15,7 +14,7 @@ from sockeye_like.search.ensemble import Ensemble, combine
 from sockeye_like.search.factors import WithFactors
 from sockeye_like.search.fusion import Fusion
 from sockeye_like.search.scoring import Hypothesis
-from sockeye_like.tasks.translation.batches import load_batch
+from sockeye_like.tasks.translation.batches import Framing, load_batch
 from sockeye_like.tasks.translation.engine import Found, Line
 
 _ROWS_SCORED_AT_ONCE = 512
@@ -27,11 +26,13 @@ class TorchEngine:
     def __init__(
         self,
         models: Sequence[EncoderDecoder],
+        framing: Framing,
         ensemble_mode: str = "linear",
         fused: tuple[EncoderDecoder, float] | None = None,
     ) -> None:
         """`fused` is a language model and its weight, for searching."""
         self.models, self.ensemble_mode = models, ensemble_mode
+        self._framing = framing
         self._device = models[0].target_embedding.weight.device
         self._decoders = list(map(_incremental, models))
         self._fused = fused and (_incremental(fused[0]), fused[1])
@@ -40,7 +41,7 @@ class TorchEngine:
     def search(
         self, sources: Sequence[Line], goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]
     ) -> list[list[Found]]:
-        source = torch.from_numpy(Sequences.of(sources).padded(np.arange(len(sources)), last=EOS)).to(self._device)
+        source = self._framing.padded_source(Sequences.of(sources), np.arange(len(sources))).to(self._device)
         members = [Decoding(one, *model.encode(source)) for model, one in zip(self.models, self._decoders, strict=True)]
         stepper: Stepper = Ensemble(members, self.ensemble_mode)
         factors = None
@@ -62,9 +63,9 @@ class TorchEngine:
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
         corpus, is_tagged = (
             ParallelCorpus(Sequences.of(sources), Sequences.of(targets)),
-            bool(self.models[0].shape.tags),
+            self._framing.is_tagged,
         )
-        batch, picked = load_batch(corpus, is_tagged, np.arange(len(sources))).to(self._device), []
+        batch, picked = load_batch(corpus, self._framing, np.arange(len(sources))).to(self._device), []
         states = [model(batch.source, batch.target)[0].flatten(0, 1)[batch.places] for model in self.models]
         for labels, *hidden in zip(
             *(one.split(_ROWS_SCORED_AT_ONCE) for one in (batch.labels.T, *states)), strict=True

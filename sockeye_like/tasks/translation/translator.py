@@ -1,6 +1,5 @@
 """Text in, text out: splitting, long lines in pieces, batches by length, and scores."""
 
-import itertools
 import logging
 import math
 import secrets
@@ -9,14 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sockeye_like.config.decoding import PenaltyOptions, SearchOptions
-from sockeye_like.data.codec import Codec
-from sockeye_like.data.vocabulary import BOS, EOS, UNK, Vocabulary
-from sockeye_like.results import Translation
+from sockeye_like.core.results import Translation
+from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.search.choices import Sampling
 from sockeye_like.search.scoring import Penalties
 from sockeye_like.tasks.translation.engine import Engine, Found, Line
-from sockeye_like.tasks.translation.model_config import ModelConfig
+from sockeye_like.tasks.translation.model_folder import ModelConfig
 from sockeye_like.tasks.translation.requests import Request
 
 logger = logging.getLogger(__name__)
@@ -31,9 +29,9 @@ class _Piece:
 
 
 class Translator:
-    def __init__(self, engine: Engine, codec: Codec, configs: Sequence[ModelConfig]) -> None:
+    def __init__(self, engine: Engine, tokenizers: Tokenizers, configs: Sequence[ModelConfig]) -> None:
         self.engine = engine
-        self.codec = codec
+        self.tokenizers = tokenizers
         self.shape, self.tag_side = configs[0].shape, configs[0].language_tag
         self.max_lengths = tuple(min(config.shape.max_lengths[side] for config in configs) for side in (0, 1))
         self._length_ratios = [config.length_ratio for config in configs]
@@ -69,27 +67,24 @@ class Translator:
         )
 
     def _search(self, options: SearchOptions) -> Search:
+        target = self.tokenizers.target
+        banned = [*target.vocabulary.banned, *target.vocabulary.encode(self.shape.tags)]
         return Search(
-            start=BOS,
-            end=EOS,
-            banned=[
-                *self.codec.target.unspeakable,
-                *self.codec.target.encode(self.shape.tags),
-                *[UNK] * options.prevent_unk,
-            ],
+            start=target.special.start,
+            end=target.special.end,
+            banned=[*banned, target.special.unknown] if options.prevent_unk else banned,
             beam_size=1 if options.greedy else options.beam_size,
             nbest=options.nbest_size,
-            penalties=self.penalties(options),
+            penalties=self.penalties(options.penalties),
             stop_at_first=options.beam_search_stop == "first",
             sampling=None if options.sample is None else Sampling(options.sample, options.temperature, options.top_p),
         )
 
     def _pieces(self, request: Request, options: SearchOptions, seed: int) -> list[_Piece]:
-        source_vocabularies, target_vocabularies = self.codec.vocabularies
-        ids = self._encoded(source_vocabularies, request.text, request.factors)
-        head = self._encoded(source_vocabularies, request.source_prefix, request.source_prefix_factors)
-        forced = self._encoded(target_vocabularies, request.target_prefix, request.target_prefix_factors)
-        (tag,) = self.codec.target.encode([request.tag]) if request.tag else (None,)
+        ids = self.tokenizers.source.encode(request.text, request.factors)
+        head = self.tokenizers.source.encode(request.source_prefix, request.source_prefix_factors)
+        forced = self.tokenizers.target.encode(request.target_prefix, request.target_prefix_factors)
+        (tag,) = self.tokenizers.target.vocabulary.encode([request.tag]) if request.tag else (None,)
         limit = min(self.max_lengths[0], options.max_input_length or self.max_lengths[0])
         room, pieces = max(1, limit - len(head[0])), []
         for start in range(0, len(ids[0]) if self.shape.has_source else 1, room):
@@ -101,15 +96,13 @@ class Translator:
             most = max(most, len(prefix) + 1) if self.shape.has_source else most + len(prefix)
             goal = Goal(len(source[0]) + 1, most, prefix, f"{seed}/{request.line}/{start}", tag, of_factors)
             is_shown = is_forced and request.keep_target_prefix
-            pieces.append(_Piece(source, goal, self.codec.tokenizer.split(request.target_prefix) if is_shown else []))
+            pieces.append(
+                _Piece(source, goal, self.tokenizers.target.splitter.split(request.target_prefix) if is_shown else [])
+            )
         if len(pieces) > 1 and request.line:
             message = "Line %d has %d tokens, over the limit of %d. It is translated in %d pieces."
             logger.warning(message, request.line, len(head[0]) + len(ids[0]), limit, len(pieces))
         return pieces
-
-    def _encoded(self, vocabularies: Sequence[Vocabulary], text: str, factors: Sequence[str]) -> list[list[int]]:
-        lines = itertools.zip_longest(vocabularies, [text, *factors])
-        return [vocabulary.encode(self.codec.tokenizer.split(line or "")) for vocabulary, line in lines]
 
     def _output_limit(self, source_length: int, options: SearchOptions) -> int:
         """In tokens, the end symbol included."""
@@ -123,7 +116,7 @@ class Translator:
         self, pieces: list[_Piece], found: list[list[Found]], search: Search, options: SearchOptions
     ) -> list[Translation]:
         """The n-th translation of a line joins the n-th of each piece, or its last where it has fewer."""
-        count = len(self.shape.factors[1])
+        count, unknown = len(self.shape.factors[1]), self.tokenizers.target.special.unknown
         if not pieces:
             return [Translation(text="", score=0.0, tokens=(), factors=((),) * count, factor_scores=(0.0,) * count)]
         input_length = sum(piece.goal.input_length for piece in pieces)
@@ -136,16 +129,18 @@ class Translator:
                 free = [
                     place
                     for place in range(forced, len(words))
-                    if words[place] != UNK or not options.strip_unknown_words
+                    if words[place] != unknown or not options.strip_unknown_words
                 ]
-                tokens += piece.shown_prefix + self.codec.target.decode(words[place] for place in free)
-                for own, vocabulary, ids in zip(factors, self.codec.vocabularies[1][1:], part.line[1:], strict=True):
+                tokens += piece.shown_prefix + self.tokenizers.target.vocabulary.decode(words[place] for place in free)
+                for own, vocabulary, ids in zip(
+                    factors, self.tokenizers.vocabularies[1][1:], part.line[1:], strict=True
+                ):
                     own += vocabulary.decode([*ids[:shown], *(ids[place] for place in free)])
             length = sum(len(part.line[0]) for part in parts) + 1
             of_words, *of_factors = map(sum, zip(*(part.log_probabilities for part in parts), strict=True))
             translations.append(
                 Translation(
-                    text=self.codec.tokenizer.join(tokens),
+                    text=self.tokenizers.target.splitter.join(tokens),
                     score=search.penalties.cost(of_words, length, input_length),
                     tokens=tuple(tokens),
                     factors=tuple(map(tuple, factors)),

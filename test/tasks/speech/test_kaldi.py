@@ -4,10 +4,10 @@ import pytest
 import soundfile
 
 from sockeye_like import UserError, load
-from sockeye_like.data.speech.filterbank import filterbank
-from sockeye_like.data.speech.kaldi_matrices import matrix_shape, read_matrix
-from sockeye_like.data.speech.listing import Listing
-from sockeye_like.data.speech.manifest import Manifest
+from sockeye_like.data.audio.filterbank import filterbank
+from sockeye_like.data.audio.kaldi_matrices import matrix_shape, read_matrix
+from sockeye_like.data.audio.listing import Listing
+from sockeye_like.data.audio.manifest import Manifest
 from test.runs import assert_same_run
 from test.tasks.speech.conftest import CHUNKS
 

@@ -11,11 +11,11 @@ import pytest
 import soundfile
 
 from sockeye_like import UserError, load
-from sockeye_like.config.transcribe import RecognitionOptions
-from sockeye_like.data.speech.filterbank import filterbank
+from sockeye_like.data.audio.filterbank import filterbank
 from sockeye_like.demos.tone_words import WORDS, sing
+from sockeye_like.tasks.speech.inference_options import RecognitionOptions
+from sockeye_like.tasks.speech.model_folder import SpeechModel
 from sockeye_like.tasks.speech.recognition import Recognition
-from sockeye_like.tasks.speech.stored import SpeechModel
 
 pytestmark = pytest.mark.xdist_group("transcribe")
 

@@ -6,8 +6,8 @@ import pytest
 import soundfile
 
 from sockeye_like import Interrupted, Metric, UserError, load
-from sockeye_like.data.speech.audio import resampled
-from sockeye_like.data.speech.prepared import SpeechCorpus
+from sockeye_like.data.audio.prepared import SpeechCorpus
+from sockeye_like.data.audio.sound import resampled
 from sockeye_like.train import main, train
 from test.faults import signalled_after
 from test.processes import ROOT, python, succeed
@@ -78,7 +78,7 @@ def test_what_cannot_be_learnt_from_is_left_out_and_counted(run):
         add_row(run, f"{name}.wav", noise[:samples], text)
     run.train("--max-num-epochs 3 --max-duration 9 --speed-perturbation 0.5")
     assert "25 recordings kept, 4 dropped" in run.log and "skipped" not in run.log
-    for reason in ("CTC to spell them (line 26)", "a frame (line 28)", "duration 9 (line 29)", "text (line 30)"):
+    for reason in ("CTC to emit their labels (line 26)", "a frame (line 28)", "duration 9 (line 29)", "text (line 30)"):
         assert reason in run.log
 
 

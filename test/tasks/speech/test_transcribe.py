@@ -9,7 +9,7 @@ import soundfile
 import torch
 
 from sockeye_like import UserError, load
-from sockeye_like.data.speech.audio import resampled
+from sockeye_like.data.audio.sound import resampled
 from sockeye_like.demos.tone_words import WORDS, sing, write_recordings
 from test.tasks.speech.conftest import OBJECTIVES
 

@@ -46,8 +46,8 @@ def test_the_weight_and_the_bonus_steer_and_a_changed_file_is_read_again(learnt,
     assert model.transcribe([tune], word_bonus=-200) == [""]
     text_file(unigrams(ONE=-1))
     for search, message in (
-        ({"lm": arpa, "lm_weight": 0.001}, "spell none of the words.*Case matters"),
-        ({"lexicon": text_file("ONE", "upper")}, "spell none of its entries"),
+        ({"lm": arpa, "lm_weight": 0.001}, "cannot form any of the words.*Case matters"),
+        ({"lexicon": text_file("ONE", "upper")}, "cannot form any of its entries"),
         ({"lexicon": text_file("one", "lower"), "lm": arpa}, "has none of the words"),
         ({"lm": "missing"}, "Cannot read missing"),
         ({"lm_weight": 2}, "--lm is needed"),

@@ -1,0 +1,1 @@
+"""The Python interface. `sockeye_like` itself exports it."""

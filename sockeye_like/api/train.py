@@ -1,0 +1,73 @@
+"""`train` and its `TrainConfig`."""
+
+import argparse
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from sockeye_like.config.command_line import Flags
+from sockeye_like.config.reading import Reader
+from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState
+from sockeye_like.core.protocols import Metric
+from sockeye_like.runtime.process import environment
+from sockeye_like.tasks.arguments import read_train_settings
+from sockeye_like.tasks.table import TASKS, model_files, train_settings
+
+_FLAGS = Flags(train_settings())
+_PRESENT_NAMES = {declared.former: name for name, declared in _FLAGS.options.items() if declared.former}
+
+
+def _with_a_field_for_each_flag(cls: type["TrainConfig"]) -> type["TrainConfig"]:
+    for name, declared in _FLAGS.options.items():
+        cls.__annotations__[name] = Any
+        setattr(cls, name, declared.default)
+    for former, name in _PRESENT_NAMES.items():
+        setattr(cls, former, property(operator.attrgetter(name)))
+    return dataclasses.dataclass(frozen=True, init=False, kw_only=True)(cls)
+
+
+@_with_a_field_for_each_flag
+class TrainConfig:
+    """The arguments of train as a frozen dataclass, with a field for each flag. `train` checks them."""
+
+    #: Presets or argument files. The other fields show their values, unless they are given too.
+    config: Any = None
+    #: The names that were passed, which count even at their defaults. ``dataclasses.replace`` hands them on.
+    given: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
+
+    def __init__(self, *, config: Any = None, given: Sequence[str] | None = None, **settings: Any) -> None:
+        settings = {_PRESENT_NAMES.get(name, name): value for name, value in settings.items()}
+        for name in settings.keys() - _FLAGS.options.keys():
+            raise TypeError(f"TrainConfig got an unexpected keyword argument {name!r}")
+        reader = Reader(_FLAGS)
+        reader.take_files(config)
+        reader.refuse_errors()
+        vars(self).update(reader.values | settings, config=config, given=tuple(settings if given is None else given))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def train(
+    args: Sequence[str] | argparse.Namespace | TrainConfig,
+    custom_metrics_logger: Callable[[dict[str, float], int], object] | None = None,
+    checkpoint_callback: Callable[[int], object] | None = None,
+    *,
+    metrics: Sequence[Metric] = (),
+    callbacks: Sequence[Callable[[CheckpointEvent], object]] = (),
+) -> TrainState:
+    """Train a model, or resume the run in the output folder.
+
+    The hooks run on the primary worker, at each checkpoint, once its files are safely on disk.
+    Raises `UserError` for errors in the flags or files, `RunFailed` for divergence and the like, and
+    `Interrupted` after saving on a signal.
+    """
+    settings = read_train_settings(argparse.Namespace(**vars(args)) if isinstance(args, TrainConfig) else args, metrics)
+    with environment(settings.device.env):
+        # torch takes seconds to import and reads the environment as it does, so it comes after both steps above.
+        from sockeye_like.training.run import run
+
+        hooks = Hooks(custom_metrics_logger, checkpoint_callback, metrics, callbacks)
+        return run(settings, TASKS[settings.task].job_source(settings), hooks, model_files())

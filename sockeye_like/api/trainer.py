@@ -1,0 +1,92 @@
+"""The trainer for a user's own model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sockeye_like.config.reading import settings_from
+from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import OwnOptimizer, Task
+from sockeye_like.tasks.custom.options import BUILT_IN_SETTINGS, OPTIMIZER_SETTINGS, CustomSettings
+from sockeye_like.tasks.table import model_files
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
+    from torch.utils.data import DataLoader, Dataset
+
+
+class Trainer:
+    """Trains `task.model` with the loop of the train command.
+
+    The data are datasets or DataLoaders; `batch_size` is for datasets. Further keyword arguments are the trainer's
+    flags, such as ``max_num_epochs=10`` or ``amp=True``.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        training_data: Dataset[Any] | DataLoader[Any],
+        validation_data: Dataset[Any] | DataLoader[Any],
+        *,
+        output: str | os.PathLike[str],
+        batch_size: int | None = None,
+        optimizer: Optimizer | None = None,
+        scheduler: LRScheduler | None = None,
+        scheduler_interval: str = "update",
+        callbacks: Sequence[Callable[[CheckpointEvent], object]] = (),
+        **settings: Any,
+    ) -> None:
+        from sockeye_like.tasks.custom.data import as_loaders
+
+        if isinstance(optimizer, str):
+            settings["optimizer"], optimizer = optimizer, None
+        if errors := list(_errors(optimizer, scheduler, scheduler_interval, settings)):
+            raise UserError(" ".join(errors))
+        self._task = task
+        self._loaders = as_loaders(training_data, validation_data, batch_size)
+        self._own = OwnOptimizer(optimizer, scheduler, scheduler_interval == "epoch") if optimizer else None
+        usual = {"output": output, "checkpoint_each_epoch": "checkpoint_interval" not in settings}
+        self._settings = settings_from(CustomSettings, usual | settings)
+        if errors := list(self._settings.metric_errors()):
+            raise UserError(" ".join(errors))
+        self._hooks = Hooks(callbacks=callbacks)
+        self._output = Path(self._settings.output)
+
+    def fit(self) -> TrainState:
+        """Train, or resume the run in the output folder. The model ends with the best weights, in eval mode."""
+        from sockeye_like.runtime.weight_files import BEST_NAME, load_weights
+        from sockeye_like.tasks.custom.job import CustomJobSource
+        from sockeye_like.training.run import run
+
+        settings = self._settings
+        state = run(
+            settings, CustomJobSource(self._task, *self._loaders, self._own, settings), self._hooks, model_files()
+        )
+        if not settings.dry_run:
+            self._task.model.eval().load_state_dict(load_weights(self._output / BEST_NAME))
+        return state
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """The metrics of each checkpoint so far, over all launches."""
+        from sockeye_like.training.checkpoint.metrics_files import read_metrics
+
+        return read_metrics(self._output) if (self._output / "metrics").exists() else []
+
+
+def _errors(
+    optimizer: Optimizer | None, scheduler: LRScheduler | None, interval: str, settings: dict[str, Any]
+) -> Iterator[str]:
+    if scheduler and scheduler.optimizer is not optimizer:
+        yield "A scheduler needs the optimizer that it was made for."
+    if interval not in ("update", "epoch"):
+        yield f'scheduler_interval is "update" or "epoch", not {interval!r}.'
+    if optimizer and (names := [name for name in OPTIMIZER_SETTINGS if name in settings]):
+        yield f"{', '.join(names)}: with an optimizer of your own, set this on it or on its scheduler."
+    if names := [name for name in BUILT_IN_SETTINGS if name in settings]:
+        yield f"{', '.join(names)}: only for the built-in tasks."

@@ -1,0 +1,83 @@
+"""Presets and parent models may change, and yet the command that began a run must resume it.
+
+So on a resume, a value that the user did not choose yields to the run's own.
+"""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sockeye_like.config.options import Change, Origin, Source, as_typed, flag, with_present_names
+from sockeye_like.config.reading import Reader
+from sockeye_like.config.runtime import CommandSettings
+
+ARGUMENTS_NAME = "args.yaml"
+STATE_FOLDER_NAME = "training_state"
+#: In the state folder. It is written once, when a run begins; runs of release 0.1 have none.
+ORIGINS_NAME = "origins.json"
+_FORMAT = 1
+_NOT_CHOSEN = (Source.PRESET, Source.PARENT)
+
+
+def origins_json(settings: CommandSettings) -> bytes:
+    sources = {name: origin.source.value for name, origin in sorted(settings.origins.items())}
+    return json.dumps({"format": _FORMAT, "presets": settings.presets, "sources": sources}, indent=1).encode()
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    values: dict[str, Any]
+    #: Both are None where the run has not recorded them.
+    presets: list[str] | None = None
+    sources: dict[str, Source] | None = None
+
+    @classmethod
+    def find(cls, folder: Path) -> "EarlierRun | None":
+        """These files only help. Whether the run can be resumed is decided by its state, which holds the values too."""
+        try:
+            if not any((folder / STATE_FOLDER_NAME).glob("state.*")):
+                return None
+            run = cls(dict(yaml.safe_load((folder / ARGUMENTS_NAME).read_bytes())))
+            if not (path := folder / STATE_FOLDER_NAME / ORIGINS_NAME).exists():
+                return run
+            origins = json.loads(path.read_bytes())
+            return cls(run.values, origins["presets"], {key: Source(one) for key, one in origins["sources"].items()})
+        except (OSError, yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError):
+            return None
+
+    def read_defaults_as_it_did(self, reader: Reader[Any]) -> None:
+        """Release 0.1 took a value that equals its default for one that was not given."""
+        if self.sources is None:
+            for name, declared in reader.flags.options.items():
+                if reader.values[name] == declared.default:
+                    reader.origins[name] = dataclasses.replace(reader.origins[name], is_explicit=False)
+
+    def keep_own_values(self, reader: Reader[Any]) -> None:
+        """A command that names another task or other presets asks for another run, and gets no help."""
+        task = reader.values["task"]
+        if self.values.get("task") != task or self.presets not in (None, reader.presets):
+            return
+        stored = with_present_names(reader.flags.types[task], self.values)
+        for name, declared in reader.flags.options.items():
+            # A setting that is newer than the run has the default there.
+            now, own = as_typed(reader.values[name]), stored.get(name, declared.default)
+            if now != as_typed(own) and self._yields(name, reader):
+                origin = reader.origin(name)
+                giver = f"the preset {origin.name}" if origin.name else f"the {origin.source.value}"
+                reader.take(name, own, Origin(Source.RUN, origin.layer), ARGUMENTS_NAME)
+                reader.remark(f"{flag(name)} stays {as_typed(own)}, as in the resumed run, though {giver} has {now}.")
+
+    def _yields(self, name: str, reader: Reader[Any]) -> bool:
+        change, source = reader.flags.options[name].change, reader.origin(name).source
+        if change not in (Change.NEVER, Change.ON_RESUME):
+            return False
+        if source is not Source.DEFAULT:
+            return source in _NOT_CHOSEN
+        # A preset may have set it then, and no longer does.
+        if self.sources is None:
+            return bool(reader.presets) and change is Change.NEVER
+        return self.sources.get(name) in _NOT_CHOSEN

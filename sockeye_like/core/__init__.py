@@ -1,0 +1,1 @@
+"""The vocabulary of all other packages: errors, protocols, callbacks and results. Nothing here imports torch."""

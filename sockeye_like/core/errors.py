@@ -1,0 +1,25 @@
+"""What the library raises. Only the commands turn these into exit statuses."""
+
+import signal
+
+
+class UserError(Exception):
+    """The user's flags or files are wrong. The message names the cause and the remedy."""
+
+
+class RunFailed(Exception):
+    """A run cannot go on, for a known reason such as divergence or a full disk."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the work. Like Ctrl-C, it passes through ``except Exception``."""
+
+    signal_number: int
+
+    def __init__(self, signal_number: int, advice: str = "") -> None:
+        super().__init__(signal_number, advice)
+        self.signal_number = signal_number
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.signal_number).name}. {self.advice}".strip()

@@ -1,0 +1,196 @@
+"""All that a task and the trainer know of each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
+
+#: Whatever a task's data loads. The trainer calls its ``to(device)``, for a GPU after ``pin_memory()``, and never
+#: looks inside.
+Batch = Any
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Sums over one batch. The trainer divides them by the count of a whole update or validation set."""
+
+    total: Tensor
+    count: int
+    #: The negative log-likelihood without smoothing, reported as perplexity.
+    nll: Tensor | None = None
+    #: How many of the counted items the model ranks first, reported as accuracy.
+    correct: Tensor | None = None
+
+
+class Task(Protocol):
+    """A model, and the eager code on both sides of it."""
+
+    @property
+    def model(self) -> nn.Module:
+        """What is traced, wrapped, optimized and saved. Its forward pass returns a tuple of tensors."""
+
+    def inputs(self, batch: Batch, training: bool) -> tuple[Tensor, ...]:
+        """The model's arguments. In training, torch's random numbers are seeded by the batch's number in the run."""
+
+    def loss(self, outputs: tuple[Tensor, ...], batch: Batch) -> Loss:
+        """A sum over the batch, and what it has counted."""
+
+
+_expected_gradient: ContextVar[float] = ContextVar("expected_gradient", default=1.0)
+
+
+def expected_gradient() -> float:
+    """The gradient that the backward pass will bring to ``Loss.total``, float16 loss scale included.
+
+    A loss that makes its gradients in the forward pass applies it early, so that they stay in float16's range.
+    """
+    return _expected_gradient.get()
+
+
+@contextmanager
+def expecting_gradient(gradient: float) -> Iterator[None]:
+    token = _expected_gradient.set(gradient)
+    try:
+        yield
+    finally:
+        _expected_gradient.reset(token)
+
+
+@dataclass(frozen=True)
+class PlannedBatch:
+    """What every worker knows of a batch without loading it."""
+
+    examples: int
+    #: What its loss will count, such as target tokens.
+    count: int
+    load: Callable[[], Batch]
+    #: Whether `count` is only a guess, which the trainer corrects once the losses are known
+    is_estimate: bool = False
+
+
+class Feed(Protocol):
+    """The training batches of a run, in an order that does not depend on the workers."""
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are complete."""
+
+    @property
+    def epochs_done(self) -> float:
+        """The same, with the share of the present epoch's batches that is taken."""
+
+    @property
+    def batches_in_epoch(self) -> int: ...
+
+    def peek(self, count: int) -> list[PlannedBatch]:
+        """What `take` would return."""
+
+    def take(self, count: int) -> list[PlannedBatch]:
+        """The next `count` batches, or fewer where the epoch ends."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A score of decoded validation text, logged as ``NAME-val``: ``function(hypotheses, references)``."""
+
+    name: str
+    function: Callable[[list[str], list[str]], float]
+    higher_is_better: bool = True
+
+
+class CheckpointDecoder(Protocol):
+    """Decodes a fixed sample of the validation data with the task's model as it is now."""
+
+    @property
+    def inputs(self) -> Sequence[str]: ...
+
+    @property
+    def references(self) -> Sequence[str]: ...
+
+    @property
+    def scorers(self) -> Mapping[str, Callable[[list[str], list[str]], float]]: ...
+
+    @property
+    def shown(self) -> Sequence[str]:
+        """The scorers for the log and the plot."""
+
+    def decode(self, at_each_step: Callable[[], None]) -> list[str]:
+        """One output an input. `at_each_step` is called often, and raises to cut decoding short."""
+
+    def whole_words(self, line: str) -> str:
+        """An output or a reference as it is scored."""
+
+
+@dataclass(frozen=True)
+class OwnOptimizer:
+    """What a user has built in place of the optimizer and schedule settings."""
+
+    optimizer: Optimizer
+    scheduler: LRScheduler | None
+    steps_by_epoch: bool
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a model's first weights come from."""
+
+    #: Whether they come from the run's seed, and so are the same on every worker
+    is_seeded: bool = True
+    #: Whether they make the first checkpoint, so that the run never ends with worse ones
+    is_validated_first: bool = False
+    #: The folder of a run whose optimizer to go on from
+    optimizer_from: Path | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that the trainer is given."""
+
+    task: Task
+    feed: Feed
+    validation: Sequence[PlannedBatch]
+    decoder: CheckpointDecoder | None
+    #: The perplexity of blind guessing, by which divergence is judged.
+    chance_perplexity: float
+    #: What the model folder needs beside the weights, by file name.
+    files: Mapping[str, bytes]
+    #: Lines about the data and the model, for the log and for a dry run.
+    summary: Sequence[str]
+    #: The size of one worker's batch, in whatever unit `summary` tells
+    batch_size: int | None = None
+    #: What the losses count
+    unit: str = "tokens"
+    warnings: Sequence[str] = ()
+    start: Start = Start()
+    #: The token of each row of the embeddings, by their names among the weights
+    embeddings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    own_optimizer: OwnOptimizer | None = None
+
+
+class JobSource(Protocol):
+    """Makes a job in three stages, so that a run is refused before the slow ones and workers share their result."""
+
+    @property
+    def paths(self) -> Sequence[str]:
+        """The user's files and folders that it reads, which must never be wiped."""
+
+    def identify(self) -> dict[str, str]:
+        """Describe each input by its content, to tell whether another worker or a resume has the same."""
+
+    def prepare(self, scratch: Path) -> None:
+        """Write what the workers will share. One worker calls this; an earlier result may still lie there."""
+
+    def open(self, scratch: Path) -> AbstractContextManager[Job]: ...

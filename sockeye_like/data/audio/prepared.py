@@ -1,0 +1,89 @@
+"""A prepared speech corpus: features and labels in flat arrays, the units' files, and ``data.json``, written last."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sockeye_like.data.audio.filterbank import Features
+from sockeye_like.data.audio.units import Units
+from sockeye_like.data.corpus import Integers, Sequences
+from sockeye_like.data.prepared_folder import (
+    LENGTH_TYPE,
+    START_TYPE,
+    check_files,
+    mapped,
+    read_description,
+    unusable,
+    write_description,
+)
+
+FEATURE_TYPE, ID_TYPE = "<f2", "<i4"
+
+
+@dataclass(frozen=True)
+class Description:
+    #: The fingerprint of the manifest
+    listing: str
+    #: The settings that shaped the result; files appear as their digests
+    recipe: dict[str, Any]
+    unit_kind: str
+    #: The digest of each file of the units
+    unit_files: dict[str, str]
+    #: None for stored features
+    sample_rate: int | None
+    bins: int
+    recordings: int
+    frames: int
+    labels: int
+    #: The manifest's lines that were left out, by reason
+    dropped: dict[str, list[int]]
+    #: For each bin. The last is the deviation from each recording's own mean.
+    mean: list[float]
+    deviation: list[float]
+    deviation_within: list[float]
+
+    def write(self, folder: Path) -> None:
+        write_description(folder, "speech", dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Description":
+        try:
+            return cls(**read_description(folder, "speech"))
+        except TypeError as error:
+            raise unusable(folder, "its description is damaged") from error
+
+
+@dataclass(frozen=True)
+class SpeechCorpus:
+    description: Description
+    units: Units
+    #: (frames, bins), the recordings laid end to end
+    features: Features
+    starts: Integers
+    lengths: Integers
+    #: Where each recording stands in its manifest
+    lines: Integers
+    labels: Sequences
+
+    def features_of(self, index: int) -> Features:
+        return self.features[self.starts[index] : self.starts[index] + self.lengths[index]]
+
+    @classmethod
+    def open(cls, folder: Path, in_memory: bool = False) -> "SpeechCorpus":
+        facts = Description.read(folder)
+        check_files(folder, facts.unit_files)
+        each = (facts.recordings,)
+        return cls(
+            facts,
+            Units.read(folder, facts.unit_kind),
+            mapped(folder / "source.features", FEATURE_TYPE, (facts.frames, facts.bins), in_memory),
+            mapped(folder / "source.starts", START_TYPE, each),
+            mapped(folder / "source.lengths", LENGTH_TYPE, each),
+            mapped(folder / "source.lines", LENGTH_TYPE, each),
+            Sequences(
+                mapped(folder / "target.ids", ID_TYPE, (facts.labels, 1), in_memory),
+                mapped(folder / "target.starts", START_TYPE, each),
+                mapped(folder / "target.lengths", LENGTH_TYPE, each),
+            ),
+        )

@@ -1,0 +1,91 @@
+"""The one reader of text. Only LF ends a line; a CR before it and byte order marks are dropped."""
+
+import bz2
+import codecs
+import gzip
+import io
+import itertools
+import lzma
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any
+
+from sockeye_like.core.errors import UserError
+
+MAX_LINE_CHARACTERS = 1_000_000
+LINES_NAMED = 5
+
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+# Decoding runs ahead of reading, so bad bytes are marked, and reported when their line comes up.
+# No valid text holds a lone surrogate.
+_UNDECODABLE = "\udfff"
+_MARK_ERRORS = "sockeye_like.mark"
+codecs.register_error(_MARK_ERRORS, lambda error: (_UNDECODABLE, error.end))
+
+
+def split_tokens(line: str) -> list[str]:
+    """The one splitting rule: at every run of Unicode white space, tabs and no-break spaces included."""
+    return line.split()
+
+
+def is_blank(line: str) -> bool:
+    return not line or line.isspace()
+
+
+def describe_lines(count: int, reason: str, first_lines: Sequence[int]) -> str:
+    """Such as ``7 with a blank side (lines 2, 3, 5, 8, 13, ...)``."""
+    shown = [*map(str, first_lines[:LINES_NAMED]), *(["..."] if count > LINES_NAMED else [])]
+    return f"{count:,} {reason} ({'lines' if count > 1 else 'line'} {', '.join(shown)})"
+
+
+def read_lines(path: str | None, encoding: str) -> Iterator[str]:
+    """The lines of a plain or compressed file, or of standard input, each as soon as it has arrived."""
+    name = path or "standard input"
+    number = 0
+    try:
+        with _open(path, encoding) as file:
+            while line := file.readline(MAX_LINE_CHARACTERS + 2):
+                number += 1
+                line = line.rstrip("\r\n") if line[-1] == "\n" else line
+                if len(line) > MAX_LINE_CHARACTERS or _UNDECODABLE in line or "\0" in line:
+                    raise UserError(f"{name}, line {number}: {_problem(line, encoding)}")
+                yield line.replace("\ufeff", "")
+    except UnicodeError as error:
+        raise UserError(f"{name} is not {encoding} text ({error}). Name its encoding with --encoding.") from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if reason := getattr(error, "strerror", None):
+            raise UserError(f"Cannot read {name}: {reason}.") from error
+        raise UserError(
+            f"{name} is damaged or is not what its ending says: {error} (after line {number}). Copy it again."
+        ) from error
+
+
+def read_entry_lines(path: str, encoding: str) -> Iterator[str]:
+    """For a table or a list. With CR alone between its entries, it would be misread as one."""
+    lines = read_lines(path, encoding)
+    for first in itertools.islice(lines, 1):
+        if "\r" in first.strip():
+            raise UserError(f"{path}: its lines end in CR alone. Save it with LF or CR LF.")
+        yield first
+    yield from lines
+
+
+def _open(path: str | None, encoding: str) -> IO[str]:
+    if path is None:
+        binary = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
+    else:
+        binary = _OPENERS.get(os.path.splitext(path)[1].lower(), open)(path, "rb")
+    return io.TextIOWrapper(binary, encoding, errors=_MARK_ERRORS, newline="\n")
+
+
+def _problem(line: str, encoding: str) -> str:
+    if _UNDECODABLE in line or "\0" in line:
+        cause = f"this is not {encoding} text" if _UNDECODABLE in line else "text cannot hold a NUL character"
+        return (
+            f"{cause}. Name the file's encoding with --encoding, such as cp1252 or utf-16. "
+            "The name of a compressed file must end in .gz, .bz2 or .xz."
+        )
+    return f"longer than {MAX_LINE_CHARACTERS:,} characters, the limit for a line. Only LF ends a line."

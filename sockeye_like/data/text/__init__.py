@@ -1,0 +1,1 @@
+"""Parallel text, tokenizers, vocabularies and the prepared text corpus."""

@@ -1,0 +1,114 @@
+"""Word n-gram models in ARPA format. Scores are natural logarithms."""
+
+import array
+import bisect
+import math
+import re
+import struct
+import unicodedata
+from collections.abc import Iterator
+
+import numpy as np
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.lines import read_entry_lines
+
+MOST_NGRAMS = 100_000_000
+MOST_ORDER = 20
+START, END, UNKNOWN = "<s>", "</s>", "<unk>"
+
+#: Word ids, the latest last
+History = tuple[int, ...]
+
+
+class _Order:
+    """The n-grams of one length, in sorted arrays: a dictionary would take ten times the memory."""
+
+    def __init__(self, length: int, ids: "array.array[int]", scores: "array.array[float]") -> None:
+        keys = np.asarray(ids).astype(">u4").view(f"S{4 * length}")
+        order = keys.argsort()
+        self._keys, self._key = keys[order], struct.Struct(f">{length}I")
+        #: Each one's own score and its weight for backing off
+        self.scores = np.asarray(scores).reshape(-1, 2)[order] * np.float32(math.log(10))
+
+    def find(self, ngram: History) -> list[float] | None:
+        key = self._key.pack(*ngram)
+        place = int(self._keys.searchsorted(key))
+        is_there = place < len(self._keys) and self._keys[place] == key.rstrip(b"\0")
+        return self.scores[place].tolist() if is_there else None
+
+
+class WordNgram:
+    def __init__(self, ids: dict[str, int], orders: list[_Order]) -> None:
+        self._ids, self._orders = ids, orders
+        self.words = sorted(ids.keys() - {START, END, UNKNOWN})
+        self._unigrams = orders[0].scores[[ids[word] for word in self.words], 0]
+        self.start = self._kept((ids[START],) if START in ids else ())
+
+    def __contains__(self, word: str) -> bool:
+        return word in self._ids
+
+    def after(self, history: History, word: str) -> tuple[History, float]:
+        """An unknown word is ``<unk>`` where the model has that, and otherwise as likely as its rarest word."""
+        index = self._ids.get(word, self._ids.get(UNKNOWN))
+        if index is None:
+            return (), 0.0 if word == END else float(self._unigrams.min())
+        ngram, score = (*history, index), 0.0
+        while (entry := self._orders[len(ngram) - 1].find(ngram)) is None:
+            score += (self._orders[len(ngram) - 2].find(ngram[:-1]) or (0.0, 0.0))[1]
+            ngram = ngram[1:]
+        return self._kept((*history, index)), score + entry[0]
+
+    def likeliest(self, beginning: str) -> float | None:
+        """The best unigram score among the words that begin so, if there is one."""
+        first, end = (bisect.bisect_left(self.words, bound) for bound in (beginning, beginning + "\U0010ffff"))
+        return float(self._unigrams[first:end].max()) if first < end else None
+
+    def _kept(self, history: History) -> History:
+        return history[max(0, len(history) + 1 - len(self._orders)) :]
+
+
+def read_arpa(path: str, encoding: str) -> WordNgram:
+    """Free text may come before the line ``\\data\\``."""
+    lines = ((number, line.strip()) for number, line in enumerate(read_entry_lines(path, encoding), 1) if line.strip())
+    if not any(line == "\\data\\" for _, line in lines):
+        raise UserError(f"{path} is not in ARPA format: it has no line \\data\\. Binary models cannot be read.")
+    counts, (number, line) = list[int](), next(lines, (0, ""))
+    while match := re.fullmatch(rf"ngram\s+{len(counts) + 1}\s*=\s*(\d{{1,18}})", line):
+        counts.append(int(match[1]))
+        number, line = next(lines, (number, ""))
+    if sum(counts) > MOST_NGRAMS or len(counts) > MOST_ORDER:
+        raise UserError(f"{path} is past the limit of {MOST_NGRAMS:,} n-grams and order {MOST_ORDER}. Prune it.")
+    ids, orders = dict[str, int](), list[_Order]()
+    for length in range(1, len(counts) + 2):
+        if line != (heading := "\\end\\" if length > len(counts) > 0 else f"\\{length}-grams:") or not counts:
+            raise UserError(f"{path}, line {number}: by the header's counts, {heading} must come here or next.")
+        if length <= len(counts):
+            orders.append(_read_order(lines, length, counts[length - 1], ids, path))
+            number, line = next(lines, (number, ""))
+    if not ids.keys() - {START, END, UNKNOWN}:
+        raise UserError(f"{path} holds no word.")
+    return WordNgram(ids, orders)
+
+
+def _read_order(lines: Iterator[tuple[int, str]], length: int, count: int, ids: dict[str, int], path: str) -> _Order:
+    ngrams, scores = array.array("I"), array.array("f")
+    for _, (number, line) in zip(range(count), lines, strict=False):
+        fields = unicodedata.normalize("NFC", line).replace("<UNK>", UNKNOWN).split()
+        try:
+            score, back_off = float(fields[0]), float(fields[length + 1]) if len(fields) == length + 2 else 0.0
+            if len(fields) - length not in (1, 2) or not score + back_off < math.inf:
+                raise ValueError
+            if length == 1 and ids.setdefault(fields[1], len(ngrams)) != len(ngrams):
+                raise UserError(f"{path}, line {number}: the word {fields[1]} is listed twice.")
+            ngrams.extend(ids[word] for word in fields[1 : length + 1])
+        except (ValueError, KeyError) as error:
+            raise UserError(
+                f"{path}, line {number}: this is not a score, a {length}-gram of listed words and perhaps a back-off "
+                f"weight. The header promises {count:,} such lines."
+            ) from error
+        # Some tools write minus infinity where others write -99.
+        scores.extend((max(score, -99), max(back_off, -99)))
+    if len(ngrams) < length * count:
+        raise UserError(f"{path} ends before its {count:,} {length}-grams do. Copy it again.")
+    return _Order(length, ngrams, scores)

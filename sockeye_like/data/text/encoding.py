@@ -1,0 +1,108 @@
+"""Tokenizing parallel text a chunk at a time, in several processes if asked, and encoding a small text in memory."""
+
+import collections
+import itertools
+import multiprocessing
+import signal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.pool import AsyncResult
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sockeye_like.data.corpus import Integers, ParallelCorpus, Sequences
+from sockeye_like.data.text.parallel_text import Row
+from sockeye_like.data.text.statistics import Statistics
+from sockeye_like.data.text.tokenizers import RowSplitter, Tokenizers
+
+_CHUNK_CHARACTERS = 2_000_000
+
+
+@dataclass(frozen=True)
+class SplitLines:
+    """One side of a chunk. Tokens are numbered within the chunk, since no vocabulary exists yet."""
+
+    types: list[str]
+    #: Each token's place in `types`
+    numbers: Integers
+    lengths: Integers
+
+    def kept(self, keep: NDArray[np.bool_]) -> Integers:
+        """The numbers of those lines."""
+        return self.numbers[np.repeat(keep, self.lengths)]
+
+
+#: For each side: its words, then each factor
+SplitChunk = list[list[SplitLines]]
+
+
+def numbering() -> "collections.defaultdict[str, int]":
+    """A dict that gives each new key the next number."""
+    return collections.defaultdict(itertools.count().__next__)
+
+
+def split_rows(rows: Iterable[Row], splitter: RowSplitter, processes: int = 1) -> Iterator[SplitChunk]:
+    chunks = _chunks(rows)
+    if processes == 1:
+        yield from (_split_chunk(splitter, chunk) for chunk in chunks)
+        return
+    # Pool.imap would read the whole text ahead of the workers.
+    pending: collections.deque[AsyncResult[SplitChunk]] = collections.deque()
+    with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        for chunk in chunks:
+            pending.append(pool.apply_async(_split_chunk, (splitter, chunk)))
+            if len(pending) > 2 * processes:
+                yield pending.popleft().get()
+        while pending:
+            yield pending.popleft().get()
+
+
+def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    chunk: list[Row] = []
+    size = 0
+    for row in rows:
+        chunk.append(row)
+        size += len(row[0]) + len(row[1]) + 2
+        if size >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _split_chunk(splitter: RowSplitter, chunk: list[Row]) -> SplitChunk:
+    lines, splits = list(zip(*chunk, strict=True)), (splitter.split_source, splitter.split_target)
+    sides = zip(splits, splitter.columns, strict=True)
+    return [[_split_lines(split, lines[column]) for column in columns] for split, columns in sides]
+
+
+def _split_lines(split: Callable[[str], list[str]], lines: Sequence[str]) -> SplitLines:
+    tokens: list[str] = []
+    lengths = []
+    for line in map(split, lines):
+        tokens += line
+        lengths.append(len(line))
+    number_of = numbering()
+    numbers = np.fromiter(map(number_of.__getitem__, tokens), np.int32, len(tokens))
+    return SplitLines(list(number_of), numbers, np.array(lengths, np.int32))
+
+
+def encode_rows(
+    rows: Iterable[Row], tokenizers: Tokenizers, max_lengths: Sequence[int], is_tagged: bool = False
+) -> tuple[ParallelCorpus, Statistics]:
+    statistics = Statistics(list(max_lengths))
+    ids: tuple[list[Integers], ...] = ([], [])
+    lengths: tuple[list[Integers], ...] = ([], [])
+    for chunk in split_rows(rows, tokenizers.row_splitter(is_tagged)):
+        keep = statistics.admit(chunk[0][0].lengths, chunk[1][0].lengths)
+        for side, (columns, vocabularies) in enumerate(zip(chunk, tokenizers.vocabularies, strict=True)):
+            pairs = zip(columns, vocabularies, strict=True)
+            encoded = [np.array(vocabulary.encode(one.types), np.int32)[one.kept(keep)] for one, vocabulary in pairs]
+            ids[side].append(np.stack(encoded, 1))
+            lengths[side].append(columns[0].lengths[keep])
+            statistics.unknown[side] += int((encoded[0] == vocabularies[0].special.unknown).sum())
+    source, target = (
+        Sequences.from_lengths(np.concatenate(ids[side]), np.concatenate(lengths[side])) for side in (0, 1)
+    )
+    return ParallelCorpus(source, target), statistics

@@ -1,0 +1,84 @@
+"""A prepared parallel corpus: flat arrays, the tokenizers' files, and ``data.json``, which is written last."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sockeye_like.config.text import SIDES
+from sockeye_like.data.corpus import ParallelCorpus, Sequences
+from sockeye_like.data.prepared_folder import (
+    LENGTH_TYPE,
+    MANIFEST_NAME,
+    START_TYPE,
+    check_files,
+    mapped,
+    read_description,
+    unusable,
+    write_description,
+)
+from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME
+from sockeye_like.data.text.statistics import Statistics
+from sockeye_like.data.text.tokenizers import Tokenizers
+
+
+@dataclass(frozen=True)
+class Manifest:
+    #: The fingerprint of the text
+    text: str
+    #: The settings that shaped the result; files appear as their digests
+    recipe: dict[str, Any]
+    #: The digest of each file of the tokenizers
+    codec_files: dict[str, str]
+    id_types: list[str]
+    #: For each side, the ids that a token has
+    factors: list[int]
+    #: The pairs that were kept of each corpus
+    corpora: list[int]
+    statistics: Statistics
+
+    @property
+    def raw_text(self) -> bool:
+        return SUBWORD_MODEL_NAME in self.codec_files
+
+    @property
+    def factor_counts(self) -> list[int]:
+        return [count - 1 for count in self.factors]
+
+    def write(self, folder: Path) -> None:
+        write_description(folder, "translation" if self.statistics.max_lengths[0] else "lm", dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path, task: str) -> "Manifest":
+        content = read_description(folder, task)
+        try:
+            content["statistics"] = Statistics(**content["statistics"])
+            return cls(**content)
+        except (TypeError, KeyError) as error:
+            raise unusable(folder, f"{MANIFEST_NAME} is damaged") from error
+
+
+@dataclass(frozen=True)
+class PreparedCorpus:
+    manifest: Manifest
+    tokenizers: Tokenizers
+    corpus: ParallelCorpus
+
+    @classmethod
+    def open(cls, folder: Path, task: str = "translation", in_memory: bool = False) -> "PreparedCorpus":
+        manifest = Manifest.read(folder, task)
+        check_files(folder, manifest.codec_files)
+        pairs, tokens = manifest.statistics.kept, manifest.statistics.tokens
+        source, target = (
+            Sequences(
+                mapped(
+                    folder / f"{name}.ids", manifest.id_types[side], (tokens[side], manifest.factors[side]), in_memory
+                ),
+                mapped(folder / f"{name}.starts", START_TYPE, (pairs,), in_memory),
+                mapped(folder / f"{name}.lengths", LENGTH_TYPE, (pairs,), in_memory),
+            )
+            for side, name in enumerate(SIDES)
+        )
+        return cls(
+            manifest, Tokenizers.read(folder, manifest.raw_text, manifest.factor_counts), ParallelCorpus(source, target)
+        )

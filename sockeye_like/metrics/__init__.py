@@ -1,0 +1,1 @@
+"""BLEU, chrF, TER, ROUGE and error rates, and the report that compares systems."""

@@ -1,0 +1,1 @@
+"""Devices, process settings, logging, locks and atomic files."""

@@ -1,0 +1,103 @@
+"""The package's log for the length of one command: the console at once, and a file as soon as there is a place."""
+
+import logging
+import sys
+from pathlib import Path
+from types import TracebackType
+
+from tqdm import tqdm
+
+from sockeye_like.config.runtime import CommandSettings
+from sockeye_like.core.errors import Interrupted, RunFailed, UserError
+
+#: For what concerns one worker alone. Of a secondary worker's log, only this shows on the console by default.
+worker_logger = logging.getLogger("sockeye_like.worker")
+#: As ``extra``, for what the console learns in another way.
+FILE_ONLY = {"file_only": True}
+
+_package_logger = logging.getLogger("sockeye_like")
+
+
+class _Console(logging.Handler):
+    def __init__(self, rank: int, everything: bool) -> None:
+        super().__init__()
+        self._prefix = f"[worker {rank}] " if rank else ""
+        self._everything = everything
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "file_only", False) or not (self._everything or record.name == worker_logger.name):
+            return
+        severity = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        try:
+            tqdm.write(self._prefix + severity + self.format(record), file=sys.stderr)
+        except OSError:
+            self.handleError(record)
+
+
+class _Backlog(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.records: list[logging.LogRecord] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.records.append(record)
+
+
+class Logs:
+    """A context that leaves logging as it found it, and writes the exception that ends it to the file.
+
+    It opens with what became of the arguments, and the settings that have no effect.
+    """
+
+    def __init__(self, settings: CommandSettings, rank: int = 0) -> None:
+        self._settings, self._options = settings, settings.log
+        self._rank = rank
+        self._backlog = _Backlog()
+        self._handlers: list[logging.Handler] = []
+
+    def __enter__(self) -> "Logs":
+        options = self._options
+        self._found = _package_logger.level, _package_logger.propagate
+        _package_logger.setLevel(logging.DEBUG)
+        _package_logger.propagate = False
+        self._add(self._backlog, options.loglevel)
+        if not (options.quiet or (self._rank and options.quiet_secondary_workers)):
+            level = options.loglevel_secondary_workers if self._rank else options.loglevel
+            self._add(_Console(self._rank, everything=not self._rank or level == "DEBUG"), level)
+        for severity, remark in self._settings.remarks:
+            _package_logger.log(severity, "%s", remark)
+        for note in self._settings.notes():
+            _package_logger.info("%s", note)
+        return self
+
+    def write_to(self, path: Path | None) -> None:
+        """Append the log so far, and all that follows, to `path`. With None there will be no file."""
+        if path and not self._options.no_logfile:
+            file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+            for record in self._backlog.records:
+                file.handle(record)
+            self._add(file, self._options.loglevel)
+        else:
+            self._add(logging.NullHandler(), self._options.loglevel)
+        _package_logger.removeHandler(self._backlog)
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, Interrupted):
+            _package_logger.warning("%s", error, extra=FILE_ONLY)
+        elif isinstance(error, Exception):
+            explained = isinstance(error, UserError) or (isinstance(error, RunFailed) and not error.__cause__)
+            _package_logger.error("%s", error, exc_info=None if explained else error, extra=FILE_ONLY)
+        for handler in self._handlers:
+            _package_logger.removeHandler(handler)
+            try:
+                handler.close()
+            except OSError as failure:
+                print(f"Warning: the log file is incomplete: {failure}", file=sys.stderr)
+        _package_logger.setLevel(self._found[0])
+        _package_logger.propagate = self._found[1]
+
+    def _add(self, handler: logging.Handler, level: str) -> None:
+        handler.setLevel(level)
+        self._handlers.append(handler)
+        _package_logger.addHandler(handler)

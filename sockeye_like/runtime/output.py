@@ -1,0 +1,52 @@
+"""Where a command's results go, and its progress bar."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from sockeye_like.core.errors import RunFailed, UserError
+
+
+def check_not_an_input(output: str, inputs: Iterable[str | Path], flag: str = "--output") -> None:
+    if os.path.isfile(output) and any(os.path.samefile(path, output) for path in inputs):
+        raise UserError(f"{flag} {output} is also an input, which would be lost. Choose another.")
+
+
+@contextlib.contextmanager
+def writing_lines(path: str | None) -> Iterator[Callable[[Iterable[str]], None]]:
+    """A function that writes lines at once, in UTF-8 whatever the locale, to `path` or to standard output."""
+    with writing_bytes(path, "--output") as write:
+        yield lambda lines: write("".join(f"{line}\n" for line in lines).encode())
+
+
+@contextlib.contextmanager
+def writing_bytes(path: str | None, flag: str) -> Iterator[Callable[[bytes], None]]:
+    try:
+        file = open(path, "wb", buffering=0) if path else contextlib.nullcontext(sys.stdout.buffer)  # noqa: SIM115
+    except OSError as error:
+        raise UserError(f"{flag}: cannot write {path}: {error.strerror}.") from error
+
+    def write(content: bytes) -> None:
+        try:
+            rest = memoryview(content)
+            while rest:
+                rest = rest[stream.write(rest) :]
+            stream.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise RunFailed(f"Could not write {path or 'the output'}: {error.strerror}.") from error
+
+    with file as stream:
+        yield write
+
+
+def progress_bar(lines: int | None, quiet: bool, output: str | None) -> "tqdm[Any]":
+    """It shows on a terminal after two seconds, unless the results go there too."""
+    hidden = quiet or (not output and sys.stdout.isatty())
+    return tqdm(total=lines, unit=" lines", disable=hidden or None, delay=2, dynamic_ncols=True)

@@ -1,0 +1,103 @@
+"""What a command does to its whole process, which the library never does: exit, signals, the allocator."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from sockeye_like.core.errors import Interrupted, RunFailed, UserError
+
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
+
+
+def run_command(command: Callable[[list[str]], object], words: Sequence[str] | None) -> NoReturn:
+    _handle_stop_signals(_interrupt)
+    try:
+        try:
+            command(list(sys.argv[1:] if words is None else words))
+            sys.stdout.flush()
+        finally:
+            # torchrun signals the other workers as soon as one has gone, which must not change how they end.
+            _handle_stop_signals(signal.SIG_IGN)
+    except UserError as error:
+        _exit(2, f"Error: {error}")
+    except RunFailed as error:
+        _exit(1, f"Error: {error}")
+    except Interrupted as stop:
+        _exit(128 + stop.signal_number, stop.advice and str(stop))
+    except KeyboardInterrupt:
+        _exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _exit(128 + signal.SIGPIPE)
+    _exit(0)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the system, and the next step faults every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        # Fast bins pin the scraps that alignment leaves beside a tensor, so that its place never fits the next one.
+        mallopt(_M_MXFAST, 0)
+
+
+def use_huge_pages() -> None:
+    """Before torch is imported. It then also aligns tensors to pages, which leaves the heap in fewer pieces."""
+    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+@contextlib.contextmanager
+def environment(assignments: str | None) -> Iterator[None]:
+    """Sets ``NAME=VALUE,...`` for a while."""
+    values = dict(part.split("=", 1) for part in assignments.split(",")) if assignments else {}
+    found = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in found.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _handle_stop_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, handler)
+
+
+def _interrupt(number: int, _: object) -> NoReturn:
+    raise Interrupted(number)
+
+
+def _exit(status: int, message: str = "") -> NoReturn:
+    if message:
+        _print_once(message)
+    sys.exit(status)
+
+
+def _print_once(message: str) -> None:
+    """Under torchrun, the workers of one machine note what they print in the folder that it made for them."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    shared = Path(error_file).parent.parent
+    if not (error_file and shared.name.startswith("attempt_") and shared.is_dir()):
+        print(message, file=sys.stderr)
+        return
+    import portalocker
+
+    with (shared / "messages").open("a+", encoding="utf-8", errors="backslashreplace") as printed:
+        portalocker.lock(printed, portalocker.LockFlags.EXCLUSIVE)
+        printed.seek(0)
+        if ascii(message) not in printed.read():
+            print(f"\n{message}\n", file=sys.stderr, flush=True)
+            printed.write(ascii(message))

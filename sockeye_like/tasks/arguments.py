@@ -1,0 +1,50 @@
+"""From the arguments of train to one task's settings, with what a parent model and a resumed run add to them."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sockeye_like.config.command_line import Flags
+from sockeye_like.config.model_file import reading_config
+from sockeye_like.config.reading import Arguments, Reader
+from sockeye_like.config.resuming import ARGUMENTS_NAME, EarlierRun
+from sockeye_like.core.protocols import Metric
+from sockeye_like.tasks.spec import TaskSettings
+from sockeye_like.tasks.table import task_of, train_settings
+
+
+def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) -> TaskSettings:
+    def metric_errors(settings: TaskSettings) -> Iterator[str]:
+        return settings.metric_errors(metrics)
+
+    reader = Reader(Flags(train_settings()))
+    reader.take_arguments("train", arguments)
+    earlier = None if reader.values["overwrite_output"] else EarlierRun.find(Path(reader.values["output"]))
+    if earlier:
+        earlier.read_defaults_as_it_did(reader)
+    if parent := reader.values["finetune"]:
+        _inherit(reader, Path(parent))
+    if earlier:
+        # The settings first become what a new run would have, so that only true differences are reported.
+        reader.settle(metric_errors)
+        earlier.keep_own_values(reader)
+    return reader.finish(metric_errors)
+
+
+def _inherit(reader: Reader[TaskSettings], folder: Path) -> None:
+    task = task_of(folder)
+    with reading_config(folder) as (content, _):
+        values, binding = task.settings.of_parent(content)
+    reader.inherit({"task": content["task"], **values, **_metric_of(folder)}, ["task", *binding])
+
+
+def _metric_of(folder: Path) -> dict[str, Any]:
+    """A model that was copied without its arguments has none to hand on."""
+    try:
+        # This loader makes no objects of the tags in Sockeye's file.
+        arguments = yaml.load((folder / ARGUMENTS_NAME).read_bytes(), yaml.BaseLoader)
+        return {"optimized_metric": str(arguments["optimized_metric"])}
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return {}

@@ -1,0 +1,49 @@
+"""The settings for training a language model."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from sockeye_like.config.options import options_of
+from sockeye_like.config.text import CorpusOptions, FactorOptions
+from sockeye_like.config.training import directions
+from sockeye_like.tasks.translation.options import FactorModelOptions, TextPrepareSettings, TextSettings
+
+_OF_A_SOURCE = (
+    *("source", "source_vocab", "shared_vocab", "language_tag", "encoder", "rnn_one_way"),
+    *("validation_source", "validation_source_factors", "validation_target_factors"),
+    *options_of(FactorOptions),
+    *options_of(FactorModelOptions),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LmSettings(TextSettings):
+    data_names = ("target",)
+    excluded = _OF_A_SOURCE
+
+    @property
+    def shares_vocabulary(self) -> bool:
+        return True
+
+    @property
+    def metrics(self) -> Mapping[str, bool]:
+        return directions("perplexity", "accuracy")
+
+    @property
+    def model_width(self) -> int:
+        return self.model.transformer_model_size[1]
+
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        yield from self.without_effect("on a language model", "decode_and_evaluate", "stop_training_on_decoder_failure")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LmPrepareSettings(TextPrepareSettings):
+    data_names = ("target",)
+    excluded = _OF_A_SOURCE
+
+    @property
+    def corpus_in_use(self) -> CorpusOptions:
+        return dataclasses.replace(self.corpus, shared_vocab=True)

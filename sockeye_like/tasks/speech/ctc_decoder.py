@@ -1,0 +1,89 @@
+"""How CTC's search finds words: greedily, or with a label n-gram, an n-gram language model and a lexicon."""
+
+import functools
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.lexicon import read_lexicon
+from sockeye_like.data.text.arpa import WordNgram, read_arpa
+from sockeye_like.search.ctc import Emission, PrefixSearch, only_the_best_path
+from sockeye_like.search.label_models import LabelModel, NgramOfLabels, Product
+from sockeye_like.search.word_models import FreeSpelling, LexiconSpelling, WordScores
+from sockeye_like.tasks.speech.inference_options import RecognitionOptions
+from sockeye_like.tasks.speech.model_folder import SpeechModel
+
+
+class CtcDecoder:
+    def __init__(self, model: SpeechModel, options: RecognitionOptions) -> None:
+        self._units, self._options = model.units, options
+        models: list[LabelModel] = []
+        weight = float(not options.arpa) if options.label_lm_weight is None else options.label_lm_weight
+        if (ngram := model.label_ngram) and weight:
+            models.append(NgramOfLabels(ngram.following, ngram.probabilities, weight))
+        elif options.label_lm_weight:
+            raise UserError("--label-lm-weight needs a model that was trained with --objective ctc-crf.")
+        if options.scores_words:
+            models.append(self._ngram_model())
+        self._model = models[0] if len(models) == 1 else Product(*models)
+        self._is_greedy = options.beam == 1 and not models
+
+    def search(self, horizon: int | None = None) -> PrefixSearch:
+        return PrefixSearch(self._options.beam, self._model, horizon)
+
+    def searchable(self, log_probabilities: Tensor) -> Tensor:
+        scores = log_probabilities.clone()
+        scores[:, self._units.silent] = -torch.inf
+        return only_the_best_path(scores) if self._is_greedy else scores
+
+    def words(self, emissions: Sequence[Emission]) -> list[tuple[str, int, int]]:
+        """Each word, with the places of its first and its last emission."""
+        if not self._options.lexicon:
+            return self._units.words([one.label for one in emissions])
+        words, first = [], 0
+        for place, one in enumerate(emissions):
+            if one.word and first < place:
+                words.append((one.word, first, place - 1))
+            if one.word or one.label == self._units.separator:
+                first = place + (one.label == self._units.separator)
+        return words
+
+    def _ngram_model(self) -> LabelModel:
+        options, units = self._options, self._units
+        ngram = _word_ngram(options.arpa, options.encoding, version_of(options.arpa)) if options.arpa else None
+        if options.lexicon:
+            entries = read_lexicon(options.lexicon, options.encoding, units)
+            if ngram and not any(word in ngram for word, _ in entries):
+                raise UserError(f"{options.arpa} has none of the words of {options.lexicon}. Case matters.")
+            scores = WordScores(ngram, options.lm_weight, options.word_bonus, 0.0)
+            return LexiconSpelling(scores, entries, units.separator)
+        if ngram and all(
+            units.special.unknown in units.encode(word) for word in ngram.words if any(map(str.isalpha, word))
+        ):
+            raise UserError(
+                f"The model's units, such as {units.examples}, cannot form any of the words of {options.arpa}. "
+                "Case matters, and phones need a --lexicon."
+            )
+        return FreeSpelling(
+            WordScores(ngram, options.lm_weight, options.word_bonus, options.unknown_word_penalty), units.pieces
+        )
+
+
+def version_of(path: str | None) -> tuple[int, ...]:
+    """It changes with the file."""
+    if path is None:
+        return ()
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@functools.lru_cache(maxsize=1)
+def _word_ngram(path: str, encoding: str, version: tuple[int, ...]) -> WordNgram:
+    """Trying weights from Python reads the file once."""
+    return read_arpa(path, encoding)

@@ -1,0 +1,135 @@
+"""The settings for training a speech recognizer, and for preparing its data."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sockeye_like.config import kinds
+from sockeye_like.config.data import OrderOptions
+from sockeye_like.config.options import Change, Conflict, Options, flag, flat_values, group, option
+from sockeye_like.config.speech import FRAMES, RecognizerOptions, RecordingOptions
+from sockeye_like.config.training import SPEECH_METRICS, directions
+from sockeye_like.tasks.spec import PrepareSettings, SequenceSettings
+
+_CHUNK_SIZES = ("chunk_left_context", "chunk_right_context", "chunk_jitter")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechDataOptions(Options):
+    """Speech: validation and batches."""
+
+    validation_manifest: str | None = option(
+        None, kinds.FILE_OR_FOLDER, "The validation recordings and their text.", change=Change.PER_WORKER
+    )
+    batch_frames: int = option(
+        10_000, kinds.integer(1), "Frames of 10 ms in one worker's batch, padding included.", change=Change.ON_RESUME
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentationOptions(Options):
+    """Speech: data augmentation."""
+
+    speed_perturbation: float = option(
+        0.0, kinds.real("from 0 to 0.5", lambda share: 0 <= share <= 0.5),
+        "Play each recording faster or slower by up to this share, say 0.1.",
+    )  # fmt: skip
+    frequency_masks: int = option(0, kinds.integer(0), "SpecAugment: frequency bands to mask in each recording.")
+    frequency_mask_share: float = option(0.2, kinds.FRACTION, "The widest band, as a share of the channels.")
+    time_masks: int = option(0, kinds.integer(0), "SpecAugment: spans of frames to mask in each recording.")
+    time_mask_share: float = option(0.05, kinds.FRACTION, "The longest span, as a share of the recording.")
+    chunk_jitter: int = option(0, FRAMES, "Each training batch has chunks longer or shorter by up to so many frames.")
+
+    def own_notes(self) -> Iterator[str]:
+        if not self.frequency_masks:
+            yield from self.without_effect("without --frequency-masks", "frequency_mask_share")
+        if not self.time_masks:
+            yield from self.without_effect("without --time-masks", "time_mask_share")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherOptions(Options):
+    """Speech: knowledge distillation."""
+
+    teacher_model: str | None = option(
+        None, kinds.INPUT_FOLDER, "A full-context model whose upper layers the chunked encoder learns to match.",
+        change=Change.PER_WORKER, former="twin_model",
+    )  # fmt: skip
+    teacher_weight: float = option(
+        0.01, kinds.POSITIVE, "The weight of the summed squared differences from the teacher.", former="twin_weight"
+    )
+
+    def own_notes(self) -> Iterator[str]:
+        if not self.teacher_model:
+            yield from self.without_effect("without --teacher-model", "teacher_weight")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechSettings(SequenceSettings):
+    data_names = ("manifest",)
+    excluded = ("weight_tying_type", "r_drop", "batch_sentences_multiple_of", "tensorboard_embeddings")
+
+    recordings: RecordingOptions = group(RecordingOptions)
+    data: SpeechDataOptions = group(SpeechDataOptions)
+    augmentation: AugmentationOptions = group(AugmentationOptions)
+    recognizer: RecognizerOptions = group(RecognizerOptions)
+    teacher: TeacherOptions = group(TeacherOptions)
+
+    @classmethod
+    def data_settings_of(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: config[name] for name in ("sample_rate", "num_mel_bins")} if config["sample_rate"] else {}
+
+    @property
+    def metrics(self) -> Mapping[str, bool]:
+        of_the_loss = ("perplexity", "accuracy") if self.recognizer.objective == "attention" else ("perplexity",)
+        return directions(*of_the_loss, *SPEECH_METRICS)
+
+    @property
+    def model_width(self) -> int:
+        return self.recognizer.model.transformer_model_size[0]
+
+    @property
+    def batches_in_use(self) -> OrderOptions:
+        """In the terms of the batch plan, which counts frames as it does words."""
+        batches = dataclasses.replace(self.batches, batch_sentences_multiple_of=1)
+        if batches.batch_type == "sentence":
+            return batches
+        return dataclasses.replace(batches, batch_size=self.data.batch_frames, batch_type="max-word")
+
+    def own_errors(self) -> Iterator[str]:
+        yield from super().own_errors()
+        yield from self._chunk_errors()
+        message = "A batch of speech is set by --batch-frames, or else by --batch-type sentence and --batch-size."
+        if self.batches.batch_type == "sentence":
+            if self.changed("batch_frames"):
+                yield Conflict(message, ["batch_frames"], ["batch_type", "batch_size"], mutual=True)
+        elif self.changed("batch_size", "batch_type"):
+            yield Conflict(message, ["batch_size"], ["batch_type"])
+
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        if (objective := self.recognizer.objective) != "attention":
+            yield from self.without_effect(f"with --objective {objective}", "label_smoothing", "label_smoothing_impl")
+
+    def _chunk_errors(self) -> Iterator[str]:
+        frames, stride, values = self.recognizer.chunk_frames, self.recognizer.frames_in_one, flat_values(self)
+        if not frames:
+            if flags := self.changed(*(names := (*_CHUNK_SIZES, "teacher_model"))):
+                yield Conflict(f"--chunk-frames is needed for {' and '.join(flags)}.", names, ["chunk_frames"])
+            return
+        if self.augmentation.chunk_jitter >= frames:
+            yield "--chunk-jitter must be below --chunk-frames."
+        if flags := [flag(name) for name in ("chunk_frames", *_CHUNK_SIZES) if values[name] % stride]:
+            yield f"{', '.join(flags)} must be a multiple of {stride}, the frames that make one of the encoder's."
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechPrepareSettings(PrepareSettings):
+    data_names = ("manifest",)
+
+    recordings: RecordingOptions = group(RecordingOptions)
+
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        yield from self.without_effect("on speech", "seed")

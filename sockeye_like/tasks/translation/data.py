@@ -1,0 +1,156 @@
+"""From the flags of train to prepared text, for a translation or a language model."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from sockeye_like.config.options import as_typed, flag
+from sockeye_like.config.reading import input_paths
+from sockeye_like.config.text import SIDES
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Job
+from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging
+from sockeye_like.data.text.parallel_text import ParallelText, fingerprint_of, training_texts
+from sockeye_like.data.text.prepared import Manifest, PreparedCorpus
+from sockeye_like.data.text.preparing import prepare_corpus, recipe_of
+from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.data.text.vocabulary import vocabulary_name
+from sockeye_like.tasks.translation.job import translation_job
+from sockeye_like.tasks.translation.model_folder import ModelConfig
+from sockeye_like.tasks.translation.options import TextSettings
+
+_GIVEN_FILES = ("source_vocab", "target_vocab", "subword_model", "source_factor_vocabs", "target_factor_vocabs")
+
+
+class TextJobSource:
+    """Plain text is prepared into the run's scratch folder, and from there on is prepared data like any other."""
+
+    def __init__(self, settings: TextSettings) -> None:
+        self._settings, self._texts = settings, training_texts(settings.corpus)
+        self._start = ModelConfig.read(Path(settings.start.finetune)) if settings.start.finetune else None
+
+    @property
+    def paths(self) -> list[str]:
+        return [
+            *input_paths(self._settings),
+            *filter(None, [self._settings.prepared.prepared_data, self._settings.start.finetune]),
+        ]
+
+    def identify(self) -> dict[str, str]:
+        settings, identity = self._settings, {"validation text": str(self._validation.fingerprint)}
+        recipe = self._manifest.recipe if self._manifest else recipe_of(settings.corpus_in_use, self._inherited)
+        if manifest := self._manifest:
+            _check_against_flags(manifest, settings)
+            identity["prepared vocabularies"] = " ".join(manifest.codec_files.values())
+            identity["prepared length limit"] = as_typed(recipe["max_seq_len"])
+        self._check_counts(manifest.factor_counts if manifest else list(map(len, settings.corpus.factors.files)))
+        identity["training text"] = manifest.text if manifest else fingerprint_of(self._texts)
+        if "inherited" in recipe:
+            identity["the vocabularies of --finetune"] = f"digest {recipe['inherited']}"
+        return identity | {flag(name): f"digest {as_typed(recipe[name])}" for name in _GIVEN_FILES if recipe[name]}
+
+    def prepare(self, scratch: Path) -> None:
+        settings = self._settings
+        if settings.prepared.prepared_data:
+            return
+        with contextlib.suppress(UserError):
+            earlier = PreparedCorpus.open(scratch, settings.task).manifest
+            if earlier.text == fingerprint_of(self._texts) and earlier.recipe == recipe_of(
+                settings.corpus_in_use, self._inherited, settings.start.extend_vocab
+            ):
+                return
+        prepare_corpus(
+            self._texts,
+            settings.corpus_in_use,
+            scratch,
+            inherited=self._inherited,
+            extend=settings.start.extend_vocab,
+            every_piece=bool(settings.sampling.subword_sampling),
+            factors_share_embedding=[
+                settings.factors.each(side, "share_embedding", len(files), False)
+                for side, files in enumerate(settings.corpus.factors.files)
+            ],
+            show_progress=not settings.log.quiet,
+        )
+
+    @contextlib.contextmanager
+    def open(self, scratch: Path) -> Iterator[Job]:
+        settings = self._settings
+        folder = Path(settings.prepared.prepared_data or scratch)
+        with unchanging(folder):
+            prepared = PreparedCorpus.open(folder, settings.task, settings.prepared.corpus_in_memory)
+            if (old := self._inherited) and not (
+                prepared.tokenizers.is_extension_of(old)
+                and (settings.start.extend_vocab or old.is_extension_of(prepared.tokenizers))
+            ):
+                raise UserError(
+                    f"{folder} does not have the vocabularies and subwords of {settings.start.finetune}. Give those "
+                    "files to prepare_data as --source-vocab, --target-vocab and --subword-model, or train on the text."
+                )
+            yield translation_job(settings, prepared, self._validation, self._start.shape if self._start else None)
+
+    @functools.cached_property
+    def _manifest(self) -> Manifest | None:
+        if not self._settings.prepared.prepared_data:
+            return None
+        with unchanging(Path(self._settings.prepared.prepared_data)):
+            return Manifest.read(Path(self._settings.prepared.prepared_data), self._settings.task)
+
+    @functools.cached_property
+    def _validation(self) -> ParallelText:
+        settings, factors = self._settings, self._settings.validation.factors
+        tag_side = self._manifest.recipe["language_tag"] if self._manifest else settings.corpus.language_tag
+        return ParallelText(
+            settings.validation.validation_source or "",
+            settings.validation.validation_target or "",
+            settings.corpus.encoding,
+            *factors,
+            tag_side,
+        )
+
+    @functools.cached_property
+    def _inherited(self) -> Tokenizers | None:
+        return self._start.read_tokenizers(Path(str(self._settings.start.finetune))) if self._start else None
+
+    def _check_counts(self, factor_counts: Sequence[int]) -> None:
+        settings, corpora = self._settings, len(self._manifest.corpora if self._manifest else self._texts)
+        if len(settings.sampling.corpus_weights) not in (0, corpora):
+            raise UserError(f"--corpus-weights needs one weight for each of the {corpora} corpora.")
+        for number, (side, count) in enumerate(zip(SIDES, factor_counts, strict=True)):
+            if (given := len(settings.validation.factors[number])) != count:
+                raise UserError(
+                    f"The training data has {count} {side} factors, but --validation-{side}-factors gives {given}."
+                )
+            if self._start and (wanted := len(self._start.shape.factors[number])) != count:
+                raise UserError(
+                    f"The training data has {count} {side} factors, but {settings.start.finetune} has {wanted}."
+                )
+
+
+def _check_against_flags(manifest: Manifest, settings: TextSettings) -> None:
+    wanted = {
+        name: value
+        for name, value in recipe_of(settings.corpus_in_use).items()
+        if not _is_own_file(name, value, manifest)
+    }
+    if settings.start.finetune:
+        del wanted["max_seq_len"]
+    if not settings.corpus.shared_vocab and settings.shares_vocabulary:
+        # It is implied, and checked below.
+        del wanted["shared_vocab"]
+    problems = contradictions(manifest.recipe, wanted, settings)
+    if (
+        settings.model.ties_embeddings
+        and len({manifest.codec_files[vocabulary_name(side)] for side in ("src", "trg")}) > 1
+    ):
+        problems.append(
+            f"--weight-tying-type {settings.model.weight_tying_type} needs data prepared with --shared-vocab "
+            "(trg_softmax does not)"
+        )
+    refuse_contradictions(str(settings.prepared.prepared_data), problems)
+
+
+def _is_own_file(name: str, digests: str | list[str], manifest: Manifest) -> bool:
+    own = set(manifest.codec_files.values())
+    return name in _GIVEN_FILES and own >= set(digests if isinstance(digests, list) else [digests])

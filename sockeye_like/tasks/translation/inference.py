@@ -1,0 +1,98 @@
+"""From model folders and settings to a translator, and that translator as `load` hands it to Python callers."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sockeye_like.config.decoding import EngineOptions, ScoringOptions, SearchOptions
+from sockeye_like.config.reading import settings_from
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.results import Translation
+from sockeye_like.models.number_types import in_number_type
+from sockeye_like.tasks.lm.fusion import read_language_model
+from sockeye_like.tasks.spec import Inference
+from sockeye_like.tasks.translation.batches import Framing
+from sockeye_like.tasks.translation.ctranslate2_engine import CTranslate2Engine
+from sockeye_like.tasks.translation.engine import Engine
+from sockeye_like.tasks.translation.model_folder import StoredModel
+from sockeye_like.tasks.translation.requests import Request, understood
+from sockeye_like.tasks.translation.scorer import row_of, score_rows
+from sockeye_like.tasks.translation.torch_engine import TorchEngine
+from sockeye_like.tasks.translation.translator import Translator
+
+
+class TextInference(Inference):
+    advice = "This is a text model. Use translate."
+
+    def __init__(self, options: EngineOptions, device: torch.device) -> None:
+        self._translator = open_translator(options, device)
+
+    def nbest(
+        self, lines: list[str], size: int, target_prefixes: list[str], search: Mapping[str, Any]
+    ) -> list[list[Translation]]:
+        defaults = {"batch_size": 32, "nbest_size": size} | ({"beam_size": size} if size > 5 else {})
+        requests = []
+        for line, (text, prefix) in enumerate(zip(lines, target_prefixes, strict=True), 1):
+            try:
+                requests.append(understood(Request(text, line, target_prefix=prefix), self._translator.shape))
+            except ValueError as error:
+                raise UserError(f"Line {line}: {error}.") from error
+        return self._translator.translate(requests, settings_from(SearchOptions, {**defaults, **search}))
+
+    def score(self, sources: list[str], targets: list[str] | None, scoring: Mapping[str, Any]) -> list[float]:
+        translator = self._translator
+        if translator.shape.has_source == (targets is None):
+            raise UserError("A translation model scores sources and targets, and a language model one list of lines.")
+        pairs = [("", line) for line in sources] if targets is None else list(zip(sources, targets, strict=True))
+        rows = [row_of(translator, *pair, line) for line, pair in enumerate(pairs, 1)]
+        return [one.cost for one in score_rows(translator, rows, settings_from(ScoringOptions, scoring))]
+
+
+def open_translator(options: EngineOptions, device: torch.device) -> Translator:
+    checkpoints = options.checkpoints or [None] * len(options.models)
+    members = [
+        StoredModel.read(Path(folder), checkpoint, options.clamp_to_dtype)
+        for folder, checkpoint in zip(options.models, checkpoints, strict=True)
+    ]
+    first = members[0]
+    for folder, member in zip(options.models[1:], members[1:], strict=True):
+        if member.tokenizers.files() != first.tokenizers.files():
+            raise UserError(
+                f"{folder} and {options.models[0]} have different vocabularies or subwords, so they form no ensemble. "
+                "Train its members on the same prepared data."
+            )
+
+        if _kind(member) != _kind(first):
+            raise UserError(
+                f"{folder} and {options.models[0]} differ in task or language tags, so they form no ensemble."
+            )
+
+    def dtype(member: StoredModel) -> str:
+        # Most CPUs only emulate half precision.
+        return options.dtype or (member.saved_as if device.type == "cuda" else "float32")
+
+    engine: Engine
+    if options.engine == "ctranslate2":
+        engine = CTranslate2Engine(first, dtype(first), device)
+    else:
+        models = [in_number_type(one.model, dtype(one), device) for one in members]
+        fused = None
+        if options.lm:
+            if first.config.shape.tags:
+                raise UserError("--lm cannot join a model whose decoder starts from language tags.")
+            fused = (
+                in_number_type(
+                    read_language_model(options.lm, first.tokenizers.target.vocabulary), dtype(first), device
+                ),
+                options.lm_weight,
+            )
+        engine = TorchEngine(
+            models, Framing.of(first.tokenizers, bool(first.config.shape.tags)), options.ensemble_mode, fused
+        )
+    return Translator(engine, first.tokenizers, [member.config for member in members])
+
+
+def _kind(member: StoredModel) -> tuple[bool, set[str]]:
+    return member.config.shape.has_source, set(member.config.shape.tags)

@@ -1,0 +1,164 @@
+"""The lines of translate's input and output, and translating a file or a pipe of any length in order."""
+
+import dataclasses
+import functools
+import json
+import logging
+import math
+import os
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sockeye_like.core.results import Translation
+from sockeye_like.data.chunks import as_they_come, in_chunks
+from sockeye_like.data.lines import is_blank, read_lines, split_tokens
+from sockeye_like.data.text.parallel_text import ParallelText, Row
+from sockeye_like.models.encoder_decoder import ModelShape
+from sockeye_like.tasks.translation.inference_options import TranslateSettings
+from sockeye_like.tasks.translation.requests import FACTOR_MARK, Request, understood
+from sockeye_like.tasks.translation.translator import Translator
+
+logger = logging.getLogger(__name__)
+
+_FIELDS = {
+    "text": str,
+    "source_prefix": str,
+    "target_prefix": str,
+    "keep_target_prefix": bool,
+    "use_target_prefix_all_chunks": bool,
+    "factors": list,
+    "source_prefix_factors": list,
+    "target_prefix_factors": list,
+}
+_FORMS = {str: "a string", bool: "true or false", list: "a list of strings"}
+_UNSUPPORTED = ("restrict_lexicon", "constraints", "avoid")
+
+
+@dataclass(frozen=True)
+class InputLine:
+    request: Request
+    #: The line's own JSON object, which JSON output repeats
+    given: dict[str, Any] = field(default_factory=dict)
+    #: Why it could not be understood. It then counts as blank, so that the output stays aligned.
+    problem: str | None = None
+
+
+def parse_line(text: str, factors: Sequence[str], line: int, as_json: bool, shape: ModelShape) -> InputLine:
+    parsed = (
+        _parse_json(text, line) if as_json and not is_blank(text) else InputLine(Request(text, line, factors=factors))
+    )
+    try:
+        return dataclasses.replace(parsed, request=understood(parsed.request, shape))
+    except ValueError as error:
+        return InputLine(Request("", line), parsed.given, str(error))
+
+
+def _parse_json(text: str, line: int) -> InputLine:
+    try:
+        given = json.loads(text)
+        # An escape can spell half of a surrogate pair, which is no text.
+        json.dumps(given, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        return InputLine(Request("", line), problem=f"not valid JSON ({error})")
+    if problem := _problem(given):
+        return InputLine(Request("", line), problem=problem)
+    return InputLine(Request(line=line, **{key: given[key] for key in _FIELDS if given.get(key) is not None}), given)
+
+
+def _problem(given: Any) -> str | None:
+    if not isinstance(given, dict) or given.get("text") is None:
+        return 'not a JSON object with a "text"'
+    for key, kind in _FIELDS.items():
+        value = given.get(key)
+        if not isinstance(value, kind | None) or (
+            isinstance(value, list) and not all(isinstance(one, str) for one in value)
+        ):
+            return f'"{key}" must be {_FORMS[kind]}'
+    return next((f'"{key}" is not supported' for key in _UNSUPPORTED if given.get(key)), None)
+
+
+def format_line(
+    output_type: str, line: InputLine, translations: Sequence[Translation], nbest: int, seconds: float
+) -> str:
+    best = translations[0]
+    if output_type == "json":
+        content = line.given | {"sentence_id": line.request.line, "translation": best.text, "score": _number(best)}
+        content |= _factors(best) | {f"factor{number}_score": own for number, own in enumerate(best.factor_scores, 1)}
+        if nbest > 1:
+            content["translations"] = [translation.text for translation in translations]
+            content["scores"] = [[_number(one), *one.factor_scores] for one in translations]
+            if best.factors:
+                content["translations_factors"] = list(map(_factors, translations))
+        return json.dumps(content | ({"error": line.problem} if line.problem else {}), sort_keys=True)
+    if output_type == "benchmark":
+        words = split_tokens(line.request.text)
+        return (
+            f"input={' '.join(words)}\toutput={best.text}\tinput_tokens={len(words)}\t"
+            f"output_tokens={len(best.tokens)}\ttranslation_time={seconds:.4f}"
+        )
+    if output_type == "translation_with_factors" and best.factors:
+        return " ".join(map(FACTOR_MARK.join, zip(best.tokens, *best.factors, strict=True)))
+    score, *others = (f"{own:.6f}" for own in (best.score, *best.factor_scores))
+    lines = {"score": "\t".join([score, *others]), "translation_with_score": f"{score}\t{best.text}"}
+    return lines.get(output_type, best.text)
+
+
+def _factors(translation: Translation) -> dict[str, Any]:
+    return {f"factor{number}": " ".join(tokens) for number, tokens in enumerate(translation.factors, 1)}
+
+
+def _number(translation: Translation) -> float | None:
+    return translation.score if math.isfinite(translation.score) else None
+
+
+_BATCHES_IN_A_CHUNK = 500
+
+
+def input_rows(settings: TranslateSettings) -> Iterator[Row]:
+    if settings.input and settings.input_factors:
+        return ParallelText(settings.input, "", settings.encoding, settings.input_factors).rows()
+    return ((line,) for line in read_lines(settings.input, settings.encoding))
+
+
+def translate_lines(
+    translator: Translator,
+    settings: TranslateSettings,
+    write: Callable[[Iterable[str]], None],
+    show_progress: Callable[[int], object],
+) -> tuple[int, int]:
+    """Returns how many lines there were, and how many of them could not be understood."""
+    size = settings.chunk_size or (
+        1 if settings.search.batch_size == 1 else _BATCHES_IN_A_CHUNK * settings.search.batch_size
+    )
+    can_pause = size > 1 and not stat.S_ISREG(os.stat(settings.input or sys.stdin.fileno()).st_mode)
+    texts = input_rows(settings)
+    output_type = "json" if settings.search.nbest_size > 1 else settings.output_type
+    done = failed = 0
+
+    def show_share(lines: int, share: float) -> None:
+        show_progress(done + int(share * lines))
+
+    for chunk in as_they_come(texts, size) if can_pause else in_chunks(texts, size):
+        lines = [
+            parse_line(row[0], row[2:], number, settings.json_input, translator.shape)
+            for number, row in enumerate(chunk, done + 1)
+        ]
+        for line in (line for line in lines if line.problem):
+            logger.warning("%s, line %d: %s.", settings.input or "Standard input", line.request.line, line.problem)
+            failed += 1
+        start, requests = time.perf_counter(), [line.request for line in lines]
+        found = translator.translate(
+            requests, settings.search, after_each_batch=functools.partial(show_share, len(lines))
+        )
+        seconds = (time.perf_counter() - start) / len(lines)
+        write(
+            format_line(output_type, *pair, settings.search.nbest_size, seconds)
+            for pair in zip(lines, found, strict=True)
+        )
+        done += len(lines)
+        show_progress(done)
+    return done, failed

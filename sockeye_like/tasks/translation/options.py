@@ -1,0 +1,167 @@
+"""The settings for training on text, and for preparing it."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from sockeye_like.config import kinds
+from sockeye_like.config.model import ModelOptions
+from sockeye_like.config.options import Change, Options, group, option
+from sockeye_like.config.text import SIDES, CorpusOptions, factor_files, for_each_factor
+from sockeye_like.config.training import TEXT_METRICS, directions
+from sockeye_like.tasks.spec import PrepareSettings, SequenceSettings
+
+_SWITCHES, _SIZES = kinds.several(kinds.SWITCH), kinds.several(kinds.integer(1))
+_WAYS = kinds.several(kinds.choice("sum", "average", "concat"))
+_COMBINE = "How each factor's embedding is combined with the word's."
+_WIDTH = "The width of each factor's embedding; concat adds it to the model's."
+_SHARE = "For each factor, whether it shares the words' embeddings."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationOptions(Options):
+    """Validation text."""
+
+    validation_source: str | None = option(
+        None, kinds.INPUT_FILE, "Source side of the validation text.", "-vs", change=Change.PER_WORKER
+    )
+    validation_target: str | None = option(
+        None, kinds.INPUT_FILE, "Target side of the validation text.", "-vt", change=Change.PER_WORKER
+    )
+    validation_source_factors: tuple[str, ...] = factor_files("The factors of --validation-source.", "-vsf")
+    validation_target_factors: tuple[str, ...] = factor_files("The factors of --validation-target.", "-vtf")
+
+    @property
+    def factors(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return self.validation_source_factors, self.validation_target_factors
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(Options):
+    """Sampling from the text."""
+
+    corpus_weights: tuple[float, ...] = option(
+        (), kinds.several(kinds.POSITIVE), "Each corpus's share of the examples of an epoch. By default its size."
+    )
+    subword_sampling: float = option(
+        0.0,
+        kinds.real("from 0 to 1", lambda strength: 0 <= strength <= 1),
+        "Subword regularization: a unigram model's sampling exponent, say 0.5, or the rate of BPE dropout, say 0.1.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FactorModelOptions(Options):
+    """Factors: embeddings and loss."""
+
+    source_factors_combine: tuple[str, ...] = option(("sum",), _WAYS, _COMBINE, "-sfc")
+    target_factors_combine: tuple[str, ...] = option(("sum",), _WAYS, _COMBINE, "-tfc")
+    source_factors_num_embed: tuple[int, ...] = option((), _SIZES, _WIDTH)
+    target_factors_num_embed: tuple[int, ...] = option((), _SIZES, _WIDTH)
+    source_factors_share_embedding: tuple[bool, ...] = option((False,), _SWITCHES, _SHARE)
+    target_factors_share_embedding: tuple[bool, ...] = option((False,), _SWITCHES, _SHARE)
+    target_factors_weight: tuple[float, ...] = option(
+        (1.0,), kinds.several(kinds.NOT_NEGATIVE), "The weight of each target factor's loss."
+    )
+
+    def each(self, side: int, setting: str, count: int, default: Any) -> list[Any]:
+        """A value for each of the `count` factors of a side. `setting` is the end of a name, such as combine."""
+        name = f"{SIDES[side]}_factors_{setting}"
+        return for_each_factor(getattr(self, name), name, count, default)
+
+    def own_errors(self) -> Iterator[str]:
+        for side, ways, widths in (
+            ("source", self.source_factors_combine, self.source_factors_num_embed),
+            ("target", self.target_factors_combine, self.target_factors_num_embed),
+        ):
+            if "concat" in ways and not widths:
+                yield f"--{side}-factors-combine concat needs --{side}-factors-num-embed."
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(SequenceSettings):
+    """What translation and language models share."""
+
+    corpus: CorpusOptions = group(CorpusOptions)
+    validation: ValidationOptions = group(ValidationOptions)
+    sampling: SamplingOptions = group(SamplingOptions)
+    factors: FactorModelOptions = group(FactorModelOptions)
+    model: ModelOptions = group(ModelOptions)
+
+    @classmethod
+    def data_settings_of(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        lengths = [length or config["max_seq_len"][1] for length in config["max_seq_len"]]
+        return {"max_seq_len": lengths, "language_tag": config.get("language_tag")}
+
+    @property
+    def shares_vocabulary(self) -> bool:
+        return self.corpus.shared_vocab or self.model.ties_embeddings
+
+    @property
+    def corpus_in_use(self) -> CorpusOptions:
+        return dataclasses.replace(self.corpus, shared_vocab=self.shares_vocabulary)
+
+    def own_errors(self) -> Iterator[str]:
+        yield from super().own_errors()
+        yield from self.corpus_in_use.vocabulary_errors()
+        yield from self.model.embedding_errors("concat" in self.factors.target_factors_combine)
+
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        yield from self.corpus_in_use.vocabulary_notes()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TranslationSettings(TextSettings):
+    data_names: ClassVar[tuple[str, ...]] = ("source", "target")
+
+    @property
+    def metrics(self) -> Mapping[str, bool]:
+        return directions("perplexity", "accuracy", *TEXT_METRICS)
+
+    @property
+    def model_width(self) -> int:
+        return self.model.transformer_model_size[0]
+
+    def own_errors(self) -> Iterator[str]:
+        yield from super().own_errors()
+        model = self.model
+        if self.prepared.prepared_data and (flags := self.changed("source_factors", "target_factors")):
+            yield f"{' and '.join(flags)}: --prepared-data brings its own factors."
+        if model.encoder == "conformer":
+            yield "--encoder conformer is only for --task speech."
+        # The sizes of a trained model include its concatenated factors.
+        if model.ties_embeddings and len(set(model.transformer_model_size)) > 1 and not self.start.finetune:
+            yield (
+                f"--weight-tying-type {model.weight_tying_type} needs the same --transformer-model-size on both sides. "
+                "Use trg_softmax or none."
+            )
+
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        for side, files in zip(SIDES, self.validation.factors, strict=True):
+            if not files:
+                names = [name for name in vars(self.factors) if name.startswith(side)]
+                yield from self.without_effect(f"without {side} factors", *names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextPrepareSettings(PrepareSettings):
+    data_names: ClassVar[tuple[str, ...]] = ("source", "target")
+
+    corpus: CorpusOptions = group(CorpusOptions)
+
+    @property
+    def corpus_in_use(self) -> CorpusOptions:
+        return self.corpus
+
+    def own_errors(self) -> Iterator[str]:
+        yield from super().own_errors()
+        yield from self.corpus_in_use.vocabulary_errors()
+
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        yield from self.corpus_in_use.vocabulary_notes()
+        if not self.corpus.subwords.subword:
+            yield from self.without_effect("without --subword", "seed")

@@ -1,0 +1,1 @@
+"""The output folder: training states, weight files and metrics."""

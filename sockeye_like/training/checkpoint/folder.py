@@ -1,0 +1,86 @@
+"""The output folder: its names, and whether a run may start in it or wipe it."""
+
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from sockeye_like.config.model_file import CONFIG_NAME
+from sockeye_like.config.resuming import STATE_FOLDER_NAME
+from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.files import PARTIAL_SUFFIX, write_link
+from sockeye_like.runtime.locks import LOCK_NAME
+from sockeye_like.runtime.weight_files import BEST_NAME
+from sockeye_like.training.checkpoint.states import StateFiles
+
+#: What a run of ours or of Sockeye's writes. Nothing else is ever deleted or replaced.
+_RUN_FILES = (
+    rf"{CONFIG_NAME}|args\.yaml|version|data\.info|params\.(\d+|best|average)"
+    r"|metrics|metrics\.csv|training\.png|tensorboard|log|timings\.csv|secondary_worker_logs|training_state"
+    r"|decode\.(source|target|output)[.\d]+|(optimizer|lr_scheduler)_best\.pkl"
+    rf"|\..+{re.escape(PARTIAL_SUFFIX)}"
+)
+_SECONDARY_LOGS = "secondary_worker_logs"
+
+
+class OutputFolder:
+    def __init__(self, path: Path, model_files: Iterable[str] = ()) -> None:
+        """`model_files` are patterns for what tasks put beside the weights."""
+        self.path = path
+        self._run_file = re.compile("|".join([_RUN_FILES, *model_files]))
+        self.state_folder = path / STATE_FOLDER_NAME
+        #: For the task: what all workers read, and what can be made again
+        self.scratch = self.state_folder / "data"
+        self.states = StateFiles(self.state_folder)
+
+    def check(self, overwrite: bool, inputs: Iterable[str]) -> None:
+        """Refuse what would destroy anything but the run that the user asked to overwrite. This only reads."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"--output {self.path} is a file. Give a folder.")
+        entries = [entry for entry in self._entries() if entry.name != LOCK_NAME]
+        holds_a_run = self.state_folder.is_dir() or all((self.path / name).is_file() for name in ("config", "version"))
+        if overwrite:
+            for path in inputs:
+                if Path(path).resolve().is_relative_to(self.path.resolve()):
+                    raise UserError(
+                        f"--overwrite-output is refused: {self.path} holds {path}. Choose another --output."
+                    )
+            if entries and not holds_a_run:
+                raise UserError(
+                    f"--overwrite-output is refused: {self.path} is not a model folder. Choose another --output."
+                )
+        elif (self.path / BEST_NAME).exists() and not self.states.paths():
+            raise UserError(
+                f"{self.path} holds a trained model, but no training state that this program can resume. "
+                "Choose another --output, or add --overwrite-output."
+            )
+        elif not self.state_folder.is_dir():
+            for entry in self._run_files():
+                # A log is appended to.
+                if entry.name != "log":
+                    raise UserError(f"Training would replace {entry}. Move it, or choose another --output.")
+
+    def wipe(self) -> None:
+        """The state folder is emptied first and stays, so that what a crash leaves is still known as a run."""
+        self.state_folder.mkdir(exist_ok=True)
+        others = [entry for entry in self._run_files() if entry != self.state_folder]
+        for entry in (*reversed(self.states.paths()), *sorted(self.state_folder.iterdir()), *others):
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink(missing_ok=True)
+
+    def worker_folder(self, rank: int) -> Path:
+        """Where that worker's log and timings go. It is made if need be."""
+        if not rank:
+            return self.path
+        folder = self.path / _SECONDARY_LOGS / str(rank)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_link(folder.with_suffix(".log"), f"{rank}/log")
+        return folder
+
+    def _entries(self) -> list[Path]:
+        return sorted(self.path.iterdir()) if self.path.is_dir() else []
+
+    def _run_files(self) -> list[Path]:
+        return [entry for entry in self._entries() if self._run_file.fullmatch(entry.name)]

@@ -1,0 +1,97 @@
+"""Whether workers, or a launch and the run that it would resume, mean the same run."""
+
+import time
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sockeye_like.config.options import Change, differences, plain_values, with_present_names
+from sockeye_like.config.training import TrainerSettings
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.version import __version__
+from sockeye_like.runtime.files import write_file
+from sockeye_like.training.checkpoint.states import State
+from sockeye_like.training.distributed.workers import Workers
+
+_SECONDS_TO_APPEAR = 10
+
+
+def header_of(options: TrainerSettings, inputs: Mapping[str, str], workers: Workers) -> dict[str, Any]:
+    """What a state says of the launch that saved it."""
+    return {
+        "release": __version__,
+        "arguments": plain_values(options),
+        "inputs": dict(inputs),
+        "workers": workers.count,
+    }
+
+
+def check_workers_agree(options: TrainerSettings, facts: Mapping[str, str], workers: Workers) -> None:
+    facts = {**facts, "release": __version__, "--dry-run": str(options.dry_run)}
+    primary_arguments, primary_facts = workers.share((plain_values(options), facts))
+
+    def compare() -> None:
+        lines = differences(options, primary_arguments, Change.NEVER, Change.ON_RESUME) + _changes(primary_facts, facts)
+        if lines:
+            raise UserError(
+                f"Worker {workers.rank} was given another run than worker 0 (worker 0 -> worker {workers.rank}):"
+                f"{_listed(lines)}\nStart the same command on the same data on every machine."
+            )
+
+    workers.together(compare)
+
+
+def check_shared_folder(state_folder: Path, workers: Workers) -> None:
+    if workers.count == 1:
+        return
+    path, token = state_folder / "launch", workers.share(uuid.uuid4().hex.encode())
+    workers.on_primary(lambda: write_file(path, token))
+
+    def look() -> None:
+        # A network disk may take a moment to show a new file; listing the folder makes it look again.
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        while not (path in state_folder.glob("*") and path.read_bytes() == token):
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"Worker {workers.rank} does not see the output folder of worker 0 at {state_folder.parent}. "
+                    "--output must lie on a disk that all machines share."
+                )
+            time.sleep(0.2)
+
+    workers.together(look)
+
+
+def check_resumable(state: State, options: TrainerSettings, inputs: Mapping[str, str]) -> None:
+    earlier = with_present_names(type(options), state["inputs"])
+    if lines := differences(options, state["arguments"], Change.NEVER) + _changes(earlier, inputs):
+        raise UserError(
+            f"The run in {options.output} cannot be resumed, because this has changed (then -> now):{_listed(lines)}\n"
+            f"To go on, restore it; {Path(options.output) / 'args.yaml'} works as --config. "
+            "To start afresh, choose another --output or add --overwrite-output. "
+            f"To build on its best model, choose another --output and add --finetune {options.output}."
+        )
+
+
+def changes_on_resume(state: State, options: TrainerSettings, workers: Workers) -> list[str]:
+    lines = differences(options, state["arguments"], Change.ON_RESUME, Change.PER_WORKER)
+    before, now = (
+        state["workers"] * state["arguments"]["update_interval"],
+        workers.count * options.optimization.update_interval,
+    )
+    if state["workers"] != workers.count:
+        lines.append(f"workers: {state['workers']} -> {workers.count}")
+    if before != now:
+        lines.append(f"batches in an update: {before} -> {now}, so from here the model differs from an unbroken run's")
+    elif state["workers"] != workers.count:
+        lines.append(f"batches in an update: still {now}, so the model stays the same up to rounding")
+    return lines
+
+
+def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    names = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    return [f"{name}: {before.get(name, 'unset')} -> {now.get(name, 'unset')}" for name in names]
+
+
+def _listed(lines: list[str]) -> str:
+    return "".join(f"\n  {line}" for line in lines)

@@ -1,0 +1,1 @@
+"""Mixed precision: autocast, half-precision weights and Apex."""

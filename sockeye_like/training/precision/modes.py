@@ -1,0 +1,171 @@
+"""The number types of a training step. Whatever they are, the optimiser and the saved weights are float32."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.runtime.compat import copy_each, step_if
+
+
+class Precision:
+    """Plain float32, and the calls that every other precision answers."""
+
+    description = "float32"
+    #: The loss scale, which only float16 needs
+    scale = 1.0
+    is_float16 = False
+
+    def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Once, before tracing."""
+        self.model = model
+        self.optimizer = optimizer
+        #: What the optimiser updates, and whose gradients are clipped
+        self.masters: list[Tensor] = [master for group in optimizer.param_groups for master in group["params"]]
+
+    def detach(self) -> None:
+        """At the end, leave the model with its float32 weights."""
+
+    def cast_inputs(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return inputs
+
+    def computing(self) -> contextlib.AbstractContextManager[Any]:
+        """Around the forward pass and the loss."""
+        return contextlib.nullcontext()
+
+    def backward(self, loss: Tensor, last_of_update: bool) -> None:
+        loss.backward()
+
+    def unscale(self) -> bool:
+        """Leave true gradients on the masters. False means that they are known to have overflowed."""
+        return True
+
+    def step(self, usable: Tensor) -> None:
+        step_if(self.optimizer, usable)
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        for tensor in (*self.masters, *self.model.parameters()):
+            tensor.grad = None
+
+    def as_float32(self) -> contextlib.AbstractContextManager[Any]:
+        """While it lasts the eager model holds the masters: to validate, decode, save or load."""
+        return contextlib.nullcontext()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """`state` may stem from another precision."""
+
+
+class _Half(Precision):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._dtype = dtype
+        self.is_float16 = dtype == torch.float16
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self.is_float16)
+        self.scale = self._scaler.get_scale()
+        self.description = str(dtype).removeprefix("torch.") + " with loss scaling" * self.is_float16
+
+    def backward(self, loss: Tensor, last_of_update: bool) -> None:
+        super().backward(self._scaler.scale(loss), last_of_update)
+
+    def unscale(self) -> bool:
+        self._scaler.unscale_(self.optimizer)
+        return True
+
+    def step(self, usable: Tensor) -> None:
+        super().step(usable)
+        self._scaler.update()
+        self.scale = self._scaler.get_scale()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self._scaler.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("scaler"):
+            self._scaler.load_state_dict(state["scaler"])
+            self.scale = self._scaler.get_scale()
+
+
+class Autocast(_Half):
+    """Level O1: float32 weights, cast for each operation."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.description += ", autocast (O1)"
+
+    def computing(self) -> contextlib.AbstractContextManager[Any]:
+        # With its cache on, a trace would keep the cast of the first weights for ever.
+        return torch.autocast(self._device.type, self._dtype, cache_enabled=False)
+
+
+class WorkingCopies:
+    """Half-precision parameters that stand in a model for their float32 masters."""
+
+    def __init__(self, model: nn.Module, master_of: Mapping[Tensor, Tensor]) -> None:
+        self.master_of = master_of
+        self._places = [
+            (module, name, parameter)
+            for module in model.modules()
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+            if parameter in master_of
+        ]
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        copy_each(list(self.master_of), list(self.master_of.values()))
+
+    def put_masters_back(self) -> None:
+        for module, name, copy in self._places:
+            setattr(module, name, self.master_of[copy])
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """The trace and DDP hold the copies themselves, so they do not notice."""
+        self.put_masters_back()
+        try:
+            yield
+        finally:
+            for module, name, copy in self._places:
+                setattr(module, name, copy)
+            self.refresh()
+
+
+class HalfWeights(_Half):
+    """Level O2: the model holds half-precision weights, and the optimiser their float32 masters."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.description += ", half-precision weights with float32 masters (O2)"
+
+    def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        super().attach(model, optimizer)
+        copy_of = {
+            master: nn.Parameter(master.detach().to(self._dtype), master.requires_grad) for master in model.parameters()
+        }
+        for module in model.modules():
+            for name, master in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, copy_of[master])
+        self._copies = WorkingCopies(model, {copy: master for master, copy in copy_of.items()})
+
+    def detach(self) -> None:
+        self._copies.put_masters_back()
+
+    def cast_inputs(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(tensor.to(self._dtype) if tensor.is_floating_point() else tensor for tensor in inputs)
+
+    def unscale(self) -> bool:
+        for copy, master in self._copies.master_of.items():
+            master.grad = None if copy.grad is None else copy.grad.float()
+        return super().unscale()
+
+    def step(self, usable: Tensor) -> None:
+        super().step(usable)
+        self._copies.refresh()
+
+    def as_float32(self) -> contextlib.AbstractContextManager[Any]:
+        return self._copies.set_aside()

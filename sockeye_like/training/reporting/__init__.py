@@ -1,0 +1,1 @@
+"""The log, the progress bar, TensorBoard and the plot."""

@@ -1,0 +1,83 @@
+"""Showing how updates go: a bar on a terminal, plain lines otherwise, and each worker's timings."""
+
+import logging
+import math
+import statistics
+import time
+from pathlib import Path
+
+from tqdm import tqdm
+
+from sockeye_like.runtime.logs import FILE_ONLY, worker_logger
+from sockeye_like.training.reporting.charts import Charts
+from sockeye_like.training.step import Update
+from sockeye_like.training.tally import Tally
+
+logger = logging.getLogger(__name__)
+
+
+class Monitor:
+    def __init__(
+        self, update: int, unit: str, interval: int, show_bar: bool, charts: Charts | None, timings: Path | None
+    ) -> None:
+        self._unit, self._interval = unit, interval
+        self._charts = charts
+        self._timings = timings
+        self._recent: list[Update] = []
+        self._since = time.perf_counter()
+        self._update, self._epoch = update, 0
+        self._bar = tqdm(
+            initial=update, unit="update", disable=None if show_bar else True, dynamic_ncols=True, smoothing=0.05
+        )
+
+    def head_for(self, update: int, title: str) -> None:
+        self._bar.total = update
+        self._bar.set_description(title, refresh=False)
+
+    def record(self, result: Update, update: int, epoch: int) -> None:
+        if not self._recent:
+            self._since = time.perf_counter() - result.step_seconds - result.wait_seconds
+        self._recent.append(result)
+        self._update, self._epoch = update, epoch
+        self._bar.set_postfix_str(f"loss {result.tally.loss:.3f}, {self._speed():,.0f} {self._unit}/s", refresh=False)
+        self._bar.update()
+        if update % self._interval == 0:
+            self.report()
+
+    def report(self) -> None:
+        """Sum up the updates since the last report."""
+        if not self._recent:
+            return
+        applied = [result for result in self._recent if result.applied]
+        scalars = {
+            "loss": sum((result.tally for result in applied), Tally()).loss,
+            "learning-rate": self._recent[-1].rate,
+            "gradient-norm": statistics.fmean([result.gradient_norm for result in applied] or [math.nan]),
+            f"{self._unit}-per-second": self._speed(),
+        }
+        logger.info(
+            "Update %d, epoch %d: loss %.3f, rate %.3g, gradient norm %.3g, %.0f %s/s",
+            *(self._update, self._epoch, *scalars.values(), self._unit),
+            extra=None if self._bar.disable else FILE_ONLY,
+        )
+        if self._charts:
+            self._charts.add_scalars({f"train/{name}": value for name, value in scalars.items()}, self._update)
+        if self._timings:
+            self._write_timings(self._timings)
+        self._recent = []
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _speed(self) -> float:
+        return sum(result.tally.count for result in self._recent) / (time.perf_counter() - self._since)
+
+    def _write_timings(self, path: Path) -> None:
+        step = statistics.fmean(result.step_seconds for result in self._recent)
+        wait = statistics.fmean(result.wait_seconds for result in self._recent)
+        try:
+            with path.open("a") as file:
+                header = "" if file.tell() else "update,step_seconds,wait_seconds\n"
+                file.write(f"{header}{self._update},{step:.6f},{wait:.6f}\n")
+        except OSError as error:
+            worker_logger.warning("Could not write %s: %s.", path, error.strerror)

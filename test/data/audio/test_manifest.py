@@ -1,0 +1,72 @@
+import gzip
+
+import pytest
+
+from sockeye_like import UserError
+from sockeye_like.data.audio.manifest import Manifest
+
+SAVED = {
+    "a.tsv": b'audio\ttext\tstart\tend\nx/a.wav\tsay "h\xc3\xa9", then\t0.5\t2\nb.wav\t007\t\t\n',
+    "windows.TSV": b"\xef\xbb\xbfText \tAUDIO\tstart\tend\t\r\n"
+    b'"say ""h\xc3\xa9"", then"\tx\\a.wav\t0.5\t2\t\r\n007\tb.wav\t\t\r\n\t\t\r\n',
+    "a.csv": b'audio,text,start,end\r\nx/a.wav,"say ""h\xc3\xa9"",\r\nthen",.5,2\r\n,,,\r\nb.wav, 007 ,,',
+    "german.csv": b'sep=;\naudio;text;start;end\nx/a.wav;"say ""h\xc3\xa9"", then";0,5;2\nb.wav;007;;\n\n',
+    "nemo.json": b'{"audio_filepath": "x/a.wav", "text": "say \\"h\\u00e9\\", then", '
+    b'"offset": 0.5, "duration": 1.5, "more": [1]}\n\n'
+    b'{"audio_filepath": "b.wav", "text": "007", "duration": 3.21}\n',
+}
+SAVED["a.tsv.gz"] = gzip.compress(SAVED["a.tsv"])
+
+
+def read(path, encoding="utf-8"):
+    return list(Manifest(str(path), encoding).recordings(needs_text=True))
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_gives_the_same_recordings(tmp_path, text_file, name):
+    (tmp_path / "x").mkdir()
+    (tmp_path / "x" / "a.wav").touch()
+    assert [(one.path, one.text, one.start, one.end) for one in read(text_file(SAVED[name], name))] == [
+        (f"{tmp_path}/x/a.wav", 'say "hé", then', 0.5, 2),
+        (f"{tmp_path}/b.wav", "007", 0, None),
+    ]
+
+
+def test_a_spreadsheets_unicode_text(text_file):
+    path = text_file("audio\ttext\r\na.wav\tпривет\r\n".encode("utf-16"), "a.txt")
+    assert read(path, "utf-16")[0].text == "привет"
+    with pytest.raises(UserError, match="--encoding"):
+        read(path)
+
+
+def test_common_voice_with_a_quote_that_never_closes(tmp_path, text_file):
+    (tmp_path / "clips").mkdir()
+    (tmp_path / "clips" / "a.mp3").touch()
+    first, second = read(text_file('client_id\tpath\tsentence\n7\ta.mp3\t"Hello\n8\tb.mp3\tthere"\n', "train.tsv"))
+    assert (first.path, first.id, first.text, second.text) == (f"{tmp_path}/clips/a.mp3", "a.mp3", '"Hello', 'there"')
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", "audio\ttext\na\tb\nc\td\te\n", "line 3: 3 columns, but the first line names 2"),
+        ("a.tsv", "audio\ttext\na\n", "line 2: 1 columns"),
+        ("a.tsv", "a.wav\tyes\n", "first line must name the columns"),
+        ("a.tsv", "audio\twords\na\tb\n", "no column text or sentence"),
+        ("a.tsv", "audio\ttext\ttext\n", "stands twice"),
+        ("a.tsv", "audio\ttext\ra\tb\r", "CR alone"),
+        ("a.csv", "audio,text\ra,b\r", "CR alone"),
+        ("a.csv", 'audio,text\na,b\nc,"open\nd,e\n', "line 3: not CSV"),
+        ("a.csv", "audio,text\n,b\n", "line 2: audio names no file"),
+        ("a.csv", "audio,text,start\na,b,0:01\n", "line 2: start takes seconds"),
+        ("a.csv", "audio,text,start,end\na,b,2,1\n", "before its start"),
+        ("a.json", '[{"audio": "a"}]', "line 1: each line must be one JSON object"),
+        ("a.jsonl", '{"audio": "a", "text": ["b"]}', "line 1: each line"),
+        ("a.jsonl", "[" * 100_000, "line 1: each line"),
+        ("a.xlsx", "", "ends in .tsv, .csv or .jsonl"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_fault_is_named(text_file, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(text_file(content, name))
