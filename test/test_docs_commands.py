@@ -1,4 +1,7 @@
-"""The commands of the docs, on tiny files. Training is cut short, and torchrun and pipes are left out."""
+"""The commands of the docs, on tiny files. Training is cut short, and torchrun and pipes are left out.
+
+The tutorial is run whole, by test_tutorial.py.
+"""
 
 import gzip
 import re
@@ -18,6 +21,8 @@ WORDS = "\\data\\\nngram 1=3\n\n\\1-grams:\n-1 <s>\n-1 </s>\n-1 one\n\n\\end\\\n
 
 def blocks():
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+        if page.name == "tutorial.md":
+            continue
         for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)):
             commands = re.findall(r'(?:echo "(.*)" \|)?.* -m sockeye_like\.(.*)', block.replace("\\\n", ""))
             if commands and "..." not in block and "SLURM" not in block:
