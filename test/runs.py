@@ -47,8 +47,10 @@ class Run:
         names = {"-s": "train.src", "-t": "train.trg", "-vs": "val.src", "-vt": "val.trg"}
         if "--prepared-data" in flags:
             del names["-s"], names["-t"]
-        files = [word for flag, name in names.items() for word in (flag, str(self.corpus / name))]
-        return [*files, "-o", str(self.folder), *shlex.split(f"{TINY} {flags}")]
+        typed = shlex.split(f"{TINY} {flags}")
+        # Lists add up, so a file in `flags` must take the place of the usual one.
+        files = [word for flag, name in names.items() if flag not in typed for word in (flag, str(self.corpus / name))]
+        return [*files, "-o", str(self.folder), *typed]
 
     def train(self, flags="", **hooks):
         return train(self.words(flags), **hooks)
@@ -94,3 +96,11 @@ def contents(folder):
         path: (path.stat().st_mtime_ns, path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest())
         for path in [folder, *folder.rglob("*")]
     }
+
+
+def replace_preset(monkeypatch, folder, name, content):
+    """As a later release might."""
+    path = folder / "presets" / f"{name}.yaml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content)
+    monkeypatch.setattr("sockeye_like.config.argument_files.PRESET_FOLDER", folder / "presets")

@@ -1,6 +1,7 @@
 """What each release has stored must open in this one. The fixtures are never made again."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 import torch
 
 from sockeye_like import UserError, load
+from sockeye_like.train import train
+from test.runs import Run, replace_preset
 from test.stored_formats import RESUMED, RUNS, results_of, train_in
 
 
@@ -48,3 +51,19 @@ def test_a_newer_format_is_refused(folder):
     description = folder / "prepared_speech" / "data.json"
     description.write_text(json.dumps(json.loads(description.read_text()) | {"format": 99}))
     refused(lambda: train_in(folder, "ctc-crf"))
+
+
+@pytest.mark.parametrize("preset_has_changed", [False, True])
+def test_a_released_run_with_a_preset_resumes_by_the_same_command(tmp_path, monkeypatch, preset_has_changed):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "fixtures" / "preset_run", tmp_path / "stored"))
+    if preset_has_changed:
+        # One value is another, one is new, and the optimizer's betas and the clipping are gone.
+        content = "subword: bpe\ntransformer_attention_heads: 2\ninitial_learning_rate: 0.5\nlabel_smoothing: 0.3\n"
+        replace_preset(monkeypatch, tmp_path, "translation/small", content)
+    expected = json.loads(Path("expected.json").read_text())
+    train(shlex.split(expected["command"]))
+    run = Run(Path(), Path("model"))
+    assert "Resuming the run in model at update 20" in run.log
+    assert run.column("learning-rate") == [pytest.approx(expected["learning rate"])]
+    assert run.column("perplexity-val") == [pytest.approx(expected["perplexity"], rel=1e-4)]
+    assert ("--initial-learning-rate stays 0.08, as in the resumed run" in run.log) == preset_has_changed
