@@ -1,0 +1,110 @@
+"""This checkout beside an earlier commit: are weights and outputs the same bit for bit, and is it as fast?
+
+python -m benchmarks.earlier_commit --text MULTI30K/raw --speech AN4 [--commit bbca146]
+"""
+
+import argparse
+import re
+import statistics
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks.harness import ROOT, corpus_file, machine, print_table, run_python
+from sockeye_like.data.lines import read_lines
+
+FIRST_RELEASE = "bbca146"
+#: By name: a preset, and further flags
+RUNS = {
+    "translation": "translation/small",
+    "translation, Muon and O2": "translation/small-quick --subword bpe --amp-dtype bfloat16 --batch-size 256",
+    "translation, recurrent": "translation/small --encoder rnn --decoder ssru_transformer --subword-sampling 0.5",
+    "lm": "lm/small --subword unigram",
+    **{name: f"speech/{name}" for name in ("ctc", "ctc-crf", "attention", "transducer", "streaming")},
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    weights: dict[str, torch.Tensor]
+    outputs: list[str]
+    #: Of training, then of decoding at each batch size
+    seconds: list[float]
+
+
+def tree_of(commit: str) -> Path:
+    folder = ROOT / ".peers" / f"sockeye_like-{commit}"
+    if not folder.is_dir():
+        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True).stdout
+        folder.mkdir(parents=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
+
+
+def data_flags(flags: str, text: Path, speech: Path, folder: Path) -> tuple[list[object], Path]:
+    """For training, and the file to decode."""
+    if flags.startswith("speech"):
+        return ["--manifest", speech / "val.tsv", "--validation-manifest", speech / "val.tsv"], speech / "val.tsv"
+    for name, count in (("train.en", 3000), ("train.de", 3000), ("val.en", 64), ("val.de", 64)):
+        lines = list(read_lines(str(corpus_file(text, name)), "utf-8"))[:count]
+        (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    target: list[object] = ["-t", folder / "train.de", "-vt", folder / "val.de"]
+    if flags.startswith("lm"):
+        return target, folder / "val.de"
+    return [*target, "-s", folder / "train.en", "-vs", folder / "val.en"], folder / "val.en"
+
+
+def measure(tree: Path, flags: str, data: list[object], inputs: Path, updates: int, model: Path) -> Result:
+    def command(name: str, *words: object) -> str:
+        # -P keeps the working folder, which is this checkout, off the path.
+        line = ["-P", "-m", f"sockeye_like.{name}", *words, "--use-cpu", "--threads", 1]
+        return run_python(line, {"PYTHONPATH": str(tree)}).output
+
+    limits = ["--max-updates", updates, "--log-interval", updates // 2, "--overwrite-output"]
+    log = command("train", "--config", *flags.split(), *data, "-o", model, *limits, "--decode-and-evaluate", 4)
+    # The second half of the updates, as seconds a token
+    seconds, outputs = [1 / float(re.findall(r"(\d+) \w+/s", log)[-1])], []
+    is_speech, output = flags.startswith("speech"), model.with_suffix(".out")
+    use = ["transcribe"] if is_speech else ["translate", "--max-output-length", 15]
+    for size in (1, 32):
+        log = command(*use, "-m", model, "-i", inputs, "-o", output, "--output-type", "json", "--batch-size", size)
+        seconds.append(float(re.findall(r"in ([\d.]+) s", log)[-1]))
+        outputs.append(output.read_text(encoding="utf-8"))
+    return Result(torch.load(model / "params.best", weights_only=True), outputs, seconds)
+
+
+def compare(then: list[Result], now: list[Result]) -> list[str]:
+    old, new = then[0], now[0]
+    same_names = old.weights.keys() == new.weights.keys()
+    same = same_names and all(torch.equal(old.weights[name], new.weights[name]) for name in old.weights)
+    rounds = [[a / b for a, b in zip(x.seconds, y.seconds, strict=True)] for x, y in zip(then, now, strict=True)]
+    speeds = [f"{statistics.median(ratios):.2f}" for ratios in zip(*rounds, strict=True)]
+    return [*("the same" if is_same else "DIFFER" for is_same in (same, old.outputs == new.outputs)), *speeds]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, required=True, help="raw train.en, train.de, val.en and val.de")
+    parser.add_argument("--speech", type=Path, required=True, help="a folder with the manifest val.tsv")
+    parser.add_argument("--commit", default=FIRST_RELEASE)
+    parser.add_argument("--runs", choices=RUNS, nargs="+", default=RUNS)
+    parser.add_argument("--updates", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=1, help="the two take turns, and the median ratio is shown")
+    arguments, rows = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, trees = Path(temporary), (tree_of(arguments.commit), ROOT)
+        for name in arguments.runs:
+            data = data_flags(RUNS[name], arguments.text, arguments.speech, folder)
+            turns = trees * arguments.rounds
+            results = [measure(tree, RUNS[name], *data, arguments.updates, folder / "model") for tree in turns]
+            rows.append([name, *compare(results[0::2], results[1::2])])
+            print(*rows[-1], flush=True)
+    print_table(["run", "weights", "outputs", "training speed", "decoding, batch size 1", "batch size 32"], rows)
+    print(f"\nSpeeds are multiples of {arguments.commit}'s, on one thread. {machine()}")
+
+
+if __name__ == "__main__":
+    main()
