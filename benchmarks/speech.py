@@ -17,7 +17,7 @@ from sockeye_like import Model, load
 from sockeye_like.data.audio.listing import Listing
 from sockeye_like.metrics.scores import corpus_metrics
 
-RUNS = ("ctc", "ctc-crf", "attention", "transducer", "streaming", "twin")
+RUNS = ("ctc", "ctc-crf", "attention", "transducer", "streaming", "teacher")
 WORD_SEARCHES = [{"lm_weight": one, "word_bonus": other} for one, other in itertools.product((0.25, 0.5, 1), (0, 2))]
 
 
@@ -44,15 +44,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with train.tsv, val.tsv and test.tsv")
     parser.add_argument("output", type=Path, help="a folder for the models")
-    parser.add_argument("--runs", choices=RUNS, nargs="+", default=RUNS, help="twin needs ctc before it")
+    parser.add_argument("--runs", choices=RUNS, nargs="+", default=RUNS, help="teacher needs ctc before it")
     parser.add_argument("--lm", help="an ARPA file for the CTC models; its weights are chosen on val.tsv")
     arguments, rows = parser.parse_args(), []
     training, validation, test = (arguments.data / f"{part}.tsv" for part in ("train", "val", "test"))
     torch.set_num_threads(1)
     for name in arguments.runs:
-        folder, streams = arguments.output / name, name in ("streaming", "twin")
+        folder, streams = arguments.output / name, name in ("streaming", "teacher")
         flags = ["--manifest", training, "--validation-manifest", validation]
-        flags += ["--twin-model", arguments.output / "ctc"] * (name == "twin")
+        flags += ["--teacher-model", arguments.output / "ctc"] if name == "teacher" else []
         minutes = train_preset(f"speech/{'streaming' if streams else name}", flags, folder)
         model, choices = load(folder, use_cpu=True), [[{}]]
         if arguments.lm and name not in ("attention", "transducer"):

@@ -25,7 +25,7 @@ def test_help_and_flag_errors_need_no_heavy_import(name, flag, status):
 
 def test_a_faulty_file_gives_status_2_and_no_traceback(command, run, text_file):
     damaged = text_file(b"a\ncaf\xe9\n")
-    result = command(f"train {' '.join(run.words())} -s {damaged}")
+    result = command(f"train {' '.join(run.words(f'-s {damaged}'))}")
     assert result.status == 2 and f"Error: {damaged}, line 2: " in result.err and "Traceback" not in result.err
 
 
@@ -66,6 +66,12 @@ def test_number_words(number, in_english, in_german):
 def test_typechecked_files_lists_every_source_file():
     sources = sorted(str(path.relative_to(ROOT)) for path in (ROOT / "sockeye_like").rglob("*.py"))
     assert (ROOT / "typechecked-files").read_text().split() == sources
+
+
+def test_the_language_model_demo(command, tmp_path):
+    report = "\n".join(command(f"demo --task lm -o {tmp_path} --max-updates 60").lines)
+    right, total = map(int, re.search(r"Score: (\d+) of (\d+) are likelier", report).groups())
+    assert right > 0.8 * total
 
 
 def test_the_speech_demo(command, tmp_path):

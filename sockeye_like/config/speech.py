@@ -124,12 +124,6 @@ class RecognizerOptions(Options):
         if self.model.encoder == "conformer" and size % (2 * heads):
             yield f"--encoder conformer needs a --transformer-model-size that is a multiple of twice the {heads} heads."
         yield from self.model.embedding_errors()
-        if not self.chunk_frames:
-            return
-        if self.objective not in ("ctc", "ctc-crf"):
-            yield Conflict("--chunk-frames is for --objective ctc or ctc-crf.", ["chunk_frames"], ["objective"])
-        if self.feature_normalization == "utterance":
-            yield "--chunk-frames needs --feature-normalization global or none: a stream's own mean is not known yet."
 
     def own_notes(self) -> Iterator[str]:
         if self.model.encoder != "conformer":

@@ -14,7 +14,7 @@ from test.tasks.test_sockeye_models import BEAM, MODEL, SOURCES
 def words(run, flags):
     """Without any flag for the shape."""
     return [
-        *run.words()[:10],
+        *run.words()[4 if "-s " in flags else 0 : 10],
         *shlex.split(f"-b 8 --batch-type sentence --decode-and-evaluate 0 --checkpoint-interval 5 {flags}"),
     ]
 

@@ -118,6 +118,10 @@ class SpeechSettings(SequenceSettings):
             if flags := self.changed(*(names := (*_CHUNK_SIZES, "teacher_model"))):
                 yield Conflict(f"--chunk-frames is needed for {' and '.join(flags)}.", names, ["chunk_frames"])
             return
+        if self.recognizer.objective not in ("ctc", "ctc-crf"):
+            yield Conflict("--chunk-frames is for --objective ctc or ctc-crf.", ["chunk_frames"], ["objective"])
+        if self.recognizer.feature_normalization == "utterance":
+            yield "--chunk-frames needs --feature-normalization global or none: a stream's own mean is not known yet."
         if self.augmentation.chunk_jitter >= frames:
             yield "--chunk-jitter must be below --chunk-frames."
         if flags := [flag(name) for name in ("chunk_frames", *_CHUNK_SIZES) if values[name] % stride]:

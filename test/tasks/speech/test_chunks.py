@@ -32,7 +32,7 @@ def test_each_chunk_is_the_whole_utterance_models_output_for_its_window_alone(na
 
 
 @pytest.mark.parametrize("name", ENCODERS)
-def test_the_twin_term_is_zero_for_a_copy_and_else_a_sum_over_real_frames(name):
+def test_the_teacher_term_is_zero_for_a_copy_and_else_a_sum_over_real_frames(name):
     model, whole, features = chunked(name, 96).eval(), tiny(name, objective="ctc").eval(), torch.randn(2, 96, 7)
     whole.load_state_dict(model.state_dict())
     lengths = torch.tensor([96, 96])
@@ -57,22 +57,22 @@ def test_a_trace_equals_the_eager_model_under_jitter(tracer, name):
     torch.testing.assert_close(*results)
 
 
-def test_a_twin_pulls_the_model_but_stays_as_it_is_and_is_not_needed_later(run):
-    twin, alone, flags = run.beside("twin"), run.beside("alone"), f"{CHUNKS} --max-updates 3 --time-masks 2"
-    twin.train("--max-updates 3 --feature-normalization utterance")
-    before = contents(twin.folder)
+def test_a_teacher_pulls_the_model_but_stays_as_it_is_and_is_not_needed_later(run):
+    teacher, alone, flags = run.beside("teacher"), run.beside("alone"), f"{CHUNKS} --max-updates 3 --time-masks 2"
+    teacher.train("--max-updates 3 --feature-normalization utterance")
+    before = contents(teacher.folder)
     alone.train(flags)
-    run.train(f"{flags} --twin-model {twin.folder}")
-    assert contents(twin.folder) == before and run.weights().keys() == alone.weights().keys()
+    run.train(f"{flags} --teacher-model {teacher.folder}")
+    assert contents(teacher.folder) == before and run.weights().keys() == alone.weights().keys()
     assert not torch.equal(*(one.weights()["subsampling.projection.weight"] for one in (run, alone)))
     for other, message in (
-        (f"--twin-model {twin.folder} --num-layers 2", "the encoder's depth is 1 there and 2 here"),
-        (f"--twin-model {alone.folder}", "trained on chunks itself"),
+        (f"--teacher-model {teacher.folder} --num-layers 2", "the encoder's depth is 1 there and 2 here"),
+        (f"--teacher-model {alone.folder}", "trained on chunks itself"),
     ):
         with pytest.raises(UserError, match=message):
             run.beside("refused").train(f"{flags} {other}")
-    twin.train("--max-updates 3 --seed 2 --overwrite-output")
-    with pytest.raises(UserError, match="--twin-model: weights with digest"):
-        run.train(f"{flags} --twin-model {twin.folder}")
-    twin.folder.rename(twin.folder.with_name("gone"))
+    teacher.train("--max-updates 3 --seed 2 --overwrite-output")
+    with pytest.raises(UserError, match="--teacher-model: weights with digest"):
+        run.train(f"{flags} --teacher-model {teacher.folder}")
+    teacher.folder.rename(teacher.folder.with_name("gone"))
     assert len(load(run.folder).transcribe(run.corpus / "val.tsv")) == 8

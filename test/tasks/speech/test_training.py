@@ -149,7 +149,7 @@ def test_prepared_data_trains_the_same_model(run, command):
         ("--chunk-frames 8 --chunk-jitter 8", "must be below --chunk-frames"),
         ("--chunk-frames 8 --feature-normalization utterance", "a stream's own mean"),
         ("--chunk-frames 8 --objective attention", "is for --objective ctc or ctc-crf"),
-        ("--twin-model other", "--chunk-frames is needed"),
+        ("--teacher-model other", "--chunk-frames is needed"),
         ("--objective ctc-crf --crf-order 5 --batch-frames 30000000", "does not fit.*Use --crf-order 2"),
         ("--subsampling 3", "takes one of 1, 2, 4, 8"),
         ("--subsampling 8 --stack-frames 16", "nothing is left.*Lower --subsampling"),
