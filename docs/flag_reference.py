@@ -5,6 +5,7 @@ from typing import Any
 
 from sockeye_like.config.command_line import Flags, shown_default
 from sockeye_like.config.commands import AverageSettings, EvaluateSettings
+from sockeye_like.config.limits import limit_sentence
 from sockeye_like.config.options import Change, flag
 from sockeye_like.demos.options import DemoSettings
 from sockeye_like.tasks.speech.inference_options import TranscribeSettings
@@ -40,7 +41,7 @@ def section(name: str, flags: Flags[Any]) -> Iterator[str]:
             value = "" if declared.default is False else declared.kind.metavar.replace("|", r"\|")
             usage = f"{', '.join(spellings)} {value}".strip() + (" ..." if declared.kind.nargs == "+" else "")
             mark = " *" if name == "train" and declared.change is Change.NEVER else ""
-            yield f"| `{usage}`{mark} | {shown_default(declared)} | {declared.help} |"
+            yield f"| `{usage}`{mark} | {shown_default(declared)} | {declared.help}{limit_sentence(setting)} |"
     if flags.unsupported:
         yield "\nRefused by name: " + ", ".join(f"`{flag(setting)}`" for setting in flags.unsupported) + "."
 

@@ -7,6 +7,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from sockeye_like.config import kinds
 from sockeye_like.config.argument_files import presets
+from sockeye_like.config.limits import limit_sentence
 from sockeye_like.config.options import Option, Options, as_typed, flag, options_of
 from sockeye_like.config.runtime import CommandSettings
 from sockeye_like.core.errors import UserError
@@ -108,7 +109,7 @@ def _build_parser(flags: Flags[Any], command: str) -> argparse.ArgumentParser:
             if name == flags.positional:
                 section.add_argument(name, nargs="*", metavar=declared.kind.metavar, help=declared.help)
             else:
-                section.add_argument(flag(name), *declared.aliases, dest=name, **_argument(declared))
+                section.add_argument(flag(name), *declared.aliases, dest=name, **_argument(name, declared))
     for name, unsupported in flags.unsupported.items():
         parser.add_argument(flag(name), *unsupported.aliases, dest=name, nargs="*", help=argparse.SUPPRESS)
     return parser
@@ -133,12 +134,12 @@ def shown_default(declared: Option) -> str:
     return " ".join(map(as_typed, declared.default)) if declared.kind.nargs == "+" else as_typed(declared.default)
 
 
-def _argument(declared: Option) -> dict[str, Any]:
+def _argument(name: str, declared: Option) -> dict[str, Any]:
     default = shown_default(declared)
     ending = " Required." if declared.required else f" Default: {default}." if default else ""
     return {
         "action": "extend" if declared.kind.nargs == "+" else "append",
-        "help": (declared.help + ending).replace("%", "%%"),
+        "help": (declared.help + ending + limit_sentence(name)).replace("%", "%%"),
         "metavar": "" if declared.default is False else declared.kind.metavar,
         "nargs": declared.kind.nargs,
         "const": declared.kind.alone,

@@ -92,7 +92,9 @@ class SearchOptions(Options):
         kinds.optional(kinds.integer(0), 0),
         "Sample tokens, from the N likeliest (top-k) if N is given. The best of --beam-size samples is kept.",
     )
-    temperature: float = option(1.0, kinds.POSITIVE, "Sampling divides log-probabilities by this.")
+    temperature: float = option(
+        1.0, kinds.real("at least 1e-30", lambda value: value >= 1e-30), "Sampling divides log-probabilities by this."
+    )
     top_p: float = option(
         1.0,
         kinds.real("above 0 and at most 1", lambda share: 0 < share <= 1),

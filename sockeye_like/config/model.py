@@ -89,6 +89,14 @@ class ModelOptions(Options):
     def ties_output(self) -> bool:
         return self.weight_tying_type.endswith("softmax")
 
+    def least_parameters(self, side: int, positions: int = 0) -> int:
+        """A lower bound for one stack, known before anything is built."""
+        size, inner_size = self.transformer_model_size[side], self.transformer_feed_forward_num_hidden[side]
+        if (self.encoder, self.decoder)[side] == "rnn":
+            return self.num_layers[side] * 2 * size * size
+        table = positions if self.transformer_positional_embedding_type in ("fixed", "learned") else 0
+        return size * (self.num_layers[side] * 2 * (size + inner_size) + table)
+
     def has_gains(self, side: int) -> bool:
         return bool({"all", ("encoder", "decoder")[side]} & set(self.lhuc))
 

@@ -14,6 +14,7 @@ from typing import Any, Generic
 from sockeye_like.config import kinds
 from sockeye_like.config.argument_files import preset_named, read_argument_file
 from sockeye_like.config.command_line import Flags, Settings, collect_words
+from sockeye_like.config.limits import check_limit
 from sockeye_like.config.options import (
     Conflict,
     Options,
@@ -260,6 +261,7 @@ class Reader(Generic[Settings]):
         if value is None or (declared.required and value == declared.default):
             return declared.default
         parsed = declared.kind.parse(value)
+        check_limit(name, parsed)
         if isinstance(parsed, tuple) and None in parsed and None not in declared.default:
             raise ValueError("needs a value on both sides")
         return parsed

@@ -11,6 +11,7 @@ from sockeye_like.config.model_file import reading_config
 from sockeye_like.config.reading import Arguments, Reader
 from sockeye_like.config.resuming import ARGUMENTS_NAME, EarlierRun
 from sockeye_like.core.protocols import Metric
+from sockeye_like.runtime.memory import check_fits
 from sockeye_like.tasks.spec import TaskSettings
 from sockeye_like.tasks.table import task_of, train_settings
 
@@ -30,7 +31,10 @@ def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) ->
         # The settings first become what a new run would have, so that only true differences are reported.
         reader.settle(metric_errors)
         earlier.keep_own_values(reader)
-    return reader.finish(metric_errors)
+    settings = reader.finish(metric_errors)
+    # The model is built on the CPU, whatever it then trains on.
+    check_fits(4 * settings.least_parameters, "The weights of this model", "Lower its layers, widths or lengths.")
+    return settings
 
 
 def _inherit(reader: Reader[TaskSettings], folder: Path) -> None:

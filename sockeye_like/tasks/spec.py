@@ -42,6 +42,11 @@ class TaskSettings(TrainerSettings):
 
     task: str = option("translation", kinds.NAME, "What the model does.")
 
+    @property
+    def least_parameters(self) -> int:
+        """A lower bound, by which a model that cannot fit in memory is refused before the data is read."""
+        return 0
+
     @classmethod
     def of_parent(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
         """From the ``config`` file of a model to fine-tune: its settings, and the names of those that must stay."""

@@ -34,6 +34,10 @@ class LmSettings(TextSettings):
     def model_width(self) -> int:
         return self.model.transformer_model_size[1]
 
+    @property
+    def least_parameters(self) -> int:
+        return self.model.least_parameters(1, self.corpus.max_seq_len[1])
+
     def own_notes(self) -> Iterator[str]:
         yield from super().own_notes()
         yield from self.without_effect("on a language model", "decode_and_evaluate", "stop_training_on_decoder_failure")

@@ -90,6 +90,11 @@ class SpeechSettings(SequenceSettings):
         return self.recognizer.model.transformer_model_size[0]
 
     @property
+    def least_parameters(self) -> int:
+        sides = (0, 1) if self.recognizer.objective == "attention" else (0,)
+        return sum(map(self.recognizer.model.least_parameters, sides))
+
+    @property
     def batches_in_use(self) -> OrderOptions:
         """In the terms of the batch plan, which counts frames as it does words."""
         batches = dataclasses.replace(self.batches, batch_sentences_multiple_of=1)

@@ -124,6 +124,10 @@ class TranslationSettings(TextSettings):
     def model_width(self) -> int:
         return self.model.transformer_model_size[0]
 
+    @property
+    def least_parameters(self) -> int:
+        return sum(self.model.least_parameters(side, length) for side, length in enumerate(self.corpus.max_seq_len))
+
     def own_errors(self) -> Iterator[str]:
         yield from super().own_errors()
         model = self.model
