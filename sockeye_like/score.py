@@ -24,6 +24,7 @@ def _score(words: list[str]) -> None:
         stack.enter_context(environment(settings.device.env))
         from sockeye_like.data.chunks import in_chunks
         from sockeye_like.data.text.parallel_text import ParallelText
+        from sockeye_like.data.text.unknown import UnknownTokens
         from sockeye_like.runtime.devices import choose_device, using_device
         from sockeye_like.runtime.logs import Logs
         from sockeye_like.runtime.output import check_not_an_input, progress_bar, writing_lines
@@ -43,16 +44,18 @@ def _score(words: list[str]) -> None:
         total = sum(1 for _ in text.rows()) if all(map(os.path.isfile, text.paths)) else None
         check_not_an_input(settings.output or "", input_paths(settings))
         write = stack.enter_context(writing_lines(settings.output))
-        log_probability, tokens = 0.0, 0
+        log_probability, tokens, unknown = 0.0, 0, (UnknownTokens(), UnknownTokens())
         with progress_bar(total, settings.log.quiet, settings.output) as bar:
             for index, rows in enumerate(in_chunks(text.rows(), _CHUNK_PAIRS)):
-                results = score_rows(translator, rows, settings.scoring, first_line=index * _CHUNK_PAIRS + 1)
+                results = score_rows(translator, rows, settings.scoring, unknown, index * _CHUNK_PAIRS + 1)
                 write(
                     _line(settings, row, [one.cost, *one.factor_costs]) for row, one in zip(rows, results, strict=True)
                 )
                 log_probability += sum(one.log_probability for one in results)
                 tokens += sum(one.tokens for one in results)
                 bar.update(len(rows))
+        for path, own in zip((text.source, text.target), unknown, strict=True):
+            own.report(path)
         if tokens:
             perplexity = math.exp(min(700, -log_probability / tokens))
             logger.info("Perplexity: %.3f over %d tokens, end symbols included.", perplexity, tokens)

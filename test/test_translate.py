@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 import os
 import re
 import select
@@ -20,7 +22,8 @@ MIXED = ["a b c", "", "h", "g g f e d", "b a", "x y z", *(" ".join("abcdefgh"[: 
 def translate(command, trained, text_file):
     def translate(lines, flags=""):
         content = lines if isinstance(lines, str | bytes) else "".join(f"{line}\n" for line in lines)
-        return command(f"translate -m {trained.folder} -i {text_file(content)} {flags}")
+        model = "" if "-m " in flags else f"-m {trained.folder}"
+        return command(f"translate {model} -i {text_file(content)} {flags}")
 
     return translate
 
@@ -218,3 +221,18 @@ def test_raw_text_in_and_out_from_a_moved_folder(run, tmp_path, command, text_fi
     assert load(moved).translate(["Good day, world!", ""]) == ["Guten Tag, schöne Welt!", ""]
     assert command(f"export -m {moved} -o {tmp_path}/exported").status == 0
     assert (tmp_path / "exported" / "subword.model").read_bytes() == (moved / "subword.model").read_bytes()
+
+
+@pytest.mark.parametrize("packer", [gzip, bz2, lzma], ids=lambda packer: packer.__name__)
+def test_an_output_is_compressed_as_its_name_says(command, trained, text_file, tmp_path, packer):
+    output = tmp_path / f"out.{ {gzip: 'gz', bz2: 'bz2', lzma: 'xz'}[packer] }"
+    assert (
+        command(f"translate -m {trained.folder} -i {text_file(b'a b' + bytes([10]) + b'c d')} -o {output}").status == 0
+    )
+    assert packer.decompress(output.read_bytes()) == b"B A\nD C\n"
+
+
+def test_numbers_that_are_not_finite_are_repeated_as_valid_json(command, trained, text_file):
+    source = text_file('{"text": "a b", "weights": [1e999, NaN, -Infinity, 0.5]}')
+    (line,) = command(f"translate -m {trained.folder} -i {source} --json-input --output-type json").lines
+    assert json.loads(line, parse_constant=pytest.fail)["weights"] == ["1e999", "NaN", "-Infinity", 0.5]

@@ -1,6 +1,9 @@
 """What the library raises. Only the commands turn these into exit statuses."""
 
+import re
 import signal
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class UserError(Exception):
@@ -23,3 +26,8 @@ class Interrupted(KeyboardInterrupt):
 
     def __str__(self) -> str:
         return f"Stopped by {signal.Signals(self.signal_number).name}. {self.advice}".strip()
+
+
+def shown_as_text(message: str) -> str:
+    """Messages quote the user's data, whose escape codes a terminal would obey. Tabs and line feeds stay."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", message)

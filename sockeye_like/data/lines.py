@@ -1,23 +1,22 @@
 """The one reader of text. Only LF ends a line; a CR before it and byte order marks are dropped."""
 
-import bz2
 import codecs
-import gzip
 import io
 import itertools
 import lzma
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any
+from collections.abc import Iterator, Sequence
+from typing import IO
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.output import compressed_opener
 
 MAX_LINE_CHARACTERS = 1_000_000
 LINES_NAMED = 5
+_CR_ALONE = "its lines end in CR alone. Save it with LF or CR LF."
 
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 # Decoding runs ahead of reading, so bad bytes are marked, and reported when their line comes up.
 # No valid text holds a lone surrogate.
@@ -49,7 +48,10 @@ def read_lines(path: str | None, encoding: str) -> Iterator[str]:
         with _open(path, encoding) as file:
             while line := file.readline(MAX_LINE_CHARACTERS + 2):
                 number += 1
-                line = line.rstrip("\r\n") if line[-1] == "\n" else line
+                is_ended = line[-1] == "\n"
+                line = line.rstrip("\r\n") if is_ended else line
+                if number == 1 and "\r" in line.strip() and (not is_ended or _is_only_line(path, encoding)):
+                    raise UserError(f"{name}: {_CR_ALONE}")
                 if len(line) > MAX_LINE_CHARACTERS or _UNDECODABLE in line or "\0" in line:
                     raise UserError(f"{name}, line {number}: {_problem(line, encoding)}")
                 yield line.replace("\ufeff", "")
@@ -68,16 +70,24 @@ def read_entry_lines(path: str, encoding: str) -> Iterator[str]:
     lines = read_lines(path, encoding)
     for first in itertools.islice(lines, 1):
         if "\r" in first.strip():
-            raise UserError(f"{path}: its lines end in CR alone. Save it with LF or CR LF.")
+            raise UserError(f"{path}: {_CR_ALONE}")
         yield first
     yield from lines
+
+
+def _is_only_line(path: str | None, encoding: str) -> bool:
+    """An editor may have put one LF at the very end. A pipe cannot be read ahead to see."""
+    if path is None or not os.path.isfile(path):
+        return False
+    with _open(path, encoding) as file:
+        return all(is_blank(line) for line in itertools.islice(file, 1, None))
 
 
 def _open(path: str | None, encoding: str) -> IO[str]:
     if path is None:
         binary = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
     else:
-        binary = _OPENERS.get(os.path.splitext(path)[1].lower(), open)(path, "rb")
+        binary = (compressed_opener(path) or open)(path, "rb")
     return io.TextIOWrapper(binary, encoding, errors=_MARK_ERRORS, newline="\n")
 
 

@@ -8,7 +8,7 @@ from types import TracebackType
 from tqdm import tqdm
 
 from sockeye_like.config.runtime import CommandSettings
-from sockeye_like.core.errors import Interrupted, RunFailed, UserError
+from sockeye_like.core.errors import Interrupted, RunFailed, UserError, shown_as_text
 
 #: For what concerns one worker alone. Of a secondary worker's log, only this shows on the console by default.
 worker_logger = logging.getLogger("sockeye_like.worker")
@@ -18,11 +18,17 @@ FILE_ONLY = {"file_only": True}
 _package_logger = logging.getLogger("sockeye_like")
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return shown_as_text(super().format(record))
+
+
 class _Console(logging.Handler):
     def __init__(self, rank: int, everything: bool) -> None:
         super().__init__()
         self._prefix = f"[worker {rank}] " if rank else ""
         self._everything = everything
+        self.setFormatter(_Formatter())
 
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "file_only", False) or not (self._everything or record.name == worker_logger.name):
@@ -74,7 +80,7 @@ class Logs:
         """Append the log so far, and all that follows, to `path`. With None there will be no file."""
         if path and not self._options.no_logfile:
             file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+            file.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
             for record in self._backlog.records:
                 file.handle(record)
             self._add(file, self._options.loglevel)

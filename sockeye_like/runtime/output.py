@@ -1,6 +1,9 @@
 """Where a command's results go, and its progress bar."""
 
+import bz2
 import contextlib
+import gzip
+import lzma
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +13,8 @@ from typing import Any
 from tqdm import tqdm
 
 from sockeye_like.core.errors import RunFailed, UserError
+
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
 def check_not_an_input(output: str, inputs: Iterable[str | Path], flag: str = "--output") -> None:
@@ -24,26 +29,46 @@ def writing_lines(path: str | None) -> Iterator[Callable[[Iterable[str]], None]]
         yield lambda lines: write("".join(f"{line}\n" for line in lines).encode())
 
 
+def compressed_opener(path: str) -> Callable[..., Any] | None:
+    """The ending of a file's name tells its compression, in reading and in writing."""
+    return _OPENERS.get(os.path.splitext(path)[1].lower())
+
+
 @contextlib.contextmanager
 def writing_bytes(path: str | None, flag: str) -> Iterator[Callable[[bytes], None]]:
     try:
-        file = open(path, "wb", buffering=0) if path else contextlib.nullcontext(sys.stdout.buffer)  # noqa: SIM115
+        stream = (compressed_opener(path) or _open_unbuffered)(path, "wb") if path else sys.stdout.buffer
     except OSError as error:
         raise UserError(f"{flag}: cannot write {path}: {error.strerror}.") from error
 
-    def write(content: bytes) -> None:
+    @contextlib.contextmanager
+    def reporting_failure() -> Iterator[None]:
         try:
-            rest = memoryview(content)
-            while rest:
-                rest = rest[stream.write(rest) :]
-            stream.flush()
+            yield
         except BrokenPipeError:
             raise
         except OSError as error:
             raise RunFailed(f"Could not write {path or 'the output'}: {error.strerror}.") from error
 
-    with file as stream:
+    def write(content: bytes) -> None:
+        with reporting_failure():
+            rest = memoryview(content)
+            while rest:
+                rest = rest[stream.write(rest) :]
+            # Flushing a compressor after every line would undo its work.
+            if not (path and compressed_opener(path)):
+                stream.flush()
+
+    try:
         yield write
+    finally:
+        if path:
+            with reporting_failure():
+                stream.close()
+
+
+def _open_unbuffered(path: str, mode: str) -> Any:
+    return open(path, mode, buffering=0)  # noqa: SIM115
 
 
 def progress_bar(lines: int | None, quiet: bool, output: str | None) -> "tqdm[Any]":

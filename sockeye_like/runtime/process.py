@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from sockeye_like.core.errors import Interrupted, RunFailed, UserError
+from sockeye_like.core.errors import Interrupted, RunFailed, UserError, shown_as_text
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 
@@ -82,7 +82,7 @@ def _interrupt(number: int, _: object) -> NoReturn:
 
 def _exit(status: int, message: str = "") -> NoReturn:
     if message:
-        _print_once(message)
+        _print_once(shown_as_text(message))
     sys.exit(status)
 
 

@@ -101,3 +101,11 @@ def test_a_pipe_is_refused_where_text_is_read_twice(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(UserError, match="not a pipe"):
         str(ParallelText(str(tmp_path / "pipe"), str(tmp_path / "pipe"), "utf-8").fingerprint)
+
+
+@pytest.mark.parametrize(
+    "content", [b"a\rb", b"a\rb\r", b"a\rb\rc\n", b"a\rb\r\n\n", b"a\r" * MAX_LINE_CHARACTERS], ids=range(5)
+)
+def test_lines_that_end_in_cr_alone_are_refused_by_that_name(saved, content):
+    with pytest.raises(UserError, match="its lines end in CR alone. Save it with LF"):
+        list(read_lines(saved(content), "utf-8"))

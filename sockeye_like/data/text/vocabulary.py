@@ -48,6 +48,9 @@ class Vocabulary:
         unknown = self.special.unknown
         return [self._ids.get(token, unknown) for token in tokens]
 
+    def lacking(self, tokens: Iterable[str]) -> list[str]:
+        return [token for token in tokens if token not in self._ids]
+
     def decode(self, ids: Iterable[int]) -> list[str]:
         return [self.tokens[index] for index in ids]
 

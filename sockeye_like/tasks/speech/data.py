@@ -84,7 +84,8 @@ class SpeechJobSource:
                 SpeechCorpus.open(folder, self._settings.prepared.corpus_in_memory) for folder in folders
             )
             self._check_inheritance(training)
-            yield speech_job(self._settings, training, validation, self._validation, self._teacher)
+            listings = None if self._settings.prepared.prepared_data else self._training, self._validation
+            yield speech_job(self._settings, training, validation, listings, self._teacher)
 
     @functools.cached_property
     def _training(self) -> Listing:

@@ -10,7 +10,9 @@ from sockeye_like.data.audio.label_ngram import LABEL_NGRAM_NAME, LabelNgram, To
 from sockeye_like.data.audio.listing import Listing
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.audio.statistics import describe_dropped, report
+from sockeye_like.data.audio.units import composed
 from sockeye_like.data.feed import ShuffledFeed, sorted_batches
+from sockeye_like.data.text.unknown import unknown_warnings
 from sockeye_like.models.recognizers import RecognizerShape, build_recognizer
 from sockeye_like.tasks.freezing import parameter_counts
 from sockeye_like.tasks.speech.batches import UsableRecordings
@@ -26,25 +28,33 @@ def speech_job(
     settings: SpeechSettings,
     training: SpeechCorpus,
     validation: SpeechCorpus,
-    listing: Listing,
+    listings: tuple[Listing | None, Listing],
     teacher: Teacher | None,
 ) -> Job:
-    """`listing` is that of the validation recordings."""
+    """`listings` are those of the two corpora. Prepared training data has none."""
     model, batches = _new_model(training, settings), settings.batches_in_use
     start = start_of(model.network, settings.start, settings.recognizer.model)
     classes, ngram = model.config.shape.classes, model.label_ngram
     strict = ngram if settings.recognizer.crf_smoothing == "none" else None
     usable = UsableRecordings(training, settings.recognizer), UsableRecordings(validation, settings.recognizer, strict)
     summary, warnings = list[str](), list[str]()
-    for title, corpus, own in zip(("Training data", "Validation data"), (training, validation), usable, strict=True):
+    parts = zip(("Training data", "Validation data"), (training, validation), usable, listings, strict=True)
+    for title, corpus, own, listing in parts:
         if not own:
             raise UserError(
                 f"{title}: nothing is left, {describe_dropped(own.dropped)}. "
                 "Lower --subsampling or --stack-frames, or use longer units such as --subword unigram."
             )
         lines, cautions = report(title, corpus.description, own.dropped)
+        unknown, labels = int((corpus.labels.ids == model.units.special.unknown).sum()), corpus.description.labels
+        lines[-1] += f", {unknown / labels:.2%} unknown"
+        texts = (composed(one.text) for one in listing.recordings) if listing else ()
+        is_fine_tuning = corpus is training and bool(settings.start.finetune)
+        cautions += unknown_warnings(
+            title, unknown, labels, texts, model.units.splitter, model.units.vocabulary, is_fine_tuning
+        )
         summary, warnings = summary + lines, warnings + cautions
-    summary.append(f"Units: {classes:,} classes, by {model.units.kind}")
+    summary.append(f"Output units: {classes:,} classes, by {model.units.kind}")
     files = {CONFIG_NAME: model.config.to_yaml(), **model.units.files()}
     if ngram:
         summary.append(f"Label model: order {settings.recognizer.crf_order}, {len(ngram.last):,} states")
@@ -57,7 +67,7 @@ def speech_job(
     summary += [parameter_counts(model.network), f"Batch: {batches.batch_size:,} {unit}"]
     decoder = None
     if settings.checkpoints.decode_and_evaluate:
-        decoder = SampleTranscriber(model, listing, validation, settings.checkpoints.decode_and_evaluate)
+        decoder = SampleTranscriber(model, listings[1], validation, settings.checkpoints.decode_and_evaluate)
         summary.append(decoder.describe())
     return Job(
         task=SpeechTask(model, settings, teacher),

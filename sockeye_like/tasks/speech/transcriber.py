@@ -19,6 +19,7 @@ from sockeye_like.data.audio.recording import Unreadable
 from sockeye_like.data.audio.sound import Sound, resampled
 from sockeye_like.data.audio.streaming import pieces_of
 from sockeye_like.models.recognizers import Transducer
+from sockeye_like.runtime.memory import explaining_out_of_memory
 from sockeye_like.tasks.speech.ctc_decoder import version_of
 from sockeye_like.tasks.speech.inference_options import RecognitionOptions
 from sockeye_like.tasks.speech.model_folder import SpeechModel
@@ -27,6 +28,7 @@ from sockeye_like.tasks.speech.streaming import ChunkStream
 
 logger = logging.getLogger(__name__)
 
+_OUT_OF_MEMORY = "Out of memory in decoding. Lower --batch-size, --beam-size or --max-piece-seconds."
 _BATCHES_SORTED_TOGETHER = 8
 #: Stored features have no loudness to cut them by.
 _MOST_STORED_SECONDS = 300
@@ -182,7 +184,9 @@ class Transcriber:
 
     def _recognize(self, pieces: list[_Piece], recognition: Recognition) -> None:
         step = self._config.seconds_a_step
-        for piece, found in zip(pieces, recognition.of([one.features for one in pieces]), strict=True):
+        with explaining_out_of_memory(lambda: _OUT_OF_MEMORY):
+            results = recognition.of([one.features for one in pieces])
+        for piece, found in zip(pieces, results, strict=True):
             for text, (first, last) in zip(found.words, found.spans or [(0, 0)] * len(found.words), strict=True):
                 start, end = piece.start + first * step, min(piece.end, piece.start + (last + 1) * step)
                 piece.owner.words.append(Word(text=text, start=round(start, 3), end=round(end, 3)))

@@ -10,7 +10,7 @@ from sockeye_like.data.text.parallel_text import Row, split_tag
 from sockeye_like.data.text.splitters import join_marked_subwords
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.metrics.scores import corpus_metrics, length_ratio
-from sockeye_like.models.encoder_decoder import EncoderDecoder
+from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
 from sockeye_like.tasks.translation.batches import Framing
 from sockeye_like.tasks.translation.model_folder import ModelConfig
 from sockeye_like.tasks.translation.requests import Request
@@ -18,22 +18,29 @@ from sockeye_like.tasks.translation.torch_engine import TorchEngine
 from sockeye_like.tasks.translation.translator import Translator
 
 _SEARCH = SearchOptions(batch_size=32)
+#: TER's cost for a word grows with about the cube of its sentence's length, and above this it exceeds decoding's.
+_MOST_WORDS_FOR_TER = 20
+
+
+def validation_sample(rows: Sequence[Row], size: int, tokenizers: Tokenizers, shape: ModelShape) -> list[Row]:
+    """Up to `size` rows, or all. Those over the length limit are left out, as they are from the loss."""
+    splitter = tokenizers.row_splitter(bool(shape.tags))
+
+    def fits(row: Row) -> bool:
+        lengths = len(splitter.split_source(row[0])), len(splitter.split_target(row[1]))
+        return all(0 < length <= most for length, most in zip(lengths, shape.max_lengths, strict=True))
+
+    sample = rows
+    if 0 < size < len(rows):
+        # Not the run's seed: scores stay comparable between runs.
+        sample = [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), size))]
+    return list(filter(fits, sample)) or [next(filter(fits, rows))]
 
 
 class SampleTranslator:
-    shown = ("bleu", "chrf", "ter")
-
     def __init__(
-        self,
-        model: EncoderDecoder,
-        config: ModelConfig,
-        tokenizers: Tokenizers,
-        rows: Sequence[Row],
-        sample_size: int,
+        self, model: EncoderDecoder, config: ModelConfig, tokenizers: Tokenizers, rows: Sequence[Row], needs_ter: bool
     ) -> None:
-        if 0 < sample_size < len(rows):
-            # Not the run's seed: scores stay comparable between runs.
-            rows = [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), sample_size))]
         framing = Framing.of(tokenizers, bool(config.shape.tags))
         self._translator_now = lambda: Translator(TorchEngine([model], framing), tokenizers, [config])
         self._raw_text = tokenizers.takes_raw_text
@@ -48,12 +55,17 @@ class SampleTranslator:
             # Sockeye's key for the mean length ratio
             "length-ratio-mse": length_ratio,
         }
+        lengths = [len(self.whole_words(line).split()) for line in self.references]
+        if not needs_ter and sum(length**4 for length in lengths) > _MOST_WORDS_FOR_TER**3 * sum(lengths):
+            del self.scorers["ter"]
+        self.shown = [name for name in ("bleu", "chrf", "ter") if name in self.scorers]
 
     def describe(self) -> str:
         bleu = self._corpus_metrics["bleu"]
         bleu(["a"], ["a"])
         signature = bleu.signature and bleu.signature()
-        return f"Checkpoint decoder: {len(self.inputs):,} sentences, beam {_SEARCH.beam_size}, BLEU {signature}"
+        line = f"Checkpoint decoder: {len(self.inputs):,} sentences, beam {_SEARCH.beam_size}, BLEU {signature}"
+        return line if "ter" in self.scorers else f"{line}; no TER, which is slow on sentences this long"
 
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
         found = self._translator_now().translate(self._requests, _SEARCH, at_each_step)

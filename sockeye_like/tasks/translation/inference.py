@@ -10,6 +10,7 @@ from sockeye_like.config.decoding import EngineOptions, ScoringOptions, SearchOp
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Translation
+from sockeye_like.data.text.unknown import UnknownTokens
 from sockeye_like.models.number_types import in_number_type
 from sockeye_like.tasks.lm.fusion import read_language_model
 from sockeye_like.tasks.spec import Inference
@@ -39,7 +40,10 @@ class TextInference(Inference):
                 requests.append(understood(Request(text, line, target_prefix=prefix), self._translator.shape))
             except ValueError as error:
                 raise UserError(f"Line {line}: {error}.") from error
-        return self._translator.translate(requests, settings_from(SearchOptions, {**defaults, **search}))
+        options, unknown = settings_from(SearchOptions, {**defaults, **search}), UnknownTokens()
+        self._translator.count_unknown(requests, unknown)
+        unknown.report("The input")
+        return self._translator.translate(requests, options)
 
     def score(self, sources: list[str], targets: list[str] | None, scoring: Mapping[str, Any]) -> list[float]:
         translator = self._translator
@@ -47,7 +51,11 @@ class TextInference(Inference):
             raise UserError("A translation model scores sources and targets, and a language model one list of lines.")
         pairs = [("", line) for line in sources] if targets is None else list(zip(sources, targets, strict=True))
         rows = [row_of(translator, *pair, line) for line, pair in enumerate(pairs, 1)]
-        return [one.cost for one in score_rows(translator, rows, settings_from(ScoringOptions, scoring))]
+        unknown = UnknownTokens(), UnknownTokens()
+        scored = score_rows(translator, rows, settings_from(ScoringOptions, scoring), unknown)
+        unknown[0].report("The source")
+        unknown[1].report("The target")
+        return [one.cost for one in scored]
 
 
 def open_translator(options: EngineOptions, device: torch.device) -> Translator:

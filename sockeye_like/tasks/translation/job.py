@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,16 +15,18 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job
 from sockeye_like.data.feed import ShuffledFeed, mixed_examples, sorted_batches
 from sockeye_like.data.text.encoding import encode_rows
-from sockeye_like.data.text.parallel_text import ParallelText, Row, split_tag
+from sockeye_like.data.text.parallel_text import ParallelText, Row, split_tag, training_texts
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.data.text.splitters import Subwords
+from sockeye_like.data.text.statistics import Statistics
 from sockeye_like.data.text.subword_sampling import SubwordSampler
 from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.data.text.unknown import unknown_warnings
 from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
 from sockeye_like.nn.embedding import Factor
 from sockeye_like.tasks.freezing import parameter_counts
 from sockeye_like.tasks.translation.batches import Framing, lengths_of, load_batch, load_resplit_batch
-from sockeye_like.tasks.translation.checkpoint_decoder import SampleTranslator
+from sockeye_like.tasks.translation.checkpoint_decoder import SampleTranslator, validation_sample
 from sockeye_like.tasks.translation.model_folder import ModelConfig
 from sockeye_like.tasks.translation.options import TextSettings
 from sockeye_like.tasks.translation.task import TranslationTask
@@ -36,11 +39,8 @@ def translation_job(
     settings: TextSettings, prepared: PreparedCorpus, text: ParallelText, inherited: ModelShape | None
 ) -> Job:
     """`text` is for validation."""
-    tokenizers, statistics, shape = (
-        prepared.tokenizers,
-        prepared.manifest.statistics,
-        shape_for(settings, prepared, inherited),
-    )
+    tokenizers, statistics = prepared.tokenizers, prepared.manifest.statistics
+    shape = shape_for(settings, prepared, inherited)
     if settings.batches.batch_type == "max-word" and settings.batches.batch_size <= max(statistics.longest):
         raise UserError(
             f"--batch-size {settings.batches.batch_size} cannot hold the longest sentence, of "
@@ -50,6 +50,11 @@ def translation_job(
     _check_tags(rows, text, shape)
     validation, validation_statistics = encode_rows(rows, tokenizers, statistics.max_lengths, is_tagged)
     validation_statistics.require_pairs(text.name)
+    warnings = [
+        *_data_warnings("Training data", statistics, training_texts(settings.corpus), tokenizers, bool(inherited)),
+        *_data_warnings("Validation data", validation_statistics, [text], tokenizers),
+        *([] if inherited else tokenizers.warnings()),
+    ]
     model_config = ModelConfig(shape, tokenizers.takes_raw_text, statistics.length_ratio, text.tag_side)
     model = EncoderDecoder(shape)
     start = start_of(model, settings.start, settings.model)
@@ -63,9 +68,11 @@ def translation_job(
     ]
     decoder = None
     if settings.checkpoints.decode_and_evaluate and shape.has_source:
-        decoder = SampleTranslator(
-            model, model_config, tokenizers, list(filter(text.is_whole, rows)), settings.checkpoints.decode_and_evaluate
+        sample = validation_sample(
+            list(filter(text.is_whole, rows)), settings.checkpoints.decode_and_evaluate, tokenizers, shape
         )
+        ranking = settings.stopping.optimized_metric, settings.checkpoints.cache_metric
+        decoder = SampleTranslator(model, model_config, tokenizers, sample, needs_ter="ter" in ranking)
         summary.append(decoder.describe())
     embeddings = (
         {"source_embedding.weight": tokenizers.source.vocabulary.tokens}
@@ -85,14 +92,23 @@ def translation_job(
         files={CONFIG_NAME: model_config.to_yaml(), **tokenizers.files()},
         summary=summary,
         batch_size=settings.batches.batch_size,
-        warnings=[
-            *statistics.warnings("Training data"),
-            *validation_statistics.warnings("Validation data"),
-            *([] if inherited else tokenizers.warnings()),
-        ],
+        warnings=warnings,
         start=start,
         embeddings=embeddings | {"target_embedding.weight": tokenizers.target.vocabulary.tokens},
     )
+
+
+def _data_warnings(
+    title: str, counted: Statistics, texts: Sequence[ParallelText], tokenizers: Tokenizers, is_fine_tuning: bool = False
+) -> list[str]:
+    warnings = counted.warnings(title)
+    for side, (name, tokenizer) in enumerate(zip(SIDES, tokenizers, strict=True)):
+        lines = (row[side] for text in texts for row in text.rows())
+        warnings += unknown_warnings(
+            f"{title}, {name}", counted.unknown[side], counted.tokens[side], lines,
+            tokenizer.splitter, tokenizer.vocabulary, is_fine_tuning,
+        )  # fmt: skip
+    return warnings
 
 
 def _describe_vocabularies(tokenizers: Tokenizers, shape: ModelShape) -> str:

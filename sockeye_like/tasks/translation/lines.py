@@ -17,6 +17,7 @@ from sockeye_like.core.results import Translation
 from sockeye_like.data.chunks import as_they_come, in_chunks
 from sockeye_like.data.lines import is_blank, read_lines, split_tokens
 from sockeye_like.data.text.parallel_text import ParallelText, Row
+from sockeye_like.data.text.unknown import UnknownTokens
 from sockeye_like.models.encoder_decoder import ModelShape
 from sockeye_like.tasks.translation.inference_options import TranslateSettings
 from sockeye_like.tasks.translation.requests import FACTOR_MARK, Request, understood
@@ -59,7 +60,7 @@ def parse_line(text: str, factors: Sequence[str], line: int, as_json: bool, shap
 
 def _parse_json(text: str, line: int) -> InputLine:
     try:
-        given = json.loads(text)
+        given = json.loads(text, parse_float=_finite_or_text, parse_constant=str)
         # An escape can spell half of a surrogate pair, which is no text.
         json.dumps(given, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
@@ -67,6 +68,11 @@ def _parse_json(text: str, line: int) -> InputLine:
     if problem := _problem(given):
         return InputLine(Request("", line), problem=problem)
     return InputLine(Request(line=line, **{key: given[key] for key in _FIELDS if given.get(key) is not None}), given)
+
+
+def _finite_or_text(number: str) -> float | str:
+    """The input is repeated in the output, and JSON has no infinity."""
+    return float(number) if math.isfinite(float(number)) else number
 
 
 def _problem(given: Any) -> str | None:
@@ -86,11 +92,17 @@ def format_line(
 ) -> str:
     best = translations[0]
     if output_type == "json":
-        content = line.given | {"sentence_id": line.request.line, "translation": best.text, "score": _number(best)}
-        content |= _factors(best) | {f"factor{number}_score": own for number, own in enumerate(best.factor_scores, 1)}
+        content = line.given | {
+            "sentence_id": line.request.line,
+            "translation": best.text,
+            "score": _number(best.score),
+        }
+        content |= _factors(best) | {
+            f"factor{number}_score": _number(own) for number, own in enumerate(best.factor_scores, 1)
+        }
         if nbest > 1:
             content["translations"] = [translation.text for translation in translations]
-            content["scores"] = [[_number(one), *one.factor_scores] for one in translations]
+            content["scores"] = [list(map(_number, (one.score, *one.factor_scores))) for one in translations]
             if best.factors:
                 content["translations_factors"] = list(map(_factors, translations))
         return json.dumps(content | ({"error": line.problem} if line.problem else {}), sort_keys=True)
@@ -111,8 +123,8 @@ def _factors(translation: Translation) -> dict[str, Any]:
     return {f"factor{number}": " ".join(tokens) for number, tokens in enumerate(translation.factors, 1)}
 
 
-def _number(translation: Translation) -> float | None:
-    return translation.score if math.isfinite(translation.score) else None
+def _number(score: float) -> float | None:
+    return score if math.isfinite(score) else None
 
 
 _BATCHES_IN_A_CHUNK = 500
@@ -137,7 +149,7 @@ def translate_lines(
     can_pause = size > 1 and not stat.S_ISREG(os.stat(settings.input or sys.stdin.fileno()).st_mode)
     texts = input_rows(settings)
     output_type = "json" if settings.search.nbest_size > 1 else settings.output_type
-    done = failed = 0
+    done, failed, unknown = 0, 0, UnknownTokens()
 
     def show_share(lines: int, share: float) -> None:
         show_progress(done + int(share * lines))
@@ -151,6 +163,7 @@ def translate_lines(
             logger.warning("%s, line %d: %s.", settings.input or "Standard input", line.request.line, line.problem)
             failed += 1
         start, requests = time.perf_counter(), [line.request for line in lines]
+        translator.count_unknown(requests, unknown)
         found = translator.translate(
             requests, settings.search, after_each_batch=functools.partial(show_share, len(lines))
         )
@@ -161,4 +174,5 @@ def translate_lines(
         )
         done += len(lines)
         show_progress(done)
+    unknown.report(settings.input or "Standard input")
     return done, failed

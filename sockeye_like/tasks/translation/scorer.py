@@ -11,6 +11,8 @@ from sockeye_like.config.decoding import ScoringOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.plan import Lengths, sorted_plan
 from sockeye_like.data.text.parallel_text import Row, split_tag, with_tag_on_target
+from sockeye_like.data.text.unknown import UnknownTokens
+from sockeye_like.runtime.memory import explaining_out_of_memory
 from sockeye_like.tasks.translation.engine import Line
 from sockeye_like.tasks.translation.requests import apart, check_tag
 from sockeye_like.tasks.translation.translator import Translator
@@ -43,11 +45,18 @@ def row_of(translator: Translator, source: str, target: str, line: int) -> Row:
 
 
 def score_rows(
-    translator: Translator, rows: Sequence[Row], options: ScoringOptions, first_line: int = 1
+    translator: Translator,
+    rows: Sequence[Row],
+    options: ScoringOptions,
+    unknown: Sequence[UnknownTokens],
+    first_line: int = 1,
 ) -> list[Scored]:
-    """A blank source has one translation, the blank one, which costs 0. With tags, a blank target has no other cost."""
+    """A blank source has one translation, the blank one, which costs 0. With tags, a blank target has no other cost.
+
+    `unknown` counts for each side.
+    """
     shape, is_tagged = translator.shape, bool(translator.shape.tags)
-    encoded = [_encoded(translator, row, options, line) for line, row in enumerate(rows, first_line)]
+    encoded = [_encoded(translator, row, options, unknown, line) for line, row in enumerate(rows, first_line)]
     counts = np.array([[len(source[0]), len(target[0])] for source, target in encoded]).reshape(-1, 2)
     can_score = ((counts[:, 0] > 0) | (not shape.has_source)) & (counts[:, 1] >= is_tagged)
     results = [Scored(math.inf if own.any() else 0.0, [0.0] * len(shape.factors[1])) for own in counts]
@@ -60,9 +69,9 @@ def score_rows(
         overlong = sizes[planned].max() > 2 * max(translator.max_lengths)
         for batch in [[index] for index in planned] if overlong else [planned]:
             sources, targets = zip(*(encoded[index] for index in batch), strict=True)
-            for index, (words, *factors) in zip(
-                batch, translator.engine.log_probabilities(sources, targets), strict=True
-            ):
+            with explaining_out_of_memory(lambda: "Out of memory in scoring. Lower --batch-size or --max-seq-len."):
+                found = translator.engine.log_probabilities(sources, targets)
+            for index, (words, *factors) in zip(batch, found, strict=True):
                 source_size, size = sizes[index].tolist()
                 results[index] = Scored(
                     penalties.cost(words, size, source_size), [-own for own in factors], words, size
@@ -70,7 +79,9 @@ def score_rows(
     return results
 
 
-def _encoded(translator: Translator, row: Row, options: ScoringOptions, line: int) -> list[Line]:
+def _encoded(
+    translator: Translator, row: Row, options: ScoringOptions, unknown: Sequence[UnknownTokens], line: int
+) -> list[Line]:
     tokenizers, shape, sides = translator.tokenizers, translator.shape, list[Line]()
     splitter = tokenizers.row_splitter(bool(shape.tags))
     try:
@@ -79,8 +90,9 @@ def _encoded(translator: Translator, row: Row, options: ScoringOptions, line: in
     except ValueError as error:
         raise UserError(f"Line {line}: {error}.") from error
     for side, (name, split) in enumerate((("source", splitter.split_source), ("target", splitter.split_target))):
-        columns = zip(tokenizers.vocabularies[side], splitter.columns[side], strict=True)
-        ids = [vocabulary.encode(split(row[column])) for vocabulary, column in columns]
+        tokens = [split(row[column]) for column in splitter.columns[side]]
+        ids = [vocabulary.encode(own) for vocabulary, own in zip(tokenizers.vocabularies[side], tokens, strict=True)]
+        unknown[side].add(line, tokens[0], tokenizers[side].vocabulary)
         count, limit = len(ids[0]), min(options.max_seq_len[side] or MAX_SCORED_TOKENS, MAX_SCORED_TOKENS)
         if count > limit:
             logger.warning("Line %d: the %s has %d tokens. Only the first %d are scored.", line, name, count, limit)

@@ -4,12 +4,14 @@ import logging
 import math
 import secrets
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from sockeye_like.config.decoding import PenaltyOptions, SearchOptions
 from sockeye_like.core.results import Translation
 from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.data.text.unknown import UnknownTokens
+from sockeye_like.runtime.memory import check_fits, explaining_out_of_memory
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.search.choices import Sampling
 from sockeye_like.search.scoring import Penalties
@@ -18,6 +20,8 @@ from sockeye_like.tasks.translation.model_folder import ModelConfig
 from sockeye_like.tasks.translation.requests import Request
 
 logger = logging.getLogger(__name__)
+
+_SMALLER_SEARCH = "Lower --batch-size, --beam-size or --max-output-length."
 
 
 @dataclass(frozen=True)
@@ -48,15 +52,26 @@ class Translator:
         seed = secrets.randbits(64) if options.seed is None else options.seed
         lines = [self._pieces(request, options, seed) for request in requests]
         pieces = [piece for line in lines for piece in line]
+        hypotheses = min(len(pieces), options.batch_size) * search.beam_size
+        # Each has logits and log-probabilities, in float32.
+        check_fits(8 * hypotheses * len(self.tokenizers.target.vocabulary), "This search", _SMALLER_SEARCH)
         order = sorted(range(len(pieces)), key=lambda index: len(pieces[index].source[0]), reverse=True)
         found: dict[int, list[Found]] = {}
         for start in range(0, len(order), options.batch_size):
             batch = order[start : start + options.batch_size]
             sources, goals = [pieces[index].source for index in batch], [pieces[index].goal for index in batch]
-            found.update(zip(batch, self.engine.search(sources, goals, search, at_each_step), strict=True))
+            with explaining_out_of_memory(lambda: f"Out of memory in decoding. {_SMALLER_SEARCH}"):
+                found.update(zip(batch, self.engine.search(sources, goals, search, at_each_step), strict=True))
             after_each_batch(len(found) / len(pieces))
         in_order = (found[index] for index in range(len(pieces)))
         return [self._joined(line, [next(in_order) for _ in line], search, options) for line in lines]
+
+    def count_unknown(self, requests: Iterable[Request], unknown: UnknownTokens) -> None:
+        """A language model reads its input as a target prefix."""
+        tokenizer = self.tokenizers.source if self.shape.has_source else self.tokenizers.target
+        for request in requests:
+            text = f"{request.source_prefix} {request.text}" if self.shape.has_source else request.target_prefix
+            unknown.add(request.line, tokenizer.splitter.split(text), tokenizer.vocabulary)
 
     def penalties(self, options: PenaltyOptions) -> Penalties:
         return Penalties(
