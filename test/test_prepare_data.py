@@ -19,7 +19,10 @@ def data(tmp_path):
 
 @pytest.fixture
 def prepare(command, corpus, data):
-    return lambda flags="": command(f"prepare_data -s {corpus}/train.src -t {corpus}/train.trg -o {data} {flags}")
+    def prepare(flags="", target="train.trg"):
+        return command(f"prepare_data -s {corpus}/train.src -t {corpus}/{target} -o {data} {flags}")
+
+    return prepare
 
 
 @pytest.mark.parametrize("flags", ["--max-seq-len 4 --num-words 12", "--subword bpe --subword-vocab-size 30"])
@@ -106,12 +109,12 @@ def test_sockeyes_folder_is_recognised(run, prepare, data):
     assert "Sockeye prepared" in prepare().err
 
 
-def test_nothing_is_lost_to_a_wrong_output_or_a_faulty_text(run, prepare, data, corpus):
+def test_nothing_is_lost_to_a_wrong_output_or_a_faulty_text(run, prepare, data):
     run.train("--max-updates 1")
     assert "would be lost" in prepare(f"-o {run.folder}").err
     prepare()
     assert "would be overwritten" in prepare(f"--source-vocab {data}/vocab.src.0.json").err
-    assert "has 52 lines" in prepare(f"-t {corpus}/val.trg").err and Manifest.read(data, "translation")
+    assert "has 52 lines" in prepare(target="val.trg").err and Manifest.read(data, "translation")
 
 
 def test_shard_flags_get_one_line(prepare):
