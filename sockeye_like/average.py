@@ -15,6 +15,7 @@ logger = logging.getLogger("sockeye_like.average")
 
 def _average(words: list[str]) -> None:
     settings = read_settings(AverageSettings, "average", words)
+    from sockeye_like.runtime.best_link import followed
     from sockeye_like.runtime.logs import Logs
     from sockeye_like.runtime.weight_files import save_tensors
     from sockeye_like.training.checkpoint.averaging import average_weights, top_files
@@ -29,6 +30,7 @@ def _average(words: list[str]) -> None:
         else:
             for note in settings.without_effect("where files are named", "n", "metric", "strategy"):
                 logger.info("%s", note)
+        paths = list(map(followed, paths))
         weights = average_weights(paths)
         # A link such as params.best is itself replaced, and what it points to is kept.
         if output.is_file() and not output.is_symlink() and any(map(output.samefile, paths)):

@@ -1,5 +1,6 @@
 """The prepare_data command."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,16 +16,17 @@ logger = logging.getLogger("sockeye_like.prepare_data")
 def _prepare(words: list[str]) -> None:
     settings = read_settings(prepare_settings(), "prepare_data", words)
     from sockeye_like.data.prepared_folder import check_destination
-    from sockeye_like.runtime import locks
+    from sockeye_like.runtime import locks, ownership
     from sockeye_like.runtime.logs import Logs
 
     folder, preparation = Path(settings.output), TASKS[settings.task].preparation
     assert preparation
     check_destination(folder, input_paths(settings))
     in_use = f"{folder} is in use: it is being prepared or trained on. Wait, or choose another --output."
-    with Logs(settings) as logs, locks.writing(folder, in_use):
-        logs.write_to(folder / "log")
+    with Logs(settings) as logs, locks.writing(folder, in_use), contextlib.ExitStack() as stack:
         try:
+            stack.enter_context(ownership.owning(folder, ownership.sign(folder)))
+            logs.write_to(folder / "log")
             summary, warnings = preparation.run(settings, folder)
         except OSError as error:
             raise RunFailed(f"Could not write to {folder}: {error.strerror}. Fix that and run again.") from error

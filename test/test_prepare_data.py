@@ -48,7 +48,7 @@ def test_several_processes_give_the_same_files(prepare, data, monkeypatch):
     results = []
     for processes in (1, 2):
         assert prepare(f"--subword unigram --max-processes {processes} --no-logfile").status == 0
-        results.append({path.name: path.read_bytes() for path in data.iterdir()})
+        results.append({path.name: path.read_bytes() for path in data.glob("[!.]*")})
     assert results[0] == results[1]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from sockeye_like.config.checksums import check_model_files
 from sockeye_like.config.sockeye_file import in_our_terms, is_sockeyes
 from sockeye_like.core.errors import UserError
 
@@ -22,7 +23,10 @@ def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
 
 @contextlib.contextmanager
 def reading_config(folder: Path) -> Iterator[tuple[dict[str, Any], Path]]:
-    """Its content and its path. What goes wrong with the content is reported as damage."""
+    """Its content and its path. What goes wrong with the content is reported as damage.
+
+    Every use of a model folder begins here, so this is also where its other small files are checked.
+    """
     path = folder / CONFIG_NAME
     if not path.is_file():
         raise UserError(f"{folder} is not a model folder: it has no file '{CONFIG_NAME}'. Give train's --output.")
@@ -31,6 +35,7 @@ def reading_config(folder: Path) -> Iterator[tuple[dict[str, Any], Path]]:
         content = in_our_terms(path) if is_sockeyes(text) else yaml.safe_load(text)
         if content["format"] > FORMAT:
             raise UserError(f"{path} has format {content['format']}, but this release reads up to {FORMAT}. Upgrade.")
+        check_model_files(folder)
         yield content, path
     except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{path} is damaged ({type(error).__name__}: {error}). Copy it again.") from error

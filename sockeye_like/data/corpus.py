@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from sockeye_like.data.checked_array import CheckedArray
+
 Integers = NDArray[np.integer]
 
 
@@ -14,9 +16,9 @@ class Sequences:
     """Sequences laid end to end, without start or end symbols."""
 
     #: (tokens, factors)
-    ids: Integers
+    ids: Integers | CheckedArray
     #: (sequences,): where each begins in `ids`
-    starts: Integers
+    starts: Integers | CheckedArray
     #: (sequences,)
     lengths: Integers
 
@@ -32,6 +34,16 @@ class Sequences:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def words(self, row: int) -> Integers:
+        """Without their factors."""
+        start = int(self.starts[row])
+        return self.ids[start : start + int(self.lengths[row]), 0]
+
+    def check(self) -> None:
+        for array in (self.ids, self.starts):
+            if isinstance(array, CheckedArray):
+                array.check()
 
     def places(self, rows: Integers, further: int) -> NDArray[np.int64]:
         """Where a flattened, padded batch is not padding, if each sequence has so many `further` symbols.

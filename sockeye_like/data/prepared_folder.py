@@ -1,10 +1,11 @@
 """What the folders of prepared data have in common, whatever the task."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +13,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sockeye_like.config.options import Options, Source, as_typed, flag
+from sockeye_like.config.resuming import STATE_FOLDER_NAME
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.checked_array import CHECKSUM_TYPE, CheckedArray, block_checksums
 from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME
 from sockeye_like.runtime import locks
 from sockeye_like.runtime.files import sync_folder, write_file
+from sockeye_like.runtime.ownership import check_owned
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+#: Format 1 has no checksums but those of the vocabularies and the subword model.
+FORMAT = 2
 MANIFEST_NAME = "data.json"
+BLOCKS_NAME = "blocks.crc32"
 START_TYPE, LENGTH_TYPE = "<i8", "<i4"
 
+_MADE_AGAIN = "It is the run's own copy of the data, and is made again when the run starts."
 _ARRAYS = ("features", "lines", "numbers", "ids", "lengths", "starts")
+_ARRAY_NAMES = [f"{side}.{array}" for side in ("target", "source") for array in _ARRAYS]
 #: Every file that preparing may write, in the order of deleting: the manifest first, the mark of such a folder last.
 _FILE_NAMES = (
     MANIFEST_NAME,
     SUBWORD_MODEL_NAME,
     "vocab.src.[0-9]*.json",
     "vocab.trg.[0-9]*.json",
-    *(f"{side}.{array}" for side in ("target", "source") for array in _ARRAYS),
+    BLOCKS_NAME,
+    *_ARRAY_NAMES,
 )
 
 
@@ -55,6 +64,7 @@ def check_destination(folder: Path, inputs: Iterable[str]) -> None:
 
 
 def clear(folder: Path) -> None:
+    check_owned(folder)
     folder.mkdir(parents=True, exist_ok=True)
     for path in _own_files(folder):
         path.unlink()
@@ -62,10 +72,28 @@ def clear(folder: Path) -> None:
 
 
 def write_description(folder: Path, task: str, content: Mapping[str, Any]) -> None:
-    write_file(folder / MANIFEST_NAME, json.dumps({"format": FORMAT, "task": task, **content}, indent=1).encode())
+    """With the checksums of the arrays, which must be whole by now, and its own."""
+    blocks = {name: block_checksums(folder / name) for name in _ARRAY_NAMES if (folder / name).exists()}
+    table = b"".join(own.tobytes() for own in blocks.values())
+    write_file(folder / BLOCKS_NAME, table)
+    counts = {name: len(own) for name, own in blocks.items()}
+    content = {"format": FORMAT, "task": task, **content, "blocks": {"counts": counts, "digest": digest_of(table)}}
+    write_file(folder / MANIFEST_NAME, json.dumps({**content, "digest": _own_digest(content)}, indent=1).encode())
 
 
 def read_description(folder: Path, task: str) -> dict[str, Any]:
+    """The `content` that was written."""
+    content = _whole_description(folder)
+    if content["task"] != task:
+        raise UserError(f"{folder} was prepared for --task {content['task']}, but the task is {task}.")
+    return {key: value for key, value in content.items() if key not in ("format", "task", "blocks")}
+
+
+def _own_digest(content: Mapping[str, Any]) -> str:
+    return digest_of(json.dumps(content, sort_keys=True).encode())
+
+
+def _whole_description(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise UserError(f"--prepared-data: there is no folder {folder}.")
     if _is_sockeyes(folder):
@@ -78,10 +106,11 @@ def read_description(folder: Path, task: str) -> dict[str, Any]:
         raise unusable(folder, f"it has no {MANIFEST_NAME}, so it is no prepared corpus or was left unfinished")
     try:
         content: dict[str, Any] = json.loads((folder / MANIFEST_NAME).read_bytes())
-        if (version := content.pop("format")) > FORMAT:
+        if (version := content["format"]) > FORMAT:
             raise UserError(f"{folder} has format {version}, but this release reads up to {FORMAT}. Upgrade.")
-        if (prepared_for := content.pop("task")) != task:
-            raise UserError(f"{folder} was prepared for --task {prepared_for}, but the task is {task}.")
+        stated = content.pop("digest", None)
+        if "task" not in content or ((version > 1 or stated) and stated != _own_digest(content)):
+            raise ValueError(stated)
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise unusable(folder, f"{MANIFEST_NAME} is damaged") from error
     return content
@@ -93,20 +122,56 @@ def check_files(folder: Path, digests: Mapping[str, str]) -> None:
             raise unusable(folder, f"{name} is missing or has changed")
 
 
-def mapped(path: Path, dtype: str, shape: tuple[int, ...], in_memory: bool = False) -> NDArray[Any]:
-    if not path.exists() or path.stat().st_size != np.dtype(dtype).itemsize * np.prod(shape):
-        raise unusable(path.parent, f"{path.name} is missing or has the wrong size")
-    # An empty file cannot be mapped.
-    if in_memory or not all(shape):
-        return np.fromfile(path, dtype).reshape(shape)
-    return np.asarray(np.memmap(path, dtype, "r", shape=shape))
+class Arrays:
+    """Opens the arrays of one folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._checksums: dict[str, NDArray[np.uint32]] = {}
+        if blocks := _whole_description(folder).get("blocks"):
+            check_files(folder, {BLOCKS_NAME: blocks["digest"]})
+            names = [name for name in _ARRAY_NAMES if name in blocks["counts"]]
+            table = np.fromfile(folder / BLOCKS_NAME, CHECKSUM_TYPE)
+            ends = np.cumsum([blocks["counts"][name] for name in names])
+            self._checksums = dict(zip(names, np.split(table, ends[:-1]), strict=True))
+
+    def whole(self, name: str, dtype: str, shape: tuple[int, ...], in_memory: bool = False) -> NDArray[Any]:
+        """Checked now, for an array that is read at the start anyway."""
+        return self.by_blocks(name, dtype, shape, in_memory)[:]
+
+    def by_blocks(self, name: str, dtype: str, shape: tuple[int, ...], in_memory: bool = False) -> CheckedArray:
+        path = self._folder / name
+        if not path.exists() or path.stat().st_size != np.dtype(dtype).itemsize * np.prod(shape):
+            raise unusable(self._folder, f"{name} is missing or has the wrong size")
+        # An empty file cannot be mapped.
+        if in_memory or not all(shape):
+            values = np.fromfile(path, dtype).reshape(shape)
+        else:
+            values = np.asarray(np.memmap(path, dtype, "r", shape=shape))
+        array = CheckedArray(values, self._checksums.get(name), functools.partial(_damage, self._folder, name))
+        if in_memory:
+            array.check()
+        return array
+
+
+def _damage(folder: Path, name: str, offset: int) -> UserError:
+    return unusable(folder, f"{name} is damaged in the block at byte {offset:,}")
 
 
 def unusable(folder: Path, reason: str) -> UserError:
-    return UserError(
-        f"Cannot train on {folder}: {reason}. Prepare it again:\n"
-        f"  python -m sockeye_like.prepare_data DATA_FLAGS --output {folder}"
-    )
+    remedy = f"Prepare it again:\n  python -m sockeye_like.prepare_data DATA_FLAGS --output {folder}"
+    is_a_runs_own = STATE_FOLDER_NAME in folder.parts[-3:-1]
+    return UserError(f"Cannot train on {folder}: {reason}. {_MADE_AGAIN if is_a_runs_own else remedy}")
+
+
+@contextlib.contextmanager
+def unless_unusable(folder: Path) -> Iterator[None]:
+    """Around opening a run's own encoded data, which is made again if it cannot be used."""
+    try:
+        yield
+    except UserError as error:
+        if (folder / MANIFEST_NAME).exists():
+            logger.warning("%s", error)
 
 
 def contradictions(stored: Mapping[str, Any], wanted: Mapping[str, Any], options: Options) -> list[str]:

@@ -1,46 +1,75 @@
 """Locks on folders. The system releases them when their process dies, so none is ever stale."""
 
+import contextlib
+import logging
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import portalocker
 
 from sockeye_like.core.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 LOCK_NAME = ".lock"
 
 
-@contextmanager
+@contextlib.contextmanager
 def writing(folder: Path, refusal: str) -> Iterator[None]:
     """Hold `folder` alone, making it if need be, or raise `refusal` at once."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / LOCK_NAME).touch()
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from error
-    with _holding(folder, "a", portalocker.LockFlags.EXCLUSIVE, refusal):
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context((folder / LOCK_NAME).open("a+b", buffering=0))
+            if not _lock(file, portalocker.LockFlags.EXCLUSIVE, refusal, stack):
+                file.truncate(0)
+                file.write(f"{os.getpid()} {file.fileno()}".encode())
+                logger.warning(
+                    "The disk of %s has no file locks, so a second run there may not be refused. If one starts from "
+                    "another machine, it takes the folder over and this one stops.",
+                    folder,
+                )
+        except OSError as error:
+            raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from error
         yield
 
 
-@contextmanager
+@contextlib.contextmanager
 def reading(folder: Path, refusal: str) -> Iterator[None]:
     """Hold `folder` beside other readers, or raise `refusal` at once. It may be read-only."""
-    if not (folder / LOCK_NAME).exists():
-        yield
-        return
-    with _holding(folder, "r", portalocker.LockFlags.SHARED, refusal):
+    with contextlib.ExitStack() as stack:
+        if (folder / LOCK_NAME).exists():
+            _lock(stack.enter_context((folder / LOCK_NAME).open("rb")), portalocker.LockFlags.SHARED, refusal, stack)
         yield
 
 
-@contextmanager
-def _holding(folder: Path, mode: str, kind: portalocker.LockFlags, refusal: str) -> Iterator[None]:
-    with (folder / LOCK_NAME).open(mode) as file:
-        try:
-            portalocker.lock(file, kind | portalocker.LockFlags.NON_BLOCKING)
-        except portalocker.AlreadyLocked as error:
-            raise UserError(refusal) from error
-        try:
-            yield
-        finally:
-            portalocker.unlock(file)
+def _lock(file: IO[bytes], kind: portalocker.LockFlags, refusal: str, stack: contextlib.ExitStack) -> bool:
+    """Returns False on a disk without locks."""
+    try:
+        portalocker.lock(file, kind | portalocker.LockFlags.NON_BLOCKING)
+    except portalocker.AlreadyLocked as error:
+        raise UserError(refusal) from error
+    except portalocker.LockException:
+        if _has_a_live_writer(file):
+            raise UserError(refusal) from None
+        return False
+    # Closing would not do, since a forked process shares the lock.
+    stack.callback(portalocker.unlock, file)
+    return True
+
+
+def _has_a_live_writer(file: IO[bytes]) -> bool:
+    """On this machine. Without a lock, a writer notes its process and the descriptor that keeps the file open."""
+    try:
+        file.seek(0)
+        process, descriptor = map(int, file.read().split())
+        is_this_one = (process, descriptor) == (os.getpid(), file.fileno())
+        theirs = Path(f"/proc/{process}")
+        if is_this_one or not os.path.samestat((theirs / "fd" / str(descriptor)).stat(), os.fstat(file.fileno())):
+            return False
+        # A reader may have come by the same descriptor since.
+        return bool((theirs / "fd" / str(descriptor)).lstat().st_mode & 0o200)
+    except (OSError, ValueError):
+        return False

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from sockeye_like.config.runtime import CommandSettings
 from sockeye_like.core.errors import Interrupted, RunFailed, UserError, shown_as_text
+from sockeye_like.runtime.reports import LogFile
 
 #: For what concerns one worker alone. Of a secondary worker's log, only this shows on the console by default.
 worker_logger = logging.getLogger("sockeye_like.worker")
@@ -79,9 +80,9 @@ class Logs:
     def write_to(self, path: Path | None) -> None:
         """Append the log so far, and all that follows, to `path`. With None there will be no file."""
         if path and not self._options.no_logfile:
-            file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+            file = LogFile(path)
             file.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-            for record in self._backlog.records:
+            for record in list(self._backlog.records):
                 file.handle(record)
             self._add(file, self._options.loglevel)
         else:
@@ -96,10 +97,7 @@ class Logs:
             _package_logger.error("%s", error, exc_info=None if explained else error, extra=FILE_ONLY)
         for handler in self._handlers:
             _package_logger.removeHandler(handler)
-            try:
-                handler.close()
-            except OSError as failure:
-                print(f"Warning: the log file is incomplete: {failure}", file=sys.stderr)
+            handler.close()
         _package_logger.setLevel(self._found[0])
         _package_logger.propagate = self._found[1]
 

@@ -6,6 +6,7 @@ import os
 import platform
 import signal
 import sys
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -93,11 +94,11 @@ def _print_once(message: str) -> None:
     if not (error_file and shared.name.startswith("attempt_") and shared.is_dir()):
         print(message, file=sys.stderr)
         return
-    import portalocker
-
-    with (shared / "messages").open("a+", encoding="utf-8", errors="backslashreplace") as printed:
-        portalocker.lock(printed, portalocker.LockFlags.EXCLUSIVE)
-        printed.seek(0)
-        if ascii(message) not in printed.read():
-            print(f"\n{message}\n", file=sys.stderr, flush=True)
-            printed.write(ascii(message))
+    try:
+        (shared / f"printed.{zlib.crc32(ascii(message).encode()):08x}").touch(exist_ok=False)
+    except FileExistsError:
+        return
+    except OSError:
+        # Such as a full disk. Twice is better than never.
+        pass
+    print(f"\n{message}\n", file=sys.stderr, flush=True)

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.files import replacing
+from sockeye_like.runtime.best_link import BEST_NAME as BEST_NAME
+from sockeye_like.runtime.best_link import followed
+from sockeye_like.runtime.tensor_files import Damaged, load_tensors
+from sockeye_like.runtime.tensor_files import save_tensors as save_tensors
 
-BEST_NAME = "params.best"
 AVERAGE_NAME = "params.average"
 
 Weights = dict[str, Tensor]
@@ -38,27 +40,20 @@ def copy_to_cpu(weights: Mapping[str, Any], dtype: torch.dtype | None = None) ->
     return result
 
 
-def save_tensors(content: Any, path: Path) -> None:
-    with replacing(path) as file:
-        try:
-            torch.save(content, file)
-        except RuntimeError as error:
-            # After a failed write, torch's writer fails again as it closes and hides the cause.
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
-
-
 def load_weights(path: Path) -> Weights:
+    path = followed(path)
     if not path.is_file():
         found = sorted(other.name for other in path.parent.glob("params.*") if other.exists())
         raise UserError(f"There is no file {path}. The folder has: {', '.join(found) or 'no weight file yet'}.")
     try:
-        weights = torch.load(path, map_location="cpu", weights_only=True)
+        weights = load_tensors(path)
     except pickle.UnpicklingError as error:
         raise UserError(f"{path} is not a file of plain tensors, and is not loaded.") from error
-    except Exception as error:
-        raise UserError(f"{path} is damaged ({type(error).__name__}), or is no weight file. Copy it again.") from error
+    except Damaged as error:
+        name = f"{path} (a link to {path.readlink()})" if path.is_symlink() else path
+        raise UserError(f"{name} is damaged ({error}), or is no weight file. Copy it again.") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     if not isinstance(weights, dict) or not all(isinstance(tensor, Tensor) for tensor in weights.values()):
         raise UserError(f"{path} is not a flat dictionary of tensors.")
     return weights

@@ -68,7 +68,10 @@ def test_padding_and_framing(prepare):
 
 def test_the_corpus_is_mapped_and_not_copied(prepare):
     source = prepare(["a"], ["x"]).corpus.source
-    assert all(isinstance(array.base, np.memmap) for array in (source.ids, source.starts, source.lengths))
+    for array in (source.ids[:], source.starts[:], source.lengths):
+        while not isinstance(array, np.memmap | None):
+            array = array.base
+        assert isinstance(array, np.memmap)
 
 
 def test_more_ids_than_16_bits_hold(prepare, monkeypatch):
@@ -114,6 +117,6 @@ def test_a_damaged_folder_is_refused(prepare, tmp_path, name, damage):
 
 def test_a_newer_format_is_refused(prepare, tmp_path):
     prepare(["a"], ["x"])
-    (tmp_path / "data" / "data.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(UserError, match="has format 2"):
+    (tmp_path / "data" / "data.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(UserError, match="has format 3"):
         PreparedCorpus.open(tmp_path / "data")

@@ -7,12 +7,13 @@ from typing import Any
 
 from sockeye_like.data.audio.filterbank import Features
 from sockeye_like.data.audio.units import Units
+from sockeye_like.data.checked_array import CheckedArray
 from sockeye_like.data.corpus import Integers, Sequences
 from sockeye_like.data.prepared_folder import (
     LENGTH_TYPE,
     START_TYPE,
+    Arrays,
     check_files,
-    mapped,
     read_description,
     unusable,
     write_description,
@@ -59,7 +60,7 @@ class SpeechCorpus:
     description: Description
     units: Units
     #: (frames, bins), the recordings laid end to end
-    features: Features
+    features: CheckedArray
     starts: Integers
     lengths: Integers
     #: Where each recording stands in its manifest
@@ -73,17 +74,21 @@ class SpeechCorpus:
     def open(cls, folder: Path, in_memory: bool = False) -> "SpeechCorpus":
         facts = Description.read(folder)
         check_files(folder, facts.unit_files)
-        each = (facts.recordings,)
+        each, arrays = (facts.recordings,), Arrays(folder)
         return cls(
             facts,
             Units.read(folder, facts.unit_kind),
-            mapped(folder / "source.features", FEATURE_TYPE, (facts.frames, facts.bins), in_memory),
-            mapped(folder / "source.starts", START_TYPE, each),
-            mapped(folder / "source.lengths", LENGTH_TYPE, each),
-            mapped(folder / "source.lines", LENGTH_TYPE, each),
+            arrays.by_blocks("source.features", FEATURE_TYPE, (facts.frames, facts.bins), in_memory),
+            arrays.whole("source.starts", START_TYPE, each),
+            arrays.whole("source.lengths", LENGTH_TYPE, each),
+            arrays.whole("source.lines", LENGTH_TYPE, each),
             Sequences(
-                mapped(folder / "target.ids", ID_TYPE, (facts.labels, 1), in_memory),
-                mapped(folder / "target.starts", START_TYPE, each),
-                mapped(folder / "target.lengths", LENGTH_TYPE, each),
+                arrays.whole("target.ids", ID_TYPE, (facts.labels, 1), in_memory),
+                arrays.whole("target.starts", START_TYPE, each),
+                arrays.whole("target.lengths", LENGTH_TYPE, each),
             ),
         )
+
+    def check(self) -> None:
+        """All of it now, and not block by block as it is used."""
+        self.features.check()

@@ -11,8 +11,8 @@ from sockeye_like.data.prepared_folder import (
     LENGTH_TYPE,
     MANIFEST_NAME,
     START_TYPE,
+    Arrays,
     check_files,
-    mapped,
     read_description,
     unusable,
     write_description,
@@ -68,17 +68,22 @@ class PreparedCorpus:
     def open(cls, folder: Path, task: str = "translation", in_memory: bool = False) -> "PreparedCorpus":
         manifest = Manifest.read(folder, task)
         check_files(folder, manifest.codec_files)
-        pairs, tokens = manifest.statistics.kept, manifest.statistics.tokens
+        pairs, tokens, arrays = manifest.statistics.kept, manifest.statistics.tokens, Arrays(folder)
         source, target = (
             Sequences(
-                mapped(
-                    folder / f"{name}.ids", manifest.id_types[side], (tokens[side], manifest.factors[side]), in_memory
+                arrays.by_blocks(
+                    f"{name}.ids", manifest.id_types[side], (tokens[side], manifest.factors[side]), in_memory
                 ),
-                mapped(folder / f"{name}.starts", START_TYPE, (pairs,), in_memory),
-                mapped(folder / f"{name}.lengths", LENGTH_TYPE, (pairs,), in_memory),
+                arrays.by_blocks(f"{name}.starts", START_TYPE, (pairs,), in_memory),
+                arrays.whole(f"{name}.lengths", LENGTH_TYPE, (pairs,), in_memory),
             )
             for side, name in enumerate(SIDES)
         )
         return cls(
             manifest, Tokenizers.read(folder, manifest.raw_text, manifest.factor_counts), ParallelCorpus(source, target)
         )
+
+    def check(self) -> None:
+        """All of it now, and not block by block as it is used."""
+        self.corpus.source.check()
+        self.corpus.target.check()

@@ -50,15 +50,14 @@ class UsableRecordings:
         self._corpus = corpus
         self._least = np.ones(len(corpus.lengths), np.int64)
         if options.has_ctc:
-            ids, starts, counts = corpus.labels.ids[:, 0], corpus.labels.starts, corpus.labels.lengths
+            ids, starts, counts = corpus.labels.ids[:, 0], corpus.labels.starts[:], corpus.labels.lengths
             repeats = np.flatnonzero(ids[1:] == ids[:-1])
             needed = counts + repeats.searchsorted(starts + counts - 1) - repeats.searchsorted(starts)
             self._least = (needed.astype(np.int64) - 1) * options.frames_in_one + 1
         usable = corpus.lengths >= self._least
         self.dropped = {"with too few frames for CTC to emit their labels": corpus.lines[~usable].tolist()}
         if strict:
-            spans = zip(corpus.labels.starts, corpus.labels.lengths, strict=True)
-            allowed = np.array([strict.allows(corpus.labels.ids[start : start + size, 0]) for start, size in spans])
+            allowed = np.array([strict.allows(corpus.labels.words(row)) for row in range(len(corpus.labels))])
             self.dropped["that the unsmoothed label model rules out"] = corpus.lines[usable & ~allowed].tolist()
             usable &= allowed
         self._rows = np.flatnonzero(usable)

@@ -13,7 +13,7 @@ from sockeye_like.data.audio.listing import Listing
 from sockeye_like.data.audio.prepared import Description, SpeechCorpus
 from sockeye_like.data.audio.preparing import Recipe, prepare_speech, settings_of
 from sockeye_like.data.audio.units import Units
-from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging
+from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
 from sockeye_like.tasks.speech.job import speech_job
 from sockeye_like.tasks.speech.model_folder import SpeechConfig
 from sockeye_like.tasks.speech.options import SpeechSettings
@@ -83,6 +83,8 @@ class SpeechJobSource:
             training, validation = (
                 SpeechCorpus.open(folder, self._settings.prepared.corpus_in_memory) for folder in folders
             )
+            if self._settings.dry_run:
+                training.check()
             self._check_inheritance(training)
             listings = None if self._settings.prepared.prepared_data else self._training, self._validation
             yield speech_job(self._settings, training, validation, listings, self._teacher)
@@ -141,10 +143,11 @@ class SpeechJobSource:
 
 
 def _holds(folder: Path, listing: Listing, settings: dict[str, object]) -> bool:
-    try:
+    with unless_unusable(folder):
         earlier = SpeechCorpus.open(folder)
-    except UserError:
-        return False
-    lines = sorted([*earlier.lines.tolist(), *(line for own in earlier.description.dropped.values() for line in own)])
-    is_same = earlier.description.listing == listing.fingerprint and earlier.description.recipe == settings
-    return is_same and lines == [one.line for one in listing.recordings]
+        earlier.check()
+        facts = earlier.description
+        lines = sorted([*earlier.lines.tolist(), *(line for own in facts.dropped.values() for line in own)])
+        is_same = facts.listing == listing.fingerprint and facts.recipe == settings
+        return is_same and lines == [one.line for one in listing.recordings]
+    return False

@@ -46,7 +46,7 @@ def speech_job(
                 "Lower --subsampling or --stack-frames, or use longer units such as --subword unigram."
             )
         lines, cautions = report(title, corpus.description, own.dropped)
-        unknown, labels = int((corpus.labels.ids == model.units.special.unknown).sum()), corpus.description.labels
+        unknown, labels = int((corpus.labels.ids[:] == model.units.special.unknown).sum()), corpus.description.labels
         lines[-1] += f", {unknown / labels:.2%} unknown"
         texts = (composed(one.text) for one in listing.recordings) if listing else ()
         is_fine_tuning = corpus is training and bool(settings.start.finetune)

@@ -63,7 +63,7 @@ def load_resplit_batch(
 ) -> PairBatch:
     chance, sides = random.Random(seed), []
     for side, sampler in zip((corpus.source, corpus.target), samplers, strict=True):
-        lines = [side.ids[side.starts[row] :, 0][: side.lengths[row]].tolist() for row in rows]
+        lines = [side.words(row).tolist() for row in rows]
         head = framing.is_tagged and side is corpus.target
         sides.append(Sequences.of([[ids[:head] + sampler.resplit(ids[head:], chance)] for ids in lines]))
     return load_batch(ParallelCorpus(*sides), framing, np.arange(len(rows)))

@@ -10,7 +10,7 @@ from sockeye_like.config.reading import input_paths
 from sockeye_like.config.text import SIDES
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job
-from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging
+from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
 from sockeye_like.data.text.parallel_text import ParallelText, fingerprint_of, training_texts
 from sockeye_like.data.text.prepared import Manifest, PreparedCorpus
 from sockeye_like.data.text.preparing import prepare_corpus, recipe_of
@@ -54,8 +54,10 @@ class TextJobSource:
         settings = self._settings
         if settings.prepared.prepared_data:
             return
-        with contextlib.suppress(UserError):
-            earlier = PreparedCorpus.open(scratch, settings.task).manifest
+        with unless_unusable(scratch):
+            encoded = PreparedCorpus.open(scratch, settings.task)
+            encoded.check()
+            earlier = encoded.manifest
             if earlier.text == fingerprint_of(self._texts) and earlier.recipe == recipe_of(
                 settings.corpus_in_use, self._inherited, settings.start.extend_vocab
             ):
@@ -80,6 +82,8 @@ class TextJobSource:
         folder = Path(settings.prepared.prepared_data or scratch)
         with unchanging(folder):
             prepared = PreparedCorpus.open(folder, settings.task, settings.prepared.corpus_in_memory)
+            if settings.dry_run:
+                prepared.check()
             if (old := self._inherited) and not (
                 prepared.tokenizers.is_extension_of(old)
                 and (settings.start.extend_vocab or old.is_extension_of(prepared.tokenizers))

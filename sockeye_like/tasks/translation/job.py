@@ -199,7 +199,7 @@ def _factors(settings: TextSettings, tokenizers: Tokenizers, side: int, word_siz
 
 def _tags(prepared: PreparedCorpus) -> list[str]:
     target = prepared.corpus.target
-    ids = np.unique(target.ids[target.starts, 0]).tolist()
+    ids = np.unique(target.ids[target.starts[:], 0]).tolist()
     if prepared.tokenizers.target.special.unknown in ids:
         raise UserError("A language tag is not in the vocabulary. Lift its limits, or fine-tune with --extend-vocab.")
     if len(ids) > _MOST_TAGS:

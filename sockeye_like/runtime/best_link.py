@@ -1,0 +1,89 @@
+"""``params.best``: a link to the best weights, a copy on a disk without links, or a file of the user's own.
+
+Copying a folder may turn the link into a plain file, into a stub that holds its target's name, or into nothing. So
+``best.json`` records what it stands for.
+"""
+
+import json
+import logging
+import re
+from pathlib import Path
+
+from sockeye_like.runtime.files import copy_file, write_file, write_link
+from sockeye_like.runtime.tensor_files import fingerprint, is_sound
+
+logger = logging.getLogger(__name__)
+
+BEST_NAME = "params.best"
+RECORD_NAME = "best.json"
+
+_FORMAT = 1
+_WEIGHTS_NAME = r"params\.(?:\d+|average)"
+#: That of an SMB share is 1,067 bytes.
+_LARGEST_STUB = 2048
+
+
+def followed(path: Path) -> Path:
+    """The file that `path` stands for, if it is a ``params.best`` that a copy has spoiled, and otherwise `path`."""
+    if path.name != BEST_NAME:
+        return path
+    if name := _stub_target(path):
+        return path.with_name(name)
+    if _is_gone(path) and (name := _recorded(path.parent)[0]) and path.with_name(name).is_file():
+        logger.warning("%s is missing or empty. Using %s, which training last made the best.", path, name)
+        return path.with_name(name)
+    return path
+
+
+class BestLink:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / BEST_NAME
+        self._has_copied = False
+
+    def point_to(self, name: str, is_news: bool) -> None:
+        """A file of the user's own, such as an average, is replaced only if `name` is a new best."""
+        path, target = self._path, self._path.with_name(name)
+        wanted, (last_name, last) = fingerprint(target), _recorded(path.parent)
+        # A crash may have come between a new best's state and this.
+        is_news = is_news or _number(name) > _number(last_name) >= 0
+        is_plain = not (path.is_symlink() or _is_gone(path) or _stub_target(path))
+        present = fingerprint(path) if is_plain else None
+        is_ours = not is_plain or (present is not None and present in (wanted, last))
+        if (is_news or is_ours) and not write_link(path, name):
+            if not (present and present == wanted and (self._has_copied or is_sound(path))):
+                copy_file(target, path)
+            if not self._has_copied:
+                logger.info("The disk of %s has no symbolic links, so %s is a copy.", path.parent, BEST_NAME)
+            self._has_copied = True
+        if (name, wanted) != (last_name, last):
+            record = {"format": _FORMAT, "file": name, "fingerprint": wanted}
+            write_file(path.with_name(RECORD_NAME), json.dumps(record).encode())
+
+
+def _recorded(folder: Path) -> tuple[str | None, str | None]:
+    """Its file's name and fingerprint. The record only helps, and release 0.1 wrote none."""
+    try:
+        record = json.loads((folder / RECORD_NAME).read_bytes())
+        if re.fullmatch(_WEIGHTS_NAME, record["file"]):
+            return record["file"], record["fingerprint"]
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        pass
+    return None, None
+
+
+def _number(name: str | None) -> int:
+    number = (name or "").removeprefix("params.")
+    return int(number) if number.isdigit() else -1
+
+
+def _is_gone(path: Path) -> bool:
+    return not path.is_symlink() and not (path.exists() and path.stat().st_size)
+
+
+def _stub_target(path: Path) -> str | None:
+    """Git and unzip write the bare name. Cygwin and SMB shares put a header before it, and may use UTF-16."""
+    if not path.is_file() or path.stat().st_size > _LARGEST_STUB:
+        return None
+    content = path.read_bytes().replace(b"\0", b"")
+    found = re.search(rf"(?<!/)({_WEIGHTS_NAME})\s*\Z", content.decode("latin-1"))
+    return found[1] if found else None
