@@ -82,10 +82,49 @@ def test_cpu_features_without_torchs_list(monkeypatch):
 
 def test_tf32_without_the_old_switch(monkeypatch):
     backend = SimpleNamespace(fp32_precision="none")
-    monkeypatch.setattr(torch, "backends", SimpleNamespace(cuda=SimpleNamespace(matmul=backend), cudnn=backend))
+    cudnn = SimpleNamespace(conv=backend, rnn=backend)
+    monkeypatch.setattr(torch, "backends", SimpleNamespace(cuda=SimpleNamespace(matmul=backend), cudnn=cudnn))
     with compat.allowing_tf32(True):
         assert backend.fp32_precision == "tf32"
     assert vars(backend) == {"fp32_precision": "none"}
+
+
+def tf32_switches():
+    """The new ones and the old ones. Those that torch refuses to tell are None."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    found = [one.fp32_precision for one in (matmul, cudnn.conv, cudnn.rnn)]
+    for read in (lambda: matmul.allow_tf32, lambda: cudnn.allow_tf32, torch.get_float32_matmul_precision):
+        try:
+            found.append(read())
+        except RuntimeError:
+            found.append(None)
+    return found
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+@pytest.mark.parametrize(
+    "callers_own",
+    [
+        lambda: None,
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee"),
+        lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+        lambda: torch.set_float32_matmul_precision("medium"),
+    ],
+)
+def test_tf32_is_set_and_put_back_whichever_switch_the_caller_has_used(callers_own, allowed):
+    try:
+        callers_own()
+        before = tf32_switches()
+        with compat.allowing_tf32(allowed):
+            assert tf32_switches()[:5] == ["tf32" if allowed else "ieee"] * 3 + [allowed] * 2
+        assert tf32_switches() == before
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        for backend in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+            backend.fp32_precision = "none"
+        torch.backends.cudnn.allow_tf32 = True
 
 
 @pytest.mark.parametrize("is_gone", [False, True])

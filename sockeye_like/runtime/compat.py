@@ -119,15 +119,38 @@ def cpu_has(feature: str) -> bool:
 
 @contextlib.contextmanager
 def allowing_tf32(allowed: bool) -> Iterator[None]:
-    """For matrix products and cuDNN on a GPU."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+    """For matrix products and cuDNN on a GPU.
+
+    torch has an old switch, `allow_tf32`, and a new one, `fp32_precision`. Reading the old one raises while the two
+    disagree, and parts of torch still read it. So both are set, and the new one is believed.
+    """
+    matmul: Any = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
     with contextlib.ExitStack() as undo:
-        for backend in backends:
-            old_style = hasattr(backend, "allow_tf32")
-            name, value = ("allow_tf32", allowed) if old_style else ("fp32_precision", "tf32" if allowed else "ieee")
-            undo.callback(setattr, backend, name, getattr(backend, name))
-            setattr(backend, name, value)
+        with contextlib.suppress(AttributeError, RuntimeError):
+            # The old switch is a view of this setting, and knows only its other two values.
+            if torch.get_float32_matmul_precision() == "medium":
+                undo.callback(torch.set_float32_matmul_precision, "medium")
+        for old, new in ((matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])):
+            for one in new:
+                undo.callback(_restore_fp32_precision, one, one.fp32_precision)
+            try:
+                was_allowed = getattr(old, "allow_tf32", None)
+            except RuntimeError:
+                was_allowed = new[0].fp32_precision != "tf32"
+            if was_allowed is not None:
+                undo.callback(setattr, old, "allow_tf32", was_allowed)
+                old.allow_tf32 = allowed
+            for one in new:
+                one.fp32_precision = "tf32" if allowed else "ieee"
         yield
+
+
+def _restore_fp32_precision(backend: Any, found: str) -> None:
+    """A value that was inherited from a wider setting goes on following that."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != found:
+        backend.fp32_precision = found
 
 
 def _onednn_operator(name: str) -> Any:
