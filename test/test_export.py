@@ -1,5 +1,6 @@
 import shutil
 import sys
+from unittest import mock
 
 import ctranslate2
 import pytest
@@ -70,3 +71,17 @@ def test_without_the_extra(trained, monkeypatch):
     monkeypatch.setitem(sys.modules, "ctranslate2", None)
     with pytest.raises(UserError, match=r"pip install 'sockeye-like\[export\]'"):
         load(trained.folder, engine="ctranslate2")
+
+
+@pytest.mark.parametrize("failing", ["translate_batch", "score_batch"])
+def test_a_missing_cublas_is_told_with_its_remedy(trained, monkeypatch, failing):
+    translator = mock.Mock()
+    monkeypatch.setattr("ctranslate2.Translator", lambda *_, **__: translator)
+    model = load(trained.folder, engine="ctranslate2")
+    for message, expected, told in (
+        ("Library libcublas.so.12 is not found or cannot be loaded", UserError, "pip install nvidia-cublas-cu12 and"),
+        ("CUDA driver version is insufficient", RuntimeError, "driver version"),
+    ):
+        getattr(translator, failing).side_effect = RuntimeError(message)
+        with pytest.raises(expected, match=told):
+            model.translate(["a b"]) if failing == "translate_batch" else model.score(["a b"], ["B A"])

@@ -1,9 +1,11 @@
 """Searching and scoring through CTranslate2, on a model that is converted as it is loaded."""
 
+import contextlib
 import itertools
 import math
+import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,25 @@ from sockeye_like.tasks.translation.model_folder import StoredModel
 Ids = Sequence[int]
 
 
+@contextlib.contextmanager
+def _explaining_missing_cublas() -> Iterator[None]:
+    """CTranslate2 loads cuBLAS at its first product on a GPU, and torch may have brought another major version."""
+    try:
+        yield
+    except RuntimeError as error:
+        missing = re.search(r"cublas(?:\.so\.|64_)(\d+)\S* is not found", str(error))
+        if not missing:
+            raise
+        # NVIDIA's packages carry the version in their name only up to 12.
+        package = f"nvidia-cublas-cu{missing[1]}" if int(missing[1]) <= 12 else f"'nvidia-cublas=={missing[1]}.*'"
+        raise UserError(
+            f"On a GPU, this CTranslate2 needs cuBLAS {missing[1]}, which it cannot load. Run pip install {package} "
+            "and add the folder that holds its libraries to LD_LIBRARY_PATH. Or use --use-cpu or --engine torch."
+        ) from error
+
+
 class CTranslate2Engine:
+    @_explaining_missing_cublas()
     def __init__(self, stored: StoredModel, dtype: str, device: torch.device) -> None:
         ctranslate2 = import_ctranslate2()
         if dtype not in ctranslate2.get_supported_compute_types(device.type):
@@ -41,6 +61,7 @@ class CTranslate2Engine:
                 inter_threads=self._threads,
             )
 
+    @_explaining_missing_cublas()
     def search(
         self, sources: Sequence[Line], goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]
     ) -> list[list[Found]]:
@@ -58,6 +79,7 @@ class CTranslate2Engine:
         ]
         return [[Found([one.tokens], [one.log_probability]) for one in own] for own in found]
 
+    @_explaining_missing_cublas()
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
         return [[value] for value in self._scores([line[0] for line in sources], [line[0] for line in targets])]
 
