@@ -7,28 +7,28 @@ import torch
 
 from sockeye_like.config.runtime import DeviceOptions
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.compat import allowing_tf32, cpu_has
+from sockeye_like.runtime import cuda
+from sockeye_like.runtime.compat import cpu_has
 
 
 def choose_device(options: DeviceOptions, local_rank: int = 0) -> torch.device:
-    if options.use_cpu or not torch.cuda.is_available():
+    gpus = [] if options.use_cpu else cuda.gpus()
+    if not gpus:
         if options.device_id and not options.use_cpu:
             raise UserError(f"--device-id {options.device_id} asks for a GPU, but torch finds none. Leave it out.")
         return torch.device("cpu")
     index = options.device_id + local_rank
-    if index >= torch.cuda.device_count():
+    if index >= len(gpus):
         raise UserError(
-            f"GPU {index} is needed, but this machine shows only {torch.cuda.device_count()}. "
+            f"GPU {index} is needed, but this machine shows only {len(gpus)}. "
             "Lower --device-id or torchrun's --nproc_per_node, or add --use-cpu."
         )
-    return torch.device("cuda", index)
+    return gpus[index]
 
 
 def has_bfloat16(device: torch.device) -> bool:
     """In hardware. oneDNN also claims it on CPUs that only emulate it."""
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return cpu_has("avx512_bf16")
+    return cuda.has_bfloat16(device) if cuda.is_gpu(device) else cpu_has("avx512_bf16")
 
 
 @contextmanager
@@ -37,7 +37,5 @@ def using_device(device: torch.device, tf32: bool, threads: int | None) -> Itera
         if threads:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        if device.type == "cuda":
-            undo.enter_context(torch.cuda.device(device))
-            undo.enter_context(allowing_tf32(tf32))
+        undo.enter_context(cuda.using(device, tf32))
         yield

@@ -1,0 +1,173 @@
+"""All that is done differently on a GPU. Given the CPU, each function does what suits that.
+
+torch.cuda is reached only through `DEVICE_TYPE`, so that the tests can put a stand-in device behind this same code.
+"""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from sockeye_like.runtime.compat import allowing_tf32, map_leaves
+
+DEVICE_TYPE = "cuda"
+AUTOCAST_KEY = "AutocastCUDA"
+
+Content = TypeVar("Content")
+
+
+def _backend() -> Any:
+    return torch.get_device_module(DEVICE_TYPE)
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == DEVICE_TYPE
+
+
+def gpus() -> list[torch.device]:
+    count = _backend().device_count() if _backend().is_available() else 0
+    return [torch.device(DEVICE_TYPE, index) for index in range(count)]
+
+
+def has_bfloat16(gpu: torch.device) -> bool:
+    # torch answers for the current GPU.
+    with _backend().device(gpu):
+        return bool(_backend().is_bf16_supported(including_emulation=False))
+
+
+def collective_backend(device: torch.device) -> str:
+    return "NCCL" if is_gpu(device) else "gloo"
+
+
+@contextlib.contextmanager
+def using(device: torch.device, tf32: bool) -> Iterator[None]:
+    """Sets torch up for the length of a command."""
+    if not is_gpu(device):
+        yield
+        return
+    with _backend().device(device), allowing_tf32(tf32), without_cudnn_attention(device), warnings.catch_warnings():
+        # torch never packs a recurrent layer's bfloat16 weights for cuDNN, so its advice to do so cannot be followed.
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+        yield
+
+
+class _CudnnAttentionOff:
+    """The switch is one for all threads, so the first to come turns it off and the last to go puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._was_on = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._was_on = torch.backends.cuda.cudnn_sdp_enabled()
+                torch.backends.cuda.enable_cudnn_sdp(False)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                torch.backends.cuda.enable_cudnn_sdp(self._was_on)
+
+
+_cudnn_attention_off = _CudnnAttentionOff()
+
+
+def without_cudnn_attention(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """On recent GPUs torch prefers cuDNN's attention in half precision, which builds a plan for every new shape.
+
+    Nearly each batch and each decoding step has one. The flash and memory-efficient kernels need no plan.
+    """
+    return _cudnn_attention_off if is_gpu(device) else contextlib.nullcontext()
+
+
+def recurrent_layers_follow_autocast(device: torch.device) -> Callable[[], None]:
+    """Holds until the result is called.
+
+    Under autocast cuDNN's recurrent layers run in float16 even where bfloat16 was chosen, and then no loss scale keeps
+    their gradients from underflowing. As a rule of the dispatcher, this holds in a trace and in a user's model too.
+    """
+    libraries = [torch.library.Library("aten", "IMPL")] if is_gpu(device) else []
+    for library in libraries:
+        for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+            # The second overload is for packed sequences.
+            for overload in ("input", "data"):
+                operator = getattr(getattr(torch.ops.aten, name), overload)
+                library.impl(operator, _in_autocast_type(operator), AUTOCAST_KEY)
+    # torch takes a library's kernels back when the library is dropped.
+    return libraries.clear
+
+
+def _in_autocast_type(operator: Callable[..., Any]) -> Callable[..., Any]:
+    def cast(value: Any) -> Any:
+        is_eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+        return value.to(torch.get_autocast_dtype(DEVICE_TYPE)) if is_eligible else value
+
+    def run(*arguments: Any) -> Any:
+        arguments = map_leaves(cast, arguments)
+        with torch.autocast(DEVICE_TYPE, enabled=False):
+            return operator(*arguments)
+
+    return run
+
+
+def pinned(content: Content, device: torch.device) -> Content:
+    """For a tensor or a batch on its way to `device`. A copy from pageable memory may wait for all earlier work."""
+    if not is_gpu(device):
+        return content
+    # Each thread has its own current GPU, and pinning would otherwise take memory on the first.
+    with _backend().device(device):
+        result: Content = content.pin_memory()  # type: ignore[attr-defined]
+    return result
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """``tensor.to(device)``, without making the host wait."""
+    return pinned(tensor, device).to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)
+
+
+def seed(device: torch.device, value: int) -> None:
+    """The CPU's generator, and that of the current GPU if `device` is one."""
+    torch.default_generator.manual_seed(value)
+    if is_gpu(device):
+        _backend().manual_seed(value)
+
+
+def restoring_random_state(devices: Iterable[torch.device]) -> contextlib.AbstractContextManager[Any]:
+    """The CPU's too."""
+    return torch.random.fork_rng([one for one in set(devices) if is_gpu(one)], device_type=DEVICE_TYPE)
+
+
+@contextlib.contextmanager
+def repeatable_cublas() -> Iterator[None]:
+    """A fixed workspace. torch no longer insists on it, but its notes on cuDNN's recurrent layers still ask for it."""
+    with contextlib.ExitStack() as undo:
+        if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+            undo.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG")
+        yield
+
+
+def device_for_ctc(logits: Tensor) -> torch.device:
+    """CUDA has no deterministic gradient for CTC, and torch raises if one is asked for."""
+    must_repeat = logits.requires_grad and torch.are_deterministic_algorithms_enabled()
+    return torch.device("cpu") if must_repeat else logits.device
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes, and 0 for the CPU."""
+    return int(_backend().max_memory_allocated(device)) if is_gpu(device) else 0
+
+
+def utilization(gpu: torch.device) -> float | None:
+    """In percent. torch asks NVIDIA's management library for it, which is not always installed."""
+    try:
+        return float(_backend().utilization(gpu))
+    except Exception:
+        return None

@@ -1,0 +1,8 @@
+"""For ``pytest -p``: registers the device, and has the product take it for CUDA."""
+
+from sockeye_like.runtime import cuda
+from test.second_device import NAME, autocast, cudnn, kernels
+
+for part in (kernels, cudnn, autocast):
+    part.register()
+cuda.DEVICE_TYPE, cuda.AUTOCAST_KEY = NAME, autocast.KEY
