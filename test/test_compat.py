@@ -80,6 +80,13 @@ def test_cpu_features_without_torchs_list(monkeypatch):
     assert list(map(compat.cpu_has, features)) == expected
 
 
+def test_a_module_whose_hooks_cannot_be_seen_may_have_some():
+    layer = nn.Linear(2, 2)
+    assert not compat.may_have_forward_hooks(layer)
+    del layer._forward_hooks
+    assert compat.may_have_forward_hooks(layer)
+
+
 def test_tf32_without_the_old_switch(monkeypatch):
     backend = SimpleNamespace(fp32_precision="none")
     cudnn = SimpleNamespace(conv=backend, rnn=backend)

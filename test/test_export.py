@@ -11,6 +11,13 @@ from test.runs import contents
 
 LINES = ["a b c", "h g", "", "d d e f a", "b x"]
 SHAPES = [
+    "--transformer-positional-embedding-type rotary --num-layers 2",
+    "--transformer-norm rms --transformer-preprocess n: --transformer-postprocess dr:drn",
+    "--transformer-attention-heads 4 --transformer-key-value-heads 2",
+    "--transformer-attention-heads 4 --transformer-key-value-heads 1",
+    "--transformer-attention-heads 4 --transformer-key-value-heads 1:2 --transformer-positional-embedding-type rotary",
+    "--transformer-attention-heads 4 --transformer-key-value-heads 4:1 --transformer-positional-embedding-type rotary",
+    "--transformer-attention-heads 4 --transformer-key-value-heads 2:4 --transformer-norm rms",
     "",
     "--transformer-preprocess : --transformer-postprocess drn --transformer-activation-type gelu --num-layers 2",
     "--transformer-feed-forward-use-glu --transformer-activation-type swish1 --weight-tying-type none",
@@ -41,6 +48,19 @@ def test_each_shape_scores_alike(run, shape):
     targets = ["A B", "H", "", "D E F A B C D E F", "B"]
     assert theirs.score(LINES, targets) == pytest.approx(ours.score(LINES, targets), abs=1e-3)
     assert theirs.translate(LINES, greedy=True) == ours.translate(LINES, greedy=True)
+
+
+@pytest.mark.parametrize("heads", ["2", "1", "1:4", "4:1"])
+def test_its_beam_search_gives_our_scores_with_rotary_positions_and_grouped_heads(run, heads):
+    flags = f"--transformer-attention-heads 4 --transformer-key-value-heads {heads} --transformer-norm rms"
+    run.train(f"--max-updates 10 --transformer-positional-embedding-type rotary {flags}")
+    weights = run.weights()
+    weights["output.bias"][[0, 2, 20, 21, 22, 23]] = -50
+    torch.save(weights, run.folder / "params.best")
+    ours, lines = load(run.folder), [line for line in LINES if line]
+    for line, found in zip(lines, load(run.folder, engine="ctranslate2").nbest(lines, 3), strict=True):
+        expected = ours.score([line] * 3, [one.text for one in found])
+        assert [one.score for one in found] == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_engine_needs_no_separate_step(command, trained, text_file, tmp_path):

@@ -22,6 +22,11 @@ SHAPES = {
     "ssru with gains": {"decoder": "ssru_transformer", "lhuc": "all"},
     "lstm": {"encoder": "rnn", "decoder": "rnn"},
     "gru": {"encoder": "rnn", "decoder": "rnn", "rnn_cell_type": "gru", "rnn_one_way": True},
+    "rotary, rms, grouped": {
+        "transformer_positional_embedding_type": "rotary",
+        "transformer_norm": "rms",
+        "transformer_key_value_heads": "1:2",
+    },
     "unequal sides": {
         "num_layers": "1:3",
         "transformer_model_size": "8:24",
@@ -53,3 +58,19 @@ def tiny_model(seed=0, vocabulary=VOCABULARY, **settings):
 def tokens(*lengths, vocabulary=VOCABULARY):
     rows = [torch.randint(4, vocabulary, (length, 1)) for length in lengths]
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+
+class Adapter(torch.nn.Module):
+    """Like a LoRA layer, it shows the weight of the layer that it wraps, which is not all that it computes with."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        self.down = torch.nn.Linear(base.in_features, 2, bias=False)
+        self.up = torch.nn.Linear(2, base.out_features, bias=False)
+
+    weight = property(lambda self: self.base.weight)
+    bias = property(lambda self: self.base.bias)
+
+    def forward(self, states):
+        return self.base(states) + self.up(self.down(states))

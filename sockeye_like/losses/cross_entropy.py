@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sockeye_like.core.protocols import Loss, expected_gradient
+from sockeye_like.nn.fast_paths import is_plain_linear
 from sockeye_like.nn.products import product, product_type
 
 #: Logits in one slice: on a CPU few enough to stay near the cache, on a GPU enough to keep it busy.
@@ -23,11 +24,40 @@ class Smoothing:
     spare_the_label: bool = False
 
     def on_each(self, classes: int) -> float:
-        return self.amount / (classes - self.spare_the_label)
+        return self.amount / (classes - 1 if self.spare_the_label else classes)
+
+
+def output_layer_loss(
+    hidden: Tensor, layer: nn.Module, labels: Tensor, smoothing: Smoothing, r_drop: float = 0.0
+) -> Loss:
+    """The loss of ``layer(hidden)``. With `r_drop`, `hidden` and the loss are as in `r_drop_loss`."""
+    if not (isinstance(layer, nn.Linear) and is_plain_linear(layer)):
+        # Slicing reads the weight, and would skip an adapter.
+        return _loss_of_logits(layer(hidden), labels, smoothing, r_drop)
+    if r_drop:
+        return r_drop_loss(hidden, layer.weight, layer.bias, labels, smoothing, r_drop)
+    return sliced_cross_entropy(hidden, layer.weight, layer.bias, labels, smoothing)
+
+
+def _loss_of_logits(logits: Tensor, labels: Tensor, smoothing: Smoothing, r_drop: float) -> Loss:
+    copies, floor = 2 if r_drop else 1, smoothing.on_each(logits.size(1))
+    scores, each = logits.float().log_softmax(1), labels.repeat_interleave(copies)
+    nll = nn.functional.nll_loss(scores, each, reduction="sum")
+    total = (1 - floor * logits.size(1)) * nll - floor * scores.sum()
+    if r_drop:
+        first, second = scores[0::2], scores[1::2]
+        total = total + r_drop * ((first.exp() - second.exp()) * (first - second)).sum() / 2
+    correct = None if r_drop or torch.is_grad_enabled() else (scores.argmax(1) == labels).sum()
+    return Loss(total / copies, len(labels), nll.detach() / copies, correct)
 
 
 def sliced_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, smoothing: Smoothing, slice_rows: int | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    smoothing: Smoothing,
+    slice_rows: int | None = None,
 ) -> Loss:
     """The loss of ``hidden @ weight.T + bias``, summed over the rows of `hidden`. None of them is padding."""
     return _loss(hidden, weight, bias, labels, smoothing, 0.0, slice_rows)
@@ -36,13 +66,13 @@ def sliced_cross_entropy(
 def r_drop_loss(
     hidden: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     labels: Tensor,
     smoothing: Smoothing,
     alpha: float,
     slice_rows: int | None = None,
 ) -> Loss:
-    """R-Drop (Liang et al., 2021). `hidden` has two rows in turn for each label, made under different dropout masks.
+    """R-Drop (Liang et al., 2021). `hidden` has two adjacent rows for each label, from different dropout masks.
 
     The loss is half of: their two cross-entropies, and `alpha` times the mean of their two KL divergences.
     """
@@ -53,13 +83,16 @@ def r_drop_loss(
 def _loss(
     hidden: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     labels: Tensor,
     smoothing: Smoothing,
     alpha: float,
     slice_rows: int | None,
 ) -> Loss:
     device = hidden.device.type
+    if bias is None:
+        # Zeros cost next to nothing beside the products, and keep the slices to one code path.
+        bias = weight.new_zeros(len(weight))
     rows = slice_rows or max(_LEAST_ROWS, (_CPU_SLICE if device == "cpu" else _GPU_SLICE) // len(weight) // 32 * 32)
     slices = _Slices(labels, smoothing.on_each(len(weight)), alpha, rows, product_type(weight))
     with torch.autocast(device, enabled=False):

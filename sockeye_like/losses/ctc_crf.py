@@ -27,7 +27,7 @@ class CtcCrf(nn.Module):
         super().__init__()
         count, classes = following.shape
         in_blank, in_label = torch.arange(2 * count).view(2, count)
-        state, label = (probabilities * (torch.arange(classes) > 0)).nonzero().unbind(1)
+        state, label = probabilities.where(torch.arange(classes) > 0, 0).nonzero().unbind(1)
         reached, weight, differs = in_label[following[state, label]], probabilities[state, label], label != last[state]
         sources = torch.cat((in_blank, in_label, in_label, in_blank[state], in_label[state[differs]]))
         targets = torch.cat((in_blank, in_blank, in_label, reached, reached[differs]))
@@ -46,7 +46,7 @@ class CtcCrf(nn.Module):
             self.register_buffer(name, table)
 
     def forward(self, logits: Tensor, lengths: Tensor, labels: Tensor, label_counts: Tensor) -> tuple[Tensor, Tensor]:
-        """Sums over the rows: of -log P(labels | audio), and of CTC's loss. `labels` are padded with 0."""
+        """Sums over the rows: of -log P(labels | audio), and of CTC's loss. `labels` may have any padding."""
         ctc = ctc_loss(logits, lengths, labels, label_counts)
         # Past its end a row is surely blank, which changes no sum.
         real = torch.arange(logits.size(1), device=logits.device) < lengths[:, None]
@@ -56,7 +56,9 @@ class CtcCrf(nn.Module):
         return ctc + (normalizer - self._log_weight(labels, label_counts)).to(ctc.dtype), ctc
 
     def _log_weight(self, labels: Tensor, label_counts: Tensor) -> Tensor:
-        labels, states = nn.functional.pad(labels, (0, 1)), [torch.zeros_like(label_counts)]
+        # The automaton's label 0 is the end, and must follow each row.
+        real = torch.arange(labels.size(1), device=labels.device) < label_counts[:, None]
+        labels, states = nn.functional.pad(labels.where(real, 0), (0, 1)), [torch.zeros_like(label_counts)]
         for column in labels.unbind(1)[:-1]:
             states.append(self.following[states[-1], column])
         counted = torch.arange(labels.size(1), device=labels.device) <= label_counts[:, None]

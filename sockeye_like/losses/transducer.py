@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.nn.products import product_type
+from sockeye_like.core.errors import UserError
+from sockeye_like.nn.products import TrainingLinear, product_type
 
 #: The logits or hidden values in one slice
 _CPU_SLICE, _GPU_SLICE = 2**20, 2**26
@@ -24,6 +25,8 @@ def transducer_loss(
 
     `frames` are (rows, T, size), `predictions` (rows, U + 1, size) and `labels` (rows, U).
     """
+    if type(output) not in (nn.Linear, TrainingLinear):
+        raise UserError("The transducer loss reads its output layer's weight, so that layer cannot have an adapter.")
     (rows, times, _), places = frames.shape, predictions.size(1)
     in_time = torch.arange(times, device=frames.device) < lengths[:, None]
     in_text = torch.arange(places, device=frames.device) <= label_counts[:, None]
@@ -32,7 +35,8 @@ def transducer_loss(
     size = slice_cells or max(1, (_CPU_SLICE if frames.is_cpu else _GPU_SLICE) // max(output.weight.shape))
     cells = row * times + time, row * places + place, nn.functional.pad(labels, (0, 1))[row, place]
     dtype = product_type(output.weight)
-    inputs = frames.flatten(0, 1), predictions.flatten(0, 1), output.weight.to(dtype), output.bias.to(dtype)
+    bias = output.weight.new_zeros(output.out_features) if output.bias is None else output.bias
+    inputs = frames.flatten(0, 1), predictions.flatten(0, 1), output.weight.to(dtype), bias.to(dtype)
     picked: Tensor = _SlicedJoint.apply(size, *cells, *inputs)
     lattice = frames.new_zeros((rows, places, times, 2), dtype=torch.float64)
     blanks, emissions = lattice.index_put((row, place, time), picked.double()).unbind(3)

@@ -1,13 +1,14 @@
 """The text-to-text model, and without its encoder the language model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from sockeye_like.config.model import ModelOptions
+from sockeye_like.models.protocol import Decoding
 from sockeye_like.models.recurrent import RecurrentEncoder
-from sockeye_like.models.transformer import DECODER, ENCODER, Decoder, Encoder
+from sockeye_like.models.transformer import DECODER, ENCODER, CachedDecoder, Decoder, Encoder
 from sockeye_like.nn.attention import padding_bias
 from sockeye_like.nn.embedding import Factor, TokenEmbedding
 
@@ -18,10 +19,12 @@ class ModelShape:
     vocabulary_sizes: tuple[int, int]
     #: In tokens, not counting the start or end symbol. A language model's source has 0.
     max_lengths: tuple[int, int]
-    #: For each side, those beside the words
+    #: For each side, the factors other than the words
     factors: Sequence[Sequence[Factor]] = ((), ())
     #: The tokens that start the decoder in place of the start symbol, if any do
     tags: Sequence[str] = ()
+    #: What the source is padded with. Target padding comes last in a row, where no real token can see it.
+    pad_id: int = 0
 
     @property
     def has_source(self) -> bool:
@@ -29,10 +32,7 @@ class ModelShape:
 
 
 class EncoderDecoder(nn.Module):
-    """Token tensors are (rows, positions, factors), padded with 0.
-
-    The forward pass ends at the hidden states: the loss and the search apply `output` themselves.
-    """
+    """A `TextModel`. The forward pass ends at the hidden states: the loss and the search apply `output`."""
 
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class EncoderDecoder(nn.Module):
             )
         self.decoder = Decoder(options, shape.max_lengths[DECODER] + 1, attends=shape.has_source)
         self.output = nn.Linear(sizes[DECODER], shape.vocabulary_sizes[DECODER])
-        # Each is a direct child, as an output layer must be for Muon to leave it alone.
+        # Muon leaves output layers to AdamW, and knows them by their being direct children of the model.
         for number, factor in enumerate(shape.factors[DECODER]):
             self.add_module(f"factor_output_{number}", nn.Linear(sizes[DECODER], factor.vocabulary_size))
         for module in self.modules():
@@ -73,11 +73,15 @@ class EncoderDecoder(nn.Module):
     def forward(self, source: Tensor, target: Tensor) -> tuple[Tensor]:
         return (self.decoder(self.target_embedding(target), *self.encode(source)),)
 
+    def cached_decoder(self) -> Callable[[Tensor], Decoding]:
+        decoder = CachedDecoder(self.target_embedding, self.decoder)
+        return lambda source: decoder.start(*self.encode(source))
+
     def encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's states, and the bias that hides their padding from attention."""
         if self.source_embedding is None or self.encoder is None:
             return source, source
-        embedded, is_padding = self.source_embedding(source), source[:, :, 0] == 0
+        embedded, is_padding = self.source_embedding(source), source[:, :, 0] == self.shape.pad_id
         bias = padding_bias(is_padding, embedded.dtype)
         if isinstance(self.encoder, RecurrentEncoder):
             return self.encoder(embedded * self.encoder.size**0.5, ~is_padding)[-1], bias

@@ -1,4 +1,4 @@
-"""A transducer's model of the labels so far, and its view of them."""
+"""A transducer's prediction network, and a cache of its states for the search."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ Labels = tuple[int, ...]
 
 
 class Predictor(nn.Module):
-    """An LSTM, or with a `context` a layer over so many labels."""
+    """An LSTM over all earlier labels, or a convolution over the last `context` of them."""
 
     def __init__(self, classes: int, size: int, layers: int, context: int, dropouts: tuple[float, float]) -> None:
         super().__init__()

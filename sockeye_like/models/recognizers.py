@@ -1,5 +1,6 @@
 """Speech models: an encoder, and on it CTC, an attention decoder or a transducer. Class 0 is the blank."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,12 +9,12 @@ from torch import Tensor, nn
 from sockeye_like.config.speech import RecognizerOptions
 from sockeye_like.models.conformer import Conformer
 from sockeye_like.models.predictor import Predictor
+from sockeye_like.models.protocol import Decoding
 from sockeye_like.models.recurrent import RecurrentEncoder
-from sockeye_like.models.transformer import DECODER, ENCODER, Decoder, Encoder
+from sockeye_like.models.transformer import DECODER, ENCODER, CachedDecoder, Decoder, Encoder
 from sockeye_like.nn.attention import padding_bias
 from sockeye_like.nn.embedding import TokenEmbedding
-from sockeye_like.nn.front_end import FrontEnd, is_real
-from sockeye_like.nn.subsampling import Subsampling
+from sockeye_like.nn.front_end import FrontEnd, Subsampling, is_real
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class RecognizerShape:
     options: RecognizerOptions
     bins: int
     classes: int
-    #: The rows of the tables of positions: of encoder frames, and of labels
+    #: The lengths of the position tables: for encoder frames, and for labels
     positions: tuple[int, int]
 
 
@@ -73,12 +74,12 @@ class ChunkedRecognizer(Recognizer):
         self._size, self._stride = shape.options.chunk_frames, shape.options.frames_in_one
         self._left, self._right = shape.options.chunk_left_context, shape.options.chunk_right_context
 
-    def forward(self, features: Tensor, lengths: Tensor, *twin_layers: Tensor) -> tuple[Tensor, ...]:
-        """With the upper layers of a twin, the third output is the sum of the squared differences from them."""
+    def forward(self, features: Tensor, lengths: Tensor, *teacher_layers: Tensor) -> tuple[Tensor, ...]:
+        """Given a teacher's upper layers, the third output is the sum of squared differences from them."""
         layers = self.encode_windows(features)
-        if not twin_layers:
+        if not teacher_layers:
             return layers[-1], lengths
-        ours, theirs = torch.stack(upper_half(layers)).float(), torch.stack(twin_layers).float()
+        ours, theirs = torch.stack(upper_half(layers)).float(), torch.stack(teacher_layers).float()
         differences = (ours[:, :, : theirs.size(2)] - theirs) * is_real(lengths, theirs.size(2))[:, :, None]
         return layers[-1], lengths, differences.square().sum()
 
@@ -120,6 +121,11 @@ class AttentionRecognizer(Recognizer):
 
     def read_labels(self, states: Tensor, lengths: Tensor, *target: Tensor) -> tuple[Tensor, ...]:
         return (self.decoder(self.target_embedding(*target), states, self.memory_bias(states, lengths)),)
+
+    def cached_decoder(self) -> Callable[[Tensor, Tensor], Decoding]:
+        """As a `TextModel`'s, but the function takes the encoder's states and their lengths."""
+        decoder = CachedDecoder(self.target_embedding, self.decoder)
+        return lambda states, lengths: decoder.start(states, self.memory_bias(states, lengths))
 
     def memory_bias(self, states: Tensor, lengths: Tensor) -> Tensor:
         return padding_bias(~is_real(lengths, states.size(1)), states.dtype)

@@ -1,4 +1,4 @@
-"""An LSTM or GRU encoder, reading one way or both."""
+"""An LSTM or GRU encoder, unidirectional or bidirectional."""
 
 import torch
 from torch import Tensor, nn
@@ -10,18 +10,18 @@ from sockeye_like.nn.recurrence import CELLS
 
 
 class _Layer(nn.Module):
-    def __init__(self, size: int, cell: str, two_way: bool, dropout: float) -> None:
+    def __init__(self, size: int, cell: str, bidirectional: bool, dropout: float) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(size)
-        self.onward = CELLS[cell](size, size // 2 if two_way else size, batch_first=True)
-        self.backward = CELLS[cell](size, size // 2, batch_first=True) if two_way else None
+        self.onward = CELLS[cell](size, size // 2 if bidirectional else size, batch_first=True)
+        self.backward = CELLS[cell](size, size // 2, batch_first=True) if bidirectional else None
         self.dropout = Dropout(dropout)
 
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
         normed = self.norm(states)
         read = self.onward(normed)[0]
         if self.backward is not None:
-            # Each row is turned round within its own length, so its padding is read last. Packing cannot be traced.
+            # Each row is reversed within its own length, so its padding is read last. Packing cannot be traced.
             mirror = lengths[:, None] - 1 - torch.arange(states.size(1), device=states.device)
             back = frames_at(self.backward(frames_at(normed, mirror, lengths))[0], mirror, lengths)
             read = torch.cat((read, back), 2)

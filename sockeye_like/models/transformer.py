@@ -1,16 +1,19 @@
-"""The Transformer's two stacks. They take embedded inputs, so any front end can feed them."""
+"""The Transformer's two stacks, and cached decoding. They take embedded inputs, so any front end can feed them."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from sockeye_like.config.model import ModelOptions
-from sockeye_like.nn.attention import CrossAttention, SelfAttention
+from sockeye_like.nn.add_norm import AddNorm
+from sockeye_like.nn.attention import CrossAttention, SelfAttention, rotary_angles
+from sockeye_like.nn.cache import Cache, KeysAndValues, Rows
 from sockeye_like.nn.dropout import Dropout
-from sockeye_like.nn.embedding import Positions
-from sockeye_like.nn.feed_forward import FeedForward
-from sockeye_like.nn.lhuc import Lhuc
-from sockeye_like.nn.process import Process
+from sockeye_like.nn.embedding import Positions, TokenEmbedding
+from sockeye_like.nn.fast_paths import copy_for_decoding
+from sockeye_like.nn.feed_forward import FeedForward, Lhuc
 from sockeye_like.nn.recurrence import Recurrent, Ssru
 
 ENCODER, DECODER = 0, 1
@@ -36,21 +39,21 @@ class _Parts:
     def input_dropout(self) -> Dropout:
         return Dropout(self.options.transformer_dropout_prepost[self.side])
 
-    def before(self) -> Process:
-        return self._process(self.options.transformer_preprocess[self.side])
+    def before(self) -> AddNorm:
+        return self._add_norm(self.options.transformer_preprocess[self.side])
 
-    def after(self) -> Process:
-        return self._process(self.options.transformer_postprocess[self.side])
+    def after(self) -> AddNorm:
+        return self._add_norm(self.options.transformer_postprocess[self.side])
 
     def self_attention(self) -> SelfAttention | Ssru | Recurrent:
         if self.side == DECODER and self.options.decoder != "transformer":
             return (
                 Recurrent(self.size, self.options.rnn_cell_type) if self.options.decoder == "rnn" else Ssru(self.size)
             )
-        return SelfAttention(self.size, *self._heads_and_dropout())
+        return SelfAttention(self.size, *self._attention_settings())
 
     def cross_attention(self) -> CrossAttention:
-        return CrossAttention(self.size, self.options.transformer_model_size[ENCODER], *self._heads_and_dropout())
+        return CrossAttention(self.size, self.options.transformer_model_size[ENCODER], *self._attention_settings())
 
     def feed_forward(self) -> FeedForward:
         return FeedForward(
@@ -61,13 +64,16 @@ class _Parts:
             self.options.transformer_dropout_act[self.side],
         )
 
-    def _process(self, steps: str) -> Process:
+    def _add_norm(self, steps: str) -> AddNorm:
         dropout = self.options.transformer_dropout_prepost[self.side]
-        return Process(steps, self.size, dropout, self.options.clamp_to_dtype)
+        return AddNorm(steps, self.size, dropout, self.options.clamp_to_dtype, self.options.transformer_norm)
 
-    def _heads_and_dropout(self) -> tuple[int, float]:
-        options = self.options
-        return options.transformer_attention_heads[self.side], options.transformer_dropout_attention[self.side]
+    def _attention_settings(self) -> tuple[int, float, int | None]:
+        return (
+            self.options.transformer_attention_heads[self.side],
+            self.options.transformer_dropout_attention[self.side],
+            self.options.transformer_key_value_heads[self.side],
+        )
 
 
 class _Layer(nn.Module):
@@ -83,12 +89,12 @@ class _Layer(nn.Module):
 
     def _feed_forward(self, states: Tensor) -> Tensor:
         output: Tensor = self.after_feed_forward(self.feed_forward(self.before_feed_forward(states)), states)
-        return self.lhuc(output) if self.lhuc else output
+        return output if self.lhuc is None else self.lhuc(output)
 
 
 class EncoderLayer(_Layer):
-    def forward(self, states: Tensor, bias: Tensor) -> Tensor:
-        attended = self.self_attention(self.before_self_attention(states), bias)
+    def forward(self, states: Tensor, bias: Tensor, angles: Tensor | None) -> Tensor:
+        attended = self.self_attention(self.before_self_attention(states), bias, angles=angles)
         return self._feed_forward(self.after_self_attention(attended, states))
 
 
@@ -101,45 +107,120 @@ class DecoderLayer(_Layer):
             self.cross_attention = parts.cross_attention()
             self.after_cross_attention = parts.after()
 
-    def forward(self, states: Tensor, memory: Tensor, bias: Tensor) -> Tensor:
-        attended = self.self_attention(self.before_self_attention(states), causal=True)
+    def forward(
+        self, states: Tensor, memory: Tensor, bias: Tensor | None, angles: Tensor | None, cache: Cache | None
+    ) -> Tensor:
+        normed = self.before_self_attention(states)
+        if isinstance(self.self_attention, SelfAttention):
+            attended = self.self_attention(normed, causal=True, angles=angles, cache=cache)
+        else:
+            attended = self.self_attention(normed, cache)
         states = self.after_self_attention(attended, states)
-        if not self.attends:
-            return self._feed_forward(states)
-        attended = self.cross_attention(self.before_cross_attention(states), self.cross_attention.project(memory), bias)
-        return self._feed_forward(self.after_cross_attention(attended, states))
+        if self.attends:
+            attended = self.cross_attention(self.before_cross_attention(states), memory, bias, cache)
+            states = self.after_cross_attention(attended, states)
+        return self._feed_forward(states)
 
 
-class Encoder(nn.Module):
-    def __init__(self, options: ModelOptions, max_positions: int) -> None:
+class _Stack(nn.Module):
+    def __init__(self, parts: _Parts, max_positions: int, layer: Callable[[], nn.Module]) -> None:
         super().__init__()
-        parts = _Parts(options, ENCODER)
         self.positions = parts.positions(max_positions)
         self.dropout = parts.input_dropout()
-        self.layers = nn.ModuleList(EncoderLayer(parts) for _ in range(options.num_layers[ENCODER]))
+        self.layers = nn.ModuleList(layer() for _ in range(parts.options.num_layers[parts.side]))
         self.final = parts.before()
+        self._is_rotary = parts.options.transformer_positional_embedding_type == "rotary"
+        self._head_size = parts.size // parts.options.transformer_attention_heads[parts.side]
+
+    def _angles(self, embedded: Tensor, position: int | None = None) -> Tensor | None:
+        return rotary_angles(embedded, self._head_size, position) if self._is_rotary else None
+
+
+class Encoder(_Stack):
+    def __init__(self, options: ModelOptions, max_positions: int) -> None:
+        parts = _Parts(options, ENCODER)
+        super().__init__(parts, max_positions, lambda: EncoderLayer(parts))
 
     def forward(self, embedded: Tensor, bias: Tensor) -> list[Tensor]:
         """Each layer's output."""
-        outputs = [self.dropout(self.positions(embedded))]
+        outputs, angles = [self.dropout(self.positions(embedded))], self._angles(embedded)
         for layer in self.layers:
-            outputs.append(layer(outputs[-1], bias))
+            outputs.append(layer(outputs[-1], bias, angles))
         return [*outputs[1:-1], self.final(outputs[-1])]
 
 
-class Decoder(nn.Module):
+class Decoder(_Stack):
     def __init__(self, options: ModelOptions, max_positions: int, attends: bool = True) -> None:
-        """One that `attends` to no encoder ignores the memory that it is given."""
-        super().__init__()
+        """Unless it `attends` to an encoder, it ignores the memory that it is given."""
         parts = _Parts(options, DECODER)
-        self.positions = parts.positions(max_positions)
-        self.dropout = parts.input_dropout()
-        self.layers = nn.ModuleList(DecoderLayer(parts, attends) for _ in range(options.num_layers[DECODER]))
-        self.final = parts.before()
+        super().__init__(parts, max_positions, lambda: DecoderLayer(parts, attends))
 
-    def forward(self, embedded: Tensor, memory: Tensor, bias: Tensor) -> Tensor:
-        states = self.dropout(self.positions(embedded))
-        for layer in self.layers:
-            states = layer(states, memory, bias)
+    def forward(
+        self,
+        embedded: Tensor,
+        memory: Tensor,
+        bias: Tensor | None,
+        position: int | None = None,
+        caches: Sequence[Cache] = (),
+    ) -> Tensor:
+        """For whole sequences, or for (rows, size) embeddings at one `position`, with a cache for each layer."""
+        states, angles = self.dropout(self.positions(embedded, position)), self._angles(embedded, position)
+        for number, layer in enumerate(self.layers):
+            states = layer(states, memory, bias, angles, caches[number] if caches else None)
         output: Tensor = self.final(states)
         return output
+
+
+class CachedDecoder:
+    """Starts decodings with the weights as they are now. Make a new one after they change."""
+
+    def __init__(self, embedding: TokenEmbedding, decoder: Decoder) -> None:
+        self._original = decoder
+        # The SSRU keeps torch's own products: the fast ones round differently, which would change a model's scores.
+        self.embedding, self.decoder = copy_for_decoding(embedding), copy_for_decoding(decoder, unchanged=(Ssru,))
+
+    def start(self, memory: Tensor, bias: Tensor) -> "_Decoding":
+        projections: list[KeysAndValues | None] = []
+        for layer in self._original.layers:
+            if isinstance(layer, DecoderLayer) and layer.attends:
+                keys, values = layer.cross_attention.project(memory)
+                projections.append((keys.contiguous(), values.contiguous()))
+            else:
+                projections.append(None)
+        return _Decoding(self, memory, bias, projections)
+
+
+class _Decoding:
+    """The `Decoding` of models/protocol.py."""
+
+    def __init__(
+        self, model: CachedDecoder, memory: Tensor, bias: Tensor, projections: Sequence[KeysAndValues | None]
+    ) -> None:
+        rows = Rows(range(len(memory)), [1] * len(memory), memory.device)
+        self._model, self._memory, self._position = model, memory, 0
+        # Attention is faster without a bias, and a single sentence seldom has padding to hide.
+        self._bias = bias if len(memory) > 1 or bias.any() else None
+        self._selection: tuple[tuple[int, ...], ...] = ()
+        self.caches = [Cache(rows, projection) for projection in projections]
+
+    def step(self, tokens: Tensor) -> Tensor:
+        embedded = self._model.embedding(tokens.view(tokens.shape[0], -1))
+        hidden: Tensor = self._model.decoder(embedded, self._memory, self._bias, self._position, self.caches)
+        self._position += 1
+        return hidden
+
+    def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
+        selection = tuple(rows), tuple(widths)
+        # Greedy search makes the same selection until a sentence ends.
+        if selection == self._selection and all(widths):
+            return
+        self._selection, device = selection, self._memory.device
+        chosen = Rows(rows, [width for width in widths if width], device)
+        for cache in self.caches:
+            cache.rows = chosen
+        if not all(widths):
+            staying = torch.tensor([sentence for sentence, width in enumerate(widths) if width], device=device)
+            self._bias = None if self._bias is None else self._bias.index_select(0, staying)
+            for cache in self.caches:
+                if cache.memory is not None:
+                    cache.memory = cache.memory[0].index_select(0, staying), cache.memory[1].index_select(0, staying)

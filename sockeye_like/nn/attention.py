@@ -1,26 +1,15 @@
-"""Multi-head attention without biases. Fused projections hold all of Q, then all of K, then all of V."""
+"""Multi-head attention without biases. Fused projections hold all of Q, then all of K, then all of V.
 
-from dataclasses import dataclass
+States are (rows, positions, size). With a cache they are those of the newest position alone, (rows, size).
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.nn.cache import Cache, KeysAndValues
 from sockeye_like.nn.dropout import Dropout
-from sockeye_like.nn.products import linear
-
-
-@dataclass
-class KeysAndValues:
-    """Both (rows, heads, positions, head size)."""
-
-    keys: Tensor
-    values: Tensor
-
-    def contiguous(self) -> "KeysAndValues":
-        return KeysAndValues(self.keys.contiguous(), self.values.contiguous())
-
-    def select(self, rows: Tensor) -> "KeysAndValues":
-        return KeysAndValues(self.keys.index_select(0, rows), self.values.index_select(0, rows))
 
 
 def padding_bias(is_padding: Tensor, dtype: torch.dtype) -> Tensor:
@@ -28,73 +17,113 @@ def padding_bias(is_padding: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(is_padding, dtype=dtype).masked_fill(is_padding, float("-inf"))[:, None, None, :]
 
 
-def rotations(states: Tensor, head_size: int) -> Tensor:
-    """(2, positions, head size): the cosines and signed sines by which rotary positions turn queries and keys."""
-    speeds = 10000 ** -(torch.arange(0, head_size, 2, device=states.device) / head_size)
-    angles = torch.arange(states.size(1), device=states.device)[:, None] * speeds
+def rotary_angles(states: Tensor, head_size: int, position: int | None = None) -> Tensor:
+    """The cosines and signed sines of rotary positions (Su et al., 2021), as (2, positions, head size).
+
+    They are for all the positions of `states`, or for the one that is given.
+    """
+    first, end = (0, states.size(1)) if position is None else (position, position + 1)
+    frequencies = 10000 ** -(torch.arange(0, head_size, 2, device=states.device) / head_size)
+    angles = torch.arange(first, end, device=states.device)[:, None] * frequencies
     return torch.stack((angles.cos().repeat(1, 2), torch.cat((-angles.sin(), angles.sin()), 1))).to(states.dtype)
 
 
 class _Attention(nn.Module):
-    def __init__(self, size: int, heads: int, dropout: float) -> None:
+    def __init__(self, size: int, heads: int, dropout: float, key_value_heads: int | None) -> None:
+        """With fewer `key_value_heads`, neighbouring heads share keys and values (Ainslie et al., 2023)."""
         super().__init__()
         self.heads = heads
+        self.key_value_heads = key_value_heads or heads
         self.head_size = size // heads
         self.dropout = Dropout(dropout)
         self.output = nn.Linear(size, size, bias=False)
 
-    def _split_heads(self, projected: Tensor) -> tuple[Tensor, ...]:
-        """From (rows, positions, parts x size) to that many of (rows, heads, positions, head size)."""
-        parts = projected.unflatten(2, (-1, self.heads, self.head_size)).unbind(2)
-        return tuple(part.transpose(1, 2) for part in parts)
+    def _split_heads(self, projected: Tensor, counts: Sequence[int]) -> list[Tensor]:
+        """From (rows, positions, size) to a (rows, heads, positions, head size) tensor for each count of heads."""
+        heads = projected.unflatten(2, (-1, self.head_size))
+        return [part.transpose(1, 2) for part in (heads.split_with_sizes(counts, 2) if len(counts) > 1 else [heads])]
 
-    def _attend(self, queries: Tensor, memory: KeysAndValues, bias: Tensor | None, causal: bool = False) -> Tensor:
-        if self.training and queries.device.type == "cpu":
-            # The fused CPU kernel has no dropout, and in bfloat16 its backward pass takes as long as all else.
-            if causal:
-                bias = queries.new_full((queries.size(2), queries.size(2)), float("-inf")).triu(1)
-            # Keys come first, since a softmax along a last axis shorter than a vector register is ten times slower.
-            # Left to itself, the product would copy the queries after transposing them, which is slow too.
-            scores = memory.keys @ queries.contiguous().mT
-            scale = self.head_size**-0.5
-            scores = scores * scale if bias is None else torch.add(bias.mT.to(scores.dtype), scores, alpha=scale)
-            context = self.dropout(scores.softmax(2)).mT @ memory.values
-        else:
-            context = nn.functional.scaled_dot_product_attention(
-                queries,
-                memory.keys,
-                memory.values,
-                attn_mask=bias,
-                dropout_p=self.dropout.rate if self.training else 0.0,
-                is_causal=causal,
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool) -> Tensor:
+        group = self.heads // self.key_value_heads
+        if not self.training:
+            return nn.functional.scaled_dot_product_attention(
+                queries, keys, values, bias, is_causal=causal, enable_gqa=group > 1
             )
-        return linear(self.output, context.transpose(1, 2).flatten(2))
+        if group > 1:
+            # Not every fused kernel on a GPU takes groups, and the one that is left needs far more memory.
+            keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+        if not queries.is_cpu:
+            return nn.functional.scaled_dot_product_attention(queries, keys, values, bias, self.dropout.p, causal)
+        # The fused CPU kernel has no dropout, and in bfloat16 its backward pass takes as long as all else.
+        if causal:
+            bias = queries.new_full((queries.size(2), queries.size(2)), float("-inf")).triu(1)
+        # Keys come first, since a softmax along a last axis shorter than a vector register is ten times slower.
+        # Left to itself, the product would copy the queries after transposing them, which is slow too.
+        scores = keys @ queries.contiguous().mT
+        scale = self.head_size**-0.5
+        scores = scores * scale if bias is None else torch.add(bias.mT.to(scores.dtype), scores, alpha=scale)
+        context: Tensor = self.dropout(scores.softmax(2)).mT @ values
+        return context
 
 
 class SelfAttention(_Attention):
-    def __init__(self, size: int, heads: int, dropout: float) -> None:
-        super().__init__(size, heads, dropout)
-        self.query_key_value = nn.Linear(size, 3 * size, bias=False)
+    def __init__(self, size: int, heads: int, dropout: float, key_value_heads: int | None = None) -> None:
+        super().__init__(size, heads, dropout, key_value_heads)
+        self._counts = heads, self.key_value_heads, self.key_value_heads
+        self.query_key_value = nn.Linear(size, sum(self._counts) * self.head_size, bias=False)
 
     def forward(
-        self, states: Tensor, bias: Tensor | None = None, causal: bool = False, turns: Tensor | None = None
+        self,
+        states: Tensor,
+        bias: Tensor | None = None,
+        causal: bool = False,
+        angles: Tensor | None = None,
+        cache: Cache | None = None,
     ) -> Tensor:
-        """`turns` are `rotations`."""
-        queries, keys, values = self._split_heads(linear(self.query_key_value, states))
-        if turns is not None:
-            queries, keys = (one * turns[0] + one.roll(self.head_size // 2, 3) * turns[1] for one in (queries, keys))
-        return self._attend(queries, KeysAndValues(keys, values), bias, causal)
+        """`angles` come from `rotary_angles`."""
+        projected = self.query_key_value(states)
+        if cache is None:
+            queries, keys, values = self._split_heads(projected, self._counts)
+            if angles is not None:
+                queries, keys = self._rotated(queries, angles), self._rotated(keys, angles)
+            context = self._attend(queries, keys, values, bias, causal).transpose(1, 2).flatten(2)
+        else:
+            # Keys and values stay side by side, so that one copy puts both into the cache.
+            heads = projected.view(projected.shape[0], -1, 1, self.head_size)
+            queries, newest = heads.split_with_sizes((self.heads, 2 * self.key_value_heads), 1)
+            if angles is not None:
+                keys, values = newest.chunk(2, 1)
+                queries, newest = self._rotated(queries, angles), torch.cat((self._rotated(keys, angles), values), 1)
+            context = self._attend(queries, *cache.extend(newest), None, False).flatten(1)
+        output: Tensor = self.output(context)
+        return output
+
+    def _rotated(self, heads: Tensor, angles: Tensor) -> Tensor:
+        """The first half of a head is paired with the second."""
+        return heads * angles[0] + heads.roll(self.head_size // 2, 3) * angles[1]
 
 
 class CrossAttention(_Attention):
-    def __init__(self, size: int, memory_size: int, heads: int, dropout: float) -> None:
-        super().__init__(size, heads, dropout)
+    def __init__(
+        self, size: int, memory_size: int, heads: int, dropout: float, key_value_heads: int | None = None
+    ) -> None:
+        super().__init__(size, heads, dropout, key_value_heads)
         self.query = nn.Linear(size, size, bias=False)
-        self.key_value = nn.Linear(memory_size, 2 * size, bias=False)
+        self.key_value = nn.Linear(memory_size, 2 * self.key_value_heads * self.head_size, bias=False)
 
     def project(self, memory: Tensor) -> KeysAndValues:
-        return KeysAndValues(*self._split_heads(linear(self.key_value, memory)))
+        keys, values = self._split_heads(self.key_value(memory), (self.key_value_heads, self.key_value_heads))
+        return keys, values
 
-    def forward(self, states: Tensor, memory: KeysAndValues, bias: Tensor) -> Tensor:
-        (queries,) = self._split_heads(linear(self.query, states))
-        return self._attend(queries, memory, bias)
+    def forward(self, states: Tensor, memory: Tensor, bias: Tensor | None, cache: Cache | None = None) -> Tensor:
+        """A cache holds the memory's projection, so with one `memory` is not read."""
+        if cache is None or cache.memory is None:
+            keys, values = self.project(memory)
+            (queries,) = self._split_heads(self.query(states), (self.heads,))
+            context = self._attend(queries, keys, values, bias, False).transpose(1, 2).flatten(2)
+        else:
+            # A sentence's hypotheses attend as if they were its positions, so its memory is kept only once.
+            queries = cache.rows.by_sentence(self.query(states), self.heads, self.head_size)
+            context = cache.rows.flattened(self._attend(queries, *cache.memory, bias, False))
+        output: Tensor = self.output(context)
+        return output

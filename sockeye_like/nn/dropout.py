@@ -27,20 +27,12 @@ _library.impl("keep_mask", _keep_mask, "CPU")
 torch.library.register_fake("sockeye_like::keep_mask", lambda like, rate: like.new_empty(like.shape), lib=_library)
 
 
-class Dropout(nn.Module):
-    def __init__(self, rate: float) -> None:
-        super().__init__()
-        self.rate = rate
-
-    @property
-    def active(self) -> bool:
-        return self.training and self.rate > 0
-
-    def forward(self, states: Tensor, plus: Tensor | None = None) -> Tensor:
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor, plus: Tensor | None = None) -> Tensor:
         """`plus` is added to the result, on a CPU in the same pass."""
-        if self.active and states.device.type == "cpu" and not torch.compiler.is_dynamo_compiling():
-            mask: Tensor = torch.ops.sockeye_like.keep_mask(states.detach(), self.rate)
-            return states * mask if plus is None else torch.addcmul(plus, states, mask)
-        if self.active:
-            states = nn.functional.dropout(states, self.rate)
-        return states if plus is None else plus + states
+        if self.training and self.p:
+            if input.is_cpu and self.p < 1 and not torch.compiler.is_dynamo_compiling():
+                mask: Tensor = torch.ops.sockeye_like.keep_mask(input.detach(), float(self.p))
+                return input * mask if plus is None else torch.addcmul(plus, input, mask)
+            input = nn.functional.dropout(input, self.p)
+        return input if plus is None else torch.add(plus, input)

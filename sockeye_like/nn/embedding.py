@@ -15,7 +15,7 @@ class Factor:
     size: int
     #: average, sum or concat
     combine: str
-    #: Whether it is looked up in the words' own table
+    #: Whether it shares the embedding table of the words
     is_shared: bool
 
 
@@ -33,6 +33,12 @@ class TokenEmbedding(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         """The last axis of `tokens` holds a word and its factors."""
         embedded = nn.functional.embedding(tokens[..., 0], self.weight)
+        if self.factors:
+            embedded = self._with_factors(embedded, tokens)
+        output: Tensor = self.dropout(embedded)
+        return output
+
+    def _with_factors(self, embedded: Tensor, tokens: Tensor) -> Tensor:
         parts: dict[str, list[Tensor]] = {"average": [], "sum": [], "concat": []}
         for number, factor in enumerate(self.factors):
             table = self.weight if factor.is_shared else getattr(self, f"factor_{number}")
@@ -40,8 +46,7 @@ class TokenEmbedding(nn.Module):
         if parts["average"]:
             embedded = torch.stack([embedded, *parts["average"]]).mean(0)
         embedded = sum(parts["sum"], embedded)
-        output: Tensor = self.dropout(torch.cat([embedded, *parts["concat"]], -1) if parts["concat"] else embedded)
-        return output
+        return torch.cat([embedded, *parts["concat"]], -1) if parts["concat"] else embedded
 
 
 def _table(rows: int, size: int) -> nn.Parameter:
@@ -49,7 +54,10 @@ def _table(rows: int, size: int) -> nn.Parameter:
 
 
 class Positions(nn.Module):
-    """Scales embeddings by the root of their size and adds positions. Those past the table take its last row."""
+    """Scales embeddings by the root of their size and adds positions. Those past the table take its last row.
+
+    The kinds none and rotary have no table: rotary positions are applied in self-attention.
+    """
 
     weight: Tensor | None
 
@@ -62,18 +70,16 @@ class Positions(nn.Module):
         else:
             self.register_buffer("weight", sinusoids(count, size) if kind == "fixed" else None)
 
-    def forward(self, embedded: Tensor) -> Tensor:
+    def forward(self, embedded: Tensor, position: int | None = None) -> Tensor:
+        """`embedded` is (rows, positions, size), or (rows, size) if all of it stands at one `position`."""
         if self.weight is None:
             return embedded * self.scale
-        positions = torch.arange(embedded.size(1), device=embedded.device).clamp(max=self.last)
-        table = nn.functional.embedding(positions, self.weight).to(embedded.dtype)
+        if position is None:
+            positions = torch.arange(embedded.size(1), device=embedded.device).clamp(max=self.last)
+            table = nn.functional.embedding(positions, self.weight).to(embedded.dtype)
+        else:
+            table = self.weight[min(position, self.last)]
         return torch.add(table, embedded, alpha=self.scale)
-
-    def at(self, embedded: Tensor, position: int) -> Tensor:
-        """For embeddings that all stand at one position."""
-        if self.weight is None:
-            return embedded * self.scale
-        return torch.add(self.weight[min(position, self.last)], embedded, alpha=self.scale)
 
 
 def sinusoids(count: int, size: int) -> Tensor:

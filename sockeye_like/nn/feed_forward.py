@@ -1,14 +1,14 @@
-"""The position-wise feed-forward layer, optionally gated."""
+"""The position-wise feed-forward layer, optionally gated, and the gains that may follow it."""
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
 from sockeye_like.nn.dropout import Dropout
-from sockeye_like.nn.products import linear
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": nn.functional.relu,
+    "relu": torch.relu,
     "swish1": nn.functional.silu,
     "gelu": nn.functional.gelu,
 }
@@ -24,7 +24,20 @@ class FeedForward(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, states: Tensor) -> Tensor:
-        inner = self.activation(linear(self.expand, states))
+        inner = self.activation(self.expand(states))
         if self.gate is not None:
-            inner = inner * linear(self.gate, states)
-        return linear(self.contract, self.dropout(inner))
+            inner = inner * self.gate(states)
+        output: Tensor = self.contract(self.dropout(inner) if self.training else inner)
+        return output
+
+
+class Lhuc(nn.Module):
+    """Learning hidden unit contributions (Vilar, 2018): a gain from 0 to 2 on each of a layer's outputs."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        # A gain of 1, so that adapting starts from the model as it was.
+        self.weight = nn.Parameter(torch.zeros(size))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return states * (2 * self.weight.sigmoid()).to(states.dtype)

@@ -1,11 +1,17 @@
-"""Matrix products for training, through whichever library is the faster on this CPU."""
+"""Linear layers and matrix products, through whichever library is the faster on this CPU."""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.runtime.compat import cpu_has, onednn_linear
+from sockeye_like.runtime.compat import cpu_has, onednn_linear, packed_linear
+
+_LEAST_ELEMENTS_TO_PACK = 2**18
+#: In multiplications. A call to oneDNN costs several times as much as one to MKL.
+_LEAST_WORK_FOR_ONEDNN = 2**21
 
 
 @functools.cache
@@ -15,16 +21,56 @@ def mkl_is_slow() -> bool:
     return is_amd and cpu_has("avx512_f") and torch.backends.mkldnn.is_available()
 
 
-def linear(layer: nn.Linear, states: Tensor) -> Tensor:
-    """`states` are (rows, positions, size)."""
-    in_float32 = states.is_cpu and states.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if torch.compiler.is_dynamo_compiling() or not (layer.training and in_float32 and mkl_is_slow()):
-        output: Tensor = layer(states)
-        return output
-    # A 1 x 1 convolution is the only float32 product that torch hands to oneDNN in both directions. Dilating
-    # it changes nothing, except that torch then does so for a few rows on one thread too.
-    image, kernel = (tensor.unsqueeze(2).permute(0, 3, 1, 2) for tensor in (states, layer.weight.unsqueeze(1)))
-    return nn.functional.conv2d(image, kernel, layer.bias, dilation=2).permute(0, 2, 3, 1).squeeze(2)
+class TrainingLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        in_float32 = input.is_cpu and input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if torch.compiler.is_dynamo_compiling() or not (self.training and in_float32 and mkl_is_slow()):
+            return nn.functional.linear(input, self.weight, self.bias)
+        if input.ndim == 3:
+            return self._as_convolution(input)
+        return self._as_convolution(input.reshape(1, -1, self.in_features)).view(*input.shape[:-1], self.out_features)
+
+    def _as_convolution(self, states: Tensor) -> Tensor:
+        # A 1 x 1 convolution is the only float32 product that torch hands to oneDNN in both directions. Dilating
+        # it changes nothing, except that torch then does so for a few rows on one thread too.
+        image, kernel = (tensor.unsqueeze(2).permute(0, 3, 1, 2) for tensor in (states, self.weight.unsqueeze(1)))
+        return nn.functional.conv2d(image, kernel, self.bias, dilation=2).permute(0, 2, 3, 1).squeeze(2)
+
+
+class DecodingLinear(nn.Linear):
+    """For weights that no longer change: on its first call it rearranges them for the fastest product."""
+
+    _layouts: "_Layouts | None" = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        layouts = self._layouts
+        if layouts is None:
+            layouts = self._layouts = _laid_out(self.weight.detach(), None if self.bias is None else self.bias.detach())
+        if input.ndim != 2:
+            return self.forward(input.reshape(-1, self.in_features)).view(*input.shape[:-1], self.out_features)
+        transposed, bias, packed, least_rows = layouts
+        if packed is not None and input.shape[0] >= least_rows:
+            return packed(input)
+        return torch.mm(input, transposed) if bias is None else torch.addmm(bias, input, transposed)
+
+
+class _Layouts(NamedTuple):
+    transposed: Tensor
+    bias: Tensor | None
+    #: oneDNN's product, and the number of rows from which it is the faster
+    packed: Callable[[Tensor], Tensor] | None = None
+    least_rows: int = 0
+
+
+def _laid_out(weight: Tensor, bias: Tensor | None) -> _Layouts:
+    on_x86 = weight.is_cpu and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    can_pack = on_x86 and weight.dtype == torch.float32
+    if can_pack and weight.numel() >= _LEAST_ELEMENTS_TO_PACK:
+        return _Layouts(weight.t(), bias, packed_linear(weight, bias))
+    transposed = weight.t().contiguous() if on_x86 else weight.t()
+    if can_pack and mkl_is_slow():
+        return _Layouts(transposed, bias, packed_linear(weight, bias), _LEAST_WORK_FOR_ONEDNN // weight.numel())
+    return _Layouts(transposed, bias)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,11 +1,14 @@
-"""Layers that take the place of a decoder's self-attention, and carry a state of fixed size from step to step."""
+"""Layers that take the place of a decoder's self-attention, and carry a state of fixed size from step to step.
+
+States are (rows, positions, size). With a cache they are those of the newest position alone, (rows, size).
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.nn.products import linear
+from sockeye_like.nn.cache import Cache
 
 CELLS: dict[str, type[nn.LSTM | nn.GRU]] = {"lstm": nn.LSTM, "gru": nn.GRU}
 
@@ -41,16 +44,15 @@ class Ssru(nn.Module):
         self.forget_gate = nn.Linear(size, size)
         self.linear = nn.Linear(size, size, bias=False)
 
-    def forward(self, states: Tensor, causal: bool = True) -> Tensor:
-        kept = linear(self.forget_gate, states).float().sigmoid()
-        cells: Tensor = _running_mix(kept, (1 - kept) * linear(self.linear, states))
-        return cells.relu().to(states.dtype)
-
-    def advance(self, states: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
-        """By one position of (rows, size)."""
-        new = self.linear(states)
-        cells = new.lerp(torch.zeros_like(new) if memory is None else memory, self.forget_gate(states).sigmoid())
-        return cells.relu(), cells
+    def forward(self, states: Tensor, cache: Cache | None = None) -> Tensor:
+        if cache is None:
+            kept = self.forget_gate(states).float().sigmoid()
+            return torch.relu(_running_mix(kept, (1 - kept) * self.linear(states))).to(states.dtype)
+        new, before = self.linear(states), cache.recurrent_state()
+        kept = self.forget_gate(states).sigmoid()
+        cells = new.lerp(torch.zeros_like(new) if before is None else before, kept)
+        cache.past = cells
+        return torch.relu(cells)
 
 
 class Recurrent(nn.Module):
@@ -58,16 +60,17 @@ class Recurrent(nn.Module):
         super().__init__()
         self.cells = CELLS[cell](size, size, batch_first=True)
 
-    def forward(self, states: Tensor, causal: bool = True) -> Tensor:
-        output: Tensor = self.cells(states)[0].to(states.dtype)
-        return output
-
-    def advance(self, states: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
-        """By one position of (rows, size). The memory is (rows, 1 or 2, size)."""
-        before = [torch.zeros_like(states)] * 2 if memory is None else memory.unbind(1)
+    def forward(self, states: Tensor, cache: Cache | None = None) -> Tensor:
+        if cache is None:
+            output: Tensor = self.cells(states)[0].to(states.dtype)
+            return output
+        # (rows, 1 or 2, size): the hidden state, and an LSTM's cell
+        state = cache.recurrent_state()
+        before = [torch.zeros_like(states)] * 2 if state is None else state.unbind(1)
         weights: Any = self.cells.all_weights[0]
         if isinstance(self.cells, nn.GRU):
             after: tuple[Tensor, ...] = (torch.gru_cell(states, before[0], *weights),)
         else:
             after = torch.lstm_cell(states, tuple(before), *weights)
-        return after[0], torch.stack(after, 1)
+        cache.past = torch.stack(after, 1)
+        return after[0]

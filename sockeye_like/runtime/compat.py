@@ -105,6 +105,11 @@ def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
+def may_have_forward_hooks(module: nn.Module) -> bool:
+    """Where torch does not tell, the answer is yes: the caller then calls the module in the usual way."""
+    return any(getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))
+
+
 def cpu_has(feature: str) -> bool:
     """`feature` has torch's spelling, such as ``avx512_f``. Where nothing tells, the answer is no."""
     if hasattr(torch.cpu, "get_capabilities"):

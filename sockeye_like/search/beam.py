@@ -26,7 +26,7 @@ class Stepper(Protocol):
         """From each row's newest token to (rows, vocabulary) log-probabilities, which the search may overwrite."""
 
     def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
-        """Go on with these rows, of which each sentence in turn has so many. One with none leaves for good."""
+        """Go on with these rows. `widths` counts them for each sentence; one with 0 has ended, and leaves the batch."""
 
 
 @dataclass(frozen=True)

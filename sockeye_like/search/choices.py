@@ -1,5 +1,6 @@
 """Picking next tokens from rows of log-probabilities: the likeliest ones, or by chance."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -11,15 +12,22 @@ _LEAST_COLUMNS_TO_FOLD = 1024
 def likeliest(log_probabilities: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """``topk`` of each row. On a CPU that is slow and a maximum fast, so most columns are ruled out by maxima."""
     rows, columns = log_probabilities.shape
-    depth = next(depth for depth in range(32, 0, -1) if columns % depth == 0)
+    depth, offsets = _folding(columns)
     groups = columns // depth
     if log_probabilities.is_cuda or columns < _LEAST_COLUMNS_TO_FOLD or depth == 1 or groups <= count:
         return log_probabilities.topk(min(count, columns))
     # The best tokens lie in the groups with the best maxima.
     best_groups = log_probabilities.view(rows, depth, groups).amax(1).topk(count).indices
-    members = (best_groups[:, :, None] + torch.arange(0, columns, groups)).flatten(1)
+    members = (best_groups[:, :, None] + offsets).flatten(1)
     values, places = log_probabilities.gather(1, members).topk(count)
     return values, members.gather(1, places)
+
+
+@functools.lru_cache(maxsize=8)
+def _folding(columns: int) -> tuple[int, Tensor]:
+    """How many columns make a group, and their distances from its first."""
+    depth = next(depth for depth in range(32, 0, -1) if columns % depth == 0)
+    return depth, torch.arange(0, columns, columns // depth, device="cpu")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What steers CTC's prefix search from one label to the next."""
+"""Language models as CTC's prefix search sees them: a score for each next label."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class LabelModel(Protocol):
 
 
 class NgramOfLabels:
-    """The automaton that a CTC-CRF model was trained beside."""
+    """The n-gram model of labels that a CTC-CRF model was trained with."""
 
     start = 0
 
@@ -36,7 +36,7 @@ class NgramOfLabels:
 
 
 class Product:
-    """The scores of all its models, added. Of none, it allows everything at no cost."""
+    """Adds the scores of its models. With no model, it allows everything at no cost."""
 
     def __init__(self, *models: LabelModel) -> None:
         self._models, self.start = models, tuple(model.start for model in models)

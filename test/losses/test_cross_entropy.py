@@ -4,7 +4,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sockeye_like.core.protocols import expecting_gradient
-from sockeye_like.losses.cross_entropy import Smoothing, r_drop_loss, sliced_cross_entropy
+from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss, r_drop_loss, sliced_cross_entropy
+from test.tiny_models import Adapter
 
 
 def problem(dtype=torch.float64, rows=23, classes=11):
@@ -32,6 +33,33 @@ def test_it_equals_torchs(slice_rows, smoothing, announced):
     torch.testing.assert_close(loss.nll, functional.cross_entropy(logits, labels, reduction="sum"))
     torch.testing.assert_close(torch.autograd.grad(3 * loss.total, tensors), torch.autograd.grad(3 * expected, tensors))
     assert (loss.count, validated.correct) == (23, (logits.argmax(1) == labels).sum())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_without_a_bias(dtype):
+    (*tensors, _), labels = problem(dtype)
+    expected = functional.cross_entropy(
+        functional.linear(*tensors).double(), labels, reduction="sum", label_smoothing=0.1
+    )
+    total = sliced_cross_entropy(*tensors, None, labels, Smoothing(0.1), 7).total.double()
+    tolerance = 1e-9 if dtype == torch.float64 else 0.05
+    results = [(one, torch.autograd.grad(one, tensors)) for one in (total, expected)]
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("r_drop", [0.0, 3.0])
+@pytest.mark.parametrize("smoothing", [Smoothing(0.1), Smoothing(0.3, spare_the_label=True)])
+def test_an_adapter_on_the_output_layer_counts_as_its_merged_weight_would(smoothing, r_drop):
+    (hidden, *_), labels = problem(torch.float32, rows=22)
+    adapter, labels = Adapter(torch.nn.Linear(6, 11)), labels[:11] if r_drop else labels
+    given = hidden, adapter.weight + adapter.up.weight @ adapter.down.weight, adapter.bias, labels, smoothing
+    expected = r_drop_loss(*given, r_drop) if r_drop else sliced_cross_entropy(*given)
+    losses = output_layer_loss(hidden, adapter, labels, smoothing, r_drop), expected
+    results = [(one.total, one.nll, one.count, torch.autograd.grad(one.total, adapter.up.weight)) for one in losses]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    if not r_drop:
+        with torch.no_grad():
+            assert output_layer_loss(hidden, adapter, labels, smoothing).correct == sliced_cross_entropy(*given).correct
 
 
 def test_the_whole_logits_never_exist():

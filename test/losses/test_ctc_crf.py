@@ -65,7 +65,7 @@ def test_the_loss_and_its_gradient_by_enumeration_in_a_padded_batch(order, smoot
         expected -= (found[text][0] / sum(weighted for weighted, _ in found.values())).log() + 0.1 * found[text][
             1
         ].log()
-    labels = torch.tensor([[*text, 0, 0, 0][:3] for text in texts])
+    labels = torch.tensor([[*text, 3, 3, 3][:3] for text in texts])
     nll, ctc = loss_of(ngram_of(order, smoothed))(logits, torch.tensor(lengths), labels, torch.tensor([3, 0, 2]))
     assert nll > 0
     ours, theirs = ((loss.double(), *torch.autograd.grad(loss, logits)) for loss in (nll + 0.1 * ctc, expected))

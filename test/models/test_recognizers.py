@@ -1,4 +1,5 @@
 import copy
+import re
 
 import pytest
 import torch
@@ -7,14 +8,17 @@ import torch.distributed as dist
 from sockeye_like.config.reading import settings_from
 from sockeye_like.config.speech import RecognizerOptions
 from sockeye_like.models.recognizers import RecognizerShape, build_recognizer
-from sockeye_like.nn.batch_norm import MaskedBatchNorm
+from sockeye_like.nn.norms import MaskedBatchNorm
 from test.processes import rank, succeed
 from test.tracing import trace, use_tracer
 
+MODERN = {"transformer_norm": "rms", "transformer_key_value_heads": 1}
 SHAPES = {
     "conformer": {"encoder": "conformer", "deltas": 2, "feature_normalization": "utterance"},
     "batch norm": {"encoder": "conformer", "conformer_norm": "batch", "subsampling": 8, "objective": "attention"},
     "transformer": {"objective": "transducer", "stack_frames": 3, "subsampling": 1},
+    "rms, grouped": {"encoder": "conformer", **MODERN},
+    "rotary": {"objective": "attention", "transformer_positional_embedding_type": "rotary", **MODERN},
     "one way": {
         "encoder": "rnn",
         "rnn_one_way": True,
@@ -64,6 +68,23 @@ def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, name, example):
             loss = sum(output.sin().sum() for output in outputs)
             results.append((outputs, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)))
         torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("name", ["rms, grouped", "rotary"])
+def test_the_norm_and_the_key_value_heads_reach_every_layer(name):
+    for place, parameter in tiny(name).named_parameters():
+        assert not (re.search("before_|final", place) and place.endswith("bias"))
+        if "key_value" in place:
+            assert len(parameter) == (8 + 4 + 4 if "query_key_value" in place else 4 + 4)
+
+
+def test_cached_decoding_equals_the_full_forward_pass():
+    model = tiny("rotary").eval()
+    features, lengths, target = inputs(model, torch.randn(2, 40, 7), [40, 21], labels=5)
+    with torch.inference_mode():
+        decoding = model.cached_decoder()(*model.encode(features, lengths))
+        stepped = torch.stack([decoding.step(tokens) for tokens in target.unbind(1)], 1)
+        torch.testing.assert_close(stepped, model(features, lengths, target)[2])
 
 
 def compare_with_torchs_batch_norm(tracer):

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from sockeye_like.nn.add_norm import AddNorm
 from sockeye_like.nn.dropout import Dropout
-from sockeye_like.nn.process import Process
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.1, 0.5, 0.9])
@@ -28,5 +28,5 @@ def test_masks_follow_torchs_seed():
 
 def test_clamping_keeps_half_precision_finite():
     large = torch.full((1, 2), 60_000.0).half()
-    assert Process("r", 2, 0.0, clamp=False)(large, large).isinf().all()
-    assert Process("r", 2, 0.0, clamp=True)(large, large).tolist() == [[65504, 65504]]
+    assert AddNorm("r", 2, 0.0, clamp=False)(large, large).isinf().all()
+    assert AddNorm("r", 2, 0.0, clamp=True)(large, large).tolist() == [[65504, 65504]]

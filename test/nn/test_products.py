@@ -12,12 +12,12 @@ def on_any_cpu(monkeypatch):
     monkeypatch.setattr(products, "mkl_is_slow", lambda: True)
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (40, 16)])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (40, 16), (), (5,), (2, 3, 4)])
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_linear_layer_as_a_convolution(shape, bias):
-    layer, states = torch.nn.Linear(48, 20, bias), torch.randn(*shape, 48, requires_grad=True)
+    layer, states = products.TrainingLinear(48, 20, bias), torch.randn(*shape, 48, requires_grad=True)
     incoming, results = torch.randn(*shape, 20), []
-    for output in (products.linear(layer, states), layer(states)):
+    for output in (layer(states), torch.nn.functional.linear(states, layer.weight, layer.bias)):
         results.append((output, torch.autograd.grad(output, [states, *layer.parameters()], incoming)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 

@@ -7,8 +7,7 @@ import torch
 
 from sockeye_like.losses.ctc import ctc_loss
 from sockeye_like.search.beam import Goal, Search, beam_search
-from sockeye_like.search.ctc import PrefixSearch, only_the_best_path
-from sockeye_like.search.ctc_alignment import ctc_spans
+from sockeye_like.search.ctc import PrefixSearch, ctc_spans, only_the_best_path
 from sockeye_like.search.joint_ctc import JointCtc
 from sockeye_like.search.scoring import Penalties
 

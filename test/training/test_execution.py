@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from sockeye_like import UserError
+from sockeye_like.nn.fast_paths import swap_for_training
 from sockeye_like.train import train
 from sockeye_like.training.execution import Executable, executable
 from test.processes import succeed
@@ -46,6 +47,7 @@ def test_an_example_without_positions_or_given_twice_is_no_harm(monkeypatch):
 def test_a_trace_keeps_the_fast_paths_of_a_cpu(tracer, monkeypatch):
     monkeypatch.setattr("sockeye_like.nn.products.mkl_is_slow", lambda: True)
     model, inputs = tiny_model(num_layers=1), (tokens(6, 3), tokens(2, 7))
+    swap_for_training(model)
     traced = trace(model, (tokens(5, 5), tokens(5, 5)))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         traced(*inputs)

@@ -12,7 +12,7 @@ from sockeye_like.data.audio.lexicon import read_lexicon
 from sockeye_like.data.text.arpa import WordNgram, read_arpa
 from sockeye_like.search.ctc import Emission, PrefixSearch, only_the_best_path
 from sockeye_like.search.label_models import LabelModel, NgramOfLabels, Product
-from sockeye_like.search.word_models import FreeSpelling, LexiconSpelling, WordScores
+from sockeye_like.search.ngram_scoring import LexiconFreeScorer, LexiconScorer, WordScores
 from sockeye_like.tasks.speech.inference_options import RecognitionOptions
 from sockeye_like.tasks.speech.model_folder import SpeechModel
 
@@ -59,7 +59,7 @@ class CtcDecoder:
             if ngram and not any(word in ngram for word, _ in entries):
                 raise UserError(f"{options.arpa} has none of the words of {options.lexicon}. Case matters.")
             scores = WordScores(ngram, options.lm_weight, options.word_bonus, 0.0)
-            return LexiconSpelling(scores, entries, units.separator)
+            return LexiconScorer(scores, entries, units.separator)
         if ngram and all(
             units.special.unknown in units.encode(word) for word in ngram.words if any(map(str.isalpha, word))
         ):
@@ -67,7 +67,7 @@ class CtcDecoder:
                 f"The model's units, such as {units.examples}, cannot form any of the words of {options.arpa}. "
                 "Case matters, and phones need a --lexicon."
             )
-        return FreeSpelling(
+        return LexiconFreeScorer(
             WordScores(ngram, options.lm_weight, options.word_bonus, options.unknown_word_penalty), units.pieces
         )
 

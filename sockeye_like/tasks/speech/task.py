@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.protocols import Loss
-from sockeye_like.losses.cross_entropy import Smoothing, sliced_cross_entropy
+from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
 from sockeye_like.losses.ctc import ctc_loss
 from sockeye_like.losses.ctc_crf import CtcCrf
 from sockeye_like.losses.transducer import transducer_loss
 from sockeye_like.models.recognizers import AttentionRecognizer, Transducer
+from sockeye_like.nn.fast_paths import swap_for_training
 from sockeye_like.tasks.speech.augmentation import at_speeds, masked
 from sockeye_like.tasks.speech.batches import FRAME_STEP, SpeechBatch
 from sockeye_like.tasks.speech.model_folder import SpeechModel
@@ -23,43 +24,46 @@ class SpeechTask:
 
     def __init__(self, model: SpeechModel, options: SpeechSettings, teacher: Teacher | None = None) -> None:
         self.model, self._sample_rate = model.network, model.config.sample_rate
+        # The few layers on top keep torch's own product, so that a run resumes with the rounding that it began with.
+        for name, part in self.model.named_children():
+            if name in ("subsampling", "encoder", "decoder"):
+                swap_for_training(part)
         self._options, self._teacher = options, teacher
         self._smoothing = Smoothing(options.loss.label_smoothing, options.loss.label_smoothing_impl == "fairseq")
         ngram = model.label_ngram
         self._crf = ngram and CtcCrf(*map(torch.from_numpy, (ngram.last, ngram.following, ngram.probabilities)))
 
     def inputs(self, batch: SpeechBatch, training: bool) -> tuple[Tensor, ...]:
-        options, features, lengths, jitter = self._options, batch.features, batch.lengths, 0
-        if training and options.augmentation.speed_perturbation:
-            speeds = 1 + options.augmentation.speed_perturbation * (2 * torch.rand(len(lengths)).to(lengths.device) - 1)
+        augmentation, recognizer = self._options.augmentation, self._options.recognizer
+        features, lengths, jitter = batch.features, batch.lengths, 0
+        if training and augmentation.speed_perturbation:
+            speeds = 1 + augmentation.speed_perturbation * (2 * torch.rand(len(lengths)).to(lengths.device) - 1)
             speeds = torch.minimum(speeds, lengths / batch.least_lengths)
             features, lengths = at_speeds(features, lengths, speeds, self._sample_rate)
         kept = torch.ones_like(features)
         if training:
             bins = torch.full_like(lengths, features.size(2))
-            kept = masked(
-                kept, 2, bins, options.augmentation.frequency_masks, options.augmentation.frequency_mask_share
-            )
-            kept = masked(kept, 1, lengths, options.augmentation.time_masks, options.augmentation.time_mask_share)
+            kept = masked(kept, 2, bins, augmentation.frequency_masks, augmentation.frequency_mask_share)
+            kept = masked(kept, 1, lengths, augmentation.time_masks, augmentation.time_mask_share)
         normalized = self.model.front_end.normalized(features, lengths) * kept
-        if not options.recognizer.chunk_frames:
+        if not recognizer.chunk_frames:
             normalized = nn.functional.pad(normalized, (0, 0, 0, -features.size(1) % FRAME_STEP))
         elif training:
-            most = options.augmentation.chunk_jitter // options.recognizer.frames_in_one
-            jitter = options.recognizer.frames_in_one * int(torch.randint(-most, most + 1, ()))
-        further = self._teacher.upper_layers(features, lengths, kept) if training and self._teacher else []
-        return *self.model.arranged(normalized, lengths, jitter), *(
-            [batch.target] if options.recognizer.reads_labels else further
-        )
+            most = augmentation.chunk_jitter // recognizer.frames_in_one
+            jitter = recognizer.frames_in_one * int(torch.randint(-most, most + 1, ()))
+        arranged = self.model.arranged(normalized, lengths, jitter)
+        if recognizer.reads_labels:
+            return *arranged, batch.target
+        if training and self._teacher:
+            return *arranged, *self._teacher.upper_layers(features, lengths, kept)
+        return arranged
 
     def loss(self, outputs: tuple[Tensor, ...], batch: SpeechBatch) -> Loss:
         model, (states, lengths, *others) = self.model, outputs
         labels, count, main = batch.target[:, 1:, 0], len(batch.places), None
         if isinstance(model, AttentionRecognizer):
             hidden = others[0].flatten(0, 1).index_select(0, batch.places)
-            main = sliced_cross_entropy(
-                hidden, model.output.weight, model.output.bias, batch.following, self._smoothing
-            )
+            main = output_layer_loss(hidden, model.output, batch.following, self._smoothing)
         elif isinstance(model, Transducer):
             total = transducer_loss(others[0], lengths, others[1], labels, batch.label_counts, model.output)
             main = Loss(total, count, total.detach())

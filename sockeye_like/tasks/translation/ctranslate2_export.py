@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.config.model import ModelOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME, Subwords
 from sockeye_like.models.encoder_decoder import ModelShape
 from sockeye_like.models.transformer import DECODER, ENCODER, DecoderLayer
-from sockeye_like.nn.process import LAYER_NORM_EPSILON
+from sockeye_like.nn.add_norm import NORM_EPSILON
 from sockeye_like.tasks.translation.model_folder import StoredModel
 
 #: CTranslate2 fails past the end of a position table, where we repeat its last row, so the tables are lengthened.
@@ -44,6 +45,7 @@ def write_ctranslate2(stored: StoredModel, folder: Path, dtype: str, masked: boo
             pre_norm=_is_pre_norm(stored, side),
             activation=specs.Activation[_ACTIVATIONS[options.transformer_activation_type[side]]],
             ffn_glu=options.transformer_feed_forward_use_glu,
+            **_newer_settings(options, side),
         )
         for side, kind in ((ENCODER, specs.TransformerEncoderSpec), (DECODER, specs.TransformerDecoderSpec))
     ]
@@ -56,7 +58,7 @@ def write_ctranslate2(stored: StoredModel, folder: Path, dtype: str, masked: boo
     spec.register_source_vocabulary(list(tokenizers.source.vocabulary.tokens))
     spec.register_target_vocabulary(list(tokenizers.target.vocabulary.tokens))
     spec.config.add_source_eos = True
-    spec.config.layer_norm_epsilon = LAYER_NORM_EPSILON
+    spec.config.layer_norm_epsilon = NORM_EPSILON
     spec.validate()
     spec.optimize(quantization=dtype)
     spec.save(str(folder))
@@ -78,6 +80,19 @@ def _refuse_what_it_lacks(shape: ModelShape) -> None:
         raise UserError(f"A model with {' and '.join(names)} cannot be converted for CTranslate2.")
 
 
+def _newer_settings(options: ModelOptions, side: int) -> dict[str, Any]:
+    """Only those in use, since older releases of CTranslate2 do not know them all."""
+    settings: dict[str, Any] = {}
+    if options.transformer_norm == "rms":
+        settings["rms_norm"] = True
+    if options.transformer_positional_embedding_type == "rotary":
+        # 0 means the whole head, whose first half is paired with its second.
+        settings.update(rotary_dim=0, rotary_interleave=False)
+    if options.transformer_key_value_heads[side] not in (None, options.transformer_attention_heads[side]):
+        settings["num_heads_kv"] = options.transformer_key_value_heads[side]
+    return settings
+
+
 def _is_pre_norm(stored: StoredModel, side: int) -> bool:
     options = stored.config.shape.options
     before, after = options.transformer_preprocess[side], options.transformer_postprocess[side]
@@ -92,7 +107,10 @@ def _is_pre_norm(stored: StoredModel, side: int) -> bool:
 
 def _fill_stack(spec: Any, embedding_spec: Any, stack: Any, embedding: Any, positions: int) -> None:
     embedding_spec.weight = _array(embedding.weight)
-    spec.position_encodings.encodings = _array(stack.positions(torch.zeros(1, positions, embedding.weight.shape[1]))[0])
+    # A decoder with rotary positions has no table. An encoder must have one, which then holds zeros.
+    if hasattr(spec, "position_encodings"):
+        table = stack.positions(torch.zeros(1, positions, embedding.weight.shape[1]))[0]
+        spec.position_encodings.encodings = _array(table)
     if stack.final.norm:
         _fill_norm(spec, stack.final.norm)
     for layer_spec, layer in zip(spec.layer, stack.layers, strict=True):
@@ -110,7 +128,9 @@ def _fill_stack(spec: Any, embedding_spec: Any, stack: Any, embedding: Any, posi
 
 
 def _fill_norm(spec: Any, norm: Any) -> None:
-    spec.layer_norm.gamma, spec.layer_norm.beta = _array(norm.weight), _array(norm.bias)
+    spec.layer_norm.gamma = _array(norm.weight)
+    if isinstance(norm, nn.LayerNorm):
+        spec.layer_norm.beta = _array(norm.bias)
 
 
 def _fill_all(specs: list[Any], linears: list[nn.Linear]) -> None:

@@ -183,6 +183,7 @@ def shape_for(settings: TextSettings, prepared: PreparedCorpus, inherited: Model
         (source_length, target_length),
         factors,
         known,
+        tokenizers.source.special.pad,
     )
 
 

@@ -80,7 +80,8 @@ class StoredModel:
     @classmethod
     def read(cls, folder: Path, checkpoint: int | None = None, clamp: bool = False) -> "StoredModel":
         config = ModelConfig.read(folder)
-        tokenizers, shape = config.read_tokenizers(folder), config.shape
+        tokenizers = config.read_tokenizers(folder)
+        shape = dataclasses.replace(config.shape, pad_id=tokenizers.source.special.pad)
         if clamp:
             shape = dataclasses.replace(shape, options=dataclasses.replace(shape.options, clamp_to_dtype=True))
         # Building a model draws its first weights; the caller's random stream is left alone.

@@ -2,20 +2,23 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sockeye_like.config.model import LossOptions
 from sockeye_like.core.protocols import Loss
-from sockeye_like.losses.cross_entropy import Smoothing, r_drop_loss, sliced_cross_entropy
-from sockeye_like.models.encoder_decoder import EncoderDecoder
+from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
+from sockeye_like.models.protocol import TextModel
+from sockeye_like.nn.fast_paths import swap_for_training
 from sockeye_like.tasks.translation.batches import PairBatch
 
 
 class TranslationTask:
-    def __init__(self, model: EncoderDecoder, options: LossOptions, factor_weights: Sequence[float] = ()) -> None:
-        self.model = model
+    def __init__(self, model: TextModel, options: LossOptions, factor_weights: Sequence[float] = ()) -> None:
+        self._text_model, self.model = model, cast(nn.Module, model)
+        swap_for_training(self.model)
         self._smoothing = Smoothing(options.label_smoothing, options.label_smoothing_impl == "fairseq")
         self._r_drop = options.r_drop
         self._factor_weights = factor_weights
@@ -27,14 +30,14 @@ class TranslationTask:
 
     def loss(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> Loss:
         """Perplexity and accuracy are those of the words."""
-        states, output, (words, *factors) = outputs[0].flatten(0, 1), self.model.output, batch.labels
+        states, output, (words, *factors) = outputs[0].flatten(0, 1), self._text_model.output, batch.labels
         hidden = states.index_select(0, batch.places)
         if len(outputs[0]) > len(batch.target):
             pairs = states.index_select(0, torch.stack((batch.places, batch.places + len(states) // 2), 1).flatten())
-            loss = r_drop_loss(pairs, output.weight, output.bias, words, self._smoothing, self._r_drop)
+            loss = output_layer_loss(pairs, output, words, self._smoothing, self._r_drop)
         else:
-            loss = sliced_cross_entropy(hidden, output.weight, output.bias, words, self._smoothing)
-        for layer, labels, weight in zip(self.model.factor_outputs, factors, self._factor_weights, strict=True):
-            own = sliced_cross_entropy(hidden, layer.weight, layer.bias, labels, Smoothing())
+            loss = output_layer_loss(hidden, output, words, self._smoothing)
+        for layer, labels, weight in zip(self._text_model.factor_outputs, factors, self._factor_weights, strict=True):
+            own = output_layer_loss(hidden, layer, labels, Smoothing())
             loss = dataclasses.replace(loss, total=loss.total + weight * own.total)
         return loss

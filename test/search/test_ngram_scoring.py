@@ -5,7 +5,7 @@ import pytest
 
 from sockeye_like.data.text.arpa import read_arpa
 from sockeye_like.search.ctc import PrefixSearch
-from sockeye_like.search.word_models import FreeSpelling, LexiconSpelling, WordScores
+from sockeye_like.search.ngram_scoring import LexiconFreeScorer, LexiconScorer, WordScores
 from test.data.test_arpa import ARPA, decimal_log
 from test.search.test_ctc import frames, paths_by_text, searched
 
@@ -31,7 +31,7 @@ def test_free_spelling_by_enumeration(model, seed, pieces):
         text: total(model, "".join(pieces[label] for label in text).split(), paths, penalty=0.4)
         for text, paths in paths_by_text(scores).items()
     }
-    spelling = FreeSpelling(WordScores(model, 0.7, 1.5, 0.4), [(one.strip(), one[:1] == " ") for one in pieces])
+    spelling = LexiconFreeScorer(WordScores(model, 0.7, 1.5, 0.4), [(one.strip(), one[:1] == " ") for one in pieces])
     assert searched(scores, model=spelling) == (
         list(max(found, key=found.get)),
         pytest.approx(max(found.values()), abs=1e-4),
@@ -58,7 +58,7 @@ def test_a_lexicon_with_homophones_by_enumeration(model, seed, separator, parse)
     found = [
         (total(model, words, paths), words) for text, paths in paths_by_text(scores).items() for words in parse(text)
     ]
-    search = PrefixSearch(9999, LexiconSpelling(WordScores(model, 0.7, 1.5, 0), LEXICON, separator))
+    search = PrefixSearch(9999, LexiconScorer(WordScores(model, 0.7, 1.5, 0), LEXICON, separator))
     search.advance(scores)
     emissions, score = search.best(has_ended=True)
     assert score == pytest.approx(max(found)[0], abs=1e-4)

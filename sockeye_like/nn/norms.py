@@ -1,4 +1,4 @@
-"""Batch normalisation over real frames only, and over all workers."""
+"""LayerNorm, RMSNorm and batch norm."""
 
 import torch
 import torch.distributed as dist
@@ -6,6 +6,22 @@ from torch import Tensor, nn
 
 _MOMENTUM = 0.1
 _EPSILON = 1e-5
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        # For one step of decoding, the checks in torch's Python wrapper take a good part of the time.
+        return torch.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RmsNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        # Autocast leaves this operation alone, and torch warns if the two types differ.
+        return torch.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
+#: By the values of --transformer-norm. Each takes a size and an epsilon.
+NORMS: dict[str, type[LayerNorm | RmsNorm]] = {"layer": LayerNorm, "rms": RmsNorm}
 
 
 # An operator of its own, because a trace cannot record a process group.
@@ -21,6 +37,8 @@ _sum_over_workers.register_autograd(lambda _, incoming: _sum_over_workers(incomi
 
 
 class MaskedBatchNorm(nn.Module):
+    """Its statistics leave out padding, and are taken over all workers."""
+
     mean: Tensor
     variance: Tensor
 

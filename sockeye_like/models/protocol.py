@@ -1,0 +1,39 @@
+"""All that the loss and the search know of a text model: hidden states, an output layer and a cached step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+from torch import Tensor, nn
+
+
+class Decoding(Protocol):
+    """A batch in the middle of decoding, with its cache. It starts with one row for each sentence."""
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """From each row's newest token, (rows,) or with factors (rows, factors), to its hidden state, (rows, size)."""
+
+    def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
+        """After each step: go on with these rows. `widths` counts them for each sentence; one with 0 has ended."""
+
+
+class TextModel(Protocol):
+    """A torch module. Token tensors are (rows, positions, factors), and the model knows its own padding id."""
+
+    @property
+    def output(self) -> nn.Module:
+        """From hidden states to logits: a linear layer with or without bias, or an adapter around one."""
+
+    @property
+    def factor_outputs(self) -> Sequence[nn.Module]:
+        """The same for each target factor. Most models have none."""
+
+    def __call__(self, source: Tensor, target: Tensor) -> tuple[Tensor]:
+        """The hidden state after each target token, (rows, positions, size)."""
+
+    def cached_decoder(self) -> Callable[[Tensor], Decoding]:
+        """A function that encodes a source and starts to decode it. It is valid until the weights change.
+
+        Several threads may call it at once. A language model reads only how many rows the source has.
+        """
+
+    def parameters(self) -> Iterator[nn.Parameter]: ...
