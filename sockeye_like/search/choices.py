@@ -14,7 +14,7 @@ def likeliest(log_probabilities: Tensor, count: int) -> tuple[Tensor, Tensor]:
     rows, columns = log_probabilities.shape
     depth, offsets = _folding(columns)
     groups = columns // depth
-    if log_probabilities.is_cuda or columns < _LEAST_COLUMNS_TO_FOLD or depth == 1 or groups <= count:
+    if not log_probabilities.is_cpu or columns < _LEAST_COLUMNS_TO_FOLD or depth == 1 or groups <= count:
         return log_probabilities.topk(min(count, columns))
     # The best tokens lie in the groups with the best maxima.
     best_groups = log_probabilities.view(rows, depth, groups).amax(1).topk(count).indices

@@ -9,6 +9,7 @@ from torch import Tensor
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.models.protocol import TextModel
 from sockeye_like.nn.fast_paths import copy_for_decoding
+from sockeye_like.runtime import cuda
 from sockeye_like.search.beam import Goal, Search, Stepper, beam_search
 from sockeye_like.search.scoring import Hypothesis
 from sockeye_like.search.steppers import Ensemble, Fusion, OneModel, WithFactors, combine, log_softmax_of
@@ -50,7 +51,8 @@ class TorchEngine:
         self, sources: Sequence[Line], goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]
     ) -> list[list[Found]]:
         source = self._framing.padded_source(Sequences.of(sources), np.arange(len(sources))).to(self._device)
-        members = [decoder.start(source) for decoder in self._decoders]
+        with cuda.without_cudnn_attention(self._device):
+            members = [decoder.start(source) for decoder in self._decoders]
         stepper: Stepper = Ensemble(members, self.ensemble_mode)
         factors = None
         if self.models[0].factor_outputs:
@@ -64,14 +66,16 @@ class TorchEngine:
             ids, values = factors.of(sentence, best.tokens) if factors else ([], [])
             return Found([best.tokens, *ids], [best.log_probability, *values])
 
-        results = beam_search(stepper, goals, search, self._device, at_each_step)
+        with cuda.without_cudnn_attention(self._device):
+            results = beam_search(stepper, goals, search, self._device, at_each_step)
         return [[found(sentence, one) for one in own] for sentence, own in enumerate(results)]
 
     @torch.inference_mode()
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
         corpus = ParallelCorpus(Sequences.of(sources), Sequences.of(targets))
         batch, picked = load_batch(corpus, self._framing, np.arange(len(sources))).to(self._device), []
-        states = [model(batch.source, batch.target)[0].flatten(0, 1)[batch.places] for model in self.models]
+        with cuda.without_cudnn_attention(self._device):
+            states = [model(batch.source, batch.target)[0].flatten(0, 1)[batch.places] for model in self.models]
         for labels, *hidden in zip(
             *(one.split(_ROWS_SCORED_AT_ONCE) for one in (batch.labels.T, *states)), strict=True
         ):
