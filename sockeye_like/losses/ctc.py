@@ -2,9 +2,16 @@
 
 from torch import Tensor, nn
 
+from sockeye_like.runtime import cuda
+
 
 def ctc_loss(logits: Tensor, lengths: Tensor, labels: Tensor, label_counts: Tensor) -> Tensor:
-    """The sum over the rows. One whose frames cannot hold its labels costs infinity, and is never passed off as 0."""
+    """The sum over the rows. One whose frames cannot hold its labels costs infinity, and is never passed off as 0.
+
+    torch reads `lengths` and `label_counts` on the host, so give them on the CPU.
+    """
+    device = cuda.device_for_ctc(logits.device)
     # torch's gradient is right only through a log-softmax.
     log_probabilities = logits.float().log_softmax(2).transpose(0, 1)
-    return nn.functional.ctc_loss(log_probabilities, labels, lengths, label_counts, reduction="sum")
+    given = log_probabilities.to(device), labels.to(device), lengths, label_counts
+    return nn.functional.ctc_loss(*given, reduction="sum").to(logits.device)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.losses.ctc import ctc_loss
+from sockeye_like.runtime import cuda
 
 
 class CtcCrf(nn.Module):
@@ -46,8 +47,18 @@ class CtcCrf(nn.Module):
             self.register_buffer(name, table)
 
     def forward(self, logits: Tensor, lengths: Tensor, labels: Tensor, label_counts: Tensor) -> tuple[Tensor, Tensor]:
-        """Sums over the rows: of -log P(labels | audio), and of CTC's loss. `labels` may have any padding."""
+        """Sums over the rows: of -log P(labels | audio), and of CTC's loss. `labels` may have any padding.
+
+        As for `ctc_loss`, give `lengths` and `label_counts` on the CPU. The automaton moves to where it is needed.
+        """
+        # In a deterministic run the sparse products go along, since cuSPARSE may add up in any order too.
+        device = cuda.device_for_ctc(logits.device)
+        nll, ctc = self.to(device)._losses(logits.to(device), lengths, labels.to(device), label_counts)
+        return nll.to(logits.device), ctc.to(logits.device)
+
+    def _losses(self, logits: Tensor, lengths: Tensor, labels: Tensor, label_counts: Tensor) -> tuple[Tensor, Tensor]:
         ctc = ctc_loss(logits, lengths, labels, label_counts)
+        lengths, label_counts = cuda.send(lengths, logits.device), cuda.send(label_counts, logits.device)
         # Past its end a row is surely blank, which changes no sum.
         real = torch.arange(logits.size(1), device=logits.device) < lengths[:, None]
         blank = torch.arange(logits.size(2), device=logits.device) == 0

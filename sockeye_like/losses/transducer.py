@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.nn.products import TrainingLinear, product_type
+from sockeye_like.runtime import cuda
 
 #: The logits or hidden values in one slice
 _CPU_SLICE, _GPU_SLICE = 2**20, 2**26
@@ -23,15 +24,18 @@ def transducer_loss(
 ) -> Tensor:
     """The sum over the rows, for the logits ``output(tanh(frame + prediction))``.
 
-    `frames` are (rows, T, size), `predictions` (rows, U + 1, size) and `labels` (rows, U).
+    `frames` are (rows, T, size), `predictions` (rows, U + 1, size) and `labels` (rows, U). With `lengths` and
+    `label_counts` on the CPU, the host never waits for a GPU.
     """
     if type(output) not in (nn.Linear, TrainingLinear):
         raise UserError("The transducer loss reads its output layer's weight, so that layer cannot have an adapter.")
     (rows, times, _), places = frames.shape, predictions.size(1)
+    cell_count = int((lengths * (label_counts + 1)).sum())
+    lengths, label_counts = cuda.send(lengths, frames.device), cuda.send(label_counts, frames.device)
     in_time = torch.arange(times, device=frames.device) < lengths[:, None]
     in_text = torch.arange(places, device=frames.device) <= label_counts[:, None]
     # Only real cells are computed, which in a batch of mixed lengths are far fewer than all.
-    row, place, time = (in_text[:, :, None] & in_time[:, None, :]).nonzero(as_tuple=True)
+    row, place, time = (in_text[:, :, None] & in_time[:, None, :]).nonzero_static(size=cell_count).unbind(1)
     size = slice_cells or max(1, (_CPU_SLICE if frames.is_cpu else _GPU_SLICE) // max(output.weight.shape))
     cells = row * times + time, row * places + place, nn.functional.pad(labels, (0, 1))[row, place]
     dtype = product_type(output.weight)

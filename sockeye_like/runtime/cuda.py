@@ -154,10 +154,9 @@ def repeatable_cublas() -> Iterator[None]:
         yield
 
 
-def device_for_ctc(logits: Tensor) -> torch.device:
+def device_for_ctc(device: torch.device) -> torch.device:
     """CUDA has no deterministic gradient for CTC, and torch raises if one is asked for."""
-    must_repeat = logits.requires_grad and torch.are_deterministic_algorithms_enabled()
-    return torch.device("cpu") if must_repeat else logits.device
+    return torch.device("cpu") if torch.are_deterministic_algorithms_enabled() else device
 
 
 def peak_memory(device: torch.device) -> int:

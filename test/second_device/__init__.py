@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
-NAME = "second"
+NAME = "second_device"
 AUTOCAST_HEADER = Path(torch.__file__).parent / "include" / "ATen" / "autocast_mode.h"
 
 

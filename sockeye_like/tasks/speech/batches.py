@@ -1,7 +1,8 @@
 """Batches of recordings, and which recordings a model can learn from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -32,6 +33,11 @@ class SpeechBatch(TensorBatch):
     #: Where the flattened target is not padding, and the label or end symbol that follows each of those places
     places: Tensor
     following: Tensor
+
+    def to(self, device: torch.device) -> Self:
+        """Lengths stay on the CPU. They decide the sizes of tensors, and reading them back would wait for a GPU."""
+        moved = {name: getattr(self, name) for name in ("features", "target", "places", "following")}
+        return replace(self, **{name: tensor.to(device, non_blocking=True) for name, tensor in moved.items()})
 
 
 def padded_features(recordings: Sequence[Features]) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from sockeye_like.losses.ctc_crf import CtcCrf
 from sockeye_like.losses.transducer import transducer_loss
 from sockeye_like.models.recognizers import AttentionRecognizer, Transducer
 from sockeye_like.nn.fast_paths import swap_for_training
+from sockeye_like.runtime import cuda
 from sockeye_like.tasks.speech.augmentation import at_speeds, masked
 from sockeye_like.tasks.speech.batches import FRAME_STEP, SpeechBatch
 from sockeye_like.tasks.speech.model_folder import SpeechModel
@@ -32,12 +33,14 @@ class SpeechTask:
         self._smoothing = Smoothing(options.loss.label_smoothing, options.loss.label_smoothing_impl == "fairseq")
         ngram = model.label_ngram
         self._crf = ngram and CtcCrf(*map(torch.from_numpy, (ngram.last, ngram.following, ngram.probabilities)))
+        #: The encoder's lengths for the batch that `inputs` saw last, on the CPU. The model's own are on its device.
+        self._encoded_lengths = torch.empty(0)
 
     def inputs(self, batch: SpeechBatch, training: bool) -> tuple[Tensor, ...]:
         augmentation, recognizer = self._options.augmentation, self._options.recognizer
         features, lengths, jitter = batch.features, batch.lengths, 0
         if training and augmentation.speed_perturbation:
-            speeds = 1 + augmentation.speed_perturbation * (2 * torch.rand(len(lengths)).to(lengths.device) - 1)
+            speeds = 1 + augmentation.speed_perturbation * (2 * torch.rand(len(lengths)) - 1)
             speeds = torch.minimum(speeds, lengths / batch.least_lengths)
             features, lengths = at_speeds(features, lengths, speeds, self._sample_rate)
         kept = torch.ones_like(features)
@@ -45,6 +48,8 @@ class SpeechTask:
             bins = torch.full_like(lengths, features.size(2))
             kept = masked(kept, 2, bins, augmentation.frequency_masks, augmentation.frequency_mask_share)
             kept = masked(kept, 1, lengths, augmentation.time_masks, augmentation.time_mask_share)
+        self._encoded_lengths = (lengths + recognizer.frames_in_one - 1) // recognizer.frames_in_one
+        lengths = cuda.send(lengths, features.device)
         normalized = self.model.front_end.normalized(features, lengths) * kept
         if not recognizer.chunk_frames:
             normalized = nn.functional.pad(normalized, (0, 0, 0, -features.size(1) % FRAME_STEP))
@@ -59,7 +64,7 @@ class SpeechTask:
         return arranged
 
     def loss(self, outputs: tuple[Tensor, ...], batch: SpeechBatch) -> Loss:
-        model, (states, lengths, *others) = self.model, outputs
+        model, lengths, (states, _, *others) = self.model, self._encoded_lengths, outputs
         labels, count, main = batch.target[:, 1:, 0], len(batch.places), None
         if isinstance(model, AttentionRecognizer):
             hidden = others[0].flatten(0, 1).index_select(0, batch.places)
@@ -75,7 +80,7 @@ class SpeechTask:
         if main is not None:
             return dataclasses.replace(main, total=main.total.lerp(ctc_loss(*given), weight))
         if self._crf:
-            nll, ctc = self._crf.to(states.device)(*given)
+            nll, ctc = self._crf(*given)
             total = nll + weight * ctc
         else:
             total = nll = ctc_loss(*given)
