@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sockeye_like.training.checkpoint.metrics_files import read_metrics
+from sockeye_like.training.checkpoint.history import read_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
 

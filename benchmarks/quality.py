@@ -14,7 +14,7 @@ from benchmarks.workloads import SHAPES, text_flags
 from sockeye_like.data.lines import read_lines
 from sockeye_like.data.text.splitters import join_marked_subwords
 from sockeye_like.metrics.scores import corpus_metrics
-from sockeye_like.training.checkpoint.metrics_files import read_metrics
+from sockeye_like.training.checkpoint.history import read_metrics
 
 #: The quick preset, as far as Sockeye has its settings, for five epochs
 SOCKEYE_FLAGS = (

@@ -21,7 +21,7 @@ from tqdm import tqdm
 from benchmarks.harness import machine
 from sockeye_like import train
 from sockeye_like.demos.number_words import distinct_numbers, english, german
-from sockeye_like.training.checkpoint.metrics_files import read_metrics
+from sockeye_like.training.checkpoint.history import read_metrics
 
 # Frequent checkpoints, dropout, pruning, and plateaus that roll back.
 FLAGS = (

@@ -19,8 +19,7 @@ def _average(words: list[str]) -> None:
     from sockeye_like.runtime.logs import Logs
     from sockeye_like.runtime.weight_files import save_tensors
     from sockeye_like.training.checkpoint.averaging import average_weights, top_files
-    from sockeye_like.training.checkpoint.history import Criterion
-    from sockeye_like.training.checkpoint.metrics_files import read_metrics
+    from sockeye_like.training.checkpoint.history import Criterion, read_metrics
 
     paths, output = [Path(name) for name in settings.inputs], Path(settings.output)
     with Logs(settings):

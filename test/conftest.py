@@ -55,4 +55,4 @@ def text_file(tmp_path):
 def no_plots(request, monkeypatch):
     """A plot takes longer than most of these runs."""
     if "draws" not in request.keywords:
-        monkeypatch.setattr("sockeye_like.training.reporting.plot.draw", lambda *_: None)
+        monkeypatch.setattr("sockeye_like.training.reporting.charts.draw_plot", lambda *_: None)

@@ -70,9 +70,9 @@ def succeed(count, function, *arguments):
 
 
 def _child(index, count, port, console, function, arguments):
-    from sockeye_like.training.reporting import plot
+    from sockeye_like.training.reporting import charts
 
-    plot.draw = lambda *_: None
+    charts.draw_plot = lambda *_: None
     descriptor = os.open(console, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

@@ -74,7 +74,7 @@ class Trainer:
     @property
     def history(self) -> list[dict[str, float]]:
         """The metrics of each checkpoint so far, over all launches."""
-        from sockeye_like.training.checkpoint.metrics_files import read_metrics
+        from sockeye_like.training.checkpoint.history import read_metrics
 
         return read_metrics(self._output) if (self._output / "metrics").exists() else []
 

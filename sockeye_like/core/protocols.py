@@ -65,6 +65,29 @@ def expecting_gradient(gradient: float) -> Iterator[None]:
         _expected_gradient.reset(token)
 
 
+# A plain variable, because on a GPU the backward pass runs in another thread. A process is only ever one worker.
+_is_filler = False
+
+
+def is_filler() -> bool:
+    """Whether this worker is short of a batch, and runs this one only to take part in the others' collectives.
+
+    A layer that sums statistics over the workers must then add nothing. It sets ``synchronizes_buffers = True``, or
+    the trainer undoes what the pass has done to its buffers. In a traced model, ask from inside a custom operator.
+    """
+    return _is_filler
+
+
+@contextmanager
+def running_filler() -> Iterator[None]:
+    global _is_filler
+    _is_filler = True
+    try:
+        yield
+    finally:
+        _is_filler = False
+
+
 @dataclass(frozen=True)
 class PlannedBatch:
     """What every worker knows of a batch without loading it."""
@@ -178,6 +201,10 @@ class Job:
     #: The token of each row of the embeddings, by their names among the weights
     embeddings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     own_optimizer: OwnOptimizer | None = None
+    #: What to lower when memory runs out, if a setting sizes the batches and may change on a resume
+    batch_size_setting: str | None = None
+    #: The linear layers that Muon leaves to AdamW. With None, the trainer finds them by a forward pass.
+    output_layers: Sequence[nn.Module] | None = None
 
 
 class JobSource(Protocol):

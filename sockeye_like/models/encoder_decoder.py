@@ -53,7 +53,6 @@ class EncoderDecoder(nn.Module):
             )
         self.decoder = Decoder(options, shape.max_lengths[DECODER] + 1, attends=shape.has_source)
         self.output = nn.Linear(sizes[DECODER], shape.vocabulary_sizes[DECODER])
-        # Muon leaves output layers to AdamW, and knows them by their being direct children of the model.
         for number, factor in enumerate(shape.factors[DECODER]):
             self.add_module(f"factor_output_{number}", nn.Linear(sizes[DECODER], factor.vocabulary_size))
         for module in self.modules():

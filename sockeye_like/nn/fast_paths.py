@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from sockeye_like.nn.dropout import Dropout
 from sockeye_like.nn.products import DecodingLinear, TrainingLinear
@@ -45,9 +44,6 @@ def copy_for_decoding(module: Module, unchanged: tuple[type[nn.Module], ...] = (
     parameters costs more than most of them. The copy does both as a plain Python object would.
     """
     attributes = {name: value.copy() if isinstance(value, dict) else value for name, value in vars(module).items()}
-    # Activation checkpointing would lead back to the original.
-    if getattr(attributes.get("forward"), "func", None) is checkpoint:
-        del attributes["forward"]
     kind: Any = type(module)
     if is_plain_linear(module) and type(module.weight) is nn.Parameter:
         kind = DecodingLinear

@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from sockeye_like.core.protocols import is_filler
+
 _MOMENTUM = 0.1
 _EPSILON = 1e-5
 
@@ -36,9 +38,20 @@ _sum_over_workers.register_fake(lambda own: own.new_empty(own.shape))
 _sum_over_workers.register_autograd(lambda _, incoming: _sum_over_workers(incoming))
 
 
+# A filler batch adds nothing to the statistics, and so gets none of their gradient. A trace would freeze a branch.
+@torch.library.custom_op("sockeye_like::zero_if_filler", mutates_args=())
+def _zero_if_filler(own: Tensor) -> Tensor:
+    return own.new_zeros(own.shape) if is_filler() else own.clone(memory_format=torch.contiguous_format)
+
+
+_zero_if_filler.register_fake(lambda own: own.new_empty(own.shape))
+_zero_if_filler.register_autograd(lambda _, incoming: _zero_if_filler(incoming))
+
+
 class MaskedBatchNorm(nn.Module):
     """Its statistics leave out padding, and are taken over all workers."""
 
+    synchronizes_buffers = True
     mean: Tensor
     variance: Tensor
 
@@ -55,7 +68,9 @@ class MaskedBatchNorm(nn.Module):
         if self.training:
             kept = values * real
             sums = torch.stack([part.sum((0, 1)) for part in (real.expand_as(kept).float(), kept, kept * kept)])
-            count, total, squares = (_sum_over_workers(sums) if dist.is_initialized() else sums).unbind()
+            if dist.is_initialized():
+                sums = _sum_over_workers(_zero_if_filler(sums))
+            count, total, squares = sums.unbind()
             mean = total / count
             variance = (squares / count - mean * mean).clamp(min=0)
             self.mean.lerp_(mean.detach(), _MOMENTUM)

@@ -1,13 +1,11 @@
 """How the model runs in training: traced, compiled or as it is."""
 
-import functools
 import logging
 from dataclasses import dataclass
 from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.runtime import compat
@@ -22,14 +20,6 @@ class Executable:
     module: nn.Module
     #: For the log
     description: str
-
-
-def recompute_layers(model: nn.Module) -> None:
-    """Activation checkpointing of each member of a `ModuleList`. Parameters keep their names."""
-    for stack in model.modules():
-        if isinstance(stack, nn.ModuleList):
-            for layer in stack:
-                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def executable(model: nn.Module, execution: str, example: tuple[Tensor, ...], required: bool) -> Executable:

@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from sockeye_like.runtime.compat import map_leaves
 from sockeye_like.runtime.logs import worker_logger
+from sockeye_like.training.reproducibility import restoring_buffers
 
 Inputs = tuple[Tensor, ...]
 
@@ -59,17 +60,6 @@ def _checked_trace(model: nn.Module, example: Inputs) -> nn.Module:
         trace = _ExportedTrace(model, program)
     _compare_with_eager(trace, example)
     return trace
-
-
-@contextlib.contextmanager
-def restoring_buffers(model: nn.Module) -> Iterator[None]:
-    """Trial passes must not count in running statistics."""
-    found = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    try:
-        yield
-    finally:
-        for buffer, values in found:
-            buffer.copy_(values)
 
 
 class _Entry(nn.Module):

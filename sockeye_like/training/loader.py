@@ -1,4 +1,4 @@
-"""Loading batches, ahead of their turn where there are threads for it. A batch is the same either way."""
+"""Loading batches, and prefetching them if there are threads for it. A batch is the same either way."""
 
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,18 +13,20 @@ _THREADS_FOR_A_GPU = 2
 class Loader:
     def __init__(self, device: torch.device, threads: int | None) -> None:
         self._device = device
-        #: Beside training on a CPU there is no idle core to load on.
-        self.threads = _THREADS_FOR_A_GPU * (device.type == "cuda") if threads is None else threads
+        if threads is None:
+            # Training on a CPU leaves no idle core to load on.
+            threads = _THREADS_FOR_A_GPU if device.type == "cuda" else 0
+        self.threads = threads
         self._pool = ThreadPoolExecutor(self.threads, "loader") if self.threads else None
         self._ahead: dict[int, Future[Batch]] = {}
 
-    def expect(self, numbered: Iterable[tuple[int, PlannedBatch]]) -> None:
+    def prefetch(self, numbered: Iterable[tuple[int, PlannedBatch]]) -> None:
         for number, planned in numbered:
             if self._pool and number not in self._ahead:
                 self._ahead[number] = self._pool.submit(self._load, planned)
 
     def on_device(self, planned: PlannedBatch, number: int | None = None) -> Batch:
-        """`number` is the batch's in the run, if it is a training batch."""
+        """`number` is the batch's number in the run, if it may have been prefetched."""
         ahead = None if number is None else self._ahead.pop(number, None)
         return (ahead.result() if ahead else self._load(planned)).to(self._device)
 

@@ -1,16 +1,25 @@
-"""Turning an allocator's failure into advice."""
+"""Saving memory by activation checkpointing, and advice when it runs out."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
 
-from sockeye_like.core.errors import RunFailed
+from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.training.reproducibility import BufferSnapshot, restoring_buffers
+
+Forward = Callable[..., Any]
 
 
 @contextlib.contextmanager
-def explaining_lack_of_memory(inputs: Sequence[Tensor]) -> Iterator[None]:
+def explaining_out_of_memory(inputs: Sequence[Tensor], batch_size_setting: str | None) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -19,8 +28,132 @@ def explaining_lack_of_memory(inputs: Sequence[Tensor]) -> Iterator[None]:
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)):
             raise
         shapes = " and ".join(" x ".join(map(str, tensor.shape)) for tensor in inputs)
+        resumable = "any of these changes" if batch_size_setting else "either of those two flags"
         raise RunFailed(
-            f"Out of memory on {inputs[0].device}, on a batch of shape {shapes}. Lower --batch-size (for speech, "
-            "--batch-frames) and raise --update-interval to match; --amp, --activation-checkpointing and for text "
-            "--batch-type max-word help too. The run resumes with any of these."
+            f"Out of memory on {inputs[0].device}, on a batch of shape {shapes}. "
+            f"Lower {batch_size_setting or 'the batch size'}, and raise --update-interval (gradient accumulation) to "
+            f"match. --amp and --activation-checkpointing also save memory. The run resumes with {resumable}."
         ) from error
+
+
+class ActivationCheckpointing:
+    """While attached, parts of the model keep no activations, and run again in the backward pass.
+
+    It replaces forward methods and wraps no module, so that parameters keep their names.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        layers, chains = _parts_to_recompute(model)
+        if not layers and not chains:
+            raise UserError(
+                "--activation-checkpointing found no layers in this model to run again. "
+                "Make its layers submodules, best of an nn.ModuleList, or leave the flag out."
+            )
+        #: How many parts run again
+        self.parts = len(layers)
+        self._forwards: dict[nn.Module, Forward] = {
+            layer: functools.partial(_checkpointed, layer, layer.forward) for layer in layers
+        }
+        for chain in chains:
+            segments = _segments(chain)
+            self._forwards[chain] = functools.partial(_in_segments, segments)
+            self.parts += len(segments)
+        #: What the user has set on an instance, in place of its class's method
+        self._own_forwards = {module: module.forward for module in self._forwards if "forward" in vars(module)}
+
+    def attach(self) -> None:
+        for module, forward in self._forwards.items():
+            vars(module)["forward"] = forward
+
+    def detach(self) -> None:
+        for module in self._forwards:
+            vars(module).pop("forward", None)
+        for module, forward in self._own_forwards.items():
+            vars(module)["forward"] = forward
+
+    @contextlib.contextmanager
+    def detached(self) -> Iterator[None]:
+        """For decoders and callbacks: a copy of an attached model would still call the original's layers."""
+        self.detach()
+        try:
+            yield
+        finally:
+            self.attach()
+
+
+def _parts_to_recompute(model: nn.Module) -> tuple[list[nn.Module], list[nn.Sequential]]:
+    """Layers that run again one by one, and flat chains that do so in segments. The first rule that finds any wins."""
+    lists = [module for module in model.modules() if _is_list_of_layers(module)]
+    members = [one for stack in lists for one in stack.children() if not isinstance(one, nn.ModuleList)]
+    if members:
+        return list(dict.fromkeys(members)), []
+    blocks: list[nn.Module] = []
+    chains: list[nn.Sequential] = []
+    for sequence in dict.fromkeys(_outermost_sequences(model)):
+        if composite := [child for child in sequence.children() if _has_sublayers(child)]:
+            blocks += composite
+        else:
+            chains.append(sequence)
+    if blocks or chains:
+        return list(dict.fromkeys(blocks)), chains
+    return [child for child in model.children() if list(child.parameters())], []
+
+
+def _is_list_of_layers(module: nn.Module) -> bool:
+    # Weight norm and its like keep their parts in a ModuleList too.
+    return isinstance(module, nn.ModuleList) and not isinstance(module, parametrize.ParametrizationList)
+
+
+def _has_sublayers(module: nn.Module) -> bool:
+    return any(name != "parametrizations" for name, _ in module.named_children())
+
+
+def _outermost_sequences(module: nn.Module) -> Iterator[nn.Sequential]:
+    """Those with weights, whose forward method is torch's own."""
+    if isinstance(module, nn.Sequential) and getattr(module.forward, "__func__", None) is nn.Sequential.forward:
+        if list(module.parameters()):
+            yield module
+    else:
+        for child in module.children():
+            yield from _outermost_sequences(child)
+
+
+def _segments(chain: nn.Sequential) -> list[nn.Sequential]:
+    """Each part keeps its input, so single layers would save nothing. About sqrt(n) segments save the most.
+
+    Later segments start at a layer with weights, since an in-place activation would overwrite the input that is kept.
+    """
+    layers = list(chain)
+    weighted = [index for index, layer in enumerate(layers) if list(layer.parameters())]
+    starts = weighted[:: math.ceil(math.sqrt(len(weighted)))]
+    if not any(getattr(layer, "inplace", False) for layer in layers[: starts[0]]):
+        starts[0] = 0
+    bounds = dict.fromkeys([0, *starts, len(layers)])
+    return [nn.Sequential(*layers[start:end]) for start, end in itertools.pairwise(bounds)]
+
+
+def _in_segments(segments: Sequence[nn.Sequential], states: Any) -> Any:
+    for segment in segments:
+        states = _checkpointed(segment, segment.forward, states) if list(segment.parameters()) else segment(states)
+    return states
+
+
+def _checkpointed(part: nn.Module, forward: Forward, /, *arguments: Any, **named: Any) -> Any:
+    if list(part.buffers()):
+        return _checkpointed_with_buffers(part, forward, *arguments, **named)
+    return checkpoint(forward, *arguments, use_reentrant=False, **named)
+
+
+def _checkpointed_with_buffers(part: nn.Module, forward: Forward, /, *arguments: Any, **named: Any) -> Any:
+    """The second run sees the buffers that the first saw, and leaves no change: batch norm updates only once."""
+    before, runs = BufferSnapshot(part), itertools.count()
+
+    def run(*arguments: Any, **named: Any) -> Any:
+        if next(runs) == 0:
+            return forward(*arguments, **named)
+        with restoring_buffers(part):
+            before.restore()
+            return forward(*arguments, **named)
+
+    # torch.compile would record the first run's branch for both.
+    return torch.compiler.disable(checkpoint)(run, *arguments, use_reentrant=False, **named)

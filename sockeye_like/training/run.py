@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import shutil
@@ -10,129 +11,137 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from sockeye_like.config.options import Source
+from sockeye_like.config.options import Source, plain_values
+from sockeye_like.config.resuming import STATE_FOLDER_NAME
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.callbacks import Hooks, TrainState
 from sockeye_like.core.errors import RunFailed
 from sockeye_like.core.protocols import Job, JobSource
 from sockeye_like.runtime import locks
 from sockeye_like.runtime.logs import Logs
-from sockeye_like.runtime.weight_files import copy_to_cpu
+from sockeye_like.training.checkpoint.checkpointer import Checkpointer
 from sockeye_like.training.checkpoint.folder import OutputFolder
-from sockeye_like.training.checkpoint.states import State
-from sockeye_like.training.distributed import agreement
-from sockeye_like.training.distributed.process_group import is_restart, joining, own_rank
+from sockeye_like.training.checkpoint.store import State, StateFiles, StateStore
+from sockeye_like.training.distributed import consistency
+from sockeye_like.training.distributed.ddp import DataParallel
+from sockeye_like.training.distributed.parallelism import Parallelism
+from sockeye_like.training.distributed.process_group import is_restart, own_rank, process_group
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.loop import Loop
-from sockeye_like.training.optim.warm_start import inherit_moments
-from sockeye_like.training.precision.choice import choose_precision
-from sockeye_like.training.randomness import own_randomness, reseed
+from sockeye_like.training.optim.optimizers import warm_start_state
+from sockeye_like.training.precision import choose_precision
 from sockeye_like.training.reporting import summary
+from sockeye_like.training.reproducibility import isolated_randomness, reseed
 from sockeye_like.training.run_state import RunState
+from sockeye_like.training.step import TrainingStep
 
 logger = logging.getLogger(__name__)
 
 
-def run(options: TrainerSettings, source: JobSource, hooks: Hooks, model_files: Sequence[str]) -> TrainState:
+def choose_parallelism(settings: TrainerSettings, workers: Workers) -> Parallelism:
+    return DataParallel(workers, settings.execution.gradient_compression)
+
+
+def open_state_store(model_folder: Path, workers: Workers) -> StateStore:
+    return StateFiles(model_folder / STATE_FOLDER_NAME, workers)
+
+
+def run(settings: TrainerSettings, source: JobSource, hooks: Hooks, model_files: Sequence[str]) -> TrainState:
     """`model_files` are patterns for what tasks put beside the weights, which an overwrite may delete."""
     with contextlib.ExitStack() as stack:
-        logs = stack.enter_context(Logs(options, own_rank()))
-        workers = stack.enter_context(joining(options))
-        stack.enter_context(own_randomness(workers.device, options.execution.deterministic))
-        precision = workers.together(lambda: choose_precision(options.precision, workers.device))
-        if workers.control is None and options.changed("gradient_compression"):
+        logs = stack.enter_context(Logs(settings, own_rank()))
+        workers = stack.enter_context(process_group(settings.device, needs_torchrun=settings.dist))
+        stack.enter_context(isolated_randomness(workers.device, settings.execution.deterministic))
+        precision = workers.together(lambda: choose_precision(settings.precision, workers.device))
+        if workers.control is None and settings.changed("gradient_compression"):
             logger.info("--gradient-compression: no effect without torchrun.")
 
-        folder = OutputFolder(Path(options.output), model_files)
+        output = Path(settings.output)
+        folder = OutputFolder(output, open_state_store(output, workers), model_files)
         restarted = any(workers.gather(is_restart()))
-        overwrite = options.overwrite_output and not restarted
-        if options.overwrite_output and restarted:
+        overwrite = settings.overwrite_output and not restarted
+        if settings.overwrite_output and restarted:
             logger.info("This is a restart by torchrun or Slurm, so --overwrite-output wipes nothing.")
-        workers.on_primary(lambda: _claim(folder, options, overwrite, source, stack))
+        workers.primary_only(lambda: _claim(folder, overwrite, settings.dry_run, source, stack))
         inputs = workers.together(source.identify)
-        agreement.check_workers_agree(options, inputs | {"precision": precision.description}, workers)
-        state = None if overwrite else _load_state(folder, options, inputs, workers)
+        consistency.check_workers_agree(settings, inputs | {"precision": precision.description}, workers)
+        state = None if overwrite else folder.states.load()
+        if state:
+            workers.together(functools.partial(consistency.check_resumable, state, settings, inputs))
 
         # Nothing has been refused, so from here on files may change.
-        if options.dry_run:
+        if settings.dry_run:
             scratch, prepares = _temporary_scratch(workers, stack)
         else:
             scratch, prepares = folder.scratch, workers.is_primary
-            workers.on_primary(folder.wipe if overwrite else lambda: folder.state_folder.mkdir(exist_ok=True))
-            agreement.check_shared_folder(folder.state_folder, workers)
-        keeps_log = not (options.dry_run or options.log.no_logfile)
+            workers.primary_only(folder.wipe if overwrite else lambda: folder.state_folder.mkdir(exist_ok=True))
+            consistency.check_shared_folder(folder.state_folder, workers)
+        keeps_log = not (settings.dry_run or settings.log.no_logfile)
         logs.write_to(folder.worker_folder(workers.rank) / "log" if keeps_log else None)
         workers.together(lambda: _prepare(source, scratch) if prepares else None)
-        reseed(workers.device, options.seed, "first weights")
+        reseed(workers.device, settings.seed, "first weights")
         job = workers.together(lambda: stack.enter_context(source.open(scratch)))
         for warning in job.warnings:
             logger.warning("%s", warning)
-        if not job.start.is_seeded:
-            job.task.model.load_state_dict(workers.share(copy_to_cpu(job.task.model.state_dict())))
-        options = _with_fitting_interval(options, job, state, workers)
-        run_state = RunState(job, options, hooks, precision, workers)
-        stack.callback(run_state.learner.close)
-        if not state and (earlier := job.start.optimizer_from):
-            workers.together(lambda: inherit_moments(run_state.learner.optimizer, earlier, options))
-        lines = [*job.summary, *summary.plan(run_state, job.batch_size, options, workers)]
+        settings = _with_fitting_interval(settings, job, state, workers)
+        step = TrainingStep(job, settings, precision, choose_parallelism(settings, workers), workers, state)
+        stack.callback(step.close)
+        run_state = RunState(job, step, settings, hooks.metrics, workers.count)
+        if not state and job.start.optimizer_from:
+            _warm_start(step, job.start.optimizer_from, settings, workers)
+        lines = [*job.summary, *summary.plan(job, run_state, settings, workers)]
 
-        if options.dry_run:
-            return summary.finish_dry_run(lines, run_state, state, options, workers)
+        if settings.dry_run:
+            return summary.finish_dry_run(lines, run_state, state, settings, workers)
         for line in lines:
             logger.info("%s", line)
-        loop = Loop(job, run_state, options, hooks, workers, folder, agreement.header_of(options, inputs, workers))
+        header = consistency.state_header(settings, inputs, workers)
+        checkpointer = Checkpointer(folder, job, run_state, settings, header, workers)
         if state:
-            loop.resume(state)
-            summary.log_resume(state, run_state, options, workers)
+            run_state.load_state_dict(state)
+            checkpointer.resume(state)
+            summary.log_resume(state, run_state, settings, workers)
         else:
-            loop.begin()
+            checkpointer.begin()
         del state
-        return loop.fit()
+        return Loop(job, run_state, checkpointer, settings, hooks, workers).fit()
 
 
 def _claim(
-    folder: OutputFolder, options: TrainerSettings, overwrite: bool, source: JobSource, stack: contextlib.ExitStack
+    folder: OutputFolder, overwrite: bool, dry_run: bool, source: JobSource, stack: contextlib.ExitStack
 ) -> None:
     folder.check(overwrite, source.paths)
-    if not options.dry_run:
+    if not dry_run:
         refusal = f"Another run is using {folder.path}. Wait for it, stop it, or choose another --output."
         stack.enter_context(locks.writing(folder.path, refusal))
 
 
-def _load_state(
-    folder: OutputFolder, options: TrainerSettings, inputs: dict[str, str], workers: Workers
-) -> State | None:
-    def load() -> State | None:
-        state = folder.states.load()
-        if state:
-            agreement.check_resumable(state, options, inputs)
-        return state
-
-    state = workers.together(load if workers.is_primary else lambda: None)
-    shared = workers.share(state and state | {"best": None, "validated": None})
-    return state or shared
+def _warm_start(step: TrainingStep, folder: Path, settings: TrainerSettings, workers: Workers) -> None:
+    parent = open_state_store(folder, workers).load()
+    state = workers.together(lambda: warm_start_state(step.optimizer, parent, folder, plain_values(settings)))
+    step.parallelism.load_optimizer_state(step.optimizer, state)
 
 
 def _with_fitting_interval(
-    options: TrainerSettings, job: Job, state: State | None, workers: Workers
+    settings: TrainerSettings, job: Job, state: State | None, workers: Workers
 ) -> TrainerSettings:
-    """Fine-tuning data is often so small that the default interval would take hundreds of epochs."""
-    if not job.start.is_validated_first or options.origin("checkpoint_interval").source is not Source.DEFAULT:
-        return options
-    epoch = math.ceil(job.feed.batches_in_epoch / (workers.count * options.optimization.update_interval))
-    interval = (
-        state["arguments"]["checkpoint_interval"] if state else min(epoch, options.checkpoints.checkpoint_interval)
-    )
-    return dataclasses.replace(
-        options, checkpoints=dataclasses.replace(options.checkpoints, checkpoint_interval=interval)
-    )
+    """Fine-tuning data is often so small that the default checkpoint interval would take hundreds of epochs."""
+    if not job.start.is_validated_first or settings.origin("checkpoint_interval").source is not Source.DEFAULT:
+        return settings
+    if state:
+        interval = state["arguments"]["checkpoint_interval"]
+    else:
+        epoch = math.ceil(job.feed.batches_in_epoch / (workers.count * settings.optimization.update_interval))
+        interval = min(epoch, settings.checkpoints.checkpoint_interval)
+    checkpoints = dataclasses.replace(settings.checkpoints, checkpoint_interval=interval)
+    return dataclasses.replace(settings, checkpoints=checkpoints)
 
 
 def _prepare(source: JobSource, scratch: Path) -> None:
     try:
         source.prepare(scratch)
     except OSError as error:
-        raise RunFailed(f"Could not write to {scratch}: {error.strerror}. Mend that and run again.") from error
+        raise RunFailed(f"Could not write to {scratch}: {error.strerror}. Fix that and run again.") from error
 
 
 def _temporary_scratch(workers: Workers, stack: contextlib.ExitStack) -> tuple[Path, bool]:

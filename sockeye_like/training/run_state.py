@@ -1,74 +1,70 @@
-"""The parts of a run that change as it trains. Every worker holds the same, so a saved state is for any of them."""
+"""The parts of a run that change as it trains, and that a training state therefore holds."""
 
 import logging
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from sockeye_like.config.training import TrainerSettings
-from sockeye_like.core.callbacks import Hooks, TrainState
+from sockeye_like.core.callbacks import TrainState
 from sockeye_like.core.errors import RunFailed, UserError
-from sockeye_like.core.protocols import Job
+from sockeye_like.core.protocols import Job, Metric
 from sockeye_like.training.checkpoint.history import Criterion, History
-from sockeye_like.training.checkpoint.states import State
-from sockeye_like.training.distributed.workers import Workers
-from sockeye_like.training.early_stopping import Stopping
-from sockeye_like.training.optim.own_schedule import OwnSchedule
-from sockeye_like.training.optim.schedule import Schedule
-from sockeye_like.training.precision.modes import Precision
-from sockeye_like.training.progress import Progress
-from sockeye_like.training.step import Learner, Update
-from sockeye_like.training.tally import Tally
+from sockeye_like.training.checkpoint.store import State
+from sockeye_like.training.early_stopping import DIVERGENCE_ADVICE, Stopping
+from sockeye_like.training.optim.schedule import OwnSchedule, Schedule
+from sockeye_like.training.progress import Progress, Tally
+from sockeye_like.training.step import TrainingStep, UpdateResult
 
 logger = logging.getLogger(__name__)
 
 MAX_SKIPPED_IN_A_ROW = 25
-LEAST_LOSS_SCALE = 1.0
+MIN_LOSS_SCALE = 1.0
 
 
 class RunState:
+    """Nothing here depends on a worker's rank, so a run can resume on any number of workers."""
+
     def __init__(
-        self, job: Job, options: TrainerSettings, hooks: Hooks, precision: Precision, workers: Workers
+        self, job: Job, step: TrainingStep, settings: TrainerSettings, custom_metrics: Sequence[Metric], workers: int
     ) -> None:
-        directions = dict(options.metrics) | {metric.name: metric.higher_is_better for metric in hooks.metrics}
-        self.criterion = Criterion(options.stopping.optimized_metric, directions[options.stopping.optimized_metric])
-        self.cache_criterion = Criterion(options.checkpoints.cache_metric, directions[options.checkpoints.cache_metric])
-        self.batches_per_update = workers.count * options.optimization.update_interval
+        directions = dict(settings.metrics) | {metric.name: metric.higher_is_better for metric in custom_metrics}
+        optimized, cached = settings.stopping.optimized_metric, settings.checkpoints.cache_metric
+        self.criterion = Criterion(optimized, directions[optimized])
+        self.cache_criterion = Criterion(cached, directions[cached])
+        self.batches_per_update = workers * settings.optimization.update_interval
+        self.step = step
         self.feed = job.feed
         self.progress = Progress()
         self.history = History()
         self.unit = job.unit
-        self._reports_loss = "loss" in options.metrics
-        span = options.stopping.max_updates, options.stopping.max_num_epochs
-        batch = self.batches_per_update * (job.batch_size or 0)
-        if options.schedule.learning_rate_reference_batch and not batch:
-            raise UserError("learning_rate_reference_batch needs training data that has a batch_size.")
-        self.schedule = (
-            OwnSchedule(job.own_optimizer)
-            if job.own_optimizer
-            else Schedule(options.schedule, span, lambda: job.feed.epochs_done, options.model_width or 1, batch)
-        )
+        self._reports_loss = "loss" in settings.metrics
+        self.schedule = _build_schedule(job, settings, self.batches_per_update)
         self.stopping = Stopping(
-            options,
+            settings.stopping,
             self.criterion,
             self.progress,
             self.history,
             self.feed,
-            self.schedule.is_below_floor,
-            job.start.is_validated_first,
+            patience=settings.patience,
+            min_learning_rate=settings.schedule.min_learning_rate,
+            is_below_minimum=self.schedule.is_below_minimum,
+            validates_first=job.start.is_validated_first,
         )
-        cheapest = min(job.validation, key=lambda batch: batch.count)
-        self.learner = Learner(job, cheapest, options, precision, workers)
 
-    def advance(self) -> Update:
+    @property
+    def updates_in_epoch(self) -> int:
+        return math.ceil(self.feed.batches_in_epoch / self.batches_per_update)
+
+    def advance(self) -> UpdateResult:
         """Make the next update."""
-        progress, learner = self.progress, self.learner
+        progress, step = self.progress, self.step
         epoch, batches = self.feed.epoch, self.feed.take(self.batches_per_update)
-        if learner.loader.threads:
-            learner.expect(
-                self.feed.peek(self.batches_per_update * learner.loader.threads), progress.batches + len(batches)
-            )
-        self.schedule.apply(learner.optimizer, progress.updates + 1)
-        result = learner.update(batches, progress.batches, progress.updates + 1)
-        self.schedule.follow(self.feed.epoch > epoch)
+        if threads := step.loader.threads:
+            step.prefetch(self.feed.peek(self.batches_per_update * threads), progress.batches + len(batches))
+        self.schedule.apply(step.optimizer, progress.updates + 1)
+        result = step.update(batches, progress.batches, progress.updates + 1)
+        self.schedule.after_update(self.feed.epoch > epoch)
         progress.updates += 1
         progress.batches += len(batches)
         progress.samples += sum(batch.examples for batch in batches)
@@ -76,7 +72,7 @@ class RunState:
         if result.applied:
             progress.since_checkpoint += result.tally
         else:
-            self._judge_skip()
+            self._report_skipped_update()
         return result
 
     def means(self, tally: Tally) -> dict[str, float]:
@@ -93,14 +89,21 @@ class RunState:
             converged=bool(rows and rows[-1]["converged"]),
         )
 
-    def state_dict(self, learner_state: dict[str, Any]) -> State:
-        """The caller brings the learner's state, which is large and of which it already has a copy."""
-        return {"learner": learner_state} | {name: part.state_dict() for name, part in self._small_parts().items()}
+    def state_dict(self, step_state: dict[str, Any]) -> State:
+        """The caller brings the training step's state, which is large and of which it already has a copy."""
+        state: State = {"learner": step_state} | {name: part.state_dict() for name, part in self._small_parts().items()}
+        if self.step.muon_matrices is not None:
+            state["muon_matrices"] = self.step.muon_matrices
+        return state
 
     def load_state_dict(self, state: State) -> None:
-        self.learner.load_state_dict(state["learner"])
+        self.step.load_state_dict(state["learner"])
         for name, part in self._small_parts().items():
             part.load_state_dict(state[name])
+        rows = self.history.rows
+        if rows and rows[-1]["updates"] == self.progress.updates:
+            # The resume may have another patience.
+            rows[-1]["converged"] = self.stopping.has_converged()
 
     def _small_parts(self) -> dict[str, Any]:
         """In the order of loading: stopping looks at the history."""
@@ -110,13 +113,14 @@ class RunState:
             "history": self.history,
             "schedule": self.schedule,
             "stopping": self.stopping,
-            "precision": self.learner.precision,
+            "precision": self.step.precision,
         }
 
-    def _judge_skip(self) -> None:
-        precision, progress = self.learner.precision, self.progress
-        if precision.scale < LEAST_LOSS_SCALE:
-            cause = f"The float16 loss scale has fallen below its floor of {LEAST_LOSS_SCALE:g}"
+    def _report_skipped_update(self) -> None:
+        """Ends the run if it cannot recover."""
+        precision, progress = self.step.precision, self.progress
+        if precision.scale < MIN_LOSS_SCALE:
+            cause = f"The float16 loss scale has fallen below its minimum of {MIN_LOSS_SCALE:g}"
         elif progress.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             cause = f"The gradient has not been finite for {MAX_SKIPPED_IN_A_ROW} updates in a row"
         elif precision.is_float16:
@@ -126,8 +130,18 @@ class RunState:
             logger.warning("Update %d is skipped: its gradient is not finite.", progress.updates)
             return
         remedy = (
-            "Resume with --amp --amp-dtype bfloat16, which has the range of float32, or without mixed precision"
+            "Resume with --amp --amp-dtype bfloat16, which has the range of float32, or without mixed precision."
             if precision.is_float16
-            else "Start again with a lower rate, a longer warm-up or gradient clipping"
+            else DIVERGENCE_ADVICE
         )
-        raise RunFailed(f"{cause}, at update {progress.updates}. The last good checkpoint is kept. {remedy}.")
+        raise RunFailed(f"{cause}, at update {progress.updates}. The last good checkpoint is kept. {remedy}")
+
+
+def _build_schedule(job: Job, settings: TrainerSettings, batches_per_update: int) -> Schedule | OwnSchedule:
+    if job.own_optimizer:
+        return OwnSchedule(job.own_optimizer)
+    effective_batch = batches_per_update * (job.batch_size or 0)
+    if settings.schedule.learning_rate_reference_batch and not effective_batch:
+        raise UserError("learning_rate_reference_batch needs training data that has a batch_size.")
+    span = settings.stopping.max_updates, settings.stopping.max_num_epochs
+    return Schedule(settings.schedule, span, lambda: job.feed.epochs_done, settings.model_width or 1, effective_batch)

@@ -1,4 +1,4 @@
-"""Putting SIGTERM, SIGUSR1 and Ctrl-C off until the run can be saved."""
+"""Deferring SIGTERM, SIGUSR1 and Ctrl-C until the run can be saved."""
 
 import contextlib
 import signal
@@ -34,6 +34,6 @@ class StopSignal:
     def _receive(self, number: int, _: object) -> None:
         # A scheduler and torchrun may both send the others, so only a second Ctrl-C means "now".
         if number == signal.SIGINT and self._had_ctrl_c:
-            raise Interrupted(number, "The same command goes on from the last save.")
+            raise Interrupted(number, "The same command resumes from the last save.")
         self._had_ctrl_c |= number == signal.SIGINT
         self.number = self.number or number

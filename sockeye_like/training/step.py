@@ -1,4 +1,4 @@
-"""One update of the weights: precision, trace and DDP around a task's model, and the optimiser."""
+"""The training step: one update of the weights, with the precision, trace and parallelism around a task's model."""
 
 import contextlib
 import dataclasses
@@ -11,27 +11,27 @@ from typing import Any
 from torch import nn
 
 from sockeye_like.config.training import TrainerSettings
-from sockeye_like.core.protocols import Batch, Job, Loss, PlannedBatch, expecting_gradient
-from sockeye_like.runtime.weight_files import Weights, copy_to_cpu
-from sockeye_like.training.distributed.ddp import Exchange
+from sockeye_like.core.protocols import Batch, Job, Loss, PlannedBatch, expecting_gradient, running_filler
+from sockeye_like.runtime.weight_files import Weights
+from sockeye_like.training.checkpoint.store import State
+from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.workers import Workers
-from sockeye_like.training.execution import executable, recompute_layers
-from sockeye_like.training.exported_trace import restoring_buffers
+from sockeye_like.training.execution import executable
 from sockeye_like.training.loader import Loader
-from sockeye_like.training.memory import explaining_lack_of_memory
+from sockeye_like.training.memory import ActivationCheckpointing, explaining_out_of_memory
 from sockeye_like.training.optim.ema import MovingAverage
-from sockeye_like.training.optim.optimizers import build_optimizer, clip_gradients
+from sockeye_like.training.optim.optimizers import build_optimizer, choose_muon_matrices
 from sockeye_like.training.precision.modes import Precision
-from sockeye_like.training.randomness import reseed
-from sockeye_like.training.tally import Tally
+from sockeye_like.training.progress import Tally
+from sockeye_like.training.reproducibility import reseed, restoring_buffers
 
 
 @dataclass(frozen=True)
-class Update:
+class UpdateResult:
     """Apart from the times, the same on every worker."""
 
     tally: Tally
-    rate: float
+    learning_rate: float
     gradient_norm: float
     #: False where the gradient was not finite and the weights were left alone
     applied: bool
@@ -39,110 +39,135 @@ class Update:
     wait_seconds: float
 
 
-class Learner:
+class TrainingStep:
+    """Every worker calls each method. `close` gives the model back as it was, apart from its weights."""
+
     def __init__(
-        self, job: Job, example: PlannedBatch, options: TrainerSettings, precision: Precision, workers: Workers
+        self,
+        job: Job,
+        settings: TrainerSettings,
+        precision: Precision,
+        parallelism: Parallelism,
+        workers: Workers,
+        resumed: State | None,
     ) -> None:
+        """`resumed` only decides how the optimizer is built. `load_state_dict` loads it."""
         self.precision = precision
-        self._task = task = job.task
-        self._example = example
-        self._options = options
+        self.parallelism = parallelism
+        self._job = job
+        self._model = model = job.task.model
+        self._seed = settings.seed
+        self._optimization = optimization = settings.optimization
         self._workers = workers
-        model = task.model.to(workers.device)
-        self.optimizer = (
-            job.own_optimizer.optimizer if job.own_optimizer else build_optimizer(model, options.optimization)
-        )
-        precision.attach(model, self.optimizer)
-        self.loader = Loader(workers.device, options.execution.loader_workers)
-        self._average = (
-            MovingAverage(precision.masters, options.optimization.ema_decay) if options.optimization.ema_decay else None
-        )
-        if options.execution.activation_checkpointing:
-            recompute_layers(model)
-        with restoring_buffers(model):
-            inputs = precision.cast_inputs(task.inputs(self.loader.on_device(example), True))
-            with precision.computing(), explaining_lack_of_memory(inputs):
-                runnable = executable(
-                    model, options.execution.execution_in_use, inputs, required=bool(options.given("execution"))
-                )
-            #: How the model runs, for the log
-            self.execution = runnable.description
-            self._exchange = Exchange(runnable.module, workers, options.execution.gradient_compression)
-            if workers.count > 1:
-                self._settle_buckets()
+        execution = settings.execution
+        with contextlib.ExitStack() as cleanup:
+            self.loader = Loader(workers.device, execution.loader_workers)
+            cleanup.callback(self.loader.close)
+            parallelism.place(model, job.start.is_seeded)
+            example = self.loader.on_device(min(job.validation, key=lambda batch: batch.count))
+            #: The names of the parameters that Muon updates, or None with another optimizer
+            self.muon_matrices: list[str] | None = None
+            if job.own_optimizer:
+                self.optimizer = job.own_optimizer.optimizer
+            else:
+                if optimization.optimizer == "muon":
+                    self.muon_matrices = choose_muon_matrices(job, example, resumed)
+                self.optimizer = build_optimizer(model, optimization, self.muon_matrices or [])
+            self.recomputation = ActivationCheckpointing(model) if execution.activation_checkpointing else None
+            if self.recomputation:
+                # Before Apex attaches, which wraps whatever forward method it finds.
+                self.recomputation.attach()
+                cleanup.callback(self.recomputation.detach)
+            precision.attach(model, self.optimizer)
+            cleanup.callback(precision.detach)
+            self._ema = MovingAverage(precision.masters, optimization.ema_decay) if optimization.ema_decay else None
+            with restoring_buffers(model):
+                inputs = precision.cast_inputs(job.task.inputs(example, True))
+                with precision.computing(), explaining_out_of_memory(inputs, job.batch_size_setting):
+                    required = bool(execution.given("execution"))
+                    runnable = executable(model, execution.execution_in_use, inputs, required)
+                #: How the model runs, for the log
+                self.execution = runnable.description
+                self._module = parallelism.wrap(runnable.module, lambda module: self._trial_pass(module, example))
+            self._cleanup = cleanup.pop_all()
 
-    def expect(self, batches: Sequence[PlannedBatch], first_number: int) -> None:
-        """Start loading later updates' batches."""
-        self.loader.expect(self._own(batches, first_number))
+    def close(self) -> None:
+        self._cleanup.close()
 
-    def update(self, batches: Sequence[PlannedBatch], first_number: int, update: int) -> Update:
+    def prefetch(self, batches: Sequence[PlannedBatch], first_number: int) -> None:
+        """Start loading the batches of later updates."""
+        self.loader.prefetch(self._own_batches(batches, first_number))
+
+    def update(self, batches: Sequence[PlannedBatch], first_number: int, update: int) -> UpdateResult:
         """Every worker is given all the batches of the update, and takes its own."""
         start, workers = time.perf_counter(), self._workers
-        # DDP averages over the workers, and the loss is to be a mean over the whole update.
+        # Gradients are averaged over the workers, and the loss is to be a mean over the whole update.
         planned_count = sum(batch.count for batch in batches)
-        weight, own = workers.count / planned_count, self._own(batches, first_number)
-        # All run as many passes, since a synchronised norm exchanges in each.
+        weight, own = workers.count / planned_count, self._own_batches(batches, first_number)
         if len(own) < math.ceil(len(batches) / workers.count):
-            self._learn(self.loader.on_device(self._example), first_number, 0.0, last=not own)
+            self._run_filler(batches, first_number, is_last=not own)
         losses = [
-            self._learn(self.loader.on_device(batch, number), number, weight, last=number == own[-1][0])
+            self._accumulate(self.loader.on_device(batch, number), number, weight, is_last=number == own[-1][0])
             for number, batch in own
         ]
-        waited = time.perf_counter() - self._exchange.sent_at if workers.count > 1 else 0.0
+        waited = self.parallelism.seconds_waited()
         intact = self.precision.unscale()
         if batches[0].is_estimate:
             self._scale_gradients(planned_count / max(1, self._tally(losses).count))
-        norm = clip_gradients(self.precision.masters, self._options.optimization)
-        # The gradients are the same everywhere by now, so all decide alike.
+        norm = self.parallelism.clip_gradients(self.precision.masters, self._optimization)
+        # The norm is the same on every worker, so all decide alike.
         usable = norm.isfinite() & intact
         self.precision.step(usable)
-        if self._average:
-            self._average.follow(update)
-        # Only now, with all of its work handed out, does the host wait for a GPU.
+        if self._ema:
+            self._ema.update(update)
+        # Only now, with all of its work queued, does the host wait for a GPU.
         tally, rate = self._tally(losses), float(self.optimizer.param_groups[0]["lr"])
-        return Update(tally, rate, float(norm), bool(usable), time.perf_counter() - start - waited, waited)
-
-    def close(self) -> None:
-        self.loader.close()
-        self.precision.detach()
+        return UpdateResult(tally, rate, float(norm), bool(usable), time.perf_counter() - start - waited, waited)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[nn.Module]:
         """The eager model, in float32, without dropout, and with the moving average if there is one."""
-        with self.precision.as_float32(), self._average.in_place() if self._average else contextlib.nullcontext():
-            try:
-                yield self._task.model.eval()
-            finally:
-                self._task.model.train()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.precision.as_float32())
+            if self._ema:
+                stack.enter_context(self._ema.in_place())
+            if self.recomputation:
+                stack.enter_context(self.recomputation.detached())
+            stack.callback(self._model.train)
+            yield self._model.eval()
+
+    @contextlib.contextmanager
+    def evaluating_other(self, weights: Weights) -> Iterator[None]:
+        """As `evaluating`, but with the primary's `weights` in the model."""
+        with self.evaluating() as model:
+            current = self.parallelism.full_weights(model)
+            self.parallelism.load_full_weights(model, weights)
+            yield
+            self.parallelism.load_full_weights(model, current)
 
     def weights(self) -> Weights:
-        """Those that are validated and saved."""
+        """Those that are validated and saved. Only the primary is sure to get them."""
         with self.evaluating() as model:
-            return copy_to_cpu(model.state_dict())
+            return self.parallelism.full_weights(model)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy, on the CPU."""
-        moments = self.optimizer.state_dict()["state"]
-        state: dict[str, Any] = {
-            "weights": self.weights(),
-            "moments": {index: copy_to_cpu(one) for index, one in moments.items()},
-        }
-        if self._average:
+        """A copy of this worker's part. The keys are stored in training states, and cannot change."""
+        state = {"weights": self.weights(), "moments": self.parallelism.optimizer_state(self.optimizer)}
+        if self._ema:
             with self.precision.as_float32():
-                state["unaveraged"] = copy_to_cpu(self._task.model.state_dict())
+                state["unaveraged"] = self.parallelism.full_weights(self._model)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """`state` is this worker's part, which may be empty."""
         with self.precision.as_float32():
-            self._task.model.load_state_dict(state["weights"])
-            if self._average:
-                self._average.restart()
-                self._task.model.load_state_dict(state["unaveraged"])
-        # The optimiser would adopt these very tensors, and the best state must outlive a rollback to it.
-        moments = {index: copy_to_cpu(one) for index, one in state["moments"].items()}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+            self.parallelism.load_full_weights(self._model, state.get("weights", {}))
+            if self._ema:
+                self._ema.restart()
+                self.parallelism.load_full_weights(self._model, state.get("unaveraged", {}))
+        self.parallelism.load_optimizer_state(self.optimizer, state.get("moments", {}))
 
-    def _own(self, batches: Sequence[PlannedBatch], first_number: int) -> list[tuple[int, PlannedBatch]]:
+    def _own_batches(self, batches: Sequence[PlannedBatch], first_number: int) -> list[tuple[int, PlannedBatch]]:
         return list(enumerate(batches, first_number))[self._workers.rank :: self._workers.count]
 
     def _tally(self, losses: Sequence[Loss]) -> Tally:
@@ -153,26 +178,34 @@ class Learner:
             if master.grad is not None and factor != 1:
                 master.grad.mul_(factor)
 
-    def _learn(self, batch: Batch, number: int, weight: float, last: bool) -> Loss:
-        reseed(self._workers.device, self._options.seed, number)
-        with self._exchange.sending(last), self._forward(batch, weight) as loss:
+    def _accumulate(self, batch: Batch, number: int, weight: float, is_last: bool) -> Loss:
+        """Add the gradient of one batch."""
+        reseed(self._workers.device, self._seed, number)
+        with self.parallelism.backward_pass(synchronize=is_last), self._forward(self._module, batch, weight) as loss:
             # A loss that is not finite spoils its gradient, which is how every worker comes to skip the update.
-            self.precision.backward(loss.total * (weight + 0 * loss.total.detach()), last)
+            self.precision.backward(loss.total * (weight + 0 * loss.total.detach()), is_last)
         return dataclasses.replace(loss, total=loss.total.detach())
 
-    @contextlib.contextmanager
-    def _forward(self, batch: Batch, weight: float) -> Iterator[Loss]:
-        inputs = self.precision.cast_inputs(self._task.inputs(batch, True))
-        with explaining_lack_of_memory(inputs):
-            with self.precision.computing(), expecting_gradient(weight * self.precision.scale):
-                loss = self._task.loss(self._exchange.module(*inputs), batch)
-            yield loss
+    def _run_filler(self, batches: Sequence[PlannedBatch], first_number: int, is_last: bool) -> None:
+        """A worker that is short of a batch runs one that counts for nothing, to take part in each collective.
 
-    def _settle_buckets(self) -> None:
-        """DDP regroups the gradients after its first pass, which changes the order of their sums.
-
-        With that pass out of the way, the first update after a resume rounds as it would have in an unbroken run.
+        It is a training batch, because a user's `SyncBatchNorm` cannot be told to ignore it.
         """
-        with self._forward(self.loader.on_device(self._example), 0.0) as loss:
+        number, smallest = min(enumerate(batches, first_number), key=lambda numbered: numbered[1].count)
+        with running_filler(), restoring_buffers(self._model, synchronized_too=False):
+            self._accumulate(self.loader.on_device(smallest), number, 0.0, is_last)
+
+    def _trial_pass(self, module: nn.Module, batch: Batch) -> None:
+        with self._forward(module, batch, 0.0) as loss:
             (loss.total * 0.0).backward()
         self.precision.clear_gradients()
+
+    @contextlib.contextmanager
+    def _forward(self, module: nn.Module, batch: Batch, weight: float) -> Iterator[Loss]:
+        """A context, so that running out of memory in the backward pass is explained too."""
+        task = self._job.task
+        inputs = self.precision.cast_inputs(task.inputs(batch, True))
+        with explaining_out_of_memory(inputs, self._job.batch_size_setting):
+            with self.precision.computing(), expecting_gradient(weight * self.precision.scale):
+                loss = task.loss(module(*inputs), batch)
+            yield loss

@@ -1,4 +1,4 @@
-"""Judging the model at a checkpoint: the loss on all workers, then decoding and its metrics on the primary."""
+"""Validation at a checkpoint: the loss on all workers, then decoding and its metrics on the primary."""
 
 import logging
 import math
@@ -10,9 +10,9 @@ import torch
 
 from sockeye_like.core.protocols import CheckpointDecoder, Job, Loss, Metric, PlannedBatch
 from sockeye_like.training.distributed.workers import Workers
-from sockeye_like.training.memory import explaining_lack_of_memory
+from sockeye_like.training.memory import explaining_out_of_memory
+from sockeye_like.training.progress import Tally
 from sockeye_like.training.signals import Cancelled, StopSignal
-from sockeye_like.training.tally import Tally
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _SAMPLES_SHOWN = 3
 @dataclass
 class Decoded:
     outputs: list[str] | None = None
-    #: None for a score that could not be had
+    #: None for a score that could not be computed
     scores: dict[str, float | None] = field(default_factory=dict)
     #: What went wrong, in a line each
     failures: list[str] = field(default_factory=list)
@@ -54,7 +54,7 @@ class Validator:
     def _loss_of(self, planned: PlannedBatch) -> Loss:
         task, batch = self._job.task, planned.load().to(self._workers.device)
         inputs = task.inputs(batch, False)
-        with explaining_lack_of_memory(inputs):
+        with explaining_out_of_memory(inputs, self._job.batch_size_setting):
             return task.loss(task.model(*inputs), batch)
 
     def _decode(self, decoder: CheckpointDecoder) -> Decoded | None:

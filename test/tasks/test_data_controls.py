@@ -66,7 +66,7 @@ def test_flags_that_do_not_fit(run, flags, message):
 def test_watching(run, command):
     result = command(f"train {' '.join(run.words('--max-updates 4 --log-interval 2 --tensorboard-embeddings'))}")
     assert re.findall(r"Update (\d)", run.log) == ["2", "4"] and result.lines == []
-    assert re.search(r"Use: cpu-percent \d+, memory-mb [1-9]\d+", run.log)
+    assert re.search(r"Resource use: cpu-percent \d+, memory-mb [1-9]\d+", run.log)
     (vectors,), (labels,) = ((run.folder / "tensorboard").rglob(name) for name in ("tensors.tsv", "metadata.tsv"))
     assert labels.read_text().split()[:2] == ["<pad>", "<unk>"]
     assert list(map(float, vectors.read_text().split())) == pytest.approx(

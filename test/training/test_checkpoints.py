@@ -15,7 +15,7 @@ import torch
 
 from sockeye_like import RunFailed, UserError
 from sockeye_like.train import main
-from sockeye_like.training.checkpoint.checkpoints import Checkpoints
+from sockeye_like.training.checkpoint.checkpointer import Checkpointer
 from test.faults import after_update
 from test.processes import in_processes
 from test.runs import assert_same_run
@@ -27,7 +27,7 @@ OPERATIONS = [(Path, "open"), (os, "fsync"), (os, "replace"), (os, "symlink"), (
 @contextlib.contextmanager
 def watching_one_save(before_operation):
     """Calls `before_operation` with each file operation of the first save."""
-    save, saves = Checkpoints.save, itertools.count()
+    save, saves = Checkpointer.save_checkpoint, itertools.count()
 
     def watched(owner, name):
         real, busy = getattr(owner, name), []
@@ -49,7 +49,7 @@ def watching_one_save(before_operation):
                 patches.enter_context(watched(owner, name))
             save(*arguments)
 
-    with mock.patch.object(Checkpoints, "save", watched_save):
+    with mock.patch.object(Checkpointer, "save_checkpoint", watched_save):
         yield
 
 

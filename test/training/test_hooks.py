@@ -98,4 +98,4 @@ def test_the_logging_flags(run, capsys):
     silent.train("--max-updates 1 --no-logfile")
     assert "Checkpoint 1" in capsys.readouterr().err and not (silent.folder / "log").exists()
     run.train("--max-updates 1 --overwrite-output --loglevel ERROR")
-    assert capsys.readouterr().err == run.log == ""
+    assert capsys.readouterr().err == "" and not any(path.read_text() for path in run.folder.glob("log"))

@@ -72,7 +72,7 @@ def test_real_processes_ended_by_each_signal(run):
     for update, number in ((3, signal.SIGTERM), (7, signal.SIGUSR1), (12, signal.SIGINT)):
         ended = in_processes(1, command_with_signal, words, update, number)
         assert ended.statuses == [128 + number] and "Traceback" not in ended.consoles[0]
-        assert f"Stopped by {number.name}. The run is saved at update {update}. To go on, run" in ended.consoles[0]
+        assert f"Stopped by {number.name}. The run is saved at update {update}. To resume, run" in ended.consoles[0]
     assert run.column("updates") == [5, 10]
     assert in_processes(1, command_with_signal, words, 17, signal.SIGKILL).statuses == [-signal.SIGKILL]
     assert in_processes(1, main, words).statuses == [0]
@@ -118,7 +118,7 @@ def test_max_checkpoints_counts_further_ones_except_after_an_interruption(run):
 def test_a_schedule_keeps_its_length(run):
     run.train("--learning-rate-scheduler-type linear-decay --max-updates 10")
     run.train("--learning-rate-scheduler-type linear-decay --max-updates 15")
-    assert run.column("learning-rate") == [0.005, 0, 0] and "from update 10 the rate is 0" in run.log
+    assert run.column("learning-rate") == [0.005, 0, 0] and "from update 10 the learning rate is 0" in run.log
 
 
 @pytest.mark.parametrize(

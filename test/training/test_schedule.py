@@ -37,7 +37,7 @@ def test_a_plateau_cuts_the_rate_but_not_while_warming_up():
         learning_rate_warmup=4,
     )
     improved = [True, False, False, False, False, True, False, False]
-    cuts = [plateau.observe(better, update, 0.0) for update, better in enumerate(improved, 1)]
+    cuts = [plateau.after_checkpoint(better, update, 0.0) for update, better in enumerate(improved, 1)]
     assert cuts == [False, False, False, True, False, False, False, True]
     assert plateau.rate(9) == 0.5
 
@@ -55,9 +55,9 @@ def epochs_until_the_floor(first_miss, kind="anneal", **settings):
         initial_learning_rate=1e-3, learning_rate_scheduler_type=kind, min_learning_rate=1e-5, **settings
     )
     rates = Schedule(options, (None, None), lambda: epoch)
-    while not rates.is_below_floor(epoch):
+    while not rates.is_below_minimum(epoch):
         epoch += 1
-        rates.observe(epoch < first_miss if kind != "anneal" else epoch != first_miss, epoch, 0.0)
+        rates.after_checkpoint(epoch < first_miss if kind != "anneal" else epoch != first_miss, epoch, 0.0)
     return epoch
 
 

@@ -73,13 +73,13 @@ def test_more_patience_lets_a_converged_run_go_on(run):
 
 
 def test_a_metric_that_never_works_cannot_keep_a_run_going_for_ever(run):
-    with pytest.raises(RunFailed, match="10 checkpoints in a row lack the optimised metric"):
+    with pytest.raises(RunFailed, match="10 checkpoints in a row lack the optimized metric"):
         run.train(SCRIPTED, metrics=scripted(None))
     assert run.column("scripted-val") == [None] * 10 and (run.folder / "params.best").exists()
 
 
 @pytest.mark.parametrize("reloads", [True, False])
-def test_a_plateau_rolls_weights_and_optimiser_back(run, reloads):
+def test_a_plateau_rolls_weights_and_optimizer_back(run, reloads):
     flags = f"{SCRIPTED} --learning-rate-reduce-num-not-improved 2 --learning-rate-reduce-factor 1e-9 --max-updates 5"
     run.train(flags + " --no-reload-on-learning-rate-reduce" * (not reloads), metrics=scripted(1, 2, 0))
     assert run.column("learning-rate") == pytest.approx([0.01] * 4 + [1e-11], rel=1e-6, abs=0)

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from sockeye_like import Metric
 from sockeye_like.tasks.translation.task import TranslationTask
 from sockeye_like.train import main, train
-from sockeye_like.training.distributed import agreement
-from sockeye_like.training.distributed.ddp import Exchange
+from sockeye_like.training.distributed import consistency
+from sockeye_like.training.distributed.ddp import DataParallel
 from sockeye_like.training.distributed.process_group import _share_of_cores
 from test.faults import after_update, nan_gradients, signalled_after
 from test.processes import in_processes, rank, succeed
@@ -67,13 +67,16 @@ def test_three_workers_resume_bit_for_bit_when_one_is_signalled(run):
 
 
 def counting_exchanges(words):
-    send, sent = Exchange._send, []
+    send, sent = DataParallel._all_reduce, []
 
     def counted(self, group, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         sent.append(bucket.is_last())
         return send(self, group, bucket)
 
-    with mock.patch.object(Exchange, "_send", counted), after_update(None, lambda: print(sum(sent)) or sent.clear()):
+    with (
+        mock.patch.object(DataParallel, "_all_reduce", counted),
+        after_update(None, lambda: print(sum(sent)) or sent.clear()),
+    ):
         train(words)
 
 
@@ -167,7 +170,7 @@ def test_when_one_worker_fails_all_end_and_its_log_has_the_cause(run, failing, h
 
 
 def with_own_flags(words, further):
-    agreement._SECONDS_TO_APPEAR = 0.5
+    consistency._SECONDS_TO_APPEAR = 0.5
     main(words + further[rank()].split())
 
 

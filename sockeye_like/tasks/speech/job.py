@@ -2,6 +2,8 @@
 
 import math
 
+from torch import nn
+
 from sockeye_like.config.model_file import CONFIG_NAME
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job
@@ -79,6 +81,8 @@ def speech_job(
         files=files,
         summary=summary,
         batch_size=batches.batch_size,
+        batch_size_setting="--batch-size" if batches.batch_type == "sentence" else "--batch-frames",
+        output_layers=[layer for layer in model.network.children() if isinstance(layer, nn.Linear)],
         unit="labels",
         warnings=warnings,
         start=start,

@@ -92,6 +92,8 @@ def translation_job(
         files={CONFIG_NAME: model_config.to_yaml(), **tokenizers.files()},
         summary=summary,
         batch_size=settings.batches.batch_size,
+        batch_size_setting="--batch-size (--batch-type max-word makes it a hard limit)",
+        output_layers=[model.output, *model.factor_outputs],
         warnings=warnings,
         start=start,
         embeddings=embeddings | {"target_embedding.weight": tokenizers.target.vocabulary.tokens},

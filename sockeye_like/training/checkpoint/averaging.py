@@ -1,14 +1,25 @@
-"""The mean of several weight files."""
+"""Checkpoint averaging, for the average command and for ``--average-best``."""
+
+from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.runtime.weight_files import Weights, copy_to_cpu, load_weights, params_name
 from sockeye_like.training.checkpoint.history import Criterion, Row
+from sockeye_like.training.signals import Cancelled
+
+# The average command should not have to load the trainer.
+if TYPE_CHECKING:
+    from sockeye_like.training.checkpoint.checkpointer import Checkpointer
+    from sockeye_like.training.distributed.workers import Workers
+    from sockeye_like.training.run_state import RunState
+    from sockeye_like.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
@@ -42,3 +53,33 @@ def average_weights(paths: Sequence[Path]) -> Weights:
     for name, total in sums.items():
         mean[name].copy_(total / len(paths))
     return mean
+
+
+def try_average(
+    count: int, run: RunState, validator: Validator, checkpointer: Checkpointer, workers: Workers
+) -> float | None:
+    """Average and validate the best checkpoints at the end of a run. The training state is not affected.
+
+    Returns the average's score if it beats the best checkpoint, and so has become ``params.best``.
+    """
+    rows, criterion = run.history.all_rows, run.criterion
+    try:
+        paths = workers.on_primary(lambda: top_files(checkpointer.folder.path, rows, criterion, count, "best"))
+        weights = workers.primary_only(lambda: average_weights(paths)) or {}
+    except UserError as error:
+        logger.warning("There is no average. %s", error)
+        return None
+    with run.step.evaluating_other(weights):
+        tally = validator.loss()
+        decoded = validator.decode() if tally else None
+    if tally is None or decoded is None:
+        raise Cancelled
+    row: Row = {f"{name}-val": value for name, value in (run.means(tally) | decoded.scores).items()}
+    is_better = criterion.best([*rows, row]) > len(rows)
+    checkpointer.save_average(weights, is_better)
+    logger.info(
+        "The average of %s has %s %s, so %s.",
+        *(", ".join(path.name for path in paths), criterion.name, criterion.value(row)),
+        "it is now params.best" if is_better else "params.best stays the best checkpoint",
+    )
+    return criterion.value(row) if is_better else None

@@ -11,7 +11,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.runtime.files import PARTIAL_SUFFIX, write_link
 from sockeye_like.runtime.locks import LOCK_NAME
 from sockeye_like.runtime.weight_files import BEST_NAME
-from sockeye_like.training.checkpoint.states import StateFiles
+from sockeye_like.training.checkpoint.store import StateStore
 
 #: What a run of ours or of Sockeye's writes. Nothing else is ever deleted or replaced.
 _RUN_FILES = (
@@ -24,14 +24,14 @@ _SECONDARY_LOGS = "secondary_worker_logs"
 
 
 class OutputFolder:
-    def __init__(self, path: Path, model_files: Iterable[str] = ()) -> None:
+    def __init__(self, path: Path, states: StateStore, model_files: Iterable[str]) -> None:
         """`model_files` are patterns for what tasks put beside the weights."""
         self.path = path
         self._run_file = re.compile("|".join([_RUN_FILES, *model_files]))
         self.state_folder = path / STATE_FOLDER_NAME
         #: For the task: what all workers read, and what can be made again
         self.scratch = self.state_folder / "data"
-        self.states = StateFiles(self.state_folder)
+        self.states = states
 
     def check(self, overwrite: bool, inputs: Iterable[str]) -> None:
         """Refuse what would destroy anything but the run that the user asked to overwrite. This only reads."""
@@ -61,7 +61,7 @@ class OutputFolder:
                     raise UserError(f"Training would replace {entry}. Move it, or choose another --output.")
 
     def wipe(self) -> None:
-        """The state folder is emptied first and stays, so that what a crash leaves is still known as a run."""
+        """The state folder is emptied first and stays, so that after a crash the folder is still taken for a run."""
         self.state_folder.mkdir(exist_ok=True)
         others = [entry for entry in self._run_files() if entry != self.state_folder]
         for entry in (*reversed(self.states.paths()), *sorted(self.state_folder.iterdir()), *others):

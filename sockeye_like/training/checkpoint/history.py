@@ -1,11 +1,19 @@
-"""The metrics of the checkpoints so far, and how checkpoints rank by them."""
+"""The metrics of the checkpoints so far: how checkpoints rank by them, and the files that hold them."""
 
+import csv
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.files import write_file
 
 #: One checkpoint's line of the metrics file. A score that could not be had is None.
 Row = dict[str, Any]
+
+_WORDS = {"True": True, "False": False, "None": None, "nan": None}
 
 
 def loss_name(row: Row) -> str:
@@ -15,6 +23,8 @@ def loss_name(row: Row) -> str:
 
 @dataclass(frozen=True)
 class Criterion:
+    """A metric that ranks checkpoints."""
+
     name: str
     higher_is_better: bool
 
@@ -50,18 +60,18 @@ class Criterion:
 
 @dataclass
 class History:
-    #: The checkpoints on multiples of the interval. Only these decide anything.
+    #: The scheduled checkpoints. Only these count for early stopping and for the learning rate.
     rows: list[Row] = field(default_factory=list)
-    #: One made off that beat, at a limit. If the run goes on, the next checkpoint takes its place and its number.
+    #: An unscheduled one, made where a run stopped. After a resume, the next checkpoint takes its place and number.
     provisional: Row | None = None
 
     @property
     def all_rows(self) -> list[Row]:
         return [*self.rows, self.provisional] if self.provisional else self.rows
 
-    def add(self, row: Row, on_beat: bool) -> None:
-        self.provisional = None if on_beat else row
-        if on_beat:
+    def add(self, row: Row, is_scheduled: bool) -> None:
+        self.provisional = None if is_scheduled else row
+        if is_scheduled:
             self.rows.append(row)
 
     def state_dict(self) -> dict[str, Any]:
@@ -69,3 +79,33 @@ class History:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.rows, self.provisional = state["rows"], state["provisional"]
+
+
+def write_metrics(folder: Path, rows: Sequence[Row]) -> None:
+    """``metrics``, in Sockeye's format, and ``metrics.csv``."""
+    numbered = list(enumerate(rows, 1))
+    lines = ["\t".join([str(number), *(f"{key}={row[key]}" for key in sorted(row))]) for number, row in numbered]
+    write_file(folder / "metrics", "".join(f"{line}\n" for line in lines).encode())
+    table = io.StringIO()
+    keys = sorted({key for row in rows for key in row} - {"updates"})
+    writer = csv.DictWriter(table, ["checkpoint", "updates", *keys], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({"checkpoint": number, **row} for number, row in numbered)
+    write_file(folder / "metrics.csv", table.getvalue().encode())
+
+
+def read_metrics(folder: Path) -> list[Row]:
+    """A checkpoint that diverged has no weights, and gets an empty row."""
+    path, rows = folder / "metrics", list[Row]()
+    try:
+        for line in path.read_text("utf-8-sig").strip().splitlines():
+            number, *fields = line.strip().split("\t")
+            if int(number) != len(rows) + 1:
+                raise ValueError(number)
+            pairs = (field.split("=") for field in fields)
+            rows.append({key: _WORDS[value] if value in _WORDS else float(value) for key, value in pairs})
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Give a model folder, or weight files.") from error
+    except ValueError as error:
+        raise UserError(f"{path}, line {len(rows) + 1}: not a line of a metrics file.") from error
+    return [{} if row.get("diverged") else row for row in rows]

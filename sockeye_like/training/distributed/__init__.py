@@ -1,1 +1,1 @@
-"""The workers of a run, and how they share its work."""
+"""The workers of a run, and how they share the model."""

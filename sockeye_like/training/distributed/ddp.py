@@ -1,8 +1,8 @@
-"""Averaging gradients over the workers."""
+"""Data parallelism: every worker holds the whole model, and DDP averages the gradients. Also for a single process."""
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
+from sockeye_like.config.optimization import OptimizerOptions
 from sockeye_like.runtime.compat import ddp_without_buffer_sync
+from sockeye_like.runtime.weight_files import Weights, copy_to_cpu
+from sockeye_like.training.distributed.parallelism import OptimizerState
 from sockeye_like.training.distributed.workers import Workers
 
 _HOOKS: dict[str, Any] = {
@@ -21,27 +25,73 @@ _HOOKS: dict[str, Any] = {
 }
 
 
-class Exchange:
-    """Wraps a module in DDP, if there is a process group."""
+class DataParallel:
+    """A `Parallelism`. All workers hold the same state, so the primary saves all of it and the others nothing."""
 
-    def __init__(self, module: nn.Module, workers: Workers, compression: str) -> None:
-        self.module = module
-        #: When this worker last handed gradients over. From there on it only waits for the others.
-        self.sent_at = 0.0
-        self._hook = _HOOKS[compression]
-        if workers.control is not None:
-            # Sending buffers would put a collective into forward passes, of which workers run different numbers.
-            self.module = ddp_without_buffer_sync(module)
-            self.module.register_comm_hook(None, self._send)
+    def __init__(self, workers: Workers, gradient_compression: str) -> None:
+        self._workers = workers
+        self._hook = _HOOKS[gradient_compression]
+        self._ddp: DistributedDataParallel | None = None
+        #: When this worker last started an all-reduce. From then on it only waits for the others.
+        self._sent_at = 0.0
 
-    @contextlib.contextmanager
-    def sending(self, now: bool) -> Iterator[None]:
-        """Around a forward and backward pass. Unless `now`, gradients only add up locally."""
-        local = isinstance(self.module, DistributedDataParallel) and not now
-        with self.module.no_sync() if local else contextlib.nullcontext():  # type: ignore[operator]
-            yield
+    @property
+    def description(self) -> str | None:
+        if self._workers.control is None:
+            return None
+        return "DDP over NCCL" if self._workers.device.type == "cuda" else "DDP over gloo"
 
-    def _send(self, group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        self.sent_at = time.perf_counter()
+    def place(self, model: nn.Module, is_same_everywhere: bool) -> None:
+        if self._workers.count > 1 and not is_same_everywhere:
+            self.load_full_weights(model, self.full_weights(model))
+        model.to(self._workers.device)
+
+    def wrap(self, module: nn.Module, trial_pass: Callable[[nn.Module], None]) -> nn.Module:
+        if self._workers.control is None:
+            return module
+        # DDP's buffer broadcast would overwrite each worker's own statistics, and costs a collective in every update.
+        self._ddp = ddp_without_buffer_sync(module)
+        self._ddp.register_comm_hook(None, self._all_reduce)
+        if self._workers.count > 1:
+            # DDP rebuilds its buckets after its first pass, which changes the order in which gradients are summed.
+            # With that pass out of the way, the first update after a resume rounds as it would in an unbroken run.
+            trial_pass(self._ddp)
+        return self._ddp
+
+    def backward_pass(self, synchronize: bool) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._ddp is None or synchronize else self._ddp.no_sync()
+
+    def seconds_waited(self) -> float:
+        return time.perf_counter() - self._sent_at if self._workers.count > 1 else 0.0
+
+    def clip_gradients(self, parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        norm = nn.utils.get_total_norm(gradients, options.gradient_norm_order)
+        threshold = options.gradient_clipping_threshold
+        if threshold > 0 and options.gradient_clipping_type == "norm":
+            nn.utils.clip_grads_with_norm_(parameters, threshold, norm)
+        if threshold > 0 and options.gradient_clipping_type == "abs":
+            nn.utils.clip_grad_value_(parameters, threshold)
+        return norm
+
+    def full_weights(self, model: nn.Module) -> Weights:
+        return copy_to_cpu(model.state_dict()) if self._workers.is_primary else {}
+
+    def load_full_weights(self, model: nn.Module, weights: Weights) -> None:
+        model.load_state_dict(self._workers.broadcast(weights))
+
+    def optimizer_state(self, optimizer: Optimizer) -> OptimizerState:
+        return _copied(optimizer.state_dict()["state"]) if self._workers.is_primary else {}
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: OptimizerState) -> None:
+        # The optimizer adopts the very tensors that it is given.
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": _copied(self._workers.broadcast(state))})
+
+    def _all_reduce(self, group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        self._sent_at = time.perf_counter()
         future: torch.futures.Future[Tensor] = self._hook(group, bucket)
         return future
+
+
+def _copied(state: OptimizerState) -> OptimizerState:
+    return {index: copy_to_cpu(values) for index, values in state.items()}

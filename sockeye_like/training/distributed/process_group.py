@@ -1,4 +1,4 @@
-"""Finding the other workers that torchrun started, and sharing out the machine."""
+"""Setting up the process group of the workers that torchrun started, and dividing the CPU cores among them."""
 
 import contextlib
 import os
@@ -11,14 +11,14 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from sockeye_like.config.training import TrainerSettings
+from sockeye_like.config.runtime import DeviceOptions
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.runtime.devices import choose_device, using_device
 from sockeye_like.runtime.logs import worker_logger
 from sockeye_like.training.distributed.workers import Workers, is_lost_contact
 
-_PATIENT = timedelta(days=30)
-_JOINING = timedelta(minutes=30)
+_CONTROL_TIMEOUT = timedelta(days=30)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 
 
 def own_rank() -> int:
@@ -31,23 +31,23 @@ def is_restart() -> bool:
 
 
 @contextlib.contextmanager
-def joining(options: TrainerSettings) -> Iterator[Workers]:
-    """A process group that the caller has made is used and left in place; one made here is taken down again."""
+def process_group(options: DeviceOptions, needs_torchrun: bool) -> Iterator[Workers]:
+    """A process group that the caller has made is used and left in place; one made here is destroyed at the end."""
     in_a_group = dist.is_initialized() or _is_launched()
-    if options.dist and not in_a_group:
+    if needs_torchrun and not in_a_group:
         raise UserError("--dist needs torchrun: torchrun --nproc_per_node 4 -m sockeye_like.train ...")
-    device = choose_device(options.device, int(os.environ.get("LOCAL_RANK", 0)) if in_a_group else 0)
+    device = choose_device(options, int(os.environ.get("LOCAL_RANK", 0)) if in_a_group else 0)
     with contextlib.ExitStack() as stack:
         workers = Workers(device)
         if in_a_group:
             if not dist.is_initialized():
                 _make_default_group(device)
                 stack.callback(dist.destroy_process_group)
-            control = dist.new_group(backend="gloo", timeout=_PATIENT)
+            control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
             stack.callback(dist.destroy_process_group, control)
             workers = Workers(device, dist.get_rank(), dist.get_world_size(), control)
         share = _share_of_cores(workers)
-        stack.enter_context(using_device(device, options.device.tf32, options.device.threads or share))
+        stack.enter_context(using_device(device, options.tf32, options.threads or share))
         worker_logger.info(
             "Worker %d of %d is process %d on %s; device %s, threads %d.",
             *(workers.rank, workers.count, os.getpid(), socket.gethostname(), device, torch.get_num_threads()),
@@ -59,7 +59,7 @@ def joining(options: TrainerSettings) -> Iterator[Workers]:
                 raise
             raise RunFailed(
                 "Lost contact with another worker: it failed or was killed. Its own log tells more. "
-                "The same command goes on from the last save."
+                "The same command resumes from the last save."
             ) from error
 
 
@@ -68,7 +68,7 @@ def _is_launched() -> bool:
 
 
 def _make_default_group(device: torch.device) -> None:
-    store, rank, count = next(dist.rendezvous("env://", timeout=_JOINING))
+    store, rank, count = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
     store = dist.PrefixStore(_fresh_prefix(store, rank, count), store)
     if device.type == "cuda":
         dist.init_process_group("nccl", store=store, rank=rank, world_size=count, device_id=device)
@@ -87,10 +87,10 @@ def _fresh_prefix(store: dist.Store, rank: int, count: int) -> str:
         prefix: str = store.get(f"sockeye_like/answer/{name}").decode()
         store.add(f"{prefix}/joined", 1)
         return prefix
-    deadline = time.monotonic() + _JOINING.total_seconds()
+    deadline = time.monotonic() + _RENDEZVOUS_TIMEOUT.total_seconds()
     while store.add(f"{name}/joined", 0) < count - 1:
         if time.monotonic() > deadline:
-            raise RunFailed(f"Not all of the {count} workers have joined after {_JOINING}.")
+            raise RunFailed(f"Not all of the {count} workers have joined after {_RENDEZVOUS_TIMEOUT}.")
         for asking in (f"sockeye_like/asking/{other}" for other in range(1, count)):
             if store.check([asking]):
                 store.set(f"sockeye_like/answer/{store.get(asking).decode()}", name)
@@ -102,9 +102,9 @@ def _share_of_cores(workers: Workers) -> int | None:
     """None leaves torch's own choice: for a lone worker, on a GPU, or where the user has set OMP_NUM_THREADS."""
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
     host = socket.gethostname()
-    rivals = sum(other == host and bool(used & cores) for other, used in workers.gather((host, cores)))
+    sharers = sum(other == host and bool(used & cores) for other, used in workers.gather((host, cores)))
     # torchrun sets it to 1 when it starts several workers, however many cores that leaves idle.
     torchruns_own = "1" if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1 else None
-    if rivals == 1 or workers.device.type != "cpu" or os.environ.get("OMP_NUM_THREADS") not in (None, torchruns_own):
+    if sharers == 1 or workers.device.type != "cpu" or os.environ.get("OMP_NUM_THREADS") not in (None, torchruns_own):
         return None
-    return max(1, len(cores) // rivals)
+    return max(1, len(cores) // sharers)

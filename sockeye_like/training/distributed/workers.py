@@ -1,8 +1,8 @@
-"""The processes of a run, and how they agree. A single process is a group of one."""
+"""The processes of a run, and how they communicate. A single process is a group of one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -31,7 +31,7 @@ class Workers:
         dist.all_gather_object(everyone, own, group=self.control)
         return everyone
 
-    def share(self, value: Result) -> Result:
+    def broadcast(self, value: Result) -> Result:
         """The primary's value."""
         box = [value]
         if self.count > 1:
@@ -47,7 +47,7 @@ class Workers:
         return table
 
     def together(self, work: Callable[[], Result]) -> Result:
-        """Each does `work`. If it fails on one, it fails on all, so that none is left waiting."""
+        """Every worker does `work`. If it raises on one, it raises on all, so that none is left waiting."""
         try:
             result = work()
         except Exception as error:
@@ -58,11 +58,13 @@ class Workers:
                 raise failure
         return result
 
+    def primary_only(self, work: Callable[[], Result]) -> Result | None:
+        """The primary does `work` while the others wait. They get None, or raise if it has failed."""
+        return self.together(lambda: work() if self.is_primary else None)
+
     def on_primary(self, work: Callable[[], Result]) -> Result:
-        """The primary does `work` while the others wait. All get its result, or hear of its failure."""
-        result: Any = self.together(work if self.is_primary else lambda: None)
-        shared: Result = self.share(result)
-        return shared
+        """As `primary_only`, but every worker gets the result, which should be small."""
+        return cast(Result, self.broadcast(self.primary_only(work)))
 
     def _for_the_others(self, error: Exception) -> Any:
         if type(error) in (UserError, RunFailed):

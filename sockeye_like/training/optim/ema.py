@@ -18,8 +18,8 @@ class MovingAverage:
         """From the weights as they are now."""
         self._means = [weight.detach().clone() for weight in self._weights]
 
-    def follow(self, update: int) -> None:
-        # Its memory starts short, so that the random first weights are soon forgotten.
+    def update(self, update: int) -> None:
+        # The decay starts low, so that the random first weights are soon forgotten.
         get_ema_multi_avg_fn(min(self._decay, update / (update + 9)))(self._means, self._weights, None)
 
     @contextlib.contextmanager

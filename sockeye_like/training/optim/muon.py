@@ -1,29 +1,78 @@
-"""Muon for the hidden matrices and AdamW for all else, as one optimiser."""
+"""Muon for the hidden matrices and AdamW for all else, as one optimizer, and which matrices count as hidden."""
 
+import contextlib
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.core.protocols import Batch, Task
+from sockeye_like.runtime.compat import map_leaves
 from sockeye_like.runtime.devices import has_bfloat16
 
 
-def hidden_matrices(model: nn.Module) -> list[nn.Parameter]:
-    """The matrices of linear and recurrent layers. Those that sit directly in the model are its output layers."""
-    found = {
-        parameter: None
+def matrices_outside(model: nn.Module, output_layers: Iterable[nn.Module]) -> list[nn.Parameter]:
+    """The trainable matrices of linear, recurrent and attention layers, without embeddings and `output_layers`."""
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    excluded = {parameter for module in (*embeddings, *output_layers) for parameter in module.parameters()}
+    layers = [
+        module for module in model.modules() if isinstance(module, nn.Linear | nn.RNNBase | nn.MultiheadAttention)
+    ]
+    return [matrix for matrix in _trainable_matrices(layers) if matrix not in excluded]
+
+
+def matrices_before_other_layers(task: Task, example: Batch) -> list[nn.Parameter]:
+    """The hidden matrices of a model whose output layers are not known, found by one forward pass.
+
+    A matrix is hidden if its result reaches the input of a further layer. Names and nesting play no part.
+    """
+    model = task.model
+    inputs: list[Any] = []
+
+    def record(_: nn.Module, *arguments: Any) -> None:
+        map_leaves(inputs.append, arguments)
+
+    with contextlib.ExitStack() as undo, torch.enable_grad():
+        for module in model.modules():
+            if any(parameter.ndim >= 2 for parameter in module.parameters(recurse=False)):
+                undo.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
+        # Evaluation mode drops no layers and updates no statistics. The loss may apply the output layer itself.
+        task.loss(model.eval()(*task.inputs(example, False)), example)
+    reached = _parameters_behind(one for one in inputs if isinstance(one, Tensor))
+    return [matrix for matrix in matrices_outside(model, ()) if matrix in reached]
+
+
+def first_release_matrices(model: nn.Module) -> list[nn.Parameter]:
+    """The rule for a state that does not record its matrices: the model's own children are its output layers."""
+    return _trainable_matrices(
+        module
         for name, module in model.named_modules()
         if isinstance(module, nn.RNNBase) or (isinstance(module, nn.Linear) and "." in name)
-        for parameter in module.parameters()
-        if parameter.ndim == 2 and parameter.requires_grad
-    }
-    return list(found)
+    )
+
+
+def _trainable_matrices(layers: Iterable[nn.Module]) -> list[nn.Parameter]:
+    parameters = dict.fromkeys(parameter for layer in layers for parameter in layer.parameters())
+    return [parameter for parameter in parameters if parameter.ndim == 2 and parameter.requires_grad]
+
+
+def _parameters_behind(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """The leaves of their autograd graph."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen: set[Any] = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
-    """Muon's steps are scaled to the size of AdamW's, so one rate and one weight decay serve both."""
+    """Muon's steps are scaled to the size of AdamW's, so one learning rate and one weight decay serve both."""
 
     def __init__(self, matrices: list[nn.Parameter], adamw: torch.optim.AdamW, momentum: float) -> None:
         muon = torch.optim.Muon if has_bfloat16(matrices[0].device) else Float32Muon
@@ -39,7 +88,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
 
 class Float32Muon(torch.optim.Muon):
-    """torch's Muon orthogonalises in bfloat16, which without hardware for it takes longer than all else in an update.
+    """torch's Muon orthogonalizes in bfloat16, which without hardware for it takes longer than all else in an update.
 
     This one has the same rule and state, in float32, and takes the matrices of one shape together.
     """
@@ -56,13 +105,13 @@ class Float32Muon(torch.optim.Muon):
                 velocity = state["momentum_buffer"].lerp_(matrix.grad, 1 - group["momentum"])
                 alike[matrix.shape].append((matrix, matrix.grad.lerp(velocity, group["momentum"])))
         for shape, pairs in alike.items():
-            steps = _orthogonalised(torch.stack([direction for _, direction in pairs]), group)
+            steps = _orthogonalized(torch.stack([direction for _, direction in pairs]), group)
             for (matrix, _), step in zip(pairs, steps, strict=True):
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 matrix.add_(step, alpha=-group["lr"] * 0.2 * math.sqrt(max(shape)))
 
 
-def _orthogonalised(matrices: Tensor, group: dict[str, Any]) -> Tensor:
+def _orthogonalized(matrices: Tensor, group: dict[str, Any]) -> Tensor:
     """The Newton-Schulz iteration, on the smaller of a matrix's two Gram matrices."""
     linear, cubic, quintic = group["ns_coefficients"]
     is_tall = matrices.shape[1] > matrices.shape[2]

@@ -1,41 +1,84 @@
-"""The update rule, and clipping."""
+"""Building the optimizer, and starting it from another run's state (``--keep-optimizer-state``)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from sockeye_like.config.optimization import OptimizerOptions
-from sockeye_like.training.optim.muon import MuonWithAdamW, hidden_matrices
+from sockeye_like.config.options import as_typed, flag
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Batch, Job
+from sockeye_like.training.checkpoint.store import State
+from sockeye_like.training.distributed.parallelism import OptimizerState
+from sockeye_like.training.optim import muon
+
+#: The optimizer knows a parameter by its index among the trainable ones, and these settings change that index.
+_MUST_MATCH = ("optimizer", "fixed_param_names", "fixed_param_strategy", "lhuc")
+_OTHER_PARAMETERS = "--keep-optimizer-state needs a model with the same parameters."
 
 
-def build_optimizer(model: nn.Module, options: OptimizerOptions) -> torch.optim.Optimizer:
-    """The rate is set before each step."""
+def build_optimizer(model: nn.Module, options: OptimizerOptions, muon_matrices: Sequence[str]) -> Optimizer:
+    """The schedule sets the learning rate before each step."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if options.optimizer == "sgd":
         return torch.optim.SGD(parameters, momentum=options.momentum, weight_decay=options.weight_decay)
-    settings: dict[str, Any] = {
+    arguments: dict[str, Any] = {
         "betas": options.optimizer_betas,
         "eps": options.optimizer_eps,
         "weight_decay": options.weight_decay,
         "fused": True,
     }
-    # With all hidden matrices frozen, Muon's share of the work is none.
-    if options.optimizer == "muon" and (matrices := hidden_matrices(model)):
+    if matrices := [model.get_parameter(name) for name in muon_matrices]:
         taken = set(matrices)
-        others = [parameter for parameter in parameters if parameter not in taken]
-        return MuonWithAdamW(matrices, torch.optim.AdamW([{"params": others}], **settings), options.muon_momentum)
-    return (torch.optim.Adam if options.optimizer == "adam" else torch.optim.AdamW)(parameters, **settings)
+        adamw = torch.optim.AdamW([{"params": [one for one in parameters if one not in taken]}], **arguments)
+        return muon.MuonWithAdamW(matrices, adamw, options.muon_momentum)
+    return (torch.optim.Adam if options.optimizer == "adam" else torch.optim.AdamW)(parameters, **arguments)
 
 
-def clip_gradients(parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
-    """Returns their norm before clipping."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    norm = nn.utils.get_total_norm(gradients, options.gradient_norm_order)
-    threshold = options.gradient_clipping_threshold
-    if threshold > 0 and options.gradient_clipping_type == "norm":
-        nn.utils.clip_grads_with_norm_(parameters, threshold, norm)
-    if threshold > 0 and options.gradient_clipping_type == "abs":
-        nn.utils.clip_grad_value_(parameters, threshold)
-    return norm
+def choose_muon_matrices(job: Job, example: Batch, resumed: State | None) -> list[str]:
+    """The names of the parameters that Muon updates. A run keeps its choice, as its optimizer state goes by index."""
+    model = job.task.model
+    if resumed and "muon_matrices" in resumed:
+        return list(resumed["muon_matrices"])
+    if resumed:
+        matrices = muon.first_release_matrices(model)
+    elif job.output_layers is not None:
+        matrices = muon.matrices_outside(model, job.output_layers)
+    else:
+        matrices = muon.matrices_before_other_layers(job.task, example)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return [names[matrix] for matrix in matrices]
+
+
+def warm_start_state(
+    optimizer: Optimizer, parent: State | None, folder: Path, arguments: Mapping[str, Any]
+) -> OptimizerState:
+    """The optimizer state of the run in `folder`, fitted to `optimizer`. Rows for new tokens start at 0.
+
+    It is that of the best checkpoint if the run has kept it, and otherwise the latest. `arguments` are our settings.
+    """
+    if parent is None:
+        raise UserError(f"--keep-optimizer-state: {folder} has no training state of ours. Leave the flag out.")
+    for name in _MUST_MATCH:
+        if (theirs := parent["arguments"].get(name, [])) != arguments[name] and (theirs or arguments[name]):
+            raise UserError(f"--keep-optimizer-state needs the {flag(name)} of {folder}: {as_typed(theirs or None)}.")
+    state = (parent["best"] or {}).get("moments") or parent["learner"].get("moments", {})
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if max(state, default=0) >= len(parameters):
+        raise UserError(_OTHER_PARAMETERS)
+    return {
+        index: {key: _padded(value, parameters[index]) for key, value in values.items()}
+        for index, values in state.items()
+    }
+
+
+def _padded(value: Any, parameter: Tensor) -> Any:
+    if not isinstance(value, Tensor) or not value.ndim:
+        return value
+    if value.shape[1:] != parameter.shape[1:]:
+        raise UserError(_OTHER_PARAMETERS)
+    return nn.functional.pad(value, (0, 0) * (value.ndim - 1) + (0, len(parameter) - len(value)))

@@ -1,18 +1,22 @@
-"""The learning rate: a function of how far the run has come and, on a plateau, of the checkpoints so far."""
+"""Learning rate schedules: the built-in ones, and an adapter for a user's own optimizer and scheduler."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from sockeye_like.config.optimization import SPANNING_SCHEDULES, ScheduleOptions
+from sockeye_like.core.protocols import OwnOptimizer
 
-#: The updates and the epochs after which a rate reaches 0, whichever comes first
+#: The updates and the epochs after which the learning rate reaches 0, whichever comes first
 Span = tuple[int | None, int | None]
 
 
 class Schedule:
+    """The learning rate as a function of how far the run has come and, on a plateau, of the checkpoints so far."""
+
     def __init__(
         self,
         options: ScheduleOptions,
@@ -27,19 +31,19 @@ class Schedule:
         self._epochs_done = epochs_done
         self._model_width = model_width
         reference = options.learning_rate_reference_batch
-        #: What the batch size multiplies the rate by
+        #: What the batch size multiplies the learning rate by
         self.scale = max(1.0, batch / reference) if reference else 1.0
         #: A resume keeps it.
         self.span = span if self._type in SPANNING_SCHEDULES else None
-        self._cuts = 0
+        self._reductions = 0
         self._stalled = 0
 
     @property
     def rolls_back(self) -> bool:
-        return self._can_cut and not self._options.no_reload_on_learning_rate_reduce
+        return self._can_reduce and not self._options.no_reload_on_learning_rate_reduce
 
     @property
-    def _can_cut(self) -> bool:
+    def _can_reduce(self) -> bool:
         return self._type == "plateau-reduce" and self._options.learning_rate_reduce_factor < 1
 
     def rate(self, update: int) -> float:
@@ -63,10 +67,10 @@ class Schedule:
                 return rate * math.sin(math.pi / 2 * self._share_left(update)) ** 2
             case "warmup-stable-decay":
                 return rate * min(1.0, self._share_left(update) / options.learning_rate_decay_share)
-        return rate * options.learning_rate_reduce_factor**self._cuts
+        return rate * options.learning_rate_reduce_factor**self._reductions
 
-    def is_below_floor(self, update: int) -> bool:
-        """After `update`. A rate that has landed on the floor is not below it, however it was rounded."""
+    def is_below_minimum(self, update: int) -> bool:
+        """After `update`. A learning rate that equals the minimum is not below it, however it was rounded."""
         floor, is_warm = self._options.min_learning_rate or 0, update >= max(1, self._options.learning_rate_warmup)
         return is_warm and self.rate(update) < floor * (1 - 1e-9)
 
@@ -74,31 +78,75 @@ class Schedule:
         for group in optimizer.param_groups:
             group["lr"] = self.rate(update)
 
-    def follow(self, epoch_has_ended: bool) -> None:
-        """After each update. These rates need no stepping."""
+    def after_update(self, epoch_has_ended: bool) -> None:
+        """The built-in schedules need no stepping."""
 
-    def observe(self, improved: bool, update: int, score: float) -> bool:
-        """Take note of a checkpoint. Returns whether the rate was cut."""
+    def after_checkpoint(self, improved: bool, update: int, score: float) -> bool:
+        """Returns whether the learning rate was reduced."""
         options = self._options
         if self._type == "anneal":
             epoch, start = self._epochs_done(), options.learning_rate_anneal_epoch or math.inf
             missed = not improved and epoch >= options.learning_rate_anneal_min_epoch
-            self._cuts += bool(self._cuts or missed or epoch >= start)
-            return bool(self._cuts)
+            if self._reductions or missed or epoch >= start:
+                self._reductions += 1
+            return self._reductions > 0
         self._stalled = 0 if improved else self._stalled + 1
         on_plateau = not improved and self._stalled >= options.learning_rate_reduce_num_not_improved
-        if not (self._can_cut and on_plateau and update >= options.learning_rate_warmup):
+        if not (self._can_reduce and on_plateau and update >= options.learning_rate_warmup):
             return False
-        self._cuts, self._stalled = self._cuts + 1, 0
+        self._reductions, self._stalled = self._reductions + 1, 0
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"span": self.span, "cuts": self._cuts, "stalled": self._stalled}
+        return {"span": self.span, "cuts": self._reductions, "stalled": self._stalled}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.span, self._cuts, self._stalled = state["span"], state["cuts"], state["stalled"]
+        self.span, self._reductions, self._stalled = state["span"], state["cuts"], state["stalled"]
 
     def _share_left(self, update: int) -> float:
         updates, epochs = self.span or (None, None)
         done = max(update / updates if updates else 0.0, self._epochs_done() / epochs if epochs else 0.0)
         return max(0.0, 1 - done)
+
+
+class OwnSchedule:
+    """The methods of `Schedule`, for an optimizer that the user has built and for its scheduler, if it has one."""
+
+    span = None
+    scale = 1.0
+    rolls_back = False
+
+    def __init__(self, own: OwnOptimizer) -> None:
+        self._own = own
+
+    def rate(self, update: int) -> float:
+        return float(self._own.optimizer.param_groups[0]["lr"])
+
+    def is_below_minimum(self, update: int) -> bool:
+        return False
+
+    def apply(self, optimizer: object, update: int) -> None:
+        """The scheduler has set the learning rates."""
+
+    def after_update(self, epoch_has_ended: bool) -> None:
+        scheduler = self._own.scheduler
+        is_due = epoch_has_ended or not self._own.steps_by_epoch
+        if scheduler and is_due and not isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step()
+
+    def after_checkpoint(self, improved: bool, update: int, score: float) -> bool:
+        before = self.rate(update)
+        if isinstance(self._own.scheduler, ReduceLROnPlateau):
+            self._own.scheduler.step(score)
+        return self.rate(update) < before
+
+    def state_dict(self) -> dict[str, Any]:
+        groups = self._own.optimizer.param_groups
+        settings = [{name: value for name, value in group.items() if name != "params"} for group in groups]
+        return {"groups": settings, "scheduler": self._own.scheduler and self._own.scheduler.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._own.scheduler:
+            self._own.scheduler.load_state_dict(state["scheduler"])
+        for group, settings in zip(self._own.optimizer.param_groups, state["groups"], strict=True):
+            group.update(settings)

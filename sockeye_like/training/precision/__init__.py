@@ -1,1 +1,37 @@
-"""Mixed precision: autocast, half-precision weights and Apex."""
+"""Mixed precision: choosing among autocast, half-precision weights and Apex, by the flags and the hardware."""
+
+import logging
+
+import torch
+
+from sockeye_like.config.training import PrecisionOptions
+from sockeye_like.runtime.devices import has_bfloat16
+from sockeye_like.training.precision import apex
+from sockeye_like.training.precision.modes import Autocast, HalfWeights, Precision
+
+logger = logging.getLogger(__name__)
+
+
+def choose_precision(options: PrecisionOptions, device: torch.device) -> Precision:
+    if options.apex_amp:
+        amp = apex.import_amp()
+        apex.require_gpu(device)
+        return apex.ApexO2(amp)
+    dtype = _half_type(options, device) if options.amp else None
+    if dtype is None:
+        return Precision()
+    return HalfWeights(device, dtype) if options.amp_level == "O2" else Autocast(device, dtype)
+
+
+def _half_type(options: PrecisionOptions, device: torch.device) -> torch.dtype | None:
+    if options.amp_dtype != "auto":
+        return torch.bfloat16 if options.amp_dtype == "bfloat16" else torch.float16
+    if has_bfloat16(device):
+        return torch.bfloat16
+    if device.type == "cuda":
+        return torch.float16
+    logger.info(
+        "--amp: this CPU has no bfloat16 instructions and half precision would be slower, so training is in float32. "
+        "--amp-dtype forces a type."
+    )
+    return None

@@ -1,4 +1,4 @@
-"""The number types of a training step. Whatever they are, the optimiser and the saved weights are float32."""
+"""The number types of a training step. Whatever they are, the optimizer and the saved weights are float32."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from sockeye_like.runtime.compat import copy_each, step_if
 
 
 class Precision:
-    """Plain float32, and the calls that every other precision answers."""
+    """Plain float32, and the base class of every other precision."""
 
     description = "float32"
     #: The loss scale, which only float16 needs
@@ -22,7 +22,7 @@ class Precision:
         """Once, before tracing."""
         self.model = model
         self.optimizer = optimizer
-        #: What the optimiser updates, and whose gradients are clipped
+        #: What the optimizer updates, and whose gradients are clipped
         self.masters: list[Tensor] = [master for group in optimizer.param_groups for master in group["params"]]
 
     def detach(self) -> None:
@@ -68,7 +68,7 @@ class _Half(Precision):
         self.is_float16 = dtype == torch.float16
         self._scaler = torch.amp.GradScaler(device.type, enabled=self.is_float16)
         self.scale = self._scaler.get_scale()
-        self.description = str(dtype).removeprefix("torch.") + " with loss scaling" * self.is_float16
+        self.description = "float16 with loss scaling" if self.is_float16 else "bfloat16"
 
     def backward(self, loss: Tensor, last_of_update: bool) -> None:
         super().backward(self._scaler.scale(loss), last_of_update)
@@ -99,7 +99,7 @@ class Autocast(_Half):
         self.description += ", autocast (O1)"
 
     def computing(self) -> contextlib.AbstractContextManager[Any]:
-        # With its cache on, a trace would keep the cast of the first weights for ever.
+        # With its cache on, a trace would keep the cast of the first weights forever.
         return torch.autocast(self._device.type, self._dtype, cache_enabled=False)
 
 
@@ -136,7 +136,7 @@ class WorkingCopies:
 
 
 class HalfWeights(_Half):
-    """Level O2: the model holds half-precision weights, and the optimiser their float32 masters."""
+    """Level O2: the model holds half-precision weights, and the optimizer their float32 masters."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)

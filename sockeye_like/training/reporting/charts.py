@@ -1,4 +1,4 @@
-"""TensorBoard events and the plot, on the primary worker. They are for the eye, so no failure of theirs ends a run."""
+"""TensorBoard events and the plot, on the primary worker. A failure to write them does not end a run."""
 
 import contextlib
 import io
@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sockeye_like.runtime.files import replacing
 from sockeye_like.runtime.weight_files import BEST_NAME, load_weights
-from sockeye_like.training.checkpoint.history import Criterion, Row
-from sockeye_like.training.reporting import plot
+from sockeye_like.training.checkpoint.history import Criterion, Row, loss_name
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Charts:
         self._undrawn: Sequence[Row] = ()
 
     def add_scalars(self, scalars: Mapping[str, Any], update: int) -> None:
-        with self._surviving("TensorBoard events"):
+        with self._tolerating_write_errors("TensorBoard events"):
             self._open()
             for name, value in scalars.items():
                 if value is not None:
@@ -39,13 +39,13 @@ class Charts:
     def add_embeddings(self, tokens: Mapping[str, Sequence[str]], update: int) -> None:
         """Of the best weights."""
         weights = load_weights(self._folder / BEST_NAME)
-        # The writer chats on standard output, which is for results.
-        with self._surviving("the embeddings"), contextlib.redirect_stdout(io.StringIO()):
+        # The writer prints to standard output, which is for results.
+        with self._tolerating_write_errors("the embeddings"), contextlib.redirect_stdout(io.StringIO()):
             self._open()
             for name, own in tokens.items():
                 self._writer.add_embedding(weights[name].float(), list(own), global_step=update, tag=name)
 
-    def show(self, rows: Sequence[Row]) -> None:
+    def plot(self, rows: Sequence[Row]) -> None:
         """Drawing takes longer than a checkpoint of a small model, so it may be put off until the next or the end."""
         self._undrawn = rows
         if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_PLOTS:
@@ -54,7 +54,7 @@ class Charts:
     def close(self) -> None:
         self._draw()
         if self._writer is not None:
-            with self._surviving("TensorBoard events"):
+            with self._tolerating_write_errors("TensorBoard events"):
                 self._writer.close()
 
     def _open(self) -> None:
@@ -66,13 +66,41 @@ class Charts:
 
     def _draw(self) -> None:
         if self._undrawn:
-            with self._surviving("training.png"):
-                plot.draw(self._undrawn, self._criterion, self._scores, self._folder / "training.png")
+            with self._tolerating_write_errors("training.png"):
+                draw_plot(self._undrawn, self._criterion, self._scores, self._folder / "training.png")
             self._undrawn, self._drawn_at = (), time.monotonic()
 
     @contextlib.contextmanager
-    def _surviving(self, what: str) -> Iterator[None]:
+    def _tolerating_write_errors(self, what: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             logger.warning("Could not write %s: %s.", what, error.strerror or error)
+
+
+def draw_plot(rows: Sequence[Row], criterion: Criterion, scores: Sequence[str], path: Path) -> None:
+    """The loss, the learning rate and those `scores` that the rows have, against the updates."""
+    # It takes a second to import, and secondary workers never need it. A bare Figure needs no display.
+    from matplotlib.figure import Figure
+
+    loss = loss_name(rows[0])
+    shown = [name for name in dict.fromkeys([criterion.name, *scores]) if name != loss]
+    panels = {
+        loss: [f"{loss}-train", f"{loss}-val"],
+        "validation scores": [f"{name}-val" for name in shown],
+        "learning rate": ["learning-rate"],
+    }
+    figure = Figure(figsize=(13, 4))
+    figure.subplots_adjust(left=0.05, right=0.98, bottom=0.13, wspace=0.25)
+    updates = [row["updates"] for row in rows]
+    best = criterion.best(rows)
+    for axes, (title, keys) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        for key in keys:
+            if any(row.get(key) is not None for row in rows):
+                axes.plot(updates, [math.nan if row.get(key) is None else row[key] for row in rows], ".-", label=key)
+        axes.axvline(updates[best - 1], color="grey", linestyle=":", label=f"best: checkpoint {best}")
+        axes.set(title=title, xlabel="updates", yscale="log" if title == "perplexity" else "linear")
+        axes.grid(alpha=0.3)
+        axes.legend()
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=90)

@@ -1,40 +1,53 @@
-"""Showing how updates go: a bar on a terminal, plain lines otherwise, and each worker's timings."""
+"""Showing how updates go: a progress bar or log lines, each worker's timings, and its use of the machine."""
 
+import contextlib
 import logging
 import math
+import resource
 import statistics
+import sys
 import time
 from pathlib import Path
 
+import torch
 from tqdm import tqdm
 
 from sockeye_like.runtime.logs import FILE_ONLY, worker_logger
+from sockeye_like.training.progress import Tally
 from sockeye_like.training.reporting.charts import Charts
-from sockeye_like.training.step import Update
-from sockeye_like.training.tally import Tally
+from sockeye_like.training.step import UpdateResult
 
 logger = logging.getLogger(__name__)
 
 
 class Monitor:
     def __init__(
-        self, update: int, unit: str, interval: int, show_bar: bool, charts: Charts | None, timings: Path | None
+        self,
+        update: int,
+        unit: str,
+        interval: int,
+        device: torch.device,
+        *,
+        shows_bar: bool,
+        charts: Charts | None,
+        timings: Path | None,
     ) -> None:
         self._unit, self._interval = unit, interval
         self._charts = charts
         self._timings = timings
-        self._recent: list[Update] = []
+        self._usage = _Usage(device)
+        self._recent: list[UpdateResult] = []
         self._since = time.perf_counter()
         self._update, self._epoch = update, 0
         self._bar = tqdm(
-            initial=update, unit="update", disable=None if show_bar else True, dynamic_ncols=True, smoothing=0.05
+            initial=update, unit="update", disable=None if shows_bar else True, dynamic_ncols=True, smoothing=0.05
         )
 
-    def head_for(self, update: int, title: str) -> None:
+    def set_goal(self, update: int, title: str) -> None:
         self._bar.total = update
         self._bar.set_description(title, refresh=False)
 
-    def record(self, result: Update, update: int, epoch: int) -> None:
+    def record(self, result: UpdateResult, update: int, epoch: int) -> None:
         if not self._recent:
             self._since = time.perf_counter() - result.step_seconds - result.wait_seconds
         self._recent.append(result)
@@ -51,12 +64,12 @@ class Monitor:
         applied = [result for result in self._recent if result.applied]
         scalars = {
             "loss": sum((result.tally for result in applied), Tally()).loss,
-            "learning-rate": self._recent[-1].rate,
+            "learning-rate": self._recent[-1].learning_rate,
             "gradient-norm": statistics.fmean([result.gradient_norm for result in applied] or [math.nan]),
             f"{self._unit}-per-second": self._speed(),
         }
         logger.info(
-            "Update %d, epoch %d: loss %.3f, rate %.3g, gradient norm %.3g, %.0f %s/s",
+            "Update %d, epoch %d: loss %.3f, learning rate %.3g, gradient norm %.3g, %.0f %s/s",
             *(self._update, self._epoch, *scalars.values(), self._unit),
             extra=None if self._bar.disable else FILE_ONLY,
         )
@@ -65,6 +78,12 @@ class Monitor:
         if self._timings:
             self._write_timings(self._timings)
         self._recent = []
+
+    def report_usage(self, update: int) -> None:
+        usage = self._usage.measure()
+        logger.info("  Resource use: %s.", ", ".join(f"{name} {value:.0f}" for name, value in usage.items()))
+        if self._charts:
+            self._charts.add_scalars({f"use/{name}": value for name, value in usage.items()}, update)
 
     def close(self) -> None:
         self._bar.close()
@@ -81,3 +100,23 @@ class Monitor:
                 file.write(f"{header}{self._update},{step:.6f},{wait:.6f}\n")
         except OSError as error:
             worker_logger.warning("Could not write %s: %s.", path, error.strerror)
+
+
+class _Usage:
+    """The CPU time and memory that this worker's process uses."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._since = time.monotonic(), time.process_time()
+
+    def measure(self) -> dict[str, float]:
+        """CPU use is the mean since the last call, with 100 for one core. Memory is the peak so far."""
+        (wall, cpu), self._since = self._since, (time.monotonic(), time.process_time())
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        usage = {"cpu-percent": 100 * (self._since[1] - cpu) / max(1e-9, self._since[0] - wall), "memory-mb": peak}
+        if self._device.type == "cuda":
+            usage["gpu-memory-mb"] = torch.cuda.max_memory_allocated(self._device) / 2**20
+            # torch asks NVIDIA's library for it, which is not always installed.
+            with contextlib.suppress(Exception):
+                usage["gpu-percent"] = torch.cuda.utilization(self._device)
+        return usage

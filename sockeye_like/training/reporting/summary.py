@@ -1,72 +1,123 @@
-"""Telling the user what a run is about to do, in its log or as the report of a dry run."""
+"""What the log says about a run: its plan, a resume and each checkpoint. A dry run prints the plan as its report."""
 
 import logging
-import math
+from collections.abc import Sequence
+
+from torch import nn
 
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.callbacks import TrainState
-from sockeye_like.training.checkpoint.states import State
-from sockeye_like.training.distributed.agreement import changes_on_resume
+from sockeye_like.core.protocols import Job
+from sockeye_like.training.checkpoint.history import loss_name
+from sockeye_like.training.checkpoint.store import State
+from sockeye_like.training.distributed.consistency import changes_on_resume
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.run_state import RunState
+from sockeye_like.training.step import TrainingStep
 
 logger = logging.getLogger(__name__)
 
 
-def plan(run: RunState, size: int | None, options: TrainerSettings, workers: Workers) -> list[str]:
-    batches = run.batches_per_update
-    exchange = (
-        "" if workers.control is None else f", then DDP over {'NCCL' if workers.device.type == 'cuda' else 'gloo'}"
-    )
-    beat = (
-        "each epoch"
-        if options.checkpoints.checkpoint_each_epoch
-        else f"every {options.checkpoints.checkpoint_interval:,} updates"
-    )
-    return [
-        f"Effective batch size: {f'{size * batches:,} = {size:,} x ' if size else ''}"
-        f"{workers.count} worker{'s' * (workers.count > 1)} x update interval {options.optimization.update_interval}"
-        + f"; the rate is scaled by {run.schedule.scale:.3g}"
-        * bool(options.schedule.learning_rate_reference_batch),
-        f"Precision: {run.learner.precision.description}",
-        f"Execution: {run.learner.execution}{exchange}",
-        f"Checkpoints: {beat}, the best by {run.criterion.name}",
+def plan(job: Job, run: RunState, settings: TrainerSettings, workers: Workers) -> list[str]:
+    checkpoints = settings.checkpoints
+    when = "each epoch" if checkpoints.checkpoint_each_epoch else f"every {checkpoints.checkpoint_interval:,} updates"
+    lines = [
+        f"Effective batch size: {_effective_batch(job.batch_size, run, settings, workers)}",
+        f"Precision: {run.step.precision.description}",
+        f"Execution: {_execution(run.step)}",
+        f"Checkpoints: {when}, the best by {run.criterion.name}",
         f"Stopping: {run.stopping.describe()}",
     ]
+    if run.step.muon_matrices is not None:
+        lines.insert(1, f"Optimizer: {_muon_groups(job.task.model, run.step.muon_matrices)}")
+    return lines
 
 
-def log_resume(state: State, run: RunState, options: TrainerSettings, workers: Workers) -> None:
-    logger.info("Resuming the run in %s at update %d.", options.output, run.progress.updates)
-    for line in changes_on_resume(state, options, workers):
+def log_resume(state: State, run: RunState, settings: TrainerSettings, workers: Workers) -> None:
+    logger.info("Resuming the run in %s at update %d.", settings.output, run.progress.updates)
+    for line in changes_on_resume(state, settings, workers):
         logger.info("  Changed: %s", line)
     span = run.schedule.span
-    if span and span != (options.stopping.max_updates, options.stopping.max_num_epochs):
+    if span and span != (settings.stopping.max_updates, settings.stopping.max_num_epochs):
         ends = [f"{unit} {end}" for unit, end in zip(("update", "the end of epoch"), span, strict=True) if end]
-        logger.warning("The schedule keeps the length that it started with: from %s the rate is 0.", " or ".join(ends))
+        logger.warning(
+            "The schedule keeps the length that it started with: from %s the learning rate is 0.", " or ".join(ends)
+        )
+
+
+def log_epoch(run: RunState) -> None:
+    means = run.progress.since_checkpoint.means(with_loss=True)
+    logger.info("Epoch %d: %s.", run.feed.epoch, ", ".join(f"{key} {format_score(one)}" for key, one in means.items()))
+
+
+def log_checkpoint(run: RunState, score_names: Sequence[str]) -> None:
+    """The newest one in the history."""
+    rows = run.history.all_rows
+    row, best = rows[-1], run.criterion.best(rows)
+    names = [loss_name(row), *score_names, run.criterion.name]
+    keys = [key for key in dict.fromkeys([f"{names[0]}-train", *(f"{name}-val" for name in names)]) if key in row]
+    scores = ", ".join(f"{key} {format_score(row[key])}" for key in keys)
+    verdict = "the best so far" if best == len(rows) else f"the best is {best}"
+    logger.info("Checkpoint %d at update %d: %s; %s.", len(rows), row["updates"], scores, verdict)
+
+
+def format_score(value: float | None) -> str:
+    return "missing" if value is None else f"{value:.4g}"
 
 
 def finish_dry_run(
-    lines: list[str], run: RunState, state: State | None, options: TrainerSettings, workers: Workers
+    lines: list[str], run: RunState, state: State | None, settings: TrainerSettings, workers: Workers
 ) -> TrainState:
     """Run one update and print the report."""
+    changes = []
     if state:
         run.load_state_dict(state)
-        reason = run.stopping.reason()
-        verdict = [
-            f"Output: would resume the run in {options.output} at update {run.progress.updates}"
-            + (f", and end at once: {reason}" if reason else ""),
-            *(f"  Changed: {line}" for line in changes_on_resume(state, options, workers)),
-        ]
+        verdict = f"Output: would resume the run in {settings.output} at update {run.progress.updates}"
+        if reason := run.stopping.reason():
+            verdict += f", and end at once: {reason}"
+        changes = [f"  Changed: {line}" for line in changes_on_resume(state, settings, workers)]
     else:
-        wiping = ", after deleting any run that is there" * options.overwrite_output
-        verdict = [f"Output: would not resume, but start a new run in {options.output}{wiping}"]
-    updates_in_epoch = math.ceil(run.feed.batches_in_epoch / run.batches_per_update)
-    before = run.outcome()
+        verdict = f"Output: would not resume, but start a new run in {settings.output}"
+        if settings.overwrite_output:
+            verdict += ", after deleting any run that is there"
+    updates_in_epoch, before = run.updates_in_epoch, run.outcome()
     result = run.advance()
     trial = (
         f"Trial update: {result.tally.count:,.0f} {run.unit}, loss {result.tally.loss:.3f}, "
         f"gradient norm {result.gradient_norm:.3g}; an epoch has {updates_in_epoch:,} updates"
     )
     if workers.is_primary:
-        print(*lines, trial, *verdict, "The dry run passed, and nothing was kept.", sep="\n", flush=True)
+        print(*lines, trial, verdict, *changes, "The dry run passed, and nothing was kept.", sep="\n", flush=True)
     return before
+
+
+def _effective_batch(size: int | None, run: RunState, settings: TrainerSettings, workers: Workers) -> str:
+    steps = _counted(settings.optimization.update_interval, "gradient accumulation step")
+    text = f"{_counted(workers.count, 'worker')} x {steps} (--update-interval)"
+    if size:
+        text = f"{size * run.batches_per_update:,} = {size:,} x {text}"
+    if settings.schedule.learning_rate_reference_batch:
+        text += f"; the learning rate is scaled by {run.schedule.scale:.3g}"
+    return text
+
+
+def _execution(step: TrainingStep) -> str:
+    text = step.execution
+    if step.recomputation:
+        text += f", with activation checkpointing of {_counted(step.recomputation.parts, 'part')}"
+    if step.parallelism.description:
+        text += f", then {step.parallelism.description}"
+    return text
+
+
+def _muon_groups(model: nn.Module, muon_matrices: Sequence[str]) -> str:
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters() if parameter.requires_grad}
+    muon = [sizes.pop(name) for name in muon_matrices]
+    return (
+        f"Muon for {_counted(len(muon), 'hidden weight tensor')} ({sum(muon):,} parameters), "
+        f"AdamW for {_counted(len(sizes), 'other tensor')} ({sum(sizes.values()):,} parameters)"
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

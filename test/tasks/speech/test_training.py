@@ -4,10 +4,12 @@ import re
 import numpy as np
 import pytest
 import soundfile
+import torch
 
-from sockeye_like import Interrupted, Metric, UserError, load
+from sockeye_like import Interrupted, Metric, RunFailed, UserError, load
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.audio.sound import resampled
+from sockeye_like.tasks.speech.task import SpeechTask
 from sockeye_like.train import main, train
 from test.faults import signalled_after
 from test.processes import ROOT, python, succeed
@@ -175,3 +177,16 @@ def test_without_the_extra_the_message_says_what_to_install(run):
     script = "import sys; sys.modules['soundfile'] = None; from sockeye_like.train import main; main()"
     ended = python("-c", script, *run.words())
     assert ended.returncode == 2 and "pip install 'sockeye-like[speech]'" in ended.stderr, ended.stderr
+
+
+def test_running_out_of_memory_names_the_flag_that_sizes_speech_batches(run, monkeypatch):
+    monkeypatch.setattr(SpeechTask, "loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RunFailed, match="Out of memory .* Lower --batch-frames, and"):
+        run.train("--max-updates 1")
+
+
+def test_muon_leaves_the_layers_on_top_of_a_transducer_to_adamw(run):
+    """Stored optimizer states depend on these groups."""
+    run.train("--objective transducer --ctc-weight 0.3 --optimizer muon --max-updates 1")
+    names = torch.load(run.states()[-1], weights_only=True)["muon_matrices"]
+    assert list(dict.fromkeys(name.split(".")[0] for name in names)) == ["subsampling", "encoder", "predictor"]

@@ -10,7 +10,7 @@ from sockeye_like.models.transformer import EncoderLayer
 from sockeye_like.tasks.translation.model_folder import StoredModel
 from sockeye_like.tasks.translation.task import TranslationTask
 from sockeye_like.train import main
-from sockeye_like.training.step import Learner
+from sockeye_like.training.step import TrainingStep
 from test.faults import after_update, nan_gradients
 from test.processes import succeed
 from test.runs import NO_DROPOUT, Run, assert_close_run, assert_same_run
@@ -85,7 +85,7 @@ def test_perplexity_is_unsmoothed_and_weighted_by_token(uneven):
         ("--optimizer sgd --momentum 0.8", lambda p: torch.optim.SGD(p, 0.01, 0.8, weight_decay=0.2)),
     ],
 )
-def test_the_optimisers_get_their_settings(uneven, flags, build):
+def test_the_optimizers_get_their_settings(uneven, flags, build):
     uneven.train(
         f"{NO_DROPOUT} --max-updates 3 --weight-decay 0.2 --optimizer-eps 1e-3 --checkpoint-interval 1 {flags}"
     )
@@ -155,9 +155,9 @@ def test_r_drop_differs_from_the_plain_loss_only_through_dropout(run):
     assert not torch.equal(runs[1].weights()["output.bias"], runs[2].weights()["output.bias"])
 
 
-def test_no_value_is_read_back_before_the_optimiser_has_stepped(run, monkeypatch):
+def test_no_value_is_read_back_before_the_optimizer_has_stepped(run, monkeypatch):
     """On a GPU each would make the host wait. It runs eagerly, as a trace reads sizes from tensors on the host."""
-    names, update = [], Learner.update
+    names, update = [], TrainingStep.update
 
     class Recording(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, arguments=(), named=None):
@@ -168,7 +168,7 @@ def test_no_value_is_read_back_before_the_optimiser_has_stepped(run, monkeypatch
         with Recording():
             return update(*arguments)
 
-    monkeypatch.setattr(Learner, "update", recorded)
+    monkeypatch.setattr(TrainingStep, "update", recorded)
     run.train(f"{NO_DROPOUT} --max-updates 1 --update-interval 2 --gradient-clipping-type norm --execution eager")
     waits = {"_local_scalar_dense", "nonzero", "masked_select", "index", "equal"}
     assert not waits & set(names[: names.index("_fused_adam_")]) and "_local_scalar_dense" in names

@@ -1,4 +1,4 @@
-"""Whether workers, or a launch and the run that it would resume, mean the same run."""
+"""Checks that all workers, and a launch and the run that it would resume, have the same settings and data."""
 
 import time
 import uuid
@@ -11,28 +11,30 @@ from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.version import __version__
 from sockeye_like.runtime.files import write_file
-from sockeye_like.training.checkpoint.states import State
+from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.workers import Workers
 
 _SECONDS_TO_APPEAR = 10
 
 
-def header_of(options: TrainerSettings, inputs: Mapping[str, str], workers: Workers) -> dict[str, Any]:
+def state_header(settings: TrainerSettings, inputs: Mapping[str, str], workers: Workers) -> dict[str, Any]:
     """What a state says of the launch that saved it."""
     return {
         "release": __version__,
-        "arguments": plain_values(options),
+        "arguments": plain_values(settings),
         "inputs": dict(inputs),
         "workers": workers.count,
     }
 
 
-def check_workers_agree(options: TrainerSettings, facts: Mapping[str, str], workers: Workers) -> None:
-    facts = {**facts, "release": __version__, "--dry-run": str(options.dry_run)}
-    primary_arguments, primary_facts = workers.share((plain_values(options), facts))
+def check_workers_agree(settings: TrainerSettings, facts: Mapping[str, str], workers: Workers) -> None:
+    facts = {**facts, "release": __version__, "--dry-run": str(settings.dry_run)}
+    primary_arguments, primary_facts = workers.broadcast((plain_values(settings), facts))
 
     def compare() -> None:
-        lines = differences(options, primary_arguments, Change.NEVER, Change.ON_RESUME) + _changes(primary_facts, facts)
+        lines = differences(settings, primary_arguments, Change.NEVER, Change.ON_RESUME) + _changes(
+            primary_facts, facts
+        )
         if lines:
             raise UserError(
                 f"Worker {workers.rank} was given another run than worker 0 (worker 0 -> worker {workers.rank}):"
@@ -45,8 +47,8 @@ def check_workers_agree(options: TrainerSettings, facts: Mapping[str, str], work
 def check_shared_folder(state_folder: Path, workers: Workers) -> None:
     if workers.count == 1:
         return
-    path, token = state_folder / "launch", workers.share(uuid.uuid4().hex.encode())
-    workers.on_primary(lambda: write_file(path, token))
+    path, token = state_folder / "launch", workers.broadcast(uuid.uuid4().hex.encode())
+    workers.primary_only(lambda: write_file(path, token))
 
     def look() -> None:
         # A network disk may take a moment to show a new file; listing the folder makes it look again.
@@ -62,23 +64,21 @@ def check_shared_folder(state_folder: Path, workers: Workers) -> None:
     workers.together(look)
 
 
-def check_resumable(state: State, options: TrainerSettings, inputs: Mapping[str, str]) -> None:
-    earlier = with_present_names(type(options), state["inputs"])
-    if lines := differences(options, state["arguments"], Change.NEVER) + _changes(earlier, inputs):
+def check_resumable(state: State, settings: TrainerSettings, inputs: Mapping[str, str]) -> None:
+    earlier = with_present_names(type(settings), state["inputs"])
+    if lines := differences(settings, state["arguments"], Change.NEVER) + _changes(earlier, inputs):
         raise UserError(
-            f"The run in {options.output} cannot be resumed, because this has changed (then -> now):{_listed(lines)}\n"
-            f"To go on, restore it; {Path(options.output) / 'args.yaml'} works as --config. "
+            f"The run in {settings.output} cannot be resumed, because this has changed (then -> now):{_listed(lines)}\n"
+            f"To resume, restore it; {Path(settings.output) / 'args.yaml'} works as --config. "
             "To start afresh, choose another --output or add --overwrite-output. "
-            f"To build on its best model, choose another --output and add --finetune {options.output}."
+            f"To build on its best model, choose another --output and add --finetune {settings.output}."
         )
 
 
-def changes_on_resume(state: State, options: TrainerSettings, workers: Workers) -> list[str]:
-    lines = differences(options, state["arguments"], Change.ON_RESUME, Change.PER_WORKER)
-    before, now = (
-        state["workers"] * state["arguments"]["update_interval"],
-        workers.count * options.optimization.update_interval,
-    )
+def changes_on_resume(state: State, settings: TrainerSettings, workers: Workers) -> list[str]:
+    lines = differences(settings, state["arguments"], Change.ON_RESUME, Change.PER_WORKER)
+    before = state["workers"] * state["arguments"]["update_interval"]
+    now = workers.count * settings.optimization.update_interval
     if state["workers"] != workers.count:
         lines.append(f"workers: {state['workers']} -> {workers.count}")
     if before != now:

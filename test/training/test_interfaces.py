@@ -1,0 +1,122 @@
+"""A second `Parallelism` and a second `StateStore`, each of which the trainer takes without a change."""
+
+import contextlib
+import copy
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from sockeye_like import Metric
+from sockeye_like.train import train
+from test.faults import signalled_after
+from test.processes import rank, succeed
+from test.runs import assert_same_run
+
+#: No checkpoint after the first improves, so every second one reduces the learning rate and rolls back.
+FLAGS = (
+    "--max-updates 12 --checkpoint-interval 3 --optimized-metric flat --decode-and-evaluate 1 --ema-decay 0.9 "
+    "--learning-rate-reduce-num-not-improved 2 --update-interval 2 --gradient-clipping-type norm --average-best 2"
+)
+
+
+class ByHand:
+    """All-reduces without DDP. Each worker saves the optimizer state of every second parameter only."""
+
+    description = "all-reduce by hand"
+
+    def __init__(self, settings, workers):
+        self._workers = workers
+
+    def place(self, model, is_same_everywhere):
+        self.load_full_weights(model, self.full_weights(model))
+
+    def wrap(self, module, trial_pass):
+        self._module = module
+        return module
+
+    @contextlib.contextmanager
+    def backward_pass(self, synchronize):
+        yield
+        for parameter in self._module.parameters() if synchronize else ():
+            dist.all_reduce(parameter.grad.div_(self._workers.count))
+
+    def seconds_waited(self):
+        return 0.0
+
+    def clip_gradients(self, parameters, options):
+        return torch.nn.utils.clip_grad_norm_(parameters, options.gradient_clipping_threshold)
+
+    def full_weights(self, model):
+        # A collective, as gathering shards would be: it would time out unless every worker got here.
+        return copy.deepcopy(dict(self._workers.gather(model.state_dict())[0]))
+
+    def load_full_weights(self, model, weights):
+        model.load_state_dict(self._workers.broadcast(weights))
+
+    def optimizer_state(self, optimizer):
+        state = optimizer.state_dict()["state"]
+        return copy.deepcopy({index: state[index] for index in state if index % 2 == self._workers.rank})
+
+    def load_optimizer_state(self, optimizer, state):
+        whole = {index: values for part in self._workers.gather(state) for index, values in part.items()}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": whole})
+
+
+class FileForEachWorker:
+    """A state is a folder, into which every worker writes its own part."""
+
+    def __init__(self, model_folder, workers):
+        self._folder, self._workers = model_folder / "training_state", workers
+
+    def paths(self):
+        return sorted(self._folder.glob("state.*"), reverse=True)
+
+    def load(self):
+        paths = self._workers.on_primary(self.paths)
+        return torch.load(paths[0] / str(self._workers.rank), weights_only=True) if paths else None
+
+    def commit(self, state):
+        unfinished = self._folder / "unfinished"
+        self._workers.primary_only(lambda: unfinished.mkdir(exist_ok=True))
+        self._workers.together(lambda: torch.save(state, unfinished / str(self._workers.rank)))
+        self._workers.primary_only(lambda: os.rename(unfinished, self._folder / f"state.{len(self.paths()):03d}"))
+
+
+TOYS = {"choose_parallelism": ByHand, "open_state_store": FileForEachWorker}
+
+
+def train_with(toys, words, stop_at=99):
+    with contextlib.ExitStack() as stack:
+        for name in toys:
+            stack.enter_context(mock.patch(f"sockeye_like.training.run.{name}", TOYS[name]))
+        if rank() == 0:
+            stack.enter_context(signalled_after(stop_at))
+        stack.enter_context(contextlib.suppress(KeyboardInterrupt))
+        train(words, metrics=[Metric("flat", lambda *_: 1.0)])
+
+
+@pytest.mark.parametrize("toys", [["choose_parallelism"], list(TOYS)])
+def test_another_parallelism_gives_ddps_weights(run, toys):
+    """Its optimizer state is sharded, so only together with the other store can it resume."""
+    ddp = run.beside("ddp")
+    succeed(2, train_with, [], ddp.words(FLAGS))
+    for stop_at in (7, 99) if "open_state_store" in toys else (99,):
+        succeed(2, train_with, toys, run.words(FLAGS), stop_at)
+    assert "then all-reduce by hand" in run.log and "DDP over" not in run.log
+    assert "goes back to checkpoint 1" in run.log and ("Resuming" in run.log) == ("open_state_store" in toys)
+    assert_same_run(run, ddp)
+    torch.testing.assert_close(run.weights("params.average"), ddp.weights("params.average"), rtol=0, atol=0)
+
+
+def test_another_store_resumes_exactly_and_can_be_overwritten(run):
+    unbroken, states = run.beside("unbroken"), run.folder / "training_state"
+    train_with([], unbroken.words(FLAGS))
+    for stop_at in (4, 9, 99):
+        train_with(["open_state_store"], run.words(FLAGS), stop_at)
+    assert run.log.count("Resuming") == 2 and not run.states()
+    assert_same_run(run, unbroken)
+    train_with(["open_state_store"], run.words(f"{FLAGS} --overwrite-output"), 1)
+    assert [path.name for path in states.glob("state.*")] == ["state.000"]
