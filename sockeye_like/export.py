@@ -15,8 +15,9 @@ logger = logging.getLogger("sockeye_like.export")
 
 def _export(words: list[str]) -> None:
     settings = read_settings(ExportSettings, "export", words)
+    from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME, Subwords
+    from sockeye_like.models.convert.ctranslate2 import write_ctranslate2
     from sockeye_like.runtime.logs import Logs
-    from sockeye_like.tasks.translation.ctranslate2_export import write_ctranslate2
     from sockeye_like.tasks.translation.model_folder import StoredModel
 
     output = Path(settings.output).resolve()
@@ -30,7 +31,10 @@ def _export(words: list[str]) -> None:
             with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as temporary:
                 whole = Path(temporary, "model")
                 whole.mkdir()
-                write_ctranslate2(stored, whole, settings.dtype)
+                tokens, target = [side.vocabulary.tokens for side in stored.tokenizers], stored.tokenizers.target
+                write_ctranslate2(stored.model, tokens, whole, settings.dtype, target.vocabulary.banned)
+                if isinstance(target.splitter, Subwords):
+                    (whole / SUBWORD_MODEL_NAME).write_bytes(target.splitter.model)
                 whole.replace(output)
         except OSError as error:
             raise UserError(f"--output: cannot write {settings.output}: {error.strerror}.") from error

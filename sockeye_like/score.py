@@ -22,7 +22,7 @@ def _score(words: list[str]) -> None:
     settings = read_settings(ScoreSettings, "score", words)
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment(settings.device.env))
-        from sockeye_like.data.chunks import in_chunks
+        from sockeye_like.data.lines import in_chunks
         from sockeye_like.data.text.parallel_text import ParallelText
         from sockeye_like.data.text.unknown import UnknownTokens
         from sockeye_like.runtime.devices import choose_device, using_device

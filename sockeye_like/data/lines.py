@@ -1,14 +1,16 @@
-"""The one reader of text. Only LF ends a line; a CR before it and byte order marks are dropped."""
+"""The one reader of text, line by line or in chunks. Only LF ends a line; a CR before it and byte order marks go."""
 
 import codecs
 import io
 import itertools
 import lzma
 import os
+import queue
 import sys
+import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import IO
+from typing import IO, TypeVar
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.runtime.output import compressed_opener
@@ -99,3 +101,46 @@ def _problem(line: str, encoding: str) -> str:
             "The name of a compressed file must end in .gz, .bz2 or .xz."
         )
     return f"longer than {MAX_LINE_CHARACTERS:,} characters, the limit for a line. Only LF ends a line."
+
+
+Item = TypeVar("Item")
+
+_PAUSE_SECONDS = 0.05
+
+
+def in_chunks(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
+    while chunk := list(itertools.islice(items, size)):
+        yield chunk
+
+
+def as_they_come(lines: Iterator[Item], size: int) -> Iterator[list[Item]]:
+    """For a pipe or a terminal: a chunk also ends where the writer pauses, since it may be waiting for the answer."""
+    arrived: queue.Queue[Item | Exception | None] = queue.Queue(size)
+
+    def read() -> None:
+        try:
+            for line in lines:
+                arrived.put(line)
+            arrived.put(None)
+        except Exception as error:
+            arrived.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    chunk: list[Item] = []
+    while True:
+        try:
+            item = arrived.get(timeout=_PAUSE_SECONDS if chunk else None)
+        except queue.Empty:
+            yield chunk
+            chunk = []
+            continue
+        if item is None or isinstance(item, Exception):
+            break
+        chunk.append(item)
+        if len(chunk) == size:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk
+    if item:
+        raise item

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.models.convert.ctranslate2 import import_ctranslate2, positions_of, write_ctranslate2
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.search.scoring import Hypothesis
-from sockeye_like.tasks.translation.ctranslate2_export import import_ctranslate2, positions_of, write_ctranslate2
 from sockeye_like.tasks.translation.engine import Found, Line
 from sockeye_like.tasks.translation.model_folder import StoredModel
 
@@ -47,10 +47,11 @@ class CTranslate2Engine:
             raise UserError(f"CTranslate2 cannot compute in {dtype} on this {device.type}. Use float32 or int8.")
         self._tokenizers = stored.tokenizers
         self._threads = torch.get_num_threads() if device.type == "cpu" else 1
-        self._positions = positions_of(stored)
+        self._positions = positions_of(stored.model.shape)
         self._id_of = {token: index for index, token in enumerate(stored.tokenizers.target.vocabulary.tokens)}
         with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder:
-            write_ctranslate2(stored, Path(folder), "float32", masked=False)
+            tokens = [side.vocabulary.tokens for side in stored.tokenizers]
+            write_ctranslate2(stored.model, tokens, Path(folder), "float32")
             self._translator = ctranslate2.Translator(
                 folder,
                 device.type,

@@ -14,8 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sockeye_like.core.results import Translation
-from sockeye_like.data.chunks import as_they_come, in_chunks
-from sockeye_like.data.lines import is_blank, read_lines, split_tokens
+from sockeye_like.data.lines import as_they_come, in_chunks, is_blank, read_lines, split_tokens
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.data.text.unknown import UnknownTokens
 from sockeye_like.models.encoder_decoder import ModelShape

@@ -1,6 +1,7 @@
 """Writing a model in CTranslate2's format."""
 
 import importlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,9 @@ from torch import Tensor, nn
 
 from sockeye_like.config.model import ModelOptions
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME, Subwords
-from sockeye_like.models.encoder_decoder import ModelShape
+from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
 from sockeye_like.models.transformer import DECODER, ENCODER, DecoderLayer
 from sockeye_like.nn.add_norm import NORM_EPSILON
-from sockeye_like.tasks.translation.model_folder import StoredModel
 
 #: CTranslate2 fails past the end of a position table, where we repeat its last row, so the tables are lengthened.
 LEAST_POSITIONS = 1024
@@ -29,20 +28,21 @@ def import_ctranslate2() -> Any:
         raise UserError("CTranslate2 is not installed. Add it: pip install 'sockeye-like[export]'") from error
 
 
-def positions_of(stored: StoredModel) -> int:
-    return max(LEAST_POSITIONS, 4 * (max(stored.config.shape.max_lengths) + 1))
+def positions_of(shape: ModelShape) -> int:
+    return max(LEAST_POSITIONS, 4 * (max(shape.max_lengths) + 1))
 
 
-def write_ctranslate2(stored: StoredModel, folder: Path, dtype: str, masked: bool = True) -> None:
-    """`folder` must exist. A `masked` model never emits padding or fillers, without its caller's help."""
-    _refuse_what_it_lacks(stored.config.shape)
-    specs = import_ctranslate2().specs
-    model, options, tokenizers = stored.model, stored.config.shape.options, stored.tokenizers
+def write_ctranslate2(
+    model: EncoderDecoder, tokens: Sequence[Sequence[str]], folder: Path, dtype: str, banned: Sequence[int] = ()
+) -> None:
+    """`tokens` are those of each side, and `folder` must exist. The model will never emit the `banned` ids."""
+    _refuse_what_it_lacks(model.shape)
+    specs, options, positions = import_ctranslate2().specs, model.shape.options, positions_of(model.shape)
     stack_specs = [
         kind(
             options.num_layers[side],
             options.transformer_attention_heads[side],
-            pre_norm=_is_pre_norm(stored, side),
+            pre_norm=_is_pre_norm(options, side),
             activation=specs.Activation[_ACTIVATIONS[options.transformer_activation_type[side]]],
             ffn_glu=options.transformer_feed_forward_use_glu,
             **_newer_settings(options, side),
@@ -50,20 +50,17 @@ def write_ctranslate2(stored: StoredModel, folder: Path, dtype: str, masked: boo
         for side, kind in ((ENCODER, specs.TransformerEncoderSpec), (DECODER, specs.TransformerDecoderSpec))
     ]
     spec = specs.TransformerSpec(*stack_specs)
-    _fill_stack(spec.encoder, spec.encoder.embeddings[0], model.encoder, model.source_embedding, positions_of(stored))
-    _fill_stack(spec.decoder, spec.decoder.embeddings, model.decoder, model.target_embedding, positions_of(stored))
+    _fill_stack(spec.encoder, spec.encoder.embeddings[0], model.encoder, model.source_embedding, positions)
+    _fill_stack(spec.decoder, spec.decoder.embeddings, model.decoder, model.target_embedding, positions)
     _fill(spec.decoder.projection, model.output)
-    if masked:
-        spec.decoder.projection.bias[list(tokenizers.target.vocabulary.banned)] = _NEVER
-    spec.register_source_vocabulary(list(tokenizers.source.vocabulary.tokens))
-    spec.register_target_vocabulary(list(tokenizers.target.vocabulary.tokens))
+    spec.decoder.projection.bias[list(banned)] = _NEVER
+    spec.register_source_vocabulary(list(tokens[ENCODER]))
+    spec.register_target_vocabulary(list(tokens[DECODER]))
     spec.config.add_source_eos = True
     spec.config.layer_norm_epsilon = NORM_EPSILON
     spec.validate()
     spec.optimize(quantization=dtype)
     spec.save(str(folder))
-    if isinstance(tokenizers.target.splitter, Subwords):
-        (folder / SUBWORD_MODEL_NAME).write_bytes(tokenizers.target.splitter.model)
 
 
 def _refuse_what_it_lacks(shape: ModelShape) -> None:
@@ -93,8 +90,7 @@ def _newer_settings(options: ModelOptions, side: int) -> dict[str, Any]:
     return settings
 
 
-def _is_pre_norm(stored: StoredModel, side: int) -> bool:
-    options = stored.config.shape.options
+def _is_pre_norm(options: ModelOptions, side: int) -> bool:
     before, after = options.transformer_preprocess[side], options.transformer_postprocess[side]
     steps = before.replace("d", ""), after.replace("d", "")
     if steps not in (("n", "r"), ("", "rn")):
