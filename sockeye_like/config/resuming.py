@@ -57,9 +57,8 @@ class EarlierRun:
                     reader.origins[name] = dataclasses.replace(reader.origins[name], is_explicit=False)
 
     def keep_own_values(self, reader: Reader[Any]) -> None:
-        """A command that names another task or other presets asks for another run, and gets no help."""
         task = reader.values["task"]
-        if self.values.get("task") != task or self.presets not in (None, reader.presets):
+        if self.values.get("task") != task:
             return
         stored = with_present_names(reader.flags.types[task], self.values)
         for name, declared in reader.flags.options.items():
@@ -75,6 +74,9 @@ class EarlierRun:
         change, source = reader.flags.options[name].change, reader.origin(name).source
         if change not in (Change.NEVER, Change.ON_RESUME):
             return False
+        if self.presets not in (None, reader.presets):
+            # Naming another preset is a choice of the user's.
+            return source is Source.PARENT
         if source is not Source.DEFAULT:
             return source in _NOT_CHOSEN
         # A preset may have set it then, and no longer does.

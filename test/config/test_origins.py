@@ -172,7 +172,8 @@ class TestResuming:
         assert stored(run)["transformer_dropout_prepost"] == [0.3, 0.3] and run.column("updates")[-1] == 3
 
     def test_a_typed_default_survives_the_runs_own_argument_file(self, run, parent):
-        train(words(run, f"--finetune {parent} --transformer-dropout-prepost 0.1 --max-updates 1"))
+        flags = "--config translation/small --transformer-dropout-prepost 0.1 --decode-and-evaluate 1"
+        train(words(run, f"--finetune {parent} {flags} --max-updates 1"))
         train(["--config", f"{run.folder}/args.yaml", "--max-updates", "2"])
         assert stored(run)["transformer_dropout_prepost"] == [0.1, 0.1] and run.column("updates")[-1] == 2
 
