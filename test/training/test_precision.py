@@ -54,10 +54,10 @@ def test_auto_follows_the_cpu(run, monkeypatch, native, expected):
     assert expected in run.log and ("Precision: float32" in run.log) != native
 
 
-def test_the_loss_scale_at_its_floor_stops_the_run_and_bfloat16_goes_on(run):
+def test_the_loss_scale_at_its_minimum_stops_the_run_and_bfloat16_resumes_it(run):
     flags = "--max-updates 40 --checkpoint-interval 30 --amp --amp-dtype"
     run.train(f"{flags} float16 --max-updates 30")
-    with nan_gradients(lambda _: True), pytest.raises(RunFailed, match="below its floor.*--amp-dtype bfloat16"):
+    with nan_gradients(lambda _: True), pytest.raises(RunFailed, match="below its minimum.*--amp-dtype bfloat16"):
         run.train(f"{flags} float16 --max-updates 99")
     assert run.column("updates") == [30] and all(tensor.isfinite().all() for tensor in run.weights().values())
     assert run.train(f"{flags} bfloat16").updates == 40

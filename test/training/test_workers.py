@@ -169,9 +169,9 @@ def test_when_one_worker_fails_all_end_and_its_log_has_the_cause(run, failing, h
     assert run.train("--max-updates 7 --update-interval 2").updates == 7
 
 
-def with_own_flags(words, further):
+def with_own_flags(commands):
     consistency._SECONDS_TO_APPEAR = 0.5
-    main(words + further[rank()].split())
+    main(commands[rank()])
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def with_own_flags(words, further):
 )
 def test_workers_that_disagree_are_refused(run, tmp_path, second, message):
     further = ["", second.format(other=write_corpus(tmp_path / "other", seed=1))]
-    ended = in_processes(2, with_own_flags, run.words("--max-updates 1"), further)
+    ended = in_processes(2, with_own_flags, [run.words(f"--max-updates 1 {flags}") for flags in further])
     assert ended.statuses == [2, 2] and all(re.search(message, console, re.DOTALL) for console in ended.consoles)
 
 
