@@ -12,28 +12,26 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.core.errors import UserError
+from sockeye_like.runtime import memory
 from sockeye_like.training.reproducibility import BufferSnapshot, restoring_buffers
 
 Forward = Callable[..., Any]
 
 
-@contextlib.contextmanager
-def explaining_out_of_memory(inputs: Sequence[Tensor], batch_size_setting: str | None) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        # On a CPU, and from within a trace, it is a plain RuntimeError.
-        signs = ("out of memory", "allocate memory", "bad_alloc")
-        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)):
-            raise
+def explaining_out_of_memory(
+    inputs: Sequence[Tensor], batch_size_setting: str | None
+) -> contextlib.AbstractContextManager[None]:
+    def advice() -> str:
         shapes = " and ".join(" x ".join(map(str, tensor.shape)) for tensor in inputs)
         resumable = "any of these changes" if batch_size_setting else "either of those two flags"
-        raise RunFailed(
+        return (
             f"Out of memory on {inputs[0].device}, on a batch of shape {shapes}. "
             f"Lower {batch_size_setting or 'the batch size'}, and raise --update-interval (gradient accumulation) to "
             f"match. --amp and --activation-checkpointing also save memory. The run resumes with {resumable}."
-        ) from error
+        )
+
+    return memory.explaining_out_of_memory(advice)
 
 
 class ActivationCheckpointing:
