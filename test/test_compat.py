@@ -48,7 +48,7 @@ def test_a_step_is_skipped_even_if_adam_ignores_found_inf(monkeypatch, is_ignore
 
     if is_ignored:
         monkeypatch.setattr(torch.optim, "Adam", Deaf)
-    monkeypatch.setattr(compat, "_fused_adam_can_skip", compat._fused_adam_can_skip.__wrapped__)
+    monkeypatch.setattr(compat, "fused_step_can_skip", compat.fused_step_can_skip.__wrapped__)
     weight = torch.zeros(1)
     weight.grad, optimizer = torch.ones(1), torch.optim.Adam([weight], lr=0.5, fused=True)
     for usable, expected in ((False, 0), (True, -0.5), (False, -0.5)):

@@ -1,5 +1,6 @@
 """Runs the cases of `test.second_device`, each file in a process of its own."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,3 +19,11 @@ def test_on_the_second_device(name, tmp_path):
     command = [sys.executable, "-m", "pytest", *plugins, "-q", "--tb=short", f"--basetemp={tmp_path}/cases"]
     result = subprocess.run([*command, FOLDER / name], cwd=FOLDER.parents[1], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_only_one_module_of_the_product_names_cuda():
+    """The second device would take the CPU's side of any other branch on it."""
+    package = FOLDER.parents[1] / "sockeye_like"
+    pattern = re.compile(r"""torch\.cuda\b|\.is_cuda\b|\.cuda\(|["']cuda["':]""")
+    naming = [path.relative_to(package) for path in package.rglob("*.py") if pattern.search(path.read_text())]
+    assert naming == [Path("runtime/cuda.py")]

@@ -58,20 +58,27 @@ def ddp_without_buffer_sync(module: nn.Module) -> DistributedDataParallel:
 
 
 def step_if(optimizer: torch.optim.Optimizer, usable: Tensor) -> None:
-    """Step the optimiser if `usable` is true. Fused Adam decides on the device, so the host need not wait to ask."""
-    if optimizer.defaults.get("fused") and isinstance(optimizer, torch.optim.Adam) and _fused_adam_can_skip():
+    """Step the optimizer if `usable` is true.
+
+    Fused Adam decides on the device, so the host need not wait to ask. So does an optimizer with `reads_found_inf`.
+    """
+    is_fused_adam = isinstance(optimizer, torch.optim.Adam) and all(one.get("fused") for one in optimizer.param_groups)
+    if getattr(optimizer, "reads_found_inf", False) or (is_fused_adam and fused_step_can_skip(torch.optim.Adam)):
         vars(optimizer)["found_inf"] = usable.logical_not().float()
-        optimizer.step()
+        try:
+            optimizer.step()
+        finally:
+            vars(optimizer).pop("found_inf", None)
     elif usable:
         optimizer.step()
 
 
 @functools.cache
-def _fused_adam_can_skip() -> bool:
+def fused_step_can_skip(kind: Callable[..., torch.optim.Optimizer]) -> bool:
     """`found_inf` is how torch's GradScaler asks for a skip. If it were ignored nothing would fail, so try it out."""
     weight = torch.zeros(1)
     weight.grad = torch.ones(1)
-    optimizer = torch.optim.Adam([weight], fused=True)
+    optimizer = kind([weight], fused=True)
     vars(optimizer)["found_inf"] = torch.ones(())
     optimizer.step()
     return not weight.any()

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import map_leaves
 from sockeye_like.runtime.logs import worker_logger
 from sockeye_like.training.reproducibility import restoring_buffers
@@ -278,10 +279,9 @@ def _changed(one: Tensor, other: Tensor) -> list[int]:
 
 def _outputs_and_gradients(model: nn.Module, forward: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
     """Gradients count too, because torch.export drops hand-written backward passes and hooks."""
-    gpus = {one.device for one in inputs if one.is_cuda}
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     # Each call starts from the same random state, and so draws the same dropout masks.
-    with torch.random.fork_rng(devices=gpus), restoring_buffers(model):
+    with cuda.restoring_random_state(one.device for one in inputs), restoring_buffers(model):
         leaves: list[Any] = []
         map_leaves(leaves.append, forward(*(one.clone() for one in inputs)))
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]

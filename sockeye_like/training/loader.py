@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from sockeye_like.core.protocols import Batch, PlannedBatch
+from sockeye_like.runtime import cuda
 
 _THREADS_FOR_A_GPU = 2
 
@@ -15,7 +16,7 @@ class Loader:
         self._device = device
         if threads is None:
             # Training on a CPU leaves no idle core to load on.
-            threads = _THREADS_FOR_A_GPU if device.type == "cuda" else 0
+            threads = _THREADS_FOR_A_GPU if cuda.is_gpu(device) else 0
         self.threads = threads
         self._pool = ThreadPoolExecutor(self.threads, "loader") if self.threads else None
         self._ahead: dict[int, Future[Batch]] = {}
@@ -35,9 +36,4 @@ class Loader:
             self._pool.shutdown(cancel_futures=True)
 
     def _load(self, planned: PlannedBatch) -> Batch:
-        batch = planned.load()
-        if self._device.type != "cuda":
-            return batch
-        # A copy from pageable memory would wait for the GPU. Each thread has its own current device.
-        with torch.cuda.device(self._device):
-            return batch.pin_memory()
+        return cuda.pinned(planned.load(), self._device)

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-import torch
 from torch import nn
 
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState
 from sockeye_like.core.errors import Interrupted, RunFailed
 from sockeye_like.core.protocols import Job
+from sockeye_like.runtime import cuda
 from sockeye_like.runtime.weight_files import params_name
 from sockeye_like.training.checkpoint.averaging import try_average
 from sockeye_like.training.checkpoint.checkpointer import Checkpointer
@@ -186,7 +186,7 @@ class Loop:
             "epoch": run.feed.epoch,
             "learning-rate": run.schedule.rate(run.progress.updates),
             "time-elapsed": run.progress.seconds,
-            "max-gpu-memory": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0,
+            "max-gpu-memory": cuda.peak_memory(device),
             "converged": False,
             "diverged": False,
             **{f"{name}-train": value for name, value in run.means(run.progress.since_checkpoint).items()},

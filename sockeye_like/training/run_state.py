@@ -72,7 +72,7 @@ class RunState:
         if result.applied:
             progress.since_checkpoint += result.tally
         else:
-            self._report_skipped_update()
+            self._report_skipped_update(result.loss_scale)
         return result
 
     def means(self, tally: Tally) -> dict[str, float]:
@@ -116,15 +116,15 @@ class RunState:
             "precision": self.step.precision,
         }
 
-    def _report_skipped_update(self) -> None:
+    def _report_skipped_update(self, loss_scale: float) -> None:
         """Ends the run if it cannot recover."""
         precision, progress = self.step.precision, self.progress
-        if precision.scale < MIN_LOSS_SCALE:
+        if loss_scale < MIN_LOSS_SCALE:
             cause = f"The float16 loss scale has fallen below its minimum of {MIN_LOSS_SCALE:g}"
         elif progress.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             cause = f"The gradient has not been finite for {MAX_SKIPPED_IN_A_ROW} updates in a row"
         elif precision.is_float16:
-            logger.info("Update %d overflowed and is skipped; the loss scale is %g.", progress.updates, precision.scale)
+            logger.info("Update %d overflowed and is skipped; the loss scale is %g.", progress.updates, loss_scale)
             return
         else:
             logger.warning("Update %d is skipped: its gradient is not finite.", progress.updates)

@@ -20,7 +20,7 @@ from sockeye_like.training.execution import executable
 from sockeye_like.training.loader import Loader
 from sockeye_like.training.memory import ActivationCheckpointing, explaining_out_of_memory
 from sockeye_like.training.optim.ema import MovingAverage
-from sockeye_like.training.optim.optimizers import build_optimizer, choose_muon_matrices
+from sockeye_like.training.optim.optimizers import build_optimizer, choose_muon_matrices, move_state_to_parameters
 from sockeye_like.training.precision.modes import Precision
 from sockeye_like.training.progress import Tally
 from sockeye_like.training.reproducibility import reseed, restoring_buffers
@@ -35,6 +35,8 @@ class UpdateResult:
     gradient_norm: float
     #: False where the gradient was not finite and the weights were left alone
     applied: bool
+    #: For the next update. It is 1 except in float16.
+    loss_scale: float
     step_seconds: float
     wait_seconds: float
 
@@ -69,6 +71,7 @@ class TrainingStep:
             self.muon_matrices: list[str] | None = None
             if job.own_optimizer:
                 self.optimizer = job.own_optimizer.optimizer
+                move_state_to_parameters(self.optimizer)
             else:
                 if optimization.optimizer == "muon":
                     self.muon_matrices = choose_muon_matrices(job, example, resumed)
@@ -113,7 +116,8 @@ class TrainingStep:
         waited = self.parallelism.seconds_waited()
         intact = self.precision.unscale()
         if batches[0].is_estimate:
-            self._scale_gradients(planned_count / max(1, self._tally(losses).count))
+            counted = workers.gather_numbers([sum(loss.count for loss in losses)]).sum()
+            self._scale_gradients(planned_count / max(1, float(counted)))
         norm = self.parallelism.clip_gradients(self.precision.masters, self._optimization)
         # The norm is the same on every worker, so all decide alike.
         usable = norm.isfinite() & intact
@@ -122,7 +126,8 @@ class TrainingStep:
             self._ema.update(update)
         # Only now, with all of its work queued, does the host wait for a GPU.
         tally, rate = self._tally(losses), float(self.optimizer.param_groups[0]["lr"])
-        return UpdateResult(tally, rate, float(norm), bool(usable), time.perf_counter() - start - waited, waited)
+        outcome = float(norm), bool(usable), self.precision.scale
+        return UpdateResult(tally, rate, *outcome, time.perf_counter() - start - waited, waited)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[nn.Module]:

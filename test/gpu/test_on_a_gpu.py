@@ -1,12 +1,18 @@
 """Run by ``make test-gpu``. Everywhere else the tests hide the GPU, and these are skipped."""
 
+import warnings
+
 import pytest
 import torch
 
 from sockeye_like import Interrupted, load
+from sockeye_like.runtime import cuda
+from sockeye_like.training.step import TrainingStep
 from test.faults import signalled_after
 from test.processes import finish, on_one_machine, torchrun
 from test.runs import LEARNING, NO_DROPOUT, Run, assert_close_run, write_corpus
+from test.tasks.speech.conftest import OBJECTIVES, SpeechRun
+from test.tasks.speech.conftest import write_corpus as write_recordings
 from test.tiny_models import tiny_model, tokens
 from test.tracing import trace
 from test.training.test_precision import HALF
@@ -64,3 +70,43 @@ def test_a_resumed_run_equals_an_unbroken_one(run, precision):
 def test_decoding_agrees_with_the_cpu(trained, dtype):
     lines = (trained.corpus / "val.src").read_text().splitlines()
     assert load(trained.folder, dtype=dtype).translate(lines) == load(trained.folder, use_cpu=True).translate(lines)
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_resumed_speech_run_equals_an_unbroken_one(tmp_path, objective):
+    run = SpeechRun(write_recordings(tmp_path, 24), tmp_path / "model")
+    unbroken = run.beside("unbroken")
+    flags = f"--objective {objective} {OBJECTIVES[objective]} --speed-perturbation 0.1 --time-masks 1 --deterministic"
+    for one, updates in ((unbroken, 10), (run, 5), (run, 10)):
+        one.train(f"{flags} --max-updates {updates}")
+    torch.testing.assert_close(run.weights(), unbroken.weights(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("cell", [torch.nn.LSTM, torch.nn.GRU])
+def test_recurrent_layers_take_autocasts_type(cell):
+    undo = cuda.recurrent_layers_follow_autocast(torch.device("cuda"))
+    try:
+        with torch.autocast("cuda", torch.bfloat16):
+            assert cell(8, 8).cuda()(torch.ones(3, 2, 8).cuda())[0].dtype == torch.bfloat16
+    finally:
+        undo()
+
+
+@pytest.mark.parametrize("flags", ["", "--amp --optimizer muon", "--amp --amp-dtype float16 --optimizer sgd"])
+def test_cuda_itself_reports_no_more_waits_than_the_second_device(run, monkeypatch, flags):
+    update, counts = TrainingStep.update, []
+
+    def counted(*arguments):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                result = update(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        counts.append(sum("synchronizing" in str(one.message) for one in caught))
+        return result
+
+    monkeypatch.setattr(TrainingStep, "update", counted)
+    run.train(f"{flags} --max-updates 3")
+    assert 0 < counts[-1] <= 5

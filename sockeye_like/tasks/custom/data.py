@@ -50,10 +50,19 @@ class _Movable:
     content: Any
 
     def pin_memory(self) -> "_Movable":
-        return self
+        return _Movable(map_leaves(lambda leaf: leaf.pin_memory() if _is_dense_on_cpu(leaf) else leaf, self.content))
 
     def to(self, device: torch.device) -> Any:
-        return map_leaves(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, self.content)
+        def moved(leaf: Any) -> Any:
+            if _is_dense_on_cpu(leaf):
+                return leaf.to(device, non_blocking=True)
+            return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+        return map_leaves(moved, self.content)
+
+
+def _is_dense_on_cpu(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout == torch.strided
 
 
 @contextlib.contextmanager

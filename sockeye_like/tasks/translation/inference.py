@@ -12,6 +12,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Translation
 from sockeye_like.data.text.unknown import UnknownTokens
 from sockeye_like.models.number_types import in_number_type
+from sockeye_like.runtime import cuda
 from sockeye_like.tasks.lm.fusion import read_language_model
 from sockeye_like.tasks.spec import Inference
 from sockeye_like.tasks.translation.batches import Framing
@@ -79,7 +80,7 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
 
     def dtype(member: StoredModel) -> str:
         # Most CPUs only emulate half precision.
-        return options.dtype or (member.saved_as if device.type == "cuda" else "float32")
+        return options.dtype or (member.saved_as if cuda.is_gpu(device) else "float32")
 
     engine: Engine
     if options.engine == "ctranslate2":

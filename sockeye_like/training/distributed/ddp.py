@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from sockeye_like.config.optimization import OptimizerOptions
+from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import ddp_without_buffer_sync
 from sockeye_like.runtime.weight_files import Weights, copy_to_cpu
 from sockeye_like.training.distributed.parallelism import OptimizerState
@@ -39,7 +40,7 @@ class DataParallel:
     def description(self) -> str | None:
         if self._workers.control is None:
             return None
-        return "DDP over NCCL" if self._workers.device.type == "cuda" else "DDP over gloo"
+        return f"DDP over {cuda.collective_backend(self._workers.device)}"
 
     def place(self, model: nn.Module, is_same_everywhere: bool) -> None:
         if self._workers.count > 1 and not is_same_everywhere:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from sockeye_like.config.runtime import DeviceOptions
 from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.runtime import cuda
 from sockeye_like.runtime.devices import choose_device, using_device
 from sockeye_like.runtime.logs import worker_logger
 from sockeye_like.training.distributed.workers import Workers, is_lost_contact
@@ -70,7 +71,7 @@ def _is_launched() -> bool:
 def _make_default_group(device: torch.device) -> None:
     store, rank, count = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
     store = dist.PrefixStore(_fresh_prefix(store, rank, count), store)
-    if device.type == "cuda":
+    if cuda.is_gpu(device):
         dist.init_process_group("nccl", store=store, rank=rank, world_size=count, device_id=device)
     else:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=count)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.protocols import Batch, Task
-from sockeye_like.runtime.compat import map_leaves
+from sockeye_like.runtime import cuda
+from sockeye_like.runtime.compat import copy_each, map_leaves, step_if
 from sockeye_like.runtime.devices import has_bfloat16
 
 
@@ -75,16 +76,23 @@ class MuonWithAdamW(torch.optim.Optimizer):
     """Muon's steps are scaled to the size of AdamW's, so one learning rate and one weight decay serve both."""
 
     def __init__(self, matrices: list[nn.Parameter], adamw: torch.optim.AdamW, momentum: float) -> None:
-        muon = torch.optim.Muon if has_bfloat16(matrices[0].device) else Float32Muon
+        device = matrices[0].device
+        #: See `step_if`
+        self.reads_found_inf = cuda.is_gpu(device)
+        muon = GpuMuon if cuda.is_gpu(device) else torch.optim.Muon if has_bfloat16(device) else Float32Muon
         decay = adamw.defaults["weight_decay"]
         self._parts = [muon(matrices, weight_decay=decay, momentum=momentum, adjust_lr_fn="match_rms_adamw"), adamw]
         super().__init__([part.param_groups[0] for part in self._parts], {})
 
     def step(self, closure: Any = None) -> Any:
+        found_inf = getattr(self, "found_inf", None)
         for part, group in zip(self._parts, self.param_groups, strict=True):
             # Loading a state replaces both.
             part.param_groups, part.state = [group], self.state
-            part.step()
+            if found_inf is None:
+                part.step()
+            else:
+                step_if(part, found_inf == 0)
 
 
 class Float32Muon(torch.optim.Muon):
@@ -109,6 +117,38 @@ class Float32Muon(torch.optim.Muon):
             for (matrix, _), step in zip(pairs, steps, strict=True):
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 matrix.add_(step, alpha=-group["lr"] * 0.2 * math.sqrt(max(shape)))
+
+
+class GpuMuon(torch.optim.Muon):
+    """The same rule and state, in a few kernels for each shape where torch's Muon launches dozens for each matrix.
+
+    It skips a step by arithmetic, so the host need not wait to learn whether the gradient is finite.
+    """
+
+    reads_found_inf = True
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        alike: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        for matrix in group["params"]:
+            if matrix.grad is not None:
+                if not self.state[matrix]:
+                    self.state[matrix]["momentum_buffer"] = torch.zeros_like(matrix)
+                alike[matrix.shape].append(matrix)
+        first = group["params"][0]
+        usable = self.found_inf == 0 if hasattr(self, "found_inf") else first.new_ones((), dtype=torch.bool)
+        dtype = torch.bfloat16 if has_bfloat16(first.device) else torch.float32
+        for shape, matrices in alike.items():
+            buffers = [self.state[matrix]["momentum_buffer"] for matrix in matrices]
+            gradients = torch.stack([matrix.grad for matrix in matrices if matrix.grad is not None])
+            velocities, weights = torch.stack(buffers), torch.stack(matrices)
+            velocities = velocities.lerp(gradients, 1 - group["momentum"]).where(usable, velocities)
+            steps = _orthogonalized(gradients.lerp_(velocities, group["momentum"]).to(dtype), group)
+            stepped = weights * (1 - group["lr"] * group["weight_decay"])
+            stepped.add_(steps, alpha=-group["lr"] * 0.2 * math.sqrt(max(shape)))
+            copy_each(buffers, velocities.unbind())
+            copy_each(matrices, stepped.where(usable, weights).unbind())
 
 
 def _orthogonalized(matrices: Tensor, group: dict[str, Any]) -> Tensor:

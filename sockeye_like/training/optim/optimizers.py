@@ -12,6 +12,8 @@ from sockeye_like.config.optimization import OptimizerOptions
 from sockeye_like.config.options import as_typed, flag
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, Job
+from sockeye_like.runtime import cuda
+from sockeye_like.runtime.compat import fused_step_can_skip
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.parallelism import OptimizerState
 from sockeye_like.training.optim import muon
@@ -25,6 +27,8 @@ def build_optimizer(model: nn.Module, options: OptimizerOptions, muon_matrices: 
     """The schedule sets the learning rate before each step."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if options.optimizer == "sgd":
+        if cuda.is_gpu(parameters[0].device):
+            return FusedSgd(parameters, momentum=options.momentum, weight_decay=options.weight_decay, fused=True)
         return torch.optim.SGD(parameters, momentum=options.momentum, weight_decay=options.weight_decay)
     arguments: dict[str, Any] = {
         "betas": options.optimizer_betas,
@@ -37,6 +41,28 @@ def build_optimizer(model: nn.Module, options: OptimizerOptions, muon_matrices: 
         adamw = torch.optim.AdamW([{"params": [one for one in parameters if one not in taken]}], **arguments)
         return muon.MuonWithAdamW(matrices, adamw, options.muon_momentum)
     return (torch.optim.Adam if options.optimizer == "adam" else torch.optim.AdamW)(parameters, **arguments)
+
+
+class FusedSgd(torch.optim.SGD):
+    """It can skip a step on the device. If that is the first, torch's own would keep uninitialized momentum."""
+
+    @property
+    def reads_found_inf(self) -> bool:
+        return fused_step_can_skip(torch.optim.SGD)
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if group["momentum"] and parameter.grad is not None and not self.state[parameter]:
+                    self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return super().step(closure)
+
+
+def move_state_to_parameters(optimizer: Optimizer) -> None:
+    """Some optimizers, such as Adagrad, make their state when they are built, which is before the model is moved."""
+    if any(cuda.is_gpu(parameter.device) for parameter in optimizer.state if isinstance(parameter, Tensor)):
+        # Loading puts each value where its optimizer wants it: a step count may belong on the CPU.
+        optimizer.load_state_dict(optimizer.state_dict())
 
 
 def choose_muon_matrices(job: Job, example: Batch, resumed: State | None) -> list[str]:

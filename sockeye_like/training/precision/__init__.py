@@ -5,6 +5,7 @@ import logging
 import torch
 
 from sockeye_like.config.training import PrecisionOptions
+from sockeye_like.runtime import cuda
 from sockeye_like.runtime.devices import has_bfloat16
 from sockeye_like.training.precision import apex
 from sockeye_like.training.precision.modes import Autocast, HalfWeights, Precision
@@ -28,7 +29,7 @@ def _half_type(options: PrecisionOptions, device: torch.device) -> torch.dtype |
         return torch.bfloat16 if options.amp_dtype == "bfloat16" else torch.float16
     if has_bfloat16(device):
         return torch.bfloat16
-    if device.type == "cuda":
+    if cuda.is_gpu(device):
         return torch.float16
     logger.info(
         "--amp: this CPU has no bfloat16 instructions and half precision would be slower, so training is in float32. "

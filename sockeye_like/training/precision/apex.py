@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.training.precision.modes import Precision, WorkingCopies
+from sockeye_like.runtime import cuda
+from sockeye_like.training.precision.modes import Precision, WorkingCopies, put_in_copies
 
 
 def import_amp() -> Any:
@@ -22,7 +23,7 @@ def import_amp() -> Any:
 
 
 def require_gpu(device: torch.device) -> None:
-    if device.type != "cuda":
+    if not cuda.is_gpu(device):
         raise refusal("Apex needs a CUDA GPU, and this run is on the CPU")
 
 
@@ -48,25 +49,48 @@ class ApexO2(Precision):
 
     def __init__(self, amp: Any) -> None:
         self._amp = amp
+        self._scale = 1.0
+
+    @property
+    def scale(self) -> float:
+        """That of the present update. Apex changes its own as soon as the last backward pass has ended."""
+        return self._scale
 
     def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        exact = [parameter.detach().clone() for parameter in parameters]
+        # Apex halves every parameter and buffer, makes masters only of what is trained, and makes those and the
+        # optimizer's state from the rounded values. So the exact ones are kept here, and put back.
+        exact = {tensor: tensor.detach().clone() for tensor in (*model.parameters(), *model.buffers())}
+        trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        state = optimizer.state_dict()
+        self._unpatched = dict(vars(optimizer))
         self._amp.initialize(model, optimizer, opt_level="O2", verbosity=0)
-        # Apex makes its masters on first use, and from the weights that it has already rounded.
+        # The masters are made on first use.
         optimizer.zero_grad()
         super().attach(model, optimizer)
-        self.masters = list(self._amp.master_params(optimizer))
-        for master, values in zip(self.masters, exact, strict=True):
-            master.detach().copy_(values)
-        # A module takes only Parameters; these share the masters' memory.
-        pairs = zip(parameters, self.masters, strict=True)
-        self._copies = WorkingCopies(model, {copy: nn.Parameter(master.detach()) for copy, master in pairs})
-        self.scale = self._current_scale()
+        for buffer in model.buffers():
+            buffer.data = exact[buffer]
+        master_of = {one: master for one, master in zip(trained, self.masters, strict=True) if master is not one}
+        for copy, master in master_of.items():
+            # A module takes only Parameters. One that merely shared the master's memory would part from it when a
+            # recurrent layer packs its weights for cuDNN.
+            torch.utils.swap_tensors(master, nn.Parameter(exact[copy]))
+        frozen = [one for one in model.parameters() if one not in master_of and one.dtype != exact[one].dtype]
+        for parameter in frozen:
+            parameter.data = exact[parameter]
+        # Loading casts each value to its parameter's type, so all must be float32 again.
+        optimizer.load_state_dict(state)
+        self._copies = WorkingCopies(model, master_of | put_in_copies(model, frozen, torch.float16))
+        self._scale = self._current_scale()
 
     def detach(self) -> None:
         vars(self.model).pop("forward")
         self._copies.put_masters_back()
+        # Apex's methods would go on writing to the copies, and it refuses an optimizer that still bears its mark.
+        patched = vars(self.optimizer)
+        for name in patched.keys() - self._unpatched.keys():
+            del patched[name]
+        if "step" in self._unpatched:
+            patched["step"] = self._unpatched["step"]
 
     def backward(self, loss: Tensor, last_of_update: bool) -> None:
         with self._amp.scale_loss(loss, self.optimizer, delay_unscale=not last_of_update) as scaled:
@@ -79,7 +103,7 @@ class ApexO2(Precision):
     def step(self, usable: Tensor) -> None:
         # After an overflow Apex replaces the next step by one that does nothing, which must be used up now.
         super().step(usable | (self._current_scale() < self.scale))
-        self.scale = self._current_scale()
+        self._scale = self._current_scale()
 
     @contextlib.contextmanager
     def as_float32(self) -> Iterator[None]:
@@ -96,7 +120,7 @@ class ApexO2(Precision):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "apex" in state:
             self._amp.load_state_dict(state["apex"])
-            self.scale = self._current_scale()
+            self._scale = self._current_scale()
 
     def _current_scale(self) -> float:
         return float(self._amp.state_dict()["loss_scaler0"]["loss_scale"])

@@ -1,12 +1,13 @@
 """The number types of a training step. Whatever they are, the optimizer and the saved weights are float32."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import copy_each, step_if
 
 
@@ -14,9 +15,12 @@ class Precision:
     """Plain float32, and the base class of every other precision."""
 
     description = "float32"
-    #: The loss scale, which only float16 needs
-    scale = 1.0
     is_float16 = False
+
+    @property
+    def scale(self) -> float:
+        """The loss scale, which only float16 needs."""
+        return 1.0
 
     def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Once, before tracing."""
@@ -67,8 +71,15 @@ class _Half(Precision):
         self._dtype = dtype
         self.is_float16 = dtype == torch.float16
         self._scaler = torch.amp.GradScaler(device.type, enabled=self.is_float16)
-        self.scale = self._scaler.get_scale()
+        self._known_scale: float | None = None
         self.description = "float16 with loss scaling" if self.is_float16 else "bfloat16"
+
+    @property
+    def scale(self) -> float:
+        # Reading it waits for a GPU, so that is put off until all of an update's work is queued.
+        if self._known_scale is None:
+            self._known_scale = self._scaler.get_scale()
+        return self._known_scale
 
     def backward(self, loss: Tensor, last_of_update: bool) -> None:
         super().backward(self._scaler.scale(loss), last_of_update)
@@ -80,7 +91,7 @@ class _Half(Precision):
     def step(self, usable: Tensor) -> None:
         super().step(usable)
         self._scaler.update()
-        self.scale = self._scaler.get_scale()
+        self._known_scale = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"scaler": self._scaler.state_dict()}
@@ -88,7 +99,7 @@ class _Half(Precision):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("scaler"):
             self._scaler.load_state_dict(state["scaler"])
-            self.scale = self._scaler.get_scale()
+            self._known_scale = None
 
 
 class Autocast(_Half):
@@ -97,10 +108,29 @@ class Autocast(_Half):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.description += ", autocast (O1)"
+        self._undo = contextlib.ExitStack()
+
+    def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        super().attach(model, optimizer)
+        if not self.is_float16:
+            self._undo.callback(cuda.recurrent_layers_follow_autocast(self._device))
+
+    def detach(self) -> None:
+        self._undo.close()
 
     def computing(self) -> contextlib.AbstractContextManager[Any]:
         # With its cache on, a trace would keep the cast of the first weights forever.
         return torch.autocast(self._device.type, self._dtype, cache_enabled=False)
+
+
+def put_in_copies(model: nn.Module, masters: Iterable[Tensor], dtype: torch.dtype) -> dict[Tensor, Tensor]:
+    """Replace these parameters of the model by copies in `dtype`. Returns the master of each copy."""
+    copy_of = {master: nn.Parameter(master.detach().to(dtype), master.requires_grad) for master in masters}
+    for module in model.modules():
+        for name, master in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if master in copy_of:
+                setattr(module, name, copy_of[master])
+    return {copy: master for master, copy in copy_of.items()}
 
 
 class WorkingCopies:
@@ -144,13 +174,7 @@ class HalfWeights(_Half):
 
     def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         super().attach(model, optimizer)
-        copy_of = {
-            master: nn.Parameter(master.detach().to(self._dtype), master.requires_grad) for master in model.parameters()
-        }
-        for module in model.modules():
-            for name, master in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                setattr(module, name, copy_of[master])
-        self._copies = WorkingCopies(model, {copy: master for master, copy in copy_of.items()})
+        self._copies = WorkingCopies(model, put_in_copies(model, model.parameters(), self._dtype))
 
     def detach(self) -> None:
         self._copies.put_masters_back()

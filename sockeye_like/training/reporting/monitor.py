@@ -1,6 +1,5 @@
 """Showing how updates go: a progress bar or log lines, each worker's timings, and its use of the machine."""
 
-import contextlib
 import logging
 import math
 import resource
@@ -12,6 +11,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from sockeye_like.runtime import cuda
 from sockeye_like.runtime.logs import FILE_ONLY, worker_logger
 from sockeye_like.training.progress import Tally
 from sockeye_like.training.reporting.charts import Charts
@@ -114,9 +114,8 @@ class _Usage:
         (wall, cpu), self._since = self._since, (time.monotonic(), time.process_time())
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
         usage = {"cpu-percent": 100 * (self._since[1] - cpu) / max(1e-9, self._since[0] - wall), "memory-mb": peak}
-        if self._device.type == "cuda":
-            usage["gpu-memory-mb"] = torch.cuda.max_memory_allocated(self._device) / 2**20
-            # torch asks NVIDIA's library for it, which is not always installed.
-            with contextlib.suppress(Exception):
-                usage["gpu-percent"] = torch.cuda.utilization(self._device)
+        if cuda.is_gpu(self._device):
+            usage["gpu-memory-mb"] = cuda.peak_memory(self._device) / 2**20
+            if (percent := cuda.utilization(self._device)) is not None:
+                usage["gpu-percent"] = percent
         return usage

@@ -1,0 +1,71 @@
+"""A user's own model, optimizer and data, through `Trainer`."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from sockeye_like import Loss, Trainer
+from test.second_device.backend import DEVICE
+from test.second_device.watching import WAITS_IN_APEX, assert_waits, watched_updates
+
+_POINTS = torch.randn(16, 5, 3, generator=torch.Generator().manual_seed(0))
+DATA = TensorDataset(_POINTS, _POINTS.sum((1, 2))[:, None] / 50)
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(3, 4).requires_grad_(False)
+        self.cells = nn.LSTM(4, 4, batch_first=True)
+        self.rest = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 1))
+
+    def forward(self, points):
+        return self.rest(self.cells(self.first(points))[0][:, -1])
+
+
+class Regression:
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model = Network()
+
+    def inputs(self, batch, training):
+        return batch[0]
+
+    def loss(self, outputs, batch):
+        return Loss((outputs[0].float() - batch[1]).square().sum() / 50, len(batch[1]))
+
+
+def fit(folder, updates, optimizer, **settings):
+    task = Regression()
+    own = optimizer if isinstance(optimizer, str) else optimizer(task.model.parameters())
+    with watched_updates() as recordings:
+        settings |= {"max_updates": updates, "checkpoint_interval": 2}
+        trainer = Trainer(task, DATA, DATA, output=folder, batch_size=4, optimizer=own, **settings)
+        trainer.fit()
+    assert {one.device for one in task.model.parameters()} == {DEVICE}
+    return [row["loss-val"] for row in trainer.history], recordings
+
+
+def adagrad(parameters):
+    """It makes its state at once, on the CPU."""
+    return torch.optim.Adagrad(parameters, 0.1, initial_accumulator_value=0.1)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "settings", "waits", "cells"),
+    [
+        ("muon", {"amp": True, "amp_dtype": "bfloat16"}, {}, "lstm in torch.bfloat16"),
+        # The host must learn whether the gradient is finite before it calls an optimizer that cannot skip by itself.
+        (adagrad, {}, {"_local_scalar_dense": 1}, "lstm in torch.float32"),
+        (lambda parameters: torch.optim.AdamW(parameters, fused=True), {}, {}, "lstm in torch.float32"),
+        ("adam", {"apex_amp": True, "ema_decay": 0.5}, WAITS_IN_APEX, "lstm in torch.float16"),
+    ],
+    ids=["muon", "own adagrad", "own fused adamw", "apex"],
+)
+def test_it_trains_and_resumes(tmp_path, optimizer, settings, waits, cells):
+    unbroken, recordings = fit(tmp_path / "unbroken", 4, optimizer, **settings)
+    assert_waits(recordings, waits)
+    assert recordings[-1].notes == {cells} and unbroken[0] != unbroken[1]
+    fit(tmp_path / "resumed", 2, optimizer, **settings)
+    assert fit(tmp_path / "resumed", 4, optimizer, **settings)[0] == unbroken
