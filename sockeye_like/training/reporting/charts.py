@@ -1,19 +1,15 @@
 """TensorBoard events and the plot, on the primary worker. A failure to write them does not end a run."""
 
-import contextlib
-import io
-import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sockeye_like.runtime.files import replacing
+from sockeye_like.runtime.reports import surviving
 from sockeye_like.runtime.weight_files import BEST_NAME, load_weights
 from sockeye_like.training.checkpoint.history import Criterion, Row, loss_name
-
-logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_PLOTS = 20
 
@@ -23,27 +19,21 @@ class Charts:
         self._folder = folder
         self._criterion = criterion
         self._scores = ["accuracy", *scores]
-        self._first_update = first_update
-        self._writer: Any = None
+        # Secondary workers need not import TensorBoard.
+        from sockeye_like.training.reporting.events import Events
+
+        self._events = Events(folder / "tensorboard", first_update)
         self._drawn_at = -math.inf
         self._undrawn: Sequence[Row] = ()
 
     def add_scalars(self, scalars: Mapping[str, Any], update: int) -> None:
-        with self._tolerating_write_errors("TensorBoard events"):
-            self._open()
-            for name, value in scalars.items():
-                if value is not None:
-                    self._writer.add_scalar(name, value, update)
-            self._writer.flush()
+        self._events.add_scalars(scalars, update)
 
     def add_embeddings(self, tokens: Mapping[str, Sequence[str]], update: int) -> None:
         """Of the best weights."""
         weights = load_weights(self._folder / BEST_NAME)
-        # The writer prints to standard output, which is for results.
-        with self._tolerating_write_errors("the embeddings"), contextlib.redirect_stdout(io.StringIO()):
-            self._open()
-            for name, own in tokens.items():
-                self._writer.add_embedding(weights[name].float(), list(own), global_step=update, tag=name)
+        tables = {name: (weights[name].float().numpy(), own) for name, own in tokens.items()}
+        self._events.add_embeddings(tables, update)
 
     def plot(self, rows: Sequence[Row]) -> None:
         """Drawing takes longer than a checkpoint of a small model, so it may be put off until the next or the end."""
@@ -52,30 +42,14 @@ class Charts:
             self._draw()
 
     def close(self) -> None:
+        self._events.close()
         self._draw()
-        if self._writer is not None:
-            with self._tolerating_write_errors("TensorBoard events"):
-                self._writer.close()
-
-    def _open(self) -> None:
-        if self._writer is None:
-            from torch.utils.tensorboard import SummaryWriter
-
-            # Purging hides what a killed run logged after its last save.
-            self._writer = SummaryWriter(str(self._folder / "tensorboard"), purge_step=self._first_update)
 
     def _draw(self) -> None:
         if self._undrawn:
-            with self._tolerating_write_errors("training.png"):
+            with surviving(self._folder / "training.png"):
                 draw_plot(self._undrawn, self._criterion, self._scores, self._folder / "training.png")
             self._undrawn, self._drawn_at = (), time.monotonic()
-
-    @contextlib.contextmanager
-    def _tolerating_write_errors(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            logger.warning("Could not write %s: %s.", what, error.strerror or error)
 
 
 def draw_plot(rows: Sequence[Row], criterion: Criterion, scores: Sequence[str], path: Path) -> None:

@@ -12,7 +12,8 @@ import torch
 from tqdm import tqdm
 
 from sockeye_like.runtime import cuda
-from sockeye_like.runtime.logs import FILE_ONLY, worker_logger
+from sockeye_like.runtime.logs import FILE_ONLY
+from sockeye_like.runtime.reports import GrowingFile
 from sockeye_like.training.progress import Tally
 from sockeye_like.training.reporting.charts import Charts
 from sockeye_like.training.step import UpdateResult
@@ -34,7 +35,9 @@ class Monitor:
     ) -> None:
         self._unit, self._interval = unit, interval
         self._charts = charts
-        self._timings = timings
+        self._timings = GrowingFile(timings) if timings else None
+        if self._timings and not (self._timings.path.exists() and self._timings.path.stat().st_size):
+            self._timings.append(b"update,step_seconds,wait_seconds\n")
         self._usage = _Usage(device)
         self._recent: list[UpdateResult] = []
         self._since = time.perf_counter()
@@ -87,19 +90,16 @@ class Monitor:
 
     def close(self) -> None:
         self._bar.close()
+        if self._timings:
+            self._timings.flush()
 
     def _speed(self) -> float:
         return sum(result.tally.count for result in self._recent) / (time.perf_counter() - self._since)
 
-    def _write_timings(self, path: Path) -> None:
+    def _write_timings(self, timings: GrowingFile) -> None:
         step = statistics.fmean(result.step_seconds for result in self._recent)
         wait = statistics.fmean(result.wait_seconds for result in self._recent)
-        try:
-            with path.open("a") as file:
-                header = "" if file.tell() else "update,step_seconds,wait_seconds\n"
-                file.write(f"{header}{self._update},{step:.6f},{wait:.6f}\n")
-        except OSError as error:
-            worker_logger.warning("Could not write %s: %s.", path, error.strerror)
+        timings.append(f"{self._update},{step:.6f},{wait:.6f}\n".encode())
 
 
 class _Usage:
