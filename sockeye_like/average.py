@@ -17,7 +17,7 @@ def _average(words: list[str]) -> None:
     settings = read_settings(AverageSettings, "average", words)
     from sockeye_like.runtime.best_link import followed
     from sockeye_like.runtime.logs import Logs
-    from sockeye_like.runtime.weight_files import save_tensors
+    from sockeye_like.runtime.tensor_files import save_tensors
     from sockeye_like.training.checkpoint.averaging import average_weights, top_files
     from sockeye_like.training.checkpoint.history import Criterion, read_metrics
 

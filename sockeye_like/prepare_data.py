@@ -1,6 +1,5 @@
 """The prepare_data command."""
 
-import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,10 +22,9 @@ def _prepare(words: list[str]) -> None:
     assert preparation
     check_destination(folder, input_paths(settings))
     in_use = f"{folder} is in use: it is being prepared or trained on. Wait, or choose another --output."
-    with Logs(settings) as logs, locks.writing(folder, in_use), contextlib.ExitStack() as stack:
+    with Logs(settings) as logs, locks.writing(folder, in_use) as sign, ownership.owning(folder, sign()):
+        logs.write_to(folder / "log")
         try:
-            stack.enter_context(ownership.owning(folder, ownership.sign(folder)))
-            logs.write_to(folder / "log")
             summary, warnings = preparation.run(settings, folder)
         except OSError as error:
             raise RunFailed(f"Could not write to {folder}: {error.strerror}. Fix that and run again.") from error

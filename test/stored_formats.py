@@ -33,9 +33,11 @@ RUNS = {
     "ctc-crf": f"-d prepared_speech {SPEECH} --objective ctc-crf --encoder conformer --chunk-frames 24",
     "attention": f"-d prepared_speech {SPEECH} --objective attention --ctc-weight 0.3",
     "transducer": f"-d prepared_speech {SPEECH} --objective transducer --encoder rnn",
+    # From format 2 on. It ends between checkpoints, so its state has a second file with the best one.
+    "provisional": "--task lm -t train.trg -vt val.trg --max-updates 7",
 }
 #: Their states are kept, and they are run on to here
-RESUMED = {"translation": 20, "ctc-crf": 10}
+RESUMED = {"translation": 20, "ctc-crf": 10, "provisional": 15}
 
 
 def train_in(folder, name, flags=""):
@@ -70,7 +72,7 @@ def write_fixtures(folder):
             own["later perplexity"] = unbroken.best_metric
             shutil.rmtree(folder / "unbroken")
         _trim(folder / name)
-    for path in (*folder.glob("*/log"), *folder.glob("*/.lock")):
+    for path in (*folder.glob("*/log"), *folder.glob("*/.lock"), *folder.glob("*/.owner")):
         path.unlink()
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
@@ -78,7 +80,8 @@ def write_fixtures(folder):
 def _trim(run):
     (run / "params.best").resolve().replace(run / "params.best")
     states = sorted((run / "training_state").glob("state.*"))
-    for path in (*run.glob("params.0*"), *states[:-1], run / "training.png", run / "metrics.csv"):
+    older = [path for state in states[:-1] for path in state.parent.glob(f"*{state.name.removeprefix('state')}")]
+    for path in (*run.glob("params.0*"), *older, run / "training.png", run / "metrics.csv"):
         path.unlink()
     shutil.rmtree(run / "tensorboard")
     if run.name not in RESUMED:

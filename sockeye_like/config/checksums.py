@@ -1,4 +1,4 @@
-"""``checksums``: the SHA-256 of a model's config, vocabularies and the like, as ``sha256sum`` writes and checks it.
+"""``checksums.sha256``: those of a model's config, vocabularies and the like, in the format of ``sha256sum``.
 
 Weight files are not listed. They hold checksums of their own, so users may replace them.
 """
@@ -10,34 +10,38 @@ from pathlib import Path
 
 from sockeye_like.core.errors import UserError
 
-CHECKSUMS_NAME = "checksums"
+CHECKSUMS_NAME = "checksums.sha256"
 
 
-def checksums_of(files: Mapping[str, bytes]) -> bytes:
-    return "".join(f"{_digest(content)}  {name}\n" for name, content in files.items()).encode()
+def checksums_file(files: Mapping[str, bytes]) -> bytes:
+    return "".join(f"{checksum_of(content)}  {name}\n" for name, content in files.items()).encode()
+
+
+def listed_checksums(folder: Path) -> dict[str, str]:
+    """Sockeye's folders and those of release 0.1 have none."""
+    listing, checksums = folder / CHECKSUMS_NAME, {}
+    for line in filter(None, _read(listing).decode(errors="replace").splitlines()) if listing.is_file() else ():
+        if not (entry := re.fullmatch(r"([0-9a-f]{64}) [ *](?:\./)?([\w.-]+)", line)):
+            raise UserError(f"{listing} is damaged. Copy it again, or delete it to use the model unchecked.")
+        checksums[entry[2]] = entry[1]
+    return checksums
 
 
 def check_model_files(folder: Path) -> None:
-    """Sockeye's folders and those of release 0.1 have no list. A missing file is left for its reader to name."""
-    listing = folder / CHECKSUMS_NAME
-    if not listing.is_file():
-        return
-    for line in filter(None, _read(listing).decode(errors="replace").splitlines()):
-        entry = re.fullmatch(r"([0-9a-f]{64}) [ *]([\w.-]+)", line)
-        if not entry:
-            raise UserError(f"{listing} is damaged. Copy it again, or delete it to use the model unchecked.")
-        if not (path := folder / entry[2]).is_file():
+    """A missing file is left for its reader to name."""
+    for name, checksum in listed_checksums(folder).items():
+        if not (path := folder / name).is_file():
             continue
         content = _read(path)
         # Git on Windows changes the line ends of text, which does it no harm.
-        if _digest(content) != entry[1] and _digest(content.replace(b"\r\n", b"\n")) != entry[1]:
+        if checksum not in (checksum_of(content), checksum_of(content.replace(b"\r\n", b"\n"))):
             raise UserError(
                 f"{path} is damaged or was edited: it does not match its checksum. Copy it again, or if you edited "
-                f"it on purpose, delete its line in {listing}."
+                f"it on purpose, delete its line in {folder / CHECKSUMS_NAME}."
             )
 
 
-def _digest(content: bytes) -> str:
+def checksum_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 

@@ -3,13 +3,15 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
 import portalocker
 
-from sockeye_like.core.errors import UserError
+from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.runtime.ownership import OWNER_NAME, FolderLost
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +19,11 @@ LOCK_NAME = ".lock"
 
 
 @contextlib.contextmanager
-def writing(folder: Path, refusal: str) -> Iterator[None]:
-    """Hold `folder` alone, making it if need be, or raise `refusal` at once."""
+def writing(folder: Path, refusal: str) -> Iterator[Callable[[], bytes]]:
+    """Hold `folder` alone, making it if need be, or raise `refusal` at once.
+
+    Gives the function that signs the folder, to be called before the first write. See `ownership`.
+    """
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -33,7 +38,20 @@ def writing(folder: Path, refusal: str) -> Iterator[None]:
                 )
         except OSError as error:
             raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from error
-        yield
+        yield lambda: _sign(folder, file)
+
+
+def _sign(folder: Path, lock: IO[bytes]) -> bytes:
+    try:
+        if not os.path.samestat((folder / LOCK_NAME).stat(), os.fstat(lock.fileno())):
+            raise FolderLost(folder)
+        signature = uuid.uuid4().hex.encode()
+        (folder / OWNER_NAME).write_bytes(signature)
+    except FileNotFoundError:
+        raise FolderLost(folder) from None
+    except OSError as error:
+        raise RunFailed(f"Could not write to {folder}: {error.strerror}. Fix that and run again.") from error
+    return signature
 
 
 @contextlib.contextmanager

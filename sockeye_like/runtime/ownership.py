@@ -6,7 +6,6 @@ one, and some disks have no locks. So a run signs its folder, and reads the sign
 
 import contextlib
 import errno
-import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,12 @@ OWNER_NAME = ".owner"
 
 class FolderLost(RunFailed):
     """The output folder was deleted, moved or taken over."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} no longer belongs to this run: it was deleted or moved, or another run has taken it "
+            "over. This run stops, and writes nothing more there."
+        )
 
 
 @dataclass(eq=False)
@@ -38,13 +43,6 @@ class _Claim:
 _claims: list[_Claim] = []
 
 
-def sign(folder: Path) -> bytes:
-    """Take `folder` from whoever had it. Returns the signature, for `owning`."""
-    signature = uuid.uuid4().hex.encode()
-    (folder / OWNER_NAME).write_bytes(signature)
-    return signature
-
-
 @contextlib.contextmanager
 def owning(folder: Path, signature: bytes) -> Iterator[None]:
     """While it lasts, this process writes under `folder` only if that still bears `signature`."""
@@ -52,10 +50,11 @@ def owning(folder: Path, signature: bytes) -> Iterator[None]:
     _claims.append(claim)
     try:
         yield
+        check_owned(folder)
     except Exception as error:
         # Whatever else has failed, such as reading a file that is gone, this is the cause.
         if not isinstance(error, FolderLost) and not claim.holds():
-            raise _lost(claim) from None
+            raise FolderLost(claim.folder) from None
         raise
     finally:
         _claims.remove(claim)
@@ -74,15 +73,8 @@ def may_write(path: Path) -> bool:
 def check_owned(path: Path) -> None:
     """Before writing to `path`, or deleting it."""
     if (claim := _claim_on(path)) and not claim.holds():
-        raise _lost(claim)
+        raise FolderLost(claim.folder)
 
 
 def _claim_on(path: Path) -> _Claim | None:
     return next((claim for claim in reversed(_claims) if path.absolute().is_relative_to(claim.folder)), None)
-
-
-def _lost(claim: _Claim) -> FolderLost:
-    return FolderLost(
-        f"{claim.folder} no longer belongs to this run: it was deleted or moved, or another run has taken it over. "
-        "This run stops, and writes nothing more there."
-    )

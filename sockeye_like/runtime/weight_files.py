@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.runtime.best_link import BEST_NAME as BEST_NAME
 from sockeye_like.runtime.best_link import followed
 from sockeye_like.runtime.tensor_files import Damaged, load_tensors
-from sockeye_like.runtime.tensor_files import save_tensors as save_tensors
 
 AVERAGE_NAME = "params.average"
 
@@ -26,6 +25,15 @@ def params_name(checkpoint: int) -> str:
 
 def copy_to_cpu(weights: Mapping[str, Any], dtype: torch.dtype | None = None) -> Weights:
     """Tied weights stay one tensor, and so take their room in a file once."""
+    return _each(weights, lambda one: one.to("cpu", dtype if one.is_floating_point() else None, copy=True))
+
+
+def on_cpu(weights: Mapping[str, Any]) -> Weights:
+    """To be saved at once: what is on the CPU already is not copied, unless it is a part of something larger."""
+    return _each(weights, lambda one: one.to("cpu", copy=one.nbytes != one.untyped_storage().nbytes()))
+
+
+def _each(weights: Mapping[str, Any], convert: Callable[[Tensor], Tensor]) -> Weights:
     copies: dict[tuple[int, torch.Size], Tensor] = {}
     result: dict[str, Any] = {}
     for name, tensor in weights.items():
@@ -35,7 +43,7 @@ def copy_to_cpu(weights: Mapping[str, Any], dtype: torch.dtype | None = None) ->
             continue
         key = tensor.data_ptr(), tensor.shape
         if key not in copies:
-            copies[key] = tensor.detach().to("cpu", dtype if tensor.is_floating_point() else None, copy=True)
+            copies[key] = convert(tensor.detach())
         result[name] = copies[key]
     return result
 

@@ -8,7 +8,7 @@ import math
 import shutil
 import socket
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from sockeye_like.config.options import Source, plain_values
@@ -17,7 +17,7 @@ from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.callbacks import Hooks, TrainState
 from sockeye_like.core.errors import RunFailed
 from sockeye_like.core.protocols import Job, JobSource
-from sockeye_like.runtime import locks
+from sockeye_like.runtime import locks, ownership
 from sockeye_like.runtime.logs import Logs
 from sockeye_like.training.checkpoint.checkpointer import Checkpointer
 from sockeye_like.training.checkpoint.folder import OutputFolder
@@ -62,7 +62,7 @@ def run(settings: TrainerSettings, source: JobSource, hooks: Hooks, model_files:
         overwrite = settings.overwrite_output and not restarted
         if settings.overwrite_output and restarted:
             logger.info("This is a restart by torchrun or Slurm, so --overwrite-output wipes nothing.")
-        workers.primary_only(lambda: _claim(folder, overwrite, settings.dry_run, source, stack))
+        sign = workers.primary_only(lambda: _claim(folder, overwrite, settings.dry_run, source, stack))
         inputs = workers.together(source.identify)
         consistency.check_workers_agree(settings, inputs | {"precision": precision.description}, workers)
         state = None if overwrite else folder.states.load()
@@ -74,8 +74,10 @@ def run(settings: TrainerSettings, source: JobSource, hooks: Hooks, model_files:
             scratch, prepares = _temporary_scratch(workers, stack)
         else:
             scratch, prepares = folder.scratch, workers.is_primary
+            signature = workers.on_primary(lambda: sign() if sign else b"")
             workers.primary_only(folder.wipe if overwrite else lambda: folder.state_folder.mkdir(exist_ok=True))
             consistency.check_shared_folder(folder.state_folder, workers)
+            stack.enter_context(ownership.owning(folder.path, signature))
         keeps_log = not (settings.dry_run or settings.log.no_logfile)
         logs.write_to(folder.worker_folder(workers.rank) / "log" if keeps_log else None)
         workers.together(lambda: _prepare(source, scratch) if prepares else None)
@@ -109,15 +111,19 @@ def run(settings: TrainerSettings, source: JobSource, hooks: Hooks, model_files:
 
 def _claim(
     folder: OutputFolder, overwrite: bool, dry_run: bool, source: JobSource, stack: contextlib.ExitStack
-) -> None:
+) -> Callable[[], bytes] | None:
+    """Returns what signs the folder."""
     folder.check(overwrite, source.paths)
-    if not dry_run:
-        refusal = f"Another run is using {folder.path}. Wait for it, stop it, or choose another --output."
-        stack.enter_context(locks.writing(folder.path, refusal))
+    refusal = f"Another run is using {folder.path}. Wait for it, stop it, or choose another --output."
+    return None if dry_run else stack.enter_context(locks.writing(folder.path, refusal))
 
 
 def _warm_start(step: TrainingStep, folder: Path, settings: TrainerSettings, workers: Workers) -> None:
-    parent = open_state_store(folder, workers).load()
+    states = open_state_store(folder, workers)
+    parent = states.load()
+    if parent and parent["best"] and parent["best"]["has_moments"]:
+        del parent["learner"], parent["validated"]
+        parent["learner"] = states.load_best()
     state = workers.together(lambda: warm_start_state(step.optimizer, parent, folder, plain_values(settings)))
     step.parallelism.load_optimizer_state(step.optimizer, state)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.protocols import Batch, Job, Loss, PlannedBatch, expecting_gradient, running_filler
-from sockeye_like.runtime.weight_files import Weights
+from sockeye_like.runtime.weight_files import Weights, copy_to_cpu
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.workers import Workers
@@ -145,18 +145,20 @@ class TrainingStep:
     def evaluating_other(self, weights: Weights) -> Iterator[None]:
         """As `evaluating`, but with the primary's `weights` in the model."""
         with self.evaluating() as model:
-            current = self.parallelism.full_weights(model)
+            current = copy_to_cpu(self.parallelism.full_weights(model))
             self.parallelism.load_full_weights(model, weights)
             yield
             self.parallelism.load_full_weights(model, current)
 
     def weights(self) -> Weights:
-        """Those that are validated and saved. Only the primary is sure to get them."""
+        """Those that are validated and saved. Only the primary is sure to get them. The next update may change them."""
         with self.evaluating() as model:
-            return self.parallelism.full_weights(model)
+            weights = self.parallelism.full_weights(model)
+            # The model holds the moving average only for now.
+            return copy_to_cpu(weights) if self._ema else weights
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of this worker's part. The keys are stored in training states, and cannot change."""
+        """This worker's part, to be saved before the next update. The keys are stored, and cannot change."""
         state = {"weights": self.weights(), "moments": self.parallelism.optimizer_state(self.optimizer)}
         if self._ema:
             with self.precision.as_float32():
@@ -164,7 +166,7 @@ class TrainingStep:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """`state` is this worker's part, which may be empty."""
+        """`state` is this worker's part, which may be empty. It is used up: the optimizer adopts its tensors."""
         with self.precision.as_float32():
             self.parallelism.load_full_weights(self._model, state.get("weights", {}))
             if self._ema:

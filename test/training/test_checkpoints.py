@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from sockeye_like import RunFailed, UserError
+from sockeye_like.runtime.ownership import OWNER_NAME
 from sockeye_like.train import main
 from sockeye_like.training.checkpoint.checkpointer import Checkpointer
 from test.faults import after_update
@@ -26,14 +27,14 @@ OPERATIONS = [(Path, "open"), (os, "fsync"), (os, "replace"), (os, "symlink"), (
 
 @contextlib.contextmanager
 def watching_one_save(before_operation):
-    """Calls `before_operation` with each file operation of the first save."""
+    """Calls `before_operation` with each file operation of the first save, but for the checks of ownership."""
     save, saves = Checkpointer.save_checkpoint, itertools.count()
 
     def watched(owner, name):
         real, busy = getattr(owner, name), []
 
         def operation(*arguments, **options):
-            if not busy:
+            if not busy and not (owner is Path and arguments[0].name == OWNER_NAME):
                 busy.append(True)
                 try:
                     before_operation(name, arguments)
@@ -153,6 +154,6 @@ def test_with_every_state_damaged_nothing_is_lost(run):
 
 def test_a_newer_state_is_refused(run):
     run.train(FLAGS)
-    torch.save({"format": 2}, run.states()[-1])
-    with pytest.raises(UserError, match="has format 2"):
+    torch.save({"format": 3}, run.states()[-1])
+    with pytest.raises(UserError, match="has format 3"):
         run.train(FLAGS)

@@ -5,7 +5,6 @@ import copy
 import os
 from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -75,14 +74,23 @@ class FileForEachWorker:
         return sorted(self._folder.glob("state.*"), reverse=True)
 
     def load(self):
-        paths = self._workers.on_primary(self.paths)
-        return torch.load(paths[0] / str(self._workers.rank), weights_only=True) if paths else None
+        state = self._read()
+        best = state and state["best"]
+        return state and state | {"best": best and {"checkpoint": best["checkpoint"], "has_moments": "moments" in best}}
 
-    def commit(self, state):
+    def load_best(self):
+        return (self._read() or {}).get("best")
+
+    def commit(self, state, new_best):
+        state = state | {"best": new_best or self.load_best()}
         unfinished = self._folder / "unfinished"
         self._workers.primary_only(lambda: unfinished.mkdir(exist_ok=True))
         self._workers.together(lambda: torch.save(state, unfinished / str(self._workers.rank)))
         self._workers.primary_only(lambda: os.rename(unfinished, self._folder / f"state.{len(self.paths()):03d}"))
+
+    def _read(self):
+        paths = self._workers.on_primary(self.paths)
+        return torch.load(paths[0] / str(self._workers.rank), weights_only=True) if paths else None
 
 
 TOYS = {"choose_parallelism": ByHand, "open_state_store": FileForEachWorker}
@@ -98,15 +106,14 @@ def train_with(toys, words, stop_at=99):
         train(words, metrics=[Metric("flat", lambda *_: 1.0)])
 
 
-@pytest.mark.parametrize("toys", [["choose_parallelism"], list(TOYS)])
-def test_another_parallelism_gives_ddps_weights(run, toys):
-    """Its optimizer state is sharded, so only together with the other store can it resume."""
+def test_another_parallelism_gives_ddps_weights(run):
+    """Its optimizer state is sharded, so it needs the other store to resume and to roll back."""
     ddp = run.beside("ddp")
     succeed(2, train_with, [], ddp.words(FLAGS))
-    for stop_at in (7, 99) if "open_state_store" in toys else (99,):
-        succeed(2, train_with, toys, run.words(FLAGS), stop_at)
+    for stop_at in (7, 99):
+        succeed(2, train_with, list(TOYS), run.words(FLAGS), stop_at)
     assert "then all-reduce by hand" in run.log and "DDP over" not in run.log
-    assert "goes back to checkpoint 1" in run.log and ("Resuming" in run.log) == ("open_state_store" in toys)
+    assert "goes back to checkpoint 1" in run.log and "Resuming" in run.log
     assert_same_run(run, ddp)
     torch.testing.assert_close(run.weights("params.average"), ddp.weights("params.average"), rtol=0, atol=0)
 

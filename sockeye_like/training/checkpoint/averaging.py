@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.weight_files import Weights, copy_to_cpu, load_weights, params_name
+from sockeye_like.runtime.weight_files import Weights, load_weights, on_cpu, params_name
 from sockeye_like.training.checkpoint.history import Criterion, Row
 from sockeye_like.training.signals import Cancelled
 
@@ -40,19 +40,27 @@ def top_files(folder: Path, rows: Sequence[Row], criterion: Criterion, count: in
 
 def average_weights(paths: Sequence[Path]) -> Weights:
     """One file is in memory at a time, beside the sums. Number types and ties are the first file's."""
-    mean = copy_to_cpu(load_weights(paths[0]))
-    shapes = {name: tensor.shape for name, tensor in mean.items()}
-    sums = {name: tensor.to(torch.float64, copy=True) for name, tensor in mean.items() if tensor.is_floating_point()}
+    first = load_weights(paths[0])
+    shapes = {name: tensor.shape for name, tensor in first.items()}
+    # Tied weights are summed once, under their last name.
+    distinct = {(one.data_ptr(), one.shape): name for name, one in first.items() if one.is_floating_point()}
+    sums = {name: first[name].to(torch.float64, copy=True) for name in distinct.values()}
+    del first
     for path in paths[1:]:
-        weights = load_weights(path)
-        for name in {**weights, **mean}:
-            if name not in weights or weights[name].shape != shapes.get(name):
-                raise UserError(f"{path} and {paths[0]} belong to different models: they differ in {name}.")
-            if name in sums:
-                sums[name] += weights[name]
+        _add(sums, shapes, path, paths[0])
+    mean = on_cpu(load_weights(paths[0]))
     for name, total in sums.items():
-        mean[name].copy_(total / len(paths))
+        mean[name].copy_(total.div_(len(paths)))
     return mean
+
+
+def _add(sums: Weights, shapes: dict[str, torch.Size], path: Path, first: Path) -> None:
+    weights = load_weights(path)
+    for name in {**weights, **shapes}:
+        if name not in weights or weights[name].shape != shapes.get(name):
+            raise UserError(f"{path} and {first} belong to different models: they differ in {name}.")
+    for name, total in sums.items():
+        total += weights[name]
 
 
 def try_average(

@@ -4,6 +4,7 @@ Those files follow from the state, so a resume writes again whatever a crash has
 """
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,24 @@ from typing import Any
 import torch
 import yaml
 
+from sockeye_like.config.checksums import CHECKSUMS_NAME, checksum_of, checksums_file, listed_checksums
 from sockeye_like.config.options import plain_values
 from sockeye_like.config.resuming import ARGUMENTS_NAME, ORIGINS_NAME, origins_json
 from sockeye_like.config.training import TrainerSettings
-from sockeye_like.core.errors import RunFailed
+from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.core.protocols import Job
 from sockeye_like.core.version import __version__
-from sockeye_like.runtime.files import write_file, write_link
-from sockeye_like.runtime.weight_files import AVERAGE_NAME, BEST_NAME, Weights, copy_to_cpu, params_name, save_tensors
+from sockeye_like.runtime.best_link import BestLink
+from sockeye_like.runtime.files import delete, write_file
+from sockeye_like.runtime.tensor_files import is_sound, save_tensors
+from sockeye_like.runtime.weight_files import AVERAGE_NAME, Weights, copy_to_cpu, params_name
 from sockeye_like.training.checkpoint.folder import OutputFolder
 from sockeye_like.training.checkpoint.history import Row, write_metrics
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.run_state import RunState
+
+logger = logging.getLogger(__name__)
 
 
 class Checkpointer:
@@ -46,8 +52,9 @@ class Checkpointer:
         self._options = settings.checkpoints
         self._header = header
         self._workers = workers
-        #: The best scheduled checkpoint: its number, its weights and, if the run may roll back, the step's whole state
-        self._best: dict[str, Any] | None = None
+        self._best_link = BestLink(folder.path)
+        #: From a checkpoint that reduces the learning rate until `roll_back`
+        self._rollback_is_due = False
 
     def begin(self) -> None:
         weights = self._run.step.weights()
@@ -60,26 +67,28 @@ class Checkpointer:
         self._on_primary(write)
 
     def resume(self, state: State) -> None:
-        """Finish whatever a crash has left undone after the commit of `state`."""
-        self._best = state["best"]
-
-        def write() -> None:
-            self._write_description()
-            if self._best:
-                self._write_weights(params_name(self._best["checkpoint"]), self._best["weights"])
-            self._publish(state["validated"], is_best=False)
-
-        self._on_primary(write)
+        """Finish whatever a crash has left undone after the commit of `state`, and let go of its tensors."""
+        del state["learner"]
+        self._on_primary(self._refuse_other_vocabularies)
+        self._on_primary(self._write_description)
+        self._on_primary(lambda: self._write_validated(state["validated"]))
+        del state["validated"]
+        if state["best"]:
+            self._restore_if_lost(params_name(state["best"]["checkpoint"]))
+        self._on_primary(lambda: self._publish(is_best=False))
+        if state.get("rolls_back"):
+            self.roll_back()
 
     def save_checkpoint(self, outputs: list[str] | None, is_best: bool, rolls_back: bool) -> None:
         """Save the history's newest checkpoint. With `rolls_back`, a resume starts from the best one's weights."""
-        run, current = self._run, self._run.step.state_dict()
+        run, current, new_best = self._run, self._run.step.state_dict(), None
         if is_best and not run.history.provisional:
             kept = current if run.schedule.rolls_back else {"weights": current["weights"]}
-            self._best = {"checkpoint": len(run.history.rows), **kept}
+            new_best = {"checkpoint": len(run.history.rows), **kept}
         if outputs is not None:
             self._on_primary(lambda: self._write_lines(f"decode.output.0.{len(run.history.all_rows):05d}", outputs))
-        self._commit(self._best if rolls_back and self._best else current, current["weights"], is_best)
+        self._rollback_is_due = rolls_back
+        self._commit(current, current["weights"], is_best, new_best)
 
     def save_state(self) -> None:
         """Save without a checkpoint, so that early stopping and schedules are not affected."""
@@ -87,13 +96,17 @@ class Checkpointer:
 
     def roll_back(self) -> None:
         """Load the weights and the optimizer state of the best checkpoint."""
-        self._run.step.load_state_dict(self._best or {})
+        step = self._run.step
+        # The optimizer state that is read takes the place of the present one in memory.
+        step.optimizer.state.clear()
+        step.load_state_dict(self.folder.states.load_best())
+        self._rollback_is_due = False
 
     def save_average(self, weights: Weights, is_best: bool) -> None:
         def write() -> None:
             self._write_weights(AVERAGE_NAME, weights)
             if is_best:
-                write_link(self.folder.path / BEST_NAME, AVERAGE_NAME)
+                self._best_link.point_to(AVERAGE_NAME, is_news=True)
 
         self._on_primary(write)
 
@@ -101,23 +114,52 @@ class Checkpointer:
         """Show a checkpoint in the metrics files without keeping it."""
         self._on_primary(lambda: write_metrics(self.folder.path, [*self._run.history.rows, row]))
 
-    def _commit(self, step_state: dict[str, Any], validated: Weights | None, is_best: bool) -> None:
+    def _commit(
+        self, step_state: dict[str, Any], validated: Weights | None, is_best: bool, new_best: State | None = None
+    ) -> None:
         """`validated` are the weights of the history's newest checkpoint, if this save is for that one."""
-        state = {**self._header, **self._run.state_dict(step_state), "best": self._best, "validated": validated}
+        state = self._run.state_dict(step_state) | {"validated": validated, "rolls_back": self._rollback_is_due}
         with _explaining_write_errors(self.folder.path):
-            self.folder.states.commit(state)
-        self._on_primary(lambda: self._publish(validated, is_best))
+            self.folder.states.commit({**self._header, **state}, new_best)
+
+        def write() -> None:
+            self._write_validated(validated)
+            self._publish(is_best)
+
+        self._on_primary(write)
+
+    def _restore_if_lost(self, name: str) -> None:
+        """The best weights may be damaged, or have been pruned after a state that has since proved damaged."""
+        path = self.folder.path / name
+        if not self._workers.on_primary(lambda: is_sound(path)):
+            logger.warning("%s is missing or damaged, and is written again from the training state.", path)
+            best = self.folder.states.load_best()
+            self._on_primary(lambda: self._write_weights(name, best["weights"]))
+
+    def _refuse_other_vocabularies(self) -> None:
+        """Encoded data that was made again may have other subwords, such as with another SentencePiece."""
+        try:
+            listed = listed_checksums(self.folder.path)
+        except UserError as error:
+            logger.warning("%s The resume writes it again.", str(error).partition(" Copy")[0])
+            return
+        for name, content in self._job.files.items():
+            if name.startswith("vocab.") and listed.get(name) not in (None, checksum_of(content)):
+                raise UserError(
+                    f"The run in {self.folder.path} cannot be resumed: its data now gives another {name} than it was "
+                    f"trained with. Restore {self.folder.scratch}, or choose another --output and add --finetune."
+                )
 
     def _on_primary(self, write: Callable[[], None]) -> None:
         self._workers.primary_only(_explaining_write_errors(self.folder.path)(write))
 
-    def _publish(self, validated: Weights | None, is_best: bool) -> None:
-        rows, link = self._run.history.all_rows, self.folder.path / BEST_NAME
-        if validated is not None:
-            self._write_weights(params_name(len(rows)), validated)
-        # A plain file of that name is the user's own, such as an average. Only a new best checkpoint replaces it.
-        if rows and (is_best or link.is_symlink() or not link.exists()):
-            write_link(link, params_name(self._run.criterion.best(rows)))
+    def _write_validated(self, weights: Weights | None) -> None:
+        if weights is not None:
+            self._write_weights(params_name(len(self._run.history.all_rows)), weights)
+
+    def _publish(self, is_best: bool) -> None:
+        if rows := self._run.history.all_rows:
+            self._best_link.point_to(params_name(self._run.criterion.best(rows)), is_best)
         write_metrics(self.folder.path, rows)
         if self._options.keep_last_params > 0:
             self._prune()
@@ -131,11 +173,16 @@ class Checkpointer:
             keep.update(run.criterion.top(rows, options.average_best, "best"))
             keep.update(run.cache_criterion.top(rows, options.cache_last_best_params, options.cache_strategy))
         for checkpoint in set(range(len(run.history.all_rows) - options.keep_last_params + 1)) - keep:
-            (self.folder.path / params_name(checkpoint)).unlink(missing_ok=True)
+            if (path := self.folder.path / params_name(checkpoint)).exists():
+                delete(path)
 
     def _write_description(self) -> None:
         arguments = yaml.safe_dump(plain_values(self._settings), default_flow_style=None, allow_unicode=True)
         files = {**self._job.files, "version": __version__.encode(), ARGUMENTS_NAME: arguments.encode()}
+        if self._job.files:
+            # An old list must never stand beside new files.
+            delete(self.folder.path / CHECKSUMS_NAME)
+            files[CHECKSUMS_NAME] = checksums_file(self._job.files)
         for name, content in files.items():
             write_file(self.folder.path / name, content)
         if decoder := self._job.decoder:

@@ -5,12 +5,14 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from sockeye_like.config.checksums import CHECKSUMS_NAME
 from sockeye_like.config.model_file import CONFIG_NAME
 from sockeye_like.config.resuming import STATE_FOLDER_NAME
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.files import PARTIAL_SUFFIX, write_link
+from sockeye_like.runtime.best_link import RECORD_NAME
+from sockeye_like.runtime.files import PARTIAL_SUFFIX, write_file, write_link
 from sockeye_like.runtime.locks import LOCK_NAME
-from sockeye_like.runtime.weight_files import BEST_NAME
+from sockeye_like.runtime.ownership import OWNER_NAME, check_owned
 from sockeye_like.training.checkpoint.store import StateStore
 
 #: What a run of ours or of Sockeye's writes. Nothing else is ever deleted or replaced.
@@ -18,7 +20,7 @@ _RUN_FILES = (
     rf"{CONFIG_NAME}|args\.yaml|version|data\.info|params\.(\d+|best|average)"
     r"|metrics|metrics\.csv|training\.png|tensorboard|log|timings\.csv|secondary_worker_logs|training_state"
     r"|decode\.(source|target|output)[.\d]+|(optimizer|lr_scheduler)_best\.pkl"
-    rf"|\..+{re.escape(PARTIAL_SUFFIX)}"
+    rf"|{re.escape(CHECKSUMS_NAME)}|{re.escape(RECORD_NAME)}|\..+{re.escape(PARTIAL_SUFFIX)}"
 )
 _SECONDARY_LOGS = "secondary_worker_logs"
 
@@ -37,7 +39,7 @@ class OutputFolder:
         """Refuse what would destroy anything but the run that the user asked to overwrite. This only reads."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--output {self.path} is a file. Give a folder.")
-        entries = [entry for entry in self._entries() if entry.name != LOCK_NAME]
+        entries = [entry for entry in self._entries() if entry.name not in (LOCK_NAME, OWNER_NAME)]
         holds_a_run = self.state_folder.is_dir() or all((self.path / name).is_file() for name in ("config", "version"))
         if overwrite:
             for path in inputs:
@@ -49,12 +51,12 @@ class OutputFolder:
                 raise UserError(
                     f"--overwrite-output is refused: {self.path} is not a model folder. Choose another --output."
                 )
-        elif (self.path / BEST_NAME).exists() and not self.states.paths():
+        elif self._has_trained_weights() and not self.states.paths():
             raise UserError(
                 f"{self.path} holds a trained model, but no training state that this program can resume. "
                 "Choose another --output, or add --overwrite-output."
             )
-        elif not self.state_folder.is_dir():
+        elif not (self.state_folder.is_dir() or self._was_begun_by_us()):
             for entry in self._run_files():
                 # A log is appended to.
                 if entry.name != "log":
@@ -75,9 +77,20 @@ class OutputFolder:
         if not rank:
             return self.path
         folder = self.path / _SECONDARY_LOGS / str(rank)
+        check_owned(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        write_link(folder.with_suffix(".log"), f"{rank}/log")
+        if not write_link(folder.with_suffix(".log"), f"{rank}/log"):
+            write_file(folder.with_suffix(".log"), f"This disk has no symbolic links. See {rank}/log.\n".encode())
         return folder
+
+    def _has_trained_weights(self) -> bool:
+        """A copy may have dropped ``params.best``, which is a link."""
+        return any(re.fullmatch(r"params\.(best|0*[1-9]\d*)", entry.name) for entry in self._entries())
+
+    def _was_begun_by_us(self) -> bool:
+        """Before its first save a run's state folder may be empty, and a copy may have dropped that."""
+        config = self.path / CONFIG_NAME
+        return (self.path / "version").is_file() and config.is_file() and config.read_bytes().startswith(b"format: ")
 
     def _entries(self) -> list[Path]:
         return sorted(self.path.iterdir()) if self.path.is_dir() else []

@@ -1,28 +1,31 @@
-"""Where training states are kept: the interface that the trainer uses, and its implementation with one file a state."""
+"""Where training states are kept: the interface that the trainer uses and its implementation for data parallelism."""
 
+import contextlib
 import logging
+import pickle
 import re
-import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-import torch
-
-from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.weight_files import save_tensors
+from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.runtime.files import copy_file, delete
+from sockeye_like.runtime.tensor_files import Damaged, check_archive, load_tensors, save_tensors
 from sockeye_like.training.distributed.workers import Workers
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+#: In format 1, every state holds all of "best" itself, and there is no "rolls_back".
+FORMAT = 2
 
 #: All that a resume needs, as plain containers and tensors. Most entries are small and the same on every worker.
 #: Three are large, and each worker has only its own part of them, as its `Parallelism` divides them:
-#: "learner" is the training step's state, "best" the same at the best checkpoint, and "validated" the weights of
-#: the newest checkpoint.
+#: "learner" is the training step's state, "validated" the weights of the newest checkpoint, and "best" the number of
+#: the best checkpoint with its weights or, if the run may roll back, with all that "learner" was then.
 State = dict[str, Any]
+Result = TypeVar("Result")
 
-_NO_PART: State = {"learner": {}, "best": None, "validated": None}
+_NO_PART: State = {"learner": {}, "validated": None}
 
 
 class StateStore(Protocol):
@@ -35,73 +38,150 @@ class StateStore(Protocol):
         """The committed states, newest first. Their names start with ``state.``. One worker may call this alone."""
 
     def load(self) -> State | None:
-        """The newest undamaged state, with this worker's part of it. None if nothing was ever committed."""
+        """The newest undamaged state, with this worker's part of it. None if nothing was ever committed.
 
-    def commit(self, state: State) -> None:
-        """Save atomically: after a crash, `load` gives either this state or the one before it."""
+        Its "best" has only the "checkpoint", and whether it "has_moments". The rest stays on disk.
+        """
+
+    def load_best(self) -> State:
+        """This worker's part of the "best" of the state that was last loaded or committed."""
+
+    def commit(self, state: State, new_best: State | None) -> None:
+        """Save atomically: after a crash, `load` gives either this state or the one before it.
+
+        `state` has no "best": without a `new_best`, that of the last state is carried over.
+        The tensors may be the model's own, so they are written before this returns, and not kept.
+        """
 
 
 class StateFiles:
-    """A `StateStore` for data parallelism. The primary writes each state as one file, which commits in one rename."""
+    """A `StateStore` for data parallelism. The primary writes each state as one file, which commits in one rename.
+
+    Where the best checkpoint is not the state's own, the state has a second file, ``best.N.pt``, which is written
+    before the commit. It is a copy, so that the two states on disk share no file.
+    """
 
     def __init__(self, folder: Path, workers: Workers) -> None:
         self._folder = folder
         self._workers = workers
-        #: The file that was last read or written, and so is known to be undamaged
-        self._intact: Path | None = None
+        #: The files of the state that was last read or written, and so is known to be undamaged
+        self._intact: list[Path] = []
+        #: What a loaded state has as its "best", and the files that hold all of that, newest first
+        self._best: State | None = None
+        self._best_files: list[Path] = []
 
     def paths(self) -> list[Path]:
-        found = [path for path in self._folder.glob("state.*.pt") if re.fullmatch(r"state\.\d+\.pt", path.name)]
-        return sorted(found, key=_serial, reverse=True)
+        return sorted(self._files("state"), key=_serial, reverse=True)
 
     def load(self) -> State | None:
         state = self._workers.primary_only(self._read_newest)
         small_entries = self._workers.broadcast(state and state | _NO_PART)
         return state or small_entries
 
-    def commit(self, state: State) -> None:
-        self._workers.primary_only(lambda: self._write(state))
+    def load_best(self) -> State:
+        return self._workers.primary_only(lambda: self._from_best(lambda path: _read(path)["best"])) or {}
+
+    def commit(self, state: State, new_best: State | None) -> None:
+        self._workers.primary_only(lambda: self._write(state, new_best))
+
+    def _files(self, kind: str) -> list[Path]:
+        return [path for path in self._folder.glob(f"{kind}.*.pt") if re.fullmatch(rf"{kind}\.\d+\.pt", path.name)]
 
     def _read_newest(self) -> State | None:
-        paths = self.paths()
-        for path in paths:
+        problems = []
+        for path in self.paths():
             try:
-                state = _read(path)
-            except UserError:
-                raise
-            except Exception as error:
-                logger.warning("%s is damaged (%s). Falling back to the state before it.", path, type(error).__name__)
-                continue
-            self._intact = path
-            return state
-        if paths:
+                return self._open(path)
+            except _Unreadable as error:
+                problems.append(str(error))
+                logger.warning("%s. Falling back to the state before it.", error)
+        if problems:
             raise UserError(
-                f"Every training state in {self._folder} is damaged. Restore one from a backup, or start afresh with "
-                "another --output or with --overwrite-output. The weight files still work."
+                f"Every training state in {self._folder} is damaged: {'; '.join(problems)}. Restore one from a backup, "
+                "or start afresh with another --output or with --overwrite-output. The weight files still work."
             )
         return None
 
-    def _write(self, state: State) -> None:
-        """Two files remain: the new state, and the last undamaged one to fall back on."""
+    def _open(self, path: Path) -> State:
+        state = _read(path)
+        best, holder = state["best"], path
+        if best and "weights" not in best:
+            _check(holder := _companion(path))
+        elif best:
+            best = _summary(best)
+        self._intact, self._best, self._best_files = [path, holder], best, [holder]
+        return state | {"best": best}
+
+    def _write(self, state: State, new_best: State | None) -> None:
+        """Two states remain: the new one, and the last undamaged one to fall back on."""
         earlier = self.paths()
         path = self._folder / f"state.{_serial(earlier[0]) + 1 if earlier else 1:06d}.pt"
-        save_tensors({"format": FORMAT, **state}, path)
-        for old in earlier:
-            if old != self._intact:
-                old.unlink()
-        self._intact = path
+        summary = _summary(new_best) if new_best else self._best
+        best, holder = summary, _companion(path)
+        if new_best and "moments" in new_best:
+            # These are the tensors of "learner", so they take no room.
+            best, holder = new_best, path
+        elif new_best:
+            save_tensors({"format": FORMAT, "best": new_best}, holder)
+        elif best:
+            self._from_best(lambda source: copy_file(_check(source), holder))
+        save_tensors({"format": FORMAT, **state, "best": best}, path)
+        kept, self._intact = self._intact, [path, holder]
+        self._best, self._best_files = summary, [holder] if new_best else [holder, *self._best_files[:1]]
+        for old in (*earlier, *self._files("best")):
+            if old not in (*kept, *self._intact):
+                delete(old)
+
+    def _from_best(self, use: Callable[[Path], Result]) -> Result:
+        for path in self._best_files:
+            try:
+                return use(path)
+            except _Unreadable as error:
+                logger.warning("%s.", error)
+        raise RunFailed(
+            f"The best checkpoint's training state is lost: {' and '.join(map(str, self._best_files))} cannot be read. "
+            "Run the same command to resume from the last undamaged state."
+        )
+
+
+class _Unreadable(Exception):
+    """Its text names the file."""
 
 
 def _serial(path: Path) -> int:
     return int(path.name.split(".")[1])
 
 
+def _companion(state: Path) -> Path:
+    return state.with_name(state.name.replace("state", "best"))
+
+
+def _summary(best: State) -> State:
+    return {"checkpoint": best["checkpoint"], "has_moments": "moments" in best}
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (Damaged, pickle.UnpicklingError) as error:
+        reason = error if isinstance(error, Damaged) else "it holds more than plain tensors"
+        raise _Unreadable(f"{path} is damaged ({reason})") from error
+    except OSError as error:
+        raise _Unreadable(f"{path} cannot be read ({error.strerror})") from error
+
+
+def _check(path: Path) -> Path:
+    with _reading(path):
+        check_archive(path)
+    return path
+
+
 def _read(path: Path) -> State:
-    # torch writes checksums but does not test them.
-    with zipfile.ZipFile(path) as archive:
-        if member := archive.testzip():
-            raise zipfile.BadZipFile(member)
-    state: State = torch.load(path, map_location="cpu", weights_only=True)
+    with _reading(path):
+        state = load_tensors(path)
+        if not (isinstance(state, dict) and "format" in state):
+            raise Damaged("it is no training state")
     if state["format"] > FORMAT:
         raise UserError(f"{path} has format {state['format']}, but this release reads up to {FORMAT}. Upgrade.")
     return state

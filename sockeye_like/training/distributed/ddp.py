@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from sockeye_like.config.optimization import OptimizerOptions
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import ddp_without_buffer_sync
-from sockeye_like.runtime.weight_files import Weights, copy_to_cpu
+from sockeye_like.runtime.weight_files import Weights, on_cpu
 from sockeye_like.training.distributed.parallelism import OptimizerState
 from sockeye_like.training.distributed.workers import Workers
 
@@ -76,23 +76,23 @@ class DataParallel:
         return norm
 
     def full_weights(self, model: nn.Module) -> Weights:
-        return copy_to_cpu(model.state_dict()) if self._workers.is_primary else {}
+        return on_cpu(model.state_dict()) if self._workers.is_primary else {}
 
     def load_full_weights(self, model: nn.Module, weights: Weights) -> None:
-        model.load_state_dict(self._workers.broadcast(weights))
+        model.load_state_dict(self._broadcast(weights))
 
     def optimizer_state(self, optimizer: Optimizer) -> OptimizerState:
-        return _copied(optimizer.state_dict()["state"]) if self._workers.is_primary else {}
+        state = optimizer.state_dict()["state"] if self._workers.is_primary else {}
+        return {index: on_cpu(values) for index, values in state.items()}
 
     def load_optimizer_state(self, optimizer: Optimizer, state: OptimizerState) -> None:
-        # The optimizer adopts the very tensors that it is given.
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": _copied(self._workers.broadcast(state))})
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": self._broadcast(state)})
+
+    def _broadcast(self, entries: dict[Any, Any]) -> dict[Any, Any]:
+        """One by one, since a message takes several times its size in memory."""
+        return {key: self._workers.broadcast(entries.get(key)) for key in self._workers.broadcast(list(entries))}
 
     def _all_reduce(self, group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         self._sent_at = time.perf_counter()
         future: torch.futures.Future[Tensor] = self._hook(group, bucket)
         return future
-
-
-def _copied(state: OptimizerState) -> OptimizerState:
-    return {index: copy_to_cpu(values) for index, values in state.items()}

@@ -43,13 +43,16 @@ class Parallelism(Protocol):
         """Returns the norm of the whole gradient before clipping, which must be the same on every worker."""
 
     def full_weights(self, model: nn.Module) -> Weights:
-        """On the primary, a copy of the whole state dict on the CPU. The other workers may get an empty one."""
+        """On the primary, the whole state dict on the CPU, which may share the model's memory.
+
+        The other workers may get an empty one.
+        """
 
     def load_full_weights(self, model: nn.Module, weights: Weights) -> None:
         """Give the primary's `weights` to every worker's model."""
 
     def optimizer_state(self, optimizer: Optimizer) -> OptimizerState:
-        """A copy of the part that this worker is to save."""
+        """The part that this worker is to save, which may share the optimizer's memory."""
 
     def load_optimizer_state(self, optimizer: Optimizer, state: OptimizerState) -> None:
-        """The reverse of `optimizer_state`. Later updates must not change `state`: a rollback may need it again."""
+        """The reverse of `optimizer_state`. The optimizer may adopt the tensors of `state`, and change them."""

@@ -12,11 +12,12 @@ class MovingAverage:
     def __init__(self, weights: Sequence[Tensor], decay: float) -> None:
         self._weights = list(weights)
         self._decay = decay
-        self.restart()
+        self._means = [weight.detach().clone() for weight in self._weights]
 
     def restart(self) -> None:
         """From the weights as they are now."""
-        self._means = [weight.detach().clone() for weight in self._weights]
+        for mean, weight in zip(self._means, self._weights, strict=True):
+            mean.copy_(weight.detach())
 
     def update(self, update: int) -> None:
         # The decay starts low, so that the random first weights are soon forgotten.
