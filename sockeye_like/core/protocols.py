@@ -39,7 +39,7 @@ class Task(Protocol):
         """What is traced, wrapped, optimized and saved. Its forward pass returns a tuple of tensors."""
 
     def inputs(self, batch: Batch, training: bool) -> tuple[Tensor, ...]:
-        """The model's arguments. In training, torch's random numbers are seeded by the batch's number in the run."""
+        """The model's arguments. In training, random numbers are seeded by the batch's number in the run."""
 
     def loss(self, outputs: tuple[Tensor, ...], batch: Batch) -> Loss:
         """A sum over the batch, and what it has counted."""
@@ -205,6 +205,10 @@ class Job:
     batch_size_setting: str | None = None
     #: The linear layers that Muon leaves to AdamW. With None, the trainer finds them by a forward pass.
     output_layers: Sequence[nn.Module] | None = None
+    #: Why the model cannot be traced. It then runs eagerly, or is refused if the user has asked for a trace.
+    untraceable: str | None = None
+    #: Whether a batch may leave trainable parameters without a gradient, as dropping layers at random does
+    may_skip_parameters: bool = False
 
 
 class JobSource(Protocol):

@@ -22,7 +22,9 @@ class Executable:
     description: str
 
 
-def executable(model: nn.Module, execution: str, example: tuple[Tensor, ...], required: bool) -> Executable:
+def executable(
+    model: nn.Module, execution: str, example: tuple[Tensor, ...], required: bool, untraceable: str | None = None
+) -> Executable:
     """A model that cannot be traced faithfully runs eagerly, unless the user has `required` the trace."""
     model.train()
     if execution == "compile":
@@ -30,16 +32,22 @@ def executable(model: nn.Module, execution: str, example: tuple[Tensor, ...], re
     if execution == "eager":
         return Executable(model, "eager")
     tool, trace = ("torch.jit.trace", compat.jit_trace) if compat.has_jit_trace() else ("torch.export", export_trace)
+    if untraceable:
+        return _eager_instead(model, tool, untraceable, required)
     try:
         return Executable(trace(model, example), f"traced with {tool} on a validation batch")
     except Exception as error:
         # What fails without a trace too is not the trace's fault.
         model(*example)
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        if required:
-            raise UserError(
-                f"The model cannot be traced with {tool}: {reason}\n"
-                'Train it as it is, with execution="eager" (--execution eager).'
-            ) from error
-        logger.info("The model cannot be traced with %s, so it runs eagerly: %s", tool, reason)
-        return Executable(model, "eager")
+        return _eager_instead(model, tool, reason, required)
+
+
+def _eager_instead(model: nn.Module, tool: str, reason: str, required: bool) -> Executable:
+    if required:
+        raise UserError(
+            f"The model cannot be traced with {tool}: {reason}\n"
+            'Train it as it is, with execution="eager" (--execution eager).'
+        )
+    logger.info("The model cannot be traced with %s, so it runs eagerly: %s", tool, reason)
+    return Executable(model, "eager")

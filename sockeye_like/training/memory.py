@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.runtime import memory
+from sockeye_like.runtime.host_random import HostRandomState
 from sockeye_like.training.reproducibility import BufferSnapshot, restoring_buffers
 
 Forward = Callable[..., Any]
@@ -137,9 +138,25 @@ def _in_segments(segments: Sequence[nn.Sequential], states: Any) -> Any:
 
 
 def _checkpointed(part: nn.Module, forward: Forward, /, *arguments: Any, **named: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        forward = _with_the_same_draws(forward)
     if list(part.buffers()):
         return _checkpointed_with_buffers(part, forward, *arguments, **named)
     return checkpoint(forward, *arguments, use_reentrant=False, **named)
+
+
+def _with_the_same_draws(forward: Forward) -> Forward:
+    """torch repeats only its own random numbers in the second run."""
+    first, runs = HostRandomState(), itertools.count()
+
+    def run(*arguments: Any, **named: Any) -> Any:
+        with contextlib.ExitStack() as undo:
+            if next(runs):
+                undo.callback(HostRandomState().restore)
+                first.restore()
+            return forward(*arguments, **named)
+
+    return run
 
 
 def _checkpointed_with_buffers(part: nn.Module, forward: Forward, /, *arguments: Any, **named: Any) -> Any:

@@ -12,11 +12,13 @@ import torch
 from torch import nn
 
 from sockeye_like.runtime import cuda
+from sockeye_like.runtime.host_random import HostRandomState, seed_host
 
 
 def reseed(device: torch.device, seed: int, purpose: int | str) -> None:
     derived = int.from_bytes(hashlib.sha256(f"{seed}/{purpose}".encode()).digest()[:7], "little")
     cuda.seed(device, derived)
+    seed_host(derived)
 
 
 @contextlib.contextmanager
@@ -24,6 +26,7 @@ def isolated_randomness(device: torch.device, deterministic: bool) -> Iterator[N
     """Leaves the caller's random state and choice of algorithms as they were."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(cuda.restoring_random_state([device]))
+        undo.callback(HostRandomState().restore)
         if deterministic:
             undo.enter_context(cuda.repeatable_cublas())
             undo.callback(

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.protocols import Batch, Job, Loss, PlannedBatch, expecting_gradient, running_filler
 from sockeye_like.runtime.weight_files import Weights, copy_to_cpu
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.parallelism import Parallelism
+from sockeye_like.training.distributed.skipped_parameters import SkippedParameters
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.execution import executable
 from sockeye_like.training.loader import Loader
@@ -88,9 +89,11 @@ class TrainingStep:
                 inputs = precision.cast_inputs(job.task.inputs(example, True))
                 with precision.computing(), explaining_out_of_memory(inputs, job.batch_size_setting):
                     required = bool(execution.given("execution"))
-                    runnable = executable(model, execution.execution_in_use, inputs, required)
+                    runnable = executable(model, execution.execution_in_use, inputs, required, job.untraceable)
                 #: How the model runs, for the log
                 self.execution = runnable.description
+                is_wrapped = workers.control is not None
+                self._skipped = SkippedParameters(model, workers) if job.may_skip_parameters and is_wrapped else None
                 self._module = parallelism.wrap(runnable.module, lambda module: self._trial_pass(module, example))
             self._cleanup = cleanup.pop_all()
 
@@ -190,8 +193,16 @@ class TrainingStep:
         reseed(self._workers.device, self._seed, number)
         with self.parallelism.backward_pass(synchronize=is_last), self._forward(self._module, batch, weight) as loss:
             # A loss that is not finite spoils its gradient, which is how every worker comes to skip the update.
-            self.precision.backward(loss.total * (weight + 0 * loss.total.detach()), is_last)
+            weighted = loss.total * (weight + 0 * loss.total.detach())
+            with self.precision.scaling(weighted, is_last) as scaled:
+                self._backward(scaled, counts=weight > 0, is_last=is_last)
         return dataclasses.replace(loss, total=loss.total.detach())
+
+    def _backward(self, loss: Tensor, counts: bool, is_last: bool) -> None:
+        if self._skipped:
+            self._skipped.backward(loss, counts, is_last)
+        else:
+            loss.backward()
 
     def _run_filler(self, batches: Sequence[PlannedBatch], first_number: int, is_last: bool) -> None:
         """A worker that is short of a batch runs one that counts for nothing, to take part in each collective.
@@ -204,7 +215,7 @@ class TrainingStep:
 
     def _trial_pass(self, module: nn.Module, batch: Batch) -> None:
         with self._forward(module, batch, 0.0) as loss:
-            (loss.total * 0.0).backward()
+            self._backward(loss.total * 0.0, counts=False, is_last=True)
         self.precision.clear_gradients()
 
     @contextlib.contextmanager

@@ -100,6 +100,7 @@ class CustomJobSource:
                 unit="items",
                 start=Start(is_seeded=False),
                 own_optimizer=self._own,
+                may_skip_parameters=True,
             )
 
 

@@ -92,9 +92,10 @@ class ApexO2(Precision):
         if "step" in self._unpatched:
             patched["step"] = self._unpatched["step"]
 
-    def backward(self, loss: Tensor, last_of_update: bool) -> None:
+    @contextlib.contextmanager
+    def scaling(self, loss: Tensor, last_of_update: bool) -> Iterator[Tensor]:
         with self._amp.scale_loss(loss, self.optimizer, delay_unscale=not last_of_update) as scaled:
-            scaled.backward()
+            yield scaled
 
     def unscale(self) -> bool:
         # Leaving scale_loss has unscaled; after an overflow it lowers the scale and leaves the gradients unfinished.

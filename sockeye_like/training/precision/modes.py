@@ -39,8 +39,9 @@ class Precision:
         """Around the forward pass and the loss."""
         return contextlib.nullcontext()
 
-    def backward(self, loss: Tensor, last_of_update: bool) -> None:
-        loss.backward()
+    def scaling(self, loss: Tensor, last_of_update: bool) -> contextlib.AbstractContextManager[Tensor]:
+        """Around the backward pass. It gives the loss to start that from."""
+        return contextlib.nullcontext(loss)
 
     def unscale(self) -> bool:
         """Leave true gradients on the masters. False means that they are known to have overflowed."""
@@ -81,8 +82,8 @@ class _Half(Precision):
             self._known_scale = self._scaler.get_scale()
         return self._known_scale
 
-    def backward(self, loss: Tensor, last_of_update: bool) -> None:
-        super().backward(self._scaler.scale(loss), last_of_update)
+    def scaling(self, loss: Tensor, last_of_update: bool) -> contextlib.AbstractContextManager[Tensor]:
+        return contextlib.nullcontext(self._scaler.scale(loss))
 
     def unscale(self) -> bool:
         self._scaler.unscale_(self.optimizer)
