@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from sockeye_like.runtime.process import STOP_SIGNALS
+
 
 @dataclass
 class Result:
@@ -22,7 +24,7 @@ class Result:
 
 def run_command(capsys, line):
     name, *words = shlex.split(line)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     capsys.readouterr()
     try:
         with pytest.raises(SystemExit) as ending:

@@ -3,9 +3,12 @@
 import contextlib
 import os
 import signal
+import threading
 from unittest import mock
 
 from sockeye_like.tasks.translation.task import TranslationTask
+from sockeye_like.training import watchdog
+from sockeye_like.training.distributed import heartbeat
 from sockeye_like.training.run_state import RunState
 
 
@@ -25,6 +28,17 @@ def after_update(update, action):
 
 def signalled_after(update, number=signal.SIGTERM):
     return after_update(update, lambda: os.kill(os.getpid(), number))
+
+
+def hang(*_):
+    threading.Event().wait()
+
+
+@contextlib.contextmanager
+def impatient_watchdog(exit_after=100):
+    waits = {"INTERRUPT_AFTER": 0.3, "DISCONNECT_AFTER": 0.6, "EXIT_AFTER": exit_after}
+    with mock.patch.multiple(watchdog, **waits), mock.patch.object(heartbeat, "LONGEST_INTERVAL", 0.1):
+        yield
 
 
 @contextlib.contextmanager

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sockeye_like.core.errors import Interrupted, RunFailed, UserError
+from sockeye_like.runtime.process import environment, stop_signals
 
 Result = TypeVar("Result")
-
-_LAUNCHERS_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def launch(function: Callable[..., Result], workers: int, *arguments: Any) -> Result:
@@ -27,6 +26,8 @@ def launch(function: Callable[..., Result], workers: int, *arguments: Any) -> Re
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+    numbers = [signal.SIGINT, *stop_signals()]
+    names = ",".join(number.name for number in numbers)
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
@@ -36,10 +37,13 @@ def launch(function: Callable[..., Result], workers: int, *arguments: Any) -> Re
         rdzv_endpoint="127.0.0.1:0",
         local_addr="127.0.0.1",
         max_restarts=0,
+        signals_to_handle=names,
     )
-    handlers = {number: signal.getsignal(number) for number in _LAUNCHERS_SIGNALS}
+    handlers = {number: signal.getsignal(number) for number in numbers}
     try:
-        result: Result = elastic_launch(config, function)(*arguments)[0]
+        # The launcher sets this variable for itself, and would leave it set.
+        with environment("TORCHELASTIC_SIGNALS_TO_HANDLE="):
+            result: Result = elastic_launch(config, function)(*arguments)[0]
     except SignalException as stop:
         raise Interrupted(stop.sigval, "The same call resumes from the last save.") from None
     except ChildFailedError as error:

@@ -19,7 +19,7 @@ _NAMES_BY_LIMIT = {
     100_000: "transformer_model_size num_embed source_factors_num_embed target_factors_num_embed "
     "pad_vocab_to_multiple_of max_piece_seconds",
     10**6: "max_seq_len max_output_length transformer_feed_forward_num_hidden update_interval "
-    "batch_sentences_multiple_of",
+    "batch_sentences_multiple_of worker_timeout",
     10**7: "subword_vocab_size",
     10**9: "batch_size batch_frames chunk_size",
 }

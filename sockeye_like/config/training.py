@@ -1,5 +1,6 @@
 """Settings of the trainer itself, whatever the task."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -223,6 +224,12 @@ class TrainerSettings(CommandSettings):
     seed: int = option(1, kinds.integer(0), "Seed of the initial weights, the data order and dropout.", change=_FREE)
     dist: bool = option(
         False, kinds.SWITCH, "Insist on being started by torchrun, which is detected anyway.", change=Change.PER_LAUNCH
+    )
+    worker_timeout: float = option(
+        600.0,
+        dataclasses.replace(kinds.real("at least 1", lambda seconds: seconds >= 1), metavar="SECONDS"),
+        "End the job when a worker has been frozen, deadlocked or missing for this long. Slow work is no failure.",
+        change=_FREE,
     )
     optimization: OptimizerOptions = group(OptimizerOptions)
     schedule: ScheduleOptions = group(ScheduleOptions)

@@ -1,5 +1,6 @@
 """The package's log for the length of one command: the console at once, and a file as soon as there is a place."""
 
+import contextlib
 import logging
 import sys
 from pathlib import Path
@@ -35,10 +36,9 @@ class _Console(logging.Handler):
         if getattr(record, "file_only", False) or not (self._everything or record.name == worker_logger.name):
             return
         severity = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        try:
+        # The terminal may have been closed. The run must still save, and the file still gets the log.
+        with contextlib.suppress(OSError):
             tqdm.write(self._prefix + severity + self.format(record), file=sys.stderr)
-        except OSError:
-            self.handleError(record)
 
 
 class _Backlog(logging.Handler):
@@ -61,6 +61,7 @@ class Logs:
         self._rank = rank
         self._backlog = _Backlog()
         self._handlers: list[logging.Handler] = []
+        self._recorded: BaseException | None = None
 
     def __enter__(self) -> "Logs":
         options = self._options
@@ -89,12 +90,19 @@ class Logs:
             self._add(logging.NullHandler(), self._options.loglevel)
         _package_logger.removeHandler(self._backlog)
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def record_ending(self, error: BaseException | None) -> None:
+        """Leaving the context does this too, but only after all cleanup."""
+        if error is self._recorded:
+            return
+        self._recorded = error
         if isinstance(error, Interrupted):
             _package_logger.warning("%s", error, extra=FILE_ONLY)
         elif isinstance(error, Exception):
             explained = isinstance(error, UserError) or (isinstance(error, RunFailed) and not error.__cause__)
             _package_logger.error("%s", error, exc_info=None if explained else error, extra=FILE_ONLY)
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.record_ending(error)
         for handler in self._handlers:
             _package_logger.removeHandler(handler)
             handler.close()

@@ -15,6 +15,16 @@ from sockeye_like.core.errors import Interrupted, RunFailed, UserError, shown_as
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 
+#: Beside Ctrl-C, these ask a run to save and stop.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2, signal.SIGXCPU)
+_ALWAYS_HANDLED = (signal.SIGTERM, signal.SIGUSR1)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those to handle. The lesser ones stay as they are if they are ignored, as by nohup, or the caller uses them."""
+    unclaimed = signal.SIG_DFL, _interrupt
+    return [number for number in STOP_SIGNALS if number in _ALWAYS_HANDLED or signal.getsignal(number) in unclaimed]
+
 
 def run_command(command: Callable[[list[str]], object], words: Sequence[str] | None) -> NoReturn:
     _handle_stop_signals(_interrupt)
@@ -73,7 +83,7 @@ def environment(assignments: str | None) -> Iterator[None]:
 
 
 def _handle_stop_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
-    for number in (signal.SIGTERM, signal.SIGUSR1):
+    for number in stop_signals():
         signal.signal(number, handler)
 
 
@@ -83,7 +93,14 @@ def _interrupt(number: int, _: object) -> NoReturn:
 
 def _exit(status: int, message: str = "") -> NoReturn:
     if message:
-        _print_once(shown_as_text(message))
+        with contextlib.suppress(OSError):
+            _print_once(shown_as_text(message))
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            # The terminal is gone. Python would try again at exit, and then change the status to 120.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)
 
 

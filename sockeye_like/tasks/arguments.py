@@ -11,6 +11,7 @@ from sockeye_like.config.model_file import reading_config
 from sockeye_like.config.reading import Arguments, Reader
 from sockeye_like.config.resuming import ARGUMENTS_NAME, EarlierRun
 from sockeye_like.core.protocols import Metric
+from sockeye_like.runtime.launcher import is_restart
 from sockeye_like.runtime.memory import check_fits
 from sockeye_like.tasks.spec import TaskSettings
 from sockeye_like.tasks.table import task_of, train_settings
@@ -22,7 +23,8 @@ def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) ->
 
     reader = Reader(Flags(train_settings()))
     reader.take_arguments("train", arguments)
-    earlier = None if reader.values["overwrite_output"] else EarlierRun.find(Path(reader.values["output"]))
+    output = Path(reader.values["output"])
+    earlier = None if reader.values["overwrite_output"] and not is_restart(output) else EarlierRun.find(output)
     if earlier:
         earlier.read_defaults_as_it_did(reader)
     if parent := reader.values["finetune"]:

@@ -18,15 +18,16 @@ from sockeye_like.runtime.weight_files import params_name
 from sockeye_like.training.checkpoint.averaging import try_average
 from sockeye_like.training.checkpoint.checkpointer import Checkpointer
 from sockeye_like.training.checkpoint.history import Row, loss_name
-from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.distributed.workers import Workers, is_lost_contact
 from sockeye_like.training.early_stopping import DIVERGENCE_ADVICE, has_diverged
 from sockeye_like.training.progress import Tally
 from sockeye_like.training.reporting.charts import Charts
 from sockeye_like.training.reporting.monitor import Monitor
 from sockeye_like.training.reporting.summary import format_score, log_checkpoint, log_epoch
 from sockeye_like.training.run_state import RunState
-from sockeye_like.training.signals import Cancelled, StopSignal
+from sockeye_like.training.signals import Abandoned, Cancelled, Rewind
 from sockeye_like.training.validation import Decoded, Validator
+from sockeye_like.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Loop:
         settings: TrainerSettings,
         hooks: Hooks,
         workers: Workers,
+        watchdog: Watchdog,
     ) -> None:
         self._job = job
         self._run = run
@@ -52,7 +54,11 @@ class Loop:
         self._overwrites_output = settings.overwrite_output
         self._hooks = hooks
         self._workers = workers
-        self._signal = StopSignal()
+        self._watchdog = watchdog
+        self._signal = watchdog.stop
+        self._rewind = Rewind(job.task.model, run.feed)
+        self._is_in_update = False
+        run.step.before_optimizer_step = self._signal.begin_change
         self._validator = Validator(job, hooks.metrics, workers, self._signal)
         #: The decoder's scores that are worth showing, and the user's
         self._score_names = [*(job.decoder.shown if job.decoder else ()), *(metric.name for metric in hooks.metrics)]
@@ -65,11 +71,13 @@ class Loop:
         first_update = run.progress.updates
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._signal.listening())
-            self._start_reporting(stack)
-            reason = self._train_until_stopped()
-            average_metric = self._average() if self._options.average_best else None
-            if self._charts and self._options.tensorboard_embeddings:
-                self._charts.add_embeddings(self._job.embeddings, run.progress.updates)
+            try:
+                self._start_reporting(stack)
+                reason = self._train_until_stopped()
+                average_metric = self._finish()
+            except (Abandoned, Exception) as error:
+                self._save_if_broken_off(error)
+                raise
         outcome = dataclasses.replace(run.outcome(), average_metric=average_metric)
         logger.info(
             "%s at update %d: %s. The best checkpoint is %d, with %s %s.",
@@ -82,8 +90,7 @@ class Loop:
         run, workers, update = self._run, self._workers, self._run.progress.updates
         if workers.is_primary:
             self._charts = Charts(self._folder.path, run.criterion, self._score_names, update + 1)
-            stack.callback(self._charts.close)
-            self._charts.plot(run.history.all_rows)
+            stack.callback(self._unless_stuck, self._charts.close)
         keeps_timings = workers.count > 1 and not self._log_options.no_logfile
         self._monitor = Monitor(
             update,
@@ -94,7 +101,14 @@ class Loop:
             charts=self._charts,
             timings=self._folder.worker_folder(workers.rank) / "timings.csv" if keeps_timings else None,
         )
-        stack.callback(self._monitor.close)
+        stack.callback(self._unless_stuck, self._monitor.close)
+        if self._charts:
+            with self._signal.interruptible():
+                self._charts.plot(run.history.all_rows)
+
+    def _unless_stuck(self, close: Callable[[], None]) -> None:
+        with contextlib.suppress(Abandoned), self._signal.interruptible():
+            close()
 
     def _train_until_stopped(self) -> str:
         """Returns the reason for stopping. A run ends with a checkpoint, whether or not one is scheduled there."""
@@ -128,51 +142,103 @@ class Loop:
             self._monitor.set_goal(max(last, updates + 1), f"Epoch {epoch}")
         else:
             self._monitor.set_goal((updates // interval + 1) * interval, f"Epoch {epoch}, to checkpoint")
-        self._monitor.record(run.advance(), run.progress.updates, epoch)
+        self._rewind.mark()
+        self._is_in_update = True
+        with self._signal.interruptible():
+            result = run.advance()
+        self._is_in_update, self._signal.is_whole = False, True
+        with self._signal.interruptible():
+            self._monitor.record(result, run.progress.updates, epoch)
 
-    def _average(self) -> float | None:
-        self._monitor.close()
+    def _finish(self) -> float | None:
+        """Returns the score of the average, if that has become the best model."""
+        run, count = self._run, self._options.average_best
+        # A run ends with a checkpoint, and the model may now hold other weights.
+        self._signal.is_saved = True
         try:
-            return try_average(
-                self._options.average_best, self._run, self._validator, self._checkpointer, self._workers
-            )
+            with self._signal.interruptible():
+                self._monitor.close()
+                score = try_average(count, run, self._validator, self._checkpointer, self._workers) if count else None
+                if self._charts and self._options.tensorboard_embeddings:
+                    self._charts.add_embeddings(self._job.embeddings, run.progress.updates)
         except Cancelled:
             self._save_and_exit(self._agreed_signal())
+        return score
 
     def _agreed_signal(self) -> int:
         return int(self._workers.gather_numbers([self._signal.number]).max())
 
+    def _save_state(self) -> None:
+        if not self._signal.is_saved:
+            with self._signal.saving():
+                self._run.progress.seconds = time.monotonic() - self._started
+                self._checkpointer.save_state()
+
     def _save_and_exit(self, signal_number: int) -> NoReturn:
-        progress = self._run.progress
-        progress.seconds = time.monotonic() - self._started
-        self._checkpointer.save_state()
+        self._save_state()
+        raise Interrupted(signal_number, self._how_to_resume())
+
+    def _save_if_broken_off(self, error: BaseException) -> None:
+        """The workers are out of step, so the primary saves alone. Returns if it cannot, or after other errors."""
+        stop = self._signal
+        if not (isinstance(error, Abandoned) or is_lost_contact(error)):
+            # A signal to the whole process group may have ended a loader process that was only just starting.
+            if not (stop.number and self._is_in_update and stop.is_whole and self._workers.is_primary):
+                return
+            logger.warning("The update failed after the stop signal, and is undone: %r", error)
+        can_save = stop.is_whole and self._run.step.parallelism.is_replicated
+        if self._workers.is_primary and (stop.is_saved or can_save):
+            self._workers.carry_on_alone()
+            if self._is_in_update:
+                self._rewind.go_back()
+            self._save_state()
+            raise self._watchdog.explain(self._how_to_resume()) from None
+
+    def _how_to_resume(self) -> str:
         command = "the same command without --overwrite-output" if self._overwrites_output else "the same command"
-        raise Interrupted(signal_number, f"The run is saved at update {progress.updates}. To resume, run {command}.")
+        return f"The run is saved at update {self._run.progress.updates}. To resume, run {command}."
+
+    def _validate(self) -> tuple[Tally, Decoded] | None:
+        with self._run.step.evaluating(), self._signal.interruptible():
+            self._monitor.report()
+            tally = self._validator.loss()
+        if tally is None:
+            return None
+        self._end_if_diverged(tally)
+        if self._hooks.metrics:
+            # Nothing can interrupt a user's metric while it is in a long call to C code.
+            self._save_state()
+        if not self._job.decoder:
+            return tally, Decoded()
+        with self._run.step.evaluating(), self._signal.interruptible():
+            decoded = self._validator.decode()
+        return (tally, decoded) if decoded else None
 
     def _checkpoint(self, is_scheduled: bool) -> None:
         """If a signal cuts it short, nothing has changed and it is still due."""
-        run = self._run
-        self._monitor.report()
-        with run.step.evaluating():
-            tally = self._validator.loss()
-            if tally is not None:
-                self._end_if_diverged(tally)
-            if tally is None or (decoded := self._validator.decode()) is None:
-                return
+        run, stop = self._run, self._signal
+        if not (validated := self._validate()):
+            return
+        tally, decoded = validated
         row = self._row(tally, decoded)
         if is_scheduled and self._options.checkpoint_each_epoch and run.progress.updates:
-            log_epoch(run)
+            with stop.interruptible():
+                log_epoch(run)
+        stop.begin_change()
         run.history.add(row, is_scheduled)
         number = len(run.history.all_rows)
         is_best = run.criterion.best(run.history.all_rows) == number
         rolls_back = is_scheduled and self._apply_patience_and_schedule(row, is_best)
         log_checkpoint(run, self._score_names)
         self._monitor.report_usage(row["updates"])
-        self._checkpointer.save_checkpoint(decoded.outputs, is_best, rolls_back)
+        with stop.saving():
+            self._checkpointer.save_checkpoint(decoded.outputs, is_best, rolls_back)
+        stop.is_whole = True
         if self._charts:
-            self._charts.add_scalars(row, row["updates"])
-            self._charts.plot(run.history.all_rows)
-        with run.step.evaluating() as model:
+            with stop.interruptible():
+                self._charts.add_scalars(row, row["updates"])
+                self._charts.plot(run.history.all_rows)
+        with run.step.evaluating() as model, stop.interruptible():
             self._asked_to_stop = self._workers.on_primary(lambda: self._call_hooks(model, number, row))
         if rolls_back:
             self._checkpointer.roll_back()

@@ -17,7 +17,7 @@ from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.callbacks import Hooks, TrainState
 from sockeye_like.core.errors import RunFailed
 from sockeye_like.core.protocols import Job, JobSource
-from sockeye_like.runtime import locks, ownership
+from sockeye_like.runtime import launcher, locks, ownership
 from sockeye_like.runtime.logs import Logs
 from sockeye_like.training.checkpoint.checkpointer import Checkpointer
 from sockeye_like.training.checkpoint.folder import OutputFolder
@@ -25,7 +25,7 @@ from sockeye_like.training.checkpoint.store import State, StateFiles, StateStore
 from sockeye_like.training.distributed import consistency
 from sockeye_like.training.distributed.ddp import DataParallel
 from sockeye_like.training.distributed.parallelism import Parallelism
-from sockeye_like.training.distributed.process_group import is_restart, own_rank, process_group
+from sockeye_like.training.distributed.process_group import own_rank, process_group
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.loop import Loop
 from sockeye_like.training.optim.optimizers import warm_start_state
@@ -34,6 +34,7 @@ from sockeye_like.training.reporting import summary
 from sockeye_like.training.reproducibility import isolated_randomness, reseed
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.step import TrainingStep
+from sockeye_like.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -50,63 +51,86 @@ def run(settings: TrainerSettings, source: JobSource, hooks: Hooks, model_files:
     """`model_files` are patterns for what tasks put beside the weights, which an overwrite may delete."""
     with contextlib.ExitStack() as stack:
         logs = stack.enter_context(Logs(settings, own_rank()))
-        workers = stack.enter_context(process_group(settings.device, needs_torchrun=settings.dist))
-        stack.enter_context(isolated_randomness(workers.device, settings.execution.deterministic))
-        precision = workers.together(lambda: choose_precision(settings.precision, workers.device))
-        if workers.control is None and settings.changed("gradient_compression"):
-            logger.info("--gradient-compression: no effect without torchrun.")
+        group = stack.enter_context(process_group(settings))
+        watchdog = Watchdog(group, settings.worker_timeout, logs)
+        stack.enter_context(watchdog.watching())
+        with watchdog.reporting():
+            outcome = _run(settings, source, hooks, model_files, group.workers, logs, watchdog, stack)
+            # Whoever left before the others would no longer notice if one of them froze.
+            group.workers.gather(None)
+        return outcome
 
-        output = Path(settings.output)
-        folder = OutputFolder(output, open_state_store(output, workers), model_files)
-        restarted = any(workers.gather(is_restart()))
-        overwrite = settings.overwrite_output and not restarted
-        if settings.overwrite_output and restarted:
-            logger.info("This is a restart by torchrun or Slurm, so --overwrite-output wipes nothing.")
-        sign = workers.primary_only(lambda: _claim(folder, overwrite, settings.dry_run, source, stack))
-        inputs = workers.together(source.identify)
-        consistency.check_workers_agree(settings, inputs | {"precision": precision.description}, workers)
-        state = None if overwrite else folder.states.load()
-        if state:
-            workers.together(functools.partial(consistency.check_resumable, state, settings, inputs))
 
-        # Nothing has been refused, so from here on files may change.
-        if settings.dry_run:
-            scratch, prepares = _temporary_scratch(workers, stack)
-        else:
-            scratch, prepares = folder.scratch, workers.is_primary
-            signature = workers.on_primary(lambda: sign() if sign else b"")
-            workers.primary_only(folder.wipe if overwrite else lambda: folder.state_folder.mkdir(exist_ok=True))
-            consistency.check_shared_folder(folder.state_folder, workers)
-            stack.enter_context(ownership.owning(folder.path, signature))
-        keeps_log = not (settings.dry_run or settings.log.no_logfile)
-        logs.write_to(folder.worker_folder(workers.rank) / "log" if keeps_log else None)
+def _run(
+    settings: TrainerSettings,
+    source: JobSource,
+    hooks: Hooks,
+    model_files: Sequence[str],
+    workers: Workers,
+    logs: Logs,
+    watchdog: Watchdog,
+    stack: contextlib.ExitStack,
+) -> TrainState:
+    stack.enter_context(isolated_randomness(workers.device, settings.execution.deterministic))
+    precision = workers.together(lambda: choose_precision(settings.precision, workers.device))
+    if workers.control is None and settings.changed("gradient_compression"):
+        logger.info("--gradient-compression: no effect without torchrun.")
+
+    output = Path(settings.output)
+    folder = OutputFolder(output, open_state_store(output, workers), model_files)
+    restarted = any(workers.gather(settings.overwrite_output and launcher.is_restart(output)))
+    overwrite = settings.overwrite_output and not restarted
+    if restarted:
+        logger.info("This is a restart by torchrun or Slurm, so --overwrite-output wipes nothing.")
+    sign = workers.primary_only(lambda: _claim(folder, overwrite, settings.dry_run, source, stack))
+    inputs = workers.together(source.identify)
+    consistency.check_workers_agree(settings, inputs | {"precision": precision.description}, workers)
+    state = None if overwrite else folder.states.load()
+    if state:
+        workers.together(functools.partial(consistency.check_resumable, state, settings, inputs))
+
+    # Nothing has been refused, so from here on files may change.
+    if settings.dry_run:
+        scratch, prepares = _temporary_scratch(workers, stack)
+    else:
+        scratch, prepares = folder.scratch, workers.is_primary
+        signature = workers.on_primary(lambda: sign() if sign else b"")
+        workers.primary_only(folder.wipe if overwrite else lambda: folder.state_folder.mkdir(exist_ok=True))
+        attempts = workers.gather(launcher.own_attempt() if settings.overwrite_output else None)
+        workers.primary_only(lambda: launcher.record_attempts(output, attempts))
+        consistency.check_shared_folder(folder.state_folder, workers)
+        stack.enter_context(ownership.owning(folder.path, signature))
+    keeps_log = not (settings.dry_run or settings.log.no_logfile)
+    logs.write_to(folder.worker_folder(workers.rank) / "log" if keeps_log else None)
+    watchdog.primary_log = folder.path / "log" if keeps_log else None
+    with watchdog.stop.interruptible():
         workers.together(lambda: _prepare(source, scratch) if prepares else None)
-        reseed(workers.device, settings.seed, "first weights")
-        job = workers.together(lambda: stack.enter_context(source.open(scratch)))
-        for warning in job.warnings:
-            logger.warning("%s", warning)
-        settings = _with_fitting_interval(settings, job, state, workers)
-        step = TrainingStep(job, settings, precision, choose_parallelism(settings, workers), workers, state)
-        stack.callback(step.close)
-        run_state = RunState(job, step, settings, hooks.metrics, workers.count)
-        if not state and job.start.optimizer_from:
-            _warm_start(step, job.start.optimizer_from, settings, workers)
-        lines = [*job.summary, *summary.plan(job, run_state, settings, workers)]
+    reseed(workers.device, settings.seed, "first weights")
+    job = workers.together(lambda: stack.enter_context(source.open(scratch)))
+    for warning in job.warnings:
+        logger.warning("%s", warning)
+    settings = _with_fitting_interval(settings, job, state, workers)
+    step = TrainingStep(job, settings, precision, choose_parallelism(settings, workers), workers, state)
+    stack.callback(step.close)
+    run_state = RunState(job, step, settings, hooks.metrics, workers.count)
+    if not state and job.start.optimizer_from:
+        _warm_start(step, job.start.optimizer_from, settings, workers)
+    lines = [*job.summary, *summary.plan(job, run_state, settings, workers)]
 
-        if settings.dry_run:
-            return summary.finish_dry_run(lines, run_state, state, settings, workers)
-        for line in lines:
-            logger.info("%s", line)
-        header = consistency.state_header(settings, inputs, workers)
-        checkpointer = Checkpointer(folder, job, run_state, settings, header, workers)
-        if state:
-            run_state.load_state_dict(state)
-            checkpointer.resume(state)
-            summary.log_resume(state, run_state, settings, workers)
-        else:
-            checkpointer.begin()
-        del state
-        return Loop(job, run_state, checkpointer, settings, hooks, workers).fit()
+    if settings.dry_run:
+        return summary.finish_dry_run(lines, run_state, state, settings, workers)
+    for line in lines:
+        logger.info("%s", line)
+    header = consistency.state_header(settings, inputs, workers)
+    checkpointer = Checkpointer(folder, job, run_state, settings, header, workers)
+    if state:
+        run_state.load_state_dict(state)
+        checkpointer.resume(state)
+        summary.log_resume(state, run_state, settings, workers)
+    else:
+        checkpointer.begin()
+    del state
+    return Loop(job, run_state, checkpointer, settings, hooks, workers, watchdog).fit()
 
 
 def _claim(

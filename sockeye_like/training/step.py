@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +57,8 @@ class TrainingStep:
         """`resumed` only decides how the optimizer is built. `load_state_dict` loads it."""
         self.precision = precision
         self.parallelism = parallelism
+        #: Called in each update just before anything but gradients and buffers changes
+        self.before_optimizer_step: Callable[[], None] = lambda: None
         self._job = job
         self._model = model = job.task.model
         self._seed = settings.seed
@@ -124,11 +126,14 @@ class TrainingStep:
         norm = self.parallelism.clip_gradients(self.precision.masters, self._optimization)
         # The norm is the same on every worker, so all decide alike.
         usable = norm.isfinite() & intact
+        # With no collective after the step, losing a worker never leaves an update half done. A GPU must not wait here.
+        tally = self._tally(losses) if workers.device.type == "cpu" else None
+        self.before_optimizer_step()
         self.precision.step(usable)
         if self._ema:
             self._ema.update(update)
         # Only now, with all of its work queued, does the host wait for a GPU.
-        tally, rate = self._tally(losses), float(self.optimizer.param_groups[0]["lr"])
+        tally, rate = tally or self._tally(losses), float(self.optimizer.param_groups[0]["lr"])
         outcome = float(norm), bool(usable), self.precision.scale
         return UpdateResult(tally, rate, *outcome, time.perf_counter() - start - waited, waited)
 

@@ -30,7 +30,7 @@ def test_hooks_see_each_checkpoint_once_its_files_are_there(run):
         callbacks=[on_checkpoint],
     )
     first, second = run.column("perplexity-val")
-    assert seen == [(1, first), (1, 1, 1), ("event", 5, 6, False), (2, second), (2, 2, 2), ("event", 7, 6, False)]
+    assert seen == [(1, first), (1, 1, 2), ("event", 5, 6, False), (2, second), (2, 2, 2), ("event", 7, 6, False)]
 
 
 def test_a_callback_stops_the_run_and_a_rerun_goes_on(run):

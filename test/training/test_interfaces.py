@@ -25,6 +25,7 @@ class ByHand:
     """All-reduces without DDP. Each worker saves the optimizer state of every second parameter only."""
 
     description = "all-reduce by hand"
+    is_replicated = False
 
     def __init__(self, settings, workers):
         self._workers = workers

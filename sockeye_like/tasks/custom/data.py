@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, PlannedBatch
 from sockeye_like.runtime.compat import map_leaves
+from sockeye_like.runtime.process import STOP_SIGNALS
 
 Loader = DataLoader[Any]
 
@@ -148,7 +149,13 @@ class LoaderFeed:
         self.epoch, self._taken, self._current = state["epoch"], state["taken"], None
 
     def close(self) -> None:
-        self._stream, self._coming = iter(()), None
+        stream, self._stream, self._coming = self._stream, iter(()), None
+        # A loader process that is stuck ignores torch's SIGTERM, and Python would wait for it at exit.
+        if shut_down := getattr(stream, "_shutdown_workers", None):
+            shut_down()
+        for process in getattr(stream, "_workers", ()):
+            process.kill()
+            process.join()
 
     def _batches(self) -> _Epoch:
         if self._current is None:
@@ -180,7 +187,7 @@ def _unchanged(batch: Any) -> Any:
 
 def _start_process(users_own: Callable[[int], None] | None, number: int) -> None:
     # A stop signal goes to the whole process group, and the trainer needs these processes until it has saved.
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for stop in (signal.SIGINT, *STOP_SIGNALS):
         signal.signal(stop, signal.SIG_IGN)
     if users_own:
         users_own(number)

@@ -29,6 +29,8 @@ _HOOKS: dict[str, Any] = {
 class DataParallel:
     """A `Parallelism`. All workers hold the same state, so the primary saves all of it and the others nothing."""
 
+    is_replicated = True
+
     def __init__(self, workers: Workers, gradient_compression: str) -> None:
         self._workers = workers
         self._hook = _HOOKS[gradient_compression]

@@ -21,6 +21,10 @@ class Parallelism(Protocol):
     def description(self) -> str | None:
         """For the log. None if there is nothing to tell, as in a single process."""
 
+    @property
+    def is_replicated(self) -> bool:
+        """Whether the primary holds the whole state, and so can save it when the other workers are lost."""
+
     def place(self, model: nn.Module, is_same_everywhere: bool) -> None:
         """Put the model on the workers' devices, with the primary's weights. The optimizer is built afterward."""
 

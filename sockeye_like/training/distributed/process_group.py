@@ -5,98 +5,173 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from sockeye_like.config.runtime import DeviceOptions
+from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.devices import choose_device, using_device
 from sockeye_like.runtime.logs import worker_logger
+from sockeye_like.training.distributed.heartbeat import Heartbeat
 from sockeye_like.training.distributed.workers import Workers, is_lost_contact
 
-_CONTROL_TIMEOUT = timedelta(days=30)
-_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
+#: Once all have joined, the heartbeat decides. torch's timeout cannot tell a long decoding from a hang.
+_COLLECTIVE_TIMEOUT = timedelta(days=30)
+_POLL_SECONDS = 0.02
+_JOIN_ADVICE = "Look at the output of those workers for the cause. If they are only slow, raise --worker-timeout."
+
+#: The two ends of a connection, this process's first, as host and port
+Ends = tuple[tuple[str, int], tuple[str, int]]
+
+
+@dataclass(frozen=True)
+class Group:
+    workers: Workers
+    #: None in a single process that no launcher has started, unless the user has given a timeout
+    heartbeat: Heartbeat | None = None
+    #: Makes this worker's collectives over gloo fail, and the others' too. Any thread may call it.
+    disconnect: Callable[[], None] = lambda: None
 
 
 def own_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"]) if _is_launched() else 0
 
 
-def is_restart() -> bool:
-    """Whether torchrun or Slurm, and not the user, has started this command again."""
-    return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
-
-
 @contextlib.contextmanager
-def process_group(options: DeviceOptions, needs_torchrun: bool) -> Iterator[Workers]:
+def process_group(settings: TrainerSettings) -> Iterator[Group]:
     """A process group that the caller has made is used and left in place; one made here is destroyed at the end."""
+    options, timeout = settings.device, settings.worker_timeout
     in_a_group = dist.is_initialized() or _is_launched()
-    if needs_torchrun and not in_a_group:
+    if settings.dist and not in_a_group:
         raise UserError("--dist needs torchrun: torchrun --nproc_per_node 4 -m sockeye_like.train ...")
     device = choose_device(options, int(os.environ.get("LOCAL_RANK", 0)) if in_a_group else 0)
     with contextlib.ExitStack() as stack:
-        workers = Workers(device)
-        if in_a_group:
-            if not dist.is_initialized():
-                _make_default_group(device)
-                stack.callback(dist.destroy_process_group)
-            control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
-            stack.callback(dist.destroy_process_group, control)
-            workers = Workers(device, dist.get_rank(), dist.get_world_size(), control)
-        share = _share_of_cores(workers)
+        try:
+            group, share = _join(device, timeout, stack) if in_a_group else (_alone(device, settings), None)
+        except (RuntimeError, ConnectionError, TimeoutError) as error:
+            if isinstance(error, RuntimeError) and not is_lost_contact(error):
+                raise
+            cause = str(error).partition("\n")[0]
+            raise RunFailed(f"The workers could not all connect: {cause.rstrip('.')}. {_JOIN_ADVICE}") from None
+        workers = group.workers
         stack.enter_context(using_device(device, options.tf32, options.threads or share))
         worker_logger.info(
             "Worker %d of %d is process %d on %s; device %s, threads %d.",
             *(workers.rank, workers.count, os.getpid(), socket.gethostname(), device, torch.get_num_threads()),
         )
         try:
-            yield workers
-        except RuntimeError as error:
-            if not is_lost_contact(error):
-                raise
-            raise RunFailed(
-                "Lost contact with another worker: it failed or was killed. Its own log tells more. "
-                "The same command resumes from the last save."
-            ) from error
+            yield group
+        except BaseException:
+            # The caller may catch this and live on, and the others must not wait for it.
+            group.disconnect()
+            raise
 
 
 def _is_launched() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
 
 
-def _make_default_group(device: torch.device) -> None:
-    store, rank, count = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
-    store = dist.PrefixStore(_fresh_prefix(store, rank, count), store)
-    if cuda.is_gpu(device):
-        dist.init_process_group("nccl", store=store, rank=rank, world_size=count, device_id=device)
-    else:
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
+def _alone(device: torch.device, settings: TrainerSettings) -> Group:
+    """Nobody waits for a single process, and its user may be in a debugger. So it is watched only on request."""
+    workers = Workers(device)
+    return Group(workers, Heartbeat(workers, settings.worker_timeout) if settings.given("worker_timeout") else None)
 
 
-def _fresh_prefix(store: dist.Store, rank: int, count: int) -> str:
+def _join(device: torch.device, timeout: float, stack: contextlib.ExitStack) -> tuple[Group, int | None]:
+    """Returns the group and this worker's share of the cores. No heartbeat runs yet, so every wait has a timeout."""
+    limit, own_groups = timedelta(seconds=timeout), []
+    store = None if dist.is_initialized() else _rendezvous(timeout)
+    earlier = _open_connections()
+    if store is not None:
+        rank, count = own_rank(), int(os.environ["WORLD_SIZE"])
+        if cuda.is_gpu(device):
+            dist.init_process_group("nccl", store=store, rank=rank, world_size=count, timeout=limit, device_id=device)
+            # Destroying an NCCL group waits for the other workers, which after a failure are stuck in a collective.
+            stack.push(lambda failure, *_: None if failure else dist.destroy_process_group())
+            earlier = _open_connections()
+        else:
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=limit)
+            stack.callback(dist.destroy_process_group)
+        own_groups.append(dist.group.WORLD)
+    control = dist.new_group(backend="gloo", timeout=limit)
+    stack.callback(dist.destroy_process_group, control)
+    workers = Workers(device, dist.get_rank(), dist.get_world_size(), control)
+    gloo, share = _GlooConnections(workers, earlier), _share_of_cores(workers)
+    heartbeat = stack.enter_context(contextlib.closing(Heartbeat(workers, timeout, gloo.host)))
+    for made in filter(None, (*own_groups, control)):
+        made.set_timeout(_COLLECTIVE_TIMEOUT)
+    return Group(workers, heartbeat, gloo.cut), share
+
+
+def _rendezvous(timeout: float) -> dist.Store:
+    """As torch's ``env://`` does, but it can name the workers that are missing."""
+    rank, count = own_rank(), int(os.environ["WORLD_SIZE"])
+    store = dist.TCPStore(
+        os.environ["MASTER_ADDR"],
+        int(os.environ["MASTER_PORT"]),
+        is_master=not rank and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+        timeout=timedelta(seconds=timeout),
+        wait_for_workers=False,
+        multi_tenant=True,
+        use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
+    )
+    prefix = _ask_for_prefix(store, rank, timeout) if rank else _hand_out_prefix(store, count, timeout)
+    return dist.PrefixStore(prefix, store)
+
+
+def _hand_out_prefix(store: dist.Store, count: int, timeout: float) -> str:
     """torchrun's store outlives a restart and a first call of train, and still holds the addresses of dead sockets.
 
     Restart counts differ between machines, so the primary hands a new prefix to whoever asks under a new name.
     """
-    name = uuid.uuid4().hex
-    if rank:
-        store.set(f"sockeye_like/asking/{rank}", name)
-        prefix: str = store.get(f"sockeye_like/answer/{name}").decode()
-        store.add(f"{prefix}/joined", 1)
-        return prefix
-    deadline = time.monotonic() + _RENDEZVOUS_TIMEOUT.total_seconds()
-    while store.add(f"{name}/joined", 0) < count - 1:
-        if time.monotonic() > deadline:
-            raise RunFailed(f"Not all of the {count} workers have joined after {_RENDEZVOUS_TIMEOUT}.")
-        for asking in (f"sockeye_like/asking/{other}" for other in range(1, count)):
+    prefix, missing = uuid.uuid4().hex, list(range(1, count))
+    for _ in _polling(timeout):
+        if not (missing := [rank for rank in missing if not store.check([f"{prefix}/joined/{rank}"])]):
+            store.set(f"{prefix}/missing", "none")
+            return prefix
+        for asking in (f"sockeye_like/asking/{rank}" for rank in missing):
             if store.check([asking]):
-                store.set(f"sockeye_like/answer/{store.get(asking).decode()}", name)
-        time.sleep(0.02)
-    return name
+                store.set(f"sockeye_like/answer/{store.get(asking).decode()}", prefix)
+    names = " and ".join(f"Worker {rank}" for rank in missing)
+    store.set(f"{prefix}/missing", names)
+    # The store may live in this process, and the others have yet to read that.
+    time.sleep(1)
+    raise _not_joined(names, timeout)
+
+
+def _ask_for_prefix(store: dist.Store, rank: int, timeout: float) -> str:
+    def from_primary(key: str, seconds: float) -> str:
+        if not any(store.check([key]) for _ in _polling(seconds)):
+            raise _not_joined("Worker 0", timeout)
+        return store.get(key).decode()
+
+    name = uuid.uuid4().hex
+    store.set(f"sockeye_like/asking/{rank}", name)
+    prefix = from_primary(f"sockeye_like/answer/{name}", timeout)
+    store.set(f"{prefix}/joined/{rank}", "yes")
+    # The primary's own wait must run out first, since it knows who is missing.
+    if (missing := from_primary(f"{prefix}/missing", timeout + 5)) != "none":
+        raise _not_joined(missing, timeout)
+    return prefix
+
+
+def _polling(seconds: float) -> Iterator[None]:
+    """Time for which this process is suspended does not count."""
+    while seconds > 0:
+        start = time.monotonic()
+        yield
+        time.sleep(_POLL_SECONDS)
+        seconds -= min(time.monotonic() - start, 1.0)
+
+
+def _not_joined(names: str, timeout: float) -> RunFailed:
+    return RunFailed(f"{names} did not join within {timeout:g} seconds. {_JOIN_ADVICE}")
 
 
 def _share_of_cores(workers: Workers) -> int | None:
@@ -109,3 +184,50 @@ def _share_of_cores(workers: Workers) -> int | None:
     if sharers == 1 or workers.device.type != "cpu" or os.environ.get("OMP_NUM_THREADS") not in (None, torchruns_own):
         return None
     return max(1, len(cores) // sharers)
+
+
+class _GlooConnections:
+    """gloo cannot abort a collective, but one fails at once, on both sides, when its connections are shut down."""
+
+    def __init__(self, workers: Workers, earlier: set[Ends]) -> None:
+        """`earlier` were open before the groups were made. Of the rest, ours are those that lead to another worker."""
+        workers.gather(None)  # gloo may connect lazily.
+        new = _open_connections() - earlier
+        everyones = set().union(*workers.gather(new))
+        self._own = {(here, there) for here, there in new if (there, here) in everyones}
+
+    @property
+    def host(self) -> str:
+        """This worker's address on the network that gloo has chosen."""
+        return min(self._own)[0][0] if self._own else socket.gethostname()
+
+    def cut(self) -> None:
+        for ends, connection in _tcp_sockets() if self._own else ():
+            if ends in self._own:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+
+def _open_connections() -> set[Ends]:
+    return {ends for ends, _ in _tcp_sockets()}
+
+
+def _tcp_sockets() -> Iterator[tuple[Ends, socket.socket]]:
+    """Each socket is only lent, until the next is asked for."""
+    for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
+        try:
+            # Claiming that it is non-blocking keeps Python from applying a default timeout, which would change it.
+            borrowed = socket.socket(type=socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0), fileno=int(name))
+        except OSError:
+            continue
+        try:
+            if borrowed.family in (socket.AF_INET, socket.AF_INET6):
+                yield (_end(borrowed.getsockname()), _end(borrowed.getpeername())), borrowed
+        except OSError:
+            continue
+        finally:
+            borrowed.detach()
+
+
+def _end(address: Any) -> tuple[str, int]:
+    return address[0].removeprefix("::ffff:"), address[1]

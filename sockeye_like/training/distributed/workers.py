@@ -12,21 +12,29 @@ from sockeye_like.core.errors import RunFailed, UserError
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Workers:
     device: torch.device
     rank: int = 0
     count: int = 1
     #: A gloo group whose timeout outlasts any decoding. Gradients go through the default group instead.
     control: dist.ProcessGroup | None = None
+    #: For the heartbeat: how many collectives this worker has begun, and whether it is in work that needs none
+    collectives: int = 0
+    is_in_own_work: bool = False
 
     @property
     def is_primary(self) -> bool:
         return self.rank == 0
 
+    def carry_on_alone(self) -> None:
+        """For the primary, once the others are out of reach."""
+        self.count, self.control = 1, None
+
     def gather(self, own: Result) -> list[Result]:
         if self.control is None:
             return [own]
+        self.collectives += 1
         everyone: list[Any] = [None] * self.count
         dist.all_gather_object(everyone, own, group=self.control)
         return everyone
@@ -40,6 +48,7 @@ class Workers:
 
     def gather_numbers(self, own: Sequence[float]) -> torch.Tensor:
         """(workers, numbers), cheaply enough for every update."""
+        self.collectives += 1
         table = torch.zeros((self.count, len(own)), dtype=torch.float64)
         table[self.rank] = torch.tensor(own, dtype=torch.float64)
         if self.count > 1:
@@ -49,7 +58,7 @@ class Workers:
     def together(self, work: Callable[[], Result]) -> Result:
         """Every worker does `work`. If it raises on one, it raises on all, so that none is left waiting."""
         try:
-            result = work()
+            result = self._do_own(work)
         except Exception as error:
             self.gather(self._for_the_others(error))
             raise
@@ -65,6 +74,13 @@ class Workers:
     def on_primary(self, work: Callable[[], Result]) -> Result:
         """As `primary_only`, but every worker gets the result, which should be small."""
         return cast(Result, self.broadcast(self.primary_only(work)))
+
+    def _do_own(self, work: Callable[[], Result]) -> Result:
+        self.is_in_own_work = True
+        try:
+            return work()
+        finally:
+            self.is_in_own_work = False
 
     def _for_the_others(self, error: Exception) -> Any:
         if type(error) in (UserError, RunFailed):
