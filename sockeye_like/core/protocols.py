@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 #: Whatever a task's data loads. The trainer calls its ``to(device)``, for a GPU after ``pin_memory()``, and never
 #: looks inside.
 Batch = Any
+#: A model's arguments: by position, or by name
+Inputs = tuple[Any, ...] | dict[str, Any]
+
+
+def call_with(model: Callable[..., Any], inputs: Inputs) -> Any:
+    return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
 
 
 @dataclass(frozen=True)
@@ -36,12 +42,12 @@ class Task(Protocol):
 
     @property
     def model(self) -> nn.Module:
-        """What is traced, wrapped, optimized and saved. Its forward pass returns a tuple of tensors."""
+        """What is traced, wrapped, optimized and saved."""
 
-    def inputs(self, batch: Batch, training: bool) -> tuple[Tensor, ...]:
+    def inputs(self, batch: Batch, training: bool) -> Inputs:
         """The model's arguments. In training, random numbers are seeded by the batch's number in the run."""
 
-    def loss(self, outputs: tuple[Tensor, ...], batch: Batch) -> Loss:
+    def loss(self, outputs: Any, batch: Batch) -> Loss:
         """A sum over the batch, and what it has counted."""
 
 
@@ -209,6 +215,8 @@ class Job:
     untraceable: str | None = None
     #: Whether a batch may leave trainable parameters without a gradient, as dropping layers at random does
     may_skip_parameters: bool = False
+    #: Whether the model is written by someone else. Otherwise it takes tensors, and tests vouch for its trace.
+    needs_checked_trace: bool = False
 
 
 class JobSource(Protocol):

@@ -101,6 +101,18 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return tree_map(function, tree)
 
 
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        return leaf
+
+    map_leaves(note, tree)
+    return found
+
+
 def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
         mapped = copy.copy(tree)
@@ -115,6 +127,11 @@ def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 def may_have_forward_hooks(module: nn.Module) -> bool:
     """Where torch does not tell, the answer is yes: the caller then calls the module in the usual way."""
     return any(getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Those around its forward pass, as far as torch tells."""
+    return [hook for name in ("_forward_hooks", "_forward_pre_hooks") for hook in getattr(module, name, {}).values()]
 
 
 def cpu_has(feature: str) -> bool:

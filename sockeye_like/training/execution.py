@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Inputs, call_with
 from sockeye_like.runtime import compat
+from sockeye_like.training.checked_trace import checked_trace
 from sockeye_like.training.exported_trace import export_trace
 
 logger = logging.getLogger(__name__)
@@ -20,10 +22,16 @@ class Executable:
     module: nn.Module
     #: For the log
     description: str
+    is_trace: bool = False
 
 
 def executable(
-    model: nn.Module, execution: str, example: tuple[Tensor, ...], required: bool, untraceable: str | None = None
+    model: nn.Module,
+    execution: str,
+    example: Inputs,
+    required: bool,
+    untraceable: str | None = None,
+    checked: bool = False,
 ) -> Executable:
     """A model that cannot be traced faithfully runs eagerly, unless the user has `required` the trace."""
     model.train()
@@ -31,16 +39,17 @@ def executable(
         return Executable(cast(nn.Module, torch.compile(model, dynamic=True)), "compiled with torch.compile")
     if execution == "eager":
         return Executable(model, "eager")
-    tool, trace = ("torch.jit.trace", compat.jit_trace) if compat.has_jit_trace() else ("torch.export", export_trace)
+    tool, tracer = ("torch.jit.trace", compat.jit_trace) if compat.has_jit_trace() else ("torch.export", export_trace)
     if untraceable:
         return _eager_instead(model, tool, untraceable, required)
     try:
-        return Executable(trace(model, example), f"traced with {tool} on a validation batch")
+        trace = checked_trace(tracer, model, example) if checked else tracer(model, cast(tuple[Tensor, ...], example))
     except Exception as error:
         # What fails without a trace too is not the trace's fault.
-        model(*example)
+        call_with(model, example)
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         return _eager_instead(model, tool, reason, required)
+    return Executable(trace, f"traced with {tool}", is_trace=True)
 
 
 def _eager_instead(model: nn.Module, tool: str, reason: str, required: bool) -> Executable:

@@ -21,19 +21,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sockeye_like.runtime import cuda
-from sockeye_like.runtime.compat import map_leaves
 from sockeye_like.runtime.logs import worker_logger
 from sockeye_like.training.reproducibility import restoring_buffers
+from sockeye_like.training.trace_comparison import Pass, UnfaithfulTrace
 
 Inputs = tuple[Tensor, ...]
 
 _ROWS, _POSITIONS = 0, 1
 _AMPLE_FRAMES = 64
-
-
-class UnfaithfulTrace(Exception):
-    """The graph would not compute what the model does."""
 
 
 def export_trace(model: nn.Module, example: Inputs) -> nn.Module:
@@ -252,15 +247,14 @@ def _other_shapes(example: Inputs) -> Iterator[Inputs]:
 
 
 def _compare_with_eager(trace: _ExportedTrace, example: Inputs) -> None:
-    def compare(inputs: Inputs, expected: list[Tensor]) -> None:
-        found = _outputs_and_gradients(trace.model, lambda *given: trace.graph(list(given)), inputs)
-        if len(found) != len(expected) or not all(map(_is_close, found, expected)):
+    def compare(inputs: Inputs, expected: Pass) -> None:
+        if not Pass.through(lambda *given: trace.graph(list(given)), trace.model, inputs).is_close_to(expected):
             raise UnfaithfulTrace(f"its outputs or gradients differ in the trace, on inputs of shape {_shape(inputs)}")
 
     compared = False
     for inputs in _other_shapes(example):
         try:
-            expected = _outputs_and_gradients(trace.model, trace.model, inputs)
+            expected = Pass.through(trace.model, trace.model, inputs)
         except Exception:
             continue
         if trace.fits(inputs):
@@ -269,36 +263,12 @@ def _compare_with_eager(trace: _ExportedTrace, example: Inputs) -> None:
         elif all(size > 1 for one, given in zip(inputs, example, strict=True) for size in _changed(one, given)):
             raise UnfaithfulTrace(f"the trace is fixed to sizes that inputs of shape {_shape(inputs)} do not have")
     if not compared:
-        compare(example, _outputs_and_gradients(trace.model, trace.model, example))
+        compare(example, Pass.through(trace.model, trace.model, example))
 
 
 def _changed(one: Tensor, other: Tensor) -> list[int]:
     """The sizes in which they differ. An eager model also takes a 1 by broadcasting, which says nothing of a trace."""
     return [size for pair in zip(one.shape, other.shape, strict=True) if pair[0] != pair[1] for size in pair]
-
-
-def _outputs_and_gradients(model: nn.Module, forward: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
-    """Gradients count too, because torch.export drops hand-written backward passes and hooks."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    # Each call starts from the same random state, and so draws the same dropout masks.
-    with cuda.restoring_random_state(one.device for one in inputs), restoring_buffers(model):
-        leaves: list[Any] = []
-        map_leaves(leaves.append, forward(*(one.clone() for one in inputs)))
-        outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        total = sum(output.float().sin().mean() for output in outputs if output.requires_grad)
-        gradients = torch.autograd.grad(total, weights, allow_unused=True) if isinstance(total, Tensor) else ()
-        # As one vector, since a gradient that should be zero is all rounding error on a GPU.
-        flat = [one.to_dense().flatten() for one in gradients if one is not None]
-        return [*(output.detach().clone() for output in outputs), *([torch.cat(flat)] if flat else [])]
-
-
-def _is_close(found: Tensor, expected: Tensor) -> bool:
-    if found.shape != expected.shape:
-        return False
-    # On a CPU the same kernels give the same bits. A GPU adds up in any order, perhaps in half precision.
-    tolerance = 1e-5 if found.is_cpu else 2e-2
-    found, expected = (one.float().nan_to_num(0, 0, 0) for one in (found, expected))
-    return bool((found - expected).norm() <= tolerance * expected.norm())
 
 
 def _shape(inputs: Inputs) -> str:

@@ -8,26 +8,27 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Inputs
 from sockeye_like.runtime import memory
+from sockeye_like.runtime.compat import tensors_in
 from sockeye_like.runtime.host_random import HostRandomState
 from sockeye_like.training.reproducibility import BufferSnapshot, restoring_buffers
 
 Forward = Callable[..., Any]
 
 
-def explaining_out_of_memory(
-    inputs: Sequence[Tensor], batch_size_setting: str | None
-) -> contextlib.AbstractContextManager[None]:
+def explaining_out_of_memory(inputs: Inputs, batch_size_setting: str | None) -> contextlib.AbstractContextManager[None]:
     def advice() -> str:
-        shapes = " and ".join(" x ".join(map(str, tensor.shape)) for tensor in inputs)
+        tensors = tensors_in(inputs)
+        shapes = " and ".join(" x ".join(map(str, tensor.shape)) for tensor in tensors) or "unknown"
         resumable = "any of these changes" if batch_size_setting else "either of those two flags"
         return (
-            f"Out of memory on {inputs[0].device}, on a batch of shape {shapes}. "
+            f"Out of memory on {tensors[0].device if tensors else 'the device'}, on a batch of shape {shapes}. "
             f"Lower {batch_size_setting or 'the batch size'}, and raise --update-interval (gradient accumulation) to "
             f"match. --amp and --activation-checkpointing also save memory. The run resumes with {resumable}."
         )

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sockeye_like.config.training import TrainerSettings
-from sockeye_like.core.protocols import Batch, Job, Loss, PlannedBatch, expecting_gradient, running_filler
+from sockeye_like.core.protocols import Batch, Job, Loss, PlannedBatch, call_with, expecting_gradient, running_filler
 from sockeye_like.runtime.weight_files import Weights, copy_to_cpu
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.parallelism import Parallelism
@@ -69,7 +69,7 @@ class TrainingStep:
             self.loader = Loader(workers.device, execution.loader_workers)
             cleanup.callback(self.loader.close)
             parallelism.place(model, job.start.is_seeded)
-            example = self.loader.on_device(min(job.validation, key=lambda batch: batch.count))
+            example = self.loader.on_device(min(job.validation or job.feed.peek(1), key=lambda batch: batch.count))
             #: The names of the parameters that Muon updates, or None with another optimizer
             self.muon_matrices: list[str] | None = None
             if job.own_optimizer:
@@ -91,9 +91,13 @@ class TrainingStep:
                 inputs = precision.cast_inputs(job.task.inputs(example, True))
                 with precision.computing(), explaining_out_of_memory(inputs, job.batch_size_setting):
                     required = bool(execution.given("execution"))
-                    runnable = executable(model, execution.execution_in_use, inputs, required, job.untraceable)
+                    runnable = executable(
+                        model, execution.execution_in_use, inputs, required, job.untraceable, job.needs_checked_trace
+                    )
                 #: How the model runs, for the log
                 self.execution = runnable.description
+                if runnable.is_trace:
+                    self.execution += f" on a {'validation' if job.validation else 'training'} batch"
                 is_wrapped = workers.control is not None
                 self._skipped = SkippedParameters(model, workers) if job.may_skip_parameters and is_wrapped else None
                 self._module = parallelism.wrap(runnable.module, lambda module: self._trial_pass(module, example))
@@ -230,5 +234,5 @@ class TrainingStep:
         inputs = self.precision.cast_inputs(task.inputs(batch, True))
         with explaining_out_of_memory(inputs, self._job.batch_size_setting):
             with self.precision.computing(), expecting_gradient(weight * self.precision.scale):
-                loss = task.loss(module(*inputs), batch)
+                loss = task.loss(call_with(module, inputs), batch)
             yield loss

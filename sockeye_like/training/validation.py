@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from sockeye_like.core.protocols import CheckpointDecoder, Job, Loss, Metric, PlannedBatch
+from sockeye_like.core.protocols import CheckpointDecoder, Job, Loss, Metric, PlannedBatch, call_with
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.memory import explaining_out_of_memory
 from sockeye_like.training.progress import Tally
@@ -55,7 +55,7 @@ class Validator:
         task, batch = self._job.task, planned.load().to(self._workers.device)
         inputs = task.inputs(batch, False)
         with explaining_out_of_memory(inputs, self._job.batch_size_setting):
-            return task.loss(task.model(*inputs), batch)
+            return task.loss(call_with(task.model, inputs), batch)
 
     def _decode(self, decoder: CheckpointDecoder) -> Decoded | None:
         scorers = {**decoder.scorers, **{metric.name: metric.function for metric in self._custom_metrics}}

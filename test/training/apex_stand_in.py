@@ -40,7 +40,9 @@ class Amp:
         # This rounds any state that the optimizer already has.
         optimizer.load_state_dict(optimizer.state_dict())
         forward, step = model.forward, optimizer.step
-        model.forward = lambda *inputs: _in_type(forward(*_in_type(inputs, torch.float16)), torch.float32)
+        model.forward = lambda *inputs, **named: _in_type(
+            forward(*_in_type(inputs, torch.float16), **_in_type(named, torch.float16)), torch.float32
+        )
         optimizer.step = lambda: self._step(step)
         optimizer.zero_grad = lambda: self._make_masters(optimizer)
         return model, optimizer

@@ -1,19 +1,19 @@
 """From a user's task, loaders and optimizer to a job."""
 
 import contextlib
+import dataclasses
 import hashlib
 import io
 import math
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import Batch, Job, Loss, OwnOptimizer, Start, Task
+from sockeye_like.core.protocols import Batch, Inputs, Job, Loss, OwnOptimizer, Start, Task
 from sockeye_like.tasks.custom.data import Loader, LoaderFeed, validation_batches
 from sockeye_like.tasks.custom.options import CustomSettings
 
@@ -21,25 +21,30 @@ _FIELD_OF_METRIC = {"perplexity": "nll", "accuracy": "correct"}
 
 
 class _CheckedTask:
-    """A model may take and return one tensor in place of a tuple."""
+    """A model may take and return one tensor in place of a tuple. A dictionary of inputs holds keyword arguments."""
 
     def __init__(self, task: Task, metric: str) -> None:
         self.model, self._task, self._metric = task.model, task, metric
 
-    def inputs(self, batch: Batch, training: bool) -> tuple[Tensor, ...]:
-        inputs = _as_tuple(self._task.inputs(batch, training))
-        if not all(isinstance(one, Tensor) for one in inputs):
-            raise UserError("A task's inputs must return a tuple of tensors.")
-        return inputs
+    def inputs(self, batch: Batch, training: bool) -> Inputs:
+        inputs: Any = self._task.inputs(batch, training)
+        if inputs is None:
+            raise UserError("A task's inputs must return the model's arguments: a tensor, a tuple or a dictionary.")
+        return dict(inputs) if isinstance(inputs, Mapping) else _as_tuple(inputs)
 
     def loss(self, outputs: Any, batch: Batch) -> Loss:
-        loss = self._task.loss(_as_tuple(outputs), batch)
+        loss = self._task.loss(_as_given_to_the_task(outputs), batch)
         if not isinstance(loss, Loss) or loss.total.ndim:
             raise UserError("A task's loss must return Loss(total, count): a sum over the batch, and what it counted.")
         field = _FIELD_OF_METRIC.get(self._metric)
         if field and getattr(loss, field) is None and not self.model.training:
             raise UserError(f'optimized_metric="{self._metric}" needs a Loss with {field}=.')
         return Loss(loss.total, int(loss.count), loss.nll, loss.correct)
+
+
+def _as_given_to_the_task(outputs: Any) -> Any:
+    has_names = isinstance(outputs, Mapping) or hasattr(outputs, "_fields") or dataclasses.is_dataclass(outputs)
+    return outputs if has_names else _as_tuple(outputs)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
@@ -101,6 +106,7 @@ class CustomJobSource:
                 start=Start(is_seeded=False),
                 own_optimizer=self._own,
                 may_skip_parameters=True,
+                needs_checked_trace=True,
             )
 
 

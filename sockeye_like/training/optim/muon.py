@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.core.protocols import Batch, Task
+from sockeye_like.core.protocols import Batch, Task, call_with
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import copy_each, map_leaves, step_if
 from sockeye_like.runtime.devices import has_bfloat16
@@ -41,7 +41,7 @@ def matrices_before_other_layers(task: Task, example: Batch) -> list[nn.Paramete
             if any(parameter.ndim >= 2 for parameter in module.parameters(recurse=False)):
                 undo.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
         # Evaluation mode drops no layers and updates no statistics. The loss may apply the output layer itself.
-        task.loss(model.eval()(*task.inputs(example, False)), example)
+        task.loss(call_with(model.eval(), task.inputs(example, False)), example)
     reached = _parameters_behind(one for one in inputs if isinstance(one, Tensor))
     return [matrix for matrix in matrices_outside(model, ()) if matrix in reached]
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.core.protocols import Inputs
 from sockeye_like.runtime import cuda
-from sockeye_like.runtime.compat import copy_each, step_if
+from sockeye_like.runtime.compat import copy_each, map_leaves, step_if
 
 
 class Precision:
@@ -32,7 +33,7 @@ class Precision:
     def detach(self) -> None:
         """At the end, leave the model with its float32 weights."""
 
-    def cast_inputs(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def cast_inputs(self, inputs: Inputs) -> Inputs:
         return inputs
 
     def computing(self) -> contextlib.AbstractContextManager[Any]:
@@ -180,8 +181,12 @@ class HalfWeights(_Half):
     def detach(self) -> None:
         self._copies.put_masters_back()
 
-    def cast_inputs(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return tuple(tensor.to(self._dtype) if tensor.is_floating_point() else tensor for tensor in inputs)
+    def cast_inputs(self, inputs: Inputs) -> Inputs:
+        def halved(leaf: Any) -> Any:
+            return leaf.to(self._dtype) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
+
+        result: Inputs = map_leaves(halved, inputs)
+        return result
 
     def unscale(self) -> bool:
         for copy, master in self._copies.master_of.items():
