@@ -1,5 +1,6 @@
 """The real launcher."""
 
+import contextlib
 import os
 import re
 import signal
@@ -49,3 +50,34 @@ def test_two_machines_on_loopback(run):
         ends = [finish(first), finish(second)]
     assert [status for status, _ in ends] == [0, 0], ends
     assert_same_run(run, together)
+
+
+def test_an_elastic_job_grows_and_shrinks_without_wiping_its_run(run, monkeypatch):
+    # Otherwise torchrun never tells a node that joins late where its store is.
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    run.train("--max-updates 1 --seed 5")
+    port = free_port()
+
+    def node(is_host):
+        waits = f"is_host={int(is_host)},last_call_timeout=1,keep_alive_interval=1"
+        place = "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}", "--local-addr", "127.0.0.1"
+        flags = "--max-updates 100000 --checkpoint-interval 20 --overwrite-output --execution eager"
+        return torchrun("--nnodes", "1:2", "--max-restarts", 3, *place, "--rdzv-conf", waits, *TRAIN, *run.words(flags))
+
+    def trains_after(text):
+        with contextlib.suppress(FileNotFoundError):
+            return first.poll() is not None or re.search(f"(?s){text}.*Checkpoint \\d+ at update \\d+0:", run.log)
+
+    with node(is_host=True) as first:
+        wait_until(lambda: trains_after(""))
+        with node(is_host=False) as second:
+            wait_until(lambda: trains_after("workers: 1 -> 2"))
+            second.send_signal(signal.SIGTERM)
+            finish(second)
+        wait_until(lambda: trains_after("workers: 2 -> 1"))
+        first.send_signal(signal.SIGTERM)
+        _, output = finish(first)
+    saves, resumes = (re.findall(rf"{text} at update (\d+)", run.log) for text in ("is saved", "Resuming[^\n]*"))
+    assert len(saves) == 3 and saves[:2] == resumes and run.log.count("wipes nothing") == 2, output
+    # The run that was there before is gone, and the new one is whole.
+    assert run.column("updates") == [20 * (number + 1) for number in range(len(run.rows()))]
