@@ -8,7 +8,7 @@ import math
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from sockeye_like.config.options import Source, plain_values
@@ -95,16 +95,18 @@ def _run(
     else:
         scratch, prepares = folder.scratch, workers.is_primary
         signature = workers.on_primary(lambda: sign() if sign else b"")
-        workers.primary_only(folder.wipe if overwrite else lambda: folder.state_folder.mkdir(exist_ok=True))
-        attempts = workers.gather(launcher.own_attempt() if settings.overwrite_output else None)
-        workers.primary_only(lambda: launcher.record_attempts(output, attempts))
-        consistency.check_shared_folder(folder.state_folder, workers)
+        with _writing_to(output):
+            workers.primary_only(folder.wipe if overwrite else lambda: folder.state_folder.mkdir(exist_ok=True))
+            attempts = workers.gather(launcher.own_attempt() if settings.overwrite_output else None)
+            workers.primary_only(lambda: launcher.record_attempts(output, attempts))
+            consistency.check_shared_folder(folder.state_folder, workers)
         stack.enter_context(ownership.owning(folder.path, signature))
     keeps_log = not (settings.dry_run or settings.log.no_logfile)
-    logs.write_to(folder.worker_folder(workers.rank) / "log" if keeps_log else None)
+    with _writing_to(output):
+        logs.write_to(folder.worker_folder(workers.rank) / "log" if keeps_log else None)
     watchdog.primary_log = folder.path / "log" if keeps_log else None
     with watchdog.stop.interruptible():
-        workers.together(lambda: _prepare(source, scratch) if prepares else None)
+        workers.together(lambda: _writing_to(scratch)(source.prepare)(scratch) if prepares else None)
     reseed(workers.device, settings.seed, "first weights")
     job = workers.together(lambda: stack.enter_context(source.open(scratch)))
     for warning in job.warnings:
@@ -167,11 +169,12 @@ def _with_fitting_interval(
     return dataclasses.replace(settings, checkpoints=checkpoints)
 
 
-def _prepare(source: JobSource, scratch: Path) -> None:
+@contextlib.contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
     try:
-        source.prepare(scratch)
+        yield
     except OSError as error:
-        raise RunFailed(f"Could not write to {scratch}: {error.strerror}. Fix that and run again.") from error
+        raise RunFailed(f"Could not write to {folder}: {error.strerror}. Fix that and run again.") from error
 
 
 def _temporary_scratch(workers: Workers, stack: contextlib.ExitStack) -> tuple[Path, bool]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import errno
 import os
 import re
 import signal
@@ -19,6 +20,7 @@ from sockeye_like.train import main, train
 from sockeye_like.training.distributed import consistency
 from sockeye_like.training.distributed.ddp import DataParallel
 from sockeye_like.training.distributed.process_group import _share_of_cores
+from test.disks import failing
 from test.faults import after_update, nan_gradients, signalled_after
 from test.processes import in_processes, rank, succeed
 from test.runs import assert_close_run, assert_same_run, contents, write_corpus
@@ -214,3 +216,14 @@ def test_cores_are_shared_out_among_the_workers_of_a_machine(monkeypatch, others
     workers = mock.Mock(device=torch.device("cpu"))
     workers.gather = lambda own: [own, *(own if is_here else ("elsewhere", own[1]) for is_here in others)]
     assert _share_of_cores(workers) == threads
+
+
+def on_a_full_disk(words):
+    with mock.patch.object(consistency, "write_file", failing(errno.ENOSPC)):
+        main(words)
+
+
+def test_a_disk_that_is_full_at_the_start_is_explained(run):
+    ended = in_processes(2, on_a_full_disk, run.words("--max-updates 1"))
+    assert ended.statuses == [1, 1]
+    assert all("No space left" in console and "Traceback" not in console for console in ended.consoles)
