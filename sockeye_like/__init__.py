@@ -3,7 +3,7 @@
 from sockeye_like.api.launch import launch
 from sockeye_like.api.load import Model, Stream, load
 from sockeye_like.api.trainer import Trainer
-from sockeye_like.core.callbacks import CheckpointEvent, TrainState
+from sockeye_like.core.callbacks import CheckpointEvent, TrainState, UpdateEvent
 from sockeye_like.core.errors import Interrupted, RunFailed, UserError
 from sockeye_like.core.protocols import Loss, Metric, Task
 from sockeye_like.core.results import Transcription, Translation, Word
@@ -22,6 +22,7 @@ __all__ = [
     "Trainer",
     "Transcription",
     "Translation",
+    "UpdateEvent",
     "UserError",
     "Word",
     "__version__",

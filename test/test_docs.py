@@ -3,8 +3,9 @@ import re
 import runpy
 
 import pytest
+import torch
 
-from sockeye_like import load
+from sockeye_like import Trainer, load
 from sockeye_like.demos.tone_words import write_recordings
 from test.processes import ROOT, finish, on_one_machine, python, torchrun
 
@@ -52,6 +53,19 @@ def test_the_example_of_ones_own_model(folder, workers):
     ended = python("spirals.py", workers)
     assert ended.returncode == 0 and float(ended.stdout.split()[-1]) > 95, ended.stderr
     assert f"{workers} worker" in (folder / "spirals" / "log").read_text()
+
+
+def test_the_further_examples_of_ones_own_model(folder):
+    names = {"__name__": "example"}
+    for example in examples("own_model.md"):
+        exec(example, names)
+    assert names["trainer"].fit().best_metric > 0.95
+    transformers = pytest.importorskip("transformers")
+    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=4, **shape))
+    data = [{"input_ids": torch.tensor([1, 2 + label]), "labels": label} for label in (0, 1) * 4]
+    settings = {"batch_size": 4, "max_updates": 40, "checkpoint_interval": 40, "initial_learning_rate": 0.02}
+    assert Trainer(names["FineTune"](model), data, data, output="bert", **settings).fit().best_metric < 0.2
 
 
 def test_the_speech_example(folder, command, capsys):

@@ -2,6 +2,7 @@ import copy
 import os
 import random
 import signal
+import threading
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from sockeye_like import Interrupted, Loss, RunFailed, Trainer, UserError, launch
 from test.faults import signalled_after
-from test.processes import rank, succeed
+from test.processes import python, rank, succeed
 
 _POINTS = torch.randn(20, 3, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(_POINTS, _POINTS.sum(1, keepdim=True))
@@ -185,3 +186,68 @@ def test_launch_raises_what_a_worker_did_and_restores_the_signal_handlers(how, e
     with pytest.raises(error, match=message):
         launch(fail, 2, how)
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+WITHOUT_A_SCRIPT = """
+import os, torch
+from sockeye_like import launch
+
+class Squares(torch.utils.data.Dataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return index**2
+
+def work(data):
+    data.seen = [int(one) for one in torch.utils.data.DataLoader(data, num_workers=1)], os.environ["WORLD_SIZE"]
+    return data
+
+result = launch(work, 2, Squares())
+print(type(result) is Squares, *result.seen)
+"""
+
+
+@pytest.mark.parametrize(
+    "given", [{"words": ["-c", WITHOUT_A_SCRIPT]}, {"words": ["-"], "input": WITHOUT_A_SCRIPT}], ids=["-c", "stdin"]
+)
+def test_launch_takes_functions_and_classes_that_are_in_no_file(given):
+    ended = python(*given["words"], input=given.get("input"))
+    assert ended.stdout == "True [0, 1, 4] 2\n", ended.stderr
+
+
+def test_launch_names_what_it_cannot_send():
+    lock = threading.Lock()
+    with pytest.raises(UserError, match="cannot be sent to a new process.*lock"):
+        launch(lambda: lock.locked(), 2)
+
+
+def fit_own_optimizer(output, updates, rate, decay=0.0, gamma=None):
+    task = Regression()
+    optimizer = torch.optim.SGD(task.model.parameters(), rate, weight_decay=decay)
+    own = {"optimizer": optimizer, "scheduler": gamma and lr_scheduler.ExponentialLR(optimizer, gamma)}
+    Trainer(task, DataLoader(DATA, 4), output=output, max_updates=updates, execution="eager", **own).fit()
+    return task, optimizer.param_groups[0], (output / "log").read_text()
+
+
+def test_a_new_rate_on_a_resume_takes_effect(tmp_path):
+    plain = Regression()
+    optimizer = torch.optim.SGD(plain.model.parameters())
+    for update, (rate, batch) in enumerate(zip((0.1, 0.01, 0.01, 0.1), DataLoader(DATA, 4), strict=False), 1):
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.zero_grad()
+        loss = plain.loss((plain.model(batch[0]),), batch)
+        (loss.total / max(1, loss.count)).backward()
+        optimizer.step()
+        task, _, log = fit_own_optimizer(tmp_path, update, rate)
+    same_weights(task, plain, 1e-6)
+    assert log.count("changes from") == 2 and "lr of group 0 changes from 0.1 to 0.01" in log
+
+
+def test_a_scheduler_keeps_its_course_on_a_resume_and_the_log_says_so(tmp_path):
+    for updates in (1, 2):
+        _, _, log = fit_own_optimizer(tmp_path, updates, 0.1, gamma=0.5)
+    assert "no effect" not in log and "changes from" not in log
+    _, group, log = fit_own_optimizer(tmp_path, 3, 0.2, decay=0.01, gamma=0.9)
+    assert (group["lr"], group["weight_decay"]) == (0.1 / 8, 0.01)
+    assert "no effect: lr of group 0, 0.1 -> 0.2" in log and "gamma of the scheduler, 0.5 -> 0.9" in log

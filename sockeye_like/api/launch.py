@@ -1,9 +1,14 @@
 """Starting workers from Python, through the launcher behind torchrun."""
 
+import contextlib
+import multiprocessing
+import os
+import pickle
 import signal
+import sys
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from sockeye_like.core.errors import Interrupted, RunFailed, UserError
@@ -15,13 +20,59 @@ Result = TypeVar("Result")
 def launch(function: Callable[..., Result], workers: int, *arguments: Any) -> Result:
     """Call ``function(*arguments)`` in each of so many new processes on this machine, and return the primary's result.
 
-    The function must stand at the top level of a module, and a script must call this under
-    ``if __name__ == "__main__":``.
+    A script must call this under ``if __name__ == "__main__":``. A function that a new process cannot import, such as
+    a notebook's, is sent as a copy together with all that it uses.
     """
     if not isinstance(workers, int) or workers < 1:
         raise UserError(f"launch needs at least 1 worker, not {workers!r}.")
-    if "<" in getattr(function, "__qualname__", ""):
-        raise UserError(f"A new process cannot import {function.__qualname__}. Define it at the top level of a module.")
+    if _can_be_imported(function, arguments):
+        return _launch(function, workers, *arguments)
+    import cloudpickle
+
+    try:
+        call = cloudpickle.dumps((function, arguments))
+    except (pickle.PickleError, TypeError, RuntimeError) as error:
+        raise UserError(
+            f"The function uses something that cannot be sent to a new process: {error}. Create it inside the function."
+        ) from error
+    with _without_a_false_script():
+        result: Result = pickle.loads(_launch(_call_copy, workers, call))
+    return result
+
+
+def _can_be_imported(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
+    """New processes run the main script or module again. A notebook and ``python -c`` have none."""
+    main = sys.modules["__main__"]
+    if spec := getattr(main, "__spec__", None):
+        # Nor do they run a package's __main__.py.
+        has_main = not (spec.name.endswith("__main__") and getattr(function, "__module__", "") == "__main__")
+    else:
+        has_main = os.path.isfile(getattr(main, "__file__", ""))
+    is_nested = any("<" in getattr(one, "__qualname__", "") for one in (function, *arguments))
+    return has_main and not is_nested
+
+
+@contextlib.contextmanager
+def _without_a_false_script() -> Iterator[None]:
+    """Code from standard input has the file name ``<stdin>``, which new processes would try to run."""
+    main = vars(sys.modules["__main__"])
+    with contextlib.ExitStack() as undo:
+        if "__file__" in main and not os.path.isfile(main["__file__"]):
+            undo.callback(main.update, __file__=main.pop("__file__"))
+        yield
+
+
+def _call_copy(call: bytes) -> bytes:
+    import cloudpickle
+
+    # Back to the platform's default. A DataLoader's spawned processes could not import a copied dataset class.
+    multiprocessing.set_start_method(None, force=True)
+    function, arguments = pickle.loads(call)
+    result = function(*arguments)
+    return bytes(cloudpickle.dumps(result if os.environ["RANK"] == "0" else None))
+
+
+def _launch(function: Callable[..., Result], workers: int, *arguments: Any) -> Result:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sockeye_like.config.command_line import Flags
 from sockeye_like.config.reading import Reader
-from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState
+from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
 from sockeye_like.core.protocols import Metric
 from sockeye_like.runtime.process import environment
 from sockeye_like.tasks.arguments import read_train_settings
@@ -57,10 +57,12 @@ def train(
     *,
     metrics: Sequence[Metric] = (),
     callbacks: Sequence[Callable[[CheckpointEvent], object]] = (),
+    update_callbacks: Sequence[Callable[[UpdateEvent], object]] = (),
 ) -> TrainState:
     """Train a model, or resume the run in the output folder.
 
-    The hooks run on the primary worker, at each checkpoint, once its files are safely on disk.
+    The hooks run on the primary worker: `update_callbacks` for each logged update, and the others at each checkpoint,
+    once its files are safely on disk.
     Raises `UserError` for errors in the flags or files, `RunFailed` for divergence and the like, and
     `Interrupted` after saving on a signal.
     """
@@ -69,5 +71,5 @@ def train(
         # torch takes seconds to import and reads the environment as it does, so it comes after both steps above.
         from sockeye_like.training.run import run
 
-        hooks = Hooks(custom_metrics_logger, checkpoint_callback, metrics, callbacks)
+        hooks = Hooks(custom_metrics_logger, checkpoint_callback, metrics, callbacks, update_callbacks)
         return run(settings, TASKS[settings.task].job_source(settings), hooks, model_files())

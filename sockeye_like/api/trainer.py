@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sockeye_like.config.reading import settings_from
-from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState
+from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import OwnOptimizer, Task
+from sockeye_like.core.protocols import Metric, OwnOptimizer, Task
 from sockeye_like.tasks.custom.options import BUILT_IN_SETTINGS, OPTIMIZER_SETTINGS, CustomSettings
 from sockeye_like.tasks.table import model_files
 
@@ -31,14 +31,16 @@ class Trainer:
         self,
         task: Task,
         training_data: Dataset[Any] | DataLoader[Any],
-        validation_data: Dataset[Any] | DataLoader[Any],
+        validation_data: Dataset[Any] | DataLoader[Any] | None = None,
         *,
         output: str | os.PathLike[str],
         batch_size: int | None = None,
         optimizer: Optimizer | None = None,
         scheduler: LRScheduler | None = None,
         scheduler_interval: str = "update",
+        metrics: Sequence[Metric] = (),
         callbacks: Sequence[Callable[[CheckpointEvent], object]] = (),
+        update_callbacks: Sequence[Callable[[UpdateEvent], object]] = (),
         **settings: Any,
     ) -> None:
         from sockeye_like.tasks.custom.data import as_loaders
@@ -50,11 +52,13 @@ class Trainer:
         self._task = task
         self._loaders = as_loaders(training_data, validation_data, batch_size)
         self._own = OwnOptimizer(optimizer, scheduler, scheduler_interval == "epoch") if optimizer else None
-        usual = {"output": output, "checkpoint_each_epoch": "checkpoint_interval" not in settings}
+        self._hooks = Hooks(metrics=metrics, callbacks=callbacks, update_callbacks=update_callbacks)
+        # A stream may never end.
+        has_epochs = self._has_length or settings.get("max_num_epochs")
+        usual = {"output": output, "checkpoint_each_epoch": bool(has_epochs and "checkpoint_interval" not in settings)}
         self._settings = settings_from(CustomSettings, usual | settings)
-        if errors := list(self._settings.metric_errors()):
+        if errors := list(self._errors_beside_the_data()):
             raise UserError(" ".join(errors))
-        self._hooks = Hooks(callbacks=callbacks)
         self._output = Path(self._settings.output)
 
     def fit(self) -> TrainState:
@@ -64,9 +68,8 @@ class Trainer:
         from sockeye_like.training.run import run
 
         settings = self._settings
-        state = run(
-            settings, CustomJobSource(self._task, *self._loaders, self._own, settings), self._hooks, model_files()
-        )
+        source = CustomJobSource(self._task, *self._loaders, self._own, self._hooks.metrics, settings)
+        state = run(settings, source, self._hooks, model_files())
         if not settings.dry_run:
             self._task.model.eval().load_state_dict(load_weights(self._output / BEST_NAME))
         return state
@@ -77,6 +80,29 @@ class Trainer:
         from sockeye_like.training.checkpoint.history import read_metrics
 
         return read_metrics(self._output) if (self._output / "metrics").exists() else []
+
+    @property
+    def _has_length(self) -> bool:
+        return hasattr(self._loaders[0].dataset, "__len__")
+
+    def _errors_beside_the_data(self) -> Iterator[str]:
+        from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+        metrics = self._hooks.metrics
+        if not all(isinstance(metric, Metric) for metric in metrics):
+            yield "metrics takes a list of Metric(name, function)."
+            return
+        yield from self._settings.metric_errors(metrics)
+        if metrics and not hasattr(self._task, "predictions"):
+            yield "For metrics, the task needs a method predictions(outputs, batch) that returns what they compare."
+        if not self._has_length:
+            yield from self._settings.errors_without_length()
+        if self._loaders[1] is None:
+            yield from self._settings.errors_without_validation()
+            if metrics:
+                yield "Validation data is needed for metrics."
+            if self._own and isinstance(self._own.scheduler, ReduceLROnPlateau):
+                yield "Validation data is needed for ReduceLROnPlateau."
 
 
 def _errors(

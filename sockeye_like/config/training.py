@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from sockeye_like.config import kinds
 from sockeye_like.config.optimization import SPANNING_SCHEDULES, OptimizerOptions, ScheduleOptions
@@ -33,6 +33,7 @@ HIGHER_IS_BETTER = {
 LOSS_METRICS = ("perplexity", "accuracy", "loss")
 TEXT_METRICS = ("bleu", "chrf", "ter", "rouge1", "rouge2", "rougel")
 SPEECH_METRICS = ("wer", "cer")
+METRIC_NAME = re.compile(r"\w[\w.+@-]*")
 _UNSUPPORTED_METRICS = {"length-ratio-mse": "length task", "bow-perplexity": "vocabulary selection"}
 _TAKEN_NAMES = {*HIGHER_IS_BETTER, *_UNSUPPORTED_METRICS, "avg-sec-per-sent", "decode-walltime"}
 
@@ -210,6 +211,8 @@ class TrainerSettings(CommandSettings):
 
     description = "Train a model, or resume the run in the output folder."
     has_workers = True
+    #: Whether custom metrics score decoded text
+    has_decoder: ClassVar[bool] = True
 
     output: str = option(
         "", kinds.FOLDER, "The model folder. If it holds a run, that run is resumed.", "-o",
@@ -274,23 +277,24 @@ class TrainerSettings(CommandSettings):
 
     def metric_errors(self, custom: Sequence[Metric] = ()) -> Iterator[str]:
         """The metric flags, checked against the built-in metrics and the caller's."""
-        names, decodes = [metric.name for metric in custom], self.checkpoints.decode_and_evaluate
+        names = [metric.name for metric in custom]
+        lacks_text = self.has_decoder and not self.checkpoints.decode_and_evaluate
         for name in dict.fromkeys(names):
-            if not re.fullmatch(r"\w[\w.+@-]*", name):
+            if not METRIC_NAME.fullmatch(name):
                 yield f"The metric name {name!r} may hold only letters, digits and, after the first, - _ . + @"
-            elif name in _TAKEN_NAMES or name in self.metrics or names.count(name) > 1:
+            elif (self.has_decoder and name in _TAKEN_NAMES) or name in self.metrics or names.count(name) > 1:
                 yield f"There already is a metric {name!r}. Choose another name."
-        if names and not decodes:
+        if names and lacks_text:
             yield "Custom metrics score decoded text, so --decode-and-evaluate cannot be 0."
         chosen = {"optimized_metric": self.stopping.optimized_metric, "cache_metric": self.checkpoints.cache_metric}
         for setting, name in chosen.items():
-            if name in _UNSUPPORTED_METRICS:
+            if name in _UNSUPPORTED_METRICS and name not in names:
                 message = f"{flag(setting)} {name} is not supported: this release has no {_UNSUPPORTED_METRICS[name]}."
                 yield Conflict(message, [setting], [])
             elif name not in (*self.metrics, *names):
                 message = f"{flag(setting)} takes one of {', '.join([*self.metrics, *names])}, not {name!r}."
                 yield Conflict(message, [setting], [])
-            elif name not in LOSS_METRICS and not decodes:
+            elif name not in LOSS_METRICS and lacks_text:
                 message = f"{flag(setting)} {name} needs decoded text, so --decode-and-evaluate cannot be 0."
                 yield Conflict(message, [setting], ["decode_and_evaluate"])
 

@@ -28,6 +28,17 @@ class CheckpointEvent:
 
 
 @dataclass(frozen=True, kw_only=True)
+class UpdateEvent:
+    """A line of the training log: every --log-interval updates, and before each checkpoint."""
+
+    update: int
+    #: The one in progress, counting from 1
+    epoch: int
+    #: Over the updates since the last such event
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainState:
     """Where a run stands when `train` returns. It is the same on every worker."""
 
@@ -48,3 +59,4 @@ class Hooks:
     checkpoint_callback: Callable[[int], object] | None = None
     metrics: Sequence[Metric] = ()
     callbacks: Sequence[Callable[[CheckpointEvent], object]] = ()
+    update_callbacks: Sequence[Callable[[UpdateEvent], object]] = ()

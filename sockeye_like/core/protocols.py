@@ -35,6 +35,8 @@ class Loss:
     nll: Tensor | None = None
     #: How many of the counted items the model ranks first, reported as accuracy.
     correct: Tensor | None = None
+    #: Further sums, such as the terms of `total`. Each is reported under its name, divided by the count.
+    parts: Mapping[str, Tensor] | None = None
 
 
 class Task(Protocol):
@@ -104,6 +106,8 @@ class PlannedBatch:
     load: Callable[[], Batch]
     #: Whether `count` is only a guess, which the trainer corrects once the losses are known
     is_estimate: bool = False
+    #: Of its content, where each worker reads it from a stream and so might have got another
+    checksum: int | None = None
 
 
 class Feed(Protocol):
@@ -118,7 +122,8 @@ class Feed(Protocol):
         """The same, with the share of the present epoch's batches that is taken."""
 
     @property
-    def batches_in_epoch(self) -> int: ...
+    def batches_in_epoch(self) -> int:
+        """0 for a stream of unknown length."""
 
     def peek(self, count: int) -> list[PlannedBatch]:
         """What `take` would return."""
@@ -133,10 +138,13 @@ class Feed(Protocol):
 
 @dataclass(frozen=True)
 class Metric:
-    """A score of decoded validation text, logged as ``NAME-val``: ``function(hypotheses, references)``."""
+    """A validation score, logged as ``NAME-val``: ``function(hypotheses, references)``.
+
+    The lists hold decoded text or, with `Trainer`, whatever the task's ``predictions`` has returned.
+    """
 
     name: str
-    function: Callable[[list[str], list[str]], float]
+    function: Callable[[list[Any], list[Any]], float]
     higher_is_better: bool = True
 
 
@@ -190,6 +198,7 @@ class Job:
 
     task: Task
     feed: Feed
+    #: Without any, the latest checkpoint counts as the best.
     validation: Sequence[PlannedBatch]
     decoder: CheckpointDecoder | None
     #: The perplexity of blind guessing, by which divergence is judged.
@@ -217,6 +226,8 @@ class Job:
     may_skip_parameters: bool = False
     #: Whether the model is written by someone else. Otherwise it takes tensors, and tests vouch for its trace.
     needs_checked_trace: bool = False
+    #: From a validation batch's outputs to hypotheses and references, for custom metrics where there is no decoder
+    predictions: Callable[[Any, Batch], tuple[list[Any], list[Any]]] | None = None
 
 
 class JobSource(Protocol):

@@ -90,7 +90,7 @@ class Stopping:
         """An estimate of where the limits will end the run, for the progress bar."""
         options, progress = self._options, self._progress
         ends: list[float] = [options.max_updates] if options.max_updates else []
-        if options.max_num_epochs:
+        if options.max_num_epochs and updates_in_epoch:
             ends.append(options.max_num_epochs * updates_in_epoch)
         if options.max_samples and progress.samples:
             ends.append(options.max_samples * progress.updates / progress.samples)

@@ -10,7 +10,7 @@ from typing import NoReturn
 from torch import nn
 
 from sockeye_like.config.training import TrainerSettings
-from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState
+from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
 from sockeye_like.core.errors import Interrupted, RunFailed
 from sockeye_like.core.protocols import Job
 from sockeye_like.runtime import cuda
@@ -79,10 +79,14 @@ class Loop:
                 self._save_if_broken_off(error)
                 raise
         outcome = dataclasses.replace(run.outcome(), average_metric=average_metric)
+        best = f"The best checkpoint is {outcome.best_checkpoint}, with {run.criterion.name}"
         logger.info(
-            "%s at update %d: %s. The best checkpoint is %d, with %s %s.",
+            "%s at update %d: %s. %s.",
             "Training has ended" if outcome.updates > first_update else "Nothing is left to train",
-            *(outcome.updates, reason, outcome.best_checkpoint, run.criterion.name, format_score(outcome.best_metric)),
+            *(outcome.updates, reason),
+            f"{best} {format_score(outcome.best_metric)}"
+            if self._job.validation
+            else "The result is the last checkpoint",
         )
         return outcome
 
@@ -100,6 +104,7 @@ class Loop:
             shows_bar=workers.is_primary and not self._log_options.quiet,
             charts=self._charts,
             timings=self._folder.worker_folder(workers.rank) / "timings.csv" if keeps_timings else None,
+            on_report=self._call_update_hooks,
         )
         stack.callback(self._unless_stuck, self._monitor.close)
         if self._charts:
@@ -137,7 +142,8 @@ class Loop:
 
     def _update(self) -> None:
         run, updates, epoch = self._run, self._run.progress.updates, self._run.feed.epoch + 1
-        interval = run.updates_in_epoch if self._options.checkpoint_each_epoch else self._options.checkpoint_interval
+        goes_by_epochs = self._options.checkpoint_each_epoch and run.updates_in_epoch
+        interval = run.updates_in_epoch if goes_by_epochs else self._options.checkpoint_interval
         if last := run.stopping.last_update(run.updates_in_epoch, interval):
             self._monitor.set_goal(max(last, updates + 1), f"Epoch {epoch}")
         else:
@@ -204,11 +210,12 @@ class Loop:
             tally = self._validator.loss()
         if tally is None:
             return None
-        self._end_if_diverged(tally)
+        if self._job.validation:
+            self._end_if_diverged(tally)
         if self._hooks.metrics:
             # Nothing can interrupt a user's metric while it is in a long call to C code.
             self._save_state()
-        if not self._job.decoder:
+        if not (self._job.decoder or self._job.predictions):
             return tally, Decoded()
         with self._run.step.evaluating(), self._signal.interruptible():
             decoded = self._validator.decode()
@@ -229,7 +236,7 @@ class Loop:
         number = len(run.history.all_rows)
         is_best = run.criterion.best(run.history.all_rows) == number
         rolls_back = is_scheduled and self._apply_patience_and_schedule(row, is_best)
-        log_checkpoint(run, self._score_names)
+        log_checkpoint(run, self._score_names, is_validated=bool(self._job.validation))
         self._monitor.report_usage(row["updates"])
         with stop.saving():
             self._checkpointer.save_checkpoint(decoded.outputs, is_best, rolls_back)
@@ -290,6 +297,11 @@ class Loop:
         for callback in self._hooks.callbacks:
             _call_hook(callback, event)
         return bool(requests)
+
+    def _call_update_hooks(self, event: UpdateEvent) -> None:
+        if self._workers.is_primary:
+            for callback in self._hooks.update_callbacks:
+                _call_hook(callback, event)
 
     def _end_if_diverged(self, tally: Tally) -> None:
         run, perplexity = self._run, tally.means().get("perplexity")

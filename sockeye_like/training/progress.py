@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 
 from sockeye_like.core.protocols import Loss
+from sockeye_like.training.distributed.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Tally:
     nll_count: float = 0.0
     correct: float = 0.0
     correct_count: float = 0.0
+    #: A batch that omits one adds nothing to it.
+    parts: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, losses: Sequence[Loss]) -> "Tally":
@@ -28,14 +31,27 @@ class Tally:
             given = [loss for loss in losses if getattr(loss, name) is not None]
             sums = [getattr(loss, name).detach() for loss in given]
             numbers += [math.fsum(torch.stack(sums).tolist()) if sums else 0.0, sum(loss.count for loss in given)]
-        return cls(*numbers)
+        named = [pair for loss in losses for pair in (loss.parts or {}).items()]
+        values = torch.stack([value.detach() for _, value in named]).tolist() if named else []
+        return cls._from(numbers, [{name: value} for (name, _), value in zip(named, values, strict=True)])
+
+    @classmethod
+    def _from(cls, numbers: Sequence[Any], parts: Sequence[Mapping[str, float]]) -> "Tally":
+        names = dict.fromkeys(name for some in parts for name in some)
+        sums: list[Any] = [*numbers, {name: sum(some.get(name, 0.0) for some in parts) for name in names}]
+        return cls(*sums)
 
     @property
     def numbers(self) -> list[float]:
-        return list(astuple(self))
+        return [self.total, self.count, self.nll, self.nll_count, self.correct, self.correct_count]
+
+    def summed_over(self, workers: Workers) -> "Tally":
+        *numbers, any_parts = workers.gather_numbers([*self.numbers, len(self.parts)]).sum(0).tolist()
+        return self._from(numbers, workers.gather(self.parts) if any_parts else [])
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(one + two for one, two in zip(self.numbers, other.numbers, strict=True)))
+        numbers = [one + two for one, two in zip(self.numbers, other.numbers, strict=True)]
+        return self._from(numbers, [self.parts, other.parts])
 
     @property
     def loss(self) -> float:
@@ -48,7 +64,10 @@ class Tally:
             means["perplexity"] = math.inf if mean > 700 else math.exp(mean)
         if self.correct_count:
             means["accuracy"] = 100 * self.correct / self.correct_count
-        return means
+        return means | self.mean_parts()
+
+    def mean_parts(self) -> dict[str, float]:
+        return {name: total / self.count for name, total in self.parts.items()} if self.count else {}
 
 
 @dataclass

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sockeye_like.config.training import TrainerSettings
+from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, Job, Loss, PlannedBatch, call_with, expecting_gradient, running_filler
 from sockeye_like.runtime.weight_files import Weights, copy_to_cpu
 from sockeye_like.training.checkpoint.store import State
@@ -113,6 +114,8 @@ class TrainingStep:
     def update(self, batches: Sequence[PlannedBatch], first_number: int, update: int) -> UpdateResult:
         """Every worker is given all the batches of the update, and takes its own."""
         start, workers = time.perf_counter(), self._workers
+        if batches[0].checksum is not None:
+            self._check_same_everywhere(batches)
         # Gradients are averaged over the workers, and the loss is to be a mean over the whole update.
         planned_count = sum(batch.count for batch in batches)
         weight, own = workers.count / planned_count, self._own_batches(batches, first_number)
@@ -186,11 +189,19 @@ class TrainingStep:
                 self.parallelism.load_full_weights(self._model, state.get("unaveraged", {}))
         self.parallelism.load_optimizer_state(self.optimizer, state.get("moments", {}))
 
+    def _check_same_everywhere(self, batches: Sequence[PlannedBatch]) -> None:
+        if len(self._workers.gather_numbers([sum(batch.checksum or 0 for batch in batches)]).unique()) > 1:
+            raise UserError(
+                "The workers have read different batches from the training data. The trainer shares batches out "
+                "itself, so a stream must not split itself by rank, and may draw only from the global generators of "
+                "torch, NumPy and random, or from one with a fixed seed."
+            )
+
     def _own_batches(self, batches: Sequence[PlannedBatch], first_number: int) -> list[tuple[int, PlannedBatch]]:
         return list(enumerate(batches, first_number))[self._workers.rank :: self._workers.count]
 
     def _tally(self, losses: Sequence[Loss]) -> Tally:
-        return Tally(*self._workers.gather_numbers(Tally.of(losses).numbers).sum(0).tolist())
+        return Tally.of(losses).summed_over(self._workers)
 
     def _scale_gradients(self, factor: float) -> None:
         for master in self.precision.masters:

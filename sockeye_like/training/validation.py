@@ -1,10 +1,12 @@
 """Validation at a checkpoint: the loss on all workers, then decoding and its metrics on the primary."""
 
+import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -17,6 +19,8 @@ from sockeye_like.training.signals import Cancelled, StopSignal
 logger = logging.getLogger(__name__)
 
 _SAMPLES_SHOWN = 3
+
+Scorer = Callable[[list[Any], list[Any]], float]
 
 
 @dataclass
@@ -33,32 +37,44 @@ class Validator:
 
     def __init__(self, job: Job, custom_metrics: Sequence[Metric], workers: Workers, stop: StopSignal) -> None:
         self._job = job
-        self._custom_metrics = custom_metrics
+        self._custom_scorers = {metric.name: metric.function for metric in custom_metrics}
+        #: The hypotheses and references of each of this worker's batches
+        self._predicted: list[tuple[list[Any], list[Any]]] = []
         self._workers = workers
         self._stop = stop
 
     def loss(self) -> Tally | None:
         workers = self._workers
         own = self._job.validation[workers.rank :: workers.count]
+        self._predicted = []
         losses = [self._loss_of(batch) for batch in own if not self._stop.number]
-        cut_short, *numbers = (
-            workers.gather_numbers([len(losses) < len(own), *Tally.of(losses).numbers]).sum(0).tolist()
-        )
-        return None if cut_short else Tally(*numbers)
+        is_cut_short = workers.gather_numbers([len(losses) < len(own)]).any()
+        return None if is_cut_short else Tally.of(losses).summed_over(workers)
 
     def decode(self) -> Decoded | None:
-        decoder = self._job.decoder
-        return self._workers.on_primary(lambda: self._decode(decoder)) if decoder else Decoded()
+        """After `loss`. Without a decoder, custom metrics score what that pass has predicted."""
+        workers, decoder = self._workers, self._job.decoder
+        if decoder:
+            return workers.on_primary(lambda: self._decode(decoder))
+        if not self._job.predictions:
+            return Decoded()
+        shares, self._predicted = workers.gather(self._predicted), []
+        batches = [batch for turn in itertools.zip_longest(*shares) for batch in turn if batch]
+        hypotheses, references = ([one for batch in batches for one in batch[side]] for side in (0, 1))
+        return workers.on_primary(lambda: self._score(Decoded(), self._custom_scorers, hypotheses, references))
 
     @torch.no_grad()
     def _loss_of(self, planned: PlannedBatch) -> Loss:
         task, batch = self._job.task, planned.load().to(self._workers.device)
         inputs = task.inputs(batch, False)
         with explaining_out_of_memory(inputs, self._job.batch_size_setting):
-            return task.loss(call_with(task.model, inputs), batch)
+            outputs = call_with(task.model, inputs)
+            if self._job.predictions:
+                self._predicted.append(self._job.predictions(outputs, batch))
+            return task.loss(outputs, batch)
 
     def _decode(self, decoder: CheckpointDecoder) -> Decoded | None:
-        scorers = {**decoder.scorers, **{metric.name: metric.function for metric in self._custom_metrics}}
+        scorers = {**decoder.scorers, **self._custom_scorers}
         decoded = Decoded(scores=dict.fromkeys(scorers))
         start = time.perf_counter()
         try:
@@ -72,21 +88,27 @@ class Validator:
         decoded.scores |= {"decode-walltime": seconds, "avg-sec-per-sent": seconds / len(decoded.outputs)}
         hypotheses = [decoder.whole_words(line) for line in decoded.outputs]
         references = [decoder.whole_words(line) for line in decoder.references]
+        if not self._score(decoded, scorers, hypotheses, references):
+            return None
+        for sample in list(zip(decoder.inputs, references, hypotheses, strict=True))[:_SAMPLES_SHOWN]:
+            logger.info("  input:     %s\n  reference: %s\n  output:    %s", *sample)
+        return decoded
+
+    def _score(
+        self, decoded: Decoded, scorers: Mapping[str, Scorer], hypotheses: list[Any], references: list[Any]
+    ) -> Decoded | None:
         for name, scorer in scorers.items():
             if self._stop.number:
                 return None
             try:
                 decoded.scores[name] = _finite_score(scorer, hypotheses, references)
             except Exception as error:
+                decoded.scores[name] = None
                 _report(decoded, f"The metric {name}", error)
-        for sample in list(zip(decoder.inputs, references, hypotheses, strict=True))[:_SAMPLES_SHOWN]:
-            logger.info("  input:     %s\n  reference: %s\n  output:    %s", *sample)
         return decoded
 
 
-def _finite_score(
-    scorer: Callable[[list[str], list[str]], float], hypotheses: list[str], references: list[str]
-) -> float:
+def _finite_score(scorer: Scorer, hypotheses: list[Any], references: list[Any]) -> float:
     score = float(scorer(list(hypotheses), list(references)))
     if not math.isfinite(score):
         raise ValueError(f"it returned {score}")

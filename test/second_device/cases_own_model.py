@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from sockeye_like import Loss, Trainer
+from sockeye_like import Loss, Metric, Trainer
 from test.second_device.backend import DEVICE
 from test.second_device.watching import WAITS_IN_APEX, assert_waits, watched_updates
 
@@ -33,18 +33,26 @@ class Regression:
         return batch[0]
 
     def loss(self, outputs, batch):
-        return Loss((outputs[0].float() - batch[1]).square().sum() / 50, len(batch[1]))
+        errors = outputs[0].float() - batch[1]
+        return Loss(errors.square().sum() / 50, len(batch[1]), parts={"bias": errors.sum(), "one": 1})
+
+    def predictions(self, outputs, batch):
+        return outputs[0], batch[1]
 
 
 def fit(folder, updates, optimizer, **settings):
     task = Regression()
     own = optimizer if isinstance(optimizer, str) else optimizer(task.model.parameters())
     with watched_updates() as recordings:
-        settings |= {"max_updates": updates, "checkpoint_interval": 2}
+        settings |= {
+            "max_updates": updates,
+            "checkpoint_interval": 2,
+            "metrics": [Metric("first", lambda found, _: found[0][0])],
+        }
         trainer = Trainer(task, DATA, DATA, output=folder, batch_size=4, optimizer=own, **settings)
         trainer.fit()
     assert {one.device for one in task.model.parameters()} == {DEVICE}
-    return [row["loss-val"] for row in trainer.history], recordings
+    return [(row["loss-val"], row["bias-train"], row["first-val"]) for row in trainer.history], recordings
 
 
 def adagrad(parameters):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import random
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,27 +15,22 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, PlannedBatch
 from sockeye_like.runtime.compat import map_leaves
+from sockeye_like.runtime.host_random import HostRandomState, seed_host
 from sockeye_like.runtime.process import STOP_SIGNALS
 
 Loader = DataLoader[Any]
 
 
-def as_loaders(training: Any, validation: Any, batch_size: int | None) -> tuple[Loader, Loader]:
+def as_loaders(training: Any, validation: Any, batch_size: int | None) -> tuple[Loader, Loader | None]:
     """A validation dataset is batched as the training data is."""
-    for data in (training, validation):
-        dataset = data.dataset if isinstance(data, DataLoader) else data
-        if isinstance(dataset, IterableDataset) or not all(
-            hasattr(dataset, name) for name in ("__getitem__", "__len__")
-        ):
-            raise UserError("A run can be resumed exactly only on a dataset that has a length and takes indices.")
-        if not len(data):
-            raise UserError("The training data and the validation data must each fill at least one batch.")
-        if isinstance(getattr(data, "sampler", None), DistributedSampler):
-            raise UserError("The trainer shares batches out itself. Use shuffle=True in place of DistributedSampler.")
+    _check(training, "training")
     if isinstance(training, DataLoader) == bool(batch_size):
         raise UserError("Give batch_size with a training dataset, and leave it out with a DataLoader.")
     if not isinstance(training, DataLoader):
-        training = DataLoader(training, batch_size, shuffle=True)
+        training = DataLoader(training, batch_size, shuffle=not is_stream(training))
+    if validation is None:
+        return training, None
+    _check(validation, "validation")
     if not isinstance(validation, DataLoader):
         if training.batch_size is None:
             raise UserError("The training DataLoader has no batch_size, so give the validation data a DataLoader too.")
@@ -44,14 +38,33 @@ def as_loaders(training: Any, validation: Any, batch_size: int | None) -> tuple[
     return training, validation
 
 
+def is_stream(data: Any) -> bool:
+    return isinstance(data.dataset if isinstance(data, DataLoader) else data, IterableDataset)
+
+
+def _check(data: Any, role: str) -> None:
+    if is_stream(data):
+        return
+    dataset = data.dataset if isinstance(data, DataLoader) else data
+    if not all(hasattr(dataset, name) for name in ("__getitem__", "__len__")):
+        raise UserError(
+            f"The {role} data must be an IterableDataset or a dataset that has a length and takes indices, "
+            f"not {type(dataset).__name__}."
+        )
+    if not len(data):
+        raise UserError(f"The {role} data must fill at least one batch.")
+    if isinstance(getattr(data, "sampler", None), DistributedSampler):
+        raise UserError("The trainer shares batches out itself. Use shuffle=True in place of DistributedSampler.")
+
+
 @dataclass(frozen=True)
-class _Movable:
+class Movable:
     """Gives tuples, lists and dictionaries of tensors the methods that the trainer calls."""
 
     content: Any
 
-    def pin_memory(self) -> "_Movable":
-        return _Movable(map_leaves(lambda leaf: leaf.pin_memory() if _is_dense_on_cpu(leaf) else leaf, self.content))
+    def pin_memory(self) -> "Movable":
+        return Movable(map_leaves(lambda leaf: leaf.pin_memory() if _is_dense_on_cpu(leaf) else leaf, self.content))
 
     def to(self, device: torch.device) -> Any:
         def moved(leaf: Any) -> Any:
@@ -67,17 +80,16 @@ def _is_dense_on_cpu(leaf: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _seeded(*key: int) -> Iterator[int]:
+def seeded(*key: int) -> Iterator[int]:
     """A user's code may draw from any of the three generators."""
-    seed, found = int(np.random.SeedSequence(key).generate_state(1)[0]), (random.getstate(), np.random.get_state())
+    seed, found = int(np.random.SeedSequence(key).generate_state(1)[0]), HostRandomState()
     with torch.random.fork_rng(devices=[]):
-        for reseed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            reseed(seed)
+        torch.default_generator.manual_seed(seed)
+        seed_host(seed)
         try:
             yield seed
         finally:
-            random.setstate(found[0])
-            np.random.set_state(found[1])
+            found.restore()
 
 
 class _Epoch(Dataset[Any]):
@@ -87,7 +99,7 @@ class _Epoch(Dataset[Any]):
         self._dataset, self._collate, self._key = loader.dataset, loader.collate_fn, (seed, epoch)
         self._is_batched = loader.batch_sampler is not None
         order: Any = loader.batch_sampler if self._is_batched else loader.sampler
-        with _seeded(seed, epoch) as derived:
+        with seeded(seed, epoch) as derived:
             for sampler in (order, getattr(order, "sampler", None)):
                 if set_epoch := getattr(sampler, "set_epoch", None):
                     set_epoch(epoch)
@@ -100,12 +112,12 @@ class _Epoch(Dataset[Any]):
 
     def __getitem__(self, number: int) -> Any:
         dataset, indices = self._dataset, self._indices[number]
-        with _seeded(*self._key, number + 1):
+        with seeded(*self._key, number + 1):
             return self._collate([dataset[index] for index in indices] if self._is_batched else dataset[indices])
 
     def planned(self, number: int, load: Callable[[int], Any]) -> PlannedBatch:
         examples = len(self._indices[number]) if self._is_batched else 1
-        return PlannedBatch(examples, examples, lambda: _Movable(load(number)), is_estimate=True)
+        return PlannedBatch(examples, examples, lambda: Movable(load(number)), is_estimate=True)
 
 
 def validation_batches(loader: Loader) -> list[PlannedBatch]:
@@ -150,12 +162,7 @@ class LoaderFeed:
 
     def close(self) -> None:
         stream, self._stream, self._coming = self._stream, iter(()), None
-        # A loader process that is stuck ignores torch's SIGTERM, and Python would wait for it at exit.
-        if shut_down := getattr(stream, "_shutdown_workers", None):
-            shut_down()
-        for process in getattr(stream, "_workers", ()):
-            process.kill()
-            process.join()
+        stop_processes(stream)
 
     def _batches(self) -> _Epoch:
         if self._current is None:
@@ -170,15 +177,31 @@ class LoaderFeed:
                 batch_size=None,
                 sampler=range(number, len(batches), stride),
                 collate_fn=_unchanged,
-                num_workers=loader.num_workers,
-                prefetch_factor=loader.prefetch_factor,
-                pin_memory=loader.pin_memory,
-                multiprocessing_context=loader.multiprocessing_context,
-                worker_init_fn=functools.partial(_start_process, loader.worker_init_fn),
+                **process_settings(loader),
             )
             self._stream = iter(own)
         self._coming = batches, number + stride
         return next(self._stream)
+
+
+def process_settings(loader: Loader) -> dict[str, Any]:
+    """For a DataLoader of ours that is to load as the user's does."""
+    return {
+        "num_workers": loader.num_workers,
+        "prefetch_factor": loader.prefetch_factor,
+        "pin_memory": loader.pin_memory,
+        "multiprocessing_context": loader.multiprocessing_context,
+        "worker_init_fn": functools.partial(_start_process, loader.worker_init_fn),
+    }
+
+
+def stop_processes(batches: Iterator[Any]) -> None:
+    """A loader process that is stuck ignores torch's SIGTERM, and Python would wait for it at exit."""
+    if shut_down := getattr(batches, "_shutdown_workers", None):
+        shut_down()
+    for process in getattr(batches, "_workers", ()):
+        process.kill()
+        process.join()
 
 
 def _unchanged(batch: Any) -> Any:

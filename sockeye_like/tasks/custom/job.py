@@ -2,32 +2,41 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import io
 import math
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from sockeye_like.config.training import LOSS_METRICS, METRIC_NAME
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import Batch, Inputs, Job, Loss, OwnOptimizer, Start, Task
-from sockeye_like.tasks.custom.data import Loader, LoaderFeed, validation_batches
+from sockeye_like.core.protocols import Batch, Inputs, Job, Loss, Metric, OwnOptimizer, PlannedBatch, Start, Task
+from sockeye_like.runtime.compat import map_leaves
+from sockeye_like.tasks.custom.data import Loader, LoaderFeed, is_stream, validation_batches
 from sockeye_like.tasks.custom.options import CustomSettings
+from sockeye_like.tasks.custom.streams import StreamFeed, read_whole
 
 _FIELD_OF_METRIC = {"perplexity": "nll", "accuracy": "correct"}
+#: What the reports already call by these names
+_TAKEN_NAMES = {*LOSS_METRICS, "learning-rate", "gradient-norm", "items-per-second"}
 
 
 class _CheckedTask:
     """A model may take and return one tensor in place of a tuple. A dictionary of inputs holds keyword arguments."""
 
-    def __init__(self, task: Task, metric: str) -> None:
-        self.model, self._task, self._metric = task.model, task, metric
+    def __init__(self, task: Task, optimized_metric: str, metrics: Sequence[Metric]) -> None:
+        self.model, self._metric = task.model, optimized_metric
+        self._task: Any = task
+        self._taken_names = _TAKEN_NAMES | {metric.name for metric in metrics}
 
     def inputs(self, batch: Batch, training: bool) -> Inputs:
-        inputs: Any = self._task.inputs(batch, training)
+        inputs = self._task.inputs(batch, training)
         if inputs is None:
             raise UserError("A task's inputs must return the model's arguments: a tensor, a tuple or a dictionary.")
         return dict(inputs) if isinstance(inputs, Mapping) else _as_tuple(inputs)
@@ -39,7 +48,28 @@ class _CheckedTask:
         field = _FIELD_OF_METRIC.get(self._metric)
         if field and getattr(loss, field) is None and not self.model.training:
             raise UserError(f'optimized_metric="{self._metric}" needs a Loss with {field}=.')
-        return Loss(loss.total, int(loss.count), loss.nll, loss.correct)
+        parts = {name: self._part(name, value, loss.total) for name, value in (loss.parts or {}).items()}
+        return dataclasses.replace(loss, count=int(loss.count), parts=parts)
+
+    def predictions(self, outputs: Any, batch: Batch) -> tuple[list[Any], list[Any]]:
+        pair = self._task.predictions(_as_given_to_the_task(outputs), batch)
+        if isinstance(pair, tuple | list) and len(pair) == 2:
+            hypotheses, references = map_leaves(lambda one: one.tolist() if hasattr(one, "tolist") else one, pair)
+            if isinstance(hypotheses, tuple | list) and isinstance(references, tuple | list):
+                return list(hypotheses), list(references)
+        raise UserError("A task's predictions must return two lists or tensors: the hypotheses and the references.")
+
+    def _part(self, name: Any, value: Any, total: Tensor) -> Tensor:
+        if not (isinstance(name, str) and METRIC_NAME.fullmatch(name)) or name in self._taken_names:
+            raise UserError(
+                f"A part of a Loss cannot be called {name!r}. Choose a name that no metric has, of letters, digits "
+                "and, after the first, - _ . + @"
+            )
+        if isinstance(value, int | float):
+            return total.new_full((), value, dtype=torch.float32)
+        if not isinstance(value, Tensor) or value.ndim:
+            raise UserError(f"The part {name!r} of a Loss must be one number: a sum over the batch.")
+        return value.detach().to(total.device, torch.float32)
 
 
 def _as_given_to_the_task(outputs: Any) -> Any:
@@ -51,31 +81,27 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
+@dataclasses.dataclass
 class CustomJobSource:
+    task: Task
+    training: Loader
+    validation: Loader | None
+    own: OwnOptimizer | None
+    metrics: Sequence[Metric]
+    settings: CustomSettings
     paths = ()
-
-    def __init__(
-        self, task: Task, training: Loader, validation: Loader, own: OwnOptimizer | None, settings: CustomSettings
-    ) -> None:
-        self._task, self._training, self._validation, self._own, self._settings = (
-            task,
-            training,
-            validation,
-            own,
-            settings,
-        )
 
     def identify(self) -> dict[str, str]:
         """A user's data is known only by its size."""
-        shapes = [(name, tuple(tensor.shape)) for name, tensor in self._task.model.state_dict().items()]
+        shapes = [(name, tuple(tensor.shape)) for name, tensor in self.task.model.state_dict().items()]
         digest = hashlib.sha256(repr(shapes).encode()).hexdigest()[:8]
         facts = {
             "model": f"{len(shapes)} tensors, whose names and shapes have the digest {digest}",
-            "training data": _size(self._training),
-            "validation examples": str(len(self._validation.dataset)),  # type: ignore[arg-type]
+            "training data": _size(self.training),
+            "validation examples": str(self._validation_examples),
         }
-        if own := self._own:
-            _check(own, self._task)
+        if own := self.own:
+            _check(own, self.task)
             facts["optimizer"] = f"{type(own.optimizer).__name__} with {len(own.optimizer.param_groups)} groups"
             facts["scheduler"] = type(own.scheduler).__name__
         return facts
@@ -85,32 +111,51 @@ class CustomJobSource:
 
     @contextlib.contextmanager
     def open(self, scratch: Path) -> Iterator[Job]:
-        parameters = list(self._task.model.parameters())
+        parameters = list(self.task.model.parameters())
         total = sum(one.numel() for one in parameters)
         frozen = sum(one.numel() for one in parameters if not one.requires_grad)
-        with contextlib.closing(LoaderFeed(self._training, self._settings.seed)) as feed:
+        task = _CheckedTask(self.task, self.settings.stopping.optimized_metric, self.metrics)
+        validation, seed = self._validation_batches, self.settings.seed
+        held_out = f"{self._validation_examples:,} examples in {len(validation):,} batches" if validation else "none"
+        feed = StreamFeed(self.training, seed) if is_stream(self.training) else LoaderFeed(self.training, seed)
+        with contextlib.closing(feed):
             yield Job(
-                task=_CheckedTask(self._task, self._settings.stopping.optimized_metric),
+                task=task,
                 feed=feed,
-                validation=validation_batches(self._validation),
+                validation=validation,
                 decoder=None,
                 chance_perplexity=math.inf,
                 files={},
                 summary=[
-                    f"Training data: {_size(self._training)}",
-                    f"Validation data: {_size(self._validation)}",
+                    f"Training data: {_size(self.training)}",
+                    f"Validation data: {held_out}",
                     f"Parameters: {total:,} total, {frozen:,} frozen",
                 ],
-                batch_size=self._training.batch_size,
+                batch_size=self.training.batch_size,
                 unit="items",
                 start=Start(is_seeded=False),
-                own_optimizer=self._own,
+                own_optimizer=self.own,
                 may_skip_parameters=True,
                 needs_checked_trace=True,
+                predictions=task.predictions if self.metrics else None,
             )
+
+    @functools.cached_property
+    def _validation_batches(self) -> list[PlannedBatch]:
+        if self.validation is None:
+            return []
+        return read_whole(self.validation) if is_stream(self.validation) else validation_batches(self.validation)
+
+    @property
+    def _validation_examples(self) -> int:
+        if self.validation is None or is_stream(self.validation):
+            return sum(batch.examples for batch in self._validation_batches)
+        return len(self.validation.dataset)  # type: ignore[arg-type]
 
 
 def _size(loader: Loader) -> str:
+    if is_stream(loader):
+        return f"a stream, in batches of {loader.batch_size:,}" if loader.batch_size else "a stream of batches"
     return f"{len(loader.dataset):,} examples in {len(loader):,} batches"  # type: ignore[arg-type]
 
 

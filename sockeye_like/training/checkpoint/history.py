@@ -18,7 +18,7 @@ _WORDS = {"True": True, "False": False, "None": None, "nan": None}
 
 def loss_name(row: Row) -> str:
     """The built-in tasks report their loss as perplexity."""
-    return "loss" if "loss-val" in row else "perplexity"
+    return "loss" if "loss-val" in row or "loss-train" in row else "perplexity"
 
 
 @dataclass(frozen=True)

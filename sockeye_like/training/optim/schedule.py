@@ -1,7 +1,8 @@
 """Learning rate schedules: the built-in ones, and an adapter for a user's own optimizer and scheduler."""
 
+import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -10,8 +11,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from sockeye_like.config.optimization import SPANNING_SCHEDULES, ScheduleOptions
 from sockeye_like.core.protocols import OwnOptimizer
 
+logger = logging.getLogger(__name__)
+
 #: The updates and the epochs after which the learning rate reaches 0, whichever comes first
 Span = tuple[int | None, int | None]
+#: What torch's schedulers set in an optimizer's groups
+_SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "betas", "momentum", "base_momentum", "max_momentum"}
 
 
 class Schedule:
@@ -118,6 +123,8 @@ class OwnSchedule:
 
     def __init__(self, own: OwnOptimizer) -> None:
         self._own = own
+        #: The settings as the user has made them, before the scheduler or a callback changed any
+        self._given = _settings_by_title(self._groups(), self._scheduler_state())
 
     def rate(self, update: int) -> float:
         return float(self._own.optimizer.param_groups[0]["lr"])
@@ -141,12 +148,50 @@ class OwnSchedule:
         return self.rate(update) < before
 
     def state_dict(self) -> dict[str, Any]:
-        groups = self._own.optimizer.param_groups
-        settings = [{name: value for name, value in group.items() if name != "params"} for group in groups]
-        return {"groups": settings, "scheduler": self._own.scheduler and self._own.scheduler.state_dict()}
+        return {"groups": self._groups(), "scheduler": self._scheduler_state(), "given": self._given}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._own.scheduler:
-            self._own.scheduler.load_state_dict(state["scheduler"])
-        for group, settings in zip(self._own.optimizer.param_groups, state["groups"], strict=True):
-            group.update(settings)
+        """A setting that the user has changed takes effect, unless it is the scheduler's. The log tells either way."""
+        scheduler, now = self._own.scheduler, self._given
+        reached = _settings_by_title(state["groups"], state["scheduler"])
+        # The first release did not record them, and a scheduler's work cannot be told from a change.
+        unrecorded = {title: one for title, one in reached.items() if not scheduler or title.startswith("initial_lr")}
+        before = state.get("given", unrecorded)
+        # An optimizer that has been used for this run has the values that the run has reached.
+        changed = [title for title in before if now.get(title) not in (None, before[title], reached.get(title))]
+        self._given = now | before
+        if scheduler:
+            scheduler.load_state_dict(state["scheduler"])
+        for index, (group, settings) in enumerate(zip(self._own.optimizer.param_groups, state["groups"], strict=True)):
+            for name, value in settings.items():
+                title = _title(name, index)
+                if title in changed and not (scheduler and name in _SCHEDULED):
+                    logger.info("The optimizer's %s changes from %s to %s.", title, reached[title], now[title])
+                    self._given[title] = now[title]
+                    changed.remove(title)
+                else:
+                    group[name] = value
+        if changed:
+            logger.warning(
+                "A resumed scheduler goes on as it began, so these changes have no effect: %s. To use them, load "
+                "params.best into the model and train in another output folder.",
+                "; ".join(f"{title}, {before[title]} -> {now[title]}" for title in changed),
+            )
+
+    def _groups(self) -> list[dict[str, Any]]:
+        groups = self._own.optimizer.param_groups
+        return [{name: value for name, value in group.items() if name != "params"} for group in groups]
+
+    def _scheduler_state(self) -> dict[str, Any] | None:
+        return self._own.scheduler.state_dict() if self._own.scheduler else None
+
+
+def _title(name: str, group: int) -> str:
+    return f"{name} of group {group}"
+
+
+def _settings_by_title(groups: Sequence[Mapping[str, Any]], scheduler: Mapping[str, Any] | None) -> dict[str, str]:
+    """As text, which compares alike for numbers and tensors."""
+    settings = {_title(name, index): one for index, group in enumerate(groups) for name, one in group.items()}
+    settings |= {f"{name} of the scheduler": one for name, one in (scheduler or {}).items() if name != "_last_lr"}
+    return {title: repr(one) for title, one in settings.items()}

@@ -6,11 +6,13 @@ import resource
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
+from sockeye_like.core.callbacks import UpdateEvent
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.logs import FILE_ONLY
 from sockeye_like.runtime.reports import GrowingFile
@@ -32,7 +34,9 @@ class Monitor:
         shows_bar: bool,
         charts: Charts | None,
         timings: Path | None,
+        on_report: Callable[[UpdateEvent], None],
     ) -> None:
+        self._on_report = on_report
         self._unit, self._interval = unit, interval
         self._charts = charts
         self._timings = GrowingFile(timings) if timings else None
@@ -65,22 +69,27 @@ class Monitor:
         if not self._recent:
             return
         applied = [result for result in self._recent if result.applied]
+        tally = sum((result.tally for result in applied), Tally())
+        parts = tally.mean_parts()
         scalars = {
-            "loss": sum((result.tally for result in applied), Tally()).loss,
+            "loss": tally.loss,
             "learning-rate": self._recent[-1].learning_rate,
             "gradient-norm": statistics.fmean([result.gradient_norm for result in applied] or [math.nan]),
             f"{self._unit}-per-second": self._speed(),
         }
         logger.info(
-            "Update %d, epoch %d: loss %.3f, learning rate %.3g, gradient norm %.3g, %.0f %s/s",
+            "Update %d, epoch %d: loss %.3f, learning rate %.3g, gradient norm %.3g, %.0f %s/s%s",
             *(self._update, self._epoch, *scalars.values(), self._unit),
+            "".join(f", {name} {value:.4g}" for name, value in parts.items()),
             extra=None if self._bar.disable else FILE_ONLY,
         )
+        scalars |= parts
         if self._charts:
             self._charts.add_scalars({f"train/{name}": value for name, value in scalars.items()}, self._update)
         if self._timings:
             self._write_timings(self._timings)
         self._recent = []
+        self._on_report(UpdateEvent(update=self._update, epoch=self._epoch, metrics=scalars))
 
     def report_usage(self, update: int) -> None:
         usage = self._usage.measure()

@@ -25,7 +25,7 @@ def plan(job: Job, run: RunState, settings: TrainerSettings, workers: Workers) -
         f"Effective batch size: {_effective_batch(job.batch_size, run, settings, workers)}",
         f"Precision: {run.step.precision.description}",
         f"Execution: {_execution(run.step)}",
-        f"Checkpoints: {when}, the best by {run.criterion.name}",
+        f"Checkpoints: {when}, {f'the best by {run.criterion.name}' if job.validation else 'without validation'}",
         f"Stopping: {run.stopping.describe()}",
     ]
     if run.step.muon_matrices is not None:
@@ -50,7 +50,7 @@ def log_epoch(run: RunState) -> None:
     logger.info("Epoch %d: %s.", run.feed.epoch, ", ".join(f"{key} {format_score(one)}" for key, one in means.items()))
 
 
-def log_checkpoint(run: RunState, score_names: Sequence[str]) -> None:
+def log_checkpoint(run: RunState, score_names: Sequence[str], is_validated: bool) -> None:
     """The newest one in the history."""
     rows = run.history.all_rows
     row, best = rows[-1], run.criterion.best(rows)
@@ -58,7 +58,9 @@ def log_checkpoint(run: RunState, score_names: Sequence[str]) -> None:
     keys = [key for key in dict.fromkeys([f"{names[0]}-train", *(f"{name}-val" for name in names)]) if key in row]
     scores = ", ".join(f"{key} {format_score(row[key])}" for key in keys)
     verdict = "the best so far" if best == len(rows) else f"the best is {best}"
-    logger.info("Checkpoint %d at update %d: %s; %s.", len(rows), row["updates"], scores, verdict)
+    logger.info(
+        "Checkpoint %d at update %d: %s.", len(rows), row["updates"], f"{scores}; {verdict}" if is_validated else scores
+    )
 
 
 def format_score(value: float | None) -> str:
@@ -84,8 +86,10 @@ def finish_dry_run(
     result = run.advance()
     trial = (
         f"Trial update: {result.tally.count:,.0f} {run.unit}, loss {result.tally.loss:.3f}, "
-        f"gradient norm {result.gradient_norm:.3g}; an epoch has {updates_in_epoch:,} updates"
+        f"gradient norm {result.gradient_norm:.3g}"
     )
+    if updates_in_epoch:
+        trial += f"; an epoch has {updates_in_epoch:,} updates"
     if workers.is_primary:
         print(*lines, trial, verdict, *changes, "The dry run passed, and nothing was kept.", sep="\n", flush=True)
     return before
