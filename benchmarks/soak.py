@@ -118,6 +118,8 @@ def work(run: Run, variables: dict[str, object], elastic: bool = False) -> None:
             run.note(f"{state.progress.updates} on {workers}")
         return result
 
+    # Under nohup it would be ignored.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     # tqdm's usual lock is a named semaphore here, which a killed process would leave behind.
     tqdm.set_lock(threading.RLock())
     run.take_console()
@@ -243,6 +245,7 @@ class Soak:
             # Once the others have ended, a launcher would kill the frozen worker.
             awaited = [one for one in processes if fault != "SIGSTOP" or one not in victims]
             self._await(fault, lambda awaited=awaited: have_ended(awaited))
+            self._retry_if_too_late(fault, faults, awaited)
             send(processes, "SIGKILL")
             wait_until(lambda processes=processes: have_ended(processes), PATIENCE)
             (self._folder / "disk" / "ballast").unlink(missing_ok=True)
@@ -264,8 +267,15 @@ class Soak:
             else:
                 send([nodes.pop()], self._random.choice(["SIGTERM", "SIGKILL"]), kill_node)
             self._await_training(run, fault, len(nodes), nodes[:1])
+            self._retry_if_too_late(fault, faults, nodes[:1])
         self._finish(run, nodes[:1])
         send(nodes, "SIGKILL", kill_node)
+
+    def _retry_if_too_late(self, fault: str, faults: list[str], processes: Sequence[BaseProcess]) -> None:
+        """A fault does not count if the run has come to its proper end in spite of it."""
+        if all(process.exitcode == 0 for process in processes):
+            self.outcomes[fault].faults -= 1
+            faults.append(fault)
 
     def _is_nearly_done(self, run: Run) -> bool:
         """A node that joins then would find the job over, which is no fault."""

@@ -30,20 +30,27 @@ def stop_and_hang(*_):
     hang()
 
 
+@contextlib.contextmanager
+def handled_by(handler, number):
+    """The tests themselves may have been started with a signal ignored."""
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, *STOP_SIGNALS])
 def test_each_signal_saves(run, number):
-    with signalled_after(2, number), pytest.raises(Interrupted, match=f"{number.name}.*saved at update 2"):
+    stopped = pytest.raises(Interrupted, match=f"{number.name}.*saved at update 2")
+    with handled_by(signal.SIG_DFL, number), signalled_after(2, number), stopped:
         run.train("--max-updates 3 --execution eager")
     assert run.states()
 
 
 def test_a_hangup_stays_ignored_under_nohup(run):
-    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    try:
-        with signalled_after(2, signal.SIGHUP):
-            assert run.train("--max-updates 3 --execution eager").updates == 3
-    finally:
-        signal.signal(signal.SIGHUP, before)
+    with handled_by(signal.SIG_IGN, signal.SIGHUP), signalled_after(2, signal.SIGHUP):
+        assert run.train("--max-updates 3 --execution eager").updates == 3
 
 
 def in_a_terminal_that_closes(words):
@@ -53,7 +60,7 @@ def in_a_terminal_that_closes(words):
     terminal = os.open(os.ttyname(terminal), os.O_RDWR)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(terminal, stream.fileno())
-    with after_update(3, lambda: os.close(window)):
+    with handled_by(signal.SIG_DFL, signal.SIGHUP), after_update(3, lambda: os.close(window)):
         main(words)
 
 
