@@ -13,6 +13,7 @@ import torch
 from sockeye_like import UserError, load
 from sockeye_like.runtime.tensor_files import save_tensors
 from sockeye_like.runtime.weight_files import load_weights
+from sockeye_like.tasks.translation import job
 from test.disks import flip_a_bit, spoil_a_tensor
 from test.runs import assert_same_run
 from test.stored_formats import train_in
@@ -108,6 +109,19 @@ def test_the_small_files_of_a_model(stored, name):
         flip_a_bit(stored / name)
     with pytest.raises(UserError, match=f"{name} is damaged"):
         load(Path(name).parent)
+
+
+def test_further_files_of_a_task(run, monkeypatch):
+    real, name = job.Job, "tokenizer/added tokens.json"
+    monkeypatch.setattr(job, "Job", lambda files, **others: real(files={**files, name: b"{}"}, **others))
+    run.train("--max-updates 1 --execution eager")
+    load(run.folder)
+    (run.folder / name).write_text("[]")
+    with pytest.raises(UserError, match=f"{name} is damaged"):
+        load(run.folder)
+    (run.folder / name).unlink()
+    with pytest.raises(UserError, match=f"{name} is missing"):
+        load(run.folder)
 
 
 def test_what_a_user_may_change_in_a_model(stored, command):

@@ -64,4 +64,4 @@ def test_damaged_folders(trained, tmp_path):
     assert "another model" in refusal("params.best", lambda path: torch.save({"a": torch.ones(1)}, path))
     assert "has format 2" in refusal("config", lambda path: path.write_text("format: 2"))
     assert "is damaged" in refusal("config", lambda path: path.write_text("format: 1"))
-    assert "Cannot read the vocabulary" in refusal("vocab.trg.0.json", os.remove)
+    assert "vocab.trg.0.json is missing" in refusal("vocab.trg.0.json", os.remove)

@@ -21,20 +21,20 @@ def listed_checksums(folder: Path) -> dict[str, str]:
     """Sockeye's folders and those of release 0.1 have none."""
     listing, checksums = folder / CHECKSUMS_NAME, {}
     for line in filter(None, _read(listing).decode(errors="replace").splitlines()) if listing.is_file() else ():
-        if not (entry := re.fullmatch(r"([0-9a-f]{64}) [ *](?:\./)?([\w.-]+)", line)):
+        if not (entry := re.fullmatch(r"([0-9a-f]{64}) [ *](?:\./)?([^/\0][^\0]*)", line)):
             raise UserError(f"{listing} is damaged. Copy it again, or delete it to use the model unchecked.")
         checksums[entry[2]] = entry[1]
     return checksums
 
 
 def check_model_files(folder: Path) -> None:
-    """A missing file is left for its reader to name."""
     for name, checksum in listed_checksums(folder).items():
+        # Not every reader would miss it: some files only override defaults.
         if not (path := folder / name).is_file():
-            continue
+            raise UserError(f"{path} is missing. Copy it again, or delete its line in {folder / CHECKSUMS_NAME}.")
         content = _read(path)
         # Git on Windows changes the line ends of text, which does it no harm.
-        if checksum not in (checksum_of(content), checksum_of(content.replace(b"\r\n", b"\n"))):
+        if checksum != checksum_of(content) and checksum != checksum_of(content.replace(b"\r\n", b"\n")):
             raise UserError(
                 f"{path} is damaged or was edited: it does not match its checksum. Copy it again, or if you edited "
                 f"it on purpose, delete its line in {folder / CHECKSUMS_NAME}."

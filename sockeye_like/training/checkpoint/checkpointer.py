@@ -21,6 +21,7 @@ from sockeye_like.core.protocols import Job
 from sockeye_like.core.version import __version__
 from sockeye_like.runtime.best_link import BestLink
 from sockeye_like.runtime.files import delete, write_file
+from sockeye_like.runtime.ownership import check_owned
 from sockeye_like.runtime.tensor_files import is_sound, save_tensors
 from sockeye_like.runtime.weight_files import AVERAGE_NAME, Weights, copy_to_cpu, params_name
 from sockeye_like.training.checkpoint.folder import OutputFolder
@@ -184,7 +185,9 @@ class Checkpointer:
             delete(self.folder.path / CHECKSUMS_NAME)
             files[CHECKSUMS_NAME] = checksums_file(self._job.files)
         for name, content in files.items():
-            write_file(self.folder.path / name, content)
+            check_owned(path := self.folder.path / name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_file(path, content)
         if decoder := self._job.decoder:
             self._write_lines("decode.source.0", decoder.inputs)
             self._write_lines("decode.target.0", decoder.references)
