@@ -1,7 +1,7 @@
 """The memory that training takes on a CPU, in multiples of the weights and above that of a run on a tiny model.
 
-``python -m benchmarks.memory`` trains 142 MB of weights for twelve checkpoints, through the default plateau schedule's
-rollbacks, and then resumes. With ``--watch``, it prints the memory of any run every five minutes.
+``python -m benchmarks.memory`` trains 141 MB of weights for 36 checkpoints, most of which roll back on a plateau, and
+then resumes. With ``--watch``, it prints the memory of any run every five minutes.
 """
 
 import argparse
@@ -15,13 +15,13 @@ from pathlib import Path
 from benchmarks.harness import machine, print_table, run_python
 
 MINUTES = 5
-CHECKPOINTS = 12
+CHECKPOINTS = 36
 
 _TRAIN = ["-m", "sockeye_like.train"]
-#: Batches are small, so that activations count for little. The rate is cut after two checkpoints without progress.
+#: Batches are small, so that activations count for little. Each checkpoint without progress rolls back.
 _RUN = (
     "--use-cpu --batch-type sentence --batch-size 4 --checkpoint-interval 2 --decode-and-evaluate 0 "
-    "--keep-last-params 1 --learning-rate-reduce-num-not-improved 2"
+    "--keep-last-params 1 --learning-rate-reduce-num-not-improved 1 --initial-learning-rate 0.003"
 )
 _TINY = "--num-layers 1 --transformer-model-size 16 --transformer-feed-forward-num-hidden 16"
 _LARGE = "--num-layers 5"
@@ -60,7 +60,7 @@ def measure(folder: Path, flags: list[str]) -> None:
     weights = (model / "params.best").stat().st_size / 2**20
     so_far = [float(one) for one in re.findall(r"memory-mb (\d+)", first.output)]
     peaks = {
-        **{f"at checkpoint {number}": so_far[number - 1] for number in (1, 2, 6, CHECKPOINTS)},
+        **{f"at checkpoint {number}": so_far[number - 1] for number in (1, 2, 12, 24, CHECKPOINTS)},
         "at the end": first.peak_megabytes,
         "of a resume for three more": resumed.peak_megabytes,
     }
@@ -77,8 +77,9 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     if arguments.watch:
         watch(flags)
-    with tempfile.TemporaryDirectory() as folder:
-        measure(Path(folder), flags)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            measure(Path(folder), flags)
 
 
 if __name__ == "__main__":
