@@ -2,12 +2,14 @@
 
 import gc
 import shutil
+import zipfile
 
 import pytest
 import torch
 
 from sockeye_like import RunFailed, UserError
 from sockeye_like.training.checkpoint import store
+from sockeye_like.training.checkpoint.checkpointer import Checkpointer
 from test.disks import spoil_a_tensor
 from test.faults import after_update
 from test.runs import assert_same_run
@@ -24,6 +26,12 @@ def train_to(run, last, flags="", first=1, **hooks):
 
 def state_files(run):
     return sorted(path.name for path in (run.folder / "training_state").glob("*.pt"))
+
+
+@pytest.fixture(autouse=True)
+def one_state_for_each_checkpoint(monkeypatch):
+    """As with the built-in metrics. A run also saves before it calls a user's, which the scripted one is."""
+    monkeypatch.setattr(Checkpointer, "save_state", lambda _: None)
 
 
 @pytest.fixture
@@ -85,6 +93,19 @@ def test_the_best_weights_are_written_again_from_the_state(run, flags):
         train_to(run, 4, flags)
 
 
+@pytest.mark.parametrize(
+    ("flags", "sizes"),
+    [("", [3, 6]), ("--no-reload-on-learning-rate-reduce", [4, 4]), ("--ema-decay 0.9", [4, 8])],
+)
+def test_the_size_of_a_state_at_the_best_checkpoint_and_after_it(run, flags, sizes):
+    train_to(run, 3, f"{flags} --transformer-feed-forward-num-hidden 23")
+    for serial, size in zip((2, 3), sizes, strict=True):
+        paths = (run.folder / "training_state").glob(f"*.{serial:06d}.pt")
+        members = [one.file_size for path in paths for one in zipfile.ZipFile(path).infolist()]
+        # Each of the two layers has two float32 matrices of this size.
+        assert members.count(23 * 16 * 4) == 4 * size
+
+
 def test_memory_holds_the_weights_and_the_optimizer_state_once(run, monkeypatch):
     """Counted on the two matrices of a shape that nothing else has, as each file is written or read."""
     counts = []
@@ -104,6 +125,7 @@ def test_memory_holds_the_weights_and_the_optimizer_state_once(run, monkeypatch)
     for name in ("save_tensors", "load_tensors"):
         monkeypatch.setattr(store, name, counting(getattr(store, name)))
     flags = "--transformer-feed-forward-num-hidden 23"
+    gc.collect()
     train_to(run, 5, flags)
     assert counts == [3] * 5 + [4]
     gc.collect()

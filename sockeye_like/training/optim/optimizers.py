@@ -85,14 +85,14 @@ def warm_start_state(
 ) -> OptimizerState:
     """The optimizer state of the run in `folder`, fitted to `optimizer`. Rows for new tokens start at 0.
 
-    It is that of the best checkpoint if the run has kept it, and otherwise the latest. `arguments` are our settings.
+    The caller puts the best checkpoint's in `parent`, if the run has kept it. `arguments` are our settings.
     """
     if parent is None:
         raise UserError(f"--keep-optimizer-state: {folder} has no training state of ours. Leave the flag out.")
     for name in _MUST_MATCH:
         if (theirs := parent["arguments"].get(name, [])) != arguments[name] and (theirs or arguments[name]):
             raise UserError(f"--keep-optimizer-state needs the {flag(name)} of {folder}: {as_typed(theirs or None)}.")
-    state = (parent["best"] or {}).get("moments") or parent["learner"].get("moments", {})
+    state = parent["learner"].get("moments", {})
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if max(state, default=0) >= len(parameters):
         raise UserError(_OTHER_PARAMETERS)
