@@ -25,13 +25,16 @@ def has_jit_trace() -> bool:
 
 def jit_trace(model: nn.Module, example: tuple[Tensor, ...]) -> nn.Module:
     jit: Any = torch.jit
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"`torch\.jit\.")
+    with warnings.catch_warnings(record=True, action="ignore") as caught:
         # A branch on a tensor's value would be frozen, and the run silently wrong. torch's own layers only check sizes.
-        warnings.filterwarnings("error", category=jit.TracerWarning)
+        warnings.filterwarnings("always", category=jit.TracerWarning)
         warnings.filterwarnings("ignore", category=jit.TracerWarning, module=r"torch\.")
         # torch's check compares two runs, which dropout makes differ.
-        return _JitTrace(jit.trace(model, example, check_trace=False))
+        traced = jit.trace(model, example, check_trace=False)
+    if caught:
+        first = caught[0]
+        raise RuntimeError(f"{str(first.message).partition('. ')[0]} ({first.filename}, line {first.lineno})")
+    return _JitTrace(traced)
 
 
 class _JitTrace(nn.Module):

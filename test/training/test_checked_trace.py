@@ -73,6 +73,12 @@ def test_what_a_trace_would_lose_runs_eagerly_unless_the_trace_is_required(trace
         executable(Own(function), "trace", (POINTS,), required=True, checked=True)
 
 
+def test_the_reason_names_the_line_that_branches(monkeypatch):
+    use_tracer(monkeypatch, "torch.jit.trace")
+    with pytest.raises(UserError, match=r"tensor to a Python boolean.*test_checked_trace.py, line \d+"):
+        executable(Own(UNFAITHFUL["torch.rand"][0]), "trace", (POINTS,), required=True, checked=True)
+
+
 def test_a_block_without_gradients_stays_so(tracer, tmp_path):
     models = [
         fit(lambda: Own(without_gradient), tmp_path / str(len(one)), **one) for one in ({}, {"execution": "eager"})
