@@ -229,8 +229,8 @@ class Soak:
                 break
             fault = faults.pop()
             victims = self._random.sample(processes, 1 if fault == "SIGSTOP" else self._random.choice([1, workers]))
-            run.note(fault)
             if fault == SUSPENSION:
+                run.note(fault)
                 send(processes, "SIGSTOP")
                 time.sleep(WORKER_TIMEOUT + 1)
                 send(processes, "SIGCONT")
@@ -248,6 +248,8 @@ class Soak:
             self._retry_if_too_late(fault, faults, awaited)
             send(processes, "SIGKILL")
             wait_until(lambda processes=processes: have_ended(processes), PATIENCE)
+            # Only now, since a run goes on for a few updates on a full disk.
+            run.note(fault)
             (self._folder / "disk" / "ballast").unlink(missing_ok=True)
             if (best := run.model / "params.best").is_symlink():
                 torch.load(best, weights_only=True)
