@@ -14,6 +14,8 @@ from sockeye_like.nn.products import product, product_type
 #: Logits in one slice: on a CPU few enough to stay near the cache, on a GPU enough to keep it busy.
 _CPU_SLICE, _GPU_SLICE = 2**21, 2**27
 _LEAST_ROWS = 128
+#: A width of the hidden states
+_WIDE = 512
 _LOG2_E = math.log2(math.e)
 
 
@@ -93,7 +95,9 @@ def _loss(
     if bias is None:
         # Zeros cost next to nothing beside the products, and keep the slices to one code path.
         bias = weight.new_zeros(len(weight))
-    rows = slice_rows or max(_LEAST_ROWS, (_CPU_SLICE if device == "cpu" else _GPU_SLICE) // len(weight) // 32 * 32)
+    fitting = (_CPU_SLICE if device == "cpu" else _GPU_SLICE) // len(weight) // 32 * 32
+    # Each slice adds to all of the weight's gradient, which costs more than the slice itself if that is the smaller.
+    rows = slice_rows or max(_LEAST_ROWS, fitting, min(weight.size(1), _WIDE))
     slices = _Slices(labels, smoothing.on_each(len(weight)), alpha, rows, product_type(weight))
     with torch.autocast(device, enabled=False):
         if torch.is_grad_enabled():
@@ -109,7 +113,8 @@ class _Gradients:
 
     scale: float
     hidden: Tensor
-    weight: Tensor
+    #: None where it is frozen
+    weight: Tensor | None
     bias: Tensor
 
 
@@ -126,6 +131,13 @@ class _Slices:
     @property
     def sum_type(self) -> torch.dtype:
         return torch.promote_types(self.product_type, torch.float32)
+
+    def is_transposed(self, weight: Tensor) -> bool:
+        """Whether the weight's gradient is made transposed, so that `product` need not transpose the logits.
+
+        In bfloat16 torch's own product is as fast for a wide model, in any layout, and spares the way back.
+        """
+        return not (self.product_type == torch.bfloat16 and weight.size(1) >= _WIDE)
 
     def run(
         self, hidden: Tensor, weight: Tensor, bias: Tensor, gradients: _Gradients | None
@@ -155,14 +167,18 @@ class _Slices:
                 error.scatter_add_(1, labels, torch.full_like(norms, -gradients.scale * on_label))
                 gradients.bias.add_(error.sum(0))
                 error = error.to(self.product_type)
-                gradients.hidden[rows] = product(error, weight)
-                gradients.weight.t().add_(product(hidden[rows].t(), error))
+                gradients.hidden[rows] = product(error, weight) if self.is_transposed(weight) else error @ weight
+                if gradients.weight is not None and self.is_transposed(weight):
+                    gradients.weight.t().add_(product(hidden[rows].t(), error))
+                elif gradients.weight is not None:
+                    gradients.weight.add_(error.t() @ hidden[rows])
                 del error
             # The next slice gets this memory, which is still in the cache.
             del logits
         if gradients is not None:
             gradients.hidden.sub_(weight_sum, alpha=gradients.scale * self.floor)
-            gradients.weight.sub_(hidden_sum, alpha=gradients.scale * self.floor)
+            if gradients.weight is not None and self.floor:
+                gradients.weight.sub_(hidden_sum, alpha=gradients.scale * self.floor)
             gradients.bias.sub_(len(hidden) * gradients.scale * self.floor)
         on_all = len(weight) * log_norms.sum() - (hidden_sum * weight_sum).sum() - len(hidden) * bias_sum
         return on_label * nll.sum() + self.floor * on_all + self.alpha * divergence.sum(), nll.sum(), correct.sum()
@@ -190,9 +206,13 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, slices: _Slices) -> tuple[Tensor, Tensor]:
-        zeros = [tensor.new_zeros(tensor.shape, dtype=slices.sum_type) for tensor in (hidden, weight.t(), bias)]
-        # The weight's gradient is made transposed, so that it is the hidden states that get transposed for it.
-        zeros[1] = zeros[1].t()
+        def zeros_like(tensor: Tensor) -> Tensor:
+            return tensor.new_zeros(tensor.shape, dtype=slices.sum_type)
+
+        of_weight = None
+        if weight.requires_grad:
+            of_weight = zeros_like(weight.t()).t() if slices.is_transposed(weight) else zeros_like(weight)
+        zeros = zeros_like(hidden), of_weight, zeros_like(bias)
         # A batch of zero weight expects a gradient of 0, which the backward pass could not divide by.
         ctx.scale = expected_gradient() or 1.0
         total, nll, _ = slices.run(hidden, weight, bias, _Gradients(ctx.scale, *zeros))
@@ -203,4 +223,4 @@ class _WithGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         correction = incoming / ctx.scale
-        return *(gradient * correction for gradient in ctx.saved_tensors), None
+        return *(None if gradient is None else gradient * correction for gradient in ctx.saved_tensors), None
