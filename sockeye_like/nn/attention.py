@@ -3,7 +3,7 @@
 States are (rows, positions, size). With a cache they are those of the newest position alone, (rows, size).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,26 @@ def rotary_angles(states: Tensor, head_size: int, position: int | None = None) -
     frequencies = 10000 ** -(torch.arange(0, head_size, 2, device=states.device) / head_size)
     angles = torch.arange(first, end, device=states.device)[:, None] * frequencies
     return torch.stack((angles.cos().repeat(1, 2), torch.cat((-angles.sin(), angles.sin()), 1))).to(states.dtype)
+
+
+def causal_bias(queries: Tensor) -> Tensor:
+    return queries.new_full((queries.size(2), queries.size(2)), float("-inf")).triu(1)
+
+
+def training_attention_on_cpu(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    dropout: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """The fused CPU kernel has no dropout, and in bfloat16 its backward pass takes as long as all else."""
+    # Keys come first, since a softmax along a last axis shorter than a vector register is ten times slower.
+    # Left to itself, the product would copy the queries after transposing them, which is slow too.
+    scores = keys @ queries.contiguous().mT
+    scores = scores * scale if bias is None else torch.add(bias.mT.to(scores.dtype), scores, alpha=scale)
+    return dropout(scores.softmax(2)).mT @ values
 
 
 class _Attention(nn.Module):
@@ -54,16 +74,8 @@ class _Attention(nn.Module):
             keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
         if not queries.is_cpu:
             return nn.functional.scaled_dot_product_attention(queries, keys, values, bias, self.dropout.p, causal)
-        # The fused CPU kernel has no dropout, and in bfloat16 its backward pass takes as long as all else.
-        if causal:
-            bias = queries.new_full((queries.size(2), queries.size(2)), float("-inf")).triu(1)
-        # Keys come first, since a softmax along a last axis shorter than a vector register is ten times slower.
-        # Left to itself, the product would copy the queries after transposing them, which is slow too.
-        scores = keys @ queries.contiguous().mT
-        scale = self.head_size**-0.5
-        scores = scores * scale if bias is None else torch.add(bias.mT.to(scores.dtype), scores, alpha=scale)
-        context: Tensor = self.dropout(scores.softmax(2)).mT @ values
-        return context
+        bias = causal_bias(queries) if causal else bias
+        return training_attention_on_cpu(queries, keys, values, bias, self.head_size**-0.5, self.dropout)
 
 
 class SelfAttention(_Attention):

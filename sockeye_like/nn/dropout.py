@@ -27,12 +27,16 @@ _library.impl("keep_mask", _keep_mask, "CPU")
 torch.library.register_fake("sockeye_like::keep_mask", lambda like, rate: like.new_empty(like.shape), lib=_library)
 
 
+def dropout(input: Tensor, rate: float, plus: Tensor | None = None) -> Tensor:
+    """`plus` is added to the result, on a CPU in the same pass."""
+    if rate:
+        if input.is_cpu and rate < 1 and not torch.compiler.is_dynamo_compiling():
+            mask: Tensor = torch.ops.sockeye_like.keep_mask(input.detach(), float(rate))
+            return input * mask if plus is None else torch.addcmul(plus, input, mask)
+        input = nn.functional.dropout(input, rate)
+    return input if plus is None else torch.add(plus, input)
+
+
 class Dropout(nn.Dropout):
     def forward(self, input: Tensor, plus: Tensor | None = None) -> Tensor:
-        """`plus` is added to the result, on a CPU in the same pass."""
-        if self.training and self.p:
-            if input.is_cpu and self.p < 1 and not torch.compiler.is_dynamo_compiling():
-                mask: Tensor = torch.ops.sockeye_like.keep_mask(input.detach(), float(self.p))
-                return input * mask if plus is None else torch.addcmul(plus, input, mask)
-            input = nn.functional.dropout(input, self.p)
-        return input if plus is None else torch.add(plus, input)
+        return dropout(input, self.p if self.training else 0.0, plus)
