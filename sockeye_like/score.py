@@ -35,7 +35,9 @@ def _score(words: list[str]) -> None:
         device = choose_device(settings.device)
         stack.enter_context(using_device(device, settings.device.tf32, settings.device.threads))
         checkpoints = () if settings.checkpoint is None else (settings.checkpoint,)
-        engine = EngineOptions(models=(settings.model,), checkpoints=checkpoints, dtype=settings.dtype)
+        engine = EngineOptions(
+            models=(settings.model,), checkpoints=checkpoints, dtype=settings.dtype, languages=settings.languages
+        )
         translator = open_translator(engine, device)
         factors = settings.source_factors, settings.target_factors
         _check_inputs(settings, translator.shape.has_source, translator.tokenizers.factor_counts)

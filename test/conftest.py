@@ -2,6 +2,7 @@ import os
 
 # Tests run side by side, and bit-equality holds only at equal thread counts. Child processes inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
 if not os.environ.get("TEST_ON_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -39,6 +39,7 @@ def write_corpus(folder, pairs=52, seed=0):
 class Run:
     corpus: Path
     folder: Path
+    usual_flags = TINY
 
     def beside(self, name):
         return replace(self, folder=self.folder.with_name(name))
@@ -47,7 +48,7 @@ class Run:
         names = {"-s": "train.src", "-t": "train.trg", "-vs": "val.src", "-vt": "val.trg"}
         if "--prepared-data" in flags:
             del names["-s"], names["-t"]
-        typed = shlex.split(f"{TINY} {flags}")
+        typed = shlex.split(f"{self.usual_flags} {flags}")
         # Lists add up, so a file in `flags` must take the place of the usual one.
         files = [word for flag, name in names.items() if flag not in typed for word in (flag, str(self.corpus / name))]
         return [*files, "-o", str(self.folder), *typed]
@@ -67,7 +68,7 @@ class Run:
         return [{key: value for key, value in row.items() if key not in TIMINGS} for row in rows]
 
     def column(self, key):
-        return [None if row[key] == "None" else float(row[key]) for row in self.rows()]
+        return [None if row.get(key, "None") == "None" else float(row[key]) for row in self.rows()]
 
     def weights(self, name=None):
         return torch.load(self.folder / (name or f"params.{len(self.rows()):05d}"), weights_only=True)

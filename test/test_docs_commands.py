@@ -11,11 +11,13 @@ import pytest
 import soundfile
 
 from sockeye_like.demos.tone_words import write_recordings
+from test.pretrained import tiny
 from test.processes import ROOT
 
 TINY = "--num-layers 1 --transformer-model-size 16 --transformer-feed-forward-num-hidden 16"
 TEXT_MODEL = f"train -s train.en -t train.de -vs val.en -vt val.de -o model {TINY} --decode-and-evaluate 1"
 SPEECH_MODEL = "train --config speech/ctc --manifest train.tsv --validation-manifest val.tsv -o model"
+ON_THE_HUB = {"Helsinki-NLP/opus-mt-en-de": "marian", "google-t5/t5-small": "t5"}
 WORDS = "\\data\\\nngram 1=3\n\n\\1-grams:\n-1 <s>\n-1 </s>\n-1 one\n\n\\end\\\n"
 
 
@@ -43,6 +45,10 @@ def write_inputs(commands):
 @pytest.mark.parametrize("commands", list(blocks()))
 def test_the_commands_of_an_example(command, commands, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name, family in ON_THE_HUB.items():
+        if name in str(commands):
+            # A local path wins over a name.
+            tiny.build(tiny.FAMILIES[family], Path(name))
     lines = [line for _, line in commands]
     write_inputs(" ".join(lines))
     if not any(re.match(r"train .*-o model", line) for line in lines):

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from sockeye_like.config.decoding import EngineOptions
+from sockeye_like.config.pretrained import is_transformers_model
 from sockeye_like.config.reading import settings_from
 from sockeye_like.config.runtime import DeviceOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription, Translation
 from sockeye_like.tasks.spec import Inference
-from sockeye_like.tasks.table import task_of
+from sockeye_like.tasks.table import TASKS, task_of
 
 Folder = str | os.PathLike[str]
 
@@ -101,14 +102,24 @@ def load(
     ensemble_mode: str = "linear",
     lm: Folder | None = None,
     lm_weight: float | None = None,
+    source_lang: str | None = None,
+    target_lang: str | None = None,
+    prompt: str | None = None,
+    chat_template: bool | None = None,
     use_cpu: bool = False,
     device_id: int = 0,
 ) -> Model:
-    """Load a model folder, ours or Sockeye's, once. Several folders make an ensemble.
+    """Load a model once: a folder of ours or Sockeye's, or a Hugging Face name or folder. Several make an ensemble.
 
     Without `checkpoint` the best one is used, and a GPU if there is one.
     """
-    settings = {"models": path, "checkpoints": checkpoint, "engine": engine, "dtype": dtype}
+    settings: dict[str, Any] = {"models": path, "checkpoints": checkpoint, "engine": engine, "dtype": dtype}
+    settings |= {
+        "source_lang": source_lang,
+        "target_lang": target_lang,
+        "prompt": prompt,
+        "chat_template": chat_template,
+    }
     options = settings_from(
         EngineOptions, settings | {"ensemble_mode": ensemble_mode, "lm": lm, "lm_weight": lm_weight}
     )
@@ -117,7 +128,9 @@ def load(
     from sockeye_like.runtime.devices import choose_device
 
     device = choose_device(DeviceOptions(use_cpu=use_cpu, device_id=device_id))
-    return Model(task_of(Path(options.models[0])).load(options, device))
+    first = options.models[0]
+    task = TASKS["translation"] if is_transformers_model(first) else task_of(Path(first))
+    return Model(task.load(options, device))
 
 
 def _texts(lines: Iterable[str]) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sockeye_like.config import kinds
 from sockeye_like.config.data import BatchOptions
 from sockeye_like.config.options import Conflict, Options, group, option
+from sockeye_like.config.pretrained import LanguageOptions
 
 NUMBER_TYPES = kinds.choice("float32", "float16", "bfloat16", "int8")
 
@@ -15,9 +16,12 @@ class EngineOptions(Options):
     """Model."""
 
     models: tuple[str, ...] = option(
-        (), kinds.several(kinds.INPUT_FOLDER), "The model folder, ours or Sockeye's. Several make an ensemble.", "-m",
+        (),
+        kinds.several(kinds.INPUT_FOLDER),
+        "The model: a folder of ours or Sockeye's, or a Hugging Face name or folder. Several make an ensemble.",
+        "-m",
         required=True,
-    )  # fmt: skip
+    )
     checkpoints: tuple[int, ...] = option(
         (), kinds.several(kinds.integer(0)), "For each model, the checkpoint to use in place of the best.", "-c"
     )
@@ -31,8 +35,10 @@ class EngineOptions(Options):
     engine: str = option("torch", kinds.choice("torch", "ctranslate2"), "The inference engine.")
     lm: str | None = option(None, kinds.INPUT_FOLDER, "Shallow fusion with this language model.")
     lm_weight: float = option(0.2, kinds.NOT_NEGATIVE, "The weight of its log-probabilities.")
+    languages: LanguageOptions = group(LanguageOptions)
 
     def own_errors(self) -> Iterator[str]:
+        yield from self.languages.decoding_errors()
         if not self.lm and self.changed("lm_weight"):
             yield "--lm is needed for --lm-weight."
         if self.lm and self.engine == "ctranslate2":

@@ -138,6 +138,7 @@ def _assignments(value: Any) -> str:
 
 SWITCH = Kind(_truth, "true|false", "?", alone=True)
 NAME = Kind(_text, "NAME")
+TEXT = Kind(_text, "TEXT")
 PATH = Kind(_path, "PATH")
 INPUT_FILE = Kind(_path, "FILE", is_input=True)
 FILE_OR_FOLDER = Kind(_path, "FILE|DIR", is_input=True)

@@ -11,14 +11,16 @@ from sockeye_like.config.checksums import check_model_files
 from sockeye_like.config.sockeye_file import in_our_terms, is_sockeyes
 from sockeye_like.core.errors import UserError
 
-FORMAT = 1
+#: Format 2 is that of a tuned pretrained model. All others are still written as format 1.
+FORMAT = 2
 CONFIG_NAME = "config"
+#: In such a model: the key of the ``config`` that describes it, and the folder with transformers' files
+PRETRAINED = "pretrained"
 
 
 def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
-    return yaml.safe_dump(
-        {"format": FORMAT, "task": task, **content}, sort_keys=False, default_flow_style=None
-    ).encode()
+    header = {"format": FORMAT if PRETRAINED in content else 1, "task": task}
+    return yaml.safe_dump({**header, **content}, sort_keys=False, default_flow_style=None).encode()
 
 
 @contextlib.contextmanager

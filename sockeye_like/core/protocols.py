@@ -190,6 +190,10 @@ class Start:
     is_validated_first: bool = False
     #: The folder of a run whose optimizer to go on from
     optimizer_from: Path | None = None
+    #: The rate that suits them, unless a flag or a preset sets one
+    learning_rate: float | None = None
+    #: Frozen tensors, by name, that are stored once. Checkpoints and states leave them out.
+    base_weights: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

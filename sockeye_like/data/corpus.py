@@ -69,6 +69,27 @@ class Sequences:
 
 
 @dataclass(frozen=True)
+class Frame:
+    """The ids around a pair that a pretrained model expects. A corpus is stored without them."""
+
+    before_source: tuple[int, ...]
+    after_source: tuple[int, ...]
+    #: The decoder starts from the first. The others are labels in training, and are forced in decoding.
+    before_target: tuple[int, ...]
+    #: The first ends a search.
+    after_target: tuple[int, ...]
+
+    @classmethod
+    def of(cls, *parts: Sequence[int]) -> "Frame":
+        return cls(*map(tuple, parts))
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """The positions that it adds to the source, and to the decoder's input."""
+        return len(self.before_source) + len(self.after_source), len(self.before_target) + len(self.after_target) - 1
+
+
+@dataclass(frozen=True)
 class ParallelCorpus:
     source: Sequences
     target: Sequences

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -25,6 +26,8 @@ class ModelShape:
     tags: Sequence[str] = ()
     #: What the source is padded with. Target padding comes last in a row, where no real token can see it.
     pad_id: int = 0
+    #: Past the end of a position table, its last row is repeated.
+    capacity: ClassVar[None] = None
 
     @property
     def has_source(self) -> bool:

@@ -6,6 +6,27 @@ from typing import Protocol
 from torch import Tensor, nn
 
 
+class TextShape(Protocol):
+    """What is known of a model's input and output. Pairs are for the source and the target."""
+
+    @property
+    def has_source(self) -> bool: ...
+
+    @property
+    def max_lengths(self) -> tuple[int, int]:
+        """The tokens of the longest lines that it is meant for."""
+
+    @property
+    def capacity(self) -> tuple[int, int] | None:
+        """Those of the longest that it can take at all, if it has such a limit."""
+
+    @property
+    def tags(self) -> Sequence[str]: ...
+
+    @property
+    def factors(self) -> Sequence[Sequence[object]]: ...
+
+
 class Decoding(Protocol):
     """A batch in the middle of decoding, with its cache. It starts with one row for each sentence."""
 

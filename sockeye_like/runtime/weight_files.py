@@ -15,6 +15,8 @@ from sockeye_like.runtime.best_link import followed
 from sockeye_like.runtime.tensor_files import Damaged, load_tensors
 
 AVERAGE_NAME = "params.average"
+#: The frozen weights of a run with adapters
+BASE_NAME = "params.base"
 
 Weights = dict[str, Tensor]
 

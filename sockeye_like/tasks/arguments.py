@@ -8,6 +8,7 @@ import yaml
 
 from sockeye_like.config.command_line import Flags
 from sockeye_like.config.model_file import reading_config
+from sockeye_like.config.pretrained import is_transformers_model
 from sockeye_like.config.reading import Arguments, Reader
 from sockeye_like.config.resuming import ARGUMENTS_NAME, EarlierRun
 from sockeye_like.core.protocols import Metric
@@ -27,7 +28,7 @@ def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) ->
     earlier = None if reader.values["overwrite_output"] and not is_restart(output) else EarlierRun.find(output)
     if earlier:
         earlier.read_defaults_as_it_did(reader)
-    if parent := reader.values["finetune"]:
+    if (parent := reader.values["finetune"]) and not is_transformers_model(parent):
         _inherit(reader, Path(parent))
     if earlier:
         # The settings first become what a new run would have, so that only true differences are reported.

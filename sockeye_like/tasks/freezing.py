@@ -3,11 +3,11 @@
 import difflib
 import fnmatch
 import re
+from collections.abc import Callable, Sequence
 
 from torch import nn
 
 from sockeye_like.config.finetuning import StartOptions
-from sockeye_like.config.model import ModelOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.models.convert.sockeye import our_name
 
@@ -15,7 +15,8 @@ from sockeye_like.models.convert.sockeye import our_name
 _SOURCE_EMBEDDING = r"(source_embedding|subsampling)\."
 
 
-def freeze(model: nn.Module, settings: StartOptions, shape: ModelOptions) -> None:
+def freeze(model: nn.Module, settings: StartOptions, only_gains: bool, in_our_terms: Callable[[str], str]) -> None:
+    """`in_our_terms` tells what a pretrained model's parameters would be called in ours."""
     by_name = dict(model.named_parameters(remove_duplicate=False))
     for pattern in settings.fixed_param_names:
         if not (names := fnmatch.filter(by_name, pattern) or fnmatch.filter(by_name, our_name(pattern))):
@@ -23,19 +24,20 @@ def freeze(model: nn.Module, settings: StartOptions, shape: ModelOptions) -> Non
             raise UserError(f"--fixed-param-names: no parameter is named {pattern}. The nearest is {nearest}.")
         for name in names:
             by_name[name].requires_grad_(False)
-    trained = _trained(settings, shape)
+    trained = r".*\.lhuc\." if only_gains else _trained(settings, list(map(in_our_terms, by_name)))
     # As in Sockeye, a tied matrix goes by its first name, which is that of an embedding.
     for name, parameter in model.named_parameters():
-        parameter.requires_grad &= bool(re.match(trained, name))
+        parameter.requires_grad &= bool(re.match(trained, in_our_terms(name)))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("Every parameter of this model is frozen, so there is nothing to train.")
 
 
-def _trained(settings: StartOptions, shape: ModelOptions) -> str:
+def _trained(settings: StartOptions, names: Sequence[str]) -> str:
     """A pattern for the beginnings of the names."""
-    if shape.lhuc:
-        return r".*\.lhuc\."
-    encoder_depth, decoder_depth = shape.num_layers
+    encoder_depth, decoder_depth = (
+        len({match[0] for name in names if (match := re.match(rf"{side}\.layers\.\d+", name))})
+        for side in ("encoder", "decoder")
+    )
     lower_half = "|".join(map(str, range(encoder_depth // 2)))
     outer = rf"(encoder\.layers\.(0|{encoder_depth - 1})|decoder\.layers\.(0|{decoder_depth - 1}))\."
     return {
@@ -50,10 +52,9 @@ def _trained(settings: StartOptions, shape: ModelOptions) -> str:
     }[settings.fixed_param_strategy]
 
 
-def parameter_counts(model: nn.Module) -> str:
-    def count(*names: str) -> int:
-        parts = [part for name, part in model.named_children() if name in names]
-        return sum(parameter.numel() for part in parts for parameter in part.parameters())
+def parameter_counts(model: nn.Module, in_our_terms: Callable[[str], str] = str) -> str:
+    def count(*parts: str) -> int:
+        return sum(one.numel() for name, one in model.named_parameters() if in_our_terms(name).split(".")[0] in parts)
 
     total = sum(parameter.numel() for parameter in model.parameters())
     frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)

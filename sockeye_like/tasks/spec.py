@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 #: Parts of the names of those settings of a model that fine-tuning may change
 _ADJUSTABLE = ("dropout", "lhuc", "clamp_to_dtype", "chunk_", "crf_", "ctc_weight", "max_seq_len", "language_tag")
 #: The settings that make vocabularies and factors, all of which the parent model brings
-_SUPERSEDED = (
+SUPERSEDED = (
     *("source_vocab", "target_vocab", "source_factor_vocabs", "target_factor_vocabs", "shared_vocab"),
     *("subword", "subword_vocab_size", "subword_model", "units", "num_embed"),
     *("source_factors_combine", "source_factors_num_embed", "source_factors_share_embedding"),
@@ -92,11 +92,13 @@ class SequenceSettings(TaskSettings):
                 yield f"--validation-{name} is required."
         if values["lhuc"] and self.start.fixed_param_strategy:
             yield "--lhuc freezes all else, so it excludes --fixed-param-strategy."
+        if values["lhuc"] and self.start.lora.lora_rank:
+            yield "--lhuc and --lora-rank each freeze all else. Use one of them."
 
     def own_notes(self) -> Iterator[str]:
         yield from super().own_notes()
         if self.start.finetune:
-            names = [name for name in _SUPERSEDED if name in options_of(type(self))]
+            names = [name for name in SUPERSEDED if name in options_of(type(self))]
             yield from self.without_effect("beside what --finetune brings", *names)
 
 

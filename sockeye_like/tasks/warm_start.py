@@ -1,5 +1,6 @@
 """Warm start: putting trained weights into a new model of any task."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -9,27 +10,59 @@ from sockeye_like.config.model import ModelOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Start
 from sockeye_like.models.convert.sockeye import in_our_layout
-from sockeye_like.runtime.weight_files import BEST_NAME, load_weights
+from sockeye_like.models.lora import add_adapters, base_weights, load_whole_weights
+from sockeye_like.nn.embedding import TokenEmbedding
+from sockeye_like.runtime.weight_files import BEST_NAME
 from sockeye_like.tasks.freezing import freeze
 
 _NAMES_SHOWN = 4
 
 
-def start_of(model: nn.Module, settings: StartOptions, shape: ModelOptions) -> Start:
-    """Loads and freezes what the flags ask for."""
-    path = (
-        Path(settings.params) if settings.params else Path(settings.finetune, BEST_NAME) if settings.finetune else None
+def start_of(
+    model: nn.Module, settings: StartOptions, shape: ModelOptions, output_layers: Sequence[nn.Module]
+) -> Start:
+    """For a model of ours: loads, adapts and freezes what the flags ask for."""
+    if settings.changed("lora_base_dtype"):
+        raise UserError("--lora-base-dtype is only for pretrained models from transformers.")
+    if settings.finetune and not settings.params:
+        _load(model, Path(settings.finetune, BEST_NAME), settings, shape)
+    # New rows would never train under adapters.
+    vocabulary_rows = [
+        parameter
+        for module in model.modules()
+        if settings.extend_vocab and (module in output_layers or isinstance(module, nn.Embedding | TokenEmbedding))
+        for parameter in module.parameters(recurse=False)
+    ]
+    return adapt(model, settings, output_layers, vocabulary_rows, shape=shape)
+
+
+def adapt(
+    model: nn.Module,
+    settings: StartOptions,
+    output_layers: Sequence[nn.Module],
+    also_trained: Sequence[nn.Parameter],
+    in_our_terms: Callable[[str], str] = str,
+    shape: ModelOptions | None = None,
+) -> Start:
+    """For any model that has the weights of ``--finetune``. `also_trained` are left unfrozen beside adapters."""
+    if settings.params:
+        _load(model, Path(settings.params), settings, shape)
+    if settings.lora.lora_rank:
+        add_adapters(model, settings.lora, output_layers, also_trained)
+    freeze(model, settings, bool(shape and shape.lhuc), in_our_terms)
+    return Start(
+        is_seeded=not (settings.params or settings.finetune),
+        is_validated_first=bool(settings.finetune),
+        optimizer_from=Path(settings.finetune) if settings.finetune and settings.keep_optimizer_state else None,
+        base_weights=base_weights(model, settings.lora) if settings.lora.lora_rank else {},
     )
-    if path:
-        _load(model, path, settings, shape)
-    freeze(model, settings, shape)
-    optimizer_from = Path(settings.finetune) if settings.finetune and settings.keep_optimizer_state else None
-    return Start(is_seeded=not path, is_validated_first=bool(settings.finetune), optimizer_from=optimizer_from)
 
 
-def _load(model: nn.Module, path: Path, settings: StartOptions, shape: ModelOptions) -> None:
+def _load(model: nn.Module, path: Path, settings: StartOptions, shape: ModelOptions | None) -> None:
     own = model.state_dict()
-    weights = in_our_layout(load_weights(path), shape, own.keys(), path)
+    weights = load_whole_weights(path)
+    if shape:
+        weights = in_our_layout(weights, shape, own.keys(), path)
     # Gains are new by design, and a table of fixed positions is computed.
     computed = dict(model.named_buffers()).keys() & {name for name in own if name.endswith(".positions.weight")}
     missing = [

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from sockeye_like.config.options import Source, plain_values
+from sockeye_like.config.options import Origin, Source, plain_values
 from sockeye_like.config.resuming import STATE_FOLDER_NAME
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.callbacks import Hooks, TrainState
@@ -19,6 +19,7 @@ from sockeye_like.core.errors import RunFailed
 from sockeye_like.core.protocols import Job, JobSource
 from sockeye_like.runtime import launcher, locks, ownership
 from sockeye_like.runtime.logs import Logs
+from sockeye_like.training.checkpoint import base_weights
 from sockeye_like.training.checkpoint.checkpointer import Checkpointer
 from sockeye_like.training.checkpoint.folder import OutputFolder
 from sockeye_like.training.checkpoint.store import State, StateFiles, StateStore
@@ -111,7 +112,9 @@ def _run(
     job = workers.together(lambda: stack.enter_context(source.open(scratch)))
     for warning in job.warnings:
         logger.warning("%s", warning)
-    settings = _with_fitting_interval(settings, job, state, workers)
+    settings = _with_fitting_rate(_with_fitting_interval(settings, job, state, workers), job)
+    if state and job.start.base_weights:
+        workers.together(lambda: base_weights.restore(job.start.base_weights, Path(settings.output)))
     step = TrainingStep(job, settings, precision, choose_parallelism(settings, workers), workers, state)
     stack.callback(step.close)
     run_state = RunState(job, step, settings, hooks.metrics, workers.count)
@@ -167,6 +170,16 @@ def _with_fitting_interval(
         interval = min(epoch, settings.checkpoints.checkpoint_interval)
     checkpoints = dataclasses.replace(settings.checkpoints, checkpoint_interval=interval)
     return dataclasses.replace(settings, checkpoints=checkpoints)
+
+
+def _with_fitting_rate(settings: TrainerSettings, job: Job) -> TrainerSettings:
+    """The rate counts as the parent model's, so a resume keeps it."""
+    if not job.start.learning_rate or settings.origin("initial_learning_rate").source is not Source.DEFAULT:
+        return settings
+    logger.info("Learning rate: %g, which suits this model (--initial-learning-rate)", job.start.learning_rate)
+    schedule = dataclasses.replace(settings.schedule, initial_learning_rate=job.start.learning_rate)
+    origins = {**settings.origins, "initial_learning_rate": Origin(Source.PARENT)}
+    return dataclasses.replace(settings, schedule=schedule, origins=origins)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, Job, Loss, PlannedBatch, call_with, expecting_gradient, running_filler
 from sockeye_like.runtime.weight_files import Weights, copy_to_cpu
+from sockeye_like.training.checkpoint.base_weights import leaving_out
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.skipped_parameters import SkippedParameters
@@ -102,6 +103,9 @@ class TrainingStep:
                 is_wrapped = workers.control is not None
                 self._skipped = SkippedParameters(model, workers) if job.may_skip_parameters and is_wrapped else None
                 self._module = parallelism.wrap(runnable.module, lambda module: self._trial_pass(module, example))
+            if job.start.base_weights:
+                # Only now, since a trace finds the parameters through the state dict.
+                cleanup.enter_context(leaving_out(model, job.start.base_weights))
             self._cleanup = cleanup.pop_all()
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from sockeye_like.config.model import LossOptions
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.data.text.vocabulary import SpecialIds
 from sockeye_like.search.beam import Goal, Search
-from sockeye_like.tasks.translation.batches import Framing, load_batch
+from sockeye_like.tasks.translation.batches import OwnFraming
 from sockeye_like.tasks.translation.task import TranslationTask
 from sockeye_like.tasks.translation.torch_engine import TorchEngine
 from sockeye_like.train import train
@@ -53,11 +53,11 @@ class ForeignDecoding:
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_a_model_with_other_special_ids_and_no_output_bias_trains_and_is_searched(has_adapter):
     torch.manual_seed(0)
-    model, framing = Foreign(), Framing(SPECIAL, SPECIAL)
+    model, framing = Foreign(), OwnFraming(SPECIAL, SPECIAL)
     if has_adapter:
         model.output = Adapter(model.output.requires_grad_(False))
     sources, targets = ([[ids] for ids in side] for side in (SOURCES, TARGETS))
-    batch = load_batch(ParallelCorpus(Sequences.of(sources), Sequences.of(targets)), framing, np.arange(4))
+    batch = framing.batch(ParallelCorpus(Sequences.of(sources), Sequences.of(targets)), np.arange(4))
     task, optimizer = TranslationTask(model, LossOptions()), torch.optim.Adam(model.parameters(), 0.03)
     for _ in range(100):
         optimizer.zero_grad()

@@ -8,7 +8,7 @@ import torch
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.search.choices import Sampling, likeliest
 from sockeye_like.search.scoring import Hypothesis, Penalties
-from sockeye_like.tasks.translation.batches import Framing
+from sockeye_like.tasks.translation.batches import OwnFraming
 from sockeye_like.tasks.translation.torch_engine import TorchEngine
 from test.tiny_models import BOS, EOS, PAD, SPECIAL, UNK, tiny_model
 
@@ -20,7 +20,7 @@ PENALTIES = [Penalties(), Penalties(alpha=0), Penalties(alpha=2, beta=5), Penalt
 def engine_of(*seeds, mode="linear"):
     return TorchEngine(
         [tiny_model(seed, vocabulary=6, weight_tying_type="none").eval() for seed in seeds],
-        Framing(SPECIAL, SPECIAL),
+        OwnFraming(SPECIAL, SPECIAL),
         mode,
     )
 

@@ -77,7 +77,7 @@ class Units:
 
     def extended(self, transcripts: Iterable[str]) -> "Units":
         counts = collections.Counter(token for text in transcripts for token in self.splitter.split(composed(text)))
-        return Units(self.kind, self.splitter, Vocabulary.from_counts(counts, 0, 1, 1, first=self.vocabulary.tokens))
+        return Units(self.kind, self.splitter, self.vocabulary.extended(counts, 0, 1, 1))
 
     def files(self) -> dict[str, bytes]:
         subwords = {SUBWORD_MODEL_NAME: self.splitter.model} if isinstance(self.splitter, Subwords) else {}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sockeye_like.config.text import SIDES
+from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.data.prepared_folder import (
     LENGTH_TYPE,
@@ -45,6 +46,18 @@ class Manifest:
     def factor_counts(self) -> list[int]:
         return [count - 1 for count in self.factors]
 
+    def check_tokenizers(self, folder: Path, inherited: Tokenizers | None) -> None:
+        if self.recipe.get("pretrained") != (inherited and inherited.signature):
+            raise UserError(
+                f"{folder} was prepared for another kind of model or prompt. Give prepare_data and train the same "
+                "--finetune, --prompt, languages and --extend-vocab."
+            )
+
+    def read_tokenizers(self, folder: Path, inherited: Tokenizers | None) -> Tokenizers:
+        if inherited and inherited.signature:
+            return inherited.with_tokens_in(folder)
+        return Tokenizers.read(folder, self.raw_text, self.factor_counts)
+
     def write(self, folder: Path) -> None:
         write_description(folder, "translation" if self.statistics.max_lengths[0] else "lm", dataclasses.asdict(self))
 
@@ -65,8 +78,12 @@ class PreparedCorpus:
     corpus: ParallelCorpus
 
     @classmethod
-    def open(cls, folder: Path, task: str = "translation", in_memory: bool = False) -> "PreparedCorpus":
+    def open(
+        cls, folder: Path, task: str = "translation", in_memory: bool = False, inherited: Tokenizers | None = None
+    ) -> "PreparedCorpus":
+        """A pretrained model's tokenizers are not stored with the data, and must be `inherited`."""
         manifest = Manifest.read(folder, task)
+        manifest.check_tokenizers(folder, inherited)
         check_files(folder, manifest.codec_files)
         pairs, tokens, arrays = manifest.statistics.kept, manifest.statistics.tokens, Arrays(folder)
         source, target = (
@@ -79,9 +96,7 @@ class PreparedCorpus:
             )
             for side, name in enumerate(SIDES)
         )
-        return cls(
-            manifest, Tokenizers.read(folder, manifest.raw_text, manifest.factor_counts), ParallelCorpus(source, target)
-        )
+        return cls(manifest, manifest.read_tokenizers(folder, inherited), ParallelCorpus(source, target))
 
     def check(self) -> None:
         """All of it now, and not block by block as it is used."""

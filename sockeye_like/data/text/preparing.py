@@ -50,9 +50,9 @@ def recipe_of(options: CorpusOptions, inherited: Tokenizers | None = None, exten
             f"{options.source_vocab} and {options.target_vocab} differ, but the vocabulary is shared. Give one file, "
             "or leave out --shared-vocab and train with --weight-tying-type trg_softmax."
         )
-    return recipe | (
-        {"inherited": digest_of(b"".join(inherited.files().values())), "extended": extend} if inherited else {}
-    )
+    if inherited:
+        recipe |= {"inherited": digest_of(b"".join(inherited.files().values())), "extended": extend}
+    return recipe | ({"pretrained": inherited.signature} if inherited and inherited.signature else {})
 
 
 def prepare_corpus(
@@ -75,12 +75,13 @@ def prepare_corpus(
     """
     # Whatever can be refused is read before an earlier corpus in the folder goes.
     recipe, fingerprint = recipe_of(options, inherited, extend), fingerprint_of(texts)
-    given = inherited.vocabularies if inherited else _given(options)
+    given = _given(options)
     as_words = [options.factors.use_word_vocabulary(side) for side in (0, 1)]
     for own, shared in zip(as_words, factors_share_embedding or (), strict=False):
         own[:] = map(any, zip(own, shared, strict=True))
     splitter = inherited.target.splitter if inherited else _splitter(texts, options.subwords, seed)
-    rows = RowSplitter([splitter] * 2, list(map(len, as_words)), bool(options.language_tag))
+    splitters = [inherited.source.splitter if inherited else splitter, splitter]
+    rows = RowSplitter(splitters, list(map(len, as_words)), bool(options.language_tag))
     clear(folder)
     statistics, kept = (
         Statistics([options.max_seq_len[0] if texts[0].source else 0, options.max_seq_len[1]]),
@@ -102,9 +103,10 @@ def prepare_corpus(
         if every_piece and isinstance(splitter, Subwords):
             for words, *_ in counts:
                 words.update(splitter.scores().keys() - words.keys())
-        vocabularies = (
-            _extended(options, inherited, counts) if inherited and extend else _built(options, given, as_words, counts)
-        )
+        if inherited:
+            vocabularies = _extended(options, inherited, counts) if extend else inherited.vocabularies
+        else:
+            vocabularies = _built(options, given, as_words, counts)
         statistics.unknown = [side.finish(own) for side, own in zip(sides, vocabularies, strict=True)]
     tokenizer_files = Tokenizers.of(splitter, vocabularies).files()
     for name, content in tokenizer_files.items():
@@ -117,13 +119,22 @@ def prepare_corpus(
 
 
 def prepare_and_report(
-    options: CorpusOptions, folder: Path, seed: int, processes: int, quiet: bool
+    options: CorpusOptions,
+    folder: Path,
+    inherited: Tokenizers | None,
+    extend: bool,
+    seed: int,
+    processes: int,
+    quiet: bool,
 ) -> tuple[list[str], list[str]]:
     """For the prepare_data command. Returns a summary and warnings."""
     texts = training_texts(options)
     logger.info("Reading %s.", ", ".join(text.name for text in texts))
-    manifest = prepare_corpus(texts, options, folder, seed=seed, processes=processes, show_progress=not quiet)
-    warnings = manifest.statistics.warnings("Training data") + Tokenizers.read(folder, manifest.raw_text).warnings()
+    manifest = prepare_corpus(
+        texts, options, folder, inherited=inherited, extend=extend, seed=seed, processes=processes,
+        show_progress=not quiet,
+    )  # fmt: skip
+    warnings = manifest.statistics.warnings("Training data") + manifest.read_tokenizers(folder, inherited).warnings()
     return manifest.statistics.summary("Training data"), warnings
 
 
@@ -180,6 +191,6 @@ def _extended(options: CorpusOptions, inherited: Tokenizers, counts: _Counts) ->
     grown: dict[tuple[str, ...], Vocabulary] = {}
     for side, vocabularies in enumerate(inherited.vocabularies):
         limits = options.num_words[side], options.word_min_count[side], options.pad_vocab_to_multiple_of
-        for old in (one.tokens for one in vocabularies if one.tokens not in grown):
-            grown[old] = Vocabulary.from_counts(together[old], *limits, first=old)
+        for old in (one for one in vocabularies if one.tokens not in grown):
+            grown[old.tokens] = old.extended(together[old.tokens], *limits)
     return [[grown[one.tokens] for one in side] for side in inherited.vocabularies]

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.parallel_text import split_tag
+from sockeye_like.data.text.pretrained_splitter import PretrainedSplitter
 from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME, Pretokenized, Splitter, Subwords
-from sockeye_like.data.text.vocabulary import RESERVED, SpecialIds, Vocabulary, vocabulary_name
+from sockeye_like.data.text.vocabulary import RESERVED, SpecialIds, Vocabulary, read_tokens, vocabulary_name
 
 _PUNCTUATION = ".,!?:;。，！？।؟"
 _RAW_SHARE = 0.05
@@ -64,6 +65,23 @@ class Tokenizers(NamedTuple):
     @property
     def factor_counts(self) -> list[int]:
         return [len(side.factor_vocabularies) for side in self]
+
+    @property
+    def signature(self) -> str | None:
+        """Of a pretrained model's tokenizers: how its prompt affects the tokens of a line."""
+        own = [side.splitter.signature for side in self if isinstance(side.splitter, PretrainedSplitter)]
+        return " ".join(own) or None
+
+    def with_vocabularies(self, vocabularies: Sequence[Sequence[Vocabulary]]) -> "Tokenizers":
+        sides = zip(self, vocabularies, strict=True)
+        return Tokenizers(*(Tokenizer(side.splitter, words, factors) for side, (words, *factors) in sides))
+
+    def with_tokens_in(self, folder: Path) -> "Tokenizers":
+        """A pretrained model's tokenizers, with the vocabularies of prepared data."""
+        sides = zip(self, ("src", "trg"), strict=True)
+        return self.with_vocabularies(
+            [[side.vocabulary.with_tokens(read_tokens(folder / vocabulary_name(name)))] for side, name in sides]
+        )
 
     def row_splitter(self, is_tagged: bool) -> "RowSplitter":
         return RowSplitter([side.splitter for side in self], self.factor_counts, is_tagged)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sockeye_like.core.errors import UserError
 
@@ -28,17 +28,27 @@ class SpecialIds(NamedTuple):
 
 
 class Vocabulary:
-    def __init__(self, tokens: Sequence[str], special: SpecialIds | None = None) -> None:
-        """Without `special`, the reserved symbols tell those ids."""
-        self.tokens = tuple(tokens)
+    def __init__(
+        self,
+        tokens: Sequence[str],
+        special: SpecialIds | None = None,
+        control: Sequence[int] = (),
+        suppressed: Sequence[int] = (),
+    ) -> None:
+        """Without `special`, the reserved symbols tell those ids.
+
+        A pretrained model has further `control` symbols, and ordinary tokens that are `suppressed` in decoding.
+        """
+        self.tokens, self._control, self._suppressed = tuple(tokens), control, suppressed
         self._ids = {token: index for index, token in enumerate(tokens)}
         self.special = special or SpecialIds(*(self._ids[symbol] for symbol in RESERVED))
         pad, unknown, start, end = self.special
         fillers = [index for index, token in enumerate(tokens) if token == f"<pad{index}>"]
+        symbols = [index for index in dict.fromkeys((pad, start, *fillers, *control)) if index not in (unknown, end)]
         #: The ids that a search must never emit.
-        self.banned = tuple(index for index in dict.fromkeys((pad, start, *fillers)) if index not in (unknown, end))
+        self.banned = tuple(dict.fromkeys([*symbols, *(index for index in suppressed if index != end)]))
         # Text that spells a control symbol is an unknown word: it ends and masks nothing.
-        for index in (end, *self.banned):
+        for index in (end, *symbols):
             del self._ids[tokens[index]]
 
     def __len__(self) -> int:
@@ -54,38 +64,52 @@ class Vocabulary:
     def decode(self, ids: Iterable[int]) -> list[str]:
         return [self.tokens[index] for index in ids]
 
+    def with_tokens(self, tokens: Sequence[str]) -> "Vocabulary":
+        """Its symbols keep their ids."""
+        return Vocabulary(tokens, self.special, self._control, self._suppressed)
+
     def to_json(self) -> bytes:
         ids = {token: index for index, token in enumerate(self.tokens)}
         return json.dumps(ids, ensure_ascii=False, indent=1).encode()
 
     @classmethod
-    def from_counts(
-        cls, counts: Mapping[str, int], limit: int, min_count: int, multiple_of: int, first: Sequence[str] = RESERVED
-    ) -> "Vocabulary":
-        """After `first`: by falling count, ties in reverse string order; then fillers. A `limit` of 0 keeps all."""
-        known = set(first)
+    def from_counts(cls, counts: Mapping[str, int], limit: int, min_count: int, multiple_of: int) -> "Vocabulary":
+        return cls(RESERVED).extended(counts, limit, min_count, multiple_of)
+
+    def extended(self, counts: Mapping[str, int], limit: int, min_count: int, multiple_of: int) -> "Vocabulary":
+        """After its own: by falling count, ties in reverse string order; then fillers. A `limit` of 0 keeps all."""
+        known = set(self.tokens)
         words = [
             token
             for token, count in counts.items()
             if count >= min_count and token not in known and not _FILLER.fullmatch(token)
         ]
         words.sort(key=lambda token: (counts[token], token), reverse=True)
-        tokens = [*first, *words[: limit or None]]
+        tokens = [*self.tokens, *words[: limit or None]]
         size = len(tokens) + -len(tokens) % multiple_of
-        return cls(tokens + [f"<pad{index}>" for index in range(len(tokens), size)])
+        return self.with_tokens(tokens + [f"<pad{index}>" for index in range(len(tokens), size)])
 
     @classmethod
     def read(cls, path: str | Path) -> "Vocabulary":
-        try:
-            # Objects arrive as tuples of pairs, so that a repeated token is seen.
-            entries = json.loads(Path(path).read_bytes(), object_pairs_hook=tuple)
-        except OSError as error:
-            raise UserError(f"Cannot read the vocabulary {path}: {error.strerror}.") from error
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"The vocabulary {path} is not JSON in UTF-8: {error}.") from error
+        entries = _entries(path)
         if problem := _problem(entries):
             raise UserError(f"The vocabulary {path} {problem}.")
         return cls([token for token, _ in sorted(entries, key=lambda entry: entry[1])])
+
+
+def read_tokens(path: Path) -> list[str]:
+    """Of a pretrained model's vocabulary, which only this program writes, and which has other symbols than ours."""
+    return [token for token, _ in _entries(path)]
+
+
+def _entries(path: str | Path) -> Any:
+    try:
+        # Objects arrive as tuples of pairs, so that a repeated token is seen.
+        return json.loads(Path(path).read_bytes(), object_pairs_hook=tuple)
+    except OSError as error:
+        raise UserError(f"Cannot read the vocabulary {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"The vocabulary {path} is not JSON in UTF-8: {error}.") from error
 
 
 def _problem(entries: object) -> str | None:

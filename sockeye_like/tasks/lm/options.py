@@ -12,6 +12,7 @@ from sockeye_like.tasks.translation.options import FactorModelOptions, TextPrepa
 _OF_A_SOURCE = (
     *("source", "source_vocab", "shared_vocab", "language_tag", "encoder", "rnn_one_way"),
     *("validation_source", "validation_source_factors", "validation_target_factors"),
+    *("source_lang", "prompt", "chat_template"),
     *options_of(FactorOptions),
     *options_of(FactorModelOptions),
 )

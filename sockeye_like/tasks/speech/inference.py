@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from sockeye_like.config.decoding import EngineOptions
+from sockeye_like.config.options import options_of
+from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription
@@ -25,6 +27,8 @@ class SpeechInference(Inference):
     def __init__(self, options: EngineOptions, device: torch.device) -> None:
         if options.lm:
             raise UserError("A speech model takes its lm in transcribe.")
+        if flags := options.changed(*options_of(LanguageOptions)):
+            raise UserError(f"This speech model takes no {' or '.join(flags)}.")
         other_type = options.dtype not in (None, "float32")
         if len(options.models) > 1 or options.changed("engine", "ensemble_mode") or other_type:
             raise UserError("A speech model runs alone, in float32, on the torch engine.")

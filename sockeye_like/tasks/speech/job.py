@@ -35,7 +35,8 @@ def speech_job(
 ) -> Job:
     """`listings` are those of the two corpora. Prepared training data has none."""
     model, batches = _new_model(training, settings), settings.batches_in_use
-    start = start_of(model.network, settings.start, settings.recognizer.model)
+    output_layers = [layer for layer in model.network.children() if isinstance(layer, nn.Linear)]
+    start = start_of(model.network, settings.start, settings.recognizer.model, output_layers)
     classes, ngram = model.config.shape.classes, model.label_ngram
     strict = ngram if settings.recognizer.crf_smoothing == "none" else None
     usable = UsableRecordings(training, settings.recognizer), UsableRecordings(validation, settings.recognizer, strict)
@@ -82,7 +83,7 @@ def speech_job(
         summary=summary,
         batch_size=batches.batch_size,
         batch_size_setting="--batch-size" if batches.batch_type == "sentence" else "--batch-frames",
-        output_layers=[layer for layer in model.network.children() if isinstance(layer, nn.Linear)],
+        output_layers=output_layers,
         unit="labels",
         warnings=warnings,
         start=start,

@@ -13,8 +13,9 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND, WINDOW_MILLISECONDS, hop_of
 from sockeye_like.data.audio.label_ngram import LabelNgram
 from sockeye_like.data.audio.units import Units
+from sockeye_like.models.lora import load_whole_weights
 from sockeye_like.models.recognizers import Recognizer, RecognizerShape, build_recognizer
-from sockeye_like.runtime.weight_files import BEST_NAME, belonging_to_the_config, load_weights, params_name
+from sockeye_like.runtime.weight_files import BEST_NAME, belonging_to_the_config, params_name
 from sockeye_like.tasks.table import task_of
 
 
@@ -84,5 +85,5 @@ class SpeechModel:
             network = build_recognizer(config.shape).eval()
         path = folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
         with belonging_to_the_config(path):
-            network.load_state_dict(load_weights(path))
+            network.load_state_dict(load_whole_weights(path))
         return cls(config, units, network, LabelNgram.read(folder) if config.shape.options.is_crf else None)

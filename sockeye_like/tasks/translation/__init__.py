@@ -29,7 +29,15 @@ def _load(options: EngineOptions, device: torch.device) -> Inference:
 def prepare_text(settings: TextPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
     from sockeye_like.data.text.preparing import prepare_and_report
 
-    return prepare_and_report(settings.corpus_in_use, folder, settings.seed, settings.max_processes, settings.log.quiet)
+    inherited = None
+    if settings.finetune:
+        from sockeye_like.tasks.translation.data import tokenizers_of_parent
+
+        inherited = tokenizers_of_parent(settings)
+    return prepare_and_report(
+        settings.corpus_in_use, folder, inherited, settings.extend_vocab, settings.seed, settings.max_processes,
+        settings.log.quiet,
+    )  # fmt: skip
 
 
 TASK = TaskSpec(
@@ -37,6 +45,6 @@ TASK = TaskSpec(
     job_source=_job_source,
     load=_load,
     command="translate",
-    model_files=r"subword\.model|vocab\.(src|trg)\.\d+\.json",
+    model_files=r"pretrained|subword\.model|vocab\.(src|trg)\.\d+\.json",
     preparation=Preparation(TextPrepareSettings, prepare_text),
 )

@@ -8,11 +8,11 @@ from sockeye_like.config.training import TEXT_METRICS
 from sockeye_like.data.lines import split_tokens
 from sockeye_like.data.text.parallel_text import Row, split_tag
 from sockeye_like.data.text.splitters import join_marked_subwords
-from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.data.text.tokenizers import RowSplitter, Tokenizers
 from sockeye_like.metrics.scores import corpus_metrics, length_ratio
-from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
+from sockeye_like.models.protocol import TextModel
 from sockeye_like.tasks.translation.batches import Framing
-from sockeye_like.tasks.translation.model_folder import ModelConfig
+from sockeye_like.tasks.translation.engine import TextConfig
 from sockeye_like.tasks.translation.requests import Request
 from sockeye_like.tasks.translation.torch_engine import TorchEngine
 from sockeye_like.tasks.translation.translator import Translator
@@ -22,13 +22,12 @@ _SEARCH = SearchOptions(batch_size=32)
 _MOST_WORDS_FOR_TER = 20
 
 
-def validation_sample(rows: Sequence[Row], size: int, tokenizers: Tokenizers, shape: ModelShape) -> list[Row]:
+def validation_sample(rows: Sequence[Row], size: int, splitter: RowSplitter, max_lengths: Sequence[int]) -> list[Row]:
     """Up to `size` rows, or all. Those over the length limit are left out, as they are from the loss."""
-    splitter = tokenizers.row_splitter(bool(shape.tags))
 
     def fits(row: Row) -> bool:
         lengths = len(splitter.split_source(row[0])), len(splitter.split_target(row[1]))
-        return all(0 < length <= most for length, most in zip(lengths, shape.max_lengths, strict=True))
+        return all(0 < length <= most for length, most in zip(lengths, max_lengths, strict=True))
 
     sample = rows
     if 0 < size < len(rows):
@@ -39,9 +38,14 @@ def validation_sample(rows: Sequence[Row], size: int, tokenizers: Tokenizers, sh
 
 class SampleTranslator:
     def __init__(
-        self, model: EncoderDecoder, config: ModelConfig, tokenizers: Tokenizers, rows: Sequence[Row], needs_ter: bool
+        self,
+        model: TextModel,
+        config: TextConfig,
+        tokenizers: Tokenizers,
+        framing: Framing,
+        rows: Sequence[Row],
+        needs_ter: bool,
     ) -> None:
-        framing = Framing.of(tokenizers, bool(config.shape.tags))
         self._translator_now = lambda: Translator(TorchEngine([model], framing), tokenizers, [config])
         self._raw_text = tokenizers.takes_raw_text
         tags, targets = zip(*(split_tag(row[1]) if config.shape.tags else ("", row[1]) for row in rows), strict=True)

@@ -12,11 +12,9 @@ from typing import Any
 import torch
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.models.convert.ctranslate2 import import_ctranslate2, positions_of, write_ctranslate2
+from sockeye_like.models.convert.ctranslate2 import import_ctranslate2
 from sockeye_like.search.beam import Goal, Search
-from sockeye_like.search.scoring import Hypothesis
-from sockeye_like.tasks.translation.engine import Found, Line
-from sockeye_like.tasks.translation.model_folder import StoredModel
+from sockeye_like.tasks.translation.engine import Found, Line, LoadedModel
 
 #: The words of a line, since it has no factors
 Ids = Sequence[int]
@@ -41,18 +39,17 @@ def _explaining_missing_cublas() -> Iterator[None]:
 
 class CTranslate2Engine:
     @_explaining_missing_cublas()
-    def __init__(self, stored: StoredModel, dtype: str, device: torch.device) -> None:
+    def __init__(self, loaded: LoadedModel, dtype: str, device: torch.device) -> None:
         ctranslate2 = import_ctranslate2()
         if dtype not in ctranslate2.get_supported_compute_types(device.type):
             raise UserError(f"CTranslate2 cannot compute in {dtype} on this {device.type}. Use float32 or int8.")
-        self._tokenizers = stored.tokenizers
+        self._source, self._target = (side.vocabulary for side in loaded.tokenizers)
+        self._frame, self._has_encoder, self._positions = loaded.frame, loaded.has_encoder, loaded.ctranslate2_positions
         self._threads = torch.get_num_threads() if device.type == "cpu" else 1
-        self._positions = positions_of(stored.model.shape)
-        self._id_of = {token: index for index, token in enumerate(stored.tokenizers.target.vocabulary.tokens)}
+        self._id_of = {token: index for index, token in enumerate(self._target.tokens)}
         with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder:
-            tokens = [side.vocabulary.tokens for side in stored.tokenizers]
-            write_ctranslate2(stored.model, tokens, Path(folder), "float32")
-            self._translator = ctranslate2.Translator(
+            loaded.write_ctranslate2(Path(folder), "float32", for_export=False)
+            self._model = (ctranslate2.Translator if self._has_encoder else ctranslate2.Generator)(
                 folder,
                 device.type,
                 device_index=device.index or 0,
@@ -71,60 +68,78 @@ class CTranslate2Engine:
         lines, share = [line[0] for line in sources], math.ceil(len(sources) / self._threads)
         started: list[Any] = []
         # It takes one length limit a call. Sources come sorted by length, so few calls are needed.
-        for limit, group in itertools.groupby(zip(lines, goals, strict=True), key=lambda pair: pair[1].limit):
+        for _, group in itertools.groupby(zip(lines, goals, strict=True), key=self._what_a_call_shares):
             group_lines, group_goals = zip(*group, strict=True)
-            started += self._start(group_lines, group_goals, min(limit, self._positions), share, search)
-        found = [
-            [self._hypothesis(line, goal, *pair, search) for pair in zip(one.hypotheses, one.scores, strict=True)]
-            for line, goal, one in zip(lines, goals, (future.result() for future in started), strict=True)
-        ]
-        return [[Found([one.tokens], [one.log_probability]) for one in own] for own in found]
+            started += self._start(group_lines, group_goals, share, search)
+        return [self._found(*own, search) for own in zip(lines, goals, (one.result() for one in started), strict=True)]
 
     @_explaining_missing_cublas()
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
         return [[value] for value in self._scores([line[0] for line in sources], [line[0] for line in targets])]
 
+    def _what_a_call_shares(self, pair: tuple[Ids, Goal]) -> tuple[int, int]:
+        """A decoder-only model's limit counts from the end of the shortest prompt in the call."""
+        source, goal = pair
+        return goal.limit, 0 if self._has_encoder else len(source) + len(goal.prefix)
+
+    def _framed(self, source: Ids, target: Ids) -> tuple[list[str], list[str]]:
+        """The encoder's tokens and the decoder's. An encoder-decoder adds its decoder's first token itself."""
+        frame = self._frame
+        own = self._source.decode([*frame.before_source, *source, *frame.after_source])
+        given = self._target.decode([*frame.before_target, *target])
+        return (own, given[1:]) if self._has_encoder else ([], own + given)
+
     def _scores(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
         if max(map(len, [*sources, *targets])) >= self._positions:
             raise UserError(f"CTranslate2 scores lines of fewer than {self._positions} tokens. Use the torch engine.")
-        results = self._translator.score_batch(
-            list(map(self._tokenizers.source.vocabulary.decode, sources)),
-            list(map(self._tokenizers.target.vocabulary.decode, targets)),
-            max_input_length=0,
-            max_batch_size=math.ceil(len(sources) / self._threads),
+        encoded, decoded = zip(*map(self._framed, sources, targets), strict=True)
+        end = self._target.decode(self._frame.after_target[:1])
+        inputs = (encoded, decoded) if self._has_encoder else ([line + end for line in decoded],)
+        results = self._model.score_batch(
+            *map(list, inputs), max_input_length=0, max_batch_size=math.ceil(len(sources) / self._threads)
         )
-        return [sum(result.log_probs) for result in results]
+        return [sum(one.log_probs[-len(target) - 1 :]) for one, target in zip(results, targets, strict=True)]
 
-    def _start(self, sources: Sequence[Ids], goals: Sequence[Goal], limit: int, share: int, search: Search) -> Any:
+    def _start(self, sources: Sequence[Ids], goals: Sequence[Goal], share: int, search: Search) -> Any:
         """A future for each line."""
-        prefixes = [self._tokenizers.target.vocabulary.decode(goal.prefix) or None for goal in goals]
-        return self._translator.translate_batch(
-            list(map(self._tokenizers.source.vocabulary.decode, sources)),
-            target_prefix=prefixes if any(prefixes) else None,
-            beam_size=search.beam_size,
-            num_hypotheses=search.nbest,
-            length_penalty=search.penalties.alpha,
-            disable_unk=self._tokenizers.target.special.unknown in search.banned,
-            suppress_sequences=[
-                [token]
-                for token in self._tokenizers.target.vocabulary.decode(self._tokenizers.target.vocabulary.banned)
-            ],
+        encoded, given = zip(*map(self._framed, sources, (goal.prefix for goal in goals)), strict=True)
+        limit, forced = min(goals[0].limit, self._positions), self._frame.before_target[1:]
+        shared = {
+            "beam_size": search.beam_size,
+            "num_hypotheses": search.nbest,
+            "length_penalty": search.penalties.alpha,
+            "suppress_sequences": [[self._target.tokens[index]] for index in search.banned],
+            "end_token": [search.end],
+            "return_scores": True,
+            "max_batch_size": share,
+            "asynchronous": True,
+        }
+        if not self._has_encoder:
+            most = limit - len(goals[0].prefix)
+            return self._model.generate_batch(list(given), max_length=most, include_prompt_in_result=False, **shared)
+        return self._model.translate_batch(
+            list(encoded),
+            target_prefix=[own or None for own in given] if any(given) else None,
             max_input_length=0,
-            max_decoding_length=limit,
+            max_decoding_length=limit + len(forced),
             min_decoding_length=0,
-            return_scores=True,
-            max_batch_size=share,
-            asynchronous=True,
+            **shared,
         )
 
-    def _hypothesis(self, source: Ids, goal: Goal, tokens: list[str], score: float, search: Search) -> Hypothesis:
-        ids = [self._id_of[token] for token in tokens]
-        limit = min(goal.limit, self._positions)
-        if len(ids) == limit or goal.prefix:
-            # It charges nothing for a prefix, and lets a hypothesis run out without an end symbol.
-            return Hypothesis(ids[: limit - 1], self._scores([source], [ids[: limit - 1]])[0])
-        # The caller will apply the length penalty.
-        return Hypothesis(ids, score * (len(ids) + 1) ** search.penalties.alpha)
+    def _found(self, source: Ids, goal: Goal, result: Any, search: Search) -> list[Found]:
+        forced, limit, found = len(self._frame.before_target) - 1, min(goal.limit, self._positions), []
+        for tokens, score in zip(
+            result.hypotheses if self._has_encoder else result.sequences, result.scores, strict=True
+        ):
+            ids = [self._id_of[token] for token in tokens]
+            ids = ids[forced:] if self._has_encoder else [*goal.prefix, *ids]
+            if len(ids) >= limit or goal.prefix:
+                # It charges nothing for a prefix, and lets a hypothesis run out without an end symbol.
+                found.append(Found([ids[: limit - 1]], self._scores([source], [ids[: limit - 1]])))
+            else:
+                # The caller will apply the length penalty.
+                found.append(Found([ids], [score * (forced + len(ids) + 1) ** search.penalties.alpha]))
+        return found
 
 
 def _refuse_what_it_lacks(search: Search) -> None:

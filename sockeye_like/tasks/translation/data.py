@@ -4,8 +4,10 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sockeye_like.config.options import as_typed, flag
+from sockeye_like.config.pretrained import is_pretrained
 from sockeye_like.config.reading import input_paths
 from sockeye_like.config.text import SIDES
 from sockeye_like.core.errors import UserError
@@ -16,9 +18,14 @@ from sockeye_like.data.text.prepared import Manifest, PreparedCorpus
 from sockeye_like.data.text.preparing import prepare_corpus, recipe_of
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.data.text.vocabulary import vocabulary_name
+from sockeye_like.models.pretrained.hub import require_extra_for
 from sockeye_like.tasks.translation.job import translation_job
 from sockeye_like.tasks.translation.model_folder import ModelConfig
-from sockeye_like.tasks.translation.options import TextSettings
+from sockeye_like.tasks.translation.options import TextPrepareSettings, TextSettings
+from sockeye_like.tasks.translation.own_job import own_model
+
+if TYPE_CHECKING:
+    from sockeye_like.tasks.translation.pretrained_job import PretrainedParent
 
 _GIVEN_FILES = ("source_vocab", "target_vocab", "subword_model", "source_factor_vocabs", "target_factor_vocabs")
 
@@ -28,7 +35,11 @@ class TextJobSource:
 
     def __init__(self, settings: TextSettings) -> None:
         self._settings, self._texts = settings, training_texts(settings.corpus)
-        self._start = ModelConfig.read(Path(settings.start.finetune)) if settings.start.finetune else None
+        parent = settings.start.finetune
+        self._is_pretrained = bool(parent and is_pretrained(parent))
+        self._start = ModelConfig.read(Path(parent)) if parent and not self._is_pretrained else None
+        if not self._is_pretrained:
+            settings.languages.refuse_prompt()
 
     @property
     def paths(self) -> list[str]:
@@ -38,10 +49,12 @@ class TextJobSource:
         ]
 
     def identify(self) -> dict[str, str]:
-        settings, identity = self._settings, {"validation text": str(self._validation.fingerprint)}
+        settings, identity = self._settings, {"pretrained model": self._pretrained.identity} if self._pretrained else {}
+        identity["validation text"] = str(self._validation.fingerprint)
         recipe = self._manifest.recipe if self._manifest else recipe_of(settings.corpus_in_use, self._inherited)
         if manifest := self._manifest:
-            _check_against_flags(manifest, settings)
+            manifest.check_tokenizers(Path(str(settings.prepared.prepared_data)), self._inherited)
+            _check_against_flags(manifest, settings, self._is_pretrained)
             identity["prepared vocabularies"] = " ".join(manifest.codec_files.values())
             identity["prepared length limit"] = as_typed(recipe["max_seq_len"])
         self._check_counts(manifest.factor_counts if manifest else list(map(len, settings.corpus.factors.files)))
@@ -55,12 +68,11 @@ class TextJobSource:
         if settings.prepared.prepared_data:
             return
         with unless_unusable(scratch):
-            encoded = PreparedCorpus.open(scratch, settings.task)
-            encoded.check()
-            earlier = encoded.manifest
+            earlier = Manifest.read(scratch, settings.task)
             if earlier.text == fingerprint_of(self._texts) and earlier.recipe == recipe_of(
                 settings.corpus_in_use, self._inherited, settings.start.extend_vocab
             ):
+                PreparedCorpus.open(scratch, settings.task, inherited=self._inherited).check()
                 return
         prepare_corpus(
             self._texts,
@@ -81,7 +93,7 @@ class TextJobSource:
         settings = self._settings
         folder = Path(settings.prepared.prepared_data or scratch)
         with unchanging(folder):
-            prepared = PreparedCorpus.open(folder, settings.task, settings.prepared.corpus_in_memory)
+            prepared = PreparedCorpus.open(folder, settings.task, settings.prepared.corpus_in_memory, self._inherited)
             if settings.dry_run:
                 prepared.check()
             if (old := self._inherited) and not (
@@ -89,10 +101,23 @@ class TextJobSource:
                 and (settings.start.extend_vocab or old.is_extension_of(prepared.tokenizers))
             ):
                 raise UserError(
-                    f"{folder} does not have the vocabularies and subwords of {settings.start.finetune}. Give those "
-                    "files to prepare_data as --source-vocab, --target-vocab and --subword-model, or train on the text."
+                    f"{folder} does not have the vocabularies and subwords of {settings.start.finetune}. Give "
+                    "prepare_data the same --finetune and --extend-vocab, or train on the text."
                 )
-            yield translation_job(settings, prepared, self._validation, self._start.shape if self._start else None)
+            if self._pretrained:
+                built = self._pretrained.model_to_train(prepared)
+            else:
+                built = own_model(settings, prepared, self._start.shape if self._start else None)
+            yield translation_job(settings, prepared, self._validation, built)
+
+    @functools.cached_property
+    def _pretrained(self) -> "PretrainedParent | None":
+        if not self._is_pretrained:
+            return None
+        require_extra_for(str(self._settings.start.finetune))
+        from sockeye_like.tasks.translation.pretrained_job import PretrainedParent
+
+        return PretrainedParent(self._settings)
 
     @functools.cached_property
     def _manifest(self) -> Manifest | None:
@@ -115,12 +140,16 @@ class TextJobSource:
 
     @functools.cached_property
     def _inherited(self) -> Tokenizers | None:
+        if self._pretrained:
+            return self._pretrained.tokenizers
         return self._start.read_tokenizers(Path(str(self._settings.start.finetune))) if self._start else None
 
     def _check_counts(self, factor_counts: Sequence[int]) -> None:
         settings, corpora = self._settings, len(self._manifest.corpora if self._manifest else self._texts)
         if len(settings.sampling.corpus_weights) not in (0, corpora):
             raise UserError(f"--corpus-weights needs one weight for each of the {corpora} corpora.")
+        if len(settings.languages.directions) not in (1, corpora):
+            raise UserError(f"--source-lang and --target-lang take one language, or one for each of {corpora} corpora.")
         for number, (side, count) in enumerate(zip(SIDES, factor_counts, strict=True)):
             if (given := len(settings.validation.factors[number])) != count:
                 raise UserError(
@@ -132,13 +161,25 @@ class TextJobSource:
                 )
 
 
-def _check_against_flags(manifest: Manifest, settings: TextSettings) -> None:
+def tokenizers_of_parent(settings: TextPrepareSettings) -> Tokenizers:
+    name, languages = str(settings.finetune), settings.languages
+    if not is_pretrained(name):
+        languages.refuse_prompt()
+        return ModelConfig.read(Path(name)).read_tokenizers(Path(name))
+    require_extra_for(name)
+    from sockeye_like.tasks.translation.pretrained_folder import Pretrained
+
+    parent = Pretrained.open(name).for_corpus(languages, settings.task, settings.extend_vocab)
+    return parent.text.tokenizers(languages.directions[0])
+
+
+def _check_against_flags(manifest: Manifest, settings: TextSettings, is_pretrained: bool) -> None:
     wanted = {
         name: value
         for name, value in recipe_of(settings.corpus_in_use).items()
         if not _is_own_file(name, value, manifest)
     }
-    if settings.start.finetune:
+    if settings.start.finetune and not settings.given("max_seq_len"):
         del wanted["max_seq_len"]
     if not settings.corpus.shared_vocab and settings.shares_vocabulary:
         # It is implied, and checked below.
@@ -146,6 +187,7 @@ def _check_against_flags(manifest: Manifest, settings: TextSettings) -> None:
     problems = contradictions(manifest.recipe, wanted, settings)
     if (
         settings.model.ties_embeddings
+        and not is_pretrained
         and len({manifest.codec_files[vocabulary_name(side)] for side in ("src", "trg")}) > 1
     ):
         problems.append(

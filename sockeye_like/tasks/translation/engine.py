@@ -1,12 +1,73 @@
-"""What a translator needs of whatever computes the model."""
+"""What a translator needs of a model, and of whatever computes it."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from torch import nn
+
+from sockeye_like.data.corpus import Frame
+from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.models.protocol import TextShape
 from sockeye_like.search.beam import Goal, Search
+from sockeye_like.tasks.translation.batches import Framing
 
 #: The ids of a line's words, then those of each of its factors, without start or end symbols
 Line = Sequence[Sequence[int]]
+
+
+class TextConfig(Protocol):
+    """What a translator knows of a model."""
+
+    @property
+    def shape(self) -> TextShape: ...
+
+    @property
+    def length_ratio(self) -> tuple[float, float]:
+        """Mean and standard deviation of target length over source length in the training data."""
+
+    @property
+    def language_tag(self) -> str | None:
+        """The side whose lines began with a tag in training."""
+
+
+class LoadedModel(Protocol):
+    """A text model of any origin, read from its files."""
+
+    @property
+    def model(self) -> nn.Module:
+        """A `TextModel` on the CPU, in evaluation mode."""
+
+    @property
+    def config(self) -> TextConfig: ...
+
+    @property
+    def tokenizers(self) -> Tokenizers: ...
+
+    @property
+    def framing(self) -> Framing: ...
+
+    @property
+    def frame(self) -> Frame: ...
+
+    @property
+    def has_encoder(self) -> bool: ...
+
+    @property
+    def saved_as(self) -> str:
+        """The number type that it runs in on a GPU, unless another is asked for."""
+
+    @property
+    def ctranslate2_positions(self) -> int:
+        """A line has fewer tokens than this there."""
+
+    def write_ctranslate2(self, folder: Path, dtype: str, for_export: bool) -> None:
+        """`folder` exists. An export also has the tokenizer's files."""
+
+    def write_transformers(self, folder: Path, dtype: str) -> None: ...
+
+    def usage(self) -> list[str]:
+        """What a user of an export must know."""
 
 
 class Found(NamedTuple):

@@ -2,22 +2,25 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from sockeye_like.config.decoding import EngineOptions, ScoringOptions, SearchOptions
+from sockeye_like.config.pretrained import LanguageOptions, is_pretrained
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Translation
+from sockeye_like.data.corpus import Frame
 from sockeye_like.data.text.unknown import UnknownTokens
 from sockeye_like.models.number_types import in_number_type
+from sockeye_like.models.pretrained.hub import require_extra_for
+from sockeye_like.models.protocol import TextModel
 from sockeye_like.runtime import cuda
 from sockeye_like.tasks.lm.fusion import read_language_model
 from sockeye_like.tasks.spec import Inference
-from sockeye_like.tasks.translation.batches import Framing
 from sockeye_like.tasks.translation.ctranslate2_engine import CTranslate2Engine
-from sockeye_like.tasks.translation.engine import Engine
+from sockeye_like.tasks.translation.engine import Engine, LoadedModel
 from sockeye_like.tasks.translation.model_folder import StoredModel
 from sockeye_like.tasks.translation.requests import Request, understood
 from sockeye_like.tasks.translation.scorer import row_of, score_rows
@@ -59,10 +62,25 @@ class TextInference(Inference):
         return [one.cost for one in scored]
 
 
+def read_model(
+    name: str, languages: LanguageOptions, checkpoint: int | None, dtype: str | None = None, clamp: bool = False
+) -> LoadedModel:
+    if not is_pretrained(name):
+        own = StoredModel.read(Path(name), checkpoint, clamp)
+        own.check_languages(languages)
+        return own
+    if clamp:
+        raise UserError("--clamp-to-dtype is only for this program's own models.")
+    require_extra_for(name)
+    from sockeye_like.tasks.translation.pretrained_model import PretrainedModel
+
+    return PretrainedModel.read(name, languages, checkpoint, dtype)
+
+
 def open_translator(options: EngineOptions, device: torch.device) -> Translator:
     checkpoints = options.checkpoints or [None] * len(options.models)
     members = [
-        StoredModel.read(Path(folder), checkpoint, options.clamp_to_dtype)
+        read_model(folder, options.languages, checkpoint, options.dtype, options.clamp_to_dtype)
         for folder, checkpoint in zip(options.models, checkpoints, strict=True)
     ]
     first = members[0]
@@ -75,10 +93,10 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
 
         if _kind(member) != _kind(first):
             raise UserError(
-                f"{folder} and {options.models[0]} differ in task or language tags, so they form no ensemble."
+                f"{folder} and {options.models[0]} differ in task, language tags or prompt, so they form no ensemble."
             )
 
-    def dtype(member: StoredModel) -> str:
+    def dtype(member: LoadedModel) -> str:
         # Most CPUs only emulate half precision.
         return options.dtype or (member.saved_as if cuda.is_gpu(device) else "float32")
 
@@ -86,9 +104,11 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
     if options.engine == "ctranslate2":
         engine = CTranslate2Engine(first, dtype(first), device)
     else:
-        models = [in_number_type(one.model, dtype(one), device) for one in members]
+        models = [cast(TextModel, in_number_type(one.model, dtype(one), device)) for one in members]
         fused = None
         if options.lm:
+            if not isinstance(first, StoredModel):
+                raise UserError("--lm cannot join a pretrained model.")
             if first.config.shape.tags:
                 raise UserError("--lm cannot join a model whose decoder starts from language tags.")
             fused = (
@@ -97,11 +117,9 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
                 ),
                 options.lm_weight,
             )
-        engine = TorchEngine(
-            models, Framing.of(first.tokenizers, bool(first.config.shape.tags)), options.ensemble_mode, fused
-        )
+        engine = TorchEngine(models, first.framing, options.ensemble_mode, fused)
     return Translator(engine, first.tokenizers, [member.config for member in members])
 
 
-def _kind(member: StoredModel) -> tuple[bool, set[str]]:
-    return member.config.shape.has_source, set(member.config.shape.tags)
+def _kind(member: LoadedModel) -> tuple[bool, set[str], Frame]:
+    return member.config.shape.has_source, set(member.config.shape.tags), member.frame

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sockeye_like.config import kinds, unsupported
 from sockeye_like.config.decoding import EngineOptions, ScoringOptions, SearchOptions
 from sockeye_like.config.options import group, option, same_as
+from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.config.runtime import CommandSettings, DeviceOptions, encoding_option
 from sockeye_like.config.text import FactorOptions, factor_files
 
@@ -54,7 +55,10 @@ class ScoreSettings(CommandSettings):
     description = "Score given translations, one line out for each pair in."
     unsupported = unsupported.SCORE
 
-    model: str = option("", kinds.INPUT_FOLDER, "The model folder, ours or Sockeye's.", "-m", required=True)
+    model: str = option(
+        "", kinds.INPUT_FOLDER, "A model folder of ours or Sockeye's, or a Hugging Face name or folder.", "-m",
+        required=True,
+    )  # fmt: skip
     checkpoint: int | None = option(None, kinds.integer(0), "The checkpoint to use in place of the best.", "-c")
     source: str | None = option(None, kinds.INPUT_FILE, "The inputs, unless the model is a language model.", "-s")
     target: str = option("", kinds.INPUT_FILE, "Their translations, line for line.", "-t", required=True)
@@ -67,15 +71,34 @@ class ScoreSettings(CommandSettings):
     )
     dtype: str | None = same_as(EngineOptions, "dtype")
     encoding: str = encoding_option()
+    languages: LanguageOptions = group(LanguageOptions)
     scoring: ScoringOptions = group(ScoringOptions)
     device: DeviceOptions = group(DeviceOptions)
+
+    def own_errors(self) -> Iterator[str]:
+        return self.languages.decoding_errors()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings(CommandSettings):
-    description = "Write a model in CTranslate2's format, with its subword model."
+    description = "Write a model for CTranslate2 or for transformers, with its tokenizer."
 
     model: str = same_as(ScoreSettings, "model")
     checkpoint: int | None = same_as(ScoreSettings, "checkpoint")
     output: str = option("", kinds.FOLDER, "The folder to write. It must be new or empty.", "-o", required=True)
-    dtype: str = option("float32", kinds.choice("float32", "int8"), "Number type of the weights; int8 quantizes them.")
+    format: str = option(
+        "ctranslate2",
+        kinds.choice("ctranslate2", "transformers"),
+        "The program that is to load it. transformers takes only models that were tuned from its own.",
+    )
+    dtype: str = option(
+        "float32",
+        kinds.choice("float32", "float16", "bfloat16", "int8"),
+        "Number type of the weights. int8 quantizes them, for CTranslate2.",
+    )
+    languages: LanguageOptions = group(LanguageOptions)
+
+    def own_errors(self) -> Iterator[str]:
+        yield from self.languages.decoding_errors()
+        if (self.format, self.dtype) == ("transformers", "int8"):
+            yield "--dtype int8 needs --format ctranslate2."

@@ -17,7 +17,7 @@ from sockeye_like.core.results import Translation
 from sockeye_like.data.lines import as_they_come, in_chunks, is_blank, read_lines, split_tokens
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.data.text.unknown import UnknownTokens
-from sockeye_like.models.encoder_decoder import ModelShape
+from sockeye_like.models.protocol import TextShape
 from sockeye_like.tasks.translation.inference_options import TranslateSettings
 from sockeye_like.tasks.translation.requests import FACTOR_MARK, Request, understood
 from sockeye_like.tasks.translation.translator import Translator
@@ -47,7 +47,7 @@ class InputLine:
     problem: str | None = None
 
 
-def parse_line(text: str, factors: Sequence[str], line: int, as_json: bool, shape: ModelShape) -> InputLine:
+def parse_line(text: str, factors: Sequence[str], line: int, as_json: bool, shape: TextShape) -> InputLine:
     parsed = (
         _parse_json(text, line) if as_json and not is_blank(text) else InputLine(Request(text, line, factors=factors))
     )

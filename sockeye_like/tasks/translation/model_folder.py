@@ -7,16 +7,22 @@ from pathlib import Path
 import torch
 
 from sockeye_like.config.model import ModelOptions
-from sockeye_like.config.model_file import config_bytes, reading_config
+from sockeye_like.config.model_file import PRETRAINED, config_bytes, reading_config
 from sockeye_like.config.options import plain_values
+from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.corpus import Frame
+from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME, Subwords
 from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.models.convert.ctranslate2 import positions_of, write_ctranslate2
 from sockeye_like.models.convert.sockeye import in_our_layout
 from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
+from sockeye_like.models.lora import load_whole_weights
 from sockeye_like.nn.embedding import Factor
-from sockeye_like.runtime.weight_files import BEST_NAME, Weights, belonging_to_the_config, load_weights, params_name
+from sockeye_like.runtime.weight_files import BEST_NAME, Weights, belonging_to_the_config, params_name
 from sockeye_like.tasks.table import task_of
+from sockeye_like.tasks.translation.batches import OwnFraming
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class ModelConfig:
     length_ratio: tuple[float, float]
     #: The side whose lines began with a tag in training
     language_tag: str | None = None
+    languages: LanguageOptions = LanguageOptions()
 
     def to_yaml(self) -> bytes:
         content = {
@@ -40,12 +47,18 @@ class ModelConfig:
             "tags": list(self.shape.tags),
             "model": plain_values(self.shape.options),
         }
+        if self.languages.source_lang or self.languages.target_lang:
+            content["languages"] = {name: plain_values(self.languages)[name] for name in ("source_lang", "target_lang")}
         return config_bytes("translation" if self.shape.has_source else "lm", content)
 
     @classmethod
     def read(cls, folder: Path) -> "ModelConfig":
         task_of(folder, "translate")
         with reading_config(folder) as (content, path):
+            if PRETRAINED in content:
+                raise UserError(
+                    f"{folder} was tuned from a pretrained model, and only this program's own can be used here."
+                )
             source_size, target_size = map(int, content["vocabulary_sizes"])
             source_length, target_length = map(int, content["max_seq_len"])
             shape = ModelShape(
@@ -56,7 +69,8 @@ class ModelConfig:
                 list(map(str, content.get("tags", ()))),
             )
             ratio = float(content["length_ratio"]["mean"]), float(content["length_ratio"]["std"])
-            return cls(shape, bool(content["raw_text"]), ratio, content.get("language_tag"))
+            languages = settings_from(LanguageOptions, content.get("languages", {}), str(path))
+            return cls(shape, bool(content["raw_text"]), ratio, content.get("language_tag"), languages)
 
     def read_tokenizers(self, folder: Path) -> Tokenizers:
         shape = self.shape
@@ -70,12 +84,53 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class StoredModel:
+    """A `LoadedModel`."""
+
     #: In float32, on the CPU, in evaluation mode
     model: EncoderDecoder
     config: ModelConfig
     tokenizers: Tokenizers
     #: The number type of the weight file
     saved_as: str
+
+    @property
+    def framing(self) -> OwnFraming:
+        return OwnFraming.of(self.tokenizers, bool(self.config.shape.tags))
+
+    @property
+    def frame(self) -> Frame:
+        """For CTranslate2, which adds the source's end symbol itself."""
+        special = self.tokenizers.target.special
+        return Frame((), (), (special.start,), (special.end,))
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.config.shape.has_source
+
+    @property
+    def ctranslate2_positions(self) -> int:
+        return positions_of(self.config.shape)
+
+    def write_ctranslate2(self, folder: Path, dtype: str, for_export: bool) -> None:
+        tokens, target = [side.vocabulary.tokens for side in self.tokenizers], self.tokenizers.target
+        write_ctranslate2(self.model, tokens, folder, dtype, target.vocabulary.banned if for_export else ())
+        if for_export and isinstance(target.splitter, Subwords):
+            (folder / SUBWORD_MODEL_NAME).write_bytes(target.splitter.model)
+
+    def write_transformers(self, folder: Path, dtype: str) -> None:
+        raise UserError("--format transformers is for models that were tuned from one of its own. Use ctranslate2.")
+
+    def usage(self) -> list[str]:
+        return []
+
+    def check_languages(self, options: LanguageOptions) -> None:
+        options.refuse_prompt()
+        (wanted,), known = options.directions, self.config.languages.directions
+        if not any(
+            all(not (a and b) or a.lower() == b.lower() for a, b in zip(wanted, one, strict=True)) for one in known
+        ):
+            listed = ", ".join(f"{source} to {target}" for source, target in known)
+            raise UserError(f"This model was trained on {listed}. Leave out --source-lang and --target-lang.")
 
     @classmethod
     def read(cls, folder: Path, checkpoint: int | None = None, clamp: bool = False) -> "StoredModel":
@@ -88,7 +143,7 @@ class StoredModel:
         with torch.random.fork_rng(devices=[]):
             model = EncoderDecoder(shape).eval()
         path = folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
-        weights = in_our_layout(load_weights(path), shape.options, model.state_dict().keys(), path)
+        weights = in_our_layout(load_whole_weights(path), shape.options, model.state_dict().keys(), path)
         with belonging_to_the_config(path):
             model.load_state_dict(weights)
         _check_ties(model, weights, path)

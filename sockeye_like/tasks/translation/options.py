@@ -1,16 +1,19 @@
 """The settings for training on text, and for preparing it."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from sockeye_like.config import kinds
+from sockeye_like.config.finetuning import StartOptions
 from sockeye_like.config.model import ModelOptions
-from sockeye_like.config.options import Change, Options, group, option
+from sockeye_like.config.model_file import PRETRAINED
+from sockeye_like.config.options import Change, Options, group, option, options_of, same_as
+from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.config.text import SIDES, CorpusOptions, factor_files, for_each_factor
 from sockeye_like.config.training import TEXT_METRICS, directions
-from sockeye_like.tasks.spec import PrepareSettings, SequenceSettings
+from sockeye_like.tasks.spec import SUPERSEDED, PrepareSettings, SequenceSettings
 
 _SWITCHES, _SIZES = kinds.several(kinds.SWITCH), kinds.several(kinds.integer(1))
 _WAYS = kinds.several(kinds.choice("sum", "average", "concat"))
@@ -88,6 +91,18 @@ class TextSettings(SequenceSettings):
     sampling: SamplingOptions = group(SamplingOptions)
     factors: FactorModelOptions = group(FactorModelOptions)
     model: ModelOptions = group(ModelOptions)
+    languages: LanguageOptions = group(LanguageOptions)
+
+    @classmethod
+    def of_parent(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
+        # The languages of several corpora say nothing about a new one.
+        languages = {
+            name: value
+            for name, value in config.get("languages", {}).items()
+            if not (isinstance(value, list) and len(value) != 1)
+        }
+        values, binding = (cls.data_settings_of(config), ()) if PRETRAINED in config else super().of_parent(config)
+        return values | languages, binding
 
     @classmethod
     def data_settings_of(cls, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,7 +169,10 @@ class TranslationSettings(TextSettings):
 class TextPrepareSettings(PrepareSettings):
     data_names: ClassVar[tuple[str, ...]] = ("source", "target")
 
+    finetune: str | None = same_as(StartOptions, "finetune", help="Use the tokenizer of this model, as train will.")
+    extend_vocab: bool = same_as(StartOptions, "extend_vocab")
     corpus: CorpusOptions = group(CorpusOptions)
+    languages: LanguageOptions = group(LanguageOptions)
 
     @property
     def corpus_in_use(self) -> CorpusOptions:
@@ -162,6 +180,8 @@ class TextPrepareSettings(PrepareSettings):
 
     def own_errors(self) -> Iterator[str]:
         yield from super().own_errors()
+        if not self.finetune and (flags := self.changed("extend_vocab", *options_of(LanguageOptions))):
+            yield f"--finetune is needed for {' and '.join(flags)}."
         yield from self.corpus_in_use.vocabulary_errors()
 
     def own_notes(self) -> Iterator[str]:
@@ -169,3 +189,6 @@ class TextPrepareSettings(PrepareSettings):
         yield from self.corpus_in_use.vocabulary_notes()
         if not self.corpus.subwords.subword:
             yield from self.without_effect("without --subword", "seed")
+        if self.finetune:
+            names = [name for name in SUPERSEDED if name in options_of(type(self))]
+            yield from self.without_effect("beside what --finetune brings", *names)

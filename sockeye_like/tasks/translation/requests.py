@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sockeye_like.data.lines import is_blank, split_tokens
 from sockeye_like.data.text.parallel_text import split_tag
-from sockeye_like.models.encoder_decoder import ModelShape
+from sockeye_like.models.protocol import TextShape
 
 FACTOR_MARK = "|"
 
@@ -29,7 +29,7 @@ class Request:
     tag: str = ""
 
 
-def understood(request: Request, shape: ModelShape) -> Request:
+def understood(request: Request, shape: TextShape) -> Request:
     """With the tag and the factors taken out of its text. Raises ValueError, with the cause."""
     if not shape.has_source:
         if request.source_prefix or request.target_prefix:
@@ -54,7 +54,7 @@ def understood(request: Request, shape: ModelShape) -> Request:
     return dataclasses.replace(request, text=text, factors=factors, tag=tag)
 
 
-def check_tag(tag: str, shape: ModelShape) -> None:
+def check_tag(tag: str, shape: TextShape) -> None:
     if tag not in shape.tags:
         raise ValueError(f"it must begin with one of the tags {' '.join(shape.tags)}, not with {tag!r}")
 

@@ -93,7 +93,8 @@ def _encoded(
         tokens = [split(row[column]) for column in splitter.columns[side]]
         ids = [vocabulary.encode(own) for vocabulary, own in zip(tokenizers.vocabularies[side], tokens, strict=True)]
         unknown[side].add(line, tokens[0], tokenizers[side].vocabulary)
-        count, limit = len(ids[0]), min(options.max_seq_len[side] or MAX_SCORED_TOKENS, MAX_SCORED_TOKENS)
+        most = min(shape.capacity[side], MAX_SCORED_TOKENS) if shape.capacity else MAX_SCORED_TOKENS
+        count, limit = len(ids[0]), min(options.max_seq_len[side] or most, most)
         if count > limit:
             logger.warning("Line %d: the %s has %d tokens. Only the first %d are scored.", line, name, count, limit)
         elif count > translator.max_lengths[side]:

@@ -1,5 +1,6 @@
 """Searching and scoring with a torch model, or with an ensemble of them."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from sockeye_like.runtime import cuda
 from sockeye_like.search.beam import Goal, Search, Stepper, beam_search
 from sockeye_like.search.scoring import Hypothesis
 from sockeye_like.search.steppers import Ensemble, Fusion, OneModel, WithFactors, combine, log_softmax_of
-from sockeye_like.tasks.translation.batches import Framing, load_batch
+from sockeye_like.tasks.translation.batches import Framing
 from sockeye_like.tasks.translation.engine import Found, Line
 
 _ROWS_SCORED_AT_ONCE = 512
@@ -66,14 +67,18 @@ class TorchEngine:
             ids, values = factors.of(sentence, best.tokens) if factors else ([], [])
             return Found([best.tokens, *ids], [best.log_probability, *values])
 
+        *given, start = self._framing.start
         with cuda.without_cudnn_attention(self._device):
-            results = beam_search(stepper, goals, search, self._device, at_each_step)
+            for token in given:
+                stepper.step(torch.full((len(sources),), token, device=self._device))
+                stepper.select(range(len(sources)), [1] * len(sources))
+            results = beam_search(stepper, goals, dataclasses.replace(search, start=start), self._device, at_each_step)
         return [[found(sentence, one) for one in own] for sentence, own in enumerate(results)]
 
     @torch.inference_mode()
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
         corpus = ParallelCorpus(Sequences.of(sources), Sequences.of(targets))
-        batch, picked = load_batch(corpus, self._framing, np.arange(len(sources))).to(self._device), []
+        batch, picked = self._framing.batch(corpus, np.arange(len(sources)), text_only=True).to(self._device), []
         with cuda.without_cudnn_attention(self._device):
             states = [model(batch.source, batch.target)[0].flatten(0, 1)[batch.places] for model in self.models]
         for labels, *hidden in zip(

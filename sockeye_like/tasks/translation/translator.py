@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from sockeye_like.config.decoding import PenaltyOptions, SearchOptions
+from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Translation
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.data.text.unknown import UnknownTokens
@@ -15,13 +16,14 @@ from sockeye_like.runtime.memory import check_fits, explaining_out_of_memory
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.search.choices import Sampling
 from sockeye_like.search.scoring import Penalties
-from sockeye_like.tasks.translation.engine import Engine, Found, Line
-from sockeye_like.tasks.translation.model_folder import ModelConfig
+from sockeye_like.tasks.translation.engine import Engine, Found, Line, TextConfig
 from sockeye_like.tasks.translation.requests import Request
 
 logger = logging.getLogger(__name__)
 
 _SMALLER_SEARCH = "Lower --batch-size, --beam-size or --max-output-length."
+#: A pretrained model may spell one word of another language with many tokens.
+_SPARE_TOKENS = 10
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class _Piece:
 
 
 class Translator:
-    def __init__(self, engine: Engine, tokenizers: Tokenizers, configs: Sequence[ModelConfig]) -> None:
+    def __init__(self, engine: Engine, tokenizers: Tokenizers, configs: Sequence[TextConfig]) -> None:
         self.engine = engine
         self.tokenizers = tokenizers
         self.shape, self.tag_side = configs[0].shape, configs[0].language_tag
@@ -84,10 +86,12 @@ class Translator:
     def _search(self, options: SearchOptions) -> Search:
         target = self.tokenizers.target
         banned = [*target.vocabulary.banned, *target.vocabulary.encode(self.shape.tags)]
+        # A vocabulary of bytes has no such symbol.
+        unknown = {target.special.unknown} - {target.special.end}
         return Search(
             start=target.special.start,
             end=target.special.end,
-            banned=[*banned, target.special.unknown] if options.prevent_unk else banned,
+            banned=[*banned, *unknown] if options.prevent_unk else banned,
             beam_size=1 if options.greedy else options.beam_size,
             nbest=options.nbest_size,
             penalties=self.penalties(options.penalties),
@@ -109,6 +113,10 @@ class Translator:
             most = self._output_limit(len(source[0]), options)
             # A language model's limit is on what it adds.
             most = max(most, len(prefix) + 1) if self.shape.has_source else most + len(prefix)
+            if self.shape.capacity:
+                most = min(most, self.shape.capacity[1] + 1)
+                if len(prefix) >= most:
+                    raise UserError(f"Line {request.line}: {len(prefix)} tokens fill all of the model's positions.")
             goal = Goal(len(source[0]) + 1, most, prefix, f"{seed}/{request.line}/{start}", tag, of_factors)
             is_shown = is_forced and request.keep_target_prefix
             pieces.append(
@@ -125,7 +133,8 @@ class Translator:
             return (options.max_output_length or self.max_lengths[1]) + 1
         mean, deviation = map(max, zip(*self._length_ratios, strict=True))
         deviations = options.max_output_length_num_stds
-        return math.ceil((mean + deviations * deviation if deviations >= 0 else 2) * (source_length + 1))
+        usual = math.ceil((mean + deviations * deviation if deviations >= 0 else 2) * (source_length + 1))
+        return usual + _SPARE_TOKENS if self.shape.capacity else usual
 
     def _joined(
         self, pieces: list[_Piece], found: list[list[Found]], search: Search, options: SearchOptions

@@ -25,7 +25,7 @@ from sockeye_like.runtime.best_link import BestLink
 from sockeye_like.runtime.files import delete, write_file
 from sockeye_like.runtime.ownership import check_owned
 from sockeye_like.runtime.tensor_files import is_sound, save_tensors
-from sockeye_like.runtime.weight_files import AVERAGE_NAME, Weights, copy_to_cpu, params_name
+from sockeye_like.runtime.weight_files import AVERAGE_NAME, BASE_NAME, Weights, copy_to_cpu, on_cpu, params_name
 from sockeye_like.training.checkpoint.folder import OutputFolder
 from sockeye_like.training.checkpoint.history import Row, write_metrics
 from sockeye_like.training.checkpoint.store import State
@@ -65,6 +65,8 @@ class Checkpointer:
         def write() -> None:
             write_file(self.folder.state_folder / ORIGINS_NAME, origins_json(self._settings))
             self._write_description()
+            if base := self._job.start.base_weights:
+                save_tensors(on_cpu(base), self.folder.path / BASE_NAME)
             self._write_weights(params_name(0), weights)
 
         self._on_primary(write)

@@ -17,7 +17,7 @@ from sockeye_like.training.checkpoint.store import StateStore
 
 #: What a run of ours or of Sockeye's writes. Nothing else is ever deleted or replaced.
 _RUN_FILES = (
-    rf"{CONFIG_NAME}|args\.yaml|version|data\.info|params\.(\d+|best|average)"
+    rf"{CONFIG_NAME}|args\.yaml|version|data\.info|params\.(\d+|best|average|base)"
     r"|metrics|metrics\.csv|training\.png|tensorboard|log|timings\.csv|secondary_worker_logs|training_state"
     r"|decode\.(source|target|output)[.\d]+|(optimizer|lr_scheduler)_best\.pkl"
     rf"|{re.escape(CHECKSUMS_NAME)}|{re.escape(RECORD_NAME)}|\..+{re.escape(PARTIAL_SUFFIX)}"

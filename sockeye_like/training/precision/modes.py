@@ -148,8 +148,9 @@ class WorkingCopies:
         ]
 
     @torch.no_grad()
-    def refresh(self) -> None:
-        copy_each(list(self.master_of), list(self.master_of.values()))
+    def refresh(self, frozen_too: bool = True) -> None:
+        pairs = {copy: master for copy, master in self.master_of.items() if master.requires_grad or frozen_too}
+        copy_each(list(pairs), list(pairs.values()))
 
     def put_masters_back(self) -> None:
         for module, name, copy in self._places:
@@ -195,7 +196,7 @@ class HalfWeights(_Half):
 
     def step(self, usable: Tensor) -> None:
         super().step(usable)
-        self._copies.refresh()
+        self._copies.refresh(frozen_too=False)
 
     def as_float32(self) -> contextlib.AbstractContextManager[Any]:
         return self._copies.set_aside()

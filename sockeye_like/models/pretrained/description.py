@@ -1,0 +1,166 @@
+"""All of a pretrained text model but its weights, and building its network with them. No remote code is run."""
+
+import contextlib
+import copy
+import json
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.initialization import no_init_weights
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.models.pretrained.hub import ModelFiles
+
+#: By whether the model has an encoder
+_NETWORKS: dict[bool, tuple[Any, Any]] = {
+    True: (transformers.AutoModelForSeq2SeqLM, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
+    False: (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
+}
+_OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    config: Any
+    generation: Any
+    tokenizer: Any
+
+    @classmethod
+    def read(cls, folder: Path, name: str) -> "Description":
+        _refuse_by_its_config(folder, name)
+        with _loading(name):
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            kinds = config.architectures or [config.model_type]
+            if type(config) not in _NETWORKS[config.is_encoder_decoder][1] or any(map(_OTHER_TASK.search, kinds)):
+                raise UserError(
+                    f"{name} is a {kinds[0]}, which does not write text for text. Give a translation model, or a "
+                    "language model such as Llama or GPT-2."
+                )
+            if not hasattr(config, "vocab_size"):
+                raise UserError(f"{name} is a {kinds[0]}, which also takes images or audio. Give its text-only model.")
+            generation = transformers.GenerationConfig.from_model_config(config)
+            if (folder / "generation_config.json").is_file():
+                generation = transformers.GenerationConfig.from_pretrained(folder)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Without its files, transformers makes a tokenizer that has nothing but special tokens.
+        if not any((folder / file).is_file() for file in ("tokenizer.json", *tokenizer.vocab_files_names.values())):
+            raise UserError(
+                f"{name} has no tokenizer files. Save them beside the model: tokenizer.save_pretrained(...)."
+            )
+        if config.is_encoder_decoder and generation.decoder_start_token_id is None:
+            generation.decoder_start_token_id = getattr(config, "decoder_start_token_id", tokenizer.pad_token_id)
+        return cls(name, config, generation, tokenizer)
+
+    @property
+    def positions(self) -> int | None:
+        """The most tokens in a row, unless positions are only relative."""
+        return getattr(self.config, "max_position_embeddings", None)
+
+    def files(self) -> dict[str, bytes]:
+        with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder, quiet():
+            self.config.save_pretrained(folder)
+            # Its own saving refuses the unused sampling settings that many published models have.
+            self.generation.to_json_file(Path(folder, "generation_config.json"))
+            self.tokenizer.save_pretrained(folder)
+            return files_in(Path(folder))
+
+    def published_network(self, files: ModelFiles, dtype: torch.dtype) -> Any:
+        files.fetch_weights()
+        return self._filled(self.name, files.folder, self.config, dtype)
+
+    def network_with(self, weights: Mapping[str, Tensor], rows: int, dtype: torch.dtype, origin: Path) -> Any:
+        """`rows` is the size of the source vocabulary, which may have been extended."""
+        config = copy.deepcopy(self.config)
+        for name in ("vocab_size", "decoder_vocab_size") if rows != config.vocab_size else ():
+            if hasattr(config, name):
+                setattr(config, name, rows)
+        return self._filled(str(origin), None, config, dtype, state_dict=dict(weights))
+
+    def empty_network(self, dtype: torch.dtype) -> Any:
+        """With zeros for weights."""
+        with quiet(), no_init_weights():
+            network = _NETWORKS[self.config.is_encoder_decoder][0].from_config(self.config, dtype=dtype)
+        network.tie_weights()
+        for parameter in network.parameters():
+            parameter.detach().zero_()
+        return network.eval()
+
+    def _filled(self, name: str, folder: Path | None, config: Any, dtype: torch.dtype, **source: Any) -> Any:
+        kind = _NETWORKS[config.is_encoder_decoder][1][type(config)]
+        with _loading(name), torch.random.fork_rng(devices=[]):
+            network, report = kind.from_pretrained(
+                folder, config=config, dtype=dtype, output_loading_info=True, **source
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(
+                f"{name} is not a whole {kind.__name__}: it lacks {len(missing)} weights, such as "
+                f"{', '.join(missing[:_NAMES_SHOWN])}. Give a model that generates text."
+            )
+        return network
+
+
+def files_in(folder: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in sorted(folder.iterdir()) if path.is_file()}
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """transformers gives advice about calls that the user has not made. What matters is checked here."""
+    log = transformers.logging
+    level, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
+            yield
+    finally:
+        log.set_verbosity(level)
+        if had_bars:
+            log.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    with quiet():
+        try:
+            yield
+        except (UserError, MemoryError):
+            raise
+        # Its parsers raise errors of every kind, among them the bare Exception.
+        except Exception as error:
+            cause = " ".join(str(error).split())[:300]
+            raise UserError(f"transformers cannot load {name}, which may be damaged or incomplete: {cause}") from error
+
+
+def _refuse_by_its_config(folder: Path, name: str) -> None:
+    if not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise UserError(f"{name} holds only adapters. Merge them into their model with peft's merge_and_unload().")
+        raise UserError(f"{name} has no config.json, so it is not a transformers model.")
+    with _loading(name):
+        content = json.loads((folder / "config.json").read_bytes())
+        kind, is_known = content.get("model_type"), content.get("model_type") in transformers.CONFIG_MAPPING
+    if not is_known and "auto_map" in content:
+        raise UserError(
+            f"{name} ({kind}) needs code from its own repository, which is never run here. Look for a copy of it in an "
+            "architecture that transformers has."
+        )
+    if not is_known:
+        raise UserError(
+            f"transformers {transformers.__version__} does not know the architecture {kind} of {name}. Upgrade it."
+        )
+    if content.get("quantization_config"):
+        raise UserError(
+            f"{name} is quantized. Give the model that it was made from; --dtype int8 quantizes for decoding."
+        )

@@ -1,0 +1,83 @@
+"""Finding a pretrained model's files, on the disk or on the Hugging Face Hub, and naming what stands in the way."""
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sockeye_like.core.errors import UserError
+
+_LIBRARIES = ("transformers", "peft", "safetensors", "babel")
+_INSTALL = "pip install 'sockeye-like[pretrained]'"
+_SMALL_FILES = ("*.json", "*.model", "*.spm", "*.txt", "*.jinja", "*.tiktoken")
+#: The first kind that a model has is taken. transformers reads the second with torch's weights-only loader.
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+
+
+def require_extra(needed_by: str) -> None:
+    if missing := [name for name in _LIBRARIES if not importlib.util.find_spec(name)]:
+        raise UserError(f"{needed_by} needs {', '.join(missing)}. Add them: {_INSTALL}")
+
+
+def require_extra_for(name: str) -> None:
+    missing = f"There is no folder {name}. To look for it on the Hugging Face Hub, this program"
+    require_extra(f"The pretrained model {name}" if Path(name).exists() else missing)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    #: As the user gave it
+    name: str
+    folder: Path
+    #: The commit, for a model from the hub
+    revision: str | None
+
+    @classmethod
+    def find(cls, name: str) -> "ModelFiles":
+        """Of a hub model only the small files are fetched here, so that a mistake shows before the long download."""
+        if Path(name).exists():
+            return cls(name, Path(name), None)
+        folder = _download(name, None, _SMALL_FILES)
+        return cls(name, folder, folder.name)
+
+    def fetch_weights(self) -> None:
+        """The hub's library locks each file, so that one worker of a machine downloads while the others wait."""
+        for pattern in _WEIGHT_FILES:
+            if self.revision:
+                _download(self.name, self.revision, [pattern])
+            if any(self.folder.glob(pattern)):
+                return
+        raise UserError(
+            f"{self.name} has no weights for PyTorch, or they could not be downloaded: no {_WEIGHT_FILES[0]}."
+        )
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        # Only weights take long enough for a progress bar.
+        with contextlib.nullcontext() if revision and sys.stderr.isatty() else disable_progress_bars():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*"))
+    except errors.GatedRepoError as error:
+        raise UserError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then log in with 'hf auth login' or "
+            "set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise UserError(
+            f"{name} is neither a folder nor a model on the Hugging Face Hub. Check its spelling, or for a private "
+            "model log in with 'hf auth login'."
+        ) from error
+    except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
+        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+        if not status and isinstance(error, OSError) and error.errno:
+            raise UserError(f"Cannot store {name} in the hub's cache: {error.strerror}. HF_HOME moves it.") from error
+        cause = f"refuses it (HTTP {status})" if status else "cannot be reached"
+        raise UserError(
+            f"There is no folder {name}, the Hugging Face Hub {cause}, and its cache lacks that model. Check the name "
+            f"and the network, or run 'hf download {name} --local-dir DIR' elsewhere and give that folder."
+        ) from error

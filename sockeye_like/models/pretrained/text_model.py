@@ -1,0 +1,208 @@
+"""A transformers network as a `TextModel`: the same layers under the same names, ending at the hidden states."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.models.protocol import Decoding
+from sockeye_like.nn.fast_paths import copy_for_decoding
+
+#: The families that the tests compare with transformers. Any other is tried on an example when it is loaded.
+TESTED_TYPES = ("marian", "m2m_100", "mbart", "bart", "t5", "mt5", "llama", "mistral", "qwen2", "qwen3", "gpt2")
+
+_BIAS_NAME = "final_logits_bias"
+#: In the terms of our own models, which the freezing strategies are written in
+_OUR_TERMS = (
+    (r"^(model\.|transformer\.)?(?=(en|de)coder\.|shared\.)", ""),
+    (r"^(model|transformer|gpt_neox)\.", "decoder."),
+    (r"^(shared|encoder\.embed_tokens)\.", "source_embedding."),
+    (r"^decoder\.(embed_tokens|wte|embed_in)\.", "target_embedding."),
+    (r"^(lm_head|embed_out)\.", "output."),
+    (r"\.(block|h)\.(?=\d)", ".layers."),
+    (r"\.(fc[12]|(mlp|DenseReluDense)\.\w+)\.", ".feed_forward.expand."),
+)
+
+
+class PretrainedTextModel(nn.Module):
+    """A source is padded with -1, since a prompt may hold the id that the model pads with.
+
+    A decoder-only model finds the prompt at the head of `target` in the forward pass, and in `source` for decoding.
+    """
+
+    factor_outputs: Sequence[nn.Module] = ()
+
+    def __init__(self, network: Any) -> None:
+        """It takes over the layers of the network, which is of no more use."""
+        super().__init__()
+        config, path_of = network.config, {module: name for name, module in network.named_modules()}
+        self._encoder = path_of[network.get_encoder()] if config.is_encoder_decoder else None
+        self._decoder = path_of[network.get_decoder() if config.is_encoder_decoder else network.base_model]
+        self._output = path_of[network.get_output_embeddings()]
+        self.embeddings_name = f"{path_of[network.get_decoder().get_input_embeddings()]}.weight"
+        self._scale = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
+        self._pad = getattr(config, "pad_token_id", None) or 0
+        #: Whether its layers are bfloat16 beside adapters or embeddings in float32
+        self.is_mixed = False
+        #: Whether it leaves out layers at random in training
+        self.drops_layers = any(getattr(config, f"{side}_layerdrop", 0) for side in ("encoder", "decoder"))
+        for name, child in network.named_children():
+            self.add_module(name, child)
+        if hasattr(network, _BIAS_NAME):
+            # The loss and the search apply the output layer alone.
+            bias = getattr(network, _BIAS_NAME)[0].to(network.dtype)
+            self.output.bias = nn.Parameter(bias, requires_grad=False)
+        for module in self.modules():
+            if "Sinusoidal" in type(module).__name__:
+                module.requires_grad_(False)
+        self.eval()
+
+    @property
+    def output(self) -> nn.Module:
+        return self.get_submodule(self._output)
+
+    def forward(self, source: Tensor, target: Tensor) -> tuple[Tensor]:
+        with self._computing(target):
+            memory = {}
+            if self._encoder:
+                states, mask = self._encode(source)
+                memory = {"encoder_hidden_states": states, "encoder_attention_mask": mask}
+            hidden, _ = self.decode(target[:, :, 0], use_cache=False, **memory)
+            return (hidden,)
+
+    def decode(self, ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
+        """The hidden states for the output layer, and the cache."""
+        with self._computing(ids):
+            outputs = self.get_submodule(self._decoder)(input_ids=ids, **inputs)
+        hidden = outputs.last_hidden_state
+        return hidden if self._scale == 1 else hidden * self._scale, outputs.get("cache")
+
+    def cached_decoder(self) -> Callable[[Tensor], Decoding]:
+        model = copy_for_decoding(self)
+
+        def start(source: Tensor) -> Decoding:
+            if model._encoder:
+                with model._computing(source):
+                    return _AfterEncoder(model, *model._encode(source))
+            return _AfterPrompt(model, *model._unpadded(source))
+
+        return start
+
+    def _unpadded(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        mask = source[:, :, 0] >= 0
+        return source[:, :, 0].where(mask, self._pad), mask
+
+    def _encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        ids, mask = self._unpadded(source)
+        return self.get_submodule(str(self._encoder))(input_ids=ids, attention_mask=mask).last_hidden_state, mask
+
+    def _computing(self, like: Tensor) -> Any:
+        if self.is_mixed:
+            return torch.autocast(like.device.type, torch.bfloat16, cache_enabled=False)
+        return contextlib.nullcontext()
+
+
+class _AfterEncoder:
+    def __init__(self, model: PretrainedTextModel, memory: Tensor, mask: Tensor) -> None:
+        self._model, self._memory, self._mask = model, memory, mask
+        self._cache: Any = None
+        self._sentences = list(range(len(memory)))
+
+    def step(self, tokens: Tensor) -> Tensor:
+        hidden, self._cache = self._model.decode(
+            tokens[:, None],
+            encoder_hidden_states=self._memory,
+            encoder_attention_mask=self._mask,
+            cache=self._cache,
+            use_cache=True,
+        )
+        return hidden[:, 0]
+
+    def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
+        parents, sentences = torch.tensor(rows, device=self._mask.device), [self._sentences[row] for row in rows]
+        if list(rows) != list(range(len(self._sentences))):
+            self._cache.self_attention_cache.reorder_cache(parents)
+        # The hypotheses of a sentence have the same memory, so it moves only when their numbers change.
+        if sentences != self._sentences:
+            self._cache.cross_attention_cache.reorder_cache(parents)
+            # The cache has the memory's projections, and only its shape is still read.
+            self._memory, self._mask = self._memory[:1].expand(len(rows), -1, -1), self._mask[parents]
+            self._sentences = sentences
+
+
+class _AfterPrompt:
+    """Prompts are padded on the left."""
+
+    def __init__(self, model: PretrainedTextModel, prompt: Tensor, mask: Tensor) -> None:
+        self._model, self._mask = model, mask
+        self._prompt: Tensor | None = prompt
+        self._cache: Any = None
+
+    def step(self, tokens: Tensor) -> Tensor:
+        ids = tokens[:, None] if self._prompt is None else torch.cat((self._prompt, tokens[:, None]), 1)
+        self._prompt, self._mask = None, nn.functional.pad(self._mask, (0, 1), value=True)
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.size(1) :]
+        hidden, self._cache = self._model.decode(
+            ids, attention_mask=self._mask, position_ids=positions, cache=self._cache, use_cache=True
+        )
+        return hidden[:, -1]
+
+    def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
+        if list(rows) != list(range(len(self._mask))):
+            parents = torch.tensor(rows, device=self._mask.device)
+            self._cache.reorder_cache(parents)
+            self._mask = self._mask[parents]
+
+
+def try_architecture(network: Any) -> None:
+    """Some architectures change the logits after the output layer, look ahead, or cannot take padding."""
+    if network.config.model_type in TESTED_TYPES:
+        return
+    try:
+        with torch.inference_mode():
+            theirs, ours = _logits_of_an_example(network)
+        tolerance = (1e-3 if theirs.dtype == torch.float32 else 0.05) * theirs.abs().max()
+        if all((own - theirs).abs().max() <= tolerance for own in ours):
+            return
+        cause = "its logits differ from transformers' own"
+    except (TypeError, ValueError, RuntimeError, AttributeError, LookupError) as error:
+        cause = " ".join(str(error).split())[:200]
+    raise UserError(
+        f"The architecture {type(network).__name__} was tried and does not work here: {cause}. These do: "
+        f"{', '.join(TESTED_TYPES)}. Trainer can train any module."
+    )
+
+
+def _logits_of_an_example(network: Any) -> tuple[Tensor, list[Tensor]]:
+    """transformers' own, and ours from the forward pass and from decoding."""
+    has_encoder = network.config.is_encoder_decoder
+    source, target = torch.tensor([[3, 4, 5], [6, 7, 8]]), torch.tensor([[4, 3], [5, 6]])
+    row = target[:1] if has_encoder else torch.cat((source, target), 1)[:1]
+    theirs = network(input_ids=source[:1], decoder_input_ids=row) if has_encoder else network(input_ids=row)
+    model = PretrainedTextModel(network)
+    whole = model(source[:1, :, None], row[:, :, None])[0][0, -2:]
+    padded = nn.functional.pad(source, (0, 1) if has_encoder else (1, 0), value=-1)
+    decoding = model.cached_decoder()(padded[:, :, None])
+    first = decoding.step(target[:, 0])[0]
+    decoding.select([0, 0], [2, 0])
+    stepped = torch.stack((first, decoding.step(target[[0, 0], 1])[1]))
+    ours = [model.output(whole), model.output(stepped)]
+    if hasattr(network, _BIAS_NAME):
+        network.get_output_embeddings().bias = None
+    return theirs.logits[0, -2:], ours
+
+
+def in_our_terms(name: str) -> str:
+    """What a parameter would be called in our own models, as far as the freezing strategies look."""
+    for theirs, ours in _OUR_TERMS:
+        name = re.sub(theirs, ours, name)
+    return name
+
+
+def in_their_layout(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The output bias under both names. A network takes the one that it has."""
+    return weights | ({_BIAS_NAME: weights["lm_head.bias"][None].clone()} if "lm_head.bias" in weights else {})

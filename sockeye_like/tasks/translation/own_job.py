@@ -1,0 +1,104 @@
+"""The model of our own that a run on text trains: its shape, from the flags and the prepared data, and its start."""
+
+import dataclasses
+
+import numpy as np
+
+from sockeye_like.config.model import ModelOptions
+from sockeye_like.config.model_file import CONFIG_NAME
+from sockeye_like.config.options import plain_values
+from sockeye_like.config.reading import settings_from
+from sockeye_like.config.text import SIDES
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.text.prepared import PreparedCorpus
+from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
+from sockeye_like.nn.embedding import Factor
+from sockeye_like.tasks.freezing import parameter_counts
+from sockeye_like.tasks.translation.batches import OwnFraming
+from sockeye_like.tasks.translation.job import ModelToTrain
+from sockeye_like.tasks.translation.model_folder import ModelConfig
+from sockeye_like.tasks.translation.options import TextSettings
+from sockeye_like.tasks.warm_start import start_of
+
+_MOST_TAGS = 1000
+
+
+def own_model(settings: TextSettings, prepared: PreparedCorpus, inherited: ModelShape | None) -> ModelToTrain:
+    tokenizers, shape = prepared.tokenizers, shape_for(settings, prepared, inherited)
+    ratio, tag_side = prepared.manifest.statistics.length_ratio, prepared.manifest.recipe["language_tag"]
+    config = ModelConfig(shape, tokenizers.takes_raw_text, ratio, tag_side, settings.languages)
+    model, framing = EncoderDecoder(shape), OwnFraming.of(tokenizers, bool(shape.tags))
+    start = start_of(model, settings.start, settings.model, [model.output, *model.factor_outputs])
+    embeddings = {"target_embedding.weight": tokenizers.target.vocabulary.tokens}
+    if model.source_embedding and not settings.model.ties_embeddings:
+        embeddings = {"source_embedding.weight": tokenizers.source.vocabulary.tokens} | embeddings
+    return ModelToTrain(
+        model=model,
+        config=config,
+        files={CONFIG_NAME: config.to_yaml()},
+        start=start,
+        framing=framing,
+        training_framing=framing,
+        embeddings=embeddings,
+        summary=[*([f"Language tags: {' '.join(shape.tags)}"] if shape.tags else []), parameter_counts(model)],
+        warnings=[] if inherited else tokenizers.warnings(),
+    )
+
+
+def shape_for(settings: TextSettings, prepared: PreparedCorpus, inherited: ModelShape | None) -> ModelShape:
+    tokenizers, values = prepared.tokenizers, plain_values(settings.model)
+    if inherited:
+        factors = [
+            [
+                dataclasses.replace(one, vocabulary_size=len(own))
+                for one, own in zip(side, vocabularies[1:], strict=True)
+            ]
+            for side, vocabularies in zip(inherited.factors, tokenizers.vocabularies, strict=True)
+        ]
+    else:
+        words = [
+            given or size
+            for given, size in zip(settings.model.num_embed, settings.model.transformer_model_size, strict=True)
+        ]
+        factors = [_factors(settings, tokenizers, side, words[side]) for side in (0, 1)]
+        widths = [
+            size + sum(one.size for one in own if one.combine == "concat")
+            for size, own in zip(words, factors, strict=True)
+        ]
+        if widths[1] != words[1] and settings.model.ties_output:
+            raise UserError("Concatenated target factors need --weight-tying-type none or src_trg.")
+        values["transformer_model_size"] = widths
+    options = settings_from(ModelOptions, values | {"num_embed": None}, "With the concatenated factors")
+    source_length, target_length = prepared.manifest.statistics.max_lengths
+    tags = _tags(prepared) if prepared.manifest.recipe["language_tag"] else []
+    known = list(dict.fromkeys([*(inherited.tags if inherited and tags else ()), *tags]))
+    return ModelShape(
+        options,
+        (len(tokenizers.source.vocabulary), len(tokenizers.target.vocabulary)),
+        (source_length, target_length),
+        factors,
+        known,
+        tokenizers.source.special.pad,
+    )
+
+
+def _factors(settings: TextSettings, tokenizers: Tokenizers, side: int, word_size: int) -> list[Factor]:
+    words, *vocabularies = tokenizers.vocabularies[side]
+    defaults = ("combine", "sum"), ("num_embed", word_size), ("share_embedding", False)
+    columns, factors = [settings.factors.each(side, name, len(vocabularies), usual) for name, usual in defaults], []
+    for vocabulary, combine, size, is_shared in zip(vocabularies, *columns, strict=True):
+        factors.append(Factor(len(vocabulary), size if combine == "concat" else word_size, combine, is_shared))
+        if is_shared and (vocabulary.tokens != words.tokens or factors[-1].size != word_size):
+            raise UserError(f"--{SIDES[side]}-factors-share-embedding needs the words' own vocabulary and width.")
+    return factors
+
+
+def _tags(prepared: PreparedCorpus) -> list[str]:
+    target = prepared.corpus.target
+    ids = np.unique(target.ids[target.starts[:], 0]).tolist()
+    if prepared.tokenizers.target.special.unknown in ids:
+        raise UserError("A language tag is not in the vocabulary. Lift its limits, or fine-tune with --extend-vocab.")
+    if len(ids) > _MOST_TAGS:
+        raise UserError(f"--language-tag: the lines begin with {len(ids):,} different tokens. Do they all have a tag?")
+    return prepared.tokenizers.target.vocabulary.decode(ids)

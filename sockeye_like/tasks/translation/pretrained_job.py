@@ -1,0 +1,165 @@
+"""Fine-tuning a pretrained text model: which flags fit it, and the model to train."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sockeye_like.config.model import ModelOptions
+from sockeye_like.config.options import Source, as_typed, flag, flat_values, options_of
+from sockeye_like.config.pretrained import is_pretrained
+from sockeye_like.config.resuming import EarlierRun
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.corpus import Frame
+from sockeye_like.data.text.prepared import PreparedCorpus
+from sockeye_like.data.text.pretrained_tokenizers import PretrainedTokenizers
+from sockeye_like.data.text.prompts import T5_TYPES
+from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.models.pretrained.attention import use_fast_attention
+from sockeye_like.models.pretrained.text_model import TESTED_TYPES, PretrainedTextModel, in_our_terms, try_architecture
+from sockeye_like.runtime.launcher import is_restart
+from sockeye_like.tasks.freezing import parameter_counts
+from sockeye_like.tasks.translation.batches import PretrainedFraming
+from sockeye_like.tasks.translation.job import ModelToTrain
+from sockeye_like.tasks.translation.options import TextSettings
+from sockeye_like.tasks.translation.pretrained_folder import Pretrained, Tuning
+from sockeye_like.tasks.warm_start import adapt
+
+#: What each dropout flag is called in transformers' configurations
+_DROPOUTS = {
+    "transformer_dropout_prepost": ("dropout", "dropout_rate", "resid_pdrop", "embd_pdrop"),
+    "transformer_dropout_attention": ("attention_dropout", "attn_pdrop"),
+    "transformer_dropout_act": ("activation_dropout",),
+}
+_ONLY_OURS = (
+    *(name for name in options_of(ModelOptions) if name not in _DROPOUTS),
+    *("source_factors", "target_factors", "subword_sampling"),
+)
+
+
+class PretrainedParent:
+    """All that can be wrong with the model or the flags is refused when it is made, before any data is read."""
+
+    def __init__(self, settings: TextSettings) -> None:
+        self._settings, name, languages = settings, str(settings.start.finetune), settings.languages
+        _refuse_flags_of_our_models(settings)
+        own = _own_copy(settings)
+        # The hub may have changed or be out of reach, and the state will bring the weights.
+        is_resumed = own is not None and own.origin.name == name
+        parent = own.untouched() if own and is_resumed else Pretrained.open(name)
+        parent = parent.for_corpus(languages, settings.task, settings.start.extend_vocab)
+        if own and own.text.prompt and parent.text.prompt:
+            parent = dataclasses.replace(parent, text=dataclasses.replace(parent.text, prompt=own.text.prompt))
+        self._parent, self._frames = parent, list(map(parent.text.frame, languages.directions))
+        self.tokenizers: Tokenizers = parent.text.tokenizers(languages.directions[0])
+        self._files = parent.description.files()
+        _set_dropout(parent.description.config, settings)
+        self._dtype = getattr(torch, settings.start.lora.lora_base_dtype)
+        self._network = parent.description.empty_network(self._dtype) if is_resumed else parent.network(self._dtype)
+        if not is_resumed:
+            try_architecture(self._network)
+        commit = f", commit {parent.origin.revision}" if parent.origin.revision else ""
+        self.identity = f"{type(self._network).__name__} of {self._network.num_parameters():,} parameters{commit}"
+
+    def model_to_train(self, prepared: PreparedCorpus) -> ModelToTrain:
+        settings, statistics, parent = self._settings, prepared.manifest.statistics, self._parent
+        source_length, target_length = statistics.max_lengths
+        tuning = Tuning(settings.languages, (source_length, target_length), statistics.length_ratio)
+        config, has_encoder = parent.config(self._frames, tuning), parent.description.config.is_encoder_decoder
+        if any(own > most for own, most in zip(statistics.longest, config.shape.capacity, strict=True)):
+            raise UserError(
+                f"The data has lines of {as_typed(statistics.longest)} tokens, but this model has positions for "
+                f"{as_typed(config.shape.capacity)}. Lower --max-seq-len."
+            )
+        rows = len(prepared.tokenizers.target.vocabulary)
+        grown = _grow(self._network, rows) if settings.start.extend_vocab else []
+        if parent.description.config.model_type in TESTED_TYPES:
+            use_fast_attention(self._network)
+        model = PretrainedTextModel(self._network)
+        model.is_mixed = self._dtype != torch.float32
+        start = adapt(model, settings.start, [model.output], also_trained=grown, in_our_terms=in_our_terms)
+        start = dataclasses.replace(start, learning_rate=_learning_rate(parent.description.config, settings))
+        in_float16 = settings.precision.apex_amp or settings.precision.amp_dtype == "float16"
+        tokens = prepared.tokenizers.target.vocabulary.tokens
+        return ModelToTrain(
+            model=model.train(),
+            config=config,
+            files=parent.files(tuning, self._files),
+            start=start,
+            framing=PretrainedFraming(self._frames[:1], has_encoder),
+            training_framing=PretrainedFraming(self._frames, has_encoder, prepared.manifest.corpora),
+            embeddings={model.embeddings_name: tokens},
+            summary=[
+                f"Pretrained model: {parent.origin.name}, {self.identity}",
+                *self._describe_frames(parent.text),
+                parameter_counts(model, in_our_terms),
+            ],
+            warnings=[line for one in settings.languages.directions for line in parent.cautions(one, in_float16)],
+            untraceable="transformers' models branch on their input",
+            may_skip_parameters=model.drops_layers,
+        )
+
+    def _describe_frames(self, text: PretrainedTokenizers) -> list[str]:
+        lines = [f"Each example: {_shown(frame, text)}" for frame in dict.fromkeys(self._frames)]
+        return [*lines, "The validation data is in the first of these directions."] if len(lines) > 1 else lines
+
+
+def _shown(frame: Frame, text: PretrainedTokenizers) -> str:
+    def spelled(side: int, before: tuple[int, ...], name: str, after: tuple[int, ...]) -> str:
+        return " ".join([*(text.tokens[side][one] for one in before), name, *(text.tokens[side][one] for one in after)])
+
+    target = spelled(1, frame.before_target, "{target}", frame.after_target)
+    if not text.prompt:
+        return target
+    source = spelled(0, frame.before_source, "{source}", frame.after_source)
+    return f"{source} -> {target}" if text.config.is_encoder_decoder else f"{source} {target}"
+
+
+def _own_copy(settings: TextSettings) -> Pretrained | None:
+    """Of the run that is resumed."""
+    output = Path(settings.output)
+    resumes = (not settings.overwrite_output or is_restart(output)) and EarlierRun.find(output)
+    return Pretrained.open(settings.output) if resumes and is_pretrained(settings.output) else None
+
+
+def _refuse_flags_of_our_models(settings: TextSettings) -> None:
+    chosen = [name for name in _ONLY_OURS if settings.given(name) and settings.changed(name)]
+    if flags := [*map(flag, chosen), *settings.changed("lhuc", "source_factors", "subword_sampling")]:
+        raise UserError(
+            f"{', '.join(dict.fromkeys(flags))}: only for this program's own models. {settings.start.finetune} brings "
+            "its architecture and its tokenizer."
+        )
+    if settings.corpus.language_tag:
+        raise UserError("A pretrained model takes no --language-tag. Give --source-lang and --target-lang a corpus.")
+
+
+def _set_dropout(config: Any, settings: TextSettings) -> None:
+    """The model keeps its own rates, unless a flag or a preset sets them."""
+    for name, own_names in _DROPOUTS.items():
+        if settings.origin(name).source is Source.DEFAULT:
+            continue
+        rates, present = set(flat_values(settings.model)[name]), [one for one in own_names if hasattr(config, one)]
+        if settings.given(name) and (len(rates) > 1 or not present):
+            lack = "has one rate for both sides" if present else "has no such dropout of its own"
+            raise UserError(f"{flag(name)}: a {config.model_type} model {lack}.")
+        for own_name in present:
+            setattr(config, own_name, max(rates))
+
+
+def _learning_rate(config: Any, settings: TextSettings) -> float:
+    """T5's weights are many times as large as other models', and so must its steps be."""
+    whole, adapters = (1e-3, 2e-3) if config.model_type in T5_TYPES else (5e-5, 5e-4)
+    return adapters if settings.start.lora.lora_rank else whole
+
+
+def _grow(network: Any, rows: int) -> list[torch.nn.Parameter]:
+    """Returns the matrices that have gained rows. A new row starts as the mean of the old ones."""
+    old = network.get_input_embeddings().num_embeddings
+    if rows == old:
+        return []
+    network.resize_token_embeddings(rows, mean_resizing=False)
+    matrices = [layer.weight for layer in (network.get_input_embeddings(), network.get_output_embeddings())]
+    for matrix in matrices:
+        matrix.detach()[old:] = matrix[:old].detach().float().mean(0)
+    return matrices

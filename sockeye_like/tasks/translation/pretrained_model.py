@@ -1,0 +1,142 @@
+"""A pretrained text model with its weights, set to one direction: for decoding, and for other programs."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sockeye_like.config.pretrained import Direction, LanguageOptions
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.corpus import Frame
+from sockeye_like.data.text.languages import own_code
+from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.models.convert.pretrained_ctranslate2 import write_pretrained_ctranslate2
+from sockeye_like.models.convert.transformers import write_tokenizer
+from sockeye_like.models.pretrained.description import quiet
+from sockeye_like.models.pretrained.text_model import PretrainedTextModel, try_architecture
+from sockeye_like.tasks.translation.batches import PretrainedFraming
+from sockeye_like.tasks.translation.pretrained_folder import Pretrained, PretrainedConfig
+
+logger = logging.getLogger(__name__)
+
+#: Of published generation settings, such as a summarizer's least length, only these hold for our search too.
+_KEPT_SETTINGS = ("bos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True)
+class PretrainedModel:
+    """A `LoadedModel`."""
+
+    pretrained: Pretrained
+    direction: Direction
+    frame: Frame
+    config: PretrainedConfig
+    tokenizers: Tokenizers
+    network: Any
+
+    @classmethod
+    def read(
+        cls, name: str, languages: LanguageOptions, checkpoint: int | None, dtype: str | None
+    ) -> "PretrainedModel":
+        """A decoder-only model is a language model, unless it is given languages or a prompt, or was tuned with one."""
+        pretrained = Pretrained.open(name)
+        has_encoder = pretrained.description.config.is_encoder_decoder
+        is_asked = languages.prompt or languages.source_lang or languages.target_lang
+        pretrained = pretrained.worded(languages, bool(has_encoder or pretrained.text.prompt or is_asked))
+        direction = pretrained.direction(languages)
+        frame, tokenizers = pretrained.text.frame(direction), pretrained.text.tokenizers(direction)
+        config = pretrained.config([frame], pretrained.tuning)
+        # A large model may not fit in memory as float32.
+        network = pretrained.network(torch.bfloat16 if dtype == "bfloat16" else torch.float32, checkpoint)
+        try_architecture(network)
+        for line in pretrained.cautions(direction, dtype == "float16"):
+            logger.warning("%s", line)
+        return cls(pretrained, direction, frame, config, tokenizers, network)
+
+    @property
+    def model(self) -> PretrainedTextModel:
+        return PretrainedTextModel(self.network)
+
+    @property
+    def framing(self) -> PretrainedFraming:
+        return PretrainedFraming([self.frame], self.has_encoder)
+
+    @property
+    def has_encoder(self) -> bool:
+        return bool(self.network.config.is_encoder_decoder)
+
+    @property
+    def saved_as(self) -> str:
+        # Published float16 weights are often of models that overflow in it.
+        return "bfloat16" if self.pretrained.description.config.dtype == torch.bfloat16 else "float32"
+
+    @property
+    def ctranslate2_positions(self) -> int:
+        return max(self.config.shape.capacity) + 1
+
+    def write_ctranslate2(self, folder: Path, dtype: str, for_export: bool) -> None:
+        text = self.pretrained.text
+        write_pretrained_ctranslate2(
+            self.network, text.tokenizer, text.tokens, self.frame.before_target[0], folder, dtype
+        )
+        if for_export:
+            self._write_tokenizer(folder)
+
+    def write_transformers(self, folder: Path, dtype: str) -> None:
+        """Its generation settings make transformers' greedy output ours."""
+        written, tokens = self._write_tokenizer(folder), self.pretrained.text.tokens[0]
+        old_rows = self.pretrained.description.config.vocab_size
+        if written.convert_tokens_to_ids(list(tokens[old_rows:])) != list(range(old_rows, len(tokens))):
+            raise UserError(
+                f"transformers' {type(written).__name__} cannot hold the tokens that --extend-vocab has added. "
+                "Use --format ctranslate2, or the model folder itself."
+            )
+        published, frame = self.pretrained.description.generation, self.frame
+        settings = {name: getattr(published, name) for name in _KEPT_SETTINGS}
+        forced = frame.before_target[1:]
+        banned = [index for index in self.tokenizers.target.vocabulary.banned if index not in forced]
+        if self.has_encoder:
+            settings |= {
+                "decoder_start_token_id": frame.before_target[0],
+                "forced_bos_token_id": next(iter(forced), None),
+            }
+        self.network.generation_config = type(published)(
+            **settings,
+            eos_token_id=frame.after_target[0],
+            suppress_tokens=banned or None,
+            max_new_tokens=self.config.shape.max_lengths[1],
+        )
+        with quiet():
+            self.network.to(getattr(torch, dtype)).save_pretrained(folder)
+
+    def usage(self) -> list[str]:
+        """What another program must add to each line."""
+        text, lines = self.pretrained.text, []
+        head, tail = text.prompt.around_source(self.direction) if text.prompt else ("", "")
+        if head or tail:
+            lines.append(f"Give it each line as {head + '{source}' + tail!r}.")
+        codes = set(text.languages.values())
+        for side, place, ids in (
+            (0, "The source", (*self.frame.before_source, *self.frame.after_source)),
+            (1, "The output", self.frame.before_target),
+        ):
+            lines += [
+                f"{place} has the language token {text.tokens[side][one]}."
+                for one in ids
+                if text.tokens[side][one] in codes
+            ]
+        return lines
+
+    def _write_tokenizer(self, folder: Path) -> Any:
+        text, tokenizer = self.pretrained.text, self.pretrained.text.tokenizer
+        new = [text.languages[code] for code in text.new_languages]
+        old_rows = self.pretrained.description.config.vocab_size
+        own = {}
+        if hasattr(tokenizer, "src_lang"):
+            own = {
+                name: own_code(code or "", text.languages)
+                for name, code in zip(("src_lang", "tgt_lang"), self.direction, strict=True)
+            }
+        return write_tokenizer(tokenizer, text.tokens[0], old_rows, new, own, folder)
