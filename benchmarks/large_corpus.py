@@ -50,7 +50,7 @@ def worker_megabytes(flags: list[object], output: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with tokenised train.en, train.de, val.en and val.de")
+    parser.add_argument("data", type=Path, help="a folder with tokenized train.en, train.de, val.en and val.de")
     data = parser.parse_args().data
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)

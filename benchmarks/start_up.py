@@ -13,7 +13,7 @@ COMMANDS = ("sockeye.train --bucket-width 2", "sockeye.train", "sockeye_like.tra
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with tokenised train.en, train.de, val.en and val.de")
+    parser.add_argument("data", type=Path, help="a folder with tokenized train.en, train.de, val.en and val.de")
     parser.add_argument("--rounds", type=int, default=2)
     arguments, seconds = parser.parse_args(), dict.fromkeys(COMMANDS, 0.0)
     with tempfile.TemporaryDirectory() as folder:

@@ -48,7 +48,7 @@ def run_eole() -> None:
     from eole.config.run import TrainConfig
     from eole.trainer import Trainer
 
-    # With normalisation by tokens, it counts a batch's target words without their end symbols.
+    # With normalization by tokens, it counts a batch's target words without their end symbols.
     report_calls(Trainer, "_train_step", lambda _, batches, words, *rest: words + len(batches[0]["tgt"]))
     config = TrainConfig(**yaml.safe_load(Path(sys.argv[1]).read_text()))
     config._validate_vocab_config()

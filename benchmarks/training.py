@@ -57,7 +57,7 @@ def product_speed(device: torch.device, dtype: torch.dtype) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with tokenised train.en, train.de, val.en and val.de")
+    parser.add_argument("data", type=Path, help="a folder with tokenized train.en, train.de, val.en and val.de")
     parser.add_argument("--model", choices=SHAPES, default="small")
     parser.add_argument("--contest", choices=("peers", "execution", "workers"), default="peers")
     parser.add_argument("--gpu", action="store_true", help="train on a GPU, with a vocabulary of 32,000")

@@ -24,7 +24,7 @@ def run(corpus, tmp_path):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
-    """A model that has learnt the task. Tests must leave its folder alone."""
+    """A model that has learned the task. Tests must leave its folder alone."""
     folder = tmp_path_factory.mktemp("trained")
     learner = runs.Run(runs.write_corpus(folder, pairs=1500), folder / "model")
     learner.train(f"{runs.LEARNING} --decode-and-evaluate -1 --checkpoint-interval 125")

@@ -1,4 +1,4 @@
-# The model of small-quick.yaml, regularised more and trained for an hour or two on a CPU.
+# The model of small-quick.yaml, regularized more and trained for an hour or two on a CPU.
 # It takes text that is split into subwords. For raw text add --subword unigram --subword-vocab-size 8000.
 num_layers: 4
 transformer_model_size: 128

@@ -1,4 +1,4 @@
-"""CTC-CRF (Xiang and Ou, 2019): CTC weighted by a label n-gram, and normalised over all label sequences."""
+"""CTC-CRF (Xiang and Ou, 2019): CTC weighted by a label n-gram, and normalized over all label sequences."""
 
 import warnings
 from typing import Any

@@ -50,7 +50,7 @@ def training_attention_on_cpu(
 
 class _Attention(nn.Module):
     def __init__(self, size: int, heads: int, dropout: float, key_value_heads: int | None) -> None:
-        """With fewer `key_value_heads`, neighbouring heads share keys and values (Ainslie et al., 2023)."""
+        """With fewer `key_value_heads`, neighboring heads share keys and values (Ainslie et al., 2023)."""
         super().__init__()
         self.heads = heads
         self.key_value_heads = key_value_heads or heads

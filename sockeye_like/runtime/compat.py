@@ -43,7 +43,7 @@ class _JitTrace(nn.Module):
         self.traced = traced
 
     def forward(self, *inputs: Tensor) -> Any:
-        # The optimising executor specialises on each new shape, slowly, and its first runs round differently
+        # The optimizing executor specializes on each new shape, slowly, and its first runs round differently
         # from later ones, which an exact resume cannot allow.
         with torch.jit.optimized_execution(False):
             return self.traced(*inputs)

@@ -31,7 +31,7 @@ class OneModel:
 
 
 def combine(log_probabilities: Sequence[Tensor], mode: str) -> Tensor:
-    """linear averages probabilities; log_linear averages their logarithms and normalises again."""
+    """linear averages probabilities; log_linear averages their logarithms and normalizes again."""
     if len(log_probabilities) == 1:
         return log_probabilities[0]
     stacked = torch.stack(list(log_probabilities))

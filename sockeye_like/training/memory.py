@@ -86,7 +86,9 @@ def _parts_to_recompute(model: nn.Module) -> tuple[list[nn.Module], list[nn.Sequ
     lists = [module for module in model.modules() if _is_list_of_layers(module)]
     members = [one for stack in lists for one in stack.children() if not isinstance(one, nn.ModuleList)]
     if members:
-        return list(dict.fromkeys(members)), []
+        # T5's layers hold lists of their own, which would run a third time.
+        inner = {one for member in members for one in member.modules() if one is not member}
+        return [member for member in dict.fromkeys(members) if member not in inner], []
     blocks: list[nn.Module] = []
     chains: list[nn.Sequential] = []
     for sequence in dict.fromkeys(_outermost_sequences(model)):

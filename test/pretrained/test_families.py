@@ -122,6 +122,20 @@ def test_a_tuned_model_has_transformers_loss_and_leaves_whole(name, published, r
         assert [best.score for best in one] == pytest.approx([best.score for best in other], rel=0.04)
 
 
+@pytest.mark.parametrize("name", ["marian", "nllb", "mbart50", "bart", "mt5", "llama", "gpt2"])
+def test_every_precision_learns_as_float32_does(name, published, run):
+    start = f"--finetune {published(name)} {ENGLISH_TO_GERMAN} --max-updates 2 --lora-rank 2 --decode-and-evaluate 1"
+    if name == "nllb":
+        # The embeddings then train in float32.
+        start += " --extend-vocab --pad-vocab-to-multiple-of 64"
+    run.train(start)
+    for number, more in enumerate(["--amp --amp-dtype bfloat16 --amp-level O2", "--lora-base-dtype bfloat16"]):
+        other = run.beside(str(number))
+        other.train(f"{start} {more}")
+        assert other.column("perplexity-val") == pytest.approx(run.column("perplexity-val"), rel=0.05)
+    assert {one.dtype for key, one in other.weights("params.base").items() if one.ndim == 2} == {torch.bfloat16}
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
 def test_a_language_model_has_transformers_loss_and_continues_text(name, published, run):
     words = run.words(f"--task lm --finetune {published(name)} --max-updates 3")

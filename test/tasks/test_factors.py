@@ -53,7 +53,7 @@ def run(tmp_path):
     return Run(write_factored(tmp_path / "corpus", 52), tmp_path / "model")
 
 
-def test_they_are_learnt_and_every_way_in_and_out_agrees(tmp_path, command, text_file):
+def test_they_are_learned_and_every_way_in_and_out_agrees(tmp_path, command, text_file):
     run = Run(write_factored(tmp_path, 1000), tmp_path / "model")
     run.train(f"{LEARNING} {flags_for(tmp_path)} --max-updates 300 --decode-and-evaluate -1")
     assert run.column("bleu-val")[-1] > 90

@@ -46,8 +46,7 @@ class PretrainedTextModel(nn.Module):
         self.embeddings_name = f"{path_of[network.get_decoder().get_input_embeddings()]}.weight"
         self._scale = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
         self._pad = getattr(config, "pad_token_id", None) or 0
-        #: Whether its layers are bfloat16 beside adapters or embeddings in float32
-        self.is_mixed = False
+        self._is_mixed = False
         #: Whether it leaves out layers at random in training
         self.drops_layers = any(getattr(config, f"{side}_layerdrop", 0) for side in ("encoder", "decoder"))
         for name, child in network.named_children():
@@ -56,14 +55,25 @@ class PretrainedTextModel(nn.Module):
             # The loss and the search apply the output layer alone.
             bias = getattr(network, _BIAS_NAME)[0].to(network.dtype)
             self.output.bias = nn.Parameter(bias, requires_grad=False)
+        embeddings = network.get_input_embeddings()
         for module in self.modules():
             if "Sinusoidal" in type(module).__name__:
                 module.requires_grad_(False)
+                # M2M100's table is a buffer, which stays float32 when the weights are halved.
+                module.register_forward_hook(lambda _, __, positions: positions.to(embeddings.weight.dtype))
         self.eval()
 
     @property
     def output(self) -> nn.Module:
         return self.get_submodule(self._output)
+
+    def mix_number_types(self) -> None:
+        """For training adapters in float32 on matrices in bfloat16."""
+        self._is_mixed = True
+        for parameter in self.parameters():
+            if parameter.ndim == 1:
+                # A CPU's norm takes both types only with these in float32.
+                parameter.data = parameter.data.float()
 
     def forward(self, source: Tensor, target: Tensor) -> tuple[Tensor]:
         with self._computing(target):
@@ -101,7 +111,7 @@ class PretrainedTextModel(nn.Module):
         return self.get_submodule(str(self._encoder))(input_ids=ids, attention_mask=mask).last_hidden_state, mask
 
     def _computing(self, like: Tensor) -> Any:
-        if self.is_mixed:
+        if self._is_mixed:
             return torch.autocast(like.device.type, torch.bfloat16, cache_enabled=False)
         return contextlib.nullcontext()
 

@@ -24,7 +24,7 @@ class SampleTranscriber:
             rows = sorted(random.Random(0).sample(rows, sample_size))
         by_line = {one.line: one for one in listing.recordings}
         recordings = [by_line[int(corpus.lines[row])] for row in rows]
-        # CTC-CRF has learnt to work beside its label model, which greedy search cannot do justice to.
+        # CTC-CRF has learned to work beside its label model, which greedy search cannot do justice to.
         self._recognition = Recognition(model, RecognitionOptions(beam_size=5 if model.label_ngram else 1))
         self._features = [corpus.features_of(row) for row in rows]
         self.inputs = [" ".join(split_tokens(one.id)) for one in recordings]

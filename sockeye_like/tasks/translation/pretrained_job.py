@@ -1,6 +1,7 @@
 """Fine-tuning a pretrained text model: which flags fit it, and the model to train."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from sockeye_like.tasks.translation.job import ModelToTrain
 from sockeye_like.tasks.translation.options import TextSettings
 from sockeye_like.tasks.translation.pretrained_folder import Pretrained, Tuning
 from sockeye_like.tasks.warm_start import adapt
+
+logger = logging.getLogger(__name__)
 
 #: What each dropout flag is called in transformers' configurations
 _DROPOUTS = {
@@ -77,7 +80,8 @@ class PretrainedParent:
         if parent.description.config.model_type in TESTED_TYPES:
             use_fast_attention(self._network)
         model = PretrainedTextModel(self._network)
-        model.is_mixed = self._dtype != torch.float32
+        if self._dtype != torch.float32:
+            model.mix_number_types()
         start = adapt(model, settings.start, [model.output], also_trained=grown, in_our_terms=in_our_terms)
         start = dataclasses.replace(start, learning_rate=_learning_rate(parent.description.config, settings))
         in_float16 = settings.precision.apex_amp or settings.precision.amp_dtype == "float16"
@@ -130,6 +134,8 @@ def _refuse_flags_of_our_models(settings: TextSettings) -> None:
             f"{', '.join(dict.fromkeys(flags))}: only for this program's own models. {settings.start.finetune} brings "
             "its architecture and its tokenizer."
         )
+    if flags := settings.changed(*_ONLY_OURS):
+        logger.info("%s from the preset: no effect on a pretrained model.", ", ".join(flags))
     if settings.corpus.language_tag:
         raise UserError("A pretrained model takes no --language-tag. Give --source-lang and --target-lang a corpus.")
 

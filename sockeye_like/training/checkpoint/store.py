@@ -98,7 +98,7 @@ class StateFiles:
         if problems:
             raise UserError(
                 f"Every training state in {self._folder} is damaged: {'; '.join(problems)}. Restore one from a backup, "
-                "or start afresh with another --output or with --overwrite-output. The weight files still work."
+                "or start again with another --output or with --overwrite-output. The weight files still work."
             )
         return None
 

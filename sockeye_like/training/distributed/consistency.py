@@ -70,7 +70,7 @@ def check_resumable(state: State, settings: TrainerSettings, inputs: Mapping[str
         raise UserError(
             f"The run in {settings.output} cannot be resumed, because this has changed (then -> now):{_listed(lines)}\n"
             f"To resume, restore it; {Path(settings.output) / 'args.yaml'} works as --config. "
-            "To start afresh, choose another --output or add --overwrite-output. "
+            "To start again, choose another --output or add --overwrite-output. "
             f"To build on its best model, choose another --output and add --finetune {settings.output}."
         )
 

@@ -46,8 +46,8 @@ def run(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def learnt(tmp_path_factory):
-    """A function from an objective to a run that has learnt the task. Tests must leave its folder alone."""
+def learned(tmp_path_factory):
+    """A function from an objective to a run that has learned the task. Tests must leave its folder alone."""
     corpus = write_corpus(tmp_path_factory.mktemp("sung"), 300)
 
     def get(objective):

@@ -28,8 +28,8 @@ def song(count, rate=8000):
 
 @pytest.mark.parametrize("rate", [8000, 22050])
 @pytest.mark.parametrize("has_lexicon", [False, True])
-def test_a_stream_equals_the_batch_however_it_is_cut(learnt, text_file, rate, has_lexicon):
-    model, (text, samples) = load(learnt("ctc-crf").folder), song(45, rate)
+def test_a_stream_equals_the_batch_however_it_is_cut(learned, text_file, rate, has_lexicon):
+    model, (text, samples) = load(learned("ctc-crf").folder), song(45, rate)
     search = {"lexicon": text_file("\n".join(WORDS))} if has_lexicon else {}
     (whole,) = model.transcriptions([samples], sample_rate=rate, **search)
     assert jiwer.wer(text, whole.text) < 0.1
@@ -47,24 +47,24 @@ def test_a_stream_equals_the_batch_however_it_is_cut(learnt, text_file, rate, ha
 
 
 @pytest.mark.parametrize("length", [200, 2040, 2041, 3000, 3001, 9000])
-def test_a_stream_hears_what_training_does(learnt, length):
-    folder, samples = learnt("ctc-crf").folder, song(4)[1][:length]
+def test_a_stream_hears_what_training_does(learned, length):
+    folder, samples = learned("ctc-crf").folder, song(4)[1][:length]
     (expected,) = Recognition(SpeechModel.read(folder), RecognitionOptions()).of([filterbank(samples, 8000, 24)])
     (stream := load(folder).stream()).feed(samples)
     result = stream.finish()
     assert result.text.split() == expected.words and result.score == pytest.approx(-expected.score, abs=1e-3)
 
 
-def test_a_word_comes_within_the_stated_latency(learnt):
-    stream, samples = load(learnt("ctc-crf").folder).stream(beam_size=1, label_lm_weight=0), song(12)[1]
+def test_a_word_comes_within_the_stated_latency(learned):
+    stream, samples = load(learned("ctc-crf").folder).stream(beam_size=1, label_lm_weight=0), song(12)[1]
     counts = [len(stream.feed(part).split()) for part in np.split(samples, range(40, len(samples), 40))]
     words = stream.finish().words[: counts[-1]]
     waits = [(counts.index(number) + 1) * 40 / 8000 - word.start for number, word in enumerate(words, 1)]
     assert len(waits) > 9 and stream.latency == pytest.approx(0.375) and max(waits) <= stream.latency + 1e-6
 
 
-def test_raw_samples_on_standard_input_show_on_a_terminal_before_they_end(learnt, tmp_path, command):
-    folder, raw = learnt("ctc-crf").folder, (song(6, 16000)[1] * 32767).astype("<i2")
+def test_raw_samples_on_standard_input_show_on_a_terminal_before_they_end(learned, tmp_path, command):
+    folder, raw = learned("ctc-crf").folder, (song(6, 16000)[1] * 32767).astype("<i2")
     soundfile.write(tmp_path / "a.wav", raw, 16000)
     (expected,) = command(f"transcribe -m {folder} {tmp_path}/a.wav").lines
     assert command(f"transcribe -m {folder} {tmp_path}/a.wav --streaming").lines == [expected]
@@ -80,7 +80,7 @@ def test_raw_samples_on_standard_input_show_on_a_terminal_before_they_end(learnt
     assert child.returncode == 0 and json.loads(output)["text"] == expected
 
 
-def test_a_whole_utterance_model_cannot_stream(learnt, command):
-    assert "Train one with --chunk-frames" in command(f"transcribe -m {learnt('ctc').folder} --streaming").err
+def test_a_whole_utterance_model_cannot_stream(learned, command):
+    assert "Train one with --chunk-frames" in command(f"transcribe -m {learned('ctc').folder} --streaming").err
     with pytest.raises(UserError, match="cannot stream"):
-        load(learnt("ctc").folder).stream()
+        load(learned("ctc").folder).stream()

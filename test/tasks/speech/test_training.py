@@ -74,7 +74,7 @@ def test_error_rates_and_custom_metrics_stop_a_run(run):
     assert state.converged and state.checkpoint == 2 and run.column("lines-val") == [2, 2]
 
 
-def test_what_cannot_be_learnt_from_is_left_out_and_counted(run):
+def test_what_cannot_be_learned_from_is_left_out_and_counted(run):
     noise = np.random.default_rng(0).normal(0, 0.1, 80000)
     for name, samples, text in (("a", 760, "aa"), ("b", 760, "ab"), ("c", 100, "a"), ("d", 80000, "a"), ("e", 800, "")):
         add_row(run, f"{name}.wav", noise[:samples], text)

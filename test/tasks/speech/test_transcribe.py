@@ -18,8 +18,8 @@ pytestmark = pytest.mark.xdist_group("transcribe")
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
-def test_each_objective_learns_the_task_under_each_search(learnt, tmp_path, command, objective):
-    texts, folder = write_recordings(tmp_path / "unseen.tsv", 30, seed=2), learnt(objective).folder
+def test_each_objective_learns_the_task_under_each_search(learned, tmp_path, command, objective):
+    texts, folder = write_recordings(tmp_path / "unseen.tsv", 30, seed=2), learned(objective).folder
     for search in ("-b 1", "", "--ctc-weight 1"):
         lines = command(f"transcribe -m {folder} -i {tmp_path}/unseen.tsv {search}").lines
         # Greedy search misses a label whose probability a transducer has spread over several frames.
@@ -30,8 +30,8 @@ def test_each_objective_learns_the_task_under_each_search(learnt, tmp_path, comm
     assert [one.score for one in alone] == pytest.approx([one.score for one in batched], abs=1e-3)
 
 
-def test_the_checkpoint_decoder_agrees_with_transcribe(learnt):
-    run = learnt("attention")
+def test_the_checkpoint_decoder_agrees_with_transcribe(learned):
+    run = learned("attention")
     texts = load(run.folder, checkpoint=1).transcribe(run.corpus / "val.tsv", beam_size=1)
     assert texts == (run.folder / "decode.output.0.00001").read_text().splitlines()
     references = (run.folder / "decode.target.0").read_text().splitlines()
@@ -39,12 +39,12 @@ def test_the_checkpoint_decoder_agrees_with_transcribe(learnt):
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
-def test_a_long_recording_gets_its_words_and_their_times(learnt, tmp_path, command, objective):
+def test_a_long_recording_gets_its_words_and_their_times(learned, tmp_path, command, objective):
     random = np.random.default_rng(3)
     digits = random.integers(0, 10, 40).tolist()
     parts = [sing([digit], random, 8000) for digit in digits]
     soundfile.write(tmp_path / "long.flac", np.concatenate(parts), 8000)
-    (line,) = command(f"transcribe -m {learnt(objective).folder} {tmp_path}/long.flac --output-type json").lines
+    (line,) = command(f"transcribe -m {learned(objective).folder} {tmp_path}/long.flac --output-type json").lines
     found, ends = json.loads(line), np.cumsum([len(part) for part in parts]) / 8000
     assert found["id"].endswith("long.flac") and found["score"] > 0
     assert jiwer.wer(" ".join(WORDS[digit] for digit in digits), found["text"]) <= 0.1
@@ -53,8 +53,8 @@ def test_a_long_recording_gets_its_words_and_their_times(learnt, tmp_path, comma
 
 
 @pytest.mark.parametrize("objective", ["ctc", "ctc-crf"])
-def test_memory_does_not_grow_with_the_recording(learnt, tmp_path, objective):
-    model, peaks = load(learnt(objective).folder), []
+def test_memory_does_not_grow_with_the_recording(learned, tmp_path, objective):
+    model, peaks = load(learned(objective).folder), []
     for minutes in (2, 5):
         soundfile.write(tmp_path / "a.wav", np.zeros(minutes * 60 * 8000), 8000)
         tracemalloc.start()
@@ -64,10 +64,10 @@ def test_memory_does_not_grow_with_the_recording(learnt, tmp_path, objective):
     assert peaks[1] < 1.2 * peaks[0]
 
 
-def test_short_and_unreadable_recordings_keep_their_lines(learnt, tmp_path, command):
+def test_short_and_unreadable_recordings_keep_their_lines(learned, tmp_path, command):
     soundfile.write(tmp_path / "short.wav", np.zeros(50), 8000)
     soundfile.write(tmp_path / "good.wav", sing([4, 2], np.random.default_rng(0), 8000), 8000)
-    folder = shutil.copytree(learnt("ctc").folder, tmp_path / "moved")
+    folder = shutil.copytree(learned("ctc").folder, tmp_path / "moved")
     result = command(f"transcribe -m {folder} {tmp_path}/short.wav {tmp_path}/good.wav")
     assert result.lines == ["", "four two"] and "short.wav is too short to hold a frame" in result.err
     (tmp_path / "a.csv").write_text("audio,start\nmissing.wav,\ngood.wav,\ngood.wav,99\n")
@@ -77,8 +77,8 @@ def test_short_and_unreadable_recordings_keep_their_lines(learnt, tmp_path, comm
     assert "would be lost" in command(f"transcribe -m {folder} -i {tmp_path}/a.csv -o {tmp_path}/good.wav").err
 
 
-def test_arrays(learnt):
-    model, samples = load(learnt("ctc").folder), sing([9, 0], np.random.default_rng(0), 8000)
+def test_arrays(learned):
+    model, samples = load(learned("ctc").folder), sing([9, 0], np.random.default_rng(0), 8000)
     high = resampled(samples, 8000, 48000)
     arrays = [high, np.stack((high, high), 1), (high * 32767).astype(np.int16)]
     assert model.transcribe(arrays, sample_rate=48000) == ["nine zero"] * 3
@@ -93,8 +93,8 @@ def test_arrays(learnt):
             model.transcribe(audio, **settings)
 
 
-def test_a_model_of_the_other_task_is_refused_with_the_right_command(learnt, trained, command, text_file):
-    speech = learnt("ctc").folder
+def test_a_model_of_the_other_task_is_refused_with_the_right_command(learned, trained, command, text_file):
+    speech = learned("ctc").folder
     assert "Use it with transcribe" in command(f"translate -m {speech} -i {text_file('a')}").err
     assert "Use it with translate" in command(f"transcribe -m {trained.folder} a.wav").err
     with pytest.raises(UserError, match="Use transcribe"):
@@ -103,9 +103,9 @@ def test_a_model_of_the_other_task_is_refused_with_the_right_command(learnt, tra
         load(trained.folder).transcribe(["a.wav"])
 
 
-def test_a_language_model_joins_an_attention_decoder(learnt, run, command, text_file):
+def test_a_language_model_joins_an_attention_decoder(learned, run, command, text_file):
     speech, text, tune = (
-        learnt("attention").folder,
+        learned("attention").folder,
         text_file("one one\n" * 20),
         sing([5], np.random.default_rng(0), 8000),
     )
@@ -115,11 +115,11 @@ def test_a_language_model_joins_an_attention_decoder(learnt, run, command, text_
     found = [load(speech).transcribe([tune], sample_rate=8000, lm=run.folder, lm_weight=weight) for weight in (0, 50)]
     assert found == [["five"], ["one one"]]
     with pytest.raises(UserError, match="CTC takes an ARPA file"):
-        load(learnt("ctc").folder).transcribe([tune], sample_rate=8000, lm=run.folder)
+        load(learned("ctc").folder).transcribe([tune], sample_rate=8000, lm=run.folder)
 
 
-def test_fine_tuning_takes_the_task_and_gains_a_word(learnt, run, command):
-    base = learnt("ctc")
+def test_fine_tuning_takes_the_task_and_gains_a_word(learned, run, command):
+    base = learned("ctc")
     with (run.corpus / "train.tsv").open("a") as manifest:
         manifest.write("train/0.wav\tnew\n")
     flags = f"--finetune {base.folder} --extend-vocab --fixed-param-strategy all_except_output_proj --max-updates 2"
@@ -129,7 +129,7 @@ def test_fine_tuning_takes_the_task_and_gains_a_word(learnt, run, command):
     assert all(torch.equal(old[name], new[name]) for name in old if not name.startswith("ctc."))
 
 
-def test_averaging_by_word_error_rate(learnt, command, tmp_path):
-    folder = shutil.copytree(learnt("ctc").folder, tmp_path / "copy", symlinks=True)
+def test_averaging_by_word_error_rate(learned, command, tmp_path):
+    folder = shutil.copytree(learned("ctc").folder, tmp_path / "copy", symlinks=True)
     assert command(f"average {folder} -n 2 --metric wer -o {folder}/params.best").status == 0
     assert load(folder).transcribe([sing([5], np.random.default_rng(0), 8000)], sample_rate=8000) == ["five"]

@@ -24,7 +24,7 @@ def tune(tmp_path):
 
 @pytest.mark.parametrize("objective", ["ctc", "ctc-crf", "attention"])
 def test_with_a_lexicon_the_units_are_phones_and_the_model_picks_among_homophones(
-    learnt, text_file, tune, command, objective
+    learned, text_file, tune, command, objective
 ):
     lexicon = text_file(
         "\ufeff;;; note\r\ndozen\tone two\r\n12 one two\r\n\r\nrest(2) three four\r\nodd one x\r\n", "lexicon"
@@ -32,15 +32,15 @@ def test_with_a_lexicon_the_units_are_phones_and_the_model_picks_among_homophone
     for likely, rare in (("dozen", "12"), ("12", "dozen")):
         arpa = text_file(unigrams(**{likely: -1, rare: -3, "rest": -1}))
         result = command(
-            f"transcribe -m {learnt(objective).folder} {tune} --lm {arpa} --lexicon {lexicon} --output-type json"
+            f"transcribe -m {learned(objective).folder} {tune} --lm {arpa} --lexicon {lexicon} --output-type json"
         )
         found = json.loads(result.out)
         assert found["text"] == f"{likely} rest" and "lacks (line 6)" in result.err
         assert found["words"][0]["start"] + 0.3 < found["words"][0]["end"] <= found["words"][1]["start"]
 
 
-def test_the_weight_and_the_bonus_steer_and_a_changed_file_is_read_again(learnt, text_file, tune):
-    model, arpa = load(learnt("ctc").folder), text_file(unigrams(one=-1, two=-60, three=-1, four=-1))
+def test_the_weight_and_the_bonus_steer_and_a_changed_file_is_read_again(learned, text_file, tune):
+    model, arpa = load(learned("ctc").folder), text_file(unigrams(one=-1, two=-60, three=-1, four=-1))
     assert "two" not in model.transcribe([tune], lm=arpa)[0]
     assert model.transcribe([tune], lm=arpa, lm_weight=0.001) == ["one two three four"]
     assert model.transcribe([tune], word_bonus=-200) == [""]
@@ -58,8 +58,8 @@ def test_the_weight_and_the_bonus_steer_and_a_changed_file_is_read_again(learnt,
 
 
 @pytest.mark.parametrize("objective", ["ctc", "ctc-crf"])
-def test_kaldi_reads_the_posteriors_and_their_best_path_is_the_text(learnt, tmp_path, command, objective):
-    run = learnt(objective)
+def test_kaldi_reads_the_posteriors_and_their_best_path_is_the_text(learned, tmp_path, command, objective):
+    run = learned(objective)
     line = f"transcribe -m {run.folder} -b 1 --label-lm-weight 0 --posteriors {tmp_path}/a.ark"
     texts, units = (
         command(f"{line} -i {run.corpus}/val.tsv").lines,
