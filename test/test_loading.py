@@ -62,6 +62,6 @@ def test_damaged_folders(trained, tmp_path):
     assert not (tmp_path / "sprung").exists()
     assert "is damaged" in refusal("params.best", lambda path: os.truncate(path, 999))
     assert "another model" in refusal("params.best", lambda path: torch.save({"a": torch.ones(1)}, path))
-    assert "has format 2" in refusal("config", lambda path: path.write_text("format: 2"))
+    assert "has format 3" in refusal("config", lambda path: path.write_text("format: 3"))
     assert "is damaged" in refusal("config", lambda path: path.write_text("format: 1"))
     assert "vocab.trg.0.json is missing" in refusal("vocab.trg.0.json", os.remove)

@@ -67,7 +67,7 @@ def test_no_adapter_is_skipped_in_training_or_decoding(how):
         for name, child in parent.named_children():
             if isinstance(child, nn.Linear):
                 setattr(parent, name, adapt(child, how))
-    (expected,) = model(source, target)
+    (expected,) = model.eval()(source, target)
     assert not torch.allclose(expected, tiny_model().eval()(source, target)[0], atol=0.01)
     swap_for_training(model)
     assert torch.equal(model(source, target)[0], expected)

@@ -127,7 +127,7 @@ def test_missing_and_extra_weights(run):
         ("--finetune BASE --keep-optimizer-state --optimizer sgd", "needs the --optimizer of .*: adam"),
         (f"--finetune {MODEL} --keep-optimizer-state", "no training state of ours"),
         ("--finetune BASE -o BASE --overwrite-output", "--overwrite-output is refused"),
-        ("--finetune missing", "not a model folder"),
+        ("--finetune ./missing", "not a model folder"),
         ("--extend-vocab", "--finetune is needed"),
         ("-p BASE/params.best --num-layers 1 --transformer-model-size 8", "is 24 x 32 in .* but 24 x 8"),
     ],

@@ -101,7 +101,7 @@ def test_mixed_rates_and_channels_are_resampled_to_the_commonest(run):
     assert "sample_rate: 8000" in (run.folder / "config").read_text()
     np.testing.assert_allclose(corpus.features_of(24)[:, :-1], corpus.features_of(0)[:, :-1], atol=0.3)
     mean = run.weights()["front_end.mean"]
-    np.testing.assert_allclose(mean, corpus.features.astype(float).mean(0), rtol=1e-5)
+    np.testing.assert_allclose(mean, corpus.features[:].astype(float).mean(0), rtol=1e-5)
 
 
 def test_all_unreadable_rows_are_named_before_anything_is_wiped(run):
