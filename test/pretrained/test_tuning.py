@@ -41,7 +41,7 @@ def test_a_resume_is_exact_and_needs_only_its_own_folder(name, more, published, 
         path.write_text("Another model is here now.")
     broken.train(tuning(parent, f"{more} --max-updates 6"))
     runs.assert_same_run(run, broken)
-    assert run.column("perplexity-val")[-1] < run.column("perplexity-val")[0]
+    assert run.column("perplexity-val")[-1] < run.column("perplexity-val")[0] and "failed" not in run.log
 
 
 def test_a_resume_with_another_model_is_refused(published, run):

@@ -88,7 +88,8 @@ class PretrainedTextModel(nn.Module):
         """The hidden states for the output layer, and the cache."""
         with self._computing(ids):
             outputs = self.get_submodule(self._decoder)(input_ids=ids, **inputs)
-        hidden = outputs.last_hidden_state
+        # The last norm of mixed weights gives float32, and the output layer is applied outside autocast.
+        hidden = outputs.last_hidden_state.bfloat16() if self._is_mixed else outputs.last_hidden_state
         return hidden if self._scale == 1 else hidden * self._scale, outputs.get("cache")
 
     def cached_decoder(self) -> Callable[[Tensor], Decoding]:
