@@ -1,12 +1,13 @@
 """Times t5-small on raw Multi30k: training beside Seq2SeqTrainer, and decoding beside generate.
 
-Every contestant trains for one epoch on the same pairs, in bfloat16 with the model's own dropout, and with as many
+Every contestant makes as many updates on the whole corpus, in bfloat16 with the model's own dropout, and with as many
 target tokens in a batch on average. The first updates are not timed.
 """
 
 import argparse
 import itertools
 import json
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from sockeye_like.runtime.process import keep_freed_memory
 from sockeye_like.train import train
 
 PREFIX = "translate English to German: "
-BATCH_TOKENS, UNTIMED_UPDATES = 1024, 2
+BATCH_TOKENS, UPDATES, UNTIMED_UPDATES = 1024, 24, 2
 Pairs = list[tuple[str, str]]
 
 
@@ -36,7 +37,7 @@ def our_training(pairs: Pairs, folder: Path) -> float:
         (folder / side).write_text("".join(f"{line}\n" for line in lines), "utf-8")
         (folder / f"val.{side}").write_text(f"{lines[0]}\n", "utf-8")
     text = ["-s", folder / "en", "-t", folder / "de", "-vs", folder / "val.en", "-vt", folder / "val.de"]
-    flags = f"--batch-size {BATCH_TOKENS} --max-num-epochs 1 --log-interval 1 --decode-and-evaluate 0 --use-cpu"
+    flags = f"--batch-size {BATCH_TOKENS} --max-updates {UPDATES} --log-interval 1 --decode-and-evaluate 0 --use-cpu"
     words = ["--config", "translation/finetune", "--finetune", T5, *LANGUAGES, *text, "-o", folder / "model"]
     marks: list[tuple[float, float]] = []
     train(
@@ -65,7 +66,7 @@ def their_training(pairs: Pairs, folder: Path, **settings: Any) -> float:
             ends.append(time.perf_counter())
 
     arguments = transformers.Seq2SeqTrainingArguments(
-        str(folder), per_device_train_batch_size=size, num_train_epochs=1, bf16=True, use_cpu=True, save_strategy="no",
+        str(folder), per_device_train_batch_size=size, max_steps=UPDATES, bf16=True, use_cpu=True, save_strategy="no",
         **settings,
     )  # fmt: skip
     collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
@@ -129,8 +130,9 @@ def run_contestant(name: str, data: Path, count: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with raw train and val in .en and .de")
-    parser.add_argument("--pairs", type=int, default=1000, help="to train on; 0 leaves training out")
+    parser.add_argument("--pairs", type=int, default=29_000, help="to draw batches from; 0 leaves training out")
     parser.add_argument("--lines", type=int, default=256, help="to translate; 0 leaves decoding out")
+    parser.add_argument("--rounds", type=int, default=2, help="the contestants take turns, and the mean is shown")
     parser.add_argument("--contestant", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if name := arguments.contestant:
@@ -141,14 +143,19 @@ def main() -> None:
         (TRAINING, arguments.pairs, ["training", "target tokens a second"]),
         (DECODING, arguments.lines, ["decoding", "sentences a second", "BLEU"]),
     ):
-        rows = []
-        for name in names if count else ():
+        rounds: dict[str, list[list[float]]] = {}
+        for name in [*names] * arguments.rounds if count else ():
             done = run_python(
                 ["-m", "benchmarks.pretrained_speed", arguments.data, "--contestant", name, "--pairs", count]
             )
             figures = json.loads(done.output.strip().rpartition("\n")[2])
-            rows.append([name, *(f"{figure:.1f}" for figure in figures), f"{done.peak_megabytes:,.0f}"])
-        print_table([*titles, "peak memory, MB"], rows)
+            rounds.setdefault(name, []).append([*figures, done.peak_megabytes])
+            print(name, *(f"{figure:.1f}" for figure in rounds[name][-1]), flush=True)
+        rows = [
+            [name, *(f"{statistics.fmean(one):,.1f}" for one in zip(*own, strict=True))] for name, own in rounds.items()
+        ]
+        if rows:
+            print_table([*titles, "peak memory, MB"], rows)
 
 
 if __name__ == "__main__":

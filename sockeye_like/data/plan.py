@@ -10,12 +10,14 @@ from sockeye_like.data.corpus import Integers
 
 @dataclass(frozen=True)
 class Lengths:
-    """Two numbers for each example."""
+    """Numbers for each example."""
 
     #: Its widest side, by which examples are grouped and which padding fills up
     padded: Integers
     #: What its loss counts
     counted: Integers
+    #: What to group examples by, in place of `padded`
+    sort_key: Integers | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,16 @@ class Plan:
 def sorted_plan(lengths: Lengths, options: BatchOptions, examples: Integers | None = None) -> Plan:
     """Shortest first. Examples of one length keep their order."""
     examples = _all_examples(lengths) if examples is None else examples
-    return _cut(lengths, options, examples[np.argsort(lengths.padded[examples], kind="stable")])
+    key = lengths.padded if lengths.sort_key is None else lengths.sort_key
+    return _cut(lengths, options, examples[np.argsort(key[examples], kind="stable")])
+
+
+def key_of_both_sides(source: Integers, target: Integers) -> Integers:
+    """Bands of target lengths, through which the source length rises and falls in turn. Neither side pads much."""
+    # The fewer the pairs, the wider a band must be to fill several batches.
+    width, band = int(source.max()) + 1, max(1, round((20_000 / len(source)) ** 0.5))
+    bands = target.astype(np.min_scalar_type((int(target.max()) + band) * width)) // band
+    return bands * width + np.where(bands % 2, width - 1 - source, source)
 
 
 def shuffled_plan(

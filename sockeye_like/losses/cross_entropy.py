@@ -171,7 +171,7 @@ class _Slices:
                 if gradients.weight is not None and self.is_transposed(weight):
                     gradients.weight.t().add_(product(hidden[rows].t(), error))
                 elif gradients.weight is not None:
-                    gradients.weight.add_(error.t() @ hidden[rows])
+                    _add_in_blocks(gradients.weight, error.t() @ hidden[rows])
                 del error
             # The next slice gets this memory, which is still in the cache.
             del logits
@@ -182,6 +182,13 @@ class _Slices:
             gradients.bias.sub_(len(hidden) * gradients.scale * self.floor)
         on_all = len(weight) * log_norms.sum() - (hidden_sum * weight_sum).sum() - len(hidden) * bias_sum
         return on_label * nll.sum() + self.floor * on_all + self.alpha * divergence.sum(), nll.sum(), correct.sum()
+
+
+def _add_in_blocks(total: Tensor, narrower: Tensor) -> None:
+    """A CPU first copies an operand of another type, and a block of that copy stays in the cache."""
+    rows = max(1, 2**18 // total.size(1)) if total.is_cpu else len(total)
+    for block, own in zip(total.split(rows), narrower.split(rows), strict=True):
+        block.add_(own)
 
 
 def _add_divergence(masses: Tensor, norms: Tensor, gaps: Tensor, alpha: float) -> Tensor:

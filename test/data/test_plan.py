@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from sockeye_like.config.data import OrderOptions
+from sockeye_like.config.data import BatchOptions, OrderOptions
 from sockeye_like.data.feed import ShuffledFeed, mixed_examples
-from sockeye_like.data.plan import Lengths, shuffled_plan
+from sockeye_like.data.plan import Lengths, key_of_both_sides, shuffled_plan, sorted_plan
 
 
 def random_lengths(generator, count):
@@ -108,3 +108,18 @@ def test_the_first_epochs_go_from_short_to_long():
     for epoch in range(3):
         order = shuffled_plan(Lengths(padded, padded), options, 1, epoch).examples_from(0)
         assert (padded[order].tolist() == sorted(padded)) == (epoch < 2)
+
+
+@pytest.mark.parametrize("count", [1, 7, 30_000])
+def test_grouping_by_both_sides_pads_less_than_by_the_longer_one(count):
+    random = np.random.default_rng(0)
+    source = random.integers(8, 200, count).astype(np.uint8)
+    target = (source * random.uniform(0.7, 1.2, count)).astype(np.uint8)
+
+    def positions(key):
+        plan = sorted_plan(Lengths(np.maximum(source, target), target, key), BatchOptions(batch_size=1024))
+        assert sorted(plan.examples) == list(range(count))
+        return sum(len(rows) * (int(source[rows].max()) + int(target[rows].max())) for rows in plan)
+
+    assert count < 100 or positions(key_of_both_sides(source, target)) < 0.95 * positions(None)
+    assert positions(key_of_both_sides(source, target)) >= int(source.sum()) + int(target.sum())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sockeye_like.data.corpus import Frame, Integers, ParallelCorpus, Sequences
-from sockeye_like.data.plan import Lengths
+from sockeye_like.data.plan import Lengths, key_of_both_sides
 from sockeye_like.data.text.subword_sampling import SubwordSampler
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.data.text.vocabulary import SpecialIds
@@ -128,7 +128,9 @@ class PretrainedFraming:
         small = np.min_scalar_type(sum(int(lengths.max()) for lengths in sides) + int(added.sum(1).max()))
         added = added.astype(small).repeat(self.corpus_sizes if len(added) > 1 else 1, 0)
         source, target = (lengths.astype(small) + added[:, side] for side, lengths in enumerate(sides))
-        return Lengths(padded=np.maximum(source, target) if self.has_encoder else source + target, counted=target)
+        if not self.has_encoder:
+            return Lengths(padded=source + target, counted=target)
+        return Lengths(np.maximum(source, target), target, key_of_both_sides(source, target))
 
     def _frames_of(self, rows: Integers) -> list[Frame]:
         if len(self.frames) == 1:
