@@ -24,6 +24,7 @@ def _translate(words: list[str]) -> None:
         from sockeye_like.runtime.output import check_not_an_input, progress_bar, writing_lines
         from sockeye_like.tasks.translation.inference import open_translator
         from sockeye_like.tasks.translation.lines import input_rows, translate_lines
+        from sockeye_like.tasks.translation.pipeline import Pipeline
 
         logs = stack.enter_context(Logs(settings))
         device = choose_device(settings.device)
@@ -33,6 +34,7 @@ def _translate(words: list[str]) -> None:
             raise UserError(
                 f"The model has {wanted} source factors, but --input-factors gives {len(settings.input_factors)}."
             )
+        pipeline = Pipeline(translator, settings.search, encoding=settings.encoding)
         # Counting a file's lines also finds its problems, before any output is replaced.
         is_file = settings.input and os.path.isfile(settings.input)
         total = sum(1 for _ in input_rows(settings)) if is_file else None
@@ -42,7 +44,9 @@ def _translate(words: list[str]) -> None:
 
         start = time.perf_counter()
         with progress_bar(total, settings.log.quiet, settings.output) as bar:
-            done, failed = translate_lines(translator, settings, write, lambda count: bar.update(count - bar.n))
+            done, failed = translate_lines(
+                pipeline, translator.shape, settings, write, lambda count: bar.update(count - bar.n)
+            )
         logger.info("Translated %d lines in %.2f s on %s.", done, time.perf_counter() - start, device)
         if failed:
             raise UserError(f"{failed} of the {done} lines could not be understood, and their translations are blank.")

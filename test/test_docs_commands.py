@@ -11,6 +11,7 @@ import pytest
 import soundfile
 
 from sockeye_like.demos.tone_words import write_recordings
+from test.data.test_corpora import tmx
 from test.pretrained import tiny
 from test.processes import ROOT
 
@@ -39,6 +40,9 @@ def write_inputs(commands):
         write_recordings(Path(f"{part}.tsv"), 3, seed=0)
     for name in ("one.wav", "two.mp3"):
         soundfile.write(name, *soundfile.read("val/0.wav"))
+    Path("memory.tmx").write_text(tmx([(f"Dog {number}.", f"Hund {number}.") for number in range(2000)]))
+    Path("page.txt").write_text("two <b>dogs</b> play with ACME-7 .\n")
+    Path("terms.tsv").write_text("dogs\tman\n")
     Path("words.arpa.gz").write_bytes(gzip.compress(WORDS.encode()))
 
 

@@ -1,3 +1,6 @@
+import re
+import unicodedata
+
 import pytest
 import sacrebleu
 
@@ -52,3 +55,63 @@ def test_checkpoint_bleu_is_sacrebleus_on_whole_words_of_translates_output(tmp_p
     whole = [[line.replace("@@ ", "") for line in lines] for lines in (outputs, references)]
     expected = sacrebleu.corpus_bleu(whole[0], [whole[1]], tokenize="none").score
     assert 50 < expected < 100 and run.column("bleu-val") == [pytest.approx(expected)]
+
+
+@pytest.mark.parametrize(
+    ("reference", "flags", "tokenizer"),
+    [
+        ("the cat sat on the mat, again.", "", "13a"),
+        ("the cat sat on the mat , again .", "", "none"),
+        ("今天小狗很喜欢小狗。", "", "zh"),
+        ("今天 小狗 很 喜欢 小狗 。", "", "none"),
+        ("今日は犬がとても好きです。", "", "char"),
+        ("วันนี้ลูกสุนัขชอบลูกสุนัขมาก", "", "char"),
+        ("東京都庁舎前広場", "--target-lang jpn_Jpan", "char"),
+        ("今天小狗很喜欢小狗。", "--tokenize intl", "intl"),
+    ],
+)
+def test_the_tokenizer_follows_the_references(reference, flags, tokenizer, command, text_file):
+    output = reference[:-3] + reference[-1]
+    result = command(f"evaluate -r {text_file(reference, 'r')} -i {text_file(output)} --metrics bleu {flags}")
+    expected = sacrebleu.BLEU(tokenize=tokenizer, smooth_method="floor", smooth_value=0.01, effective_order=True)
+    assert result.lines == [f"{expected.corpus_score([output], [[reference]]).score:.3f}\t(-)"]
+    assert f"tok:{tokenizer}" in result.err
+
+
+def test_every_metric_counts_characters_where_there_are_no_spaces(command, text_file):
+    files = f"-r {text_file('今天小狗很喜欢小狗。', 'r')} -i {text_file('今天小猫很喜欢小狗。')}"
+    (line,) = command(f"evaluate {files} --metrics ter wer cer rouge1 rougel").lines
+    assert line.split("\t")[::2] == ["10.000"] * 3 + ["90.000"] * 2
+
+
+def test_unicode_forms_score_alike(command, text_file):
+    line = "Die Bären üben für später Öl"
+    files = f"-r {text_file(unicodedata.normalize('NFD', line), 'r')} -i {text_file(line)}"
+    (scores,) = command(f"evaluate {files} --metrics bleu chrf rouge2 ter wer cer").lines
+    assert scores.split("\t")[::2] == ["100.000"] * 3 + ["0.000"] * 3
+
+
+def test_a_terminal_gets_labels(command, files, monkeypatch):
+    monkeypatch.setattr("_pytest.capture.EncodedFile.isatty", lambda _: True, raising=False)
+    monkeypatch.setattr("_pytest.capture.CaptureIO.isatty", lambda _: True, raising=False)
+    lines = command("evaluate -r {references} -i {worse} --metrics wer cer".format(**files)).lines
+    assert [line.split()[-2:] for line in lines] == [["wer", "cer"], ["12.500", "12.435"]]
+
+
+def test_the_report_marks_differences_and_keeps_text_as_text(command, files, text_file, tmp_path):
+    hostile = text_file("".join(f"{line} <script>alert(1)</script>\n" for line in REFERENCES), "<img src=x>")
+    flags = "-r {references} --source {references} -i {worse}".format(**files)
+    assert command(f"evaluate {flags} '{hostile}' --metrics wer --report {tmp_path / 'page.html'}").status == 0
+    page = (tmp_path / "page.html").read_text()
+    assert "<del>sat</del>" in page and "<ins>stood</ins>" in page and "<b>12.50</b> <small>12.50 to 12.50" in page
+    assert "&lt;script&gt;" in page and not re.search("<script|<img|href=|https?:", page)
+    assert "is also an input" in command(f"evaluate {flags} --report {files['worse']}").err
+
+
+def test_checkpoints_of_a_chinese_target_are_ranked(tmp_path, text_file):
+    for name in ("train", "val"):
+        text_file("I like dogs.\nIt rains today.\n", f"{name}.src")
+        text_file("我很喜欢小狗。\n今天下雨了。\n", f"{name}.trg")
+    run = Run(tmp_path, tmp_path / "model")
+    run.train("--subword unigram --max-updates 100 --checkpoint-interval 100 --decode-and-evaluate -1")
+    assert run.column("bleu-val") + run.column("rouge2-val") == pytest.approx([100, 100]) and "tok:zh" in run.log

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import sacrebleu
 
-from sockeye_like.metrics.scores import corpus_metrics, length_ratio, paired_p_value
+from sockeye_like.metrics.scores import confidence_interval, corpus_metrics, length_ratio, paired_p_value
 
 OVERLAPS = corpus_metrics("13a")
 
@@ -63,3 +63,10 @@ def test_the_p_value_against_all_possible_swaps(name):
     ]
     assert paired_p_value(overlap, one, other) == pytest.approx(np.mean(np.array(gaps) >= gaps[0] - 1e-9), abs=0.02)
     assert paired_p_value(overlap, one, one) == 1
+
+
+def test_the_confidence_interval_of_a_mean_against_the_normal_approximation():
+    errors = np.random.default_rng(0).integers(0, 2, 400)
+    half = 196 * errors.std() / 20
+    interval = confidence_interval(OVERLAPS["wer"], np.column_stack((errors, np.ones(400))))
+    assert interval == pytest.approx((100 * errors.mean() - half, 100 * errors.mean() + half), abs=0.6)

@@ -2,6 +2,8 @@
 # It expects about 2,048 tokens an update: with 4 workers, add --batch-size 512.
 subword: unigram
 subword_vocab_size: 8000
+byte_fallback: true
+text_augmentation: 0.15
 
 num_layers: 4
 transformer_model_size: 128

@@ -22,7 +22,8 @@ Folder = str | os.PathLike[str]
 class Model:
     """What `load` returns. Several threads may use it at once.
 
-    Keyword arguments are the flags of translate, score or transcribe, such as ``beam_size=1``.
+    Keyword arguments are the flags of translate, score or transcribe, such as ``beam_size=1``. ``glossary`` may also
+    be a dict, and ``constraints`` and ``avoid`` take a list of phrases for each line.
     """
 
     def __init__(self, inference: Inference) -> None:
@@ -44,6 +45,9 @@ class Model:
         prefixes = (
             [""] * len(texts) if target_prefixes is None else _matching(texts, target_prefixes, "target prefixes")
         )
+        for name in ("constraints", "avoid"):
+            if search.get(name) is not None:
+                search[name] = _phrases(texts, search[name], name)
         return self._inference.nbest(texts, size, prefixes, search)
 
     def score(self, sources: Iterable[str], targets: Iterable[str] | None = None, **scoring: Any) -> list[float]:
@@ -141,6 +145,13 @@ def _texts(lines: Iterable[str]) -> list[str]:
         if not isinstance(text, str):
             raise UserError(f"Line {number} is {text!r}, not a string.")
     return [text.replace("\ufeff", "") for text in texts]
+
+
+def _phrases(texts: list[str], given: Iterable[Iterable[str]], name: str) -> list[list[str]]:
+    lists = list(given)
+    if len(lists) != len(texts) or not all(isinstance(own, list | tuple) for own in lists):
+        raise UserError(f'{name} takes a list of phrases for each of the {len(texts)} lines, such as [["Hund"], []].')
+    return list(map(_texts, lists))
 
 
 def _matching(texts: list[str], others: Iterable[str], name: str) -> list[str]:

@@ -41,14 +41,26 @@ class EvaluateSettings(CommandSettings):
     tokenize: str = option(
         "none",
         kinds.choice("none", "13a", "intl", "zh", "char"),
-        "BLEU's tokenizer. none suits tokenized text; 13a, sacrebleu's default, suits raw text.",
+        "BLEU's tokenizer; zh and char also split for TER, ROUGE and WER. Unless it is given, it is none for tokenized "
+        "text, 13a for raw text, and zh or char for a script without spaces.",
     )
+    target_lang: str | None = option(None, kinds.NAME, "The language of the references, such as zh, for --tokenize.")
     offset: float = option(0.01, kinds.NOT_NEGATIVE, "BLEU's smoothing: what it uses for an n-gram count of zero.")
     sentence: bool = option(False, kinds.SWITCH, "Score each line by itself.", "-s")
     not_strict: bool = option(False, kinds.SWITCH, "Score the lines that all files have, with a warning.", "-n")
+    report: str | None = option(
+        None, kinds.OUTPUT_FILE, "Write an HTML page with confidence intervals, scores by length and marked lines."
+    )
+    source: str | None = option(None, kinds.INPUT_FILE, "The systems' input, to show beside the lines of --report.")
     encoding: str = encoding_option()
 
     def own_notes(self) -> Iterator[str]:
         yield from super().own_notes()
         if "bleu" not in self.metrics:
-            yield from self.without_effect("without the metric bleu", "tokenize", "offset")
+            yield from self.without_effect("without the metric bleu", "offset")
+            if self.tokenize not in ("zh", "char"):
+                yield from self.without_effect("without the metric bleu", "tokenize")
+        if self.given("tokenize"):
+            yield from self.without_effect("beside --tokenize", "target_lang")
+        if not self.report:
+            yield from self.without_effect("without --report", "source")

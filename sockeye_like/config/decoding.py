@@ -83,6 +83,28 @@ class PenaltyOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextOptions(Options):
+    """Paragraphs, placeholders and terms."""
+
+    split_sentences: bool | None = option(
+        None, kinds.SWITCH, "Translate a line sentence by sentence. By default on for raw-text models of sentences."
+    )
+    protect: bool | None = option(
+        None,
+        kinds.SWITCH,
+        "Keep placeholders, URLs, codes, emoji, tags and capitals. By default on for raw-text models.",
+    )
+    protect_pattern: tuple[str, ...] = option(
+        (), kinds.several(kinds.PATTERN), "Also keep whatever these regular expressions match."
+    )
+    glossary: str | None = option(None, kinds.INPUT_FILE, "Terms and their required translations, as TSV or CSV.")
+
+    def own_errors(self) -> Iterator[str]:
+        if self.protect_pattern and self.protect is False:
+            yield "--protect-pattern cannot be used with --protect false."
+
+
+@dataclass(frozen=True, kw_only=True)
 class SearchOptions(Options):
     """Search."""
 
@@ -122,6 +144,7 @@ class SearchOptions(Options):
     prevent_unk: bool = option(False, kinds.SWITCH, "Never produce the unknown symbol.")
     strip_unknown_words: bool = option(False, kinds.SWITCH, "Delete the unknown symbol from the output.")
     penalties: PenaltyOptions = group(PenaltyOptions)
+    text: TextOptions = group(TextOptions)
 
     def own_errors(self) -> Iterator[str]:
         if self.greedy and self.beam_size > 1 and self.changed("beam_size"):

@@ -122,11 +122,29 @@ def _path(value: Any) -> str:
     return os.path.expanduser(_text(value))
 
 
+def _input_path(value: Any) -> str:
+    """The pipe of a shell's ``<(...)`` is open in torchrun, which does not hand it on to its workers."""
+    path = _path(value)
+    if path.startswith("/dev/fd/") and "TORCHELASTIC_RUN_ID" in os.environ and not os.path.exists(path):
+        return f"/proc/{os.getppid()}/fd/{os.path.basename(path)}"
+    return path
+
+
 def _encoding(value: Any) -> str:
     try:
         "a".encode(_text(value))
     except LookupError:
         raise ValueError(f"takes a text encoding such as utf-8, utf-16 or cp1252, not {_text(value)!r}") from None
+    return _text(value)
+
+
+def _pattern(value: Any) -> str:
+    import regex
+
+    try:
+        regex.compile(_text(value))
+    except regex.error as error:
+        raise ValueError(f"takes a regular expression, but in {_text(value)!r}: {error}") from None
     return _text(value)
 
 
@@ -139,8 +157,9 @@ def _assignments(value: Any) -> str:
 SWITCH = Kind(_truth, "true|false", "?", alone=True)
 NAME = Kind(_text, "NAME")
 TEXT = Kind(_text, "TEXT")
+PATTERN = Kind(_pattern, "REGEX")
 PATH = Kind(_path, "PATH")
-INPUT_FILE = Kind(_path, "FILE", is_input=True)
+INPUT_FILE = Kind(_input_path, "FILE", is_input=True)
 FILE_OR_FOLDER = Kind(_path, "FILE|DIR", is_input=True)
 OUTPUT_FILE = Kind(_path, "FILE")
 INPUT_FOLDER = Kind(_path, "DIR")

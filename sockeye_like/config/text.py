@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from sockeye_like.config import kinds
 from sockeye_like.config.data import SubwordOptions
-from sockeye_like.config.options import Change, Conflict, Options, flag, group, option
+from sockeye_like.config.options import Change, Conflict, Options, Source, flag, group, option
 from sockeye_like.config.runtime import encoding_option
 from sockeye_like.core.errors import UserError
 
@@ -85,7 +85,23 @@ class CorpusOptions(Options):
         (), kinds.several(kinds.INPUT_FILE), "Target side, line for line; or a language model's text.", "-t",
         change=Change.PER_WORKER,
     )  # fmt: skip
+    corpus: tuple[str, ...] = option(
+        (), kinds.several(kinds.INPUT_FILE), "Training text with both sides in one file: TSV, CSV, JSON Lines, Parquet "
+        "or TMX.", change=Change.PER_WORKER,
+    )  # fmt: skip
+    columns: tuple[str, ...] = option(
+        (), kinds.several(kinds.NAME), "Its source and target column, by name or by number from 1, where the languages "
+        "do not settle it.", change=Change.PER_WORKER,
+    )  # fmt: skip
     encoding: str = encoding_option()
+    clean: bool = option(False, kinds.SWITCH, "Drop the pairs that the data report finds fault with, and list them.")
+    validation_size: int = option(0, kinds.integer(0), "Hold out this many pairs as the validation data.")
+    text_augmentation: float = option(
+        0.0,
+        kinds.real("from 0 to 1", lambda share: 0 <= share <= 1),
+        "Add a variant for this share of the pairs: in other case, with typos, or with spans and numbers to copy.",
+    )
+    byte_fallback: bool = option(False, kinds.SWITCH, "--subword spells unseen characters with 256 pieces for bytes.")
     language_tag: str | None = option(
         None,
         kinds.choice_or_none("source", "target"),
@@ -116,8 +132,14 @@ class CorpusOptions(Options):
     def own_errors(self) -> Iterator[str]:
         if self.source and self.target and len(self.source) != len(self.target):
             yield "--source and --target need as many files, one for each corpus."
+        if self.byte_fallback and not self.subwords.subword:
+            message = "--byte-fallback needs --subword unigram or --subword bpe."
+            yield Conflict(message, ["byte_fallback"], ["subword", "subword_model"])
+        is_raw = self.subwords.subword or self.subwords.subword_model
+        if self.origin("text_augmentation").source is Source.PRESET and self.text_augmentation and not is_raw:
+            yield Conflict("--text-augmentation is for raw text.", ["text_augmentation"], ["subword"])
         if any(self.factors.files):
-            for name in ("subword", "subword_model", "language_tag"):
+            for name in ("subword", "subword_model", "language_tag", "corpus", "text_augmentation"):
                 if self.changed(name):
                     message = f"Factors cannot be used with {flag(name)}."
                     yield Conflict(message, [name], ["source_factors", "target_factors"])
@@ -139,3 +161,24 @@ class CorpusOptions(Options):
             yield from self.without_effect(
                 "on a given vocabulary", "num_words", "word_min_count", "pad_vocab_to_multiple_of"
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationOptions(Options):
+    """Validation text."""
+
+    validation_source: str | None = option(
+        None, kinds.INPUT_FILE, "Source side of the validation text.", "-vs", change=Change.PER_WORKER
+    )
+    validation_target: str | None = option(
+        None, kinds.INPUT_FILE, "Target side of the validation text.", "-vt", change=Change.PER_WORKER
+    )
+    validation_corpus: str | None = option(
+        None, kinds.INPUT_FILE, "Both sides in one file, in any format of --corpus.", change=Change.PER_WORKER
+    )
+    validation_source_factors: tuple[str, ...] = factor_files("The factors of --validation-source.", "-vsf")
+    validation_target_factors: tuple[str, ...] = factor_files("The factors of --validation-target.", "-vtf")
+
+    @property
+    def factors(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return self.validation_source_factors, self.validation_target_factors

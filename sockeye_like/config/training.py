@@ -94,6 +94,11 @@ class CheckpointOptions(Options):
     decode_and_evaluate: int = option(
         500, kinds.integer(), "Validation examples to decode at each checkpoint; 0 for none, -1 for all."
     )
+    metric_tokenizer: str = option(
+        "auto",
+        kinds.choice("auto", "none", "13a", "intl", "zh", "char"),
+        "BLEU's tokenizer; zh and char also split for TER, ROUGE and WER. auto follows the language or the script.",
+    )
     stop_training_on_decoder_failure: bool = option(
         False, kinds.SWITCH, "End the run when decoding or a metric fails at a checkpoint.", change=_FREE
     )
@@ -131,6 +136,8 @@ class CheckpointOptions(Options):
     )
 
     def own_notes(self) -> Iterator[str]:
+        if not self.decode_and_evaluate:
+            yield from self.without_effect("with --decode-and-evaluate 0", "metric_tokenizer")
         if self.checkpoint_each_epoch:
             yield from self.without_effect("with --checkpoint-each-epoch", "checkpoint_interval")
         if self.keep_last_params <= 0:

@@ -1,6 +1,7 @@
 """The one reader of text, line by line or in chunks. Only LF ends a line; a CR before it and byte order marks go."""
 
 import codecs
+import contextlib
 import io
 import itertools
 import lzma
@@ -9,7 +10,7 @@ import queue
 import sys
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, TypeVar
 
 from sockeye_like.core.errors import UserError
@@ -42,34 +43,31 @@ def describe_lines(count: int, reason: str, first_lines: Sequence[int]) -> str:
     return f"{count:,} {reason} ({'lines' if count > 1 else 'line'} {', '.join(shown)})"
 
 
-def read_lines(path: str | None, encoding: str) -> Iterator[str]:
-    """The lines of a plain or compressed file, or of standard input, each as soon as it has arrived."""
+def read_lines(path: str | None, encoding: str, copy: str | None = None) -> Iterator[str]:
+    """The lines of a plain or compressed file, or of standard input, each as soon as it has arrived.
+
+    The `copy` of a pipe is read in its place.
+    """
     name = path or "standard input"
     number = 0
     try:
-        with _open(path, encoding) as file:
+        with explaining_unreadable(name, lambda: f" (after line {number})"), _open(path, encoding, copy) as file:
             while line := file.readline(MAX_LINE_CHARACTERS + 2):
                 number += 1
                 is_ended = line[-1] == "\n"
                 line = line.rstrip("\r\n") if is_ended else line
-                if number == 1 and "\r" in line.strip() and (not is_ended or _is_only_line(path, encoding)):
+                if number == 1 and "\r" in line.strip() and (not is_ended or _is_only_line(path, encoding, copy)):
                     raise UserError(f"{name}: {_CR_ALONE}")
                 if len(line) > MAX_LINE_CHARACTERS or _UNDECODABLE in line or "\0" in line:
                     raise UserError(f"{name}, line {number}: {_problem(line, encoding)}")
                 yield line.replace("\ufeff", "")
     except UnicodeError as error:
         raise UserError(f"{name} is not {encoding} text ({error}). Name its encoding with --encoding.") from error
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        if reason := getattr(error, "strerror", None):
-            raise UserError(f"Cannot read {name}: {reason}.") from error
-        raise UserError(
-            f"{name} is damaged or is not what its ending says: {error} (after line {number}). Copy it again."
-        ) from error
 
 
-def read_entry_lines(path: str, encoding: str) -> Iterator[str]:
+def read_entry_lines(path: str, encoding: str, copy: str | None = None) -> Iterator[str]:
     """For a table or a list. With CR alone between its entries, it would be misread as one."""
-    lines = read_lines(path, encoding)
+    lines = read_lines(path, encoding, copy)
     for first in itertools.islice(lines, 1):
         if "\r" in first.strip():
             raise UserError(f"{path}: {_CR_ALONE}")
@@ -77,19 +75,38 @@ def read_entry_lines(path: str, encoding: str) -> Iterator[str]:
     yield from lines
 
 
-def _is_only_line(path: str | None, encoding: str) -> bool:
+def open_bytes(path: str, copy: str | None = None) -> IO[bytes]:
+    content: IO[bytes] = (compressed_opener(path) or open)(copy or path, "rb")
+    return content
+
+
+@contextlib.contextmanager
+def explaining_unreadable(name: str, place: Callable[[], str] = str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # zstd's error has a module that may not be installed.
+        if not (
+            isinstance(error, OSError | EOFError | zlib.error | lzma.LZMAError) or type(error).__name__ == "ZstdError"
+        ):
+            raise
+        if reason := getattr(error, "strerror", None):
+            raise UserError(f"Cannot read {name}: {reason}.") from error
+        raise UserError(
+            f"{name} is damaged or is not what its ending says: {error}{place()}. Copy it again."
+        ) from error
+
+
+def _is_only_line(path: str | None, encoding: str, copy: str | None) -> bool:
     """An editor may have put one LF at the very end. A pipe cannot be read ahead to see."""
-    if path is None or not os.path.isfile(path):
+    if path is None or not os.path.isfile(copy or path):
         return False
-    with _open(path, encoding) as file:
+    with _open(path, encoding, copy) as file:
         return all(is_blank(line) for line in itertools.islice(file, 1, None))
 
 
-def _open(path: str | None, encoding: str) -> IO[str]:
-    if path is None:
-        binary = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
-    else:
-        binary = (compressed_opener(path) or open)(path, "rb")
+def _open(path: str | None, encoding: str, copy: str | None) -> IO[str]:
+    binary = open(sys.stdin.fileno(), "rb", closefd=False) if path is None else open_bytes(path, copy)  # noqa: SIM115
     return io.TextIOWrapper(binary, encoding, errors=_MARK_ERRORS, newline="\n")
 
 
@@ -98,7 +115,7 @@ def _problem(line: str, encoding: str) -> str:
         cause = f"this is not {encoding} text" if _UNDECODABLE in line else "text cannot hold a NUL character"
         return (
             f"{cause}. Name the file's encoding with --encoding, such as cp1252 or utf-16. "
-            "The name of a compressed file must end in .gz, .bz2 or .xz."
+            "The name of a compressed file must end in .gz, .bz2, .xz or .zst."
         )
     return f"longer than {MAX_LINE_CHARACTERS:,} characters, the limit for a line. Only LF ends a line."
 

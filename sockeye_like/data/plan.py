@@ -51,7 +51,7 @@ def key_of_both_sides(source: Integers, target: Integers) -> Integers:
     # The fewer the pairs, the wider a band must be to fill several batches.
     width, band = int(source.max()) + 1, max(1, round((20_000 / len(source)) ** 0.5))
     bands = target.astype(np.min_scalar_type((int(target.max()) + band) * width)) // band
-    return bands * width + np.where(bands % 2, width - 1 - source, source)
+    return np.asarray(bands * width + np.where(bands % 2, width - 1 - source, source))
 
 
 def shuffled_plan(

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 FORMAT = 2
 MANIFEST_NAME = "data.json"
 BLOCKS_NAME = "blocks.crc32"
+DROPPED_NAME = "dropped.jsonl"
 START_TYPE, LENGTH_TYPE = "<i8", "<i4"
 
 _MADE_AGAIN = "It is the run's own copy of the data, and is made again when the run starts."
@@ -39,6 +40,9 @@ _FILE_NAMES = (
     "vocab.src.[0-9]*.json",
     "vocab.trg.[0-9]*.json",
     BLOCKS_NAME,
+    DROPPED_NAME,
+    "held_out.source*",
+    "held_out.target*",
     *_ARRAY_NAMES,
 )
 

@@ -5,6 +5,7 @@ Each is a function of numbers that add up over the lines, which serves a corpus,
 
 import collections
 import statistics
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,8 +16,10 @@ import numpy as np
 import sacrebleu
 from numpy.typing import NDArray
 
+from sockeye_like.metrics.tokenization import word_splitter
+
 Lines = Sequence[str]
-_SHUFFLES = 10_000
+_SHUFFLES, _RESAMPLES = 10_000, 1000
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,12 @@ class CorpusMetric:
     score: Callable[[Sequence[float]], float]
     #: sacrebleu's, once something has been counted
     signature: Callable[[], object] | None = None
+    #: Puts spaces between the words of a script that has none
+    split: Callable[[str], str] = str
 
     def counts(self, hypotheses: Lines, references: Sequence[Lines]) -> NDArray[np.float64]:
         """(lines, numbers). `references` holds one list of lines for each reference."""
+        hypotheses, *references = ([self.split(composed(line)) for line in own] for own in (hypotheses, *references))
         lines = zip(hypotheses, zip(*references, strict=True), strict=True)
         return np.array([self.count(hypothesis, own) for hypothesis, own in lines], np.float64)
 
@@ -40,21 +46,39 @@ class CorpusMetric:
 def corpus_metrics(tokenize: str, bleu_floor: float | None = None) -> dict[str, CorpusMetric]:
     """Without `bleu_floor`, BLEU is smoothed as sacrebleu does by default."""
     smoothing: dict[str, Any] = {"smooth_method": "floor", "smooth_value": bleu_floor, "effective_order": True}
+    split = word_splitter(tokenize)
     return {
         "bleu": _sacrebleus(sacrebleu.BLEU(tokenize=tokenize, force=True, **({} if bleu_floor is None else smoothing))),
         "chrf": _sacrebleus(sacrebleu.CHRF()),
-        "ter": _sacrebleus(sacrebleu.TER()),
-        "rouge1": CorpusMetric(partial(_best_f_score, partial(_common_ngrams, 1)), _percentage),
-        "rouge2": CorpusMetric(partial(_best_f_score, partial(_common_ngrams, 2)), _percentage),
-        "rougel": CorpusMetric(partial(_best_f_score, _common_subsequence), _percentage),
-        "wer": CorpusMetric(partial(_fewest_edits, jiwer.process_words), _percentage),
+        "ter": _sacrebleus(sacrebleu.TER(), split),
+        "rouge1": CorpusMetric(partial(_best_f_score, partial(_common_ngrams, 1)), _percentage, split=split),
+        "rouge2": CorpusMetric(partial(_best_f_score, partial(_common_ngrams, 2)), _percentage, split=split),
+        "rougel": CorpusMetric(partial(_best_f_score, _common_subsequence), _percentage, split=split),
+        "wer": CorpusMetric(partial(_fewest_edits, jiwer.process_words), _percentage, split=split),
         "cer": CorpusMetric(partial(_fewest_edits, jiwer.process_characters), _percentage),
     }
 
 
-def length_ratio(hypotheses: Lines, references: Lines) -> float:
-    pairs = zip(hypotheses, references, strict=True)
-    return statistics.fmean(len(hypothesis.split()) / max(1, len(reference.split())) for hypothesis, reference in pairs)
+def composed(line: str) -> str:
+    return unicodedata.normalize("NFC", line)
+
+
+def word_count(tokenize: str) -> Callable[[str], int]:
+    split = word_splitter(tokenize)
+    return lambda line: len(split(composed(line)).split())
+
+
+def length_ratio(hypotheses: Lines, references: Lines, tokenize: str = "none") -> float:
+    pairs, count = zip(hypotheses, references, strict=True), word_count(tokenize)
+    return statistics.fmean(count(hypothesis) / max(1, count(reference)) for hypothesis, reference in pairs)
+
+
+def confidence_interval(metric: CorpusMetric, counts: NDArray[np.float64]) -> tuple[float, float]:
+    """The middle 95% of the scores of test sets that are drawn from these lines with replacement."""
+    random, lines = np.random.default_rng(0), len(counts)
+    draws = (np.bincount(random.integers(lines, size=lines), minlength=lines) for _ in range(_RESAMPLES))
+    low, high = np.quantile([metric.score((draw @ counts).tolist()) for draw in draws], [0.025, 0.975])
+    return float(low), float(high)
 
 
 def paired_p_value(metric: CorpusMetric, one: NDArray[np.float64], other: NDArray[np.float64]) -> float:
@@ -71,7 +95,7 @@ def paired_p_value(metric: CorpusMetric, one: NDArray[np.float64], other: NDArra
     return (as_wide + 1) / (_SHUFFLES + 1)
 
 
-def _sacrebleus(metric: Any) -> CorpusMetric:
+def _sacrebleus(metric: Any, split: Callable[[str], str] = str) -> CorpusMetric:
     """Through the two methods by which sacrebleu's own significance tests take a metric apart."""
     return CorpusMetric(
         lambda hypothesis, references: metric._extract_corpus_statistics([hypothesis], [[one] for one in references])[
@@ -79,6 +103,7 @@ def _sacrebleus(metric: Any) -> CorpusMetric:
         ],
         lambda sums: float(metric._compute_score_from_stats(list(sums)).score),
         metric.get_signature,
+        split,
     )
 
 

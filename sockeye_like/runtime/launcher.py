@@ -30,12 +30,18 @@ class Attempt:
     name: str
 
 
+def launch_folder() -> Path | None:
+    """torchrun's temporary folder for this start of the workers on this machine."""
+    # It makes LAUNCHER/attempt_N/RANK/error.json, with a random name first, and empties the rest at each start.
+    folder = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent
+    return folder if folder.name.startswith("attempt_") else None
+
+
 def own_attempt() -> Attempt | None:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
-    # torchrun makes LAUNCHER/attempt_N/RANK/error.json, with a random name first, and empties the rest at each start.
-    folder = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent
-    if folder.parent.name.startswith("attempt_"):
+    if launch_folder():
+        folder = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parent
         with contextlib.suppress(OSError):
             if not (marker := folder / "sockeye_like_attempt").exists():
                 marker.write_text(uuid.uuid4().hex)

@@ -13,8 +13,15 @@ from typing import Any
 from tqdm import tqdm
 
 from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.core.extras import import_extra
 
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+def _open_zstd(path: str, mode: str) -> Any:
+    module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    return import_extra(module, "data", f"The compression of {path}").open(path, mode)
+
+
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
 
 
 def check_not_an_input(output: str, inputs: Iterable[str | Path], flag: str = "--output") -> None:
@@ -32,6 +39,10 @@ def writing_lines(path: str | None) -> Iterator[Callable[[Iterable[str]], None]]
 def compressed_opener(path: str) -> Callable[..., Any] | None:
     """The ending of a file's name tells its compression, in reading and in writing."""
     return _OPENERS.get(os.path.splitext(path)[1].lower())
+
+
+def is_compressed(path: str) -> bool:
+    return compressed_opener(path) is not None
 
 
 @contextlib.contextmanager
@@ -56,7 +67,7 @@ def writing_bytes(path: str | None, flag: str) -> Iterator[Callable[[bytes], Non
             while rest:
                 rest = rest[stream.write(rest) :]
             # Flushing a compressor after every line would undo its work.
-            if not (path and compressed_opener(path)):
+            if not (path and is_compressed(path)):
                 stream.flush()
 
     try:

@@ -29,6 +29,11 @@ class Stepper(Protocol):
         """Go on with these rows. `widths` counts them for each sentence; one with 0 has ended, and leaves the batch."""
 
 
+class Constraints(Protocol):
+    def lacking(self, ids: Sequence[int]) -> list[list[int]] | None:
+        """The ids of each phrase that an output must have and these do not, or None if they have one to avoid."""
+
+
 @dataclass(frozen=True)
 class Goal:
     """What the search knows of one sentence."""
@@ -42,6 +47,8 @@ class Goal:
     start: int | None = None
     #: For each target factor, what it must begin with
     factor_prefixes: Sequence[Sequence[int]] = ()
+    #: For `constrained_search`
+    constraints: Constraints | None = None
 
 
 @dataclass(frozen=True)

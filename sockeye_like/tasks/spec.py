@@ -28,7 +28,7 @@ _ADJUSTABLE = ("dropout", "lhuc", "clamp_to_dtype", "chunk_", "crf_", "ctc_weigh
 #: The settings that make vocabularies and factors, all of which the parent model brings
 SUPERSEDED = (
     *("source_vocab", "target_vocab", "source_factor_vocabs", "target_factor_vocabs", "shared_vocab"),
-    *("subword", "subword_vocab_size", "subword_model", "units", "num_embed"),
+    *("subword", "subword_vocab_size", "subword_model", "byte_fallback", "units", "num_embed"),
     *("source_factors_combine", "source_factors_num_embed", "source_factors_share_embedding"),
     *("target_factors_combine", "target_factors_num_embed", "target_factors_share_embedding"),
 )
@@ -79,8 +79,7 @@ class SequenceSettings(TaskSettings):
     def data_settings_of(cls, config: Mapping[str, Any]) -> dict[str, Any]:
         return {}
 
-    def own_errors(self) -> Iterator[str]:
-        yield from super().own_errors()
+    def data_errors(self) -> Iterator[str]:
         values, flags = flat_values(self), " and ".join(map(flag, self.data_names))
         is_named = [bool(values[name]) for name in self.data_names]
         if self.prepared.prepared_data and any(is_named):
@@ -90,6 +89,11 @@ class SequenceSettings(TaskSettings):
         for name in self.data_names:
             if not values[f"validation_{name}"]:
                 yield f"--validation-{name} is required."
+
+    def own_errors(self) -> Iterator[str]:
+        yield from super().own_errors()
+        yield from self.data_errors()
+        values = flat_values(self)
         if values["lhuc"] and self.start.fixed_param_strategy:
             yield "--lhuc freezes all else, so it excludes --fixed-param-strategy."
         if values["lhuc"] and self.start.lora.lora_rank:
@@ -115,14 +119,17 @@ class PrepareSettings(CommandSettings):
     max_processes: int = option(
         1, kinds.integer(1), "Processes that tokenize text, or threads that compute features. The result is the same."
     )
-    seed: int = option(13, kinds.integer(0), "Seed of the sample that --subword learns from in a large corpus.")
+    seed: int = option(13, kinds.integer(0), "Seed of --subword's sample of a large corpus, and of augmentation.")
     num_samples_per_shard: int = option(10_000_000, kinds.integer(1), "Not needed: the corpus is memory-mapped.")
     min_num_shards: int = option(1, kinds.integer(1), "Not needed: the corpus is memory-mapped.")
     buckets: BucketOptions = group(BucketOptions)
 
-    def own_errors(self) -> Iterator[str]:
+    def data_errors(self) -> Iterator[str]:
         if not all(flat_values(self)[name] for name in self.data_names):
             yield f"Give the data with {' and '.join(map(flag, self.data_names))}."
+
+    def own_errors(self) -> Iterator[str]:
+        return self.data_errors()
 
     def own_notes(self) -> Iterator[str]:
         yield from super().own_notes()

@@ -145,9 +145,11 @@ class Loop:
         goes_by_epochs = self._options.checkpoint_each_epoch and run.updates_in_epoch
         interval = run.updates_in_epoch if goes_by_epochs else self._options.checkpoint_interval
         if last := run.stopping.last_update(run.updates_in_epoch, interval):
-            self._monitor.set_goal(max(last, updates + 1), f"Epoch {epoch}")
+            self._monitor.set_goal(max(last, updates + 1), f"Epoch {epoch}", is_the_end=True)
         else:
-            self._monitor.set_goal((updates // interval + 1) * interval, f"Epoch {epoch}, to checkpoint")
+            self._monitor.set_goal(
+                (updates // interval + 1) * interval, f"Epoch {epoch}, to checkpoint", is_the_end=False
+            )
         self._rewind.mark()
         self._is_in_update = True
         with self._signal.interruptible():
@@ -163,6 +165,7 @@ class Loop:
         self._signal.is_saved = True
         try:
             with self._signal.interruptible():
+                self._monitor.reach_goal()
                 self._monitor.close()
                 score = try_average(count, run, self._validator, self._checkpointer, self._workers) if count else None
                 if self._charts and self._options.tensorboard_embeddings:

@@ -115,7 +115,7 @@ def test_a_typed_flag_switches_off_what_it_excludes_in_a_preset(run, flags, expe
 
 
 def test_what_is_switched_off_is_logged_and_typed_flags_still_exclude_each_other(read, run):
-    (remark,) = read(f"--config translation/small --subword-model {run.corpus}/val.src").remarks
+    remark, *_ = read(f"--config translation/small --subword-model {run.corpus}/val.src").remarks
     assert remark[1] == "--subword unigram from translation/small is left out: --subword-model overrides it."
     with pytest.raises(UserError, match="Use one of them"):
         read(f"--subword bpe --subword-model {run.corpus}/val.src")

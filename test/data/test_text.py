@@ -1,7 +1,6 @@
 import bz2
 import gzip
 import lzma
-import os
 import random
 
 import pytest
@@ -95,12 +94,6 @@ def test_the_fingerprint_follows_the_text_and_not_how_it_was_saved(saved):
 
     assert fingerprint(b"a\nb\n") == fingerprint(gzip.compress(b"\xef\xbb\xbfa\r\nb\r\n\r\n"), "source.gz")
     assert fingerprint(b"a\nb\n") != fingerprint(b"b\na\n")
-
-
-def test_a_pipe_is_refused_where_text_is_read_twice(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(UserError, match="not a pipe"):
-        str(ParallelText(str(tmp_path / "pipe"), str(tmp_path / "pipe"), "utf-8").fingerprint)
 
 
 @pytest.mark.parametrize(

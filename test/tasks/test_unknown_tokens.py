@@ -33,7 +33,7 @@ def test_score_and_python_count_each_side(command, trained, text_file, caplog):
 def test_many_unknowns_in_validation_data_give_a_warning(run, text_file):
     run.train(f"--max-updates 1 -vs {text_file('a b', 's')} -vt {text_file('A Ü Ü B', 't')}")
     assert "WARNING Validation data, target: the vocabulary lacks 2 of 4 tokens (50%), such as 'Ü'." in run.log
-    assert run.log.count("WARNING") == 1
+    assert run.log.count("the vocabulary lacks") == 1
 
 
 def test_fine_tuning_warns_of_some_and_refuses_many(run, trained, text_file):

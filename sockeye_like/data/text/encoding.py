@@ -1,12 +1,14 @@
 """Tokenizing parallel text a chunk at a time, in several processes if asked, and encoding a small text in memory."""
 
 import collections
+import functools
 import itertools
 import multiprocessing
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import AsyncResult
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,8 @@ from sockeye_like.data.text.statistics import Statistics
 from sockeye_like.data.text.tokenizers import RowSplitter, Tokenizers
 
 _CHUNK_CHARACTERS = 2_000_000
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -43,22 +47,25 @@ def numbering() -> "collections.defaultdict[str, int]":
 
 
 def split_rows(rows: Iterable[Row], splitter: RowSplitter, processes: int = 1) -> Iterator[SplitChunk]:
-    chunks = _chunks(rows)
+    return in_processes(functools.partial(_split_chunk, splitter), row_chunks(rows), processes)
+
+
+def in_processes(work: Callable[[list[Row]], Result], chunks: Iterable[list[Row]], processes: int) -> Iterator[Result]:
     if processes == 1:
-        yield from (_split_chunk(splitter, chunk) for chunk in chunks)
+        yield from map(work, chunks)
         return
     # Pool.imap would read the whole text ahead of the workers.
-    pending: collections.deque[AsyncResult[SplitChunk]] = collections.deque()
+    pending: collections.deque[AsyncResult[Result]] = collections.deque()
     with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
         for chunk in chunks:
-            pending.append(pool.apply_async(_split_chunk, (splitter, chunk)))
+            pending.append(pool.apply_async(work, (chunk,)))
             if len(pending) > 2 * processes:
                 yield pending.popleft().get()
         while pending:
             yield pending.popleft().get()
 
 
-def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def row_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     chunk: list[Row] = []
     size = 0
     for row in rows:
@@ -89,13 +96,19 @@ def _split_lines(split: Callable[[str], list[str]], lines: Sequence[str]) -> Spl
 
 
 def encode_rows(
-    rows: Iterable[Row], tokenizers: Tokenizers, max_lengths: Sequence[int], is_tagged: bool = False
+    rows: Iterable[Row],
+    tokenizers: Tokenizers,
+    max_lengths: Sequence[int],
+    is_tagged: bool = False,
+    lines: Sequence[int] = (),
 ) -> tuple[ParallelCorpus, Statistics]:
+    """`lines` are the rows' numbers in their file, where they are not simply counted."""
     statistics = Statistics(list(max_lengths))
     ids: tuple[list[Integers], ...] = ([], [])
     lengths: tuple[list[Integers], ...] = ([], [])
     for chunk in split_rows(rows, tokenizers.row_splitter(is_tagged)):
-        keep = statistics.admit(chunk[0][0].lengths, chunk[1][0].lengths)
+        own = np.array(lines[statistics.seen :][: len(chunk[0][0].lengths)]) if lines else None
+        keep = statistics.admit(chunk[0][0].lengths, chunk[1][0].lengths, own)
         for side, (columns, vocabularies) in enumerate(zip(chunk, tokenizers.vocabularies, strict=True)):
             pairs = zip(columns, vocabularies, strict=True)
             encoded = [np.array(vocabulary.encode(one.types), np.int32)[one.kept(keep)] for one, vocabulary in pairs]

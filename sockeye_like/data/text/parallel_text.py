@@ -1,15 +1,17 @@
-"""Files that match line for line: a source, a target and their factors."""
+"""A source, a target and their factors: in files that match line for line, or in the columns of one."""
 
 import functools
 import hashlib
 import itertools
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from sockeye_like.config.text import CorpusOptions
+from sockeye_like.config.pretrained import Direction
+from sockeye_like.config.text import CorpusOptions, ValidationOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.lines import is_blank, read_lines, split_tokens
+from sockeye_like.data.text.corpora.columns import CorpusFile
+from sockeye_like.data.text.corpora.formats import read_corpus, refuse_corpus_as_plain_text
 
 #: The lines of the source, the target, the source's factors and the target's
 Row = tuple[str, ...]
@@ -35,17 +37,23 @@ class ParallelText:
     target_factors: Sequence[str] = ()
     #: The side whose lines begin with a language tag. In a row the tag always heads the target.
     tag_side: str | None = None
+    languages: Direction = (None, None)
+    #: The file that has both sides. `source` and `target` are then its path.
+    corpus: CorpusFile | None = None
+    #: What to read in place of pipes
+    copies: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        return " and ".join(filter(None, (self.source, self.target)))
+        return self.corpus.path if self.corpus else " and ".join(filter(None, (self.source, self.target)))
 
     @property
     def paths(self) -> list[str]:
         return list(filter(None, (self.source, self.target, *self.source_factors, *self.target_factors)))
 
-    def rows(self) -> Iterator[Row]:
-        rows = self._aligned()
+    def rows(self, on_line: Callable[[int], object] | None = None) -> Iterator[Row]:
+        """Rows are lines, except in a `corpus`, which tells `on_line` where each begins."""
+        rows = _corpus_rows(self.corpus, on_line) if self.corpus else self._aligned()
         if not (self.source and self.target):
             rows = ((row[0], "", *row[1:]) if self.source else ("", *row) for row in rows)
         if self.tag_side:
@@ -58,9 +66,8 @@ class ParallelText:
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:
         """Reads and checks all of it. How the text was saved makes no difference."""
-        for path in self.paths:
-            if os.path.exists(path) and not os.path.isfile(path):
-                raise UserError(f"{path} is read more than once, so it must be a file, not a pipe. It may be .gz.")
+        for path in () if self.corpus else filter(None, (self.source, self.target)):
+            refuse_corpus_as_plain_text(path, self.copies.get(path), self.source == self.target)
         digest, lines = hashlib.sha256(), 0
         for number, row in enumerate(self.rows(), 1):
             if self.is_whole(row):
@@ -74,7 +81,7 @@ class ParallelText:
 
     def _aligned(self) -> Iterator[Row]:
         """Blank lines at the end of one file are no reason to refuse it."""
-        readers = [read_lines(path, self.encoding) for path in self.paths]
+        readers = [read_lines(path, self.encoding, self.copies.get(path)) for path in self.paths]
         for done, row in enumerate(itertools.zip_longest(*readers)):
             if None in row:
                 self._check_surplus(done, row, readers)
@@ -107,12 +114,55 @@ class ParallelText:
             yield row
 
 
-def training_texts(options: CorpusOptions) -> list[ParallelText]:
-    shared = options.encoding, *options.factors.files, options.language_tag
-    return [
-        ParallelText(source, target, *shared)
-        for source, target in itertools.zip_longest(options.source, options.target, fillvalue="")
-    ]
+def _corpus_rows(file: CorpusFile, on_line: Callable[[int], object] | None) -> Iterator[Row]:
+    for line, texts in read_corpus(file):
+        if on_line:
+            on_line(line)
+        yield tuple(texts)
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    """From the flags that name text to that text."""
+
+    options: CorpusOptions
+    #: One for each corpus, or one for all
+    directions: Sequence[Direction] = ((None, None),)
+    has_source: bool = True
+    copies: Mapping[str, str] = field(default_factory=dict)
+
+    def training(self) -> list[ParallelText]:
+        """Those of --source and --target, then those of --corpus."""
+        options, tag_side = self.options, self.options.language_tag
+        count = len(options.target) + len(options.corpus)
+        if count and len(self.directions) not in (1, count):
+            raise UserError(f"--source-lang and --target-lang take one language, or one for each of {count} corpora.")
+        directions = itertools.cycle(self.directions)
+        plain = [
+            self._plain(source, target, options.factors.files, tag_side, next(directions))
+            for source, target in itertools.zip_longest(options.source, options.target, fillvalue="")
+        ]
+        return plain + [self._of_corpus(path, tag_side, next(directions)) for path in options.corpus]
+
+    def validation(self, own: ValidationOptions, tag_side: str | None) -> ParallelText | None:
+        if own.validation_corpus:
+            return self._of_corpus(own.validation_corpus, tag_side, self.directions[0])
+        if own.validation_target:
+            return self._plain(
+                own.validation_source or "", own.validation_target, own.factors, tag_side, self.directions[0]
+            )
+        return None
+
+    def _plain(
+        self, source: str, target: str, factors: Sequence[Sequence[str]], tag_side: str | None, languages: Direction
+    ) -> ParallelText:
+        encoding = self.options.encoding
+        return ParallelText(source, target, encoding, factors[0], factors[1], tag_side, languages, copies=self.copies)
+
+    def _of_corpus(self, path: str, tag_side: str | None, languages: Direction) -> ParallelText:
+        options, sides = self.options, languages if self.has_source else languages[1:]
+        file = CorpusFile(path, options.encoding, sides, options.columns, self.copies.get(path))
+        return ParallelText(path if self.has_source else "", path, options.encoding, (), (), tag_side, languages, file)
 
 
 def fingerprint_of(texts: Sequence[ParallelText]) -> str:

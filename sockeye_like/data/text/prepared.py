@@ -1,7 +1,7 @@
 """A prepared parallel corpus: flat arrays, the tokenizers' files, and ``data.json``, which is written last."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from sockeye_like.config.text import SIDES
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.data.prepared_folder import (
+    DROPPED_NAME,
     LENGTH_TYPE,
     MANIFEST_NAME,
     START_TYPE,
@@ -37,6 +38,26 @@ class Manifest:
     #: The pairs that were kept of each corpus
     corpora: list[int]
     statistics: Statistics
+    #: The lines of the data report, and its warnings
+    report: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    #: How many rows --clean has dropped
+    dropped: int = 0
+    #: The digest of each file of the validation text that was held out
+    held_out_files: dict[str, str] = field(default_factory=dict)
+    #: Whether many sources have several sentences
+    has_paragraphs: bool = False
+
+    def summary(self, folder: Path | None) -> list[str]:
+        """Without `folder`, the data is only temporary."""
+        lines = list(self.report)
+        if self.dropped:
+            where = f"{folder / DROPPED_NAME} lists them" if folder else f"a real run lists them in {DROPPED_NAME}"
+            lines.append(f"--clean has dropped {self.dropped:,}; {where}.")
+        if self.held_out_files:
+            where = f", in {folder / 'held_out.*'}" if folder else ""
+            lines.append(f"{self.recipe['validation_size']:,} are held out for validation{where}.")
+        return lines + self.statistics.summary("Training data")
 
     @property
     def raw_text(self) -> bool:
@@ -84,7 +105,7 @@ class PreparedCorpus:
         """A pretrained model's tokenizers are not stored with the data, and must be `inherited`."""
         manifest = Manifest.read(folder, task)
         manifest.check_tokenizers(folder, inherited)
-        check_files(folder, manifest.codec_files)
+        check_files(folder, manifest.codec_files | manifest.held_out_files)
         pairs, tokens, arrays = manifest.statistics.kept, manifest.statistics.tokens, Arrays(folder)
         source, target = (
             Sequences(

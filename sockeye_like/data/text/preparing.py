@@ -1,24 +1,29 @@
-"""Writing a prepared corpus. The text is streamed: memory grows with its distinct tokens, not with its length."""
+"""Writing a prepared corpus. The text is streamed: memory grows with its distinct tokens, and by some bytes a row."""
 
 import collections
 import itertools
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
-from sockeye_like.config.data import SubwordOptions
 from sockeye_like.config.options import plain_values
 from sockeye_like.config.text import SIDES, CorpusOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.prepared_folder import clear, digest_of
-from sockeye_like.data.text.encoding import split_rows
-from sockeye_like.data.text.parallel_text import ParallelText, fingerprint_of, training_texts
+from sockeye_like.data.text.augmentation import Augmenter
+from sockeye_like.data.text.encoding import SplitChunk, split_rows
+from sockeye_like.data.text.inspection import Lacks, inspect
+from sockeye_like.data.text.language_check import can_identify_languages
+from sockeye_like.data.text.parallel_text import ParallelText, fingerprint_of
 from sockeye_like.data.text.prepared import Manifest
+from sockeye_like.data.text.selection import Selection
 from sockeye_like.data.text.side_writer import SideWriter, id_type
 from sockeye_like.data.text.splitters import Pretokenized, Splitter, Subwords
 from sockeye_like.data.text.statistics import Statistics
@@ -29,6 +34,8 @@ from sockeye_like.runtime.files import write_file
 logger = logging.getLogger(__name__)
 
 SUBWORD_SAMPLE_PAIRS = 250_000
+#: Settings that release 0.1 lacks, with their defaults. A recipe has them only where they differ.
+NEWER_SETTINGS = {"clean": False, "validation_size": 0, "byte_fallback": False, "text_augmentation": 0.0}
 
 #: For each side: of the words, then of each factor
 _Given = Sequence[Sequence[Vocabulary | None]]
@@ -38,7 +45,8 @@ _Counts = Sequence[Sequence[collections.Counter[str]]]
 def recipe_of(options: CorpusOptions, inherited: Tokenizers | None = None, extend: bool = False) -> dict[str, Any]:
     """The settings that shape a prepared corpus, with given files by content. Reading them checks them."""
     recipe = plain_values(options)
-    for name in ("source", "target", "source_factors", "target_factors", "encoding"):
+    unset = [name for name, default in NEWER_SETTINGS.items() if recipe[name] == default]
+    for name in ("source", "target", "corpus", "columns", "source_factors", "target_factors", "encoding", *unset):
         del recipe[name]
     for side, vocabularies in zip(SIDES, _given(options), strict=True):
         words, *factors = (one and digest_of(one.to_json()) for one in vocabularies)
@@ -55,13 +63,22 @@ def recipe_of(options: CorpusOptions, inherited: Tokenizers | None = None, exten
     return recipe | ({"pretrained": inherited.signature} if inherited and inherited.signature else {})
 
 
+def cleaning_of(texts: Sequence[ParallelText], validation: ParallelText | None) -> str:
+    """What the result of --clean depends on, beside the training text."""
+    languages = ", ".join(" to ".join(one or "any" for one in text.languages) for text in texts)
+    check = f"languages {languages}" if can_identify_languages() else "no language check, for lack of the extra data"
+    return f"{check}; validation text {validation.fingerprint}" if validation else check
+
+
 def prepare_corpus(
     texts: Sequence[ParallelText],
     options: CorpusOptions,
     folder: Path,
     *,
+    validation: ParallelText | None = None,
     inherited: Tokenizers | None = None,
     extend: bool = False,
+    subwords: Subwords | None = None,
     every_piece: bool = False,
     factors_share_embedding: Sequence[Sequence[bool]] | None = None,
     seed: int = 13,
@@ -71,7 +88,7 @@ def prepare_corpus(
     """`inherited` tokenizers take the place of the options' own. With `extend`, their vocabularies gain unseen tokens.
 
     With `every_piece`, they also hold the subwords that only sampling gives. A factor that shares the words'
-    embeddings gets the words' vocabulary.
+    embeddings gets the words' vocabulary. `subwords` were learned or extended before, and are taken as they are.
     """
     # Whatever can be refused is read before an earlier corpus in the folder goes.
     recipe, fingerprint = recipe_of(options, inherited, extend), fingerprint_of(texts)
@@ -79,8 +96,11 @@ def prepare_corpus(
     as_words = [options.factors.use_word_vocabulary(side) for side in (0, 1)]
     for own, shared in zip(as_words, factors_share_embedding or (), strict=False):
         own[:] = map(any, zip(own, shared, strict=True))
-    splitter = inherited.target.splitter if inherited else _splitter(texts, options.subwords, seed)
-    splitters = [inherited.source.splitter if inherited else splitter, splitter]
+    recipe |= {"cleaning": cleaning_of(texts, validation)} if options.clean else {}
+    findings = inspect(texts, validation, _lacks(None if extend else inherited, options), options.clean, processes)
+    selection = Selection(findings, options.clean, options.validation_size)
+    splitter = subwords or _splitter(options, inherited, extend, _sample(texts, selection, seed))
+    splitters = [inherited.source.splitter if inherited and inherited.signature else splitter, splitter]
     rows = RowSplitter(splitters, list(map(len, as_words)), bool(options.language_tag))
     clear(folder)
     statistics, kept = (
@@ -89,53 +109,73 @@ def prepare_corpus(
     )
     with ExitStack() as files:
         sides = [SideWriter(folder, name, len(own), files) for name, own in zip(SIDES, rows.columns, strict=True)]
-        hidden, lines = None if show_progress else True, sum(text.fingerprint.lines for text in texts)
-        bar = files.enter_context(tqdm(desc="Encoding", total=lines, unit=" lines", disable=hidden))
-        for text in texts:
-            for chunk in split_rows(text.rows(), rows, processes):
-                keep = statistics.admit(chunk[0][0].lengths, chunk[1][0].lengths)
-                for side, columns in zip(sides, chunk, strict=True):
-                    side.add(columns, keep)
-                bar.update(len(keep))
+        lines = sum(text.fingerprint.lines for text in texts) - selection.left_out
+        bar = files.enter_context(tqdm(desc="Encoding", total=lines, unit=" lines", disable=not show_progress or None))
+
+        def add(chunk: SplitChunk, keep: NDArray[np.bool_]) -> None:
+            for side, columns in zip(sides, chunk, strict=True):
+                side.add(columns, keep)
+
+        for number, text in enumerate(texts):
+            numbers = selection.lines(number)
+            for chunk in split_rows(selection.rows(number), rows, processes):
+                places, numbers = np.split(numbers, [len(chunk[1][0].lengths)])
+                add(chunk, statistics.admit(chunk[0][0].lengths, chunk[1][0].lengths, places))
+                bar.update(len(places))
             statistics.require_pairs(text.name, more_than=sum(kept))
+            if options.text_augmentation:
+                augmenter = Augmenter(filter(text.is_whole, selection.rows(number)), rows.is_tagged, seed + number)
+                variants = augmenter.variants(filter(text.is_whole, selection.rows(number)), options.text_augmentation)
+                for chunk in split_rows(variants, rows, processes):
+                    add(chunk, statistics.admit_variants(chunk[0][0].lengths, chunk[1][0].lengths))
             kept.append(statistics.kept - sum(kept))
         counts = [side.counts() for side in sides]
-        if every_piece and isinstance(splitter, Subwords):
+        has_bytes = options.byte_fallback and not inherited
+        if (every_piece or has_bytes) and isinstance(splitter, Subwords):
+            pieces = {*splitter.scores(), *(splitter.byte_pieces() if has_bytes else ())}
             for words, *_ in counts:
-                words.update(splitter.scores().keys() - words.keys())
+                words.update(pieces - words.keys())
         if inherited:
             vocabularies = _extended(options, inherited, counts) if extend else inherited.vocabularies
         else:
             vocabularies = _built(options, given, as_words, counts)
         statistics.unknown = [side.finish(own) for side, own in zip(sides, vocabularies, strict=True)]
     tokenizer_files = Tokenizers.of(splitter, vocabularies).files()
-    for name, content in tokenizer_files.items():
-        write_file(folder / name, content)
-    digests = {name: digest_of(content) for name, content in tokenizer_files.items()}
+    digests, held_out = (_write_all(folder, own) for own in (tokenizer_files, selection.held_out_files()))
     types, widths = list(map(id_type, vocabularies)), list(map(len, vocabularies))
-    manifest = Manifest(fingerprint, recipe, digests, types, widths, kept, statistics)
+    described = [found.describe(options.clean) for found in findings]
+    manifest = Manifest(
+        fingerprint,
+        recipe,
+        digests,
+        types,
+        widths,
+        kept,
+        statistics,
+        report=[line for report, _ in described for line in report],
+        warnings=[line for _, warnings in described for line in warnings],
+        dropped=selection.write_dropped(folder),
+        held_out_files=held_out,
+        has_paragraphs=any(found.has_paragraphs for found in findings),
+    )
     manifest.write(folder)
     return manifest
 
 
-def prepare_and_report(
-    options: CorpusOptions,
-    folder: Path,
-    inherited: Tokenizers | None,
-    extend: bool,
-    seed: int,
-    processes: int,
-    quiet: bool,
-) -> tuple[list[str], list[str]]:
-    """For the prepare_data command. Returns a summary and warnings."""
-    texts = training_texts(options)
-    logger.info("Reading %s.", ", ".join(text.name for text in texts))
-    manifest = prepare_corpus(
-        texts, options, folder, inherited=inherited, extend=extend, seed=seed, processes=processes,
-        show_progress=not quiet,
-    )  # fmt: skip
-    warnings = manifest.statistics.warnings("Training data") + manifest.read_tokenizers(folder, inherited).warnings()
-    return manifest.statistics.summary("Training data"), warnings
+def _write_all(folder: Path, files: Mapping[str, bytes]) -> dict[str, str]:
+    """Returns their digests."""
+    for name, content in files.items():
+        write_file(folder / name, content)
+    return {name: digest_of(content) for name, content in files.items()}
+
+
+def _lacks(inherited: Tokenizers | None, options: CorpusOptions) -> Lacks:
+    """A vocabulary that is built from the text has all of its characters, and one of whole words cannot be asked."""
+    if inherited and inherited.takes_raw_text:
+        return [side.lacks for side in inherited]
+    if options.subwords.subword_model and not inherited:
+        return [Subwords.read(options.subwords.subword_model).lacks] * 2
+    return [lambda _: False] * 2
 
 
 def _given(options: CorpusOptions) -> _Given:
@@ -144,19 +184,24 @@ def _given(options: CorpusOptions) -> _Given:
     return [[Vocabulary.read(path) if path else None for path in side] for side in paths]
 
 
-def _splitter(texts: Sequence[ParallelText], options: SubwordOptions, seed: int) -> Splitter:
-    if options.subword_model:
-        return Subwords.read(options.subword_model)
-    if not options.subword:
+def _splitter(options: CorpusOptions, inherited: Tokenizers | None, extend: bool, lines: Iterator[str]) -> Splitter:
+    """Of the target, and of the source too unless the model is pretrained."""
+    if inherited:
+        own = inherited.target.splitter
+        return own.extended(lines, options.num_words[1]) if extend and isinstance(own, Subwords) else own
+    subwords = options.subwords
+    if subwords.subword_model:
+        return Subwords.read(subwords.subword_model)
+    if not subwords.subword:
         return Pretokenized()
-    logger.info("Learning up to %d %s subwords.", options.subword_vocab_size, options.subword)
-    return Subwords.learn(_sample(texts, seed), options.subword, options.subword_vocab_size)
+    logger.info("Learning up to %d %s subwords.", subwords.subword_vocab_size, subwords.subword)
+    return Subwords.learn(lines, subwords.subword, subwords.subword_vocab_size, options.byte_fallback)
 
 
-def _sample(texts: Sequence[ParallelText], seed: int) -> Iterator[str]:
-    lines = sum(text.fingerprint.lines for text in texts)
+def _sample(texts: Sequence[ParallelText], selection: Selection, seed: int) -> Iterator[str]:
+    lines = sum(text.fingerprint.lines for text in texts) - selection.left_out
     chosen = set(random.Random(seed).sample(range(lines), min(lines, SUBWORD_SAMPLE_PAIRS)))
-    for index, row in enumerate(itertools.chain.from_iterable(text.rows() for text in texts)):
+    for index, row in enumerate(itertools.chain.from_iterable(map(selection.rows, range(len(texts))))):
         if index in chosen:
             yield from filter(None, row[:2])
 

@@ -1,10 +1,13 @@
 """From lines to tokens and back: at white space for text that comes split, by SentencePiece for raw text."""
 
+import importlib
 import io
+import itertools
+import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import sentencepiece
 
@@ -12,6 +15,8 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.data.lines import split_tokens
 
 SUBWORD_MODEL_NAME = "subword.model"
+#: SentencePiece learns nothing from a longer line.
+_MOST_BYTES = 4192
 
 
 class Splitter(Protocol):
@@ -49,6 +54,42 @@ class Subwords:
         plain = (index for index in range(len(pieces)) if not any(is_it(index) for is_it in special))
         return {pieces.id_to_piece(index): pieces.get_score(index) for index in plain}
 
+    def pieces(self) -> list[tuple[str, float]]:
+        """All of them, with their scores."""
+        return [
+            (self._processor.id_to_piece(one), self._processor.get_score(one)) for one in range(len(self._processor))
+        ]
+
+    def byte_pieces(self) -> list[str]:
+        return [piece for index, (piece, _) in enumerate(self.pieces()) if self._processor.is_byte(index)]
+
+    def lacks(self, text: str) -> bool:
+        return self._processor.unk_id() in self._processor.encode(text)
+
+    def extended(self, lines: Iterable[str], most: int = 0) -> "Subwords":
+        """With up to `most` pieces more, by default half as many as it has.
+
+        Each has a character that was no piece, so any other text is split as before.
+        """
+        words = [
+            word
+            for line in lines
+            for word in split_tokens(self._processor.normalize(_normalized(line)).replace("▁", " "))
+        ]
+        new = set(itertools.chain.from_iterable(words)) - {piece for piece, _ in self.pieces()}
+        if not new:
+            return self
+        words, is_bpe = [word for word in words if not new.isdisjoint(word)], self.is_bpe()
+        size = len(set(itertools.chain.from_iterable(words))) + 4 + (most or len(self._processor) // 2)
+        learned = Subwords.learn(words, "bpe" if is_bpe else "unigram", size)
+        model = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(self.model)
+        # BPE's new merges come after all the old ones.
+        offset = min(self.scores().values()) - 1 if is_bpe else 0.0
+        for piece, score in learned.scores().items():
+            if not new.isdisjoint(piece):
+                model.pieces.add(piece=piece, score=score + offset)
+        return Subwords(model.SerializeToString())
+
     def is_bpe(self) -> bool:
         """Its priorities are ranks."""
         return all(score.is_integer() for score in self.scores().values())
@@ -63,14 +104,16 @@ class Subwords:
             raise UserError(f"{path} is not a SentencePiece model. Give the .model file, not the .vocab.") from error
 
     @classmethod
-    def learn(cls, lines: Iterable[str], model_type: str, size: int) -> "Subwords":
+    def learn(cls, lines: Iterable[str], model_type: str, size: int, byte_fallback: bool = False) -> "Subwords":
         model = io.BytesIO()
+        # A model stores the options that it was given, so without this one it is the same file as ever.
+        for_bytes: dict[str, Any] = {"byte_fallback": True} if byte_fallback else {}
         try:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=iter([_normalized(line) for line in lines]),
+                sentence_iterator=iter([part for line in lines for part in _short_parts(_normalized(line))]),
                 model_writer=model,
                 model_type=model_type,
-                vocab_size=size,
+                vocab_size=size + (256 if byte_fallback else 0),
                 hard_vocab_limit=False,
                 character_coverage=1.0,
                 # The usual NFKC would rewrite the target text: full-width commas, superscripts, ellipses.
@@ -78,6 +121,7 @@ class Subwords:
                 # The result depends on this number, so it must not follow the machine.
                 num_threads=16,
                 minloglevel=2,
+                **for_bytes,
             )
         except (RuntimeError, ValueError) as error:
             if "required_chars" in str(error):
@@ -90,6 +134,15 @@ class Subwords:
 
 def _normalized(line: str) -> str:
     return unicodedata.normalize("NFC", " ".join(split_tokens(line)))
+
+
+def _short_parts(line: str) -> Iterator[str]:
+    # A character has at most four bytes.
+    most = _MOST_BYTES // 4
+    if len(line) <= most or len(line.encode()) <= _MOST_BYTES:
+        yield line
+    else:
+        yield from re.findall(rf"\S.{{0,{most - 1}}}(?= |$)|\S{{{most}}}", line)
 
 
 def join_marked_subwords(line: str) -> str:

@@ -28,25 +28,43 @@ class Statistics:
     longest: list[int] = field(default_factory=lambda: [0, 0])
     ratio_sum: float = 0.0
     ratio_square_sum: float = 0.0
+    #: Those among the kept that augmentation has made
+    variants: int = 0
 
-    def admit(self, source_lengths: Integers, target_lengths: Integers) -> NDArray[np.bool_]:
-        """Count the next lines of the text, and tell which of them to keep."""
-        first_line = self.kept + self.blank + self.too_long + 1
+    @property
+    def seen(self) -> int:
+        return self.kept - self.variants + self.blank + self.too_long
+
+    def admit(
+        self, source_lengths: Integers, target_lengths: Integers, lines: Integers | None = None
+    ) -> NDArray[np.bool_]:
+        """Count the next `lines` of the text, and tell which of them to keep."""
+        lines = np.arange(len(target_lengths)) + self.seen + 1 if lines is None else lines
         blank = ((source_lengths == 0) & (self.max_lengths[0] > 0)) | (target_lengths == 0)
         too_long = ~blank & ((source_lengths > self.max_lengths[0]) | (target_lengths > self.max_lengths[1]))
         keep: NDArray[np.bool_] = ~(blank | too_long)
-        self.kept += int(keep.sum())
         self.blank += int(blank.sum())
         self.too_long += int(too_long.sum())
         for named, dropped in ((self.first_blank_lines, blank), (self.first_long_lines, too_long)):
-            named += (np.flatnonzero(dropped)[: LINES_NAMED - len(named)] + first_line).tolist()
-        for side, lengths in enumerate((source_lengths[keep], target_lengths[keep])):
+            named += lines[dropped][: LINES_NAMED - len(named)].tolist()
+        self._count(source_lengths[keep], target_lengths[keep])
+        return keep
+
+    def admit_variants(self, source_lengths: Integers, target_lengths: Integers) -> NDArray[np.bool_]:
+        """Of augmentation. One that does not fit is no loss to the user."""
+        keep: NDArray[np.bool_] = (source_lengths <= self.max_lengths[0]) & (target_lengths <= self.max_lengths[1])
+        self._count(source_lengths[keep], target_lengths[keep])
+        self.variants += int(keep.sum())
+        return keep
+
+    def _count(self, source_lengths: Integers, target_lengths: Integers) -> None:
+        self.kept += len(target_lengths)
+        for side, lengths in enumerate((source_lengths, target_lengths)):
             self.tokens[side] += int(lengths.sum())
             self.longest[side] = max(self.longest[side], int(lengths.max(initial=0)))
-        ratios = (target_lengths[keep] + 1) / (source_lengths[keep] + 1)
+        ratios = (target_lengths + 1) / (source_lengths + 1)
         self.ratio_sum += math.fsum(ratios)
         self.ratio_square_sum += math.fsum(ratios * ratios)
-        return keep
 
     @property
     def length_ratio(self) -> tuple[float, float]:
@@ -68,10 +86,11 @@ class Statistics:
             )
             if tokens
         ]
-        return [f"{title}: {self.kept:,} {self._noun}s kept, {self._dropped()}", *sides]
+        added = [f"  {self.variants:,} more are variants of them, from --text-augmentation"] if self.variants else []
+        return [f"{title}: {self.kept - self.variants:,} {self._noun}s kept, {self._dropped()}", *added, *sides]
 
     def warnings(self, title: str) -> list[str]:
-        share = (self.blank + self.too_long) / (self.kept + self.blank + self.too_long)
+        share = (self.blank + self.too_long) / self.seen
         if share <= _WARNING_SHARE:
             return []
         return [f"{title}: {share:.1%} of the {self._noun}s are left out: {self._dropped()}."]

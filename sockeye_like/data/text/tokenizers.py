@@ -42,6 +42,14 @@ class Tokenizer:
         lines = itertools.zip_longest(self.vocabularies, [text, *factors])
         return [vocabulary.encode(self.splitter.split(line or "")) for vocabulary, line in lines]
 
+    def has_pieces_for(self, text: str) -> bool:
+        """Without the unknown symbol or SentencePiece's bytes."""
+        tokens = self.splitter.split(text)
+        return not (self.vocabulary.lacking(tokens) or any(token.startswith("<0x") for token in tokens))
+
+    def lacks(self, text: str) -> bool:
+        return bool(self.vocabulary.lacking(self.splitter.split(text)))
+
 
 class Tokenizers(NamedTuple):
     """A folder of ours holds one subword model, which serves both sides."""
@@ -112,13 +120,12 @@ class Tokenizers(NamedTuple):
 
     def is_extension_of(self, other: "Tokenizers") -> bool:
         """Whether every id of `other` means the same here."""
-        if (
-            self.factor_counts != other.factor_counts
-            or len({one.files().get(SUBWORD_MODEL_NAME) for one in (self, other)}) > 1
-        ):
+        splitters = self.target.splitter, other.target.splitter
+        new, old = (one.pieces() if isinstance(one, Subwords) else [] for one in splitters)
+        if self.factor_counts != other.factor_counts or bool(new) != bool(old) or new[: len(old)] != old:
             return False
         ours, theirs = ([one.tokens for side in both.vocabularies for one in side] for both in (self, other))
-        return all(own[: len(old)] == old for own, old in zip(ours, theirs, strict=True))
+        return all(own[: len(first)] == first for own, first in zip(ours, theirs, strict=True))
 
     @classmethod
     def read(cls, folder: Path, raw_text: bool, factor_counts: Sequence[int] = (0, 0)) -> "Tokenizers":

@@ -27,14 +27,17 @@ class UnknownTokens:
     def __init__(self) -> None:
         self._total = self._unknown = self._lines = 0
         self._first_lines: list[int] = []
+        self._last_line: int | None = None
         self._counts = collections.Counter[str]()
 
     def add(self, line: int, tokens: Sequence[str], vocabulary: Vocabulary) -> None:
         self._total += len(tokens)
         if unknown := vocabulary.lacking(tokens):
             self._unknown += len(unknown)
-            self._lines += 1
-            self._first_lines = [*self._first_lines, line][:LINES_NAMED]
+            # A line's sentences come one after the other.
+            if line != self._last_line:
+                self._lines, self._last_line = self._lines + 1, line
+                self._first_lines = [*self._first_lines, line][:LINES_NAMED]
             self._counts.update(one for one in unknown if one in self._counts or len(self._counts) < _TOKENS_KEPT)
 
     def report(self, title: str) -> None:

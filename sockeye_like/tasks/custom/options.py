@@ -24,6 +24,7 @@ OPTIMIZER_SETTINGS = [
 #: What only the built-in tasks have a use for
 BUILT_IN_SETTINGS = [
     "decode_and_evaluate",
+    "metric_tokenizer",
     "stop_training_on_decoder_failure",
     "loader_workers",
     "env",

@@ -12,7 +12,7 @@ from sockeye_like.tasks.translation.options import FactorModelOptions, TextPrepa
 _OF_A_SOURCE = (
     *("source", "source_vocab", "shared_vocab", "language_tag", "encoder", "rnn_one_way"),
     *("validation_source", "validation_source_factors", "validation_target_factors"),
-    *("source_lang", "prompt", "chat_template"),
+    *("source_lang", "prompt", "chat_template", "text_augmentation"),
     *options_of(FactorOptions),
     *options_of(FactorModelOptions),
 )
@@ -41,7 +41,9 @@ class LmSettings(TextSettings):
 
     def own_notes(self) -> Iterator[str]:
         yield from super().own_notes()
-        yield from self.without_effect("on a language model", "decode_and_evaluate", "stop_training_on_decoder_failure")
+        yield from self.without_effect(
+            "on a language model", "decode_and_evaluate", "metric_tokenizer", "stop_training_on_decoder_failure"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

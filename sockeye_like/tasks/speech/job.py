@@ -70,7 +70,7 @@ def speech_job(
     summary += [parameter_counts(model.network), f"Batch: {batches.batch_size:,} {unit}"]
     decoder = None
     if settings.checkpoints.decode_and_evaluate:
-        decoder = SampleTranscriber(model, listings[1], validation, settings.checkpoints.decode_and_evaluate)
+        decoder = SampleTranscriber(model, listings[1], validation, settings.checkpoints)
         summary.append(decoder.describe())
     return Job(
         task=SpeechTask(model, settings, teacher),

@@ -27,17 +27,9 @@ def _load(options: EngineOptions, device: torch.device) -> Inference:
 
 
 def prepare_text(settings: TextPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
-    from sockeye_like.data.text.preparing import prepare_and_report
+    from sockeye_like.tasks.translation.data import prepare_and_report
 
-    inherited = None
-    if settings.finetune:
-        from sockeye_like.tasks.translation.data import tokenizers_of_parent
-
-        inherited = tokenizers_of_parent(settings)
-    return prepare_and_report(
-        settings.corpus_in_use, folder, inherited, settings.extend_vocab, settings.seed, settings.max_processes,
-        settings.log.quiet,
-    )  # fmt: skip
+    return prepare_and_report(settings, folder)
 
 
 TASK = TaskSpec(

@@ -1,5 +1,6 @@
 """Translating a fixed sample of the validation text during training."""
 
+import functools
 import random
 from collections.abc import Callable, Sequence
 
@@ -9,10 +10,13 @@ from sockeye_like.data.lines import split_tokens
 from sockeye_like.data.text.parallel_text import Row, split_tag
 from sockeye_like.data.text.splitters import join_marked_subwords
 from sockeye_like.data.text.tokenizers import RowSplitter, Tokenizers
-from sockeye_like.metrics.scores import corpus_metrics, length_ratio
+from sockeye_like.metrics.scores import corpus_metrics, length_ratio, word_count
+from sockeye_like.metrics.tokenization import choose_tokenizer
 from sockeye_like.models.protocol import TextModel
 from sockeye_like.tasks.translation.batches import Framing
 from sockeye_like.tasks.translation.engine import TextConfig
+from sockeye_like.tasks.translation.options import TextSettings
+from sockeye_like.tasks.translation.pipeline import Pipeline
 from sockeye_like.tasks.translation.requests import Request
 from sockeye_like.tasks.translation.torch_engine import TorchEngine
 from sockeye_like.tasks.translation.translator import Translator
@@ -44,7 +48,7 @@ class SampleTranslator:
         tokenizers: Tokenizers,
         framing: Framing,
         rows: Sequence[Row],
-        needs_ter: bool,
+        settings: TextSettings,
     ) -> None:
         self._translator_now = lambda: Translator(TorchEngine([model], framing), tokenizers, [config])
         self._raw_text = tokenizers.takes_raw_text
@@ -53,13 +57,17 @@ class SampleTranslator:
         self._requests = [Request(row[0], factors=row[factors], tag=tag) for row, tag in zip(rows, tags, strict=True)]
         self.inputs = [" ".join(split_tokens(f"{request.tag} {request.text}")) for request in self._requests]
         self.references = [" ".join(split_tokens(target)) for target in targets]
-        self._corpus_metrics = corpus_metrics("13a" if self._raw_text else "none")
+        whole, tokenizer = list(map(self.whole_words, self.references)), settings.checkpoints.metric_tokenizer
+        if tokenizer == "auto":
+            tokenizer = choose_tokenizer(whole, settings.languages.directions[0][1], self._raw_text)
+        self._corpus_metrics = corpus_metrics(tokenizer)
         self.scorers: dict[str, Callable[[list[str], list[str]], float]] = {
             **{name: self._corpus_metrics[name] for name in TEXT_METRICS},
             # Sockeye's key for the mean length ratio
-            "length-ratio-mse": length_ratio,
+            "length-ratio-mse": functools.partial(length_ratio, tokenize=tokenizer),
         }
-        lengths = [len(self.whole_words(line).split()) for line in self.references]
+        lengths = list(map(word_count(tokenizer), whole))
+        needs_ter = "ter" in (settings.stopping.optimized_metric, settings.checkpoints.cache_metric)
         if not needs_ter and sum(length**4 for length in lengths) > _MOST_WORDS_FOR_TER**3 * sum(lengths):
             del self.scorers["ter"]
         self.shown = [name for name in ("bleu", "chrf", "ter") if name in self.scorers]
@@ -72,7 +80,7 @@ class SampleTranslator:
         return line if "ter" in self.scorers else f"{line}; no TER, which is slow on sentences this long"
 
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
-        found = self._translator_now().translate(self._requests, _SEARCH, at_each_step)
+        found = Pipeline(self._translator_now(), _SEARCH, at_each_step=at_each_step).translate(self._requests)
         return [best.text for best, *_ in found]
 
     def whole_words(self, line: str) -> str:

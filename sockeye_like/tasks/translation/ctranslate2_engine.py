@@ -38,6 +38,8 @@ def _explaining_missing_cublas() -> Iterator[None]:
 
 
 class CTranslate2Engine:
+    can_constrain = False
+
     @_explaining_missing_cublas()
     def __init__(self, loaded: LoadedModel, dtype: str, device: torch.device) -> None:
         ctranslate2 = import_ctranslate2()
@@ -73,9 +75,12 @@ class CTranslate2Engine:
             started += self._start(group_lines, group_goals, share, search)
         return [self._found(*own, search) for own in zip(lines, goals, (one.result() for one in started), strict=True)]
 
-    @_explaining_missing_cublas()
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
-        return [[value] for value in self._scores([line[0] for line in sources], [line[0] for line in targets])]
+        return [[sum(own)] for own in self.token_log_probabilities(sources, targets)]
+
+    @_explaining_missing_cublas()
+    def token_log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
+        return self._scores([line[0] for line in sources], [line[0] for line in targets])
 
     def _what_a_call_shares(self, pair: tuple[Ids, Goal]) -> tuple[int, int]:
         """A decoder-only model's limit counts from the end of the shortest prompt in the call."""
@@ -89,7 +94,7 @@ class CTranslate2Engine:
         given = self._target.decode([*frame.before_target, *target])
         return (own, given[1:]) if self._has_encoder else ([], own + given)
 
-    def _scores(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[float]:
+    def _scores(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[list[float]]:
         if max(map(len, [*sources, *targets])) >= self._positions:
             raise UserError(f"CTranslate2 scores lines of fewer than {self._positions} tokens. Use the torch engine.")
         encoded, decoded = zip(*map(self._framed, sources, targets), strict=True)
@@ -98,7 +103,7 @@ class CTranslate2Engine:
         results = self._model.score_batch(
             *map(list, inputs), max_input_length=0, max_batch_size=math.ceil(len(sources) / self._threads)
         )
-        return [sum(one.log_probs[-len(target) - 1 :]) for one, target in zip(results, targets, strict=True)]
+        return [one.log_probs[-len(target) - 1 :] for one, target in zip(results, targets, strict=True)]
 
     def _start(self, sources: Sequence[Ids], goals: Sequence[Goal], share: int, search: Search) -> Any:
         """A future for each line."""
@@ -135,7 +140,7 @@ class CTranslate2Engine:
             ids = ids[forced:] if self._has_encoder else [*goal.prefix, *ids]
             if len(ids) >= limit or goal.prefix:
                 # It charges nothing for a prefix, and lets a hypothesis run out without an end symbol.
-                found.append(Found([ids[: limit - 1]], self._scores([source], [ids[: limit - 1]])))
+                found.append(Found([ids[: limit - 1]], [sum(self._scores([source], [ids[: limit - 1]])[0])]))
             else:
                 # The caller will apply the length penalty.
                 found.append(Found([ids], [score * (forced + len(ids) + 1) ** search.penalties.alpha]))

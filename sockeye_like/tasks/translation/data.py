@@ -2,23 +2,30 @@
 
 import contextlib
 import functools
+import logging
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sockeye_like.config.options import as_typed, flag
 from sockeye_like.config.pretrained import is_pretrained
 from sockeye_like.config.reading import input_paths
+from sockeye_like.config.resuming import EarlierRun
 from sockeye_like.config.text import SIDES
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job
+from sockeye_like.data.pipes import copies_of_pipes
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
-from sockeye_like.data.text.parallel_text import ParallelText, fingerprint_of, training_texts
+from sockeye_like.data.text.parallel_text import ParallelText, TextFiles, fingerprint_of
 from sockeye_like.data.text.prepared import Manifest, PreparedCorpus
-from sockeye_like.data.text.preparing import prepare_corpus, recipe_of
+from sockeye_like.data.text.preparing import NEWER_SETTINGS, cleaning_of, prepare_corpus, recipe_of
+from sockeye_like.data.text.selection import held_out_text
+from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME, Subwords
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.data.text.vocabulary import vocabulary_name
 from sockeye_like.models.pretrained.hub import require_extra_for
+from sockeye_like.runtime.launcher import is_restart
 from sockeye_like.tasks.translation.job import translation_job
 from sockeye_like.tasks.translation.model_folder import ModelConfig
 from sockeye_like.tasks.translation.options import TextPrepareSettings, TextSettings
@@ -27,6 +34,8 @@ from sockeye_like.tasks.translation.own_job import own_model
 if TYPE_CHECKING:
     from sockeye_like.tasks.translation.pretrained_job import PretrainedParent
 
+logger = logging.getLogger(__name__)
+
 _GIVEN_FILES = ("source_vocab", "target_vocab", "subword_model", "source_factor_vocabs", "target_factor_vocabs")
 
 
@@ -34,7 +43,7 @@ class TextJobSource:
     """Plain text is prepared into the run's scratch folder, and from there on is prepared data like any other."""
 
     def __init__(self, settings: TextSettings) -> None:
-        self._settings, self._texts = settings, training_texts(settings.corpus)
+        self._settings = settings
         parent = settings.start.finetune
         self._is_pretrained = bool(parent and is_pretrained(parent))
         self._start = ModelConfig.read(Path(parent)) if parent and not self._is_pretrained else None
@@ -50,13 +59,22 @@ class TextJobSource:
 
     def identify(self) -> dict[str, str]:
         settings, identity = self._settings, {"pretrained model": self._pretrained.identity} if self._pretrained else {}
-        identity["validation text"] = str(self._validation.fingerprint)
+        identity["validation text"] = str(self._validation.fingerprint) if self._validation else "held out"
         recipe = self._manifest.recipe if self._manifest else recipe_of(settings.corpus_in_use, self._inherited)
         if manifest := self._manifest:
             manifest.check_tokenizers(Path(str(settings.prepared.prepared_data)), self._inherited)
             _check_against_flags(manifest, settings, self._is_pretrained)
             identity["prepared vocabularies"] = " ".join(manifest.codec_files.values())
             identity["prepared length limit"] = as_typed(recipe["max_seq_len"])
+            if not (self._validation or manifest.held_out_files):
+                raise UserError(
+                    f"{settings.prepared.prepared_data} was prepared without --validation-size, so "
+                    f"--validation-{settings.data_names[0]} is required, or --validation-corpus."
+                )
+            if chosen := [f"{name} {recipe[name]}" for name in (*NEWER_SETTINGS, "cleaning") if name in recipe]:
+                identity["prepared selection"] = f"{manifest.statistics.kept} pairs by {', '.join(chosen)}"
+        elif settings.corpus.clean:
+            identity["what --clean goes by"] = cleaning_of(self._texts, self._validation)
         self._check_counts(manifest.factor_counts if manifest else list(map(len, settings.corpus.factors.files)))
         identity["training text"] = manifest.text if manifest else fingerprint_of(self._texts)
         if "inherited" in recipe:
@@ -69,17 +87,19 @@ class TextJobSource:
             return
         with unless_unusable(scratch):
             earlier = Manifest.read(scratch, settings.task)
-            if earlier.text == fingerprint_of(self._texts) and earlier.recipe == recipe_of(
-                settings.corpus_in_use, self._inherited, settings.start.extend_vocab
-            ):
+            recipe = recipe_of(settings.corpus_in_use, self._inherited, settings.start.extend_vocab)
+            recipe |= {"cleaning": cleaning_of(self._texts, self._validation)} if settings.corpus.clean else {}
+            if earlier.text == fingerprint_of(self._texts) and earlier.recipe == recipe:
                 PreparedCorpus.open(scratch, settings.task, inherited=self._inherited).check()
                 return
         prepare_corpus(
             self._texts,
             settings.corpus_in_use,
             scratch,
+            validation=self._validation,
             inherited=self._inherited,
             extend=settings.start.extend_vocab,
+            subwords=self._subwords_of_the_run(),
             every_piece=bool(settings.sampling.subword_sampling),
             factors_share_embedding=[
                 settings.factors.each(side, "share_embedding", len(files), False)
@@ -108,7 +128,28 @@ class TextJobSource:
                 built = self._pretrained.model_to_train(prepared)
             else:
                 built = own_model(settings, prepared, self._start.shape if self._start else None)
-            yield translation_job(settings, prepared, self._validation, built)
+            manifest, is_temporary = prepared.manifest, settings.dry_run and not settings.prepared.prepared_data
+            validation = self._validation or held_out_text(
+                folder, self._files.has_source, manifest.factor_counts, bool(manifest.recipe["language_tag"])
+            )
+            summary = manifest.summary(None if is_temporary else folder)
+            yield translation_job(settings, prepared, self._texts, validation, built, summary)
+
+    def _subwords_of_the_run(self) -> Subwords | None:
+        """A run whose encoded data is lost keeps its subwords, which another release might learn differently."""
+        output = Path(self._settings.output)
+        resumes = (not self._settings.overwrite_output or is_restart(output)) and EarlierRun.find(output)
+        return Subwords.read(path) if resumes and (path := output / SUBWORD_MODEL_NAME).exists() else None
+
+    @functools.cached_property
+    def _files(self) -> TextFiles:
+        stack = contextlib.ExitStack()
+        weakref.finalize(self, stack.close)
+        return stack.enter_context(_text_files(self._settings))
+
+    @functools.cached_property
+    def _texts(self) -> list[ParallelText]:
+        return self._files.training()
 
     @functools.cached_property
     def _pretrained(self) -> "PretrainedParent | None":
@@ -127,16 +168,10 @@ class TextJobSource:
             return Manifest.read(Path(self._settings.prepared.prepared_data), self._settings.task)
 
     @functools.cached_property
-    def _validation(self) -> ParallelText:
-        settings, factors = self._settings, self._settings.validation.factors
-        tag_side = self._manifest.recipe["language_tag"] if self._manifest else settings.corpus.language_tag
-        return ParallelText(
-            settings.validation.validation_source or "",
-            settings.validation.validation_target or "",
-            settings.corpus.encoding,
-            *factors,
-            tag_side,
-        )
+    def _validation(self) -> ParallelText | None:
+        """None where it is held out of the training text."""
+        tag_side = self._manifest.recipe["language_tag"] if self._manifest else self._settings.corpus.language_tag
+        return self._files.validation(self._settings.validation, tag_side)
 
     @functools.cached_property
     def _inherited(self) -> Tokenizers | None:
@@ -151,7 +186,7 @@ class TextJobSource:
         if len(settings.languages.directions) not in (1, corpora):
             raise UserError(f"--source-lang and --target-lang take one language, or one for each of {corpora} corpora.")
         for number, (side, count) in enumerate(zip(SIDES, factor_counts, strict=True)):
-            if (given := len(settings.validation.factors[number])) != count:
+            if self._validation and (given := len(settings.validation.factors[number])) != count:
                 raise UserError(
                     f"The training data has {count} {side} factors, but --validation-{side}-factors gives {given}."
                 )
@@ -161,7 +196,36 @@ class TextJobSource:
                 )
 
 
-def tokenizers_of_parent(settings: TextPrepareSettings) -> Tokenizers:
+@contextlib.contextmanager
+def _text_files(settings: TextSettings | TextPrepareSettings) -> Iterator[TextFiles]:
+    corpus, own = settings.corpus, settings.validation
+    paths = [*corpus.source, *corpus.target, *corpus.corpus, *corpus.factors.files[0], *corpus.factors.files[1]]
+    with copies_of_pipes([*paths, *input_paths(own)]) as copies:
+        yield TextFiles(corpus, settings.languages.directions, "source" in settings.data_names, copies)
+
+
+def prepare_and_report(settings: TextPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
+    """For the prepare_data command. Returns a summary and warnings."""
+    inherited = _tokenizers_of_parent(settings) if settings.finetune else None
+    with _text_files(settings) as files:
+        texts = files.training()
+        logger.info("Reading %s.", ", ".join(text.name for text in texts))
+        manifest = prepare_corpus(
+            texts,
+            settings.corpus_in_use,
+            folder,
+            validation=files.validation(settings.validation, settings.corpus.language_tag),
+            inherited=inherited,
+            extend=settings.extend_vocab,
+            seed=settings.seed,
+            processes=settings.max_processes,
+            show_progress=not settings.log.quiet,
+        )
+    warnings = manifest.statistics.warnings("Training data") + manifest.read_tokenizers(folder, inherited).warnings()
+    return manifest.summary(folder), manifest.warnings + warnings
+
+
+def _tokenizers_of_parent(settings: TextPrepareSettings) -> Tokenizers:
     name, languages = str(settings.finetune), settings.languages
     if not is_pretrained(name):
         languages.refuse_prompt()
@@ -176,7 +240,7 @@ def tokenizers_of_parent(settings: TextPrepareSettings) -> Tokenizers:
 def _check_against_flags(manifest: Manifest, settings: TextSettings, is_pretrained: bool) -> None:
     wanted = {
         name: value
-        for name, value in recipe_of(settings.corpus_in_use).items()
+        for name, value in (NEWER_SETTINGS | recipe_of(settings.corpus_in_use)).items()
         if not _is_own_file(name, value, manifest)
     }
     if settings.start.finetune and not settings.given("max_seq_len"):
@@ -184,7 +248,7 @@ def _check_against_flags(manifest: Manifest, settings: TextSettings, is_pretrain
     if not settings.corpus.shared_vocab and settings.shares_vocabulary:
         # It is implied, and checked below.
         del wanted["shared_vocab"]
-    problems = contradictions(manifest.recipe, wanted, settings)
+    problems = contradictions(NEWER_SETTINGS | manifest.recipe, wanted, settings)
     if (
         settings.model.ties_embeddings
         and not is_pretrained
@@ -197,6 +261,6 @@ def _check_against_flags(manifest: Manifest, settings: TextSettings, is_pretrain
     refuse_contradictions(str(settings.prepared.prepared_data), problems)
 
 
-def _is_own_file(name: str, digests: str | list[str], manifest: Manifest) -> bool:
+def _is_own_file(name: str, digests: Any, manifest: Manifest) -> bool:
     own = set(manifest.codec_files.values())
     return name in _GIVEN_FILES and own >= set(digests if isinstance(digests, list) else [digests])

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import nn
 
+from sockeye_like.config.pretrained import Direction
 from sockeye_like.data.corpus import Frame
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.models.protocol import TextShape
@@ -14,6 +15,22 @@ from sockeye_like.tasks.translation.batches import Framing
 
 #: The ids of a line's words, then those of each of its factors, without start or end symbols
 Line = Sequence[Sequence[int]]
+
+
+class Traits(NamedTuple):
+    """What kind of text a model is for."""
+
+    direction: Direction = (None, None)
+    #: Whether it was trained on lines of several sentences
+    has_paragraphs: bool = False
+    #: False for such as a summarizer, whose output need not have all of its input
+    is_translation: bool = True
+
+    @classmethod
+    def of_trained(cls, directions: Sequence[Direction], has_paragraphs: bool, length_ratio: float) -> "Traits":
+        source, target = (side[0] if len(set(side)) == 1 else None for side in zip(*directions, strict=True))
+        changes_language = any(all(one) and one[0] != one[1] for one in directions)
+        return cls((source, target), has_paragraphs, changes_language or length_ratio > 0.5)
 
 
 class TextConfig(Protocol):
@@ -29,6 +46,9 @@ class TextConfig(Protocol):
     @property
     def language_tag(self) -> str | None:
         """The side whose lines began with a tag in training."""
+
+    @property
+    def traits(self) -> Traits: ...
 
 
 class LoadedModel(Protocol):
@@ -79,9 +99,15 @@ class Found(NamedTuple):
 class Engine(Protocol):
     """Each call is one batch. Several threads may call at once."""
 
+    #: Whether a search takes goals with constraints. In one call, all have them or none.
+    can_constrain: bool
+
     def search(
         self, sources: Sequence[Line], goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]
     ) -> list[list[Found]]: ...
 
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
         """Of each target, as `Found` has them. Where the model has tags, a target begins with one."""
+
+    def token_log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
+        """Of each word of each target, and of its end symbol."""

@@ -12,6 +12,7 @@ from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Translation
 from sockeye_like.data.corpus import Frame
+from sockeye_like.data.text.glossary import Glossary
 from sockeye_like.data.text.unknown import UnknownTokens
 from sockeye_like.models.number_types import in_number_type
 from sockeye_like.models.pretrained.hub import require_extra_for
@@ -22,6 +23,7 @@ from sockeye_like.tasks.spec import Inference
 from sockeye_like.tasks.translation.ctranslate2_engine import CTranslate2Engine
 from sockeye_like.tasks.translation.engine import Engine, LoadedModel
 from sockeye_like.tasks.translation.model_folder import StoredModel
+from sockeye_like.tasks.translation.pipeline import Pipeline
 from sockeye_like.tasks.translation.requests import Request, understood
 from sockeye_like.tasks.translation.scorer import row_of, score_rows
 from sockeye_like.tasks.translation.torch_engine import TorchEngine
@@ -38,16 +40,19 @@ class TextInference(Inference):
         self, lines: list[str], size: int, target_prefixes: list[str], search: Mapping[str, Any]
     ) -> list[list[Translation]]:
         defaults = {"batch_size": 32, "nbest_size": size} | ({"beam_size": size} if size > 5 else {})
-        requests = []
-        for line, (text, prefix) in enumerate(zip(lines, target_prefixes, strict=True), 1):
+        search, requests = dict(search), []
+        glossary = Glossary.of(search.pop("glossary")) if isinstance(search.get("glossary"), Mapping) else None
+        phrases = [search.pop(name, None) or [()] * len(lines) for name in ("constraints", "avoid")]
+        for line, (text, prefix, required, avoided) in enumerate(zip(lines, target_prefixes, *phrases, strict=True), 1):
             try:
-                requests.append(understood(Request(text, line, target_prefix=prefix), self._translator.shape))
+                request = Request(text, line, target_prefix=prefix, constraints=required, avoid=avoided)
+                requests.append(understood(request, self._translator.shape))
             except ValueError as error:
                 raise UserError(f"Line {line}: {error}.") from error
-        options, unknown = settings_from(SearchOptions, {**defaults, **search}), UnknownTokens()
-        self._translator.count_unknown(requests, unknown)
-        unknown.report("The input")
-        return self._translator.translate(requests, options)
+        pipeline = Pipeline(self._translator, settings_from(SearchOptions, {**defaults, **search}), glossary)
+        found = pipeline.translate(requests)
+        pipeline.report("The input")
+        return found
 
     def score(self, sources: list[str], targets: list[str] | None, scoring: Mapping[str, Any]) -> list[float]:
         translator = self._translator
@@ -118,7 +123,12 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
                 options.lm_weight,
             )
         engine = TorchEngine(models, first.framing, options.ensemble_mode, fused)
-    return Translator(engine, first.tokenizers, [member.config for member in members])
+    translator = Translator(engine, first.tokenizers, [member.config for member in members])
+    source, target = (
+        own or stored for own, stored in zip(options.languages.directions[0], translator.traits.direction, strict=True)
+    )
+    translator.traits = translator.traits._replace(direction=(source, target))
+    return translator
 
 
 def _kind(member: LoadedModel) -> tuple[bool, set[str], Frame]:

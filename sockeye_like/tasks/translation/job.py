@@ -10,7 +10,7 @@ from sockeye_like.core.protocols import Job, Start
 from sockeye_like.data.feed import ShuffledFeed, mixed_examples, sorted_batches
 from sockeye_like.data.plan import Lengths
 from sockeye_like.data.text.encoding import encode_rows
-from sockeye_like.data.text.parallel_text import ParallelText, Row, split_tag, training_texts
+from sockeye_like.data.text.parallel_text import ParallelText, Row, split_tag
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.data.text.splitters import Subwords
 from sockeye_like.data.text.statistics import Statistics
@@ -45,8 +45,15 @@ class ModelToTrain:
     may_skip_parameters: bool = False
 
 
-def translation_job(settings: TextSettings, prepared: PreparedCorpus, text: ParallelText, built: ModelToTrain) -> Job:
-    """`text` is for validation."""
+def translation_job(
+    settings: TextSettings,
+    prepared: PreparedCorpus,
+    training: Sequence[ParallelText],
+    text: ParallelText,
+    built: ModelToTrain,
+    data_summary: Sequence[str],
+) -> Job:
+    """`text` is for validation. `training` is empty where the data was prepared before."""
     tokenizers, statistics = prepared.tokenizers, prepared.manifest.statistics
     model, shape, framing = built.model, built.config.shape, built.framing
     lengths = built.training_framing.lengths(prepared.corpus)
@@ -55,19 +62,21 @@ def translation_job(settings: TextSettings, prepared: PreparedCorpus, text: Para
             f"--batch-size {settings.batches.batch_size} cannot hold the longest sentence, of "
             f"{lengths.padded.max() - 1} tokens and its end symbol. Raise it, or lower --max-seq-len."
         )
-    rows = list(text.rows())
-    _check_tags(rows, text, shape)
+    lines: list[int] = []
+    rows = list(text.rows(lines.append))
+    _check_tags(rows, lines or range(1, len(rows) + 1), text, shape)
     limits = list(map(min, statistics.max_lengths, shape.capacity or statistics.max_lengths))
-    validation, validation_statistics = encode_rows(rows, tokenizers, limits, framing.is_tagged)
+    validation, validation_statistics = encode_rows(rows, tokenizers, limits, framing.is_tagged, lines)
     validation_statistics.require_pairs(text.name)
     is_fine_tuning = bool(settings.start.finetune)
     warnings = [
-        *_data_warnings("Training data", statistics, training_texts(settings.corpus), tokenizers, is_fine_tuning),
+        *prepared.manifest.warnings,
+        *_data_warnings("Training data", statistics, training, tokenizers, is_fine_tuning),
         *_data_warnings("Validation data", validation_statistics, [text], tokenizers),
         *built.warnings,
     ]
     summary = [
-        *statistics.summary("Training data"),
+        *data_summary,
         *validation_statistics.summary("Validation data"),
         _describe_vocabularies(tokenizers, shape),
         *built.summary,
@@ -77,8 +86,7 @@ def translation_job(settings: TextSettings, prepared: PreparedCorpus, text: Para
     if (size := settings.checkpoints.decode_and_evaluate) and shape.has_source:
         splitter = tokenizers.row_splitter(framing.is_tagged)
         sample = validation_sample(list(filter(text.is_whole, rows)), size, splitter, limits)
-        ranking = settings.stopping.optimized_metric, settings.checkpoints.cache_metric
-        decoder = SampleTranslator(model, built.config, tokenizers, framing, sample, needs_ter="ter" in ranking)
+        decoder = SampleTranslator(model, built.config, tokenizers, framing, sample, settings)
         summary.append(decoder.describe())
     return Job(
         task=TranslationTask(model, settings.loss, settings.factors.each(1, "weight", len(shape.factors[1]), 1.0)),
@@ -139,8 +147,8 @@ def _feed(settings: TextSettings, prepared: PreparedCorpus, framing: Framing, le
     return ShuffledFeed(lengths, functools.partial(framing.batch, corpus), settings.batches, settings.seed, mix, varied)
 
 
-def _check_tags(rows: list[Row], text: ParallelText, shape: TextShape) -> None:
-    for number, row in enumerate(rows if shape.tags else (), 1):
+def _check_tags(rows: list[Row], lines: Sequence[int], text: ParallelText, shape: TextShape) -> None:
+    for number, row in zip(lines, rows, strict=True) if shape.tags else ():
         if text.is_whole(row) and (tag := split_tag(row[1])[0]) not in shape.tags:
             path = text.source if text.tag_side == "source" else text.target
             raise UserError(

@@ -1,6 +1,7 @@
 """The lines of translate's input and output, and translating a file or a pipe of any length in order."""
 
 import dataclasses
+import difflib
 import functools
 import json
 import logging
@@ -16,11 +17,10 @@ from typing import Any
 from sockeye_like.core.results import Translation
 from sockeye_like.data.lines import as_they_come, in_chunks, is_blank, read_lines, split_tokens
 from sockeye_like.data.text.parallel_text import ParallelText, Row
-from sockeye_like.data.text.unknown import UnknownTokens
 from sockeye_like.models.protocol import TextShape
 from sockeye_like.tasks.translation.inference_options import TranslateSettings
+from sockeye_like.tasks.translation.pipeline import Pipeline
 from sockeye_like.tasks.translation.requests import FACTOR_MARK, Request, understood
-from sockeye_like.tasks.translation.translator import Translator
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +33,12 @@ _FIELDS = {
     "factors": list,
     "source_prefix_factors": list,
     "target_prefix_factors": list,
+    "constraints": list,
+    "avoid": list,
 }
 _FORMS = {str: "a string", bool: "true or false", list: "a list of strings"}
-_UNSUPPORTED = ("restrict_lexicon", "constraints", "avoid")
+_MOST_KEYS_JUDGED = 1000
+_UNSUPPORTED = ("restrict_lexicon",)
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,14 @@ def _problem(given: Any) -> str | None:
         ):
             return f'"{key}" must be {_FORMS[kind]}'
     return next((f'"{key}" is not supported' for key in _UNSUPPORTED if given.get(key)), None)
+
+
+def _misspelled(given: dict[str, Any], seen: set[str]) -> Iterator[str]:
+    """Other keys are the user's own, and only repeated. Each is judged once, and added to `seen`."""
+    for key in given.keys() - _FIELDS.keys() - seen if len(seen) < _MOST_KEYS_JUDGED else ():
+        seen.add(key)
+        for meant in difflib.get_close_matches(key[:100].lower(), _FIELDS.keys() - given.keys(), 1, 0.8):
+            yield f'the key "{key[:100]}" has no effect, here or later. Perhaps "{meant}" was meant'
 
 
 def format_line(
@@ -136,7 +147,8 @@ def input_rows(settings: TranslateSettings) -> Iterator[Row]:
 
 
 def translate_lines(
-    translator: Translator,
+    pipeline: Pipeline,
+    shape: TextShape,
     settings: TranslateSettings,
     write: Callable[[Iterable[str]], None],
     show_progress: Callable[[int], object],
@@ -148,24 +160,22 @@ def translate_lines(
     can_pause = size > 1 and not stat.S_ISREG(os.stat(settings.input or sys.stdin.fileno()).st_mode)
     texts = input_rows(settings)
     output_type = "json" if settings.search.nbest_size > 1 else settings.output_type
-    done, failed, unknown = 0, 0, UnknownTokens()
+    done, failed, keys = 0, 0, set[str]()
 
     def show_share(lines: int, share: float) -> None:
         show_progress(done + int(share * lines))
 
     for chunk in as_they_come(texts, size) if can_pause else in_chunks(texts, size):
         lines = [
-            parse_line(row[0], row[2:], number, settings.json_input, translator.shape)
+            parse_line(row[0], row[2:], number, settings.json_input, shape)
             for number, row in enumerate(chunk, done + 1)
         ]
-        for line in (line for line in lines if line.problem):
-            logger.warning("%s, line %d: %s.", settings.input or "Standard input", line.request.line, line.problem)
-            failed += 1
+        for line in lines:
+            for problem in filter(None, (line.problem, *_misspelled(line.given, keys))):
+                logger.warning("%s, line %d: %s.", settings.input or "Standard input", line.request.line, problem)
+            failed += bool(line.problem)
         start, requests = time.perf_counter(), [line.request for line in lines]
-        translator.count_unknown(requests, unknown)
-        found = translator.translate(
-            requests, settings.search, after_each_batch=functools.partial(show_share, len(lines))
-        )
+        found = pipeline.translate(requests, functools.partial(show_share, len(lines)))
         seconds = (time.perf_counter() - start) / len(lines)
         write(
             format_line(output_type, *pair, settings.search.nbest_size, seconds)
@@ -173,5 +183,5 @@ def translate_lines(
         )
         done += len(lines)
         show_progress(done)
-    unknown.report(settings.input or "Standard input")
+    pipeline.report(settings.input or "Standard input")
     return done, failed

@@ -23,6 +23,7 @@ from sockeye_like.nn.embedding import Factor
 from sockeye_like.runtime.weight_files import BEST_NAME, Weights, belonging_to_the_config, params_name
 from sockeye_like.tasks.table import task_of
 from sockeye_like.tasks.translation.batches import OwnFraming
+from sockeye_like.tasks.translation.engine import Traits
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class ModelConfig:
     #: The side whose lines began with a tag in training
     language_tag: str | None = None
     languages: LanguageOptions = LanguageOptions()
+    has_paragraphs: bool = False
+
+    @property
+    def traits(self) -> Traits:
+        return Traits.of_trained(self.languages.directions, self.has_paragraphs, self.length_ratio[0])
 
     def to_yaml(self) -> bytes:
         content = {
@@ -49,6 +55,7 @@ class ModelConfig:
         }
         if self.languages.source_lang or self.languages.target_lang:
             content["languages"] = {name: plain_values(self.languages)[name] for name in ("source_lang", "target_lang")}
+        content |= {"paragraphs": True} if self.has_paragraphs else {}
         return config_bytes("translation" if self.shape.has_source else "lm", content)
 
     @classmethod
@@ -70,7 +77,8 @@ class ModelConfig:
             )
             ratio = float(content["length_ratio"]["mean"]), float(content["length_ratio"]["std"])
             languages = settings_from(LanguageOptions, content.get("languages", {}), str(path))
-            return cls(shape, bool(content["raw_text"]), ratio, content.get("language_tag"), languages)
+            tag_side, has_paragraphs = content.get("language_tag"), bool(content.get("paragraphs"))
+            return cls(shape, bool(content["raw_text"]), ratio, tag_side, languages, has_paragraphs)
 
     def read_tokenizers(self, folder: Path) -> Tokenizers:
         shape = self.shape

@@ -1,7 +1,7 @@
 """The settings for training on text, and for preparing it."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,9 +9,9 @@ from sockeye_like.config import kinds
 from sockeye_like.config.finetuning import StartOptions
 from sockeye_like.config.model import ModelOptions
 from sockeye_like.config.model_file import PRETRAINED
-from sockeye_like.config.options import Change, Options, group, option, options_of, same_as
+from sockeye_like.config.options import Options, flag, group, option, options_of, same_as
 from sockeye_like.config.pretrained import LanguageOptions
-from sockeye_like.config.text import SIDES, CorpusOptions, factor_files, for_each_factor
+from sockeye_like.config.text import SIDES, CorpusOptions, ValidationOptions, for_each_factor
 from sockeye_like.config.training import TEXT_METRICS, directions
 from sockeye_like.tasks.spec import SUPERSEDED, PrepareSettings, SequenceSettings
 
@@ -20,24 +20,6 @@ _WAYS = kinds.several(kinds.choice("sum", "average", "concat"))
 _COMBINE = "How each factor's embedding is combined with the word's."
 _WIDTH = "The width of each factor's embedding; concat adds it to the model's."
 _SHARE = "For each factor, whether it shares the words' embeddings."
-
-
-@dataclass(frozen=True, kw_only=True)
-class ValidationOptions(Options):
-    """Validation text."""
-
-    validation_source: str | None = option(
-        None, kinds.INPUT_FILE, "Source side of the validation text.", "-vs", change=Change.PER_WORKER
-    )
-    validation_target: str | None = option(
-        None, kinds.INPUT_FILE, "Target side of the validation text.", "-vt", change=Change.PER_WORKER
-    )
-    validation_source_factors: tuple[str, ...] = factor_files("The factors of --validation-source.", "-vsf")
-    validation_target_factors: tuple[str, ...] = factor_files("The factors of --validation-target.", "-vtf")
-
-    @property
-    def factors(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        return self.validation_source_factors, self.validation_target_factors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +64,31 @@ class FactorModelOptions(Options):
                 yield f"--{side}-factors-combine concat needs --{side}-factors-num-embed."
 
 
+def _text_errors(
+    corpus: CorpusOptions, validation: ValidationOptions, sides: Sequence[str], prepared: bool, needs_validation: bool
+) -> Iterator[str]:
+    """Whether the flags name training and validation text, each whole and in one way."""
+    named, flags = [bool(getattr(corpus, side)) for side in sides], " and ".join(map(flag, sides))
+    if prepared and (any(named) or corpus.corpus):
+        yield f"Give either --prepared-data or {flags if any(named) else '--corpus'}, not both."
+    if not prepared and not (all(named) or (corpus.corpus and not any(named))):
+        yield f"Give the training data with {flags}, with --corpus, or to train with --prepared-data."
+    missing = [f"--validation-{side}" for side in sides if not getattr(validation, f"validation_{side}")]
+    ways = [len(missing) < len(sides), bool(validation.validation_corpus), bool(corpus.validation_size)]
+    if sum(ways) > 1:
+        yield f"Give only one of --validation-{sides[-1]}, --validation-corpus and --validation-size."
+    elif ways[0]:
+        yield from (f"{name} is required." for name in missing)
+    elif needs_validation and not (any(ways) or prepared):
+        yield f"Give the validation data with {' and '.join(missing)}, --validation-corpus or --validation-size."
+    if any(validation.factors) and not ways[0]:
+        yield f"Validation factors need --validation-{sides[-1]}."
+    if corpus.columns and len(corpus.columns) != len(sides):
+        yield f"--columns takes one name or number for {' and one for '.join(f'the {side}' for side in sides)}."
+    if corpus.columns and not (corpus.corpus or validation.validation_corpus):
+        yield "--columns needs --corpus or --validation-corpus."
+
+
 @dataclass(frozen=True, kw_only=True)
 class TextSettings(SequenceSettings):
     """What translation and language models share."""
@@ -116,6 +123,10 @@ class TextSettings(SequenceSettings):
     @property
     def corpus_in_use(self) -> CorpusOptions:
         return dataclasses.replace(self.corpus, shared_vocab=self.shares_vocabulary)
+
+    def data_errors(self) -> Iterator[str]:
+        prepared = bool(self.prepared.prepared_data)
+        return _text_errors(self.corpus, self.validation, self.data_names, prepared, needs_validation=True)
 
     def own_errors(self) -> Iterator[str]:
         yield from super().own_errors()
@@ -159,8 +170,8 @@ class TranslationSettings(TextSettings):
 
     def own_notes(self) -> Iterator[str]:
         yield from super().own_notes()
-        for side, files in zip(SIDES, self.validation.factors, strict=True):
-            if not files:
+        for side, files, own in zip(SIDES, self.validation.factors, self.corpus.factors.files, strict=True):
+            if not (files or own or (self.prepared.prepared_data and not self.validation.validation_target)):
                 names = [name for name in vars(self.factors) if name.startswith(side)]
                 yield from self.without_effect(f"without {side} factors", *names)
 
@@ -172,7 +183,11 @@ class TextPrepareSettings(PrepareSettings):
     finetune: str | None = same_as(StartOptions, "finetune", help="Use the tokenizer of this model, as train will.")
     extend_vocab: bool = same_as(StartOptions, "extend_vocab")
     corpus: CorpusOptions = group(CorpusOptions)
+    validation: ValidationOptions = group(ValidationOptions)
     languages: LanguageOptions = group(LanguageOptions)
+
+    def data_errors(self) -> Iterator[str]:
+        return _text_errors(self.corpus, self.validation, self.data_names, prepared=False, needs_validation=False)
 
     @property
     def corpus_in_use(self) -> CorpusOptions:
@@ -180,14 +195,14 @@ class TextPrepareSettings(PrepareSettings):
 
     def own_errors(self) -> Iterator[str]:
         yield from super().own_errors()
-        if not self.finetune and (flags := self.changed("extend_vocab", *options_of(LanguageOptions))):
+        if not self.finetune and (flags := self.changed("extend_vocab", "prompt", "chat_template")):
             yield f"--finetune is needed for {' and '.join(flags)}."
         yield from self.corpus_in_use.vocabulary_errors()
 
     def own_notes(self) -> Iterator[str]:
         yield from super().own_notes()
         yield from self.corpus_in_use.vocabulary_notes()
-        if not self.corpus.subwords.subword:
+        if not (self.corpus.subwords.subword or self.corpus.text_augmentation or self.extend_vocab):
             yield from self.without_effect("without --subword", "seed")
         if self.finetune:
             names = [name for name in SUPERSEDED if name in options_of(type(self))]

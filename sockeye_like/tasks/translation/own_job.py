@@ -27,7 +27,9 @@ _MOST_TAGS = 1000
 def own_model(settings: TextSettings, prepared: PreparedCorpus, inherited: ModelShape | None) -> ModelToTrain:
     tokenizers, shape = prepared.tokenizers, shape_for(settings, prepared, inherited)
     ratio, tag_side = prepared.manifest.statistics.length_ratio, prepared.manifest.recipe["language_tag"]
-    config = ModelConfig(shape, tokenizers.takes_raw_text, ratio, tag_side, settings.languages)
+    config = ModelConfig(
+        shape, tokenizers.takes_raw_text, ratio, tag_side, settings.languages, prepared.manifest.has_paragraphs
+    )
     model, framing = EncoderDecoder(shape), OwnFraming.of(tokenizers, bool(shape.tags))
     start = start_of(model, settings.start, settings.model, [model.output, *model.factor_outputs])
     embeddings = {"target_embedding.weight": tokenizers.target.vocabulary.tokens}

@@ -28,6 +28,7 @@ from sockeye_like.models.pretrained.hub import ModelFiles
 from sockeye_like.models.pretrained.text_model import in_their_layout
 from sockeye_like.runtime.weight_files import BEST_NAME, params_name
 from sockeye_like.tasks.table import task_of
+from sockeye_like.tasks.translation.engine import Traits
 
 #: Longer lines are translated in pieces, unless the model was tuned on such.
 _USUAL_LENGTH = 512
@@ -57,6 +58,7 @@ class PretrainedConfig:
 
     shape: PretrainedShape
     length_ratio: tuple[float, float]
+    traits: Traits
     language_tag: str | None = None
 
 
@@ -68,6 +70,7 @@ class Tuning:
     #: The limits of the training data. A language model's source has 0.
     max_lengths: tuple[int, int]
     length_ratio: tuple[float, float]
+    has_paragraphs: bool
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,8 @@ class Pretrained:
                 new_languages=list(own["new_languages"]),
                 is_extended=bool(own["is_extended"]),
             )
-            tuning = Tuning(languages, (source_length, target_length), (float(ratio["mean"]), float(ratio["std"])))
+            length_ratio = float(ratio["mean"]), float(ratio["std"])
+            tuning = Tuning(languages, (source_length, target_length), length_ratio, bool(content.get("paragraphs")))
             return cls(ModelFiles(own["name"], folder, own["revision"]), description, text, len(text.tokens[0]), tuning)
 
     def files(self, tuning: Tuning, description: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -122,6 +126,7 @@ class Pretrained:
             "languages": plain_values(tuning.languages),
             "max_seq_len": list(tuning.max_lengths),
             "length_ratio": dict(zip(("mean", "std"), tuning.length_ratio, strict=True)),
+            "paragraphs": tuning.has_paragraphs,
         }
         own = {f"{PRETRAINED}/{name}": data for name, data in description.items()}
         return {CONFIG_NAME: config_bytes("translation" if text.prompt else "lm", content), **own}
@@ -174,7 +179,9 @@ class Pretrained:
             raise UserError(f"This model was tuned on {listed}. Choose with --source-lang and --target-lang.")
         return choices[0]
 
-    def config(self, frames: Sequence[Frame], tuning: Tuning | None) -> PretrainedConfig:
+    def config(
+        self, frames: Sequence[Frame], tuning: Tuning | None, direction: Direction = (None, None)
+    ) -> PretrainedConfig:
         source, target = (max(one.lengths[side] for one in frames) for side in (0, 1))
         positions = self.description.positions or _MOST_POSITIONS
         trained = tuning.max_lengths if tuning else (1, 1)
@@ -191,7 +198,12 @@ class Pretrained:
             raise UserError(f"The prompt leaves no room in this model's {positions} positions. Shorten it.")
         first, second = (min(most, max(own, _USUAL_LENGTH)) for most, own in zip(capacity, trained, strict=True))
         ratio = tuning.length_ratio if tuning and trained[0] else _ANY_LENGTH_RATIO
-        return PretrainedConfig(PretrainedShape((first, second), capacity), ratio)
+        # A published model may as well summarize or answer, unless it is given a target language or is Marian.
+        traits = Traits(direction, False, bool(direction[1]) or self.description.config.model_type == "marian")
+        if tuning and trained[0]:
+            traits = Traits.of_trained(tuning.languages.directions, tuning.has_paragraphs, ratio[0])
+            traits = traits._replace(direction=direction if any(direction) else traits.direction)
+        return PretrainedConfig(PretrainedShape((first, second), capacity), ratio, traits)
 
     def cautions(self, direction: Direction, in_float16: bool) -> list[str]:
         """Of a model whose languages are not tokens, a wrong one shows only in its output."""

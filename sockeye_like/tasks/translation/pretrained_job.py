@@ -68,7 +68,12 @@ class PretrainedParent:
     def model_to_train(self, prepared: PreparedCorpus) -> ModelToTrain:
         settings, statistics, parent = self._settings, prepared.manifest.statistics, self._parent
         source_length, target_length = statistics.max_lengths
-        tuning = Tuning(settings.languages, (source_length, target_length), statistics.length_ratio)
+        tuning = Tuning(
+            settings.languages,
+            (source_length, target_length),
+            statistics.length_ratio,
+            prepared.manifest.has_paragraphs,
+        )
         config, has_encoder = parent.config(self._frames, tuning), parent.description.config.is_encoder_decoder
         if any(own > most for own, most in zip(statistics.longest, config.shape.capacity, strict=True)):
             raise UserError(

@@ -47,7 +47,7 @@ class PretrainedModel:
         pretrained = pretrained.worded(languages, bool(has_encoder or pretrained.text.prompt or is_asked))
         direction = pretrained.direction(languages)
         frame, tokenizers = pretrained.text.frame(direction), pretrained.text.tokenizers(direction)
-        config = pretrained.config([frame], pretrained.tuning)
+        config = pretrained.config([frame], pretrained.tuning, direction)
         # A large model may not fit in memory as float32.
         network = pretrained.network(torch.bfloat16 if dtype == "bfloat16" else torch.float32, checkpoint)
         try_architecture(network)

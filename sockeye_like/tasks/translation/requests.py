@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from sockeye_like.data.lines import is_blank, split_tokens
 from sockeye_like.data.text.parallel_text import split_tag
 from sockeye_like.models.protocol import TextShape
+from sockeye_like.tasks.translation.phrases import pattern_of
 
 FACTOR_MARK = "|"
+_MOST_PHRASES, _MOST_CHARACTERS = 200, 2000
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,16 @@ class Request:
     source_prefix_factors: Sequence[str] = ()
     target_prefix_factors: Sequence[str] = ()
     tag: str = ""
+    #: Which sentence of its line it is
+    part: int = 0
+    #: Phrases that the output must have, and must not
+    constraints: Sequence[str] = ()
+    avoid: Sequence[str] = ()
 
 
 def understood(request: Request, shape: TextShape) -> Request:
     """With the tag and the factors taken out of its text. Raises ValueError, with the cause."""
+    _check_phrases(request)
     if not shape.has_source:
         if request.source_prefix or request.target_prefix:
             raise ValueError("a language model continues the text itself, and takes no prefix")
@@ -52,6 +60,17 @@ def understood(request: Request, shape: TextShape) -> Request:
     if len(request.target_prefix_factors) not in (0, target_count):
         raise ValueError(f'"target_prefix_factors" must be {target_count} strings')
     return dataclasses.replace(request, text=text, factors=factors, tag=tag)
+
+
+def _check_phrases(request: Request) -> None:
+    phrases = [*request.constraints, *request.avoid]
+    if any(map(is_blank, phrases)):
+        raise ValueError('a phrase in "constraints" or "avoid" is blank')
+    if sum(map(len, request.constraints)) > _MOST_CHARACTERS or len(phrases) > _MOST_PHRASES:
+        raise ValueError(f"the limit is {_MOST_PHRASES} phrases, and {_MOST_CHARACTERS:,} characters of constraints")
+    for avoided, pattern in ((one, pattern_of(one)) for one in request.avoid):
+        if forced := next(filter(pattern.search, [*request.constraints, request.target_prefix]), None):
+            raise ValueError(f"{forced!r} is required, but {avoided!r} is to be avoided")
 
 
 def check_tag(tag: str, shape: TextShape) -> None:

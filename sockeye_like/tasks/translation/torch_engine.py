@@ -12,6 +12,7 @@ from sockeye_like.models.protocol import TextModel
 from sockeye_like.nn.fast_paths import copy_for_decoding
 from sockeye_like.runtime import cuda
 from sockeye_like.search.beam import Goal, Search, Stepper, beam_search
+from sockeye_like.search.constrained import constrained_search
 from sockeye_like.search.scoring import Hypothesis
 from sockeye_like.search.steppers import Ensemble, Fusion, OneModel, WithFactors, combine, log_softmax_of
 from sockeye_like.tasks.translation.batches import Framing
@@ -32,6 +33,8 @@ class Searchable:
 
 class TorchEngine:
     """It holds the weights as they are now, so make a new one after they change."""
+
+    can_constrain = True
 
     def __init__(
         self,
@@ -72,11 +75,19 @@ class TorchEngine:
             for token in given:
                 stepper.step(torch.full((len(sources),), token, device=self._device))
                 stepper.select(range(len(sources)), [1] * len(sources))
-            results = beam_search(stepper, goals, dataclasses.replace(search, start=start), self._device, at_each_step)
+            run = constrained_search if goals[0].constraints else beam_search
+            results = run(stepper, goals, dataclasses.replace(search, start=start), self._device, at_each_step)
         return [[found(sentence, one) for one in own] for sentence, own in enumerate(results)]
 
-    @torch.inference_mode()
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
+        return [sentence.sum(0).tolist() for sentence in self._of_each_token(sources, targets)]
+
+    def token_log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
+        return [sentence[:, 0].tolist() for sentence in self._of_each_token(sources, targets)]
+
+    @torch.inference_mode()
+    def _of_each_token(self, sources: Sequence[Line], targets: Sequence[Line]) -> Sequence[Tensor]:
+        """For each target, (tokens, 1 + factors)."""
         corpus = ParallelCorpus(Sequences.of(sources), Sequences.of(targets))
         batch, picked = self._framing.batch(corpus, np.arange(len(sources)), text_only=True).to(self._device), []
         with cuda.without_cudnn_attention(self._device):
@@ -89,8 +100,7 @@ class TorchEngine:
             picked.append(torch.cat([choices.gather(1, own[:, None]) for choices, own in columns], 1))
         # The end symbol is scored, and a tag is not.
         counts = [len(line[0]) if self._framing.is_tagged else len(line[0]) + 1 for line in targets]
-        sentences = torch.cat(picked).cpu().double().split(counts)
-        return [sentence.sum(0).tolist() for sentence in sentences]
+        return list(torch.cat(picked).cpu().double().split(counts))
 
     def _of_factors(self, hidden: Sequence[Tensor]) -> list[Tensor]:
         each = [

@@ -1,5 +1,6 @@
 """Text in, text out: splitting, long lines in pieces, batches by length, and scores."""
 
+import dataclasses
 import logging
 import math
 import secrets
@@ -10,13 +11,16 @@ from dataclasses import dataclass
 from sockeye_like.config.decoding import PenaltyOptions, SearchOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Translation
+from sockeye_like.data.lines import in_chunks
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.data.text.unknown import UnknownTokens
 from sockeye_like.runtime.memory import check_fits, explaining_out_of_memory
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.search.choices import Sampling
+from sockeye_like.search.constrained import LEAST_BEAM_SIZE
 from sockeye_like.search.scoring import Penalties
 from sockeye_like.tasks.translation.engine import Engine, Found, Line, TextConfig
+from sockeye_like.tasks.translation.phrases import Phrases
 from sockeye_like.tasks.translation.requests import Request
 
 logger = logging.getLogger(__name__)
@@ -32,6 +36,7 @@ class _Piece:
     goal: Goal
     #: The user's own spelling of the forced tokens, which the vocabulary may lack; none if they are to be dropped
     shown_prefix: list[str]
+    phrases: Phrases | None
 
 
 class Translator:
@@ -39,6 +44,7 @@ class Translator:
         self.engine = engine
         self.tokenizers = tokenizers
         self.shape, self.tag_side = configs[0].shape, configs[0].language_tag
+        self.traits = configs[0].traits
         self.max_lengths = tuple(min(config.shape.max_lengths[side] for config in configs) for side in (0, 1))
         self._length_ratios = [config.length_ratio for config in configs]
 
@@ -59,12 +65,21 @@ class Translator:
         check_fits(8 * hypotheses * len(self.tokenizers.target.vocabulary), "This search", _SMALLER_SEARCH)
         order = sorted(range(len(pieces)), key=lambda index: len(pieces[index].source[0]), reverse=True)
         found: dict[int, list[Found]] = {}
-        for start in range(0, len(order), options.batch_size):
-            batch = order[start : start + options.batch_size]
+        free, bound = ([index for index in order if bool(pieces[index].phrases) is own] for own in (False, True))
+        wider = dataclasses.replace(search, beam_size=max(search.beam_size, LEAST_BEAM_SIZE))
+        for batch in (batch for own in (free, bound) for batch in in_chunks(iter(own), options.batch_size)):
             sources, goals = [pieces[index].source for index in batch], [pieces[index].goal for index in batch]
             with explaining_out_of_memory(lambda: f"Out of memory in decoding. {_SMALLER_SEARCH}"):
-                found.update(zip(batch, self.engine.search(sources, goals, search, at_each_step), strict=True))
+                results = self.engine.search(sources, goals, wider if goals[0].constraints else search, at_each_step)
+            found.update(zip(batch, results, strict=True))
             after_each_batch(len(found) / len(pieces))
+        owners = (request for request, line in zip(requests, lines, strict=True) for _ in line)
+        for index, request in enumerate(owners):
+            if not found[index]:
+                raise UserError(
+                    f"Line {request.line}: no translation within the length limit has {list(request.constraints)} and "
+                    f"avoids {list(request.avoid)}. Raise --max-output-length, or ask for less."
+                )
         in_order = (found[index] for index in range(len(pieces)))
         return [self._joined(line, [next(in_order) for _ in line], search, options) for line in lines]
 
@@ -113,15 +128,19 @@ class Translator:
             most = self._output_limit(len(source[0]), options)
             # A language model's limit is on what it adds.
             most = max(most, len(prefix) + 1) if self.shape.has_source else most + len(prefix)
+            required, phrases = () if start else request.constraints, None
+            if required or request.avoid:
+                phrases = Phrases(self.tokenizers.target, required, request.avoid)
+                most += 0 if options.max_output_length else sum(map(len, phrases.required))
             if self.shape.capacity:
                 most = min(most, self.shape.capacity[1] + 1)
                 if len(prefix) >= most:
                     raise UserError(f"Line {request.line}: {len(prefix)} tokens fill all of the model's positions.")
-            goal = Goal(len(source[0]) + 1, most, prefix, f"{seed}/{request.line}/{start}", tag, of_factors)
+            own_seed = f"{seed}/{request.line}/{start}" + (f"/{request.part}" if request.part else "")
+            goal = Goal(len(source[0]) + 1, most, prefix, own_seed, tag, of_factors, phrases)
             is_shown = is_forced and request.keep_target_prefix
-            pieces.append(
-                _Piece(source, goal, self.tokenizers.target.splitter.split(request.target_prefix) if is_shown else [])
-            )
+            shown = self.tokenizers.target.splitter.split(request.target_prefix) if is_shown else []
+            pieces.append(_Piece(source, goal, shown, phrases))
         if len(pieces) > 1 and request.line:
             message = "Line %d has %d tokens, over the limit of %d. It is translated in %d pieces."
             logger.warning(message, request.line, len(head[0]) + len(ids[0]), limit, len(pieces))
@@ -140,7 +159,8 @@ class Translator:
         self, pieces: list[_Piece], found: list[list[Found]], search: Search, options: SearchOptions
     ) -> list[Translation]:
         """The n-th translation of a line joins the n-th of each piece, or its last where it has fewer."""
-        count, unknown = len(self.shape.factors[1]), self.tokenizers.target.special.unknown
+        count, vocabulary_of_words = len(self.shape.factors[1]), self.tokenizers.target.vocabulary
+        unknown = vocabulary_of_words.tokens[vocabulary_of_words.special.unknown]
         if not pieces:
             return [Translation(text="", score=0.0, tokens=(), factors=((),) * count, factor_scores=(0.0,) * count)]
         input_length = sum(piece.goal.input_length for piece in pieces)
@@ -150,12 +170,13 @@ class Translator:
             tokens, factors = list[str](), [list[str]() for _ in range(count)]
             for piece, part in zip(pieces, parts, strict=True):
                 words, forced, shown = part.line[0], len(piece.goal.prefix), len(piece.shown_prefix)
+                spelled = (piece.phrases or vocabulary_of_words).decode(words)
                 free = [
                     place
                     for place in range(forced, len(words))
-                    if words[place] != unknown or not options.strip_unknown_words
+                    if spelled[place] != unknown or not options.strip_unknown_words
                 ]
-                tokens += piece.shown_prefix + self.tokenizers.target.vocabulary.decode(words[place] for place in free)
+                tokens += piece.shown_prefix + [spelled[place] for place in free]
                 for own, vocabulary, ids in zip(
                     factors, self.tokenizers.vocabularies[1][1:], part.line[1:], strict=True
                 ):

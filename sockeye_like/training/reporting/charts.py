@@ -12,6 +12,7 @@ from sockeye_like.runtime.weight_files import BEST_NAME, load_weights
 from sockeye_like.training.checkpoint.history import Criterion, Row, loss_name
 
 _SECONDS_BETWEEN_PLOTS = 20
+_MOST_RATES = 2000
 
 
 class Charts:
@@ -25,6 +26,15 @@ class Charts:
         self._events = Events(folder / "tensorboard", first_update)
         self._drawn_at = -math.inf
         self._undrawn: Sequence[Row] = ()
+        self._rates: dict[int, float] = {}
+        self._updates_between_rates = 1
+
+    def add_learning_rate(self, rate: float, update: int) -> None:
+        if update % self._updates_between_rates == 0:
+            self._rates[update] = rate
+        if len(self._rates) > _MOST_RATES:
+            self._updates_between_rates *= 2
+            self._rates = {key: one for key, one in self._rates.items() if key % self._updates_between_rates == 0}
 
     def add_scalars(self, scalars: Mapping[str, Any], update: int) -> None:
         self._events.add_scalars(scalars, update)
@@ -48,33 +58,44 @@ class Charts:
     def _draw(self) -> None:
         if self._undrawn:
             with surviving(self._folder / "training.png"):
-                draw_plot(self._undrawn, self._criterion, self._scores, self._folder / "training.png")
+                draw_plot(self._undrawn, self._criterion, self._scores, self._folder / "training.png", self._rates)
             self._undrawn, self._drawn_at = (), time.monotonic()
 
 
-def draw_plot(rows: Sequence[Row], criterion: Criterion, scores: Sequence[str], path: Path) -> None:
-    """The loss, the learning rate and those `scores` that the rows have, against the updates."""
+def draw_plot(
+    rows: Sequence[Row], criterion: Criterion, scores: Sequence[str], path: Path, rates: Mapping[int, float]
+) -> None:
+    """The loss, those `scores` that the rows have, and the learning rate. `rates` has that between checkpoints."""
     # It takes a second to import, and secondary workers never need it. A bare Figure needs no display.
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullFormatter
 
     loss = loss_name(rows[0])
     shown = [name for name in dict.fromkeys([criterion.name, *scores]) if name != loss]
-    panels = {
-        loss: [f"{loss}-train", f"{loss}-val"],
-        "validation scores": [f"{name}-val" for name in shown],
-        "learning rate": ["learning-rate"],
-    }
-    figure = Figure(figsize=(13, 4))
-    figure.subplots_adjust(left=0.05, right=0.98, bottom=0.13, wspace=0.25)
+    figure = Figure(figsize=(13, 4.6))
+    figure.subplots_adjust(left=0.05, right=0.98, top=0.93, bottom=0.27, wspace=0.25)
+    losses, others, rate = figure.subplots(1, 3)
     updates = [row["updates"] for row in rows]
-    best = criterion.best(rows)
-    for axes, (title, keys) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+    for axes, keys in ((losses, [f"{loss}-train", f"{loss}-val"]), (others, [f"{name}-val" for name in shown])):
         for key in keys:
             if any(row.get(key) is not None for row in rows):
                 axes.plot(updates, [math.nan if row.get(key) is None else row[key] for row in rows], ".-", label=key)
+    rate.plot(
+        *zip(*sorted(({row["updates"]: row["learning-rate"] for row in rows} | dict(rates)).items()), strict=True)
+    )
+    low, high = losses.dataLim.intervaly
+    if loss == "perplexity" and high > 5 * low > 0:
+        losses.set_yscale("log")
+        losses.yaxis.set(
+            major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter()
+        )
+    best = criterion.best(rows)
+    for axes, title in ((losses, loss), (others, "validation scores"), (rate, "learning rate")):
         axes.axvline(updates[best - 1], color="grey", linestyle=":", label=f"best: checkpoint {best}")
-        axes.set(title=title, xlabel="updates", yscale="log" if title == "perplexity" else "linear")
+        axes.set(title=title, xlabel="updates")
         axes.grid(alpha=0.3)
-        axes.legend()
+        axes.legend(
+            loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=3, frameon=False, fontsize=9, columnspacing=1
+        )
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=90)

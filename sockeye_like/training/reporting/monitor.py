@@ -46,19 +46,29 @@ class Monitor:
         self._recent: list[UpdateResult] = []
         self._since = time.perf_counter()
         self._update, self._epoch = update, 0
+        self._last_update: int | None = None
+        #: The time and the update after this launch's first update, which is slow
+        self._warmed_up: tuple[float, int] | None = None
         self._bar = tqdm(
             initial=update, unit="update", disable=None if shows_bar else True, dynamic_ncols=True, smoothing=0.05
         )
 
-    def set_goal(self, update: int, title: str) -> None:
-        self._bar.total = update
+    def set_goal(self, update: int, title: str, is_the_end: bool) -> None:
+        self._bar.total, self._last_update = update, update if is_the_end else None
         self._bar.set_description(title, refresh=False)
+
+    def reach_goal(self) -> None:
+        """Epochs differ in their number of batches, so the goal was an estimate."""
+        self._bar.total = self._bar.n
 
     def record(self, result: UpdateResult, update: int, epoch: int) -> None:
         if not self._recent:
             self._since = time.perf_counter() - result.step_seconds - result.wait_seconds
         self._recent.append(result)
         self._update, self._epoch = update, epoch
+        self._warmed_up = self._warmed_up or (time.perf_counter(), update)
+        if self._charts:
+            self._charts.add_learning_rate(result.learning_rate, update)
         self._bar.set_postfix_str(f"loss {result.tally.loss:.3f}, {self._speed():,.0f} {self._unit}/s", refresh=False)
         self._bar.update()
         if update % self._interval == 0:
@@ -78,9 +88,10 @@ class Monitor:
             f"{self._unit}-per-second": self._speed(),
         }
         logger.info(
-            "Update %d, epoch %d: loss %.3f, learning rate %.3g, gradient norm %.3g, %.0f %s/s%s",
+            "Update %d, epoch %d: loss %.3f, learning rate %.3g, gradient norm %.3g, %.0f %s/s%s%s",
             *(self._update, self._epoch, *scalars.values(), self._unit),
             "".join(f", {name} {value:.4g}" for name, value in parts.items()),
+            self._remainder(),
             extra=None if self._bar.disable else FILE_ONLY,
         )
         scalars |= parts
@@ -101,6 +112,14 @@ class Monitor:
         self._bar.close()
         if self._timings:
             self._timings.flush()
+
+    def _remainder(self) -> str:
+        """Checkpoints count towards the pace. Early stopping may end the run sooner."""
+        if not (self._last_update and self._warmed_up and self._warmed_up[1] < self._update < self._last_update):
+            return ""
+        pace = (time.perf_counter() - self._warmed_up[0]) / (self._update - self._warmed_up[1])
+        left = tqdm.format_interval(pace * (self._last_update - self._update))
+        return f"; {left} left to update {self._last_update}"
 
     def _speed(self) -> float:
         return sum(result.tally.count for result in self._recent) / (time.perf_counter() - self._since)

@@ -1,0 +1,29 @@
+"""Lines in capitals or in title case. Most models have seen few, and translate them far better in ordinary case."""
+
+from collections.abc import Callable
+
+import regex
+
+_WORD = regex.compile(r"\b[\p{L}\p{M}'’]+\b")
+_LOWER_START = regex.compile(r"(?<![\p{L}\p{M}\p{N}'’-])\p{Ll}")
+_LEAST_CAPITALS = 4
+#: A model that was trained on capitals has pieces for them, and gains less than this.
+_MOST_TOKENS = 0.75
+
+
+def in_ordinary_case(text: str, split: Callable[[str], list[str]]) -> str | None:
+    """None unless every word begins with a capital, and the model is not used to that."""
+    if _LOWER_START.search(text) or sum(map(str.isupper, text)) < _LEAST_CAPITALS:
+        return None
+    is_upper, first = text.isupper(), next(place for place, one in enumerate(text) if one.isalnum())
+
+    def recased(match: "regex.Match[str]") -> str:
+        lower, capitalized = match[0].lower(), match[0].capitalize()
+        if match.start() <= first or match[0].replace("’", "'").partition("'")[0] == "I":
+            return capitalized if is_upper else match[0]
+        # The tokenizer has learned its longest pieces from the spelling that is usual.
+        spellings = (lower, capitalized, match[0]) if is_upper or len(lower) == 1 else (match[0], lower)
+        return min(spellings, key=lambda word: len(split(f"a {word}")))
+
+    ordinary = _WORD.sub(recased, text)
+    return ordinary if len(split(ordinary)) <= _MOST_TOKENS * len(split(text)) else None

@@ -1,0 +1,105 @@
+"""A corpus file, and which of its columns are the source and the target."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.text.scripts import is_language, plain_code
+
+#: The number of a line in its file, and the text of each wanted column there
+NumberedRows = Iterator[tuple[int, Sequence[str]]]
+
+_SOURCES = {"source", "src", "input", "original", "prompt"}
+_TARGETS = {"target", "trg", "tgt", "output", "translation", "reference", "completion"}
+_FILLERS = {"text", "sentence", "segment", "string"}
+
+
+@dataclass(frozen=True)
+class CorpusFile:
+    path: str
+    encoding: str = "utf-8"
+    #: Of the source and the target, or of a language model's text alone
+    languages: Sequence[str | None] = (None, None)
+    #: As many names or numbers, or none
+    columns: Sequence[str] = ()
+    #: Where to read a pipe's content
+    copy: str | None = None
+
+    def bad_row(self, line: int, problem: str, unit: str = "line") -> UserError:
+        return UserError(f"{self.path}, {unit} {line}: {problem}")
+
+    def is_header(self, cells: Sequence[str]) -> bool:
+        if named := [name for name in self.columns if not name.isdecimal()]:
+            return all(_matches(name, cells) for name in named)
+        known = [cell for cell in cells if _languages_in(cell) or _is_role(cell, _SOURCES | _TARGETS | _FILLERS)]
+        given = [language for language in self.languages if language and _matches(language, cells)]
+        return max(len(known), len(given)) >= len(self.languages)
+
+    def choose(self, names: Sequence[str], is_ordered: bool = False) -> list[int]:
+        """The places of the wanted columns. With `is_ordered`, the source may be known by coming first."""
+        if self.columns:
+            choices = [_matches(name, names) or _numbered(name, len(names)) for name in self.columns]
+        else:
+            choices = self._by_languages(names) or self._by_roles(names) or self._by_order(names, is_ordered)
+        places = [own[0] for own in choices if len(own) == 1]
+        if len(set(places)) != len(self.languages):
+            wanted = " and ".join(self.columns or filter(None, self.languages))
+            raise UserError(
+                f"{self.path} has the columns {', '.join(repr(name[:40]) for name in names[:20])}, and it is not clear "
+                f"which to take{f' for {wanted}' if wanted else ''}. Name them with --columns, or by their languages "
+                "with --source-lang and --target-lang."
+            )
+        return places
+
+    def _by_languages(self, names: Sequence[str]) -> list[list[int]]:
+        choices = [_matches(language, names) if language else [] for language in self.languages]
+        if not any(choices):
+            return []
+        others = [place for place in _text_columns(names) if not any(place in own for own in choices)]
+        others = [place for place in others if _languages_in(names[place])] or others
+        return [own if language else others for own, language in zip(choices, self.languages, strict=True)]
+
+    def _by_roles(self, names: Sequence[str]) -> list[list[int]]:
+        roles = [_SOURCES, _TARGETS] if len(self.languages) == 2 else [_FILLERS]
+        choices = [[place for place, name in enumerate(names) if _is_role(name, own)] for own in roles]
+        return choices if all(choices) else []
+
+    def _by_order(self, names: Sequence[str], is_ordered: bool) -> list[list[int]]:
+        places = _text_columns(names)
+        in_languages = [place for place in places if _languages_in(names[place])]
+        if (in_languages and any(self.languages)) or not (is_ordered or len(self.languages) == 1):
+            return []
+        return [[place] for place in (in_languages if len(in_languages) == len(self.languages) else places)]
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.casefold())
+
+
+def _is_role(name: str, roles: set[str]) -> bool:
+    words = [word for word in _words(name) if word in roles or word not in _FILLERS]
+    return len(words) == 1 and words[0] in roles
+
+
+def _languages_in(name: str) -> str | None:
+    """The plain code in a column's name such as ``de-DE``, ``German``, ``text_de`` or ``Target (de)``."""
+    words = [word for word in _words(name) if word not in _SOURCES | _TARGETS | _FILLERS]
+    # In a table, id is seldom Indonesian.
+    found = next((one for one in (name, "-".join(words)) if is_language(one) and words != ["id"]), None)
+    return found and plain_code(found)
+
+
+def _matches(wanted: str, names: Sequence[str]) -> list[int]:
+    """Those that are spelled the same, or else those of the same language."""
+    same = [place for place, name in enumerate(names) if _words(name) == _words(wanted)]
+    exact = [place for place in same if names[place] == wanted]
+    return exact or same or [place for place, name in enumerate(names) if _languages_in(name) == plain_code(wanted)]
+
+
+def _numbered(name: str, count: int) -> list[int]:
+    return [int(name) - 1] if name.isdecimal() and 0 < int(name) <= count else []
+
+
+def _text_columns(names: Sequence[str]) -> list[int]:
+    return [place for place, name in enumerate(names) if _words(name) not in ([], ["id"], ["index"], ["key"])]

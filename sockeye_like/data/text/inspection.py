@@ -1,0 +1,258 @@
+"""The data report: finding the pairs of a training text that would do harm."""
+
+import enum
+import functools
+import hashlib
+import itertools
+import math
+import operator
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sockeye_like.core.extras import install_command
+from sockeye_like.data.lines import LINES_NAMED, describe_lines, in_chunks
+from sockeye_like.data.text.encoding import in_processes, row_chunks
+from sockeye_like.data.text.language_check import can_identify_languages, have_wrong_language, main_language
+from sockeye_like.data.text.parallel_text import ParallelText, Row, split_tag
+from sockeye_like.data.text.scripts import is_language, plain_code
+from sockeye_like.data.text.sentences import may_be_paragraph
+
+
+class Mark(enum.IntFlag):
+    DUPLICATE = enum.auto()
+    COPY = enum.auto()
+    LENGTH_RATIO = enum.auto()
+    WRONG_LANGUAGE = enum.auto()
+    IN_VALIDATION = enum.auto()
+    UNKNOWN_CHARACTER = enum.auto()
+    BLANK = enum.auto()
+    HELD_OUT = enum.auto()
+
+
+FAULTS = {
+    Mark.DUPLICATE: "repeating an earlier one",
+    Mark.COPY: "with a copy of the source as the target",
+    Mark.LENGTH_RATIO: "with an outlying length ratio",
+    Mark.WRONG_LANGUAGE: "in the wrong language",
+    Mark.IN_VALIDATION: "also in the validation data",
+    Mark.UNKNOWN_CHARACTER: "with unknown characters",
+}
+ANY_FAULT = sum(FAULTS)
+
+_ROWS_SAMPLED, _ROWS_FOR_MAIN_LANGUAGE = 2000, 200
+#: A ratio is outlying where it is this many robust standard deviations from the median, and off by this factor too.
+_DEVIATIONS, _LEAST_FACTOR = 4.5, 1.5
+#: Added to both lengths, since short lines vary most
+_SPARE_CHARACTERS = 10
+_LEAST_PAIRS_FOR_RATIOS = 30
+_PARAGRAPH_SHARE, _WARNING_SHARE = 0.25, 0.05
+
+#: For each side, whether the tokenizer lacks a character
+Lacks = Sequence[Callable[[str], bool]]
+
+
+@dataclass
+class Findings:
+    """Of one text."""
+
+    text: ParallelText
+    #: For each row
+    marks: NDArray[np.uint8] = field(init=False)
+    lines: NDArray[np.int64] = field(init=False)
+    #: What the line about a fault adds
+    details: dict[Mark, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    has_paragraphs: bool = False
+
+    def count(self, mark: int) -> int:
+        return int(np.count_nonzero(self.marks & np.uint8(mark)))
+
+    def describe(self, is_cleaned: bool) -> tuple[list[str], list[str]]:
+        """The report, and warnings."""
+        faulty, total = self.count(ANY_FAULT), len(self.marks) - self.count(Mark.BLANK)
+        verdict = f"{faulty:,} of {total:,} {'pairs' if self.text.source else 'lines'} have a fault"
+        report = [f"Data report on {self.text.name}: {verdict if faulty else 'no faults found'}"]
+        for mark, reason in FAULTS.items():
+            if count := self.count(mark):
+                first = self.lines[np.flatnonzero(self.marks & np.uint8(mark))[:LINES_NAMED]].tolist()
+                report.append(f"  {describe_lines(count, reason, first)}{self.details.get(mark, '')}")
+        warnings = list(self.warnings)
+        if faulty > _WARNING_SHARE * total and not is_cleaned:
+            warnings.append(f"{self.text.name}: {verdict}, as the data report shows. --clean drops them.")
+        return report + [f"  {note}" for note in self.notes], warnings
+
+
+def inspect(
+    texts: Sequence[ParallelText], validation: ParallelText | None, lacks: Lacks, is_thorough: bool, processes: int = 1
+) -> list[Findings]:
+    """Unless `is_thorough`, the language is checked on a sample."""
+    known = (
+        {key for chunk in row_chunks(validation.rows()) for key in input_keys(chunk, validation)}
+        if validation
+        else set()
+    )
+    scans = [_Scan(text, known - {""}, lacks, is_thorough) for text in texts]
+    repeats = _repeats(np.concatenate([scan.take_digests() for scan in scans]))
+    ends = np.cumsum([len(scan.found.marks) for scan in scans])
+    return [scan.finish(own, processes) for scan, own in zip(scans, np.split(repeats, ends[:-1]), strict=True)]
+
+
+def input_keys(rows: Sequence[Row], text: ParallelText) -> list[str]:
+    """What the model is given in each row, without regard to case, spaces and Unicode form."""
+    return _squeezed(row[0 if text.source else 1] for row in rows).casefold().split("\n")
+
+
+def digests(keys: Iterable[bytes]) -> NDArray[np.uint64]:
+    return np.frombuffer(b"".join([hashlib.blake2s(key, digest_size=8).digest() for key in keys]), "<u8")
+
+
+class _Scan:
+    """One pass over a text. Each step works on a whole chunk, since a corpus has millions of rows."""
+
+    def __init__(self, text: ParallelText, validation: set[str], lacks: Lacks, is_thorough: bool) -> None:
+        self.found, self._text, self._validation, self._is_thorough = Findings(text), text, validation, is_thorough
+        self._characters = [_Characters(own) for own in lacks]
+        self._leaked: set[str] = set()
+        self._tags: dict[str, int] = {}
+        self._stride = math.ceil(text.fingerprint.lines / _ROWS_SAMPLED)
+        self._sample: list[Row] = []
+        lines: list[int] = []
+        parts, numbers, done = [], [], 0
+        for chunk in row_chunks(text.rows(lines.append if text.corpus else None)):
+            parts.append(self._of_chunk(chunk))
+            self._sample += chunk[-done % self._stride :: self._stride]
+            numbers.append(np.array(lines, np.int64))
+            done += len(chunk)
+            lines.clear()
+        self.found.marks, self._digests, self._ratios, self._groups = map(np.concatenate, zip(*parts, strict=True))
+        self.found.lines = np.concatenate(numbers) if text.corpus else np.arange(1, done + 1)
+
+    def take_digests(self) -> NDArray[np.uint64]:
+        taken, self._digests = self._digests, np.zeros(0, np.uint64)
+        return np.asarray(taken)
+
+    def finish(self, repeats: NDArray[np.bool_], processes: int) -> Findings:
+        found = self.found
+        _mark(found.marks, repeats, Mark.DUPLICATE)
+        self._check_ratios()
+        self._check_languages(processes)
+        found.marks[found.marks & np.uint8(Mark.BLANK) > 0] = Mark.BLANK
+        share = f"{len(self._leaked):,} of its {len(self._validation):,} different lines"
+        found.details[Mark.IN_VALIDATION] = f": {share}"
+        if len(self._leaked) > _WARNING_SHARE * len(self._validation) and not self._is_thorough:
+            found.warnings.append(f"Validation scores will be too good: {self._text.name} holds {share}.")
+        unknown = list(dict.fromkeys(one for side in self._characters for one in side.unknown))
+        found.details[Mark.UNKNOWN_CHARACTER] = f", such as {', '.join(map(repr, unknown[:8]))}"
+        paragraphs = sum(may_be_paragraph(row[0]) for row in self._sample)
+        found.has_paragraphs = paragraphs > _PARAGRAPH_SHARE * len(self._sample)
+        return found
+
+    def _of_chunk(self, chunk: list[Row]) -> tuple[np.ndarray, ...]:
+        sides = [_squeezed(map(operator.itemgetter(side), chunk)) for side in (0, 1)]
+        whole = digests(map(b" ".join, zip(*(side.encode().split(b"\n") for side in sides), strict=True)))
+        marks, groups = np.zeros(len(chunk), np.uint8), np.zeros(len(chunk), np.uint16)
+        if self._text.tag_side:
+            tags, untagged = zip(*(split_tag(row[1]) for row in chunk), strict=True)
+            sides[1] = _squeezed(untagged)
+            groups[:] = [self._tags.setdefault(tag, len(self._tags) % 2**16) for tag in tags]
+        sources, targets = (side.casefold().split("\n") for side in sides)
+        lengths = [np.fromiter(map(len, side), np.float32, len(chunk)) for side in (sources, targets)]
+        _mark(marks, (lengths[1] == 0) | ((lengths[0] == 0) & bool(self._text.source)), Mark.BLANK)
+        same = itertools.compress(itertools.count(), map(operator.eq, sources, targets))
+        # A number or a sign is its own translation.
+        _mark(marks, [row for row in same if any(map(str.isalpha, sources[row]))], Mark.COPY)
+        inputs = sources if self._text.source else targets
+        if leaked := self._validation.intersection(inputs):
+            self._leaked |= leaked
+            _mark(marks, [row for row, key in enumerate(inputs) if key in leaked], Mark.IN_VALIDATION)
+        for side, characters in zip(sides, self._characters, strict=True):
+            _mark(marks, characters.lines_with_unknown(side), Mark.UNKNOWN_CHARACTER)
+        return marks, whole, np.log((lengths[1] + _SPARE_CHARACTERS) / (lengths[0] + _SPARE_CHARACTERS)), groups
+
+    def _check_ratios(self) -> None:
+        marks = self.found.marks
+        for group in np.unique(self._groups) if self._text.source else ():
+            is_own = self._groups == group
+            usual = self._ratios[is_own & (marks == 0)]
+            if len(usual) >= _LEAST_PAIRS_FOR_RATIOS:
+                median = np.median(usual)
+                # For a normal distribution, this multiple of the median deviation is the standard deviation.
+                limit = max(_DEVIATIONS * 1.4826 * np.median(abs(usual - median)), math.log(_LEAST_FACTOR))
+                _mark(marks, is_own & (abs(self._ratios - median) > limit), Mark.LENGTH_RATIO)
+
+    def _check_languages(self, processes: int) -> None:
+        found, text = self.found, self._text
+        if not can_identify_languages():
+            found.notes.append(f"Languages are checked only with the extra data: {install_command('data')}")
+            return
+        # Tags mean that one file has several languages.
+        languages = [None if text.tag_side else self._language_of(side) for side in (0, 1)]
+        if not any(languages):
+            return
+        stride = 1 if self._is_thorough else self._stride
+        rows = self._sample if stride == self._stride else text.rows()
+        check = functools.partial(have_wrong_language, languages)
+        verdicts = in_processes(check, in_chunks(iter(rows), _ROWS_SAMPLED), processes if self._is_thorough else 1)
+        is_wrong, marks = np.fromiter(itertools.chain.from_iterable(verdicts), bool), found.marks[::stride]
+        _mark(marks, is_wrong & (marks & np.uint8(Mark.COPY) == 0), Mark.WRONG_LANGUAGE)
+        details = f", not {' to '.join(filter(None, languages))}"
+        if stride > 1:
+            details += (
+                f". Only 1 in {stride} was checked, so expect about {found.count(Mark.WRONG_LANGUAGE) * stride:,}"
+            )
+        found.details[Mark.WRONG_LANGUAGE] = details
+
+    def _language_of(self, side: int) -> str | None:
+        """None where that of most lines is not the stated one: either the flags or the identification is wrong."""
+        sample, stated = self._sample[:: len(self._sample) // _ROWS_FOR_MAIN_LANGUAGE + 1], self._text.languages[side]
+        language = main_language([row[side] for row in sample])
+        if not (language and stated) or plain_code(language) == plain_code(stated):
+            return language
+        name = ("source", "target")[side]
+        line = f"The {name} of {self._text.name} looks like {language}, but --{name}-lang is {stated}."
+        (self.found.warnings if is_language(stated) else self.found.notes).append(line)
+        return None
+
+
+class _Characters:
+    """Judges each character of one side once."""
+
+    def __init__(self, lacks: Callable[[str], bool]) -> None:
+        self._lacks, self._judged = lacks, "\n"
+        self.unknown: list[str] = []
+
+    def lines_with_unknown(self, text: str) -> list[int]:
+        for new in sorted(set("".join(re.findall(f"[^{re.escape(self._judged)}]+", text)))):
+            self._judged += new
+            # The replacement character, control characters and those for private use are no text in any language.
+            if not new.isspace() and (new == "\ufffd" or unicodedata.category(new) in ("Cc", "Co") or self._lacks(new)):
+                self.unknown.append(new)
+        if not self.unknown or not (pattern := re.compile(f"[{re.escape(''.join(self.unknown))}]")).search(text):
+            return []
+        return [row for row, line in enumerate(text.split("\n")) if pattern.search(line)]
+
+
+def _squeezed(lines: Iterable[str]) -> str:
+    """The lines as one text, in one Unicode form and without spaces."""
+    text = unicodedata.normalize("NFC", "\n".join(lines))
+    for space in " \t\r\xa0\u202f\u3000":
+        text = text.replace(space, "")
+    return text
+
+
+def _mark(marks: NDArray[np.uint8], rows: Sequence[int] | NDArray[np.bool_], mark: Mark) -> None:
+    marks[rows] |= np.uint8(mark)
+
+
+def _repeats(values: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    """Whether each has occurred before."""
+    order, is_repeat = np.argsort(values, kind="stable"), np.zeros(len(values), bool)
+    values.sort()
+    is_repeat[order[1:][values[1:] == values[:-1]]] = True
+    return is_repeat

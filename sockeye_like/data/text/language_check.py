@@ -1,0 +1,53 @@
+"""Finding lines that are not in the language of their corpus."""
+
+import collections
+import functools
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+from sockeye_like.data.text.splitters import join_marked_subwords
+
+#: Shorter lines cannot be told, and the beginning of a longer one is enough.
+_LEAST_BYTES, _MOST_CHARACTERS = 24, 300
+_LEAST_LINES, _LEAST_SHARE = 20, 0.5
+#: How much likelier than the expected language another must be
+_ODDS = 100
+
+
+def can_identify_languages() -> bool:
+    return importlib.util.find_spec("py3langid") is not None
+
+
+def main_language(lines: Sequence[str]) -> str | None:
+    """That of most lines, if there is one."""
+    texts = list(filter(None, map(_telling, lines)))
+    if len(texts) < _LEAST_LINES:
+        return None
+    ((language, count),) = collections.Counter(_identifier().classify(text)[0] for text in texts).most_common(1)
+    # zxx means no language at all.
+    return str(language) if count > _LEAST_SHARE * len(texts) and language != "zxx" else None
+
+
+def have_wrong_language(languages: Sequence[str | None], rows: Sequence[Sequence[str]]) -> list[bool]:
+    """`languages` has one for each side that is to be checked."""
+    return [any(own and _is_other(own, line) for own, line in zip(languages, row, strict=False)) for row in rows]
+
+
+def _is_other(language: str, line: str) -> bool:
+    if not (text := _telling(line)):
+        return False
+    best, chance = _identifier().classify(text)
+    return bool(best not in (language, "zxx") and chance > _ODDS * dict(_identifier().rank(text))[language])
+
+
+def _telling(line: str) -> str:
+    text = join_marked_subwords(line[:_MOST_CHARACTERS])
+    return text if len(text.encode()) >= _LEAST_BYTES else ""
+
+
+@functools.cache
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)

@@ -1,0 +1,45 @@
+"""What can be told of a language without a model: its plain code, and whether it is written with spaces."""
+
+import re
+
+import regex
+
+#: Two-letter codes, each with its three-letter codes and its names, as they head the columns of spreadsheets
+_LANGUAGES = """af afr afrikaans; am amh amharic; ar ara arb arabic; bg bul bulgarian; bn ben bengali; bo bod tibetan;
+ca cat catalan; cs ces cze czech; cy cym welsh; da dan danish dansk; de deu ger german deutsch; dz dzo dzongkha;
+el ell gre greek; en eng english englisch anglais inglés; es spa spanish español spanisch; et est estonian;
+eu eus basque; fa fas pes persian; fi fin finnish suomi; fr fra fre french français französisch; ga gle irish;
+gl glg galician; he heb hebrew; hi hin hindi; hr hrv croatian; hu hun hungarian; hy hye armenian; id ind indonesian;
+is isl icelandic; it ita italian italiano; ja jpn japanese 日本語; ka kat georgian; kk kaz kazakh; km khm khmer;
+ko kor korean 한국어; lo lao; lt lit lithuanian; lv lav lvs latvian; ms msa zsm malay; my mya burmese;
+nl nld dut dutch nederlands; no nb nor nob norwegian norsk; pl pol polish polski; pt por portuguese português;
+ro ron romanian; ru rus russian русский; sk slk slovak; sl slv slovenian; sq sqi albanian; sr srp serbian;
+sv swe swedish svenska; sw swa swh swahili; ta tam tamil; te tel telugu; th tha thai; tl tgl tagalog;
+tr tur turkish; uk ukr ukrainian; ur urd urdu; vi vie vietnamese; zh zho chi cmn yue chinese 中文"""
+_CODES = {name: names.split()[0] for names in _LANGUAGES.split(";") for name in names.split()}
+
+UNSPACED_LANGUAGES = ("zh", "ja", "th", "lo", "km", "my", "bo", "dz")
+#: For a character class. Unicode's line break class SA is Thai, Lao, Khmer, Burmese and the Tai scripts.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Line_Break=SA}\p{Tibetan}\p{Yi}\p{Javanese}\p{Balinese}"
+#: A character beside which a word has not ended
+IN_WORD = rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"
+#: A word, a character of a script without spaces, or any other sign
+UNIT = regex.compile(rf"{IN_WORD}+(?:['’-]{IN_WORD}+)*|(?!\s)\X")
+
+_UNSPACED = regex.compile(f"[{UNSPACED}]")
+
+
+def plain_code(language: str) -> str:
+    """``de`` for de, de-DE, deu_Latn and German."""
+    first = re.split(r"[-_ (]", language.strip().casefold())[0]
+    return _CODES.get(first, first)
+
+
+def is_language(name: str) -> bool:
+    """Whether the whole `name` is one of the usual languages, perhaps with a script or a region."""
+    match = re.fullmatch(r"(\w+?)([-_][a-z]{4})?([-_]([a-z]{2}|\d{3}))?( \([^()]{2,30}\))?", name.strip().casefold())
+    return bool(match and match[1] in _CODES)
+
+
+def unspaced_characters(text: str) -> int:
+    return 0 if text.isascii() else len(_UNSPACED.findall(text))

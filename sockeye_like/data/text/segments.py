@@ -1,0 +1,144 @@
+"""Cutting a line into the sentences that a model translates, and the text between them that is only copied."""
+
+import bisect
+import html
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import regex
+
+from sockeye_like.data.text.sentences import sentence_starts, space_after
+from sockeye_like.data.text.spans import Kind, Span, partners, stand_in
+
+_SPACES = regex.compile(r"\s+")
+#: Placing spans takes memory by the square of a sentence's length.
+_MOST_CHARACTERS = 6000
+
+
+@dataclass(frozen=True)
+class Sentence:
+    #: As it was written, with its spans
+    original: str
+    #: With a stand-in for each word-like span, and without the others
+    masked: str
+    spans: Sequence[Span] = ()
+    #: Where each of them is in `masked`
+    places: Sequence[int] = ()
+    #: Where it begins in its line, as the spans' own places count
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class SegmentedLine:
+    sentences: Sequence[Sentence]
+    #: Before each sentence, and after the last: white space, and tags and signs that enclose no part of a sentence
+    glue: Sequence[str]
+
+    def join(self, translations: Sequence[str]) -> str:
+        parts = [self.glue[0]]
+        for number, (text, glue) in enumerate(zip(translations, self.glue[1:], strict=True), 1):
+            if number < len(translations) and not glue.strip():
+                glue = space_after(text) if text else ""
+            parts += [text, glue]
+        return "".join(parts).strip()
+
+
+def segmented(line: str, spans: Sequence[Span], splits: bool, language: str | None) -> SegmentedLine:
+    if any(span.name for span in spans):
+        # In HTML an entity may be a part of a word, which the model must see whole.
+        spans = [span for span in spans if not _is_spelling(span.text)]
+    # Of the same length as the line: word-like spans look like names, and the others like spaces.
+    bare = _replaced(
+        line, spans, ["X".ljust(len(one.text), "x") if one.kind is Kind.WORD else " " * len(one.text) for one in spans]
+    )
+    blocks = [place for span in spans if span.kind is Kind.BLOCK for place in (span.start, span.end)]
+    cuts = [0]
+    for start, end in itertools.pairwise([0, *blocks, len(line)]):
+        cuts += [start + own for own in (sentence_starts(bare[start:end], language) if splits else ())] + [end]
+    if len(cuts) == 2 and not spans:
+        return SegmentedLine([Sentence(line, line)], ["", ""])
+
+    starts, pairs = [span.start for span in spans], partners(spans)
+    has_tags = any(span.name for span in spans)
+
+    def within(start: int, end: int) -> Sequence[Span]:
+        return spans[bisect.bisect_left(starts, start) : bisect.bisect_left(starts, end)]
+
+    sentences, glue, done = [], [], 0
+    for start, end in itertools.pairwise(_closer(cuts, bare, spans, starts) if spans else cuts):
+        text = bare[start:end]
+        start, end = end - len(text.lstrip()), start + len(text.rstrip())
+        if start >= end or not any(map(str.isalpha, _replaced(line[start:end], within(start, end), [], start))):
+            continue
+        # A tag at the edge moves with its words, unless it encloses the whole sentence or more.
+        block = bisect.bisect_right(blocks, start)
+        ends = [pairs[span] for span in within(start, end) if span in pairs]
+        ends = [one for one in ends if bisect.bisect_right(blocks, one.start) == block]
+        start = min([start, *(one.start for one in ends if one.start >= done and not bare[one.start : start].strip())])
+        end = max([end, *(one.end for one in ends if not bare[end : one.end].strip())])
+        glue.append(_copied(line[done:start], within(done, start), done))
+        sentences.append(masked(line[start:end], within(start, end), start, has_tags))
+        done = end
+    glue.append(_copied(line[done:], within(done, len(line)), done))
+    return SegmentedLine(sentences, glue)
+
+
+def _closer(cuts: Sequence[int], bare: str, spans: Sequence[Span], starts: Sequence[int]) -> Iterator[int]:
+    """With further cuts where they are too far apart: at a space if there is one, and never within a span."""
+    last = 0
+    for cut in cuts:
+        while cut - last > _MOST_CHARACTERS:
+            end = last + _MOST_CHARACTERS
+            last = bare.rfind(" ", end - 200, end) + 1 or end
+            last = max([last, *(span.end for span in spans[: bisect.bisect_left(starts, last)][-1:])])
+            yield min(last, cut)
+        yield (last := cut)
+
+
+def masked(text: str, spans: Sequence[Span], offset: int = 0, is_html: bool = False) -> Sentence:
+    """`text` begins at `offset` of the line that the spans were found in."""
+    result, places, done, words = "", [], 0, 0
+    paired = partners(spans)
+
+    def plain(part: str) -> str:
+        return _SPACES.sub(" ", html.unescape(part) if is_html and "&" in part else part)
+
+    for span in spans:
+        before, done = plain(text[done : span.start - offset]), span.end - offset
+        result += before.lstrip() if result[-1:] in ("", " ") else before
+        # Only a pair of tags may lie within a word.
+        needs_space = text[done : done + 1].isalnum() and result[-1:].isalnum() and span not in paired
+        result += " " if needs_space or (span.kind is Kind.WORD and result[-1:].isalnum()) else ""
+        places.append(len(result))
+        if span.kind is Kind.WORD:
+            result += stand_in(words) + (" " if text[done : done + 1].isalnum() else "")
+            words += 1
+    rest = plain(text[done:])
+    # Taking out a sign leaves the space before it, as in "I like it 😀."
+    if spans and spans[-1].kind is not Kind.WORD and rest[:1] in (".", ",", "!", "?"):
+        result = result.rstrip()
+        places = [min(place, len(result)) for place in places]
+    result += rest.lstrip() if result[-1:] in ("", " ") else rest
+    return Sentence(text, result.rstrip(), spans, places, offset)
+
+
+def _is_spelling(text: str) -> bool:
+    return text.startswith("&") and ((character := html.unescape(text)).isalpha() or character in "'’")
+
+
+def _replaced(text: str, spans: Sequence[Span], others: Sequence[str], offset: int = 0) -> str:
+    """Spans beyond the `others` are left out."""
+    parts, done = [], 0
+    for span, other in itertools.zip_longest(spans, others, fillvalue=""):
+        assert isinstance(span, Span)
+        parts += [text[done : span.start - offset], str(other)]
+        done = span.end - offset
+    return "".join([*parts, text[done:]])
+
+
+def _copied(text: str, spans: Sequence[Span], offset: int) -> str:
+    """White space outside of spans is collapsed, as it is in the sentences."""
+    ends = [0, *(place - offset for span in spans for place in (span.start, span.end)), len(text)]
+    parts = (text[start:end] for start, end in itertools.pairwise(ends))
+    return "".join(part if number % 2 else _SPACES.sub(" ", part) for number, part in enumerate(parts))

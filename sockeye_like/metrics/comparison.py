@@ -1,0 +1,104 @@
+"""Comparing systems' output files with references."""
+
+import functools
+import logging
+import statistics
+from collections.abc import Iterator, Sequence
+
+from sockeye_like.config.commands import EvaluateSettings
+from sockeye_like.core.errors import UserError, shown_as_text
+from sockeye_like.data.lines import is_blank, read_lines
+from sockeye_like.metrics.scores import corpus_metrics, paired_p_value
+from sockeye_like.metrics.tokenization import choose_tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class Comparison:
+    def __init__(self, settings: EvaluateSettings) -> None:
+        paths = [*settings.references, *(settings.hypotheses or [None]), *filter(None, [settings.source])]
+        files = _aligned(paths, [list(read_lines(path, settings.encoding)) for path in paths], settings.not_strict)
+        self.sources = files.pop() if settings.source else []
+        self.references, self.systems = files[: len(settings.references)], files[len(settings.references) :]
+        self.reference_names, self.names = settings.references, settings.hypotheses or ("standard input",)
+        self.tokenizer = settings.tokenize
+        if not settings.given("tokenize"):
+            self.tokenizer = choose_tokenizer(self.references[0], settings.target_lang)
+            logger.info("The tokenizer %s suits these references. --tokenize chooses another.", self.tokenizer)
+        known = corpus_metrics(self.tokenizer, settings.offset)
+        self._columns, self.metrics = settings.metrics, {name: known[name] for name in settings.metrics}
+        #: For each system and metric, the numbers of each line
+        self.counts = [
+            {name: metric.counts(system, self.references) for name, metric in self.metrics.items()}
+            for system in self.systems
+        ]
+        for name, metric in self.metrics.items():
+            if metric.signature:
+                logger.info("%s signature: %s", name, metric.signature())
+
+    def score(self, system: int, name: str) -> float:
+        return self.metrics[name].score(self.counts[system][name].sum(0).tolist())
+
+    @functools.cached_property
+    def p_values(self) -> dict[int, dict[str, float]]:
+        """Of each system but the first, against the first."""
+        return {
+            system: {name: paired_p_value(one, self.counts[0][name], own[name]) for name, one in self.metrics.items()}
+            for system, own in enumerate(self.counts[1:], 1)
+        }
+
+    def for_programs(self, by_sentence: bool) -> Iterator[str]:
+        """Sockeye's line of means and deviations, and for several systems the table."""
+        logger.info("%s", "\t".join(f"{name}\t(deviation)" for name in self._columns))
+        if by_sentence:
+            yield from (_columns([scores]) for _, _, scores in self._sentences())
+            return
+        yield _columns([[self.score(system, name) for name in self._columns] for system in range(len(self.systems))])
+        if len(self.systems) > 1:
+            yield from ["", *map("\t".join, self._table())]
+
+    def for_people(self, by_sentence: bool) -> Iterator[str]:
+        rows = self._table()
+        if by_sentence:
+            rows = [["system", "line", *self._columns]]
+            rows += [[name, str(line), *(f"{one:.3f}" for one in own)] for name, line, own in self._sentences()]
+        rows = [list(map(shown_as_text, row)) for row in rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for first, *rest in rows:
+            yield "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+
+    def _table(self) -> list[list[str]]:
+        has_tests = len(self.systems) > 1
+        rows = [["system"], *([name] for name in self.names)]
+        for name in self._columns:
+            rows[0] += [name, "p"] if has_tests else [name]
+            for system, row in enumerate(rows[1:]):
+                row.append(f"{self.score(system, name):.3f}")
+                if has_tests:
+                    row.append(f"{self.p_values[system][name]:.4f}" if system else "-")
+        return rows
+
+    def _sentences(self) -> Iterator[tuple[str, int, list[float]]]:
+        for name, counts in zip(self.names, self.counts, strict=True):
+            for line in range(len(self.references[0])):
+                yield name, line + 1, [self.metrics[key].score(counts[key][line].tolist()) for key in self._columns]
+
+
+def _columns(systems: Sequence[Sequence[float]]) -> str:
+    return "\t".join(
+        f"{statistics.fmean(scores):.3f}\t{f'{statistics.stdev(scores):.3f}' if len(scores) > 1 else '(-)'}"
+        for scores in zip(*systems, strict=True)
+    )
+
+
+def _aligned(names: Sequence[str | None], files: list[list[str]], not_strict: bool) -> list[list[str]]:
+    """Blank lines at the end of a longer file are no reason to refuse it."""
+    shortest = min(map(len, files))
+    counts = ", ".join(f"{name or 'standard input'} has {len(lines)}" for name, lines in zip(names, files, strict=True))
+    if not shortest:
+        raise UserError(f"There are no lines to score: {counts}.")
+    if not all(is_blank(line) for lines in files for line in lines[shortest:]):
+        if not not_strict:
+            raise UserError(f"The files must match line for line, but {counts}. --not-strict scores what they share.")
+        logger.warning("Only the first %d lines are scored: %s.", shortest, counts)
+    return [lines[:shortest] for lines in files]

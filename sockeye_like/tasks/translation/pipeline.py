@@ -1,0 +1,241 @@
+"""Lines as people write them: split into sentences, with spans protected and terms enforced, and joined again."""
+
+import dataclasses
+import functools
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sockeye_like.config.decoding import SearchOptions
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.extras import import_extra, install_command
+from sockeye_like.core.results import Translation
+from sockeye_like.data.lines import LINES_NAMED, describe_lines, is_blank
+from sockeye_like.data.text.casing import in_ordinary_case
+from sockeye_like.data.text.glossary import Glossary
+from sockeye_like.data.text.restoring import is_intact, restored
+from sockeye_like.data.text.segments import SegmentedLine, Sentence, masked, segmented
+from sockeye_like.data.text.sentences import can_split_sentences, may_be_paragraph
+from sockeye_like.data.text.spans import Kind, Span, find_spans, stand_in
+from sockeye_like.data.text.unknown import UnknownTokens
+from sockeye_like.tasks.translation.alignment import reliance
+from sockeye_like.tasks.translation.phrases import Phrases
+from sockeye_like.tasks.translation.requests import Request
+from sockeye_like.tasks.translation.translator import Translator
+
+logger = logging.getLogger(__name__)
+
+#: In characters, how far a glossary's term may reach around a span
+_NEARBY = 200
+
+
+@dataclass
+class _Work:
+    """One sentence on its way."""
+
+    sentence: Sentence
+    #: What the model is given
+    request: Request
+    is_masked: bool = False
+    is_in_capitals: bool = False
+    found: Sequence[Translation] = ()
+
+
+class Pipeline:
+    def __init__(
+        self,
+        translator: Translator,
+        options: SearchOptions,
+        glossary: Glossary | None = None,
+        encoding: str = "utf-8",
+        at_each_step: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`encoding` is that of the options' glossary, which `glossary` replaces."""
+        text, traits, shape = options.text, translator.traits, translator.shape
+        # A sentence that is translated twice gets the same random numbers.
+        self._options = dataclasses.replace(
+            options, seed=secrets.randbits(64) if options.seed is None else options.seed
+        )
+        self._translator, self._at_each_step, self._patterns = translator, at_each_step, text.protect_pattern
+        if (text.split_sentences or text.protect or self._patterns) and (any(shape.factors) or not shape.has_source):
+            raise UserError("--split-sentences and --protect are not for language models, or for models with factors.")
+        is_usual = translator.tokenizers.takes_raw_text and shape.has_source and traits.is_translation
+        self._protects = (is_usual or bool(self._patterns)) if text.protect is None else text.protect
+        self._splits = is_usual and not traits.has_paragraphs if text.split_sentences is None else text.split_sentences
+        if text.split_sentences:
+            import_extra("sentencex", "data", "--split-sentences")
+        self._lacks_splitter = self._splits and not can_split_sentences()
+        self._glossary = glossary or (
+            Glossary.read(text.glossary, encoding, traits.direction) if text.glossary else None
+        )
+        if self._glossary:
+            self._check_can_constrain("A glossary")
+            if not shape.has_source:
+                raise UserError("A language model has no source, so it takes no glossary.")
+        self._unknown, self._unsplit, self._first_unsplit = UnknownTokens(), 0, list[int]()
+
+    def translate(
+        self, requests: Sequence[Request], after_each_batch: Callable[[float], object] = lambda _: None
+    ) -> list[list[Translation]]:
+        """The best translations of each `understood` request."""
+        if any(request.constraints or request.avoid for request in requests):
+            self._check_can_constrain('"constraints" and "avoid"')
+        lines = [self._segmented(request) for request in requests]
+        works = [
+            [self._first_try(sentence, request, part) for part, sentence in enumerate(line.sentences)]
+            for request, line in zip(requests, lines, strict=True)
+        ]
+        every = [work for own in works for work in own]
+        self._run(every, after_each_batch)
+        self._mask_where_spans_broke(every)
+        failed = [work for request, own in zip(requests, works, strict=True) for work in self._constrain(request, own)]
+        self._run(failed)
+        self._mask_where_spans_broke(failed)
+        self._translator.count_unknown((work.request for work in every), self._unknown)
+        return [self._joined(line, own) for line, own in zip(lines, works, strict=True)]
+
+    def report(self, title: str) -> None:
+        """What was wrong with all the lines so far."""
+        self._unknown.report(title)
+        if self._unsplit:
+            lines = describe_lines(self._unsplit, "with several sentences", self._first_unsplit)
+            message = "%s: %s. They were translated whole, which loses sentences. To split them: %s"
+            logger.warning(message, title, lines, install_command("data"))
+
+    def _check_can_constrain(self, what: str) -> None:
+        if self._options.sample is not None or not self._translator.engine.can_constrain:
+            raise UserError(f"{what} cannot be used with --sample, or with --engine ctranslate2.")
+
+    def _segmented(self, request: Request) -> SegmentedLine:
+        text = request.text
+        if is_blank(text) or not (self._protects or self._splits):
+            return SegmentedLine([Sentence(text, text)], ["", ""])
+        spans = find_spans(text, self._patterns) if self._protects else []
+        spans = [span for span in spans if not self._is_in_a_phrase(span, request)]
+        # There is no telling how many sentences a prefix covers.
+        if request.target_prefix and request.keep_target_prefix:
+            return SegmentedLine([masked(text, spans)], ["", ""])
+        if self._lacks_splitter and may_be_paragraph(text):
+            self._unsplit, self._first_unsplit = self._unsplit + 1, [*self._first_unsplit, request.line][:LINES_NAMED]
+        line = segmented(text, spans, self._splits and not self._lacks_splitter, self._translator.traits.direction[0])
+        return line if line.sentences or not request.constraints else SegmentedLine([masked(text, spans)], ["", ""])
+
+    def _is_in_a_phrase(self, span: Span, request: Request) -> bool:
+        """Then the search keeps it, together with the words around it."""
+        if span.kind is not Kind.WORD:
+            return False
+        nearby = request.text[max(0, span.start - _NEARBY) : span.end + _NEARBY]
+        is_required = any(span.text in phrase and span.text != phrase for phrase in request.constraints)
+        return is_required or bool(self._glossary and self._glossary.covers(span.text, nearby))
+
+    def _first_try(self, sentence: Sentence, line: Request, part: int) -> _Work:
+        """A model that can spell the spans gets them as they are, since it may have been trained on their like."""
+        request = dataclasses.replace(line, text=sentence.original, part=part, constraints=(), avoid=())
+        if part and not line.use_target_prefix_all_chunks:
+            request = dataclasses.replace(request, target_prefix="")
+        work, source = _Work(sentence, request), self._translator.tokenizers.source
+        can_recase = self._protects and not (line.target_prefix or line.constraints or line.avoid)
+        if can_recase and (ordinary := in_ordinary_case(sentence.masked, source.splitter.split)):
+            work.request, work.is_masked, work.is_in_capitals = (
+                dataclasses.replace(request, text=ordinary),
+                True,
+                sentence.masked.isupper(),
+            )
+        elif not all(source.has_pieces_for(span.text) for span in sentence.spans):
+            _mask(work)
+        return work
+
+    def _run(self, works: Sequence[_Work], after_each_batch: Callable[[float], object] = lambda _: None) -> None:
+        requests = [work.request for work in works]
+        found = (
+            self._translator.translate(requests, self._options, self._at_each_step, after_each_batch) if works else []
+        )
+        for work, own in zip(works, found, strict=True):
+            work.found = own
+
+    def _mask_where_spans_broke(self, works: Sequence[_Work]) -> None:
+        unmasked = [work for work in works if work.sentence.spans and not work.is_masked]
+        broken = [
+            work
+            for work in unmasked
+            if not all(is_intact(work.sentence, one.text, self._patterns) for one in work.found)
+        ]
+        for work in broken:
+            _mask(work)
+        self._run(broken)
+
+    def _constrain(self, line: Request, works: Sequence[_Work]) -> list[_Work]:
+        """Give each sentence its phrases. Returns those that must be translated again for them."""
+        if not (self._glossary or line.constraints or line.avoid):
+            return []
+        required = [self._glossary.translations_for(work.sentence.masked) if self._glossary else [] for work in works]
+        spans = {span.text for work in works for span in work.sentence.spans}
+        for phrase in (phrase for phrase in line.constraints if works and phrase not in spans):
+            required[self._sentence_for(phrase, works)].append(phrase)
+        for work, own in zip(works, required, strict=True):
+            work.request = dataclasses.replace(work.request, constraints=list(dict.fromkeys(own)), avoid=line.avoid)
+        return [work for work in works if not self._has(work, work.request.constraints, line.avoid)]
+
+    def _has(self, work: _Work, required: Sequence[str], avoided: Sequence[str] = ()) -> bool:
+        phrases = Phrases(self._translator.tokenizers.target, required, avoided)
+        return all(phrases.missing_in(one.text) == [] for one in work.found)
+
+    def _sentence_for(self, phrase: str, works: Sequence[_Work]) -> int:
+        """The one that has the phrase already, or else the one that it costs least."""
+        having = [number for number, work in enumerate(works) if self._has(work, [phrase])]
+        if having or len(works) == 1:
+            return having[0] if having else 0
+        trials = [
+            dataclasses.replace(one, request=dataclasses.replace(one.request, constraints=[phrase])) for one in works
+        ]
+        self._run(trials)
+        losses = [
+            self._log_probability(work, 0) - self._log_probability(trial, 0)
+            for work, trial in zip(works, trials, strict=True)
+        ]
+        return losses.index(min(losses))
+
+    def _log_probability(self, work: _Work, rank: int) -> float:
+        found, penalties = _at(work, rank), self._translator.penalties(self._options.penalties)
+        return penalties.log_probability(found.score, len(found.tokens) + 1, self._input_length(work))
+
+    def _input_length(self, work: _Work) -> int:
+        return len(self._translator.tokenizers.source.splitter.split(work.request.text)) + 1
+
+    def _joined(self, line: SegmentedLine, works: Sequence[_Work]) -> list[Translation]:
+        """The n-th translation of a line joins the n-th of each sentence, or its last where it has fewer."""
+        if len(works) == 1 and not (works[0].is_masked or any(line.glue)):
+            return list(works[0].found)
+        translations = []
+        for rank in range(max((len(work.found) for work in works), default=1)):
+            tokens = tuple(token for work in works for token in _at(work, rank).tokens)
+            score = self._translator.penalties(self._options.penalties).cost(
+                sum(self._log_probability(work, rank) for work in works),
+                len(tokens) + 1,
+                sum(map(self._input_length, works)),
+            )
+            text = line.join([self._restored(work, _at(work, rank).text) for work in works])
+            translations.append(Translation(text=text, score=score + 0.0, tokens=tokens))
+        return sorted(translations, key=lambda translation: translation.score)
+
+    def _restored(self, work: _Work, text: str) -> str:
+        recase = str.upper if work.is_in_capitals else str
+        if not (work.is_masked and work.sentence.spans):
+            return recase(text)
+        return restored(work.sentence, text, functools.partial(reliance, self._translator, work.request), recase)
+
+
+def _mask(work: _Work) -> None:
+    """A prefix has the spans that were kept so far."""
+    prefix, words = work.request.target_prefix, [span for span in work.sentence.spans if span.kind is Kind.WORD]
+    for span in work.sentence.spans if prefix else ():
+        prefix = prefix.replace(span.text, stand_in(words.index(span)) if span.kind is Kind.WORD else "", 1)
+    work.request, work.is_masked = (
+        dataclasses.replace(work.request, text=work.sentence.masked, target_prefix=prefix),
+        True,
+    )
+
+
+def _at(work: _Work, rank: int) -> Translation:
+    return work.found[min(rank, len(work.found) - 1)]

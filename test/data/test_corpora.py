@@ -1,0 +1,215 @@
+"""The same pairs in every format, as programs, editors and spreadsheets save them."""
+
+import csv
+import gzip
+import html
+import io
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.text.corpora.columns import CorpusFile
+from sockeye_like.data.text.corpora.formats import read_corpus
+from sockeye_like.runtime.output import compressed_opener
+from sockeye_like.train import train
+from test import runs
+
+PAIRS = [
+    ["Two dogs, one ball.", "Zwei Hunde; ein Ball."],
+    ['She said "go" & left.', '"Geh", sagte sie <leise>.'],
+    ["=1+1", "007"],
+]
+
+
+def table(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def tmx(pairs, languages=("en-US", "de-DE"), head=""):
+    units = "".join(
+        "<tu>"
+        + "".join(f'<tuv xml:lang="{code}"><seg>{html.escape(text)}</seg></tuv>' for code, text in own)
+        + "</tu>\n"
+        for own in (list(zip(languages, pair, strict=True))[::-1] for pair in pairs)
+    )
+    return f'{head}<tmx version="1.4"><header srclang="{languages[0]}"/><body>\n{units}</body></tmx>'
+
+
+def json_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def parquet(pairs, nested):
+    arrow, files = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    records = [{"de": target, "en": source} for source, target in pairs]
+    content = io.BytesIO()
+    files.write_table(
+        arrow.Table.from_pylist([{"id": 1, "translation": one} for one in records] if nested else records), content
+    )
+    return content.getvalue()
+
+
+def read(path, languages=("en", "de"), **more):
+    return [list(texts) for _, texts in read_corpus(CorpusFile(str(path), languages=languages, **more))]
+
+
+FORMS = {
+    "plain.tsv": "".join(f"{source}\t{target}\n" for source, target in PAIRS),
+    "swapped.tsv": "de\ten\n" + "".join(f"{target}\t{source}\n" for source, target in PAIRS),
+    "excel.txt": table([["English", "German"], *PAIRS], delimiter="\t"),
+    "all quoted.tsv": table(PAIRS, delimiter="\t", quoting=csv.QUOTE_ALL),
+    "excel.csv": "\ufeff" + table([["ID", "Source", "Target", "Note"], *([7, *pair, ""] for pair in PAIRS)]),
+    "semicolons.CSV": table([["en-US", "de_DE"], *PAIRS], delimiter=";"),
+    "stated.csv": "sep=|\n" + table(PAIRS, delimiter="|"),
+    "title.csv": table(
+        [
+            ["Our corpus", "", ""],
+            ["", "", ""],
+            ["", "text_en", "text_de"],
+            *(["", *pair] for pair in PAIRS),
+            ["", "", ""],
+        ]
+    ),
+    "pandas.csv": table([["", "eng_Latn", "deu_Latn"], *([1, *pair] for pair in PAIRS)]),
+    "line break.csv": table([[PAIRS[0][0].replace(", ", ",\n"), PAIRS[0][1]], *PAIRS[1:]]),
+    "line break.tsv": table(
+        [["en", "de"], [PAIRS[0][0].replace(", ", ",\n"), PAIRS[0][1]], *PAIRS[1:]], delimiter="\t"
+    ),
+    "flat.jsonl": json_lines({"target": target, "source": source} for source, target in PAIRS) + "\n",
+    "nested.json": json_lines({"id": "1", "translation": {"de": target, "en": source}} for source, target in PAIRS),
+    "no ending": json_lines({"en": source, "fr": "", "de": target} for source, target in PAIRS),
+    "memory.tmx": tmx(PAIRS, head='<?xml version="1.0"?>\n<!DOCTYPE tmx SYSTEM "tmx14.dtd">'),
+    "trados.xml": tmx(PAIRS, ("EN-GB", "DE"), '<?xml version="1.0" encoding="utf-16"?>').encode("utf-16"),
+    "packed.tsv.gz": gzip.compress(table(PAIRS, delimiter="\t").encode()),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_pairs(name, text_file):
+    assert read(text_file(FORMS[name], name)) == PAIRS
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_parquet(nested, text_file):
+    assert read(text_file(parquet(PAIRS, nested), "data")) == PAIRS
+    with pytest.raises(UserError, match="is damaged"):
+        read(text_file(parquet(PAIRS, nested)[:-30], "cut.parquet"))
+
+
+def test_zstandard(tmp_path):
+    pytest.importorskip("backports.zstd" if sys.version_info < (3, 14) else "compression.zstd")
+    path = tmp_path / "memory.tmx.zst"
+    with compressed_opener(str(path))(path, "wb") as file:
+        file.write(tmx(PAIRS).encode())
+    assert path.read_bytes().startswith(b"\x28\xb5\x2f\xfd") and read(path) == PAIRS
+    for damaged in (path.read_bytes()[:-9], b"plain"):
+        path.write_bytes(damaged)
+        with pytest.raises(UserError, match="is damaged"):
+            read(path)
+
+
+def test_quotes_in_plain_tsv_are_text(text_file):
+    pairs = [['"Go on.', "Weiter."], ['Now."', "Jetzt."], ['"Yes"', '"Ja"']]
+    assert read(text_file("".join(f"{source}\t{target}\n" for source, target in pairs), "a.tsv")) == pairs
+
+
+def test_choosing_columns(text_file):
+    path = text_file("question,n,answer\nWho?,1,Me.\n", "a.csv")
+    assert read(path, columns=["Answer", "question"]) == [["Me.", "Who?"]]
+    assert read(text_file("0.9\ta\tb\n", "a.tsv"), columns=["2", "3"]) == [["a", "b"]]
+    assert read(text_file(FORMS["memory.tmx"], "a.tmx"), (None, None)) == PAIRS
+    assert read(text_file(FORMS["memory.tmx"], "a.tmx"), ("de", None)) == [pair[::-1] for pair in PAIRS]
+    assert read(text_file('{"text": "a", "url": "b"}', "a.jsonl"), (None,)) == [["a"]]
+
+
+def test_tmx_keeps_text_and_placeholders_but_not_formatting(text_file):
+    segment = '<bpt i="1">&lt;b&gt;</bpt>Hi<ept i="1">&lt;/b&gt;</ept> <ph>{0}</ph>,<ph>&lt;br/&gt;</ph><hi>you</hi>'
+    content = tmx([["@", "b"], ["c", "d"]]).replace("@", segment).replace('"de-DE"><seg>d', '"fr"><seg>d')
+    assert read(text_file(content.replace('"en-US"><seg>c', '"en-GB"><seg>c'), "a.tmx")) == [
+        ["Hi {0}, you", "b"],
+        ["c", ""],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", "a\tb\nc\td\ne\n", "line 3: 1 columns, but the file has 2"),
+        ("a.tsv", "en\tde\n\nc\td\te\n", "line 3: 3 columns"),
+        ("a.csv", 'en,de\n"a\nb",c\n"d"e,f\n', "line 4: ',' expected"),
+        ("a.csv", 'en,de\na,"b\nc,d\n', "line 2: unexpected end"),
+        ("a.csv", "a,b,c\nd,e,f\n", "3 columns, beginning with 'a', 'b', 'c'. Choose with --columns"),
+        ("a.csv", "en,fr\na,b\n", "columns 'en', 'fr', and it is not clear which to take for en and de"),
+        ("a.txt", "a b\nc d\n", "only one column"),
+        ("a.jsonl", '{"en": "a", "de": "b"}\n{"en": "a"}\n', 'line 2: there is no "de"'),
+        ("a.jsonl", '{"en": "a", "de": ["b"]}\n', 'line 1: "de" is not text'),
+        ("a.jsonl", '{"en": "a", "de": "\\ud800"}\n', 'line 1: "de" is not text'),
+        ("a.json", '[\n{"en": "a", "de": "b"}\n]', "line 1: not valid JSON .* one whole object on each line"),
+        ("a.tmx", tmx(PAIRS).replace("&amp;", "&"), "line 3: not well-formed"),
+        ("a.tmx", tmx(PAIRS)[:-9], "not well-formed"),
+        ("a.tmx", '<!DOCTYPE tmx [<!ENTITY a "aa">]><tmx/>', "&a; .* never expanded"),
+        ("a.tmx", '<!DOCTYPE tmx [<!ENTITY a SYSTEM "secret.txt">]><tmx>&a;</tmx>', "never expanded"),
+        ("a.tmx", '<!DOCTYPE tmx SYSTEM "own.dtd"><tmx>&a;</tmx>', "never expanded"),
+        ("a.tmx", "<xliff/>", "begins with <xliff>"),
+        ("a.xlsx", "PK\x03\x04", "is a spreadsheet"),
+    ],
+)
+def test_what_is_wrong_is_named(name, content, message, text_file):
+    with pytest.raises(UserError, match=message):
+        read(text_file(content, name))
+
+
+def test_keys_have_no_order_that_could_settle_the_direction(text_file):
+    with pytest.raises(UserError, match="--source-lang and --target-lang"):
+        read(text_file(FORMS["nested.json"], "a.jsonl"), (None, None))
+
+
+def pairs_of(folder, part):
+    return list(zip(*((folder / f"{part}.{side}").read_text().splitlines() for side in ("src", "trg")), strict=True))
+
+
+def words(run, flags):
+    return [*f"{runs.TINY} --max-updates 3 --source-lang en --target-lang de {flags}".split(), "-o", str(run.folder)]
+
+
+def test_every_format_and_a_pipe_give_the_same_model(run, text_file, tmp_path):
+    run.train("--max-updates 3")
+    pairs, validation = pairs_of(run.corpus, "train"), text_file(tmx(pairs_of(run.corpus, "val")), "val.tmx")
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_text, args=[table([["en", "de"], *pairs])], daemon=True).start()
+    for path in (tmp_path / "pipe", text_file(tmx(pairs), "a.tmx"), text_file(parquet(pairs, True), "a.parquet")):
+        other = run.beside(f"from {path.name}")
+        train(words(other, f"--corpus {path} --validation-corpus {validation}"))
+        runs.assert_same_run(run, other)
+
+
+def test_workers_share_the_pipes_of_a_shell(run):
+    run.train("--max-updates 2 --update-interval 2")
+    other, files = run.beside("piped"), [run.corpus / name for name in ("train.src", "train.trg", "val.src", "val.trg")]
+    text = "-s <(cat {}) -t <(cat {}) -vs <(cat {}) -vt {}".format(*files)
+    launch = f"{sys.executable} -m torch.distributed.run --standalone --nproc_per_node 2 -m sockeye_like.train"
+    done = subprocess.run(
+        ["bash", "-c", f"{launch} {text} {runs.TINY} --max-updates 2 -o {other.folder}"], capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    runs.assert_close_run(run, other)
+
+
+@pytest.mark.parametrize("name", ["plain.tsv", "excel.txt", "excel.csv", "no ending", "memory.tmx", "trados.xml"])
+def test_a_corpus_given_as_plain_text_is_recognized(name, run, text_file):
+    path = text_file(FORMS[name], name)
+    with pytest.raises(UserError, match="not plain text with one sentence a line. Give it as --corpus"):
+        run.train(f"-s '{path}' -t '{path}' --dry-run")
+
+
+def test_the_log_names_lines_as_the_file_has_them(run, text_file):
+    corpus = text_file('Title,\nen,de\n"a\nb",A B\nc,\nd,D\nd,D\n', "a.csv")
+    train(words(run, f"--corpus {corpus} --validation-corpus {corpus}"))
+    assert run.log.count("1 with a blank side (line 5)") >= 2 and "1 repeating an earlier one (line 7)" in run.log

@@ -1,0 +1,79 @@
+import itertools
+import math
+
+import pytest
+import torch
+
+from sockeye_like.search.beam import Goal, Search
+from sockeye_like.search.constrained import constrained_search
+
+START, END, WORDS, LIMIT = 0, 1, (2, 3, 4), 6
+
+
+def log_probabilities(seed, path):
+    return (2 * torch.randn(5, generator=torch.Generator().manual_seed(hash((seed, *path)) % 2**31))).log_softmax(0)
+
+
+class Table:
+    def __init__(self, seeds):
+        self.paths = [(seed,) for seed in seeds]
+
+    def step(self, tokens):
+        self.paths = [(*path, token) for path, token in zip(self.paths, tokens.tolist(), strict=True)]
+        return torch.stack([log_probabilities(path[0], path[2:]) for path in self.paths])
+
+    def select(self, rows, widths):
+        assert sum(widths) == len(rows)
+        self.paths = [self.paths[row] for row in rows]
+
+
+class Phrases:
+    def __init__(self, required, avoided=()):
+        self.required, self.avoided = required, avoided
+
+    def lacking(self, ids):
+        def has(phrase):
+            return any(list(ids[start : start + len(phrase)]) == phrase for start in range(len(ids)))
+
+        return None if any(map(has, self.avoided)) else [phrase for phrase in self.required if not has(phrase)]
+
+
+CASES = [Phrases([[2, 3]]), Phrases([[4], [3, 3, 2]]), Phrases([], [[2], [3, 4]]), Phrases([[2, 2], [4]], [[4, 2]])]
+
+
+def search(seed, cases, beam_size, prefix=()):
+    goals = [Goal(1, LIMIT, prefix, constraints=one) for one in cases]
+    return constrained_search(
+        Table([seed] * len(goals)), goals, Search(START, END, [START], beam_size, 2), torch.device("cpu"), lambda: None
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("prefix", [(), (3,)])
+def test_a_wide_beam_finds_what_brute_force_does(seed, prefix):
+    paths = [
+        path
+        for length in range(LIMIT)
+        for path in itertools.product(WORDS, repeat=length)
+        if path[: len(prefix)] == prefix
+    ]
+    totals = {
+        path: sum(float(log_probabilities(seed, path[:place])[token]) for place, token in enumerate((*path, END)))
+        for path in paths
+    }
+    for phrases, found in zip(CASES, search(seed, CASES, 500, prefix), strict=True):
+        best = sorted(
+            (path for path in paths if phrases.lacking(path) == []), key=lambda path: -totals[path] / (len(path) + 1)
+        )[:2]
+        assert [tuple(one.tokens) for one in found] == best
+        assert all(math.isclose(one.log_probability, totals[tuple(one.tokens)], abs_tol=1e-4) for one in found)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_narrow_beam_still_meets_them(seed):
+    for phrases, found in zip(CASES[:3], search(seed, CASES[:3], 3), strict=True):
+        assert found and all(phrases.lacking(one.tokens) == [] for one in found)
+
+
+def test_what_cannot_fit_has_no_result():
+    assert search(0, [Phrases([[2] * LIMIT])], 5) == [[]]
