@@ -57,17 +57,17 @@ def data_flags(flags: str, text: Path, speech: Path, folder: Path) -> tuple[list
     return [*target, "-s", folder / "train.en", "-vs", folder / "val.en"], folder / "val.en"
 
 
-def measure(tree: Path, flags: str, data: list[object], inputs: Path, updates: int, model: Path) -> Result:
+def measure(tree: Path, flags: list[object], data: list[object], inputs: Path, updates: int, model: Path) -> Result:
     def command(name: str, *words: object) -> str:
         # -P keeps the working folder, which is this checkout, off the path.
         line = ["-P", "-m", f"sockeye_like.{name}", *words, "--use-cpu", "--threads", 1]
         return run_python(line, {"PYTHONPATH": str(tree)}).output
 
     limits = ["--max-updates", updates, "--log-interval", updates // 2, "--overwrite-output"]
-    log = command("train", "--config", *flags.split(), *data, "-o", model, *limits, "--decode-and-evaluate", 4)
+    log = command("train", "--config", *flags, *data, "-o", model, *limits, "--decode-and-evaluate", 4)
     # The second half of the updates, as seconds a token
     seconds, outputs = [1 / float(re.findall(r"(\d+) \w+/s", log)[-1])], []
-    is_speech, output = flags.startswith("speech"), model.with_suffix(".out")
+    is_speech, output = "--manifest" in data, model.with_suffix(".out")
     use = ["transcribe"] if is_speech else ["translate", "--max-output-length", 15]
     for size in (1, 32):
         log = command(*use, "-m", model, "-i", inputs, "-o", output, "--output-type", "json", "--batch-size", size)
@@ -98,8 +98,11 @@ def main() -> None:
         folder, trees = Path(temporary), (tree_of(arguments.commit), ROOT)
         for name in arguments.runs:
             data = data_flags(RUNS[name], arguments.text, arguments.speech, folder)
+            # Presets change, so both get the earlier one.
+            preset, _, more = RUNS[name].partition(" ")
+            flags = [trees[0] / "arguments" / f"{preset}.yaml", *more.split()]
             turns = trees * arguments.rounds
-            results = [measure(tree, RUNS[name], *data, arguments.updates, folder / "model") for tree in turns]
+            results = [measure(tree, flags, *data, arguments.updates, folder / "model") for tree in turns]
             rows.append([name, *compare(results[0::2], results[1::2])])
             print(*rows[-1], flush=True)
     print_table(["run", "weights", "outputs", "training speed", "decoding, batch size 1", "batch size 32"], rows)

@@ -21,14 +21,18 @@ RUNS = {
     "t5": (T5, f"{_SHORT} --checkpoint-interval 1000"),
     "t5-lora": (T5, f"{_SHORT} --lora-rank 32 --checkpoint-interval 300"),
     "smol-untouched": (SMOL, None),
-    "smol-lora": (SMOL, "--lora-rank 32 --batch-size 256 --max-updates 150 --decode-and-evaluate 32"),
+    "smol-lora": (
+        SMOL,
+        "--lora-rank 32 --batch-size 256 --max-updates 60 --decode-and-evaluate 16 --validation-size 32",
+    ),
 }
 
 
 def measure(name: str, data: Path, output: Path, lines: int) -> list[str]:
     (model, flags), folder, costs = RUNS[name], output / name, ["", "", ""]
     if flags:
-        files = {"-s": "train.en", "-t": "train.de", "-vs": "val.en", "-vt": "val.de"}
+        files = {"-s": "train.en", "-t": "train.de"}
+        files |= {} if "--validation-size" in flags else {"-vs": "val.en", "-vt": "val.de"}
         text = [word for flag, file in files.items() for word in (flag, corpus_file(data, file))]
         minutes = train_preset("translation/finetune", ["--finetune", model, *LANGUAGES, *text, *flags.split()], folder)
         memory = max(map(float, re.findall(r"memory-mb (\d+)", (folder / "log").read_text("utf-8"))))

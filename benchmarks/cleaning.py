@@ -1,0 +1,98 @@
+"""Spoils 30% of raw Multi30k, and measures what the data report finds and the BLEU that --clean wins back.
+
+Runs that the output folder already holds are resumed, or taken as they are.
+"""
+
+import argparse
+import collections
+import json
+import random
+from pathlib import Path
+
+import sacrebleu
+
+from benchmarks.harness import corpus_file, machine, print_table, train_preset
+from sockeye_like import load
+from sockeye_like.data.lines import read_lines
+
+#: Each way of spoiling a pair, and the share of all pairs that it gets
+WAYS = {
+    "duplicate": 0.06,
+    "copy of the source": 0.06,
+    "target cut short or run on": 0.04,
+    "target of another pair": 0.04,
+    "French target": 0.05,
+    "validation pair": 0.03,
+    "damaged characters": 0.02,
+}
+FLAGS = "--subword unigram --max-num-epochs 3 --decode-and-evaluate 0 --optimized-metric perplexity"
+
+
+def lines_of(data: Path, name: str) -> list[str]:
+    return list(read_lines(str(corpus_file(data, name)), "utf-8"))
+
+
+def spoiled(data: Path) -> tuple[list[tuple[str, str]], list[str]]:
+    """The pairs, and what was done to each."""
+    english, german, french = (lines_of(data, f"train.{language}") for language in ("en", "de", "fr"))
+    validation = list(zip(lines_of(data, "val.en"), lines_of(data, "val.de"), strict=True))
+    chance, pairs = random.Random(0), list[tuple[str, str]]()
+    ways = ["untouched", *chance.choices([*WAYS, "untouched"], [*WAYS.values(), 0.7], k=len(english) - 1)]
+    for source, target, other, way in zip(english, german, french, ways, strict=True):
+        words, place = target.split(), chance.randrange(len(target))
+        outlying = " ".join(
+            words[: len(words) // 4 + 1] if chance.random() < 0.5 else [target, *chance.sample(german, 2)]
+        )
+        choices = {
+            "duplicate": chance.choice(pairs or [(source, target)]),
+            "copy of the source": (source, source),
+            "target cut short or run on": (source, outlying),
+            "target of another pair": (source, chance.choice(german)),
+            "French target": (source, other),
+            "validation pair": chance.choice(validation),
+            "damaged characters": (source, f"{target[:place]}\ufffd{target[place + 1 :]}"),
+        }
+        pairs.append(choices.get(way, (source, target)))
+    return pairs, ways
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "data", type=Path, help="a folder with raw train, val and test2016 in .en and .de, and train.fr"
+    )
+    parser.add_argument("output", type=Path, help="a folder for the models")
+    arguments = parser.parse_args()
+    data, output = arguments.data, arguments.output
+    output.mkdir(parents=True, exist_ok=True)
+    pairs, ways = spoiled(data)
+    corpus = output / "spoiled.jsonl"
+    corpus.write_text("".join(json.dumps({"en": source, "de": target}) + "\n" for source, target in pairs), "utf-8")
+    shared = ["-vs", corpus_file(data, "val.en"), "-vt", corpus_file(data, "val.de"), *FLAGS.split()]
+    runs: dict[str, list[object]] = {
+        "untouched": ["-s", corpus_file(data, "train.en"), "-t", corpus_file(data, "train.de")],
+        "spoiled": ["--corpus", corpus],
+        "cleaned": ["--corpus", corpus, "--clean"],
+    }
+    scores = []
+    for name, flags in runs.items():
+        train_preset(
+            "translation/small-quick", [*flags, *shared, "--source-lang", "en", "--target-lang", "de"], output / name
+        )
+        outputs = load(output / name, use_cpu=True).translate(lines_of(data, "test2016.en"))
+        scores.append([name, f"{sacrebleu.corpus_bleu(outputs, [lines_of(data, 'test2016.de')]).score:.2f}"])
+    listed = (output / "cleaned" / "training_state" / "data" / "dropped.jsonl").read_text("utf-8").split("\n")[:-1]
+    dropped, counts = (
+        collections.Counter(ways[json.loads(line)["line"] - 1] for line in listed),
+        collections.Counter(ways),
+    )
+    print(machine())
+    print_table(
+        ["pairs", "number", "dropped"],
+        [[way, f"{counts[way]:,}", f"{dropped[way] / counts[way]:.1%}"] for way in (*WAYS, "untouched")],
+    )
+    print_table(["training data", "test2016 BLEU"], scores)
+
+
+if __name__ == "__main__":
+    main()
