@@ -14,6 +14,7 @@ import sacrebleu
 from benchmarks.harness import corpus_file, machine, print_table, train_preset
 from sockeye_like import load
 from sockeye_like.data.lines import read_lines
+from sockeye_like.training.checkpoint.history import read_metrics
 
 #: Each way of spoiling a pair, and the share of all pairs that it gets
 WAYS = {
@@ -25,7 +26,7 @@ WAYS = {
     "validation pair": 0.03,
     "damaged characters": 0.02,
 }
-FLAGS = "--subword unigram --max-num-epochs 3 --decode-and-evaluate 0 --optimized-metric perplexity"
+FLAGS = "--subword unigram --decode-and-evaluate 0 --optimized-metric perplexity"
 
 
 def lines_of(data: Path, name: str) -> list[str]:
@@ -76,6 +77,9 @@ def main() -> None:
     }
     scores = []
     for name, flags in runs.items():
+        # An epoch of the cleaned data is shorter, so it gets the same number of updates instead.
+        updates = int(read_metrics(output / "spoiled")[-1]["updates"]) if name == "cleaned" else None
+        flags += ["--max-updates", updates] if updates else ["--max-num-epochs", 3]
         train_preset(
             "translation/small-quick", [*flags, *shared, "--source-lang", "en", "--target-lang", "de"], output / name
         )
