@@ -22,3 +22,4 @@ optimized_metric: bleu
 max_num_checkpoint_not_improved: 3
 checkpoint_improvement_threshold: 1.0
 keep_last_params: 3
+average_best: 2
