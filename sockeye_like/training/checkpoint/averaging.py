@@ -71,6 +71,10 @@ def try_average(
     Returns the average's score if it beats the best checkpoint, and so has become ``params.best``.
     """
     rows, criterion = run.history.all_rows, run.criterion
+    # A short run is no reason for a warning, since a preset may have asked for the average.
+    count = len(criterion.top(rows, count, "best"))
+    if count == 1:
+        return None
     try:
         paths = workers.on_primary(lambda: top_files(checkpointer.folder.path, rows, criterion, count, "best"))
         weights = workers.primary_only(lambda: average_weights(paths)) or {}
