@@ -80,7 +80,11 @@ def test_files_without_checksums_open_but_ours_always_have_them(tmp_path):
         save_tensors(weights, tmp_path / "ours")
     finally:
         torch.serialization.set_crc32_options(True)
-    for name in ("legacy", "unchecked", "ours"):
+    reads_legacy = torch.__version__ < "2.16"
+    if not reads_legacy:
+        with pytest.raises(UserError, match="has the format of torch before 1.6"):
+            load_weights(tmp_path / "legacy")
+    for name in ["unchecked", "ours", *(["legacy"] if reads_legacy else [])]:
         torch.testing.assert_close(load_weights(tmp_path / name), weights)
     spoil_a_tensor(tmp_path / "ours")
     with pytest.raises(UserError, match="is damaged"):

@@ -8,6 +8,7 @@ import torch
 from sockeye_like import Trainer, load
 from sockeye_like.demos.tone_words import write_recordings
 from test.processes import ROOT, finish, on_one_machine, python, torchrun
+from test.runs import NO_DROPOUT
 
 
 def examples(page):
@@ -41,6 +42,7 @@ def test_the_training_example_twice_in_one_process_under_torchrun(folder):
 def test_the_export_example(folder, command, capsys):
     shape = "--num-layers 1 --transformer-model-size 32 --transformer-feed-forward-num-hidden 32"
     training = "--subword unigram --initial-learning-rate 0.01 --max-updates 120 --decode-and-evaluate 0"
+    training += f" {NO_DROPOUT} --learning-rate-scheduler-type linear-decay"
     assert command(f"train -s train.en -t train.de -vs val.en -vt val.de -o model {shape} {training}").status == 0
     assert command("export -m model -o exported --dtype int8").status == 0
     exec(examples("decoding.md")[0], {})

@@ -58,6 +58,11 @@ def load_weights(path: Path) -> Weights:
     try:
         weights = load_tensors(path)
     except pickle.UnpicklingError as error:
+        if "zipfile format" in str(error):
+            raise UserError(
+                f"{path} has the format of torch before 1.6, which torch {torch.__version__} cannot read safely. Load "
+                "it and save it again with torch 2.15 or older."
+            ) from error
         raise UserError(f"{path} is not a file of plain tensors, and is not loaded.") from error
     except Damaged as error:
         name = f"{path} (a link to {path.readlink()})" if path.is_symlink() else path
