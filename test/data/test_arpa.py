@@ -77,3 +77,10 @@ def test_ids_whose_bytes_end_in_zeros(text_file):
 def test_damage_is_named(text_file, old, new, message):
     with pytest.raises(UserError, match=message):
         read_arpa(str(text_file(ARPA.replace(old, new))), "utf-8")
+
+
+def test_both_spellings_of_unknown_and_a_no_break_space_in_a_word(text_file):
+    path = text_file("\\data\\\nngram 1=3\n\\1-grams:\n-1\t<unk>\n-2\t<UNK>\n-3\t10\u00a0000\t-1\n\\end\\\n")
+    model = read_arpa(str(path), "utf-8")
+    scores = [model.after((), word)[1] / math.log(10) for word in ("other", "<UNK>", "10\u00a0000")]
+    assert scores == pytest.approx([-1, -2, -3])

@@ -24,6 +24,16 @@ def mel_edges(rate: int, bins: int) -> NDArray[np.float64]:
     return np.linspace(float(mel(_LOWEST_HERTZ)), float(mel(rate / 2)), bins + 2)
 
 
+def mel_centers(rate: int, bins: int) -> NDArray[np.float64]:
+    """In hertz."""
+    return np.asarray(700 * np.expm1(mel_edges(rate, bins)[1:-1] / 1127))
+
+
+def emphasis(rate: int, bins: int) -> NDArray[np.float64]:
+    """By how much preemphasis multiplies the energy in each bin."""
+    return np.asarray(np.abs(1 - _PREEMPHASIS * np.exp(2j * np.pi * mel_centers(rate, bins) / rate)) ** 2)
+
+
 def hop_of(rate: int) -> int:
     """The samples from one frame to the next."""
     return rate // FRAMES_A_SECOND

@@ -1,26 +1,29 @@
-"""A manifest whose recordings have all been looked at, before any is decoded."""
+"""The recordings of one or several manifests, which have all been looked at before any is decoded."""
 
 import collections
+import functools
 import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.corpora.manifest import read_manifest
+from sockeye_like.data.audio.files import measure
 from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND
 from sockeye_like.data.audio.kaldi_matrices import matrix_shape
-from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.recording import Recording, Unreadable
-from sockeye_like.data.audio.sound import open_recording
 from sockeye_like.data.audio.units import composed
+from sockeye_like.data.lines import LINES_NAMED, describe_lines
 
 _PROBLEMS_NAMED = 1000
 
 
 @dataclass(frozen=True)
 class Listing:
-    path: str
+    name: str
     recordings: Sequence[Recording]
+    #: As the headers tell
     seconds: Sequence[float]
     #: Of audio; for stored features it is None, and they have the next instead
     commonest_rate: int | None
@@ -29,27 +32,54 @@ class Listing:
     fingerprint: str
 
     @classmethod
-    def read(cls, path: str, encoding: str, prefers_features: bool = False) -> "Listing":
-        manifest = Manifest(path, encoding, prefers_features)
-        recordings = list(manifest.recordings(needs_text=True))
-        if not recordings:
-            raise UserError(f"{manifest.path} lists no recording.")
+    def read(
+        cls, paths: Sequence[str], encoding: str, prefers_features: bool = False, channel: int | None = None
+    ) -> "Listing":
+        name, recordings = ", ".join(paths), list[Recording]()
+        for path in paths:
+            if not (own := read_manifest(path, encoding, True, prefers_features, channel)):
+                raise UserError(f"{path} lists no recording.")
+            recordings += own
+        if len({one.matrix is None for one in recordings}) > 1:
+            raise UserError(f"{name}: some list audio and some stored features. Give all in one form.")
         seconds, sizes, problems, digest = list[float](), list[int](), [], hashlib.sha256()
         for one in recordings:
             try:
                 length, size = _measured(one)
             except Unreadable as error:
-                problems.append((one.line, error))
+                problems.append((one, error))
                 continue
             seconds.append(length)
             sizes.append(size)
             facts = composed(one.text), float(one.start), length, size, os.path.getsize(one.path)
             digest.update(repr(facts).encode())
-        refuse_unreadable(manifest.path, problems)
+        refuse_unreadable(name, problems)
         fingerprint = f"{len(recordings)} recordings with digest {digest.hexdigest()[:16]}"
         commonest = collections.Counter(sizes).most_common(1)[0][0]
         rate, bins = (None, commonest) if recordings[0].matrix else (commonest, None)
-        return cls(manifest.path, recordings, seconds, rate, bins, fingerprint)
+        return cls(name, recordings, seconds, rate, bins, fingerprint)
+
+    @functools.cached_property
+    def numbered(self) -> dict[int, Recording]:
+        """As a prepared corpus knows them: by their lines where those tell them apart, and else by their order."""
+        return {one.line if self._has_lines else place: one for place, one in enumerate(self.recordings, 1)}
+
+    @property
+    def channels(self) -> dict[str, str]:
+        """For the recipe of a prepared corpus. Release 0.1 chose none, so they are no part of the fingerprint."""
+        chosen = [one.channel for one in self.recordings]
+        return {} if set(chosen) == {None} else {"channels": hashlib.sha256(repr(chosen).encode()).hexdigest()[:16]}
+
+    def describe(self, count: int, reason: str, numbers: Sequence[int]) -> str:
+        if self._has_lines:
+            return describe_lines(count, reason, numbers)
+        names = [self.numbered[number].id for number in numbers[:LINES_NAMED]]
+        return f"{count:,} {reason} ({', '.join(names)}{', ...' if count > LINES_NAMED else ''})"
+
+    @functools.cached_property
+    def _has_lines(self) -> bool:
+        lists, lines = {one.listed_in for one in self.recordings}, {one.line for one in self.recordings} - {0}
+        return len(lists) == 1 and len(lines) == len(self.recordings)
 
 
 def _measured(recording: Recording) -> tuple[float, int]:
@@ -57,15 +87,14 @@ def _measured(recording: Recording) -> tuple[float, int]:
     if recording.matrix:
         frames, bins = matrix_shape(recording)
         return frames / FRAMES_A_SECOND, bins
-    with open_recording(recording) as sound:
-        return sound.seconds, sound.rate
+    return measure(recording)
 
 
-def refuse_unreadable(path: str, problems: Sequence[tuple[int, Unreadable]]) -> None:
+def refuse_unreadable(name: str, problems: Sequence[tuple[Recording, Unreadable]]) -> None:
     if problems:
-        lines = "".join(f"\n  line {line}: {error}" for line, error in problems[:_PROBLEMS_NAMED])
+        lines = "".join(f"\n  {one.place}{error}" for one, error in problems[:_PROBLEMS_NAMED])
         more = f"\n  and {len(problems) - _PROBLEMS_NAMED:,} more" if len(problems) > _PROBLEMS_NAMED else ""
         raise UserError(
-            f"{path}: {len(problems):,} of its recordings cannot be read:{lines}{more}\n"
-            "Fix or delete these rows. Paths start from the manifest's folder."
+            f"{name}: {len(problems):,} of its recordings cannot be read:{lines}{more}\n"
+            "Fix or delete them. Paths start from the manifest's folder."
         )

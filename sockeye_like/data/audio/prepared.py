@@ -1,11 +1,17 @@
-"""A prepared speech corpus: features and labels in flat arrays, the units' files, and ``data.json``, written last."""
+"""A prepared speech corpus: features and labels in flat arrays, the units' files, and ``data.json``, written last.
+
+A pretrained model makes its own features. For one, each frame holds its 10 ms of 16-bit samples instead.
+"""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sockeye_like.data.audio.filterbank import Features
+import numpy as np
+from numpy.typing import NDArray
+
 from sockeye_like.data.audio.units import Units
 from sockeye_like.data.checked_array import CheckedArray
 from sockeye_like.data.corpus import Integers, Sequences
@@ -19,7 +25,9 @@ from sockeye_like.data.prepared_folder import (
     write_description,
 )
 
-FEATURE_TYPE, ID_TYPE = "<f2", "<i4"
+FEATURE_TYPE, SAMPLE_TYPE, ID_TYPE = "<f2", "<i2", "<i4"
+#: The key in a recipe that asks for samples
+SAMPLES = "samples"
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,10 @@ class Description:
     deviation: list[float]
     deviation_within: list[float]
 
+    @property
+    def has_samples(self) -> bool:
+        return SAMPLES in self.recipe
+
     def write(self, folder: Path) -> None:
         write_description(folder, "speech", dataclasses.asdict(self))
 
@@ -57,28 +69,35 @@ class Description:
 
 @dataclass(frozen=True)
 class SpeechCorpus:
+    folder: Path
     description: Description
-    units: Units
     #: (frames, bins), the recordings laid end to end
     features: CheckedArray
     starts: Integers
     lengths: Integers
-    #: Where each recording stands in its manifest
+    #: Each recording's number in its listing
     lines: Integers
     labels: Sequences
 
-    def features_of(self, index: int) -> Features:
-        return self.features[self.starts[index] : self.starts[index] + self.lengths[index]]
+    @functools.cached_property
+    def units(self) -> Units:
+        """Data for Whisper has none of its own."""
+        return Units.read(self.folder, self.description.unit_kind)
+
+    def features_of(self, index: int) -> NDArray[Any]:
+        """Or its samples, from -1 to 1."""
+        frames = self.features[self.starts[index] : self.starts[index] + self.lengths[index]]
+        return frames.ravel() * np.float32(2**-15) if self.description.has_samples else frames
 
     @classmethod
     def open(cls, folder: Path, in_memory: bool = False) -> "SpeechCorpus":
         facts = Description.read(folder)
         check_files(folder, facts.unit_files)
-        each, arrays = (facts.recordings,), Arrays(folder)
+        each, arrays, kind = (facts.recordings,), Arrays(folder), SAMPLE_TYPE if facts.has_samples else FEATURE_TYPE
         return cls(
+            folder,
             facts,
-            Units.read(folder, facts.unit_kind),
-            arrays.by_blocks("source.features", FEATURE_TYPE, (facts.frames, facts.bins), in_memory),
+            arrays.by_blocks("source.features", kind, (facts.frames, facts.bins), in_memory),
             arrays.whole("source.starts", START_TYPE, each),
             arrays.whole("source.lengths", LENGTH_TYPE, each),
             arrays.whole("source.lines", LENGTH_TYPE, each),

@@ -3,7 +3,7 @@
 import collections
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,19 +11,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from sockeye_like.config.options import plain_values
 from sockeye_like.config.speech import RecordingOptions
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.filterbank import Features, filterbank
-from sockeye_like.data.audio.kaldi_matrices import stored_features
+from sockeye_like.data.audio.files import open_recording
+from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND, filterbank, hop_of
+from sockeye_like.data.audio.kaldi_matrices import matrix_shape, stored_features
 from sockeye_like.data.audio.listing import Listing, refuse_unreadable
-from sockeye_like.data.audio.prepared import FEATURE_TYPE, ID_TYPE, Description
+from sockeye_like.data.audio.prepared import FEATURE_TYPE, ID_TYPE, SAMPLE_TYPE, SAMPLES, Description
 from sockeye_like.data.audio.recording import Recording, Unreadable
-from sockeye_like.data.audio.sound import open_recording, resampled
-from sockeye_like.data.audio.statistics import FeatureStatistics, describe_dropped, report
-from sockeye_like.data.audio.units import Units
+from sockeye_like.data.audio.sound import resampled
+from sockeye_like.data.audio.statistics import FeatureStatistics, describe_dropped
+from sockeye_like.data.audio.units import Labeling, Units
 from sockeye_like.data.prepared_folder import LENGTH_TYPE, START_TYPE, clear, digest_of
 from sockeye_like.data.text.splitters import Subwords
 from sockeye_like.runtime.files import sync, write_file
@@ -33,6 +35,12 @@ logger = logging.getLogger(__name__)
 _HIGHEST_RATE_UNASKED = 16_000
 _RECIPE = ("max_duration", "num_mel_bins", "sample_rate", "units", "subword", "subword_vocab_size", "subword_model")
 
+#: A recording's frames, or None if it is too long, and what is wrong with its sound
+_Result = tuple[NDArray[Any] | None, list[str]] | Unreadable
+
+#: Of recordings, by a reason
+_Numbers = collections.defaultdict[str, list[int]]
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -40,68 +48,86 @@ class Recipe:
 
     #: As `settings_of` gives them
     settings: dict[str, Any]
-    units: Units
+    units: Labeling
     #: None for stored features
     sample_rate: int | None
     bins: int
 
     @classmethod
-    def learn(cls, listing: Listing, options: RecordingOptions, units: Units | None = None) -> "Recipe":
-        if not any(one.text for one in listing.recordings):
-            raise UserError(f"{listing.path}: no recording has any text.")
+    def learn(cls, listing: Listing, options: RecordingOptions, units: Labeling | None = None) -> "Recipe":
+        _check_has_text(listing)
         units = units or Units.learn((one.text for one in listing.recordings if one.text), options)
         if listing.commonest_rate:
             rate = options.sample_rate or min(listing.commonest_rate, _HIGHEST_RATE_UNASKED)
             return cls(settings_of(options), units, rate, options.num_mel_bins)
-        for note in options.without_effect("on stored features", "sample_rate", "num_mel_bins"):
+        for note in options.without_effect("on stored features", "sample_rate", "num_mel_bins", "channel"):
             logger.info("%s", note)
         return cls(settings_of(options), units, None, listing.stored_bins or 0)
 
+    @classmethod
+    def for_samples(cls, listing: Listing, options: RecordingOptions, units: Labeling, rate: int) -> "Recipe":
+        _check_has_text(listing)
+        if not listing.commonest_rate:
+            raise UserError(f"{listing.name} lists stored features, but a pretrained model needs the audio.")
+        return cls(settings_of(options, has_samples=True), units, rate, hop_of(rate))
 
-def settings_of(options: RecordingOptions) -> dict[str, Any]:
+
+def _check_has_text(listing: Listing) -> None:
+    if not any(one.text for one in listing.recordings):
+        raise UserError(f"{listing.name}: no recording has any text.")
+
+
+def settings_of(options: RecordingOptions, has_samples: bool = False) -> dict[str, Any]:
     """Those that shape a prepared corpus, with a given file by its content."""
     settings = plain_values(options)
     settings = {name: settings[name] for name in _RECIPE}
     if options.subwords.subword_model:
         settings["subword_model"] = digest_of(Subwords.read(options.subwords.subword_model).model)
-    return settings
+    return settings | ({SAMPLES: True} if has_samples else {})
 
 
 def prepare_speech(listing: Listing, recipe: Recipe, folder: Path, threads: int, show_progress: bool) -> Description:
     if bool(listing.commonest_rate) != bool(recipe.sample_rate):
         theirs, ours = ("audio", "stored features")[:: 1 if recipe.sample_rate else -1]
-        raise UserError(f"{listing.path} lists {ours}, but the training data is {theirs}. Give both in one form.")
+        raise UserError(f"{listing.name} lists {ours}, but the training data is {theirs}. Give both in one form.")
     bins, most_seconds = recipe.bins, recipe.settings["max_duration"]
-    dropped, wanted, problems = collections.defaultdict[str, list[int]](list), [], []
-    for one, seconds in zip(listing.recordings, listing.seconds, strict=True):
-        if one.text and seconds <= most_seconds:
-            wanted.append(one)
-        else:
-            dropped[f"over --max-duration {most_seconds:g}" if one.text else "without text"].append(one.line)
+    dropped, doubtful, problems = _Numbers(list), _Numbers(list), []
+    wanted = {number: one for number, one in listing.numbered.items() if one.text}
+    if len(wanted) < len(listing.numbered):
+        dropped["without text"] = [number for number in listing.numbered if number not in wanted]
     clear(folder)
     statistics, lines, frame_counts, label_counts = FeatureStatistics(bins), [], [], []
     with ExitStack() as stack:
         # The first file marks the folder as a prepared corpus, finished or not.
         names = "source.starts source.lengths source.lines source.features target.starts target.lengths target.ids"
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names.split()}
-        results = _in_order(functools.partial(_features_of, rate=recipe.sample_rate, bins=bins), wanted, threads)
+        results = _in_order(functools.partial(_frames_of, recipe=recipe), wanted.values(), threads)
         bar = stack.enter_context(tqdm(wanted, "Features", unit=" recordings", disable=None if show_progress else True))
-        for one, result in zip(bar, results, strict=True):
+        for number, result in zip(bar, results, strict=True):
             if isinstance(result, Unreadable):
-                problems.append((one.line, result))
-            elif not len(result):
-                dropped["shorter than a frame"].append(one.line)
-            else:
-                labels = recipe.units.encode(one.text)
-                files["source.features"].write(result.astype(FEATURE_TYPE).tobytes())
-                files["target.ids"].write(np.array(labels, ID_TYPE).tobytes())
-                statistics.add(result)
-                lines.append(one.line)
-                frame_counts.append(len(result))
-                label_counts.append(len(labels))
-        refuse_unreadable(listing.path, problems)
+                problems.append((wanted[number], result))
+                continue
+            frames, cautions = result
+            if frames is None or not len(frames):
+                reason = f"over --max-duration {most_seconds:g}" if frames is None else "shorter than a frame"
+                dropped[reason].append(number)
+                continue
+            for caution in cautions:
+                doubtful[caution].append(number)
+            labels = recipe.units.encode(wanted[number].text)
+            files["source.features"].write(frames.tobytes())
+            files["target.ids"].write(np.array(labels, ID_TYPE).tobytes())
+            if SAMPLES not in recipe.settings:
+                statistics.add(frames)
+            lines.append(number)
+            frame_counts.append(len(frames))
+            label_counts.append(len(labels))
+        refuse_unreadable(listing.name, problems)
+        for caution, numbers in doubtful.items():
+            which = listing.describe(len(numbers), "of its recordings", numbers)
+            logger.warning("%s: each of %s %s.", listing.name, which, caution)
         if not lines:
-            raise UserError(f"No recording of {listing.path} is left: {describe_dropped(dropped)}.")
+            raise UserError(f"No recording of {listing.name} is left: {describe_dropped(dropped, listing.describe)}.")
         files["source.lines"].write(np.array(lines, LENGTH_TYPE).tobytes())
         for side, counts in (("source", frame_counts), ("target", label_counts)):
             files[f"{side}.lengths"].write(np.array(counts, LENGTH_TYPE).tobytes())
@@ -112,7 +138,7 @@ def prepare_speech(listing: Listing, recipe: Recipe, folder: Path, threads: int,
         write_file(folder / name, content)
     description = Description(
         listing=listing.fingerprint,
-        recipe=recipe.settings,
+        recipe=recipe.settings | listing.channels,
         unit_kind=recipe.units.kind,
         unit_files={name: digest_of(content) for name, content in recipe.units.files().items()},
         sample_rate=recipe.sample_rate,
@@ -127,36 +153,34 @@ def prepare_speech(listing: Listing, recipe: Recipe, folder: Path, threads: int,
     return description
 
 
-def prepare_and_report(
-    options: RecordingOptions, folder: Path, threads: int, quiet: bool
-) -> tuple[list[str], list[str]]:
-    """For the prepare_data command. Returns a summary and warnings."""
-    logger.info("Reading %s.", options.manifest)
-    listing = Listing.read(str(options.manifest), options.encoding)
-    return report(
-        "Training data", prepare_speech(listing, Recipe.learn(listing, options), folder, threads, not quiet), {}
-    )
-
-
-def _features_of(recording: Recording, rate: int | None, bins: int) -> Features | Unreadable:
+def _frames_of(recording: Recording, recipe: Recipe) -> _Result:
+    rate, bins, most_seconds = recipe.sample_rate, recipe.bins, recipe.settings["max_duration"]
     try:
         if rate is None:
+            if matrix_shape(recording)[0] / FRAMES_A_SECOND > most_seconds:
+                return None, []
             features = stored_features(recording)
             if len(features) and features.shape[1] != bins:
                 raise Unreadable(f"a frame has {features.shape[1]} values, but those of the training data have {bins}")
-            return features
+            return features.astype(FEATURE_TYPE), []
         with open_recording(recording) as sound:
-            samples = np.concatenate([np.zeros(0, np.float32), *sound.blocks])
+            samples = sound.samples(most_seconds)
     except Unreadable as error:
         return error
-    return filterbank(resampled(samples, sound.rate, rate), rate, bins)
+    if samples is None:
+        return None, []
+    samples = resampled(samples, sound.rate, rate)
+    if SAMPLES not in recipe.settings:
+        return filterbank(samples, rate, bins).astype(FEATURE_TYPE), sound.cautions
+    # What overshoots is scaled down, since clipping would distort it.
+    scale = 2**15 / max(1, samples.max(initial=0) * 2**15 / (2**15 - 1), -samples.min(initial=0))
+    whole = np.pad((samples * scale).round().clip(-(2**15), 2**15 - 1), (0, -len(samples) % bins))
+    return whole.astype(SAMPLE_TYPE).reshape(-1, bins), sound.cautions
 
 
-def _in_order(
-    work: Callable[[Recording], Features | Unreadable], recordings: Sequence[Recording], threads: int
-) -> Iterator[Features | Unreadable]:
+def _in_order(work: Callable[[Recording], _Result], recordings: Iterable[Recording], threads: int) -> Iterator[_Result]:
     """Decoding, resampling and NumPy all release the interpreter. Executor.map would run ahead without limit."""
-    pending: collections.deque[Future[Features | Unreadable]] = collections.deque()
+    pending: collections.deque[Future[_Result]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
         for recording in recordings:
             pending.append(pool.submit(work, recording))

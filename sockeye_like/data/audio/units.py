@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from sockeye_like.config.speech import RecordingOptions
 from sockeye_like.data.lines import split_tokens
@@ -16,15 +17,26 @@ from sockeye_like.data.text.vocabulary import RESERVED, SpecialIds, Vocabulary, 
 logger = logging.getLogger(__name__)
 
 #: SentencePiece's sign for a space, which characters use too
-_SPACE = "▁"
+SPACE = "▁"
+
+
+class Labeling(Protocol):
+    """What preparing a corpus needs of a model's units."""
+
+    @property
+    def kind(self) -> str: ...
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def files(self) -> dict[str, bytes]: ...
 
 
 class Characters:
     def split(self, line: str) -> list[str]:
-        return list(_SPACE.join(split_tokens(line)))
+        return list(SPACE.join(split_tokens(line)))
 
     def join(self, tokens: Sequence[str]) -> str:
-        return " ".join(split_tokens("".join(tokens).replace(_SPACE, " ")))
+        return " ".join(split_tokens("".join(tokens).replace(SPACE, " ")))
 
 
 @dataclass(frozen=True)
@@ -51,9 +63,9 @@ class Units:
         """Each word, with the places of its first and its last unit."""
         tokens, groups = self.vocabulary.decode(ids), list[list[int]]()
         for place, token in enumerate(tokens):
-            if not groups or self.kind == "word" or token.startswith(_SPACE):
+            if not groups or self.kind == "word" or token.startswith(SPACE):
                 groups.append([])
-            if token != _SPACE or self.kind == "word":
+            if token != SPACE or self.kind == "word":
                 groups[-1].append(place)
         words = [(self.splitter.join([tokens[place] for place in group]), group) for group in groups]
         return [(word, group[0], group[-1]) for word, group in words if word]
@@ -63,12 +75,12 @@ class Units:
         """Each unit's part of a word, and whether it begins one."""
         if self.kind == "word":
             return [(token, True) for token in self.vocabulary.tokens]
-        return [(token.replace(_SPACE, ""), token.startswith(_SPACE)) for token in self.vocabulary.tokens]
+        return [(token.replace(SPACE, ""), token.startswith(SPACE)) for token in self.vocabulary.tokens]
 
     @functools.cached_property
     def separator(self) -> int | None:
         """The label that stands between words, where one does."""
-        (label,) = self.vocabulary.encode([_SPACE])
+        (label,) = self.vocabulary.encode([SPACE])
         return label if self.kind == "char" and label != self.special.unknown else None
 
     @property
@@ -78,6 +90,10 @@ class Units:
     def extended(self, transcripts: Iterable[str]) -> "Units":
         counts = collections.Counter(token for text in transcripts for token in self.splitter.split(composed(text)))
         return Units(self.kind, self.splitter, self.vocabulary.extended(counts, 0, 1, 1))
+
+    def begins_with(self, other: "Units", may_be_longer: bool) -> bool:
+        own, theirs = self.vocabulary.tokens, other.vocabulary.tokens
+        return (own[: len(theirs)] if may_be_longer else own) == theirs
 
     def files(self) -> dict[str, bytes]:
         subwords = {SUBWORD_MODEL_NAME: self.splitter.model} if isinstance(self.splitter, Subwords) else {}
@@ -94,7 +110,7 @@ class Units:
         splitter: Splitter
         if options.subword:
             # So one preset suits every alphabet. SentencePiece has three symbols of its own.
-            least = len({_SPACE, *"".join(texts)} - {" "}) + 3
+            least = len({SPACE, *"".join(texts)} - {" "}) + 3
             if least > options.subword_vocab_size:
                 logger.info("The characters alone fill --subword-vocab-size, so it is raised to %d.", least)
             splitter = Subwords.learn(texts, options.subword, max(least, options.subword_vocab_size))

@@ -17,6 +17,8 @@ MOST_NGRAMS = 100_000_000
 MOST_ORDER = 20
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 
+_FIELD = re.compile(r"[^ \t]+")
+
 #: Word ids, the latest last
 History = tuple[int, ...]
 
@@ -70,7 +72,8 @@ class WordNgram:
 
 def read_arpa(path: str, encoding: str) -> WordNgram:
     """Free text may come before the line ``\\data\\``."""
-    lines = ((number, line.strip()) for number, line in enumerate(read_entry_lines(path, encoding), 1) if line.strip())
+    numbered = enumerate(read_entry_lines(path, encoding), 1)
+    lines = ((number, line.strip(" \t")) for number, line in numbered if line.strip())
     if not any(line == "\\data\\" for _, line in lines):
         raise UserError(f"{path} is not in ARPA format: it has no line \\data\\. Binary models cannot be read.")
     counts, (number, line) = list[int](), next(lines, (0, ""))
@@ -86,6 +89,9 @@ def read_arpa(path: str, encoding: str) -> WordNgram:
         if length <= len(counts):
             orders.append(_read_order(lines, length, counts[length - 1], ids, path))
             number, line = next(lines, (number, ""))
+    # Where both spellings are there, the other is a word of the corpus, as in Kaldi's recipes.
+    if UNKNOWN not in ids and "<UNK>" in ids:
+        ids[UNKNOWN] = ids.pop("<UNK>")
     if not ids.keys() - {START, END, UNKNOWN}:
         raise UserError(f"{path} holds no word.")
     return WordNgram(ids, orders)
@@ -94,7 +100,8 @@ def read_arpa(path: str, encoding: str) -> WordNgram:
 def _read_order(lines: Iterator[tuple[int, str]], length: int, count: int, ids: dict[str, int], path: str) -> _Order:
     ngrams, scores = array.array("I"), array.array("f")
     for _, (number, line) in zip(range(count), lines, strict=False):
-        fields = unicodedata.normalize("NFC", line).replace("<UNK>", UNKNOWN).split()
+        # Only a space or a tab ends a word. A no-break space may be part of one.
+        fields = _FIELD.findall(unicodedata.normalize("NFC", line))
         try:
             score, back_off = float(fields[0]), float(fields[length + 1]) if len(fields) == length + 2 else 0.0
             if len(fields) - length not in (1, 2) or not score + back_off < math.inf:

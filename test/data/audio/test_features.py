@@ -4,9 +4,10 @@ import pytest
 import soundfile
 import torch
 
+from sockeye_like.data.audio.files import open_recording
 from sockeye_like.data.audio.filterbank import filterbank
 from sockeye_like.data.audio.recording import Recording
-from sockeye_like.data.audio.sound import open_recording, resampled, sound_of
+from sockeye_like.data.audio.sound import resampled, sound_of
 from sockeye_like.data.audio.streaming import pieces_of
 from sockeye_like.demos.tone_words import sing
 from sockeye_like.nn.front_end import FrontEnd

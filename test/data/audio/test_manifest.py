@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from sockeye_like import UserError
-from sockeye_like.data.audio.manifest import Manifest
+from sockeye_like.data.audio.corpora.manifest import read_manifest
 
 SAVED = {
     "a.tsv": b'audio\ttext\tstart\tend\nx/a.wav\tsay "h\xc3\xa9", then\t0.5\t2\nb.wav\t007\t\t\n',
@@ -19,7 +19,7 @@ SAVED["a.tsv.gz"] = gzip.compress(SAVED["a.tsv"])
 
 
 def read(path, encoding="utf-8"):
-    return list(Manifest(str(path), encoding).recordings(needs_text=True))
+    return read_manifest(str(path), encoding, needs_text=True)
 
 
 @pytest.mark.parametrize("name", SAVED)

@@ -6,26 +6,40 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.lines import is_blank, read_entry_lines
 
-#: A row's first line, and its cells by their lower-case column names
-Row = tuple[int, dict[str, str]]
+JSON_LINES = (".jsonl", ".json")
+
 _Cells = tuple[int, list[str]]
 
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
 
+class Row(NamedTuple):
+    #: Its first
+    line: int
+    #: Those of the wanted columns, by their lower-case names
+    cells: dict[str, str]
+    #: Of all its columns
+    names: Collection[str]
+
+
+def ending_of(path: str) -> str:
+    return Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.lower())).suffix
+
+
 def read_rows(path: str, encoding: str, columns: Collection[str]) -> Iterator[Row]:
     """Only `columns` are looked at."""
     lines = read_entry_lines(path, encoding)
-    match Path(re.sub(r"\.(gz|bz2|xz)$", "", path.lower())).suffix:
+    match ending_of(path):
         case ".tsv" | ".txt":
             return _under_header(_tab_separated(lines), path, columns)
         case ".csv":
             return _under_header(_comma_separated(lines, path), path, columns)
-        case ".jsonl" | ".json":
+        case ending if ending in JSON_LINES:
             return _objects(lines, path, columns)
     raise UserError(
         f"{path}: the name of a manifest ends in .tsv, .csv or .jsonl, which tells its format. Audio files are given "
@@ -70,11 +84,15 @@ def _under_header(table: Iterator[_Cells], path: str, columns: Collection[str]) 
     while names and not names[-1]:
         names.pop()
     if names and not set(names) & set(columns):
-        raise UserError(f"{path}, line {number}: the first line must name the columns, such as audio and text.")
+        raise UserError(
+            f"{path}, line {number}: the first line must name the columns, such as audio and text. It has "
+            f"{', '.join(names)[:200]}."
+        )
     for number, cells in filled:
         if len(cells) < len(names) or not is_blank("".join(cells[len(names) :])):
             raise UserError(f"{path}, line {number}: {len(cells)} columns, but the first line names {len(names)}.")
-        yield number, {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name in columns}
+        wanted = {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name in columns}
+        yield Row(number, wanted, names)
 
 
 def _objects(lines: Iterator[str], path: str, columns: Collection[str]) -> Iterator[Row]:
@@ -84,11 +102,17 @@ def _objects(lines: Iterator[str], path: str, columns: Collection[str]) -> Itera
         try:
             # Numbers keep their spelling, since a transcript may be one.
             entry = json.loads(line, parse_int=str, parse_float=str)
-            cells = {name.lower(): (value or "").strip() for name, value in entry.items() if name.lower() in columns}
+            cells = {name.lower(): _cell(value) for name, value in entry.items() if name.lower() in columns}
             "".join(cells.values()).encode()
         except (ValueError, RecursionError, AttributeError) as error:
             raise UserError(
                 f"{path}, line {number}: each line must be one JSON object of strings and numbers, such as "
                 '{"audio": "a.wav", "text": "yes"}.'
             ) from error
-        yield number, cells
+        yield Row(number, cells, entry.keys())
+
+
+def _cell(value: Any) -> str:
+    """NeMo and lhotse write one channel as a list."""
+    is_one_number = isinstance(value, list) and len(value) == 1 and str(value[0]).isdecimal()
+    return str((value[0] if is_one_number else value or "").strip())

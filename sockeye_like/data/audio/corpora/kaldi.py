@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.recording import MatrixPlace, Recording
+from sockeye_like.data.audio.recording import MOST_CHANNELS, MatrixPlace, Recording, located
 from sockeye_like.data.lines import read_entry_lines, split_tokens
 
 _AUDIO, _FEATURES, _SEGMENTS, _TEXT = _TABLES = ("wav.scp", "feats.scp", "segments", "text")
@@ -19,16 +19,16 @@ _Table = dict[str, tuple[int, str]]
 
 
 def is_kaldis(path: str) -> bool:
-    return os.path.isdir(path) or os.path.basename(path) in (_AUDIO, _FEATURES, _SEGMENTS)
+    if os.path.isdir(path):
+        return any(os.path.isfile(os.path.join(path, name)) for name in (_AUDIO, _FEATURES))
+    return os.path.basename(path) in (_AUDIO, _FEATURES, _SEGMENTS)
 
 
 def utterance_table(path: str, prefers_features: bool = False) -> str:
     """The file that gives the utterances their order and their lines. `path` is the folder, or that file."""
     if os.path.isdir(path):
         names = (_FEATURES, _AUDIO) if prefers_features else (_AUDIO, _FEATURES)
-        if not (found := [name for name in names if os.path.isfile(os.path.join(path, name))]):
-            raise UserError(f"{path} is no Kaldi data folder: it has no {_AUDIO} or {_FEATURES}. Give a manifest.")
-        path = os.path.join(path, found[0])
+        path = next(filter(os.path.isfile, (os.path.join(path, name) for name in names)))
     segments = _beside(path, _SEGMENTS)
     return segments if os.path.basename(path) == _AUDIO and os.path.isfile(segments) else path
 
@@ -50,7 +50,8 @@ def read_utterances(path: str, encoding: str, needs_text: bool) -> Iterator[Reco
             one = _segment(rest, files, path) if name == _SEGMENTS else _whole(rest, name == _FEATURES, path)
         except ValueError as error:
             raise UserError(f"{path}, line {line}: {error}.") from error
-        yield dataclasses.replace(one, id=key, text=" ".join(split_tokens(texts.get(key, (0, ""))[1])), line=line)
+        text = " ".join(split_tokens(texts.get(key, (0, ""))[1]))
+        yield dataclasses.replace(one, id=key, text=text, listed_in=path, line=line)
 
 
 def _beside(path: str, name: str) -> str:
@@ -68,7 +69,7 @@ def _read_table(path: str, encoding: str) -> _Table:
         if path.endswith(".scp") and (rest.endswith("|") or rest.startswith("|")):
             raise UserError(
                 f"{path}, line {number}: this is a shell command, which is never run. Run it yourself, and list the "
-                f"file that it makes; FLAC, MP3 and OGG need no converting. For features, give {_FEATURES} itself."
+                f"file that it makes; compressed audio needs no converting. For features, give {_FEATURES} itself."
             )
         table[key] = number, rest
     return table
@@ -78,26 +79,22 @@ def _whole(rest: str, is_matrix: bool, table: str) -> Recording:
     if not (match := _MATRIX.fullmatch(rest)):
         raise ValueError("it names no file")
     if not is_matrix:
-        return Recording(_located(rest, table))
+        return Recording(located(rest, table))
     file, offset, *ends = match.groups()
     rows, columns = (slice(int(first), int(last) + 1) if first else slice(None) for first, last in (ends[:2], ends[2:]))
-    return Recording(_located(file, table), matrix=MatrixPlace(int(offset or 0), rows, columns))
+    return Recording(located(file, table), matrix=MatrixPlace(int(offset or 0), rows, columns))
 
 
 def _segment(rest: str, files: _Table, table: str) -> Recording:
     try:
-        key, first, last = split_tokens(rest)
-        start, end = float(first), float(last)
+        key, first, last, *more = split_tokens(rest)
+        start, end, channel = float(first), float(last), int(" ".join(more)) if more else None
     except ValueError:
-        start = end = math.nan
-    if not (0 <= start < 1e9 and (start <= end < 1e9 or end == -1)):
-        raise ValueError("a segment is an utterance, a recording, a start and a later end in seconds, and no more")
+        start, end, channel = math.nan, math.nan, None
+    if not (0 <= start < 1e9 and (start <= end < 1e9 or end == -1) and 0 <= (channel or 0) < MOST_CHANNELS):
+        raise ValueError(
+            "a segment is an utterance, a recording, a start and a later end in seconds, and perhaps a channel's number"
+        )
     if key not in files:
         raise ValueError(f"{_AUDIO} has no {key}")
-    return Recording(_located(files[key][1], table), start=start, end=None if end == -1 else end)
-
-
-def _located(path: str, table: str) -> str:
-    """Kaldi's own paths start from the working folder."""
-    beside = _beside(table, path)
-    return path if os.path.exists(path) and not os.path.exists(beside) else beside
+    return Recording(located(files[key][1], table), start=start, end=None if end == -1 else end, channel=channel)

@@ -1,0 +1,88 @@
+"""A folder of audio files: with Hugging Face's metadata, in LibriSpeech's layout, or with a text file beside each."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.corpora.table import read_table
+from sockeye_like.data.audio.recording import Recording
+from sockeye_like.data.lines import read_entry_lines, read_lines, split_tokens
+
+logger = logging.getLogger(__name__)
+
+_MEDIA = tuple(
+    f".{ending}"
+    for ending in "wav flac mp3 ogg oga opus m4a m4b aac wma amr awb 3gp 3ga aif aiff aifc au caf sph w64 mp2 mka ac3 "
+    "ape wv spx weba webm mp4 m4v mov mkv avi wmv flv mpg mpeg mts m2ts ogv".split()
+)
+_METADATA = ("metadata.csv", "metadata.jsonl")
+TRANSCRIPT_ENDINGS = (".txt", ".lab", ".normalized.txt", ".TXT")
+_LIBRISPEECH = ".trans.txt"
+
+
+def read_folder(folder: str, encoding: str, needs_text: bool) -> Iterator[Recording]:
+    files = _files_in(folder)
+    if tables := [path for path in files if os.path.basename(path) in _METADATA]:
+        # They are usually the splits, and the test set must not be trained on.
+        if len(tables) > 1:
+            raise UserError(f"{folder} holds several corpora: {', '.join(tables[:3])}. Name those that you mean.")
+        return read_table(tables[0], encoding, needs_text)
+    audio = media_files(folder, files)
+    if lists := [path for path in files if path.endswith(_LIBRISPEECH)]:
+        return _librispeech(lists, audio, encoding)
+    if not needs_text:
+        return (Recording(path, os.path.relpath(path, folder)) for path in audio)
+    if not any(map(transcript_beside, audio)):
+        raise UserError(
+            f"{folder} has audio files but no transcripts. It needs a .txt file beside each, a metadata.csv with "
+            "file_name and transcription, LibriSpeech's *.trans.txt, or Kaldi's wav.scp and text."
+        )
+    return (with_transcript(path, os.path.relpath(path, folder), transcript_beside(path), encoding) for path in audio)
+
+
+def media_files(folder: str, files: Sequence[str] | None = None) -> list[str]:
+    """Those in it and below it, by name."""
+    files = _files_in(folder) if files is None else files
+    if not (audio := [path for path in files if path.lower().endswith(_MEDIA)]):
+        raise UserError(f"{folder} holds no audio or video files, and no wav.scp or metadata.csv that lists any.")
+    if others := [path for path in files if not path.lower().endswith((*_MEDIA, *TRANSCRIPT_ENDINGS))]:
+        logger.info("%s: files of other types are left out: %d, such as %s.", folder, len(others), others[0])
+    return audio
+
+
+def transcript_beside(audio: str) -> str | None:
+    paths = (stem + ending for stem in (os.path.splitext(audio)[0], audio) for ending in TRANSCRIPT_ENDINGS)
+    return next(filter(os.path.isfile, paths), None)
+
+
+def with_transcript(audio: str, name: str, transcript: str | None, encoding: str) -> Recording:
+    words = (word for line in (read_lines(transcript, encoding) if transcript else ()) for word in split_tokens(line))
+    return Recording(audio, name, " ".join(words), listed_in=transcript or "")
+
+
+def _librispeech(lists: Sequence[str], audio: Sequence[str], encoding: str) -> Iterator[Recording]:
+    """Audio that no list names has no text, and is counted as such."""
+    unlisted = {os.path.splitext(path)[0]: path for path in audio}
+    for path in lists:
+        for number, line in enumerate(read_entry_lines(path, encoding), 1):
+            if fields := split_tokens(line):
+                stem = os.path.join(os.path.dirname(path), fields[0])
+                file = unlisted.pop(stem, f"{stem}.flac")
+                yield Recording(file, fields[0], " ".join(fields[1:]), listed_in=path, line=number)
+    yield from (Recording(path, os.path.basename(stem)) for stem, path in unlisted.items())
+
+
+def _files_in(folder: str) -> list[str]:
+    """Without hidden ones, such as those that macOS leaves beside each file of a zip."""
+
+    def refuse(error: OSError) -> None:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+    found, seen = list[str](), set[str]()
+    for place, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        is_new = os.path.realpath(place) not in seen
+        seen.add(os.path.realpath(place))
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
+        found += [os.path.join(place, name) for name in sorted(names) if is_new and not name.startswith(".")]
+    return found

@@ -1,0 +1,55 @@
+"""lhotse's cuts. Each supervision is one recording."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.corpora.rows import JSON_LINES, ending_of
+from sockeye_like.data.audio.recording import Recording, located
+from sockeye_like.data.lines import is_blank, read_entry_lines, split_tokens
+
+
+def has_cuts(path: str, encoding: str) -> bool:
+    if ending_of(path) not in JSON_LINES:
+        return False
+    try:
+        first = json.loads(next((line for line in read_entry_lines(path, encoding) if not is_blank(line)), ""))
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(first, dict) and ("supervisions" in first or str(first.get("type")).endswith("Cut"))
+
+
+def read_cuts(path: str, encoding: str) -> Iterator[Recording]:
+    for number, line in enumerate(read_entry_lines(path, encoding), 1):
+        try:
+            yield from () if is_blank(line) else _recordings(json.loads(line), path, number)
+        except _Unsupported as error:
+            raise UserError(f"{path}, line {number}: {error}. Write plain audio with cuts.save_audios().") from error
+        except (ValueError, RecursionError, LookupError, TypeError, AttributeError, OverflowError) as error:
+            raise UserError(f"{path}, line {number}: this is not one of lhotse's cuts ({error!r}).") from error
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def _recordings(cut: Any, path: str, line: int) -> Iterator[Recording]:
+    if "recording" not in cut or cut["recording"].get("transforms"):
+        raise _Unsupported("this cut is mixed, padded or perturbed, or has only features")
+    for part in cut.get("supervisions") or [{"id": cut["id"], "start": 0, "duration": cut["duration"]}]:
+        channels = part.get("channel", cut["channel"])
+        channels = channels if isinstance(channels, list) else [channels]
+        sources = [one for one in cut["recording"]["sources"] if set(channels) <= set(one["channels"])]
+        if not sources or 1 < len(channels) < len(sources[0]["channels"]):
+            raise _Unsupported("its channels are neither one nor all of one file")
+        if sources[0]["type"] != "file":
+            raise _Unsupported(f"its audio is a {sources[0]['type']}, which is never run or fetched")
+        start, duration = float(cut["start"]) + float(part["start"]), float(part["duration"])
+        if not (-1e-3 < start < 1e9 and 0 <= duration < 1e9):
+            raise ValueError("a time is out of range")
+        name, text = str(part["id"]), " ".join(split_tokens(part.get("text") or ""))
+        (name + text + sources[0]["source"]).encode()
+        channel = sources[0]["channels"].index(channels[0]) if len(channels) < len(sources[0]["channels"]) else None
+        file = located(sources[0]["source"], path)
+        yield Recording(file, name, text, max(0.0, start), start + duration, channel, path, line)

@@ -1,0 +1,122 @@
+"""Decoding the sound of any audio or video file, through PyAV."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from sockeye_like.core.extras import import_extra
+from sockeye_like.data.audio.sound import BLOCK, Samples, resampler
+
+av = import_extra("av", "speech", "Speech")
+
+#: A playlist names other files and addresses. No protocol has this name, so none of them is opened.
+_ONLY_THIS_FILE = {"protocol_whitelist": "none"}
+#: A lossy decoder needs what comes before a place to get it right.
+_LEAD_IN_SECONDS = 2
+#: A jump of the clock within these seconds is a gap in the recording. A shorter one is rounding; a longer, a new clock.
+_GAPS = (0.1, 3600)
+
+
+class Undecodable(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def decoding(path: str, start: float, cautions: list[str]) -> Iterator["Decoder"]:
+    """From `start` seconds, or from a little before."""
+    try:
+        with contextlib.ExitStack() as stack:
+            decoder = Decoder(stack, path, cautions)
+            if start > _LEAD_IN_SECONDS and not decoder.seek(start):
+                decoder = Decoder(stack, path, cautions)
+            yield decoder
+    except av.FFmpegError as error:
+        raise Undecodable(error.strerror) from error
+
+
+class Decoder:
+    """Times are those of a player, so that subtitles fit a video whose sound begins late or has gaps."""
+
+    def __init__(self, stack: contextlib.ExitStack, path: str, cautions: list[str]) -> None:
+        file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+        # libsndfile has read every WAV file whose stated length is true.
+        options = _ONLY_THIS_FILE | {"ignore_length": "1"}
+        self._container = stack.enter_context(av.open(file, container_options=options, metadata_errors="replace"))
+        self._stream, self._cautions, self._damaged = self._container.streams.best("audio"), cautions, 0
+        if self._stream is None:
+            raise Undecodable("it has no audio track")
+        self._origin: float = (self._container.start_time or 0) / av.time_base
+        self.stated_seconds: float = (self._container.duration or 0) / av.time_base
+        #: The number of the sample that the blocks begin with
+        self.first = 0
+        head = self._begin()
+        if head is None and self._damaged:
+            raise Undecodable("none of it can be decoded")
+        self.rate: int = head.sample_rate if head else getattr(self._stream.codec_context, "sample_rate", 0)
+        if not self.rate:
+            raise Undecodable("it has no sample rate")
+
+    def seek(self, seconds: float) -> bool:
+        """Whether it has come to a known place before that."""
+        try:
+            offset = (self._origin + seconds - _LEAD_IN_SECONDS) / self._stream.time_base
+            self._container.seek(int(offset), stream=self._stream)
+        except av.FFmpegError:
+            return False
+        head = self._begin()
+        if head is None or head.time is None or not 0 <= head.time - self._origin <= seconds - _LEAD_IN_SECONDS / 2:
+            return False
+        self.first = round((head.time - self._origin) * self.rate)
+        return True
+
+    def blocks(self) -> Iterator[Samples]:
+        """(samples, channels). Files that were joined may change their rate and their channels midway."""
+        clock = self._origin + self.first / self.rate
+        for (rate, channels), frames in itertools.groupby(self._frames, _form_of):
+            at_our_rate, held, count = resampler(rate, self.rate, channels), [np.zeros((0, channels), np.float32)], 0
+            for frame in frames:
+                gap = 0.0 if frame.time is None else frame.time - clock
+                clock += frame.samples / rate + (gap if abs(gap) > _GAPS[0] else 0)
+                missing = round(gap * rate) if _GAPS[0] < gap < _GAPS[1] else 0
+                for part in itertools.chain(_silence(missing, channels), [_samples_of(frame, channels)]):
+                    held.append(part)
+                    if (count := count + len(part)) >= BLOCK // 4:
+                        yield at_our_rate(np.concatenate(held), False)
+                        held, count = held[:1], 0
+            yield at_our_rate(np.ascontiguousarray(np.concatenate(held)), True)
+
+    def _begin(self) -> Any:
+        frames = self._decoded()
+        head = list(itertools.islice(frames, 1))
+        self._frames = itertools.chain(head, frames)
+        return head[0] if head else None
+
+    def _decoded(self) -> Iterator[Any]:
+        for packet in self._container.demux(self._stream):
+            try:
+                yield from packet.decode()
+            except av.InvalidDataError:
+                self._damaged += 1
+                if not self._cautions:
+                    self._cautions.append("is damaged in places, which were skipped")
+
+
+def _form_of(frame: Any) -> tuple[int, int]:
+    return frame.sample_rate, frame.layout.nb_channels
+
+
+def _silence(count: int, channels: int) -> Iterator[Samples]:
+    return (np.zeros((min(BLOCK, count - done), channels), np.float32) for done in range(0, count, BLOCK))
+
+
+def _samples_of(frame: Any, channels: int) -> Samples:
+    values = frame.to_ndarray()
+    values = values.T if frame.format.is_planar else values.reshape(-1, channels)
+    samples: Samples = np.ascontiguousarray(values, np.float32)
+    if values.dtype.kind == "f":
+        return samples
+    samples *= 2.0 ** (1 - 8 * values.itemsize)
+    return samples - 1 if values.dtype.kind == "u" else samples

@@ -1,0 +1,162 @@
+import os
+import socket
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+import soundfile
+
+from sockeye_like.data.audio.files import measure, open_recording
+from sockeye_like.data.audio.recording import Recording, Unreadable
+from sockeye_like.data.audio.sound import sound_of
+from test.data.audio.media import chirp, encode
+
+RATE = 48000
+SOUND = chirp(8, RATE)
+VARIABLE = {"q:a": "2", "flags": "+qscale", "global_quality": "236"}
+
+
+def read(path, **more):
+    with open_recording(Recording(str(path), **more)) as sound:
+        return sound.samples(), sound.cautions
+
+
+def error(samples, expected):
+    return np.linalg.norm(samples[: len(expected)] - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "more"),
+    [
+        ("phone.m4a", "aac", {}),
+        ("video.mp4", "aac", {"video": True}),
+        ("browser.webm", "libopus", {"piped": True, "container": "webm"}),
+        ("voice.ogg", "libopus", {}),
+        ("a.mp3", "libmp3lame", {"options": VARIABLE}),
+        ("piped.flac", "flac", {"piped": True, "container": "flac"}),
+        ("piped.wav", "pcm_s16le", {"piped": True, "container": "wav"}),
+        ("bytes.mkv", "pcm_u8", {}),
+        ("wide.mov", "pcm_s24le", {}),
+    ],
+)
+def test_every_sample_is_read_and_a_segment_lies_where_it_should(tmp_path, name, codec, more):
+    path = encode(tmp_path / name, SOUND, RATE, codec, **more)
+    samples, cautions = read(path)
+    assert 0 <= len(samples) - len(SOUND) < 2048 and error(samples, SOUND) < 0.1 and not cautions
+    segment, _ = read(path, start=5.0, end=6.5)
+    # Matroska's clock counts milliseconds.
+    shifts = range(-48, 49) if name.endswith(("webm", "mkv")) else [0]
+    assert len(segment) == 1.5 * RATE
+    assert min(error(segment, SOUND[5 * RATE + shift :][: len(segment)]) for shift in shifts) < 0.1
+    assert measure(Recording(str(path)))[1] == RATE
+    with pytest.raises(Unreadable, match="lasts 8.0. seconds, so it has nothing at 20"):
+        read(path, start=20.0)
+
+
+def test_a_variable_bitrate_mp3_without_a_header_is_read_to_its_end(tmp_path):
+    loud = np.random.default_rng(0).normal(0, 0.2, RATE).astype(np.float32)
+    sound = np.concatenate((loud, SOUND))
+    samples, _ = read(encode(tmp_path / "a.mp3", sound, RATE, "libmp3lame", "mp3", piped=True, options=VARIABLE))
+    # Without the header, the encoder's delay is unknown.
+    assert len(samples) >= len(sound) and error(samples[RATE + 1105 :], SOUND) < 0.1
+
+
+@pytest.mark.parametrize("stated", [0, 1000])
+def test_a_wav_file_whose_recorder_never_wrote_the_length(tmp_path, stated):
+    soundfile.write(path := tmp_path / "a.wav", SOUND, RATE, "PCM_16")
+    expected, content = read(path)[0], bytearray(path.read_bytes())
+    content[4:8], content[40:44] = (36 + stated).to_bytes(4, "little"), stated.to_bytes(4, "little")
+    path.write_bytes(content)
+    assert np.array_equal(read(path)[0], expected)
+
+
+@pytest.mark.parametrize(("name", "subtype"), [("a.wav", "PCM_24"), ("a.wav", "IMA_ADPCM"), ("a.flac", "PCM_16")])
+def test_wav_and_flac_are_the_mean_of_what_libsndfile_reads(tmp_path, name, subtype):
+    soundfile.write(path := tmp_path / name, np.stack((SOUND, SOUND[::-1]), 1), RATE, subtype)
+    expected = soundfile.read(path, dtype="float32")[0]
+    if name == "a.wav":
+        path.write_bytes(path.read_bytes() + b"ID3" + bytes(5000))
+    assert np.array_equal(read(path)[0], expected.mean(1))
+    assert np.array_equal(read(path, channel=1, start=1.0, end=8.4)[0], expected[RATE:, 1])
+
+
+def test_eight_channels(tmp_path):
+    path = encode(tmp_path / "a.m4a", SOUND[:RATE, None] * np.linspace(0, 1, 8, dtype=np.float32), RATE, "aac")
+    assert error(read(path, channel=1)[0], SOUND[:RATE] / 7) < 0.2
+    with pytest.raises(Unreadable, match="has no channel 8: it has 8, and the first is 0"):
+        read(path, channel=8)
+
+
+def test_files_that_were_joined_may_change_their_rate_and_channels(tmp_path):
+    first = encode(tmp_path / "1.aac", chirp(2, RATE), RATE, "aac", "adts")
+    second = encode(tmp_path / "2.aac", np.stack([chirp(2, 24000)] * 2, 1), 24000, "aac", "adts")
+    (tmp_path / "both.aac").write_bytes(first.read_bytes() + second.read_bytes())
+    assert len(read(tmp_path / "both.aac")[0]) / RATE == pytest.approx(4.1, abs=0.1)
+
+
+def test_sound_that_begins_after_the_picture_keeps_its_time(tmp_path):
+    samples, _ = read(encode(tmp_path / "a.mkv", SOUND, RATE, "flac", video=True, begins=1.5))
+    assert not samples[: RATE * 3 // 2].any() and error(samples[RATE * 3 // 2 :], SOUND) < 0.001
+
+
+def test_a_pipe_may_hold_a_format_with_its_index_at_the_end(tmp_path):
+    content = encode(tmp_path / "a.m4a", SOUND, RATE, "aac").read_bytes()
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=[content], daemon=True).start()
+    assert np.array_equal(read(pipe)[0], read(tmp_path / "a.m4a")[0])
+
+
+def test_damage_is_told(tmp_path, text_file):
+    content = bytearray(encode(tmp_path / "a.m4a", SOUND, RATE, "aac").read_bytes())
+    content[20_000:24_000] = b"\x55" * 4000
+    samples, cautions = read(text_file(bytes(content), "holed.m4a"))
+    assert len(samples) > 7.9 * RATE and "is damaged in places, which were skipped" in cautions
+    for name, bad in (("cut.m4a", bytes(content[:9000])), ("text.wav", b"not audio"), ("empty.mp3", b"")):
+        with pytest.raises(Unreadable, match=f"{name} is damaged, or holds no audio"):
+            read(text_file(bad, name))
+
+
+def test_a_playlist_opens_no_other_file_and_no_address(tmp_path, text_file):
+    encode(tmp_path / "other.aac", SOUND, RATE, "aac", "adts")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        playlist = "#EXTM3U\n#EXT-X-TARGETDURATION:9\n#EXTINF:8,\n{}\n#EXT-X-ENDLIST\n"
+        for name, content in (
+            ("a.m3u8", playlist.format(f"http://127.0.0.1:{server.getsockname()[1]}/a.aac")),
+            ("b.m3u8", playlist.format("other.aac")),
+            ("c.ffconcat", "ffconcat version 1.0\nfile other.aac\n"),
+        ):
+            with pytest.raises(Unreadable):
+                read(text_file(content, name))
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_memory_does_not_grow_with_a_compressed_file(tmp_path):
+    peaks = []
+    for seconds in (30, 120):
+        path = encode(tmp_path / "a.mka", chirp(seconds, 8000), 8000, "flac")
+        tracemalloc.start()
+        with open_recording(Recording(str(path))) as sound:
+            assert sum(map(len, sound.blocks)) == seconds * 8000
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
+
+
+@pytest.mark.parametrize(
+    ("samples", "channel", "caution"),
+    [
+        (SOUND * 32768, None, "far outside -1 to 1"),
+        (SOUND / 32768, None, "is silent"),
+        (np.stack((SOUND, -SOUND), 1), None, "cancel each other"),
+        (np.stack((SOUND, 0 * SOUND), 1), 1, "is silent"),
+        (np.stack((SOUND, -SOUND), 1), 0, None),
+        (np.stack((SOUND, 0 * SOUND), 1), None, None),
+        (SOUND / 100, None, None),
+    ],
+)
+def test_cautions(samples, channel, caution):
+    (sound := sound_of(samples, RATE, channel)).samples()
+    assert [caution in one for one in sound.cautions] == ([True] if caution else [])

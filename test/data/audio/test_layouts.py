@@ -1,0 +1,95 @@
+import gzip
+import json
+
+import pytest
+
+from sockeye_like import UserError
+from sockeye_like.data.audio.corpora.manifest import read_manifest
+
+
+def cut(number, text, **changes):
+    source = {"type": "file", "channels": [0], "source": f"a/{number}.flac"}
+    part = {"id": str(number), "start": 0, "duration": 1, "channel": 0, "text": text}
+    whole = {"id": "c", "start": 0, "duration": 1, "channel": 0, "recording": {"sources": [source]}, "type": "MonoCut"}
+    return whole | {"supervisions": [part]} | changes
+
+
+def lines(*entries):
+    return "".join(json.dumps(one) + "\n" for one in entries)
+
+
+LAYOUTS = {
+    "librispeech": {"a/x.trans.txt": "1 hé, you\r\n\r\n2 007\r\n", "README.TXT": "about"},
+    "beside": {"a/1.txt": "\ufeffhé,\r\nyou\r\n", "a/2.flac.txt": "007", "a/._1.flac": "", ".cache/3.wav": ""},
+    "metadata.csv": {"metadata.csv": 'file_name,transcription,age\na/1.flac,"hé, you",3\na/2.flac,007,4\n'},
+    "metadata.jsonl": {
+        "a/metadata.jsonl": lines({"file_name": "1.flac", "text": "hé, you"}, {"file_name": "2.flac", "text": "007"})
+    },
+    "cuts.jsonl.gz": {"cuts.jsonl.gz": gzip.compress(lines(cut(1, "hé,  you"), cut(2, "007")).encode())},
+}
+
+
+def read(folder, files, name="", **more):
+    for path, content in ({"a/1.flac": "", "a/2.flac": ""} | files).items():
+        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / path).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_manifest(str(folder / name), "utf-8", **{"needs_text": True} | more)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_recordings(tmp_path, layout):
+    found = read(tmp_path, LAYOUTS[layout], layout if "cuts" in layout else "")
+    assert [(one.path, one.text) for one in found] == [
+        (f"{tmp_path}/a/1.flac", "hé, you"),
+        (f"{tmp_path}/a/2.flac", "007"),
+    ]
+
+
+@pytest.mark.parametrize("files", [{"a/x.trans.txt": "1 one"}, {"a/1.txt": "one"}])
+def test_audio_without_a_transcript_is_listed_so_that_it_is_counted(tmp_path, files):
+    assert [one.text for one in read(tmp_path, files)] == ["one", ""]
+
+
+def test_supervisions_count_from_their_cut_and_find_their_channel(tmp_path):
+    sources = [{"type": "file", "channels": own, "source": f"a/{own[0]}.flac"} for own in ([1], [2, 3])]
+    parts = [{"id": "u", "start": start, "duration": 2, "channel": start, "text": "a"} for start in (1, 3)]
+    content = lines(cut(1, "", start=10, supervisions=parts, recording={"sources": sources}))
+    assert [
+        (one.path[-6:], one.start, one.end, one.channel) for one in read(tmp_path, {"c.json": content}, "c.json")
+    ] == [
+        ("1.flac", 11, 13, None),
+        ("2.flac", 13, 15, 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("m.csv", {"m.csv": "audio,text,channel\na/1.flac,x,B\na/2.flac,y,\n"}),
+        ("m.json", {"m.json": lines({"audio": "1", "text": "", "channel": [1]}, {"audio": "2", "text": ""})}),
+        ("", {"wav.scp": "r a/1.flac", "segments": "u r 0 1 1\nv r 0 1", "text": "u x"}),
+    ],
+)
+def test_a_rows_channel_wins_over_the_flag(tmp_path, name, files):
+    assert [one.channel for one in read(tmp_path, files, name, channel=0)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "message"),
+    [
+        ("", {}, "has audio files but no transcripts"),
+        ("", {"train/metadata.csv": "", "test/metadata.csv": ""}, "holds several corpora"),
+        ("", {"metadata.csv": "file_name,label\na,b"}, "no column text or .* It has file_name, label"),
+        ("m.csv", {"m.csv": "wav,words\na,b"}, "It has wav, words"),
+        ("c.json", {"c.json": lines({"tracks": [], "type": "MixedCut"})}, "line 1: this cut is mixed"),
+        ("c.json", {"c.json": lines(cut(1, "a"), cut(2, "a", start="x"))}, "line 2: this is not one of lhotse's"),
+        (
+            "c.json",
+            {"c.json": lines(cut(1, "a", recording={"sources": [{"type": "command", "channels": [0]}]}))},
+            "is a command, which is never run",
+        ),
+    ],
+)
+def test_errors_are_named(tmp_path, name, files, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, files, name)
