@@ -1,14 +1,10 @@
-"""A transducer's prediction network, and a cache of its states for the search."""
-
-from collections.abc import Sequence
+"""A transducer's prediction network."""
 
 import torch
 from torch import Tensor, nn
 
 from sockeye_like.nn.dropout import Dropout
 from sockeye_like.nn.embedding import TokenEmbedding
-
-Labels = tuple[int, ...]
 
 
 class Predictor(nn.Module):
@@ -39,22 +35,3 @@ class Predictor(nn.Module):
             states, cells = self.mixer(embedded, cells)
             memory = torch.stack(cells).permute(2, 0, 1, 3)
         return self.projection(self.dropout(states)), memory
-
-
-class Predictions:
-    """The predictor's state after any labels, each computed once. Labels must grow one at a time."""
-
-    def __init__(self, predictor: Predictor, start: int) -> None:
-        self._predictor = predictor
-        states, memory = predictor.advance(self._tokens([start]), None)
-        self._known: dict[Labels, tuple[Tensor, Tensor]] = {(): (states[0, 0], memory[0])}
-
-    def __call__(self, sequences: Sequence[Labels]) -> Tensor:
-        if new := [labels for labels in dict.fromkeys(sequences) if labels not in self._known]:
-            before = torch.stack([self._known[labels[:-1]][1] for labels in new])
-            states, memory = self._predictor.advance(self._tokens([labels[-1] for labels in new]), before)
-            self._known.update(zip(new, zip(states[:, 0], memory, strict=True), strict=True))
-        return torch.stack([self._known[labels][0] for labels in sequences])
-
-    def _tokens(self, ids: list[int]) -> Tensor:
-        return torch.tensor(ids, device=self._predictor.embedding.weight.device)[:, None, None]

@@ -1,12 +1,10 @@
-"""CTC's prefix beam search over one recording, a few frames at a time, and forced alignment. Class 0 is the blank."""
+"""CTC's prefix beam search over one recording, a few frames at a time. Class 0 is the blank."""
 
 import heapq
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +21,7 @@ class Emission(NamedTuple):
     frame: int
     #: The word of a lexicon that has ended before it
     word: str | None = None
+    log_probability: float = 0.0
 
 
 @dataclass(slots=True)
@@ -100,7 +99,7 @@ class PrefixSearch:
                 mass = (entry.in_blank if label == prefix.emission.label else total) + score
                 for state, cost, word in self._model.after(prefix.state, label):
                     key = hash((prefix.key, label, word))
-                    longer = _Prefix(prefix, Emission(label, self._time, word), key, state, prefix.score + cost)
+                    longer = _Prefix(prefix, Emission(label, self._time, word, score), key, state, prefix.score + cost)
                     same = grown.setdefault(key, _Entry(longer, -math.inf, -math.inf))
                     # A label's time is that of its likeliest start.
                     if mass > log_add(same.in_blank, same.in_label):
@@ -118,25 +117,3 @@ class PrefixSearch:
         for _, root in agreeing:
             root.parent = None
         self._beam = [entry for entry, _ in agreeing]
-
-
-def ctc_spans(log_probabilities: Tensor, labels: Sequence[int]) -> list[tuple[int, int]] | None:
-    """Forced alignment: each label's first and last frame on the likeliest path, or None if there is no path."""
-    states = np.zeros(2 * len(labels) + 1, np.int64)
-    states[1::2] = labels
-    may_skip = np.zeros(len(states), bool)
-    may_skip[3::2] = states[3::2] != states[1:-2:2]
-    best, moves = np.where(np.arange(len(states)) == 0, 0, -np.inf), []
-    for frame in log_probabilities.numpy(force=True)[:, states]:
-        before = np.concatenate(([-np.inf, -np.inf], best))
-        ways = np.stack((best, before[1:-1], np.where(may_skip, before[:-2], -np.inf)))
-        best = ways.max(0) + frame
-        moves.append(ways.argmax(0))
-    state = len(states) - 1 - int(best[::-1][:2].argmax())
-    if best[state] == -np.inf:
-        return None
-    spans: dict[int, tuple[int, int]] = {}
-    for time in reversed(range(len(moves))):
-        spans[state] = time, spans.get(state, (time, time))[1]
-        state -= int(moves[time][state])
-    return [spans[state] for state in range(1, len(states), 2)]

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from sockeye_like.losses.ctc import ctc_loss
+from sockeye_like.search.alignment import ctc_spans
 from sockeye_like.search.beam import Goal, Search, beam_search
-from sockeye_like.search.ctc import PrefixSearch, ctc_spans, only_the_best_path
+from sockeye_like.search.ctc import PrefixSearch, only_the_best_path
 from sockeye_like.search.joint_ctc import JointCtc
 from sockeye_like.search.scoring import Penalties
 
@@ -56,13 +57,13 @@ def test_the_loss_an_unlimited_beam_and_the_alignment_by_enumeration(seed):
         assert loss.item() == pytest.approx(-math.log(sum(paths.values())), abs=1e-4)
         runs = itertools.groupby(enumerate(max(paths, key=paths.get)), key=lambda entry: entry[1])
         times = [[time for time, _ in run] for label, run in runs if label]
-        assert ctc_spans(scores, text) == [(own[0], own[-1]) for own in times]
+        assert ctc_spans(scores.numpy(), text) == [(own[0], own[-1]) for own in times]
 
 
 def test_labels_that_the_frames_cannot_hold_are_impossible():
     scores = frames(0, count=2)
     assert ctc_loss(scores[None], torch.tensor([2]), torch.tensor([[1, 1]]), torch.tensor([2])) == math.inf
-    assert ctc_spans(scores, [1, 1]) is None
+    assert ctc_spans(scores.numpy(), [1, 1]) is None
 
 
 class Bigram:

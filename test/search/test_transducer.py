@@ -1,43 +1,71 @@
+import itertools
+
 import pytest
 import torch
 
 from sockeye_like.losses.transducer import transducer_loss
-from sockeye_like.models.predictor import Predictions, Predictor
+from sockeye_like.models.predictor import Predictor
 from sockeye_like.search import transducer
-from sockeye_like.search.transducer import transducer_beam, transducer_greedy
+from sockeye_like.search.transducer import transducer_search
+
+START = 3
+
+
+class Model:
+    def __init__(self, seed, context):
+        torch.manual_seed(seed)
+        self.predictor, self.output = Predictor(4, 6, 2, context, (0, 0)).eval(), torch.nn.Linear(6, 3)
+        self.output.weight.detach().mul_(4)
+
+    def joint(self, frames, predicted):
+        return self.output((frames + predicted).tanh()).log_softmax(-1)
+
+    def predict(self, labels, memory):
+        states, memory = self.predictor.advance(labels[:, None, None], memory)
+        return states[:, 0], memory
+
+    def search(self, states, lengths, beam_size):
+        return transducer_search(states, torch.tensor(lengths), self.joint, self.predict, START, beam_size)
+
+    def log_probability(self, frames, labels):
+        tokens, sizes = torch.tensor([[START, *labels]]), torch.tensor([[len(frames)], [len(labels)]])
+        predicted = self.predictor(tokens[..., None])
+        return -transducer_loss(frames[None], sizes[0], predicted, tokens[:, 1:], sizes[1], self.output).item()
 
 
 @pytest.mark.parametrize("context", [0, 1, 2])
 @torch.no_grad()
-def test_an_unlimited_beam_scores_each_text_as_the_loss_does(monkeypatch, context):
-    monkeypatch.setattr(transducer, "MOST_LABELS_A_FRAME", 3)
-    torch.manual_seed(context)
-    predictor, output, frames = Predictor(4, 6, 2, context, (0, 0)).eval(), torch.nn.Linear(6, 3), torch.randn(2, 6)
-    predict = Predictions(predictor, start=3)
-    paths = transducer_beam(lambda time, texts: output((frames[time] + predict(texts)).tanh()).log_softmax(1), 2, 999)
-    short = [path for path in paths if len(path.labels) <= 3]
-    assert len(short) == 15 and paths == sorted(paths, reverse=True)
-    for path in short:
-        tokens, count = torch.tensor([[3, *path.labels]]), torch.tensor([len(path.labels)])
-        loss = transducer_loss(
-            frames[None], torch.tensor([2]), predictor(tokens[..., None]), tokens[:, 1:], count, output
-        )
-        assert path.log_probability == pytest.approx(-loss.item(), abs=1e-5)
+def test_a_wide_beam_finds_the_likeliest_text_with_the_score_of_the_loss(context):
+    model, states, lengths = Model(context, context), 2 * torch.randn(6, 3, 6), [3, 2, 3, 1, 3, 2]
+    texts = [labels for count in range(5) for labels in itertools.product((1, 2), repeat=count)]
+    paths = model.search(states, lengths, 200)
+    for path, frames, length in zip(paths, states, lengths, strict=True):
+        score, labels = max((model.log_probability(frames[:length], labels), labels) for labels in texts)
+        assert (path.labels, path.log_probability) == (list(labels), pytest.approx(score, abs=1e-4))
+    assert any(path.labels for path in paths)
 
 
-def test_both_searches_follow_a_sure_model_and_tell_its_frames():
-    script = {(1, 0): 2, (1, 1): 2, (3, 2): 1}
+@pytest.mark.parametrize("seed", range(4))
+@torch.no_grad()
+def test_a_beam_of_one_is_greedy_and_the_batch_changes_nothing(seed):
+    model, states, lengths = Model(seed, seed % 3), 2 * torch.randn(3, 9, 6), [9, 4, 7]
+    for path, frames, length in zip(model.search(states, lengths, 1), states, lengths, strict=True):
+        labels, times = [], []
+        for time, frame in enumerate(frames[:length]):
+            for _ in range(transducer.MOST_LABELS_A_FRAME):
+                predicted = model.predictor(torch.tensor([[START, *labels]])[..., None])[0, -1]
+                if not (label := int(model.joint(frame, predicted).argmax())):
+                    break
+                labels, times = [*labels, label], [*times, time]
+        assert (path.labels, path.frames) == (labels, times)
+    alone = [model.search(own[None, :length], [length], 3)[0] for own, length in zip(states, lengths, strict=True)]
+    assert [one[1:3] for one in model.search(states, lengths, 3)] == [one[1:3] for one in alone]
 
-    def joint(time, texts):
-        return (9 * torch.eye(3)[[script.get((time, len(text)), 0) for text in texts]]).log_softmax(1)
 
-    for path in (transducer_greedy(joint, 5), transducer_beam(joint, 5, 3)[0]):
-        assert (path.labels, path.frames) == ((2, 2, 1), (1, 1, 3))
-
-
-def test_every_search_ends_where_the_blank_is_never_likely():
-    def joint(_, texts):
-        return torch.tensor([[-50.0, 0.0, -9.0]] * len(texts))
-
-    assert len(transducer_greedy(joint, 4).labels) == 4 * transducer.MOST_LABELS_A_FRAME
-    assert len(transducer_beam(joint, 4, 3)[0].labels) <= 4 * transducer.MOST_LABELS_A_FRAME
+@pytest.mark.parametrize("beam_size", [1, 3])
+def test_every_search_ends_where_the_blank_is_never_likely(beam_size):
+    model = Model(0, 1)
+    model.joint = lambda frames, _: torch.tensor([-50.0, 0.0, -9.0]).expand(*frames.shape[:2], 3)
+    with torch.no_grad():
+        (path,) = model.search(torch.zeros(1, 4, 6), [4], beam_size)
+    assert 0 < len(path.labels) <= 4 * transducer.MOST_LABELS_A_FRAME and path.log_probability > -250
