@@ -115,3 +115,23 @@ def test_checkpoints_of_a_chinese_target_are_ranked(tmp_path, text_file):
     run = Run(tmp_path, tmp_path / "model")
     run.train("--subword unigram --max-updates 100 --checkpoint-interval 100 --decode-and-evaluate -1")
     assert run.column("bleu-val") + run.column("rouge2-val") == pytest.approx([100, 100]) and "tok:zh" in run.log
+
+
+@pytest.mark.parametrize("name", ["test.tsv", "corpus"])
+def test_a_manifest_as_reference_with_the_kinds_of_error(command, text_file, tmp_path, name):
+    text_file("audio\ttext\n1.wav\tHello, world.\n2.wav\tIt’s <b> 3.5 km—or so\n", "test.tsv")
+    (tmp_path / "corpus").mkdir()
+    for stem, text in (("1", "Hello, world."), ("2", "It’s <b> 3.5 km—or so")):
+        text_file(text, f"corpus/{stem}.txt").with_suffix(".wav").touch()
+    outputs = text_file("HELLO BIG WORLD\nit's be 3.5 km or\n")
+    line = f"evaluate -r {tmp_path / name} -i {outputs}"
+    result = command(f"{line} --normalize --report {tmp_path}/a.html")
+    assert result.lines[0].startswith("37.500\t") and "wer\t(deviation)\tcer" in result.err
+    assert "1 substitutions, 1 deletions, 1 insertions in 8 words" in result.err
+    assert "<bdi>&lt;b&gt;</bdi> → <bdi>be</bdi>" in (tmp_path / "a.html").read_text()
+    assert float(command(line).lines[0].split()[0]) > 90
+
+
+def test_plain_references_may_be_named_like_a_table(command, text_file):
+    path = text_file("text\nand more\n", "references.tsv")
+    assert command(f"evaluate -r {path} -i {path} --metrics wer").lines == ["0.000\t(-)"]

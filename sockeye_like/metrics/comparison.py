@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from sockeye_like.config.commands import EvaluateSettings
 from sockeye_like.core.errors import UserError, shown_as_text
+from sockeye_like.data.audio.corpora.manifest import is_manifest, read_manifest
 from sockeye_like.data.lines import is_blank, read_lines
 from sockeye_like.metrics.scores import corpus_metrics, paired_p_value
 from sockeye_like.metrics.tokenization import choose_tokenizer
+from sockeye_like.metrics.word_errors import WordErrors, normalized
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +19,12 @@ logger = logging.getLogger(__name__)
 class Comparison:
     def __init__(self, settings: EvaluateSettings) -> None:
         paths = [*settings.references, *(settings.hypotheses or [None]), *filter(None, [settings.source])]
-        files = _aligned(paths, [list(read_lines(path, settings.encoding)) for path in paths], settings.not_strict)
+        listed = {path: _transcripts(path, settings.encoding) for path in settings.references}
+        files = [listed.get(path or "") or list(read_lines(path, settings.encoding)) for path in paths]
+        files = _aligned(paths, files, settings.not_strict)
         self.sources = files.pop() if settings.source else []
+        if settings.normalize:
+            files = [list(map(normalized, lines)) for lines in files]
         self.references, self.systems = files[: len(settings.references)], files[len(settings.references) :]
         self.reference_names, self.names = settings.references, settings.hypotheses or ("standard input",)
         self.tokenizer = settings.tokenize
@@ -26,7 +32,8 @@ class Comparison:
             self.tokenizer = choose_tokenizer(self.references[0], settings.target_lang)
             logger.info("The tokenizer %s suits these references. --tokenize chooses another.", self.tokenizer)
         known = corpus_metrics(self.tokenizer, settings.offset)
-        self._columns, self.metrics = settings.metrics, {name: known[name] for name in settings.metrics}
+        self._columns = ("wer", "cer") if any(listed.values()) and not settings.given("metrics") else settings.metrics
+        self.metrics = {name: known[name] for name in self._columns}
         #: For each system and metric, the numbers of each line
         self.counts = [
             {name: metric.counts(system, self.references) for name, metric in self.metrics.items()}
@@ -35,6 +42,11 @@ class Comparison:
         for name, metric in self.metrics.items():
             if metric.signature:
                 logger.info("%s signature: %s", name, metric.signature())
+        #: For each system, if the word error rate is among the metrics
+        self.word_errors: list[WordErrors] = []
+        for name, system in zip(self.names, self.systems, strict=True) if "wer" in self.metrics else ():
+            self.word_errors.append(WordErrors.of(system, self.references, known["wer"].split))
+            logger.info("Word errors of %s: %s.", name, self.word_errors[-1])
 
     def score(self, system: int, name: str) -> float:
         return self.metrics[name].score(self.counts[system][name].sum(0).tolist())
@@ -82,6 +94,11 @@ class Comparison:
         for name, counts in zip(self.names, self.counts, strict=True):
             for line in range(len(self.references[0])):
                 yield name, line + 1, [self.metrics[key].score(counts[key][line].tolist()) for key in self._columns]
+
+
+def _transcripts(path: str, encoding: str) -> list[str]:
+    """Those of a speech manifest, or none if this is plain text."""
+    return [one.text for one in read_manifest(path, encoding, needs_text=True)] if is_manifest(path, encoding) else []
 
 
 def _columns(systems: Sequence[Sequence[float]]) -> str:

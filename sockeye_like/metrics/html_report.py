@@ -2,6 +2,7 @@
 
 import difflib
 import html
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from sockeye_like.data.text.scripts import UNIT
 from sockeye_like.metrics.comparison import Comparison
 from sockeye_like.metrics.scores import composed, confidence_interval, corpus_metrics, word_count
 
-_LINES_SHOWN, _LENGTH_GROUPS = 10, 5
+_LINES_SHOWN, _LENGTH_GROUPS, _ERRORS_SHOWN = 10, 5, 15
 #: Comparing takes time by the square of the length.
 _MOST_CHARACTERS = 3000
 _HEAD = """<!doctype html>
@@ -41,7 +42,9 @@ del { background: #1c7ed644; text-decoration: underline dotted }
 
 def page(comparison: Comparison) -> str:
     systems = (part for number in range(len(comparison.systems)) for part in _lines_of(comparison, number))
-    return "\n".join([_HEAD, *_scores(comparison), *_by_length(comparison), *systems, "</html>\n"])
+    return "\n".join(
+        [_HEAD, *_scores(comparison), *_by_length(comparison), *_word_errors(comparison), *systems, "</html>\n"]
+    )
 
 
 def _scores(comparison: Comparison) -> Iterator[str]:
@@ -79,6 +82,22 @@ def _by_length(comparison: Comparison) -> Iterator[str]:
             for name, counts in zip(comparison.names, comparison.counts, strict=True)
         ]
         yield _table([key, *titles], rows)
+
+
+def _word_errors(comparison: Comparison) -> Iterator[str]:
+    if comparison.word_errors:
+        yield "<h2>Commonest word errors</h2><p>The reference's word comes first.</p>"
+    for name, errors in zip(comparison.names, comparison.word_errors, strict=False):
+        kinds = errors.kinds()
+        columns = [
+            [
+                f"{' → '.join(f'<bdi>{_text(word)}</bdi>' for word in pair if word)} <small>{count:,}</small>"
+                for pair, count in own.most_common(_ERRORS_SHOWN)
+            ]
+            for own in kinds.values()
+        ]
+        rows = [[str(rank), *cells] for rank, cells in enumerate(itertools.zip_longest(*columns, fillvalue=""), 1)]
+        yield _table([_text(name), *(f"{own.total():,} {kind}" for kind, own in kinds.items())], rows)
 
 
 def _lines_of(comparison: Comparison, number: int) -> Iterator[str]:
