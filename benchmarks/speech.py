@@ -23,7 +23,7 @@ WORD_SEARCHES = [{"lm_weight": one, "word_bonus": other} for one, other in itert
 
 def decode(model: Model, manifest: Path, streams: bool, **search: Any) -> tuple[float, float]:
     """The word error rate and the real-time factor, with reading and features but without loading the model."""
-    listing, start = Listing.read(str(manifest), "utf-8"), time.perf_counter()
+    listing, start = Listing.read([str(manifest)], "utf-8"), time.perf_counter()
     if streams:
         texts = [streamed(model, one.path, search) for one in listing.recordings]
     else:

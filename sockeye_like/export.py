@@ -16,13 +16,15 @@ logger = logging.getLogger("sockeye_like.export")
 def _export(words: list[str]) -> None:
     settings = read_settings(ExportSettings, "export", words)
     from sockeye_like.runtime.logs import Logs
-    from sockeye_like.tasks.translation.inference import read_model
+    from sockeye_like.tasks.table import task_of_any
 
     output = Path(settings.output).resolve()
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise UserError(f"--output {settings.output} is not empty. Delete it, or choose another.")
     with Logs(settings):
-        loaded = read_model(settings.model, settings.languages, settings.checkpoint)
+        if not (exportable := task_of_any(settings.model).exportable):
+            raise UserError(f"{settings.model} is of a kind that cannot be exported.")
+        loaded = exportable(settings.model, settings.languages, settings.checkpoint)
         try:
             output.parent.mkdir(parents=True, exist_ok=True)
             # The folder appears whole or not at all.

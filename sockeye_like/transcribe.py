@@ -4,7 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from sockeye_like.config.reading import input_paths, read_settings
 from sockeye_like.core.errors import UserError
@@ -18,27 +17,31 @@ def _transcribe(words: list[str]) -> None:
     settings = read_settings(TranscribeSettings, "transcribe", words)
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment(settings.device.env))
+        from sockeye_like.data.audio.corpora.manifest import files_of
         from sockeye_like.runtime.devices import choose_device, using_device
         from sockeye_like.runtime.logs import Logs
-        from sockeye_like.runtime.output import check_not_an_input, progress_bar, writing_bytes, writing_lines
+        from sockeye_like.runtime.output import check_not_an_input, progress_bar, writing_bytes
         from sockeye_like.tasks.speech.inputs import CommandInput
-        from sockeye_like.tasks.speech.outputs import check_archive, output_line, posteriors_entry, show_partial
+        from sockeye_like.tasks.speech.outputs import check_archive, posteriors_entry, show_partial, writing_results
         from sockeye_like.tasks.speech.transcriber import Transcriber
 
         stack.enter_context(Logs(settings)).write_to(None)
         device = choose_device(settings.device)
         stack.enter_context(using_device(device, settings.device.tf32, settings.device.threads))
-        transcriber = Transcriber(Path(settings.model), settings.checkpoint, device)
+        transcriber = Transcriber(settings.model, settings.checkpoint, device)
         transcriber.recognition(settings.search, settings.streaming)
         given, archive = CommandInput(settings, transcriber), None
-        check_not_an_input(settings.output or "", [*input_paths(settings), *given.paths])
+        inputs = [*input_paths(settings), *files_of(given.recordings)]
+        check_not_an_input(settings.output or "", inputs)
         if settings.posteriors:
-            check_archive(transcriber.model, given.recordings)
-            check_not_an_input(settings.posteriors, [*input_paths(settings), *given.paths], "--posteriors")
+            check_archive(transcriber.traits, given.recordings)
+            check_not_an_input(settings.posteriors, inputs, "--posteriors")
             archive = stack.enter_context(writing_bytes(settings.posteriors, "--posteriors"))
-        write = stack.enter_context(writing_lines(settings.output))
+        write = stack.enter_context(
+            writing_results(settings.output, settings.output_type_in_use, given.recordings, transcriber.traits)
+        )
         if settings.streaming:
-            logger.info("Streaming: text follows its audio by at most %.2f s.", transcriber.model.config.latency)
+            logger.info("Streaming: text follows its audio by at most %.2f s.", transcriber.traits.latency)
 
         start, count, failed = time.perf_counter(), len(given.recordings), 0
         bar = stack.enter_context(progress_bar(count, settings.log.quiet or settings.streaming, settings.output))
@@ -48,16 +51,16 @@ def _transcribe(words: list[str]) -> None:
         for recording, outcome in zip(given.recordings, outcomes, strict=True):
             if settings.streaming:
                 show_partial("")
+            write(recording, outcome)
             if outcome.problem:
                 failed += 1
-                logger.error("%s%s.", given.place_of(recording), outcome.problem)
-            write([output_line(recording, outcome, settings.output_type)])
+                logger.error("%s%s.", recording.place, outcome.problem)
             if archive:
                 archive(posteriors_entry(recording, outcome))
             bar.update()
-        logger.info("Transcribed %d recordings in %.2f s on %s.", count, time.perf_counter() - start, device)
+        logger.info("Transcribed %d recordings in %.2f s on %s.", count - failed, time.perf_counter() - start, device)
         if failed:
-            raise UserError(f"{failed} of the {count} recordings could not be read, and their text is blank.")
+            raise UserError(f"{failed} of the {count} recordings have failed, and have no text.")
 
 
 def main(words: Sequence[str] | None = None) -> None:

@@ -12,6 +12,10 @@ speed_perturbation: 0.15
 frequency_masks: 2
 frequency_mask_share: 0.2
 time_masks: 4
+gain_perturbation: 28
+noise_share: 0.4
+reverberation_share: 0.15
+telephone_share: 0.25
 
 encoder: conformer
 subsampling_channels: 24

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from sockeye_like.config.decoding import EngineOptions
-from sockeye_like.config.pretrained import is_transformers_model
 from sockeye_like.config.reading import settings_from
 from sockeye_like.config.runtime import DeviceOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription, Translation
 from sockeye_like.tasks.spec import Inference
-from sockeye_like.tasks.table import TASKS, task_of
+from sockeye_like.tasks.table import task_of_any
 
 Folder = str | os.PathLike[str]
 
@@ -65,7 +63,7 @@ class Model:
     def transcriptions(
         self, audio: Folder | Iterable[Any], *, sample_rate: int | None = None, **search: Any
     ) -> list[Transcription]:
-        """The same, with scores and word times."""
+        """The same, with scores and word times. With ``transcripts=[...]``, the times are those of these texts."""
         return self._inference.transcriptions(audio, sample_rate, search)
 
     def stream(self, *, sample_rate: int | None = None, **search: Any) -> Stream:
@@ -132,9 +130,7 @@ def load(
     from sockeye_like.runtime.devices import choose_device
 
     device = choose_device(DeviceOptions(use_cpu=use_cpu, device_id=device_id))
-    first = options.models[0]
-    task = TASKS["translation"] if is_transformers_model(first) else task_of(Path(first))
-    return Model(task.load(options, device))
+    return Model(task_of_any(options.models[0]).load(options, device))
 
 
 def _texts(lines: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The settings of the commands that serve every task: average and evaluate."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -29,15 +30,22 @@ class AverageSettings(CommandSettings):
 class EvaluateSettings(CommandSettings):
     description = "Score outputs against references, from 0 to 100."
 
-    references: tuple[str, ...] = option((), _FILES, "One or more files of correct outputs.", "-r", required=True)
+    references: tuple[str, ...] = option(
+        (),
+        kinds.several(dataclasses.replace(kinds.INPUT_FILE, may_be_folder=True)),
+        "One or more files of correct outputs, or speech manifests.",
+        "-r",
+        required=True,
+    )
     hypotheses: tuple[str, ...] = option(
         (), _FILES, "The outputs of one or more systems; the first is the baseline. By default standard input.", "-i"
     )
     metrics: tuple[str, ...] = option(
         ("bleu", "chrf", "ter"),
         kinds.several(kinds.choice("bleu", "chrf", "ter", "rouge1", "rouge2", "rougel", "wer", "cer")),
-        "The metrics to compute.",
+        "The metrics to compute. For a manifest the default is wer and cer.",
     )
+    normalize: bool = option(False, kinds.SWITCH, "Ignore case and punctuation.")
     tokenize: str = option(
         "none",
         kinds.choice("none", "13a", "intl", "zh", "char"),

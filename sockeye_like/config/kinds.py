@@ -18,6 +18,7 @@ class Kind:
     #: What the flag means with no word after it, where it may stand alone
     alone: Any = None
     is_input: bool = False
+    may_be_folder: bool = False
 
 
 def _text(value: Any) -> str:
@@ -102,7 +103,7 @@ def several(kind: Kind) -> Kind:
     def parse(value: Any) -> tuple[Any, ...]:
         return tuple(map(kind.parse, value if isinstance(value, list | tuple) else [value]))
 
-    return Kind(parse, kind.metavar, "+", is_input=kind.is_input)
+    return Kind(parse, kind.metavar, "+", is_input=kind.is_input, may_be_folder=kind.may_be_folder)
 
 
 def optional(kind: Kind, alone: Any) -> Kind:
@@ -160,7 +161,7 @@ TEXT = Kind(_text, "TEXT")
 PATTERN = Kind(_pattern, "REGEX")
 PATH = Kind(_path, "PATH")
 INPUT_FILE = Kind(_input_path, "FILE", is_input=True)
-FILE_OR_FOLDER = Kind(_path, "FILE|DIR", is_input=True)
+FILE_OR_FOLDER = Kind(_path, "FILE|DIR", is_input=True, may_be_folder=True)
 OUTPUT_FILE = Kind(_path, "FILE")
 INPUT_FOLDER = Kind(_path, "DIR")
 FOLDER = Kind(_path, "DIR")

@@ -253,7 +253,7 @@ class Reader(Generic[Settings]):
         for name, path in input_files(settings):
             if not os.path.exists(path):
                 yield f"{flag(name)}: there is no file {path}."
-            elif os.path.isdir(path) and self.flags.options[name].kind is not kinds.FILE_OR_FOLDER:
+            elif os.path.isdir(path) and not self.flags.options[name].kind.may_be_folder:
                 yield f"{flag(name)}: {path} is a folder, not a file."
 
     def _parse(self, name: str, value: Any) -> Any:

@@ -10,16 +10,22 @@ from sockeye_like.config.options import Change, Conflict, Options, group, option
 from sockeye_like.config.runtime import encoding_option
 
 FRAMES = kinds.integer(0, 6000)
+SHARE = kinds.real("from 0 to 1", lambda share: 0 <= share <= 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecordingOptions(Options):
     """Speech: recordings and features."""
 
-    manifest: str | None = option(
-        None, kinds.FILE_OR_FOLDER, "The training recordings and their text: TSV, CSV, JSON Lines or a Kaldi folder.",
+    manifest: tuple[str, ...] | None = option(
+        None,
+        kinds.several(kinds.FILE_OR_FOLDER),
+        "Training recordings and their text: TSV, CSV, JSON Lines, lhotse cuts, a Kaldi folder or a folder of audio.",
         change=Change.PER_WORKER,
-    )  # fmt: skip
+    )
+    channel: int | None = option(
+        None, kinds.integer(0, 63), "Use this audio channel, counted from 0. By default the channels are averaged."
+    )
     units: str = option(
         "char",
         kinds.choice("char", "word"),
@@ -45,6 +51,37 @@ class RecordingOptions(Options):
     def own_notes(self) -> Iterator[str]:
         if self.subwords.subword or self.subwords.subword_model:
             yield from self.without_effect("beside subwords", "units")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConditionOptions(Options):
+    """Speech: noise, reverberation and gain."""
+
+    gain_perturbation: float = option(
+        0.0,
+        kinds.real("from 0 to 60", lambda decibels: 0 <= decibels <= 60),
+        "Make each recording louder or quieter by up to so many decibels.",
+    )
+    noise_share: float = option(0.0, SHARE, "The share of the recordings that get background noise.")
+    noise_snr: tuple[float, float] = option(
+        (5.0, 30.0),
+        kinds.pair(kinds.real("from -30 to 100", lambda decibels: -30 <= decibels <= 100)),
+        "The lowest and the highest signal-to-noise ratio, in decibels.",
+    )
+    noise_folder: str | None = option(
+        None, kinds.INPUT_FOLDER, "Recordings of noise, in place of generated noise.", change=Change.PER_WORKER
+    )
+    reverberation_share: float = option(0.0, SHARE, "The share that get a room's reverberation.")
+    telephone_share: float = option(0.0, SHARE, "The share that get the bandwidth of a telephone or of 8 kHz audio.")
+
+    @property
+    def flags_in_use(self) -> list[str]:
+        return self.changed("gain_perturbation", "noise_share", "reverberation_share", "telephone_share")
+
+    def own_errors(self) -> Iterator[str]:
+        if not self.noise_share and (flags := self.changed("noise_snr", "noise_folder")):
+            message = f"--noise-share is needed for {' and '.join(flags)}."
+            yield Conflict(message, ["noise_snr", "noise_folder"], ["noise_share"])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """What decoding returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,8 @@ class Word:
     #: In seconds from the start of the audio file or array
     start: float
     end: float
+    #: The model's probability for the least likely of the word's units, from 0 to 1
+    confidence: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol
 
 from sockeye_like.config import kinds, unsupported
 from sockeye_like.config.data import BucketOptions, OrderOptions, PreparedOptions
@@ -14,6 +14,7 @@ from sockeye_like.config.decoding import EngineOptions
 from sockeye_like.config.finetuning import StartOptions
 from sockeye_like.config.model import LossOptions
 from sockeye_like.config.options import flag, flat_values, group, option, options_of, same_as
+from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.config.runtime import CommandSettings
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import UserError
@@ -164,6 +165,18 @@ class Inference:
         raise UserError(self.advice)
 
 
+class Exportable(Protocol):
+    """A model with its weights, for other programs. Each `folder` exists."""
+
+    def write_ctranslate2(self, folder: Path, dtype: str, for_export: bool) -> None:
+        """An export also has the tokenizer's files."""
+
+    def write_transformers(self, folder: Path, dtype: str) -> None: ...
+
+    def usage(self) -> list[str]:
+        """What a user of an export must know."""
+
+
 @dataclass(frozen=True)
 class Preparation:
     """How prepare_data serves a task."""
@@ -186,3 +199,7 @@ class TaskSpec:
     #: A regular expression for the names of the files that it puts beside the weights and the ``config``
     model_files: str = ""
     preparation: Preparation | None = None
+    #: From a model's name, the languages and a checkpoint
+    exportable: Callable[[str, LanguageOptions, int | None], Exportable] | None = None
+    #: Each ``model_type`` of transformers that is this task's. All others are taken for text models.
+    pretrained_types: Collection[str] = ()

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from sockeye_like.config.model_file import reading_config
+from sockeye_like.config.pretrained import is_transformers_model
 from sockeye_like.core.errors import UserError
+from sockeye_like.models.pretrained.hub import ModelFiles, require_extra_for
 from sockeye_like.tasks import lm, speech, translation
 from sockeye_like.tasks.spec import PrepareSettings, TaskSettings, TaskSpec
 
@@ -25,6 +27,15 @@ def prepare_settings() -> dict[str, type[PrepareSettings]]:
 def model_files() -> list[str]:
     """Of all tasks, since a run may overwrite that of another task."""
     return [task.model_files for task in TASKS.values() if task.model_files]
+
+
+def task_of_any(name: str) -> TaskSpec:
+    """The task of a model folder, or of a Hugging Face name or folder."""
+    if not is_transformers_model(name):
+        return task_of(Path(name))
+    require_extra_for(name)
+    kind = ModelFiles.find(name).model_type
+    return next((task for task in TASKS.values() if kind in task.pretrained_types), TASKS["translation"])
 
 
 def task_of(folder: Path, command: str | None = None) -> TaskSpec:

@@ -12,6 +12,7 @@ from test.second_device.watching import BFLOAT16, FLOAT16, O2, WAITS_IN_APEX, as
 from test.tasks.speech.conftest import CHUNKS, SpeechRun, write_corpus
 
 AUGMENTED = "--speed-perturbation 0.1 --frequency-masks 1 --time-masks 1 --units word --batch-frames 400"
+AUGMENTED += " --gain-perturbation 6 --noise-share 0.5 --reverberation-share 0.5 --telephone-share 0.5"
 #: They are inside torch's kernels. Handing it the lengths on the CPU saves two more.
 WAITS_IN_CTC = {"_ctc_loss": COPIES_IN_CTC, "_ctc_loss_backward": COPIES_IN_CTC}
 SAMPLES = [sing(words, np.random.default_rng(0), 8000) for words in ([1, 2], [3])]
@@ -64,6 +65,14 @@ def test_it_trains_resumes_and_transcribes(run, objective):
     assert_transcribes_as_the_cpu_does(run, searches)
     assert ("gru in torch.bfloat16" in recordings[-1].notes) == (objective == "ctc")
     assert ("sparse mm" in recordings[-1].kernels) == (objective == "ctc-crf")
+
+
+def test_a_transducers_search_waits_less_than_once_a_frame_for_a_whole_batch(run):
+    run.train("--objective transducer --units word --max-updates 1")
+    model, frames = load(run.folder), len(SAMPLES[0]) // 320
+    with events.recording() as recording:
+        model.transcribe(SAMPLES * 4, sample_rate=8000, beam_size=2)
+    assert 0 < len(recording.waits) <= frames
 
 
 def test_chunks_with_a_teacher_a_stream_and_an_ngram_model(run, text_file):

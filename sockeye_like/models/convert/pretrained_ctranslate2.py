@@ -36,6 +36,19 @@ def write_pretrained_ctranslate2(
         spec.register_target_vocabulary(list(tokens[1]))
     else:
         spec.register_vocabulary(list(tokens[1]))
+    _save(spec, folder, dtype)
+
+
+def write_whisper_ctranslate2(network: Any, tokenizer: Any, folder: Path, dtype: str) -> None:
+    loader = import_ctranslate2().converters.transformers.WhisperLoader()
+    with torch.no_grad():
+        spec = loader.get_model_spec(network)
+    loader.set_config(spec.config, network, tokenizer)
+    loader.set_vocabulary(spec, loader.get_vocabulary(network, tokenizer))
+    _save(spec, folder, dtype)
+
+
+def _save(spec: Any, folder: Path, dtype: str) -> None:
     spec.validate()
     spec.optimize(quantization=dtype)
     spec.save(str(folder))

@@ -1,4 +1,4 @@
-"""All of a pretrained text model but its weights, and building its network with them. No remote code is run."""
+"""All of a pretrained model but its weights, and building its network with them. No remote code is run."""
 
 import contextlib
 import copy
@@ -6,7 +6,7 @@ import json
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import transformers
 from torch import Tensor
 from transformers.initialization import no_init_weights
 
+from sockeye_like.config.pretrained import SPEECH_TYPES
 from sockeye_like.core.errors import UserError
 from sockeye_like.models.pretrained.hub import ModelFiles
 
@@ -37,26 +38,16 @@ class Description:
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "Description":
-        _refuse_by_its_config(folder, name)
-        with _loading(name):
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            kinds = config.architectures or [config.model_type]
-            if type(config) not in _NETWORKS[config.is_encoder_decoder][1] or any(map(_OTHER_TASK.search, kinds)):
-                raise UserError(
-                    f"{name} is a {kinds[0]}, which does not write text for text. Give a translation model, or a "
-                    "language model such as Llama or GPT-2."
-                )
-            if not hasattr(config, "vocab_size"):
-                raise UserError(f"{name} is a {kinds[0]}, which also takes images or audio. Give its text-only model.")
-            generation = transformers.GenerationConfig.from_model_config(config)
-            if (folder / "generation_config.json").is_file():
-                generation = transformers.GenerationConfig.from_pretrained(folder)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        # Without its files, transformers makes a tokenizer that has nothing but special tokens.
-        if not any((folder / file).is_file() for file in ("tokenizer.json", *tokenizer.vocab_files_names.values())):
-            raise UserError(
-                f"{name} has no tokenizer files. Save them beside the model: tokenizer.save_pretrained(...)."
-            )
+        config = read_config(folder, name)
+        kinds = config.architectures or [config.model_type]
+        if type(config) not in _NETWORKS[config.is_encoder_decoder][1] or any(map(_OTHER_TASK.search, kinds)):
+            advice = "Give a translation model, or a language model such as Llama or GPT-2."
+            if config.model_type in SPEECH_TYPES:
+                advice = "Use it with transcribe, or tune it with --config speech/finetune."
+            raise UserError(f"{name} is a {kinds[0]}, which does not write text for text. {advice}")
+        if not hasattr(config, "vocab_size"):
+            raise UserError(f"{name} is a {kinds[0]}, which also takes images or audio. Give its text-only model.")
+        generation, tokenizer = read_generation(folder, name, config), read_tokenizer(folder, name)
         if config.is_encoder_decoder and generation.decoder_start_token_id is None:
             generation.decoder_start_token_id = getattr(config, "decoder_start_token_id", tokenizer.pad_token_id)
         return cls(name, config, generation, tokenizer)
@@ -68,10 +59,7 @@ class Description:
 
     def files(self) -> dict[str, bytes]:
         with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder, quiet():
-            self.config.save_pretrained(folder)
-            # Its own saving refuses the unused sampling settings that many published models have.
-            self.generation.to_json_file(Path(folder, "generation_config.json"))
-            self.tokenizer.save_pretrained(folder)
+            self._save(Path(folder))
             return files_in(Path(folder))
 
     def published_network(self, files: ModelFiles, dtype: torch.dtype) -> Any:
@@ -89,24 +77,60 @@ class Description:
     def empty_network(self, dtype: torch.dtype) -> Any:
         """With zeros for weights."""
         with quiet(), no_init_weights():
-            network = _NETWORKS[self.config.is_encoder_decoder][0].from_config(self.config, dtype=dtype)
+            network = self._classes()[0].from_config(self.config, dtype=dtype)
         network.tie_weights()
         for parameter in network.parameters():
             parameter.detach().zero_()
         return network.eval()
 
+    def _save(self, folder: Path) -> None:
+        self.config.save_pretrained(folder)
+        # Its own saving refuses the unused sampling settings that many published models have.
+        self.generation.to_json_file(folder / "generation_config.json")
+        self.tokenizer.save_pretrained(folder)
+
+    def _classes(self) -> tuple[Any, Any]:
+        """The Auto class, and its table."""
+        return _NETWORKS[self.config.is_encoder_decoder]
+
+    def _complete(self, network: Any, missing: Sequence[str]) -> list[str]:
+        """Fills in the weights that a published model may lack, and returns the others."""
+        return list(missing)
+
     def _filled(self, name: str, folder: Path | None, config: Any, dtype: torch.dtype, **source: Any) -> Any:
-        kind = _NETWORKS[config.is_encoder_decoder][1][type(config)]
-        with _loading(name), torch.random.fork_rng(devices=[]):
+        kind = self._classes()[1][type(config)]
+        with loading(name), torch.random.fork_rng(devices=[]):
             network, report = kind.from_pretrained(
                 folder, config=config, dtype=dtype, output_loading_info=True, **source
             )
-        if missing := sorted(report["missing_keys"]):
+        if missing := self._complete(network, sorted(report["missing_keys"])):
             raise UserError(
                 f"{name} is not a whole {kind.__name__}: it lacks {len(missing)} weights, such as "
                 f"{', '.join(missing[:_NAMES_SHOWN])}. Give a model that generates text."
             )
         return network
+
+
+def read_config(folder: Path, name: str) -> Any:
+    _refuse_by_its_config(folder, name)
+    with loading(name):
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def read_generation(folder: Path, name: str, config: Any) -> Any:
+    with loading(name):
+        if (folder / "generation_config.json").is_file():
+            return transformers.GenerationConfig.from_pretrained(folder)
+        return transformers.GenerationConfig.from_model_config(config)
+
+
+def read_tokenizer(folder: Path, name: str) -> Any:
+    with loading(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # Without its files, transformers makes a tokenizer that has nothing but special tokens.
+    if not any((folder / file).is_file() for file in ("tokenizer.json", *tokenizer.vocab_files_names.values())):
+        raise UserError(f"{name} has no tokenizer files. Save them beside the model: tokenizer.save_pretrained(...).")
+    return tokenizer
 
 
 def files_in(folder: Path) -> dict[str, bytes]:
@@ -131,7 +155,7 @@ def quiet() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     with quiet():
         try:
             yield
@@ -148,7 +172,7 @@ def _refuse_by_its_config(folder: Path, name: str) -> None:
         if (folder / "adapter_config.json").is_file():
             raise UserError(f"{name} holds only adapters. Merge them into their model with peft's merge_and_unload().")
         raise UserError(f"{name} has no config.json, so it is not a transformers model.")
-    with _loading(name):
+    with loading(name):
         content = json.loads((folder / "config.json").read_bytes())
         kind, is_known = content.get("model_type"), content.get("model_type") in transformers.CONFIG_MAPPING
     if not is_known and "auto_map" in content:

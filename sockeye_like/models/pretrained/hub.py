@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,6 +42,14 @@ class ModelFiles:
             return cls(name, Path(name), None)
         folder = _download(name, None, _SMALL_FILES)
         return cls(name, folder, folder.name)
+
+    @property
+    def model_type(self) -> str | None:
+        """None where it cannot be read, which loading the model then explains."""
+        try:
+            return str(json.loads((self.folder / "config.json").read_bytes())["model_type"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
 
     def fetch_weights(self) -> None:
         """The hub's library locks each file, so that one worker of a machine downloads while the others wait."""

@@ -1,7 +1,5 @@
-"""A transformers network as a `TextModel`: the same layers under the same names, ending at the hidden states."""
+"""A transformers network as a `TextModel`."""
 
-import contextlib
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.models.pretrained.module import AfterEncoder, PretrainedModule
 from sockeye_like.models.protocol import Decoding
 from sockeye_like.nn.fast_paths import copy_for_decoding
 
@@ -16,19 +15,9 @@ from sockeye_like.nn.fast_paths import copy_for_decoding
 TESTED_TYPES = ("marian", "m2m_100", "mbart", "bart", "t5", "mt5", "llama", "mistral", "qwen2", "qwen3", "gpt2")
 
 _BIAS_NAME = "final_logits_bias"
-#: In the terms of our own models, which the freezing strategies are written in
-_OUR_TERMS = (
-    (r"^(model\.|transformer\.)?(?=(en|de)coder\.|shared\.)", ""),
-    (r"^(model|transformer|gpt_neox)\.", "decoder."),
-    (r"^(shared|encoder\.embed_tokens)\.", "source_embedding."),
-    (r"^decoder\.(embed_tokens|wte|embed_in)\.", "target_embedding."),
-    (r"^(lm_head|embed_out)\.", "output."),
-    (r"\.(block|h)\.(?=\d)", ".layers."),
-    (r"\.(fc[12]|(mlp|DenseReluDense)\.\w+)\.", ".feed_forward.expand."),
-)
 
 
-class PretrainedTextModel(nn.Module):
+class PretrainedTextModel(PretrainedModule):
     """A source is padded with -1, since a prompt may hold the id that the model pads with.
 
     A decoder-only model finds the prompt at the head of `target` in the forward pass, and in `source` for decoding.
@@ -37,20 +26,13 @@ class PretrainedTextModel(nn.Module):
     factor_outputs: Sequence[nn.Module] = ()
 
     def __init__(self, network: Any) -> None:
-        """It takes over the layers of the network, which is of no more use."""
-        super().__init__()
+        super().__init__(network, network.get_output_embeddings())
         config, path_of = network.config, {module: name for name, module in network.named_modules()}
         self._encoder = path_of[network.get_encoder()] if config.is_encoder_decoder else None
         self._decoder = path_of[network.get_decoder() if config.is_encoder_decoder else network.base_model]
-        self._output = path_of[network.get_output_embeddings()]
         self.embeddings_name = f"{path_of[network.get_decoder().get_input_embeddings()]}.weight"
         self._scale = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
         self._pad = getattr(config, "pad_token_id", None) or 0
-        self._is_mixed = False
-        #: Whether it leaves out layers at random in training
-        self.drops_layers = any(getattr(config, f"{side}_layerdrop", 0) for side in ("encoder", "decoder"))
-        for name, child in network.named_children():
-            self.add_module(name, child)
         if hasattr(network, _BIAS_NAME):
             # The loss and the search apply the output layer alone.
             bias = getattr(network, _BIAS_NAME)[0].to(network.dtype)
@@ -62,18 +44,6 @@ class PretrainedTextModel(nn.Module):
                 # M2M100's table is a buffer, which stays float32 when the weights are halved.
                 module.register_forward_hook(lambda _, __, positions: positions.to(embeddings.weight.dtype))
         self.eval()
-
-    @property
-    def output(self) -> nn.Module:
-        return self.get_submodule(self._output)
-
-    def mix_number_types(self) -> None:
-        """For training adapters in float32 on matrices in bfloat16."""
-        self._is_mixed = True
-        for parameter in self.parameters():
-            if parameter.ndim == 1:
-                # A CPU's norm takes both types only with these in float32.
-                parameter.data = parameter.data.float()
 
     def forward(self, source: Tensor, target: Tensor) -> tuple[Tensor]:
         with self._computing(target):
@@ -88,8 +58,7 @@ class PretrainedTextModel(nn.Module):
         """The hidden states for the output layer, and the cache."""
         with self._computing(ids):
             outputs = self.get_submodule(self._decoder)(input_ids=ids, **inputs)
-        # The last norm of mixed weights gives float32, and the output layer is applied outside autocast.
-        hidden = outputs.last_hidden_state.bfloat16() if self._is_mixed else outputs.last_hidden_state
+        hidden = self._for_output(outputs.last_hidden_state)
         return hidden if self._scale == 1 else hidden * self._scale, outputs.get("cache")
 
     def cached_decoder(self) -> Callable[[Tensor], Decoding]:
@@ -98,7 +67,7 @@ class PretrainedTextModel(nn.Module):
         def start(source: Tensor) -> Decoding:
             if model._encoder:
                 with model._computing(source):
-                    return _AfterEncoder(model, *model._encode(source))
+                    return AfterEncoder(model, *model._encode(source))
             return _AfterPrompt(model, *model._unpadded(source))
 
         return start
@@ -110,39 +79,6 @@ class PretrainedTextModel(nn.Module):
     def _encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
         ids, mask = self._unpadded(source)
         return self.get_submodule(str(self._encoder))(input_ids=ids, attention_mask=mask).last_hidden_state, mask
-
-    def _computing(self, like: Tensor) -> Any:
-        if self._is_mixed:
-            return torch.autocast(like.device.type, torch.bfloat16, cache_enabled=False)
-        return contextlib.nullcontext()
-
-
-class _AfterEncoder:
-    def __init__(self, model: PretrainedTextModel, memory: Tensor, mask: Tensor) -> None:
-        self._model, self._memory, self._mask = model, memory, mask
-        self._cache: Any = None
-        self._sentences = list(range(len(memory)))
-
-    def step(self, tokens: Tensor) -> Tensor:
-        hidden, self._cache = self._model.decode(
-            tokens[:, None],
-            encoder_hidden_states=self._memory,
-            encoder_attention_mask=self._mask,
-            cache=self._cache,
-            use_cache=True,
-        )
-        return hidden[:, 0]
-
-    def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
-        parents, sentences = torch.tensor(rows, device=self._mask.device), [self._sentences[row] for row in rows]
-        if list(rows) != list(range(len(self._sentences))):
-            self._cache.self_attention_cache.reorder_cache(parents)
-        # The hypotheses of a sentence have the same memory, so it moves only when their numbers change.
-        if sentences != self._sentences:
-            self._cache.cross_attention_cache.reorder_cache(parents)
-            # The cache has the memory's projections, and only its shape is still read.
-            self._memory, self._mask = self._memory[:1].expand(len(rows), -1, -1), self._mask[parents]
-            self._sentences = sentences
 
 
 class _AfterPrompt:
@@ -205,13 +141,6 @@ def _logits_of_an_example(network: Any) -> tuple[Tensor, list[Tensor]]:
     if hasattr(network, _BIAS_NAME):
         network.get_output_embeddings().bias = None
     return theirs.logits[0, -2:], ours
-
-
-def in_our_terms(name: str) -> str:
-    """What a parameter would be called in our own models, as far as the freezing strategies look."""
-    for theirs, ours in _OUR_TERMS:
-        name = re.sub(theirs, ours, name)
-    return name
 
 
 def in_their_layout(weights: dict[str, Tensor]) -> dict[str, Tensor]:

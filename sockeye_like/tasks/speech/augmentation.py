@@ -3,12 +3,53 @@
 Lengths, speeds and draws stay on the CPU, wherever the features are, so that the host never waits for a GPU.
 """
 
-import torch
-from torch import Tensor
+from collections.abc import Sequence
 
-from sockeye_like.data.audio.filterbank import mel, mel_edges
-from sockeye_like.nn.front_end import frames_at
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.config.speech import ConditionOptions
+from sockeye_like.data.audio.conditions import DRAWS, Conditions
+from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND, emphasis, filterbank, mel, mel_centers, mel_edges
+from sockeye_like.data.audio.noise import excerpt
+from sockeye_like.data.audio.sound import Samples
+from sockeye_like.nn.front_end import frames_at, is_real
 from sockeye_like.runtime import cuda
+
+
+class FeatureConditions:
+    """Reverberation, noise, a telephone line and a gain, worked out on the energies of log mel filterbanks.
+
+    Energies add up and are scaled much as the sound's would be, so the audio need not be read again.
+    """
+
+    def __init__(self, options: ConditionOptions, noises: Sequence[Samples], rate: int, bins: int) -> None:
+        self._options, self._hertz = options, mel_centers(rate, bins)
+        #: From a frame's energies to that of its samples
+        self._weights = torch.from_numpy(1 / emphasis(rate, bins)).float()
+        self._noises = [np.exp(filterbank(clip, rate, bins), dtype=np.float32) for clip in noises]
+
+    def __call__(self, features: Tensor, lengths: Tensor) -> Tensor:
+        drawn = [Conditions.draw(self._options, row) for row in torch.rand(len(features), DRAWS).tolist()]
+        return self.applied(features, lengths, drawn)
+
+    def applied(self, features: Tensor, lengths: Tensor, drawn: Sequence[Conditions]) -> Tensor:
+        def sent(rows: Sequence[object]) -> Tensor:
+            return cuda.send(torch.from_numpy(np.array(rows, np.float32)), features.device)
+
+        energies = features.exp()
+        if any(one.echo_ratio for one in drawn):
+            rooms = sent([one.room(FRAMES_A_SECOND)[::-1] for one in drawn])
+            earlier = nn.functional.pad(energies.permute(2, 0, 1), (rooms.size(1) - 1, 0))
+            energies = nn.functional.conv1d(earlier, rooms[:, None], groups=len(drawn)).permute(1, 2, 0)
+        if any(one.noise_ratio for one in drawn):
+            noise = sent([excerpt(self._noises, one.noise_place, features.size(1)) for one in drawn])
+            weights = cuda.send(is_real(lengths, features.size(1))[:, :, None] * self._weights, features.device)
+            speech, added = ((part * weights).sum((1, 2)) for part in (energies, noise))
+            energies = energies + noise * (sent([one.noise_ratio for one in drawn]) * speech / added)[:, None, None]
+        energies = energies * sent([one.line(self._hertz) for one in drawn])[:, None]
+        return energies.clamp(min=torch.finfo(torch.float32).eps).log().contiguous()
 
 
 def at_speeds(features: Tensor, lengths: Tensor, speeds: Tensor, sample_rate: int | None) -> tuple[Tensor, Tensor]:

@@ -12,12 +12,13 @@ from sockeye_like.config.speech import RecognizerOptions
 from sockeye_like.data.audio.filterbank import Features
 from sockeye_like.data.audio.label_ngram import LabelNgram
 from sockeye_like.data.audio.prepared import SpeechCorpus
-from sockeye_like.data.corpus import Integers
+from sockeye_like.data.corpus import Integers, Sequences
 from sockeye_like.data.plan import Lengths
 from sockeye_like.tasks.batches import TensorBatch
 
 #: Lengths within this many frames count as equal. So batches differ from epoch to epoch, and their shapes are few.
 FRAME_STEP = 32
+TOO_SHORT_FOR_CTC = "with too few frames for CTC to emit their labels"
 
 
 @dataclass(frozen=True)
@@ -48,20 +49,24 @@ def padded_features(recordings: Sequence[Features]) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(features), torch.tensor(lengths)
 
 
+def steps_for_ctc(labels: Sequences) -> Integers:
+    """It needs an encoder frame for each label, and one between repeats."""
+    ids, starts, counts = labels.ids[:, 0], labels.starts[:], labels.lengths.astype(np.int64)
+    repeats = np.flatnonzero(ids[1:] == ids[:-1])
+    return np.asarray(counts + repeats.searchsorted(starts + counts - 1) - repeats.searchsorted(starts))
+
+
 class UsableRecordings:
-    """Those of a corpus that are long enough for their labels. CTC needs a frame for each, and one between repeats."""
+    """Those of a corpus that are long enough for their labels."""
 
     def __init__(self, corpus: SpeechCorpus, options: RecognizerOptions, strict: LabelNgram | None = None) -> None:
         """`strict` is a model of labels that may rule a transcript out."""
         self._corpus = corpus
-        self._least = np.ones(len(corpus.lengths), np.int64)
+        self._least: Integers = np.ones(len(corpus.lengths), np.int64)
         if options.has_ctc:
-            ids, starts, counts = corpus.labels.ids[:, 0], corpus.labels.starts[:], corpus.labels.lengths
-            repeats = np.flatnonzero(ids[1:] == ids[:-1])
-            needed = counts + repeats.searchsorted(starts + counts - 1) - repeats.searchsorted(starts)
-            self._least = (needed.astype(np.int64) - 1) * options.frames_in_one + 1
+            self._least = (steps_for_ctc(corpus.labels) - 1) * options.frames_in_one + 1
         usable = corpus.lengths >= self._least
-        self.dropped = {"with too few frames for CTC to emit their labels": corpus.lines[~usable].tolist()}
+        self.dropped = {TOO_SHORT_FOR_CTC: corpus.lines[~usable].tolist()}
         if strict:
             allowed = np.array([strict.allows(corpus.labels.words(row)) for row in range(len(corpus.labels))])
             self.dropped["that the unsmoothed label model rules out"] = corpus.lines[usable & ~allowed].tolist()

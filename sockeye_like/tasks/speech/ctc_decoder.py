@@ -1,6 +1,7 @@
 """How CTC's search finds words: greedily, or with a label n-gram, an n-gram language model and a lexicon."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 
@@ -8,21 +9,26 @@ import torch
 from torch import Tensor
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.label_ngram import LabelNgram
 from sockeye_like.data.audio.lexicon import read_lexicon
+from sockeye_like.data.audio.units import Units
 from sockeye_like.data.text.arpa import WordNgram, read_arpa
+from sockeye_like.search.alignment import ctc_spans
 from sockeye_like.search.ctc import Emission, PrefixSearch, only_the_best_path
 from sockeye_like.search.label_models import LabelModel, NgramOfLabels, Product
 from sockeye_like.search.ngram_scoring import LexiconFreeScorer, LexiconScorer, WordScores
+from sockeye_like.tasks.speech.engine import Recognized, Words, text_of, timed_words
 from sockeye_like.tasks.speech.inference_options import RecognitionOptions
-from sockeye_like.tasks.speech.model_folder import SpeechModel
 
 
 class CtcDecoder:
-    def __init__(self, model: SpeechModel, options: RecognitionOptions) -> None:
-        self._units, self._options = model.units, options
+    def __init__(
+        self, units: Units, ngram: LabelNgram | None, seconds_a_step: float, options: RecognitionOptions
+    ) -> None:
+        self._units, self._step, self._options = units, seconds_a_step, options
         models: list[LabelModel] = []
         weight = float(not options.arpa) if options.label_lm_weight is None else options.label_lm_weight
-        if (ngram := model.label_ngram) and weight:
+        if ngram and weight:
             models.append(NgramOfLabels(ngram.following, ngram.probabilities, weight))
         elif options.label_lm_weight:
             raise UserError("--label-lm-weight needs a model that was trained with --objective ctc-crf.")
@@ -30,6 +36,19 @@ class CtcDecoder:
             models.append(self._ngram_model())
         self._model = models[0] if len(models) == 1 else Product(*models)
         self._is_greedy = options.beam == 1 and not models
+
+    def recognized(self, posteriors: Tensor) -> Recognized:
+        search = self.search()
+        search.advance(self.searchable(posteriors))
+        emissions, score = search.best(has_ended=True)
+        return self.timed(self.words(emissions), [one.label for one in emissions if one.label], score, posteriors)
+
+    def timed(self, words: Words, labels: Sequence[int], score: float, posteriors: Tensor | None) -> Recognized:
+        """The result of any search, with CTC's times and confidences where there are posteriors that allow it."""
+        if posteriors is None or (spans := ctc_spans(frames := posteriors.numpy(force=True), labels)) is None:
+            return Recognized(text_of(words), None, score, posteriors)
+        peaks = [math.exp(frames[a : b + 1, label].max()) for (a, b), label in zip(spans, labels, strict=True)]
+        return Recognized(text_of(words), timed_words(words, spans, peaks, self._step), score, posteriors)
 
     def search(self, horizon: int | None = None) -> PrefixSearch:
         return PrefixSearch(self._options.beam, self._model, horizon)

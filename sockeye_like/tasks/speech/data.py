@@ -1,23 +1,66 @@
-"""From the flags of train to prepared recordings."""
+"""From the flags of train and prepare_data to prepared recordings."""
 
 import contextlib
+import dataclasses
 import functools
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
+from sockeye_like.config.pretrained import is_pretrained
 from sockeye_like.config.reading import input_paths
+from sockeye_like.config.speech import RecordingOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job
 from sockeye_like.data.audio.listing import Listing
+from sockeye_like.data.audio.noise import digest_of_noises, generated_noises, noises_in
 from sockeye_like.data.audio.prepared import Description, SpeechCorpus
 from sockeye_like.data.audio.preparing import Recipe, prepare_speech, settings_of
-from sockeye_like.data.audio.units import Units
+from sockeye_like.data.audio.sound import Samples
+from sockeye_like.data.audio.statistics import report
+from sockeye_like.data.audio.units import Labeling, Units
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
-from sockeye_like.tasks.speech.job import speech_job
+from sockeye_like.models.pretrained.hub import require_extra_for
+from sockeye_like.tasks.speech.job import SpeechData, speech_job
 from sockeye_like.tasks.speech.model_folder import SpeechConfig
-from sockeye_like.tasks.speech.options import SpeechSettings
+from sockeye_like.tasks.speech.options import SpeechPrepareSettings, SpeechSettings
 from sockeye_like.tasks.speech.teacher import Teacher
+
+if TYPE_CHECKING:
+    from sockeye_like.tasks.speech.pretrained.job import Tuning
+
+logger = logging.getLogger(__name__)
+
+
+class Parent(Protocol):
+    """A model to fine-tune, as far as it shapes the data."""
+
+    @property
+    def sample_rate(self) -> int | None: ...
+
+    def recipe(self, listing: Listing, options: RecordingOptions, extend: bool) -> Recipe: ...
+
+    def units_of(self, corpus: SpeechCorpus, extend: bool) -> Labeling | None:
+        """None if the corpus was not prepared for this model."""
+
+
+class _OwnParent:
+    def __init__(self, folder: Path) -> None:
+        self._config = SpeechConfig.read(folder)
+        self.sample_rate, self._units = self._config.sample_rate, Units.read(folder, self._config.unit_kind)
+
+    def recipe(self, listing: Listing, options: RecordingOptions, extend: bool) -> Recipe:
+        if self.sample_rate:
+            options = dataclasses.replace(options, sample_rate=self.sample_rate, num_mel_bins=self._config.shape.bins)
+        units = self._units.extended(one.text for one in listing.recordings) if extend else self._units
+        return Recipe.learn(listing, options, units)
+
+    def units_of(self, corpus: SpeechCorpus, extend: bool) -> Units | None:
+        facts = corpus.description
+        fits = not facts.has_samples and facts.sample_rate == self.sample_rate
+        return corpus.units if fits and corpus.units.begins_with(self._units, extend) else None
 
 
 class SpeechJobSource:
@@ -28,25 +71,19 @@ class SpeechJobSource:
 
     @property
     def paths(self) -> list[str]:
-        listings = [self._validation] if self._settings.prepared.prepared_data else [self._training, self._validation]
+        settings = self._settings
+        listings = [self._validation] if settings.prepared.prepared_data else [self._training, self._validation]
         folders = {os.path.dirname(one.path) for listing in listings for one in listing.recordings}
-        return [
-            *input_paths(self._settings),
-            *filter(
-                None,
-                [
-                    self._settings.prepared.prepared_data,
-                    self._settings.teacher.teacher_model,
-                    self._settings.start.finetune,
-                ],
-            ),
-            *folders,
-        ]
+        named = settings.prepared.prepared_data, settings.teacher.teacher_model, settings.conditions.noise_folder
+        return [*input_paths(settings), *filter(None, [*named, settings.start.finetune]), *folders]
 
     def identify(self) -> dict[str, str]:
-        identity, settings = {"validation recordings": self._validation.fingerprint}, self._settings
+        settings, identity = self._settings, {"--finetune": self._tuning.identity} if self._tuning else {}
+        identity["validation recordings"] = self._validation.fingerprint
         if self._teacher:
             identity["--teacher-model"] = f"weights with digest {self._teacher.digest}"
+        if settings.conditions.noise_folder:
+            identity["--noise-folder"] = digest_of_noises(self._noises(16_000))
         if not settings.prepared.prepared_data:
             subwords = settings_of(settings.recordings)["subword_model"]
             given = {"--subword-model": f"digest {subwords}"} if subwords else {}
@@ -62,84 +99,113 @@ class SpeechJobSource:
 
     def prepare(self, scratch: Path) -> None:
         settings, folder = self._settings, self._training_folder(scratch)
-        if not settings.prepared.prepared_data and not _holds(folder, self._training, settings_of(settings.recordings)):
-            units = self._inherited
-            if units and settings.start.extend_vocab:
-                units = units.extended(one.text for one in self._training.recordings)
-            self._prepare(self._training, Recipe.learn(self._training, settings.recordings, units), folder)
+        if not settings.prepared.prepared_data:
+            wanted = settings_of(settings.recordings, has_samples=bool(self._tuning))
+            if not _holds(folder, self._training, wanted):
+                recipe = _recipe(self._training, settings.recordings, self._parent, settings.start.extend_vocab)
+                self._prepare(self._training, recipe, folder)
         with unchanging(folder):
             training = SpeechCorpus.open(folder)
-        facts = training.description
+            facts, units = training.description, self._units(training)
         # Validation features are only as good as the training data whose units and rate they share.
         shared = facts.recipe | {"units of": facts.listing}
         if not _holds(scratch / "validation", self._validation, shared):
-            recipe = Recipe(shared, training.units, facts.sample_rate, facts.bins)
+            recipe = Recipe(shared, units, facts.sample_rate, facts.bins)
             self._prepare(self._validation, recipe, scratch / "validation")
 
     @contextlib.contextmanager
     def open(self, scratch: Path) -> Iterator[Job]:
-        with unchanging(self._training_folder(scratch)):
-            folders = self._training_folder(scratch), scratch / "validation"
-            training, validation = (
-                SpeechCorpus.open(folder, self._settings.prepared.corpus_in_memory) for folder in folders
-            )
-            if self._settings.dry_run:
+        settings, folders = self._settings, (self._training_folder(scratch), scratch / "validation")
+        with unchanging(folders[0]):
+            training, validation = (SpeechCorpus.open(one, settings.prepared.corpus_in_memory) for one in folders)
+            if settings.dry_run:
                 training.check()
-            self._check_inheritance(training)
-            listings = None if self._settings.prepared.prepared_data else self._training, self._validation
-            yield speech_job(self._settings, training, validation, listings, self._teacher)
+            self._units(training)
+            listings = None if settings.prepared.prepared_data else self._training, self._validation
+            data = SpeechData((training, validation), listings, self._noises(training.description.sample_rate))
+            yield self._tuning.job(data) if self._tuning else speech_job(settings, data, self._teacher)
 
     @functools.cached_property
     def _training(self) -> Listing:
-        return Listing.read(
-            str(self._settings.recordings.manifest),
-            self._settings.recordings.encoding,
-            bool(self._start and not self._start.sample_rate),
-        )
+        return _training_listing(self._settings.recordings, self._parent)
 
     @functools.cached_property
     def _validation(self) -> Listing:
-        settings = self._settings
-        rate = (
-            Description.read(Path(settings.prepared.prepared_data)).sample_rate
-            if settings.prepared.prepared_data
-            else self._training.commonest_rate
-        )
-        return Listing.read(
-            str(settings.data.validation_manifest), settings.recordings.encoding, prefers_features=rate is None
-        )
+        settings, prepared = self._settings, self._settings.prepared.prepared_data
+        rate = Description.read(Path(prepared)).sample_rate if prepared else self._training.commonest_rate
+        paths, recordings = [str(settings.data.validation_manifest)], settings.recordings
+        return Listing.read(paths, recordings.encoding, rate is None, recordings.channel)
 
     @functools.cached_property
     def _teacher(self) -> Teacher | None:
         return Teacher(self._settings.teacher.teacher_model) if self._settings.teacher.teacher_model else None
 
     @functools.cached_property
-    def _start(self) -> SpeechConfig | None:
-        return SpeechConfig.read(Path(self._settings.start.finetune)) if self._settings.start.finetune else None
+    def _tuning(self) -> "Tuning | None":
+        if not self._settings.tunes_pretrained:
+            return None
+        require_extra_for(str(self._settings.start.finetune))
+        from sockeye_like.tasks.speech.pretrained.job import Tuning
+
+        return Tuning(self._settings)
 
     @functools.cached_property
-    def _inherited(self) -> Units | None:
-        return Units.read(Path(str(self._settings.start.finetune)), self._start.unit_kind) if self._start else None
+    def _parent(self) -> Parent | None:
+        return self._tuning.parent if self._tuning else _open_parent(self._settings.start.finetune)
 
-    def _check_inheritance(self, training: SpeechCorpus) -> None:
-        if not (self._start and self._inherited):
-            return
-        old, own = self._inherited.vocabulary.tokens, training.units.vocabulary.tokens
-        is_same = (own[: len(old)] if self._settings.start.extend_vocab else own) == old
-        if not is_same or training.description.sample_rate != self._start.sample_rate:
+    def _noises(self, rate: int | None) -> list[Samples]:
+        options = self._settings.conditions
+        if not (rate and options.noise_share):
+            return []
+        return noises_in(options.noise_folder, rate) if options.noise_folder else generated_noises(rate)
+
+    def _units(self, training: SpeechCorpus) -> Labeling:
+        start = self._settings.start
+        if self._parent and (units := self._parent.units_of(training, start.extend_vocab)):
+            return units
+        if self._parent:
             raise UserError(
-                f"The training data does not have the units and the kind of features of "
-                f"{self._settings.start.finetune}. Train on a manifest, "
-                "with audio or stored features as that model was."
+                f"The training data does not have the units and the kind of features of {start.finetune}. Train on a "
+                "manifest, with audio or stored features as that model was, or give prepare_data the same --finetune."
             )
+        if training.description.has_samples:
+            raise UserError(f"{training.folder} was prepared for a pretrained model. Give the same --finetune here.")
+        return training.units
 
     def _training_folder(self, scratch: Path) -> Path:
         return Path(self._settings.prepared.prepared_data or scratch)
 
     def _prepare(self, listing: Listing, recipe: Recipe, folder: Path) -> None:
-        prepare_speech(
-            listing, recipe, folder, self._settings.device.threads or os.cpu_count() or 1, not self._settings.log.quiet
-        )
+        threads = self._settings.device.threads or os.cpu_count() or 1
+        prepare_speech(listing, recipe, folder, threads, not self._settings.log.quiet)
+
+
+def prepare_and_report(settings: SpeechPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
+    """For the prepare_data command. Returns a summary and warnings."""
+    parent = _open_parent(settings.finetune)
+    logger.info("Reading %s.", ", ".join(settings.recordings.manifest or ()))
+    listing = _training_listing(settings.recordings, parent)
+    recipe = _recipe(listing, settings.recordings, parent, settings.extend_vocab)
+    facts = prepare_speech(listing, recipe, folder, settings.max_processes, not settings.log.quiet)
+    return report("Training data", facts, {}, listing.describe)
+
+
+def _open_parent(name: str | None) -> Parent | None:
+    if not (name and is_pretrained(name)):
+        return _OwnParent(Path(name)) if name else None
+    require_extra_for(name)
+    from sockeye_like.tasks.speech.pretrained.folder import PretrainedSpeech
+
+    return PretrainedSpeech.open(name)
+
+
+def _training_listing(options: RecordingOptions, parent: Parent | None) -> Listing:
+    prefers_features = parent is not None and not parent.sample_rate
+    return Listing.read(options.manifest or (), options.encoding, prefers_features, options.channel)
+
+
+def _recipe(listing: Listing, options: RecordingOptions, parent: Parent | None, extend: bool) -> Recipe:
+    return parent.recipe(listing, options, extend) if parent else Recipe.learn(listing, options)
 
 
 def _holds(folder: Path, listing: Listing, settings: dict[str, object]) -> bool:
@@ -148,6 +214,6 @@ def _holds(folder: Path, listing: Listing, settings: dict[str, object]) -> bool:
         earlier.check()
         facts = earlier.description
         lines = sorted([*earlier.lines.tolist(), *(line for own in facts.dropped.values() for line in own)])
-        is_same = facts.listing == listing.fingerprint and facts.recipe == settings
-        return is_same and lines == [one.line for one in listing.recordings]
+        is_same = facts.listing == listing.fingerprint and facts.recipe == settings | listing.channels
+        return is_same and lines == list(listing.numbered)
     return False

@@ -1,18 +1,17 @@
 """A speech model as `load` hands it to Python callers."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from sockeye_like.config.decoding import EngineOptions
-from sockeye_like.config.options import options_of
-from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription
+from sockeye_like.data.audio.loudness import Loudness
 from sockeye_like.data.audio.sound import sound_of
 from sockeye_like.tasks.spec import Inference
 from sockeye_like.tasks.speech.inference_options import RecognitionOptions
@@ -27,18 +26,22 @@ class SpeechInference(Inference):
     def __init__(self, options: EngineOptions, device: torch.device) -> None:
         if options.lm:
             raise UserError("A speech model takes its lm in transcribe.")
-        if flags := options.changed(*options_of(LanguageOptions)):
+        if flags := options.changed("target_lang", "prompt", "chat_template"):
             raise UserError(f"This speech model takes no {' or '.join(flags)}.")
         other_type = options.dtype not in (None, "float32")
         if len(options.models) > 1 or options.changed("engine", "ensemble_mode") or other_type:
             raise UserError("A speech model runs alone, in float32, on the torch engine.")
-        self._transcriber = Transcriber(Path(options.models[0]), next(iter(options.checkpoints), None), device)
+        self._transcriber = Transcriber(options.models[0], next(iter(options.checkpoints), None), device)
+        self._defaults = {"source_lang": next(iter(options.languages.source_lang), None)}
+        self._transcriber.recognition(self._options({}))
 
     def transcriptions(
         self, audio: os.PathLike[str] | Iterable[Any], sample_rate: int | None, search: Mapping[str, Any]
     ) -> list[Transcription]:
-        options, found = settings_from(RecognitionOptions, search), list[Transcription]()
-        sources = given_sources(audio, sample_rate, options.encoding, self._transcriber)
+        search, found = dict(search), list[Transcription]()
+        transcripts = search.pop("transcripts", None)
+        options = self._options(search if transcripts is None else search | {"align": True})
+        sources = given_sources(audio, sample_rate, transcripts, options, self._transcriber)
         for outcome in self._transcriber.transcribe(sources, options):
             if outcome.problem:
                 raise UserError(f"Recording {len(found) + 1}: {outcome.problem}.")
@@ -46,19 +49,28 @@ class SpeechInference(Inference):
         return found
 
     def stream(self, sample_rate: int | None, search: Mapping[str, Any]) -> "_ArrayStream":
-        model = self._transcriber.model
-        recognition = self._transcriber.recognition(settings_from(RecognitionOptions, search), streams=True)
+        options, traits = self._options(search), self._transcriber.traits
+        if options.align:
+            raise UserError("A stream cannot be aligned. Give the whole recording to transcriptions.")
+        self._transcriber.recognition(options, streams=True)
         self._transcriber.check_input(is_audio=True)
-        rate = checked_rate(model.config.sample_rate if sample_rate is None else sample_rate)
-        return _ArrayStream(ChunkStream(model, recognition, rate), rate, model.config.latency)
+        rate = checked_rate(traits.sample_rate if sample_rate is None else sample_rate)
+        return _ArrayStream(self._transcriber.stream(options, rate), rate, traits.latency or 0, options.channel)
+
+    def _options(self, search: Mapping[str, Any]) -> RecognitionOptions:
+        return settings_from(RecognitionOptions, {**self._defaults, **search})
 
 
 class _ArrayStream:
-    def __init__(self, chunks: ChunkStream, sample_rate: int, latency: float) -> None:
-        self._chunks, self.sample_rate, self.latency = chunks, sample_rate, latency
-        self.finish = chunks.finish
+    def __init__(self, chunks: ChunkStream, sample_rate: int, latency: float, channel: int | None) -> None:
+        self._chunks, self.sample_rate, self.latency, self._channel = chunks, sample_rate, latency, channel
+        self._loudness = Loudness(sample_rate)
 
     def feed(self, samples: Any) -> str:
-        for block in sound_of(samples, self.sample_rate).blocks:
-            self._chunks.add_samples(block)
+        for block in sound_of(samples, self.sample_rate, self._channel).blocks:
+            self._chunks.add_samples(self._loudness.add(block))
         return self._chunks.text
+
+    def finish(self) -> Transcription:
+        result = self._chunks.finish()
+        return dataclasses.replace(result, words=tuple(self._loudness.spanning(result.words or ())))

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds
-from sockeye_like.config.options import Options, group, option
+from sockeye_like.config.options import Options, group, option, same_as
 from sockeye_like.config.runtime import CommandSettings, DeviceOptions, encoding_option
+from sockeye_like.config.speech import RecordingOptions
+from sockeye_like.core.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +47,23 @@ class RecognitionOptions(Options):
     label_lm_weight: float | None = option(
         None, kinds.NOT_NEGATIVE, "The weight of a CTC-CRF model's own n-gram of labels. By default 1, or 0 with --lm."
     )
+    source_lang: str | None = option(
+        None,
+        kinds.NAME,
+        "For Whisper: the spoken language. By default the one it was tuned on, or else it is detected.",
+    )
+    align: bool = option(
+        False,
+        kinds.SWITCH,
+        "Forced alignment: find the times of a known transcript. That is the manifest's text, or a .txt file that is "
+        "named with the audio or lies beside it.",
+    )
+    channel: int | None = same_as(RecordingOptions, "channel")
     encoding: str = encoding_option()
+
+    def refuse_language(self) -> None:
+        if self.source_lang:
+            raise UserError("This speech model takes no --source-lang. Only Whisper is told the language.")
 
     @property
     def arpa(self) -> str | None:
@@ -62,6 +80,9 @@ class RecognitionOptions(Options):
     def own_errors(self) -> Iterator[str]:
         if not self.lm and (flags := self.changed("lm_weight", "unknown_word_penalty")):
             yield f"--lm is needed for {' and '.join(flags)}."
+        searching = "beam_size", "ctc_weight", "lm", "word_bonus", "lexicon", "label_lm_weight"
+        if self.align and (flags := self.changed(*searching)):
+            yield f"--align searches for no words, so it takes no {' or '.join(flags)}."
         if self.lexicon and self.changed("unknown_word_penalty"):
             yield "--unknown-word-penalty is for words outside a vocabulary, which --lexicon forbids."
 
@@ -71,13 +92,27 @@ class TranscribeSettings(CommandSettings):
     description = "Turn speech into text, one line for each recording."
     positional = "audio"
 
-    audio: tuple[str, ...] = option((), kinds.several(kinds.PATH), "Audio files, in place of --input.")
-    model: str = option("", kinds.INPUT_FOLDER, "The model folder.", "-m", required=True)
+    audio: tuple[str, ...] = option(
+        (),
+        kinds.several(kinds.PATH),
+        "Audio or video files, folders of them, or - for standard input. In place of --input.",
+    )
+    model: str = option(
+        "", kinds.INPUT_FOLDER, "A model folder, or a Hugging Face name or folder.", "-m", required=True
+    )
     checkpoint: int | None = option(None, kinds.integer(0), "The checkpoint to use in place of the best.", "-c")
-    input: str | None = option(None, kinds.FILE_OR_FOLDER, "A manifest or a Kaldi data folder; it needs no text.", "-i")
-    output: str | None = option(None, kinds.OUTPUT_FILE, "Where to write. By default standard output.", "-o")
+    input: str | None = option(None, kinds.FILE_OR_FOLDER, "A manifest, or a corpus's folder; it needs no text.", "-i")
+    output: str | None = option(
+        None,
+        kinds.OUTPUT_FILE,
+        "Where to write. By default standard output. Subtitles for several files go into a folder.",
+        "-o",
+    )
     output_type: str = option(
-        "text", kinds.choice("text", "json"), "json adds the id, the score and, with CTC or a transducer, word times."
+        "text",
+        kinds.choice("text", "json", "srt", "vtt"),
+        "json adds the id, the score, and word timestamps with confidences. srt and vtt are subtitles. "
+        "With --align the default is json.",
     )
     posteriors: str | None = option(
         None, kinds.OUTPUT_FILE, "Also write CTC's log-posteriors, as a Kaldi archive for another decoder."
@@ -92,12 +127,20 @@ class TranscribeSettings(CommandSettings):
     search: RecognitionOptions = group(RecognitionOptions)
     device: DeviceOptions = group(DeviceOptions)
 
+    @property
+    def output_type_in_use(self) -> str:
+        return "json" if self.search.align and not self.given("output_type") else self.output_type
+
     def own_errors(self) -> Iterator[str]:
+        if self.streaming and self.search.align:
+            yield "--align needs the whole recording, so it excludes --streaming."
+        if self.search.channel and not (self.audio or self.input):
+            yield "--channel: raw samples on standard input have one channel."
         given = bool(self.audio) + bool(self.input)
         if given > 1 or not (given or self.streaming):
             yield "Give either audio files, or a manifest with --input, or --streaming alone for standard input."
         for path in self.audio:
-            if os.path.isdir(path) or path.lower().endswith((".tsv", ".csv", ".jsonl")):
+            if os.path.isfile(os.path.join(path, "wav.scp")) or path.lower().endswith((".tsv", ".csv", ".jsonl")):
                 yield f"{path} is no audio file. A manifest or a Kaldi folder goes after --input; else name the files."
         if given and self.sample_rate:
             yield "--sample-rate is for raw samples on standard input. A file tells its own."

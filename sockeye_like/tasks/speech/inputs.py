@@ -1,54 +1,62 @@
 """What users hand over to be transcribed."""
 
 import contextlib
+import dataclasses
+import itertools
 import numbers
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.corpora.folders import TRANSCRIPT_ENDINGS, media_files, transcript_beside, with_transcript
+from sockeye_like.data.audio.corpora.manifest import read_manifest
+from sockeye_like.data.audio.files import open_recording
 from sockeye_like.data.audio.filterbank import Features
 from sockeye_like.data.audio.kaldi_matrices import stored_features
-from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.recording import Recording
-from sockeye_like.data.audio.sound import open_recording, sound_of, sound_of_standard_input
-from sockeye_like.tasks.speech.inference_options import TranscribeSettings
+from sockeye_like.data.audio.sound import sound_of, sound_of_standard_input
+from sockeye_like.tasks.speech.inference_options import RecognitionOptions, TranscribeSettings
 from sockeye_like.tasks.speech.transcriber import Source, Transcriber
 
 
 class CommandInput:
-    """The manifest, the audio files or the standard input of the transcribe command."""
+    """The manifest, the audio files and folders, or the raw samples on standard input of the transcribe command."""
 
-    def __init__(self, config: TranscribeSettings, transcriber: Transcriber) -> None:
-        self._manifest = _manifest(config.input, config.search.encoding, transcriber) if config.input else None
-        self._pcm_rate = config.sample_rate or transcriber.model.config.sample_rate or 0
-        self._is_piped = not (config.input or config.audio)
-        files = [Recording(path, path) for path in config.audio or ["stdin"]]
-        self.recordings = list(self._manifest.recordings(needs_text=False)) if self._manifest else files
+    def __init__(self, settings: TranscribeSettings, transcriber: Transcriber) -> None:
+        self._pcm_rate = settings.sample_rate or transcriber.traits.sample_rate or 0
+        self._is_raw = not (settings.input or settings.audio)
+        if settings.input:
+            self.recordings = _listed(settings.input, settings.search, transcriber)
+        else:
+            self.recordings = _named(settings.audio, settings.search) if settings.audio else [Recording("", "stdin")]
         transcriber.check_input(is_audio=not any(one.matrix for one in self.recordings))
 
-    @property
-    def paths(self) -> list[str]:
-        recordings = filter(os.path.isfile, {one.path for one in self.recordings})
-        return [*(self._manifest.files if self._manifest else ()), *recordings]
-
     def sources(self) -> Iterable[Source]:
-        if self._is_piped:
-            return [("Standard input", contextlib.nullcontext(sound_of_standard_input(self._pcm_rate)))]
+        if self._is_raw:
+            return [Source("Standard input", contextlib.nullcontext(sound_of_standard_input(self._pcm_rate)))]
         return map(_opening, self.recordings)
 
-    def place_of(self, recording: Recording) -> str:
-        return f"{self._manifest.path}, line {recording.line}: " if self._manifest else ""
 
-
-def given_sources(audio: Any, sample_rate: int | None, encoding: str, transcriber: Transcriber) -> Iterable[Source]:
+def given_sources(
+    audio: Any, sample_rate: int | None, transcripts: Any, options: RecognitionOptions, transcriber: Transcriber
+) -> Iterable[Source]:
     """From Python: a manifest's path, or a list of audio files and arrays."""
+    if transcripts is not None:
+        options = dataclasses.replace(options, align=False)
     if isinstance(audio, str | os.PathLike):
-        return map(_opening, list(_manifest(os.fspath(audio), encoding, transcriber).recordings(needs_text=False)))
-    if hasattr(audio, "shape"):
+        sources: Iterable[Source] = map(_opening, _listed(os.fspath(audio), options, transcriber))
+    elif hasattr(audio, "shape"):
         raise UserError("Give a list of recordings, not one array. For one recording, write [samples].")
-    transcriber.check_input(is_audio=True)
-    return (_source(one, number, sample_rate) for number, one in enumerate(audio, 1))
+    else:
+        transcriber.check_input(is_audio=True)
+        sources = (_source(one, number, sample_rate, options) for number, one in enumerate(audio, 1))
+    if transcripts is None:
+        return sources
+    sources, texts = list(sources), [] if isinstance(transcripts, str) else list(transcripts)
+    if len(texts) != len(sources) or not all(isinstance(text, str) for text in texts):
+        raise UserError(f"transcripts takes a list with a string for each of the {len(sources)} recordings.")
+    return [source._replace(transcript=text) for source, text in zip(sources, texts, strict=True)]
 
 
 def checked_rate(sample_rate: Any) -> int:
@@ -57,18 +65,38 @@ def checked_rate(sample_rate: Any) -> int:
     return round(float(sample_rate))
 
 
-def _manifest(path: str, encoding: str, transcriber: Transcriber) -> Manifest:
-    return Manifest(path, encoding, prefers_features=not transcriber.model.config.sample_rate)
+def _listed(path: str, options: RecognitionOptions, transcriber: Transcriber) -> list[Recording]:
+    return read_manifest(path, options.encoding, options.align, not transcriber.traits.sample_rate, options.channel)
 
 
-def _source(audio: Any, number: int, sample_rate: int | None) -> Source:
+def _named(paths: Sequence[str], options: RecognitionOptions) -> list[Recording]:
+    """For aligning, the text files among them are the transcripts of the others."""
+    texts = [path for path in paths if options.align and path.endswith(TRANSCRIPT_ENDINGS)]
+    files = [file for path in paths if path not in texts for file in _files_of(path)]
+    if texts and len(texts) != len(files):
+        raise UserError(f"--align: there are {len(texts)} transcripts for {len(files)} recordings.")
+    return [_file(path, options, text) for path, text in itertools.zip_longest(files, texts)]
+
+
+def _files_of(path: str) -> list[str]:
+    return media_files(path) if os.path.isdir(path) else ["/dev/stdin" if path == "-" else path]
+
+
+def _file(path: str, options: RecognitionOptions, transcript: str | None = None) -> Recording:
+    transcript = transcript or (transcript_beside(path) if options.align else None)
+    return dataclasses.replace(with_transcript(path, path, transcript, options.encoding), channel=options.channel)
+
+
+def _source(audio: Any, number: int, sample_rate: int | None, options: RecognitionOptions) -> Source:
     if isinstance(audio, str | os.PathLike):
-        return _opening(Recording(os.fspath(audio), os.fspath(audio)))
-    return f"Recording {number}", contextlib.nullcontext(sound_of(audio, checked_rate(sample_rate)))
+        return _opening(_file(os.fspath(audio), options))
+    sound = sound_of(audio, checked_rate(sample_rate), options.channel)
+    return Source(f"Recording {number}", contextlib.nullcontext(sound))
 
 
 def _opening(recording: Recording) -> Source:
-    return recording.id, _open_matrix(recording) if recording.matrix else open_recording(recording)
+    opening = _open_matrix(recording) if recording.matrix else open_recording(recording)
+    return Source(recording.id, opening, recording.text)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """From prepared recordings to the job of training a recognizer."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import nn
 
@@ -11,52 +13,80 @@ from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND
 from sockeye_like.data.audio.label_ngram import LABEL_NGRAM_NAME, LabelNgram, TooManyStates, estimate
 from sockeye_like.data.audio.listing import Listing
 from sockeye_like.data.audio.prepared import SpeechCorpus
-from sockeye_like.data.audio.statistics import describe_dropped, report
-from sockeye_like.data.audio.units import composed
+from sockeye_like.data.audio.sound import Samples
+from sockeye_like.data.audio.statistics import Dropped, describe_dropped, report
+from sockeye_like.data.audio.units import Units, composed
 from sockeye_like.data.feed import ShuffledFeed, sorted_batches
+from sockeye_like.data.lines import describe_lines
 from sockeye_like.data.text.unknown import unknown_warnings
 from sockeye_like.models.recognizers import RecognizerShape, build_recognizer
 from sockeye_like.tasks.freezing import parameter_counts
 from sockeye_like.tasks.speech.batches import UsableRecordings
 from sockeye_like.tasks.speech.checkpoint_decoder import SampleTranscriber
+from sockeye_like.tasks.speech.engine import LoadedRecognizer
 from sockeye_like.tasks.speech.model_folder import SpeechConfig, SpeechModel
 from sockeye_like.tasks.speech.options import SpeechSettings
+from sockeye_like.tasks.speech.recognition import OwnRecognizer
 from sockeye_like.tasks.speech.task import SpeechTask
 from sockeye_like.tasks.speech.teacher import Teacher
 from sockeye_like.tasks.warm_start import start_of
 
 
-def speech_job(
-    settings: SpeechSettings,
-    training: SpeechCorpus,
-    validation: SpeechCorpus,
-    listings: tuple[Listing | None, Listing],
-    teacher: Teacher | None,
-) -> Job:
-    """`listings` are those of the two corpora. Prepared training data has none."""
-    model, batches = _new_model(training, settings), settings.batches_in_use
+@dataclass(frozen=True)
+class SpeechData:
+    """Each pair is of the training data and the validation data."""
+
+    corpora: tuple[SpeechCorpus, SpeechCorpus]
+    #: Prepared training data has none.
+    listings: tuple[Listing | None, Listing]
+    noises: Sequence[Samples]
+
+    def report(
+        self, settings: SpeechSettings, unusable: Sequence[Dropped], units: Units | None, remedy: str
+    ) -> tuple[list[str], list[str]]:
+        """A summary and warnings. The `remedy` is for data of which nothing can be used."""
+        summary, warnings = list[str](), list[str]()
+        parts = zip(("Training data", "Validation data"), self.corpora, unusable, self.listings, strict=True)
+        for title, corpus, dropped, listing in parts:
+            describe = listing.describe if listing else describe_lines
+            if sum(map(len, dropped.values())) == len(corpus.lines):
+                raise UserError(f"{title}: nothing is left, {describe_dropped(dropped, describe)}. {remedy}")
+            lines, cautions = report(title, corpus.description, dropped, describe)
+            if units:
+                unknown, labels = int((corpus.labels.ids[:] == units.special.unknown).sum()), corpus.description.labels
+                lines[-1] += f", {unknown / labels:.2%} unknown"
+                texts = (composed(one.text) for one in listing.recordings) if listing else ()
+                is_fine_tuning = corpus is self.corpora[0] and bool(settings.start.finetune)
+                cautions += unknown_warnings(
+                    title, unknown, labels, texts, units.splitter, units.vocabulary, is_fine_tuning
+                )
+            summary, warnings = summary + lines, warnings + cautions
+        return summary, warnings
+
+    def decoder(self, settings: SpeechSettings, model: LoadedRecognizer, beam: int = 1) -> SampleTranscriber | None:
+        if not settings.checkpoints.decode_and_evaluate:
+            return None
+        return SampleTranscriber(model, self.listings[1], self.corpora[1], settings.checkpoints, beam)
+
+
+def batch_terms(settings: SpeechSettings) -> tuple[str, str]:
+    """A line for the summary, and the flag that sizes a batch."""
+    batches = settings.batches_in_use
+    if batches.batch_type == "sentence":
+        return f"Batch: {batches.batch_size:,} recordings", "--batch-size"
+    return f"Batch: {batches.batch_size:,} padded frames at most", "--batch-frames"
+
+
+def speech_job(settings: SpeechSettings, data: SpeechData, teacher: Teacher | None) -> Job:
+    (training, validation), batches = data.corpora, settings.batches_in_use
+    model = _new_model(training, settings)
     output_layers = [layer for layer in model.network.children() if isinstance(layer, nn.Linear)]
     start = start_of(model.network, settings.start, settings.recognizer.model, output_layers)
     classes, ngram = model.config.shape.classes, model.label_ngram
     strict = ngram if settings.recognizer.crf_smoothing == "none" else None
     usable = UsableRecordings(training, settings.recognizer), UsableRecordings(validation, settings.recognizer, strict)
-    summary, warnings = list[str](), list[str]()
-    parts = zip(("Training data", "Validation data"), (training, validation), usable, listings, strict=True)
-    for title, corpus, own, listing in parts:
-        if not own:
-            raise UserError(
-                f"{title}: nothing is left, {describe_dropped(own.dropped)}. "
-                "Lower --subsampling or --stack-frames, or use longer units such as --subword unigram."
-            )
-        lines, cautions = report(title, corpus.description, own.dropped)
-        unknown, labels = int((corpus.labels.ids[:] == model.units.special.unknown).sum()), corpus.description.labels
-        lines[-1] += f", {unknown / labels:.2%} unknown"
-        texts = (composed(one.text) for one in listing.recordings) if listing else ()
-        is_fine_tuning = corpus is training and bool(settings.start.finetune)
-        cautions += unknown_warnings(
-            title, unknown, labels, texts, model.units.splitter, model.units.vocabulary, is_fine_tuning
-        )
-        summary, warnings = summary + lines, warnings + cautions
+    remedy = "Lower --subsampling or --stack-frames, or use longer units such as --subword unigram."
+    summary, warnings = data.report(settings, [own.dropped for own in usable], model.units, remedy)
     summary.append(f"Output units: {classes:,} classes, by {model.units.kind}")
     files = {CONFIG_NAME: model.config.to_yaml(), **model.units.files()}
     if ngram:
@@ -66,23 +96,22 @@ def speech_job(
         teacher.check_fits(model.config)
     if settings.recognizer.chunk_frames:
         summary.append(f"Chunks: a stream's text follows its audio by at most {model.config.latency:.2f} s")
-    unit = "recordings" if batches.batch_type == "sentence" else "padded frames at most"
-    summary += [parameter_counts(model.network), f"Batch: {batches.batch_size:,} {unit}"]
-    decoder = None
-    if settings.checkpoints.decode_and_evaluate:
-        decoder = SampleTranscriber(model, listings[1], validation, settings.checkpoints)
-        summary.append(decoder.describe())
+    if (flags := settings.conditions.flags_in_use) and not model.config.sample_rate:
+        warnings.append(f"{', '.join(flags)}: no effect on stored features, whose kind is unknown.")
+    # CTC-CRF has learned to work beside its label model, which greedy search cannot do justice to.
+    decoder = data.decoder(settings, OwnRecognizer(model), beam=5 if ngram else 1)
+    batch_line, batch_flag = batch_terms(settings)
     return Job(
-        task=SpeechTask(model, settings, teacher),
+        task=SpeechTask(model, settings, teacher, data.noises),
         feed=ShuffledFeed(usable[0].lengths, usable[0].load, batches, settings.seed),
         validation=sorted_batches(usable[1].lengths, usable[1].load, batches),
         decoder=decoder,
         # CTC and a transducer also pay for every frame, so chance has no bound in terms of labels.
         chance_perplexity=classes if settings.recognizer.objective == "attention" else math.inf,
         files=files,
-        summary=summary,
+        summary=[*summary, parameter_counts(model.network), batch_line, *([decoder.describe()] if decoder else [])],
         batch_size=batches.batch_size,
-        batch_size_setting="--batch-size" if batches.batch_type == "sentence" else "--batch-frames",
+        batch_size_setting=batch_flag,
         output_layers=output_layers,
         unit="labels",
         warnings=warnings,

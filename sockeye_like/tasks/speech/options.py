@@ -1,16 +1,19 @@
 """The settings for training a speech recognizer, and for preparing its data."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from sockeye_like.config import kinds
 from sockeye_like.config.data import OrderOptions
-from sockeye_like.config.options import Change, Conflict, Options, flag, flat_values, group, option
-from sockeye_like.config.speech import FRAMES, RecognizerOptions, RecordingOptions
+from sockeye_like.config.finetuning import StartOptions
+from sockeye_like.config.model_file import PRETRAINED
+from sockeye_like.config.options import Change, Conflict, Options, flag, flat_values, group, option, options_of, same_as
+from sockeye_like.config.pretrained import LanguageOptions, is_pretrained
+from sockeye_like.config.speech import FRAMES, SHARE, ConditionOptions, RecognizerOptions, RecordingOptions
 from sockeye_like.config.training import SPEECH_METRICS, directions
-from sockeye_like.tasks.spec import PrepareSettings, SequenceSettings
+from sockeye_like.tasks.spec import SUPERSEDED, PrepareSettings, SequenceSettings
 
 _CHUNK_SIZES = ("chunk_left_context", "chunk_right_context", "chunk_jitter")
 
@@ -66,6 +69,23 @@ class TeacherOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class WhisperOptions(Options):
+    """Speech: Whisper."""
+
+    source_lang: tuple[str, ...] = same_as(LanguageOptions, "source_lang")
+    full_window_share: float = option(
+        0.3,
+        SHARE,
+        "The share of the batches that are laid out in Whisper's windows of 30 seconds. The others have only their own "
+        "length, which is many times faster for short recordings.",
+    )
+
+    def own_errors(self) -> Iterator[str]:
+        if len(set(self.source_lang)) > 1:
+            yield "--source-lang takes one language for speech."
+
+
+@dataclass(frozen=True, kw_only=True)
 class SpeechSettings(SequenceSettings):
     data_names = ("manifest",)
     excluded = ("weight_tying_type", "r_drop", "batch_sentences_multiple_of", "tensorboard_embeddings")
@@ -73,12 +93,22 @@ class SpeechSettings(SequenceSettings):
     recordings: RecordingOptions = group(RecordingOptions)
     data: SpeechDataOptions = group(SpeechDataOptions)
     augmentation: AugmentationOptions = group(AugmentationOptions)
+    conditions: ConditionOptions = group(ConditionOptions)
     recognizer: RecognizerOptions = group(RecognizerOptions)
     teacher: TeacherOptions = group(TeacherOptions)
+    whisper: WhisperOptions = group(WhisperOptions)
+
+    @classmethod
+    def of_parent(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
+        return ({}, ()) if PRETRAINED in config else super().of_parent(config)
 
     @classmethod
     def data_settings_of(cls, config: Mapping[str, Any]) -> dict[str, Any]:
         return {name: config[name] for name in ("sample_rate", "num_mel_bins")} if config["sample_rate"] else {}
+
+    @property
+    def tunes_pretrained(self) -> bool:
+        return bool(self.start.finetune and is_pretrained(self.start.finetune))
 
     @property
     def metrics(self) -> Mapping[str, bool]:
@@ -105,6 +135,8 @@ class SpeechSettings(SequenceSettings):
     def own_errors(self) -> Iterator[str]:
         yield from super().own_errors()
         yield from self._chunk_errors()
+        if self.prepared.prepared_data and self.changed("channel"):
+            yield "--channel is chosen when the data is prepared. Give it to prepare_data."
         message = "A batch of speech is set by --batch-frames, or else by --batch-type sentence and --batch-size."
         if self.batches.batch_type == "sentence":
             if self.changed("batch_frames"):
@@ -114,6 +146,9 @@ class SpeechSettings(SequenceSettings):
 
     def own_notes(self) -> Iterator[str]:
         yield from super().own_notes()
+        if self.tunes_pretrained:
+            return
+        yield from self.without_effect("except on Whisper", "source_lang", "full_window_share")
         if (objective := self.recognizer.objective) != "attention":
             yield from self.without_effect(f"with --objective {objective}", "label_smoothing", "label_smoothing_impl")
 
@@ -137,8 +172,18 @@ class SpeechSettings(SequenceSettings):
 class SpeechPrepareSettings(PrepareSettings):
     data_names = ("manifest",)
 
+    finetune: str | None = same_as(StartOptions, "finetune", help="Use the tokenizer of this model, as train will.")
+    extend_vocab: bool = same_as(StartOptions, "extend_vocab")
     recordings: RecordingOptions = group(RecordingOptions)
+
+    def own_errors(self) -> Iterator[str]:
+        yield from super().own_errors()
+        if self.extend_vocab and not self.finetune:
+            yield "--finetune is needed for --extend-vocab."
 
     def own_notes(self) -> Iterator[str]:
         yield from super().own_notes()
         yield from self.without_effect("on speech", "seed")
+        if self.finetune:
+            names = [name for name in SUPERSEDED if name in options_of(type(self))]
+            yield from self.without_effect("beside what --finetune brings", *names, "sample_rate", "num_mel_bins")

@@ -1,26 +1,84 @@
-"""What the transcribe command writes: lines, log-posteriors and partial results."""
+"""What the transcribe command writes: lines, subtitles, log-posteriors and partial results."""
 
 import collections
+import contextlib
 import dataclasses
 import json
 import math
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.results import Word
 from sockeye_like.data.audio.kaldi_matrices import archive_entry
-from sockeye_like.data.audio.recording import Recording
+from sockeye_like.data.audio.recording import Recording, Unreadable
 from sockeye_like.data.lines import split_tokens
-from sockeye_like.tasks.speech.model_folder import SpeechModel
+from sockeye_like.runtime.output import writing_lines
+from sockeye_like.tasks.speech.engine import Traits
+from sockeye_like.tasks.speech.subtitles import FORMATS, subtitle_lines
 from sockeye_like.tasks.speech.transcriber import Outcome
 
 
-def output_line(recording: Recording, outcome: Outcome, output_type: str) -> str:
+@contextlib.contextmanager
+def writing_results(
+    output: str | None, kind: str, recordings: Sequence[Recording], traits: Traits
+) -> Iterator[Callable[[Recording, Outcome], None]]:
+    if kind not in FORMATS:
+        with writing_lines(output) as write:
+            yield lambda recording, outcome: write([_line(recording, outcome, kind)])
+    elif traits.has_times:
+        yield _Subtitles(output, kind, recordings).add
+    else:
+        raise UserError(f"--output-type {kind} needs word times, which an attention model has only beside CTC.")
+
+
+class _Subtitles:
+    """One file for each audio file, however many segments of it are listed."""
+
+    def __init__(self, output: str | None, kind: str, recordings: Sequence[Recording]) -> None:
+        self._kind, self._left = kind, collections.Counter(one.path for one in recordings)
+        self._words = collections.defaultdict[str, list[Word]](list)
+        self._read: set[str] = set()
+        self._outputs = dict.fromkeys(self._left, output)
+        if len(self._left) > 1 or (output and (os.path.isdir(output) or output.endswith(os.sep))):
+            if not output or os.path.isfile(output):
+                raise UserError(f"Subtitles for {len(self._left)} files need a folder. Name one with --output.")
+            self._outputs.update(_subtitle_paths(list(self._left), output, kind))
+
+    def add(self, recording: Recording, outcome: Outcome) -> None:
+        if outcome.words is None:
+            outcome.problem = outcome.problem or Unreadable(f"{outcome.name} has more text than CTC can find times for")
+        elif not outcome.problem:
+            self._words[recording.path] += outcome.words
+            self._read.add(recording.path)
+        self._left[recording.path] -= 1
+        if not self._left[recording.path] and recording.path in self._read:
+            words = sorted(self._words.pop(recording.path), key=lambda word: word.start)
+            with writing_lines(self._outputs[recording.path]) as write:
+                write(subtitle_lines(words, self._kind))
+
+
+def _subtitle_paths(audio: Sequence[str], folder: str, kind: str) -> dict[str, str]:
+    """Named as players look for them, in the same subfolders. Files that differ only in their endings keep those."""
+    root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in audio]) if audio else ""
+    names = [os.path.relpath(path, root) for path in audio]
+    stems = [os.path.splitext(name)[0] for name in names]
+    counts = collections.Counter(stems)
+    paths = [f"{folder}/{stem if counts[stem] == 1 else name}.{kind}" for name, stem in zip(names, stems, strict=True)]
+    try:
+        for place in set(map(os.path.dirname, paths)):
+            os.makedirs(place, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"--output: cannot make the folder {folder}: {error.strerror}.") from error
+    return dict(zip(audio, paths, strict=True))
+
+
+def _line(recording: Recording, outcome: Outcome, output_type: str) -> str:
     result = None if outcome.problem else outcome.transcription
     if output_type == "text":
         return result.text if result else ""
@@ -29,8 +87,8 @@ def output_line(recording: Recording, outcome: Outcome, output_type: str) -> str
     return json.dumps({"id": os.fsencode(recording.id).decode(errors="replace"), **fields}, ensure_ascii=False)
 
 
-def check_archive(model: SpeechModel, recordings: Sequence[Recording]) -> None:
-    if model.network.ctc is None:
+def check_archive(traits: Traits, recordings: Sequence[Recording]) -> None:
+    if traits.ctc_units is None:
         raise UserError("--posteriors needs a model that was trained with CTC, and this one was not.")
     for key, count in collections.Counter(one.id for one in recordings).items():
         if count > 1 or split_tokens(key) != [key]:

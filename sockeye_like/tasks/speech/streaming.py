@@ -13,8 +13,7 @@ from sockeye_like.data.audio.sound import Samples
 from sockeye_like.data.audio.streaming import FeatureStream
 from sockeye_like.models.recognizers import ChunkedRecognizer
 from sockeye_like.search.ctc import Emission
-from sockeye_like.tasks.speech.model_folder import SpeechModel
-from sockeye_like.tasks.speech.recognition import Recognition
+from sockeye_like.tasks.speech.recognition import OwnRecognition
 
 _SECONDS_TO_SETTLE = 5
 
@@ -24,13 +23,12 @@ class ChunkStream:
 
     def __init__(
         self,
-        model: SpeechModel,
-        recognition: Recognition,
+        recognition: OwnRecognition,
         sample_rate: int | None,
-        start: float = 0.0,
-        keep_posteriors: Callable[[Tensor], object] = lambda _: None,
+        start: float,
+        keep_posteriors: Callable[[Tensor, float], object],
     ) -> None:
-        config, network = model.config, model.network
+        config, network = recognition.model.config, recognition.model.network
         assert isinstance(network, ChunkedRecognizer)
         self._network, self._options, self._ctc_decoder = network, config.shape.options, recognition.ctc_decoder
         self._batch_size, self._keep_posteriors = recognition.options.batch_size, keep_posteriors
@@ -42,7 +40,7 @@ class ChunkStream:
         self._search = self._ctc_decoder.search(math.ceil(_SECONDS_TO_SETTLE / self._step))
         self._settled: list[Word] = []
         self._settled_text = ""
-        self.frames = 0
+        self.frames = self._steps = 0
         self.text = ""
 
     def add_samples(self, samples: Samples) -> None:
@@ -79,9 +77,9 @@ class ChunkStream:
         assert network.ctc is not None
         for batch in windows.split(self._batch_size):
             posteriors = network.ctc(network.encode_windows(batch[None])[-1][0, :steps]).log_softmax(1)
-            self._keep_posteriors(posteriors)
+            self._keep_posteriors(posteriors, self._start + self._steps * self._step)
             search.advance(self._ctc_decoder.searchable(posteriors))
-            steps -= len(posteriors)
+            steps, self._steps = steps - len(posteriors), self._steps + len(posteriors)
         self._held = self._held[frames:]
         # The last settled word may still go on.
         if len(places := self._ctc_decoder.words(search.settled)) > 1:
@@ -97,6 +95,11 @@ class ChunkStream:
             return round(self._start + frame * self._step, 3)
 
         return [
-            Word(text=text, start=seconds(emissions[first].frame), end=seconds(emissions[last].frame + 1))
+            Word(
+                text=text,
+                start=seconds(emissions[first].frame),
+                end=seconds(emissions[last].frame + 1),
+                confidence=round(math.exp(min(one.log_probability for one in emissions[first : last + 1])), 3),
+            )
             for text, first, last in self._ctc_decoder.words(emissions)
         ]

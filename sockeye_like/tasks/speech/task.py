@@ -1,11 +1,13 @@
 """From a batch of recordings to a model's inputs, and from its outputs to the loss."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.protocols import Loss
+from sockeye_like.data.audio.sound import Samples
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
 from sockeye_like.losses.ctc import ctc_loss
 from sockeye_like.losses.ctc_crf import CtcCrf
@@ -13,7 +15,7 @@ from sockeye_like.losses.transducer import transducer_loss
 from sockeye_like.models.recognizers import AttentionRecognizer, Transducer
 from sockeye_like.nn.fast_paths import swap_for_training
 from sockeye_like.runtime import cuda
-from sockeye_like.tasks.speech.augmentation import at_speeds, masked
+from sockeye_like.tasks.speech.augmentation import FeatureConditions, at_speeds, masked
 from sockeye_like.tasks.speech.batches import FRAME_STEP, SpeechBatch
 from sockeye_like.tasks.speech.model_folder import SpeechModel
 from sockeye_like.tasks.speech.options import SpeechSettings
@@ -23,13 +25,22 @@ from sockeye_like.tasks.speech.teacher import Teacher
 class SpeechTask:
     """Every loss counts the labels and one end for each recording."""
 
-    def __init__(self, model: SpeechModel, options: SpeechSettings, teacher: Teacher | None = None) -> None:
+    def __init__(
+        self,
+        model: SpeechModel,
+        options: SpeechSettings,
+        teacher: Teacher | None = None,
+        noises: Sequence[Samples] = (),
+    ) -> None:
         self.model, self._sample_rate = model.network, model.config.sample_rate
         # The few layers on top keep torch's own product, so that a run resumes with the rounding that it began with.
         for name, part in self.model.named_children():
             if name in ("subsampling", "encoder", "decoder"):
                 swap_for_training(part)
         self._options, self._teacher = options, teacher
+        self._conditions = None
+        if options.conditions.flags_in_use and self._sample_rate:
+            self._conditions = FeatureConditions(options.conditions, noises, self._sample_rate, model.config.shape.bins)
         self._smoothing = Smoothing(options.loss.label_smoothing, options.loss.label_smoothing_impl == "fairseq")
         ngram = model.label_ngram
         self._crf = ngram and CtcCrf(*map(torch.from_numpy, (ngram.last, ngram.following, ngram.probabilities)))
@@ -43,6 +54,8 @@ class SpeechTask:
             speeds = 1 + augmentation.speed_perturbation * (2 * torch.rand(len(lengths)) - 1)
             speeds = torch.minimum(speeds, lengths / batch.least_lengths)
             features, lengths = at_speeds(features, lengths, speeds, self._sample_rate)
+        if training and self._conditions:
+            features = self._conditions(features, lengths)
         kept = torch.ones_like(features)
         if training:
             bins = torch.full_like(lengths, features.size(2))

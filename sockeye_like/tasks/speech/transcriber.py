@@ -1,5 +1,6 @@
 """From recordings of any length to text, in order and in bounded memory."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -7,23 +8,29 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from sockeye_like.config.pretrained import is_pretrained
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription, Word
-from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND, Features, filterbank
+from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND, Features
+from sockeye_like.data.audio.loudness import Loudness
 from sockeye_like.data.audio.recording import Unreadable
 from sockeye_like.data.audio.sound import Sound, resampled
 from sockeye_like.data.audio.streaming import pieces_of
-from sockeye_like.models.recognizers import Transducer
+from sockeye_like.models.pretrained.hub import require_extra_for
 from sockeye_like.runtime.memory import explaining_out_of_memory
+from sockeye_like.tasks.speech.aligner import Aligner
 from sockeye_like.tasks.speech.ctc_decoder import version_of
+from sockeye_like.tasks.speech.engine import LoadedRecognizer, Recognition
 from sockeye_like.tasks.speech.inference_options import RecognitionOptions
 from sockeye_like.tasks.speech.model_folder import SpeechModel
-from sockeye_like.tasks.speech.recognition import Recognition
+from sockeye_like.tasks.speech.recognition import OwnRecognition, OwnRecognizer
 from sockeye_like.tasks.speech.streaming import ChunkStream
 
 logger = logging.getLogger(__name__)
@@ -34,64 +41,113 @@ _BATCHES_SORTED_TOGETHER = 8
 _MOST_STORED_SECONDS = 300
 _PARTIAL_RESULTS_A_SECOND = 10
 
-#: A name for messages, and a way to open the sound or the stored features
-Source = tuple[str, AbstractContextManager[Sound | Features]]
+
+class Source(NamedTuple):
+    #: For messages
+    name: str
+    opening: AbstractContextManager[Sound | Features]
+    #: For aligning
+    transcript: str = ""
 
 
 @dataclass
 class Outcome:
     """Of one recording. It fills as the pieces are recognized."""
 
-    has_times: bool
+    name: str
+    #: None where the model gives no times
+    words: list[Word] | None
     #: CTC's log-probabilities in parts, where they were asked for
     posteriors: list[Tensor] | None
-    words: list[Word] = field(default_factory=list)
+    aligner: Aligner | None
+    texts: list[str] = field(default_factory=list)
     cost: float = 0.0
     problem: Unreadable | None = None
+    loudness: Loudness | None = None
+    cautions: list[str] = field(default_factory=list)
 
-    def keep(self, posteriors: Tensor | None) -> None:
+    def keep(self, posteriors: Tensor | None, start: float) -> None:
         if self.posteriors is not None and posteriors is not None:
             self.posteriors.append(posteriors.to("cpu", copy=True))
+        if self.aligner and posteriors is not None:
+            self.aligner.add(posteriors, start)
+
+    def finished(self) -> "Outcome":
+        for caution in dict.fromkeys(self.cautions):
+            logger.warning("%s %s.", self.name, caution)
+        if self.aligner and not self.problem:
+            try:
+                self.words, self.cost = self.aligner.finish()
+                self.texts = [word.text for word in self.words]
+            except Unreadable as error:
+                self.problem = error
+        if self.words and self.loudness:
+            self.words = self.loudness.spanning(self.words)
+        return self
 
     @property
     def transcription(self) -> Transcription:
-        text, words = " ".join(word.text for word in self.words), tuple(self.words) if self.has_times else None
-        return Transcription(text=text, score=self.cost, words=words)
+        words = None if self.words is None else tuple(self.words)
+        return Transcription(text=" ".join(filter(None, self.texts)), score=self.cost, words=words)
 
 
-@dataclass(frozen=True)
-class _Piece:
+class _Piece(NamedTuple):
     owner: Outcome
     start: float
     end: float
-    features: Features
+    content: NDArray[Any]
+
+
+def read_recognizer(name: str, checkpoint: int | None) -> LoadedRecognizer:
+    if not is_pretrained(name):
+        return OwnRecognizer(SpeechModel.read(Path(name), checkpoint))
+    require_extra_for(name)
+    from sockeye_like.tasks.speech.pretrained.folder import PretrainedSpeech
+
+    return PretrainedSpeech.open(name).loaded(checkpoint)
 
 
 class Transcriber:
-    def __init__(self, folder: Path, checkpoint: int | None, device: torch.device) -> None:
-        self.model = SpeechModel.read(folder, checkpoint)
-        self.model.network.to(device)
-        self._config = self.model.config
+    def __init__(self, name: str, checkpoint: int | None, device: torch.device) -> None:
+        self._model = read_recognizer(name, checkpoint)
+        self._model.move_to(device)
+        self.traits = self._model.traits
         # A lexicon is read once, however many calls use it.
-        self._recognition = functools.lru_cache(1)(lambda options, *versions: Recognition(self.model, options))
+        self._recognition = functools.lru_cache(1)(lambda options, *versions: self._model.recognition(options))
 
     def recognition(self, options: RecognitionOptions, streams: bool = False) -> Recognition:
         """It refuses what this model cannot do."""
-        if streams and not self._config.shape.options.chunk_frames:
+        if streams and self.traits.latency is None:
             raise UserError("This model hears whole recordings, so it cannot stream. Train one with --chunk-frames.")
-        if options.max_piece_seconds and (self._config.shape.options.chunk_frames or not self._config.sample_rate):
+        if options.max_piece_seconds and (self.traits.latency or not self.traits.sample_rate):
             raise UserError(
                 "--max-piece-seconds is not for a model of chunks or of stored features, which cuts nothing."
             )
+        if options.align and not self.traits.ctc_units:
+            raise UserError("--align needs a model that was trained with CTC, such as wav2vec2, and this one was not.")
+        if options.align:
+            # Only the posteriors are needed.
+            options = dataclasses.replace(options, beam_size=1, ctc_weight=1.0)
         return self._recognition(options, version_of(options.lm), version_of(options.lexicon))
 
+    def stream(
+        self,
+        options: RecognitionOptions,
+        rate: int | None,
+        start: float = 0.0,
+        keep_posteriors: Callable[[Tensor, float], object] = lambda *_: None,
+    ) -> ChunkStream:
+        recognition = self.recognition(options, streams=True)
+        assert isinstance(recognition, OwnRecognition)
+        return ChunkStream(recognition, rate, start, keep_posteriors)
+
     def check_input(self, is_audio: bool) -> None:
-        if is_audio and not self._config.sample_rate:
+        if is_audio and not self.traits.sample_rate:
             raise UserError(
                 "This model was trained on stored features, so it cannot take audio. Compute the same features for "
                 "the recordings, and give their Kaldi data folder."
             )
-        if not is_audio and self._config.sample_rate:
+        if not is_audio and self.traits.sample_rate:
             raise UserError("This model was trained on audio, so it cannot take stored features. Give it wav.scp.")
 
     def transcribe(
@@ -102,73 +158,68 @@ class Transcriber:
         show_partial: Callable[[str], None] | None = None,
     ) -> Iterator[Outcome]:
         """One for each source. One that cannot be read has its problem, and the rest go on."""
-        recognition, network = self.recognition(options), self.model.network
+        recognition, traits = self.recognition(options), self.traits
         pieces, read = list[_Piece](), list[Outcome]()
-        for name, opening in sources:
-            outcome = Outcome(
-                network.ctc is not None or isinstance(network, Transducer), [] if keeps_posteriors else None
-            )
-            for piece in self._read(outcome, name, opening, recognition, show_partial):
+        for source in sources:
+            aligner = None
+            if options.align and traits.ctc_units:
+                aligner = Aligner(source.name, source.transcript, traits.ctc_units, traits.seconds_a_step)
+            outcome = Outcome(source.name, [] if traits.has_times else None, [] if keeps_posteriors else None, aligner)
+            for piece in self._read(outcome, source, options, show_partial):
                 pieces.append(piece)
                 if len(pieces) == options.batch_size * _BATCHES_SORTED_TOGETHER:
-                    self._recognize(pieces, recognition)
-                    yield from read
+                    _recognize(pieces, recognition)
+                    yield from map(Outcome.finished, read)
                     pieces, read = [], []
             read.append(outcome)
             if not pieces:
-                yield from read
+                yield from map(Outcome.finished, read)
                 read = []
-        self._recognize(pieces, recognition)
-        yield from read
+        _recognize(pieces, recognition)
+        yield from map(Outcome.finished, read)
 
     def _read(
-        self,
-        owner: Outcome,
-        name: str,
-        opening: AbstractContextManager[Sound | Features],
-        recognition: Recognition,
-        show_partial: Callable[[str], None] | None,
+        self, owner: Outcome, source: Source, options: RecognitionOptions, show_partial: Callable[[str], None] | None
     ) -> Iterator[_Piece]:
         """A chunked model needs no pieces: it is done with the recording once that is read."""
-        has_frames = False
+        has_frames, cautions = False, list[str]()
         try:
-            with opening as content:
+            with source.opening as content:
                 self.check_input(isinstance(content, Sound))
-                if not isinstance(content, Sound) and content.size and content.shape[1] != self._config.shape.bins:
-                    raise Unreadable(
-                        f"a frame has {content.shape[1]} values, but the model's have {self._config.shape.bins}"
-                    )
-                if self._config.shape.options.chunk_frames:
-                    has_frames = self._stream(owner, content, recognition, show_partial)
+                if isinstance(content, Sound):
+                    owner.loudness, cautions = Loudness(content.rate, content.start), content.cautions
+                    content = dataclasses.replace(content, blocks=map(owner.loudness.add, content.blocks))
+                elif content.size and content.shape[1] != self.traits.bins:
+                    raise Unreadable(f"a frame has {content.shape[1]} values, but the model's have {self.traits.bins}")
+                if self.traits.latency:
+                    has_frames = self._stream(owner, content, options, show_partial)
                 else:
-                    for start, end, features in self._pieces(content, recognition.options):
-                        if len(features):
+                    for start, end, piece in self._pieces(content, options):
+                        if len(piece):
                             has_frames = True
-                            yield _Piece(owner, start, end, features)
+                            yield _Piece(owner, start, end, piece)
         except Unreadable as error:
             owner.problem = error
-        if not (has_frames or owner.problem):
-            logger.warning("%s is too short to hold a frame, so its text is empty.", name)
+        else:
+            owner.cautions += cautions if has_frames else ["is too short to hold a frame, so its text is empty"]
 
     def _pieces(
         self, content: Sound | Features, options: RecognitionOptions
-    ) -> Iterator[tuple[float, float, Features]]:
-        rate, bins = self._config.sample_rate, self._config.shape.bins
-        if isinstance(content, Sound) and rate:
-            most_seconds = options.max_piece_seconds or max(1.0, 1.25 * self._config.longest_seconds)
-            for start, samples in pieces_of(content, most_seconds):
-                features = filterbank(resampled(samples, content.rate, rate), rate, bins)
-                yield start, start + len(samples) / content.rate, features
-        elif not isinstance(content, Sound):
-            if len(content) > _MOST_STORED_SECONDS * FRAMES_A_SECOND:
-                raise Unreadable(f"stored features may last {_MOST_STORED_SECONDS} seconds; cut them into segments")
+    ) -> Iterator[tuple[float, float, NDArray[Any]]]:
+        if isinstance(content, Sound):
+            for start, samples in pieces_of(content, options.max_piece_seconds or self.traits.piece_seconds):
+                at_its_rate = resampled(samples, content.rate, self.traits.sample_rate or content.rate)
+                yield start, start + len(samples) / content.rate, self._model.input_of(at_its_rate)
+        elif len(content) > _MOST_STORED_SECONDS * FRAMES_A_SECOND:
+            raise Unreadable(f"stored features may last {_MOST_STORED_SECONDS} seconds; cut them into segments")
+        else:
             yield 0.0, len(content) / FRAMES_A_SECOND, content
 
     def _stream(
-        self, owner: Outcome, content: Sound | Features, recognition: Recognition, show: Callable[[str], None] | None
+        self, owner: Outcome, content: Sound | Features, options: RecognitionOptions, show: Callable[[str], None] | None
     ) -> bool:
         rate, start = (content.rate, content.start) if isinstance(content, Sound) else (None, 0.0)
-        stream = ChunkStream(self.model, recognition, rate, start, owner.keep)
+        stream = self.stream(options, rate, start, owner.keep)
         if isinstance(content, Sound):
             for block in content.blocks:
                 parts = math.ceil(len(block) / content.rate * _PARTIAL_RESULTS_A_SECOND) if show else 1
@@ -179,17 +230,22 @@ class Transcriber:
         elif len(content):
             stream.add_features(content)
         result = stream.finish()
-        owner.words, owner.cost = list(result.words or ()), result.score
+        owner.texts, owner.words, owner.cost = [result.text], list(result.words or ()), result.score
         return stream.frames > 0
 
-    def _recognize(self, pieces: list[_Piece], recognition: Recognition) -> None:
-        step = self._config.seconds_a_step
-        with explaining_out_of_memory(lambda: _OUT_OF_MEMORY):
-            results = recognition.of([one.features for one in pieces])
-        for piece, found in zip(pieces, results, strict=True):
-            for text, (first, last) in zip(found.words, found.spans or [(0, 0)] * len(found.words), strict=True):
-                start, end = piece.start + first * step, min(piece.end, piece.start + (last + 1) * step)
-                piece.owner.words.append(Word(text=text, start=round(start, 3), end=round(end, 3)))
-            piece.owner.cost -= found.score
-            piece.owner.has_times &= found.spans is not None
-            piece.owner.keep(found.posteriors)
+
+def _recognize(pieces: list[_Piece], recognition: Recognition) -> None:
+    with explaining_out_of_memory(lambda: _OUT_OF_MEMORY):
+        results = recognition.of([one.content for one in pieces])
+    for (owner, start, end, _), found in zip(pieces, results, strict=True):
+        owner.texts.append(found.text)
+        owner.cost -= found.score
+        owner.keep(found.posteriors, start)
+        if found.caution:
+            owner.cautions.append(f"from {start:.1f} s to {end:.1f} s {found.caution}")
+        if found.words is None or owner.words is None:
+            owner.words = None
+            continue
+        for word in found.words:
+            first, last = (round(min(end, start + time), 3) for time in (word.start, word.end))
+            owner.words.append(dataclasses.replace(word, start=first, end=last))

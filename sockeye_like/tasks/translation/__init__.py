@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sockeye_like.config.decoding import EngineOptions
+from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.core.protocols import JobSource
-from sockeye_like.tasks.spec import Inference, Preparation, TaskSpec
+from sockeye_like.tasks.spec import Exportable, Inference, Preparation, TaskSpec
 from sockeye_like.tasks.translation.options import TextPrepareSettings, TextSettings, TranslationSettings
 
 if TYPE_CHECKING:
@@ -26,6 +27,12 @@ def _load(options: EngineOptions, device: torch.device) -> Inference:
     return TextInference(options, device)
 
 
+def _exportable(name: str, languages: LanguageOptions, checkpoint: int | None) -> Exportable:
+    from sockeye_like.tasks.translation.inference import read_model
+
+    return read_model(name, languages, checkpoint)
+
+
 def prepare_text(settings: TextPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
     from sockeye_like.tasks.translation.data import prepare_and_report
 
@@ -39,4 +46,5 @@ TASK = TaskSpec(
     command="translate",
     model_files=r"pretrained|subword\.model|vocab\.(src|trg)\.\d+\.json",
     preparation=Preparation(TextPrepareSettings, prepare_text),
+    exportable=_exportable,
 )

@@ -1,7 +1,6 @@
 """What a translator needs of a model, and of whatever computes it."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from torch import nn
@@ -11,6 +10,7 @@ from sockeye_like.data.corpus import Frame
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.models.protocol import TextShape
 from sockeye_like.search.beam import Goal, Search
+from sockeye_like.tasks.spec import Exportable
 from sockeye_like.tasks.translation.batches import Framing
 
 #: The ids of a line's words, then those of each of its factors, without start or end symbols
@@ -51,7 +51,7 @@ class TextConfig(Protocol):
     def traits(self) -> Traits: ...
 
 
-class LoadedModel(Protocol):
+class LoadedModel(Exportable, Protocol):
     """A text model of any origin, read from its files."""
 
     @property
@@ -80,14 +80,6 @@ class LoadedModel(Protocol):
     @property
     def ctranslate2_positions(self) -> int:
         """A line has fewer tokens than this there."""
-
-    def write_ctranslate2(self, folder: Path, dtype: str, for_export: bool) -> None:
-        """`folder` exists. An export also has the tokenizer's files."""
-
-    def write_transformers(self, folder: Path, dtype: str) -> None: ...
-
-    def usage(self) -> list[str]:
-        """What a user of an export must know."""
 
 
 class Found(NamedTuple):

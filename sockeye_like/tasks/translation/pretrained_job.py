@@ -1,16 +1,12 @@
 """Fine-tuning a pretrained text model: which flags fit it, and the model to train."""
 
 import dataclasses
-import logging
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from sockeye_like.config.model import ModelOptions
-from sockeye_like.config.options import Source, as_typed, flag, flat_values, options_of
-from sockeye_like.config.pretrained import is_pretrained
-from sockeye_like.config.resuming import EarlierRun
+from sockeye_like.config.options import as_typed, options_of
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import Frame
 from sockeye_like.data.text.prepared import PreparedCorpus
@@ -18,27 +14,18 @@ from sockeye_like.data.text.pretrained_tokenizers import PretrainedTokenizers
 from sockeye_like.data.text.prompts import T5_TYPES
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.models.pretrained.attention import use_fast_attention
-from sockeye_like.models.pretrained.text_model import TESTED_TYPES, PretrainedTextModel, in_our_terms, try_architecture
-from sockeye_like.runtime.launcher import is_restart
+from sockeye_like.models.pretrained.module import in_our_terms
+from sockeye_like.models.pretrained.text_model import TESTED_TYPES, PretrainedTextModel, try_architecture
 from sockeye_like.tasks.freezing import parameter_counts
+from sockeye_like.tasks.pretrained_start import UNTRACEABLE, refuse_flags, resumes_pretrained, set_dropout
 from sockeye_like.tasks.translation.batches import PretrainedFraming
 from sockeye_like.tasks.translation.job import ModelToTrain
 from sockeye_like.tasks.translation.options import TextSettings
 from sockeye_like.tasks.translation.pretrained_folder import Pretrained, Tuning
 from sockeye_like.tasks.warm_start import adapt
 
-logger = logging.getLogger(__name__)
-
-#: What each dropout flag is called in transformers' configurations
-_DROPOUTS = {
-    "transformer_dropout_prepost": ("dropout", "dropout_rate", "resid_pdrop", "embd_pdrop"),
-    "transformer_dropout_attention": ("attention_dropout", "attn_pdrop"),
-    "transformer_dropout_act": ("activation_dropout",),
-}
-_ONLY_OURS = (
-    *(name for name in options_of(ModelOptions) if name not in _DROPOUTS),
-    *("source_factors", "target_factors", "subword_sampling"),
-)
+_NEVER_IGNORED = ("lhuc", "source_factors", "subword_sampling")
+_ONLY_OURS = (*options_of(ModelOptions), "source_factors", "target_factors", "subword_sampling")
 
 
 class PretrainedParent:
@@ -46,8 +33,12 @@ class PretrainedParent:
 
     def __init__(self, settings: TextSettings) -> None:
         self._settings, name, languages = settings, str(settings.start.finetune), settings.languages
-        _refuse_flags_of_our_models(settings)
-        own = _own_copy(settings)
+        refuse_flags(settings, _ONLY_OURS, _NEVER_IGNORED)
+        if settings.corpus.language_tag:
+            raise UserError(
+                "A pretrained model takes no --language-tag. Give --source-lang and --target-lang a corpus."
+            )
+        own = Pretrained.open(settings.output) if resumes_pretrained(settings) else None
         # The hub may have changed or be out of reach, and the state will bring the weights.
         is_resumed = own is not None and own.origin.name == name
         parent = own.untouched() if own and is_resumed else Pretrained.open(name)
@@ -57,7 +48,7 @@ class PretrainedParent:
         self._parent, self._frames = parent, list(map(parent.text.frame, languages.directions))
         self.tokenizers: Tokenizers = parent.text.tokenizers(languages.directions[0])
         self._files = parent.description.files()
-        _set_dropout(parent.description.config, settings)
+        set_dropout(parent.description.config, settings, settings.model)
         self._dtype = getattr(torch, settings.start.lora.lora_base_dtype)
         self._network = parent.description.empty_network(self._dtype) if is_resumed else parent.network(self._dtype)
         if not is_resumed:
@@ -84,9 +75,7 @@ class PretrainedParent:
         grown = _grow(self._network, rows) if settings.start.extend_vocab else []
         if parent.description.config.model_type in TESTED_TYPES:
             use_fast_attention(self._network)
-        model = PretrainedTextModel(self._network)
-        if self._dtype != torch.float32:
-            model.mix_number_types()
+        model = PretrainedTextModel(self._network).computing_in(self._dtype)
         start = adapt(model, settings.start, [model.output], also_trained=grown, in_our_terms=in_our_terms)
         start = dataclasses.replace(start, learning_rate=_learning_rate(parent.description.config, settings))
         in_float16 = settings.precision.apex_amp or settings.precision.amp_dtype == "float16"
@@ -105,7 +94,7 @@ class PretrainedParent:
                 parameter_counts(model, in_our_terms),
             ],
             warnings=[line for one in settings.languages.directions for line in parent.cautions(one, in_float16)],
-            untraceable="transformers' models branch on their input",
+            untraceable=UNTRACEABLE,
             may_skip_parameters=model.drops_layers,
         )
 
@@ -123,39 +112,6 @@ def _shown(frame: Frame, text: PretrainedTokenizers) -> str:
         return target
     source = spelled(0, frame.before_source, "{source}", frame.after_source)
     return f"{source} -> {target}" if text.config.is_encoder_decoder else f"{source} {target}"
-
-
-def _own_copy(settings: TextSettings) -> Pretrained | None:
-    """Of the run that is resumed."""
-    output = Path(settings.output)
-    resumes = (not settings.overwrite_output or is_restart(output)) and EarlierRun.find(output)
-    return Pretrained.open(settings.output) if resumes and is_pretrained(settings.output) else None
-
-
-def _refuse_flags_of_our_models(settings: TextSettings) -> None:
-    chosen = [name for name in _ONLY_OURS if settings.given(name) and settings.changed(name)]
-    if flags := [*map(flag, chosen), *settings.changed("lhuc", "source_factors", "subword_sampling")]:
-        raise UserError(
-            f"{', '.join(dict.fromkeys(flags))}: only for this program's own models. {settings.start.finetune} brings "
-            "its architecture and its tokenizer."
-        )
-    if flags := settings.changed(*_ONLY_OURS):
-        logger.info("%s from the preset: no effect on a pretrained model.", ", ".join(flags))
-    if settings.corpus.language_tag:
-        raise UserError("A pretrained model takes no --language-tag. Give --source-lang and --target-lang a corpus.")
-
-
-def _set_dropout(config: Any, settings: TextSettings) -> None:
-    """The model keeps its own rates, unless a flag or a preset sets them."""
-    for name, own_names in _DROPOUTS.items():
-        if settings.origin(name).source is Source.DEFAULT:
-            continue
-        rates, present = set(flat_values(settings.model)[name]), [one for one in own_names if hasattr(config, one)]
-        if settings.given(name) and (len(rates) > 1 or not present):
-            lack = "has one rate for both sides" if present else "has no such dropout of its own"
-            raise UserError(f"{flag(name)}: a {config.model_type} model {lack}.")
-        for own_name in present:
-            setattr(config, own_name, max(rates))
 
 
 def _learning_rate(config: Any, settings: TextSettings) -> float:

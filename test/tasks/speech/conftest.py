@@ -29,7 +29,7 @@ OBJECTIVES = {
 @dataclass(frozen=True)
 class SpeechRun(Run):
     def words(self, flags=""):
-        training = "" if "--prepared-data" in flags else f"--manifest {self.corpus}/train.tsv"
+        training = "" if "--prepared-data" in flags or "--manifest" in flags else f"--manifest {self.corpus}/train.tsv"
         tiny = TINY + " --batch-frames 600" * ("--batch-type" not in flags)
         return shlex.split(f"{training} --validation-manifest {self.corpus}/val.tsv -o {self.folder} {tiny} {flags}")
 

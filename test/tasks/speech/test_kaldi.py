@@ -4,10 +4,10 @@ import pytest
 import soundfile
 
 from sockeye_like import UserError, load
+from sockeye_like.data.audio.corpora.manifest import read_manifest
 from sockeye_like.data.audio.filterbank import filterbank
 from sockeye_like.data.audio.kaldi_matrices import matrix_shape, read_matrix
 from sockeye_like.data.audio.listing import Listing
-from sockeye_like.data.audio.manifest import Manifest
 from test.runs import assert_same_run
 from test.tasks.speech.conftest import CHUNKS
 
@@ -24,7 +24,7 @@ def write_features(folder, matrices, method=None):
 
 
 def recordings(path):
-    return list(Manifest(str(path), "utf-8").recordings(needs_text=False))
+    return read_manifest(str(path), "utf-8", needs_text=False)
 
 
 def as_kaldi_folder(manifest):
@@ -101,7 +101,7 @@ def test_a_table_segments_and_stored_features_train_the_same_model(run, command,
         ({"feats.scp": "a x.ark:2", "x.ark": "a  [ 1 2 ]"}, "copy-feats makes a text archive binary"),
         ({"feats.scp": "a x.ark", "x.ark": "\0BFM \4\x7f\x7f\x7f\x7f\4\1\0\0\0"}, "cannot hold its matrix"),
         ({"wav.scp": "a a.wav", "text": "a hello\rb there\r"}, "text: its lines end in CR alone"),
-        ({}, "is no Kaldi data folder"),
+        ({}, "holds no audio or video files, and no wav.scp"),
     ],
 )
 def test_faults_are_named(tmp_path, monkeypatch, files, message):
@@ -109,5 +109,5 @@ def test_faults_are_named(tmp_path, monkeypatch, files, message):
     for name, text in {"text": "a hello", **files}.items():
         (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=message):
-        Listing.read(str(tmp_path), "utf-8")
+        Listing.read([str(tmp_path)], "utf-8")
     assert not (tmp_path / "ran").exists()

@@ -1,5 +1,7 @@
 import json
 import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +18,9 @@ from test.processes import ROOT, python, succeed
 from test.runs import assert_close_run, assert_same_run, contents
 from test.tasks.speech.conftest import CHUNKS
 
-AUGMENTED = "--speed-perturbation 0.2 --frequency-masks 1 --time-masks 2"
+CONDITIONS = ["--gain-perturbation 9", "--noise-share 0.5", "--reverberation-share 0.5", "--telephone-share 0.5"]
+AUGMENTED = f"--speed-perturbation 0.2 --frequency-masks 1 --time-masks 2 {' '.join(CONDITIONS)}"
+FROM_SCRATCH = [path for path in sorted((ROOT / "arguments" / "speech").glob("*.yaml")) if path.stem != "finetune"]
 KINDS = [
     "--objective ctc --conformer-norm batch --deltas 1",
     "--objective attention --ctc-weight 0.3 --encoder transformer --subword bpe --subword-vocab-size 30",
@@ -62,7 +66,9 @@ def test_batch_norm_on_workers_with_unequal_numbers_of_batches(run):
 def test_augmentation_changes_training_alone(run):
     flags, plain = "--max-updates 1 --initial-learning-rate 1e-30", run.beside("plain")
     plain.train(flags)
-    for number, augmentation in enumerate(("--speed-perturbation 0.2", "--frequency-masks 2", "--time-masks 3")):
+    for number, augmentation in enumerate(
+        ("--speed-perturbation 0.2", "--frequency-masks 2", "--time-masks 3", *CONDITIONS)
+    ):
         (other := run.beside(str(number))).train(f"{flags} {augmentation}")
         assert other.column("perplexity-val") == plain.column("perplexity-val")
         assert other.column("perplexity-train") != plain.column("perplexity-train")
@@ -126,6 +132,41 @@ def test_other_recordings_are_refused_on_a_resume_but_another_format_is_not(run)
         run.train("--max-updates 3 --decode-and-evaluate 2")
 
 
+def test_several_manifests_and_a_folder_train_the_model_of_one(run):
+    header, *rows = (run.corpus / "train.tsv").read_text().splitlines(keepends=True)
+    (run.corpus / "first.tsv").write_text(header + "".join(rows[:20]))
+    (folder := run.corpus / "rest").mkdir()
+    for name, text in (row.split("\t") for row in rows[20:]):
+        shutil.copy(run.corpus / name, folder)
+        (folder / Path(name).with_suffix(".txt").name).write_text(text)
+    soundfile.write(folder / "unlabeled.wav", np.zeros(800), 8000)
+    run.train(f"--manifest {run.corpus}/first.tsv {folder} --max-updates 3")
+    (plain := run.beside("plain")).train("--max-updates 3")
+    assert_same_run(run, plain)
+    assert "1 without text (unlabeled.wav)" in run.log
+
+
+def test_a_channel_is_chosen_and_doubtful_audio_is_counted(run):
+    samples, _ = soundfile.read(run.corpus / "train" / "0.wav")
+    add_row(run, "opposed.wav", np.stack((samples, -samples), 1), "one")
+    run.train("--max-updates 1")
+    assert "1 of its recordings (line 26) has channels that cancel" in run.log
+    run.train("--max-updates 1 --channel 0 --overwrite-output")
+    corpus = SpeechCorpus.open(run.folder / "training_state" / "data")
+    assert np.array_equal(corpus.features_of(24), corpus.features_of(0))
+
+
+def test_noise_from_a_folder_must_stay_the_same(run):
+    (folder := run.corpus / "noise").mkdir()
+    soundfile.write(folder / "a.wav", np.random.default_rng(0).normal(0, 0.1, 8000), 8000)
+    run.train(f"--noise-share 1 --noise-folder {folder} --max-updates 1")
+    (generated := run.beside("generated")).train("--noise-share 1 --max-updates 1")
+    assert run.column("perplexity-train") != generated.column("perplexity-train")
+    shutil.copy(folder / "a.wav", folder / "b.wav")
+    with pytest.raises(UserError, match="--noise-folder: 1 files .* -> 2 files"):
+        run.train(f"--noise-share 1 --noise-folder {folder} --max-updates 2")
+
+
 def test_prepared_data_trains_the_same_model(run, command):
     plain, data = run.beside("plain"), run.corpus / "prepared"
     line = f"prepare_data --task speech --manifest {run.corpus}/train.tsv --num-mel-bins 16 --max-processes 3 -o {data}"
@@ -162,7 +203,7 @@ def test_flags_that_do_not_fit(run, flags, message):
         run.train(flags)
 
 
-@pytest.mark.parametrize("preset", sorted((ROOT / "arguments" / "speech").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("preset", FROM_SCRATCH, ids=lambda path: path.stem)
 def test_a_preset_needs_only_manifests_and_an_output_in_any_alphabet(run, command, preset):
     text = " ".join(chr(ord("你") + number) + chr(ord("好") + number) for number in range(60))
     add_row(run, "han.wav", np.random.default_rng(0).normal(0, 0.1, 9 * 44100), text, 44100)

@@ -11,6 +11,7 @@ import torch
 from sockeye_like import UserError, load
 from sockeye_like.data.audio.sound import resampled
 from sockeye_like.demos.tone_words import WORDS, sing, write_recordings
+from test.data.audio.media import encode
 from test.tasks.speech.conftest import OBJECTIVES
 
 # One worker trains each model once.
@@ -133,3 +134,66 @@ def test_averaging_by_word_error_rate(learned, command, tmp_path):
     folder = shutil.copytree(learned("ctc").folder, tmp_path / "copy", symlinks=True)
     assert command(f"average {folder} -n 2 --metric wer -o {folder}/params.best").status == 0
     assert load(folder).transcribe([sing([5], np.random.default_rng(0), 8000)], sample_rate=8000) == ["five"]
+
+
+def joined(path, count, seed=3):
+    """Digits with pauses of any length between them. Returns each one's word, start and end."""
+    random, parts, words = np.random.default_rng(seed), [np.zeros(4000)], []
+    for digit in random.integers(0, 10, count).tolist():
+        tune, start = sing([digit], random, 8000), sum(map(len, parts))
+        loud = np.flatnonzero(np.abs(tune) > 0.02)
+        words.append((WORDS[digit], (start + loud[0]) / 8000, (start + loud[-1]) / 8000))
+        parts += [tune, random.normal(0, 0.003, random.choice([0, 0, 2000]))]
+    soundfile.write(path, np.concatenate(parts), 8000)
+    return words
+
+
+def times_of(words):
+    return np.array([(word["start"], word["end"]) for word in words])
+
+
+@pytest.mark.parametrize("objective", ["ctc", "ctc-crf", "attention"])
+def test_aligned_words_span_their_sound_and_keep_their_spelling(learned, tmp_path, command, objective):
+    said = joined(tmp_path / "long.wav", 60)
+    # The transcript lacks the first words, and has one that the model cannot form.
+    listed = [f"{word.title()}," for word, *_ in said[5:]]
+    (tmp_path / "long.txt").write_text("\n".join([*listed[:9], "xyz", *listed[9:]]))
+    result = command(f"transcribe -m {learned(objective).folder} --align {tmp_path}/long.wav")
+    words = json.loads(result.lines[0])["words"]
+    assert words.pop(9)["confidence"] == 0 and "does not hear 1 of its 56 words" in result.err
+    assert [word["text"] for word in words] == listed and np.median([word["confidence"] for word in words]) > 0.8
+    errors = np.abs(times_of(words) - [times for _, *times in said[5:]])
+    assert np.mean(errors < 0.04) > 0.9
+
+
+def test_recognized_words_span_their_sound_and_make_subtitles(learned, tmp_path, command):
+    line, said = f"transcribe -m {learned('ctc').folder}", joined(tmp_path / "a.wav", 5)
+    words = json.loads(command(f"{line} {tmp_path}/a.wav --output-type json").lines[0])["words"]
+    np.testing.assert_allclose(times_of(words), [times for _, *times in said], atol=0.04)
+    assert all(0.5 < word["confidence"] <= 1 for word in words)
+    number, times, text, _ = command(f"{line} {tmp_path}/a.wav --output-type srt").lines
+    assert (number, text) == ("1", " ".join(word for word, *_ in said)) and times.startswith("00:00:00,6")
+    (tmp_path / "more").mkdir()
+    encode(tmp_path / "more" / "b.mp4", soundfile.read(tmp_path / "a.wav", dtype="float32")[0], 8000, "aac", video=True)
+    assert "need a folder" in command(f"{line} {tmp_path} --output-type vtt").err
+    assert command(f"{line} {tmp_path} --output-type vtt -o {tmp_path}").status == 0
+    assert [(tmp_path / name).read_text().splitlines()[3] for name in ("a.vtt", "more/b.vtt")] == [text] * 2
+
+
+def test_transcripts_from_python_and_what_cannot_be_aligned(learned, tmp_path, command):
+    folder, samples = learned("ctc").folder, sing([4, 2], np.random.default_rng(0), 8000)
+    (found,) = load(folder).transcriptions([samples], sample_rate=8000, transcripts=["FOUR nine"])
+    assert found.text == "FOUR nine" and found.words[0].confidence > 0.5 > found.words[1].confidence
+    with pytest.raises(UserError, match="too short for its transcript of 99 words"):
+        load(folder).transcribe([samples], sample_rate=8000, transcripts=["one " * 99])
+    soundfile.write(tmp_path / "a.wav", samples, 8000)
+    assert "has no transcript" in command(f"transcribe -m {folder} --align {tmp_path}/a.wav").err
+    assert "takes no --beam-size" in command(f"transcribe -m {folder} --align -b 2 {tmp_path}/a.wav").err
+
+
+def test_channels_and_warnings(learned, tmp_path, command):
+    line, samples = f"transcribe -m {learned('ctc').folder}", sing([4, 2], np.random.default_rng(0), 8000)
+    soundfile.write(tmp_path / "a.wav", np.stack((samples, -samples), 1), 8000, "FLOAT")
+    assert "a.wav has channels that cancel each other out" in command(f"{line} {tmp_path}/a.wav").err
+    result = command(f"{line} {tmp_path}/a.wav {tmp_path}/none.wav --channel 1")
+    assert result.out == "four two\n\n" and "cancel" not in result.err and "Transcribed 1 recordings" in result.err

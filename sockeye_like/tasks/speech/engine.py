@@ -1,0 +1,91 @@
+"""All that transcribing knows of a speech model, whether it is ours or pretrained."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sockeye_like.core.results import Word
+from sockeye_like.data.audio.sound import Samples
+from sockeye_like.data.audio.units import Units
+from sockeye_like.search.alignment import Spans
+from sockeye_like.tasks.speech.inference_options import RecognitionOptions
+
+#: Each word, with the places of its first and its last label
+Words = Sequence[tuple[str, int, int]]
+
+
+@dataclass(frozen=True)
+class Traits:
+    #: None for a model of stored features, whose frames have `bins` values
+    sample_rate: int | None
+    bins: int
+    #: How long a piece of a long recording may be, by default
+    piece_seconds: float
+    #: From one encoder frame to the next
+    seconds_a_step: float
+    has_times: bool
+    #: The classes of its CTC output, if it has one
+    ctc_units: Units | None
+    #: Of a model that can stream
+    latency: float | None = None
+
+
+@dataclass(frozen=True)
+class Recognized:
+    """Of one piece of a recording."""
+
+    text: str
+    #: Where the model has marked them, from the start of the piece. None where it cannot tell.
+    words: list[Word] | None
+    score: float
+    #: CTC's (frames, classes) log-probabilities
+    posteriors: Tensor | None = None
+    #: As those of a `Sound`
+    caution: str | None = None
+
+
+class Recognition(Protocol):
+    def of(self, inputs: Sequence[NDArray[Any]], at_each_step: Callable[[], None] = ...) -> list[Recognized]:
+        """None of them may be empty. They are batched by length, and come back in order."""
+
+
+class LoadedRecognizer(Protocol):
+    @property
+    def traits(self) -> Traits: ...
+
+    def move_to(self, device: torch.device) -> None: ...
+
+    def input_of(self, samples: Samples) -> NDArray[Any]:
+        """From samples at its rate. It is empty if they are too few."""
+
+    def recognition(self, options: RecognitionOptions) -> Recognition:
+        """It refuses what this model cannot do."""
+
+
+def timed_words(words: Words, spans: Spans, probabilities: Sequence[float], seconds_a_step: float) -> list[Word]:
+    """`spans` and `probabilities` are those of the labels."""
+    return [
+        Word(
+            text=text,
+            start=spans[first][0] * seconds_a_step,
+            end=(spans[last][1] + 1) * seconds_a_step,
+            confidence=round(min(probabilities[first : last + 1]), 3),
+        )
+        for text, first, last in words
+    ]
+
+
+def text_of(words: Words) -> str:
+    return " ".join(text for text, *_ in words)
+
+
+def in_batches(inputs: Sequence[NDArray[Any]], size: int, run: Callable[..., list[Recognized]]) -> list[Recognized]:
+    """`run` gets lists of inputs of like length."""
+    order, found = sorted(range(len(inputs)), key=lambda index: len(inputs[index])), dict[int, Recognized]()
+    for rows in (order[start : start + size] for start in range(0, len(order), size)):
+        found.update(zip(rows, run([inputs[row] for row in rows]), strict=True))
+    return [found[index] for index in range(len(inputs))]

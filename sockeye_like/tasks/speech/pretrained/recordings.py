@@ -1,0 +1,73 @@
+"""The samples of a prepared corpus that a pretrained model can learn from, plain or augmented."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from sockeye_like.core.protocols import Batch
+from sockeye_like.data.audio.conditions import DRAWS, Conditions
+from sockeye_like.data.audio.prepared import SpeechCorpus
+from sockeye_like.data.audio.sound import Samples, resampled
+from sockeye_like.data.audio.whisper_windows import Clip
+from sockeye_like.data.corpus import Integers
+from sockeye_like.data.plan import Lengths
+from sockeye_like.tasks.speech.batches import FRAME_STEP
+from sockeye_like.tasks.speech.options import SpeechSettings
+
+
+class Batching(Protocol):
+    """What Whisper and wav2vec2 do differently."""
+
+    #: What the loss counts for a recording, beside its labels
+    added_count: int
+
+    def bounds(self, corpus: SpeechCorpus) -> tuple[Integers, Integers]:
+        """The fewest and the most samples that each recording may have."""
+
+    def unusable(self, corpus: SpeechCorpus) -> dict[str, np.ndarray]:
+        """For each reason, which recordings it rules out."""
+
+    def batch(self, clips: Sequence[Clip], random: np.random.RandomState | None) -> Batch:
+        """A training batch gets `random`."""
+
+
+class UsableSamples:
+    def __init__(
+        self, corpus: SpeechCorpus, batching: Batching, settings: SpeechSettings, noises: Sequence[Samples]
+    ) -> None:
+        self._corpus, self._batching, self._settings, self._noises = corpus, batching, settings, noises
+        self._least, self._most = batching.bounds(corpus)
+        usable, self.dropped = np.ones(len(corpus.lines), bool), dict[str, list[int]]()
+        for reason, is_out in batching.unusable(corpus).items():
+            self.dropped[reason], usable = corpus.lines[usable & is_out].tolist(), usable & ~is_out
+        self._rows = np.flatnonzero(usable)
+
+    @property
+    def lengths(self) -> Lengths:
+        frames, labels = self._corpus.lengths[self._rows], self._corpus.labels.lengths[self._rows]
+        return Lengths(padded=frames + -frames % FRAME_STEP, counted=labels + self._batching.added_count)
+
+    def load(self, examples: Integers) -> Batch:
+        return self._batching.batch([self._clip(row) for row in self._rows[examples]], None)
+
+    def load_varied(self, examples: Integers, seed: str) -> Batch:
+        # RandomState's streams never change, and a resume depends on them.
+        random = np.random.RandomState(zlib.crc32(seed.encode()))
+        return self._batching.batch([self._varied(row, random) for row in self._rows[examples]], random)
+
+    def _clip(self, row: int) -> Clip:
+        return Clip(self._corpus.features_of(row), self._corpus.labels.words(row).tolist())
+
+    def _varied(self, row: int, random: np.random.RandomState) -> Clip:
+        (samples, ids), rate = self._clip(row), self._corpus.description.sample_rate or 0
+        if share := self._settings.augmentation.speed_perturbation:
+            count = np.clip(
+                round(len(samples) / random.uniform(1 - share, 1 + share)), self._least[row], self._most[row]
+            )
+            samples = np.resize(resampled(samples, len(samples), count), count)
+        if self._settings.conditions.flags_in_use:
+            conditions = Conditions.draw(self._settings.conditions, random.rand(DRAWS).tolist())
+            samples = conditions.applied(samples, rate, self._noises, random)
+        return Clip(samples, ids)

@@ -1,0 +1,80 @@
+"""From recordings to Whisper's inputs, and from its outputs to the loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.core.protocols import Loss
+from sockeye_like.data.audio.prepared import SpeechCorpus
+from sockeye_like.data.audio.whisper_tokens import WhisperTokens
+from sockeye_like.data.audio.whisper_windows import MOST_ADDED_TOKENS, Clip, Layout
+from sockeye_like.data.corpus import Integers
+from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
+from sockeye_like.models.pretrained.speech_description import SpeechDescription
+from sockeye_like.models.pretrained.whisper import WhisperModel
+from sockeye_like.tasks.batches import TensorBatch
+from sockeye_like.tasks.speech.batches import FRAME_STEP
+from sockeye_like.tasks.speech.options import SpeechSettings
+
+#: Whisper knows that speech has ended by the padding after it.
+_LEAST_PADDING_FRAMES = 32
+
+
+@dataclass(frozen=True)
+class WhisperBatch(TensorBatch):
+    #: (rows, bins, frames)
+    features: Tensor
+    ids: Tensor
+    #: Where the flattened ids are not padding, and what follows each of those places
+    places: Tensor
+    labels: Tensor
+
+
+class WhisperTask:
+    """A `Task` and a `Batching`."""
+
+    def __init__(
+        self,
+        model: WhisperModel,
+        description: SpeechDescription,
+        tokens: WhisperTokens,
+        language: str | None,
+        settings: SpeechSettings,
+    ) -> None:
+        self.model, self._description, self._tokens, extractor = model, description, tokens, description.extractor
+        self._hop, self._window, self._seconds = extractor.hop_length, extractor.n_samples, extractor.chunk_length
+        self._layout = Layout(tokens, language, extractor.sampling_rate, self._window)
+        self._smoothing = Smoothing(settings.loss.label_smoothing, settings.loss.label_smoothing_impl == "fairseq")
+        self._window_share = settings.whisper.full_window_share
+        self.added_count = len(tokens.prompt(language))
+
+    def bounds(self, corpus: SpeechCorpus) -> tuple[Integers, Integers]:
+        return np.ones_like(corpus.lengths), np.full_like(corpus.lengths, self._window)
+
+    def unusable(self, corpus: SpeechCorpus) -> dict[str, np.ndarray]:
+        most = self._tokens.positions - MOST_ADDED_TOKENS
+        return {
+            f"over Whisper's {self._seconds} seconds": corpus.lengths > self._window // corpus.description.bins,
+            f"over Whisper's {most} tokens": corpus.labels.lengths > most,
+        }
+
+    def batch(self, clips: Sequence[Clip], random: np.random.RandomState | None) -> WhisperBatch:
+        in_windows = self._window_share == 1 or (random is not None and random.rand() < self._window_share)
+        rows = self._layout.varied(clips, in_windows, random) if random else list(map(self._layout.plain, clips))
+        frames = max(len(row.samples) for row in rows) // self._hop + _LEAST_PADDING_FRAMES
+        count = self._window if in_windows else min(self._window, (frames + -frames % FRAME_STEP) * self._hop)
+        ids = nn.utils.rnn.pad_sequence([torch.tensor(row.inputs) for row in rows], True, self._tokens.end)
+        places = [number * ids.size(1) + place for number, row in enumerate(rows) for place in range(len(row.inputs))]
+        labels = [label for row in rows for label in row.labels]
+        features = self._description.log_mel([row.samples for row in rows], count)
+        return WhisperBatch(features, ids, torch.tensor(places), torch.tensor(labels))
+
+    def inputs(self, batch: WhisperBatch, training: bool) -> tuple[Tensor, ...]:
+        return batch.features, batch.ids
+
+    def loss(self, outputs: tuple[Tensor, ...], batch: WhisperBatch) -> Loss:
+        hidden = outputs[0].flatten(0, 1).index_select(0, batch.places)
+        return output_layer_loss(hidden, self.model.output, batch.labels, self._smoothing)
