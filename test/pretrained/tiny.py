@@ -47,7 +47,7 @@ def _sentencepiece(path, side=None):
     return [(own.id_to_piece(index), own.get_score(index)) for index in range(3, len(own))]
 
 
-def _bpe(special, on_bytes):
+def bpe(special, on_bytes):
     learner, parts = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers
     learner.pre_tokenizer = parts.ByteLevel(add_prefix_space=False) if on_bytes else parts.Metaspace()
     alphabet = parts.ByteLevel.alphabet() if on_bytes else []
@@ -59,7 +59,7 @@ def _bpe(special, on_bytes):
     return {"vocab": model["vocab"], "merges": list(map(tuple, model["merges"]))}
 
 
-def _numbered(path, tokens):
+def numbered(path, tokens):
     path.write_text(json.dumps({token: index for index, token in enumerate(dict.fromkeys(tokens))}))
     return str(path)
 
@@ -75,15 +75,15 @@ def _marian(folder, codes=(), separate=False):
         # Both sides pad with the same id.
         own = ["</s>", "<unk>", *target, *(f"spare{number}" for number in range(len(both)))]
         own.insert(len(both) - 1, "<pad>")
-        more = {"separate_vocabs": True, "target_vocab_file": _numbered(folder / "target.json", own)}
+        more = {"separate_vocabs": True, "target_vocab_file": numbered(folder / "target.json", own)}
     languages = {} if codes else {"source_lang": "en", "target_lang": "de"}
-    vocabulary = _numbered(folder / "v.json", both)
+    vocabulary = numbered(folder / "v.json", both)
     return t.MarianTokenizer(str(folder / "0.spm"), str(folder / "1.spm"), vocabulary, **languages, **more)
 
 
 def _m2m100(folder):
     pieces = [piece for piece, _ in _sentencepiece(folder / "s.model")]
-    return t.M2M100Tokenizer(_numbered(folder / "v.json", [*_FAIRSEQ, *pieces]), str(folder / "s.model"))
+    return t.M2M100Tokenizer(numbered(folder / "v.json", [*_FAIRSEQ, *pieces]), str(folder / "s.model"))
 
 
 def _unigram(folder, first):
@@ -97,11 +97,11 @@ def _t5(folder):
 
 def _qwen(_):
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    return t.Qwen2Tokenizer(**_bpe(special, True), extra_special_tokens=special[1:], chat_template=CHAT)
+    return t.Qwen2Tokenizer(**bpe(special, True), extra_special_tokens=special[1:], chat_template=CHAT)
 
 
 def _gpt2(_):
-    return t.GPT2Tokenizer(**_bpe(["<|endoftext|>"], True))
+    return t.GPT2Tokenizer(**bpe(["<|endoftext|>"], True))
 
 
 _BART = {
@@ -141,7 +141,7 @@ FAMILIES = {
     ),
     "m2m100": Family(_m2m100, t.M2M100Config, _BART, {"src_lang": "en", "tgt_lang": "de"}),
     "nllb": Family(
-        lambda _: t.NllbTokenizer(**_bpe(_FAIRSEQ, False)),
+        lambda _: t.NllbTokenizer(**bpe(_FAIRSEQ, False)),
         t.M2M100Config,
         _BART | {"encoder_layerdrop": 0.3, "decoder_layerdrop": 0.3},
         {"src_lang": "eng_Latn", "tgt_lang": "deu_Latn"},
@@ -158,11 +158,11 @@ FAMILIES = {
         _BART | {"decoder_start_token_id": 2, "scale_embedding": True},
         {"src_lang": "en_XX", "tgt_lang": "de_DE"},
     ),
-    "bart": Family(lambda _: t.BartTokenizer(**_bpe([*_FAIRSEQ, "<mask>"], True)), t.BartConfig, _BART),
+    "bart": Family(lambda _: t.BartTokenizer(**bpe([*_FAIRSEQ, "<mask>"], True)), t.BartConfig, _BART),
     "t5": Family(_t5, t.T5Config, _T5, prompt="translate English to German: {}"),
     "mt5": Family(_t5, t.MT5Config, _T5 | {"num_decoder_layers": 2}, prompt="translate English to German: {}"),
     "llama": Family(
-        lambda _: t.LlamaTokenizer(**_bpe(["<unk>", "<s>", "</s>"], False), add_bos_token=True),
+        lambda _: t.LlamaTokenizer(**bpe(["<unk>", "<s>", "</s>"], False), add_bos_token=True),
         t.LlamaConfig,
         _GROUPED,
         prompt=_PLAIN,

@@ -12,10 +12,11 @@ START = 3
 
 
 class Model:
-    def __init__(self, seed, context):
+    def __init__(self, seed, context, blank_bias=0):
         torch.manual_seed(seed)
         self.predictor, self.output = Predictor(4, 6, 2, context, (0, 0)).eval(), torch.nn.Linear(6, 3)
         self.output.weight.detach().mul_(4)
+        self.output.bias.detach()[0] += blank_bias
 
     def joint(self, frames, predicted):
         return self.output((frames + predicted).tanh()).log_softmax(-1)
@@ -36,8 +37,8 @@ class Model:
 @pytest.mark.parametrize("context", [0, 1, 2])
 @torch.no_grad()
 def test_a_wide_beam_finds_the_likeliest_text_with_the_score_of_the_loss(context):
-    model, states, lengths = Model(context, context), 2 * torch.randn(6, 3, 6), [3, 2, 3, 1, 3, 2]
-    texts = [labels for count in range(5) for labels in itertools.product((1, 2), repeat=count)]
+    model, states, lengths = Model(context, context, 1), 2 * torch.randn(6, 3, 6), [3, 2, 3, 1, 3, 2]
+    texts = [labels for count in range(6) for labels in itertools.product((1, 2), repeat=count)]
     paths = model.search(states, lengths, 200)
     for path, frames, length in zip(paths, states, lengths, strict=True):
         score, labels = max((model.log_probability(frames[:length], labels), labels) for labels in texts)

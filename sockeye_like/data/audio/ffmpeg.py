@@ -42,6 +42,8 @@ class Decoder:
 
     def __init__(self, stack: contextlib.ExitStack, path: str, cautions: list[str]) -> None:
         file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+        if not file.peek(1):
+            raise Undecodable("it is empty")
         # libsndfile has read every WAV file whose stated length is true.
         options = _ONLY_THIS_FILE | {"ignore_length": "1"}
         self._container = stack.enter_context(av.open(file, container_options=options, metadata_errors="replace"))

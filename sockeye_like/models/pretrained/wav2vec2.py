@@ -11,8 +11,8 @@ from sockeye_like.models.pretrained.module import PretrainedModule
 
 #: As our vocabularies have them
 SYMBOL_IDS = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
-#: The bias of a symbol that the published model does not have
-_NEVER = -30.0
+#: A logit or a log-probability that is never chosen
+NEVER = -30.0
 
 
 class CtcModel(PretrainedModule):
@@ -60,7 +60,7 @@ def respell(network: Any, rows: Mapping[str, int], tokens: Sequence[str]) -> Non
         elif len(token) == 1:
             new[place] = old[letters].mean(0)
         else:
-            new[place, -1] = _NEVER
+            new[place, -1] = NEVER
     network.lm_head.weight, network.lm_head.bias = nn.Parameter(new[:, :-1].clone()), nn.Parameter(new[:, -1].clone())
     network.lm_head.out_features = len(tokens)
     network.config.update({"vocab_size": len(tokens), **SYMBOL_IDS})

@@ -1,12 +1,10 @@
 """Writing audio and video files as phones, browsers and pipes do."""
 
-import io
-
 import av
 import numpy as np
 
 
-class _Pipe(io.RawIOBase):
+class _Pipe:
     def __init__(self, file):
         self.write = file.write
 

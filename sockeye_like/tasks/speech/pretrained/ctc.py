@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Loss
+from sockeye_like.data.audio.loudness import is_steady
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.audio.sound import Samples
 from sockeye_like.data.audio.units import Units
@@ -17,7 +18,7 @@ from sockeye_like.data.audio.whisper_windows import Clip
 from sockeye_like.data.corpus import Integers
 from sockeye_like.losses.ctc import ctc_loss
 from sockeye_like.models.pretrained.speech_description import SpeechDescription
-from sockeye_like.models.pretrained.wav2vec2 import CtcModel
+from sockeye_like.models.pretrained.wav2vec2 import NEVER, CtcModel
 from sockeye_like.runtime import cuda
 from sockeye_like.tasks.batches import TensorBatch
 from sockeye_like.tasks.speech.batches import TOO_SHORT_FOR_CTC, steps_for_ctc
@@ -111,6 +112,12 @@ class _CtcRecognition:
             given = self._description.normalized_samples(sounds, int(model.samples_for(1)))
             (hidden,) = model(*(cuda.send(part, device) for part in given[: 2 if len(sounds) > 1 else 1]))
             rows = zip(model.logits(hidden).log_softmax(2, torch.float32).cpu(), sounds, strict=True)
-            return [self._decoder.recognized(own[: max(1, model.steps_in(len(sound)))]) for own, sound in rows]
+            return [self._result(own[: max(1, model.steps_in(len(sound)))], sound) for own, sound in rows]
 
         return in_batches(inputs, self._batch_size, run)
+
+    def _result(self, posteriors: Tensor, sound: Samples) -> Recognized:
+        if is_steady(sound, self._description.extractor.sampling_rate):
+            # Normalizing makes silence as loud as speech, and these models then hear letters in it.
+            posteriors[:, 0], posteriors[:, 1:] = 0, NEVER
+        return self._decoder.recognized(posteriors)
