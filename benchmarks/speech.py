@@ -1,5 +1,6 @@
 """Trains the speech presets, and gives their word error rates, training times and real-time factors on one thread.
 
+A second table has their errors on changed audio.
 Runs that the output folder already holds are resumed, or taken as they are.
 """
 
@@ -9,16 +10,56 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import soundfile
+import soxr
 import torch
 
 from benchmarks.harness import machine, print_table, train_preset
 from sockeye_like import Model, load
 from sockeye_like.data.audio.listing import Listing
+from sockeye_like.data.audio.sound import Samples
 from sockeye_like.metrics.scores import corpus_metrics
 
 RUNS = ("ctc", "ctc-crf", "attention", "transducer", "streaming", "teacher")
 WORD_SEARCHES = [{"lm_weight": one, "word_bonus": other} for one, other in itertools.product((0.25, 0.5, 1), (0, 2))]
+
+
+def with_white_noise(samples: Samples, decibels: float) -> Samples:
+    noise = np.random.default_rng(len(samples)).standard_normal(len(samples))
+    return samples + noise * samples.std() * 10 ** (-decibels / 20)
+
+
+#: Each gives the changed samples and their rate. None uses the product's own augmentation.
+CONDITIONS = {
+    "clean": lambda samples, rate: (samples, rate),
+    "-20 dB": lambda samples, rate: (samples / 10, rate),
+    "peak-normalized": lambda samples, rate: (samples / abs(samples).max(), rate),
+    "white noise at 15 dB": lambda samples, rate: (with_white_noise(samples, 15), rate),
+    "8 kHz": lambda samples, rate: (soxr.resample(samples, rate, 8000), 8000),
+}
+
+
+def recordings_of(manifest: Path) -> tuple[list[Samples], int, list[str]]:
+    """Their samples, their one rate and their texts."""
+    recordings = Listing.read([str(manifest)], "utf-8").recordings
+    sounds, rates = zip(*(soundfile.read(one.path, dtype="float32") for one in recordings), strict=True)
+    (rate,) = set(rates)
+    return list(sounds), rate, [one.text for one in recordings]
+
+
+def word_error_rate(texts: list[str], references: list[str]) -> float:
+    return corpus_metrics("none")["wer"](texts, references)
+
+
+def errors_in_conditions(model: Model, manifest: Path) -> list[str]:
+    (sounds, rate, references), errors = recordings_of(manifest), []
+    for change in CONDITIONS.values():
+        changed, rates = zip(*(change(one, rate) for one in sounds), strict=True)
+        # As a file would hold them
+        stored = [(one.clip(-1, 1) * 32767).round().astype(np.int16) for one in changed]
+        errors.append(f"{word_error_rate(model.transcribe(stored, sample_rate=rates[0]), references):.1f}")
+    return errors
 
 
 def decode(model: Model, manifest: Path, streams: bool, **search: Any) -> tuple[float, float]:
@@ -29,7 +70,7 @@ def decode(model: Model, manifest: Path, streams: bool, **search: Any) -> tuple[
     else:
         texts = model.transcribe(manifest, **search)
     factor = (time.perf_counter() - start) / sum(listing.seconds)
-    return corpus_metrics("none")["wer"](texts, [one.text for one in listing.recordings]), factor
+    return word_error_rate(texts, [one.text for one in listing.recordings]), factor
 
 
 def streamed(model: Model, path: str, search: dict[str, Any]) -> str:
@@ -46,7 +87,7 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="a folder for the models")
     parser.add_argument("--runs", choices=RUNS, nargs="+", default=RUNS, help="teacher needs ctc before it")
     parser.add_argument("--lm", help="an ARPA file for the CTC models; its weights are chosen on val.tsv")
-    arguments, rows = parser.parse_args(), []
+    arguments, rows, robustness = parser.parse_args(), [], []
     training, validation, test = (arguments.data / f"{part}.tsv" for part in ("train", "val", "test"))
     torch.set_num_threads(1)
     for name in arguments.runs:
@@ -63,8 +104,10 @@ def main() -> None:
             errors, factor = decode(model, test, streams, **search)
             words = f"weight {search['lm_weight']}, bonus {search['word_bonus']}" if search else "none"
             rows.append([name, words, f"{minutes:.1f}", f"{best:.1f}", f"{errors:.1f}", f"{factor:.4f}"])
+        robustness += [[name, part.stem, *errors_in_conditions(model, part)] for part in (validation, test)]
     print(machine())
     print_table(["run", "word model", "minutes", "validation WER", "test WER", "real-time factor"], rows)
+    print_table(["run", "part", *CONDITIONS], robustness)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def test_the_speech_example(folder, command, capsys):
     write_recordings(folder / "val.tsv", 3, seed=0)
     data = "--manifest val.tsv --validation-manifest val.tsv --max-updates 1"
     assert command(f"train --config speech/ctc {data} -o model").status == 0
-    exec(examples("speech.md")[0], {})
+    exec(examples("transcribing.md")[0], {})
     assert [len(ast.literal_eval(line)) for line in capsys.readouterr().out.splitlines()[:2]] == [3, 2]
 
 

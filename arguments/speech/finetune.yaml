@@ -14,6 +14,6 @@ learning_rate_warmup: 30
 learning_rate_scheduler_type: linear-decay
 max_num_epochs: 3
 
-decode_and_evaluate: 50
+decode_and_evaluate: 32
 optimized_metric: wer
 keep_last_params: 2

@@ -3,7 +3,7 @@
 task: speech
 objective: transducer
 ctc_weight: 0.3
-predictor_context: 1
+predictor_context: 2  # with 1, a label looks the same before and after its repeat, which is then dropped
 
 subword: unigram
 subword_vocab_size: 100

@@ -60,7 +60,7 @@ def test_the_loss_is_that_of_transformers(name, published, run):
     assert math.log(run.column("perplexity-val")[0]) == pytest.approx(total / count, rel=5e-4)
 
 
-@pytest.mark.parametrize("name", ["wav2vec2", "xls-r", "hubert", "wavlm", "data2vec"])
+@pytest.mark.parametrize("name", ["wav2vec2", "xls-r", "hubert", "wavlm", "data2vec", "unispeech", "conformer"])
 def test_an_untouched_ctc_model_gives_the_text_of_transformers(name, published, sung):
     oracle, sounds = Oracle(published(name)), sounds_of(sung)
     ours = load(published(name)).transcribe(sounds, sample_rate=RATE, beam_size=1)

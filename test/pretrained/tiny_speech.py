@@ -71,6 +71,8 @@ FAMILIES = {
     "hubert": lambda folder: _ctc(folder, t.HubertConfig, _STABLE),
     "wavlm": lambda folder: _ctc(folder, t.WavLMConfig, {}),
     "data2vec": lambda folder: _ctc(folder, t.Data2VecAudioConfig, {}),
+    "unispeech": lambda folder: _ctc(folder, t.UniSpeechConfig, {}),
+    "conformer": lambda folder: _ctc(folder, t.Wav2Vec2ConformerConfig, _STABLE | {"conv_depthwise_kernel_size": 3}),
     "headless": lambda folder: _ctc(folder, t.Wav2Vec2Config, {}, ()),
 }
 

@@ -74,7 +74,7 @@ class WhisperOptions(Options):
 
     source_lang: tuple[str, ...] = same_as(LanguageOptions, "source_lang")
     full_window_share: float = option(
-        0.3,
+        0.15,
         SHARE,
         "The share of the batches that are laid out in Whisper's windows of 30 seconds. The others have only their own "
         "length, which is many times faster for short recordings.",

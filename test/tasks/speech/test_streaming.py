@@ -15,7 +15,7 @@ from sockeye_like.data.audio.filterbank import filterbank
 from sockeye_like.demos.tone_words import WORDS, sing
 from sockeye_like.tasks.speech.inference_options import RecognitionOptions
 from sockeye_like.tasks.speech.model_folder import SpeechModel
-from sockeye_like.tasks.speech.recognition import Recognition
+from sockeye_like.tasks.speech.recognition import OwnRecognition
 
 pytestmark = pytest.mark.xdist_group("transcribe")
 
@@ -49,17 +49,17 @@ def test_a_stream_equals_the_batch_however_it_is_cut(learned, text_file, rate, h
 @pytest.mark.parametrize("length", [200, 2040, 2041, 3000, 3001, 9000])
 def test_a_stream_hears_what_training_does(learned, length):
     folder, samples = learned("ctc-crf").folder, song(4)[1][:length]
-    (expected,) = Recognition(SpeechModel.read(folder), RecognitionOptions()).of([filterbank(samples, 8000, 24)])
+    (expected,) = OwnRecognition(SpeechModel.read(folder), RecognitionOptions()).of([filterbank(samples, 8000, 24)])
     (stream := load(folder).stream()).feed(samples)
     result = stream.finish()
-    assert result.text.split() == expected.words and result.score == pytest.approx(-expected.score, abs=1e-3)
+    assert result.text == expected.text and result.score == pytest.approx(-expected.score, abs=1e-3)
 
 
 def test_a_word_comes_within_the_stated_latency(learned):
     stream, samples = load(learned("ctc-crf").folder).stream(beam_size=1, label_lm_weight=0), song(12)[1]
     counts = [len(stream.feed(part).split()) for part in np.split(samples, range(40, len(samples), 40))]
     words = stream.finish().words[: counts[-1]]
-    waits = [(counts.index(number) + 1) * 40 / 8000 - word.start for number, word in enumerate(words, 1)]
+    waits = [(counts.index(number) + 1) * 40 / 8000 - word.end for number, word in enumerate(words, 1)]
     assert len(waits) > 9 and stream.latency == pytest.approx(0.375) and max(waits) <= stream.latency + 1e-6
 
 

@@ -30,6 +30,8 @@ _LEAST_REPEATS = 4
 #: Whisper's own rule: a piece has no speech if the model says so, unless it is sure of its words.
 _NO_SPEECH_PROBABILITY, _SURE_LOG_PROBABILITY = 0.6, -1.0
 _LEAST_SECONDS = 0.025
+#: The first token is given all that comes before it, which may be music or noise.
+_MOST_FIRST_FRAMES = 15
 
 
 class WhisperRecognizer:
@@ -132,6 +134,7 @@ class _WhisperRecognition:
         choices = log_softmax_of(model.output, hidden[len(goal.prefix) : -1])
         probabilities = choices.gather(1, row[len(goal.prefix) + 1 :, None])[:, 0].exp().tolist()
         spans = attention_spans(_sharpened(attention[:, len(goal.prefix) :].float().numpy(force=True)))
+        spans[0] = max(0, spans[0][1] - _MOST_FIRST_FRAMES), spans[0][1]
         words = timed_words(tokens.words(ids), spans, probabilities, SECONDS_A_TIME)
         return Recognized(" ".join(tokens.decode(ids).split()), words, found.log_probability, caution=caution)
 
