@@ -6,11 +6,11 @@ objective: ctc
 subword: unigram
 subword_vocab_size: 100
 num_mel_bins: 64
+feature_normalization: level
 speed_perturbation: 0.15
 frequency_masks: 2
 frequency_mask_share: 0.2
 time_masks: 4
-gain_perturbation: 28
 noise_share: 0.4
 reverberation_share: 0.15
 telephone_share: 0.25
@@ -34,7 +34,7 @@ gradient_clipping_threshold: 5
 initial_learning_rate: 0.005
 learning_rate_warmup: 200
 learning_rate_scheduler_type: linear-decay
-max_num_epochs: 60
+max_num_epochs: 90
 ema_decay: 0.998
 
 checkpoint_interval: 400

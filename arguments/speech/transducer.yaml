@@ -8,11 +8,11 @@ predictor_context: 2  # with 1, a label looks the same before and after its repe
 subword: unigram
 subword_vocab_size: 100
 num_mel_bins: 64
+feature_normalization: level
 speed_perturbation: 0.15
 frequency_masks: 2
 frequency_mask_share: 0.2
 time_masks: 4
-gain_perturbation: 28
 noise_share: 0.4
 reverberation_share: 0.15
 telephone_share: 0.25

@@ -105,8 +105,9 @@ class RecognizerOptions(Options):
     )
     feature_normalization: str = option(
         "global",
-        kinds.choice("global", "utterance", "none"),
-        "Scale features by the training data's statistics; utterance takes each recording's own mean away.",
+        kinds.choice("global", "level", "utterance", "none"),
+        "Scale features by the training data's statistics. level first brings each recording to the same volume, and "
+        "utterance takes away its own mean.",
     )
     deltas: int = option(0, kinds.integer(0, 2), "Append the features' derivatives up to this order.")
     stack_frames: int = option(1, kinds.integer(1, 16), "Join this many frames into one.")

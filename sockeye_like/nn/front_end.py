@@ -43,6 +43,11 @@ class FrontEnd(nn.Module):
         if self._normalization == "utterance":
             real = is_real(lengths, features.size(1))[:, :, None]
             mean = (features * real).sum(1, keepdim=True) / lengths[:, None, None]
+        elif self._normalization == "level":
+            # The mean energy is that of the speech, however much silence or noise lies around it.
+            energies = features.logsumexp(2).masked_fill(~is_real(lengths, features.size(1)), -torch.inf)
+            usual = (self.mean + self.deviation).logsumexp(0)
+            mean = mean + (energies.logsumexp(1) - lengths.log() - usual)[:, None, None]
         return (features - mean) / self.deviation
 
     def expanded(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
