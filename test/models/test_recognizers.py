@@ -26,7 +26,7 @@ SHAPES = {
         "predictor_context": 2,
         "subsampling": 2,
     },
-    "rnn": {"encoder": "rnn", "stack_frames": 2},
+    "rnn": {"encoder": "rnn", "stack_frames": 2, "feature_normalization": "level"},
 }
 
 
@@ -53,6 +53,13 @@ def test_padding_does_not_leak(name, length):
     beside, lengths = model.encode(*inputs(model, features, [length, 363])[:2])
     assert frames == lengths[0] == len(alone)
     torch.testing.assert_close(beside[0, :frames], alone, atol=1e-4, rtol=0)
+
+
+def test_level_normalization_undoes_a_gain_and_keeps_the_spectrum():
+    front_end, features = tiny("rnn").front_end, torch.randn(1, 9, 7)
+    loud, quiet = front_end.normalized(torch.cat((features, features - 4.6)), torch.tensor([9, 9]))
+    torch.testing.assert_close(loud, quiet)
+    assert (loud - features[0]).std() < 1e-6
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -18,7 +18,7 @@ _Levels = NDArray[np.floating]
 _PAUSE, _REACH, _SURROUNDINGS = 13, 80, 150
 #: In decibels: a word's sound is above the noise, and not far below its own peak.
 _ABOVE_NOISE, _BELOW_PEAK = 6, (10, 35)
-_STEADY_DECIBELS = 5
+_STEADY_DECIBELS, _DIGITAL_SILENCE = 5, -130
 
 
 class Loudness:
@@ -82,7 +82,9 @@ def speech_span(samples: Samples, rate: int) -> tuple[float, float]:
 
 
 def _threshold(surroundings: _Levels, peak: float) -> float:
-    return float(np.clip(np.quantile(surroundings, 0.1) + _ABOVE_NOISE, peak - _BELOW_PEAK[1], peak - _BELOW_PEAK[0]))
+    # Zeros that an editor has put in say nothing about the noise.
+    noise = np.quantile(surroundings[surroundings >= min(peak, _DIGITAL_SILENCE)], 0.1)
+    return float(np.clip(noise + _ABOVE_NOISE, peak - _BELOW_PEAK[1], peak - _BELOW_PEAK[0]))
 
 
 def _span(levels: _Levels, marks: Sequence[int], limits: Sequence[int]) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from sockeye_like.config.speech import FRAMES, SHARE, ConditionOptions, Recogniz
 from sockeye_like.config.training import SPEECH_METRICS, directions
 from sockeye_like.tasks.spec import SUPERSEDED, PrepareSettings, SequenceSettings
 
+_OF_WHOLE_RECORDINGS = ("level", "utterance")
 _CHUNK_SIZES = ("chunk_left_context", "chunk_right_context", "chunk_jitter")
 
 
@@ -149,6 +150,8 @@ class SpeechSettings(SequenceSettings):
         if self.tunes_pretrained:
             return
         yield from self.without_effect("except on Whisper", "source_lang", "full_window_share")
+        if (normalization := self.recognizer.feature_normalization) in _OF_WHOLE_RECORDINGS:
+            yield from self.without_effect(f"with --feature-normalization {normalization}", "gain_perturbation")
         if (objective := self.recognizer.objective) != "attention":
             yield from self.without_effect(f"with --objective {objective}", "label_smoothing", "label_smoothing_impl")
 
@@ -160,8 +163,9 @@ class SpeechSettings(SequenceSettings):
             return
         if self.recognizer.objective not in ("ctc", "ctc-crf"):
             yield Conflict("--chunk-frames is for --objective ctc or ctc-crf.", ["chunk_frames"], ["objective"])
-        if self.recognizer.feature_normalization == "utterance":
-            yield "--chunk-frames needs --feature-normalization global or none: a stream's own mean is not known yet."
+        if self.recognizer.feature_normalization in _OF_WHOLE_RECORDINGS:
+            message = "--chunk-frames needs --feature-normalization global or none: a stream's mean is not known yet."
+            yield Conflict(message, ["feature_normalization"], ["chunk_frames"])
         if self.augmentation.chunk_jitter >= frames:
             yield "--chunk-jitter must be below --chunk-frames."
         if flags := [flag(name) for name in ("chunk_frames", *_CHUNK_SIZES) if values[name] % stride]:

@@ -190,7 +190,7 @@ def test_prepared_data_trains_the_same_model(run, command):
         ("--ctc-weight 0.5", "is for --objective attention, transducer or ctc-crf"),
         ("--chunk-frames 30", "must be a multiple of 4"),
         ("--chunk-frames 8 --chunk-jitter 8", "must be below --chunk-frames"),
-        ("--chunk-frames 8 --feature-normalization utterance", "a stream's own mean"),
+        ("--chunk-frames 8 --feature-normalization utterance", "a stream's mean"),
         ("--chunk-frames 8 --objective attention", "is for --objective ctc or ctc-crf"),
         ("--teacher-model other", "--chunk-frames is needed"),
         ("--objective ctc-crf --crf-order 5 --batch-frames 30000000", "does not fit.*Use --crf-order 2"),
