@@ -1,6 +1,7 @@
 """Decoding the sound of any audio or video file, through PyAV."""
 
 import contextlib
+import io
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,15 @@ class Undecodable(Exception):
     pass
 
 
+class _File(io.FileIO):
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        """A damaged file leads FFmpeg to places that do not exist. PyAV would print a traceback for each."""
+        try:
+            return super().seek(offset, whence)
+        except OSError as error:
+            return -(error.errno or 1)
+
+
 @contextlib.contextmanager
 def decoding(path: str, start: float, cautions: list[str]) -> Iterator["Decoder"]:
     """From `start` seconds, or from a little before."""
@@ -41,9 +51,7 @@ class Decoder:
     """Times are those of a player, so that subtitles fit a video whose sound begins late or has gaps."""
 
     def __init__(self, stack: contextlib.ExitStack, path: str, cautions: list[str]) -> None:
-        file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
-        if not file.peek(1):
-            raise Undecodable("it is empty")
+        file = stack.enter_context(_File(path))
         # libsndfile has read every WAV file whose stated length is true.
         options = _ONLY_THIS_FILE | {"ignore_length": "1"}
         self._container = stack.enter_context(av.open(file, container_options=options, metadata_errors="replace"))

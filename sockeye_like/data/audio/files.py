@@ -23,6 +23,7 @@ _PLAIN_FORMATS = (b"RIFF", b"RIFX", b"RF64", b"riff", b"fLaC", b"FORM", b"NIST",
 #: More than this past a WAV file's stated end is sound, not a stray tag.
 _MOST_TRAILING_BYTES = 1024
 _UNKNOWN_LENGTH = 2**62
+_RATES = range(1000, 10**6 + 1)
 
 
 @contextlib.contextmanager
@@ -38,6 +39,8 @@ def open_recording(recording: Recording) -> Iterator[Sound]:
         else:
             decoder = stack.enter_context(ffmpeg.decoding(path, recording.start, cautions))
             rate, first, blocks = decoder.rate, decoder.first, decoder.blocks()
+        if rate not in _RATES:
+            raise Unreadable(f"{name} is damaged, or holds no audio (its sample rate is {rate} Hz)")
         segment = _segment(blocks, first, rate, recording)
         yield Sound(rate, recording.start, mixed(segment, recording.channel, name, cautions), cautions)
 

@@ -115,6 +115,9 @@ def test_damage_is_told(tmp_path, text_file):
     for name, bad in (("cut.m4a", bytes(content[:9000])), ("text.wav", b"not audio"), ("empty.mp3", b"")):
         with pytest.raises(Unreadable, match=f"{name} is damaged, or holds no audio"):
             read(text_file(bad, name))
+    soundfile.write(tmp_path / "slow.wav", SOUND, 1)
+    with pytest.raises(Unreadable, match="its sample rate is 1 Hz"):
+        read(tmp_path / "slow.wav")
 
 
 def test_a_playlist_opens_no_other_file_and_no_address(tmp_path, text_file):
