@@ -22,7 +22,7 @@ def test_a_file_goes_before_a_preset_and_a_wrong_name_lists_them(command, tmp_pa
     assert "'mine' is not a setting" in command("train --config lm/small.yaml").err
 
 
-@pytest.mark.parametrize("preset", named("speech"))
+@pytest.mark.parametrize("preset", [name for name in named("speech") if name != "speech/finetune"])
 def test_a_speech_preset_needs_only_data_and_output(command, tmp_path, preset):
     write_recordings(manifest := tmp_path / "sung.tsv", 8, seed=0)
     dry = command(

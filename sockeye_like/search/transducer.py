@@ -1,7 +1,8 @@
 """Batched beam search with a transducer. Class 0 is the blank, and a beam of one is greedy search.
 
-At each step every hypothesis takes a label or moves on a frame (Saon et al., 2020). So the whole batch keeps its
-shape, and the host only asks now and then whether all have ended.
+On a frame, the hypotheses take labels in rounds, for as long as that can lead into the beam. Each step is one round of
+every row, on whichever frame the row has reached. So the batch keeps its shape, and the host only asks now and then
+whether all rows have ended.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from torch import Tensor
 #: Without a limit, a model whose blank is never likely would stay on one frame for ever.
 MOST_LABELS_A_FRAME = 5
 
-#: From (rows, hypotheses, size) encoder states and predictor states to the log-probabilities of the classes
+#: From (rows, 1, size) encoder states and (rows, hypotheses, size) predictor states to the classes' log-probabilities
 Joint = Callable[[Tensor, Tensor], Tensor]
 #: From each hypothesis's newest label and its memory, which is None at first, to its state and its new memory
 Predict = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
@@ -30,56 +31,62 @@ class Path(NamedTuple):
     probabilities: list[float]
 
 
-class _Beam(NamedTuple):
-    """(rows, hypotheses) each. An empty place has a score of minus infinity."""
+class _Texts(NamedTuple):
+    """(rows, hypotheses, ...) each."""
 
-    scores: Tensor
-    frames: Tensor
-    #: The labels so far on the present frame
-    counts: Tensor
-    last_labels: Tensor
-    #: Of the text, and of the text without its last label
     keys: Tensor
-    parent_keys: Tensor
+    #: The place of the last label in the history of the search, or -1
+    nodes: Tensor
+    predicted: Tensor
+    memory: Tensor
+
+    def at(self, places: Tensor) -> "_Texts":
+        rows = torch.arange(len(places), device=places.device)[:, None]
+        return _Texts(*(part[rows, places] for part in self))
 
 
 def transducer_search(
     states: Tensor, lengths: Tensor, joint: Joint, predict: Predict, start: int, beam_size: int
 ) -> list[Path]:
     """The best path of each row of (rows, frames, size) states. `lengths` is on their device."""
-    rows, zeros = torch.arange(len(states), device=states.device)[:, None], lengths.new_zeros(len(states), beam_size)
-    scores = torch.arange(beam_size, device=states.device).expand_as(zeros).eq(0).float().log()
-    beam = _Beam(scores, zeros, zeros, zeros, zeros + 1, zeros)
-    predicted, memory = _advance(predict, zeros + start, None)
-    history, endings, best = [], [], torch.full_like(scores[:, 0], -torch.inf)
-    for step in range(1, states.size(1) * (MOST_LABELS_A_FRAME + 1) + 1):
-        choices = joint(states[rows, beam.frames.clamp(max=states.size(1) - 1)], predicted).float()
-        scores, places = _candidates(beam, choices).flatten(1).topk(beam_size)
-        parents, labels = places // choices.size(2), places % choices.size(2)
-        beam, emits = _Beam(*(part.gather(1, parents) for part in beam)), labels > 0
-        history.append(torch.stack((parents, labels, beam.frames, choices.flatten(1).gather(1, places).exp())))
-        frames = beam.frames + ~emits
-        endings.append(scores.masked_fill(frames < lengths[:, None], -torch.inf))
-        beam = _Beam(
-            scores.masked_fill(frames >= lengths[:, None], -torch.inf),
-            frames,
-            (beam.counts + 1) * emits,
-            labels.where(emits, beam.last_labels),
-            (beam.keys * _MULTIPLIER + labels).where(emits, beam.keys),
-            beam.keys.where(emits, beam.parent_keys),
+    rows, slots = (torch.arange(count, device=states.device) for count in (len(states), beam_size))
+    zeros, rounds_a_frame = lengths.new_zeros(len(states), beam_size), MOST_LABELS_A_FRAME + 1
+    # The hypotheses of all rounds on the present frame, the newest first. An empty place scores minus infinity.
+    texts = _Texts(zeros + 1, zeros - 1, *_advance(predict, zeros + start, None)).at(zeros.repeat(1, rounds_a_frame))
+    scores, frames, rounds = slots.expand_as(zeros).eq(0).float().log(), zeros[:, 0], zeros[:, 0]
+    earlier = torch.full_like(scores, -torch.inf).repeat(1, MOST_LABELS_A_FRAME)
+    history, best_scores, best_nodes = [], scores[:, 0], texts.nodes[:, 0]
+    for step in range(states.size(1) * rounds_a_frame):
+        choices = joint(states[rows, frames.clamp(max=states.size(1) - 1), None], texts.predicted[:, :beam_size])
+        choices = choices.float()
+        done, nodes = _after_blank(texts, scores + choices[:, :, 0], earlier)
+        kept, kept_places = done.topk(beam_size)
+
+        longer, places = (scores[:, :, None] + choices[:, :, 1:]).flatten(1).topk(beam_size)
+        # What is already less likely than a full beam's last can only fall further.
+        longer = longer.masked_fill((longer <= kept[:, -1:]) | (rounds[:, None] == MOST_LABELS_A_FRAME), -torch.inf)
+        parents, labels = texts.at(places // (choices.size(2) - 1)), places % (choices.size(2) - 1) + 1
+        probabilities = choices[:, :, 1:].flatten(1).gather(1, places).exp().double()
+        history.append(torch.stack((parents.nodes, labels, frames[:, None] + zeros, probabilities), 2))
+        keys, new_nodes = parents.keys * _MULTIPLIER + labels, zeros + slots + step * beam_size
+        extended = _Texts(keys, new_nodes, *_advance(predict, labels, parents.memory))
+
+        moves, texts = longer[:, 0] == -torch.inf, texts._replace(nodes=nodes)
+        texts = _Texts(
+            *(
+                torch.cat((on.where(moves.view(-1, *[1] * (on.ndim - 1)), new), old[:, :-beam_size]), 1)
+                for on, new, old in zip(texts.at(kept_places), extended, texts, strict=True)
+            )
         )
-        predicted, memory = predicted[rows, parents], memory[rows, parents]
-        predicted, memory = (
-            new.where(emits.view(*emits.shape, *[1] * (new.ndim - 2)), old)
-            for new, old in zip(_advance(predict, labels, memory), (predicted, memory), strict=True)
-        )
-        best = best.maximum(endings[-1].amax(1))
-        # The longest row cannot have ended before its last frame.
-        if step >= states.size(1) and step % (MOST_LABELS_A_FRAME + 1) == 0:  # noqa: SIM102
-            if (beam.scores.logsumexp(1) <= best).all():
-                break
-    steps = torch.cat((torch.stack(history), torch.stack(endings)[:, None]), 1).cpu()
-    return [_traced_back(own.numpy()) for own in steps.permute(2, 0, 3, 1)]
+        scores, frames, rounds = kept.where(moves[:, None], longer), frames + moves, (rounds + 1) * ~moves
+        # Greedy search never goes back to a blank that it has passed over.
+        earlier = done[:, :-beam_size].masked_fill(moves[:, None] | (beam_size == 1), -torch.inf)
+        ends = moves & (frames == lengths)
+        best_scores, best_nodes = scores[:, 0].where(ends, best_scores), texts.nodes[:, 0].where(ends, best_nodes)
+        if step + 1 >= states.size(1) and step % rounds_a_frame == 0 and (frames >= lengths).all():
+            break
+    endings = torch.stack((best_nodes, best_scores.double())).T.repeat(1, 2)[:, None]
+    return [_traced_back(own) for own in torch.cat((*history, endings), 1).cpu().numpy()]
 
 
 def _advance(predict: Predict, labels: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -87,31 +94,20 @@ def _advance(predict: Predict, labels: Tensor, memory: Tensor | None) -> tuple[T
     return states.unflatten(0, labels.shape), memory.unflatten(0, labels.shape)
 
 
-def _candidates(beam: _Beam, choices: Tensor) -> Tensor:
-    """(rows, hypotheses, classes) scores. Where two ways lead to one text, the likelier gets the mass of both."""
-    scores = beam.scores[:, :, None] + choices
-    blanks, labels = scores[:, :, 0], scores[:, :, 1:]
-    labels = labels.masked_fill(beam.counts[:, :, None] >= MOST_LABELS_A_FRAME, -torch.inf)
-    # A hypothesis's blank meets the label by which its parent catches up with it.
-    is_open = beam.scores > -torch.inf
-    is_parent = (beam.parent_keys[:, :, None] == beam.keys[:, None]) & is_open[:, :, None] & is_open[:, None]
-    has_parent, parents = is_parent.max(2)
-    # The last place takes what belongs nowhere.
-    flat = torch.nn.functional.pad(labels.flatten(1), (0, 1), value=-torch.inf)
-    places = (parents * labels.size(2) + beam.last_labels - 1).masked_fill(~has_parent, flat.size(1) - 1)
-    rivals = flat.gather(1, places)
-    both, is_likelier = blanks.logaddexp(rivals), blanks >= rivals
-    labels = flat.scatter(1, places, both.masked_fill(is_likelier, -torch.inf))[:, :-1].view(labels.shape)
-    return torch.cat((both.masked_fill(~is_likelier, -torch.inf)[:, :, None], labels), 2)
+def _after_blank(texts: _Texts, newest: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores and nodes of all that have taken the frame's blank. A text that came twice has the mass of both."""
+    keys, earlier_keys = texts.keys.split((newest.size(1), earlier.size(1)), 1)
+    nodes, earlier_nodes = texts.nodes.split((newest.size(1), earlier.size(1)), 1)
+    is_same = (keys[:, :, None] == earlier_keys[:, None]) & (newest > -torch.inf)[:, :, None]
+    rivals, places = earlier[:, None].where(is_same, -torch.inf).max(2)
+    scores = torch.cat((newest.logaddexp(rivals), earlier.masked_fill(is_same.any(1), -torch.inf)), 1)
+    return scores, torch.cat((nodes.where(newest >= rivals, earlier_nodes.gather(1, places)), earlier_nodes), 1)
 
 
-def _traced_back(steps: Any) -> Path:
-    """`steps` is (steps, hypotheses, 5): the parent, the label, its frame and probability, and a final score."""
-    last, place = divmod(int(steps[:, :, 4].argmax()), steps.shape[1])
-    path = Path(float(steps[last, place, 4]), [], [], [])
-    for step in steps[last::-1]:
-        place, label, frame, probability, _ = step[int(place)].tolist()
-        if label:
-            for own, value in zip(path[1:], (int(label), int(frame), probability), strict=True):
-                own.insert(0, value)  # type: ignore[attr-defined]
-    return path
+def _traced_back(nodes: Any) -> Path:
+    """Each node has its parent, its label, its frame and its probability. The last has the best node and its score."""
+    (node, score), taken = nodes[-1, :2], []
+    while node >= 0:
+        node, label, frame, probability = nodes[int(node)].tolist()
+        taken.insert(0, (int(label), int(frame), probability))
+    return Path(float(score), *([one[part] for one in taken] for part in range(3)))

@@ -70,7 +70,7 @@ FAMILIES = {
     ),
     "hubert": lambda folder: _ctc(folder, t.HubertConfig, _STABLE),
     "wavlm": lambda folder: _ctc(folder, t.WavLMConfig, {}),
-    "data2vec": lambda folder: _ctc(folder, t.Data2VecAudioConfig, {}),
+    "data2vec": lambda folder: _ctc(folder, t.Data2VecAudioConfig, _STABLE),
     "unispeech": lambda folder: _ctc(folder, t.UniSpeechConfig, {}),
     "conformer": lambda folder: _ctc(folder, t.Wav2Vec2ConformerConfig, _STABLE | {"conv_depthwise_kernel_size": 3}),
     "headless": lambda folder: _ctc(folder, t.Wav2Vec2Config, {}, ()),
@@ -140,7 +140,7 @@ class Oracle:
     def greedy(self, samples):
         if not self.is_whisper:
             logits, tokenizer = self.network(**self.inputs(samples)).logits[0], self.tokenizer
-            logits[:, [tokenizer.bos_token_id, tokenizer.eos_token_id]] = -torch.inf
+            logits[:, [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id]] = -torch.inf
             ids = logits.argmax(1).unique_consecutive().tolist()
             spoken = [one for one in ids if one != self.tokenizer.pad_token_id]
             return " ".join(self.tokenizer.decode(spoken, group_tokens=False).split())

@@ -66,7 +66,7 @@ def test_a_beam_of_one_is_greedy_and_the_batch_changes_nothing(seed):
 @pytest.mark.parametrize("beam_size", [1, 3])
 def test_every_search_ends_where_the_blank_is_never_likely(beam_size):
     model = Model(0, 1)
-    model.joint = lambda frames, _: torch.tensor([-50.0, 0.0, -9.0]).expand(*frames.shape[:2], 3)
+    model.joint = lambda _, predicted: torch.tensor([-50.0, 0.0, -9.0]).expand(*predicted.shape[:2], 3)
     with torch.no_grad():
         (path,) = model.search(torch.zeros(1, 4, 6), [4], beam_size)
     assert 0 < len(path.labels) <= 4 * transducer.MOST_LABELS_A_FRAME and path.log_probability > -250

@@ -57,6 +57,11 @@ class SpeechDescription(Description):
         return bool(self.extractor.return_attention_mask)
 
     @property
+    def ignores_padding(self) -> bool:
+        """Two architectures have convolutions that the mask does not reach."""
+        return self.takes_mask and self.config.model_type not in ("wav2vec2-conformer", "data2vec-audio")
+
+    @property
     def alignment_heads(self) -> Sequence[Sequence[int]]:
         """Whisper's that follow the sound. Where they are unknown, all those of the decoder's upper half."""
         layers, heads = self.config.decoder_layers, self.config.decoder_attention_heads

@@ -100,8 +100,7 @@ class CtcRecognizer:
 class _CtcRecognition:
     def __init__(self, owner: CtcRecognizer, decoder: CtcDecoder, options: RecognitionOptions) -> None:
         self._model, self._description, self._decoder = owner.model, owner.description, decoder
-        # Without a mask, padding would change the result.
-        self._batch_size = options.batch_size if owner.description.takes_mask else 1
+        self._batch_size = options.batch_size if owner.description.ignores_padding else 1
 
     @torch.inference_mode()
     def of(self, inputs: Sequence[Samples], at_each_step: Callable[[], None] = lambda: None) -> list[Recognized]:
