@@ -172,7 +172,8 @@ def test_recognized_words_span_their_sound_and_make_subtitles(learned, tmp_path,
     np.testing.assert_allclose(times_of(words), [times for _, *times in said], atol=0.04)
     assert all(0.5 < word["confidence"] <= 1 for word in words)
     number, times, text, _ = command(f"{line} {tmp_path}/a.wav --output-type srt").lines
-    assert (number, text) == ("1", " ".join(word for word, *_ in said)) and times.startswith("00:00:00,6")
+    assert (number, text) == ("1", " ".join(word for word, *_ in said))
+    assert times.startswith(f"00:00:00,{1000 * words[0]['start']:.0f} --> ")
     (tmp_path / "more").mkdir()
     encode(tmp_path / "more" / "b.mp4", soundfile.read(tmp_path / "a.wav", dtype="float32")[0], 8000, "aac", video=True)
     assert "need a folder" in command(f"{line} {tmp_path} --output-type vtt").err
