@@ -16,6 +16,7 @@ learning_rate_scheduler_type: inv-sqrt-decay
 learning_rate_warmup: 400
 initial_learning_rate: 0.08  # peaks at 0.08 / sqrt(400) = 0.004
 gradient_clipping_type: norm
+ema_decay: 0.995
 
 checkpoint_interval: 200
 optimized_metric: bleu
