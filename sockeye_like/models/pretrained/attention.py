@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -11,6 +12,8 @@ from sockeye_like.nn.attention import causal_bias, training_attention_on_cpu
 from sockeye_like.nn.dropout import dropout as masked
 
 _NAME = "sockeye_like"
+#: From so many keys, the fused kernel is faster in float32, and keeps far less for the backward pass.
+_LONG = 96
 
 
 def use_fast_attention(network: Any) -> None:
@@ -27,7 +30,8 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **more: Any
 ) -> tuple[Tensor, None]:
     """`mask` is true where a query may look. It is None where nothing but the future is hidden."""
-    if not (module.training and query.is_cpu):
+    is_long = key.size(2) >= _LONG and query.dtype == torch.float32 and not more.get("dropout")
+    if is_long or not (module.training and query.is_cpu):
         return sdpa_attention_forward(module, query, key, value, mask, **more)
     if (group := query.size(1) // key.size(1)) > 1:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
