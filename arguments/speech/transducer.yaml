@@ -36,7 +36,7 @@ gradient_clipping_threshold: 5
 initial_learning_rate: 0.005
 learning_rate_warmup: 200
 learning_rate_scheduler_type: linear-decay
-max_num_epochs: 80
+max_num_epochs: 60
 ema_decay: 0.998
 
 checkpoint_interval: 400

@@ -106,7 +106,7 @@ def _after_blank(texts: _Texts, newest: Tensor, earlier: Tensor) -> tuple[Tensor
 
 def _traced_back(nodes: Any) -> Path:
     """Each node has its parent, its label, its frame and its probability. The last has the best node and its score."""
-    (node, score), taken = nodes[-1, :2], []
+    (node, score), taken = nodes[-1, :2], list[Any]()
     while node >= 0:
         node, label, frame, probability = nodes[int(node)].tolist()
         taken.insert(0, (int(label), int(frame), probability))
