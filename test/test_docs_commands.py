@@ -11,14 +11,16 @@ import pytest
 import soundfile
 
 from sockeye_like.demos.tone_words import write_recordings
+from test.data.audio.media import encode
 from test.data.test_corpora import tmx
-from test.pretrained import tiny
+from test.pretrained import tiny, tiny_speech
 from test.processes import ROOT
 
 TINY = "--num-layers 1 --transformer-model-size 16 --transformer-feed-forward-num-hidden 16"
 TEXT_MODEL = f"train -s train.en -t train.de -vs val.en -vt val.de -o model {TINY} --decode-and-evaluate 1"
 SPEECH_MODEL = "train --config speech/ctc --manifest train.tsv --validation-manifest val.tsv -o model"
 ON_THE_HUB = {"Helsinki-NLP/opus-mt-en-de": "marian", "google-t5/t5-small": "t5"}
+SPEECH_ON_THE_HUB = {"openai/whisper-small": "whisper", "facebook/wav2vec2-base-960h": "wav2vec2"}
 WORDS = "\\data\\\nngram 1=3\n\n\\1-grams:\n-1 <s>\n-1 </s>\n-1 one\n\n\\end\\\n"
 
 
@@ -38,8 +40,13 @@ def write_inputs(commands):
         Path(name).write_text(f"{tag}two dogs play .\n{tag}a man sleeps .\n")
     for part in ("train", "val", "test"):
         write_recordings(Path(f"{part}.tsv"), 3, seed=0)
-    for name in ("one.wav", "two.mp3"):
+    for name in ("one.wav", "two.mp3", "chapter.mp3"):
         soundfile.write(name, *soundfile.read("val/0.wav"))
+    Path("recordings").mkdir()
+    for name in ("call.m4a", "talk.mp4", "recordings/one.m4a"):
+        encode(name, *soundfile.read("val/0.wav", dtype="float32"), "aac", video="talk" in name)
+    for name in ("chapter.txt", "recordings/one.txt"):
+        Path(name).write_text("One.\n")
     Path("memory.tmx").write_text(tmx([(f"Dog {number}.", f"Hund {number}.") for number in range(2000)]))
     Path("page.txt").write_text("two <b>dogs</b> play with ACME-7 .\n")
     Path("terms.tsv").write_text("dogs\tman\n")
@@ -53,6 +60,9 @@ def test_the_commands_of_an_example(command, commands, tmp_path, monkeypatch):
         if name in str(commands):
             # A local path wins over a name.
             tiny.build(tiny.FAMILIES[family], Path(name))
+    for name, family in SPEECH_ON_THE_HUB.items():
+        if name in str(commands):
+            tiny_speech.build(family, Path(name))
     lines = [line for _, line in commands]
     write_inputs(" ".join(lines))
     if not any(re.match(r"train .*-o model", line) for line in lines):

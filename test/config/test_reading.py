@@ -137,6 +137,8 @@ def test_paths_may_stand_anywhere_among_the_flags(line, is_quiet):
 
 
 @pytest.mark.parametrize("path", ["val.TSV", "."])
-def test_a_manifest_among_the_audio_files_is_pointed_to_its_flag(path):
+def test_a_manifest_among_the_audio_files_is_pointed_to_its_flag(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wav.scp").touch()
     with pytest.raises(UserError, match="goes after --input"):
         read_settings(TranscribeSettings, "transcribe", ["-m", "m", path])

@@ -176,7 +176,8 @@ def test_two_workers_train_the_same_model_traced_as_eager_and_print_no_warning(t
     ended = succeed(2, train_under, tracer, run.words(flags))
     succeed(2, train_under, tracer, eager.words(f"{flags} --execution eager"))
     assert f"traced with {tracer} on a validation batch, then DDP" in run.log
-    assert "Warning" not in "".join(ended.consoles)
+    # The data report rightly finds repeated lines in the tiny corpus.
+    assert not [line for line in "".join(ended.consoles).splitlines() if "Warning" in line and "train.src" not in line]
     assert_same_run(run, eager)
 
 
