@@ -146,7 +146,7 @@ class _Scan:
         share = f"{len(self._leaked):,} of its {len(self._validation):,} different lines"
         found.details[Mark.IN_VALIDATION] = f": {share}"
         if len(self._leaked) > _WARNING_SHARE * len(self._validation) and not self._is_thorough:
-            found.warnings.append(f"Validation scores will be too good: {self._text.name} holds {share}.")
+            found.warnings.append(f"Validation scores will be too good: {share} are in {self._text.name}.")
         unknown = list(dict.fromkeys(one for side in self._characters for one in side.unknown))
         found.details[Mark.UNKNOWN_CHARACTER] = f", such as {', '.join(map(repr, unknown[:8]))}"
         paragraphs = sum(may_be_paragraph(row[0]) for row in self._sample)
