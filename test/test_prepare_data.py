@@ -45,6 +45,7 @@ def test_two_workers_train_on_it_and_flags_may_be_repeated(run, prepare, data):
 
 def test_several_processes_give_the_same_files(prepare, data, monkeypatch):
     monkeypatch.setattr("sockeye_like.data.text.encoding._CHUNK_CHARACTERS", 60)
+    monkeypatch.setattr("sockeye_like.data.text.encoding._LINES_AT_ONCE", 3)
     results = []
     for processes in (1, 2):
         assert prepare(f"--subword unigram --max-processes {processes} --no-logfile").status == 0

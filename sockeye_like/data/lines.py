@@ -18,6 +18,7 @@ from sockeye_like.runtime.output import compressed_opener
 
 MAX_LINE_CHARACTERS = 1_000_000
 LINES_NAMED = 5
+_BLOCK_CHARACTERS = 2**15
 _CR_ALONE = "its lines end in CR alone. Save it with LF or CR LF."
 
 
@@ -48,19 +49,29 @@ def read_lines(path: str | None, encoding: str, copy: str | None = None) -> Iter
 
     The `copy` of a pipe is read in its place.
     """
-    name = path or "standard input"
-    number = 0
+    return itertools.chain.from_iterable(_blocks_of_lines(path, encoding, copy))
+
+
+def _blocks_of_lines(path: str | None, encoding: str, copy: str | None) -> Iterator[list[str]]:
+    """Checking a block at once is several times faster. The writer of a pipe may be waiting, so it gets no blocks."""
+    name, done = path or "standard input", 0
+    ahead = _BLOCK_CHARACTERS if path and os.path.isfile(copy or path) else 0
     try:
-        with explaining_unreadable(name, lambda: f" (after line {number})"), _open(path, encoding, copy) as file:
-            while line := file.readline(MAX_LINE_CHARACTERS + 2):
-                number += 1
-                is_ended = line[-1] == "\n"
-                line = line.rstrip("\r\n") if is_ended else line
-                if number == 1 and "\r" in line.strip() and (not is_ended or _is_only_line(path, encoding, copy)):
+        with explaining_unreadable(name, lambda: f" (after line {done})"), _open(path, encoding, copy) as file:
+            while text := file.read(ahead) + file.readline(MAX_LINE_CHARACTERS + 2):
+                *ended, rest = text.split("\n")
+                lines = [line.rstrip("\r") for line in ended] if "\r" in text else ended
+                lines = [*lines, rest] if rest else lines
+                begins_with_cr = not done and "\r" in lines[0].strip()
+                if begins_with_cr and (not ended or (ahead and _is_one_line(name, encoding, copy))):
                     raise UserError(f"{name}: {_CR_ALONE}")
-                if len(line) > MAX_LINE_CHARACTERS or _UNDECODABLE in line or "\0" in line:
-                    raise UserError(f"{name}, line {number}: {_problem(line, encoding)}")
-                yield line.replace("\ufeff", "")
+                good = lines
+                if len(lines[-1]) > MAX_LINE_CHARACTERS or _is_not_text(text):
+                    good = list(itertools.takewhile(lambda line: not _problem(line, encoding), lines))
+                yield [line.replace("\ufeff", "") for line in good] if "\ufeff" in text else good
+                done += len(good)
+                if good is not lines:
+                    raise UserError(f"{name}, line {done + 1}: {_problem(lines[len(good)], encoding)}")
     except UnicodeError as error:
         raise UserError(f"{name} is not {encoding} text ({error}). Name its encoding with --encoding.") from error
 
@@ -97,10 +108,8 @@ def explaining_unreadable(name: str, place: Callable[[], str] = str) -> Iterator
         ) from error
 
 
-def _is_only_line(path: str | None, encoding: str, copy: str | None) -> bool:
-    """An editor may have put one LF at the very end. A pipe cannot be read ahead to see."""
-    if path is None or not os.path.isfile(copy or path):
-        return False
+def _is_one_line(path: str, encoding: str, copy: str | None) -> bool:
+    """An editor may have put one LF at the very end."""
     with _open(path, encoding, copy) as file:
         return all(is_blank(line) for line in itertools.islice(file, 1, None))
 
@@ -110,14 +119,20 @@ def _open(path: str | None, encoding: str, copy: str | None) -> IO[str]:
     return io.TextIOWrapper(binary, encoding, errors=_MARK_ERRORS, newline="\n")
 
 
-def _problem(line: str, encoding: str) -> str:
-    if _UNDECODABLE in line or "\0" in line:
+def _is_not_text(text: str) -> bool:
+    return _UNDECODABLE in text or "\0" in text
+
+
+def _problem(line: str, encoding: str) -> str | None:
+    if _is_not_text(line):
         cause = f"this is not {encoding} text" if _UNDECODABLE in line else "text cannot hold a NUL character"
         return (
             f"{cause}. Name the file's encoding with --encoding, such as cp1252 or utf-16. "
             "The name of a compressed file must end in .gz, .bz2, .xz or .zst."
         )
-    return f"longer than {MAX_LINE_CHARACTERS:,} characters, the limit for a line. Only LF ends a line."
+    if len(line) > MAX_LINE_CHARACTERS:
+        return f"longer than {MAX_LINE_CHARACTERS:,} characters, the limit for a line. Only LF ends a line."
+    return None
 
 
 Item = TypeVar("Item")

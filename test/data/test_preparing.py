@@ -20,6 +20,7 @@ from test.tiny_models import BOS, EOS
 @pytest.fixture
 def prepare(tmp_path, monkeypatch):
     monkeypatch.setattr("sockeye_like.data.text.encoding._CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr("sockeye_like.data.text.encoding._LINES_AT_ONCE", 3)
     monkeypatch.setattr("sockeye_like.data.text.side_writer._BLOCK_TOKENS", 50)
 
     def prepare(sources, targets, **settings):

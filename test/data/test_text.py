@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import hashlib
 import lzma
 import random
 
@@ -7,7 +8,7 @@ import pytest
 
 from sockeye_like import UserError
 from sockeye_like.data.lines import MAX_LINE_CHARACTERS, read_lines, split_tokens
-from sockeye_like.data.text.parallel_text import ParallelText
+from sockeye_like.data.text.parallel_text import Fingerprint, ParallelText
 
 PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 
@@ -102,3 +103,14 @@ def test_the_fingerprint_follows_the_text_and_not_how_it_was_saved(saved):
 def test_lines_that_end_in_cr_alone_are_refused_by_that_name(saved, content):
     with pytest.raises(UserError, match="its lines end in CR alone. Save it with LF"):
         list(read_lines(saved(content), "utf-8"))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_fingerprint_is_that_of_the_whole_rows_one_by_one(saved, seed):
+    generator = random.Random(seed)
+    rows = [[generator.choices(["a b ", " é", " ", ""], [300, 300, 1, 1])[0] for _ in "st"] for _ in range(1000)]
+    rows += [["", "x"]] * generator.choice([0, 600])
+    files = (saved("".join(f"{row[side]}\n" for row in rows).encode(), str(side)) for side in (0, 1))
+    whole = {number: f"{a.strip()}\n{b.strip()}\n" for number, (a, b) in enumerate(rows, 1) if a.strip() and b.strip()}
+    digest = hashlib.sha256("".join(whole.values()).encode()).hexdigest()[:16]
+    assert ParallelText(*files, "utf-8").fingerprint == Fingerprint(max(whole), digest)

@@ -14,11 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sockeye_like.data.corpus import Integers, ParallelCorpus, Sequences
+from sockeye_like.data.lines import in_chunks
 from sockeye_like.data.text.parallel_text import Row
 from sockeye_like.data.text.statistics import Statistics
 from sockeye_like.data.text.tokenizers import RowSplitter, Tokenizers
 
 _CHUNK_CHARACTERS = 2_000_000
+#: Few enough for their tokens to stay in the CPU's cache
+_LINES_AT_ONCE = 64
 
 Result = TypeVar("Result")
 
@@ -68,9 +71,9 @@ def in_processes(work: Callable[[list[Row]], Result], chunks: Iterable[list[Row]
 def row_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     chunk: list[Row] = []
     size = 0
-    for row in rows:
-        chunk.append(row)
-        size += len(row[0]) + len(row[1]) + 2
+    for some in in_chunks(iter(rows), _LINES_AT_ONCE):
+        chunk += some
+        size += sum(map(len, itertools.chain.from_iterable(some))) + 2 * len(some)
         if size >= _CHUNK_CHARACTERS:
             yield chunk
             chunk, size = [], 0
@@ -85,14 +88,11 @@ def _split_chunk(splitter: RowSplitter, chunk: list[Row]) -> SplitChunk:
 
 
 def _split_lines(split: Callable[[str], list[str]], lines: Sequence[str]) -> SplitLines:
-    tokens: list[str] = []
-    lengths = []
-    for line in map(split, lines):
-        tokens += line
-        lengths.append(len(line))
-    number_of = numbering()
-    numbers = np.fromiter(map(number_of.__getitem__, tokens), np.int32, len(tokens))
-    return SplitLines(list(number_of), numbers, np.array(lengths, np.int32))
+    number_of, numbers, lengths = numbering(), list[int](), list[int]()
+    for some in in_chunks(map(split, lines), _LINES_AT_ONCE):
+        numbers += map(number_of.__getitem__, itertools.chain.from_iterable(some))
+        lengths += map(len, some)
+    return SplitLines(list(number_of), np.fromiter(numbers, np.int32, len(numbers)), np.array(lengths, np.int32))
 
 
 def encode_rows(

@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 import re
+import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -224,12 +225,14 @@ class _Characters:
     """Judges each character of one side once."""
 
     def __init__(self, lacks: Callable[[str], bool]) -> None:
-        self._lacks, self._judged = lacks, "\n"
+        self._lacks, self._is_new = lacks, np.ones(sys.maxunicode + 1, bool)
         self.unknown: list[str] = []
 
     def lines_with_unknown(self, text: str) -> list[int]:
-        for new in sorted(set("".join(re.findall(f"[^{re.escape(self._judged)}]+", text)))):
-            self._judged += new
+        codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+        codes = np.unique(codes[self._is_new.take(codes)])
+        self._is_new[codes] = False
+        for new in map(chr, codes.tolist()):
             # The replacement character, control characters and those for private use are no text in any language.
             if not new.isspace() and (new == "\ufffd" or unicodedata.category(new) in ("Cc", "Co") or self._lacks(new)):
                 self.unknown.append(new)

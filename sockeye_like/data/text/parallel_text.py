@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from sockeye_like.config.pretrained import Direction
 from sockeye_like.config.text import CorpusOptions, ValidationOptions
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.lines import is_blank, read_lines, split_tokens
+from sockeye_like.data.lines import in_chunks, is_blank, read_lines, split_tokens
 from sockeye_like.data.text.corpora.columns import CorpusFile
 from sockeye_like.data.text.corpora.formats import read_corpus, refuse_corpus_as_plain_text
 
 #: The lines of the source, the target, the source's factors and the target's
 Row = tuple[str, ...]
+#: Work on this many rows at once stays in C and in the CPU's cache.
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class ParallelText:
 
     def rows(self, on_line: Callable[[int], object] | None = None) -> Iterator[Row]:
         """Rows are lines, except in a `corpus`, which tells `on_line` where each begins."""
-        rows = _corpus_rows(self.corpus, on_line) if self.corpus else self._aligned()
+        rows = _corpus_rows(self.corpus, on_line) if self.corpus else itertools.chain.from_iterable(self._aligned())
         if not (self.source and self.target):
             rows = ((row[0], "", *row[1:]) if self.source else ("", *row) for row in rows)
         if self.tag_side:
@@ -68,32 +70,41 @@ class ParallelText:
         """Reads and checks all of it. How the text was saved makes no difference."""
         for path in () if self.corpus else filter(None, (self.source, self.target)):
             refuse_corpus_as_plain_text(path, self.copies.get(path), self.source == self.target)
-        digest, lines = hashlib.sha256(), 0
-        for number, row in enumerate(self.rows(), 1):
-            if self.is_whole(row):
-                digest.update(("\n".join(map(str.strip, row)) + "\n").encode())
-                lines = number
+        digest, lines, done = hashlib.sha256(), 0, 0
+        for chunk in in_chunks(self.rows(), _ROWS_AT_ONCE):
+            texts, done = list(map(str.strip, itertools.chain.from_iterable(chunk))), done + len(chunk)
+            if all(texts):
+                lines = done
+            else:
+                whole = {number: row for number, row in enumerate(chunk, done - len(chunk) + 1) if self.is_whole(row)}
+                texts, lines = [text.strip() for row in whole.values() for text in row], max(whole, default=lines)
+            digest.update("\n".join([*texts, ""]).encode())
         if not lines:
             raise UserError(
                 f"{self.name} {'hold no line with text on both sides' if self.source else 'holds no text'}."
             )
         return Fingerprint(lines, digest.hexdigest()[:16])
 
-    def _aligned(self) -> Iterator[Row]:
+    def _aligned(self) -> Iterator[list[Row]]:
         """Blank lines at the end of one file are no reason to refuse it."""
         readers = [read_lines(path, self.encoding, self.copies.get(path)) for path in self.paths]
-        for done, row in enumerate(itertools.zip_longest(*readers)):
-            if None in row:
-                self._check_surplus(done, row, readers)
+        rows, done = itertools.zip_longest(*readers), 0
+        for chunk in in_chunks(rows, _ROWS_AT_ONCE):
+            if None in chunk[-1]:
+                aligned = [row for row in chunk if None not in row]
+                yield aligned
+                self._check_surplus(done + len(aligned), itertools.chain(chunk[len(aligned) :], rows))
                 return
-            yield row
+            yield chunk
+            done += len(chunk)
 
-    def _check_surplus(self, done: int, heads: Sequence[str | None], tails: Sequence[Iterator[str]]) -> None:
-        counts, all_blank = [done] * len(heads), True
-        for file, (head, tail) in enumerate(zip(heads, tails, strict=True)):
-            for line in () if head is None else itertools.chain([head], tail):
-                counts[file] += 1
-                all_blank &= is_blank(line)
+    def _check_surplus(self, done: int, rows: Iterator[Sequence[str | None]]) -> None:
+        counts, all_blank = [done] * len(self.paths), True
+        for row in rows:
+            for file, line in enumerate(row):
+                if line is not None:
+                    counts[file] += 1
+                    all_blank &= is_blank(line)
         if not all_blank:
             other = next(file for file, count in enumerate(counts) if count != counts[0])
             raise UserError(

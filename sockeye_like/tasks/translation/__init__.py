@@ -34,7 +34,7 @@ def _exportable(name: str, languages: LanguageOptions, checkpoint: int | None) -
 
 
 def prepare_text(settings: TextPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
-    from sockeye_like.tasks.translation.data import prepare_and_report
+    from sockeye_like.tasks.translation.preparation import prepare_and_report
 
     return prepare_and_report(settings, folder)
 

@@ -15,7 +15,6 @@ from sockeye_like.config.resuming import EarlierRun
 from sockeye_like.config.text import SIDES
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job
-from sockeye_like.data.pipes import copies_of_pipes
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
 from sockeye_like.data.text.parallel_text import ParallelText, TextFiles, fingerprint_of
 from sockeye_like.data.text.prepared import Manifest, PreparedCorpus
@@ -28,8 +27,9 @@ from sockeye_like.models.pretrained.hub import require_extra_for
 from sockeye_like.runtime.launcher import is_restart
 from sockeye_like.tasks.translation.job import translation_job
 from sockeye_like.tasks.translation.model_folder import ModelConfig
-from sockeye_like.tasks.translation.options import TextPrepareSettings, TextSettings
+from sockeye_like.tasks.translation.options import TextSettings
 from sockeye_like.tasks.translation.own_job import own_model
+from sockeye_like.tasks.translation.preparation import text_files
 
 if TYPE_CHECKING:
     from sockeye_like.tasks.translation.pretrained_job import PretrainedParent
@@ -145,7 +145,7 @@ class TextJobSource:
     def _files(self) -> TextFiles:
         stack = contextlib.ExitStack()
         weakref.finalize(self, stack.close)
-        return stack.enter_context(_text_files(self._settings))
+        return stack.enter_context(text_files(self._settings))
 
     @functools.cached_property
     def _texts(self) -> list[ParallelText]:
@@ -194,47 +194,6 @@ class TextJobSource:
                 raise UserError(
                     f"The training data has {count} {side} factors, but {settings.start.finetune} has {wanted}."
                 )
-
-
-@contextlib.contextmanager
-def _text_files(settings: TextSettings | TextPrepareSettings) -> Iterator[TextFiles]:
-    corpus, own = settings.corpus, settings.validation
-    paths = [*corpus.source, *corpus.target, *corpus.corpus, *corpus.factors.files[0], *corpus.factors.files[1]]
-    with copies_of_pipes([*paths, *input_paths(own)]) as copies:
-        yield TextFiles(corpus, settings.languages.directions, "source" in settings.data_names, copies)
-
-
-def prepare_and_report(settings: TextPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
-    """For the prepare_data command. Returns a summary and warnings."""
-    inherited = _tokenizers_of_parent(settings) if settings.finetune else None
-    with _text_files(settings) as files:
-        texts = files.training()
-        logger.info("Reading %s.", ", ".join(text.name for text in texts))
-        manifest = prepare_corpus(
-            texts,
-            settings.corpus_in_use,
-            folder,
-            validation=files.validation(settings.validation, settings.corpus.language_tag),
-            inherited=inherited,
-            extend=settings.extend_vocab,
-            seed=settings.seed,
-            processes=settings.max_processes,
-            show_progress=not settings.log.quiet,
-        )
-    warnings = manifest.statistics.warnings("Training data") + manifest.read_tokenizers(folder, inherited).warnings()
-    return manifest.summary(folder), manifest.warnings + warnings
-
-
-def _tokenizers_of_parent(settings: TextPrepareSettings) -> Tokenizers:
-    name, languages = str(settings.finetune), settings.languages
-    if not is_pretrained(name):
-        languages.refuse_prompt()
-        return ModelConfig.read(Path(name)).read_tokenizers(Path(name))
-    require_extra_for(name)
-    from sockeye_like.tasks.translation.pretrained_folder import Pretrained
-
-    parent = Pretrained.open(name).for_corpus(languages, settings.task, settings.extend_vocab)
-    return parent.text.tokenizers(languages.directions[0])
 
 
 def _check_against_flags(manifest: Manifest, settings: TextSettings, is_pretrained: bool) -> None:

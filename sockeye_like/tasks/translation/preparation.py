@@ -1,0 +1,60 @@
+"""The text that the flags name, and the prepare_data command for it. It loads torch only to read a parent model."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from sockeye_like.config.pretrained import is_pretrained
+from sockeye_like.config.reading import input_paths
+from sockeye_like.data.pipes import copies_of_pipes
+from sockeye_like.data.text.parallel_text import TextFiles
+from sockeye_like.data.text.preparing import prepare_corpus
+from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.models.pretrained.hub import require_extra_for
+from sockeye_like.tasks.translation.options import TextPrepareSettings, TextSettings
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def text_files(settings: TextSettings | TextPrepareSettings) -> Iterator[TextFiles]:
+    corpus, own = settings.corpus, settings.validation
+    paths = [*corpus.source, *corpus.target, *corpus.corpus, *corpus.factors.files[0], *corpus.factors.files[1]]
+    with copies_of_pipes([*paths, *input_paths(own)]) as copies:
+        yield TextFiles(corpus, settings.languages.directions, "source" in settings.data_names, copies)
+
+
+def prepare_and_report(settings: TextPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
+    """For the prepare_data command. Returns a summary and warnings."""
+    inherited = _tokenizers_of_parent(settings) if settings.finetune else None
+    with text_files(settings) as files:
+        texts = files.training()
+        logger.info("Reading %s.", ", ".join(text.name for text in texts))
+        manifest = prepare_corpus(
+            texts,
+            settings.corpus_in_use,
+            folder,
+            validation=files.validation(settings.validation, settings.corpus.language_tag),
+            inherited=inherited,
+            extend=settings.extend_vocab,
+            seed=settings.seed,
+            processes=settings.max_processes,
+            show_progress=not settings.log.quiet,
+        )
+    warnings = manifest.statistics.warnings("Training data") + manifest.read_tokenizers(folder, inherited).warnings()
+    return manifest.summary(folder), manifest.warnings + warnings
+
+
+def _tokenizers_of_parent(settings: TextPrepareSettings) -> Tokenizers:
+    name, languages = str(settings.finetune), settings.languages
+    if not is_pretrained(name):
+        from sockeye_like.tasks.translation.model_folder import ModelConfig
+
+        languages.refuse_prompt()
+        return ModelConfig.read(Path(name)).read_tokenizers(Path(name))
+    require_extra_for(name)
+    from sockeye_like.tasks.translation.pretrained_folder import Pretrained
+
+    parent = Pretrained.open(name).for_corpus(languages, settings.task, settings.extend_vocab)
+    return parent.text.tokenizers(languages.directions[0])
