@@ -16,7 +16,9 @@ from sockeye_like.data.audio.whisper_tokens import WhisperTokens
 #: The tokens around one recording's text, at most: a prompt of three, two times and the end
 MOST_ADDED_TOKENS = 6
 
-_SHARE_WITH_TIMES, _SHARE_OF_WINDOWS_WITH_TIMES, _SHARE_WITH_SILENCE = 0.25, 0.6, 0.2
+_SHARE_WITH_TIMES, _SHARE_OF_WINDOWS_WITH_TIMES = 0.1, 0.6
+#: Of batches. Other programs give silence in full windows, and those batches are few.
+_SHARE_WITH_SILENCE, _SHARE_OF_WINDOWS_WITH_SILENCE = 0.2, 0.7
 _LONGEST_GAP_SECONDS = 2.0
 
 
@@ -47,8 +49,9 @@ class Layout:
             for one in alone
         ]
         rows += self._packed(list(clips[len(alone) :]), random)
-        if random.rand() < _SHARE_WITH_SILENCE:
-            rows.append(self._silence(len(clips[0].samples), random))
+        if random.rand() < (_SHARE_OF_WINDOWS_WITH_SILENCE if in_windows else _SHARE_WITH_SILENCE):
+            count = random.randint(len(clips[0].samples), self._window + 1) if in_windows else len(clips[0].samples)
+            rows.append(self._silence(count, random))
         return rows
 
     def _packed(self, clips: list[Clip], random: np.random.RandomState) -> Iterator[Row]:
@@ -74,7 +77,7 @@ class Layout:
         return [start, *clip.ids, end]
 
     def _silence(self, count: int, random: np.random.RandomState) -> Row:
-        level = 10 ** random.uniform(-4, -2) if random.rand() < 0.7 else 0.0
+        level = 10 ** random.uniform(-4, -2) if random.rand() < 0.5 else 0.0
         hiss = np.convolve(random.standard_normal(count), random.uniform(0.1, 1) ** np.arange(8))[:count]
         row = self._row((level * hiss).astype(np.float32), [], has_times=random.rand() < 0.5)
         return row._replace(labels=[self._tokens.no_speech, *row.labels[1:]])
