@@ -1,6 +1,6 @@
 """The output layer and cross-entropy in slices of rows, so that tokens x vocabulary logits never exist at once."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,13 @@ from torch import Tensor, nn
 
 from sockeye_like.core.protocols import Loss, expected_gradient
 from sockeye_like.nn.fast_paths import is_plain_linear
-from sockeye_like.nn.products import product, product_type
+from sockeye_like.nn.products import for_many_products, mkl_is_slow, product, product_type
 
-#: Logits in one slice: on a CPU few enough to stay near the cache, on a GPU enough to keep it busy.
-_CPU_SLICE, _GPU_SLICE = 2**21, 2**27
+#: Bytes of logits in one slice: on a CPU few enough to stay near the cache, on a GPU enough to keep it busy.
+_CPU_SLICE, _GPU_SLICE = 2**23, 2**29
 _LEAST_ROWS = 128
 #: A width of the hidden states
 _WIDE = 512
-_LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -29,23 +28,51 @@ class Smoothing:
         return self.amount / (classes - 1 if self.spare_the_label else classes)
 
 
+@dataclass(frozen=True)
+class SoftTargets:
+    """The mean prediction of teachers, which takes this `share` of each target distribution."""
+
+    share: float
+    #: For each teacher: its hidden state for each label, and its output layer
+    predictors: Sequence[tuple[Tensor, nn.Module]]
+
+    def probabilities(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        first, *others = (layer(hidden[rows]).softmax(1, dtype=dtype) for hidden, layer in self.predictors)
+        mean: Tensor = sum(others, first).div_(len(self.predictors)) if others else first
+        return mean
+
+    def doubled(self) -> "SoftTargets":
+        pairs = [(hidden[:, None].expand(-1, 2, -1).flatten(0, 1), layer) for hidden, layer in self.predictors]
+        return SoftTargets(self.share, pairs)
+
+
 def output_layer_loss(
-    hidden: Tensor, layer: nn.Module, labels: Tensor, smoothing: Smoothing, r_drop: float = 0.0
+    hidden: Tensor,
+    layer: nn.Module,
+    labels: Tensor,
+    smoothing: Smoothing,
+    r_drop: float = 0.0,
+    soft: SoftTargets | None = None,
 ) -> Loss:
     """The loss of ``layer(hidden)``. With `r_drop`, `hidden` and the loss are as in `r_drop_loss`."""
     if not (isinstance(layer, nn.Linear) and is_plain_linear(layer)):
         # Slicing reads the weight, and would skip an adapter.
-        return _loss_of_logits(layer(hidden), labels, smoothing, r_drop)
+        return _loss_of_logits(layer(hidden), labels, smoothing, r_drop, soft)
     if r_drop:
-        return r_drop_loss(hidden, layer.weight, layer.bias, labels, smoothing, r_drop)
-    return sliced_cross_entropy(hidden, layer.weight, layer.bias, labels, smoothing)
+        return r_drop_loss(hidden, layer.weight, layer.bias, labels, smoothing, r_drop, soft=soft)
+    return sliced_cross_entropy(hidden, layer.weight, layer.bias, labels, smoothing, soft=soft)
 
 
-def _loss_of_logits(logits: Tensor, labels: Tensor, smoothing: Smoothing, r_drop: float) -> Loss:
+def _loss_of_logits(
+    logits: Tensor, labels: Tensor, smoothing: Smoothing, r_drop: float, soft: SoftTargets | None
+) -> Loss:
     copies, floor = 2 if r_drop else 1, smoothing.on_each(logits.size(1))
     scores, each = logits.float().log_softmax(1), labels.repeat_interleave(copies)
     nll = nn.functional.nll_loss(scores, each, reduction="sum")
     total = (1 - floor * logits.size(1)) * nll - floor * scores.sum()
+    if soft:
+        targets = (soft.doubled() if r_drop else soft).probabilities(slice(None), scores.dtype)
+        total = total.lerp(-(targets * scores).sum(), soft.share)
     if r_drop:
         first, second = scores[0::2], scores[1::2]
         total = total + r_drop * ((first.exp() - second.exp()) * (first - second)).sum() / 2
@@ -60,9 +87,10 @@ def sliced_cross_entropy(
     labels: Tensor,
     smoothing: Smoothing,
     slice_rows: int | None = None,
+    soft: SoftTargets | None = None,
 ) -> Loss:
     """The loss of ``hidden @ weight.T + bias``, summed over the rows of `hidden`. None of them is padding."""
-    return _loss(hidden, weight, bias, labels, smoothing, 0.0, slice_rows)
+    return _loss(hidden, weight, bias, labels, smoothing, 0.0, slice_rows, soft)
 
 
 def r_drop_loss(
@@ -73,12 +101,14 @@ def r_drop_loss(
     smoothing: Smoothing,
     alpha: float,
     slice_rows: int | None = None,
+    soft: SoftTargets | None = None,
 ) -> Loss:
     """R-Drop (Liang et al., 2021). `hidden` has two adjacent rows for each label, from different dropout masks.
 
     The loss is half of: their two cross-entropies, and `alpha` times the mean of their two KL divergences.
     """
-    both = _loss(hidden, weight, bias, labels[:, None].expand(-1, 2).flatten(), smoothing, alpha, slice_rows)
+    twice = labels[:, None].expand(-1, 2).flatten()
+    both = _loss(hidden, weight, bias, twice, smoothing, alpha, slice_rows, soft and soft.doubled())
     return Loss(both.total / 2, len(labels), None if both.nll is None else both.nll / 2)
 
 
@@ -90,15 +120,18 @@ def _loss(
     smoothing: Smoothing,
     alpha: float,
     slice_rows: int | None,
+    soft: SoftTargets | None,
 ) -> Loss:
     device = hidden.device.type
     if bias is None:
         # Zeros cost next to nothing beside the products, and keep the slices to one code path.
         bias = weight.new_zeros(len(weight))
-    fitting = (_CPU_SLICE if device == "cpu" else _GPU_SLICE) // len(weight) // 32 * 32
+    row_bytes = len(weight) * (2 if product_type(weight) == torch.bfloat16 else 4)
+    fitting = (_CPU_SLICE if device == "cpu" else _GPU_SLICE) // row_bytes // 32 * 32
     # Each slice adds to all of the weight's gradient, which costs more than the slice itself if that is the smaller.
     rows = slice_rows or max(_LEAST_ROWS, fitting, min(weight.size(1), _WIDE))
-    slices = _Slices(labels, smoothing.on_each(len(weight)), alpha, rows, product_type(weight))
+    floor = smoothing.on_each(len(weight)) * (1 - soft.share if soft else 1)
+    slices = _Slices(labels, floor, soft, alpha, rows, product_type(weight))
     with torch.autocast(device, enabled=False):
         if torch.is_grad_enabled():
             total, nll = _WithGradients.apply(hidden, weight, bias, slices)
@@ -121,8 +154,9 @@ class _Gradients:
 @dataclass(frozen=True)
 class _Slices:
     labels: Tensor
-    #: The target distribution has this on every class, and all the rest on the label.
+    #: The target distribution has this on every class, then the teachers' share, and all the rest on the label.
     floor: float
+    soft: SoftTargets | None
     #: R-Drop's weight. Above 0 the rows come in pairs.
     alpha: float
     rows: int
@@ -132,12 +166,17 @@ class _Slices:
     def sum_type(self) -> torch.dtype:
         return torch.promote_types(self.product_type, torch.float32)
 
+    @property
+    def softmax_type(self) -> torch.dtype:
+        """Logits in bfloat16 are rounded by more than their probabilities are. In float16 those would underflow."""
+        return torch.bfloat16 if self.product_type == torch.bfloat16 else self.sum_type
+
     def is_transposed(self, weight: Tensor) -> bool:
         """Whether the weight's gradient is made transposed, so that `product` need not transpose the logits.
 
         In bfloat16 torch's own product is as fast for a wide model, in any layout, and spares the way back.
         """
-        return not (self.product_type == torch.bfloat16 and weight.size(1) >= _WIDE)
+        return weight.is_cpu and mkl_is_slow() and not (self.product_type == torch.bfloat16 and weight.size(1) >= _WIDE)
 
     def run(
         self, hidden: Tensor, weight: Tensor, bias: Tensor, gradients: _Gradients | None
@@ -145,66 +184,87 @@ class _Slices:
         # The smoothing term is linear in the logits, so it needs only these sums and no pass over them.
         hidden_sum, weight_sum, bias_sum = (tensor.sum(0, dtype=self.sum_type) for tensor in (hidden, weight, bias))
         hidden, weight, bias = (tensor.to(self.product_type) for tensor in (hidden, weight, bias))
-        on_label = 1 - self.floor * len(weight)
-        log_norms, nll, correct, divergence = hidden.new_zeros((4, len(hidden), 1), dtype=self.sum_type)
+        share, columns = self.soft.share if self.soft else 0.0, for_many_products(weight.t(), len(hidden))
+        on_label = 1 - self.floor * len(weight) - share
+        label_logits, nll, correct, divergence, taught_logits = hidden.new_zeros(
+            (5, len(hidden), 1), dtype=self.sum_type
+        )
         for start in range(0, len(hidden), self.rows):
             rows = slice(start, start + self.rows)
-            labels = self.labels[rows, None]
-            logits = product(hidden[rows], weight.t(), bias).to(self.sum_type)
+            labels, logits = self.labels[rows, None], product(hidden[rows], columns, bias)
+            label_logits[rows] = logits.gather(1, labels)
+            taught = self.soft.probabilities(rows, self.softmax_type) if self.soft else None
+            if taught is not None:
+                taught_logits[rows] = (taught * logits).sum(1, keepdim=True)
             if gradients is None:
                 correct[rows] = logits.argmax(1, keepdim=True) == labels
-            peaks, label_logits = logits.amax(1, keepdim=True), logits.gather(1, labels)
-            gaps = logits[0::2] - logits[1::2] if self.alpha else None
-            # On some CPUs exp2 is four times as fast as exp.
-            norms = torch.add(peaks * -_LOG2_E, logits, alpha=_LOG2_E, out=logits).exp2_().sum(1, keepdim=True)
-            log_norms[rows] = peaks + norms.log()
-            nll[rows] = norms.log() + (peaks - label_logits)
-            if gaps is not None:
-                divergence[rows][0::2] = _add_divergence(logits, norms, gaps, self.alpha)
-            if gradients is not None:
-                # Softmax minus the label's share of the target, in place.
-                error = logits.mul_(gradients.scale / norms)
-                error.scatter_add_(1, labels, torch.full_like(norms, -gradients.scale * on_label))
-                gradients.bias.add_(error.sum(0))
-                error = error.to(self.product_type)
-                gradients.hidden[rows] = product(error, weight) if self.is_transposed(weight) else error @ weight
-                if gradients.weight is not None and self.is_transposed(weight):
-                    gradients.weight.t().add_(product(hidden[rows].t(), error))
-                elif gradients.weight is not None:
-                    _add_in_blocks(gradients.weight, error.t() @ hidden[rows])
+                nll[rows] = -logits.log_softmax(1, dtype=self.sum_type).gather(1, labels)
+            if gradients is not None or self.alpha:
+                error = logits.softmax(1, dtype=self.softmax_type)
+                if gradients is not None:
+                    # A probability that underflows caps the reported loss at 87, and leaves the gradient right.
+                    nll[rows] = (
+                        -error.gather(1, labels).to(self.sum_type).clamp(min=torch.finfo(error.dtype).tiny).log()
+                    )
+                if self.alpha:
+                    gaps = logits[0::2].to(error.dtype) - logits[1::2]
+                    divergence[rows][0::2] = _add_divergence(error, gaps, self.alpha)
+                del logits
+                if gradients is not None:
+                    # In bfloat16, a CPU's scatter would convert the whole slice and back.
+                    places = torch.arange(0, error.numel(), len(weight), device=labels.device) + labels[:, 0]
+                    lowered = error.gather(1, labels)[:, 0].to(self.sum_type) - on_label
+                    error.view(-1).index_copy_(0, places, lowered.to(error.dtype))
+                    error = error if taught is None else error.sub_(taught, alpha=share)
+                    self._add_gradients(gradients, rows, error, hidden, weight)
+                # The next slice gets this memory, which is still in the cache.
                 del error
-            # The next slice gets this memory, which is still in the cache.
-            del logits
         if gradients is not None:
             gradients.hidden.sub_(weight_sum, alpha=gradients.scale * self.floor)
             if gradients.weight is not None and self.floor:
                 gradients.weight.sub_(hidden_sum, alpha=gradients.scale * self.floor)
             gradients.bias.sub_(len(hidden) * gradients.scale * self.floor)
+        log_norms = label_logits + nll
         on_all = len(weight) * log_norms.sum() - (hidden_sum * weight_sum).sum() - len(hidden) * bias_sum
-        return on_label * nll.sum() + self.floor * on_all + self.alpha * divergence.sum(), nll.sum(), correct.sum()
+        total = on_label * nll.sum() + self.floor * on_all + self.alpha * divergence.sum()
+        return total + share * (log_norms - taught_logits).sum() if share else total, nll.sum(), correct.sum()
+
+    def _add_gradients(self, gradients: _Gradients, rows: slice, error: Tensor, hidden: Tensor, weight: Tensor) -> None:
+        """`error` is the gradient of the slice's logits, without the floor."""
+        error = error if gradients.scale == 1 else error.mul_(gradients.scale)
+        gradients.bias.add_(error.sum(0))
+        error = error.to(self.product_type)
+        gradients.hidden[rows] = product(error, weight) if self.is_transposed(weight) else error @ weight
+        if gradients.weight is None:
+            return
+        if self.is_transposed(weight):
+            gradients.weight.t().add_(product(hidden[rows].t(), error))
+        elif error.dtype == gradients.weight.dtype:
+            gradients.weight.addmm_(error.t(), hidden[rows])
+        else:
+            _add_in_blocks(gradients.weight, error.t() @ hidden[rows])
 
 
 def _add_in_blocks(total: Tensor, narrower: Tensor) -> None:
     """A CPU first copies an operand of another type, and a block of that copy stays in the cache."""
-    rows = max(1, 2**18 // total.size(1)) if total.is_cpu else len(total)
+    rows = max(1, 2**17 // total.size(1)) if total.is_cpu else len(total)
     for block, own in zip(total.split(rows), narrower.split(rows), strict=True):
         block.add_(own)
 
 
-def _add_divergence(masses: Tensor, norms: Tensor, gaps: Tensor, alpha: float) -> Tensor:
+def _add_divergence(probabilities: Tensor, gaps: Tensor, alpha: float) -> Tensor:
     """The mean of the two KL divergences in each pair of rows, p and q, whose logits differ by `gaps`.
 
-    That is half the sum of (p - q) x gaps. `masses` are the probabilities times `norms`, and gain `alpha` times its
-    gradient on that same scale.
+    That is half the sum of (p - q) x gaps. The `probabilities` gain `alpha` times its gradient.
     """
-    first, second, first_norms, second_norms, half = masses[0::2], masses[1::2], norms[0::2], norms[1::2], alpha / 2
+    first, second, half = probabilities[0::2], probabilities[1::2], alpha / 2
     first_change, second_change = first * gaps, gaps.mul_(second)
-    first_mean = first_change.sum(1, keepdim=True) / first_norms
-    second_mean = second_change.sum(1, keepdim=True) / second_norms
-    first_change.addcmul_(second, first_norms / second_norms, value=-1)
-    second_change.addcmul_(first, second_norms / first_norms)
-    first.mul_(1 + half * (1 - first_mean)).add_(first_change, alpha=half)
-    second.mul_(1 + half * (1 + second_mean)).sub_(second_change, alpha=half)
+    first_mean, second_mean = first_change.sum(1, keepdim=True), second_change.sum(1, keepdim=True)
+    # Each change is small beside its probability, so it is completed before it is added.
+    first_change.addcmul_(first, 1 - first_mean).sub_(second)
+    second_change.addcmul_(second, -1 - second_mean).add_(first)
+    first.add_(first_change, alpha=half)
+    second.sub_(second_change, alpha=half)
     return (first_mean - second_mean) / 2
 
 
@@ -220,8 +280,8 @@ class _WithGradients(torch.autograd.Function):
         if weight.requires_grad:
             of_weight = zeros_like(weight.t()).t() if slices.is_transposed(weight) else zeros_like(weight)
         zeros = zeros_like(hidden), of_weight, zeros_like(bias)
-        # A batch of zero weight expects a gradient of 0, which the backward pass could not divide by.
-        ctx.scale = expected_gradient() or 1.0
+        # Only float16 needs the loss scale so early. The backward pass could not divide by a filler batch's 0.
+        ctx.scale = (slices.product_type == torch.float16 and expected_gradient()) or 1.0
         total, nll, _ = slices.run(hidden, weight, bias, _Gradients(ctx.scale, *zeros))
         ctx.save_for_backward(*zeros)
         ctx.mark_non_differentiable(nll)
@@ -230,4 +290,5 @@ class _WithGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         correction = incoming / ctx.scale
-        return *(None if gradient is None else gradient * correction for gradient in ctx.saved_tensors), None
+        # A tied embedding's gradient is added next, which is several times slower across two layouts.
+        return *(None if one is None else one.contiguous() * correction for one in ctx.saved_tensors), None

@@ -24,10 +24,14 @@ class FeedForward(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, states: Tensor) -> Tensor:
-        inner = self.activation(self.expand(states))
-        if self.gate is not None:
-            inner = inner * self.gate(states)
-        output: Tensor = self.contract(self.dropout(inner) if self.training else inner)
+        inner = self.expand(states)
+        if self.activation is torch.relu and self.gate is None:
+            # Dropout commutes with ReLU. In this order the backward pass needs one of these wide tensors, not two.
+            inner = torch.relu(self.dropout(inner) if self.training else inner)
+        else:
+            inner = self.activation(inner) if self.gate is None else self.activation(inner) * self.gate(states)
+            inner = self.dropout(inner) if self.training else inner
+        output: Tensor = self.contract(inner)
         return output
 
 

@@ -75,9 +75,26 @@ def _laid_out(weight: Tensor, bias: Tensor | None) -> _Layouts:
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """``left @ right + bias``, outside autograd. It is quickest where `left` is contiguous or small."""
-    if left.is_cpu and left.dtype in (torch.float32, torch.bfloat16) and mkl_is_slow():
+    if _goes_to_onednn(left):
         return onednn_linear(left, right.t(), bias)
     return left @ right if bias is None else torch.addmm(bias, left, right)
+
+
+def for_many_products(right: Tensor, rows: int) -> Tensor:
+    """The layout in which `product` is fastest with it. Intel's matrix units repay a copy over some hundred `rows`."""
+    return right.contiguous() if rows > 500 and _goes_to_onednn(right) and not mkl_is_slow() else right
+
+
+def _goes_to_onednn(operand: Tensor) -> bool:
+    """torch's own way to oneDNN adds a bias in a pass of its own."""
+    if not operand.is_cpu or operand.dtype not in (torch.float32, torch.bfloat16):
+        return False
+    return mkl_is_slow() or (operand.dtype == torch.bfloat16 and _has_matrix_units())
+
+
+@functools.cache
+def _has_matrix_units() -> bool:
+    return cpu_has("amx_bf16")
 
 
 def product_type(weight: Tensor) -> torch.dtype:

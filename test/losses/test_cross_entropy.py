@@ -4,7 +4,13 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sockeye_like.core.protocols import expecting_gradient
-from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss, r_drop_loss, sliced_cross_entropy
+from sockeye_like.losses.cross_entropy import (
+    Smoothing,
+    SoftTargets,
+    output_layer_loss,
+    r_drop_loss,
+    sliced_cross_entropy,
+)
 from test.tiny_models import Adapter
 
 
@@ -108,3 +114,41 @@ def test_r_drop_equals_its_definition(slice_rows):
     torch.testing.assert_close((loss.total, loss.count), (expected, 11))
     torch.testing.assert_close(loss.nll, functional.nll_loss(first + second, labels, reduction="sum") / 2)
     torch.testing.assert_close(torch.autograd.grad(loss.total, tensors), torch.autograd.grad(expected, tensors))
+
+
+@pytest.mark.parametrize("r_drop", [0.0, 3.0])
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_soft_targets_equal_cross_entropy_with_the_mixed_distribution(r_drop, is_adapted, monkeypatch):
+    monkeypatch.setattr("sockeye_like.losses.cross_entropy._LEAST_ROWS", 4)
+    monkeypatch.setattr("sockeye_like.losses.cross_entropy._CPU_SLICE", 0)
+    (hidden, *_), labels = problem(torch.float32, rows=22)
+    layer, labels = torch.nn.Linear(6, 11), labels[:11] if r_drop else labels
+    layer = Adapter(layer) if is_adapted else layer
+    teachers = [(torch.randn(len(labels), size), torch.nn.Linear(size, 11).requires_grad_(False)) for size in (3, 9)]
+    taught = sum(own(states).softmax(1) for states, own in teachers) / 2
+    targets = 0.3 * taught + 0.7 * (0.9 * functional.one_hot(labels, 11) + 0.1 / 11)
+    copies = layer(hidden).log_softmax(1).view(len(labels), -1, 11).unbind(1)
+    expected = sum(functional.cross_entropy(one, targets, reduction="sum") for one in copies) / len(copies)
+    expected += r_drop * ((copies[0].exp() - copies[-1].exp()) * (copies[0] - copies[-1])).sum() / 4
+    total = output_layer_loss(hidden, layer, labels, Smoothing(0.1), r_drop, SoftTargets(0.3, teachers)).total
+    results = [(one, torch.autograd.grad(one, (hidden, *layer.parameters()))) for one in (total, expected)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("r_drop", [0.0, 3.0])
+def test_gradients_in_bfloat16_are_the_exact_ones_up_to_rounding(r_drop):
+    tensors, labels = problem(torch.bfloat16, rows=600, classes=50)
+    gradients = []
+    for own in (tensors, [one.double() for one in tensors]):
+        given = *own, labels[:300] if r_drop else labels, Smoothing(0.1)
+        loss = r_drop_loss(*given, r_drop) if r_drop else sliced_cross_entropy(*given)
+        gradients.append([loss.total.double(), *torch.autograd.grad(loss.total, own)])
+    assert all((ours - exact).norm() < 0.02 * exact.norm() for ours, exact in zip(*gradients, strict=True))
+
+
+def test_a_label_whose_probability_underflows_has_a_finite_loss_and_its_gradient():
+    hidden, weight = torch.ones(1, 1), torch.tensor([[0.0], [-500.0]], requires_grad=True)
+    loss = sliced_cross_entropy(hidden, weight, None, torch.tensor([1]), Smoothing())
+    assert loss.total.isfinite() and torch.autograd.grad(loss.total, weight)[0].tolist() == [[1], [-1]]
+    with torch.no_grad():
+        assert sliced_cross_entropy(hidden, weight, None, torch.tensor([1]), Smoothing()).total == 500

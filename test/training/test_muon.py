@@ -10,11 +10,10 @@ from test.training.own_models import assert_same_state, fit
 
 
 @pytest.mark.parametrize("shape", [(16, 16), (48, 16), (16, 48)])
-@pytest.mark.parametrize("ours", [muon.Float32Muon, muon.GpuMuon])
-def test_our_steps_are_torchs_up_to_its_rounding(ours, shape):
+def test_our_steps_are_torchs_up_to_its_rounding(shape):
     torch.manual_seed(0)
     start, gradients, changes = torch.randn(2, *shape), torch.randn(4, 2, *shape), []
-    for kind in (ours, torch.optim.Muon):
+    for kind in (muon.BatchedMuon, torch.optim.Muon):
         matrices = [matrix.clone().requires_grad_() for matrix in start]
         optimizer = kind(matrices, lr=0.1, weight_decay=0.3, momentum=0.8, adjust_lr_fn="match_rms_adamw")
         for pair in gradients:

@@ -14,6 +14,9 @@ from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import copy_each, map_leaves, step_if
 from sockeye_like.runtime.devices import has_bfloat16
 
+#: Elements that take a step together: on a CPU few enough for the cache, on a GPU little beside the model's memory
+_CPU_STACK, _GPU_STACK = 2**17, 2**26
+
 
 def matrices_outside(model: nn.Module, output_layers: Iterable[nn.Module]) -> list[nn.Parameter]:
     """The trainable matrices of linear, recurrent and attention layers, without embeddings and `output_layers`."""
@@ -79,9 +82,11 @@ class MuonWithAdamW(torch.optim.Optimizer):
         device = matrices[0].device
         #: See `step_if`
         self.reads_found_inf = cuda.is_gpu(device)
-        muon = GpuMuon if cuda.is_gpu(device) else torch.optim.Muon if has_bfloat16(device) else Float32Muon
         decay = adamw.defaults["weight_decay"]
-        self._parts = [muon(matrices, weight_decay=decay, momentum=momentum, adjust_lr_fn="match_rms_adamw"), adamw]
+        self._parts = [
+            BatchedMuon(matrices, weight_decay=decay, momentum=momentum, adjust_lr_fn="match_rms_adamw"),
+            adamw,
+        ]
         super().__init__([part.param_groups[0] for part in self._parts], {})
 
     def step(self, closure: Any = None) -> Any:
@@ -95,34 +100,11 @@ class MuonWithAdamW(torch.optim.Optimizer):
                 step_if(part, found_inf == 0)
 
 
-class Float32Muon(torch.optim.Muon):
-    """torch's Muon orthogonalizes in bfloat16, which without hardware for it takes longer than all else in an update.
+class BatchedMuon(torch.optim.Muon):
+    """torch's rule and state, in a few kernels for each shape where torch launches dozens for each matrix.
 
-    This one has the same rule and state, in float32, and takes the matrices of one shape together.
-    """
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        alike: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for matrix in group["params"]:
-            if matrix.grad is not None:
-                state = self.state[matrix]
-                if not state:
-                    state["momentum_buffer"] = torch.zeros_like(matrix)
-                velocity = state["momentum_buffer"].lerp_(matrix.grad, 1 - group["momentum"])
-                alike[matrix.shape].append((matrix, matrix.grad.lerp(velocity, group["momentum"])))
-        for shape, pairs in alike.items():
-            steps = _orthogonalized(torch.stack([direction for _, direction in pairs]), group)
-            for (matrix, _), step in zip(pairs, steps, strict=True):
-                matrix.mul_(1 - group["lr"] * group["weight_decay"])
-                matrix.add_(step, alpha=-group["lr"] * 0.2 * math.sqrt(max(shape)))
-
-
-class GpuMuon(torch.optim.Muon):
-    """The same rule and state, in a few kernels for each shape where torch's Muon launches dozens for each matrix.
-
-    It skips a step by arithmetic, so the host need not wait to learn whether the gradient is finite.
+    It orthogonalizes in bfloat16 only where there is hardware for it. On a GPU it skips a step by arithmetic, so the
+    host need not wait to learn whether the gradient is finite.
     """
 
     reads_found_inf = True
@@ -136,19 +118,26 @@ class GpuMuon(torch.optim.Muon):
                 if not self.state[matrix]:
                     self.state[matrix]["momentum_buffer"] = torch.zeros_like(matrix)
                 alike[matrix.shape].append(matrix)
-        first = group["params"][0]
-        usable = self.found_inf == 0 if hasattr(self, "found_inf") else first.new_ones((), dtype=torch.bool)
-        dtype = torch.bfloat16 if has_bfloat16(first.device) else torch.float32
-        for shape, matrices in alike.items():
-            buffers = [self.state[matrix]["momentum_buffer"] for matrix in matrices]
-            gradients = torch.stack([matrix.grad for matrix in matrices if matrix.grad is not None])
-            velocities, weights = torch.stack(buffers), torch.stack(matrices)
-            velocities = velocities.lerp(gradients, 1 - group["momentum"]).where(usable, velocities)
-            steps = _orthogonalized(gradients.lerp_(velocities, group["momentum"]).to(dtype), group)
-            stepped = weights * (1 - group["lr"] * group["weight_decay"])
-            stepped.add_(steps, alpha=-group["lr"] * 0.2 * math.sqrt(max(shape)))
-            copy_each(buffers, velocities.unbind())
-            copy_each(matrices, stepped.where(usable, weights).unbind())
+        device = group["params"][0].device
+        usable = self.found_inf == 0 if hasattr(self, "found_inf") else None
+        dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
+        for shape, all_matrices in alike.items():
+            count = max(1, (_GPU_STACK if cuda.is_gpu(device) else _CPU_STACK) // shape.numel())
+            for start in range(0, len(all_matrices), count):
+                self._step_together(all_matrices[start : start + count], group, dtype, usable)
+
+    def _step_together(
+        self, matrices: list[Tensor], group: dict[str, Any], dtype: torch.dtype, usable: Tensor | None
+    ) -> None:
+        buffers = [self.state[matrix]["momentum_buffer"] for matrix in matrices]
+        gradients = torch.stack([matrix.grad for matrix in matrices if matrix.grad is not None])
+        velocities, weights = torch.stack(buffers), torch.stack(matrices)
+        faster = velocities.lerp(gradients, 1 - group["momentum"])
+        steps = _orthogonalized(gradients.lerp_(faster, group["momentum"]).to(dtype), group)
+        stepped = weights * (1 - group["lr"] * group["weight_decay"])
+        stepped.add_(steps, alpha=-group["lr"] * 0.2 * math.sqrt(max(matrices[0].shape)))
+        copy_each(buffers, (faster if usable is None else faster.where(usable, velocities)).unbind())
+        copy_each(matrices, (stepped if usable is None else stepped.where(usable, weights)).unbind())
 
 
 def _orthogonalized(matrices: Tensor, group: dict[str, Any]) -> Tensor:

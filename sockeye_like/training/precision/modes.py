@@ -190,8 +190,15 @@ class HalfWeights(_Half):
         return result
 
     def unscale(self) -> bool:
+        halves, widened = [], []
         for copy, master in self._copies.master_of.items():
-            master.grad = None if copy.grad is None else copy.grad.float()
+            master.grad = None
+            if copy.grad is not None:
+                master.grad = torch.empty_like(master)
+                halves.append(copy.grad)
+                widened.append(master.grad)
+        if halves:
+            copy_each(widened, halves)
         return super().unscale()
 
     def step(self, usable: Tensor) -> None:
