@@ -25,13 +25,19 @@ _library = torch.library.Library("sockeye_like", "FRAGMENT")
 _library.define("keep_mask(Tensor like, float rate) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
 _library.impl("keep_mask", _keep_mask, "CPU")
 torch.library.register_fake("sockeye_like::keep_mask", lambda like, rate: like.new_empty(like.shape), lib=_library)
+# Compiled code may overwrite what an operator gives it.
+_library.define("own_keep_mask(Tensor like, float rate) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
+_library.impl("own_keep_mask", lambda like, rate: _keep_mask(like, rate).clone(), "CPU")
+torch.library.register_fake("sockeye_like::own_keep_mask", lambda like, rate: like.new_empty(like.shape), lib=_library)
 
 
 def dropout(input: Tensor, rate: float, plus: Tensor | None = None) -> Tensor:
     """`plus` is added to the result, on a CPU in the same pass."""
     if rate:
-        if input.is_cpu and rate < 1 and not torch.compiler.is_dynamo_compiling():
-            mask: Tensor = torch.ops.sockeye_like.keep_mask(input.detach(), float(rate))
+        if input.is_cpu and rate < 1:
+            operators = torch.ops.sockeye_like
+            draw = operators.own_keep_mask if torch.compiler.is_dynamo_compiling() else operators.keep_mask
+            mask: Tensor = draw(input.detach(), float(rate))
             return input * mask if plus is None else torch.addcmul(plus, input, mask)
         input = nn.functional.dropout(input, rate)
     return input if plus is None else torch.add(plus, input)

@@ -29,8 +29,10 @@ def jit_trace(model: nn.Module, example: tuple[Tensor, ...]) -> nn.Module:
         # A branch on a tensor's value would be frozen, and the run silently wrong. torch's own layers only check sizes.
         warnings.filterwarnings("always", category=jit.TracerWarning)
         warnings.filterwarnings("ignore", category=jit.TracerWarning, module=r"torch\.")
-        # torch's check compares two runs, which dropout makes differ.
-        traced = jit.trace(model, example, check_trace=False)
+        # Activations that were kept between the graph's nodes would leave the heap full of holes, as large as they are.
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
+            # torch's check compares two runs, which dropout makes differ.
+            traced = jit.trace(model, example, check_trace=False)
     if caught:
         first = caught[0]
         raise RuntimeError(f"{str(first.message).partition('. ')[0]} ({first.filename}, line {first.lineno})")
@@ -47,6 +49,16 @@ class _JitTrace(nn.Module):
         # from later ones, which an exact resume cannot allow.
         with torch.jit.optimized_execution(False):
             return self.traced(*inputs)
+
+
+def telling_equal_sizes_apart() -> contextlib.AbstractContextManager[Any]:
+    """For torch.compile."""
+    try:
+        from torch.fx.experimental import _config
+    except ImportError:
+        return contextlib.nullcontext()
+    settings: Any = _config
+    return settings.patch(use_duck_shape=False) if hasattr(settings, "use_duck_shape") else contextlib.nullcontext()
 
 
 def ddp_without_buffer_sync(module: nn.Module) -> DistributedDataParallel:

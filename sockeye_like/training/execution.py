@@ -1,8 +1,9 @@
 """How the model runs in training: traced, compiled or as it is."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from sockeye_like.core.protocols import Inputs, call_with
 from sockeye_like.runtime import compat
 from sockeye_like.training.checked_trace import checked_trace
 from sockeye_like.training.exported_trace import export_trace
+from sockeye_like.training.memory import layers_of
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +27,29 @@ class Executable:
     is_trace: bool = False
 
 
+class _CompiledByLayer(nn.Module):
+    """Layers of one kind share their code, so depth costs no compilation. Outside this call the model stays eager."""
+
+    def __init__(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.model = model
+        self._compiled = {layer: torch.compile(layer.forward, dynamic=True) for layer in layers}
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        own = {layer: layer.forward for layer in self._compiled if "forward" in vars(layer)}
+        for layer, compiled in self._compiled.items():
+            vars(layer)["forward"] = compiled
+        try:
+            # Sizes that happen to be equal in the first batch would be compiled as one, and again once they differ.
+            with compat.telling_equal_sizes_apart():
+                return self.model(*inputs, **named)
+        finally:
+            for layer in self._compiled:
+                del vars(layer)["forward"]
+            for layer, forward in own.items():
+                vars(layer)["forward"] = forward
+
+
 def executable(
     model: nn.Module,
     execution: str,
@@ -36,6 +61,8 @@ def executable(
     """A model that cannot be traced faithfully runs eagerly, unless the user has `required` the trace."""
     model.train()
     if execution == "compile":
+        if layers := layers_of(model):
+            return Executable(_CompiledByLayer(model, layers), "compiled with torch.compile, layer by layer")
         return Executable(cast(nn.Module, torch.compile(model, dynamic=True)), "compiled with torch.compile")
     if execution == "eager":
         return Executable(model, "eager")

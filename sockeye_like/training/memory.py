@@ -81,14 +81,19 @@ class ActivationCheckpointing:
             self.attach()
 
 
-def _parts_to_recompute(model: nn.Module) -> tuple[list[nn.Module], list[nn.Sequential]]:
-    """Layers that run again one by one, and flat chains that do so in segments. The first rule that finds any wins."""
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """The members of its module lists."""
     lists = [module for module in model.modules() if _is_list_of_layers(module)]
     members = [one for stack in lists for one in stack.children() if not isinstance(one, nn.ModuleList)]
-    if members:
-        # T5's layers hold lists of their own, which would run a third time.
-        inner = {one for member in members for one in member.modules() if one is not member}
-        return [member for member in dict.fromkeys(members) if member not in inner], []
+    # T5's layers hold lists of their own.
+    inner = {one for member in members for one in member.modules() if one is not member}
+    return [member for member in dict.fromkeys(members) if member not in inner]
+
+
+def _parts_to_recompute(model: nn.Module) -> tuple[list[nn.Module], list[nn.Sequential]]:
+    """Layers that run again one by one, and flat chains that do so in segments. The first rule that finds any wins."""
+    if layers := layers_of(model):
+        return layers, []
     blocks: list[nn.Module] = []
     chains: list[nn.Sequential] = []
     for sequence in dict.fromkeys(_outermost_sequences(model)):
