@@ -1,5 +1,6 @@
 """Choosing the device, and setting torch up for it for the length of a command."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -9,6 +10,7 @@ from sockeye_like.config.runtime import DeviceOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import cpu_has
+from sockeye_like.runtime.cores import cores_of_quota, yielding_to_other_programs
 
 
 def choose_device(options: DeviceOptions, local_rank: int = 0) -> torch.device:
@@ -34,8 +36,12 @@ def has_bfloat16(device: torch.device) -> bool:
 @contextmanager
 def using_device(device: torch.device, tf32: bool, threads: int | None) -> Iterator[None]:
     with ExitStack() as undo:
+        if not (threads or "OMP_NUM_THREADS" in os.environ) and (quota := cores_of_quota()):
+            threads = min(quota, torch.get_num_threads())
         if threads:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         undo.enter_context(cuda.using(device, tf32))
+        if not cuda.is_gpu(device):
+            undo.enter_context(yielding_to_other_programs(torch.get_num_threads()))
         yield
