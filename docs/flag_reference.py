@@ -10,7 +10,12 @@ from sockeye_like.config.options import Change, flag
 from sockeye_like.demos.options import DemoSettings
 from sockeye_like.tasks.speech.inference_options import TranscribeSettings
 from sockeye_like.tasks.table import prepare_settings, train_settings
-from sockeye_like.tasks.translation.inference_options import ExportSettings, ScoreSettings, TranslateSettings
+from sockeye_like.tasks.translation.inference_options import (
+    ExportSettings,
+    LexiconSettings,
+    ScoreSettings,
+    TranslateSettings,
+)
 
 COMMANDS: dict[str, Flags[Any]] = {
     "train": Flags(train_settings()),
@@ -20,6 +25,7 @@ COMMANDS: dict[str, Flags[Any]] = {
     "score": Flags(ScoreSettings),
     "evaluate": Flags(EvaluateSettings),
     "average": Flags(AverageSettings),
+    "lexicon": Flags(LexiconSettings),
     "export": Flags(ExportSettings),
     "demo": Flags(DemoSettings),
 }

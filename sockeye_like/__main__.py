@@ -14,6 +14,7 @@ COMMANDS = {
     "score": "score given translations",
     "evaluate": "BLEU, chrF, TER, ROUGE, WER and CER of output files",
     "average": "average checkpoints",
+    "lexicon": "make a shortlist, for faster decoding",
     "export": "write a CTranslate2 model",
     "demo": "make a small corpus, train on it and show its output",
 }

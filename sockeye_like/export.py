@@ -35,6 +35,10 @@ def _export(words: list[str]) -> None:
                     loaded.write_transformers(whole, settings.dtype)
                 else:
                     loaded.write_ctranslate2(whole, settings.dtype, for_export=True)
+                if settings.restrict_lexicon:
+                    from sockeye_like.tasks.translation.lexicons import export_lexicon
+
+                    export_lexicon(settings, loaded, whole)
                 whole.replace(output)
         except OSError as error:
             raise UserError(f"--output: cannot write {settings.output}: {error.strerror}.") from error

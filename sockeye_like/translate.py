@@ -38,7 +38,7 @@ def _translate(words: list[str]) -> None:
         # Counting a file's lines also finds its problems, before any output is replaced.
         is_file = settings.input and os.path.isfile(settings.input)
         total = sum(1 for _ in input_rows(settings)) if is_file else None
-        check_not_an_input(settings.output or "", input_paths(settings))
+        check_not_an_input(settings.output or "", [*input_paths(settings), *settings.model.lexicons.values()])
         write = stack.enter_context(writing_lines(settings.output))
         logs.write_to(Path(f"{settings.output}.log") if settings.output and os.path.isfile(settings.output) else None)
 

@@ -181,7 +181,7 @@ def test_refusals(translate, trained, run, tmp_path):
         f"-o {tmp_path}/no/such": "cannot write",
         "--nbest-size 6": "needs a --beam-size",
         "--top-p 0.5": "--sample is needed",
-        "--restrict-lexicon x": "no lexicons",
+        "--restrict-lexicon x": "Cannot read the lexicon x",
     }.items():
         result = translate(["a"], flags)
         assert (result.status, result.out) == (2, "") and message in result.err

@@ -104,6 +104,8 @@ def load(
     ensemble_mode: str = "linear",
     lm: Folder | None = None,
     lm_weight: float | None = None,
+    restrict_lexicon: Folder | None = None,
+    restrict_lexicon_topk: int | None = None,
     source_lang: str | None = None,
     target_lang: str | None = None,
     prompt: str | None = None,
@@ -117,6 +119,8 @@ def load(
     """
     settings: dict[str, Any] = {"models": path, "checkpoints": checkpoint, "engine": engine, "dtype": dtype}
     settings |= {
+        "restrict_lexicon": restrict_lexicon,
+        "restrict_lexicon_topk": restrict_lexicon_topk,
         "source_lang": source_lang,
         "target_lang": target_lang,
         "prompt": prompt,
@@ -127,6 +131,8 @@ def load(
     )
     if not options.models:
         raise UserError("load needs a model folder.")
+    if len(options.restrict_lexicon) > 1:
+        raise UserError("load takes one restrict_lexicon.")
     from sockeye_like.runtime.devices import choose_device
 
     device = choose_device(DeviceOptions(use_cpu=use_cpu, device_id=device_id))

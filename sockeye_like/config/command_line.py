@@ -86,7 +86,7 @@ def collect_words(flags: Flags[Any], command: str, words: list[str]) -> tuple[di
 def _build_parser(flags: Flags[Any], command: str) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=f"sockeye-like {command}",
-        usage=f"%(prog)s {'PATH ... ' if flags.positional else ''}[--config FILE ...] [FLAG ...]",
+        usage=f"%(prog)s {_positional_usage(flags)}[--config FILE ...] [FLAG ...]",
         description=flags.description,
         epilog="A:B is a source:target or encoder:decoder pair; one value fills both. "
         "A switch takes 'false' to undo what an argument file set. A list that is given twice adds up.",
@@ -113,6 +113,13 @@ def _build_parser(flags: Flags[Any], command: str) -> argparse.ArgumentParser:
     for name, unsupported in flags.unsupported.items():
         parser.add_argument(flag(name), *unsupported.aliases, dest=name, nargs="*", help=argparse.SUPPRESS)
     return parser
+
+
+def _positional_usage(flags: Flags[Any]) -> str:
+    if not flags.positional:
+        return ""
+    kind = flags.options[flags.positional].kind
+    return f"{kind.metavar} " if kind.metavar.startswith("{") else f"{kind.metavar} ... "
 
 
 def _with_switches_closed(flags: Flags[Any], words: list[str]) -> list[str]:

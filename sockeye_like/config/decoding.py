@@ -1,5 +1,6 @@
 """Settings for using a trained model."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -35,7 +36,21 @@ class EngineOptions(Options):
     engine: str = option("torch", kinds.choice("torch", "ctranslate2"), "The inference engine.")
     lm: str | None = option(None, kinds.INPUT_FOLDER, "Shallow fusion with this language model.")
     lm_weight: float = option(0.2, kinds.NOT_NEGATIVE, "The weight of its log-probabilities.")
+    restrict_lexicon: tuple[str, ...] = option(
+        (),
+        kinds.several(kinds.Kind(kinds.PATH.parse, "[NAME:]FILE")),
+        'A shortlist or blocklist from the lexicon command. Of several, each JSON line names its "restrict_lexicon".',
+    )
+    restrict_lexicon_topk: int | None = option(
+        None, kinds.integer(1), "Use only this many translations of each token. By default all that the file has."
+    )
     languages: LanguageOptions = group(LanguageOptions)
+
+    @property
+    def lexicons(self) -> dict[str, str]:
+        """The paths by name. One without a name goes by its path."""
+        split = [(one,) if os.path.exists(one) else one.split(":", 1) for one in self.restrict_lexicon]
+        return {parts[0]: os.path.expanduser(parts[-1]) for parts in split}
 
     def own_errors(self) -> Iterator[str]:
         yield from self.languages.decoding_errors()
@@ -45,12 +60,18 @@ class EngineOptions(Options):
             yield "--engine ctranslate2 cannot use --lm. Use the torch engine."
         if self.checkpoints and len(self.checkpoints) != len(self.models):
             yield "--checkpoints needs one number for each of the --models. A folder may be named several times."
+        if len(self.lexicons) < len(self.restrict_lexicon):
+            yield "--restrict-lexicon has the same name twice."
+        if self.engine == "ctranslate2" and len(self.restrict_lexicon) > 1:
+            yield "--engine ctranslate2 takes one --restrict-lexicon. Use the torch engine."
         if self.engine == "ctranslate2" and (len(self.models) > 1 or self.clamp_to_dtype):
             yield "--engine ctranslate2 has neither ensembles nor --clamp-to-dtype. Use the torch engine."
 
     def own_notes(self) -> Iterator[str]:
         if len(self.models) == 1:
             yield from self.without_effect("with one model", "ensemble_mode")
+        if not self.restrict_lexicon:
+            yield from self.without_effect("without --restrict-lexicon", "restrict_lexicon_topk")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +164,10 @@ class SearchOptions(Options):
     )
     prevent_unk: bool = option(False, kinds.SWITCH, "Never produce the unknown symbol.")
     strip_unknown_words: bool = option(False, kinds.SWITCH, "Delete the unknown symbol from the output.")
+    skip_nvs: bool = option(False, kinds.SWITCH, "Use the whole vocabulary, though the model has vocabulary selection.")
+    nvs_thresh: float = option(
+        0.5, kinds.FRACTION, "Vocabulary selection keeps the tokens above this probability. Higher is faster."
+    )
     penalties: PenaltyOptions = group(PenaltyOptions)
     text: TextOptions = group(TextOptions)
 
@@ -163,6 +188,8 @@ class SearchOptions(Options):
             yield from self.without_effect("without --sample", "seed")
         if self.greedy and self.beam_size > 1:
             yield from self.without_effect("with --greedy", "beam_size")
+        if self.skip_nvs:
+            yield from self.without_effect("with --skip-nvs", "nvs_thresh")
         if self.max_output_length:
             yield from self.without_effect("beside --max-output-length", "max_output_length_num_stds")
 

@@ -15,7 +15,7 @@ _NAMES_BY_LIMIT = {
     2000: "num_layers",
     4096: "threads loader_workers max_processes transformer_attention_heads transformer_key_value_heads "
     "subsampling_channels",
-    10_000: "beam_size nbest_size lora_rank",
+    10_000: "beam_size nbest_size lora_rank k",
     100_000: "transformer_model_size num_embed source_factors_num_embed target_factors_num_embed "
     "pad_vocab_to_multiple_of max_piece_seconds",
     10**6: "max_seq_len max_output_length transformer_feed_forward_num_hidden update_interval "

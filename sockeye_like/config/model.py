@@ -8,6 +8,7 @@ from sockeye_like.config.options import Change, Options, option
 
 _SIZES = kinds.pair(kinds.integer(1))
 _RATES = kinds.pair(kinds.FRACTION)
+SELECTION_KINDS = kinds.choice_or_none("logit_max", "eos")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +137,41 @@ class ModelOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SelectionOptions(Options):
+    """Neural vocabulary selection."""
+
+    neural_vocab_selection: str | None = option(
+        None,
+        SELECTION_KINDS,
+        "Also learn which tokens a translation may need, from all of the encoder's states or from its last.",
+    )
+    neural_vocab_selection_block_loss: bool = option(False, kinds.SWITCH, "Keep its gradient out of the encoder.")
+    bow_task_weight: float = option(1.0, kinds.NOT_NEGATIVE, "The weight of its bag-of-words loss.")
+    bow_task_pos_weight: float = option(
+        10.0, kinds.POSITIVE, "How much more the tokens of a target weigh than all others. Higher keeps more tokens."
+    )
+
+    def own_notes(self) -> Iterator[str]:
+        if not self.neural_vocab_selection:
+            names = "neural_vocab_selection_block_loss", "bow_task_weight", "bow_task_pos_weight"
+            yield from self.without_effect("without --neural-vocab-selection", *names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherOptions(Options):
+    """Knowledge distillation."""
+
+    teacher_model: tuple[str, ...] | None = option(
+        None,
+        kinds.several(kinds.INPUT_FOLDER),
+        "For text, models whose mean prediction the student learns. For speech, a full-context model whose upper "
+        "layers the chunked encoder learns to match.",
+        change=Change.PER_WORKER,
+        former="twin_model",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class LossOptions(Options):
     """Loss."""
 
@@ -148,5 +184,6 @@ class LossOptions(Options):
     r_drop: float = option(
         0.0,
         kinds.NOT_NEGATIVE,
-        "R-Drop: run each batch under two dropout masks, and add their KL divergence with this weight.",
+        "R-Drop: run each batch under two dropout masks, and add their KL divergence with this weight. "
+        "For speech the noise and SpecAugment differ too (CR-CTC).",
     )

@@ -80,12 +80,10 @@ def in_our_terms(path: Path) -> dict[str, Any]:
             for one in embeddings
         ],
         "model": settings,
+        "vocabulary_selection": content.get("neural_vocab_selection"),
     }
 
 
 def _unsupported(content: dict[str, Any]) -> Iterator[str]:
-    decoder = content["config_decoder"]
-    if content.get("neural_vocab_selection"):
-        yield "vocabulary selection"
-    if decoder.get("block_prepended_cross_attention"):
+    if content["config_decoder"].get("block_prepended_cross_attention"):
         yield "prepended tags that are hidden from the decoder"

@@ -13,7 +13,6 @@ class Unsupported:
     aliases: tuple[str, ...] = ()
 
 
-_SELECTION = "vocabulary selection"
 _TAGS = "prepended tags"
 _LENGTH = "length task"
 _DEEPSPEED = "DeepSpeed mode; start workers with torchrun"
@@ -24,10 +23,6 @@ PREPARE_DATA = {
 
 TRAIN = PREPARE_DATA | {
     "transformer_block_prepended_cross_attention": Unsupported(_TAGS, False),
-    "neural_vocab_selection": Unsupported(_SELECTION),
-    "neural_vocab_selection_block_loss": Unsupported(_SELECTION, False),
-    "bow_task_weight": Unsupported(_SELECTION, 1.0),
-    "bow_task_pos_weight": Unsupported(_SELECTION, 10),
     "length_task": Unsupported(_LENGTH),
     "length_task_weight": Unsupported(_LENGTH, 1.0),
     "length_task_layers": Unsupported(_LENGTH, 1),
@@ -37,10 +32,6 @@ TRAIN = PREPARE_DATA | {
 }
 
 TRANSLATE = {
-    "restrict_lexicon": Unsupported("lexicons"),
-    "restrict_lexicon_topk": Unsupported("lexicons"),
-    "skip_nvs": Unsupported(_SELECTION, False),
-    "nvs_thresh": Unsupported(_SELECTION, 0.5),
     "knn_index": Unsupported("kNN decoding"),
     "knn_lambda": Unsupported("kNN decoding", 0.8),
 }

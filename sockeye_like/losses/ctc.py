@@ -15,3 +15,13 @@ def ctc_loss(logits: Tensor, lengths: Tensor, labels: Tensor, label_counts: Tens
     log_probabilities = logits.float().log_softmax(2).transpose(0, 1)
     given = log_probabilities.to(device), labels.to(device), lengths, label_counts
     return nn.functional.ctc_loss(*given, reduction="sum").to(logits.device)
+
+
+def consistency_loss(logits: Tensor, is_real: Tensor) -> Tensor:
+    """Of CR-CTC (Yao et al., 2025). The two halves of the rows are views of the same recordings.
+
+    It is the mean of their two KL divergences, summed over the real frames. Each view is the other's fixed target.
+    """
+    log_probabilities = logits.float().log_softmax(2)
+    targets = log_probabilities.detach().roll(len(logits) // 2, 0)
+    return (targets.exp() * (targets - log_probabilities)).sum(2).where(is_real, 0).sum() / 2

@@ -1,5 +1,6 @@
 """The text-to-text model, and without its encoder the language model."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -10,6 +11,7 @@ from sockeye_like.config.model import ModelOptions
 from sockeye_like.models.protocol import Decoding
 from sockeye_like.models.recurrent import RecurrentEncoder
 from sockeye_like.models.transformer import DECODER, ENCODER, CachedDecoder, Decoder, Encoder
+from sockeye_like.models.vocabulary_selection import VocabularySelection
 from sockeye_like.nn.attention import padding_bias
 from sockeye_like.nn.embedding import Factor, TokenEmbedding
 
@@ -26,12 +28,23 @@ class ModelShape:
     tags: Sequence[str] = ()
     #: What the source is padded with. Target padding comes last in a row, where no real token can see it.
     pad_id: int = 0
+    #: The kind of its neural vocabulary selection, if it has one
+    selection: str | None = None
     #: Past the end of a position table, its last row is repeated.
     capacity: ClassVar[None] = None
 
     @property
     def has_source(self) -> bool:
         return self.max_lengths[ENCODER] > 0
+
+
+class SelectingDecoding:
+    """The `Decoding` of a model with vocabulary selection."""
+
+    def __init__(self, decoding: Decoding, selection_logits: Callable[[], Tensor]) -> None:
+        self.step, self.select = decoding.step, decoding.select
+        #: (sentences, vocabulary)
+        self.selection_logits = selection_logits
 
 
 class EncoderDecoder(nn.Module):
@@ -58,6 +71,9 @@ class EncoderDecoder(nn.Module):
         self.output = nn.Linear(sizes[DECODER], shape.vocabulary_sizes[DECODER])
         for number, factor in enumerate(shape.factors[DECODER]):
             self.add_module(f"factor_output_{number}", nn.Linear(sizes[DECODER], factor.vocabulary_size))
+        self.selection = None
+        if shape.selection:
+            self.selection = VocabularySelection(shape.selection, sizes[ENCODER], shape.vocabulary_sizes[DECODER])
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.xavier_uniform_(module.weight)
@@ -72,12 +88,27 @@ class EncoderDecoder(nn.Module):
     def factor_outputs(self) -> list[nn.Linear]:
         return [getattr(self, f"factor_output_{number}") for number in range(len(self.shape.factors[DECODER]))]
 
-    def forward(self, source: Tensor, target: Tensor) -> tuple[Tensor]:
-        return (self.decoder(self.target_embedding(target), *self.encode(source)),)
+    @property
+    def output_layers(self) -> list[nn.Linear]:
+        return [self.output, *self.factor_outputs, *([self.selection.projection] if self.selection else [])]
+
+    def forward(self, source: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+        """In training, the logits of vocabulary selection follow the hidden states."""
+        embedded, encoded = self.target_embedding(target), self.encode(source)
+        hidden = self.decoder(embedded, *encoded)
+        return (hidden, self.selection(*encoded)) if self.selection and self.training else (hidden,)
 
     def cached_decoder(self) -> Callable[[Tensor], Decoding]:
         decoder = CachedDecoder(self.target_embedding, self.decoder)
-        return lambda source: decoder.start(*self.encode(source))
+
+        def start(source: Tensor) -> Decoding:
+            encoded = self.encode(source)
+            decoding = decoder.start(*encoded)
+            return (
+                SelectingDecoding(decoding, functools.partial(self.selection, *encoded)) if self.selection else decoding
+            )
+
+        return start
 
     def encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's states, and the bias that hides their padding from attention."""

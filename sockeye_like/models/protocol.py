@@ -48,8 +48,8 @@ class TextModel(Protocol):
     def factor_outputs(self) -> Sequence[nn.Module]:
         """The same for each target factor. Most models have none."""
 
-    def __call__(self, source: Tensor, target: Tensor) -> tuple[Tensor]:
-        """The hidden state after each target token, (rows, positions, size)."""
+    def __call__(self, source: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+        """The first output is the hidden state after each target token, (rows, positions, size)."""
 
     def cached_decoder(self) -> Callable[[Tensor], Decoding]:
         """A function that encodes a source and starts to decode it. It is valid until the weights change.

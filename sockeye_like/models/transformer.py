@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from sockeye_like.config.model import ModelOptions
@@ -15,6 +14,7 @@ from sockeye_like.nn.embedding import Positions, TokenEmbedding
 from sockeye_like.nn.fast_paths import copy_for_decoding
 from sockeye_like.nn.feed_forward import FeedForward, Lhuc
 from sockeye_like.nn.recurrence import Recurrent, Ssru
+from sockeye_like.runtime import cuda
 
 ENCODER, DECODER = 0, 1
 
@@ -219,7 +219,7 @@ class _Decoding:
         for cache in self.caches:
             cache.rows = chosen
         if not all(widths):
-            staying = torch.tensor([sentence for sentence, width in enumerate(widths) if width], device=device)
+            staying = cuda.indices([sentence for sentence, width in enumerate(widths) if width], device)
             self._bias = None if self._bias is None else self._bias.index_select(0, staying)
             for cache in self.caches:
                 if cache.memory is not None:

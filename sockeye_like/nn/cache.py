@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from sockeye_like.runtime import cuda
 
 #: Both (rows, key-value heads, positions, head size)
 KeysAndValues = tuple[Tensor, Tensor]
@@ -15,12 +18,11 @@ class Rows:
 
     def __init__(self, parents: Sequence[int], widths: Sequence[int], device: torch.device) -> None:
         #: For each row, the row of the step before that it continues
-        self.parents = torch.tensor(parents, device=device)
+        self.parents = cuda.indices(parents, device)
         self._shape = len(widths), max(widths)
         self._places: Tensor | None = None
         if min(widths) < max(widths):
-            places = [sentence * max(widths) + row for sentence, width in enumerate(widths) for row in range(width)]
-            self._places = torch.tensor(places, device=device)
+            self._places = cuda.indices(np.flatnonzero(np.arange(max(widths)) < np.array(widths)[:, None]), device)
 
     def by_sentence(self, rows: Tensor, heads: int, head_size: int) -> Tensor:
         """From (rows, size) to (sentences, heads, the most rows of one, head size), padded with zeros."""

@@ -7,10 +7,12 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sockeye_like.runtime.compat import allowing_tf32, map_leaves
@@ -130,6 +132,19 @@ def pinned(content: Content, device: torch.device) -> Content:
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """``tensor.to(device)``, without making the host wait."""
     return pinned(tensor, device).to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)
+
+
+def indices(values: Sequence[int] | NDArray[np.integer], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(np.asarray(values, np.int64))
+    return tensor if device.type == "cpu" else send(tensor, device)
+
+
+def fetch(*tensors: Tensor) -> list[NDArray[Any]]:
+    """As arrays, with one wait for all. Whole numbers must fit the 53 bits of a double."""
+    if tensors[0].is_cpu:
+        return [tensor.numpy() for tensor in tensors]
+    parts = torch.cat([one.flatten().double() for one in tensors]).cpu().split([one.numel() for one in tensors])
+    return [part.view(one.shape).to(one.dtype).numpy() for part, one in zip(parts, tensors, strict=True)]
 
 
 def seed(device: torch.device, value: int) -> None:

@@ -1,6 +1,7 @@
 """Weight files: flat state dicts, read without unpickling any object."""
 
 import contextlib
+import hashlib
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -23,6 +24,13 @@ Weights = dict[str, Tensor]
 
 def params_name(checkpoint: int) -> str:
     return f"params.{checkpoint:05d}"
+
+
+def digest_of_weights(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for tensor in weights.values():
+        digest.update(tensor.numpy(force=True).tobytes())
+    return digest.hexdigest()[:16]
 
 
 def copy_to_cpu(weights: Mapping[str, Any], dtype: torch.dtype | None = None) -> Weights:

@@ -5,18 +5,23 @@ hypotheses. Limits, stopping and random numbers are per sentence: what else is i
 """
 
 import bisect
-import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from sockeye_like.runtime import cuda
 from sockeye_like.search.choices import Sampling, likeliest
 from sockeye_like.search.scoring import Hypothesis, Penalties
+
+_Ids = NDArray[np.integer]
+_Numbers = NDArray[np.floating]
 
 
 class Stepper(Protocol):
@@ -49,6 +54,8 @@ class Goal:
     factor_prefixes: Sequence[Sequence[int]] = ()
     #: For `constrained_search`
     constraints: Constraints | None = None
+    #: For an engine that has lexicons: the name of the one to use, if any
+    lexicon: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,8 @@ class Search:
     #: End a sentence as soon as it has `nbest` hypotheses, though a better one might follow.
     stop_at_first: bool = False
     sampling: Sampling | None = None
+    #: For a model with vocabulary selection: the probability above which it keeps a token. None keeps all.
+    selection_threshold: float | None = None
 
 
 def beam_search(
@@ -73,103 +82,104 @@ def beam_search(
     at_each_step: Callable[[], None] = lambda: None,
 ) -> list[list[Hypothesis]]:
     """The best hypotheses of each sentence, best first."""
-    banned = torch.tensor(search.banned, dtype=torch.int64, device=device)
-    beams = active = [_Beam(goal, search) for goal in goals]
-    tokens = [search.start if goal.start is None else goal.start for goal in goals]
+    beams, banned = _Beams(goals, search), cuda.indices(search.banned, device)
     while True:
         at_each_step()
-        log_probabilities = stepper.step(torch.tensor(tokens, device=device))
-        rows: list[int] = []
-        first_row = 0
-        for beam, choices in zip(active, _choices(log_probabilities, active, search, banned), strict=True):
-            rows += [first_row + parent for parent in beam.advance(choices)]
-            first_row += len(choices)
+        log_probabilities = stepper.step(cuda.indices(beams.newest, device))
+        rows, widths = beams.advance(*_choices(log_probabilities, beams, search, banned))
         if not rows:
-            return [beam.best() for beam in beams]
-        stepper.select(rows, [len(beam.open) for beam in active])
-        active = [beam for beam in active if beam.open]
-        tokens = [path.tokens[-1] for beam in active for path in beam.open]
+            return beams.best()
+        stepper.select(rows, widths)
 
 
-#: The log-probabilities and the tokens with which one hypothesis may go on
-_Choices = tuple[list[float], list[int]]
-
-
-def _choices(log_probabilities: Tensor, beams: list["_Beam"], search: Search, banned: Tensor) -> list[list[_Choices]]:
-    """For each beam, for each of its open hypotheses."""
-    starts = list(itertools.accumulate((len(beam.open) for beam in beams), initial=0))
-    forced = {
-        start + place: token
-        for start, beam in zip(starts, beams, strict=False)
-        if (token := beam.forced_token) is not None
-        for place in range(len(beam.open))
-    }
-    forced_values = log_probabilities[list(forced), list(forced.values())].tolist() if forced else []
+def _choices(log_probabilities: Tensor, beams: "_Beams", search: Search, banned: Tensor) -> tuple[_Numbers, _Ids]:
+    """The log-probabilities and the tokens with which each open hypothesis may go on. The step's one wait is here."""
+    forced, device = beams.forced(), banned.device
+    costs = [] if forced is None else [log_probabilities.gather(1, cuda.indices(forced.clip(0)[:, None], device))]
     log_probabilities.index_fill_(1, banned, -torch.inf)
     if search.sampling:
-        uniforms = [[beam.random.random() for _ in range(search.beam_size)] for beam in beams for _ in beam.open]
-        chances = torch.tensor(uniforms, dtype=torch.float64, device=banned.device)
-        values, tokens = search.sampling.draw(log_probabilities, chances)
+        chosen = search.sampling.draw(log_probabilities, cuda.send(torch.from_numpy(beams.uniforms()), device))
     else:
-        values, tokens = likeliest(log_probabilities, search.beam_size)
-    choices = list(zip(values.tolist(), tokens.tolist(), strict=True))
-    copies = search.beam_size if search.sampling else 1
-    for (row, token), value in zip(forced.items(), forced_values, strict=True):
-        choices[row] = [value] * copies, [token] * copies
-    return [choices[start:end] for start, end in itertools.pairwise(starts)]
+        chosen = likeliest(log_probabilities, search.beam_size)
+    values, tokens, *forced_values = cuda.fetch(*chosen, *costs)
+    if forced is not None:
+        rows = forced >= 0
+        values[rows], tokens[rows] = forced_values[0][rows], forced[rows, None]
+        if not search.sampling:
+            values[rows, 1:] = -np.inf
+    return values, tokens
 
 
-class _Beam:
-    """One sentence's hypotheses."""
+class _Beams:
+    """The open hypotheses of all sentences, a row each: sentence after sentence, and the likeliest first."""
 
-    def __init__(self, goal: Goal, search: Search) -> None:
-        self.open = [Hypothesis([], 0.0)]
-        self.random = random.Random(goal.seed)
-        self._goal = goal
-        self._search = search
-        self._ended: list[tuple[float, Hypothesis]] = []
-        self._room = search.beam_size
+    def __init__(self, goals: Sequence[Goal], search: Search) -> None:
+        self._goals, self._search = goals, search
+        self._randoms = [random.Random(goal.seed) for goal in goals] if search.sampling else []
+        self._limits = np.array([goal.limit for goal in goals])
+        self._prefixes = np.full((len(goals), max(len(goal.prefix) for goal in goals)), -1)
+        for row, goal in zip(self._prefixes, goals, strict=True):
+            row[: len(goal.prefix)] = goal.prefix
+        self._first_forced_end = min(goal.limit for goal in goals) - 1
+        self._ended: list[list[tuple[float, Hypothesis]]] = [[] for _ in goals]
+        self._room = np.full(len(goals), search.beam_size)
         #: An open hypothesis with no more than this log-probability cannot win, and is dropped.
-        self._least_hopeful = -math.inf
+        self._least_hopeful = np.full(len(goals), -np.inf)
+        #: The sentences that have rows, and the sentence of each row
+        self._active = self._sentences = np.arange(len(goals))
+        self._totals = np.zeros(len(goals))
+        self._tokens = np.zeros((len(goals), 0), np.int64)
+        self.newest = np.array([search.start if goal.start is None else goal.start for goal in goals])
 
-    @property
-    def forced_token(self) -> int | None:
-        position = len(self.open[0].tokens)
-        if position < len(self._goal.prefix):
-            return self._goal.prefix[position]
-        return self._search.end if position + 1 >= self._goal.limit else None
+    def forced(self) -> _Ids | None:
+        """For each row, the token that it must take, or -1. None if all are free."""
+        position = self._tokens.shape[1]
+        if self._prefixes.shape[1] <= position < self._first_forced_end:
+            return None
+        forced = np.where(position + 1 >= self._limits, self._search.end, -1)
+        if position < self._prefixes.shape[1]:
+            forced = np.where(self._prefixes[:, position] < 0, forced, self._prefixes[:, position])
+        return forced[self._sentences]
 
-    def advance(self, choices: list[_Choices]) -> list[int]:
-        """Returns, for each hypothesis that is open afterwards, its parent's place before."""
-        search, parents = self._search, self.open
-        # A sample goes on with its own one draw; only at the first step do all of them share a parent.
-        each = 1 if search.sampling and parents[0].tokens else self._room
-        candidates = [
-            (so_far + value, parent, token)
-            for parent, ((_, so_far), (values, tokens)) in enumerate(zip(parents, choices, strict=True))
-            for value, token in zip(values[:each], tokens, strict=False)
-        ]
-        candidates.sort(reverse=True)
-        going_on = []
-        for total, parent, token in candidates[: self._room]:
-            if token != search.end:
-                going_on.append((total, parent, token))
-            elif total > -math.inf:
-                self._end(Hypothesis(parents[parent].tokens, total))
-        going_on = [candidate for candidate in going_on if candidate[0] > self._least_hopeful]
-        self.open = [Hypothesis([*parents[parent].tokens, token], total) for total, parent, token in going_on]
-        return [parent for _, parent, _ in going_on]
+    def uniforms(self) -> _Numbers:
+        draws = range(self._search.beam_size)
+        return np.array([[self._randoms[sentence].random() for _ in draws] for sentence in self._sentences])
 
-    def best(self) -> list[Hypothesis]:
+    def advance(self, values: _Numbers, tokens: _Ids) -> tuple[list[int], list[int]]:
+        """Returns what `Stepper.select` takes."""
+        if self._search.sampling and self._tokens.size:
+            # A sample goes on with its own one draw; only at the first step do all of them share a parent.
+            values, tokens = values[:, :1], tokens[:, :1]
+        totals, sentences = (self._totals[:, None] + values).ravel(), self._sentences.repeat(values.shape[1])
+        ranks = np.arange(len(sentences)) - sentences.searchsorted(sentences)
+        kept = np.lexsort((-totals, sentences))[ranks < self._room[sentences]]
+        totals, sentences, tokens, parents = (
+            totals[kept],
+            sentences[kept],
+            tokens.ravel()[kept],
+            kept // values.shape[1],
+        )
+        is_open = tokens != self._search.end
+        for place in (~is_open).nonzero()[0]:
+            if totals[place] > -math.inf:
+                self._end(sentences[place], Hypothesis(self._tokens[parents[place]].tolist(), float(totals[place])))
+        is_open &= totals > self._least_hopeful[sentences]
+        self._totals, self._sentences, self.newest = totals[is_open], sentences[is_open], tokens[is_open]
+        parents, widths = parents[is_open], np.bincount(self._sentences, minlength=len(self._goals))[self._active]
+        self._tokens = np.concatenate((self._tokens[parents], self.newest[:, None]), 1)
+        self._active = self._active[widths > 0]
+        return parents.tolist(), widths.tolist()
+
+    def best(self) -> list[list[Hypothesis]]:
         # Only weights that are not finite leave a search without any.
-        return [hypothesis for _, hypothesis in self._ended[: self._search.nbest]] or [Hypothesis([], -math.inf)]
+        return [[one for _, one in own[: self._search.nbest]] or [Hypothesis([], -math.inf)] for own in self._ended]
 
-    def _end(self, hypothesis: Hypothesis) -> None:
-        search, goal = self._search, self._goal
+    def _end(self, sentence: int, hypothesis: Hypothesis) -> None:
+        search, goal, ended = self._search, self._goals[sentence], self._ended[sentence]
         cost = search.penalties.cost(hypothesis.log_probability, len(hypothesis.tokens) + 1, goal.input_length)
-        bisect.insort(self._ended, (cost, hypothesis))
-        self._room -= 1
-        if len(self._ended) >= search.nbest:
+        bisect.insort(ended, (cost, hypothesis))
+        self._room[sentence] -= 1
+        if len(ended) >= search.nbest:
             # The best that an open hypothesis can do is to reach the limit at no further cost.
-            bound = search.penalties.log_probability(self._ended[search.nbest - 1][0], goal.limit, goal.input_length)
-            self._least_hopeful = math.inf if search.stop_at_first else bound
+            bound = search.penalties.log_probability(ended[search.nbest - 1][0], goal.limit, goal.input_length)
+            self._least_hopeful[sentence] = math.inf if search.stop_at_first else bound

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from sockeye_like.runtime import cuda
 from sockeye_like.search.beam import Constraints, Goal, Search, Stepper
 from sockeye_like.search.choices import likeliest
 from sockeye_like.search.scoring import Hypothesis
@@ -31,19 +32,20 @@ def constrained_search(
     stepper: Stepper, goals: Sequence[Goal], search: Search, device: torch.device, at_each_step: Callable[[], None]
 ) -> list[list[Hypothesis]]:
     """As `beam_search`, for goals with constraints. A sentence has no hypothesis where they cannot be met."""
-    banned = torch.tensor(search.banned, dtype=torch.int64, device=device)
+    banned = cuda.indices(search.banned, device)
     beams = active = [_Beam(goal, search) for goal in goals]
     tokens = [search.start if goal.start is None else goal.start for goal in goals]
     while True:
         at_each_step()
-        log_probabilities = stepper.step(torch.tensor(tokens, device=device))
+        log_probabilities = stepper.step(cuda.indices(tokens, device))
         # A phrase may need a token that the model would never choose, so these are read before any is banned.
         asked = [beam.tokens_to_try(path) for beam in active for path in beam.open]
         places = [row for row, own in enumerate(asked) for _ in own], [token for own in asked for token in own]
-        values = iter(log_probabilities[places].tolist())
+        tried_values = log_probabilities[cuda.indices(places[0], device), cuda.indices(places[1], device)]
         log_probabilities.index_fill_(1, banned, -torch.inf)
-        best_values, best_tokens = (one.tolist() for one in likeliest(log_probabilities, search.beam_size))
-        choices = iter(zip(asked, best_tokens, best_values, strict=True))
+        fetched = cuda.fetch(tried_values, *likeliest(log_probabilities, search.beam_size))
+        asked_values, best_values, best_tokens = (one.tolist() for one in fetched)
+        values, choices = iter(asked_values), iter(zip(asked, best_tokens, best_values, strict=True))
         rows, first_row = list[int](), 0
         for beam in active:
             own = [

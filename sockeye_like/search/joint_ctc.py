@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sockeye_like.runtime import cuda
 from sockeye_like.search.beam import Stepper
 
 #: CTC scores only so many of the decoder's likeliest tokens, and the end symbol.
@@ -41,7 +42,7 @@ class JointCtc:
 
     def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
         self._decoder.select(rows, widths)
-        kept = torch.tensor(rows, device=self._recording.device)
+        kept = cuda.indices(rows, self._recording.device)
         self._recording, self._in_blank, self._in_label = (
             self._recording[kept],
             self._in_blank[kept],

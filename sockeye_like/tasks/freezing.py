@@ -45,7 +45,7 @@ def _trained(settings: StartOptions, names: Sequence[str]) -> str:
         "all_except_decoder": r"(decoder|predictor)\.",
         "all_except_outer_layers": outer,
         "all_except_embeddings": rf"{_SOURCE_EMBEDDING}|target_embedding\.",
-        "all_except_output_proj": r"(output|ctc)\.",
+        "all_except_output_proj": r"(output|ctc|selection)\.",
         "all_except_feed_forward": r".*\.(feed_forward|first|second)\.(expand|contract)\.",
         "encoder_and_source_embeddings": rf"(?!{_SOURCE_EMBEDDING}|encoder\.)",
         "encoder_half_and_source_embeddings": rf"(?!{_SOURCE_EMBEDDING}|encoder\.layers\.({lower_half})\.)",

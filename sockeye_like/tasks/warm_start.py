@@ -19,13 +19,17 @@ _NAMES_SHOWN = 4
 
 
 def start_of(
-    model: nn.Module, settings: StartOptions, shape: ModelOptions, output_layers: Sequence[nn.Module]
+    model: nn.Module,
+    settings: StartOptions,
+    shape: ModelOptions,
+    output_layers: Sequence[nn.Module],
+    new_modules: Sequence[str] = (),
 ) -> Start:
-    """For a model of ours: loads, adapts and freezes what the flags ask for."""
+    """For a model of ours: loads, adapts and freezes what the flags ask for. The parent lacks the `new_modules`."""
     if settings.changed("lora_base_dtype"):
         raise UserError("--lora-base-dtype is only for pretrained models from transformers.")
     if settings.finetune and not settings.params:
-        _load(model, Path(settings.finetune, BEST_NAME), settings, shape)
+        _load(model, Path(settings.finetune, BEST_NAME), settings, shape, new_modules)
     # New rows would never train under adapters.
     vocabulary_rows = [
         parameter
@@ -33,7 +37,11 @@ def start_of(
         if settings.extend_vocab and (module in output_layers or isinstance(module, nn.Embedding | TokenEmbedding))
         for parameter in module.parameters(recurse=False)
     ]
-    return adapt(model, settings, output_layers, vocabulary_rows, shape=shape)
+    new = [parameter for name in new_modules for parameter in model.get_submodule(name).parameters()]
+    start = adapt(model, settings, output_layers, [*vocabulary_rows, *new], shape=shape)
+    if not all(parameter.requires_grad for parameter in new):
+        raise UserError(f"The new {_listed(list(new_modules))} layer would be frozen, and stay random. Freeze less.")
+    return start
 
 
 def adapt(
@@ -58,7 +66,9 @@ def adapt(
     )
 
 
-def _load(model: nn.Module, path: Path, settings: StartOptions, shape: ModelOptions | None) -> None:
+def _load(
+    model: nn.Module, path: Path, settings: StartOptions, shape: ModelOptions | None, new_modules: Sequence[str] = ()
+) -> None:
     own = model.state_dict()
     weights = load_whole_weights(path)
     if shape:
@@ -66,7 +76,11 @@ def _load(model: nn.Module, path: Path, settings: StartOptions, shape: ModelOpti
     # Gains are new by design, and a table of fixed positions is computed.
     computed = dict(model.named_buffers()).keys() & {name for name in own if name.endswith(".positions.weight")}
     missing = [
-        name for name in own if name not in weights and name not in computed and not name.endswith("lhuc.weight")
+        name
+        for name in own
+        if name not in weights
+        and name not in computed
+        and not (name.endswith("lhuc.weight") or name.partition(".")[0] in new_modules)
     ]
     if missing and not settings.allow_missing_params:
         raise UserError(f"{path} lacks {_listed(missing)}. Check the model's flags, or add --allow-missing-params.")

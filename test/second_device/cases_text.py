@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from sockeye_like import load
+from sockeye_like.runtime.compat import step_if
 from sockeye_like.tasks.translation.task import TranslationTask
+from sockeye_like.training.optim import muon
 from test.faults import nan_gradients
 from test.runs import NO_DROPOUT, Run, assert_close_run, write_corpus
 from test.second_device import events
-from test.second_device.backend import module
+from test.second_device.backend import DEVICE, module
 from test.second_device.watching import (
     BFLOAT16,
     FLOAT16,
@@ -20,6 +22,7 @@ from test.second_device.watching import (
 )
 from test.tasks.test_factors import ALL_WAYS, flags_for, write_factored
 from test.tasks.test_language_models import LanguageModelRun
+from test.tiny_models import tiny_model
 
 LINES = ["a b c", "d e", "h"]
 MODERN = "--transformer-positional-embedding-type rotary --transformer-norm rms --transformer-key-value-heads 1"
@@ -118,6 +121,33 @@ def test_the_device_itself_skips_an_update_whose_gradient_is_not_finite(run, opt
     weights = [torch.cat([one.flatten() for one in run.weights(f"params.{at:05d}").values()]) for at in range(5)]
     assert [torch.equal(*pair) for pair in zip(weights, weights[1:], strict=False)] == [True, False, True, False]
     assert weights[-1].isfinite().all()
+
+
+def test_a_search_waits_once_a_step(plain, command, tmp_path):
+    command(f"lexicon create -m {plain.folder} -s {plain.corpus}/train.src -t {plain.corpus}/train.trg -o {tmp_path}/l")
+    for lexicon in (None, tmp_path / "l"):
+        model, _ = assert_decodes_as_the_cpu_does(plain.folder, LINES, SEARCHES[1:2], restrict_lexicon=lexicon)
+        with events.recording() as recording:
+            model.translate(LINES, max_output_length=4, target_prefixes=["B C A B", "", "A C"])
+        # One more is for the source.
+        assert len(recording.waits) <= 5 + 1, recording.waits
+
+
+def test_a_student_with_vocabulary_selection(plain, run):
+    assert_waits(train_and_resume(run, f"--teacher-model {plain.folder} --neural-vocab-selection logit_max {BFLOAT16}"))
+    assert_decodes_as_the_cpu_does(run.folder, LINES, SEARCHES[1:2])
+
+
+def test_muon_launches_under_200_kernels_for_six_and_six_layers():
+    model = tiny_model(num_layers=6, transformer_feed_forward_num_hidden=64).to(DEVICE)
+    matrices = muon.matrices_outside(model, [model.output])
+    optimizer = muon.BatchedMuon(matrices)
+    for matrix in matrices:
+        matrix.grad = torch.ones_like(matrix)
+    optimizer.step()
+    with events.recording() as recording:
+        step_if(optimizer, torch.ones((), dtype=torch.bool, device=DEVICE))
+    assert len(matrices) == 66 and recording.kernels.total() < 200 and not recording.waits
 
 
 def test_a_gpu_without_bfloat16_gets_float16(run, monkeypatch):

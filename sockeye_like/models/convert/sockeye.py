@@ -15,6 +15,7 @@ _RENAMINGS = [
     (r"^embedding_(source|target)\.factor_embeds\.(\d+)\.weight", r"\1_embedding.factor_\2"),
     (r"^factor_output_layers\.", "factor_output_"),
     (r"^output_layer", "output"),
+    (r"^nvs\.project_vocab", "selection.projection"),
     (r"\.pos_embedding\.", ".positions."),
     (r"\.final_process\.", ".final."),
     (r"\.layer_norm\.", ".norm."),

@@ -8,6 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.runtime import cuda
+
 #: In the terms of our own models, which the freezing strategies are written in
 _OUR_TERMS = (
     (r"^[\w-]+\.feature_(extractor|projection)\.", "subsampling."),
@@ -73,7 +75,7 @@ class AfterEncoder:
         return torch.as_tensor(hidden[:, 0])
 
     def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
-        parents, sentences = torch.tensor(rows, device=self._memory.device), [self._sentences[row] for row in rows]
+        parents, sentences = cuda.indices(rows, self._memory.device), [self._sentences[row] for row in rows]
         if list(rows) != list(range(len(self._sentences))):
             self._cache.self_attention_cache.reorder_cache(parents)
         # The hypotheses of a sentence have the same memory, so it moves only when their numbers change.

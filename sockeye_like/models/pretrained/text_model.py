@@ -10,6 +10,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.models.pretrained.module import AfterEncoder, PretrainedModule
 from sockeye_like.models.protocol import Decoding
 from sockeye_like.nn.fast_paths import copy_for_decoding
+from sockeye_like.runtime import cuda
 
 #: The families that the tests compare with transformers. Any other is tried on an example when it is loaded.
 TESTED_TYPES = ("marian", "m2m_100", "mbart", "bart", "t5", "mt5", "llama", "mistral", "qwen2", "qwen3", "gpt2")
@@ -100,7 +101,7 @@ class _AfterPrompt:
 
     def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
         if list(rows) != list(range(len(self._mask))):
-            parents = torch.tensor(rows, device=self._mask.device)
+            parents = cuda.indices(rows, self._mask.device)
             self._cache.reorder_cache(parents)
             self._mask = self._mask[parents]
 

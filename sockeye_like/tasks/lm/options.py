@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from sockeye_like.config.model import SelectionOptions
 from sockeye_like.config.options import options_of
 from sockeye_like.config.text import CorpusOptions, FactorOptions
 from sockeye_like.config.training import directions
@@ -15,6 +16,7 @@ _OF_A_SOURCE = (
     *("source_lang", "prompt", "chat_template", "text_augmentation"),
     *options_of(FactorOptions),
     *options_of(FactorModelOptions),
+    *options_of(SelectionOptions),
 )
 
 

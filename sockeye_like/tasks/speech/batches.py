@@ -40,6 +40,14 @@ class SpeechBatch(TensorBatch):
         moved = {name: getattr(self, name) for name in ("features", "target", "places", "following")}
         return replace(self, **{name: tensor.to(device, non_blocking=True) for name, tensor in moved.items()})
 
+    def twice(self) -> Self:
+        """All rows, and then all again."""
+        doubled = {
+            name: torch.cat((tensor, tensor)) for name, tensor in vars(self).items() if isinstance(tensor, Tensor)
+        }
+        places = torch.cat((self.places, self.places + self.target.size(0) * self.target.size(1)))
+        return replace(self, **doubled | {"places": places})
+
 
 def padded_features(recordings: Sequence[Features]) -> tuple[Tensor, Tensor]:
     lengths = [len(one) for one in recordings]

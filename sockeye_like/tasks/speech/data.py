@@ -74,7 +74,11 @@ class SpeechJobSource:
         settings = self._settings
         listings = [self._validation] if settings.prepared.prepared_data else [self._training, self._validation]
         folders = {os.path.dirname(one.path) for listing in listings for one in listing.recordings}
-        named = settings.prepared.prepared_data, settings.teacher.teacher_model, settings.conditions.noise_folder
+        named = (
+            settings.prepared.prepared_data,
+            *(settings.teacher.teacher_model or ()),
+            settings.conditions.noise_folder,
+        )
         return [*input_paths(settings), *filter(None, [*named, settings.start.finetune]), *folders]
 
     def identify(self) -> dict[str, str]:
@@ -138,7 +142,7 @@ class SpeechJobSource:
 
     @functools.cached_property
     def _teacher(self) -> Teacher | None:
-        return Teacher(self._settings.teacher.teacher_model) if self._settings.teacher.teacher_model else None
+        return Teacher(*self._settings.teacher.teacher_model) if self._settings.teacher.teacher_model else None
 
     @functools.cached_property
     def _tuning(self) -> "Tuning | None":

@@ -8,6 +8,7 @@ from typing import Any
 from sockeye_like.config import kinds
 from sockeye_like.config.data import OrderOptions
 from sockeye_like.config.finetuning import StartOptions
+from sockeye_like.config.model import TeacherOptions
 from sockeye_like.config.model_file import PRETRAINED
 from sockeye_like.config.options import Change, Conflict, Options, flag, flat_values, group, option, options_of, same_as
 from sockeye_like.config.pretrained import LanguageOptions, is_pretrained
@@ -53,16 +54,16 @@ class AugmentationOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TeacherOptions(Options):
-    """Speech: knowledge distillation."""
+class SpeechTeacherOptions(TeacherOptions):
+    """Knowledge distillation."""
 
-    teacher_model: str | None = option(
-        None, kinds.INPUT_FOLDER, "A full-context model whose upper layers the chunked encoder learns to match.",
-        change=Change.PER_WORKER, former="twin_model",
-    )  # fmt: skip
     teacher_weight: float = option(
-        0.01, kinds.POSITIVE, "The weight of the summed squared differences from the teacher.", former="twin_weight"
+        0.01, kinds.POSITIVE, "Speech: the weight of the squared differences from the teacher.", former="twin_weight"
     )
+
+    def own_errors(self) -> Iterator[str]:
+        if len(self.teacher_model or ()) > 1:
+            yield "A speech model takes one --teacher-model."
 
     def own_notes(self) -> Iterator[str]:
         if not self.teacher_model:
@@ -89,14 +90,14 @@ class WhisperOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class SpeechSettings(SequenceSettings):
     data_names = ("manifest",)
-    excluded = ("weight_tying_type", "r_drop", "batch_sentences_multiple_of", "tensorboard_embeddings")
+    excluded = ("weight_tying_type", "batch_sentences_multiple_of", "tensorboard_embeddings")
 
     recordings: RecordingOptions = group(RecordingOptions)
     data: SpeechDataOptions = group(SpeechDataOptions)
     augmentation: AugmentationOptions = group(AugmentationOptions)
     conditions: ConditionOptions = group(ConditionOptions)
     recognizer: RecognizerOptions = group(RecognizerOptions)
-    teacher: TeacherOptions = group(TeacherOptions)
+    teacher: SpeechTeacherOptions = group(SpeechTeacherOptions)
     whisper: WhisperOptions = group(WhisperOptions)
 
     @classmethod
@@ -136,6 +137,11 @@ class SpeechSettings(SequenceSettings):
     def own_errors(self) -> Iterator[str]:
         yield from super().own_errors()
         yield from self._chunk_errors()
+        has_ctc = self.recognizer.objective in ("ctc", "ctc-crf") or self.recognizer.ctc_weight_in_use
+        if self.loss.r_drop and not has_ctc:
+            yield Conflict(
+                "For speech, --r-drop needs CTC. Add a --ctc-weight.", ["r_drop"], ["ctc_weight", "objective"]
+            )
         if self.prepared.prepared_data and self.changed("channel"):
             yield "--channel is chosen when the data is prepared. Give it to prepare_data."
         message = "A batch of speech is set by --batch-frames, or else by --batch-type sentence and --batch-size."

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from sockeye_like.core.protocols import Loss
 from sockeye_like.data.audio.sound import Samples
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
-from sockeye_like.losses.ctc import ctc_loss
+from sockeye_like.losses.ctc import consistency_loss, ctc_loss
 from sockeye_like.losses.ctc_crf import CtcCrf
 from sockeye_like.losses.transducer import transducer_loss
 from sockeye_like.models.recognizers import AttentionRecognizer, Transducer
 from sockeye_like.nn.fast_paths import swap_for_training
+from sockeye_like.nn.front_end import is_real
 from sockeye_like.runtime import cuda
 from sockeye_like.tasks.speech.augmentation import FeatureConditions, at_speeds, masked
 from sockeye_like.tasks.speech.batches import FRAME_STEP, SpeechBatch
@@ -54,6 +55,9 @@ class SpeechTask:
             speeds = 1 + augmentation.speed_perturbation * (2 * torch.rand(len(lengths)) - 1)
             speeds = torch.minimum(speeds, lengths / batch.least_lengths)
             features, lengths = at_speeds(features, lengths, speeds, self._sample_rate)
+        if training and self._options.loss.r_drop:
+            # Both views have the same speed, so that their frames match.
+            features, lengths, batch = features.repeat(2, 1, 1), lengths.repeat(2), batch.twice()
         if training and self._conditions:
             features = self._conditions(features, lengths)
         kept = torch.ones_like(features)
@@ -77,7 +81,16 @@ class SpeechTask:
         return arranged
 
     def loss(self, outputs: tuple[Tensor, ...], batch: SpeechBatch) -> Loss:
-        model, lengths, (states, _, *others) = self.model, self._encoded_lengths, outputs
+        states, ctc = outputs[0], self.model.ctc
+        logits = None if ctc is None else ctc(states.to(ctc.weight.dtype))
+        if logits is None or len(states) == len(batch.lengths):
+            return self._loss(outputs, logits, batch)
+        both, real = self._loss(outputs, logits, batch.twice()), is_real(outputs[1], states.size(1))
+        total = both.total + self._options.loss.r_drop * consistency_loss(logits, real)
+        return Loss(total / 2, len(batch.places), None if both.nll is None else both.nll / 2)
+
+    def _loss(self, outputs: tuple[Tensor, ...], ctc_logits: Tensor | None, batch: SpeechBatch) -> Loss:
+        model, lengths, (_, _, *others) = self.model, self._encoded_lengths, outputs
         labels, count, main = batch.target[:, 1:, 0], len(batch.places), None
         if isinstance(model, AttentionRecognizer):
             hidden = others[0].flatten(0, 1).index_select(0, batch.places)
@@ -85,10 +98,10 @@ class SpeechTask:
         elif isinstance(model, Transducer):
             total = transducer_loss(others[0], lengths, others[1], labels, batch.label_counts, model.output)
             main = Loss(total, count, total.detach())
-        if model.ctc is None:
+        if ctc_logits is None:
             assert main is not None
             return main
-        given = model.ctc(states.to(model.ctc.weight.dtype)), lengths, labels, batch.label_counts
+        given = ctc_logits, lengths, labels, batch.label_counts
         weight = self._options.recognizer.ctc_weight_in_use
         if main is not None:
             return dataclasses.replace(main, total=main.total.lerp(ctc_loss(*given), weight))

@@ -1,6 +1,5 @@
 """The frozen whole-utterance model that a chunked one learns to match."""
 
-import hashlib
 from pathlib import Path
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.models.recognizers import upper_half
+from sockeye_like.runtime.weight_files import digest_of_weights
 from sockeye_like.tasks.speech.model_folder import SpeechConfig, SpeechModel
 
 
@@ -17,10 +17,7 @@ class Teacher:
 
     @property
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for tensor in self._model.network.state_dict().values():
-            digest.update(tensor.numpy(force=True).tobytes())
-        return digest.hexdigest()[:16]
+        return digest_of_weights(self._model.network.state_dict())
 
     def check_fits(self, student: SpeechConfig) -> None:
         theirs, ours = _what_must_match(self._model.config), _what_must_match(student)

@@ -5,13 +5,14 @@ import itertools
 import math
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.text.lexicon import Lexicon
 from sockeye_like.models.convert.ctranslate2 import import_ctranslate2
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.tasks.translation.engine import Found, Line, LoadedModel
@@ -38,10 +39,11 @@ def _explaining_missing_cublas() -> Iterator[None]:
 
 
 class CTranslate2Engine:
-    can_constrain = False
+    can_constrain = can_select = False
 
     @_explaining_missing_cublas()
-    def __init__(self, loaded: LoadedModel, dtype: str, device: torch.device) -> None:
+    def __init__(self, loaded: LoadedModel, dtype: str, device: torch.device, lexicons: Mapping[str, Lexicon]) -> None:
+        """It takes one lexicon at most."""
         ctranslate2 = import_ctranslate2()
         if dtype not in ctranslate2.get_supported_compute_types(device.type):
             raise UserError(f"CTranslate2 cannot compute in {dtype} on this {device.type}. Use float32 or int8.")
@@ -49,8 +51,17 @@ class CTranslate2Engine:
         self._frame, self._has_encoder, self._positions = loaded.frame, loaded.has_encoder, loaded.ctranslate2_positions
         self._threads = torch.get_num_threads() if device.type == "cpu" else 1
         self._id_of = {token: index for index, token in enumerate(self._target.tokens)}
+        self.lexicons, shortlists = lexicons, [one for one in lexicons.values() if not one.is_blocklist]
+        self._blocked, self._has_shortlist = (
+            [index for one in lexicons.values() for index in one.blocked],
+            bool(shortlists),
+        )
+        if shortlists and not self._has_encoder:
+            raise UserError("CTranslate2 takes a shortlist only for a model with an encoder. Use the torch engine.")
         with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder:
             loaded.write_ctranslate2(Path(folder), "float32", for_export=False)
+            for shortlist in shortlists:
+                shortlist.write_vocabulary_map(Path(folder))
             self._model = (ctranslate2.Translator if self._has_encoder else ctranslate2.Generator)(
                 folder,
                 device.type,
@@ -60,6 +71,10 @@ class CTranslate2Engine:
                 intra_threads=1,
                 inter_threads=self._threads,
             )
+
+    def searches_at_once(self, batches: int, hypotheses: int) -> int:
+        """It shares each batch out among its own threads. A second one keeps them busy at the first one's end."""
+        return 2 if batches > 1 and self._threads > 1 else 1
 
     @_explaining_missing_cublas()
     def search(
@@ -113,7 +128,7 @@ class CTranslate2Engine:
             "beam_size": search.beam_size,
             "num_hypotheses": search.nbest,
             "length_penalty": search.penalties.alpha,
-            "suppress_sequences": [[self._target.tokens[index]] for index in search.banned],
+            "suppress_sequences": [[self._target.tokens[index]] for index in (*search.banned, *self._blocked)],
             "end_token": [search.end],
             "return_scores": True,
             "max_batch_size": share,
@@ -128,6 +143,7 @@ class CTranslate2Engine:
             max_input_length=0,
             max_decoding_length=limit + len(forced),
             min_decoding_length=0,
+            use_vmap=self._has_shortlist,
             **shared,
         )
 

@@ -30,6 +30,7 @@ from sockeye_like.tasks.translation.model_folder import ModelConfig
 from sockeye_like.tasks.translation.options import TextSettings
 from sockeye_like.tasks.translation.own_job import own_model
 from sockeye_like.tasks.translation.preparation import text_files
+from sockeye_like.tasks.translation.teachers import Teachers
 
 if TYPE_CHECKING:
     from sockeye_like.tasks.translation.pretrained_job import PretrainedParent
@@ -55,6 +56,7 @@ class TextJobSource:
         return [
             *input_paths(self._settings),
             *filter(None, [self._settings.prepared.prepared_data, self._settings.start.finetune]),
+            *(self._settings.teacher.teacher_model or ()),
         ]
 
     def identify(self) -> dict[str, str]:
@@ -77,7 +79,9 @@ class TextJobSource:
             identity["what --clean goes by"] = cleaning_of(self._texts, self._validation)
         self._check_counts(manifest.factor_counts if manifest else list(map(len, settings.corpus.factors.files)))
         identity["training text"] = manifest.text if manifest else fingerprint_of(self._texts)
-        if "inherited" in recipe:
+        if self._teachers:
+            identity["--teacher-model"] = f"weights with digest {self._teachers.digest}"
+        if "inherited" in recipe and not settings.takes_vocabulary_of_teacher:
             identity["the vocabularies of --finetune"] = f"digest {recipe['inherited']}"
         return identity | {flag(name): f"digest {as_typed(recipe[name])}" for name in _GIVEN_FILES if recipe[name]}
 
@@ -133,7 +137,7 @@ class TextJobSource:
                 folder, self._files.has_source, manifest.factor_counts, bool(manifest.recipe["language_tag"])
             )
             summary = manifest.summary(None if is_temporary else folder)
-            yield translation_job(settings, prepared, self._texts, validation, built, summary)
+            yield translation_job(settings, prepared, self._texts, validation, built, summary, self._teachers)
 
     def _subwords_of_the_run(self) -> Subwords | None:
         """A run whose encoded data is lost keeps its subwords, which another release might learn differently."""
@@ -161,6 +165,10 @@ class TextJobSource:
         return PretrainedParent(self._settings)
 
     @functools.cached_property
+    def _teachers(self) -> Teachers | None:
+        return Teachers(self._settings) if self._settings.teacher.teacher_model else None
+
+    @functools.cached_property
     def _manifest(self) -> Manifest | None:
         if not self._settings.prepared.prepared_data:
             return None
@@ -177,6 +185,8 @@ class TextJobSource:
     def _inherited(self) -> Tokenizers | None:
         if self._pretrained:
             return self._pretrained.tokenizers
+        if self._teachers and self._settings.takes_vocabulary_of_teacher:
+            return self._teachers.tokenizers_for_student(self._settings)
         return self._start.read_tokenizers(Path(str(self._settings.start.finetune))) if self._start else None
 
     def _check_counts(self, factor_counts: Sequence[int]) -> None:

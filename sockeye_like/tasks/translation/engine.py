@@ -1,12 +1,13 @@
 """What a translator needs of a model, and of whatever computes it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import nn
 
 from sockeye_like.config.pretrained import Direction
 from sockeye_like.data.corpus import Frame
+from sockeye_like.data.text.lexicon import Lexicon
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.models.protocol import TextShape
 from sockeye_like.search.beam import Goal, Search
@@ -93,6 +94,13 @@ class Engine(Protocol):
 
     #: Whether a search takes goals with constraints. In one call, all have them or none.
     can_constrain: bool
+    #: Whether a search can use the model's vocabulary selection
+    can_select: bool
+    #: By name. In one call, all goals name the same.
+    lexicons: Mapping[str, Lexicon]
+
+    def searches_at_once(self, batches: int, hypotheses: int) -> int:
+        """How many of so many batches are best searched side by side. `hypotheses` are those of one."""
 
     def search(
         self, sources: Sequence[Line], goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]

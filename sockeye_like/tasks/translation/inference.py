@@ -22,6 +22,7 @@ from sockeye_like.tasks.lm.fusion import read_language_model
 from sockeye_like.tasks.spec import Inference
 from sockeye_like.tasks.translation.ctranslate2_engine import CTranslate2Engine
 from sockeye_like.tasks.translation.engine import Engine, LoadedModel
+from sockeye_like.tasks.translation.lexicons import read_lexicon
 from sockeye_like.tasks.translation.model_folder import StoredModel
 from sockeye_like.tasks.translation.pipeline import Pipeline
 from sockeye_like.tasks.translation.requests import Request, understood
@@ -105,9 +106,11 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
         # Most CPUs only emulate half precision.
         return options.dtype or (member.saved_as if cuda.is_gpu(device) else "float32")
 
+    top_k = options.restrict_lexicon_topk
+    lexicons = {name: read_lexicon(path, first, top_k) for name, path in options.lexicons.items()}
     engine: Engine
     if options.engine == "ctranslate2":
-        engine = CTranslate2Engine(first, dtype(first), device)
+        engine = CTranslate2Engine(first, dtype(first), device, lexicons)
     else:
         models = [cast(TextModel, in_number_type(one.model, dtype(one), device)) for one in members]
         fused = None
@@ -122,7 +125,7 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
                 ),
                 options.lm_weight,
             )
-        engine = TorchEngine(models, first.framing, options.ensemble_mode, fused)
+        engine = TorchEngine(models, first.framing, options.ensemble_mode, fused, lexicons)
     translator = Translator(engine, first.tokenizers, [member.config for member in members])
     source, target = (
         own or stored for own, stored in zip(options.languages.directions[0], translator.traits.direction, strict=True)

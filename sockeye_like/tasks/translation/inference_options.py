@@ -1,14 +1,14 @@
-"""The settings of the commands that use a text model: translate, score and export."""
+"""The settings of the commands that use a text model: translate, score, export and lexicon."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds, unsupported
 from sockeye_like.config.decoding import EngineOptions, ScoringOptions, SearchOptions
-from sockeye_like.config.options import group, option, same_as
+from sockeye_like.config.options import flag, group, option, same_as
 from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.config.runtime import CommandSettings, DeviceOptions, encoding_option
-from sockeye_like.config.text import FactorOptions, factor_files
+from sockeye_like.config.text import CorpusOptions, FactorOptions, factor_files
 
 _OUTPUT = "Where to write. By default standard output."
 
@@ -41,6 +41,8 @@ class TranslateSettings(CommandSettings):
     def own_errors(self) -> Iterator[str]:
         if self.input_factors and (self.json_input or not self.input):
             yield '--input-factors needs a plain --input. Elsewhere write word|factor, or in JSON give "factors".'
+        if len(self.model.restrict_lexicon) > 1 and not self.json_input:
+            yield 'Several lexicons need --json-input, where each line names its "restrict_lexicon".'
 
     def own_notes(self) -> Iterator[str]:
         yield from super().own_notes()
@@ -96,9 +98,70 @@ class ExportSettings(CommandSettings):
         kinds.choice("float32", "float16", "bfloat16", "int8"),
         "Number type of the weights. int8 quantizes them, for CTranslate2.",
     )
+    restrict_lexicon: str | None = option(
+        None, kinds.INPUT_FILE, "Add this shortlist as CTranslate2's vocabulary map, which use_vmap=True turns on."
+    )
+    restrict_lexicon_topk: int | None = same_as(EngineOptions, "restrict_lexicon_topk")
     languages: LanguageOptions = group(LanguageOptions)
 
     def own_errors(self) -> Iterator[str]:
         yield from self.languages.decoding_errors()
         if (self.format, self.dtype) == ("transformers", "int8"):
             yield "--dtype int8 needs --format ctranslate2."
+        if self.format == "transformers" and self.restrict_lexicon:
+            yield "--restrict-lexicon needs --format ctranslate2."
+
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        if not self.restrict_lexicon:
+            yield from self.without_effect("without --restrict-lexicon", "restrict_lexicon_topk")
+
+
+_TEXT = ("source", "target", "corpus", "columns")
+#: For each action: the settings that it needs, and the others that it takes
+_ACTIONS = {
+    "create": (("output",), ("input", "k", *_TEXT)),
+    "create-block": (("input", "output"), ()),
+    "inspect": (("lexicon",), ("k",)),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LexiconSettings(CommandSettings):
+    description = "Make a shortlist or a blocklist for translate --restrict-lexicon, or look into one."
+    positional = "action"
+
+    action: tuple[str, ...] = option(
+        (),
+        kinds.several(kinds.choice(*_ACTIONS)),
+        "create makes a shortlist and create-block a blocklist. inspect shows what lines of standard input may use.",
+        required=True,
+    )
+    model: str = same_as(ScoreSettings, "model")
+    input: str | None = option(
+        None, kinds.INPUT_FILE, "For create, a table from fast_align -p. For create-block, the tokens to block.", "-i"
+    )
+    source: tuple[str, ...] = same_as(CorpusOptions, "source", help="In place of --input: text to learn from.")
+    target: tuple[str, ...] = same_as(CorpusOptions, "target", help="Its translation, line for line.")
+    corpus: tuple[str, ...] = same_as(CorpusOptions, "corpus")
+    columns: tuple[str, ...] = same_as(CorpusOptions, "columns")
+    k: int = option(200, kinds.integer(1), "Translations to keep for each source token.", "-k")
+    output: str | None = option(None, kinds.OUTPUT_FILE, "The file to write.", "-o")
+    lexicon: str | None = option(None, kinds.INPUT_FILE, "The file to inspect.", "-l")
+    encoding: str = encoding_option()
+    languages: LanguageOptions = group(LanguageOptions)
+
+    def own_errors(self) -> Iterator[str]:
+        yield from self.languages.decoding_errors()
+        if len(self.action) > 1:
+            yield "Give one action."
+        for action in self.action[:1]:
+            needed, optional = _ACTIONS[action]
+            yield from (f"{action} needs {flag(name)}." for name in needed if not getattr(self, name))
+            others = [name for name in ("input", "output", "lexicon", "k", *_TEXT) if name not in needed + optional]
+            if flags := self.changed(*others):
+                yield f"{action} takes no {' or '.join(flags)}."
+        if self.action == ("create",) and bool(self.input) == bool(self.source or self.target or self.corpus):
+            yield "create needs either an aligner's table as --input, or text: --source and --target, or --corpus."
+        if len(self.source) != len(self.target):
+            yield "--source and --target need as many files, one for each corpus."

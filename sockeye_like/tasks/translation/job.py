@@ -4,6 +4,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from torch import nn
+
 from sockeye_like.config.text import SIDES
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job, Start
@@ -23,6 +25,7 @@ from sockeye_like.tasks.translation.checkpoint_decoder import SampleTranslator, 
 from sockeye_like.tasks.translation.engine import TextConfig
 from sockeye_like.tasks.translation.options import TextSettings
 from sockeye_like.tasks.translation.task import TranslationTask
+from sockeye_like.tasks.translation.teachers import Teachers
 
 _UNITS = {"word": "target tokens", "max-word": "padded positions at most", "sentence": "sentences"}
 
@@ -38,6 +41,7 @@ class ModelToTrain:
     #: For validation and decoding
     framing: Framing
     training_framing: Framing
+    output_layers: Sequence[nn.Module]
     embeddings: Mapping[str, Sequence[str]]
     summary: Sequence[str]
     warnings: Sequence[str]
@@ -52,6 +56,7 @@ def translation_job(
     text: ParallelText,
     built: ModelToTrain,
     data_summary: Sequence[str],
+    teachers: Teachers | None,
 ) -> Job:
     """`text` is for validation. `training` is empty where the data was prepared before."""
     tokenizers, statistics = prepared.tokenizers, prepared.manifest.statistics
@@ -88,8 +93,13 @@ def translation_job(
         sample = validation_sample(list(filter(text.is_whole, rows)), size, splitter, limits)
         decoder = SampleTranslator(model, built.config, tokenizers, framing, sample, settings)
         summary.append(decoder.describe())
+    if teachers:
+        teachers.check_fits(tokenizers, framing, shape)
+        names, share = ", ".join(settings.teacher.teacher_model or ()), settings.teacher.teacher_share
+        summary.append(f"Distillation: {share:.0%} of each target comes from {names}")
+    factor_weights = settings.factors.each(1, "weight", len(shape.factors[1]), 1.0)
     return Job(
-        task=TranslationTask(model, settings.loss, settings.factors.each(1, "weight", len(shape.factors[1]), 1.0)),
+        task=TranslationTask(model, settings.loss, factor_weights, settings.selection, teachers),
         feed=_feed(settings, prepared, built.training_framing, lengths),
         validation=sorted_batches(
             framing.lengths(validation), functools.partial(framing.batch, validation), settings.batches
@@ -100,7 +110,7 @@ def translation_job(
         summary=summary,
         batch_size=settings.batches.batch_size,
         batch_size_setting="--batch-size (--batch-type max-word makes it a hard limit)",
-        output_layers=[model.output, *model.factor_outputs],
+        output_layers=built.output_layers,
         warnings=warnings,
         start=built.start,
         embeddings={name: own for name, own in built.embeddings.items() if name not in built.start.base_weights},

@@ -10,7 +10,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,10 +35,10 @@ _FIELDS = {
     "target_prefix_factors": list,
     "constraints": list,
     "avoid": list,
+    "restrict_lexicon": str,
 }
 _FORMS = {str: "a string", bool: "true or false", list: "a list of strings"}
 _MOST_KEYS_JUDGED = 1000
-_UNSUPPORTED = ("restrict_lexicon",)
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,14 @@ class InputLine:
     problem: str | None = None
 
 
-def parse_line(text: str, factors: Sequence[str], line: int, as_json: bool, shape: TextShape) -> InputLine:
+def parse_line(
+    text: str, factors: Sequence[str], line: int, as_json: bool, shape: TextShape, lexicons: Collection[str]
+) -> InputLine:
     parsed = (
         _parse_json(text, line) if as_json and not is_blank(text) else InputLine(Request(text, line, factors=factors))
     )
+    if (name := parsed.request.restrict_lexicon) and name not in lexicons and len(lexicons) != 1:
+        return InputLine(Request("", line), parsed.given, f"--restrict-lexicon gives no lexicon the name {name!r}")
     try:
         return dataclasses.replace(parsed, request=understood(parsed.request, shape))
     except ValueError as error:
@@ -86,7 +90,7 @@ def _problem(given: Any) -> str | None:
             isinstance(value, list) and not all(isinstance(one, str) for one in value)
         ):
             return f'"{key}" must be {_FORMS[kind]}'
-    return next((f'"{key}" is not supported' for key in _UNSUPPORTED if given.get(key)), None)
+    return None
 
 
 def _misspelled(given: dict[str, Any], seen: set[str]) -> Iterator[str]:
@@ -160,14 +164,14 @@ def translate_lines(
     can_pause = size > 1 and not stat.S_ISREG(os.stat(settings.input or sys.stdin.fileno()).st_mode)
     texts = input_rows(settings)
     output_type = "json" if settings.search.nbest_size > 1 else settings.output_type
-    done, failed, keys = 0, 0, set[str]()
+    done, failed, keys, lexicons = 0, 0, set[str](), settings.model.lexicons
 
     def show_share(lines: int, share: float) -> None:
         show_progress(done + int(share * lines))
 
     for chunk in as_they_come(texts, size) if can_pause else in_chunks(texts, size):
         lines = [
-            parse_line(row[0], row[2:], number, settings.json_input, shape)
+            parse_line(row[0], row[2:], number, settings.json_input, shape, lexicons)
             for number, row in enumerate(chunk, done + 1)
         ]
         for line in lines:

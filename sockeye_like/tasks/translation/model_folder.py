@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from sockeye_like.config.model import ModelOptions
+from sockeye_like.config.model import SELECTION_KINDS, ModelOptions
 from sockeye_like.config.model_file import PRETRAINED, config_bytes, reading_config
 from sockeye_like.config.options import plain_values
 from sockeye_like.config.pretrained import LanguageOptions
@@ -56,6 +56,7 @@ class ModelConfig:
         if self.languages.source_lang or self.languages.target_lang:
             content["languages"] = {name: plain_values(self.languages)[name] for name in ("source_lang", "target_lang")}
         content |= {"paragraphs": True} if self.has_paragraphs else {}
+        content |= {"vocabulary_selection": self.shape.selection} if self.shape.selection else {}
         return config_bytes("translation" if self.shape.has_source else "lm", content)
 
     @classmethod
@@ -74,6 +75,7 @@ class ModelConfig:
                 (source_length, target_length),
                 [[Factor(**one) for one in side] for side in content.get("factors", ((), ()))],
                 list(map(str, content.get("tags", ()))),
+                selection=SELECTION_KINDS.parse(content.get("vocabulary_selection") or "none"),
             )
             ratio = float(content["length_ratio"]["mean"]), float(content["length_ratio"]["std"])
             languages = settings_from(LanguageOptions, content.get("languages", {}), str(path))

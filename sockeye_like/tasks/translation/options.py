@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from sockeye_like.config import kinds
 from sockeye_like.config.finetuning import StartOptions
-from sockeye_like.config.model import ModelOptions
+from sockeye_like.config.model import ModelOptions, SelectionOptions, TeacherOptions
 from sockeye_like.config.model_file import PRETRAINED
 from sockeye_like.config.options import Options, flag, group, option, options_of, same_as
 from sockeye_like.config.pretrained import LanguageOptions
@@ -64,6 +64,21 @@ class FactorModelOptions(Options):
                 yield f"--{side}-factors-combine concat needs --{side}-factors-num-embed."
 
 
+@dataclass(frozen=True, kw_only=True)
+class TextTeacherOptions(TeacherOptions):
+    """Knowledge distillation."""
+
+    teacher_share: float = option(
+        0.5,
+        kinds.real("above 0 and at most 1", lambda share: 0 < share <= 1),
+        "Text: the teachers' share of each target distribution. The label has the rest.",
+    )
+
+    def own_notes(self) -> Iterator[str]:
+        if not self.teacher_model:
+            yield from self.without_effect("without --teacher-model", "teacher_share")
+
+
 def _text_errors(
     corpus: CorpusOptions, validation: ValidationOptions, sides: Sequence[str], prepared: bool, needs_validation: bool
 ) -> Iterator[str]:
@@ -98,6 +113,8 @@ class TextSettings(SequenceSettings):
     sampling: SamplingOptions = group(SamplingOptions)
     factors: FactorModelOptions = group(FactorModelOptions)
     model: ModelOptions = group(ModelOptions)
+    selection: SelectionOptions = group(SelectionOptions)
+    teacher: TextTeacherOptions = group(TextTeacherOptions)
     languages: LanguageOptions = group(LanguageOptions)
 
     @classmethod
@@ -109,7 +126,8 @@ class TextSettings(SequenceSettings):
             if not (isinstance(value, list) and len(value) != 1)
         }
         values, binding = (cls.data_settings_of(config), ()) if PRETRAINED in config else super().of_parent(config)
-        return values | languages, binding
+        selection = {"neural_vocab_selection": kind} if (kind := config.get("vocabulary_selection")) else {}
+        return values | languages | selection, binding
 
     @classmethod
     def data_settings_of(cls, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,6 +137,10 @@ class TextSettings(SequenceSettings):
     @property
     def shares_vocabulary(self) -> bool:
         return self.corpus.shared_vocab or self.model.ties_embeddings
+
+    @property
+    def takes_vocabulary_of_teacher(self) -> bool:
+        return bool(self.teacher.teacher_model) and not (self.start.finetune or self.prepared.prepared_data)
 
     @property
     def corpus_in_use(self) -> CorpusOptions:
@@ -136,6 +158,11 @@ class TextSettings(SequenceSettings):
     def own_notes(self) -> Iterator[str]:
         yield from super().own_notes()
         yield from self.corpus_in_use.vocabulary_notes()
+        if self.takes_vocabulary_of_teacher:
+            names = [name for name in SUPERSEDED if name in options_of(CorpusOptions)]
+            yield from self.without_effect(
+                "beside the vocabulary of --teacher-model", *names, "num_words", "word_min_count"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,10 @@ def own_model(settings: TextSettings, prepared: PreparedCorpus, inherited: Model
         shape, tokenizers.takes_raw_text, ratio, tag_side, settings.languages, prepared.manifest.has_paragraphs
     )
     model, framing = EncoderDecoder(shape), OwnFraming.of(tokenizers, bool(shape.tags))
-    start = start_of(model, settings.start, settings.model, [model.output, *model.factor_outputs])
+    if model.selection:
+        model.selection.trains_encoder = not settings.selection.neural_vocab_selection_block_loss
+    is_new = bool(model.selection and inherited and not inherited.selection)
+    start = start_of(model, settings.start, settings.model, model.output_layers, ["selection"] if is_new else [])
     embeddings = {"target_embedding.weight": tokenizers.target.vocabulary.tokens}
     if model.source_embedding and not settings.model.ties_embeddings:
         embeddings = {"source_embedding.weight": tokenizers.source.vocabulary.tokens} | embeddings
@@ -42,6 +45,7 @@ def own_model(settings: TextSettings, prepared: PreparedCorpus, inherited: Model
         start=start,
         framing=framing,
         training_framing=framing,
+        output_layers=model.output_layers,
         embeddings=embeddings,
         summary=[*([f"Language tags: {' '.join(shape.tags)}"] if shape.tags else []), parameter_counts(model)],
         warnings=[] if inherited else tokenizers.warnings(),
@@ -82,6 +86,7 @@ def shape_for(settings: TextSettings, prepared: PreparedCorpus, inherited: Model
         factors,
         known,
         tokenizers.source.special.pad,
+        settings.selection.neural_vocab_selection,
     )
 
 

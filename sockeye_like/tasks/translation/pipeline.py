@@ -73,6 +73,8 @@ class Pipeline:
             self._check_can_constrain("A glossary")
             if not shape.has_source:
                 raise UserError("A language model has no source, so it takes no glossary.")
+        if not translator.engine.can_select and (flags := options.changed("nvs_thresh")):
+            logger.info("%s: no effect without vocabulary selection, which needs the torch engine.", *flags)
         self._unknown, self._unsplit, self._first_unsplit = UnknownTokens(), 0, list[int]()
 
     def translate(

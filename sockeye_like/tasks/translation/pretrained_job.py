@@ -24,7 +24,7 @@ from sockeye_like.tasks.translation.options import TextSettings
 from sockeye_like.tasks.translation.pretrained_folder import Pretrained, Tuning
 from sockeye_like.tasks.warm_start import adapt
 
-_NEVER_IGNORED = ("lhuc", "source_factors", "subword_sampling")
+_NEVER_IGNORED = ("lhuc", "source_factors", "subword_sampling", "neural_vocab_selection")
 _ONLY_OURS = (*options_of(ModelOptions), "source_factors", "target_factors", "subword_sampling")
 
 
@@ -87,6 +87,7 @@ class PretrainedParent:
             start=start,
             framing=PretrainedFraming(self._frames[:1], has_encoder),
             training_framing=PretrainedFraming(self._frames, has_encoder, prepared.manifest.corpora),
+            output_layers=[model.output],
             embeddings={model.embeddings_name: tokens},
             summary=[
                 f"Pretrained model: {parent.origin.name}, {self.identity}",

@@ -34,6 +34,8 @@ class Request:
     #: Phrases that the output must have, and must not
     constraints: Sequence[str] = ()
     avoid: Sequence[str] = ()
+    #: The name of its lexicon, where there are several
+    restrict_lexicon: str = ""
 
 
 def understood(request: Request, shape: TextShape) -> Request:

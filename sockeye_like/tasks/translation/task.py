@@ -7,21 +7,35 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.config.model import LossOptions
+from sockeye_like.config.model import LossOptions, SelectionOptions
 from sockeye_like.core.protocols import Loss
+from sockeye_like.losses.bag_of_words import bag_of_words_loss
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
 from sockeye_like.models.protocol import TextModel
 from sockeye_like.nn.fast_paths import swap_for_training
+from sockeye_like.nn.products import product_type
 from sockeye_like.tasks.translation.batches import PairBatch
+from sockeye_like.tasks.translation.teachers import Teachers
 
 
 class TranslationTask:
-    def __init__(self, model: TextModel, options: LossOptions, factor_weights: Sequence[float] = ()) -> None:
+    def __init__(
+        self,
+        model: TextModel,
+        options: LossOptions,
+        factor_weights: Sequence[float] = (),
+        selection: SelectionOptions | None = None,
+        teachers: Teachers | None = None,
+    ) -> None:
         self._text_model, self.model = model, cast(nn.Module, model)
         swap_for_training(self.model)
         self._smoothing = Smoothing(options.label_smoothing, options.label_smoothing_impl == "fairseq")
         self._r_drop = options.r_drop
-        self._factor_weights = factor_weights
+        self._factor_weights, self._selection, self._teachers = (
+            factor_weights,
+            selection or SelectionOptions(),
+            teachers,
+        )
 
     def inputs(self, batch: PairBatch, training: bool) -> tuple[Tensor, ...]:
         if training and self._r_drop:
@@ -32,12 +46,19 @@ class TranslationTask:
         """Perplexity and accuracy are those of the words."""
         states, output, (words, *factors) = outputs[0].flatten(0, 1), self._text_model.output, batch.labels
         hidden = states.index_select(0, batch.places)
+        soft = (
+            self._teachers.targets(batch, product_type(hidden)) if self._teachers and torch.is_grad_enabled() else None
+        )
         if len(outputs[0]) > len(batch.target):
             pairs = states.index_select(0, torch.stack((batch.places, batch.places + len(states) // 2), 1).flatten())
-            loss = output_layer_loss(pairs, output, words, self._smoothing, self._r_drop)
+            loss = output_layer_loss(pairs, output, words, self._smoothing, self._r_drop, soft)
         else:
-            loss = output_layer_loss(hidden, output, words, self._smoothing)
+            loss = output_layer_loss(hidden, output, words, self._smoothing, soft=soft)
         for layer, labels, weight in zip(self._text_model.factor_outputs, factors, self._factor_weights, strict=True):
             own = output_layer_loss(hidden, layer, labels, Smoothing())
             loss = dataclasses.replace(loss, total=loss.total + weight * own.total)
+        if len(outputs) > 1:
+            logits, rows = outputs[1][: len(batch.target)], batch.places // batch.target.size(1)
+            mean = bag_of_words_loss(logits, rows, words, self._selection.bow_task_pos_weight)
+            loss = dataclasses.replace(loss, total=loss.total + self._selection.bow_task_weight * len(words) * mean)
         return loss

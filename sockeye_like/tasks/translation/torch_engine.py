@@ -1,34 +1,40 @@
 """Searching and scoring with a torch model, or with an ensemble of them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
-from sockeye_like.models.protocol import TextModel
+from sockeye_like.data.text.lexicon import Lexicon
+from sockeye_like.models.encoder_decoder import EncoderDecoder, SelectingDecoding
+from sockeye_like.models.protocol import Decoding, TextModel
 from sockeye_like.nn.fast_paths import copy_for_decoding
 from sockeye_like.runtime import cuda
 from sockeye_like.search.beam import Goal, Search, Stepper, beam_search
 from sockeye_like.search.constrained import constrained_search
 from sockeye_like.search.scoring import Hypothesis
+from sockeye_like.search.shortlist import Shortlist
 from sockeye_like.search.steppers import Ensemble, Fusion, OneModel, WithFactors, combine, log_softmax_of
-from sockeye_like.tasks.translation.batches import Framing
+from sockeye_like.tasks.translation.batches import Framing, OwnFraming
 from sockeye_like.tasks.translation.engine import Found, Line
 
 _ROWS_SCORED_AT_ONCE = 512
+#: With smaller or with more searches, they would mostly wait for Python's lock.
+_LEAST_HYPOTHESES_SIDE_BY_SIDE, _MOST_SEARCHES = 32, 4
 
 
 class Searchable:
     """A model's cached step and output layer, with the fast paths and the weights as they are now."""
 
     def __init__(self, model: TextModel) -> None:
-        self._start, self.output = model.cached_decoder(), copy_for_decoding(model.output)
+        self.start, self.output = model.cached_decoder(), copy_for_decoding(model.output)
 
-    def start(self, source: Tensor) -> OneModel:
-        return OneModel(self._start(source), self.output)
+    def stepper(self, decoding: Decoding, shortlist: Shortlist | None) -> OneModel:
+        return OneModel(decoding, shortlist.output(self.output) if shortlist else self.output)
 
 
 class TorchEngine:
@@ -42,13 +48,24 @@ class TorchEngine:
         framing: Framing,
         ensemble_mode: str = "linear",
         fused: tuple[TextModel, float] | None = None,
+        lexicons: Mapping[str, Lexicon] | None = None,
     ) -> None:
         """`fused` is a language model and its weight, for searching."""
         self.models, self.ensemble_mode = models, ensemble_mode
         self._framing = framing
         self._device = next(models[0].parameters()).device
         self._decoders = list(map(Searchable, models))
-        self._fused = fused and (Searchable(fused[0]), fused[1])
+        self._fused = (Searchable(fused[0]), fused[1]) if fused and fused[1] else None
+        self.lexicons = lexicons or {}
+        self.can_select = any(isinstance(model, EncoderDecoder) and model.selection for model in models)
+
+    def searches_at_once(self, batches: int, hypotheses: int) -> int:
+        if cuda.is_gpu(self._device) or hypotheses < _LEAST_HYPOTHESES_SIDE_BY_SIDE:
+            return 1
+        threads = torch.get_num_threads()
+        return max(
+            count for count in range(1, _MOST_SEARCHES + 1) if count == 1 or (count <= batches and not threads % count)
+        )
 
     @torch.inference_mode()
     def search(
@@ -56,7 +73,15 @@ class TorchEngine:
     ) -> list[list[Found]]:
         source = self._framing.padded_source(Sequences.of(sources), np.arange(len(sources))).to(self._device)
         with cuda.without_cudnn_attention(self._device):
-            members = [decoder.start(source) for decoder in self._decoders]
+            decodings = [decoder.start(source) for decoder in self._decoders]
+        *given, start = self._framing.start
+        started, lexicon = dataclasses.replace(search, start=start), self.lexicons.get(goals[0].lexicon or "")
+        # A phrase may need any token.
+        allowed = (
+            None if goals[0].constraints else self._allowed(sources, lexicon, decodings, search.selection_threshold)
+        )
+        shortlist = None if allowed is None else Shortlist(allowed, goals, started, self._device)
+        members = [decoder.stepper(own, shortlist) for decoder, own in zip(self._decoders, decodings, strict=True)]
         stepper: Stepper = Ensemble(members, self.ensemble_mode)
         factors = None
         if self.models[0].factor_outputs:
@@ -64,20 +89,39 @@ class TorchEngine:
                 stepper, lambda: self._of_factors([one.hidden for one in members]), goals, search
             )
         if self._fused:
-            stepper = Fusion(stepper, self._fused[0].start(source), self._fused[1])
+            language_model, weight = self._fused
+            stepper = Fusion(stepper, language_model.stepper(language_model.start(source), shortlist), weight)
 
         def found(sentence: int, best: Hypothesis) -> Found:
             ids, values = factors.of(sentence, best.tokens) if factors else ([], [])
             return Found([best.tokens, *ids], [best.log_probability, *values])
 
-        *given, start = self._framing.start
         with cuda.without_cudnn_attention(self._device):
             for token in given:
                 stepper.step(torch.full((len(sources),), token, device=self._device))
                 stepper.select(range(len(sources)), [1] * len(sources))
-            run = constrained_search if goals[0].constraints else beam_search
-            results = run(stepper, goals, dataclasses.replace(search, start=start), self._device, at_each_step)
+            if shortlist:
+                results = shortlist.search(stepper, goals, started, at_each_step)
+            elif goals[0].constraints:
+                started = dataclasses.replace(started, banned=[*search.banned, *(lexicon.blocked if lexicon else ())])
+                results = constrained_search(stepper, goals, started, self._device, at_each_step)
+            else:
+                results = beam_search(stepper, goals, started, self._device, at_each_step)
         return [[found(sentence, one) for one in own] for sentence, own in enumerate(results)]
+
+    def _allowed(
+        self, sources: Sequence[Line], lexicon: Lexicon | None, decodings: Sequence[Decoding], threshold: float | None
+    ) -> NDArray[np.bool_] | None:
+        """(sentences, vocabulary), or None for all. A shortlist takes the place of vocabulary selection."""
+        selecting = [one for one in decodings if isinstance(one, SelectingDecoding)]
+        listed = np.stack([lexicon.allowed(line[0]) for line in sources]) if lexicon else None
+        if not selecting or threshold is None or (lexicon and not lexicon.is_blocklist):
+            return listed
+        mean = torch.stack([one.selection_logits().float().sigmoid() for one in selecting]).mean(0)
+        selected: NDArray[np.bool_] = (mean > threshold).cpu().numpy()
+        assert isinstance(self._framing, OwnFraming)
+        selected[:, list(self._framing.target)] = True
+        return selected if listed is None else selected & listed
 
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
         return [sentence.sum(0).tolist() for sentence in self._of_each_token(sources, targets)]

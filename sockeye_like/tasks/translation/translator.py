@@ -1,5 +1,7 @@
 """Text in, text out: splitting, long lines in pieces, batches by length, and scores."""
 
+import collections
+import contextlib
 import dataclasses
 import logging
 import math
@@ -15,6 +17,7 @@ from sockeye_like.data.lines import in_chunks
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.data.text.unknown import UnknownTokens
 from sockeye_like.runtime.memory import check_fits, explaining_out_of_memory
+from sockeye_like.runtime.side_by_side import side_by_side
 from sockeye_like.search.beam import Goal, Search
 from sockeye_like.search.choices import Sampling
 from sockeye_like.search.constrained import LEAST_BEAM_SIZE
@@ -60,19 +63,7 @@ class Translator:
         seed = secrets.randbits(64) if options.seed is None else options.seed
         lines = [self._pieces(request, options, seed) for request in requests]
         pieces = [piece for line in lines for piece in line]
-        hypotheses = min(len(pieces), options.batch_size) * search.beam_size
-        # Each has logits and log-probabilities, in float32.
-        check_fits(8 * hypotheses * len(self.tokenizers.target.vocabulary), "This search", _SMALLER_SEARCH)
-        order = sorted(range(len(pieces)), key=lambda index: len(pieces[index].source[0]), reverse=True)
-        found: dict[int, list[Found]] = {}
-        free, bound = ([index for index in order if bool(pieces[index].phrases) is own] for own in (False, True))
-        wider = dataclasses.replace(search, beam_size=max(search.beam_size, LEAST_BEAM_SIZE))
-        for batch in (batch for own in (free, bound) for batch in in_chunks(iter(own), options.batch_size)):
-            sources, goals = [pieces[index].source for index in batch], [pieces[index].goal for index in batch]
-            with explaining_out_of_memory(lambda: f"Out of memory in decoding. {_SMALLER_SEARCH}"):
-                results = self.engine.search(sources, goals, wider if goals[0].constraints else search, at_each_step)
-            found.update(zip(batch, results, strict=True))
-            after_each_batch(len(found) / len(pieces))
+        found = self._search_all(pieces, search, options.batch_size, at_each_step, after_each_batch)
         owners = (request for request, line in zip(requests, lines, strict=True) for _ in line)
         for index, request in enumerate(owners):
             if not found[index]:
@@ -98,6 +89,36 @@ class Translator:
             options.brevity_penalty_constant_length_ratio or statistics.fmean(mean for mean, _ in self._length_ratios),
         )
 
+    def _search_all(
+        self,
+        pieces: Sequence[_Piece],
+        search: Search,
+        batch_size: int,
+        at_each_step: Callable[[], None],
+        after_each_batch: Callable[[float], object],
+    ) -> dict[int, list[Found]]:
+        kinds = collections.defaultdict[tuple[bool, str | None], list[int]](list)
+        for index in sorted(range(len(pieces)), key=lambda index: len(pieces[index].source[0]), reverse=True):
+            kinds[bool(pieces[index].phrases), pieces[index].goal.lexicon].append(index)
+        batches = [batch for own in kinds.values() for batch in in_chunks(iter(own), batch_size)]
+        hypotheses = min(len(pieces), batch_size) * search.beam_size
+        at_once = self.engine.searches_at_once(len(batches), hypotheses)
+        # Each has logits and log-probabilities, in float32.
+        check_fits(8 * at_once * hypotheses * len(self.tokenizers.target.vocabulary), "This search", _SMALLER_SEARCH)
+        wider = dataclasses.replace(search, beam_size=max(search.beam_size, LEAST_BEAM_SIZE))
+
+        def run(batch: list[int], at_own_step: Callable[[], None]) -> list[list[Found]]:
+            sources, goals = [pieces[index].source for index in batch], [pieces[index].goal for index in batch]
+            with explaining_out_of_memory(lambda: f"Out of memory in decoding. {_SMALLER_SEARCH}"):
+                return self.engine.search(sources, goals, wider if goals[0].constraints else search, at_own_step)
+
+        found: dict[int, list[Found]] = {}
+        with contextlib.closing(side_by_side(run, batches, at_once, at_each_step)) as results:
+            for batch, own in results:
+                found.update(zip(batch, own, strict=True))
+                after_each_batch(len(found) / len(pieces))
+        return found
+
     def _search(self, options: SearchOptions) -> Search:
         target = self.tokenizers.target
         banned = [*target.vocabulary.banned, *target.vocabulary.encode(self.shape.tags)]
@@ -112,6 +133,7 @@ class Translator:
             penalties=self.penalties(options.penalties),
             stop_at_first=options.beam_search_stop == "first",
             sampling=None if options.sample is None else Sampling(options.sample, options.temperature, options.top_p),
+            selection_threshold=None if options.skip_nvs else options.nvs_thresh,
         )
 
     def _pieces(self, request: Request, options: SearchOptions, seed: int) -> list[_Piece]:
@@ -120,6 +142,8 @@ class Translator:
         forced = self.tokenizers.target.encode(request.target_prefix, request.target_prefix_factors)
         (tag,) = self.tokenizers.target.vocabulary.encode([request.tag]) if request.tag else (None,)
         limit = min(self.max_lengths[0], options.max_input_length or self.max_lengths[0])
+        names = list(self.engine.lexicons)
+        lexicon = names[0] if len(names) == 1 else request.restrict_lexicon or None
         room, pieces = max(1, limit - len(head[0])), []
         for start in range(0, len(ids[0]) if self.shape.has_source else 1, room):
             source = [before + own[start : start + room] for before, own in zip(head, ids, strict=True)]
@@ -137,7 +161,7 @@ class Translator:
                 if len(prefix) >= most:
                     raise UserError(f"Line {request.line}: {len(prefix)} tokens fill all of the model's positions.")
             own_seed = f"{seed}/{request.line}/{start}" + (f"/{request.part}" if request.part else "")
-            goal = Goal(len(source[0]) + 1, most, prefix, own_seed, tag, of_factors, phrases)
+            goal = Goal(len(source[0]) + 1, most, prefix, own_seed, tag, of_factors, phrases, lexicon)
             is_shown = is_forced and request.keep_target_prefix
             shown = self.tokenizers.target.splitter.split(request.target_prefix) if is_shown else []
             pieces.append(_Piece(source, goal, shown, phrases))

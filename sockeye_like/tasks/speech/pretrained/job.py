@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 _ONLY_OURS = (
     *options_of(RecognizerOptions),
-    *("sample_rate", "num_mel_bins", "frequency_masks", "time_masks", "chunk_jitter", "teacher_model"),
+    *("sample_rate", "num_mel_bins", "frequency_masks", "time_masks", "chunk_jitter", "teacher_model", "r_drop"),
 )
 _RECORDINGS_FOR_LANGUAGE = 5
 #: The width of Whisper tiny and the rate that suits it. Wider models take less.

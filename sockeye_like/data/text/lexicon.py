@@ -1,0 +1,126 @@
+"""Lexicons, in Sockeye's file format: for each source token its likeliest translations, or a list of blocked tokens."""
+
+import collections
+import heapq
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.corpus import Integers
+from sockeye_like.data.lines import is_blank, read_entry_lines, split_tokens
+from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.runtime.files import replacing
+
+logger = logging.getLogger(__name__)
+
+_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    #: Target ids. A shortlist is (source tokens, k), likeliest first and padded with 0. A blocklist has one axis.
+    table: Integers
+    tokenizers: Tokenizers
+
+    @property
+    def is_blocklist(self) -> bool:
+        return self.table.ndim == 1
+
+    @property
+    def blocked(self) -> list[int]:
+        special = self.tokenizers.target.special
+        return [index for index in self.table.tolist() if index not in special] if self.is_blocklist else []
+
+    def allowed(self, source: Sequence[int]) -> NDArray[np.bool_]:
+        """For each target token. The row of the source's end symbol counts for every line."""
+        allowed = np.full(len(self.tokenizers.target.vocabulary), self.is_blocklist)
+        listed = self.table if self.is_blocklist else self.table[[*source, self.tokenizers.source.special.end]]
+        allowed[listed] = not self.is_blocklist
+        allowed[list(self.tokenizers.target.special)] = True
+        return allowed
+
+    def write(self, path: str) -> None:
+        try:
+            with replacing(Path(path)) as file:
+                np.save(file, self.table.astype("<i4"))
+        except OSError as error:
+            raise UserError(f"--output: cannot write {path}: {error.strerror}.") from error
+
+    def write_vocabulary_map(self, folder: Path) -> None:
+        """As CTranslate2 reads it. The line without a source token is for every input."""
+        source, target = (side.vocabulary for side in self.tokenizers)
+        with (folder / "vmap.txt").open("w", encoding="utf-8", newline="\n") as file:
+            for index, (token, row) in enumerate(zip(source.tokens, self.table.tolist(), strict=True)):
+                key, ids = ("", [*row, *target.special]) if index == source.special.end else (token, row)
+                if " " not in key and "\t" not in key:
+                    file.write(f"{key}\t{' '.join(target.decode(dict.fromkeys(ids)))}\n")
+
+    @classmethod
+    def read(cls, path: str, tokenizers: Tokenizers, top_k: int | None = None) -> "Lexicon":
+        try:
+            table = np.lib.format.open_memmap(path, "r")
+        except OSError as error:
+            raise UserError(f"Cannot read the lexicon {path}: {error.strerror}.") from error
+        except (ValueError, OverflowError) as error:
+            raise UserError(f"{path} is no lexicon, or is damaged. Make one with lexicon create.") from error
+        sources, targets = (len(side.vocabulary) for side in tokenizers)
+        if table.dtype.kind not in "iu" or table.ndim not in (1, 2):
+            raise UserError(f"{path} is an array, but no lexicon. Make one with lexicon create.")
+        if (table.ndim == 2 and len(table) != sources) or (table < 0).any() or (table >= targets).any():
+            raise UserError(f"The lexicon {path} was made for other vocabularies. Make one for this model.")
+        if table.ndim == 2 and top_k and top_k > table.shape[1]:
+            logger.info("%s has only %d translations for each token.", path, table.shape[1])
+        return cls(np.array(table[:, :top_k] if table.ndim == 2 else table, np.int32), tokenizers)
+
+    @classmethod
+    def of_aligner_table(cls, path: str, encoding: str, tokenizers: Tokenizers, k: int) -> "Lexicon":
+        source, target = (side.vocabulary for side in tokenizers)
+        best, count, unknown = collections.defaultdict[int, list[tuple[float, int, int]]](list), 0, 0
+        for count, (word, translation, score) in enumerate(_aligner_entries(path, encoding), 1):
+            (row,), (index,) = source.encode([word]), target.encode([translation])
+            if row == source.special.unknown or index == target.special.unknown:
+                unknown += 1
+            else:
+                # Of two that are as likely, the earlier stays.
+                (heapq.heappush if len(best[row]) < k else heapq.heappushpop)(best[row], (score, -count, index))
+        if not best:
+            raise UserError(f"No entry of {path} is in the model's vocabularies. Align text with the model's tokens.")
+        logger.info("Read %s entries. %s have a token that the model lacks.", f"{count:,}", f"{unknown:,}")
+        table = np.zeros((len(source), k), np.int32)
+        for row, entries in best.items():
+            table[row, : len(entries)] = [index for *_, index in sorted(entries, reverse=True)]
+        return cls(table, tokenizers)
+
+    @classmethod
+    def blocking(cls, path: str, encoding: str, tokenizers: Tokenizers) -> "Lexicon":
+        target = tokenizers.target.vocabulary
+        tokens = dict.fromkeys(token for line in read_entry_lines(path, encoding) for token in split_tokens(line))
+        ids = sorted(set(target.encode(tokens)) - set(target.special))
+        if not ids:
+            raise UserError(f"No token of {path} is in the model's target vocabulary, so nothing would be blocked.")
+        if lacking := target.lacking(tokens):
+            message = "%d tokens of %s are not in the model's target vocabulary, and are not blocked, such as: %s"
+            logger.warning(message, len(lacking), path, " ".join(lacking[:_SHOWN]))
+        return cls(np.array(ids, np.int32), tokenizers)
+
+
+def _aligner_entries(path: str, encoding: str) -> Iterator[tuple[str, str, float]]:
+    for number, line in enumerate(read_entry_lines(path, encoding), 1):
+        if is_blank(line):
+            continue
+        try:
+            word, translation, score = split_tokens(line)
+            if math.isnan(float(score)):
+                raise ValueError(score)
+        except ValueError:
+            raise UserError(
+                f"{path}, line {number}: expected a source token, a target token and a log-probability, as fast_align "
+                "writes them with -p."
+            ) from None
+        yield word, translation, float(score)
