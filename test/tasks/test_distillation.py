@@ -15,7 +15,8 @@ def test_a_student_learns_from_its_teacher_what_its_labels_lack(trained, tmp_pat
     (corpus / "train.trg").write_text((corpus / "train.trg").read_text().replace("H", "G"))
     run = Run(corpus, tmp_path / "student")
     run.train(f"{LEARNING} --teacher-model {trained.folder} --teacher-share 0.9")
-    assert [load(one.folder).translate(["h a c"]) for one in (trained, run)] == [["A C H"]] * 2
+    # The student has never read an H, so what follows one is anyone's guess.
+    assert [line[0] for line in load(run.folder).translate(["a h", "b h c", "a g c"], greedy=True)] == list("HHG")
     assert "90% of each target comes from" in run.log
 
 

@@ -52,10 +52,8 @@ class CTranslate2Engine:
         self._threads = torch.get_num_threads() if device.type == "cpu" else 1
         self._id_of = {token: index for index, token in enumerate(self._target.tokens)}
         self.lexicons, shortlists = lexicons, [one for one in lexicons.values() if not one.is_blocklist]
-        self._blocked, self._has_shortlist = (
-            [index for one in lexicons.values() for index in one.blocked],
-            bool(shortlists),
-        )
+        self._blocked = [index for one in lexicons.values() for index in one.blocked]
+        self._has_shortlist = bool(shortlists)
         if shortlists and not self._has_encoder:
             raise UserError("CTranslate2 takes a shortlist only for a model with an encoder. Use the torch engine.")
         with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder:

@@ -31,11 +31,8 @@ class TranslationTask:
         swap_for_training(self.model)
         self._smoothing = Smoothing(options.label_smoothing, options.label_smoothing_impl == "fairseq")
         self._r_drop = options.r_drop
-        self._factor_weights, self._selection, self._teachers = (
-            factor_weights,
-            selection or SelectionOptions(),
-            teachers,
-        )
+        self._factor_weights, self._teachers = factor_weights, teachers
+        self._selection = selection or SelectionOptions()
 
     def inputs(self, batch: PairBatch, training: bool) -> tuple[Tensor, ...]:
         if training and self._r_drop:

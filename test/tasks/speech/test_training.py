@@ -22,7 +22,7 @@ CONDITIONS = ["--gain-perturbation 9", "--noise-share 0.5", "--reverberation-sha
 AUGMENTED = f"--speed-perturbation 0.2 --frequency-masks 1 --time-masks 2 {' '.join(CONDITIONS)}"
 FROM_SCRATCH = [path for path in sorted((ROOT / "arguments" / "speech").glob("*.yaml")) if path.stem != "finetune"]
 KINDS = [
-    "--objective ctc --conformer-norm batch --deltas 1",
+    "--objective ctc --conformer-norm batch --deltas 1 --r-drop 0.4",
     "--objective attention --ctc-weight 0.3 --encoder transformer --subword bpe --subword-vocab-size 30",
     "--objective transducer --encoder rnn --units word",
     "--objective transducer --ctc-weight 0.3 --predictor-context 2 --amp --amp-dtype bfloat16 --amp-level O2",
