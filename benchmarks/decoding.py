@@ -1,21 +1,23 @@
-"""Decoding speed at beam 5 beside Sockeye 3.1.34 and CTranslate2, all with one model's weights."""
+"""Decoding speed at beam 5 beside Sockeye 3.1.34, CTranslate2 and release 0.1, all with one model's weights."""
 
 import argparse
 import re
 import statistics
 import tempfile
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 import ctranslate2
 
-from benchmarks.harness import corpus_file, machine, run_python, sockeye_environment
+from benchmarks.harness import corpus_file, machine, release_environment, run_python, sockeye_environment
 from benchmarks.quality import joined_bleu
 from benchmarks.sockeye_twin import write_split, write_twin
 from sockeye_like.data.lines import read_lines
 from sockeye_like.metrics.scores import corpus_metrics
 from sockeye_like.tasks.translation.model_folder import StoredModel
 
+TOP_K = 100
 #: Seconds for the lines, loading aside, and the output
 Turn = tuple[float, list[str]]
 
@@ -32,10 +34,12 @@ def sockeye(twin: Path, source: Path, batch_size: int) -> Turn:
     return second - first, output.read_text().splitlines()[batch_size:]
 
 
-def ours(twin: Path, source: Path, batch_size: int, *flags: str) -> Turn:
+def ours(
+    twin: Path, source: Path, batch_size: int, *flags: object, environment: Mapping[str, str] | None = None
+) -> Turn:
     output = source.with_name("output")
     words = ["-m", twin, "-i", source, "-o", output, "--batch-size", batch_size, "--use-cpu", *flags]
-    log = run_python(["-m", "sockeye_like.translate", *words]).output
+    log = run_python(["-m", "sockeye_like.translate", *words], environment).output
     return float(re.findall(r"lines in ([\d.]+) s", log)[0]), output.read_text().splitlines()
 
 
@@ -75,12 +79,18 @@ def main() -> None:
         twin = write_twin(arguments.model, (corpus_file(data, "train.en"), corpus_file(data, "train.de")), folder)
         source = write_split(stored, corpus_file(data, "test2016.en"), folder / "test", arguments.lines)
         run_python(["-m", "sockeye_like.export", "-m", twin, "-o", folder / "exported"])
+        text = ["-s", folder / "source", "-t", folder / "target"]
+        run_python(["-m", "sockeye_like.lexicon", "create", "-m", twin, *text, "-k", TOP_K, "-o", folder / "lexicon"])
+        engine, shortlist = ["--engine", "ctranslate2"], ["--restrict-lexicon", folder / "lexicon"]
         for size in arguments.batch_sizes:
             decoders = {
                 "Sockeye": partial(sockeye, twin, source, size),
+                "release 0.1": partial(ours, twin, source, size, environment=release_environment()),
                 "sockeye_like": partial(ours, twin, source, size),
+                "sockeye_like with a shortlist": partial(ours, twin, source, size, *shortlist),
                 "sockeye_like `--dtype int8`": partial(ours, twin, source, size, "--dtype", "int8"),
-                "sockeye_like `--engine ctranslate2`": partial(ours, twin, source, size, "--engine", "ctranslate2"),
+                "sockeye_like `--engine ctranslate2`": partial(ours, twin, source, size, *engine),
+                "the same with a shortlist": partial(ours, twin, source, size, *engine, *shortlist),
                 "CTranslate2": partial(exported, folder / "exported", source, size, "float32"),
                 "CTranslate2, int8": partial(exported, folder / "exported", source, size, "int8"),
             }

@@ -1,4 +1,4 @@
-"""This checkout beside an earlier commit: are weights and outputs the same bit for bit, and is it as fast?
+"""This checkout beside an earlier commit: are weights and outputs the same up to rounding, and is it as fast?
 
 python -m benchmarks.earlier_commit --text MULTI30K/raw --speech AN4 [--commit bbca146]
 """
@@ -6,17 +6,15 @@ python -m benchmarks.earlier_commit --text MULTI30K/raw --speech AN4 [--commit b
 import argparse
 import re
 import statistics
-import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from benchmarks.harness import ROOT, corpus_file, machine, print_table, run_python
+from benchmarks.harness import FIRST_RELEASE, ROOT, corpus_file, machine, print_table, run_python, tree_of
 from sockeye_like.data.lines import read_lines
 
-FIRST_RELEASE = "bbca146"
 #: By name: a preset, and further flags
 RUNS = {
     "translation": "translation/small",
@@ -33,15 +31,6 @@ class Result:
     outputs: list[str]
     #: Of training, then of decoding at each batch size
     seconds: list[float]
-
-
-def tree_of(commit: str) -> Path:
-    folder = ROOT / ".peers" / f"sockeye_like-{commit}"
-    if not folder.is_dir():
-        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True).stdout
-        folder.mkdir(parents=True)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder
 
 
 def data_flags(flags: str, text: Path, speech: Path, folder: Path) -> tuple[list[object], Path]:
@@ -70,7 +59,7 @@ def measure(tree: Path, flags: list[object], data: list[object], inputs: Path, u
     is_speech, output = "--manifest" in data, model.with_suffix(".out")
     use = ["transcribe"] if is_speech else ["translate", "--max-output-length", 15]
     for size in (1, 32):
-        log = command(*use, "-m", model, "-i", inputs, "-o", output, "--output-type", "json", "--batch-size", size)
+        log = command(*use, "-m", model, "-i", inputs, "-o", output, "--batch-size", size)
         seconds.append(float(re.findall(r"in ([\d.]+) s", log)[-1]))
         outputs.append(output.read_text(encoding="utf-8"))
     return Result(torch.load(model / "params.best", weights_only=True), outputs, seconds)
@@ -78,11 +67,10 @@ def measure(tree: Path, flags: list[object], data: list[object], inputs: Path, u
 
 def compare(then: list[Result], now: list[Result]) -> list[str]:
     old, new = then[0], now[0]
-    same_names = old.weights.keys() == new.weights.keys()
-    same = same_names and all(torch.equal(old.weights[name], new.weights[name]) for name in old.weights)
+    gap = max(float((old.weights[name] - new.weights[name]).abs().max()) for name in old.weights | new.weights)
     rounds = [[a / b for a, b in zip(x.seconds, y.seconds, strict=True)] for x, y in zip(then, now, strict=True)]
     speeds = [f"{statistics.median(ratios):.2f}" for ratios in zip(*rounds, strict=True)]
-    return [*("the same" if is_same else "DIFFER" for is_same in (same, old.outputs == new.outputs)), *speeds]
+    return [f"{gap:.1g}", "the same" if old.outputs == new.outputs else "DIFFER", *speeds]
 
 
 def main() -> None:
@@ -105,7 +93,7 @@ def main() -> None:
             results = [measure(tree, flags, *data, arguments.updates, folder / "model") for tree in turns]
             rows.append([name, *compare(results[0::2], results[1::2])])
             print(*rows[-1], flush=True)
-    print_table(["run", "weights", "outputs", "training speed", "decoding, batch size 1", "batch size 32"], rows)
+    print_table(["run", "largest gap in a weight", "outputs", "training", "decoding by 1", "decoding by 32"], rows)
     print(f"\nSpeeds are multiples of {arguments.commit}'s, on one thread. {machine()}")
 
 

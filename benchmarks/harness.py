@@ -15,6 +15,21 @@ from pathlib import Path
 from sockeye_like.training.checkpoint.history import read_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
+FIRST_RELEASE = "bbca146"
+
+
+def tree_of(commit: str) -> Path:
+    folder = ROOT / ".peers" / f"sockeye_like-{commit}"
+    if not folder.is_dir():
+        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True).stdout
+        folder.mkdir(parents=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
+
+
+def release_environment(commit: str = FIRST_RELEASE) -> dict[str, str]:
+    """It keeps the working folder, which is this checkout, off the path."""
+    return {"PYTHONPATH": str(tree_of(commit)), "PYTHONSAFEPATH": "1"}
 
 
 def sockeye_environment(version: str = "3.1.34") -> dict[str, str]:

@@ -1,8 +1,10 @@
-"""Training speed and peak memory beside Sockeye 3.1.34 and Eole 0.6.4, on the same data, model and batch size."""
+"""Training speed and memory beside Sockeye 3.1.34, Eole 0.6.4 and release 0.1, on the same data, model and batches."""
 
 import argparse
 import contextlib
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -10,14 +12,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import eole_environment, machine, print_table, sockeye_environment
+from benchmarks.harness import eole_environment, machine, print_table, release_environment, sockeye_environment
 from benchmarks.turns import Turn, started
 from benchmarks.workloads import SHAPES, Workload
 from sockeye_like.nn.products import product
 from sockeye_like.runtime.devices import has_bfloat16
 from sockeye_like.runtime.process import keep_freed_memory
 
-_ENVIRONMENTS = {"ours": dict, "sockeye": sockeye_environment, "eole": eole_environment}
+_ENVIRONMENTS = {"ours": dict, "0.1": release_environment, "sockeye": sockeye_environment, "eole": eole_environment}
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Entry:
     workers: int = 1
 
     def title(self) -> str:
-        name = "sockeye_like" if self.trainer == "ours" else self.trainer.title()
+        name = {"ours": "sockeye_like", "0.1": "release 0.1"}.get(self.trainer, self.trainer.title())
         return name + f" `{self.flags}`" * bool(self.flags) + f", {self.workers} workers" * (self.workers > 1)
 
 
@@ -38,10 +40,15 @@ def entries(contest: str, device: torch.device) -> list[Entry]:
         return [Entry("ours", f"{amp}--execution {kind}") for kind in ("trace", "eager", "compile")]
     if contest == "workers":
         return [Entry("ours", f"{amp}--threads 1", workers) for workers in (1, 2)]
+    if contest == "threads":
+        return [Entry("ours", "--threads 1"), Entry("ours"), Entry("0.1")]
     half = [Entry("ours", "--amp"), Entry("ours", "--amp --amp-level O2")] * bool(amp or has_bfloat16(device))
+    if contest == "release":
+        flags = ["", *(entry.flags for entry in half[:1])]
+        return [Entry(trainer, own) for own in flags for trainer in ("0.1", "ours")]
     # Narrow buckets pad least, and are Sockeye's fastest setting.
     peers = [Entry("sockeye", f"{amp}--bucket-width 2"), Entry("sockeye", amp.strip()), Entry("eole")]
-    return [*peers, Entry("ours"), *half]
+    return [*peers, Entry("0.1"), Entry("ours"), *half]
 
 
 def product_speed(device: torch.device, dtype: torch.dtype) -> float:
@@ -59,7 +66,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with tokenized train.en, train.de, val.en and val.de")
     parser.add_argument("--model", choices=SHAPES, default="small")
-    parser.add_argument("--contest", choices=("peers", "execution", "workers"), default="peers")
+    parser.add_argument("--contest", choices=("peers", "release", "execution", "workers", "threads"), default="peers")
+    parser.add_argument("--busy", type=int, default=0, help="so many busy programs share the machine")
     parser.add_argument("--gpu", action="store_true", help="train on a GPU, with a vocabulary of 32,000")
     parser.add_argument("--rounds", type=int, default=15, help="timed turns of each trainer")
     parser.add_argument("--warm-up", type=int, default=3, help="turns before those")
@@ -78,9 +86,12 @@ def main() -> None:
         contestants = {}
         for number, entry in enumerate(turns):
             flags = (work.eole_flags if entry.trainer == "eole" else work.sockeye_flags)(f"model{number}")
-            command = ["-m", "benchmarks.timed_training", entry.trainer, *flags, *entry.flags.split()]
+            program = "ours" if entry.trainer == "0.1" else entry.trainer
+            command = ["-m", "benchmarks.timed_training", program, *flags, *entry.flags.split()]
             contestants[entry] = stack.enter_context(started(command, _ENVIRONMENTS[entry.trainer](), entry.workers))
             contestants[entry].take_turn(updates * arguments.warm_up)
+        for _ in range(arguments.busy):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
         for _ in range(arguments.rounds):
             for entry, contestant in contestants.items():
                 turns[entry].append(contestant.take_turn(updates))
