@@ -39,12 +39,16 @@ def training_attention_on_cpu(
     bias: Tensor | None,
     scale: float,
     dropout: Callable[[Tensor], Tensor],
+    has_long_rows: bool = False,
 ) -> Tensor:
     """The fused CPU kernel has no dropout, and in bfloat16 its backward pass takes as long as all else."""
+    # Keys come first, since a softmax along a last axis shorter than a vector register is ten times slower.
     # Left to itself, the product would copy the queries after transposing them, which is slow too.
     scores = keys @ queries.contiguous().mT
     scores = scores * scale if bias is None else torch.add(bias.mT.to(scores.dtype), scores, alpha=scale)
-    # The keys go first, so that a vector register is full however short the sentences are. That repays two copies.
+    if has_long_rows or scores.dtype != torch.bfloat16:
+        return dropout(scores.softmax(2)).mT @ values
+    # A register holds 32 of these, more than a sentence has queries. Filling it with the batch repays two copies.
     return dropout(scores.permute(2, 0, 1, 3).softmax(0).permute(1, 2, 0, 3).contiguous()).mT @ values
 
 

@@ -14,6 +14,13 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _relu(states: Tensor) -> Tensor:
+    if states.is_cpu and torch.compiler.is_dynamo_compiling():
+        # For torch's own ReLU, the generated code saves a mask of bytes, and is very slow at writing and reading it.
+        return states * states.detach().sign().clamp(min=0)
+    return torch.relu(states)
+
+
 class FeedForward(nn.Module):
     def __init__(self, size: int, inner_size: int, activation: str, gated: bool, dropout: float) -> None:
         super().__init__()
@@ -27,7 +34,7 @@ class FeedForward(nn.Module):
         inner = self.expand(states)
         if self.activation is torch.relu and self.gate is None:
             # Dropout commutes with ReLU. In this order the backward pass needs one of these wide tensors, not two.
-            inner = torch.relu(self.dropout(inner) if self.training else inner)
+            inner = _relu(self.dropout(inner) if self.training else inner)
         else:
             inner = self.activation(inner) if self.gate is None else self.activation(inner) * self.gate(states)
             inner = self.dropout(inner) if self.training else inner

@@ -30,8 +30,8 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **more: Any
 ) -> tuple[Tensor, None]:
     """`mask` is true where a query may look. It is None where nothing but the future is hidden."""
-    is_long = key.size(2) >= _LONG and query.dtype == torch.float32 and not more.get("dropout")
-    if is_long or not (module.training and query.is_cpu):
+    is_long = key.size(2) >= _LONG
+    if (is_long and query.dtype == torch.float32 and not more.get("dropout")) or not (module.training and query.is_cpu):
         return sdpa_attention_forward(module, query, key, value, mask, **more)
     if (group := query.size(1) // key.size(1)) > 1:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
@@ -43,5 +43,5 @@ def _attention(
     if (positions := more.get("position_bias")) is not None:
         bias = positions if bias is None else positions + bias
     scale, rate = more.get("scaling") or query.size(3) ** -0.5, more.get("dropout", 0.0)
-    context = training_attention_on_cpu(query, key, value, bias, scale, lambda weights: masked(weights, rate))
+    context = training_attention_on_cpu(query, key, value, bias, scale, lambda weights: masked(weights, rate), is_long)
     return context.transpose(1, 2).contiguous(), None
