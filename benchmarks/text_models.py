@@ -22,7 +22,7 @@ from sockeye_like.metrics.scores import corpus_metrics
 QUICK = "translation/small-quick"
 SHAPES = {
     "small-quick": (QUICK, ""),
-    "fast-decoding": ("translation/fast-decoding", ""),
+    "ssru": ("translation/small-quick", "--num-layers 6:2 --decoder ssru_transformer"),
     "rnn": (QUICK, "--encoder rnn --decoder rnn --num-layers 2"),
 }
 FRENCH_PAIRS = 2000

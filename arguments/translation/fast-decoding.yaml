@@ -1,7 +1,7 @@
-# The budget of small-quick.yaml, with a deep encoder and two SSRU layers, which decode faster.
+# The budget of small-quick.yaml, with a deep encoder and one decoder layer. It suits a student of --teacher-model.
 # It takes text that is split into subwords. For raw text add --subword unigram --subword-vocab-size 8000.
-num_layers: 6:2
-decoder: ssru_transformer
+num_layers: 6:1
+decoder: transformer
 transformer_model_size: 128
 transformer_feed_forward_num_hidden: 256
 transformer_attention_heads: 4
