@@ -123,7 +123,7 @@ class Feed(Protocol):
 
     @property
     def batches_in_epoch(self) -> int:
-        """0 for a stream of unknown length."""
+        """0 for a stream of unknown length. For a large corpus it is an estimate."""
 
     def peek(self, count: int) -> list[PlannedBatch]:
         """What `take` would return."""

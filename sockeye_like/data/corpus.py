@@ -20,7 +20,7 @@ class Sequences:
     #: (sequences,): where each begins in `ids`
     starts: Integers | CheckedArray
     #: (sequences,)
-    lengths: Integers
+    lengths: Integers | CheckedArray
 
     @classmethod
     def from_lengths(cls, ids: Integers, lengths: Integers) -> "Sequences":
@@ -41,7 +41,7 @@ class Sequences:
         return self.ids[start : start + int(self.lengths[row]), 0]
 
     def check(self) -> None:
-        for array in (self.ids, self.starts):
+        for array in (self.ids, self.starts, self.lengths):
             if isinstance(array, CheckedArray):
                 array.check()
 

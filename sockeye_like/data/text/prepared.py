@@ -113,7 +113,7 @@ class PreparedCorpus:
                     f"{name}.ids", manifest.id_types[side], (tokens[side], manifest.factors[side]), in_memory
                 ),
                 arrays.by_blocks(f"{name}.starts", START_TYPE, (pairs,), in_memory),
-                arrays.whole(f"{name}.lengths", LENGTH_TYPE, (pairs,), in_memory),
+                arrays.by_blocks(f"{name}.lengths", LENGTH_TYPE, (pairs,), in_memory),
             )
             for side, name in enumerate(SIDES)
         )

@@ -59,7 +59,7 @@ def padded_features(recordings: Sequence[Features]) -> tuple[Tensor, Tensor]:
 
 def steps_for_ctc(labels: Sequences) -> Integers:
     """It needs an encoder frame for each label, and one between repeats."""
-    ids, starts, counts = labels.ids[:, 0], labels.starts[:], labels.lengths.astype(np.int64)
+    ids, starts, counts = labels.ids[:, 0], labels.starts[:], labels.lengths[:].astype(np.int64)
     repeats = np.flatnonzero(ids[1:] == ids[:-1])
     return np.asarray(counts + repeats.searchsorted(starts + counts - 1) - repeats.searchsorted(starts))
 

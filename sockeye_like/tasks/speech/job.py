@@ -125,7 +125,7 @@ def _new_model(training: SpeechCorpus, settings: SpeechSettings) -> SpeechModel:
     # Slowed recordings, and those that are transcribed later, may be longer than any here.
     positions = (
         2 * math.ceil((window or longest) / options.frames_in_one),
-        2 * int(training.labels.lengths.max()) + 1,
+        2 * int(training.labels.lengths[:].max()) + 1,
     )
     shape = RecognizerShape(options, facts.bins, len(training.units.vocabulary), positions)
     network = build_recognizer(shape)

@@ -16,6 +16,8 @@ from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.data.text.vocabulary import SpecialIds
 from sockeye_like.tasks.batches import TensorBatch
 
+_ALL = slice(None)
+
 
 @dataclass(frozen=True)
 class PairBatch(TensorBatch):
@@ -46,7 +48,7 @@ class Framing(Protocol):
     def batch(self, corpus: ParallelCorpus, rows: Integers, text_only: bool = False) -> PairBatch:
         """With `text_only`, the labels are what a search chooses: the target's tokens and one end symbol."""
 
-    def lengths(self, corpus: ParallelCorpus) -> Lengths: ...
+    def lengths(self, corpus: ParallelCorpus, rows: Integers | slice = _ALL) -> Lengths: ...
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,9 @@ class OwnFraming:
         places = corpus.target.places(rows, 0 if self.is_tagged else 1)
         return _pair_batch(self.padded_source(corpus.source, rows), whole, places)
 
-    def lengths(self, corpus: ParallelCorpus) -> Lengths:
+    def lengths(self, corpus: ParallelCorpus, rows: Integers | slice = _ALL) -> Lengths:
         """With the end symbol, in the smallest type: NumPy sorts 16 bits or fewer in linear time."""
-        sides = corpus.source.lengths, corpus.target.lengths
+        sides = corpus.source.lengths[rows], corpus.target.lengths[rows]
         small = np.min_scalar_type(max(int(lengths.max()) for lengths in sides) + 1)
         source = sides[0].astype(small) + small.type(1)
         target = sides[1].astype(small) + small.type(not self.is_tagged)
@@ -122,11 +124,13 @@ class PretrainedFraming:
         source = _padded(sources if self.has_encoder else [[] for _ in rows], -1)
         return _pair_batch(torch.from_numpy(source), whole, np.flatnonzero(has_label))
 
-    def lengths(self, corpus: ParallelCorpus) -> Lengths:
-        sides = corpus.source.lengths, corpus.target.lengths
+    def lengths(self, corpus: ParallelCorpus, rows: Integers | slice = _ALL) -> Lengths:
+        sides = corpus.source.lengths[rows], corpus.target.lengths[rows]
         added = np.array([frame.lengths for frame in self.frames])
         small = np.min_scalar_type(sum(int(lengths.max()) for lengths in sides) + int(added.sum(1).max()))
-        added = added.astype(small).repeat(self.corpus_sizes if len(added) > 1 else 1, 0)
+        added = added.astype(small)
+        if len(added) > 1:
+            added = added[self._corpora_of(np.arange(len(corpus))[rows] if isinstance(rows, slice) else rows)]
         source, target = (lengths.astype(small) + added[:, side] for side, lengths in enumerate(sides))
         if not self.has_encoder:
             return Lengths(padded=source + target, counted=target)
@@ -135,7 +139,10 @@ class PretrainedFraming:
     def _frames_of(self, rows: Integers) -> list[Frame]:
         if len(self.frames) == 1:
             return [self.frames[0]] * len(rows)
-        return [self.frames[number] for number in np.searchsorted(np.cumsum(self.corpus_sizes), rows, "right")]
+        return [self.frames[number] for number in self._corpora_of(rows)]
+
+    def _corpora_of(self, rows: Integers) -> Integers:
+        return np.searchsorted(np.cumsum(self.corpus_sizes), rows, "right")
 
     def _sources(self, source: Sequences, rows: Integers) -> list[list[int]]:
         return [

@@ -9,8 +9,9 @@ from torch import nn
 from sockeye_like.config.text import SIDES
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job, Start
-from sockeye_like.data.feed import ShuffledFeed, mixed_examples, sorted_batches
-from sockeye_like.data.plan import Lengths
+from sockeye_like.data.blocks import BlockFeed, Examples
+from sockeye_like.data.corpus import ParallelCorpus, Sequences
+from sockeye_like.data.feed import sorted_batches
 from sockeye_like.data.text.encoding import encode_rows
 from sockeye_like.data.text.parallel_text import ParallelText, Row, split_tag
 from sockeye_like.data.text.prepared import PreparedCorpus
@@ -61,11 +62,12 @@ def translation_job(
     """`text` is for validation. `training` is empty where the data was prepared before."""
     tokenizers, statistics = prepared.tokenizers, prepared.manifest.statistics
     model, shape, framing = built.model, built.config.shape, built.framing
-    lengths = built.training_framing.lengths(prepared.corpus)
-    if settings.batches.batch_type == "max-word" and settings.batches.batch_size < lengths.padded.max():
+    longest = ParallelCorpus(*(Sequences.of([[[0] * length]]) for length in statistics.longest))
+    (width,) = built.training_framing.lengths(longest).padded.tolist()
+    if settings.batches.batch_type == "max-word" and settings.batches.batch_size < width:
         raise UserError(
             f"--batch-size {settings.batches.batch_size} cannot hold the longest sentence, of "
-            f"{lengths.padded.max() - 1} tokens and its end symbol. Raise it, or lower --max-seq-len."
+            f"{width - 1} tokens and its end symbol. Raise it, or lower --max-seq-len."
         )
     lines: list[int] = []
     rows = list(text.rows(lines.append))
@@ -100,7 +102,7 @@ def translation_job(
     factor_weights = settings.factors.each(1, "weight", len(shape.factors[1]), 1.0)
     return Job(
         task=TranslationTask(model, settings.loss, factor_weights, settings.selection, teachers),
-        feed=_feed(settings, prepared, built.training_framing, lengths),
+        feed=_feed(settings, prepared, built.training_framing),
         validation=sorted_batches(
             framing.lengths(validation), functools.partial(framing.batch, validation), settings.batches
         ),
@@ -140,7 +142,7 @@ def _describe_vocabularies(tokenizers: Tokenizers, shape: TextShape) -> str:
     return f"{line}, shared" if source.tokens == target.tokens else line
 
 
-def _feed(settings: TextSettings, prepared: PreparedCorpus, framing: Framing, lengths: Lengths) -> ShuffledFeed:
+def _feed(settings: TextSettings, prepared: PreparedCorpus, framing: Framing) -> BlockFeed:
     corpus, tokenizers, varied = prepared.corpus, prepared.tokenizers, None
     if strength := settings.sampling.subword_sampling:
         samplers = []
@@ -149,12 +151,9 @@ def _feed(settings: TextSettings, prepared: PreparedCorpus, framing: Framing, le
                 raise UserError("--subword-sampling needs raw text, with --subword or --subword-model.")
             samplers.append(SubwordSampler(side.splitter, side.vocabulary, strength))
         varied = functools.partial(load_resplit_batch, corpus, framing, samplers)
-    mix = (
-        functools.partial(mixed_examples, prepared.manifest.corpora, settings.sampling.corpus_weights)
-        if settings.sampling.corpus_weights
-        else None
-    )
-    return ShuffledFeed(lengths, functools.partial(framing.batch, corpus), settings.batches, settings.seed, mix, varied)
+    lengths, load = functools.partial(framing.lengths, corpus), functools.partial(framing.batch, corpus)
+    examples = Examples(prepared.manifest.corpora, settings.sampling.corpus_weights, lengths, load, varied)
+    return BlockFeed(examples, settings.batches, settings.seed)
 
 
 def _check_tags(rows: list[Row], lines: Sequence[int], text: ParallelText, shape: TextShape) -> None:

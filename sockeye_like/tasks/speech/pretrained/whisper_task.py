@@ -58,7 +58,7 @@ class WhisperTask:
         most = self._tokens.positions - MOST_ADDED_TOKENS
         return {
             f"over Whisper's {self._seconds} seconds": corpus.lengths > self._window // corpus.description.bins,
-            f"over Whisper's {most} tokens": corpus.labels.lengths > most,
+            f"over Whisper's {most} tokens": corpus.labels.lengths[:] > most,
         }
 
     def batch(self, clips: Sequence[Clip], random: np.random.RandomState | None) -> WhisperBatch:

@@ -1,0 +1,118 @@
+import json
+
+import numpy as np
+import pytest
+
+from sockeye_like import Interrupted
+from sockeye_like.config.data import OrderOptions
+from sockeye_like.data import blocks
+from sockeye_like.data.blocks import BlockFeed, Examples
+from sockeye_like.data.feed import ShuffledFeed
+from sockeye_like.data.plan import Lengths
+from test.faults import signalled_after
+from test.runs import assert_same_run
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_SIZE", 200)
+
+
+def lengths_of(rows):
+    return Lengths(rows % 7 + 1, rows % 7 + 1)
+
+
+def options_of(size):
+    return OrderOptions(batch_type="sentence", batch_size=size)
+
+
+def feed_of(sizes=(1003,), weights=(), size=16, seed=1, state=None):
+    everything = np.arange(sum(sizes))
+    examples = Examples(sizes, weights, lambda rows: lengths_of(everything[rows]), np.ndarray.tolist)
+    feed = BlockFeed(examples, options_of(size), seed)
+    if state:
+        feed.load_state_dict(json.loads(json.dumps(state)))
+    return feed
+
+
+def take(feed, times, count=1):
+    return [batch.load() for _ in range(times) for batch in feed.take(count)]
+
+
+def rest_of_epoch(feed, count=1):
+    epoch, batches = feed.epoch, []
+    while feed.epoch == epoch:
+        batches += take(feed, 1, count)
+    return batches
+
+
+@pytest.mark.parametrize("total", [200, 201, 1003, 5000])
+def test_each_example_comes_once_an_epoch_however_many_batches_an_update_takes(total):
+    one, other = feed_of([total]), feed_of([total])
+    first, second = rest_of_epoch(one), rest_of_epoch(one)
+    assert sorted(sum(first, [])) == sorted(sum(second, [])) == list(range(total))
+    assert [first, second] == [rest_of_epoch(other, 5), rest_of_epoch(other, 40)] and first != second
+    assert first != rest_of_epoch(feed_of([total], seed=2))
+
+
+def test_peeking_shows_what_is_taken_and_progress_only_grows():
+    feed, progress = feed_of(), [0.0]
+    while not feed.epoch:
+        assert [batch.load() for batch in feed.peek(17)][:3] == take(feed, 1, 3)
+        progress.append(feed.epochs_done)
+    assert progress == sorted(set(progress)) and progress[-1] == 1
+    assert feed.batches_in_epoch == pytest.approx(len(rest_of_epoch(feed)), rel=0.1)
+
+
+@pytest.mark.parametrize("weights", [(), (1, 3)])
+def test_a_resume_at_any_batch_goes_on_alike_even_if_blocks_have_since_grown(monkeypatch, weights):
+    feed, states, batches = feed_of((900, 103), weights), [], []
+    for _ in range(90):
+        states.append(feed.state_dict())
+        batches += take(feed, 1)
+    monkeypatch.setattr(blocks, "BLOCK_SIZE", 10**6)
+    for number, state in enumerate(states[:75]):
+        assert take(feed_of((900, 103), weights, state=state), 15) == batches[number : number + 15]
+
+
+def test_new_settings_in_mid_epoch_neither_repeat_nor_skip_an_example():
+    seen, state = [], None
+    for size, seed in [(16, 1), (5, 1), (5, 2), (16, 3)]:
+        feed = feed_of(size=size, seed=seed, state=state)
+        seen += take(feed, 14)
+        state = feed.state_dict()
+    assert sorted(sum(seen + rest_of_epoch(feed), [])) == list(range(1003))
+
+
+def test_a_run_that_was_planned_whole_keeps_its_order():
+    earlier = ShuffledFeed(lengths_of(np.arange(1003)), np.ndarray.tolist, options_of(16), 1)
+    take(earlier, 5)
+    feed = feed_of(state=earlier.state_dict())
+    assert take(feed, 150) == take(earlier, 150) and feed.state_dict() == earlier.state_dict()
+
+
+def test_a_corpus_that_is_sorted_by_domain_is_mixed_in_each_batch(monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_SIZE", 5000)
+    shares = [np.mean(np.array(batch) < 25_000) for batch in rest_of_epoch(feed_of([50_000], size=100)) if batch[50:]]
+    # Independent draws would give 0.05.
+    assert np.std(shares) < 0.06
+
+
+def test_corpora_are_drawn_by_weight_and_as_evenly_as_can_be():
+    feed = feed_of((900, 100), (3, 1))
+    first, second = (np.bincount(sum(rest_of_epoch(feed), []), minlength=1000) for _ in range(2))
+    assert (first[:900].sum(), first[900:].sum()) == (750, 250)
+    assert (set(first[:900]), set(first[900:])) == ({0, 1}, {2, 3}) and (first != second).any()
+    assert np.ptp(first[:900].reshape(9, 100).sum(1)) <= 2
+
+
+def test_training_in_blocks_resumes_exactly(run, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_SIZE", 20)
+    unbroken, flags = run.beside("unbroken"), "--max-num-epochs 2 --update-interval 2 --checkpoint-each-epoch"
+    flags += " --learning-rate-scheduler-type linear-decay"
+    unbroken.train(flags)
+    with signalled_after(2), pytest.raises(Interrupted):
+        run.train(f"{flags} --loader-workers 2")
+    run.train(flags)
+    assert_same_run(run, unbroken)
+    assert run.column("epoch") == [1, 2]
