@@ -22,40 +22,38 @@ def _score(words: list[str]) -> None:
     settings = read_settings(ScoreSettings, "score", words)
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment(settings.device.env))
-        from sockeye_like.data.lines import in_chunks
-        from sockeye_like.data.text.parallel_text import ParallelText
+        from sockeye_like.api.file_sharing import file_job
+        from sockeye_like.data.text.parallel_text import ParallelText, Row
         from sockeye_like.data.text.unknown import UnknownTokens
-        from sockeye_like.runtime.devices import choose_device, using_device
-        from sockeye_like.runtime.logs import Logs
-        from sockeye_like.runtime.output import check_not_an_input, progress_bar, writing_lines
+        from sockeye_like.runtime.output import check_not_an_input
         from sockeye_like.tasks.translation.inference import open_translator
         from sockeye_like.tasks.translation.scorer import score_rows
 
-        stack.enter_context(Logs(settings)).write_to(None)
-        device = choose_device(settings.device)
-        stack.enter_context(using_device(device, settings.device.tf32, settings.device.threads))
+        job = stack.enter_context(
+            file_job(settings, words, [path for path in input_paths(settings) if path != settings.model])
+        )
+        job.logs.write_to(None)
         checkpoints = () if settings.checkpoint is None else (settings.checkpoint,)
         engine = EngineOptions(
             models=(settings.model,), checkpoints=checkpoints, dtype=settings.dtype, languages=settings.languages
         )
-        translator = open_translator(engine, device)
+        translator = open_translator(engine, job.device)
         factors = settings.source_factors, settings.target_factors
         _check_inputs(settings, translator.shape.has_source, translator.tokenizers.factor_counts)
         text = ParallelText(settings.source or "", settings.target, settings.encoding, *factors, translator.tag_side)
         # Counting the lines of files also finds their problems, before any output is replaced.
         total = sum(1 for _ in text.rows()) if all(map(os.path.isfile, text.paths)) else None
         check_not_an_input(settings.output or "", input_paths(settings))
-        write = stack.enter_context(writing_lines(settings.output))
-        log_probability, tokens, unknown = 0.0, 0, (UnknownTokens(), UnknownTokens())
-        with progress_bar(total, settings.log.quiet, settings.output) as bar:
-            for index, rows in enumerate(in_chunks(text.rows(), _CHUNK_PAIRS)):
-                results = score_rows(translator, rows, settings.scoring, unknown, index * _CHUNK_PAIRS + 1)
-                write(
-                    _line(settings, row, [one.cost, *one.factor_costs]) for row, one in zip(rows, results, strict=True)
-                )
-                log_probability += sum(one.log_probability for one in results)
-                tokens += sum(one.tokens for one in results)
-                bar.update(len(rows))
+        unknown = UnknownTokens(), UnknownTokens()
+
+        def work(rows: Sequence[Row], first_line: int, _: object) -> tuple[list[str], list[float]]:
+            results = score_rows(translator, rows, settings.scoring, unknown, first_line)
+            lines = [
+                _line(settings, row, [one.cost, *one.factor_costs]) for row, one in zip(rows, results, strict=True)
+            ]
+            return lines, [sum(one.log_probability for one in results), sum(one.tokens for one in results)]
+
+        log_probability, tokens = job.run(text.rows(), total, _CHUNK_PAIRS, work, engine).sums or (0, 0)
         for path, own in zip((text.source, text.target), unknown, strict=True):
             own.report(path)
         if tokens:

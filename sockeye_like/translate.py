@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+import stat
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,17 +21,14 @@ def _translate(words: list[str]) -> None:
     settings = read_settings(TranslateSettings, "translate", words)
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment(settings.device.env))
-        from sockeye_like.runtime.devices import choose_device, using_device
-        from sockeye_like.runtime.logs import Logs
-        from sockeye_like.runtime.output import check_not_an_input, progress_bar, writing_lines
+        from sockeye_like.api.file_sharing import SharedFileJob, file_job, is_a_file
+        from sockeye_like.runtime.output import check_not_an_input
         from sockeye_like.tasks.translation.inference import open_translator
-        from sockeye_like.tasks.translation.lines import input_rows, translate_lines
+        from sockeye_like.tasks.translation.lines import LineTranslator, chunk_size, input_rows
         from sockeye_like.tasks.translation.pipeline import Pipeline
 
-        logs = stack.enter_context(Logs(settings))
-        device = choose_device(settings.device)
-        stack.enter_context(using_device(device, settings.device.tf32, settings.device.threads))
-        translator = open_translator(settings.model, device)
+        job = stack.enter_context(file_job(settings, words, [settings.input, *settings.input_factors]))
+        translator = open_translator(settings.model, job.device)
         if len(settings.input_factors) not in (0, wanted := translator.tokenizers.factor_counts[0]):
             raise UserError(
                 f"The model has {wanted} source factors, but --input-factors gives {len(settings.input_factors)}."
@@ -39,17 +38,17 @@ def _translate(words: list[str]) -> None:
         is_file = settings.input and os.path.isfile(settings.input)
         total = sum(1 for _ in input_rows(settings)) if is_file else None
         check_not_an_input(settings.output or "", [*input_paths(settings), *settings.model.lexicons.values()])
-        write = stack.enter_context(writing_lines(settings.output))
-        logs.write_to(Path(f"{settings.output}.log") if settings.output and os.path.isfile(settings.output) else None)
+        job.logs.write_to(Path(f"{settings.output}.log") if is_a_file(settings.output) else None)
 
-        start = time.perf_counter()
-        with progress_bar(total, settings.log.quiet, settings.output) as bar:
-            done, failed = translate_lines(
-                pipeline, translator.shape, settings, write, lambda count: bar.update(count - bar.n)
-            )
-        logger.info("Translated %d lines in %.2f s on %s.", done, time.perf_counter() - start, device)
-        if failed:
-            raise UserError(f"{failed} of the {done} lines could not be understood, and their translations are blank.")
+        size = chunk_size(settings, isinstance(job, SharedFileJob))
+        can_pause = size > 1 and not stat.S_ISREG(os.stat(settings.input or sys.stdin.fileno()).st_mode)
+        start, work = time.perf_counter(), LineTranslator(pipeline, translator.shape, settings)
+        done = job.run(input_rows(settings), total, size, work, settings.model, can_pause)
+        pipeline.report(settings.input or "Standard input")
+        logger.info("Translated %d lines in %.2f s on %s.", done.lines, time.perf_counter() - start, job.device)
+        if failed := int(sum(done.sums)):
+            message = f"{failed} of the {done.lines} lines could not be understood, and their translations are blank."
+            raise UserError(message)
 
 
 def main(words: Sequence[str] | None = None) -> None:

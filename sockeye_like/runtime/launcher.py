@@ -8,8 +8,9 @@ import contextlib
 import json
 import os
 import socket
+import sys
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,17 @@ def launch_folder() -> Path | None:
     # It makes LAUNCHER/attempt_N/RANK/error.json, with a random name first, and empties the rest at each start.
     folder = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent
     return folder if folder.name.startswith("attempt_") else None
+
+
+def is_torchruns_command(words: Sequence[str]) -> bool:
+    """Whether torchrun has started this very command. Its variables also reach whatever a worker starts or calls."""
+    if "WORLD_SIZE" not in os.environ or list(words) not in (sys.argv[1:], sys.argv[2:]):
+        return False
+    try:
+        parent = Path(f"/proc/{os.getppid()}/cmdline").read_bytes().split(b"\0")
+    except OSError:
+        return False
+    return any(word.endswith((b"torchrun", b"torch.distributed.run")) for word in parent[:4])
 
 
 def own_attempt() -> Attempt | None:

@@ -1,6 +1,7 @@
 """The package's log for the length of one command: the console at once, and a file as soon as there is a place."""
 
 import contextlib
+import dataclasses
 import logging
 import sys
 from pathlib import Path
@@ -56,8 +57,12 @@ class Logs:
     It opens with what became of the arguments, and the settings that have no effect.
     """
 
-    def __init__(self, settings: CommandSettings, rank: int = 0) -> None:
+    def __init__(self, settings: CommandSettings, rank: int = 0, has_own_input: bool = False) -> None:
+        """A secondary worker that `has_own_input` logs its warnings, which the primary cannot know, and no more."""
         self._settings, self._options = settings, settings.log
+        self._only_warns = bool(rank) and has_own_input
+        if self._only_warns:
+            self._options = dataclasses.replace(settings.log, loglevel="WARNING", loglevel_secondary_workers="WARNING")
         self._rank = rank
         self._backlog = _Backlog()
         self._handlers: list[logging.Handler] = []
@@ -71,7 +76,7 @@ class Logs:
         self._add(self._backlog, options.loglevel)
         if not (options.quiet or (self._rank and options.quiet_secondary_workers)):
             level = options.loglevel_secondary_workers if self._rank else options.loglevel
-            self._add(_Console(self._rank, everything=not self._rank or level == "DEBUG"), level)
+            self._add(_Console(self._rank, not self._rank or self._only_warns or level == "DEBUG"), level)
         for severity, remark in self._settings.remarks:
             _package_logger.log(severity, "%s", remark)
         for note in self._settings.notes():

@@ -1,21 +1,17 @@
-"""The lines of translate's input and output, and translating a file or a pipe of any length in order."""
+"""The lines of translate's input and output, and translating a chunk of them."""
 
 import dataclasses
 import difflib
-import functools
 import json
 import logging
 import math
-import os
-import stat
-import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from sockeye_like.core.results import Translation
-from sockeye_like.data.lines import as_they_come, in_chunks, is_blank, read_lines, split_tokens
+from sockeye_like.data.lines import is_blank, read_lines, split_tokens
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.models.protocol import TextShape
 from sockeye_like.tasks.translation.inference_options import TranslateSettings
@@ -141,7 +137,14 @@ def _number(score: float) -> float | None:
     return score if math.isfinite(score) else None
 
 
-_BATCHES_IN_A_CHUNK = 500
+#: Workers that share a file take less at a time, since a stop loses it.
+_BATCHES_IN_A_CHUNK, _BATCHES_IN_A_SHARE = 500, 100
+
+
+def chunk_size(settings: TranslateSettings, is_shared: bool) -> int:
+    size = settings.search.batch_size
+    batches = _BATCHES_IN_A_SHARE if is_shared else _BATCHES_IN_A_CHUNK if size > 1 else 1
+    return settings.chunk_size or batches * size
 
 
 def input_rows(settings: TranslateSettings) -> Iterator[Row]:
@@ -150,42 +153,26 @@ def input_rows(settings: TranslateSettings) -> Iterator[Row]:
     return ((line,) for line in read_lines(settings.input, settings.encoding))
 
 
-def translate_lines(
-    pipeline: Pipeline,
-    shape: TextShape,
-    settings: TranslateSettings,
-    write: Callable[[Iterable[str]], None],
-    show_progress: Callable[[int], object],
-) -> tuple[int, int]:
-    """Returns how many lines there were, and how many of them could not be understood."""
-    size = settings.chunk_size or (
-        1 if settings.search.batch_size == 1 else _BATCHES_IN_A_CHUNK * settings.search.batch_size
-    )
-    can_pause = size > 1 and not stat.S_ISREG(os.stat(settings.input or sys.stdin.fileno()).st_mode)
-    texts = input_rows(settings)
-    output_type = "json" if settings.search.nbest_size > 1 else settings.output_type
-    done, failed, keys, lexicons = 0, 0, set[str](), settings.model.lexicons
+class LineTranslator:
+    def __init__(self, pipeline: Pipeline, shape: TextShape, settings: TranslateSettings) -> None:
+        self._pipeline, self._shape, self._settings = pipeline, shape, settings
+        self._keys_seen: set[str] = set()
 
-    def show_share(lines: int, share: float) -> None:
-        show_progress(done + int(share * lines))
-
-    for chunk in as_they_come(texts, size) if can_pause else in_chunks(texts, size):
+    def __call__(
+        self, rows: Sequence[Row], first_line: int, show_progress: Callable[[int], object]
+    ) -> tuple[list[str], list[float]]:
+        """The output lines, and how many of the rows could not be understood."""
+        settings, lexicons = self._settings, self._settings.model.lexicons
         lines = [
-            parse_line(row[0], row[2:], number, settings.json_input, shape, lexicons)
-            for number, row in enumerate(chunk, done + 1)
+            parse_line(row[0], row[2:], number, settings.json_input, self._shape, lexicons)
+            for number, row in enumerate(rows, first_line)
         ]
         for line in lines:
-            for problem in filter(None, (line.problem, *_misspelled(line.given, keys))):
+            for problem in filter(None, (line.problem, *_misspelled(line.given, self._keys_seen))):
                 logger.warning("%s, line %d: %s.", settings.input or "Standard input", line.request.line, problem)
-            failed += bool(line.problem)
         start, requests = time.perf_counter(), [line.request for line in lines]
-        found = pipeline.translate(requests, functools.partial(show_share, len(lines)))
-        seconds = (time.perf_counter() - start) / len(lines)
-        write(
-            format_line(output_type, *pair, settings.search.nbest_size, seconds)
-            for pair in zip(lines, found, strict=True)
-        )
-        done += len(lines)
-        show_progress(done)
-    pipeline.report(settings.input or "Standard input")
-    return done, failed
+        found = self._pipeline.translate(requests, lambda share: show_progress(int(share * len(lines))))
+        seconds, nbest = (time.perf_counter() - start) / len(lines), settings.search.nbest_size
+        output_type = "json" if nbest > 1 else settings.output_type
+        outputs = [format_line(output_type, *pair, nbest, seconds) for pair in zip(lines, found, strict=True)]
+        return outputs, [sum(bool(line.problem) for line in lines)]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from sockeye_like.config.runtime import DeviceOptions
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.runtime import cuda
@@ -23,6 +24,7 @@ from sockeye_like.training.distributed.workers import Workers, is_lost_contact
 
 #: Once all have joined, the heartbeat decides. torch's timeout cannot tell a long decoding from a hang.
 _COLLECTIVE_TIMEOUT = timedelta(days=30)
+_DECODING_TIMEOUT = timedelta(hours=1)
 _POLL_SECONDS = 0.02
 _JOIN_ADVICE = "Look at the output of those workers for the cause. If they are only slow, raise --worker-timeout."
 
@@ -71,6 +73,23 @@ def process_group(settings: TrainerSettings) -> Iterator[Group]:
             # The caller may catch this and live on, and the others must not wait for it.
             group.disconnect()
             raise
+
+
+@contextlib.contextmanager
+def decoding_group(options: DeviceOptions) -> Iterator[Workers]:
+    """For launched workers that exchange only text. They have no heartbeat, so a long wait counts as a failure."""
+    device, rank = choose_device(options, int(os.environ.get("LOCAL_RANK", 0))), own_rank()
+    try:
+        store, count = _rendezvous(_DECODING_TIMEOUT.total_seconds()), int(os.environ["WORLD_SIZE"])
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=_DECODING_TIMEOUT)
+        workers = Workers(device, rank, count, dist.group.WORLD)
+        with using_device(device, options.tf32, options.threads or _share_of_cores(workers)):
+            yield workers
+    except RuntimeError as error:
+        if not is_lost_contact(error):
+            raise
+        raise RunFailed("Another worker has ended or does not answer. Run the same command to go on.") from None
+    dist.destroy_process_group()
 
 
 def _is_launched() -> bool:

@@ -1,0 +1,192 @@
+"""Working through a file, a line out for each line in. Under torchrun the workers share it, and a stopped job goes on.
+
+In each round every worker takes its part of the next lines. The primary appends the results, and then records how far
+the output is whole in a file beside it.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from sockeye_like.config.decoding import EngineOptions
+from sockeye_like.config.options import options_of, plain_values
+from sockeye_like.config.reading import input_paths
+from sockeye_like.config.runtime import DeviceOptions, LogOptions
+from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.data.lines import as_they_come, in_chunks
+from sockeye_like.data.text.parallel_text import Row
+from sockeye_like.runtime.devices import choose_device, using_device
+from sockeye_like.runtime.files import sync, write_file
+from sockeye_like.runtime.launcher import is_torchruns_command
+from sockeye_like.runtime.logs import Logs
+from sockeye_like.runtime.output import compressed_opener, progress_bar, writing_lines
+from sockeye_like.runtime.weight_files import BEST_NAME, params_name
+from sockeye_like.tasks.translation.inference_options import ScoreSettings, TranslateSettings
+
+if TYPE_CHECKING:
+    from sockeye_like.training.distributed.workers import Workers
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+#: These may change when a job goes on.
+_FREE = {"batch_size", "chunk_size", *options_of(DeviceOptions), *options_of(LogOptions)}
+
+Settings = TranslateSettings | ScoreSettings
+#: Takes rows, the line number of the first, and a function to tell how many of them are done.
+#: Gives a line for each, and numbers to add up.
+Work = Callable[[Sequence[Row], int, Callable[[int], object]], tuple[list[str], Sequence[float]]]
+
+
+@dataclass
+class Progress:
+    lines: int = 0
+    sums: list[float] = field(default_factory=list)
+    #: The length of the output that holds those lines
+    size: int = 0
+
+    def add(self, lines: int, numbers: Sequence[float]) -> None:
+        self.lines += lines
+        self.sums = [one + other for one, other in itertools.zip_longest(self.sums, numbers, fillvalue=0)]
+
+
+class FileJob:
+    """Of a process that works alone."""
+
+    is_primary = True
+
+    def __init__(self, settings: Settings, logs: Logs, device: torch.device) -> None:
+        self.logs, self.device, self._settings = logs, device, settings
+
+    def run(
+        self,
+        rows: Iterator[Row],
+        total: int | None,
+        size: int,
+        work: Work,
+        engine: EngineOptions,
+        can_pause: bool = False,
+    ) -> Progress:
+        """`work` gets `size` rows at a time, or fewer if the input `can_pause`. `total` is for the progress bar."""
+        output, done = self._settings.output, Progress()
+        with writing_lines(output) as write, progress_bar(total, self._settings.log.quiet, output) as bar:
+            if output and _record_of(output).exists():
+                _record_of(output).unlink()
+            for chunk in as_they_come(rows, size) if can_pause else in_chunks(rows, size):
+                lines, numbers = work(chunk, done.lines + 1, lambda count: bar.update(done.lines + count - bar.n))
+                write(lines)
+                done.add(len(lines), numbers)
+                bar.update(done.lines - bar.n)
+        return done
+
+
+class SharedFileJob(FileJob):
+    def __init__(self, settings: Settings, logs: Logs, workers: "Workers") -> None:
+        super().__init__(settings, logs, workers.device)
+        self.is_primary, self._workers, self._output = workers.is_primary, workers, str(settings.output)
+
+    def run(
+        self,
+        rows: Iterator[Row],
+        total: int | None,
+        size: int,
+        work: Work,
+        engine: EngineOptions,
+        can_pause: bool = False,
+    ) -> Progress:
+        workers, self._identity = self._workers, _identity(self._settings, engine)
+        done = workers.on_primary(self._begin)
+        with progress_bar(total, self._settings.log.quiet or not self.is_primary, self._output) as bar:
+            for chunk in in_chunks(itertools.islice(rows, done.lines, None), workers.count * size):
+                self._round(chunk, work, done)
+                bar.update(done.lines - bar.n)
+        workers.primary_only(_record_of(self._output).unlink)
+        return done
+
+    def _round(self, rows: Sequence[Row], work: Work, done: Progress) -> None:
+        workers = self._workers
+        start, end = (len(rows) * rank // workers.count for rank in (workers.rank, workers.rank + 1))
+        own, first = rows[start:end], done.lines + start + 1
+        parts = workers.gather(workers.together(lambda: work(own, first, lambda _: None) if own else ([], [])))
+        for lines, numbers in parts:
+            done.add(len(lines), numbers)
+        workers.primary_only(lambda: self._append([line for lines, _ in parts for line in lines], done))
+
+    def _begin(self) -> Progress:
+        output, record, done = self._output, _record_of(self._output), Progress()
+        if record.exists():
+            again = f"To start again, delete {record}."
+            try:
+                stored = json.loads(record.read_bytes())
+                job, done = (stored["format"], stored["job"]), Progress(**stored["done"])
+            except (OSError, ValueError, TypeError, KeyError) as error:
+                raise UserError(f"{record} is damaged. {again}") from error
+            if job != (FORMAT, self._identity):
+                raise UserError(f"{output} was begun with other flags, input files or weights. {again}")
+            if not os.path.exists(output) or os.path.getsize(output) < done.size:
+                raise UserError(f"{output} has lost lines since the job was stopped. {again}")
+            logger.info("Going on after line %s of %s.", f"{done.lines:,}", output)
+        self._append([], done)
+        return done
+
+    def _append(self, lines: Sequence[str], done: Progress) -> None:
+        """What a stop has left after the last whole round is cut off. Compressed streams may follow each other."""
+        opener = compressed_opener(self._output)
+        try:
+            with open(self._output, "ab") as file:
+                file.truncate(done.size)
+                with opener(file, "wb") if opener else contextlib.nullcontext(file) as stream:
+                    stream.write("".join(f"{line}\n" for line in lines).encode())
+                sync(file)
+            done.size = os.path.getsize(self._output)
+            content = {"format": FORMAT, "job": self._identity, "done": asdict(done)}
+            write_file(_record_of(self._output), json.dumps(content).encode())
+        except OSError as error:
+            raise RunFailed(f"Could not write {self._output}: {error.strerror}. Fix that, and run again.") from error
+
+
+@contextlib.contextmanager
+def file_job(settings: Settings, words: Sequence[str], inputs: Sequence[str | None]) -> Iterator[FileJob]:
+    """With the command's log and device. `words` are its arguments, and `inputs` the files whose lines are read."""
+    shares = is_torchruns_command(words)
+    with contextlib.ExitStack() as stack:
+        logs = stack.enter_context(Logs(settings, int(os.environ["RANK"]) if shares else 0, has_own_input=True))
+        if not shares:
+            job = FileJob(settings, logs, choose_device(settings.device))
+            stack.enter_context(using_device(job.device, settings.device.tf32, settings.device.threads))
+        elif is_a_file(settings.output) and all(path and os.path.isfile(path) for path in inputs):
+            from sockeye_like.training.distributed.process_group import decoding_group
+
+            job = SharedFileJob(settings, logs, stack.enter_context(decoding_group(settings.device)))
+        else:
+            raise UserError("Under torchrun, the input and --output must be files. A pipe cannot be shared out.")
+        yield job
+
+
+def is_a_file(output: str | None) -> bool:
+    """Or will be one, and not a pipe or a device."""
+    return bool(output and (os.path.isfile(output) or not os.path.exists(output)))
+
+
+def _record_of(output: str) -> Path:
+    return Path(f"{output}.progress")
+
+
+def _identity(settings: Settings, engine: EngineOptions) -> str:
+    """Files count by their size and time, since reading a large model twice would be slow."""
+    files = [*map(Path, [*input_paths(settings), *engine.lexicons.values()])]
+    for folder, number in itertools.zip_longest([*engine.models, *filter(None, [engine.lm])], engine.checkpoints):
+        files += [Path(folder, BEST_NAME if number is None else params_name(number))]
+        files += sorted(Path(folder).glob("*.safetensors"))
+    stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.is_file()]
+    values = {name: value for name, value in plain_values(settings).items() if name not in _FREE}
+    return hashlib.sha256(json.dumps([values, stamps], sort_keys=True).encode()).hexdigest()[:16]
