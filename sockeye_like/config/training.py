@@ -196,6 +196,15 @@ class ExecutionOptions(Options):
         None, kinds.integer(0), "Threads that prefetch batches. By default 2 for a GPU, none on a CPU.",
         change=Change.PER_WORKER,
     )  # fmt: skip
+    parallel: str = option(
+        "ddp",
+        kinds.choice("ddp", "fsdp"),
+        "Under torchrun, every worker holds the whole model, or a shard of the weights, gradients and optimizer state.",
+        change=_FREE,
+    )
+    hybrid_shard: bool = option(
+        False, kinds.SWITCH, "With fsdp, shard within each machine, and replicate across machines.", change=_FREE
+    )
     gradient_compression: str = option(
         "none", kinds.choice("none", "fp16", "bf16"), "All-reduce the gradients in this number type.", change=_FREE
     )
@@ -205,11 +214,15 @@ class ExecutionOptions(Options):
 
     @property
     def execution_in_use(self) -> str:
-        return "eager" if self.activation_checkpointing and self.execution == "trace" else self.execution
+        is_untraceable = self.activation_checkpointing or self.parallel == "fsdp"
+        return "eager" if is_untraceable and self.execution == "trace" else self.execution
 
     def own_notes(self) -> Iterator[str]:
         if self.execution_in_use != self.execution:
-            yield "--activation-checkpointing cannot be traced, so execution is eager."
+            cause = "--activation-checkpointing" if self.activation_checkpointing else "--parallel fsdp"
+            yield f"{cause} cannot be traced, so execution is eager."
+        if self.parallel != "fsdp":
+            yield from self.without_effect("without --parallel fsdp", "hybrid_shard")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,6 +289,11 @@ class TrainerSettings(CommandSettings):
             yield "The noam schedule needs a model's width. Use inv-sqrt-decay, with the rate divided by its root."
         if schedule in ("noam", "warm-hold-decay") and not self.schedule.learning_rate_warmup:
             yield f"--learning-rate-scheduler-type {schedule} needs a --learning-rate-warmup."
+        if self.execution.parallel == "fsdp":
+            if self.optimization.optimizer == "muon":
+                yield "--parallel fsdp cannot use --optimizer muon, which needs whole matrices. Use adamw."
+            if self.precision.apex_amp:
+                yield "--parallel fsdp cannot use --apex-amp. Use --amp --amp-level O2."
 
     def own_notes(self) -> Iterator[str]:
         if self.patience is None:

@@ -15,7 +15,7 @@ class Unsupported:
 
 _TAGS = "prepended tags"
 _LENGTH = "length task"
-_DEEPSPEED = "DeepSpeed mode; start workers with torchrun"
+_DEEPSPEED = "DeepSpeed mode; start workers with torchrun, and use --parallel fsdp and --amp"
 
 PREPARE_DATA = {
     "end_of_prepending_tag": Unsupported(_TAGS),

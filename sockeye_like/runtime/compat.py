@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -147,6 +148,48 @@ def may_have_forward_hooks(module: nn.Module) -> bool:
 def hooks_of(module: nn.Module) -> list[Any]:
     """Those around its forward pass, as far as torch tells."""
     return [hook for name in ("_forward_hooks", "_forward_pre_hooks") for hook in getattr(module, name, {}).values()]
+
+
+_HOOK_TABLES = [name for name in vars(nn.Module()) if name.endswith("_hooks")]
+
+
+class ModuleChanges:
+    """What a library has since done to a model's modules, to be undone and done again: classes, attributes, hooks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._before = {module: (type(module), [set(one) for one in _tables(module)]) for module in model.modules()}
+        self._after: dict[nn.Module, tuple[type, list[dict[Any, Any]]]] = {}
+
+    def record(self) -> None:
+        for module, (_, known) in self._before.items():
+            tables = zip(_tables(module), known, strict=True)
+            self._after[module] = type(module), [{k: v for k, v in new.items() if k not in old} for new, old in tables]
+
+    def undo(self) -> None:
+        for module, (_, added) in self._after.items():
+            module.__class__ = self._before[module][0]
+            for table, entries in zip(_tables(module), added, strict=True):
+                for key in entries:
+                    table.pop(key, None)
+
+    def apply(self) -> None:
+        """Hooks before the forward pass come before the module's own."""
+        for module, (kind, added) in self._after.items():
+            module.__class__ = kind
+            for table, entries in zip(_tables(module), added, strict=True):
+                table.update(entries)
+                for key in reversed(entries) if table is vars(module)["_forward_pre_hooks"] else ():
+                    table.move_to_end(key, last=False)
+
+    def forget(self) -> None:
+        """FSDP also keeps a table of its modules, and would refuse to take them a second time."""
+        table = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+        for module in self._before:
+            table.pop(module, None)
+
+
+def _tables(module: nn.Module) -> list[Any]:
+    return [vars(module), *(vars(module)[name] for name in _HOOK_TABLES)]
 
 
 def cpu_has(feature: str) -> bool:

@@ -31,14 +31,14 @@ def save_tensors(content: Any, path: Path) -> None:
             raise
 
 
-def load_tensors(path: Path) -> Any:
+def load_tensors(path: Path, device: str = "cpu") -> Any:
     """A file that holds objects raises UnpicklingError."""
     with path.open("rb") as file:
         is_archive = file.read(1) != _PICKLE_START or zipfile.is_zipfile(file)
     if is_archive:
         check_archive(path)
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location=device, weights_only=True)
     except (pickle.UnpicklingError, MemoryError):
         raise
     except Exception as error:

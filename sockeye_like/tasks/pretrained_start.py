@@ -23,6 +23,7 @@ _DROPOUTS = {
     "transformer_dropout_attention": ("attention_dropout", "attn_pdrop"),
     "transformer_dropout_act": ("activation_dropout",),
 }
+_LAYER_DROPS = ("layerdrop", "encoder_layerdrop", "decoder_layerdrop")
 
 
 def resumes_pretrained(settings: SequenceSettings) -> bool:
@@ -47,6 +48,10 @@ def refuse_flags(settings: SequenceSettings, only_ours: Sequence[str], never_ign
 
 def set_dropout(config: Any, settings: SequenceSettings, model: ModelOptions) -> None:
     """The model keeps its own rates, unless a flag or a preset sets them."""
+    if settings.execution.parallel == "fsdp":
+        for name in filter(lambda name: getattr(config, name, 0), _LAYER_DROPS):
+            logger.info("--parallel fsdp: the model's %s is off, since all workers must run the same layers.", name)
+            setattr(config, name, 0.0)
     for name, own_names in _DROPOUTS.items():
         if settings.origin(name).source is Source.DEFAULT:
             continue

@@ -12,6 +12,7 @@ from sockeye_like.core.protocols import Start
 from sockeye_like.models.convert.sockeye import in_our_layout
 from sockeye_like.models.lora import add_adapters, base_weights, load_whole_weights
 from sockeye_like.nn.embedding import TokenEmbedding
+from sockeye_like.runtime.meta_weights import weights_are_needed
 from sockeye_like.runtime.weight_files import BEST_NAME
 from sockeye_like.tasks.freezing import freeze
 
@@ -69,6 +70,8 @@ def adapt(
 def _load(
     model: nn.Module, path: Path, settings: StartOptions, shape: ModelOptions | None, new_modules: Sequence[str] = ()
 ) -> None:
+    if not weights_are_needed():
+        return
     own = model.state_dict()
     weights = load_whole_weights(path)
     if shape:

@@ -53,13 +53,17 @@ class Loop:
         self._log_options = settings.log
         self._overwrites_output = settings.overwrite_output
         self._hooks = hooks
+        self._has_checkpoint_hooks = workers.broadcast(
+            any(hook is not None for hook in (hooks.metrics_logger, hooks.checkpoint_callback, *hooks.callbacks))
+        )
         self._workers = workers
         self._watchdog = watchdog
         self._signal = watchdog.stop
+        watchdog.can_save_alone = run.step.parallelism.is_replicated
         self._rewind = Rewind(job.task.model, run.feed)
         self._is_in_update = False
         run.step.before_optimizer_step = self._signal.begin_change
-        self._validator = Validator(job, hooks.metrics, workers, self._signal)
+        self._validator = Validator(job, hooks.metrics, workers, self._signal, run.step.parallelism.is_replicated)
         #: The decoder's scores that are worth showing, and the user's
         self._score_names = [*(job.decoder.shown if job.decoder else ()), *(metric.name for metric in hooks.metrics)]
         self._charts: Charts | None = None
@@ -248,8 +252,9 @@ class Loop:
             with stop.interruptible():
                 self._charts.add_scalars(row, row["updates"])
                 self._charts.plot(run.history.all_rows)
-        with run.step.evaluating() as model, stop.interruptible():
-            self._asked_to_stop = self._workers.on_primary(lambda: self._call_hooks(model, number, row))
+        if self._has_checkpoint_hooks:
+            with run.step.evaluating() as model, stop.interruptible():
+                self._asked_to_stop = self._workers.on_primary(lambda: self._call_hooks(model, number, row))
         if rolls_back:
             self._checkpointer.roll_back()
         self._end_if_unscored(decoded)

@@ -1,5 +1,6 @@
 """Saving memory by activation checkpointing, and advice when it runs out."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -88,6 +89,19 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     # T5's layers hold lists of their own.
     inner = {one for member in members for one in member.modules() if one is not member}
     return [member for member in dict.fromkeys(members) if member not in inner]
+
+
+def layers_to_shard(model: nn.Module) -> list[nn.Module]:
+    """Those that need their weights only while they are called, and share them with no other part."""
+    # A single layer in a list may be an output layer, whose weights the loss reads.
+    layers = list(filter(_has_sublayers, layers_of(model)))
+    layers = layers or [child for sequence in dict.fromkeys(_outermost_sequences(model)) for child in sequence]
+
+    def uses(module: nn.Module) -> collections.Counter[nn.Parameter]:
+        return collections.Counter(one for _, one in module.named_parameters(remove_duplicate=False))
+
+    total = uses(model)
+    return [layer for layer in layers if (own := uses(layer)) and all(total[one] == own[one] for one in own)]
 
 
 def _parts_to_recompute(model: nn.Module) -> tuple[list[nn.Module], list[nn.Sequential]]:

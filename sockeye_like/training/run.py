@@ -10,15 +10,17 @@ import socket
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sockeye_like.config.options import Origin, Source, plain_values
 from sockeye_like.config.resuming import STATE_FOLDER_NAME
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.callbacks import Hooks, TrainState
-from sockeye_like.core.errors import RunFailed
+from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.core.protocols import Job, JobSource
 from sockeye_like.runtime import launcher, locks, ownership
 from sockeye_like.runtime.logs import Logs
+from sockeye_like.runtime.meta_weights import needing_weights
 from sockeye_like.training.checkpoint import base_weights
 from sockeye_like.training.checkpoint.checkpointer import Checkpointer
 from sockeye_like.training.checkpoint.folder import OutputFolder
@@ -31,21 +33,35 @@ from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.loop import Loop
 from sockeye_like.training.optim.optimizers import warm_start_state
 from sockeye_like.training.precision import choose_precision
+from sockeye_like.training.precision.modes import Precision
 from sockeye_like.training.reporting import summary
 from sockeye_like.training.reproducibility import isolated_randomness, reseed
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.step import TrainingStep
 from sockeye_like.training.watchdog import Watchdog
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
 logger = logging.getLogger(__name__)
 
 
-def choose_parallelism(settings: TrainerSettings, workers: Workers) -> Parallelism:
-    return DataParallel(workers, settings.execution.gradient_compression)
+def choose_parallelism(settings: TrainerSettings, workers: Workers, precision: Precision) -> Parallelism:
+    if not _is_sharded(settings, workers):
+        return DataParallel(workers, settings.execution.gradient_compression)
+    from sockeye_like.training.checkpoint.shards import require_safetensors
+    from sockeye_like.training.distributed.fsdp import FullySharded
+
+    workers.together(require_safetensors)
+    return FullySharded(workers, settings.execution, precision)
 
 
-def open_state_store(model_folder: Path, workers: Workers) -> StateStore:
-    return StateFiles(model_folder / STATE_FOLDER_NAME, workers)
+def open_state_store(model_folder: Path, workers: Workers, mesh: "DeviceMesh | None" = None) -> StateStore:
+    return StateFiles(model_folder / STATE_FOLDER_NAME, workers, mesh)
+
+
+def _is_sharded(settings: TrainerSettings, workers: Workers) -> bool:
+    return settings.execution.parallel == "fsdp" and workers.control is not None
 
 
 def run(settings: TrainerSettings, source: JobSource, hooks: Hooks, model_files: Sequence[str]) -> TrainState:
@@ -73,12 +89,18 @@ def _run(
     stack: contextlib.ExitStack,
 ) -> TrainState:
     stack.enter_context(isolated_randomness(workers.device, settings.execution.deterministic))
-    precision = workers.together(lambda: choose_precision(settings.precision, workers.device))
-    if workers.control is None and settings.changed("gradient_compression"):
-        logger.info("--gradient-compression: no effect without torchrun.")
+    is_sharded = _is_sharded(settings, workers)
+    precision = workers.together(lambda: choose_precision(settings.precision, workers.device, is_sharded))
+    if workers.control is None and (flags := settings.changed("gradient_compression", "parallel", "hybrid_shard")):
+        logger.info("%s: no effect without torchrun.", ", ".join(flags))
+    if any(workers.gather(is_sharded)):
+        # With other flags, the workers would wait for each other in different collectives.
+        consistency.check_workers_agree(settings, {}, workers)
+    parallelism = choose_parallelism(settings, workers, precision)
+    stack.enter_context(needing_weights(workers.is_primary or not is_sharded))
 
     output = Path(settings.output)
-    folder = OutputFolder(output, open_state_store(output, workers), model_files)
+    folder = OutputFolder(output, open_state_store(output, workers, parallelism.mesh), model_files)
     restarted = any(workers.gather(settings.overwrite_output and launcher.is_restart(output)))
     overwrite = settings.overwrite_output and not restarted
     if restarted:
@@ -115,10 +137,11 @@ def _run(
     settings = _with_fitting_rate(_with_fitting_interval(settings, job, state, workers), job)
     if state and job.start.base_weights:
         workers.together(lambda: base_weights.restore(job.start.base_weights, Path(settings.output)))
-    step = TrainingStep(job, settings, precision, choose_parallelism(settings, workers), workers, state)
-    stack.callback(step.close)
+    step = stack.enter_context(TrainingStep(job, settings, precision, parallelism, workers, state))
     run_state = RunState(job, step, settings, hooks.metrics, workers.count)
     if not state and job.start.optimizer_from:
+        if is_sharded:
+            raise UserError("--parallel fsdp cannot use --keep-optimizer-state. Leave one of them out.")
         _warm_start(step, job.start.optimizer_from, settings, workers)
     lines = [*job.summary, *summary.plan(job, run_state, settings, workers)]
 

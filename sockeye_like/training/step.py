@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, Job, Loss, PlannedBatch, call_with, expecting_gradient, running_filler
-from sockeye_like.runtime.weight_files import Weights, copy_to_cpu
+from sockeye_like.runtime.weight_files import Weights
 from sockeye_like.training.checkpoint.base_weights import leaving_out
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.parallelism import Parallelism
@@ -45,7 +45,7 @@ class UpdateResult:
 
 
 class TrainingStep:
-    """Every worker calls each method. `close` gives the model back as it was, apart from its weights."""
+    """Every worker calls each method. Leaving it gives the model back as it was, apart from its weights."""
 
     def __init__(
         self,
@@ -70,7 +70,8 @@ class TrainingStep:
         with contextlib.ExitStack() as cleanup:
             self.loader = Loader(workers.device, execution.loader_workers)
             cleanup.callback(self.loader.close)
-            parallelism.place(model, job.start.is_seeded)
+            parallelism.place(job)
+            cleanup.push(lambda failure, *_: parallelism.release(failure is not None))
             example = self.loader.on_device(min(job.validation or job.feed.peek(1), key=lambda batch: batch.count))
             #: The names of the parameters that Muon updates, or None with another optimizer
             self.muon_matrices: list[str] | None = None
@@ -100,16 +101,19 @@ class TrainingStep:
                 self.execution = runnable.description
                 if runnable.is_trace:
                     self.execution += f" on a {'validation' if job.validation else 'training'} batch"
-                is_wrapped = workers.control is not None
-                self._skipped = SkippedParameters(model, workers) if job.may_skip_parameters and is_wrapped else None
+                is_ddp = workers.control is not None and parallelism.is_replicated
+                self._skipped = SkippedParameters(model, workers) if job.may_skip_parameters and is_ddp else None
                 self._module = parallelism.wrap(runnable.module, lambda module: self._trial_pass(module, example))
             if job.start.base_weights:
                 # Only now, since a trace finds the parameters through the state dict.
                 cleanup.enter_context(leaving_out(model, job.start.base_weights))
             self._cleanup = cleanup.pop_all()
 
-    def close(self) -> None:
-        self._cleanup.close()
+    def __enter__(self) -> "TrainingStep":
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._cleanup.__exit__(*failure)
 
     def prefetch(self, batches: Sequence[PlannedBatch], first_number: int) -> None:
         """Start loading the batches of later updates."""
@@ -149,49 +153,49 @@ class TrainingStep:
         return UpdateResult(tally, rate, *outcome, time.perf_counter() - start - waited, waited)
 
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[nn.Module]:
-        """The eager model, in float32, without dropout, and with the moving average if there is one."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.precision.as_float32())
-            if self._ema:
-                stack.enter_context(self._ema.in_place())
+    def evaluating(self, weights: Weights | None = None) -> Iterator[nn.Module]:
+        """The eager model in float32 and without dropout. It is sure to be whole only on the primary.
+
+        It has the primary's `weights`, or else the moving average if there is one.
+        """
+        with self._as_validated(), contextlib.ExitStack() as stack:
+            if weights is not None:
+                current = self.parallelism.own_weights(self._model, copy=True)
+                self.parallelism.load_weights(self._model, weights)
+                stack.push(lambda failure, *_: None if failure else self.parallelism.load_weights(self._model, current))
+            stack.enter_context(self.parallelism.whole_on_primary())
             if self.recomputation:
                 stack.enter_context(self.recomputation.detached())
             stack.callback(self._model.train)
             yield self._model.eval()
 
-    @contextlib.contextmanager
-    def evaluating_other(self, weights: Weights) -> Iterator[None]:
-        """As `evaluating`, but with the primary's `weights` in the model."""
-        with self.evaluating() as model:
-            current = copy_to_cpu(self.parallelism.full_weights(model))
-            self.parallelism.load_full_weights(model, weights)
-            yield
-            self.parallelism.load_full_weights(model, current)
-
     def weights(self) -> Weights:
-        """Those that are validated and saved. Only the primary is sure to get them. The next update may change them."""
-        with self.evaluating() as model:
-            weights = self.parallelism.full_weights(model)
+        """This worker's part of those that are validated and saved. The next update may change them."""
+        with self._as_validated():
             # The model holds the moving average only for now.
-            return copy_to_cpu(weights) if self._ema else weights
+            return self.parallelism.own_weights(self._model, copy=bool(self._ema))
 
     def state_dict(self) -> dict[str, Any]:
         """This worker's part, to be saved before the next update. The keys are stored, and cannot change."""
         state = {"weights": self.weights(), "moments": self.parallelism.optimizer_state(self.optimizer)}
         if self._ema:
             with self.precision.as_float32():
-                state["unaveraged"] = self.parallelism.full_weights(self._model)
+                state["unaveraged"] = self.parallelism.own_weights(self._model, copy=False)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """`state` is this worker's part, which may be empty. It is used up: the optimizer adopts its tensors."""
         with self.precision.as_float32():
-            self.parallelism.load_full_weights(self._model, state.get("weights", {}))
+            self.parallelism.load_weights(self._model, state.get("weights", {}))
             if self._ema:
                 self._ema.restart()
-                self.parallelism.load_full_weights(self._model, state.get("unaveraged", {}))
+                self.parallelism.load_weights(self._model, state.get("unaveraged", {}))
         self.parallelism.load_optimizer_state(self.optimizer, state.get("moments", {}))
+
+    @contextlib.contextmanager
+    def _as_validated(self) -> Iterator[None]:
+        with self.precision.as_float32(), self._ema.in_place() if self._ema else contextlib.nullcontext():
+            yield
 
     def _check_same_everywhere(self, batches: Sequence[PlannedBatch]) -> None:
         if len(self._workers.gather_numbers([sum(batch.checksum or 0 for batch in batches)]).unique()) > 1:

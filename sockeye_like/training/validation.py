@@ -1,4 +1,4 @@
-"""Validation at a checkpoint: the loss on all workers, then decoding and its metrics on the primary."""
+"""Validation at a checkpoint: the loss on all that hold the model, then decoding and its metrics on the primary."""
 
 import itertools
 import logging
@@ -35,8 +35,14 @@ class Decoded:
 class Validator:
     """Its methods need the model in evaluation mode, and return None where a signal has cut them short."""
 
-    def __init__(self, job: Job, custom_metrics: Sequence[Metric], workers: Workers, stop: StopSignal) -> None:
+    def __init__(
+        self, job: Job, custom_metrics: Sequence[Metric], workers: Workers, stop: StopSignal, is_shared: bool
+    ) -> None:
+        """Unless the work `is_shared`, only the primary runs the model."""
         self._job = job
+        self._own_batches = job.validation[workers.rank :: workers.count]
+        if not is_shared:
+            self._own_batches = job.validation if workers.is_primary else []
         self._custom_scorers = {metric.name: metric.function for metric in custom_metrics}
         #: The hypotheses and references of each of this worker's batches
         self._predicted: list[tuple[list[Any], list[Any]]] = []
@@ -44,8 +50,7 @@ class Validator:
         self._stop = stop
 
     def loss(self) -> Tally | None:
-        workers = self._workers
-        own = self._job.validation[workers.rank :: workers.count]
+        workers, own = self._workers, self._own_batches
         self._predicted = []
         losses = [self._loss_of(batch) for batch in own if not self._stop.number]
         is_cut_short = workers.gather_numbers([len(losses) < len(own)]).any()

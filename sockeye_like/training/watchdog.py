@@ -32,6 +32,8 @@ class Watchdog:
         self.stop = StopSignal()
         #: The primary's log, if there is one, for when the primary cannot write the verdict there itself
         self.primary_log: Path | None = None
+        #: Whether the primary needs no other worker to save. If it does, a signal must let the update end.
+        self.can_save_alone = True
         self._group, self._workers, self._heartbeat = group, group.workers, group.heartbeat
         self._logs = logs
         self._interval = beat_interval(timeout)
@@ -104,7 +106,7 @@ class Watchdog:
                     self._enforce_verdict(heartbeat.verdict, heartbeat.is_stuck, seconds)
                     continue
             # The others wait for the primary, however long its save takes.
-            if self.stop.number and self._workers.is_primary:
+            if self.stop.number and self._workers.is_primary and (self.can_save_alone or self.stop.is_saved):
                 self._enforce_signal(seconds)
 
     def _enforce_signal(self, seconds: float) -> None:

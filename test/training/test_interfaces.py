@@ -25,13 +25,22 @@ class ByHand:
     """All-reduces without DDP. Each worker saves the optimizer state of every second parameter only."""
 
     description = "all-reduce by hand"
-    is_replicated = False
+    is_replicated, mesh = True, None
 
-    def __init__(self, settings, workers):
+    def __init__(self, settings, workers, precision):
         self._workers = workers
 
-    def place(self, model, is_same_everywhere):
-        self.load_full_weights(model, self.full_weights(model))
+    def place(self, job):
+        self.load_weights(job.task.model, job.task.model.state_dict())
+
+    def release(self, has_failed):
+        del self._module
+
+    def whole_on_primary(self):
+        return contextlib.nullcontext()
+
+    def gathered(self, weights):
+        return weights
 
     def wrap(self, module, trial_pass):
         self._module = module
@@ -49,11 +58,11 @@ class ByHand:
     def clip_gradients(self, parameters, options):
         return torch.nn.utils.clip_grad_norm_(parameters, options.gradient_clipping_threshold)
 
-    def full_weights(self, model):
+    def own_weights(self, model, **_):
         # A collective, as gathering shards would be: it would time out unless every worker got here.
         return copy.deepcopy(dict(self._workers.gather(model.state_dict())[0]))
 
-    def load_full_weights(self, model, weights):
+    def load_weights(self, model, weights):
         model.load_state_dict(self._workers.broadcast(weights))
 
     def optimizer_state(self, optimizer):
@@ -68,7 +77,7 @@ class ByHand:
 class FileForEachWorker:
     """A state is a folder, into which every worker writes its own part."""
 
-    def __init__(self, model_folder, workers):
+    def __init__(self, model_folder, workers, mesh):
         self._folder, self._workers = model_folder / "training_state", workers
 
     def paths(self):

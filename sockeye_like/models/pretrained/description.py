@@ -19,6 +19,7 @@ from transformers.initialization import no_init_weights
 from sockeye_like.config.pretrained import SPEECH_TYPES
 from sockeye_like.core.errors import UserError
 from sockeye_like.models.pretrained.hub import ModelFiles
+from sockeye_like.runtime.meta_weights import on_meta_unless_needed
 
 #: By whether the model has an encoder
 _NETWORKS: dict[bool, tuple[Any, Any]] = {
@@ -68,20 +69,23 @@ class Description:
 
     def network_with(self, weights: Mapping[str, Tensor], rows: int, dtype: torch.dtype, origin: Path) -> Any:
         """`rows` is the size of the source vocabulary, which may have been extended."""
-        config = copy.deepcopy(self.config)
-        for name in ("vocab_size", "decoder_vocab_size") if rows != config.vocab_size else ():
-            if hasattr(config, name):
-                setattr(config, name, rows)
-        return self._filled(str(origin), None, config, dtype, state_dict=dict(weights))
+        return self._filled(str(origin), None, self._config_with(rows), dtype, state_dict=dict(weights))
 
-    def empty_network(self, dtype: torch.dtype) -> Any:
+    def empty_network(self, dtype: torch.dtype, rows: int | None = None) -> Any:
         """With zeros for weights."""
-        with quiet(), no_init_weights():
-            network = self._classes()[0].from_config(self.config, dtype=dtype)
+        with quiet(), no_init_weights(), on_meta_unless_needed():
+            network = self._classes()[0].from_config(self._config_with(rows) if rows else self.config, dtype=dtype)
         network.tie_weights()
         for parameter in network.parameters():
             parameter.detach().zero_()
         return network.eval()
+
+    def _config_with(self, rows: int) -> Any:
+        config = copy.deepcopy(self.config)
+        for name in ("vocab_size", "decoder_vocab_size") if rows != config.vocab_size else ():
+            if hasattr(config, name):
+                setattr(config, name, rows)
+        return config
 
     def _save(self, folder: Path) -> None:
         self.config.save_pretrained(folder)

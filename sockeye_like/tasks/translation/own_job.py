@@ -14,6 +14,7 @@ from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
 from sockeye_like.nn.embedding import Factor
+from sockeye_like.runtime.meta_weights import on_meta_unless_needed
 from sockeye_like.tasks.freezing import parameter_counts
 from sockeye_like.tasks.translation.batches import OwnFraming
 from sockeye_like.tasks.translation.job import ModelToTrain
@@ -30,7 +31,8 @@ def own_model(settings: TextSettings, prepared: PreparedCorpus, inherited: Model
     config = ModelConfig(
         shape, tokenizers.takes_raw_text, ratio, tag_side, settings.languages, prepared.manifest.has_paragraphs
     )
-    model, framing = EncoderDecoder(shape), OwnFraming.of(tokenizers, bool(shape.tags))
+    with on_meta_unless_needed():
+        model, framing = EncoderDecoder(shape), OwnFraming.of(tokenizers, bool(shape.tags))
     if model.selection:
         model.selection.trains_encoder = not settings.selection.neural_vocab_selection_block_loss
     is_new = bool(model.selection and inherited and not inherited.selection)

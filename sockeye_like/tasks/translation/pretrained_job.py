@@ -16,6 +16,7 @@ from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.models.pretrained.attention import use_fast_attention
 from sockeye_like.models.pretrained.module import in_our_terms
 from sockeye_like.models.pretrained.text_model import TESTED_TYPES, PretrainedTextModel, try_architecture
+from sockeye_like.runtime.meta_weights import weights_are_needed
 from sockeye_like.tasks.freezing import parameter_counts
 from sockeye_like.tasks.pretrained_start import UNTRACEABLE, refuse_flags, resumes_pretrained, set_dropout
 from sockeye_like.tasks.translation.batches import PretrainedFraming
@@ -50,8 +51,10 @@ class PretrainedParent:
         self._files = parent.description.files()
         set_dropout(parent.description.config, settings, settings.model)
         self._dtype = getattr(torch, settings.start.lora.lora_base_dtype)
-        self._network = parent.description.empty_network(self._dtype) if is_resumed else parent.network(self._dtype)
-        if not is_resumed:
+        if is_resumed or not weights_are_needed():
+            self._network = parent.description.empty_network(self._dtype, parent.rows if parent.tuning else None)
+        else:
+            self._network = parent.network(self._dtype)
             try_architecture(self._network)
         commit = f", commit {parent.origin.revision}" if parent.origin.revision else ""
         self.identity = f"{type(self._network).__name__} of {self._network.num_parameters():,} parameters{commit}"

@@ -81,7 +81,7 @@ def try_average(
     except UserError as error:
         logger.warning("There is no average. %s", error)
         return None
-    with run.step.evaluating_other(weights):
+    with run.step.evaluating(weights):
         tally = validator.loss()
         decoded = validator.decode() if tally else None
     if tally is None or decoded is None:

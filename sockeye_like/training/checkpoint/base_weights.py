@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.meta_weights import weights_are_needed
 from sockeye_like.runtime.weight_files import BASE_NAME, load_weights
 
 
@@ -30,6 +31,8 @@ def leaving_out(model: nn.Module, names: Collection[str]) -> Iterator[None]:
 @torch.no_grad()
 def restore(base_weights: Mapping[str, Tensor], folder: Path) -> None:
     """A resume goes on with the run's own copy, since the model that it began from may have changed."""
+    if not weights_are_needed():
+        return
     stored = load_weights(folder / BASE_NAME)
     for name, tensor in base_weights.items():
         if name not in stored or stored[name].shape != tensor.shape:

@@ -60,24 +60,22 @@ class Checkpointer:
         self._rollback_is_due = False
 
     def begin(self) -> None:
-        weights = self._run.step.weights()
-
-        def write() -> None:
+        def describe() -> None:
             write_file(self.folder.state_folder / ORIGINS_NAME, origins_json(self._settings))
             self._write_description()
-            if base := self._job.start.base_weights:
-                save_tensors(on_cpu(base), self.folder.path / BASE_NAME)
-            self._write_weights(params_name(0), weights)
 
-        self._on_primary(write)
+        self._on_primary(describe)
+        if base := self._job.start.base_weights:
+            with self._run.step.evaluating():
+                self._on_primary(lambda: save_tensors(on_cpu(base), self.folder.path / BASE_NAME))
+        self._save_weights(params_name(0), self._run.step.weights())
 
     def resume(self, state: State) -> None:
         """Finish whatever a crash has left undone after the commit of `state`, and let go of its tensors."""
         del state["learner"]
         self._on_primary(self._refuse_other_vocabularies)
         self._on_primary(self._write_description)
-        self._on_primary(lambda: self._write_validated(state["validated"]))
-        del state["validated"]
+        self._save_validated(state.pop("validated"))
         if state["best"]:
             self._restore_if_lost(params_name(state["best"]["checkpoint"]))
         self._on_primary(lambda: self._publish(is_best=False))
@@ -128,20 +126,15 @@ class Checkpointer:
         state = self._run.state_dict(step_state) | {"validated": validated, "rolls_back": self._rollback_is_due}
         with _explaining_write_errors(self.folder.path):
             self.folder.states.commit({**self._header, **state}, new_best)
-
-        def write() -> None:
-            self._write_validated(validated)
-            self._publish(is_best)
-
-        self._on_primary(write)
+        self._save_validated(validated)
+        self._on_primary(lambda: self._publish(is_best))
 
     def _restore_if_lost(self, name: str) -> None:
         """The best weights may be damaged, or have been pruned after a state that has since proved damaged."""
         path = self.folder.path / name
         if not self._workers.on_primary(lambda: is_sound(path)):
             logger.warning("%s is missing or damaged, and is written again from the training state.", path)
-            best = self.folder.states.load_best()
-            self._on_primary(lambda: self._write_weights(name, best["weights"]))
+            self._save_weights(name, self.folder.states.load_best().get("weights", {}))
 
     def _refuse_other_vocabularies(self) -> None:
         """Encoded data that was made again may have other subwords, such as with another SentencePiece."""
@@ -160,9 +153,13 @@ class Checkpointer:
     def _on_primary(self, write: Callable[[], None]) -> None:
         self._workers.primary_only(_explaining_write_errors(self.folder.path)(write))
 
-    def _write_validated(self, weights: Weights | None) -> None:
-        if weights is not None:
-            self._write_weights(params_name(len(self._run.history.all_rows)), weights)
+    def _save_validated(self, part: Weights | None) -> None:
+        if self._workers.broadcast(part is not None):
+            self._save_weights(params_name(len(self._run.history.all_rows)), part or {})
+
+    def _save_weights(self, name: str, part: Weights) -> None:
+        weights = self._run.step.parallelism.gathered(part)
+        self._on_primary(lambda: self._write_weights(name, weights))
 
     def _publish(self, is_best: bool) -> None:
         if rows := self._run.history.all_rows:

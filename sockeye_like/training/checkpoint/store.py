@@ -1,22 +1,29 @@
-"""Where training states are kept: the interface that the trainer uses and its implementation for data parallelism."""
+"""Where training states are kept: the interface that the trainer uses and its implementation."""
 
 import contextlib
 import logging
 import pickle
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.runtime.files import copy_file, delete
-from sockeye_like.runtime.tensor_files import Damaged, check_archive, load_tensors, save_tensors
+from sockeye_like.runtime.ownership import check_owned
+from sockeye_like.runtime.tensor_files import Damaged, load_tensors, save_tensors
 from sockeye_like.training.distributed.workers import Workers
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 logger = logging.getLogger(__name__)
 
 #: In format 1, every state holds all of "best" itself, and there is no "rolls_back".
 FORMAT = 2
+#: Format 2 with references to sharded tensors. Only a file that has them is given this number.
+SHARDED_FORMAT = 3
 
 #: All that a resume needs, as plain containers and tensors. Most entries are small and the same on every worker.
 #: Three are large, and each worker has only its own part of them, as its `Parallelism` divides them:
@@ -55,14 +62,18 @@ class StateStore(Protocol):
 
 
 class StateFiles:
-    """A `StateStore` for data parallelism. The primary writes each state as one file, which commits in one rename.
+    """A `StateStore`. The primary writes each state as one file, which commits in one rename.
 
     Where the best checkpoint is not the state's own, the state has a second file, ``best.N.pt``, which is written
     before the commit. It is a copy, so that the two states on disk share no file.
+
+    With a `mesh`, all workers first write their rows of a file's large tensors into a folder of the same name. Either
+    kind of state can be loaded with any mesh, or with none.
     """
 
-    def __init__(self, folder: Path, workers: Workers) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, workers: Workers, mesh: "DeviceMesh | None" = None) -> None:
+        self._folder, self._mesh = folder, mesh
+        self._format = FORMAT if mesh is None else SHARDED_FORMAT
         self._workers = workers
         #: The files of the state that was last read or written, and so is known to be undamaged
         self._intact: list[Path] = []
@@ -75,14 +86,49 @@ class StateFiles:
 
     def load(self) -> State | None:
         state = self._workers.primary_only(self._read_newest)
-        small_entries = self._workers.broadcast(state and state | _NO_PART)
+        state = self._with_shards(state, self._intact[0] if state else None)
+        small_entries = self._workers.broadcast(state | _NO_PART if state and self._workers.is_primary else None)
         return state or small_entries
 
     def load_best(self) -> State:
-        return self._workers.primary_only(lambda: self._from_best(lambda path: _read(path)["best"])) or {}
+        def read(path: Path) -> tuple[State, Path]:
+            return {key: value for key, value in _read(path).items() if key in ("format", "best")}, path
+
+        content, path = self._workers.primary_only(lambda: self._from_best(read)) or (None, None)
+        best: State = (self._with_shards(content, path) or {}).get("best", {})
+        return best
 
     def commit(self, state: State, new_best: State | None) -> None:
+        if self._mesh is not None:
+            # Each machine may know the folder by another path.
+            path = self._folder / self._workers.on_primary(self._next_path).name
+            if new_best and "moments" not in new_best:
+                state, new_best = self._save_shards(state, path), self._save_shards(new_best, _companion(path))
+            else:
+                state, new_best = self._save_shards({"state": state, "best": new_best}, path).values()
         self._workers.primary_only(lambda: self._write(state, new_best))
+
+    def _save_shards(self, content: State, path: Path) -> State:
+        from sockeye_like.training.checkpoint import shards
+
+        self._workers.primary_only(lambda: _delete_shards(_shards_of(path)))
+        references: State = shards.save(content, _shards_of(path), self._workers)
+        return references
+
+    def _with_shards(self, content: State | None, path: Path | None) -> State | None:
+        """The primary has read `content` from `path`. If that is sharded, each worker of a mesh gets its part."""
+        is_sharded = content is not None and content["format"] == SHARDED_FORMAT
+        if not (sharded := self._workers.broadcast((content, _shards_of(path).name) if is_sharded and path else None)):
+            return content
+        from sockeye_like.training.checkpoint import shards
+
+        run = self._workers.primary_only if self._mesh is None else self._workers.together
+        loaded: State | None = run(lambda: shards.load(sharded[0], self._folder / sharded[1], self._mesh))
+        return loaded
+
+    def _next_path(self) -> Path:
+        earlier = self.paths()
+        return self._folder / f"state.{_serial(earlier[0]) + 1 if earlier else 1:06d}.pt"
 
     def _files(self, kind: str) -> list[Path]:
         return [path for path in self._folder.glob(f"{kind}.*.pt") if re.fullmatch(rf"{kind}\.\d+\.pt", path.name)]
@@ -114,23 +160,25 @@ class StateFiles:
 
     def _write(self, state: State, new_best: State | None) -> None:
         """Two states remain: the new one, and the last undamaged one to fall back on."""
-        earlier = self.paths()
-        path = self._folder / f"state.{_serial(earlier[0]) + 1 if earlier else 1:06d}.pt"
+        earlier, path = self.paths(), self._next_path()
         summary = _summary(new_best) if new_best else self._best
         best, holder = summary, _companion(path)
         if new_best and "moments" in new_best:
             # These are the tensors of "learner", so they take no room.
             best, holder = new_best, path
         elif new_best:
-            save_tensors({"format": FORMAT, "best": new_best}, holder)
+            save_tensors({"format": self._format, "best": new_best}, holder)
         elif best:
-            self._from_best(lambda source: copy_file(_check(source), holder))
-        save_tensors({"format": FORMAT, **state, "best": best}, path)
+            self._from_best(lambda source: _copy(_check(source), holder))
+        save_tensors({"format": self._format, **state, "best": best}, path)
         kept, self._intact = self._intact, [path, holder]
         self._best, self._best_files = summary, [holder] if new_best else [holder, *self._best_files[:1]]
         for old in (*earlier, *self._files("best")):
             if old not in (*kept, *self._intact):
                 delete(old)
+        for old in self._folder.glob("*.shards"):
+            if old.with_suffix(".pt") not in (*kept, *self._intact):
+                _delete_shards(old)
 
     def _from_best(self, use: Callable[[Path], Result]) -> Result:
         for path in self._best_files:
@@ -156,6 +204,24 @@ def _companion(state: Path) -> Path:
     return state.with_name(state.name.replace("state", "best"))
 
 
+def _shards_of(path: Path) -> Path:
+    return path.with_suffix(".shards")
+
+
+def _delete_shards(folder: Path) -> None:
+    check_owned(folder)
+    if folder.exists():
+        shutil.rmtree(folder)
+
+
+def _copy(source: Path, path: Path) -> None:
+    _delete_shards(_shards_of(path))
+    for file in _shards_of(source).glob("[!.]*"):
+        _shards_of(path).mkdir(exist_ok=True)
+        copy_file(file, _shards_of(path) / file.name)
+    copy_file(source, path)
+
+
 def _summary(best: State) -> State:
     return {"checkpoint": best["checkpoint"], "has_moments": "moments" in best}
 
@@ -172,16 +238,19 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _check(path: Path) -> Path:
-    with _reading(path):
-        check_archive(path)
+    _read(path, device="meta")
     return path
 
 
-def _read(path: Path) -> State:
+def _read(path: Path, device: str = "cpu") -> State:
     with _reading(path):
-        state = load_tensors(path)
+        state = load_tensors(path, device)
         if not (isinstance(state, dict) and "format" in state):
             raise Damaged("it is no training state")
-    if state["format"] > FORMAT:
-        raise UserError(f"{path} has format {state['format']}, but this release reads up to {FORMAT}. Upgrade.")
+        if state["format"] == SHARDED_FORMAT:
+            from sockeye_like.training.checkpoint import shards
+
+            shards.check(_shards_of(path))
+    if state["format"] > SHARDED_FORMAT:
+        raise UserError(f"{path} has format {state['format']}, but this release reads up to {SHARDED_FORMAT}. Upgrade.")
     return state

@@ -13,10 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from sockeye_like.config.optimization import OptimizerOptions
+from sockeye_like.core.protocols import Job
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import ddp_without_buffer_sync
-from sockeye_like.runtime.weight_files import Weights, on_cpu
-from sockeye_like.training.distributed.parallelism import OptimizerState
+from sockeye_like.runtime.weight_files import Weights, copy_to_cpu, on_cpu
+from sockeye_like.training.distributed.parallelism import OptimizerState, clip_by
 from sockeye_like.training.distributed.workers import Workers
 
 _HOOKS: dict[str, Any] = {
@@ -29,7 +30,7 @@ _HOOKS: dict[str, Any] = {
 class DataParallel:
     """A `Parallelism`. All workers hold the same state, so the primary saves all of it and the others nothing."""
 
-    is_replicated = True
+    is_replicated, mesh = True, None
 
     def __init__(self, workers: Workers, gradient_compression: str) -> None:
         self._workers = workers
@@ -44,10 +45,14 @@ class DataParallel:
             return None
         return f"DDP over {cuda.collective_backend(self._workers.device)}"
 
-    def place(self, model: nn.Module, is_same_everywhere: bool) -> None:
-        if self._workers.count > 1 and not is_same_everywhere:
-            self.load_full_weights(model, self.full_weights(model))
+    def place(self, job: Job) -> None:
+        model = job.task.model
+        if self._workers.count > 1 and not job.start.is_seeded:
+            self.load_weights(model, self.own_weights(model, copy=False))
         model.to(self._workers.device)
+
+    def release(self, has_failed: bool) -> None:
+        """The model is whole as it is."""
 
     def wrap(self, module: nn.Module, trial_pass: Callable[[nn.Module], None]) -> nn.Module:
         if self._workers.control is None:
@@ -70,17 +75,19 @@ class DataParallel:
     def clip_gradients(self, parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         norm = nn.utils.get_total_norm(gradients, options.gradient_norm_order)
-        threshold = options.gradient_clipping_threshold
-        if threshold > 0 and options.gradient_clipping_type == "norm":
-            nn.utils.clip_grads_with_norm_(parameters, threshold, norm)
-        if threshold > 0 and options.gradient_clipping_type == "abs":
-            nn.utils.clip_grad_value_(parameters, threshold)
+        clip_by(norm, parameters, options)
         return norm
 
-    def full_weights(self, model: nn.Module) -> Weights:
-        return on_cpu(model.state_dict()) if self._workers.is_primary else {}
+    def whole_on_primary(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
-    def load_full_weights(self, model: nn.Module, weights: Weights) -> None:
+    def own_weights(self, model: nn.Module, copy: bool) -> Weights:
+        return (copy_to_cpu if copy else on_cpu)(model.state_dict()) if self._workers.is_primary else {}
+
+    def gathered(self, weights: Weights) -> Weights:
+        return weights
+
+    def load_weights(self, model: nn.Module, weights: Weights) -> None:
         model.load_state_dict(self._broadcast(weights))
 
     def optimizer_state(self, optimizer: Optimizer) -> OptimizerState:

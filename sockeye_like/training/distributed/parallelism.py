@@ -1,14 +1,18 @@
-"""How the workers share one model. The training step knows only this interface; `ddp.py` implements it."""
+"""How the workers share one model. The training step knows only this interface; `ddp.py` and `fsdp.py` implement it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sockeye_like.config.optimization import OptimizerOptions
+from sockeye_like.core.protocols import Job
 from sockeye_like.runtime.weight_files import Weights
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 #: What an optimizer keeps for each parameter, by the parameter's index in the optimizer
 OptimizerState = dict[int, dict[str, Any]]
@@ -25,8 +29,15 @@ class Parallelism(Protocol):
     def is_replicated(self) -> bool:
         """Whether the primary holds the whole state, and so can save it when the other workers are lost."""
 
-    def place(self, model: nn.Module, is_same_everywhere: bool) -> None:
+    @property
+    def mesh(self) -> "DeviceMesh | None":
+        """Over which the state's tensors are sharded, if they are."""
+
+    def place(self, job: Job) -> None:
         """Put the model on the workers' devices, with the primary's weights. The optimizer is built afterward."""
+
+    def release(self, has_failed: bool) -> None:
+        """At the end. After a failure it must use no collective."""
 
     def wrap(self, module: nn.Module, trial_pass: Callable[[nn.Module], None]) -> nn.Module:
         """Returns what training calls in place of `module`, which already has its precision and its trace.
@@ -46,17 +57,29 @@ class Parallelism(Protocol):
     def clip_gradients(self, parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
         """Returns the norm of the whole gradient before clipping, which must be the same on every worker."""
 
-    def full_weights(self, model: nn.Module) -> Weights:
-        """On the primary, the whole state dict on the CPU, which may share the model's memory.
+    def whole_on_primary(self) -> AbstractContextManager[None]:
+        """While it lasts, the primary's model is whole and can be called without the other workers."""
 
-        The other workers may get an empty one.
-        """
+    def own_weights(self, model: nn.Module, copy: bool) -> Weights:
+        """The part of the state dict that this worker is to save. Without `copy`, it may share the model's memory."""
 
-    def load_full_weights(self, model: nn.Module, weights: Weights) -> None:
-        """Give the primary's `weights` to every worker's model."""
+    def gathered(self, weights: Weights) -> Weights:
+        """From such parts: on the primary, the whole state dict on the CPU. The other workers may get an empty one."""
+
+    def load_weights(self, model: nn.Module, weights: Weights) -> None:
+        """`weights` are such parts, or whole on the primary."""
 
     def optimizer_state(self, optimizer: Optimizer) -> OptimizerState:
         """The part that this worker is to save, which may share the optimizer's memory."""
 
     def load_optimizer_state(self, optimizer: Optimizer, state: OptimizerState) -> None:
         """The reverse of `optimizer_state`. The optimizer may adopt the tensors of `state`, and change them."""
+
+
+def clip_by(norm: Tensor, parameters: Sequence[Tensor], options: OptimizerOptions) -> None:
+    """`norm` is that of the whole gradient."""
+    threshold = options.gradient_clipping_threshold
+    if threshold > 0 and options.gradient_clipping_type == "norm":
+        nn.utils.clip_grads_with_norm_(parameters, threshold, norm)
+    if threshold > 0 and options.gradient_clipping_type == "abs":
+        nn.utils.clip_grad_value_(parameters, threshold)

@@ -8,12 +8,12 @@ from sockeye_like.config.training import PrecisionOptions
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.devices import has_bfloat16
 from sockeye_like.training.precision import apex
-from sockeye_like.training.precision.modes import Autocast, HalfWeights, Precision
+from sockeye_like.training.precision.modes import Autocast, HalfShards, HalfWeights, Precision
 
 logger = logging.getLogger(__name__)
 
 
-def choose_precision(options: PrecisionOptions, device: torch.device) -> Precision:
+def choose_precision(options: PrecisionOptions, device: torch.device, is_sharded: bool = False) -> Precision:
     if options.apex_amp:
         amp = apex.import_amp()
         apex.require_gpu(device)
@@ -21,7 +21,8 @@ def choose_precision(options: PrecisionOptions, device: torch.device) -> Precisi
     dtype = _half_type(options, device) if options.amp else None
     if dtype is None:
         return Precision()
-    return HalfWeights(device, dtype) if options.amp_level == "O2" else Autocast(device, dtype)
+    kind = Autocast if options.amp_level != "O2" else HalfShards if is_sharded else HalfWeights
+    return kind(device, dtype)
 
 
 def _half_type(options: PrecisionOptions, device: torch.device) -> torch.dtype | None:

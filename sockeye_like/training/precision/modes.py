@@ -17,6 +17,8 @@ class Precision:
 
     description = "float32"
     is_float16 = False
+    #: What a sharded model's weights are gathered as, if not as they are
+    weight_type: torch.dtype | None = None
 
     @property
     def scale(self) -> float:
@@ -168,19 +170,13 @@ class WorkingCopies:
             self.refresh()
 
 
-class HalfWeights(_Half):
-    """Level O2: the model holds half-precision weights, and the optimizer their float32 masters."""
+class HalfShards(_Half):
+    """Level O2 for a sharded model, whose layers FSDP makes from the float32 shards in half precision."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
+        self.weight_type = dtype
         self.description += ", half-precision weights with float32 masters (O2)"
-
-    def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        super().attach(model, optimizer)
-        self._copies = WorkingCopies(model, put_in_copies(model, model.parameters(), self._dtype))
-
-    def detach(self) -> None:
-        self._copies.put_masters_back()
 
     def cast_inputs(self, inputs: Inputs) -> Inputs:
         def halved(leaf: Any) -> Any:
@@ -188,6 +184,17 @@ class HalfWeights(_Half):
 
         result: Inputs = map_leaves(halved, inputs)
         return result
+
+
+class HalfWeights(HalfShards):
+    """Level O2: the model holds half-precision weights, and the optimizer their float32 masters."""
+
+    def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        super().attach(model, optimizer)
+        self._copies = WorkingCopies(model, put_in_copies(model, model.parameters(), self._dtype))
+
+    def detach(self) -> None:
+        self._copies.put_masters_back()
 
     def unscale(self) -> bool:
         halves, widened = [], []

@@ -1,0 +1,302 @@
+"""Fully sharded data parallelism: each worker holds a share of the weights, the gradients and the optimizer state.
+
+Between two passes the model is a plain module, and its own parameters hold this worker's rows. So the optimizer, the
+moving average and loss scaling need to know nothing of sharding. FSDP2 is in the model only for a pass.
+"""
+
+import collections
+import contextlib
+import functools
+import math
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from sockeye_like.config.optimization import OptimizerOptions
+from sockeye_like.config.training import ExecutionOptions
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Job, is_filler
+from sockeye_like.runtime import compat, cuda
+from sockeye_like.runtime.weight_files import Weights, on_cpu
+from sockeye_like.training.checkpoint.shards import as_sharded, own_rows
+from sockeye_like.training.distributed.parallelism import OptimizerState, clip_by
+from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.memory import layers_to_shard
+from sockeye_like.training.precision.modes import Precision
+
+_REDUCED_AS = {"none": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+#: These step each number by itself, so a worker's rows are all that they need.
+_ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
+
+
+class FullySharded:
+    """A `Parallelism`. The primary starts with the whole weights, and holds them again to validate and to save."""
+
+    is_replicated = False
+
+    def __init__(self, workers: Workers, options: ExecutionOptions, precision: Precision) -> None:
+        self._workers, self._precision = workers, precision
+        self.mesh = _mesh(workers, options.hybrid_shard)
+        self._shard_group = self.mesh.get_group(self.mesh.ndim - 1)
+        self._policy = MixedPrecisionPolicy(
+            precision.weight_type, _REDUCED_AS[options.gradient_compression], cast_forward_inputs=False
+        )
+        #: For each of the model's own parameters: where the model has it, and FSDP's parameter with the same memory
+        self._places = collections.defaultdict[Tensor, list[tuple[nn.Module, str]]](list)
+        self._sharded: dict[Tensor, DTensor] = {}
+        self._uses: _Uses | None = None
+
+    @property
+    def description(self) -> str:
+        text = f"FSDP over {cuda.collective_backend(self._workers.device)}, in {self._shard_group.size()} shards"
+        return f"{text} on each of {self.mesh.size(0)} machines" if self.mesh.ndim > 1 else text
+
+    def place(self, job: Job) -> None:
+        model = self._model = job.task.model
+        self._is_the_users = job.needs_checked_trace
+        self._workers.together(functools.partial(_check, job, self._workers.is_primary))
+        real = {one: nn.Parameter(torch.empty(0), one.requires_grad) for one in model.parameters() if one.is_meta}
+        for module in model.modules():
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                self._places[real.get(parameter, parameter)].append((module, name))
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, self._primarys(buffer))
+        self._put_in(lambda parameter: parameter)
+        self._changes, units = compat.ModuleChanges(model), [*layers_to_shard(model), model]
+        members = [self._shard(unit) for unit in units]
+        if job.may_skip_parameters:
+            places = [{one: self._places[one][0] for one in own} for own in members]
+            self._uses = _Uses(dict(zip(units, places, strict=True)), self._workers)
+        self._changes.record()
+        self._set_fsdp_aside()
+        if job.own_optimizer:
+            state = job.own_optimizer.optimizer.state
+            for owner, values in state.items():
+                state[owner] = {key: self._own_part(value, owner) for key, value in values.items()}
+
+    def release(self, has_failed: bool) -> None:
+        """A user's model gets its shapes back, on the CPU. After a failure the other workers' rows are out of reach."""
+        self._changes.forget()
+        for parameter, sharded in self._sharded.items() if self._is_the_users else ():
+            lost = functools.partial(torch.full, sharded.shape, math.nan, dtype=sharded.dtype)
+            parameter.data = lost() if has_failed else self._whole(parameter).cpu()
+        if self._is_the_users:
+            self._model.cpu()
+
+    def wrap(self, module: nn.Module, trial_pass: Callable[[nn.Module], None]) -> nn.Module:
+        return module
+
+    @contextlib.contextmanager
+    def backward_pass(self, synchronize: bool) -> Iterator[None]:
+        """Each pass reduces its gradients among the shards, or every worker would hold all of them."""
+        self._changes.apply()
+        self._put_in(self._sharded.__getitem__)
+        try:
+            cast(FSDPModule, self._model).set_requires_all_reduce(synchronize or self.mesh.ndim == 1)
+            yield
+        finally:
+            self._set_fsdp_aside()
+        if synchronize:
+            self._take_gradients()
+
+    def seconds_waited(self) -> float:
+        """The waits lie within every layer."""
+        return 0.0
+
+    def clip_gradients(self, parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
+        norm = self._gradient_norm(parameters, options.gradient_norm_order)
+        clip_by(norm, parameters, options)
+        return norm
+
+    @contextlib.contextmanager
+    def whole_on_primary(self) -> Iterator[None]:
+        rows = {parameter: parameter.data for parameter in self._sharded}
+        try:
+            for parameter in self._sharded:
+                whole = self._whole(parameter)
+                if self._workers.is_primary:
+                    parameter.data = whole
+            yield
+        finally:
+            for parameter, own in rows.items():
+                parameter.data = own
+
+    def own_weights(self, model: nn.Module, copy: bool) -> Weights:
+        state = model.state_dict(keep_vars=True)
+        parts = {one: self._as_part(one.detach().clone() if copy else one.detach(), one) for one in state.values()}
+        return {name: parts[one] for name, one in state.items()}
+
+    def gathered(self, weights: Weights) -> Weights:
+        whole: dict[Tensor, Tensor] = {}
+        for part in dict.fromkeys(weights.values()):
+            tensor = part.full_tensor() if isinstance(part, DTensor) else part
+            if self._workers.is_primary:
+                whole[part] = tensor.cpu()
+        return on_cpu({name: whole[part] for name, part in weights.items()}) if self._workers.is_primary else {}
+
+    def load_weights(self, model: nn.Module, weights: Weights) -> None:
+        state = model.state_dict(keep_vars=True)
+        model.load_state_dict(self._own_parts(weights, lambda name: state.get(name)))
+
+    def optimizer_state(self, optimizer: Optimizer) -> OptimizerState:
+        parameters = _parameters_of(optimizer)
+        return {
+            index: {key: self._as_part(value, parameters[index]) for key, value in values.items()}
+            for index, values in optimizer.state_dict()["state"].items()
+        }
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: OptimizerState) -> None:
+        parameters, own = _parameters_of(optimizer), collections.defaultdict[int, dict[str, Any]](dict)
+        flat = {(index, key): value for index, values in state.items() for key, value in values.items()}
+        for (index, key), value in self._own_parts(flat, lambda place: parameters[place[0]]).items():
+            own[index][key] = value
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": own})
+
+    def _shard(self, unit: nn.Module) -> list[Tensor]:
+        """Returns the parameters that no earlier unit has taken. Only these are whole on every worker, for now."""
+        members: list[Tensor] = [one for one in unit.parameters() if not isinstance(one, DTensor)]
+        for parameter in members:
+            parameter.data = self._primarys(parameter)
+        # The loss uses the output layer after the forward pass.
+        fully_shard(unit, mesh=self.mesh, mp_policy=self._policy, reshard_after_forward=unit is not self._model)
+        for parameter in members:
+            self._sharded[parameter] = getattr(*self._places[parameter][0])
+            parameter.data = self._sharded[parameter].to_local().detach()
+        return members
+
+    def _primarys(self, tensor: Tensor) -> Tensor:
+        sent = on_cpu({"": tensor})[""] if self._workers.is_primary else tensor
+        return self._workers.broadcast(sent).to(self._workers.device).contiguous()
+
+    @torch.no_grad()
+    def _whole(self, parameter: Tensor) -> Tensor:
+        return self._sharded[parameter].full_tensor()
+
+    def _put_in(self, choose: Callable[[Tensor], Tensor]) -> None:
+        for parameter, places in self._places.items():
+            for module, name in places:
+                setattr(module, name, choose(parameter))
+
+    def _set_fsdp_aside(self) -> None:
+        self._changes.undo()
+        self._put_in(lambda parameter: parameter)
+
+    def _take_gradients(self) -> None:
+        unused = self._uses.unused_everywhere() if self._uses else ()
+        for parameter, sharded in self._sharded.items():
+            gradient, sharded.grad = sharded.grad, None
+            # FSDP may move the rows in its first pass.
+            parameter.data = sharded.to_local().detach()
+            if isinstance(gradient, DTensor) and parameter not in unused:
+                parameter.grad = gradient.to_local()
+        if self._precision.is_float16:
+            # An overflow on one worker must lower the loss scale on all.
+            spoiler = 0 * self._gradient_norm(list(self._sharded), math.inf)
+            for gradient in _gradients_of(list(self._sharded))[:1]:
+                gradient.add_(spoiler)
+
+    def _gradient_norm(self, parameters: Sequence[Tensor], order: float) -> Tensor:
+        norms = torch.zeros(self._shard_group.size(), device=self._workers.device)
+        norms[self._shard_group.rank()] = nn.utils.get_total_norm(_gradients_of(parameters), order)
+        dist.all_reduce(norms, group=self._shard_group)
+        norm: Tensor = torch.linalg.vector_norm(norms, order)
+        return norm
+
+    def _as_part(self, value: Any, parameter: Tensor) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if parameter in self._sharded and value.shape == parameter.shape:
+            return as_sharded(value, self._sharded[parameter].shape, self.mesh)
+        return value.cpu()
+
+    def _own_part(self, value: Any, parameter: Tensor | None) -> Any:
+        is_whole = parameter in self._sharded and getattr(value, "shape", None) == self._sharded[parameter].shape
+        return value[own_rows(len(value), self.mesh)].clone() if is_whole else value
+
+    def _own_parts(self, entries: Mapping[Any, Any], parameter_of: Callable[[Any], Tensor | None]) -> dict[Any, Any]:
+        """Every worker has what is sharded already. The primary sends the rest, one tensor at a time."""
+        workers = self._workers
+        return {
+            key: entries[key].to_local()
+            if is_sharded
+            else self._own_part(workers.broadcast(entries.get(key)), parameter_of(key))
+            for key, is_sharded in workers.broadcast({k: isinstance(v, DTensor) for k, v in entries.items()}).items()
+        }
+
+
+class _Uses:
+    """For a model whose batches may leave parameters out. Its layers must still be the same on every worker."""
+
+    def __init__(self, units: Mapping[nn.Module, Mapping[Tensor, tuple[nn.Module, str]]], workers: Workers) -> None:
+        """The last of the `units` is the model."""
+        self._workers, self._watched = workers, set[Tensor]()
+        self._is_used = {parameter: False for places in units.values() for parameter in places}
+        for number, (unit, places) in enumerate(units.items()):
+            unit.register_forward_pre_hook(functools.partial(self._check_in_step, number), prepend=True)
+            unit.register_forward_pre_hook(functools.partial(self._watch, places))
+        unit.register_forward_hook(functools.partial(self._check_in_step, -1))
+        cast(FSDPModule, unit).set_reduce_scatter_unused_params(True)
+
+    def unused_everywhere(self) -> set[Tensor]:
+        """In this update. With a gradient of zero, momentum and weight decay would still move them."""
+        users = self._workers.gather_numbers(list(self._is_used.values())).sum(0).tolist()
+        self._is_used = dict.fromkeys(self._is_used, False)
+        return {parameter for parameter, count in zip(self._is_used, users, strict=True) if not count}
+
+    def _check_in_step(self, number: int, *_: Any) -> None:
+        """Layers of one shape would otherwise be put together from each other's shards, without an error."""
+        if len(self._workers.gather_numbers([number]).unique()) > 1:
+            raise UserError("--parallel fsdp needs every batch to run the same layers, in one order. Use ddp.")
+
+    def _watch(self, places: Mapping[Tensor, tuple[nn.Module, str]], *_: Any) -> None:
+        for parameter, place in places.items():
+            if (whole := getattr(*place)).requires_grad and whole not in self._watched:
+                self._watched.add(whole)
+                whole.register_hook(functools.partial(self._note, parameter))
+
+    def _note(self, parameter: Tensor, gradient: Tensor | None) -> None:
+        self._is_used[parameter] |= gradient is not None and not is_filler()
+
+
+def _mesh(workers: Workers, within_machines: bool) -> DeviceMesh:
+    hosts = workers.gather(_machine())
+    size = hosts.count(hosts[0]) if within_machines else workers.count
+    if size == workers.count:
+        return DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), workers.device.type)
+    if hosts != [host for host in dict.fromkeys(hosts) for _ in range(size)]:
+        raise UserError("--hybrid-shard needs the same number of workers on each machine, with ranks in a row.")
+    return init_device_mesh(workers.device.type, (workers.count // size, size), mesh_dim_names=("machines", "shards"))
+
+
+def _machine() -> str:
+    return socket.gethostname()
+
+
+def _check(job: Job, is_primary: bool) -> None:
+    for name, parameter in job.task.model.named_parameters():
+        if parameter.is_meta and (is_primary or job.own_optimizer):
+            raise UserError(f"{name} is on the meta device. Only a secondary worker without an optimizer may do that.")
+        if not parameter.ndim:
+            raise UserError(f"--parallel fsdp cannot shard {name}, which has no axis. Give it the shape (1,).")
+    kind = type(job.own_optimizer.optimizer) if job.own_optimizer else torch.optim.SGD
+    if kind not in [getattr(torch.optim, name) for name in _ELEMENTWISE]:
+        raise UserError(f"--parallel fsdp cannot use {kind.__name__}. It takes torch's {', '.join(_ELEMENTWISE)}.")
+    if job.may_skip_parameters and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        raise UserError(f"--parallel fsdp needs a newer torch than {torch.__version__} for this model, such as 2.13.")
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """A worker may have no rows of a small parameter."""
+    return [one.grad for one in parameters if one.grad is not None and one.grad.numel()]
