@@ -19,6 +19,7 @@ from sockeye_like.nn.products import product
 from sockeye_like.runtime.devices import has_bfloat16
 from sockeye_like.runtime.process import keep_freed_memory
 
+CONTESTS = ("peers", "release", "execution", "workers", "sharding", "threads")
 _ENVIRONMENTS = {"ours": dict, "0.1": release_environment, "sockeye": sockeye_environment, "eole": eole_environment}
 
 
@@ -40,6 +41,8 @@ def entries(contest: str, device: torch.device) -> list[Entry]:
         return [Entry("ours", f"{amp}--execution {kind}") for kind in ("trace", "eager", "compile")]
     if contest == "workers":
         return [Entry("ours", f"{amp}--threads 1", workers) for workers in (1, 2)]
+    if contest == "sharding":
+        return [Entry("ours", f"{amp}--threads 1 --parallel {kind}", 2) for kind in ("ddp", "fsdp")]
     if contest == "threads":
         return [Entry("ours", "--threads 1"), Entry("ours"), Entry("0.1")]
     half = [Entry("ours", "--amp"), Entry("ours", "--amp --amp-level O2")] * bool(amp or has_bfloat16(device))
@@ -66,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with tokenized train.en, train.de, val.en and val.de")
     parser.add_argument("--model", choices=SHAPES, default="small")
-    parser.add_argument("--contest", choices=("peers", "release", "execution", "workers", "threads"), default="peers")
+    parser.add_argument("--contest", choices=CONTESTS, default="peers")
     parser.add_argument("--busy", type=int, default=0, help="so many busy programs share the machine")
     parser.add_argument("--gpu", action="store_true", help="train on a GPU, with a vocabulary of 32,000")
     parser.add_argument("--rounds", type=int, default=15, help="timed turns of each trainer")

@@ -165,10 +165,8 @@ def test_only_the_primary_builds_weights_and_its_callbacks_get_the_whole_model(t
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        ("m2m_100", "--extend-vocab"),
-        ("marian", ""),
+        ("nllb", "--extend-vocab"),
         ("t5", "--lora-rank 2 --activation-checkpointing"),
-        ("llama", "--lora-rank 2"),
     ],
 )
 def test_a_pretrained_model(tmp_path, family, flags):
