@@ -23,7 +23,7 @@ WHISPER = "openai/whisper-tiny"
 #: The model, and the flags beside the preset
 RUNS = {
     "whisper": (WHISPER, "--source-lang en"),
-    "wav2vec2": ("facebook/wav2vec2-base-960h", "--max-num-epochs 1 --batch-frames 1500"),
+    "wav2vec2": ("facebook/wav2vec2-base-960h", "--max-num-epochs 1 --batch-frames 1500 --speed-perturbation 0"),
 }
 THEIR_UPDATES, THEIR_BATCH_SIZE = 4, 8
 

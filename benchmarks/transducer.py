@@ -31,7 +31,7 @@ def measure(way: str) -> None:
     for _ in range(2):
         start = time.perf_counter()
         if way == "sliced":
-            loss = transducer.transducer_loss(frames, lengths, predictions, labels, counts, output)
+            loss = transducer.transducer_losses(frames, lengths, predictions, labels, counts, output).sum()
         else:
             loss = unsliced(frames, predictions, labels, output)
         loss.backward()

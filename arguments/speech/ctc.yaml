@@ -10,10 +10,11 @@ feature_normalization: level
 speed_perturbation: 0.15
 frequency_masks: 2
 frequency_mask_share: 0.2
-time_masks: 4
-noise_share: 0.4
-reverberation_share: 0.15
-telephone_share: 0.25
+time_masks: 8
+noise_share: 0.25
+reverberation_share: 0.1
+telephone_share: 0.15
+r_drop: 0.4
 
 encoder: conformer
 subsampling_channels: 24
@@ -34,7 +35,7 @@ gradient_clipping_threshold: 5
 initial_learning_rate: 0.005
 learning_rate_warmup: 200
 learning_rate_scheduler_type: linear-decay
-max_num_epochs: 90
+max_num_epochs: 70
 ema_decay: 0.998
 
 checkpoint_interval: 400

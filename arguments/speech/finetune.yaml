@@ -4,7 +4,9 @@ task: speech
 
 amp: true
 amp_level: O2
-batch_frames: 3000  # for one worker
+batch_frames: 2000  # for one worker
+full_window_share: 0.1
+speed_perturbation: 0.1
 label_smoothing: 0
 
 optimizer: adamw
@@ -12,7 +14,7 @@ optimizer_betas: 0.9:0.98
 gradient_clipping_type: norm
 learning_rate_warmup: 30
 learning_rate_scheduler_type: linear-decay
-max_num_epochs: 3
+max_num_epochs: 4
 
 decode_and_evaluate: 32
 optimized_metric: wer

@@ -2,7 +2,7 @@
 # It suits about an hour of speech, in any alphabet and at any sample rate.
 task: speech
 objective: transducer
-ctc_weight: 0.3
+ctc_weight: 0.5
 predictor_context: 2  # with 1, a label looks the same before and after its repeat, which is then dropped
 
 subword: unigram
@@ -12,10 +12,11 @@ feature_normalization: level
 speed_perturbation: 0.15
 frequency_masks: 2
 frequency_mask_share: 0.2
-time_masks: 4
-noise_share: 0.4
-reverberation_share: 0.15
-telephone_share: 0.25
+time_masks: 8
+noise_share: 0.25
+reverberation_share: 0.1
+telephone_share: 0.15
+r_drop: 0.4
 
 encoder: conformer
 subsampling_channels: 24
@@ -36,7 +37,7 @@ gradient_clipping_threshold: 5
 initial_learning_rate: 0.005
 learning_rate_warmup: 200
 learning_rate_scheduler_type: linear-decay
-max_num_epochs: 60
+max_num_epochs: 80
 ema_decay: 0.998
 
 checkpoint_interval: 400

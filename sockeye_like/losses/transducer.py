@@ -13,7 +13,7 @@ from sockeye_like.runtime import cuda
 _CPU_SLICE, _GPU_SLICE = 2**20, 2**26
 
 
-def transducer_loss(
+def transducer_losses(
     frames: Tensor,
     lengths: Tensor,
     predictions: Tensor,
@@ -22,7 +22,7 @@ def transducer_loss(
     output: nn.Linear,
     slice_cells: int | None = None,
 ) -> Tensor:
-    """The sum over the rows, for the logits ``output(tanh(frame + prediction))``.
+    """Of each row, for the logits ``output(tanh(frame + prediction))``.
 
     `frames` are (rows, T, size), `predictions` (rows, U + 1, size) and `labels` (rows, U). With `lengths` and
     `label_counts` on the CPU, the host never waits for a GPU.
@@ -45,7 +45,7 @@ def transducer_loss(
     lattice = frames.new_zeros((rows, places, times, 2), dtype=torch.float64)
     blanks, emissions = lattice.index_put((row, place, time), picked.double()).unbind(3)
     ends = torch.arange(rows, device=frames.device), label_counts, lengths - 1
-    return -(_arrivals(blanks, emissions) + blanks)[ends].sum().to(picked.dtype)
+    return -(_arrivals(blanks, emissions) + blanks)[ends].to(picked.dtype)
 
 
 class _SlicedJoint(torch.autograd.Function):

@@ -3,8 +3,10 @@
 Only layers of exactly torch's types are swapped. An adapter around a linear layer still runs, and calls the fast one.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from torch import nn
@@ -16,6 +18,7 @@ from sockeye_like.runtime.compat import may_have_forward_hooks
 Module = TypeVar("Module", bound=nn.Module)
 
 _FOR_TRAINING: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: TrainingLinear, nn.Dropout: Dropout}
+_is_sparing = ContextVar("is_sparing", default=False)
 
 
 def swap_for_training(model: nn.Module) -> None:
@@ -34,6 +37,16 @@ def is_plain_linear(layer: nn.Module) -> bool:
     )
 
 
+@contextlib.contextmanager
+def sparing_memory(is_sparing: bool) -> Iterator[None]:
+    """Copies for decoding that are made meanwhile rearrange no weights, which would take their memory a second time."""
+    token = _is_sparing.set(is_sparing)
+    try:
+        yield
+    finally:
+        _is_sparing.reset(token)
+
+
 def copy_for_decoding(module: Module, unchanged: tuple[type[nn.Module], ...] = ()) -> Module:
     """A copy in evaluation mode that shares the parameters. The original is left alone, and threads may share the copy.
 
@@ -45,7 +58,7 @@ def copy_for_decoding(module: Module, unchanged: tuple[type[nn.Module], ...] = (
     """
     attributes = {name: value.copy() if isinstance(value, dict) else value for name, value in vars(module).items()}
     kind: Any = type(module)
-    if is_plain_linear(module) and type(module.weight) is nn.Parameter:
+    if is_plain_linear(module) and type(module.weight) is nn.Parameter and not _is_sparing.get():
         kind = DecodingLinear
     if kind.__call__ is nn.Module.__call__ and "forward" not in attributes and not may_have_forward_hooks(module):
         kind = _called_directly(kind, kind.forward)

@@ -60,6 +60,12 @@ def keep_freed_memory() -> None:
         mallopt(_M_MXFAST, 0)
 
 
+def release_freed_memory() -> None:
+    """Before large tensors of other sizes are made. They rarely fit the holes that freed ones leave in glibc's heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def use_huge_pages() -> None:
     """Before torch is imported. It then also aligns tensors to pages, which leaves the heap in fewer pieces."""
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():

@@ -87,6 +87,10 @@ class PrefixSearch:
         last = [Emission(0, self._time, step.word)] if step and step.word else []
         return [one.emission for one in entry.prefix.chain()[1:]] + last, entry.score() + (step.score if step else 0)
 
+    def hypotheses(self) -> list[list[int]]:
+        """The labels of each in the beam, the best first."""
+        return [[one.emission.label for one in entry.prefix.chain()[1:]] for entry in self._beam]
+
     def _step(self, frame: Any, labels: list[tuple[int, float]]) -> None:
         grown, blank = dict[int, _Entry](), float(frame[0])
         totals = [log_add(entry.in_blank, entry.in_label) for entry in self._beam]

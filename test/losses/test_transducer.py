@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sockeye_like.losses.transducer import transducer_loss
+from sockeye_like.losses.transducer import transducer_losses
 
 
 def by_enumeration(log_probabilities, labels):
@@ -27,7 +27,7 @@ def test_the_loss_and_its_gradients_by_enumeration(slice_cells):
     frames, predictions = (torch.randn(4, 5, 6, dtype=torch.float64, requires_grad=True) for _ in range(2))
     labels = torch.tensor([text + [0] * (4 - len(text)) for text in texts])
     counts = torch.tensor(list(map(len, texts)))
-    ours = transducer_loss(frames, torch.tensor(lengths), predictions, labels, counts, output, slice_cells)
+    ours = transducer_losses(frames, torch.tensor(lengths), predictions, labels, counts, output, slice_cells).sum()
     joint = output((frames[:, :, None] + predictions[:, None]).tanh()).log_softmax(3)
     plain = sum(by_enumeration(own[:length], text) for own, length, text in zip(joint, lengths, texts, strict=True))
     leaves = [frames, predictions, *output.parameters()]
@@ -36,9 +36,9 @@ def test_the_loss_and_its_gradients_by_enumeration(slice_cells):
 
 def long_loss(output):
     frames, predictions = torch.randn(2, 470, 8, requires_grad=True), torch.randn(2, 21, 8)
-    return transducer_loss(
+    return transducer_losses(
         frames, torch.tensor([470] * 2), predictions, torch.ones(2, 20).long(), torch.tensor([20] * 2), output
-    )
+    ).sum()
 
 
 def test_uniform_outputs_on_a_long_recording():

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from sockeye_like.losses.transducer import transducer_loss
+from sockeye_like.losses.transducer import transducer_losses
 from sockeye_like.models.predictor import Predictor
 from sockeye_like.search import transducer
 from sockeye_like.search.transducer import transducer_search
@@ -31,7 +31,7 @@ class Model:
     def log_probability(self, frames, labels):
         tokens, sizes = torch.tensor([[START, *labels]]), torch.tensor([[len(frames)], [len(labels)]])
         predicted = self.predictor(tokens[..., None])
-        return -transducer_loss(frames[None], sizes[0], predicted, tokens[:, 1:], sizes[1], self.output).item()
+        return -transducer_losses(frames[None], sizes[0], predicted, tokens[:, 1:], sizes[1], self.output).item()
 
 
 @pytest.mark.parametrize("context", [0, 1, 2])

@@ -24,8 +24,8 @@ class RecognitionOptions(Options):
     ctc_weight: float | None = option(
         None,
         kinds.real("from 0 to 1", lambda share: 0 <= share <= 1),
-        "CTC's share of the score in a model that was trained with one. By default 0.5 beside attention; a transducer "
-        "takes only 0 or 1. With 1, CTC decodes alone.",
+        "CTC's share of the score in a model that was trained with one. By default 0.5 beside attention, and 0.7 in a "
+        "transducer's beam search. With 1, CTC decodes alone.",
     )
     batch_size: int = option(16, kinds.integer(1), "Recordings, or pieces or chunks of one, to encode at once.")
     max_piece_seconds: float | None = option(

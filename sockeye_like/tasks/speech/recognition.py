@@ -8,6 +8,7 @@ from torch import Tensor
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.filterbank import Features, filterbank
 from sockeye_like.data.audio.sound import Samples
+from sockeye_like.losses.transducer import transducer_losses
 from sockeye_like.models.protocol import TextModel
 from sockeye_like.models.recognizers import AttentionRecognizer, Recognizer, Transducer
 from sockeye_like.nn.fast_paths import copy_for_decoding
@@ -24,7 +25,8 @@ from sockeye_like.tasks.speech.engine import Recognized, Traits, in_batches, tex
 from sockeye_like.tasks.speech.inference_options import RecognitionOptions
 from sockeye_like.tasks.speech.model_folder import SpeechModel
 
-_JOINT_CTC_WEIGHT = 0.5
+#: Beside an attention decoder, and beside a transducer
+_JOINT_CTC_WEIGHT, _RESCORING_CTC_WEIGHT = 0.5, 0.7
 
 _StartSearch = Callable[..., Stepper]
 
@@ -92,7 +94,11 @@ class OwnRecognition:
         if weight == 1:
             return [self.ctc_decoder.recognized(own) for own in posteriors if own is not None]
         if isinstance(network, Transducer):
-            return list(map(self._of_path, self._transduce(network, states, lengths), posteriors))
+            paths = self._transduce(network, states, lengths)
+            if not weight:
+                return list(map(self._of_path, paths, posteriors))
+            rows = zip(paths, states, posteriors, strict=True)
+            return [self._rescored(network, path, own, on_host) for path, own, on_host in rows if on_host is not None]
         special = self._units.special
         assert decoder is not None
         stepper = decoder(states, lengths)
@@ -122,10 +128,37 @@ class OwnRecognition:
         start = self._units.special.start
         return transducer_search(network.projection(states), lengths, joint, predict, start, self.options.beam)
 
+    def _rescored(self, network: Transducer, path: Path, states: Tensor, posteriors: Tensor) -> Recognized:
+        """The best of the transducer's text and of CTC's beam, by the likelihoods of both outputs."""
+        search = self.ctc_decoder.search()
+        search.advance(self.ctc_decoder.searchable(posteriors))
+        texts = [path.labels, *(labels for labels in search.hypotheses() if labels != path.labels)]
+        scores = joint_scores(network, states, posteriors, texts, self._units.special.start, self._ctc_weight)
+        score, labels = max(zip(scores, texts, strict=True), key=lambda pair: pair[0])
+        if labels is path.labels:
+            return self._of_path(path._replace(log_probability=score), posteriors)
+        return self.ctc_decoder.timed(self._units.words(labels), labels, score, posteriors)
+
     def _of_path(self, path: Path, posteriors: Tensor | None) -> Recognized:
         words, spans = self._units.words(path.labels), [(frame, frame) for frame in path.frames]
         timed = timed_words(words, spans, path.probabilities, self.model.config.seconds_a_step)
         return Recognized(text_of(words), timed, path.log_probability, posteriors)
+
+
+def joint_scores(
+    network: Transducer, states: Tensor, posteriors: Tensor, texts: Sequence[list[int]], start: int, ctc_weight: float
+) -> list[float]:
+    """For one recording: each text's log-probability over all alignments, mixed from the transducer's and CTC's."""
+    lengths, counts = torch.full((len(texts),), len(posteriors)), torch.tensor(list(map(len, texts)))
+    whole = torch.tensor([[start, *labels, *[start] * (max(1, int(counts.max())) - len(labels))] for labels in texts])
+    inputs, frames = cuda.send(whole, states.device), network.projection(states[None, : len(posteriors)])
+    given = frames.expand(len(texts), -1, -1), lengths, network.predictor(inputs[:, :, None]), inputs[:, 1:], counts
+    own = transducer_losses(*given, network.output).cpu()
+    of_ctc = torch.nn.functional.ctc_loss(
+        posteriors[:, None].expand(-1, len(texts), -1), whole[:, 1:], lengths, counts, reduction="none"
+    )
+    scores: list[float] = (-(1 - ctc_weight) * own - ctc_weight * of_ctc).tolist()
+    return scores
 
 
 def _stepper_of(model: AttentionRecognizer | TextModel) -> _StartSearch:
@@ -140,11 +173,13 @@ def _ctc_weight(network: Recognizer, options: RecognitionOptions) -> float:
             raise UserError("--lm, --lexicon and --word-bonus need CTC to decode alone, in a model trained with it.")
         return 1.0
     if given is None:
-        if isinstance(network, AttentionRecognizer) and network.ctc is not None:
-            return _JOINT_CTC_WEIGHT
-        return 1.0 if only_ctc else 0.0
+        if only_ctc or network.ctc is None:
+            return float(only_ctc)
+        if isinstance(network, Transducer):
+            return _RESCORING_CTC_WEIGHT if options.beam > 1 else 0.0
+        return _JOINT_CTC_WEIGHT
     if given and network.ctc is None:
         raise UserError(f"--ctc-weight {given:g} needs a model that was trained with CTC, and this one was not.")
-    if (only_ctc and given < 1) or (isinstance(network, Transducer) and 0 < given < 1):
-        raise UserError(f"--ctc-weight {given:g} mixes CTC with an attention decoder, and this model has none.")
+    if only_ctc and given < 1:
+        raise UserError(f"--ctc-weight {given:g} mixes CTC with a decoder or a transducer, and this model has none.")
     return given

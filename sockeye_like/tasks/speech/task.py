@@ -11,7 +11,7 @@ from sockeye_like.data.audio.sound import Samples
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
 from sockeye_like.losses.ctc import consistency_loss, ctc_loss
 from sockeye_like.losses.ctc_crf import CtcCrf
-from sockeye_like.losses.transducer import transducer_loss
+from sockeye_like.losses.transducer import transducer_losses
 from sockeye_like.models.recognizers import AttentionRecognizer, Transducer
 from sockeye_like.nn.fast_paths import swap_for_training
 from sockeye_like.nn.front_end import is_real
@@ -96,7 +96,7 @@ class SpeechTask:
             hidden = others[0].flatten(0, 1).index_select(0, batch.places)
             main = output_layer_loss(hidden, model.output, batch.following, self._smoothing)
         elif isinstance(model, Transducer):
-            total = transducer_loss(others[0], lengths, others[1], labels, batch.label_counts, model.output)
+            total = transducer_losses(others[0], lengths, others[1], labels, batch.label_counts, model.output).sum()
             main = Loss(total, count, total.detach())
         if ctc_logits is None:
             assert main is not None

@@ -13,6 +13,7 @@ from sockeye_like.data.text.tokenizers import RowSplitter, Tokenizers
 from sockeye_like.metrics.scores import corpus_metrics, length_ratio, word_count
 from sockeye_like.metrics.tokenization import choose_tokenizer
 from sockeye_like.models.protocol import TextModel
+from sockeye_like.nn.fast_paths import sparing_memory
 from sockeye_like.tasks.translation.batches import Framing
 from sockeye_like.tasks.translation.engine import TextConfig
 from sockeye_like.tasks.translation.options import TextSettings
@@ -50,7 +51,11 @@ class SampleTranslator:
         rows: Sequence[Row],
         settings: TextSettings,
     ) -> None:
-        self._translator_now = lambda: Translator(TorchEngine([model], framing), tokenizers, [config])
+        def translator_now() -> Translator:
+            with sparing_memory(settings.execution.parallel == "fsdp"):
+                return Translator(TorchEngine([model], framing), tokenizers, [config])
+
+        self._translator_now = translator_now
         self._raw_text = tokenizers.takes_raw_text
         tags, targets = zip(*(split_tag(row[1]) if config.shape.tags else ("", row[1]) for row in rows), strict=True)
         factors = slice(2, 2 + tokenizers.factor_counts[0])

@@ -4,9 +4,7 @@ Those files follow from the state, so a resume writes again whatever a crash has
 """
 
 import contextlib
-import ctypes
 import logging
-import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +22,7 @@ from sockeye_like.core.version import __version__
 from sockeye_like.runtime.best_link import BestLink
 from sockeye_like.runtime.files import delete, write_file
 from sockeye_like.runtime.ownership import check_owned
+from sockeye_like.runtime.process import release_freed_memory
 from sockeye_like.runtime.tensor_files import is_sound, save_tensors
 from sockeye_like.runtime.weight_files import AVERAGE_NAME, BASE_NAME, Weights, copy_to_cpu, on_cpu, params_name
 from sockeye_like.training.checkpoint.folder import OutputFolder
@@ -102,9 +101,9 @@ class Checkpointer:
         step = self._run.step
         # The optimizer state that is read takes the place of the present one in memory.
         step.optimizer.state.clear()
-        _release_freed_memory()
+        release_freed_memory()
         step.load_state_dict(self.folder.states.load_best())
-        _release_freed_memory()
+        release_freed_memory()
         self._rollback_is_due = False
 
     def save_average(self, weights: Weights, is_best: bool) -> None:
@@ -202,12 +201,6 @@ class Checkpointer:
         if self._options.dtype != "float32":
             weights = copy_to_cpu(weights, getattr(torch, self._options.dtype))
         save_tensors(weights, self.folder.path / name)
-
-
-def _release_freed_memory() -> None:
-    """What is read rarely fits the holes that freed tensors leave in glibc's heap, so each rollback would add some."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager

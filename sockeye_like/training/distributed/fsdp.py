@@ -25,6 +25,7 @@ from sockeye_like.config.training import ExecutionOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job, is_filler
 from sockeye_like.runtime import compat, cuda
+from sockeye_like.runtime.process import release_freed_memory
 from sockeye_like.runtime.weight_files import Weights, on_cpu
 from sockeye_like.training.checkpoint.shards import as_sharded, own_rows
 from sockeye_like.training.distributed.parallelism import OptimizerState, clip_by
@@ -53,6 +54,8 @@ class FullySharded:
         self._places = collections.defaultdict[Tensor, list[tuple[nn.Module, str]]](list)
         self._sharded: dict[Tensor, DTensor] = {}
         self._uses: _Uses | None = None
+        #: Whether whole weights have been freed since the last pass
+        self._has_gathered = True
 
     @property
     def description(self) -> str:
@@ -97,6 +100,9 @@ class FullySharded:
     @contextlib.contextmanager
     def backward_pass(self, synchronize: bool) -> Iterator[None]:
         """Each pass reduces its gradients among the shards, or every worker would hold all of them."""
+        if self._has_gathered:
+            self._has_gathered = False
+            release_freed_memory()
         self._changes.apply()
         self._put_in(self._sharded.__getitem__)
         try:
@@ -119,6 +125,7 @@ class FullySharded:
     @contextlib.contextmanager
     def whole_on_primary(self) -> Iterator[None]:
         rows = {parameter: parameter.data for parameter in self._sharded}
+        self._make_room()
         try:
             for parameter in self._sharded:
                 whole = self._whole(parameter)
@@ -136,6 +143,7 @@ class FullySharded:
 
     def gathered(self, weights: Weights) -> Weights:
         whole: dict[Tensor, Tensor] = {}
+        self._make_room()
         for part in dict.fromkeys(weights.values()):
             tensor = part.full_tensor() if isinstance(part, DTensor) else part
             if self._workers.is_primary:
@@ -171,6 +179,10 @@ class FullySharded:
             self._sharded[parameter] = getattr(*self._places[parameter][0])
             parameter.data = self._sharded[parameter].to_local().detach()
         return members
+
+    def _make_room(self) -> None:
+        self._has_gathered = True
+        release_freed_memory()
 
     def _primarys(self, tensor: Tensor) -> Tensor:
         sent = on_cpu({"": tensor})[""] if self._workers.is_primary else tensor

@@ -31,6 +31,17 @@ def test_each_objective_learns_the_task_under_each_search(learned, tmp_path, com
     assert [one.score for one in alone] == pytest.approx([one.score for one in batched], abs=1e-3)
 
 
+def test_rescoring_mixes_the_scores_that_each_output_gives_alone(learned, tmp_path):
+    write_recordings(tmp_path / "unseen.tsv", 6, seed=2)
+    model = load(learned("transducer").folder)
+    own, mixed, of_ctc = (
+        model.transcriptions(tmp_path / "unseen.tsv", ctc_weight=weight, beam_size=30) for weight in (0, 0.25, 1)
+    )
+    assert [one.text for one in own] == [one.text for one in mixed] == [one.text for one in of_ctc]
+    expected = [0.75 * one.score + 0.25 * other.score for one, other in zip(own, of_ctc, strict=True)]
+    assert [one.score for one in mixed] == pytest.approx(expected, abs=0.02)
+
+
 def test_the_checkpoint_decoder_agrees_with_transcribe(learned):
     run = learned("attention")
     texts = load(run.folder, checkpoint=1).transcribe(run.corpus / "val.tsv", beam_size=1)
