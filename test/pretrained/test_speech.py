@@ -75,6 +75,7 @@ def test_whisper_gives_the_same_text_here_in_transformers_and_in_ctranslate2(tun
     oracle = Oracle(tmp_path / "theirs")
     assert all(ours) and ours == list(map(oracle.greedy, sounds))
     assert load(tmp_path / "theirs").transcribe(sounds, sample_rate=RATE, beam_size=1, source_lang="de") == ours
+    assert oracle.network.generation_config.begin_suppress_tokens == [5], "it may end at once, on silence"
 
     assert command(f"export -m {tuned_whisper} -o {tmp_path}/fast --dtype float32").status == 0
     features = ctranslate2.StorageView.from_array(oracle.inputs(sounds).input_features.contiguous().numpy())

@@ -27,6 +27,9 @@ class SpeechExport:
         self._network, units = self._model.network(checkpoint=checkpoint), self._model.units
         if not isinstance(units, Units):
             self._network.generation_config = generation = self._model.description.generation
+            if self._model.is_tuned:
+                # It has learned to end at once on silence. As published that is forbidden, so it would write a word.
+                generation.begin_suppress_tokens = [one for one in units.banned_first if one != units.end]
             if self._model.language and units.languages:
                 generation.update(forced_decoder_ids=None)
                 generation.language, generation.task = self._model.language, "transcribe"
