@@ -69,7 +69,7 @@ def test_padding_and_framing(prepare):
 
 def test_the_corpus_is_mapped_and_not_copied(prepare):
     source = prepare(["a"], ["x"]).corpus.source
-    for array in (source.ids[:], source.starts[:], source.lengths):
+    for array in (source.ids[:], source.starts[:], source.lengths[:]):
         while not isinstance(array, np.memmap | None):
             array = array.base
         assert isinstance(array, np.memmap)

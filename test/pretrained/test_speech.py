@@ -39,7 +39,7 @@ def run(sung, tmp_path):
 
 @pytest.fixture(scope="session")
 def tuned_whisper(published, sung, tmp_path_factory):
-    """It has learned enough to end its text."""
+    """It has learned enough to write letters."""
     run = SpeechTuning(sung, tmp_path_factory.mktemp("tuned") / "model")
     run.train(f"--finetune {published('whisper')} --source-lang de --max-updates 60 --checkpoint-interval 60")
     return run.folder
@@ -82,7 +82,7 @@ def test_whisper_gives_the_same_text_here_in_transformers_and_in_ctranslate2(tun
     prompt = ["<|startoftranscript|>", "<|de|>", "<|transcribe|>", "<|notimestamps|>"]
     times = range(oracle.network.generation_config.no_timestamps_token_id + 1, len(oracle.tokenizer))
     found = ctranslate2.models.Whisper(f"{tmp_path}/fast").generate(
-        features, [prompt] * len(sounds), beam_size=1, max_length=96, suppress_tokens=[-1, *times]
+        features, [prompt] * len(sounds), beam_size=1, max_length=2 * (48 - len(prompt)), suppress_tokens=[-1, *times]
     )
     assert [" ".join(oracle.tokenizer.decode(one.sequences_ids[0]).split()) for one in found] == ours
 

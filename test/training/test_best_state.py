@@ -117,7 +117,8 @@ def test_memory_holds_the_weights_and_the_optimizer_state_once(run, monkeypatch)
     def counting(function):
         def counted(*arguments):
             result = function(*arguments)
-            count()
+            if arguments[-1] != "meta":
+                count()
             return result
 
         return counted

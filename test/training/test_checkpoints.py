@@ -154,6 +154,6 @@ def test_with_every_state_damaged_nothing_is_lost(run):
 
 def test_a_newer_state_is_refused(run):
     run.train(FLAGS)
-    torch.save({"format": 3}, run.states()[-1])
-    with pytest.raises(UserError, match="has format 3"):
+    torch.save({"format": 4}, run.states()[-1])
+    with pytest.raises(UserError, match="has format 4"):
         run.train(FLAGS)
