@@ -10,8 +10,8 @@ import numpy as np
 from sockeye_like.config.data import OrderOptions
 from sockeye_like.core.protocols import Batch, PlannedBatch
 from sockeye_like.data.corpus import Integers
-from sockeye_like.data.feed import Loader, ShuffledFeed, mixed_examples
-from sockeye_like.data.plan import Lengths
+from sockeye_like.data.feed import Loader, ShuffledFeed, mixed_examples, quotas_of
+from sockeye_like.data.plan import Lengths, lasting_random
 
 #: Examples. Planning so many takes about half a second and 100 MB.
 BLOCK_SIZE = 2**21
@@ -31,12 +31,11 @@ class Examples:
 
     @property
     def quotas(self) -> list[int]:
-        shares = (weight / sum(self.weights) for weight in self.weights)
-        return [max(1, round(sum(self.sizes) * share)) for share in shares] or list(self.sizes)
+        return quotas_of(self.sizes, self.weights) if self.weights else list(self.sizes)
 
     def of_block(self, number: int, count: int, seed: int, epoch: int) -> Integers:
         """Thousands of short runs from all over the corpus. They mix its domains, and are quick to read from a disk."""
-        random = np.random.RandomState(np.random.SeedSequence([seed, epoch, 2]).generate_state(4))
+        random = lasting_random(seed, epoch, 2)
         total = sum(self.quotas)
         runs = np.sort(np.array_split(random.permutation(-(-total // count)), count)[number])
         places = (runs[:, None] * count + np.arange(count)).ravel()

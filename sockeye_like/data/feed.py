@@ -11,7 +11,7 @@ from sockeye_like.config.data import BatchOptions, OrderOptions
 from sockeye_like.config.options import plain_values
 from sockeye_like.core.protocols import Batch, PlannedBatch
 from sockeye_like.data.corpus import Integers
-from sockeye_like.data.plan import Lengths, Plan, shuffled_plan, sorted_plan
+from sockeye_like.data.plan import Lengths, Plan, lasting_random, shuffled_plan, sorted_plan
 
 Loader = Callable[[Integers], Batch]
 
@@ -105,14 +105,19 @@ def _planned(examples: Integers, lengths: Lengths, load: Loader) -> PlannedBatch
     return PlannedBatch(len(examples), int(lengths.counted[examples].sum()), functools.partial(load, examples))
 
 
+def quotas_of(sizes: Sequence[int], weights: Sequence[float]) -> list[int]:
+    """How many examples of each corpus an epoch has."""
+    return [max(1, round(sum(sizes) * weight / sum(weights))) for weight in weights]
+
+
 def mixed_examples(sizes: Sequence[int], weights: Sequence[float], seed: int, epoch: int) -> Integers:
     """One epoch from several corpora, about as large as all of them together. Each has the share that its weight gives.
 
     A corpus is repeated whole as often as fits into its share, and a random sample of it fills the rest.
     """
-    random, parts = np.random.RandomState(np.random.SeedSequence([seed, epoch, 1]).generate_state(4)), []
-    for start, size, weight in zip(np.cumsum(sizes) - sizes, sizes, weights, strict=True):
+    random, parts = lasting_random(seed, epoch, 1), []
+    for start, size, quota in zip(np.cumsum(sizes) - sizes, sizes, quotas_of(sizes, weights), strict=True):
         own = np.arange(start, start + size, dtype=np.min_scalar_type(sum(sizes)))
-        passes, rest = divmod(max(1, round(sum(sizes) * weight / sum(weights))), size)
+        passes, rest = divmod(quota, size)
         parts += [*[own] * passes, random.permutation(own)[:rest]]
     return np.concatenate(parts)

@@ -54,11 +54,15 @@ def key_of_both_sides(source: Integers, target: Integers) -> Integers:
     return np.asarray(bands * width + np.where(bands % 2, width - 1 - source, source))
 
 
+def lasting_random(*keys: int) -> np.random.RandomState:
+    """The generator whose streams NumPy promises never to change. A resume depends on them."""
+    return np.random.RandomState(np.random.SeedSequence(keys).generate_state(4))
+
+
 def shuffled_plan(
     lengths: Lengths, options: OrderOptions, seed: int, epoch: int, examples: Integers | None = None
 ) -> Plan:
-    # RandomState is the generator whose streams NumPy promises never to change, and a resume depends on them.
-    random = np.random.RandomState(np.random.SeedSequence([seed, epoch]).generate_state(4))
+    random = lasting_random(seed, epoch)
     examples = _all_examples(lengths) if examples is None else examples.copy()
     random.shuffle(examples)
     order = "shortest-first" if epoch < options.shortest_first_epochs else options.batch_order

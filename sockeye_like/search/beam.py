@@ -73,6 +73,9 @@ class Search:
     #: For a model with vocabulary selection: the probability above which it keeps a token. None keeps all.
     selection_threshold: float | None = None
 
+    def start_of(self, goal: Goal) -> int:
+        return self.start if goal.start is None else goal.start
+
 
 def beam_search(
     stepper: Stepper,
@@ -129,7 +132,7 @@ class _Beams:
         self._active = self._sentences = np.arange(len(goals))
         self._totals = np.zeros(len(goals))
         self._tokens = np.zeros((len(goals), 0), np.int64)
-        self.newest = np.array([search.start if goal.start is None else goal.start for goal in goals])
+        self.newest = np.array([search.start_of(goal) for goal in goals])
 
     def forced(self) -> _Ids | None:
         """For each row, the token that it must take, or -1. None if all are free."""

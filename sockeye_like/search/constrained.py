@@ -34,7 +34,7 @@ def constrained_search(
     """As `beam_search`, for goals with constraints. A sentence has no hypothesis where they cannot be met."""
     banned = cuda.indices(search.banned, device)
     beams = active = [_Beam(goal, search) for goal in goals]
-    tokens = [search.start if goal.start is None else goal.start for goal in goals]
+    tokens = [search.start_of(goal) for goal in goals]
     while True:
         at_each_step()
         log_probabilities = stepper.step(cuda.indices(tokens, device))

@@ -27,7 +27,7 @@ class Shortlist:
     def __init__(self, allowed: NDArray[np.bool_], goals: Sequence[Goal], search: Search, device: torch.device) -> None:
         """`allowed` is (sentences, vocabulary). It gains what the search is given or forced to take."""
         for own, goal in zip(allowed, goals, strict=True):
-            own[[search.start if goal.start is None else goal.start, search.end, *goal.prefix]] = True
+            own[[search.start_of(goal), search.end, *goal.prefix]] = True
         ids = np.flatnonzero(allowed.any(0))
         spare = -len(ids) % _MULTIPLE
         self._ids, self._device = ids, device
@@ -50,7 +50,7 @@ class Shortlist:
     ) -> list[list[Hypothesis]]:
         """`stepper` takes the vocabulary's ids, and its output layers come from `output`."""
         self._stepper = stepper
-        starts = self._places([search.start if goal.start is None else goal.start for goal in goals])
+        starts = self._places([search.start_of(goal) for goal in goals])
         goals = [
             dataclasses.replace(goal, start=start, prefix=self._places(goal.prefix))
             for goal, start in zip(goals, starts, strict=True)

@@ -137,11 +137,11 @@ def _run(
     settings = _with_fitting_rate(_with_fitting_interval(settings, job, state, workers), job)
     if state and job.start.base_weights:
         workers.together(lambda: base_weights.restore(job.start.base_weights, Path(settings.output)))
+    if is_sharded and not state and job.start.optimizer_from:
+        raise UserError("--parallel fsdp cannot use --keep-optimizer-state. Leave one of them out.")
     step = stack.enter_context(TrainingStep(job, settings, precision, parallelism, workers, state))
     run_state = RunState(job, step, settings, hooks.metrics, workers.count)
     if not state and job.start.optimizer_from:
-        if is_sharded:
-            raise UserError("--parallel fsdp cannot use --keep-optimizer-state. Leave one of them out.")
         _warm_start(step, job.start.optimizer_from, settings, workers)
     lines = [*job.summary, *summary.plan(job, run_state, settings, workers)]
 

@@ -156,15 +156,15 @@ def input_rows(settings: TranslateSettings) -> Iterator[Row]:
 class LineTranslator:
     def __init__(self, pipeline: Pipeline, shape: TextShape, settings: TranslateSettings) -> None:
         self._pipeline, self._shape, self._settings = pipeline, shape, settings
-        self._keys_seen: set[str] = set()
+        self._lexicons, self._keys_seen = settings.model.lexicons, set[str]()
 
     def __call__(
         self, rows: Sequence[Row], first_line: int, show_progress: Callable[[int], object]
     ) -> tuple[list[str], list[float]]:
         """The output lines, and how many of the rows could not be understood."""
-        settings, lexicons = self._settings, self._settings.model.lexicons
+        settings = self._settings
         lines = [
-            parse_line(row[0], row[2:], number, settings.json_input, self._shape, lexicons)
+            parse_line(row[0], row[2:], number, settings.json_input, self._shape, self._lexicons)
             for number, row in enumerate(rows, first_line)
         ]
         for line in lines:

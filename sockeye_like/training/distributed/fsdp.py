@@ -28,7 +28,7 @@ from sockeye_like.runtime import compat, cuda
 from sockeye_like.runtime.process import release_freed_memory
 from sockeye_like.runtime.weight_files import Weights, on_cpu
 from sockeye_like.training.checkpoint.shards import as_sharded, own_rows
-from sockeye_like.training.distributed.parallelism import OptimizerState, clip_by
+from sockeye_like.training.distributed.parallelism import OptimizerState, clip_by, parameters_of
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.memory import layers_to_shard
 from sockeye_like.training.precision.modes import Precision
@@ -88,11 +88,14 @@ class FullySharded:
     def release(self, has_failed: bool) -> None:
         """A user's model gets its shapes back, on the CPU. After a failure the other workers' rows are out of reach."""
         self._changes.forget()
-        for parameter, sharded in self._sharded.items() if self._is_the_users else ():
-            lost = functools.partial(torch.full, sharded.shape, math.nan, dtype=sharded.dtype)
-            parameter.data = lost() if has_failed else self._whole(parameter).cpu()
-        if self._is_the_users:
-            self._model.cpu()
+        if not self._is_the_users:
+            return
+        for parameter, sharded in self._sharded.items():
+            if has_failed:
+                parameter.data = torch.full(sharded.shape, math.nan, dtype=sharded.dtype)
+            else:
+                parameter.data = self._whole(parameter).cpu()
+        self._model.cpu()
 
     def wrap(self, module: nn.Module, trial_pass: Callable[[nn.Module], None]) -> nn.Module:
         return module
@@ -155,14 +158,14 @@ class FullySharded:
         model.load_state_dict(self._own_parts(weights, lambda name: state.get(name)))
 
     def optimizer_state(self, optimizer: Optimizer) -> OptimizerState:
-        parameters = _parameters_of(optimizer)
+        parameters = parameters_of(optimizer)
         return {
             index: {key: self._as_part(value, parameters[index]) for key, value in values.items()}
             for index, values in optimizer.state_dict()["state"].items()
         }
 
     def load_optimizer_state(self, optimizer: Optimizer, state: OptimizerState) -> None:
-        parameters, own = _parameters_of(optimizer), collections.defaultdict[int, dict[str, Any]](dict)
+        parameters, own = parameters_of(optimizer), collections.defaultdict[int, dict[str, Any]](dict)
         flat = {(index, key): value for index, values in state.items() for key, value in values.items()}
         for (index, key), value in self._own_parts(flat, lambda place: parameters[place[0]]).items():
             own[index][key] = value
@@ -303,10 +306,6 @@ def _check(job: Job, is_primary: bool) -> None:
         raise UserError(f"--parallel fsdp cannot use {kind.__name__}. It takes torch's {', '.join(_ELEMENTWISE)}.")
     if job.may_skip_parameters and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
         raise UserError(f"--parallel fsdp needs a newer torch than {torch.__version__} for this model, such as 2.13.")
-
-
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:

@@ -76,6 +76,11 @@ class Parallelism(Protocol):
         """The reverse of `optimizer_state`. The optimizer may adopt the tensors of `state`, and change them."""
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """In the order of the indices in its state."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def clip_by(norm: Tensor, parameters: Sequence[Tensor], options: OptimizerOptions) -> None:
     """`norm` is that of the whole gradient."""
     threshold = options.gradient_clipping_threshold

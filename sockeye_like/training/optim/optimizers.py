@@ -15,7 +15,7 @@ from sockeye_like.core.protocols import Batch, Job
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import fused_step_can_skip
 from sockeye_like.training.checkpoint.store import State
-from sockeye_like.training.distributed.parallelism import OptimizerState
+from sockeye_like.training.distributed.parallelism import OptimizerState, parameters_of
 from sockeye_like.training.optim import muon
 
 #: The optimizer knows a parameter by its index among the trainable ones, and these settings change that index.
@@ -93,7 +93,7 @@ def warm_start_state(
         if (theirs := parent["arguments"].get(name, [])) != arguments[name] and (theirs or arguments[name]):
             raise UserError(f"--keep-optimizer-state needs the {flag(name)} of {folder}: {as_typed(theirs or None)}.")
     state = parent["learner"].get("moments", {})
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     if max(state, default=0) >= len(parameters):
         raise UserError(_OTHER_PARAMETERS)
     return {
