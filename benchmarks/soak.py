@@ -21,7 +21,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from unittest import mock
@@ -33,6 +33,7 @@ from tqdm import tqdm
 from benchmarks.harness import machine, print_table
 from sockeye_like import train
 from sockeye_like.demos.number_words import distinct_numbers, english, german
+from sockeye_like.training.checkpoint import background
 from sockeye_like.training.checkpoint.history import read_metrics
 from sockeye_like.training.run_state import RunState
 
@@ -60,6 +61,7 @@ context.set_forkserver_preload(
         "matplotlib.figure",
         "torch.distributed.launcher.api",
         "sockeye_like.training.run",
+        "sockeye_like.training.distributed.fsdp",
         "sockeye_like.tasks.translation.job",
     ]
 )
@@ -70,6 +72,8 @@ class Run:
     folder: Path
     name: str
     updates: int
+    parallel: str
+    in_background: bool
 
     @property
     def model(self) -> Path:
@@ -78,7 +82,7 @@ class Run:
     @property
     def words(self) -> list[str]:
         data = f"-s {self.folder}/train.en -t {self.folder}/train.de -vs {self.folder}/val.en -vt {self.folder}/val.de"
-        return f"{data} {FLAGS} --max-updates {self.updates} -o {self.model}".split()
+        return f"{data} {FLAGS} --parallel {self.parallel} --max-updates {self.updates} -o {self.model}".split()
 
     def note(self, event: str) -> None:
         """Each update and each fault. A run that was wiped would end with the right weights too, but not these."""
@@ -123,6 +127,8 @@ def work(run: Run, variables: dict[str, object], elastic: bool = False) -> None:
     # tqdm's usual lock is a named semaphore here, which a killed process would leave behind.
     tqdm.set_lock(threading.RLock())
     run.take_console()
+    if run.in_background:
+        background.LARGE_BYTES = 0
     # A sum of two gradients is the same on one worker as on two, so the weights can be compared exactly.
     flags = ["--overwrite-output", "--update-interval", str(2 // workers)] if elastic else []
     with mock.patch.object(RunState, "advance", noted):
@@ -201,20 +207,20 @@ class Outcome:
 
 
 class Soak:
-    def __init__(self, folder: Path, updates: int) -> None:
-        self._folder, self._updates, self._random = folder, updates, random.Random(0)
+    def __init__(self, unnamed: Run) -> None:
+        self._unnamed, self._folder, self._random = unnamed, unnamed.folder, random.Random(0)
         self.outcomes: dict[str, Outcome] = collections.defaultdict(Outcome)
         self.runs = self.spoiled = 0
 
     def use_up(self, faults: list[str], workers: int, elastic: bool = False) -> None:
         """Starts new runs for as long as there are faults left."""
-        unbroken = Run(self._folder, f"unbroken.{workers}.{elastic}", self._updates)
+        unbroken = replace(self._unnamed, name=f"unbroken.{workers}.{elastic}")
         began, processes = time.monotonic(), launch(unbroken, workers, elastic)
         self._finish(unbroken, processes)
         self._longest_wait = (time.monotonic() - began) / 4
         while faults:
             self.runs += 1
-            run = Run(self._folder, str(self.runs), self._updates)
+            run = replace(self._unnamed, name=str(self.runs))
             self._change_members(run, faults) if elastic else self._relaunch(run, workers, faults)
             self.spoiled += self._has_lost_work(run) or not run.equals(unbroken)
             print(f"{len(faults)} faults left on {workers}; {self.spoiled} of {self.runs} runs spoiled", flush=True)
@@ -311,7 +317,7 @@ class Soak:
             for update in (int(event.split()[0]) for event in events):
                 if (repeated := last - update + 1) > 0:
                     self.outcomes[fault].most_repeated = max(self.outcomes[fault].most_repeated, repeated)
-                    has_lost |= repeated > (0 if fault in SAVING else CHECKPOINT_INTERVAL)
+                    has_lost |= repeated > (0 if fault in SAVING else CHECKPOINT_INTERVAL * (1 + run.in_background))
                 last = update
         return has_lost
 
@@ -327,6 +333,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100, help="a fifth of them are changes of members")
     parser.add_argument("--updates", type=int, default=90, help="of each run")
+    parser.add_argument("--parallel", choices=("ddp", "fsdp"), default="ddp")
+    parser.add_argument("--background", action="store_true", help="write checkpoints as those of a large model")
     parser.add_argument("--folder", type=Path, help="an empty folder, in which the runs' consoles are kept")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -341,12 +349,14 @@ def main() -> None:
         for suffix, spell in (("en", english), ("de", german)):
             (folder / f"{name}.{suffix}").write_text("".join(f"{spell(number)}\n" for number in own))
     start(int).join()
-    soak, changes = Soak(folder, arguments.updates), arguments.faults // 5
+    soak = Soak(Run(folder, "", arguments.updates, arguments.parallel, arguments.background))
+    changes = arguments.faults // 5
     soak.use_up([JOINING] * changes, 1, elastic=True)
-    for index, workers in enumerate((1, 2, 4)):
+    counts = (2, 4) if arguments.parallel == "fsdp" else (1, 2, 4)
+    for index, workers in enumerate(counts):
         # Nothing is left to notice that a single process is frozen.
         kinds = [kind for kind in (*SIGNALS, FULL_DISK, SUSPENSION) if workers > 1 or kind != "SIGSTOP"]
-        count = len(range(index, arguments.faults - changes, 3))
+        count = len(range(index, arguments.faults - changes, len(counts)))
         soak.use_up(list(itertools.islice(itertools.cycle(kinds), count)), workers)
     print(f"\n{machine()}")
     print_table(

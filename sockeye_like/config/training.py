@@ -290,6 +290,8 @@ class TrainerSettings(CommandSettings):
         if schedule in ("noam", "warm-hold-decay") and not self.schedule.learning_rate_warmup:
             yield f"--learning-rate-scheduler-type {schedule} needs a --learning-rate-warmup."
         if self.execution.parallel == "fsdp":
+            if self.execution.execution == "trace" and self.execution.given("execution"):
+                yield "--parallel fsdp cannot use --execution trace. Leave that out, or use compile."
             if self.optimization.optimizer == "muon":
                 yield "--parallel fsdp cannot use --optimizer muon, which needs whole matrices. Use adamw."
             if self.precision.apex_amp:

@@ -46,13 +46,18 @@ def collective_backend(device: torch.device) -> str:
     return "NCCL" if is_gpu(device) else "gloo"
 
 
+def as_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """A new thread's current GPU is the first one."""
+    return _backend().device(device) if is_gpu(device) else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def using(device: torch.device, tf32: bool) -> Iterator[None]:
     """Sets torch up for the length of a command."""
     if not is_gpu(device):
         yield
         return
-    with _backend().device(device), allowing_tf32(tf32), without_cudnn_attention(device), warnings.catch_warnings():
+    with as_current(device), allowing_tf32(tf32), without_cudnn_attention(device), warnings.catch_warnings():
         # torch never packs a recurrent layer's bfloat16 weights for cuDNN, so its advice to do so cannot be followed.
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
         yield

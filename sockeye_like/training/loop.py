@@ -75,6 +75,7 @@ class Loop:
         first_update = run.progress.updates
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._signal.listening())
+            stack.push(self._await_background)
             try:
                 self._start_reporting(stack)
                 reason = self._train_until_stopped()
@@ -129,6 +130,7 @@ class Loop:
             checkpoint_due = (is_scheduled or reason) and not (done and done[-1]["updates"] == run.progress.updates)
             if reason and not checkpoint_due:
                 return reason
+            self._checkpointer.background.finish_if_done()
             if signal_number := self._agreed_signal():
                 self._save_and_exit(signal_number)
             if checkpoint_due:
@@ -186,6 +188,13 @@ class Loop:
             with self._signal.saving():
                 self._run.progress.seconds = time.monotonic() - self._started
                 self._checkpointer.save_state()
+                self._signal.is_saved = True
+
+    def _await_background(self, _: object, ending: BaseException | None, __: object) -> None:
+        """An error that ends the run must not cost it the checkpoint before."""
+        with self._signal.saving():
+            if (failure := self._checkpointer.background.wait()) and failure is not ending:
+                logger.error("The last checkpoint may not be saved. %s", failure)
 
     def _save_and_exit(self, signal_number: int) -> NoReturn:
         self._save_state()
@@ -238,6 +247,9 @@ class Loop:
         if is_scheduled and self._options.checkpoint_each_epoch and run.progress.updates:
             with stop.interruptible():
                 log_epoch(run)
+        with stop.saving():
+            self._checkpointer.background.finish()
+        has_signal = self._agreed_signal()
         stop.begin_change()
         run.history.add(row, is_scheduled)
         number = len(run.history.all_rows)
@@ -245,8 +257,9 @@ class Loop:
         rolls_back = is_scheduled and self._apply_patience_and_schedule(row, is_best)
         log_checkpoint(run, self._score_names, is_validated=bool(self._job.validation))
         self._monitor.report_usage(row["updates"])
+        is_awaited = bool(self._has_checkpoint_hooks or has_signal or decoded.failures or run.stopping.reason())
         with stop.saving():
-            self._checkpointer.save_checkpoint(decoded.outputs, is_best, rolls_back)
+            stop.is_saved = self._checkpointer.save_checkpoint(decoded.outputs, is_best, rolls_back, is_awaited)
         stop.is_whole = True
         if self._charts:
             with stop.interruptible():

@@ -106,7 +106,6 @@ class StopSignal:
         self.is_saving = True
         try:
             yield
-            self.is_saved = True
         finally:
             self.is_saving = False
 

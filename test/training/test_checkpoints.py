@@ -48,7 +48,7 @@ def watching_one_save(before_operation):
         with contextlib.ExitStack() as patches:
             for owner, name in OPERATIONS if next(saves) == 0 else []:
                 patches.enter_context(watched(owner, name))
-            save(*arguments)
+            return save(*arguments)
 
     with mock.patch.object(Checkpointer, "save_checkpoint", watched_save):
         yield

@@ -270,7 +270,9 @@ def test_a_users_own_model_and_optimizer(tmp_path):
         torch.testing.assert_close(torch.load(tmp_path / f"weights.{number}", weights_only=True), expected)
 
 
-@pytest.mark.parametrize(("flags", "named"), [("--optimizer muon", "muon"), ("--apex-amp", "--apex-amp")])
+@pytest.mark.parametrize(
+    ("flags", "named"), [("--optimizer muon", "muon"), ("--apex-amp", "--apex-amp"), ("--execution trace", "trace")]
+)
 def test_what_cannot_be_sharded_is_refused_by_name(run, flags, named):
     with pytest.raises(UserError, match=f"--parallel fsdp cannot use .*{named}"):
         run.train(f"{FSDP} {flags}")

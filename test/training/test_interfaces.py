@@ -91,12 +91,12 @@ class FileForEachWorker:
     def load_best(self):
         return (self._read() or {}).get("best")
 
-    def commit(self, state, new_best):
+    def commit(self, state, new_best, workers):
         state = state | {"best": new_best or self.load_best()}
         unfinished = self._folder / "unfinished"
-        self._workers.primary_only(lambda: unfinished.mkdir(exist_ok=True))
-        self._workers.together(lambda: torch.save(state, unfinished / str(self._workers.rank)))
-        self._workers.primary_only(lambda: os.rename(unfinished, self._folder / f"state.{len(self.paths()):03d}"))
+        workers.primary_only(lambda: unfinished.mkdir(exist_ok=True))
+        workers.together(lambda: torch.save(state, unfinished / str(workers.rank)))
+        workers.primary_only(lambda: os.rename(unfinished, self._folder / f"state.{len(self.paths()):03d}"))
 
     def _read(self):
         paths = self._workers.on_primary(self.paths)

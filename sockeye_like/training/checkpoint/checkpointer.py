@@ -25,6 +25,7 @@ from sockeye_like.runtime.ownership import check_owned
 from sockeye_like.runtime.process import release_freed_memory
 from sockeye_like.runtime.tensor_files import is_sound, save_tensors
 from sockeye_like.runtime.weight_files import AVERAGE_NAME, BASE_NAME, Weights, copy_to_cpu, on_cpu, params_name
+from sockeye_like.training.checkpoint.background import BackgroundWriter
 from sockeye_like.training.checkpoint.folder import OutputFolder
 from sockeye_like.training.checkpoint.history import Row, write_metrics
 from sockeye_like.training.checkpoint.store import State
@@ -55,6 +56,8 @@ class Checkpointer:
         self._header = header
         self._workers = workers
         self._best_link = BestLink(folder.path)
+        #: It must have finished before the history changes, and before anything else is saved.
+        self.background = BackgroundWriter(workers, run.step.parallelism.is_replicated)
         #: From a checkpoint that reduces the learning rate until `roll_back`
         self._rollback_is_due = False
 
@@ -81,8 +84,11 @@ class Checkpointer:
         if state.get("rolls_back"):
             self.roll_back()
 
-    def save_checkpoint(self, outputs: list[str] | None, is_best: bool, rolls_back: bool) -> None:
-        """Save the history's newest checkpoint. With `rolls_back`, a resume starts from the best one's weights."""
+    def save_checkpoint(self, outputs: list[str] | None, is_best: bool, rolls_back: bool, is_awaited: bool) -> bool:
+        """Save the history's newest checkpoint. With `rolls_back`, a resume starts from the best one's weights.
+
+        Returns whether it is on disk. Unless it `is_awaited`, a large one may be left to the `background`.
+        """
         run, current, new_best = self._run, self._run.step.state_dict(), None
         if is_best and not run.history.provisional:
             kept = current if run.schedule.rolls_back else {"weights": current["weights"]}
@@ -90,10 +96,26 @@ class Checkpointer:
         if outputs is not None:
             self._on_primary(lambda: self._write_lines(f"decode.output.0.{len(run.history.all_rows):05d}", outputs))
         self._rollback_is_due = rolls_back
-        self._commit(current, current["weights"], is_best, new_best)
+        if is_awaited or rolls_back or not self.background.suits(current):
+            self._commit(current, current["weights"], is_best, new_best)
+            return True
+        name = params_name(len(run.history.all_rows))
+
+        def write(copies: tuple[State, State | None, Weights], writers: Workers) -> None:
+            state, best, weights = copies
+            with _explaining_write_errors(self.folder.path):
+                self.folder.states.commit(state, best, writers)
+                if writers.is_primary:
+                    self._write_weights(name, weights)
+                    self._publish(is_best)
+
+        whole = run.step.parallelism.gathered(current["weights"])
+        self.background.start((self._state(current, current["weights"]), new_best, whole), write)
+        return False
 
     def save_state(self) -> None:
         """Save without a checkpoint, so that early stopping and schedules are not affected."""
+        self.background.finish()
         self._commit(self._run.step.state_dict(), None, is_best=False)
 
     def roll_back(self) -> None:
@@ -116,17 +138,21 @@ class Checkpointer:
 
     def record_failure(self, row: Row) -> None:
         """Show a checkpoint in the metrics files without keeping it."""
+        self.background.finish()
         self._on_primary(lambda: write_metrics(self.folder.path, [*self._run.history.rows, row]))
 
     def _commit(
         self, step_state: dict[str, Any], validated: Weights | None, is_best: bool, new_best: State | None = None
     ) -> None:
         """`validated` are the weights of the history's newest checkpoint, if this save is for that one."""
-        state = self._run.state_dict(step_state) | {"validated": validated, "rolls_back": self._rollback_is_due}
         with _explaining_write_errors(self.folder.path):
-            self.folder.states.commit({**self._header, **state}, new_best)
+            self.folder.states.commit(self._state(step_state, validated), new_best, self._workers)
         self._save_validated(validated)
         self._on_primary(lambda: self._publish(is_best))
+
+    def _state(self, step_state: dict[str, Any], validated: Weights | None) -> State:
+        own = {"validated": validated, "rolls_back": self._rollback_is_due}
+        return {**self._header, **self._run.state_dict(step_state), **own}
 
     def _restore_if_lost(self, name: str) -> None:
         """The best weights may be damaged, or have been pruned after a state that has since proved damaged."""

@@ -53,11 +53,13 @@ class StateStore(Protocol):
     def load_best(self) -> State:
         """This worker's part of the "best" of the state that was last loaded or committed."""
 
-    def commit(self, state: State, new_best: State | None) -> None:
+    def commit(self, state: State, new_best: State | None, workers: Workers) -> None:
         """Save atomically: after a crash, `load` gives either this state or the one before it.
 
         `state` has no "best": without a `new_best`, that of the last state is carried over.
         The tensors may be the model's own, so they are written before this returns, and not kept.
+        It may run in another thread, and so communicates through `workers` alone. They are only the primary, if that
+        holds the whole state.
         """
 
 
@@ -98,22 +100,15 @@ class StateFiles:
         best: State = (self._with_shards(content, path) or {}).get("best", {})
         return best
 
-    def commit(self, state: State, new_best: State | None) -> None:
+    def commit(self, state: State, new_best: State | None, workers: Workers) -> None:
         if self._mesh is not None:
             # Each machine may know the folder by another path.
-            path = self._folder / self._workers.on_primary(self._next_path).name
+            path = self._folder / workers.on_primary(self._next_path).name
             if new_best and "moments" not in new_best:
-                state, new_best = self._save_shards(state, path), self._save_shards(new_best, _companion(path))
+                state, new_best = _save_shards(state, path, workers), _save_shards(new_best, _companion(path), workers)
             else:
-                state, new_best = self._save_shards({"state": state, "best": new_best}, path).values()
-        self._workers.primary_only(lambda: self._write(state, new_best))
-
-    def _save_shards(self, content: State, path: Path) -> State:
-        from sockeye_like.training.checkpoint import shards
-
-        self._workers.primary_only(lambda: _delete_shards(_shards_of(path)))
-        references: State = shards.save(content, _shards_of(path), self._workers)
-        return references
+                state, new_best = _save_shards({"state": state, "best": new_best}, path, workers).values()
+        workers.primary_only(lambda: self._write(state, new_best))
 
     def _with_shards(self, content: State | None, path: Path | None) -> State | None:
         """The primary has read `content` from `path`. If that is sharded, each worker of a mesh gets its part."""
@@ -206,6 +201,14 @@ def _companion(state: Path) -> Path:
 
 def _shards_of(path: Path) -> Path:
     return path.with_suffix(".shards")
+
+
+def _save_shards(content: State, path: Path, workers: Workers) -> State:
+    from sockeye_like.training.checkpoint import shards
+
+    workers.primary_only(lambda: _delete_shards(_shards_of(path)))
+    references: State = shards.save(content, _shards_of(path), workers)
+    return references
 
 
 def _delete_shards(folder: Path) -> None:

@@ -118,12 +118,13 @@ def _join(device: torch.device, timeout: float, stack: contextlib.ExitStack) -> 
             dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=limit)
             stack.callback(dist.destroy_process_group)
         own_groups.append(dist.group.WORLD)
-    control = dist.new_group(backend="gloo", timeout=limit)
-    stack.callback(dist.destroy_process_group, control)
-    workers = Workers(device, dist.get_rank(), dist.get_world_size(), control)
+    control, background = (dist.new_group(backend="gloo", timeout=limit) for _ in range(2))
+    for made in (control, background):
+        stack.callback(dist.destroy_process_group, made)
+    workers = Workers(device, dist.get_rank(), dist.get_world_size(), control, background)
     gloo, share = _GlooConnections(workers, earlier), _share_of_cores(workers)
     heartbeat = stack.enter_context(contextlib.closing(Heartbeat(workers, timeout, gloo.host)))
-    for made in filter(None, (*own_groups, control)):
+    for made in filter(None, (*own_groups, control, background)):
         made.set_timeout(_COLLECTIVE_TIMEOUT)
     return Group(workers, heartbeat, gloo.cut), share
 
@@ -210,7 +211,9 @@ class _GlooConnections:
 
     def __init__(self, workers: Workers, earlier: set[Ends]) -> None:
         """`earlier` were open before the groups were made. Of the rest, ours are those that lead to another worker."""
-        workers.gather(None)  # gloo may connect lazily.
+        # gloo may connect lazily.
+        workers.gather(None)
+        workers.for_background().gather(None)
         new = _open_connections() - earlier
         everyones = set().union(*workers.gather(new))
         self._own = {(here, there) for here, there in new if (there, here) in everyones}

@@ -19,6 +19,8 @@ class Workers:
     count: int = 1
     #: A gloo group whose timeout outlasts any decoding. Gradients go through the default group instead.
     control: dist.ProcessGroup | None = None
+    #: Another such group, for the thread that writes checkpoints
+    background: dist.ProcessGroup | None = None
     #: For the heartbeat: how many collectives this worker has begun, and whether it is in work that needs none
     collectives: int = 0
     is_in_own_work: bool = False
@@ -30,6 +32,9 @@ class Workers:
     def carry_on_alone(self) -> None:
         """For the primary, once the others are out of reach."""
         self.count, self.control = 1, None
+
+    def for_background(self) -> "Workers":
+        return Workers(self.device, self.rank, self.count, self.background)
 
     def gather(self, own: Result) -> list[Result]:
         if self.control is None:

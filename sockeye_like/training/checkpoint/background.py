@@ -1,0 +1,91 @@
+"""Writing a large checkpoint in another thread, from a copy, while training goes on."""
+
+import copy
+import logging
+import socket
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from sockeye_like.runtime import cuda
+from sockeye_like.runtime.compat import tensors_in
+from sockeye_like.runtime.memory import available_memory
+from sockeye_like.runtime.process import release_freed_memory
+from sockeye_like.training.distributed.workers import Workers
+
+logger = logging.getLogger(__name__)
+
+#: A smaller state is written in a second or two.
+LARGE_BYTES = 2**30
+#: Of a machine's available memory. Training needs room to grow, and being killed costs more than waiting.
+_LARGEST_SHARE = 1 / 3
+
+Tree = TypeVar("Tree")
+
+
+class BackgroundWriter:
+    """Every worker calls each method, except `wait`. At most one checkpoint is being written at a time."""
+
+    def __init__(self, workers: Workers, is_replicated: bool) -> None:
+        self._workers, self._is_replicated = workers, is_replicated
+        self._writing: futures.Future[None] | None = None
+        self._announced: bool | None = None
+
+    def suits(self, step_state: dict[str, Any]) -> bool:
+        """Whether this state is large, and every machine has the memory for a copy of its part."""
+        tensors, workers = set(tensors_in(step_state)), self._workers
+        if not workers.broadcast(sum(map(_whole_bytes, tensors)) >= LARGE_BYTES):
+            return False
+        own = sum(_whole_bytes(one.to_local() if hasattr(one, "to_local") else one) for one in tensors)
+        if workers.is_primary and not self._is_replicated:
+            # The weights are gathered for their file, and then copied.
+            own += 2 * sum(map(_whole_bytes, set(tensors_in(step_state["weights"]))))
+        parts = workers.gather((socket.gethostname(), own, available_memory()))
+        fits = all(
+            sum(size for other, size, _ in parts if other == host) <= _LARGEST_SHARE * available
+            for host, _, available in parts
+        )
+        if fits != self._announced:
+            self._announced = fits
+            how = "are written in the background" if fits else "stall training: memory has no room for a copy"
+            logger.info("Checkpoints %s.", how)
+        return fits
+
+    def start(self, content: Tree, write: Callable[[Tree, Workers], None]) -> None:
+        """`write` gets a copy of `content`, and the workers with which its thread may communicate."""
+        workers = self._workers
+        # Without collectives, the primary's save outlives the other workers.
+        writers = Workers(workers.device) if self._is_replicated else workers.for_background()
+        off_the_gpu = {id(one): one.to("cpu") for one in tensors_in(content) if cuda.is_gpu(one.device)}
+        box = [copy.deepcopy(content, off_the_gpu)]
+
+        def work() -> None:
+            if workers.is_primary or not self._is_replicated:
+                with cuda.as_current(workers.device):
+                    write(box.pop(), writers)
+
+        thread = futures.ThreadPoolExecutor(1, "checkpoint")
+        self._writing = thread.submit(work)
+        thread.shutdown(wait=False)
+
+    def finish_if_done(self) -> None:
+        if self._writing and self._workers.gather_numbers([self._writing.done()]).all():
+            self.finish()
+
+    def finish(self) -> None:
+        """If the writing has failed on one worker, this raises on all."""
+        if self._writing:
+            self._workers.together(self._writing.result)
+            self._writing = None
+            release_freed_memory()
+
+    def wait(self) -> BaseException | None:
+        """For a run that is ending with an error. Returns what the writing has failed with."""
+        return self._writing.exception() if self._writing else None
+
+
+def _whole_bytes(tensor: Tensor) -> int:
+    """Of all shards, if it has them."""
+    return tensor.numel() * tensor.element_size()
