@@ -16,7 +16,7 @@ test: $(READY)
 # The newest release of every dependency, looked up anew each time. Unlike pip, uv reads no constraints from pip.conf.
 test-newest: $(READY)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(NEWEST)
-	$(BIN)/uv pip install --python $(NEWEST) --upgrade --editable '.[data,dev,export,pretrained,speech]'
+	$(BIN)/uv pip install --python $(NEWEST) --upgrade --editable '.[data,dev,export,pretrained,serve,speech]'
 	$(NEWEST)/bin/python $(PYTEST)
 
 # It fails without a GPU, where the tests themselves would only be skipped.
@@ -38,5 +38,5 @@ install: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[data,dev,export,pretrained,speech]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[data,dev,export,pretrained,serve,speech]'
 	touch $@

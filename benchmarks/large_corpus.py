@@ -1,4 +1,4 @@
-"""Preparing a corpus that is repeated to 1 and 10 million pairs, and starting and resuming training on it."""
+"""Preparing a corpus that is repeated to millions of pairs, and starting and resuming training on it."""
 
 import argparse
 import itertools
@@ -51,22 +51,27 @@ def worker_megabytes(flags: list[object], output: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with tokenized train.en, train.de, val.en and val.de")
-    data = parser.parse_args().data
+    parser.add_argument(
+        "--millions", type=int, default=10, help="pairs of the largest corpus; each takes 210 MB of disk"
+    )
+    parser.add_argument("--only-largest", action="store_true", help="leave out the comparison with Sockeye")
+    arguments = parser.parse_args()
+    data, largest = arguments.data, f"{arguments.millions} million"
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         prepare(repeat(data, None, folder), folder / "small")
-        million = repeat(data, 10**6, folder)
-        turns = {
-            "Sockeye | 1 million": prepare(million, folder / "theirs", "sockeye"),
-            "sockeye_like | 1 million": prepare(million, folder / "large"),
-            "sockeye_like, 2 processes | 1 million": prepare(million, folder / "large", processes=2),
-            "sockeye_like | 10 million": prepare(repeat(data, 10**7, folder), folder / "large"),
-        }
+        turns = {}
+        if not arguments.only_largest:
+            million = repeat(data, 10**6, folder)
+            turns["Sockeye | 1 million"] = prepare(million, folder / "theirs", "sockeye")
+            turns["sockeye_like | 1 million"] = prepare(million, folder / "large")
+            turns["sockeye_like, 2 processes | 1 million"] = prepare(million, folder / "large", processes=2)
+        turns[f"sockeye_like | {largest}"] = prepare(repeat(data, arguments.millions * 10**6, folder), folder / "large")
         print(f"{machine()}\n\n| preparing | pairs | seconds | peak memory |\n" + "| --- " * 4 + "|")
         for name, turn in turns.items():
             print(f"| {name} | {turn.seconds:.1f} | {turn.peak_megabytes:,.0f} MB |", flush=True)
         print("\n| corpus | on disk | start | resume | a second worker's own memory |\n" + "| --- " * 5 + "|")
-        for name, title in (("small", "as it is"), ("large", "10 million pairs")):
+        for name, title in (("small", "as it is"), ("large", f"{largest} pairs")):
             flags = training_flags(data, folder / name, folder / f"{name}.model")
             start, resume = (run_python([*flags, "--max-updates", updates]).seconds for updates in (1, 2))
             memory = worker_megabytes([*flags, "-o", folder / f"{name}.two"], folder / f"{name}.two")

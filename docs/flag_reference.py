@@ -4,13 +4,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from sockeye_like.config.command_line import Flags, shown_default
-from sockeye_like.config.commands import AverageSettings, EvaluateSettings
+from sockeye_like.config.commands import (
+    AverageSettings,
+    EvaluateSettings,
+    QuantizeSettings,
+    RerankSettings,
+    VocabSettings,
+)
 from sockeye_like.config.limits import limit_sentence
 from sockeye_like.config.options import Change, flag
 from sockeye_like.demos.options import DemoSettings
+from sockeye_like.serving.options import ServeSettings
 from sockeye_like.tasks.speech.inference_options import TranscribeSettings
 from sockeye_like.tasks.table import prepare_settings, train_settings
 from sockeye_like.tasks.translation.inference_options import (
+    EmbeddingsSettings,
     ExportSettings,
     LexiconSettings,
     ScoreSettings,
@@ -27,6 +35,11 @@ COMMANDS: dict[str, Flags[Any]] = {
     "average": Flags(AverageSettings),
     "lexicon": Flags(LexiconSettings),
     "export": Flags(ExportSettings),
+    "serve": Flags(ServeSettings),
+    "vocab": Flags(VocabSettings),
+    "quantize": Flags(QuantizeSettings),
+    "rerank": Flags(RerankSettings),
+    "embeddings": Flags(EmbeddingsSettings),
     "demo": Flags(DemoSettings),
 }
 

@@ -15,9 +15,16 @@ COMMANDS = {
     "evaluate": "BLEU, chrF, TER, ROUGE, WER and CER of output files",
     "average": "average checkpoints",
     "lexicon": "make a shortlist, for faster decoding",
-    "export": "write a CTranslate2 model",
+    "export": "write a model to ship: for this program, CTranslate2 or transformers",
+    "serve": "put models behind LibreTranslate's and OpenAI's HTTP APIs",
+    "vocab": "build a vocabulary from text",
+    "quantize": "store a model's weights in half precision",
+    "rerank": "reorder n-best lists by a metric",
+    "embeddings": "show the nearest neighbors of tokens",
     "demo": "make a small corpus, train on it and show its output",
 }
+#: Sockeye's, which only say that they are not supported
+_REFUSED = ("knn", "generate_decoder_states", "convert_deepspeed")
 
 
 def main() -> None:
@@ -26,7 +33,9 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, purpose in COMMANDS.items():
         commands.add_parser(name, help=purpose)
-    command = parser.parse_args(sys.argv[1:2]).command
+    # Sockeye's scripts have hyphens, as in sockeye-prepare-data.
+    words = [word if word.startswith("-") else word.replace("-", "_") for word in sys.argv[1:2]]
+    command = words[0] if words and words[0] in _REFUSED else parser.parse_args(words).command
     importlib.import_module(f"sockeye_like.{command}").main(sys.argv[2:])
 
 

@@ -1,6 +1,7 @@
 """What each release has stored must open in this one. The fixtures are never made again."""
 
 import json
+import os
 import shlex
 import shutil
 from pathlib import Path
@@ -8,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from sockeye_like import UserError, load
+from sockeye_like import UserError, load, translate
 from sockeye_like.train import train
+from test.processes import succeed
 from test.runs import Run, replace_preset
 from test.stored_formats import RESUMED, RUNS, results_of, train_in
+from test.test_file_sharing import as_launched
 
 FORMATS = sorted((Path(__file__).parent / "fixtures").glob("format_*"))
 
@@ -65,15 +68,43 @@ def test_a_newer_format_is_refused(folder):
 
 @pytest.mark.parametrize("preset_has_changed", [False, True])
 def test_a_released_run_with_a_preset_resumes_by_the_same_command(tmp_path, monkeypatch, preset_has_changed):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "fixtures" / "preset_run", tmp_path / "stored"))
+    expected = copy_of("preset_run", tmp_path, monkeypatch)
     if preset_has_changed:
         # One value is another, one is new, and the optimizer's betas and the clipping are gone.
         content = "subword: bpe\ntransformer_attention_heads: 2\ninitial_learning_rate: 0.5\nlabel_smoothing: 0.3\n"
         replace_preset(monkeypatch, tmp_path, "translation/small", content)
-    expected = json.loads(Path("expected.json").read_text())
     train(shlex.split(expected["command"]))
     run = Run(Path(), Path("model"))
     assert "Resuming the run in model at update 20" in run.log
     assert run.column("learning-rate") == [pytest.approx(expected["learning rate"])]
     assert run.column("perplexity-val") == [pytest.approx(expected["perplexity"], rel=1e-4)]
     assert ("--initial-learning-rate stays 0.08, as in the resumed run" in run.log) == preset_has_changed
+
+
+def copy_of(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "fixtures" / name, tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_sharded_state_resumes_in_one_process(tmp_path, monkeypatch):
+    expected, run = copy_of("sharded_run", tmp_path, monkeypatch), Run(Path(), Path("model"))
+    train(shlex.split(expected["command"]))
+    assert "Resuming the run in model at update 7" in run.log
+    assert run.column("perplexity-val") == pytest.approx(expected["perplexities"], rel=1e-4)
+
+
+def go_on_in(folder, words):
+    os.chdir(folder)
+    as_launched(translate.main, words)
+
+
+def test_exports_score_as_they_did_and_a_stopped_translation_goes_on(tmp_path, monkeypatch):
+    expected = copy_of("exports", tmp_path, monkeypatch)
+    for name in ("native", "ctranslate2"):
+        assert load(name).score(["a b c"], ["B C A"]) == pytest.approx([expected[name]], abs=1e-3)
+    # A job knows its files by their times, which git does not keep.
+    for name in ("input", "native/params.best"):
+        os.utime(name, (0, 0))
+    assert "Going on after line 2" in succeed(2, go_on_in, Path.cwd(), expected["job"]).consoles[0]
+    scores = [best.score for (best,) in load("native").nbest(Path("input").read_text().splitlines(), 1)]
+    assert list(map(float, Path("output").read_text().split())) == pytest.approx(scores, abs=1e-3)

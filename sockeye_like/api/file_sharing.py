@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from sockeye_like.config.decoding import EngineOptions
+from sockeye_like.config.export_file import CTRANSLATE2_WEIGHTS
 from sockeye_like.config.options import options_of, plain_values
 from sockeye_like.config.reading import input_paths
 from sockeye_like.config.runtime import DeviceOptions, LogOptions
@@ -186,7 +187,10 @@ def _identity(settings: Settings, engine: EngineOptions) -> str:
     files = [*map(Path, [*input_paths(settings), *engine.lexicons.values()])]
     for folder, number in itertools.zip_longest([*engine.models, *filter(None, [engine.lm])], engine.checkpoints):
         files += [Path(folder, BEST_NAME if number is None else params_name(number))]
-        files += sorted(Path(folder).glob("*.safetensors"))
+        files += sorted(Path(folder).glob("*.safetensors")) + [Path(folder, CTRANSLATE2_WEIGHTS)]
     stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.is_file()]
-    values = {name: value for name, value in plain_values(settings).items() if name not in _FREE}
+    # Without the defaults, a job goes on in a release that has more flags.
+    values = {
+        name: value for name, value in plain_values(settings).items() if name not in _FREE and settings.changed(name)
+    }
     return hashlib.sha256(json.dumps([values, stamps], sort_keys=True).encode()).hexdigest()[:16]

@@ -113,11 +113,13 @@ def load(
     use_cpu: bool = False,
     device_id: int = 0,
 ) -> Model:
-    """Load a model once: a folder of ours or Sockeye's, or a Hugging Face name or folder. Several make an ensemble.
+    """Load a model once: a folder of ours or Sockeye's, an export, or a Hugging Face name or folder.
 
-    Without `checkpoint` the best one is used, and a GPU if there is one.
+    Several make an ensemble. Without `checkpoint` the best one is used, and a GPU if there is one.
     """
-    settings: dict[str, Any] = {"models": path, "checkpoints": checkpoint, "engine": engine, "dtype": dtype}
+    settings: dict[str, Any] = {"models": path, "checkpoints": checkpoint, "dtype": dtype}
+    # The default must not count as given, since an export for CTranslate2 brings its own.
+    settings |= {} if engine == "torch" else {"engine": engine}
     settings |= {
         "restrict_lexicon": restrict_lexicon,
         "restrict_lexicon_topk": restrict_lexicon_topk,

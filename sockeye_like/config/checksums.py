@@ -1,11 +1,13 @@
 """``checksums.sha256``: those of a model's config, vocabularies and the like, in the format of ``sha256sum``.
 
-Weight files are not listed. They hold checksums of their own, so users may replace them.
+Our weight files are not listed. They hold checksums of their own, so users may replace them.
 """
 
+import contextlib
 import hashlib
+import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from sockeye_like.core.errors import UserError
@@ -15,6 +17,12 @@ CHECKSUMS_NAME = "checksums.sha256"
 
 def checksums_file(files: Mapping[str, bytes]) -> bytes:
     return "".join(f"{checksum_of(content)}  {name}\n" for name, content in files.items()).encode()
+
+
+def checksums_of_folder(folder: Path) -> bytes:
+    """Of all its files, however large."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return "".join(f"{_checksum_of_file(path)}  {path.relative_to(folder).as_posix()}\n" for path in paths).encode()
 
 
 def listed_checksums(folder: Path) -> dict[str, str]:
@@ -32,9 +40,8 @@ def check_model_files(folder: Path) -> None:
         # Not every reader would miss it: some files only override defaults.
         if not (path := folder / name).is_file():
             raise UserError(f"{path} is missing. Copy it again, or delete its line in {folder / CHECKSUMS_NAME}.")
-        content = _read(path)
         # Git on Windows changes the line ends of text, which does it no harm.
-        if checksum != checksum_of(content) and checksum != checksum_of(content.replace(b"\r\n", b"\n")):
+        if checksum != _checksum_of_file(path) and checksum != checksum_of(_read(path).replace(b"\r\n", b"\n")):
             raise UserError(
                 f"{path} is damaged or was edited: it does not match its checksum. Copy it again, or if you edited "
                 f"it on purpose, delete its line in {folder / CHECKSUMS_NAME}."
@@ -45,8 +52,20 @@ def checksum_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def _checksum_of_file(path: Path) -> str:
+    with _opened(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _read(path: Path) -> bytes:
+    with _opened(path) as file:
+        return file.read()
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Generic, NoReturn, TypeVar
 
 from sockeye_like.config import kinds
+from sockeye_like.config.abbreviations import spelled_out
 from sockeye_like.config.argument_files import presets
 from sockeye_like.config.limits import limit_sentence
 from sockeye_like.config.options import Option, Options, as_typed, flag, options_of
@@ -75,6 +76,8 @@ class _Formatter(argparse.HelpFormatter):
 
 def collect_words(flags: Flags[Any], command: str, words: list[str]) -> tuple[dict[str, list[Any]], list[str]]:
     """For each flag, all the values that followed it, however often it stands; and the words that fit no flag."""
+    own = {word for name, one in flags.options.items() for word in (flag(name), *one.aliases)}
+    words = [word if word.partition("=")[0] in own else spelled_out(word, command) for word in words]
     namespace, leftover = _build_parser(flags, command).parse_known_args(_with_switches_closed(flags, words))
     if flags.positional and not any(word.startswith("-") for word in leftover):
         # argparse takes only the first run of paths, and leaves those that stand after a later flag.
@@ -92,7 +95,7 @@ def _build_parser(flags: Flags[Any], command: str) -> argparse.ArgumentParser:
         "A switch takes 'false' to undo what an argument file set. A list that is given twice adds up.",
         formatter_class=_Formatter,
         argument_default=argparse.SUPPRESS,
-        # An abbreviation that works today would break when a flag is added.
+        # argparse would abbreviate our own flags too, which breaks when one is added.
         allow_abbrev=False,
     )
     parser.add_argument(

@@ -1,12 +1,13 @@
-"""The settings of the commands that serve every task: average and evaluate."""
+"""The settings of the commands that serve every task, or need no model."""
 
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sockeye_like.config import kinds
+from sockeye_like.config import kinds, unsupported
 from sockeye_like.config.options import option, same_as
 from sockeye_like.config.runtime import CommandSettings, encoding_option
+from sockeye_like.config.text import CorpusOptions
 from sockeye_like.config.training import HIGHER_IS_BETTER, CheckpointOptions
 
 _FILES = kinds.several(kinds.INPUT_FILE)
@@ -72,3 +73,71 @@ class EvaluateSettings(CommandSettings):
             yield from self.without_effect("beside --tokenize", "target_lang")
         if not self.report:
             yield from self.without_effect("without --report", "source")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VocabSettings(CommandSettings):
+    description = "Build one vocabulary from tokenized text, for train --source-vocab and --target-vocab."
+    unsupported = unsupported.VOCAB
+
+    inputs: tuple[str, ...] = option((), _FILES, "The text files.", "-i", required=True)
+    output: str = option("", kinds.OUTPUT_FILE, "The JSON file to write.", "-o", required=True)
+    num_words: tuple[int, int] = same_as(CorpusOptions, "num_words")
+    word_min_count: tuple[int, int] = same_as(CorpusOptions, "word_min_count")
+    pad_vocab_to_multiple_of: int = same_as(CorpusOptions, "pad_vocab_to_multiple_of")
+    shared_vocab: bool = option(False, kinds.SWITCH, "Not needed: all inputs share the vocabulary.")
+    max_processes: int = option(1, kinds.integer(1), "Files to count at once.")
+    encoding: str = encoding_option()
+
+    def own_errors(self) -> Iterator[str]:
+        if len(set(self.num_words)) > 1 or len(set(self.word_min_count)) > 1:
+            yield "--num-words and --word-min-count take one value here, since there is one vocabulary."
+
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        yield from self.without_effect("here, where all inputs share the vocabulary anyway", "shared_vocab")
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeSettings(CommandSettings):
+    description = "Change the number type of a model's params.best, and keep the old file as params.best.TYPE."
+
+    model: str = option("", kinds.INPUT_FOLDER, "A model folder of ours or Sockeye's.", "-m", required=True)
+    dtype: str = option(
+        "float16",
+        kinds.choice("float32", "float16", "bfloat16"),
+        "The new type. For int8, use translate --dtype or export --dtype.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankSettings(CommandSettings):
+    description = "Reorder the n-best lists of translate --nbest-size, by a reference or by the length of the source."
+
+    reference: str = option("", kinds.INPUT_FILE, "The correct translations.", "-r", required=True)
+    hypotheses: str = option("", kinds.INPUT_FILE, "The n-best lists, a line of JSON each.", "-hy", required=True)
+    metric: str = option(
+        "bleu",
+        kinds.choice("bleu", "chrf", "isometric-ratio", "isometric-diff", "isometric-lc"),
+        'The isometric ones compare lengths with the line\'s "text", which translate --json-input keeps.',
+        "-m",
+    )
+    isometric_alpha: float = option(
+        0.5, kinds.NOT_NEGATIVE, "For isometric-ratio and isometric-diff: the weight of length beside the score."
+    )
+    output: str | None = option(None, kinds.OUTPUT_FILE, "Where to write. By default standard output.", "-o")
+    output_best: bool = option(False, kinds.SWITCH, "Write only the best translation of each list, as text.")
+    output_best_non_blank: bool = option(False, kinds.SWITCH, "If that is blank, write the best that is not.")
+    output_reference_instead_of_blank: bool = option(False, kinds.SWITCH, "If it is blank, write the reference.")
+    return_score: bool = option(False, kinds.SWITCH, "Replace the model's scores with the metric's.")
+    encoding: str = encoding_option()
+
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        if self.metric not in ("isometric-ratio", "isometric-diff"):
+            yield from self.without_effect(f"with --metric {self.metric}", "isometric_alpha")
+        if self.output_best:
+            yield from self.without_effect("with --output-best", "return_score")
+        else:
+            blanks = "output_best_non_blank", "output_reference_instead_of_blank"
+            yield from self.without_effect("without --output-best", *blanks)

@@ -85,18 +85,20 @@ class PenaltyOptions(Options):
     brevity_penalty_type: str = option(
         "none",
         kinds.choice("none", "learned", "constant"),
-        "constant adds a cost to outputs that are shorter than a fixed ratio of the input.",
+        "Add a cost to outputs that are shorter than a fixed ratio of the input, or than train --length-task predicts.",
     )
     brevity_penalty_weight: float = option(1.0, kinds.NOT_NEGATIVE, "Strength of the brevity penalty.")
     brevity_penalty_constant_length_ratio: float = option(
         0.0, kinds.NOT_NEGATIVE, "That ratio; 0 takes the mean of the training data."
     )
 
-    def own_errors(self) -> Iterator[str]:
-        if self.brevity_penalty_type == "learned":
-            yield "--brevity-penalty-type learned is not supported: this release has no length task. Use constant."
+    @property
+    def is_learned(self) -> bool:
+        return self.brevity_penalty_type == "learned"
 
     def own_notes(self) -> Iterator[str]:
+        if self.is_learned:
+            yield from self.without_effect("with a learned penalty", "brevity_penalty_constant_length_ratio")
         if self.brevity_penalty_type == "none":
             yield from self.without_effect(
                 "without --brevity-penalty-type", "brevity_penalty_weight", "brevity_penalty_constant_length_ratio"

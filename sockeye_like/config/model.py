@@ -9,6 +9,7 @@ from sockeye_like.config.options import Change, Options, option
 _SIZES = kinds.pair(kinds.integer(1))
 _RATES = kinds.pair(kinds.FRACTION)
 SELECTION_KINDS = kinds.choice_or_none("logit_max", "eos")
+LENGTH_TASKS = kinds.choice_or_none("ratio", "length")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,6 +156,24 @@ class SelectionOptions(Options):
         if not self.neural_vocab_selection:
             names = "neural_vocab_selection_block_loss", "bow_task_weight", "bow_task_pos_weight"
             yield from self.without_effect("without --neural-vocab-selection", *names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LengthTaskOptions(Options):
+    """Length prediction."""
+
+    length_task: str | None = option(
+        None,
+        LENGTH_TASKS,
+        "Also learn the target's length, for --brevity-penalty-type learned: by the squared error of its ratio to the "
+        "source's, or by a Poisson loss on the length.",
+    )
+    length_task_weight: float = option(1.0, kinds.POSITIVE, "The weight of that loss.")
+    length_task_layers: int = option(1, kinds.integer(1, 100), "Layers of the length predictor.")
+
+    def own_notes(self) -> Iterator[str]:
+        if not self.length_task:
+            yield from self.without_effect("without --length-task", "length_task_weight", "length_task_layers")
 
 
 @dataclass(frozen=True, kw_only=True)

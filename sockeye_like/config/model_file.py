@@ -7,7 +7,8 @@ from typing import Any
 
 import yaml
 
-from sockeye_like.config.checksums import check_model_files
+from sockeye_like.config.checksums import CHECKSUMS_NAME, check_model_files
+from sockeye_like.config.export_file import CTRANSLATE2_WEIGHTS, PROGRAMS, Export
 from sockeye_like.config.sockeye_file import in_our_terms, is_sockeyes
 from sockeye_like.core.errors import UserError
 
@@ -16,6 +17,8 @@ FORMAT = 2
 CONFIG_NAME = "config"
 #: In such a model: the key of the ``config`` that describes it, and the folder with transformers' files
 PRETRAINED = "pretrained"
+#: The sizes of the data, as lines of text. Sockeye has other content under this name.
+DATA_INFO_NAME = "data.info"
 
 
 def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
@@ -31,7 +34,7 @@ def reading_config(folder: Path) -> Iterator[tuple[dict[str, Any], Path]]:
     """
     path = folder / CONFIG_NAME
     if not path.is_file():
-        raise UserError(f"{folder} is not a model folder: it has no file '{CONFIG_NAME}'. Give train's --output.")
+        raise UserError(f"{folder} {_what_it_is(folder)}")
     try:
         text = path.read_bytes()
         content = in_our_terms(path) if is_sockeyes(text) else yaml.safe_load(text)
@@ -41,3 +44,26 @@ def reading_config(folder: Path) -> Iterator[tuple[dict[str, Any], Path]]:
         yield content, path
     except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{path} is damaged ({type(error).__name__}: {error}). Copy it again.") from error
+
+
+def _what_it_is(folder: Path) -> str:
+    """Of a folder without a ``config``."""
+    export = Export.find(folder)
+    if export and export.kind != "native":
+        return f"is an export for {PROGRAMS[export.kind]}, which can only decode. Give the model that it was made from."
+    if (folder / CHECKSUMS_NAME).is_file():
+        check_model_files(folder)
+    if export or any(folder.glob("params.*")):
+        return f"is a damaged model folder: its file '{CONFIG_NAME}' is missing. Copy it again."
+    if (folder / CTRANSLATE2_WEIGHTS).is_file():
+        return "is a CTranslate2 model of another program or of release 0.1. Export it again, or give its original."
+    inner = sorted(path.parent.name for path in folder.glob(f"*/{CONFIG_NAME}") if any(path.parent.glob("params.*")))
+    kinds = {
+        "it does not exist. Check its name.": not folder.exists(),
+        "it is a file. Give the folder that holds it.": folder.is_file(),
+        "it is prepared data. Give that to train --prepared-data.": (folder / "data.json").is_file(),
+        "it is a run's training state. Give the folder above it.": any(folder.glob("state.*.pt")),
+        f"its models are one level down, in {', '.join(inner[:3])}.": bool(inner),
+    }
+    usual = f"it has no file '{CONFIG_NAME}'. Give train's --output."
+    return f"is not a model folder: {next((text for text, holds in kinds.items() if holds), usual)}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sockeye_like.config import kinds
+from sockeye_like.config.export_file import CTRANSLATE2_WEIGHTS
 from sockeye_like.config.model_file import CONFIG_NAME, PRETRAINED, reading_config
 from sockeye_like.config.options import Options, option
 from sockeye_like.core.errors import UserError
@@ -26,9 +27,9 @@ def is_transformers_model(name: str) -> bool:
     path = Path(name)
     if not path.exists():
         return bool(_HUB_NAME.fullmatch(name))
-    return not (path / CONFIG_NAME).exists() and any(
-        (path / file).is_file() for file in ("config.json", "adapter_config.json")
-    )
+    if (path / CONFIG_NAME).exists() or (path / CTRANSLATE2_WEIGHTS).exists():
+        return False
+    return any((path / file).is_file() for file in ("config.json", "adapter_config.json"))
 
 
 def is_pretrained(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Reading the ``config`` of a model that Sockeye 3.0 or 3.1 wrote."""
 
-from collections.abc import Iterator
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +56,6 @@ def in_our_terms(path: Path) -> dict[str, Any]:
     if version_file.exists() and not (version := version_file.read_text().strip()).startswith(_VERSIONS):
         raise UserError(f"{path.parent} was written by Sockeye {version}. Only models of 3.0 and 3.1 can be read.")
     content = yaml.load(path.read_bytes(), _Loader)
-    if features := list(_unsupported(content)):
-        raise UserError(f"The Sockeye model in {path.parent} uses {' and '.join(features)}, which this release lacks.")
     data, stacks = content["config_data"], (content["config_encoder"], content["config_decoder"])
     embeddings = content["config_embed_source"], content["config_embed_target"]
     settings = {ours: [stack[theirs] for stack in stacks] for ours, theirs in _STACK_KEYS.items()} | {
@@ -67,7 +66,7 @@ def in_our_terms(path: Path) -> dict[str, Any]:
         "decoder": stacks[1].get("decoder_type", "transformer"),
         "lhuc": [name for name, stack in zip(("encoder", "decoder"), stacks, strict=True) if stack.get("use_lhuc")],
     }
-    statistics = data["data_statistics"]
+    statistics, length = data["data_statistics"], content.get("config_length_task")
     return {
         "format": 0,
         "task": "translation",
@@ -81,9 +80,23 @@ def in_our_terms(path: Path) -> dict[str, Any]:
         ],
         "model": settings,
         "vocabulary_selection": content.get("neural_vocab_selection"),
+        # It does not record which loss the predictor had.
+        "length_task": length and {"kind": "ratio", "layers": length["num_layers"]},
+        "prepending": _prepending(path, content),
+        "training_pairs": statistics["num_sents"],
     }
 
 
-def _unsupported(content: dict[str, Any]) -> Iterator[str]:
-    if content["config_decoder"].get("block_prepended_cross_attention"):
-        yield "prepended tags that are hidden from the decoder"
+def with_number_type(config: bytes, name: str) -> bytes:
+    """Sockeye builds its model in the type that this file states."""
+    return re.sub(rb"(?m)^dtype: \w+", f"dtype: {name}".encode(), config)
+
+
+def _prepending(path: Path, content: dict[str, Any]) -> dict[str, Any] | None:
+    if (tag_id := content["config_data"].get("eop_id", -1)) < 0:
+        return None
+    try:
+        tokens = {index: token for token, index in json.loads(path.with_name("vocab.src.0.json").read_bytes()).items()}
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return {"tag": tokens[tag_id], "is_hidden": content["config_decoder"].get("block_prepended_cross_attention", False)}

@@ -107,6 +107,9 @@ class CorpusOptions(Options):
         kinds.choice_or_none("source", "target"),
         "Each line of this side begins with a language tag, which starts the decoder.",
     )
+    end_of_prepending_tag: str | None = option(
+        None, kinds.NAME, "A source token that ends a prefix of context or instructions, which is not to be translated."
+    )
     max_seq_len: tuple[int, int] = option(
         (95, 95), kinds.pair(kinds.integer(1)), "Drop pairs with more tokens than this, not counting the end symbol."
     )

@@ -15,6 +15,7 @@ from sockeye_like.core.protocols import Metric
 _FREE = Change.ON_RESUME
 DEFAULT_PATIENCE = 10
 
+LENGTH_METRIC = "length-ratio-mse"
 #: The metrics that can rank checkpoints, and whether higher is better.
 HIGHER_IS_BETTER = {
     "perplexity": False,
@@ -28,13 +29,14 @@ HIGHER_IS_BETTER = {
     "wer": False,
     "cer": False,
     "loss": False,
+    LENGTH_METRIC: False,
 }
 #: Those among them that need no decoding, and those that each task's decoder gives.
 LOSS_METRICS = ("perplexity", "accuracy", "loss")
 TEXT_METRICS = ("bleu", "chrf", "ter", "rouge1", "rouge2", "rougel")
 SPEECH_METRICS = ("wer", "cer")
 METRIC_NAME = re.compile(r"\w[\w.+@-]*")
-_UNSUPPORTED_METRICS = {"length-ratio-mse": "length task", "bow-perplexity": "vocabulary selection"}
+_UNSUPPORTED_METRICS = {LENGTH_METRIC: "needs --length-task", "bow-perplexity": "is not supported"}
 _TAKEN_NAMES = {*HIGHER_IS_BETTER, *_UNSUPPORTED_METRICS, "avg-sec-per-sent", "decode-walltime"}
 
 
@@ -315,13 +317,13 @@ class TrainerSettings(CommandSettings):
             yield "Custom metrics score decoded text, so --decode-and-evaluate cannot be 0."
         chosen = {"optimized_metric": self.stopping.optimized_metric, "cache_metric": self.checkpoints.cache_metric}
         for setting, name in chosen.items():
-            if name in _UNSUPPORTED_METRICS and name not in names:
-                message = f"{flag(setting)} {name} is not supported: this release has no {_UNSUPPORTED_METRICS[name]}."
+            if name in _UNSUPPORTED_METRICS and name not in (*self.metrics, *names):
+                message = f"{flag(setting)} {name} {_UNSUPPORTED_METRICS[name]}."
                 yield Conflict(message, [setting], [])
             elif name not in (*self.metrics, *names):
                 message = f"{flag(setting)} takes one of {', '.join([*self.metrics, *names])}, not {name!r}."
                 yield Conflict(message, [setting], [])
-            elif name not in LOSS_METRICS and lacks_text:
+            elif name not in (*LOSS_METRICS, LENGTH_METRIC) and lacks_text:
                 message = f"{flag(setting)} {name} needs decoded text, so --decode-and-evaluate cannot be 0."
                 yield Conflict(message, [setting], ["decode_and_evaluate"])
 

@@ -1,7 +1,9 @@
-"""Sockeye's flags that this release refuses, by command."""
+"""Sockeye's commands and flags that this release refuses."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
+
+from sockeye_like.core.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -13,19 +15,9 @@ class Unsupported:
     aliases: tuple[str, ...] = ()
 
 
-_TAGS = "prepended tags"
-_LENGTH = "length task"
 _DEEPSPEED = "DeepSpeed mode; start workers with torchrun, and use --parallel fsdp and --amp"
 
-PREPARE_DATA = {
-    "end_of_prepending_tag": Unsupported(_TAGS),
-}
-
-TRAIN = PREPARE_DATA | {
-    "transformer_block_prepended_cross_attention": Unsupported(_TAGS, False),
-    "length_task": Unsupported(_LENGTH),
-    "length_task_weight": Unsupported(_LENGTH, 1.0),
-    "length_task_layers": Unsupported(_LENGTH, 1),
+TRAIN = {
     "local_rank": Unsupported(_DEEPSPEED, aliases=("--local_rank",)),
     "deepspeed_fp16": Unsupported(_DEEPSPEED, False),
     "deepspeed_bf16": Unsupported(_DEEPSPEED, False),
@@ -36,14 +28,17 @@ TRANSLATE = {
     "knn_lambda": Unsupported("kNN decoding", 0.8),
 }
 
-# Sockeye's score takes these from train's flags, and ignores them.
-_UNUSED = "use for it in score"
+# Sockeye's vocab and score take these from train's flags, and ignore them.
+_UNUSED = "use for it in this command"
 
-SCORE = PREPARE_DATA | {
+VOCAB = {
     "source_vocab": Unsupported(_UNUSED),
     "target_vocab": Unsupported(_UNUSED),
     "source_factor_vocabs": Unsupported(_UNUSED),
     "target_factor_vocabs": Unsupported(_UNUSED),
+}
+
+SCORE = VOCAB | {
     "source_factors_use_source_vocab": Unsupported(_UNUSED),
     "target_factors_use_target_vocab": Unsupported(_UNUSED),
     "shared_vocab": Unsupported(_UNUSED, False),
@@ -53,3 +48,10 @@ SCORE = PREPARE_DATA | {
     "update_interval": Unsupported(_UNUSED, 1),
     "softmax_temperature": Unsupported(_UNUSED),
 }
+
+_KNN = "kNN decoding. To adapt a model to a domain, use train --finetune or translate --glossary"
+_COMMANDS = {"knn": _KNN, "generate_decoder_states": _KNN, "convert_deepspeed": _DEEPSPEED}
+
+
+def refuse_command(name: str) -> NoReturn:
+    raise UserError(f"{name} is not supported: this release has no {_COMMANDS[name]}.")

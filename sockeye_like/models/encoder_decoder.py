@@ -8,12 +8,29 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from sockeye_like.config.model import ModelOptions
+from sockeye_like.models.length_predictor import LengthPredictor
 from sockeye_like.models.protocol import Decoding
 from sockeye_like.models.recurrent import RecurrentEncoder
 from sockeye_like.models.transformer import DECODER, ENCODER, CachedDecoder, Decoder, Encoder
 from sockeye_like.models.vocabulary_selection import VocabularySelection
 from sockeye_like.nn.attention import padding_bias
 from sockeye_like.nn.embedding import Factor, TokenEmbedding
+
+
+@dataclass(frozen=True)
+class LengthTask:
+    kind: str
+    layers: int
+
+
+@dataclass(frozen=True)
+class Prepending:
+    """A source may begin with text that is not to be translated."""
+
+    #: The token that ends it
+    tag: str
+    #: Whether only the encoder sees it
+    is_hidden: bool
 
 
 @dataclass(frozen=True)
@@ -30,6 +47,10 @@ class ModelShape:
     pad_id: int = 0
     #: The kind of its neural vocabulary selection, if it has one
     selection: str | None = None
+    length_task: LengthTask | None = None
+    prepending: Prepending | None = None
+    #: Of its tag
+    prepending_id: int | None = None
     #: Past the end of a position table, its last row is repeated.
     capacity: ClassVar[None] = None
 
@@ -74,6 +95,7 @@ class EncoderDecoder(nn.Module):
         self.selection = None
         if shape.selection:
             self.selection = VocabularySelection(shape.selection, sizes[ENCODER], shape.vocabulary_sizes[DECODER])
+        self.length_predictor = shape.length_task and LengthPredictor(sizes[ENCODER], shape.length_task.layers)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.xavier_uniform_(module.weight)
@@ -93,17 +115,17 @@ class EncoderDecoder(nn.Module):
         return [self.output, *self.factor_outputs, *([self.selection.projection] if self.selection else [])]
 
     def forward(self, source: Tensor, target: Tensor) -> tuple[Tensor, ...]:
-        """In training, the logits of vocabulary selection follow the hidden states."""
+        """In training, the logits of vocabulary selection follow the hidden states. Length ratios come last."""
         embedded, encoded = self.target_embedding(target), self.encode(source)
-        hidden = self.decoder(embedded, *encoded)
-        return (hidden, self.selection(*encoded)) if self.selection and self.training else (hidden,)
+        heads = self.selection if self.training else None, self.length_predictor
+        return self.decoder(embedded, *self._memory(source, *encoded)), *(head(*encoded) for head in heads if head)
 
     def cached_decoder(self) -> Callable[[Tensor], Decoding]:
         decoder = CachedDecoder(self.target_embedding, self.decoder)
 
         def start(source: Tensor) -> Decoding:
             encoded = self.encode(source)
-            decoding = decoder.start(*encoded)
+            decoding = decoder.start(*self._memory(source, *encoded))
             return (
                 SelectingDecoding(decoding, functools.partial(self.selection, *encoded)) if self.selection else decoding
             )
@@ -119,3 +141,11 @@ class EncoderDecoder(nn.Module):
         if isinstance(self.encoder, RecurrentEncoder):
             return self.encoder(embedded * self.encoder.size**0.5, ~is_padding)[-1], bias
         return self.encoder(embedded, bias)[-1], bias
+
+    def _memory(self, source: Tensor, states: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """What the decoder attends to."""
+        if not (self.shape.prepending and self.shape.prepending.is_hidden) or self.shape.prepending_id is None:
+            return states, bias
+        is_tag = (source[:, :, 0] == self.shape.prepending_id).long()
+        is_prepended = (is_tag.cumsum(1) == is_tag) & (is_tag.sum(1, keepdim=True) > 0)
+        return states, bias + padding_bias(is_prepended, bias.dtype)

@@ -1,5 +1,6 @@
-"""Changing the number type of a model for decoding."""
+"""Changing the number type of a model for decoding, and of its weights for shipping."""
 
+import collections
 from typing import TypeVar
 
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.runtime.compat import with_int8_linear_layers
+from sockeye_like.runtime.weight_files import Weights, copy_to_cpu
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -17,3 +19,19 @@ def in_number_type(model: Model, name: str, device: torch.device) -> Model:
     if device.type != "cpu":
         raise UserError("--dtype int8 runs on the CPU only. Add --use-cpu, or use --engine ctranslate2.")
     return with_int8_linear_layers(model)
+
+
+def type_of_weights(weights: Weights) -> str:
+    """That of most of their numbers."""
+    sizes = collections.Counter[str]()
+    for tensor in weights.values():
+        sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
+    return max(sizes, key=sizes.__getitem__, default="float32")
+
+
+def stored_as(weights: Weights, name: str) -> Weights:
+    converted = copy_to_cpu(weights, getattr(torch, name))
+    for key, tensor in converted.items():
+        if not tensor.isfinite().all() and weights[key].isfinite().all():
+            raise UserError(f"{key} has values that are too large for {name}. Use bfloat16.")
+    return converted

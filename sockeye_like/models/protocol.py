@@ -26,6 +26,10 @@ class TextShape(Protocol):
     @property
     def factors(self) -> Sequence[Sequence[object]]: ...
 
+    @property
+    def prepending_id(self) -> int | None:
+        """The source token that ends a prefix which is not translated."""
+
 
 class Decoding(Protocol):
     """A batch in the middle of decoding, with its cache. It starts with one row for each sentence."""

@@ -35,6 +35,13 @@ def followed(path: Path) -> Path:
     return path
 
 
+def best_checkpoint(folder: Path) -> int | None:
+    """The number of the one that ``params.best`` is, if it is any."""
+    wanted = fingerprint(followed(folder / BEST_NAME))
+    files = [_recorded(folder), *((path.name, fingerprint(path)) for path in folder.glob("params.[0-9]*"))]
+    return max((_number(name) for name, own in files if own and own == wanted and _number(name) >= 0), default=None)
+
+
 class BestLink:
     def __init__(self, folder: Path) -> None:
         self._path = folder / BEST_NAME

@@ -43,7 +43,8 @@ class Constraints(Protocol):
 class Goal:
     """What the search knows of one sentence."""
 
-    input_length: int
+    #: For the brevity penalty
+    input_length: float
     #: In tokens, with the end symbol, which is forced there at its true cost
     limit: int
     prefix: Sequence[int] = ()
@@ -181,7 +182,9 @@ class _Beams:
         search, goal, ended = self._search, self._goals[sentence], self._ended[sentence]
         cost = search.penalties.cost(hypothesis.log_probability, len(hypothesis.tokens) + 1, goal.input_length)
         bisect.insort(ended, (cost, hypothesis))
-        self._room[sentence] -= 1
+        # Otherwise those that end too soon would use up the beam, and the brevity penalty would have nothing to choose.
+        if not search.penalties.brevity(len(hypothesis.tokens) + 1, goal.input_length):
+            self._room[sentence] -= 1
         if len(ended) >= search.nbest:
             # The best that an open hypothesis can do is to reach the limit at no further cost.
             bound = search.penalties.log_probability(ended[search.nbest - 1][0], goal.limit, goal.input_length)

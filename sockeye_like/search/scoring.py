@@ -13,18 +13,18 @@ class Penalties:
     #: Of the expected output to the input, for the brevity penalty
     length_ratio: float = 1.0
 
-    def cost(self, log_probability: float, length: int, input_length: int) -> float:
+    def cost(self, log_probability: float, length: int, input_length: float) -> float:
         """It never rises with the length, which lets a search tell when no longer hypothesis can win."""
-        return -log_probability / self._normalizer(length) + self._brevity(length, input_length)
+        return -log_probability / self._normalizer(length) + self.brevity(length, input_length)
 
-    def log_probability(self, cost: float, length: int, input_length: int) -> float:
+    def log_probability(self, cost: float, length: int, input_length: float) -> float:
         """The inverse of `cost`."""
-        return (self._brevity(length, input_length) - cost) * self._normalizer(length)
+        return (self.brevity(length, input_length) - cost) * self._normalizer(length)
 
     def _normalizer(self, length: int) -> float:
         return math.pow((self.beta + length) / (self.beta + 1), self.alpha)
 
-    def _brevity(self, length: int, input_length: int) -> float:
+    def brevity(self, length: int, input_length: float) -> float:
         return self.brevity_weight * max(0.0, self.length_ratio * input_length / length - 1)
 
 

@@ -112,7 +112,6 @@ class PrepareSettings(CommandSettings):
     """The flags of prepare_data for one task."""
 
     description = "Encode a corpus once, for train --prepared-data."
-    unsupported = unsupported.PREPARE_DATA
     data_names: ClassVar[tuple[str, ...]] = ()
 
     task: str = same_as(TaskSettings, "task")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from sockeye_like.config.export_file import Export
 from sockeye_like.config.model_file import reading_config
 from sockeye_like.config.pretrained import is_transformers_model
 from sockeye_like.core.errors import UserError
@@ -30,7 +31,9 @@ def model_files() -> list[str]:
 
 
 def task_of_any(name: str) -> TaskSpec:
-    """The task of a model folder, or of a Hugging Face name or folder."""
+    """The task of a model folder, of an export, or of a Hugging Face name or folder."""
+    if export := Export.find(name):
+        name = str(export.description)
     if not is_transformers_model(name):
         return task_of(Path(name))
     require_extra_for(name)

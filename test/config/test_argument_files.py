@@ -47,7 +47,7 @@ def test_a_null_leaves_the_default(read):
         ("seed: 1\n\tamp: true", "line 2: not valid YAML"),
         ("", "must hold lines"),
         ("--seed 1", "name: value"),
-        ("length_task: ratio", "--length-task is not supported"),
+        ("deepspeed_fp16: true", "--deepspeed-fp16 is not supported"),
         ("seed: !!python/object/apply:os.getpid []", "takes a single value"),
         (TEXT.encode("cp1252"), "not UTF-8"),
         pytest.param("#" * MAX_BYTES + "\n", "larger than 256 KiB", id="large"),

@@ -84,9 +84,9 @@ def test_fine_tuning_makes_a_checkpoint_each_epoch_unless_told(run, parent):
 
 def test_a_typed_default_that_contradicts_prepared_data_is_refused(run, command, tmp_path):
     data, text = tmp_path / "data", " ".join(run.words()[:4])
-    assert command(f"prepare_data {text} -o {data} --shared-vocab --max-seq-len 20").status == 0
-    with pytest.raises(UserError, match="--max-seq-len was 20:20 there, but is 95:95 here"):
-        train(words(run, f"-d {data} --max-seq-len 95 --dry-run"))
+    assert command(f"prepare_data {text} -o {data} --shared-vocab --word-min-count 2").status == 0
+    with pytest.raises(UserError, match="--word-min-count was 2:2 there, but is 1:1 here"):
+        train(words(run, f"-d {data} --word-min-count 1 --dry-run"))
     train(words(run, f"-d {data} --config translation/small {SHAPE} --max-updates 1 --decode-and-evaluate 1"))
     assert "--subword is unset as in the prepared data, not the preset's unigram" in run.log
 

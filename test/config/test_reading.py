@@ -1,11 +1,13 @@
 import argparse
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from docs.flag_reference import COMMANDS
 from sockeye_like import Metric, UserError
+from sockeye_like.config.abbreviations import spelled_out
 from sockeye_like.config.options import flag, flat_values
 from sockeye_like.config.reading import read_settings
 from sockeye_like.tasks.arguments import read_train_settings
@@ -37,6 +39,30 @@ def test_each_of_sockeyes_flags_keeps_its_names_and_default_or_is_refused_by_nam
                     read_settings(COMMANDS[command].types, command, [spelling])
 
 
+@pytest.mark.parametrize("command", SOCKEYE)
+def test_every_abbreviation_that_sockeye_takes_means_the_same_here(command):
+    """argparse itself says what each one means among Sockeye's flags."""
+    theirs = [word for spellings in SOCKEYE[command] for word in spellings.split() if word.startswith("--")]
+    parser = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    parser.error = mock.Mock(side_effect=LookupError)
+    for word in [*theirs, *(["--config"] if command not in ("average", "evaluate") else [])]:
+        parser.add_argument(word, dest=word, action="store_true")
+    ours = {word for name, one in COMMANDS[command].options.items() for word in (flag(name), *one.aliases)}
+    for start in {word[:end] for word in theirs for end in range(3, len(word) + 1)}:
+        try:
+            (meant,) = vars(parser.parse_args([start]))
+        except LookupError:
+            assert spelled_out(start, command) == start
+        else:
+            assert spelled_out(f"{start}=1", command) == f"{meant}=1" and (start == meant or start not in ours)
+
+
+def test_only_sockeyes_flags_can_be_abbreviated(read):
+    assert read("--max-upd 3 --weight-dec=0.5") == read("--max-updates 3 --weight-decay 0.5")
+    with pytest.raises(UserError, match="Did you mean --ema-decay"):
+        read("--ema 0.9")
+
+
 def test_sockeyes_own_args_file_is_accepted(run, read, tmp_path):
     values = {key.split()[0][2:].replace("-", "_"): value for key, value in SOCKEYE["train"].items()}
     (tmp_path / "args.yaml").write_text(json.dumps(values | {"config": "elsewhere.yaml", "seed": 9}))
@@ -63,7 +89,7 @@ def test_words_and_a_namespace_agree(read):
 def test_all_errors_are_reported_at_once(read):
     with pytest.raises(UserError) as caught:
         read(
-            "--max-update 3 --seed x --transformer-attention-heads 3 --amp --apex-amp --length-task ratio "
+            "--max-updatez 3 --seed x --transformer-attention-heads 3 --amp --apex-amp --deepspeed-fp16 "
             "-vs missing.txt "
             "--learning-rate-scheduler-type linear-decay --label-smoothing 1.5"
         )
@@ -72,7 +98,7 @@ def test_all_errors_are_reported_at_once(read):
         "--seed takes a whole number, not 'x'",
         "multiple of --transformer-attention-heads 3",
         "--amp and --apex-amp exclude",
-        "--length-task is not supported",
+        "--deepspeed-fp16 is not supported",
         "there is no file missing.txt",
         "linear-decay needs --max-updates",
         "--label-smoothing must be at least 0 and below 1",
@@ -94,7 +120,7 @@ def test_all_errors_are_reported_at_once(read):
         ("--min-updates 5 --max-updates 4", "is above --max-updates"),
         ("--encoder conformer", "only for --task speech"),
         ("--optimized-metric bleu", "--decode-and-evaluate cannot be 0"),
-        ("--optimized-metric bow-perplexity", "no vocabulary selection"),
+        ("--optimized-metric bow-perplexity", "bow-perplexity is not supported"),
         ("--cache-metric blue", "takes one of perplexity"),
         ("--encoding klingon", "text encoding"),
         ("--env NAME", "NAME=VALUE"),

@@ -74,7 +74,7 @@ def test_whisper_gives_the_same_text_here_in_transformers_and_in_ctranslate2(tun
     # The language is not asked for: the export has it.
     oracle = Oracle(tmp_path / "theirs")
     assert all(ours) and ours == list(map(oracle.greedy, sounds))
-    assert load(tmp_path / "theirs").transcribe(sounds, sample_rate=RATE, beam_size=1, source_lang="de") == ours
+    assert load(tmp_path / "theirs").transcribe(sounds, sample_rate=RATE, beam_size=1) == ours
     assert oracle.network.generation_config.begin_suppress_tokens == [5], "it may end at once, on silence"
 
     assert command(f"export -m {tuned_whisper} -o {tmp_path}/fast --dtype float32").status == 0
@@ -85,6 +85,14 @@ def test_whisper_gives_the_same_text_here_in_transformers_and_in_ctranslate2(tun
         features, [prompt] * len(sounds), beam_size=1, max_length=2 * (48 - len(prompt)), suppress_tokens=[-1, *times]
     )
     assert [" ".join(oracle.tokenizer.decode(one.sequences_ids[0]).split()) for one in found] == ours
+    found = load(tmp_path / "fast").transcriptions(sounds, sample_rate=RATE, beam_size=1)
+    for one, text, sound in zip(found, ours, sounds, strict=True):
+        # CTranslate2 writes fewer tokens at once, and this model does not end its text.
+        assert one.text and one.text[:5] == text[:5] and " ".join(word.text for word in one.words) == one.text
+        times = [time for word in one.words for time in (word.start, word.end)]
+        assert times == sorted(times) and 0 < times[-1] <= len(sound) / RATE
+    assert command(f"export -m {tuned_whisper} -o {tmp_path}/native --format native").status == 0
+    assert load(tmp_path / "native").transcribe(sounds, sample_rate=RATE, beam_size=1) == ours
 
 
 def test_whisper_takes_a_long_recording_with_times_in_order(tuned_whisper, sung):

@@ -9,6 +9,7 @@ import pytest
 from sockeye_like import load
 from sockeye_like.core.errors import UserError
 from test import runs
+from test.processes import python
 
 pytest.importorskip("sentencex")
 pytestmark = pytest.mark.xdist_group("real text")
@@ -37,8 +38,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["torch", "ctranslate2"])
 def either(request, folder):
+    """For CTranslate2, an export that is given back."""
     pytest.importorskip(request.param)
-    return load(folder, engine=request.param)
+    if request.param == "torch":
+        return load(folder)
+    assert python("-m", "sockeye_like.export", "-m", folder, "-o", folder.with_name("exported")).returncode == 0
+    return load(folder.with_name("exported"))
 
 
 @pytest.fixture(scope="module")

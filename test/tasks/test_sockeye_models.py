@@ -62,7 +62,6 @@ def test_an_older_folder_in_half_precision_with_traced_copies(copy):
     ("name", "old", "new", "message"),
     [
         ("config", "neural_vocab_selection: null", "neural_vocab_selection: eos", "Missing key.*selection"),
-        ("config", "cross_attention: false", "cross_attention: true", "prepended tags"),
         ("config", "use_glu: true", "use_glu: false", "Unexpected key.*feed_forward.gate"),
         ("config", "eop_id: -1", "eop_id: !!python/object/apply:os.getpid []", "is damaged"),
         ("version", "3.1.34", "2.3.24", "Only models of 3.0 and 3.1"),

@@ -3,9 +3,10 @@
 import collections
 import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from sockeye_like.data.text.scripts import plain_code
 from sockeye_like.data.text.splitters import join_marked_subwords
 
 #: Shorter lines cannot be told, and the beginning of a longer one is enough.
@@ -27,6 +28,16 @@ def main_language(lines: Sequence[str]) -> str | None:
     ((language, count),) = collections.Counter(_identifier().classify(text)[0] for text in texts).most_common(1)
     # zxx means no language at all.
     return str(language) if count > _LEAST_SHARE * len(texts) and language != "zxx" else None
+
+
+def likeliest_language(text: str, codes: Collection[str]) -> tuple[str, float] | None:
+    """One of the `codes`, and its probability among them. None if one of them cannot be recognized."""
+    chances = dict(_identifier().rank(text[:_MOST_CHARACTERS]))
+    if not all(plain_code(code) in chances for code in codes):
+        return None
+    own = {code: float(chances[plain_code(code)]) for code in codes}
+    best = max(own, key=own.__getitem__)
+    return best, own[best] / (sum(own.values()) or 1)
 
 
 def have_wrong_language(languages: Sequence[str | None], rows: Sequence[Sequence[str]]) -> list[bool]:

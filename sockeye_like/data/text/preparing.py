@@ -35,7 +35,13 @@ logger = logging.getLogger(__name__)
 
 SUBWORD_SAMPLE_PAIRS = 250_000
 #: Settings that release 0.1 lacks, with their defaults. A recipe has them only where they differ.
-NEWER_SETTINGS = {"clean": False, "validation_size": 0, "byte_fallback": False, "text_augmentation": 0.0}
+NEWER_SETTINGS = {
+    "clean": False,
+    "validation_size": 0,
+    "byte_fallback": False,
+    "text_augmentation": 0.0,
+    "end_of_prepending_tag": None,
+}
 
 #: For each side: of the words, then of each factor
 _Given = Sequence[Sequence[Vocabulary | None]]

@@ -1,5 +1,6 @@
 """Tokens and their ids, in Sockeye's file format."""
 
+import collections
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.lines import read_lines, split_tokens
 
 #: The symbols for padding, an unknown word, the start and the end. A vocabulary that we build begins with them.
 RESERVED = ("<pad>", "<unk>", "<s>", "</s>")
@@ -95,6 +97,10 @@ class Vocabulary:
         if problem := _problem(entries):
             raise UserError(f"The vocabulary {path} {problem}.")
         return cls([token for token, _ in sorted(entries, key=lambda entry: entry[1])])
+
+
+def count_tokens(path: str, encoding: str) -> collections.Counter[str]:
+    return collections.Counter(token for line in read_lines(path, encoding) for token in split_tokens(line))
 
 
 def read_tokens(path: Path) -> list[str]:

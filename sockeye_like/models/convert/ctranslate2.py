@@ -72,6 +72,7 @@ def _refuse_what_it_lacks(shape: ModelShape) -> None:
         "--lhuc": options.lhuc,
         "factors": any(shape.factors),
         "--language-tag": shape.tags,
+        "--transformer-block-prepended-cross-attention": shape.prepending and shape.prepending.is_hidden,
     }
     if names := [name for name, is_used in features.items() if is_used]:
         raise UserError(f"A model with {' and '.join(names)} cannot be converted for CTranslate2.")

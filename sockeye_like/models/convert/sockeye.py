@@ -16,6 +16,7 @@ _RENAMINGS = [
     (r"^factor_output_layers\.", "factor_output_"),
     (r"^output_layer", "output"),
     (r"^nvs\.project_vocab", "selection.projection"),
+    (r"^length_ratio\.", "length_predictor."),
     (r"\.pos_embedding\.", ".positions."),
     (r"\.final_process\.", ".final."),
     (r"\.layer_norm\.", ".norm."),
@@ -43,7 +44,9 @@ def in_our_layout(weights: Weights, options: ModelOptions, wanted: Collection[st
     # Sockeye saves the words' table again for each factor that shares it.
     copies = [name for name in ours if "_embedding.factor_" in name and name not in wanted]
     shared = [name for name in copies if torch.equal(ours[name], ours[name.partition(".")[0] + ".weight"])]
-    return {name: tensor for name, tensor in ours.items() if name not in shared}
+    # A model may do without the length predictor.
+    unused = [name for name in ours if name.startswith("length_predictor.") and name not in wanted]
+    return {name: tensor for name, tensor in ours.items() if name not in (*shared, *unused)}
 
 
 def our_name(name: str) -> str:
@@ -56,8 +59,8 @@ def from_sockeye(weights: Weights, options: ModelOptions) -> Weights:
     """A name that is not known stays foreign, so that loading the result fails on it."""
     result = {}
     for name, tensor in weights.items():
-        # Some versions save second copies from their traces. The length predictor has no part in a translation.
-        if "traced" in name or "cached" in name or name.startswith("length_ratio."):
+        # Some versions save second copies from their traces.
+        if "traced" in name or "cached" in name:
             continue
         name = our_name(name)
         heads = options.transformer_attention_heads[name.startswith("decoder.")]

@@ -71,6 +71,10 @@ class Description:
         """`rows` is the size of the source vocabulary, which may have been extended."""
         return self._filled(str(origin), None, self._config_with(rows), dtype, state_dict=dict(weights))
 
+    def network_in(self, folder: Path, rows: int, dtype: torch.dtype) -> Any:
+        """From the weights that transformers has saved there."""
+        return self._filled(str(folder), folder, self._config_with(rows), dtype)
+
     def empty_network(self, dtype: torch.dtype, rows: int | None = None) -> Any:
         """With zeros for weights."""
         with quiet(), no_init_weights(), on_meta_unless_needed():

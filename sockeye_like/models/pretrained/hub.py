@@ -51,6 +51,15 @@ class ModelFiles:
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
+    def small_files(self) -> list[Path]:
+        """Its configuration and its tokenizer."""
+        paths = sorted(path for pattern in _SMALL_FILES for path in self.folder.glob(pattern))
+        return [
+            path
+            for path in paths
+            if path.is_file() and not path.name.endswith(".index.json") and path.name != "trainer_state.json"
+        ]
+
     def fetch_weights(self) -> None:
         """The hub's library locks each file, so that one worker of a machine downloads while the others wait."""
         for pattern in _WEIGHT_FILES:

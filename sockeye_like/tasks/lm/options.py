@@ -4,19 +4,26 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from sockeye_like.config.model import SelectionOptions
+from sockeye_like.config.model import LengthTaskOptions, SelectionOptions
 from sockeye_like.config.options import options_of
 from sockeye_like.config.text import CorpusOptions, FactorOptions
 from sockeye_like.config.training import directions
-from sockeye_like.tasks.translation.options import FactorModelOptions, TextPrepareSettings, TextSettings
+from sockeye_like.tasks.translation.options import (
+    FactorModelOptions,
+    PrependingOptions,
+    TextPrepareSettings,
+    TextSettings,
+)
 
 _OF_A_SOURCE = (
     *("source", "source_vocab", "shared_vocab", "language_tag", "encoder", "rnn_one_way"),
     *("validation_source", "validation_source_factors", "validation_target_factors"),
-    *("source_lang", "prompt", "chat_template", "text_augmentation"),
+    *("source_lang", "prompt", "chat_template", "text_augmentation", "end_of_prepending_tag"),
     *options_of(FactorOptions),
     *options_of(FactorModelOptions),
     *options_of(SelectionOptions),
+    *options_of(LengthTaskOptions),
+    *options_of(PrependingOptions),
 )
 
 

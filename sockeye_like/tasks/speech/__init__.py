@@ -37,7 +37,7 @@ def _prepare(settings: SpeechPrepareSettings, folder: Path) -> tuple[list[str], 
 
 def _exportable(name: str, languages: LanguageOptions, checkpoint: int | None) -> Exportable:
     if not is_pretrained(name):
-        raise UserError(f"{name} is a speech model of this program's own. Only Whisper and wav2vec2 can be exported.")
+        raise UserError(f"{name} is a speech model of this program's own. Export it with --format native.")
     require_extra_for(name)
     from sockeye_like.tasks.speech.pretrained.export import SpeechExport
 

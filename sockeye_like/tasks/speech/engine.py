@@ -32,6 +32,7 @@ class Traits:
     ctc_units: Units | None
     #: Of a model that can stream
     latency: float | None = None
+    takes_language: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Recognized:
     posteriors: Tensor | None = None
     #: As those of a `Sound`
     caution: str | None = None
+    language: str | None = None
 
 
 class Recognition(Protocol):

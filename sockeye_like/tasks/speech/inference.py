@@ -30,7 +30,7 @@ class SpeechInference(Inference):
             raise UserError(f"This speech model takes no {' or '.join(flags)}.")
         other_type = options.dtype not in (None, "float32")
         if len(options.models) > 1 or options.changed("engine", "ensemble_mode") or other_type:
-            raise UserError("A speech model runs alone, in float32, on the torch engine.")
+            raise UserError("A speech model takes no ensemble, dtype or engine. For CTranslate2, export Whisper.")
         self._transcriber = Transcriber(options.models[0], next(iter(options.checkpoints), None), device)
         self._defaults = {"source_lang": next(iter(options.languages.source_lang), None)}
         self._transcriber.recognition(self._options({}))

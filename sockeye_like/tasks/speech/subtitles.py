@@ -20,13 +20,17 @@ _SENTENCE_ENDS, _CLAUSE_ENDS = (*".!?…。！？؟।",), (*",;:，、；：،"
 _MOST_WORDS = 2 * LINE_WIDTH
 
 
+def cues_of(words: Sequence[Word]) -> list[Sequence[Word]]:
+    return [cue for passage in _passages(words) for cue in _cut(passage)]
+
+
 def subtitle_lines(words: Sequence[Word], kind: str) -> Iterator[str]:
-    cues = [cue for passage in _passages(words) for cue in _cut(passage)]
+    cues = cues_of(words)
     if kind == "vtt":
         yield from ("WEBVTT", "")
     for number, (cue, following) in enumerate(itertools.zip_longest(cues, cues[1:]), 1):
         start, lines = cue[0].start, _lines(cue)
-        wanted = start + min(MOST_SECONDS, max(_LEAST_SECONDS, _width(_joined(cue)) / _CHARACTERS_A_SECOND))
+        wanted = start + min(MOST_SECONDS, max(_LEAST_SECONDS, _width(joined(cue)) / _CHARACTERS_A_SECOND))
         end = max(cue[-1].end, min(wanted, following[0].start if following else math.inf), start + 0.001)
         if kind == "srt":
             yield str(number)
@@ -66,7 +70,7 @@ def _fits(cue: Sequence[Word]) -> bool:
 
 
 def _cost(cue: Sequence[Word]) -> float:
-    return 1 + (_width(_joined(cue)) / (2 * LINE_WIDTH)) ** 2
+    return 1 + (_width(joined(cue)) / (2 * LINE_WIDTH)) ** 2
 
 
 def _cost_of_break(before: Word, after: Word) -> float:
@@ -76,17 +80,17 @@ def _cost_of_break(before: Word, after: Word) -> float:
 
 
 def _lines(cue: Sequence[Word]) -> list[str]:
-    if len(cue) == 1 or _width(_joined(cue)) <= LINE_WIDTH:
-        return [_joined(cue)]
+    if len(cue) == 1 or _width(joined(cue)) <= LINE_WIDTH:
+        return [joined(cue)]
 
     def badness(lines: list[str]) -> tuple[bool, int]:
         widest = max(map(_width, lines))
         return widest > LINE_WIDTH, widest - 8 * lines[0].endswith((*_SENTENCE_ENDS, *_CLAUSE_ENDS))
 
-    return min(([_joined(cue[:place]), _joined(cue[place:])] for place in range(1, len(cue))), key=badness)
+    return min(([joined(cue[:place]), joined(cue[place:])] for place in range(1, len(cue))), key=badness)
 
 
-def _joined(words: Sequence[Word]) -> str:
+def joined(words: Sequence[Word]) -> str:
     return words[0].text + "".join(_between(before, word) + word.text for before, word in itertools.pairwise(words))
 
 

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sockeye_like.config.pretrained import is_pretrained
+from sockeye_like.config.pretrained import LanguageOptions, is_pretrained
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription, Word
 from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND, Features
@@ -25,6 +25,7 @@ from sockeye_like.data.audio.sound import Sound, resampled
 from sockeye_like.data.audio.streaming import pieces_of
 from sockeye_like.models.pretrained.hub import require_extra_for
 from sockeye_like.runtime.memory import explaining_out_of_memory
+from sockeye_like.tasks.exports import languages_for, open_export
 from sockeye_like.tasks.speech.aligner import Aligner
 from sockeye_like.tasks.speech.ctc_decoder import version_of
 from sockeye_like.tasks.speech.engine import LoadedRecognizer, Recognition
@@ -65,6 +66,8 @@ class Outcome:
     problem: Unreadable | None = None
     loudness: Loudness | None = None
     cautions: list[str] = field(default_factory=list)
+    #: Of its first words, where the model tells it
+    language: str | None = None
 
     def keep(self, posteriors: Tensor | None, start: float) -> None:
         if self.posteriors is not None and posteriors is not None:
@@ -99,12 +102,21 @@ class _Piece(NamedTuple):
 
 
 def read_recognizer(name: str, checkpoint: int | None) -> LoadedRecognizer:
-    if not is_pretrained(name):
-        return OwnRecognizer(SpeechModel.read(Path(name), checkpoint))
-    require_extra_for(name)
+    export = open_export(name, checkpoint)
+    described = str(export.description) if export else name
+    if not is_pretrained(described):
+        return OwnRecognizer(SpeechModel.read(Path(described), checkpoint))
+    require_extra_for(described)
     from sockeye_like.tasks.speech.pretrained.folder import PretrainedSpeech
 
-    return PretrainedSpeech.open(name).loaded(checkpoint)
+    model = PretrainedSpeech.open(described).with_language(languages_for(export, LanguageOptions()).directions[0][0])
+    if export and export.kind == "ctranslate2":
+        from sockeye_like.tasks.speech.pretrained.ctranslate2_whisper import CTranslate2Whisper
+
+        return CTranslate2Whisper(export, model)
+    if export and export.kind == "transformers":
+        model = PretrainedSpeech.open(name).with_language(model.language)
+    return model.loaded(checkpoint)
 
 
 class Transcriber:
@@ -240,6 +252,7 @@ def _recognize(pieces: list[_Piece], recognition: Recognition) -> None:
     for (owner, start, end, _), found in zip(pieces, results, strict=True):
         owner.texts.append(found.text)
         owner.cost -= found.score
+        owner.language = owner.language or found.language
         owner.keep(found.posteriors, start)
         if found.caution:
             owner.cautions.append(f"from {start:.1f} s to {end:.1f} s {found.caution}")

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Sequence
 
 from sockeye_like.config.decoding import SearchOptions
-from sockeye_like.config.training import TEXT_METRICS
+from sockeye_like.config.training import LENGTH_METRIC, TEXT_METRICS
 from sockeye_like.data.lines import split_tokens
 from sockeye_like.data.text.parallel_text import Row, split_tag
 from sockeye_like.data.text.splitters import join_marked_subwords
@@ -67,10 +67,11 @@ class SampleTranslator:
             tokenizer = choose_tokenizer(whole, settings.languages.directions[0][1], self._raw_text)
         self._corpus_metrics = corpus_metrics(tokenizer)
         self.scorers: dict[str, Callable[[list[str], list[str]], float]] = {
-            **{name: self._corpus_metrics[name] for name in TEXT_METRICS},
-            # Sockeye's key for the mean length ratio
-            "length-ratio-mse": functools.partial(length_ratio, tokenize=tokenizer),
+            name: self._corpus_metrics[name] for name in TEXT_METRICS
         }
+        if not settings.length.length_task:
+            # Sockeye has the mean length ratio under this name.
+            self.scorers[LENGTH_METRIC] = functools.partial(length_ratio, tokenize=tokenizer)
         lengths = list(map(word_count(tokenizer), whole))
         needs_ter = "ter" in (settings.stopping.optimized_metric, settings.checkpoints.cache_metric)
         if not needs_ter and sum(length**4 for length in lengths) > _MOST_WORDS_FOR_TER**3 * sum(lengths):

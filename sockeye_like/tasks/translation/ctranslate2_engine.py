@@ -88,6 +88,9 @@ class CTranslate2Engine:
             started += self._start(group_lines, group_goals, share, search)
         return [self._found(*own, search) for own in zip(lines, goals, (one.result() for one in started), strict=True)]
 
+    def length_ratios(self, sources: Sequence[Line]) -> list[float]:
+        raise UserError("--brevity-penalty-type cannot be used with --engine ctranslate2. Use the torch engine.")
+
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
         return [[sum(own)] for own in self.token_log_probabilities(sources, targets)]
 

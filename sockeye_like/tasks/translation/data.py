@@ -212,8 +212,14 @@ def _check_against_flags(manifest: Manifest, settings: TextSettings, is_pretrain
         for name, value in (NEWER_SETTINGS | recipe_of(settings.corpus_in_use)).items()
         if not _is_own_file(name, value, manifest)
     }
-    if settings.start.finetune and not settings.given("max_seq_len"):
+    if settings.given("max_seq_len") and wanted["max_seq_len"] != (own := manifest.recipe["max_seq_len"]):
+        message = "--max-seq-len is %s as in the prepared data, not %s. Only prepare_data can change it."
+        logger.warning(message, as_typed(own), as_typed(wanted["max_seq_len"]))
+    if settings.start.finetune or settings.given("max_seq_len"):
         del wanted["max_seq_len"]
+    if "end_of_prepending_tag" not in manifest.recipe:
+        # The encoded text is the same with it and without.
+        del wanted["end_of_prepending_tag"]
     if not settings.corpus.shared_vocab and settings.shares_vocabulary:
         # It is implied, and checked below.
         del wanted["shared_vocab"]

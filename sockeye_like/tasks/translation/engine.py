@@ -106,6 +106,9 @@ class Engine(Protocol):
         self, sources: Sequence[Line], goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]
     ) -> list[list[Found]]: ...
 
+    def length_ratios(self, sources: Sequence[Line]) -> list[float]:
+        """What the model's length predictor says. It refuses without one."""
+
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
         """Of each target, as `Found` has them. Where the model has tags, a target begins with one."""
 

@@ -18,8 +18,10 @@ from sockeye_like.models.number_types import in_number_type
 from sockeye_like.models.pretrained.hub import require_extra_for
 from sockeye_like.models.protocol import TextModel
 from sockeye_like.runtime import cuda
+from sockeye_like.tasks.exports import languages_for, open_export, with_defaults_of_export
 from sockeye_like.tasks.lm.fusion import read_language_model
 from sockeye_like.tasks.spec import Inference
+from sockeye_like.tasks.translation.converted_model import ConvertedModel
 from sockeye_like.tasks.translation.ctranslate2_engine import CTranslate2Engine
 from sockeye_like.tasks.translation.engine import Engine, LoadedModel
 from sockeye_like.tasks.translation.lexicons import read_lexicon
@@ -71,19 +73,25 @@ class TextInference(Inference):
 def read_model(
     name: str, languages: LanguageOptions, checkpoint: int | None, dtype: str | None = None, clamp: bool = False
 ) -> LoadedModel:
-    if not is_pretrained(name):
-        own = StoredModel.read(Path(name), checkpoint, clamp)
-        own.check_languages(languages)
-        return own
-    if clamp:
-        raise UserError("--clamp-to-dtype is only for this program's own models.")
-    require_extra_for(name)
-    from sockeye_like.tasks.translation.pretrained_model import PretrainedModel
+    export = open_export(name, checkpoint)
+    languages, described = languages_for(export, languages), str(export.description) if export else name
+    is_converted = bool(export and export.kind == "ctranslate2")
+    loaded: LoadedModel
+    if is_pretrained(described):
+        if clamp:
+            raise UserError("--clamp-to-dtype is only for this program's own models.")
+        require_extra_for(described)
+        from sockeye_like.tasks.translation.pretrained_model import PretrainedModel
 
-    return PretrainedModel.read(name, languages, checkpoint, dtype)
+        loaded = PretrainedModel.read(described, languages, checkpoint, dtype, export)
+    else:
+        loaded = own = StoredModel.read(Path(described), checkpoint, clamp, with_weights=not is_converted)
+        own.check_languages(languages)
+    return ConvertedModel(export, loaded) if export and is_converted else loaded
 
 
 def open_translator(options: EngineOptions, device: torch.device) -> Translator:
+    options = with_defaults_of_export(options)
     checkpoints = options.checkpoints or [None] * len(options.models)
     members = [
         read_model(folder, options.languages, checkpoint, options.dtype, options.clamp_to_dtype)
@@ -104,7 +112,7 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
 
     def dtype(member: LoadedModel) -> str:
         # Most CPUs only emulate half precision.
-        return options.dtype or (member.saved_as if cuda.is_gpu(device) else "float32")
+        return options.dtype or (member.saved_as if cuda.is_gpu(device) or member.saved_as == "int8" else "float32")
 
     top_k = options.restrict_lexicon_topk
     lexicons = {name: read_lexicon(path, first, top_k) for name, path in options.lexicons.items()}

@@ -1,10 +1,11 @@
-"""The settings of the commands that use a text model: translate, score, export and lexicon."""
+"""The settings of the commands that use a text model: translate, score, export, lexicon and embeddings."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds, unsupported
 from sockeye_like.config.decoding import EngineOptions, ScoringOptions, SearchOptions
+from sockeye_like.config.export_file import PROGRAMS
 from sockeye_like.config.options import flag, group, option, same_as
 from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.config.runtime import CommandSettings, DeviceOptions, encoding_option
@@ -72,6 +73,7 @@ class ScoreSettings(CommandSettings):
         "neglogprob", kinds.choice("neglogprob", "logprob"), "neglogprob is translate's cost; logprob is its negative."
     )
     dtype: str | None = same_as(EngineOptions, "dtype")
+    end_of_prepending_tag: str | None = option(None, kinds.NAME, "Not needed: the model knows its own.")
     encoding: str = encoding_option()
     languages: LanguageOptions = group(LanguageOptions)
     scoring: ScoringOptions = group(ScoringOptions)
@@ -80,18 +82,23 @@ class ScoreSettings(CommandSettings):
     def own_errors(self) -> Iterator[str]:
         return self.languages.decoding_errors()
 
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        yield from self.without_effect("here, since the model knows its own", "end_of_prepending_tag")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings(CommandSettings):
-    description = "Write a model for CTranslate2 or for transformers, with its tokenizer."
+    description = "Write a model to ship, with its tokenizer and a model card. translate, transcribe and serve take it."
 
     model: str = same_as(ScoreSettings, "model")
     checkpoint: int | None = same_as(ScoreSettings, "checkpoint")
     output: str = option("", kinds.FOLDER, "The folder to write. It must be new or empty.", "-o", required=True)
     format: str = option(
         "ctranslate2",
-        kinds.choice("ctranslate2", "transformers"),
-        "The program that is to load it. transformers takes only models that were tuned from its own.",
+        kinds.choice(*PROGRAMS),
+        "The program that is to load it. transformers takes only models that were tuned from its own. native is a "
+        "model folder of ours, without what only training needs.",
     )
     dtype: str = option(
         "float32",
@@ -99,17 +106,17 @@ class ExportSettings(CommandSettings):
         "Number type of the weights. int8 quantizes them, for CTranslate2.",
     )
     restrict_lexicon: str | None = option(
-        None, kinds.INPUT_FILE, "Add this shortlist as CTranslate2's vocabulary map, which use_vmap=True turns on."
+        None, kinds.INPUT_FILE, "Add this shortlist. translate then uses it, and CTranslate2 with use_vmap=True."
     )
     restrict_lexicon_topk: int | None = same_as(EngineOptions, "restrict_lexicon_topk")
     languages: LanguageOptions = group(LanguageOptions)
 
     def own_errors(self) -> Iterator[str]:
         yield from self.languages.decoding_errors()
-        if (self.format, self.dtype) == ("transformers", "int8"):
-            yield "--dtype int8 needs --format ctranslate2."
+        if self.format != "ctranslate2" and self.dtype == "int8":
+            yield "--dtype int8 needs --format ctranslate2. translate --dtype int8 quantizes any model as it loads it."
         if self.format == "transformers" and self.restrict_lexicon:
-            yield "--restrict-lexicon needs --format ctranslate2."
+            yield "--restrict-lexicon needs --format ctranslate2 or native."
 
     def own_notes(self) -> Iterator[str]:
         yield from super().own_notes()
@@ -165,3 +172,16 @@ class LexiconSettings(CommandSettings):
             yield "create needs either an aligner's table as --input, or text: --source and --target, or --corpus."
         if len(self.source) != len(self.target):
             yield "--source and --target need as many files, one for each corpus."
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingsSettings(CommandSettings):
+    description = "Show the nearest neighbors of each token of standard input, among a model's embeddings."
+
+    model: str = option("", kinds.INPUT_FOLDER, "A text model of our own or of Sockeye's.", "-m", required=True)
+    checkpoint: int | None = same_as(ScoreSettings, "checkpoint")
+    side: str = option("", kinds.choice("source", "target"), "Whose embeddings to use.", "-s", required=True)
+    norm: bool = option(False, kinds.SWITCH, "Compare by cosine, and not by dot product.", "-n")
+    k: int = option(5, kinds.integer(1), "Neighbors to show.", "-k")
+    gamma: float = option(1.0, kinds.POSITIVE, "The temperature of the softmax over all similarities.", "-g")
+    encoding: str = encoding_option()

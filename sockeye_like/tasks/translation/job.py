@@ -100,8 +100,9 @@ def translation_job(
         names, share = ", ".join(settings.teacher.teacher_model or ()), settings.teacher.teacher_share
         summary.append(f"Distillation: {share:.0%} of each target comes from {names}")
     factor_weights = settings.factors.each(1, "weight", len(shape.factors[1]), 1.0)
+    length = (settings.length, tokenizers.source.special.pad) if settings.length.length_task else None
     return Job(
-        task=TranslationTask(model, settings.loss, factor_weights, settings.selection, teachers),
+        task=TranslationTask(model, settings.loss, factor_weights, settings.selection, teachers, length),
         feed=_feed(settings, prepared, built.training_framing),
         validation=sorted_batches(
             framing.lengths(validation), functools.partial(framing.batch, validation), settings.batches

@@ -7,6 +7,7 @@ from typing import cast
 
 import numpy as np
 
+from sockeye_like.config.export_file import SHORTLIST_NAME
 from sockeye_like.config.reading import input_paths
 from sockeye_like.config.text import CorpusOptions
 from sockeye_like.core.errors import UserError
@@ -37,12 +38,16 @@ def read_lexicon(path: str, model: LoadedModel, top_k: int | None) -> Lexicon:
 
 def export_lexicon(settings: ExportSettings, model: Exportable, folder: Path) -> None:
     if not getattr(model, "has_encoder", False):
-        raise UserError("CTranslate2 takes a shortlist only for a text model with an encoder.")
+        raise UserError("Only a text model with an encoder is exported with a shortlist.")
     lexicon = read_lexicon(str(settings.restrict_lexicon), cast(LoadedModel, model), settings.restrict_lexicon_topk)
     if lexicon.is_blocklist:
-        raise UserError("A blocklist cannot be exported. Give its tokens to CTranslate2 as suppress_sequences.")
-    lexicon.write_vocabulary_map(folder)
-    logger.info("To use the shortlist, give translate_batch use_vmap=True.")
+        raise UserError(
+            "A blocklist cannot be exported. Give it to translate, or to CTranslate2 as suppress_sequences."
+        )
+    lexicon.write(str(folder / SHORTLIST_NAME))
+    if settings.format == "ctranslate2":
+        lexicon.write_vocabulary_map(folder)
+        logger.info("To use the shortlist, give translate_batch use_vmap=True.")
 
 
 def create(settings: LexiconSettings, model: LoadedModel) -> None:

@@ -17,7 +17,7 @@ from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME, Subwords
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.models.convert.ctranslate2 import positions_of, write_ctranslate2
 from sockeye_like.models.convert.sockeye import in_our_layout
-from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
+from sockeye_like.models.encoder_decoder import EncoderDecoder, LengthTask, ModelShape, Prepending
 from sockeye_like.models.lora import load_whole_weights
 from sockeye_like.nn.embedding import Factor
 from sockeye_like.runtime.weight_files import BEST_NAME, Weights, belonging_to_the_config, params_name
@@ -57,6 +57,8 @@ class ModelConfig:
             content["languages"] = {name: plain_values(self.languages)[name] for name in ("source_lang", "target_lang")}
         content |= {"paragraphs": True} if self.has_paragraphs else {}
         content |= {"vocabulary_selection": self.shape.selection} if self.shape.selection else {}
+        for name, part in (("length_task", self.shape.length_task), ("prepending", self.shape.prepending)):
+            content |= {name: dataclasses.asdict(part)} if part else {}
         return config_bytes("translation" if self.shape.has_source else "lm", content)
 
     @classmethod
@@ -76,6 +78,8 @@ class ModelConfig:
                 [[Factor(**one) for one in side] for side in content.get("factors", ((), ()))],
                 list(map(str, content.get("tags", ()))),
                 selection=SELECTION_KINDS.parse(content.get("vocabulary_selection") or "none"),
+                length_task=LengthTask(**own) if (own := content.get("length_task")) else None,
+                prepending=Prepending(**own) if (own := content.get("prepending")) else None,
             )
             ratio = float(content["length_ratio"]["mean"]), float(content["length_ratio"]["std"])
             languages = settings_from(LanguageOptions, content.get("languages", {}), str(path))
@@ -143,12 +147,18 @@ class StoredModel:
             raise UserError(f"This model was trained on {listed}. Leave out --source-lang and --target-lang.")
 
     @classmethod
-    def read(cls, folder: Path, checkpoint: int | None = None, clamp: bool = False) -> "StoredModel":
+    def read(
+        cls, folder: Path, checkpoint: int | None = None, clamp: bool = False, with_weights: bool = True
+    ) -> "StoredModel":
         config = ModelConfig.read(folder)
         tokenizers = config.read_tokenizers(folder)
-        shape = dataclasses.replace(config.shape, pad_id=tokenizers.source.special.pad)
+        shape = with_token_ids(config.shape, tokenizers)
+        config = dataclasses.replace(config, shape=shape)
         if clamp:
             shape = dataclasses.replace(shape, options=dataclasses.replace(shape.options, clamp_to_dtype=True))
+        if not with_weights:
+            with torch.device("meta"):
+                return cls(EncoderDecoder(shape), config, tokenizers, "float32")
         # Building a model draws its first weights; the caller's random stream is left alone.
         with torch.random.fork_rng(devices=[]):
             model = EncoderDecoder(shape).eval()
@@ -158,6 +168,20 @@ class StoredModel:
             model.load_state_dict(weights)
         _check_ties(model, weights, path)
         return cls(model, config, tokenizers, str(weights["output.weight"].dtype).removeprefix("torch."))
+
+
+def with_token_ids(shape: ModelShape, tokenizers: Tokenizers) -> ModelShape:
+    """The ids that the model itself looks for."""
+    source, tag_id = tokenizers.source, None
+    if shape.prepending:
+        tag = shape.prepending.tag
+        if source.splitter.split(tag) != [tag] or source.vocabulary.lacking([tag]):
+            raise UserError(
+                f"--end-of-prepending-tag {tag} is no token of the source vocabulary. It must stand between spaces in "
+                "the training text, which must be tokenized: --subword would split it."
+            )
+        (tag_id,) = source.vocabulary.encode([tag])
+    return dataclasses.replace(shape, pad_id=source.special.pad, prepending_id=tag_id)
 
 
 def _check_ties(model: EncoderDecoder, weights: Weights, path: Path) -> None:

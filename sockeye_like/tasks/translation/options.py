@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 from sockeye_like.config import kinds
 from sockeye_like.config.finetuning import StartOptions
-from sockeye_like.config.model import ModelOptions, SelectionOptions, TeacherOptions
+from sockeye_like.config.model import LengthTaskOptions, ModelOptions, SelectionOptions, TeacherOptions
 from sockeye_like.config.model_file import PRETRAINED
 from sockeye_like.config.options import Options, flag, group, option, options_of, same_as
 from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.config.text import SIDES, CorpusOptions, ValidationOptions, for_each_factor
-from sockeye_like.config.training import TEXT_METRICS, directions
+from sockeye_like.config.training import LENGTH_METRIC, TEXT_METRICS, directions
 from sockeye_like.tasks.spec import SUPERSEDED, PrepareSettings, SequenceSettings
 
 _SWITCHES, _SIZES = kinds.several(kinds.SWITCH), kinds.several(kinds.integer(1))
@@ -65,6 +65,15 @@ class FactorModelOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PrependingOptions(Options):
+    """Prepended text."""
+
+    transformer_block_prepended_cross_attention: bool = option(
+        False, kinds.SWITCH, "Hide the source up to its --end-of-prepending-tag from the decoder's attention."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class TextTeacherOptions(TeacherOptions):
     """Knowledge distillation."""
 
@@ -114,6 +123,8 @@ class TextSettings(SequenceSettings):
     factors: FactorModelOptions = group(FactorModelOptions)
     model: ModelOptions = group(ModelOptions)
     selection: SelectionOptions = group(SelectionOptions)
+    length: LengthTaskOptions = group(LengthTaskOptions)
+    prepending: PrependingOptions = group(PrependingOptions)
     teacher: TextTeacherOptions = group(TextTeacherOptions)
     languages: LanguageOptions = group(LanguageOptions)
 
@@ -127,7 +138,13 @@ class TextSettings(SequenceSettings):
         }
         values, binding = (cls.data_settings_of(config), ()) if PRETRAINED in config else super().of_parent(config)
         selection = {"neural_vocab_selection": kind} if (kind := config.get("vocabulary_selection")) else {}
-        return values | languages | selection, binding
+        further: dict[str, Any] = {}
+        if length := config.get("length_task"):
+            further |= {"length_task": length["kind"], "length_task_layers": length["layers"]}
+        if prepending := config.get("prepending"):
+            further["end_of_prepending_tag"] = prepending["tag"]
+            further["transformer_block_prepended_cross_attention"] = prepending["is_hidden"]
+        return values | languages | selection | further, binding
 
     @classmethod
     def data_settings_of(cls, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -171,7 +188,9 @@ class TranslationSettings(TextSettings):
 
     @property
     def metrics(self) -> Mapping[str, bool]:
-        return directions("perplexity", "accuracy", *TEXT_METRICS)
+        return directions(
+            "perplexity", "accuracy", *TEXT_METRICS, *([LENGTH_METRIC] if self.length.length_task else [])
+        )
 
     @property
     def model_width(self) -> int:

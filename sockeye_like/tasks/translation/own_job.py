@@ -12,13 +12,13 @@ from sockeye_like.config.text import SIDES
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.data.text.tokenizers import Tokenizers
-from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
+from sockeye_like.models.encoder_decoder import EncoderDecoder, LengthTask, ModelShape, Prepending
 from sockeye_like.nn.embedding import Factor
 from sockeye_like.runtime.meta_weights import on_meta_unless_needed
 from sockeye_like.tasks.freezing import parameter_counts
 from sockeye_like.tasks.translation.batches import OwnFraming
 from sockeye_like.tasks.translation.job import ModelToTrain
-from sockeye_like.tasks.translation.model_folder import ModelConfig
+from sockeye_like.tasks.translation.model_folder import ModelConfig, with_token_ids
 from sockeye_like.tasks.translation.options import TextSettings
 from sockeye_like.tasks.warm_start import start_of
 
@@ -35,8 +35,9 @@ def own_model(settings: TextSettings, prepared: PreparedCorpus, inherited: Model
         model, framing = EncoderDecoder(shape), OwnFraming.of(tokenizers, bool(shape.tags))
     if model.selection:
         model.selection.trains_encoder = not settings.selection.neural_vocab_selection_block_loss
-    is_new = bool(model.selection and inherited and not inherited.selection)
-    start = start_of(model, settings.start, settings.model, model.output_layers, ["selection"] if is_new else [])
+    new = ["selection"] if shape.selection and inherited and not inherited.selection else []
+    new += ["length_predictor"] if shape.length_task and inherited and not inherited.length_task else []
+    start = start_of(model, settings.start, settings.model, model.output_layers, new)
     embeddings = {"target_embedding.weight": tokenizers.target.vocabulary.tokens}
     if model.source_embedding and not settings.model.ties_embeddings:
         embeddings = {"source_embedding.weight": tokenizers.source.vocabulary.tokens} | embeddings
@@ -81,15 +82,21 @@ def shape_for(settings: TextSettings, prepared: PreparedCorpus, inherited: Model
     source_length, target_length = prepared.manifest.statistics.max_lengths
     tags = _tags(prepared) if prepared.manifest.recipe["language_tag"] else []
     known = list(dict.fromkeys([*(inherited.tags if inherited and tags else ()), *tags]))
-    return ModelShape(
+    length, is_hidden = settings.length, settings.prepending.transformer_block_prepended_cross_attention
+    tag = settings.corpus.end_of_prepending_tag or prepared.manifest.recipe.get("end_of_prepending_tag")
+    if is_hidden and not tag:
+        raise UserError("--transformer-block-prepended-cross-attention needs --end-of-prepending-tag.")
+    shape = ModelShape(
         options,
         (len(tokenizers.source.vocabulary), len(tokenizers.target.vocabulary)),
         (source_length, target_length),
         factors,
         known,
-        tokenizers.source.special.pad,
-        settings.selection.neural_vocab_selection,
+        selection=settings.selection.neural_vocab_selection,
+        length_task=LengthTask(length.length_task, length.length_task_layers) if length.length_task else None,
+        prepending=Prepending(tag, is_hidden) if tag else None,
     )
+    return with_token_ids(shape, tokenizers)
 
 
 def _factors(settings: TextSettings, tokenizers: Tokenizers, side: int, word_size: int) -> list[Factor]:

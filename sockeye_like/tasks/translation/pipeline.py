@@ -202,7 +202,9 @@ class Pipeline:
         found, penalties = _at(work, rank), self._translator.penalties(self._options.penalties)
         return penalties.log_probability(found.score, len(found.tokens) + 1, self._input_length(work))
 
-    def _input_length(self, work: _Work) -> int:
+    def _input_length(self, work: _Work) -> float:
+        if self._options.penalties.is_learned:
+            return self._translator.input_length(work.request, self._options)
         return len(self._translator.tokenizers.source.splitter.split(work.request.text)) + 1
 
     def _joined(self, line: SegmentedLine, works: Sequence[_Work]) -> list[Translation]:

@@ -46,6 +46,7 @@ class PretrainedShape:
     capacity: tuple[int, int]
     tags: Sequence[str] = ()
     factors: Sequence[Sequence[Any]] = ((), ())
+    prepending_id: None = None
 
     @property
     def has_source(self) -> bool:

@@ -25,7 +25,15 @@ from sockeye_like.tasks.translation.options import TextSettings
 from sockeye_like.tasks.translation.pretrained_folder import Pretrained, Tuning
 from sockeye_like.tasks.warm_start import adapt
 
-_NEVER_IGNORED = ("lhuc", "source_factors", "subword_sampling", "neural_vocab_selection")
+_NEVER_IGNORED = (
+    "lhuc",
+    "source_factors",
+    "subword_sampling",
+    "neural_vocab_selection",
+    "length_task",
+    "end_of_prepending_tag",
+    "transformer_block_prepended_cross_attention",
+)
 _ONLY_OURS = (*options_of(ModelOptions), "source_factors", "target_factors", "subword_sampling")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sockeye_like.config.export_file import Export
 from sockeye_like.config.pretrained import Direction, LanguageOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import Frame
@@ -34,13 +35,17 @@ class PretrainedModel:
     frame: Frame
     config: PretrainedConfig
     tokenizers: Tokenizers
+    #: None for an export for CTranslate2
     network: Any
 
     @classmethod
     def read(
-        cls, name: str, languages: LanguageOptions, checkpoint: int | None, dtype: str | None
+        cls, name: str, languages: LanguageOptions, checkpoint: int | None, dtype: str | None, export: Export | None
     ) -> "PretrainedModel":
-        """A decoder-only model is a language model, unless it is given languages or a prompt, or was tuned with one."""
+        """A decoder-only model is a language model, unless it is given languages or a prompt, or was tuned with one.
+
+        `name` may be the description in an `export`, which then has the weights.
+        """
         pretrained = Pretrained.open(name)
         has_encoder = pretrained.description.config.is_encoder_decoder
         is_asked = languages.prompt or languages.source_lang or languages.target_lang
@@ -49,8 +54,13 @@ class PretrainedModel:
         frame, tokenizers = pretrained.text.frame(direction), pretrained.text.tokenizers(direction)
         config = pretrained.config([frame], pretrained.tuning, direction)
         # A large model may not fit in memory as float32.
-        network = pretrained.network(torch.bfloat16 if dtype == "bfloat16" else torch.float32, checkpoint)
-        try_architecture(network)
+        number_type, network = torch.bfloat16 if dtype == "bfloat16" else torch.float32, None
+        if not export or export.kind == "native":
+            network = pretrained.network(number_type, checkpoint)
+        elif export.kind == "transformers":
+            network = pretrained.description.network_in(export.folder, pretrained.rows, number_type)
+        if network is not None:
+            try_architecture(network)
         for line in pretrained.cautions(direction, dtype == "float16"):
             logger.warning("%s", line)
         return cls(pretrained, direction, frame, config, tokenizers, network)
@@ -65,7 +75,7 @@ class PretrainedModel:
 
     @property
     def has_encoder(self) -> bool:
-        return bool(self.network.config.is_encoder_decoder)
+        return bool(self.pretrained.description.config.is_encoder_decoder)
 
     @property
     def saved_as(self) -> str:

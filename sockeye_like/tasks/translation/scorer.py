@@ -71,8 +71,9 @@ def score_rows(
             sources, targets = zip(*(encoded[index] for index in batch), strict=True)
             with explaining_out_of_memory(lambda: "Out of memory in scoring. Lower --batch-size or --max-seq-len."):
                 found = translator.engine.log_probabilities(sources, targets)
-            for index, (words, *factors) in zip(batch, found, strict=True):
-                source_size, size = sizes[index].tolist()
+                source_sizes = translator.input_lengths(sources, options.penalties)
+            for index, source_size, (words, *factors) in zip(batch, source_sizes, found, strict=True):
+                size = int(sizes[index, 1])
                 results[index] = Scored(
                     penalties.cost(words, size, source_size), [-own for own in factors], words, size
                 )

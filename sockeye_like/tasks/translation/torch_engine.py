@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.data.text.lexicon import Lexicon
 from sockeye_like.models.encoder_decoder import EncoderDecoder, SelectingDecoding
@@ -71,7 +72,7 @@ class TorchEngine:
     def search(
         self, sources: Sequence[Line], goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]
     ) -> list[list[Found]]:
-        source = self._framing.padded_source(Sequences.of(sources), np.arange(len(sources))).to(self._device)
+        source = self._padded(sources)
         with cuda.without_cudnn_attention(self._device):
             decodings = [decoder.start(source) for decoder in self._decoders]
         *given, start = self._framing.start
@@ -108,6 +109,19 @@ class TorchEngine:
             else:
                 results = beam_search(stepper, goals, started, self._device, at_each_step)
         return [[found(sentence, one) for one in own] for sentence, own in enumerate(results)]
+
+    @torch.inference_mode()
+    def length_ratios(self, sources: Sequence[Line]) -> list[float]:
+        source, ratios = self._padded(sources), []
+        for model in self.models:
+            if not (isinstance(model, EncoderDecoder) and model.length_predictor):
+                raise UserError("--brevity-penalty-type learned needs a model of train --length-task. Use constant.")
+            with cuda.without_cudnn_attention(self._device):
+                ratios.append(model.length_predictor(*model.encode(source)).float())
+        return torch.stack(ratios).mean(0).tolist()
+
+    def _padded(self, sources: Sequence[Line]) -> Tensor:
+        return self._framing.padded_source(Sequences.of(sources), np.arange(len(sources))).to(self._device)
 
     def _allowed(
         self, sources: Sequence[Line], lexicon: Lexicon | None, decodings: Sequence[Decoding], threshold: float | None

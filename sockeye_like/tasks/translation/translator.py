@@ -62,6 +62,8 @@ class Translator:
         search = self._search(options)
         seed = secrets.randbits(64) if options.seed is None else options.seed
         lines = [self._pieces(request, options, seed) for request in requests]
+        if options.penalties.is_learned:
+            lines = self._with_predicted_lengths(lines, options)
         pieces = [piece for line in lines for piece in line]
         found = self._search_all(pieces, search, options.batch_size, at_each_step, after_each_batch)
         owners = (request for request, line in zip(requests, lines, strict=True) for _ in line)
@@ -82,12 +84,32 @@ class Translator:
             unknown.add(request.line, tokenizer.splitter.split(text), tokenizer.vocabulary)
 
     def penalties(self, options: PenaltyOptions) -> Penalties:
+        """They go with `input_lengths`."""
+        usual = options.brevity_penalty_constant_length_ratio or statistics.fmean(one for one, _ in self._length_ratios)
         return Penalties(
             options.length_penalty_alpha,
             options.length_penalty_beta,
-            options.brevity_penalty_weight if options.brevity_penalty_type == "constant" else 0.0,
-            options.brevity_penalty_constant_length_ratio or statistics.fmean(mean for mean, _ in self._length_ratios),
+            0.0 if options.brevity_penalty_type == "none" else options.brevity_penalty_weight,
+            1.0 if options.is_learned else usual,
         )
+
+    def input_lengths(self, sources: Sequence[Line], options: PenaltyOptions) -> list[float]:
+        """Of one batch, with the end symbols. For a learned brevity penalty, each is times its own predicted ratio."""
+        ratios = self.engine.length_ratios(sources) if options.is_learned else [1.0] * len(sources)
+        return [ratio * (len(source[0]) + 1) for ratio, source in zip(ratios, sources, strict=True)]
+
+    def input_length(self, request: Request, options: SearchOptions) -> float:
+        """That with which `translate` scores the request."""
+        pieces = self._pieces(dataclasses.replace(request, line=0), options, 0)
+        return sum(self.input_lengths([piece.source], options.penalties)[0] for piece in pieces)
+
+    def _with_predicted_lengths(self, lines: list[list[_Piece]], options: SearchOptions) -> list[list[_Piece]]:
+        batches = in_chunks((piece.source for line in lines for piece in line), options.batch_size)
+        lengths = (length for batch in batches for length in self.input_lengths(batch, options.penalties))
+        return [
+            [dataclasses.replace(one, goal=dataclasses.replace(one.goal, input_length=next(lengths))) for one in line]
+            for line in lines
+        ]
 
     def _search_all(
         self,
@@ -149,7 +171,9 @@ class Translator:
             source = [before + own[start : start + room] for before, own in zip(head, ids, strict=True)]
             is_forced = not start or request.use_target_prefix_all_chunks
             prefix, *of_factors = (own if is_forced else [] for own in forced)
-            most = self._output_limit(len(source[0]), options)
+            has_tag = self.shape.prepending_id in source[0]
+            prepended = source[0].index(self.shape.prepending_id or 0) + 1 if has_tag else 0
+            most = self._output_limit(len(source[0]) - prepended, options)
             # A language model's limit is on what it adds.
             most = max(most, len(prefix) + 1) if self.shape.has_source else most + len(prefix)
             required, phrases = () if start else request.constraints, None

@@ -13,6 +13,7 @@ import torch
 import yaml
 
 from sockeye_like.config.checksums import CHECKSUMS_NAME, checksum_of, checksums_file, listed_checksums
+from sockeye_like.config.model_file import DATA_INFO_NAME
 from sockeye_like.config.options import plain_values
 from sockeye_like.config.resuming import ARGUMENTS_NAME, ORIGINS_NAME, origins_json
 from sockeye_like.config.training import TrainerSettings
@@ -209,6 +210,7 @@ class Checkpointer:
         arguments = yaml.safe_dump(plain_values(self._settings), default_flow_style=None, allow_unicode=True)
         files = {**self._job.files, "version": __version__.encode(), ARGUMENTS_NAME: arguments.encode()}
         if self._job.files:
+            files[DATA_INFO_NAME] = "".join(f"{line}\n" for line in _sizes_of_data(self._job.summary)).encode()
             # An old list must never stand beside new files.
             delete(self.folder.path / CHECKSUMS_NAME)
             files[CHECKSUMS_NAME] = checksums_file(self._job.files)
@@ -227,6 +229,14 @@ class Checkpointer:
         if self._options.dtype != "float32":
             weights = copy_to_cpu(weights, getattr(torch, self._options.dtype))
         save_tensors(weights, self.folder.path / name)
+
+
+def _sizes_of_data(summary: Sequence[str]) -> Iterator[str]:
+    """For a model card. What the summary says of dropped lines names files, and is left out."""
+    is_of_data = False
+    for line in summary:
+        if is_of_data := line.startswith(("Training data: ", "Validation data: ")) or (is_of_data and line[:1] == " "):
+            yield line.partition(" kept")[0]
 
 
 @contextlib.contextmanager

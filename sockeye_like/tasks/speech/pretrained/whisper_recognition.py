@@ -3,7 +3,10 @@
 Every piece is padded to a full window, as in other programs. So a model scores the same here and after export.
 """
 
+import abc
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,9 +20,8 @@ from sockeye_like.models.pretrained.speech_description import SpeechDescription
 from sockeye_like.models.pretrained.whisper import WhisperModel
 from sockeye_like.nn.fast_paths import copy_for_decoding
 from sockeye_like.runtime import cuda
-from sockeye_like.search.alignment import attention_spans
+from sockeye_like.search.alignment import Spans, attention_spans
 from sockeye_like.search.beam import Goal, Search, Stepper, beam_search
-from sockeye_like.search.scoring import Hypothesis
 from sockeye_like.search.steppers import OneModel, log_softmax_of
 from sockeye_like.tasks.speech.engine import Recognized, Traits, in_batches, timed_words
 from sockeye_like.tasks.speech.inference_options import RecognitionOptions
@@ -33,19 +35,34 @@ _LEAST_SECONDS = 0.025
 #: The first token is given all that comes before it, which may be music or noise.
 _MOST_FIRST_FRAMES = 15
 
+#: Each token's first and last frame, and its probability
+Aligned = tuple[Spans, list[float]]
 
-class WhisperRecognizer:
-    """A `LoadedRecognizer`."""
 
-    def __init__(
-        self, model: WhisperModel, description: SpeechDescription, tokens: WhisperTokens, language: str | None
-    ) -> None:
-        self.model, self.description, self.tokens, self._language = model, description, tokens, language
-        self.rate, seconds = description.extractor.sampling_rate, description.extractor.chunk_length
-        self.traits = Traits(self.rate, 0, seconds, SECONDS_A_TIME, has_times=True, ctc_units=None)
+@dataclass(frozen=True)
+class Heard:
+    """What a search has found in one piece."""
 
-    def move_to(self, device: torch.device) -> None:
-        self.model.to(device)
+    #: After the prompt, without the end symbol
+    ids: list[int]
+    log_probability: float
+    no_speech: float
+    #: Whether it has run into the length limit
+    is_cut: bool
+    language: str | None
+    align: Callable[[list[int]], Aligned]
+
+
+Searcher = Callable[[list[Samples]], list[Heard]]
+
+
+class Whisper(abc.ABC):
+    """A `LoadedRecognizer`, less what depends on the engine."""
+
+    def __init__(self, description: SpeechDescription, tokens: WhisperTokens, language: str | None) -> None:
+        self.description, self.tokens, self._language = description, tokens, language
+        self.rate, seconds = int(description.extractor.sampling_rate), description.extractor.chunk_length
+        self.traits = Traits(self.rate, 0, seconds, SECONDS_A_TIME, has_times=True, ctc_units=None, takes_language=True)
 
     def input_of(self, samples: Samples) -> Samples:
         return samples if len(samples) >= _LEAST_SECONDS * self.rate else samples[:0]
@@ -59,6 +76,31 @@ class WhisperRecognizer:
             )
         language = self.tokens.language(options.source_lang) if options.source_lang else self._language
         return _WhisperRecognition(self, language, options)
+
+    def limit(self, sound: Samples) -> int:
+        """The most tokens after the prompt, with the end symbol."""
+        return _LEAST_LIMIT + round(_TOKENS_A_SECOND * len(sound) / self.rate)
+
+    def frames(self, sound: Samples) -> int:
+        return max(1, round(len(sound) / self.rate / SECONDS_A_TIME))
+
+    @abc.abstractmethod
+    def searcher(self, language: str | None, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
+        """For the weights as they are now. Without a `language`, a model that has several detects it."""
+
+
+class WhisperRecognizer(Whisper):
+    def __init__(
+        self, model: WhisperModel, description: SpeechDescription, tokens: WhisperTokens, language: str | None
+    ) -> None:
+        super().__init__(description, tokens, language)
+        self.model = model
+
+    def move_to(self, device: torch.device) -> None:
+        self.model.to(device)
+
+    def searcher(self, language: str | None, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
+        return functools.partial(self._search, copy_for_decoding(self.model), language, beam_size, at_each_step)
 
     @torch.inference_mode()
     def detect_language(self, sounds: Sequence[Samples]) -> str:
@@ -79,64 +121,75 @@ class WhisperRecognizer:
         codes = list(self.tokens.languages)
         return [codes[place] for place in first_choices[:, list(self.tokens.languages.values())].argmax(1).tolist()]
 
+    def _search(
+        self,
+        model: WhisperModel,
+        language: str | None,
+        beam_size: int,
+        at_each_step: Callable[[], None],
+        sounds: list[Samples],
+    ) -> list[Heard]:
+        at_each_step()
+        tokens, first = self.tokens, self.first_choices(model, memory := self.encode(model, sounds))
+        languages = [language] * len(sounds) if language or not tokens.languages else self.likeliest_languages(first)
+        prompts = list(map(tokens.prompt, languages))
+        goals = [
+            Goal(1, min(len(prompt) + self.limit(sound), tokens.positions), prompt[1:])
+            for prompt, sound in zip(prompts, sounds, strict=True)
+        ]
+        stepper = _AfterPrompt(OneModel(model.start_decoding(memory), model.output), len(prompts[0]), tokens)
+        search = Search(tokens.start, tokens.end, tokens.banned, beam_size)
+        no_speech = first[:, tokens.no_speech].exp().tolist()
+        return [
+            Heard(
+                ids=best.tokens[len(goals[row].prefix) :],
+                log_probability=best.log_probability,
+                no_speech=no_speech[row],
+                is_cut=len(best.tokens) + 1 >= goals[row].limit,
+                language=languages[row],
+                align=functools.partial(self._align, model, memory[row], self.frames(sounds[row]), prompts[row]),
+            )
+            for row, (best, *_) in enumerate(beam_search(stepper, goals, search, memory.device, at_each_step))
+        ]
+
+    def _align(self, model: WhisperModel, memory: Tensor, frames: int, prompt: list[int], ids: list[int]) -> Aligned:
+        row, last = torch.tensor([*prompt, *ids], device=memory.device), len(prompt) - 1
+        hidden, attention = model.attend(row, memory, frames, self.description.alignment_heads)
+        # The place before a token predicts it, and looks at its sound. The last looks at what follows the speech.
+        probabilities = log_softmax_of(model.output, hidden[last:-1]).gather(1, row[last + 1 :, None])[:, 0].exp()
+        return attention_spans(_sharpened(attention[:, last:].float().numpy(force=True))), probabilities.tolist()
+
 
 class _WhisperRecognition:
-    def __init__(self, owner: WhisperRecognizer, language: str | None, options: RecognitionOptions) -> None:
+    def __init__(self, owner: Whisper, language: str | None, options: RecognitionOptions) -> None:
         self._owner, self._tokens, self._language, self._options = owner, owner.tokens, language, options
 
     @torch.inference_mode()
     def of(self, inputs: Sequence[Samples], at_each_step: Callable[[], None] = lambda: None) -> list[Recognized]:
         # Made anew for each call, since in training the weights change between them.
-        model, has_sound = (
-            copy_for_decoding(self._owner.model),
-            [not is_steady(one, self._owner.rate) for one in inputs],
-        )
+        search = self._owner.searcher(self._language, self._options.beam, at_each_step)
+        has_sound = [not is_steady(one, self._owner.rate) for one in inputs]
         # Each hypothesis has its own copy of the encoder's keys and values.
         size = max(1, self._options.batch_size // self._options.beam)
         sounds = [one for one, is_heard in zip(inputs, has_sound, strict=True) if is_heard]
-        found = iter(in_batches(sounds, size, lambda batch: self._batch(model, batch, at_each_step)))
+        found = iter(in_batches(sounds, size, lambda batch: list(map(self._result, search(batch)))))
         return [next(found) if is_heard else Recognized("", [], 0.0) for is_heard in has_sound]
 
-    def _batch(self, model: WhisperModel, sounds: list[Samples], at_each_step: Callable[[], None]) -> list[Recognized]:
-        at_each_step()
-        owner, tokens = self._owner, self._tokens
-        first = owner.first_choices(model, memory := owner.encode(model, sounds))
-        is_known = self._language or not tokens.languages
-        languages = [self._language] * len(sounds) if is_known else owner.likeliest_languages(first)
-        prompts, goals = list(map(tokens.prompt, languages)), []
-        for prompt, sound in zip(prompts, sounds, strict=True):
-            limit = len(prompt) + _LEAST_LIMIT + round(_TOKENS_A_SECOND * len(sound) / owner.rate)
-            goals.append(Goal(1, min(limit, tokens.positions), prompt[1:]))
-        stepper = _AfterPrompt(OneModel(model.start_decoding(memory), model.output), len(prompts[0]), tokens)
-        search = Search(tokens.start, tokens.end, tokens.banned, self._options.beam)
-        best = [own[0] for own in beam_search(stepper, goals, search, memory.device, at_each_step)]
-        rows = zip(memory, sounds, goals, best, first[:, tokens.no_speech].exp().tolist(), strict=True)
-        return [self._result(model, *row) for row in rows]
-
-    def _result(
-        self, model: WhisperModel, memory: Tensor, sound: Samples, goal: Goal, found: Hypothesis, no_speech: float
-    ) -> Recognized:
-        tokens, ids, caution = self._tokens, found.tokens[len(goal.prefix) :], None
-        is_sure = found.log_probability / (len(ids) + 1) > _SURE_LOG_PROBABILITY
-        if not ids or (no_speech > _NO_SPEECH_PROBABILITY and not is_sure):
-            return Recognized("", [], found.log_probability)
-        if len(found.tokens) + 1 >= goal.limit:
+    def _result(self, heard: Heard) -> Recognized:
+        tokens, ids, caution = self._tokens, heard.ids, None
+        is_sure = heard.log_probability / (len(ids) + 1) > _SURE_LOG_PROBABILITY
+        if not ids or (heard.no_speech > _NO_SPEECH_PROBABILITY and not is_sure):
+            return Recognized("", [], heard.log_probability)
+        if heard.is_cut:
             caution = "has more text than Whisper can write at once. Lower --max-piece-seconds"
             if len(shorter := without_loop(ids)) < len(ids):
-                ids, caution = (
-                    shorter,
-                    "made Whisper loop. The repeats are left out, and words after them may be missing",
-                )
-        row = torch.tensor([tokens.start, *goal.prefix, *ids], device=memory.device)
-        frames = max(1, round(len(sound) / self._owner.rate / SECONDS_A_TIME))
-        hidden, attention = model.attend(row, memory, frames, self._owner.description.alignment_heads)
-        # The place before a token predicts it, and looks at its sound. The last looks at what follows the speech.
-        choices = log_softmax_of(model.output, hidden[len(goal.prefix) : -1])
-        probabilities = choices.gather(1, row[len(goal.prefix) + 1 :, None])[:, 0].exp().tolist()
-        spans = attention_spans(_sharpened(attention[:, len(goal.prefix) :].float().numpy(force=True)))
+                ids = shorter
+                caution = "made Whisper loop. The repeats are left out, and words after them may be missing"
+        spans, probabilities = heard.align(ids)
         spans[0] = max(0, spans[0][1] - _MOST_FIRST_FRAMES), spans[0][1]
         words = timed_words(tokens.words(ids), spans, probabilities, SECONDS_A_TIME)
-        return Recognized(" ".join(tokens.decode(ids).split()), words, found.log_probability, caution=caution)
+        text = " ".join(tokens.decode(ids).split())
+        return Recognized(text, words, heard.log_probability, caution=caution, language=heard.language or "en")
 
 
 class _AfterPrompt:

@@ -1,0 +1,14 @@
+"""A command of Sockeye's that is refused by name."""
+
+from collections.abc import Sequence
+
+from sockeye_like.config.unsupported import refuse_command
+from sockeye_like.runtime.process import run_command
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    run_command(lambda _: refuse_command("knn"), words)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""The quantize command."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from sockeye_like.config.commands import QuantizeSettings
+from sockeye_like.config.reading import read_settings
+from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.process import run_command
+
+logger = logging.getLogger("sockeye_like.quantize")
+
+
+def _quantize(words: list[str]) -> None:
+    settings = read_settings(QuantizeSettings, "quantize", words)
+    from sockeye_like.config.model_file import CONFIG_NAME
+    from sockeye_like.config.sockeye_file import is_sockeyes, with_number_type
+    from sockeye_like.models.number_types import stored_as, type_of_weights
+    from sockeye_like.runtime.best_link import BEST_NAME, followed
+    from sockeye_like.runtime.files import copy_file, write_file
+    from sockeye_like.runtime.logs import Logs
+    from sockeye_like.runtime.tensor_files import save_tensors
+    from sockeye_like.runtime.weight_files import BASE_NAME, load_weights
+    from sockeye_like.tasks.table import task_of
+
+    folder = Path(settings.model)
+    with Logs(settings):
+        task_of(folder)
+        if (folder / BASE_NAME).exists():
+            raise UserError(f"{folder} holds LoRA adapters. export --format native --dtype merges and converts them.")
+        best, config = folder / BEST_NAME, folder / CONFIG_NAME
+        weights = load_weights(best)
+        if (old_type := type_of_weights(weights)) == settings.dtype:
+            logger.info("%s is in %s already.", best, old_type)
+            return
+        weights, content = stored_as(weights, settings.dtype), config.read_bytes()
+        backups = {path: Path(f"{path}.{old_type}") for path in ([best, config] if is_sockeyes(content) else [best])}
+        if taken := next(filter(os.path.lexists, backups.values()), None):
+            raise UserError(f"{taken} is an earlier backup, which would be lost. Move it away.")
+        try:
+            for path, backup in backups.items():
+                copy_file(followed(path), backup)
+            save_tensors(weights, best)
+            if is_sockeyes(content):
+                write_file(config, with_number_type(content, settings.dtype))
+        except OSError as error:
+            raise UserError(f"Cannot write to {folder}: {error.strerror}.") from error
+        logger.info("%s is now in %s. %s has the old weights.", best, settings.dtype, backups[best].name)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    run_command(_quantize, words)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""OpenAI's routes for speech: ``/v1/audio/transcriptions`` and ``/v1/models``."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import shutil
+import statistics
+import tempfile
+import zlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+from starlette.datastructures import FormData, UploadFile
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.results import Word
+from sockeye_like.serving.batching import Batcher
+from sockeye_like.serving.gate import Gate, form_of
+from sockeye_like.serving.options import ServeSettings
+from sockeye_like.tasks.speech import subtitles
+
+if TYPE_CHECKING:
+    # Only a server with a speech model needs that extra.
+    from sockeye_like.serving.speech_models import SpeechModel
+    from sockeye_like.tasks.speech.transcriber import Outcome
+
+_FORMATS = ("json", "text", "verbose_json", *subtitles.FORMATS)
+_GRANULARITIES = "timestamp_granularities[]"
+_FIELDS = ("file", "model", "language", "response_format", _GRANULARITIES)
+#: Clients send these values of the other fields, and they ask for nothing.
+_NEUTRAL = ("", "0", "0.0", "false", "auto", "null")
+_RECORDINGS_AT_ONCE = 16
+_LEAST_CONFIDENCE = 1e-4
+
+
+class OpenAIAudio:
+    def __init__(self, app: FastAPI, gate: Gate, settings: ServeSettings) -> None:
+        #: Filled before the gate is ready
+        self.models: dict[str, SpeechModel] = {}
+        self._gate, self._most_seconds = gate, settings.limits.max_audio_seconds
+        self._batcher = Batcher(self._run, _RECORDINGS_AT_ONCE)
+        most_bytes = settings.limits.max_upload_mb * 2**20
+        app.post("/v1/audio/transcriptions")(gate.guarded(self._transcribe, most_bytes, _error))
+        app.get("/v1/models")(gate.guarded(self._list_models, 0, _error))
+
+    def _run(self, kind: tuple[str, str | None], paths: list[str]) -> list[Outcome]:
+        self._gate.batch_sizes.labels("speech").observe(len(paths))
+        return self.models[kind[0]].transcribe(kind[1], paths)
+
+    async def _list_models(self, _: Request) -> Response:
+        data = [{"id": name, "object": "model", "created": 0, "owned_by": "sockeye_like"} for name in self.models]
+        return JSONResponse({"object": "list", "data": data})
+
+    async def _transcribe(self, request: Request) -> Response:
+        if not self._gate.has_key(request):
+            raise HTTPException(401, "Incorrect API key. Send it as: Authorization: Bearer KEY")
+        form = await form_of(request, files=1)
+        try:
+            return await self._answer(form)
+        finally:
+            await form.close()
+
+    async def _answer(self, form: FormData) -> Response:
+        if not isinstance(upload := form.get("file"), UploadFile):
+            raise UserError("file must be an uploaded recording, in a multipart form.")
+        name, kind = self._model_named(form.get("model")), str(form.get("response_format") or "json")
+        traits, granularities = self.models[name].traits, form.getlist(_GRANULARITIES)
+        _check(form, kind, granularities, traits.has_times)
+        # A model that is not told the language has only one.
+        language = str(form.get("language") or "") or None
+        with tempfile.NamedTemporaryFile(prefix="sockeye-like-") as file:
+            await asyncio.to_thread(shutil.copyfileobj, upload.file, file)
+            file.flush()
+            seconds = await asyncio.to_thread(self.models[name].seconds_of, file.name, self._most_seconds)
+            if seconds > self._most_seconds:
+                raise HTTPException(413, f"The recording lasts more than {self._most_seconds:g} seconds.")
+            (outcome,) = await self._batcher.submit((name, language if traits.takes_language else None), [file.name])
+        if outcome.problem:
+            raise UserError(f"{str(outcome.problem).replace(file.name, 'The recording')}.")
+        text, words = outcome.transcription.text, outcome.words
+        if kind == "json":
+            return JSONResponse({"text": text})
+        if kind == "text":
+            return PlainTextResponse(f"{text}\n")
+        if words is None and (kind in subtitles.FORMATS or granularities):
+            raise UserError("The recording has more text than this model can find times for.")
+        if kind in subtitles.FORMATS:
+            return PlainTextResponse("".join(f"{line}\n" for line in subtitles.subtitle_lines(words or [], kind)))
+        answer = {"task": "transcribe", "language": outcome.language or language or "unknown", "duration": seconds}
+        return JSONResponse(answer | {"text": text} | ({} if words is None else _times(words, granularities)))
+
+    def _model_named(self, name: object) -> str:
+        """Clients often send OpenAI's own names, so a lone model answers to any."""
+        if name in self.models or len(self.models) == 1:
+            return str(name) if name in self.models else next(iter(self.models))
+        raise HTTPException(
+            404, f"model must be one of this server's speech models: {', '.join(self.models) or 'none'}."
+        )
+
+
+def _check(form: FormData, kind: str, granularities: Sequence[object], has_times: bool) -> None:
+    for field, value in form.multi_items():
+        if field not in _FIELDS and str(value).lower() not in _NEUTRAL:
+            raise UserError(f"This server does not support {field[:40]}. Leave it out.")
+    if kind not in _FORMATS:
+        raise UserError(f"response_format must be one of {', '.join(_FORMATS)}.")
+    if any(one not in ("word", "segment") for one in granularities) or (granularities and kind != "verbose_json"):
+        raise UserError("timestamp_granularities takes word and segment, and needs the response_format verbose_json.")
+    if not has_times and (granularities or kind in subtitles.FORMATS):
+        raise UserError("This model gives no times, which an attention model has only beside CTC.")
+
+
+def _times(words: Sequence[Word], granularities: Sequence[object]) -> dict[str, Any]:
+    times: dict[str, Any] = {}
+    if "word" in granularities:
+        times["words"] = [{"word": word.text, "start": word.start, "end": word.end} for word in words]
+    if "segment" in granularities or not granularities:
+        times["segments"] = [_segment(number, cue) for number, cue in enumerate(subtitles.cues_of(words))]
+    return times
+
+
+def _segment(number: int, words: Sequence[Word]) -> dict[str, Any]:
+    """The API requires Whisper's own fields too. Those that say nothing of other models are empty."""
+    text = subtitles.joined(words)
+    confidences = [max(_LEAST_CONFIDENCE, 1.0 if word.confidence is None else word.confidence) for word in words]
+    return {
+        "id": number,
+        "start": words[0].start,
+        "end": words[-1].end,
+        "text": text,
+        "avg_logprob": statistics.fmean(map(math.log, confidences)),
+        "compression_ratio": len(text.encode()) / len(zlib.compress(text.encode())),
+        **{"seek": 0, "tokens": [], "temperature": 0.0, "no_speech_prob": 0.0},
+    }
+
+
+def _error(status: int, message: str) -> object:
+    kind, code = (
+        "server_error" if status >= 500 else "invalid_request_error",
+        "invalid_api_key" if status == 401 else None,
+    )
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}

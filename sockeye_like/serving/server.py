@@ -1,0 +1,111 @@
+"""Putting the routes together, and running the server from before its models are loaded until it is stopped."""
+
+import base64
+import contextlib
+import hashlib
+import ipaddress
+import logging
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from importlib import resources
+
+import prometheus_client
+import torch
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, JSONResponse
+
+from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.serving.gate import Gate
+from sockeye_like.serving.libretranslate import LibreTranslate
+from sockeye_like.serving.openai_audio import OpenAIAudio
+from sockeye_like.serving.options import KEY_VARIABLE, ServeSettings
+from sockeye_like.serving.text_models import load_text_models
+from sockeye_like.tasks.table import task_of_any
+
+logger = logging.getLogger(__name__)
+
+_OF_TEXT = ("engine", "dtype", "restrict_lexicon", "source_lang", "target_lang", "prompt", "glossary")
+
+
+class Server:
+    def __init__(self, settings: ServeSettings, key: str) -> None:
+        self._settings, self._has_key = settings, bool(key)
+        self._gate = Gate(key, settings.limits.max_queue)
+        # FastAPI's own pages load scripts from other hosts.
+        self._app = app = FastAPI(openapi_url=None)
+        self._text, self._speech = LibreTranslate(app, self._gate, settings), OpenAIAudio(app, self._gate, settings)
+        app.api_route("/health", methods=["GET", "HEAD"])(self._health)
+        app.get("/metrics")(self._metrics)
+        app.get("/")(_page)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[str]:
+        """Gives its address. Leaving it answers the requests that were accepted."""
+        # What the form parser logs quotes the request.
+        logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
+        server = uvicorn.Server(uvicorn.Config(self._app, log_config=None, access_log=False, lifespan="off"))
+        with _bound(self._settings.host, self._settings.port) as listener:
+            host, port = listener.getsockname()[:2]
+            if not (self._has_key or ipaddress.ip_address(host).is_loopback):
+                logger.warning("Anyone who can reach this machine can use the server. Set %s.", KEY_VARIABLE)
+            self._thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+            self._thread.start()
+            try:
+                yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
+            finally:
+                server.should_exit = True
+                self._thread.join()
+
+    def load_models(self, device: torch.device) -> list[str]:
+        """Returns what is served."""
+        settings = self._settings
+        speech = [name for name in settings.models if task_of_any(name).command == "transcribe"]
+        text = [name for name in settings.models if name not in speech]
+        if not text and (flags := settings.given(*_OF_TEXT)):
+            raise UserError(f"{', '.join(flags)}: only for text models. A request for speech names its own language.")
+        self._text.models = load_text_models(text, settings, device)
+        if speech:
+            from sockeye_like.serving.speech_models import load_speech_models
+
+            self._speech.models = load_speech_models(speech, settings, device)
+        self._gate.is_ready = True
+        return [*(" to ".join(one) for one in self._text.models), *self._speech.models]
+
+    def wait(self) -> None:
+        """Until a signal's handler raises."""
+        while self._thread.is_alive():
+            time.sleep(0.2)
+        raise RunFailed("The HTTP server has ended by itself.")
+
+    async def _health(self) -> Response:
+        return JSONResponse({"status": "ok"}) if self._gate.is_ready else JSONResponse({"status": "loading"}, 503)
+
+    async def _metrics(self, request: Request) -> Response:
+        if not self._gate.has_key(request):
+            return JSONResponse({"error": "Invalid API key."}, 401)
+        content = prometheus_client.generate_latest(self._gate.registry)
+        return Response(content, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+
+async def _page() -> Response:
+    html = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    own = (hashlib.sha256(part.encode()).digest() for _, part in re.findall(r"<(style|script)>(.*?)</\1>", html, re.S))
+    style, script = (f"'sha256-{base64.b64encode(digest).decode()}'" for digest in own)
+    policy = f"default-src 'none'; connect-src 'self'; img-src data:; style-src {style}; script-src {script}"
+    return HTMLResponse(html, headers={"Content-Security-Policy": policy})
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "it is no address of this machine"
+        raise UserError(f"Cannot listen on {host}, port {port}: {cause}. Change --host or --port.") from error
+    # Otherwise the body of an answer waits 40 ms for the client to acknowledge its head.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

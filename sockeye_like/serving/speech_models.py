@@ -1,0 +1,55 @@
+"""The speech models of a server, and transcribing a batch of uploads with one."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.files import open_recording
+from sockeye_like.data.audio.recording import Recording, Unreadable
+from sockeye_like.runtime import cuda
+from sockeye_like.serving.options import ServeSettings
+from sockeye_like.tasks.speech.inference_options import RecognitionOptions
+from sockeye_like.tasks.speech.transcriber import Outcome, Source, Transcriber
+
+#: In place of its temporary path
+_NAME = "The recording"
+
+
+class SpeechModel:
+    def __init__(self, name: str, settings: ServeSettings, device: torch.device) -> None:
+        self._transcriber, self._device = Transcriber(name, None, device), device
+        self._transcriber.check_input(is_audio=True)
+        self.traits, search = self._transcriber.traits, settings.search
+        self._options = RecognitionOptions(beam_size=1 if search.greedy else search.beam_size)
+        self._transcriber.recognition(self._options)
+
+    def transcribe(self, language: str | None, paths: Sequence[str]) -> list[Outcome]:
+        options = dataclasses.replace(self._options, source_lang=language)
+        sources = [Source(_NAME, open_recording(Recording(path, _NAME))) for path in paths]
+        with cuda.as_current(self._device):
+            return list(self._transcriber.transcribe(sources, options))
+
+    def seconds_of(self, path: str, most: float) -> float:
+        """Counted, since a header may lie. It stops soon after `most`."""
+        seconds = 0.0
+        try:
+            with open_recording(Recording(path, _NAME)) as sound:
+                for block in sound.blocks:
+                    if (seconds := seconds + len(block) / sound.rate) > most:
+                        break
+        except Unreadable as error:
+            raise UserError(f"{str(error).replace(path, _NAME)}.") from error
+        return seconds
+
+
+def load_speech_models(names: Sequence[str], settings: ServeSettings, device: torch.device) -> dict[str, SpeechModel]:
+    """By the last part of each name."""
+    models: dict[str, SpeechModel] = {}
+    for name in names:
+        if (own := Path(name).resolve().name) in models:
+            raise UserError(f"Two speech models are named {own}, and a request cannot choose. Rename a folder.")
+        models[own] = SpeechModel(name, settings, device)
+    return models

@@ -1,0 +1,141 @@
+"""The text models of a server, by direction, and translating a batch of requests' lines with one."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from sockeye_like.config.decoding import EngineOptions, SearchOptions
+from sockeye_like.config.export_file import Export
+from sockeye_like.config.model_file import PRETRAINED, reading_config
+from sockeye_like.config.pretrained import LanguageOptions, is_transformers_model
+from sockeye_like.config.reading import settings_from
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.lines import is_blank
+from sockeye_like.data.text.glossary import Glossary
+from sockeye_like.data.text.spans import find_spans
+from sockeye_like.runtime import cuda
+from sockeye_like.serving.options import ServeSettings
+from sockeye_like.tasks.exports import chosen_languages, languages_for
+from sockeye_like.tasks.translation.inference import open_translator
+from sockeye_like.tasks.translation.pipeline import Pipeline
+from sockeye_like.tasks.translation.requests import FACTOR_MARK, Request, understood
+
+Direction = tuple[str, str]
+
+#: Their white space counts, so they are kept whole.
+_PREFORMATTED = r"(?i)<(pre|textarea)\b.*?</\1>"
+#: A span cannot hold a line end, so in HTML this other kind of white space stands for one.
+_LINE_END = "\f"
+_LEAST_SHARE = 8
+
+
+class TextKind(NamedTuple):
+    """What the lines of one batch have in common."""
+
+    direction: Direction
+    is_html: bool
+    #: Translations for each line
+    nbest: int
+
+
+class TextModel:
+    def __init__(self, name: str, direction: Direction, settings: ServeSettings, device: torch.device) -> None:
+        values = {
+            flag: getattr(settings, flag) for flag in ("engine", "dtype", "restrict_lexicon") if settings.given(flag)
+        }
+        values |= chosen_languages(settings.languages) | {"source_lang": direction[0], "target_lang": direction[1]}
+        self._translator = translator = open_translator(
+            settings_from(EngineOptions, {"models": name, **values}), device
+        )
+        if not translator.shape.has_source:
+            raise UserError(f"{name} is a language model. serve takes translation and speech models.")
+        self._tag = _tag_for(direction[1], translator.shape.tags, name)
+        self._search, self._device, text = settings.search, device, settings.search.text
+        self._glossary = Glossary.read(text.glossary, settings.encoding, direction) if text.glossary else None
+        self.most_translations = 1 if settings.search.greedy else settings.search.beam_size
+        # Whatever the flags and this model cannot do together shows now, and the first request is not slow.
+        self.translate(
+            TextKind(direction, False, 1), ["a" + f"{FACTOR_MARK}a" * translator.tokenizers.factor_counts[0]]
+        )
+
+    def translate(self, kind: TextKind, lines: Sequence[str]) -> list[list[str]]:
+        options = self._options(kind, len(lines))
+        if kind.is_html:
+            lines = [_on_one_line(line, options.text.protect_pattern) for line in lines]
+        try:
+            tagged = (line if is_blank(line) else self._tag + line for line in lines)
+            requests = [understood(Request(line), self._translator.shape) for line in tagged]
+        except ValueError as error:
+            raise UserError(f"A line is not understood: {error}.") from error
+        with cuda.as_current(self._device):
+            found = Pipeline(self._translator, options, self._glossary).translate(requests)
+        return [[one.text.replace(_LINE_END, "\n") for one in own] for own in found]
+
+    def _options(self, kind: TextKind, lines: int) -> SearchOptions:
+        text, size = self._search.text, self._search.batch_size
+        if kind.is_html:
+            text = dataclasses.replace(text, protect=True, protect_pattern=(*text.protect_pattern, _PREFORMATTED))
+        if not cuda.is_gpu(self._device):
+            # Smaller batches side by side keep all cores busy.
+            size = min(size, max(_LEAST_SHARE, math.ceil(lines / torch.get_num_threads())))
+        return dataclasses.replace(self._search, text=text, batch_size=size, nbest_size=kind.nbest)
+
+
+def load_text_models(names: Sequence[str], settings: ServeSettings, device: torch.device) -> dict[Direction, TextModel]:
+    given, models = settings.languages.directions, dict[Direction, TextModel]()
+    if len(names) > 1 and len(given) not in (1, len(names)):
+        raise UserError(
+            f"--source-lang and --target-lang take one language, or one for each of the {len(names)} text models."
+        )
+    if len(names) > 1 and settings.restrict_lexicon:
+        raise UserError("--restrict-lexicon is for one text model. Export each of several with its own.")
+    for number, name in enumerate(names):
+        for direction in _directions(name, given if len(names) == 1 else [given[number % len(given)]]):
+            if direction in models:
+                raise UserError(f"Two models translate {direction[0]} to {direction[1]}, and a request cannot choose.")
+            models[direction] = TextModel(name, direction, settings, device)
+    return models
+
+
+def _directions(name: str, given: Sequence[tuple[str | None, str | None]]) -> list[Direction]:
+    """Those that are `given`. Where they leave a side open, all that the model knows."""
+    export, stored, has_one_target = Export.find(name), LanguageOptions(), False
+    if not is_transformers_model(described := str(export.description) if export else name):
+        with reading_config(Path(described)) as (content, path):
+            stored = settings_from(LanguageOptions, content.get("languages", {}), str(path))
+            has_one_target = PRETRAINED not in content and not content.get("language_tag")
+    exported = languages_for(export, LanguageOptions()).directions[0]
+    directions = []
+    for wanted in ((one[0] or exported[0], one[1] or exported[1]) for one in given):
+        fitting = [
+            one for one in stored.directions if all(not (a and b) or a == b for a, b in zip(wanted, one, strict=True))
+        ]
+        for source, target in ((wanted[0] or one[0], wanted[1] or one[1]) for one in fitting or [wanted]):
+            if not (source and target):
+                raise UserError(f"{name} does not know its languages. Give --source-lang and --target-lang.")
+            directions.append((source, target))
+    if has_one_target and len({target for _, target in (*directions, *stored.directions) if target}) > 1:
+        raise UserError(f"{name} cannot be told which language to write. That needs train --language-tag.")
+    return list(dict.fromkeys(directions))
+
+
+def _tag_for(target: str, tags: Sequence[str], name: str) -> str:
+    """What each line must begin with."""
+    fitting = [tag for tag in tags if re.fullmatch(rf"[\W_2]*{re.escape(target)}[\W_]*", tag, re.IGNORECASE)]
+    if tags and len(fitting) != 1:
+        raise UserError(f"{name} has the tags {' '.join(tags)}. Exactly one must name {target}, as <{target}> does.")
+    return f"{fitting[0]} " if tags else ""
+
+
+def _on_one_line(html: str, patterns: Sequence[str]) -> str:
+    """Outside of scripts and the like, a line end in HTML is a space."""
+    line, parts, done = html.replace("\r\n", "\n").replace("\n", _LINE_END), [], 0
+    for span in find_spans(line, patterns):
+        parts += [line[done : span.start].replace(_LINE_END, " "), span.text]
+        done = span.end
+    return "".join(parts) + line[done:].replace(_LINE_END, " ")
