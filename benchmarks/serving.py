@@ -21,6 +21,7 @@ from benchmarks.decoding import ours
 from benchmarks.harness import machine, print_table
 
 CLIENTS = 32
+_HEAD = b"POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
 
 
 async def ask_all(port: int, lines: Iterable[str], clients: int) -> list[tuple[int, float, str]]:
@@ -31,8 +32,7 @@ async def ask_all(port: int, lines: Iterable[str], clients: int) -> list[tuple[i
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         for number, line in numbered:
             body, start = json.dumps({"q": line, "source": "en", "target": "de"}).encode(), time.perf_counter()
-            head = f"POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-            writer.write(f"{head}\r\n\r\n".encode() + body)
+            writer.write(_HEAD % len(body) + body)
             (length,) = re.findall(rb"content-length: (\d+)", await reader.readuntil(b"\r\n\r\n"))
             answer = json.loads(await reader.readexactly(int(length)))
             answers.append((number, time.perf_counter() - start, answer["translatedText"]))

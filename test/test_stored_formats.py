@@ -1,5 +1,6 @@
 """What each release has stored must open in this one. The fixtures are never made again."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -11,7 +12,7 @@ import torch
 
 from sockeye_like import UserError, load, translate
 from sockeye_like.train import train
-from test.processes import succeed
+from test.processes import ROOT, succeed
 from test.runs import Run, replace_preset
 from test.stored_formats import RESUMED, RUNS, results_of, train_in
 from test.test_file_sharing import as_launched
@@ -105,6 +106,7 @@ def test_exports_score_as_they_did_and_a_stopped_translation_goes_on(tmp_path, m
     # A job knows its files by their times, which git does not keep.
     for name in ("input", "native/params.best"):
         os.utime(name, (0, 0))
-    assert "Going on after line 2" in succeed(2, go_on_in, Path.cwd(), expected["job"]).consoles[0]
+    with contextlib.chdir(ROOT):
+        assert "Going on after line 2" in succeed(2, go_on_in, tmp_path / "stored", expected["job"]).consoles[0]
     scores = [best.score for (best,) in load("native").nbest(Path("input").read_text().splitlines(), 1)]
     assert list(map(float, Path("output").read_text().split())) == pytest.approx(scores, abs=1e-3)
