@@ -15,6 +15,7 @@ logger = logging.getLogger("sockeye_like.quantize")
 
 def _quantize(words: list[str]) -> None:
     settings = read_settings(QuantizeSettings, "quantize", words)
+    from sockeye_like.config.export_file import Export
     from sockeye_like.config.model_file import CONFIG_NAME
     from sockeye_like.config.sockeye_file import is_sockeyes, with_number_type
     from sockeye_like.models.number_types import stored_as, type_of_weights
@@ -27,6 +28,8 @@ def _quantize(words: list[str]) -> None:
 
     folder = Path(settings.model)
     with Logs(settings):
+        if Export.find(folder):
+            raise UserError(f"{folder} is an export. Export it again with --dtype {settings.dtype}.")
         task_of(folder)
         if (folder / BASE_NAME).exists():
             raise UserError(f"{folder} holds LoRA adapters. export --format native --dtype merges and converts them.")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from sockeye_like.config.reading import read_settings
 from sockeye_like.core.extras import import_extra
-from sockeye_like.runtime.process import environment, keep_freed_memory, run_command
+from sockeye_like.runtime.process import environment, ignore_stop_signals, keep_freed_memory, run_command
 from sockeye_like.serving.options import KEY_VARIABLE, ServeSettings
 
 logger = logging.getLogger("sockeye_like.serve")
@@ -33,6 +33,7 @@ def _serve(words: list[str]) -> None:
         with contextlib.suppress(KeyboardInterrupt):
             logger.info("Ready on %s: %s. Open %s to try it.", device, ", ".join(server.load_models(device)), address)
             server.wait()
+        ignore_stop_signals()
         logger.info("Stopping, once the requests in progress are answered.")
 
 

@@ -46,6 +46,7 @@ def test_a_native_export_has_only_what_decoding_needs_and_a_card(export, trained
     assert load(first).score(LINES, LINES) == load(trained.folder, checkpoint=1).score(LINES, LINES)
     assert f"perplexity: {best[0]:.2f}" in (first / "README.md").read_text()
     assert load(export(folder, name="again")).translate(LINES) == load(folder).translate(LINES)
+    assert "is an export" in command(f"quantize -m {folder}").err
     assert "which has no checkpoints" in command(f"translate -m {folder} -c 1").err
 
 
@@ -60,7 +61,8 @@ def test_an_export_uses_its_shortlist(export, trained, command, text_file, kind)
     table = text_file("".join(f"{letter}\tA\t0\n" for letter in "abcdefgh"))
     assert command(f"lexicon create -m {trained.folder} -i {table} -k 1 -o {table}.lexicon").status == 0
     folder = export(trained.folder, f"--format {kind} --restrict-lexicon {table}.lexicon")
-    assert set(" ".join(load(folder).translate(LINES, prevent_unk=True)).split()) == {"A"}
+    for one in (folder, export(folder, name="again")) if kind == "native" else (folder,):
+        assert set(" ".join(load(one).translate(LINES, prevent_unk=True)).split()) == {"A"}
 
 
 def test_a_ctranslate2_export_is_taken_back(export, trained, command, text_file):

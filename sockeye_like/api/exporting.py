@@ -1,5 +1,6 @@
 """Filling the folder of an export."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from sockeye_like.api.model_card import CARD_NAME, model_card
 from sockeye_like.config.checksums import CHECKSUMS_NAME, checksums_of_folder
 from sockeye_like.config.decoding import EngineOptions
-from sockeye_like.config.export_file import RECORD_NAME, Export
+from sockeye_like.config.export_file import RECORD_NAME, SHORTLIST_NAME, Export
 from sockeye_like.config.model_file import CONFIG_NAME
 from sockeye_like.config.pretrained import is_transformers_model
 from sockeye_like.config.sockeye_file import is_sockeyes, with_number_type
@@ -31,6 +32,8 @@ def write_export(settings: ExportSettings, folder: Path) -> list[str]:
     if (earlier := Export.find(settings.model)) and earlier.kind != "native":
         raise UserError(f"{settings.model} is an export for another program. Give the model that it was made from.")
     task, is_native = task_of_any(settings.model), settings.format == "native"
+    if earlier and earlier.has_shortlist and settings.format != "transformers" and not settings.restrict_lexicon:
+        settings = dataclasses.replace(settings, restrict_lexicon=str(earlier.folder / SHORTLIST_NAME))
     languages = (earlier.languages if earlier else {}) | chosen_languages(settings.languages)
     export = Export(folder, settings.format, settings.dtype, languages, bool(settings.restrict_lexicon))
     if is_native and is_transformers_model(settings.model):
@@ -53,7 +56,8 @@ def write_export(settings: ExportSettings, folder: Path) -> list[str]:
     if is_native:
         path = Path(settings.model, BEST_NAME if settings.checkpoint is None else params_name(settings.checkpoint))
         save_tensors(stored_as(load_whole_weights(path), settings.dtype), folder / BEST_NAME)
-        # It was only copied, so nothing has shown yet that its parts and its languages fit together.
+    if is_native and languages:
+        # It was only copied, so nothing has shown yet that it has these languages.
         task.load(EngineOptions(models=(str(folder),)), torch.device("cpu"))
     _write_all(folder, {CARD_NAME: model_card(settings, task, usage).encode()})
     return usage
@@ -62,7 +66,7 @@ def write_export(settings: ExportSettings, folder: Path) -> list[str]:
 def _described(settings: ExportSettings, task: TaskSpec) -> dict[str, bytes]:
     """All that decoding needs of the model but its weights."""
     if is_transformers_model(settings.model):
-        return {path.name: path.read_bytes() for path in ModelFiles.find(settings.model).small_files()}
+        return {path.name: path.read_bytes() for path in ModelFiles.find(settings.model).describing_files()}
     folder, wanted = Path(settings.model), re.compile(f"{CONFIG_NAME}|version|{task.model_files}")
     entries = [entry for entry in folder.iterdir() if wanted.fullmatch(entry.name)]
     paths = [path for entry in entries for path in (entry, *entry.rglob("*")) if path.is_file()]

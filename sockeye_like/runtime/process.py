@@ -34,7 +34,7 @@ def run_command(command: Callable[[list[str]], object], words: Sequence[str] | N
             sys.stdout.flush()
         finally:
             # torchrun signals the other workers as soon as one has gone, which must not change how they end.
-            _handle_stop_signals(signal.SIG_IGN)
+            ignore_stop_signals()
     except UserError as error:
         _exit(2, f"Error: {error}")
     except RunFailed as error:
@@ -48,6 +48,11 @@ def run_command(command: Callable[[list[str]], object], words: Sequence[str] | N
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         _exit(128 + signal.SIGPIPE)
     _exit(0)
+
+
+def ignore_stop_signals() -> None:
+    """For a command that is ending. Ctrl-C still cuts that short."""
+    _handle_stop_signals(signal.SIG_IGN)
 
 
 def keep_freed_memory() -> None:

@@ -19,6 +19,9 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 
+from sockeye_like.config.decoding import SearchOptions
+from sockeye_like.config.options import options_of
+from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.serving.gate import Gate
 from sockeye_like.serving.libretranslate import LibreTranslate
@@ -29,7 +32,10 @@ from sockeye_like.tasks.table import task_of_any
 
 logger = logging.getLogger(__name__)
 
-_OF_TEXT = ("engine", "dtype", "restrict_lexicon", "source_lang", "target_lang", "prompt", "glossary")
+_OF_TEXT = (
+    *("engine", "dtype", "restrict_lexicon", *options_of(LanguageOptions)),
+    *(name for name in options_of(SearchOptions) if name not in ("beam_size", "greedy")),
+)
 
 
 class Server:

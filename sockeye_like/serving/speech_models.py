@@ -1,8 +1,8 @@
 """The speech models of a server, and transcribing a batch of uploads with one."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
@@ -49,7 +49,7 @@ def load_speech_models(names: Sequence[str], settings: ServeSettings, device: to
     """By the last part of each name."""
     models: dict[str, SpeechModel] = {}
     for name in names:
-        if (own := Path(name).resolve().name) in models:
+        if (own := os.path.basename(os.path.abspath(name))) in models:
             raise UserError(f"Two speech models are named {own}, and a request cannot choose. Rename a folder.")
         models[own] = SpeechModel(name, settings, device)
     return models

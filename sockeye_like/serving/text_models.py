@@ -74,7 +74,7 @@ class TextModel:
             raise UserError(f"A line is not understood: {error}.") from error
         with cuda.as_current(self._device):
             found = Pipeline(self._translator, options, self._glossary).translate(requests)
-        return [[one.text.replace(_LINE_END, "\n") for one in own] for own in found]
+        return [[one.text.replace(_LINE_END, "\n") if kind.is_html else one.text for one in own] for own in found]
 
     def _options(self, kind: TextKind, lines: int) -> SearchOptions:
         text, size = self._search.text, self._search.batch_size

@@ -51,6 +51,7 @@ def test_loading_a_full_queue_a_failure_and_sigterm(text_model, tmp_path):
         assert server.translate(LINE)[0] == 503
         server.process.send_signal(signal.SIGTERM)
         server.read_log_until("Stopping")
+        server.process.send_signal(signal.SIGTERM)
         go.touch()
         good = 200, {"translatedText": TRANSLATION}
         assert [one.result() for one in answers[::2]] == [good, good] and answers[1].result()[0] == 500

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from sockeye_like.core.errors import UserError
 _LIBRARIES = ("transformers", "peft", "safetensors", "babel")
 _INSTALL = "pip install 'sockeye-like[pretrained]'"
 _SMALL_FILES = ("*.json", "*.model", "*.spm", "*.txt", "*.jinja", "*.tiktoken")
+_DESCRIBING = re.compile(r"config|token|vocab|merges|normalizer|template|\.(model|spm)$")
 #: The first kind that a model has is taken. transformers reads the second with torch's weights-only loader.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
@@ -51,14 +53,10 @@ class ModelFiles:
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
-    def small_files(self) -> list[Path]:
-        """Its configuration and its tokenizer."""
-        paths = sorted(path for pattern in _SMALL_FILES for path in self.folder.glob(pattern))
-        return [
-            path
-            for path in paths
-            if path.is_file() and not path.name.endswith(".index.json") and path.name != "trainer_state.json"
-        ]
+    def describing_files(self) -> list[Path]:
+        """Its configuration and its tokenizer, without whatever else a user keeps in the folder."""
+        paths = {path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)}
+        return sorted(path for path in paths if path.is_file() and _DESCRIBING.search(path.name))
 
     def fetch_weights(self) -> None:
         """The hub's library locks each file, so that one worker of a machine downloads while the others wait."""
