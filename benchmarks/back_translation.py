@@ -10,7 +10,7 @@ from benchmarks.harness import corpus_file, machine, print_table, run_python, tr
 from benchmarks.quality import bleu
 from sockeye_like.data.lines import read_lines
 
-PAIRS, MONOLINGUAL, UPDATES = 5000, 10_000, 600
+PAIRS, MONOLINGUAL, UPDATES = 4000, 8000, 450
 
 
 def main() -> None:

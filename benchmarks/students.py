@@ -33,7 +33,7 @@ def train(name: str, data: Path, folder: Path) -> None:
     else:
         flags = ["--finetune", teacher, "--neural-vocab-selection", "logit_max", "--neural-vocab-selection-block-loss"]
         flags += ["--fixed-param-names", "*coder.*", "*embedding.*", "output.*", "--optimizer", "adam"]
-        flags += ["--initial-learning-rate", 0.01, "--learning-rate-warmup", 20, "--max-num-epochs", 2]
+        flags += ["--initial-learning-rate", 0.01, "--learning-rate-warmup", 20, "--max-num-epochs", 1]
         flags += ["--decode-and-evaluate", 0, "--optimized-metric", "perplexity", "--keep-last-params", 1]
         train_preset("translation/small-quick", [*text, *flags], folder / name)
 
