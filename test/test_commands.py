@@ -10,7 +10,10 @@ import termios
 import pytest
 
 from sockeye_like.__main__ import COMMANDS
+from sockeye_like.config.command_line import Flags
+from sockeye_like.config.options import flag
 from sockeye_like.demos.number_words import english, german
+from sockeye_like.tasks.table import train_settings
 from test.processes import ROOT, TIMEOUT, python
 
 
@@ -21,6 +24,20 @@ def test_help_and_flag_errors_need_no_heavy_import(name, flag, status):
     assert result.returncode == status and "Traceback" not in result.stderr
     assert not re.search(r"\| +(torch|numpy)\b", result.stderr)
     assert f"usage: sockeye-like {name}" in result.stdout or f"{flag} is not a flag of {name}" in result.stderr
+
+
+def test_the_help_of_train_is_short_and_shows_more_on_request(command):
+    def flags(words):
+        return set(re.findall(r"^  (--[\w-]+)", command(f"train {words}").out, re.MULTILINE)) - {"--config"}
+
+    every = set(map(flag, Flags(train_settings()).options))
+    assert flags("--help all") == every
+    assert {"--source", "--manifest", "--finetune", "--output", "--dry-run"} < flags("--help") < every
+    assert len(flags("-h")) <= 35
+    assert {"--lora-rank", "--lora-dropout"} <= flags("--help LoRA") and "--source" not in flags("--help LoRA")
+    assert "--learning-rate-warmup" in flags("--help learning-rate")
+    refused = command("train --help zebra")
+    assert refused.status == 2 and "No flag mentions 'zebra'" in refused.err
 
 
 def test_a_faulty_file_gives_status_2_and_no_traceback(command, run, text_file):

@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -28,6 +30,11 @@ class Flags(Generic[Settings]):
         command = first if issubclass(first, CommandSettings) else CommandSettings
         self.description, self.positional = command.description or first.__doc__, command.positional
         self.unsupported = command.unsupported
+        commands = [kind for kind in self.types.values() if issubclass(kind, CommandSettings)]
+        titles = [title for kind in commands for title in kind.common]
+        common = {title: names.split() for kind in commands for title, names in kind.common.items()}
+        # Each task's data comes before what all share.
+        self.common = dict(sorted(common.items(), key=lambda item: titles.count(item[0]) == len(commands)))
 
     def tasks_with(self, name: str) -> list[str]:
         return [task for task, kind in self.types.items() if name in options_of(kind) and not _excludes(kind, name)]
@@ -46,6 +53,25 @@ class Flags(Generic[Settings]):
             return bool(title) and all(sections[title].keys() <= options_of(one).keys() for one in self.types.values())
 
         return {title: sections[title] for title in sorted(sections, key=is_shared)}
+
+    def help_sections(self, topic: str | None) -> dict[str, dict[str, Option]]:
+        """Without a topic, the common flags. With one, those whose title, name or help has it."""
+        if not topic and self.common:
+            return {title: {name: self.options[name] for name in names} for title, names in self.common.items()}
+        if not topic or topic == "all":
+            return self.sections()
+
+        found = {
+            title: {name: one for name, one in options.items() if _plain(topic) in _plain(f"{title} {name} {one.help}")}
+            for title, options in self.sections().items()
+        }
+        if not any(found.values()):
+            raise UserError(f"No flag mentions {topic!r}. See --help all.")
+        return found
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[-_]", " ", text).casefold().strip()
 
 
 def _excludes(kind: type[Options], name: str) -> bool:
@@ -73,12 +99,19 @@ class _Formatter(argparse.HelpFormatter):
         is_plain_switch = action.metavar == ""
         return "" if is_plain_switch else super()._format_args(action, default_metavar)
 
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        # The name of a flag or a preset must stay whole to be copied.
+        return textwrap.wrap(text, width, break_on_hyphens=False)
+
 
 def collect_words(flags: Flags[Any], command: str, words: list[str]) -> tuple[dict[str, list[Any]], list[str]]:
     """For each flag, all the values that followed it, however often it stands; and the words that fit no flag."""
     own = {word for name, one in flags.options.items() for word in (flag(name), *one.aliases)}
     words = [word if word.partition("=")[0] in own else spelled_out(word, command) for word in words]
-    namespace, leftover = _build_parser(flags, command).parse_known_args(_with_switches_closed(flags, words))
+    parser = _build_parser(flags, command, flags.sections())
+    for name, unsupported in flags.unsupported.items():
+        parser.add_argument(flag(name), *unsupported.aliases, dest=name, nargs="*", help=argparse.SUPPRESS)
+    namespace, leftover = parser.parse_known_args(_with_switches_closed(flags, words))
     if flags.positional and not any(word.startswith("-") for word in leftover):
         # argparse takes only the first run of paths, and leaves those that stand after a later flag.
         vars(namespace).setdefault(flags.positional, []).extend(leftover)
@@ -86,7 +119,14 @@ def collect_words(flags: Flags[Any], command: str, words: list[str]) -> tuple[di
     return vars(namespace), leftover
 
 
-def _build_parser(flags: Flags[Any], command: str) -> argparse.ArgumentParser:
+def _build_parser(
+    flags: Flags[Any], command: str, sections: Mapping[str, Mapping[str, Option]]
+) -> argparse.ArgumentParser:
+    class ShowHelp(argparse.Action):
+        def __call__(self, parser: argparse.ArgumentParser, _: object, topic: Any, option: object = None) -> NoReturn:
+            _build_parser(flags, command, flags.help_sections(topic)).print_help()
+            parser.exit()
+
     parser = _Parser(
         prog=f"sockeye-like {command}",
         usage=f"%(prog)s {_positional_usage(flags)}[--config FILE ...] [FLAG ...]",
@@ -97,7 +137,11 @@ def _build_parser(flags: Flags[Any], command: str) -> argparse.ArgumentParser:
         argument_default=argparse.SUPPRESS,
         # argparse would abbreviate our own flags too, which breaks when one is added.
         allow_abbrev=False,
+        add_help=False,
     )
+    shown = f"the common flags. '--help all' shows all {len(flags.options)}," if flags.common else "all flags,"
+    helping = f"Show {shown} and '--help WORD' those that mention WORD."
+    parser.add_argument("-h", "--help", action=ShowHelp, nargs="?", metavar="WORD", help=helping)
     parser.add_argument(
         "--config",
         action="extend",
@@ -106,15 +150,13 @@ def _build_parser(flags: Flags[Any], command: str) -> argparse.ArgumentParser:
         help="YAML files of flag values. Later files override earlier ones, and typed flags override all."
         + (f" Presets go by name: {', '.join(presets())}." if command == "train" else ""),
     )
-    for title, options in flags.sections().items():
+    for title, options in sections.items():
         section = parser.add_argument_group(title) if title else parser
         for name, declared in options.items():
             if name == flags.positional:
                 section.add_argument(name, nargs="*", metavar=declared.kind.metavar, help=declared.help)
             else:
                 section.add_argument(flag(name), *declared.aliases, dest=name, **_argument(name, declared))
-    for name, unsupported in flags.unsupported.items():
-        parser.add_argument(flag(name), *unsupported.aliases, dest=name, nargs="*", help=argparse.SUPPRESS)
     return parser
 
 

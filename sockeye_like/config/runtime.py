@@ -58,6 +58,8 @@ class CommandSettings(Options):
 
     #: For --help
     description: ClassVar[str] = ""
+    #: Where there are too many, the settings that --help shows unasked: by title, their names with spaces between
+    common: ClassVar[Mapping[str, str]] = {}
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
     #: The one setting, if any, that is typed without its flag
     positional: ClassVar[str] = ""

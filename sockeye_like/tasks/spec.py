@@ -40,6 +40,7 @@ class TaskSettings(TrainerSettings):
     """The flags of train for one task."""
 
     unsupported = unsupported.TRAIN
+    common: ClassVar[Mapping[str, str]] = {"": "task output overwrite_output dry_run"}
 
     task: str = option("translation", kinds.NAME, "What the model does.")
 
@@ -58,6 +59,14 @@ class TaskSettings(TrainerSettings):
 class SequenceSettings(TaskSettings):
     """What the tasks of our own sequence models share."""
 
+    common: ClassVar[Mapping[str, str]] = {
+        **TaskSettings.common,
+        "Starting from a trained or pretrained model": "finetune lora_rank",
+        "Batches and learning rate": "batch_size update_interval initial_learning_rate",
+        "Checkpoints and stopping": "checkpoint_interval optimized_metric max_num_checkpoint_not_improved "
+        "max_num_epochs max_updates",
+        "Speed and memory": "amp activation_checkpointing parallel use_cpu",
+    }
     #: The settings that name the training data. Those of the validation data have ``validation_`` before them.
     data_names: ClassVar[tuple[str, ...]] = ()
 

@@ -122,7 +122,7 @@ def test_it_gets_flags_checkpoint_decoding_and_load(command, run):
 
 
 def test_its_flags_are_its_own(command, run):
-    shown = command("train --help").out
+    shown = command("train --help all").out
     assert "Scaling:" in shown and "What to multiply by." in shown and "{translation,lm,speech,scaling}" in shown
     with pytest.raises(UserError, match="--factor: only for --task scaling, but the task is translation"):
         run.train("--factor 3")

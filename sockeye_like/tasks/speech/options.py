@@ -90,6 +90,7 @@ class WhisperOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class SpeechSettings(SequenceSettings):
     data_names = ("manifest",)
+    common = {"Speech": "manifest validation_manifest batch_frames", **SequenceSettings.common}
     excluded = ("weight_tying_type", "batch_sentences_multiple_of", "tensorboard_embeddings")
 
     recordings: RecordingOptions = group(RecordingOptions)

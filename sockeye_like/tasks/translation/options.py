@@ -117,6 +117,12 @@ def _text_errors(
 class TextSettings(SequenceSettings):
     """What translation and language models share."""
 
+    common = {
+        "Text": "source target validation_source validation_target corpus validation_size clean "
+        "source_lang target_lang",
+        **SequenceSettings.common,
+    }
+
     corpus: CorpusOptions = group(CorpusOptions)
     validation: ValidationOptions = group(ValidationOptions)
     sampling: SamplingOptions = group(SamplingOptions)
