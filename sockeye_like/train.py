@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sockeye_like.api.train import TrainConfig, train
-from sockeye_like.runtime.process import keep_freed_memory, run_command, use_huge_pages
+from sockeye_like.runtime.process import keep_freed_memory, limit_kernel_caches, run_command, use_huge_pages
 
 __all__ = ["TrainConfig", "train"]
 
@@ -11,6 +11,7 @@ __all__ = ["TrainConfig", "train"]
 def main(words: Sequence[str] | None = None) -> None:
     keep_freed_memory()
     use_huge_pages()
+    limit_kernel_caches()
     run_command(train, words)
 
 

@@ -77,6 +77,15 @@ def use_huge_pages() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def limit_kernel_caches() -> None:
+    """Before the first product. oneDNN and torch each keep the kernels of 1,024 shapes, but few batches share one.
+
+    As kernels come and go among the tensors, they break the heap up, so that it grows and allocating slows down.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
+
+
 @contextlib.contextmanager
 def environment(assignments: str | None) -> Iterator[None]:
     """Sets ``NAME=VALUE,...`` for a while."""
