@@ -1,13 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PLAIN := $(VENV)/.plain
 READY := $(VENV)/.ready
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 NEWEST := .venv-newest
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 .PHONY: demo test test-newest test-gpu lint install reference
 
-demo: $(READY)
+demo: $(PLAIN)
 	$(BIN)/python -m sockeye_like.demo
 
 test: $(READY)
@@ -35,8 +37,14 @@ reference: $(READY)
 
 install: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+$(PLAIN): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[data,dev,export,pretrained,serve,speech]'
-	touch $@
+	@echo "Installing sockeye_like and PyTorch into $(VENV). The first time, this takes a few minutes."
+	@$(PYTHON) -m venv $(VENV)
+	@$(INSTALL) .
+	@touch $@
+
+$(READY): $(PLAIN)
+	@echo "Installing the extras and the tools for testing."
+	@$(INSTALL) '.[data,dev,export,pretrained,serve,speech]'
+	@touch $@

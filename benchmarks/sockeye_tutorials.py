@@ -19,7 +19,7 @@ from sockeye_like.demos.number_words import distinct_numbers, english, german
 
 #: Added to each train command, where it overrides the tutorial's own size
 TINY = (
-    "--num-layers 1 --transformer-model-size 32 --transformer-attention-heads 4 --batch-size 400 --update-interval 1 "
+    "--num-layers 1 --transformer-model-size 32 --transformer-attention-heads 4 --batch-size 800 --update-interval 1 "
     "--transformer-feed-forward-num-hidden 32 --max-updates 4 --checkpoint-interval 1 --decode-and-evaluate 2 --use-cpu"
 )
 _VALIDATION = "-vs val.en -vt val.de"
