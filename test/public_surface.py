@@ -8,6 +8,9 @@ import sockeye_like.train
 from docs.flag_reference import COMMANDS
 from sockeye_like.config.argument_files import presets
 from sockeye_like.config.options import as_typed, flag
+from sockeye_like.serving import libretranslate, openai_audio
+from sockeye_like.serving.options import KEY_VARIABLE, ServeSettings
+from sockeye_like.serving.server import Server
 
 
 def of_function(name, function):
@@ -41,6 +44,17 @@ def of_command(command, flags):
             yield from (f"{command} {spelling} {choice}" for choice in choices[1].split(","))
 
 
+def of_server():
+    fields = {"/translate": libretranslate.FIELDS, "/v1/audio/transcriptions": openai_audio.FIELDS}
+    for route in Server(ServeSettings(), "").app.routes:
+        for method in route.methods:
+            yield f"serve {method} {route.path}"
+            yield from (f"serve {method} {route.path} {field}" for field in fields.get(route.path, ()))
+    yield from (f"serve POST /translate format {name}" for name in libretranslate.FORMATS)
+    yield from (f"serve POST /v1/audio/transcriptions response_format {name}" for name in openai_audio.FORMATS)
+    yield f"serve ${KEY_VARIABLE}"
+
+
 def facts():
     """The fields of TrainConfig are the flags of train."""
     for module in (sockeye_like, sockeye_like.train):
@@ -54,6 +68,7 @@ def facts():
     for command in COMMANDS.items():
         yield from of_command(*command)
     yield from (f"train --config {name}" for name in presets())
+    yield from of_server()
 
 
 if __name__ == "__main__":

@@ -42,7 +42,8 @@ class Batcher(Generic[Kind, Item, Result]):
     async def _work(self) -> None:
         while self._waiting:
             count, deadline = 0, time.monotonic() + _LONGEST_WAIT
-            while count < (count := len(self._waiting)) < self._size and time.monotonic() < deadline:
+            while count < len(self._waiting) < self._size and time.monotonic() < deadline:
+                count = len(self._waiting)
                 await asyncio.sleep(_GAP_SECONDS)
             await self._answer(self._next_batch())
 

@@ -7,11 +7,11 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
+from urllib.parse import parse_qsl
 
 import prometheus_client
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import JSONResponse
-from python_multipart.exceptions import FormParserError
 from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException as AnyHTTPException
 from starlette.requests import ClientDisconnect
@@ -96,9 +96,17 @@ class Gate:
 async def form_of(request: Request, files: int, most_bytes: int = 2**20) -> FormData:
     """`most_bytes` is for a field that is no file."""
     try:
+        if media_type(request) == "application/x-www-form-urlencoded":
+            # Starlette reads bytes that are not percent-encoded as Latin-1, but `curl -d` sends them as UTF-8.
+            text = (await request.body()).decode()
+            return FormData([*parse_qsl(text, keep_blank_values=True, errors="strict", max_num_fields=_MOST_FIELDS)])
         return await request.form(max_files=files, max_fields=_MOST_FIELDS, max_part_size=most_bytes)
-    except (FormParserError, LookupError, UnicodeError) as error:
-        raise HTTPException(400, "The body is not a well-formed form.") from error
+    except (LookupError, ValueError) as error:
+        raise HTTPException(400, "The body is not a well-formed form in UTF-8.") from error
+
+
+def media_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
 
 
 def _explained(error: Exception, route: str) -> tuple[int, str]:

@@ -11,10 +11,13 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.language_check import can_identify_languages, likeliest_language
 from sockeye_like.data.text.languages import english_name
 from sockeye_like.serving.batching import Batcher
-from sockeye_like.serving.gate import Gate, form_of
+from sockeye_like.serving.gate import Gate, form_of, media_type
 from sockeye_like.serving.options import ServeSettings
 from sockeye_like.serving.text_models import Direction, TextKind, TextModel
 
+#: Of a request to translate. Others are ignored, as LibreTranslate ignores them.
+FIELDS = ("q", "source", "target", "format", "alternatives", "api_key")
+FORMATS = ("text", "html")
 #: JSON and forms spell a character with up to twelve bytes.
 _BYTES_A_CHARACTER, _OTHER_BYTES = 12, 4096
 _BATCHES_AT_ONCE = 4
@@ -40,11 +43,11 @@ class LibreTranslate:
         return JSONResponse([{"code": code, "name": _name_of(code), "targets": targets[code]} for code in codes])
 
     async def _translate(self, request: Request) -> Response:
-        fields = await self._fields(request)
+        fields = {name: value for name, value in (await self._fields(request)).items() if name in FIELDS}
         if not self._gate.has_key(request, fields.get("api_key")):
             raise HTTPException(403, "Invalid API key.")
         texts, alternatives = self._texts(fields), _alternatives(fields)
-        if (text_format := fields.get("format") or "text") not in ("text", "html"):
+        if (text_format := fields.get("format") or "text") not in FORMATS:
             raise UserError("format must be text or html.")
         direction, confidence = self._direction(fields, texts)
         kind = TextKind(
@@ -61,8 +64,11 @@ class LibreTranslate:
         return JSONResponse(answer if isinstance(fields["q"], list) else {key: own for key, (own,) in answer.items()})
 
     async def _fields(self, request: Request) -> Mapping[str, Any]:
-        if "json" not in request.headers.get("content-type", "").partition(";")[0].lower():
-            return {**request.query_params, **await form_of(request, 0, self._most_bytes)}
+        if "json" not in media_type(request):
+            form = await form_of(request, 0, self._most_bytes)
+            if len({*request.query_params.getlist("q"), *form.getlist("q")}) > 1:
+                raise UserError("A form takes one q. For several texts, send JSON with a list as q.")
+            return {**request.query_params, **form}
         try:
             return {**json.loads(await request.body())}
         except (ValueError, TypeError, RecursionError) as error:

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from babel import Locale
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.datastructures import FormData, UploadFile
@@ -27,9 +28,9 @@ if TYPE_CHECKING:
     from sockeye_like.serving.speech_models import SpeechModel
     from sockeye_like.tasks.speech.transcriber import Outcome
 
-_FORMATS = ("json", "text", "verbose_json", *subtitles.FORMATS)
+FORMATS = ("json", "text", "verbose_json", *subtitles.FORMATS)
 _GRANULARITIES = "timestamp_granularities[]"
-_FIELDS = ("file", "model", "language", "response_format", _GRANULARITIES)
+FIELDS = ("file", "model", "language", "response_format", _GRANULARITIES)
 #: Clients send these values of the other fields, and they ask for nothing.
 _NEUTRAL = ("", "0", "0.0", "false", "auto", "null")
 _RECORDINGS_AT_ONCE = 16
@@ -89,7 +90,9 @@ class OpenAIAudio:
             raise UserError("The recording has more text than this model can find times for.")
         if kind in subtitles.FORMATS:
             return PlainTextResponse("".join(f"{line}\n" for line in subtitles.subtitle_lines(words or [], kind)))
-        answer = {"task": "transcribe", "language": outcome.language or language or "unknown", "duration": seconds}
+        # OpenAI takes a code, but answers with a name.
+        code = outcome.language or language or "unknown"
+        answer = {"task": "transcribe", "language": Locale("en").languages.get(code, code).lower(), "duration": seconds}
         return JSONResponse(answer | {"text": text} | ({} if words is None else _times(words, granularities)))
 
     def _model_named(self, name: object) -> str:
@@ -103,10 +106,10 @@ class OpenAIAudio:
 
 def _check(form: FormData, kind: str, granularities: Sequence[object], has_times: bool) -> None:
     for field, value in form.multi_items():
-        if field not in _FIELDS and str(value).lower() not in _NEUTRAL:
+        if field not in FIELDS and str(value).lower() not in _NEUTRAL:
             raise UserError(f"This server does not support {field[:40]}. Leave it out.")
-    if kind not in _FORMATS:
-        raise UserError(f"response_format must be one of {', '.join(_FORMATS)}.")
+    if kind not in FORMATS:
+        raise UserError(f"response_format must be one of {', '.join(FORMATS)}.")
     if any(one not in ("word", "segment") for one in granularities) or (granularities and kind != "verbose_json"):
         raise UserError("timestamp_granularities takes word and segment, and needs the response_format verbose_json.")
     if not has_times and (granularities or kind in subtitles.FORMATS):

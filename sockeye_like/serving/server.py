@@ -43,7 +43,7 @@ class Server:
         self._settings, self._has_key = settings, bool(key)
         self._gate = Gate(key, settings.limits.max_queue)
         # FastAPI's own pages load scripts from other hosts.
-        self._app = app = FastAPI(openapi_url=None)
+        self.app = app = FastAPI(openapi_url=None)
         self._text, self._speech = LibreTranslate(app, self._gate, settings), OpenAIAudio(app, self._gate, settings)
         app.api_route("/health", methods=["GET", "HEAD"])(self._health)
         app.get("/metrics")(self._metrics)
@@ -54,7 +54,7 @@ class Server:
         """Gives its address. Leaving it answers the requests that were accepted."""
         # What the form parser logs quotes the request.
         logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
-        server = uvicorn.Server(uvicorn.Config(self._app, log_config=None, access_log=False, lifespan="off"))
+        server = uvicorn.Server(uvicorn.Config(self.app, log_config=None, access_log=False, lifespan="off"))
         with _bound(self._settings.host, self._settings.port) as listener:
             host, port = listener.getsockname()[:2]
             if not (self._has_key or ipaddress.ip_address(host).is_loopback):

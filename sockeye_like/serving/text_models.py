@@ -1,6 +1,7 @@
 """The text models of a server, by direction, and translating a batch of requests' lines with one."""
 
 import dataclasses
+import logging
 import math
 import re
 from collections.abc import Sequence
@@ -15,8 +16,10 @@ from sockeye_like.config.model_file import PRETRAINED, reading_config
 from sockeye_like.config.pretrained import LanguageOptions, is_transformers_model
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.extras import install_command
 from sockeye_like.data.lines import is_blank
 from sockeye_like.data.text.glossary import Glossary
+from sockeye_like.data.text.sentences import can_split_sentences
 from sockeye_like.data.text.spans import find_spans
 from sockeye_like.runtime import cuda
 from sockeye_like.serving.options import ServeSettings
@@ -25,13 +28,16 @@ from sockeye_like.tasks.translation.inference import open_translator
 from sockeye_like.tasks.translation.pipeline import Pipeline
 from sockeye_like.tasks.translation.requests import FACTOR_MARK, Request, understood
 
+logger = logging.getLogger(__name__)
+
 Direction = tuple[str, str]
 
 #: Their white space counts, so they are kept whole.
 _PREFORMATTED = r"(?i)<(pre|textarea)\b.*?</\1>"
 #: A span cannot hold a line end, so in HTML this other kind of white space stands for one.
 _LINE_END = "\f"
-_LEAST_SHARE = 8
+#: When the lines are shared among the cores
+_SMALLEST_BATCH = 8
 
 
 class TextKind(NamedTuple):
@@ -57,6 +63,10 @@ class TextModel:
         self._tag = _tag_for(direction[1], translator.shape.tags, name)
         self._search, self._device, text = settings.search, device, settings.search.text
         self._glossary = Glossary.read(text.glossary, settings.encoding, direction) if text.glossary else None
+        wants_splitting = translator.tokenizers.takes_raw_text and not translator.traits.has_paragraphs
+        if wants_splitting and text.split_sentences is None and not can_split_sentences():
+            message = "%s to %s: a paragraph will be translated whole, which loses sentences. To split them: %s"
+            logger.warning(message, *direction, install_command("data"))
         self.most_translations = 1 if settings.search.greedy else settings.search.beam_size
         # Whatever the flags and this model cannot do together shows now, and the first request is not slow.
         self.translate(
@@ -82,7 +92,7 @@ class TextModel:
             text = dataclasses.replace(text, protect=True, protect_pattern=(*text.protect_pattern, _PREFORMATTED))
         if not cuda.is_gpu(self._device):
             # Smaller batches side by side keep all cores busy.
-            size = min(size, max(_LEAST_SHARE, math.ceil(lines / torch.get_num_threads())))
+            size = min(size, max(_SMALLEST_BATCH, math.ceil(lines / torch.get_num_threads())))
         return dataclasses.replace(self._search, text=text, batch_size=size, nbest_size=kind.nbest)
 
 

@@ -3,6 +3,7 @@
 import io
 import re
 import urllib.error
+import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -66,6 +67,14 @@ def test_lists_lines_alternatives_and_detection(server, text_model):
     }
 
 
+def test_a_form_is_utf_8_with_or_without_percent_encoding(server):
+    text = f"{LINE} https://example.org/größe"
+    expected = server.translate(text)
+    assert "größe" in expected[1]["translatedText"]
+    for spelling in (text, urllib.parse.quote_plus(text)):
+        assert server.ask("/translate", f"source=en&target=de&q={spelling}".encode(), BEARER) == expected
+
+
 def test_a_page_keeps_its_scripts_and_its_markup(server):
     kept = "<script>\n// the dog\nrun();\n</script>", "<pre>The dog\n  has</pre>", '<p\n class="dog">'
     page = f"{kept[0]}\n{kept[2]}The dog has\nseen a bird.</p>{kept[1]}"
@@ -112,6 +121,9 @@ def test_bad_bodies(server):
         (b"[" * 20000, as_json, 400),
         (b"\xff{", as_json, 400),
         (b"q", {"Content-Type": "multipart/form-data; boundary=b"}, 400),
+        (b"source=en&target=de&q=caf\xe9", {}, 400),
+        (b"source=en&target=de&q=caf%E9", {}, 400),
+        (b"source=en&target=de&q=one&q=two", {}, 400),
         (b"q=" + b"a" * 30000, {}, 413),
         (iter([b"q="] + [b"a" * 1000] * 30), {}, 413),
     ):
@@ -125,7 +137,8 @@ def test_openais_client(transcribe, speech_model, command, tmp_path):
     assert text and transcribe(language="en", temperature=0).text == text
     for kind in ("text", "srt", "vtt"):
         assert transcribe(response_format=kind) == command(f"{line} --output-type {kind}").out
-    verbose = transcribe(response_format="verbose_json", timestamp_granularities=["word", "segment"])
+    verbose = transcribe(response_format="verbose_json", timestamp_granularities=["word", "segment"], language="en")
+    assert verbose.language == "english"
     TranscriptionVerbose.model_validate(verbose.to_dict(), strict=True)
     assert " ".join(one.word for one in verbose.words) == " ".join(one.text for one in verbose.segments) == text
     assert verbose.duration == pytest.approx(soundfile.info(path).duration)

@@ -60,6 +60,11 @@ def test_loading_a_full_queue_a_failure_and_sigterm(text_model, tmp_path):
     assert not any(word in log for word in ("my secret", "private", "☃", "dog"))
 
 
+def test_a_server_that_cannot_split_sentences_says_so(text_model):
+    with serving(f"-m {text_model}", "import sys; sys.modules['sentencex'] = None") as server:
+        assert "loses sentences. To split them: pip install 'sockeye-like[data]'" in server.log
+
+
 def test_a_failing_job_spoils_no_other_and_kinds_stay_apart():
     batches = []
 
