@@ -90,6 +90,11 @@ def _titled(kind: type[Options], title: str) -> Iterator[tuple[str, str]]:
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        # argparse's own pattern knows only plain numbers, and takes -5:20 or -1e-3 for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 

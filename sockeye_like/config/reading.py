@@ -90,7 +90,11 @@ class Reader(Generic[Settings]):
         self.take_values(values, given if is_listing else None)
 
     def take_files(self, paths: Any) -> None:
-        for path in kinds.several(kinds.INPUT_FILE).parse(paths or []):
+        try:
+            paths = kinds.several(kinds.INPUT_FILE).parse(paths or [])
+        except ValueError as error:
+            raise UserError(f"--config {error}.") from None
+        for path in paths:
             self._take_file(path)
 
     def take_values(self, values: Mapping[str, Any], given: Collection[str] | None = None, where: str = "") -> None:
@@ -214,6 +218,8 @@ class Reader(Generic[Settings]):
             # Sockeye's args.yaml, and a TrainConfig that was written out, also say where their values came from.
             if name not in ("config", "given"):
                 self.take(name, entry.value, origin, entry.where, only_if_new=is_listing)
+            elif entry.value and not is_listing:
+                self.remark(f"{entry.where}: {name} is ignored in a file. List all after --config.", logging.WARNING)
 
     def _resolve(self, conflict: Conflict) -> bool:
         for weak, strong in conflict.sides:

@@ -139,7 +139,8 @@ class CheckpointOptions(Options):
 
     def own_notes(self) -> Iterator[str]:
         if not self.decode_and_evaluate:
-            yield from self.without_effect("with --decode-and-evaluate 0", "metric_tokenizer")
+            names = "metric_tokenizer", "stop_training_on_decoder_failure"
+            yield from self.without_effect("with --decode-and-evaluate 0", *names)
         if self.checkpoint_each_epoch:
             yield from self.without_effect("with --checkpoint-each-epoch", "checkpoint_interval")
         if self.keep_last_params <= 0:
@@ -148,8 +149,6 @@ class CheckpointOptions(Options):
             )
         if not self.cache_last_best_params:
             yield from self.without_effect("without --cache-last-best-params", "cache_strategy", "cache_metric")
-        if not self.decode_and_evaluate:
-            yield from self.without_effect("with --decode-and-evaluate 0", "stop_training_on_decoder_failure")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from sockeye_like import UserError
@@ -30,6 +32,11 @@ def test_values_mean_what_they_would_on_the_command_line(read):
 )
 def test_as_editors_save_it(read, saved):
     assert read(saved) == read(TEXT)
+
+
+def test_a_file_that_names_another_is_told_that_it_is_not_read(read):
+    ((level, line),) = read("seed: 2\nconfig: translation/base").remarks
+    assert level == logging.WARNING and "line 2: config is ignored" in line
 
 
 def test_a_null_leaves_the_default(read):

@@ -66,7 +66,8 @@ def test_only_sockeyes_flags_can_be_abbreviated(read):
 def test_sockeyes_own_args_file_is_accepted(run, read, tmp_path):
     values = {key.split()[0][2:].replace("-", "_"): value for key, value in SOCKEYE["train"].items()}
     (tmp_path / "args.yaml").write_text(json.dumps(values | {"config": "elsewhere.yaml", "seed": 9}))
-    assert read(f"--config {tmp_path}/args.yaml") == read("--seed 9")
+    settings = read(f"--config {tmp_path}/args.yaml")
+    assert settings == read("--seed 9") and settings.remarks == ()
 
 
 def test_precedence_is_default_then_files_in_order_then_typed_flags(read, tmp_path):
@@ -75,6 +76,11 @@ def test_precedence_is_default_then_files_in_order_then_typed_flags(read, tmp_pa
     config = read(f"--max-samples 400 --config {tmp_path}/a --config {tmp_path}/b --amp false")
     assert (config.loss.label_smoothing, config.seed, config.precision.amp) == (0.1, 2, False)
     assert (config.stopping.max_updates, config.stopping.max_samples) == (30, 400)
+
+
+def test_a_pair_may_begin_with_a_minus_sign(corpus):
+    words = f"--task speech --manifest {corpus} --validation-manifest {corpus} -o m --noise-share 1 --noise-snr -5:2.5"
+    assert flat_values(read_train_settings(words.split()))["noise_snr"] == (-5, 2.5)
 
 
 def test_words_and_a_namespace_agree(read):
@@ -126,6 +132,7 @@ def test_all_errors_are_reported_at_once(read):
         ("--env NAME", "NAME=VALUE"),
         ("--max-updates", "expected one argument"),
         ("--seed 1 2", "belongs to no flag"),
+        ("--config=", "--config takes a path, not ''"),
     ],
 )
 def test_errors(run, flags, message):
