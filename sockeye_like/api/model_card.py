@@ -5,13 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from sockeye_like.config.export_file import PROGRAMS
 from sockeye_like.config.model_file import DATA_INFO_NAME, PRETRAINED, reading_config
 from sockeye_like.config.options import Change, as_typed, flag, options_of
 from sockeye_like.config.pretrained import is_transformers_model
-from sockeye_like.config.resuming import ARGUMENTS_NAME
+from sockeye_like.config.resuming import arguments_as_text
 from sockeye_like.config.training import HIGHER_IS_BETTER, LENGTH_METRIC
 from sockeye_like.core.version import __version__
 from sockeye_like.runtime.best_link import best_checkpoint
@@ -90,11 +88,7 @@ def _scores(folder: Path, checkpoint: int | None, is_sockeyes: bool) -> Iterator
 
 
 def _flags(folder: Path, task: TaskSpec) -> Iterator[str]:
-    try:
-        # This loader makes no objects of the tags in Sockeye's file.
-        stored = dict(yaml.load((folder / ARGUMENTS_NAME).read_bytes(), yaml.BaseLoader))
-    except (OSError, yaml.YAMLError, TypeError, ValueError):
-        return
+    stored = arguments_as_text(folder)
     for name, declared in options_of(task.settings).items():
         if name in stored and declared.change is not Change.PER_WORKER and declared.kind.metavar not in _PATHS:
             try:

@@ -28,6 +28,15 @@ def origins_json(settings: CommandSettings) -> bytes:
     return json.dumps({"format": _FORMAT, "presets": settings.presets, "sources": sources}, indent=1).encode()
 
 
+def arguments_as_text(folder: Path) -> dict[str, Any]:
+    """Those of the run that made a model, ours or Sockeye's. A model that was copied without them has none."""
+    try:
+        # This loader makes no objects of the tags in Sockeye's file.
+        return dict(yaml.load((folder / ARGUMENTS_NAME).read_bytes(), yaml.BaseLoader))
+    except (OSError, yaml.YAMLError, TypeError, ValueError):
+        return {}
+
+
 @dataclass(frozen=True)
 class EarlierRun:
     values: dict[str, Any]

@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from sockeye_like.config.command_line import Flags
 from sockeye_like.config.model_file import reading_config
 from sockeye_like.config.pretrained import is_transformers_model
 from sockeye_like.config.reading import Arguments, Reader
-from sockeye_like.config.resuming import ARGUMENTS_NAME, EarlierRun
+from sockeye_like.config.resuming import EarlierRun, arguments_as_text
 from sockeye_like.core.protocols import Metric
 from sockeye_like.runtime.launcher import is_restart
 from sockeye_like.runtime.memory import check_fits
@@ -44,14 +41,6 @@ def _inherit(reader: Reader[TaskSettings], folder: Path) -> None:
     task = task_of(folder)
     with reading_config(folder) as (content, _):
         values, binding = task.settings.of_parent(content)
-    reader.inherit({"task": content["task"], **values, **_metric_of(folder)}, ["task", *binding])
-
-
-def _metric_of(folder: Path) -> dict[str, Any]:
-    """A model that was copied without its arguments has none to hand on."""
-    try:
-        # This loader makes no objects of the tags in Sockeye's file.
-        arguments = yaml.load((folder / ARGUMENTS_NAME).read_bytes(), yaml.BaseLoader)
-        return {"optimized_metric": str(arguments["optimized_metric"])}
-    except (OSError, yaml.YAMLError, KeyError, TypeError):
-        return {}
+    if metric := arguments_as_text(folder).get("optimized_metric"):
+        values = values | {"optimized_metric": str(metric)}
+    reader.inherit({"task": content["task"], **values}, ["task", *binding])
