@@ -70,6 +70,15 @@ def test_it_trains_as_a_hand_written_loop_does(tmp_path, interval):
     assert trainer.history[-1]["loss-val"] == pytest.approx((loss.total / loss.count).item(), rel=1e-5)
 
 
+def test_a_weight_that_is_tied_to_its_transpose_is_saved_as_it_is(tmp_path):
+    task, first, second = Regression(), nn.Linear(3, 3), nn.Linear(3, 3)
+    second.weight = nn.Parameter(first.weight.detach().t())
+    task.model = nn.Sequential(first, second, nn.Linear(3, 1))
+    Trainer(task, DATA, output=tmp_path, batch_size=8, max_updates=1, execution="eager").fit()
+    saved = torch.load(tmp_path / "params.best", weights_only=True)
+    assert torch.equal(saved["1.weight"], saved["0.weight"].t())
+
+
 SCHEDULERS = {
     "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=20),
     "plateau": lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.5),

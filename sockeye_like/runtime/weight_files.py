@@ -44,14 +44,15 @@ def on_cpu(weights: Mapping[str, Any]) -> Weights:
 
 
 def _each(weights: Mapping[str, Any], convert: Callable[[Tensor], Tensor]) -> Weights:
-    copies: dict[tuple[int, torch.Size], Tensor] = {}
+    copies: dict[tuple[object, ...], Tensor] = {}
     result: dict[str, Any] = {}
     for name, tensor in weights.items():
         if not isinstance(tensor, Tensor):
             # Such as the step count in a user's optimizer
             result[name] = tensor
             continue
-        key = tensor.data_ptr(), tensor.shape
+        # A square matrix and its transpose differ only in their strides.
+        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         if key not in copies:
             copies[key] = convert(tensor.detach())
         result[name] = copies[key]
