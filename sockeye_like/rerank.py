@@ -1,6 +1,5 @@
 """The rerank command."""
 
-import itertools
 import json
 import logging
 from collections.abc import Sequence
@@ -15,30 +14,36 @@ logger = logging.getLogger("sockeye_like.rerank")
 
 def _rerank(words: list[str]) -> None:
     settings = read_settings(RerankSettings, "rerank", words)
-    from sockeye_like.data.lines import read_lines
+    from sockeye_like.data.lines import is_blank, read_lines
     from sockeye_like.metrics.reranking import reranked
     from sockeye_like.runtime.logs import Logs
     from sockeye_like.runtime.output import check_not_an_input, writing_lines
 
     check_not_an_input(settings.output or "", input_paths(settings))
-    paths = settings.reference, settings.hypotheses
-    rows = itertools.zip_longest(*(read_lines(path, settings.encoding) for path in paths))
+    references = read_lines(settings.reference, settings.encoding)
+    lines = enumerate(read_lines(settings.hypotheses, settings.encoding), 1)
+    count = 0
     with Logs(settings), writing_lines(settings.output) as write:
-        for number, (reference, line) in enumerate(rows, 1):
-            if reference is None or line is None:
-                shorter, longer = paths if reference is None else paths[::-1]
-                raise UserError(f"{shorter} ends after {number - 1} lines, but {longer} goes on.")
+        for number, line in lines:
+            # Even a blank source has a line of JSON, so a blank line here stands for nothing.
+            if is_blank(line):
+                continue
+            if (reference := next(references, None)) is None:
+                raise UserError(f"{settings.reference} ends after {count} lines, but {settings.hypotheses} goes on.")
+            count += 1
             try:
                 nbest = reranked(json.loads(line), reference.strip(), settings)
             except (ValueError, RecursionError) as error:
                 cause = "it is not JSON" if isinstance(error, json.JSONDecodeError | RecursionError) else error
                 raise UserError(
-                    f"{paths[1]}, line {number}: {cause}. Give the output of translate --nbest-size."
+                    f"{settings.hypotheses}, line {number}: {cause}. Give the output of translate --nbest-size."
                 ) from error
             if settings.output_best:
                 write([_best(nbest["translations"], reference.strip(), number, settings)])
             else:
                 write([json.dumps(nbest, sort_keys=True)])
+        if not all(map(is_blank, references)):
+            raise UserError(f"{settings.hypotheses} ends after {count} lines, but {settings.reference} goes on.")
 
 
 def _best(translations: Sequence[str], reference: str, line: int, settings: RerankSettings) -> str:

@@ -29,9 +29,7 @@ def _score(words: list[str]) -> None:
         from sockeye_like.tasks.translation.inference import open_translator
         from sockeye_like.tasks.translation.scorer import score_rows
 
-        job = stack.enter_context(
-            file_job(settings, words, [path for path in input_paths(settings) if path != settings.model])
-        )
+        job = stack.enter_context(file_job(settings, words, input_paths(settings)))
         job.logs.write_to(None)
         checkpoints = () if settings.checkpoint is None else (settings.checkpoint,)
         engine = EngineOptions(

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import stat
 import sys
 import time
 from collections.abc import Sequence
@@ -37,11 +36,12 @@ def _translate(words: list[str]) -> None:
         # Counting a file's lines also finds its problems, before any output is replaced.
         is_file = settings.input and os.path.isfile(settings.input)
         total = sum(1 for _ in input_rows(settings)) if is_file else None
-        check_not_an_input(settings.output or "", [*input_paths(settings), *settings.model.lexicons.values()])
+        source = settings.input or sys.stdin.fileno()
+        check_not_an_input(settings.output or "", [source, *input_paths(settings), *settings.model.lexicons.values()])
         job.logs.write_to(Path(f"{settings.output}.log") if is_a_file(settings.output) else None)
 
         size = chunk_size(settings, isinstance(job, SharedFileJob))
-        can_pause = size > 1 and not stat.S_ISREG(os.stat(settings.input or sys.stdin.fileno()).st_mode)
+        can_pause = size > 1 and not os.path.isfile(source)
         start, work = time.perf_counter(), LineTranslator(pipeline, translator.shape, settings)
         done = job.run(input_rows(settings), total, size, work, settings.model, can_pause)
         pipeline.report(settings.input or "Standard input")

@@ -1,6 +1,7 @@
 """Sockeye's tutorials, and its smaller commands beside what it gave itself."""
 
 import contextlib
+import errno
 import json
 import shlex
 import shutil
@@ -63,6 +64,21 @@ def test_vocab_gives_what_train_builds(command, run, flags, tmp_path):
     assert "is also an input" in command(f"vocab -i {tmp_path}/vocab.json -o {tmp_path}/vocab.json").err
 
 
+def test_an_output_may_not_replace_the_file_on_standard_input(command, typed, tmp_path):
+    typed("a b\n")
+    assert "is also an input" in command(f"translate -m {MODEL} -o {tmp_path}/typed").err
+    assert (tmp_path / "typed").read_text() == "a b\n"
+
+
+def test_a_model_that_may_not_be_read_gives_no_traceback(command, monkeypatch):
+    def refuse(path):
+        raise PermissionError(errno.EACCES, "Permission denied", str(path))
+
+    monkeypatch.setattr(Path, "read_bytes", refuse)
+    result = command(f"translate -m {MODEL}")
+    assert (result.status, result.err) == (2, f"Error: Cannot access {MODEL}/config: Permission denied.\n")
+
+
 def test_embeddings(command, typed):
     typed("a B x\n\n")
     assert command(f"embeddings -m {MODEL} -s target -n -k 2 -g 0.5").lines == SOCKEYE["embeddings"]
@@ -84,6 +100,8 @@ def test_reranking_blanks_and_faulty_lists(command, text_file):
     blank_is_best = '{"translations": ["a", ""], "constraints": ["c", "d"]}'
     assert json.loads(rerank(blank_is_best).out) == {"translations": ["", "a"], "constraints": ["c", "d"]}
     assert rerank(blank_is_best, "--output-best").lines == [""]
+    assert rerank(f"\n{blank_is_best}\n \n\n", "--output-best").lines == [""]
+    assert "line 3: it is not JSON" in rerank("\n\nplain text").err
     assert rerank(blank_is_best, "--output-best --output-best-non-blank").lines == ["a"]
     assert rerank(blank_is_best, "--output-best --output-reference-instead-of-blank").lines == ["x"]
     for line, flags, message in (
@@ -94,6 +112,15 @@ def test_reranking_blanks_and_faulty_lists(command, text_file):
         (f"{blank_is_best}\n{blank_is_best}", "", "ends after 1 lines"),
     ):
         assert message in rerank(line, flags).err
+
+
+def test_blank_references_count_unless_they_are_left_over_at_the_end(command, text_file):
+    def rerank(references):
+        lists = text_file('{"translations": ["a", "b", "c"]}\n' * 2)
+        return command(f"rerank -r {text_file(references, 'r')} -hy {lists} --output-best")
+
+    assert rerank("a\nb\n\n \n").lines == ["a", "b"] and rerank("\na\n").lines == ["c", "a"]
+    assert "ends after 2 lines" in rerank("a\n\nb\n").err
 
 
 @pytest.mark.parametrize("whose", ["ours", "Sockeye's"])

@@ -24,7 +24,8 @@ def _open_zstd(path: str, mode: str) -> Any:
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
 
 
-def check_not_an_input(output: str, inputs: Iterable[str | Path], flag: str = "--output") -> None:
+def check_not_an_input(output: str, inputs: Iterable[str | Path | int], flag: str = "--output") -> None:
+    """An input may also be a file descriptor."""
     if os.path.isfile(output) and any(os.path.samefile(path, output) for path in inputs):
         raise UserError(f"{flag} {output} is also an input, which would be lost. Choose another.")
 

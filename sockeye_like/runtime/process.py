@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from sockeye_like.core.errors import Interrupted, RunFailed, UserError, shown_as_text
+from sockeye_like.runtime.launcher import launch_folder
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 
@@ -37,6 +38,10 @@ def run_command(command: Callable[[list[str]], object], words: Sequence[str] | N
             ignore_stop_signals()
     except UserError as error:
         _exit(2, f"Error: {error}")
+    except PermissionError as error:
+        if not error.filename:
+            raise
+        _exit(2, f"Error: Cannot access {error.filename}: {error.strerror}.")
     except RunFailed as error:
         _exit(1, f"Error: {error}")
     except Interrupted as stop:
@@ -126,9 +131,7 @@ def _exit(status: int, message: str = "") -> NoReturn:
 
 def _print_once(message: str) -> None:
     """Under torchrun, the workers of one machine note what they print in the folder that it made for them."""
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
-    shared = Path(error_file).parent.parent
-    if not (error_file and shared.name.startswith("attempt_") and shared.is_dir()):
+    if not ((shared := launch_folder()) and shared.is_dir()):
         print(message, file=sys.stderr)
         return
     try:
