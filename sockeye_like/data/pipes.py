@@ -18,7 +18,7 @@ from sockeye_like.runtime.launcher import launch_folder
 @contextlib.contextmanager
 def copies_of_pipes(paths: Iterable[str]) -> Iterator[dict[str, str]]:
     """From each pipe among `paths` to its copy. The workers of one machine share a pipe, so they share the copy."""
-    pipes = [path for path in dict.fromkeys(paths) if os.path.exists(path) and not os.path.isfile(path)]
+    pipes = [path for path in dict.fromkeys(paths) if _is_pipe(path)]
     if not pipes:
         yield {}
         return
@@ -34,6 +34,10 @@ def copies_of_pipes(paths: Iterable[str]) -> Iterator[dict[str, str]]:
             portalocker.lock(lock, portalocker.LOCK_EX)
             _copy_all({path: copy for path, copy in copies.items() if not copy.exists()})
         yield {path: str(copy) for path, copy in copies.items()}
+
+
+def _is_pipe(path: str) -> bool:
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
 def _copy_all(copies: dict[str, Path]) -> None:

@@ -15,6 +15,7 @@ import pytest
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.corpora.columns import CorpusFile
 from sockeye_like.data.text.corpora.formats import read_corpus
+from sockeye_like.data.text.glossary import Glossary
 from sockeye_like.runtime.output import compressed_opener
 from sockeye_like.train import train
 from test import runs
@@ -67,6 +68,7 @@ FORMS = {
     "all quoted.tsv": table(PAIRS, delimiter="\t", quoting=csv.QUOTE_ALL),
     "excel.csv": "\ufeff" + table([["ID", "Source", "Target", "Note"], *([7, *pair, ""] for pair in PAIRS)]),
     "semicolons.CSV": table([["en-US", "de_DE"], *PAIRS], delimiter=";"),
+    "roles.csv": table([["Target text", "Source text"], *(pair[::-1] for pair in PAIRS)]),
     "stated.csv": "sep=|\n" + table(PAIRS, delimiter="|"),
     "title.csv": table(
         [
@@ -129,6 +131,35 @@ def test_choosing_columns(text_file):
     assert read(text_file('{"text": "a", "url": "b"}', "a.jsonl"), (None,)) == [["a"]]
 
 
+def test_row_numbers_are_not_taken_for_indonesian_or_norwegian(text_file):
+    nested = json_lines([{"id": "7", "translation": {"en": "a", "id": "b"}}])
+    assert read(text_file(nested, "a.jsonl"), ("en", "id")) == [["a", "b"]]
+    assert read(text_file("ID,English,Indonesian\n7,a,b\n", "a.csv"), ("en", "id")) == [["a", "b"]]
+    assert read(text_file("No.,English,Norwegian\n7,a,b\n", "b.csv"), ("en", "no")) == [["a", "b"]]
+    assert read(text_file("id,en\nb,a\n", "c.csv"), ("en", "id")) == [["a", "b"]]
+
+
+def test_the_same_word_twice_is_no_header(text_file):
+    assert read(text_file("Text,Text\na,b\n", "a.csv")) == [["Text", "Text"], ["a", "b"]]
+
+
+def test_a_very_wide_table(text_file):
+    assert read(text_file(f"a{',' * 300_000}b\n", "a.csv")) == [["a", "b"]]
+
+
+@pytest.mark.parametrize("content", ["Term,Translation,Note\ndog,Hund,\n", "Target term,Source term\nHund,dog\n"])
+def test_the_header_of_a_glossary(content, text_file):
+    glossary = Glossary.read(str(text_file(content, "a.csv")), "utf-8", (None, None))
+    assert glossary.translations_for("Term, Target term, dog") == ["Hund"]
+
+
+def test_a_glossary_is_advised_no_flag_that_it_lacks(text_file, tmp_path):
+    with pytest.raises(UserError, match="3 columns.* Head the column of the terms with source"):
+        Glossary.read(str(text_file("dog,Hund,noun\n", "a.csv")), "utf-8", (None, None))
+    with pytest.raises(UserError, match="Cannot read .*: Is a directory"):
+        Glossary.read(str(tmp_path), "utf-8", (None, None))
+
+
 def test_tmx_keeps_text_and_placeholders_but_not_formatting(text_file):
     segment = '<bpt i="1">&lt;b&gt;</bpt>Hi<ept i="1">&lt;/b&gt;</ept> <ph>{0}</ph>,<ph>&lt;br/&gt;</ph><hi>you</hi>'
     content = tmx([["@", "b"], ["c", "d"]]).replace("@", segment).replace('"de-DE"><seg>d', '"fr"><seg>d')
@@ -147,6 +178,7 @@ def test_tmx_keeps_text_and_placeholders_but_not_formatting(text_file):
         ("a.csv", 'en,de\na,"b\nc,d\n', "line 2: unexpected end"),
         ("a.csv", "a,b,c\nd,e,f\n", "3 columns, beginning with 'a', 'b', 'c'. Choose with --columns"),
         ("a.csv", "en,fr\na,b\n", "columns 'en', 'fr', and it is not clear which to take for en and de"),
+        ("a.csv", "id,target\n1,b\n", "columns 'id', 'target', and it is not clear"),
         ("a.txt", "a b\nc d\n", "only one column"),
         ("a.jsonl", '{"en": "a", "de": "b"}\n{"en": "a"}\n', 'line 2: there is no "de"'),
         ("a.jsonl", '{"en": "a", "de": ["b"]}\n', 'line 1: "de" is not text'),

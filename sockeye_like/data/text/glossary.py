@@ -14,6 +14,7 @@ from sockeye_like.data.text.scripts import IN_WORD
 
 _WORD_OR_SIGN = regex.compile(rf"{IN_WORD}+|\S")
 _MOST_WORDS = 50
+_REMEDY = "Head the column of the terms with source, and that of their translations with target."
 
 
 class Glossary:
@@ -33,7 +34,7 @@ class Glossary:
     @classmethod
     def read(cls, path: str, encoding: str, languages: Direction) -> "Glossary":
         with copies_of_pipes([path]) as copies:
-            rows = read_corpus(CorpusFile(path, encoding, languages, copy=copies.get(path)))
+            rows = read_corpus(CorpusFile(path, encoding, languages, copy=copies.get(path), remedy=_REMEDY))
             glossary = cls((f"{path}, line {line}", term, translation) for line, (term, translation) in rows)
         if not glossary._terms:
             raise UserError(f"The glossary {path} holds no terms.")

@@ -10,9 +10,11 @@ from sockeye_like.data.text.scripts import is_language, plain_code
 #: The number of a line in its file, and the text of each wanted column there
 NumberedRows = Iterator[tuple[int, Sequence[str]]]
 
-_SOURCES = {"source", "src", "input", "original", "prompt"}
+_SOURCES = {"source", "src", "input", "original", "prompt", "term"}
 _TARGETS = {"target", "trg", "tgt", "output", "translation", "reference", "completion"}
-_FILLERS = {"text", "sentence", "segment", "string"}
+_FILLERS = {"text", "sentence", "segment", "string", "term"}
+_ROW_LABELS = {"id", "index", "key"}
+_HEADINGS = _SOURCES | _TARGETS | _FILLERS | _ROW_LABELS
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class CorpusFile:
     columns: Sequence[str] = ()
     #: Where to read a pipe's content
     copy: str | None = None
+    #: What to advise where the columns are not clear
+    remedy: str = "Choose with --columns, by name or number from 1, or name them for --source-lang and --target-lang."
 
     def bad_row(self, line: int, problem: str, unit: str = "line") -> UserError:
         return UserError(f"{self.path}, {unit} {line}: {problem}")
@@ -32,7 +36,8 @@ class CorpusFile:
     def is_header(self, cells: Sequence[str]) -> bool:
         if named := [name for name in self.columns if not name.isdecimal()]:
             return all(_matches(name, cells) for name in named)
-        known = [cell for cell in cells if _languages_in(cell) or _is_role(cell, _SOURCES | _TARGETS | _FILLERS)]
+        # The same word twice, as in "Text,Text", is a pair.
+        known = {cell for cell in set(map(str.casefold, cells)) if _languages_in(cell) or _is_role(cell, _HEADINGS)}
         given = [language for language in self.languages if language and _matches(language, cells)]
         return max(len(known), len(given)) >= len(self.languages)
 
@@ -47,16 +52,17 @@ class CorpusFile:
             wanted = " and ".join(self.columns or filter(None, self.languages))
             raise UserError(
                 f"{self.path} has the columns {', '.join(repr(name[:40]) for name in names[:20])}, and it is not clear "
-                f"which to take{f' for {wanted}' if wanted else ''}. Name them with --columns, or by their languages "
-                "with --source-lang and --target-lang."
+                f"which to take{f' for {wanted}' if wanted else ''}. {self.remedy}"
             )
         return places
 
     def _by_languages(self, names: Sequence[str]) -> list[list[int]]:
-        choices = [_matches(language, names) if language else [] for language in self.languages]
+        # "id" and "No." may only number the rows, so another column of Indonesian or Norwegian comes first.
+        certain = ["" if _words(name) in (["id"], ["no"]) else name for name in names]
+        choices = [(_matches(one, certain) or _matches(one, names)) if one else [] for one in self.languages]
         if not any(choices):
             return []
-        others = [place for place in _text_columns(names) if not any(place in own for own in choices)]
+        others = sorted(set(_text_columns(names)).difference(*choices))
         others = [place for place in others if _languages_in(names[place])] or others
         return [own if language else others for own, language in zip(choices, self.languages, strict=True)]
 
@@ -78,15 +84,18 @@ def _words(name: str) -> list[str]:
 
 
 def _is_role(name: str, roles: set[str]) -> bool:
-    words = [word for word in _words(name) if word in roles or word not in _FILLERS]
+    """Such as ``Source text``. A filler counts only where it stands alone."""
+    words = [word for word in _words(name) if word not in _FILLERS] or _words(name)
     return len(words) == 1 and words[0] in roles
 
 
 def _languages_in(name: str) -> str | None:
     """The plain code in a column's name such as ``de-DE``, ``German``, ``text_de`` or ``Target (de)``."""
     words = [word for word in _words(name) if word not in _SOURCES | _TARGETS | _FILLERS]
-    # In a table, id is seldom Indonesian.
-    found = next((one for one in (name, "-".join(words)) if is_language(one) and words != ["id"]), None)
+    # Outside of Hugging Face's translation objects, id is seldom Indonesian.
+    if words == ["id"] and name != "translation.id":
+        return None
+    found = next(filter(is_language, (name, "-".join(words))), None)
     return found and plain_code(found)
 
 
@@ -102,4 +111,4 @@ def _numbered(name: str, count: int) -> list[int]:
 
 
 def _text_columns(names: Sequence[str]) -> list[int]:
-    return [place for place, name in enumerate(names) if _words(name) not in ([], ["id"], ["index"], ["key"])]
+    return [place for place, name in enumerate(names) if " ".join(_words(name)) not in ("", *_ROW_LABELS)]

@@ -13,7 +13,7 @@ from sockeye_like.data.lines import MAX_LINE_CHARACTERS, is_blank, read_entry_li
 from sockeye_like.data.text.corpora.columns import CorpusFile, NumberedRows
 
 _ROWS_SAMPLED, _MOST_LINES_IN_A_CELL = 100, 100
-_ONE_COLUMN = "A .tsv file needs tabs, and a .csv file may have any delimiter. For plain text use -s and -t."
+_ONE_COLUMN = "A .tsv file needs tabs, and a .csv file may have any delimiter. A corpus in plain text takes -s and -t."
 _CELL = r'(?:"(?:[^"]|"")*+"|[^"\t\n]*+)'
 _QUOTED_ROW = re.compile(rf"{_CELL}(?:\t{_CELL})*+")
 
@@ -21,7 +21,7 @@ _QUOTED_ROW = re.compile(rf"{_CELL}(?:\t{_CELL})*+")
 def read_delimited(file: CorpusFile, delimiter: str | None = None) -> NumberedRows:
     head = list(itertools.islice(_lines(file), _ROWS_SAMPLED))
     # Excel's way to name the delimiter
-    stated = re.fullmatch(r'"?sep=(.)"?', head[0]) if head else None
+    stated = re.fullmatch(r'"?sep=([^" \r])"?', head[0]) if head else None
     delimiter = stated[1] if stated else delimiter or _delimiter(head)
     is_quoted = delimiter != "\t" or _has_quoted_cells(file)
     records = _records(file, delimiter, is_quoted, skipped=bool(stated))
@@ -110,13 +110,10 @@ def _layout(file: CorpusFile, rows: Sequence[Sequence[str]]) -> tuple[int, int, 
     if file.columns:
         is_numbered = all(name.isdecimal() for name in file.columns)
         return 0, width, file.choose([str(place + 1) for place in range(width)] if is_numbered else rows[0])
-    places = [place for place in range(width) if any(cells[place:] and cells[place].strip() for cells in rows)]
+    places = sorted({place for cells in rows for place, cell in enumerate(cells[:width]) if not is_blank(cell)})
     if len(places) < len(file.languages):
         raise UserError(f"{file.path} has only one column. {_ONE_COLUMN}")
     if len(places) > len(file.languages):
         first = ", ".join(repr(cell[:30]) for cell in rows[0][:8])
-        raise UserError(
-            f"{file.path} has {len(places)} columns, beginning with {first}. "
-            "Choose with --columns, by name or by number from 1."
-        )
+        raise UserError(f"{file.path} has {len(places)} columns, beginning with {first}. {file.remedy}")
     return 0, width, places

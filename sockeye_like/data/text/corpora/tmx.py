@@ -57,6 +57,8 @@ class _Reader:
         self._file, self._parser = file, expat.ParserCreate()
         self._parser.StartElementHandler, self._parser.EndElementHandler = self._start, self._end
         self._parser.CharacterDataHandler = self._add
+        # A declared default would be copied into every element, however long it is.
+        self._parser.specified_attributes = True
         self._parser.EntityDeclHandler = self._parser.SkippedEntityHandler = self._refuse_entity
         self._open: list[str] = []
         self._done: list[_Unit] = []
