@@ -69,6 +69,7 @@ def test_ids_whose_bytes_end_in_zeros(text_file):
         ("ngram 3=1", "ngram 3=999999999", "past the limit"),
         ("-0.3 a b", "-0.3 a c", "line 20: .*of listed words"),
         ("-0.3 a b", "nan a b", "line 20"),
+        ("-0.3 a b", "1e39 a b", "line 20"),
         ("-1.1 ab", "-1.1 a", "line 15: the word a is listed twice"),
         ("-0.05 <s> a b\n\n\\end\\\n", "", "ends before its 1 3-grams"),
         ("\\end\\", "", r"\\end\\ must come"),

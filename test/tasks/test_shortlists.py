@@ -182,6 +182,7 @@ def test_what_is_no_lexicon_of_this_model_is_refused(command, crippled, text_fil
         b"a\tA\t-1\n": "no lexicon",
         b"": "no lexicon",
         crippled.read_bytes()[:200]: "damaged",
+        saved(np.array([4])).replace(b"}", b"("): "damaged",
         saved(np.array([print], object)): "no lexicon",
         saved(np.zeros((24, 2))): "no lexicon",
         saved(np.zeros((25, 2), int)): "other vocabularies",

@@ -17,6 +17,8 @@ MOST_NGRAMS = 100_000_000
 MOST_ORDER = 20
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 
+#: Sums of larger scores would overflow float32.
+_MOST_SCORE = 1e30
 _FIELD = re.compile(r"[^ \t]+")
 
 #: Word ids, the latest last
@@ -104,7 +106,7 @@ def _read_order(lines: Iterator[tuple[int, str]], length: int, count: int, ids: 
         fields = _FIELD.findall(unicodedata.normalize("NFC", line))
         try:
             score, back_off = float(fields[0]), float(fields[length + 1]) if len(fields) == length + 2 else 0.0
-            if len(fields) - length not in (1, 2) or not score + back_off < math.inf:
+            if len(fields) - length not in (1, 2) or not (score < _MOST_SCORE and back_off < _MOST_SCORE):
                 raise ValueError
             if length == 1 and ids.setdefault(fields[1], len(ngrams)) != len(ngrams):
                 raise UserError(f"{path}, line {number}: the word {fields[1]} is listed twice.")

@@ -67,7 +67,8 @@ class Lexicon:
             table = np.lib.format.open_memmap(path, "r")
         except OSError as error:
             raise UserError(f"Cannot read the lexicon {path}: {error.strerror}.") from error
-        except (ValueError, OverflowError) as error:
+        except Exception as error:
+            # NumPy parses the header as Python, which fails in many ways.
             raise UserError(f"{path} is no lexicon, or is damaged. Make one with lexicon create.") from error
         sources, targets = (len(side.vocabulary) for side in tokenizers)
         if table.dtype.kind not in "iu" or table.ndim not in (1, 2):
