@@ -2,12 +2,15 @@ import bz2
 import gzip
 import hashlib
 import lzma
+import os
 import random
 
 import pytest
 
 from sockeye_like import UserError
+from sockeye_like.core.errors import RunFailed
 from sockeye_like.data.lines import MAX_LINE_CHARACTERS, read_lines, split_tokens
+from sockeye_like.data.text.encoding import in_processes
 from sockeye_like.data.text.parallel_text import Fingerprint, ParallelText
 
 PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
@@ -114,3 +117,8 @@ def test_the_fingerprint_is_that_of_the_whole_rows_one_by_one(saved, seed):
     whole = {number: f"{a.strip()}\n{b.strip()}\n" for number, (a, b) in enumerate(rows, 1) if a.strip() and b.strip()}
     digest = hashlib.sha256("".join(whole.values()).encode()).hexdigest()[:16]
     assert ParallelText(*files, "utf-8").fingerprint == Fingerprint(max(whole), digest)
+
+
+def test_a_process_that_dies_is_not_waited_for():
+    with pytest.raises(RunFailed, match="Lower --max-processes"):
+        list(in_processes(os._exit, [1], 2))

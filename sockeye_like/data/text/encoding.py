@@ -4,15 +4,18 @@ import collections
 import functools
 import itertools
 import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.pool import AsyncResult
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sockeye_like.core.errors import RunFailed
 from sockeye_like.data.corpus import Integers, ParallelCorpus, Sequences
 from sockeye_like.data.lines import in_chunks
 from sockeye_like.data.text.parallel_text import Row
@@ -57,15 +60,32 @@ def in_processes(work: Callable[[list[Row]], Result], chunks: Iterable[list[Row]
     if processes == 1:
         yield from map(work, chunks)
         return
-    # Pool.imap would read the whole text ahead of the workers.
-    pending: collections.deque[AsyncResult[Result]] = collections.deque()
-    with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+    # The executor's own map would read the whole text ahead of the workers.
+    pending: collections.deque[Future[Result]] = collections.deque()
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_worker)
+    try:
         for chunk in chunks:
-            pending.append(pool.apply_async(work, (chunk,)))
+            pending.append(pool.submit(work, chunk))
             if len(pending) > 2 * processes:
-                yield pending.popleft().get()
+                yield pending.popleft().result()
         while pending:
-            yield pending.popleft().get()
+            yield pending.popleft().result()
+    except BrokenExecutor as error:
+        raise RunFailed("A process was killed, perhaps for lack of memory. Lower --max-processes.") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    """Ctrl-C is for the parent to handle. If that is killed, an executor's worker would wait forever."""
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 def row_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
