@@ -26,7 +26,7 @@ def own_code(wanted: str, codes: Collection[str]) -> str | None:
     language = _parsed(wanted)
     same = [code for code in sorted(codes) if _parsed(code).code == language.code]
     fitting = [code for code in same if _parsed(code).script == language.script]
-    if not fitting and len(same) == 1 and not _written_script(wanted) and "_" not in wanted.replace("-", "_"):
+    if not fitting and len(same) == 1 and not re.search("[-_]", wanted):
         return same[0]
     # Such as ara beside ara_Latn, or the macrolanguage beside its main member
     return min(fitting, key=len, default=None)
