@@ -8,9 +8,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from sockeye_like.data.text.casing import in_ordinary_case
 from sockeye_like.data.text.restoring import is_intact, restored
 from sockeye_like.data.text.scripts import UNIT
 from sockeye_like.data.text.segments import segmented
+from sockeye_like.data.text.sentences import sentence_starts
 from sockeye_like.data.text.spans import find_spans
 
 WORDS = "{name} {{x}} {0} {} ${a} %{b} %s %d %1$s %(n)s %.2f %@ $HOME `ls` https://a.org/b?c=(1)".split()
@@ -68,6 +70,7 @@ def by_dictionary(sentence, dictionary):
         ("I have seen {x}.", "Ich habe Soldaten gesehen.", "Ich habe {x} gesehen."),
         ("I have {x} seen.", "Ich habe gesehen.", "Ich habe {x} gesehen."),
         ("I have {x}.", "Ich habe X1 X1 X2 {x} <b>.", "Ich habe {x}."),
+        ("BOX 1 has {x}.", "BOX 1 hat X1.", "BOX 1 hat {x}."),
         ("%s have %d.", "X2 habe X1.", "%s habe %d."),
         ("I have 😀 the dog.", "Ich habe den Hund.", "Ich habe 😀 den Hund."),
         ("I have the dog 😀.", "Ich habe den Hund.", "Ich habe den Hund 😀."),
@@ -81,6 +84,24 @@ def test_spans_go_with_their_words(line, translation, expected):
     )
     sentence = sentence_of(line)
     assert restored(sentence, translation, by_dictionary(sentence, dictionary)) == expected
+
+
+def test_capitals_make_no_further_stand_in():
+    sentence = sentence_of("TAKE {n}.")
+    assert restored(sentence, "Nimm 2x1 X1.", by_dictionary(sentence, {}), str.upper) == "NIMM 2X1 {n}."
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"), [("UNESCO HELPS", "Unesco helps"), ("UNESCO是什么", None), ("ⒶⒷⒸⒹ", None)]
+)
+def test_what_counts_as_a_line_in_capitals(line, expected):
+    assert in_ordinary_case(line, lambda text: re.findall(r"[A-Z]|[^A-Z ]+", text)) == expected
+
+
+def test_entities_in_html():
+    sentence = sentence_of("<p>The caf&eacute; has R&notes.</p>")
+    assert sentence.original == sentence.masked == "The café has R&notes."
+    assert [one.text for one in sentence_of("<p>a &#1; b</p>").spans] == ["&#1;"]
 
 
 def random_markup(chance, depth=0):
@@ -150,3 +171,17 @@ def test_an_endless_sentence_with_spans_is_cut(part):
     parts = segmented(line, find_spans(line), False, None)
     assert all(len(one.original) < 6100 for one in parts.sentences)
     assert parts.join([one.original for one in parts.sentences]).replace(" ", "") == line.replace(" ", "")
+
+
+def test_a_no_break_space_before_a_period():
+    pytest.importorskip("sentencex")
+    line = "Ask Mr. M\xa0. Mr. Li waits. He runs."
+    assert sentence_starts(line, "en") == sentence_starts(line.replace("\xa0", " "), "en") != []
+
+
+def test_very_many_sentences_or_flags_in_a_line():
+    pytest.importorskip("sentencex")
+    assert sentence_starts("Mr. Li waits. " * 2000, "en") == list(range(14, 28_000, 14))
+    assert sentence_starts("狗。" * 20_000, "zh") == list(range(2, 40_000, 2))
+    flags = ["🇩🇪"] * 50_000
+    assert [one.text for one in find_spans("".join(flags))] == UNIT.findall("".join(flags)) == flags

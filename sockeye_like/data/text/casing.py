@@ -5,7 +5,8 @@ from collections.abc import Callable
 import regex
 
 _WORD = regex.compile(r"\b[\p{L}\p{M}'’]+\b")
-_LOWER_START = regex.compile(r"(?<![\p{L}\p{M}\p{N}'’-])\p{Ll}")
+#: A word that begins in lower case, or a letter of a script without case, as beside an acronym in Chinese
+_NO_CAPITAL = regex.compile(r"(?<![\p{L}\p{M}\p{N}'’-])\p{Ll}|(?![ªº])\p{Lo}")
 _LEAST_CAPITALS = 4
 #: A model that was trained on capitals has pieces for them, and gains less than this.
 _MOST_TOKENS = 0.75
@@ -13,7 +14,7 @@ _MOST_TOKENS = 0.75
 
 def in_ordinary_case(text: str, split: Callable[[str], list[str]]) -> str | None:
     """None unless every word begins with a capital, and the model is not used to that."""
-    if _LOWER_START.search(text) or sum(map(str.isupper, text)) < _LEAST_CAPITALS:
+    if _NO_CAPITAL.search(text) or sum(one.isupper() and one.isalpha() for one in text) < _LEAST_CAPITALS:
         return None
     is_upper, first = text.isupper(), next(place for place, one in enumerate(text) if one.isalnum())
 

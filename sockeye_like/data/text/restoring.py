@@ -58,9 +58,12 @@ def restored(
     filled = [next(positional) if span.is_positional else span for span in (words[number] for number in layout.order())]
     parts: list[str | Span] = []
     for part in layout.parts():
-        first, *rest = [part] if isinstance(part, Span) else layout.stand_in.split(recase(part))
+        if isinstance(part, Span):
+            parts.append(part)
+            continue
+        first, *rest = map(recase, layout.stand_in.split(part)[::2])
         parts.append(first)
-        for after in rest[1::2]:
+        for after in rest:
             parts += [filled.pop(0), after]
     return _joined(list(filter(None, parts)))
 
@@ -90,9 +93,13 @@ def _tidied(translation: str, sentence: Sentence, count: int) -> tuple[str, set[
             translation = f"{translation[: span.start]}\0{translation[span.end :]}"
 
     def once(match: "regex.Match[str]") -> str:
-        if (number := int(match[1]) - 1) in present or not 0 <= number < count:
-            # It may be the source's own text, such as "X 5".
-            return match[0] if match[0] in sentence.masked and not 0 <= number < count else "\0"
+        number = int(match[1]) - 1
+        is_known = 0 <= number < count
+        # It may be the source's own text, as in "BOX 1".
+        if match[0] in sentence.masked and (" " in match[0] or not is_known):
+            return match[0]
+        if number in present or not is_known:
+            return "\0"
         present.add(number)
         return stand_in(number)
 
@@ -181,7 +188,8 @@ class _Layout:
     def _surroundings(self, span: Span) -> tuple[bool, bool]:
         """Whether it had a space before it, and after it."""
         original, start = self._sentence.original, span.start - self._sentence.offset
-        return original[start - 1 : start].isspace(), original[start + len(span.text) :][:1].isspace()
+        end = start + len(span.text)
+        return original[start - 1 : start].isspace(), original[end : end + 1].isspace()
 
     def _pin(self, row: int, span: Span) -> None:
         self._shares[row] = 0

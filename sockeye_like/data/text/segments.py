@@ -12,13 +12,15 @@ from sockeye_like.data.text.sentences import sentence_starts, space_after
 from sockeye_like.data.text.spans import Kind, Span, partners, stand_in
 
 _SPACES = regex.compile(r"\s+")
+#: Without the semicolon, html.unescape would also read the "&not" of "R&notes".
+_ENTITY = regex.compile(r"&#?\w{1,32};")
 #: Placing spans takes memory by the square of a sentence's length.
 _MOST_CHARACTERS = 6000
 
 
 @dataclass(frozen=True)
 class Sentence:
-    #: As it was written, with its spans
+    #: As it was written, with its spans. Without any, HTML's entities are already decoded.
     original: str
     #: With a stand-in for each word-like span, and without the others
     masked: str
@@ -102,7 +104,7 @@ def masked(text: str, spans: Sequence[Span], offset: int = 0, is_html: bool = Fa
     paired = partners(spans)
 
     def plain(part: str) -> str:
-        return _SPACES.sub(" ", html.unescape(part) if is_html and "&" in part else part)
+        return _SPACES.sub(" ", _ENTITY.sub(lambda match: html.unescape(match[0]), part) if is_html else part)
 
     for span in spans:
         before, done = plain(text[done : span.start - offset]), span.end - offset
@@ -120,11 +122,12 @@ def masked(text: str, spans: Sequence[Span], offset: int = 0, is_html: bool = Fa
         result = result.rstrip()
         places = [min(place, len(result)) for place in places]
     result += rest.lstrip() if result[-1:] in ("", " ") else rest
-    return Sentence(text, result.rstrip(), spans, places, offset)
+    result = result.rstrip()
+    return Sentence(text if spans else result, result, spans, places, offset)
 
 
 def _is_spelling(text: str) -> bool:
-    return text.startswith("&") and ((character := html.unescape(text)).isalpha() or character in "'’")
+    return text.startswith("&") and ((character := html.unescape(text)).isalpha() or character in ("'", "’"))
 
 
 def _replaced(text: str, spans: Sequence[Span], others: Sequence[str], offset: int = 0) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import regex
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.text.scripts import FLAG
 
 
 class Kind(enum.Enum):
@@ -71,7 +72,7 @@ _AT_A_WORD = (
 )
 _EMOJI = r"(?=\p{Emoji_Presentation}|\p{Emoji}\ufe0f|[0-9#*]\u20e3|[©®™])\X"
 _SPANS = regex.compile(
-    rf"(?P<sign>{_EMOJI}|\\[nt]|<!--[^\n]{{0,2000}}?-->|<[!?][a-zA-Z][^<>\n]{{0,500}}>)"
+    rf"(?P<sign>{FLAG}|{_EMOJI}|\\[nt]|<!--[^\n]{{0,2000}}?-->|<[!?][a-zA-Z][^<>\n]{{0,500}}>)"
     rf"|(?P<script><(?P<own>(?i:script|style))\b[^\n]{{0,20000}}?</(?P=own)>)"
     rf"|{'|'.join(_ANYWHERE)}|(?<![a-zA-Z0-9_])(?:{'|'.join(_AT_A_WORD)})"
     # "x<y and a>b" has no tag.
