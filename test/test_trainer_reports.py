@@ -119,8 +119,14 @@ def changed_task(**members):
     return task
 
 
-def with_parts(parts):
-    return changed_task(loss=lambda outputs, _: Loss(outputs[0].sum(), 4, parts=parts))
+def with_sums(**sums):
+    return changed_task(loss=lambda outputs, _: Loss(outputs[0].sum(), 4, **sums))
+
+
+def test_plain_numbers_count_as_sums(tmp_path):
+    fitted = trainer(tmp_path, task=with_sums(correct=3, nll=0.0), max_updates=1)
+    fitted.fit()
+    assert (fitted.history[0]["accuracy-val"], fitted.history[0]["perplexity-val"]) == (75, 1)
 
 
 @pytest.mark.parametrize(
@@ -136,8 +142,10 @@ def with_parts(parts):
         ({"metrics": [Metric("worst", worst)], "task": nn.Module()}, "needs a method predictions"),
         ({"metrics": [Metric("worst", worst)], "task": changed_task(predictions=lambda *_: [1])}, "two lists"),
         ({"metrics": [Metric("squares", worst)]}, "cannot be called 'squares'"),
-        ({"task": with_parts({"a=b": 1})}, "cannot be called 'a=b'"),
-        ({"task": with_parts({"kl": torch.ones(4)})}, "must be one number"),
+        ({"task": with_sums(parts={"a=b": 1})}, "cannot be called 'a=b'"),
+        ({"task": with_sums(parts={"kl": torch.ones(4)})}, "must be one number"),
+        ({"task": with_sums(correct=torch.ones(4))}, "correct of a Loss must be one number"),
+        ({"task": changed_task(loss=lambda *_: Loss(1.0, 4))}, "must return Loss"),
     ],
 )
 def test_what_cannot_work_is_refused(tmp_path, settings, message):

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import io
 import math
+import numbers
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -43,13 +44,17 @@ class _CheckedTask:
 
     def loss(self, outputs: Any, batch: Batch) -> Loss:
         loss = self._task.loss(_as_given_to_the_task(outputs), batch)
-        if not isinstance(loss, Loss) or loss.total.ndim:
+        if not (isinstance(loss, Loss) and isinstance(loss.total, Tensor)) or loss.total.ndim:
             raise UserError("A task's loss must return Loss(total, count): a sum over the batch, and what it counted.")
         field = _FIELD_OF_METRIC.get(self._metric)
         if field and getattr(loss, field) is None and not self.model.training:
             raise UserError(f'optimized_metric="{self._metric}" needs a Loss with {field}=.')
         parts = {name: self._part(name, value, loss.total) for name, value in (loss.parts or {}).items()}
-        return dataclasses.replace(loss, count=int(loss.count), parts=parts)
+        nll, correct = (
+            None if value is None else _as_sum(name, value, loss.total)
+            for name, value in (("nll", loss.nll), ("correct", loss.correct))
+        )
+        return Loss(loss.total, int(loss.count), nll, correct, parts)
 
     def predictions(self, outputs: Any, batch: Batch) -> tuple[list[Any], list[Any]]:
         pair = self._task.predictions(_as_given_to_the_task(outputs), batch)
@@ -65,11 +70,15 @@ class _CheckedTask:
                 f"A part of a Loss cannot be called {name!r}. Choose a name that no metric has, of letters, digits "
                 "and, after the first, - _ . + @"
             )
-        if isinstance(value, int | float):
-            return total.new_full((), value, dtype=torch.float32)
-        if not isinstance(value, Tensor) or value.ndim:
-            raise UserError(f"The part {name!r} of a Loss must be one number: a sum over the batch.")
-        return value.detach().to(total.device, torch.float32)
+        return _as_sum(f"part {name!r}", value, total).detach().to(total.device, torch.float32)
+
+
+def _as_sum(title: str, value: Any, total: Tensor) -> Tensor:
+    if isinstance(value, numbers.Real):
+        return total.new_full((), float(value), dtype=torch.float32)
+    if not isinstance(value, Tensor) or value.ndim:
+        raise UserError(f"The {title} of a Loss must be one number: a sum over the batch.")
+    return value
 
 
 def _as_given_to_the_task(outputs: Any) -> Any:
