@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from sockeye_like.core.extras import import_extra
-from sockeye_like.runtime.files import write_file
+from sockeye_like.runtime.files import sync, write_file
 from sockeye_like.runtime.ownership import check_owned
 from sockeye_like.runtime.tensor_files import Damaged
 from sockeye_like.training.distributed.workers import Workers
@@ -61,11 +61,12 @@ def save(tree: Any, folder: Path, workers: Workers) -> Any:
     files = {key: 1 + end // _FILE_BYTES for key, end in zip(keys.values(), itertools.accumulate(sizes), strict=True)}
     workers.together(lambda: check_owned(folder))
     writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
+    # The library's own fsync would end the run on a disk that has none.
+    writer.sync_files = False
     with _with_plain_errors():
         tensors = {key: tensor for tensor, key in keys.items()}
         dcp.save(tensors, storage_writer=writer, process_group=workers.control)
-    # The library names a file after the rank that wrote it, counted from 1.
-    own = workers.together(lambda: {one.name: _checksum(one) for one in folder.glob(f"shard-{workers.rank + 1:05d}-*")})
+    own = workers.together(lambda: _sync_own_files(folder, workers.rank))
     checksums = {name: value for part in workers.gather(own) for name, value in part.items()}
     workers.primary_only(lambda: write_file(folder / _CHECKSUMS_NAME, json.dumps(checksums).encode()))
     return tree
@@ -110,6 +111,15 @@ def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict) and _REFERENCE not in tree:
         return {key: _mapped(function, value) for key, value in tree.items()}
     return function(tree)
+
+
+def _sync_own_files(folder: Path, rank: int) -> dict[str, int]:
+    """Returns their checksums. The library names a file after the rank that wrote it, counted from 1."""
+    paths = list(folder.glob(f"shard-{rank + 1:05d}-*"))
+    for path in paths:
+        with path.open("r+b") as file:
+            sync(file)
+    return {path.name: _checksum(path) for path in paths}
 
 
 def _checksum(path: Path) -> int:
