@@ -13,7 +13,7 @@ from sockeye_like.core.protocols import Inputs, call_with
 from sockeye_like.runtime import compat
 from sockeye_like.training.checked_trace import checked_trace
 from sockeye_like.training.exported_trace import export_trace
-from sockeye_like.training.memory import layers_of
+from sockeye_like.training.memory import layers_of, replacing_forwards
 
 logger = logging.getLogger(__name__)
 
@@ -36,18 +36,9 @@ class _CompiledByLayer(nn.Module):
         self._compiled = {layer: torch.compile(layer.forward, dynamic=True) for layer in layers}
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        own = {layer: layer.forward for layer in self._compiled if "forward" in vars(layer)}
-        for layer, compiled in self._compiled.items():
-            vars(layer)["forward"] = compiled
-        try:
-            # Sizes that happen to be equal in the first batch would be compiled as one, and again once they differ.
-            with compat.telling_equal_sizes_apart():
-                return self.model(*inputs, **named)
-        finally:
-            for layer in self._compiled:
-                del vars(layer)["forward"]
-            for layer, forward in own.items():
-                vars(layer)["forward"] = forward
+        # Sizes that happen to be equal in the first batch would be compiled as one, and again once they differ.
+        with replacing_forwards(self._compiled), compat.telling_equal_sizes_apart():
+            return self.model(*inputs, **named)
 
 
 def executable(

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,11 +37,27 @@ def explaining_out_of_memory(inputs: Inputs, batch_size_setting: str | None) -> 
     return memory.explaining_out_of_memory(advice)
 
 
-class ActivationCheckpointing:
-    """While attached, parts of the model keep no activations, and run again in the backward pass.
+@contextlib.contextmanager
+def replacing_forwards(forwards: Mapping[nn.Module, Forward | None]) -> Iterator[None]:
+    """None stands for the method of the module's class. No module is wrapped, so parameters keep their names."""
 
-    It replaces forward methods and wraps no module, so that parameters keep their names.
-    """
+    def put_in(methods: Mapping[nn.Module, Forward | None]) -> None:
+        for module, forward in methods.items():
+            if forward is None:
+                vars(module).pop("forward", None)
+            else:
+                vars(module)["forward"] = forward
+
+    found = {module: vars(module).get("forward") for module in forwards}
+    try:
+        put_in(forwards)
+        yield
+    finally:
+        put_in(found)
+
+
+class ActivationCheckpointing:
+    """While attached, parts of the model keep no activations, and run again in the backward pass."""
 
     def __init__(self, model: nn.Module) -> None:
         layers, chains = _parts_to_recompute(model)
@@ -59,33 +75,20 @@ class ActivationCheckpointing:
             segments = _segments(chain)
             self._forwards[chain] = functools.partial(_in_segments, segments)
             self.parts += len(segments)
-        #: What the user has set on an instance, in place of its class's method
-        self._own_forwards = {module: module.forward for module in self._forwards if "forward" in vars(module)}
+        self._originals = {module: vars(module).get("forward") for module in self._forwards}
 
-    def attach(self) -> None:
-        for module, forward in self._forwards.items():
-            vars(module)["forward"] = forward
+    def attached(self) -> contextlib.AbstractContextManager[None]:
+        return replacing_forwards(self._forwards)
 
-    def detach(self) -> None:
-        for module in self._forwards:
-            vars(module).pop("forward", None)
-        for module, forward in self._own_forwards.items():
-            vars(module)["forward"] = forward
-
-    @contextlib.contextmanager
-    def detached(self) -> Iterator[None]:
+    def detached(self) -> contextlib.AbstractContextManager[None]:
         """For decoders and callbacks: a copy of an attached model would still call the original's layers."""
-        self.detach()
-        try:
-            yield
-        finally:
-            self.attach()
+        return replacing_forwards(self._originals)
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
     """The members of its module lists."""
     lists = [module for module in model.modules() if _is_list_of_layers(module)]
-    members = [one for stack in lists for one in stack.children() if not isinstance(one, nn.ModuleList)]
+    members = [one for stack in lists for one in _callable_members(stack)]
     # T5's layers hold lists of their own.
     inner = {one for member in members for one in member.modules() if one is not member}
     return [member for member in dict.fromkeys(members) if member not in inner]
@@ -106,7 +109,8 @@ def layers_to_shard(model: nn.Module) -> list[nn.Module]:
 
 def _parts_to_recompute(model: nn.Module) -> tuple[list[nn.Module], list[nn.Sequential]]:
     """Layers that run again one by one, and flat chains that do so in segments. The first rule that finds any wins."""
-    if layers := layers_of(model):
+    # A layer without weights would save nothing, and may overwrite the input that is kept for it.
+    if layers := [layer for layer in layers_of(model) if list(layer.parameters())]:
         return layers, []
     blocks: list[nn.Module] = []
     chains: list[nn.Sequential] = []
@@ -123,6 +127,15 @@ def _parts_to_recompute(model: nn.Module) -> tuple[list[nn.Module], list[nn.Sequ
 def _is_list_of_layers(module: nn.Module) -> bool:
     # Weight norm and its like keep their parts in a ModuleList too.
     return isinstance(module, nn.ModuleList) and not isinstance(module, parametrize.ParametrizationList)
+
+
+def _callable_members(container: nn.Module) -> Iterator[nn.Module]:
+    """A member without a forward method, such as a ModuleDict, is never called, but what it holds is."""
+    for member in container.children():
+        if getattr(member.forward, "__func__", None) is nn.Module.forward:
+            yield from _callable_members(member)
+        else:
+            yield member
 
 
 def _has_sublayers(module: nn.Module) -> bool:

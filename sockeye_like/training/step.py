@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import UserError
@@ -17,7 +17,6 @@ from sockeye_like.runtime.weight_files import Weights
 from sockeye_like.training.checkpoint.base_weights import leaving_out
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.parallelism import Parallelism
-from sockeye_like.training.distributed.skipped_parameters import SkippedParameters
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.execution import executable
 from sockeye_like.training.loader import Loader
@@ -85,8 +84,7 @@ class TrainingStep:
             self.recomputation = ActivationCheckpointing(model) if execution.activation_checkpointing else None
             if self.recomputation:
                 # Before Apex attaches, which wraps whatever forward method it finds.
-                self.recomputation.attach()
-                cleanup.callback(self.recomputation.detach)
+                cleanup.enter_context(self.recomputation.attached())
             precision.attach(model, self.optimizer)
             cleanup.callback(precision.detach)
             self._ema = MovingAverage(precision.masters, optimization.ema_decay) if optimization.ema_decay else None
@@ -101,8 +99,6 @@ class TrainingStep:
                 self.execution = runnable.description
                 if runnable.is_trace:
                     self.execution += f" on a {'validation' if job.validation else 'training'} batch"
-                is_ddp = workers.control is not None and parallelism.is_replicated
-                self._skipped = SkippedParameters(model, workers) if job.may_skip_parameters and is_ddp else None
                 self._module = parallelism.wrap(runnable.module, lambda module: self._trial_pass(module, example))
             if job.start.base_weights:
                 # Only now, since a trace finds the parameters through the state dict.
@@ -223,14 +219,8 @@ class TrainingStep:
             # A loss that is not finite spoils its gradient, which is how every worker comes to skip the update.
             weighted = loss.total * (weight + 0 * loss.total.detach())
             with self.precision.scaling(weighted, is_last) as scaled:
-                self._backward(scaled, counts=weight > 0, is_last=is_last)
+                self.parallelism.backward(scaled, synchronize=is_last)
         return dataclasses.replace(loss, total=loss.total.detach())
-
-    def _backward(self, loss: Tensor, counts: bool, is_last: bool) -> None:
-        if self._skipped:
-            self._skipped.backward(loss, counts, is_last)
-        else:
-            loss.backward()
 
     def _run_filler(self, batches: Sequence[PlannedBatch], first_number: int, is_last: bool) -> None:
         """A worker that is short of a batch runs one that counts for nothing, to take part in each collective.
@@ -243,7 +233,7 @@ class TrainingStep:
 
     def _trial_pass(self, module: nn.Module, batch: Batch) -> None:
         with self._forward(module, batch, 0.0) as loss:
-            self._backward(loss.total * 0.0, counts=False, is_last=True)
+            self.parallelism.backward(loss.total * 0.0, synchronize=True)
         self.precision.clear_gradients()
 
     @contextlib.contextmanager

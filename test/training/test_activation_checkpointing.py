@@ -25,6 +25,20 @@ class Listed(nn.Module):
         return self.output(states)
 
 
+class Named(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.ModuleDict({"block": nn.Sequential(*block(width)[:2]), "act": nn.ReLU(inplace=True)}) for width in (3, 8)
+        )
+        self.output = nn.Linear(8, 1)
+
+    def forward(self, states):
+        for layer in self.layers:
+            states = layer["act"](layer["block"](states))
+        return self.output(states)
+
+
 class Plain(nn.Module):
     def __init__(self):
         super().__init__()
@@ -41,6 +55,7 @@ def flat():
 
 MODELS = {
     "a list": Listed,
+    "a list of dictionaries": Named,
     "a flat sequence": flat,
     "a sequence of blocks": lambda: nn.Sequential(nn.Sequential(*block(3)), nn.Sequential(*block(8)), nn.Linear(8, 1)),
     "plain children": Plain,
@@ -79,8 +94,8 @@ def test_fewer_activations_are_kept(kind):
 
     model = MODELS[kind]()
     plain = kept_values()
-    ActivationCheckpointing(model).attach()
-    assert 0 < kept_values() < plain
+    with ActivationCheckpointing(model).attached():
+        assert 0 < kept_values() < plain
 
 
 def test_callbacks_get_the_unpatched_model(tmp_path):

@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import os
 import shutil
 from unittest import mock
 
@@ -7,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from sockeye_like import Interrupted, Metric, RunFailed, Trainer, UserError, load
+from sockeye_like import Interrupted, Loss, Metric, RunFailed, Trainer, UserError, load
 from sockeye_like.train import train
 from sockeye_like.training.step import TrainingStep
+from test import disks
 from test.faults import signalled_after
 from test.pretrained import tiny
 from test.pretrained.conftest import ENGLISH_TO_GERMAN, Tuning
@@ -223,6 +225,16 @@ def test_a_full_disk_on_one_worker_commits_nothing(run):
     assert run.column("updates") == [2, 4]
 
 
+def without_fsync(words):
+    with mock.patch.object(os, "fsync", disks.failing(errno.EINVAL)):
+        train(words)
+
+
+def test_a_disk_without_fsync(run):
+    succeed(2, without_fsync, run.words(f"{FSDP} --max-updates 1"))
+    assert run.log.count("support fsync") == 1 and len(run.states()) == 1
+
+
 class Branching(nn.Module):
     """A batch uses one of two heads, and none the third."""
 
@@ -268,6 +280,38 @@ def test_a_users_own_model_and_optimizer(tmp_path):
     expected = with_adagrad(tmp_path / "plain", update_interval=2).state_dict()
     for number in (0, 1):
         torch.testing.assert_close(torch.load(tmp_path / f"weights.{number}", weights_only=True), expected)
+
+
+class Heads(nn.Module):
+    """Every batch runs both heads, and `choose` makes the output of their results."""
+
+    def __init__(self, choose):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.ModuleDict({"head": nn.Sequential(nn.Linear(3, 1))}) for _ in range(2))
+        self.choose = choose
+
+    def forward(self, points):
+        return self.choose([one["head"](points) for one in self.heads])
+
+
+class Gaussian(nn.Linear):
+    def forward(self, points):
+        return torch.distributions.Normal(super().forward(points), 1.0)
+
+
+def train_with_unusual_outputs(folder):
+    fit(lambda: Heads(lambda results: results[0]), folder / "sharded", parallel="fsdp")
+    with pytest.raises(UserError, match="its loss to use the same ones"):
+        fit(lambda: Heads(lambda results: results[rank()]), folder / "mixed", parallel="fsdp")
+    likelihood = mock.patch.object(Regression, "loss", lambda _, out, batch: Loss(-out[0].log_prob(batch[1]).sum(), 4))
+    with likelihood, pytest.raises(UserError, match="needs the model to return tensors"):
+        fit(lambda: Gaussian(3, 1), folder / "opaque", parallel="fsdp")
+
+
+def test_a_backward_pass_that_fsdp_cannot_follow_is_refused(tmp_path):
+    succeed(2, train_with_unusual_outputs, tmp_path)
+    expected = fit(lambda: Heads(lambda results: results[0]), tmp_path / "plain", update_interval=2, execution="eager")
+    torch.testing.assert_close(torch.load(tmp_path / "sharded/params.best", weights_only=True), expected.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,9 @@ class ByHand:
         for parameter in self._module.parameters() if synchronize else ():
             dist.all_reduce(parameter.grad.div_(self._workers.count))
 
+    def backward(self, loss, synchronize):
+        loss.backward()
+
     def seconds_waited(self):
         return 0.0
 

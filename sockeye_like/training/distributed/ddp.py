@@ -18,6 +18,7 @@ from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import ddp_without_buffer_sync
 from sockeye_like.runtime.weight_files import Weights, copy_to_cpu, on_cpu
 from sockeye_like.training.distributed.parallelism import OptimizerState, clip_by
+from sockeye_like.training.distributed.skipped_parameters import ParameterUse
 from sockeye_like.training.distributed.workers import Workers
 
 _HOOKS: dict[str, Any] = {
@@ -36,6 +37,7 @@ class DataParallel:
         self._workers = workers
         self._hook = _HOOKS[gradient_compression]
         self._ddp: DistributedDataParallel | None = None
+        self._use: ParameterUse | None = None
         #: When this worker last started an all-reduce. From then on it only waits for the others.
         self._sent_at = 0.0
 
@@ -46,7 +48,7 @@ class DataParallel:
         return f"DDP over {cuda.collective_backend(self._workers.device)}"
 
     def place(self, job: Job) -> None:
-        model = job.task.model
+        model, self._may_skip_parameters = job.task.model, job.may_skip_parameters
         if self._workers.count > 1 and not job.start.is_seeded:
             self.load_weights(model, self.own_weights(model, copy=False))
         model.to(self._workers.device)
@@ -60,6 +62,8 @@ class DataParallel:
         # DDP's buffer broadcast would overwrite each worker's own statistics, and costs a collective in every update.
         self._ddp = ddp_without_buffer_sync(module)
         self._ddp.register_comm_hook(None, self._all_reduce)
+        if self._may_skip_parameters:
+            self._use = ParameterUse(module.parameters(), self._workers)
         if self._workers.count > 1:
             # DDP rebuilds its buckets after its first pass, which changes the order in which gradients are summed.
             # With that pass out of the way, the first update after a resume rounds as it would in an unbroken run.
@@ -68,6 +72,20 @@ class DataParallel:
 
     def backward_pass(self, synchronize: bool) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._ddp is None or synchronize else self._ddp.no_sync()
+
+    def backward(self, loss: Tensor, synchronize: bool) -> None:
+        """DDP's own `find_unused_parameters` would miss a weight that only the loss uses."""
+        if not self._use:
+            loss.backward()
+            return
+        missed = self._use.backward(loss, {parameter: parameter for parameter in self._use.parameters})
+        if not synchronize:
+            return
+        # DDP waits for a gradient of every parameter.
+        if missed:
+            torch.autograd.backward(missed, [parameter.new_zeros(()).expand_as(parameter) for parameter in missed])
+        for parameter in self._use.unused_everywhere():
+            parameter.grad = None
 
     def seconds_waited(self) -> float:
         return time.perf_counter() - self._sent_at if self._workers.count > 1 else 0.0

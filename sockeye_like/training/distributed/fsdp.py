@@ -23,12 +23,13 @@ from torch.optim import Optimizer
 from sockeye_like.config.optimization import OptimizerOptions
 from sockeye_like.config.training import ExecutionOptions
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import Job, is_filler
+from sockeye_like.core.protocols import Job
 from sockeye_like.runtime import compat, cuda
 from sockeye_like.runtime.process import release_freed_memory
 from sockeye_like.runtime.weight_files import Weights, on_cpu
 from sockeye_like.training.checkpoint.shards import as_sharded, own_rows
 from sockeye_like.training.distributed.parallelism import OptimizerState, clip_by, parameters_of
+from sockeye_like.training.distributed.skipped_parameters import ParameterUse
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.memory import layers_to_shard
 from sockeye_like.training.precision.modes import Precision
@@ -53,7 +54,7 @@ class FullySharded:
         #: For each of the model's own parameters: where the model has it, and FSDP's parameter with the same memory
         self._places = collections.defaultdict[Tensor, list[tuple[nn.Module, str]]](list)
         self._sharded: dict[Tensor, DTensor] = {}
-        self._uses: _Uses | None = None
+        self._branching: _Branching | None = None
         #: Whether whole weights have been freed since the last pass
         self._has_gathered = True
 
@@ -64,20 +65,20 @@ class FullySharded:
 
     def place(self, job: Job) -> None:
         model = self._model = job.task.model
-        self._is_the_users = job.needs_checked_trace
+        self._is_users_model = job.needs_checked_trace
         self._workers.together(functools.partial(_check, job, self._workers.is_primary))
         real = {one: nn.Parameter(torch.empty(0), one.requires_grad) for one in model.parameters() if one.is_meta}
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 self._places[real.get(parameter, parameter)].append((module, name))
             for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, self._primarys(buffer))
+                setattr(module, name, self._from_primary(buffer))
         self._put_in(lambda parameter: parameter)
         self._changes, units = compat.ModuleChanges(model), [*layers_to_shard(model), model]
         members = [self._shard(unit) for unit in units]
         if job.may_skip_parameters:
             places = [{one: self._places[one][0] for one in own} for own in members]
-            self._uses = _Uses(dict(zip(units, places, strict=True)), self._workers)
+            self._branching = _Branching(dict(zip(units, places, strict=True)), self._workers)
         self._changes.record()
         self._set_fsdp_aside()
         if job.own_optimizer:
@@ -88,7 +89,7 @@ class FullySharded:
     def release(self, has_failed: bool) -> None:
         """A user's model gets its shapes back, on the CPU. After a failure the other workers' rows are out of reach."""
         self._changes.forget()
-        if not self._is_the_users:
+        if not self._is_users_model:
             return
         for parameter, sharded in self._sharded.items():
             if has_failed:
@@ -115,6 +116,15 @@ class FullySharded:
             self._set_fsdp_aside()
         if synchronize:
             self._take_gradients()
+
+    def backward(self, loss: Tensor, synchronize: bool) -> None:
+        if self._branching:
+            self._branching.backward(loss)
+        else:
+            loss.backward()
+        # FSDP learns of a backward pass only through outputs that it can find. Otherwise the weights stay gathered.
+        if not all(isinstance(parameter, DTensor) for parameter in self._model.parameters()):
+            raise UserError("--parallel fsdp needs the model to return tensors, or containers of them. Use ddp.")
 
     def seconds_waited(self) -> float:
         """The waits lie within every layer."""
@@ -175,7 +185,7 @@ class FullySharded:
         """Returns the parameters that no earlier unit has taken. Only these are whole on every worker, for now."""
         members: list[Tensor] = [one for one in unit.parameters() if not isinstance(one, DTensor)]
         for parameter in members:
-            parameter.data = self._primarys(parameter)
+            parameter.data = self._from_primary(parameter)
         # The loss uses the output layer after the forward pass.
         fully_shard(unit, mesh=self.mesh, mp_policy=self._policy, reshard_after_forward=unit is not self._model)
         for parameter in members:
@@ -187,7 +197,7 @@ class FullySharded:
         self._has_gathered = True
         release_freed_memory()
 
-    def _primarys(self, tensor: Tensor) -> Tensor:
+    def _from_primary(self, tensor: Tensor) -> Tensor:
         sent = on_cpu({"": tensor})[""] if self._workers.is_primary else tensor
         return self._workers.broadcast(sent).to(self._workers.device).contiguous()
 
@@ -205,7 +215,7 @@ class FullySharded:
         self._put_in(lambda parameter: parameter)
 
     def _take_gradients(self) -> None:
-        unused = self._uses.unused_everywhere() if self._uses else ()
+        unused = self._branching.use.unused_everywhere() if self._branching else ()
         for parameter, sharded in self._sharded.items():
             gradient, sharded.grad = sharded.grad, None
             # FSDP may move the rows in its first pass.
@@ -247,38 +257,60 @@ class FullySharded:
         }
 
 
-class _Uses:
-    """For a model whose batches may leave parameters out. Its layers must still be the same on every worker."""
+class _Branching:
+    """For a model whose batches may leave parameters out. Its layers must still be the same on every worker.
+
+    Layers of one shape would otherwise be put together from each other's shards, without an error.
+    """
 
     def __init__(self, units: Mapping[nn.Module, Mapping[Tensor, tuple[nn.Module, str]]], workers: Workers) -> None:
         """The last of the `units` is the model."""
-        self._workers, self._watched = workers, set[Tensor]()
-        self._is_used = {parameter: False for places in units.values() for parameter in places}
+        self.use = ParameterUse((parameter for places in units.values() for parameter in places), workers)
+        self._workers = workers
+        #: What FSDP gathers each trainable parameter into
+        self._whole: dict[Tensor, Tensor] = {}
+        #: For each call of a unit in this pass, the autograd nodes of its outputs
+        self._calls: list[list[Any]] = []
         for number, (unit, places) in enumerate(units.items()):
             unit.register_forward_pre_hook(functools.partial(self._check_in_step, number), prepend=True)
-            unit.register_forward_pre_hook(functools.partial(self._watch, places))
+            unit.register_forward_pre_hook(functools.partial(self._note_whole, places))
+            unit.register_forward_hook(self._note_call)
         unit.register_forward_hook(functools.partial(self._check_in_step, -1))
         cast(FSDPModule, unit).set_reduce_scatter_unused_params(True)
 
-    def unused_everywhere(self) -> set[Tensor]:
-        """In this update. With a gradient of zero, momentum and weight decay would still move them."""
-        users = self._workers.gather_numbers(list(self._is_used.values())).sum(0).tolist()
-        self._is_used = dict.fromkeys(self._is_used, False)
-        return {parameter for parameter, count in zip(self._is_used, users, strict=True) if not count}
+    def backward(self, loss: Tensor) -> None:
+        """FSDP gathers a layer again only where the loss depends on its output."""
+        graph = _nodes_behind(loss)
+        self._check_same([not graph.isdisjoint(nodes) for nodes in self._calls])
+        self.use.backward(loss, self._whole)
+        self._calls.clear()
+
+    def _check_same(self, numbers: Sequence[int]) -> None:
+        table = self._workers.gather_numbers(numbers)
+        if (table != table[0]).any():
+            raise UserError(
+                "--parallel fsdp needs every batch to run the same layers, in one order, and its loss to use the "
+                "same ones. Use ddp."
+            )
 
     def _check_in_step(self, number: int, *_: Any) -> None:
-        """Layers of one shape would otherwise be put together from each other's shards, without an error."""
-        if len(self._workers.gather_numbers([number]).unique()) > 1:
-            raise UserError("--parallel fsdp needs every batch to run the same layers, in one order. Use ddp.")
+        self._check_same([number])
 
-    def _watch(self, places: Mapping[Tensor, tuple[nn.Module, str]], *_: Any) -> None:
-        for parameter, place in places.items():
-            if (whole := getattr(*place)).requires_grad and whole not in self._watched:
-                self._watched.add(whole)
-                whole.register_hook(functools.partial(self._note, parameter))
+    def _note_whole(self, places: Mapping[Tensor, tuple[nn.Module, str]], *_: Any) -> None:
+        self._whole |= {one: whole for one, place in places.items() if (whole := getattr(*place)).requires_grad}
 
-    def _note(self, parameter: Tensor, gradient: Tensor | None) -> None:
-        self._is_used[parameter] |= gradient is not None and not is_filler()
+    def _note_call(self, _: nn.Module, __: Any, outputs: Any) -> None:
+        self._calls.append([output.grad_fn for output in compat.tensors_in(outputs)])
+
+
+def _nodes_behind(loss: Tensor) -> set[Any]:
+    pending: list[Any] = [loss.grad_fn]
+    seen: set[Any] = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return seen
 
 
 def _mesh(workers: Workers, within_machines: bool) -> DeviceMesh:

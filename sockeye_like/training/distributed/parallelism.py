@@ -51,6 +51,9 @@ class Parallelism(Protocol):
         Gradients accumulate locally. After a pass with `synchronize`, they are the mean over the workers.
         """
 
+    def backward(self, loss: Tensor, synchronize: bool) -> None:
+        """Within `backward_pass`. If the job may skip parameters, those that an update has not used get no gradient."""
+
     def seconds_waited(self) -> float:
         """How long this worker has waited for the others in the pass that has just synchronized."""
 

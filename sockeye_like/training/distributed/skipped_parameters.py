@@ -1,45 +1,43 @@
-"""Backward passes that leave parameters out, and other ones on each worker.
-
-DDP waits for a gradient of every parameter. Its own `find_unused_parameters` looks behind the model's outputs, and so
-misses a weight that only the loss uses.
-"""
+"""Backward passes that leave parameters out, and other ones on each worker."""
 
 import contextlib
 import functools
+from collections.abc import Iterable, Mapping
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from sockeye_like.core.protocols import is_filler
 from sockeye_like.training.distributed.workers import Workers
 
 
-class SkippedParameters:
-    """Gives each update the gradients that a single process would have: none for a parameter that no batch has used."""
+class ParameterUse:
+    """Finds the parameters that no batch of an update has used. As in a single process, they must get no gradient.
 
-    def __init__(self, module: nn.Module, workers: Workers) -> None:
-        self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    With a gradient of zero, momentum and weight decay would still move them.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], workers: Workers) -> None:
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self._workers = workers
-        self._used_in_update = [False] * len(self._parameters)
+        self._used = set[Tensor]()
 
-    def backward(self, loss: Tensor, counts: bool, is_last: bool) -> None:
-        """Every worker makes one last pass in each update. A pass of zero weight does not count as a use."""
-        reached: set[int] = set()
+    def backward(self, loss: Tensor, leaves: Mapping[Tensor, Tensor]) -> list[Tensor]:
+        """`leaves` has the tensor that stands for each parameter in the graph. Returns the parameters not reached."""
+        reached = set[Tensor]()
 
-        def note(index: int, gradient: Tensor | None) -> None:
-            reached.add(index)
-            self._used_in_update[index] |= counts and gradient is not None
+        def note(parameter: Tensor, gradient: Tensor | None) -> None:
+            reached.add(parameter)
+            if gradient is not None and not is_filler():
+                self._used.add(parameter)
 
         with contextlib.ExitStack() as hooks:
-            for index, parameter in enumerate(self._parameters):
-                hooks.enter_context(parameter.register_hook(functools.partial(note, index)))
+            for parameter, leaf in leaves.items():
+                hooks.enter_context(leaf.register_hook(functools.partial(note, parameter)))
             loss.backward()
-        if not is_last:
-            return
-        if missed := [parameter for index, parameter in enumerate(self._parameters) if index not in reached]:
-            torch.autograd.backward(missed, [parameter.new_zeros(()).expand_as(parameter) for parameter in missed])
-        # With a gradient of zero, momentum and weight decay would still move a parameter.
-        users = self._workers.gather_numbers(self._used_in_update).sum(0).tolist()
-        for parameter, count in zip(self._parameters, users, strict=True):
-            if not count:
-                parameter.grad = None
-        self._used_in_update = [False] * len(self._parameters)
+        return [parameter for parameter in self.parameters if parameter not in reached]
+
+    def unused_everywhere(self) -> set[Tensor]:
+        """Every worker calls this at the end of an update."""
+        users = self._workers.gather_numbers([one in self._used for one in self.parameters]).sum(0).tolist()
+        self._used.clear()
+        return {parameter for parameter, count in zip(self.parameters, users, strict=True) if not count}
