@@ -45,12 +45,12 @@ class CorpusMetric:
 
 def corpus_metrics(tokenize: str, bleu_floor: float | None = None) -> dict[str, CorpusMetric]:
     """Without `bleu_floor`, BLEU is smoothed as sacrebleu does by default."""
-    smoothing: dict[str, Any] = {"smooth_method": "floor", "smooth_value": bleu_floor, "effective_order": True}
+    floor: dict[str, Any] = {"smooth_method": "floor", "smooth_value": bleu_floor, "effective_order": True}
     split = word_splitter(tokenize)
     return {
-        "bleu": _sacrebleus(sacrebleu.BLEU(tokenize=tokenize, force=True, **({} if bleu_floor is None else smoothing))),
-        "chrf": _sacrebleus(sacrebleu.CHRF()),
-        "ter": _sacrebleus(sacrebleu.TER(), split),
+        "bleu": _from_sacrebleu(sacrebleu.BLEU(tokenize=tokenize, force=True, **({} if bleu_floor is None else floor))),
+        "chrf": _from_sacrebleu(sacrebleu.CHRF()),
+        "ter": _from_sacrebleu(sacrebleu.TER(), split),
         "rouge1": CorpusMetric(partial(_best_f_score, partial(_common_ngrams, 1)), _percentage, split=split),
         "rouge2": CorpusMetric(partial(_best_f_score, partial(_common_ngrams, 2)), _percentage, split=split),
         "rougel": CorpusMetric(partial(_best_f_score, _common_subsequence), _percentage, split=split),
@@ -95,16 +95,16 @@ def paired_p_value(metric: CorpusMetric, one: NDArray[np.float64], other: NDArra
     return (as_wide + 1) / (_SHUFFLES + 1)
 
 
-def _sacrebleus(metric: Any, split: Callable[[str], str] = str) -> CorpusMetric:
-    """Through the two methods by which sacrebleu's own significance tests take a metric apart."""
-    return CorpusMetric(
-        lambda hypothesis, references: metric._extract_corpus_statistics([hypothesis], [[one] for one in references])[
-            0
-        ],
-        lambda sums: float(metric._compute_score_from_stats(list(sums)).score),
-        metric.get_signature,
-        split,
-    )
+def _from_sacrebleu(metric: Any, split: Callable[[str], str] = str) -> CorpusMetric:
+    """Through the two private methods that sacrebleu's own significance tests use."""
+
+    def count(hypothesis: str, references: Lines) -> Any:
+        return metric._extract_corpus_statistics([hypothesis], [[one] for one in references])[0]
+
+    def score(sums: Sequence[float]) -> float:
+        return float(metric._compute_score_from_stats(list(sums)).score)
+
+    return CorpusMetric(count, score, metric.get_signature, split)
 
 
 def _percentage(sums: Sequence[float]) -> float:

@@ -42,9 +42,8 @@ class WordErrors:
     def kinds(self) -> dict[str, collections.Counter[tuple[str, str]]]:
         found = {name: collections.Counter[tuple[str, str]]() for name in ("substitutions", "deletions", "insertions")}
         for (wanted, given), count in self.pairs.items():
-            found["substitutions" if wanted and given else "deletions" if wanted else "insertions"][wanted, given] = (
-                count
-            )
+            kind = "substitutions" if wanted and given else "deletions" if wanted else "insertions"
+            found[kind][wanted, given] = count
         return found
 
     def __str__(self) -> str:
@@ -55,10 +54,8 @@ class WordErrors:
 def _errors(reference: list[str], output: list[str]) -> list[tuple[str, str]]:
     pairs = list[tuple[str, str]]()
     for chunk in jiwer.process_words(" ".join(reference), " ".join(output)).alignments[0]:
-        wanted, given = (
-            reference[chunk.ref_start_idx : chunk.ref_end_idx],
-            output[chunk.hyp_start_idx : chunk.hyp_end_idx],
-        )
+        wanted = reference[chunk.ref_start_idx : chunk.ref_end_idx]
+        given = output[chunk.hyp_start_idx : chunk.hyp_end_idx]
         if chunk.type != "equal":
             pairs += zip(wanted or [""] * len(given), given or [""] * len(wanted), strict=True)
     return pairs

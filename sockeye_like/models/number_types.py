@@ -13,9 +13,19 @@ from sockeye_like.runtime.weight_files import Weights, copy_to_cpu
 Model = TypeVar("Model", bound=nn.Module)
 
 
+def cast_model(model: Model, device: torch.device, dtype: torch.dtype) -> Model:
+    """In place. transformers' rotary frequencies stay in float32, since their rounding error grows with distance."""
+    frequencies = {name: one for name, one in model.named_buffers() if name.endswith("inv_freq")}
+    model.to(device, dtype)
+    for name, one in frequencies.items():
+        owner, _, own_name = name.rpartition(".")
+        setattr(model.get_submodule(owner), own_name, one.to(device))
+    return model
+
+
 def in_number_type(model: Model, name: str, device: torch.device) -> Model:
     if name != "int8":
-        return model.to(device, getattr(torch, name))
+        return cast_model(model, device, getattr(torch, name))
     if device.type != "cpu":
         raise UserError("--dtype int8 runs on the CPU only. Add --use-cpu, or use --engine ctranslate2.")
     return with_int8_linear_layers(model)

@@ -15,7 +15,7 @@ from sockeye_like.models.convert.sockeye import our_name
 _SOURCE_EMBEDDING = r"(source_embedding|subsampling)\."
 
 
-def freeze(model: nn.Module, settings: StartOptions, only_gains: bool, in_our_terms: Callable[[str], str]) -> None:
+def freeze(model: nn.Module, settings: StartOptions, only_lhuc: bool, in_our_terms: Callable[[str], str]) -> None:
     """`in_our_terms` tells what a pretrained model's parameters would be called in ours."""
     by_name = dict(model.named_parameters(remove_duplicate=False))
     for pattern in settings.fixed_param_names:
@@ -24,7 +24,7 @@ def freeze(model: nn.Module, settings: StartOptions, only_gains: bool, in_our_te
             raise UserError(f"--fixed-param-names: no parameter is named {pattern}. The nearest is {nearest}.")
         for name in names:
             by_name[name].requires_grad_(False)
-    trained = r".*\.lhuc\." if only_gains else _trained(settings, list(map(in_our_terms, by_name)))
+    trained = r".*\.lhuc\." if only_lhuc else _trained(settings, list(map(in_our_terms, by_name)))
     # As in Sockeye, a tied matrix goes by its first name, which is that of an embedding.
     for name, parameter in model.named_parameters():
         parameter.requires_grad &= bool(re.match(trained, in_our_terms(name)))

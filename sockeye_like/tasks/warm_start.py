@@ -91,6 +91,9 @@ def _load(
         raise UserError(f"The model lacks {_listed(extra)} of {path}. Check its flags, or add --ignore-extra-params.")
     for name in (name for name in own if name in weights and name not in computed):
         ours, theirs = own[name], weights[name]
+        if ours.shape == theirs.shape:
+            ours.copy_(theirs)
+            continue
         grows = (settings.extend_vocab and len(ours) > len(theirs)) or name.endswith(".positions.weight")
         if ours.shape[grows:] != theirs.shape[grows:]:
             raise UserError(

@@ -1,10 +1,11 @@
 """Random weights make nonsense of any text, and still the spans and the terms must be there."""
 
+import json
 import re
 
 import pytest
 
-from sockeye_like import load
+from sockeye_like import UserError, load
 from test.pretrained.conftest import ENGLISH_TO_GERMAN
 from test.pretrained.tiny import pairs
 
@@ -33,3 +34,13 @@ def test_tuning_on_a_cleaned_corpus_file_with_held_out_pairs(published, text_fil
     flags = f"--corpus {corpus} --clean --validation-size 3 --text-augmentation 0.5 --max-updates 1 {ENGLISH_TO_GERMAN}"
     result = command(f"train --finetune {published('t5')} {flags} -o {tmp_path / 'model'}")
     assert result.status == 0 and "1 with unknown characters (line 42), such as 'ж'" in result.err, result.err
+
+
+def test_a_phrase_without_tokens_is_refused(published):
+    with pytest.raises(UserError, match="has no tokens"):
+        load(published("marian")).translate(["A dog."], constraints=[["\u200b"]], max_output_length=4)
+
+
+def test_a_line_break_in_a_span_does_not_shift_the_output(published, command, text_file):
+    path = text_file(json.dumps({"text": "A <a\nid=1>dog</a> runs."}))
+    assert len(command(f"translate -m {published('marian')} -i {path} --json-input --max-output-length 4").lines) == 1

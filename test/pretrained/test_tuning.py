@@ -28,6 +28,8 @@ def tuning(folder, more=""):
     [
         ("nllb", "--ema-decay 0.9"),
         ("t5", "--amp --amp-dtype bfloat16 --amp-level O2 --r-drop 1"),
+        ("flan-t5", ""),
+        ("mt5", "--lora-rank 2"),
         ("marian", "--lora-rank 2 --lora-dropout 0.1 --amp --amp-dtype bfloat16"),
         ("qwen2", "--lora-rank 2 --lora-base-dtype bfloat16 --decode-and-evaluate 2"),
         ("gpt2", "--optimizer muon --activation-checkpointing"),
@@ -150,19 +152,19 @@ def test_the_dropout_flags_reach_the_model_or_are_refused(published, run):
         perplexity("refused", "--transformer-dropout-act 0.2")
 
 
-@pytest.mark.parametrize("name", ["marian-multilingual", "m2m100", "nllb", "mbart", "mbart50", "t5"])
+@pytest.mark.parametrize("name", ["marian-multilingual", "m2m100", "nllb", "mbart", "mbart50", "t5", "mt5"])
 def test_a_new_language_gets_its_token_and_characters(name, published, tmp_path, command):
     lines = [(source, f"{target[:-1]} дом жук.") for source, target in pairs(8)]
     for part in ("train", "val"):
         for ending, own in zip(("src", "trg"), zip(*lines, strict=True), strict=True):
             (tmp_path / f"{part}.{ending}").write_text("\n".join(own) + "\n")
-    run, code = Tuning(tmp_path, tmp_path / "model"), "Udmurt" if name == "t5" else "udm"
+    run, code = Tuning(tmp_path, tmp_path / "model"), "Udmurt" if "t5" in name else "udm"
     flags = f"--finetune {published(name)} --source-lang en --target-lang {code} --max-updates 3"
-    if name != "t5":
+    if "t5" not in name:
         with pytest.raises(UserError, match="udm: this model has no such language.*--extend-vocab"):
             run.train(flags)
     run.train(f"{flags} --extend-vocab --lora-rank 2")
-    old = transformers.AutoModelForSeq2SeqLM.from_pretrained(published(name)).get_input_embeddings().weight
+    old = transformers.AutoModelForSeq2SeqLM.from_pretrained(published(name)).get_output_embeddings().weight
     tokens = list(json.loads((run.folder / "vocab.trg.0.json").read_text()))
     assert set("домжук") <= set(tokens[len(old) :]) and run.log.count("0.00% unknown") == 4
     first, last = (run.weights(file)["lm_head.weight"] for file in ("params.00001", None))
@@ -241,3 +243,47 @@ def test_lines_past_the_models_positions_are_refused(published, tmp_path):
     with pytest.raises(UserError, match="positions for 127:127. Lower --max-seq-len"):
         Tuning(tmp_path, tmp_path / "model").train(f"--finetune {published('marian')} --max-seq-len 900")
     assert FAMILIES["marian"].settings["max_position_embeddings"] == 128
+
+
+def test_a_source_prefix_past_the_models_positions_is_refused(published, command, text_file):
+    path = text_file(json.dumps({"text": "a dog.", "source_prefix": "a dog " * 80}))
+    assert "Line 1: its source prefix" in command(f"translate -m {published('marian')} -i {path} --json-input").err
+
+
+def test_a_tuned_model_that_is_not_told_its_languages_warns_of_others(published, run, caplog):
+    for name in ("marian", "t5"):
+        (own := run.beside(name)).train(tuning(published(name), "--max-updates 1"))
+        caplog.clear()
+        sockeye_like.load(own.folder, target_lang="deu")
+        assert "was trained on" not in caplog.text
+        sockeye_like.load(own.folder, target_lang="fr")
+        assert ("was trained on en to de, not on en to fr" in caplog.text) == (name == "marian")
+
+
+def test_a_lexicon_takes_the_columns_of_the_models_languages(published, run, command, text_file, tmp_path):
+    run.train(tuning(published("marian"), "--max-updates 1"))
+    corpus = text_file("de\ten\n" + "".join(f"{target}\t{source}\n" for source, target in pairs(24)), "pairs.tsv")
+    for name, text in (
+        ("one", f"--corpus {corpus}"),
+        ("other", f"-s {run.corpus}/train.src -t {run.corpus}/train.trg"),
+    ):
+        assert command(f"lexicon create -m {run.folder} {text} -k 3 -o {tmp_path / name}").status == 0
+    assert (tmp_path / "one").read_bytes() == (tmp_path / "other").read_bytes()
+
+
+def test_a_language_model_with_a_language_has_a_teacher(published, run):
+    words = run.words(f"--task lm --target-lang de --finetune {published('gpt2')} --teacher-model {published('gpt2')}")
+    assert sockeye_like.train.train([*words[2:4], *words[6:], "--max-updates", "1"]).updates == 1
+
+
+@pytest.mark.parametrize("name", ["marian", "gpt2"])
+def test_ctranslate2_lists_no_translation_twice(name, published):
+    model = sockeye_like.load(published(name), source_lang="en", target_lang="de", engine="ctranslate2")
+    for found in model.nbest(["a dog."] * 2, 4, max_output_length=2, target_prefixes=["", "der Hund"]):
+        assert len({one.tokens for one in found}) == len(found)
+
+
+def test_half_precision_keeps_the_rotary_frequencies(published):
+    (model,) = sockeye_like.load(published("llama"), dtype="bfloat16")._inference._translator.engine.models
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(published("llama"), dtype=torch.bfloat16)
+    torch.testing.assert_close(dict(model.named_buffers()), dict(theirs.named_buffers()), rtol=0, atol=0)

@@ -109,6 +109,7 @@ _BART = {
     "encoder_ffn_dim": 24, "decoder_ffn_dim": 24, "max_position_embeddings": 128, "init_std": 0.3,
 }  # fmt: skip
 _T5 = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
+_T5_1_1 = _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 _LLAMA = {
     "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2,
     "max_position_embeddings": 192, "initializer_range": 0.3,
@@ -160,7 +161,8 @@ FAMILIES = {
     ),
     "bart": Family(lambda _: t.BartTokenizer(**bpe([*_FAIRSEQ, "<mask>"], True)), t.BartConfig, _BART),
     "t5": Family(_t5, t.T5Config, _T5, prompt="translate English to German: {}"),
-    "mt5": Family(_t5, t.MT5Config, _T5 | {"num_decoder_layers": 2}, prompt="translate English to German: {}"),
+    "flan-t5": Family(_t5, t.T5Config, _T5_1_1, prompt="translate English to German: {}"),
+    "mt5": Family(_t5, t.MT5Config, _T5_1_1, prompt="translate English to German: {}"),
     "llama": Family(
         lambda _: t.LlamaTokenizer(**bpe(["<unk>", "<s>", "</s>"], False), add_bos_token=True),
         t.LlamaConfig,
@@ -197,6 +199,9 @@ def build(family, folder, seed=0):
         network = network_class(config).from_config(config)
         if hasattr(network, "final_logits_bias"):
             network.final_logits_bias.normal_(0, 0.3)
+        if family.settings is _T5_1_1:
+            # transformers ties every T5 that it builds, but the published ones have an output layer of their own.
+            network.lm_head.weight = torch.nn.Parameter(0.3 * torch.randn_like(network.lm_head.weight))
     network.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

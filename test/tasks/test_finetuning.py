@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from sockeye_like import UserError, load
+from sockeye_like.config.finetuning import StartOptions
+from sockeye_like.tasks.warm_start import adapt
 from sockeye_like.train import main, train
 from test.processes import succeed
 from test.runs import assert_same_run, contents
@@ -135,3 +137,11 @@ def test_missing_and_extra_weights(run):
 def test_what_does_not_fit_is_named(run, trained, flags, message):
     with pytest.raises(UserError, match=message):
         train(words(run, flags.replace("BASE", str(trained.folder))))
+
+
+def test_a_warm_start_takes_scalars_such_as_a_batch_norms_count(tmp_path):
+    theirs, ours = torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2)
+    theirs(torch.randn(3, 2))
+    torch.save(dict(theirs.state_dict()), tmp_path / "params")
+    adapt(ours, StartOptions(params=str(tmp_path / "params")), [], [])
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

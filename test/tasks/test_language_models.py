@@ -73,3 +73,11 @@ def test_fusion_adds_its_weighted_log_probability(run, trained, command, text_fi
     assert "--source is required" in command(f"score -m {trained.folder} -t {run.corpus}").err
     with pytest.raises(UserError, match="--source: only for --task translation"):
         run.train(f"-s {run.corpus}")
+
+
+def test_a_line_that_has_a_phrase_to_avoid_fails_alone(run, command, text_file):
+    run.train("--max-updates 1")
+    path = text_file('{"text": "A B", "avoid": ["B"]}\n{"text": "E", "avoid": ["B", "@@"]}\n')
+    result = command(f"translate -m {run.folder} -i {path} --json-input --max-output-length 3")
+    first, second = result.out.splitlines()
+    assert not first and second.startswith("E") and "line 1: 'A B' is required, but 'B' is to be avoided" in result.err

@@ -169,6 +169,7 @@ def test_only_the_primary_builds_weights_and_its_callbacks_get_the_whole_model(t
     [
         ("nllb", "--extend-vocab"),
         ("t5", "--lora-rank 2 --activation-checkpointing"),
+        ("mt5", ""),
     ],
 )
 def test_a_pretrained_model(tmp_path, family, flags):

@@ -1,1 +1,1 @@
-"""Other programs' weights: Sockeye's are read, and CTranslate2's written."""
+"""Other programs' formats: Sockeye's is read, and CTranslate2's and transformers' are written."""

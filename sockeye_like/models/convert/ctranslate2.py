@@ -1,6 +1,5 @@
 """Writing a model in CTranslate2's format."""
 
-import importlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from sockeye_like.config.model import ModelOptions
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.extras import import_extra
 from sockeye_like.models.encoder_decoder import EncoderDecoder, ModelShape
 from sockeye_like.models.transformer import DECODER, ENCODER, DecoderLayer
 from sockeye_like.nn.add_norm import NORM_EPSILON
@@ -22,10 +22,7 @@ _NEVER = -1e4
 
 
 def import_ctranslate2() -> Any:
-    try:
-        return importlib.import_module("ctranslate2")
-    except ImportError as error:
-        raise UserError("CTranslate2 is not installed. Add it: pip install 'sockeye-like[export]'") from error
+    return import_extra("ctranslate2", "export", "CTranslate2")
 
 
 def positions_of(shape: ModelShape) -> int:

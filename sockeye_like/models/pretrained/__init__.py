@@ -1,1 +1,1 @@
-"""Pretrained models, which transformers builds. Only these modules import that library."""
+"""Pretrained models, which transformers builds."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from sockeye_like.config.pretrained import SPEECH_TYPES
@@ -80,6 +80,7 @@ class Description:
         with quiet(), no_init_weights(), on_meta_unless_needed():
             network = self._classes()[0].from_config(self._config_with(rows) if rows else self.config, dtype=dtype)
         network.tie_weights()
+        _untie_t5(network)
         for parameter in network.parameters():
             parameter.detach().zero_()
         return network.eval()
@@ -116,7 +117,18 @@ class Description:
                 f"{name} is not a whole {kind.__name__}: it lacks {len(missing)} weights, such as "
                 f"{', '.join(missing[:_NAMES_SHOWN])}. Give a model that generates text."
             )
+        _untie_t5(network)
         return network
+
+
+def _untie_t5(network: Any) -> None:
+    """T5 1.1, Flan-T5 and mT5 have an output matrix of their own, though transformers marks every T5 as tied.
+
+    It notices only from the weights, which a resumed run and FSDP's other workers build the network without.
+    """
+    is_untied = network.config.model_type == "mt5" or not getattr(network.config, "scale_decoder_outputs", True)
+    if is_untied and (output := network.get_output_embeddings()).weight is network.get_input_embeddings().weight:
+        output.weight = nn.Parameter(output.weight.detach().clone())
 
 
 def read_config(folder: Path, name: str) -> Any:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.extras import install_command
 
 _LIBRARIES = ("transformers", "peft", "safetensors", "babel")
-_INSTALL = "pip install 'sockeye-like[pretrained]'"
 _SMALL_FILES = ("*.json", "*.model", "*.spm", "*.txt", "*.jinja", "*.tiktoken")
 _DESCRIBING = re.compile(r"config|token|vocab|merges|normalizer|template|\.(model|spm)$")
 #: The first kind that a model has is taken. transformers reads the second with torch's weights-only loader.
@@ -21,7 +21,7 @@ _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 def require_extra(needed_by: str) -> None:
     if missing := [name for name in _LIBRARIES if not importlib.util.find_spec(name)]:
-        raise UserError(f"{needed_by} needs {', '.join(missing)}. Add them: {_INSTALL}")
+        raise UserError(f"{needed_by} needs {', '.join(missing)}. Add them: {install_command('pretrained')}")
 
 
 def require_extra_for(name: str) -> None:

@@ -149,12 +149,15 @@ class CTranslate2Engine:
         )
 
     def _found(self, source: Ids, goal: Goal, result: Any, search: Search) -> list[Found]:
-        forced, limit, found = len(self._frame.before_target) - 1, min(goal.limit, self._positions), []
+        forced, limit, found = len(self._frame.before_target) - 1, min(goal.limit, self._positions), list[Found]()
         for tokens, score in zip(
             result.hypotheses if self._has_encoder else result.sequences, result.scores, strict=True
         ):
             ids = [self._id_of[token] for token in tokens]
             ids = ids[forced:] if self._has_encoder else [*goal.prefix, *ids]
+            # Those that ran out may differ only in the token that is cut off.
+            if any(one.line == [ids[: limit - 1]] for one in found):
+                continue
             if len(ids) >= limit or goal.prefix:
                 # It charges nothing for a prefix, and lets a hypothesis run out without an end symbol.
                 found.append(Found([ids[: limit - 1]], [sum(self._scores([source], [ids[: limit - 1]])[0])]))

@@ -1,11 +1,11 @@
 """What a translator needs of a model, and of whatever computes it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import nn
 
-from sockeye_like.config.pretrained import Direction
+from sockeye_like.config.pretrained import Direction, LanguageOptions
 from sockeye_like.data.corpus import Frame
 from sockeye_like.data.text.lexicon import Lexicon
 from sockeye_like.data.text.tokenizers import Tokenizers
@@ -16,6 +16,10 @@ from sockeye_like.tasks.translation.batches import Framing
 
 #: The ids of a line's words, then those of each of its factors, without start or end symbols
 Line = Sequence[Sequence[int]]
+
+
+def describe_directions(directions: Iterable[Sequence[str | None]]) -> str:
+    return ", ".join(dict.fromkeys(" to ".join(code or "any language" for code in one) for one in directions))
 
 
 class Traits(NamedTuple):
@@ -32,6 +36,11 @@ class Traits(NamedTuple):
         source, target = (side[0] if len(set(side)) == 1 else None for side in zip(*directions, strict=True))
         changes_language = any(all(one) and one[0] != one[1] for one in directions)
         return cls((source, target), has_paragraphs, changes_language or length_ratio > 0.5)
+
+    def with_languages(self, given: LanguageOptions) -> "Traits":
+        """A language that is given replaces the model's own."""
+        source, target = given.directions[0]
+        return self._replace(direction=(source or self.direction[0], target or self.direction[1]))
 
 
 class TextConfig(Protocol):

@@ -104,7 +104,6 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
                 f"{folder} and {options.models[0]} have different vocabularies or subwords, so they form no ensemble. "
                 "Train its members on the same prepared data."
             )
-
         if _kind(member) != _kind(first):
             raise UserError(
                 f"{folder} and {options.models[0]} differ in task, language tags or prompt, so they form no ensemble."
@@ -127,18 +126,11 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
                 raise UserError("--lm cannot join a pretrained model.")
             if first.config.shape.tags:
                 raise UserError("--lm cannot join a model whose decoder starts from language tags.")
-            fused = (
-                in_number_type(
-                    read_language_model(options.lm, first.tokenizers.target.vocabulary), dtype(first), device
-                ),
-                options.lm_weight,
-            )
+            language_model = read_language_model(options.lm, first.tokenizers.target.vocabulary)
+            fused = in_number_type(language_model, dtype(first), device), options.lm_weight
         engine = TorchEngine(models, first.framing, options.ensemble_mode, fused, lexicons)
     translator = Translator(engine, first.tokenizers, [member.config for member in members])
-    source, target = (
-        own or stored for own, stored in zip(options.languages.directions[0], translator.traits.direction, strict=True)
-    )
-    translator.traits = translator.traits._replace(direction=(source, target))
+    translator.traits = translator.traits.with_languages(options.languages)
     return translator
 
 

@@ -93,7 +93,8 @@ def _encoded_text(settings: LexiconSettings, model: LoadedModel) -> Iterator[Par
         encoding=settings.encoding, language_tag=tag_side,
     )  # fmt: skip
     without_factors = Tokenizers(*(Tokenizer(side.splitter, side.vocabulary) for side in model.tokenizers))
+    direction = model.config.traits.with_languages(settings.languages).direction
     with copies_of_pipes(input_paths(settings)) as copies:
-        for text in TextFiles(options, settings.languages.directions, copies=copies).training():
+        for text in TextFiles(options, [direction], copies=copies).training():
             for rows in row_chunks(text.rows()):
                 yield encode_rows(rows, without_factors, limits, bool(tag_side))[0]

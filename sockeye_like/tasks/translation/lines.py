@@ -116,17 +116,19 @@ def format_line(
             if best.factors:
                 content["translations_factors"] = list(map(_factors, translations))
         return json.dumps(content | ({"error": line.problem} if line.problem else {}), sort_keys=True)
+    # JSON input can have a line break in a protected span, which would shift every later line of the output.
+    text = best.text.replace("\n", " ")
     if output_type == "benchmark":
         words = split_tokens(line.request.text)
         return (
-            f"input={' '.join(words)}\toutput={best.text}\tinput_tokens={len(words)}\t"
+            f"input={' '.join(words)}\toutput={text}\tinput_tokens={len(words)}\t"
             f"output_tokens={len(best.tokens)}\ttranslation_time={seconds:.4f}"
         )
     if output_type == "translation_with_factors" and best.factors:
         return " ".join(map(FACTOR_MARK.join, zip(best.tokens, *best.factors, strict=True)))
     score, *others = (f"{own:.6f}" for own in (best.score, *best.factor_scores))
-    lines = {"score": "\t".join([score, *others]), "translation_with_score": f"{score}\t{best.text}"}
-    return lines.get(output_type, best.text)
+    lines = {"score": "\t".join([score, *others]), "translation_with_score": f"{score}\t{text}"}
+    return lines.get(output_type, text)
 
 
 def _factors(translation: Translation) -> dict[str, Any]:

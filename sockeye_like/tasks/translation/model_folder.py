@@ -23,7 +23,7 @@ from sockeye_like.nn.embedding import Factor
 from sockeye_like.runtime.weight_files import BEST_NAME, Weights, belonging_to_the_config, params_name
 from sockeye_like.tasks.table import task_of
 from sockeye_like.tasks.translation.batches import OwnFraming
-from sockeye_like.tasks.translation.engine import Traits
+from sockeye_like.tasks.translation.engine import Traits, describe_directions
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class StoredModel:
         if not any(
             all(not (a and b) or a.lower() == b.lower() for a, b in zip(wanted, one, strict=True)) for one in known
         ):
-            listed = ", ".join(f"{source} to {target}" for source, target in known)
+            listed = describe_directions(known)
             raise UserError(f"This model was trained on {listed}. Leave out --source-lang and --target-lang.")
 
     @classmethod

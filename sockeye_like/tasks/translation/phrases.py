@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import regex
 
+from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.scripts import IN_WORD, unspaced_characters
 from sockeye_like.data.text.splitters import Pretokenized, join_marked_subwords
 from sockeye_like.data.text.tokenizers import Tokenizer
@@ -25,10 +26,13 @@ class Phrases:
     def __init__(self, tokenizer: Tokenizer, required: Sequence[str], avoided: Sequence[str]) -> None:
         self._tokenizer, self._is_tokenized = tokenizer, isinstance(tokenizer.splitter, Pretokenized)
         self._tokens = [self._within_a_sentence(phrase) for phrase in required]
+        if not all(self._tokens):
+            raise UserError(f"The phrase {required[self._tokens.index([])]!r} has no tokens in this model. Remove it.")
         self.required = list(map(tokenizer.vocabulary.encode, self._tokens))
         # A tokenizer may normalize text, and then nothing could ever match the user's own spelling.
         spelled = [tokenizer.splitter.join(own) or phrase for own, phrase in zip(self._tokens, required, strict=True)]
-        self._wanted, self._avoided = ([pattern_of(self._words(one)) for one in own] for own in (spelled, avoided))
+        self._wanted = [pattern_of(self._words(one) or one) for one in spelled]
+        self._avoided = [pattern_of(self._words(one) or one) for one in avoided]
         self._with_unknown = [number for number, own in enumerate(self._tokens) if tokenizer.vocabulary.lacking(own)]
 
     def missing_in(self, text: str) -> list[int] | None:
@@ -48,21 +52,16 @@ class Phrases:
         for number in self._with_unknown:
             own = self.required[number]
             for start in range(len(ids)):
-                if free[start : start + len(own)] == own:
-                    tokens[start : start + len(own)], free[start : start + len(own)] = (
-                        self._tokens[number],
-                        [-1] * len(own),
-                    )
+                places = slice(start, start + len(own))
+                if free[places] == own:
+                    tokens[places], free[places] = self._tokens[number], [-1] * len(own)
                     break
         return tokens
 
     def _within_a_sentence(self, phrase: str) -> list[str]:
         """A tokenizer treats the start of a line differently."""
-        split, lead = self._tokenizer.splitter.split, "1"
-        head, whole = (
-            split(lead),
-            split(lead + ("" if unspaced_characters(phrase.strip()[0]) else " ") + phrase.strip()),
-        )
+        split, space = self._tokenizer.splitter.split, "" if unspaced_characters(phrase.strip()[0]) else " "
+        head, whole = split("1"), split(f"1{space}{phrase.strip()}")
         return whole[len(head) :] if whole[: len(head)] == head and whole != head else split(phrase)
 
     def _words(self, text: str) -> str:

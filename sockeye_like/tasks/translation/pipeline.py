@@ -139,11 +139,8 @@ class Pipeline:
         work, source = _Work(sentence, request), self._translator.tokenizers.source
         can_recase = self._protects and not (line.target_prefix or line.constraints or line.avoid)
         if can_recase and (ordinary := in_ordinary_case(sentence.masked, source.splitter.split)):
-            work.request, work.is_masked, work.is_in_capitals = (
-                dataclasses.replace(request, text=ordinary),
-                True,
-                sentence.masked.isupper(),
-            )
+            work.request = dataclasses.replace(request, text=ordinary)
+            work.is_masked, work.is_in_capitals = True, sentence.masked.isupper()
         elif not all(source.has_pieces_for(span.text) for span in sentence.spans):
             _mask(work)
         return work
@@ -231,14 +228,12 @@ class Pipeline:
 
 
 def _mask(work: _Work) -> None:
-    """A prefix has the spans that were kept so far."""
+    """Gives the model stand-ins for the spans, in the target prefix too."""
     prefix, words = work.request.target_prefix, [span for span in work.sentence.spans if span.kind is Kind.WORD]
     for span in work.sentence.spans if prefix else ():
         prefix = prefix.replace(span.text, stand_in(words.index(span)) if span.kind is Kind.WORD else "", 1)
-    work.request, work.is_masked = (
-        dataclasses.replace(work.request, text=work.sentence.masked, target_prefix=prefix),
-        True,
-    )
+    work.request = dataclasses.replace(work.request, text=work.sentence.masked, target_prefix=prefix)
+    work.is_masked = True
 
 
 def _at(work: _Work, rank: int) -> Translation:

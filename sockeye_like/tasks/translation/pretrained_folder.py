@@ -28,7 +28,7 @@ from sockeye_like.models.pretrained.hub import ModelFiles
 from sockeye_like.models.pretrained.text_model import in_their_layout
 from sockeye_like.runtime.weight_files import BEST_NAME, params_name
 from sockeye_like.tasks.table import task_of
-from sockeye_like.tasks.translation.engine import Traits
+from sockeye_like.tasks.translation.engine import Traits, describe_directions
 
 #: Longer lines are translated in pieces, unless the model was tuned on such.
 _USUAL_LENGTH = 512
@@ -141,12 +141,12 @@ class Pretrained:
         path = self.origin.folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
         return self.description.network_with(in_their_layout(load_whole_weights(path)), self.rows, dtype, path)
 
-    def untouched(self) -> "Pretrained":
+    def as_published(self) -> "Pretrained":
         """Of a tuned model: its description as it was published. The weights are not at hand."""
         text = _text_of(self.description)
         return dataclasses.replace(self, text=text, tuning=None, rows=len(text.tokens[0]))
 
-    def worded(self, options: LanguageOptions, translates: bool) -> "Pretrained":
+    def with_prompt(self, options: LanguageOptions, translates: bool) -> "Pretrained":
         """With the prompt that `options` ask for. A tuned model keeps its own unless they give another."""
         config, prompt = self.description.config, self.text.prompt
         if config.is_encoder_decoder and not translates:
@@ -163,11 +163,11 @@ class Pretrained:
 
     def for_corpus(self, languages: LanguageOptions, task: str, extend: bool) -> "Pretrained":
         """With the prompt and the language tokens of a corpus. A language that it lacks is refused here."""
-        worded = self.worded(languages, translates=task != "lm")
-        text = worded.text.extended(languages.directions) if extend else worded.text
+        prompted = self.with_prompt(languages, translates=task != "lm")
+        text = prompted.text.extended(languages.directions) if extend else prompted.text
         for direction in languages.directions:
             text.frame(direction)
-        return dataclasses.replace(worded, text=text)
+        return dataclasses.replace(prompted, text=text)
 
     def direction(self, options: LanguageOptions) -> Direction:
         """For decoding: the languages that are given, and for the rest those that the model was tuned on."""
@@ -176,7 +176,7 @@ class Pretrained:
         fitting = [one for one in known if all(map(_fits, (source, target), one))] or list(known)
         choices = list(dict.fromkeys((source or one[0], target or one[1]) for one in fitting))
         if len(choices) > 1:
-            listed = ", ".join(f"{one[0]} to {one[1]}" for one in known)
+            listed = describe_directions(known)
             raise UserError(f"This model was tuned on {listed}. Choose with --source-lang and --target-lang.")
         return choices[0]
 
@@ -214,9 +214,12 @@ class Pretrained:
         ]
         own = [getattr(tokenizer, name, None) for name in ("source_lang", "target_lang")]
         known = [*tasks, *([own] if all(own) and not self.text.languages else [])]
-        if self.tuning is None and known and not any(all(map(_fits, direction, one)) for one in known):
-            listed = ", ".join(" to ".join(map(str, one)) for one in known)
-            lines.append(f"{self.origin.name} was trained on {listed}, not on {direction[0]} to {direction[1]}.")
+        if self.tuning:
+            is_fixed = self.text.prompt and not (self.text.prompt.names_languages or self.text.languages)
+            known = list(map(list, self.tuning.languages.directions)) if is_fixed else []
+        if known and not any(all(map(_fits, direction, one)) for one in known):
+            trained, wanted = describe_directions(known), describe_directions([direction])
+            lines.append(f"The model was trained on {trained}, not on {wanted}.")
         if in_float16 and config.model_type in T5_TYPES:
             lines.append("T5 models overflow in float16. Use bfloat16 or float32.")
         return lines

@@ -45,12 +45,12 @@ class PretrainedParent:
         refuse_flags(settings, _ONLY_OURS, _NEVER_IGNORED)
         if settings.corpus.language_tag:
             raise UserError(
-                "A pretrained model takes no --language-tag. Give --source-lang and --target-lang a corpus."
+                "A pretrained model takes no --language-tag. Give --source-lang and --target-lang for each corpus."
             )
         own = Pretrained.open(settings.output) if resumes_pretrained(settings) else None
         # The hub may have changed or be out of reach, and the state will bring the weights.
         is_resumed = own is not None and own.origin.name == name
-        parent = own.untouched() if own and is_resumed else Pretrained.open(name)
+        parent = own.as_published() if own and is_resumed else Pretrained.open(name)
         parent = parent.for_corpus(languages, settings.task, settings.start.extend_vocab)
         if own and own.text.prompt and parent.text.prompt:
             parent = dataclasses.replace(parent, text=dataclasses.replace(parent.text, prompt=own.text.prompt))
@@ -137,6 +137,8 @@ def _grow(network: Any, rows: int) -> list[torch.nn.Parameter]:
     old = network.get_input_embeddings().num_embeddings
     if rows == old:
         return []
+    # Resizing ties the two matrices if the configuration says so, as Flan-T5's and mT5's wrongly do.
+    network.config.tie_word_embeddings = network.get_output_embeddings().weight is network.get_input_embeddings().weight
     network.resize_token_embeddings(rows, mean_resizing=False)
     matrices = [layer.weight for layer in (network.get_input_embeddings(), network.get_output_embeddings())]
     for matrix in matrices:

@@ -49,7 +49,7 @@ class PretrainedModel:
         pretrained = Pretrained.open(name)
         has_encoder = pretrained.description.config.is_encoder_decoder
         is_asked = languages.prompt or languages.source_lang or languages.target_lang
-        pretrained = pretrained.worded(languages, bool(has_encoder or pretrained.text.prompt or is_asked))
+        pretrained = pretrained.with_prompt(languages, bool(has_encoder or pretrained.text.prompt or is_asked))
         direction = pretrained.direction(languages)
         frame, tokenizers = pretrained.text.frame(direction), pretrained.text.tokenizers(direction)
         config = pretrained.config([frame], pretrained.tuning, direction)

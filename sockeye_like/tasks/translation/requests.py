@@ -40,7 +40,7 @@ class Request:
 
 def understood(request: Request, shape: TextShape) -> Request:
     """With the tag and the factors taken out of its text. Raises ValueError, with the cause."""
-    _check_phrases(request)
+    _check_phrases(request, request.target_prefix if shape.has_source else request.text)
     if not shape.has_source:
         if request.source_prefix or request.target_prefix:
             raise ValueError("a language model continues the text itself, and takes no prefix")
@@ -51,7 +51,7 @@ def understood(request: Request, shape: TextShape) -> Request:
     if shape.tags:
         tag, text = split_tag(text)
         check_tag(tag, shape)
-    text, *factors = [text, *request.factors] if request.factors else apart(text, source_count)
+    text, *factors = [text, *request.factors] if request.factors else split_factors(text, source_count)
     for name, words, lines in (
         ("factors", text, factors),
         ("source_prefix_factors", request.source_prefix, request.source_prefix_factors),
@@ -64,14 +64,14 @@ def understood(request: Request, shape: TextShape) -> Request:
     return dataclasses.replace(request, text=text, factors=factors, tag=tag)
 
 
-def _check_phrases(request: Request) -> None:
+def _check_phrases(request: Request, prefix: str) -> None:
     phrases = [*request.constraints, *request.avoid]
     if any(map(is_blank, phrases)):
         raise ValueError('a phrase in "constraints" or "avoid" is blank')
     if sum(map(len, request.constraints)) > _MOST_CHARACTERS or len(phrases) > _MOST_PHRASES:
         raise ValueError(f"the limit is {_MOST_PHRASES} phrases, and {_MOST_CHARACTERS:,} characters of constraints")
     for avoided, pattern in ((one, pattern_of(one)) for one in request.avoid):
-        if forced := next(filter(pattern.search, [*request.constraints, request.target_prefix]), None):
+        if forced := next(filter(pattern.search, [*request.constraints, prefix]), None):
             raise ValueError(f"{forced!r} is required, but {avoided!r} is to be avoided")
 
 
@@ -80,7 +80,7 @@ def check_tag(tag: str, shape: TextShape) -> None:
         raise ValueError(f"it must begin with one of the tags {' '.join(shape.tags)}, not with {tag!r}")
 
 
-def apart(line: str, factor_count: int) -> list[str]:
+def split_factors(line: str, factor_count: int) -> list[str]:
     """From ``word|factor|...`` tokens to a line of words and one for each factor."""
     if not factor_count:
         return [line]

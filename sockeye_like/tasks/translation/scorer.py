@@ -14,7 +14,7 @@ from sockeye_like.data.text.parallel_text import Row, split_tag, with_tag_on_tar
 from sockeye_like.data.text.unknown import UnknownTokens
 from sockeye_like.runtime.memory import explaining_out_of_memory
 from sockeye_like.tasks.translation.engine import Line
-from sockeye_like.tasks.translation.requests import apart, check_tag
+from sockeye_like.tasks.translation.requests import check_tag, split_factors
 from sockeye_like.tasks.translation.translator import Translator
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def row_of(translator: Translator, source: str, target: str, line: int) -> Row:
     if translator.tag_side:
         return with_tag_on_target(source, target, translator.tag_side)
     try:
-        sources, targets = map(apart, (source, target), translator.tokenizers.factor_counts)
+        sources, targets = map(split_factors, (source, target), translator.tokenizers.factor_counts)
     except ValueError as error:
         raise UserError(f"Line {line}: {error}.") from error
     return sources[0], targets[0], *sources[1:], *targets[1:]

@@ -8,6 +8,7 @@ import torch
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.losses.cross_entropy import SoftTargets
+from sockeye_like.models.number_types import cast_model
 from sockeye_like.models.protocol import TextModel, TextShape
 from sockeye_like.runtime.weight_files import digest_of_weights
 from sockeye_like.tasks.translation.batches import Framing, PairBatch
@@ -17,9 +18,10 @@ from sockeye_like.tasks.translation.options import TextSettings
 
 class Teachers:
     def __init__(self, settings: TextSettings) -> None:
-        (first, *_), languages = settings.languages.directions, settings.languages
-        source, target = (tuple(filter(None, [code])) for code in first)
-        languages = dataclasses.replace(languages, source_lang=source, target_lang=target)
+        languages = settings.languages
+        # A language would make a decoder-only model translate.
+        target = () if settings.task == "lm" else languages.target_lang[:1]
+        languages = dataclasses.replace(languages, source_lang=languages.source_lang[:1], target_lang=target)
         self._loaded = [(name, read_model(name, languages, None)) for name in settings.teacher.teacher_model or ()]
         self._models = [one.model.requires_grad_(False) for _, one in self._loaded]
         self._share = settings.teacher.teacher_share
@@ -64,7 +66,7 @@ class Teachers:
         for module in self._models:
             first = next(module.parameters())
             if (first.device, first.dtype) != (batch.target.device, dtype):
-                module.to(batch.target.device, dtype)
+                cast_model(module, batch.target.device, dtype)
             model = cast(TextModel, module)
             hidden = model(batch.source, batch.target)[0].flatten(0, 1).index_select(0, batch.places)
             predictors.append((hidden.to(dtype), model.output))

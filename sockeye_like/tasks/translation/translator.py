@@ -166,6 +166,8 @@ class Translator:
         limit = min(self.max_lengths[0], options.max_input_length or self.max_lengths[0])
         names = list(self.engine.lexicons)
         lexicon = names[0] if len(names) == 1 else request.restrict_lexicon or None
+        if self.shape.capacity and head[0] and len(head[0]) >= self.shape.capacity[0]:
+            raise UserError(f"Line {request.line}: its source prefix fills all of the model's positions. Shorten it.")
         room, pieces = max(1, limit - len(head[0])), []
         for start in range(0, len(ids[0]) if self.shape.has_source else 1, room):
             source = [before + own[start : start + room] for before, own in zip(head, ids, strict=True)]
