@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-#: Without a limit, a model whose blank is never likely would stay on one frame for ever.
+#: Without a limit, a model whose blank is never likely would stay on one frame forever.
 MOST_LABELS_A_FRAME = 5
 
 #: From (rows, 1, size) encoder states and (rows, hypotheses, size) predictor states to the classes' log-probabilities

@@ -9,12 +9,15 @@ import ctranslate2
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from sockeye_like import load
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.whisper_tokens import WhisperTokens
 from test import processes, runs
 from test.pretrained import tiny_speech
 from test.pretrained.test_tuning import train_as_worker
+from test.pretrained.tiny import numbered
 from test.pretrained.tiny_speech import RATE, Oracle, SpeechTuning, recordings
 
 AUGMENTED = (
@@ -65,6 +68,24 @@ def test_an_untouched_ctc_model_gives_the_text_of_transformers(name, published, 
     oracle, sounds = Oracle(published(name)), sounds_of(sung)
     ours = load(published(name)).transcribe(sounds, sample_rate=RATE, beam_size=1)
     assert all(ours) and ours == list(map(oracle.greedy, sounds))
+
+
+@pytest.mark.parametrize("blank", ["<s>", "[PAD]"])
+def test_the_blank_is_the_tokenizers_padding_whatever_its_name(blank, published, sung, tmp_path):
+    """Models from fairseq have <s> for it, and a <pad> that is never emitted."""
+    renamed, sounds = shutil.copytree(published("wav2vec2"), tmp_path / "renamed"), sounds_of(sung)
+    tokens = numbered(tmp_path / "vocab.json", (blank, "<pad>", "</s>", "<unk>", "|", *tiny_speech.LETTERS))
+    transformers.Wav2Vec2CTCTokenizer(tokens, pad_token=blank).save_pretrained(renamed)
+    ours = load(renamed).transcribe(sounds, sample_rate=RATE, beam_size=1)
+    assert ours == list(map(Oracle(published("wav2vec2")).greedy, sounds))
+
+
+def test_an_english_only_whisper_is_known_without_generation_settings(published):
+    tokenizer, generation = Oracle(published("whisper")).tokenizer, transformers.GenerationConfig()
+    english, multilingual = (
+        WhisperTokens(tokenizer, generation, transformers.WhisperConfig(vocab_size=size)) for size in (51864, 51865)
+    )
+    assert english.prompt("en") == [english.start, english.no_times] and len(multilingual.prompt("en")) == 4
 
 
 def test_whisper_gives_the_same_text_here_in_transformers_and_in_ctranslate2(tuned_whisper, sung, command, tmp_path):

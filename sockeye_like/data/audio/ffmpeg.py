@@ -108,7 +108,8 @@ class Decoder:
         for packet in self._container.demux(self._stream):
             try:
                 yield from packet.decode()
-            except av.InvalidDataError:
+            except av.FFmpegError:
+                # Not only InvalidDataError: the decoders of AAC and AC-3 have codes of their own for damage.
                 self._damaged += 1
                 if not self._cautions:
                     self._cautions.append("is damaged in places, which were skipped")
@@ -123,6 +124,8 @@ def _silence(count: int, channels: int) -> Iterator[Samples]:
 
 
 def _samples_of(frame: Any, channels: int) -> Samples:
+    if frame.format.name.startswith("s64"):
+        raise Undecodable("PyAV cannot convert its 64-bit integer samples")
     values = frame.to_ndarray()
     values = values.T if frame.format.is_planar else values.reshape(-1, channels)
     samples: Samples = np.ascontiguousarray(values, np.float32)

@@ -27,8 +27,7 @@ def archive_entry(key: str, matrix: NDArray[Any]) -> bytes:
 
 def matrix_shape(recording: Recording) -> tuple[int, int]:
     with _opened(recording) as matrix:
-        rows, columns = (len(range(size)[part]) for size, part in zip(matrix.shape, matrix.part, strict=True))
-    return rows, columns
+        return matrix.shape_of_part
 
 
 def read_matrix(recording: Recording) -> NDArray[Any]:
@@ -59,6 +58,9 @@ class _Matrix:
         size = columns * (rows * self._type.itemsize + (8 if self._kind == b"CM" else 0))
         if rows < 0 or not 0 <= columns <= _MOST_COLUMNS or file.tell() + size > os.fstat(file.fileno()).st_size:
             raise ValueError(f"the file cannot hold its matrix of {rows} x {columns}")
+        self.shape_of_part = len(range(rows)[part[0]]), len(range(columns)[part[1]])
+        if self.shape_of_part[0] and not self.shape_of_part[1]:
+            raise ValueError("its frames have no values")
 
     def values(self) -> NDArray[Any]:
         rows, columns = self.shape

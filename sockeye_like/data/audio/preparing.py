@@ -81,6 +81,9 @@ def settings_of(options: RecordingOptions, has_samples: bool = False) -> dict[st
     """Those that shape a prepared corpus, with a given file by its content."""
     settings = plain_values(options)
     settings = {name: settings[name] for name in _RECIPE}
+    # Release 0.1 had no such key, and its prepared data must still match.
+    if options.channel is not None:
+        settings["channel"] = options.channel
     if options.subwords.subword_model:
         settings["subword_model"] = digest_of(Subwords.read(options.subwords.subword_model).model)
     return settings | ({SAMPLES: True} if has_samples else {})

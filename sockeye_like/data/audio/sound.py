@@ -24,6 +24,8 @@ BLOCK = 2**18
 SILENT_PEAK = 1e-4
 #: Lossy codecs and mixing overshoot 1 a little.
 _LOUDEST_PEAK = 4
+#: It is above the scale of 32-bit integers, and energies below it cannot overflow float32.
+_LARGEST_SAMPLE = 2**40
 #: Unrelated channels keep one part in as many as there are, so this is far less.
 _CANCELLED_SHARE = 0.01
 
@@ -55,8 +57,8 @@ def mixed(blocks: Iterable[NDArray[Any]], channel: int | None, name: str, cautio
             if channel >= block.shape[1]:
                 raise Unreadable(f"{name} has no channel {channel}: it has {block.shape[1]}, and the first is 0")
             block = block[:, channel : channel + 1]
-        if not np.isfinite(block).all():
-            raise Unreadable(f"{name} holds samples that are not finite")
+        if not float(np.abs(block).max(initial=0)) < _LARGEST_SAMPLE:
+            raise Unreadable(f"{name} holds samples that are not finite, or too large to be sound")
         if len(samples := np.asarray(block.mean(1, dtype=np.float32))):
             peak, is_empty = max(peak, float(np.abs(samples).max())), False
             if block.shape[1] > 1:

@@ -13,14 +13,16 @@ _PAUSE_SECONDS = 0.3
 def pieces_of(sound: Sound, most_seconds: float) -> Iterator[tuple[float, Samples]]:
     """At least one piece, each with its start in seconds."""
     most, done = round(most_seconds * sound.rate), 0
-    held = np.zeros(0, np.float32)
+    held = [np.zeros(0, np.float32)]
     for block in sound.blocks:
-        held = np.concatenate((held, block))
-        while len(held) > most:
-            cut = _quietest(held[:most], most // 4, round(_PAUSE_SECONDS * sound.rate))
-            yield sound.start + done / sound.rate, held[:cut]
-            held, done = held[cut:], done + cut
-    yield sound.start + done / sound.rate, held
+        held.append(block)
+        while sum(map(len, held)) > most:
+            samples = np.concatenate(held) if len(held) > 1 else held[0]
+            cut = _quietest(samples[:most], most // 4, round(_PAUSE_SECONDS * sound.rate))
+            held = [samples[cut:]]
+            yield sound.start + done / sound.rate, samples[:cut]
+            done += cut
+    yield sound.start + done / sound.rate, np.concatenate(held)
 
 
 def _quietest(samples: Samples, earliest: int, width: int) -> int:

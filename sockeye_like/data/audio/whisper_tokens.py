@@ -11,7 +11,9 @@ from sockeye_like.data.text.languages import nearest_codes, own_code
 from sockeye_like.data.text.scripts import unspaced_characters
 from sockeye_like.data.text.vocabulary import vocabulary_name
 
-SECONDS_A_TIME = 0.02
+TIMESTAMP_SECONDS = 0.02
+#: It tells an English-only model whose generation settings are missing, or too old to say so.
+_ENGLISH_ONLY_CLASSES = 51864
 
 
 class WhisperTokens:
@@ -28,7 +30,7 @@ class WhisperTokens:
         named = ((re.fullmatch(r"<\|([a-z]{2,3})\|>", token), index) for token, index in self._ids.items())
         #: The English-only models have these tokens too, but were never given them.
         self.languages: dict[str, int] = {}
-        if getattr(generation, "is_multilingual", True):
+        if getattr(generation, "is_multilingual", self.classes != _ENGLISH_ONLY_CLASSES):
             self.languages = {match[1]: index for match, index in sorted(named, key=lambda one: one[1]) if match}
         #: What a search must never emit, and what it must not begin with
         self.banned = sorted({*(generation.suppress_tokens or ()), *range(self.end + 1, self.classes)} - {self.end})
@@ -46,7 +48,7 @@ class WhisperTokens:
         return [self.start, *task, *([] if has_times else [self.no_times])]
 
     def time(self, seconds: float) -> int:
-        return min(self.no_times + 1 + round(seconds / SECONDS_A_TIME), self.classes - 1)
+        return min(self.no_times + 1 + round(seconds / TIMESTAMP_SECONDS), self.classes - 1)
 
     def encode(self, text: str) -> list[int]:
         """A word begins with its space. Text that spells a special token stays text."""

@@ -46,7 +46,7 @@ class CtcModel(PretrainedModule):
 
 
 @torch.no_grad()
-def respell(network: Any, rows: Mapping[str, int], tokens: Sequence[str]) -> None:
+def replace_output_layer(network: Any, rows: Mapping[str, int], tokens: Sequence[str]) -> None:
     """Gives the output layer a row for each of `tokens`, of which the first is the blank. `rows` tells the old ones.
 
     A new letter starts as its other case if there is one, and else as the mean. Without old rows, all start at zero.

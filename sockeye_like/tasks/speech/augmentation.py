@@ -63,11 +63,11 @@ def at_speeds(features: Tensor, lengths: Tensor, speeds: Tensor, sample_rate: in
     features = _between(features, places, lengths)
     if sample_rate is None:
         return features, new_lengths
-    centres = mel_edges(sample_rate, features.size(2))[1:-1]
-    hertz = 700 * torch.from_numpy(centres / 1127).expm1().numpy()
-    places = torch.from_numpy((mel(hertz / speeds.numpy()[:, None]) - centres[0]) / (centres[1] - centres[0]))
-    places = places.to(features.dtype)
-    return _between(features.mT, places, torch.full_like(lengths, features.size(2))).mT, new_lengths
+    bins = features.size(2)
+    first, second = mel_edges(sample_rate, bins)[1:3]
+    mels = mel(mel_centers(sample_rate, bins) / speeds.numpy()[:, None])
+    places = torch.from_numpy((mels - first) / (second - first)).to(features.dtype)
+    return _between(features.mT, places, torch.full_like(lengths, bins)).mT, new_lengths
 
 
 def _between(values: Tensor, places: Tensor, lengths: Tensor) -> Tensor:

@@ -94,7 +94,7 @@ class SpeechJobSource:
             return identity | {"training recordings": self._training.fingerprint} | given
         with unchanging(Path(settings.prepared.prepared_data)):
             facts = Description.read(Path(settings.prepared.prepared_data))
-        stored = facts.recipe | {"sample_rate": facts.sample_rate}
+        stored = {"channel": None} | facts.recipe | {"sample_rate": facts.sample_rate}
         refuse_contradictions(
             settings.prepared.prepared_data, contradictions(stored, settings_of(settings.recordings), settings)
         )
@@ -136,9 +136,13 @@ class SpeechJobSource:
     @functools.cached_property
     def _validation(self) -> Listing:
         settings, prepared = self._settings, self._settings.prepared.prepared_data
-        rate = Description.read(Path(prepared)).sample_rate if prepared else self._training.commonest_rate
-        paths, recordings = [str(settings.data.validation_manifest)], settings.recordings
-        return Listing.read(paths, recordings.encoding, rate is None, recordings.channel)
+        if prepared:
+            facts = Description.read(Path(prepared))
+            rate, channel = facts.sample_rate, facts.recipe.get("channel")
+        else:
+            rate, channel = self._training.commonest_rate, settings.recordings.channel
+        paths = [str(settings.data.validation_manifest)]
+        return Listing.read(paths, settings.recordings.encoding, rate is None, channel)
 
     @functools.cached_property
     def _teacher(self) -> Teacher | None:

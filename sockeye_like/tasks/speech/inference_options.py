@@ -86,6 +86,10 @@ class RecognitionOptions(Options):
         if self.lexicon and self.changed("unknown_word_penalty"):
             yield "--unknown-word-penalty is for words outside a vocabulary, which --lexicon forbids."
 
+    def own_notes(self) -> Iterator[str]:
+        if self.lm and not self.arpa:
+            yield from self.without_effect("without an ARPA --lm", "unknown_word_penalty")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TranscribeSettings(CommandSettings):

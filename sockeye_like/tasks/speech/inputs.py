@@ -19,6 +19,8 @@ from sockeye_like.data.audio.sound import sound_of, sound_of_standard_input
 from sockeye_like.tasks.speech.inference_options import RecognitionOptions, TranscribeSettings
 from sockeye_like.tasks.speech.transcriber import Source, Transcriber
 
+_STDIN = "/dev/stdin"
+
 
 class CommandInput:
     """The manifest, the audio files and folders, or the raw samples on standard input of the transcribe command."""
@@ -28,8 +30,10 @@ class CommandInput:
         self._is_raw = not (settings.input or settings.audio)
         if settings.input:
             self.recordings = _listed(settings.input, settings.search, transcriber)
+        elif settings.audio:
+            self.recordings = _named(settings.audio, settings.search)
         else:
-            self.recordings = _named(settings.audio, settings.search) if settings.audio else [Recording("", "stdin")]
+            self.recordings = [Recording(_STDIN, "stdin")]
         transcriber.check_input(is_audio=not any(one.matrix for one in self.recordings))
 
     def sources(self) -> Iterable[Source]:
@@ -79,7 +83,7 @@ def _named(paths: Sequence[str], options: RecognitionOptions) -> list[Recording]
 
 
 def _files_of(path: str) -> list[str]:
-    return media_files(path) if os.path.isdir(path) else ["/dev/stdin" if path == "-" else path]
+    return media_files(path) if os.path.isdir(path) else [_STDIN if path == "-" else path]
 
 
 def _file(path: str, options: RecognitionOptions, transcript: str | None = None) -> Recording:

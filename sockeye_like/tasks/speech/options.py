@@ -143,8 +143,6 @@ class SpeechSettings(SequenceSettings):
             yield Conflict(
                 "For speech, --r-drop needs CTC. Add a --ctc-weight.", ["r_drop"], ["ctc_weight", "objective"]
             )
-        if self.prepared.prepared_data and self.changed("channel"):
-            yield "--channel is chosen when the data is prepared. Give it to prepare_data."
         message = "A batch of speech is set by --batch-frames, or else by --batch-type sentence and --batch-size."
         if self.batches.batch_type == "sentence":
             if self.changed("batch_frames"):

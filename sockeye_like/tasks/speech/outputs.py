@@ -31,6 +31,8 @@ def writing_results(
     if kind not in FORMATS:
         with writing_lines(output) as write:
             yield lambda recording, outcome: write([_line(recording, outcome, kind)])
+    elif not traits.sample_rate:
+        raise UserError(f"--output-type {kind} needs the audio: stored features do not tell where in it they lie.")
     elif traits.has_times:
         yield _Subtitles(output, kind, recordings).add
     else:

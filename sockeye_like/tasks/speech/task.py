@@ -50,14 +50,14 @@ class SpeechTask:
 
     def inputs(self, batch: SpeechBatch, training: bool) -> tuple[Tensor, ...]:
         augmentation, recognizer = self._options.augmentation, self._options.recognizer
-        features, lengths, jitter = batch.features, batch.lengths, 0
+        features, lengths, target, jitter = batch.features, batch.lengths, batch.target, 0
         if training and augmentation.speed_perturbation:
             speeds = 1 + augmentation.speed_perturbation * (2 * torch.rand(len(lengths)) - 1)
             speeds = torch.minimum(speeds, lengths / batch.least_lengths)
             features, lengths = at_speeds(features, lengths, speeds, self._sample_rate)
         if training and self._options.loss.r_drop:
             # Both views have the same speed, so that their frames match.
-            features, lengths, batch = features.repeat(2, 1, 1), lengths.repeat(2), batch.twice()
+            features, lengths, target = features.repeat(2, 1, 1), lengths.repeat(2), target.repeat(2, 1, 1)
         if training and self._conditions:
             features = self._conditions(features, lengths)
         kept = torch.ones_like(features)
@@ -75,7 +75,7 @@ class SpeechTask:
             jitter = recognizer.frames_in_one * int(torch.randint(-most, most + 1, ()))
         arranged = self.model.arranged(normalized, lengths, jitter)
         if recognizer.reads_labels:
-            return *arranged, batch.target
+            return *arranged, target
         if training and self._teacher:
             return *arranged, *self._teacher.upper_layers(features, lengths, kept)
         return arranged
@@ -85,6 +85,7 @@ class SpeechTask:
         logits = None if ctc is None else ctc(states.to(ctc.weight.dtype))
         if logits is None or len(states) == len(batch.lengths):
             return self._loss(outputs, logits, batch)
+        # With --r-drop, `inputs` has given the model each row twice.
         both, real = self._loss(outputs, logits, batch.twice()), is_real(outputs[1], states.size(1))
         total = both.total + self._options.loss.r_drop * consistency_loss(logits, real)
         return Loss(total / 2, len(batch.places), None if both.nll is None else both.nll / 2)

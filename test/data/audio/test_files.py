@@ -120,6 +120,21 @@ def test_damage_is_told(tmp_path, text_file):
         read(tmp_path / "slow.wav")
 
 
+def test_damage_is_skipped_whatever_the_decoder_calls_it(tmp_path, text_file):
+    content = bytearray(encode(tmp_path / "a.ac3", SOUND, RATE, "ac3").read_bytes())
+    content[40_000:42_000] = np.random.default_rng(0).bytes(2000)
+    samples, cautions = read(text_file(bytes(content), "holed.ac3"))
+    assert len(samples) > 7.7 * RATE and "is damaged in places, which were skipped" in cautions
+
+
+def test_samples_that_cannot_be_used_are_refused(tmp_path):
+    with pytest.raises(Unreadable, match="64-bit integer samples"):
+        read(encode(tmp_path / "a.nut", SOUND, RATE, "pcm_s64le"))
+    soundfile.write(tmp_path / "a.wav", SOUND * 1e30, RATE, "FLOAT")
+    with pytest.raises(Unreadable, match="too large to be sound"):
+        read(tmp_path / "a.wav")
+
+
 def test_a_playlist_opens_no_other_file_and_no_address(tmp_path, text_file):
     encode(tmp_path / "other.aac", SOUND, RATE, "aac", "adts")
     with socket.create_server(("127.0.0.1", 0)) as server:

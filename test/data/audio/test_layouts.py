@@ -83,6 +83,7 @@ def test_a_rows_channel_wins_over_the_flag(tmp_path, name, files):
         ("m.csv", {"m.csv": "wav,words\na,b"}, "It has wav, words"),
         ("c.json", {"c.json": lines({"tracks": [], "type": "MixedCut"})}, "line 1: this cut is mixed"),
         ("c.json", {"c.json": lines(cut(1, "a"), cut(2, "a", start="x"))}, "line 2: this is not one of lhotse's"),
+        ("c.json", {"c.json": lines(cut("\0", "a"))}, "its source names no file"),
         (
             "c.json",
             {"c.json": lines(cut(1, "a", recording={"sources": [{"type": "command", "channels": [0]}]}))},

@@ -1,4 +1,6 @@
 import gzip
+import os
+import threading
 
 import pytest
 
@@ -30,6 +32,16 @@ def test_every_way_of_saving_gives_the_same_recordings(tmp_path, text_file, name
         (f"{tmp_path}/x/a.wav", 'say "hé", then', 0.5, 2),
         (f"{tmp_path}/b.wav", "007", 0, None),
     ]
+
+
+def test_a_named_pipe_is_opened_once(tmp_path):
+    os.mkfifo(pipe := tmp_path / "nemo.json")
+    found = []
+    reader = threading.Thread(target=lambda: found.extend(read(pipe)), daemon=True)
+    reader.start()
+    pipe.write_bytes(SAVED["nemo.json"])
+    reader.join(10)
+    assert [one.text for one in found] == ['say "hé", then', "007"]
 
 
 def test_a_spreadsheets_unicode_text(text_file):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sockeye_like.data.audio.whisper_tokens import SECONDS_A_TIME
+from sockeye_like.data.audio.whisper_tokens import TIMESTAMP_SECONDS
 from sockeye_like.data.audio.whisper_windows import Clip, Layout
 from sockeye_like.tasks.speech.pretrained.folder import PretrainedSpeech
 from sockeye_like.tasks.speech.pretrained.whisper_recognition import without_loop
@@ -30,7 +30,7 @@ def test_every_recording_is_taught_once_with_the_times_of_its_sound(tokens, in_w
             assert row.inputs[2:] == row.labels[1:-1] and row.labels[-1] == tokens.end
             for start, number, end in zip(row.inputs, row.inputs[1:], row.inputs[2:], strict=False):
                 if number < tokens.end and tokens.no_times not in row.inputs:
-                    first, last = (round((one - tokens.time(0)) * SECONDS_A_TIME * RATE) for one in (start, end))
+                    first, last = (round((one - tokens.time(0)) * TIMESTAMP_SECONDS * RATE) for one in (start, end))
                     assert (last - first) / RATE == pytest.approx(number / 10, abs=0.12)
                     energy, timed = np.square(row.samples[first:last]).sum(), timed + 1
                     assert energy == pytest.approx(np.square(beep(number).samples).sum(), rel=0.01)

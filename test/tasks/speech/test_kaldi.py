@@ -84,6 +84,7 @@ def test_a_table_segments_and_stored_features_train_the_same_model(run, command,
     assert "would be lost" in command(f"transcribe -m {audio.folder} -i {validation} -o {validation}/text").err
     with pytest.raises(UserError, match="lists audio, but the training data is stored features"):
         run.beside("mixed").train(f"--manifest {training}/feats.scp")
+    assert "needs the audio" in command(f"transcribe -m {stored.folder} -i {validation} --output-type srt").err
     write_features(validation, {"u0": np.zeros((50, 9), np.float32)})
     assert "line 1: a frame has 9 values" in command(f"transcribe -m {stored.folder} -i {validation}").err
 
@@ -97,9 +98,12 @@ def test_a_table_segments_and_stored_features_train_the_same_model(run, command,
         ({"wav.scp": "b b.wav"}, "text, line 1: .*wav.scp has no a"),
         ({"wav.scp": "a"}, "line 1: it names no file"),
         ({"wav.scp": "r a.wav", "segments": "a r 2 1"}, "segments, line 1: .*a later end"),
-        ({"wav.scp": "r a.wav", "segments": "a s 1 2"}, "wav.scp has no s"),
+        ({"wav.scp": "r a.wav", "segments": "a s 1 2"}, "wav.scp names no file for s"),
         ({"feats.scp": "a x.ark:2", "x.ark": "a  [ 1 2 ]"}, "copy-feats makes a text archive binary"),
         ({"feats.scp": "a x.ark", "x.ark": "\0BFM \4\x7f\x7f\x7f\x7f\4\1\0\0\0"}, "cannot hold its matrix"),
+        ({"feats.scp": "a x.ark", "x.ark": "\0BFM \4\2\0\0\0\4\0\0\0\0"}, "its frames have no values"),
+        ({"feats.scp": "a x.ark[:,1:2]", "x.ark": "\0BFM \4\1\0\0\0\4\1\0\0\0...."}, "its frames have no values"),
+        ({"wav.scp": "r", "segments": "a r 0 1"}, "wav.scp names no file for r"),
         ({"wav.scp": "a a.wav", "text": "a hello\rb there\r"}, "text: its lines end in CR alone"),
         ({}, "holds no audio or video files, and no wav.scp"),
     ],

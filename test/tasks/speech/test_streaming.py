@@ -80,6 +80,14 @@ def test_raw_samples_on_standard_input_show_on_a_terminal_before_they_end(learne
     assert child.returncode == 0 and json.loads(output)["text"] == expected
 
 
+def test_subtitles_of_standard_input_go_into_a_folder(learned, tmp_path, command, monkeypatch):
+    (tmp_path / "raw").write_bytes((song(3, 8000)[1] * 32767).astype("<i2").tobytes())
+    with (tmp_path / "raw").open() as raw:
+        monkeypatch.setattr(sys, "stdin", raw)
+        result = command(f"transcribe -m {learned('ctc-crf').folder} --streaming --output-type srt -o {tmp_path}")
+    assert result.status == 0 and "-->" in (tmp_path / "stdin.srt").read_text()
+
+
 def test_a_whole_utterance_model_cannot_stream(learned, command):
     assert "Train one with --chunk-frames" in command(f"transcribe -m {learned('ctc').folder} --streaming").err
     with pytest.raises(UserError, match="cannot stream"):

@@ -156,6 +156,21 @@ def test_a_channel_is_chosen_and_doubtful_audio_is_counted(run):
     assert np.array_equal(corpus.features_of(24), corpus.features_of(0))
 
 
+def test_validation_takes_the_channel_of_prepared_data(run, command):
+    for path in run.corpus.glob("*/*.wav"):
+        samples, rate = soundfile.read(path)
+        soundfile.write(path, np.stack((samples[::-1], samples), 1), rate)
+    data, repeated, plain = run.corpus / "prepared", run.beside("repeated"), run.beside("plain")
+    line = f"prepare_data --task speech --manifest {run.corpus}/train.tsv --num-mel-bins 16 --channel 1 -o {data}"
+    assert command(line).status == 0
+    plain.train("--channel 1 --max-updates 1")
+    run.train(f"--prepared-data {data} --max-updates 1")
+    assert_same_run(run, plain)
+    repeated.train(f"--prepared-data {data} --channel 1 --max-updates 1")
+    with pytest.raises(UserError, match="--channel was 1 there, but is 0 here"):
+        run.beside("other").train(f"--prepared-data {data} --channel 0")
+
+
 def test_noise_from_a_folder_must_stay_the_same(run):
     (folder := run.corpus / "noise").mkdir()
     soundfile.write(folder / "a.wav", np.random.default_rng(0).normal(0, 0.1, 8000), 8000)

@@ -95,6 +95,6 @@ def _segment(rest: str, files: _Table, table: str) -> Recording:
         raise ValueError(
             "a segment is an utterance, a recording, a start and a later end in seconds, and perhaps a channel's number"
         )
-    if key not in files:
-        raise ValueError(f"{_AUDIO} has no {key}")
+    if key not in files or not files[key][1]:
+        raise ValueError(f"{_AUDIO} names no file for {key}")
     return Recording(located(files[key][1], table), start=start, end=None if end == -1 else end, channel=channel)

@@ -1,6 +1,7 @@
 """lhotse's cuts. Each supervision is one recording."""
 
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,8 @@ from sockeye_like.data.lines import is_blank, read_entry_lines, split_tokens
 
 
 def has_cuts(path: str, encoding: str) -> bool:
-    if ending_of(path) not in JSON_LINES:
+    """A pipe can be read only once, so it is taken for a table."""
+    if ending_of(path) not in JSON_LINES or not os.path.isfile(path):
         return False
     try:
         first = json.loads(next((line for line in read_entry_lines(path, encoding) if not is_blank(line)), ""))
@@ -49,7 +51,10 @@ def _recordings(cut: Any, path: str, line: int) -> Iterator[Recording]:
         if not (-1e-3 < start < 1e9 and 0 <= duration < 1e9):
             raise ValueError("a time is out of range")
         name, text = str(part["id"]), " ".join(split_tokens(part.get("text") or ""))
+        # JSON can spell half of a surrogate pair, which no output can take.
         (name + text + sources[0]["source"]).encode()
+        if not sources[0]["source"] or "\0" in sources[0]["source"]:
+            raise ValueError("its source names no file")
         channel = sources[0]["channels"].index(channels[0]) if len(channels) < len(sources[0]["channels"]) else None
         file = located(sources[0]["source"], path)
         yield Recording(file, name, text, max(0.0, start), start + duration, channel, path, line)

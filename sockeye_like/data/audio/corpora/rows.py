@@ -103,6 +103,7 @@ def _objects(lines: Iterator[str], path: str, columns: Collection[str]) -> Itera
             # Numbers keep their spelling, since a transcript may be one.
             entry = json.loads(line, parse_int=str, parse_float=str)
             cells = {name.lower(): _cell(value) for name, value in entry.items() if name.lower() in columns}
+            # JSON can spell half of a surrogate pair, which no output can take.
             "".join(cells.values()).encode()
         except (ValueError, RecursionError, AttributeError) as error:
             raise UserError(

@@ -25,7 +25,7 @@ from sockeye_like.data.text.vocabulary import RESERVED, Vocabulary
 from sockeye_like.models.lora import load_whole_weights
 from sockeye_like.models.pretrained.hub import ModelFiles
 from sockeye_like.models.pretrained.speech_description import SpeechDescription
-from sockeye_like.models.pretrained.wav2vec2 import SYMBOL_IDS, CtcModel, respell
+from sockeye_like.models.pretrained.wav2vec2 import SYMBOL_IDS, CtcModel, replace_output_layer
 from sockeye_like.models.pretrained.whisper import WhisperModel
 from sockeye_like.runtime.weight_files import BEST_NAME, params_name
 from sockeye_like.tasks.speech.pretrained.ctc import CtcRecognizer
@@ -105,7 +105,7 @@ class PretrainedSpeech:
             raise UserError(f"{self.origin.name} has no checkpoints, since it was not trained here.")
         network = description.published_network(self.origin, dtype)
         if isinstance(units, Units):
-            respell(network, _published_rows(description), units.vocabulary.tokens)
+            replace_output_layer(network, _published_rows(description), units.vocabulary.tokens)
         return network
 
     def with_language(self, wanted: str | None) -> "PretrainedSpeech":
@@ -142,11 +142,17 @@ def _published_units(description: SpeechDescription) -> Units:
 
 
 def _published_rows(description: SpeechDescription) -> dict[str, int]:
-    """Each token's row in the output layer, by our spelling."""
+    """Each token's row in the output layer, under our name for it."""
     if (tokenizer := description.tokenizer) is None:
         return {}
     symbols = tokenizer.pad_token, tokenizer.unk_token, tokenizer.bos_token, tokenizer.eos_token
-    ours = {**dict(zip(symbols, RESERVED, strict=True)), str(tokenizer.word_delimiter_token): SPACE, " ": SPACE}
+    # The padding is the blank, even if it has a second role, as <s> has in models from fairseq.
+    ours = {str(tokenizer.word_delimiter_token): SPACE, " ": SPACE}
+    ours |= reversed(list(zip(symbols, RESERVED, strict=True)))
     rows = sorted(tokenizer.get_vocab().items(), key=lambda entry: entry[1])
-    spell = str.lower if tokenizer.do_lower_case else str
-    return {ours.get(token, spell(token)): row for token, row in rows if row < description.config.vocab_size}
+    in_case = str.lower if tokenizer.do_lower_case else str
+    return {
+        ours.get(token, in_case(token)): row
+        for token, row in rows
+        if row < description.config.vocab_size and (token in ours or token not in RESERVED)
+    }

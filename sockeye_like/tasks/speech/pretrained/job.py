@@ -15,7 +15,7 @@ from sockeye_like.data.audio.units import Units
 from sockeye_like.data.feed import ShuffledFeed, sorted_batches
 from sockeye_like.models.pretrained.attention import use_fast_attention
 from sockeye_like.models.pretrained.module import in_our_terms
-from sockeye_like.models.pretrained.wav2vec2 import CtcModel, respell
+from sockeye_like.models.pretrained.wav2vec2 import CtcModel, replace_output_layer
 from sockeye_like.models.pretrained.whisper import WhisperModel
 from sockeye_like.nn.fast_paths import swap_for_training
 from sockeye_like.tasks.freezing import parameter_counts
@@ -61,7 +61,7 @@ class Tuning:
         set_dropout(description.config, settings, settings.recognizer.model)
         self._dtype = getattr(torch, settings.start.lora.lora_base_dtype)
         self._network = description.empty_network(self._dtype) if is_resumed else parent.network(self._dtype)
-        self._rows = parent.units.vocabulary.tokens if isinstance(parent.units, Units) and not is_resumed else ()
+        self._old_tokens = parent.units.vocabulary.tokens if isinstance(parent.units, Units) and not is_resumed else ()
         commit = f", commit {parent.origin.revision}" if parent.origin.revision else ""
         self.identity = f"{type(self._network).__name__} of width {description.config.hidden_size}{commit}"
 
@@ -104,7 +104,8 @@ class Tuning:
         tuned, network, description = self.parent, self._network, self.parent.description
         if isinstance(tuned.units, Units):
             tuned = dataclasses.replace(tuned, units=training.units)
-            respell(network, {token: row for row, token in enumerate(self._rows)}, training.units.vocabulary.tokens)
+            old_rows = {token: row for row, token in enumerate(self._old_tokens)}
+            replace_output_layer(network, old_rows, training.units.vocabulary.tokens)
             return tuned, CtcTask(CtcModel(network).computing_in(self._dtype), description)
         use_fast_attention(network)
         model, tokens = WhisperModel(network).computing_in(self._dtype), tuned.units

@@ -15,7 +15,7 @@ from torch import Tensor
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.loudness import is_steady
 from sockeye_like.data.audio.sound import Samples
-from sockeye_like.data.audio.whisper_tokens import SECONDS_A_TIME, WhisperTokens
+from sockeye_like.data.audio.whisper_tokens import TIMESTAMP_SECONDS, WhisperTokens
 from sockeye_like.models.pretrained.speech_description import SpeechDescription
 from sockeye_like.models.pretrained.whisper import WhisperModel
 from sockeye_like.nn.fast_paths import copy_for_decoding
@@ -62,7 +62,9 @@ class Whisper(abc.ABC):
     def __init__(self, description: SpeechDescription, tokens: WhisperTokens, language: str | None) -> None:
         self.description, self.tokens, self._language = description, tokens, language
         self.rate, seconds = int(description.extractor.sampling_rate), description.extractor.chunk_length
-        self.traits = Traits(self.rate, 0, seconds, SECONDS_A_TIME, has_times=True, ctc_units=None, takes_language=True)
+        self.traits = Traits(
+            self.rate, 0, seconds, TIMESTAMP_SECONDS, has_times=True, ctc_units=None, takes_language=True
+        )
 
     def input_of(self, samples: Samples) -> Samples:
         return samples if len(samples) >= _LEAST_SECONDS * self.rate else samples[:0]
@@ -82,7 +84,7 @@ class Whisper(abc.ABC):
         return _LEAST_LIMIT + round(_TOKENS_A_SECOND * len(sound) / self.rate)
 
     def frames(self, sound: Samples) -> int:
-        return max(1, round(len(sound) / self.rate / SECONDS_A_TIME))
+        return max(1, round(len(sound) / self.rate / TIMESTAMP_SECONDS))
 
     @abc.abstractmethod
     def searcher(self, language: str | None, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
@@ -187,7 +189,7 @@ class _WhisperRecognition:
                 caution = "made Whisper loop. The repeats are left out, and words after them may be missing"
         spans, probabilities = heard.align(ids)
         spans[0] = max(0, spans[0][1] - _MOST_FIRST_FRAMES), spans[0][1]
-        words = timed_words(tokens.words(ids), spans, probabilities, SECONDS_A_TIME)
+        words = timed_words(tokens.words(ids), spans, probabilities, TIMESTAMP_SECONDS)
         text = " ".join(tokens.decode(ids).split())
         return Recognized(text, words, heard.log_probability, caution=caution, language=heard.language or "en")
 
