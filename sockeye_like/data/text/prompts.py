@@ -42,6 +42,10 @@ class Prompt:
         endings = [token for token in tokenizer.get_added_vocab() if closing.startswith(token)]
         return cls(asked, max(endings, key=len, default=tokenizer.eos_token))
 
+    @property
+    def names_languages(self) -> bool:
+        return "{source_lang}" in self.template or "{target_lang}" in self.template
+
     def around_source(self, direction: Direction) -> tuple[str, str]:
         """The text before the source, and that after it."""
 
