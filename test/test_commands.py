@@ -26,6 +26,14 @@ def test_help_and_flag_errors_need_no_heavy_import(name, flag, status):
     assert f"usage: sockeye-like {name}" in result.stdout or f"{flag} is not a flag of {name}" in result.stderr
 
 
+@pytest.mark.parametrize("export", ["native", "ctranslate2"])
+def test_translating_leaves_out_the_import_of_torchs_compiler(export):
+    pytest.importorskip("ctranslate2")
+    folder = ROOT / "test/fixtures/exports"
+    result = python("-X", "importtime", "-m", "sockeye_like.translate", "-m", folder / export, "-i", folder / "input")
+    assert result.returncode == 0 and result.stdout and not re.search(r"\| +torch._dynamo\b", result.stderr)
+
+
 def test_the_help_of_train_is_short_and_shows_more_on_request(command):
     def flags(words):
         return set(re.findall(r"^  (--[\w-]+)", command(f"train {words}").out, re.MULTILINE)) - {"--config"}

@@ -165,11 +165,11 @@ def test_sentences_and_what_lies_between_them():
     assert segmented("我来。你走。", [], True, "zh").join(["I come.", "You go."]) == "I come. You go."
 
 
-@pytest.mark.parametrize("part", ["word <b>x</b> {a} ", "狗", "<b>", "<!--"])
+@pytest.mark.parametrize("part", ["word <b>x</b> {a} ", "狗", "<b>", "<!--", "{}", "a%s"])
 def test_an_endless_sentence_with_spans_is_cut(part):
     line = f"a {part * (30_000 // len(part))} {{b}} c"
     parts = segmented(line, find_spans(line), False, None)
-    assert all(len(one.original) < 6100 for one in parts.sentences)
+    assert all(len(one.original) < 6100 and len(one.spans) <= 110 for one in parts.sentences)
     assert parts.join([one.original for one in parts.sentences]).replace(" ", "") == line.replace(" ", "")
 
 

@@ -102,6 +102,11 @@ def test_spans_come_through_beside_a_prefix(model):
     assert output.startswith("Der {x}") and re.findall(r"\{x\}|</?b>", output) == ["{x}", "<b>", "</b>"]
 
 
+def test_a_line_with_very_many_spans_is_cut_even_beside_a_prefix(model):
+    (output,) = model.translate(["The dog " + "{}" * 3000], target_prefixes=["Der"])
+    assert output.startswith("Der") and output.count("{}") == 3000
+
+
 def test_capitals_and_title_case(model):
     assert model.translate([LINE.title()]) == [TRANSLATION]
     assert model.translate([f"<b>{LINE.upper()}</b>"]) == [f"<b>{TRANSLATION.upper()}</b>"]

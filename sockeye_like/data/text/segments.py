@@ -14,8 +14,8 @@ from sockeye_like.data.text.spans import Kind, Span, partners, stand_in
 _SPACES = regex.compile(r"\s+")
 #: Without the semicolon, html.unescape would also read the "&not" of "R&notes".
 _ENTITY = regex.compile(r"&#?\w{1,32};")
-#: Placing spans takes memory by the square of a sentence's length.
-_MOST_CHARACTERS = 6000
+#: Placing spans takes memory by the square of a sentence's length, and time by that times their number.
+_MOST_CHARACTERS, _MOST_SPANS = 6000, 100
 
 
 @dataclass(frozen=True)
@@ -86,13 +86,19 @@ def segmented(line: str, spans: Sequence[Span], splits: bool, language: str | No
     return SegmentedLine(sentences, glue)
 
 
+def fits_a_sentence(text: str, spans: Sequence[Span]) -> bool:
+    return not spans or (len(text) <= _MOST_CHARACTERS and len(spans) <= _MOST_SPANS)
+
+
 def _closer(cuts: Sequence[int], bare: str, spans: Sequence[Span], starts: Sequence[int]) -> Iterator[int]:
-    """With further cuts where they are too far apart: at a space if there is one, and never within a span."""
+    """With further cuts where a sentence would not fit: at a space if there is one, and never within a span."""
     last = 0
     for cut in cuts:
-        while cut - last > _MOST_CHARACTERS:
-            end = last + _MOST_CHARACTERS
-            last = bare.rfind(" ", end - 200, end) + 1 or end
+        while True:
+            one_too_many = bisect.bisect_left(starts, last) + _MOST_SPANS
+            if (end := min([last + _MOST_CHARACTERS, *starts[one_too_many : one_too_many + 1]])) >= cut:
+                break
+            last = bare.rfind(" ", max(last, end - 200), end) + 1 or end
             last = max([last, *(span.end for span in spans[: bisect.bisect_left(starts, last)][-1:])])
             yield min(last, cut)
         yield (last := cut)

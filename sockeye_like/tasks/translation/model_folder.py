@@ -20,6 +20,7 @@ from sockeye_like.models.convert.sockeye import in_our_layout
 from sockeye_like.models.encoder_decoder import EncoderDecoder, LengthTask, ModelShape, Prepending
 from sockeye_like.models.lora import load_whole_weights
 from sockeye_like.nn.embedding import Factor
+from sockeye_like.runtime.meta_weights import needing_weights, on_meta_unless_needed
 from sockeye_like.runtime.weight_files import BEST_NAME, Weights, belonging_to_the_config, params_name
 from sockeye_like.tasks.table import task_of
 from sockeye_like.tasks.translation.batches import OwnFraming
@@ -156,12 +157,11 @@ class StoredModel:
         config = dataclasses.replace(config, shape=shape)
         if clamp:
             shape = dataclasses.replace(shape, options=dataclasses.replace(shape.options, clamp_to_dtype=True))
-        if not with_weights:
-            with torch.device("meta"):
-                return cls(EncoderDecoder(shape), config, tokenizers, "float32")
         # Building a model draws its first weights; the caller's random stream is left alone.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), needing_weights(with_weights), on_meta_unless_needed():
             model = EncoderDecoder(shape).eval()
+        if not with_weights:
+            return cls(model, config, tokenizers, "float32")
         path = folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
         weights = in_our_layout(load_whole_weights(path), shape.options, model.state_dict().keys(), path)
         with belonging_to_the_config(path):

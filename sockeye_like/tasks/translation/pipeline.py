@@ -15,7 +15,7 @@ from sockeye_like.data.lines import LINES_NAMED, describe_lines, is_blank
 from sockeye_like.data.text.casing import in_ordinary_case
 from sockeye_like.data.text.glossary import Glossary
 from sockeye_like.data.text.restoring import is_intact, restored
-from sockeye_like.data.text.segments import SegmentedLine, Sentence, masked, segmented
+from sockeye_like.data.text.segments import SegmentedLine, Sentence, fits_a_sentence, masked, segmented
 from sockeye_like.data.text.sentences import can_split_sentences, may_be_paragraph
 from sockeye_like.data.text.spans import Kind, Span, find_spans, stand_in
 from sockeye_like.data.text.unknown import UnknownTokens
@@ -115,13 +115,16 @@ class Pipeline:
             return SegmentedLine([Sentence(text, text)], ["", ""])
         spans = find_spans(text, self._patterns) if self._protects else []
         spans = [span for span in spans if not self._is_in_a_phrase(span, request)]
+        fits = fits_a_sentence(text, spans)
         # There is no telling how many sentences a prefix covers.
-        if request.target_prefix and request.keep_target_prefix:
+        if request.target_prefix and request.keep_target_prefix and fits:
             return SegmentedLine([masked(text, spans)], ["", ""])
         if self._lacks_splitter and may_be_paragraph(text):
             self._unsplit, self._first_unsplit = self._unsplit + 1, [*self._first_unsplit, request.line][:LINES_NAMED]
         line = segmented(text, spans, self._splits and not self._lacks_splitter, self._translator.traits.direction[0])
-        return line if line.sentences or not request.constraints else SegmentedLine([masked(text, spans)], ["", ""])
+        if request.constraints and not line.sentences and fits:
+            return SegmentedLine([masked(text, spans)], ["", ""])
+        return line
 
     def _is_in_a_phrase(self, span: Span, request: Request) -> bool:
         """Then the search keeps it, together with the words around it."""
