@@ -64,4 +64,5 @@ def test_damaged_folders(trained, tmp_path):
     assert "another model" in refusal("params.best", lambda path: torch.save({"a": torch.ones(1)}, path))
     assert "has format 3" in refusal("config", lambda path: path.write_text("format: 3"))
     assert "is damaged" in refusal("config", lambda path: path.write_text("format: 1"))
+    assert "is damaged" in refusal("config", lambda path: path.write_text("[" * 1000))
     assert "vocab.trg.0.json is missing" in refusal("vocab.trg.0.json", os.remove)

@@ -42,7 +42,7 @@ def reading_config(folder: Path) -> Iterator[tuple[dict[str, Any], Path]]:
             raise UserError(f"{path} has format {content['format']}, but this release reads up to {FORMAT}. Upgrade.")
         check_model_files(folder)
         yield content, path
-    except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:
+    except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise UserError(f"{path} is damaged ({type(error).__name__}: {error}). Copy it again.") from error
 
 

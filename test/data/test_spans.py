@@ -169,7 +169,7 @@ def test_sentences_and_what_lies_between_them():
 def test_an_endless_sentence_with_spans_is_cut(part):
     line = f"a {part * (30_000 // len(part))} {{b}} c"
     parts = segmented(line, find_spans(line), False, None)
-    assert all(len(one.original) < 6100 and len(one.spans) <= 110 for one in parts.sentences)
+    assert all(len(one.original) < 3100 and len(one.spans) <= 110 for one in parts.sentences)
     assert parts.join([one.original for one in parts.sentences]).replace(" ", "") == line.replace(" ", "")
 
 

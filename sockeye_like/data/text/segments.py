@@ -15,7 +15,7 @@ _SPACES = regex.compile(r"\s+")
 #: Without the semicolon, html.unescape would also read the "&not" of "R&notes".
 _ENTITY = regex.compile(r"&#?\w{1,32};")
 #: Placing spans takes memory by the square of a sentence's length, and time by that times their number.
-_MOST_CHARACTERS, _MOST_SPANS = 6000, 100
+_MOST_CHARACTERS, _MOST_SPANS = 3000, 100
 
 
 @dataclass(frozen=True)
