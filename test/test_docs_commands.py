@@ -4,7 +4,9 @@ The tutorial is run whole, by test_tutorial.py.
 """
 
 import gzip
+import itertools
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -47,6 +49,8 @@ def write_inputs(commands):
         encode(name, *soundfile.read("val/0.wav", dtype="float32"), "aac", video="talk" in name)
     for name in ("chapter.txt", "recordings/one.txt"):
         Path(name).write_text("One.\n")
+    for number, ending in itertools.product(range(39 * ("recordings/ --validation-size" in commands)), ("m4a", "txt")):
+        shutil.copy(f"recordings/one.{ending}", f"recordings/{number}.{ending}")
     Path("memory.tmx").write_text(tmx([(f"Dog {number}.", f"Hund {number}.") for number in range(2000)]))
     Path("page.txt").write_text("two <b>dogs</b> play with ACME-7 .\n")
     Path("terms.tsv").write_text("dogs\tman\n")

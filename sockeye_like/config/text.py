@@ -95,7 +95,7 @@ class CorpusOptions(Options):
     )  # fmt: skip
     encoding: str = encoding_option()
     clean: bool = option(False, kinds.SWITCH, "Drop the pairs that the data report finds fault with, and list them.")
-    validation_size: int = option(0, kinds.integer(0), "Hold out this many pairs as the validation data.")
+    validation_size: int = option(0, kinds.integer(0), "Hold out this many examples as the validation data.")
     text_augmentation: float = option(
         0.0,
         kinds.real("from 0 to 1", lambda share: 0 <= share <= 1),

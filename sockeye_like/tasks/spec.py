@@ -67,8 +67,6 @@ class SequenceSettings(TaskSettings):
         "max_num_epochs max_updates",
         "Speed and memory": "amp activation_checkpointing parallel use_cpu",
     }
-    #: The settings that name the training data. Those of the validation data have ``validation_`` before them.
-    data_names: ClassVar[tuple[str, ...]] = ()
 
     prepared: PreparedOptions = group(PreparedOptions)
     batches: OrderOptions = group(OrderOptions)
@@ -90,15 +88,8 @@ class SequenceSettings(TaskSettings):
         return {}
 
     def data_errors(self) -> Iterator[str]:
-        values, flags = flat_values(self), " and ".join(map(flag, self.data_names))
-        is_named = [bool(values[name]) for name in self.data_names]
-        if self.prepared.prepared_data and any(is_named):
-            yield f"Give either --prepared-data or {flags}, not both."
-        if not self.prepared.prepared_data and not all(is_named):
-            yield f"Give the training data with {flags}, or with --prepared-data."
-        for name in self.data_names:
-            if not values[f"validation_{name}"]:
-                yield f"--validation-{name} is required."
+        """Whether the flags name training and validation data, each in one way."""
+        raise NotImplementedError
 
     def own_errors(self) -> Iterator[str]:
         yield from super().own_errors()

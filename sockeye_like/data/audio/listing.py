@@ -3,9 +3,11 @@
 import collections
 import functools
 import hashlib
+import heapq
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.corpora.manifest import read_manifest
@@ -28,8 +30,8 @@ class Listing:
     #: Of audio; for stored features it is None, and they have the next instead
     commonest_rate: int | None
     stored_bins: int | None
-    #: Of each row's text, length and rate, and of the size of its file. Reading all audio would take too long.
-    fingerprint: str
+    #: Each row's text, length and rate, and the size of its file. Reading all audio would take too long.
+    identities: Sequence[bytes]
 
     @classmethod
     def read(
@@ -42,7 +44,7 @@ class Listing:
             recordings += own
         if len({one.matrix is None for one in recordings}) > 1:
             raise UserError(f"{name}: some list audio and some stored features. Give all in one form.")
-        seconds, sizes, problems, digest = list[float](), list[int](), [], hashlib.sha256()
+        seconds, sizes, problems, identities = list[float](), list[int](), [], []
         for one in recordings:
             try:
                 length, size = _measured(one)
@@ -52,12 +54,28 @@ class Listing:
             seconds.append(length)
             sizes.append(size)
             facts = composed(one.text), float(one.start), length, size, os.path.getsize(one.path)
-            digest.update(repr(facts).encode())
+            identities.append(repr(facts).encode())
         refuse_unreadable(name, problems)
-        fingerprint = f"{len(recordings)} recordings with digest {digest.hexdigest()[:16]}"
         commonest = collections.Counter(sizes).most_common(1)[0][0]
         rate, bins = (None, commonest) if recordings[0].matrix else (commonest, None)
-        return cls(name, recordings, seconds, rate, bins, fingerprint)
+        return cls(name, recordings, seconds, rate, bins, identities)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(b"".join(self.identities)).hexdigest()
+        return f"{len(self.recordings)} recordings with digest {digest[:16]}"
+
+    def held_apart(self, size: int, most_seconds: float) -> tuple["Listing", "Listing"]:
+        """The rest, and `size` usable recordings. A hash chooses, so that neither order nor folder has a say."""
+
+        def digest(row: int) -> bytes:
+            return hashlib.sha256(os.fsencode(Path(self.recordings[row].path).name) + self.identities[row]).digest()
+
+        usable = [row for row, one in enumerate(self.recordings) if one.text and 0 < self.seconds[row] <= most_seconds]
+        if 2 * size > len(usable):
+            raise UserError(f"--validation-size {size} is more than half of the {len(usable):,} usable recordings.")
+        held = set(heapq.nsmallest(size, usable, key=digest))
+        return self._only([row for row in range(len(self.recordings)) if row not in held]), self._only(sorted(held))
 
     @functools.cached_property
     def numbered(self) -> dict[int, Recording]:
@@ -75,6 +93,14 @@ class Listing:
             return describe_lines(count, reason, numbers)
         names = [self.numbered[number].id for number in numbers[:LINES_NAMED]]
         return f"{count:,} {reason} ({', '.join(names)}{', ...' if count > LINES_NAMED else ''})"
+
+    def _only(self, rows: Sequence[int]) -> "Listing":
+        return replace(
+            self,
+            recordings=[self.recordings[row] for row in rows],
+            seconds=[self.seconds[row] for row in rows],
+            identities=[self.identities[row] for row in rows],
+        )
 
     @functools.cached_property
     def _has_lines(self) -> bool:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -130,12 +130,21 @@ class SpeechJobSource:
             yield self._tuning.job(data) if self._tuning else speech_job(settings, data, self._teacher)
 
     @functools.cached_property
+    def _parts(self) -> Sequence[Listing]:
+        """Of --manifest: what is trained on, and then what is held out, if anything."""
+        options, size = self._settings.recordings, self._settings.data.validation_size
+        listing = _training_listing(options, self._parent)
+        return listing.held_apart(size, options.max_duration) if size else [listing]
+
+    @property
     def _training(self) -> Listing:
-        return _training_listing(self._settings.recordings, self._parent)
+        return self._parts[0]
 
     @functools.cached_property
     def _validation(self) -> Listing:
         settings, prepared = self._settings, self._settings.prepared.prepared_data
+        if settings.data.validation_size:
+            return self._parts[1]
         if prepared:
             facts = Description.read(Path(prepared))
             rate, channel = facts.sample_rate, facts.recipe.get("channel")

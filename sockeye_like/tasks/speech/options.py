@@ -13,6 +13,7 @@ from sockeye_like.config.model_file import PRETRAINED
 from sockeye_like.config.options import Change, Conflict, Options, flag, flat_values, group, option, options_of, same_as
 from sockeye_like.config.pretrained import LanguageOptions, is_pretrained
 from sockeye_like.config.speech import FRAMES, SHARE, ConditionOptions, RecognizerOptions, RecordingOptions
+from sockeye_like.config.text import CorpusOptions
 from sockeye_like.config.training import SPEECH_METRICS, directions
 from sockeye_like.tasks.spec import SUPERSEDED, PrepareSettings, SequenceSettings
 
@@ -27,6 +28,7 @@ class SpeechDataOptions(Options):
     validation_manifest: str | None = option(
         None, kinds.FILE_OR_FOLDER, "The validation recordings and their text.", change=Change.PER_WORKER
     )
+    validation_size: int = same_as(CorpusOptions, "validation_size")
     batch_frames: int = option(
         10_000, kinds.integer(1), "Frames of 10 ms in one worker's batch, padding included.", change=Change.ON_RESUME
     )
@@ -89,7 +91,6 @@ class WhisperOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechSettings(SequenceSettings):
-    data_names = ("manifest",)
     common = {"Speech": "manifest validation_manifest batch_frames", **SequenceSettings.common}
     excluded = ("weight_tying_type", "batch_sentences_multiple_of", "tensorboard_embeddings")
 
@@ -134,6 +135,17 @@ class SpeechSettings(SequenceSettings):
         if batches.batch_type == "sentence":
             return batches
         return dataclasses.replace(batches, batch_size=self.data.batch_frames, batch_type="max-word")
+
+    def data_errors(self) -> Iterator[str]:
+        prepared, manifest = self.prepared.prepared_data, self.recordings.manifest
+        if prepared and manifest:
+            yield "Give either --prepared-data or --manifest, not both."
+        if not (prepared or manifest):
+            yield "Give the training data with --manifest, or with --prepared-data."
+        if prepared and (self.data.validation_size or not self.data.validation_manifest):
+            yield "Prepared speech takes its validation data from --validation-manifest, not from --validation-size."
+        elif bool(self.data.validation_manifest) == bool(self.data.validation_size):
+            yield "Give the validation data with either --validation-manifest or --validation-size."
 
     def own_errors(self) -> Iterator[str]:
         yield from super().own_errors()

@@ -31,7 +31,8 @@ class SpeechRun(Run):
     def words(self, flags=""):
         training = "" if "--prepared-data" in flags or "--manifest" in flags else f"--manifest {self.corpus}/train.tsv"
         tiny = TINY + " --batch-frames 600" * ("--batch-type" not in flags)
-        return shlex.split(f"{training} --validation-manifest {self.corpus}/val.tsv -o {self.folder} {tiny} {flags}")
+        validation = "" if "--validation-size" in flags else f"--validation-manifest {self.corpus}/val.tsv"
+        return shlex.split(f"{training} {validation} -o {self.folder} {tiny} {flags}")
 
 
 def write_corpus(folder, count):

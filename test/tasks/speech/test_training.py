@@ -9,6 +9,7 @@ import soundfile
 import torch
 
 from sockeye_like import Interrupted, Metric, RunFailed, UserError, load
+from sockeye_like.data.audio.listing import Listing
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.audio.sound import resampled
 from sockeye_like.tasks.speech.task import SpeechTask
@@ -55,6 +56,33 @@ def test_two_workers_equal_one_that_accumulates(run, objective):
     succeed(2, main, run.words(flags))
     one.train(f"{flags} --update-interval 2")
     assert_close_run(run, one)
+
+
+def test_held_out_recordings_train_as_two_manifests_would(run):
+    add_row(run, "untold.wav", np.ones(800) / 9, "")
+    header, *rows = (run.corpus / "train.tsv").read_text().splitlines(keepends=True)
+    (run.corpus / "reversed.tsv").write_text("".join([header, *rows[::-1]]))
+    held, same = (
+        {one.id for one in Listing.read([f"{run.corpus}/{name}.tsv"], "utf-8").held_apart(12, 30)[1].recordings}
+        for name in ("train", "reversed")
+    )
+    assert held == same and len(held) == 12 and "untold.wav" not in held
+    for name, is_held in (("rest", False), ("val", True)):
+        own = [row for row in rows if (row.split("\t")[0] in held) == is_held]
+        (run.corpus / f"{name}.tsv").write_text("".join([header, *own]))
+    by_hand, flags = run.beside("by_hand"), "--max-updates 6 --decode-and-evaluate 2"
+    by_hand.train(f"{flags} --manifest {run.corpus}/rest.tsv")
+    with signalled_after(3), pytest.raises(Interrupted):
+        run.train(f"{flags} --validation-size 12")
+    run.train(f"{flags} --validation-size 12")
+    assert_same_run(run, by_hand)
+    for more, message in (
+        ("13", "more than half of the 24 usable"),
+        (f"2 --validation-manifest {run.corpus}/val.tsv", "either --validation-manifest or --validation-size"),
+        (f"2 --prepared-data {run.corpus}", "not from --validation-size"),
+    ):
+        with pytest.raises(UserError, match=message):
+            run.beside("refused").train(f"{flags} --validation-size {more}")
 
 
 def test_batch_norm_on_workers_with_unequal_numbers_of_batches(run):
