@@ -14,6 +14,8 @@ import transformers
 from sockeye_like import load
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.whisper_tokens import WhisperTokens
+from sockeye_like.tasks.speech.engine import timed_words
+from sockeye_like.tasks.speech.pretrained.whisper_recognition import without_pauses
 from test import processes, runs
 from test.pretrained import tiny_speech
 from test.pretrained.test_tuning import train_as_worker
@@ -123,6 +125,13 @@ def test_whisper_takes_a_long_recording_with_times_in_order(tuned_whisper, sung)
     assert times == sorted(times) and 2 * tiny_speech.WINDOW_SECONDS < times[-1] <= len(long) / RATE
     assert " ".join(word.text for word in found.words) == found.text
     assert all(0 <= word.confidence <= 1 for word in found.words)
+
+
+def test_whispers_words_take_in_no_pause():
+    texts, words = [" Yes", ".", " Rub", "out", "!", '"', " no"], [("Yes.", 0, 1), ('Rubout!"', 2, 5), ("no", 6, 6)]
+    warped = [(0, 49), (50, 99), (100, 199), (200, 229), (230, 259), (260, 299), (300, 309)]
+    timed = timed_words(words, without_pauses(warped, words, texts), [1] * 7, 1)
+    assert [(word.start, word.end) for word in timed] == [(34, 50), (184, 230), (300, 310)]
 
 
 @pytest.mark.parametrize("name", ["whisper", "wav2vec2"])
