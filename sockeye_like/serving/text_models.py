@@ -20,7 +20,7 @@ from sockeye_like.core.extras import install_command
 from sockeye_like.data.lines import is_blank
 from sockeye_like.data.text.glossary import Glossary
 from sockeye_like.data.text.sentences import can_split_sentences
-from sockeye_like.data.text.spans import find_spans
+from sockeye_like.data.text.spans import Kind, find_spans
 from sockeye_like.runtime import cuda
 from sockeye_like.serving.options import ServeSettings
 from sockeye_like.tasks.exports import chosen_languages, languages_for
@@ -35,7 +35,7 @@ Direction = tuple[str, str]
 #: Their white space counts, so they are kept whole.
 _PREFORMATTED = r"(?i)<(pre|textarea)\b.*?</\1>"
 #: A span cannot hold a line end, so in HTML this other kind of white space stands for one.
-_LINE_END = "\f"
+_LINE_END, _SPACES = "\f", re.compile(r"\s+")
 #: When the lines are shared among the cores
 _SMALLEST_BATCH = 8
 
@@ -143,9 +143,13 @@ def _tag_for(target: str, tags: Sequence[str], name: str) -> str:
 
 
 def _on_one_line(html: str, patterns: Sequence[str]) -> str:
-    """Outside of scripts and the like, a line end in HTML is a space."""
+    """Within a sentence, a line end in HTML is a space. Those in scripts and around blocks stay."""
     line, parts, done = html.replace("\r\n", "\n").replace("\n", _LINE_END), [], 0
     for span in find_spans(line, patterns):
-        parts += [line[done : span.start].replace(_LINE_END, " "), span.text]
-        done = span.end
+        start, end = span.start, span.end
+        if span.kind is Kind.BLOCK:
+            start = done + len(line[done:start].rstrip())
+            end += len(match[0]) if (match := _SPACES.match(line, end)) else 0
+        parts += [line[done:start].replace(_LINE_END, " "), line[start:end]]
+        done = end
     return "".join(parts) + line[done:].replace(_LINE_END, " ")

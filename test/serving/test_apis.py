@@ -77,9 +77,9 @@ def test_a_form_is_utf_8_with_or_without_percent_encoding(server):
 
 def test_a_page_keeps_its_scripts_and_its_markup(server):
     kept = "<script>\n// the dog\nrun();\n</script>", "<pre>The dog\n  has</pre>", '<p\n class="dog">'
-    page = f"{kept[0]}\n{kept[2]}The dog has\nseen a bird.</p>{kept[1]}"
+    page = f"{kept[0]}\n  {kept[2]}\nThe dog has\nseen a bird.\n</p>{kept[1]}"
     translated = server.translate(page, format="html")[1]["translatedText"]
-    assert translated == f"{kept[0]} {kept[2]}{TRANSLATION}</p>{kept[1]}"
+    assert translated == f"{kept[0]}\n  {kept[2]}\n{TRANSLATION}\n</p>{kept[1]}"
 
 
 def test_requests_at_once_are_batched_and_each_gets_its_own(server, text_model, command, text_file):

@@ -107,6 +107,12 @@ def test_a_line_with_very_many_spans_is_cut_even_beside_a_prefix(model):
     assert "Der" in output and output.count("{}") == 3000
 
 
+def test_the_unknown_token_is_neither_dropped_nor_left_as_a_tag(trained):
+    lines = ["a b c", "a <b>b</b> c"]
+    plain, tagged = load(trained.folder).translate(lines, target_prefixes=["<unk>"] * 2, protect=True)
+    assert "<unk>" in plain and "⁇" in tagged and re.findall("<.*?>", tagged) == ["<b>", "</b>"]
+
+
 def test_capitals_and_title_case(model):
     assert model.translate([LINE.title()]) == [TRANSLATION]
     assert model.translate([f"<b>{LINE.upper()}</b>"]) == [f"<b>{TRANSLATION.upper()}</b>"]

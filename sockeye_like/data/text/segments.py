@@ -147,7 +147,7 @@ def _replaced(text: str, spans: Sequence[Span], others: Sequence[str], offset: i
 
 
 def _copied(text: str, spans: Sequence[Span], offset: int) -> str:
-    """White space outside of spans is collapsed, as it is in the sentences."""
+    """White space outside of spans is collapsed, as it is in the sentences, unless it has a form feed."""
     ends = [0, *(place - offset for span in spans for place in (span.start, span.end)), len(text)]
     parts = (text[start:end] for start, end in itertools.pairwise(ends))
-    return "".join(part if number % 2 else _SPACES.sub(" ", part) for number, part in enumerate(parts))
+    return "".join(part if number % 2 or "\f" in part else _SPACES.sub(" ", part) for number, part in enumerate(parts))

@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 #: In characters, how far a glossary's term may reach around a span
 _NEARBY = 200
+#: Among spans, a model's unknown token would be taken for a tag. It is then written as SentencePiece writes it.
+_UNKNOWN, _UNKNOWN_SIGN = "<unk>", "⁇"
 
 
 @dataclass
@@ -211,7 +213,7 @@ class Pipeline:
         """The n-th translation of a line joins the n-th of each sentence, or its last where it has fewer."""
         if len(works) == 1 and not (works[0].is_masked or any(line.glue)):
             return list(works[0].found)
-        translations = []
+        translations, has_tags = [], "<" in "".join(line.glue)
         for rank in range(max((len(work.found) for work in works), default=1)):
             tokens = tuple(token for work in works for token in _at(work, rank).tokens)
             score = self._translator.penalties(self._options.penalties).cost(
@@ -219,11 +221,13 @@ class Pipeline:
                 len(tokens) + 1,
                 sum(map(self._input_length, works)),
             )
-            text = line.join([self._restored(work, _at(work, rank).text) for work in works])
+            text = line.join([self._restored(work, _at(work, rank).text, has_tags) for work in works])
             translations.append(Translation(text=text, score=score + 0.0, tokens=tokens))
         return sorted(translations, key=lambda translation: translation.score)
 
-    def _restored(self, work: _Work, text: str) -> str:
+    def _restored(self, work: _Work, text: str, has_tags: bool) -> str:
+        if (has_tags or work.sentence.spans) and _UNKNOWN not in work.sentence.original:
+            text = text.replace(_UNKNOWN, _UNKNOWN_SIGN)
         recase = str.upper if work.is_in_capitals else str
         if not (work.is_masked and work.sentence.spans):
             return recase(text)
