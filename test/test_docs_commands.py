@@ -51,7 +51,7 @@ def write_inputs(commands):
         Path(name).write_text("One.\n")
     for number, ending in itertools.product(range(39 * ("recordings/ --validation-size" in commands)), ("m4a", "txt")):
         shutil.copy(f"recordings/one.{ending}", f"recordings/{number}.{ending}")
-    Path("memory.tmx").write_text(tmx([(f"Dog {number}.", f"Hund {number}.") for number in range(2000)]))
+    Path("memory.tmx").write_text(tmx(tiny.pairs(4000)))
     Path("page.txt").write_text("two <b>dogs</b> play with ACME-7 .\n")
     Path("terms.tsv").write_text("dogs\tman\n")
     Path("words.arpa.gz").write_bytes(gzip.compress(WORDS.encode()))

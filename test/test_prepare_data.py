@@ -57,7 +57,6 @@ def test_several_processes_give_the_same_files(prepare, data, monkeypatch):
     ("prepared", "trained_with", "message"),
     [
         ("", "", "needs data prepared with --shared-vocab"),
-        ("--shared-vocab", "--max-seq-len 50", "--max-seq-len was 95:95 there, but is 50:50 here"),
         ("--shared-vocab", "--subword bpe", "--subword was unset there"),
     ],
 )

@@ -98,7 +98,8 @@ def _hold_out(findings: Sequence[Findings], size: int, clean: bool) -> list[Row]
     can_serve = [(one.marks & faults == 0) & (one.text.languages == direction) for one in findings]
     candidates = np.unique(np.concatenate([own[serves] for own, serves in zip(keys, can_serve, strict=True)]))
     if 2 * size > len(candidates):
-        raise UserError(f"--validation-size {size} is more than half of the {len(candidates):,} usable examples.")
+        problem = f"--validation-size {size} is more than half of the {len(candidates):,} usable examples."
+        raise UserError("\n".join([problem, *(line for found in findings for line in found.describe(clean)[0])]))
     chosen: dict[int, Row] = {}
     for found, own, serves in zip(findings, keys, can_serve, strict=True):
         is_held = np.isin(own, candidates[:size])

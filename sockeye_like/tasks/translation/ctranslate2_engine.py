@@ -127,7 +127,8 @@ class CTranslate2Engine:
         limit, forced = min(goals[0].limit, self._positions), self._frame.before_target[1:]
         shared = {
             "beam_size": search.beam_size,
-            "num_hypotheses": search.nbest,
+            # Some may turn out to be twins.
+            "num_hypotheses": search.beam_size if search.nbest > 1 else 1,
             "length_penalty": search.penalties.alpha,
             "suppress_sequences": [[self._target.tokens[index]] for index in (*search.banned, *self._blocked)],
             "end_token": [search.end],
@@ -164,7 +165,7 @@ class CTranslate2Engine:
             else:
                 # The caller will apply the length penalty.
                 found.append(Found([ids], [score * (forced + len(ids) + 1) ** search.penalties.alpha]))
-        return found
+        return found[: search.nbest]
 
 
 def _refuse_what_it_lacks(search: Search) -> None:

@@ -174,6 +174,9 @@ class LineTranslator:
                 logger.warning("%s, line %d: %s.", settings.input or "Standard input", line.request.line, problem)
         start, requests = time.perf_counter(), [line.request for line in lines]
         found = self._pipeline.translate(requests, lambda share: show_progress(int(share * len(lines))))
+        # A language model would continue a blank line.
+        for place in (place for place, line in enumerate(lines) if line.problem and not self._shape.has_source):
+            found[place] = [Translation(text="", score=0.0, tokens=())]
         seconds, nbest = (time.perf_counter() - start) / len(lines), settings.search.nbest_size
         output_type = "json" if nbest > 1 else settings.output_type
         outputs = [format_line(output_type, *pair, nbest, seconds) for pair in zip(lines, found, strict=True)]
