@@ -117,6 +117,8 @@ def _text_errors(
 class TextSettings(SequenceSettings):
     """What translation and language models share."""
 
+    #: The sides that the flags name
+    data_names: ClassVar[tuple[str, ...]] = ()
     common = {
         "Text": "source target validation_source validation_target corpus validation_size clean "
         "source_lang target_lang",
