@@ -19,6 +19,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.extras import install_command
 from sockeye_like.data.lines import is_blank
 from sockeye_like.data.text.glossary import Glossary
+from sockeye_like.data.text.segments import KEPT_LINE_END
 from sockeye_like.data.text.sentences import can_split_sentences
 from sockeye_like.data.text.spans import Kind, find_spans
 from sockeye_like.runtime import cuda
@@ -34,8 +35,7 @@ Direction = tuple[str, str]
 
 #: Their white space counts, so they are kept whole.
 _PREFORMATTED = r"(?i)<(pre|textarea)\b.*?</\1>"
-#: A span cannot hold a line end, so in HTML this other kind of white space stands for one.
-_LINE_END, _SPACES = "\f", re.compile(r"\s+")
+_SPACES = re.compile(r"\s+")
 #: When the lines are shared among the cores
 _SMALLEST_BATCH = 8
 
@@ -84,7 +84,7 @@ class TextModel:
             raise UserError(f"A line is not understood: {error}.") from error
         with cuda.as_current(self._device):
             found = Pipeline(self._translator, options, self._glossary).translate(requests)
-        return [[one.text.replace(_LINE_END, "\n") if kind.is_html else one.text for one in own] for own in found]
+        return [[one.text.replace(KEPT_LINE_END, "\n") if kind.is_html else one.text for one in own] for own in found]
 
     def _options(self, kind: TextKind, lines: int) -> SearchOptions:
         text, size = self._search.text, self._search.batch_size
@@ -144,12 +144,12 @@ def _tag_for(target: str, tags: Sequence[str], name: str) -> str:
 
 def _on_one_line(html: str, patterns: Sequence[str]) -> str:
     """Within a sentence, a line end in HTML is a space. Those in scripts and around blocks stay."""
-    line, parts, done = html.replace("\r\n", "\n").replace("\n", _LINE_END), [], 0
+    line, parts, done = html.replace("\r\n", "\n").replace("\n", KEPT_LINE_END), [], 0
     for span in find_spans(line, patterns):
         start, end = span.start, span.end
         if span.kind is Kind.BLOCK:
             start = done + len(line[done:start].rstrip())
             end += len(match[0]) if (match := _SPACES.match(line, end)) else 0
-        parts += [line[done:start].replace(_LINE_END, " "), line[start:end]]
+        parts += [line[done:start].replace(KEPT_LINE_END, " "), line[start:end]]
         done = end
-    return "".join(parts) + line[done:].replace(_LINE_END, " ")
+    return "".join(parts) + line[done:].replace(KEPT_LINE_END, " ")

@@ -107,6 +107,12 @@ def test_a_line_with_very_many_spans_is_cut_even_beside_a_prefix(model):
     assert "Der" in output and output.count("{}") == 3000
 
 
+def test_constraints_on_a_line_without_words_are_met_or_refused(model):
+    assert "Hund" in model.translate(["{} {}"], constraints=[["Hund"]])[0]
+    with pytest.raises(UserError, match="too long to be given constraints"):
+        model.translate(["{} " * 200], constraints=[["Hund"]])
+
+
 def test_the_unknown_token_is_neither_dropped_nor_left_as_a_tag(trained):
     lines = ["a b c", "a <b>b</b> c"]
     plain, tagged = load(trained.folder).translate(lines, target_prefixes=["<unk>"] * 2, protect=True)

@@ -11,6 +11,8 @@ import regex
 from sockeye_like.data.text.sentences import sentence_starts, space_after
 from sockeye_like.data.text.spans import Kind, Span, partners, stand_in
 
+#: A span cannot hold a line end, so this other kind of white space stands for one that is to be kept.
+KEPT_LINE_END = "\f"
 _SPACES = regex.compile(r"\s+")
 #: Without the semicolon, html.unescape would also read the "&not" of "R&notes".
 _ENTITY = regex.compile(r"&#?\w{1,32};")
@@ -147,7 +149,9 @@ def _replaced(text: str, spans: Sequence[Span], others: Sequence[str], offset: i
 
 
 def _copied(text: str, spans: Sequence[Span], offset: int) -> str:
-    """White space outside of spans is collapsed, as it is in the sentences, unless it has a form feed."""
+    """White space outside of spans is collapsed, as it is in the sentences, unless it has a kept line end."""
     ends = [0, *(place - offset for span in spans for place in (span.start, span.end)), len(text)]
     parts = (text[start:end] for start, end in itertools.pairwise(ends))
-    return "".join(part if number % 2 or "\f" in part else _SPACES.sub(" ", part) for number, part in enumerate(parts))
+    return "".join(
+        part if number % 2 or KEPT_LINE_END in part else _SPACES.sub(" ", part) for number, part in enumerate(parts)
+    )

@@ -45,6 +45,7 @@ class Vocabulary:
         self._ids = {token: index for index, token in enumerate(tokens)}
         self.special = special or SpecialIds(*(self._ids[symbol] for symbol in RESERVED))
         pad, unknown, start, end = self.special
+        self.unknown_token = tokens[unknown]
         fillers = [index for index, token in enumerate(tokens) if token == f"<pad{index}>"]
         symbols = [index for index in dict.fromkeys((pad, start, *fillers, *control)) if index not in (unknown, end)]
         #: The ids that a search must never emit.

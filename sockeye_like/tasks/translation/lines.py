@@ -17,6 +17,7 @@ from sockeye_like.models.protocol import TextShape
 from sockeye_like.tasks.translation.inference_options import TranslateSettings
 from sockeye_like.tasks.translation.pipeline import Pipeline
 from sockeye_like.tasks.translation.requests import FACTOR_MARK, Request, understood
+from sockeye_like.tasks.translation.translator import no_translation
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class InputLine:
     request: Request
     #: The line's own JSON object, which JSON output repeats
     given: dict[str, Any] = field(default_factory=dict)
-    #: Why it could not be understood. It then counts as blank, so that the output stays aligned.
+    #: Why it could not be understood. Its translation is then blank, so that the output stays aligned.
     problem: str | None = None
 
 
@@ -172,11 +173,9 @@ class LineTranslator:
         for line in lines:
             for problem in filter(None, (line.problem, *_misspelled(line.given, self._keys_seen))):
                 logger.warning("%s, line %d: %s.", settings.input or "Standard input", line.request.line, problem)
-        start, requests = time.perf_counter(), [line.request for line in lines]
-        found = self._pipeline.translate(requests, lambda share: show_progress(int(share * len(lines))))
-        # A language model would continue a blank line.
-        for place in (place for place, line in enumerate(lines) if line.problem and not self._shape.has_source):
-            found[place] = [Translation(text="", score=0.0, tokens=())]
+        start, requests = time.perf_counter(), [line.request for line in lines if not line.problem]
+        translated = iter(self._pipeline.translate(requests, lambda share: show_progress(int(share * len(lines)))))
+        found = [[no_translation(self._shape)] if line.problem else next(translated) for line in lines]
         seconds, nbest = (time.perf_counter() - start) / len(lines), settings.search.nbest_size
         output_type = "json" if nbest > 1 else settings.output_type
         outputs = [format_line(output_type, *pair, nbest, seconds) for pair in zip(lines, found, strict=True)]

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 #: In characters, how far a glossary's term may reach around a span
 _NEARBY = 200
 #: Among spans, a model's unknown token would be taken for a tag. It is then written as SentencePiece writes it.
-_UNKNOWN, _UNKNOWN_SIGN = "<unk>", "⁇"
+_UNKNOWN_SIGN = "⁇"
 
 
 @dataclass
@@ -124,9 +124,11 @@ class Pipeline:
         if self._lacks_splitter and may_be_paragraph(text):
             self._unsplit, self._first_unsplit = self._unsplit + 1, [*self._first_unsplit, request.line][:LINES_NAMED]
         line = segmented(text, spans, self._splits and not self._lacks_splitter, self._translator.traits.direction[0])
-        if request.constraints and not line.sentences and fits:
-            return SegmentedLine([masked(text, spans)], ["", ""])
-        return line
+        if line.sentences or all(phrase in text for phrase in request.constraints):
+            return line
+        if not fits:
+            raise UserError(f"Line {request.line} has no words, and is too long to be given constraints. Split it.")
+        return SegmentedLine([masked(text, spans)], ["", ""])
 
     def _is_in_a_phrase(self, span: Span, request: Request) -> bool:
         """Then the search keeps it, together with the words around it."""
@@ -226,8 +228,9 @@ class Pipeline:
         return sorted(translations, key=lambda translation: translation.score)
 
     def _restored(self, work: _Work, text: str, has_tags: bool) -> str:
-        if (has_tags or work.sentence.spans) and _UNKNOWN not in work.sentence.original:
-            text = text.replace(_UNKNOWN, _UNKNOWN_SIGN)
+        unknown = self._translator.tokenizers.target.vocabulary.unknown_token
+        if (has_tags or work.sentence.spans) and unknown not in work.sentence.original:
+            text = text.replace(unknown, _UNKNOWN_SIGN)
         recase = str.upper if work.is_in_capitals else str
         if not (work.is_masked and work.sentence.spans):
             return recase(text)

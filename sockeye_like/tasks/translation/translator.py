@@ -16,6 +16,7 @@ from sockeye_like.core.results import Translation
 from sockeye_like.data.lines import in_chunks
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.data.text.unknown import UnknownTokens
+from sockeye_like.models.protocol import TextShape
 from sockeye_like.runtime.memory import check_fits, explaining_out_of_memory
 from sockeye_like.runtime.side_by_side import side_by_side
 from sockeye_like.search.beam import Goal, Search
@@ -40,6 +41,11 @@ class _Piece:
     #: The user's own spelling of the forced tokens, which the vocabulary may lack; none if they are to be dropped
     shown_prefix: list[str]
     phrases: Phrases | None
+
+
+def no_translation(shape: TextShape) -> Translation:
+    count = len(shape.factors[1])
+    return Translation(text="", score=0.0, tokens=(), factors=((),) * count, factor_scores=(0.0,) * count)
 
 
 class Translator:
@@ -210,9 +216,8 @@ class Translator:
     ) -> list[Translation]:
         """The n-th translation of a line joins the n-th of each piece, or its last where it has fewer."""
         count, vocabulary_of_words = len(self.shape.factors[1]), self.tokenizers.target.vocabulary
-        unknown = vocabulary_of_words.tokens[vocabulary_of_words.special.unknown]
         if not pieces:
-            return [Translation(text="", score=0.0, tokens=(), factors=((),) * count, factor_scores=(0.0,) * count)]
+            return [no_translation(self.shape)]
         input_length = sum(piece.goal.input_length for piece in pieces)
         translations = []
         for rank in range(max(map(len, found))):
@@ -224,7 +229,7 @@ class Translator:
                 free = [
                     place
                     for place in range(forced, len(words))
-                    if spelled[place] != unknown or not options.strip_unknown_words
+                    if spelled[place] != vocabulary_of_words.unknown_token or not options.strip_unknown_words
                 ]
                 tokens += piece.shown_prefix + [spelled[place] for place in free]
                 for own, vocabulary, ids in zip(
