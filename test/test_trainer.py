@@ -260,3 +260,49 @@ def test_a_scheduler_keeps_its_course_on_a_resume_and_the_log_says_so(tmp_path):
     _, group, log = fit_own_optimizer(tmp_path, 3, 0.2, decay=0.01, gamma=0.9)
     assert (group["lr"], group["weight_decay"]) == (0.1 / 8, 0.01)
     assert "no effect: lr of group 0, 0.1 -> 0.2" in log and "gamma of the scheduler, 0.5 -> 0.9" in log
+
+
+def test_a_dry_run_leaves_the_users_objects_as_they_were(tmp_path):
+    task = Regression()
+    optimizer = torch.optim.Adam(task.model.parameters(), 0.1)
+    own = {"optimizer": optimizer, "scheduler": lr_scheduler.StepLR(optimizer, 1, 0.5), "max_updates": 2}
+    Trainer(task, DATA, DATA, batch_size=4, output=tmp_path / "model", dry_run=True, **own).fit()
+    same_weights(task, Regression())
+    assert not optimizer.state and optimizer.param_groups[0]["lr"] == 0.1 and own["scheduler"].last_epoch == 0
+
+
+class Sampling(Regression):
+    def loss(self, outputs, batch):
+        return super().loss((outputs[0] + torch.randn(()),), batch)
+
+
+def test_random_numbers_in_validation_do_not_depend_on_training(tmp_path):
+    task = Sampling()
+    optimizer = torch.optim.SGD(task.model.parameters(), 0.0)
+    trainer = Trainer(task, DATA, DATA, batch_size=4, output=tmp_path, optimizer=optimizer, max_num_epochs=2)
+    trainer.fit()
+    assert trainer.history[0]["loss-val"] == trainer.history[1]["loss-val"]
+
+
+def test_sparse_gradients(tmp_path):
+    task, data = Regression(), TensorDataset(torch.arange(8), torch.ones(8, 1))
+    task.model = nn.Embedding(8, 1, sparse=True)
+    own = {"optimizer": torch.optim.SparseAdam(task.model.parameters(), 0.3), "gradient_clipping_type": "norm"}
+    trainer = Trainer(task, data, data, batch_size=4, output=tmp_path, max_num_epochs=4, **own)
+    trainer.fit()
+    assert trainer.history[-1]["loss-val"] < trainer.history[0]["loss-val"] / 2
+
+
+class OpenedInEachProcess(TensorDataset):
+    def __getitem__(self, index):
+        assert self.is_open
+        return super().__getitem__(index)
+
+
+def open_dataset(_):
+    torch.utils.data.get_worker_info().dataset.is_open = True
+
+
+def test_a_loader_process_finds_the_users_own_dataset(tmp_path):
+    loader = DataLoader(OpenedInEachProcess(*DATA.tensors), 4, num_workers=1, worker_init_fn=open_dataset)
+    assert Trainer(Regression(), loader, DATA, output=tmp_path, max_updates=2).fit().updates == 2

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -69,7 +71,8 @@ class Trainer:
 
         settings = self._settings
         source = CustomJobSource(self._task, *self._loaders, self._own, self._hooks.metrics, settings)
-        state = run(settings, source, self._hooks, model_files())
+        with self._left_as_it_is() if settings.dry_run else contextlib.nullcontext():
+            state = run(settings, source, self._hooks, model_files())
         if not settings.dry_run:
             self._task.model.eval().load_state_dict(load_weights(self._output / BEST_NAME))
         return state
@@ -80,6 +83,17 @@ class Trainer:
         from sockeye_like.training.checkpoint.history import read_metrics
 
         return read_metrics(self._output) if (self._output / "metrics").exists() else []
+
+    @contextlib.contextmanager
+    def _left_as_it_is(self) -> Iterator[None]:
+        """A dry run's update must not be where a real run then starts."""
+        model = self._task.model
+        parts: list[Any] = [self._own.optimizer, self._own.scheduler] if self._own else []
+        parts += [] if any(parameter.is_meta for parameter in model.parameters()) else [model]
+        states = [(part, copy.deepcopy(part.state_dict())) for part in parts if part is not None]
+        yield
+        for part, state in states:
+            part.load_state_dict(state)
 
     @property
     def _has_length(self) -> bool:

@@ -140,6 +140,20 @@ def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
+def is_view(tensor: Tensor) -> bool:
+    """Where torch does not tell, the answer is yes."""
+    return getattr(tensor, "_base", tensor) is not None
+
+
+def stop_loader_processes(batches: Iterator[Any]) -> None:
+    """A DataLoader's process that is stuck ignores torch's SIGTERM, and Python would wait for it at exit."""
+    if shut_down := getattr(batches, "_shutdown_workers", None):
+        shut_down()
+    for process in getattr(batches, "_workers", ()):
+        process.kill()
+        process.join()
+
+
 def may_have_forward_hooks(module: nn.Module) -> bool:
     """Where torch does not tell, the answer is yes: the caller then calls the module in the usual way."""
     return any(getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))

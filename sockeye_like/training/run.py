@@ -31,7 +31,7 @@ from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.process_group import own_rank, process_group
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.loop import Loop
-from sockeye_like.training.optim.optimizers import warm_start_state
+from sockeye_like.training.optim.optimizers import check_muon_matrices, warm_start_state
 from sockeye_like.training.precision import choose_precision
 from sockeye_like.training.precision.modes import Precision
 from sockeye_like.training.reporting import summary
@@ -111,8 +111,10 @@ def _run(
     state = None if overwrite else folder.states.load()
     if state:
         workers.together(functools.partial(consistency.check_resumable, state, settings, inputs))
+    elif is_sharded and plain_values(settings).get("keep_optimizer_state"):
+        raise UserError("--parallel fsdp cannot use --keep-optimizer-state. Leave one of them out.")
 
-    # Nothing has been refused, so from here on files may change.
+    # All that can be refused without reading the data has been, so from here on files may change.
     if settings.dry_run:
         scratch, prepares = _temporary_scratch(workers, stack)
     else:
@@ -137,12 +139,10 @@ def _run(
     settings = _with_fitting_rate(_with_fitting_interval(settings, job, state, workers), job)
     if state and job.start.base_weights:
         workers.together(lambda: base_weights.restore(job.start.base_weights, Path(settings.output)))
-    if is_sharded and not state and job.start.optimizer_from:
-        raise UserError("--parallel fsdp cannot use --keep-optimizer-state. Leave one of them out.")
     step = stack.enter_context(TrainingStep(job, settings, precision, parallelism, workers, state))
     run_state = RunState(job, step, settings, hooks.metrics, workers.count)
     if not state and job.start.optimizer_from:
-        _warm_start(step, job.start.optimizer_from, settings, workers)
+        _warm_start(step, job, job.start.optimizer_from, settings, workers)
     lines = [*job.summary, *summary.plan(job, run_state, settings, workers)]
 
     if settings.dry_run:
@@ -170,13 +170,15 @@ def _claim(
     return None if dry_run else stack.enter_context(locks.writing(folder.path, refusal))
 
 
-def _warm_start(step: TrainingStep, folder: Path, settings: TrainerSettings, workers: Workers) -> None:
+def _warm_start(step: TrainingStep, job: Job, folder: Path, settings: TrainerSettings, workers: Workers) -> None:
     states = open_state_store(folder, workers)
     parent = states.load()
     if parent and parent["best"] and parent["best"]["has_moments"]:
         del parent["learner"], parent["validated"]
         parent["learner"] = states.load_best()
     state = workers.together(lambda: warm_start_state(step.optimizer, parent, folder, plain_values(settings)))
+    if parent and step.muon_matrices is not None:
+        workers.together(lambda: check_muon_matrices(job.task.model, step.muon_matrices or [], parent))
     step.parallelism.load_optimizer_state(step.optimizer, state)
 
 
@@ -210,7 +212,7 @@ def _writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunFailed(f"Could not write to {folder}: {error.strerror}. Fix that and run again.") from error
+        raise RunFailed(f"Could not write to {folder}: {error.strerror or error}. Fix that and run again.") from error
 
 
 def _temporary_scratch(workers: Workers, stack: contextlib.ExitStack) -> tuple[Path, bool]:

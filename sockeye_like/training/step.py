@@ -71,7 +71,9 @@ class TrainingStep:
             cleanup.callback(self.loader.close)
             parallelism.place(job)
             cleanup.push(lambda failure, *_: parallelism.release(failure is not None))
-            example = self.loader.on_device(min(job.validation or job.feed.peek(1), key=lambda batch: batch.count))
+            # Batch normalization cannot train on a single example.
+            smallest = min(job.validation or job.feed.peek(1), key=lambda batch: (batch.examples < 2, batch.count))
+            example = self.loader.on_device(smallest)
             #: The names of the parameters that Muon updates, or None with another optimizer
             self.muon_matrices: list[str] | None = None
             if job.own_optimizer:

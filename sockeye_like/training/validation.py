@@ -1,19 +1,22 @@
 """Validation at a checkpoint: the loss on all that hold the model, then decoding and its metrics on the primary."""
 
+import contextlib
 import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from sockeye_like.core.protocols import CheckpointDecoder, Job, Loss, Metric, PlannedBatch, call_with
+from sockeye_like.runtime.weight_files import on_cpu
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.memory import explaining_out_of_memory
 from sockeye_like.training.progress import Tally
+from sockeye_like.training.reproducibility import reseed, restoring_buffers
 from sockeye_like.training.signals import Cancelled, StopSignal
 
 logger = logging.getLogger(__name__)
@@ -40,9 +43,11 @@ class Validator:
     ) -> None:
         """Unless the work `is_shared`, only the primary runs the model."""
         self._job = job
-        self._own_batches = job.validation[workers.rank :: workers.count]
+        numbered = list(enumerate(job.validation))
+        self._own_batches = numbered[workers.rank :: workers.count]
         if not is_shared:
-            self._own_batches = job.validation if workers.is_primary else []
+            self._own_batches = numbered if workers.is_primary else []
+        self._may_differ_in_buffers = job.needs_checked_trace and is_shared and workers.count > 1
         self._custom_scorers = {metric.name: metric.function for metric in custom_metrics}
         #: The hypotheses and references of each of this worker's batches
         self._predicted: list[tuple[list[Any], list[Any]]] = []
@@ -52,7 +57,8 @@ class Validator:
     def loss(self) -> Tally | None:
         workers, own = self._workers, self._own_batches
         self._predicted = []
-        losses = [self._loss_of(batch) for batch in own if not self._stop.number]
+        with self._with_primarys_buffers() if self._may_differ_in_buffers else contextlib.nullcontext():
+            losses = [self._loss_of(number, batch) for number, batch in own if not self._stop.number]
         is_cut_short = workers.gather_numbers([len(losses) < len(own)]).any()
         return None if is_cut_short else Tally.of(losses).summed_over(workers)
 
@@ -68,8 +74,22 @@ class Validator:
         hypotheses, references = ([one for batch in batches for one in batch[side]] for side in (0, 1))
         return workers.on_primary(lambda: self._score(Decoded(), self._custom_scorers, hypotheses, references))
 
+    @contextlib.contextmanager
+    def _with_primarys_buffers(self) -> Iterator[None]:
+        """A user's batch normalization has other statistics on each worker, and only the primary's are saved."""
+        model = self._job.task.model
+        saved = model.state_dict().keys()
+        buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
+        with restoring_buffers(model):
+            for name, values in self._workers.broadcast(on_cpu(buffers)).items():
+                if name in buffers and buffers[name].shape == values.shape:
+                    buffers[name].data.copy_(values)
+            yield
+
     @torch.no_grad()
-    def _loss_of(self, planned: PlannedBatch) -> Loss:
+    def _loss_of(self, number: int, planned: PlannedBatch) -> Loss:
+        # A user's model may draw random numbers in evaluation too.
+        reseed(self._workers.device, 0, f"validation {number}")
         task, batch = self._job.task, planned.load().to(self._workers.device)
         inputs = task.inputs(batch, False)
         with explaining_out_of_memory(inputs, self._job.batch_size_setting):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from sockeye_like.nn.norms import MaskedBatchNorm
+from sockeye_like.training.checkpoint.history import read_metrics
 from test.processes import rank, succeed
 from test.tracing import use_tracer
 from test.training.own_models import POINTS, Regression, dataset, fit
@@ -93,3 +94,15 @@ def test_a_users_own_buffers_are_not_moved(tmp_path):
             norm(batch)
         torch.testing.assert_close(saved["0.running_mean"], norm.running_mean)
         assert saved["0.num_batches_tracked"] == saved["1.passes"] == len(own)
+
+
+def test_all_workers_validate_with_the_statistics_that_are_saved(tmp_path):
+    succeed(2, train_one_epoch, with_torchs_batch_norm, tmp_path, None, {"execution": "eager"})
+    task, batch = Regression(with_torchs_batch_norm().eval()), dataset(POINTS + 100).tensors
+    task.model.load_state_dict(torch.load(tmp_path / "model/params.best"))
+    expected = task.loss((task.model(batch[0]),), batch).total.item() / len(POINTS)
+    assert read_metrics(tmp_path / "model")[-1]["loss-val"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_batch_norm_beside_a_last_validation_batch_of_one_example(tmp_path):
+    assert fit(with_torchs_batch_norm, tmp_path, POINTS[:9])[0].num_batches_tracked == 4

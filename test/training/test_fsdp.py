@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import os
+import pickle
 import shutil
 from unittest import mock
 
@@ -78,9 +79,17 @@ VARIANTS = {
 }
 
 
+def pack_as_cudnn(layer):
+    for weight in layer.parameters():
+        weight.data = weight.data.clone()
+
+
 def train_variants(run):
     compile_ = torch.compile
-    with mock.patch.object(torch, "compile", lambda model, **options: compile_(model, backend="eager", **options)):
+    with (
+        mock.patch.object(torch, "compile", lambda model, **options: compile_(model, backend="eager", **options)),
+        mock.patch.object(nn.RNNBase, "flatten_parameters", pack_as_cudnn),
+    ):
         for name, flags in VARIANTS.items():
             train(run.beside(name).words(f"{STEADY} {flags} {FSDP} --max-updates 3"))
 
@@ -269,6 +278,7 @@ def train_own_models(folder):
         settings = {"batch_size": 4, "max_updates": 2, "parallel": "fsdp", "dry_run": dry_run}
         Trainer(task, dataset(POINTS), output=folder / "twice", **settings).fit()
         assert type(task.model) is nn.Sequential and task.model(POINTS).isfinite().all()
+        assert pickle.dumps(task.model)
     with pytest.raises(UserError, match="cannot use Adafactor"):
         optimizer = torch.optim.Adafactor(task.model.parameters())
         Trainer(task, dataset(POINTS), output=folder / "refused", optimizer=optimizer, **settings).fit()
@@ -300,7 +310,14 @@ class Gaussian(nn.Linear):
         return torch.distributions.Normal(super().forward(points), 1.0)
 
 
+def changing_views():
+    """On three axes, a linear layer returns a view."""
+    layers = [one for size in (3, 3, 1) for one in (nn.Linear(3, size), nn.ELU(inplace=True))]
+    return nn.Sequential(nn.Unflatten(1, (1, 3)), *layers, nn.Flatten())
+
+
 def train_with_unusual_outputs(folder):
+    fit(changing_views, folder / "views", parallel="fsdp")
     fit(lambda: Heads(lambda results: results[0]), folder / "sharded", parallel="fsdp")
     with pytest.raises(UserError, match="its loss to use the same ones"):
         fit(lambda: Heads(lambda results: results[rank()]), folder / "mixed", parallel="fsdp")
@@ -313,6 +330,8 @@ def test_a_backward_pass_that_fsdp_cannot_follow_is_refused(tmp_path):
     succeed(2, train_with_unusual_outputs, tmp_path)
     expected = fit(lambda: Heads(lambda results: results[0]), tmp_path / "plain", update_interval=2, execution="eager")
     torch.testing.assert_close(torch.load(tmp_path / "sharded/params.best", weights_only=True), expected.state_dict())
+    expected = fit(changing_views, tmp_path / "plain views", update_interval=2, execution="eager")
+    torch.testing.assert_close(torch.load(tmp_path / "views/params.best", weights_only=True), expected.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, PlannedBatch
-from sockeye_like.runtime.compat import map_leaves
+from sockeye_like.runtime.compat import map_leaves, stop_loader_processes
 from sockeye_like.runtime.host_random import HostRandomState, seed_host
 from sockeye_like.runtime.process import STOP_SIGNALS
 
@@ -96,7 +96,7 @@ class _Epoch(Dataset[Any]):
     """The batches of one pass, by their number."""
 
     def __init__(self, loader: Loader, seed: int, epoch: int) -> None:
-        self._dataset, self._collate, self._key = loader.dataset, loader.collate_fn, (seed, epoch)
+        self.dataset, self._collate, self._key = loader.dataset, loader.collate_fn, (seed, epoch)
         self._is_batched = loader.batch_sampler is not None
         order: Any = loader.batch_sampler if self._is_batched else loader.sampler
         with seeded(seed, epoch) as derived:
@@ -111,7 +111,7 @@ class _Epoch(Dataset[Any]):
         return len(self._indices)
 
     def __getitem__(self, number: int) -> Any:
-        dataset, indices = self._dataset, self._indices[number]
+        dataset, indices = self.dataset, self._indices[number]
         with seeded(*self._key, number + 1):
             return self._collate([dataset[index] for index in indices] if self._is_batched else dataset[indices])
 
@@ -162,7 +162,7 @@ class LoaderFeed:
 
     def close(self) -> None:
         stream, self._stream, self._coming = self._stream, iter(()), None
-        stop_processes(stream)
+        stop_loader_processes(stream)
 
     def _batches(self) -> _Epoch:
         if self._current is None:
@@ -195,15 +195,6 @@ def process_settings(loader: Loader) -> dict[str, Any]:
     }
 
 
-def stop_processes(batches: Iterator[Any]) -> None:
-    """A loader process that is stuck ignores torch's SIGTERM, and Python would wait for it at exit."""
-    if shut_down := getattr(batches, "_shutdown_workers", None):
-        shut_down()
-    for process in getattr(batches, "_workers", ()):
-        process.kill()
-        process.join()
-
-
 def _unchanged(batch: Any) -> Any:
     return batch
 
@@ -212,5 +203,8 @@ def _start_process(users_own: Callable[[int], None] | None, number: int) -> None
     # A stop signal goes to the whole process group, and the trainer needs these processes until it has saved.
     for stop in (signal.SIGINT, *STOP_SIGNALS):
         signal.signal(stop, signal.SIG_IGN)
+    if (info := get_worker_info()) and isinstance(info.dataset, _Epoch):
+        # That is where a user's code looks for its own dataset. torch has frozen the object.
+        object.__setattr__(info, "dataset", info.dataset.dataset)
     if users_own:
         users_own(number)

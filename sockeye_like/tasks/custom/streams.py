@@ -20,7 +20,8 @@ from torch.utils.data import DataLoader
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import PlannedBatch
-from sockeye_like.tasks.custom.data import Loader, Movable, process_settings, seeded, stop_processes
+from sockeye_like.runtime.compat import stop_loader_processes
+from sockeye_like.tasks.custom.data import Loader, Movable, process_settings, seeded
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class _Reader:
         return _Read(examples, content, _checksum(content))
 
     def close(self) -> None:
-        stop_processes(self._batches)
+        stop_loader_processes(self._batches)
 
 
 def _counted(collate: Callable[[Any], Any], is_batched: bool, items: Any) -> tuple[int, Any]:

@@ -92,7 +92,8 @@ class DataParallel:
 
     def clip_gradients(self, parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, options.gradient_norm_order)
+        values = [one.coalesce().values() if one.is_sparse else one for one in gradients]
+        norm = nn.utils.get_total_norm(values, options.gradient_norm_order)
         clip_by(norm, parameters, options)
         return norm
 

@@ -29,7 +29,8 @@ from sockeye_like.runtime.process import release_freed_memory
 from sockeye_like.runtime.weight_files import Weights, on_cpu
 from sockeye_like.training.checkpoint.shards import as_sharded, own_rows
 from sockeye_like.training.distributed.parallelism import OptimizerState, clip_by, parameters_of
-from sockeye_like.training.distributed.skipped_parameters import ParameterUse
+from sockeye_like.training.distributed.process_group import COLLECTIVE_TIMEOUT
+from sockeye_like.training.distributed.skipped_parameters import ParameterUse, nodes_behind
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.memory import layers_to_shard
 from sockeye_like.training.precision.modes import Precision
@@ -75,6 +76,10 @@ class FullySharded:
                 setattr(module, name, self._from_primary(buffer))
         self._put_in(lambda parameter: parameter)
         self._changes, units = compat.ModuleChanges(model), [*layers_to_shard(model), model]
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):
+                # Packing them for cuDNN would part its weights from the memory that FSDP gathers into.
+                vars(module)["flatten_parameters"] = lambda: None
         members = [self._shard(unit) for unit in units]
         if job.may_skip_parameters:
             places = [{one: self._places[one][0] for one in own} for own in members]
@@ -186,8 +191,13 @@ class FullySharded:
         members: list[Tensor] = [one for one in unit.parameters() if not isinstance(one, DTensor)]
         for parameter in members:
             parameter.data = self._from_primary(parameter)
+        if self._is_users_model:
+            unit.register_forward_hook(_without_views)
         # The loss uses the output layer after the forward pass.
         fully_shard(unit, mesh=self.mesh, mp_policy=self._policy, reshard_after_forward=unit is not self._model)
+        # FSDP adds its last hooks when it first gathers, and they too must be recorded.
+        cast(FSDPModule, unit).unshard()
+        cast(FSDPModule, unit).reshard()
         for parameter in members:
             self._sharded[parameter] = getattr(*self._places[parameter][0])
             parameter.data = self._sharded[parameter].to_local().detach()
@@ -280,7 +290,7 @@ class _Branching:
 
     def backward(self, loss: Tensor) -> None:
         """FSDP gathers a layer again only where the loss depends on its output."""
-        graph = _nodes_behind(loss)
+        graph = nodes_behind([loss])
         self._check_same([not graph.isdisjoint(nodes) for nodes in self._calls])
         self.use.backward(loss, self._whole)
         self._calls.clear()
@@ -303,14 +313,11 @@ class _Branching:
         self._calls.append([output.grad_fn for output in compat.tensors_in(outputs)])
 
 
-def _nodes_behind(loss: Tensor) -> set[Any]:
-    pending: list[Any] = [loss.grad_fn]
-    seen: set[Any] = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return seen
+def _without_views(_: nn.Module, __: Any, outputs: Any) -> Any:
+    """Changing a view in place, as a ReLU may, drops the hook by which FSDP gathers for the backward pass."""
+    if not any(one.requires_grad and compat.is_view(one) for one in compat.tensors_in(outputs)):
+        return None
+    return compat.map_leaves(lambda one: one.clone() if isinstance(one, Tensor) else one, outputs)
 
 
 def _mesh(workers: Workers, within_machines: bool) -> DeviceMesh:
@@ -320,7 +327,10 @@ def _mesh(workers: Workers, within_machines: bool) -> DeviceMesh:
         return DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), workers.device.type)
     if hosts != [host for host in dict.fromkeys(hosts) for _ in range(size)]:
         raise UserError("--hybrid-shard needs the same number of workers on each machine, with ranks in a row.")
-    return init_device_mesh(workers.device.type, (workers.count // size, size), mesh_dim_names=("machines", "shards"))
+    mesh = init_device_mesh(workers.device.type, (workers.count // size, size), mesh_dim_names=("machines", "shards"))
+    for group in mesh.get_all_groups():
+        group.set_timeout(COLLECTIVE_TIMEOUT)
+    return mesh
 
 
 def _machine() -> str:

@@ -23,7 +23,7 @@ from sockeye_like.training.distributed.heartbeat import Heartbeat
 from sockeye_like.training.distributed.workers import Workers, is_lost_contact
 
 #: Once all have joined, the heartbeat decides. torch's timeout cannot tell a long decoding from a hang.
-_COLLECTIVE_TIMEOUT = timedelta(days=30)
+COLLECTIVE_TIMEOUT = timedelta(days=30)
 _DECODING_TIMEOUT = timedelta(hours=1)
 _POLL_SECONDS = 0.02
 _JOIN_ADVICE = "Look at the output of those workers for the cause. If they are only slow, raise --worker-timeout."
@@ -125,7 +125,7 @@ def _join(device: torch.device, timeout: float, stack: contextlib.ExitStack) -> 
     gloo, share = _GlooConnections(workers, earlier), _share_of_cores(workers)
     heartbeat = stack.enter_context(contextlib.closing(Heartbeat(workers, timeout, gloo.host)))
     for made in filter(None, (*own_groups, control, background)):
-        made.set_timeout(_COLLECTIVE_TIMEOUT)
+        made.set_timeout(COLLECTIVE_TIMEOUT)
     return Group(workers, heartbeat, gloo.cut), share
 
 

@@ -3,11 +3,23 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import Tensor
 
 from sockeye_like.core.protocols import is_filler
 from sockeye_like.training.distributed.workers import Workers
+
+
+def nodes_behind(tensors: Iterable[Tensor]) -> set[Any]:
+    """Those of their autograd graph."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen: set[Any] = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return seen
 
 
 class ParameterUse:

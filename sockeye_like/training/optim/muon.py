@@ -13,6 +13,7 @@ from sockeye_like.core.protocols import Batch, Task, call_with
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import copy_each, map_leaves, step_if
 from sockeye_like.runtime.devices import has_bfloat16
+from sockeye_like.training.distributed.skipped_parameters import nodes_behind
 
 #: Elements that take a step together: on a CPU few enough for the cache, on a GPU little beside the model's memory
 _CPU_STACK, _GPU_STACK = 2**17, 2**26
@@ -45,7 +46,8 @@ def matrices_before_other_layers(task: Task, example: Batch) -> list[nn.Paramete
                 undo.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
         # Evaluation mode drops no layers and updates no statistics. The loss may apply the output layer itself.
         task.loss(call_with(model.eval(), task.inputs(example, False)), example)
-    reached = _parameters_behind(one for one in inputs if isinstance(one, Tensor))
+    nodes = nodes_behind(one for one in inputs if isinstance(one, Tensor))
+    reached = {node.variable for node in nodes if hasattr(node, "variable")}
     return [matrix for matrix in matrices_outside(model, ()) if matrix in reached]
 
 
@@ -61,18 +63,6 @@ def first_release_matrices(model: nn.Module) -> list[nn.Parameter]:
 def _trainable_matrices(layers: Iterable[nn.Module]) -> list[nn.Parameter]:
     parameters = dict.fromkeys(parameter for layer in layers for parameter in layer.parameters())
     return [parameter for parameter in parameters if parameter.ndim == 2 and parameter.requires_grad]
-
-
-def _parameters_behind(tensors: Iterable[Tensor]) -> set[Tensor]:
-    """The leaves of their autograd graph."""
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen: set[Any] = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 class MuonWithAdamW(torch.optim.Optimizer):

@@ -68,14 +68,26 @@ def move_state_to_parameters(optimizer: Optimizer) -> None:
 def choose_muon_matrices(job: Job, example: Batch, resumed: State | None) -> list[str]:
     """The names of the parameters that Muon updates. A run keeps its choice, as its optimizer state goes by index."""
     model = job.task.model
-    if resumed and "muon_matrices" in resumed:
-        return list(resumed["muon_matrices"])
     if resumed:
-        matrices = muon.first_release_matrices(model)
-    elif job.output_layers is not None:
-        matrices = muon.matrices_outside(model, job.output_layers)
-    else:
-        matrices = muon.matrices_before_other_layers(job.task, example)
+        return _muon_matrices_in(resumed, model)
+    if job.output_layers is not None:
+        return _names_of(muon.matrices_outside(model, job.output_layers), model)
+    return _names_of(muon.matrices_before_other_layers(job.task, example), model)
+
+
+def check_muon_matrices(model: nn.Module, names: list[str], parent: State) -> None:
+    """With others, the parent's optimizer state would go to the wrong parameters."""
+    if _muon_matrices_in(parent, model) != names:
+        raise UserError(_OTHER_PARAMETERS)
+
+
+def _muon_matrices_in(state: State, model: nn.Module) -> list[str]:
+    if "muon_matrices" in state:
+        return list(state["muon_matrices"])
+    return _names_of(muon.first_release_matrices(model), model)
+
+
+def _names_of(matrices: Sequence[nn.Parameter], model: nn.Module) -> list[str]:
     names = {parameter: name for name, parameter in model.named_parameters()}
     return [names[matrix] for matrix in matrices]
 

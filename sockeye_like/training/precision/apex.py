@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.runtime import cuda
+from sockeye_like.training.distributed.parallelism import parameters_of
 from sockeye_like.training.precision.modes import Precision, WorkingCopies, put_in_copies
 
 
@@ -60,7 +61,7 @@ class ApexO2(Precision):
         # Apex halves every parameter and buffer, makes masters only of what is trained, and makes those and the
         # optimizer's state from the rounded values. So the exact ones are kept here, and put back.
         exact = {tensor: tensor.detach().clone() for tensor in (*model.parameters(), *model.buffers())}
-        trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        trained = parameters_of(optimizer)
         state = optimizer.state_dict()
         self._unpatched = dict(vars(optimizer))
         self._amp.initialize(model, optimizer, opt_level="O2", verbosity=0)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sockeye_like.core.protocols import Inputs
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import copy_each, map_leaves, step_if
+from sockeye_like.training.distributed.parallelism import parameters_of
 
 
 class Precision:
@@ -30,7 +31,7 @@ class Precision:
         self.model = model
         self.optimizer = optimizer
         #: What the optimizer updates, and whose gradients are clipped
-        self.masters: list[Tensor] = [master for group in optimizer.param_groups for master in group["params"]]
+        self.masters = parameters_of(optimizer)
 
     def detach(self) -> None:
         """At the end, leave the model with its float32 weights."""
