@@ -89,7 +89,8 @@ class OpenAIAudio:
         if words is None and (kind in subtitles.FORMATS or granularities):
             raise UserError("The recording has more text than this model can find times for.")
         if kind in subtitles.FORMATS:
-            return PlainTextResponse("".join(f"{line}\n" for line in subtitles.subtitle_lines(words or [], kind)))
+            lines = subtitles.subtitle_lines(subtitles.cues_of(words or []), kind)
+            return PlainTextResponse("".join(f"{line}\n" for line in lines))
         # OpenAI takes a code, but answers with a name.
         code = outcome.language or language or "unknown"
         answer = {"task": "transcribe", "language": Locale("en").languages.get(code, code).lower(), "duration": seconds}

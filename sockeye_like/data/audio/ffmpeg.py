@@ -19,6 +19,8 @@ _ONLY_THIS_FILE = {"protocol_whitelist": "none"}
 _LEAD_IN_SECONDS = 2
 #: A jump of the clock within these seconds is a gap in the recording. A shorter one is rounding; a longer, a new clock.
 _GAPS = (0.1, 3600)
+#: It may as well be a wrong time stamp, which shifts all later times.
+_LONG_GAP = 60
 
 
 class Undecodable(Exception):
@@ -58,6 +60,8 @@ class Decoder:
         self._stream, self._cautions, self._damaged = self._container.streams.best("audio"), cautions, 0
         if self._stream is None:
             raise Undecodable("it has no audio track")
+        if (tracks := len(self._container.streams.audio)) > 1:
+            self._caution(f"has {tracks} audio tracks, of which only the main one is used")
         self._origin: float = (self._container.start_time or 0) / av.time_base
         self.stated_seconds: float = (self._container.duration or 0) / av.time_base
         #: The number of the sample that the blocks begin with
@@ -91,6 +95,8 @@ class Decoder:
                 gap = 0.0 if frame.time is None else frame.time - clock
                 clock += frame.samples / rate + (gap if abs(gap) > _GAPS[0] else 0)
                 missing = round(gap * rate) if _GAPS[0] < gap < _GAPS[1] else 0
+                if missing > _LONG_GAP * rate:
+                    self._caution(f"has gaps of over {_LONG_GAP} seconds in its clock, which count as silence")
                 for part in itertools.chain(_silence(missing, channels), [_samples_of(frame, channels)]):
                     held.append(part)
                     if (count := count + len(part)) >= BLOCK // 4:
@@ -111,8 +117,11 @@ class Decoder:
             except av.FFmpegError:
                 # Not only InvalidDataError: the decoders of AAC and AC-3 have codes of their own for damage.
                 self._damaged += 1
-                if not self._cautions:
-                    self._cautions.append("is damaged in places, which were skipped")
+                self._caution("is damaged in places, which were skipped")
+
+    def _caution(self, text: str) -> None:
+        if text not in self._cautions:
+            self._cautions.append(text)
 
 
 def _form_of(frame: Any) -> tuple[int, int]:

@@ -35,7 +35,9 @@ def open_recording(recording: Recording) -> Iterator[Sound]:
         path = stack.enter_context(copies_of_pipes([name]))[name] if is_pipe else _regular_file(name)
         if file := _open_plain(path):
             rate, start = stack.enter_context(file).samplerate, min(recording.start, file.frames / file.samplerate)
-            first, blocks = round(start * rate), _plain_blocks(file, round(start * rate))
+            # Telephone codecs such as GSM can only be read from the beginning.
+            first = round(start * rate) if file.seekable() else 0
+            blocks = _plain_blocks(file, first)
         else:
             decoder = stack.enter_context(ffmpeg.decoding(path, recording.start, cautions))
             rate, first, blocks = decoder.rate, decoder.first, decoder.blocks()
@@ -58,6 +60,8 @@ def measure(recording: Recording) -> tuple[float, int]:
         except (soundfile.LibsndfileError, TypeError):
             with ffmpeg.decoding(path, 0, []) as decoder:
                 rate, frames = decoder.rate, round(decoder.stated_seconds * decoder.rate)
+                # A browser's recording states no length.
+                frames = frames or sum(map(len, decoder.blocks()))
     times = recording.start, recording.end
     first, end = (frames if time is None else min(frames, round(time * rate)) for time in times)
     return (end - first) / rate, rate

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -91,7 +92,7 @@ def sound_of_standard_input(rate: int) -> Sound:
 
     def blocks() -> Iterator[Samples]:
         held, is_first = b"", True
-        with contextlib.suppress(KeyboardInterrupt):
+        with _ending_at_ctrl_c(sys.stdin.fileno()):
             while arrived := os.read(sys.stdin.fileno(), BLOCK):
                 if is_first and arrived.startswith((b"RIFF", b"fLaC", b"OggS")):
                     raise UserError("Standard input begins as an audio file does. Send raw samples, or name it as -.")
@@ -102,6 +103,22 @@ def sound_of_standard_input(rate: int) -> Sound:
 
     cautions: list[str] = []
     return Sound(rate, 0.0, mixed(blocks(), None, "standard input", cautions), cautions)
+
+
+@contextlib.contextmanager
+def _ending_at_ctrl_c(descriptor: int) -> Iterator[None]:
+    """Ctrl-C may come while the reader is busy with earlier blocks, so it raises nothing. A second one does."""
+
+    def end(*_: object) -> None:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), descriptor)
+        signal.signal(signal.SIGINT, usual)
+
+    usual = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, end if callable(usual) else usual)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def resampler(rate: int, new_rate: int, channels: int = 1) -> Callable[[Samples, bool], Samples]:

@@ -58,7 +58,8 @@ class Layout:
         while clips:
             has_times = random.rand() < _SHARE_OF_WINDOWS_WITH_TIMES
             samples, ids, place = np.zeros(self._window, np.float32), list[int](), 0
-            while clips and place < self._window:
+            gaps = self._gaps(clips, random)
+            while clips and (place := place + gaps.pop(0)) < self._window:
                 clip, room = clips[0], self._window - place
                 if ids and len(ids) + len(clip.ids) + MOST_ADDED_TOKENS > self._tokens.positions:
                     break
@@ -69,8 +70,15 @@ class Layout:
                         samples[place:], ids = clip.samples[:room], [*ids, own[0]]
                     break
                 samples[place : place + len(clip.samples)], ids = clip.samples, [*ids, *own]
-                place += len(clips.pop(0).samples) + int(random.rand() ** 2 * _LONGEST_GAP_SECONDS * self._rate)
+                place += len(clips.pop(0).samples)
             yield self._row(samples, ids, has_times)
+
+    def _gaps(self, clips: Sequence[Clip], random: np.random.RandomState) -> list[int]:
+        """Before each clip. A batch seldom fills a window, and the model must not learn that its end is empty."""
+        gaps = [0, *(int(random.rand() ** 2 * _LONGEST_GAP_SECONDS * self._rate) for _ in clips[1:])]
+        slack = self._window - sum(gaps) - sum(len(clip.samples) for clip in clips)
+        gaps[random.randint(len(gaps))] += int(max(0, slack) * random.rand() ** 0.5)
+        return gaps
 
     def _timed(self, clip: Clip, place: int) -> list[int]:
         start, end = (self._tokens.time(place / self._rate + one) for one in speech_span(clip.samples, self._rate))

@@ -58,8 +58,13 @@ class SpeechDescription(Description):
 
     @property
     def ignores_padding(self) -> bool:
-        """Two architectures have convolutions that the mask does not reach."""
-        return self.takes_mask and self.config.model_type not in ("wav2vec2-conformer", "data2vec-audio")
+        """Two architectures have convolutions that the mask does not reach, nor does it reach a group norm."""
+        has_group_norm = getattr(self.config, "feat_extract_norm", None) == "group"
+        return (
+            self.takes_mask
+            and not has_group_norm
+            and self.config.model_type not in ("wav2vec2-conformer", "data2vec-audio")
+        )
 
     @property
     def alignment_heads(self) -> Sequence[Sequence[int]]:

@@ -12,6 +12,7 @@ from sockeye_like.data.audio.recording import Unreadable
 from sockeye_like.data.audio.units import Units, composed
 from sockeye_like.data.lines import split_tokens
 from sockeye_like.search.alignment import ctc_spans
+from sockeye_like.tasks.speech.engine import in_characters
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +27,11 @@ class Aligner:
     """The transcript keeps its spelling. The model is asked for each word in the case that it knows."""
 
     def __init__(self, name: str, transcript: str, units: Units, seconds_a_step: float) -> None:
-        self._name, self._step, self._words = name, seconds_a_step, split_tokens(transcript)
+        self._name, self._step, self.words = name, seconds_a_step, split_tokens(transcript)
         #: Where each word's labels begin and end
         self._places: list[tuple[int, int]] = []
         labels: list[int] = []
-        for own in (_labels_of(word, units) for word in self._words):
+        for own in (_labels_of(word, units) for word in self.words):
             labels += [units.separator] if own and labels and units.separator else []
             self._places.append((len(labels), len(labels) + len(own)))
             labels += own
@@ -53,15 +54,17 @@ class Aligner:
         if not self._labels:
             raise Unreadable(f"{self._name} has no transcript, or none of its words can be formed of the model's units")
         if (spans := ctc_spans(scores, self._labels)) is None:
-            raise Unreadable(f"{self._name} is too short for its transcript of {len(self._words):,} words")
+            raise Unreadable(f"{self._name} is too short for its transcript of {len(self.words):,} words")
         peaks = [float(scores[a : b + 1, label].max()) for (a, b), label in zip(spans, self._labels, strict=True)]
         words, end = [], float(times[spans[0][0]])
-        for text, (first, after) in zip(self._words, self._places, strict=True):
-            start, confidence = end, 0.0
-            if first < after:
-                start, end = float(times[spans[first][0]]), float(times[spans[after - 1][1]]) + self._step
-                confidence = round(float(np.exp(min(peaks[first:after]))), 3)
-            words.append(Word(text=text, start=start, end=end, confidence=confidence))
+        for text, (first, after) in zip(self.words, self._places, strict=True):
+            if first == after:
+                words.append(Word(text=text, start=end, end=end, confidence=0.0))
+                continue
+            for part, own, last in in_characters(text, first, after - 1):
+                start, end = float(times[spans[own][0]]), float(times[spans[last][1]]) + self._step
+                confidence = round(float(np.exp(min(peaks[own : last + 1]))), 3)
+                words.append(Word(text=part, start=start, end=end, confidence=confidence))
         self._warn(words)
         return words, -sum(peaks)
 

@@ -81,9 +81,6 @@ class UsableRecordings:
             usable &= allowed
         self._rows = np.flatnonzero(usable)
 
-    def __len__(self) -> int:
-        return len(self._rows)
-
     @property
     def lengths(self) -> Lengths:
         frames, labels = self._corpus.lengths[self._rows], self._corpus.labels.lengths[self._rows]

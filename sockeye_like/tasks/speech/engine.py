@@ -1,9 +1,11 @@
 """All that transcribing knows of a speech model, whether it is ours or pretrained."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import regex
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -16,6 +18,10 @@ from sockeye_like.tasks.speech.inference_options import RecognitionOptions
 
 #: Each word, with the places of its first and its last label
 Words = Sequence[tuple[str, int, int]]
+
+_BEFORE_A_CHARACTER = regex.compile(
+    r"(?<=[\p{Han}\p{Hiragana}\p{Katakana}ー。、，！？])(?=[\p{Han}\p{Hiragana}\p{Katakana}])"
+)
 
 
 @dataclass(frozen=True)
@@ -77,8 +83,22 @@ def timed_words(words: Words, spans: Spans, probabilities: Sequence[float], seco
             end=(spans[last][1] + 1) * seconds_a_step,
             confidence=round(min(probabilities[first : last + 1]), 3),
         )
-        for text, first, last in words
+        for word in words
+        for text, first, last in in_characters(*word)
     ]
+
+
+def in_characters(text: str, first: int, last: int) -> Words:
+    """In Chinese and Japanese a whole sentence is one "word". Its characters share out its labels."""
+    signs, labels = _BEFORE_A_CHARACTER.split(text), last + 1 - first
+    if (count := min(len(signs), labels)) < 2:
+        return [(text, first, last)]
+    parts = ["".join(signs[part * len(signs) // count : (part + 1) * len(signs) // count]) for part in range(count)]
+    starts = [first]
+    for done, characters in enumerate(itertools.accumulate(map(len, parts)), 1):
+        # By length, but with at least one label for each
+        starts.append(min(max(first + characters * labels // len(text), starts[-1] + 1), last + 1 - (count - done)))
+    return [(part, start, end - 1) for part, (start, end) in zip(parts, itertools.pairwise(starts), strict=True)]
 
 
 def text_of(words: Words) -> str:

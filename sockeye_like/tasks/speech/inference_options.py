@@ -31,7 +31,8 @@ class RecognitionOptions(Options):
     max_piece_seconds: float | None = option(
         None,
         kinds.real("at least 0.5", lambda seconds: seconds >= 0.5),
-        "Cut longer recordings at their quietest places. By default a quarter more than the longest in training.",
+        "Cut longer recordings at their quietest places. By default a quarter more than the longest in training; 30 "
+        "for Whisper and 20 for wav2vec2.",
     )
     lm: str | None = option(
         None,

@@ -150,8 +150,7 @@ class SpeechSettings(SequenceSettings):
     def own_errors(self) -> Iterator[str]:
         yield from super().own_errors()
         yield from self._chunk_errors()
-        has_ctc = self.recognizer.objective in ("ctc", "ctc-crf") or self.recognizer.ctc_weight_in_use
-        if self.loss.r_drop and not has_ctc:
+        if self.loss.r_drop and not self.recognizer.has_ctc:
             yield Conflict(
                 "For speech, --r-drop needs CTC. Add a --ctc-weight.", ["r_drop"], ["ctc_weight", "objective"]
             )

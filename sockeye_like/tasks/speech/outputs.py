@@ -20,7 +20,7 @@ from sockeye_like.data.audio.recording import Recording, Unreadable
 from sockeye_like.data.lines import split_tokens
 from sockeye_like.runtime.output import writing_lines
 from sockeye_like.tasks.speech.engine import Traits
-from sockeye_like.tasks.speech.subtitles import FORMATS, subtitle_lines
+from sockeye_like.tasks.speech.subtitles import FORMATS, cues_of, subtitle_lines
 from sockeye_like.tasks.speech.transcriber import Outcome
 
 
@@ -44,25 +44,28 @@ class _Subtitles:
 
     def __init__(self, output: str | None, kind: str, recordings: Sequence[Recording]) -> None:
         self._kind, self._left = kind, collections.Counter(one.path for one in recordings)
-        self._words = collections.defaultdict[str, list[Word]](list)
-        self._read: set[str] = set()
+        #: By file and channel
+        self._words = collections.defaultdict[str, dict[int | None, list[Word]]](dict)
         self._outputs = dict.fromkeys(self._left, output)
         if len(self._left) > 1 or (output and (os.path.isdir(output) or output.endswith(os.sep))):
             if not output or os.path.isfile(output):
                 raise UserError(f"Subtitles for {len(self._left)} files need a folder. Name one with --output.")
             self._outputs.update(_subtitle_paths(list(self._left), output, kind))
+        elif output and not os.access(output if os.path.exists(output) else os.path.dirname(output) or ".", os.W_OK):
+            raise UserError(f"--output: cannot write {output}. Check that its folder exists and may be written.")
 
     def add(self, recording: Recording, outcome: Outcome) -> None:
         if outcome.words is None:
             outcome.problem = outcome.problem or Unreadable(f"{outcome.name} has more text than CTC can find times for")
         elif not outcome.problem:
-            self._words[recording.path] += outcome.words
-            self._read.add(recording.path)
+            self._words[recording.path].setdefault(recording.channel, []).extend(outcome.words)
         self._left[recording.path] -= 1
-        if not self._left[recording.path] and recording.path in self._read:
-            words = sorted(self._words.pop(recording.path), key=lambda word: word.start)
+        if not self._left[recording.path] and recording.path in self._words:
+            # The two sides of a call may speak at once.
+            channels = [sorted(own, key=lambda word: word.start) for own in self._words.pop(recording.path).values()]
+            cues = sorted((cue for words in channels for cue in cues_of(words)), key=lambda cue: cue[0].start)
             with writing_lines(self._outputs[recording.path]) as write:
-                write(subtitle_lines(words, self._kind))
+                write(subtitle_lines(cues, self._kind))
 
 
 def _subtitle_paths(audio: Sequence[str], folder: str, kind: str) -> dict[str, str]:

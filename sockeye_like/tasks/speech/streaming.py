@@ -13,6 +13,7 @@ from sockeye_like.data.audio.sound import Samples
 from sockeye_like.data.audio.streaming import FeatureStream
 from sockeye_like.models.recognizers import ChunkedRecognizer
 from sockeye_like.search.ctc import Emission
+from sockeye_like.tasks.speech.engine import in_characters, text_of
 from sockeye_like.tasks.speech.recognition import OwnRecognition
 
 _SECONDS_TO_SETTLE = 5
@@ -66,9 +67,9 @@ class ChunkStream:
             self._held = nn.functional.pad(self._held, (0, 0, 0, missing))
             self._decode(frames)
         emissions, score = self._search.best(has_ended=True)
-        words = (*self._settled, *self._words([*self._search.settled, *emissions]))
-        self.text = " ".join(word.text for word in words)
-        return Transcription(text=self.text, score=0 - score, words=words)
+        rest = [*self._search.settled, *emissions]
+        self.text = (self._settled_text + text_of(self._ctc_decoder.words(rest))).rstrip()
+        return Transcription(text=self.text, score=0 - score, words=(*self._settled, *self._words(rest, None)))
 
     def _decode(self, frames: int) -> None:
         network, options, search = self._network, self._options, self._search
@@ -83,14 +84,13 @@ class ChunkStream:
         self._held = self._held[frames:]
         # The last settled word may still go on.
         if len(places := self._ctc_decoder.words(search.settled)) > 1:
-            whole = self._words(search.settled)[:-1]
-            self._settled += whole
-            self._settled_text += "".join(f"{word.text} " for word in whole)
+            self._settled += self._words(search.settled, -1)
+            self._settled_text += f"{text_of(places[:-1])} "
             del search.settled[: places[-1][1]]
         recent = self._ctc_decoder.words([*search.settled, *search.best(has_ended=False)[0]])
-        self.text = self._settled_text + " ".join(word for word, *_ in recent)
+        self.text = self._settled_text + text_of(recent)
 
-    def _words(self, emissions: Sequence[Emission]) -> list[Word]:
+    def _words(self, emissions: Sequence[Emission], end: int | None) -> list[Word]:
         def seconds(frame: int) -> float:
             return round(self._start + frame * self._step, 3)
 
@@ -101,5 +101,6 @@ class ChunkStream:
                 end=seconds(emissions[last].frame + 1),
                 confidence=round(math.exp(min(one.log_probability for one in emissions[first : last + 1])), 3),
             )
-            for text, first, last in self._ctc_decoder.words(emissions)
+            for word in self._ctc_decoder.words(emissions)[:end]
+            for text, first, last in in_characters(*word)
         ]

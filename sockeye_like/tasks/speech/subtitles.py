@@ -24,8 +24,7 @@ def cues_of(words: Sequence[Word]) -> list[Sequence[Word]]:
     return [cue for passage in _passages(words) for cue in _cut(passage)]
 
 
-def subtitle_lines(words: Sequence[Word], kind: str) -> Iterator[str]:
-    cues = cues_of(words)
+def subtitle_lines(cues: Sequence[Sequence[Word]], kind: str) -> Iterator[str]:
     if kind == "vtt":
         yield from ("WEBVTT", "")
     for number, (cue, following) in enumerate(itertools.zip_longest(cues, cues[1:]), 1):

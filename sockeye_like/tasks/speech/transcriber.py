@@ -81,7 +81,7 @@ class Outcome:
         if self.aligner and not self.problem:
             try:
                 self.words, self.cost = self.aligner.finish()
-                self.texts = [word.text for word in self.words]
+                self.texts = self.aligner.words
             except Unreadable as error:
                 self.problem = error
         if self.words and self.loudness:

@@ -1,15 +1,17 @@
 import os
+import signal
 import socket
 import threading
 import tracemalloc
 
+import av
 import numpy as np
 import pytest
 import soundfile
 
 from sockeye_like.data.audio.files import measure, open_recording
 from sockeye_like.data.audio.recording import Recording, Unreadable
-from sockeye_like.data.audio.sound import sound_of
+from sockeye_like.data.audio.sound import sound_of, sound_of_standard_input
 from test.data.audio.media import chirp, encode
 
 RATE = 48000
@@ -178,3 +180,33 @@ def test_memory_does_not_grow_with_a_compressed_file(tmp_path):
 def test_cautions(samples, channel, caution):
     (sound := sound_of(samples, RATE, channel)).samples()
     assert [caution in one for one in sound.cautions] == ([True] if caution else [])
+
+
+def test_a_browsers_recording_is_measured_though_it_states_no_length(tmp_path):
+    path = encode(tmp_path / "a.webm", SOUND, RATE, "libopus", "webm", piped=True)
+    assert measure(Recording(str(path)))[0] == pytest.approx(8, abs=0.05)
+
+
+def test_a_segment_of_a_telephone_codec_that_cannot_seek(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", chirp(3, 8000), 8000, "GSM610")
+    np.testing.assert_array_equal(read(path, start=1.0, end=2.0)[0], read(path)[0][8000:16000])
+
+
+def test_further_audio_tracks_are_told(tmp_path):
+    with av.open(str(path := tmp_path / "a.mkv"), "w") as output:
+        for stream in [output.add_stream("pcm_s16le", rate=RATE, layout="mono") for _ in range(2)]:
+            frame = av.AudioFrame.from_ndarray(SOUND[None, :RATE], format="flt", layout="mono")
+            frame.sample_rate, frame.pts = RATE, 0
+            output.mux([*stream.encode(frame), *stream.encode(None)])
+    assert read(path)[1] == ["has 2 audio tracks, of which only the main one is used"]
+
+
+def test_ctrl_c_ends_standard_input_even_while_its_reader_is_busy(monkeypatch):
+    usual, (source, sink) = signal.signal(signal.SIGINT, signal.default_int_handler), os.pipe()
+    with open(source) as stdin, open(sink, "wb", buffering=0) as microphone:
+        monkeypatch.setattr("sys.stdin", stdin)
+        microphone.write(b"\0\1" * 5)
+        blocks = sound_of_standard_input(RATE).blocks
+        assert len(next(blocks)) == 5
+        signal.raise_signal(signal.SIGINT)
+        assert list(blocks) == [] and signal.signal(signal.SIGINT, usual) is signal.default_int_handler

@@ -94,3 +94,8 @@ def test_a_rows_channel_wins_over_the_flag(tmp_path, name, files):
 def test_errors_are_named(tmp_path, name, files, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, files, name)
+
+
+def test_recordings_beside_a_folder_with_metadata_are_told(tmp_path, caplog):
+    found = read(tmp_path, {"a/metadata.csv": "file_name,transcription\n1.flac,a\n", "b/3.wav": ""})
+    assert len(found) == 1 and "Recordings outside its folder: 1" in caplog.text

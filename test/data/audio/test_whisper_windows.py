@@ -47,3 +47,10 @@ def test_text_comes_back_whole_and_never_becomes_a_special_token(tokens):
 def test_a_loop_is_cut_to_one_turn_and_a_few_repeats_stay():
     assert without_loop([7, 8, *[1, 2, 3] * 9]) == [7, 8, 1, 2, 3]
     assert without_loop([7, 1, 1, 1, 1]) == [7, 1, 1, 1, 1]
+
+
+def test_few_recordings_reach_the_end_of_a_window_too(tokens):
+    layout = Layout(tokens, "en", RATE, WINDOW_SECONDS * RATE)
+    windows = [layout.varied([beep(1)] * 3, True, np.random.RandomState(seed))[1] for seed in range(20)]
+    ends = [np.flatnonzero(row.samples)[-1] / len(row.samples) for row in windows]
+    assert min(ends) < 0.75 and max(ends) > 0.85

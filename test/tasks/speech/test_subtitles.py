@@ -1,11 +1,15 @@
 import itertools
 import random
+from types import SimpleNamespace
 
 import av
 import pytest
 
-from sockeye_like import Word
-from sockeye_like.tasks.speech.subtitles import LINE_WIDTH, MOST_SECONDS, subtitle_lines
+from sockeye_like import UserError, Word
+from sockeye_like.data.audio.recording import Recording
+from sockeye_like.tasks.speech.engine import Traits, timed_words
+from sockeye_like.tasks.speech.outputs import writing_results
+from sockeye_like.tasks.speech.subtitles import LINE_WIDTH, MOST_SECONDS, cues_of, subtitle_lines
 
 
 def spoken(texts, pauses=(), start=0.0):
@@ -18,7 +22,7 @@ def spoken(texts, pauses=(), start=0.0):
 
 def played(path, words):
     """As FFmpeg reads them: the start, the end and the lines of each cue."""
-    path.write_text("".join(f"{line}\n" for line in subtitle_lines(words, path.suffix[1:])))
+    path.write_text("".join(f"{line}\n" for line in subtitle_lines(cues_of(words), path.suffix[1:])))
     with av.open(str(path)) as file:
         cues = [packet for packet in file.demux() if packet.size]
         return [(one.pts / 1000, (one.pts + one.duration) / 1000, bytes(one).decode().split("\n")) for one in cues]
@@ -54,6 +58,28 @@ def test_a_script_without_spaces_gets_none_and_half_as_many_characters(tmp_path)
 
 def test_text_stays_text():
     words = spoken(["<b>", "-->", "R&D"])
-    assert list(subtitle_lines(words, "vtt"))[3] == "&lt;b&gt; --&gt; R&amp;D"
-    line = list(subtitle_lines(words, "srt"))[2]
+    assert list(subtitle_lines(cues_of(words), "vtt"))[3] == "&lt;b&gt; --&gt; R&amp;D"
+    line = list(subtitle_lines(cues_of(words), "srt"))[2]
     assert "<b>" not in line and "-->" not in line and line.replace("\u2060", "") == "<b> --> R&D"
+
+
+def test_a_chinese_sentence_is_timed_character_by_character():
+    words = timed_words([("你好，世界", 0, 4), ("OK", 6, 7)], [(frame, frame) for frame in range(8)], [1] * 8, 1)
+    assert [word.text for word in words] == ["你", "好，", "世", "界", "OK"]
+    assert [(word.start, word.end) for word in words] == [(0, 1), (1, 3), (3, 4), (4, 5), (6, 8)]
+
+
+TRAITS = Traits(16000, 0, 30, 0.02, has_times=True, ctc_units=None)
+
+
+def test_the_sides_of_a_call_get_cues_of_their_own(tmp_path):
+    sides = [Recording("call.wav", channel=number) for number in (0, 1)]
+    with writing_results(str(tmp_path / "a.vtt"), "vtt", sides, TRAITS) as write:
+        for side, words in zip(sides, (spoken("a b c".split()), spoken("x y".split(), start=0.1)), strict=True):
+            write(side, SimpleNamespace(words=words, problem=None))
+    assert (tmp_path / "a.vtt").read_text().splitlines()[3::3] == ["a b c", "x y"]
+
+
+def test_a_place_that_cannot_be_written_is_refused_before_transcribing(tmp_path):
+    with pytest.raises(UserError, match="cannot write"):
+        writing_results(str(tmp_path / "missing/a.srt"), "srt", [Recording("a.wav")], TRAITS).__enter__()

@@ -27,6 +27,10 @@ def read_folder(folder: str, encoding: str, needs_text: bool) -> Iterator[Record
         # They are usually the splits, and the test set must not be trained on.
         if len(tables) > 1:
             raise UserError(f"{folder} holds several corpora: {', '.join(tables[:3])}. Name those that you mean.")
+        place = os.path.join(os.path.dirname(tables[0]), "")
+        if outside := [path for path in files if path.lower().endswith(_MEDIA) and not path.startswith(place)]:
+            message = "%s: only what %s lists is used. Recordings outside its folder: %d, such as %s."
+            logger.warning(message, folder, tables[0], len(outside), outside[0])
         return read_table(tables[0], encoding, needs_text)
     audio = media_files(folder, files)
     if lists := [path for path in files if path.endswith(_LIBRISPEECH)]:

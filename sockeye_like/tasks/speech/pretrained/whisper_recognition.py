@@ -1,6 +1,6 @@
 """Transcribing with Whisper: its language, our search, word times from its attention, and its two bad habits.
 
-Every piece is padded to a full window, as in other programs. So a model scores the same here and after export.
+Every piece is padded to a full window, as in other programs.
 """
 
 import abc
