@@ -5,6 +5,7 @@ PLAIN := $(VENV)/.plain
 READY := $(VENV)/.ready
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 NEWEST := .venv-newest
+NEWEST_PYTHON ?= $(BIN)/python
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 .PHONY: demo test test-newest test-gpu lint install reference
@@ -17,7 +18,7 @@ test: $(READY)
 
 # The newest release of every dependency, looked up anew each time. Unlike pip, uv reads no constraints from pip.conf.
 test-newest: $(READY)
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(NEWEST)
+	$(BIN)/uv venv --quiet --allow-existing --python $(NEWEST_PYTHON) $(NEWEST)
 	$(BIN)/uv pip install --python $(NEWEST) --upgrade --editable '.[data,dev,export,pretrained,serve,speech]'
 	$(NEWEST)/bin/python $(PYTEST)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import inspect
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -81,7 +82,7 @@ def _excludes(kind: type[Options], name: str) -> bool:
 def _titled(kind: type[Options], title: str) -> Iterator[tuple[str, str]]:
     """Each setting under the title of its group. What a subclass adds comes before what it inherits."""
     fields = {field.name: field for field in dataclasses.fields(kind)}
-    for name in dict.fromkeys(name for base in kind.__mro__ for name in vars(base).get("__annotations__", ())):
+    for name in dict.fromkeys(name for base in kind.__mro__ for name in inspect.get_annotations(base)):
         metadata = fields[name].metadata if name in fields else {}
         if "option" in metadata:
             yield title, name
