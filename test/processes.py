@@ -17,7 +17,15 @@ TIMEOUT = 240
 
 # Forking from a server that has imported torch saves several seconds a process.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "sockeye_like.training.run", "test.runs"])
+_context.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.utils.tensorboard",
+        "sockeye_like.training.distributed.fsdp",
+        "sockeye_like.training.run",
+        "test.runs",
+    ]
+)
 
 
 def free_port():

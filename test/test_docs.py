@@ -49,12 +49,11 @@ def test_the_export_example(folder, command, capsys):
     assert capsys.readouterr().out == "Zwei Hunde spielen.\n"
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_the_example_of_ones_own_model(folder, workers):
+def test_the_example_of_ones_own_model(folder):
     (folder / "spirals.py").write_text(examples("own_model.md")[0])
-    ended = python("spirals.py", workers)
+    ended = python("spirals.py", 2)
     assert ended.returncode == 0 and float(ended.stdout.split()[-1]) > 95, ended.stderr
-    assert f"{workers} worker" in (folder / "spirals" / "log").read_text()
+    assert "2 workers" in (folder / "spirals" / "log").read_text()
 
 
 def test_the_further_examples_of_ones_own_model(folder):

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from sockeye_like.runtime.compat import cpu_has, onednn_linear, packed_linear
 
 _LEAST_ELEMENTS_TO_PACK = 2**18
+#: For a smaller layer in training, oneDNN takes longer to compile a kernel for a batch than it saves.
+_LEAST_WEIGHTS = 2**12
 #: In multiplications. A call to oneDNN costs several times as much as one to MKL.
 _LEAST_WORK_FOR_ONEDNN = 2**21
 
@@ -24,7 +26,8 @@ def mkl_is_slow() -> bool:
 class TrainingLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         in_float32 = input.is_cpu and input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if torch.compiler.is_dynamo_compiling() or not (self.training and in_float32 and mkl_is_slow()):
+        is_worth_it = self.training and in_float32 and self.in_features * self.out_features >= _LEAST_WEIGHTS
+        if torch.compiler.is_dynamo_compiling() or not (is_worth_it and mkl_is_slow()):
             return nn.functional.linear(input, self.weight, self.bias)
         if input.ndim == 3:
             return self._as_convolution(input)

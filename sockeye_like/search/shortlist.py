@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from sockeye_like.nn.products import DecodingLinear, product
+from sockeye_like.nn.products import DecodingLinear
 from sockeye_like.runtime import cuda
 from sockeye_like.search.beam import Goal, Search, Stepper, beam_search
 from sockeye_like.search.scoring import Hypothesis
@@ -41,9 +41,10 @@ class Shortlist:
         if not isinstance(layer, DecodingLinear):
             # An adapter or int8 weights cannot be sliced.
             return lambda hidden: layer(hidden).index_select(1, self._columns).float().add_(self._mask)
-        weight = layer.weight.index_select(0, self._columns).t()
+        weight = layer.weight.index_select(0, self._columns)
         bias = None if layer.bias is None else layer.bias.index_select(0, self._columns)
-        return lambda hidden: product(hidden, weight, bias).float().add_(self._mask)
+        # Not through oneDNN, which would compile a kernel for nearly every step, as no two shortlists are as wide.
+        return lambda hidden: nn.functional.linear(hidden, weight, bias).float().add_(self._mask)
 
     def search(
         self, stepper: Stepper, goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]

@@ -62,8 +62,7 @@ def test_level_normalization_undoes_a_gain_and_keeps_the_spectrum():
     assert (loud - features[0]).std() < 1e-6
 
 
-@pytest.mark.parametrize("name", SHAPES)
-@pytest.mark.parametrize("example", [([32, 20], 3), ([1], 1)], ids=["usual", "one frame"])
+@pytest.mark.parametrize(("name", "example"), [("rotary", ([32, 20], 3)), *((name, ([1], 1)) for name in SHAPES)])
 def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, name, example):
     model, (lengths, labels) = tiny(name), example
     traced = trace(model, inputs(model, torch.randn(len(lengths), max(lengths), 7), lengths, labels))

@@ -29,6 +29,7 @@ def test_each_way_of_multiplying_gives_the_layers_result(monkeypatch, mkl_is_slo
 
 def test_a_foreign_model_gets_the_fast_paths_under_the_same_names(monkeypatch):
     monkeypatch.setattr(products, "mkl_is_slow", lambda: True)
+    monkeypatch.setattr(products, "_LEAST_WEIGHTS", 0)
     model, states = nn.Sequential(Adapter(nn.Linear(4, 6)), nn.Dropout(1e-9)), torch.randn(5, 4)
     before, parameters = copy.deepcopy(model), dict(model.named_parameters())
     swap_for_training(model)

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture(autouse=True)
 def on_any_cpu(monkeypatch):
     monkeypatch.setattr(products, "mkl_is_slow", lambda: True)
+    monkeypatch.setattr(products, "_LEAST_WEIGHTS", 0)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 7), (40, 16), (), (5,), (2, 3, 4)])

@@ -36,12 +36,12 @@ def test_files_hold_only_adapters_which_merge_as_peft_merges_them(name, targets,
 @pytest.mark.parametrize("shape", ["", "--decoder ssru_transformer"])
 def test_our_own_model_is_traced_with_adapters_and_resumes_from_its_own_base(shape, corpus, tmp_path, tracer, command):
     parent = runs.Run(corpus, tmp_path / "parent")
-    parent.train(f"--max-updates 5 {shape}")
+    parent.train(f"--max-updates 5 {shape} --execution eager")
     run, broken = parent.beside("whole"), parent.beside("broken")
     flags = f"--finetune {parent.folder} --lora-rank 2 --execution trace --average-best 2"
     run.train(f"{flags} --max-updates 10")
     broken.train(f"{flags} --max-updates 5")
-    parent.train(f"--max-updates 10 {shape}")
+    parent.train(f"--max-updates 10 {shape} --execution eager")
     broken.train(f"{flags} --max-updates 10")
     runs.assert_same_run(run, broken)
     assert all(tensor.any() for key, tensor in run.weights().items() if "lora_B" in key)

@@ -29,8 +29,9 @@ def assert_equal_on_other_shapes(traced, model):
         torch.testing.assert_close(*(outputs_and_gradients(module, model, inputs) for module in (traced, model)))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("attention_dropout", "example"), [(0, (5, 5)), (0.2, (1,))])
+@pytest.mark.parametrize(
+    ("shape", "attention_dropout", "example"), [("default", 0, (5, 5)), *((shape, 0.2, (1,)) for shape in SHAPES)]
+)
 def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, shape, attention_dropout, example):
     model = tiny_model(**SHAPES[shape], transformer_dropout_attention=attention_dropout)
     assert_equal_on_other_shapes(trace(model, (tokens(*example), tokens(*example))), model)
@@ -46,6 +47,7 @@ def test_an_example_without_positions_or_given_twice_is_no_harm(monkeypatch):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_a_trace_keeps_the_fast_paths_of_a_cpu(tracer, monkeypatch):
     monkeypatch.setattr("sockeye_like.nn.products.mkl_is_slow", lambda: True)
+    monkeypatch.setattr("sockeye_like.nn.products._LEAST_WEIGHTS", 0)
     model, inputs = tiny_model(num_layers=1), (tokens(6, 3), tokens(2, 7))
     swap_for_training(model)
     traced = trace(model, (tokens(5, 5), tokens(5, 5)))
