@@ -9,6 +9,7 @@ from docs.flag_reference import COMMANDS
 from sockeye_like.config.argument_files import presets
 from sockeye_like.config.options import as_typed, flag
 from sockeye_like.serving import libretranslate, openai_audio
+from sockeye_like.serving.gate import Gate
 from sockeye_like.serving.options import KEY_VARIABLE, ServeSettings
 from sockeye_like.serving.server import Server
 
@@ -52,6 +53,8 @@ def of_server():
             yield from (f"serve {method} {route.path} {field}" for field in fields.get(route.path, ()))
     yield from (f"serve POST /translate format {name}" for name in libretranslate.FORMATS)
     yield from (f"serve POST /v1/audio/transcriptions response_format {name}" for name in openai_audio.FORMATS)
+    metrics = (one.name for one in Gate("", 1).registry.collect() if one.name.startswith("sockeye_like"))
+    yield from (f"serve GET /metrics {name}" for name in metrics)
     yield f"serve ${KEY_VARIABLE}"
 
 

@@ -135,3 +135,8 @@ def test_a_manifest_as_reference_with_the_kinds_of_error(command, text_file, tmp
 def test_plain_references_may_be_named_like_a_table(command, text_file):
     path = text_file("text\nand more\n", "references.tsv")
     assert command(f"evaluate -r {path} -i {path} --metrics wer").lines == ["0.000\t(-)"]
+
+
+def test_normalizing_puts_no_space_into_a_script_that_has_none(command, text_file):
+    files = f"-r {text_file('你好，世界。', 'reference')} -i {text_file('你好世界')}"
+    assert command(f"evaluate {files} --normalize --metrics cer").lines == ["0.000\t(-)"]

@@ -30,7 +30,9 @@ class EngineOptions(Options):
         "linear", kinds.choice("linear", "log_linear"), "Average the models' probabilities, or their logarithms."
     )
     dtype: str | None = option(
-        None, NUMBER_TYPES, "Number type to compute in. By default float32 on a CPU and as saved on a GPU."
+        None,
+        NUMBER_TYPES,
+        "Number type to compute in. By default float32 on a CPU, and on a GPU as saved or published.",
     )
     clamp_to_dtype: bool = option(False, kinds.SWITCH, "Clip the output of each sublayer to its type's finite range.")
     engine: str = option("torch", kinds.choice("torch", "ctranslate2"), "The inference engine.")

@@ -127,7 +127,7 @@ def _problem(line: str, encoding: str) -> str | None:
     if _is_not_text(line):
         cause = f"this is not {encoding} text" if _UNDECODABLE in line else "text cannot hold a NUL character"
         return (
-            f"{cause}. Name the file's encoding with --encoding, such as cp1252 or utf-16. "
+            f"{cause}. Save it as UTF-8, or name the encoding of all input with --encoding, such as cp1252 or utf-16. "
             "The name of a compressed file must end in .gz, .bz2, .xz or .zst."
         )
     if len(line) > MAX_LINE_CHARACTERS:

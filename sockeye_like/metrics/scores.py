@@ -15,6 +15,7 @@ import jiwer
 import numpy as np
 import sacrebleu
 from numpy.typing import NDArray
+from rapidfuzz.distance import LCSseq
 
 from sockeye_like.metrics.tokenization import word_splitter
 
@@ -135,10 +136,4 @@ def _common_ngrams(order: int, one: Lines, other: Lines) -> tuple[int, int]:
 
 
 def _common_subsequence(one: Lines, other: Lines) -> tuple[int, int]:
-    above = [0] * (len(other) + 1)
-    for word in one:
-        row = [0]
-        for place, other_word in enumerate(other):
-            row.append(above[place] + 1 if word == other_word else max(row[-1], above[place + 1]))
-        above = row
-    return above[-1], len(one) + len(other)
+    return LCSseq.similarity(one, other), len(one) + len(other)

@@ -8,16 +8,19 @@ from dataclasses import dataclass, field
 import jiwer
 import regex
 
+from sockeye_like.data.text.scripts import UNSPACED
 from sockeye_like.metrics.scores import composed
 
 #: Brackets, dashes and quotes part words. Within a word an apostrophe stays, and within a number its separators.
 _PUNCTUATION = regex.compile(r"(?!(?<=\p{L})'\p{L}|(?<=\d)[.,:]\d|[%&#@])\p{P}")
+#: There a space in its place would count as a character.
+_IN_UNSPACED_TEXT = regex.compile(rf"(?<=[{UNSPACED}])(?:(?![%&#@])\p{{P}})++(?=[{UNSPACED}])")
 
 
 def normalized(line: str) -> str:
     """Without case and punctuation. Marks stay, since in many scripts they are the vowels."""
     text = unicodedata.normalize("NFKC", line).casefold().replace("’", "'")
-    return " ".join(_PUNCTUATION.sub(" ", text).split())
+    return " ".join(_PUNCTUATION.sub(" ", _IN_UNSPACED_TEXT.sub("", text)).split())
 
 
 @dataclass

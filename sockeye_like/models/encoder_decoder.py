@@ -95,7 +95,7 @@ class EncoderDecoder(nn.Module):
         self.selection = None
         if shape.selection:
             self.selection = VocabularySelection(shape.selection, sizes[ENCODER], shape.vocabulary_sizes[DECODER])
-        self.length_predictor = shape.length_task and LengthPredictor(sizes[ENCODER], shape.length_task.layers)
+        self.length_predictor = LengthPredictor(sizes[ENCODER], shape.length_task.layers) if shape.length_task else None
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.xavier_uniform_(module.weight)

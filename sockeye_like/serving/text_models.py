@@ -1,6 +1,7 @@
 """The text models of a server, by direction, and translating a batch of requests' lines with one."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import re
@@ -19,6 +20,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.extras import install_command
 from sockeye_like.data.lines import is_blank
 from sockeye_like.data.text.glossary import Glossary
+from sockeye_like.data.text.scripts import is_same_direction, may_be_same
 from sockeye_like.data.text.segments import KEPT_LINE_END
 from sockeye_like.data.text.sentences import can_split_sentences
 from sockeye_like.data.text.spans import Kind, find_spans
@@ -122,14 +124,13 @@ def _directions(name: str, given: Sequence[tuple[str | None, str | None]]) -> li
     exported = languages_for(export, LanguageOptions()).directions[0]
     directions = []
     for wanted in ((one[0] or exported[0], one[1] or exported[1]) for one in given):
-        fitting = [
-            one for one in stored.directions if all(not (a and b) or a == b for a, b in zip(wanted, one, strict=True))
-        ]
+        fitting = [one for one in stored.directions if is_same_direction(wanted, one)]
         for source, target in ((wanted[0] or one[0], wanted[1] or one[1]) for one in fitting or [wanted]):
             if not (source and target):
                 raise UserError(f"{name} does not know its languages. Give --source-lang and --target-lang.")
             directions.append((source, target))
-    if has_one_target and len({target for _, target in (*directions, *stored.directions) if target}) > 1:
+    targets = itertools.combinations((target for _, target in (*directions, *stored.directions)), 2)
+    if has_one_target and not all(itertools.starmap(may_be_same, targets)):
         raise UserError(f"{name} cannot be told which language to write. That needs train --language-tag.")
     return list(dict.fromkeys(directions))
 

@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import logging
 import re
 from collections.abc import Callable, Sequence
 
@@ -10,6 +11,8 @@ from torch import nn
 from sockeye_like.config.finetuning import StartOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.models.convert.sockeye import our_name
+
+logger = logging.getLogger(__name__)
 
 #: A speech model's subsampling counts as its source embedding.
 _SOURCE_EMBEDDING = r"(source_embedding|subsampling)\."
@@ -30,6 +33,8 @@ def freeze(model: nn.Module, settings: StartOptions, only_lhuc: bool, in_our_ter
         parameter.requires_grad &= bool(re.match(trained, in_our_terms(name)))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("Every parameter of this model is frozen, so there is nothing to train.")
+    if settings.fixed_param_strategy and all(re.match(trained, in_our_terms(name)) for name in by_name):
+        logger.warning("--fixed-param-strategy %s freezes nothing of this model.", settings.fixed_param_strategy)
 
 
 def _trained(settings: StartOptions, names: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """Warm start: putting trained weights into a new model of any task."""
 
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from sockeye_like.runtime.meta_weights import weights_are_needed
 from sockeye_like.runtime.weight_files import BEST_NAME
 from sockeye_like.tasks.freezing import freeze
 
+logger = logging.getLogger(__name__)
+
 _NAMES_SHOWN = 4
 
 
@@ -29,8 +32,9 @@ def start_of(
     """For a model of ours: loads, adapts and freezes what the flags ask for. The parent lacks the `new_modules`."""
     if settings.changed("lora_base_dtype"):
         raise UserError("--lora-base-dtype is only for pretrained models from transformers.")
+    grown = []
     if settings.finetune and not settings.params:
-        _load(model, Path(settings.finetune, BEST_NAME), settings, shape, new_modules)
+        grown = _load(model, Path(settings.finetune, BEST_NAME), settings, shape, new_modules)
     # New rows would never train under adapters.
     vocabulary_rows = [
         parameter
@@ -42,7 +46,13 @@ def start_of(
     start = adapt(model, settings, output_layers, [*vocabulary_rows, *new], shape=shape)
     if not all(parameter.requires_grad for parameter in new):
         raise UserError(f"The new {_listed(list(new_modules))} layer would be frozen, and stay random. Freeze less.")
+    warn_of_frozen_rows([model.get_parameter(name) for name in grown])
     return start
+
+
+def warn_of_frozen_rows(grown: Sequence[nn.Parameter]) -> None:
+    if not all(parameter.requires_grad for parameter in grown):
+        logger.warning("The tokens of --extend-vocab have frozen embeddings, so they all stay alike. Freeze less.")
 
 
 def adapt(
@@ -69,10 +79,11 @@ def adapt(
 
 def _load(
     model: nn.Module, path: Path, settings: StartOptions, shape: ModelOptions | None, new_modules: Sequence[str] = ()
-) -> None:
+) -> list[str]:
+    """Returns the names of the weights that have gained rows for new tokens."""
     if not weights_are_needed():
-        return
-    own = model.state_dict()
+        return []
+    own, grown = model.state_dict(), list[str]()
     weights = load_whole_weights(path)
     if shape:
         weights = in_our_layout(weights, shape, own.keys(), path)
@@ -103,6 +114,8 @@ def _load(
         # A new row starts as the mean of the old ones, so its token is never likelier than they are on the whole.
         ours[len(theirs) :] = theirs.float().mean(0)
         ours[: len(theirs)] = theirs[: len(ours)]
+        grown += [] if name.endswith(".positions.weight") else [name]
+    return grown
 
 
 def _listed(names: list[str]) -> str:

@@ -245,3 +245,16 @@ def test_the_log_names_lines_as_the_file_has_them(run, text_file):
     corpus = text_file('Title,\nen,de\n"a\nb",A B\nc,\nd,D\nd,D\n', "a.csv")
     train(words(run, f"--corpus {corpus} --validation-corpus {corpus}"))
     assert run.log.count("1 with a blank side (line 5)") >= 2 and "1 repeating an earlier one (line 7)" in run.log
+
+
+def test_a_header_with_a_language_that_is_unknown_is_not_taken_for_a_pair(text_file):
+    with pytest.raises(UserError, match="has the columns 'Udmurt', 'English'"):
+        read(text_file("Udmurt,English\na,b\n", "a.csv"), ("en", "udm"))
+    assert read(text_file("Marathi,English\na,b\n", "a.csv"), ("en", "mar_Deva")) == [["b", "a"]]
+
+
+def test_two_variants_in_one_unit_need_a_choice(text_file):
+    path = text_file(tmx([["dog", "狗", "犬"]], ("en", "zh-CN", "zh-TW")), "a.tmx")
+    with pytest.raises(UserError, match="'zh-tw', 'zh-cn'"):
+        read(path, ("en", "zh"))
+    assert read(path, ("en", "zh-CN")) == [["dog", "狗"]]

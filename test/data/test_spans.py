@@ -12,7 +12,7 @@ from sockeye_like.data.text.casing import in_ordinary_case
 from sockeye_like.data.text.restoring import is_intact, restored
 from sockeye_like.data.text.scripts import UNIT
 from sockeye_like.data.text.segments import segmented
-from sockeye_like.data.text.sentences import sentence_starts
+from sockeye_like.data.text.sentences import sentence_starts, space_after
 from sockeye_like.data.text.spans import find_spans
 
 WORDS = "{name} {{x}} {0} {} ${a} %{b} %s %d %1$s %(n)s %.2f %@ $HOME `ls` https://a.org/b?c=(1)".split()
@@ -185,3 +185,12 @@ def test_very_many_sentences_or_flags_in_a_line():
     assert sentence_starts("狗。" * 20_000, "zh") == list(range(2, 40_000, 2))
     flags = ["🇩🇪"] * 50_000
     assert [one.text for one in find_spans("".join(flags))] == UNIT.findall("".join(flags)) == flags
+
+
+def test_a_span_does_not_swallow_words():
+    assert find_spans("I don`t know why he can`t come") == []
+    assert [one.text for one in find_spans("@bob请明天给我打电话")] == ["@bob"]
+
+
+def test_an_ellipsis_is_followed_by_a_space_only_where_a_period_would_be():
+    assert [space_after("Warte…"), space_after("等等……")] == [" ", ""]

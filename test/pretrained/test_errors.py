@@ -39,6 +39,7 @@ def refused(run, monkeypatch):
 def hub(published, monkeypatch, tmp_path):
     """A server on this machine that answers as the hub does, with one public and one gated model."""
     files = {path.name: path.read_bytes() for path in published("t5").iterdir() if path.is_file()}
+    files["model.fp32-00001-of-00001.safetensors"] = b"never read"
     digests = {name: hashlib.sha1(b"blob %d\0" % len(own) + own).hexdigest() for name, own in files.items()}
 
     class Hub(http.server.BaseHTTPRequestHandler):
@@ -90,7 +91,7 @@ def use_hub(monkeypatch, port, cache):
 def test_a_hub_model_trains_and_its_folder_then_needs_neither_hub_nor_cache(hub, run, tmp_path, monkeypatch):
     flags = f"--finetune maker/tiny {ENGLISH_TO_GERMAN} --lora-rank 2"
     run.train(f"{flags} --max-updates 1")
-    assert COMMIT in run.log
+    assert COMMIT in run.log and not list(tmp_path.glob("cache/**/*fp32*"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert sockeye_like.load("maker/tiny", source_lang="en", target_lang="de").translate(["a dog."], greedy=True)
     shutil.rmtree(tmp_path / "cache")
@@ -210,6 +211,7 @@ def test_an_architecture_that_does_not_fit_is_refused_by_name(refused, tmp_path)
         ("zh-TW", "zho_Hans zho_Hant", "zho_Hant"),
         ("ar", "arb_Latn arb_Arab ary_Arab", "arb_Arab"),
         ("no", "nno_Latn nob_Latn", "nob_Latn"),
+        ("prs", "pes_Arab prs_Arab", "prs_Arab"),
         ("sr-Latn", "srp_Cyrl", None),
         ("de", "fra", None),
     ],
@@ -220,3 +222,34 @@ def test_plain_codes_find_the_models_own(wanted, codes, expected):
 
 def test_names_of_languages():
     assert list(map(english_name, ["de", "ron_Latn", "Klingon"])) == ["German", "Romanian", "Klingon"]
+    assert list(map(english_name, ["zh", "zh-TW", "en-US"])) == ["Chinese", "Chinese (Traditional)", "English"]
+
+
+def test_prepared_data_keeps_its_direction(published, run, command, tmp_path):
+    start = f"--finetune {published('nllb')}"
+    text = f"-s {run.corpus}/train.src -t {run.corpus}/train.trg -o {tmp_path}/data"
+    assert command(f"prepare_data {text} {start} {ENGLISH_TO_GERMAN}").status == 0
+    start += f" --prepared-data {tmp_path}/data --max-updates 1"
+    with pytest.raises(UserError, match="is en to de, not de to en"):
+        run.train(f"{start} --source-lang de --target-lang en")
+    assert run.train(f"{start} --source-lang eng_Latn --target-lang deu_Latn").updates == 1
+
+
+def test_a_teacher_needs_the_students_prompt(published, run):
+    start = f"--finetune {published('t5')} {ENGLISH_TO_GERMAN} --max-updates 1"
+    run.train(f"{start} --prompt 'a {{source}}'")
+    with pytest.raises(UserError, match="has another prompt"):
+        run.beside("student").train(f"{start} --teacher-model {run.folder}")
+
+
+def test_what_an_export_loses_is_told(published, run, command, tmp_path):
+    flags = f"{ENGLISH_TO_GERMAN} --format transformers --dtype float16"
+    assert "overflow in float16" in command(f"export -m {published('t5')} -o {tmp_path}/out {flags}").err
+    run.train(f"--finetune {tmp_path}/out {ENGLISH_TO_GERMAN} --max-updates 1")
+    assert "is an export, so it counts as a published model" in run.log
+
+
+def test_a_strategy_that_freezes_nothing_is_told(published, run):
+    flags = "--fixed-param-strategy encoder_and_source_embeddings --max-updates 1"
+    run.train(f"--finetune {published('llama')} {ENGLISH_TO_GERMAN} {flags}")
+    assert "freezes nothing" in run.log

@@ -145,3 +145,10 @@ def test_a_warm_start_takes_scalars_such_as_a_batch_norms_count(tmp_path):
     torch.save(dict(theirs.state_dict()), tmp_path / "params")
     adapt(ours, StartOptions(params=str(tmp_path / "params")), [], [])
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_freezing_that_defeats_its_purpose_is_told(run, trained, text_file):
+    source, target = text_file("x y z\n", "new.src"), text_file("X Y Z\n", "new.trg")
+    flags = f"--finetune {trained.folder} -s {source} -t {target} --extend-vocab --max-updates 1"
+    train(words(run, f"{flags} --fixed-param-strategy all_except_decoder"))
+    assert "have frozen embeddings" in run.log

@@ -29,7 +29,7 @@ def own_code(wanted: str, codes: Collection[str]) -> str | None:
     if not fitting and len(same) == 1 and not re.search("[-_]", wanted):
         return same[0]
     # Such as ara beside ara_Latn, or the macrolanguage beside its main member
-    return min(fitting, key=len, default=None)
+    return min(fitting, key=lambda code: (code.partition("_")[0] != wanted, len(code)), default=None)
 
 
 def nearest_codes(wanted: str, codes: Collection[str]) -> list[str]:
@@ -45,8 +45,10 @@ def english_name(code: str) -> str:
     """For a prompt. A capitalized word is taken for the name itself."""
     if code.istitle() and len(code) > 3:
         return code
-    if name := Locale("en").languages.get(_parsed(code).code):
-        return str(name)
+    language, english = _parsed(code), Locale("en")
+    if name := english.languages.get(language.code):
+        is_usual = language.script in (_parsed(language.code).script, None)
+        return str(name) if is_usual else f"{name} ({english.scripts.get(language.script, language.script)})"
     raise UserError(f"The prompt needs the name of the language {code!r}, which is unknown. Give it, such as German.")
 
 

@@ -1,10 +1,13 @@
 """A prepared parallel corpus: flat arrays, the tokenizers' files, and ``data.json``, which is written last."""
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sockeye_like.config.pretrained import Direction
 from sockeye_like.config.text import SIDES
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
@@ -19,6 +22,7 @@ from sockeye_like.data.prepared_folder import (
     unusable,
     write_description,
 )
+from sockeye_like.data.text.scripts import describe_directions, is_same_direction
 from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME
 from sockeye_like.data.text.statistics import Statistics
 from sockeye_like.data.text.tokenizers import Tokenizers
@@ -47,6 +51,8 @@ class Manifest:
     held_out_files: dict[str, str] = field(default_factory=dict)
     #: Whether many sources have several sentences
     has_paragraphs: bool = False
+    #: Of each corpus's two sides, as far as they were given
+    languages: list[list[str | None]] = field(default_factory=list)
 
     def summary(self, folder: Path | None) -> list[str]:
         """Without `folder`, the data is only temporary."""
@@ -73,6 +79,15 @@ class Manifest:
                 f"{folder} was prepared for another kind of model or prompt. Give prepare_data and train the same "
                 "--finetune, --prompt, languages and --extend-vocab."
             )
+
+    def check_languages(self, folder: Path, directions: Sequence[Direction]) -> None:
+        """There is one of the `directions` for each corpus, or one for all."""
+        for number, (own, wanted) in enumerate(zip(self.languages, itertools.cycle(directions)), 1):
+            if not is_same_direction(own, wanted):
+                found = f"{describe_directions([own])}, not {describe_directions([wanted])}"
+                raise UserError(
+                    f"Corpus {number} of {folder} is {found}. Give prepare_data and train the same languages."
+                )
 
     def read_tokenizers(self, folder: Path, inherited: Tokenizers | None) -> Tokenizers:
         if inherited and inherited.signature:

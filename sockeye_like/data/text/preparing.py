@@ -163,6 +163,7 @@ def prepare_corpus(
         dropped=selection.write_dropped(folder),
         held_out_files=held_out,
         has_paragraphs=any(found.has_paragraphs for found in findings),
+        languages=[list(text.languages) for text in texts],
     )
     manifest.write(folder)
     return manifest
@@ -178,7 +179,8 @@ def _write_all(folder: Path, files: Mapping[str, bytes]) -> dict[str, str]:
 def _lacks(inherited: Tokenizers | None, options: CorpusOptions) -> Lacks:
     """A vocabulary that is built from the text has all of its characters, and one of whole words cannot be asked."""
     if inherited and inherited.takes_raw_text:
-        return [side.lacks for side in inherited]
+        # Our vocabularies lack a character that has only come within longer subwords.
+        return [side.splitter.lacks if isinstance(side.splitter, Subwords) else side.lacks for side in inherited]
     if options.subwords.subword_model and not inherited:
         return [Subwords.read(options.subwords.subword_model).lacks] * 2
     return [lambda _: False] * 2

@@ -1,6 +1,7 @@
 """What can be told of a language without a model: its plain code, and whether it is written with spaces."""
 
 import re
+from collections.abc import Iterable, Sequence
 
 import regex
 
@@ -8,14 +9,19 @@ import regex
 _LANGUAGES = """af afr afrikaans; am amh amharic; ar ara arb arabic; bg bul bulgarian; bn ben bengali; bo bod tibetan;
 ca cat catalan; cs ces cze czech; cy cym welsh; da dan danish dansk; de deu ger german deutsch; dz dzo dzongkha;
 el ell gre greek; en eng english englisch anglais inglés; es spa spanish español spanisch; et est estonian;
-eu eus basque; fa fas pes persian; fi fin finnish suomi; fr fra fre french français französisch; ga gle irish;
+eu eus basque; fa fas pes persian farsi; fi fin finnish suomi; fr fra fre french français französisch; ga gle irish;
 gl glg galician; he heb hebrew; hi hin hindi; hr hrv croatian; hu hun hungarian; hy hye armenian; id ind indonesian;
 is isl icelandic; it ita italian italiano; ja jpn japanese 日本語; ka kat georgian; kk kaz kazakh; km khm khmer;
 ko kor korean 한국어; lo lao; lt lit lithuanian; lv lav lvs latvian; ms msa zsm malay; my mya burmese;
 nl nld dut dutch nederlands; no nb nor nob norwegian norsk; pl pol polish polski; pt por portuguese português;
 ro ron romanian; ru rus russian русский; sk slk slovak; sl slv slovenian; sq sqi albanian; sr srp serbian;
 sv swe swedish svenska; sw swa swh swahili; ta tam tamil; te tel telugu; th tha thai; tl tgl tagalog;
-tr tur turkish; uk ukr ukrainian; ur urd urdu; vi vie vietnamese; zh zho chi cmn yue chinese 中文"""
+tr tur turkish; uk ukr ukrainian; ur urd urdu; vi vie vietnamese; zh zho chi cmn yue chinese 中文;
+az aze azj azerbaijani; be bel belarusian; bs bos bosnian; eo epo esperanto; gu guj gujarati; ha hau hausa;
+ht hat haitian; ig ibo igbo; jv jav javanese; kn kan kannada; ku kur kmr kurdish; ky kir kyrgyz; lb ltz luxembourgish;
+mg mlg plt malagasy; mk mkd macedonian; ml mal malayalam; mn mon khk mongolian; mr mar marathi; mt mlt maltese;
+ne nep npi nepali; or ori ory odia; pa pan punjabi; ps pus pbt pashto; rw kin kinyarwanda; si sin sinhala;
+so som somali; ug uig uyghur; uz uzb uzn uzbek; xh xho xhosa; yo yor yoruba; zu zul zulu"""
 _CODES = {name: names.split()[0] for names in _LANGUAGES.split(";") for name in names.split()}
 
 UNSPACED_LANGUAGES = ("zh", "ja", "th", "lo", "km", "my", "bo", "dz")
@@ -35,6 +41,22 @@ def plain_code(language: str) -> str:
     """``de`` for de, de-DE, deu_Latn and German."""
     first = re.split(r"[-_ (]", language.strip().casefold())[0]
     return _CODES.get(first, first)
+
+
+def may_be_same(one: str | None, other: str | None) -> bool:
+    """A language that is unknown fits any, and one without a script or a region fits all its variants."""
+    if not (one and other):
+        return True
+    first, second = (re.split("[-_]", code.casefold())[1:] for code in (one, other))
+    return plain_code(one) == plain_code(other) and (first == second or not (first and second))
+
+
+def is_same_direction(one: Sequence[str | None], other: Sequence[str | None]) -> bool:
+    return all(map(may_be_same, one, other))
+
+
+def describe_directions(directions: Iterable[Sequence[str | None]]) -> str:
+    return ", ".join(dict.fromkeys(" to ".join(code or "any language" for code in one) for one in directions))
 
 
 def is_language(name: str) -> bool:

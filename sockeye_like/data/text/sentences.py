@@ -11,7 +11,7 @@ _INNER_END = regex.compile(r"[^\p{Sentence_Terminal}…]*+.\P{L}*+\p{L}")
 #: A short word before a period may be an abbreviation.
 _LIKELY_END = regex.compile(r"""(\p{Ll}{3}\.|[!?])["'”’»“)]*\s+["'„“«¿¡(]*[\p{Lu}\p{Lo}]|[。！？।؟]\s*\p{L}""")
 #: Thai has no spaces between words, but it has them between sentences.
-_NO_SPACE_AFTER = regex.compile(r"([\p{Han}\p{Hiragana}\p{Katakana}。！？」』）；：，、…][”’]*)$")
+_NO_SPACE_AFTER = regex.compile(r"([\p{Han}\p{Hiragana}\p{Katakana}。！？」』）；：，、][…”’]*)$")
 #: In characters. The time that sentencex takes grows with the square of a text's length.
 _WINDOW = 10_000
 

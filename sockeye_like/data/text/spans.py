@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import regex
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.text.scripts import FLAG
+from sockeye_like.data.text.scripts import FLAG, IN_WORD
 
 
 class Kind(enum.Enum):
@@ -49,7 +49,7 @@ _ATTRIBUTES = r"""(?:[^<>"'\n]|"[^"\n]{0,2000}+"|'[^'\n]{0,2000}+'){0,2000}+"""
 #: Whatever is repeated has a bound, so that a line of a million brackets takes no longer than its length.
 _ANYWHERE = (
     r"<(?P<whole>(?i:code|kbd|samp|var))\b[^<>\n]{0,500}>[^\n]{0,2000}?</(?P=whole)>",
-    r"`[^`\n]{1,200}`",
+    r"(?<![a-zA-Z])`[^`\n]{1,200}`",
     r"\{%[^\n]{0,200}?%\}|\[\[[^\[\]\n]{1,200}\]\]|<%[^\n]{0,200}?%>",
     r"[$%#]?\{(?:[^{}\n]|\{(?:[^{}\n]|\{[^{}\n]{0,200}+\}){0,200}+\}){0,300}+\}",
     rf"(?<!\d)%(?:[A-Z_]{{2,40}}%|(?:\d{{1,2}}\$|\(\w{{1,60}}\))?{_PRINTF}|\d{{1,2}}(?!\d))|%%",
@@ -61,7 +61,7 @@ _AT_A_WORD = (
     r"(?a:\w[\w.+\-]{0,63})@[\w\-]{1,63}(?:\.[a-zA-Z0-9\-]{1,63}){1,8}",
     rf"(?:[a-z0-9\-]{{1,63}}\.){{1,5}}(?:com|org|net|edu|gov|io|de|fr|uk|eu)\b(?:/{_URL_PART}{{0,2000}}{_NO_END})?",
     rf"(?a:(?:(?<![</:.])[~.]?/[\w.\-]{{1,100}}/|[A-Z]:\\)[\w./\\\-]{{1,500}}){_NO_END}",
-    r"[@#][a-zA-Z]\w{1,60}",
+    rf"[@#][a-zA-Z](?:_|{IN_WORD}){{1,60}}",
     r"v?\d{1,4}(?:\.\d{1,4}){2,5}(?![.,]?\d)",
     r"[a-zA-Z0-9]{1,60}(?:_[a-zA-Z0-9]{1,60}){1,12}(?:\.[a-z]{1,5}\b)?|(?a:[\w\-]{1,60})\.(?:txt|pdf|docx?|csv|json|png|jpg|exe)\b",
     r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|0x[0-9a-fA-F]{1,64}|(?:[a-z]{0,20}\d{1,20}[a-z]{1,20}\d)[a-zA-Z0-9]{0,64}",

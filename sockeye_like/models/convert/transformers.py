@@ -42,7 +42,7 @@ def write_tokenizer(
     return written
 
 
-def _edit(path: Path, **changes: Any) -> None:
+def _edit(path: Path, /, **changes: Any) -> None:
     path.write_text(json.dumps(json.loads(path.read_bytes()) | changes, ensure_ascii=False, indent=1), "utf-8")
 
 

@@ -17,6 +17,8 @@ _SMALL_FILES = ("*.json", "*.model", "*.spm", "*.txt", "*.jinja", "*.tiktoken")
 _DESCRIBING = re.compile(r"config|token|vocab|merges|normalizer|template|\.(model|spm)$")
 #: The first kind that a model has is taken. transformers reads the second with torch's weights-only loader.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+#: Other programs' folders, and copies of the weights in another number type
+_NEVER_READ = ["*/*", "model.*.safetensors", "pytorch_model.*.bin"]
 
 
 def require_extra(needed_by: str) -> None:
@@ -71,13 +73,18 @@ class ModelFiles:
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, logging, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    verbosity = logging.get_verbosity()
     try:
+        # It would warn of each kind of weights that a model lacks.
+        logging.set_verbosity_error()
         # Only weights take long enough for a progress bar.
         with contextlib.nullcontext() if revision and sys.stderr.isatty() else disable_progress_bars():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns], ignore_patterns="*/*"))
+            return Path(
+                snapshot_download(name, revision=revision, allow_patterns=[*patterns], ignore_patterns=_NEVER_READ)
+            )
     except errors.GatedRepoError as error:
         raise UserError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then log in with 'hf auth login' or "
@@ -97,3 +104,5 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
             f"There is no folder {name}, the Hugging Face Hub {cause}, and its cache lacks that model. Check the name "
             f"and the network, or run 'hf download {name} --local-dir DIR' elsewhere and give that folder."
         ) from error
+    finally:
+        logging.set_verbosity(verbosity)

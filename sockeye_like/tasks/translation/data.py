@@ -78,6 +78,8 @@ class TextJobSource:
         elif settings.corpus.clean:
             identity["what --clean goes by"] = cleaning_of(self._texts, self._validation)
         self._check_counts(manifest.factor_counts if manifest else list(map(len, settings.corpus.factors.files)))
+        if manifest:
+            manifest.check_languages(Path(str(settings.prepared.prepared_data)), settings.languages.directions)
         identity["training text"] = manifest.text if manifest else fingerprint_of(self._texts)
         if self._teachers:
             identity["--teacher-model"] = f"weights with digest {self._teachers.digest}"

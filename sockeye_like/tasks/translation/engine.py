@@ -1,6 +1,6 @@
 """What a translator needs of a model, and of whatever computes it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import nn
@@ -16,10 +16,6 @@ from sockeye_like.tasks.translation.batches import Framing
 
 #: The ids of a line's words, then those of each of its factors, without start or end symbols
 Line = Sequence[Sequence[int]]
-
-
-def describe_directions(directions: Iterable[Sequence[str | None]]) -> str:
-    return ", ".join(dict.fromkeys(" to ".join(code or "any language" for code in one) for one in directions))
 
 
 class Traits(NamedTuple):

@@ -1,12 +1,14 @@
 """From model folders and settings to a translator, and that translator as `load` hands it to Python callers."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
 from sockeye_like.config.decoding import EngineOptions, ScoringOptions, SearchOptions
+from sockeye_like.config.options import Options
 from sockeye_like.config.pretrained import LanguageOptions, is_pretrained
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
@@ -32,12 +34,16 @@ from sockeye_like.tasks.translation.scorer import row_of, score_rows
 from sockeye_like.tasks.translation.torch_engine import TorchEngine
 from sockeye_like.tasks.translation.translator import Translator
 
+logger = logging.getLogger(__name__)
+
+Settings = TypeVar("Settings", bound=Options)
+
 
 class TextInference(Inference):
     advice = "This is a text model. Use translate."
 
     def __init__(self, options: EngineOptions, device: torch.device) -> None:
-        self._translator = open_translator(options, device)
+        self._translator = open_translator(_noted(options), device)
 
     def nbest(
         self, lines: list[str], size: int, target_prefixes: list[str], search: Mapping[str, Any]
@@ -52,7 +58,8 @@ class TextInference(Inference):
                 requests.append(understood(request, self._translator.shape))
             except ValueError as error:
                 raise UserError(f"Line {line}: {error}.") from error
-        pipeline = Pipeline(self._translator, settings_from(SearchOptions, {**defaults, **search}), glossary)
+        options = _noted(settings_from(SearchOptions, {**defaults, **search}))
+        pipeline = Pipeline(self._translator, options, glossary)
         found = pipeline.translate(requests)
         pipeline.report("The input")
         return found
@@ -64,10 +71,17 @@ class TextInference(Inference):
         pairs = [("", line) for line in sources] if targets is None else list(zip(sources, targets, strict=True))
         rows = [row_of(translator, *pair, line) for line, pair in enumerate(pairs, 1)]
         unknown = UnknownTokens(), UnknownTokens()
-        scored = score_rows(translator, rows, settings_from(ScoringOptions, scoring), unknown)
+        scored = score_rows(translator, rows, _noted(settings_from(ScoringOptions, scoring)), unknown)
         unknown[0].report("The source")
         unknown[1].report("The target")
         return [one.cost for one in scored]
+
+
+def _noted(options: Settings) -> Settings:
+    """A command logs which of its flags have no effect, and so does a call."""
+    for note in options.notes():
+        logger.info("%s", note)
+    return options
 
 
 def read_model(

@@ -13,6 +13,7 @@ from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import Frame
+from sockeye_like.data.text.scripts import describe_directions, is_same_direction
 from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME, Subwords
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.models.convert.ctranslate2 import positions_of, write_ctranslate2
@@ -24,7 +25,7 @@ from sockeye_like.runtime.meta_weights import needing_weights, on_meta_unless_ne
 from sockeye_like.runtime.weight_files import BEST_NAME, Weights, belonging_to_the_config, params_name
 from sockeye_like.tasks.table import task_of
 from sockeye_like.tasks.translation.batches import OwnFraming
-from sockeye_like.tasks.translation.engine import Traits, describe_directions
+from sockeye_like.tasks.translation.engine import Traits
 
 
 @dataclass(frozen=True)
@@ -141,9 +142,7 @@ class StoredModel:
     def check_languages(self, options: LanguageOptions) -> None:
         options.refuse_prompt()
         (wanted,), known = options.directions, self.config.languages.directions
-        if not any(
-            all(not (a and b) or a.lower() == b.lower() for a, b in zip(wanted, one, strict=True)) for one in known
-        ):
+        if not any(is_same_direction(wanted, one) for one in known):
             listed = describe_directions(known)
             raise UserError(f"This model was trained on {listed}. Leave out --source-lang and --target-lang.")
 

@@ -5,6 +5,7 @@ transformers' names.
 """
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 
+from sockeye_like.config.export_file import Export
 from sockeye_like.config.model_file import CONFIG_NAME, PRETRAINED, config_bytes, reading_config
 from sockeye_like.config.options import plain_values
 from sockeye_like.config.pretrained import Direction, LanguageOptions, is_transformers_model
@@ -21,6 +23,7 @@ from sockeye_like.data.corpus import Frame
 from sockeye_like.data.text.languages import is_same_language
 from sockeye_like.data.text.pretrained_tokenizers import PretrainedTokenizers
 from sockeye_like.data.text.prompts import T5_TYPES, Prompt
+from sockeye_like.data.text.scripts import describe_directions
 from sockeye_like.data.text.vocabulary import read_tokens, vocabulary_name
 from sockeye_like.models.lora import load_whole_weights
 from sockeye_like.models.pretrained.description import Description
@@ -28,7 +31,9 @@ from sockeye_like.models.pretrained.hub import ModelFiles
 from sockeye_like.models.pretrained.text_model import in_their_layout
 from sockeye_like.runtime.weight_files import BEST_NAME, params_name
 from sockeye_like.tasks.table import task_of
-from sockeye_like.tasks.translation.engine import Traits, describe_directions
+from sockeye_like.tasks.translation.engine import Traits
+
+logger = logging.getLogger(__name__)
 
 #: Longer lines are translated in pieces, unless the model was tuned on such.
 _USUAL_LENGTH = 512
@@ -163,6 +168,9 @@ class Pretrained:
 
     def for_corpus(self, languages: LanguageOptions, task: str, extend: bool) -> "Pretrained":
         """With the prompt and the language tokens of a corpus. A language that it lacks is refused here."""
+        if self.tuning is None and Export.find(self.origin.folder):
+            message = "%s is an export, so it counts as a published model: its --prompt and added languages are lost."
+            logger.warning(f"{message} To keep them, give the model that it was made from.", self.origin.name)
         prompted = self.with_prompt(languages, translates=task != "lm")
         text = prompted.text.extended(languages.directions) if extend else prompted.text
         for direction in languages.directions:
@@ -206,9 +214,9 @@ class Pretrained:
             traits = traits._replace(direction=direction if any(direction) else traits.direction)
         return PretrainedConfig(PretrainedShape((first, second), capacity), ratio, traits)
 
-    def cautions(self, direction: Direction, in_float16: bool) -> list[str]:
+    def cautions(self, direction: Direction) -> list[str]:
         """Of a model whose languages are not tokens, a wrong one shows only in its output."""
-        config, tokenizer, lines = self.description.config, self.description.tokenizer, []
+        config, tokenizer = self.description.config, self.description.tokenizer
         tasks = [
             name.split("_")[1::2] for name in getattr(config, "task_specific_params", None) or () if "_to_" in name
         ]
@@ -217,12 +225,13 @@ class Pretrained:
         if self.tuning:
             is_fixed = self.text.prompt and not (self.text.prompt.names_languages or self.text.languages)
             known = list(map(list, self.tuning.languages.directions)) if is_fixed else []
-        if known and not any(all(map(_fits, direction, one)) for one in known):
-            trained, wanted = describe_directions(known), describe_directions([direction])
-            lines.append(f"The model was trained on {trained}, not on {wanted}.")
-        if in_float16 and config.model_type in T5_TYPES:
-            lines.append("T5 models overflow in float16. Use bfloat16 or float32.")
-        return lines
+        if not known or any(all(map(_fits, direction, one)) for one in known):
+            return []
+        return [f"The model was trained on {describe_directions(known)}, not on {describe_directions([direction])}."]
+
+    def cautions_of_type(self, dtype: str | None) -> list[str]:
+        overflows = dtype == "float16" and self.description.config.model_type in T5_TYPES
+        return ["T5 models overflow in float16. Use bfloat16 or float32."] * overflows
 
 
 def _fits(wanted: str | None, own: str | None) -> bool:

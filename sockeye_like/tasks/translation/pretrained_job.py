@@ -23,7 +23,7 @@ from sockeye_like.tasks.translation.batches import PretrainedFraming
 from sockeye_like.tasks.translation.job import ModelToTrain
 from sockeye_like.tasks.translation.options import TextSettings
 from sockeye_like.tasks.translation.pretrained_folder import Pretrained, Tuning
-from sockeye_like.tasks.warm_start import adapt
+from sockeye_like.tasks.warm_start import adapt, warn_of_frozen_rows
 
 _NEVER_IGNORED = (
     "lhuc",
@@ -88,6 +88,7 @@ class PretrainedParent:
             use_fast_attention(self._network)
         model = PretrainedTextModel(self._network).computing_in(self._dtype)
         start = adapt(model, settings.start, [model.output], also_trained=grown, in_our_terms=in_our_terms)
+        warn_of_frozen_rows(grown)
         start = dataclasses.replace(start, learning_rate=_learning_rate(parent.description.config, settings))
         in_float16 = settings.precision.apex_amp or settings.precision.amp_dtype == "float16"
         tokens = prepared.tokenizers.target.vocabulary.tokens
@@ -105,7 +106,10 @@ class PretrainedParent:
                 *self._describe_frames(parent.text),
                 parameter_counts(model, in_our_terms),
             ],
-            warnings=[line for one in settings.languages.directions for line in parent.cautions(one, in_float16)],
+            warnings=[
+                *(line for one in settings.languages.directions for line in parent.cautions(one)),
+                *parent.cautions_of_type("float16" if in_float16 else None),
+            ],
             untraceable=UNTRACEABLE,
             may_skip_parameters=model.drops_layers,
         )

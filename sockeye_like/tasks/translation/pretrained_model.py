@@ -24,6 +24,13 @@ logger = logging.getLogger(__name__)
 
 #: Of published generation settings, such as a summarizer's least length, only these hold for our search too.
 _KEPT_SETTINGS = ("bos_token_id", "pad_token_id")
+#: A logit that float16 can hold
+_NEVER = -1e4
+
+
+def _warn(lines: list[str]) -> None:
+    for line in lines:
+        logger.warning("%s", line)
 
 
 @dataclass(frozen=True)
@@ -61,8 +68,7 @@ class PretrainedModel:
             network = pretrained.description.network_in(export.folder, pretrained.rows, number_type)
         if network is not None:
             try_architecture(network)
-        for line in pretrained.cautions(direction, dtype == "float16"):
-            logger.warning("%s", line)
+        _warn(pretrained.cautions(direction) + pretrained.cautions_of_type(dtype or (export.dtype if export else None)))
         return cls(pretrained, direction, frame, config, tokenizers, network)
 
     @property
@@ -88,6 +94,11 @@ class PretrainedModel:
 
     def write_ctranslate2(self, folder: Path, dtype: str, for_export: bool) -> None:
         text = self.pretrained.text
+        if for_export:
+            _warn(self.pretrained.cautions_of_type(dtype))
+        if for_export and self.network.config.model_type == "marian":
+            # Its padding token has to be banned, which other programs do not know.
+            self.network.final_logits_bias[0, self.tokenizers.target.special.pad] = _NEVER
         write_pretrained_ctranslate2(
             self.network, text.tokenizer, text.tokens, self.frame.before_target[0], folder, dtype
         )
@@ -96,6 +107,7 @@ class PretrainedModel:
 
     def write_transformers(self, folder: Path, dtype: str) -> None:
         """Its generation settings make transformers' greedy output ours."""
+        _warn(self.pretrained.cautions_of_type(dtype))
         written, tokens = self._write_tokenizer(folder), self.pretrained.text.tokens[0]
         old_rows = self.pretrained.description.config.vocab_size
         if written.convert_tokens_to_ids(list(tokens[old_rows:])) != list(range(old_rows, len(tokens))):

@@ -11,7 +11,7 @@ from sockeye_like.losses.cross_entropy import SoftTargets
 from sockeye_like.models.number_types import cast_model
 from sockeye_like.models.protocol import TextModel, TextShape
 from sockeye_like.runtime.weight_files import digest_of_weights
-from sockeye_like.tasks.translation.batches import Framing, PairBatch
+from sockeye_like.tasks.translation.batches import Framing, PairBatch, PretrainedFraming
 from sockeye_like.tasks.translation.inference import read_model
 from sockeye_like.tasks.translation.options import TextSettings
 
@@ -54,6 +54,8 @@ class Teachers:
                 set(shape.tags) <= set(theirs.tags) and teacher.framing.is_tagged == framing.is_tagged
             ):
                 raise UserError(f"--teacher-model {name} differs from the student in task, languages or language tags.")
+            if isinstance(framing, PretrainedFraming) and teacher.frame != framing.frames[0]:
+                raise UserError(f"--teacher-model {name} has another prompt than the student. Give the same --prompt.")
             if any(
                 own > most for own, most in zip(shape.max_lengths, theirs.capacity or shape.max_lengths, strict=True)
             ):

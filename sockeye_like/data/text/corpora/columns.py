@@ -39,7 +39,10 @@ class CorpusFile:
         # The same word twice, as in "Text,Text", is a pair.
         known = {cell for cell in set(map(str.casefold, cells)) if _languages_in(cell) or _is_role(cell, _HEADINGS)}
         given = [language for language in self.languages if language and _matches(language, cells)]
-        return max(len(known), len(given)) >= len(self.languages)
+        # Beside "English" may stand the name of a language that we do not know.
+        names = [cell for cell in cells if cell.isalpha() and cell.istitle() and len(cell) > 3]
+        is_named = len(set(names)) >= len(self.languages) and any(_matches(one, names) for one in given)
+        return is_named or max(len(known), len(given)) >= len(self.languages)
 
     def choose(self, names: Sequence[str], is_ordered: bool = False) -> list[int]:
         """The places of the wanted columns. With `is_ordered`, the source may be known by coming first."""

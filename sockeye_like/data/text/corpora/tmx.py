@@ -1,6 +1,7 @@
 """TMX translation memories. No entity is expanded and nothing is fetched."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -29,16 +30,18 @@ def read_tmx(file: CorpusFile) -> NumberedRows:
     first = list(itertools.islice(units, _UNITS_SAMPLED))
     if not first:
         return
-    wanted = _languages(file, list(dict.fromkeys(name for unit in first for name in unit.segments)), reader.source)
+    wanted = _languages(file, first, reader.source)
     for unit in itertools.chain(first, units):
         yield unit.line, [_segment(unit, name, is_only) for name, is_only in wanted]
 
 
-def _languages(file: CorpusFile, names: list[str], source: str) -> list[tuple[str, bool]]:
+def _languages(file: CorpusFile, units: list[_Unit], source: str) -> list[tuple[str, bool]]:
     """For each side: a language, and whether its regional variants are not wanted."""
     asked = [name and name.lower().replace("_", "-") for name in file.columns or file.languages]
-    # A memory often mixes en-US and en-GB. They are kept apart only where one of them is asked for.
+    names = list(dict.fromkeys(name for unit in units for name in unit.segments))
+    # A memory often mixes en-US and en-GB. They are kept apart only where one is asked for, or a unit has both.
     apart = {plain_code(name) for name in asked if name and "-" in name and name in names}
+    apart |= {code for unit in units for code, count in Counter(map(plain_code, unit.segments)).items() if count > 1}
     merged = list(dict.fromkeys(name if plain_code(name) in apart else plain_code(name) for name in names))
     merged.sort(key=lambda name: plain_code(name) != plain_code(source))
     places = file.choose(merged, is_ordered=plain_code(source) in map(plain_code, names))
