@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ av = import_extra("av", "speech", "Speech")
 
 #: A playlist names other files and addresses. No protocol has this name, so none of them is opened.
 _ONLY_THIS_FILE = {"protocol_whitelist": "none"}
+#: Tags in another encoding than UTF-8 are common. From release 19 on, PyAV takes them unasked.
+_WITH_ANY_TAGS = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
 #: A lossy decoder needs what comes before a place to get it right.
 _LEAD_IN_SECONDS = 2
 #: A jump of the clock within these seconds is a gap in the recording. A shorter one is rounding; a longer, a new clock.
@@ -54,9 +57,9 @@ class Decoder:
 
     def __init__(self, stack: contextlib.ExitStack, path: str, cautions: list[str]) -> None:
         file = stack.enter_context(_File(path))
-        # libsndfile has read every WAV file whose stated length is true.
-        options = _ONLY_THIS_FILE | {"ignore_length": "1"}
-        self._container = stack.enter_context(av.open(file, container_options=options, metadata_errors="replace"))
+        # libsndfile has read every WAV file whose stated length is true. For another format, PyAV would warn.
+        options = _ONLY_THIS_FILE | ({"ignore_length": "1"} if os.pread(file.fileno(), 4, 8) == b"WAVE" else {})
+        self._container = stack.enter_context(av.open(file, container_options=options, **_WITH_ANY_TAGS))
         self._stream, self._cautions, self._damaged = self._container.streams.best("audio"), cautions, 0
         if self._stream is None:
             raise Undecodable("it has no audio track")

@@ -16,7 +16,7 @@ from test.data.audio.media import chirp, encode
 
 RATE = 48000
 SOUND = chirp(8, RATE)
-VARIABLE = {"q:a": "2", "flags": "+qscale", "global_quality": "236"}
+VARIABLE = {"flags": "+qscale", "global_quality": "236"}
 
 
 def read(path, **more):
@@ -210,3 +210,10 @@ def test_ctrl_c_ends_standard_input_even_while_its_reader_is_busy(monkeypatch):
         assert len(next(blocks)) == 5
         signal.raise_signal(signal.SIGINT)
         assert list(blocks) == [] and signal.signal(signal.SIGINT, usual) is signal.default_int_handler
+
+
+def test_a_tag_that_is_not_utf8(tmp_path):
+    path = encode(tmp_path / "a.mka", SOUND, RATE, "libopus", "matroska")
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe4vf"))
+    assert len(read(path)[0]) >= len(SOUND)
