@@ -37,3 +37,10 @@ def test_a_speech_model_transcribes_as_it_did_and_resumes(name, tmp_path, monkey
     assert [found.text, found.score] == [stored["text"], pytest.approx(stored["score"], rel=1e-3)]
     assert train(shlex.split(stored["command"])).best_metric == pytest.approx(stored["perplexity"], rel=1e-3)
     assert f"Resuming the run in {name} at update 2" in Path(name, "log").read_text()
+
+
+@pytest.mark.parametrize("name", ["tuned-transformers", "published-ctranslate2"])
+def test_an_export_scores_as_it_did(name):
+    folder = FIXTURE.with_name("pretrained_exports")
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    assert load(folder / name).score(["a dog."], ["ein Hund."]) == pytest.approx([expected], abs=1e-3)
