@@ -205,3 +205,17 @@ def test_data_that_comes_out_with_another_vocabulary_is_refused(run, monkeypatch
     with pytest.raises(UserError, match="its data now gives another vocab"):
         run.train("--max-updates 2")
     assert (run.folder / "vocab.trg.0.json").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("config", lambda text: text.replace("    num_embed: 4", "    num_embed: four"), "config is damaged"),
+        ("checksums.sha256", lambda _: f"{'0' * 64}  {'a' * 5000}", "is missing"),
+    ],
+)
+def test_nonsense_in_a_models_small_files(tmp_path, name, change, message):
+    folder = shutil.copytree(FIXTURES / "sockeye_factored_model", tmp_path / "model")
+    (folder / name).write_text(change((folder / "config").read_text()))
+    with pytest.raises(UserError, match=message):
+        load(folder)

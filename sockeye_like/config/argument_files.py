@@ -14,6 +14,7 @@ from sockeye_like.core.errors import UserError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 8
+MAX_ENTRIES = 1000
 #: In a checkout it is a link to ``arguments/``, which a build copies.
 PRESET_FOLDER = Path(__file__).parent.parent / "presets"
 
@@ -42,6 +43,8 @@ def read_argument_file(path: str) -> list[Entry]:
     root = _compose(str(presets()[preset]) if preset else path)
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold lines of the form 'name: value', such as 'batch_size: 2048'.")
+    if len(root.value) > MAX_ENTRIES:
+        raise UserError(f"{path} has over {MAX_ENTRIES:,} settings, which is more than there are.")
     entries = []
     for key, value in root.value:
         where = f"{path}, line {key.start_mark.line + 1}"

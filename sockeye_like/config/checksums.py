@@ -6,6 +6,7 @@ Our weight files are not listed. They hold checksums of their own, so users may 
 import contextlib
 import hashlib
 import io
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -38,7 +39,7 @@ def listed_checksums(folder: Path) -> dict[str, str]:
 def check_model_files(folder: Path) -> None:
     for name, checksum in listed_checksums(folder).items():
         # Not every reader would miss it: some files only override defaults.
-        if not (path := folder / name).is_file():
+        if not os.path.isfile(path := folder / name):
             raise UserError(f"{path} is missing. Copy it again, or delete its line in {folder / CHECKSUMS_NAME}.")
         # Git on Windows changes the line ends of text, which does it no harm.
         if checksum != _checksum_of_file(path) and checksum != checksum_of(_read(path).replace(b"\r\n", b"\n")):

@@ -18,6 +18,10 @@ class Factor:
     #: Whether it shares the embedding table of the words
     is_shared: bool
 
+    def __post_init__(self) -> None:
+        if not all(isinstance(size, int) and size > 0 for size in (self.vocabulary_size, self.size)):
+            raise ValueError(f"a factor cannot have {self.vocabulary_size!r} rows of size {self.size!r}")
+
 
 class TokenEmbedding(nn.Module):
     def __init__(self, vocabulary_size: int, size: int, dropout: float, factors: Sequence[Factor] = ()) -> None:

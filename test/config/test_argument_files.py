@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from sockeye_like import UserError
-from sockeye_like.config.argument_files import MAX_BYTES
+from sockeye_like.config.argument_files import MAX_BYTES, read_argument_file
 from sockeye_like.config.options import flat_values
 from sockeye_like.tasks.arguments import read_train_settings
 
@@ -65,3 +65,8 @@ def test_a_null_leaves_the_default(read):
 def test_refusals(read, content, message):
     with pytest.raises(UserError, match=message):
         read(content)
+
+
+def test_thousands_of_settings_are_refused_at_once(text_file):
+    with pytest.raises(UserError, match="over 1,000 settings"):
+        read_argument_file(str(text_file("sede: 1\n" * 1001)))

@@ -194,3 +194,7 @@ def test_a_span_does_not_swallow_words():
 
 def test_an_ellipsis_is_followed_by_a_space_only_where_a_period_would_be():
     assert [space_after("Warte…"), space_after("等等……")] == [" ", ""]
+
+
+def test_a_sign_that_goes_before_a_number_does_not_split_a_stand_in():
+    assert UNIT.findall("\u0604X1") == ["\u0604", "X1"]

@@ -31,8 +31,8 @@ UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Line_Break=SA}\p{Tibetan}\p{Yi
 IN_WORD = rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"
 #: A country's flag. \X would match it too, but counts back through all the flags before it each time.
 FLAG = r"[\U0001f1e6-\U0001f1ff]{1,2}\p{M}*"
-#: A word, a character of a script without spaces, or any other sign
-UNIT = regex.compile(rf"{IN_WORD}+(?:['’-]{IN_WORD}+)*|{FLAG}|(?!\s)\X")
+#: A word, a character of a script without spaces, or any other sign. \X would join an Arabic number sign to its number.
+UNIT = regex.compile(rf"{IN_WORD}+(?:['’-]{IN_WORD}+)*|{FLAG}|\p{{GCB=Prepend}}|(?!\s)\X")
 
 _UNSPACED = regex.compile(f"[{UNSPACED}]")
 
