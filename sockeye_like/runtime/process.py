@@ -1,9 +1,7 @@
 """What a command does to its whole process, which the library never does: exit, signals, the allocator."""
 
-import atexit
 import contextlib
 import ctypes
-import gc
 import os
 import platform
 import signal
@@ -128,8 +126,6 @@ def _exit(status: int, message: str = "") -> NoReturn:
         except OSError:
             # The terminal is gone. Python would try again at exit, and then change the status to 120.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    # Collecting the objects of torch's modules on the way out would take up to a second.
-    atexit.register(gc.freeze)
     sys.exit(status)
 
 
