@@ -88,7 +88,12 @@ def test_embeddings(command, typed):
 def test_rerank(command, text_file, metric):
     files = f"-r {text_file(chr(10).join(SOCKEYE['targets'][:2]), 'r')} -hy {text_file(chr(10).join(SOCKEYE['nbest']))}"
     expected = SOCKEYE["reranked"][metric]
-    assert command(f"rerank {files} -m {metric} --return-score").lines == expected
+    # From Python 3.12 on, sum() rounds the last digits differently.
+    found, wanted = (
+        [json.loads(line, parse_float=lambda number: round(float(number), 9)) for line in lines]
+        for lines in (command(f"rerank {files} -m {metric} --return-score").lines, expected)
+    )
+    assert found == wanted
     best = [json.loads(line)["translations"][0] for line in expected]
     assert command(f"rerank {files} -m {metric} --output-best").lines == best
 
