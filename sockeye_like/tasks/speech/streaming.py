@@ -13,7 +13,7 @@ from sockeye_like.data.audio.sound import Samples
 from sockeye_like.data.audio.streaming import FeatureStream
 from sockeye_like.models.recognizers import ChunkedRecognizer
 from sockeye_like.search.ctc import Emission
-from sockeye_like.tasks.speech.engine import in_characters, text_of
+from sockeye_like.tasks.speech.engine import Words, in_characters, text_of
 from sockeye_like.tasks.speech.recognition import OwnRecognition
 
 _SECONDS_TO_SETTLE = 5
@@ -68,8 +68,9 @@ class ChunkStream:
             self._decode(frames)
         emissions, score = self._search.best(has_ended=True)
         rest = [*self._search.settled, *emissions]
-        self.text = (self._settled_text + text_of(self._ctc_decoder.words(rest))).rstrip()
-        return Transcription(text=self.text, score=0 - score, words=(*self._settled, *self._words(rest, None)))
+        places = self._ctc_decoder.words(rest)
+        self.text = (self._settled_text + text_of(places)).rstrip()
+        return Transcription(text=self.text, score=0 - score, words=(*self._settled, *self._timed(places, rest)))
 
     def _decode(self, frames: int) -> None:
         network, options, search = self._network, self._options, self._search
@@ -84,13 +85,13 @@ class ChunkStream:
         self._held = self._held[frames:]
         # The last settled word may still go on.
         if len(places := self._ctc_decoder.words(search.settled)) > 1:
-            self._settled += self._words(search.settled, -1)
+            self._settled += self._timed(places[:-1], search.settled)
             self._settled_text += f"{text_of(places[:-1])} "
             del search.settled[: places[-1][1]]
         recent = self._ctc_decoder.words([*search.settled, *search.best(has_ended=False)[0]])
         self.text = self._settled_text + text_of(recent)
 
-    def _words(self, emissions: Sequence[Emission], end: int | None) -> list[Word]:
+    def _timed(self, places: Words, emissions: Sequence[Emission]) -> list[Word]:
         def seconds(frame: int) -> float:
             return round(self._start + frame * self._step, 3)
 
@@ -101,6 +102,6 @@ class ChunkStream:
                 end=seconds(emissions[last].frame + 1),
                 confidence=round(math.exp(min(one.log_probability for one in emissions[first : last + 1])), 3),
             )
-            for word in self._ctc_decoder.words(emissions)[:end]
+            for word in places
             for text, first, last in in_characters(*word)
         ]
