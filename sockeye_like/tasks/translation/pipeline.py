@@ -124,7 +124,7 @@ class Pipeline:
         if self._lacks_splitter and may_be_paragraph(text):
             self._unsplit, self._first_unsplit = self._unsplit + 1, [*self._first_unsplit, request.line][:LINES_NAMED]
         line = segmented(text, spans, self._splits and not self._lacks_splitter, self._translator.traits.direction[0])
-        if line.sentences or all(phrase in text for phrase in request.constraints):
+        if line.sentences or not request.constraints:
             return line
         if not fits:
             raise UserError(f"Line {request.line} has no words, and is too long to be given constraints. Split it.")
