@@ -111,9 +111,12 @@ def test_a_tuned_model_has_transformers_loss_and_leaves_whole(name, published, r
     if name == "mistral":
         # CTranslate2 cannot score past a sliding window, which in published models is longer than our lines.
         return
-    ours, theirs = (sockeye_like.load(run.folder, engine=engine) for engine in ("torch", "ctranslate2"))
+    assert command(f"export -m {run.folder} -o {tmp_path}/fast --dtype float32").status == 0
+    ours, theirs = sockeye_like.load(run.folder), sockeye_like.load(tmp_path / "fast")
     targets = [target for _, target in PAIRS]
-    assert theirs.score(SOURCES, targets) == pytest.approx(ours.score(SOURCES, targets), abs=1e-3)
+    # Marian's export gives the probability of its padding to the other tokens.
+    tolerance = 0.05 if "marian" in name else 1e-3
+    assert theirs.score(SOURCES, targets) == pytest.approx(ours.score(SOURCES, targets), abs=tolerance)
     for prefix in ("", "der Hund"):
         search = {"greedy": True, "max_output_length": MOST, "target_prefixes": [prefix] * len(SOURCES)}
         one, other = ([best for (best,) in model.nbest(SOURCES, 1, **search)] for model in (ours, theirs))
@@ -129,6 +132,7 @@ def test_every_precision_learns_as_float32_does(name, published, run):
         # The embeddings then train in float32.
         start += " --extend-vocab --pad-vocab-to-multiple-of 64"
     run.train(start)
+    assert all(tensor.any() for key, tensor in run.weights().items() if "lora_B" in key)
     for number, more in enumerate(["--amp --amp-dtype bfloat16 --amp-level O2", "--lora-base-dtype bfloat16"]):
         other = run.beside(str(number))
         other.train(f"{start} {more}")

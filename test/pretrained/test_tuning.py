@@ -4,12 +4,14 @@ import json
 import re
 import shutil
 
+import ctranslate2
 import pytest
 import torch
 import transformers
 
 import sockeye_like
 from sockeye_like.core.errors import UserError
+from sockeye_like.models.convert.transformers import write_tokenizer
 from sockeye_like.tasks.translation.pretrained_job import PretrainedParent
 from sockeye_like.training.step import TrainingStep
 from test import processes, runs
@@ -281,6 +283,19 @@ def test_ctranslate2_lists_no_translation_twice(name, published):
     model = sockeye_like.load(published(name), source_lang="en", target_lang="de", engine="ctranslate2")
     for found in model.nbest(["a dog."] * 2, 4, max_output_length=2, target_prefixes=["", "der Hund"]):
         assert len({one.tokens for one in found}) == len(found)
+
+
+def test_an_export_of_marian_never_gives_padding_in_plain_ctranslate2(published, command, tmp_path):
+    assert command(f"export -m {published('marian')} -o {tmp_path}/fast").status == 0
+    (scored,) = ctranslate2.Translator(f"{tmp_path}/fast").score_batch([["</s>"]], [["<pad>"]])
+    padding, end = scored.log_probs
+    assert padding < -1000 and end > -10
+
+
+def test_a_vocabulary_may_have_a_piece_named_path(published, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(published("marian"))
+    old = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    assert write_tokenizer(tokenizer, [*old, "path"], len(old), [], {}, tmp_path).get_vocab()["path"] == len(old)
 
 
 def test_half_precision_keeps_the_rotary_frequencies(published):

@@ -98,7 +98,7 @@ class PretrainedModel:
             _warn(self.pretrained.cautions_of_type(dtype))
         if for_export and self.network.config.model_type == "marian":
             # Its padding token has to be banned, which other programs do not know.
-            self.network.final_logits_bias[0, self.tokenizers.target.special.pad] = _NEVER
+            self.network.final_logits_bias[0, self.network.config.pad_token_id] = _NEVER
         write_pretrained_ctranslate2(
             self.network, text.tokenizer, text.tokens, self.frame.before_target[0], folder, dtype
         )
