@@ -29,11 +29,14 @@ def add_adapters(
     import peft
 
     layers = {name: one for name, one in model.named_modules() if _is_linear(one) and one not in output_layers}
-    targets = [] if options.lora_targets else list(layers)
+    bypassed = [name for name in layers if _is_bypassed(model, name)]
+    targets = [] if options.lora_targets else [name for name in layers if name not in bypassed]
     for pattern in options.lora_targets:
         if not (names := [name for name in layers if fnmatch.fnmatchcase(f".{name}", f"*.{pattern}")]):
             endings = dict.fromkeys(name.rpartition(".")[2] for name in layers)
             raise UserError(f"--lora-targets: no linear layer is named {pattern}. This model has {', '.join(endings)}.")
+        if any(name in bypassed for name in names):
+            raise UserError(f"--lora-targets: WavLM's attention would never run an adapter on {pattern}. Leave it out.")
         targets += names
     config = peft.LoraConfig(
         r=options.lora_rank or 0,
@@ -80,6 +83,12 @@ def load_whole_weights(path: Path) -> Weights:
     except (KeyError, RuntimeError) as error:
         raise UserError(f"{path} and {base} are from different runs. Copy both again.") from error
     return {name.replace(f"{_BASE}.", "."): tensor for name, tensor in weights.items()}
+
+
+def _is_bypassed(model: nn.Module, name: str) -> bool:
+    """WavLM's attention reads the weights of its projections, and does not call them."""
+    owner, _, own_name = name.rpartition(".")
+    return type(model.get_submodule(owner)).__name__ == "WavLMAttention" and own_name.endswith("_proj")
 
 
 def _is_linear(layer: nn.Module) -> bool:

@@ -72,6 +72,13 @@ def test_an_untouched_ctc_model_gives_the_text_of_transformers(name, published, 
     assert all(ours) and ours == list(map(oracle.greedy, sounds))
 
 
+def test_padding_changes_no_score_where_a_group_norm_meets_a_mask(published, sung, tmp_path):
+    masked, sounds = shutil.copytree(published("wav2vec2"), tmp_path / "masked"), sounds_of(sung)
+    transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True).save_pretrained(masked)
+    together, alone = (load(masked).transcriptions(sounds, sample_rate=RATE, batch_size=size) for size in (3, 1))
+    assert [one.score for one in together] == pytest.approx([one.score for one in alone], rel=1e-4)
+
+
 @pytest.mark.parametrize("blank", ["<s>", "[PAD]"])
 def test_the_blank_is_the_tokenizers_padding_whatever_its_name(blank, published, sung, tmp_path):
     """Models from fairseq have <s> for it, and a <pad> that is never emitted."""
@@ -159,6 +166,16 @@ def test_a_resume_is_exact_and_needs_only_its_own_folder(name, more, published, 
     runs.assert_same_run(run, broken)
     assert run.column("perplexity-val")[-1] < run.column("perplexity-val")[0] and "failed" not in run.log
     assert len(load(run.folder).transcribe(sounds_of(run.corpus)[:1], sample_rate=RATE, beam_size=1)) == 1
+
+
+@pytest.mark.parametrize("name", [name for name in tiny_speech.FAMILIES if name not in ("headless", "whisper-english")])
+def test_every_adapter_runs(name, published, run):
+    run.train(f"--finetune {published(name)} --lora-rank 2 --max-updates 2")
+    adapters = {key: tensor for key, tensor in run.weights().items() if "lora_B" in key}
+    assert adapters and not [key for key, tensor in adapters.items() if not tensor.any()]
+    if name == "wavlm":
+        with pytest.raises(UserError, match="never run an adapter on q_proj"):
+            run.beside("refused").train(f"--finetune {published(name)} --lora-rank 2 --lora-targets q_proj")
 
 
 @pytest.mark.parametrize("name", ["whisper", "wav2vec2"])
