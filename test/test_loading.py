@@ -17,6 +17,15 @@ def test_lists_in_and_typed_results_out(trained):
     assert scores == pytest.approx([one.score for one in found], abs=1e-4)
 
 
+def test_only_a_setting_without_effect_is_warned_of(trained, caplog):
+    model = load(trained.folder)
+    assert model.translate(["a b"], greedy=True) and model.nbest(["a b"], 8) and model.score(["a b"], ["B A"])
+    assert not caplog.records
+    load(trained.folder, restrict_lexicon_topk=5).translate(["a b"], seed=3)
+    assert [record.levelname for record in caplog.records] == ["WARNING"] * 2
+    assert "--restrict-lexicon-topk: no effect" in caplog.text and "--seed: no effect" in caplog.text
+
+
 @pytest.mark.parametrize("engine", ["torch", "ctranslate2"])
 def test_several_threads(trained, engine):
     model, lines = load(trained.folder, engine=engine), (trained.corpus / "val.src").read_text().splitlines()

@@ -117,10 +117,12 @@ def load(
 
     Several make an ensemble. Without `checkpoint` the best one is used, and a GPU if there is one.
     """
-    settings: dict[str, Any] = {"models": path, "checkpoints": checkpoint, "dtype": dtype}
-    # The default must not count as given, since an export for CTranslate2 brings its own.
-    settings |= {} if engine == "torch" else {"engine": engine}
-    settings |= {
+    settings: dict[str, Any] = {
+        "models": path,
+        "checkpoints": checkpoint,
+        "dtype": dtype,
+        "lm": lm,
+        "lm_weight": lm_weight,
         "restrict_lexicon": restrict_lexicon,
         "restrict_lexicon_topk": restrict_lexicon_topk,
         "source_lang": source_lang,
@@ -128,9 +130,10 @@ def load(
         "prompt": prompt,
         "chat_template": chat_template,
     }
-    options = settings_from(
-        EngineOptions, settings | {"ensemble_mode": ensemble_mode, "lm": lm, "lm_weight": lm_weight}
-    )
+    # A default must not count as given. An export for CTranslate2, for example, brings its own engine.
+    settings |= {} if engine == "torch" else {"engine": engine}
+    settings |= {} if ensemble_mode == "linear" else {"ensemble_mode": ensemble_mode}
+    options = settings_from(EngineOptions, settings)
     if not options.models:
         raise UserError("load needs a model folder.")
     if len(options.restrict_lexicon) > 1:

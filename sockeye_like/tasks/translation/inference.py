@@ -78,9 +78,9 @@ class TextInference(Inference):
 
 
 def _noted(options: Settings) -> Settings:
-    """A command logs which of its flags have no effect, and so does a call."""
+    """Settings that have no effect are warned of, since Python shows nothing less unless logging is set up."""
     for note in options.notes():
-        logger.info("%s", note)
+        logger.warning("%s", note)
     return options
 
 
