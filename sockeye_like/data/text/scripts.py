@@ -25,8 +25,10 @@ so som somali; ug uig uyghur; uz uzb uzn uzbek; xh xho xhosa; yo yor yoruba; zu 
 _CODES = {name: names.split()[0] for names in _LANGUAGES.split(";") for name in names.split()}
 
 UNSPACED_LANGUAGES = ("zh", "ja", "th", "lo", "km", "my", "bo", "dz")
+#: For a character class: the scripts that have no spaces at all. Thai and its like have them between phrases.
+CHINESE_OR_JAPANESE = r"\p{Han}\p{Hiragana}\p{Katakana}"
 #: For a character class. Unicode's line break class SA is Thai, Lao, Khmer, Burmese and the Tai scripts.
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Line_Break=SA}\p{Tibetan}\p{Yi}\p{Javanese}\p{Balinese}"
+UNSPACED = rf"{CHINESE_OR_JAPANESE}ー\p{{Line_Break=SA}}\p{{Tibetan}}\p{{Yi}}\p{{Javanese}}\p{{Balinese}}"
 #: A character beside which a word has not ended
 IN_WORD = rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"
 #: A country's flag. \X would match it too, but counts back through all the flags before it each time.

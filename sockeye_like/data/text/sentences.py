@@ -5,13 +5,13 @@ import importlib.util
 import regex
 
 from sockeye_like.core.extras import import_extra
-from sockeye_like.data.text.scripts import plain_code
+from sockeye_like.data.text.scripts import CHINESE_OR_JAPANESE, plain_code
 
 _INNER_END = regex.compile(r"[^\p{Sentence_Terminal}…]*+.\P{L}*+\p{L}")
 #: A short word before a period may be an abbreviation.
 _LIKELY_END = regex.compile(r"""(\p{Ll}{3}\.|[!?])["'”’»“)]*\s+["'„“«¿¡(]*[\p{Lu}\p{Lo}]|[。！？।؟]\s*\p{L}""")
 #: Thai has no spaces between words, but it has them between sentences.
-_NO_SPACE_AFTER = regex.compile(r"([\p{Han}\p{Hiragana}\p{Katakana}。！？」』）；：，、][…”’]*)$")
+_NO_SPACE_AFTER = regex.compile(f"([{CHINESE_OR_JAPANESE}。！？」』）；：，、][…”’]*)$")
 #: In characters. The time that sentencex takes grows with the square of a text's length.
 _WINDOW = 10_000
 

@@ -13,15 +13,14 @@ from torch import Tensor
 from sockeye_like.core.results import Word
 from sockeye_like.data.audio.sound import Samples
 from sockeye_like.data.audio.units import Units
+from sockeye_like.data.text.scripts import CHINESE_OR_JAPANESE
 from sockeye_like.search.alignment import Spans
 from sockeye_like.tasks.speech.inference_options import RecognitionOptions
 
 #: Each word, with the places of its first and its last label
 Words = Sequence[tuple[str, int, int]]
 
-_BEFORE_A_CHARACTER = regex.compile(
-    r"(?<=[\p{Han}\p{Hiragana}\p{Katakana}ー。、，！？])(?=[\p{Han}\p{Hiragana}\p{Katakana}])"
-)
+_BEFORE_A_CHARACTER = regex.compile(f"(?<=[{CHINESE_OR_JAPANESE}ー。、，！？])(?=[{CHINESE_OR_JAPANESE}])")
 
 
 @dataclass(frozen=True)
@@ -74,13 +73,15 @@ class LoadedRecognizer(Protocol):
         """It refuses what this model cannot do."""
 
 
-def timed_words(words: Words, spans: Spans, probabilities: Sequence[float], seconds_a_step: float) -> list[Word]:
-    """`spans` and `probabilities` are those of the labels."""
+def timed_words(
+    words: Words, spans: Spans, probabilities: Sequence[float], seconds_a_step: float, start: float = 0.0
+) -> list[Word]:
+    """`spans` and `probabilities` are those of the labels. Frame 0 begins at `start` seconds."""
     return [
         Word(
             text=text,
-            start=spans[first][0] * seconds_a_step,
-            end=(spans[last][1] + 1) * seconds_a_step,
+            start=round(start + spans[first][0] * seconds_a_step, 3),
+            end=round(start + (spans[last][1] + 1) * seconds_a_step, 3),
             confidence=round(min(probabilities[first : last + 1]), 3),
         )
         for word in words

@@ -13,7 +13,7 @@ from sockeye_like.data.audio.sound import Samples
 from sockeye_like.data.audio.streaming import FeatureStream
 from sockeye_like.models.recognizers import ChunkedRecognizer
 from sockeye_like.search.ctc import Emission
-from sockeye_like.tasks.speech.engine import Words, in_characters, text_of
+from sockeye_like.tasks.speech.engine import Words, text_of, timed_words
 from sockeye_like.tasks.speech.recognition import OwnRecognition
 
 _SECONDS_TO_SETTLE = 5
@@ -92,16 +92,5 @@ class ChunkStream:
         self.text = self._settled_text + text_of(recent)
 
     def _timed(self, places: Words, emissions: Sequence[Emission]) -> list[Word]:
-        def seconds(frame: int) -> float:
-            return round(self._start + frame * self._step, 3)
-
-        return [
-            Word(
-                text=text,
-                start=seconds(emissions[first].frame),
-                end=seconds(emissions[last].frame + 1),
-                confidence=round(math.exp(min(one.log_probability for one in emissions[first : last + 1])), 3),
-            )
-            for word in places
-            for text, first, last in in_characters(*word)
-        ]
+        spans = [(one.frame, one.frame) for one in emissions]
+        return timed_words(places, spans, [math.exp(one.log_probability) for one in emissions], self._step, self._start)

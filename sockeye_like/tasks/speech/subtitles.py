@@ -6,8 +6,10 @@ import math
 import unicodedata
 from collections.abc import Iterator, Sequence
 
+import regex
+
 from sockeye_like.core.results import Word
-from sockeye_like.data.text.scripts import unspaced_characters
+from sockeye_like.data.text.scripts import CHINESE_OR_JAPANESE
 
 FORMATS = ("srt", "vtt")
 
@@ -18,6 +20,7 @@ _LEAST_SECONDS, _CHARACTERS_A_SECOND = 1.0, 17
 _PAUSE_SECONDS = 0.8
 _SENTENCE_ENDS, _CLAUSE_ENDS = (*".!?…。！？؟।",), (*",;:，、；：،",)
 _MOST_WORDS = 2 * LINE_WIDTH
+_UNSPACED = regex.compile(f"[{CHINESE_OR_JAPANESE}ー]")
 
 
 def cues_of(words: Sequence[Word]) -> list[Sequence[Word]]:
@@ -94,7 +97,7 @@ def joined(words: Sequence[Word]) -> str:
 
 
 def _between(before: Word, after: Word) -> str:
-    return "" if unspaced_characters(before.text[-2:]) and unspaced_characters(after.text[:1]) else " "
+    return "" if _UNSPACED.match(after.text) and _UNSPACED.search(before.text[-2:]) else " "
 
 
 def _width(text: str) -> int:

@@ -56,6 +56,11 @@ def test_a_script_without_spaces_gets_none_and_half_as_many_characters(tmp_path)
     assert lines == ["今天天气" * 4] * 2
 
 
+def test_thai_keeps_the_spaces_between_its_phrases(tmp_path):
+    ((*_, lines),) = played(tmp_path / "a.vtt", spoken(["สวัสดีครับ", "ยินดีต้อนรับ"]))
+    assert lines == ["สวัสดีครับ ยินดีต้อนรับ"]
+
+
 def test_text_stays_text():
     words = spoken(["<b>", "-->", "R&D"])
     assert list(subtitle_lines(cues_of(words), "vtt"))[3] == "&lt;b&gt; --&gt; R&amp;D"
