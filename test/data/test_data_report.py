@@ -102,6 +102,14 @@ def test_characters_that_the_parent_model_lacks(run, flags, corpus_file):
     assert "1 with unknown characters (line 65), such as 'ж'" in trained(run, f"{flags} --finetune {parent.folder}").log
 
 
+def test_cleaning_keeps_a_character_that_the_parent_has_only_within_longer_subwords(run, flags, corpus_file):
+    corpus_file([(source, f"{target} xylo") for source, target in GOOD])
+    parent = trained(run.beside("parent"), f"{flags} --subword bpe")
+    assert "x" not in json.loads((parent.folder / "vocab.trg.0.json").read_text())
+    corpus_file([*GOOD, ("The dog.", "Der Hund x.")])
+    assert "Training data: 65 pairs kept" in trained(run, f"{flags} --finetune {parent.folder} --clean").log
+
+
 def test_held_out_pairs_leave_the_training_data_whatever_its_order(run, corpus_file, command, tmp_path):
     pairs, held = GOOD + [(source, "Anders, aber ungefähr so lang wie die anderen.") for source, _ in GOOD], []
     for other in (run, run.beside("shuffled")):

@@ -194,7 +194,16 @@ def test_a_pretrained_model(tmp_path, family, flags):
 
 
 def on_two_machines(*launches):
-    with mock.patch("sockeye_like.training.distributed.fsdp._machine", lambda: str(rank() // 2)):
+    from sockeye_like.training.distributed import fsdp
+
+    def sharded(*given, mesh, **more):
+        """With torch's own timeout, a long checkpoint on the primary would end the job."""
+        for group in mesh.get_all_groups():
+            assert group._get_backend(torch.device("cpu")).options._timeout == fsdp.COLLECTIVE_TIMEOUT
+        return fully_shard(*given, mesh=mesh, **more)
+
+    fully_shard = fsdp.fully_shard
+    with mock.patch.multiple(fsdp, _machine=lambda: str(rank() // 2), fully_shard=sharded):
         launch(*launches)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from sockeye_like import UserError
 from sockeye_like.training.optim import muon
 from test.runs import NO_DROPOUT
 from test.training.own_models import assert_same_state, fit
@@ -94,6 +95,16 @@ def test_a_run_of_the_first_release_keeps_its_groups(tmp_path, build):
         *(torch.load(tmp_path / name / "params.00003") for name in ("old", "unbroken")), rtol=0, atol=0
     )
     assert ("heads.1.weight" in muon_matrices(tmp_path / "old")) == (build is Nested)
+
+
+def test_a_parents_state_is_not_kept_for_other_groups(run):
+    run.train("--max-updates 1 --optimizer muon")
+    flags = f"--max-updates 1 --optimizer muon --finetune {run.folder} --keep-optimizer-state"
+    run.beside("same").train(flags)
+    (path,) = run.states()
+    torch.save(torch.load(path) | {"muon_matrices": muon_matrices(run.folder)[1:]}, path)
+    with pytest.raises(UserError, match="needs a model with the same parameters"):
+        run.beside("other").train(flags)
 
 
 @pytest.mark.parametrize("has_bfloat16", [True, False])

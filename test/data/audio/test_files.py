@@ -102,6 +102,11 @@ def test_sound_that_begins_after_the_picture_keeps_its_time(tmp_path):
     assert not samples[: RATE * 3 // 2].any() and error(samples[RATE * 3 // 2 :], SOUND) < 0.001
 
 
+def test_a_long_gap_in_the_clock_is_told(tmp_path):
+    samples, cautions = read(encode(tmp_path / "a.mkv", SOUND, RATE, "flac", video=True, begins=61))
+    assert len(samples) == (61 + 8) * RATE and "gaps of over 60 seconds" in cautions[0]
+
+
 def test_a_pipe_may_hold_a_format_with_its_index_at_the_end(tmp_path):
     content = encode(tmp_path / "a.m4a", SOUND, RATE, "aac").read_bytes()
     os.mkfifo(pipe := tmp_path / "pipe")
