@@ -86,6 +86,13 @@ def test_spans_go_with_their_words(line, translation, expected):
     assert restored(sentence, translation, by_dictionary(sentence, dictionary)) == expected
 
 
+def test_a_lost_span_stays_out_of_a_target_prefix():
+    sentence = sentence_of("{name} sleeps.")
+    align = by_dictionary(sentence, {"sleeps": "schläft", ".": "."})
+    assert restored(sentence, "Heute schläft.", align).startswith("{name}")
+    assert restored(sentence, "Heute schläft.", align, prefix="Heute schläft") == "Heute schläft {name}."
+
+
 def test_capitals_make_no_further_stand_in():
     sentence = sentence_of("TAKE {n}.")
     assert restored(sentence, "Nimm 2x1 X1.", by_dictionary(sentence, {}), str.upper) == "NIMM 2X1 {n}."

@@ -45,15 +45,22 @@ def is_intact(sentence: Sentence, translation: str, patterns: Sequence[str]) -> 
 
 
 def restored(
-    sentence: Sentence, translation: str, align: Callable[[str], Reliance], recase: Callable[[str], str] = str
+    sentence: Sentence,
+    translation: str,
+    align: Callable[[str], Reliance],
+    recase: Callable[[str], str] = str,
+    prefix: str = "",
 ) -> str:
-    """`align` is asked only where the stand-ins do not settle it. `recase` applies to all but the spans."""
+    """`align` is asked only where the stand-ins do not settle it. `recase` applies to all but the spans.
+
+    No lost stand-in goes into the `prefix` that the translation was made to begin with.
+    """
     words = [span for span in sentence.spans if span.kind is Kind.WORD]
     text, present = _tidied(translation, sentence, len(words))
     layout = _Layout(sentence, text)
     missing = [number for number in range(len(words)) if number not in present]
     if missing or len(words) < len(sentence.spans):
-        layout.place(align(text), {words[number]: stand_in(number) for number in missing})
+        layout.place(align(text), {words[number]: stand_in(number) for number in missing}, len(UNIT.findall(prefix)))
     positional = iter([span for span in words if span.is_positional])
     filled = [next(positional) if span.is_positional else span for span in (words[number] for number in layout.order())]
     parts: list[str | Span] = []
@@ -137,7 +144,7 @@ class _Layout:
         }
         self._shares = np.zeros((len(matches), len(sources)))
 
-    def place(self, reliance: Reliance, missing: dict[Span, str]) -> None:
+    def place(self, reliance: Reliance, missing: dict[Span, str], fixed_units: int) -> None:
         rows, columns = ((np.arange(size) + 0.5) / max(1, size) for size in reliance.shape)
         nearness = np.exp(-abs(rows[:, None] - columns) * max(reliance.shape) / 2)
         # An article relies on its noun too, but far less than the noun's own translation does.
@@ -149,7 +156,7 @@ class _Layout:
             if match := self.stand_in.search(unit):
                 self._pin(row, words[int(match[1]) - 1])
         for span, name in missing.items():
-            self._take_over(span, name)
+            self._take_over(span, name, min(fixed_units, len(self._units)))
         self._inserted = [[] for _ in self._spaces]
         # A tag whose partner is in another sentence is a wall, which no other tag may pass.
         first, between, depth = 0, list[Span](), 0
@@ -195,14 +202,14 @@ class _Layout:
         self._shares[row] = 0
         self._shares[row, min(self._gap_of[span], self._shares.shape[1] - 1)] = 1
 
-    def _take_over(self, span: Span, name: str) -> None:
+    def _take_over(self, span: Span, name: str, first: int) -> None:
         """The stand-in replaces what the model has made of it or, where that is nothing, goes where it fits."""
         column = min(self._gap_of[span], self._shares.shape[1] - 1)
         shares = self._shares[:, column]
         own = [
             row
             for row, unit in enumerate(self._units)
-            if unit[0].isalnum() and not self.stand_in.search(unit)
+            if row >= first and unit[0].isalnum() and not self.stand_in.search(unit)
             if self._shares[row].argmax() == column and shares[row] > _LEAST_SHARE
         ]
         if own:
@@ -213,7 +220,7 @@ class _Layout:
             while end in own:
                 end += 1
         else:
-            start = end = self._best_gap(column, range(len(self._units) + 1))
+            start = end = self._best_gap(column, range(first, len(self._units) + 1))
         before, after = self._units[start - 1 : start], self._units[end : end + 1]
         self._units[start:end] = [name]
         self._spaces[start : end + 1] = [

@@ -234,7 +234,9 @@ class Pipeline:
         recase = str.upper if work.is_in_capitals else str
         if not (work.is_masked and work.sentence.spans):
             return recase(text)
-        return restored(work.sentence, text, functools.partial(reliance, self._translator, work.request), recase)
+        align = functools.partial(reliance, self._translator, work.request)
+        prefix = work.request.target_prefix if work.request.keep_target_prefix else ""
+        return restored(work.sentence, text, align, recase, prefix)
 
 
 def _mask(work: _Work) -> None:
