@@ -19,6 +19,8 @@ from sockeye_like.data.audio.units import composed
 from sockeye_like.data.lines import LINES_NAMED, describe_lines
 
 _PROBLEMS_NAMED = 1000
+#: A FLAC file that was written through a pipe states no length, and is measured as longer than this.
+_UNKNOWN_SECONDS = 10**9
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,11 @@ class Listing:
         def digest(row: int) -> bytes:
             return hashlib.sha256(os.fsencode(Path(self.recordings[row].path).name) + self.identities[row]).digest()
 
-        usable = [row for row, one in enumerate(self.recordings) if one.text and 0 < self.seconds[row] <= most_seconds]
+        usable = [
+            row
+            for row, (one, seconds) in enumerate(zip(self.recordings, self.seconds, strict=True))
+            if one.text and (0 < seconds <= most_seconds or seconds > _UNKNOWN_SECONDS)
+        ]
         if 2 * size > len(usable):
             raise UserError(f"--validation-size {size} is more than half of the {len(usable):,} usable recordings.")
         held = set(heapq.nsmallest(size, usable, key=digest))

@@ -10,6 +10,7 @@ import pytest
 import soundfile
 
 from sockeye_like.data.audio.files import measure, open_recording
+from sockeye_like.data.audio.listing import Listing
 from sockeye_like.data.audio.recording import Recording, Unreadable
 from sockeye_like.data.audio.sound import sound_of, sound_of_standard_input
 from test.data.audio.media import chirp, encode
@@ -105,6 +106,13 @@ def test_sound_that_begins_after_the_picture_keeps_its_time(tmp_path):
 def test_a_long_gap_in_the_clock_is_told(tmp_path):
     samples, cautions = read(encode(tmp_path / "a.mkv", SOUND, RATE, "flac", video=True, begins=61))
     assert len(samples) == (61 + 8) * RATE and "gaps of over 60 seconds" in cautions[0]
+
+
+def test_a_flac_file_without_a_length_can_be_held_out(tmp_path):
+    for name in "ab":
+        encode(tmp_path / f"{name}.flac", SOUND[:RATE], RATE, "flac", "flac", piped=True)
+        (tmp_path / f"{name}.txt").write_text(name)
+    assert [len(part.recordings) for part in Listing.read([str(tmp_path)], "utf-8").held_apart(1, 30)] == [1, 1]
 
 
 def test_a_pipe_may_hold_a_format_with_its_index_at_the_end(tmp_path):
