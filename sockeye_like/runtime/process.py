@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 import signal
@@ -29,6 +30,8 @@ def stop_signals() -> list[signal.Signals]:
 
 def run_command(command: Callable[[list[str]], object], words: Sequence[str] | None) -> NoReturn:
     _handle_stop_signals(_interrupt)
+    # Importing torch would set off several full collections, which find nothing and take half a second.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     try:
         try:
             command(list(sys.argv[1:] if words is None else words))
