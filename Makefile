@@ -7,6 +7,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 NEWEST := .venv-newest
 NEWEST_PYTHON ?= $(BIN)/python
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+# The tests start many processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-newest test-gpu lint install reference
 

@@ -1,15 +1,30 @@
+import gc
 import os
+from pathlib import Path
 
 # Tests run side by side, and bit-equality holds only at equal thread counts. Child processes inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 if not os.environ.get("TEST_ON_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).with_name("children")), os.getenv("PYTHONPATH")])
+)
+# No test cuts the power. Those of syncing watch the calls.
+os.fsync = lambda _: None
+# torch and transformers bring millions of objects, which the collector would go through again and again.
+gc.set_threshold(50_000, 20, 100)
 
 import pytest  # noqa: E402
 
 from test import commands, runs  # noqa: E402
 from test.tracing import use_tracer  # noqa: E402
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait for other processes."""
+    return (os.cpu_count() or 1) + 1
 
 
 @pytest.fixture(scope="session")
@@ -18,8 +33,9 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture
-def run(corpus, tmp_path):
-    return runs.Run(corpus, tmp_path / "model")
+def run(corpus, tmp_path, request):
+    kind = runs.EagerRun if request.node.get_closest_marker("eager") else runs.Run
+    return kind(corpus, tmp_path / "model")
 
 
 @pytest.fixture(scope="session")

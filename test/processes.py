@@ -15,15 +15,22 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 TIMEOUT = 240
 
-# Forking from a server that has imported torch saves several seconds a process.
+# Forking from a server that has imported all this saves several seconds a process.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
+        "test.conftest",
+        "test.pretrained.tiny_speech",
+        "peft",
         "torch._dynamo",
         "torch.utils.tensorboard",
+        "sockeye_like.tasks.custom.job",
+        "sockeye_like.tasks.speech.job",
+        "sockeye_like.tasks.speech.pretrained.job",
+        "sockeye_like.tasks.translation.own_job",
+        "sockeye_like.tasks.translation.pretrained_job",
         "sockeye_like.training.distributed.fsdp",
         "sockeye_like.training.run",
-        "test.runs",
     ]
 )
 
@@ -54,11 +61,14 @@ class Ended:
 
 def in_processes(count, function, *arguments):
     """Call a module-level function in each of `count` workers, with the variables that torchrun would set."""
-    port = free_port()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as reserved:
+        # While it is bound, the system gives the port to no other test.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        port, start = reserved.getsockname()[1], _context.Barrier(count)
         consoles = [Path(folder, str(index)) for index in range(count)]
         processes = [
-            _context.Process(target=_child, args=(index, count, port, consoles[index], function, arguments))
+            _context.Process(target=_child, args=(index, count, port, start, consoles[index], function, arguments))
             for index in range(count)
         ]
         for process in processes:
@@ -77,7 +87,7 @@ def succeed(count, function, *arguments):
     return ended
 
 
-def _child(index, count, port, console, function, arguments):
+def _child(index, count, port, start, console, function, arguments):
     from sockeye_like.training.reporting import charts
 
     charts.draw_plot = lambda *_: None
@@ -88,6 +98,8 @@ def _child(index, count, port, console, function, arguments):
         variables = {"RANK": index, "LOCAL_RANK": index, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
         os.environ.update({name: str(value) for name, value in variables.items()})
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    # On a busy machine, one worker's imports could outlast a short --worker-timeout.
+    start.wait(TIMEOUT)
     function(*arguments)
 
 

@@ -80,6 +80,10 @@ class Run:
         return sorted(int(path.suffix[1:]) for path in self.folder.glob("params.0*"))
 
 
+class EagerRun(Run):
+    usual_flags = f"{TINY} --execution eager"
+
+
 def assert_same_run(one, other):
     assert one.rows() == other.rows()
     for name in (None, "params.best"):

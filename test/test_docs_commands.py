@@ -71,7 +71,8 @@ def test_the_commands_of_an_example(command, commands, tmp_path, monkeypatch):
     write_inputs(" ".join(lines))
     if not any(re.match(r"train .*-o model", line) for line in lines):
         first = SPEECH_MODEL if "transcribe" in lines[0] else TEXT_MODEL
-        assert command(f"{first} --max-updates {8 if 'average' in lines[0] else 1} --checkpoint-interval 1").status == 0
+        updates = 8 if "average" in lines[0] else 1
+        assert command(f"{first} --max-updates {updates} --checkpoint-interval 1 --execution eager").status == 0
     for typed, line in commands:
         if line.startswith("train"):
             line += f" --max-updates 1 {TINY * ('--finetune' not in line)}"

@@ -11,6 +11,8 @@ from sockeye_like.train import main
 from test.processes import in_processes, succeed
 from test.runs import assert_same_run, contents, write_corpus
 
+pytestmark = pytest.mark.eager
+
 
 @pytest.fixture
 def data(tmp_path):

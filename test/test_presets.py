@@ -33,8 +33,9 @@ def test_a_speech_preset_needs_only_data_and_output(command, tmp_path, preset):
 
 @pytest.mark.parametrize("preset", named("translation"))
 def test_a_translation_preset_needs_only_data_and_output(command, run, preset):
-    """The wide ones run with one layer, for the sake of memory."""
-    line = f"train --config {preset} {' '.join(run.words()[:10])}" + " --num-layers 1" * ("small" not in preset)
+    """The wide ones get one narrow layer, for the sake of memory and time."""
+    shape = "" if "small" in preset else "--num-layers 1 --transformer-model-size 64"
+    line = f"train --config {preset} {' '.join(run.words()[:10])} {shape}"
     dry = command(f"{line} --dry-run")
     assert dry.status == 0 and "no effect" not in dry.err and "never by itself" not in dry.out, dry.err
     assert command(f"{line} --max-updates 2 --decode-and-evaluate 1").status == 0

@@ -1,4 +1,4 @@
-"""Runs the cases of `test.second_device`, each file in a process of its own."""
+"""Runs the cases of `test.second_device`, which need processes of their own."""
 
 import re
 import subprocess
@@ -13,11 +13,12 @@ FOLDER = Path(second_device.__file__).parent
 
 
 @pytest.mark.skipif(not second_device.torch_has_the_hooks(), reason="this torch cannot be given a device from Python")
-@pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.glob("cases_*.py")))
-def test_on_the_second_device(name, tmp_path):
+@pytest.mark.parametrize("half", [0, 1])
+def test_on_the_second_device(half, tmp_path):
+    files = sorted(FOLDER.glob("cases_*.py"))[half::2]
     plugins = ["-p", "test.second_device.plugin", "-p", "no:cacheprovider"]
     command = [sys.executable, "-m", "pytest", *plugins, "-q", "--tb=short", f"--basetemp={tmp_path}/cases"]
-    result = subprocess.run([*command, FOLDER / name], cwd=FOLDER.parents[1], capture_output=True, text=True)
+    result = subprocess.run([*command, *files], cwd=FOLDER.parents[1], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

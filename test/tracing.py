@@ -14,6 +14,12 @@ def use_tracer(monkeypatch, name):
     monkeypatch.setattr(compat, "has_jit_trace", lambda: name == "torch.jit.trace")
 
 
+def under_tracers(cases, also_exported):
+    """For the fixture `tracer`: all cases under this torch's own kind of trace, and some under the slow other kind."""
+    pairs = [(DEFAULT_TRACER, case) for case in cases] + [("torch.export", case) for case in also_exported]
+    return pytest.mark.parametrize(("tracer", "case"), list(dict.fromkeys(pairs)), indirect=["tracer"], ids=str)
+
+
 def trace(model, example):
     """A trace that may not hand a batch to the eager model, which would pass any comparison with it."""
     module = executable(model, "trace", example, required=True).module

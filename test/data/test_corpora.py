@@ -20,6 +20,8 @@ from sockeye_like.runtime.output import compressed_opener
 from sockeye_like.train import train
 from test import runs
 
+pytestmark = pytest.mark.eager
+
 PAIRS = [
     ["Two dogs, one ball.", "Zwei Hunde; ein Ball."],
     ['She said "go" & left.', '"Geh", sagte sie <leise>.'],
@@ -228,7 +230,7 @@ def test_workers_share_the_pipes_of_a_shell(run):
     text = "-s <(cat {}) -t <(cat {}) -vs <(cat {}) -vt {}".format(*files)
     launch = f"{sys.executable} -m torch.distributed.run --standalone --nproc_per_node 2 -m sockeye_like.train"
     done = subprocess.run(
-        ["bash", "-c", f"{launch} {text} {runs.TINY} --max-updates 2 -o {other.folder}"], capture_output=True
+        ["bash", "-c", f"{launch} {text} {run.usual_flags} --max-updates 2 -o {other.folder}"], capture_output=True
     )
     assert done.returncode == 0, done.stderr
     runs.assert_close_run(run, other)

@@ -55,7 +55,7 @@ def flags(corpus_file):
 
 
 def trained(run, flags):
-    train([*f"{runs.TINY} --max-updates 2 {flags}".split(), "-o", str(run.folder)])
+    train([*f"{runs.TINY} --execution eager --max-updates 2 {flags}".split(), "-o", str(run.folder)])
     return run
 
 

@@ -10,7 +10,7 @@ from sockeye_like.config.speech import RecognizerOptions
 from sockeye_like.models.recognizers import RecognizerShape, build_recognizer
 from sockeye_like.nn.norms import MaskedBatchNorm
 from test.processes import rank, succeed
-from test.tracing import trace, use_tracer
+from test.tracing import trace, under_tracers, use_tracer
 
 MODERN = {"transformer_norm": "rms", "transformer_key_value_heads": 1}
 SHAPES = {
@@ -62,9 +62,13 @@ def test_level_normalization_undoes_a_gain_and_keeps_the_spectrum():
     assert (loud - features[0]).std() < 1e-6
 
 
-@pytest.mark.parametrize(("name", "example"), [("rotary", ([32, 20], 3)), *((name, ([1], 1)) for name in SHAPES)])
-def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, name, example):
-    model, (lengths, labels) = tiny(name), example
+TRACED = [("rotary", (32, 20), 3), *((name, (1,), 1) for name in SHAPES)]
+
+
+@under_tracers(TRACED, [one for one in TRACED if one[0] in ("batch norm", "transformer", "one way")])
+def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, case):
+    name, lengths, labels = case
+    model = tiny(name)
     traced = trace(model, inputs(model, torch.randn(len(lengths), max(lengths), 7), lengths, labels))
     for lengths, labels in (([9], 1), ([1, 1], 2), ([77, 3, 50], 6)):
         given, results = inputs(model, torch.randn(len(lengths), max(lengths), 7), lengths, labels), []

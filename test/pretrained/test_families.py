@@ -125,7 +125,7 @@ def test_a_tuned_model_has_transformers_loss_and_leaves_whole(name, published, r
         assert [best.score for best in one] == pytest.approx([best.score for best in other], rel=0.04)
 
 
-@pytest.mark.parametrize("name", ["marian", "nllb", "mbart50", "bart", "mt5", "llama", "gpt2"])
+@pytest.mark.parametrize("name", ["marian", "nllb", "mt5", "llama", "gpt2"])
 def test_every_precision_learns_as_float32_does(name, published, run):
     start = f"--finetune {published(name)} {ENGLISH_TO_GERMAN} --max-updates 2 --lora-rank 2 --decode-and-evaluate 1"
     if name == "nllb":

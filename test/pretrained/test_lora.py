@@ -12,6 +12,7 @@ from sockeye_like.models.lora import load_whole_weights
 from test import runs
 from test.pretrained.conftest import ENGLISH_TO_GERMAN
 from test.pretrained.tiny import network_class
+from test.tracing import under_tracers
 
 
 @pytest.mark.parametrize(("name", "targets"), [("t5", "q v"), ("gpt2", "c_attn c_proj"), ("marian", "fc1")])
@@ -33,9 +34,9 @@ def test_files_hold_only_adapters_which_merge_as_peft_merges_them(name, targets,
     torch.testing.assert_close({key: ours[key] for key in theirs}, theirs)
 
 
-@pytest.mark.parametrize("shape", ["", "--decoder ssru_transformer"])
-def test_our_own_model_is_traced_with_adapters_and_resumes_from_its_own_base(shape, corpus, tmp_path, tracer, command):
-    parent = runs.Run(corpus, tmp_path / "parent")
+@under_tracers(["", "--decoder ssru_transformer"], [""])
+def test_our_own_model_is_traced_with_adapters_and_resumes_from_its_own_base(case, corpus, tmp_path, tracer, command):
+    parent, shape = runs.Run(corpus, tmp_path / "parent"), case
     parent.train(f"--max-updates 5 {shape} --execution eager")
     run, broken = parent.beside("whole"), parent.beside("broken")
     flags = f"--finetune {parent.folder} --lora-rank 2 --execution trace --average-best 2"

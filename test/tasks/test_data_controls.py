@@ -7,6 +7,8 @@ from sockeye_like.train import main
 from test.processes import succeed
 from test.runs import LEARNING, Run, assert_close_run, assert_same_run, write_corpus
 
+pytestmark = pytest.mark.eager
+
 
 @pytest.mark.parametrize("side", ["source", "target"])
 def test_the_output_follows_the_tag(tmp_path, command, text_file, side):

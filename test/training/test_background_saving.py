@@ -14,6 +14,8 @@ from test.faults import after_update, signalled_after
 from test.processes import TIMEOUT, succeed
 from test.runs import assert_same_run
 
+pytestmark = pytest.mark.eager
+
 FLAGS = "--max-updates 12 --checkpoint-interval 3 --ema-decay 0.9 --keep-last-params 2"
 #: No checkpoint after the first improves, so the third rolls back to the first.
 ROLLING_BACK = f"{FLAGS} --optimized-metric flat --decode-and-evaluate 1 --learning-rate-reduce-num-not-improved 2"

@@ -13,7 +13,7 @@ from sockeye_like.training.execution import Executable, executable
 from test.processes import succeed
 from test.runs import NO_DROPOUT, assert_close_run, assert_same_run
 from test.tiny_models import SHAPES, tiny_model, tokens
-from test.tracing import trace, use_tracer
+from test.tracing import trace, under_tracers, use_tracer
 
 
 def outputs_and_gradients(module, model, inputs, context=contextlib.nullcontext):
@@ -29,10 +29,12 @@ def assert_equal_on_other_shapes(traced, model):
         torch.testing.assert_close(*(outputs_and_gradients(module, model, inputs) for module in (traced, model)))
 
 
-@pytest.mark.parametrize(
-    ("shape", "attention_dropout", "example"), [("default", 0, (5, 5)), *((shape, 0.2, (1,)) for shape in SHAPES)]
-)
-def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, shape, attention_dropout, example):
+SHAPED = [("default", 0, (5, 5)), *((shape, 0.2, (1,)) for shape in SHAPES)]
+
+
+@under_tracers(SHAPED, [one for one in SHAPED[1:] if one[0].startswith(("gated", "ssru", "lstm", "rotary"))])
+def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, case):
+    shape, attention_dropout, example = case
     model = tiny_model(**SHAPES[shape], transformer_dropout_attention=attention_dropout)
     assert_equal_on_other_shapes(trace(model, (tokens(*example), tokens(*example))), model)
 
@@ -147,9 +149,12 @@ def test_a_trace_under_autocast_follows_the_updated_weights(tracer, dtype):
         torch.testing.assert_close(*(outputs_and_gradients(one, model, inputs, autocast) for one in (traced, model)))
 
 
-@pytest.mark.parametrize("precision", ["", "--amp --amp-dtype bfloat16", "--amp --amp-dtype bfloat16 --amp-level O2"])
-def test_the_trace_is_the_default_and_trains_and_resumes_to_the_same_model_as_eager(tracer, run, precision):
-    eager = run.beside("eager")
+PRECISIONS = ["", "--amp --amp-dtype bfloat16", "--amp --amp-dtype bfloat16 --amp-level O2"]
+
+
+@under_tracers(PRECISIONS, PRECISIONS[1:])
+def test_the_trace_is_the_default_and_trains_and_resumes_to_the_same_model_as_eager(tracer, run, case):
+    eager, precision = run.beside("eager"), case
     run.train(f"--max-updates 5 {precision}")
     run.train(f"--max-updates 10 {precision}")
     eager.train(f"--max-updates 10 {precision} --execution eager")

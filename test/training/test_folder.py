@@ -5,6 +5,8 @@ import pytest
 from sockeye_like import UserError
 from test.runs import Run, contents
 
+pytestmark = pytest.mark.eager
+
 
 def test_a_second_run_on_the_folder_is_refused_at_once(run):
     refusals = []

@@ -211,7 +211,7 @@ def test_sharding_within_machines(run):
     plain, flags = run.beside("plain"), f"{STEADY} --max-updates 4 --gradient-clipping-type norm"
     hybrid = run.words(f"{flags} {FSDP} --hybrid-shard --update-interval 2")
     succeed(4, on_two_machines, [hybrid, 2], [hybrid])
-    plain.train(f"{flags} --update-interval 8")
+    plain.train(f"{flags} --update-interval 8 --execution eager")
     assert "in 2 shards on each of 2 machines" in run.log
     assert_close_run(run, plain)
 

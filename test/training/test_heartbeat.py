@@ -38,7 +38,7 @@ def with_a_mishap(words, victim, mishap):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_frozen_worker_is_named_and_killed(run, victim):
     ended = in_processes(2, with_a_mishap, run.words(FLAGS), victim, freeze)
-    assert (ended.statuses[victim], ended.statuses[1 - victim]) == (-signal.SIGKILL, 1)
+    assert (ended.statuses[victim], ended.statuses[1 - victim]) == (-signal.SIGKILL, 1), ended.consoles
     for text in (run.log, ended.consoles[1 - victim]):
         assert re.search(rf"Worker {victim} \(process \d+ on \S+\) sent no heartbeat for 3 seconds", text)
     assert ("saved at update 7" in run.log) == bool(victim)

@@ -10,6 +10,8 @@ from sockeye_like import Metric, RunFailed
 from sockeye_like.tasks.translation.checkpoint_decoder import SampleTranslator
 from test.runs import assert_same_run
 
+pytestmark = pytest.mark.eager
+
 
 def fail(*_):
     raise ZeroDivisionError("oops")

@@ -1,4 +1,7 @@
+import pytest
 import torch
+
+pytestmark = pytest.mark.eager
 
 
 def test_the_saved_weights_average_those_of_the_same_run_without_an_average(run):

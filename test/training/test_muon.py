@@ -9,6 +9,8 @@ from sockeye_like.training.optim import muon
 from test.runs import NO_DROPOUT
 from test.training.own_models import assert_same_state, fit
 
+pytestmark = pytest.mark.eager
+
 
 @pytest.mark.parametrize("shape", [(16, 16), (48, 16), (16, 48)])
 def test_our_steps_are_torchs_up_to_its_rounding(shape):

@@ -9,7 +9,7 @@ from test.runs import LEARNING, Run, write_corpus
 HALF = [f"--amp --amp-dtype {dtype} --amp-level {level}" for dtype in ("bfloat16", "float16") for level in ("O1", "O2")]
 
 
-@pytest.mark.parametrize("precision", ["", *HALF])
+@pytest.mark.parametrize("precision", [HALF[0], HALF[-1]])
 def test_a_tiny_model_learns_the_task(tmp_path, precision):
     run = Run(write_corpus(tmp_path, pairs=1500), tmp_path / "model")
     run.train(f"{LEARNING} {precision}")

@@ -10,6 +10,8 @@ from sockeye_like.training.checkpoint.history import Criterion
 from test.runs import assert_same_run
 from test.training.test_stopping import SCRIPTED, scripted
 
+pytestmark = pytest.mark.eager
+
 SOCKEYES_KEYS = """epoch learning-rate time-elapsed max-gpu-memory converged diverged perplexity-train perplexity-val
 bleu-val chrf-val ter-val rouge1-val rouge2-val rougel-val length-ratio-mse-val avg-sec-per-sent-val
 decode-walltime-val""".split()

@@ -13,17 +13,19 @@ from test.processes import in_processes
 from test.runs import Run, assert_same_run, contents, write_corpus
 from test.training.test_precision import HALF
 
+pytestmark = pytest.mark.eager
+
 #: No checkpoint after the first improves, so every second one cuts the rate and rolls back.
 PLATEAUS = "--optimized-metric flat --decode-and-evaluate 1 --learning-rate-reduce-num-not-improved 2"
 FLAT = [Metric("flat", lambda *_: 1.0)]
 
 SETTINGS = [
-    "--learning-rate-scheduler-type none --optimizer sgd --momentum 0.9",
+    "--learning-rate-scheduler-type none --optimizer sgd --momentum 0.9 --execution trace",
     "--learning-rate-scheduler-type inv-sqrt-decay --learning-rate-warmup 9 --optimizer adamw --weight-decay 0.1",
     "--learning-rate-scheduler-type linear-decay --learning-rate-warmup 9 --update-interval 2 --batch-type word -b 30",
     "--learning-rate-scheduler-type cosine-decay --max-num-epochs 3 --optimizer muon --r-drop 2 --loader-workers 2",
     "--learning-rate-scheduler-type warmup-stable-decay --ema-decay 0.9 --amp --amp-dtype bfloat16 --amp-level O2",
-    f"{PLATEAUS} --keep-last-params 1",
+    f"{PLATEAUS} --keep-last-params 1 --execution trace",
     f"{PLATEAUS} --optimizer muon --ema-decay 0.9",
     f"{PLATEAUS} --optimizer sgd --momentum 0.9 --amp --amp-dtype bfloat16 --amp-level O2",
     *(f"{precision} --gradient-clipping-type norm" for precision in HALF),

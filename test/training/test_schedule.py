@@ -7,6 +7,8 @@ from sockeye_like.config.optimization import ScheduleOptions
 from sockeye_like.training.optim.schedule import Schedule
 from test.runs import assert_same_run
 
+pytestmark = pytest.mark.eager
+
 
 def schedule(kind, **settings):
     options = ScheduleOptions(initial_learning_rate=2, learning_rate_scheduler_type=kind, **settings)

@@ -21,6 +21,8 @@ from test.faults import after_update, hang, impatient_watchdog, signalled_after
 from test.processes import in_processes, rank, succeed
 from test.runs import assert_same_run
 
+pytestmark = pytest.mark.eager
+
 FLAGS = "--max-updates 9 --decode-and-evaluate 1"
 FLAT = [Metric("own", lambda *_: 1.0)]
 

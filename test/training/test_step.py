@@ -16,6 +16,8 @@ from test.processes import succeed
 from test.runs import NO_DROPOUT, Run, assert_close_run, assert_same_run
 from test.tiny_models import BOS, EOS
 
+pytestmark = pytest.mark.eager
+
 PAIRS = [("a b c", "x y"), ("b", " ".join("xyzzy" * 4))]
 SGD = f"{NO_DROPOUT} --optimizer sgd --initial-learning-rate 1 --max-updates 1"
 

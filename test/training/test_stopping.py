@@ -8,6 +8,8 @@ from sockeye_like import Metric, RunFailed
 from sockeye_like.training.early_stopping import has_diverged
 from test.faults import after_update
 
+pytestmark = pytest.mark.eager
+
 SCRIPTED = "--decode-and-evaluate 1 --optimized-metric scripted --checkpoint-interval 1"
 
 

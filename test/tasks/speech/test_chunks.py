@@ -5,7 +5,7 @@ from sockeye_like import UserError, load
 from test.models.test_recognizers import tiny
 from test.runs import contents
 from test.tasks.speech.conftest import CHUNKS
-from test.tracing import trace
+from test.tracing import trace, under_tracers
 
 ENCODERS = ["conformer", "transformer", "rnn"]
 
@@ -42,9 +42,9 @@ def test_the_teacher_term_is_zero_for_a_copy_and_else_a_sum_over_real_frames(nam
     assert model(windows, torch.tensor([3, 5]), top + 2)[2].item() == pytest.approx(4 * 8 * 8, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ENCODERS)
-def test_a_trace_equals_the_eager_model_under_jitter(tracer, name):
-    model = chunked(name, 48, 24, 24)
+@under_tracers(ENCODERS, ["conformer"])
+def test_a_trace_equals_the_eager_model_under_jitter(tracer, case):
+    model = chunked(case, 48, 24, 24)
 
     def given(lengths, jitter):
         windows, counts = model.arranged(torch.randn(len(lengths), max(lengths), 7), torch.tensor(lengths), jitter)

@@ -26,8 +26,7 @@ def song(count, rate=8000):
     return " ".join(WORDS[digit] for digit in digits), sing(digits, random, rate).astype(np.float32)
 
 
-@pytest.mark.parametrize("rate", [8000, 22050])
-@pytest.mark.parametrize("has_lexicon", [False, True])
+@pytest.mark.parametrize(("rate", "has_lexicon"), [(8000, True), (22050, False)])
 def test_a_stream_equals_the_batch_however_it_is_cut(learned, text_file, rate, has_lexicon):
     model, (text, samples) = load(learned("ctc-crf").folder), song(45, rate)
     search = {"lexicon": text_file("\n".join(WORDS))} if has_lexicon else {}

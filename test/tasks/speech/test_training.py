@@ -42,7 +42,8 @@ def add_row(run, name, samples, text, rate=8000):
 @pytest.mark.parametrize("flags", KINDS)
 def test_a_resumed_run_with_loader_threads_equals_an_unbroken_one_without(run, flags):
     unbroken, flags = run.beside("unbroken"), f"{flags} {AUGMENTED} --max-updates 12 --decode-and-evaluate 2"
-    unbroken.train(flags)
+    # An eager run gives the bits of a traced one, and starts sooner.
+    unbroken.train(f"{flags} --execution eager")
     with signalled_after(3), pytest.raises(Interrupted):
         run.train(f"{flags} --loader-workers 2")
     run.train(f"{flags} --loader-workers 3")
@@ -54,7 +55,7 @@ def test_a_resumed_run_with_loader_threads_equals_an_unbroken_one_without(run, f
 def test_two_workers_equal_one_that_accumulates(run, objective):
     one, flags = run.beside("one"), f"{AUGMENTED} --objective {objective} --max-updates 6 --optimizer sgd"
     succeed(2, main, run.words(flags))
-    one.train(f"{flags} --update-interval 2")
+    one.train(f"{flags} --update-interval 2 --execution eager")
     assert_close_run(run, one)
 
 
