@@ -40,6 +40,7 @@ def hub(published, monkeypatch, tmp_path):
     """A server on this machine that answers as the hub does, with one public and one gated model."""
     files = {path.name: path.read_bytes() for path in published("t5").iterdir() if path.is_file()}
     files["model.fp32-00001-of-00001.safetensors"] = b"never read"
+    files["model.safetensors-00001-of-00001.safetensors"] = b"named as some publishers name their shards"
     digests = {name: hashlib.sha1(b"blob %d\0" % len(own) + own).hexdigest() for name, own in files.items()}
 
     class Hub(http.server.BaseHTTPRequestHandler):
@@ -92,6 +93,7 @@ def test_a_hub_model_trains_and_its_folder_then_needs_neither_hub_nor_cache(hub,
     flags = f"--finetune maker/tiny {ENGLISH_TO_GERMAN} --lora-rank 2"
     run.train(f"{flags} --max-updates 1")
     assert COMMIT in run.log and not list(tmp_path.glob("cache/**/*fp32*"))
+    assert list(tmp_path.glob("cache/**/model.safetensors-00001-*"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert sockeye_like.load("maker/tiny", source_lang="en", target_lang="de").translate(["a dog."], greedy=True)
     shutil.rmtree(tmp_path / "cache")

@@ -17,8 +17,8 @@ _SMALL_FILES = ("*.json", "*.model", "*.spm", "*.txt", "*.jinja", "*.tiktoken")
 _DESCRIBING = re.compile(r"config|token|vocab|merges|normalizer|template|\.(model|spm)$")
 #: The first kind that a model has is taken. transformers reads the second with torch's weights-only loader.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
-#: Other programs' folders, and copies of the weights in another number type
-_NEVER_READ = ["*/*", "model.*.safetensors", "pytorch_model.*.bin"]
+#: Other programs' folders, and copies of the weights in another number type. Shards may be model.safetensors-*.
+_NEVER_READ = ["*/*", "model.[!s]*.safetensors", "pytorch_model.*.bin"]
 
 
 def require_extra(needed_by: str) -> None:
