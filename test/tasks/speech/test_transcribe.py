@@ -190,7 +190,9 @@ def test_recognized_words_span_their_sound_and_make_subtitles(learned, tmp_path,
     assert (number, text) == ("1", " ".join(word for word, *_ in said))
     assert times.startswith(f"00:00:00,{1000 * words[0]['start']:.0f} --> ")
     (tmp_path / "more").mkdir()
-    encode(tmp_path / "more" / "b.mp4", soundfile.read(tmp_path / "a.wav", dtype="float32")[0], 8000, "aac", video=True)
+    # Lossless, since the tiny model has never heard what AAC does to a tone
+    samples, _ = soundfile.read(tmp_path / "a.wav", dtype="float32")
+    encode(tmp_path / "more" / "b.mp4", samples, 8000, "alac", video=True)
     assert "need a folder" in command(f"{line} {tmp_path} --output-type vtt").err
     assert command(f"{line} {tmp_path} --output-type vtt -o {tmp_path}").status == 0
     assert [(tmp_path / name).read_text().splitlines()[3] for name in ("a.vtt", "more/b.vtt")] == [text] * 2
