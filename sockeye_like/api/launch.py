@@ -65,8 +65,8 @@ def _without_a_false_script() -> Iterator[None]:
 def _call_copy(call: bytes) -> bytes:
     import cloudpickle
 
-    # Back to the platform's default. A DataLoader's spawned processes could not import a copied dataset class.
-    multiprocessing.set_start_method(None, force=True)
+    # A DataLoader's processes can have a copied dataset class only by forking, the default before Python 3.14.
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else None, force=True)
     function, arguments = pickle.loads(call)
     result = function(*arguments)
     return bytes(cloudpickle.dumps(result if os.environ["RANK"] == "0" else None))
