@@ -2,6 +2,7 @@ import fcntl
 import os
 import pty
 import re
+import shlex
 import struct
 import subprocess
 import sys
@@ -102,3 +103,38 @@ def test_the_language_model_demo(command, tmp_path):
 def test_the_speech_demo(command, tmp_path):
     report = "\n".join(command(f"demo --task speech -o {tmp_path} --max-updates 5").lines)
     assert "word errors on 100 recordings" in report and os.path.exists(report.split()[-1])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("translate --lm-weight 1", "--lm is needed for --lm-weight"),
+        ("translate --greedy --beam-size 2", "--greedy keeps one hypothesis"),
+        ("translate --greedy --sample", "--greedy and --sample exclude each other"),
+        ("translate --protect false --protect-pattern x", "cannot be used with --protect false"),
+        ("translate --source-lang en fr --target-lang de", "take one language each here"),
+        ("translate --source-lang en --target-lang de --prompt {source}", "--prompt"),
+        ("transcribe --align --streaming -", "--align needs the whole recording"),
+        ("export -o out --format native --dtype int8", "--dtype int8 needs --format ctranslate2"),
+    ],
+)
+def test_decoding_flags_that_do_not_fit(command, trained, line, message):
+    result = command(f"{line} -m {trained.folder}")
+    assert result.status == 2 and message in result.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--encoder rnn --lhuc encoder", "--lhuc has no gains"),
+        ("--transformer-positional-embedding-type rotary --transformer-attention-heads 16", "heads of an even width"),
+        ("--learning-rate-scheduler-type none --min-learning-rate 0.001", "is never reached"),
+        ("--min-learning-rate 1", "is above the --initial-learning-rate"),
+        ("--learning-rate-scheduler-type noam", "needs a --learning-rate-warmup"),
+        ("--validation-size 2", "Give only one of"),
+        ("--columns a b", "--columns needs --corpus"),
+    ],
+)
+def test_training_flags_that_do_not_fit(command, run, flags, message):
+    result = command(f"train {shlex.join(run.words(flags))}")
+    assert result.status == 2 and message in result.err and not run.folder.exists()

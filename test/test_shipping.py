@@ -122,3 +122,10 @@ def test_a_wrong_kind_of_folder_is_told_apart_from_a_damaged_one(export, trained
     assert "it is a run's training state" in refusal(trained.folder / "training_state")
     assert "one level down, in model" in refusal(trained.folder.parent)
     assert "it is a file" in refusal(trained.folder / "params.best")
+
+
+def test_the_card_of_averaged_weights_does_not_claim_a_checkpoints_scores(export, trained, command, tmp_path):
+    folder = shutil.copytree(trained.folder, tmp_path / "model", symlinks=True)
+    (folder / "params.best").unlink()
+    assert command(f"average {folder} -n 2 -o {folder}/params.best").status == 0
+    assert "These weights are an average" in (export(folder, "--format native") / "README.md").read_text()

@@ -306,3 +306,13 @@ def open_dataset(_):
 def test_a_loader_process_finds_the_users_own_dataset(tmp_path):
     loader = DataLoader(OpenedInEachProcess(*DATA.tensors), 4, num_workers=1, worker_init_fn=open_dataset)
     assert Trainer(Regression(), loader, DATA, output=tmp_path, max_updates=2).fit().updates == 2
+
+
+def test_a_sampler_with_its_own_generator_resumes_exactly(tmp_path):
+    def trained(name, updates):
+        loader = DataLoader(DATA, 4, shuffle=True, generator=torch.Generator())
+        Trainer(Regression(), loader, DATA, output=tmp_path / name, max_updates=updates, checkpoint_interval=4).fit()
+        return torch.load(tmp_path / name / f"params.{updates // 4:05d}")
+
+    trained("broken", 8)
+    torch.testing.assert_close(trained("broken", 12), trained("whole", 12), rtol=0, atol=0)

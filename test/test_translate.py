@@ -2,6 +2,7 @@ import bz2
 import gzip
 import json
 import lzma
+import math
 import os
 import re
 import select
@@ -236,3 +237,14 @@ def test_numbers_that_are_not_finite_are_repeated_as_valid_json(command, trained
     source = text_file('{"text": "a b", "weights": [1e999, NaN, -Infinity, 0.5]}')
     (line,) = command(f"translate -m {trained.folder} -i {source} --json-input --output-type json").lines
     assert json.loads(line, parse_constant=pytest.fail)["weights"] == ["1e999", "NaN", "-Infinity", 0.5]
+
+
+def test_clamping_keeps_a_model_finite_that_overflows_in_float16(trained, command, text_file, tmp_path):
+    folder = shutil.copytree(trained.folder, tmp_path / "model")
+    weights = trained.weights("params.best")
+    weights["encoder.layers.0.feed_forward.contract.bias"][0] = 65000
+    weights["encoder.layers.0.feed_forward.contract.weight"][0] = 1000
+    torch.save(weights, folder / "params.best")
+    line = f"translate -m {folder} -i {text_file('a b c')} --dtype float16 --output-type score"
+    plain, clamped = (float(command(f"{line} {more}").lines[0]) for more in ("", "--clamp-to-dtype"))
+    assert not math.isfinite(plain) and math.isfinite(clamped)

@@ -4,7 +4,7 @@ import shlex
 import pytest
 import torch
 
-from sockeye_like import UserError, load
+from sockeye_like import Metric, UserError, load
 from sockeye_like.config.finetuning import StartOptions
 from sockeye_like.tasks.warm_start import adapt
 from sockeye_like.train import main, train
@@ -152,3 +152,19 @@ def test_freezing_that_defeats_its_purpose_is_told(run, trained, text_file):
     flags = f"--finetune {trained.folder} -s {source} -t {target} --extend-vocab --max-updates 1"
     train(words(run, f"{flags} --fixed-param-strategy all_except_decoder"))
     assert "have frozen embeddings" in run.log
+
+
+def test_data_that_is_prepared_for_a_parent_gives_the_same_run(run, trained, command, tmp_path):
+    parent, other = f"--finetune {trained.folder}", run.beside("other")
+    assert command(f"prepare_data {shlex.join(run.words()[:4])} {parent} -o {tmp_path}/data").status == 0
+    train(words(run, f"{parent} --max-updates 2"))
+    train([*words(other, f"{parent} --max-updates 2")[4:], "-d", f"{tmp_path}/data"])
+    assert_same_run(run, other)
+
+
+def test_the_optimizer_state_that_is_kept_is_that_of_the_best_checkpoint(run):
+    flags = "--max-updates 15 --optimized-metric flat --decode-and-evaluate 1 --execution eager"
+    run.train(flags, metrics=[Metric("flat", lambda *_: 1.0)])
+    child = run.beside("child")
+    train(words(child, f"--finetune {run.folder} --keep-optimizer-state --max-updates 1"))
+    assert torch.load(child.states()[-1])["learner"]["moments"][0]["step"] == 5 + 1

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 
 import pytest
@@ -182,3 +183,11 @@ def test_what_cannot_be_enforced_is_refused(model, folder, text_file):
     ):
         with pytest.raises(UserError, match=message):
             model.translate([LINE], **search)
+
+
+def test_a_learned_brevity_penalty_covers_a_whole_paragraph(tmp_path):
+    run = learner(tmp_path, PAIRS)
+    run.train("--max-updates 1 --subword bpe --length-task ratio --execution eager")
+    search = {"brevity_penalty_type": "learned", "max_output_length": 2}
+    (one,), (both,) = load(run.folder).nbest([LINE, f"{LINE} {LINE}"], 1, length_penalty_alpha=0, **search)
+    assert both.tokens == one.tokens * 2 and one.score < both.score < math.inf

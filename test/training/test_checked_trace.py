@@ -164,3 +164,13 @@ def test_dictionaries_and_their_like_go_in_and_out_of_a_trace(tracer, kind, tmp_
 def test_other_keys_plain_values_and_objects_go_through_the_model_itself(wrap, line, tmp_path):
     assert_same_state(fit_named(wrap, tmp_path / "a", True), fit_named(wrap, tmp_path / "b", True, execution="eager"))
     assert (tmp_path / "a" / "log").read_text().count(line) == 1
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weight_norm_is_traced(tmp_path):
+    traced, eager = (
+        fit(lambda: nn.utils.weight_norm(nn.Linear(3, 1)), tmp_path / name, execution=name)
+        for name in ("trace", "eager")
+    )
+    assert_same_state(traced, eager)
+    assert "eagerly" not in (tmp_path / "trace" / "log").read_text()

@@ -85,7 +85,7 @@ def _places(transcripts: Sequences) -> tuple[NDArray[np.int64], NDArray[np.int64
     """For each label and each end: the symbol before it, itself, and the number of labels before it."""
     ids, spans = transcripts.ids[:, 0], zip(transcripts.starts[:], transcripts.lengths[:], strict=True)
     distinct = dict.fromkeys(
-        np.append(ids[start : start + size], 0).astype(np.int64).tobytes() for start, size in spans
+        np.pad(ids[start : start + size], (0, 1)).astype(np.int64).tobytes() for start, size in spans
     )
     coming = np.frombuffer(b"".join(distinct), np.int64)
     previous, places = np.roll(coming, 1), np.arange(len(coming))

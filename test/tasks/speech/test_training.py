@@ -12,6 +12,7 @@ from sockeye_like import Interrupted, Metric, RunFailed, UserError, load
 from sockeye_like.data.audio.listing import Listing
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.audio.sound import resampled
+from sockeye_like.data.text.splitters import Subwords
 from sockeye_like.tasks.speech.task import SpeechTask
 from sockeye_like.train import main, train
 from test.faults import signalled_after
@@ -275,3 +276,10 @@ def test_muon_leaves_the_layers_on_top_of_a_transducer_to_adamw(run):
     run.train("--objective transducer --ctc-weight 0.3 --optimizer muon --max-updates 1")
     names = torch.load(run.states()[-1], weights_only=True)["muon_matrices"]
     assert list(dict.fromkeys(name.split(".")[0] for name in names)) == ["subsampling", "encoder", "predictor"]
+
+
+def test_a_given_subword_model_makes_the_units(run, tmp_path):
+    given = Subwords.learn(["one two three four five six seven eight nine zero"] * 9, "bpe", 30)
+    (tmp_path / "given").write_bytes(given.model)
+    run.train(f"--subword-model {tmp_path}/given --max-updates 1 --execution eager")
+    assert (run.folder / "subword.model").read_bytes() == given.model and "0.00% unknown" in run.log
