@@ -10,9 +10,11 @@ import termios
 
 import pytest
 
+from sockeye_like import UserError
 from sockeye_like.__main__ import COMMANDS
 from sockeye_like.config.command_line import Flags
 from sockeye_like.config.options import flag
+from sockeye_like.core.extras import import_extra
 from sockeye_like.demos.number_words import english, german
 from sockeye_like.tasks.table import train_settings
 from test.processes import ROOT, TIMEOUT, python
@@ -138,3 +140,9 @@ def test_decoding_flags_that_do_not_fit(command, trained, line, message):
 def test_training_flags_that_do_not_fit(command, run, flags, message):
     result = command(f"train {shlex.join(run.words(flags))}")
     assert result.status == 2 and message in result.err and not run.folder.exists()
+
+
+def test_an_extra_that_is_broken_is_not_just_called_missing(text_file, monkeypatch):
+    monkeypatch.syspath_prepend(text_file("raise ImportError('built for another NumPy')", "broken.py").parent)
+    with pytest.raises(UserError, match="broken is installed, but cannot be imported: built for another NumPy"):
+        import_extra("broken", "speech", "Speech")

@@ -15,4 +15,6 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f"{purpose} needs the extra {extra}: {install_command(extra)}") from error
+        is_missing = isinstance(error, ModuleNotFoundError)
+        cause = "" if is_missing else f"\n{module} is installed, but cannot be imported: {error}"
+        raise UserError(f"{purpose} needs the extra {extra}: {install_command(extra)}{cause}") from error
