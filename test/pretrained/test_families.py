@@ -114,9 +114,12 @@ def test_a_tuned_model_has_transformers_loss_and_leaves_whole(name, published, r
     assert command(f"export -m {run.folder} -o {tmp_path}/fast --dtype float32").status == 0
     ours, theirs = sockeye_like.load(run.folder), sockeye_like.load(tmp_path / "fast")
     targets = [target for _, target in PAIRS]
-    # Marian's export gives the probability of its padding to the other tokens.
-    tolerance = 0.05 if "marian" in name else 1e-3
-    assert theirs.score(SOURCES, targets) == pytest.approx(ours.score(SOURCES, targets), abs=tolerance)
+    scores, exact = ours.score(SOURCES, targets), theirs
+    if "marian" in name:
+        # Its export gives the probability of its padding to the other tokens. The engine does not.
+        assert theirs.score(SOURCES, targets) == pytest.approx(scores, abs=0.05)
+        exact = sockeye_like.load(run.folder, engine="ctranslate2")
+    assert exact.score(SOURCES, targets) == pytest.approx(scores, abs=1e-3)
     for prefix in ("", "der Hund"):
         search = {"greedy": True, "max_output_length": MOST, "target_prefixes": [prefix] * len(SOURCES)}
         one, other = ([best for (best,) in model.nbest(SOURCES, 1, **search)] for model in (ours, theirs))
