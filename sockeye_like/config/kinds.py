@@ -2,8 +2,9 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 TRUTHS = dict.fromkeys("true t yes y on 1".split(), True) | dict.fromkeys("false f no n off 0".split(), False)
@@ -19,6 +20,9 @@ class Kind:
     alone: Any = None
     is_input: bool = False
     may_be_folder: bool = False
+    #: A folder that is read, or the name of a model on the hub
+    is_input_folder: bool = False
+    is_output: bool = False
 
 
 def _text(value: Any) -> str:
@@ -103,7 +107,7 @@ def several(kind: Kind) -> Kind:
     def parse(value: Any) -> tuple[Any, ...]:
         return tuple(map(kind.parse, value if isinstance(value, list | tuple) else [value]))
 
-    return Kind(parse, kind.metavar, "+", is_input=kind.is_input, may_be_folder=kind.may_be_folder)
+    return replace(kind, parse=parse, nargs="+", alone=None)
 
 
 def optional(kind: Kind, alone: Any) -> Kind:
@@ -149,9 +153,16 @@ def _pattern(value: Any) -> str:
     return _text(value)
 
 
+def assigned_values(text: str) -> dict[str, str]:
+    """Reads ``NAME=VALUE,...``. A comma that no ``NAME=`` follows is part of a value, as in ``DEVICES=0,1``."""
+    parts = [part.partition("=") for part in re.split(r",\s*(?=[A-Za-z_][\w.-]*=)", text)]
+    if "\0" in text or not all(name and equals and "," not in name for name, equals, _ in parts):
+        raise ValueError(f"takes NAME=VALUE[,NAME=VALUE...], not {text!r}")
+    return {name: value for name, _, value in parts}
+
+
 def _assignments(value: Any) -> str:
-    if not all(all(part.partition("=")[:2]) for part in _text(value).split(",")):
-        raise ValueError(f"takes NAME=VALUE[,NAME=VALUE...], not {_text(value)!r}")
+    assigned_values(_text(value))
     return _text(value)
 
 
@@ -162,8 +173,8 @@ PATTERN = Kind(_pattern, "REGEX")
 PATH = Kind(_path, "PATH")
 INPUT_FILE = Kind(_input_path, "FILE", is_input=True)
 FILE_OR_FOLDER = Kind(_path, "FILE|DIR", is_input=True, may_be_folder=True)
-OUTPUT_FILE = Kind(_path, "FILE")
-INPUT_FOLDER = Kind(_path, "DIR")
+OUTPUT_FILE = Kind(_path, "FILE", is_output=True)
+INPUT_FOLDER = Kind(_path, "DIR", is_input_folder=True)
 FOLDER = Kind(_path, "DIR")
 ENCODING = Kind(_encoding, "NAME")
 ASSIGNMENTS = Kind(_assignments, "NAME=VALUE,...")

@@ -47,15 +47,19 @@ def settings_from(kind: type[Settings], values: Mapping[str, Any], where: str = 
     return reader.finish(checks_presence=False)
 
 
-def input_files(settings: Options) -> list[tuple[str, str]]:
-    """The files that the settings name for reading, each after its setting."""
+def named_paths(settings: Options, is_wanted: Callable[[kinds.Kind], bool]) -> list[tuple[str, str]]:
+    """The paths in the settings of some kind, each after the name of its setting."""
     declared = options_of(type(settings))
     return [
         (name, path)
         for name, value in flat_values(settings).items()
-        if declared[name].kind.is_input and value
+        if is_wanted(declared[name].kind) and value
         for path in ([value] if isinstance(value, str) else value)
     ]
+
+
+def input_files(settings: Options) -> list[tuple[str, str]]:
+    return named_paths(settings, lambda kind: kind.is_input)
 
 
 def input_paths(settings: Options) -> list[str]:
@@ -70,6 +74,7 @@ class Reader(Generic[Settings]):
         self.values = {name: declared.default for name, declared in flags.options.items()}
         self.origins = dict.fromkeys(self.values, Origin())
         self.presets: list[str] = []
+        self._files: list[str] = []
         self._aliases = {_key(alias): name for name, one in flags.options.items() for alias in one.aliases}
         self._layer = _PARENT_LAYER
         self._errors: list[str] = []
@@ -160,7 +165,9 @@ class Reader(Generic[Settings]):
         absences = self._absences(settings) if checks_presence else ()
         self.refuse_errors([*absences, *self._foreign_flags(), *contradictions])
         if isinstance(settings, CommandSettings):
-            return dataclasses.replace(settings, remarks=tuple(self._remarks), presets=tuple(self.presets))
+            return dataclasses.replace(
+                settings, remarks=tuple(self._remarks), presets=tuple(self.presets), argument_files=tuple(self._files)
+            )
         return settings
 
     def refuse_errors(self, further: Sequence[str] = ()) -> None:
@@ -194,7 +201,7 @@ class Reader(Generic[Settings]):
             else:
                 values[name] = last = occurrences[-1]
                 kind, dropped = self.flags.options[name].kind, [one for one in occurrences if one != last]
-                if dropped and (kind.is_input or kind is kinds.INPUT_FOLDER):
+                if dropped and (kind.is_input or kind.is_input_folder):
                     line = f"{flag(name)} takes one path, so only {last} is read, and not {', '.join(dropped)}."
                     self.remark(line, logging.WARNING)
         return values
@@ -206,6 +213,7 @@ class Reader(Generic[Settings]):
             self._errors.append(str(error))
             self._unreadable.update(self.values)
             return
+        self._files.append(path)
         if preset := preset_named(path):
             self.presets.append(preset)
         origin = self._next_layer(Source.PRESET if preset else Source.FILE, preset or path)

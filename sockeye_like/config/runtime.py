@@ -13,7 +13,8 @@ _LEVELS = kinds.choice("DEBUG", "INFO", "WARNING", "ERROR")
 
 
 def encoding_option() -> Any:
-    return option("utf-8", kinds.ENCODING, "Encoding of the text that is read. Output is always UTF-8.", change=_OWN)
+    purpose = "Encoding of the files that are neither UTF-8 nor UTF-16 with a byte order mark. Output is always UTF-8."
+    return option("utf-8", kinds.ENCODING, purpose, change=_OWN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +73,8 @@ class CommandSettings(Options):
     remarks: tuple[tuple[int, str], ...] = field(default=(), compare=False, repr=False)
     #: The packaged presets that the command named
     presets: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    #: The files that ``--config`` named
+    argument_files: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def own_notes(self) -> Iterator[str]:
         if not self.has_workers:

@@ -11,14 +11,18 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, TypeVar
+from typing import IO, TypeVar, cast
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.runtime.output import compressed_opener
 
 MAX_LINE_CHARACTERS = 1_000_000
 LINES_NAMED = 5
-_BLOCK_CHARACTERS = 2**15
+_BLOCK_BYTES = 2**16
+#: Bytes that tell nothing about a file's encoding
+_PLAIN_ASCII = bytes([*range(9, 14), *range(32, 127)])
+#: The encodings that show in the bytes themselves
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 _CR_ALONE = "its lines end in CR alone. Save it with LF or CR LF."
 
 
@@ -47,33 +51,69 @@ def describe_lines(count: int, reason: str, first_lines: Sequence[int]) -> str:
 def read_lines(path: str | None, encoding: str, copy: str | None = None) -> Iterator[str]:
     """The lines of a plain or compressed file, or of standard input, each as soon as it has arrived.
 
-    The `copy` of a pipe is read in its place.
+    `encoding` is for text that is neither UTF-8 nor marked UTF-16. The `copy` of a pipe is read in its place.
     """
     return itertools.chain.from_iterable(_blocks_of_lines(path, encoding, copy))
 
 
 def _blocks_of_lines(path: str | None, encoding: str, copy: str | None) -> Iterator[list[str]]:
-    """Checking a block at once is several times faster. The writer of a pipe may be waiting, so it gets no blocks."""
-    name, done = path or "standard input", 0
-    ahead = _BLOCK_CHARACTERS if path and os.path.isfile(copy or path) else 0
+    """Checking a block at once is several times faster than checking each line."""
+    name, done, is_file = path or "standard input", 0, bool(path and os.path.isfile(copy or path))
     try:
-        with explaining_unreadable(name, lambda: f" (after line {done})"), _open(path, encoding, copy) as file:
-            while text := file.read(ahead) + file.readline(MAX_LINE_CHARACTERS + 2):
+        with explaining_unreadable(name, lambda: f" (after line {done})"):
+            for text, codec in _whole_lines(path, encoding, copy):
                 *ended, rest = text.split("\n")
                 lines = [line.rstrip("\r") for line in ended] if "\r" in text else ended
                 lines = [*lines, rest] if rest else lines
                 begins_with_cr = not done and "\r" in lines[0].strip()
-                if begins_with_cr and (not ended or (ahead and _is_one_line(name, encoding, copy))):
+                if begins_with_cr and (not ended or (is_file and _is_one_line(name, encoding, copy))):
                     raise UserError(f"{name}: {_CR_ALONE}")
                 good = lines
-                if len(lines[-1]) > MAX_LINE_CHARACTERS or _is_not_text(text):
-                    good = list(itertools.takewhile(lambda line: not _problem(line, encoding), lines))
+                # Only a line that began in an earlier block can be too long.
+                if len(lines[0]) > MAX_LINE_CHARACTERS or _is_not_text(text):
+                    good = list(itertools.takewhile(lambda line: not _is_bad(line), lines))
                 yield [line.replace("\ufeff", "") for line in good] if "\ufeff" in text else good
                 done += len(good)
                 if good is not lines:
-                    raise UserError(f"{name}, line {done + 1}: {_problem(lines[len(good)], encoding)}")
+                    raise UserError(f"{name}, line {done + 1}: {_problem(lines[len(good)], codec, encoding)}")
     except UnicodeError as error:
         raise UserError(f"{name} is not {encoding} text ({error}). Name its encoding with --encoding.") from error
+
+
+def _whole_lines(path: str | None, encoding: str, copy: str | None) -> Iterator[tuple[str, str]]:
+    """Blocks of text and their codec. Each ends with a line, or once that line is too long."""
+    rest, codec = "", encoding
+    with open(sys.stdin.fileno(), "rb", closefd=False) if path is None else open_bytes(path, copy) as binary:
+        for text, codec in _decoded(cast(io.BufferedIOBase, binary), encoding):
+            lines, newline, rest = (rest + text).rpartition("\n")
+            if newline:
+                yield lines + newline, codec
+            if len(rest) > MAX_LINE_CHARACTERS + 1:
+                break
+    if rest:
+        yield rest, codec
+
+
+def _decoded(binary: io.BufferedIOBase, encoding: str) -> Iterator[tuple[str, str]]:
+    """Text as it arrives, and its codec, which is chosen at the first block that is more than plain ASCII."""
+    blocks = iter(lambda: binary.read1(_BLOCK_BYTES), b"")
+    for block in blocks:
+        if not block.translate(None, _PLAIN_ASCII):
+            yield block.decode(), encoding
+            continue
+        # In UTF-16, a NUL may follow the LF, and the writer of a pipe may then be waiting.
+        block += b"" if block.endswith((b"\n", b"\n\0")) else binary.readline(_BLOCK_BYTES // 2)
+        codec = _codec_of(block, encoding)
+        for text in codecs.iterdecode(itertools.chain([block], blocks), codec, _MARK_ERRORS):
+            yield text, codec
+
+
+def _codec_of(sample: bytes, encoding: str) -> str:
+    # Importing it takes longer than reading most files.
+    import chardet
+
+    guess = chardet.detect(sample, include_encodings=_UNICODE, no_match_encoding="utf-8")
+    return guess["encoding"].lower() if guess["encoding"] and guess["confidence"] > 0.5 else encoding
 
 
 def read_entry_lines(path: str, encoding: str, copy: str | None = None) -> Iterator[str]:
@@ -110,29 +150,28 @@ def explaining_unreadable(name: str, place: Callable[[], str] = str) -> Iterator
 
 def _is_one_line(path: str, encoding: str, copy: str | None) -> bool:
     """An editor may have put one LF at the very end."""
-    with _open(path, encoding, copy) as file:
-        return all(is_blank(line) for line in itertools.islice(file, 1, None))
-
-
-def _open(path: str | None, encoding: str, copy: str | None) -> IO[str]:
-    binary = open(sys.stdin.fileno(), "rb", closefd=False) if path is None else open_bytes(path, copy)  # noqa: SIM115
-    return io.TextIOWrapper(binary, encoding, errors=_MARK_ERRORS, newline="\n")
+    lines = (line for text, _ in _whole_lines(path, encoding, copy) for line in text.split("\n"))
+    return all(map(is_blank, itertools.islice(lines, 1, None)))
 
 
 def _is_not_text(text: str) -> bool:
     return _UNDECODABLE in text or "\0" in text
 
 
-def _problem(line: str, encoding: str) -> str | None:
-    if _is_not_text(line):
-        cause = f"this is not {encoding} text" if _UNDECODABLE in line else "text cannot hold a NUL character"
-        return (
-            f"{cause}. Save it as UTF-8, or name the encoding of all input with --encoding, such as cp1252 or utf-16. "
-            "The name of a compressed file must end in .gz, .bz2, .xz or .zst."
-        )
-    if len(line) > MAX_LINE_CHARACTERS:
+def _is_bad(line: str) -> bool:
+    return _is_not_text(line) or len(line) > MAX_LINE_CHARACTERS
+
+
+def _problem(line: str, codec: str, encoding: str) -> str:
+    if not _is_not_text(line):
         return f"longer than {MAX_LINE_CHARACTERS:,} characters, the limit for a line. Only LF ends a line."
-    return None
+    if _UNDECODABLE in line and codecs.lookup(codec) != codecs.lookup(encoding):
+        return f"this is not {codec} text, though the file begins as such. Save all of it as UTF-8."
+    cause = f"this is not {codec} text" if _UNDECODABLE in line else "text cannot hold a NUL character"
+    return (
+        f"{cause}. Save it as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16-le. "
+        "The name of a compressed file must end in .gz, .bz2, .xz or .zst."
+    )
 
 
 Item = TypeVar("Item")

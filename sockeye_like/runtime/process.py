@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from sockeye_like.config.kinds import assigned_values
 from sockeye_like.core.errors import Interrupted, RunFailed, UserError, shown_as_text
 from sockeye_like.runtime.launcher import launch_folder
 
@@ -97,7 +98,7 @@ def limit_kernel_caches() -> None:
 @contextlib.contextmanager
 def environment(assignments: str | None) -> Iterator[None]:
     """Sets ``NAME=VALUE,...`` for a while."""
-    values = dict(part.split("=", 1) for part in assignments.split(",")) if assignments else {}
+    values = assigned_values(assignments) if assignments else {}
     found = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

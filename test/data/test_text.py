@@ -1,4 +1,5 @@
 import bz2
+import codecs
 import gzip
 import hashlib
 import lzma
@@ -32,7 +33,7 @@ def test_lines_come_back_however_they_were_saved(saved, seed):
     lines = ["".join(generator.choices(letters, k=generator.choice([0, 3, 9000]))).rstrip("\r") for _ in range(8)]
     lines.append("last")
     newline, suffix = generator.choice(["\n", "\r\n"]), generator.choice(list(PACKERS))
-    written, declared = generator.choice([("utf-8", "utf-8"), ("utf-8-sig", "utf-8"), ("utf-16", "utf-16")])
+    written, declared = generator.choice(["utf-8", "utf-8-sig", "utf-16"]), generator.choice(["utf-8", "utf-16"])
     content = (newline.join(lines) + generator.choice(["", newline])).encode(written)
     assert list(read_lines(saved(PACKERS[suffix](content), f"a téxt{suffix}"), declared)) == lines
 
@@ -65,8 +66,57 @@ def test_undecodable_text_names_file_line_and_flag(saved, content, line):
         list(read_lines(saved(content), "utf-8"))
 
 
-def test_a_named_encoding_is_obeyed(saved):
-    assert list(read_lines(saved(b"caf\xe9\n"), "cp1252")) == ["café"]
+LEGACY = {
+    "cp1252": "un homme vêtu d’un café",
+    "latin-1": "Fuß",
+    "cp1251": "привет",
+    "shift_jis": "犬が走る",
+    "gbk": "狗在跑",
+    "iso2022_jp": "犬が走る",
+    "utf-16-le": "да",
+    "utf-16-be": "plain",
+    "cp037": "vêtu",
+}
+
+
+@pytest.mark.parametrize("declared", LEGACY)
+@pytest.mark.parametrize("plain_lines", [0, 30_000])
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_each_file_is_decoded_by_itself(saved, declared, plain_lines, ending):
+    lines = ["ok"] * plain_lines + ["x", LEGACY[declared]]
+    for written in (declared, "utf-8", "utf-8-sig", "utf-16"):
+        assert list(read_lines(saved(("\n".join(lines) + ending).encode(written)), declared)) == lines, written
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["é", "😀😀😀", "\x1b[1mé", "a" * 50_000 + "é", '<meta charset="latin1">é', "# coding: cp1252 é"],
+    ids=range(6),
+)
+def test_utf8_is_known_however_little_shows_it(saved, text):
+    assert list(read_lines(saved(text.encode()), "cp1252")) == [text]
+
+
+def test_a_character_that_the_end_of_a_block_cuts(saved):
+    for length in range(2**16 - 3, 2**16 + 1):
+        assert list(read_lines(saved(b"a" * length + "語\nb".encode()), "cp1252")) == ["a" * length + "語", "b"]
+
+
+def test_a_file_that_changes_its_encoding_is_refused(saved):
+    with pytest.raises(UserError, match="line 30001: .*begins as such"):
+        list(read_lines(saved("vêtu\n".encode() * 30_000 + b"caf\xe9\n"), "cp1252"))
+
+
+@pytest.mark.parametrize("written", ["utf-8", "cp1252", "utf-16"])
+def test_a_pipe_gives_each_line_as_it_arrives_and_is_decoded_by_itself(written):
+    (reading, writing), encoder = os.pipe(), codecs.getincrementalencoder(written)()
+    lines = read_lines(f"/dev/fd/{reading}", "cp1252")
+    for line in ("plain", "vêtu", "café"):
+        os.write(writing, encoder.encode(f"{line}\n"))
+        assert next(lines) == line
+    os.close(writing)
+    assert list(lines) == []
+    os.close(reading)
 
 
 @pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz"])
