@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sockeye_like.core.errors import LinesFailed
 from sockeye_like.core.results import Translation
 from sockeye_like.data.lines import is_blank, read_lines, split_tokens
 from sockeye_like.data.text.parallel_text import ParallelText, Row
@@ -43,7 +44,7 @@ class InputLine:
     request: Request
     #: The line's own JSON object, which JSON output repeats
     given: dict[str, Any] = field(default_factory=dict)
-    #: Why it could not be understood. Its translation is then blank, so that the output stays aligned.
+    #: Why it could not be translated. Its translation is then blank, so that the output stays aligned.
     problem: str | None = None
 
 
@@ -164,7 +165,7 @@ class LineTranslator:
     def __call__(
         self, rows: Sequence[Row], first_line: int, show_progress: Callable[[int], object]
     ) -> tuple[list[str], list[float]]:
-        """The output lines, and how many of the rows could not be understood."""
+        """The output lines, and how many of the rows could not be translated."""
         settings = self._settings
         lines = [
             parse_line(row[0], row[2:], number, settings.json_input, self._shape, self._lexicons)
@@ -173,9 +174,19 @@ class LineTranslator:
         for line in lines:
             for problem in filter(None, (line.problem, *_misspelled(line.given, self._keys_seen))):
                 logger.warning("%s, line %d: %s.", settings.input or "Standard input", line.request.line, problem)
-        start, requests = time.perf_counter(), [line.request for line in lines if not line.problem]
-        translated = iter(self._pipeline.translate(requests, lambda share: show_progress(int(share * len(lines)))))
-        found = [[no_translation(self._shape)] if line.problem else next(translated) for line in lines]
+        start, places = time.perf_counter(), [place for place, line in enumerate(lines) if not line.problem]
+        results: Sequence[Sequence[Translation]]
+        try:
+            results = self._pipeline.translate(
+                [lines[place].request for place in places], lambda share: show_progress(int(share * len(lines)))
+            )
+        except LinesFailed as error:
+            results = error.results
+            for index, cause in error.causes.items():
+                lines[places[index]] = line = dataclasses.replace(lines[places[index]], problem=cause)
+                logger.warning("%s, line %d: %s.", settings.input or "Standard input", line.request.line, cause)
+        translated = dict(zip(places, results, strict=True))
+        found = [translated.get(place) or [no_translation(self._shape)] for place in range(len(lines))]
         seconds, nbest = (time.perf_counter() - start) / len(lines), settings.search.nbest_size
         output_type = "json" if nbest > 1 else settings.output_type
         outputs = [format_line(output_type, *pair, nbest, seconds) for pair in zip(lines, found, strict=True)]
