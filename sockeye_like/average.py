@@ -8,6 +8,7 @@ from sockeye_like.config.commands import AverageSettings
 from sockeye_like.config.reading import read_settings
 from sockeye_like.config.training import HIGHER_IS_BETTER
 from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.output_guard import OutputGuard
 from sockeye_like.runtime.process import run_command
 
 logger = logging.getLogger("sockeye_like.average")
@@ -18,10 +19,12 @@ def _average(words: list[str]) -> None:
     from sockeye_like.runtime.best_link import followed
     from sockeye_like.runtime.logs import Logs
     from sockeye_like.runtime.tensor_files import save_tensors
+    from sockeye_like.runtime.weight_files import AVERAGE_NAME, BEST_NAME
     from sockeye_like.training.checkpoint.averaging import average_weights, top_files
     from sockeye_like.training.checkpoint.history import Criterion, read_metrics
 
     paths, output = [Path(name) for name in settings.inputs], Path(settings.output)
+    guard = OutputGuard(settings, paths, replaces=(BEST_NAME, AVERAGE_NAME))
     with Logs(settings):
         if len(paths) == 1 and paths[0].is_dir():
             criterion = Criterion(settings.metric, HIGHER_IS_BETTER[settings.metric])
@@ -30,10 +33,8 @@ def _average(words: list[str]) -> None:
             for note in settings.without_effect("where files are named", "n", "metric", "strategy"):
                 logger.info("%s", note)
         paths = list(map(followed, paths))
+        guard.add_inputs(paths)
         weights = average_weights(paths)
-        # A link such as params.best is itself replaced, and what it points to is kept.
-        if output.is_file() and not output.is_symlink() and any(map(output.samefile, paths)):
-            raise UserError(f"--output {output} is also an input, which would be lost. Choose another.")
         try:
             save_tensors(weights, output)
         except OSError as error:

@@ -1,7 +1,6 @@
 """The export command."""
 
 import logging
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +16,7 @@ logger = logging.getLogger("sockeye_like.export")
 def _export(words: list[str]) -> None:
     settings = read_settings(ExportSettings, "export", words)
     from sockeye_like.api.exporting import write_export
+    from sockeye_like.runtime.locks import creating_folder
     from sockeye_like.runtime.logs import Logs
 
     output = Path(settings.output).resolve()
@@ -24,11 +24,8 @@ def _export(words: list[str]) -> None:
         raise UserError(f"--output {settings.output} is not empty. Delete it, or choose another.")
     with Logs(settings):
         try:
-            output.parent.mkdir(parents=True, exist_ok=True)
-            # The folder appears whole or not at all.
-            with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as temporary:
-                usage = write_export(settings, whole := Path(temporary, "model"))
-                whole.replace(output)
+            with creating_folder(output) as folder:
+                usage = write_export(settings, folder)
         except OSError as error:
             raise UserError(f"--output: cannot write {settings.output}: {error.strerror}.") from error
         logger.info("Wrote a %s model in %s to %s.", PROGRAMS[settings.format], settings.dtype, settings.output)

@@ -20,7 +20,7 @@ def _prepare(words: list[str]) -> None:
 
     folder, preparation = Path(settings.output), TASKS[settings.task].preparation
     assert preparation
-    check_destination(folder, input_paths(settings))
+    check_destination(folder, [*input_paths(settings), *settings.argument_files])
     in_use = f"{folder} is in use: it is being prepared or trained on. Wait, or choose another --output."
     with Logs(settings) as logs, locks.writing(folder, in_use) as sign, ownership.owning(folder, sign()):
         logs.write_to(folder / "log")

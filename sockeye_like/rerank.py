@@ -5,8 +5,9 @@ import logging
 from collections.abc import Sequence
 
 from sockeye_like.config.commands import RerankSettings
-from sockeye_like.config.reading import input_paths, read_settings
+from sockeye_like.config.reading import read_settings
 from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.output_guard import OutputGuard
 from sockeye_like.runtime.process import run_command
 
 logger = logging.getLogger("sockeye_like.rerank")
@@ -17,9 +18,9 @@ def _rerank(words: list[str]) -> None:
     from sockeye_like.data.lines import is_blank, read_lines
     from sockeye_like.metrics.reranking import reranked
     from sockeye_like.runtime.logs import Logs
-    from sockeye_like.runtime.output import check_not_an_input, writing_lines
+    from sockeye_like.runtime.output import writing_lines
 
-    check_not_an_input(settings.output or "", input_paths(settings))
+    OutputGuard(settings)
     references = read_lines(settings.reference, settings.encoding)
     lines = enumerate(read_lines(settings.hypotheses, settings.encoding), 1)
     count = 0

@@ -10,6 +10,7 @@ from sockeye_like.config.decoding import EngineOptions
 from sockeye_like.config.reading import input_paths, read_settings
 from sockeye_like.config.text import SIDES
 from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.output_guard import OutputGuard
 from sockeye_like.runtime.process import environment, keep_freed_memory, run_command
 from sockeye_like.tasks.translation.inference_options import ScoreSettings
 
@@ -20,16 +21,16 @@ _CHUNK_PAIRS = 10_000
 
 def _score(words: list[str]) -> None:
     settings = read_settings(ScoreSettings, "score", words)
+    guard = OutputGuard(settings)
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment(settings.device.env))
         from sockeye_like.api.file_sharing import file_job
         from sockeye_like.data.text.parallel_text import ParallelText, Row
         from sockeye_like.data.text.unknown import UnknownTokens
-        from sockeye_like.runtime.output import check_not_an_input
         from sockeye_like.tasks.translation.inference import open_translator
         from sockeye_like.tasks.translation.scorer import score_rows
 
-        job = stack.enter_context(file_job(settings, words, input_paths(settings)))
+        job = stack.enter_context(file_job(settings, words, guard, input_paths(settings)))
         job.logs.write_to(None)
         checkpoints = () if settings.checkpoint is None else (settings.checkpoint,)
         engine = EngineOptions(
@@ -41,7 +42,6 @@ def _score(words: list[str]) -> None:
         text = ParallelText(settings.source or "", settings.target, settings.encoding, *factors, translator.tag_side)
         # Counting the lines of files also finds their problems, before any output is replaced.
         total = sum(1 for _ in text.rows()) if all(map(os.path.isfile, text.paths)) else None
-        check_not_an_input(settings.output or "", input_paths(settings))
         unknown = UnknownTokens(), UnknownTokens()
 
         def work(rows: Sequence[Row], first_line: int, _: object) -> tuple[list[str], list[float]]:

@@ -5,8 +5,9 @@ import logging
 import time
 from collections.abc import Sequence
 
-from sockeye_like.config.reading import input_paths, read_settings
+from sockeye_like.config.reading import read_settings
 from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.output_guard import STDIN, OutputGuard
 from sockeye_like.runtime.process import environment, keep_freed_memory, run_command
 from sockeye_like.tasks.speech.inference_options import TranscribeSettings
 
@@ -15,12 +16,13 @@ logger = logging.getLogger("sockeye_like.transcribe")
 
 def _transcribe(words: list[str]) -> None:
     settings = read_settings(TranscribeSettings, "transcribe", words)
+    guard = OutputGuard(settings, settings.audio or [settings.input or STDIN])
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment(settings.device.env))
         from sockeye_like.data.audio.corpora.manifest import files_of
         from sockeye_like.runtime.devices import choose_device, using_device
         from sockeye_like.runtime.logs import Logs
-        from sockeye_like.runtime.output import check_not_an_input, progress_bar, writing_bytes
+        from sockeye_like.runtime.output import progress_bar, writing_bytes
         from sockeye_like.tasks.speech.inputs import CommandInput
         from sockeye_like.tasks.speech.outputs import check_archive, posteriors_entry, show_partial, writing_results
         from sockeye_like.tasks.speech.transcriber import Transcriber
@@ -31,15 +33,14 @@ def _transcribe(words: list[str]) -> None:
         transcriber = Transcriber(settings.model, settings.checkpoint, device)
         transcriber.recognition(settings.search, settings.streaming)
         given, archive = CommandInput(settings, transcriber), None
-        inputs = [*input_paths(settings), *files_of(given.recordings)]
-        check_not_an_input(settings.output or "", inputs)
+        guard.add_inputs(files_of(given.recordings))
         if settings.posteriors:
             check_archive(transcriber.traits, given.recordings)
-            check_not_an_input(settings.posteriors, inputs, "--posteriors")
-            archive = stack.enter_context(writing_bytes(settings.posteriors, "--posteriors"))
         write = stack.enter_context(
-            writing_results(settings.output, settings.output_type_in_use, given.recordings, transcriber.traits)
+            writing_results(settings.output, settings.output_type_in_use, given.recordings, transcriber.traits, guard)
         )
+        if settings.posteriors:
+            archive = stack.enter_context(writing_bytes(settings.posteriors, "--posteriors"))
         if settings.streaming:
             logger.info("Streaming: text follows its audio by at most %.2f s.", transcriber.traits.latency)
 

@@ -3,13 +3,12 @@
 import contextlib
 import logging
 import os
-import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
-from sockeye_like.config.reading import input_paths, read_settings
+from sockeye_like.config.reading import read_settings
 from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.output_guard import STDIN, OutputGuard
 from sockeye_like.runtime.process import environment, keep_freed_memory, run_command
 from sockeye_like.tasks.translation.inference_options import TranslateSettings
 
@@ -18,15 +17,16 @@ logger = logging.getLogger("sockeye_like.translate")
 
 def _translate(words: list[str]) -> None:
     settings = read_settings(TranslateSettings, "translate", words)
+    source = settings.input or STDIN
+    guard = OutputGuard(settings, [source, *settings.model.lexicons.values()])
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment(settings.device.env))
-        from sockeye_like.api.file_sharing import SharedFileJob, file_job, is_a_file
-        from sockeye_like.runtime.output import check_not_an_input
+        from sockeye_like.api.file_sharing import SharedFileJob, file_job
         from sockeye_like.tasks.translation.inference import open_translator
         from sockeye_like.tasks.translation.lines import LineTranslator, chunk_size, input_rows
         from sockeye_like.tasks.translation.pipeline import Pipeline
 
-        job = stack.enter_context(file_job(settings, words, [settings.input, *settings.input_factors]))
+        job = stack.enter_context(file_job(settings, words, guard, [settings.input, *settings.input_factors]))
         translator = open_translator(settings.model, job.device)
         if len(settings.input_factors) not in (0, wanted := translator.tokenizers.factor_counts[0]):
             raise UserError(
@@ -36,9 +36,7 @@ def _translate(words: list[str]) -> None:
         # Counting a file's lines also finds its problems, before any output is replaced.
         is_file = settings.input and os.path.isfile(settings.input)
         total = sum(1 for _ in input_rows(settings)) if is_file else None
-        source = settings.input or sys.stdin.fileno()
-        check_not_an_input(settings.output or "", [source, *input_paths(settings), *settings.model.lexicons.values()])
-        job.logs.write_to(Path(f"{settings.output}.log") if is_a_file(settings.output) else None)
+        job.logs.write_beside(settings.output, guard)
 
         size = chunk_size(settings, isinstance(job, SharedFileJob))
         can_pause = size > 1 and not os.path.isfile(source)
@@ -47,8 +45,7 @@ def _translate(words: list[str]) -> None:
         pipeline.report(settings.input or "Standard input")
         logger.info("Translated %d lines in %.2f s on %s.", done.lines, time.perf_counter() - start, job.device)
         if failed := int(sum(done.sums)):
-            message = f"{failed} of the {done.lines} lines could not be understood, and their translations are blank."
-            raise UserError(message)
+            raise UserError(f"{failed} of the {done.lines} lines could not be translated, and are blank in the output.")
 
 
 def main(words: Sequence[str] | None = None) -> None:

@@ -6,11 +6,11 @@ import logging
 import os
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 from sockeye_like.config.commands import VocabSettings
 from sockeye_like.config.reading import read_settings
 from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.output_guard import OutputGuard
 from sockeye_like.runtime.process import run_command
 
 logger = logging.getLogger("sockeye_like.vocab")
@@ -20,9 +20,9 @@ def _vocab(words: list[str]) -> None:
     settings = read_settings(VocabSettings, "vocab", words)
     from sockeye_like.data.text.vocabulary import Vocabulary, count_tokens
     from sockeye_like.runtime.logs import Logs
-    from sockeye_like.runtime.output import check_not_an_input, writing_bytes
+    from sockeye_like.runtime.output import writing_bytes
 
-    check_not_an_input(settings.output, settings.inputs)
+    guard = OutputGuard(settings)
     count, counts = functools.partial(count_tokens, encoding=settings.encoding), collections.Counter[str]()
     # Another process may not be able to open a pipe.
     processes = min(settings.max_processes, len(settings.inputs)) if all(map(os.path.isfile, settings.inputs)) else 1
@@ -35,7 +35,7 @@ def _vocab(words: list[str]) -> None:
         vocabulary = Vocabulary.from_counts(counts, *limits)
         with writing_bytes(settings.output, "--output") as write:
             write(vocabulary.to_json())
-        logs.write_to(Path(f"{settings.output}.log") if os.path.isfile(settings.output) else None)
+        logs.write_beside(settings.output, guard)
         message = "Wrote %d entries to %s. The text has %d different tokens."
         logger.info(message, len(vocabulary), settings.output, len(counts))
 

@@ -16,6 +16,7 @@ from sockeye_like.config.command_line import Flags
 from sockeye_like.config.options import flag
 from sockeye_like.core.extras import import_extra
 from sockeye_like.demos.number_words import english, german
+from sockeye_like.runtime.process import environment
 from sockeye_like.tasks.table import train_settings
 from test.processes import ROOT, TIMEOUT, python
 
@@ -146,3 +147,14 @@ def test_an_extra_that_is_broken_is_not_just_called_missing(text_file, monkeypat
     monkeypatch.syspath_prepend(text_file("raise ImportError('built for another NumPy')", "broken.py").parent)
     with pytest.raises(UserError, match="broken is installed, but cannot be imported: built for another NumPy"):
         import_extra("broken", "speech", "Speech")
+
+
+def test_a_value_of_env_may_hold_commas():
+    with environment("CUDA_VISIBLE_DEVICES=0,1,SOME_CONF=a:1,b:2,EMPTY="):
+        assert [os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "SOME_CONF", "EMPTY")] == ["0,1", "a:1,b:2", ""]
+
+
+def test_evaluate_reads_our_output_beside_a_reference_in_another_encoding(command, text_file):
+    line = "Un homme vêtu de bleu à côté d’une fenêtre .\n"
+    reference, output = text_file(line.encode("cp1252"), "reference"), text_file(line, "output")
+    assert float(command(f"evaluate -r {reference} -i {output} --encoding cp1252 --metrics bleu").out.split()[0]) == 100

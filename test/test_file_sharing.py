@@ -3,17 +3,20 @@ import json
 import os
 import shutil
 import sys
+from unittest.mock import Mock
 
+import psutil
 import pytest
 
 from sockeye_like import score, translate
 from sockeye_like.api import file_sharing
+from sockeye_like.runtime.launcher import is_run_by_all_workers
 from test.processes import finish, in_processes, on_one_machine, rank, succeed, torchrun
 
 
 def as_launched(command, words, last_line=None):
     """With `last_line`, the second worker dies after it, and the first in the middle of writing."""
-    file_sharing.is_torchruns_command = lambda _: True
+    file_sharing.is_run_by_all_workers = lambda _: True
     run = file_sharing.SharedFileJob._round
 
     def dying(job, rows, work, done):
@@ -61,6 +64,10 @@ def test_a_job_that_has_changed_is_refused_but_one_process_starts_again(command,
         return ended.consoles[0]
 
     assert "begun with other flags" in refusal("--beam-size 2") and output.read_bytes() == begun
+    lines = begun.splitlines(keepends=True)
+    for edited in (b"An added word " + begun, b"".join([lines[1], lines[0], *lines[2:]])):
+        output.write_bytes(edited)
+        assert "was edited" in refusal() and output.read_bytes() == edited
     output.write_text("")
     assert "has lost lines" in refusal()
     os.utime(model / "params.best")
@@ -96,6 +103,32 @@ def test_torchrun_itself(trained, source):
         status, console = finish(agent)
     assert status == 0 and console.count("Translated 42 lines") == 1, console
     assert len(source.with_name("out").read_text().splitlines()) == 42
+
+
+def test_a_wrapper_shares_the_job_out_unless_one_rank_alone_runs_it(trained, source, text_file):
+    line = f"{sys.executable} -u -X faulthandler -m sockeye_like.translate -m {trained.folder} -i {source} -o {source}"
+    script = text_file(f'set -e\n{line}.shared\nif [ "$RANK" = 1 ]; then {line}.alone; fi\nexit 0\n', "wrapper.sh")
+    with torchrun(*on_one_machine(2), "--no-python", "sh", script) as agent:
+        status, console = finish(agent)
+    assert status == 0 and console.count("Translated 42 lines") == 2, console
+    shared, alone = (source.with_suffix(ending).read_text() for ending in (".shared", ".alone"))
+    assert shared == alone and len(shared.splitlines()) == 42
+
+
+@pytest.mark.parametrize(
+    ("ancestors", "is_shared"),
+    [
+        (["python -u -X faulthandler -W ignore -m torch.distributed.run train.py"], True),
+        (["sh run.sh", "numactl sh run.sh", "python /opt/bin/torchrun --no-python numactl"], True),
+        (["python worker_with_libtorch.py", "python /opt/bin/torchrun worker.py"], False),
+        (["sh my_torchrun", "bash"], False),
+    ],
+)
+def test_which_ancestors_make_a_command_torchruns(monkeypatch, ancestors, is_shared):
+    processes = [Mock(cmdline=line.split, memory_maps=Mock(return_value=[Mock(path=line)])) for line in ancestors]
+    monkeypatch.setattr(psutil.Process, "parents", lambda _: processes)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert is_run_by_all_workers(sys.argv[1:]) == is_shared
 
 
 def test_a_command_that_a_worker_starts_or_calls_works_alone(command, trained, source, monkeypatch):

@@ -99,8 +99,10 @@ def go_on_in(folder, words):
     as_launched(translate.main, words)
 
 
-def test_exports_score_as_they_did_and_a_stopped_translation_goes_on(tmp_path, monkeypatch):
+@pytest.mark.parametrize("progress", ["exports", "progress_2"])
+def test_exports_score_as_they_did_and_a_stopped_translation_goes_on(tmp_path, monkeypatch, progress):
     expected = copy_of("exports", tmp_path, monkeypatch)
+    shutil.copy(Path(__file__).parent / "fixtures" / progress / "output.progress", ".")
     for name in ("native", "ctranslate2"):
         assert load(name).score(["a b c"], ["B C A"]) == pytest.approx([expected[name]], abs=1e-3)
     # A job knows its files by their times, which git does not keep.

@@ -2,16 +2,18 @@
 
 import dataclasses
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+import yaml
 
-from sockeye_like.api.model_card import CARD_NAME, model_card
+from sockeye_like.api.model_card import CARD_NAME, model_card, public_name
 from sockeye_like.config.checksums import CHECKSUMS_NAME, checksums_of_folder
 from sockeye_like.config.decoding import EngineOptions
 from sockeye_like.config.export_file import RECORD_NAME, SHORTLIST_NAME, Export
-from sockeye_like.config.model_file import CONFIG_NAME
+from sockeye_like.config.model_file import CONFIG_NAME, PRETRAINED
 from sockeye_like.config.pretrained import is_transformers_model
 from sockeye_like.config.sockeye_file import is_sockeyes, with_number_type
 from sockeye_like.core.errors import UserError
@@ -52,6 +54,9 @@ def write_export(settings: ExportSettings, folder: Path) -> list[str]:
         elif settings.format == "ctranslate2":
             loaded.write_ctranslate2(folder, settings.dtype, for_export=True)
         usage = [] if is_native else loaded.usage()
+    # safetensors writes files that only their owner can read.
+    for path in filter(Path.is_file, folder.rglob("*")):
+        shutil.copymode(folder / RECORD_NAME, path)
     _write_all(folder, {CHECKSUMS_NAME: checksums_of_folder(folder)})
     if is_native:
         path = Path(settings.model, BEST_NAME if settings.checkpoint is None else params_name(settings.checkpoint))
@@ -73,6 +78,9 @@ def _described(settings: ExportSettings, task: TaskSpec) -> dict[str, bytes]:
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
     if settings.format == "native" and is_sockeyes(files[CONFIG_NAME]):
         files[CONFIG_NAME] = with_number_type(files[CONFIG_NAME], settings.dtype)
+    elif not is_sockeyes(files[CONFIG_NAME]) and PRETRAINED in (config := yaml.safe_load(files[CONFIG_NAME])):
+        config[PRETRAINED]["name"] = public_name(config[PRETRAINED]["name"])
+        files[CONFIG_NAME] = yaml.safe_dump(config, sort_keys=False, default_flow_style=None).encode()
     return files
 
 

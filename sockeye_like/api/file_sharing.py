@@ -10,6 +10,7 @@ import itertools
 import json
 import logging
 import os
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -23,13 +24,14 @@ from sockeye_like.config.options import options_of, plain_values
 from sockeye_like.config.reading import input_paths
 from sockeye_like.config.runtime import DeviceOptions, LogOptions
 from sockeye_like.core.errors import RunFailed, UserError
-from sockeye_like.data.lines import as_they_come, in_chunks
+from sockeye_like.data.lines import as_they_come, explaining_unreadable, in_chunks, open_bytes
 from sockeye_like.data.text.parallel_text import Row
 from sockeye_like.runtime.devices import choose_device, using_device
 from sockeye_like.runtime.files import sync, write_file
-from sockeye_like.runtime.launcher import is_torchruns_command
+from sockeye_like.runtime.launcher import is_run_by_all_workers
 from sockeye_like.runtime.logs import Logs
-from sockeye_like.runtime.output import compressed_opener, progress_bar, writing_lines
+from sockeye_like.runtime.output import compressed_opener, is_a_file, is_compressed, progress_bar, writing_lines
+from sockeye_like.runtime.output_guard import OutputGuard
 from sockeye_like.runtime.weight_files import BEST_NAME, params_name
 from sockeye_like.tasks.translation.inference_options import ScoreSettings, TranslateSettings
 
@@ -38,7 +40,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 #: These may change when a job goes on.
 _FREE = {"batch_size", "chunk_size", *options_of(DeviceOptions), *options_of(LogOptions)}
 
@@ -52,8 +54,9 @@ Work = Callable[[Sequence[Row], int, Callable[[int], object]], tuple[list[str], 
 class Progress:
     lines: int = 0
     sums: list[float] = field(default_factory=list)
-    #: The length of the output that holds those lines
+    #: The length of the output that holds those lines, and the CRC-32 of their text
     size: int = 0
+    crc32: int | None = 0
 
     def add(self, lines: int, numbers: Sequence[float]) -> None:
         self.lines += lines
@@ -80,7 +83,7 @@ class FileJob:
         """`work` gets `size` rows at a time, or fewer if the input `can_pause`. `total` is for the progress bar."""
         output, done = self._settings.output, Progress()
         with writing_lines(output) as write, progress_bar(total, self._settings.log.quiet, output) as bar:
-            if output and _record_of(output).exists():
+            if output and _read_record(output):
                 _record_of(output).unlink()
             for chunk in as_they_come(rows, size) if can_pause else in_chunks(rows, size):
                 lines, numbers = work(chunk, done.lines + 1, lambda count: bar.update(done.lines + count - bar.n))
@@ -124,31 +127,32 @@ class SharedFileJob(FileJob):
 
     def _begin(self) -> Progress:
         output, record, done = self._output, _record_of(self._output), Progress()
-        if record.exists():
+        if os.path.lexists(record):
             again = f"To start again, delete {record}."
-            try:
-                stored = json.loads(record.read_bytes())
-                job, done = (stored["format"], stored["job"]), Progress(**stored["done"])
-            except (OSError, ValueError, TypeError, KeyError) as error:
-                raise UserError(f"{record} is damaged. {again}") from error
-            if job != (FORMAT, self._identity):
+            if not (stored := _read_record(output)):
+                raise UserError(f"{record} is damaged, or is not this program's. Move it, or choose another --output.")
+            job, done = stored
+            if job != self._identity:
                 raise UserError(f"{output} was begun with other flags, input files or weights. {again}")
             if not os.path.exists(output) or os.path.getsize(output) < done.size:
                 raise UserError(f"{output} has lost lines since the job was stopped. {again}")
+            if (crc32 := _checksum_if_unchanged(output, done)) is None:
+                raise UserError(f"{output} was edited since the job was stopped. {again}")
+            done.crc32 = crc32
             logger.info("Going on after line %s of %s.", f"{done.lines:,}", output)
         self._append([], done)
         return done
 
     def _append(self, lines: Sequence[str], done: Progress) -> None:
         """What a stop has left after the last whole round is cut off. Compressed streams may follow each other."""
-        opener = compressed_opener(self._output)
+        opener, text = compressed_opener(self._output), "".join(f"{line}\n" for line in lines).encode()
         try:
             with open(self._output, "ab") as file:
                 file.truncate(done.size)
                 with opener(file, "wb") if opener else contextlib.nullcontext(file) as stream:
-                    stream.write("".join(f"{line}\n" for line in lines).encode())
+                    stream.write(text)
                 sync(file)
-            done.size = os.path.getsize(self._output)
+            done.size, done.crc32 = os.path.getsize(self._output), zlib.crc32(text, done.crc32 or 0)
             content = {"format": FORMAT, "job": self._identity, "done": asdict(done)}
             write_file(_record_of(self._output), json.dumps(content).encode())
         except OSError as error:
@@ -156,9 +160,15 @@ class SharedFileJob(FileJob):
 
 
 @contextlib.contextmanager
-def file_job(settings: Settings, words: Sequence[str], inputs: Sequence[str | None]) -> Iterator[FileJob]:
+def file_job(
+    settings: Settings, words: Sequence[str], guard: OutputGuard, inputs: Sequence[str | None]
+) -> Iterator[FileJob]:
     """With the command's log and device. `words` are its arguments, and `inputs` the files whose lines are read."""
-    shares = is_torchruns_command(words)
+    if settings.output and guard.is_input(record := _record_of(settings.output)):
+        raise UserError(
+            f"{record} is an input, but the job keeps its progress under that name. Choose another --output."
+        )
+    shares = is_run_by_all_workers(words)
     with contextlib.ExitStack() as stack:
         logs = stack.enter_context(Logs(settings, int(os.environ["RANK"]) if shares else 0, has_own_input=True))
         if not shares:
@@ -173,13 +183,30 @@ def file_job(settings: Settings, words: Sequence[str], inputs: Sequence[str | No
         yield job
 
 
-def is_a_file(output: str | None) -> bool:
-    """Or will be one, and not a pipe or a device."""
-    return bool(output and (os.path.isfile(output) or not os.path.exists(output)))
-
-
 def _record_of(output: str) -> Path:
     return Path(f"{output}.progress")
+
+
+def _read_record(output: str) -> tuple[str, Progress] | None:
+    """The identity and the progress of a stopped job. None where no file is, or one that is not such a record."""
+    try:
+        stored = json.loads(path.read_bytes()) if (path := _record_of(output)).is_file() else {}
+        if stored["format"] > FORMAT and "job" in stored:
+            raise UserError(f"{path} has format {stored['format']}, but this release reads up to {FORMAT}. Upgrade.")
+        # Format 1 has no checksum.
+        return stored["job"], Progress(**{"crc32": None, **stored["done"]})
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
+
+
+def _checksum_if_unchanged(output: str, done: Progress) -> int | None:
+    """That of the output's whole lines, if they are still those that `done` records."""
+    crc32 = size = count = 0
+    with explaining_unreadable(output), open_bytes(output) as file:
+        for line in itertools.islice(file, done.lines):
+            crc32, size, count = zlib.crc32(line, crc32), size + len(line), count + line.endswith(b"\n")
+    is_whole = count == done.lines and (size == done.size or is_compressed(output))
+    return crc32 if is_whole and done.crc32 in (None, crc32) else None
 
 
 def _identity(settings: Settings, engine: EngineOptions) -> str:

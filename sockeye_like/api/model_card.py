@@ -27,7 +27,7 @@ def model_card(settings: ExportSettings, task: TaskSpec, usage: Sequence[str]) -
     facts = [f"Number type: {settings.dtype}", f"Exported by: sockeye_like {__version__}"]
     facts += ["Shortlist: included"] if settings.restrict_lexicon else []
     if is_transformers_model(settings.model):
-        sections = {"Model": [f"Published as: {_public_name(settings.model)}", *facts]}
+        sections = {"Model": [f"Published as: {public_name(settings.model)}", *facts]}
     else:
         with reading_config(folder) as (config, _):
             sections = {
@@ -55,12 +55,13 @@ def _origin(config: dict[str, Any]) -> Iterator[str]:
         if codes := languages.get(f"{side}_lang"):
             yield f"{side.title()} language: {codes if isinstance(codes, str) else ', '.join(dict.fromkeys(codes))}"
     if PRETRAINED in config:
-        yield f"Fine-tuned from: {_public_name(config[PRETRAINED]['name'])}, whose license applies"
+        yield f"Fine-tuned from: {public_name(config[PRETRAINED]['name'])}, whose license applies"
     elif "raw_text" in config:
         yield f"Input: {'raw text' if config['raw_text'] else 'text that is tokenized as the training data was'}"
 
 
-def _public_name(name: str) -> str:
+def public_name(name: str) -> str:
+    """A name on the hub as it is, and of a local folder only the last part."""
     return (
         Path(name).resolve().name if Path(name).exists() or name.startswith((".", "/")) or name.count("/") > 1 else name
     )

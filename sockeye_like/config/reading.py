@@ -74,6 +74,8 @@ class Reader(Generic[Settings]):
         self.values = {name: declared.default for name, declared in flags.options.items()}
         self.origins = dict.fromkeys(self.values, Origin())
         self.presets: list[str] = []
+        #: Settings whose files are no longer read, as by a resume
+        self.may_be_absent: set[str] = set()
         self._files: list[str] = []
         self._aliases = {_key(alias): name for name, one in flags.options.items() for alias in one.aliases}
         self._layer = _PARENT_LAYER
@@ -265,7 +267,7 @@ class Reader(Generic[Settings]):
             if declared.required and not self.values[name] and name not in self._unreadable:
                 yield f"Give the {name}. See --help." if name == self.flags.positional else f"{flag(name)} is required."
         for name, path in input_files(settings):
-            if not os.path.exists(path):
+            if not (os.path.exists(path) or name in self.may_be_absent):
                 yield f"{flag(name)}: there is no file {path}."
             elif os.path.isdir(path) and not self.flags.options[name].kind.may_be_folder:
                 yield f"{flag(name)}: {path} is a folder, not a file."

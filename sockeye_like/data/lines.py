@@ -59,23 +59,28 @@ def read_lines(path: str | None, encoding: str, copy: str | None = None) -> Iter
 def _blocks_of_lines(path: str | None, encoding: str, copy: str | None) -> Iterator[list[str]]:
     """Checking a block at once is several times faster than checking each line."""
     name, done, is_file = path or "standard input", 0, bool(path and os.path.isfile(copy or path))
+    with _explaining_undecodable(name, encoding), explaining_unreadable(name, lambda: f" (after line {done})"):
+        for text, codec in _whole_lines(path, encoding, copy):
+            *ended, rest = text.split("\n")
+            lines = [line.rstrip("\r") for line in ended] if "\r" in text else ended
+            lines = [*lines, rest] if rest else lines
+            begins_with_cr = not done and "\r" in lines[0].strip()
+            if begins_with_cr and (not ended or (is_file and _is_one_line(name, encoding, copy))):
+                raise UserError(f"{name}: {_CR_ALONE}")
+            good = lines
+            # Only a line that began in an earlier block can be too long.
+            if len(lines[0]) > MAX_LINE_CHARACTERS or _is_not_text(text):
+                good = list(itertools.takewhile(lambda line: not _is_bad(line), lines))
+            yield [line.replace("\ufeff", "") for line in good] if "\ufeff" in text else good
+            done += len(good)
+            if good is not lines:
+                raise UserError(f"{name}, line {done + 1}: {_problem(lines[len(good)], codec, encoding)}")
+
+
+@contextlib.contextmanager
+def _explaining_undecodable(name: str, encoding: str) -> Iterator[None]:
     try:
-        with explaining_unreadable(name, lambda: f" (after line {done})"):
-            for text, codec in _whole_lines(path, encoding, copy):
-                *ended, rest = text.split("\n")
-                lines = [line.rstrip("\r") for line in ended] if "\r" in text else ended
-                lines = [*lines, rest] if rest else lines
-                begins_with_cr = not done and "\r" in lines[0].strip()
-                if begins_with_cr and (not ended or (is_file and _is_one_line(name, encoding, copy))):
-                    raise UserError(f"{name}: {_CR_ALONE}")
-                good = lines
-                # Only a line that began in an earlier block can be too long.
-                if len(lines[0]) > MAX_LINE_CHARACTERS or _is_not_text(text):
-                    good = list(itertools.takewhile(lambda line: not _is_bad(line), lines))
-                yield [line.replace("\ufeff", "") for line in good] if "\ufeff" in text else good
-                done += len(good)
-                if good is not lines:
-                    raise UserError(f"{name}, line {done + 1}: {_problem(lines[len(good)], codec, encoding)}")
+        yield
     except UnicodeError as error:
         raise UserError(f"{name} is not {encoding} text ({error}). Name its encoding with --encoding.") from error
 
@@ -124,6 +129,18 @@ def read_entry_lines(path: str, encoding: str, copy: str | None = None) -> Itera
             raise UserError(f"{path}: {_CR_ALONE}")
         yield first
     yield from lines
+
+
+def read_text_blocks(path: str, encoding: str, copy: str | None = None) -> Iterator[str]:
+    """For formats without lines, such as XML."""
+    with _explaining_undecodable(path, encoding), explaining_unreadable(path), open_bytes(path, copy) as binary:
+        line = 1
+        for text, codec in _decoded(cast(io.BufferedIOBase, binary), encoding):
+            if _is_not_text(text):
+                number, bad = next(pair for pair in enumerate(text.split("\n"), line) if _is_not_text(pair[1]))
+                raise UserError(f"{path}, line {number}: {_problem(bad, codec, encoding)}")
+            line += text.count("\n")
+            yield text
 
 
 def open_bytes(path: str, copy: str | None = None) -> IO[bytes]:

@@ -5,6 +5,8 @@ import functools
 import hashlib
 import json
 import logging
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from sockeye_like.data.checked_array import CHECKSUM_TYPE, CheckedArray, block_c
 from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME
 from sockeye_like.runtime import locks
 from sockeye_like.runtime.files import sync_folder, write_file
+from sockeye_like.runtime.output_guard import check_log
 from sockeye_like.runtime.ownership import check_owned
 
 logger = logging.getLogger(__name__)
@@ -33,18 +36,12 @@ START_TYPE, LENGTH_TYPE = "<i8", "<i4"
 _MADE_AGAIN = "It is the run's own copy of the data, and is made again when the run starts."
 _ARRAYS = ("features", "lines", "numbers", "ids", "lengths", "starts")
 _ARRAY_NAMES = [f"{side}.{array}" for side in ("target", "source") for array in _ARRAYS]
-#: Every file that preparing may write, in the order of deleting: the manifest first, the mark of such a folder last.
-_FILE_NAMES = (
-    MANIFEST_NAME,
-    SUBWORD_MODEL_NAME,
-    "vocab.src.[0-9]*.json",
-    "vocab.trg.[0-9]*.json",
-    BLOCKS_NAME,
-    DROPPED_NAME,
-    "held_out.source*",
-    "held_out.target*",
-    *_ARRAY_NAMES,
+#: The files that only some prepared corpora have. The manifest records their digests.
+_LISTED_FILE = re.compile(
+    rf"{re.escape(SUBWORD_MODEL_NAME)}|vocab\.(src|trg)\.\d+\.json|held_out\.(source|target)(\.[1-9]\d?)?"
 )
+#: In the order of deleting. The last one marks the folder as a prepared corpus, whole or not.
+_OTHER_FILES = (BLOCKS_NAME, DROPPED_NAME, *_ARRAY_NAMES)
 
 
 def digest_of(content: bytes) -> str:
@@ -57,14 +54,30 @@ def unchanging(folder: Path) -> contextlib.AbstractContextManager[None]:
 
 def check_destination(folder: Path, inputs: Iterable[str]) -> None:
     """Preparing replaces an earlier prepared corpus, whole or not, and nothing else."""
-    present = _own_files(folder)
+    present, inputs = _own_files(folder), list(inputs)
+    check_log(folder / "log", inputs)
     for path in inputs:
-        if any(file.samefile(path) for file in present):
+        if any(file.exists() and file.samefile(path) for file in present):
             raise UserError(f"{path} would be overwritten. Choose another --output.")
     if _is_sockeyes(folder):
         raise UserError(f"{folder} holds data that Sockeye prepared. Choose another --output.")
-    if present and not (folder / _FILE_NAMES[-1]).exists():
+    if present and not (folder / _OTHER_FILES[-1]).exists():
         raise UserError(f"{folder} is no prepared corpus, and {present[0]} would be lost. Choose another --output.")
+    for path in _changed_by_user(folder, present):
+        raise UserError(f"{path} was added or edited since preparing, and would be lost. Move it away.")
+
+
+def _changed_by_user(folder: Path, present: Iterable[Path]) -> Iterator[Path]:
+    """Files with one of our names that the manifest does not record, and held-out text that was corrected."""
+    try:
+        groups = [group for group in _whole_description(folder).values() if isinstance(group, dict)]
+    except UserError:
+        return
+    for path in present:
+        if _LISTED_FILE.fullmatch(path.name):
+            digests = [group[path.name] for group in groups if path.name in group]
+            if not digests or (path.name.startswith("held_out") and digest_of(path.read_bytes()) not in digests):
+                yield path
 
 
 def clear(folder: Path) -> None:
@@ -200,7 +213,10 @@ def refuse_contradictions(folder: str, problems: Sequence[str]) -> None:
 
 
 def _own_files(folder: Path) -> list[Path]:
-    return [path for name in _FILE_NAMES for path in folder.glob(name)]
+    """Those with a name that preparing writes. The manifest is first, so that a half-deleted corpus is never used."""
+    present = os.listdir(folder) if folder.is_dir() else []
+    names = MANIFEST_NAME, *sorted(filter(_LISTED_FILE.fullmatch, present)), *_OTHER_FILES
+    return [folder / name for name in names if name in present]
 
 
 def _is_sockeyes(folder: Path) -> bool:

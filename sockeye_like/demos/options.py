@@ -1,6 +1,8 @@
 """The settings of the demo command, and its folder."""
 
 import contextlib
+import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 from sockeye_like.config import kinds
 from sockeye_like.config.options import Options, option
 from sockeye_like.core.errors import UserError
+from sockeye_like.runtime.files import copy_file, is_copy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +24,17 @@ class DemoSettings(Options):
 
 
 @contextlib.contextmanager
-def writing_corpus(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from error
+def writing_corpus(folder: Path) -> Iterator[Path]:
+    """A place to write files, which then go to `folder`. They are the same each time, so any others are the user's."""
+    with tempfile.TemporaryDirectory(prefix="sockeye-like-") as staging:
+        yield Path(staging)
+        places = {path: folder / path.relative_to(staging) for path in Path(staging).rglob("*") if path.is_file()}
+        for path, place in places.items():
+            if os.path.lexists(place) and not is_copy(place, path):
+                raise UserError(f"The demo would replace {place}. Move it, or choose another --output.")
+        try:
+            for path, place in places.items():
+                place.parent.mkdir(parents=True, exist_ok=True)
+                copy_file(path, place)
+        except OSError as error:
+            raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from error

@@ -15,10 +15,10 @@ _SHOWN = 6
 
 def show(folder: Path, updates: int) -> None:
     training, validation, unseen = (folder / f"tunes-{part}.tsv" for part in ("train", "val", "unseen"))
-    with writing_corpus(folder):
-        write_recordings(training, 600, seed=0)
-        write_recordings(validation, 50, seed=1)
-        references = write_recordings(unseen, 100, seed=2)
+    with writing_corpus(folder) as staging:
+        write_recordings(staging / training.name, 600, seed=0)
+        write_recordings(staging / validation.name, 50, seed=1)
+        references = write_recordings(staging / unseen.name, 100, seed=2)
     model = folder / "tunes.model"
     train(
         TrainConfig(

@@ -55,9 +55,11 @@ def text_settings(updates: int) -> dict[str, Any]:
 
 def write_corpus(stem: Path, numbers: list[int]) -> tuple[str, str]:
     paths = f"{stem}.en", f"{stem}.de"
-    with writing_corpus(stem.parent):
+    with writing_corpus(stem.parent) as staging:
         for path, spell in zip(paths, (english, german), strict=True):
-            Path(path).write_text("".join(f"{spell(number)}\n" for number in numbers), encoding="utf-8")
+            (staging / Path(path).name).write_text(
+                "".join(f"{spell(number)}\n" for number in numbers), encoding="utf-8"
+            )
     return paths
 
 

@@ -1,6 +1,7 @@
 """Changing files so that a crash leaves the old content or the new, never a part."""
 
 import errno
+import filecmp
 import functools
 import logging
 import os
@@ -45,6 +46,11 @@ def write_file(path: Path, content: bytes) -> None:
 def copy_file(source: Path, path: Path) -> None:
     with source.open("rb") as original, replacing(path) as file:
         shutil.copyfileobj(original, file, 2**20)
+
+
+def is_copy(path: Path, original: Path) -> bool:
+    """Whether `path` has the content of `original`, and would keep it if that were replaced."""
+    return not path.is_symlink() and filecmp.cmp(path, original, shallow=False)
 
 
 def write_link(path: Path, target: str) -> bool:

@@ -1,24 +1,33 @@
-"""Telling a restart by torchrun or Slurm from a new launch by the user, so that only the latter wipes a run.
+"""What torchrun has started: this command on every worker or not, and a new launch or a restart.
 
-torchrun does not count a change of members as a restart, and a rendezvous id may be used again. So a run records each
-torchrun process that has started workers for it, and for which of its attempts.
+Only a new launch by the user wipes a run. torchrun does not count a change of members as a restart, and a rendezvous id
+may be used again. So a run records each torchrun process that has started workers for it, and for which attempts.
 """
 
 import contextlib
+import hashlib
 import json
 import os
+import re
 import socket
 import sys
+import time
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from sockeye_like.config.resuming import STATE_FOLDER_NAME
+from sockeye_like.core.errors import UserError
 from sockeye_like.runtime.files import write_file
 
 LAUNCHERS_NAME = "launchers.json"
 
+ROLL_CALL_SECONDS = 30
+
+_TORCHRUN = re.compile(r"(\S*/)?torchrun|(-m)?torch\.distributed\.(run|launch)|\S*/torch/distributed/run\.py")
 _THIS_PROCESS = uuid.uuid4().hex
 
 
@@ -38,15 +47,63 @@ def launch_folder() -> Path | None:
     return folder if folder.name.startswith("attempt_") else None
 
 
-def is_torchruns_command(words: Sequence[str]) -> bool:
-    """Whether torchrun has started this very command. Its variables also reach whatever a worker starts or calls."""
-    if "WORLD_SIZE" not in os.environ or list(words) not in (sys.argv[1:], sys.argv[2:]):
+def torchrun_command() -> list[str] | None:
+    """The command line of the torchrun that has started this process, directly or through wrappers."""
+    ancestors = _up_to_torchrun()
+    return ancestors[-1].cmdline() if ancestors else None
+
+
+def is_run_by_all_workers(words: Sequence[str]) -> bool:
+    """Whether torchrun runs this very command on every worker. Its variables also reach whatever a worker starts."""
+    if list(words) not in (sys.argv[1:], sys.argv[2:]) or not (ancestors := _up_to_torchrun()):
         return False
-    try:
-        parent = Path(f"/proc/{os.getppid()}/cmdline").read_bytes().split(b"\0")
-    except OSError:
-        return False
-    return any(word.endswith((b"torchrun", b"torch.distributed.run")) for word in parent[:4])
+    *wrappers, torchrun = ancestors
+    if not wrappers:
+        return True
+    # A process that has loaded torch is itself the worker, and has started this command as in a callback.
+    return not any(map(_has_loaded_torch, wrappers)) and _roll_call(words, torchrun)
+
+
+def _up_to_torchrun() -> list[psutil.Process]:
+    """This process's ancestors, the nearest first and torchrun last. Empty where it is not among them."""
+    ancestors = psutil.Process().parents() if "WORLD_SIZE" in os.environ else []
+    with contextlib.suppress(psutil.Error):
+        for count, ancestor in enumerate(ancestors, 1):
+            if any(map(_TORCHRUN.fullmatch, ancestor.cmdline())):
+                return ancestors[:count]
+    return []
+
+
+def _has_loaded_torch(process: psutil.Process) -> bool:
+    return psutil.LINUX and any("libtorch" in region.path for region in process.memory_maps())
+
+
+def _roll_call(words: Sequence[str], torchrun: psutil.Process) -> bool:
+    """Whether all workers of this machine run the command. A wrapper may give each its own, or run it on one rank."""
+    if not (folder := launch_folder()):
+        return True
+    rank, count = os.environ["LOCAL_RANK"], int(os.environ["LOCAL_WORLD_SIZE"])
+    command = hashlib.sha256(json.dumps([os.getcwd(), *words]).encode()).hexdigest()[:16]
+    # A wrapper may run one command several times.
+    call = f"{command}.{len(list(folder.glob(f'{command}.*.rank{rank}')))}"
+    (folder / f"{call}.rank{rank}").touch()
+    start = time.monotonic()
+    while not (is_complete := len(list(folder.glob(f"{call}.rank*"))) == count):
+        # torchrun may still be starting the others at first.
+        if (waited := time.monotonic() - start) > ROLL_CALL_SECONDS or (
+            waited > 2 and len(torchrun.children()) < count
+        ):
+            break
+        time.sleep(0.1)
+    # The first worker to know the result decides for all.
+    with contextlib.suppress(FileExistsError):
+        (folder / f"{call}.result").symlink_to("all" if is_complete else rank)
+    if (result := os.readlink(folder / f"{call}.result")) not in ("all", rank):
+        raise UserError(
+            f"Several workers run this command, but not all {count} began it within {ROLL_CALL_SECONDS} seconds, so it "
+            "cannot be shared out. Run it on all of them at once, or on one."
+        )
+    return result == "all"
 
 
 def own_attempt() -> Attempt | None:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import IO
 import portalocker
 
 from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.runtime.files import PARTIAL_SUFFIX
 from sockeye_like.runtime.ownership import OWNER_NAME, FolderLost
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,21 @@ def writing(folder: Path, refusal: str) -> Iterator[Callable[[], bytes]]:
         except OSError as error:
             raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from error
         yield lambda: _sign(folder, file)
+
+
+@contextlib.contextmanager
+def creating_folder(path: Path) -> Iterator[Path]:
+    """A place to build a folder, which appears at `path` whole or not at all. What a kill has left there goes first."""
+    staging = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    if os.path.lexists(staging) and not (staging.is_dir() and set(os.listdir(staging)) <= {LOCK_NAME, "content"}):
+        raise UserError(f"{staging} is in the way. Move it, or choose another --output.")
+    with writing(staging, f"Another command is writing {path}. Wait for it, or choose another --output."):
+        try:
+            shutil.rmtree(staging / "content", ignore_errors=True)
+            yield staging / "content"
+            (staging / "content").replace(path)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def _sign(folder: Path, lock: IO[bytes]) -> bytes:

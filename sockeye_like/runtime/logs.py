@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import os
 import sys
 from pathlib import Path
 from types import TracebackType
@@ -11,6 +12,9 @@ from tqdm import tqdm
 
 from sockeye_like.config.runtime import CommandSettings
 from sockeye_like.core.errors import Interrupted, RunFailed, UserError, shown_as_text
+from sockeye_like.core.version import __version__
+from sockeye_like.runtime.output import is_a_file
+from sockeye_like.runtime.output_guard import OutputGuard
 from sockeye_like.runtime.reports import LogFile
 
 #: For what concerns one worker alone. Of a secondary worker's log, only this shows on the console by default.
@@ -19,6 +23,8 @@ worker_logger = logging.getLogger("sockeye_like.worker")
 FILE_ONLY = {"file_only": True}
 
 _package_logger = logging.getLogger("sockeye_like")
+#: How a log beside an output begins, which tells it from a user's file of that name
+_HEADING = b"Log of sockeye_like "
 
 
 class _Formatter(logging.Formatter):
@@ -95,6 +101,15 @@ class Logs:
             self._add(logging.NullHandler(), self._options.loglevel)
         _package_logger.removeHandler(self._backlog)
 
+    def write_beside(self, output: str | None, guard: OutputGuard) -> None:
+        """Log to ``OUTPUT.log``, unless another file has that name."""
+        path = Path(f"{output}.log") if is_a_file(output) and not self._options.no_logfile else None
+        if path and (guard.is_input(path) or not _claim_as_log(path)):
+            if not self._rank:
+                _package_logger.warning("%s is left as it is, so this command writes no log file.", path)
+            path = None
+        self.write_to(path)
+
     def record_ending(self, error: BaseException | None) -> None:
         """Leaving the context does this too, but only after all cleanup."""
         if error is self._recorded:
@@ -118,3 +133,18 @@ class Logs:
         handler.setLevel(level)
         self._handlers.append(handler)
         _package_logger.addHandler(handler)
+
+
+def _claim_as_log(path: Path) -> bool:
+    """Gives a new or empty file our heading. Returns whether the file has it."""
+    if os.path.lexists(path) and not path.is_file():
+        return False
+    try:
+        with path.open("a+b") as file:
+            if not file.tell():
+                file.write(_HEADING + f"{__version__}\n".encode())
+            file.seek(0)
+            return file.read(len(_HEADING)) == _HEADING
+    except OSError:
+        # On a full disk the log is held back, and the work goes on.
+        return not path.exists() or not path.stat().st_size

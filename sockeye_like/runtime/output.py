@@ -7,7 +7,6 @@ import lzma
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -24,10 +23,9 @@ def _open_zstd(path: str, mode: str) -> Any:
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
 
 
-def check_not_an_input(output: str, inputs: Iterable[str | Path | int], flag: str = "--output") -> None:
-    """An input may also be a file descriptor."""
-    if os.path.isfile(output) and any(os.path.samefile(path, output) for path in inputs):
-        raise UserError(f"{flag} {output} is also an input, which would be lost. Choose another.")
+def is_a_file(output: str | None) -> bool:
+    """Whether `output` is a regular file or will become one, as opposed to a pipe or a device."""
+    return bool(output and not output.startswith("/dev/std") and (os.path.isfile(output) or not os.path.exists(output)))
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from sockeye_like.data.audio.kaldi_matrices import archive_entry
 from sockeye_like.data.audio.recording import Recording, Unreadable
 from sockeye_like.data.lines import split_tokens
 from sockeye_like.runtime.output import writing_lines
+from sockeye_like.runtime.output_guard import OutputGuard
 from sockeye_like.tasks.speech.engine import Traits
 from sockeye_like.tasks.speech.subtitles import FORMATS, cues_of, subtitle_lines
 from sockeye_like.tasks.speech.transcriber import Outcome
@@ -26,7 +27,7 @@ from sockeye_like.tasks.speech.transcriber import Outcome
 
 @contextlib.contextmanager
 def writing_results(
-    output: str | None, kind: str, recordings: Sequence[Recording], traits: Traits
+    output: str | None, kind: str, recordings: Sequence[Recording], traits: Traits, guard: OutputGuard
 ) -> Iterator[Callable[[Recording, Outcome], None]]:
     if kind not in FORMATS:
         with writing_lines(output) as write:
@@ -34,7 +35,7 @@ def writing_results(
     elif not traits.sample_rate:
         raise UserError(f"--output-type {kind} needs the audio: stored features do not tell where in it they lie.")
     elif traits.has_times:
-        yield _Subtitles(output, kind, recordings).add
+        yield _Subtitles(output, kind, recordings, guard).add
     else:
         raise UserError(f"--output-type {kind} needs word times, which an attention model has only beside CTC.")
 
@@ -42,7 +43,7 @@ def writing_results(
 class _Subtitles:
     """One file for each audio file, however many segments of it are listed."""
 
-    def __init__(self, output: str | None, kind: str, recordings: Sequence[Recording]) -> None:
+    def __init__(self, output: str | None, kind: str, recordings: Sequence[Recording], guard: OutputGuard) -> None:
         self._kind, self._left = kind, collections.Counter(one.path for one in recordings)
         #: By file and channel
         self._words = collections.defaultdict[str, dict[int | None, list[Word]]](dict)
@@ -50,7 +51,7 @@ class _Subtitles:
         if len(self._left) > 1 or (output and (os.path.isdir(output) or output.endswith(os.sep))):
             if not output or os.path.isfile(output):
                 raise UserError(f"Subtitles for {len(self._left)} files need a folder. Name one with --output.")
-            self._outputs.update(_subtitle_paths(list(self._left), output, kind))
+            self._outputs.update(_subtitle_paths(list(self._left), output, kind, guard))
         elif output and not os.access(output if os.path.exists(output) else os.path.dirname(output) or ".", os.W_OK):
             raise UserError(f"--output: cannot write {output}. Check that its folder exists and may be written.")
 
@@ -68,13 +69,16 @@ class _Subtitles:
                 write(subtitle_lines(cues, self._kind))
 
 
-def _subtitle_paths(audio: Sequence[str], folder: str, kind: str) -> dict[str, str]:
+def _subtitle_paths(audio: Sequence[str], folder: str, kind: str, guard: OutputGuard) -> dict[str, str]:
     """Named as players look for them, in the same subfolders. Files that differ only in their endings keep those."""
     root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in audio]) if audio else ""
     names = [os.path.relpath(path, root) for path in audio]
     stems = [os.path.splitext(name)[0] for name in names]
     counts = collections.Counter(stems)
+    # The name that a.wav keeps beside a.mp3 is also the stem of a.wav.mp4.
+    counts.update(name for name, stem in zip(names, stems, strict=True) if name != stem)
     paths = [f"{folder}/{stem if counts[stem] == 1 else name}.{kind}" for name, stem in zip(names, stems, strict=True)]
+    guard.check_new(paths, "Move or delete the subtitles that are there, or choose another --output.")
     try:
         for place in set(map(os.path.dirname, paths)):
             os.makedirs(place, exist_ok=True)

@@ -19,7 +19,7 @@ from sockeye_like.data.text.lexicon import Lexicon
 from sockeye_like.data.text.parallel_text import TextFiles
 from sockeye_like.data.text.tokenizers import Tokenizer, Tokenizers
 from sockeye_like.data.text.word_alignment import learn_lexicon
-from sockeye_like.runtime.output import check_not_an_input, writing_lines
+from sockeye_like.runtime.output import writing_lines
 from sockeye_like.tasks.spec import Exportable
 from sockeye_like.tasks.translation.engine import LoadedModel
 from sockeye_like.tasks.translation.inference_options import ExportSettings, LexiconSettings
@@ -52,7 +52,6 @@ def export_lexicon(settings: ExportSettings, model: Exportable, folder: Path) ->
 
 def create(settings: LexiconSettings, model: LoadedModel) -> None:
     output = str(settings.output)
-    check_not_an_input(output, input_paths(settings))
     if settings.action == ("create-block",):
         lexicon = Lexicon.blocking(str(settings.input), settings.encoding, model.tokenizers)
     elif not model.config.shape.has_source:

@@ -1,27 +1,22 @@
 """The output folder: its names, and whether a run may start in it or wipe it."""
 
+import contextlib
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from sockeye_like.config.checksums import CHECKSUMS_NAME
-from sockeye_like.config.model_file import CONFIG_NAME
+from sockeye_like.config.checksums import listed_checksums
+from sockeye_like.config.model_file import CONFIG_NAME, PRETRAINED
 from sockeye_like.config.resuming import STATE_FOLDER_NAME
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.best_link import RECORD_NAME
+from sockeye_like.runtime.file_kinds import RUN_FILES
 from sockeye_like.runtime.files import PARTIAL_SUFFIX, write_file, write_link
 from sockeye_like.runtime.locks import LOCK_NAME
+from sockeye_like.runtime.output_guard import check_log
 from sockeye_like.runtime.ownership import OWNER_NAME, check_owned
 from sockeye_like.training.checkpoint.store import StateStore
 
-#: What a run of ours or of Sockeye's writes. Nothing else is ever deleted or replaced.
-_RUN_FILES = (
-    rf"{CONFIG_NAME}|args\.yaml|version|data\.info|params\.(\d+|best|average|base)"
-    r"|metrics|metrics\.csv|training\.png|tensorboard|log|timings\.csv|secondary_worker_logs|training_state"
-    r"|decode\.(source|target|output)[.\d]+|(optimizer|lr_scheduler)_best\.pkl"
-    rf"|{re.escape(CHECKSUMS_NAME)}|{re.escape(RECORD_NAME)}|\..+{re.escape(PARTIAL_SUFFIX)}"
-)
 _SECONDARY_LOGS = "secondary_worker_logs"
 
 
@@ -29,16 +24,19 @@ class OutputFolder:
     def __init__(self, path: Path, states: StateStore, model_files: Iterable[str]) -> None:
         """`model_files` are patterns for what tasks put beside the weights."""
         self.path = path
-        self._run_file = re.compile("|".join([_RUN_FILES, *model_files]))
+        names = "|".join([RUN_FILES, *model_files])
+        #: Nothing else is ever deleted or replaced.
+        self._run_file = re.compile(rf"{names}|\.({names}){re.escape(PARTIAL_SUFFIX)}")
         self.state_folder = path / STATE_FOLDER_NAME
         #: For the task: what all workers read, and what can be made again
         self.scratch = self.state_folder / "data"
         self.states = states
 
-    def check(self, overwrite: bool, inputs: Iterable[str]) -> None:
+    def check(self, overwrite: bool, inputs: Collection[str]) -> None:
         """Refuse what would destroy anything but the run that the user asked to overwrite. This only reads."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--output {self.path} is a file. Give a folder.")
+        check_log(self.path / "log", inputs)
         entries = [entry for entry in self._entries() if entry.name not in (LOCK_NAME, OWNER_NAME)]
         holds_a_run = self.state_folder.is_dir() or all((self.path / name).is_file() for name in ("config", "version"))
         if overwrite:
@@ -65,12 +63,15 @@ class OutputFolder:
     def wipe(self) -> None:
         """The state folder is emptied first and stays, so that after a crash the folder is still taken for a run."""
         self.state_folder.mkdir(exist_ok=True)
-        others = [entry for entry in self._run_files() if entry != self.state_folder]
-        for entry in (*reversed(self.states.paths()), *sorted(self.state_folder.iterdir()), *others):
+        others = [entry for entry in self._run_files() if entry.name not in (STATE_FOLDER_NAME, PRETRAINED)]
+        states = *reversed(self.states.paths()), *sorted(self.state_folder.iterdir())
+        for entry in (*states, *self._pretrained_files(), *others):
             if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry)
             else:
                 entry.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (self.path / PRETRAINED).rmdir()
 
     def worker_folder(self, rank: int) -> Path:
         """Where that worker's log and timings go. It is made if need be."""
@@ -82,6 +83,15 @@ class OutputFolder:
         if not write_link(folder.with_suffix(".log"), f"{rank}/log"):
             write_file(folder.with_suffix(".log"), f"This disk has no symbolic links. See {rank}/log.\n".encode())
         return folder
+
+    def _pretrained_files(self) -> list[Path]:
+        """Those that the run has recorded. Users keep downloaded models under the same name."""
+        with contextlib.suppress(UserError):
+            if listed := listed_checksums(self.path):
+                return [self.path / name for name in listed if re.fullmatch(rf"{PRETRAINED}/\w[^/]*", name)]
+        config = self.path / CONFIG_NAME
+        is_tuned = config.is_file() and f"\n{PRETRAINED}:".encode() in config.read_bytes()
+        return [self.path / PRETRAINED] if is_tuned else []
 
     def _has_trained_weights(self) -> bool:
         """A copy may have dropped ``params.best``, which is a link."""
