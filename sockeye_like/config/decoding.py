@@ -122,7 +122,9 @@ class TextOptions(Options):
     protect_pattern: tuple[str, ...] = option(
         (), kinds.several(kinds.PATTERN), "Also keep whatever these regular expressions match."
     )
-    glossary: str | None = option(None, kinds.INPUT_FILE, "Terms and their required translations, as TSV or CSV.")
+    glossary: str | None = option(
+        None, kinds.INPUT_FILE, "Terms and their required translations: TSV, CSV, .xlsx, TBX or any corpus format."
+    )
 
     def own_errors(self) -> Iterator[str]:
         if self.protect_pattern and self.protect is False:

@@ -20,7 +20,7 @@ class RecordingOptions(Options):
     manifest: tuple[str, ...] | None = option(
         None,
         kinds.several(kinds.FILE_OR_FOLDER),
-        "Training recordings and their text: TSV, CSV, JSON Lines, lhotse cuts, a Kaldi folder or a folder of audio.",
+        "Recordings to train on, with text: TSV, CSV, .xlsx, JSON Lines, lhotse cuts, or a Kaldi or audio folder.",
         change=Change.PER_WORKER,
     )
     channel: int | None = option(

@@ -86,8 +86,8 @@ class CorpusOptions(Options):
         change=Change.PER_WORKER,
     )  # fmt: skip
     corpus: tuple[str, ...] = option(
-        (), kinds.several(kinds.INPUT_FILE), "Training text with both sides in one file: TSV, CSV, JSON Lines, Parquet "
-        "or TMX.", change=Change.PER_WORKER,
+        (), kinds.several(kinds.INPUT_FILE), "Training text with both sides in one file: TSV, CSV, .xlsx, JSON Lines, "
+        "Parquet, TMX, XLIFF, PO or TBX.", change=Change.PER_WORKER,
     )  # fmt: skip
     columns: tuple[str, ...] = option(
         (), kinds.several(kinds.NAME), "Its source and target column, by name or by number from 1, where the languages "

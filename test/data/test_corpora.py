@@ -13,9 +13,9 @@ import threading
 import pytest
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.text.corpora.columns import CorpusFile
-from sockeye_like.data.text.corpora.formats import read_corpus
+from sockeye_like.data.tables.columns import TextColumns
 from sockeye_like.data.text.glossary import Glossary
+from sockeye_like.data.text.parallel_text import CorpusFile
 from sockeye_like.runtime.output import compressed_opener
 from sockeye_like.train import train
 from test import runs
@@ -59,8 +59,8 @@ def parquet(pairs, nested):
     return content.getvalue()
 
 
-def read(path, languages=("en", "de"), **more):
-    return [list(texts) for _, texts in read_corpus(CorpusFile(str(path), languages=languages, **more))]
+def read(path, languages=("en", "de"), columns=()):
+    return list(map(list, CorpusFile(str(path), "utf-8", TextColumns(languages, columns)).rows()))
 
 
 FORMS = {
@@ -124,6 +124,19 @@ def test_quotes_in_plain_tsv_are_text(text_file):
     assert read(text_file("".join(f"{source}\t{target}\n" for source, target in pairs), "a.tsv")) == pairs
 
 
+@pytest.mark.parametrize(
+    ("content", "pairs"),
+    [
+        ('"Stop!"\tHalt!\nGo\tGeh\n', [['"Stop!"', "Halt!"], ["Go", "Geh"]]),
+        ('Go, go\tGeh\n"Stop, you!"\tHalt\n', [["Go, go", "Geh"], ['"Stop, you!"', "Halt"]]),
+        ('Go\tGeh\n"Stop, you!"\tHalt\n', [["Go", "Geh"], ["Stop, you!", "Halt"]]),
+        ('"Go"\t"Geh"\n"Five"\t5\n', [["Go", "Geh"], ["Five", "5"]]),
+    ],
+)
+def test_quotes_go_only_where_a_program_would_have_added_them(content, pairs, text_file):
+    assert read(text_file(content, "a.tsv")) == pairs
+
+
 def test_choosing_columns(text_file):
     path = text_file("question,n,answer\nWho?,1,Me.\n", "a.csv")
     assert read(path, columns=["Answer", "question"]) == [["Me.", "Who?"]]
@@ -162,13 +175,10 @@ def test_a_glossary_is_advised_no_flag_that_it_lacks(text_file, tmp_path):
         Glossary.read(str(tmp_path), "utf-8", (None, None))
 
 
-def test_tmx_keeps_text_and_placeholders_but_not_formatting(text_file):
-    segment = '<bpt i="1">&lt;b&gt;</bpt>Hi<ept i="1">&lt;/b&gt;</ept> <ph>{0}</ph>,<ph>&lt;br/&gt;</ph><hi>you</hi>'
-    content = tmx([["@", "b"], ["c", "d"]]).replace("@", segment).replace('"de-DE"><seg>d', '"fr"><seg>d')
-    assert read(text_file(content.replace('"en-US"><seg>c', '"en-GB"><seg>c'), "a.tmx")) == [
-        ["Hi {0}, you", "b"],
-        ["c", ""],
-    ]
+def test_a_unit_that_lacks_a_language_has_a_blank_side(text_file):
+    content = tmx([["a", "b"], ["c", "d"]]).replace('"de-DE"><seg>d', '"fr"><seg>d')
+    content = content.replace('"en-US"><seg>c', '"en-GB"><seg>c')
+    assert read(text_file(content, "a.tmx")) == [["a", "b"], ["c", ""]]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +202,8 @@ def test_tmx_keeps_text_and_placeholders_but_not_formatting(text_file):
         ("a.tmx", '<!DOCTYPE tmx [<!ENTITY a SYSTEM "secret.txt">]><tmx>&a;</tmx>', "never expanded"),
         ("a.tmx", '<!DOCTYPE tmx SYSTEM "own.dtd"><tmx>&a;</tmx>', "never expanded"),
         ("a.tmx", "<xliff/>", "begins with <xliff>"),
-        ("a.xlsx", "PK\x03\x04", "is a spreadsheet"),
+        ("a.xlsx", "PK\x03\x04", "is damaged, or is no .xlsx workbook"),
+        ("a.docx", "PK\x03\x04", "is an office document"),
     ],
 )
 def test_what_is_wrong_is_named(name, content, message, text_file):
@@ -250,8 +261,8 @@ def test_the_log_names_lines_as_the_file_has_them(run, text_file):
 
 
 def test_a_header_with_a_language_that_is_unknown_is_not_taken_for_a_pair(text_file):
-    with pytest.raises(UserError, match="has the columns 'Udmurt', 'English'"):
-        read(text_file("Udmurt,English\na,b\n", "a.csv"), ("en", "udm"))
+    with pytest.raises(UserError, match="has the columns 'Pirahã', 'English'"):
+        read(text_file("Pirahã,English\na,b\n", "a.csv"), ("en", "myp"))
     assert read(text_file("Marathi,English\na,b\n", "a.csv"), ("en", "mar_Deva")) == [["b", "a"]]
 
 

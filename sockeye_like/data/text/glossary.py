@@ -1,20 +1,27 @@
 """A glossary: terms of the source, and what each must be translated as."""
 
+import collections
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import regex
 
 from sockeye_like.config.pretrained import Direction
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.lines import is_blank
 from sockeye_like.data.pipes import copies_of_pipes
-from sockeye_like.data.text.corpora.columns import CorpusFile
-from sockeye_like.data.text.corpora.formats import read_corpus
+from sockeye_like.data.tables.columns import TextColumns
+from sockeye_like.data.tables.formats import format_of, read_texts, report
+from sockeye_like.data.tables.headings import heading_of, words_of
+from sockeye_like.data.tables.table import Table
+from sockeye_like.data.tables.tbx import FORBIDDEN
 from sockeye_like.data.text.scripts import IN_WORD
 
 _WORD_OR_SIGN = regex.compile(rf"{IN_WORD}+|\S")
 _MOST_WORDS = 50
 _REMEDY = "Head the column of the terms with source, and that of their translations with target."
+_STATUS_WORDS = {"status", "forbidden", "deprecated", "fuzzy"}
 
 
 class Glossary:
@@ -34,11 +41,15 @@ class Glossary:
     @classmethod
     def read(cls, path: str, encoding: str, languages: Direction) -> "Glossary":
         with copies_of_pipes([path]) as copies:
-            rows = read_corpus(CorpusFile(path, encoding, languages, copy=copies.get(path), remedy=_REMEDY))
-            glossary = cls((f"{path}, line {line}", term, translation) for line, (term, translation) in rows)
-        if not glossary._terms:
-            raise UserError(f"The glossary {path} holds no terms.")
-        return glossary
+            columns = _TermColumns(languages, remedy=_REMEDY, has_sentences=False)
+            table = Table(path, encoding, columns, copies.get(path))
+            entries = list(_entries(table))
+            if format_of(path, table.copy).is_export:
+                entries = list(_enforceable(table, entries))
+        if not entries:
+            raise UserError(f"The glossary {path} holds no terms{f': {table.summary()}' if table.summary() else ''}.")
+        report(table)
+        return cls((entry.place, entry.term, entry.translation) for entry in entries)
 
     @classmethod
     def of(cls, terms: Mapping[str, str]) -> "Glossary":
@@ -61,6 +72,57 @@ class Glossary:
             if key := next((one for one in keys if one in self._terms), ()):
                 yield key
             start += len(key) or 1
+
+
+class _TermColumns(TextColumns):
+    def choose(self, table: Table, names: Sequence[str], is_ordered: bool = False) -> list[int]:
+        """The term, its translation, and any columns of their status."""
+        statuses = [place for place, name in enumerate(names) if _STATUS_WORDS.intersection(words_of(name))]
+        places = super().choose(table, names, is_ordered)
+        # Where each language has such columns, they follow it.
+        counts, language = collections.Counter(names), places[0]
+        for place, name in enumerate(names):
+            if place not in statuses:
+                language = place if heading_of(name).language else language
+            elif counts[name] == 1 or language in places[:2]:
+                places += [place] if place not in places else []
+        return places
+
+
+class _Entry(NamedTuple):
+    line: int
+    place: str
+    term: str
+    translation: str
+
+
+def _entries(table: Table) -> Iterator[_Entry]:
+    for line, (term, translation, *statuses) in read_texts(table):
+        # A column named forbidden says yes or no, and one named status says the word.
+        marks = " ".join(
+            name if status.strip().lower() in ("true", "yes", "1", "x") else status
+            for name, status in zip(table.names[2:], statuses, strict=False)
+        ).lower()
+        if FORBIDDEN.search(marks) or "fuzzy" in marks:
+            table.leave_out(line, "fuzzy" if "fuzzy" in marks else "forbidden")
+        elif is_blank(term) or is_blank(translation):
+            table.leave_out(line, "untranslated")
+        else:
+            yield _Entry(line, table.place(line), term, translation)
+
+
+def _enforceable(table: Table, entries: Sequence[_Entry]) -> Iterator[_Entry]:
+    """A termbase has a word once for each of its meanings, and nothing tells which of them a sentence has."""
+    translations = collections.defaultdict[tuple[str, ...], set[str]](set)
+    for entry in entries:
+        translations[_words(entry.term)].add(" ".join(entry.translation.split()))
+    for entry in entries:
+        if max(len(key := _words(entry.term)), len(_words(entry.translation))) > _MOST_WORDS:
+            table.leave_out(entry.line, f"longer than {_MOST_WORDS} words")
+        elif len(translations[key]) > 1:
+            table.leave_out(entry.line, "having several translations")
+        else:
+            yield entry
 
 
 def _words(text: str) -> tuple[str, ...]:

@@ -9,9 +9,17 @@ from dataclasses import dataclass, field
 from sockeye_like.config.pretrained import Direction
 from sockeye_like.config.text import CorpusOptions, ValidationOptions
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.lines import in_chunks, is_blank, read_lines, split_tokens
-from sockeye_like.data.text.corpora.columns import CorpusFile
-from sockeye_like.data.text.corpora.formats import read_corpus, refuse_corpus_as_plain_text
+from sockeye_like.data.lines import in_chunks, is_blank, split_tokens
+from sockeye_like.data.tables.columns import TextColumns
+from sockeye_like.data.tables.formats import (
+    format_of,
+    read_plain_lines,
+    read_texts,
+    refuse_corpus_as_plain_text,
+    report,
+)
+from sockeye_like.data.tables.table import Row as TableRow
+from sockeye_like.data.tables.table import Table
 
 #: The lines of the source, the target, the source's factors and the target's
 Row = tuple[str, ...]
@@ -26,6 +34,30 @@ class Fingerprint:
 
     def __str__(self) -> str:
         return f"{self.lines} lines with digest {self.digest}"
+
+
+class CorpusFile:
+    """A table with both sides, which is read several times. What it leaves out is reported once."""
+
+    def __init__(self, path: str, encoding: str, columns: TextColumns, copy: str | None = None) -> None:
+        self.path, self._encoding, self._columns, self._copy = path, encoding, columns, copy
+        self._is_reported = False
+        self._kept: list[TableRow] = []
+
+    def rows(self, on_line: Callable[[int], object] | None = None) -> Iterator[Row]:
+        if not (self._kept or format_of(self.path, self._copy).is_streamed):
+            self._kept = list(self._read())
+        for line, texts in self._kept or self._read():
+            if on_line:
+                on_line(line)
+            yield tuple(texts)
+
+    def _read(self) -> Iterator[TableRow]:
+        table = Table(self.path, self._encoding, self._columns, self._copy)
+        yield from read_texts(table)
+        if not self._is_reported:
+            self._is_reported = True
+            report(table)
 
 
 @dataclass(frozen=True)
@@ -55,7 +87,7 @@ class ParallelText:
 
     def rows(self, on_line: Callable[[int], object] | None = None) -> Iterator[Row]:
         """Rows are lines, except in a `corpus`, which tells `on_line` where each begins."""
-        rows = _corpus_rows(self.corpus, on_line) if self.corpus else itertools.chain.from_iterable(self._aligned())
+        rows = self.corpus.rows(on_line) if self.corpus else itertools.chain.from_iterable(self._aligned())
         if not (self.source and self.target):
             rows = ((row[0], "", *row[1:]) if self.source else ("", *row) for row in rows)
         if self.tag_side:
@@ -87,7 +119,7 @@ class ParallelText:
 
     def _aligned(self) -> Iterator[list[Row]]:
         """Blank lines at the end of one file are no reason to refuse it."""
-        readers = [read_lines(path, self.encoding, self.copies.get(path)) for path in self.paths]
+        readers = [read_plain_lines(path, self.encoding, self.copies.get(path)) for path in self.paths]
         rows, done = itertools.zip_longest(*readers), 0
         for chunk in in_chunks(rows, _ROWS_AT_ONCE):
             if None in chunk[-1]:
@@ -123,13 +155,6 @@ class ParallelText:
                         f"{counts[side]} there. A factor has one token for each of the text's."
                     )
             yield row
-
-
-def _corpus_rows(file: CorpusFile, on_line: Callable[[int], object] | None) -> Iterator[Row]:
-    for line, texts in read_corpus(file):
-        if on_line:
-            on_line(line)
-        yield tuple(texts)
 
 
 @dataclass(frozen=True)
@@ -172,7 +197,7 @@ class TextFiles:
 
     def _of_corpus(self, path: str, tag_side: str | None, languages: Direction) -> ParallelText:
         options, sides = self.options, languages if self.has_source else languages[1:]
-        file = CorpusFile(path, options.encoding, sides, options.columns, self.copies.get(path))
+        file = CorpusFile(path, options.encoding, TextColumns(sides, options.columns), self.copies.get(path))
         return ParallelText(path if self.has_source else "", path, options.encoding, (), (), tag_side, languages, file)
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.lines import read_lines, split_tokens
+from sockeye_like.data.lines import split_tokens
+from sockeye_like.data.tables.formats import read_plain_lines
 
 #: The symbols for padding, an unknown word, the start and the end. A vocabulary that we build begins with them.
 RESERVED = ("<pad>", "<unk>", "<s>", "</s>")
@@ -101,7 +102,7 @@ class Vocabulary:
 
 
 def count_tokens(path: str, encoding: str) -> collections.Counter[str]:
-    return collections.Counter(token for line in read_lines(path, encoding) for token in split_tokens(line))
+    return collections.Counter(token for line in read_plain_lines(path, encoding) for token in split_tokens(line))
 
 
 def read_tokens(path: Path) -> list[str]:

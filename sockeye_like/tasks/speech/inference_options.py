@@ -145,7 +145,8 @@ class TranscribeSettings(CommandSettings):
         if given > 1 or not (given or self.streaming):
             yield "Give either audio files, or a manifest with --input, or --streaming alone for standard input."
         for path in self.audio:
-            if os.path.isfile(os.path.join(path, "wav.scp")) or path.lower().endswith((".tsv", ".csv", ".jsonl")):
+            is_table = path.lower().endswith((".tsv", ".csv", ".xlsx", ".jsonl"))
+            if is_table or os.path.isfile(os.path.join(path, "wav.scp")):
                 yield f"{path} is no audio file. A manifest or a Kaldi folder goes after --input; else name the files."
         if given and self.sample_rate:
             yield "--sample-rate is for raw samples on standard input. A file tells its own."

@@ -12,7 +12,8 @@ from typing import Any
 
 from sockeye_like.core.errors import LinesFailed
 from sockeye_like.core.results import Translation
-from sockeye_like.data.lines import is_blank, read_lines, split_tokens
+from sockeye_like.data.lines import is_blank, split_tokens
+from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.models.protocol import TextShape
 from sockeye_like.tasks.translation.inference_options import TranslateSettings
@@ -154,7 +155,7 @@ def chunk_size(settings: TranslateSettings, is_shared: bool) -> int:
 def input_rows(settings: TranslateSettings) -> Iterator[Row]:
     if settings.input and settings.input_factors:
         return ParallelText(settings.input, "", settings.encoding, settings.input_factors).rows()
-    return ((line,) for line in read_lines(settings.input, settings.encoding))
+    return ((line,) for line in read_plain_lines(settings.input, settings.encoding))
 
 
 class LineTranslator:

@@ -79,8 +79,8 @@ def test_a_rows_channel_wins_over_the_flag(tmp_path, name, files):
     [
         ("", {}, "has audio files but no transcripts"),
         ("", {"train/metadata.csv": "", "test/metadata.csv": ""}, "holds several corpora"),
-        ("", {"metadata.csv": "file_name,label\na,b"}, "no column text or .* It has file_name, label"),
-        ("m.csv", {"m.csv": "wav,words\na,b"}, "It has wav, words"),
+        ("", {"metadata.csv": "file_name,label\na,b"}, "columns 'file_name', 'label', but no column text"),
+        ("m.csv", {"m.csv": "wav,words\na,b"}, "columns 'wav', 'words', but no column text"),
         ("c.json", {"c.json": lines({"tracks": [], "type": "MixedCut"})}, "line 1: this cut is mixed"),
         ("c.json", {"c.json": lines(cut(1, "a"), cut(2, "a", start="x"))}, "line 2: this is not one of lhotse's"),
         ("c.json", {"c.json": lines(cut("\0", "a"))}, "its source names no file"),

@@ -46,9 +46,63 @@ def test_a_named_pipe_is_opened_once(tmp_path):
 
 def test_a_spreadsheets_unicode_text(text_file):
     path = text_file("audio\ttext\r\na.wav\tпривет\r\n".encode("utf-16"), "a.txt")
-    assert read(path, "utf-16")[0].text == "привет"
-    with pytest.raises(UserError, match="--encoding"):
-        read(path)
+    assert read(path)[0].text == "привет"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "text"),
+    [
+        ("a.tsv", 'audio\ttext\na.wav\t"Stop!"\n', '"Stop!"'),
+        ("a.csv", "sep=|\naudio|text\na.wav|yes, no\n", "yes, no"),
+        ("a.tsv", 'audio\ttext\na.wav\t"one\ntwo"\n', "one two"),
+        ("a.csv", f"audio,text\na.wav,{'a' * 200_000}\n", "a" * 200_000),
+        ("list", "Recordings of May\n\nFile name;Transcript\na.wav;yes\n", "yes"),
+        ("a.jsonl", '{"audio": {"path": "a.wav"}, "text": "yes", "speaker": {"text": "no"}}', "yes"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_manifest_takes_what_a_corpus_takes(text_file, name, content, text):
+    assert [(one.id, one.text) for one in read(text_file(content, name))] == [("a.wav", text)]
+
+
+@pytest.mark.parametrize(
+    ("names", "times"),
+    [
+        ("start_time,end_time", "61.5,63"),
+        ("start,stop", "61.5,63"),
+        ("Begin Time (s),End Time (s)", "61.5,63"),
+        ("endTime,startTime", "63,61.5"),
+        ("start_ms,duration_ms", "61500,1500"),
+        ("onset,offset", "61.5,63"),
+        ("from,to", '1:01.5,"00:01:03,000"'),
+        ("Anfang,Dauer", "61.5,1.5"),
+        ("start,end,start_frame", "61.5,63,7"),
+    ],
+)
+def test_the_times_of_a_segment_under_other_names(text_file, names, times):
+    (recording,) = read(text_file(f"audio,text,{names}\na.wav,yes,{times}\n", "a.csv"))
+    assert (recording.start, recording.end) == (61.5, 63)
+
+
+@pytest.mark.parametrize(
+    ("names", "culprit"),
+    [
+        ("start_frame,end_frame", "start_frame"),
+        ("start,end_sample", "end_sample"),
+        ("start,length", "length"),
+        ("t0,t1", "t0"),
+        ("speaker,timestamp", "timestamp"),
+    ],
+)
+def test_times_that_are_not_understood_are_refused(text_file, names, culprit):
+    with pytest.raises(UserError, match=f"'{culprit}' looks like a segment's time"):
+        read(text_file(f"audio,text,{names}\na.wav,yes,100,200\n", "a.csv"))
+
+
+def test_other_columns_are_told(text_file, caplog):
+    (recording,) = read(text_file("audio,text,timestamp,clean_text\na.wav,Yes,2024-01-31 10:00,yes\n", "a.csv"))
+    assert (recording.text, recording.end) == ("Yes", None)
+    assert [entry.levelname for entry in caplog.records if "not 'clean_text'" in entry.message] == ["WARNING"]
 
 
 def test_common_voice_with_a_quote_that_never_closes(tmp_path, text_file):
@@ -61,21 +115,23 @@ def test_common_voice_with_a_quote_that_never_closes(tmp_path, text_file):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.tsv", "audio\ttext\na\tb\nc\td\te\n", "line 3: 3 columns, but the first line names 2"),
+        ("a.tsv", "audio\ttext\na\tb\nc\td\te\n", "line 3: 3 columns, but the file has 2"),
         ("a.tsv", "audio\ttext\na\n", "line 2: 1 columns"),
         ("a.tsv", "a.wav\tyes\n", "first line must name the columns"),
         ("a.tsv", "audio\twords\na\tb\n", "no column text or sentence"),
-        ("a.tsv", "audio\ttext\ttext\n", "stands twice"),
+        ("a.tsv", "audio\ttext\ttext\na\tb\tc\n", "stands twice"),
         ("a.tsv", "audio\ttext\ra\tb\r", "CR alone"),
         ("a.csv", "audio,text\ra,b\r", "CR alone"),
-        ("a.csv", 'audio,text\na,b\nc,"open\nd,e\n', "line 3: not CSV"),
+        ("a.csv", 'audio,text\na,b\nc,"open\nd,e\n', "line 3: unexpected end"),
         ("a.csv", "audio,text\n,b\n", "line 2: audio names no file"),
-        ("a.csv", "audio,text,start\na,b,0:01\n", "line 2: start takes seconds"),
+        ("a.csv", "audio,text,start\na,b,soon\n", "line 2: start takes seconds"),
         ("a.csv", "audio,text,start,end\na,b,2,1\n", "before its start"),
-        ("a.json", '[{"audio": "a"}]', "line 1: each line must be one JSON object"),
-        ("a.jsonl", '{"audio": "a", "text": ["b"]}', "line 1: each line"),
-        ("a.jsonl", "[" * 100_000, "line 1: each line"),
-        ("a.xlsx", "", "ends in .tsv, .csv or .jsonl"),
+        ("a.json", '[{"audio": "a"}]', "line 1: not a JSON object"),
+        ("a.jsonl", '{"audio": "a", "text": ["b"]}', 'line 1: "text" is not text'),
+        ("a.jsonl", "[" * 100_000, "line 1: not valid JSON"),
+        ("a.wav", "", "is no manifest. Audio files are given without --input"),
+        ("a.po", 'msgid "a"\nmsgstr "b"', "is no list of recordings"),
+        ("a.csv", 'audio,text,start_ms\na,b,"1,500"\n', "line 2: start_ms takes milliseconds"),
     ],
     ids=lambda value: value[:20],
 )

@@ -5,17 +5,13 @@ import os
 from collections.abc import Iterator, Sequence
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.corpora.table import read_table
+from sockeye_like.data.audio.corpora.table import read_recordings
 from sockeye_like.data.audio.recording import Recording
 from sockeye_like.data.lines import read_entry_lines, read_lines, split_tokens
+from sockeye_like.runtime.file_kinds import MEDIA_ENDINGS
 
 logger = logging.getLogger(__name__)
 
-_MEDIA = tuple(
-    f".{ending}"
-    for ending in "wav flac mp3 ogg oga opus m4a m4b aac wma amr awb 3gp 3ga aif aiff aifc au caf sph w64 mp2 mka ac3 "
-    "ape wv spx weba webm mp4 m4v mov mkv avi wmv flv mpg mpeg mts m2ts ogv".split()
-)
 _METADATA = ("metadata.csv", "metadata.jsonl")
 TRANSCRIPT_ENDINGS = (".txt", ".lab", ".normalized.txt", ".TXT")
 _LIBRISPEECH = ".trans.txt"
@@ -28,10 +24,10 @@ def read_folder(folder: str, encoding: str, needs_text: bool) -> Iterator[Record
         if len(tables) > 1:
             raise UserError(f"{folder} holds several corpora: {', '.join(tables[:3])}. Name those that you mean.")
         place = os.path.join(os.path.dirname(tables[0]), "")
-        if outside := [path for path in files if path.lower().endswith(_MEDIA) and not path.startswith(place)]:
+        if outside := [path for path in files if path.lower().endswith(MEDIA_ENDINGS) and not path.startswith(place)]:
             message = "%s: only what %s lists is used. Recordings outside its folder: %d, such as %s."
             logger.warning(message, folder, tables[0], len(outside), outside[0])
-        return read_table(tables[0], encoding, needs_text)
+        return read_recordings(tables[0], encoding, needs_text)
     audio = media_files(folder, files)
     if lists := [path for path in files if path.endswith(_LIBRISPEECH)]:
         return _librispeech(lists, audio, encoding)
@@ -48,9 +44,9 @@ def read_folder(folder: str, encoding: str, needs_text: bool) -> Iterator[Record
 def media_files(folder: str, files: Sequence[str] | None = None) -> list[str]:
     """Those in it and below it, by name."""
     files = _files_in(folder) if files is None else files
-    if not (audio := [path for path in files if path.lower().endswith(_MEDIA)]):
+    if not (audio := [path for path in files if path.lower().endswith(MEDIA_ENDINGS)]):
         raise UserError(f"{folder} holds no audio or video files, and no wav.scp or metadata.csv that lists any.")
-    if others := [path for path in files if not path.lower().endswith((*_MEDIA, *TRANSCRIPT_ENDINGS))]:
+    if others := [path for path in files if not path.lower().endswith((*MEDIA_ENDINGS, *TRANSCRIPT_ENDINGS))]:
         logger.info("%s: files of other types are left out: %d, such as %s.", folder, len(others), others[0])
     return audio
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.corpora.rows import JSON_LINES, ending_of
 from sockeye_like.data.audio.recording import Recording, located
 from sockeye_like.data.lines import is_blank, read_entry_lines, split_tokens
+from sockeye_like.data.tables.formats import JSON_LINES, format_by_ending
 
 
 def has_cuts(path: str, encoding: str) -> bool:
     """A pipe can be read only once, so it is taken for a table."""
-    if ending_of(path) not in JSON_LINES or not os.path.isfile(path):
+    if format_by_ending(path) is not JSON_LINES or not os.path.isfile(path):
         return False
     try:
         first = json.loads(next((line for line in read_entry_lines(path, encoding) if not is_blank(line)), ""))

@@ -43,4 +43,4 @@ def _recordings(path: str, encoding: str, needs_text: bool, prefers_features: bo
         return folders.read_folder(path, encoding, needs_text)
     if lhotse.has_cuts(path, encoding):
         return lhotse.read_cuts(path, encoding)
-    return table.read_table(path, encoding, needs_text)
+    return table.read_recordings(path, encoding, needs_text)

@@ -1,0 +1,64 @@
+"""gettext's PO catalogs."""
+
+import gettext
+import re
+
+import polib
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.lines import is_blank, read_entry_lines
+from sockeye_like.data.tables.columns import text_columns
+from sockeye_like.data.tables.table import Rows, Table
+
+_CHARSET = rb"Content-Type:[^\n]*?charset=([\w.:-]+)"
+#: Most languages with several plurals have their general one here. Arabic's form for 2 has no number in it.
+_MANY = 5
+
+
+def read_po(table: Table) -> Rows:
+    """A plural entry gives two pairs. A context only tells entries apart, and is no part of the text."""
+    catalog, columns = _parsed(table), text_columns(table)
+    source, target = (catalog.metadata.get(key, "").partition("@")[0] for key in ("X-Source-Language", "Language"))
+    if not (places := columns.choose_sides(table, source, target)):
+        raise UserError(
+            f"{table.path} translates {f'{source} ' if source else ''}into {target or 'an unnamed language'}, but "
+            f"{' and '.join(filter(None, columns.languages))} are wanted."
+        )
+    singular, plural = _plural_forms(table, catalog.metadata.get("Plural-Forms", ""))
+    for entry in catalog:
+        line, pairs = entry.linenum or 1, [(entry.msgid, entry.msgstr)]
+        if entry.msgid_plural:
+            # A language with one form for all numbers translates the plural.
+            originals = {singular: entry.msgid, plural: entry.msgid_plural}
+            pairs = [(text, entry.msgstr_plural.get(form, "")) for form, text in originals.items()]
+        for pair in pairs:
+            if entry.obsolete or entry.fuzzy or is_blank(pair[1]):
+                table.leave_out(line, "obsolete" if entry.obsolete else "fuzzy" if entry.fuzzy else "untranslated")
+            else:
+                yield line, [pair[place] for place in places]
+        for _ in range(len(pairs), len(entry.msgstr_plural)):
+            table.leave_out(line, "a further plural form")
+
+
+def _parsed(table: Table) -> polib.POFile:
+    # polib also ends a line at characters such as U+2028, and loses the last entry if a comment follows it.
+    lines = read_entry_lines(table.path, table.declared_encoding(_CHARSET), table.copy)
+    text = "\n".join([*(" ".join(line.splitlines()) for line in lines), 'msgid "end"', 'msgstr ""'])
+    try:
+        catalog = polib.pofile(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"{table.path} is not valid PO. {error}.") from error
+    catalog.pop()
+    return catalog
+
+
+def _plural_forms(table: Table, header: str) -> tuple[int, int]:
+    """Which of an entry's translations are for one thing, and for many."""
+    rule = re.search(r"plural\s*=([^;]+)", header)
+    if not rule or rule[1] == "EXPRESSION":
+        return 0, 1
+    try:
+        form = gettext.c2py(rule[1])
+        return form(1), form(_MANY)
+    except (ValueError, ArithmeticError) as error:
+        raise UserError(f"{table.path}: its header's Plural-Forms cannot be read ({error}).") from error

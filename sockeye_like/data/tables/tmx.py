@@ -1,0 +1,32 @@
+"""TMX translation memories."""
+
+import itertools
+from collections.abc import Iterator
+
+from sockeye_like.data.tables.inline_codes import texts_of
+from sockeye_like.data.tables.languages import ENTRIES_SAMPLED, choose_languages, language_of
+from sockeye_like.data.tables.table import Rows, Table
+from sockeye_like.data.tables.xml_stream import Element, read_units
+
+
+def read_tmx(table: Table) -> Rows:
+    """A unit that lacks a language has a blank side."""
+    source = ""
+
+    def read_segments() -> Iterator[tuple[int, dict[str, Element]]]:
+        nonlocal source
+        for unit, _ in read_units(table, ["tmx"], ["header", "tu"]):
+            if unit.name == "header":
+                source = unit.get("srclang")
+                continue
+            segments: dict[str, Element] = {}
+            for variant in unit.children("tuv"):
+                for segment in variant.children("seg"):
+                    segments.setdefault(language_of(table, variant), segment)
+            yield unit.line, segments
+
+    units = read_segments()
+    if first := list(itertools.islice(units, ENTRIES_SAMPLED)):
+        languages = choose_languages(table, [segments for _, segments in first], source)
+        for line, segments in itertools.chain(first, units):
+            yield line, texts_of([language.pick(segments) for language in languages])
