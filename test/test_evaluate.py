@@ -108,6 +108,16 @@ def test_the_report_marks_differences_and_keeps_text_as_text(command, files, tex
     assert "is also an input" in command(f"evaluate {flags} --report {files['worse']}").err
 
 
+def test_a_line_too_long_to_align_is_refused_before_any_metric_is_computed(command, text_file, monkeypatch):
+    monkeypatch.setattr("sockeye_like.metrics.comparison._MOST_CHARACTERS", 20)
+    short, long = text_file(f"a\n{'b' * 20}\n", "short"), text_file(f"a\n{'b' * 21}\n", "long")
+    assert command(f"evaluate -r {short} -i {short} --metrics cer").status == 0
+    assert command(f"evaluate -r {short} -i {long}").status == 0
+    monkeypatch.delattr("sockeye_like.metrics.scores.CorpusMetric.counts")
+    result = command(f"evaluate -r {short} -i {long} --metrics bleu cer")
+    assert result.status == 2 and f"{long}, line 2 has 21 characters, and the limit for cer is 20" in result.err
+
+
 def test_checkpoints_of_a_chinese_target_are_ranked(tmp_path, text_file):
     for name in ("train", "val"):
         text_file("I like dogs.\nIt rains today.\n", f"{name}.src")

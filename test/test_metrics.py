@@ -1,10 +1,12 @@
 import itertools
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
 import sacrebleu
 
+from sockeye_like.metrics import ter
 from sockeye_like.metrics.scores import confidence_interval, corpus_metrics, length_ratio, paired_p_value
 
 OVERLAPS = corpus_metrics("13a")
@@ -29,6 +31,50 @@ def test_against_sacrebleu_with_two_references(name):
     expected = getattr(sacrebleu, f"corpus_{name}")(hypotheses, references).score
     assert OVERLAPS[name].score(OVERLAPS[name].counts(hypotheses, references).sum(0)) == pytest.approx(expected)
     assert "nrefs:2" in str(OVERLAPS[name].signature())
+
+
+def edited(seed, length, vocabulary, edits):
+    """An output with moved, lost and added blocks, and its reference."""
+    generator, words = random.Random(seed), list(map(str, range(vocabulary)))
+    output = list(reference := generator.choices(words, k=length))
+    for _ in range(edits):
+        start, size = generator.randrange(len(output) + 1), generator.randint(1, 12)
+        block, output[start : start + size] = output[start : start + size], []
+        place = generator.randrange(len(output) + 1)
+        output[place:place] = generator.choice([block, block, [], generator.choices(words, k=3)])
+    return " ".join(output), " ".join(reference)
+
+
+def test_ter_has_sacrebleus_counts_also_where_its_search_is_cut_short():
+    pairs = [edited(seed, 3 + seed % 20, (3, 8, 100)[seed % 3], 2) for seed in range(60)]
+    pairs += [edited(seed, 70, 500, 2) for seed in range(3)]
+    words = [f"w{number}" for number in range(130)]
+    line = " ".join(words)
+    # Matches outside the band, a band that is widened, too many shifts to try, and empty lines
+    pairs += [(" ".join(words[:6] + words[70:90]), " ".join(words[30:70] + words[:6])), ("w9 w120", line)]
+    pairs += [(" ".join(words[14:28] + words[:14]), " ".join(words[:28])), (line, "w9 w120")]
+    pairs += [("a " * 12 + "b " * 12, "b " * 12 + "a " * 12), ("", line), (line, ""), ("", "")]
+    for output, reference in pairs:
+        expected = sacrebleu.sentence_ter(output, [reference])
+        assert OVERLAPS["ter"].counts([output], [[reference]]).tolist() == [[expected.num_edits, expected.ref_length]]
+
+
+def test_ters_work_and_memory_grow_no_faster_than_the_line(monkeypatch):
+    next_row, cells, peaks = ter._Matrix._next_row, [], []
+
+    def counted(*arguments):
+        cells[-1] += len(row := next_row(*arguments))
+        return row
+
+    monkeypatch.setattr(ter._Matrix, "_next_row", counted)
+    for length in (100, 1000):
+        words = [f"w{number}" for number in range(length)]
+        cells.append(0)
+        tracemalloc.start()
+        assert ter.count_edits([*words[3:8], *words[:3], *words[8:]], words) == 1
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert cells[1] < 12 * cells[0] and peaks[1] < 15 * peaks[0]
 
 
 def test_error_rates():

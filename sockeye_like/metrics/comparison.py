@@ -15,6 +15,9 @@ from sockeye_like.metrics.word_errors import WordErrors, normalized
 
 logger = logging.getLogger(__name__)
 
+#: These align a whole line exactly, which takes time by the square of its length: seconds at the limit.
+_QUADRATIC_METRICS, _MOST_CHARACTERS = ("rougel", "wer", "cer"), 250_000
+
 
 class Comparison:
     def __init__(self, settings: EvaluateSettings) -> None:
@@ -34,6 +37,8 @@ class Comparison:
         known = corpus_metrics(self.tokenizer, settings.offset)
         self._columns = ("wer", "cer") if any(listed.values()) and not settings.given("metrics") else settings.metrics
         self.metrics = {name: known[name] for name in self._columns}
+        if quadratic := [name for name in self.metrics if name in _QUADRATIC_METRICS]:
+            _check_lengths([*self.reference_names, *self.names], files, quadratic)
         #: For each system and metric, the numbers of each line
         self.counts = [
             {name: metric.counts(system, self.references) for name, metric in self.metrics.items()}
@@ -99,6 +104,16 @@ class Comparison:
 def _transcripts(path: str, encoding: str) -> list[str]:
     """Those of a speech manifest, or none if this is plain text."""
     return [one.text for one in read_manifest(path, encoding, needs_text=True)] if is_manifest(path, encoding) else []
+
+
+def _check_lengths(names: Sequence[str], files: Sequence[Sequence[str]], metrics: Sequence[str]) -> None:
+    for name, lines in zip(names, files, strict=True):
+        for number, line in enumerate(lines, 1):
+            if len(line) > _MOST_CHARACTERS:
+                raise UserError(
+                    f"{name}, line {number} has {len(line):,} characters, and the limit for {' and '.join(metrics)} "
+                    f"is {_MOST_CHARACTERS:,}. Split the line, or choose other --metrics."
+                )
 
 
 def _columns(systems: Sequence[Sequence[float]]) -> str:

@@ -1,11 +1,11 @@
 """One self-contained page that shows how systems score, and where they differ."""
 
-import difflib
 import html
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+from rapidfuzz.distance import LCSseq
 
 from sockeye_like.core.errors import shown_as_text
 from sockeye_like.data.text.scripts import UNIT
@@ -13,7 +13,7 @@ from sockeye_like.metrics.comparison import Comparison
 from sockeye_like.metrics.scores import composed, confidence_interval, corpus_metrics, word_count
 
 _LINES_SHOWN, _LENGTH_GROUPS, _ERRORS_SHOWN = 10, 5, 15
-#: Comparing takes time by the square of the length.
+#: Shown of a line
 _MOST_CHARACTERS = 3000
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -148,7 +148,7 @@ def _marked(reference: str, output: str) -> list[str]:
     texts = [composed(_shortened(text)) for text in (reference, output)]
     units = [list(UNIT.finditer(text)) for text in texts]
     wanted, found = ([unit[0] for unit in own] for own in units)
-    changes = difflib.SequenceMatcher(None, wanted, found, autojunk=False).get_opcodes()
+    changes = LCSseq.opcodes(wanted, found).as_list()
     results = []
     for side, (text, own, tag) in enumerate(zip(texts, units, ("del", "ins"), strict=True)):
         parts, done = [], 0

@@ -17,6 +17,7 @@ import sacrebleu
 from numpy.typing import NDArray
 from rapidfuzz.distance import LCSseq
 
+from sockeye_like.metrics.ter import TER
 from sockeye_like.metrics.tokenization import word_splitter
 
 Lines = Sequence[str]
@@ -51,7 +52,7 @@ def corpus_metrics(tokenize: str, bleu_floor: float | None = None) -> dict[str, 
     return {
         "bleu": _from_sacrebleu(sacrebleu.BLEU(tokenize=tokenize, force=True, **({} if bleu_floor is None else floor))),
         "chrf": _from_sacrebleu(sacrebleu.CHRF()),
-        "ter": _from_sacrebleu(sacrebleu.TER(), split),
+        "ter": _from_sacrebleu(TER(), split),
         "rouge1": CorpusMetric(partial(_best_f_score, partial(_common_ngrams, 1)), _percentage, split=split),
         "rouge2": CorpusMetric(partial(_best_f_score, partial(_common_ngrams, 2)), _percentage, split=split),
         "rougel": CorpusMetric(partial(_best_f_score, _common_subsequence), _percentage, split=split),

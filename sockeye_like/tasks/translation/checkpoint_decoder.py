@@ -23,7 +23,7 @@ from sockeye_like.tasks.translation.torch_engine import TorchEngine
 from sockeye_like.tasks.translation.translator import Translator
 
 _SEARCH = SearchOptions(batch_size=32)
-#: TER's cost for a word grows with about the cube of its sentence's length, and above this it exceeds decoding's.
+#: The longer a sentence, the more shifts TER tries for each word, and a poor output may then cost more than decoding.
 _MOST_WORDS_FOR_TER = 20
 
 
