@@ -14,6 +14,7 @@ from pathlib import Path
 from sockeye_like.core.errors import UserError
 
 CHECKSUMS_NAME = "checksums.sha256"
+_BLOCK_BYTES = 2**18
 
 
 def checksums_file(files: Mapping[str, bytes]) -> bytes:
@@ -42,7 +43,7 @@ def check_model_files(folder: Path) -> None:
         if not os.path.isfile(path := folder / name):
             raise UserError(f"{path} is missing. Copy it again, or delete its line in {folder / CHECKSUMS_NAME}.")
         # Git on Windows changes the line ends of text, which does it no harm.
-        if checksum != _checksum_of_file(path) and checksum != checksum_of(_read(path).replace(b"\r\n", b"\n")):
+        if checksum != _checksum_of_file(path) and checksum != _checksum_with_unix_line_ends(path):
             raise UserError(
                 f"{path} is damaged or was edited: it does not match its checksum. Copy it again, or if you edited "
                 f"it on purpose, delete its line in {folder / CHECKSUMS_NAME}."
@@ -56,6 +57,18 @@ def checksum_of(content: bytes) -> str:
 def _checksum_of_file(path: Path) -> str:
     with _opened(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _checksum_with_unix_line_ends(path: Path) -> str:
+    digest, held = hashlib.sha256(), b""
+    with _opened(path) as file:
+        while block := file.read(_BLOCK_BYTES):
+            block = held + block
+            # Its line feed may be in the next block.
+            held = b"\r" if block.endswith(b"\r") else b""
+            digest.update(block.removesuffix(held).replace(b"\r\n", b"\n"))
+    digest.update(held)
+    return digest.hexdigest()
 
 
 def _read(path: Path) -> bytes:
