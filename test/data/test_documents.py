@@ -66,6 +66,10 @@ CODES = {
         "un<g1>safe</g1> doors",
         "un<g1>sichere</g1> Türen",
     ],
+    ('a<bpt i="1">&lt;li&gt;</bpt>list<ept i="1">&lt;/li&gt;</ept>ends', "<ut>{\\b </ut>Liste<ut>}</ut>"): [
+        "a list ends",
+        "Liste",
+    ],
     (f"Only {BOLD.format(1, 'here')}", "Nur hier"): ["Only here", "Nur hier"],
     (BOLD.format(1, "All of it."), BOLD.format(1, "Alles.")): ["All of it.", "Alles."],
     ("one<ph>&lt;br/&gt;</ph>two<ph>&amp;amp;</ph>three", 'eins<ph type="lb"/>zwei'): ["one two&three", "eins zwei"],

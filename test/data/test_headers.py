@@ -55,11 +55,11 @@ def test_a_header_that_is_not_clear_is_refused_with_its_columns(header, text_fil
 
 
 def test_unknown_labels_above_sentences_need_a_word_from_the_user(text_file):
-    path = text_file(f"before,after\n{BODY}", "a.csv")
+    path = text_file(f"Title,\nbefore,after\n{BODY}", "a.csv")
     with pytest.raises(UserError, match="begins with 'before', 'after', which looks like a header"):
         read(path)
     assert read(path, columns=["before", "after"]) == SENTENCES
-    assert read(path, columns=["1", "2"]) == [["before", "after"], *SENTENCES]
+    assert read(path, columns=["1", "2"]) == [["Title", ""], ["before", "after"], *SENTENCES]
 
 
 @pytest.mark.parametrize(
@@ -67,6 +67,7 @@ def test_unknown_labels_above_sentences_need_a_word_from_the_user(text_file):
     [
         "Hello,Hallo",
         "No,Nein",
+        "No input,Keine Eingabe",
         "English,Englisch",
         "Source,Quelle",
         "Question,Frage",
@@ -82,6 +83,10 @@ def test_unknown_labels_above_sentences_need_a_word_from_the_user(text_file):
 def test_a_file_without_a_header_keeps_its_first_row(first, text_file):
     rest = [["it", "es"], ["Yes", "Ja"], *SENTENCES]
     assert read(text_file(f"{first}\nit,es\nYes,Ja\n{BODY}", "a.csv")) == [first.split(","), *rest]
+
+
+def test_languages_below_details_are_a_header_without_being_asked_for(text_file):
+    assert read(text_file("By,Ann\nEnglish,German\ndog,Hund\n", "a.csv"), (None, None)) == [["dog", "Hund"]]
 
 
 def test_the_headers_of_joined_files_are_followed_and_counted(text_file, caplog):

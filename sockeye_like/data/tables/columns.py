@@ -36,10 +36,16 @@ class TextColumns:
             return Header.LIKELY
         headings = self._headings(names)
         understood = {heading for heading in headings if heading.fit <= Fit.KNOWN}
-        languages = {heading.language for heading in headings} - {""}
+        languages = {plain_code(heading.language) for heading in headings} - {""}
         # Cells that mean the same, as in "Text,Text" or "English,Englisch", are a pair.
         if len(understood) >= count:
-            is_clear = count == 2 and self._by_meaning(names, Fit.KNOWN, needs_names=True)
+            # Codes such as "it,es" may be a pair of words, unless they are the wanted ones.
+            spelled_out = {
+                plain_code(heading.language)
+                for name, heading in zip(names, headings, strict=True)
+                if len(name) > 3 and heading.language and heading in understood
+            }
+            is_clear = count == 2 and (len(spelled_out) > 1 or self._by_meaning(names, Fit.KNOWN, needs_names=True))
             return Header.CERTAIN if is_clear else Header.LIKELY
         wanted = {place for code in self.languages if code for place in self._named(code, names)}
         if len({names[place].casefold() for place in wanted}) >= count and len(languages) != 1:
@@ -53,6 +59,7 @@ class TextColumns:
             heading
             for place, heading in enumerate(headings)
             if heading in understood
+            and not heading.is_metadata
             and (len(names[place]) > 3 if place in wanted else heading.role == "source" and len(heading.words) > 1)
         ]
         has_unknown = any(heading.fit is Fit.NONE for heading in headings)
@@ -79,12 +86,13 @@ class TextColumns:
             raise UserError(f"{table.name} has only one column. {_ONE_COLUMN if table.unit == 'line' else ''}".strip())
         if len(places) > len(self.languages):
             raise UserError(f"{table.name} has {len(places)} columns, beginning with {quoted(rows[0])}. {self.remedy}")
-        labels = [all(_is_label(cells[place]) for place in places) for cells in rows if len(cells) > places[-1]]
+        whole = [cells for cells in rows if sum(not is_blank(cell) for cell in cells[:width]) == len(places)]
+        labels = [all(_is_label(cells[place]) for place in places) for cells in whole]
         stands_out = len(labels) > _LEAST_SENTENCES and labels[0] and sum(labels[1:]) <= _MOST_LABELS * len(labels)
         if stands_out and self.has_sentences:
             numbers = " ".join(str(place + 1) for place in places)
             raise UserError(
-                f"{table.name} begins with {quoted(rows[0])}, which looks like a header above its sentences. If it is "
+                f"{table.name} begins with {quoted(whole[0])}, which looks like a header above its sentences. If it is "
                 f"one, name its columns with --columns. If it is text, give --columns {numbers}."
             )
         return places
@@ -144,7 +152,8 @@ class TextColumns:
         if len(texts) > len(self.languages):
             texts = [place for place in texts if not headings[place].is_metadata]
         # "id" and "No." may only number the rows, so another column of Indonesian or Norwegian comes first.
-        certain = [name if place in texts and words_of(name) != ["no"] else "" for place, name in enumerate(names)]
+        eligible = {place for place in texts if words_of(names[place]) != ["no"]}
+        certain = [name if place in eligible else "" for place, name in enumerate(names)]
         numbering = [name if words_of(name) in (["id"], ["no"]) else "" for name in names]
         by_language = [self._named(code, certain, fit) if code else [] for code in self.languages]
         choices = []
@@ -155,10 +164,12 @@ class TextColumns:
                 places = places or ([] if self._named(code, certain, Fit.PARTLY) else self._named(code, numbering))
                 others = [place for place in others if may_be_same(headings[place].language.partition("-")[0], code)]
             fitting = [place for place in others if headings[place].fit <= fit]
+            if not code and any(by_language):
+                places = [place for place in fitting if headings[place].language]
             places = places or [place for place in fitting if headings[place].role == role]
             if not (places or needs_names):
                 if not code and any(by_language):
-                    places = [place for place in fitting if headings[place].language] or others
+                    places = others
                 elif role == "source" and len(texts) == 2:
                     places = [place for place in fitting if headings[place].role == "text"]
             choices.append(places)
@@ -170,7 +181,8 @@ class TextColumns:
         in_languages = [place for place in places if headings[place].language]
         if (in_languages and any(self.languages)) or not (is_ordered or len(self.languages) == 1):
             return []
-        places = in_languages if len(in_languages) == len(self.languages) else places
+        plainly = [place for place in in_languages if headings[place].fit <= Fit.KNOWN]
+        places = next((some for some in (plainly, in_languages) if len(some) == len(self.languages)), places)
         if len(places) == len(self.languages) == 2:
             source, target = (headings[place] for place in places)
             has_unknown = any(headings[place].fit is Fit.NONE and not names[place].isdecimal() for place in places)

@@ -76,6 +76,9 @@ def heading_of(name: str, languages: Sequence[str] = ()) -> Heading:
     # Outside of Hugging Face's translation objects, id is seldom Indonesian.
     if name == "translation.id":
         return Heading(Fit.PLAIN, "id")
+    # These begin sentences, though no and it are codes too.
+    if re.match("[Nn]o |[Ii]t |[LlDd]['’]", name):
+        return Heading()
     language = _language("-".join(rest), languages) or (_language(name, languages) if rest else "")
     if language:
         is_plain = set(spelled) <= {*rest, *_PLAIN_SOURCES, *_PLAIN_TARGETS, *_PLAIN_FILLERS}
@@ -103,7 +106,7 @@ def _language(name: str, languages: Sequence[str]) -> str:
 
 def _mentioned_language(name: str, words: Sequence[str], languages: Sequence[str]) -> str:
     """Codes such as "it" and "no" are words too, so they count only as in title_it, Title (it) or Title IT."""
-    marked = words if " " not in name else re.findall(r"[(\[](\w+)|\b([A-Z]{2})\b(?<!^..$)", name)
+    marked = words if " " not in name else re.findall(r"[(\[](\w+)(?:-\w+)?[)\]]|\b([A-Z]{2})\b", name)
     codes = {"".join(code).casefold() for code in marked} if " " not in name or not name.isupper() else set()
     candidates = (word for word in words if len(word) > 3 or not word.isascii() or word in codes)
     return next(filter(None, (_language(word, languages) for word in candidates)), "")

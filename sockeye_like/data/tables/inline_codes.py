@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import functools
 import html
 import itertools
 import re
@@ -19,6 +20,7 @@ _BREAKS = {"lb", "pb", "br", "tab", "linebreak"}
 #: In Unicode, RTF, Word's XML and FrameMaker
 _SOFT_HYPHEN = re.compile(r"\xad|\\-|<(\w+:)?(softHyphen|discHy)\s*/?>|<:hy?>", re.IGNORECASE)
 _SPACE = re.compile(r"\s+|\\(tab|line|par|~) ?|<(\w+:)?(br|cr|tab)\b[^<>]*>")
+_RTF = re.compile(r"\{\\|\\(?![nt]$)|\}$")
 #: memoQ wraps the document's code in a tag of its own.
 _MEMOQ_VALUE = re.compile(r'</?mq:[\w-]+ (?:[\w-]+="[^"]*" )*?val="([^"]*)"')
 _MOST_CHARACTERS = 2000
@@ -49,6 +51,10 @@ _Part = str | _Code
 
 def texts_of(segments: Sequence[Element | None], natives: Mapping[str, str] | None = None) -> list[str]:
     """The text of each side, with the same spelling for the same code. `natives` has the codes stored elsewhere."""
+    contents = [segment.content if segment else [] for segment in segments]
+    # Most segments are one piece of text.
+    if all(len(content) == 1 and isinstance(content[0], str) for content in contents):
+        return [" ".join(str(content[0]).split()) for content in contents]
     sides = [list(_parts(segment, natives or {})) if segment else [] for segment in segments]
     if all(isinstance(part, str) for side in sides for part in side):
         return list(map(_joined, sides))
@@ -61,7 +67,9 @@ def texts_of(segments: Sequence[Element | None], natives: Mapping[str, str] | No
     numbers = (number for number in map(str, itertools.count(1)) if number not in taken)
     matched = {*partners, *partners.values()}
     for code in itertools.chain(*starts):
-        if code in partners and partners[code] is not code:
+        if _kind_of(code.native) is Kind.BLOCK:
+            code.text = " "
+        elif code in partners and partners[code] is not code:
             code.text = partners[code].text
         # Formatting on one side alone would teach a model to drop or invent tags.
         elif code in matched or code.type is _Type.PLACEHOLDER:
@@ -119,15 +127,14 @@ def _standalone(element: Element, native: str) -> _Part:
     # No sentence that a model is given runs across a block tag.
     if kind is Kind.BLOCK or _SPACE.fullmatch(native):
         return " "
-    if len(native) == 1 and not native.isdecimal():
+    # A brace alone ends a group of RTF.
+    if len(native) == 1 and not native.isdecimal() and native != "}":
         return native
-    is_formatting = kind in (Kind.OPENING, Kind.CLOSING) or native.startswith(("{\\", "\\")) or native == "}"
-    is_placeholder = not is_formatting or kind is Kind.SIGN
-    return _Code(
-        _Type.PLACEHOLDER if is_placeholder else _Type.EMPTY, element.get("id") or element.get("x"), "", native
-    )
+    is_formatting = kind in (Kind.OPENING, Kind.CLOSING) or _RTF.match(native)
+    return _Code(_Type.EMPTY if is_formatting else _Type.PLACEHOLDER, element.get("id") or element.get("x"), "", native)
 
 
+@functools.lru_cache(4096)
 def _kind_of(native: str) -> Kind | None:
     """None unless translate would protect it as one whole."""
     spans = find_spans(native)

@@ -13,7 +13,7 @@ from sockeye_like.data.tables.table import Table
 _MOST_DEPTH, _MOST_CHARACTERS = 100, 5 * MAX_LINE_CHARACTERS
 _DECLARATION = rb"""^\s*<\?xml[^>]*encoding\s*=\s*["']([\w.:-]+)"""
 #: Tools write control characters and halves of surrogate pairs, which XML forbids even as references.
-_SUSPECT = re.compile(r"[\x01-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|&#(?:x([0-9a-fA-F]{1,8})|([0-9]{1,8}));")
+_SUSPECT = re.compile(r"[&\x01-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff](?:(?<!&)|#(?:x([0-9a-fA-F]{1,8})|([0-9]{1,8}));)")
 #: What Word means by them: breaks, and a hyphen that does not break. The others stand for no text.
 _CONTROLS = {0x07: " ", 0x0B: " ", 0x0C: " ", 0x0E: " ", 0x1E: "-"}
 #: A character that Unicode reserves for a program's internal use
