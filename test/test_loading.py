@@ -75,3 +75,28 @@ def test_damaged_folders(trained, tmp_path):
     assert "is damaged" in refusal("config", lambda path: path.write_text("format: 1"))
     assert "is damaged" in refusal("config", lambda path: path.write_text("[" * 1000))
     assert "vocab.trg.0.json is missing" in refusal("vocab.trg.0.json", os.remove)
+
+
+def test_a_bug_is_not_taken_for_a_damaged_file(trained, tmp_path, monkeypatch):
+    def bug(*_, **__):
+        raise AttributeError("our own mistake")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "load", bug)
+        with pytest.raises(AttributeError, match="our own mistake"):
+            load(trained.folder)
+    monkeypatch.setattr("sockeye_like.tasks.translation.model_folder.ModelShape", bug)
+    with pytest.raises(AttributeError, match="our own mistake"):
+        load(trained.folder)
+    unchecked = shutil.copytree(trained.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("checksums.sha256"))
+    with pytest.raises(UserError, match=r"AttributeError: our own mistake \(test_loading.py, line.*has no checksum"):
+        load(unchecked)
+
+
+def test_lack_of_memory_is_not_taken_for_a_wrong_file(trained, monkeypatch):
+    def exhausted(*_):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    monkeypatch.setattr(torch.nn.Module, "load_state_dict", exhausted)
+    with pytest.raises(RuntimeError, match="can't allocate memory"):
+        load(trained.folder)

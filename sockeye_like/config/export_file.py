@@ -44,5 +44,7 @@ class Export:
             if content["kind"] not in PROGRAMS or not isinstance(content["languages"], dict):
                 raise ValueError(content)
             return cls(Path(name), **content)
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"{path} is damaged. Copy the export again.") from error

@@ -1,14 +1,16 @@
 """What the ``config`` files of all tasks' model folders have in common."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from sockeye_like.config.checksums import CHECKSUMS_NAME, check_model_files
+from sockeye_like.config.checksums import CHECKSUMS_NAME, check_model_files, listed_checksums
 from sockeye_like.config.export_file import CTRANSLATE2_WEIGHTS, PROGRAMS, Export
+from sockeye_like.config.resuming import arguments_as_text
 from sockeye_like.config.sockeye_file import in_our_terms, is_sockeyes
 from sockeye_like.core.errors import UserError
 
@@ -19,6 +21,7 @@ CONFIG_NAME = "config"
 PRETRAINED = "pretrained"
 #: The sizes of the data, as lines of text. Sockeye has other content under this name.
 DATA_INFO_NAME = "data.info"
+_OWN_WEIGHTS = "Build that model in Python, and call its load_state_dict with torch.load of params.best."
 
 
 def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
@@ -28,22 +31,47 @@ def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
 
 @contextlib.contextmanager
 def reading_config(folder: Path) -> Iterator[tuple[dict[str, Any], Path]]:
-    """Its content and its path. What goes wrong with the content is reported as damage.
+    """Its content and its path. The file is blamed for an error in the block only if no checksum vouches for it.
 
     Every use of a model folder begins here, so this is also where its other small files are checked.
     """
     path = folder / CONFIG_NAME
     if not path.is_file():
         raise UserError(f"{folder} {_what_it_is(folder)}")
-    try:
-        text = path.read_bytes()
-        content = in_our_terms(path) if is_sockeyes(text) else yaml.safe_load(text)
-        if content["format"] > FORMAT:
-            raise UserError(f"{path} has format {content['format']}, but this release reads up to {FORMAT}. Upgrade.")
-        check_model_files(folder)
+    content = _parsed(path)
+    if content["format"] > FORMAT:
+        raise UserError(f"{path} has format {content['format']}, but this release reads up to {FORMAT}. Upgrade.")
+    check_model_files(folder)
+    with contextlib.nullcontext() if CONFIG_NAME in listed_checksums(folder) else _unchecked(path):
         yield content, path
-    except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+
+
+def _parsed(path: Path) -> dict[str, Any]:
+    text = path.read_bytes()
+    try:
+        if is_sockeyes(text):
+            with _unchecked(path):
+                return in_our_terms(path)
+        content = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is damaged ({type(error).__name__}: {error}). Copy it again.") from error
+    if not (isinstance(content, dict) and isinstance(content.get("format"), int)):
+        raise UserError(f"{path} is damaged, or is not a model's: it states no format. Copy it again.")
+    return content
+
+
+@contextlib.contextmanager
+def _unchecked(path: Path) -> Iterator[None]:
+    """Content that was never checked raises what a bug raises, so the message has what a report of either needs."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"Using {path} failed with {type(error).__name__}: {error} ({Path(frame.filename).name}, line "
+            f"{frame.lineno}). The file has no checksum. If it is damaged or was edited, restore it. If it is as it "
+            "was written, the fault is this program's."
+        ) from error
 
 
 def _what_it_is(folder: Path) -> str:
@@ -53,8 +81,16 @@ def _what_it_is(folder: Path) -> str:
         return f"is an export for {PROGRAMS[export.kind]}, which can only decode. Give the model that it was made from."
     if (folder / CHECKSUMS_NAME).is_file():
         check_model_files(folder)
-    if export or any(folder.glob("params.*")):
+    # Of all who write an args.yaml, only Trainer has this setting and no task.
+    if "execution" in (arguments := arguments_as_text(folder)) and "task" not in arguments:
+        return f"was written by Trainer, and holds only the weights of a model of your own. {_OWN_WEIGHTS}"
+    if export or (arguments and any(folder.glob("params.*"))):
         return f"is a damaged model folder: its file '{CONFIG_NAME}' is missing. Copy it again."
+    if any(folder.glob("params.*")):
+        return (
+            f"has weights, but its file '{CONFIG_NAME}' is missing. If train wrote them, copy the whole model folder. "
+            f"Trainer writes no such file. {_OWN_WEIGHTS}"
+        )
     if (folder / CTRANSLATE2_WEIGHTS).is_file():
         return "is a CTranslate2 model of another program or of release 0.1. Export it again, or give its original."
     inner = sorted(path.parent.name for path in folder.glob(f"*/{CONFIG_NAME}") if any(path.parent.glob("params.*")))

@@ -66,6 +66,12 @@ def base_weights(model: nn.Module, options: LoraOptions) -> Weights:
     return weights
 
 
+def trained_beside_adapters(model: nn.Module, folder: Path) -> list[nn.Parameter]:
+    """Those parameters of a model, as yet without adapters, that the run in `folder` did not freeze."""
+    frozen = {name.replace(f"{_BASE}.", ".") for name in load_weights(folder / BASE_NAME)}
+    return [parameter for name, parameter in model.named_parameters() if name not in frozen]
+
+
 def load_whole_weights(path: Path) -> Weights:
     """Those of a model without adapters, whether or not it was trained with them."""
     weights = load_weights(path)
@@ -74,14 +80,17 @@ def load_whole_weights(path: Path) -> Weights:
     if not (base := path.with_name(BASE_NAME)).is_file():
         raise UserError(f"{path} holds LoRA adapters, which need the {BASE_NAME} of their run beside them.")
     weights = load_weights(base) | weights
-    try:
-        for layer in [name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)]:
-            up, down, scale = (weights.pop(layer + ending).float() for ending in (_UP, _DOWN, _SCALE))
-            change: Tensor = scale * up @ down
-            name = f"{layer}{_BASE}.weight"
-            weights[name] = weights[name] + (change.T if weights.pop(layer + _TRANSPOSED) else change)
-    except (KeyError, RuntimeError) as error:
-        raise UserError(f"{path} and {base} are from different runs. Copy both again.") from error
+    mismatch = UserError(f"{path} and {base} are from different runs. Copy both again.")
+    for layer in [name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)]:
+        name = f"{layer}{_BASE}.weight"
+        if not weights.keys() >= {name, layer + _UP, layer + _SCALE, layer + _TRANSPOSED}:
+            raise mismatch
+        up, down, scale = (weights.pop(layer + ending).float() for ending in (_UP, _DOWN, _SCALE))
+        change: Tensor = scale * up @ down
+        change = change.T if weights.pop(layer + _TRANSPOSED) else change
+        if change.shape != weights[name].shape:
+            raise mismatch
+        weights[name] = weights[name] + change
     return {name.replace(f"{_BASE}.", "."): tensor for name, tensor in weights.items()}
 
 

@@ -42,11 +42,15 @@ def check_fits(needed_bytes: int, what: str, remedy: str) -> None:
         )
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in _SIGNS)
+
+
 @contextlib.contextmanager
 def explaining_out_of_memory(message: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in _SIGNS):
+        if is_out_of_memory(error):
             raise RunFailed(message()) from error
         raise

@@ -1,6 +1,7 @@
 """Files of tensors in plain containers. They are zip archives, whose checksums torch writes but never tests."""
 
 import contextlib
+import errno
 import hashlib
 import pickle
 import zipfile
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from sockeye_like.runtime.files import replacing
+from sockeye_like.runtime.memory import is_out_of_memory
 
 #: How a file of torch before 1.6 begins. It has no checksums.
 _PICKLE_START = b"\x80"
@@ -35,29 +37,38 @@ def load_tensors(path: Path, device: str = "cpu") -> Any:
     """A file that holds objects raises UnpicklingError."""
     with path.open("rb") as file:
         is_archive = file.read(1) != _PICKLE_START or zipfile.is_zipfile(file)
-    if is_archive:
-        check_archive(path)
+    is_verified = is_archive and check_archive(path)
     try:
         return torch.load(path, map_location=device, weights_only=True)
-    except (pickle.UnpicklingError, MemoryError):
+    except pickle.UnpicklingError:
         raise
     except Exception as error:
-        # A machine that is short of memory must not take a sound state for a damaged one.
-        if "allocate memory" in str(error):
+        # Checksums leave out an archive's headers, for which torch's reader raises RuntimeError.
+        if _is_the_machines(error) or (is_verified and not isinstance(error, RuntimeError)):
             raise
-        raise Damaged(type(error).__name__) from error
+        raise Damaged(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}") from error
 
 
-def check_archive(path: Path) -> None:
+def _is_the_machines(error: Exception) -> bool:
+    """A lack of memory or a failing disk must not pass for damage. A damaged offset does give EINVAL."""
+    return is_out_of_memory(error) or (isinstance(error, OSError) and error.errno not in (None, errno.EINVAL))
+
+
+def check_archive(path: Path) -> bool:
+    """Returns whether it has checksums."""
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 # torch can be told to leave the checksums out, and they are then all 0.
-                member = archive.testzip() if any(one.CRC for one in archive.infolist()) else None
+                has_checksums = any(one.CRC for one in archive.infolist())
+                member = archive.testzip() if has_checksums else None
         except Exception as error:
+            if _is_the_machines(error):
+                raise
             raise Damaged("it is cut short, or its table of contents is broken") from error
     if member:
         raise Damaged(f"{member} fails its checksum")
+    return has_checksums
 
 
 def is_sound(path: Path) -> bool:

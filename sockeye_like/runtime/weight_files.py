@@ -13,6 +13,7 @@ from torch import Tensor
 from sockeye_like.core.errors import UserError
 from sockeye_like.runtime.best_link import BEST_NAME as BEST_NAME
 from sockeye_like.runtime.best_link import followed
+from sockeye_like.runtime.memory import is_out_of_memory
 from sockeye_like.runtime.tensor_files import Damaged, load_tensors
 
 AVERAGE_NAME = "params.average"
@@ -89,5 +90,7 @@ def belonging_to_the_config(path: Path) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         details = " ".join(str(error).split())[:400]
         raise UserError(f"{path} belongs to another model than the config beside it describes: {details}") from error

@@ -46,6 +46,8 @@ class LabelNgram:
         try:
             with np.load(folder / LABEL_NGRAM_NAME, allow_pickle=False) as arrays:
                 return cls(**arrays)
+        except PermissionError as error:
+            raise UserError(f"Cannot read {folder / LABEL_NGRAM_NAME}: {error.strerror}.") from error
         except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(f"{folder / LABEL_NGRAM_NAME} is missing or damaged. Copy it again.") from error
 

@@ -19,6 +19,7 @@ from transformers.initialization import no_init_weights
 from sockeye_like.config.pretrained import SPEECH_TYPES
 from sockeye_like.core.errors import UserError
 from sockeye_like.models.pretrained.hub import ModelFiles
+from sockeye_like.runtime.memory import is_out_of_memory
 from sockeye_like.runtime.meta_weights import on_meta_unless_needed
 
 #: By whether the model has an encoder
@@ -179,12 +180,15 @@ def loading(name: str) -> Iterator[None]:
     with quiet():
         try:
             yield
-        except (UserError, MemoryError):
+        except UserError:
             raise
         # Its parsers raise errors of every kind, among them the bare Exception.
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             cause = " ".join(str(error).split())[:300]
-            raise UserError(f"transformers cannot load {name}, which may be damaged or incomplete: {cause}") from error
+            guess = "" if isinstance(error, ImportError | PermissionError) else ", which may be damaged or incomplete"
+            raise UserError(f"transformers cannot load {name}{guess}: {cause}") from error
 
 
 def _refuse_by_its_config(folder: Path, name: str) -> None:
