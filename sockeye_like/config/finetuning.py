@@ -1,7 +1,7 @@
 """Settings for starting from trained weights, and for training only some of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sockeye_like.config import kinds
 from sockeye_like.config.options import Change, Conflict, Options, group, option
@@ -70,6 +70,15 @@ class StartOptions(Options):
     )
     fixed_param_strategy: str | None = option(None, kinds.choice(*STRATEGIES), "Freeze a group of parameters.")
     lora: LoraOptions = group(LoraOptions)
+    #: Whether a training state will bring the weights, so that those of ``--finetune`` and ``--params`` are not read
+    is_resumed: bool = field(default=False, compare=False, repr=False)
+    #: The resumed run's folder, where that describes the model in place of ``--finetune``
+    substitute: str | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def parent(self) -> str | None:
+        """Where the configuration and the tokenizer of the model to fine-tune are read."""
+        return self.substitute or self.finetune
 
     def own_errors(self) -> Iterator[str]:
         if not self.finetune and (flags := self.changed("extend_vocab", "keep_optimizer_state")):

@@ -5,6 +5,7 @@ So on a resume, a value that the user did not choose yields to the run's own.
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,10 @@ from sockeye_like.config.runtime import CommandSettings
 
 ARGUMENTS_NAME = "args.yaml"
 STATE_FOLDER_NAME = "training_state"
+#: A pattern for the number in the names of a state's files
+STATE_SERIAL = r"(?:\d{6}|[1-9]\d{6})"
+#: In place of an input's identity, where that input is gone and the resumed run no longer needs it
+AS_RECORDED = "as the run has recorded it"
 #: In the state folder. It is written once, when a run begins; runs of release 0.1 have none.
 ORIGINS_NAME = "origins.json"
 _FORMAT = 1
@@ -48,7 +53,8 @@ class EarlierRun:
     def find(cls, folder: Path) -> "EarlierRun | None":
         """These files only help. Whether the run can be resumed is decided by its state, which holds the values too."""
         try:
-            if not any((folder / STATE_FOLDER_NAME).glob("state.*")):
+            names = (path.name for path in (folder / STATE_FOLDER_NAME).iterdir())
+            if not any(re.fullmatch(rf"state\.{STATE_SERIAL}\.pt", name) for name in names):
                 return None
             run = cls(dict(yaml.safe_load((folder / ARGUMENTS_NAME).read_bytes())))
             if not (path := folder / STATE_FOLDER_NAME / ORIGINS_NAME).exists():

@@ -1,17 +1,18 @@
 """From the arguments of train to one task's settings, with what a parent model and a resumed run add to them."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sockeye_like.config.command_line import Flags
-from sockeye_like.config.model_file import reading_config
+from sockeye_like.config.model_file import CONFIG_NAME, PRETRAINED, reading_config
 from sockeye_like.config.pretrained import is_transformers_model
 from sockeye_like.config.reading import Arguments, Reader
 from sockeye_like.config.resuming import EarlierRun, arguments_as_text
 from sockeye_like.core.protocols import Metric
 from sockeye_like.runtime.launcher import is_restart
 from sockeye_like.runtime.memory import check_fits
-from sockeye_like.tasks.spec import TaskSettings
+from sockeye_like.tasks.spec import SequenceSettings, TaskSettings
 from sockeye_like.tasks.table import task_of, train_settings
 
 
@@ -23,18 +24,36 @@ def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) ->
     reader.take_arguments("train", arguments)
     output = Path(reader.values["output"])
     earlier = None if reader.values["overwrite_output"] and not is_restart(output) else EarlierRun.find(output)
+    parent, substitute = reader.values["finetune"], None
     if earlier:
         earlier.read_defaults_as_it_did(reader)
-    if (parent := reader.values["finetune"]) and not is_transformers_model(parent):
+        if reader.values["params"] == earlier.values.get("params"):
+            reader.may_be_absent.add("params")
+        if parent and parent == earlier.values.get("finetune") and not Path(parent, CONFIG_NAME).is_file():
+            # It has moved, or is a transformers model that may have changed. The run has all that it took from it.
+            substitute = str(output)
+    if substitute:
+        if _published_name(output) != parent:
+            _inherit(reader, output)
+    elif parent and not is_transformers_model(parent):
         _inherit(reader, Path(parent))
     if earlier:
         # The settings first become what a new run would have, so that only true differences are reported.
         reader.settle(metric_errors)
         earlier.keep_own_values(reader)
     settings = reader.finish(metric_errors)
+    if earlier and isinstance(settings, SequenceSettings):
+        start = dataclasses.replace(settings.start, is_resumed=True, substitute=substitute)
+        settings = dataclasses.replace(settings, start=start)
     # The model is built on the CPU, whatever it then trains on.
     check_fits(4 * settings.least_parameters, "The weights of this model", "Lower its layers, widths or lengths.")
     return settings
+
+
+def _published_name(folder: Path) -> str | None:
+    """Of the transformers model that the one in `folder` goes back to."""
+    with reading_config(folder) as (content, _):
+        return str(content[PRETRAINED]["name"]) if PRETRAINED in content else None
 
 
 def _inherit(reader: Reader[TaskSettings], folder: Path) -> None:

@@ -10,7 +10,6 @@ from sockeye_like.config.options import Source, flag, flat_values
 from sockeye_like.config.pretrained import is_pretrained
 from sockeye_like.config.resuming import EarlierRun
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.launcher import is_restart
 from sockeye_like.tasks.spec import SequenceSettings
 
 logger = logging.getLogger(__name__)
@@ -28,8 +27,7 @@ _LAYER_DROPS = ("layerdrop", "encoder_layerdrop", "decoder_layerdrop")
 
 def resumes_pretrained(settings: SequenceSettings) -> bool:
     """Whether the output folder has its own copy of the model's description."""
-    output = Path(settings.output)
-    earlier = EarlierRun.find(output) if not settings.overwrite_output or is_restart(output) else None
+    earlier = EarlierRun.find(Path(settings.output)) if settings.start.is_resumed else None
     return bool(earlier and earlier.values.get("task") == settings.task and is_pretrained(settings.output))
 
 

@@ -11,7 +11,7 @@ from sockeye_like.config.model import ModelOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Start
 from sockeye_like.models.convert.sockeye import in_our_layout
-from sockeye_like.models.lora import add_adapters, base_weights, load_whole_weights
+from sockeye_like.models.lora import add_adapters, base_weights, load_whole_weights, trained_beside_adapters
 from sockeye_like.nn.embedding import TokenEmbedding
 from sockeye_like.runtime.meta_weights import weights_are_needed
 from sockeye_like.runtime.weight_files import BEST_NAME
@@ -33,7 +33,7 @@ def start_of(
     if settings.changed("lora_base_dtype"):
         raise UserError("--lora-base-dtype is only for pretrained models from transformers.")
     grown = []
-    if settings.finetune and not settings.params:
+    if settings.finetune and not (settings.params or settings.is_resumed):
         grown = _load(model, Path(settings.finetune, BEST_NAME), settings, shape, new_modules)
     # New rows would never train under adapters.
     vocabulary_rows = [
@@ -43,7 +43,10 @@ def start_of(
         for parameter in module.parameters(recurse=False)
     ]
     new = [parameter for name in new_modules for parameter in model.get_submodule(name).parameters()]
-    start = adapt(model, settings, output_layers, [*vocabulary_rows, *new], shape=shape)
+    also_trained = [*vocabulary_rows, *new]
+    if settings.substitute and settings.lora.lora_rank:
+        also_trained = trained_beside_adapters(model, Path(settings.substitute))
+    start = adapt(model, settings, output_layers, also_trained, shape=shape)
     if not all(parameter.requires_grad for parameter in new):
         raise UserError(f"The new {_listed(list(new_modules))} layer would be frozen, and stay random. Freeze less.")
     warn_of_frozen_rows([model.get_parameter(name) for name in grown])
@@ -64,7 +67,7 @@ def adapt(
     shape: ModelOptions | None = None,
 ) -> Start:
     """For any model that has the weights of ``--finetune``. `also_trained` are left unfrozen beside adapters."""
-    if settings.params:
+    if settings.params and not settings.is_resumed:
         _load(model, Path(settings.params), settings, shape)
     if settings.lora.lora_rank:
         add_adapters(model, settings.lora, output_layers, also_trained)

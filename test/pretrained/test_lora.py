@@ -73,3 +73,22 @@ def test_errors_name_the_cause(published, run, tmp_path):
     copy = shutil.copytree(run.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("params.base"))
     with pytest.raises(UserError, match="need the params.base of their run"):
         sockeye_like.load(copy)
+
+
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_a_run_resumes_after_its_parent_has_moved(is_tuned, published, run, tmp_path):
+    parent, unbroken = shutil.copytree(published("t5"), tmp_path / "published"), run.beside("unbroken")
+    if is_tuned:
+        (earlier := run.beside("tuned")).train(f"--finetune {parent} {ENGLISH_TO_GERMAN} --max-updates 1")
+        parent = earlier.folder
+    # The new letter makes the embeddings grow, and train.
+    (tmp_path / "new.trg").write_text((run.corpus / "train.trg").read_text().replace("e", "ж"))
+    flags = f"{ENGLISH_TO_GERMAN} -t {tmp_path}/new.trg --extend-vocab --lora-rank 2 --finetune"
+    unbroken.train(f"{flags} {parent} --max-updates 3")
+    run.train(f"{flags} {parent} --max-updates 1")
+    moved = parent.rename(tmp_path / "moved")
+    run.train(f"{flags} {parent} --max-updates 2")
+    run.train(f"{flags} {moved} --max-updates 3")
+    runs.assert_same_run(run, unbroken)
+    assert any(".lora_" not in name for name in run.weights())
+    assert (run.folder / "config").read_text() == (unbroken.folder / "config").read_text()

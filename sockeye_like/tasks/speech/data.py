@@ -161,14 +161,14 @@ class SpeechJobSource:
     def _tuning(self) -> "Tuning | None":
         if not self._settings.tunes_pretrained:
             return None
-        require_extra_for(str(self._settings.start.finetune))
+        require_extra_for(str(self._settings.start.parent))
         from sockeye_like.tasks.speech.pretrained.job import Tuning
 
         return Tuning(self._settings)
 
     @functools.cached_property
     def _parent(self) -> Parent | None:
-        return self._tuning.parent if self._tuning else _open_parent(self._settings.start.finetune)
+        return self._tuning.parent if self._tuning else _open_parent(self._settings.start.parent)
 
     def _noises(self, rate: int | None) -> list[Samples]:
         options = self._settings.conditions

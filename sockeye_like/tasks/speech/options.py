@@ -112,7 +112,7 @@ class SpeechSettings(SequenceSettings):
 
     @property
     def tunes_pretrained(self) -> bool:
-        return bool(self.start.finetune and is_pretrained(self.start.finetune))
+        return bool(self.start.parent and is_pretrained(self.start.parent))
 
     @property
     def metrics(self) -> Mapping[str, bool]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sockeye_like.config.options import as_typed, flag
 from sockeye_like.config.pretrained import is_pretrained
 from sockeye_like.config.reading import input_paths
-from sockeye_like.config.resuming import EarlierRun
+from sockeye_like.config.resuming import AS_RECORDED
 from sockeye_like.config.text import SIDES
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job
@@ -24,7 +24,6 @@ from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME, Subwords
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.data.text.vocabulary import vocabulary_name
 from sockeye_like.models.pretrained.hub import require_extra_for
-from sockeye_like.runtime.launcher import is_restart
 from sockeye_like.tasks.translation.job import translation_job
 from sockeye_like.tasks.translation.model_folder import ModelConfig
 from sockeye_like.tasks.translation.options import TextSettings
@@ -45,7 +44,7 @@ class TextJobSource:
 
     def __init__(self, settings: TextSettings) -> None:
         self._settings = settings
-        parent = settings.start.finetune
+        parent = settings.start.parent
         self._is_pretrained = bool(parent and is_pretrained(parent))
         self._start = ModelConfig.read(Path(parent)) if parent and not self._is_pretrained else None
         if not self._is_pretrained:
@@ -84,7 +83,8 @@ class TextJobSource:
         if self._teachers:
             identity["--teacher-model"] = f"weights with digest {self._teachers.digest}"
         if "inherited" in recipe and not settings.takes_vocabulary_of_teacher:
-            identity["the vocabularies of --finetune"] = f"digest {recipe['inherited']}"
+            digest = f"digest {recipe['inherited']}"
+            identity["the vocabularies of --finetune"] = AS_RECORDED if settings.start.substitute else digest
         return identity | {flag(name): f"digest {as_typed(recipe[name])}" for name in _GIVEN_FILES if recipe[name]}
 
     def prepare(self, scratch: Path) -> None:
@@ -95,6 +95,9 @@ class TextJobSource:
             earlier = Manifest.read(scratch, settings.task)
             recipe = recipe_of(settings.corpus_in_use, self._inherited, settings.start.extend_vocab)
             recipe |= {"cleaning": cleaning_of(self._texts, self._validation)} if settings.corpus.clean else {}
+            if settings.start.substitute:
+                # The run's vocabularies may have grown past the parent's. The resume checks that these are the run's.
+                recipe["inherited"] = earlier.recipe.get("inherited")
             if earlier.text == fingerprint_of(self._texts) and earlier.recipe == recipe:
                 PreparedCorpus.open(scratch, settings.task, inherited=self._inherited).check()
                 return
@@ -143,9 +146,8 @@ class TextJobSource:
 
     def _subwords_of_the_run(self) -> Subwords | None:
         """A run whose encoded data is lost keeps its subwords, which another release might learn differently."""
-        output = Path(self._settings.output)
-        resumes = (not self._settings.overwrite_output or is_restart(output)) and EarlierRun.find(output)
-        return Subwords.read(path) if resumes and (path := output / SUBWORD_MODEL_NAME).exists() else None
+        path = Path(self._settings.output, SUBWORD_MODEL_NAME)
+        return Subwords.read(path) if self._settings.start.is_resumed and path.exists() else None
 
     @functools.cached_property
     def _files(self) -> TextFiles:
@@ -161,7 +163,7 @@ class TextJobSource:
     def _pretrained(self) -> "PretrainedParent | None":
         if not self._is_pretrained:
             return None
-        require_extra_for(str(self._settings.start.finetune))
+        require_extra_for(str(self._settings.start.parent))
         from sockeye_like.tasks.translation.pretrained_job import PretrainedParent
 
         return PretrainedParent(self._settings)
@@ -189,7 +191,7 @@ class TextJobSource:
             return self._pretrained.tokenizers
         if self._teachers and self._settings.takes_vocabulary_of_teacher:
             return self._teachers.tokenizers_for_student(self._settings)
-        return self._start.read_tokenizers(Path(str(self._settings.start.finetune))) if self._start else None
+        return self._start.read_tokenizers(Path(str(self._settings.start.parent))) if self._start else None
 
     def _check_counts(self, factor_counts: Sequence[int]) -> None:
         settings, corpora = self._settings, len(self._manifest.corpora if self._manifest else self._texts)

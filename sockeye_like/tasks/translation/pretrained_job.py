@@ -1,18 +1,21 @@
 """Fine-tuning a pretrained text model: which flags fit it, and the model to train."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from sockeye_like.config.model import ModelOptions
 from sockeye_like.config.options import as_typed, options_of
+from sockeye_like.config.resuming import AS_RECORDED
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import Frame
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.data.text.pretrained_tokenizers import PretrainedTokenizers
 from sockeye_like.data.text.prompts import T5_TYPES
 from sockeye_like.data.text.tokenizers import Tokenizers
+from sockeye_like.models.lora import trained_beside_adapters
 from sockeye_like.models.pretrained.attention import use_fast_attention
 from sockeye_like.models.pretrained.module import in_our_terms
 from sockeye_like.models.pretrained.text_model import TESTED_TYPES, PretrainedTextModel, try_architecture
@@ -49,8 +52,13 @@ class PretrainedParent:
             )
         own = Pretrained.open(settings.output) if resumes_pretrained(settings) else None
         # The hub may have changed or be out of reach, and the state will bring the weights.
-        is_resumed = own is not None and own.origin.name == name
-        parent = own.as_published() if own and is_resumed else Pretrained.open(name)
+        is_resumed = own is not None and (own.origin.name == name or bool(settings.start.substitute))
+        if own and is_resumed:
+            parent = own.as_published() if own.origin.name == name else own
+        else:
+            parent = Pretrained.open(name)
+        #: For a parent that was tuned itself and is gone. The run's copy may have more tokens than it had.
+        self._is_parent_gone = parent is own
         parent = parent.for_corpus(languages, settings.task, settings.start.extend_vocab)
         if own and own.text.prompt and parent.text.prompt:
             parent = dataclasses.replace(parent, text=dataclasses.replace(parent.text, prompt=own.text.prompt))
@@ -65,7 +73,11 @@ class PretrainedParent:
             self._network = parent.network(self._dtype)
             try_architecture(self._network)
         commit = f", commit {parent.origin.revision}" if parent.origin.revision else ""
-        self.identity = f"{type(self._network).__name__} of {self._network.num_parameters():,} parameters{commit}"
+        self._described = f"{type(self._network).__name__} of {self._network.num_parameters():,} parameters{commit}"
+        self.identity = AS_RECORDED if self._is_parent_gone else self._described
+        if own:
+            # The weights go back to the model that the run began from, whatever a resume names.
+            self._parent = dataclasses.replace(parent, origin=own.origin)
 
     def model_to_train(self, prepared: PreparedCorpus) -> ModelToTrain:
         settings, statistics, parent = self._settings, prepared.manifest.statistics, self._parent
@@ -87,7 +99,10 @@ class PretrainedParent:
         if parent.description.config.model_type in TESTED_TYPES:
             use_fast_attention(self._network)
         model = PretrainedTextModel(self._network).computing_in(self._dtype)
-        start = adapt(model, settings.start, [model.output], also_trained=grown, in_our_terms=in_our_terms)
+        also_trained = grown
+        if self._is_parent_gone and settings.start.lora.lora_rank:
+            also_trained = trained_beside_adapters(model, Path(settings.output))
+        start = adapt(model, settings.start, [model.output], also_trained, in_our_terms)
         warn_of_frozen_rows(grown)
         start = dataclasses.replace(start, learning_rate=_learning_rate(parent.description.config, settings))
         in_float16 = settings.precision.apex_amp or settings.precision.amp_dtype == "float16"
@@ -102,7 +117,7 @@ class PretrainedParent:
             output_layers=[model.output],
             embeddings={model.embeddings_name: tokens},
             summary=[
-                f"Pretrained model: {parent.origin.name}, {self.identity}",
+                f"Pretrained model: {parent.origin.name}, {self._described}",
                 *self._describe_frames(parent.text),
                 parameter_counts(model, in_our_terms),
             ],

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sockeye_like.config.options import Change, differences, plain_values, with_present_names
+from sockeye_like.config.resuming import AS_RECORDED
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.version import __version__
@@ -90,6 +91,7 @@ def changes_on_resume(state: State, settings: TrainerSettings, workers: Workers)
 
 def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     names = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    names = [name for name in names if AS_RECORDED not in (before.get(name), now.get(name))]
     return [f"{name}: {before.get(name, 'unset')} -> {now.get(name, 'unset')}" for name in names]
 
 
