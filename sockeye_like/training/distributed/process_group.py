@@ -19,6 +19,7 @@ from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.devices import choose_device, using_device
 from sockeye_like.runtime.logs import worker_logger
+from sockeye_like.training.distributed.elastic import check_nodes_can_join
 from sockeye_like.training.distributed.heartbeat import Heartbeat
 from sockeye_like.training.distributed.workers import Workers, is_lost_contact
 
@@ -52,6 +53,7 @@ def process_group(settings: TrainerSettings) -> Iterator[Group]:
     in_a_group = dist.is_initialized() or _is_launched()
     if settings.dist and not in_a_group:
         raise UserError("--dist needs torchrun: torchrun --nproc_per_node 4 -m sockeye_like.train ...")
+    check_nodes_can_join()
     device = choose_device(options, int(os.environ.get("LOCAL_RANK", 0)) if in_a_group else 0)
     with contextlib.ExitStack() as stack:
         try:
