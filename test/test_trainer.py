@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from sockeye_like import Interrupted, Loss, RunFailed, Trainer, UserError, launch
+from sockeye_like import Interrupted, Loss, RunFailed, Trainer, UserError, launch, load
 from test.faults import signalled_after
 from test.processes import python, rank, succeed
 
@@ -316,3 +316,61 @@ def test_a_sampler_with_its_own_generator_resumes_exactly(tmp_path):
 
     trained("broken", 8)
     torch.testing.assert_close(trained("broken", 12), trained("whole", 12), rtol=0, atol=0)
+
+
+def scheduled(folder, make_scheduler, **settings):
+    """An epoch has 3 updates."""
+    task = Regression()
+    optimizer = torch.optim.SGD(task.model.parameters(), 0.05)
+    own = {"optimizer": optimizer, "scheduler": make_scheduler(optimizer), "execution": "eager"}
+    return Trainer(task, DATA, DATA, output=folder, batch_size=8, **own, **settings)
+
+
+@pytest.mark.parametrize(
+    ("interval", "steps", "advice"), [("update", 6, "max_updates=6"), ("epoch", 2, "max_num_epochs=2")]
+)
+def test_a_run_is_no_longer_than_a_scheduler_that_ends_at_0(tmp_path, interval, steps, advice):
+    def fit(name, **settings):
+        def linear(optimizer):
+            return lr_scheduler.LambdaLR(optimizer, lambda step: max(0, 1 - step / steps))
+
+        return scheduled(tmp_path / name, linear, scheduler_interval=interval, **settings).fit()
+
+    for dry_run in (True, False):
+        with pytest.raises(UserError, match=advice):
+            fit("a", max_num_epochs=3, dry_run=dry_run)
+    assert fit("a", max_num_epochs=2).new_updates == 6
+    with pytest.raises(UserError, match=advice):
+        fit("a", max_num_epochs=3)
+    # Without a limit, the scheduler's end is the run's.
+    assert fit("b").updates == 6 and not fit("b").trained
+
+
+@pytest.mark.parametrize(
+    "make_scheduler",
+    [
+        lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 3),
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9),
+        lambda optimizer: lr_scheduler.SequentialLR(
+            optimizer,
+            [lr_scheduler.LambdaLR(optimizer, lambda step: step / 3), lr_scheduler.PolynomialLR(optimizer, 6)],
+            [3],
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Detected call")
+def test_looking_ahead_leaves_a_scheduler_as_it_was(tmp_path, make_scheduler):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.05)
+    scheduler, rates = make_scheduler(optimizer), []
+    for _ in range(9):
+        scheduler.step()
+        rates.append(optimizer.param_groups[0]["lr"])
+    trainer = scheduled(tmp_path, make_scheduler, max_updates=9, checkpoint_interval=1)
+    trainer.fit()
+    assert [row["learning-rate"] for row in trainer.history] == rates
+
+
+def test_load_says_what_a_trainers_folder_is(tmp_path):
+    Trainer(Regression(), DATA, output=tmp_path, batch_size=8, max_updates=1, execution="eager").fit()
+    with pytest.raises(UserError, match="was written by Trainer.*load_state_dict"):
+        load(tmp_path)

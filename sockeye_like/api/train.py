@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sockeye_like.config.command_line import Flags
 from sockeye_like.config.reading import Reader
+from sockeye_like.config.secrets import without_secrets
 from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
 from sockeye_like.core.protocols import Metric
 from sockeye_like.runtime.process import environment
@@ -72,4 +73,7 @@ def train(
         from sockeye_like.training.run import run
 
         hooks = Hooks(custom_metrics_logger, checkpoint_callback, metrics, callbacks, update_callbacks)
-        return run(settings, TASKS[settings.task].job_source(settings), hooks, model_files())
+        device = dataclasses.replace(settings.device, env=without_secrets(settings.device.env))
+        settings = dataclasses.replace(settings, device=device)
+        words = list(map(str, args)) if isinstance(args, Sequence) else None
+        return run(settings, TASKS[settings.task].job_source(settings), hooks, model_files(), words)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -51,6 +51,13 @@ class TrainState:
     converged: bool
     #: With --average-best, the average's value of that metric if it is better and so has become ``params.best``.
     average_metric: float | None = None
+    #: The updates that this call has made. `updates` counts those of earlier calls too.
+    new_updates: int = field(default=0, compare=False)
+
+    @property
+    def trained(self) -> bool:
+        """False after a dry run, and for a run that was finished before this call."""
+        return self.new_updates > 0
 
 
 @dataclass(frozen=True)

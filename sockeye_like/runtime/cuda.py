@@ -36,6 +36,10 @@ def gpus() -> list[torch.device]:
     return [torch.device(DEVICE_TYPE, index) for index in range(count)]
 
 
+def device_name(device: torch.device) -> str:
+    return str(_backend().get_device_name(device)) if is_gpu(device) else device.type
+
+
 def has_bfloat16(gpu: torch.device) -> bool:
     # torch answers for the current GPU.
     with _backend().device(gpu):

@@ -27,6 +27,7 @@ class Stopping:
         patience: int | None,
         min_learning_rate: float | None,
         is_below_minimum: Callable[[int], bool],
+        has_schedule_ended: Callable[[int], bool],
         validates_first: bool,
     ) -> None:
         """`is_below_minimum` tells whether the learning rate is below `min_learning_rate` after an update."""
@@ -38,6 +39,7 @@ class Stopping:
         self._patience = patience
         self._min_learning_rate = min_learning_rate
         self._is_below_minimum = is_below_minimum
+        self._has_schedule_ended = has_schedule_ended
         self._last_checkpoint = options.max_checkpoints
         if self._last_checkpoint and validates_first:
             # The checkpoint of the first weights does not count.
@@ -63,6 +65,13 @@ class Stopping:
 
     def reason(self) -> str | None:
         """Why the run ends here, if it does."""
+        reason = self.reason_before_schedule()
+        if not reason and self._has_schedule_ended(self._progress.updates):
+            return "the schedule has ended, at a learning rate of 0"
+        return reason
+
+    def reason_before_schedule(self) -> str | None:
+        """Patience or a limit that ends the run here, whatever its schedule has left."""
         options, rows = self._options, self._history.rows
         if rows and rows[-1]["updates"] == self._progress.updates and self.has_converged():
             return f"{self._criterion.name} has not improved enough for {self._patience} checkpoints"

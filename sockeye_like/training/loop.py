@@ -83,11 +83,12 @@ class Loop:
             except (Abandoned, Exception) as error:
                 self._save_if_broken_off(error)
                 raise
-        outcome = dataclasses.replace(run.outcome(), average_metric=average_metric)
+        new_updates = run.progress.updates - first_update
+        outcome = dataclasses.replace(run.outcome(), average_metric=average_metric, new_updates=new_updates)
         best = f"The best checkpoint is {outcome.best_checkpoint}, with {run.criterion.name}"
         logger.info(
             "%s at update %d: %s. %s.",
-            "Training has ended" if outcome.updates > first_update else "Nothing is left to train",
+            "Training has ended" if outcome.trained else "Nothing is left to train",
             *(outcome.updates, reason),
             f"{best} {format_score(outcome.best_metric)}"
             if self._job.validation

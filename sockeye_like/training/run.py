@@ -30,6 +30,7 @@ from sockeye_like.training.distributed.ddp import DataParallel
 from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.process_group import own_rank, process_group
 from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.launches import LaunchRecord, describe_launch
 from sockeye_like.training.loop import Loop
 from sockeye_like.training.optim.optimizers import check_muon_matrices, warm_start_state
 from sockeye_like.training.precision import choose_precision
@@ -64,15 +65,24 @@ def _is_sharded(settings: TrainerSettings, workers: Workers) -> bool:
     return settings.execution.parallel == "fsdp" and workers.control is not None
 
 
-def run(settings: TrainerSettings, source: JobSource, hooks: Hooks, model_files: Sequence[str]) -> TrainState:
-    """`model_files` are patterns for what tasks put beside the weights, which an overwrite may delete."""
+def run(
+    settings: TrainerSettings,
+    source: JobSource,
+    hooks: Hooks,
+    model_files: Sequence[str],
+    words: Sequence[str] | None = None,
+) -> TrainState:
+    """`model_files` are patterns for what tasks put beside the weights, which an overwrite may delete.
+
+    `words` are the arguments as they were given, for the record.
+    """
     with contextlib.ExitStack() as stack:
         logs = stack.enter_context(Logs(settings, own_rank()))
         group = stack.enter_context(process_group(settings))
         watchdog = Watchdog(group, settings.worker_timeout, logs)
         stack.enter_context(watchdog.watching())
         with watchdog.reporting():
-            outcome = _run(settings, source, hooks, model_files, group.workers, logs, watchdog, stack)
+            outcome = _run(settings, source, hooks, model_files, words, group.workers, logs, watchdog, stack)
             # Whoever left before the others would no longer notice if one of them froze.
             group.workers.gather(None)
         return outcome
@@ -83,6 +93,7 @@ def _run(
     source: JobSource,
     hooks: Hooks,
     model_files: Sequence[str],
+    words: Sequence[str] | None,
     workers: Workers,
     logs: Logs,
     watchdog: Watchdog,
@@ -115,6 +126,7 @@ def _run(
         raise UserError("--parallel fsdp cannot use --keep-optimizer-state. Leave one of them out.")
 
     # All that can be refused without reading the data has been, so from here on files may change.
+    launch = None
     if settings.dry_run:
         scratch, prepares = _temporary_scratch(workers, stack)
     else:
@@ -126,6 +138,10 @@ def _run(
             workers.primary_only(lambda: launcher.record_attempts(output, attempts))
             consistency.check_shared_folder(folder.state_folder, workers)
         stack.enter_context(ownership.owning(folder.path, signature))
+        description, first_update = describe_launch(settings, words, workers), _updates_of(state)
+        launch = workers.primary_only(_writing_to(output)(lambda: LaunchRecord(output, description, first_update)))
+        if launch:
+            stack.enter_context(launch.noting_the_end())
     keeps_log = not (settings.dry_run or settings.log.no_logfile)
     with _writing_to(output):
         logs.write_to(folder.worker_folder(workers.rank) / "log" if keeps_log else None)
@@ -144,15 +160,17 @@ def _run(
     if not state and job.start.optimizer_from:
         _warm_start(step, job, job.start.optimizer_from, settings, workers)
     lines = [*job.summary, *summary.plan(job, run_state, settings, workers)]
+    if state:
+        run_state.load_state_dict(state)
+    workers.together(lambda: _check_schedule(run_state, settings))
 
     if settings.dry_run:
         return summary.finish_dry_run(lines, run_state, state, settings, workers)
     for line in lines:
         logger.info("%s", line)
     header = consistency.state_header(settings, inputs, workers)
-    checkpointer = Checkpointer(folder, job, run_state, settings, header, workers)
+    checkpointer = Checkpointer(folder, job, run_state, settings, header, launch, workers)
     if state:
-        run_state.load_state_dict(state)
         checkpointer.resume(state)
         summary.log_resume(state, run_state, settings, workers)
     else:
@@ -168,6 +186,17 @@ def _claim(
     folder.check(overwrite, source.paths)
     refusal = f"Another run is using {folder.path}. Wait for it, stop it, or choose another --output."
     return None if dry_run else stack.enter_context(locks.writing(folder.path, refusal))
+
+
+def _updates_of(state: State | None) -> int:
+    return int(state["progress"]["updates"]) if state else 0
+
+
+def _check_schedule(run_state: RunState, settings: TrainerSettings) -> None:
+    """Refuses limits that ask for updates at a learning rate of 0."""
+    if not run_state.stopping.reason_before_schedule():
+        limits = settings.stopping.max_updates, settings.stopping.max_num_epochs
+        run_state.schedule.check_lasts(limits, run_state.progress.updates, run_state.feed, run_state.updates_in_epoch)
 
 
 def _warm_start(step: TrainingStep, job: Job, folder: Path, settings: TrainerSettings, workers: Workers) -> None:

@@ -49,6 +49,7 @@ class RunState:
             patience=settings.patience,
             min_learning_rate=settings.schedule.min_learning_rate,
             is_below_minimum=self.schedule.is_below_minimum,
+            has_schedule_ended=self.schedule.has_ended,
             validates_first=job.start.is_validated_first,
         )
 

@@ -24,6 +24,9 @@ class DeviceModule(backend_registration._DummyBackendModule):
     def is_bf16_supported(self, including_emulation=True):
         return self.has_bfloat16 or including_emulation
 
+    def get_device_name(self, device=None):
+        return "Simulated GPU"
+
     def device(self, device):
         return contextlib.nullcontext()
 

@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 
 import pytest
 import torch
@@ -168,3 +169,29 @@ def test_the_optimizer_state_that_is_kept_is_that_of_the_best_checkpoint(run):
     child = run.beside("child")
     train(words(child, f"--finetune {run.folder} --keep-optimizer-state --max-updates 1"))
     assert torch.load(child.states()[-1])["learner"]["moments"][0]["step"] == 5 + 1
+
+
+@pytest.mark.parametrize(
+    ("source", "more"),
+    [
+        ("ours", "--extend-vocab --keep-optimizer-state"),
+        ("ours", "--lora-rank 2 --length-task ratio"),
+        ("sockeye", "--lora-rank 2 --extend-vocab"),
+        ("ours", "--params parent/params.00001"),
+    ],
+)
+def test_a_run_resumes_after_its_parent_has_moved(run, trained, text_file, tmp_path, monkeypatch, source, more):
+    monkeypatch.chdir(tmp_path)
+    parent = shutil.copytree(trained.folder if source == "ours" else MODEL, tmp_path / "parent")
+    data = f"-s {text_file('a z' + chr(10) + 'b c d e f', 's')} -t {text_file('Z A' + chr(10) + 'C D E F B', 't')}"
+    flags, unbroken = f"{data} {more} --execution eager --finetune", run.beside("unbroken")
+    train(words(unbroken, f"{flags} parent --max-updates 5"))
+    train(words(run, f"{flags} parent --max-updates 1"))
+    parent.rename("moved")
+    train(words(run, f"{flags} parent --max-updates 2"))
+    shutil.rmtree(run.folder / "training_state" / "data")
+    train(words(run, f"{flags} parent --max-updates 3"))
+    train(words(run, f"{flags} moved --max-updates 4"))
+    train(["--config", f"{run.folder}/args.yaml", "--max-updates", "5"])
+    assert_same_run(run, unbroken)
+    assert "\nfinetune: parent\n" in (run.folder / "args.yaml").read_text()

@@ -22,7 +22,7 @@ def test_the_model_folder(run, capsys):
     run.train("--max-updates 55 --checkpoint-interval 30 --decode-and-evaluate 4")
     expected = """.lock .owner args.yaml best.json checksums.sha256 config version vocab.src.0.json vocab.trg.0.json
     params.00000 params.00001 params.00002 params.best metrics metrics.csv training.png tensorboard log data.info
-    decode.source.0 decode.target.0 decode.output.0.00001 decode.output.0.00002 training_state"""
+    decode.source.0 decode.target.0 decode.output.0.00001 decode.output.0.00002 training_state launches.jsonl"""
     assert sorted(path.name for path in run.folder.iterdir()) == sorted(expected.split())
     assert (run.folder / "training.png").read_bytes().startswith(b"\x89PNG")
     assert yaml.safe_load((run.folder / "config").read_text())["format"] == 1

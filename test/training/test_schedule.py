@@ -3,7 +3,8 @@ import re
 import pytest
 import torch
 
-from sockeye_like.config.optimization import ScheduleOptions
+from sockeye_like import UserError
+from sockeye_like.config.optimization import SPANNING_SCHEDULES, ScheduleOptions
 from sockeye_like.training.optim.schedule import Schedule
 from test.runs import assert_same_run
 
@@ -99,3 +100,29 @@ def test_a_schedule_spans_the_epochs(run):
     flags = "--learning-rate-scheduler-type warmup-stable-decay --learning-rate-decay-share 0.5"
     run.train(f"{flags} --max-num-epochs 2 --checkpoint-interval 1")
     assert run.column("learning-rate") == pytest.approx([0.01 * min(1, left / 7) for left in range(13, -1, -1)])
+
+
+@pytest.mark.parametrize("kind", SPANNING_SCHEDULES)
+def test_training_past_the_end_of_a_schedule_is_refused(run, kind):
+    flags = f"--learning-rate-scheduler-type {kind}"
+    run.train(f"{flags} --max-updates 10 --max-checkpoints 1")
+    arguments = (run.folder / "args.yaml").read_text()
+    for limits in ("--max-updates 11", "--max-updates 11 --dry-run", "--max-num-epochs 2"):
+        with pytest.raises(UserError, match="0 at --max-updates 10,.*--finetune.*--overwrite-output"):
+            run.train(f"{flags} {limits}")
+    assert (run.folder / "args.yaml").read_text() == arguments
+    # Any limit within the schedule will do, in either unit.
+    assert run.train(f"{flags} --max-num-epochs 1 --max-updates 99").updates == 7
+    assert run.train(f"{flags} --max-updates 10").updates == 10
+    with pytest.raises(UserError, match="would learn nothing"):
+        run.train(f"{flags} --max-updates 11")
+
+
+def test_a_schedule_of_epochs_is_not_passed_after_the_batch_size_has_changed(run):
+    flags = "--learning-rate-scheduler-type linear-decay"
+    run.train(f"{flags} --max-num-epochs 2 --max-checkpoints 1")
+    for limits in ("--max-num-epochs 3", "--max-updates 14 --batch-size 26"):
+        with pytest.raises(UserError, match="0 at --max-num-epochs 2,"):
+            run.train(f"{flags} {limits}")
+    # 12 examples are left of the first epoch, and the second has 52.
+    assert run.train(f"{flags} --max-num-epochs 2 --batch-size 26").updates == 5 + 1 + 2

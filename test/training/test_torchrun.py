@@ -1,11 +1,16 @@
 """The real launcher."""
 
 import contextlib
+import json
 import os
 import re
 import signal
 
+import pytest
+
+from sockeye_like import UserError
 from sockeye_like.train import main
+from sockeye_like.training.distributed import elastic
 from test.processes import finish, free_port, on_one_machine, succeed, torchrun, wait_until
 from test.runs import assert_same_run
 
@@ -50,6 +55,30 @@ def test_two_machines_on_loopback(run):
         ends = [finish(first), finish(second)]
     assert [status for status, _ in ends] == [0, 0], ends
     assert_same_run(run, together)
+    launch = json.loads((run.folder / "launches.jsonl").read_text())
+    assert (launch["workers"], launch["updates"], launch["hardware"][0]["devices"]) == (2, 7, ["cpu", "cpu"])
+    assert " --nnodes 2 " in launch["torchrun"] and "-m sockeye_like.train -s" in launch["command"]
+
+
+@pytest.mark.parametrize(
+    ("words", "variable", "is_refused"),
+    [
+        ("--nnodes 1:2 --rdzv-backend c10d", None, True),
+        ("--nnodes=2:4 --rdzv_backend=c10d", None, True),
+        ("--rdzv-backend c10d", "1:2", True),
+        ("--nnodes 2 --rdzv-backend c10d", None, False),
+        ("--nnodes 1:2", None, False),
+    ],
+)
+def test_an_elastic_job_that_no_node_could_join_is_refused(run, monkeypatch, words, variable, is_refused):
+    monkeypatch.setattr(elastic, "torchrun_command", lambda: ["python", "-u", "bin/torchrun", *words.split(), *TRAIN])
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    monkeypatch.setenv("PET_NNODES", variable or "1")
+    if is_refused:
+        with pytest.raises(UserError, match="TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"):
+            run.train()
+    else:
+        assert elastic.check_nodes_can_join() is None
 
 
 def test_an_elastic_job_grows_and_shrinks_without_wiping_its_run(run, monkeypatch):

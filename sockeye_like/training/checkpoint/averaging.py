@@ -76,6 +76,7 @@ def try_average(
     if count == 1:
         return None
     try:
+        checkpointer.check_average_is_free()
         paths = workers.on_primary(lambda: top_files(checkpointer.folder.path, rows, criterion, count, "best"))
         weights = workers.primary_only(lambda: average_weights(paths)) or {}
     except UserError as error:

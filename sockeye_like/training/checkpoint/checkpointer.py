@@ -14,7 +14,6 @@ import yaml
 
 from sockeye_like.config.checksums import CHECKSUMS_NAME, checksum_of, checksums_file, listed_checksums
 from sockeye_like.config.model_file import DATA_INFO_NAME
-from sockeye_like.config.options import plain_values
 from sockeye_like.config.resuming import ARGUMENTS_NAME, ORIGINS_NAME, origins_json
 from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import RunFailed, UserError
@@ -24,16 +23,21 @@ from sockeye_like.runtime.best_link import BestLink
 from sockeye_like.runtime.files import delete, write_file
 from sockeye_like.runtime.ownership import check_owned
 from sockeye_like.runtime.process import release_freed_memory
-from sockeye_like.runtime.tensor_files import is_sound, save_tensors
+from sockeye_like.runtime.tensor_files import is_sound
 from sockeye_like.runtime.weight_files import AVERAGE_NAME, BASE_NAME, Weights, copy_to_cpu, on_cpu, params_name
 from sockeye_like.training.checkpoint.background import BackgroundWriter
 from sockeye_like.training.checkpoint.folder import OutputFolder
 from sockeye_like.training.checkpoint.history import Row, write_metrics
 from sockeye_like.training.checkpoint.store import State
+from sockeye_like.training.checkpoint.weight_record import WeightRecord
 from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.launches import LaunchRecord
 from sockeye_like.training.run_state import RunState
 
 logger = logging.getLogger(__name__)
+
+#: The settings that name the first weights. Whatever a resume gives for them, those weights stay where they came from.
+_OF_THE_START = ("finetune", "params")
 
 
 class Checkpointer:
@@ -46,15 +50,21 @@ class Checkpointer:
         run: RunState,
         settings: TrainerSettings,
         header: Mapping[str, Any],
+        launch: LaunchRecord | None,
         workers: Workers,
     ) -> None:
-        """`header` is what each state records of the launch that saved it."""
+        """`header` is what a state records of this launch, once it has trained. Only the primary has a `launch`."""
         self.folder = folder
         self._job = job
         self._run = run
         self._settings = settings
         self._options = settings.checkpoints
         self._header = header
+        #: From the state that was resumed: what stays true until this launch has made an update
+        self._inherited: State = {}
+        self._first_update = 0
+        self._launch = launch
+        self._weight_record = WeightRecord(folder.path)
         self._workers = workers
         self._best_link = BestLink(folder.path)
         #: It must have finished before the history changes, and before anything else is saved.
@@ -66,18 +76,32 @@ class Checkpointer:
         def describe() -> None:
             write_file(self.folder.state_folder / ORIGINS_NAME, origins_json(self._settings))
             self._write_description()
+            self._write_arguments(self._header["arguments"])
+            self._weight_record.load(assumed=[BASE_NAME, params_name(0)])
 
         self._on_primary(describe)
         if base := self._job.start.base_weights:
             with self._run.step.evaluating():
-                self._on_primary(lambda: save_tensors(on_cpu(base), self.folder.path / BASE_NAME))
+                self._on_primary(lambda: self._weight_record.save(BASE_NAME, on_cpu(base)))
         self._save_weights(params_name(0), self._run.step.weights())
 
     def resume(self, state: State) -> None:
         """Finish whatever a crash has left undone after the commit of `state`, and let go of its tensors."""
         del state["learner"]
-        self._on_primary(self._refuse_other_vocabularies)
-        self._on_primary(self._write_description)
+        self._inherited = {key: state[key] for key in (*self._header, "feed")}
+        self._first_update, earlier = self._run.progress.updates, state["arguments"]
+        arguments = self._header["arguments"] | {name: earlier[name] for name in _OF_THE_START if name in earlier}
+        self._header = {**self._header, "arguments": arguments, "inputs": state["inputs"]}
+        numbered = map(params_name, range(len(self._run.history.all_rows) + 1))
+        assumed = [*numbered, *([AVERAGE_NAME] if earlier.get("average_best") else [])]
+
+        def describe() -> None:
+            self._refuse_other_vocabularies()
+            self._write_description()
+            self._write_arguments(earlier)
+            self._weight_record.load(assumed)
+
+        self._on_primary(describe)
         self._save_validated(state.pop("validated"))
         if state["best"]:
             self._restore_if_lost(params_name(state["best"]["checkpoint"]))
@@ -107,6 +131,7 @@ class Checkpointer:
             with _explaining_write_errors(self.folder.path):
                 self.folder.states.commit(state, best, writers)
                 if writers.is_primary:
+                    self._record(state)
                     self._write_weights(name, weights)
                     self._publish(is_best)
 
@@ -129,6 +154,11 @@ class Checkpointer:
         release_freed_memory()
         self._rollback_is_due = False
 
+    def check_average_is_free(self) -> None:
+        if self._workers.on_primary(lambda: self._weight_record.is_foreign(AVERAGE_NAME)):
+            path = self.folder.path / AVERAGE_NAME
+            raise UserError(f"It would replace {path}, which this run did not write. Move that, and run again.")
+
     def save_average(self, weights: Weights, is_best: bool) -> None:
         def write() -> None:
             self._write_weights(AVERAGE_NAME, weights)
@@ -146,14 +176,31 @@ class Checkpointer:
         self, step_state: dict[str, Any], validated: Weights | None, is_best: bool, new_best: State | None = None
     ) -> None:
         """`validated` are the weights of the history's newest checkpoint, if this save is for that one."""
+        state = self._state(step_state, validated)
         with _explaining_write_errors(self.folder.path):
-            self.folder.states.commit(self._state(step_state, validated), new_best, self._workers)
+            self.folder.states.commit(state, new_best, self._workers)
+        self._on_primary(lambda: self._record(state))
         self._save_validated(validated)
         self._on_primary(lambda: self._publish(is_best))
 
     def _state(self, step_state: dict[str, Any], validated: Weights | None) -> State:
         own = {"validated": validated, "rolls_back": self._rollback_is_due}
-        return {**self._header, **self._run.state_dict(step_state), **own}
+        return {**self._header, **self._run.state_dict(step_state), **own, **self._still_inherited()}
+
+    def _still_inherited(self) -> State:
+        return self._inherited if self._run.progress.updates == self._first_update else {}
+
+    def _record(self, state: State) -> None:
+        """Of a state that is committed."""
+        self._write_arguments(state["arguments"])
+        if self._launch:
+            self._launch.saved(state["progress"]["updates"])
+
+    def _write_arguments(self, arguments: Mapping[str, Any]) -> None:
+        content = yaml.safe_dump(arguments, default_flow_style=None, allow_unicode=True).encode()
+        path = self.folder.path / ARGUMENTS_NAME
+        if not (path.is_file() and path.read_bytes() == content):
+            write_file(path, content)
 
     def _restore_if_lost(self, name: str) -> None:
         """The best weights may be damaged, or have been pruned after a state that has since proved damaged."""
@@ -202,13 +249,11 @@ class Checkpointer:
             keep.add(run.criterion.best(rows))
             keep.update(run.criterion.top(rows, options.average_best, "best"))
             keep.update(run.cache_criterion.top(rows, options.cache_last_best_params, options.cache_strategy))
-        for checkpoint in set(range(len(run.history.all_rows) - options.keep_last_params + 1)) - keep:
-            if (path := self.folder.path / params_name(checkpoint)).exists():
-                delete(path)
+        old = set(range(len(run.history.all_rows) - options.keep_last_params + 1))
+        self._weight_record.prune(map(params_name, old - keep))
 
     def _write_description(self) -> None:
-        arguments = yaml.safe_dump(plain_values(self._settings), default_flow_style=None, allow_unicode=True)
-        files = {**self._job.files, "version": __version__.encode(), ARGUMENTS_NAME: arguments.encode()}
+        files = {**self._job.files, "version": __version__.encode()}
         if self._job.files:
             files[DATA_INFO_NAME] = "".join(f"{line}\n" for line in _sizes_of_data(self._job.summary)).encode()
             # An old list must never stand beside new files.
@@ -226,9 +271,8 @@ class Checkpointer:
         write_file(self.folder.path / name, "".join(f"{line}\n" for line in lines).encode())
 
     def _write_weights(self, name: str, weights: Weights) -> None:
-        if self._options.dtype != "float32":
-            weights = copy_to_cpu(weights, getattr(torch, self._options.dtype))
-        save_tensors(weights, self.folder.path / name)
+        dtype = (self._still_inherited() or self._header)["arguments"].get("dtype", "float32")
+        self._weight_record.save(name, weights if dtype == "float32" else copy_to_cpu(weights, getattr(torch, dtype)))
 
 
 def _sizes_of_data(summary: Sequence[str]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from sockeye_like.config.resuming import STATE_SERIAL
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.runtime.files import copy_file, delete
 from sockeye_like.runtime.ownership import check_owned
@@ -125,8 +126,10 @@ class StateFiles:
         earlier = self.paths()
         return self._folder / f"state.{_serial(earlier[0]) + 1 if earlier else 1:06d}.pt"
 
-    def _files(self, kind: str) -> list[Path]:
-        return [path for path in self._folder.glob(f"{kind}.*.pt") if re.fullmatch(rf"{kind}\.\d+\.pt", path.name)]
+    def _files(self, kind: str, suffix: str = "pt") -> list[Path]:
+        """Only those with the very names that a run gives, and so not a user's ``state.2024.pt``."""
+        found = self._folder.glob(f"{kind}.*.{suffix}")
+        return [path for path in found if re.fullmatch(rf"{kind}\.{STATE_SERIAL}\.{suffix}", path.name)]
 
     def _read_newest(self) -> State | None:
         problems = []
@@ -171,7 +174,7 @@ class StateFiles:
         for old in (*earlier, *self._files("best")):
             if old not in (*kept, *self._intact):
                 delete(old)
-        for old in self._folder.glob("*.shards"):
+        for old in (*self._files("state", "shards"), *self._files("best", "shards")):
             if old.with_suffix(".pt") not in (*kept, *self._intact):
                 _delete_shards(old)
 

@@ -1,15 +1,20 @@
 """Learning rate schedules: the built-in ones, and an adapter for a user's own optimizer and scheduler."""
 
+import contextlib
+import copy
+import itertools
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from sockeye_like.config.optimization import SPANNING_SCHEDULES, ScheduleOptions
-from sockeye_like.core.protocols import OwnOptimizer
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Feed, OwnOptimizer
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +22,12 @@ logger = logging.getLogger(__name__)
 Span = tuple[int | None, int | None]
 #: What torch's schedulers set in an optimizer's groups
 _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "betas", "momentum", "base_momentum", "max_momentum"}
+#: A user's scheduler has ended if it stays at 0 for so many steps. A cosine only touches 0, and a warmup starts there.
+_STEPS_AT_ZERO = 1000
+#: How far it is tried out before training. A later end still stops the run.
+_MOST_STEPS_TRIED = 100_000
+#: The share of a run that may lie past its scheduler's end, since scripts round when they count their steps
+_ROUNDING = 0.01
 
 
 class Schedule:
@@ -79,6 +90,25 @@ class Schedule:
         floor, is_warm = self._options.min_learning_rate or 0, update >= max(1, self._options.learning_rate_warmup)
         return is_warm and self.rate(update) < floor * (1 - 1e-9)
 
+    def has_ended(self, update: int) -> bool:
+        """Whether the learning rate is 0 for good after `update`."""
+        return self._share_left(update) == 0
+
+    def check_lasts(self, limits: Span, update: int, feed: Feed, updates_in_epoch: int) -> None:
+        """Refuses `limits` that lie past the end of the schedule, seen from `update`."""
+        if not self.span or self._options.min_learning_rate:
+            return
+        wanted, left = (_updates_until(end, update, feed, updates_in_epoch) for end in (limits, self.span))
+        if wanted > left:
+            ends = zip(("--max-updates", "--max-num-epochs"), self.span, strict=True)
+            flags = " ".join(f"{name} {end}" for name, end in ends if end)
+            raise UserError(
+                f"This run's schedule, {self._type}, reaches a learning rate of 0 at {flags}, with which the run "
+                f"began. Updates past that would learn nothing. Either keep {flags}; or train further from its best "
+                "weights under a new schedule, with another --output and --finetune with this run's folder (for "
+                "Trainer, load its params.best); or start again with the new length and --overwrite-output."
+            )
+
     def apply(self, optimizer: Optimizer, update: int) -> None:
         for group in optimizer.param_groups:
             group["lr"] = self.rate(update)
@@ -132,6 +162,25 @@ class OwnSchedule:
     def is_below_minimum(self, update: int) -> bool:
         return False
 
+    def has_ended(self, update: int) -> bool:
+        return bool(self._own.scheduler) and self._is_at_zero() and self._steps_to_end(_STEPS_AT_ZERO) == 0
+
+    def check_lasts(self, limits: Span, update: int, feed: Feed, updates_in_epoch: int) -> None:
+        """Without `limits` nobody has asked for more than the schedule has, and the run ends with it."""
+        wanted, by_epoch = _updates_until(limits, update, feed, updates_in_epoch), self._own.steps_by_epoch
+        if not any(limits) or not (updates_in_epoch or (not by_epoch and not limits[1])):
+            return
+        done, steps = (feed.epoch, math.ceil(wanted / updates_in_epoch)) if by_epoch else (update, math.ceil(wanted))
+        left = self._steps_to_end(min(steps, _MOST_STEPS_TRIED))
+        if left is not None and steps - left > _ROUNDING * (done + steps) + (0 if by_epoch else 1):
+            unit, limit = ("epochs", "max_num_epochs") if by_epoch else ("updates", "max_updates")
+            raise UserError(
+                f"The scheduler leaves the learning rate at 0 after {done + left:,} {unit}, but the run would go on "
+                f"to {done + steps:,} and learn nothing more. Either give {limit}={done + left}; or make the "
+                "scheduler as long as the run. A resumed scheduler keeps its length, so for a run that has begun, load "
+                "params.best into the model and train in another output folder."
+            )
+
     def apply(self, optimizer: object, update: int) -> None:
         """The scheduler has set the learning rates."""
 
@@ -178,12 +227,52 @@ class OwnSchedule:
                 "; ".join(f"{title}, {before[title]} -> {now[title]}" for title in changed),
             )
 
+    def _is_at_zero(self) -> bool:
+        return not any(group["lr"] > 0 for group in self._own.optimizer.param_groups)
+
+    def _steps_to_end(self, most: int) -> int | None:
+        """After how many of its steps the scheduler stays at 0, if it does so within the next `most`."""
+        with contextlib.closing(self._zeros_ahead()) as zeros:
+            steps = 0
+            for is_zero, stretch in itertools.groupby(zeros):
+                length = sum(1 for _ in itertools.islice(stretch, _STEPS_AT_ZERO if is_zero else most - steps))
+                if is_zero and length == _STEPS_AT_ZERO:
+                    return steps
+                if (steps := steps + length) >= most:
+                    break
+        return None
+
+    def _zeros_ahead(self) -> Generator[bool, None, None]:
+        """Whether the rate is 0, now and after each further step. Closing this puts the scheduler back."""
+        optimizer, scheduler = self._own.optimizer, self._own.scheduler
+        if not scheduler or isinstance(scheduler, ReduceLROnPlateau):
+            return
+        groups, state = optimizer.param_groups, copy.deepcopy(scheduler.state_dict())
+        copies = zip(copy.deepcopy(self._groups()), groups, strict=True)
+        optimizer.param_groups = [settings | {"params": group["params"]} for settings, group in copies]
+        try:
+            # It warns of steps without the optimizer's. And it may raise past its end, where no run need ever get.
+            with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+                while True:
+                    yield self._is_at_zero()
+                    scheduler.step()
+        finally:
+            scheduler.load_state_dict(state)
+            optimizer.param_groups = groups
+
     def _groups(self) -> list[dict[str, Any]]:
         groups = self._own.optimizer.param_groups
         return [{name: value for name, value in group.items() if name != "params"} for group in groups]
 
     def _scheduler_state(self) -> dict[str, Any] | None:
         return self._own.scheduler.state_dict() if self._own.scheduler else None
+
+
+def _updates_until(end: Span, update: int, feed: Feed, updates_in_epoch: int) -> float:
+    """From `update`. An epoch of unknown length is taken to be longer than any limit in updates."""
+    updates, epochs = end
+    by_epochs = (epochs - feed.epochs_done) * (updates_in_epoch or 2**53) if epochs else math.inf
+    return min(updates - update if updates else math.inf, by_epochs)
 
 
 def _title(name: str, group: int) -> str:

@@ -37,12 +37,6 @@ def log_resume(state: State, run: RunState, settings: TrainerSettings, workers: 
     logger.info("Resuming the run in %s at update %d.", settings.output, run.progress.updates)
     for line in changes_on_resume(state, settings, workers):
         logger.info("  Changed: %s", line)
-    span = run.schedule.span
-    if span and span != (settings.stopping.max_updates, settings.stopping.max_num_epochs):
-        ends = [f"{unit} {end}" for unit, end in zip(("update", "the end of epoch"), span, strict=True) if end]
-        logger.warning(
-            "The schedule keeps the length that it started with: from %s the learning rate is 0.", " or ".join(ends)
-        )
 
 
 def log_epoch(run: RunState) -> None:
@@ -73,7 +67,6 @@ def finish_dry_run(
     """Run one update and print the report."""
     changes = []
     if state:
-        run.load_state_dict(state)
         verdict = f"Output: would resume the run in {settings.output} at update {run.progress.updates}"
         if reason := run.stopping.reason():
             verdict += f", and end at once: {reason}"
