@@ -1,18 +1,19 @@
 """The embeddings command."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from sockeye_like.config.reading import read_settings
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.output_guard import STDIN, OutputGuard
+from sockeye_like.runtime.output_guard import OutputGuard
 from sockeye_like.runtime.process import run_command
 from sockeye_like.tasks.translation.inference_options import EmbeddingsSettings
 
 
 def _embeddings(words: list[str]) -> None:
     settings = read_settings(EmbeddingsSettings, "embeddings", words)
-    OutputGuard(settings, [STDIN])
+    OutputGuard(settings, [sys.stdin])
     import torch
 
     from sockeye_like.data.lines import is_blank, read_lines

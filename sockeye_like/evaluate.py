@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from sockeye_like.config.commands import EvaluateSettings
 from sockeye_like.config.reading import read_settings
-from sockeye_like.runtime.output_guard import STDIN, OutputGuard
+from sockeye_like.runtime.output_guard import OutputGuard
 from sockeye_like.runtime.process import run_command
 
 
 def _evaluate(words: list[str]) -> None:
     settings = read_settings(EvaluateSettings, "evaluate", words)
-    guard = OutputGuard(settings, [] if settings.hypotheses else [STDIN])
+    guard = OutputGuard(settings, [] if settings.hypotheses else [sys.stdin])
     from sockeye_like.data.audio.corpora.manifest import files_of, is_manifest, read_manifest
     from sockeye_like.metrics.comparison import Comparison
     from sockeye_like.metrics.html_report import page

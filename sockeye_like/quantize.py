@@ -39,6 +39,7 @@ def _quantize(words: list[str]) -> None:
         if old_type == settings.dtype:
             logger.info("%s is in %s already.", best, old_type)
             return
+        weights = stored_as(weights, settings.dtype)
         backups = {path: Path(f"{path}.{old_type}") for path in ([best, config] if is_sockeyes(content) else [best])}
         new_config = with_number_type(content, settings.dtype) if is_sockeyes(content) else None
         for path, backup in list(backups.items()):
@@ -52,7 +53,7 @@ def _quantize(words: list[str]) -> None:
                 copy_file(followed(path), backup)
             if new_config:
                 write_file(config, new_config)
-            save_tensors(stored_as(weights, settings.dtype), best)
+            save_tensors(weights, best)
         except OSError as error:
             raise UserError(f"Cannot write to {folder}: {error.strerror}.") from error
         logger.info("%s is now in %s. %s.%s has the old weights.", best, settings.dtype, BEST_NAME, old_type)

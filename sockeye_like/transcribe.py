@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
+import sys
 import time
 from collections.abc import Sequence
 
 from sockeye_like.config.reading import read_settings
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.output_guard import STDIN, OutputGuard
+from sockeye_like.runtime.output_guard import OutputGuard
 from sockeye_like.runtime.process import environment, keep_freed_memory, run_command
 from sockeye_like.tasks.speech.inference_options import TranscribeSettings
 
@@ -16,7 +17,7 @@ logger = logging.getLogger("sockeye_like.transcribe")
 
 def _transcribe(words: list[str]) -> None:
     settings = read_settings(TranscribeSettings, "transcribe", words)
-    guard = OutputGuard(settings, settings.audio or [settings.input or STDIN])
+    guard = OutputGuard(settings, settings.audio or [settings.input or sys.stdin])
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment(settings.device.env))
         from sockeye_like.data.audio.corpora.manifest import files_of

@@ -3,12 +3,13 @@
 import contextlib
 import logging
 import os
+import sys
 import time
 from collections.abc import Sequence
 
 from sockeye_like.config.reading import read_settings
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.output_guard import STDIN, OutputGuard
+from sockeye_like.runtime.output_guard import OutputGuard
 from sockeye_like.runtime.process import environment, keep_freed_memory, run_command
 from sockeye_like.tasks.translation.inference_options import TranslateSettings
 
@@ -17,8 +18,7 @@ logger = logging.getLogger("sockeye_like.translate")
 
 def _translate(words: list[str]) -> None:
     settings = read_settings(TranslateSettings, "translate", words)
-    source = settings.input or STDIN
-    guard = OutputGuard(settings, [source, *settings.model.lexicons.values()])
+    guard = OutputGuard(settings, [settings.input or sys.stdin, *settings.model.lexicons.values()])
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment(settings.device.env))
         from sockeye_like.api.file_sharing import SharedFileJob, file_job
@@ -39,7 +39,7 @@ def _translate(words: list[str]) -> None:
         job.logs.write_beside(settings.output, guard)
 
         size = chunk_size(settings, isinstance(job, SharedFileJob))
-        can_pause = size > 1 and not os.path.isfile(source)
+        can_pause = size > 1 and not os.path.isfile(settings.input or sys.stdin.fileno())
         start, work = time.perf_counter(), LineTranslator(pipeline, translator.shape, settings)
         done = job.run(input_rows(settings), total, size, work, settings.model, can_pause)
         pipeline.report(settings.input or "Standard input")

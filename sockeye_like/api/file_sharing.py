@@ -194,8 +194,8 @@ def _read_record(output: str) -> tuple[str, Progress] | None:
         if stored["format"] > FORMAT and "job" in stored:
             raise UserError(f"{path} has format {stored['format']}, but this release reads up to {FORMAT}. Upgrade.")
         # Format 1 has no checksum.
-        return stored["job"], Progress(**{"crc32": None, **stored["done"]})
-    except (OSError, ValueError, TypeError, KeyError):
+        return stored["job"], Progress(**(stored["done"] | {"crc32": stored["done"].get("crc32")}))
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
         return None
 
 

@@ -63,8 +63,8 @@ def check_destination(folder: Path, inputs: Iterable[str]) -> None:
         raise UserError(f"{folder} holds data that Sockeye prepared. Choose another --output.")
     if present and not (folder / _OTHER_FILES[-1]).exists():
         raise UserError(f"{folder} is no prepared corpus, and {present[0]} would be lost. Choose another --output.")
-    for path in _changed_by_user(folder, present):
-        raise UserError(f"{path} was added or edited since preparing, and would be lost. Move it away.")
+    if changed := next(_changed_by_user(folder, present), None):
+        raise UserError(f"{changed} was added or edited since preparing, and would be lost. Move it away.")
 
 
 def _changed_by_user(folder: Path, present: Iterable[Path]) -> Iterator[Path]:

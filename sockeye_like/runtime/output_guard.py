@@ -5,8 +5,10 @@ Files are compared by device and inode, so that no link and no other spelling of
 
 import os
 import stat
+import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import TextIO
 
 from sockeye_like.config.options import flag
 from sockeye_like.config.reading import input_paths, named_paths
@@ -14,10 +16,8 @@ from sockeye_like.config.runtime import CommandSettings
 from sockeye_like.core.errors import UserError
 from sockeye_like.runtime.file_kinds import files_of_model, is_recording
 
-STDIN, _STDOUT = 0, 1
-
-#: A path or a file descriptor
-Input = str | Path | int
+#: A path, or standard input
+Input = str | Path | TextIO
 
 
 class OutputGuard:
@@ -41,12 +41,12 @@ class OutputGuard:
         for path in inputs:
             if identity := _identity(path):
                 self._inputs.add(identity)
-            elif not isinstance(path, int) and os.path.isdir(path):
+            elif isinstance(path, str | Path) and os.path.isdir(path):
                 self._folders.add(Path(path))
         for option, path in self._outputs.items():
             if reason := self._objection(path):
                 raise UserError(f"{option} {path} {reason}, which would be lost. Choose another.")
-        if "--output" not in self._outputs and _identity(_STDOUT) in self._inputs:
+        if "--output" not in self._outputs and _identity(sys.stdout) in self._inputs:
             raise UserError("Standard output goes to a file that is also an input. Choose another.")
 
     def is_input(self, path: str | Path) -> bool:
@@ -86,7 +86,7 @@ def check_log(log: Path, inputs: Iterable[str]) -> None:
 def _identity(path: Input) -> tuple[int, int] | None:
     """None for what is not a regular file. Writing to a pipe or a terminal destroys nothing."""
     try:
-        status = os.stat(path)
+        status = os.stat(path if isinstance(path, str | Path) else path.fileno())
     except OSError:
         return None
     return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
