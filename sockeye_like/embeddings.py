@@ -16,7 +16,8 @@ def _embeddings(words: list[str]) -> None:
     OutputGuard(settings, [sys.stdin])
     import torch
 
-    from sockeye_like.data.lines import is_blank, read_lines
+    from sockeye_like.data.lines import is_blank
+    from sockeye_like.data.tables.formats import read_plain_lines
     from sockeye_like.runtime.logs import Logs
     from sockeye_like.runtime.output import writing_lines
     from sockeye_like.tasks.translation.model_folder import StoredModel
@@ -27,7 +28,7 @@ def _embeddings(words: list[str]) -> None:
             raise UserError("A language model has only --side target.")
         tokenizer, table = stored.tokenizers[is_target], embedding.weight.detach()
         table, tokens = torch.nn.functional.normalize(table) if settings.norm else table, tokenizer.vocabulary.tokens
-        for line in (line for line in read_lines(None, settings.encoding) if not is_blank(line)):
+        for line in (line for line in read_plain_lines(None, settings.encoding) if not is_blank(line)):
             write([f"Input: {line.rstrip()}"])
             for index in tokenizer.vocabulary.encode(tokenizer.splitter.split(line)):
                 similarities = table @ table[index]

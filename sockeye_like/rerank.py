@@ -15,14 +15,15 @@ logger = logging.getLogger("sockeye_like.rerank")
 
 def _rerank(words: list[str]) -> None:
     settings = read_settings(RerankSettings, "rerank", words)
-    from sockeye_like.data.lines import is_blank, read_lines
+    from sockeye_like.data.lines import is_blank
+    from sockeye_like.data.tables.formats import read_plain_lines
     from sockeye_like.metrics.reranking import reranked
     from sockeye_like.runtime.logs import Logs
     from sockeye_like.runtime.output import writing_lines
 
     OutputGuard(settings)
-    references = read_lines(settings.reference, settings.encoding)
-    lines = enumerate(read_lines(settings.hypotheses, settings.encoding), 1)
+    references = read_plain_lines(settings.reference, settings.encoding)
+    lines = enumerate(read_plain_lines(settings.hypotheses, settings.encoding), 1)
     count = 0
     with Logs(settings), writing_lines(settings.output) as write:
         for number, line in lines:

@@ -12,8 +12,8 @@ from sockeye_like.config.reading import input_paths
 from sockeye_like.config.text import CorpusOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import ParallelCorpus
-from sockeye_like.data.lines import read_lines
 from sockeye_like.data.pipes import copies_of_pipes
+from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.data.text.encoding import encode_rows, row_chunks
 from sockeye_like.data.text.lexicon import Lexicon
 from sockeye_like.data.text.parallel_text import TextFiles
@@ -69,7 +69,7 @@ def inspect(settings: LexiconSettings, model: LoadedModel) -> None:
     """For each line of standard input, its tokens and those that its translation may have."""
     lexicon, (source, target) = read_lexicon(str(settings.lexicon), model, settings.k), model.tokenizers
     with writing_lines(None) as write:
-        for tokens in filter(None, map(source.splitter.split, read_lines(None, settings.encoding))):
+        for tokens in filter(None, map(source.splitter.split, read_plain_lines(None, settings.encoding))):
             ids = source.vocabulary.encode(tokens)
             allowed = np.flatnonzero(lexicon.allowed(ids)).tolist()
             write(
