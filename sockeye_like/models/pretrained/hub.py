@@ -12,7 +12,7 @@ from pathlib import Path
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.extras import install_command
 
-_LIBRARIES = ("transformers", "peft", "safetensors", "babel")
+_LIBRARIES = ("transformers", "peft", "safetensors")
 _SMALL_FILES = ("*.json", "*.model", "*.spm", "*.txt", "*.jinja", "*.tiktoken")
 _DESCRIBING = re.compile(r"config|token|vocab|merges|normalizer|template|\.(model|spm)$")
 #: The first kind that a model has is taken. transformers reads the second with torch's weights-only loader.
@@ -60,13 +60,13 @@ class ModelFiles:
         paths = {path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)}
         return sorted(path for path in paths if path.is_file() and _DESCRIBING.search(path.name))
 
-    def fetch_weights(self) -> None:
+    def fetch_weights(self) -> list[Path]:
         """The hub's library locks each file, so that one worker of a machine downloads while the others wait."""
         for pattern in _WEIGHT_FILES:
             if self.revision:
                 _download(self.name, self.revision, [pattern])
-            if any(self.folder.glob(pattern)):
-                return
+            if paths := sorted(self.folder.glob(pattern)):
+                return paths
         raise UserError(
             f"{self.name} has no weights for PyTorch, or they could not be downloaded: no {_WEIGHT_FILES[0]}."
         )

@@ -1,4 +1,4 @@
-"""Searching and scoring through CTranslate2, on a model that is converted as it is loaded."""
+"""Searching and scoring through CTranslate2."""
 
 import contextlib
 import itertools
@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
+from sockeye_like.config.export_file import CTRANSLATE2_WEIGHTS
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.lexicon import Lexicon
 from sockeye_like.models.convert.ctranslate2 import import_ctranslate2
 from sockeye_like.search.beam import Goal, Search
-from sockeye_like.tasks.translation.engine import Found, Line, LoadedModel
+from sockeye_like.tasks.translation.converted_model import ConvertedModel
+from sockeye_like.tasks.translation.engine import Found, Line
 
 #: The words of a line, since it has no factors
 Ids = Sequence[int]
@@ -38,15 +40,21 @@ def _explaining_missing_cublas() -> Iterator[None]:
         ) from error
 
 
+def check_compute_type(dtype: str, device: torch.device) -> None:
+    if dtype not in import_ctranslate2().get_supported_compute_types(device.type):
+        raise UserError(f"CTranslate2 cannot compute in {dtype} on this {device.type}. Use float32 or int8.")
+
+
 class CTranslate2Engine:
     can_constrain = can_select = False
 
     @_explaining_missing_cublas()
-    def __init__(self, loaded: LoadedModel, dtype: str, device: torch.device, lexicons: Mapping[str, Lexicon]) -> None:
+    def __init__(
+        self, loaded: ConvertedModel, dtype: str, device: torch.device, lexicons: Mapping[str, Lexicon]
+    ) -> None:
         """It takes one lexicon at most."""
         ctranslate2 = import_ctranslate2()
-        if dtype not in ctranslate2.get_supported_compute_types(device.type):
-            raise UserError(f"CTranslate2 cannot compute in {dtype} on this {device.type}. Use float32 or int8.")
+        check_compute_type(dtype, device)
         self._source, self._target = (side.vocabulary for side in loaded.tokenizers)
         self._frame, self._has_encoder, self._positions = loaded.frame, loaded.has_encoder, loaded.ctranslate2_positions
         self._threads = torch.get_num_threads() if device.type == "cpu" else 1
@@ -57,7 +65,10 @@ class CTranslate2Engine:
         if shortlists and not self._has_encoder:
             raise UserError("CTranslate2 takes a shortlist only for a model with an encoder. Use the torch engine.")
         with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder:
-            loaded.write_ctranslate2(Path(folder), "float32", for_export=False)
+            # Links, so that a shortlist can lie beside them
+            for pattern in (CTRANSLATE2_WEIGHTS, "config.json", "*vocabulary.*"):
+                for path in loaded.folder.glob(pattern):
+                    Path(folder, path.name).symlink_to(path.resolve())
             for shortlist in shortlists:
                 shortlist.write_vocabulary_map(Path(folder))
             self._model = (ctranslate2.Translator if self._has_encoder else ctranslate2.Generator)(
@@ -97,6 +108,11 @@ class CTranslate2Engine:
     @_explaining_missing_cublas()
     def token_log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
         return self._scores([line[0] for line in sources], [line[0] for line in targets])
+
+    def peak_log_probabilities(
+        self, sources: Sequence[Line], targets: Sequence[Line], tokens: Sequence[int]
+    ) -> list[list[float]]:
+        raise UserError("Constraints cannot be used with --engine ctranslate2. Use the torch engine.")
 
     def _what_a_call_shares(self, pair: tuple[Ids, Goal]) -> tuple[int, int]:
         """A decoder-only model's limit counts from the end of the shortest prompt in the call."""

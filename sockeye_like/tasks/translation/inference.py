@@ -1,7 +1,7 @@
 """From model folders and settings to a translator, and that translator as `load` hands it to Python callers."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -15,6 +15,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Translation
 from sockeye_like.data.corpus import Frame
 from sockeye_like.data.text.glossary import Glossary
+from sockeye_like.data.text.lexicon import Lexicon
 from sockeye_like.data.text.unknown import UnknownTokens
 from sockeye_like.models.number_types import in_number_type
 from sockeye_like.models.pretrained.hub import require_extra_for
@@ -23,9 +24,9 @@ from sockeye_like.runtime import cuda
 from sockeye_like.tasks.exports import languages_for, open_export, with_defaults_of_export
 from sockeye_like.tasks.lm.fusion import read_language_model
 from sockeye_like.tasks.spec import Inference
-from sockeye_like.tasks.translation.converted_model import ConvertedModel
-from sockeye_like.tasks.translation.ctranslate2_engine import CTranslate2Engine
-from sockeye_like.tasks.translation.engine import Engine, LoadedModel
+from sockeye_like.tasks.translation.converted_model import ConvertedModel, converted
+from sockeye_like.tasks.translation.ctranslate2_engine import CTranslate2Engine, check_compute_type
+from sockeye_like.tasks.translation.engine import LoadedModel
 from sockeye_like.tasks.translation.lexicons import read_lexicon
 from sockeye_like.tasks.translation.model_folder import StoredModel
 from sockeye_like.tasks.translation.pipeline import Pipeline
@@ -60,9 +61,10 @@ class TextInference(Inference):
                 raise UserError(f"Line {line}: {error}.") from error
         options = _noted(settings_from(SearchOptions, {**defaults, **search}))
         pipeline = Pipeline(self._translator, options, glossary)
-        found = pipeline.translate(requests)
-        pipeline.report("The input")
-        return found
+        try:
+            return pipeline.translate(requests)
+        finally:
+            pipeline.report("The input")
 
     def score(self, sources: list[str], targets: list[str] | None, scoring: Mapping[str, Any]) -> list[float]:
         translator = self._translator
@@ -87,25 +89,57 @@ def _noted(options: Settings) -> Settings:
 def read_model(
     name: str, languages: LanguageOptions, checkpoint: int | None, dtype: str | None = None, clamp: bool = False
 ) -> LoadedModel:
+    return _model_reader(name, languages, checkpoint, dtype, clamp)(True)
+
+
+def _model_reader(
+    name: str, languages: LanguageOptions, checkpoint: int | None, dtype: str | None, clamp: bool
+) -> Callable[[bool], LoadedModel]:
+    """A function that gives the model with its weights for torch, or quickly without."""
     export = open_export(name, checkpoint)
-    languages, described = languages_for(export, languages), str(export.description) if export else name
-    is_converted = bool(export and export.kind == "ctranslate2")
-    loaded: LoadedModel
-    if is_pretrained(described):
+    languages, folder = languages_for(export, languages), str(export.description) if export else name
+    pretrained = None
+    if is_pretrained(folder):
         if clamp:
             raise UserError("--clamp-to-dtype is only for this program's own models.")
-        require_extra_for(described)
+        require_extra_for(folder)
         from sockeye_like.tasks.translation.pretrained_model import PretrainedModel
 
-        loaded = PretrainedModel.read(described, languages, checkpoint, dtype, export)
-    else:
-        loaded = own = StoredModel.read(Path(described), checkpoint, clamp, with_weights=not is_converted)
-        own.check_languages(languages)
-    return ConvertedModel(export, loaded) if export and is_converted else loaded
+        pretrained = PretrainedModel.read(folder, languages, dtype or (export.dtype if export else None))
+
+    def read(with_weights: bool) -> LoadedModel:
+        if pretrained:
+            return pretrained.with_weights(checkpoint, dtype, export) if with_weights else pretrained
+        stored = StoredModel.read(Path(folder), checkpoint, clamp, with_weights)
+        stored.check_languages(languages)
+        return stored
+
+    if export and export.kind == "ctranslate2":
+        exported = ConvertedModel(export.folder, export.dtype, read(False))
+        return lambda _: exported
+    return read
 
 
 def open_translator(options: EngineOptions, device: torch.device) -> Translator:
     options = with_defaults_of_export(options)
+    translator = (_on_ctranslate2 if options.engine == "ctranslate2" else _on_torch)(options, device)
+    translator.traits = translator.traits.with_languages(options.languages)
+    return translator
+
+
+def _on_ctranslate2(options: EngineOptions, device: torch.device) -> Translator:
+    (name,), (checkpoint,) = options.models, options.checkpoints or [None]
+    read = _model_reader(name, options.languages, checkpoint, options.dtype, options.clamp_to_dtype)
+    described = read(False)
+    # Mistakes show before a long conversion.
+    lexicons = _lexicons(options, described)
+    check_compute_type(options.dtype or "float32", device)
+    with converted(name, checkpoint, options.dtype, described, lambda: read(True)) as model:
+        engine = CTranslate2Engine(model, _compute_type(options, model, device), device, lexicons)
+    return Translator(engine, model.tokenizers, [model.config])
+
+
+def _on_torch(options: EngineOptions, device: torch.device) -> Translator:
     checkpoints = options.checkpoints or [None] * len(options.models)
     members = [
         read_model(folder, options.languages, checkpoint, options.dtype, options.clamp_to_dtype)
@@ -122,30 +156,28 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
             raise UserError(
                 f"{folder} and {options.models[0]} differ in task, language tags or prompt, so they form no ensemble."
             )
+    lexicons, fused = _lexicons(options, first), None
+    models = [
+        cast(TextModel, in_number_type(one.model, _compute_type(options, one, device), device)) for one in members
+    ]
+    if options.lm:
+        if not isinstance(first, StoredModel):
+            raise UserError("--lm cannot join a pretrained model.")
+        if first.config.shape.tags:
+            raise UserError("--lm cannot join a model whose decoder starts from language tags.")
+        language_model = read_language_model(options.lm, first.tokenizers.target.vocabulary)
+        fused = in_number_type(language_model, _compute_type(options, first, device), device), options.lm_weight
+    engine = TorchEngine(models, first.framing, options.ensemble_mode, fused, lexicons)
+    return Translator(engine, first.tokenizers, [member.config for member in members])
 
-    def dtype(member: LoadedModel) -> str:
-        # Most CPUs only emulate half precision.
-        return options.dtype or (member.saved_as if cuda.is_gpu(device) or member.saved_as == "int8" else "float32")
 
-    top_k = options.restrict_lexicon_topk
-    lexicons = {name: read_lexicon(path, first, top_k) for name, path in options.lexicons.items()}
-    engine: Engine
-    if options.engine == "ctranslate2":
-        engine = CTranslate2Engine(first, dtype(first), device, lexicons)
-    else:
-        models = [cast(TextModel, in_number_type(one.model, dtype(one), device)) for one in members]
-        fused = None
-        if options.lm:
-            if not isinstance(first, StoredModel):
-                raise UserError("--lm cannot join a pretrained model.")
-            if first.config.shape.tags:
-                raise UserError("--lm cannot join a model whose decoder starts from language tags.")
-            language_model = read_language_model(options.lm, first.tokenizers.target.vocabulary)
-            fused = in_number_type(language_model, dtype(first), device), options.lm_weight
-        engine = TorchEngine(models, first.framing, options.ensemble_mode, fused, lexicons)
-    translator = Translator(engine, first.tokenizers, [member.config for member in members])
-    translator.traits = translator.traits.with_languages(options.languages)
-    return translator
+def _compute_type(options: EngineOptions, model: LoadedModel, device: torch.device) -> str:
+    # Most CPUs only emulate half precision.
+    return options.dtype or (model.saved_as if cuda.is_gpu(device) or model.saved_as == "int8" else "float32")
+
+
+def _lexicons(options: EngineOptions, model: LoadedModel) -> dict[str, Lexicon]:
+    return {name: read_lexicon(path, model, options.restrict_lexicon_topk) for name, path in options.lexicons.items()}
 
 
 def _kind(member: LoadedModel) -> tuple[bool, set[str], Frame]:

@@ -1,5 +1,6 @@
 """A pretrained text model with its weights, set to one direction: for decoding, and for other programs."""
 
+import dataclasses
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,17 +43,12 @@ class PretrainedModel:
     frame: Frame
     config: PretrainedConfig
     tokenizers: Tokenizers
-    #: None for an export for CTranslate2
-    network: Any
+    #: None before `with_weights`
+    network: Any = None
 
     @classmethod
-    def read(
-        cls, name: str, languages: LanguageOptions, checkpoint: int | None, dtype: str | None, export: Export | None
-    ) -> "PretrainedModel":
-        """A decoder-only model is a language model, unless it is given languages or a prompt, or was tuned with one.
-
-        `name` may be the description in an `export`, which then has the weights.
-        """
+    def read(cls, name: str, languages: LanguageOptions, dtype: str | None) -> "PretrainedModel":
+        """A decoder-only model is a language model, unless it is given languages or a prompt, or was tuned with one."""
         pretrained = Pretrained.open(name)
         has_encoder = pretrained.description.config.is_encoder_decoder
         is_asked = languages.prompt or languages.source_lang or languages.target_lang
@@ -60,16 +56,19 @@ class PretrainedModel:
         direction = pretrained.direction(languages)
         frame, tokenizers = pretrained.text.frame(direction), pretrained.text.tokenizers(direction)
         config = pretrained.config([frame], pretrained.tuning, direction)
+        _warn(pretrained.cautions(direction) + pretrained.cautions_of_type(dtype))
+        return cls(pretrained, direction, frame, config, tokenizers)
+
+    def with_weights(self, checkpoint: int | None, dtype: str | None, export: Export | None) -> "PretrainedModel":
+        """This may be the description in an `export`, which then has the weights."""
         # A large model may not fit in memory as float32.
-        number_type, network = torch.bfloat16 if dtype == "bfloat16" else torch.float32, None
-        if not export or export.kind == "native":
-            network = pretrained.network(number_type, checkpoint)
-        elif export.kind == "transformers":
+        pretrained, number_type = self.pretrained, torch.bfloat16 if dtype == "bfloat16" else torch.float32
+        if export and export.kind == "transformers":
             network = pretrained.description.network_in(export.folder, pretrained.rows, number_type)
-        if network is not None:
-            try_architecture(network)
-        _warn(pretrained.cautions(direction) + pretrained.cautions_of_type(dtype or (export.dtype if export else None)))
-        return cls(pretrained, direction, frame, config, tokenizers, network)
+        else:
+            network = pretrained.network(number_type, checkpoint)
+        try_architecture(network)
+        return dataclasses.replace(self, network=network)
 
     @property
     def model(self) -> PretrainedTextModel:
