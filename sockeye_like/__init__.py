@@ -4,7 +4,7 @@ from sockeye_like.api.launch import launch
 from sockeye_like.api.load import Model, Stream, load
 from sockeye_like.api.trainer import Trainer
 from sockeye_like.core.callbacks import CheckpointEvent, TrainState, UpdateEvent
-from sockeye_like.core.errors import Interrupted, RunFailed, UserError
+from sockeye_like.core.errors import Interrupted, LinesFailed, RunFailed, UserError
 from sockeye_like.core.protocols import Loss, Metric, Task
 from sockeye_like.core.results import Transcription, Translation, Word
 from sockeye_like.core.version import __version__
@@ -12,6 +12,7 @@ from sockeye_like.core.version import __version__
 __all__ = [
     "CheckpointEvent",
     "Interrupted",
+    "LinesFailed",
     "Loss",
     "Metric",
     "Model",

@@ -2,12 +2,33 @@
 
 import re
 import signal
+from collections.abc import Mapping, Sequence
+
+from sockeye_like.core.results import Translation
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class UserError(Exception):
     """The user's flags or files are wrong. The message names the cause and the remedy."""
+
+
+class LinesFailed(UserError):
+    """Some lines have no translation, as when their constraints cannot be met. All others were translated."""
+
+    #: The translations of each line, best first. A line that failed has a blank one.
+    results: Sequence[Sequence[Translation]]
+    #: Why each of those failed, by its index in `results`
+    causes: Mapping[int, str]
+
+    def __init__(self, results: Sequence[Sequence[Translation]], causes: Mapping[int, str]) -> None:
+        super().__init__(results, causes)
+        self.results, self.causes = results, causes
+
+    def __str__(self) -> str:
+        first = min(self.causes)
+        others = f" In all, {len(self.causes)} lines failed." if len(self.causes) > 1 else ""
+        return f"Line {first + 1}: {self.causes[first]}.{others}"
 
 
 class RunFailed(Exception):

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from sockeye_like.config.commands import EvaluateSettings
 from sockeye_like.core.errors import UserError, shown_as_text
 from sockeye_like.data.audio.corpora.manifest import is_manifest, read_manifest
-from sockeye_like.data.lines import is_blank, read_lines
+from sockeye_like.data.lines import is_blank
+from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.metrics.scores import corpus_metrics, paired_p_value
 from sockeye_like.metrics.tokenization import choose_tokenizer
 from sockeye_like.metrics.word_errors import WordErrors, normalized
@@ -23,7 +24,7 @@ class Comparison:
     def __init__(self, settings: EvaluateSettings) -> None:
         paths = [*settings.references, *(settings.hypotheses or [None]), *filter(None, [settings.source])]
         listed = {path: _transcripts(path, settings.encoding) for path in settings.references}
-        files = [listed.get(path or "") or list(read_lines(path, settings.encoding)) for path in paths]
+        files = [listed.get(path or "") or list(read_plain_lines(path, settings.encoding)) for path in paths]
         files = _aligned(paths, files, settings.not_strict)
         self.sources = files.pop() if settings.source else []
         if settings.normalize:

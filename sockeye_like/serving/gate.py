@@ -1,12 +1,14 @@
 """What every request to a model passes through: the key, the limits, the metrics, and errors in its API's form."""
 
 import asyncio
+import contextlib
 import hmac
 import logging
+import math
 import time
 import traceback
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 import prometheus_client
@@ -21,11 +23,15 @@ from sockeye_like.core.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-#: A client that sends slowly holds a place in the queue.
 SECONDS_FOR_A_BODY = 120.0
+#: For the rest of a body once the server stops, if its client has shown the key
+SECONDS_AFTER_A_STOP = 10.0
+#: nginx's status for a request whose client has left. It shows only in the metrics.
+_CLIENT_LEFT = 499
 _MOST_FIELDS = 100
 
 Handler = Callable[[Request], Awaitable[Response]]
+Result = TypeVar("Result")
 
 
 class Gate:
@@ -33,6 +39,10 @@ class Gate:
         """With an empty `key`, none is asked for."""
         self._key, self._max_queue, self._in_progress = key.encode(errors="replace"), max_queue, 0
         self.is_ready = False
+        #: By the event loop's clock
+        self._stopped_at = math.inf
+        #: Each wait for a part of a body, and how long it may go on after a stop
+        self._waits: dict[asyncio.Timeout, float] = {}
         self.registry = registry = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=registry)
         own: dict[str, Any] = {"namespace": "sockeye_like", "registry": registry}
@@ -53,6 +63,24 @@ class Gate:
         )
         return not self._key or any(hmac.compare_digest(one, self._key) for one in given)
 
+    def stop(self) -> None:
+        """Cuts short the waits for unfinished bodies. Call it in the event loop."""
+        self._stopped_at = asyncio.get_running_loop().time()
+        for wait, grace in self._waits.items():
+            if not wait.expired():
+                wait.reschedule(min(wait.when() or math.inf, self._stopped_at + grace))
+
+    @contextlib.contextmanager
+    def place_in_queue(self) -> Iterator[None]:
+        """For a request that has shown the key."""
+        if self._in_progress >= self._max_queue:
+            raise HTTPException(503, f"The server is busy with {self._max_queue} requests (--max-queue).")
+        self._in_progress += 1
+        try:
+            yield
+        finally:
+            self._in_progress -= 1
+
     def guarded(self, handler: Handler, most_bytes: int, error_body: Callable[[int, str], object]) -> Handler:
         async def endpoint(request: Request) -> Response:
             start, route = time.perf_counter(), request.scope["route"].path
@@ -71,26 +99,53 @@ class Gate:
     async def _admitted(self, handler: Handler, request: Request, most_bytes: int) -> Response:
         if not self.is_ready:
             raise HTTPException(503, "The models are still loading.")
-        if self._in_progress >= self._max_queue:
-            raise HTTPException(503, f"The server is busy with {self._max_queue} requests (--max-queue).")
         too_large = HTTPException(413, f"The request has more than {most_bytes:,} bytes.")
         if int(request.headers.get("content-length", 0)) > most_bytes:
             raise too_large
-        received, deadline = 0, asyncio.get_running_loop().time() + SECONDS_FOR_A_BODY
+        received, is_whole, deadline = 0, False, asyncio.get_running_loop().time() + SECONDS_FOR_A_BODY
+        grace = SECONDS_AFTER_A_STOP if self.has_key(request) else 0.0
 
         async def receive() -> Message:
-            nonlocal received
-            async with asyncio.timeout_at(deadline):
-                message = await request.receive()
+            nonlocal received, is_whole
+            # All that can follow a whole body is the news that the client has left.
+            message = await (request.receive() if is_whole else self._receive_in_time(request, deadline, grace))
             if (received := received + len(message.get("body", b""))) > most_bytes:
                 raise too_large
+            is_whole = not message.get("more_body")
             return message
 
-        self._in_progress += 1
+        return await handler(Request(request.scope, receive))
+
+    async def _receive_in_time(self, request: Request, deadline: float, grace: float) -> Message:
+        wait = asyncio.timeout_at(min(deadline, self._stopped_at + grace))
+        self._waits[wait] = grace
         try:
-            return await handler(Request(request.scope, receive))
+            async with wait:
+                return await request.receive()
+        except TimeoutError as error:
+            if self._stopped_at + grace < deadline:
+                raise HTTPException(503, "The server is stopping.") from error
+            raise HTTPException(408, f"The body did not arrive within {SECONDS_FOR_A_BODY:g} seconds.") from error
         finally:
-            self._in_progress -= 1
+            del self._waits[wait]
+
+
+async def while_connected(request: Request, work: Awaitable[Result]) -> Result:
+    """Cancels `work` if the client leaves. Read the body first, since this discards what is left of it."""
+
+    async def until_it_leaves() -> Result:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        raise ClientDisconnect
+
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(until_it_leaves())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        return (working if working.done() else watching).result()
+    finally:
+        working.cancel()
+        watching.cancel()
+        await asyncio.gather(working, watching, return_exceptions=True)
 
 
 async def form_of(request: Request, files: int, most_bytes: int = 2**20) -> FormData:
@@ -113,9 +168,9 @@ def _explained(error: Exception, route: str) -> tuple[int, str]:
     if isinstance(error, AnyHTTPException):
         return error.status_code, error.detail
     if isinstance(error, UserError):
-        return 400, str(error).removeprefix("Line 0: ")
-    if isinstance(error, TimeoutError | ClientDisconnect):
-        return 408, f"The body did not arrive within {SECONDS_FOR_A_BODY:g} seconds."
+        return 400, str(error)
+    if isinstance(error, ClientDisconnect):
+        return _CLIENT_LEFT, "The client has left."
     # An error's own text may quote the user's.
     place = "".join(traceback.format_tb(error.__traceback__))
     logger.error("A request to %s failed with %s, at:\n%s", route, type(error).__name__, place.rstrip())

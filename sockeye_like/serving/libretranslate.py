@@ -1,7 +1,9 @@
 """LibreTranslate's routes: ``/translate`` and ``/languages``."""
 
 import json
-from collections.abc import Mapping, Sequence
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -9,9 +11,10 @@ from fastapi.responses import JSONResponse
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.language_check import can_identify_languages, likeliest_language
-from sockeye_like.data.text.languages import english_name
+from sockeye_like.data.text.languages import english_name, is_same_language
+from sockeye_like.data.text.scripts import plain_code
 from sockeye_like.serving.batching import Batcher
-from sockeye_like.serving.gate import Gate, form_of, media_type
+from sockeye_like.serving.gate import Gate, form_of, media_type, while_connected
 from sockeye_like.serving.options import ServeSettings
 from sockeye_like.serving.text_models import Direction, TextKind, TextModel
 
@@ -20,7 +23,8 @@ FIELDS = ("q", "source", "target", "format", "alternatives", "api_key")
 FORMATS = ("text", "html")
 #: JSON and forms spell a character with up to twelve bytes.
 _BYTES_A_CHARACTER, _OTHER_BYTES = 12, 4096
-_BATCHES_AT_ONCE = 4
+_BATCHES_AT_ONCE, _CHARACTERS_A_SENTENCE = 4, 150
+_REGION = re.compile(r"[-_]([a-z]{2}|\d{3})\b")
 
 
 class LibreTranslate:
@@ -33,9 +37,9 @@ class LibreTranslate:
         app.post("/translate")(gate.guarded(self._translate, self._most_bytes, _error))
         app.api_route("/languages", methods=["GET", "POST"])(gate.guarded(self._languages, _OTHER_BYTES, _error))
 
-    def _run(self, kind: TextKind, lines: list[str]) -> list[list[str]]:
+    def _run(self, kind: TextKind, lines: list[str], at_each_step: Callable[[], None]) -> list[list[str] | UserError]:
         self._gate.batch_sizes.labels("text").observe(len(lines))
-        return self.models[kind.direction].translate(kind, lines)
+        return self.models[kind.direction].translate(kind, lines, at_each_step)
 
     async def _languages(self, _: Request) -> Response:
         codes = dict.fromkeys(code for direction in self.models for code in direction)
@@ -43,9 +47,14 @@ class LibreTranslate:
         return JSONResponse([{"code": code, "name": _name_of(code), "targets": targets[code]} for code in codes])
 
     async def _translate(self, request: Request) -> Response:
+        # The key may be in the body, which is small. So a request joins the queue only once that is whole.
         fields = {name: value for name, value in (await self._fields(request)).items() if name in FIELDS}
         if not self._gate.has_key(request, fields.get("api_key")):
             raise HTTPException(403, "Invalid API key.")
+        with self._gate.place_in_queue():
+            return await while_connected(request, self._answer(fields))
+
+    async def _answer(self, fields: Mapping[str, Any]) -> Response:
         texts, alternatives = self._texts(fields), _alternatives(fields)
         if (text_format := fields.get("format") or "text") not in FORMATS:
             raise UserError("format must be text or html.")
@@ -54,7 +63,7 @@ class LibreTranslate:
             direction, text_format == "html", min(1 + alternatives, self.models[direction].most_translations)
         )
         lines = [[text] if kind.is_html else text.split("\n") for text in texts]
-        found = iter(await self._batcher.submit(kind, [line.removesuffix("\r") for own in lines for line in own]))
+        found = iter(await self._translated(kind, [line.removesuffix("\r") for own in lines for line in own]))
         choices = [_joined(own, [next(found) for _ in own]) for own in lines]
         answer: dict[str, list[Any]] = {"translatedText": [best for best, *_ in choices]}
         if fields["source"] == "auto":
@@ -62,6 +71,14 @@ class LibreTranslate:
         if alternatives:
             answer["alternatives"] = [others for _, *others in choices]
         return JSONResponse(answer if isinstance(fields["q"], list) else {key: own for key, (own,) in answer.items()})
+
+    async def _translated(self, kind: TextKind, lines: Sequence[str]) -> list[list[str]]:
+        sentences, translations = sum(math.ceil(len(line) / _CHARACTERS_A_SENTENCE) for line in lines), []
+        for result in await self._batcher.submit(kind, lines, sentences):
+            if isinstance(result, UserError):
+                raise result
+            translations.append(result)
+        return translations
 
     async def _fields(self, request: Request) -> Mapping[str, Any]:
         if "json" not in media_type(request):
@@ -91,17 +108,37 @@ class LibreTranslate:
     def _direction(self, fields: Mapping[str, Any], texts: Sequence[str]) -> tuple[Direction, float]:
         """With the confidence in its source, from 0 to 100. That is 0 where there was no choice."""
         source, target = fields["source"].lower(), fields["target"].lower()
-        fitting = {
-            one[0]: one for one in self.models if one[1].lower() == target and source in ("auto", one[0].lower())
-        }
+        distances = {}
+        for served in self.models:
+            pair = _distance(target, served[1]), 0 if source == "auto" else _distance(source, served[0], True)
+            if math.inf not in pair:
+                distances[served] = pair
+        fitting = dict[str, Direction]()
+        for served in sorted(distances, key=distances.__getitem__)[: None if source == "auto" else 1]:
+            fitting.setdefault(served[0], served)
         if not fitting:
-            served = ", ".join(" to ".join(one) for one in self.models) or "no text"
-            raise UserError(f"{source[:20]} to {target[:20]} is not supported. This server translates {served}.")
+            listed = ", ".join(" to ".join(one) for one in self.models) or "no text"
+            raise UserError(f"{source[:20]} to {target[:20]} is not supported. This server translates {listed}.")
         if len(fitting) == 1:
             return next(iter(fitting.values())), 0.0
         if not (can_identify_languages() and (found := likeliest_language(" ".join(texts), fitting))):
             raise UserError(f"This server cannot detect the language. Give source: {' or '.join(fitting)}.")
         return fitting[found[0]], round(100 * found[1], 1)
+
+
+def _distance(wanted: str, served: str, is_source: bool = False) -> float:
+    """0 for the same code, and infinite where a model of `served` will not do.
+
+    ``en`` and ``en-US`` fit each other, but not ``en-GB``. So do ``zh`` and ``zh-Hans``, its usual script.
+    """
+    wanted, served = (code.lower().replace("_", "-") for code in (wanted, served))
+    if wanted == served:
+        return 0
+    regions = {region for code in (wanted, served) for region in _REGION.findall(code)}
+    if is_same_language(wanted, served) and len(regions) < 2:
+        return 1 if "-" in served and set(served.split("-")[1:]) <= set(wanted.split("-")[1:]) else 2
+    # A model may well read a variant that it cannot write.
+    return 3 if is_source and plain_code(wanted) == plain_code(served) else math.inf
 
 
 def _alternatives(fields: Mapping[str, Any]) -> int:

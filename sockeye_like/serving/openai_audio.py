@@ -8,7 +8,7 @@ import shutil
 import statistics
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from babel import Locale
@@ -18,8 +18,9 @@ from starlette.datastructures import FormData, UploadFile
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Word
+from sockeye_like.data.text.scripts import plain_code
 from sockeye_like.serving.batching import Batcher
-from sockeye_like.serving.gate import Gate, form_of
+from sockeye_like.serving.gate import Gate, form_of, while_connected
 from sockeye_like.serving.options import ServeSettings
 from sockeye_like.tasks.speech import subtitles
 
@@ -33,7 +34,9 @@ _GRANULARITIES = "timestamp_granularities[]"
 FIELDS = ("file", "model", "language", "response_format", _GRANULARITIES)
 #: Clients send these values of the other fields, and they ask for nothing.
 _NEUTRAL = ("", "0", "0.0", "false", "auto", "null")
-_RECORDINGS_AT_ONCE = 16
+_PIECES_AT_ONCE, _SECONDS_A_PIECE = 16, 30
+#: MP3, AAC and Opus make a recording longer by a few of their frames.
+_SECONDS_OF_PADDING = 0.5
 _LEAST_CONFIDENCE = 1e-4
 
 
@@ -42,14 +45,14 @@ class OpenAIAudio:
         #: Filled before the gate is ready
         self.models: dict[str, SpeechModel] = {}
         self._gate, self._most_seconds = gate, settings.limits.max_audio_seconds
-        self._batcher = Batcher(self._run, _RECORDINGS_AT_ONCE)
+        self._batcher = Batcher(self._run, _PIECES_AT_ONCE)
         most_bytes = settings.limits.max_upload_mb * 2**20
         app.post("/v1/audio/transcriptions")(gate.guarded(self._transcribe, most_bytes, _error))
         app.get("/v1/models")(gate.guarded(self._list_models, 0, _error))
 
-    def _run(self, kind: tuple[str, str | None], paths: list[str]) -> list[Outcome]:
+    def _run(self, kind: tuple[str, str | None], paths: list[str], at_each_step: Callable[[], None]) -> list[Outcome]:
         self._gate.batch_sizes.labels("speech").observe(len(paths))
-        return self.models[kind[0]].transcribe(kind[1], paths)
+        return self.models[kind[0]].transcribe(kind[1], paths, at_each_step)
 
     async def _list_models(self, _: Request) -> Response:
         data = [{"id": name, "object": "model", "created": 0, "owned_by": "sockeye_like"} for name in self.models]
@@ -58,11 +61,13 @@ class OpenAIAudio:
     async def _transcribe(self, request: Request) -> Response:
         if not self._gate.has_key(request):
             raise HTTPException(401, "Incorrect API key. Send it as: Authorization: Bearer KEY")
-        form = await form_of(request, files=1)
-        try:
-            return await self._answer(form)
-        finally:
-            await form.close()
+        # An upload takes room on the disk, so it joins the queue before its body is read.
+        with self._gate.place_in_queue():
+            form = await form_of(request, files=1)
+            try:
+                return await while_connected(request, self._answer(form))
+            finally:
+                await form.close()
 
     async def _answer(self, form: FormData) -> Response:
         if not isinstance(upload := form.get("file"), UploadFile):
@@ -75,10 +80,12 @@ class OpenAIAudio:
         with tempfile.NamedTemporaryFile(prefix="sockeye-like-") as file:
             await asyncio.to_thread(shutil.copyfileobj, upload.file, file)
             file.flush()
-            seconds = await asyncio.to_thread(self.models[name].seconds_of, file.name, self._most_seconds)
-            if seconds > self._most_seconds:
+            most = self._most_seconds + _SECONDS_OF_PADDING
+            if (seconds := await asyncio.to_thread(self.models[name].seconds_of, file.name, most)) > most:
                 raise HTTPException(413, f"The recording lasts more than {self._most_seconds:g} seconds.")
-            (outcome,) = await self._batcher.submit((name, language if traits.takes_language else None), [file.name])
+            (outcome,) = await self._batcher.submit(
+                (name, language if traits.takes_language else None), [file.name], math.ceil(seconds / _SECONDS_A_PIECE)
+            )
         if outcome.problem:
             raise UserError(f"{str(outcome.problem).replace(file.name, 'The recording')}.")
         text, words = outcome.transcription.text, outcome.words
@@ -92,7 +99,7 @@ class OpenAIAudio:
             lines = subtitles.subtitle_lines(subtitles.cues_of(words or []), kind)
             return PlainTextResponse("".join(f"{line}\n" for line in lines))
         # OpenAI takes a code, but answers with a name.
-        code = outcome.language or language or "unknown"
+        code = outcome.language or plain_code(language or "unknown")
         answer = {"task": "transcribe", "language": Locale("en").languages.get(code, code).lower(), "duration": seconds}
         return JSONResponse(answer | {"text": text} | ({} if words is None else _times(words, granularities)))
 

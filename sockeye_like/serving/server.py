@@ -38,6 +38,16 @@ _OF_TEXT = (
 )
 
 
+class _HTTPServer(uvicorn.Server):
+    def __init__(self, app: FastAPI, gate: Gate) -> None:
+        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off"))
+        self._gate = gate
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._gate.stop()
+        await super().shutdown(sockets)
+
+
 class Server:
     def __init__(self, settings: ServeSettings, key: str) -> None:
         self._settings, self._has_key = settings, bool(key)
@@ -54,7 +64,7 @@ class Server:
         """Gives its address. Leaving it answers the requests that were accepted."""
         # What the form parser logs quotes the request.
         logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
-        server = uvicorn.Server(uvicorn.Config(self.app, log_config=None, access_log=False, lifespan="off"))
+        server = _HTTPServer(self.app, self._gate)
         with _bound(self._settings.host, self._settings.port) as listener:
             host, port = listener.getsockname()[:2]
             if not (self._has_key or ipaddress.ip_address(host).is_loopback):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -26,23 +26,23 @@ class SpeechModel:
         self._options = RecognitionOptions(beam_size=1 if search.greedy else search.beam_size)
         self._transcriber.recognition(self._options)
 
-    def transcribe(self, language: str | None, paths: Sequence[str]) -> list[Outcome]:
+    def transcribe(self, language: str | None, paths: Sequence[str], at_each_step: Callable[[], None]) -> list[Outcome]:
         options = dataclasses.replace(self._options, source_lang=language)
         sources = [Source(_NAME, open_recording(Recording(path, _NAME))) for path in paths]
         with cuda.as_current(self._device):
-            return list(self._transcriber.transcribe(sources, options))
+            return list(self._transcriber.transcribe(sources, options, at_each_step=at_each_step))
 
     def seconds_of(self, path: str, most: float) -> float:
         """Counted, since a header may lie. It stops soon after `most`."""
-        seconds = 0.0
+        samples = 0
         try:
             with open_recording(Recording(path, _NAME)) as sound:
                 for block in sound.blocks:
-                    if (seconds := seconds + len(block) / sound.rate) > most:
+                    if (samples := samples + len(block)) > most * sound.rate:
                         break
         except Unreadable as error:
             raise UserError(f"{str(error).replace(path, _NAME)}.") from error
-        return seconds
+        return samples / sound.rate
 
 
 def load_speech_models(names: Sequence[str], settings: ServeSettings, device: torch.device) -> dict[str, SpeechModel]:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ from sockeye_like.config.export_file import Export
 from sockeye_like.config.model_file import PRETRAINED, reading_config
 from sockeye_like.config.pretrained import LanguageOptions, is_transformers_model
 from sockeye_like.config.reading import settings_from
-from sockeye_like.core.errors import UserError
+from sockeye_like.core.errors import LinesFailed, UserError
 from sockeye_like.core.extras import install_command
+from sockeye_like.core.results import Translation
 from sockeye_like.data.lines import is_blank
 from sockeye_like.data.text.glossary import Glossary
 from sockeye_like.data.text.scripts import is_same_direction, may_be_same
@@ -75,7 +76,10 @@ class TextModel:
             TextKind(direction, False, 1), ["a" + f"{FACTOR_MARK}a" * translator.tokenizers.factor_counts[0]]
         )
 
-    def translate(self, kind: TextKind, lines: Sequence[str]) -> list[list[str]]:
+    def translate(
+        self, kind: TextKind, lines: Sequence[str], at_each_step: Callable[[], None] = lambda: None
+    ) -> list[list[str] | UserError]:
+        """The translations of each line, or why it has none."""
         options = self._options(kind, len(lines))
         if kind.is_html:
             lines = [_on_one_line(line, options.text.protect_pattern) for line in lines]
@@ -84,9 +88,18 @@ class TextModel:
             requests = [understood(Request(line), self._translator.shape) for line in tagged]
         except ValueError as error:
             raise UserError(f"A line is not understood: {error}.") from error
-        with cuda.as_current(self._device):
-            found = Pipeline(self._translator, options, self._glossary).translate(requests)
-        return [[one.text.replace(KEPT_LINE_END, "\n") if kind.is_html else one.text for one in own] for own in found]
+        pipeline, causes = Pipeline(self._translator, options, self._glossary, at_each_step=at_each_step), {}
+        try:
+            with cuda.as_current(self._device):
+                results: Sequence[Sequence[Translation]] = pipeline.translate(requests)
+        except LinesFailed as error:
+            results, causes = error.results, dict(error.causes)
+        return [
+            UserError(f"A line cannot be translated: {causes[index]}.")
+            if index in causes
+            else [one.text.replace(KEPT_LINE_END, "\n") if kind.is_html else one.text for one in translations]
+            for index, translations in enumerate(results)
+        ]
 
     def _options(self, kind: TextKind, lines: int) -> SearchOptions:
         text, size = self._search.text, self._search.batch_size

@@ -46,6 +46,7 @@ def metric(server, name, **labels):
 def test_libretranslates_client(server):
     client = LibreTranslateAPI(server.address, KEY)
     assert client.translate(LINE, "en", "de") == TRANSLATION
+    assert client.translate(LINE, "en-US", "de-DE") == TRANSLATION
     assert client.languages() == [
         {"code": "en", "name": "English", "targets": ["de"]},
         {"code": "de", "name": "German", "targets": []},
@@ -149,6 +150,13 @@ def test_openais_client(transcribe, speech_model, command, tmp_path):
 def silence(seconds, kind):
     soundfile.write(file := io.BytesIO(), np.zeros(8000 * seconds, np.int16), 8000, format=kind)
     return "a", file.getvalue()
+
+
+def test_a_recording_of_exactly_the_longest_length_is_accepted(transcribe, tmp_path):
+    encode(tmp_path / "padded.m4a", np.zeros(30 * 22050, np.float32), 22050, "aac")
+    for file in (silence(30, "FLAC"), tmp_path / "padded.m4a"):
+        answer = transcribe(file, response_format="verbose_json", language="en-US")
+        assert answer.duration == pytest.approx(30, abs=0.1) and answer.language == "english"
 
 
 def test_bad_recordings_and_fields(transcribe, server, speech_model):

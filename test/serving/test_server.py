@@ -1,19 +1,29 @@
 """Starting, being busy, failing and stopping."""
 
 import asyncio
+import contextlib
+import json
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from fastapi import FastAPI
 
-from sockeye_like import load
+from sockeye_like import UserError, load
+from sockeye_like.config.reading import read_settings
 from sockeye_like.serving.batching import Batcher
+from sockeye_like.serving.gate import Gate
+from sockeye_like.serving.libretranslate import LibreTranslate
+from sockeye_like.serving.options import ServeSettings
+from sockeye_like.serving.text_models import TextKind, TextModel
 from test import runs
 from test.pretrained import tiny, tiny_speech
 from test.processes import TIMEOUT, wait_until
-from test.serving.conftest import serving
-from test.serving.test_apis import BEARER, metric
+from test.serving.conftest import KEY, serving
+from test.serving.test_apis import BEARER, metric, silence
 from test.tasks.test_real_text import LINE, TRANSLATION
 
 pytestmark = pytest.mark.xdist_group("serving")
@@ -23,12 +33,12 @@ HELD = """
 import os, time
 from sockeye_like.serving.text_models import TextModel
 translate = TextModel.translate
-def held(self, kind, lines):
+def held(self, kind, lines, *more):
     while not os.path.exists({path!r}):
         time.sleep(0.01)
     if any("secret" in line for line in lines):
         raise KeyError(lines)
-    return translate(self, kind, lines)
+    return translate(self, kind, lines, *more)
 TextModel.translate = held
 """
 
@@ -60,6 +70,101 @@ def test_loading_a_full_queue_a_failure_and_sigterm(text_model, tmp_path):
     assert not any(word in log for word in ("my secret", "private", "☃", "dog"))
 
 
+#: A search's steps go on until the file "go" exists. The file "searches" has a line as each begins and ends.
+ENDLESS = """
+import os, time
+from sockeye_like.serving import gate
+from sockeye_like.tasks.speech.recognition import OwnRecognition
+from sockeye_like.tasks.translation.torch_engine import TorchEngine
+gate.SECONDS_FOR_A_BODY = gate.SECONDS_AFTER_A_STOP = 1e6
+def endless(search):
+    def wrapped(*arguments):
+        with open("{folder}/searches", "a", buffering=1) as log:
+            log.write("begun\\n")
+            try:
+                while not os.path.exists("{folder}/go"):
+                    arguments[-1]()
+                    time.sleep(0.01)
+                return search(*arguments)
+            finally:
+                log.write("ended\\n")
+    return wrapped
+TorchEngine.search, OwnRecognition.of = endless(TorchEngine.search), endless(OwnRecognition.of)
+"""
+TEXT = "/translate", "application/json", json.dumps({"q": LINE, "source": "en", "target": "de"}).encode()
+FORM = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n%b\r\n--b--\r\n'
+SPEECH = "/v1/audio/transcriptions", "multipart/form-data; boundary=b", FORM % silence(1, "WAV")[1]
+
+
+def send(server, route, media_type, body, key=KEY, withheld=0):
+    """The open connection of a request that lacks its last `withheld` bytes."""
+    connection = socket.create_connection(("127.0.0.1", int(server.address.rpartition(":")[2])), TIMEOUT)
+    head = f"POST {route} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {key}\r\nContent-Type: {media_type}\r\n"
+    connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body[: len(body) - withheld])
+    return connection
+
+
+def status_on(connection):
+    with connection.makefile("rb") as answer:
+        return int(answer.readline().split()[1])
+
+
+def test_clients_that_leave_or_never_finish_hold_up_nothing(text_model, speech_model, tmp_path):
+    go, searches = tmp_path / "go", tmp_path / "searches"
+    go.touch()
+    flags = f"-m {text_model} {speech_model} --max-queue 3"
+    with serving(flags, ENDLESS.format(folder=tmp_path)) as server, contextlib.ExitStack() as stack:
+        go.unlink()
+        for request in (TEXT, SPEECH):
+            searches.write_text("")
+            with send(server, *request):
+                wait_until(searches.read_text)
+                with send(server, *request), send(server, *request):
+                    wait_until(lambda: metric(server, "requests_in_progress") == 3)
+                wait_until(lambda: metric(server, "requests_in_progress") == 1)
+            wait_until(lambda: "ended" in searches.read_text())
+            go.touch()
+            with send(server, *request) as staying:
+                assert status_on(staying) == 200
+            go.unlink()
+            assert searches.read_text().count("begun") == 2
+        assert metric(server, "requests_total", status="499") == 6
+
+        go.touch()
+        strangers = [stack.enter_context(send(server, *request, "wrong", 5)) for request in [TEXT, SPEECH] * 4]
+        slow = stack.enter_context(send(server, *TEXT, withheld=5))
+        assert server.translate(LINE) == (200, {"translatedText": TRANSLATION})
+        assert metric(server, "requests_in_progress") == 0
+        server.process.send_signal(signal.SIGTERM)
+        assert list(map(status_on, strangers)) == [503, 401] * 4
+        slow.sendall(TEXT[2][-5:])
+        assert status_on(slow) == 200
+        log = "".join(server.process.communicate(timeout=TIMEOUT))
+    assert server.process.returncode == 0 and "Traceback" not in log and "failed" not in log
+
+
+@pytest.mark.parametrize(("sizes", "expected"), [((1, 3), ["ab", "a"]), ((3, 1), ["ab"]), ((1, 4), ["a"])])
+def test_a_batch_starts_again_without_a_job_that_was_most_of_its_work(sizes, expected):
+    batches, begun, cancelled = [], threading.Event(), threading.Event()
+
+    def run(_, items, at_each_step):
+        batches.append("".join(items))
+        begun.set()
+        cancelled.wait(TIMEOUT)
+        at_each_step()
+        return [item.upper() for item in items]
+
+    async def leave():
+        batcher = Batcher(run, size=4)
+        staying, leaving = (asyncio.create_task(batcher.submit(0, *job)) for job in zip("ab", sizes, strict=True))
+        await asyncio.to_thread(begun.wait, TIMEOUT)
+        leaving.cancel()
+        cancelled.set()
+        return await staying, await batcher.submit(0, "c", 1)
+
+    assert asyncio.run(leave()) == (["A"], ["C"]) and batches == [*expected, "c"]
+
+
 def test_a_server_that_cannot_split_sentences_says_so(text_model):
     with serving(f"-m {text_model}", "import sys; sys.modules['sentencex'] = None") as server:
         assert "loses sentences. To split them: pip install 'sockeye-like[data]'" in server.log
@@ -68,14 +173,14 @@ def test_a_server_that_cannot_split_sentences_says_so(text_model):
 def test_a_failing_job_spoils_no_other_and_kinds_stay_apart():
     batches = []
 
-    def run(kind, items):
+    def run(kind, items, _):
         batches.append(items)
         return [kind / item for item in items]
 
     async def submit_all():
         batcher = Batcher(run, size=5)
         jobs = (12, [1, 2]), (24, [1]), (12, [0]), (12, [3, 4]), (12, [6])
-        return await asyncio.gather(*(batcher.submit(*job) for job in jobs), return_exceptions=True)
+        return await asyncio.gather(*(batcher.submit(*job, len(job[1])) for job in jobs), return_exceptions=True)
 
     first, other_kind, failure, *rest = asyncio.run(submit_all())
     assert (first, other_kind, rest) == ([12, 6], [24], [[4, 3], [2]]) and isinstance(failure, ZeroDivisionError)
@@ -106,6 +211,37 @@ def test_tags_exports_and_several_directions(command, tmp_path):
         assert [answer["translatedText"]] == load(tmp_path / "fast").translate([german], max_output_length=5)
         assert answer["detectedLanguage"]["language"] == "de" and answer["detectedLanguage"]["confidence"] > 90
         assert server.ask("/v1/models")[1]["data"][0]["id"] == "ears"
+
+
+def test_a_request_whose_terms_cannot_fit_fails_alone(text_model, text_file):
+    glossary = text_file("king\t" + " ".join(["Koch"] * 40))
+    words = f"-m {text_model} --glossary {glossary} --max-output-length 20".split()
+    model = TextModel(str(text_model), ("en", "de"), read_settings(ServeSettings, "serve", words), torch.device("cpu"))
+    failed, good = model.translate(TextKind(("en", "de"), False, 1), ["The king has seen a dog.", LINE])
+    assert good == [TRANSLATION] and isinstance(failed, UserError) and "within the length limit" in str(failed)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [
+        ("en-US zh-Hans", "en zh"),
+        ("EN zh_CN", "en zh"),
+        ("eng_Latn zh-TW", "en zh-Hant"),
+        ("zh-Hant en-GB", "zh en"),
+        ("en pt", "en pt"),
+        ("en pt-br", "en pt-BR"),
+        ("en pt-PT", "en pt"),
+        ("de pt", "de pt-BR"),
+        ("de pt-PT", None),
+        ("de zh-Hant", None),
+    ],
+)
+def test_a_variant_of_a_language_finds_the_nearest_model_that_writes_it(wanted, expected):
+    api = LibreTranslate(FastAPI(), Gate("", 1), ServeSettings())
+    served = ["en zh-Hant", "en zh", "zh en", "en pt-BR", "en pt", "de pt-BR", "de zh"]
+    api.models = dict.fromkeys(tuple(pair.split()) for pair in served)
+    with contextlib.nullcontext() if expected else pytest.raises(UserError, match="is not supported"):
+        assert " ".join(api._direction(dict(zip(("source", "target"), wanted.split(), strict=True)), [])[0]) == expected
 
 
 def test_what_cannot_be_served_is_refused_at_the_start(command, trained, text_model):
