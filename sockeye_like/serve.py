@@ -17,7 +17,7 @@ def _serve(words: list[str]) -> None:
     settings = read_settings(ServeSettings, "serve", words)
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment(settings.device.env))
-        for module in ("fastapi", "uvicorn", "python_multipart", "prometheus_client", "babel"):
+        for module in ("fastapi", "uvicorn", "python_multipart", "prometheus_client"):
             import_extra(module, "serve", "serve")
         from sockeye_like.runtime.devices import choose_device, using_device
         from sockeye_like.runtime.logs import Logs
