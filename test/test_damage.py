@@ -210,7 +210,7 @@ def test_data_that_comes_out_with_another_vocabulary_is_refused(run, monkeypatch
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("config", lambda text: text.replace("    num_embed: 4", "    num_embed: four"), "config is damaged"),
+        ("config", lambda text: text.replace("    num_embed: 4", "    num_embed: four"), "config failed.*'four'"),
         ("checksums.sha256", lambda _: f"{'0' * 64}  {'a' * 5000}", "is missing"),
     ],
 )

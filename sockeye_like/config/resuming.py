@@ -1,4 +1,4 @@
-"""Presets and parent models may change, and yet the command that began a run must resume it.
+"""Defaults, presets and parent models may change, and yet the command that began a run must resume it.
 
 So on a resume, a value that the user did not choose yields to the run's own.
 """
@@ -89,6 +89,9 @@ class EarlierRun:
         change, source = reader.flags.options[name].change, reader.origin(name).source
         if change not in (Change.NEVER, Change.ON_RESUME):
             return False
+        if change is Change.NEVER and source is Source.DEFAULT and (self.sources or {}).get(name) is Source.DEFAULT:
+            # The default itself has changed since.
+            return True
         if self.presets not in (None, reader.presets):
             # Naming another preset is a choice of the user's.
             return source is Source.PARENT

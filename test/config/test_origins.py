@@ -163,6 +163,14 @@ class TestResuming:
         with pytest.raises(UserError, match="cannot be resumed(?s:.*)--optimizer: sgd -> adam"):
             train(words(begun, f"{flags} {SHAPE} --max-updates 6"))
 
+    def test_a_default_that_has_changed_yields_to_the_run(self, run):
+        run.train("--max-updates 1 --label-smoothing 0.3")
+        origins = run.folder / "training_state" / "origins.json"
+        with pytest.raises(UserError, match="--label-smoothing: 0.3 -> 0.1"):
+            run.train("--max-updates 2")
+        origins.write_text(origins.read_text().replace('"label_smoothing": "typed"', '"label_smoothing": "default"'))
+        assert run.train("--max-updates 2").trained and stored(run)["label_smoothing"] == 0.3
+
     def test_a_run_of_the_first_release_keeps_the_parents_value_over_a_typed_default(self, run, parent):
         flags = f"--finetune {parent} --optimized-metric perplexity --decode-and-evaluate 0"
         train(words(run, f"{flags} --max-updates 1"))

@@ -118,9 +118,9 @@ def test_max_checkpoints_counts_further_ones_except_after_an_interruption(run):
 
 
 def test_a_schedule_keeps_its_length(run):
+    run.train("--learning-rate-scheduler-type linear-decay --max-updates 20 --max-checkpoints 1")
     run.train("--learning-rate-scheduler-type linear-decay --max-updates 10")
-    run.train("--learning-rate-scheduler-type linear-decay --max-updates 15")
-    assert run.column("learning-rate") == [0.005, 0, 0] and "from update 10 the learning rate is 0" in run.log
+    assert run.column("learning-rate") == [0.0075, 0.005]
 
 
 @pytest.mark.parametrize(

@@ -78,10 +78,10 @@ class WhisperOptions(Options):
 
     source_lang: tuple[str, ...] = same_as(LanguageOptions, "source_lang")
     full_window_share: float = option(
-        0.15,
+        0.25,
         SHARE,
-        "The share of the batches that are laid out in Whisper's windows of 30 seconds. The others have only their own "
-        "length, which is many times faster for short recordings.",
+        "The share of the batches that are laid out in Whisper's windows of 30 seconds, which keep it from skipping "
+        "speech in long recordings. The others have only their own length, which is faster for short recordings.",
     )
 
     def own_errors(self) -> Iterator[str]:
