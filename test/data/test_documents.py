@@ -98,6 +98,14 @@ def test_the_model_is_given_in_decoding_what_it_was_given_in_training(run, text_
         assert all(code in output for code in ("{0}", "{1}", "{3}", "%2$s", "<b>", "<g1>", "</g1>") if code in line)
 
 
+def test_a_run_that_began_on_a_memory_without_its_codes_resumes(run, text_file):
+    marked = memory(*((f"a {BOLD.format(1, word)}<ph/>c", f"{BOLD.format(1, word)} <ph>{{0}}</ph>") for word in "de"))
+    for updates, content in ((1, tmx([["a d c", "d {0}"], ["a e c", "e {0}"]])), (2, marked), (3, marked)):
+        path = text_file(content, "a.tmx")
+        train(words(run, f"--corpus {path} --validation-corpus {path} --max-updates {updates}"))
+    assert run.log.count("Resuming") == 2
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "shift_jis"])
 def test_characters_that_xml_forbids_are_cleaned_and_counted(encoding, text_file, caplog):
     content = memory(("a", "あ"), ("e&#x1E;mail Soft\x1fware", "b&#11;c"), ("&#xD83D;&#xDE00; &#65;", "d"))

@@ -49,13 +49,14 @@ _ZIP = rb"PK\x03\x04"
 CSV = Format("CSV", read_delimited, ".csv", has_lines=True)
 TSV = Format("TSV", functools.partial(read_delimited, delimiter="\t"), ".tsv", has_lines=True)
 JSON_LINES = Format("JSON Lines", read_json_lines, ".jsonl .ndjson .json", rb'\s*\{\s*"[^"\n]*"\s*:', has_lines=True)
+TMX = Format("TMX", read_tmx, ".tmx", _xml(b"tmx"), is_export=True)
 FORMATS = (
     CSV,
     TSV,
     JSON_LINES,
     Format("Parquet", read_parquet, ".parquet", rb"PAR1[\x00-\x1f]"),
     Format("an Excel workbook", read_xlsx, ".xlsx .xlsm", _ZIP + rb".*?\bxl/", is_streamed=False),
-    Format("TMX", read_tmx, ".tmx", _xml(b"tmx"), is_export=True),
+    TMX,
     Format("XLIFF", read_xliff, _XLIFF_ENDINGS, _xml(b"xliff"), is_export=True),
     Format("TBX", read_tbx, ".tbx", _xml(b"martif|tbx"), is_export=True),
     Format("a PO catalog", read_po, ".po .pot", _PO, is_export=True, is_streamed=False),

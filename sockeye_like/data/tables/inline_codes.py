@@ -189,7 +189,7 @@ def _partners(source: Sequence[_Code], target: Sequence[_Code]) -> dict[_Code, _
 
 def _without_common_edges(texts: list[str]) -> list[str]:
     """Tags around a whole sentence never reach the model in decoding, which only copies them."""
-    if not any(text.startswith("<") or text.endswith(">") for text in texts):
+    if not (all(text.startswith("<") for text in texts) or all(text.endswith(">") for text in texts)):
         return texts
     lines = [segmented(text, find_spans(text), splits=False, language=None) for text in texts]
     edges = {tuple(glue.replace(" ", "") for glue in line.glue) for line in lines}

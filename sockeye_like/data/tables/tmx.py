@@ -29,4 +29,14 @@ def read_tmx(table: Table) -> Rows:
     if first := list(itertools.islice(units, ENTRIES_SAMPLED)):
         languages = choose_languages(table, [segments for _, segments in first], source)
         for line, segments in itertools.chain(first, units):
-            yield line, texts_of([language.pick(segments) for language in languages])
+            sides = [language.pick(segments) for language in languages]
+            yield line, texts_of(sides) if table.keeps_codes else [" ".join(_bare(side).split()) for side in sides]
+
+
+def _bare(part: Element | str | None) -> str:
+    """As release 0.2 read a segment, which its runs need in order to resume."""
+    if not isinstance(part, Element):
+        return part or ""
+    if part.name == "ph":
+        return " " if not (code := part.text()) or code.startswith(("<", "{\\", "\\")) else code
+    return "" if part.name in ("bpt", "ept", "it", "ut") else "".join(map(_bare, part.content))

@@ -39,8 +39,11 @@ class Fingerprint:
 class CorpusFile:
     """A table with both sides, which is read several times. What it leaves out is reported once."""
 
-    def __init__(self, path: str, encoding: str, columns: TextColumns, copy: str | None = None) -> None:
-        self.path, self._encoding, self._columns, self._copy = path, encoding, columns, copy
+    def __init__(
+        self, path: str, encoding: str, columns: TextColumns, copy: str | None = None, keeps_codes: bool = True
+    ) -> None:
+        self.path, self._copy = path, copy
+        self._new_table = functools.partial(Table, path, encoding, columns, copy, keeps_codes)
         self._is_reported = False
         self._kept: list[TableRow] = []
 
@@ -53,7 +56,7 @@ class CorpusFile:
             yield tuple(texts)
 
     def _read(self) -> Iterator[TableRow]:
-        table = Table(self.path, self._encoding, self._columns, self._copy)
+        table = self._new_table()
         yield from read_texts(table)
         if not self._is_reported:
             self._is_reported = True
@@ -166,6 +169,7 @@ class TextFiles:
     directions: Sequence[Direction] = ((None, None),)
     has_source: bool = True
     copies: Mapping[str, str] = field(default_factory=dict)
+    keeps_codes: bool = True
 
     def training(self) -> list[ParallelText]:
         """Those of --source and --target, then those of --corpus."""
@@ -197,7 +201,9 @@ class TextFiles:
 
     def _of_corpus(self, path: str, tag_side: str | None, languages: Direction) -> ParallelText:
         options, sides = self.options, languages if self.has_source else languages[1:]
-        file = CorpusFile(path, options.encoding, TextColumns(sides, options.columns), self.copies.get(path))
+        file = CorpusFile(
+            path, options.encoding, TextColumns(sides, options.columns), self.copies.get(path), self.keeps_codes
+        )
         return ParallelText(path if self.has_source else "", path, options.encoding, (), (), tag_side, languages, file)
 
 

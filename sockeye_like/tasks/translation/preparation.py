@@ -1,14 +1,19 @@
 """The text that the flags name, and the prepare_data command for it. It loads torch only to read a parent model."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 from sockeye_like.config.pretrained import is_pretrained
 from sockeye_like.config.reading import input_paths
+from sockeye_like.config.resuming import STATE_FOLDER_NAME
 from sockeye_like.data.pipes import copies_of_pipes
-from sockeye_like.data.text.parallel_text import TextFiles
+from sockeye_like.data.prepared_folder import unless_unusable
+from sockeye_like.data.tables.formats import TMX, format_of
+from sockeye_like.data.text.parallel_text import TextFiles, fingerprint_of
+from sockeye_like.data.text.prepared import Manifest
 from sockeye_like.data.text.preparing import prepare_corpus
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.models.pretrained.hub import require_extra_for
@@ -22,7 +27,15 @@ def text_files(settings: TextSettings | TextPrepareSettings) -> Iterator[TextFil
     corpus, own = settings.corpus, settings.validation
     paths = [*corpus.source, *corpus.target, *corpus.corpus, *corpus.factors.files[0], *corpus.factors.files[1]]
     with copies_of_pipes([*paths, *input_paths(own)]) as copies:
-        yield TextFiles(corpus, settings.languages.directions, "source" in settings.data_names, copies)
+        files = TextFiles(corpus, settings.languages.directions, "source" in settings.data_names, copies)
+        is_resumed = isinstance(settings, TextSettings) and settings.start.is_resumed
+        if is_resumed and any(format_of(path, copies.get(path)) is TMX for path in corpus.corpus):
+            # A run of release 0.2 goes on with the text that it began with.
+            bare = dataclasses.replace(files, keeps_codes=False)
+            with unless_unusable(scratch := Path(str(settings.output), STATE_FOLDER_NAME, "data")):
+                if Manifest.read(scratch, settings.task).text == fingerprint_of(bare.training()):
+                    files = bare
+        yield files
 
 
 def prepare_and_report(settings: TextPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
