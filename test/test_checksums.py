@@ -13,7 +13,7 @@ def write(folder, listed, present):
 
 
 def test_a_large_damaged_file_is_not_read_into_memory(tmp_path):
-    write(tmp_path, b"other", bytes(2**24))
+    write(tmp_path, b"other", b"a\r\n" * 2**22)
     tracemalloc.start()
     with pytest.raises(UserError, match="file is damaged"):
         check_model_files(tmp_path)
@@ -27,6 +27,7 @@ def test_only_windows_line_ends_are_forgiven_wherever_a_block_ends(tmp_path, mon
     monkeypatch.setattr("sockeye_like.config.checksums._BLOCK_BYTES", block_bytes)
     write(tmp_path, b"a\n\nb\rc\r\n\r", b"a\r\n\r\nb\rc\r\r\n\r")
     check_model_files(tmp_path)
-    write(tmp_path, b"a\n", b"a\r\n\r")
-    with pytest.raises(UserError, match="file is damaged"):
-        check_model_files(tmp_path)
+    for listed, present in ((b"a\n", b"a\r\n\r"), (b"a\n", b"a\n\0"), (b"\0a\n", b"\0a\r\n")):
+        write(tmp_path, listed, present)
+        with pytest.raises(UserError, match="file is damaged"):
+            check_model_files(tmp_path)

@@ -62,12 +62,13 @@ def _checksum_of_file(path: Path) -> str:
 def _checksum_with_unix_line_ends(path: Path) -> str:
     digest, held = hashlib.sha256(), b""
     with _opened(path) as file:
-        while block := file.read(_BLOCK_BYTES):
+        # Git leaves a file with a zero byte alone, so weights need no second reading.
+        while (block := file.read(_BLOCK_BYTES)) and b"\0" not in block:
             block = held + block
             # Its line feed may be in the next block.
             held = b"\r" if block.endswith(b"\r") else b""
             digest.update(block.removesuffix(held).replace(b"\r\n", b"\n"))
-    digest.update(held)
+    digest.update(held + block)
     return digest.hexdigest()
 
 
