@@ -21,7 +21,8 @@ class Model:
     """What `load` returns. Several threads may use it at once.
 
     Keyword arguments are the flags of translate, score or transcribe, such as ``beam_size=1``. ``glossary`` may also
-    be a dict, and ``constraints`` and ``avoid`` take a list of phrases for each line.
+    be a dict, and ``constraints`` and ``avoid`` take a list of phrases for each line. Where those of a line cannot
+    be met, the other lines are still translated, and `LinesFailed` is raised with their results.
     """
 
     def __init__(self, inference: Inference) -> None:

@@ -55,6 +55,8 @@ class Goal:
     factor_prefixes: Sequence[Sequence[int]] = ()
     #: For `constrained_search`
     constraints: Constraints | None = None
+    #: With constraints, tokens beyond so many gain nothing from the length penalty. 0 sets no bound.
+    expected_length: int = 0
     #: For an engine that has lexicons: the name of the one to use, if any
     lexicon: str | None = None
 

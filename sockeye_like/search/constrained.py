@@ -5,8 +5,9 @@ those that have paid for one are not crowded out by those that have not yet.
 """
 
 import collections
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,9 +24,17 @@ LEAST_BEAM_SIZE = 10
 class _Path(NamedTuple):
     tokens: list[int]
     log_probability: float
-    #: How many tokens of the phrases it still lacks, and those that would make it fewer
+    #: How many tokens of the phrases it still lacks
     missing: int
-    wanted: list[int]
+    #: How many it would lack after each token that begins or continues a phrase, and after any other
+    wanted: dict[int, int]
+    missing_otherwise: int
+
+
+class _Candidate(NamedTuple):
+    log_probability: float
+    parent: int
+    token: int
 
 
 def constrained_search(
@@ -81,40 +90,59 @@ class _Beam:
     def advance(self, choices: Sequence[dict[int, float]]) -> list[int]:
         """Returns, for each hypothesis that is open afterwards, its parent's place before."""
         search, goal = self._search, self._goal
-        candidates = []
+        missing: dict[_Candidate, int] = {}
         for parent, (path, own) in enumerate(zip(self.open, choices, strict=True)):
             for token, value in own.items():
                 if token != search.end:
-                    candidates.append((path.log_probability + value, parent, token))
+                    candidate = _Candidate(path.log_probability + value, parent, token)
+                    missing[candidate] = path.wanted.get(token, path.missing_otherwise)
                 elif not path.missing and value > -math.inf:
                     self._end(Hypothesis(path.tokens, path.log_probability + value))
         least, room = -math.inf, goal.limit - len(self.open[0].tokens) - 2
         if len(self._ended) >= search.nbest:
-            bound = search.penalties.log_probability(self._ended[search.nbest - 1][0], goal.limit, goal.input_length)
+            cost = self._ended[search.nbest - 1][0]
+            bound = search.penalties.log_probability(cost, self._counted(goal.limit), goal.input_length)
             least = math.inf if search.stop_at_first else bound
-        # Every group of equally advanced hypotheses gets a place before any gets a second.
-        ranked, sizes = [], collections.Counter[int]()
-        for total, parent, token in sorted(candidates, reverse=True):
-            new = _path(self._constraints, [*self.open[parent].tokens, token], total) if total > least else None
-            if new and new.missing <= room:
-                ranked.append((sizes[new.missing], new.missing, parent, new))
-                sizes[new.missing] += 1
-        ranked.sort(key=lambda one: one[:2])
-        if len(sizes) > search.beam_size:
-            # With more groups than places, both ends must stay: the one that has most, and the likeliest.
-            firsts = ranked[: len(sizes)]
-            ranked = firsts[:1] + sorted(firsts[1:], key=lambda one: -one[3].log_probability)
-        self.open = [path for *_, path in ranked[: search.beam_size]]
-        return [parent for _, _, parent, _ in ranked[: search.beam_size]]
+        candidates = sorted((one for one in missing if one.log_probability > least), reverse=True)
+        # The tokens predict what a candidate lacks, but its text decides. That is slow, so only the chosen are checked.
+        paths: dict[_Candidate, _Path] = {}
+        while True:
+            chosen = _share_beam([one for one in candidates if missing[one] <= room], missing, search.beam_size)
+            if not (unchecked := [one for one in chosen if one not in paths]):
+                self.open = [paths[one] for one in chosen]
+                return [one.parent for one in chosen]
+            for one in unchecked:
+                if new := _path(self._constraints, [*self.open[one.parent].tokens, one.token], one.log_probability):
+                    paths[one] = new
+                missing[one] = new.missing if new else room + 1
+
+    def _counted(self, length: int) -> int:
+        """Otherwise idle words would pay, since they spread the phrases' cost over more tokens."""
+        return min(length, self._goal.expected_length or length)
 
     def best(self) -> list[Hypothesis]:
         return [hypothesis for _, hypothesis in self._ended[: self._search.nbest]]
 
     def _end(self, hypothesis: Hypothesis) -> None:
         cost = self._search.penalties.cost(
-            hypothesis.log_probability, len(hypothesis.tokens) + 1, self._goal.input_length
+            hypothesis.log_probability, self._counted(len(hypothesis.tokens) + 1), self._goal.input_length
         )
         self._ended = sorted([*self._ended, (cost, hypothesis)])[: self._search.nbest]
+
+
+def _share_beam(candidates: Sequence[_Candidate], missing: Mapping[_Candidate, int], size: int) -> list[_Candidate]:
+    """`candidates` come likeliest first. Every group that is equally advanced gets a place before any gets a second."""
+    groups = collections.defaultdict[int, list[_Candidate]](list)
+    for candidate in candidates:
+        groups[missing[candidate]].append(candidate)
+    in_order = [groups[count] for count in sorted(groups)]
+    if len(groups) <= size:
+        return [one for rank in itertools.zip_longest(*in_order) for one in rank if one][:size]
+    # With too many groups, those stay that paid least for their progress, measured against the most advanced.
+    leader, likeliest = in_order[0][0], candidates[0]
+    price = (likeliest.log_probability - leader.log_probability) / max(1, missing[likeliest] - missing[leader])
+    others = sorted((group[0] for group in in_order[1:]), key=lambda one: price * missing[one] - one.log_probability)
+    return [leader, *others[: size - 1]]
 
 
 def _path(constraints: Constraints, tokens: list[int], log_probability: float) -> _Path | None:
@@ -122,7 +150,10 @@ def _path(constraints: Constraints, tokens: list[int], log_probability: float) -
     lacking = constraints.lacking(tokens)
     if lacking is None:
         return None
-    # For each phrase, how much of its beginning the hypothesis ends with
-    begun = [max(size for size in range(len(one)) if not size or tokens[-size:] == one[:size]) for one in lacking]
-    wanted = [one[size] for one, own in zip(lacking, begun, strict=True) for size in {0, own}]
-    return _Path(tokens, log_probability, sum(map(len, lacking)) - max(begun, default=0), list(dict.fromkeys(wanted)))
+    total, wanted, longest_begun = sum(map(len, lacking)), dict[int, int](), 0
+    for phrase in lacking:
+        # Each beginning of the phrase that the hypothesis ends with, the empty one included
+        for size in (size for size in range(len(phrase)) if not size or tokens[-size:] == phrase[:size]):
+            wanted[phrase[size]] = min(total - size - 1, wanted.get(phrase[size], total))
+            longest_begun = max(longest_begun, size)
+    return _Path(tokens, log_probability, total - longest_begun, wanted, total)

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 
@@ -73,6 +74,46 @@ def test_a_wide_beam_finds_what_brute_force_does(seed, prefix):
 def test_a_narrow_beam_still_meets_them(seed):
     for phrases, found in zip(CASES[:3], search(seed, CASES[:3], 3), strict=True):
         assert found and all(phrases.lacking(one.tokens) == [] for one in found)
+
+
+def test_only_hypotheses_that_enter_the_beam_are_checked_however_many_phrases_there_are():
+    class Counted(Phrases):
+        checks = 0
+
+        def lacking(self, ids):
+            self.checks += 1
+            return super().lacking(ids)
+
+    class Wide:
+        def step(self, tokens):
+            return torch.randn(len(tokens), 100, generator=generator).log_softmax(1)
+
+        def select(self, rows, widths):
+            pass
+
+    generator = torch.Generator().manual_seed(0)
+    for count in (2, 20):
+        phrases, steps = Counted([[token, token + 1] for token in range(2, 2 + 2 * count, 2)]), []
+        goal = Goal(1, 3 * count, constraints=phrases)
+        ((best,),) = constrained_search(
+            Wide(), [goal], Search(START, END, [START], 10), torch.device("cpu"), functools.partial(steps.append, 1)
+        )
+        assert phrases.checks <= 11 * len(steps) and phrases.lacking(best.tokens) == []
+
+
+def test_idle_tokens_beyond_the_expected_length_gain_nothing():
+    class Idler:
+        """The phrase is costly, and the other word nearly free."""
+
+        def step(self, tokens):
+            return torch.tensor([-99, -1, -0.5, -20, -99.0]).repeat(len(tokens), 1)
+
+        def select(self, rows, widths):
+            pass
+
+    goals = [Goal(1, 30, constraints=Phrases([[3]]), expected_length=length) for length in (0, 4)]
+    found = constrained_search(Idler(), goals, Search(START, END, [START], 5), torch.device("cpu"), lambda: None)
+    assert [len(best.tokens) for (best,) in found] == [29, 3]
 
 
 def test_what_cannot_fit_has_no_result():

@@ -7,8 +7,9 @@ import re
 
 import pytest
 
-from sockeye_like import load
+from sockeye_like import LinesFailed, load
 from sockeye_like.core.errors import UserError
+from sockeye_like.tasks.translation.torch_engine import TorchEngine
 from test import runs
 from test.processes import python
 
@@ -161,6 +162,31 @@ def test_constraints_and_avoid(model, folder, command, text_file):
     assert 'line 5: the key "target_prefx" has no effect' in result.err and '"id"' not in result.err
     assert model.translate([LINE], avoid=[["Hund", "einen Vogel"]]) == [outputs[1]["translation"]]
     assert "Koch" in model.translate([LINE], glossary={"bird": "Koch"})[0]
+
+
+def test_a_constraint_goes_to_its_sentence_after_a_few_searches_however_long_the_paragraph(model, monkeypatch):
+    search, searched = TorchEngine.search, []
+    monkeypatch.setattr(TorchEngine, "search", lambda *given: searched.extend(given[1]) or search(*given))
+    sentences = [LINE] * 7 + ["The king has heard a fish."] + [LINE] * 4
+    phrases = ["König hat einen Koch", "Жук", "Mann", "gefunden"]
+    (output,) = model.translate([" ".join(sentences)], constraints=[phrases])
+    assert all(phrase in output for phrase in phrases) and "Der König hat einen Fisch gehört." not in output
+    assert output.count(TRANSLATION) >= 8 and len(searched) <= len(sentences) + 4 * len(phrases)
+
+
+def test_a_line_whose_constraints_cannot_be_met_fails_alone(model, folder, command, text_file):
+    lines = [LINE, LINE, "{} " * 200, " ".join([LINE] * 4), LINE, LINE]
+    constraints = [[], ["Koch " * 30], ["Hund"], ["Koch " * 30], ["Koch"], []]
+    with pytest.raises(LinesFailed, match="^Line 2: no translation within.* 3 lines failed") as caught:
+        model.translate(lines, constraints=constraints, max_output_length=20)
+    texts = [best.text for (best,) in caught.value.results]
+    assert list(caught.value.causes) == [1, 2, 3] and "Koch" in texts[4]
+    assert texts[:4] + texts[5:] == [TRANSLATION, "", "", "", TRANSLATION]
+    requests = [json.dumps({"text": line, "constraints": own}) for line, own in zip(lines, constraints, strict=True)]
+    path = text_file("\n".join(["not JSON", *requests]))
+    result = command(f"translate -m {folder} -i {path} --json-input --max-output-length 20 --batch-size 4")
+    assert result.status == 2 and result.out.splitlines() == ["", *texts]
+    assert "line 3: no translation within" in result.err and "4 of the 7 lines" in result.err
 
 
 def test_a_term_may_hold_a_code_beside_other_spans(model):

@@ -119,3 +119,8 @@ class Engine(Protocol):
 
     def token_log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
         """Of each word of each target, and of its end symbol."""
+
+    def peak_log_probabilities(
+        self, sources: Sequence[Line], targets: Sequence[Line], tokens: Sequence[int]
+    ) -> list[list[float]]:
+        """For each target, the highest that each of `tokens` reaches at any of its positions. For constraints."""

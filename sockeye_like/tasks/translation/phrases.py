@@ -27,7 +27,7 @@ class Phrases:
         self._tokenizer, self._is_tokenized = tokenizer, isinstance(tokenizer.splitter, Pretokenized)
         self._tokens = [self._within_a_sentence(phrase) for phrase in required]
         if not all(self._tokens):
-            raise UserError(f"The phrase {required[self._tokens.index([])]!r} has no tokens in this model. Remove it.")
+            raise UserError(f"the phrase {required[self._tokens.index([])]!r} has no tokens in this model. Remove it")
         self.required = list(map(tokenizer.vocabulary.encode, self._tokens))
         # A tokenizer may normalize text, and then nothing could ever match the user's own spelling.
         spelled = [tokenizer.splitter.join(own) or phrase for own, phrase in zip(self._tokens, required, strict=True)]

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
+import heapq
 import logging
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sockeye_like.config.decoding import SearchOptions
-from sockeye_like.core.errors import UserError
+from sockeye_like.core.errors import LinesFailed, UserError
 from sockeye_like.core.extras import import_extra, install_command
 from sockeye_like.core.results import Translation
 from sockeye_like.data.lines import LINES_NAMED, describe_lines, is_blank
@@ -22,7 +24,7 @@ from sockeye_like.data.text.unknown import UnknownTokens
 from sockeye_like.tasks.translation.alignment import reliance
 from sockeye_like.tasks.translation.phrases import Phrases
 from sockeye_like.tasks.translation.requests import Request
-from sockeye_like.tasks.translation.translator import Translator
+from sockeye_like.tasks.translation.translator import Translator, no_translation
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,8 @@ logger = logging.getLogger(__name__)
 _NEARBY = 200
 #: Among spans, a model's unknown token would be taken for a tag. It is then written as SentencePiece writes it.
 _UNKNOWN_SIGN = "⁇"
+#: A constraint on a paragraph is searched for in so many of its sentences.
+_SENTENCES_TRIED = 3
 
 
 @dataclass
@@ -42,6 +46,8 @@ class _Work:
     is_masked: bool = False
     is_in_capitals: bool = False
     found: Sequence[Translation] = ()
+    #: Why nothing was found
+    error: UserError | None = None
 
 
 class Pipeline:
@@ -82,22 +88,34 @@ class Pipeline:
     def translate(
         self, requests: Sequence[Request], after_each_batch: Callable[[float], object] = lambda _: None
     ) -> list[list[Translation]]:
-        """The best translations of each `understood` request."""
+        """The best translations of each `understood` request. If some have none, `LinesFailed` holds the others."""
         if any(request.constraints or request.avoid for request in requests):
             self._check_can_constrain('"constraints" and "avoid"')
-        lines = [self._segmented(request) for request in requests]
-        works = [
-            [self._first_try(sentence, request, part) for part, sentence in enumerate(line.sentences)]
-            for request, line in zip(requests, lines, strict=True)
-        ]
-        every = [work for own in works for work in own]
+        lines, causes = dict[int, SegmentedLine](), dict[int, str]()
+        for index, request in enumerate(requests):
+            try:
+                lines[index] = self._segmented(request)
+            except UserError as error:
+                causes[index] = str(error)
+        works = {
+            index: [self._first_try(sentence, requests[index], part) for part, sentence in enumerate(line.sentences)]
+            for index, line in lines.items()
+        }
+        every = [work for own in works.values() for work in own]
         self._run(every, after_each_batch)
         self._mask_where_spans_broke(every)
-        failed = [work for request, own in zip(requests, works, strict=True) for work in self._constrain(request, own)]
-        self._run(failed)
-        self._mask_where_spans_broke(failed)
+        breaking = [work for index, own in works.items() for work in self._constrain(requests[index], own)]
+        self._run(breaking)
+        self._mask_where_spans_broke(breaking)
         self._translator.count_unknown((work.request for work in every), self._unknown)
-        return [self._joined(line, own) for line, own in zip(lines, works, strict=True)]
+        causes |= {index: str(work.error) for index, own in works.items() for work in own if work.error}
+        results = [
+            [no_translation(self._translator.shape)] if index in causes else self._joined(lines[index], works[index])
+            for index in range(len(requests))
+        ]
+        if causes:
+            raise LinesFailed(results, dict(sorted(causes.items())))
+        return results
 
     def report(self, title: str) -> None:
         """What was wrong with all the lines so far."""
@@ -127,7 +145,7 @@ class Pipeline:
         if line.sentences or not request.constraints:
             return line
         if not fits:
-            raise UserError(f"Line {request.line} has no words, and is too long to be given constraints. Split it.")
+            raise UserError("it has no words, and is too long to be given constraints. Split it")
         return SegmentedLine([masked(text, spans)], ["", ""])
 
     def _is_in_a_phrase(self, span: Span, request: Request) -> bool:
@@ -158,7 +176,7 @@ class Pipeline:
             self._translator.translate(requests, self._options, self._at_each_step, after_each_batch) if works else []
         )
         for work, own in zip(works, found, strict=True):
-            work.found = own
+            work.found, work.error = ((), own) if isinstance(own, UserError) else (own, None)
 
     def _mask_where_spans_broke(self, works: Sequence[_Work]) -> None:
         unmasked = [work for work in works if work.sentence.spans and not work.is_masked]
@@ -173,34 +191,56 @@ class Pipeline:
 
     def _constrain(self, line: Request, works: Sequence[_Work]) -> list[_Work]:
         """Give each sentence its phrases. Returns those that must be translated again for them."""
-        if not (self._glossary or line.constraints or line.avoid):
+        if not (works and (self._glossary or line.constraints or line.avoid)) or any(work.error for work in works):
             return []
         required = [self._glossary.translations_for(work.sentence.masked) if self._glossary else [] for work in works]
         spans = {span.text for work in works for span in work.sentence.spans}
-        for phrase in (phrase for phrase in line.constraints if works and phrase not in spans):
-            required[self._sentence_for(phrase, works)].append(phrase)
-        for work, own in zip(works, required, strict=True):
-            work.request = dataclasses.replace(work.request, constraints=list(dict.fromkeys(own)), avoid=line.avoid)
-        return [work for work in works if not self._has(work, work.request.constraints, line.avoid)]
+        phrases = [phrase for phrase in line.constraints if phrase not in spans]
+        try:
+            for phrase, sentence in zip(phrases, self._sentences_for(phrases, works), strict=True):
+                required[sentence].append(phrase)
+            for work, own in zip(works, required, strict=True):
+                work.request = _with_phrases(work, list(dict.fromkeys(own)), line.avoid)
+            return [work for work in works if not self._keeps_its_phrases(work)]
+        except UserError as error:
+            works[0].error = error
+            return []
 
-    def _has(self, work: _Work, required: Sequence[str], avoided: Sequence[str] = ()) -> bool:
-        phrases = Phrases(self._translator.tokenizers.target, required, avoided)
+    def _keeps_its_phrases(self, work: _Work) -> bool:
+        phrases = Phrases(self._translator.tokenizers.target, work.request.constraints, work.request.avoid)
         return all(phrases.missing_in(one.text) == [] for one in work.found)
 
-    def _sentence_for(self, phrase: str, works: Sequence[_Work]) -> int:
-        """The one that has the phrase already, or else the one that it costs least."""
-        having = [number for number, work in enumerate(works) if self._has(work, [phrase])]
-        if having or len(works) == 1:
-            return having[0] if having else 0
-        trials = [
-            dataclasses.replace(one, request=dataclasses.replace(one.request, constraints=[phrase])) for one in works
-        ]
-        self._run(trials)
-        losses = [
-            self._log_probability(work, 0) - self._log_probability(trial, 0)
-            for work, trial in zip(works, trials, strict=True)
-        ]
-        return losses.index(min(losses))
+    def _sentences_for(self, required: Sequence[str], works: Sequence[_Work]) -> list[int]:
+        """For each phrase, the sentence that has it already, or else the one that it costs least."""
+        if len(works) == 1 or not required:
+            return [0] * len(required)
+        phrases, numbers = Phrases(self._translator.tokenizers.target, required, ()), set(range(len(required)))
+        lacking = [{number for one in work.found for number in phrases.missing_in(one.text) or ()} for work in works]
+        chosen = {number: place for place, own in reversed(list(enumerate(lacking))) for number in numbers - own}
+        trials = {
+            (number, place): dataclasses.replace(works[place], request=_with_phrases(works[place], [required[number]]))
+            for number, places in self._places_to_try(phrases, numbers - chosen.keys(), works).items()
+            for place in places
+        }
+        self._run(list(trials.values()))
+        losses = {
+            key: self._log_probability(works[key[1]], 0) - self._log_probability(trial, 0) if trial.found else math.inf
+            for key, trial in trials.items()
+        }
+        for number, place in sorted(losses, key=losses.__getitem__):
+            chosen.setdefault(number, place)
+        return [chosen[number] for number in range(len(required))]
+
+    def _places_to_try(self, phrases: Phrases, numbers: set[int], works: Sequence[_Work]) -> dict[int, Sequence[int]]:
+        """A search of every sentence for every phrase would grow with the square of a paragraph."""
+        places = range(len(works))
+        if len(works) <= _SENTENCES_TRIED or not numbers:
+            return dict.fromkeys(sorted(numbers), places)
+        requests, best = [work.request for work in works], [work.found[0] for work in works]
+        fits = list(zip(*self._translator.phrase_fits(requests, best, phrases, self._options), strict=True))
+        return {
+            number: heapq.nlargest(_SENTENCES_TRIED, places, fits[number].__getitem__) for number in sorted(numbers)
+        }
 
     def _log_probability(self, work: _Work, rank: int) -> float:
         found, penalties = _at(work, rank), self._translator.penalties(self._options.penalties)
@@ -234,9 +274,14 @@ class Pipeline:
         recase = str.upper if work.is_in_capitals else str
         if not (work.is_masked and work.sentence.spans):
             return recase(text)
+        self._at_each_step()
         align = functools.partial(reliance, self._translator, work.request)
         prefix = work.request.target_prefix if work.request.keep_target_prefix else ""
         return restored(work.sentence, text, align, recase, prefix)
+
+
+def _with_phrases(work: _Work, required: Sequence[str], avoided: Sequence[str] = ()) -> Request:
+    return dataclasses.replace(work.request, constraints=required, avoid=avoided, free_length=len(work.found[0].tokens))
 
 
 def _mask(work: _Work) -> None:

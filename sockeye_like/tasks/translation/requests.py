@@ -34,6 +34,8 @@ class Request:
     #: Phrases that the output must have, and must not
     constraints: Sequence[str] = ()
     avoid: Sequence[str] = ()
+    #: The tokens of its translation without those rules, which the pipeline has found first
+    free_length: int = 0
     #: The name of its lexicon, where there are several
     restrict_lexicon: str = ""
 

@@ -143,9 +143,16 @@ class TorchEngine:
     def token_log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
         return [sentence[:, 0].tolist() for sentence in self._of_each_token(sources, targets)]
 
+    def peak_log_probabilities(
+        self, sources: Sequence[Line], targets: Sequence[Line], tokens: Sequence[int]
+    ) -> list[list[float]]:
+        return [sentence.amax(0).tolist() for sentence in self._of_each_token(sources, targets, tokens)]
+
     @torch.inference_mode()
-    def _of_each_token(self, sources: Sequence[Line], targets: Sequence[Line]) -> Sequence[Tensor]:
-        """For each target, (tokens, 1 + factors)."""
+    def _of_each_token(
+        self, sources: Sequence[Line], targets: Sequence[Line], others: Sequence[int] = ()
+    ) -> Sequence[Tensor]:
+        """For each target, (tokens, 1 + factors). Or (tokens, others), with those of `others` in each token's place."""
         corpus = ParallelCorpus(Sequences.of(sources), Sequences.of(targets))
         batch, picked = self._framing.batch(corpus, np.arange(len(sources)), text_only=True).to(self._device), []
         with cuda.without_cudnn_attention(self._device):
@@ -154,8 +161,12 @@ class TorchEngine:
             *(one.split(_ROWS_SCORED_AT_ONCE) for one in (batch.labels.T, *states)), strict=True
         ):
             words = [log_softmax_of(one.output, own) for one, own in zip(self._decoders, hidden, strict=True)]
-            columns = zip([combine(words, self.ensemble_mode), *self._of_factors(hidden)], labels.T, strict=True)
-            picked.append(torch.cat([choices.gather(1, own[:, None]) for choices, own in columns], 1))
+            combined = combine(words, self.ensemble_mode)
+            if others:
+                picked.append(combined[:, cuda.indices(others, self._device)])
+            else:
+                columns = zip([combined, *self._of_factors(hidden)], labels.T, strict=True)
+                picked.append(torch.cat([choices.gather(1, own[:, None]) for choices, own in columns], 1))
         # The end symbol is scored, and a tag is not.
         counts = [len(line[0]) if self._framing.is_tagged else len(line[0]) + 1 for line in targets]
         return list(torch.cat(picked).cpu().double().split(counts))

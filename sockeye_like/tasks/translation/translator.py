@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 _SMALLER_SEARCH = "Lower --batch-size, --beam-size or --max-output-length."
 #: A pretrained model may spell one word of another language with many tokens.
 _SPARE_TOKENS = 10
+_SENTENCES_SCORED_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -63,24 +64,53 @@ class Translator:
         options: SearchOptions,
         at_each_step: Callable[[], None] = lambda: None,
         after_each_batch: Callable[[float], object] = lambda _: None,
-    ) -> list[list[Translation]]:
-        """The best translations of each `understood` request. `after_each_batch` is told which share is done."""
+    ) -> list[list[Translation] | UserError]:
+        """The best translations of each `understood` request, or why it has none.
+
+        `after_each_batch` is told which share is done.
+        """
         search = self._search(options)
         seed = secrets.randbits(64) if options.seed is None else options.seed
-        lines = [self._pieces(request, options, seed) for request in requests]
+        lines, errors = list[list[_Piece]](), dict[int, UserError]()
+        for index, request in enumerate(requests):
+            try:
+                lines.append(self._pieces(request, options, seed))
+            except UserError as error:
+                lines.append([])
+                errors[index] = error
         if options.penalties.is_learned:
             lines = self._with_predicted_lengths(lines, options)
         pieces = [piece for line in lines for piece in line]
         found = self._search_all(pieces, search, options.batch_size, at_each_step, after_each_batch)
-        owners = (request for request, line in zip(requests, lines, strict=True) for _ in line)
-        for index, request in enumerate(owners):
-            if not found[index]:
-                raise UserError(
-                    f"Line {request.line}: no translation within the length limit has {list(request.constraints)} and "
-                    f"avoids {list(request.avoid)}. Raise --max-output-length, or ask for less."
+        in_order, results = (found[index] for index in range(len(pieces))), list[list[Translation] | UserError]()
+        for index, (request, line) in enumerate(zip(requests, lines, strict=True)):
+            if not all(hypotheses := [next(in_order) for _ in line]):
+                errors[index] = UserError(
+                    f"no translation within the length limit has {list(request.constraints)} and avoids "
+                    f"{list(request.avoid)}. Raise --max-output-length, or ask for less"
                 )
-        in_order = (found[index] for index in range(len(pieces)))
-        return [self._joined(line, [next(in_order) for _ in line], search, options) for line in lines]
+            results.append(errors.get(index) or self._joined(line, hypotheses, search, options))
+        return results
+
+    def phrase_fits(
+        self, requests: Sequence[Request], translations: Sequence[Translation], phrases: Phrases, options: SearchOptions
+    ) -> list[list[float]]:
+        """For each translation and required phrase, how near the model came to writing it there. Higher is nearer."""
+        tokens = list(dict.fromkeys(token for phrase in phrases.required for token in phrase))
+        vocabulary, fits = self.tokenizers.target.vocabulary, []
+        for batch in in_chunks(zip(requests, translations, strict=True), _SENTENCES_SCORED_AT_ONCE):
+            sources, targets = [], []
+            for request, translation in batch:
+                # Of a sentence that is too long, the first piece gets the phrases.
+                pieces = self._pieces(dataclasses.replace(request, line=0), options, 0)
+                sources.append(pieces[0].source if pieces else [[]])
+                written = translation.tokens[: pieces[0].goal.limit - 1] if pieces else ()
+                targets.append([vocabulary.encode([*filter(None, [request.tag]), *written])])
+            for peaks in self.engine.peak_log_probabilities(sources, targets, tokens):
+                peak = dict(zip(tokens, peaks, strict=True))
+                # The first token counts twice, since the others were scored without it.
+                fits.append([sum(peak[token] for token in (phrase[0], *phrase)) for phrase in phrases.required])
+        return fits
 
     def count_unknown(self, requests: Iterable[Request], unknown: UnknownTokens) -> None:
         """A language model reads its input as a target prefix."""
@@ -173,7 +203,7 @@ class Translator:
         names = list(self.engine.lexicons)
         lexicon = names[0] if len(names) == 1 else request.restrict_lexicon or None
         if self.shape.capacity and head[0] and len(head[0]) >= self.shape.capacity[0]:
-            raise UserError(f"Line {request.line}: its source prefix fills all of the model's positions. Shorten it.")
+            raise UserError("its source prefix fills all of the model's positions. Shorten it")
         room, pieces = max(1, limit - len(head[0])), []
         for start in range(0, len(ids[0]) if self.shape.has_source else 1, room):
             source = [before + own[start : start + room] for before, own in zip(head, ids, strict=True)]
@@ -184,16 +214,20 @@ class Translator:
             most = self._output_limit(len(source[0]) - prepended, options)
             # A language model's limit is on what it adds.
             most = max(most, len(prefix) + 1) if self.shape.has_source else most + len(prefix)
-            required, phrases = () if start else request.constraints, None
+            required, phrases, expected = () if start else request.constraints, None, 0
             if required or request.avoid:
                 phrases = Phrases(self.tokenizers.target, required, request.avoid)
-                most += 0 if options.max_output_length else sum(map(len, phrases.required))
+                added = sum(map(len, phrases.required))
+                free = request.free_length + (0 if request.keep_target_prefix else len(prefix))
+                expected = free + added + 1
+                # The search puts phrases off for as long as it may, so it gets little more room than they need.
+                most = most if options.max_output_length else min(most + added, expected + free // 2 + _SPARE_TOKENS)
             if self.shape.capacity:
                 most = min(most, self.shape.capacity[1] + 1)
                 if len(prefix) >= most:
-                    raise UserError(f"Line {request.line}: {len(prefix)} tokens fill all of the model's positions.")
+                    raise UserError(f"{len(prefix)} tokens fill all of the model's positions")
             own_seed = f"{seed}/{request.line}/{start}" + (f"/{request.part}" if request.part else "")
-            goal = Goal(len(source[0]) + 1, most, prefix, own_seed, tag, of_factors, phrases, lexicon)
+            goal = Goal(len(source[0]) + 1, most, prefix, own_seed, tag, of_factors, phrases, expected, lexicon)
             is_shown = is_forced and request.keep_target_prefix
             shown = self.tokenizers.target.splitter.split(request.target_prefix) if is_shown else []
             pieces.append(_Piece(source, goal, shown, phrases))
