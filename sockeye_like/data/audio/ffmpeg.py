@@ -4,13 +4,13 @@ import contextlib
 import io
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from sockeye_like.core.extras import import_extra
-from sockeye_like.data.audio.sound import BLOCK, Samples, resampler
+from sockeye_like.data.audio.sound import BLOCK, SILENT_PEAK, Samples, resampler
 
 av = import_extra("av", "speech", "Speech")
 
@@ -24,6 +24,8 @@ _LEAD_IN_SECONDS = 2
 _GAPS = (0.1, 3600)
 #: It may as well be a wrong time stamp, which shifts all later times.
 _LONG_GAP = 60
+#: Of a file with several audio tracks, so many are considered. One counts as silent if it is for so many seconds.
+_MOST_TRACKS, _SILENT_SECONDS = 16, 60
 
 
 class Undecodable(Exception):
@@ -40,31 +42,81 @@ class _File(io.FileIO):
 
 
 @contextlib.contextmanager
-def decoding(path: str, start: float, cautions: list[str]) -> Iterator["Decoder"]:
+def decoding(path: str, start: float, cautions: list[str]) -> Iterator["Decoder | Channels"]:
     """From `start` seconds, or from a little before."""
     try:
         with contextlib.ExitStack() as stack:
-            decoder = Decoder(stack, path, cautions)
-            if start > _LEAD_IN_SECONDS and not decoder.seek(start):
-                decoder = Decoder(stack, path, cautions)
-            yield decoder
+            main, decoders = Decoder(stack, path, cautions), []
+            for track in _tracks_to_read(main, path, cautions):
+                decoder = main if track == main.tracks[0].index else Decoder(stack, path, cautions, track)
+                if start > _LEAD_IN_SECONDS and not decoder.seek(start):
+                    decoder = Decoder(stack, path, cautions, track)
+                decoders.append(decoder)
+            yield Channels(decoders) if len(decoders) > 1 else decoders[0]
     except av.FFmpegError as error:
         raise Undecodable(error.strerror) from error
+
+
+def _tracks_to_read(main: "Decoder", path: str, cautions: list[str]) -> list[int]:
+    """Cameras and call recorders give each microphone a mono track. Other tracks are versions, such as languages."""
+    tracks = main.tracks[:_MOST_TRACKS]
+    if len(tracks) == 1:
+        return [tracks[0].index]
+    kinds = {(track.language, track.codec_context and (track.channels, track.sample_rate)) for track in tracks}
+    if kinds == {(tracks[0].language, (1, main.rate))}:
+        return sorted(track.index for track in tracks)
+    chosen = next((track for track in tracks if _has_sound(path, track.index)), tracks[0])
+    which = "the main one" if chosen is tracks[0] else "the first with any sound"
+    cautions.append(f"has {len(main.tracks)} audio tracks, of which only {which} is used")
+    return [chosen.index]
+
+
+def _has_sound(path: str, track: int) -> bool:
+    with contextlib.suppress(Undecodable), contextlib.ExitStack() as stack:
+        decoder, count = Decoder(stack, path, [], track), 0
+        for block in decoder.blocks():
+            if np.abs(block).max(initial=0) >= SILENT_PEAK:
+                return True
+            if (count := count + len(block)) > _SILENT_SECONDS * decoder.rate:
+                break
+    return False
+
+
+class Channels:
+    """Mono tracks of one rate, as the channels of one sound."""
+
+    def __init__(self, decoders: Sequence["Decoder"]) -> None:
+        self._decoders, self.rate, self.stated_seconds = decoders, decoders[0].rate, decoders[0].stated_seconds
+        self.first = min(decoder.first for decoder in decoders)
+
+    def blocks(self) -> Iterator[Samples]:
+        streams = [decoder.blocks() for decoder in self._decoders]
+        held = [np.zeros(decoder.first - self.first, np.float32) for decoder in self._decoders]
+        while True:
+            for number, stream in enumerate(streams):
+                while len(held[number]) < BLOCK // 4 and (block := next(stream, None)) is not None:
+                    held[number] = np.concatenate((held[number], block.mean(1)))
+            if not (count := min(BLOCK // 4, max(map(len, held)))):
+                return
+            # A track that has ended is silent.
+            yield np.stack([np.pad(part[:count], (0, max(0, count - len(part)))) for part in held], 1)
+            held = [part[count:] for part in held]
 
 
 class Decoder:
     """Times are those of a player, so that subtitles fit a video whose sound begins late or has gaps."""
 
-    def __init__(self, stack: contextlib.ExitStack, path: str, cautions: list[str]) -> None:
+    def __init__(self, stack: contextlib.ExitStack, path: str, cautions: list[str], track: int | None = None) -> None:
         file = stack.enter_context(_File(path))
         # libsndfile has read every WAV file whose stated length is true. For another format, PyAV would warn.
         options = _ONLY_THIS_FILE | ({"ignore_length": "1"} if os.pread(file.fileno(), 4, 8) == b"WAVE" else {})
         self._container = stack.enter_context(av.open(file, container_options=options, **_WITH_ANY_TAGS))
-        self._stream, self._cautions, self._damaged = self._container.streams.best("audio"), cautions, 0
-        if self._stream is None:
+        streams, self._cautions, self._damaged = self._container.streams, cautions, 0
+        if (main := streams.best("audio")) is None:
             raise Undecodable("it has no audio track")
-        if (tracks := len(self._container.streams.audio)) > 1:
-            self._caution(f"has {tracks} audio tracks, of which only the main one is used")
+        #: FFmpeg's choice comes first, and is decoded unless `track` has the index of another.
+        self.tracks: list[Any] = sorted(streams.audio, key=lambda stream: stream.index != main.index)
+        self._stream = main if track is None else streams[track]
         self._origin: float = (self._container.start_time or 0) / av.time_base
         self.stated_seconds: float = (self._container.duration or 0) / av.time_base
         #: The number of the sample that the blocks begin with

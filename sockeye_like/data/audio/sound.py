@@ -1,5 +1,6 @@
-"""Sound as blocks of one channel's samples from -1 to 1: mixing channels, checking the level, and resampling."""
+"""Sound as blocks of one channel's samples from -1 to 1: mixing channels, mending the level, and resampling."""
 
+import collections
 import contextlib
 import math
 import os
@@ -24,11 +25,17 @@ BLOCK = 2**18
 #: -80 dB, or three steps of a 16-bit sample
 SILENT_PEAK = 1e-4
 #: Lossy codecs and mixing overshoot 1 a little.
-_LOUDEST_PEAK = 4
+_LOUDEST_LEVEL = 4
+#: A sound that is scaled gets at least this peak, by a power of two that float32 can hold.
+_QUIETEST_PEAK, _LEAST_EXPONENT = 2**-7, -100
+#: Faint sound is this much louder in some frames of so many samples than in others, and has so many distinct sizes.
+_LEAST_VARIATION, _FRAME, _LEAST_STEPS = 3, 512, 32
+#: Two minutes at 16 kHz
+_LOOK_AHEAD = 2**21
 #: It is above the scale of 32-bit integers, and energies below it cannot overflow float32.
 _LARGEST_SAMPLE = 2**40
-#: Unrelated channels keep one part in as many as there are, so this is far less.
-_CANCELLED_SHARE = 0.01
+#: Channels cancel where their mean has under this share of the energy that unrelated ones would give it.
+_CANCELLED_SHARE, _REMEMBERED_SAMPLES = 0.1, 2**15
 
 
 @dataclass(frozen=True)
@@ -50,41 +57,106 @@ class Sound:
         return np.concatenate(blocks)
 
 
-def mixed(blocks: Iterable[NDArray[Any]], channel: int | None, name: str, cautions: list[str]) -> Iterator[Samples]:
-    """From blocks of (samples, channels) to one `channel`, or to their mean."""
-    peak, energy, energy_apart, is_empty = 0.0, 0.0, 0.0, True
-    for block in blocks:
-        if channel is not None:
+class Mixer:
+    """From the blocks of (samples, channels) of one sound to one `channel`, or to their mean."""
+
+    def __init__(self, channel: int | None, name: str) -> None:
+        self._channel, self._name = channel, name
+        #: Of the last seconds: the energy of the mean, and what it would be if the channels were unrelated
+        self._energies = np.zeros(2)
+
+    def mix(self, block: NDArray[Any]) -> Samples:
+        if (channel := self._channel) is not None:
             if channel >= block.shape[1]:
-                raise Unreadable(f"{name} has no channel {channel}: it has {block.shape[1]}, and the first is 0")
+                raise Unreadable(f"{self._name} has no channel {channel}: it has {block.shape[1]}, and the first is 0")
             block = block[:, channel : channel + 1]
         if not float(np.abs(block).max(initial=0)) < _LARGEST_SAMPLE:
-            raise Unreadable(f"{name} holds samples that are not finite, or too large to be sound")
-        if len(samples := np.asarray(block.mean(1, dtype=np.float32))):
-            peak, is_empty = max(peak, float(np.abs(samples).max())), False
-            if block.shape[1] > 1:
-                energy += np.square(samples, dtype=np.float64).sum()
-                energy_apart += np.square(block, dtype=np.float64).sum() / block.shape[1] ** 2
-            yield samples
-    if energy < _CANCELLED_SHARE * energy_apart:
-        cautions.append("has channels that cancel each other out. Choose one with --channel")
-    elif peak < SILENT_PEAK and not is_empty:
+            raise Unreadable(f"{self._name} holds samples that are not finite, or too large to be sound")
+        samples: Samples = block.mean(1, dtype=np.float32)
+        if block.shape[1] == 1:
+            return samples
+        energies = np.square(block, dtype=np.float64).sum(0)
+        self._energies *= math.exp(-len(block) / _REMEMBERED_SAMPLES)
+        self._energies += np.square(samples, dtype=np.float64).sum(), energies.sum() / block.shape[1] ** 2
+        if self._energies[0] >= _CANCELLED_SHARE * self._energies[1]:
+            return samples
+        # A miswired cable inverts a channel. The first keeps its sign, so that blocks fit together.
+        signs = np.where(block[:, energies.argmax()].astype(np.float64) @ block < 0, -1, 1)
+        return np.asarray((block * (signs * signs[0])).mean(1), np.float32)
+
+
+class Scale:
+    """The gain that brings a sound between -1 and 1, judged by what has been seen of it. Ordinary sound gets 1."""
+
+    def __init__(self) -> None:
+        self.peak, self._level, self._quietest, self._loudest, self._finest = 0.0, 0.0, math.inf, 0.0, math.inf
+
+    def see(self, samples: Samples) -> None:
+        sizes = np.abs(samples, dtype=np.float64)
+        self.peak = max(self.peak, peak := float(sizes.max(initial=0)))
+        if peak > _LOUDEST_LEVEL:
+            # A few clicks must not turn all the rest down.
+            self._level = max(self._level, float(np.quantile(sizes, 0.99)))
+        elif peak and self.peak < SILENT_PEAK:
+            frames = sizes[: len(sizes) - len(sizes) % _FRAME].reshape(-1, _FRAME)
+            means = frames[np.count_nonzero(frames, axis=1) > 0.9 * _FRAME].mean(1)
+            self._quietest, self._loudest = means.min(initial=self._quietest), means.max(initial=self._loudest)
+            self._finest = min(self._finest, sizes[sizes > 0].min())
+
+    @property
+    def is_out_of_range(self) -> bool:
+        return self._level > _LOUDEST_LEVEL
+
+    @property
+    def is_faint(self) -> bool:
+        """Too quiet to hear, but neither steady hiss nor the last bits of integer samples."""
+        varies = self._loudest > _LEAST_VARIATION * self._quietest
+        return bool(self.peak < SILENT_PEAK and varies and self.peak > _LEAST_STEPS * self._finest)
+
+    @property
+    def gain(self) -> float:
+        if not (self.is_out_of_range or self.is_faint):
+            return 1.0
+        # Most often the factor of 16-bit integers was left out, or applied twice.
+        likeliest = 2.0**15 if self.is_faint else 2.0**-15
+        if _QUIETEST_PEAK <= self.peak * likeliest <= _LOUDEST_LEVEL:
+            return likeliest
+        return 2.0 ** -max(math.ceil(math.log2(self.peak)), _LEAST_EXPONENT)
+
+
+def mixed(
+    blocks: Iterable[NDArray[Any]], channel: int | None, name: str, cautions: list[str], look_ahead: int = _LOOK_AHEAD
+) -> Iterator[Samples]:
+    """One channel between -1 and 1. While its level is unusual, up to `look_ahead` samples wait for what follows."""
+    scale, held, count, is_empty = Scale(), collections.deque[Samples](), 0, True
+    for samples in filter(len, map(Mixer(channel, name).mix, blocks)):
+        scale.see(samples)
+        held.append(samples)
+        count, is_empty = count + len(samples), False
+        is_usual = SILENT_PEAK <= scale.peak <= _LOUDEST_LEVEL
+        while held and (is_usual or count > look_ahead):
+            count -= len(held[0])
+            yield held.popleft() * np.float32(scale.gain)
+    yield from (samples * np.float32(scale.gain) for samples in held)
+    if scale.peak < SILENT_PEAK and not (is_empty or scale.is_faint):
         cautions.append("is silent")
-    elif peak > _LOUDEST_PEAK:
-        cautions.append("has samples far outside -1 to 1. Divide those on the scale of 16-bit integers by 32768")
 
 
 def sound_of(array: Any, rate: int, channel: int | None = None) -> Sound:
-    """`array` is (samples,) or (samples, channels), of floats from -1 to 1 or of 16-bit integers."""
-    samples, cautions = np.asarray(array), list[str]()
+    cautions: list[str] = []
+    return Sound(rate, 0.0, mixed(blocks_of(array), channel, "an array", cautions), cautions)
+
+
+def blocks_of(array: Any) -> Iterator[NDArray[Any]]:
+    """`array` is (samples,) or (samples, channels), of floats or of 16-bit integers."""
+    samples = np.asarray(array)
     samples = samples[:, None] if samples.ndim == 1 else samples
     if samples.ndim != 2 or not 0 < samples.shape[1] <= MOST_CHANNELS:
         raise Unreadable(f"an array must be (samples,) or (samples, channels), not {samples.shape}")
     if samples.dtype.kind != "f" and samples.dtype != np.int16:
         raise Unreadable(f"an array must hold floats from -1 to 1 or int16, not {samples.dtype}")
     scale = 2**-15 if samples.dtype == np.int16 else 1
-    blocks = (samples[start : start + BLOCK] * scale for start in range(0, len(samples), BLOCK))
-    return Sound(rate, 0.0, mixed(blocks, channel, "an array", cautions), cautions)
+    return (samples[start : start + BLOCK] * scale for start in range(0, len(samples), BLOCK))
 
 
 def sound_of_standard_input(rate: int) -> Sound:
@@ -102,7 +174,7 @@ def sound_of_standard_input(rate: int) -> Sound:
                 held = held[2 * count :]
 
     cautions: list[str] = []
-    return Sound(rate, 0.0, mixed(blocks(), None, "standard input", cautions), cautions)
+    return Sound(rate, 0.0, mixed(blocks(), None, "standard input", cautions, look_ahead=0), cautions)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription
 from sockeye_like.data.audio.loudness import Loudness
-from sockeye_like.data.audio.sound import sound_of
+from sockeye_like.data.audio.sound import Mixer, Scale, blocks_of
 from sockeye_like.tasks.spec import Inference
 from sockeye_like.tasks.speech.inference_options import RecognitionOptions
 from sockeye_like.tasks.speech.inputs import checked_rate, given_sources
@@ -63,12 +63,13 @@ class SpeechInference(Inference):
 
 class _ArrayStream:
     def __init__(self, chunks: ChunkStream, sample_rate: int, latency: float, channel: int | None) -> None:
-        self._chunks, self.sample_rate, self.latency, self._channel = chunks, sample_rate, latency, channel
-        self._loudness = Loudness(sample_rate)
+        self._chunks, self.sample_rate, self.latency = chunks, sample_rate, latency
+        self._mixer, self._scale, self._loudness = Mixer(channel, "an array"), Scale(), Loudness(sample_rate)
 
     def feed(self, samples: Any) -> str:
-        for block in sound_of(samples, self.sample_rate, self._channel).blocks:
-            self._chunks.add_samples(self._loudness.add(block))
+        for block in map(self._mixer.mix, blocks_of(samples)):
+            self._scale.see(block)
+            self._chunks.add_samples(self._loudness.add(block * self._scale.gain))
         return self._chunks.text
 
     def finish(self) -> Transcription:

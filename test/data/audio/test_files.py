@@ -178,21 +178,53 @@ def test_memory_does_not_grow_with_a_compressed_file(tmp_path):
     assert peaks[1] < 1.2 * peaks[0]
 
 
+#: It comes and goes, as speech does.
+BURSTS = SOUND * np.sin(np.arange(len(SOUND), dtype=np.float32) * 8 / RATE) ** 2
+HISS = np.random.default_rng(0).standard_normal(len(SOUND)).astype(np.float32)
+CLICKED = np.where(np.arange(len(SOUND)) == 1000, 3000, BURSTS).astype(np.float32)
+
+
 @pytest.mark.parametrize(
-    ("samples", "channel", "caution"),
+    ("samples", "channel", "expected"),
     [
-        (SOUND * 32768, None, "far outside -1 to 1"),
-        (SOUND / 32768, None, "is silent"),
-        (np.stack((SOUND, -SOUND), 1), None, "cancel each other"),
-        (np.stack((SOUND, 0 * SOUND), 1), 1, "is silent"),
-        (np.stack((SOUND, -SOUND), 1), 0, None),
-        (np.stack((SOUND, 0 * SOUND), 1), None, None),
-        (SOUND / 100, None, None),
+        (BURSTS * 2**15, None, BURSTS),
+        (BURSTS / 2**15, None, BURSTS),
+        (BURSTS * 2**31, None, 2 * BURSTS),
+        (BURSTS * 2**7, None, 2 * BURSTS),
+        (BURSTS / 2**31, None, 2 * BURSTS),
+        (np.stack((BURSTS, -BURSTS), 1), None, BURSTS),
+        (np.stack((BURSTS, -BURSTS), 1) * 2**15, None, BURSTS),
+        (np.stack((BURSTS, -BURSTS), 1), 1, -BURSTS),
+        # The first block alone would pass for sound of another scale.
+        (np.concatenate((HISS.round() * 4, BURSTS * 2**15)), None, np.concatenate((HISS.round() / 2**13, BURSTS))),
     ],
 )
-def test_cautions(samples, channel, caution):
-    (sound := sound_of(samples, RATE, channel)).samples()
-    assert [caution in one for one in sound.cautions] == ([True] if caution else [])
+def test_sound_is_heard_on_any_scale_and_with_an_inverted_channel(samples, channel, expected, tmp_path):
+    soundfile.write(tmp_path / "a.wav", samples, RATE, "FLOAT")
+    sound = sound_of(samples, RATE, channel)
+    for found, cautions in ((sound.samples(), sound.cautions), read(tmp_path / "a.wav", channel=channel)):
+        np.testing.assert_allclose(found, expected, atol=1e-7)
+        assert not cautions
+
+
+@pytest.mark.parametrize(
+    ("samples", "is_silent"),
+    [
+        (BURSTS / 100, False),
+        (BURSTS * 10, False),
+        (CLICKED, False),
+        (np.concatenate((BURSTS / 2**15, BURSTS)), False),
+        (np.stack((BURSTS, 0 * BURSTS), 1), False),
+        (np.stack((BURSTS, HISS / 10), 1), False),
+        (0 * BURSTS, True),
+        (HISS / 10**5, True),
+        ((BURSTS * 10).round() / 2**15, True),
+    ],
+)
+def test_ordinary_sound_and_silence_keep_their_samples(samples, is_silent):
+    sound = sound_of(samples, RATE)
+    assert np.array_equal(sound.samples(), samples.reshape(len(samples), -1).mean(1))
+    assert sound.cautions == ["is silent"] * is_silent
 
 
 def test_a_browsers_recording_is_measured_though_it_states_no_length(tmp_path):
@@ -205,13 +237,31 @@ def test_a_segment_of_a_telephone_codec_that_cannot_seek(tmp_path):
     np.testing.assert_array_equal(read(path, start=1.0, end=2.0)[0], read(path)[0][8000:16000])
 
 
-def test_further_audio_tracks_are_told(tmp_path):
-    with av.open(str(path := tmp_path / "a.mkv"), "w") as output:
-        for stream in [output.add_stream("pcm_s16le", rate=RATE, layout="mono") for _ in range(2)]:
-            frame = av.AudioFrame.from_ndarray(SOUND[None, :RATE], format="flt", layout="mono")
-            frame.sample_rate, frame.pts = RATE, 0
-            output.mux([*stream.encode(frame), *stream.encode(None)])
-    assert read(path)[1] == ["has 2 audio tracks, of which only the main one is used"]
+def with_tracks(path, sounds, languages):
+    with av.open(str(path), "w") as output:
+        streams = [output.add_stream("pcm_f32le", rate=RATE, layout="mono") for _ in sounds]
+        for stream, language in zip(streams, languages, strict=True):
+            stream.metadata["language"] = language
+        for second in range(8):
+            for stream, sound in zip(streams, sounds, strict=True):
+                if len(part := sound[second * RATE :][:RATE]):
+                    frame = av.AudioFrame.from_ndarray(part[None], format="flt", layout="mono")
+                    frame.sample_rate, frame.pts = RATE, second * RATE
+                    output.mux(stream.encode(frame))
+    return path
+
+
+def test_mono_tracks_of_one_language_are_channels(tmp_path):
+    path = with_tracks(tmp_path / "a.mkv", [SOUND, BURSTS[: 6 * RATE]], ["eng", "eng"])
+    (samples, cautions), second = read(path), np.pad(BURSTS[: 6 * RATE], (0, 2 * RATE))
+    assert np.array_equal(samples, (SOUND + second) / 2) and not cautions
+    assert np.array_equal(read(path, channel=1, start=5.0, end=7.0)[0], second[5 * RATE : 7 * RATE])
+
+
+@pytest.mark.parametrize(("main", "expected", "which"), [(SOUND, SOUND, "main one"), (0 * SOUND, BURSTS, "any sound")])
+def test_of_tracks_in_several_languages_the_first_with_sound_is_read(tmp_path, main, expected, which):
+    samples, (caution,) = read(with_tracks(tmp_path / "a.mkv", [main, BURSTS], ["eng", "deu"]))
+    assert np.array_equal(samples, expected) and "has 2 audio tracks" in caution and which in caution
 
 
 def test_ctrl_c_ends_standard_input_even_while_its_reader_is_busy(monkeypatch):
