@@ -1,7 +1,8 @@
 """Laying recordings out for Whisper to train on.
 
-Most batches have only their own length, which is many times faster than Whisper's 30 seconds. The others are full
-windows, of one recording and of several in a row. With times and some silence among both, it unlearns none of these.
+A batch of only its own length is many times faster than Whisper's 30 seconds. But its rows all end at their first long
+pause, and a model that sees little else learns to end there, and loses its place in a window that is full of speech.
+So the other batches are such windows, as a long recording gives them: with times or without, and filled to their end.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,10 +17,13 @@ from sockeye_like.data.audio.whisper_tokens import WhisperTokens
 #: The tokens around one recording's text, at most: a prompt of three, two times and the end
 MOST_ADDED_TOKENS = 6
 
+#: Of rows with one recording, and of windows with several
 _SHARE_WITH_TIMES, _SHARE_OF_WINDOWS_WITH_TIMES = 0.1, 0.6
-#: Of batches. Other programs give silence in full windows, and those batches are few.
-_SHARE_WITH_SILENCE, _SHARE_OF_WINDOWS_WITH_SILENCE = 0.2, 0.7
-_LONGEST_GAP_SECONDS = 2.0
+#: Of batches that get such a row as well
+_SHARE_WITH_SILENCE, _SHARE_WITH_ONE_RECORDING = 0.2, 0.15
+#: The others end after the batch's own recordings, as the last window of a long recording ends early.
+_SHARE_OF_WINDOWS_FILLED = 0.85
+_LONGEST_PAUSE_SECONDS, _SHARE_OF_LONG_PAUSES = 1.5, 0.03
 
 
 class Clip(NamedTuple):
@@ -42,43 +46,54 @@ class Layout:
     def plain(self, clip: Clip) -> Row:
         return self._row(clip.samples, clip.ids, has_times=False)
 
-    def varied(self, clips: Sequence[Clip], in_windows: bool, random: np.random.RandomState) -> list[Row]:
-        alone = clips[:1] if in_windows else clips
-        rows = [
-            self._row(one.samples, self._timed(one, 0), True) if random.rand() < _SHARE_WITH_TIMES else self.plain(one)
-            for one in alone
-        ]
-        rows += self._packed(list(clips[len(alone) :]), random)
-        if random.rand() < (_SHARE_OF_WINDOWS_WITH_SILENCE if in_windows else _SHARE_WITH_SILENCE):
-            count = random.randint(len(clips[0].samples), self._window + 1) if in_windows else len(clips[0].samples)
-            rows.append(self._silence(count, random))
+    def short(self, clips: Sequence[Clip], random: np.random.RandomState) -> list[Row]:
+        rows = [self._alone(clip, random) for clip in clips]
+        if random.rand() < _SHARE_WITH_SILENCE:
+            rows.append(self._silence(len(clips[0].samples), random))
         return rows
 
-    def _packed(self, clips: list[Clip], random: np.random.RandomState) -> Iterator[Row]:
-        while clips:
-            has_times = random.rand() < _SHARE_OF_WINDOWS_WITH_TIMES
-            samples, ids, place = np.zeros(self._window, np.float32), list[int](), 0
-            gaps = self._gaps(clips, random)
-            while clips and (place := place + gaps.pop(0)) < self._window:
-                clip, room = clips[0], self._window - place
-                if ids and len(ids) + len(clip.ids) + MOST_ADDED_TOKENS > self._tokens.positions:
-                    break
-                own = self._timed(clip, place) if has_times else clip.ids
-                if len(clip.samples) > room:
-                    # A start without text tells a reader of long recordings where to begin the next window.
-                    if has_times and own[0] < self._tokens.time(self._window / self._rate):
-                        samples[place:], ids = clip.samples[:room], [*ids, own[0]]
-                    break
-                samples[place : place + len(clip.samples)], ids = clip.samples, [*ids, *own]
-                place += len(clips.pop(0).samples)
-            yield self._row(samples, ids, has_times)
+    def windows(self, clips: Sequence[Clip], fillers: Iterator[Clip], random: np.random.RandomState) -> list[Row]:
+        """Every clip is in one of them. `fillers` are other recordings, without end, for the room that is left."""
+        waiting, rows = list(clips), list[Row]()
+        while waiting:
+            rows.append(self._window_of(waiting, fillers, random))
+        if random.rand() < _SHARE_WITH_ONE_RECORDING:
+            rows.append(self._alone(next(fillers), random))
+        if random.rand() < _SHARE_WITH_SILENCE:
+            rows.append(self._silence(random.randint(1, self._window + 1), random))
+        return rows
 
-    def _gaps(self, clips: Sequence[Clip], random: np.random.RandomState) -> list[int]:
-        """Before each clip. A batch seldom fills a window, and the model must not learn that its end is empty."""
-        gaps = [0, *(int(random.rand() ** 2 * _LONGEST_GAP_SECONDS * self._rate) for _ in clips[1:])]
-        slack = self._window - sum(gaps) - sum(len(clip.samples) for clip in clips)
-        gaps[random.randint(len(gaps))] += int(max(0, slack) * random.rand() ** 0.5)
-        return gaps
+    def _alone(self, clip: Clip, random: np.random.RandomState) -> Row:
+        if random.rand() < _SHARE_WITH_TIMES:
+            return self._row(clip.samples, self._timed(clip, 0), has_times=True)
+        return self.plain(clip)
+
+    def _window_of(self, waiting: list[Clip], fillers: Iterator[Clip], random: np.random.RandomState) -> Row:
+        """Takes as many clips from `waiting` as fit, and at least one."""
+        has_times, is_filled = random.rand() < _SHARE_OF_WINDOWS_WITH_TIMES, random.rand() < _SHARE_OF_WINDOWS_FILLED
+        samples, ids, place = np.zeros(self._window, np.float32), list[int](), 0
+        longest_pause = random.rand() * _LONGEST_PAUSE_SECONDS * self._rate
+        while waiting or is_filled:
+            clip = waiting[0] if waiting else next(fillers)
+            pause = int(random.rand() * (self._window / 3 if random.rand() < _SHARE_OF_LONG_PAUSES else longest_pause))
+            if waiting:
+                # No pause should push a clip into a further window, which costs as much as this one.
+                slack = self._window - place - sum(len(other.samples) for other in waiting)
+                pause = min(pause, slack if slack >= 0 else pause if ids else 0)
+            place += pause
+            room = self._window - place
+            if room <= 0 or (ids and len(ids) + len(clip.ids) + MOST_ADDED_TOKENS > self._tokens.positions):
+                break
+            labels = self._timed(clip, place) if has_times else clip.ids
+            if len(clip.samples) > room:
+                # A start without text tells a reader of long recordings where to begin the next window.
+                if has_times and labels[0] < self._tokens.time(self._window / self._rate):
+                    samples[place:], ids = clip.samples[:room], [*ids, labels[0]]
+                break
+            samples[place : place + len(clip.samples)], ids = clip.samples, [*ids, *labels]
+            place += len(clip.samples)
+            del waiting[:1]
+        return self._row(samples, ids, has_times)
 
     def _timed(self, clip: Clip, place: int) -> list[int]:
         start, end = (self._tokens.time(place / self._rate + one) for one in speech_span(clip.samples, self._rate))

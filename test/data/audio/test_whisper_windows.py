@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -20,12 +22,16 @@ def beep(number):
     return Clip(np.pad(tone, RATE // 5), [number])
 
 
+FILLERS = itertools.repeat(beep(10))
+
+
 @pytest.mark.parametrize("in_windows", [False, True])
 def test_every_recording_is_taught_once_with_the_times_of_its_sound(tokens, in_windows):
     layout, timed = Layout(tokens, "en", RATE, WINDOW_SECONDS * RATE), 0
     for seed in range(10):
-        rows = layout.varied(list(map(beep, range(1, 10))), in_windows, np.random.RandomState(seed))
-        assert [one for row in rows for one in row.labels if one < tokens.end] == list(range(1, 10))
+        clips, random = list(map(beep, range(1, 10))), np.random.RandomState(seed)
+        rows = layout.windows(clips, FILLERS, random) if in_windows else layout.short(clips, random)
+        assert [one for row in rows for one in row.labels if one < 10] == list(range(1, 10))
         for row in rows:
             assert row.inputs[2:] == row.labels[1:-1] and row.labels[-1] == tokens.end
             for start, number, end in zip(row.inputs, row.inputs[1:], row.inputs[2:], strict=False):
@@ -42,6 +48,7 @@ def test_text_comes_back_whole_and_never_becomes_a_special_token(tokens):
         ids = tokens.encode(text)
         assert max(ids) < tokens.end and tokens.decode(ids).strip() == text
     assert [word for word, *_ in tokens.words(tokens.encode("a dog, 公园"))] == ["a", "dog,", "公", "园"]
+    assert [word for word, *_ in tokens.words(tokens.encode("สวัสดีครับ ยินดี"))] == ["สวัสดีครับ", "ยินดี"]
 
 
 def test_a_loop_is_cut_to_one_turn_and_a_few_repeats_stay():
@@ -49,8 +56,17 @@ def test_a_loop_is_cut_to_one_turn_and_a_few_repeats_stay():
     assert without_loop([7, 1, 1, 1, 1]) == [7, 1, 1, 1, 1]
 
 
-def test_few_recordings_reach_the_end_of_a_window_too(tokens):
+def test_a_single_recording_is_taught_in_windows_that_go_on_after_it(tokens):
     layout = Layout(tokens, "en", RATE, WINDOW_SECONDS * RATE)
-    windows = [layout.varied([beep(1)] * 3, True, np.random.RandomState(seed))[1] for seed in range(20)]
-    ends = [np.flatnonzero(row.samples)[-1] / len(row.samples) for row in windows]
-    assert min(ends) < 0.75 and max(ends) > 0.85
+    rows = [layout.windows([beep(1)], itertools.repeat(beep(4)), np.random.RandomState(seed))[0] for seed in range(40)]
+    assert 0.7 < np.mean([4 in row.labels for row in rows]) < 1
+    cut = [row for row in rows if row.samples[-RATE // 100 :].any()]
+    assert len(cut) > 3
+    for row in rows:
+        loud = np.flatnonzero(row.samples)
+        starts = loud[np.diff(loud, prepend=-RATE) > RATE // 10]
+        # Every sound has its text, but for one that the window cuts. That has only its start.
+        is_open = row.inputs[-1] >= tokens.time(0) and row.inputs[-2] >= tokens.time(0)
+        assert len(starts) == sum(label < tokens.end for label in row.labels) + is_open
+        if is_open:
+            assert (row.inputs[-1] - tokens.time(0)) * TIMESTAMP_SECONDS == pytest.approx(starts[-1] / RATE, abs=0.1)

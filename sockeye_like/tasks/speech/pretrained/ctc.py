@@ -1,6 +1,6 @@
 """Training and decoding a model of the wav2vec2 family, which takes samples and gives CTC's posteriors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -60,7 +60,9 @@ class CtcTask:
     def unusable(self, corpus: SpeechCorpus) -> dict[str, np.ndarray]:
         return {TOO_SHORT_FOR_CTC: corpus.lengths.astype(np.int64) * corpus.description.bins < self.bounds(corpus)[0]}
 
-    def batch(self, clips: Sequence[Clip], random: np.random.RandomState | None) -> SampleBatch:
+    def batch(
+        self, clips: Sequence[Clip], random: np.random.RandomState | None, fillers: Iterator[Clip]
+    ) -> SampleBatch:
         sounds, labels = [one.samples for one in clips], [torch.tensor(one.ids) for one in clips]
         return SampleBatch(
             *self._description.normalized_samples(sounds, self.model.least_samples_to_mask if random else 0),

@@ -49,7 +49,7 @@ class Tuning:
         refuse_flags(settings, _ONLY_OURS, ("lhuc", "teacher_model"))
         own = PretrainedSpeech.open(settings.output) if resumes_pretrained(settings) else None
         # The hub may have changed or be out of reach, and the state will bring the weights.
-        is_resumed = own is not None and own.origin.name == name
+        is_resumed = own is not None and (own.origin.name == name or bool(settings.start.substitute))
         parent = own if own and is_resumed else PretrainedSpeech.open(name)
         self.parent = parent.with_language(next(iter(settings.whisper.source_lang), own.language if own else None))
         description, is_ctc = parent.description, isinstance(parent.units, Units)
@@ -64,6 +64,9 @@ class Tuning:
         self._old_tokens = parent.units.vocabulary.tokens if isinstance(parent.units, Units) and not is_resumed else ()
         commit = f", commit {parent.origin.revision}" if parent.origin.revision else ""
         self.identity = f"{type(self._network).__name__} of width {description.config.hidden_size}{commit}"
+        if own:
+            # The weights go back to the model that the run began from, whatever a resume names.
+            self.parent = dataclasses.replace(self.parent, origin=own.origin)
 
     def job(self, data: SpeechData) -> Job:
         settings, batches, (tuned, task) = self._settings, self._settings.batches_in_use, self._task(data.corpora[0])

@@ -1,7 +1,8 @@
 """The samples of a prepared corpus that a pretrained model can learn from, plain or augmented."""
 
+import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -29,8 +30,8 @@ class Batching(Protocol):
     def unusable(self, corpus: SpeechCorpus) -> dict[str, np.ndarray]:
         """For each reason, which recordings it rules out."""
 
-    def batch(self, clips: Sequence[Clip], random: np.random.RandomState | None) -> Batch:
-        """A training batch gets `random`."""
+    def batch(self, clips: Sequence[Clip], random: np.random.RandomState | None, fillers: Iterator[Clip]) -> Batch:
+        """A training batch gets `random`, and may draw any number of further recordings from `fillers`."""
 
 
 class UsableSamples:
@@ -50,12 +51,13 @@ class UsableSamples:
         return Lengths(padded=frames + -frames % FRAME_STEP, counted=labels + self._batching.added_count)
 
     def load(self, examples: Integers) -> Batch:
-        return self._batching.batch([self._clip(row) for row in self._rows[examples]], None)
+        return self._batching.batch([self._clip(row) for row in self._rows[examples]], None, iter(()))
 
     def load_varied(self, examples: Integers, seed: str) -> Batch:
         # RandomState's streams never change, and a resume depends on them.
         random = np.random.RandomState(zlib.crc32(seed.encode()))
-        return self._batching.batch([self._varied(row, random) for row in self._rows[examples]], random)
+        fillers = (self._varied(self._rows[random.randint(len(self._rows))], random) for _ in itertools.count())
+        return self._batching.batch([self._varied(row, random) for row in self._rows[examples]], random, fillers)
 
     def _clip(self, row: int) -> Clip:
         return Clip(self._corpus.features_of(row), self._corpus.labels.words(row).tolist())

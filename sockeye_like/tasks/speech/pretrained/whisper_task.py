@@ -1,6 +1,6 @@
 """From recordings to Whisper's inputs, and from its outputs to the loss."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,9 +61,14 @@ class WhisperTask:
             f"over Whisper's {most} tokens": corpus.labels.lengths[:] > most,
         }
 
-    def batch(self, clips: Sequence[Clip], random: np.random.RandomState | None) -> WhisperBatch:
+    def batch(
+        self, clips: Sequence[Clip], random: np.random.RandomState | None, fillers: Iterator[Clip]
+    ) -> WhisperBatch:
         in_windows = self._window_share == 1 or (random is not None and random.rand() < self._window_share)
-        rows = self._layout.varied(clips, in_windows, random) if random else list(map(self._layout.plain, clips))
+        if random is None:
+            rows = list(map(self._layout.plain, clips))
+        else:
+            rows = self._layout.windows(clips, fillers, random) if in_windows else self._layout.short(clips, random)
         frames = max(len(row.samples) for row in rows) // self._hop + _LEAST_PADDING_FRAMES
         count = self._window if in_windows else min(self._window, (frames + -frames % FRAME_STEP) * self._hop)
         ids = nn.utils.rnn.pad_sequence([torch.tensor(row.inputs) for row in rows], True, self._tokens.end)
