@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sockeye_like.core.results import Word
 from sockeye_like.data.audio.filterbank import hop_of
-from sockeye_like.data.audio.sound import SILENT_PEAK, Samples
+from sockeye_like.data.audio.sound import SILENT_PEAK, Samples, resampled
 
 _Levels = NDArray[np.floating]
 
@@ -19,6 +19,9 @@ _PAUSE, _REACH, _SURROUNDINGS = 13, 80, 150
 #: In decibels: a word's sound is above the noise, and not far below its own peak.
 _ABOVE_NOISE, _BELOW_PEAK = 6, (10, 35)
 _STEADY_DECIBELS, _DIGITAL_SILENCE = 5, -130
+#: At a rate that keeps a voice's first harmonics: the samples of 40 ms, and the periods of 400 Hz to 60 Hz
+_VOICE_RATE, _VOICE_FRAME, _VOICE_PERIODS = 4000, 160, slice(10, 67)
+_LEAST_PERIODICITY = 0.5
 
 
 class Loudness:
@@ -42,6 +45,11 @@ class Loudness:
         """In decibels, each the mean of an odd `width` of steps."""
         energies = np.pad(np.asarray(self._energies or [0], np.float32), width // 2, "edge")
         return np.asarray(10 * np.log10(np.convolve(energies, np.full(width, 1 / width, np.float32), "valid") + 1e-14))
+
+    def loud_steps(self) -> NDArray[np.bool_]:
+        """Which steps stand out from the noise."""
+        levels = self.levels(9)
+        return levels >= _threshold(levels, levels.max())
 
     def spanning(self, words: Sequence[Word]) -> list[Word]:
         """A model marks a moment or two of each word. Each grows to the pause, or the dip, on either side of those."""
@@ -76,9 +84,20 @@ def is_steady(samples: Samples, rate: int) -> bool:
 def speech_span(samples: Samples, rate: int) -> tuple[float, float]:
     """The seconds of a recording without the quiet before and after."""
     (loudness := Loudness(rate)).add(samples)
-    levels = loudness.levels(9)
-    loud = np.flatnonzero(levels >= _threshold(levels, levels.max()))
+    loud = np.flatnonzero(loudness.loud_steps())
     return float(loud[0] * hop_of(rate) / rate), float((loud[-1] + 1) * hop_of(rate) / rate)
+
+
+def voiced_steps(samples: Samples, rate: int) -> NDArray[np.bool_]:
+    """Which steps of 10 ms have a pitch, as vowels have, and breaths, clicks and hiss have not."""
+    steps = np.arange(max(1, len(samples) // hop_of(rate)))
+    low = np.pad(resampled(samples, rate, _VOICE_RATE), (_VOICE_FRAME // 2, _VOICE_FRAME))
+    starts = (steps * (hop_of(rate) * _VOICE_RATE / rate)).astype(int)
+    # Rumble resembles itself at any short delay, so the low frequencies are weakened.
+    frames = np.lib.stride_tricks.sliding_window_view(low[1:] - 0.9 * low[:-1], _VOICE_FRAME)[starts]
+    spectra = np.fft.rfft(frames - frames.mean(1, keepdims=True), 2 * _VOICE_FRAME)
+    correlations = np.fft.irfft(np.square(np.abs(spectra)))[:, :_VOICE_FRAME] / np.arange(_VOICE_FRAME, 0, -1)
+    return np.asarray(correlations[:, _VOICE_PERIODS].max(1) > _LEAST_PERIODICITY * correlations[:, 0])
 
 
 def _threshold(surroundings: _Levels, peak: float) -> float:

@@ -18,14 +18,14 @@ def pieces_of(sound: Sound, most_seconds: float) -> Iterator[tuple[float, Sample
         held.append(block)
         while sum(map(len, held)) > most:
             samples = np.concatenate(held) if len(held) > 1 else held[0]
-            cut = _quietest(samples[:most], most // 4, round(_PAUSE_SECONDS * sound.rate))
+            cut = quietest(samples[:most], most // 4, round(_PAUSE_SECONDS * sound.rate))
             held = [samples[cut:]]
             yield sound.start + done / sound.rate, samples[:cut]
             done += cut
     yield sound.start + done / sound.rate, np.concatenate(held)
 
 
-def _quietest(samples: Samples, earliest: int, width: int) -> int:
+def quietest(samples: Samples, earliest: int, width: int) -> int:
     """The middle of the stretch of `width` samples that has the least energy."""
     energy = np.cumsum(np.square(samples[earliest:], dtype=np.float64))
     return earliest + int((energy[width:] - energy[:-width]).argmin()) + width // 2

@@ -5,15 +5,19 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import regex
+
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.units import composed
 from sockeye_like.data.text.languages import nearest_codes, own_code
-from sockeye_like.data.text.scripts import unspaced_characters
+from sockeye_like.data.text.scripts import CHINESE_OR_JAPANESE, unspaced_characters
 from sockeye_like.data.text.vocabulary import vocabulary_name
 
 TIMESTAMP_SECONDS = 0.02
 #: It tells an English-only model whose generation settings are missing, or too old to say so.
 _ENGLISH_ONLY_CLASSES = 51864
+#: A token of Thai or its like is often less than a syllable, so their words are the phrases between spaces.
+_BEGINS_WORD = regex.compile(rf"[\s{CHINESE_OR_JAPANESE}]")
 
 
 class WhisperTokens:
@@ -59,14 +63,14 @@ class WhisperTokens:
         return str(self._tokenizer.backend_tokenizer.decode(list(ids)))
 
     def words(self, ids: Sequence[int]) -> list[tuple[str, int, int]]:
-        """Each word, with the places of its first and its last token. Without spaces, each token is a word."""
+        """Each word, with the places of its first and its last token. In Chinese and Japanese, each token is one."""
         words, first = list[tuple[str, int, int]](), 0
         for last in range(len(ids)):
             text = self.decode(ids[first : last + 1])
             # A token may end in the middle of a character.
             if text.endswith("\ufffd") and last - first < 3 and last + 1 < len(ids):
                 continue
-            if words and not (text[:1].isspace() or unspaced_characters(text[:1])):
+            if words and not _BEGINS_WORD.match(text):
                 before, first, _ = words.pop()
                 text = before + text
             words.append((text, first, last))

@@ -20,7 +20,8 @@ _LEAST_SECONDS, _CHARACTERS_A_SECOND = 1.0, 17
 _PAUSE_SECONDS = 0.8
 _SENTENCE_ENDS, _CLAUSE_ENDS = (*".!?…。！？؟।",), (*",;:，、；：،",)
 _MOST_WORDS = 2 * LINE_WIDTH
-_UNSPACED = regex.compile(f"[{CHINESE_OR_JAPANESE}ー]")
+#: These scripts and their punctuation
+_UNSPACED = regex.compile(f"[{CHINESE_OR_JAPANESE}ー。、，！？；：「」『』（）《》]")
 
 
 def cues_of(words: Sequence[Word]) -> list[Sequence[Word]]:

@@ -21,17 +21,19 @@ from sockeye_like.core.results import Transcription, Word
 from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND, Features
 from sockeye_like.data.audio.loudness import Loudness
 from sockeye_like.data.audio.recording import Unreadable
-from sockeye_like.data.audio.sound import Sound, resampled
+from sockeye_like.data.audio.sound import Samples, Sound, resampled
 from sockeye_like.data.audio.streaming import pieces_of
 from sockeye_like.models.pretrained.hub import require_extra_for
 from sockeye_like.runtime.memory import explaining_out_of_memory
 from sockeye_like.tasks.exports import languages_for, open_export
 from sockeye_like.tasks.speech.aligner import Aligner
 from sockeye_like.tasks.speech.ctc_decoder import version_of
-from sockeye_like.tasks.speech.engine import LoadedRecognizer, Recognition
+from sockeye_like.tasks.speech.engine import LoadedRecognizer, Recognition, Recognized
 from sockeye_like.tasks.speech.inference_options import RecognitionOptions
+from sockeye_like.tasks.speech.joining import joined_texts
 from sockeye_like.tasks.speech.model_folder import SpeechModel
 from sockeye_like.tasks.speech.recognition import OwnRecognition, OwnRecognizer
+from sockeye_like.tasks.speech.skipped_speech import with_skipped_speech
 from sockeye_like.tasks.speech.streaming import ChunkStream
 
 logger = logging.getLogger(__name__)
@@ -75,13 +77,28 @@ class Outcome:
         if self.aligner and posteriors is not None:
             self.aligner.add(posteriors, start)
 
+    def add(self, found: Recognized, start: float, end: float) -> None:
+        """The next piece, which lies between these seconds."""
+        self.texts.append(found.text)
+        self.cost -= found.score
+        self.language = self.language or found.language
+        self.keep(found.posteriors, start)
+        if found.caution:
+            self.cautions.append(f"from {start:.1f} s to {end:.1f} s {found.caution}")
+        if found.words is None or self.words is None:
+            self.words = None
+            return
+        for word in found.words:
+            first, last = (round(min(end, start + time), 3) for time in (word.start, word.end))
+            self.words.append(dataclasses.replace(word, start=first, end=last))
+
     def finished(self) -> "Outcome":
         for caution in dict.fromkeys(self.cautions):
             logger.warning("%s %s.", self.name, caution)
         if self.aligner and not self.problem:
             try:
                 self.words, self.cost = self.aligner.finish()
-                self.texts = self.aligner.words
+                self.texts = [" ".join(self.aligner.words)]
             except Unreadable as error:
                 self.problem = error
         if self.words and self.loudness:
@@ -91,14 +108,16 @@ class Outcome:
     @property
     def transcription(self) -> Transcription:
         words = None if self.words is None else tuple(self.words)
-        return Transcription(text=" ".join(filter(None, self.texts)), score=self.cost, words=words)
+        return Transcription(text=joined_texts(self.texts), score=self.cost, words=words)
 
 
 class _Piece(NamedTuple):
     owner: Outcome
     start: float
     end: float
+    #: What the model takes, and the samples at its rate. Stored features come without any.
     content: NDArray[Any]
+    samples: Samples | None
 
 
 def read_recognizer(name: str, checkpoint: int | None) -> LoadedRecognizer:
@@ -168,8 +187,12 @@ class Transcriber:
         options: RecognitionOptions,
         keeps_posteriors: bool = False,
         show_partial: Callable[[str], None] | None = None,
+        at_each_step: Callable[[], None] = lambda: None,
     ) -> Iterator[Outcome]:
-        """One for each source. One that cannot be read has its problem, and the rest go on."""
+        """One for each source. One that cannot be read has its problem, and the rest go on.
+
+        `at_each_step` is called often, and may raise to end all work.
+        """
         recognition, traits = self.recognition(options), self.traits
         pieces, read = list[_Piece](), list[Outcome]()
         for source in sources:
@@ -177,21 +200,44 @@ class Transcriber:
             if options.align and traits.ctc_units:
                 aligner = Aligner(source.name, source.transcript, traits.ctc_units, traits.seconds_a_step)
             outcome = Outcome(source.name, [] if traits.has_times else None, [] if keeps_posteriors else None, aligner)
-            for piece in self._read(outcome, source, options, show_partial):
+            for piece in self._read(outcome, source, options, show_partial, at_each_step):
                 pieces.append(piece)
                 if len(pieces) == options.batch_size * _BATCHES_SORTED_TOGETHER:
-                    _recognize(pieces, recognition)
+                    self._recognize(pieces, recognition, options, at_each_step)
                     yield from map(Outcome.finished, read)
                     pieces, read = [], []
             read.append(outcome)
             if not pieces:
                 yield from map(Outcome.finished, read)
                 read = []
-        _recognize(pieces, recognition)
+        self._recognize(pieces, recognition, options, at_each_step)
         yield from map(Outcome.finished, read)
 
+    def _recognize(
+        self,
+        pieces: list[_Piece],
+        recognition: Recognition,
+        options: RecognitionOptions,
+        at_each_step: Callable[[], None],
+    ) -> None:
+        def decode(sounds: list[Samples]) -> list[Recognized]:
+            return recognition.of(list(map(self._model.input_of, sounds)), at_each_step)
+
+        with explaining_out_of_memory(lambda: _OUT_OF_MEMORY):
+            results = recognition.of([piece.content for piece in pieces], at_each_step)
+            if self.traits.sample_rate and not options.align:
+                sounds = [piece.samples for piece in pieces if piece.samples is not None]
+                results = with_skipped_speech(sounds, results, self.traits.sample_rate, decode)
+        for piece, result in zip(pieces, results, strict=True):
+            piece.owner.add(result, piece.start, piece.end)
+
     def _read(
-        self, owner: Outcome, source: Source, options: RecognitionOptions, show_partial: Callable[[str], None] | None
+        self,
+        owner: Outcome,
+        source: Source,
+        options: RecognitionOptions,
+        show_partial: Callable[[str], None] | None,
+        at_each_step: Callable[[], None],
     ) -> Iterator[_Piece]:
         """A chunked model needs no pieces: it is done with the recording once that is read."""
         has_frames, cautions = False, list[str]()
@@ -204,36 +250,42 @@ class Transcriber:
                 elif content.size and content.shape[1] != self.traits.bins:
                     raise Unreadable(f"a frame has {content.shape[1]} values, but the model's have {self.traits.bins}")
                 if self.traits.latency:
-                    has_frames = self._stream(owner, content, options, show_partial)
+                    has_frames = self._stream(owner, content, options, show_partial, at_each_step)
                 else:
-                    for start, end, piece in self._pieces(content, options):
-                        if len(piece):
+                    for piece in self._pieces(owner, content, options):
+                        at_each_step()
+                        if len(piece.content):
                             has_frames = True
-                            yield _Piece(owner, start, end, piece)
+                            yield piece
         except Unreadable as error:
             owner.problem = error
         else:
             owner.cautions += cautions if has_frames else ["is too short to hold a frame, so its text is empty"]
 
-    def _pieces(
-        self, content: Sound | Features, options: RecognitionOptions
-    ) -> Iterator[tuple[float, float, NDArray[Any]]]:
+    def _pieces(self, owner: Outcome, content: Sound | Features, options: RecognitionOptions) -> Iterator[_Piece]:
         if isinstance(content, Sound):
             for start, samples in pieces_of(content, options.max_piece_seconds or self.traits.piece_seconds):
                 at_its_rate = resampled(samples, content.rate, self.traits.sample_rate or content.rate)
-                yield start, start + len(samples) / content.rate, self._model.input_of(at_its_rate)
+                end = start + len(samples) / content.rate
+                yield _Piece(owner, start, end, self._model.input_of(at_its_rate), at_its_rate)
         elif len(content) > _MOST_STORED_SECONDS * FRAMES_A_SECOND:
             raise Unreadable(f"stored features may last {_MOST_STORED_SECONDS} seconds; cut them into segments")
         else:
-            yield 0.0, len(content) / FRAMES_A_SECOND, content
+            yield _Piece(owner, 0.0, len(content) / FRAMES_A_SECOND, content, None)
 
     def _stream(
-        self, owner: Outcome, content: Sound | Features, options: RecognitionOptions, show: Callable[[str], None] | None
+        self,
+        owner: Outcome,
+        content: Sound | Features,
+        options: RecognitionOptions,
+        show: Callable[[str], None] | None,
+        at_each_step: Callable[[], None],
     ) -> bool:
         rate, start = (content.rate, content.start) if isinstance(content, Sound) else (None, 0.0)
         stream = self.stream(options, rate, start, owner.keep)
         if isinstance(content, Sound):
             for block in content.blocks:
+                at_each_step()
                 parts = math.ceil(len(block) / content.rate * _PARTIAL_RESULTS_A_SECOND) if show else 1
                 for part in np.array_split(block, parts):
                     stream.add_samples(part)
@@ -244,21 +296,3 @@ class Transcriber:
         result = stream.finish()
         owner.texts, owner.words, owner.cost = [result.text], list(result.words or ()), result.score
         return stream.frames > 0
-
-
-def _recognize(pieces: list[_Piece], recognition: Recognition) -> None:
-    with explaining_out_of_memory(lambda: _OUT_OF_MEMORY):
-        results = recognition.of([one.content for one in pieces])
-    for (owner, start, end, _), found in zip(pieces, results, strict=True):
-        owner.texts.append(found.text)
-        owner.cost -= found.score
-        owner.language = owner.language or found.language
-        owner.keep(found.posteriors, start)
-        if found.caution:
-            owner.cautions.append(f"from {start:.1f} s to {end:.1f} s {found.caution}")
-        if found.words is None or owner.words is None:
-            owner.words = None
-            continue
-        for word in found.words:
-            first, last = (round(min(end, start + time), 3) for time in (word.start, word.end))
-            owner.words.append(dataclasses.replace(word, start=first, end=last))

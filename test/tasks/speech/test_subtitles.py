@@ -6,7 +6,9 @@ import av
 import pytest
 
 from sockeye_like import UserError, Word
+from sockeye_like.config.runtime import CommandSettings
 from sockeye_like.data.audio.recording import Recording
+from sockeye_like.runtime.output_guard import OutputGuard
 from sockeye_like.tasks.speech.engine import Traits, timed_words
 from sockeye_like.tasks.speech.outputs import writing_results
 from sockeye_like.tasks.speech.subtitles import LINE_WIDTH, MOST_SECONDS, cues_of, subtitle_lines
@@ -56,6 +58,11 @@ def test_a_script_without_spaces_gets_none_and_half_as_many_characters(tmp_path)
     assert lines == ["今天天气" * 4] * 2
 
 
+def test_chinese_punctuation_gets_no_space_either(tmp_path):
+    ((*_, lines),) = played(tmp_path / "a.vtt", spoken(["他", "说：", "「好！」", "就", "走"]))
+    assert lines == ["他说：「好！」就走"]
+
+
 def test_thai_keeps_the_spaces_between_its_phrases(tmp_path):
     ((*_, lines),) = played(tmp_path / "a.vtt", spoken(["สวัสดีครับ", "ยินดีต้อนรับ"]))
     assert lines == ["สวัสดีครับ ยินดีต้อนรับ"]
@@ -77,9 +84,13 @@ def test_a_chinese_sentence_is_timed_character_by_character():
 TRAITS = Traits(16000, 0, 30, 0.02, has_times=True, ctc_units=None)
 
 
+def unguarded():
+    return OutputGuard(CommandSettings())
+
+
 def test_the_sides_of_a_call_get_cues_of_their_own(tmp_path):
     sides = [Recording("call.wav", channel=number) for number in (0, 1)]
-    with writing_results(str(tmp_path / "a.vtt"), "vtt", sides, TRAITS) as write:
+    with writing_results(str(tmp_path / "a.vtt"), "vtt", sides, TRAITS, unguarded()) as write:
         for side, words in zip(sides, (spoken("a b c".split()), spoken("x y".split(), start=0.1)), strict=True):
             write(side, SimpleNamespace(words=words, problem=None))
     assert (tmp_path / "a.vtt").read_text().splitlines()[3::3] == ["a b c", "x y"]
@@ -87,4 +98,4 @@ def test_the_sides_of_a_call_get_cues_of_their_own(tmp_path):
 
 def test_a_place_that_cannot_be_written_is_refused_before_transcribing(tmp_path):
     with pytest.raises(UserError, match="cannot write"):
-        writing_results(str(tmp_path / "missing/a.srt"), "srt", [Recording("a.wav")], TRAITS).__enter__()
+        writing_results(str(tmp_path / "missing/a.srt"), "srt", [Recording("a.wav")], TRAITS, unguarded()).__enter__()

@@ -31,7 +31,9 @@ def test_each_objective_learns_the_task_under_each_search(learned, tmp_path, com
     assert [one.score for one in alone] == pytest.approx([one.score for one in batched], abs=1e-3)
 
 
-def test_rescoring_mixes_the_scores_that_each_output_gives_alone(learned, tmp_path):
+def test_rescoring_mixes_the_scores_that_each_output_gives_alone(learned, tmp_path, monkeypatch):
+    # A second decoding adds a score of its own.
+    monkeypatch.setattr("sockeye_like.tasks.speech.transcriber.with_skipped_speech", lambda _, results, *__: results)
     write_recordings(tmp_path / "unseen.tsv", 6, seed=2)
     model = load(learned("transducer").folder)
     own, mixed, of_ctc = (
@@ -72,7 +74,7 @@ def test_a_long_recording_gets_its_words_and_their_times(learned, tmp_path, comm
 def test_memory_does_not_grow_with_the_recording(learned, tmp_path, objective):
     model, peaks = load(learned(objective).folder), []
     for minutes in (2, 5):
-        soundfile.write(tmp_path / "a.wav", np.zeros(minutes * 60 * 8000), 8000)
+        soundfile.write(tmp_path / "a.wav", np.full(minutes * 60 * 8000, 0.001), 8000)
         tracemalloc.start()
         model.transcribe([tmp_path / "a.wav"], beam_size=1, batch_size=4)
         peaks.append(tracemalloc.get_traced_memory()[1])
@@ -212,6 +214,10 @@ def test_transcripts_from_python_and_what_cannot_be_aligned(learned, tmp_path, c
 def test_channels_and_warnings(learned, tmp_path, command):
     line, samples = f"transcribe -m {learned('ctc').folder}", sing([4, 2], np.random.default_rng(0), 8000)
     soundfile.write(tmp_path / "a.wav", np.stack((samples, -samples), 1), 8000, "FLOAT")
-    assert "a.wav has channels that cancel each other out" in command(f"{line} {tmp_path}/a.wav").err
+    soundfile.write(tmp_path / "loud.wav", samples * 2**15, 8000, "FLOAT")
+    soundfile.write(tmp_path / "faint.wav", samples / 2**15, 8000, "FLOAT")
+    soundfile.write(tmp_path / "silent.wav", samples * 0, 8000)
+    result = command(f"{line} {tmp_path}/a.wav {tmp_path}/loud.wav {tmp_path}/faint.wav {tmp_path}/silent.wav")
+    assert result.lines[:3] == ["four two"] * 3 and "silent.wav is silent" in result.err
     result = command(f"{line} {tmp_path}/a.wav {tmp_path}/none.wav --channel 1")
-    assert result.out == "four two\n\n" and "cancel" not in result.err and "Transcribed 1 recordings" in result.err
+    assert result.out == "four two\n\n" and "Transcribed 1 recordings" in result.err

@@ -1,0 +1,155 @@
+"""Finding speech that got no words, and decoding it again by itself.
+
+A decoder that attends to the whole piece may end early or jump ahead. Given only what it skipped, it has neither cause.
+The words of the first decoding stay, and new ones are taken only if the model is sure of them.
+"""
+
+import dataclasses
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sockeye_like.core.results import Word
+from sockeye_like.data.audio.filterbank import hop_of
+from sockeye_like.data.audio.loudness import Loudness, is_steady, voiced_steps
+from sockeye_like.data.audio.sound import Samples
+from sockeye_like.data.audio.streaming import quietest
+from sockeye_like.data.text.scripts import UNIT
+from sockeye_like.tasks.speech.engine import Recognized
+from sockeye_like.tasks.speech.joining import joined_texts
+
+#: A piece is decoded again in at most so many stretches a round, which bounds the cost.
+_ROUNDS, _STRETCHES = 3, 2
+#: In steps of 10 ms: the voice of about two syllables, and the quiet that a stretch keeps around its voice
+_LEAST_VOICE, _MARGIN = 30, 40
+#: The most that a word may account for, by its characters. Time warping can give it all that was skipped.
+_SECONDS_A_WORD, _SECONDS_A_CHARACTER = 0.4, 0.15
+#: New words are believed with this mean confidence, and at this rate. Words for music are fewer, or less sure.
+_LEAST_CONFIDENCE, _LEAST_WORDS_A_VOICED_SECOND = 0.6, 1.0
+
+Decode = Callable[[list[Samples]], list[Recognized]]
+
+
+class _Stretch(NamedTuple):
+    #: In samples
+    first: int
+    end: int
+
+
+def with_skipped_speech(
+    sounds: Sequence[Samples], results: Sequence[Recognized], rate: int, decode: Decode
+) -> list[Recognized]:
+    """`results` are the first decoding of `sounds`."""
+    pieces = [_Piece(sound, rate, result) for sound, result in zip(sounds, results, strict=True)]
+    for _ in range(_ROUNDS):
+        retries = [(piece, stretch) for piece in pieces for stretch in piece.next_stretches()]
+        if not retries:
+            break
+        found = decode([piece.samples[first:end] for piece, (first, end) in retries])
+        for (piece, stretch), result in zip(retries, found, strict=True):
+            piece.add(stretch, result)
+    return [piece.result() for piece in pieces]
+
+
+class _Piece:
+    def __init__(self, samples: Samples, rate: int, first_result: Recognized) -> None:
+        self.samples, self._rate, self._hop, self._result = samples, rate, hop_of(rate), first_result
+        self._loudness = Loudness(rate)
+        self._loudness.add(samples)
+        self._voiced = voiced_steps(samples, rate) & self._loudness.loud_steps()
+        #: Voice that gave no believable words by itself either
+        self._given_up = np.zeros_like(self._voiced)
+        #: Of a model without times: what the halves of the piece gave
+        self._halves: list[Recognized] = []
+        self._has_gained = False
+
+    def next_stretches(self) -> list[_Stretch]:
+        if self._result.words is None:
+            # Without times, only the number of words tells that some are missing.
+            is_sparse = not self._has_enough_words(self._result, self._voiced)
+            return self._halves_of_piece() if is_sparse and not self._halves else []
+        if self._result.words:
+            return self._gaps()[:_STRETCHES]
+        # The same sound would give the same nothing.
+        return [] if self._given_up.any() else self._halves_of_piece()
+
+    def add(self, stretch: _Stretch, found: Recognized) -> None:
+        steps = slice(stretch.first // self._hop, stretch.end // self._hop)
+        if self._result.words is None or found.words is None:
+            self._halves.append(found)
+        elif _is_sure(found) and self._has_enough_words(found, self._voiced[steps]):
+            self._result, self._has_gained = _inserted(self._result, found, stretch.first / self._rate), True
+        else:
+            self._given_up[steps] = True
+
+    def result(self) -> Recognized:
+        text = joined_texts(half.text for half in self._halves)
+        if _word_count(text) > _word_count(self._result.text) and all(_is_sure(h) for h in self._halves if h.text):
+            return dataclasses.replace(self._result, text=text, score=sum(half.score for half in self._halves))
+        if self._has_gained and not (self._gaps() or self._given_up.any()):
+            # It warned that words may be missing.
+            return dataclasses.replace(self._result, caution=None)
+        return self._result
+
+    def _has_enough_words(self, found: Recognized, voiced: NDArray[np.bool_]) -> bool:
+        return bool(_word_count(found.text) >= _LEAST_WORDS_A_VOICED_SECOND * voiced.sum() * self._hop / self._rate)
+
+    def _gaps(self) -> list[_Stretch]:
+        """The stretches between words that have a voice in them, those with the most first."""
+        words = [
+            _ending_by(word, word.start + _SECONDS_A_WORD + _SECONDS_A_CHARACTER * len(word.text))
+            for word in self._result.words or ()
+        ]
+        times = (time for word in self._loudness.spanning(words) for time in (word.start, word.end))
+        edges = [0, *(round(time * self._rate / self._hop) for time in times), len(self._voiced)]
+        gaps, unexplained = [], self._voiced & ~self._given_up
+        for first, end in zip(edges[::2], edges[1::2], strict=True):
+            if len(voice := first + np.flatnonzero(unexplained[first:end])) >= _LEAST_VOICE:
+                first, end = max(first, int(voice[0]) - _MARGIN), min(end, int(voice[-1]) + _MARGIN)
+                gaps.append((len(voice), _Stretch(first * self._hop, end * self._hop)))
+        return [gap for _, gap in sorted(gaps, reverse=True)]
+
+    def _halves_of_piece(self) -> list[_Stretch]:
+        voice = np.flatnonzero(self._voiced) * self._hop
+        if len(voice) < 2 * _LEAST_VOICE or is_steady(self.samples, self._rate):
+            return []
+        earliest, latest = int(voice[len(voice) // 4]), int(voice[-len(voice) // 4])
+        cut = quietest(self.samples[:latest], earliest, _LEAST_VOICE // 2 * self._hop)
+        return list(itertools.starmap(_Stretch, itertools.pairwise([0, cut, len(self.samples)])))
+
+
+def _word_count(text: str) -> int:
+    return sum(unit[0].isalnum() for unit in UNIT.findall(text))
+
+
+def _is_sure(found: Recognized) -> bool:
+    if not (count := _word_count(found.text)):
+        return False
+    if found.words:
+        return statistics.fmean(word.confidence or 0 for word in found.words) >= _LEAST_CONFIDENCE
+    return math.exp(found.score / count) >= _LEAST_CONFIDENCE
+
+
+def _ending_by(word: Word, seconds: float) -> Word:
+    return dataclasses.replace(word, end=min(word.end, seconds))
+
+
+def _inserted(result: Recognized, found: Recognized, start: float) -> Recognized:
+    """`found` is of a stretch that begins `start` seconds into the piece of `result`."""
+    words, place = result.words or [], 0
+    count = sum(word.start < start for word in words)
+    for word in words[:count]:
+        place = max(place, result.text.find(word.text, place)) + len(word.text)
+    new = [dataclasses.replace(word, start=start + word.start, end=start + word.end) for word in found.words or ()]
+    return dataclasses.replace(
+        result,
+        text=joined_texts([result.text[:place], found.text, result.text[place:].lstrip()]),
+        words=[*(_ending_by(word, start) for word in words[:count]), *new, *words[count:]],
+        score=result.score + found.score,
+        language=result.language or found.language,
+    )
