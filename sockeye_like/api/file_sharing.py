@@ -189,13 +189,15 @@ def _record_of(output: str) -> Path:
 
 def _read_record(output: str) -> tuple[str, Progress] | None:
     """The identity and the progress of a stopped job. None where no file is, or one that is not such a record."""
+    with explaining_unreadable(str(path := _record_of(output))):
+        text = path.read_bytes() if path.is_file() else b""
     try:
-        stored = json.loads(path.read_bytes()) if (path := _record_of(output)).is_file() else {}
+        stored = json.loads(text)
         if stored["format"] > FORMAT and "job" in stored:
             raise UserError(f"{path} has format {stored['format']}, but this release reads up to {FORMAT}. Upgrade.")
         # Format 1 has no checksum.
         return stored["job"], Progress(**(stored["done"] | {"crc32": stored["done"].get("crc32")}))
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+    except (ValueError, TypeError, KeyError, AttributeError):
         return None
 
 

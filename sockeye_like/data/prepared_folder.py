@@ -18,6 +18,7 @@ from sockeye_like.config.options import Options, Source, as_typed, flag
 from sockeye_like.config.resuming import STATE_FOLDER_NAME
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.checked_array import CHECKSUM_TYPE, CheckedArray, block_checksums
+from sockeye_like.data.lines import explaining_unreadable
 from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME
 from sockeye_like.runtime import locks
 from sockeye_like.runtime.files import sync_folder, write_file
@@ -121,14 +122,16 @@ def _whole_description(folder: Path) -> dict[str, Any]:
         )
     if not (folder / MANIFEST_NAME).exists():
         raise unusable(folder, f"it has no {MANIFEST_NAME}, so it is no prepared corpus or was left unfinished")
+    with explaining_unreadable(str(path := folder / MANIFEST_NAME)):
+        text = path.read_bytes()
     try:
-        content: dict[str, Any] = json.loads((folder / MANIFEST_NAME).read_bytes())
+        content: dict[str, Any] = json.loads(text)
         if (version := content["format"]) > FORMAT:
             raise UserError(f"{folder} has format {version}, but this release reads up to {FORMAT}. Upgrade.")
         stated = content.pop("digest", None)
         if "task" not in content or ((version > 1 or stated) and stated != _own_digest(content)):
             raise ValueError(stated)
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise unusable(folder, f"{MANIFEST_NAME} is damaged") from error
     return content
 

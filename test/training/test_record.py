@@ -165,6 +165,16 @@ def test_pruning_deletes_only_what_the_run_wrote(run, has_record):
     assert ours == ([0, 1, 4] if has_record else [0, 4])
 
 
+def test_an_overwrite_keeps_a_users_weights(run, command):
+    run.train("--max-updates 10")
+    assert command(f"average {run.folder} -n 2 -o {run.folder / 'params.average'}").status == 0
+    mine = run.weights("params.average")
+    run.train("--max-updates 5 --overwrite-output")
+    torch.testing.assert_close(run.weights("params.average.kept1"), mine, rtol=0, atol=0)
+    names = sorted(path.name for path in run.folder.glob("params.*"))
+    assert names == ["params.00000", "params.00001", "params.average.kept1", "params.best"]
+
+
 def test_a_users_weights_are_not_replaced(run, command):
     run.train("--max-updates 10")
     for name in ("params.average", "params.00003"):

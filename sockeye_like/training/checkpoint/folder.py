@@ -16,8 +16,10 @@ from sockeye_like.runtime.locks import LOCK_NAME
 from sockeye_like.runtime.output_guard import check_log
 from sockeye_like.runtime.ownership import OWNER_NAME, check_owned
 from sockeye_like.training.checkpoint.store import StateStore
+from sockeye_like.training.checkpoint.weight_record import WeightRecord
 
 _SECONDARY_LOGS = "secondary_worker_logs"
+_WEIGHTS = re.compile(r"params\.(\d{5}|average)")
 
 
 class OutputFolder:
@@ -63,6 +65,10 @@ class OutputFolder:
     def wipe(self) -> None:
         """The state folder is emptied first and stays, so that after a crash the folder is still taken for a run."""
         self.state_folder.mkdir(exist_ok=True)
+        weights = [entry.name for entry in self._entries() if _WEIGHTS.fullmatch(entry.name)]
+        (record := WeightRecord(self.path)).load(assumed=weights)
+        for name in weights:
+            record.set_aside_if_foreign(name)
         others = [entry for entry in self._run_files() if entry.name not in (STATE_FOLDER_NAME, PRETRAINED)]
         states = *reversed(self.states.paths()), *sorted(self.state_folder.iterdir())
         for entry in (*states, *self._pretrained_files(), *others):

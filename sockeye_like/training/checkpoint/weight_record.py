@@ -30,7 +30,7 @@ class WeightRecord:
         self._fingerprints: dict[str, str | None] = {}
 
     def load(self, assumed: Iterable[str]) -> None:
-        """Without a record, as from release 0.2 and before, the `assumed` names count as the run's."""
+        """Without a record, the `assumed` names count as the run's."""
         try:
             self._fingerprints = dict(json.loads(self._path.read_bytes())["files"])
         except (FileNotFoundError, ValueError, KeyError, TypeError):
@@ -43,7 +43,7 @@ class WeightRecord:
             return False
         return not (recorded and path.is_file() and recorded in (_BEING_WRITTEN, fingerprint(path)))
 
-    def save(self, name: str, weights: Weights) -> None:
+    def set_aside_if_foreign(self, name: str) -> None:
         path = self._folder / name
         if self.is_foreign(name):
             free = (path.with_name(f"{name}.kept{number}") for number in itertools.count(1))
@@ -51,8 +51,11 @@ class WeightRecord:
             check_owned(path)
             path.rename(aside)
             logger.warning("%s is not what this run wrote there. It is kept as %s.", path, aside.name)
+
+    def save(self, name: str, weights: Weights) -> None:
+        self.set_aside_if_foreign(name)
         self._note(name, _BEING_WRITTEN)
-        save_tensors(weights, path)
+        save_tensors(weights, path := self._folder / name)
         self._note(name, fingerprint(path))
 
     def prune(self, names: Iterable[str]) -> None:
