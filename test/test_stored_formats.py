@@ -12,6 +12,7 @@ import torch
 
 from sockeye_like import UserError, load, translate
 from sockeye_like.train import train
+from sockeye_like.training.checkpoint.weight_record import WeightRecord
 from test.processes import ROOT, succeed
 from test.runs import Run, replace_preset
 from test.stored_formats import RESUMED, RUNS, results_of, train_in
@@ -80,6 +81,16 @@ def test_a_released_run_with_a_preset_resumes_by_the_same_command(tmp_path, monk
     assert run.column("learning-rate") == [pytest.approx(expected["learning rate"])]
     assert run.column("perplexity-val") == [pytest.approx(expected["perplexity"], rel=1e-4)]
     assert ("--initial-learning-rate stays 0.08, as in the resumed run" in run.log) == preset_has_changed
+
+
+def test_the_records_of_a_killed_launch_are_taken_over(tmp_path, monkeypatch):
+    expected = copy_of("preset_run", tmp_path, monkeypatch)
+    shutil.copytree(Path(__file__).parent / "fixtures" / "run_record", "model", dirs_exist_ok=True)
+    (record := WeightRecord(Path("model"))).load(assumed=[])
+    assert not record.is_foreign("params.00000")
+    train(shlex.split(expected["command"]))
+    launches = map(json.loads, Path("model/launches.jsonl").read_text().splitlines())
+    assert [(launch["status"], launch["updates"]) for launch in launches] == [("killed", 20), ("finished", 20)]
 
 
 def copy_of(name, tmp_path, monkeypatch):
