@@ -56,11 +56,11 @@ def read_lines(path: str | None, encoding: str, copy: str | None = None) -> Iter
     return itertools.chain.from_iterable(_blocks_of_lines(path, encoding, copy))
 
 
-def _blocks_of_lines(path: str | None, encoding: str, copy: str | None) -> Iterator[list[str]]:
+def _blocks_of_lines(path: str | None, encoding: str, copy: str | None, takes_cr: bool = False) -> Iterator[list[str]]:
     """Checking a block at once is several times faster than checking each line."""
     name, done, is_file = path or "standard input", 0, bool(path and os.path.isfile(copy or path))
     with _explaining_undecodable(name, encoding), explaining_unreadable(name, lambda: f" (after line {done})"):
-        for text, codec in _whole_lines(path, encoding, copy):
+        for text, codec in _whole_lines(path, encoding, copy, takes_cr):
             *ended, rest = text.split("\n")
             lines = [line.rstrip("\r") for line in ended] if "\r" in text else ended
             lines = [*lines, rest] if rest else lines
@@ -85,12 +85,18 @@ def _explaining_undecodable(name: str, encoding: str) -> Iterator[None]:
         raise UserError(f"{name} is not {encoding} text ({error}). Name its encoding with --encoding.") from error
 
 
-def _whole_lines(path: str | None, encoding: str, copy: str | None) -> Iterator[tuple[str, str]]:
-    """Blocks of text and their codec. Each ends with a line, or once that line is too long."""
-    rest, codec = "", encoding
+def _whole_lines(
+    path: str | None, encoding: str, copy: str | None, takes_cr: bool = False
+) -> Iterator[tuple[str, str]]:
+    """Blocks of text and their codec. Each ends with a line, or once that line is too long.
+
+    With `takes_cr`, CR ends a line too if most lines of the first block end so, as in Excel's "CSV (Macintosh)".
+    """
+    rest, codec, newlines = "", encoding, io.IncrementalNewlineDecoder(None, translate=True)
     with open(sys.stdin.fileno(), "rb", closefd=False) if path is None else open_bytes(path, copy) as binary:
-        for text, codec in _decoded(cast(io.BufferedIOBase, binary), encoding):
-            lines, newline, rest = (rest + text).rpartition("\n")
+        for number, (text, codec) in enumerate(_decoded(cast(io.BufferedIOBase, binary), encoding)):
+            takes_cr = takes_cr and (number > 0 or text.count("\r") > 2 * text.count("\n"))
+            lines, newline, rest = (rest + (newlines.decode(text) if takes_cr else text)).rpartition("\n")
             if newline:
                 yield lines + newline, codec
             if len(rest) > MAX_LINE_CHARACTERS + 1:
@@ -122,8 +128,8 @@ def _codec_of(sample: bytes, encoding: str) -> str:
 
 
 def read_entry_lines(path: str, encoding: str, copy: str | None = None) -> Iterator[str]:
-    """For a table or a list. With CR alone between its entries, it would be misread as one."""
-    lines = read_lines(path, encoding, copy)
+    """For a table or a list. Where only some entries end in CR alone, they would be misread as one."""
+    lines = itertools.chain.from_iterable(_blocks_of_lines(path, encoding, copy, takes_cr=True))
     for first in itertools.islice(lines, 1):
         if "\r" in first.strip():
             raise UserError(f"{path}: {_CR_ALONE}")

@@ -63,7 +63,6 @@ def test_ids_whose_bytes_end_in_zeros(text_file):
     ("old", "new", "message"),
     [
         ("\n\\data\\\n", "", "not in ARPA format"),
-        ("\n", "\r", "CR alone"),
         ("ngram 2=3", "ngram 2=4", "line 23: this is not a score, a 2-gram"),
         ("ngram 2=3", "ngram 2=2", r"line 21: .*\\3-grams: must come"),
         ("ngram 3=1", "ngram 3=999999999", "past the limit"),

@@ -97,3 +97,9 @@ def test_the_headers_of_joined_files_are_followed_and_counted(text_file, caplog)
 def test_the_plainest_name_wins_and_its_rival_is_told(text_file, caplog):
     assert read(text_file("source_lang,source,target2,target,notes_en\nen,a,c,b,d\n", "a.csv")) == [["a", "b"]]
     assert [entry.levelname for entry in caplog.records if "'target2'" in entry.message] == ["WARNING"]
+
+
+@pytest.mark.parametrize("count", [1, 200])
+def test_rows_may_end_in_cr_alone_as_excel_for_the_mac_saves_them(count, text_file):
+    content = f"en,de\n{BODY * count}".replace("\n", "\r") + '"Two\nlines",Zwei Zeilen\r'
+    assert read(text_file(content, "a.csv")) == [*SENTENCES * count, ["Two lines", "Zwei Zeilen"]]

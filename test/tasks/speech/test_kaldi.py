@@ -104,7 +104,7 @@ def test_a_table_segments_and_stored_features_train_the_same_model(run, command,
         ({"feats.scp": "a x.ark", "x.ark": "\0BFM \4\2\0\0\0\4\0\0\0\0"}, "its frames have no values"),
         ({"feats.scp": "a x.ark[:,1:2]", "x.ark": "\0BFM \4\1\0\0\0\4\1\0\0\0...."}, "its frames have no values"),
         ({"wav.scp": "r", "segments": "a r 0 1"}, "wav.scp names no file for r"),
-        ({"wav.scp": "a a.wav", "text": "a hello\rb there\r"}, "text: its lines end in CR alone"),
+        ({"wav.scp": "a a.wav", "text": "a hello\rb there\nc\n"}, "text: its lines end in CR alone"),
         ({}, "holds no audio or video files, and no wav.scp"),
     ],
 )
