@@ -20,7 +20,7 @@ MOST_ADDED_TOKENS = 6
 #: Of rows with one recording, and of windows with several
 _SHARE_WITH_TIMES, _SHARE_OF_WINDOWS_WITH_TIMES = 0.1, 0.6
 #: Of batches that get such a row as well
-_SHARE_WITH_SILENCE, _SHARE_WITH_ONE_RECORDING = 0.2, 0.15
+_SHARE_WITH_SILENCE, _SHARE_WITH_ONE_RECORDING = 0.2, 0.6
 #: The others end after the batch's own recordings, as the last window of a long recording ends early.
 _SHARE_OF_WINDOWS_FILLED = 0.85
 _LONGEST_PAUSE_SECONDS, _SHARE_OF_LONG_PAUSES = 1.5, 0.03
