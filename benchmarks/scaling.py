@@ -65,10 +65,10 @@ def rerank(data: argparse.Namespace, words: int) -> Job:
 
 def constraints(data: argparse.Namespace, count: int) -> Job:
     """Each is a word of its sentence's reference that the free translation lacks."""
-    model, sources = load(T5, **LANGUAGES), captions(data, "en")[:count]
+    model, sources = load(T5, **LANGUAGES), [f"{line.rstrip('. ')}." for line in captions(data, "en")[:count]]
     free = " ".join(model.translate(sources))
     phrases = [
-        next(word for word in re.findall(r"\w+", reference)[::-1] if word not in free)
+        next((word for word in re.findall(r"\w+", reference)[::-1] if word not in free), "Zebra")
         for reference in captions(data, "de")[:count]
     ]
     return lambda: model.translate([" ".join(sources)], constraints=[phrases])
@@ -211,7 +211,7 @@ def recording(data: argparse.Namespace, seconds: int) -> Job:
 CASES: dict[str, tuple[Callable[[argparse.Namespace, int], Job], int]] = {
     "`evaluate`, all metrics and the report: words in the line": (evaluate, 1100),
     "`rerank`, five translations: words in the line": (rerank, 1100),
-    "sentences in a line, and as many constraints": (constraints, 2),
+    "sentences in a line, and as many constraints": (constraints, 4),
     "glossary terms in a sentence": (glossary, 2),
     "lines, of which one has a constraint that cannot be met": (impossible_constraint, 10),
     "megabytes of a damaged export": (damaged_export, 400),

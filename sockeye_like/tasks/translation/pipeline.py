@@ -32,8 +32,8 @@ logger = logging.getLogger(__name__)
 _NEARBY = 200
 #: Among spans, a model's unknown token would be taken for a tag. It is then written as SentencePiece writes it.
 _UNKNOWN_SIGN = "⁇"
-#: A constraint on a paragraph is searched for in so many of its sentences.
-_SENTENCES_TRIED = 3
+#: A constraint on a paragraph is searched for in so many of its sentences, whose fit is this near to the best one's.
+_SENTENCES_TRIED, _FIT_MARGIN = 3, 13.0
 
 
 @dataclass
@@ -217,10 +217,13 @@ class Pipeline:
         phrases, numbers = Phrases(self._translator.tokenizers.target, required, ()), set(range(len(required)))
         lacking = [{number for one in work.found for number in phrases.missing_in(one.text) or ()} for work in works]
         chosen = {number: place for place, own in reversed(list(enumerate(lacking))) for number in numbers - own}
+        candidates = self._places_to_try(phrases, numbers - chosen.keys(), works)
+        chosen |= {number: places[0] for number, places in candidates.items() if len(places) == 1}
         trials = {
             (number, place): dataclasses.replace(works[place], request=_with_phrases(works[place], [required[number]]))
-            for number, places in self._places_to_try(phrases, numbers - chosen.keys(), works).items()
+            for number, places in candidates.items()
             for place in places
+            if number not in chosen
         }
         self._run(list(trials.values()))
         losses = {
@@ -233,14 +236,11 @@ class Pipeline:
 
     def _places_to_try(self, phrases: Phrases, numbers: set[int], works: Sequence[_Work]) -> dict[int, Sequence[int]]:
         """A search of every sentence for every phrase would grow with the square of a paragraph."""
-        places = range(len(works))
-        if len(works) <= _SENTENCES_TRIED or not numbers:
-            return dict.fromkeys(sorted(numbers), places)
+        if not numbers:
+            return {}
         requests, best = [work.request for work in works], [work.found[0] for work in works]
         fits = list(zip(*self._translator.phrase_fits(requests, best, phrases, self._options), strict=True))
-        return {
-            number: heapq.nlargest(_SENTENCES_TRIED, places, fits[number].__getitem__) for number in sorted(numbers)
-        }
+        return {number: _nearest(fits[number]) for number in sorted(numbers)}
 
     def _log_probability(self, work: _Work, rank: int) -> float:
         found, penalties = _at(work, rank), self._translator.penalties(self._options.penalties)
@@ -278,6 +278,11 @@ class Pipeline:
         align = functools.partial(reliance, self._translator, work.request)
         prefix = work.request.target_prefix if work.request.keep_target_prefix else ""
         return restored(work.sentence, text, align, recase, prefix)
+
+
+def _nearest(fits: Sequence[float]) -> list[int]:
+    best, *others = heapq.nlargest(_SENTENCES_TRIED, range(len(fits)), fits.__getitem__)
+    return [best, *(place for place in others if fits[place] >= fits[best] - _FIT_MARGIN)]
 
 
 def _with_phrases(work: _Work, required: Sequence[str], avoided: Sequence[str] = ()) -> Request:
