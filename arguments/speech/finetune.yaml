@@ -5,7 +5,6 @@ task: speech
 amp: true
 amp_level: O2
 batch_frames: 2000  # for one worker
-full_window_share: 0.25
 speed_perturbation: 0.1
 label_smoothing: 0
 

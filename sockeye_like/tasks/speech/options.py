@@ -77,11 +77,12 @@ class WhisperOptions(Options):
     """Speech: Whisper."""
 
     source_lang: tuple[str, ...] = same_as(LanguageOptions, "source_lang")
-    full_window_share: float = option(
-        0.25,
+    full_window_share: float | None = option(
+        None,
         SHARE,
         "The share of the batches that are laid out in Whisper's windows of 30 seconds, which keep it from skipping "
-        "speech in long recordings. The others have only their own length, which is faster for short recordings.",
+        "speech in long recordings. The others have only their own length, which is faster for short recordings. "
+        "By default it is 0.25, and up to 0.75 on under half an hour of audio.",
     )
 
     def own_errors(self) -> Iterator[str]:

@@ -7,6 +7,7 @@ from sockeye_like.data.audio.whisper_tokens import TIMESTAMP_SECONDS
 from sockeye_like.data.audio.whisper_windows import Clip, Layout
 from sockeye_like.tasks.speech.pretrained.folder import PretrainedSpeech
 from sockeye_like.tasks.speech.pretrained.whisper_recognition import without_loop
+from sockeye_like.tasks.speech.pretrained.whisper_task import default_window_share
 from test.pretrained import tiny_speech
 from test.pretrained.tiny_speech import RATE, WINDOW_SECONDS
 
@@ -70,3 +71,11 @@ def test_a_single_recording_is_taught_in_windows_that_go_on_after_it(tokens):
         assert len(starts) == sum(label < tokens.end for label in row.labels) + is_open
         if is_open:
             assert (row.inputs[-1] - tokens.time(0)) * TIMESTAMP_SECONDS == pytest.approx(starts[-1] / RATE, abs=0.1)
+
+
+def test_a_small_corpus_gets_more_windows():
+    assert [default_window_share(60 * minutes) for minutes in (0, 3, 10, 15, 30, 6000)] == [0.75] * 3 + [
+        0.5,
+        0.25,
+        0.25,
+    ]

@@ -118,7 +118,9 @@ class Tuning:
             tuned = tuned.with_language(detector.detect_language([training.features_of(row) for row in rows]))
             logger.info("Whisper hears the language %s in the data. --source-lang names another.", tuned.language)
         tuned = tuned.with_language(tuned.language or "en")
-        return tuned, WhisperTask(model, description, tokens, tuned.language, self._settings)
+        task = WhisperTask(model, description, tokens, tuned.language, self._settings, training)
+        logger.info("Share of the batches in full windows: %g (--full-window-share)", task.window_share)
+        return tuned, task
 
     def _learning_rate(self) -> float:
         if self._settings.start.lora.lora_rank:

@@ -21,6 +21,12 @@ from sockeye_like.tasks.speech.options import SpeechSettings
 
 #: Whisper knows that speech has ended by the padding after it.
 _LEAST_PADDING_FRAMES = 32
+#: A small corpus gives few updates, so more of them must be windows: so many seconds of an epoch, within these shares.
+_SECONDS_IN_WINDOWS, _WINDOW_SHARES = 450, (0.25, 0.75)
+
+
+def default_window_share(seconds_of_audio: float) -> float:
+    return round(float(np.clip(_SECONDS_IN_WINDOWS / max(1, seconds_of_audio), *_WINDOW_SHARES)), 2)
 
 
 @dataclass(frozen=True)
@@ -43,12 +49,15 @@ class WhisperTask:
         tokens: WhisperTokens,
         language: str | None,
         settings: SpeechSettings,
+        training: SpeechCorpus,
     ) -> None:
         self.model, self._description, self._tokens, extractor = model, description, tokens, description.extractor
         self._hop, self._window, self._seconds = extractor.hop_length, extractor.n_samples, extractor.chunk_length
         self._layout = Layout(tokens, language, extractor.sampling_rate, self._window)
         self._smoothing = Smoothing(settings.loss.label_smoothing, settings.loss.label_smoothing_impl == "fairseq")
-        self._window_share = settings.whisper.full_window_share
+        seconds = int(training.lengths.sum()) * training.description.bins / extractor.sampling_rate
+        given = settings.whisper.full_window_share
+        self.window_share = default_window_share(seconds) if given is None else given
         self.added_count = len(tokens.prompt(language))
 
     def bounds(self, corpus: SpeechCorpus) -> tuple[Integers, Integers]:
@@ -64,7 +73,7 @@ class WhisperTask:
     def batch(
         self, clips: Sequence[Clip], random: np.random.RandomState | None, fillers: Iterator[Clip]
     ) -> WhisperBatch:
-        in_windows = self._window_share == 1 or (random is not None and random.rand() < self._window_share)
+        in_windows = self.window_share == 1 or (random is not None and random.rand() < self.window_share)
         if random is None:
             rows = list(map(self._layout.plain, clips))
         else:
