@@ -100,8 +100,11 @@ def damaged_export(data: argparse.Namespace, megabytes: int) -> Job:
     (record := data.folder / "export" / "sockeye-like" / "export.json").parent.mkdir(parents=True, exist_ok=True)
     record.write_text('{"format": 1, "kind": "ctranslate2", "dtype": "int8", "languages": {}, "has_shortlist": false}')
     (data.folder / "export" / "checksums.sha256").write_text(f"{'0' * 64}  model.bin\n")
-    with (data.folder / "export" / "model.bin").open("wb") as file:
+    with (data.folder / "export" / "model.bin").open("w+b") as file:
         file.truncate(megabytes * 10**6)
+        # Filling the page cache would take longer than the check.
+        while file.read(2**20):
+            pass
 
     def check() -> None:
         with contextlib.suppress(UserError):

@@ -116,7 +116,7 @@ def test_a_wrong_kind_of_folder_is_told_apart_from_a_damaged_one(export, trained
     assert "export.json is damaged" in refusal(spoiled(fast, record, b"{"))
     assert "Upgrade" in refusal(spoiled(fast, record, json.dumps({"format": 2}).encode()))
     assert "config is missing" in refusal(spoiled(trained.folder, "config"))
-    assert "is a damaged model folder" in refusal(spoiled(SOCKEYES, "config"))
+    assert "its file 'config' is missing" in refusal(spoiled(SOCKEYES, "config"))
     assert "of another program or of release 0.1" in refusal(spoiled(spoiled(fast, record), "checksums.sha256"))
     assert "it is prepared data" in refusal(trained.folder / "training_state" / "data")
     assert "it is a run's training state" in refusal(trained.folder / "training_state")

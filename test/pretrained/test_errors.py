@@ -26,7 +26,7 @@ def refused(run, monkeypatch):
     def tripwire(*_):
         raise AssertionError("The data was read.")
 
-    monkeypatch.setattr("sockeye_like.data.text.parallel_text.read_lines", tripwire)
+    monkeypatch.setattr("sockeye_like.data.lines._whole_lines", tripwire)
 
     def check(flags, message, words=lambda words: words):
         with pytest.raises(UserError, match=message):

@@ -249,7 +249,7 @@ def test_lines_past_the_models_positions_are_refused(published, tmp_path):
 
 def test_a_source_prefix_past_the_models_positions_is_refused(published, command, text_file):
     path = text_file(json.dumps({"text": "a dog.", "source_prefix": "a dog " * 80}))
-    assert "Line 1: its source prefix" in command(f"translate -m {published('marian')} -i {path} --json-input").err
+    assert "line 1: its source prefix" in command(f"translate -m {published('marian')} -i {path} --json-input").err
 
 
 def test_a_tuned_model_that_is_not_told_its_languages_warns_of_others(published, run, caplog):

@@ -121,7 +121,7 @@ def test_refusals_are_told_apart_before_any_data_is_read(run, tmp_path, monkeypa
         (tmp_path / "apex").mkdir(exist_ok=True)
         (tmp_path / "apex" / name).write_text(content)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    monkeypatch.setattr("sockeye_like.data.lines._open", lambda *_: pytest.fail("data was read"))
+    monkeypatch.setattr("sockeye_like.data.lines._whole_lines", lambda *_: pytest.fail("data was read"))
     try:
         with pytest.raises(UserError, match=f"{message}.*--amp --amp-level O2"):
             run.train("--apex-amp")

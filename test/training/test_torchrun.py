@@ -94,8 +94,10 @@ def test_an_elastic_job_grows_and_shrinks_without_wiping_its_run(run, monkeypatc
         return torchrun("--nnodes", "1:2", "--max-restarts", 3, *place, "--rdzv-conf", waits, *TRAIN, *run.words(flags))
 
     def trains_after(text):
+        # The first checkpoint may be that of the update at which it resumed.
         with contextlib.suppress(FileNotFoundError):
-            return first.poll() is not None or re.search(f"(?s){text}.*Checkpoint \\d+ at update \\d+0:", run.log)
+            later = run.log[run.log.find(text) :]
+            return first.poll() is not None or len(re.findall(r"Checkpoint \d+ at update \d+0:", later)) > 1
 
     with node(is_host=True) as first:
         wait_until(lambda: trains_after(""))

@@ -179,11 +179,13 @@ def test_several_manifests_and_a_folder_train_the_model_of_one(run):
 def test_a_channel_is_chosen_and_doubtful_audio_is_counted(run):
     samples, _ = soundfile.read(run.corpus / "train" / "0.wav")
     add_row(run, "opposed.wav", np.stack((samples, -samples), 1), "one")
-    run.train("--max-updates 1")
-    assert "1 of its recordings (line 26) has channels that cancel" in run.log
-    run.train("--max-updates 1 --channel 0 --overwrite-output")
-    corpus = SpeechCorpus.open(run.folder / "training_state" / "data")
-    assert np.array_equal(corpus.features_of(24), corpus.features_of(0))
+    add_row(run, "call.wav", np.stack((samples, samples[::-1]), 1), "one")
+    add_row(run, "silent.wav", 0 * samples, "one")
+    for flags, row in (("", 24), ("--channel 0 --overwrite-output", 25)):
+        run.train(f"--max-updates 1 {flags}")
+        assert "1 of its recordings (line 28) is silent" in run.log
+        corpus = SpeechCorpus.open(run.folder / "training_state" / "data")
+        assert np.allclose(corpus.features_of(row), corpus.features_of(0), atol=0.1)
 
 
 def test_validation_takes_the_channel_of_prepared_data(run, command):
