@@ -43,7 +43,14 @@ def decimal_log(model, sentence):
     return total / math.log(10)
 
 
-@pytest.mark.parametrize("saved", [str.encode, lambda text: ("\ufeff" + text.replace("\n", " \r\n").strip()).encode()])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        str.encode,
+        lambda text: ("\ufeff" + text.replace("\n", " \r\n").strip()).encode(),
+        lambda text: text.replace("\n", "\r").encode(),
+    ],
+)
 def test_backing_off_by_hand(text_file, saved):
     model = read_arpa(str(text_file(gzip.compress(saved(ARPA)), "a.arpa.gz")), "utf-8")
     assert decimal_log(model, "a b") == pytest.approx(-0.2 - 0.05 - 0.4 - 0.1)

@@ -185,7 +185,7 @@ def test_a_channel_is_chosen_and_doubtful_audio_is_counted(run):
         run.train(f"--max-updates 1 {flags}")
         assert "1 of its recordings (line 28) is silent" in run.log
         corpus = SpeechCorpus.open(run.folder / "training_state" / "data")
-        assert np.allclose(corpus.features_of(row), corpus.features_of(0), atol=0.1)
+        assert np.array_equal(corpus.features_of(row), corpus.features_of(0))
 
 
 def test_validation_takes_the_channel_of_prepared_data(run, command):

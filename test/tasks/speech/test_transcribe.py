@@ -71,10 +71,12 @@ def test_a_long_recording_gets_its_words_and_their_times(learned, tmp_path, comm
 
 
 @pytest.mark.parametrize("objective", ["ctc", "ctc-crf"])
-def test_memory_does_not_grow_with_the_recording(learned, tmp_path, objective):
+# Silence waits for what follows it, for up to 4.4 minutes at this rate.
+@pytest.mark.parametrize(("level", "lengths"), [(0.001, (2, 5)), (0.0, (6, 15))], ids=["hum", "silence"])
+def test_memory_does_not_grow_with_the_recording(learned, tmp_path, objective, level, lengths):
     model, peaks = load(learned(objective).folder), []
-    for minutes in (2, 5):
-        soundfile.write(tmp_path / "a.wav", np.full(minutes * 60 * 8000, 0.001), 8000)
+    for minutes in lengths:
+        soundfile.write(tmp_path / "a.wav", np.full(minutes * 60 * 8000, level), 8000)
         tracemalloc.start()
         model.transcribe([tmp_path / "a.wav"], beam_size=1, batch_size=4)
         peaks.append(tracemalloc.get_traced_memory()[1])
