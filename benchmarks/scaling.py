@@ -6,7 +6,6 @@ the job, after the model is loaded. Its memory is the whole process's.
 
 import argparse
 import contextlib
-import gzip
 import io
 import itertools
 import json
@@ -22,6 +21,7 @@ from typing import Any
 
 from benchmarks.harness import corpus_file, machine, print_table, run_python
 from sockeye_like import UserError, load
+from sockeye_like.data.lines import read_lines
 
 T5, WHISPER, LANGUAGES = "google-t5/t5-small", "openai/whisper-tiny", {"source_lang": "en", "target_lang": "de"}
 GLOSSARY = (
@@ -33,8 +33,7 @@ Job = Callable[[], object]
 
 
 def captions(data: argparse.Namespace, language: str) -> list[str]:
-    path = corpus_file(data.raw, f"val.{language}")
-    return (gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()).decode().splitlines()
+    return list(read_lines(str(corpus_file(data.raw, f"val.{language}")), "utf-8"))
 
 
 def long_line(data: argparse.Namespace, words: int, seed: int = 0) -> str:

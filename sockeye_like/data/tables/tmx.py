@@ -34,7 +34,7 @@ def read_tmx(table: Table) -> Rows:
 
 
 def _bare(part: Element | str | None) -> str:
-    """As release 0.2 read a segment, which its runs need in order to resume."""
+    """A segment without its inline codes, for resuming a run that began on such text."""
     if not isinstance(part, Element):
         return part or ""
     if part.name == "ph":

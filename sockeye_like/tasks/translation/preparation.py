@@ -30,7 +30,7 @@ def text_files(settings: TextSettings | TextPrepareSettings) -> Iterator[TextFil
         files = TextFiles(corpus, settings.languages.directions, "source" in settings.data_names, copies)
         is_resumed = isinstance(settings, TextSettings) and settings.start.is_resumed
         if is_resumed and any(format_of(path, copies.get(path)) is TMX for path in corpus.corpus):
-            # A run of release 0.2 goes on with the text that it began with.
+            # A run that began on the text without its inline codes goes on with that.
             bare = dataclasses.replace(files, keeps_codes=False)
             with unless_unusable(scratch := Path(str(settings.output), STATE_FOLDER_NAME, "data")):
                 if Manifest.read(scratch, settings.task).text == fingerprint_of(bare.training()):
