@@ -168,8 +168,8 @@ class _Slices:
 
     @property
     def softmax_type(self) -> torch.dtype:
-        """Logits in bfloat16 are rounded by more than their probabilities are. In float16 those would underflow."""
-        return torch.bfloat16 if self.product_type == torch.bfloat16 else self.sum_type
+        """In float16 small probabilities would underflow. In bfloat16 a teacher's would cancel the student's."""
+        return torch.bfloat16 if self.product_type == torch.bfloat16 and not self.soft else self.sum_type
 
     def is_transposed(self, weight: Tensor) -> bool:
         """Whether the weight's gradient is made transposed, so that `product` need not transpose the logits.
@@ -202,19 +202,17 @@ class _Slices:
             if gradients is not None or self.alpha:
                 error = logits.softmax(1, dtype=self.softmax_type)
                 if gradients is not None:
+                    own, others = _label_and_others(error, labels)
                     # A probability that underflows caps the reported loss at 87, and leaves the gradient right.
-                    nll[rows] = (
-                        -error.gather(1, labels).to(self.sum_type).clamp(min=torch.finfo(error.dtype).tiny).log()
-                    )
+                    capped = own.clamp(min=torch.finfo(error.dtype).tiny)
+                    nll[rows] = -torch.where(own > 0.5, (-others).log1p(), capped.log())
                 if self.alpha:
                     gaps = logits[0::2].to(error.dtype) - logits[1::2]
                     divergence[rows][0::2] = _add_divergence(error, gaps, self.alpha)
                 del logits
                 if gradients is not None:
-                    # In bfloat16, a CPU's scatter would convert the whole slice and back.
-                    places = torch.arange(0, error.numel(), len(weight), device=labels.device) + labels[:, 0]
-                    lowered = error.gather(1, labels)[:, 0].to(self.sum_type) - on_label
-                    error.view(-1).index_copy_(0, places, lowered.to(error.dtype))
+                    others = _label_and_others(error, labels)[1] if self.alpha else others
+                    _put_at_labels(error, labels, 1 - on_label - others)
                     error = error if taught is None else error.sub_(taught, alpha=share)
                     self._add_gradients(gradients, rows, error, hidden, weight)
                 # The next slice gets this memory, which is still in the cache.
@@ -243,6 +241,24 @@ class _Slices:
             gradients.weight.addmm_(error.t(), hidden[rows])
         else:
             _add_in_blocks(gradients.weight, error.t() @ hidden[rows])
+
+
+def _label_and_others(rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """For rows that sum to 1: the entry at the label, and the sum of all others, in at least float32."""
+    own = rows.gather(1, labels)
+    if rows.dtype != torch.bfloat16:
+        return own, 1 - own
+    # Just below 1, bfloat16 has steps of 0.004. Small numbers keep their precision, and torch sums them in float32.
+    _put_at_labels(rows, labels, torch.zeros_like(own))
+    others = rows.sum(1, keepdim=True)
+    _put_at_labels(rows, labels, own)
+    return own.float(), others.float()
+
+
+def _put_at_labels(rows: Tensor, labels: Tensor, values: Tensor) -> None:
+    # In bfloat16, a CPU's scatter would convert the whole slice and back.
+    places = torch.arange(0, rows.numel(), rows.size(1), device=labels.device) + labels[:, 0]
+    rows.view(-1).index_copy_(0, places, values[:, 0].to(rows.dtype))
 
 
 def _add_in_blocks(total: Tensor, narrower: Tensor) -> None:

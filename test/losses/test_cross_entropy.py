@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch.nn import functional
@@ -144,6 +146,46 @@ def test_gradients_in_bfloat16_are_the_exact_ones_up_to_rounding(r_drop):
         loss = r_drop_loss(*given, r_drop) if r_drop else sliced_cross_entropy(*given)
         gradients.append([loss.total.double(), *torch.autograd.grad(loss.total, own)])
     assert all((ours - exact).norm() < 0.02 * exact.norm() for ours, exact in zip(*gradients, strict=True))
+
+
+@pytest.mark.parametrize("probability", [0.3, 0.9, 0.996, 0.9994, 0.99999])
+@pytest.mark.parametrize("kind", ["plain", "smoothed", "r-drop", "taught"])
+def test_a_confident_model_in_bfloat16_learns_as_well_as_under_torchs_autocast(probability, kind):
+    torch.manual_seed(0)
+    rows, classes, smoothing = 64, 300, 0.1 if kind == "smoothed" else 0.0
+    labels = torch.randint(classes, (rows // 2,)).repeat_interleave(2)
+    # With an identity as the output layer, the states are the logits.
+    layer, logits = torch.nn.Linear(classes, classes, bias=False), torch.randn(rows, classes)
+    torch.nn.init.eye_(layer.weight)
+    rest = logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1, keepdim=True)
+    logits.scatter_(1, labels[:, None], rest + torch.tensor(probability).logit())
+    teachers = SoftTargets(1.0, [(logits + 0.5 * torch.randn_like(logits), layer)]) if kind == "taught" else None
+
+    def by_torch(states):
+        scores = functional.linear(states, layer.weight.to(states.dtype))
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32)).log_softmax(1)
+        targets = teachers.probabilities(slice(None), scores.dtype).detach() if teachers else labels
+        total = functional.cross_entropy(scores, targets, reduction="sum", label_smoothing=smoothing)
+        if kind == "r-drop":
+            first, second = scores[0::2], scores[1::2]
+            total = (total + 3 * ((first.exp() - second.exp()) * (first - second)).sum() / 2) / 2
+        return total
+
+    def by_us(states):
+        r_drop = 3.0 * (kind == "r-drop")
+        return output_layer_loss(states, layer, labels[:: 1 + bool(r_drop)], Smoothing(smoothing), r_drop, teachers)
+
+    def gradient(loss_of, dtype):
+        states = logits.to(dtype).requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.float32):
+            return torch.autograd.grad(loss_of(states), states)[0].double()
+
+    exact = gradient(by_torch, torch.float64)
+    ours, torchs = (gradient(one, torch.float32) for one in (lambda states: by_us(states).total, by_torch))
+    assert (ours - exact).norm() < 1.1 * (torchs - exact).norm() + 0.005 * exact.norm()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = by_us(logits.requires_grad_())
+    assert loss.nll / loss.count == pytest.approx(-math.log(probability), rel=0.02)
 
 
 def test_a_label_whose_probability_underflows_has_a_finite_loss_and_its_gradient():
