@@ -1,9 +1,32 @@
 """Packages that only an extra installs."""
 
+import functools
 import importlib
+import importlib.metadata
 from typing import Any
 
+from packaging.version import Version
+
 from sockeye_like.core.errors import UserError
+
+#: As in pyproject.toml. pip does not enforce them for a library that was installed without our extra.
+OLDEST_VERSIONS = {
+    "av": "18.1.1",
+    "backports.zstd": "1",
+    "ctranslate2": "4.9.1",
+    "fastapi": "0.169",
+    "peft": "0.22",
+    "prometheus_client": "0.20",
+    "py3langid": "0.4",
+    "pyarrow": "16",
+    "python_multipart": "0.0.37",
+    "safetensors": "0.8",
+    "sentencex": "1.0.32",
+    "soundfile": "0.12",
+    "soxr": "0.5",
+    "transformers": "5.27",
+    "uvicorn": "0.58",
+}
 
 
 def install_command(extra: str) -> str:
@@ -12,9 +35,28 @@ def install_command(extra: str) -> str:
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:
     """`purpose` begins the error's sentence."""
+    refuse_old_version(module, purpose)
     try:
         return importlib.import_module(module)
     except ImportError as error:
         is_missing = isinstance(error, ModuleNotFoundError)
         cause = "" if is_missing else f"\n{module} is installed, but cannot be imported: {error}"
         raise UserError(f"{purpose} needs the extra {extra}: {install_command(extra)}{cause}") from error
+
+
+def refuse_old_version(module: str, purpose: str) -> None:
+    """An old library may ignore an argument that it does not know, and so go wrong in silence."""
+    oldest = OLDEST_VERSIONS.get(module)
+    if oldest and (installed := installed_version(module)) and Version(installed).release < Version(oldest).release:
+        raise UserError(
+            f"{purpose} needs {module} {oldest} or newer, and {installed} is installed. "
+            f"Upgrade it: pip install '{module}>={oldest}'"
+        )
+
+
+@functools.cache
+def installed_version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None

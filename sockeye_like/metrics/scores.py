@@ -11,11 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import jiwer
 import numpy as np
 import sacrebleu
 from numpy.typing import NDArray
-from rapidfuzz.distance import LCSseq
 
 from sockeye_like.metrics.ter import TER
 from sockeye_like.metrics.tokenization import word_splitter
@@ -56,8 +54,8 @@ def corpus_metrics(tokenize: str, bleu_floor: float | None = None) -> dict[str, 
         "rouge1": CorpusMetric(partial(_best_f_score, partial(_common_ngrams, 1)), _percentage, split=split),
         "rouge2": CorpusMetric(partial(_best_f_score, partial(_common_ngrams, 2)), _percentage, split=split),
         "rougel": CorpusMetric(partial(_best_f_score, _common_subsequence), _percentage, split=split),
-        "wer": CorpusMetric(partial(_fewest_edits, jiwer.process_words), _percentage, split=split),
-        "cer": CorpusMetric(partial(_fewest_edits, jiwer.process_characters), _percentage),
+        "wer": CorpusMetric(partial(_fewest_edits, "word"), _percentage, split=split),
+        "cer": CorpusMetric(partial(_fewest_edits, "character"), _percentage),
     }
 
 
@@ -113,8 +111,11 @@ def _percentage(sums: Sequence[float]) -> float:
     return 100 * sums[0] / max(1, sums[1])
 
 
-def _fewest_edits(align: Callable[[str, str], Any], hypothesis: str, references: Lines) -> tuple[int, int]:
+def _fewest_edits(unit: str, hypothesis: str, references: Lines) -> tuple[int, int]:
     """The edits to the nearest reference, and that one's length."""
+    import jiwer
+
+    align = jiwer.process_words if unit == "word" else jiwer.process_characters
     found = [align(" ".join(reference.split()), " ".join(hypothesis.split())) for reference in references]
     counts = [(one.substitutions + one.deletions + one.insertions, len(one.references[0])) for one in found]
     return min(counts, key=lambda pair: (pair[0], -pair[1]))
@@ -137,4 +138,6 @@ def _common_ngrams(order: int, one: Lines, other: Lines) -> tuple[int, int]:
 
 
 def _common_subsequence(one: Lines, other: Lines) -> tuple[int, int]:
+    from rapidfuzz.distance import LCSseq
+
     return LCSseq.similarity(one, other), len(one) + len(other)

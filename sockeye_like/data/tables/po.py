@@ -2,13 +2,15 @@
 
 import gettext
 import re
-
-import polib
+from typing import TYPE_CHECKING
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.lines import is_blank, read_entry_lines
 from sockeye_like.data.tables.columns import text_columns
 from sockeye_like.data.tables.table import Rows, Table
+
+if TYPE_CHECKING:
+    import polib
 
 _CHARSET = rb"Content-Type:[^\n]*?charset=([\w.:-]+)"
 #: Most languages with several plurals have their general one here. Arabic's form for 2 has no number in it.
@@ -40,7 +42,9 @@ def read_po(table: Table) -> Rows:
             table.leave_out(line, "a further plural form")
 
 
-def _parsed(table: Table) -> polib.POFile:
+def _parsed(table: Table) -> "polib.POFile":
+    import polib
+
     # polib also ends a line at characters such as U+2028, and loses the last entry if a comment follows it.
     lines = read_entry_lines(table.path, table.declared_encoding(_CHARSET), table.copy)
     text = "\n".join([*(" ".join(line.splitlines()) for line in lines), 'msgid "end"', 'msgstr ""'])

@@ -6,6 +6,7 @@ import importlib.util
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from sockeye_like.core.extras import import_extra
 from sockeye_like.data.text.scripts import plain_code
 from sockeye_like.data.text.splitters import join_marked_subwords
 
@@ -59,6 +60,5 @@ def _telling(line: str) -> str:
 
 @functools.cache
 def _identifier() -> Any:
-    from py3langid.langid import MODEL_FILE, LanguageIdentifier
-
-    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    langid = import_extra("py3langid", "data", "Identifying languages").langid
+    return langid.LanguageIdentifier.from_model_file(langid.MODEL_FILE, norm_probs=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.extras import install_command
+from sockeye_like.core.extras import install_command, refuse_old_version
 
 _LIBRARIES = ("transformers", "peft", "safetensors")
 _SMALL_FILES = ("*.json", "*.model", "*.spm", "*.txt", "*.jinja", "*.tiktoken")
@@ -24,6 +24,8 @@ _NEVER_READ = ["*/*", "model.[!s]*.safetensors", "pytorch_model.*.bin"]
 def require_extra(needed_by: str) -> None:
     if missing := [name for name in _LIBRARIES if not importlib.util.find_spec(name)]:
         raise UserError(f"{needed_by} needs {', '.join(missing)}. Add them: {install_command('pretrained')}")
+    for name in _LIBRARIES:
+        refuse_old_version(name, needed_by)
 
 
 def require_extra_for(name: str) -> None:
