@@ -4,10 +4,14 @@ torch.cuda is reached only through `DEVICE_TYPE`, so that the tests can put a st
 """
 
 import contextlib
+import ctypes.util
 import os
+import re
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +23,7 @@ from sockeye_like.runtime.compat import allowing_tf32, map_leaves
 
 DEVICE_TYPE = "cuda"
 AUTOCAST_KEY = "AutocastCUDA"
+_DEV, _PCI, _NVIDIA = Path("/dev"), Path("/sys/bus/pci/devices"), "0x10de"
 
 Content = TypeVar("Content")
 
@@ -34,6 +39,28 @@ def is_gpu(device: torch.device) -> bool:
 def gpus() -> list[torch.device]:
     count = _backend().device_count() if _backend().is_available() else 0
     return [torch.device(DEVICE_TYPE, index) for index in range(count)]
+
+
+def is_gpu_present() -> bool:
+    """Whether this process is meant to have one of NVIDIA's, whatever torch finds."""
+    if not re.match(r"\s*(\d|GPU-|MIG-)", os.environ.get("CUDA_VISIBLE_DEVICES", "0")):
+        return False
+    if (_DEV / "nvidiactl").exists():
+        # A container has only the files of its own GPUs, and Slurm denies access to those of other jobs.
+        return any(os.access(path, os.R_OK) for path in _DEV.glob("nvidia[0-9]*"))
+    # The driver's library without its device files: its kernel module has not loaded, as after a kernel upgrade.
+    vendors = (path.read_text().strip() for path in _PCI.glob("*/vendor"))
+    return _NVIDIA in vendors and bool(ctypes.util.find_library("cuda"))
+
+
+def why_unusable(gpu: torch.device | None = None) -> str | None:
+    """torch's reason why it cannot compute on `gpu`, or on the first one."""
+    try:
+        torch.ones(1, device=gpu or DEVICE_TYPE).item()
+    except (RuntimeError, AssertionError) as error:
+        # The second is what a build without CUDA raises.
+        return str(error).strip().partition("\n")[0].rstrip(".")
+    return None
 
 
 def device_name(device: torch.device) -> str:
@@ -154,6 +181,32 @@ def fetch(*tensors: Tensor) -> list[NDArray[Any]]:
         return [tensor.numpy() for tensor in tensors]
     parts = torch.cat([one.flatten().double() for one in tensors]).cpu().split([one.numel() for one in tensors])
     return [part.view(one.shape).to(one.dtype).numpy() for part, one in zip(parts, tensors, strict=True)]
+
+
+class Stopwatch:
+    """Times a stretch of the device's work. The host may have queued all of it long before a GPU begins."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = self._stop = self._now()
+
+    def start(self) -> None:
+        self._start = self._now()
+
+    def stop(self) -> None:
+        self._stop = self._now()
+
+    def seconds(self) -> float:
+        """Only once the host has waited for that work."""
+        return float(self._start.elapsed_time(self._stop) / 1000 if is_gpu(self._device) else self._stop - self._start)
+
+    def _now(self) -> Any:
+        if not is_gpu(self._device):
+            return time.perf_counter()
+        event = _backend().Event(enable_timing=True)
+        with as_current(self._device):
+            event.record()
+        return event
 
 
 def seed(device: torch.device, value: int) -> None:

@@ -14,9 +14,12 @@ from sockeye_like.runtime.cores import cores_of_quota, yielding_to_other_program
 
 
 def choose_device(options: DeviceOptions, local_rank: int = 0) -> torch.device:
-    gpus = [] if options.use_cpu else cuda.gpus()
-    if not gpus:
-        if options.device_id and not options.use_cpu:
+    if options.use_cpu:
+        return torch.device("cpu")
+    if not (gpus := cuda.gpus()):
+        if cuda.is_gpu_present():
+            raise _unusable("This machine has a GPU", cuda.why_unusable() or "it finds none")
+        if options.device_id:
             raise UserError(f"--device-id {options.device_id} asks for a GPU, but torch finds none. Leave it out.")
         return torch.device("cpu")
     index = options.device_id + local_rank
@@ -25,7 +28,16 @@ def choose_device(options: DeviceOptions, local_rank: int = 0) -> torch.device:
             f"GPU {index} is needed, but this machine shows only {len(gpus)}. "
             "Lower --device-id or torchrun's --nproc_per_node, or add --use-cpu."
         )
+    if cause := cuda.why_unusable(gpus[index]):
+        raise _unusable(f"GPU {index} is there", cause)
     return gpus[index]
+
+
+def _unusable(fact: str, cause: str) -> UserError:
+    return UserError(
+        f"{fact}, but torch {torch.__version__} cannot use it: {cause}. Check it with nvidia-smi, and that this build "
+        "of torch suits the GPU and its driver. To work on the CPU, add --use-cpu (in Python, use_cpu=True)."
+    )
 
 
 def has_bfloat16(device: torch.device) -> bool:

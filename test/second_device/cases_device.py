@@ -1,6 +1,7 @@
 """The second device must fail where CUDA would, or the other cases would prove nothing."""
 
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -70,6 +71,14 @@ def test_it_is_chosen_as_a_gpu_is():
     assert choose_device(DeviceOptions()) == DEVICE and choose_device(DeviceOptions(use_cpu=True)).type == "cpu"
     with pytest.raises(UserError, match="GPU 1 is needed, but this machine shows only 1"):
         choose_device(DeviceOptions(), local_rank=1)
+
+
+def test_a_gpu_on_which_no_kernel_runs_is_refused(monkeypatch):
+    monkeypatch.setattr(
+        torch, "ones", mock.Mock(side_effect=RuntimeError("CUDA error: no kernel image\nFor debugging"))
+    )
+    with pytest.raises(UserError, match="GPU 0 is there, but .*: CUDA error: no kernel image. Check"):
+        choose_device(DeviceOptions())
 
 
 @pytest.mark.parametrize("cell", [nn.LSTM, nn.GRU])
