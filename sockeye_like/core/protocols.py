@@ -228,6 +228,8 @@ class Job:
     untraceable: str | None = None
     #: Whether a batch may leave trainable parameters without a gradient, as dropping layers at random does
     may_skip_parameters: bool = False
+    #: Whether its activations pass float16's range, as T5's do
+    overflows_float16: bool = False
     #: Whether the model is written by someone else. Otherwise it takes tensors, and tests vouch for its trace.
     needs_checked_trace: bool = False
     #: From a validation batch's outputs to hypotheses and references, for custom metrics where there is no decoder

@@ -62,6 +62,24 @@ def telling_equal_sizes_apart() -> contextlib.AbstractContextManager[Any]:
     return settings.patch(use_duck_shape=False) if hasattr(settings, "use_duck_shape") else contextlib.nullcontext()
 
 
+def without_ddp_graph_splits() -> contextlib.AbstractContextManager[Any]:
+    """torch.compile cuts graphs at DDP's buckets, to overlap the exchange. Layers compiled one by one do so anyway."""
+    try:
+        from torch._dynamo import config
+    except ImportError:
+        return contextlib.nullcontext()
+    settings: Any = config
+    return settings.patch(optimize_ddp=False) if hasattr(settings, "optimize_ddp") else contextlib.nullcontext()
+
+
+def collectives_begun(group: Any) -> int:
+    """How many this process has queued in a process group. 0 where torch does not tell."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return 0
+
+
 def ddp_without_buffer_sync(module: nn.Module) -> DistributedDataParallel:
     """DDP that sends buffers once at the start, and not in each forward pass."""
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters:

@@ -37,7 +37,7 @@ class _CompiledByLayer(nn.Module):
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         # Sizes that happen to be equal in the first batch would be compiled as one, and again once they differ.
-        with replacing_forwards(self._compiled), compat.telling_equal_sizes_apart():
+        with replacing_forwards(self._compiled), compat.telling_equal_sizes_apart(), compat.without_ddp_graph_splits():
             return self.model(*inputs, **named)
 
 

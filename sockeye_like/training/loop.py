@@ -211,6 +211,7 @@ class Loop:
             logger.warning("The update failed after the stop signal, and is undone: %r", error)
         can_save = stop.is_whole and self._run.step.parallelism.is_replicated
         if self._workers.is_primary and (stop.is_saved or can_save):
+            self._watchdog.note_cause(error)
             self._workers.carry_on_alone()
             if self._is_in_update:
                 self._rewind.go_back()

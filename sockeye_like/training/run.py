@@ -33,8 +33,7 @@ from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.launches import LaunchRecord, describe_launch
 from sockeye_like.training.loop import Loop
 from sockeye_like.training.optim.optimizers import check_muon_matrices, warm_start_state
-from sockeye_like.training.precision import choose_precision
-from sockeye_like.training.precision.modes import Precision
+from sockeye_like.training.precision import choose_precision, within_range
 from sockeye_like.training.reporting import summary
 from sockeye_like.training.reproducibility import isolated_randomness, reseed
 from sockeye_like.training.run_state import RunState
@@ -47,14 +46,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def choose_parallelism(settings: TrainerSettings, workers: Workers, precision: Precision) -> Parallelism:
+def choose_parallelism(settings: TrainerSettings, workers: Workers) -> Parallelism:
     if not _is_sharded(settings, workers):
         return DataParallel(workers, settings.execution.gradient_compression)
     from sockeye_like.training.checkpoint.shards import require_safetensors
     from sockeye_like.training.distributed.fsdp import FullySharded
 
     workers.together(require_safetensors)
-    return FullySharded(workers, settings.execution, precision)
+    return FullySharded(workers, settings.execution)
 
 
 def open_state_store(model_folder: Path, workers: Workers, mesh: "DeviceMesh | None" = None) -> StateStore:
@@ -107,7 +106,7 @@ def _run(
     if any(workers.gather(is_sharded)):
         # With other flags, the workers would wait for each other in different collectives.
         consistency.check_workers_agree(settings, {}, workers)
-    parallelism = choose_parallelism(settings, workers, precision)
+    parallelism = choose_parallelism(settings, workers)
     stack.enter_context(needing_weights(workers.is_primary or not is_sharded))
 
     output = Path(settings.output)
@@ -155,6 +154,7 @@ def _run(
     settings = _with_fitting_rate(_with_fitting_interval(settings, job, state, workers), job)
     if state and job.start.base_weights:
         workers.together(lambda: base_weights.restore(job.start.base_weights, Path(settings.output)))
+    precision = within_range(precision, settings.precision, job)
     step = stack.enter_context(TrainingStep(job, settings, precision, parallelism, workers, state))
     run_state = RunState(job, step, settings, hooks.metrics, workers.count)
     if not state and job.start.optimizer_from:

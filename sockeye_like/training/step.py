@@ -69,7 +69,7 @@ class TrainingStep:
         with contextlib.ExitStack() as cleanup:
             self.loader = Loader(workers.device, execution.loader_workers)
             cleanup.callback(self.loader.close)
-            parallelism.place(job)
+            parallelism.place(job, precision)
             cleanup.push(lambda failure, *_: parallelism.release(failure is not None))
             # Batch normalization cannot train on a single example.
             smallest = min(job.validation or job.feed.peek(1), key=lambda batch: (batch.examples < 2, batch.count))
@@ -89,7 +89,10 @@ class TrainingStep:
                 cleanup.enter_context(self.recomputation.attached())
             precision.attach(model, self.optimizer)
             cleanup.callback(precision.detach)
-            self._ema = MovingAverage(precision.masters, optimization.ema_decay) if optimization.ema_decay else None
+            # A user's model may bring gradients, which would be added to the first update's.
+            precision.clear_gradients()
+            trained = [master for master in precision.masters if master.requires_grad]
+            self._ema = MovingAverage(trained, optimization.ema_decay) if optimization.ema_decay else None
             with restoring_buffers(model):
                 inputs = precision.cast_inputs(job.task.inputs(example, True))
                 with precision.computing(), explaining_out_of_memory(inputs, job.batch_size_setting):
@@ -131,7 +134,6 @@ class TrainingStep:
             self._accumulate(self.loader.on_device(batch, number), number, weight, is_last=number == own[-1][0])
             for number, batch in own
         ]
-        waited = self.parallelism.seconds_waited()
         intact = self.precision.unscale()
         if batches[0].is_estimate:
             counted = workers.gather_numbers([sum(loss.count for loss in losses)]).sum()
@@ -148,6 +150,7 @@ class TrainingStep:
         # Only now, with all of its work queued, does the host wait for a GPU.
         tally, rate = tally or self._tally(losses), float(self.optimizer.param_groups[0]["lr"])
         outcome = float(norm), bool(usable), self.precision.scale
+        waited = self.parallelism.seconds_waited()
         return UpdateResult(tally, rate, *outcome, time.perf_counter() - start - waited, waited)
 
     @contextlib.contextmanager

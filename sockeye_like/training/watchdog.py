@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from torch.distributed import DistBackendError
+
 from sockeye_like.core.errors import Interrupted, RunFailed, UserError
 from sockeye_like.runtime.logs import FILE_ONLY, Logs, worker_logger
 from sockeye_like.runtime.ownership import may_write
@@ -41,6 +43,7 @@ class Watchdog:
         self._is_done, self._has_verdict = threading.Event(), threading.Event()
         self._since_signal = self._since_verdict = self._unsaving = 0.0
         self._is_reported = False
+        self._backend_error = ""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -61,6 +64,7 @@ class Watchdog:
                 yield
             except BaseException as error:
                 if isinstance(error, Abandoned) or is_lost_contact(error):
+                    self.note_cause(error)
                     raise self.explain(_RESUME) from None
                 raise
         except BaseException as error:
@@ -71,6 +75,13 @@ class Watchdog:
                     self._is_reported = True
             raise
 
+    def note_cause(self, error: BaseException) -> None:
+        """Logs a failed collective in its library's words. Call it before any save, which on a GPU may hang."""
+        if is_lost_contact(error):
+            worker_logger.info("A collective has failed: %s", error, extra=FILE_ONLY)
+        if isinstance(error, DistBackendError):
+            self._backend_error = str(error).strip()
+
     def explain(self, advice: str) -> Interrupted | RunFailed:
         """Why this worker's work was interrupted, or its collective has failed."""
         if self._heartbeat and not (self.stop.number and self._workers.is_primary):
@@ -78,11 +89,14 @@ class Watchdog:
         verdict = self._heartbeat.verdict if self._heartbeat else None
         if number := verdict.signal if verdict else self.stop.number:
             return Interrupted(number, advice)
+        # NCCL also fails for causes of its own, such as a full /dev/shm.
+        details = f"\n{self._backend_error}" if self._backend_error else ""
         if not verdict:
-            return RunFailed(f"Lost contact with another worker: it failed or was killed. {advice}")
+            lost = "Lost contact with another worker: it failed or was killed."
+            return RunFailed(f"{'A collective has failed.' if details else lost} {advice}{details}")
         self._report(verdict)
         lead = "" if verdict.is_hang else "Lost contact with another worker. "
-        return RunFailed(f"{lead}{verdict.text} {advice}")
+        return RunFailed(f"{lead}{verdict.text} {advice}{details}")
 
     def _as_verdict(self, error: BaseException) -> Verdict:
         if isinstance(error, Interrupted):

@@ -5,11 +5,26 @@ import contextlib
 import torch
 from torch.utils import backend_registration
 
-from test.second_device import NAME
+from test.second_device import NAME, events
 
 aten = torch.ops.aten
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 CPU = torch.device("cpu")
+
+
+class Event:
+    """It tells the time by the device's work: a millisecond for each kernel."""
+
+    def __init__(self, enable_timing=False):
+        self._is_timed = enable_timing
+
+    def record(self):
+        self._kernels = events.launched
+
+    def elapsed_time(self, end):
+        if not (self._is_timed and end._is_timed) or events.finished < end._kernels:
+            raise RuntimeError("Both events must be timed, and completed before calculating elapsed time.")
+        return float(end._kernels - self._kernels)
 
 
 class DeviceModule(backend_registration._DummyBackendModule):
@@ -50,6 +65,7 @@ class DeviceModule(backend_registration._DummyBackendModule):
 
 
 module = DeviceModule()
+module.Event = Event
 backend_registration._setup_privateuseone_for_python_backend(NAME, module)
 # A device that is written in Python has no thread of its own for the backward pass.
 torch.autograd.set_multithreading_enabled(False)

@@ -1,10 +1,15 @@
 """Pretrained models. transformers waits for the device as it makes its masks, so their waits are not pinned."""
 
+import itertools
+
 import pytest
+import torch
 
 from sockeye_like import load
+from sockeye_like.models.pretrained.text_model import PretrainedTextModel
 from test.pretrained import tiny, tiny_speech
 from test.pretrained.conftest import ENGLISH_TO_GERMAN, Tuning
+from test.second_device.backend import DEVICE, module
 from test.second_device.cases_text import assert_decodes_as_the_cpu_does
 from test.second_device.watching import BFLOAT16, O2
 
@@ -34,3 +39,28 @@ def test_a_speech_model_trains_resumes_and_transcribes(name, more, tmp_path):
         for use_cpu in (False, True)
     )
     assert ours == theirs
+
+
+@pytest.mark.parametrize(("name", "expected"), [("t5", "float32"), ("marian", "float16")])
+def test_without_bfloat16_a_model_gets_a_type_that_holds_its_activations(name, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "has_bfloat16", False)
+    run, parent = Tuning(tiny.write_corpus(tmp_path), tmp_path / "model"), tmp_path / "parent"
+    tiny.build(tiny.FAMILIES[name], parent)
+    run.train(f"--finetune {parent} {ENGLISH_TO_GERMAN} --amp {O2} --max-updates 1")
+    assert f"Precision: {expected}" in run.log
+
+
+@pytest.mark.parametrize("name", ["qwen2", "mistral"])
+def test_one_key_value_head_with_rows_of_every_width_around_33(name, tmp_path):
+    """Qwen's prompts get a mask from their padding, and all of Mistral's rows from its sliding window."""
+    network = tiny.Oracle(tiny.build(tiny.FAMILIES[name], tmp_path), tiny.FAMILIES[name]).network
+    model, results = PretrainedTextModel(network), {}
+    for device, width in itertools.product(("cpu", DEVICE), (32, 33, 34)):
+        ids = torch.randint(3, 50, (2, width), generator=torch.Generator().manual_seed(width)).to(device)
+        prompts = torch.stack((ids[0], ids[1].where(torch.arange(width, device=device) > 4, -1)))[:, :-1, None]
+        with torch.no_grad():
+            decoding = model.to(device).cached_decoder()(prompts)
+            own = decoding.step(ids[:, -1]), decoding.step(ids[:, 0]), model(prompts, ids[:, :, None])[0]
+        results.setdefault(width, []).append([one.cpu() for one in own])
+    for on_cpu, on_device in results.values():
+        torch.testing.assert_close(on_device, on_cpu, rtol=1e-4, atol=1e-4)

@@ -1,12 +1,18 @@
 """Translation and language models. Each precision, optimizer and kind of layer comes at least once."""
 
+from unittest import mock
+
 import pytest
 import torch
+from torch.autograd import Variable
 
 from sockeye_like import load
 from sockeye_like.runtime.compat import step_if
 from sockeye_like.tasks.translation.task import TranslationTask
+from sockeye_like.training.distributed.ddp import DataParallel
+from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.optim import muon
+from sockeye_like.training.reporting.monitor import Monitor
 from test.faults import nan_gradients
 from test.runs import NO_DROPOUT, Run, assert_close_run, write_corpus
 from test.second_device import events
@@ -154,6 +160,41 @@ def test_a_gpu_without_bfloat16_gets_float16(run, monkeypatch):
     monkeypatch.setattr(module, "has_bfloat16", False)
     run.train("--amp --max-updates 1 --optimizer muon")
     assert "float16 with loss scaling" in run.log
+
+
+def test_the_wait_for_other_workers_is_timed_on_the_device(run, monkeypatch):
+    """DDP cannot run on this device. In its place, an exchange of 40 kernels follows each backward pass."""
+
+    class Exchanging(DataParallel):
+        def __init__(self, workers, compression):
+            super().__init__(Workers(workers.device, count=2), compression)
+
+        def wrap(self, module, trial_pass):
+            self._ddp = module
+            return module
+
+        def backward(self, loss, synchronize):
+            bucket = mock.Mock(buffer=lambda: torch.zeros(1, device=DEVICE))
+            loss.register_hook(
+                lambda _: Variable._execution_engine.queue_callback(lambda: self._all_reduce(None, bucket))
+            )
+            super().backward(loss, synchronize)
+
+    def all_reduce(tensor, **_):
+        for _ in range(40):
+            tensor.add_(1)
+        return mock.Mock()
+
+    waited, record = [], Monitor.record
+    monkeypatch.setattr("sockeye_like.training.run.DataParallel", Exchanging)
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    monkeypatch.setattr(
+        Monitor, "record", lambda own, result, *more: waited.append(result.wait_seconds) or record(own, result, *more)
+    )
+    with watched_updates() as recordings:
+        run.train("--max-updates 3")
+    assert waited == [0.04] * 3
+    assert_waits(recordings)
 
 
 def test_a_planted_mix_of_devices_fails_here_and_not_on_the_cpu(run, monkeypatch):

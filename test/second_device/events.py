@@ -19,6 +19,8 @@ class Recording:
 
 
 _recordings = []
+#: Kernels in all, and those that the host has waited for
+launched = finished = 0
 
 
 @contextlib.contextmanager
@@ -31,6 +33,8 @@ def recording():
 
 
 def launch(name, mutates):
+    global launched
+    launched += 1
     for one in _recordings:
         one.kernels[name] += 1
         if mutates:
@@ -38,6 +42,8 @@ def launch(name, mutates):
 
 
 def wait(reason, times=1):
+    global finished
+    finished = launched
     for one in _recordings:
         one.waits += [(reason, _place_in_the_product())] * times
 

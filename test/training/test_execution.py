@@ -1,6 +1,9 @@
 import contextlib
+import os
 import random
 import re
+import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from sockeye_like.train import train
 from sockeye_like.training.execution import Executable, executable
 from test.processes import succeed
 from test.runs import NO_DROPOUT, assert_close_run, assert_same_run
+from test.tasks.test_language_models import LanguageModelRun
 from test.tiny_models import SHAPES, tiny_model, tokens
 from test.tracing import trace, under_tracers, use_tracer
 
@@ -195,4 +199,25 @@ def test_compiling_trains_the_same_model_under_the_same_names(run, monkeypatch):
     eager = run.beside("eager")
     run.train(f"--max-updates 3 --optimizer sgd {NO_DROPOUT} --execution compile")
     eager.train(f"--max-updates 3 --optimizer sgd {NO_DROPOUT} --execution eager")
+    assert_close_run(run, eager)
+
+
+def with_inductor(words, cache):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    with mock.patch("torch._dynamo.backends.distributed.DDPOptimizer", side_effect=AssertionError("DDPOptimizer ran")):
+        train(words)
+    assert any(cache.rglob("*.so"))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+def test_inductor_under_ddp_trains_the_eager_model(corpus, tmp_path):
+    # A language model has one kind of layer, so that only one is compiled.
+    run, flags = (
+        LanguageModelRun(corpus / "train.trg", tmp_path / "model"),
+        f"--max-updates 3 --optimizer sgd {NO_DROPOUT}",
+    )
+    eager = run.beside("eager")
+    succeed(2, with_inductor, run.words(f"{flags} --execution compile"), tmp_path / "cache")
+    eager.train(f"{flags} --execution eager --update-interval 2")
+    assert "layer by layer, then DDP" in run.log
     assert_close_run(run, eager)

@@ -11,13 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from sockeye_like import Metric, RunFailed
 from sockeye_like.tasks.translation.data import TextJobSource
 from sockeye_like.train import main, train
-from sockeye_like.training.distributed import process_group
 from test.faults import after_update, hang, impatient_watchdog
 from test.processes import in_processes, rank, succeed
 
@@ -122,17 +120,3 @@ def test_a_worker_that_raises_logs_before_any_teardown_and_the_primary_saves(run
     ended = in_processes(2, raising, run.words("--max-updates 9 --execution eager"), log)
     assert ended.statuses == [1, 1] and "teardown: True" in ended.consoles[1] and "False" not in ended.consoles[1]
     assert re.search("Worker 1 failed: ZeroDivisionError.*saved at update 2", run.log)
-
-
-def test_an_nccl_group_is_destroyed_only_after_success(monkeypatch):
-    """Destroying it waits for the other workers, which after a failure are in a collective."""
-    monkeypatch.setenv("WORLD_SIZE", "1")
-    torchs = mock.Mock(is_initialized=lambda: False, get_rank=lambda: 0, get_world_size=lambda: 1)
-    others = dict.fromkeys(["_rendezvous", "_GlooConnections", "_share_of_cores", "Heartbeat"], mock.DEFAULT)
-    for fails in (True, False):
-        mocked = mock.patch.multiple(process_group, dist=torchs, **others)
-        with mocked, contextlib.suppress(ZeroDivisionError), contextlib.ExitStack() as stack:
-            process_group._join(torch.device("cuda"), TIMEOUT, stack)
-            if fails:
-                raise ZeroDivisionError
-        assert (mock.call() in torchs.destroy_process_group.mock_calls) != fails

@@ -27,10 +27,10 @@ class ByHand:
     description = "all-reduce by hand"
     is_replicated, mesh = True, None
 
-    def __init__(self, settings, workers, precision):
+    def __init__(self, settings, workers):
         self._workers = workers
 
-    def place(self, job):
+    def place(self, job, precision):
         self.load_weights(job.task.model, job.task.model.state_dict())
 
     def release(self, has_failed):

@@ -88,7 +88,12 @@ def test_gradients_are_exchanged_once_an_update(run):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--gradient-compression fp16", "--gradient-compression bf16", "--amp --amp-dtype float16 --amp-level O2"]
+    "flags",
+    [
+        "--gradient-compression fp16",
+        "--gradient-compression bf16",
+        "--amp --amp-dtype float16 --amp-level O2 --gradient-compression fp16",
+    ],
 )
 def test_exchange_in_half_precision(run, flags):
     exact = run.beside("exact")

@@ -52,8 +52,10 @@ class PretrainedTextModel(PretrainedModule):
             if self._encoder:
                 states, mask = self._encode(source)
                 memory = {"encoder_hidden_states": states, "encoder_attention_mask": mask}
-            hidden, _ = self.decode(target[:, :, 0], use_cache=False, **memory)
-            return (hidden,)
+            ids = target[:, :, 0]
+            if self._encoder or torch.is_grad_enabled() or not _has_lone_last_query(ids):
+                return (self.decode(ids, use_cache=False, **memory)[0],)
+            return (self.decode(nn.functional.pad(ids, (0, 1)), use_cache=False)[0][:, :-1],)
 
     def decode(self, ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
         """The hidden states for the output layer, and the cache."""
@@ -93,6 +95,8 @@ class _AfterPrompt:
     def step(self, tokens: Tensor) -> Tensor:
         ids = tokens[:, None] if self._prompt is None else torch.cat((self._prompt, tokens[:, None]), 1)
         self._prompt, self._mask = None, nn.functional.pad(self._mask, (0, 1), value=True)
+        if _has_lone_last_query(ids):
+            ids, self._mask = nn.functional.pad(ids, (1, 0)), nn.functional.pad(self._mask, (1, 0))
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.size(1) :]
         hidden, self._cache = self._model.decode(
             ids, attention_mask=self._mask, position_ids=positions, cache=self._cache, use_cache=True
@@ -104,6 +108,15 @@ class _AfterPrompt:
             parents = cuda.indices(rows, self._mask.device)
             self._cache.reorder_cache(parents)
             self._mask = self._mask[parents]
+
+
+def _has_lone_last_query(ids: Tensor) -> bool:
+    """Such rows get one more position, of padding.
+
+    CUDA's memory-efficient attention takes queries in blocks of 32 or more. Outside of training, a query that is alone
+    in the last block gets the first one's mask, if all heads share their keys (pytorch/pytorch#191937).
+    """
+    return cuda.is_gpu(ids.device) and ids.size(1) > 1 and ids.size(1) % 32 == 1
 
 
 def try_architecture(network: Any) -> None:

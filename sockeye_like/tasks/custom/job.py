@@ -18,6 +18,7 @@ from torch import Tensor
 from sockeye_like.config.training import LOSS_METRICS, METRIC_NAME
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, Inputs, Job, Loss, Metric, OwnOptimizer, PlannedBatch, Start, Task
+from sockeye_like.data.text.prompts import T5_TYPES
 from sockeye_like.runtime.compat import map_leaves
 from sockeye_like.tasks.custom.data import Loader, LoaderFeed, is_stream, validation_batches
 from sockeye_like.tasks.custom.options import CustomSettings
@@ -145,6 +146,7 @@ class CustomJobSource:
                 start=Start(is_seeded=False),
                 own_optimizer=self.own,
                 may_skip_parameters=True,
+                overflows_float16=any(map(_is_t5, self.task.model.modules())),
                 needs_checked_trace=True,
                 predictions=task.predictions if self.metrics else None,
             )
@@ -160,6 +162,10 @@ class CustomJobSource:
         if self.validation is None or is_stream(self.validation):
             return sum(batch.examples for batch in self._validation_batches)
         return len(self.validation.dataset)  # type: ignore[arg-type]
+
+
+def _is_t5(module: torch.nn.Module) -> bool:
+    return getattr(getattr(module, "config", None), "model_type", None) in T5_TYPES
 
 
 def _size(loader: Loader) -> str:

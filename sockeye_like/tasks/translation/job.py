@@ -48,6 +48,7 @@ class ModelToTrain:
     warnings: Sequence[str]
     untraceable: str | None = None
     may_skip_parameters: bool = False
+    overflows_float16: bool = False
 
 
 def translation_job(
@@ -119,6 +120,7 @@ def translation_job(
         embeddings={name: own for name, own in built.embeddings.items() if name not in built.start.base_weights},
         untraceable=built.untraceable,
         may_skip_parameters=built.may_skip_parameters,
+        overflows_float16=built.overflows_float16,
     )
 
 

@@ -127,6 +127,7 @@ class PretrainedParent:
             ],
             untraceable=UNTRACEABLE,
             may_skip_parameters=model.drops_layers,
+            overflows_float16=parent.description.config.model_type in T5_TYPES,
         )
 
     def _describe_frames(self, text: PretrainedTokenizers) -> list[str]:

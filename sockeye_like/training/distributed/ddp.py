@@ -1,14 +1,12 @@
 """Data parallelism: every worker holds the whole model, and DDP averages the gradients. Also for a single process."""
 
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -20,12 +18,9 @@ from sockeye_like.runtime.weight_files import Weights, copy_to_cpu, on_cpu
 from sockeye_like.training.distributed.parallelism import OptimizerState, clip_by
 from sockeye_like.training.distributed.skipped_parameters import ParameterUse
 from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.precision.modes import Precision
 
-_HOOKS: dict[str, Any] = {
-    "none": default_hooks.allreduce_hook,
-    "fp16": default_hooks.fp16_compress_hook,
-    "bf16": default_hooks.bf16_compress_hook,
-}
+_SENT_AS = {"none": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class DataParallel:
@@ -35,11 +30,13 @@ class DataParallel:
 
     def __init__(self, workers: Workers, gradient_compression: str) -> None:
         self._workers = workers
-        self._hook = _HOOKS[gradient_compression]
+        self._sent_as = _SENT_AS[gradient_compression]
         self._ddp: DistributedDataParallel | None = None
         self._use: ParameterUse | None = None
-        #: When this worker last started an all-reduce. From then on it only waits for the others.
-        self._sent_at = 0.0
+        #: During an exchange at level O2: the float32 gradient for each half-precision parameter
+        self._sums: dict[Tensor, Tensor] = {}
+        #: From this worker's last all-reduce to the end of the pass, it only waits for the others.
+        self._waiting = cuda.Stopwatch(workers.device)
 
     @property
     def description(self) -> str | None:
@@ -47,7 +44,8 @@ class DataParallel:
             return None
         return f"DDP over {cuda.collective_backend(self._workers.device)}"
 
-    def place(self, job: Job) -> None:
+    def place(self, job: Job, precision: Precision) -> None:
+        self._precision = precision
         model, self._may_skip_parameters = job.task.model, job.may_skip_parameters
         if self._workers.count > 1 and not job.start.is_seeded:
             self.load_weights(model, self.own_weights(model, copy=False))
@@ -75,20 +73,26 @@ class DataParallel:
 
     def backward(self, loss: Tensor, synchronize: bool) -> None:
         """DDP's own `find_unused_parameters` would miss a weight that only the loss uses."""
-        if not self._use:
+        missed = []
+        if self._use:
+            missed = self._use.backward(loss, {parameter: parameter for parameter in self._use.parameters})
+        else:
             loss.backward()
-            return
-        missed = self._use.backward(loss, {parameter: parameter for parameter in self._use.parameters})
-        if not synchronize:
+        if self._ddp is None or not synchronize:
             return
         # DDP waits for a gradient of every parameter.
         if missed:
             torch.autograd.backward(missed, [parameter.new_zeros(()).expand_as(parameter) for parameter in missed])
-        for parameter in self._use.unused_everywhere():
-            parameter.grad = None
+        self._waiting.stop()
+        master_of = self._precision.master_of
+        while self._sums:
+            copy, total = self._sums.popitem()
+            copy.grad, master_of[copy].grad = None, total.to(master_of[copy].dtype)
+        for parameter in self._use.unused_everywhere() if self._use else ():
+            master_of.get(parameter, parameter).grad = None
 
     def seconds_waited(self) -> float:
-        return time.perf_counter() - self._sent_at if self._workers.count > 1 else 0.0
+        return self._waiting.seconds() if self._workers.count > 1 else 0.0
 
     def clip_gradients(self, parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
@@ -121,6 +125,30 @@ class DataParallel:
         return {key: self._workers.broadcast(entries.get(key)) for key in self._workers.broadcast(list(entries))}
 
     def _all_reduce(self, group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        self._sent_at = time.perf_counter()
-        future: torch.futures.Future[Tensor] = self._hook(group, bucket)
-        return future
+        own = bucket.buffer()
+        total = self._with_earlier_passes(bucket) if self._precision.master_of else own
+        sent = total.to(self._sent_as or total.dtype).div_(self._workers.count)
+
+        def received(future: torch.futures.Future[list[Tensor]]) -> Tensor:
+            mean = future.value()[0]
+            if sent is own:
+                return mean
+            total.copy_(mean)
+            return own
+
+        if bucket.is_last():
+            self._waiting.start()
+        work: Any = dist.all_reduce(sent, group=group, async_op=True)
+        result: torch.futures.Future[Tensor] = work.get_future().then(received)
+        return result
+
+    def _with_earlier_passes(self, bucket: dist.GradBucket) -> Tensor:
+        """In float32. A bucket of half-precision copies has the last pass alone, and their masters have the rest."""
+        total, start = bucket.buffer().float(), 0
+        for copy in bucket.parameters():
+            master = self._precision.master_of[copy]
+            self._sums[copy] = view = total.as_strided(copy.shape, copy.stride(), start)
+            if master.grad is not None:
+                view.add_(master.grad)
+            master.grad, start = None, start + copy.numel()
+        return total

@@ -45,13 +45,10 @@ class FullySharded:
 
     is_replicated = False
 
-    def __init__(self, workers: Workers, options: ExecutionOptions, precision: Precision) -> None:
-        self._workers, self._precision = workers, precision
+    def __init__(self, workers: Workers, options: ExecutionOptions) -> None:
+        self._workers, self._reduced_as = workers, _REDUCED_AS[options.gradient_compression]
         self.mesh = _mesh(workers, options.hybrid_shard)
         self._shard_group = self.mesh.get_group(self.mesh.ndim - 1)
-        self._policy = MixedPrecisionPolicy(
-            precision.weight_type, _REDUCED_AS[options.gradient_compression], cast_forward_inputs=False
-        )
         #: For each of the model's own parameters: where the model has it, and FSDP's parameter with the same memory
         self._places = collections.defaultdict[Tensor, list[tuple[nn.Module, str]]](list)
         self._sharded: dict[Tensor, DTensor] = {}
@@ -64,7 +61,9 @@ class FullySharded:
         text = f"FSDP over {cuda.collective_backend(self._workers.device)}, in {self._shard_group.size()} shards"
         return f"{text} on each of {self.mesh.size(0)} machines" if self.mesh.ndim > 1 else text
 
-    def place(self, job: Job) -> None:
+    def place(self, job: Job, precision: Precision) -> None:
+        self._precision = precision
+        self._policy = MixedPrecisionPolicy(precision.weight_type, self._reduced_as, cast_forward_inputs=False)
         model = self._model = job.task.model
         self._is_users_model = job.needs_checked_trace
         self._workers.together(functools.partial(_check, job, self._workers.is_primary))
@@ -330,6 +329,7 @@ def _mesh(workers: Workers, within_machines: bool) -> DeviceMesh:
     mesh = init_device_mesh(workers.device.type, (workers.count // size, size), mesh_dim_names=("machines", "shards"))
     for group in mesh.get_all_groups():
         group.set_timeout(COLLECTIVE_TIMEOUT)
+        workers.lockstep_groups.append(group)
     return mesh
 
 

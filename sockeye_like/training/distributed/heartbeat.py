@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from sockeye_like.runtime.compat import collectives_begun
 from sockeye_like.training.distributed.activity import BUSY, Activity, start_sentinel
 from sockeye_like.training.distributed.workers import Workers
 
@@ -42,6 +43,8 @@ class _Member:
     name: str
     stack: str = ""
     is_in_collective: bool = False
+    #: By torch's count
+    collectives_begun: int = 0
     #: Seconds since it was last heard, and since it last worked
     silence: float = 0.0
     idleness: float = 0.0
@@ -96,6 +99,7 @@ class Heartbeat:
         self._judge()
         own = self._own
         state = {"stack": own.stack, "waits": own.is_in_collective, "works": not own.idleness, "signal": signal}
+        state["begun"] = own.collectives_begun
         for peer in self._peers.values():
             # Long messages would fill the buffers of a frozen peer, and then it could not be told the verdict.
             self._send(peer, state if peer.silence < 10 * beat_interval(self._timeout) else {})
@@ -122,6 +126,7 @@ class Heartbeat:
     def _examine_self(self, seconds: float) -> None:
         own, workers = self._own, self._workers
         own.stack, own.is_in_collective = self._activity.stack(), self._activity.is_in_collective()
+        own.collectives_begun = sum(map(collectives_begun, workers.lockstep_groups))
         own.idleness += seconds
         self._window += seconds
         if workers.collectives != self._collectives:
@@ -151,6 +156,7 @@ class Heartbeat:
                 self.announce(Verdict(**message["verdict"]))
             elif message:
                 peer.stack, peer.is_in_collective = message["stack"], message["waits"]
+                peer.collectives_begun = message["begun"]
                 peer.idleness = 0.0 if message["works"] else peer.idleness
                 self.signal = self.signal or message["signal"]
         if not is_open:
@@ -168,7 +174,7 @@ class Heartbeat:
             # One that has fallen silent is judged above, and more exactly, in a moment.
             if any(member.silence > self._timeout / 2 for member in members):
                 return
-            if stuck := [member for member in members if not member.is_in_collective]:
+            if stuck := _holding_up(members):
                 text = f"{_names(stuck)} made no progress for {span}: deadlocked, or waiting for something. {_ADVICE}"
             else:
                 text = f"{_names(members)} waited in a collective for {span}: deadlocked. {_ADVICE}"
@@ -179,6 +185,17 @@ class Heartbeat:
         # If the connection is broken, listening finds out.
         with contextlib.suppress(OSError):
             peer.unsent = peer.unsent[peer.connection.send(peer.unsent) :]
+
+
+def _holding_up(members: Sequence[_Member]) -> Sequence[_Member]:
+    """Those that the others wait for.
+
+    NCCL only queues a collective, and the host then waits wherever it next needs the GPU. So a stack cannot tell.
+    """
+    fewest = min(member.collectives_begun for member in members)
+    behind = [member for member in members if member.collectives_begun == fewest]
+    outside = [member for member in behind if not member.is_in_collective]
+    return outside or (behind if len(behind) < len(members) else [])
 
 
 def _names(members: Sequence[_Member]) -> str:

@@ -14,6 +14,8 @@ from sockeye_like.runtime.weight_files import Weights
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
+    from sockeye_like.training.precision.modes import Precision
+
 #: What an optimizer keeps for each parameter, by the parameter's index in the optimizer
 OptimizerState = dict[int, dict[str, Any]]
 
@@ -33,7 +35,7 @@ class Parallelism(Protocol):
     def mesh(self) -> "DeviceMesh | None":
         """Over which the state's tensors are sharded, if they are."""
 
-    def place(self, job: Job) -> None:
+    def place(self, job: Job, precision: "Precision") -> None:
         """Put the model on the workers' devices, with the primary's weights. The optimizer is built afterward."""
 
     def release(self, has_failed: bool) -> None:
@@ -55,7 +57,7 @@ class Parallelism(Protocol):
         """Within `backward_pass`. If the job may skip parameters, those that an update has not used get no gradient."""
 
     def seconds_waited(self) -> float:
-        """How long this worker has waited for the others in the pass that has just synchronized."""
+        """How long this worker waited for the others in the last pass. A GPU must have finished that pass."""
 
     def clip_gradients(self, parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
         """Returns the norm of the whole gradient before clipping, which must be the same on every worker."""

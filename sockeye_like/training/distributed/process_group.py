@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ COLLECTIVE_TIMEOUT = timedelta(days=30)
 _DECODING_TIMEOUT = timedelta(hours=1)
 _POLL_SECONDS = 0.02
 _JOIN_ADVICE = "Look at the output of those workers for the cause. If they are only slow, raise --worker-timeout."
+_NCCL_ADVICE = "Check the firewall, NCCL_SOCKET_IFNAME and the size of /dev/shm. NCCL_DEBUG=INFO shows more."
 
 #: The two ends of a connection, this process's first, as host and port
 Ends = tuple[tuple[str, int], tuple[str, int]]
@@ -61,8 +63,7 @@ def process_group(settings: TrainerSettings) -> Iterator[Group]:
         except (RuntimeError, ConnectionError, TimeoutError) as error:
             if isinstance(error, RuntimeError) and not is_lost_contact(error):
                 raise
-            cause = str(error).partition("\n")[0]
-            raise RunFailed(f"The workers could not all connect: {cause.rstrip('.')}. {_JOIN_ADVICE}") from None
+            raise RunFailed(f"The workers could not all connect. {_JOIN_ADVICE}\n{error}") from None
         workers = group.workers
         stack.enter_context(using_device(device, options.tf32, options.threads or share))
         worker_logger.info(
@@ -90,7 +91,8 @@ def decoding_group(options: DeviceOptions) -> Iterator[Workers]:
     except RuntimeError as error:
         if not is_lost_contact(error):
             raise
-        raise RunFailed("Another worker has ended or does not answer. Run the same command to go on.") from None
+        message = "Another worker has ended or does not answer. Run the same command to go on."
+        raise RunFailed(f"{message}\n{error}") from None
     dist.destroy_process_group()
 
 
@@ -112,10 +114,10 @@ def _join(device: torch.device, timeout: float, stack: contextlib.ExitStack) -> 
     if store is not None:
         rank, count = own_rank(), int(os.environ["WORLD_SIZE"])
         if cuda.is_gpu(device):
-            dist.init_process_group("nccl", store=store, rank=rank, world_size=count, timeout=limit, device_id=device)
+            # Given a device_id, NCCL would connect here, and no timeout ends that.
+            dist.init_process_group("nccl", store=store, rank=rank, world_size=count, timeout=limit)
             # Destroying an NCCL group waits for the other workers, which after a failure are stuck in a collective.
             stack.push(lambda failure, *_: None if failure else dist.destroy_process_group())
-            earlier = _open_connections()
         else:
             dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=limit)
             stack.callback(dist.destroy_process_group)
@@ -125,10 +127,41 @@ def _join(device: torch.device, timeout: float, stack: contextlib.ExitStack) -> 
         stack.callback(dist.destroy_process_group, made)
     workers = Workers(device, dist.get_rank(), dist.get_world_size(), control, background)
     gloo, share = _GlooConnections(workers, earlier), _share_of_cores(workers)
+    workers.lockstep_groups += filter(None, (dist.group.WORLD, control))
+    _try_exchange(workers, timeout)
     heartbeat = stack.enter_context(contextlib.closing(Heartbeat(workers, timeout, gloo.host)))
     for made in filter(None, (*own_groups, control, background)):
         made.set_timeout(COLLECTIVE_TIMEOUT)
     return Group(workers, heartbeat, gloo.cut), share
+
+
+def _try_exchange(workers: Workers, timeout: float) -> None:
+    """NCCL connects in its first collective, and behind a firewall that never returns. So a thread waits for it."""
+    outcomes: list[str] = []
+
+    def exchange() -> None:
+        try:
+            with cuda.as_current(workers.device):
+                number = torch.ones(1, device=workers.device)
+                dist.all_reduce(number)
+                number.item()
+            outcomes.append("")
+        except Exception as error:
+            outcomes.append(f"Worker {workers.rank}: {error}")
+
+    thread, deadline = threading.Thread(target=exchange, daemon=True), _polling(timeout)
+    thread.start()
+    backend = cuda.collective_backend(workers.device)
+    advice = _NCCL_ADVICE if cuda.is_gpu(workers.device) else _JOIN_ADVICE
+    while True:
+        is_late = next(deadline, "over") == "over"
+        states = workers.gather((outcomes[0] if outcomes else None, is_late))
+        if errors := [outcome for outcome, _ in states if outcome]:
+            raise RunFailed("\n".join([f"The workers could not connect over {backend}. {advice}", *errors]))
+        if all(outcome is not None for outcome, _ in states):
+            return
+        if any(late for _, late in states):
+            raise RunFailed(f"The workers did not connect over {backend} within {timeout:g} seconds. {advice}")
 
 
 def _rendezvous(timeout: float) -> dist.Store:

@@ -1,7 +1,7 @@
 """The processes of a run, and how they communicate. A single process is a group of one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 import torch
@@ -24,6 +24,8 @@ class Workers:
     #: For the heartbeat: how many collectives this worker has begun, and whether it is in work that needs none
     collectives: int = 0
     is_in_own_work: bool = False
+    #: The process groups in which all workers begin the same collectives, in the same order
+    lockstep_groups: list[dist.ProcessGroup] = field(default_factory=list)
 
     @property
     def is_primary(self) -> bool:
@@ -94,5 +96,5 @@ class Workers:
 
 
 def is_lost_contact(error: BaseException) -> bool:
-    """Whether a collective failed, which means that the real cause lies with another worker."""
+    """Whether a collective failed. The cause may lie with another worker, or be in the error's own text."""
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error))

@@ -5,6 +5,7 @@ import logging
 import torch
 
 from sockeye_like.config.training import PrecisionOptions
+from sockeye_like.core.protocols import Job
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.devices import has_bfloat16
 from sockeye_like.training.precision import apex
@@ -23,6 +24,14 @@ def choose_precision(options: PrecisionOptions, device: torch.device, is_sharded
         return Precision()
     kind = Autocast if options.amp_level != "O2" else HalfShards if is_sharded else HalfWeights
     return kind(device, dtype)
+
+
+def within_range(precision: Precision, options: PrecisionOptions, job: Job) -> Precision:
+    """Loss scaling saves only gradients. So where activations would overflow, float16 is used only on request."""
+    if not (job.overflows_float16 and precision.is_float16 and options.amp and options.amp_dtype == "auto"):
+        return precision
+    logger.info("--amp: this GPU has no bfloat16 and the model overflows in float16, so training is in float32.")
+    return Precision()
 
 
 def _half_type(options: PrecisionOptions, device: torch.device) -> torch.dtype | None:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from sockeye_like.core.errors import UserError
 from sockeye_like.runtime import cuda
 from sockeye_like.training.distributed.parallelism import parameters_of
-from sockeye_like.training.precision.modes import Precision, WorkingCopies, put_in_copies
+from sockeye_like.training.precision.modes import Precision
+from sockeye_like.training.precision.working_copies import WorkingCopies
 
 
 def import_amp() -> Any:
@@ -80,7 +81,7 @@ class ApexO2(Precision):
             parameter.data = exact[parameter]
         # Loading casts each value to its parameter's type, so all must be float32 again.
         optimizer.load_state_dict(state)
-        self._copies = WorkingCopies(model, master_of | put_in_copies(model, frozen, torch.float16))
+        self._copies = WorkingCopies(model, master_of, torch.float16)
         self._scale = self._current_scale()
 
     def detach(self) -> None:

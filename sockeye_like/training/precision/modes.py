@@ -1,7 +1,7 @@
 """The number types of a training step. Whatever they are, the optimizer and the saved weights are float32."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from sockeye_like.core.protocols import Inputs
 from sockeye_like.runtime import cuda
-from sockeye_like.runtime.compat import copy_each, map_leaves, step_if
+from sockeye_like.runtime.compat import map_leaves, step_if
 from sockeye_like.training.distributed.parallelism import parameters_of
+from sockeye_like.training.precision.working_copies import WorkingCopies, put_in_copies
 
 
 class Precision:
@@ -20,6 +21,8 @@ class Precision:
     is_float16 = False
     #: What a sharded model's weights are gathered as, if not as they are
     weight_type: torch.dtype | None = None
+    #: The model's half-precision parameters whose gradients are summed on a float32 master, and those masters
+    master_of: Mapping[Tensor, Tensor] = {}
 
     @property
     def scale(self) -> float:
@@ -56,7 +59,7 @@ class Precision:
         self.clear_gradients()
 
     def clear_gradients(self) -> None:
-        for tensor in (*self.masters, *self.model.parameters()):
+        for tensor in (*self.masters, *self.master_of.values(), *self.model.parameters()):
             tensor.grad = None
 
     def as_float32(self) -> contextlib.AbstractContextManager[Any]:
@@ -128,49 +131,6 @@ class Autocast(_Half):
         return torch.autocast(self._device.type, self._dtype, cache_enabled=False)
 
 
-def put_in_copies(model: nn.Module, masters: Iterable[Tensor], dtype: torch.dtype) -> dict[Tensor, Tensor]:
-    """Replace these parameters of the model by copies in `dtype`. Returns the master of each copy."""
-    copy_of = {master: nn.Parameter(master.detach().to(dtype), master.requires_grad) for master in masters}
-    for module in model.modules():
-        for name, master in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if master in copy_of:
-                setattr(module, name, copy_of[master])
-    return {copy: master for master, copy in copy_of.items()}
-
-
-class WorkingCopies:
-    """Half-precision parameters that stand in a model for their float32 masters."""
-
-    def __init__(self, model: nn.Module, master_of: Mapping[Tensor, Tensor]) -> None:
-        self.master_of = master_of
-        self._places = [
-            (module, name, parameter)
-            for module in model.modules()
-            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-            if parameter in master_of
-        ]
-
-    @torch.no_grad()
-    def refresh(self, frozen_too: bool = True) -> None:
-        pairs = {copy: master for copy, master in self.master_of.items() if master.requires_grad or frozen_too}
-        copy_each(list(pairs), list(pairs.values()))
-
-    def put_masters_back(self) -> None:
-        for module, name, copy in self._places:
-            setattr(module, name, self.master_of[copy])
-
-    @contextlib.contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """The trace and DDP hold the copies themselves, so they do not notice."""
-        self.put_masters_back()
-        try:
-            yield
-        finally:
-            for module, name, copy in self._places:
-                setattr(module, name, copy)
-            self.refresh()
-
-
 class HalfShards(_Half):
     """Level O2 for a sharded model, whose layers FSDP makes from the float32 shards in half precision."""
 
@@ -188,30 +148,25 @@ class HalfShards(_Half):
 
 
 class HalfWeights(HalfShards):
-    """Level O2: the model holds half-precision weights, and the optimizer their float32 masters."""
+    """Level O2: the model holds half-precision weights, and the optimizer their float32 masters and gradients."""
 
     def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         super().attach(model, optimizer)
-        self._copies = WorkingCopies(model, put_in_copies(model, model.parameters(), self._dtype))
+        self.master_of = put_in_copies(model, self._dtype)
+        self._copies = WorkingCopies(model, self.master_of, self._dtype)
 
     def detach(self) -> None:
         self._copies.put_masters_back()
 
-    def unscale(self) -> bool:
-        halves, widened = [], []
-        for copy, master in self._copies.master_of.items():
-            master.grad = None
-            if copy.grad is not None:
-                master.grad = torch.empty_like(master)
-                halves.append(copy.grad)
-                widened.append(master.grad)
-        if halves:
-            copy_each(widened, halves)
-        return super().unscale()
+    @contextlib.contextmanager
+    def scaling(self, loss: Tensor, last_of_update: bool) -> Iterator[Tensor]:
+        with super().scaling(loss, last_of_update) as scaled:
+            yield scaled
+        self._copies.move_gradients_to_masters()
 
     def step(self, usable: Tensor) -> None:
         super().step(usable)
-        self._copies.refresh(frozen_too=False)
+        self._copies.refresh()
 
     def as_float32(self) -> contextlib.AbstractContextManager[Any]:
         return self._copies.set_aside()
