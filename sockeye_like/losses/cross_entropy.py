@@ -202,17 +202,15 @@ class _Slices:
             if gradients is not None or self.alpha:
                 error = logits.softmax(1, dtype=self.softmax_type)
                 if gradients is not None:
-                    own, others = _label_and_others(error, labels)
+                    at_labels = _at_labels(error, labels)
                     # A probability that underflows caps the reported loss at 87, and leaves the gradient right.
-                    capped = own.clamp(min=torch.finfo(error.dtype).tiny)
-                    nll[rows] = -torch.where(own > 0.5, (-others).log1p(), capped.log())
+                    nll[rows] = -at_labels.clamp(min=torch.finfo(error.dtype).tiny).log()
                 if self.alpha:
                     gaps = logits[0::2].to(error.dtype) - logits[1::2]
                     divergence[rows][0::2] = _add_divergence(error, gaps, self.alpha)
                 del logits
                 if gradients is not None:
-                    others = _label_and_others(error, labels)[1] if self.alpha else others
-                    _put_at_labels(error, labels, 1 - on_label - others)
+                    _put_at_labels(error, labels, (_at_labels(error, labels) if self.alpha else at_labels) - on_label)
                     error = error if taught is None else error.sub_(taught, alpha=share)
                     self._add_gradients(gradients, rows, error, hidden, weight)
                 # The next slice gets this memory, which is still in the cache.
@@ -243,16 +241,16 @@ class _Slices:
             _add_in_blocks(gradients.weight, error.t() @ hidden[rows])
 
 
-def _label_and_others(rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """For rows that sum to 1: the entry at the label, and the sum of all others, in at least float32."""
+def _at_labels(rows: Tensor, labels: Tensor) -> Tensor:
+    """The entries at the labels, of rows that sum to 1. Near 1 they have the precision of float32."""
     own = rows.gather(1, labels)
     if rows.dtype != torch.bfloat16:
-        return own, 1 - own
+        return own
     # Just below 1, bfloat16 has steps of 0.004. Small numbers keep their precision, and torch sums them in float32.
     _put_at_labels(rows, labels, torch.zeros_like(own))
     others = rows.sum(1, keepdim=True)
     _put_at_labels(rows, labels, own)
-    return own.float(), others.float()
+    return torch.where(own > 0.5, 1 - others.float(), own)
 
 
 def _put_at_labels(rows: Tensor, labels: Tensor, values: Tensor) -> None:

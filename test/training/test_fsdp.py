@@ -142,12 +142,12 @@ def holding_little(words):
 
     place, update, seen = FullySharded.place, TrainingStep.update, {}
 
-    def placing(self, job):
+    def placing(self, job, precision):
         large = [one for one in job.task.model.parameters() if one.requires_grad or one.ndim > 1]
         assert rank() or not any(one.is_meta for one in large)
         assert not rank() or all(one.is_meta for name, one in job.task.model.named_parameters() if "embed" in name)
         seen["whole"] = sum(one.numel() for one in job.task.model.parameters())
-        place(self, job)
+        place(self, job, precision)
 
     def updating(self, *given):
         assert sum(one.numel() for one in self._model.parameters()) < 0.6 * seen["whole"]
