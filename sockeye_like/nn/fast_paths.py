@@ -12,12 +12,17 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from sockeye_like.nn.dropout import Dropout
+from sockeye_like.nn.norms import LayerNorm
 from sockeye_like.nn.products import DecodingLinear, TrainingLinear
 from sockeye_like.runtime.compat import may_have_forward_hooks
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_FOR_TRAINING: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: TrainingLinear, nn.Dropout: Dropout}
+_FOR_TRAINING: dict[type[nn.Module], type[nn.Module]] = {
+    nn.Linear: TrainingLinear,
+    nn.Dropout: Dropout,
+    nn.LayerNorm: LayerNorm,
+}
 _is_sparing = ContextVar("is_sparing", default=False)
 
 

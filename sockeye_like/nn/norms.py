@@ -12,8 +12,16 @@ _EPSILON = 1e-5
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
+        if self.training and input.is_cpu and (weight := self.weight) is not None and _trains_in_half(weight):
+            # The CPU's kernel sums the weights' gradients in the input's type, which in bfloat16 loses a tenth of them.
+            bias = None if self.bias is None else self.bias.float()
+            return torch.layer_norm(input.float(), self.normalized_shape, weight.float(), bias, self.eps).type_as(input)
         # For one step of decoding, the checks in torch's Python wrapper take a good part of the time.
         return torch.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+def _trains_in_half(weight: Tensor) -> bool:
+    return weight.requires_grad and weight.dtype in (torch.bfloat16, torch.float16)
 
 
 class RmsNorm(nn.RMSNorm):

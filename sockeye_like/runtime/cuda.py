@@ -129,27 +129,27 @@ def recurrent_layers_follow_autocast(device: torch.device) -> Callable[[], None]
     """Holds until the result is called.
 
     Under autocast cuDNN's recurrent layers run in float16 even where bfloat16 was chosen, and then no loss scale keeps
-    their gradients from underflowing. As a rule of the dispatcher, this holds in a trace and in a user's model too.
+    their gradients from underflowing. On a CPU, torch hands an LSTM to oneDNN before it knows the type, and fails if
+    the processor lacks that. As a rule of the dispatcher, this holds in a trace and in a user's model too.
     """
-    libraries = [torch.library.Library("aten", "IMPL")] if is_gpu(device) else []
-    for library in libraries:
-        for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-            # The second overload is for packed sequences.
-            for overload in ("input", "data"):
-                operator = getattr(getattr(torch.ops.aten, name), overload)
-                library.impl(operator, _in_autocast_type(operator), AUTOCAST_KEY)
+    libraries, key = [torch.library.Library("aten", "IMPL")], AUTOCAST_KEY if is_gpu(device) else "AutocastCPU"
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        # The second overload is for packed sequences.
+        for overload in ("input", "data"):
+            operator = getattr(getattr(torch.ops.aten, name), overload)
+            libraries[0].impl(operator, _in_autocast_type(operator, device.type), key)
     # torch takes a library's kernels back when the library is dropped.
     return libraries.clear
 
 
-def _in_autocast_type(operator: Callable[..., Any]) -> Callable[..., Any]:
+def _in_autocast_type(operator: Callable[..., Any], device_type: str) -> Callable[..., Any]:
     def cast(value: Any) -> Any:
         is_eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
-        return value.to(torch.get_autocast_dtype(DEVICE_TYPE)) if is_eligible else value
+        return value.to(torch.get_autocast_dtype(device_type)) if is_eligible else value
 
     def run(*arguments: Any) -> Any:
         arguments = map_leaves(cast, arguments)
-        with torch.autocast(DEVICE_TYPE, enabled=False):
+        with torch.autocast(device_type, enabled=False):
             return operator(*arguments)
 
     return run

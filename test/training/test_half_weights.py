@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from sockeye_like import Loss, Trainer
+from sockeye_like.nn.fast_paths import swap_for_training
 from test.processes import succeed
 from test.training.own_models import Regression, fit
 
@@ -37,6 +38,16 @@ def test_accumulation_loses_no_small_gradient(tmp_path):
 
 def test_nor_does_the_exchange(tmp_path):
     succeed(2, sum_one_large_gradient_and_many_small, tmp_path, 16)
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_nor_does_a_norm_over_the_rows_of_a_large_batch(has_bias):
+    torch.manual_seed(0)
+    states, incoming, gradients = torch.randn(4096, 16), torch.randn(4096, 16) + 0.1, []
+    for dtype in (torch.bfloat16, torch.float64):
+        swap_for_training(norm := nn.LayerNorm(16, bias=has_bias, dtype=dtype))
+        gradients.append(torch.autograd.grad(norm(states.to(dtype)), list(norm.parameters()), incoming.to(dtype)))
+    assert all((ours - exact).norm() < 0.01 * exact.norm() for ours, exact in zip(*gradients, strict=True))
 
 
 def test_gradients_that_a_model_brings_do_not_count(tmp_path):

@@ -4,6 +4,7 @@ import torch
 from sockeye_like import RunFailed, load
 from sockeye_like.tasks.translation.task import TranslationTask
 from test.faults import nan_gradients
+from test.processes import python
 from test.runs import LEARNING, Run, write_corpus
 
 HALF = [f"--amp --amp-dtype {dtype} --amp-level {level}" for dtype in ("bfloat16", "float16") for level in ("O1", "O2")]
@@ -31,6 +32,15 @@ def test_the_gradient_is_float32s_up_to_rounding(run, precision):
         torch.cat([(one.weights()[name] - start[name]).flatten() for name in start]) for one in (run, half)
     )
     assert 0 < (rounded - exact).norm() / exact.norm() < (0.15 if "bfloat16" in precision else 0.05)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_lstm_trains_in_a_type_that_the_cpu_lacks(run, monkeypatch, dtype):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    script = "from sockeye_like.runtime import compat; compat.cpu_has = lambda _: False; "
+    script += "from sockeye_like.train import main; main()"
+    result = python("-c", script, *run.words(f"--decoder rnn --amp --amp-dtype {dtype} --max-updates 2"))
+    assert result.returncode == 0 and f"Precision: {dtype}" in run.log, result.stderr
 
 
 def test_o2_computes_with_half_weights_and_keeps_steps_too_small_for_them(run, monkeypatch):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sockeye_like.core.protocols import Inputs
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import map_leaves, step_if
+from sockeye_like.runtime.devices import has_bfloat16
 from sockeye_like.training.distributed.parallelism import parameters_of
 from sockeye_like.training.precision.working_copies import WorkingCopies, put_in_copies
 
@@ -120,7 +121,9 @@ class Autocast(_Half):
 
     def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         super().attach(model, optimizer)
-        if not self.is_float16:
+        # Left to torch, recurrent layers work in float16 on a GPU, and in bfloat16 on a CPU that has it.
+        working = torch.float16 if cuda.is_gpu(self._device) else torch.bfloat16 if has_bfloat16(self._device) else None
+        if self._dtype != working:
             self._undo.callback(cuda.recurrent_layers_follow_autocast(self._device))
 
     def detach(self) -> None:
