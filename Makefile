@@ -10,7 +10,7 @@ PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 # The tests start many processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest test-gpu lint install reference
+.PHONY: demo test test-newest rehearse-gpu lint install reference
 
 demo: $(PLAIN)
 	$(BIN)/python -m sockeye_like.demo
@@ -24,10 +24,12 @@ test-newest: $(READY)
 	$(BIN)/uv pip install --python $(NEWEST) --upgrade --editable '.[data,dev,export,pretrained,serve,speech]'
 	$(NEWEST)/bin/python $(PYTEST)
 
-# It fails without a GPU, where the tests themselves would only be skipped.
-test-gpu: $(READY)
-	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU.")'
-	TEST_ON_GPU=1 $(BIN)/python -m pytest test/gpu
+# With every library at hand, Sockeye included, so a part that is skipped has gone wrong too.
+rehearse-gpu: $(READY)
+	mkdir -p build
+	$(BIN)/python -c 'from benchmarks.harness import sockeye_environment; sockeye_environment()'
+	$(BIN)/python -m benchmarks.gpu --use-cpu --output build/rehearsal.json || { cat build/rehearsal.json; exit 1; }
+	! grep -A 2 '"skipped"' build/rehearsal.json
 
 lint: $(READY)
 	$(BIN)/ruff check .

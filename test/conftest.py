@@ -5,8 +5,7 @@ from pathlib import Path
 # Tests run side by side, and bit-equality holds only at equal thread counts. Child processes inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
-if not os.environ.get("TEST_ON_GPU"):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).with_name("children")), os.getenv("PYTHONPATH")])
 )

@@ -1,0 +1,92 @@
+"""What a part is given: the device, a folder, and a record of its cases. The runner starts this module."""
+
+import contextlib
+import faulthandler
+import importlib
+import itertools
+import json
+import math
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.gpu.report import Case
+from benchmarks.gpu.runner import CASES_NAME
+from sockeye_like.config.runtime import DeviceOptions
+from sockeye_like.runtime.devices import choose_device
+
+
+class Skip(Exception):
+    """This machine cannot run the case."""
+
+
+class Bench:
+    def __init__(self, folder: Path, is_rehearsal: bool) -> None:
+        self.folder, self.is_rehearsal = folder, is_rehearsal
+        self._numbers = itertools.count()
+
+    @property
+    def device(self) -> torch.device:
+        return choose_device(DeviceOptions(use_cpu=self.is_rehearsal))
+
+    def new_folder(self) -> Path:
+        """It does not exist yet."""
+        return self.folder / str(next(self._numbers))
+
+    @contextlib.contextmanager
+    def case(self, name: str) -> Iterator[dict[str, Any]]:
+        """Gives a dictionary for its figures. An exception fails the case, and the part goes on."""
+        figures: dict[str, Any] = {}
+        start, outcome = time.perf_counter(), {"status": "passed"}
+        self._record({"name": name, "status": "unfinished"})
+        try:
+            yield figures
+        except Skip as reason:
+            outcome = {"status": "skipped", "reason": str(reason)}
+        except Exception:
+            outcome = {"status": "failed", "reason": traceback.format_exc()}
+        # JSON has no NaN.
+        figures = {
+            key: str(one) if isinstance(one, float) and not math.isfinite(one) else one for key, one in figures.items()
+        }
+        self._record({"name": name, **outcome, "seconds": round(time.perf_counter() - start, 1), **figures})
+
+    def _record(self, case: Case) -> None:
+        with (self.folder / CASES_NAME).open("a") as file:
+            print(json.dumps(case), file=file)
+
+
+def require_at_most(figures: dict[str, Any], name: str, value: float, limit: float) -> None:
+    figures[name] = value
+    if not value <= limit:
+        raise AssertionError(f"{name} is {value:.3g}, and may be at most {limit:g}")
+
+
+def without_plots() -> None:
+    """For the rest of this process. Drawing training.png takes longer than most of these runs."""
+    mock.patch("sockeye_like.training.reporting.charts.draw_plot").start()
+
+
+def main(folder: str, device: str, deadline: str, function: str, *arguments: str) -> None:
+    # The runner keeps the end of the output, which so shows where a part has crashed or hung.
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(max(0.1, float(deadline) - time.monotonic() - 2))
+    without_plots()
+    module, _, name = function.partition(":")
+    part = getattr(importlib.import_module(module if "." in module else f"benchmarks.gpu.{module}"), name)
+    try:
+        part(Bench(Path(folder), device == "cpu"), *arguments)
+    except SystemExit as error:
+        # With a status of 0, the cases that never ran would go unnoticed.
+        raise RuntimeError("The part has exited before its end.") from error
+
+
+if __name__ == "__main__":
+    # Under its own name, or the parts would import a second copy with another `Skip`.
+    importlib.import_module("benchmarks.gpu.bench").main(*sys.argv[1:])
