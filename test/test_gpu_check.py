@@ -1,5 +1,6 @@
 """The GPU check must survive its parts, and fail where it should. `make rehearse-gpu` runs the real parts."""
 
+import importlib
 import json
 import os
 import signal
@@ -30,6 +31,7 @@ def mixed(bench):
         raise Skip("It needs more.")
     with bench.case("right") as figures:
         require_at_most(figures, "error", 0.5, 1)
+    importlib.import_module("no_such_library")
 
 
 def crashing(bench):
@@ -73,7 +75,8 @@ def test_a_failure_or_a_crash_costs_one_part_and_the_report_is_written_as_they_e
     has_passed, parts = checked(tmp_path, [part(mixed), part(crashing), part(leaving), last])
     assert not has_passed and parts[last.name]["status"] == "passed"
     assert parts[last.name]["cases"][0]["statuses"] == ["failed", "crashed", "crashed", "running"]
-    assert statuses(parts["mixed"]) == {"not a number": "failed", "impossible": "skipped", "right": "passed"}
+    assert list(statuses(parts["mixed"]).values()) == ["failed", "skipped", "passed", "skipped"]
+    assert "no_such_library" in parts["mixed"]["cases"][-1]["reason"]
     assert statuses(parts["crashing"]) == {"first": "passed", "second": "unfinished"}
     assert "in crashing" in parts["crashing"]["reason"]
 

@@ -13,12 +13,13 @@ from benchmarks.gpu.runner import Part, run_parts
 
 _SPEECH = ("av", "jiwer", "soundfile", "soxr")
 _PRETRAINED = ("babel", "peft", "safetensors", "transformers")
+_RESUMING = ("filetype",)
 #: The groups of `tasks.py`, and the libraries that they need
 _GROUPS = {"text": (), "speech": _SPEECH, "pretrained": _PRETRAINED, "pretrained-speech": _PRETRAINED + _SPEECH}
 
 
-def _for_each_group(kind: str, function: str, seconds: int) -> list[Part]:
-    return [Part(f"{kind}-{group}", function, (group,), seconds, needs) for group, needs in _GROUPS.items()]
+def _for_each_group(kind: str, function: str, seconds: int, more: tuple[str, ...] = ()) -> list[Part]:
+    return [Part(f"{kind}-{group}", function, (group,), seconds, needs + more) for group, needs in _GROUPS.items()]
 
 
 def _timed(name: str, function: str, *arguments: str, seconds: int = 90, needs: tuple[str, ...] = ()) -> Part:
@@ -29,10 +30,10 @@ def _timed(name: str, function: str, *arguments: str, seconds: int = 90, needs: 
 PARTS = [
     Part("machine", "machine:describe", seconds=60, needs=("torch",), is_alone=True, is_essential=True),
     *_for_each_group("gradients", "gradients:check", 150),
-    Part("workers", "workers:check", seconds=150, needs=("safetensors",)),
-    *_for_each_group("resume", "resuming:check", 120),
+    Part("workers", "workers:check", seconds=150, needs=("safetensors", *_RESUMING)),
+    *_for_each_group("resume", "resuming:check", 120, _RESUMING),
     *_for_each_group("searches", "searches:check", 120),
-    Part("out-of-memory", "out_of_memory:check"),
+    Part("out-of-memory", "out_of_memory:check", needs=_RESUMING),
     *_for_each_group("compile", "gradients:check_compiled", 180),
     _timed("base", "speed:time_preset", "base"),
     _timed("plain-loop", "plain_loop:time_presets"),

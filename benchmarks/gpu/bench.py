@@ -49,8 +49,10 @@ class Bench:
             yield figures
         except Skip as reason:
             outcome = {"status": "skipped", "reason": str(reason)}
-        except Exception:
+        except Exception as error:
             outcome = {"status": "failed", "reason": traceback.format_exc()}
+            if library := _missing_library(error):
+                outcome = {"status": "skipped", "reason": f"{library} is not installed."}
         # JSON has no NaN.
         figures = {
             key: str(one) if isinstance(one, float) and not math.isfinite(one) else one for key, one in figures.items()
@@ -68,6 +70,11 @@ def require_at_most(figures: dict[str, Any], name: str, value: float, limit: flo
         raise AssertionError(f"{name} is {value:.3g}, and may be at most {limit:g}")
 
 
+def _missing_library(error: Exception) -> str | None:
+    """Any that a part has not named among its needs, as where a checkout runs without having been installed."""
+    return error.name if isinstance(error, ModuleNotFoundError) and "." not in (error.name or ".") else None
+
+
 def without_plots() -> None:
     """For the rest of this process. Drawing training.png takes longer than most of these runs."""
     mock.patch("sockeye_like.training.reporting.charts.draw_plot").start()
@@ -77,11 +84,15 @@ def main(folder: str, device: str, deadline: str, function: str, *arguments: str
     # The runner keeps the end of the output, which so shows where a part has crashed or hung.
     faulthandler.enable()
     faulthandler.dump_traceback_later(max(0.1, float(deadline) - time.monotonic() - 2))
-    without_plots()
-    module, _, name = function.partition(":")
-    part = getattr(importlib.import_module(module if "." in module else f"benchmarks.gpu.{module}"), name)
+    bench, (module, _, name) = Bench(Path(folder), device == "cpu"), function.partition(":")
     try:
-        part(Bench(Path(folder), device == "cpu"), *arguments)
+        without_plots()
+        getattr(importlib.import_module(module if "." in module else f"benchmarks.gpu.{module}"), name)(
+            bench, *arguments
+        )
+    except ModuleNotFoundError:
+        with bench.case("the rest"):
+            raise
     except SystemExit as error:
         # With a status of 0, the cases that never ran would go unnoticed.
         raise RuntimeError("The part has exited before its end.") from error

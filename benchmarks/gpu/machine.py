@@ -4,6 +4,7 @@ import os
 import platform
 
 import torch
+from torch.cuda import nccl
 
 from benchmarks.gpu.bench import Bench
 from benchmarks.harness import machine
@@ -28,5 +29,6 @@ def describe(bench: Bench) -> None:
         if not bench.is_rehearsal:
             facts["gpus"] = list(map(cuda.device_name, cuda.gpus()))
             facts["gpu_memory_mb"] = torch.cuda.get_device_properties(device).total_memory // 2**20
-            facts |= {"cuda": torch.version.cuda, "nccl": str(torch.cuda.nccl.version())}
+            facts["cuda"] = torch.version.cuda
+            facts["nccl"] = ".".join(map(str, nccl.version())) if torch.distributed.is_nccl_available() else None
             facts["variables"] = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}

@@ -1,6 +1,7 @@
 """Measures any trainer's updates alike: some warm up, some run against the clock, and one under the profiler."""
 
 import contextlib
+import gc
 import resource
 import time
 from collections.abc import Callable, Iterator
@@ -27,7 +28,8 @@ def measuring(
         device, on_gpu = bench.device, not bench.is_rehearsal
         warm_up, timed = (5, 15) if on_gpu else (1, 2)
         half = torch.bfloat16 if has_bfloat16(device) else torch.float16 if on_gpu else torch.float32
-        peak = product_speed(device, half)
+        # An idle GPU takes a moment to raise its clock.
+        peak = max(product_speed(device, half) for _ in range(20 if on_gpu else 1))
         figures |= {"program": program, "work": work, "matrix_peak_tflops": peak / 1e12}
         profiler = profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA][: 1 + on_gpu])
         tokens, moments = list[float](), list[float]()
@@ -48,6 +50,8 @@ def measuring(
                 raise _Measured
 
         if on_gpu:
+            # An earlier case's model would count towards the peak.
+            gc.collect()
             torch.cuda.reset_peak_memory_stats()
         with contextlib.suppress(_Measured):
             yield updated

@@ -1,7 +1,6 @@
 """Runs each part in a process of its own, under a time limit. It does not import torch, which may be what hangs."""
 
 import contextlib
-import importlib.machinery
 import importlib.util
 import json
 import os
@@ -75,10 +74,9 @@ def run_parts(parts: Sequence[Part], folder: Path, report: Report, seconds: floa
 
 
 def missing_libraries(names: Sequence[str]) -> str | None:
-    reasons = []
+    missing = [name for name in names if not (importlib.util.find_spec(name) or (_PEER / name).is_dir())]
+    reasons = [f"Not installed: {', '.join(missing)}."] * bool(missing)
     for name in names:
-        if not (importlib.util.find_spec(name) or importlib.machinery.PathFinder.find_spec(name, [str(_PEER)])):
-            reasons.append(f"{name} is not installed.")
         try:
             refuse_old_version(name, "It")
         except UserError as error:
@@ -124,7 +122,10 @@ class _Process:
         seconds = time.monotonic() - self._start
         report.update(name, cases)
         if status == 0:
-            report.end(name, "failed" if any(case["status"] == "failed" for case in cases) else "passed", None, seconds)
+            seen = {case["status"] for case in cases}
+            report.end(
+                name, next((one for one in ("failed", "passed", "skipped") if one in seen), "failed"), None, seconds
+            )
         else:
             output = (self._folder / "output").read_text(errors="replace")[-_CHARACTERS_KEPT:]
             report.end(name, "timed out" if status is None else "crashed", f"Exit status: {status}\n{output}", seconds)

@@ -14,6 +14,7 @@ from sockeye_like.core.errors import UserError
 SOURCE_PLACE = "{source}"
 #: The ``model_type`` of Whisper and of the wav2vec2 family
 SPEECH_TYPES = ("whisper", "wav2vec2", "wav2vec2-conformer", "hubert", "wavlm", "data2vec-audio", "unispeech")
+T5_TYPES = ("t5", "mt5", "umt5")
 
 #: The source language and the target language. Either may be unknown.
 Direction = tuple[str | None, str | None]

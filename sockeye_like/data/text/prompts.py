@@ -4,11 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from sockeye_like.config.pretrained import SOURCE_PLACE, Direction, LanguageOptions
+from sockeye_like.config.pretrained import SOURCE_PLACE, T5_TYPES, Direction, LanguageOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.languages import english_name
-
-T5_TYPES = ("t5", "mt5", "umt5")
 
 _T5_PROMPT = "translate {source_lang} to {target_lang}: {source}"
 _PLAIN_PROMPT = "{source_lang}: {source}\n{target_lang}:"

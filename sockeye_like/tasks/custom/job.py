@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sockeye_like.config.pretrained import T5_TYPES
 from sockeye_like.config.training import LOSS_METRICS, METRIC_NAME
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, Inputs, Job, Loss, Metric, OwnOptimizer, PlannedBatch, Start, Task
-from sockeye_like.data.text.prompts import T5_TYPES
 from sockeye_like.runtime.compat import map_leaves
 from sockeye_like.tasks.custom.data import Loader, LoaderFeed, is_stream, validation_batches
 from sockeye_like.tasks.custom.options import CustomSettings

@@ -16,13 +16,13 @@ import torch
 from sockeye_like.config.export_file import Export
 from sockeye_like.config.model_file import CONFIG_NAME, PRETRAINED, config_bytes, reading_config
 from sockeye_like.config.options import plain_values
-from sockeye_like.config.pretrained import Direction, LanguageOptions, is_transformers_model
+from sockeye_like.config.pretrained import T5_TYPES, Direction, LanguageOptions, is_transformers_model
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import Frame
 from sockeye_like.data.text.languages import is_same_language
 from sockeye_like.data.text.pretrained_tokenizers import PretrainedTokenizers
-from sockeye_like.data.text.prompts import T5_TYPES, Prompt
+from sockeye_like.data.text.prompts import Prompt
 from sockeye_like.data.text.scripts import describe_directions
 from sockeye_like.data.text.vocabulary import read_tokens, vocabulary_name
 from sockeye_like.models.lora import load_whole_weights

@@ -8,12 +8,12 @@ import torch
 
 from sockeye_like.config.model import ModelOptions
 from sockeye_like.config.options import as_typed, options_of
+from sockeye_like.config.pretrained import T5_TYPES
 from sockeye_like.config.resuming import AS_RECORDED
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import Frame
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.data.text.pretrained_tokenizers import PretrainedTokenizers
-from sockeye_like.data.text.prompts import T5_TYPES
 from sockeye_like.data.text.tokenizers import Tokenizers
 from sockeye_like.models.lora import trained_beside_adapters
 from sockeye_like.models.pretrained.attention import use_fast_attention
