@@ -34,7 +34,11 @@ PARTS = [
     *_for_each_group("resume", "resuming:check", 120, _RESUMING),
     *_for_each_group("searches", "searches:check", 120),
     Part("out-of-memory", "out_of_memory:check", needs=_RESUMING),
-    *_for_each_group("compile", "gradients:check_compiled", 180),
+    *(
+        Part(f"compile-{group}-{half}", "gradients:check_compiled", (group, half), 180, needs)
+        for half in "12"
+        for group, needs in _GROUPS.items()
+    ),
     _timed("base", "speed:time_preset", "base"),
     _timed("plain-loop", "plain_loop:time_presets"),
     _timed("big", "speed:time_preset", "big"),

@@ -1,7 +1,9 @@
 """What a part is given: the device, a folder, and a record of its cases. The runner starts this module."""
 
+import atexit
 import contextlib
 import faulthandler
+import gc
 import importlib
 import itertools
 import json
@@ -85,6 +87,10 @@ def main(folder: str, device: str, deadline: str, function: str, *arguments: str
     faulthandler.enable()
     faulthandler.dump_traceback_later(max(0.1, float(deadline) - time.monotonic() - 2))
     bench, (module, _, name) = Bench(Path(folder), device == "cpu"), function.partition(":")
+    # Collecting garbage among the millions of objects that imports bring takes much of a short part's time.
+    atexit.register(gc.freeze)
+    if bench.is_rehearsal:
+        gc.set_threshold(100_000)
     try:
         without_plots()
         getattr(importlib.import_module(module if "." in module else f"benchmarks.gpu.{module}"), name)(

@@ -41,11 +41,11 @@ def check(bench: Bench, group: str) -> None:
     _compare(bench, cases)
 
 
-def check_compiled(bench: Bench, group: str) -> None:
-    """Each case takes a compilation, so the tasks share the precisions out among them."""
-    half = usual_half(bench)
-    precisions = itertools.cycle([half, half.replace("O1", "O2"), "float32"])
-    cases = [(task, next(precisions), "compile") for task in tasks_of(group, bench)]
+def check_compiled(bench: Bench, group: str, half: str) -> None:
+    """Each case takes a compilation. So each task has one precision, and a part has one `half` of a group's tasks."""
+    amp = usual_half(bench)
+    precisions = itertools.cycle([amp, amp.replace("O1", "O2"), "float32"])
+    cases = [(task, next(precisions), "compile") for task in tasks_of(group, bench)][int(half) - 1 :: 2]
     # On a CPU, Inductor would spend minutes on C++ that no GPU runs.
     with torch.compiler.set_stance(force_backend="eager") if bench.is_rehearsal else contextlib.nullcontext():
         _compare(bench, cases[:1] if bench.is_rehearsal else cases)
