@@ -12,7 +12,7 @@ from benchmarks.gpu.report import Report
 from benchmarks.gpu.runner import Part, run_parts
 
 _SPEECH = ("av", "jiwer", "soundfile", "soxr")
-_PRETRAINED = ("babel", "peft", "safetensors", "transformers")
+_PRETRAINED = ("babel", "chardet", "peft", "safetensors", "transformers")
 _RESUMING = ("filetype",)
 #: The groups of `tasks.py`, and the libraries that they need
 _GROUPS = {"text": (), "speech": _SPEECH, "pretrained": _PRETRAINED, "pretrained-speech": _PRETRAINED + _SPEECH}

@@ -1,13 +1,16 @@
 """A user's own model, optimizer and data, through `Trainer`."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from sockeye_like import Loss, Metric, Trainer
-from test.second_device.backend import DEVICE
+from test.second_device.backend import DEVICE, module
 from test.second_device.watching import WAITS_IN_APEX, assert_waits, watched_updates
+from test.training import own_models
 
 _POINTS = torch.randn(16, 5, 3, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(_POINTS, _POINTS.sum((1, 2))[:, None] / 50)
@@ -77,3 +80,14 @@ def test_it_trains_and_resumes(tmp_path, optimizer, settings, waits, cells):
     assert recordings[-1].notes == {cells} and unbroken[0] != unbroken[1]
     fit(tmp_path / "resumed", 2, optimizer, **settings)
     assert fit(tmp_path / "resumed", 4, optimizer, **settings)[0] == unbroken
+
+
+def test_without_bfloat16_a_model_that_holds_a_t5_trains_in_float32(tmp_path, monkeypatch):
+    def build():
+        model = nn.Sequential(nn.Linear(3, 1))
+        model[0].config = SimpleNamespace(model_type="t5")
+        return model
+
+    monkeypatch.setattr(module, "has_bfloat16", False)
+    own_models.fit(build, tmp_path, amp=True, max_updates=1)
+    assert "Precision: float32" in (tmp_path / "log").read_text()
