@@ -62,7 +62,8 @@ class WorkingCopies:
         for module, name, copy in self._places:
             setattr(module, name, self._master_of[copy])
         for parameter, dtype in self._frozen_types.items():
-            parameter.data = self._originals.pop(parameter, parameter.data).to(parameter.device, dtype)
+            parameter.data = self._originals.get(parameter, parameter.data).to(parameter.device, dtype)
+        self._originals.clear()
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
