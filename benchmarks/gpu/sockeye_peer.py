@@ -8,16 +8,21 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.gpu.bench import Bench
+from benchmarks.gpu.bench import Bench, Skip
 from benchmarks.gpu.corpus import text_files
 from benchmarks.gpu.decoding import BEAM_SIZE, output_length, time_decoder
 from benchmarks.gpu.meter import measuring
 from benchmarks.gpu.speed import Preset
 from benchmarks.gpu.tasks import Settings
 from sockeye_like.config.options import flag
+from sockeye_like.runtime.compat import has_jit_trace
 
 
 def time_all(bench: Bench) -> None:
+    if not has_jit_trace():
+        with bench.case("Sockeye"):
+            raise Skip("It needs torch.jit, which this torch no longer has.")
+        return
     base, big = (Preset.read(name, bench) for name in ("base", "big"))
     _time_training(bench, base)
     _time_decoding(bench, base)
