@@ -16,10 +16,15 @@ from sockeye_like.training.checkpoint.history import read_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
 FIRST_RELEASE = "bbca146"
+SOCKEYE_VERSION = "3.1.34"
+
+
+def peer_folder(name: str, version: str) -> Path:
+    return ROOT / ".peers" / f"{name}-{version}"
 
 
 def tree_of(commit: str) -> Path:
-    folder = ROOT / ".peers" / f"sockeye_like-{commit}"
+    folder = peer_folder("sockeye_like", commit)
     if not folder.is_dir():
         archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True).stdout
         folder.mkdir(parents=True)
@@ -32,7 +37,7 @@ def release_environment(commit: str = FIRST_RELEASE) -> dict[str, str]:
     return {"PYTHONPATH": str(tree_of(commit)), "PYTHONSAFEPATH": "1"}
 
 
-def sockeye_environment(version: str = "3.1.34") -> dict[str, str]:
+def sockeye_environment(version: str = SOCKEYE_VERSION) -> dict[str, str]:
     return _peer("sockeye", version, bare=["numpy==1.23.5"] if version.startswith("3.0") else [])
 
 
@@ -43,7 +48,7 @@ def eole_environment() -> dict[str, str]:
 
 def _peer(name: str, version: str, bare: Sequence[str], whole: Sequence[str] = ()) -> dict[str, str]:
     """A peer in a folder of its own, without its pinned dependencies, so that it runs on our torch."""
-    folder = ROOT / ".peers" / f"{name}-{version}"
+    folder = peer_folder(name, version)
     if not (folder / name).is_dir():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", str(folder)]
         if whole:

@@ -38,6 +38,12 @@ SHAPES = {
 }
 
 
+def operations_a_token(layers: int, width: int, inner_width: int, vocabulary: int, source_share: float = 1) -> float:
+    """Six for each weight of a matrix that a token passes; padding and attention scores do not count."""
+    layer = 6 * width**2 + 2 * width * inner_width
+    return 6 * (layers * layer * (1 + source_share) + width * vocabulary)
+
+
 def text_flags(data: Path) -> list[object]:
     return [word for flag, name in FILES.items() for word in (flag, corpus_file(data, name))]
 
@@ -66,10 +72,10 @@ class Workload:
 
     @property
     def operations_a_token(self) -> float:
-        """Six for each weight of a matrix that a token passes; padding and attention scores do not count."""
         shape = self._shape
-        layer = 6 * shape.width**2 + 2 * shape.width * shape.inner_width
-        return 6 * (shape.layers * layer * (1 + self._source_share) + shape.width * self.vocabulary_size)
+        return operations_a_token(
+            shape.layers, shape.width, shape.inner_width, self.vocabulary_size, self._source_share
+        )
 
     def sockeye_flags(self, output: str) -> list[object]:
         """Also ours. Dropout and label smoothing are 0.1 by default."""

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import faulthandler
+import functools
 import gc
 import importlib
 import itertools
@@ -21,7 +22,7 @@ import torch
 from benchmarks.gpu.report import Case
 from benchmarks.gpu.runner import CASES_NAME
 from sockeye_like.config.runtime import DeviceOptions
-from sockeye_like.runtime.devices import choose_device
+from sockeye_like.runtime.devices import choose_device, has_bfloat16
 
 
 class Skip(Exception):
@@ -33,9 +34,22 @@ class Bench:
         self.folder, self.is_rehearsal = folder, is_rehearsal
         self._numbers = itertools.count()
 
-    @property
+    @functools.cached_property
     def device(self) -> torch.device:
         return choose_device(DeviceOptions(use_cpu=self.is_rehearsal))
+
+    @property
+    def runs_bfloat16(self) -> bool:
+        """Any CPU can emulate it."""
+        return self.is_rehearsal or has_bfloat16(self.device)
+
+    def require_type(self, name: str | None) -> None:
+        if name == "bfloat16" and not self.runs_bfloat16:
+            raise Skip("This GPU has no bfloat16.")
+
+    def compiling(self) -> contextlib.AbstractContextManager[Any]:
+        """On a CPU, Inductor would spend minutes on C++ that no GPU runs."""
+        return torch.compiler.set_stance(force_backend="eager") if self.is_rehearsal else contextlib.nullcontext()
 
     def new_folder(self) -> Path:
         """It does not exist yet."""

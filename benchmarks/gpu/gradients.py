@@ -1,6 +1,5 @@
 """The loss and the gradients of each task, precision and execution mode, against the eager model's on the CPU."""
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -46,8 +45,7 @@ def check_compiled(bench: Bench, group: str, half: str) -> None:
     amp = usual_half(bench)
     precisions = itertools.cycle([amp, amp.replace("O1", "O2"), "float32"])
     cases = [(task, next(precisions), "compile") for task in tasks_of(group, bench)][int(half) - 1 :: 2]
-    # On a CPU, Inductor would spend minutes on C++ that no GPU runs.
-    with torch.compiler.set_stance(force_backend="eager") if bench.is_rehearsal else contextlib.nullcontext():
+    with bench.compiling():
         _compare(bench, cases[:1] if bench.is_rehearsal else cases)
 
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.harness import print_table
+
 #: Its name and status, its figures, and perhaps a reason
 Case = dict[str, Any]
 
@@ -64,9 +66,8 @@ class Report:
             [case["name"], *(form.format(case[key]) if key in case else "" for key, (_, form) in _COLUMNS.items())]
             for case in self._timed_cases()
         ]
-        titles = ["case", *(title for title, _ in _COLUMNS.values())]
-        for row in [titles, ["---"] * len(titles), *rows] if rows else ():
-            print(f"| {' | '.join(row)} |")
+        if rows:
+            print_table(["case", *(title for title, _ in _COLUMNS.values())], rows)
         by_status = collections.defaultdict[str, list[str]](list)
         for name, part in self._parts.items():
             by_status[part["status"]].append(name)

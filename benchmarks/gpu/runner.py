@@ -15,13 +15,12 @@ from pathlib import Path
 import psutil
 
 from benchmarks.gpu.report import Case, Report
+from benchmarks.harness import ROOT, SOCKEYE_VERSION, peer_folder
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.extras import refuse_old_version
 
-ROOT = Path(__file__).resolve().parents[2]
 CASES_NAME = "cases.jsonl"
-#: Where the other benchmarks install Sockeye
-_PEER = ROOT / ".peers" / "sockeye-3.1.34"
+_PEER = peer_folder("sockeye", SOCKEYE_VERSION)
 #: Of the GPU, for a part that runs beside others
 _MEGABYTES_A_PART = 2048
 _HOPEFUL = ("not run", "running", "passed")

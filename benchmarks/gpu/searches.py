@@ -14,7 +14,6 @@ from benchmarks.gpu.tasks import SAMPLE_RATE, Settings, tasks_of
 from sockeye_like import Model, lexicon, load
 from sockeye_like.demos.tone_words import sing
 from sockeye_like.runtime import cuda
-from sockeye_like.runtime.devices import has_bfloat16
 
 #: Texts with their scores
 Outputs = Sequence[tuple[str, float]]
@@ -126,8 +125,7 @@ def _compare(
     with bench.case(name) as figures:
         if reason := missing_libraries([loading["engine"]] if "engine" in loading else []):
             raise Skip(reason)
-        if dtype == "bfloat16" and not (bench.is_rehearsal or has_bfloat16(bench.device)):
-            raise Skip("This GPU has no bfloat16.")
+        bench.require_type(dtype)
         with cuda.using(bench.device, tf32=False):
             ours = search(load(path, use_cpu=bench.is_rehearsal, dtype=dtype, **loading))
         pairs = list(zip(ours, search(load(path, use_cpu=True, **loading)), strict=True))

@@ -13,8 +13,9 @@ import yaml
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.corpus import Corpus, spelled, text_files
 from benchmarks.gpu.meter import measuring
-from benchmarks.gpu.runner import ROOT
-from benchmarks.gpu.tasks import Settings, train_with, usual_half
+from benchmarks.gpu.tasks import Settings, train_with
+from benchmarks.harness import ROOT
+from benchmarks.workloads import operations_a_token
 from sockeye_like.training.run_state import RunState
 
 _TINY = {
@@ -48,9 +49,8 @@ class Preset:
 
     @property
     def operations_a_token(self) -> float:
-        """Six for each weight of a matrix that a token passes; padding and attention scores do not count."""
         layers, width, inner_width, *_ = self.shape.values()
-        return float(6 * (layers * (12 * width**2 + 4 * width * inner_width) + width * self.corpus.vocabulary_size))
+        return operations_a_token(layers, width, inner_width, self.corpus.vocabulary_size)
 
     def train(self, bench: Bench, **more: Any) -> Path:
         settings = text_files(self.corpus.folder) | (_TINY if bench.is_rehearsal else {}) | more
@@ -64,12 +64,11 @@ def time_preset(bench: Bench, name: str, execution: str | None = None) -> None:
     variants: dict[str, Settings] = (
         {execution: {"execution": execution}} if execution else {"": {}, "O2": {"amp_level": "O2"}}
     )
-    is_spared = bench.is_rehearsal and execution
     for note, settings in variants.items():
         with (
             measuring(bench, "sockeye_like", preset.name, preset.operations_a_token, note) as updated,
             _reporting_updates(updated),
-            torch.compiler.set_stance(force_backend="eager") if is_spared else contextlib.nullcontext(),
+            bench.compiling(),
         ):
             preset.train(bench, **settings)
 
@@ -81,7 +80,7 @@ def time_lora(bench: Bench) -> None:
     # Frozen weights get no gradient, which leaves four operations of six. Only labels pass the output layer.
     operations = 4 * (others * positions_a_label + embedding)
     settings = text_files(corpus.folder) | {"source_lang": "en", "target_lang": "de", "lora_rank": 16}
-    if usual_half(bench).startswith("bfloat16"):
+    if bench.runs_bfloat16:
         settings["lora_base_dtype"] = "bfloat16"
     with measuring(bench, "sockeye_like", "1B with LoRA", operations) as updated, _reporting_updates(updated):
         train_with(

@@ -15,7 +15,6 @@ from benchmarks.gpu.bench import Bench, Skip
 from benchmarks.gpu.corpus import Corpus, text_files
 from sockeye_like import Loss, Trainer, TrainState, UserError
 from sockeye_like.demos.tone_words import write_recordings
-from sockeye_like.runtime.devices import has_bfloat16
 from sockeye_like.train import TrainConfig, train
 from sockeye_like.training.precision.apex import import_amp
 
@@ -62,8 +61,7 @@ def tasks_of(group: str, bench: Bench, has_dropout: bool = False) -> list[Task]:
 
 def precision_settings(name: str, bench: Bench, task: Task) -> Settings:
     """With the device. Raises `Skip` for one that cannot work."""
-    if name.startswith("bfloat16") and not (bench.is_rehearsal or has_bfloat16(bench.device)):
-        raise Skip("This GPU has no bfloat16.")
+    bench.require_type(name.split()[0])
     if name.startswith(("float16", "Apex")) and task.overflows_float16:
         raise Skip("This model overflows in float16.")
     return PRECISIONS[name] | {"use_cpu": bench.is_rehearsal}
@@ -83,7 +81,7 @@ def precisions_on(bench: Bench) -> list[str]:
 
 def usual_half(bench: Bench) -> str:
     """What --amp chooses."""
-    return "bfloat16 O1" if bench.is_rehearsal or has_bfloat16(bench.device) else "float16 O1"
+    return "bfloat16 O1" if bench.runs_bfloat16 else "float16 O1"
 
 
 def train_with(**settings: Any) -> TrainState:

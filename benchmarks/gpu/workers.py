@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.gpu.bench import Bench, require_at_most, without_plots
 from benchmarks.gpu.gradients import LIMITS, relative_error
 from benchmarks.gpu.resuming import require_same_weights, weights_of
-from benchmarks.gpu.tasks import PRECISIONS, Settings, Task, tasks_of, usual_half
+from benchmarks.gpu.tasks import PRECISIONS, Settings, Task, tasks_of
 from sockeye_like.runtime import cuda
 
 _SGD = {"max_updates": 1, "optimizer": "sgd", "initial_learning_rate": 1.0}
@@ -58,7 +58,7 @@ def check(bench: Bench) -> None:
 def _cases(bench: Bench) -> dict[str, tuple[str, Settings]]:
     """The number type that bounds the error, and the settings."""
     # With a single update, float16's first loss scale could overflow.
-    half = [name for name in ("bfloat16 O1", "bfloat16 O2") if usual_half(bench).startswith("bfloat16")]
+    half = ["bfloat16 O1", "bfloat16 O2"] if bench.runs_bfloat16 else []
     names = ["float32", *half[bench.is_rehearsal :]]
     cases = {
         f"{kind}, {name}": (name.split()[0], PRECISIONS[name] | {"parallel": kind}) for kind in _KINDS for name in names

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import importlib
 import inspect
 import sys
 import warnings
@@ -54,22 +55,20 @@ class _JitTrace(nn.Module):
 
 def telling_equal_sizes_apart() -> contextlib.AbstractContextManager[Any]:
     """For torch.compile."""
-    try:
-        from torch.fx.experimental import _config
-    except ImportError:
-        return contextlib.nullcontext()
-    settings: Any = _config
-    return settings.patch(use_duck_shape=False) if hasattr(settings, "use_duck_shape") else contextlib.nullcontext()
+    return _switching_off("torch.fx.experimental._config", "use_duck_shape")
 
 
 def without_ddp_graph_splits() -> contextlib.AbstractContextManager[Any]:
     """torch.compile cuts graphs at DDP's buckets, to overlap the exchange. Layers compiled one by one do so anyway."""
+    return _switching_off("torch._dynamo.config", "optimize_ddp")
+
+
+def _switching_off(config_module: str, name: str) -> contextlib.AbstractContextManager[Any]:
     try:
-        from torch._dynamo import config
+        settings: Any = importlib.import_module(config_module)
     except ImportError:
         return contextlib.nullcontext()
-    settings: Any = config
-    return settings.patch(optimize_ddp=False) if hasattr(settings, "optimize_ddp") else contextlib.nullcontext()
+    return settings.patch(name, False) if hasattr(settings, name) else contextlib.nullcontext()
 
 
 def collectives_begun(group: Any) -> int:

@@ -15,12 +15,10 @@ from sockeye_like.core.protocols import Job
 from sockeye_like.runtime import cuda
 from sockeye_like.runtime.compat import ddp_without_buffer_sync
 from sockeye_like.runtime.weight_files import Weights, copy_to_cpu, on_cpu
-from sockeye_like.training.distributed.parallelism import OptimizerState, clip_by
+from sockeye_like.training.distributed.parallelism import COMPRESSED_TYPES, OptimizerState, clip_by
 from sockeye_like.training.distributed.skipped_parameters import ParameterUse
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.precision.modes import Precision
-
-_SENT_AS = {"none": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class DataParallel:
@@ -30,7 +28,7 @@ class DataParallel:
 
     def __init__(self, workers: Workers, gradient_compression: str) -> None:
         self._workers = workers
-        self._sent_as = _SENT_AS[gradient_compression]
+        self._sent_as = COMPRESSED_TYPES.get(gradient_compression)
         self._ddp: DistributedDataParallel | None = None
         self._use: ParameterUse | None = None
         #: During an exchange at level O2: the float32 gradient for each half-precision parameter

@@ -28,14 +28,13 @@ from sockeye_like.runtime import compat, cuda
 from sockeye_like.runtime.process import release_freed_memory
 from sockeye_like.runtime.weight_files import Weights, on_cpu
 from sockeye_like.training.checkpoint.shards import as_sharded, own_rows
-from sockeye_like.training.distributed.parallelism import OptimizerState, clip_by, parameters_of
+from sockeye_like.training.distributed.parallelism import COMPRESSED_TYPES, OptimizerState, clip_by, parameters_of
 from sockeye_like.training.distributed.process_group import COLLECTIVE_TIMEOUT
 from sockeye_like.training.distributed.skipped_parameters import ParameterUse, nodes_behind
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.memory import layers_to_shard
 from sockeye_like.training.precision.modes import Precision
 
-_REDUCED_AS = {"none": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 #: These step each number by itself, so a worker's rows are all that they need.
 _ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 
@@ -46,7 +45,7 @@ class FullySharded:
     is_replicated = False
 
     def __init__(self, workers: Workers, options: ExecutionOptions) -> None:
-        self._workers, self._reduced_as = workers, _REDUCED_AS[options.gradient_compression]
+        self._workers, self._reduced_as = workers, COMPRESSED_TYPES.get(options.gradient_compression, torch.float32)
         self.mesh = _mesh(workers, options.hybrid_shard)
         self._shard_group = self.mesh.get_group(self.mesh.ndim - 1)
         #: For each of the model's own parameters: where the model has it, and FSDP's parameter with the same memory

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 #: What an optimizer keeps for each parameter, by the parameter's index in the optimizer
 OptimizerState = dict[int, dict[str, Any]]
+#: The types that --gradient-compression sends gradients in
+COMPRESSED_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Parallelism(Protocol):
