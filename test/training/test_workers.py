@@ -92,6 +92,7 @@ def test_gradients_are_exchanged_once_an_update(run):
     [
         "--gradient-compression fp16",
         "--gradient-compression bf16",
+        "--amp --amp-dtype float16 --amp-level O2",
         "--amp --amp-dtype float16 --amp-level O2 --gradient-compression fp16",
     ],
 )
