@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.harness import corpus_file, machine, print_table, run_python, train_preset
 from benchmarks.quality import bleu
-from sockeye_like.data.lines import read_lines
+from sockeye_like.storage.lines import read_lines
 
 PAIRS, MONOLINGUAL, UPDATES = 4000, 8000, 450
 

@@ -10,9 +10,9 @@ import time
 import numpy as np
 
 from benchmarks.harness import machine, print_table
-from sockeye_like.config.data import OrderOptions
-from sockeye_like.data.blocks import BLOCK_SIZE, BlockFeed, Examples
+from sockeye_like.data.batch_loader import BLOCK_SIZE, BlockBatchLoader, Examples
 from sockeye_like.data.corpus import Integers
+from sockeye_like.data.options import OrderOptions
 from sockeye_like.data.plan import Lengths
 
 
@@ -28,13 +28,13 @@ def main() -> None:
     rows = []
     for pairs in parser.parse_args().pairs:
         examples, start = Examples([pairs], (), lengths_of, len), time.perf_counter()
-        feed = BlockFeed(examples, OrderOptions(), seed=1)
-        feed.take(100)
-        state, middle = feed.state_dict(), time.perf_counter()
+        batch_loader = BlockBatchLoader(examples, OrderOptions(), seed=1)
+        batch_loader.take(100)
+        state, middle = batch_loader.state_dict(), time.perf_counter()
         state["block"]["number"] = pairs // BLOCK_SIZE - 1
-        feed = BlockFeed(examples, OrderOptions(), seed=1)
-        feed.load_state_dict(state)
-        feed.take(1)
+        batch_loader = BlockBatchLoader(examples, OrderOptions(), seed=1)
+        batch_loader.load_state_dict(state)
+        batch_loader.take(1)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
         rows.append([f"{pairs:,}", f"{middle - start:.1f}", f"{time.perf_counter() - middle:.1f}", f"{peak:.0f} MB"])
     print(machine())

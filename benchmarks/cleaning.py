@@ -13,7 +13,7 @@ import sacrebleu
 
 from benchmarks.harness import corpus_file, machine, print_table, train_preset
 from sockeye_like import load
-from sockeye_like.data.lines import read_lines
+from sockeye_like.storage.lines import read_lines
 from sockeye_like.training.checkpoint.history import read_metrics
 
 #: Each way of spoiling a pair, and the share of all pairs that it gets

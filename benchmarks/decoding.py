@@ -13,9 +13,9 @@ import ctranslate2
 from benchmarks.harness import corpus_file, machine, release_environment, run_python, sockeye_environment
 from benchmarks.quality import joined_bleu
 from benchmarks.sockeye_twin import write_split, write_twin
-from sockeye_like.data.lines import read_lines
+from sockeye_like.families.transformer.family import StoredModel
 from sockeye_like.metrics.scores import corpus_metrics
-from sockeye_like.tasks.translation.model_folder import StoredModel
+from sockeye_like.storage.lines import read_lines
 
 TOP_K = 100
 #: Seconds for the lines, loading aside, and the output

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import FIRST_RELEASE, ROOT, corpus_file, machine, print_table, run_python, tree_of
-from sockeye_like.data.lines import read_lines
+from sockeye_like.storage.lines import read_lines
 
 #: By name: a preset, and further flags
 RUNS = {

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.harness import Finished, corpus_file, machine, run_python, sockeye_environment
 from benchmarks.workloads import SHAPES
-from sockeye_like.data.lines import read_lines
+from sockeye_like.storage.lines import read_lines
 
 
 def repeat(data: Path, pairs: int | None, folder: Path) -> list[object]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import sacrebleu
 
 from benchmarks.harness import corpus_file, machine, print_table, run_python, train_preset
-from sockeye_like.data.lines import read_lines
+from sockeye_like.storage.lines import read_lines
 
 T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANGUAGES = ["--source-lang", "en", "--target-lang", "de"]

@@ -21,8 +21,8 @@ import transformers
 from benchmarks.harness import corpus_file, machine, print_table, run_python
 from benchmarks.pretrained import LANGUAGES, T5
 from sockeye_like import load
-from sockeye_like.data.lines import read_lines
-from sockeye_like.runtime.process import keep_freed_memory
+from sockeye_like.process.lifecycle import keep_freed_memory
+from sockeye_like.storage.lines import read_lines
 from sockeye_like.train import train
 
 PREFIX = "translate English to German: "

@@ -18,7 +18,7 @@ from benchmarks.cleaning import lines_of
 from benchmarks.harness import machine, print_table
 from sockeye_like import load
 from sockeye_like.data.text.augmentation import word_pairs
-from sockeye_like.runtime.process import keep_freed_memory
+from sockeye_like.process.lifecycle import keep_freed_memory
 
 SPANS = ["{name}", "%s", "{{user}}", "https://example.com/a?b=1", "anna@example.org", "XK-47B", "4711"]
 TAGS = [("<b>", "</b>"), ('<a href="/x?y=1">', "</a>"), ("<i>", "</i>")]

@@ -21,7 +21,7 @@ from typing import Any
 
 from benchmarks.harness import corpus_file, machine, print_table, run_python
 from sockeye_like import UserError, load
-from sockeye_like.data.lines import read_lines
+from sockeye_like.storage.lines import read_lines
 
 T5, WHISPER, LANGUAGES = "google-t5/t5-small", "openai/whisper-tiny", {"source_lang": "en", "target_lang": "de"}
 GLOSSARY = (
@@ -44,7 +44,7 @@ def long_line(data: argparse.Namespace, words: int, seed: int = 0) -> str:
 
 
 def evaluate(data: argparse.Namespace, words: int) -> Job:
-    from sockeye_like.evaluate import _evaluate
+    from sockeye_like.cli.evaluate import _evaluate
     from sockeye_like.metrics import html_report  # noqa: F401
 
     for seed, name in enumerate(("reference", "output")):
@@ -54,8 +54,8 @@ def evaluate(data: argparse.Namespace, words: int) -> Job:
 
 
 def rerank(data: argparse.Namespace, words: int) -> Job:
+    from sockeye_like.cli.rerank import _rerank
     from sockeye_like.metrics import reranking  # noqa: F401
-    from sockeye_like.rerank import _rerank
 
     (data.folder / "reference").write_text(long_line(data, words))
     (data.folder / "nbest").write_text(json.dumps({"translations": [long_line(data, words, n) for n in range(1, 6)]}))
@@ -94,7 +94,7 @@ def impossible_constraint(data: argparse.Namespace, count: int) -> Job:
 
 
 def damaged_export(data: argparse.Namespace, megabytes: int) -> Job:
-    from sockeye_like.tasks.exports import open_export
+    from sockeye_like.inference.text.loading import open_export
 
     (record := data.folder / "export" / "sockeye-like" / "export.json").parent.mkdir(parents=True, exist_ok=True)
     record.write_text('{"format": 1, "kind": "ctranslate2", "dtype": "int8", "languages": {}, "has_shortlist": false}')
@@ -127,8 +127,6 @@ def write_t5(folder: Path, millions: int) -> None:
 def ctranslate2_load(data: argparse.Namespace, millions: int) -> Job:
     """The first time that this is measured for a size, it converts."""
     import ctranslate2.converters  # noqa: F401
-
-    from sockeye_like.tasks.translation import inference, pretrained_model  # noqa: F401
 
     if not (folder := data.folder / f"t5-{millions}").exists():
         run_python(["-c", f"from benchmarks.scaling import write_t5; write_t5({str(folder)!r}, {millions})"])

@@ -32,7 +32,7 @@ from tqdm import tqdm
 
 from benchmarks.harness import machine, print_table
 from sockeye_like import train
-from sockeye_like.demos.number_words import distinct_numbers, english, german
+from sockeye_like.demos.translation import distinct_numbers, english, german
 from sockeye_like.training.checkpoint import background
 from sockeye_like.training.checkpoint.history import read_metrics
 from sockeye_like.training.run_state import RunState
@@ -62,7 +62,7 @@ context.set_forkserver_preload(
         "torch.distributed.launcher.api",
         "sockeye_like.training.run",
         "sockeye_like.training.distributed.fsdp",
-        "sockeye_like.tasks.translation.job",
+        "sockeye_like.tasks.text.job",
     ]
 )
 

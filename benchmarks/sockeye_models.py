@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.harness import run_python, sockeye_environment
 from sockeye_like import load
-from sockeye_like.demos.number_words import distinct_numbers, english, german
+from sockeye_like.demos.translation import distinct_numbers, english, german
 from sockeye_like.metrics.scores import corpus_metrics
 
 # Briefly trained, so that the search has real choices to make.

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import ROOT, print_table, sockeye_environment
-from sockeye_like.demos.number_words import distinct_numbers, english, german
+from sockeye_like.demos.translation import distinct_numbers, english, german
 
 #: Added to each train command, where it overrides the tutorial's own size
 TINY = (

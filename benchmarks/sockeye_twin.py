@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.harness import run_python, sockeye_environment
 from sockeye_like.config.options import as_typed, flag, plain_values
-from sockeye_like.data.lines import read_lines
-from sockeye_like.models.convert.sockeye import from_sockeye
-from sockeye_like.tasks.translation.model_folder import StoredModel
+from sockeye_like.families.transformer.family import StoredModel
+from sockeye_like.nn.sockeye_weights import from_sockeye
+from sockeye_like.storage.lines import read_lines
 
 
 def write_split(stored: StoredModel, source: Path, destination: Path, count: int | None = None) -> Path:

@@ -17,8 +17,8 @@ import torch
 
 from benchmarks.harness import machine, print_table, train_preset
 from sockeye_like import Model, load
-from sockeye_like.data.audio.listing import Listing
-from sockeye_like.data.audio.sound import Samples
+from sockeye_like.audio.sound import Samples
+from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.metrics.scores import corpus_metrics
 
 RUNS = ("ctc", "ctc-crf", "attention", "transducer", "streaming", "teacher")
@@ -42,7 +42,7 @@ CONDITIONS = {
 
 def recordings_of(manifest: Path) -> tuple[list[Samples], int, list[str]]:
     """Their samples, their one rate and their texts."""
-    recordings = Listing.read([str(manifest)], "utf-8").recordings
+    recordings = Manifest.read([str(manifest)], "utf-8").recordings
     sounds, rates = zip(*(soundfile.read(one.path, dtype="float32") for one in recordings), strict=True)
     (rate,) = set(rates)
     return list(sounds), rate, [one.text for one in recordings]
@@ -64,7 +64,7 @@ def errors_in_conditions(model: Model, manifest: Path) -> list[str]:
 
 def decode(model: Model, manifest: Path, streams: bool, **search: Any) -> tuple[float, float]:
     """The word error rate and the real-time factor, with reading and features but without loading the model."""
-    listing, start = Listing.read([str(manifest)], "utf-8"), time.perf_counter()
+    listing, start = Manifest.read([str(manifest)], "utf-8"), time.perf_counter()
     if streams:
         texts = [streamed(model, one.path, search) for one in listing.recordings]
     else:

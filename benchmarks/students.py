@@ -11,7 +11,7 @@ from benchmarks.decoding import TOP_K, ours
 from benchmarks.harness import corpus_file, machine, print_table, run_python, train_preset
 from benchmarks.quality import joined_bleu
 from benchmarks.workloads import text_flags
-from sockeye_like.data.lines import read_lines
+from sockeye_like.storage.lines import read_lines
 
 #: The student's corpus is twice as large, so it has half as many epochs and as many updates.
 EPOCHS, TEACHER_SHARE = 14, 0.8

@@ -31,7 +31,7 @@ def run_ours() -> None:
     train.use_huge_pages()
     from sockeye_like.training.run_state import RunState
 
-    report_calls(RunState, "advance", lambda update: update.tally.count)
+    report_calls(RunState, "advance", lambda update: update.meter.count)
     train.main()
 
 

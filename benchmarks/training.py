@@ -15,9 +15,9 @@ import torch
 from benchmarks.harness import eole_environment, machine, print_table, release_environment, sockeye_environment
 from benchmarks.turns import Turn, started
 from benchmarks.workloads import SHAPES, Workload
+from sockeye_like.device.devices import has_bfloat16
 from sockeye_like.nn.products import product
-from sockeye_like.runtime.devices import has_bfloat16
-from sockeye_like.runtime.process import keep_freed_memory
+from sockeye_like.process.lifecycle import keep_freed_memory
 
 CONTESTS = ("peers", "release", "execution", "workers", "sharding", "threads")
 _ENVIRONMENTS = {"ours": dict, "0.1": release_environment, "sockeye": sockeye_environment, "eole": eole_environment}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from benchmarks.harness import machine, print_table, run_python
 from sockeye_like.losses import transducer
-from sockeye_like.runtime.process import keep_freed_memory
+from sockeye_like.process.lifecycle import keep_freed_memory
 
 ROWS, FRAMES, LABELS, CLASSES, SIZE = 16, 470, 20, 4000, 256
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.harness import corpus_file
-from sockeye_like.data.lines import read_lines
+from sockeye_like.storage.lines import read_lines
 
 FILES = {"-s": "train.en", "-t": "train.de", "-vs": "val.en", "-vt": "val.de"}
 _DROPOUT = 0.1

@@ -3,27 +3,24 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sockeye_like.config.command_line import Flags, shown_default
-from sockeye_like.config.commands import (
+from sockeye_like.cli.options import (
     AverageSettings,
-    EvaluateSettings,
-    QuantizeSettings,
-    RerankSettings,
-    VocabSettings,
-)
-from sockeye_like.config.limits import limit_sentence
-from sockeye_like.config.options import Change, flag
-from sockeye_like.demos.options import DemoSettings
-from sockeye_like.serving.options import ServeSettings
-from sockeye_like.tasks.speech.inference_options import TranscribeSettings
-from sockeye_like.tasks.table import prepare_settings, train_settings
-from sockeye_like.tasks.translation.inference_options import (
     EmbeddingsSettings,
     ExportSettings,
     LexiconSettings,
+    QuantizeSettings,
     ScoreSettings,
     TranslateSettings,
+    VocabSettings,
 )
+from sockeye_like.config.command_line import Flags, shown_default
+from sockeye_like.config.kinds import limit_sentence
+from sockeye_like.config.options import Change, flag
+from sockeye_like.demos.options import DemoSettings
+from sockeye_like.inference.options import TranscribeSettings
+from sockeye_like.metrics.options import EvaluateSettings, RerankSettings
+from sockeye_like.serving.options import ServeSettings
+from sockeye_like.tasks.table import prepare_settings, train_settings
 
 COMMANDS: dict[str, Flags[Any]] = {
     "train": Flags(train_settings()),

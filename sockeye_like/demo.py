@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sockeye_like.config.reading import read_settings
 from sockeye_like.demos.options import DemoSettings
-from sockeye_like.runtime.process import keep_freed_memory, run_command
+from sockeye_like.process.lifecycle import keep_freed_memory, run_command
 
 
 def _demo(words: list[str]) -> None:

@@ -1,39 +1,8 @@
-"""The evaluate command."""
+"""``python -m sockeye_like.evaluate``"""
 
-import os
-import sys
-from collections.abc import Sequence
+from sockeye_like.cli.evaluate import main
 
-from sockeye_like.config.commands import EvaluateSettings
-from sockeye_like.config.reading import read_settings
-from sockeye_like.runtime.output_guard import OutputGuard
-from sockeye_like.runtime.process import run_command
-
-
-def _evaluate(words: list[str]) -> None:
-    settings = read_settings(EvaluateSettings, "evaluate", words)
-    guard = OutputGuard(settings, [] if settings.hypotheses else [sys.stdin])
-    from sockeye_like.data.audio.corpora.manifest import files_of, is_manifest, read_manifest
-    from sockeye_like.metrics.comparison import Comparison
-    from sockeye_like.metrics.html_report import page
-    from sockeye_like.runtime.logs import Logs
-    from sockeye_like.runtime.output import writing_bytes, writing_lines
-
-    for path in settings.references if settings.report and os.path.exists(settings.report) else ():
-        if is_manifest(path, settings.encoding):
-            guard.add_inputs(files_of(read_manifest(path, settings.encoding, needs_text=True)))
-    with Logs(settings), writing_lines(None) as write:
-        comparison = Comparison(settings)
-        write((comparison.for_people if sys.stdout.isatty() else comparison.for_programs)(settings.sentence))
-        if settings.report:
-            content = page(comparison).encode(errors="replace")
-            with writing_bytes(settings.report, "--report") as write_page:
-                write_page(content)
-
-
-def main(words: Sequence[str] | None = None) -> None:
-    run_command(_evaluate, words)
-
+__all__ = ["main"]
 
 if __name__ == "__main__":
     main()

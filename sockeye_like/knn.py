@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from sockeye_like.config.unsupported import refuse_command
-from sockeye_like.runtime.process import run_command
+from sockeye_like.compat.flags import refuse_command
+from sockeye_like.process.lifecycle import run_command
 
 
 def main(words: Sequence[str] | None = None) -> None:

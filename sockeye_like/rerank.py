@@ -1,67 +1,8 @@
-"""The rerank command."""
+"""``python -m sockeye_like.rerank``"""
 
-import json
-import logging
-from collections.abc import Sequence
+from sockeye_like.cli.rerank import main
 
-from sockeye_like.config.commands import RerankSettings
-from sockeye_like.config.reading import read_settings
-from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.output_guard import OutputGuard
-from sockeye_like.runtime.process import run_command
-
-logger = logging.getLogger("sockeye_like.rerank")
-
-
-def _rerank(words: list[str]) -> None:
-    settings = read_settings(RerankSettings, "rerank", words)
-    from sockeye_like.data.lines import is_blank
-    from sockeye_like.data.tables.formats import read_plain_lines
-    from sockeye_like.metrics.reranking import reranked
-    from sockeye_like.runtime.logs import Logs
-    from sockeye_like.runtime.output import writing_lines
-
-    OutputGuard(settings)
-    references = read_plain_lines(settings.reference, settings.encoding)
-    lines = enumerate(read_plain_lines(settings.hypotheses, settings.encoding), 1)
-    count = 0
-    with Logs(settings), writing_lines(settings.output) as write:
-        for number, line in lines:
-            # Even a blank source has a line of JSON, so a blank line here stands for nothing.
-            if is_blank(line):
-                continue
-            if (reference := next(references, None)) is None:
-                raise UserError(f"{settings.reference} ends after {count} lines, but {settings.hypotheses} goes on.")
-            count += 1
-            try:
-                nbest = reranked(json.loads(line), reference.strip(), settings)
-            except (ValueError, RecursionError) as error:
-                cause = "it is not JSON" if isinstance(error, json.JSONDecodeError | RecursionError) else error
-                raise UserError(
-                    f"{settings.hypotheses}, line {number}: {cause}. Give the output of translate --nbest-size."
-                ) from error
-            if settings.output_best:
-                write([_best(nbest["translations"], reference.strip(), number, settings)])
-            else:
-                write([json.dumps(nbest, sort_keys=True)])
-        if not all(map(is_blank, references)):
-            raise UserError(f"{settings.hypotheses} ends after {count} lines, but {settings.reference} goes on.")
-
-
-def _best(translations: Sequence[str], reference: str, line: int, settings: RerankSettings) -> str:
-    best = next(iter(translations), "")
-    if not best and settings.output_reference_instead_of_blank and reference:
-        logger.warning("Line %d: the best translation is blank, so the reference is written.", line)
-        return reference
-    if not best and settings.output_best_non_blank and any(translations):
-        logger.warning("Line %d: the best translation is blank, so a later one is written.", line)
-        return next(filter(None, translations))
-    return best
-
-
-def main(words: Sequence[str] | None = None) -> None:
-    run_command(_rerank, words)
-
+__all__ = ["main"]
 
 if __name__ == "__main__":
     main()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sockeye_like.api.train import TrainConfig, train
-from sockeye_like.runtime.process import keep_freed_memory, limit_kernel_caches, run_command, use_huge_pages
+from sockeye_like.process.lifecycle import keep_freed_memory, limit_kernel_caches, run_command, use_huge_pages
 
 __all__ = ["TrainConfig", "train"]
 

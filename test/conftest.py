@@ -7,7 +7,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(__file__).with_name("children")), os.getenv("PYTHONPATH")])
+    filter(None, [str(Path(__file__).parent / "helpers" / "children"), os.getenv("PYTHONPATH")])
 )
 # No test cuts the power. Those of syncing watch the calls.
 os.fsync = lambda _: None
@@ -16,8 +16,8 @@ gc.set_threshold(50_000, 20, 100)
 
 import pytest  # noqa: E402
 
-from test import commands, runs  # noqa: E402
-from test.tracing import use_tracer  # noqa: E402
+from test.helpers import commands, runs, speech  # noqa: E402
+from test.helpers.tracing import use_tracer  # noqa: E402
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -50,6 +50,20 @@ def trained(tmp_path_factory):
     learner = runs.Run(runs.write_corpus(folder, pairs=1500), folder / "model")
     learner.train(f"{runs.LEARNING} --decode-and-evaluate -1 --checkpoint-interval 125")
     return learner
+
+
+@pytest.fixture(scope="session")
+def learned(tmp_path_factory):
+    """A function from an objective to a speech run that has learned the task. Tests must leave its folder alone."""
+    corpus = speech.write_corpus(tmp_path_factory.mktemp("sung"), 300)
+
+    def get(objective):
+        run = speech.SpeechRun(corpus, corpus / objective)
+        if not run.folder.exists():
+            run.train(f"{speech.LEARNING} --objective {objective} {speech.OBJECTIVES[objective]}")
+        return run
+
+    return get
 
 
 @pytest.fixture(params=["torch.jit.trace", "torch.export"])

@@ -2,7 +2,7 @@ import importlib
 
 import pytest
 
-from test.processes import ROOT
+from test.helpers import ROOT
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "benchmarks").glob("[a-z]*.py")))

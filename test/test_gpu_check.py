@@ -20,8 +20,9 @@ from benchmarks.gpu.report import Report
 from benchmarks.gpu.runner import CASES_NAME, Part, run_parts
 from sockeye_like.core import extras
 from sockeye_like.training import step
-from sockeye_like.training.precision.working_copies import WorkingCopies
-from test.processes import ROOT, python
+from sockeye_like.training.precision.modes import WorkingCopies
+from test.helpers import ROOT
+from test.helpers.processes import python
 
 
 def mixed(bench):

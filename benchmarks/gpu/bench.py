@@ -21,8 +21,8 @@ import torch
 
 from benchmarks.gpu.report import Case
 from benchmarks.gpu.runner import CASES_NAME
-from sockeye_like.config.runtime import DeviceOptions
-from sockeye_like.runtime.devices import choose_device, has_bfloat16
+from sockeye_like.device.devices import choose_device, has_bfloat16
+from sockeye_like.device.options import DeviceOptions
 
 
 class Skip(Exception):

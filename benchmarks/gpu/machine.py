@@ -10,8 +10,8 @@ from benchmarks.gpu.bench import Bench
 from benchmarks.harness import machine
 from sockeye_like.core.extras import installed_version
 from sockeye_like.core.version import __version__
-from sockeye_like.runtime import cuda
-from sockeye_like.runtime.devices import has_bfloat16
+from sockeye_like.device import cuda
+from sockeye_like.device.devices import has_bfloat16
 
 _OLDEST_TORCH = "2.11"
 

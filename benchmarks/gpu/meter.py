@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.gpu.bench import Bench
 from benchmarks.training import product_speed
-from sockeye_like.runtime.devices import has_bfloat16
+from sockeye_like.device.devices import has_bfloat16
 
 
 class _Measured(BaseException):

@@ -12,7 +12,7 @@ from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.meter import measuring
 from benchmarks.gpu.speed import Preset
 from benchmarks.gpu.tasks import usual_half
-from sockeye_like.runtime import cuda
+from sockeye_like.device import cuda
 
 _PAD, _START, _END, _SPECIAL = 0, 1, 2, 8
 _POSITIONS = 128

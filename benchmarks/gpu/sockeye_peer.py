@@ -15,7 +15,7 @@ from benchmarks.gpu.meter import measuring
 from benchmarks.gpu.speed import Preset
 from benchmarks.gpu.tasks import Settings
 from sockeye_like.config.options import flag
-from sockeye_like.runtime.compat import has_jit_trace
+from sockeye_like.device.torch_compat import has_jit_trace
 
 
 def time_all(bench: Bench) -> None:

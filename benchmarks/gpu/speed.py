@@ -98,7 +98,7 @@ def _reporting_updates(updated: Callable[[float], None]) -> contextlib.AbstractC
 
     def reporting(run: RunState) -> Any:
         result = advance(run)
-        updated(result.tally.count)
+        updated(result.meter.count)
         return result
 
     return mock.patch.object(RunState, "advance", reporting)

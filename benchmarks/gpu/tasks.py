@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from benchmarks.gpu.bench import Bench, Skip
 from benchmarks.gpu.corpus import Corpus, text_files
 from sockeye_like import Loss, Trainer, TrainState, UserError
-from sockeye_like.demos.tone_words import write_recordings
+from sockeye_like.demos.speech import write_recordings
 from sockeye_like.train import TrainConfig, train
 from sockeye_like.training.precision.apex import import_amp
 
@@ -124,12 +124,12 @@ def _speech(folder: Path, has_dropout: bool) -> list[Task]:
 
 
 def _pretrained(folder: Path, has_dropout: bool) -> list[Task]:
-    from test.pretrained import tiny
+    from test.helpers import hf_text
 
-    data = text_files(tiny.write_corpus(folder, 64)) | {"source_lang": "en", "target_lang": "de"}
+    data = text_files(hf_text.write_corpus(folder, 64)) | {"source_lang": "en", "target_lang": "de"}
 
     def tuning(name: str, **more: Any) -> Settings:
-        return data | more | {"finetune": _parent(tiny.build(tiny.FAMILIES[name], folder / name), has_dropout)}
+        return data | more | {"finetune": _parent(hf_text.build(hf_text.FAMILIES[name], folder / name), has_dropout)}
 
     return [
         _task("Qwen2 with LoRA", tuning("qwen2", lora_rank=4), executions=("eager",)),
@@ -139,10 +139,10 @@ def _pretrained(folder: Path, has_dropout: bool) -> list[Task]:
 
 
 def _pretrained_speech(folder: Path, has_dropout: bool) -> list[Task]:
-    from test.pretrained import tiny_speech
+    from test.helpers import hf_speech
 
     data = _recordings(folder)
-    parents = {name: _parent(tiny_speech.build(name, folder / name), has_dropout) for name in ("whisper", "xls-r")}
+    parents = {name: _parent(hf_speech.build(name, folder / name), has_dropout) for name in ("whisper", "xls-r")}
     return [
         _task("Whisper", data | {"finetune": parents["whisper"], "source_lang": "en"}, executions=("eager",)),
         _task("wav2vec2", data | {"finetune": parents["xls-r"]}, executions=("eager",)),

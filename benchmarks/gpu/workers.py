@@ -13,7 +13,7 @@ from benchmarks.gpu.bench import Bench, require_at_most, without_plots
 from benchmarks.gpu.gradients import LIMITS, relative_error
 from benchmarks.gpu.resuming import require_same_weights, weights_of
 from benchmarks.gpu.tasks import PRECISIONS, Settings, Task, tasks_of
-from sockeye_like.runtime import cuda
+from sockeye_like.device import cuda
 
 _SGD = {"max_updates": 1, "optimizer": "sgd", "initial_learning_rate": 1.0}
 _PASSES = 2

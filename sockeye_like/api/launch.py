@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from sockeye_like.core.errors import Interrupted, RunFailed, UserError
-from sockeye_like.runtime.process import environment, stop_signals
+from sockeye_like.process.lifecycle import environment, stop_signals
 
 Result = TypeVar("Result")
 

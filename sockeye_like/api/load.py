@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sockeye_like.config.decoding import EngineOptions
 from sockeye_like.config.reading import settings_from
-from sockeye_like.config.runtime import DeviceOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription, Translation
+from sockeye_like.device.options import DeviceOptions
+from sockeye_like.inference.options import EngineOptions
 from sockeye_like.tasks.spec import Inference
 from sockeye_like.tasks.table import task_of_any
 
@@ -139,7 +139,7 @@ def load(
         raise UserError("load needs a model folder.")
     if len(options.restrict_lexicon) > 1:
         raise UserError("load takes one restrict_lexicon.")
-    from sockeye_like.runtime.devices import choose_device
+    from sockeye_like.device.devices import choose_device
 
     device = choose_device(DeviceOptions(use_cpu=use_cpu, device_id=device_id))
     return Model(task_of_any(options.models[0]).load(options, device))

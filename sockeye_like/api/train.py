@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from sockeye_like.config.command_line import Flags
 from sockeye_like.config.reading import Reader
-from sockeye_like.config.secrets import without_secrets
 from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
 from sockeye_like.core.protocols import Metric
-from sockeye_like.runtime.process import environment
+from sockeye_like.process.lifecycle import environment
+from sockeye_like.storage.run_settings import without_secrets
 from sockeye_like.tasks.arguments import read_train_settings
 from sockeye_like.tasks.table import TASKS, model_files, train_settings
 
@@ -76,4 +76,4 @@ def train(
         device = dataclasses.replace(settings.device, env=without_secrets(settings.device.env))
         settings = dataclasses.replace(settings, device=device)
         words = list(map(str, args)) if isinstance(args, Sequence) else None
-        return run(settings, TASKS[settings.task].job_source(settings), hooks, model_files(), words)
+        return run(settings, TASKS[settings.task].data_module(settings), hooks, model_files(), words)

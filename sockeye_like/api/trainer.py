@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import Metric, OwnOptimizer, Task
+from sockeye_like.core.protocols import CustomOptimizer, Metric, Task
 from sockeye_like.tasks.custom.options import BUILT_IN_SETTINGS, OPTIMIZER_SETTINGS, CustomSettings
 from sockeye_like.tasks.table import model_files
 
@@ -53,7 +53,7 @@ class Trainer:
             raise UserError(" ".join(errors))
         self._task = task
         self._loaders = as_loaders(training_data, validation_data, batch_size)
-        self._own = OwnOptimizer(optimizer, scheduler, scheduler_interval == "epoch") if optimizer else None
+        self._own = CustomOptimizer(optimizer, scheduler, scheduler_interval == "epoch") if optimizer else None
         self._hooks = Hooks(metrics=metrics, callbacks=callbacks, update_callbacks=update_callbacks)
         # A stream may never end.
         has_epochs = self._has_length or settings.get("max_num_epochs")
@@ -65,12 +65,12 @@ class Trainer:
 
     def fit(self) -> TrainState:
         """Train, or resume the run in the output folder. The model ends with the best weights, in eval mode."""
-        from sockeye_like.runtime.weight_files import BEST_NAME, load_weights
-        from sockeye_like.tasks.custom.job import CustomJobSource
+        from sockeye_like.storage.weights import BEST_NAME, load_weights
+        from sockeye_like.tasks.custom.job import CustomDataModule
         from sockeye_like.training.run import run
 
         settings = self._settings
-        source = CustomJobSource(self._task, *self._loaders, self._own, self._hooks.metrics, settings)
+        source = CustomDataModule(self._task, *self._loaders, self._own, self._hooks.metrics, settings)
         with self._left_as_it_is() if settings.dry_run else contextlib.nullcontext():
             state = run(settings, source, self._hooks, model_files())
         if not settings.dry_run:

@@ -8,12 +8,12 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, NoReturn, TypeVar
 
+from sockeye_like.compat.flags import spelled_out
 from sockeye_like.config import kinds
-from sockeye_like.config.abbreviations import spelled_out
 from sockeye_like.config.argument_files import presets
-from sockeye_like.config.limits import limit_sentence
+from sockeye_like.config.command import CommandSettings
+from sockeye_like.config.kinds import limit_sentence
 from sockeye_like.config.options import Option, Options, as_typed, flag, options_of
-from sockeye_like.config.runtime import CommandSettings
 from sockeye_like.core.errors import UserError
 
 Settings = TypeVar("Settings", bound=Options)

@@ -13,8 +13,9 @@ from typing import Any, Generic
 
 from sockeye_like.config import kinds
 from sockeye_like.config.argument_files import preset_named, read_argument_file
+from sockeye_like.config.command import CommandSettings, LogOptions
 from sockeye_like.config.command_line import Flags, Settings, collect_words
-from sockeye_like.config.limits import check_limit
+from sockeye_like.config.kinds import check_limit
 from sockeye_like.config.options import (
     Conflict,
     Options,
@@ -26,7 +27,6 @@ from sockeye_like.config.options import (
     nested,
     options_of,
 )
-from sockeye_like.config.runtime import CommandSettings, LogOptions
 from sockeye_like.core.errors import UserError
 
 Arguments = Sequence[str] | argparse.Namespace
@@ -80,7 +80,7 @@ class Reader(Generic[Settings]):
         self._aliases = {_key(alias): name for name, one in flags.options.items() for alias in one.aliases}
         self._layer = _PARENT_LAYER
         self._errors: list[str] = []
-        self._remarks: list[tuple[int, str]] = []
+        self._notices: list[tuple[int, str]] = []
         self._unreadable: set[str] = set()
 
     def take_arguments(self, command: str, arguments: Arguments) -> None:
@@ -143,13 +143,13 @@ class Reader(Generic[Settings]):
                     f"{flag(name)} is {as_typed(theirs)} in the --finetune model, not {as_typed(ours)}."
                 )
             elif ours != theirs and origin.source is Source.PRESET:
-                self.remark(f"{flag(name)} is {as_typed(theirs)} as in the --finetune model, not the preset's value.")
+                self.notice(f"{flag(name)} is {as_typed(theirs)} as in the --finetune model, not the preset's value.")
 
     def origin(self, name: str) -> Origin:
         return self.origins.get(name, Origin())
 
-    def remark(self, line: str, level: int = logging.INFO) -> None:
-        self._remarks.append((level, line))
+    def notice(self, line: str, level: int = logging.INFO) -> None:
+        self._notices.append((level, line))
 
     def settle(self, further_errors: Callable[[Settings], Iterable[str]]) -> tuple[Settings, list[str]]:
         """Let later layers win their conflicts with earlier ones. Returns the settings, and the errors that remain."""
@@ -168,7 +168,7 @@ class Reader(Generic[Settings]):
         self.refuse_errors([*absences, *self._foreign_flags(), *contradictions])
         if isinstance(settings, CommandSettings):
             return dataclasses.replace(
-                settings, remarks=tuple(self._remarks), presets=tuple(self.presets), argument_files=tuple(self._files)
+                settings, notices=tuple(self._notices), presets=tuple(self.presets), argument_files=tuple(self._files)
             )
         return settings
 
@@ -205,7 +205,7 @@ class Reader(Generic[Settings]):
                 kind, dropped = self.flags.options[name].kind, [one for one in occurrences if one != last]
                 if dropped and (kind.is_input or kind.is_input_folder):
                     line = f"{flag(name)} takes one path, so only {last} is read, and not {', '.join(dropped)}."
-                    self.remark(line, logging.WARNING)
+                    self.notice(line, logging.WARNING)
         return values
 
     def _take_file(self, path: str) -> None:
@@ -229,7 +229,7 @@ class Reader(Generic[Settings]):
             if name not in ("config", "given"):
                 self.take(name, entry.value, origin, entry.where, only_if_new=is_listing)
             elif entry.value and not is_listing:
-                self.remark(f"{entry.where}: {name} is ignored in a file. List all after --config.", logging.WARNING)
+                self.notice(f"{entry.where}: {name} is ignored in a file. List all after --config.", logging.WARNING)
 
     def _resolve(self, conflict: Conflict) -> bool:
         for weak, strong in conflict.sides:
@@ -240,7 +240,7 @@ class Reader(Generic[Settings]):
             for name in losers:
                 origin, value = self.origin(name), as_typed(self.values[name])
                 cause = f"{flag(winner)} overrides it" if winner else "this run cannot use it"
-                self.remark(f"{flag(name)} {value} from {origin.name or 'the --finetune model'} is left out: {cause}.")
+                self.notice(f"{flag(name)} {value} from {origin.name or 'the --finetune model'} is left out: {cause}.")
                 # It takes the winner's layer, so that the settings that depend on it give way in turn.
                 self.values[name], self.origins[name] = self.flags.options[name].default, Origin(layer=layer)
             if losers:
@@ -258,7 +258,7 @@ class Reader(Generic[Settings]):
                 if not self._is_default(name):
                     by_tasks.setdefault(" or ".join(tasks), []).append(flag(name))
                 elif self.origin(name).is_given:
-                    self.remark(f"{flag(name)}: no effect with --task {self._task}.")
+                    self.notice(f"{flag(name)}: no effect with --task {self._task}.")
         for owners, flags in by_tasks.items():
             yield f"{', '.join(flags)}: only for --task {owners}, but the task is {self._task}."
 

@@ -60,3 +60,7 @@ def installed_version(name: str) -> str | None:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def import_ctranslate2() -> Any:
+    return import_extra("ctranslate2", "export", "CTranslate2")

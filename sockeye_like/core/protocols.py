@@ -7,12 +7,14 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
+
 
 #: Whatever a task's data loads. The trainer calls its ``to(device)``, for a GPU after ``pin_memory()``, and never
 #: looks inside.
@@ -77,7 +79,7 @@ def expecting_gradient(gradient: float) -> Iterator[None]:
 _is_filler = False
 
 
-def is_filler() -> bool:
+def is_dummy_batch() -> bool:
     """Whether this worker is short of a batch, and runs this one only to take part in the others' collectives.
 
     A layer that sums statistics over the workers must then add nothing. It sets ``synchronizes_buffers = True``, or
@@ -87,7 +89,7 @@ def is_filler() -> bool:
 
 
 @contextmanager
-def running_filler() -> Iterator[None]:
+def running_dummy_batch() -> Iterator[None]:
     global _is_filler
     _is_filler = True
     try:
@@ -110,7 +112,7 @@ class PlannedBatch:
     checksum: int | None = None
 
 
-class Feed(Protocol):
+class BatchLoader(Protocol):
     """The training batches of a run, in an order that does not depend on the workers."""
 
     @property
@@ -172,7 +174,7 @@ class CheckpointDecoder(Protocol):
 
 
 @dataclass(frozen=True)
-class OwnOptimizer:
+class CustomOptimizer:
     """What a user has built in place of the optimizer and schedule settings."""
 
     optimizer: Optimizer
@@ -201,7 +203,7 @@ class Job:
     """Everything that the trainer is given."""
 
     task: Task
-    feed: Feed
+    batch_loader: BatchLoader
     #: Without any, the latest checkpoint counts as the best.
     validation: Sequence[PlannedBatch]
     decoder: CheckpointDecoder | None
@@ -219,7 +221,7 @@ class Job:
     start: Start = Start()
     #: The token of each row of the embeddings, by their names among the weights
     embeddings: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    own_optimizer: OwnOptimizer | None = None
+    custom_optimizer: CustomOptimizer | None = None
     #: What to lower when memory runs out, if a setting sizes the batches and may change on a resume
     batch_size_setting: str | None = None
     #: The linear layers that Muon leaves to AdamW. With None, the trainer finds them by a forward pass.
@@ -236,7 +238,7 @@ class Job:
     predictions: Callable[[Any, Batch], tuple[list[Any], list[Any]]] | None = None
 
 
-class JobSource(Protocol):
+class DataModule(Protocol):
     """Makes a job in three stages, so that a run is refused before the slow ones and workers share their result."""
 
     @property
@@ -250,3 +252,14 @@ class JobSource(Protocol):
         """Write what the workers will share. One worker calls this; an earlier result may still lie there."""
 
     def open(self, scratch: Path) -> AbstractContextManager[Job]: ...
+
+
+@dataclass(frozen=True)
+class TensorBatch:
+    """Every field of a subclass is a tensor."""
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))
+
+    def pin_memory(self) -> Self:
+        return type(self)(*(tensor.pin_memory() for tensor in vars(self).values()))

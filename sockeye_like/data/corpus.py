@@ -1,12 +1,77 @@
-"""Token ids in flat arrays, which may be mapped from disk and so shared by all workers."""
+"""Token ids in flat arrays, which may be mapped from disk and are then checked block by block."""
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sockeye_like.data.checked_array import CheckedArray
+#: Part of the stored format. A sentence's first use checks a whole block, so they are small.
+BLOCK_BYTES = 2**14
+CHECKSUM_TYPE = "<u4"
+
+
+def block_checksums(path: Path) -> NDArray[np.uint32]:
+    with path.open("rb", buffering=2**20) as file:
+        return np.fromiter(map(zlib.crc32, iter(lambda: file.read(BLOCK_BYTES), b"")), CHECKSUM_TYPE)
+
+
+class CheckedArray:
+    """Indexing is the only way to its values, so none is used unchecked."""
+
+    def __init__(
+        self, values: NDArray[Any], checksums: NDArray[np.uint32] | None, damage: Callable[[int], Exception]
+    ) -> None:
+        """`damage` makes the error for the block at an offset. Without `checksums`, nothing is checked."""
+        self.shape: tuple[int, ...] = values.shape
+        self._values = values
+        self._bytes = values.reshape(-1).view(np.uint8).data
+        self._row_bytes = values.nbytes // max(1, len(values))
+        self._checksums = np.zeros(0, np.uint32) if checksums is None else checksums
+        self._unchecked = np.ones(len(self._checksums), bool)
+        self._is_checked = not len(self._checksums)
+        self._damage = damage
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getitem__(self, index: Any) -> NDArray[Any]:
+        result: NDArray[Any] = self._values[index]
+        if not self._is_checked:
+            self._check(self._blocks_of(index[0] if isinstance(index, tuple) else index))
+        return result
+
+    def check(self) -> None:
+        self._check(np.arange(len(self._checksums)))
+
+    def _blocks_of(self, rows: Any) -> NDArray[np.int64]:
+        if isinstance(rows, slice):
+            span = range(len(self))[rows]
+            if not span:
+                return np.zeros(0, np.int64)
+            first, last = sorted((span[0], span[-1]))
+            return np.arange(first * self._row_bytes // BLOCK_BYTES, -(-(last + 1) * self._row_bytes // BLOCK_BYTES))
+        if isinstance(rows, int | np.integer):
+            return self._blocks_of(slice(rows, rows + 1 or None))
+        rows = np.asarray(rows)
+        numbers = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64).ravel() % len(self)
+        # A row may lie across the edge of a block.
+        within = [*range(0, self._row_bytes - 1, BLOCK_BYTES), self._row_bytes - 1]
+        return np.concatenate([(numbers * self._row_bytes + offset) // BLOCK_BYTES for offset in within])
+
+    def _check(self, blocks: NDArray[np.int64]) -> None:
+        new = np.unique(blocks[self._unchecked[blocks]])
+        for block, checksum in zip(new.tolist(), self._checksums[new].tolist(), strict=True):
+            offset = block * BLOCK_BYTES
+            if zlib.crc32(self._bytes[offset : offset + BLOCK_BYTES]) != checksum:
+                raise self._damage(offset)
+        if len(new):
+            self._unchecked[new] = False
+            self._is_checked = not self._unchecked.any()
+
 
 Integers = NDArray[np.integer]
 
@@ -66,27 +131,6 @@ class Sequences:
         if last is not None:
             batch[np.arange(len(rows)), lengths + offset] = last
         return batch
-
-
-@dataclass(frozen=True)
-class Frame:
-    """The ids around a pair that a pretrained model expects. A corpus is stored without them."""
-
-    before_source: tuple[int, ...]
-    after_source: tuple[int, ...]
-    #: The decoder starts from the first. The others are labels in training, and are forced in decoding.
-    before_target: tuple[int, ...]
-    #: The first ends a search.
-    after_target: tuple[int, ...]
-
-    @classmethod
-    def of(cls, *parts: Sequence[int]) -> "Frame":
-        return cls(*map(tuple, parts))
-
-    @property
-    def lengths(self) -> tuple[int, int]:
-        """The positions that it adds to the source, and to the decoder's input."""
-        return len(self.before_source) + len(self.after_source), len(self.before_target) + len(self.after_target) - 1
 
 
 @dataclass(frozen=True)

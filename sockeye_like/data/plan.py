@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sockeye_like.config.data import BatchOptions, OrderOptions
 from sockeye_like.data.corpus import Integers
+from sockeye_like.data.options import BatchOptions, OrderOptions
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def key_of_both_sides(source: Integers, target: Integers) -> Integers:
     return np.asarray(bands * width + np.where(bands % 2, width - 1 - source, source))
 
 
-def lasting_random(*keys: int) -> np.random.RandomState:
+def stable_rng(*keys: int) -> np.random.RandomState:
     """The generator whose streams NumPy promises never to change. A resume depends on them."""
     return np.random.RandomState(np.random.SeedSequence(keys).generate_state(4))
 
@@ -62,7 +62,7 @@ def lasting_random(*keys: int) -> np.random.RandomState:
 def shuffled_plan(
     lengths: Lengths, options: OrderOptions, seed: int, epoch: int, examples: Integers | None = None
 ) -> Plan:
-    random = lasting_random(seed, epoch)
+    random = stable_rng(seed, epoch)
     examples = _all_examples(lengths) if examples is None else examples.copy()
     random.shuffle(examples)
     order = "shortest-first" if epoch < options.shortest_first_epochs else options.batch_order

@@ -15,15 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sockeye_like.config.options import Options, Source, as_typed, flag
-from sockeye_like.config.resuming import STATE_FOLDER_NAME
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.checked_array import CHECKSUM_TYPE, CheckedArray, block_checksums
-from sockeye_like.data.lines import explaining_unreadable
-from sockeye_like.data.text.splitters import SUBWORD_MODEL_NAME
-from sockeye_like.runtime import locks
-from sockeye_like.runtime.files import sync_folder, write_file
-from sockeye_like.runtime.output_guard import check_log
-from sockeye_like.runtime.ownership import check_owned
+from sockeye_like.data.corpus import CHECKSUM_TYPE, CheckedArray, block_checksums
+from sockeye_like.storage import locks
+from sockeye_like.storage.files import check_owned, sync_folder, write_file
+from sockeye_like.storage.lines import explaining_unreadable
+from sockeye_like.storage.output_guard import check_log
+from sockeye_like.storage.run_settings import STATE_FOLDER_NAME
+from sockeye_like.tokenizers.splitters import SUBWORD_MODEL_NAME
 
 logger = logging.getLogger(__name__)
 

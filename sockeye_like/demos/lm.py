@@ -4,8 +4,7 @@ from pathlib import Path
 
 from sockeye_like.api.load import load
 from sockeye_like.api.train import TrainConfig, train
-from sockeye_like.demos.number_words import distinct_numbers, english
-from sockeye_like.demos.translation import text_settings, write_corpus
+from sockeye_like.demos.translation import distinct_numbers, english, text_settings, write_corpus
 
 _SHOWN = 6
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from sockeye_like.config import kinds
 from sockeye_like.config.options import Options, option
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.files import copy_file, is_copy
+from sockeye_like.storage.files import copy_file, is_copy
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,50 @@
-"""Recognizing sung digits."""
+"""Recognizing sung digits: a made-up language in which each digit is a little tune."""
 
 import shlex
 import sys
+import wave
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from sockeye_like.api.load import load
 from sockeye_like.api.train import TrainConfig, train
 from sockeye_like.demos.options import writing_corpus
-from sockeye_like.demos.tone_words import write_recordings
 from sockeye_like.metrics.scores import corpus_metrics
+
+WORDS = "zero one two three four five six seven eight nine".split()
+
+_NOTES = (330, 520, 820, 1300)
+_TUNES = [(first, second) for first in _NOTES for second in _NOTES if first != second]
+
+
+def sing(digits: list[int], random: np.random.Generator, rate: int) -> NDArray[np.float64]:
+    pitch, pace, parts = random.uniform(0.9, 1.1), random.uniform(0.85, 1.15), [np.zeros(rate // 10)]
+    for digit in digits:
+        for note in _TUNES[digit]:
+            times = np.arange(int(0.13 * pace * rate)) / rate
+            tone = sum(np.sin(2 * np.pi * note * pitch * harmonic * times) / harmonic for harmonic in (1, 2))
+            parts.append(tone * np.hanning(len(times)) ** 0.5 * random.uniform(0.1, 0.4))
+        parts.append(np.zeros(int(random.uniform(0.1, 0.2) * rate)))
+    samples = np.concatenate(parts)
+    return samples + random.normal(0, 0.003, len(samples))
+
+
+def write_recordings(manifest: Path, count: int, seed: int, rate: int = 8000) -> list[str]:
+    """WAV files in a folder that is named after the manifest. Returns their texts."""
+    random, texts = np.random.default_rng(seed), []
+    manifest.with_suffix("").mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        digits = random.integers(0, 10, random.integers(1, 5)).tolist()
+        with wave.open(str(manifest.with_suffix("") / f"{number}.wav"), "wb") as file:
+            file.setparams((1, 2, rate, 0, "NONE", ""))
+            file.writeframes((sing(digits, random, rate) * 32767).astype("<i2").tobytes())
+        texts.append(" ".join(WORDS[digit] for digit in digits))
+    rows = [f"{manifest.stem}/{number}.wav\t{text}\n" for number, text in enumerate(texts)]
+    manifest.write_text("audio\ttext\n" + "".join(rows), encoding="utf-8")
+    return texts
+
 
 _SHOWN = 6
 
@@ -52,4 +88,7 @@ def show(folder: Path, updates: int) -> None:
     errors = corpus_metrics("none")["wer"]([one.text for one in found], references)
     print(f"\nScore: {errors:.1f}% word errors on {len(found)} recordings\nPlot:  {model / 'training.png'}")
     example = unseen.with_suffix("") / "0.wav"
-    print("Try:  ", shlex.join([sys.executable, "-m", "sockeye_like.transcribe", "-q", "-m", str(model), str(example)]))
+    print(
+        "Try:  ",
+        shlex.join([sys.executable, "-m", "sockeye_like.cli.transcribe", "-q", "-m", str(model), str(example)]),
+    )

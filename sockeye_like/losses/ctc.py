@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from sockeye_like.runtime import cuda
+from sockeye_like.device import cuda
 
 
 def ctc_loss(logits: Tensor, lengths: Tensor, labels: Tensor, label_counts: Tensor) -> Tensor:

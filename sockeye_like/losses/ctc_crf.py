@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.device import cuda
 from sockeye_like.losses.ctc import ctc_loss
-from sockeye_like.runtime import cuda
 
 
 class CtcCrf(nn.Module):

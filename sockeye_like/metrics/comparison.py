@@ -5,14 +5,13 @@ import logging
 import statistics
 from collections.abc import Iterator, Sequence
 
-from sockeye_like.config.commands import EvaluateSettings
 from sockeye_like.core.errors import UserError, shown_as_text
-from sockeye_like.data.audio.corpora.manifest import is_manifest, read_manifest
-from sockeye_like.data.lines import is_blank
+from sockeye_like.data.audio.corpora import is_manifest, read_manifest
 from sockeye_like.data.tables.formats import read_plain_lines
-from sockeye_like.metrics.scores import corpus_metrics, paired_p_value
-from sockeye_like.metrics.tokenization import choose_tokenizer
+from sockeye_like.metrics.options import EvaluateSettings
+from sockeye_like.metrics.scores import choose_tokenizer, corpus_metrics, paired_p_value
 from sockeye_like.metrics.word_errors import WordErrors, normalized
+from sockeye_like.storage.lines import is_blank
 
 logger = logging.getLogger(__name__)
 

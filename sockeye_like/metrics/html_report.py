@@ -8,7 +8,7 @@ import numpy as np
 from rapidfuzz.distance import LCSseq
 
 from sockeye_like.core.errors import shown_as_text
-from sockeye_like.data.text.scripts import UNIT
+from sockeye_like.core.languages import UNIT
 from sockeye_like.metrics.comparison import Comparison
 from sockeye_like.metrics.scores import composed, confidence_interval, corpus_metrics, word_count
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import sacrebleu
 
-from sockeye_like.config.commands import RerankSettings
+from sockeye_like.metrics.options import RerankSettings
 
 #: Each has an entry for each translation.
 _LISTS = ("translations", "scores", "translations_factors")

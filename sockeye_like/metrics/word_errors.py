@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import jiwer
 import regex
 
-from sockeye_like.data.text.scripts import UNSPACED
+from sockeye_like.core.languages import UNSPACED
 from sockeye_like.metrics.scores import composed
 
 #: Brackets, dashes and quotes part words. Within a word an apostrophe stays, and within a number its separators.

@@ -11,10 +11,10 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
+from sockeye_like.device.torch_compat import may_have_forward_hooks
 from sockeye_like.nn.dropout import Dropout
 from sockeye_like.nn.norms import LayerNorm
 from sockeye_like.nn.products import DecodingLinear, TrainingLinear
-from sockeye_like.runtime.compat import may_have_forward_hooks
 
 Module = TypeVar("Module", bound=nn.Module)
 

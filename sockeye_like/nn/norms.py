@@ -1,10 +1,13 @@
-"""LayerNorm, RMSNorm and batch norm."""
+"""LayerNorm, RMSNorm and batch norm, and the "add and norm" steps around a sublayer."""
+
+import re
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sockeye_like.core.protocols import is_filler
+from sockeye_like.core.protocols import is_dummy_batch
+from sockeye_like.nn.dropout import Dropout
 
 _MOMENTUM = 0.1
 _EPSILON = 1e-5
@@ -49,7 +52,7 @@ _sum_over_workers.register_autograd(lambda _, incoming: _sum_over_workers(incomi
 # A filler batch adds nothing to the statistics, and so gets none of their gradient. A trace would freeze a branch.
 @torch.library.custom_op("sockeye_like::zero_if_filler", mutates_args=())
 def _zero_if_filler(own: Tensor) -> Tensor:
-    return own.new_zeros(own.shape) if is_filler() else own.clone(memory_format=torch.contiguous_format)
+    return own.new_zeros(own.shape) if is_dummy_batch() else own.clone(memory_format=torch.contiguous_format)
 
 
 _zero_if_filler.register_fake(lambda own: own.new_empty(own.shape))
@@ -84,3 +87,32 @@ class MaskedBatchNorm(nn.Module):
             self.mean.lerp_(mean.detach(), _MOMENTUM)
             self.variance.lerp_(variance.detach() * count.detach() / (count.detach() - 1).clamp(min=1), _MOMENTUM)
         return ((values - mean) * (variance + _EPSILON).rsqrt() * self.weight + self.bias).to(states.dtype)
+
+
+NORM_EPSILON = 1e-6
+
+
+class AddNorm(nn.Module):
+    def __init__(self, steps: str, size: int, dropout: float, clamp: bool, norm: str = "layer") -> None:
+        """With `clamp`, the input and the result of each step are clipped to the finite range of their type."""
+        super().__init__()
+        letters = "c".join(["", *steps, ""]) if clamp else steps
+        # Dropout and the residual connection after it are one operation, unless a clamp (c) comes between them.
+        self._steps, self._steps_without_dropout = re.findall("dr|.", letters), letters.replace("d", "")
+        self.norm = NORMS[norm](size, NORM_EPSILON) if "n" in steps else None
+        self.dropout = Dropout(dropout)
+
+    def forward(self, states: Tensor, residual: Tensor | None = None) -> Tensor:
+        for step in self._steps if self.training else self._steps_without_dropout:
+            if step == "n" and self.norm is not None:
+                states = self.norm(states)
+            elif step == "r" and residual is not None:
+                states = torch.add(residual, states)
+            elif step == "dr":
+                states = self.dropout(states, residual)
+            elif step == "d":
+                states = self.dropout(states)
+            elif step == "c":
+                limits = torch.finfo(states.dtype)
+                states = states.clamp(limits.min, limits.max)
+        return states

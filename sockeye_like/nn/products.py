@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.runtime.compat import cpu_has, onednn_linear, packed_linear
+from sockeye_like.device.torch_compat import cpu_has, onednn_linear, packed_linear
 
 _LEAST_ELEMENTS_TO_PACK = 2**18
 #: For a smaller layer in training, oneDNN takes longer to compile a kernel for a batch than it saves.

@@ -5,6 +5,7 @@ hypotheses. Limits, stopping and random numbers are per sentence: what else is i
 """
 
 import bisect
+import functools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -16,9 +17,53 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sockeye_like.runtime import cuda
-from sockeye_like.search.choices import Sampling, likeliest
+from sockeye_like.device import cuda
 from sockeye_like.search.scoring import Hypothesis, Penalties
+
+_LEAST_COLUMNS_TO_FOLD = 1024
+
+
+def likeliest(log_probabilities: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """``topk`` of each row. On a CPU that is slow and a maximum fast, so most columns are ruled out by maxima."""
+    rows, columns = log_probabilities.shape
+    depth, offsets = _folding(columns)
+    groups = columns // depth
+    if not log_probabilities.is_cpu or columns < _LEAST_COLUMNS_TO_FOLD or depth == 1 or groups <= count:
+        return log_probabilities.topk(min(count, columns))
+    # The best tokens lie in the groups with the best maxima.
+    best_groups = log_probabilities.view(rows, depth, groups).amax(1).topk(count).indices
+    members = (best_groups[:, :, None] + offsets).flatten(1)
+    values, places = log_probabilities.gather(1, members).topk(count)
+    return values, members.gather(1, places)
+
+
+@functools.lru_cache(maxsize=8)
+def _folding(columns: int) -> tuple[int, Tensor]:
+    """How many columns make a group, and their distances from its first."""
+    depth = next(depth for depth in range(32, 0, -1) if columns % depth == 0)
+    return depth, torch.arange(0, columns, columns // depth, device="cpu")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    #: Draw among this many of the likeliest tokens; 0 means all
+    top_n: int = 0
+    temperature: float = 1.0
+    #: Of those, among the fewest likeliest that hold this much probability
+    top_p: float = 1.0
+
+    def draw(self, log_probabilities: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        """One token for each of the (rows, draws) numbers in [0, 1), with its own untempered log-probability."""
+        values, tokens = log_probabilities, None
+        if self.top_n or self.top_p < 1:
+            values, tokens = likeliest(log_probabilities, self.top_n or log_probabilities.shape[1])
+        weights = (values.double() / self.temperature).softmax(1)
+        if self.top_p < 1:
+            weights = weights.masked_fill(weights.cumsum(1) - weights >= self.top_p, 0)
+        totals = weights.cumsum(1)
+        places = torch.searchsorted(totals, uniforms * totals[:, -1:], right=True).clamp(max=totals.shape[1] - 1)
+        return values.gather(1, places), places if tokens is None else tokens.gather(1, places)
+
 
 _Ids = NDArray[np.integer]
 _Numbers = NDArray[np.floating]
@@ -40,7 +85,7 @@ class Constraints(Protocol):
 
 
 @dataclass(frozen=True)
-class Goal:
+class SearchRequest:
     """What the search knows of one sentence."""
 
     #: For the brevity penalty
@@ -76,13 +121,13 @@ class Search:
     #: For a model with vocabulary selection: the probability above which it keeps a token. None keeps all.
     selection_threshold: float | None = None
 
-    def start_of(self, goal: Goal) -> int:
+    def start_of(self, goal: SearchRequest) -> int:
         return self.start if goal.start is None else goal.start
 
 
 def beam_search(
     stepper: Stepper,
-    goals: Sequence[Goal],
+    goals: Sequence[SearchRequest],
     search: Search,
     device: torch.device,
     at_each_step: Callable[[], None] = lambda: None,
@@ -119,7 +164,7 @@ def _choices(log_probabilities: Tensor, beams: "_Beams", search: Search, banned:
 class _Beams:
     """The open hypotheses of all sentences, a row each: sentence after sentence, and the likeliest first."""
 
-    def __init__(self, goals: Sequence[Goal], search: Search) -> None:
+    def __init__(self, goals: Sequence[SearchRequest], search: Search) -> None:
         self._goals, self._search = goals, search
         self._randoms = [random.Random(goal.seed) for goal in goals] if search.sampling else []
         self._limits = np.array([goal.limit for goal in goals])

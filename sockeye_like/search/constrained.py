@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from sockeye_like.runtime import cuda
-from sockeye_like.search.beam import Constraints, Goal, Search, Stepper
-from sockeye_like.search.choices import likeliest
+from sockeye_like.device import cuda
+from sockeye_like.search.beam import Constraints, Search, SearchRequest, Stepper, likeliest
 from sockeye_like.search.scoring import Hypothesis
 
 #: A narrower beam has no room for both kinds of hypothesis.
@@ -38,7 +37,11 @@ class _Candidate(NamedTuple):
 
 
 def constrained_search(
-    stepper: Stepper, goals: Sequence[Goal], search: Search, device: torch.device, at_each_step: Callable[[], None]
+    stepper: Stepper,
+    goals: Sequence[SearchRequest],
+    search: Search,
+    device: torch.device,
+    at_each_step: Callable[[], None],
 ) -> list[list[Hypothesis]]:
     """As `beam_search`, for goals with constraints. A sentence has no hypothesis where they cannot be met."""
     banned = cuda.indices(search.banned, device)
@@ -74,7 +77,7 @@ def constrained_search(
 
 
 class _Beam:
-    def __init__(self, goal: Goal, search: Search) -> None:
+    def __init__(self, goal: SearchRequest, search: Search) -> None:
         assert goal.constraints
         self._goal, self._search, self._constraints = goal, search, goal.constraints
         self.open = list(filter(None, [_path(self._constraints, [], 0.0)]))

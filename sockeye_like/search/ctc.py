@@ -2,14 +2,61 @@
 
 import heapq
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from sockeye_like.search.label_models import LabelModel, Product
 from sockeye_like.search.scoring import log_add
+
+
+class Step(NamedTuple):
+    state: Any
+    score: float
+    #: The word of a lexicon that has ended before this step's label
+    word: str | None = None
+
+
+class LabelModel(Protocol):
+    @property
+    def start(self) -> Any: ...
+
+    def after(self, state: Any, label: int) -> Sequence[Step]:
+        """Each way to go on with `label`, where 0 is the end. Several ways differ in their `word`."""
+
+
+class NgramOfLabels:
+    """The n-gram model of labels that a CTC-CRF model was trained with."""
+
+    start = 0
+
+    def __init__(self, following: NDArray[Any], probabilities: NDArray[Any], weight: float) -> None:
+        self._following, self._probabilities, self._weight = following, probabilities, weight
+
+    def after(self, state: int, label: int) -> Sequence[Step]:
+        probability = self._probabilities[state, label]
+        return [Step(self._following[state, label], self._weight * math.log(probability))] if probability else []
+
+
+class Product:
+    """Adds the scores of its models. With no model, it allows everything at no cost."""
+
+    def __init__(self, *models: LabelModel) -> None:
+        self._models, self.start = models, tuple(model.start for model in models)
+
+    def after(self, state: tuple[Any, ...], label: int) -> Sequence[Step]:
+        steps = [Step((), 0.0)]
+        for model, own in zip(self._models, state, strict=True):
+            steps = [
+                Step((*earlier.state, step.state), earlier.score + step.score, earlier.word or step.word)
+                for step in model.after(own, label)
+                for earlier in steps
+            ]
+        return steps
+
 
 #: A label with a lower log-probability starts on no frame.
 _HOPELESS = -20.0

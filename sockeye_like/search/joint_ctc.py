@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sockeye_like.runtime import cuda
+from sockeye_like.device import cuda
 from sockeye_like.search.beam import Stepper
 
 #: CTC scores only so many of the decoder's likeliest tokens, and the end symbol.

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from sockeye_like.device import cuda
 from sockeye_like.nn.products import DecodingLinear
-from sockeye_like.runtime import cuda
-from sockeye_like.search.beam import Goal, Search, Stepper, beam_search
+from sockeye_like.search.beam import Search, SearchRequest, Stepper, beam_search
 from sockeye_like.search.scoring import Hypothesis
 from sockeye_like.search.steppers import OutputLayer
 
@@ -24,7 +24,9 @@ class Shortlist:
     The search knows a token by its place among those.
     """
 
-    def __init__(self, allowed: NDArray[np.bool_], goals: Sequence[Goal], search: Search, device: torch.device) -> None:
+    def __init__(
+        self, allowed: NDArray[np.bool_], goals: Sequence[SearchRequest], search: Search, device: torch.device
+    ) -> None:
         """`allowed` is (sentences, vocabulary). It gains what the search is given or forced to take."""
         for own, goal in zip(allowed, goals, strict=True):
             own[[search.start_of(goal), search.end, *goal.prefix]] = True
@@ -47,7 +49,7 @@ class Shortlist:
         return lambda hidden: nn.functional.linear(hidden, weight, bias).float().add_(self._mask)
 
     def search(
-        self, stepper: Stepper, goals: Sequence[Goal], search: Search, at_each_step: Callable[[], None]
+        self, stepper: Stepper, goals: Sequence[SearchRequest], search: Search, at_each_step: Callable[[], None]
     ) -> list[list[Hypothesis]]:
         """`stepper` takes the vocabulary's ids, and its output layers come from `output`."""
         self._stepper = stepper

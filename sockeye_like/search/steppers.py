@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from sockeye_like.search.beam import Goal, Search, Stepper
+from sockeye_like.search.beam import Search, SearchRequest, Stepper
 
 OutputLayer = Callable[[Tensor], Tensor]
 
@@ -72,7 +72,7 @@ class WithFactors:
     """
 
     def __init__(
-        self, stepper: Stepper, predicted: Callable[[], list[Tensor]], goals: Sequence[Goal], search: Search
+        self, stepper: Stepper, predicted: Callable[[], list[Tensor]], goals: Sequence[SearchRequest], search: Search
     ) -> None:
         self._stepper, self._predicted, self._goals, self._search = stepper, predicted, goals, search
         #: Of each row: its sentence, then its tokens

@@ -10,13 +10,12 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.text.language_check import can_identify_languages, likeliest_language
-from sockeye_like.data.text.languages import english_name, is_same_language
-from sockeye_like.data.text.scripts import plain_code
+from sockeye_like.core.languages import english_name, is_same_language, plain_code
+from sockeye_like.data.text.inspection import can_identify_languages, likeliest_language
 from sockeye_like.serving.batching import Batcher
 from sockeye_like.serving.gate import Gate, form_of, media_type, while_connected
 from sockeye_like.serving.options import ServeSettings
-from sockeye_like.serving.text_models import Direction, TextKind, TextModel
+from sockeye_like.serving.text_models import Direction, ServedTextModel, TextKind
 
 #: Of a request to translate. Others are ignored, as LibreTranslate ignores them.
 FIELDS = ("q", "source", "target", "format", "alternatives", "api_key")
@@ -30,7 +29,7 @@ _REGION = re.compile(r"[-_]([a-z]{2}|\d{3})\b")
 class LibreTranslate:
     def __init__(self, app: FastAPI, gate: Gate, settings: ServeSettings) -> None:
         #: Filled before the gate is ready
-        self.models: dict[Direction, TextModel] = {}
+        self.models: dict[Direction, ServedTextModel] = {}
         self._gate, self._most_characters = gate, settings.limits.max_characters
         self._most_bytes = _BYTES_A_CHARACTER * self._most_characters + _OTHER_BYTES
         self._batcher = Batcher(self._run, _BATCHES_AT_ONCE * settings.search.batch_size)

@@ -17,17 +17,17 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.datastructures import FormData, UploadFile
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.languages import plain_code
 from sockeye_like.core.results import Word
-from sockeye_like.data.text.scripts import plain_code
+from sockeye_like.inference.speech import subtitles
 from sockeye_like.serving.batching import Batcher
 from sockeye_like.serving.gate import Gate, form_of, while_connected
 from sockeye_like.serving.options import ServeSettings
-from sockeye_like.tasks.speech import subtitles
 
 if TYPE_CHECKING:
     # Only a server with a speech model needs that extra.
-    from sockeye_like.serving.speech_models import SpeechModel
-    from sockeye_like.tasks.speech.transcriber import Outcome
+    from sockeye_like.inference.speech.transcriber import Outcome
+    from sockeye_like.serving.speech_models import ServedSpeechModel
 
 FORMATS = ("json", "text", "verbose_json", *subtitles.FORMATS)
 _GRANULARITIES = "timestamp_granularities[]"
@@ -43,7 +43,7 @@ _LEAST_CONFIDENCE = 1e-4
 class OpenAIAudio:
     def __init__(self, app: FastAPI, gate: Gate, settings: ServeSettings) -> None:
         #: Filled before the gate is ready
-        self.models: dict[str, SpeechModel] = {}
+        self.models: dict[str, ServedSpeechModel] = {}
         self._gate, self._most_seconds = gate, settings.limits.max_audio_seconds
         self._batcher = Batcher(self._run, _PIECES_AT_ONCE)
         most_bytes = settings.limits.max_upload_mb * 2**20

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds
-from sockeye_like.config.decoding import EngineOptions, SearchOptions
+from sockeye_like.config.command import CommandSettings, encoding_option
 from sockeye_like.config.options import Options, group, option, same_as
-from sockeye_like.config.pretrained import LanguageOptions
-from sockeye_like.config.runtime import CommandSettings, DeviceOptions, encoding_option
+from sockeye_like.device.options import DeviceOptions
+from sockeye_like.inference.options import EngineOptions, SearchOptions
+from sockeye_like.tokenizers.options import LanguageOptions
 
 KEY_VARIABLE = "SOCKEYE_LIKE_API_KEY"
 

@@ -19,16 +19,16 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 
-from sockeye_like.config.decoding import SearchOptions
 from sockeye_like.config.options import options_of
-from sockeye_like.config.pretrained import LanguageOptions
 from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.inference.options import SearchOptions
 from sockeye_like.serving.gate import Gate
 from sockeye_like.serving.libretranslate import LibreTranslate
 from sockeye_like.serving.openai_audio import OpenAIAudio
 from sockeye_like.serving.options import KEY_VARIABLE, ServeSettings
 from sockeye_like.serving.text_models import load_text_models
 from sockeye_like.tasks.table import task_of_any
+from sockeye_like.tokenizers.options import LanguageOptions
 
 logger = logging.getLogger(__name__)
 

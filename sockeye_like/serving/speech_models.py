@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from sockeye_like.audio.files import open_recording
+from sockeye_like.audio.sound import Recording, Unreadable
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.files import open_recording
-from sockeye_like.data.audio.recording import Recording, Unreadable
-from sockeye_like.runtime import cuda
+from sockeye_like.device import cuda
+from sockeye_like.families.speech.options import RecognitionOptions
+from sockeye_like.inference.speech.transcriber import AudioSource, Outcome, Transcriber
 from sockeye_like.serving.options import ServeSettings
-from sockeye_like.tasks.speech.inference_options import RecognitionOptions
-from sockeye_like.tasks.speech.transcriber import Outcome, Source, Transcriber
 
 #: In place of its temporary path
 _NAME = "The recording"
 
 
-class SpeechModel:
+class ServedSpeechModel:
     def __init__(self, name: str, settings: ServeSettings, device: torch.device) -> None:
         self._transcriber, self._device = Transcriber(name, None, device), device
         self._transcriber.check_input(is_audio=True)
@@ -28,7 +28,7 @@ class SpeechModel:
 
     def transcribe(self, language: str | None, paths: Sequence[str], at_each_step: Callable[[], None]) -> list[Outcome]:
         options = dataclasses.replace(self._options, source_lang=language)
-        sources = [Source(_NAME, open_recording(Recording(path, _NAME))) for path in paths]
+        sources = [AudioSource(_NAME, open_recording(Recording(path, _NAME))) for path in paths]
         with cuda.as_current(self._device):
             return list(self._transcriber.transcribe(sources, options, at_each_step=at_each_step))
 
@@ -45,11 +45,13 @@ class SpeechModel:
         return samples / sound.rate
 
 
-def load_speech_models(names: Sequence[str], settings: ServeSettings, device: torch.device) -> dict[str, SpeechModel]:
+def load_speech_models(
+    names: Sequence[str], settings: ServeSettings, device: torch.device
+) -> dict[str, ServedSpeechModel]:
     """By the last part of each name."""
-    models: dict[str, SpeechModel] = {}
+    models: dict[str, ServedSpeechModel] = {}
     for name in names:
         if (own := os.path.basename(os.path.abspath(name))) in models:
             raise UserError(f"Two speech models are named {own}, and a request cannot choose. Rename a folder.")
-        models[own] = SpeechModel(name, settings, device)
+        models[own] = ServedSpeechModel(name, settings, device)
     return models

@@ -11,26 +11,23 @@ from typing import NamedTuple
 
 import torch
 
-from sockeye_like.config.decoding import EngineOptions, SearchOptions
-from sockeye_like.config.export_file import Export
-from sockeye_like.config.model_file import PRETRAINED, reading_config
-from sockeye_like.config.pretrained import LanguageOptions, is_transformers_model
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import LinesFailed, UserError
 from sockeye_like.core.extras import install_command
+from sockeye_like.core.languages import is_same_direction, may_be_same
 from sockeye_like.core.results import Translation
-from sockeye_like.data.lines import is_blank
-from sockeye_like.data.text.glossary import Glossary
-from sockeye_like.data.text.scripts import is_same_direction, may_be_same
-from sockeye_like.data.text.segments import KEPT_LINE_END
-from sockeye_like.data.text.sentences import can_split_sentences
-from sockeye_like.data.text.spans import Kind, find_spans
-from sockeye_like.runtime import cuda
+from sockeye_like.device import cuda
+from sockeye_like.inference.options import EngineOptions, SearchOptions
+from sockeye_like.inference.text.glossary import Glossary
+from sockeye_like.inference.text.loading import chosen_languages, languages_for, open_translator
+from sockeye_like.inference.text.pipeline import Pipeline
+from sockeye_like.inference.text.requests import FACTOR_MARK, Request, parse_request
 from sockeye_like.serving.options import ServeSettings
-from sockeye_like.tasks.exports import chosen_languages, languages_for
-from sockeye_like.tasks.translation.inference import open_translator
-from sockeye_like.tasks.translation.pipeline import Pipeline
-from sockeye_like.tasks.translation.requests import FACTOR_MARK, Request, understood
+from sockeye_like.storage.lines import is_blank
+from sockeye_like.storage.model_dir import PRETRAINED, Export, is_transformers_model, reading_config
+from sockeye_like.tokenizers.markup import SpanKind, find_spans
+from sockeye_like.tokenizers.options import LanguageOptions
+from sockeye_like.tokenizers.sentences import KEPT_LINE_END, can_split_sentences
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +49,7 @@ class TextKind(NamedTuple):
     nbest: int
 
 
-class TextModel:
+class ServedTextModel:
     def __init__(self, name: str, direction: Direction, settings: ServeSettings, device: torch.device) -> None:
         values = {
             flag: getattr(settings, flag) for flag in ("engine", "dtype", "restrict_lexicon") if settings.given(flag)
@@ -85,7 +82,7 @@ class TextModel:
             lines = [_on_one_line(line, options.text.protect_pattern) for line in lines]
         try:
             tagged = (line if is_blank(line) else self._tag + line for line in lines)
-            requests = [understood(Request(line), self._translator.shape) for line in tagged]
+            requests = [parse_request(Request(line), self._translator.shape) for line in tagged]
         except ValueError as error:
             raise UserError(f"A line is not understood: {error}.") from error
         pipeline, causes = Pipeline(self._translator, options, self._glossary, at_each_step=at_each_step), {}
@@ -111,8 +108,10 @@ class TextModel:
         return dataclasses.replace(self._search, text=text, batch_size=size, nbest_size=kind.nbest)
 
 
-def load_text_models(names: Sequence[str], settings: ServeSettings, device: torch.device) -> dict[Direction, TextModel]:
-    given, models = settings.languages.directions, dict[Direction, TextModel]()
+def load_text_models(
+    names: Sequence[str], settings: ServeSettings, device: torch.device
+) -> dict[Direction, ServedTextModel]:
+    given, models = settings.languages.directions, dict[Direction, ServedTextModel]()
     if len(names) > 1 and len(given) not in (1, len(names)):
         raise UserError(
             f"--source-lang and --target-lang take one language, or one for each of the {len(names)} text models."
@@ -123,7 +122,7 @@ def load_text_models(names: Sequence[str], settings: ServeSettings, device: torc
         for direction in _directions(name, given if len(names) == 1 else [given[number % len(given)]]):
             if direction in models:
                 raise UserError(f"Two models translate {direction[0]} to {direction[1]}, and a request cannot choose.")
-            models[direction] = TextModel(name, direction, settings, device)
+            models[direction] = ServedTextModel(name, direction, settings, device)
     return models
 
 
@@ -161,7 +160,7 @@ def _on_one_line(html: str, patterns: Sequence[str]) -> str:
     line, parts, done = html.replace("\r\n", "\n").replace("\n", KEPT_LINE_END), [], 0
     for span in find_spans(line, patterns):
         start, end = span.start, span.end
-        if span.kind is Kind.BLOCK:
+        if span.kind is SpanKind.BLOCK:
             start = done + len(line[done:start].rstrip())
             end += len(match[0]) if (match := _SPACES.match(line, end)) else 0
         parts += [line[done:start].replace(KEPT_LINE_END, " "), line[start:end]]

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sockeye_like.config.command_line import Flags
-from sockeye_like.config.model_file import CONFIG_NAME, PRETRAINED, reading_config
-from sockeye_like.config.pretrained import is_transformers_model
 from sockeye_like.config.reading import Arguments, Reader
-from sockeye_like.config.resuming import EarlierRun, arguments_as_text
 from sockeye_like.core.protocols import Metric
-from sockeye_like.runtime.launcher import is_restart
-from sockeye_like.runtime.memory import check_fits
-from sockeye_like.tasks.spec import SequenceSettings, TaskSettings
+from sockeye_like.device.memory import check_fits
+from sockeye_like.families.options import SequenceSettings, TaskSettings
+from sockeye_like.process.torchrun import is_restart
+from sockeye_like.storage.model_dir import CONFIG_NAME, PRETRAINED, is_transformers_model, reading_config
+from sockeye_like.storage.run_settings import EarlierRun, arguments_as_text
 from sockeye_like.tasks.table import task_of, train_settings
 
 

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from sockeye_like.config.export_file import Export
-from sockeye_like.config.model_file import reading_config
-from sockeye_like.config.pretrained import is_transformers_model
 from sockeye_like.core.errors import UserError
-from sockeye_like.models.pretrained.hub import ModelFiles, require_extra_for
-from sockeye_like.tasks import lm, speech, translation
-from sockeye_like.tasks.spec import PrepareSettings, TaskSettings, TaskSpec
+from sockeye_like.families.options import TaskSettings
+from sockeye_like.storage.hub import ModelFiles, require_extra_for
+from sockeye_like.storage.model_dir import Export, is_transformers_model, reading_config
+from sockeye_like.tasks import lm, speech
+from sockeye_like.tasks import text as translation
+from sockeye_like.tasks.options import PrepareSettings
+from sockeye_like.tasks.spec import TaskSpec
 
 TASKS: dict[str, TaskSpec] = {
     "translation": translation.TASK,

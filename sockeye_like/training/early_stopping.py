@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sockeye_like.config.options import flag
-from sockeye_like.config.training import StoppingOptions
-from sockeye_like.core.protocols import Feed
-from sockeye_like.training.checkpoint.history import Criterion, History, Row
+from sockeye_like.core.protocols import BatchLoader
+from sockeye_like.training.checkpoint.history import History, MonitoredMetric, Row
+from sockeye_like.training.options import StoppingOptions
 from sockeye_like.training.progress import Progress
 
 DIVERGENCE_ADVICE = "Start again with a lower learning rate, a longer warmup or gradient clipping."
@@ -19,10 +19,10 @@ class Stopping:
     def __init__(
         self,
         options: StoppingOptions,
-        criterion: Criterion,
+        criterion: MonitoredMetric,
         progress: Progress,
         history: History,
-        feed: Feed,
+        batch_loader: BatchLoader,
         *,
         patience: int | None,
         min_learning_rate: float | None,
@@ -35,7 +35,7 @@ class Stopping:
         self._criterion = criterion
         self._progress = progress
         self._history = history
-        self._feed = feed
+        self._batch_loader = batch_loader
         self._patience = patience
         self._min_learning_rate = min_learning_rate
         self._is_below_minimum = is_below_minimum
@@ -119,7 +119,11 @@ class Stopping:
             self._last_checkpoint = state["last_checkpoint"] if unfinished else done + further
 
     def _counts(self) -> dict[str, float]:
-        return {"updates": self._progress.updates, "samples": self._progress.samples, "num_epochs": self._feed.epoch}
+        return {
+            "updates": self._progress.updates,
+            "samples": self._progress.samples,
+            "num_epochs": self._batch_loader.epoch,
+        }
 
     def _limits(self, bound: str, units: Mapping[str, str]) -> list[str]:
         """The "min" or "max" settings that are set, each with its unit."""

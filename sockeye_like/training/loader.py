@@ -6,12 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from sockeye_like.core.protocols import Batch, PlannedBatch
-from sockeye_like.runtime import cuda
+from sockeye_like.device import cuda
 
 _THREADS_FOR_A_GPU = 2
 
 
-class Loader:
+class Prefetcher:
     def __init__(self, device: torch.device, threads: int | None) -> None:
         self._device = device
         if threads is None:

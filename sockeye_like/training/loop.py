@@ -9,25 +9,25 @@ from typing import NoReturn
 
 from torch import nn
 
-from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
 from sockeye_like.core.errors import Interrupted, RunFailed
 from sockeye_like.core.protocols import Job
-from sockeye_like.runtime import cuda
-from sockeye_like.runtime.weight_files import params_name
+from sockeye_like.device import cuda
+from sockeye_like.storage.weights import params_name
 from sockeye_like.training.checkpoint.averaging import try_average
 from sockeye_like.training.checkpoint.checkpointer import Checkpointer
 from sockeye_like.training.checkpoint.history import Row, loss_name
 from sockeye_like.training.distributed.workers import Workers, is_lost_contact
 from sockeye_like.training.early_stopping import DIVERGENCE_ADVICE, has_diverged
-from sockeye_like.training.progress import Tally
+from sockeye_like.training.options import TrainerSettings
+from sockeye_like.training.progress import Meter
 from sockeye_like.training.reporting.charts import Charts
 from sockeye_like.training.reporting.monitor import Monitor
 from sockeye_like.training.reporting.summary import format_score, log_checkpoint, log_epoch
 from sockeye_like.training.run_state import RunState
-from sockeye_like.training.signals import Abandoned, Cancelled, Rewind
+from sockeye_like.training.supervision.signals import Abandoned, Cancelled, Rewind
+from sockeye_like.training.supervision.watchdog import Watchdog
 from sockeye_like.training.validation import Decoded, Validator
-from sockeye_like.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Loop:
         self._watchdog = watchdog
         self._signal = watchdog.stop
         watchdog.can_save_alone = run.step.parallelism.is_replicated
-        self._rewind = Rewind(job.task.model, run.feed)
+        self._rewind = Rewind(job.task.model, run.batch_loader)
         self._is_in_update = False
         run.step.before_optimizer_step = self._signal.begin_change
         self._validator = Validator(job, hooks.metrics, workers, self._signal, run.step.parallelism.is_replicated)
@@ -144,11 +144,11 @@ class Loop:
         if not run.progress.updates:
             return self._job.start.is_validated_first
         if self._options.checkpoint_each_epoch:
-            return run.feed.epochs_done == run.feed.epoch
+            return run.batch_loader.epochs_done == run.batch_loader.epoch
         return run.progress.updates % self._options.checkpoint_interval == 0
 
     def _update(self) -> None:
-        run, updates, epoch = self._run, self._run.progress.updates, self._run.feed.epoch + 1
+        run, updates, epoch = self._run, self._run.progress.updates, self._run.batch_loader.epoch + 1
         goes_by_epochs = self._options.checkpoint_each_epoch and run.updates_in_epoch
         interval = run.updates_in_epoch if goes_by_epochs else self._options.checkpoint_interval
         if last := run.stopping.last_update(run.updates_in_epoch, interval):
@@ -222,30 +222,30 @@ class Loop:
         command = "the same command without --overwrite-output" if self._overwrites_output else "the same command"
         return f"The run is saved at update {self._run.progress.updates}. To resume, run {command}."
 
-    def _validate(self) -> tuple[Tally, Decoded] | None:
+    def _validate(self) -> tuple[Meter, Decoded] | None:
         with self._run.step.evaluating(), self._signal.interruptible():
             self._monitor.report()
-            tally = self._validator.loss()
-        if tally is None:
+            meter = self._validator.loss()
+        if meter is None:
             return None
         if self._job.validation:
-            self._end_if_diverged(tally)
+            self._end_if_diverged(meter)
         if self._hooks.metrics:
             # Nothing can interrupt a user's metric while it is in a long call to C code.
             self._save_state()
         if not (self._job.decoder or self._job.predictions):
-            return tally, Decoded()
+            return meter, Decoded()
         with self._run.step.evaluating(), self._signal.interruptible():
             decoded = self._validator.decode()
-        return (tally, decoded) if decoded else None
+        return (meter, decoded) if decoded else None
 
     def _checkpoint(self, is_scheduled: bool) -> None:
         """If a signal cuts it short, nothing has changed and it is still due."""
         run, stop = self._run, self._signal
         if not (validated := self._validate()):
             return
-        tally, decoded = validated
-        row = self._row(tally, decoded)
+        meter, decoded = validated
+        row = self._row(meter, decoded)
         if is_scheduled and self._options.checkpoint_each_epoch and run.progress.updates:
             with stop.interruptible():
                 log_epoch(run)
@@ -269,30 +269,32 @@ class Loop:
                 self._charts.plot(run.history.all_rows)
         if self._has_checkpoint_hooks:
             with run.step.evaluating() as model, stop.interruptible():
-                self._asked_to_stop = self._workers.on_primary(lambda: self._call_hooks(model, number, row))
+                self._asked_to_stop = self._workers.broadcast_from_rank_zero(
+                    lambda: self._call_hooks(model, number, row)
+                )
         if rolls_back:
             self._checkpointer.roll_back()
         self._end_if_unscored(decoded)
 
-    def _row(self, tally: Tally, decoded: Decoded) -> Row:
+    def _row(self, meter: Meter, decoded: Decoded) -> Row:
         run, device = self._run, self._workers.device
         run.progress.seconds = self._workers.broadcast(time.monotonic() - self._started)
         return {
             "updates": run.progress.updates,
-            "epoch": run.feed.epoch,
+            "epoch": run.batch_loader.epoch,
             "learning-rate": run.schedule.rate(run.progress.updates),
             "time-elapsed": run.progress.seconds,
             "max-gpu-memory": cuda.peak_memory(device),
             "converged": False,
             "diverged": False,
             **{f"{name}-train": value for name, value in run.means(run.progress.since_checkpoint).items()},
-            **{f"{name}-val": value for name, value in (run.means(tally) | decoded.scores).items()},
+            **{f"{name}-val": value for name, value in (run.means(meter) | decoded.scores).items()},
         }
 
     def _apply_patience_and_schedule(self, row: Row, is_best: bool) -> bool:
         """Only scheduled checkpoints count for these. Returns whether to roll back to the best checkpoint."""
         run, updates = self._run, self._run.progress.updates
-        run.progress.since_checkpoint = Tally()
+        run.progress.since_checkpoint = Meter()
         row["converged"] = run.stopping.has_converged()
         score = run.criterion.value(row)
         if score is None or not run.schedule.after_checkpoint(is_best, updates, score):
@@ -326,10 +328,10 @@ class Loop:
             for callback in self._hooks.update_callbacks:
                 _call_hook(callback, event)
 
-    def _end_if_diverged(self, tally: Tally) -> None:
-        run, perplexity = self._run, tally.means().get("perplexity")
-        if has_diverged(run.history.rows, tally.loss, perplexity, self._job.chance_perplexity):
-            row = self._row(tally, Decoded()) | {"diverged": True}
+    def _end_if_diverged(self, meter: Meter) -> None:
+        run, perplexity = self._run, meter.means().get("perplexity")
+        if has_diverged(run.history.rows, meter.loss, perplexity, self._job.chance_perplexity):
+            row = self._row(meter, Decoded()) | {"diverged": True}
             name = loss_name(row)
             self._checkpointer.record_failure(row)
             raise RunFailed(

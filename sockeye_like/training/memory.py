@@ -15,10 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Inputs
-from sockeye_like.runtime import memory
-from sockeye_like.runtime.compat import tensors_in
-from sockeye_like.runtime.host_random import HostRandomState
-from sockeye_like.training.reproducibility import BufferSnapshot, restoring_buffers
+from sockeye_like.device import memory
+from sockeye_like.device.rng import BufferSnapshot, HostRandomState, restoring_buffers
+from sockeye_like.device.torch_compat import tensors_in
 
 Forward = Callable[..., Any]
 

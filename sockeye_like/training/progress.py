@@ -12,7 +12,7 @@ from sockeye_like.training.distributed.workers import Workers
 
 
 @dataclass(frozen=True)
-class Tally:
+class Meter:
     """Sums of losses. Each optional sum of `Loss` comes with its own count, which is 0 if the task omits it."""
 
     total: float = 0.0
@@ -25,7 +25,7 @@ class Tally:
     parts: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, losses: Sequence[Loss]) -> "Tally":
+    def of(cls, losses: Sequence[Loss]) -> "Meter":
         numbers: list[float] = []
         for name in ("total", "nll", "correct"):
             given = [loss for loss in losses if getattr(loss, name) is not None]
@@ -36,7 +36,7 @@ class Tally:
         return cls._from(numbers, [{name: value} for (name, _), value in zip(named, values, strict=True)])
 
     @classmethod
-    def _from(cls, numbers: Sequence[Any], parts: Sequence[Mapping[str, float]]) -> "Tally":
+    def _from(cls, numbers: Sequence[Any], parts: Sequence[Mapping[str, float]]) -> "Meter":
         names = dict.fromkeys(name for some in parts for name in some)
         sums: list[Any] = [*numbers, {name: sum(some.get(name, 0.0) for some in parts) for name in names}]
         return cls(*sums)
@@ -45,11 +45,11 @@ class Tally:
     def numbers(self) -> list[float]:
         return [self.total, self.count, self.nll, self.nll_count, self.correct, self.correct_count]
 
-    def summed_over(self, workers: Workers) -> "Tally":
+    def summed_over(self, workers: Workers) -> "Meter":
         *numbers, any_parts = workers.gather_numbers([*self.numbers, len(self.parts)]).sum(0).tolist()
         return self._from(numbers, workers.gather(self.parts) if any_parts else [])
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __add__(self, other: "Meter") -> "Meter":
         numbers = [one + two for one, two in zip(self.numbers, other.numbers, strict=True)]
         return self._from(numbers, [self.parts, other.parts])
 
@@ -80,10 +80,10 @@ class Progress:
     #: Over all launches, as of the last checkpoint or save
     seconds: float = 0.0
     skipped_in_a_row: int = 0
-    since_checkpoint: Tally = field(default_factory=Tally)
+    since_checkpoint: Meter = field(default_factory=Meter)
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state, since_checkpoint=Tally(**state["since_checkpoint"]))
+        vars(self).update(state, since_checkpoint=Meter(**state["since_checkpoint"]))

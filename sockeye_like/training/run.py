@@ -13,14 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sockeye_like.config.options import Origin, Source, plain_values
-from sockeye_like.config.resuming import STATE_FOLDER_NAME
-from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.callbacks import Hooks, TrainState
 from sockeye_like.core.errors import RunFailed, UserError
-from sockeye_like.core.protocols import Job, JobSource
-from sockeye_like.runtime import launcher, locks, ownership
-from sockeye_like.runtime.logs import Logs
-from sockeye_like.runtime.meta_weights import needing_weights
+from sockeye_like.core.protocols import DataModule, Job
+from sockeye_like.device.meta import needing_weights
+from sockeye_like.device.rng import isolated_randomness, reseed
+from sockeye_like.process import torchrun as launcher
+from sockeye_like.process.logs import Logs
+from sockeye_like.storage import files as ownership
+from sockeye_like.storage import locks
+from sockeye_like.storage.run_settings import STATE_FOLDER_NAME
 from sockeye_like.training.checkpoint import base_weights
 from sockeye_like.training.checkpoint.checkpointer import Checkpointer
 from sockeye_like.training.checkpoint.folder import OutputFolder
@@ -30,15 +32,15 @@ from sockeye_like.training.distributed.ddp import DataParallel
 from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.process_group import own_rank, process_group
 from sockeye_like.training.distributed.workers import Workers
-from sockeye_like.training.launches import LaunchRecord, describe_launch
 from sockeye_like.training.loop import Loop
 from sockeye_like.training.optim.optimizers import check_muon_matrices, warm_start_state
+from sockeye_like.training.options import TrainerSettings
 from sockeye_like.training.precision import choose_precision, within_range
 from sockeye_like.training.reporting import summary
-from sockeye_like.training.reproducibility import isolated_randomness, reseed
+from sockeye_like.training.reporting.launches import LaunchRecord, describe_launch
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.step import TrainingStep
-from sockeye_like.training.watchdog import Watchdog
+from sockeye_like.training.supervision.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -52,7 +54,7 @@ def choose_parallelism(settings: TrainerSettings, workers: Workers) -> Paralleli
     from sockeye_like.training.checkpoint.shards import require_safetensors
     from sockeye_like.training.distributed.fsdp import FullySharded
 
-    workers.together(require_safetensors)
+    workers.on_all_ranks(require_safetensors)
     return FullySharded(workers, settings.execution)
 
 
@@ -66,7 +68,7 @@ def _is_sharded(settings: TrainerSettings, workers: Workers) -> bool:
 
 def run(
     settings: TrainerSettings,
-    source: JobSource,
+    source: DataModule,
     hooks: Hooks,
     model_files: Sequence[str],
     words: Sequence[str] | None = None,
@@ -89,7 +91,7 @@ def run(
 
 def _run(
     settings: TrainerSettings,
-    source: JobSource,
+    source: DataModule,
     hooks: Hooks,
     model_files: Sequence[str],
     words: Sequence[str] | None,
@@ -100,7 +102,7 @@ def _run(
 ) -> TrainState:
     stack.enter_context(isolated_randomness(workers.device, settings.execution.deterministic))
     is_sharded = _is_sharded(settings, workers)
-    precision = workers.together(lambda: choose_precision(settings.precision, workers.device, is_sharded))
+    precision = workers.on_all_ranks(lambda: choose_precision(settings.precision, workers.device, is_sharded))
     if workers.control is None and (flags := settings.changed("gradient_compression", "parallel", "hybrid_shard")):
         logger.info("%s: no effect without torchrun.", ", ".join(flags))
     if any(workers.gather(is_sharded)):
@@ -115,12 +117,12 @@ def _run(
     overwrite = settings.overwrite_output and not restarted
     if restarted:
         logger.info("This is a restart by torchrun or Slurm, so --overwrite-output wipes nothing.")
-    sign = workers.primary_only(lambda: _claim(folder, overwrite, settings.dry_run, source, stack))
-    inputs = workers.together(source.identify)
+    sign = workers.rank_zero_only(lambda: _claim(folder, overwrite, settings.dry_run, source, stack))
+    inputs = workers.on_all_ranks(source.identify)
     consistency.check_workers_agree(settings, inputs | {"precision": precision.description}, workers)
     state = None if overwrite else folder.states.load()
     if state:
-        workers.together(functools.partial(consistency.check_resumable, state, settings, inputs))
+        workers.on_all_ranks(functools.partial(consistency.check_resumable, state, settings, inputs))
     elif is_sharded and plain_values(settings).get("keep_optimizer_state"):
         raise UserError("--parallel fsdp cannot use --keep-optimizer-state. Leave one of them out.")
 
@@ -130,15 +132,15 @@ def _run(
         scratch, prepares = _temporary_scratch(workers, stack)
     else:
         scratch, prepares = folder.scratch, workers.is_primary
-        signature = workers.on_primary(lambda: sign() if sign else b"")
+        signature = workers.broadcast_from_rank_zero(lambda: sign() if sign else b"")
         with _writing_to(output):
-            workers.primary_only(folder.wipe if overwrite else lambda: folder.state_folder.mkdir(exist_ok=True))
+            workers.rank_zero_only(folder.wipe if overwrite else lambda: folder.state_folder.mkdir(exist_ok=True))
             attempts = workers.gather(launcher.own_attempt() if settings.overwrite_output else None)
-            workers.primary_only(lambda: launcher.record_attempts(output, attempts))
+            workers.rank_zero_only(lambda: launcher.record_attempts(output, attempts))
             consistency.check_shared_folder(folder.state_folder, workers)
         stack.enter_context(ownership.owning(folder.path, signature))
         description, first_update = describe_launch(settings, words, workers), _updates_of(state)
-        launch = workers.primary_only(_writing_to(output)(lambda: LaunchRecord(output, description, first_update)))
+        launch = workers.rank_zero_only(_writing_to(output)(lambda: LaunchRecord(output, description, first_update)))
         if launch:
             stack.enter_context(launch.noting_the_end())
     keeps_log = not (settings.dry_run or settings.log.no_logfile)
@@ -146,14 +148,14 @@ def _run(
         logs.write_to(folder.worker_folder(workers.rank) / "log" if keeps_log else None)
     watchdog.primary_log = folder.path / "log" if keeps_log else None
     with watchdog.stop.interruptible():
-        workers.together(lambda: _writing_to(scratch)(source.prepare)(scratch) if prepares else None)
+        workers.on_all_ranks(lambda: _writing_to(scratch)(source.prepare)(scratch) if prepares else None)
     reseed(workers.device, settings.seed, "first weights")
-    job = workers.together(lambda: stack.enter_context(source.open(scratch)))
+    job = workers.on_all_ranks(lambda: stack.enter_context(source.open(scratch)))
     for warning in job.warnings:
         logger.warning("%s", warning)
     settings = _with_fitting_rate(_with_fitting_interval(settings, job, state, workers), job)
     if state and job.start.base_weights:
-        workers.together(lambda: base_weights.restore(job.start.base_weights, Path(settings.output)))
+        workers.on_all_ranks(lambda: base_weights.restore(job.start.base_weights, Path(settings.output)))
     precision = within_range(precision, settings.precision, job)
     step = stack.enter_context(TrainingStep(job, settings, precision, parallelism, workers, state))
     run_state = RunState(job, step, settings, hooks.metrics, workers.count)
@@ -162,7 +164,7 @@ def _run(
     lines = [*job.summary, *summary.plan(job, run_state, settings, workers)]
     if state:
         run_state.load_state_dict(state)
-    workers.together(lambda: _check_schedule(run_state, settings))
+    workers.on_all_ranks(lambda: _check_schedule(run_state, settings))
 
     if settings.dry_run:
         return summary.finish_dry_run(lines, run_state, state, settings, workers)
@@ -180,7 +182,7 @@ def _run(
 
 
 def _claim(
-    folder: OutputFolder, overwrite: bool, dry_run: bool, source: JobSource, stack: contextlib.ExitStack
+    folder: OutputFolder, overwrite: bool, dry_run: bool, source: DataModule, stack: contextlib.ExitStack
 ) -> Callable[[], bytes] | None:
     """Returns what signs the folder."""
     folder.check(overwrite, source.paths)
@@ -196,7 +198,9 @@ def _check_schedule(run_state: RunState, settings: TrainerSettings) -> None:
     """Refuses limits that ask for updates at a learning rate of 0."""
     if not run_state.stopping.reason_before_schedule():
         limits = settings.stopping.max_updates, settings.stopping.max_num_epochs
-        run_state.schedule.check_lasts(limits, run_state.progress.updates, run_state.feed, run_state.updates_in_epoch)
+        run_state.schedule.check_lasts(
+            limits, run_state.progress.updates, run_state.batch_loader, run_state.updates_in_epoch
+        )
 
 
 def _warm_start(step: TrainingStep, job: Job, folder: Path, settings: TrainerSettings, workers: Workers) -> None:
@@ -205,9 +209,9 @@ def _warm_start(step: TrainingStep, job: Job, folder: Path, settings: TrainerSet
     if parent and parent["best"] and parent["best"]["has_moments"]:
         del parent["learner"], parent["validated"]
         parent["learner"] = states.load_best()
-    state = workers.together(lambda: warm_start_state(step.optimizer, parent, folder, plain_values(settings)))
+    state = workers.on_all_ranks(lambda: warm_start_state(step.optimizer, parent, folder, plain_values(settings)))
     if parent and step.muon_matrices is not None:
-        workers.together(lambda: check_muon_matrices(job.task.model, step.muon_matrices or [], parent))
+        workers.on_all_ranks(lambda: check_muon_matrices(job.task.model, step.muon_matrices or [], parent))
     step.parallelism.load_optimizer_state(step.optimizer, state)
 
 
@@ -220,7 +224,7 @@ def _with_fitting_interval(
     if state:
         interval = state["arguments"]["checkpoint_interval"]
     else:
-        epoch = math.ceil(job.feed.batches_in_epoch / (workers.count * settings.optimization.update_interval))
+        epoch = math.ceil(job.batch_loader.batches_in_epoch / (workers.count * settings.optimization.update_interval))
         interval = min(epoch, settings.checkpoints.checkpoint_interval)
     checkpoints = dataclasses.replace(settings.checkpoints, checkpoint_interval=interval)
     return dataclasses.replace(settings, checkpoints=checkpoints)

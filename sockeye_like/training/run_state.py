@@ -5,15 +5,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.callbacks import TrainState
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.core.protocols import Job, Metric
-from sockeye_like.training.checkpoint.history import Criterion, History
+from sockeye_like.training.checkpoint.history import History, MonitoredMetric
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.early_stopping import DIVERGENCE_ADVICE, Stopping
-from sockeye_like.training.optim.schedule import OwnSchedule, Schedule
-from sockeye_like.training.progress import Progress, Tally
+from sockeye_like.training.optim.schedule import CustomSchedule, Schedule
+from sockeye_like.training.options import TrainerSettings
+from sockeye_like.training.progress import Meter, Progress
 from sockeye_like.training.step import TrainingStep, UpdateResult
 
 logger = logging.getLogger(__name__)
@@ -30,11 +30,11 @@ class RunState:
     ) -> None:
         directions = dict(settings.metrics) | {metric.name: metric.higher_is_better for metric in custom_metrics}
         optimized, cached = settings.stopping.optimized_metric, settings.checkpoints.cache_metric
-        self.criterion = Criterion(optimized, directions[optimized])
-        self.cache_criterion = Criterion(cached, directions[cached])
+        self.criterion = MonitoredMetric(optimized, directions[optimized])
+        self.cache_criterion = MonitoredMetric(cached, directions[cached])
         self.batches_per_update = workers * settings.optimization.update_interval
         self.step = step
-        self.feed = job.feed
+        self.batch_loader = job.batch_loader
         self.progress = Progress()
         self.history = History()
         self.unit = job.unit
@@ -45,7 +45,7 @@ class RunState:
             self.criterion,
             self.progress,
             self.history,
-            self.feed,
+            self.batch_loader,
             patience=settings.patience,
             min_learning_rate=settings.schedule.min_learning_rate,
             is_below_minimum=self.schedule.is_below_minimum,
@@ -55,29 +55,29 @@ class RunState:
 
     @property
     def updates_in_epoch(self) -> int:
-        return math.ceil(self.feed.batches_in_epoch / self.batches_per_update)
+        return math.ceil(self.batch_loader.batches_in_epoch / self.batches_per_update)
 
     def advance(self) -> UpdateResult:
         """Make the next update."""
         progress, step = self.progress, self.step
-        epoch, batches = self.feed.epoch, self.feed.take(self.batches_per_update)
+        epoch, batches = self.batch_loader.epoch, self.batch_loader.take(self.batches_per_update)
         if threads := step.loader.threads:
-            step.prefetch(self.feed.peek(self.batches_per_update * threads), progress.batches + len(batches))
+            step.prefetch(self.batch_loader.peek(self.batches_per_update * threads), progress.batches + len(batches))
         self.schedule.apply(step.optimizer, progress.updates + 1)
         result = step.update(batches, progress.batches, progress.updates + 1)
-        self.schedule.after_update(self.feed.epoch > epoch)
+        self.schedule.after_update(self.batch_loader.epoch > epoch)
         progress.updates += 1
         progress.batches += len(batches)
         progress.samples += sum(batch.examples for batch in batches)
         progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
         if result.applied:
-            progress.since_checkpoint += result.tally
+            progress.since_checkpoint += result.meter
         else:
             self._report_skipped_update(result.loss_scale)
         return result
 
-    def means(self, tally: Tally) -> dict[str, float]:
-        return tally.means(self._reports_loss)
+    def means(self, meter: Meter) -> dict[str, float]:
+        return meter.means(self._reports_loss)
 
     def outcome(self) -> TrainState:
         rows = self.history.all_rows
@@ -109,7 +109,7 @@ class RunState:
     def _small_parts(self) -> dict[str, Any]:
         """In the order of loading: stopping looks at the history."""
         return {
-            "feed": self.feed,
+            "feed": self.batch_loader,
             "progress": self.progress,
             "history": self.history,
             "schedule": self.schedule,
@@ -138,11 +138,13 @@ class RunState:
         raise RunFailed(f"{cause}, at update {progress.updates}. The last good checkpoint is kept. {remedy}")
 
 
-def _build_schedule(job: Job, settings: TrainerSettings, batches_per_update: int) -> Schedule | OwnSchedule:
-    if job.own_optimizer:
-        return OwnSchedule(job.own_optimizer)
+def _build_schedule(job: Job, settings: TrainerSettings, batches_per_update: int) -> Schedule | CustomSchedule:
+    if job.custom_optimizer:
+        return CustomSchedule(job.custom_optimizer)
     effective_batch = batches_per_update * (job.batch_size or 0)
     if settings.schedule.learning_rate_reference_batch and not effective_batch:
         raise UserError("learning_rate_reference_batch needs training data that has a batch_size.")
     span = settings.stopping.max_updates, settings.stopping.max_num_epochs
-    return Schedule(settings.schedule, span, lambda: job.feed.epochs_done, settings.model_width or 1, effective_batch)
+    return Schedule(
+        settings.schedule, span, lambda: job.batch_loader.epochs_done, settings.model_width or 1, effective_batch
+    )

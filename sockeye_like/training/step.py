@@ -10,29 +10,37 @@ from typing import Any
 
 from torch import nn
 
-from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import Batch, Job, Loss, PlannedBatch, call_with, expecting_gradient, running_filler
-from sockeye_like.runtime.weight_files import Weights
+from sockeye_like.core.protocols import (
+    Batch,
+    Job,
+    Loss,
+    PlannedBatch,
+    call_with,
+    expecting_gradient,
+    running_dummy_batch,
+)
+from sockeye_like.device.rng import reseed, restoring_buffers
+from sockeye_like.storage.weights import Weights
 from sockeye_like.training.checkpoint.base_weights import leaving_out
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.workers import Workers
-from sockeye_like.training.execution import executable
-from sockeye_like.training.loader import Loader
+from sockeye_like.training.loader import Prefetcher
 from sockeye_like.training.memory import ActivationCheckpointing, explaining_out_of_memory
 from sockeye_like.training.optim.ema import MovingAverage
 from sockeye_like.training.optim.optimizers import build_optimizer, choose_muon_matrices, move_state_to_parameters
+from sockeye_like.training.options import TrainerSettings
 from sockeye_like.training.precision.modes import Precision
-from sockeye_like.training.progress import Tally
-from sockeye_like.training.reproducibility import reseed, restoring_buffers
+from sockeye_like.training.progress import Meter
+from sockeye_like.training.tracing.execution import executable
 
 
 @dataclass(frozen=True)
 class UpdateResult:
     """Apart from the times, the same on every worker."""
 
-    tally: Tally
+    meter: Meter
     learning_rate: float
     gradient_norm: float
     #: False where the gradient was not finite and the weights were left alone
@@ -67,17 +75,19 @@ class TrainingStep:
         self._workers = workers
         execution = settings.execution
         with contextlib.ExitStack() as cleanup:
-            self.loader = Loader(workers.device, execution.loader_workers)
+            self.loader = Prefetcher(workers.device, execution.loader_workers)
             cleanup.callback(self.loader.close)
             parallelism.place(job, precision)
             cleanup.push(lambda failure, *_: parallelism.release(failure is not None))
             # Batch normalization cannot train on a single example.
-            smallest = min(job.validation or job.feed.peek(1), key=lambda batch: (batch.examples < 2, batch.count))
+            smallest = min(
+                job.validation or job.batch_loader.peek(1), key=lambda batch: (batch.examples < 2, batch.count)
+            )
             example = self.loader.on_device(smallest)
             #: The names of the parameters that Muon updates, or None with another optimizer
             self.muon_matrices: list[str] | None = None
-            if job.own_optimizer:
-                self.optimizer = job.own_optimizer.optimizer
+            if job.custom_optimizer:
+                self.optimizer = job.custom_optimizer.optimizer
                 move_state_to_parameters(self.optimizer)
             else:
                 if optimization.optimizer == "muon":
@@ -142,16 +152,16 @@ class TrainingStep:
         # The norm is the same on every worker, so all decide alike.
         usable = norm.isfinite() & intact
         # With no collective after the step, losing a worker never leaves an update half done. A GPU must not wait here.
-        tally = self._tally(losses) if workers.device.type == "cpu" else None
+        meter = self._meter(losses) if workers.device.type == "cpu" else None
         self.before_optimizer_step()
         self.precision.step(usable)
         if self._ema:
             self._ema.update(update)
         # Only now, with all of its work queued, does the host wait for a GPU.
-        tally, rate = tally or self._tally(losses), float(self.optimizer.param_groups[0]["lr"])
+        meter, rate = meter or self._meter(losses), float(self.optimizer.param_groups[0]["lr"])
         outcome = float(norm), bool(usable), self.precision.scale
         waited = self.parallelism.seconds_waited()
-        return UpdateResult(tally, rate, *outcome, time.perf_counter() - start - waited, waited)
+        return UpdateResult(meter, rate, *outcome, time.perf_counter() - start - waited, waited)
 
     @contextlib.contextmanager
     def evaluating(self, weights: Weights | None = None) -> Iterator[nn.Module]:
@@ -209,8 +219,8 @@ class TrainingStep:
     def _own_batches(self, batches: Sequence[PlannedBatch], first_number: int) -> list[tuple[int, PlannedBatch]]:
         return list(enumerate(batches, first_number))[self._workers.rank :: self._workers.count]
 
-    def _tally(self, losses: Sequence[Loss]) -> Tally:
-        return Tally.of(losses).summed_over(self._workers)
+    def _meter(self, losses: Sequence[Loss]) -> Meter:
+        return Meter.of(losses).summed_over(self._workers)
 
     def _scale_gradients(self, factor: float) -> None:
         for master in self.precision.masters:
@@ -233,7 +243,7 @@ class TrainingStep:
         It is a training batch, because a user's `SyncBatchNorm` cannot be told to ignore it.
         """
         number, smallest = min(enumerate(batches, first_number), key=lambda numbered: numbered[1].count)
-        with running_filler(), restoring_buffers(self._model, synchronized_too=False):
+        with running_dummy_batch(), restoring_buffers(self._model, synchronized_too=False):
             self._accumulate(self.loader.on_device(smallest), number, 0.0, is_last)
 
     def _trial_pass(self, module: nn.Module, batch: Batch) -> None:

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from sockeye_like.core.protocols import CheckpointDecoder, Job, Loss, Metric, PlannedBatch, call_with
-from sockeye_like.runtime.weight_files import on_cpu
+from sockeye_like.device.rng import reseed, restoring_buffers
+from sockeye_like.storage.weights import on_cpu
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.memory import explaining_out_of_memory
-from sockeye_like.training.progress import Tally
-from sockeye_like.training.reproducibility import reseed, restoring_buffers
-from sockeye_like.training.signals import Cancelled, StopSignal
+from sockeye_like.training.progress import Meter
+from sockeye_like.training.supervision.signals import Cancelled, StopSignal
 
 logger = logging.getLogger(__name__)
 
@@ -54,25 +54,27 @@ class Validator:
         self._workers = workers
         self._stop = stop
 
-    def loss(self) -> Tally | None:
+    def loss(self) -> Meter | None:
         workers, own = self._workers, self._own_batches
         self._predicted = []
         with self._with_primarys_buffers() if self._may_differ_in_buffers else contextlib.nullcontext():
             losses = [self._loss_of(number, batch) for number, batch in own if not self._stop.number]
         is_cut_short = workers.gather_numbers([len(losses) < len(own)]).any()
-        return None if is_cut_short else Tally.of(losses).summed_over(workers)
+        return None if is_cut_short else Meter.of(losses).summed_over(workers)
 
     def decode(self) -> Decoded | None:
         """After `loss`. Without a decoder, custom metrics score what that pass has predicted."""
         workers, decoder = self._workers, self._job.decoder
         if decoder:
-            return workers.on_primary(lambda: self._decode(decoder))
+            return workers.broadcast_from_rank_zero(lambda: self._decode(decoder))
         if not self._job.predictions:
             return Decoded()
         shares, self._predicted = workers.gather(self._predicted), []
         batches = [batch for turn in itertools.zip_longest(*shares) for batch in turn if batch]
         hypotheses, references = ([one for batch in batches for one in batch[side]] for side in (0, 1))
-        return workers.on_primary(lambda: self._score(Decoded(), self._custom_scorers, hypotheses, references))
+        return workers.broadcast_from_rank_zero(
+            lambda: self._score(Decoded(), self._custom_scorers, hypotheses, references)
+        )
 
     @contextlib.contextmanager
     def _with_primarys_buffers(self) -> Iterator[None]:

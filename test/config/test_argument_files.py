@@ -35,7 +35,7 @@ def test_as_editors_save_it(read, saved):
 
 
 def test_a_file_that_names_another_is_told_that_it_is_not_read(read):
-    ((level, line),) = read("seed: 2\nconfig: translation/base").remarks
+    ((level, line),) = read("seed: 2\nconfig: translation/base").notices
     assert level == logging.WARNING and "line 2: config is ignored" in line
 
 

@@ -13,7 +13,7 @@ from sockeye_like import UserError
 from sockeye_like.config.options import Change, Source, differences, flat_values
 from sockeye_like.tasks.arguments import read_train_settings
 from sockeye_like.train import TrainConfig, train
-from test.runs import Run, assert_same_run, replace_preset, write_corpus
+from test.helpers.runs import Run, assert_same_run, replace_preset, write_corpus
 
 SHAPE = "--num-layers 1 --transformer-model-size 16 --transformer-feed-forward-num-hidden 16"
 
@@ -64,7 +64,7 @@ def test_a_typed_shape_that_is_not_the_parents_is_refused(read, parent, flag):
 def test_a_presets_shape_yields_to_the_parent_but_its_other_values_count(read, parent):
     settings = read(f"--finetune {parent} --config translation/small")
     assert (settings.model.num_layers, settings.stopping.optimized_metric) == ((1, 1), "bleu")
-    assert any("--num-layers is 1:1 as in the --finetune model" in line for _, line in settings.remarks)
+    assert any("--num-layers is 1:1 as in the --finetune model" in line for _, line in settings.notices)
 
 
 def test_fine_tuning_takes_the_parents_metric_where_it_can(read, parent):
@@ -115,8 +115,8 @@ def test_a_typed_flag_switches_off_what_it_excludes_in_a_preset(run, flags, expe
 
 
 def test_what_is_switched_off_is_logged_and_typed_flags_still_exclude_each_other(read, run):
-    remark, *_ = read(f"--config translation/small --subword-model {run.corpus}/val.src").remarks
-    assert remark[1] == "--subword unigram from translation/small is left out: --subword-model overrides it."
+    notice, *_ = read(f"--config translation/small --subword-model {run.corpus}/val.src").notices
+    assert notice[1] == "--subword unigram from translation/small is left out: --subword-model overrides it."
     with pytest.raises(UserError, match="Use one of them"):
         read(f"--subword bpe --subword-model {run.corpus}/val.src")
 

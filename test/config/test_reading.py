@@ -7,13 +7,14 @@ import pytest
 
 from docs.flag_reference import COMMANDS
 from sockeye_like import Metric, UserError
-from sockeye_like.config.abbreviations import spelled_out
+from sockeye_like.compat.flags import spelled_out
 from sockeye_like.config.options import flag, flat_values
 from sockeye_like.config.reading import read_settings
+from sockeye_like.inference.options import TranscribeSettings
 from sockeye_like.tasks.arguments import read_train_settings
-from sockeye_like.tasks.speech.inference_options import TranscribeSettings
+from test.helpers import FIXTURES
 
-SOCKEYE = json.loads((Path(__file__).parent.parent / "fixtures" / "sockeye_flags.json").read_text())
+SOCKEYE = json.loads((FIXTURES / "sockeye_flags.json").read_text())
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_sockeyes_own_args_file_is_accepted(run, read, tmp_path):
     values = {key.split()[0][2:].replace("-", "_"): value for key, value in SOCKEYE["train"].items()}
     (tmp_path / "args.yaml").write_text(json.dumps(values | {"config": "elsewhere.yaml", "seed": 9}))
     settings = read(f"--config {tmp_path}/args.yaml")
-    assert settings == read("--seed 9") and settings.remarks == ()
+    assert settings == read("--seed 9") and settings.notices == ()
 
 
 def test_precedence_is_default_then_files_in_order_then_typed_flags(read, tmp_path):

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 from sockeye_like import Interrupted
-from sockeye_like.config.data import OrderOptions
-from sockeye_like.data import blocks
-from sockeye_like.data.blocks import BlockFeed, Examples
-from sockeye_like.data.feed import ShuffledFeed
+from sockeye_like.data import batch_loader as blocks
+from sockeye_like.data.batch_loader import BlockBatchLoader, Examples, ShuffledBatchLoader
+from sockeye_like.data.options import OrderOptions
 from sockeye_like.data.plan import Lengths
-from test.faults import signalled_after
-from test.runs import assert_same_run
+from test.helpers.faults import signalled_after
+from test.helpers.runs import assert_same_run
 
 
 @pytest.fixture(autouse=True)
@@ -29,20 +28,20 @@ def options_of(size):
 def feed_of(sizes=(1003,), weights=(), size=16, seed=1, state=None):
     everything = np.arange(sum(sizes))
     examples = Examples(sizes, weights, lambda rows: lengths_of(everything[rows]), np.ndarray.tolist)
-    feed = BlockFeed(examples, options_of(size), seed)
+    batch_loader = BlockBatchLoader(examples, options_of(size), seed)
     if state:
-        feed.load_state_dict(json.loads(json.dumps(state)))
-    return feed
+        batch_loader.load_state_dict(json.loads(json.dumps(state)))
+    return batch_loader
 
 
-def take(feed, times, count=1):
-    return [batch.load() for _ in range(times) for batch in feed.take(count)]
+def take(batch_loader, times, count=1):
+    return [batch.load() for _ in range(times) for batch in batch_loader.take(count)]
 
 
-def rest_of_epoch(feed, count=1):
-    epoch, batches = feed.epoch, []
-    while feed.epoch == epoch:
-        batches += take(feed, 1, count)
+def rest_of_epoch(batch_loader, count=1):
+    epoch, batches = batch_loader.epoch, []
+    while batch_loader.epoch == epoch:
+        batches += take(batch_loader, 1, count)
     return batches
 
 
@@ -56,20 +55,20 @@ def test_each_example_comes_once_an_epoch_however_many_batches_an_update_takes(t
 
 
 def test_peeking_shows_what_is_taken_and_progress_only_grows():
-    feed, progress = feed_of(), [0.0]
-    while not feed.epoch:
-        assert [batch.load() for batch in feed.peek(17)][:3] == take(feed, 1, 3)
-        progress.append(feed.epochs_done)
+    batch_loader, progress = feed_of(), [0.0]
+    while not batch_loader.epoch:
+        assert [batch.load() for batch in batch_loader.peek(17)][:3] == take(batch_loader, 1, 3)
+        progress.append(batch_loader.epochs_done)
     assert progress == sorted(set(progress)) and progress[-1] == 1
-    assert feed.batches_in_epoch == pytest.approx(len(rest_of_epoch(feed)), rel=0.1)
+    assert batch_loader.batches_in_epoch == pytest.approx(len(rest_of_epoch(batch_loader)), rel=0.1)
 
 
 @pytest.mark.parametrize("weights", [(), (1, 3)])
 def test_a_resume_at_any_batch_goes_on_alike_even_if_blocks_have_since_grown(monkeypatch, weights):
-    feed, states, batches = feed_of((900, 103), weights), [], []
+    batch_loader, states, batches = feed_of((900, 103), weights), [], []
     for _ in range(90):
-        states.append(feed.state_dict())
-        batches += take(feed, 1)
+        states.append(batch_loader.state_dict())
+        batches += take(batch_loader, 1)
     monkeypatch.setattr(blocks, "BLOCK_SIZE", 10**6)
     for number, state in enumerate(states[:75]):
         assert take(feed_of((900, 103), weights, state=state), 15) == batches[number : number + 15]
@@ -78,17 +77,17 @@ def test_a_resume_at_any_batch_goes_on_alike_even_if_blocks_have_since_grown(mon
 def test_new_settings_in_mid_epoch_neither_repeat_nor_skip_an_example():
     seen, state = [], None
     for size, seed in [(16, 1), (5, 1), (5, 2), (16, 3)]:
-        feed = feed_of(size=size, seed=seed, state=state)
-        seen += take(feed, 14)
-        state = feed.state_dict()
-    assert sorted(sum(seen + rest_of_epoch(feed), [])) == list(range(1003))
+        batch_loader = feed_of(size=size, seed=seed, state=state)
+        seen += take(batch_loader, 14)
+        state = batch_loader.state_dict()
+    assert sorted(sum(seen + rest_of_epoch(batch_loader), [])) == list(range(1003))
 
 
 def test_a_run_that_was_planned_whole_keeps_its_order():
-    earlier = ShuffledFeed(lengths_of(np.arange(1003)), np.ndarray.tolist, options_of(16), 1)
+    earlier = ShuffledBatchLoader(lengths_of(np.arange(1003)), np.ndarray.tolist, options_of(16), 1)
     take(earlier, 5)
-    feed = feed_of(state=earlier.state_dict())
-    assert take(feed, 150) == take(earlier, 150) and feed.state_dict() == earlier.state_dict()
+    batch_loader = feed_of(state=earlier.state_dict())
+    assert take(batch_loader, 150) == take(earlier, 150) and batch_loader.state_dict() == earlier.state_dict()
 
 
 def test_a_corpus_that_is_sorted_by_domain_is_mixed_in_each_batch(monkeypatch):
@@ -99,8 +98,8 @@ def test_a_corpus_that_is_sorted_by_domain_is_mixed_in_each_batch(monkeypatch):
 
 
 def test_corpora_are_drawn_by_weight_and_as_evenly_as_can_be():
-    feed = feed_of((900, 100), (3, 1))
-    first, second = (np.bincount(sum(rest_of_epoch(feed), []), minlength=1000) for _ in range(2))
+    batch_loader = feed_of((900, 100), (3, 1))
+    first, second = (np.bincount(sum(rest_of_epoch(batch_loader), []), minlength=1000) for _ in range(2))
     assert (first[:900].sum(), first[900:].sum()) == (750, 250)
     assert (set(first[:900]), set(first[900:])) == ({0, 1}, {2, 3}) and (first != second).any()
     assert np.ptp(first[:900].reshape(9, 100).sum(1)) <= 2

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from sockeye_like.data.checked_array import BLOCK_BYTES, CheckedArray, block_checksums
-from test.disks import flip_a_bit
+from sockeye_like.data.corpus import BLOCK_BYTES, CheckedArray, block_checksums
+from test.helpers.disks import flip_a_bit
 
 
 @pytest.mark.parametrize("width", [1, 3, 80, 9000])

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from sockeye_like.config.data import BatchOptions, OrderOptions
-from sockeye_like.data.feed import ShuffledFeed, mixed_examples
+from sockeye_like.data.batch_loader import ShuffledBatchLoader, mixed_examples
+from sockeye_like.data.options import BatchOptions, OrderOptions
 from sockeye_like.data.plan import Lengths, key_of_both_sides, shuffled_plan, sorted_plan
 
 
@@ -14,11 +14,11 @@ def random_lengths(generator, count):
 
 
 def feed_of(lengths, size=8, seed=1):
-    return ShuffledFeed(lengths, np.ndarray.tolist, OrderOptions(batch_type="sentence", batch_size=size), seed)
+    return ShuffledBatchLoader(lengths, np.ndarray.tolist, OrderOptions(batch_type="sentence", batch_size=size), seed)
 
 
-def take(feed, times):
-    return [batch.load() for _ in range(times) for batch in feed.take(1)]
+def take(batch_loader, times):
+    return [batch.load() for _ in range(times) for batch in batch_loader.take(1)]
 
 
 @pytest.mark.parametrize("batch_type", ["sentence", "word", "max-word"])
@@ -52,8 +52,8 @@ def test_the_order_is_a_function_of_seed_and_epoch():
 
 
 def test_an_update_never_spans_two_epochs():
-    feed = feed_of(random_lengths(np.random.default_rng(0), 24))
-    assert [(len(feed.take(2)), feed.epoch) for _ in range(4)] == [(2, 0), (1, 1), (2, 1), (1, 2)]
+    batch_loader = feed_of(random_lengths(np.random.default_rng(0), 24))
+    assert [(len(batch_loader.take(2)), batch_loader.epoch) for _ in range(4)] == [(2, 0), (1, 1), (2, 1), (1, 2)]
 
 
 @pytest.mark.parametrize("stop", [0, 3, 10, 13])
@@ -69,12 +69,12 @@ def test_new_settings_in_mid_epoch_neither_repeat_nor_skip_an_example():
     lengths = random_lengths(np.random.default_rng(0), 80)
     seen, state = [], feed_of(lengths).state_dict()
     for size, seed in [(8, 1), (5, 1), (5, 1), (5, 2), (8, 1)]:
-        feed = feed_of(lengths, size, seed)
-        feed.load_state_dict(state)
-        seen += take(feed, 2)
-        state = feed.state_dict()
-    while feed.epoch == 0:
-        seen += take(feed, 1)
+        batch_loader = feed_of(lengths, size, seed)
+        batch_loader.load_state_dict(state)
+        seen += take(batch_loader, 2)
+        state = batch_loader.state_dict()
+    while batch_loader.epoch == 0:
+        seen += take(batch_loader, 1)
     assert sorted(sum(seen, [])) == list(range(80))
 
 

@@ -13,7 +13,7 @@ from sockeye_like.losses.cross_entropy import (
     r_drop_loss,
     sliced_cross_entropy,
 )
-from test.tiny_models import Adapter
+from test.helpers.tiny_models import Adapter
 
 
 def problem(dtype=torch.float64, rows=23, classes=11):

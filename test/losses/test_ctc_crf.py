@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from sockeye_like.data.audio.label_ngram import estimate
 from sockeye_like.data.corpus import Sequences
+from sockeye_like.families.speech.label_ngram import estimate
 from sockeye_like.losses.ctc import ctc_loss
 from sockeye_like.losses.ctc_crf import CtcCrf
-from sockeye_like.search.label_models import NgramOfLabels
+from sockeye_like.search.ctc import NgramOfLabels
 from test.search.test_ctc import frames, paths_by_text, searched
 
 TRANSCRIPTS = [(1, 1, 2), (2, 1), (1, 1, 2), (2, 2, 1, 3, 1), (), (3,), (1, 2, 1, 1)]

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from sockeye_like.nn.add_norm import AddNorm
 from sockeye_like.nn.dropout import Dropout
+from sockeye_like.nn.norms import AddNorm
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.1, 0.5, 0.9])

@@ -6,7 +6,7 @@ from torch import nn
 
 from sockeye_like.nn import products
 from sockeye_like.nn.fast_paths import copy_for_decoding, swap_for_training
-from test.tiny_models import Adapter, tiny_model, tokens
+from test.helpers.tiny_models import Adapter, tiny_model, tokens
 
 
 def operators_of(function):

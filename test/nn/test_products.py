@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sockeye_like.nn import products
-from test.runs import assert_close_run
+from test.helpers.runs import assert_close_run
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 

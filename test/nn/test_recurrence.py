@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from sockeye_like.nn.recurrence import Ssru
+from sockeye_like.nn.recurrent import Ssru
 
 
 @pytest.mark.parametrize("length", [1, 7])

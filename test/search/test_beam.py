@@ -5,12 +5,11 @@ import math
 import pytest
 import torch
 
-from sockeye_like.search.beam import Goal, Search
-from sockeye_like.search.choices import Sampling, likeliest
+from sockeye_like.families.text.collators import NativeCollator
+from sockeye_like.inference.text.torch_engine import TorchEngine
+from sockeye_like.search.beam import Sampling, Search, SearchRequest, likeliest
 from sockeye_like.search.scoring import Hypothesis, Penalties
-from sockeye_like.tasks.translation.batches import OwnFraming
-from sockeye_like.tasks.translation.torch_engine import TorchEngine
-from test.tiny_models import BOS, EOS, PAD, SPECIAL, UNK, tiny_model
+from test.helpers.tiny_models import BOS, EOS, PAD, SPECIAL, UNK, tiny_model
 
 WORDS = [UNK, 4, 5]
 SOURCES, LIMITS = [[4, 5, 4], [5], [5, 5]], [5, 3, 4]
@@ -20,14 +19,14 @@ PENALTIES = [Penalties(), Penalties(alpha=0), Penalties(alpha=2, beta=5), Penalt
 def engine_of(*seeds, mode="linear"):
     return TorchEngine(
         [tiny_model(seed, vocabulary=6, weight_tying_type="none").eval() for seed in seeds],
-        OwnFraming(SPECIAL, SPECIAL),
+        NativeCollator(SPECIAL, SPECIAL),
         mode,
     )
 
 
 def search(engine, sources, limits, prefix=(), steps=None, **settings):
     goals = [
-        Goal(len(ids) + 1, limit, prefix, str(row))
+        SearchRequest(len(ids) + 1, limit, prefix, str(row))
         for row, (ids, limit) in enumerate(zip(sources, limits, strict=True))
     ]
     at_each_step = (lambda: None) if steps is None else (lambda: steps.append(1))

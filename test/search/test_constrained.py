@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from sockeye_like.search.beam import Goal, Search
+from sockeye_like.search.beam import Search, SearchRequest
 from sockeye_like.search.constrained import constrained_search
 
 START, END, WORDS, LIMIT = 0, 1, (2, 3, 4), 6
@@ -43,7 +43,7 @@ CASES = [Phrases([[2, 3]]), Phrases([[4], [3, 3, 2]]), Phrases([], [[2], [3, 4]]
 
 
 def search(seed, cases, beam_size, prefix=()):
-    goals = [Goal(1, LIMIT, prefix, constraints=one) for one in cases]
+    goals = [SearchRequest(1, LIMIT, prefix, constraints=one) for one in cases]
     return constrained_search(
         Table([seed] * len(goals)), goals, Search(START, END, [START], beam_size, 2), torch.device("cpu"), lambda: None
     )
@@ -94,7 +94,7 @@ def test_only_hypotheses_that_enter_the_beam_are_checked_however_many_phrases_th
     generator = torch.Generator().manual_seed(0)
     for count in (2, 20):
         phrases, steps = Counted([[token, token + 1] for token in range(2, 2 + 2 * count, 2)]), []
-        goal = Goal(1, 3 * count, constraints=phrases)
+        goal = SearchRequest(1, 3 * count, constraints=phrases)
         ((best,),) = constrained_search(
             Wide(), [goal], Search(START, END, [START], 10), torch.device("cpu"), functools.partial(steps.append, 1)
         )
@@ -111,7 +111,7 @@ def test_idle_tokens_beyond_the_expected_length_gain_nothing():
         def select(self, rows, widths):
             pass
 
-    goals = [Goal(1, 30, constraints=Phrases([[3]]), expected_length=length) for length in (0, 4)]
+    goals = [SearchRequest(1, 30, constraints=Phrases([[3]]), expected_length=length) for length in (0, 4)]
     found = constrained_search(Idler(), goals, Search(START, END, [START], 5), torch.device("cpu"), lambda: None)
     assert [len(best.tokens) for (best,) in found] == [29, 3]
 

@@ -7,7 +7,7 @@ import torch
 
 from sockeye_like.losses.ctc import ctc_loss
 from sockeye_like.search.alignment import ctc_spans
-from sockeye_like.search.beam import Goal, Search, beam_search
+from sockeye_like.search.beam import Search, SearchRequest, beam_search
 from sockeye_like.search.ctc import PrefixSearch, only_the_best_path
 from sockeye_like.search.joint_ctc import JointCtc
 from sockeye_like.search.scoring import Penalties
@@ -84,7 +84,7 @@ def test_joint_search_finds_the_best_mix_of_both_scores_in_a_padded_batch(seed):
     scores = torch.stack([frames(seed, 5, 4), frames(seed + 50, 5, 4)])
     stepper = JointCtc(Bigram(table), scores, torch.arange(5) < torch.tensor(lengths)[:, None], 0.6, end=3)
     search = Search(3, 3, [0], beam_size=200, penalties=Penalties(alpha=0))
-    results = beam_search(stepper, [Goal(length, 7) for length in lengths], search, torch.device("cpu"))
+    results = beam_search(stepper, [SearchRequest(length, 7) for length in lengths], search, torch.device("cpu"))
     for (ours,), own, length in zip(results, scores, lengths, strict=True):
         mixed = {
             text: 0.6 * math.log(sum(paths.values()))

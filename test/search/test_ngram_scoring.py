@@ -3,10 +3,9 @@ import math
 
 import pytest
 
-from sockeye_like.data.text.arpa import read_arpa
 from sockeye_like.search.ctc import PrefixSearch
-from sockeye_like.search.ngram_scoring import LexiconFreeScorer, LexiconScorer, WordScores
-from test.data.test_arpa import ARPA, decimal_log
+from sockeye_like.search.ngram import LexiconFreeScorer, LexiconScorer, WordScores, read_arpa
+from test.search.test_arpa import ARPA, decimal_log
 from test.search.test_ctc import frames, paths_by_text, searched
 
 LEXICON = [("a", (1,)), ("b", (2,)), ("ab", (1, 2)), ("bé", (1, 2)), ("bé", (2, 2)), ("new", (2, 1, 2))]

@@ -3,8 +3,8 @@ import itertools
 import pytest
 import torch
 
+from sockeye_like.families.asr.model import Predictor
 from sockeye_like.losses.transducer import transducer_losses
-from sockeye_like.models.predictor import Predictor
 from sockeye_like.search import transducer
 from sockeye_like.search.transducer import transducer_search
 

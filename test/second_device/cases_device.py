@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from sockeye_like import UserError
-from sockeye_like.config.runtime import DeviceOptions
-from sockeye_like.runtime import cuda
-from sockeye_like.runtime.devices import choose_device
+from sockeye_like.device import cuda
+from sockeye_like.device.devices import choose_device
+from sockeye_like.device.options import DeviceOptions
 from test.second_device import NAME, events
 from test.second_device.backend import DEVICE, DeviceModule
 

@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from sockeye_like import Loss, Metric, Trainer
+from test.helpers import custom_models
 from test.second_device.backend import DEVICE, module
 from test.second_device.watching import WAITS_IN_APEX, assert_waits, watched_updates
-from test.training import own_models
 
 _POINTS = torch.randn(16, 5, 3, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(_POINTS, _POINTS.sum((1, 2))[:, None] / 50)
@@ -89,5 +89,5 @@ def test_without_bfloat16_a_model_that_holds_a_t5_trains_in_float32(tmp_path, mo
         return model
 
     monkeypatch.setattr(module, "has_bfloat16", False)
-    own_models.fit(build, tmp_path, amp=True, max_updates=1)
+    custom_models.fit(build, tmp_path, amp=True, max_updates=1)
     assert "Precision: float32" in (tmp_path / "log").read_text()

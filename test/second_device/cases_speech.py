@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from sockeye_like import load
-from sockeye_like.demos.tone_words import sing
-from test.runs import NO_DROPOUT, assert_close_run
+from sockeye_like.demos.speech import sing
+from test.helpers.runs import NO_DROPOUT, assert_close_run
+from test.helpers.speech import CHUNKS, SpeechRun, write_corpus
 from test.second_device import events
 from test.second_device.kernels import COPIES_IN_CTC
 from test.second_device.watching import BFLOAT16, FLOAT16, O2, WAITS_IN_APEX, assert_waits, train_and_resume
-from test.tasks.speech.conftest import CHUNKS, SpeechRun, write_corpus
 
 AUGMENTED = "--speed-perturbation 0.1 --frequency-masks 1 --time-masks 1 --units word --batch-frames 400"
 AUGMENTED += " --gain-perturbation 6 --noise-share 0.5 --reverberation-share 0.5 --telephone-share 0.5"

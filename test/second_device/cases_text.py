@@ -7,14 +7,16 @@ import torch
 from torch.autograd import Variable
 
 from sockeye_like import load
-from sockeye_like.runtime.compat import step_if
-from sockeye_like.tasks.translation.task import TranslationTask
+from sockeye_like.device.torch_compat import step_if
+from sockeye_like.tasks.text.task import TranslationTask
 from sockeye_like.training.distributed.ddp import DataParallel
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.optim import muon
 from sockeye_like.training.reporting.monitor import Monitor
-from test.faults import nan_gradients
-from test.runs import NO_DROPOUT, Run, assert_close_run, write_corpus
+from test.families.transformer.test_factors import ALL_WAYS, flags_for, write_factored
+from test.helpers.faults import nan_gradients
+from test.helpers.runs import NO_DROPOUT, LanguageModelRun, Run, assert_close_run, write_corpus
+from test.helpers.tiny_models import tiny_model
 from test.second_device import events
 from test.second_device.backend import DEVICE, module
 from test.second_device.watching import (
@@ -26,9 +28,6 @@ from test.second_device.watching import (
     train_and_resume,
     watched_updates,
 )
-from test.tasks.test_factors import ALL_WAYS, flags_for, write_factored
-from test.tasks.test_language_models import LanguageModelRun
-from test.tiny_models import tiny_model
 
 LINES = ["a b c", "d e", "h"]
 MODERN = "--transformer-positional-embedding-type rotary --transformer-norm rms --transformer-key-value-heads 1"

@@ -1,6 +1,6 @@
 """For ``pytest -p``: registers the device, and has the product take it for CUDA."""
 
-from sockeye_like.runtime import cuda
+from sockeye_like.device import cuda
 from test.second_device import NAME, autocast, cudnn, kernels
 
 for part in (kernels, cudnn, autocast):

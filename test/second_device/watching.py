@@ -9,10 +9,10 @@ from unittest import mock
 import torch
 
 from sockeye_like.training.step import TrainingStep
-from test.runs import assert_same_run
+from test.helpers.fake_apex import Amp
+from test.helpers.runs import assert_same_run
 from test.second_device import events
 from test.second_device.backend import DEVICE
-from test.training.apex_stand_in import Amp
 
 BFLOAT16, FLOAT16 = "--amp --amp-dtype bfloat16", "--amp --amp-dtype float16"
 O2 = "--amp-level O2"

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 import pytest
 
-from test import runs
-from test.processes import TIMEOUT
-from test.tasks.speech.conftest import LEARNING, SpeechRun, write_corpus
-from test.tasks.test_real_text import PAIRS, learner
+from test.helpers import runs
+from test.helpers.processes import TIMEOUT
+from test.helpers.speech import LEARNING, SpeechRun, write_corpus
+from test.inference.text.test_real_text import PAIRS, learner
 
 KEY = "sesame"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -15,9 +15,9 @@ from openai.types.audio import TranscriptionVerbose
 from prometheus_client.parser import text_string_to_metric_families
 
 from sockeye_like import load
-from test.data.audio.media import encode
+from test.helpers.media import encode
+from test.inference.text.test_real_text import LINE, PAIRS, TRANSLATION
 from test.serving.conftest import KEY
-from test.tasks.test_real_text import LINE, PAIRS, TRANSLATION
 
 pytestmark = pytest.mark.xdist_group("serving")
 BEARER = {"Authorization": f"Bearer {KEY}"}

@@ -18,13 +18,12 @@ from sockeye_like.serving.batching import Batcher
 from sockeye_like.serving.gate import Gate
 from sockeye_like.serving.libretranslate import LibreTranslate
 from sockeye_like.serving.options import ServeSettings
-from sockeye_like.serving.text_models import TextKind, TextModel
-from test import runs
-from test.pretrained import tiny, tiny_speech
-from test.processes import TIMEOUT, wait_until
+from sockeye_like.serving.text_models import ServedTextModel, TextKind
+from test.helpers import hf_speech, hf_text, runs
+from test.helpers.processes import TIMEOUT, wait_until
+from test.inference.text.test_real_text import LINE, TRANSLATION
 from test.serving.conftest import KEY, serving
 from test.serving.test_apis import BEARER, metric, silence
-from test.tasks.test_real_text import LINE, TRANSLATION
 
 pytestmark = pytest.mark.xdist_group("serving")
 
@@ -199,8 +198,8 @@ def test_tags_exports_and_several_directions(command, tmp_path):
         "--target-lang de fr --max-updates 40 --checkpoint-interval 40"
     )
     published, whisper = (
-        tiny.build(tiny.FAMILIES["nllb"], tmp_path / "nllb"),
-        tiny_speech.build("whisper", tmp_path / "whisper"),
+        hf_text.build(hf_text.FAMILIES["nllb"], tmp_path / "nllb"),
+        hf_speech.build("whisper", tmp_path / "whisper"),
     )
     assert command(f"export -m {published} -o {tmp_path}/fast --source-lang de --target-lang fr").status == 0
     assert command(f"export -m {whisper} -o {tmp_path}/ears").status == 0
@@ -216,7 +215,9 @@ def test_tags_exports_and_several_directions(command, tmp_path):
 def test_a_request_whose_terms_cannot_fit_fails_alone(text_model, text_file):
     glossary = text_file("king\t" + " ".join(["Koch"] * 40))
     words = f"-m {text_model} --glossary {glossary} --max-output-length 20".split()
-    model = TextModel(str(text_model), ("en", "de"), read_settings(ServeSettings, "serve", words), torch.device("cpu"))
+    model = ServedTextModel(
+        str(text_model), ("en", "de"), read_settings(ServeSettings, "serve", words), torch.device("cpu")
+    )
     failed, good = model.translate(TextKind(("en", "de"), False, 1), ["The king has seen a dog.", LINE])
     assert good == [TRANSLATION] and isinstance(failed, UserError) and "within the length limit" in str(failed)
 

@@ -4,8 +4,8 @@ import pytest
 
 from sockeye_like import UserError, load
 from sockeye_like.train import main
-from test.processes import succeed
-from test.runs import LEARNING, Run, assert_close_run, assert_same_run, write_corpus
+from test.helpers.processes import succeed
+from test.helpers.runs import LEARNING, Run, assert_close_run, assert_same_run, write_corpus
 
 pytestmark = pytest.mark.eager
 

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from sockeye_like import UserError, load
-from test.pretrained import tiny
-from test.runs import LEARNING, Run, assert_same_run, write_corpus
-from test.tasks.test_language_models import LanguageModelRun
+from test.helpers import hf_text
+from test.helpers.runs import LEARNING, LanguageModelRun, Run, assert_same_run, write_corpus
 
 
 def test_a_student_learns_from_its_teacher_what_its_labels_lack(trained, tmp_path):
@@ -62,7 +61,7 @@ def test_a_language_model_has_a_teacher_too(run, tmp_path):
 
 
 def test_a_pretrained_model_that_is_its_own_teacher_has_nothing_to_learn(command, run, tmp_path):
-    tiny.build(tiny.FAMILIES["marian"], folder := tmp_path / "marian")
+    hf_text.build(hf_text.FAMILIES["marian"], folder := tmp_path / "marian")
     norms, data = [], f"{' '.join(run.words()[:10])} --teacher-model {folder} --max-updates 1 --log-interval 1"
     assert "cannot take" in command(f"train {data}").err
     for share in (1, 0.5):

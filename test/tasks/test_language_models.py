@@ -1,23 +1,12 @@
 import math
 import re
-import shlex
-from dataclasses import dataclass
 
 import pytest
 
 from sockeye_like import UserError, load
-from test.runs import LEARNING, TINY, Run, assert_same_run
+from test.helpers.runs import LEARNING, LanguageModelRun, assert_same_run
 
 LINES = ["A B C D", "E F G H", "E F"]
-
-
-@dataclass(frozen=True)
-class LanguageModelRun(Run):
-    def words(self, flags=""):
-        data = "" if "--prepared-data" in flags else f"-t {self.corpus}"
-        return shlex.split(
-            f"--task lm {data} -vt {self.corpus} -o {self.folder} {TINY} --decode-and-evaluate 500 {flags}"
-        )
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from sockeye_like import UserError, load
-from sockeye_like.data.text.vocabulary import SpecialIds, Vocabulary
-from test.runs import NO_DROPOUT
+from sockeye_like.tokenizers.vocabulary import SpecialIds, Vocabulary
+from test.helpers.runs import NO_DROPOUT
 
 FLAGS = f"{NO_DROPOUT} --optimizer sgd --initial-learning-rate 0.3 --max-updates 10 --decode-and-evaluate 5"
 TABLES = ("source_embedding.weight", "target_embedding.weight", "output.weight", "output.bias")

@@ -11,14 +11,15 @@ import torch
 
 from sockeye_like import Loss, Translation, UserError, load
 from sockeye_like.config import kinds
-from sockeye_like.config.data import OrderOptions
-from sockeye_like.config.model_file import CONFIG_NAME, config_bytes
 from sockeye_like.config.options import Options, group, option
 from sockeye_like.core.protocols import Job
-from sockeye_like.data.feed import ShuffledFeed, sorted_batches
+from sockeye_like.data.batch_loader import ShuffledBatchLoader, sorted_batches
+from sockeye_like.data.options import OrderOptions
 from sockeye_like.data.plan import Lengths
-from sockeye_like.runtime.weight_files import BEST_NAME, load_weights
-from sockeye_like.tasks.spec import Inference, TaskSettings, TaskSpec
+from sockeye_like.families.options import TaskSettings
+from sockeye_like.storage.model_dir import CONFIG_NAME, config_bytes
+from sockeye_like.storage.weights import BEST_NAME, load_weights
+from sockeye_like.tasks.spec import Inference, TaskSpec
 from sockeye_like.tasks.table import TASKS
 
 NUMBERS = torch.arange(1.0, 9.0)[:, None]
@@ -65,8 +66,8 @@ class Scaling:
         self.model, batches = torch.nn.Linear(1, 1, bias=False), self.settings.batches
         data = Lengths(*np.ones((2, len(NUMBERS)), int)), lambda rows: NUMBERS[rows.tolist()]
         files = {CONFIG_NAME: config_bytes("scaling", {}), "factor.txt": str(self.factor).encode()}
-        feed = ShuffledFeed(*data, batches, self.settings.seed)
-        yield Job(self, feed, sorted_batches(*data, batches), Decoder(self), math.inf, files, [])
+        batch_loader = ShuffledBatchLoader(*data, batches, self.settings.seed)
+        yield Job(self, batch_loader, sorted_batches(*data, batches), Decoder(self), math.inf, files, [])
 
     def inputs(self, batch, training):
         return (batch,)

@@ -6,8 +6,8 @@ import pytest
 
 from sockeye_like import UserError, load
 from sockeye_like.train import train
-from test.tasks.speech.conftest import SpeechRun, write_corpus
-from test.tasks.test_finetuning import words
+from test.families.test_warm_start import words
+from test.helpers.speech import SpeechRun, write_corpus
 
 
 def test_translate_counts_over_all_lines(command, trained, text_file):

@@ -4,8 +4,8 @@ from torch import nn
 
 from sockeye_like import UserError
 from sockeye_like.training.memory import ActivationCheckpointing
-from test.faults import after_update
-from test.training.own_models import POINTS, assert_same_state, fit
+from test.helpers.custom_models import POINTS, assert_same_state, fit
+from test.helpers.faults import after_update
 
 
 def block(width):

@@ -3,7 +3,7 @@ import tempfile
 import pytest
 
 from sockeye_like import UserError
-from test.runs import contents
+from test.helpers.runs import contents
 
 
 def test_it_reports_and_keeps_nothing(run, capsys, tmp_path, monkeypatch):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from sockeye_like import Metric, RunFailed
-from sockeye_like.tasks.translation.checkpoint_decoder import SampleTranslator
-from test.runs import assert_same_run
+from sockeye_like.tasks.text.checkpoint_decoder import SampleTranslator
+from test.helpers.runs import assert_same_run
 
 pytestmark = pytest.mark.eager
 

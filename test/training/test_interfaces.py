@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from sockeye_like import Metric
 from sockeye_like.train import train
-from test.faults import signalled_after
-from test.processes import rank, succeed
-from test.runs import assert_same_run
+from test.helpers.faults import signalled_after
+from test.helpers.processes import rank, succeed
+from test.helpers.runs import assert_same_run
 
 #: No checkpoint after the first improves, so every second one reduces the learning rate and rolls back.
 FLAGS = (
@@ -97,12 +97,12 @@ class FileForEachWorker:
     def commit(self, state, new_best, workers):
         state = state | {"best": new_best or self.load_best()}
         unfinished = self._folder / "unfinished"
-        workers.primary_only(lambda: unfinished.mkdir(exist_ok=True))
-        workers.together(lambda: torch.save(state, unfinished / str(workers.rank)))
-        workers.primary_only(lambda: os.rename(unfinished, self._folder / f"state.{len(self.paths()):03d}"))
+        workers.rank_zero_only(lambda: unfinished.mkdir(exist_ok=True))
+        workers.on_all_ranks(lambda: torch.save(state, unfinished / str(workers.rank)))
+        workers.rank_zero_only(lambda: os.rename(unfinished, self._folder / f"state.{len(self.paths()):03d}"))
 
     def _read(self):
-        paths = self._workers.on_primary(self.paths)
+        paths = self._workers.broadcast_from_rank_zero(self.paths)
         return torch.load(paths[0] / str(self._workers.rank), weights_only=True) if paths else None
 
 

@@ -11,12 +11,11 @@ import torch
 import yaml
 
 from sockeye_like import Interrupted, RunFailed, UserError
-from sockeye_like.config.secrets import masked_words, without_secrets
+from sockeye_like.storage.run_settings import masked_words, without_secrets
 from sockeye_like.training.checkpoint.checkpointer import Checkpointer
-from sockeye_like.training.launches import LaunchRecord
+from sockeye_like.training.reporting.launches import LaunchRecord
 from sockeye_like.training.run_state import RunState
-from test.runs import assert_same_run
-from test.training.test_stopping import SCRIPTED, scripted
+from test.helpers.runs import SCRIPTED, assert_same_run, scripted
 
 pytestmark = pytest.mark.eager
 

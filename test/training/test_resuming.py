@@ -8,10 +8,10 @@ import torch
 from sockeye_like import Interrupted, Metric, UserError, load
 from sockeye_like.search import beam
 from sockeye_like.train import main
-from test.faults import after_update, signalled_after
-from test.processes import in_processes
-from test.runs import Run, assert_same_run, contents, write_corpus
-from test.training.test_precision import HALF
+from test.helpers.faults import after_update, signalled_after
+from test.helpers.processes import in_processes
+from test.helpers.runs import Run, assert_same_run, contents, write_corpus
+from test.training.precision.test_precision import HALF
 
 pytestmark = pytest.mark.eager
 

@@ -14,12 +14,12 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from sockeye_like import Interrupted, Loss, Metric, Trainer
-from sockeye_like.runtime.process import STOP_SIGNALS, run_command
-from sockeye_like.tasks.translation.task import TranslationTask
+from sockeye_like.process.lifecycle import STOP_SIGNALS, run_command
+from sockeye_like.tasks.text.task import TranslationTask
 from sockeye_like.train import main, train
-from test.faults import after_update, hang, impatient_watchdog, signalled_after
-from test.processes import in_processes, rank, succeed
-from test.runs import assert_same_run
+from test.helpers.faults import after_update, hang, impatient_watchdog, signalled_after
+from test.helpers.processes import in_processes, rank, succeed
+from test.helpers.runs import assert_same_run
 
 pytestmark = pytest.mark.eager
 

@@ -6,15 +6,15 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sockeye_like import RunFailed, load
-from sockeye_like.models.transformer import EncoderLayer
-from sockeye_like.tasks.translation.model_folder import StoredModel
-from sockeye_like.tasks.translation.task import TranslationTask
+from sockeye_like.families.transformer.family import StoredModel
+from sockeye_like.nn.transformer import EncoderLayer
+from sockeye_like.tasks.text.task import TranslationTask
 from sockeye_like.train import main
 from sockeye_like.training.step import TrainingStep
-from test.faults import after_update, nan_gradients
-from test.processes import succeed
-from test.runs import NO_DROPOUT, Run, assert_close_run, assert_same_run
-from test.tiny_models import BOS, EOS
+from test.helpers.faults import after_update, nan_gradients
+from test.helpers.processes import succeed
+from test.helpers.runs import NO_DROPOUT, Run, assert_close_run, assert_same_run
+from test.helpers.tiny_models import BOS, EOS
 
 pytestmark = pytest.mark.eager
 

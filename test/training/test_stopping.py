@@ -4,19 +4,12 @@ import time
 import pytest
 import torch
 
-from sockeye_like import Metric, RunFailed
+from sockeye_like import RunFailed
 from sockeye_like.training.early_stopping import has_diverged
-from test.faults import after_update
+from test.helpers.faults import after_update
+from test.helpers.runs import SCRIPTED, scripted
 
 pytestmark = pytest.mark.eager
-
-SCRIPTED = "--decode-and-evaluate 1 --optimized-metric scripted --checkpoint-interval 1"
-
-
-def scripted(*scores, higher_is_better=True):
-    """A metric with these values, and then the last one for ever. None raises."""
-    left = list(scores)
-    return [Metric("scripted", lambda *_: float(left.pop(0) if len(left) > 1 else left[0]), higher_is_better)]
 
 
 @pytest.mark.parametrize(

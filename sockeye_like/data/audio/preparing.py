@@ -14,21 +14,27 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from sockeye_like.audio.features import FRAMES_A_SECOND, filterbank, hop_of
+from sockeye_like.audio.files import open_recording
+from sockeye_like.audio.kaldi_matrices import matrix_shape, stored_features
+from sockeye_like.audio.sound import Recording, Unreadable, resampled
 from sockeye_like.config.options import plain_values
-from sockeye_like.config.speech import RecordingOptions
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.files import open_recording
-from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND, filterbank, hop_of
-from sockeye_like.data.audio.kaldi_matrices import matrix_shape, stored_features
-from sockeye_like.data.audio.listing import Listing, refuse_unreadable
-from sockeye_like.data.audio.prepared import FEATURE_TYPE, ID_TYPE, SAMPLE_TYPE, SAMPLES, Description
-from sockeye_like.data.audio.recording import Recording, Unreadable
-from sockeye_like.data.audio.sound import resampled
-from sockeye_like.data.audio.statistics import FeatureStatistics, describe_dropped
-from sockeye_like.data.audio.units import Labeling, Units
+from sockeye_like.data.audio.manifest import Manifest, refuse_unreadable
+from sockeye_like.data.audio.options import RecordingOptions
+from sockeye_like.data.audio.prepared import (
+    FEATURE_TYPE,
+    ID_TYPE,
+    SAMPLE_TYPE,
+    SAMPLES,
+    FeatureStatistics,
+    SpeechInfo,
+    describe_dropped,
+)
 from sockeye_like.data.prepared_folder import LENGTH_TYPE, START_TYPE, clear, digest_of
-from sockeye_like.data.text.splitters import Subwords
-from sockeye_like.runtime.files import sync, write_file
+from sockeye_like.storage.files import sync, write_file
+from sockeye_like.tokenizers.splitters import Subwords
+from sockeye_like.tokenizers.units import Labeling, Units
 
 logger = logging.getLogger(__name__)
 
@@ -54,9 +60,11 @@ class Recipe:
     bins: int
 
     @classmethod
-    def learn(cls, listing: Listing, options: RecordingOptions, units: Labeling | None = None) -> "Recipe":
+    def learn(cls, listing: Manifest, options: RecordingOptions, units: Labeling | None = None) -> "Recipe":
         _check_has_text(listing)
-        units = units or Units.learn((one.text for one in listing.recordings if one.text), options)
+        units = units or Units.learn(
+            (one.text for one in listing.recordings if one.text), options.units, options.subwords
+        )
         if listing.commonest_rate:
             rate = options.sample_rate or min(listing.commonest_rate, _HIGHEST_RATE_UNASKED)
             return cls(settings_of(options), units, rate, options.num_mel_bins)
@@ -65,14 +73,14 @@ class Recipe:
         return cls(settings_of(options), units, None, listing.stored_bins or 0)
 
     @classmethod
-    def for_samples(cls, listing: Listing, options: RecordingOptions, units: Labeling, rate: int) -> "Recipe":
+    def for_samples(cls, listing: Manifest, options: RecordingOptions, units: Labeling, rate: int) -> "Recipe":
         _check_has_text(listing)
         if not listing.commonest_rate:
             raise UserError(f"{listing.name} lists stored features, but a pretrained model needs the audio.")
         return cls(settings_of(options, has_samples=True), units, rate, hop_of(rate))
 
 
-def _check_has_text(listing: Listing) -> None:
+def _check_has_text(listing: Manifest) -> None:
     if not any(one.text for one in listing.recordings):
         raise UserError(f"{listing.name}: no recording has any text.")
 
@@ -89,7 +97,7 @@ def settings_of(options: RecordingOptions, has_samples: bool = False) -> dict[st
     return settings | ({SAMPLES: True} if has_samples else {})
 
 
-def prepare_speech(listing: Listing, recipe: Recipe, folder: Path, threads: int, show_progress: bool) -> Description:
+def prepare_speech(listing: Manifest, recipe: Recipe, folder: Path, threads: int, show_progress: bool) -> SpeechInfo:
     if bool(listing.commonest_rate) != bool(recipe.sample_rate):
         theirs, ours = ("audio", "stored features")[:: 1 if recipe.sample_rate else -1]
         raise UserError(f"{listing.name} lists {ours}, but the training data is {theirs}. Give both in one form.")
@@ -110,13 +118,13 @@ def prepare_speech(listing: Listing, recipe: Recipe, folder: Path, threads: int,
             if isinstance(result, Unreadable):
                 problems.append((wanted[number], result))
                 continue
-            frames, cautions = result
+            frames, warnings = result
             if frames is None or not len(frames):
                 reason = f"over --max-duration {most_seconds:g}" if frames is None else "shorter than a frame"
                 dropped[reason].append(number)
                 continue
-            for caution in cautions:
-                doubtful[caution].append(number)
+            for warning in warnings:
+                doubtful[warning].append(number)
             labels = recipe.units.encode(wanted[number].text)
             files["source.features"].write(frames.tobytes())
             files["target.ids"].write(np.array(labels, ID_TYPE).tobytes())
@@ -126,9 +134,9 @@ def prepare_speech(listing: Listing, recipe: Recipe, folder: Path, threads: int,
             frame_counts.append(len(frames))
             label_counts.append(len(labels))
         refuse_unreadable(listing.name, problems)
-        for caution, numbers in doubtful.items():
+        for warning, numbers in doubtful.items():
             which = listing.describe(len(numbers), "of its recordings", numbers)
-            logger.warning("%s: each of %s %s.", listing.name, which, caution)
+            logger.warning("%s: each of %s %s.", listing.name, which, warning)
         if not lines:
             raise UserError(f"No recording of {listing.name} is left: {describe_dropped(dropped, listing.describe)}.")
         files["source.lines"].write(np.array(lines, LENGTH_TYPE).tobytes())
@@ -139,7 +147,7 @@ def prepare_speech(listing: Listing, recipe: Recipe, folder: Path, threads: int,
             sync(file)
     for name, content in recipe.units.files().items():
         write_file(folder / name, content)
-    description = Description(
+    description = SpeechInfo(
         listing=listing.fingerprint,
         recipe=recipe.settings | listing.channels,
         unit_kind=recipe.units.kind,
@@ -174,11 +182,11 @@ def _frames_of(recording: Recording, recipe: Recipe) -> _Result:
         return None, []
     samples = resampled(samples, sound.rate, rate)
     if SAMPLES not in recipe.settings:
-        return filterbank(samples, rate, bins).astype(FEATURE_TYPE), sound.cautions
+        return filterbank(samples, rate, bins).astype(FEATURE_TYPE), sound.warnings
     # What overshoots is scaled down, since clipping would distort it.
     scale = 2**15 / max(1, samples.max(initial=0) * 2**15 / (2**15 - 1), -samples.min(initial=0))
     whole = np.pad((samples * scale).round().clip(-(2**15), 2**15 - 1), (0, -len(samples) % bins))
-    return whole.astype(SAMPLE_TYPE).reshape(-1, bins), sound.cautions
+    return whole.astype(SAMPLE_TYPE).reshape(-1, bins), sound.warnings
 
 
 def _in_order(work: Callable[[Recording], _Result], recordings: Iterable[Recording], threads: int) -> Iterator[_Result]:

@@ -8,9 +8,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from sockeye_like.data.lines import MAX_LINE_CHARACTERS, is_blank, read_entry_lines
-from sockeye_like.data.tables.grid import ROWS_SAMPLED, data_rows, find_layout
-from sockeye_like.data.tables.table import Rows, Table
+from sockeye_like.data.tables.table import ROWS_SAMPLED, Rows, Table, data_rows, find_layout
+from sockeye_like.storage.lines import MAX_LINE_CHARACTERS, is_blank, read_entry_lines
 
 _MOST_LINES_IN_A_CELL = 1000
 _DELIMITER_NAMES = {"\t": "tab", ",": "comma", ";": "semicolon"}

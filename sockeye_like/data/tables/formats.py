@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.lines import MAX_LINE_CHARACTERS, read_lines
 from sockeye_like.data.tables.delimited import read_delimited
 from sockeye_like.data.tables.po import read_po
 from sockeye_like.data.tables.records import read_json_lines, read_parquet
@@ -17,7 +16,8 @@ from sockeye_like.data.tables.tbx import read_tbx
 from sockeye_like.data.tables.tmx import read_tmx
 from sockeye_like.data.tables.xliff import read_xliff
 from sockeye_like.data.tables.xlsx import read_xlsx
-from sockeye_like.runtime.output import is_compressed
+from sockeye_like.storage.lines import MAX_LINE_CHARACTERS, read_lines
+from sockeye_like.storage.outputs import is_compressed
 
 logger = logging.getLogger(__name__)
 

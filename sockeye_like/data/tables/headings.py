@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sockeye_like.data.text.scripts import is_language, plain_code
+from sockeye_like.core.languages import is_language, plain_code
 
 _PLAIN_SOURCES = {"source", "src", "input", "original", "prompt"}
 _PLAIN_TARGETS = {"target", "trg", "tgt", "output", "translation", "reference", "completion"}

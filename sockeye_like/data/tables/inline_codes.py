@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from sockeye_like.data.tables.xml_stream import Element, without_control
-from sockeye_like.data.text.segments import segmented
-from sockeye_like.data.text.spans import Kind, find_spans
+from sockeye_like.tokenizers.markup import SpanKind, find_spans
+from sockeye_like.tokenizers.sentences import segmented
 
 _HTML = set("a abbr b big cite code del em font i img ins kbd mark q s samp small span strong sub sup tt u var".split())
 #: By a code's type, in lower case and without a prefix such as x-html-
@@ -67,7 +67,7 @@ def texts_of(segments: Sequence[Element | None], natives: Mapping[str, str] | No
     numbers = (number for number in map(str, itertools.count(1)) if number not in taken)
     matched = {*partners, *partners.values()}
     for code in itertools.chain(*starts):
-        if _kind_of(code.native) is Kind.BLOCK:
+        if _kind_of(code.native) is SpanKind.BLOCK:
             code.text = " "
         elif code in partners and partners[code] is not code:
             code.text = partners[code].text
@@ -125,17 +125,17 @@ def _standalone(element: Element, native: str) -> _Part:
         return ""
     kind = _kind_of(native)
     # No sentence that a model is given runs across a block tag.
-    if kind is Kind.BLOCK or _SPACE.fullmatch(native):
+    if kind is SpanKind.BLOCK or _SPACE.fullmatch(native):
         return " "
     # A brace alone ends a group of RTF.
     if len(native) == 1 and not native.isdecimal() and native != "}":
         return native
-    is_formatting = kind in (Kind.OPENING, Kind.CLOSING) or _RTF.match(native)
+    is_formatting = kind in (SpanKind.OPENING, SpanKind.CLOSING) or _RTF.match(native)
     return _Code(_Type.EMPTY if is_formatting else _Type.PLACEHOLDER, element.get("id") or element.get("x"), "", native)
 
 
 @functools.lru_cache(4096)
-def _kind_of(native: str) -> Kind | None:
+def _kind_of(native: str) -> SpanKind | None:
     """None unless translate would protect it as one whole."""
     spans = find_spans(native)
     return spans[0].kind if len(spans) == 1 and spans[0].text == native else None
@@ -146,13 +146,13 @@ def _spelling(code: _Code, numbers: Iterator[str]) -> str:
     kind, tag = _kind_of(code.native), re.match(r"</?(\w+)[\s/>]", code.native)
     is_html = bool(kind and tag and tag[1].lower() in _HTML)
     if code.type is _Type.PLACEHOLDER:
-        is_usual = is_html or (kind in (Kind.WORD, Kind.SIGN) and not code.native.startswith("<"))
+        is_usual = is_html or (kind in (SpanKind.WORD, SpanKind.SIGN) and not code.native.startswith("<"))
         return code.native if is_usual else f"{{{next(numbers)}}}"
     if code.type is _Type.EMPTY:
         return code.native if is_html else f"<x{next(numbers)}/>"
     if code.type is _Type.OPENING:
-        return code.native if is_html and kind is Kind.OPENING else f"<g{next(numbers)}>"
-    return code.native if is_html and kind is Kind.CLOSING else f"</g{next(numbers)}>"
+        return code.native if is_html and kind is SpanKind.OPENING else f"<g{next(numbers)}>"
+    return code.native if is_html and kind is SpanKind.CLOSING else f"</g{next(numbers)}>"
 
 
 def _closing_codes(codes: Sequence[_Code]) -> dict[_Code, _Code]:
@@ -172,7 +172,7 @@ def _partners(source: Sequence[_Code], target: Sequence[_Code]) -> dict[_Code, _
         lambda code: (code.id, code.native),
         lambda code: code.native or code,
         # Two placeholders that translate protects as they are do not become one.
-        lambda code: code.id if code.id and _kind_of(code.native) is not Kind.WORD else code,
+        lambda code: code.id if code.id and _kind_of(code.native) is not SpanKind.WORD else code,
         lambda code: code.native,
     ]
     partners: dict[_Code, _Code] = {}

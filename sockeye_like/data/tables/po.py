@@ -5,9 +5,9 @@ import re
 from typing import TYPE_CHECKING
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.lines import is_blank, read_entry_lines
 from sockeye_like.data.tables.columns import text_columns
 from sockeye_like.data.tables.table import Rows, Table
+from sockeye_like.storage.lines import is_blank, read_entry_lines
 
 if TYPE_CHECKING:
     import polib

@@ -7,9 +7,9 @@ from typing import Any
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.extras import import_extra
-from sockeye_like.data.lines import is_blank, open_bytes, read_entry_lines
 from sockeye_like.data.tables.columns import TextColumns
 from sockeye_like.data.tables.table import Rows, Table
+from sockeye_like.storage.lines import is_blank, open_bytes, read_entry_lines
 
 _ROWS_AT_ONCE = 4096
 #: JSON can spell half of a surrogate pair, which no output can take.

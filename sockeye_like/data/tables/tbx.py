@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from sockeye_like.data.tables.languages import ENTRIES_SAMPLED, choose_languages, language_of
+from sockeye_like.data.tables.columns import ENTRIES_SAMPLED, choose_languages, language_of
 from sockeye_like.data.tables.table import Rows, Table
 from sockeye_like.data.tables.xml_stream import Element, read_units
 

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
+from sockeye_like.data.tables.columns import ENTRIES_SAMPLED, choose_languages, language_of
 from sockeye_like.data.tables.inline_codes import texts_of
-from sockeye_like.data.tables.languages import ENTRIES_SAMPLED, choose_languages, language_of
 from sockeye_like.data.tables.table import Rows, Table
 from sockeye_like.data.tables.xml_stream import Element, read_units
 

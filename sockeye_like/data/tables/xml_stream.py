@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 from xml.parsers import expat
 
-from sockeye_like.data.lines import MAX_LINE_CHARACTERS, read_text_blocks
 from sockeye_like.data.tables.table import Table
+from sockeye_like.storage.lines import MAX_LINE_CHARACTERS, read_text_blocks
 
 _MOST_DEPTH, _MOST_CHARACTERS = 100, 5 * MAX_LINE_CHARACTERS
 _DECLARATION = rb"""^\s*<\?xml[^>]*encoding\s*=\s*["']([\w.:-]+)"""

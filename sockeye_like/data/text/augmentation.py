@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 
 import regex
 
-from sockeye_like.data.text.parallel_text import Row, split_tag
-from sockeye_like.data.text.scripts import IN_WORD
-from sockeye_like.data.text.spans import stand_in
+from sockeye_like.core.languages import IN_WORD
+from sockeye_like.data.text.parallel_text import Row
+from sockeye_like.tokenizers.markup import placeholder
+from sockeye_like.tokenizers.tokenizer import split_tag
 
 _WORD = regex.compile(f"{IN_WORD}+")
 _PAIRS_FOR_LEXICON, _MOST_WORDS = 20_000, 30
@@ -74,7 +75,7 @@ class Augmenter:
         """Mostly the stand-in that decoding puts in place of a protected span."""
         chance, draw = self._chance, self._chance.random()
         if draw < 0.75:
-            return stand_in(number)
+            return placeholder(number)
         if draw < 0.9:
             return str(chance.randrange(10 ** chance.randint(2, 5)))
         letters = string.ascii_lowercase if draw < 0.98 else _FOREIGN

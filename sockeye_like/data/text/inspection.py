@@ -1,27 +1,84 @@
 """The data report: finding the pairs of a training text that would do harm."""
 
+import collections
 import enum
 import functools
 import hashlib
+import importlib.util
 import itertools
 import math
 import operator
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sockeye_like.core.extras import install_command
-from sockeye_like.data.lines import LINES_NAMED, describe_lines, in_chunks
+from sockeye_like.core.extras import import_extra, install_command
+from sockeye_like.core.languages import is_language, plain_code
 from sockeye_like.data.text.encoding import in_processes, row_chunks
-from sockeye_like.data.text.language_check import can_identify_languages, have_wrong_language, main_language
-from sockeye_like.data.text.parallel_text import ParallelText, Row, split_tag
-from sockeye_like.data.text.scripts import is_language, plain_code
-from sockeye_like.data.text.sentences import may_be_paragraph
+from sockeye_like.data.text.parallel_text import ParallelText, Row
+from sockeye_like.storage.lines import LINES_NAMED, describe_lines, in_chunks
+from sockeye_like.tokenizers.sentences import may_be_paragraph
+from sockeye_like.tokenizers.splitters import join_marked_subwords
+from sockeye_like.tokenizers.tokenizer import split_tag
+
+#: Shorter lines cannot be told, and the beginning of a longer one is enough.
+_LEAST_BYTES, _MOST_CHARACTERS = 24, 300
+_LEAST_LINES, _LEAST_SHARE = 20, 0.5
+#: How much likelier than the expected language another must be
+_ODDS = 100
+
+
+def can_identify_languages() -> bool:
+    return importlib.util.find_spec("py3langid") is not None
+
+
+def main_language(lines: Sequence[str]) -> str | None:
+    """That of most lines, if there is one."""
+    texts = list(filter(None, map(_telling, lines)))
+    if len(texts) < _LEAST_LINES:
+        return None
+    ((language, count),) = collections.Counter(_identifier().classify(text)[0] for text in texts).most_common(1)
+    # zxx means no language at all.
+    return str(language) if count > _LEAST_SHARE * len(texts) and language != "zxx" else None
+
+
+def likeliest_language(text: str, codes: Collection[str]) -> tuple[str, float] | None:
+    """One of the `codes`, and its probability among them. None if one of them cannot be recognized."""
+    chances = dict(_identifier().rank(text[:_MOST_CHARACTERS]))
+    if not all(plain_code(code) in chances for code in codes):
+        return None
+    own = {code: float(chances[plain_code(code)]) for code in codes}
+    best = max(own, key=own.__getitem__)
+    return best, own[best] / (sum(own.values()) or 1)
+
+
+def have_wrong_language(languages: Sequence[str | None], rows: Sequence[Sequence[str]]) -> list[bool]:
+    """`languages` has one for each side that is to be checked."""
+    return [any(own and _is_other(own, line) for own, line in zip(languages, row, strict=False)) for row in rows]
+
+
+def _is_other(language: str, line: str) -> bool:
+    if not (text := _telling(line)):
+        return False
+    best, chance = _identifier().classify(text)
+    return bool(best not in (language, "zxx") and chance > _ODDS * dict(_identifier().rank(text))[language])
+
+
+def _telling(line: str) -> str:
+    text = join_marked_subwords(line[:_MOST_CHARACTERS])
+    return text if len(text.encode()) >= _LEAST_BYTES else ""
+
+
+@functools.cache
+def _identifier() -> Any:
+    langid = import_extra("py3langid", "data", "Identifying languages").langid
+    return langid.LanguageIdentifier.from_model_file(langid.MODEL_FILE, norm_probs=True)
 
 
 class Mark(enum.IntFlag):

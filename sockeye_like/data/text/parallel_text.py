@@ -6,10 +6,8 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sockeye_like.config.pretrained import Direction
-from sockeye_like.config.text import CorpusOptions, ValidationOptions
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.lines import in_chunks, is_blank, split_tokens
+from sockeye_like.core.languages import Direction
 from sockeye_like.data.tables.columns import TextColumns
 from sockeye_like.data.tables.formats import (
     format_of,
@@ -20,6 +18,9 @@ from sockeye_like.data.tables.formats import (
 )
 from sockeye_like.data.tables.table import Row as TableRow
 from sockeye_like.data.tables.table import Table
+from sockeye_like.data.text.options import CorpusOptions, ValidationOptions
+from sockeye_like.storage.lines import in_chunks, is_blank, split_tokens
+from sockeye_like.tokenizers.tokenizer import split_tag
 
 #: The lines of the source, the target, the source's factors and the target's
 Row = tuple[str, ...]
@@ -209,11 +210,6 @@ class TextFiles:
 
 def fingerprint_of(texts: Sequence[ParallelText]) -> str:
     return ", ".join(str(text.fingerprint) for text in texts)
-
-
-def split_tag(line: str) -> tuple[str, str]:
-    tag, rest = (*line.split(maxsplit=1), "", "")[:2]
-    return tag, rest
 
 
 def with_tag_on_target(source: str, target: str, tag_side: str) -> tuple[str, str]:

@@ -14,22 +14,20 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from sockeye_like.config.options import plain_values
-from sockeye_like.config.text import SIDES, CorpusOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.prepared_folder import clear, digest_of
 from sockeye_like.data.text.augmentation import Augmenter
-from sockeye_like.data.text.encoding import SplitChunk, split_rows
-from sockeye_like.data.text.inspection import Lacks, inspect
-from sockeye_like.data.text.language_check import can_identify_languages
+from sockeye_like.data.text.encoding import SideWriter, SplitChunk, id_type, split_rows
+from sockeye_like.data.text.inspection import Lacks, can_identify_languages, inspect
+from sockeye_like.data.text.options import CorpusOptions
 from sockeye_like.data.text.parallel_text import ParallelText, fingerprint_of
-from sockeye_like.data.text.prepared import Manifest
+from sockeye_like.data.text.prepared import Statistics, TextInfo
 from sockeye_like.data.text.selection import Selection
-from sockeye_like.data.text.side_writer import SideWriter, id_type
-from sockeye_like.data.text.splitters import Pretokenized, Splitter, Subwords
-from sockeye_like.data.text.statistics import Statistics
-from sockeye_like.data.text.tokenizers import RowSplitter, Tokenizers
-from sockeye_like.data.text.vocabulary import Vocabulary
-from sockeye_like.runtime.files import write_file
+from sockeye_like.storage.files import write_file
+from sockeye_like.tokenizers.options import SIDES
+from sockeye_like.tokenizers.splitters import Pretokenized, Splitter, Subwords
+from sockeye_like.tokenizers.tokenizer import RowSplitter, Tokenizers
+from sockeye_like.tokenizers.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +88,7 @@ def prepare_corpus(
     seed: int = 13,
     processes: int = 1,
     show_progress: bool = False,
-) -> Manifest:
+) -> TextInfo:
     """`inherited` tokenizers take the place of the options' own. With `extend`, their vocabularies gain unseen tokens.
 
     With `every_piece`, they also hold the subwords that only sampling gives. A factor that shares the words'
@@ -150,7 +148,7 @@ def prepare_corpus(
     digests, held_out = (_write_all(folder, own) for own in (tokenizer_files, selection.held_out_files()))
     types, widths = list(map(id_type, vocabularies)), list(map(len, vocabularies))
     described = [found.describe(options.clean) for found in findings]
-    manifest = Manifest(
+    manifest = TextInfo(
         fingerprint,
         recipe,
         digests,

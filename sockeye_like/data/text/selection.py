@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from sockeye_like.config.text import SIDES
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.prepared_folder import DROPPED_NAME
 from sockeye_like.data.text.encoding import row_chunks
 from sockeye_like.data.text.inspection import ANY_FAULT, FAULTS, Findings, Mark, digests, input_keys
 from sockeye_like.data.text.parallel_text import ParallelText, Row
-from sockeye_like.runtime.files import replacing
+from sockeye_like.storage.files import replacing
+from sockeye_like.tokenizers.options import SIDES
 
 
 class Selection:

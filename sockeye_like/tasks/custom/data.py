@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, PlannedBatch
-from sockeye_like.runtime.compat import map_leaves, stop_loader_processes
-from sockeye_like.runtime.host_random import HostRandomState, seed_host
-from sockeye_like.runtime.process import STOP_SIGNALS
+from sockeye_like.device.rng import HostRandomState, seed_host
+from sockeye_like.device.torch_compat import map_leaves, stop_loader_processes
+from sockeye_like.process.lifecycle import STOP_SIGNALS
 
 Loader = DataLoader[Any]
 
@@ -125,7 +125,7 @@ def validation_batches(loader: Loader) -> list[PlannedBatch]:
     return [epoch.planned(number, epoch.__getitem__) for number in range(len(epoch))]
 
 
-class LoaderFeed:
+class MapBatchLoader:
     def __init__(self, loader: Loader, seed: int) -> None:
         self._loader, self._seed = loader, seed
         self.epoch, self._taken = 0, 0

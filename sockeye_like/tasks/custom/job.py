@@ -15,14 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sockeye_like.config.pretrained import T5_TYPES
-from sockeye_like.config.training import LOSS_METRICS, METRIC_NAME
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import Batch, Inputs, Job, Loss, Metric, OwnOptimizer, PlannedBatch, Start, Task
-from sockeye_like.runtime.compat import map_leaves
-from sockeye_like.tasks.custom.data import Loader, LoaderFeed, is_stream, validation_batches
+from sockeye_like.core.metric_names import LOSS_METRICS
+from sockeye_like.core.protocols import Batch, CustomOptimizer, Inputs, Job, Loss, Metric, PlannedBatch, Start, Task
+from sockeye_like.device.torch_compat import map_leaves
+from sockeye_like.tasks.custom.data import Loader, MapBatchLoader, is_stream, validation_batches
 from sockeye_like.tasks.custom.options import CustomSettings
-from sockeye_like.tasks.custom.streams import StreamFeed, read_whole
+from sockeye_like.tasks.custom.streams import IterableBatchLoader, read_whole
+from sockeye_like.tokenizers.options import T5_TYPES
+from sockeye_like.training.options import METRIC_NAME
 
 _FIELD_OF_METRIC = {"perplexity": "nll", "accuracy": "correct"}
 #: What the reports already call by these names
@@ -92,11 +93,11 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 @dataclasses.dataclass
-class CustomJobSource:
+class CustomDataModule:
     task: Task
     training: Loader
     validation: Loader | None
-    own: OwnOptimizer | None
+    own: CustomOptimizer | None
     metrics: Sequence[Metric]
     settings: CustomSettings
     paths = ()
@@ -127,11 +128,15 @@ class CustomJobSource:
         task = _CheckedTask(self.task, self.settings.stopping.optimized_metric, self.metrics)
         validation, seed = self._validation_batches, self.settings.seed
         held_out = f"{self._validation_examples:,} examples in {len(validation):,} batches" if validation else "none"
-        feed = StreamFeed(self.training, seed) if is_stream(self.training) else LoaderFeed(self.training, seed)
-        with contextlib.closing(feed):
+        batch_loader = (
+            IterableBatchLoader(self.training, seed)
+            if is_stream(self.training)
+            else MapBatchLoader(self.training, seed)
+        )
+        with contextlib.closing(batch_loader):
             yield Job(
                 task=task,
-                feed=feed,
+                batch_loader=batch_loader,
                 validation=validation,
                 decoder=None,
                 chance_perplexity=math.inf,
@@ -144,7 +149,7 @@ class CustomJobSource:
                 batch_size=self.training.batch_size,
                 unit="items",
                 start=Start(is_seeded=False),
-                own_optimizer=self.own,
+                custom_optimizer=self.own,
                 may_skip_parameters=True,
                 overflows_float16=any(map(_is_t5, self.task.model.modules())),
                 needs_checked_trace=True,
@@ -174,7 +179,7 @@ def _size(loader: Loader) -> str:
     return f"{len(loader.dataset):,} examples in {len(loader):,} batches"  # type: ignore[arg-type]
 
 
-def _check(own: OwnOptimizer, task: Task) -> None:
+def _check(own: CustomOptimizer, task: Task) -> None:
     known = set(task.model.parameters())
     if not all(parameter in known for group in own.optimizer.param_groups for parameter in group["params"]):
         raise UserError("The optimizer holds parameters that are not in task.model, and they would not be saved.")

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sockeye_like.config.optimization import SPANNING_SCHEDULES, OptimizerOptions, ScheduleOptions
 from sockeye_like.config.options import group, options_of
-from sockeye_like.config.training import CheckpointOptions, ExecutionOptions, StoppingOptions, TrainerSettings
+from sockeye_like.training.optim.options import SPANNING_SCHEDULES, OptimizerOptions, ScheduleOptions
+from sockeye_like.training.options import CheckpointOptions, ExecutionOptions, StoppingOptions, TrainerSettings
 
 _FOR_ANY_OPTIMIZER = ("ema_decay", "update_interval", "gradient_")
 _ON_A_PLATEAU = (

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import PlannedBatch
-from sockeye_like.runtime.compat import stop_loader_processes
+from sockeye_like.device.torch_compat import stop_loader_processes
 from sockeye_like.tasks.custom.data import Loader, Movable, process_settings, seeded
 
 logger = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ def read_whole(loader: Loader) -> list[PlannedBatch]:
     return batches
 
 
-class StreamFeed:
+class IterableBatchLoader:
     def __init__(self, loader: Loader, seed: int) -> None:
         self._loader, self._seed = loader, seed
         self.batches_in_epoch = len(loader) if hasattr(loader.dataset, "__len__") else 0

@@ -9,27 +9,27 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from sockeye_like.config.pretrained import is_pretrained
+from sockeye_like.audio.sound import Samples
 from sockeye_like.config.reading import input_paths
-from sockeye_like.config.speech import RecordingOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job
-from sockeye_like.data.audio.listing import Listing
-from sockeye_like.data.audio.noise import digest_of_noises, generated_noises, noises_in
-from sockeye_like.data.audio.prepared import Description, SpeechCorpus
+from sockeye_like.data.audio.conditions import digest_of_noises, generated_noises, noises_in
+from sockeye_like.data.audio.manifest import Manifest
+from sockeye_like.data.audio.options import RecordingOptions
+from sockeye_like.data.audio.prepared import SpeechCorpus, SpeechInfo, report
 from sockeye_like.data.audio.preparing import Recipe, prepare_speech, settings_of
-from sockeye_like.data.audio.sound import Samples
-from sockeye_like.data.audio.statistics import report
-from sockeye_like.data.audio.units import Labeling, Units
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
-from sockeye_like.models.pretrained.hub import require_extra_for
+from sockeye_like.families.asr.config import AsrConfig
+from sockeye_like.families.asr.task import Teacher
+from sockeye_like.families.speech.options import SpeechSettings
+from sockeye_like.storage.hub import require_extra_for
+from sockeye_like.storage.model_dir import is_pretrained
+from sockeye_like.tasks.options import SpeechPrepareSettings
 from sockeye_like.tasks.speech.job import SpeechData, speech_job
-from sockeye_like.tasks.speech.model_folder import SpeechConfig
-from sockeye_like.tasks.speech.options import SpeechPrepareSettings, SpeechSettings
-from sockeye_like.tasks.speech.teacher import Teacher
+from sockeye_like.tokenizers.units import Labeling, Units
 
 if TYPE_CHECKING:
-    from sockeye_like.tasks.speech.pretrained.job import Tuning
+    from sockeye_like.families.hf.speech_job import Tuning
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Parent(Protocol):
     @property
     def sample_rate(self) -> int | None: ...
 
-    def recipe(self, listing: Listing, options: RecordingOptions, extend: bool) -> Recipe: ...
+    def recipe(self, listing: Manifest, options: RecordingOptions, extend: bool) -> Recipe: ...
 
     def units_of(self, corpus: SpeechCorpus, extend: bool) -> Labeling | None:
         """None if the corpus was not prepared for this model."""
@@ -48,10 +48,10 @@ class Parent(Protocol):
 
 class _OwnParent:
     def __init__(self, folder: Path) -> None:
-        self._config = SpeechConfig.read(folder)
+        self._config = AsrConfig.read(folder)
         self.sample_rate, self._units = self._config.sample_rate, Units.read(folder, self._config.unit_kind)
 
-    def recipe(self, listing: Listing, options: RecordingOptions, extend: bool) -> Recipe:
+    def recipe(self, listing: Manifest, options: RecordingOptions, extend: bool) -> Recipe:
         if self.sample_rate:
             options = dataclasses.replace(options, sample_rate=self.sample_rate, num_mel_bins=self._config.shape.bins)
         units = self._units.extended(one.text for one in listing.recordings) if extend else self._units
@@ -63,7 +63,7 @@ class _OwnParent:
         return corpus.units if fits and corpus.units.begins_with(self._units, extend) else None
 
 
-class SpeechJobSource:
+class SpeechDataModule:
     """Both manifests are prepared into the run's scratch folder, unless the training data comes prepared."""
 
     def __init__(self, settings: SpeechSettings) -> None:
@@ -93,7 +93,7 @@ class SpeechJobSource:
             given = {"--subword-model": f"digest {subwords}"} if subwords else {}
             return identity | {"training recordings": self._training.fingerprint} | given
         with unchanging(Path(settings.prepared.prepared_data)):
-            facts = Description.read(Path(settings.prepared.prepared_data))
+            facts = SpeechInfo.read(Path(settings.prepared.prepared_data))
         stored = {"channel": None} | facts.recipe | {"sample_rate": facts.sample_rate}
         refuse_contradictions(
             settings.prepared.prepared_data, contradictions(stored, settings_of(settings.recordings), settings)
@@ -130,28 +130,28 @@ class SpeechJobSource:
             yield self._tuning.job(data) if self._tuning else speech_job(settings, data, self._teacher)
 
     @functools.cached_property
-    def _parts(self) -> Sequence[Listing]:
+    def _parts(self) -> Sequence[Manifest]:
         """Of --manifest: what is trained on, and then what is held out, if anything."""
         options, size = self._settings.recordings, self._settings.data.validation_size
         listing = _training_listing(options, self._parent)
         return listing.held_apart(size, options.max_duration) if size else [listing]
 
     @property
-    def _training(self) -> Listing:
+    def _training(self) -> Manifest:
         return self._parts[0]
 
     @functools.cached_property
-    def _validation(self) -> Listing:
+    def _validation(self) -> Manifest:
         settings, prepared = self._settings, self._settings.prepared.prepared_data
         if settings.data.validation_size:
             return self._parts[1]
         if prepared:
-            facts = Description.read(Path(prepared))
+            facts = SpeechInfo.read(Path(prepared))
             rate, channel = facts.sample_rate, facts.recipe.get("channel")
         else:
             rate, channel = self._training.commonest_rate, settings.recordings.channel
         paths = [str(settings.data.validation_manifest)]
-        return Listing.read(paths, settings.recordings.encoding, rate is None, channel)
+        return Manifest.read(paths, settings.recordings.encoding, rate is None, channel)
 
     @functools.cached_property
     def _teacher(self) -> Teacher | None:
@@ -162,7 +162,7 @@ class SpeechJobSource:
         if not self._settings.tunes_pretrained:
             return None
         require_extra_for(str(self._settings.start.parent))
-        from sockeye_like.tasks.speech.pretrained.job import Tuning
+        from sockeye_like.families.hf.speech_job import Tuning
 
         return Tuning(self._settings)
 
@@ -192,7 +192,7 @@ class SpeechJobSource:
     def _training_folder(self, scratch: Path) -> Path:
         return Path(self._settings.prepared.prepared_data or scratch)
 
-    def _prepare(self, listing: Listing, recipe: Recipe, folder: Path) -> None:
+    def _prepare(self, listing: Manifest, recipe: Recipe, folder: Path) -> None:
         threads = self._settings.device.threads or os.cpu_count() or 1
         prepare_speech(listing, recipe, folder, threads, not self._settings.log.quiet)
 
@@ -211,21 +211,21 @@ def _open_parent(name: str | None) -> Parent | None:
     if not (name and is_pretrained(name)):
         return _OwnParent(Path(name)) if name else None
     require_extra_for(name)
-    from sockeye_like.tasks.speech.pretrained.folder import PretrainedSpeech
+    from sockeye_like.families.hf.speech_folder import PretrainedSpeech
 
     return PretrainedSpeech.open(name)
 
 
-def _training_listing(options: RecordingOptions, parent: Parent | None) -> Listing:
+def _training_listing(options: RecordingOptions, parent: Parent | None) -> Manifest:
     prefers_features = parent is not None and not parent.sample_rate
-    return Listing.read(options.manifest or (), options.encoding, prefers_features, options.channel)
+    return Manifest.read(options.manifest or (), options.encoding, prefers_features, options.channel)
 
 
-def _recipe(listing: Listing, options: RecordingOptions, parent: Parent | None, extend: bool) -> Recipe:
+def _recipe(listing: Manifest, options: RecordingOptions, parent: Parent | None, extend: bool) -> Recipe:
     return parent.recipe(listing, options, extend) if parent else Recipe.learn(listing, options)
 
 
-def _holds(folder: Path, listing: Listing, settings: dict[str, object]) -> bool:
+def _holds(folder: Path, listing: Manifest, settings: dict[str, object]) -> bool:
     with unless_unusable(folder):
         earlier = SpeechCorpus.open(folder)
         earlier.check()

@@ -1,35 +1,68 @@
 """From prepared recordings to the job of training a recognizer."""
 
 import math
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
-from sockeye_like.config.model_file import CONFIG_NAME
+from sockeye_like.audio.features import FRAMES_A_SECOND
+from sockeye_like.audio.sound import Samples
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.metric_names import SPEECH_METRICS
 from sockeye_like.core.protocols import Job
-from sockeye_like.data.audio.filterbank import FRAMES_A_SECOND
-from sockeye_like.data.audio.label_ngram import LABEL_NGRAM_NAME, LabelNgram, TooManyStates, estimate
-from sockeye_like.data.audio.listing import Listing
-from sockeye_like.data.audio.prepared import SpeechCorpus
-from sockeye_like.data.audio.sound import Samples
-from sockeye_like.data.audio.statistics import Dropped, describe_dropped, report
-from sockeye_like.data.audio.units import Units, composed
-from sockeye_like.data.feed import ShuffledFeed, sorted_batches
-from sockeye_like.data.lines import describe_lines
-from sockeye_like.data.text.unknown import unknown_warnings
-from sockeye_like.models.recognizers import RecognizerShape, build_recognizer
-from sockeye_like.tasks.freezing import parameter_counts
-from sockeye_like.tasks.speech.batches import UsableRecordings
-from sockeye_like.tasks.speech.checkpoint_decoder import SampleTranscriber
-from sockeye_like.tasks.speech.engine import LoadedRecognizer
-from sockeye_like.tasks.speech.model_folder import SpeechConfig, SpeechModel
-from sockeye_like.tasks.speech.options import SpeechSettings
-from sockeye_like.tasks.speech.recognition import OwnRecognizer
-from sockeye_like.tasks.speech.task import SpeechTask
-from sockeye_like.tasks.speech.teacher import Teacher
-from sockeye_like.tasks.warm_start import start_of
+from sockeye_like.data.audio.manifest import Manifest
+from sockeye_like.data.audio.prepared import Dropped, SpeechCorpus, describe_dropped, report
+from sockeye_like.data.batch_loader import ShuffledBatchLoader, sorted_batches
+from sockeye_like.families.asr.batches import UsableRecordings
+from sockeye_like.families.asr.config import AsrConfig, AsrModel
+from sockeye_like.families.asr.model import RecognizerShape, build_recognizer
+from sockeye_like.families.asr.recognizer import AsrRecognizer
+from sockeye_like.families.asr.task import AsrTask, Teacher
+from sockeye_like.families.speech.label_ngram import LABEL_NGRAM_NAME, LabelNgram, TooManyStates, estimate
+from sockeye_like.families.speech.options import RecognitionOptions, SpeechSettings
+from sockeye_like.families.speech.recognizer import SpeechRecognizer
+from sockeye_like.families.warm_start import parameter_counts, start_of
+from sockeye_like.metrics.scores import choose_tokenizer, corpus_metrics
+from sockeye_like.storage.lines import describe_lines, split_tokens
+from sockeye_like.storage.model_dir import CONFIG_NAME
+from sockeye_like.tokenizers.units import Units, composed
+from sockeye_like.tokenizers.unknown import unknown_warnings
+from sockeye_like.training.options import CheckpointOptions
+
+
+class SampleTranscriber:
+    shown = SPEECH_METRICS
+
+    def __init__(
+        self,
+        model: SpeechRecognizer,
+        listing: Manifest,
+        corpus: SpeechCorpus,
+        options: CheckpointOptions,
+        beam: int = 1,
+    ) -> None:
+        rows, sample_size = list(range(len(corpus.lines))), options.decode_and_evaluate
+        if 0 < sample_size < len(rows):
+            # Not the run's seed: scores stay comparable between runs.
+            rows = sorted(random.Random(0).sample(rows, sample_size))
+        recordings, tokenizer = [listing.numbered[int(corpus.lines[row])] for row in rows], options.metric_tokenizer
+        self._recognition, self._beam = model.recognition(RecognitionOptions(beam_size=beam)), beam
+        self._features = [corpus.features_of(row) for row in rows]
+        self.inputs = [" ".join(split_tokens(one.id)) for one in recordings]
+        self.references = [composed(one.text) for one in recordings]
+        metrics = corpus_metrics(choose_tokenizer(self.references) if tokenizer == "auto" else tokenizer)
+        self.scorers = {name: metrics[name] for name in SPEECH_METRICS}
+
+    def describe(self) -> str:
+        return f"Checkpoint decoder: {len(self.inputs):,} recordings, beam {self._beam}"
+
+    def decode(self, at_each_step: Callable[[], None]) -> list[str]:
+        return [one.text for one in self._recognition.decode(self._features, at_each_step)]
+
+    def whole_words(self, line: str) -> str:
+        return line
 
 
 @dataclass(frozen=True)
@@ -38,7 +71,7 @@ class SpeechData:
 
     corpora: tuple[SpeechCorpus, SpeechCorpus]
     #: Prepared training data has none.
-    listings: tuple[Listing | None, Listing]
+    listings: tuple[Manifest | None, Manifest]
     noises: Sequence[Samples]
 
     def report(
@@ -51,19 +84,19 @@ class SpeechData:
             describe = listing.describe if listing else describe_lines
             if sum(map(len, dropped.values())) == len(corpus.lines):
                 raise UserError(f"{title}: nothing is left, {describe_dropped(dropped, describe)}. {remedy}")
-            lines, cautions = report(title, corpus.description, dropped, describe)
+            lines, found = report(title, corpus.description, dropped, describe)
             if units:
                 unknown, labels = int((corpus.labels.ids[:] == units.special.unknown).sum()), corpus.description.labels
                 lines[-1] += f", {unknown / labels:.2%} unknown"
                 texts = (composed(one.text) for one in listing.recordings) if listing else ()
                 is_fine_tuning = corpus is self.corpora[0] and bool(settings.start.finetune)
-                cautions += unknown_warnings(
+                found += unknown_warnings(
                     title, unknown, labels, texts, units.splitter, units.vocabulary, is_fine_tuning
                 )
-            summary, warnings = summary + lines, warnings + cautions
+            summary, warnings = summary + lines, warnings + found
         return summary, warnings
 
-    def decoder(self, settings: SpeechSettings, model: LoadedRecognizer, beam: int = 1) -> SampleTranscriber | None:
+    def decoder(self, settings: SpeechSettings, model: SpeechRecognizer, beam: int = 1) -> SampleTranscriber | None:
         if not settings.checkpoints.decode_and_evaluate:
             return None
         return SampleTranscriber(model, self.listings[1], self.corpora[1], settings.checkpoints, beam)
@@ -99,11 +132,11 @@ def speech_job(settings: SpeechSettings, data: SpeechData, teacher: Teacher | No
     if (flags := settings.conditions.flags_in_use) and not model.config.sample_rate:
         warnings.append(f"{', '.join(flags)}: no effect on stored features, whose kind is unknown.")
     # CTC-CRF has learned to work beside its label model, which greedy search cannot do justice to.
-    decoder = data.decoder(settings, OwnRecognizer(model), beam=5 if ngram else 1)
+    decoder = data.decoder(settings, AsrRecognizer(model), beam=5 if ngram else 1)
     batch_line, batch_flag = batch_terms(settings)
     return Job(
-        task=SpeechTask(model, settings, teacher, data.noises),
-        feed=ShuffledFeed(usable[0].lengths, usable[0].load, batches, settings.seed),
+        task=AsrTask(model, settings, teacher, data.noises),
+        batch_loader=ShuffledBatchLoader(usable[0].lengths, usable[0].load, batches, settings.seed),
         validation=sorted_batches(usable[1].lengths, usable[1].load, batches),
         decoder=decoder,
         # CTC and a transducer also pay for every frame, so chance has no bound in terms of labels.
@@ -119,7 +152,7 @@ def speech_job(settings: SpeechSettings, data: SpeechData, teacher: Teacher | No
     )
 
 
-def _new_model(training: SpeechCorpus, settings: SpeechSettings) -> SpeechModel:
+def _new_model(training: SpeechCorpus, settings: SpeechSettings) -> AsrModel:
     facts, longest, options = training.description, int(training.lengths.max()), settings.recognizer
     window = options.chunk_left_context + options.chunk_frames + options.chunk_right_context
     # Slowed recordings, and those that are transcribed later, may be longer than any here.
@@ -130,8 +163,8 @@ def _new_model(training: SpeechCorpus, settings: SpeechSettings) -> SpeechModel:
     shape = RecognizerShape(options, facts.bins, len(training.units.vocabulary), positions)
     network = build_recognizer(shape)
     network.front_end.adopt(facts.mean, facts.deviation, facts.deviation_within)
-    model_config = SpeechConfig(shape, facts.sample_rate, facts.unit_kind, longest / FRAMES_A_SECOND)
-    return SpeechModel(
+    model_config = AsrConfig(shape, facts.sample_rate, facts.unit_kind, longest / FRAMES_A_SECOND)
+    return AsrModel(
         model_config, training.units, network, label_ngram_for(training, settings) if options.is_crf else None
     )
 

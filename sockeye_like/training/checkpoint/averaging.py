@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.weight_files import Weights, load_weights, on_cpu, params_name
-from sockeye_like.training.checkpoint.history import Criterion, Row
-from sockeye_like.training.signals import Cancelled
+from sockeye_like.storage.weights import Weights, load_weights, on_cpu, params_name
+from sockeye_like.training.checkpoint.history import MonitoredMetric, Row
+from sockeye_like.training.supervision.signals import Cancelled
 
 # The average command should not have to load the trainer.
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def top_files(folder: Path, rows: Sequence[Row], criterion: Criterion, count: int, strategy: str) -> list[Path]:
+def top_files(folder: Path, rows: Sequence[Row], criterion: MonitoredMetric, count: int, strategy: str) -> list[Path]:
     paths = [folder / params_name(number) for number in sorted(criterion.top(rows, count, strategy))]
     if not paths:
         raise UserError(f"No checkpoint in {folder} has a score for {criterion.name}.")
@@ -77,17 +77,19 @@ def try_average(
         return None
     try:
         checkpointer.check_average_is_free()
-        paths = workers.on_primary(lambda: top_files(checkpointer.folder.path, rows, criterion, count, "best"))
-        weights = workers.primary_only(lambda: average_weights(paths)) or {}
+        paths = workers.broadcast_from_rank_zero(
+            lambda: top_files(checkpointer.folder.path, rows, criterion, count, "best")
+        )
+        weights = workers.rank_zero_only(lambda: average_weights(paths)) or {}
     except UserError as error:
         logger.warning("There is no average. %s", error)
         return None
     with run.step.evaluating(weights):
-        tally = validator.loss()
-        decoded = validator.decode() if tally else None
-    if tally is None or decoded is None:
+        meter = validator.loss()
+        decoded = validator.decode() if meter else None
+    if meter is None or decoded is None:
         raise Cancelled
-    row: Row = {f"{name}-val": value for name, value in (run.means(tally) | decoded.scores).items()}
+    row: Row = {f"{name}-val": value for name, value in (run.means(meter) | decoded.scores).items()}
     is_better = criterion.best([*rows, row]) > len(rows)
     checkpointer.save_average(weights, is_better)
     logger.info(

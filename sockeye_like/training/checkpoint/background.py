@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from sockeye_like.runtime import cuda
-from sockeye_like.runtime.compat import tensors_in
-from sockeye_like.runtime.memory import available_memory
-from sockeye_like.runtime.process import release_freed_memory
+from sockeye_like.device import cuda
+from sockeye_like.device.memory import available_memory
+from sockeye_like.device.torch_compat import tensors_in
+from sockeye_like.process.lifecycle import release_freed_memory
 from sockeye_like.training.distributed.workers import Workers
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class BackgroundWriter:
     def finish(self) -> None:
         """If the writing has failed on one worker, this raises on all."""
         if self._writing:
-            self._workers.together(self._writing.result)
+            self._workers.on_all_ranks(self._writing.result)
             self._writing = None
             release_freed_memory()
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.meta_weights import weights_are_needed
-from sockeye_like.runtime.weight_files import BASE_NAME, load_weights
+from sockeye_like.device.meta import weights_are_needed
+from sockeye_like.storage.weights import BASE_NAME, load_weights
 
 
 @contextlib.contextmanager

@@ -12,26 +12,24 @@ from typing import Any
 import torch
 import yaml
 
-from sockeye_like.config.checksums import CHECKSUMS_NAME, checksum_of, checksums_file, listed_checksums
-from sockeye_like.config.model_file import DATA_INFO_NAME
-from sockeye_like.config.resuming import ARGUMENTS_NAME, ORIGINS_NAME, origins_json
-from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.core.protocols import Job
 from sockeye_like.core.version import __version__
-from sockeye_like.runtime.best_link import BestLink
-from sockeye_like.runtime.files import delete, write_file
-from sockeye_like.runtime.ownership import check_owned
-from sockeye_like.runtime.process import release_freed_memory
-from sockeye_like.runtime.tensor_files import is_sound
-from sockeye_like.runtime.weight_files import AVERAGE_NAME, BASE_NAME, Weights, copy_to_cpu, on_cpu, params_name
+from sockeye_like.process.lifecycle import release_freed_memory
+from sockeye_like.storage.checksums import CHECKSUMS_NAME, checksum_of, checksums_file, listed_checksums
+from sockeye_like.storage.files import check_owned, delete, write_file
+from sockeye_like.storage.model_dir import DATA_INFO_NAME
+from sockeye_like.storage.run_settings import ARGUMENTS_NAME, ORIGINS_NAME, origins_json
+from sockeye_like.storage.tensor_files import is_sound
+from sockeye_like.storage.weights import AVERAGE_NAME, BASE_NAME, BestLink, Weights, copy_to_cpu, on_cpu, params_name
 from sockeye_like.training.checkpoint.background import BackgroundWriter
 from sockeye_like.training.checkpoint.folder import OutputFolder
 from sockeye_like.training.checkpoint.history import Row, write_metrics
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.checkpoint.weight_record import WeightRecord
 from sockeye_like.training.distributed.workers import Workers
-from sockeye_like.training.launches import LaunchRecord
+from sockeye_like.training.options import TrainerSettings
+from sockeye_like.training.reporting.launches import LaunchRecord
 from sockeye_like.training.run_state import RunState
 
 logger = logging.getLogger(__name__)
@@ -155,7 +153,7 @@ class Checkpointer:
         self._rollback_is_due = False
 
     def check_average_is_free(self) -> None:
-        if self._workers.on_primary(lambda: self._weight_record.is_foreign(AVERAGE_NAME)):
+        if self._workers.broadcast_from_rank_zero(lambda: self._weight_record.is_foreign(AVERAGE_NAME)):
             path = self.folder.path / AVERAGE_NAME
             raise UserError(f"It would replace {path}, which this run did not write. Move that, and run again.")
 
@@ -205,7 +203,7 @@ class Checkpointer:
     def _restore_if_lost(self, name: str) -> None:
         """The best weights may be damaged, or have been pruned after a state that has since proved damaged."""
         path = self.folder.path / name
-        if not self._workers.on_primary(lambda: is_sound(path)):
+        if not self._workers.broadcast_from_rank_zero(lambda: is_sound(path)):
             logger.warning("%s is missing or damaged, and is written again from the training state.", path)
             self._save_weights(name, self.folder.states.load_best().get("weights", {}))
 
@@ -224,7 +222,7 @@ class Checkpointer:
                 )
 
     def _on_primary(self, write: Callable[[], None]) -> None:
-        self._workers.primary_only(_explaining_write_errors(self.folder.path)(write))
+        self._workers.rank_zero_only(_explaining_write_errors(self.folder.path)(write))
 
     def _save_validated(self, part: Weights | None) -> None:
         if self._workers.broadcast(part is not None):

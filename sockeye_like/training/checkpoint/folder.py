@@ -6,15 +6,13 @@ import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from sockeye_like.config.checksums import listed_checksums
-from sockeye_like.config.model_file import CONFIG_NAME, PRETRAINED
-from sockeye_like.config.resuming import STATE_FOLDER_NAME
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.file_kinds import RUN_FILES
-from sockeye_like.runtime.files import PARTIAL_SUFFIX, write_file, write_link
-from sockeye_like.runtime.locks import LOCK_NAME
-from sockeye_like.runtime.output_guard import check_log
-from sockeye_like.runtime.ownership import OWNER_NAME, check_owned
+from sockeye_like.storage.checksums import listed_checksums
+from sockeye_like.storage.files import OWNER_NAME, PARTIAL_SUFFIX, check_owned, write_file, write_link
+from sockeye_like.storage.locks import LOCK_NAME
+from sockeye_like.storage.model_dir import CONFIG_NAME, PRETRAINED
+from sockeye_like.storage.output_guard import RUN_FILES, check_log
+from sockeye_like.storage.run_settings import STATE_FOLDER_NAME
 from sockeye_like.training.checkpoint.store import StateStore
 from sockeye_like.training.checkpoint.weight_record import WeightRecord
 

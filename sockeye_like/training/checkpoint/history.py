@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime.files import write_file
+from sockeye_like.storage.files import write_file
 
 #: One checkpoint's line of the metrics file. A score that could not be had is None.
 Row = dict[str, Any]
@@ -22,7 +22,7 @@ def loss_name(row: Row) -> str:
 
 
 @dataclass(frozen=True)
-class Criterion:
+class MonitoredMetric:
     """A metric that ranks checkpoints."""
 
     name: str

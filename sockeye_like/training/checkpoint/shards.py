@@ -20,9 +20,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from sockeye_like.core.extras import import_extra
-from sockeye_like.runtime.files import sync, write_file
-from sockeye_like.runtime.ownership import check_owned
-from sockeye_like.runtime.tensor_files import Damaged
+from sockeye_like.storage.files import check_owned, sync, write_file
+from sockeye_like.storage.tensor_files import Damaged
 from sockeye_like.training.distributed.workers import Workers
 
 _CHECKSUMS_NAME = "checksums.json"
@@ -59,16 +58,16 @@ def save(tree: Any, folder: Path, workers: Workers) -> Any:
     tree = _mapped(reference, tree)
     sizes = (one.numel() * one.element_size() // workers.count for one in keys)
     files = {key: 1 + end // _FILE_BYTES for key, end in zip(keys.values(), itertools.accumulate(sizes), strict=True)}
-    workers.together(lambda: check_owned(folder))
+    workers.on_all_ranks(lambda: check_owned(folder))
     writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
     # The library's own fsync would end the run on a disk that has none.
     writer.sync_files = False
     with _with_plain_errors():
         tensors = {key: tensor for tensor, key in keys.items()}
         dcp.save(tensors, storage_writer=writer, process_group=workers.control)
-    own = workers.together(lambda: _sync_own_files(folder, workers.rank))
+    own = workers.on_all_ranks(lambda: _sync_own_files(folder, workers.rank))
     checksums = {name: value for part in workers.gather(own) for name, value in part.items()}
-    workers.primary_only(lambda: write_file(folder / _CHECKSUMS_NAME, json.dumps(checksums).encode()))
+    workers.rank_zero_only(lambda: write_file(folder / _CHECKSUMS_NAME, json.dumps(checksums).encode()))
     return tree
 
 

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from sockeye_like.config.resuming import STATE_SERIAL
 from sockeye_like.core.errors import RunFailed, UserError
-from sockeye_like.runtime.files import copy_file, delete
-from sockeye_like.runtime.ownership import check_owned
-from sockeye_like.runtime.tensor_files import Damaged, load_tensors, save_tensors
+from sockeye_like.storage.files import check_owned, copy_file, delete
+from sockeye_like.storage.run_settings import STATE_SERIAL
+from sockeye_like.storage.tensor_files import Damaged, load_tensors, save_tensors
 from sockeye_like.training.distributed.workers import Workers
 
 if TYPE_CHECKING:
@@ -88,7 +87,7 @@ class StateFiles:
         return sorted(self._files("state"), key=_serial, reverse=True)
 
     def load(self) -> State | None:
-        state = self._workers.primary_only(self._read_newest)
+        state = self._workers.rank_zero_only(self._read_newest)
         state = self._with_shards(state, self._intact[0] if state else None)
         small_entries = self._workers.broadcast(state | _NO_PART if state and self._workers.is_primary else None)
         return state or small_entries
@@ -97,19 +96,19 @@ class StateFiles:
         def read(path: Path) -> tuple[State, Path]:
             return {key: value for key, value in _read(path).items() if key in ("format", "best")}, path
 
-        content, path = self._workers.primary_only(lambda: self._from_best(read)) or (None, None)
+        content, path = self._workers.rank_zero_only(lambda: self._from_best(read)) or (None, None)
         best: State = (self._with_shards(content, path) or {}).get("best", {})
         return best
 
     def commit(self, state: State, new_best: State | None, workers: Workers) -> None:
         if self._mesh is not None:
             # Each machine may know the folder by another path.
-            path = self._folder / workers.on_primary(self._next_path).name
+            path = self._folder / workers.broadcast_from_rank_zero(self._next_path).name
             if new_best and "moments" not in new_best:
                 state, new_best = _save_shards(state, path, workers), _save_shards(new_best, _companion(path), workers)
             else:
                 state, new_best = _save_shards({"state": state, "best": new_best}, path, workers).values()
-        workers.primary_only(lambda: self._write(state, new_best))
+        workers.rank_zero_only(lambda: self._write(state, new_best))
 
     def _with_shards(self, content: State | None, path: Path | None) -> State | None:
         """The primary has read `content` from `path`. If that is sharded, each worker of a mesh gets its part."""
@@ -118,7 +117,7 @@ class StateFiles:
             return content
         from sockeye_like.training.checkpoint import shards
 
-        run = self._workers.primary_only if self._mesh is None else self._workers.together
+        run = self._workers.rank_zero_only if self._mesh is None else self._workers.on_all_ranks
         loaded: State | None = run(lambda: shards.load(sharded[0], self._folder / sharded[1], self._mesh))
         return loaded
 
@@ -209,7 +208,7 @@ def _shards_of(path: Path) -> Path:
 def _save_shards(content: State, path: Path, workers: Workers) -> State:
     from sockeye_like.training.checkpoint import shards
 
-    workers.primary_only(lambda: _delete_shards(_shards_of(path)))
+    workers.rank_zero_only(lambda: _delete_shards(_shards_of(path)))
     references: State = shards.save(content, _shards_of(path), workers)
     return references
 

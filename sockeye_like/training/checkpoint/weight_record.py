@@ -7,11 +7,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from sockeye_like.config.resuming import STATE_FOLDER_NAME
-from sockeye_like.runtime.files import delete, write_file
-from sockeye_like.runtime.ownership import check_owned
-from sockeye_like.runtime.tensor_files import fingerprint, save_tensors
-from sockeye_like.runtime.weight_files import Weights
+from sockeye_like.storage.files import check_owned, delete, write_file
+from sockeye_like.storage.run_settings import STATE_FOLDER_NAME
+from sockeye_like.storage.tensor_files import fingerprint, save_tensors
+from sockeye_like.storage.weights import Weights
 
 logger = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from sockeye_like.config.options import Change, differences, plain_values, with_present_names
-from sockeye_like.config.resuming import AS_RECORDED
-from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.version import __version__
-from sockeye_like.runtime.files import write_file
+from sockeye_like.storage.files import write_file
+from sockeye_like.storage.run_settings import AS_RECORDED
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.options import TrainerSettings
 
 _SECONDS_TO_APPEAR = 10
 
@@ -42,14 +42,14 @@ def check_workers_agree(settings: TrainerSettings, facts: Mapping[str, str], wor
                 f"{_listed(lines)}\nStart the same command on the same data on every machine."
             )
 
-    workers.together(compare)
+    workers.on_all_ranks(compare)
 
 
 def check_shared_folder(state_folder: Path, workers: Workers) -> None:
     if workers.count == 1:
         return
     path, token = state_folder / "launch", workers.broadcast(uuid.uuid4().hex.encode())
-    workers.primary_only(lambda: write_file(path, token))
+    workers.rank_zero_only(lambda: write_file(path, token))
 
     def look() -> None:
         # A network disk may take a moment to show a new file; listing the folder makes it look again.
@@ -62,7 +62,7 @@ def check_shared_folder(state_folder: Path, workers: Workers) -> None:
                 )
             time.sleep(0.2)
 
-    workers.together(look)
+    workers.on_all_ranks(look)
 
 
 def check_resumable(state: State, settings: TrainerSettings, inputs: Mapping[str, str]) -> None:

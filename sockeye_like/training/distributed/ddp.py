@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from sockeye_like.config.optimization import OptimizerOptions
 from sockeye_like.core.protocols import Job
-from sockeye_like.runtime import cuda
-from sockeye_like.runtime.compat import ddp_without_buffer_sync
-from sockeye_like.runtime.weight_files import Weights, copy_to_cpu, on_cpu
+from sockeye_like.device import cuda
+from sockeye_like.device.torch_compat import ddp_without_buffer_sync
+from sockeye_like.storage.weights import Weights, copy_to_cpu, on_cpu
 from sockeye_like.training.distributed.parallelism import COMPRESSED_TYPES, OptimizerState, clip_by
 from sockeye_like.training.distributed.skipped_parameters import ParameterUse
 from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.optim.options import OptimizerOptions
 from sockeye_like.training.precision.modes import Precision
 
 

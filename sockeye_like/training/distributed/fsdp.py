@@ -20,19 +20,20 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from sockeye_like.config.optimization import OptimizerOptions
-from sockeye_like.config.training import ExecutionOptions
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job
-from sockeye_like.runtime import compat, cuda
-from sockeye_like.runtime.process import release_freed_memory
-from sockeye_like.runtime.weight_files import Weights, on_cpu
+from sockeye_like.device import cuda
+from sockeye_like.device import torch_compat as compat
+from sockeye_like.process.lifecycle import release_freed_memory
+from sockeye_like.storage.weights import Weights, on_cpu
 from sockeye_like.training.checkpoint.shards import as_sharded, own_rows
 from sockeye_like.training.distributed.parallelism import COMPRESSED_TYPES, OptimizerState, clip_by, parameters_of
 from sockeye_like.training.distributed.process_group import COLLECTIVE_TIMEOUT
 from sockeye_like.training.distributed.skipped_parameters import ParameterUse, nodes_behind
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.memory import layers_to_shard
+from sockeye_like.training.optim.options import OptimizerOptions
+from sockeye_like.training.options import ExecutionOptions
 from sockeye_like.training.precision.modes import Precision
 
 #: These step each number by itself, so a worker's rows are all that they need.
@@ -65,7 +66,7 @@ class FullySharded:
         self._policy = MixedPrecisionPolicy(precision.weight_type, self._reduced_as, cast_forward_inputs=False)
         model = self._model = job.task.model
         self._is_users_model = job.needs_checked_trace
-        self._workers.together(functools.partial(_check, job, self._workers.is_primary))
+        self._workers.on_all_ranks(functools.partial(_check, job, self._workers.is_primary))
         real = {one: nn.Parameter(torch.empty(0), one.requires_grad) for one in model.parameters() if one.is_meta}
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -84,8 +85,8 @@ class FullySharded:
             self._branching = _Branching(dict(zip(units, places, strict=True)), self._workers)
         self._changes.record()
         self._set_fsdp_aside()
-        if job.own_optimizer:
-            state = job.own_optimizer.optimizer.state
+        if job.custom_optimizer:
+            state = job.custom_optimizer.optimizer.state
             for owner, values in state.items():
                 state[owner] = {key: self._own_part(value, owner) for key, value in values.items()}
 
@@ -338,11 +339,11 @@ def _machine() -> str:
 
 def _check(job: Job, is_primary: bool) -> None:
     for name, parameter in job.task.model.named_parameters():
-        if parameter.is_meta and (is_primary or job.own_optimizer):
+        if parameter.is_meta and (is_primary or job.custom_optimizer):
             raise UserError(f"{name} is on the meta device. Only a secondary worker without an optimizer may do that.")
         if not parameter.ndim:
             raise UserError(f"--parallel fsdp cannot shard {name}, which has no axis. Give it the shape (1,).")
-    kind = type(job.own_optimizer.optimizer) if job.own_optimizer else torch.optim.SGD
+    kind = type(job.custom_optimizer.optimizer) if job.custom_optimizer else torch.optim.SGD
     if kind not in [getattr(torch.optim, name) for name in _ELEMENTWISE]:
         raise UserError(f"--parallel fsdp cannot use {kind.__name__}. It takes torch's {', '.join(_ELEMENTWISE)}.")
     if job.may_skip_parameters and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sockeye_like.config.optimization import OptimizerOptions
 from sockeye_like.core.protocols import Job
-from sockeye_like.runtime.weight_files import Weights
+from sockeye_like.storage.weights import Weights
+from sockeye_like.training.optim.options import OptimizerOptions
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

@@ -14,15 +14,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sockeye_like.config.runtime import DeviceOptions
-from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.errors import RunFailed, UserError
-from sockeye_like.runtime import cuda
-from sockeye_like.runtime.devices import choose_device, using_device
-from sockeye_like.runtime.logs import worker_logger
-from sockeye_like.training.distributed.elastic import check_nodes_can_join
+from sockeye_like.device import cuda
+from sockeye_like.device.devices import choose_device, using_device
+from sockeye_like.device.options import DeviceOptions
+from sockeye_like.process.logs import worker_logger
+from sockeye_like.process.torchrun import torchrun_command
 from sockeye_like.training.distributed.heartbeat import Heartbeat
 from sockeye_like.training.distributed.workers import Workers, is_lost_contact
+from sockeye_like.training.options import TrainerSettings
 
 #: Once all have joined, the heartbeat decides. torch's timeout cannot tell a long decoding from a hang.
 COLLECTIVE_TIMEOUT = timedelta(days=30)
@@ -288,3 +288,29 @@ def _tcp_sockets() -> Iterator[tuple[Ends, socket.socket]]:
 
 def _end(address: Any) -> tuple[str, int]:
     return address[0].removeprefix("::ffff:"), address[1]
+
+
+_OWN_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+_PROGRAM_ENDINGS = ("torchrun", "distributed.run", "distributed.launch", "distributed/run.py")
+
+
+def check_nodes_can_join() -> None:
+    """Unless told otherwise, torchrun publishes its store's address only in the first round of a rendezvous.
+
+    A node that joins later waits for it in vain, and takes the job down. The workers cannot mend that: by then
+    torchrun has stopped them.
+    """
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or not (command := torchrun_command()):
+        return
+    from torch.distributed.run import get_args_parser, parse_min_max_nnodes
+
+    # The workers' variables do not show the range of nodes. torchrun's own parser knows every way to give it.
+    program = next(index for index, word in enumerate(command) if word.endswith(_PROGRAM_ENDINGS))
+    options, _ = get_args_parser().parse_known_args(command[program + 1 :])
+    fewest, most = parse_min_max_nnodes(options.nnodes)
+    if fewest < most and options.rdzv_backend != "static" and not options.standalone:
+        raise UserError(
+            f"This elastic job (--nnodes {options.nnodes}) would fail when a node joins, because torchrun does not "
+            f"tell a late node where its store is. On every node, start torchrun with {_OWN_STORE}=1 in its "
+            "environment. --env comes too late for that."
+        )

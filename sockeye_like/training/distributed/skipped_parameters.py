@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sockeye_like.core.protocols import is_filler
+from sockeye_like.core.protocols import is_dummy_batch
 from sockeye_like.training.distributed.workers import Workers
 
 
@@ -39,7 +39,7 @@ class ParameterUse:
 
         def note(parameter: Tensor, gradient: Tensor | None) -> None:
             reached.add(parameter)
-            if gradient is not None and not is_filler():
+            if gradient is not None and not is_dummy_batch():
                 self._used.add(parameter)
 
         with contextlib.ExitStack() as hooks:

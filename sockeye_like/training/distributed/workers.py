@@ -62,7 +62,7 @@ class Workers:
             dist.all_reduce(table, group=self.control)
         return table
 
-    def together(self, work: Callable[[], Result]) -> Result:
+    def on_all_ranks(self, work: Callable[[], Result]) -> Result:
         """Every worker does `work`. If it raises on one, it raises on all, so that none is left waiting."""
         try:
             result = self._do_own(work)
@@ -74,13 +74,13 @@ class Workers:
                 raise failure
         return result
 
-    def primary_only(self, work: Callable[[], Result]) -> Result | None:
+    def rank_zero_only(self, work: Callable[[], Result]) -> Result | None:
         """The primary does `work` while the others wait. They get None, or raise if it has failed."""
-        return self.together(lambda: work() if self.is_primary else None)
+        return self.on_all_ranks(lambda: work() if self.is_primary else None)
 
-    def on_primary(self, work: Callable[[], Result]) -> Result:
-        """As `primary_only`, but every worker gets the result, which should be small."""
-        return cast(Result, self.broadcast(self.primary_only(work)))
+    def broadcast_from_rank_zero(self, work: Callable[[], Result]) -> Result:
+        """As `rank_zero_only`, but every worker gets the result, which should be small."""
+        return cast(Result, self.broadcast(self.rank_zero_only(work)))
 
     def _do_own(self, work: Callable[[], Result]) -> Result:
         self.is_in_own_work = True

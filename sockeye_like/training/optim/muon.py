@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.protocols import Batch, Task, call_with
-from sockeye_like.runtime import cuda
-from sockeye_like.runtime.compat import copy_each, map_leaves, step_if
-from sockeye_like.runtime.devices import has_bfloat16
+from sockeye_like.device import cuda
+from sockeye_like.device.devices import has_bfloat16
+from sockeye_like.device.torch_compat import copy_each, map_leaves, step_if
 from sockeye_like.training.distributed.skipped_parameters import nodes_behind
 
 #: Elements that take a step together: on a CPU few enough for the cache, on a GPU little beside the model's memory

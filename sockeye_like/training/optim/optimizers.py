@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sockeye_like.config.optimization import OptimizerOptions
 from sockeye_like.config.options import as_typed, flag
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, Job
-from sockeye_like.runtime import cuda
-from sockeye_like.runtime.compat import fused_step_can_skip
+from sockeye_like.device import cuda
+from sockeye_like.device.torch_compat import fused_step_can_skip
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.parallelism import OptimizerState, parameters_of
 from sockeye_like.training.optim import muon
+from sockeye_like.training.optim.options import OptimizerOptions
 
 #: The optimizer knows a parameter by its index among the trainable ones, and these settings change that index.
 _MUST_MATCH = ("optimizer", "fixed_param_names", "fixed_param_strategy", "lhuc")

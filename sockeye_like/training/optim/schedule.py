@@ -12,9 +12,9 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from sockeye_like.config.optimization import SPANNING_SCHEDULES, ScheduleOptions
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import Feed, OwnOptimizer
+from sockeye_like.core.protocols import BatchLoader, CustomOptimizer
+from sockeye_like.training.optim.options import SPANNING_SCHEDULES, ScheduleOptions
 
 logger = logging.getLogger(__name__)
 
@@ -94,11 +94,11 @@ class Schedule:
         """Whether the learning rate is 0 for good after `update`."""
         return self._share_left(update) == 0
 
-    def check_lasts(self, limits: Span, update: int, feed: Feed, updates_in_epoch: int) -> None:
+    def check_lasts(self, limits: Span, update: int, batch_loader: BatchLoader, updates_in_epoch: int) -> None:
         """Refuses `limits` that lie past the end of the schedule, seen from `update`."""
         if not self.span or self._options.min_learning_rate:
             return
-        wanted, left = (_updates_until(end, update, feed, updates_in_epoch) for end in (limits, self.span))
+        wanted, left = (_updates_until(end, update, batch_loader, updates_in_epoch) for end in (limits, self.span))
         if wanted > left:
             ends = zip(("--max-updates", "--max-num-epochs"), self.span, strict=True)
             flags = " ".join(f"{name} {end}" for name, end in ends if end)
@@ -144,14 +144,14 @@ class Schedule:
         return max(0.0, 1 - done)
 
 
-class OwnSchedule:
+class CustomSchedule:
     """The methods of `Schedule`, for an optimizer that the user has built and for its scheduler, if it has one."""
 
     span = None
     scale = 1.0
     rolls_back = False
 
-    def __init__(self, own: OwnOptimizer) -> None:
+    def __init__(self, own: CustomOptimizer) -> None:
         self._own = own
         #: The settings as the user has made them, before the scheduler or a callback changed any
         self._given = _settings_by_title(self._groups(), self._scheduler_state())
@@ -165,12 +165,14 @@ class OwnSchedule:
     def has_ended(self, update: int) -> bool:
         return bool(self._own.scheduler) and self._is_at_zero() and self._steps_to_end(_STEPS_AT_ZERO) == 0
 
-    def check_lasts(self, limits: Span, update: int, feed: Feed, updates_in_epoch: int) -> None:
+    def check_lasts(self, limits: Span, update: int, batch_loader: BatchLoader, updates_in_epoch: int) -> None:
         """Without `limits` nobody has asked for more than the schedule has, and the run ends with it."""
-        wanted, by_epoch = _updates_until(limits, update, feed, updates_in_epoch), self._own.steps_by_epoch
+        wanted, by_epoch = _updates_until(limits, update, batch_loader, updates_in_epoch), self._own.steps_by_epoch
         if not any(limits) or not (updates_in_epoch or (not by_epoch and not limits[1])):
             return
-        done, steps = (feed.epoch, math.ceil(wanted / updates_in_epoch)) if by_epoch else (update, math.ceil(wanted))
+        done, steps = (
+            (batch_loader.epoch, math.ceil(wanted / updates_in_epoch)) if by_epoch else (update, math.ceil(wanted))
+        )
         left = self._steps_to_end(min(steps, _MOST_STEPS_TRIED))
         if left is not None and steps - left > _ROUNDING * (done + steps) + (0 if by_epoch else 1):
             unit, limit = ("epochs", "max_num_epochs") if by_epoch else ("updates", "max_updates")
@@ -268,10 +270,10 @@ class OwnSchedule:
         return self._own.scheduler.state_dict() if self._own.scheduler else None
 
 
-def _updates_until(end: Span, update: int, feed: Feed, updates_in_epoch: int) -> float:
+def _updates_until(end: Span, update: int, batch_loader: BatchLoader, updates_in_epoch: int) -> float:
     """From `update`. An epoch of unknown length is taken to be longer than any limit in updates."""
     updates, epochs = end
-    by_epochs = (epochs - feed.epochs_done) * (updates_in_epoch or 2**53) if epochs else math.inf
+    by_epochs = (epochs - batch_loader.epochs_done) * (updates_in_epoch or 2**53) if epochs else math.inf
     return min(updates - update if updates else math.inf, by_epochs)
 
 

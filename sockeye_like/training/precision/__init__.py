@@ -4,10 +4,10 @@ import logging
 
 import torch
 
-from sockeye_like.config.training import PrecisionOptions
 from sockeye_like.core.protocols import Job
-from sockeye_like.runtime import cuda
-from sockeye_like.runtime.devices import has_bfloat16
+from sockeye_like.device import cuda
+from sockeye_like.device.devices import has_bfloat16
+from sockeye_like.training.options import PrecisionOptions
 from sockeye_like.training.precision import apex
 from sockeye_like.training.precision.modes import Autocast, HalfShards, HalfWeights, Precision
 

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.runtime import cuda
+from sockeye_like.device import cuda
 from sockeye_like.training.distributed.parallelism import parameters_of
-from sockeye_like.training.precision.modes import Precision
-from sockeye_like.training.precision.working_copies import WorkingCopies
+from sockeye_like.training.precision.modes import Precision, WorkingCopies
 
 
 def import_amp() -> Any:

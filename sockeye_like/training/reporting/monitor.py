@@ -13,10 +13,10 @@ import torch
 from tqdm import tqdm
 
 from sockeye_like.core.callbacks import UpdateEvent
-from sockeye_like.runtime import cuda
-from sockeye_like.runtime.logs import FILE_ONLY
-from sockeye_like.runtime.reports import GrowingFile
-from sockeye_like.training.progress import Tally
+from sockeye_like.device import cuda
+from sockeye_like.process.logs import FILE_ONLY
+from sockeye_like.storage.reports import GrowingFile
+from sockeye_like.training.progress import Meter
 from sockeye_like.training.reporting.charts import Charts
 from sockeye_like.training.step import UpdateResult
 
@@ -69,7 +69,7 @@ class Monitor:
         self._warmed_up = self._warmed_up or (time.perf_counter(), update)
         if self._charts:
             self._charts.add_learning_rate(result.learning_rate, update)
-        self._bar.set_postfix_str(f"loss {result.tally.loss:.3f}, {self._speed():,.0f} {self._unit}/s", refresh=False)
+        self._bar.set_postfix_str(f"loss {result.meter.loss:.3f}, {self._speed():,.0f} {self._unit}/s", refresh=False)
         self._bar.update()
         if update % self._interval == 0:
             self.report()
@@ -79,10 +79,10 @@ class Monitor:
         if not self._recent:
             return
         applied = [result for result in self._recent if result.applied]
-        tally = sum((result.tally for result in applied), Tally())
-        parts = tally.mean_parts()
+        meter = sum((result.meter for result in applied), Meter())
+        parts = meter.mean_parts()
         scalars = {
-            "loss": tally.loss,
+            "loss": meter.loss,
             "learning-rate": self._recent[-1].learning_rate,
             "gradient-norm": statistics.fmean([result.gradient_norm for result in applied] or [math.nan]),
             f"{self._unit}-per-second": self._speed(),
@@ -122,7 +122,7 @@ class Monitor:
         return f"; {left} left to update {self._last_update}"
 
     def _speed(self) -> float:
-        return sum(result.tally.count for result in self._recent) / (time.perf_counter() - self._since)
+        return sum(result.meter.count for result in self._recent) / (time.perf_counter() - self._since)
 
     def _write_timings(self, timings: GrowingFile) -> None:
         step = statistics.fmean(result.step_seconds for result in self._recent)

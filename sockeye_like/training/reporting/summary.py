@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from sockeye_like.config.training import TrainerSettings
 from sockeye_like.core.callbacks import TrainState
 from sockeye_like.core.protocols import Job
 from sockeye_like.training.checkpoint.history import loss_name
 from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.consistency import changes_on_resume
 from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.options import TrainerSettings
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.step import TrainingStep
 
@@ -41,7 +41,9 @@ def log_resume(state: State, run: RunState, settings: TrainerSettings, workers: 
 
 def log_epoch(run: RunState) -> None:
     means = run.progress.since_checkpoint.means(with_loss=True)
-    logger.info("Epoch %d: %s.", run.feed.epoch, ", ".join(f"{key} {format_score(one)}" for key, one in means.items()))
+    logger.info(
+        "Epoch %d: %s.", run.batch_loader.epoch, ", ".join(f"{key} {format_score(one)}" for key, one in means.items())
+    )
 
 
 def log_checkpoint(run: RunState, score_names: Sequence[str], is_validated: bool) -> None:
@@ -78,7 +80,7 @@ def finish_dry_run(
     updates_in_epoch, before = run.updates_in_epoch, run.outcome()
     result = run.advance()
     trial = (
-        f"Trial update: {result.tally.count:,.0f} {run.unit}, loss {result.tally.loss:.3f}, "
+        f"Trial update: {result.meter.count:,.0f} {run.unit}, loss {result.meter.loss:.3f}, "
         f"gradient norm {result.gradient_norm:.3g}"
     )
     if updates_in_epoch:

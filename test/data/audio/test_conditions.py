@@ -4,12 +4,11 @@ import soundfile
 import torch
 
 from sockeye_like import UserError
-from sockeye_like.config.speech import ConditionOptions
-from sockeye_like.data.audio.conditions import DRAWS, Conditions
-from sockeye_like.data.audio.filterbank import filterbank
-from sockeye_like.data.audio.noise import generated_noises, noises_in
-from sockeye_like.demos.tone_words import sing
-from sockeye_like.tasks.speech.augmentation import FeatureConditions
+from sockeye_like.audio.features import filterbank
+from sockeye_like.data.audio.conditions import DRAWS, Conditions, generated_noises, noises_in
+from sockeye_like.data.audio.options import ConditionOptions
+from sockeye_like.demos.speech import sing
+from sockeye_like.families.asr.augmentation import FeatureConditions
 
 RATE = 16000
 SOUND = sing([3, 7, 1, 4, 4], np.random.default_rng(0), RATE).astype(np.float32)

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from sockeye_like import UserError
-from sockeye_like.data.audio.corpora.manifest import read_manifest
+from sockeye_like.data.audio.corpora import read_manifest
 
 
 def cut(number, text, **changes):

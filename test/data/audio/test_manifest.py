@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from sockeye_like import UserError
-from sockeye_like.data.audio.corpora.manifest import read_manifest
+from sockeye_like.data.audio.corpora import read_manifest
 
 SAVED = {
     "a.tsv": b'audio\ttext\tstart\tend\nx/a.wav\tsay "h\xc3\xa9", then\t0.5\t2\nb.wav\t007\t\t\n',

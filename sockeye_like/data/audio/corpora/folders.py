@@ -4,11 +4,11 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 
+from sockeye_like.audio.sound import Recording
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.corpora.table import read_recordings
-from sockeye_like.data.audio.recording import Recording
-from sockeye_like.data.lines import read_entry_lines, read_lines, split_tokens
-from sockeye_like.runtime.file_kinds import MEDIA_ENDINGS
+from sockeye_like.storage.lines import read_entry_lines, read_lines, split_tokens
+from sockeye_like.storage.output_guard import MEDIA_ENDINGS
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Iterator
 
+from sockeye_like.audio.sound import MOST_CHANNELS, MatrixPlace, Recording, located
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.recording import MOST_CHANNELS, MatrixPlace, Recording, located
-from sockeye_like.data.lines import read_entry_lines, split_tokens
+from sockeye_like.storage.lines import read_entry_lines, split_tokens
 
 _AUDIO, _FEATURES, _SEGMENTS, _TEXT = _TABLES = ("wav.scp", "feats.scp", "segments", "text")
 _RANGE = r"(?:(\d{1,9}):(\d{1,9})|:)"

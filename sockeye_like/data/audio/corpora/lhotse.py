@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from sockeye_like.audio.sound import Recording, located
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.recording import Recording, located
-from sockeye_like.data.lines import is_blank, read_entry_lines, split_tokens
 from sockeye_like.data.tables.formats import JSON_LINES, format_by_ending
+from sockeye_like.storage.lines import is_blank, read_entry_lines, split_tokens
 
 
 def has_cuts(path: str, encoding: str) -> bool:

@@ -9,14 +9,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from sockeye_like.audio.sound import MOST_CHANNELS, Recording
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.recording import MOST_CHANNELS, Recording
-from sockeye_like.data.lines import split_tokens
-from sockeye_like.data.pipes import copies_of_pipes
 from sockeye_like.data.tables.formats import read_table, report
 from sockeye_like.data.tables.headings import words_of
 from sockeye_like.data.tables.table import Header, Number, Table, quoted
-from sockeye_like.runtime.file_kinds import MEDIA_ENDINGS
+from sockeye_like.process.pipes import copies_of_pipes
+from sockeye_like.storage.lines import split_tokens
+from sockeye_like.storage.output_guard import MEDIA_ENDINGS
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Reading audio files, and computing features of their sound. Nothing here imports torch."""

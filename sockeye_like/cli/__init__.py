@@ -1,0 +1,1 @@
+"""The commands. Each checks its flags before it imports torch."""

@@ -1,0 +1,89 @@
+"""A model's lexicons: reading them for decoding, and the actions of the lexicon command."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from sockeye_like.cli.options import ExportSettings, LexiconSettings
+from sockeye_like.config.reading import input_paths
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.corpus import ParallelCorpus
+from sockeye_like.data.tables.formats import read_plain_lines
+from sockeye_like.data.text.encoding import encode_rows, row_chunks
+from sockeye_like.data.text.options import CorpusOptions
+from sockeye_like.data.text.parallel_text import TextFiles
+from sockeye_like.families.text.family import Exportable, LoadedModel
+from sockeye_like.inference.text.loading import NO_SOURCE, read_lexicon
+from sockeye_like.inference.text.shortlists import Lexicon, learn_lexicon
+from sockeye_like.process.pipes import copies_of_pipes
+from sockeye_like.storage.model_dir import SHORTLIST_NAME
+from sockeye_like.storage.outputs import writing_lines
+from sockeye_like.tokenizers.tokenizer import Tokenizer, Tokenizers
+
+logger = logging.getLogger(__name__)
+
+
+def export_lexicon(settings: ExportSettings, model: Exportable, folder: Path) -> None:
+    if not getattr(model, "has_encoder", False):
+        raise UserError("Only a text model with an encoder is exported with a shortlist.")
+    lexicon = read_lexicon(str(settings.restrict_lexicon), cast(LoadedModel, model), settings.restrict_lexicon_topk)
+    if lexicon.is_blocklist:
+        raise UserError(
+            "A blocklist cannot be exported. Give it to translate, or to CTranslate2 as suppress_sequences."
+        )
+    lexicon.write(str(folder / SHORTLIST_NAME))
+    if settings.format == "ctranslate2":
+        lexicon.write_vocabulary_map(folder)
+        logger.info("To use the shortlist, give translate_batch use_vmap=True.")
+
+
+def create(settings: LexiconSettings, model: LoadedModel) -> None:
+    output = str(settings.output)
+    if settings.action == ("create-block",):
+        lexicon = Lexicon.blocking(str(settings.input), settings.encoding, model.tokenizers)
+    elif not model.config.shape.has_source:
+        raise UserError(NO_SOURCE)
+    elif settings.input:
+        lexicon = Lexicon.of_aligner_table(settings.input, settings.encoding, model.tokenizers, settings.k)
+    else:
+        lexicon = learn_lexicon(_encoded_text(settings, model), model.tokenizers, settings.k)
+    lexicon.write(output)
+    content = f"{len(lexicon.table):,} blocked tokens" if lexicon.is_blocklist else f"a top-{settings.k} lexicon"
+    logger.info("Wrote %s to %s. Give it to translate with --restrict-lexicon.", content, output)
+
+
+def inspect(settings: LexiconSettings, model: LoadedModel) -> None:
+    """For each line of standard input, its tokens and those that its translation may have."""
+    lexicon, (source, target) = read_lexicon(str(settings.lexicon), model, settings.k), model.tokenizers
+    with writing_lines(None) as write:
+        for tokens in filter(None, map(source.splitter.split, read_plain_lines(None, settings.encoding))):
+            ids = source.vocabulary.encode(tokens)
+            allowed = np.flatnonzero(lexicon.allowed(ids)).tolist()
+            write(
+                [
+                    f"Input:  {_listed(tokens, ids)}",
+                    f"Output: {_listed(target.vocabulary.decode(allowed), allowed)}",
+                    "",
+                ]
+            )
+
+
+def _listed(tokens: Sequence[str], ids: Sequence[int]) -> str:
+    return f"n={len(tokens)} " + " ".join(f"{token}({index})" for token, index in zip(tokens, ids, strict=True))
+
+
+def _encoded_text(settings: LexiconSettings, model: LoadedModel) -> Iterator[ParallelCorpus]:
+    tag_side, limits = model.config.language_tag, model.config.shape.max_lengths
+    options = CorpusOptions(
+        source=settings.source, target=settings.target, corpus=settings.corpus, columns=settings.columns,
+        encoding=settings.encoding, language_tag=tag_side,
+    )  # fmt: skip
+    without_factors = Tokenizers(*(Tokenizer(side.splitter, side.vocabulary) for side in model.tokenizers))
+    direction = model.config.traits.with_languages(settings.languages).direction
+    with copies_of_pipes(input_paths(settings)) as copies:
+        for text in TextFiles(options, [direction], copies=copies).training():
+            for rows in row_chunks(text.rows()):
+                yield encode_rows(rows, without_factors, limits, bool(tag_side))[0]

@@ -1,0 +1,1 @@
+"""CPUs and GPUs: choosing one, its threads and memory, and what differs between them."""

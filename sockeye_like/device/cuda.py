@@ -1,0 +1,249 @@
+"""All that is done differently on a GPU. Given the CPU, each function does what suits that.
+
+torch.cuda is reached only through `DEVICE_TYPE`, so that the tests can put a stand-in device behind this same code.
+"""
+
+import contextlib
+import ctypes.util
+import os
+import re
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sockeye_like.device.torch_compat import allowing_tf32, map_leaves
+
+DEVICE_TYPE = "cuda"
+AUTOCAST_KEY = "AutocastCUDA"
+_DEV, _PCI, _NVIDIA = Path("/dev"), Path("/sys/bus/pci/devices"), "0x10de"
+
+Content = TypeVar("Content")
+
+
+def _backend() -> Any:
+    return torch.get_device_module(DEVICE_TYPE)
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == DEVICE_TYPE
+
+
+def gpus() -> list[torch.device]:
+    count = _backend().device_count() if _backend().is_available() else 0
+    return [torch.device(DEVICE_TYPE, index) for index in range(count)]
+
+
+def is_gpu_present() -> bool:
+    """Whether this process is meant to have one of NVIDIA's, whatever torch finds."""
+    if not re.match(r"\s*(\d|GPU-|MIG-)", os.environ.get("CUDA_VISIBLE_DEVICES", "0")):
+        return False
+    if (_DEV / "nvidiactl").exists():
+        # A container has only the files of its own GPUs, and Slurm denies access to those of other jobs.
+        return any(os.access(path, os.R_OK) for path in _DEV.glob("nvidia[0-9]*"))
+    # The driver's library without its device files: its kernel module has not loaded, as after a kernel upgrade.
+    vendors = (path.read_text().strip() for path in _PCI.glob("*/vendor"))
+    return _NVIDIA in vendors and bool(ctypes.util.find_library("cuda"))
+
+
+def why_unusable(gpu: torch.device | None = None) -> str | None:
+    """torch's reason why it cannot compute on `gpu`, or on the first one."""
+    try:
+        torch.ones(1, device=gpu or DEVICE_TYPE).item()
+    except (RuntimeError, AssertionError) as error:
+        # The second is what a build without CUDA raises.
+        return str(error).strip().partition("\n")[0].rstrip(".")
+    return None
+
+
+def device_name(device: torch.device) -> str:
+    return str(_backend().get_device_name(device)) if is_gpu(device) else device.type
+
+
+def has_bfloat16(gpu: torch.device) -> bool:
+    # torch answers for the current GPU.
+    with _backend().device(gpu):
+        return bool(_backend().is_bf16_supported(including_emulation=False))
+
+
+def collective_backend(device: torch.device) -> str:
+    return "NCCL" if is_gpu(device) else "gloo"
+
+
+def as_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """A new thread's current GPU is the first one."""
+    return _backend().device(device) if is_gpu(device) else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def using(device: torch.device, tf32: bool) -> Iterator[None]:
+    """Sets torch up for the length of a command."""
+    if not is_gpu(device):
+        yield
+        return
+    with as_current(device), allowing_tf32(tf32), without_cudnn_attention(device), warnings.catch_warnings():
+        # torch never packs a recurrent layer's bfloat16 weights for cuDNN, so its advice to do so cannot be followed.
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+        yield
+
+
+class _CudnnAttentionOff:
+    """The switch is one for all threads, so the first to come turns it off and the last to go puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._was_on = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._was_on = torch.backends.cuda.cudnn_sdp_enabled()
+                torch.backends.cuda.enable_cudnn_sdp(False)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                torch.backends.cuda.enable_cudnn_sdp(self._was_on)
+
+
+_cudnn_attention_off = _CudnnAttentionOff()
+
+
+def without_cudnn_attention(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """On recent GPUs torch prefers cuDNN's attention in half precision, which builds a plan for every new shape.
+
+    Nearly each batch and each decoding step has one. The flash and memory-efficient kernels need no plan.
+    """
+    return _cudnn_attention_off if is_gpu(device) else contextlib.nullcontext()
+
+
+def recurrent_layers_follow_autocast(device: torch.device) -> Callable[[], None]:
+    """Holds until the result is called.
+
+    Under autocast cuDNN's recurrent layers run in float16 even where bfloat16 was chosen, and then no loss scale keeps
+    their gradients from underflowing. On a CPU, torch hands an LSTM to oneDNN before it knows the type, and fails if
+    the processor lacks that. As a rule of the dispatcher, this holds in a trace and in a user's model too.
+    """
+    libraries, key = [torch.library.Library("aten", "IMPL")], AUTOCAST_KEY if is_gpu(device) else "AutocastCPU"
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        # The second overload is for packed sequences.
+        for overload in ("input", "data"):
+            operator = getattr(getattr(torch.ops.aten, name), overload)
+            libraries[0].impl(operator, _in_autocast_type(operator, device.type), key)
+    # torch takes a library's kernels back when the library is dropped.
+    return libraries.clear
+
+
+def _in_autocast_type(operator: Callable[..., Any], device_type: str) -> Callable[..., Any]:
+    def cast(value: Any) -> Any:
+        is_eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+        return value.to(torch.get_autocast_dtype(device_type)) if is_eligible else value
+
+    def run(*arguments: Any) -> Any:
+        arguments = map_leaves(cast, arguments)
+        with torch.autocast(device_type, enabled=False):
+            return operator(*arguments)
+
+    return run
+
+
+def pinned(content: Content, device: torch.device) -> Content:
+    """For a tensor or a batch on its way to `device`. A copy from pageable memory may wait for all earlier work."""
+    if not is_gpu(device):
+        return content
+    # Each thread has its own current GPU, and pinning would otherwise take memory on the first.
+    with _backend().device(device):
+        result: Content = content.pin_memory()  # type: ignore[attr-defined]
+    return result
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """``tensor.to(device)``, without making the host wait."""
+    return pinned(tensor, device).to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)
+
+
+def indices(values: Sequence[int] | NDArray[np.integer], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(np.asarray(values, np.int64))
+    return tensor if device.type == "cpu" else send(tensor, device)
+
+
+def fetch(*tensors: Tensor) -> list[NDArray[Any]]:
+    """As arrays, with one wait for all. Whole numbers must fit the 53 bits of a double."""
+    if tensors[0].is_cpu:
+        return [tensor.numpy() for tensor in tensors]
+    parts = torch.cat([one.flatten().double() for one in tensors]).cpu().split([one.numel() for one in tensors])
+    return [part.view(one.shape).to(one.dtype).numpy() for part, one in zip(parts, tensors, strict=True)]
+
+
+class Stopwatch:
+    """Times a stretch of the device's work. The host may have queued all of it long before a GPU begins."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = self._stop = self._now()
+
+    def start(self) -> None:
+        self._start = self._now()
+
+    def stop(self) -> None:
+        self._stop = self._now()
+
+    def seconds(self) -> float:
+        """Only once the host has waited for that work."""
+        return float(self._start.elapsed_time(self._stop) / 1000 if is_gpu(self._device) else self._stop - self._start)
+
+    def _now(self) -> Any:
+        if not is_gpu(self._device):
+            return time.perf_counter()
+        event = _backend().Event(enable_timing=True)
+        with as_current(self._device):
+            event.record()
+        return event
+
+
+def seed(device: torch.device, value: int) -> None:
+    """The CPU's generator, and that of the current GPU if `device` is one."""
+    torch.default_generator.manual_seed(value)
+    if is_gpu(device):
+        _backend().manual_seed(value)
+
+
+def restoring_random_state(devices: Iterable[torch.device]) -> contextlib.AbstractContextManager[Any]:
+    """The CPU's too."""
+    return torch.random.fork_rng([one for one in set(devices) if is_gpu(one)], device_type=DEVICE_TYPE)
+
+
+@contextlib.contextmanager
+def repeatable_cublas() -> Iterator[None]:
+    """A fixed workspace. torch no longer insists on it, but its notes on cuDNN's recurrent layers still ask for it."""
+    with contextlib.ExitStack() as undo:
+        if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+            undo.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG")
+        yield
+
+
+def device_for_ctc(device: torch.device) -> torch.device:
+    """CUDA has no deterministic gradient for CTC, and torch raises if one is asked for."""
+    return torch.device("cpu") if torch.are_deterministic_algorithms_enabled() else device
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes, and 0 for the CPU."""
+    return int(_backend().max_memory_allocated(device)) if is_gpu(device) else 0
+
+
+def utilization(gpu: torch.device) -> float | None:
+    """In percent. torch asks NVIDIA's management library for it, which is not always installed."""
+    try:
+        return float(_backend().utilization(gpu))
+    except Exception:
+        return None

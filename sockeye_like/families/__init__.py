@@ -1,0 +1,1 @@
+"""The model families. Each builds, loads and exports its own kind of model."""

@@ -1,0 +1,1 @@
+"""The native speech models: CTC, CTC-CRF, attention and transducer."""

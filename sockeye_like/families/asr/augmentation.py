@@ -1,0 +1,86 @@
+"""Random changes to (rows, frames, bins) features. They draw from torch's CPU generator, which the trainer seeds.
+
+Lengths, speeds and draws stay on the CPU, wherever the features are, so that the host never waits for a GPU.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.audio.features import FRAMES_A_SECOND, emphasis, filterbank, mel, mel_centers, mel_edges
+from sockeye_like.audio.sound import Samples
+from sockeye_like.data.audio.conditions import DRAWS, Conditions, excerpt
+from sockeye_like.data.audio.options import ConditionOptions
+from sockeye_like.device import cuda
+from sockeye_like.nn.front_end import frames_at, is_real
+
+
+class FeatureConditions:
+    """Reverberation, noise, a telephone line and a gain, worked out on the energies of log mel filterbanks.
+
+    Energies add up and are scaled much as the sound's would be, so the audio need not be read again.
+    """
+
+    def __init__(self, options: ConditionOptions, noises: Sequence[Samples], rate: int, bins: int) -> None:
+        self._options, self._hertz = options, mel_centers(rate, bins)
+        #: From a frame's energies to that of its samples
+        self._weights = torch.from_numpy(1 / emphasis(rate, bins)).float()
+        self._noises = [np.exp(filterbank(clip, rate, bins), dtype=np.float32) for clip in noises]
+
+    def __call__(self, features: Tensor, lengths: Tensor) -> Tensor:
+        drawn = [Conditions.draw(self._options, row) for row in torch.rand(len(features), DRAWS).tolist()]
+        return self.applied(features, lengths, drawn)
+
+    def applied(self, features: Tensor, lengths: Tensor, drawn: Sequence[Conditions]) -> Tensor:
+        def sent(rows: Sequence[object]) -> Tensor:
+            return cuda.send(torch.from_numpy(np.array(rows, np.float32)), features.device)
+
+        energies = features.exp()
+        if any(one.echo_ratio for one in drawn):
+            rooms = sent([one.room(FRAMES_A_SECOND)[::-1] for one in drawn])
+            earlier = nn.functional.pad(energies.permute(2, 0, 1), (rooms.size(1) - 1, 0))
+            energies = nn.functional.conv1d(earlier, rooms[:, None], groups=len(drawn)).permute(1, 2, 0)
+        if any(one.noise_ratio for one in drawn):
+            noise = sent([excerpt(self._noises, one.noise_place, features.size(1)) for one in drawn])
+            weights = cuda.send(is_real(lengths, features.size(1))[:, :, None] * self._weights, features.device)
+            speech, added = ((part * weights).sum((1, 2)) for part in (energies, noise))
+            energies = energies + noise * (sent([one.noise_ratio for one in drawn]) * speech / added)[:, None, None]
+        energies = energies * sent([one.line(self._hertz) for one in drawn])[:, None]
+        return energies.clamp(min=torch.finfo(torch.float32).eps).log().contiguous()
+
+
+def at_speeds(features: Tensor, lengths: Tensor, speeds: Tensor, sample_rate: int | None) -> tuple[Tensor, Tensor]:
+    """The filterbanks of each recording played at its speed, which shortens time and raises every frequency.
+
+    They are interpolated from the stored ones, so that the audio need not be read again. Features of an unknown
+    kind, which have no `sample_rate`, change only in time.
+    """
+    new_lengths = (lengths / speeds).round().long().clamp(min=1)
+    places = torch.arange(int(new_lengths.max())) * speeds[:, None]
+    features = _between(features, places, lengths)
+    if sample_rate is None:
+        return features, new_lengths
+    bins = features.size(2)
+    first, second = mel_edges(sample_rate, bins)[1:3]
+    mels = mel(mel_centers(sample_rate, bins) / speeds.numpy()[:, None])
+    places = torch.from_numpy((mels - first) / (second - first)).to(features.dtype)
+    return _between(features.mT, places, torch.full_like(lengths, bins)).mT, new_lengths
+
+
+def _between(values: Tensor, places: Tensor, lengths: Tensor) -> Tensor:
+    places, lengths = cuda.send(places, values.device), cuda.send(lengths, values.device)
+    below = places.floor().long()
+    return frames_at(values, below, lengths).lerp(frames_at(values, below + 1, lengths), (places - below)[:, :, None])
+
+
+def masked(features: Tensor, axis: int, extents: Tensor, count: int, share: float) -> Tensor:
+    """SpecAugment: zeros in `count` spans of each row, each up to a `share` of the row's extent along `axis`."""
+    width_draws, start_draws = torch.rand(2, len(features), count, 1)
+    extents = extents[:, None, None]
+    widths = (width_draws * ((extents * share).floor() + 1)).floor()
+    starts = (start_draws * (extents - widths + 1)).floor()
+    places = torch.arange(features.size(axis))
+    hidden = ((places >= starts) & (places < starts + widths)).any(1)
+    return features.masked_fill(cuda.send(hidden, features.device).unsqueeze(3 - axis), 0)

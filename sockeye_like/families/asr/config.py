@@ -1,0 +1,89 @@
+"""The folder of a speech model: its ``config`` file, and the whole model in memory."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from sockeye_like.audio.features import FRAMES_A_SECOND, WINDOW_MILLISECONDS, hop_of
+from sockeye_like.config.options import plain_values
+from sockeye_like.config.reading import settings_from
+from sockeye_like.core.errors import UserError
+from sockeye_like.families.asr.model import Recognizer, RecognizerShape, build_recognizer
+from sockeye_like.families.speech.label_ngram import LabelNgram
+from sockeye_like.families.speech.options import RecognizerOptions
+from sockeye_like.nn.lora import load_whole_weights
+from sockeye_like.storage.model_dir import config_bytes, reading_config
+from sockeye_like.storage.weights import BEST_NAME, belonging_to_the_config, params_name
+from sockeye_like.tasks.table import task_of
+from sockeye_like.tokenizers.units import Units
+
+
+@dataclass(frozen=True)
+class AsrConfig:
+    shape: RecognizerShape
+    #: None for a model of stored features
+    sample_rate: int | None
+    unit_kind: str
+    #: Of the training recordings
+    longest_seconds: float
+
+    @property
+    def seconds_a_step(self) -> float:
+        """From one encoder frame to the next."""
+        rate = self.sample_rate or FRAMES_A_SECOND
+        return self.shape.options.frames_in_one * hop_of(rate) / rate
+
+    @property
+    def latency(self) -> float:
+        """The seconds of audio that a chunk's first sample waits for."""
+        options = self.shape.options
+        frames = options.chunk_frames + options.chunk_right_context - 1
+        return frames * self.seconds_a_step / options.frames_in_one + WINDOW_MILLISECONDS / 1000
+
+    def to_yaml(self) -> bytes:
+        content = {
+            "sample_rate": self.sample_rate,
+            "num_mel_bins": self.shape.bins,
+            "units": self.unit_kind,
+            "classes": self.shape.classes,
+            "positions": list(self.shape.positions),
+            "longest_seconds": self.longest_seconds,
+            "model": plain_values(self.shape.options),
+        }
+        return config_bytes("speech", content)
+
+    @classmethod
+    def read(cls, folder: Path) -> "AsrConfig":
+        task_of(folder, "transcribe")
+        with reading_config(folder) as (content, path):
+            frames, labels = map(int, content["positions"])
+            options = settings_from(RecognizerOptions, content["model"], str(path))
+            shape = RecognizerShape(options, int(content["num_mel_bins"]), int(content["classes"]), (frames, labels))
+            if content["units"] not in ("char", "word", "subword"):
+                raise ValueError(content["units"])
+            rate = None if content["sample_rate"] is None else int(content["sample_rate"])
+            return cls(shape, rate, content["units"], float(content["longest_seconds"]))
+
+
+@dataclass(frozen=True)
+class AsrModel:
+    config: AsrConfig
+    units: Units
+    network: Recognizer
+    #: Of a CTC-CRF model
+    label_ngram: LabelNgram | None
+
+    @classmethod
+    def read(cls, folder: Path, checkpoint: int | None = None) -> "AsrModel":
+        config = AsrConfig.read(folder)
+        units = Units.read(folder, config.unit_kind)
+        if len(units.vocabulary) != config.shape.classes:
+            raise UserError(f"The vocabulary in {folder} does not have the size that its config states.")
+        # Building a model draws its first weights; the caller's random stream is left alone.
+        with torch.random.fork_rng(devices=[]):
+            network = build_recognizer(config.shape).eval()
+        path = folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
+        with belonging_to_the_config(path):
+            network.load_state_dict(load_whole_weights(path))
+        return cls(config, units, network, LabelNgram.read(folder) if config.shape.options.is_crf else None)

@@ -1,0 +1,1 @@
+"""What the families of Hugging Face models share. transformers builds their networks."""

@@ -1,0 +1,61 @@
+"""What starting from a pretrained model means for the flags of any task."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sockeye_like.config.options import Source, flag, flat_values
+from sockeye_like.core.errors import UserError
+from sockeye_like.families.options import SequenceSettings
+from sockeye_like.nn.options import ModelOptions
+from sockeye_like.storage.model_dir import is_pretrained
+from sockeye_like.storage.run_settings import EarlierRun
+
+logger = logging.getLogger(__name__)
+
+UNTRACEABLE = "transformers' models branch on their input"
+
+#: What each dropout flag is called in transformers' configurations
+_DROPOUTS = {
+    "transformer_dropout_prepost": ("dropout", "dropout_rate", "resid_pdrop", "embd_pdrop", "hidden_dropout"),
+    "transformer_dropout_attention": ("attention_dropout", "attn_pdrop"),
+    "transformer_dropout_act": ("activation_dropout",),
+}
+_LAYER_DROPS = ("layerdrop", "encoder_layerdrop", "decoder_layerdrop")
+
+
+def resumes_pretrained(settings: SequenceSettings) -> bool:
+    """Whether the output folder has its own copy of the model's description."""
+    earlier = EarlierRun.find(Path(settings.output)) if settings.start.is_resumed else None
+    return bool(earlier and earlier.values.get("task") == settings.task and is_pretrained(settings.output))
+
+
+def refuse_flags(settings: SequenceSettings, only_ours: Sequence[str], never_ignored: Sequence[str]) -> None:
+    """Those that shape our own models. A preset's are left out instead, but for the `never_ignored`."""
+    names = [name for name in only_ours if name not in _DROPOUTS]
+    chosen = [name for name in names if settings.given(name) and settings.changed(name)]
+    if flags := [*map(flag, chosen), *settings.changed(*never_ignored)]:
+        raise UserError(
+            f"{', '.join(dict.fromkeys(flags))}: only for this program's own models. {settings.start.finetune} brings "
+            "its architecture and its tokenizer."
+        )
+    if flags := settings.changed(*names):
+        logger.info("%s from the preset: no effect on a pretrained model.", ", ".join(flags))
+
+
+def set_dropout(config: Any, settings: SequenceSettings, model: ModelOptions) -> None:
+    """The model keeps its own rates, unless a flag or a preset sets them."""
+    if settings.execution.parallel == "fsdp":
+        for name in filter(lambda name: getattr(config, name, 0), _LAYER_DROPS):
+            logger.info("--parallel fsdp: the model's %s is off, since all workers must run the same layers.", name)
+            setattr(config, name, 0.0)
+    for name, own_names in _DROPOUTS.items():
+        if settings.origin(name).source is Source.DEFAULT:
+            continue
+        rates, present = set(flat_values(model)[name]), [one for one in own_names if hasattr(config, one)]
+        if settings.given(name) and (len(rates) > 1 or not present):
+            lack = "has one rate for both sides" if present else "has no such dropout of its own"
+            raise UserError(f"{flag(name)}: a {config.model_type} model {lack}.")
+        for own_name in present:
+            setattr(config, own_name, max(rates))

@@ -1,0 +1,134 @@
+"""What our modules around transformers' networks share. They have the same layers under the same names."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from sockeye_like.device import cuda
+from sockeye_like.nn.attention import causal_bias, training_attention_on_cpu
+from sockeye_like.nn.dropout import dropout as masked
+
+#: In the terms of our own models, which the freezing strategies are written in
+_OUR_TERMS = (
+    (r"^[\w-]+\.feature_(extractor|projection)\.", "subsampling."),
+    (r"^(\w+\.)?(?=(en|de)coder\.|shared\.)", ""),
+    (r"^(model|transformer|gpt_neox)\.", "decoder."),
+    (r"^(shared|encoder\.embed_tokens)\.", "source_embedding."),
+    (r"^decoder\.(embed_tokens|wte|embed_in)\.", "target_embedding."),
+    (r"^(lm_head|embed_out|proj_out)\.", "output."),
+    (r"\.(block|h)\.(?=\d)", ".layers."),
+    (r"\.(fc[12]|(mlp|DenseReluDense|feed_forward)\.\w+)\.", ".feed_forward.expand."),
+)
+
+
+class HfModule(nn.Module):
+    """It ends at the hidden states: the loss and the search apply the output layer."""
+
+    def __init__(self, network: Any, output: nn.Module) -> None:
+        """It takes over the layers of the network, which is of no more use."""
+        super().__init__()
+        self._output = next(name for name, module in network.named_modules() if module is output)
+        self._is_mixed = False
+        #: Whether it leaves out layers at random in training
+        self.drops_layers = any(getattr(network.config, f"{side}_layerdrop", 0) for side in ("encoder", "decoder"))
+        for name, child in network.named_children():
+            self.add_module(name, child)
+
+    @property
+    def output(self) -> Any:
+        return self.get_submodule(self._output)
+
+    def computing_in(self, dtype: torch.dtype) -> Self:
+        """With bfloat16, it is set to train adapters in float32 on matrices of that type."""
+        self._is_mixed = dtype != torch.float32
+        for parameter in self.parameters():
+            if self._is_mixed and parameter.ndim == 1:
+                # A CPU's norm takes both types only with these in float32.
+                parameter.data = parameter.data.float()
+        return self
+
+    def _computing(self, like: Tensor) -> Any:
+        if self._is_mixed:
+            return torch.autocast(like.device.type, torch.bfloat16, cache_enabled=False)
+        return contextlib.nullcontext()
+
+    def _for_output(self, hidden: Tensor) -> Tensor:
+        """The last norm of mixed weights gives float32, and the output layer is applied outside autocast."""
+        return hidden.bfloat16() if self._is_mixed else hidden
+
+
+class AfterEncoder:
+    """A `Decoding`, for a model whose ``decode`` gives hidden states and transformers' cache."""
+
+    def __init__(self, model: Any, memory: Tensor, mask: Tensor | None) -> None:
+        self._model, self._memory, self._mask = model, memory, mask
+        self._cache: Any = None
+        self._sentences = list(range(len(memory)))
+
+    def step(self, tokens: Tensor) -> Tensor:
+        mask = {} if self._mask is None else {"encoder_attention_mask": self._mask}
+        hidden, self._cache = self._model.decode(
+            tokens[:, None], encoder_hidden_states=self._memory, cache=self._cache, use_cache=True, **mask
+        )
+        return torch.as_tensor(hidden[:, 0])
+
+    def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
+        parents, sentences = cuda.indices(rows, self._memory.device), [self._sentences[row] for row in rows]
+        if list(rows) != list(range(len(self._sentences))):
+            self._cache.self_attention_cache.reorder_cache(parents)
+        # The hypotheses of a sentence have the same memory, so it moves only when their numbers change.
+        if sentences != self._sentences:
+            self._cache.cross_attention_cache.reorder_cache(parents)
+            # The cache has the memory's projections, and only its shape is still read.
+            self._memory, self._sentences = self._memory[:1].expand(len(rows), -1, -1), sentences
+            self._mask = None if self._mask is None else self._mask[parents]
+
+
+def in_our_terms(name: str) -> str:
+    """What a parameter would be called in our own models, as far as the freezing strategies look."""
+    for theirs, ours in _OUR_TERMS:
+        name = re.sub(theirs, ours, name)
+    return name
+
+
+_NAME = "sockeye_like"
+#: From so many keys, the fused kernel is faster in float32, and keeps far less for the backward pass.
+_LONG = 96
+
+
+def use_fast_attention(network: Any) -> None:
+    """Outside of training on a CPU, it is the fused kernel as before."""
+    transformers.AttentionInterface.register(_NAME, _attention)
+    transformers.AttentionMaskInterface.register(_NAME, sdpa_mask)
+    # T5's encoder and decoder each have a configuration of their own.
+    for part in network.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            part.set_attn_implementation(_NAME)
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **more: Any
+) -> tuple[Tensor, None]:
+    """`mask` is true where a query may look. It is None where nothing but the future is hidden."""
+    is_long = key.size(2) >= _LONG
+    if (is_long and query.dtype == torch.float32 and not more.get("dropout")) or not (module.training and query.is_cpu):
+        return sdpa_attention_forward(module, query, key, value, mask, **more)
+    if (group := query.size(1) // key.size(1)) > 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    bias = None
+    if mask is not None:
+        bias = query.new_zeros(mask.shape).masked_fill_(~mask, float("-inf"))
+    elif module.is_causal if more.get("is_causal") is None else more["is_causal"]:
+        bias = causal_bias(query)
+    if (positions := more.get("position_bias")) is not None:
+        bias = positions if bias is None else positions + bias
+    scale, rate = more.get("scaling") or query.size(3) ** -0.5, more.get("dropout", 0.0)
+    context = training_attention_on_cpu(query, key, value, bias, scale, lambda weights: masked(weights, rate), is_long)
+    return context.transpose(1, 2).contiguous(), None

@@ -1,0 +1,1 @@
+"""Hugging Face text models, such as Marian, NLLB, T5 and Llama."""

@@ -1,0 +1,163 @@
+"""Fine-tuning a pretrained text model: which flags fit it, and the model to train."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sockeye_like.config.options import as_typed, options_of
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.text.prepared import PreparedCorpus
+from sockeye_like.device.meta import weights_are_needed
+from sockeye_like.families.hf.finetuning import UNTRACEABLE, refuse_flags, resumes_pretrained, set_dropout
+from sockeye_like.families.hf.module import in_our_terms, use_fast_attention
+from sockeye_like.families.hf_text.model import TESTED_TYPES, HfTextModel, try_architecture
+from sockeye_like.families.hf_text.pretrained import Pretrained, TrainingInfo
+from sockeye_like.families.text.collators import HfCollator
+from sockeye_like.families.text.family import ModelToTrain
+from sockeye_like.families.text.options import TextSettings
+from sockeye_like.families.warm_start import adapt, parameter_counts, warn_of_frozen_rows
+from sockeye_like.nn.lora import trained_beside_adapters
+from sockeye_like.nn.options import ModelOptions
+from sockeye_like.storage.run_settings import AS_RECORDED
+from sockeye_like.tokenizers.hf import HfTokenizers
+from sockeye_like.tokenizers.options import T5_TYPES
+from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
+
+_NEVER_IGNORED = (
+    "lhuc",
+    "source_factors",
+    "subword_sampling",
+    "neural_vocab_selection",
+    "length_task",
+    "end_of_prepending_tag",
+    "transformer_block_prepended_cross_attention",
+)
+_ONLY_OURS = (*options_of(ModelOptions), "source_factors", "target_factors", "subword_sampling")
+
+
+class PretrainedParent:
+    """All that can be wrong with the model or the flags is refused when it is made, before any data is read."""
+
+    def __init__(self, settings: TextSettings) -> None:
+        self._settings, name, languages = settings, str(settings.start.finetune), settings.languages
+        refuse_flags(settings, _ONLY_OURS, _NEVER_IGNORED)
+        if settings.corpus.language_tag:
+            raise UserError(
+                "A pretrained model takes no --language-tag. Give --source-lang and --target-lang for each corpus."
+            )
+        own = Pretrained.open(settings.output) if resumes_pretrained(settings) else None
+        # The hub may have changed or be out of reach, and the state will bring the weights.
+        is_resumed = own is not None and (own.origin.name == name or bool(settings.start.substitute))
+        if own and is_resumed:
+            parent = own.as_published() if own.origin.name == name else own
+        else:
+            parent = Pretrained.open(name)
+        #: For a parent that was tuned itself and is gone. The run's copy may have more tokens than it had.
+        self._is_parent_gone = parent is own
+        parent = parent.for_corpus(languages, settings.task, settings.start.extend_vocab)
+        if own and own.text.prompt and parent.text.prompt:
+            parent = dataclasses.replace(parent, text=dataclasses.replace(parent.text, prompt=own.text.prompt))
+        self._parent, self._frames = parent, list(map(parent.text.frame, languages.directions))
+        self.tokenizers: Tokenizers = parent.text.tokenizers(languages.directions[0])
+        self._files = parent.description.files()
+        set_dropout(parent.description.config, settings, settings.model)
+        self._dtype = getattr(torch, settings.start.lora.lora_base_dtype)
+        if is_resumed or not weights_are_needed():
+            self._network = parent.description.empty_network(self._dtype, parent.rows if parent.tuning else None)
+        else:
+            self._network = parent.network(self._dtype)
+            try_architecture(self._network)
+        commit = f", commit {parent.origin.revision}" if parent.origin.revision else ""
+        self._described = f"{type(self._network).__name__} of {self._network.num_parameters():,} parameters{commit}"
+        self.identity = AS_RECORDED if self._is_parent_gone else self._described
+        if own:
+            # The weights go back to the model that the run began from, whatever a resume names.
+            self._parent = dataclasses.replace(parent, origin=own.origin)
+
+    def model_to_train(self, prepared: PreparedCorpus) -> ModelToTrain:
+        settings, statistics, parent = self._settings, prepared.manifest.statistics, self._parent
+        source_length, target_length = statistics.max_lengths
+        tuning = TrainingInfo(
+            settings.languages,
+            (source_length, target_length),
+            statistics.length_ratio,
+            prepared.manifest.has_paragraphs,
+        )
+        config, has_encoder = parent.config(self._frames, tuning), parent.description.config.is_encoder_decoder
+        if any(own > most for own, most in zip(statistics.longest, config.shape.capacity, strict=True)):
+            raise UserError(
+                f"The data has lines of {as_typed(statistics.longest)} tokens, but this model has positions for "
+                f"{as_typed(config.shape.capacity)}. Lower --max-seq-len."
+            )
+        rows = len(prepared.tokenizers.target.vocabulary)
+        grown = _grow(self._network, rows) if settings.start.extend_vocab else []
+        if parent.description.config.model_type in TESTED_TYPES:
+            use_fast_attention(self._network)
+        model = HfTextModel(self._network).computing_in(self._dtype)
+        also_trained = grown
+        if self._is_parent_gone and settings.start.lora.lora_rank:
+            also_trained = trained_beside_adapters(model, Path(settings.output))
+        start = adapt(model, settings.start, [model.output], also_trained, in_our_terms)
+        warn_of_frozen_rows(grown)
+        start = dataclasses.replace(start, learning_rate=_learning_rate(parent.description.config, settings))
+        in_float16 = settings.precision.apex_amp or settings.precision.amp_dtype == "float16"
+        tokens = prepared.tokenizers.target.vocabulary.tokens
+        return ModelToTrain(
+            model=model.train(),
+            config=config,
+            files=parent.files(tuning, self._files),
+            start=start,
+            collator=HfCollator(self._frames[:1], has_encoder),
+            training_collator=HfCollator(self._frames, has_encoder, prepared.manifest.corpora),
+            output_layers=[model.output],
+            embeddings={model.embeddings_name: tokens},
+            summary=[
+                f"Pretrained model: {parent.origin.name}, {self._described}",
+                *self._describe_frames(parent.text),
+                parameter_counts(model, in_our_terms),
+            ],
+            warnings=[
+                *(line for one in settings.languages.directions for line in parent.warnings(one)),
+                *parent.dtype_warnings("float16" if in_float16 else None),
+            ],
+            untraceable=UNTRACEABLE,
+            may_skip_parameters=model.drops_layers,
+            overflows_float16=parent.description.config.model_type in T5_TYPES,
+        )
+
+    def _describe_frames(self, text: HfTokenizers) -> list[str]:
+        lines = [f"Each example: {_shown(frame, text)}" for frame in dict.fromkeys(self._frames)]
+        return [*lines, "The validation data is in the first of these directions."] if len(lines) > 1 else lines
+
+
+def _shown(frame: Frame, text: HfTokenizers) -> str:
+    def spelled(side: int, before: tuple[int, ...], name: str, after: tuple[int, ...]) -> str:
+        return " ".join([*(text.tokens[side][one] for one in before), name, *(text.tokens[side][one] for one in after)])
+
+    target = spelled(1, frame.before_target, "{target}", frame.after_target)
+    if not text.prompt:
+        return target
+    source = spelled(0, frame.before_source, "{source}", frame.after_source)
+    return f"{source} -> {target}" if text.config.is_encoder_decoder else f"{source} {target}"
+
+
+def _learning_rate(config: Any, settings: TextSettings) -> float:
+    """T5's weights are many times as large as other models', and so must its steps be."""
+    whole, adapters = (1e-3, 2e-3) if config.model_type in T5_TYPES else (5e-5, 5e-4)
+    return adapters if settings.start.lora.lora_rank else whole
+
+
+def _grow(network: Any, rows: int) -> list[torch.nn.Parameter]:
+    """Returns the matrices that have gained rows. A new row starts as the mean of the old ones."""
+    old = network.get_input_embeddings().num_embeddings
+    if rows == old:
+        return []
+    # Resizing ties the two matrices if the configuration says so, as Flan-T5's and mT5's wrongly do.
+    network.config.tie_word_embeddings = network.get_output_embeddings().weight is network.get_input_embeddings().weight
+    network.resize_token_embeddings(rows, mean_resizing=False)
+    matrices = [layer.weight for layer in (network.get_input_embeddings(), network.get_output_embeddings())]
+    for matrix in matrices:
+        matrix.detach()[old:] = matrix[:old].detach().float().mean(0)
+    return matrices

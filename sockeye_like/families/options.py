@@ -1,0 +1,158 @@
+"""The settings of train that all model families share: the starting weights, batches and the loss."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from sockeye_like.compat import flags as unsupported
+from sockeye_like.config import kinds
+from sockeye_like.config.options import Change, Options, flat_values, group, option, options_of
+from sockeye_like.core.errors import UserError
+from sockeye_like.data.options import BucketOptions, OrderOptions, PreparedOptions
+from sockeye_like.losses.options import LossOptions
+from sockeye_like.nn.options import LoraOptions
+from sockeye_like.training.options import TrainerSettings
+
+if TYPE_CHECKING:
+    pass
+
+
+STRATEGIES = (
+    "all_except_decoder",
+    "all_except_outer_layers",
+    "all_except_embeddings",
+    "all_except_output_proj",
+    "all_except_feed_forward",
+    "encoder_and_source_embeddings",
+    "encoder_half_and_source_embeddings",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartOptions(Options):
+    """Fine-tuning."""
+
+    finetune: str | None = option(
+        None,
+        kinds.INPUT_FOLDER,
+        "Take task, shape, tokenizer and weights from this model: ours, Sockeye's, or a Hugging Face name or folder.",
+        change=Change.PER_WORKER,
+    )
+    extend_vocab: bool = option(False, kinds.SWITCH, "Add the new corpus's unseen tokens to those vocabularies.")
+    keep_optimizer_state: bool = option(False, kinds.SWITCH, "Also take the optimizer state from that run.")
+    params: str | None = option(
+        None, kinds.INPUT_FILE, "Warm start from this weight file, ours or Sockeye's.", "-p", change=Change.PER_WORKER
+    )
+    allow_missing_params: bool = option(False, kinds.SWITCH, "Weights that it lacks are initialized at random.")
+    ignore_extra_params: bool = option(False, kinds.SWITCH, "Weights that the model lacks are left out.")
+    fixed_param_names: tuple[str, ...] = option(
+        (), kinds.several(kinds.NAME), "Freeze these parameters, by our names or Sockeye's; * matches anything."
+    )
+    fixed_param_strategy: str | None = option(None, kinds.choice(*STRATEGIES), "Freeze a group of parameters.")
+    lora: LoraOptions = group(LoraOptions)
+    #: Whether a training state will bring the weights, so that those of ``--finetune`` and ``--params`` are not read
+    is_resumed: bool = field(default=False, compare=False, repr=False)
+    #: The resumed run's folder, where that describes the model in place of ``--finetune``
+    substitute: str | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def parent(self) -> str | None:
+        """Where the configuration and the tokenizer of the model to fine-tune are read."""
+        return self.substitute or self.finetune
+
+    def own_errors(self) -> Iterator[str]:
+        if not self.finetune and (flags := self.changed("extend_vocab", "keep_optimizer_state")):
+            yield f"--finetune is needed for {' and '.join(flags)}."
+        if self.lora.lora_rank and not (self.finetune or self.params):
+            yield "--lora-rank adapts a trained model, so it needs --finetune or --params."
+        if self.lora.lora_rank and self.keep_optimizer_state:
+            yield "--lora-rank trains new weights, so there is no optimizer state for --keep-optimizer-state to keep."
+
+    def own_notes(self) -> Iterator[str]:
+        if not (self.finetune or self.params):
+            yield from self.without_effect("without --params", "allow_missing_params", "ignore_extra_params")
+
+
+#: Parts of the names of those settings of a model that fine-tuning may change
+_ADJUSTABLE = ("dropout", "lhuc", "clamp_to_dtype", "chunk_", "crf_", "ctc_weight", "max_seq_len", "language_tag")
+#: The settings that make vocabularies and factors, all of which the parent model brings
+SUPERSEDED = (
+    *("source_vocab", "target_vocab", "source_factor_vocabs", "target_factor_vocabs", "shared_vocab"),
+    *("subword", "subword_vocab_size", "subword_model", "byte_fallback", "units", "num_embed"),
+    *("source_factors_combine", "source_factors_num_embed", "source_factors_share_embedding"),
+    *("target_factors_combine", "target_factors_num_embed", "target_factors_share_embedding"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings(TrainerSettings):
+    """The flags of train for one task."""
+
+    unsupported = unsupported.TRAIN
+    common: ClassVar[Mapping[str, str]] = {"": "task output overwrite_output dry_run"}
+
+    task: str = option("translation", kinds.NAME, "What the model does.")
+
+    @property
+    def least_parameters(self) -> int:
+        """A lower bound, by which a model that cannot fit in memory is refused before the data is read."""
+        return 0
+
+    @classmethod
+    def of_parent(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
+        """From the ``config`` file of a model to fine-tune: its settings, and the names of those that must stay."""
+        raise UserError(f"--finetune cannot start from a {config['task']} model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceSettings(TaskSettings):
+    """What the tasks of our own sequence models share."""
+
+    common: ClassVar[Mapping[str, str]] = {
+        **TaskSettings.common,
+        "Starting from a trained or pretrained model": "finetune lora_rank",
+        "Batches and learning rate": "batch_size update_interval initial_learning_rate",
+        "Checkpoints and stopping": "checkpoint_interval optimized_metric max_num_checkpoint_not_improved "
+        "max_num_epochs max_updates",
+        "Speed and memory": "amp activation_checkpointing parallel use_cpu",
+    }
+
+    prepared: PreparedOptions = group(PreparedOptions)
+    batches: OrderOptions = group(OrderOptions)
+    start: StartOptions = group(StartOptions)
+    loss: LossOptions = group(LossOptions)
+    buckets: BucketOptions = group(BucketOptions)
+
+    @classmethod
+    def of_parent(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
+        values = {**config["model"], **cls.data_settings_of(config)}
+        # A setting that is newer than the model has its default there.
+        for name in ("transformer_norm", "transformer_key_value_heads"):
+            values.setdefault(name, None)
+        binding = [name for name in values if name != "num_embed" and not any(part in name for part in _ADJUSTABLE)]
+        return values | {"num_embed": None}, binding
+
+    @classmethod
+    def data_settings_of(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def data_errors(self) -> Iterator[str]:
+        """Whether the flags name training and validation data, each in one way."""
+        raise NotImplementedError
+
+    def own_errors(self) -> Iterator[str]:
+        yield from super().own_errors()
+        yield from self.data_errors()
+        values = flat_values(self)
+        if values["lhuc"] and self.start.fixed_param_strategy:
+            yield "--lhuc freezes all else, so it excludes --fixed-param-strategy."
+        if values["lhuc"] and self.start.lora.lora_rank:
+            yield "--lhuc and --lora-rank each freeze all else. Use one of them."
+
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        if self.start.finetune:
+            names = [name for name in SUPERSEDED if name in options_of(type(self))]
+            yield from self.without_effect("beside what --finetune brings", *names)

@@ -1,0 +1,172 @@
+"""Batches of sentence pairs, with the symbols that a model expects around each."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sockeye_like.core.protocols import TensorBatch
+from sockeye_like.data.corpus import Integers, ParallelCorpus, Sequences
+from sockeye_like.data.plan import Lengths, key_of_both_sides
+from sockeye_like.tokenizers.splitters import SubwordSampler
+from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
+from sockeye_like.tokenizers.vocabulary import SpecialIds
+
+_ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class PairBatch(TensorBatch):
+    #: Tokens and the end symbol, (rows, positions, factors)
+    source: Tensor
+    #: The start symbol or the tag, and tokens, (rows, positions, factors)
+    target: Tensor
+    #: Where the flattened target has a label. Found here, since on a GPU finding them would wait for the device.
+    places: Tensor
+    #: (factors, places): what follows each of those places
+    labels: Tensor
+
+
+class Collator(Protocol):
+    """How a kind of model is given its sentences."""
+
+    @property
+    def is_tagged(self) -> bool:
+        """Whether each target begins with a tag, which takes the place of the start symbol."""
+
+    @property
+    def start(self) -> Sequence[int]:
+        """What the decoder is given before it has a choice."""
+
+    def padded_source(self, source: Sequences, rows: Integers) -> Tensor:
+        """For decoding."""
+
+    def batch(self, corpus: ParallelCorpus, rows: Integers, text_only: bool = False) -> PairBatch:
+        """With `text_only`, the labels are what a search chooses: the target's tokens and one end symbol."""
+
+    def lengths(self, corpus: ParallelCorpus, rows: Integers | slice = _ALL) -> Lengths: ...
+
+
+@dataclass(frozen=True)
+class NativeCollator:
+    """Of our own models and Sockeye's."""
+
+    source: SpecialIds
+    target: SpecialIds
+    is_tagged: bool = False
+
+    @classmethod
+    def of(cls, tokenizers: Tokenizers, is_tagged: bool) -> "NativeCollator":
+        return cls(tokenizers.source.special, tokenizers.target.special, is_tagged)
+
+    @property
+    def start(self) -> list[int]:
+        return [self.target.start]
+
+    def padded_source(self, source: Sequences, rows: Integers) -> Tensor:
+        return torch.from_numpy(source.padded(rows, self.source.pad, last=self.source.end))
+
+    def batch(self, corpus: ParallelCorpus, rows: Integers, text_only: bool = False) -> PairBatch:
+        start = None if self.is_tagged else self.target.start
+        whole = corpus.target.padded(rows, self.target.pad, start, self.target.end)
+        # Factors lag their words by a step, so that each is predicted with its word known.
+        whole[:, 1:, 1:] = whole[:, :-1, 1:].copy()
+        places = corpus.target.places(rows, 0 if self.is_tagged else 1)
+        return _pair_batch(self.padded_source(corpus.source, rows), whole, places)
+
+    def lengths(self, corpus: ParallelCorpus, rows: Integers | slice = _ALL) -> Lengths:
+        """With the end symbol, in the smallest type: NumPy sorts 16 bits or fewer in linear time."""
+        sides = corpus.source.lengths[rows], corpus.target.lengths[rows]
+        small = np.min_scalar_type(max(int(lengths.max()) for lengths in sides) + 1)
+        source = sides[0].astype(small) + small.type(1)
+        target = sides[1].astype(small) + small.type(not self.is_tagged)
+        return Lengths(padded=np.maximum(source, target), counted=target)
+
+
+@dataclass(frozen=True)
+class HfCollator:
+    """The ids are transformers' own. A decoder-only model gets each pair as one row, and only the target counts."""
+
+    #: One for each corpus, or one for all
+    frames: Sequence[Frame]
+    has_encoder: bool
+    #: The pairs of each corpus, in their order
+    corpus_sizes: Sequence[int] = ()
+    is_tagged: bool = False
+
+    @property
+    def start(self) -> Sequence[int]:
+        return self.frames[0].before_target
+
+    def padded_source(self, source: Sequences, rows: Integers) -> Tensor:
+        lines = self._sources(source, rows)
+        if self.has_encoder:
+            return torch.from_numpy(_padded(lines, -1))
+        return torch.from_numpy(_padded([line[::-1] for line in lines], -1)).flip(1)
+
+    def batch(self, corpus: ParallelCorpus, rows: Integers, text_only: bool = False) -> PairBatch:
+        sources, frames = self._sources(corpus.source, rows), self._frames_of(rows)
+        prompts = [[] for _ in rows] if self.has_encoder else sources
+        lines = [
+            [*prompt, *frame.before_target, *corpus.target.words(row).tolist(), *frame.after_target]
+            for prompt, frame, row in zip(prompts, frames, rows, strict=True)
+        ]
+        # No real token sees what follows it, so any id may pad.
+        whole = _padded(lines, frames[0].after_target[0])
+        has_label = np.zeros((len(rows), whole.shape[1] - 1), bool)
+        for own, line, prompt, frame in zip(has_label, lines, prompts, frames, strict=True):
+            forced, trailing = (len(frame.before_target) - 1, len(frame.after_target) - 1) if text_only else (0, 0)
+            own[len(prompt) + forced : len(line) - 1 - trailing] = True
+        source = _padded(sources if self.has_encoder else [[] for _ in rows], -1)
+        return _pair_batch(torch.from_numpy(source), whole, np.flatnonzero(has_label))
+
+    def lengths(self, corpus: ParallelCorpus, rows: Integers | slice = _ALL) -> Lengths:
+        sides = corpus.source.lengths[rows], corpus.target.lengths[rows]
+        added = np.array([frame.lengths for frame in self.frames])
+        small = np.min_scalar_type(sum(int(lengths.max()) for lengths in sides) + int(added.sum(1).max()))
+        added = added.astype(small)
+        if len(added) > 1:
+            added = added[self._corpora_of(np.arange(len(corpus))[rows] if isinstance(rows, slice) else rows)]
+        source, target = (lengths.astype(small) + added[:, side] for side, lengths in enumerate(sides))
+        if not self.has_encoder:
+            return Lengths(padded=source + target, counted=target)
+        return Lengths(np.maximum(source, target), target, key_of_both_sides(source, target))
+
+    def _frames_of(self, rows: Integers) -> list[Frame]:
+        if len(self.frames) == 1:
+            return [self.frames[0]] * len(rows)
+        return [self.frames[number] for number in self._corpora_of(rows)]
+
+    def _corpora_of(self, rows: Integers) -> Integers:
+        return np.searchsorted(np.cumsum(self.corpus_sizes), rows, "right")
+
+    def _sources(self, source: Sequences, rows: Integers) -> list[list[int]]:
+        return [
+            [*frame.before_source, *source.words(row).tolist(), *frame.after_source]
+            for frame, row in zip(self._frames_of(rows), rows, strict=True)
+        ]
+
+
+def load_resplit_batch(
+    corpus: ParallelCorpus, collator: Collator, samplers: Sequence[SubwordSampler], rows: Integers, seed: str
+) -> PairBatch:
+    chance, sides = random.Random(seed), []
+    for side, sampler in zip((corpus.source, corpus.target), samplers, strict=True):
+        lines = [side.words(row).tolist() for row in rows]
+        head = collator.is_tagged and side is corpus.target
+        sides.append(Sequences.of([[ids[:head] + sampler.resplit(ids[head:], chance)] for ids in lines]))
+    return collator.batch(ParallelCorpus(*sides), np.arange(len(rows)))
+
+
+def _padded(lines: Sequence[Sequence[int]], pad: int) -> Integers:
+    return Sequences.of([[line] for line in lines]).padded(np.arange(len(lines)), pad)
+
+
+def _pair_batch(source: Tensor, whole_target: Integers, places: Integers) -> PairBatch:
+    labels = whole_target[:, 1:].reshape(-1, whole_target.shape[2])
+    arrays = whole_target[:, :-1], places, labels[places].T
+    return PairBatch(source, *(torch.from_numpy(np.ascontiguousarray(array)) for array in arrays))

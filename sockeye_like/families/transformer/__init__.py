@@ -1,0 +1,1 @@
+"""The native translation and language models, which are also Sockeye's."""

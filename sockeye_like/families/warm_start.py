@@ -1,0 +1,188 @@
+"""Warm start: putting trained weights into a new model, adding adapters and freezing parameters."""
+
+import difflib
+import fnmatch
+import logging
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Start
+from sockeye_like.device.meta import weights_are_needed
+from sockeye_like.families.options import StartOptions
+from sockeye_like.nn.embedding import TokenEmbedding
+from sockeye_like.nn.lora import add_adapters, base_weights, load_whole_weights, trained_beside_adapters
+from sockeye_like.nn.options import ModelOptions
+from sockeye_like.nn.sockeye_weights import in_our_layout, our_name
+from sockeye_like.storage.weights import BEST_NAME
+
+logger = logging.getLogger(__name__)
+
+#: A speech model's subsampling counts as its source embedding.
+_SOURCE_EMBEDDING = r"(source_embedding|subsampling)\."
+
+
+def freeze(model: nn.Module, settings: StartOptions, only_lhuc: bool, in_our_terms: Callable[[str], str]) -> None:
+    """`in_our_terms` tells what a pretrained model's parameters would be called in ours."""
+    by_name = dict(model.named_parameters(remove_duplicate=False))
+    for pattern in settings.fixed_param_names:
+        if not (names := fnmatch.filter(by_name, pattern) or fnmatch.filter(by_name, our_name(pattern))):
+            (nearest,) = difflib.get_close_matches(our_name(pattern), by_name, 1, 0)
+            raise UserError(f"--fixed-param-names: no parameter is named {pattern}. The nearest is {nearest}.")
+        for name in names:
+            by_name[name].requires_grad_(False)
+    trained = r".*\.lhuc\." if only_lhuc else _trained(settings, list(map(in_our_terms, by_name)))
+    # As in Sockeye, a tied matrix goes by its first name, which is that of an embedding.
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad &= bool(re.match(trained, in_our_terms(name)))
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("Every parameter of this model is frozen, so there is nothing to train.")
+    if settings.fixed_param_strategy and all(re.match(trained, in_our_terms(name)) for name in by_name):
+        logger.warning("--fixed-param-strategy %s freezes nothing of this model.", settings.fixed_param_strategy)
+
+
+def _trained(settings: StartOptions, names: Sequence[str]) -> str:
+    """A pattern for the beginnings of the names."""
+    encoder_depth, decoder_depth = (
+        len({match[0] for name in names if (match := re.match(rf"{side}\.layers\.\d+", name))})
+        for side in ("encoder", "decoder")
+    )
+    lower_half = "|".join(map(str, range(encoder_depth // 2)))
+    outer = rf"(encoder\.layers\.(0|{encoder_depth - 1})|decoder\.layers\.(0|{decoder_depth - 1}))\."
+    return {
+        None: "",
+        "all_except_decoder": r"(decoder|predictor)\.",
+        "all_except_outer_layers": outer,
+        "all_except_embeddings": rf"{_SOURCE_EMBEDDING}|target_embedding\.",
+        "all_except_output_proj": r"(output|ctc|selection)\.",
+        "all_except_feed_forward": r".*\.(feed_forward|first|second)\.(expand|contract)\.",
+        "encoder_and_source_embeddings": rf"(?!{_SOURCE_EMBEDDING}|encoder\.)",
+        "encoder_half_and_source_embeddings": rf"(?!{_SOURCE_EMBEDDING}|encoder\.layers\.({lower_half})\.)",
+    }[settings.fixed_param_strategy]
+
+
+def parameter_counts(model: nn.Module, in_our_terms: Callable[[str], str] = str) -> str:
+    def count(*parts: str) -> int:
+        return sum(one.numel() for name, one in model.named_parameters() if in_our_terms(name).split(".")[0] in parts)
+
+    total = sum(parameter.numel() for parameter in model.parameters())
+    frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
+    encoder, decoder = count("subsampling", "encoder"), count("decoder", "predictor")
+    return (
+        f"Parameters: {total:,} total, {encoder:,} encoder, {decoder:,} decoder, "
+        f"{total - encoder - decoder:,} embeddings and output layer, {frozen:,} frozen"
+    )
+
+
+_NAMES_SHOWN = 4
+
+
+def start_of(
+    model: nn.Module,
+    settings: StartOptions,
+    shape: ModelOptions,
+    output_layers: Sequence[nn.Module],
+    new_modules: Sequence[str] = (),
+) -> Start:
+    """For a model of ours: loads, adapts and freezes what the flags ask for. The parent lacks the `new_modules`."""
+    if settings.changed("lora_base_dtype"):
+        raise UserError("--lora-base-dtype is only for pretrained models from transformers.")
+    grown = []
+    if settings.finetune and not (settings.params or settings.is_resumed):
+        grown = _load(model, Path(settings.finetune, BEST_NAME), settings, shape, new_modules)
+    # New rows would never train under adapters.
+    vocabulary_rows = [
+        parameter
+        for module in model.modules()
+        if settings.extend_vocab and (module in output_layers or isinstance(module, nn.Embedding | TokenEmbedding))
+        for parameter in module.parameters(recurse=False)
+    ]
+    new = [parameter for name in new_modules for parameter in model.get_submodule(name).parameters()]
+    also_trained = [*vocabulary_rows, *new]
+    if settings.substitute and settings.lora.lora_rank:
+        also_trained = trained_beside_adapters(model, Path(settings.substitute))
+    start = adapt(model, settings, output_layers, also_trained, shape=shape)
+    if not all(parameter.requires_grad for parameter in new):
+        raise UserError(f"The new {_listed(list(new_modules))} layer would be frozen, and stay random. Freeze less.")
+    warn_of_frozen_rows([model.get_parameter(name) for name in grown])
+    return start
+
+
+def warn_of_frozen_rows(grown: Sequence[nn.Parameter]) -> None:
+    if not all(parameter.requires_grad for parameter in grown):
+        logger.warning("The tokens of --extend-vocab have frozen embeddings, so they all stay alike. Freeze less.")
+
+
+def adapt(
+    model: nn.Module,
+    settings: StartOptions,
+    output_layers: Sequence[nn.Module],
+    also_trained: Sequence[nn.Parameter],
+    in_our_terms: Callable[[str], str] = str,
+    shape: ModelOptions | None = None,
+) -> Start:
+    """For any model that has the weights of ``--finetune``. `also_trained` are left unfrozen beside adapters."""
+    if settings.params and not settings.is_resumed:
+        _load(model, Path(settings.params), settings, shape)
+    if settings.lora.lora_rank:
+        add_adapters(model, settings.lora, output_layers, also_trained)
+    freeze(model, settings, bool(shape and shape.lhuc), in_our_terms)
+    return Start(
+        is_seeded=not (settings.params or settings.finetune),
+        is_validated_first=bool(settings.finetune),
+        optimizer_from=Path(settings.finetune) if settings.finetune and settings.keep_optimizer_state else None,
+        base_weights=base_weights(model, settings.lora) if settings.lora.lora_rank else {},
+    )
+
+
+def _load(
+    model: nn.Module, path: Path, settings: StartOptions, shape: ModelOptions | None, new_modules: Sequence[str] = ()
+) -> list[str]:
+    """Returns the names of the weights that have gained rows for new tokens."""
+    if not weights_are_needed():
+        return []
+    own, grown = model.state_dict(), list[str]()
+    weights = load_whole_weights(path)
+    if shape:
+        weights = in_our_layout(weights, shape, own.keys(), path)
+    # Gains are new by design, and a table of fixed positions is computed.
+    computed = dict(model.named_buffers()).keys() & {name for name in own if name.endswith(".positions.weight")}
+    missing = [
+        name
+        for name in own
+        if name not in weights
+        and name not in computed
+        and not (name.endswith("lhuc.weight") or name.partition(".")[0] in new_modules)
+    ]
+    if missing and not settings.allow_missing_params:
+        raise UserError(f"{path} lacks {_listed(missing)}. Check the model's flags, or add --allow-missing-params.")
+    if (extra := [name for name in weights if name not in own]) and not settings.ignore_extra_params:
+        raise UserError(f"The model lacks {_listed(extra)} of {path}. Check its flags, or add --ignore-extra-params.")
+    for name in (name for name in own if name in weights and name not in computed):
+        ours, theirs = own[name], weights[name]
+        if ours.shape == theirs.shape:
+            ours.copy_(theirs)
+            continue
+        grows = (settings.extend_vocab and len(ours) > len(theirs)) or name.endswith(".positions.weight")
+        if ours.shape[grows:] != theirs.shape[grows:]:
+            raise UserError(
+                f"{name} is {_size(theirs)} in {path}, but {_size(ours)} in this model. Give the flags and the "
+                "vocabularies that it was trained with; --finetune takes all of them from its folder."
+            )
+        # A new row starts as the mean of the old ones, so its token is never likelier than they are on the whole.
+        ours[len(theirs) :] = theirs.float().mean(0)
+        ours[: len(theirs)] = theirs[: len(ours)]
+        grown += [] if name.endswith(".positions.weight") else [name]
+    return grown
+
+
+def _listed(names: list[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else shown
+
+
+def _size(tensor: Tensor) -> str:
+    return " x ".join(map(str, tensor.shape))

@@ -1,0 +1,1 @@
+"""wav2vec2 and its relatives, such as HuBERT, WavLM and XLS-R."""

@@ -1,0 +1,68 @@
+"""Transcribing with a Whisper model that was exported for CTranslate2."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from sockeye_like.audio.sound import Samples
+from sockeye_like.core.extras import import_ctranslate2
+from sockeye_like.device import cuda
+from sockeye_like.families.hf.speech_folder import PretrainedSpeech
+from sockeye_like.families.whisper.recognizer import Aligned, Searcher, Whisper, WhisperHypothesis
+from sockeye_like.storage.model_dir import Export
+from sockeye_like.tokenizers.whisper import WhisperTokens
+
+
+class CTranslate2Whisper(Whisper):
+    def __init__(self, export: Export, described: PretrainedSpeech) -> None:
+        assert isinstance(described.units, WhisperTokens)
+        super().__init__(described.description, described.units, described.language)
+        self._export, self._library = export, import_ctranslate2()
+
+    def move_to(self, device: torch.device) -> None:
+        dtype = self._export.dtype if cuda.is_gpu(device) or self._export.dtype == "int8" else "float32"
+        # OpenMP threads of its own beside torch's slow it down, so each thread takes whole pieces.
+        threads = {"intra_threads": 1, "inter_threads": 1 if cuda.is_gpu(device) else torch.get_num_threads()}
+        self._model = self._library.models.Whisper(
+            str(self._export.folder), device.type, device_index=device.index or 0, compute_type=dtype, **threads
+        )
+
+    def searcher(self, language: str | None, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
+        def search(sounds: list[Samples]) -> list[WhisperHypothesis]:
+            at_each_step()
+            with ThreadPoolExecutor(self._model.num_workers) as pool:
+                return list(pool.map(functools.partial(self._hear, language, beam_size), sounds))
+
+        return search
+
+    def _hear(self, language: str | None, beam_size: int, sound: Samples) -> WhisperHypothesis:
+        features = self.description.log_mel([sound], self.description.extractor.n_samples).contiguous().numpy()
+        memory, tokens = self._model.encode(self._library.StorageView.from_array(features)), self.tokens
+        if tokens.languages and not language:
+            language = self._model.detect_language(memory)[0][0][0].strip("<|>")
+        # It writes half as many tokens as it is allowed in all.
+        prompt, most = tokens.prompt(language), min(self.limit(sound), tokens.positions // 2)
+        (found,) = self._model.generate(
+            memory,
+            [prompt],
+            beam_size=beam_size,
+            max_length=2 * most,
+            suppress_tokens=tokens.banned,
+            return_scores=True,
+            return_no_speech_prob=True,
+        )
+        ids, align = found.sequences_ids[0], functools.partial(self._align, memory, self.frames(sound), prompt)
+        return WhisperHypothesis(
+            ids, found.scores[0] * max(1, len(ids)), found.no_speech_prob, len(ids) >= most, language, align
+        )
+
+    def _align(self, memory: Any, frames: int, prompt: list[int], ids: list[int]) -> Aligned:
+        """It adds the prompt's last token itself, and counts the frames of the features, which are twice as many."""
+        (found,) = self._model.align(memory, prompt[:-1], [ids], 2 * frames)
+        spans = [(frames - 1, 0)] * (len(ids) + 1)
+        for token, frame in found.alignments:
+            spans[token] = min(spans[token][0], frame), max(spans[token][1], frame)
+        return [(min(span), span[1]) for span in spans], list(found.text_token_probs)

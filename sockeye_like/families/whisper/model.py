@@ -1,0 +1,65 @@
+"""transformers' Whisper, with an encoder that takes any number of frames up to its window."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.families.hf.module import AfterEncoder, HfModule
+from sockeye_like.nn.fast_paths import copy_for_decoding
+
+
+class WhisperModel(HfModule):
+    model: Any
+
+    def __init__(self, network: Any) -> None:
+        super().__init__(network, network.proj_out)
+        self.model.encoder.embed_positions.requires_grad_(False)
+        self.eval()
+
+    def forward(self, features: Tensor, ids: Tensor) -> tuple[Tensor]:
+        return (self.decode(ids, encoder_hidden_states=self.encode(features))[0],)
+
+    def encode(self, features: Tensor) -> Tensor:
+        """From (rows, bins, frames). The encoder's own forward pass insists on a full window."""
+        encoder, gelu = self.model.encoder, nn.functional.gelu
+        with self._computing(features):
+            states = gelu(encoder.conv2(gelu(encoder.conv1(features)))).mT
+            states = states + encoder.embed_positions.weight[: states.size(1)]
+            states = nn.functional.dropout(states, encoder.dropout, self.training)
+            for layer in encoder.layers:
+                if not (self.training and encoder.layerdrop and torch.rand(()) < encoder.layerdrop):
+                    states = layer(states, None)
+            return torch.as_tensor(encoder.layer_norm(states))
+
+    def decode(self, ids: Tensor, use_cache: bool = False, **inputs: Any) -> tuple[Tensor, Any]:
+        with self._computing(ids):
+            outputs = self.model.decoder(input_ids=ids, use_cache=use_cache, **inputs)
+        return self._for_output(outputs.last_hidden_state), outputs.get("cache")
+
+    def start_decoding(self, memory: Tensor) -> AfterEncoder:
+        return AfterEncoder(self, memory, None)
+
+    def attend(self, ids: Tensor, memory: Tensor, frames: int, heads: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+        """For one row: its hidden states, and the (heads, tokens, frames) attention to the memory's first frames.
+
+        `heads` are pairs of a layer and a head. The fused kernel keeps no weights, so they are worked out again.
+        """
+        copy, seen = copy_for_decoding(self), dict[tuple[int, str], Tensor]()
+
+        def recording(key: tuple[int, str], projection: Any, size: int) -> Any:
+            def project(states: Tensor) -> Tensor:
+                projected: Tensor = projection(states)
+                seen[key] = projected[0].unflatten(1, (-1, size))
+                return projected
+
+            return project
+
+        for number, layer in enumerate(copy.model.decoder.layers):
+            attention = layer.encoder_attn
+            for name in ("q_proj", "k_proj"):
+                vars(attention)[name] = recording((number, name), getattr(attention, name), attention.head_dim)
+        hidden, _ = copy.decode(ids[None], encoder_hidden_states=memory[None])
+        scores = [seen[number, "q_proj"][:, head] @ seen[number, "k_proj"][:frames, head].T for number, head in heads]
+        return hidden[0], (torch.stack(scores) * attention.scaling).softmax(2)

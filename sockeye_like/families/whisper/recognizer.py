@@ -1,0 +1,242 @@
+"""Transcribing with Whisper: its language, our search, word times from its attention, and its two bad habits.
+
+Every piece is padded to a full window, as in other programs.
+"""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import regex
+import torch
+from torch import Tensor
+
+from sockeye_like.audio.loudness import is_steady
+from sockeye_like.audio.sound import Samples
+from sockeye_like.core.errors import UserError
+from sockeye_like.device import cuda
+from sockeye_like.families.hf.speech import HfSpeechAssets
+from sockeye_like.families.speech.options import RecognitionOptions
+from sockeye_like.families.speech.recognizer import SpeechHypothesis, SpeechTraits, Words, in_batches, timed_words
+from sockeye_like.families.whisper.model import WhisperModel
+from sockeye_like.nn.fast_paths import copy_for_decoding
+from sockeye_like.search.alignment import Spans, attention_spans
+from sockeye_like.search.beam import Search, SearchRequest, Stepper, beam_search
+from sockeye_like.search.steppers import OneModel, log_softmax_of
+from sockeye_like.tokenizers.whisper import TIMESTAMP_SECONDS, WhisperTokens
+
+#: Fast speech in a script of three tokens a character stays below this, so only a loop reaches it.
+_TOKENS_A_SECOND, _LEAST_LIMIT = 40, 24
+_LEAST_REPEATS = 4
+#: Whisper's own rule: a piece has no speech if the model says so, unless it is sure of its words.
+_NO_SPEECH_PROBABILITY, _SURE_LOG_PROBABILITY = 0.6, -1.0
+_LEAST_SECONDS = 0.025
+#: Of 8 to 40, this came nearest to the word times that CTC finds in validation recordings.
+_MOST_FIRST_FRAMES = 15
+
+#: Each token's first and last frame, and its probability
+Aligned = tuple[Spans, list[float]]
+
+
+@dataclass(frozen=True)
+class WhisperHypothesis:
+    """What a search has found in one piece."""
+
+    #: After the prompt, without the end symbol
+    ids: list[int]
+    log_probability: float
+    no_speech: float
+    #: Whether it has run into the length limit
+    is_cut: bool
+    language: str | None
+    align: Callable[[list[int]], Aligned]
+
+
+Searcher = Callable[[list[Samples]], list[WhisperHypothesis]]
+
+
+class Whisper(abc.ABC):
+    """A `SpeechRecognizer`, less what depends on the engine."""
+
+    def __init__(self, description: HfSpeechAssets, tokens: WhisperTokens, language: str | None) -> None:
+        self.description, self.tokens, self._language = description, tokens, language
+        self.rate, seconds = int(description.extractor.sampling_rate), description.extractor.chunk_length
+        self.traits = SpeechTraits(
+            self.rate, 0, seconds, TIMESTAMP_SECONDS, has_times=True, ctc_units=None, takes_language=True
+        )
+
+    def input_of(self, samples: Samples) -> Samples:
+        return samples if len(samples) >= _LEAST_SECONDS * self.rate else samples[:0]
+
+    def recognition(self, options: RecognitionOptions) -> "_WhisperDecoder":
+        if flags := options.changed("ctc_weight", "lm", "word_bonus", "lexicon", "label_lm_weight"):
+            raise UserError(f"{', '.join(flags)}: not for Whisper, which has no CTC and is its own language model.")
+        if (options.max_piece_seconds or 0) > self.traits.piece_seconds:
+            raise UserError(
+                f"--max-piece-seconds: Whisper hears at most {self.traits.piece_seconds:g} seconds at once."
+            )
+        language = self.tokens.language(options.source_lang) if options.source_lang else self._language
+        return _WhisperDecoder(self, language, options)
+
+    def limit(self, sound: Samples) -> int:
+        """The most tokens after the prompt, with the end symbol."""
+        return _LEAST_LIMIT + round(_TOKENS_A_SECOND * len(sound) / self.rate)
+
+    def frames(self, sound: Samples) -> int:
+        return max(1, round(len(sound) / self.rate / TIMESTAMP_SECONDS))
+
+    @abc.abstractmethod
+    def searcher(self, language: str | None, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
+        """For the weights as they are now. Without a `language`, a model that has several detects it."""
+
+
+class WhisperRecognizer(Whisper):
+    def __init__(
+        self, model: WhisperModel, description: HfSpeechAssets, tokens: WhisperTokens, language: str | None
+    ) -> None:
+        super().__init__(description, tokens, language)
+        self.model = model
+
+    def move_to(self, device: torch.device) -> None:
+        self.model.to(device)
+
+    def searcher(self, language: str | None, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
+        return functools.partial(self._search, copy_for_decoding(self.model), language, beam_size, at_each_step)
+
+    @torch.inference_mode()
+    def detect_language(self, sounds: Sequence[Samples]) -> str:
+        """The likeliest for all of them together."""
+        first = sum(self.first_choices(self.model, self.encode(self.model, [one])) for one in sounds)
+        return self.likeliest_languages(torch.as_tensor(first))[0]
+
+    def encode(self, model: WhisperModel, sounds: Sequence[Samples]) -> Tensor:
+        features = self.description.log_mel(sounds, self.description.extractor.n_samples)
+        return model.encode(cuda.send(features, model.output.weight.device).to(model.output.weight.dtype))
+
+    def first_choices(self, model: WhisperModel, memory: Tensor) -> Tensor:
+        """(rows, classes) log-probabilities after the start symbol: of each language, and of there being no speech."""
+        start = torch.full((len(memory), 1), self.tokens.start, device=memory.device)
+        return log_softmax_of(model.output, model.decode(start, encoder_hidden_states=memory)[0][:, 0]).cpu()
+
+    def likeliest_languages(self, first_choices: Tensor) -> list[str]:
+        codes = list(self.tokens.languages)
+        return [codes[place] for place in first_choices[:, list(self.tokens.languages.values())].argmax(1).tolist()]
+
+    def _search(
+        self,
+        model: WhisperModel,
+        language: str | None,
+        beam_size: int,
+        at_each_step: Callable[[], None],
+        sounds: list[Samples],
+    ) -> list[WhisperHypothesis]:
+        at_each_step()
+        tokens, first = self.tokens, self.first_choices(model, memory := self.encode(model, sounds))
+        languages = [language] * len(sounds) if language or not tokens.languages else self.likeliest_languages(first)
+        prompts = list(map(tokens.prompt, languages))
+        goals = [
+            SearchRequest(1, min(len(prompt) + self.limit(sound), tokens.positions), prompt[1:])
+            for prompt, sound in zip(prompts, sounds, strict=True)
+        ]
+        stepper = _AfterPrompt(OneModel(model.start_decoding(memory), model.output), len(prompts[0]), tokens)
+        search = Search(tokens.start, tokens.end, tokens.banned, beam_size)
+        no_speech = first[:, tokens.no_speech].exp().tolist()
+        return [
+            WhisperHypothesis(
+                ids=best.tokens[len(goals[row].prefix) :],
+                log_probability=best.log_probability,
+                no_speech=no_speech[row],
+                is_cut=len(best.tokens) + 1 >= goals[row].limit,
+                language=languages[row],
+                align=functools.partial(self._align, model, memory[row], self.frames(sounds[row]), prompts[row]),
+            )
+            for row, (best, *_) in enumerate(beam_search(stepper, goals, search, memory.device, at_each_step))
+        ]
+
+    def _align(self, model: WhisperModel, memory: Tensor, frames: int, prompt: list[int], ids: list[int]) -> Aligned:
+        row, last = torch.tensor([*prompt, *ids], device=memory.device), len(prompt) - 1
+        hidden, attention = model.attend(row, memory, frames, self.description.alignment_heads)
+        # The place before a token predicts it, and looks at its sound. The last looks at what follows the speech.
+        probabilities = log_softmax_of(model.output, hidden[last:-1]).gather(1, row[last + 1 :, None])[:, 0].exp()
+        return attention_spans(_sharpened(attention[:, last:].float().numpy(force=True))), probabilities.tolist()
+
+
+class _WhisperDecoder:
+    def __init__(self, owner: Whisper, language: str | None, options: RecognitionOptions) -> None:
+        self._owner, self._tokens, self._language, self._options = owner, owner.tokens, language, options
+
+    @torch.inference_mode()
+    def decode(
+        self, inputs: Sequence[Samples], at_each_step: Callable[[], None] = lambda: None
+    ) -> list[SpeechHypothesis]:
+        # Made anew for each call, since in training the weights change between them.
+        search = self._owner.searcher(self._language, self._options.beam, at_each_step)
+        has_sound = [not is_steady(one, self._owner.rate) for one in inputs]
+        # Each hypothesis has its own copy of the encoder's keys and values.
+        size = max(1, self._options.batch_size // self._options.beam)
+        sounds = [one for one, is_heard in zip(inputs, has_sound, strict=True) if is_heard]
+        found = iter(in_batches(sounds, size, lambda batch: list(map(self._result, search(batch)))))
+        return [next(found) if is_heard else SpeechHypothesis("", [], 0.0) for is_heard in has_sound]
+
+    def _result(self, heard: WhisperHypothesis) -> SpeechHypothesis:
+        tokens, ids, warning = self._tokens, heard.ids, None
+        is_sure = heard.log_probability / (len(ids) + 1) > _SURE_LOG_PROBABILITY
+        if not ids or (heard.no_speech > _NO_SPEECH_PROBABILITY and not is_sure):
+            return SpeechHypothesis("", [], heard.log_probability)
+        if heard.is_cut:
+            warning = "has more text than Whisper can write at once. Lower --max-piece-seconds"
+            if len(shorter := without_loop(ids)) < len(ids):
+                ids = shorter
+                warning = "made Whisper loop. The repeats are left out, and words after them may be missing"
+        (spans, probabilities), places = heard.align(ids), tokens.words(ids)
+        spans = without_pauses(spans, places, [tokens.decode([one]) for one in ids])
+        words = timed_words(places, spans, probabilities, TIMESTAMP_SECONDS)
+        text = " ".join(tokens.decode(ids).split())
+        return SpeechHypothesis(text, words, heard.log_probability, warning=warning, language=heard.language or "en")
+
+
+class _AfterPrompt:
+    """The prompt is given, so it costs nothing. The first token after it has bans of its own."""
+
+    def __init__(self, stepper: Stepper, prompt_length: int, tokens: WhisperTokens) -> None:
+        self._stepper, self._left, self._banned = stepper, prompt_length, tokens.banned_first
+        self.select = stepper.select
+
+    def step(self, tokens: Tensor) -> Tensor:
+        log_probabilities, self._left = self._stepper.step(tokens), self._left - 1
+        if self._left > 0:
+            return log_probabilities.zero_()
+        if self._left == 0 and self._banned:
+            log_probabilities.index_fill_(1, cuda.send(torch.tensor(self._banned), tokens.device), -torch.inf)
+        return log_probabilities
+
+
+def without_loop(ids: list[int]) -> list[int]:
+    """If they end in many repeats of some tokens, only the first of those stays."""
+    for period in range(1, len(ids) // _LEAST_REPEATS + 1):
+        end = len(ids)
+        while end > period and ids[end - 1] == ids[end - 1 - period]:
+            end -= 1
+        if len(ids) - end >= max(_LEAST_LIMIT // 2, (_LEAST_REPEATS - 1) * period):
+            return ids[:end]
+    return ids
+
+
+def without_pauses(spans: Spans, words: Words, texts: Sequence[str]) -> Spans:
+    """Time warping gives every frame to a token. A pause goes to the next word's first, or to a punctuation mark."""
+    spans = list(spans)
+    for _, first, last in words:
+        start, end = spans[first]
+        spans[first] = max(start, end - _MOST_FIRST_FRAMES), end
+        spoken = (place for place in range(last, first, -1) if not regex.fullmatch(r"\p{P}+", texts[place]))
+        spans[last] = spans[next(spoken, first)]
+    return spans
+
+
+def _sharpened(attention: np.ndarray) -> np.ndarray:
+    """From (heads, tokens, frames) weights to (tokens, frames) scores: how much more a token looks than the others."""
+    scores = (attention - attention.mean(1, keepdims=True)) / (attention.std(1, keepdims=True) + 1e-9)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(scores.mean(0), ((0, 0), (3, 3)), "edge"), 7, 1)
+    return np.asarray(np.median(windows, 2))

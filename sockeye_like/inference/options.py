@@ -1,0 +1,276 @@
+"""Settings for using a trained model."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sockeye_like.config import kinds
+from sockeye_like.config.command import CommandSettings
+from sockeye_like.config.options import Conflict, Options, group, option
+from sockeye_like.data.options import BatchOptions
+from sockeye_like.device.options import DeviceOptions
+from sockeye_like.families.speech.options import RecognitionOptions
+from sockeye_like.tokenizers.options import LanguageOptions
+
+NUMBER_TYPES = kinds.choice("float32", "float16", "bfloat16", "int8")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    """Model."""
+
+    models: tuple[str, ...] = option(
+        (),
+        kinds.several(kinds.INPUT_FOLDER),
+        "The model: a folder of ours or Sockeye's, or a Hugging Face name or folder. Several make an ensemble.",
+        "-m",
+        required=True,
+    )
+    checkpoints: tuple[int, ...] = option(
+        (), kinds.several(kinds.integer(0)), "For each model, the checkpoint to use in place of the best.", "-c"
+    )
+    ensemble_mode: str = option(
+        "linear", kinds.choice("linear", "log_linear"), "Average the models' probabilities, or their logarithms."
+    )
+    dtype: str | None = option(
+        None,
+        NUMBER_TYPES,
+        "Number type to compute in. By default float32 on a CPU, and on a GPU as saved or published.",
+    )
+    clamp_to_dtype: bool = option(False, kinds.SWITCH, "Clip the output of each sublayer to its type's finite range.")
+    engine: str = option("torch", kinds.choice("torch", "ctranslate2"), "The inference engine.")
+    lm: str | None = option(None, kinds.INPUT_FOLDER, "Shallow fusion with this language model.")
+    lm_weight: float = option(0.2, kinds.NOT_NEGATIVE, "The weight of its log-probabilities.")
+    restrict_lexicon: tuple[str, ...] = option(
+        (),
+        kinds.several(kinds.Kind(kinds.PATH.parse, "[NAME:]FILE")),
+        'A shortlist or blocklist from the lexicon command. Of several, each JSON line names its "restrict_lexicon".',
+    )
+    restrict_lexicon_topk: int | None = option(
+        None, kinds.integer(1), "Use only this many translations of each token. By default all that the file has."
+    )
+    languages: LanguageOptions = group(LanguageOptions)
+
+    @property
+    def lexicons(self) -> dict[str, str]:
+        """The paths by name. One without a name goes by its path."""
+        split = [(one,) if os.path.exists(one) else one.split(":", 1) for one in self.restrict_lexicon]
+        return {parts[0]: os.path.expanduser(parts[-1]) for parts in split}
+
+    def own_errors(self) -> Iterator[str]:
+        yield from self.languages.decoding_errors()
+        if not self.lm and self.changed("lm_weight"):
+            yield "--lm is needed for --lm-weight."
+        if self.lm and self.engine == "ctranslate2":
+            yield "--engine ctranslate2 cannot use --lm. Use the torch engine."
+        if self.checkpoints and len(self.checkpoints) != len(self.models):
+            yield "--checkpoints needs one number for each of the --models. A folder may be named several times."
+        if len(self.lexicons) < len(self.restrict_lexicon):
+            yield "--restrict-lexicon has the same name twice."
+        if self.engine == "ctranslate2" and len(self.restrict_lexicon) > 1:
+            yield "--engine ctranslate2 takes one --restrict-lexicon. Use the torch engine."
+        if self.engine == "ctranslate2" and (len(self.models) > 1 or self.clamp_to_dtype):
+            yield "--engine ctranslate2 has neither ensembles nor --clamp-to-dtype. Use the torch engine."
+
+    def own_notes(self) -> Iterator[str]:
+        if len(self.models) == 1:
+            yield from self.without_effect("with one model", "ensemble_mode")
+        if not self.restrict_lexicon:
+            yield from self.without_effect("without --restrict-lexicon", "restrict_lexicon_topk")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PenaltyOptions(Options):
+    """Length and brevity penalties."""
+
+    length_penalty_alpha: float = option(
+        1.0, kinds.NOT_NEGATIVE, "Costs are divided by ((beta + length) / (beta + 1)) ^ alpha."
+    )
+    length_penalty_beta: float = option(0.0, kinds.NOT_NEGATIVE, "See --length-penalty-alpha.")
+    brevity_penalty_type: str = option(
+        "none",
+        kinds.choice("none", "learned", "constant"),
+        "Add a cost to outputs that are shorter than a fixed ratio of the input, or than train --length-task predicts.",
+    )
+    brevity_penalty_weight: float = option(1.0, kinds.NOT_NEGATIVE, "Strength of the brevity penalty.")
+    brevity_penalty_constant_length_ratio: float = option(
+        0.0, kinds.NOT_NEGATIVE, "That ratio; 0 takes the mean of the training data."
+    )
+
+    @property
+    def is_learned(self) -> bool:
+        return self.brevity_penalty_type == "learned"
+
+    def own_notes(self) -> Iterator[str]:
+        if self.is_learned:
+            yield from self.without_effect("with a learned penalty", "brevity_penalty_constant_length_ratio")
+        if self.brevity_penalty_type == "none":
+            yield from self.without_effect(
+                "without --brevity-penalty-type", "brevity_penalty_weight", "brevity_penalty_constant_length_ratio"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions(Options):
+    """Paragraphs, placeholders and terms."""
+
+    split_sentences: bool | None = option(
+        None, kinds.SWITCH, "Translate a line sentence by sentence. By default on for raw-text models of sentences."
+    )
+    protect: bool | None = option(
+        None,
+        kinds.SWITCH,
+        "Keep placeholders, URLs, codes, emoji, tags and capitals. By default on for raw-text models.",
+    )
+    protect_pattern: tuple[str, ...] = option(
+        (), kinds.several(kinds.PATTERN), "Also keep whatever these regular expressions match."
+    )
+    glossary: str | None = option(
+        None, kinds.INPUT_FILE, "Terms and their required translations: TSV, CSV, .xlsx, TBX or any corpus format."
+    )
+
+    def own_errors(self) -> Iterator[str]:
+        if self.protect_pattern and self.protect is False:
+            yield "--protect-pattern cannot be used with --protect false."
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions(Options):
+    """Search."""
+
+    beam_size: int = option(5, kinds.integer(1), "Hypotheses to keep at each step, or samples to draw.", "-b")
+    greedy: bool = option(False, kinds.SWITCH, "Take the likeliest token at each step, as a beam of 1 does.", "-g")
+    nbest_size: int = option(1, kinds.integer(1), "Translations to give for each line. Above 1, the output is JSON.")
+    beam_search_stop: str = option(
+        "all", kinds.choice("all", "first"), "Search until no hypothesis can win, or until --nbest-size have ended."
+    )
+    batch_size: int = option(1, kinds.integer(1), "Sentences to decode at once. 32 is much faster on a file.")
+    sample: int | None = option(
+        None,
+        kinds.optional(kinds.integer(0), 0),
+        "Sample tokens, from the N likeliest (top-k) if N is given. The best of --beam-size samples is kept.",
+    )
+    temperature: float = option(
+        1.0, kinds.real("at least 1e-30", lambda value: value >= 1e-30), "Sampling divides log-probabilities by this."
+    )
+    top_p: float = option(
+        1.0,
+        kinds.real("above 0 and at most 1", lambda share: 0 < share <= 1),
+        "Nucleus sampling: draw from the fewest likeliest tokens that hold this much probability.",
+    )
+    seed: int | None = option(None, kinds.integer(0), "Makes sampling reproducible, whatever the batch size.")
+    max_input_length: int | None = option(
+        None, kinds.integer(1), "Translate longer inputs in pieces. By default, and at most, the model's limit."
+    )
+    max_output_length: int | None = option(
+        None, kinds.integer(1), "The most tokens to produce. By default it follows from the input's length."
+    )
+    max_output_length_num_stds: int = option(
+        2,
+        kinds.integer(),
+        "The output may be this many standard deviations longer than is usual; a negative number allows twice "
+        "the input.",
+    )
+    prevent_unk: bool = option(False, kinds.SWITCH, "Never produce the unknown symbol.")
+    strip_unknown_words: bool = option(False, kinds.SWITCH, "Delete the unknown symbol from the output.")
+    skip_nvs: bool = option(False, kinds.SWITCH, "Use the whole vocabulary, though the model has vocabulary selection.")
+    nvs_thresh: float = option(
+        0.5, kinds.FRACTION, "Vocabulary selection keeps the tokens above this probability. Higher is faster."
+    )
+    penalties: PenaltyOptions = group(PenaltyOptions)
+    text: TextOptions = group(TextOptions)
+
+    def own_errors(self) -> Iterator[str]:
+        if self.greedy and self.beam_size > 1 and self.changed("beam_size"):
+            message = f"--greedy keeps one hypothesis, but --beam-size is {self.beam_size}. Leave one of them out."
+            yield Conflict(message, ["beam_size"], ["greedy"], mutual=True)
+        if self.greedy and self.sample is not None:
+            message = "--greedy and --sample exclude each other. For one sample a line, use --sample --beam-size 1."
+            yield Conflict(message, ["sample"], ["greedy"], mutual=True)
+        if self.nbest_size > (1 if self.greedy else self.beam_size):
+            yield f"--nbest-size {self.nbest_size} needs a --beam-size of at least that."
+        if self.sample is None and (flags := self.changed("temperature", "top_p")):
+            yield Conflict(f"--sample is needed for {' and '.join(flags)}.", ["temperature", "top_p"], ["sample"])
+
+    def own_notes(self) -> Iterator[str]:
+        if self.sample is None:
+            yield from self.without_effect("without --sample", "seed")
+        if self.greedy and self.beam_size > 1:
+            yield from self.without_effect("with --greedy", "beam_size")
+        if self.skip_nvs:
+            yield from self.without_effect("with --skip-nvs", "nvs_thresh")
+        if self.max_output_length:
+            yield from self.without_effect("beside --max-output-length", "max_output_length_num_stds")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOptions(Options):
+    """Scoring."""
+
+    max_seq_len: tuple[int | None, int | None] = option(
+        (None, None), kinds.pair(kinds.integer(1)), "Score only this many tokens of a longer line, with a warning."
+    )
+    batches: BatchOptions = group(BatchOptions, batch_size=56, batch_type="sentence")
+    penalties: PenaltyOptions = group(PenaltyOptions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TranscribeSettings(CommandSettings):
+    description = "Turn speech into text, one line for each recording."
+    positional = "audio"
+
+    audio: tuple[str, ...] = option(
+        (),
+        kinds.several(kinds.PATH),
+        "Audio or video files, folders of them, or - for standard input. In place of --input.",
+    )
+    model: str = option(
+        "", kinds.INPUT_FOLDER, "A model folder, or a Hugging Face name or folder.", "-m", required=True
+    )
+    checkpoint: int | None = option(None, kinds.integer(0), "The checkpoint to use in place of the best.", "-c")
+    input: str | None = option(None, kinds.FILE_OR_FOLDER, "A manifest, or a corpus's folder; it needs no text.", "-i")
+    output: str | None = option(
+        None,
+        kinds.OUTPUT_FILE,
+        "Where to write. By default standard output. Subtitles for several files go into a folder.",
+        "-o",
+    )
+    output_type: str = option(
+        "text",
+        kinds.choice("text", "json", "srt", "vtt"),
+        "json adds the id, the score, and word timestamps with confidences. srt and vtt are subtitles. "
+        "With --align the default is json.",
+    )
+    posteriors: str | None = option(
+        None, kinds.OUTPUT_FILE, "Also write CTC's log-posteriors, as a Kaldi archive for another decoder."
+    )
+    streaming: bool = option(
+        False,
+        kinds.SWITCH,
+        "Decode as the audio arrives, and show partial results on a terminal. Without files, read standard input: "
+        "raw 16-bit little-endian samples of one channel.",
+    )
+    sample_rate: int | None = option(None, kinds.integer(2000, 10**6), "Of those samples. By default the model's.")
+    search: RecognitionOptions = group(RecognitionOptions)
+    device: DeviceOptions = group(DeviceOptions)
+
+    @property
+    def output_type_in_use(self) -> str:
+        return "json" if self.search.align and not self.given("output_type") else self.output_type
+
+    def own_errors(self) -> Iterator[str]:
+        if self.streaming and self.search.align:
+            yield "--align needs the whole recording, so it excludes --streaming."
+        if self.search.channel and not (self.audio or self.input):
+            yield "--channel: raw samples on standard input have one channel."
+        given = bool(self.audio) + bool(self.input)
+        if given > 1 or not (given or self.streaming):
+            yield "Give either audio files, or a manifest with --input, or --streaming alone for standard input."
+        for path in self.audio:
+            is_table = path.lower().endswith((".tsv", ".csv", ".xlsx", ".jsonl"))
+            if is_table or os.path.isfile(os.path.join(path, "wav.scp")):
+                yield f"{path} is no audio file. A manifest or a Kaldi folder goes after --input; else name the files."
+        if given and self.sample_rate:
+            yield "--sample-rate is for raw samples on standard input. A file tells its own."
+        if self.posteriors and self.output and os.path.realpath(self.posteriors) == os.path.realpath(self.output):
+            yield "--posteriors and --output name one file."

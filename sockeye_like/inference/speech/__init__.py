@@ -1,0 +1,1 @@
+"""Transcribing and aligning speech."""

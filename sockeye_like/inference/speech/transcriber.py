@@ -1,0 +1,296 @@
+"""From recordings of any length to text, in order and in bounded memory."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sockeye_like.audio.features import FRAMES_A_SECOND, Features, pieces_of
+from sockeye_like.audio.loudness import Loudness
+from sockeye_like.audio.sound import Samples, Sound, Unreadable, resampled
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.results import Transcription, Word
+from sockeye_like.device.memory import explaining_out_of_memory
+from sockeye_like.families.asr.config import AsrModel
+from sockeye_like.families.asr.recognizer import AsrDecoder, AsrRecognizer
+from sockeye_like.families.asr.streaming import ChunkStream
+from sockeye_like.families.speech.ctc_decoder import version_of
+from sockeye_like.families.speech.options import RecognitionOptions
+from sockeye_like.families.speech.recognizer import SpeechDecoder, SpeechHypothesis, SpeechRecognizer
+from sockeye_like.inference.speech.aligner import Aligner
+from sockeye_like.inference.speech.skipped_speech import joined_texts, with_skipped_speech
+from sockeye_like.inference.text.loading import languages_for, open_export
+from sockeye_like.storage.hub import require_extra_for
+from sockeye_like.storage.model_dir import is_pretrained
+from sockeye_like.tokenizers.options import LanguageOptions
+
+logger = logging.getLogger(__name__)
+
+_OUT_OF_MEMORY = "Out of memory in decoding. Lower --batch-size, --beam-size or --max-piece-seconds."
+_BATCHES_SORTED_TOGETHER = 8
+#: Stored features have no loudness to cut them by.
+_MOST_STORED_SECONDS = 300
+_PARTIAL_RESULTS_A_SECOND = 10
+
+
+class AudioSource(NamedTuple):
+    #: For messages
+    name: str
+    opening: AbstractContextManager[Sound | Features]
+    #: For aligning
+    transcript: str = ""
+
+
+@dataclass
+class Outcome:
+    """Of one recording. It fills as the pieces are recognized."""
+
+    name: str
+    #: None where the model gives no times
+    words: list[Word] | None
+    #: CTC's log-probabilities in parts, where they were asked for
+    posteriors: list[Tensor] | None
+    aligner: Aligner | None
+    texts: list[str] = field(default_factory=list)
+    cost: float = 0.0
+    problem: Unreadable | None = None
+    loudness: Loudness | None = None
+    warnings: list[str] = field(default_factory=list)
+    #: Of its first words, where the model tells it
+    language: str | None = None
+
+    def keep(self, posteriors: Tensor | None, start: float) -> None:
+        if self.posteriors is not None and posteriors is not None:
+            self.posteriors.append(posteriors.to("cpu", copy=True))
+        if self.aligner and posteriors is not None:
+            self.aligner.add(posteriors, start)
+
+    def add(self, found: SpeechHypothesis, start: float, end: float) -> None:
+        """The next piece, which lies between these seconds."""
+        self.texts.append(found.text)
+        self.cost -= found.score
+        self.language = self.language or found.language
+        self.keep(found.posteriors, start)
+        if found.warning:
+            self.warnings.append(f"from {start:.1f} s to {end:.1f} s {found.warning}")
+        if found.words is None or self.words is None:
+            self.words = None
+            return
+        for word in found.words:
+            first, last = (round(min(end, start + time), 3) for time in (word.start, word.end))
+            self.words.append(dataclasses.replace(word, start=first, end=last))
+
+    def finished(self) -> "Outcome":
+        for warning in dict.fromkeys(self.warnings):
+            logger.warning("%s %s.", self.name, warning)
+        if self.aligner and not self.problem:
+            try:
+                self.words, self.cost = self.aligner.finish()
+                self.texts = [" ".join(self.aligner.words)]
+            except Unreadable as error:
+                self.problem = error
+        if self.words and self.loudness:
+            self.words = self.loudness.spanning(self.words)
+        return self
+
+    @property
+    def transcription(self) -> Transcription:
+        words = None if self.words is None else tuple(self.words)
+        return Transcription(text=joined_texts(self.texts), score=self.cost, words=words)
+
+
+class _Piece(NamedTuple):
+    owner: Outcome
+    start: float
+    end: float
+    #: What the model takes, and the samples at its rate. Stored features come without any.
+    content: NDArray[Any]
+    samples: Samples | None
+
+
+def read_recognizer(name: str, checkpoint: int | None) -> SpeechRecognizer:
+    export = open_export(name, checkpoint)
+    described = str(export.description) if export else name
+    if not is_pretrained(described):
+        return AsrRecognizer(AsrModel.read(Path(described), checkpoint))
+    require_extra_for(described)
+    from sockeye_like.families.hf.speech_folder import PretrainedSpeech
+
+    model = PretrainedSpeech.open(described).with_language(languages_for(export, LanguageOptions()).directions[0][0])
+    if export and export.kind == "ctranslate2":
+        from sockeye_like.families.whisper.ctranslate2 import CTranslate2Whisper
+
+        return CTranslate2Whisper(export, model)
+    if export and export.kind == "transformers":
+        model = PretrainedSpeech.open(name).with_language(model.language)
+    return model.loaded(checkpoint)
+
+
+class Transcriber:
+    def __init__(self, name: str, checkpoint: int | None, device: torch.device) -> None:
+        self._model = read_recognizer(name, checkpoint)
+        self._model.move_to(device)
+        self.traits = self._model.traits
+        # A lexicon is read once, however many calls use it.
+        self._recognition = functools.lru_cache(1)(lambda options, *versions: self._model.recognition(options))
+
+    def recognition(self, options: RecognitionOptions, streams: bool = False) -> SpeechDecoder:
+        """It refuses what this model cannot do."""
+        if streams and self.traits.latency is None:
+            raise UserError("This model hears whole recordings, so it cannot stream. Train one with --chunk-frames.")
+        if options.max_piece_seconds and (self.traits.latency or not self.traits.sample_rate):
+            raise UserError(
+                "--max-piece-seconds is not for a model of chunks or of stored features, which cuts nothing."
+            )
+        if options.align and not self.traits.ctc_units:
+            raise UserError("--align needs a model that was trained with CTC, such as wav2vec2, and this one was not.")
+        if options.align:
+            # Only the posteriors are needed.
+            options = dataclasses.replace(options, beam_size=1, ctc_weight=1.0)
+        return self._recognition(options, version_of(options.lm), version_of(options.lexicon))
+
+    def stream(
+        self,
+        options: RecognitionOptions,
+        rate: int | None,
+        start: float = 0.0,
+        keep_posteriors: Callable[[Tensor, float], object] = lambda *_: None,
+    ) -> ChunkStream:
+        recognition = self.recognition(options, streams=True)
+        assert isinstance(recognition, AsrDecoder)
+        return ChunkStream(recognition, rate, start, keep_posteriors)
+
+    def check_input(self, is_audio: bool) -> None:
+        if is_audio and not self.traits.sample_rate:
+            raise UserError(
+                "This model was trained on stored features, so it cannot take audio. Compute the same features for "
+                "the recordings, and give their Kaldi data folder."
+            )
+        if not is_audio and self.traits.sample_rate:
+            raise UserError("This model was trained on audio, so it cannot take stored features. Give it wav.scp.")
+
+    def transcribe(
+        self,
+        sources: Iterable[AudioSource],
+        options: RecognitionOptions,
+        keeps_posteriors: bool = False,
+        show_partial: Callable[[str], None] | None = None,
+        at_each_step: Callable[[], None] = lambda: None,
+    ) -> Iterator[Outcome]:
+        """One for each source. One that cannot be read has its problem, and the rest go on.
+
+        `at_each_step` is called often, and may raise to end all work.
+        """
+        recognition, traits = self.recognition(options), self.traits
+        pieces, read = list[_Piece](), list[Outcome]()
+        for source in sources:
+            aligner = None
+            if options.align and traits.ctc_units:
+                aligner = Aligner(source.name, source.transcript, traits.ctc_units, traits.seconds_a_step)
+            outcome = Outcome(source.name, [] if traits.has_times else None, [] if keeps_posteriors else None, aligner)
+            for piece in self._read(outcome, source, options, show_partial, at_each_step):
+                pieces.append(piece)
+                if len(pieces) == options.batch_size * _BATCHES_SORTED_TOGETHER:
+                    self._recognize(pieces, recognition, options, at_each_step)
+                    yield from map(Outcome.finished, read)
+                    pieces, read = [], []
+            read.append(outcome)
+            if not pieces:
+                yield from map(Outcome.finished, read)
+                read = []
+        self._recognize(pieces, recognition, options, at_each_step)
+        yield from map(Outcome.finished, read)
+
+    def _recognize(
+        self,
+        pieces: list[_Piece],
+        recognition: SpeechDecoder,
+        options: RecognitionOptions,
+        at_each_step: Callable[[], None],
+    ) -> None:
+        def decode(sounds: list[Samples]) -> list[SpeechHypothesis]:
+            return recognition.decode(list(map(self._model.input_of, sounds)), at_each_step)
+
+        with explaining_out_of_memory(lambda: _OUT_OF_MEMORY):
+            results = recognition.decode([piece.content for piece in pieces], at_each_step)
+            if self.traits.sample_rate and not options.align:
+                sounds = [piece.samples for piece in pieces if piece.samples is not None]
+                results = with_skipped_speech(sounds, results, self.traits.sample_rate, decode)
+        for piece, result in zip(pieces, results, strict=True):
+            piece.owner.add(result, piece.start, piece.end)
+
+    def _read(
+        self,
+        owner: Outcome,
+        source: AudioSource,
+        options: RecognitionOptions,
+        show_partial: Callable[[str], None] | None,
+        at_each_step: Callable[[], None],
+    ) -> Iterator[_Piece]:
+        """A chunked model needs no pieces: it is done with the recording once that is read."""
+        has_frames, warnings = False, list[str]()
+        try:
+            with source.opening as content:
+                self.check_input(isinstance(content, Sound))
+                if isinstance(content, Sound):
+                    owner.loudness, warnings = Loudness(content.rate, content.start), content.warnings
+                    content = dataclasses.replace(content, blocks=map(owner.loudness.add, content.blocks))
+                elif content.size and content.shape[1] != self.traits.bins:
+                    raise Unreadable(f"a frame has {content.shape[1]} values, but the model's have {self.traits.bins}")
+                if self.traits.latency:
+                    has_frames = self._stream(owner, content, options, show_partial, at_each_step)
+                else:
+                    for piece in self._pieces(owner, content, options):
+                        at_each_step()
+                        if len(piece.content):
+                            has_frames = True
+                            yield piece
+        except Unreadable as error:
+            owner.problem = error
+        else:
+            owner.warnings += warnings if has_frames else ["is too short to hold a frame, so its text is empty"]
+
+    def _pieces(self, owner: Outcome, content: Sound | Features, options: RecognitionOptions) -> Iterator[_Piece]:
+        if isinstance(content, Sound):
+            for start, samples in pieces_of(content, options.max_piece_seconds or self.traits.piece_seconds):
+                at_its_rate = resampled(samples, content.rate, self.traits.sample_rate or content.rate)
+                end = start + len(samples) / content.rate
+                yield _Piece(owner, start, end, self._model.input_of(at_its_rate), at_its_rate)
+        elif len(content) > _MOST_STORED_SECONDS * FRAMES_A_SECOND:
+            raise Unreadable(f"stored features may last {_MOST_STORED_SECONDS} seconds; cut them into segments")
+        else:
+            yield _Piece(owner, 0.0, len(content) / FRAMES_A_SECOND, content, None)
+
+    def _stream(
+        self,
+        owner: Outcome,
+        content: Sound | Features,
+        options: RecognitionOptions,
+        show: Callable[[str], None] | None,
+        at_each_step: Callable[[], None],
+    ) -> bool:
+        rate, start = (content.rate, content.start) if isinstance(content, Sound) else (None, 0.0)
+        stream = self.stream(options, rate, start, owner.keep)
+        if isinstance(content, Sound):
+            for block in content.blocks:
+                at_each_step()
+                parts = math.ceil(len(block) / content.rate * _PARTIAL_RESULTS_A_SECOND) if show else 1
+                for part in np.array_split(block, parts):
+                    stream.add_samples(part)
+                    if show:
+                        show(stream.text)
+        elif len(content):
+            stream.add_features(content)
+        result = stream.finish()
+        owner.texts, owner.words, owner.cost = [result.text], list(result.words or ()), result.score
+        return stream.frames > 0

@@ -1,0 +1,208 @@
+"""Models that were converted for CTranslate2 as they were loaded, kept for the next load.
+
+They lie in the user's cache, since a model's folder may be read-only, or the hub's. An entry is named by the digest of
+its record, which has all that the conversion depends on. So a model that changes gets a new entry, never an old one.
+The record is written first and marks the entry as ours. The checksums are written last and mark it as whole.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, NoReturn
+
+import portalocker
+import torch
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.extras import import_ctranslate2
+from sockeye_like.core.version import __version__
+from sockeye_like.families.text.family import LoadedModel
+from sockeye_like.storage.checksums import CHECKSUMS_NAME, check_model_files, checksum_of, checksums_of_folder
+from sockeye_like.storage.files import write_file
+from sockeye_like.storage.hub import ModelFiles
+from sockeye_like.storage.model_dir import CONFIG_NAME, PRETRAINED, is_transformers_model
+from sockeye_like.storage.weights import BASE_NAME, BEST_NAME, followed, params_name
+
+logger = logging.getLogger(__name__)
+
+_FORMAT, _RECORD_NAME = 1, "conversion.json"
+_SECONDS_KEPT_UNUSED = 30 * 24 * 3600
+_REMEDY = "XDG_CACHE_HOME chooses another place."
+
+
+@contextlib.contextmanager
+def cached_conversion(
+    sources: Iterable[Path], settings: Mapping[str, object], convert: Callable[[Path], None]
+) -> Iterator[Path]:
+    """A folder that `convert` has filled, now or earlier. No other process deletes it until this is left.
+
+    `sources` are the files that `convert` may read, and `settings` all else that its result depends on.
+    """
+    paths = [str(path.parent.resolve() / path.name) for path in sources]
+    content = {"format": _FORMAT, "settings": settings, "sources": {path: _stamp(path) for path in paths}}
+    record = json.dumps(content, indent=1, sort_keys=True).encode()
+    with _shared_cache() as (cache, lock):
+        entry = cache / checksum_of(record)
+        if not _is_whole(entry):
+            portalocker.unlock(lock)
+            _wait_for(lock, portalocker.LockFlags.EXCLUSIVE)
+            # Another worker may have converted it meanwhile.
+            if not _is_whole(entry):
+                _delete_outdated(cache)
+                _fill(entry, record, convert)
+        os.utime(entry)
+        yield entry
+
+
+@contextlib.contextmanager
+def _shared_cache() -> Iterator[tuple[Path, IO[bytes]]]:
+    """With its lock, which loading shares and converting takes alone."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    cache = Path(home, "sockeye-like", "ctranslate2")
+    with contextlib.ExitStack() as stack:
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            lock: IO[bytes] = stack.enter_context((cache / ".lock").open("a+b"))
+            _wait_for(lock, portalocker.LockFlags.SHARED)
+        except (OSError, portalocker.LockException) as error:
+            # Containers often have no home to write to.
+            logger.warning("Cannot use %s, so the model is converted at each load: %s. %s", cache, error, _REMEDY)
+            cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sockeye-like-")))
+            lock = stack.enter_context((cache / ".lock").open("a+b"))
+        # Closing would not do, since a forked process shares the lock.
+        stack.callback(portalocker.unlock, lock)
+        yield cache, lock
+
+
+def _wait_for(lock: IO[bytes], kind: portalocker.LockFlags) -> None:
+    try:
+        portalocker.lock(lock, kind | portalocker.LockFlags.NON_BLOCKING)
+    except portalocker.AlreadyLocked:
+        logger.info("Waiting for another process that converts or loads a model in %s.", Path(lock.name).parent)
+        portalocker.lock(lock, kind)
+
+
+def _stamp(path: str) -> list[int]:
+    """Of a link and of its target. Unlike the time of modification, that of the last change cannot be set back."""
+    try:
+        stats = os.lstat(path), os.stat(path)
+    except OSError:
+        return []
+    return [number for stat in stats for number in (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)]
+
+
+def _is_whole(entry: Path) -> bool:
+    try:
+        check_model_files(entry)
+    except UserError:
+        return False
+    return (entry / CHECKSUMS_NAME).is_file()
+
+
+def _fill(entry: Path, record: bytes, convert: Callable[[Path], None]) -> None:
+    logger.info("Converting the model for CTranslate2, into %s.", entry)
+    shutil.rmtree(entry, ignore_errors=True)
+    try:
+        entry.mkdir(mode=0o700)
+        write_file(entry / _RECORD_NAME, record)
+        convert(entry)
+        write_file(entry / CHECKSUMS_NAME, checksums_of_folder(entry))
+    except OSError as error:
+        raise UserError(f"Cannot convert the model into {entry.parent}: {error.strerror}. {_REMEDY}") from error
+    finally:
+        if not (entry / CHECKSUMS_NAME).exists():
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _delete_outdated(cache: Path) -> None:
+    """Entries that were left unfinished, have long been unused, or whose model has changed or is gone."""
+    for path in cache.glob(f"*/{_RECORD_NAME}"):
+        entry = path.parent
+        with contextlib.suppress(OSError):
+            record = path.read_bytes()
+            if checksum_of(record) != entry.name or (content := json.loads(record))["format"] != _FORMAT:
+                continue
+            is_current = all(_stamp(source) == stamp for source, stamp in content["sources"].items())
+            is_in_use = time.time() - entry.stat().st_mtime < _SECONDS_KEPT_UNUSED
+            if not (is_current and is_in_use and (entry / CHECKSUMS_NAME).exists()):
+                shutil.rmtree(entry)
+
+
+#: Holds the model's `saved_as`, which may take its weights to tell
+_TYPE_NAME = "saved_as.txt"
+
+
+class ConvertedModel:
+    """A `LoadedModel` that has no weights for torch."""
+
+    def __init__(self, folder: Path, saved_as: str, described: LoadedModel) -> None:
+        """`described` needs no weights."""
+        self.folder, self.saved_as = folder, saved_as
+        self.config, self.tokenizers, self.collator = described.config, described.tokenizers, described.collator
+        self.frame, self.has_encoder, self.usage = described.frame, described.has_encoder, described.usage
+        self.ctranslate2_positions = described.ctranslate2_positions
+
+    @property
+    def model(self) -> NoReturn:
+        raise UserError(f"{self.folder} is an export for CTranslate2. Give the model that it was made from.")
+
+    def write_ctranslate2(self, folder: Path, dtype: str, for_export: bool) -> None:
+        raise UserError(f"{self.folder} is an export for CTranslate2 already.")
+
+    def write_transformers(self, folder: Path, dtype: str) -> None:
+        raise UserError(f"{self.folder} cannot be converted back for transformers.")
+
+
+@contextlib.contextmanager
+def converted(
+    name: str,
+    checkpoint: int | None,
+    dtype: str | None,
+    described: LoadedModel,
+    with_weights: Callable[[], LoadedModel],
+) -> Iterator[ConvertedModel]:
+    """`with_weights` is called only if the cache lacks the model. `dtype` is the type that the user has asked for."""
+    if isinstance(described, ConvertedModel):
+        yield described
+        return
+    narrowed = None if dtype == "float32" else dtype
+
+    def convert(folder: Path) -> None:
+        loaded = with_weights()
+        loaded.write_ctranslate2(folder, narrowed or _narrowest_exact_type(loaded.model), for_export=False)
+        (folder / _TYPE_NAME).write_text(loaded.saved_as)
+
+    settings = {
+        "versions": [__version__, import_ctranslate2().__version__],
+        "dtype": narrowed,
+        "tokens": checksum_of(json.dumps([side.vocabulary.tokens for side in described.tokenizers]).encode()),
+        "start": described.frame.before_target[:1],
+    }
+    with cached_conversion(_source_files(name, checkpoint), settings, convert) as folder:
+        yield ConvertedModel(folder, (folder / _TYPE_NAME).read_text(), described)
+
+
+def _source_files(name: str, checkpoint: int | None) -> list[Path]:
+    """Not all of its folder, where logs and outputs come and go."""
+    folder = Path(name)
+    weights = folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
+    if is_transformers_model(name):
+        if checkpoint is not None:
+            raise UserError(f"{name} has no checkpoints, since it was not trained here.")
+        files = ModelFiles.find(name)
+        return [*files.describing_files(), *files.fetch_weights(), files.folder / CHECKSUMS_NAME]
+    return [weights, followed(weights), folder / BASE_NAME, folder / CONFIG_NAME, *(folder / PRETRAINED).glob("*")]
+
+
+def _narrowest_exact_type(model: torch.nn.Module) -> str:
+    """A config may name half precision for weights that tuning has since left in float32."""
+    for name in ("bfloat16", "float16"):
+        if all(torch.equal(weight.to(getattr(torch, name)).to(weight.dtype), weight) for weight in model.parameters()):
+            return name
+    return "float32"

@@ -1,0 +1,199 @@
+"""Searching and scoring through CTranslate2."""
+
+import contextlib
+import itertools
+import math
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.extras import import_ctranslate2
+from sockeye_like.inference.text.conversion import ConvertedModel
+from sockeye_like.inference.text.engine import EngineHypothesis, Line
+from sockeye_like.inference.text.shortlists import Lexicon
+from sockeye_like.search.beam import Search, SearchRequest
+from sockeye_like.storage.model_dir import CTRANSLATE2_WEIGHTS
+
+#: The words of a line, since it has no factors
+Ids = Sequence[int]
+
+
+@contextlib.contextmanager
+def _explaining_missing_cublas() -> Iterator[None]:
+    """CTranslate2 loads cuBLAS at its first product on a GPU, and torch may have brought another major version."""
+    try:
+        yield
+    except RuntimeError as error:
+        missing = re.search(r"cublas(?:\.so\.|64_)(\d+)\S* is not found", str(error))
+        if not missing:
+            raise
+        # NVIDIA's packages carry the version in their name only up to 12.
+        package = f"nvidia-cublas-cu{missing[1]}" if int(missing[1]) <= 12 else f"'nvidia-cublas=={missing[1]}.*'"
+        raise UserError(
+            f"On a GPU, this CTranslate2 needs cuBLAS {missing[1]}, which it cannot load. Run pip install {package} "
+            "and add the folder that holds its libraries to LD_LIBRARY_PATH. Or use --use-cpu or --engine torch."
+        ) from error
+
+
+def check_compute_type(dtype: str, device: torch.device) -> None:
+    if dtype not in import_ctranslate2().get_supported_compute_types(device.type):
+        raise UserError(f"CTranslate2 cannot compute in {dtype} on this {device.type}. Use float32 or int8.")
+
+
+class CTranslate2Engine:
+    can_constrain = can_select = False
+
+    @_explaining_missing_cublas()
+    def __init__(
+        self, loaded: ConvertedModel, dtype: str, device: torch.device, lexicons: Mapping[str, Lexicon]
+    ) -> None:
+        """It takes one lexicon at most."""
+        ctranslate2 = import_ctranslate2()
+        check_compute_type(dtype, device)
+        self._source, self._target = (side.vocabulary for side in loaded.tokenizers)
+        self._frame, self._has_encoder, self._positions = loaded.frame, loaded.has_encoder, loaded.ctranslate2_positions
+        self._threads = torch.get_num_threads() if device.type == "cpu" else 1
+        self._id_of = {token: index for index, token in enumerate(self._target.tokens)}
+        self.lexicons, shortlists = lexicons, [one for one in lexicons.values() if not one.is_blocklist]
+        self._blocked = [index for one in lexicons.values() for index in one.blocked]
+        self._has_shortlist = bool(shortlists)
+        if shortlists and not self._has_encoder:
+            raise UserError("CTranslate2 takes a shortlist only for a model with an encoder. Use the torch engine.")
+        with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder:
+            # Links, so that a shortlist can lie beside them
+            for pattern in (CTRANSLATE2_WEIGHTS, "config.json", "*vocabulary.*"):
+                for path in loaded.folder.glob(pattern):
+                    Path(folder, path.name).symlink_to(path.resolve())
+            for shortlist in shortlists:
+                shortlist.write_vocabulary_map(Path(folder))
+            self._model = (ctranslate2.Translator if self._has_encoder else ctranslate2.Generator)(
+                folder,
+                device.type,
+                device_index=device.index or 0,
+                compute_type=dtype,
+                # OpenMP threads of its own beside torch's make it ten times slower, so each thread takes whole lines.
+                intra_threads=1,
+                inter_threads=self._threads,
+            )
+
+    def searches_at_once(self, batches: int, hypotheses: int) -> int:
+        """It shares each batch out among its own threads. A second one keeps them busy at the first one's end."""
+        return 2 if batches > 1 and self._threads > 1 else 1
+
+    @_explaining_missing_cublas()
+    def search(
+        self, sources: Sequence[Line], goals: Sequence[SearchRequest], search: Search, at_each_step: Callable[[], None]
+    ) -> list[list[EngineHypothesis]]:
+        _refuse_what_it_lacks(search)
+        at_each_step()
+        lines, share = [line[0] for line in sources], math.ceil(len(sources) / self._threads)
+        started: list[Any] = []
+        # It takes one length limit a call. Sources come sorted by length, so few calls are needed.
+        for _, group in itertools.groupby(zip(lines, goals, strict=True), key=self._what_a_call_shares):
+            group_lines, group_goals = zip(*group, strict=True)
+            started += self._start(group_lines, group_goals, share, search)
+        return [self._found(*own, search) for own in zip(lines, goals, (one.result() for one in started), strict=True)]
+
+    def length_ratios(self, sources: Sequence[Line]) -> list[float]:
+        raise UserError("--brevity-penalty-type cannot be used with --engine ctranslate2. Use the torch engine.")
+
+    def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
+        return [[sum(own)] for own in self.token_log_probabilities(sources, targets)]
+
+    @_explaining_missing_cublas()
+    def token_log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
+        return self._scores([line[0] for line in sources], [line[0] for line in targets])
+
+    def peak_log_probabilities(
+        self, sources: Sequence[Line], targets: Sequence[Line], tokens: Sequence[int]
+    ) -> list[list[float]]:
+        raise UserError("Constraints cannot be used with --engine ctranslate2. Use the torch engine.")
+
+    def _what_a_call_shares(self, pair: tuple[Ids, SearchRequest]) -> tuple[int, int]:
+        """A decoder-only model's limit counts from the end of the shortest prompt in the call."""
+        source, goal = pair
+        return goal.limit, 0 if self._has_encoder else len(source) + len(goal.prefix)
+
+    def _framed(self, source: Ids, target: Ids) -> tuple[list[str], list[str]]:
+        """The encoder's tokens and the decoder's. An encoder-decoder adds its decoder's first token itself."""
+        frame = self._frame
+        own = self._source.decode([*frame.before_source, *source, *frame.after_source])
+        given = self._target.decode([*frame.before_target, *target])
+        return (own, given[1:]) if self._has_encoder else ([], own + given)
+
+    def _scores(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[list[float]]:
+        if max(map(len, [*sources, *targets])) >= self._positions:
+            raise UserError(f"CTranslate2 scores lines of fewer than {self._positions} tokens. Use the torch engine.")
+        encoded, decoded = zip(*map(self._framed, sources, targets), strict=True)
+        end = self._target.decode(self._frame.after_target[:1])
+        inputs = (encoded, decoded) if self._has_encoder else ([line + end for line in decoded],)
+        results = self._model.score_batch(
+            *map(list, inputs), max_input_length=0, max_batch_size=math.ceil(len(sources) / self._threads)
+        )
+        return [one.log_probs[-len(target) - 1 :] for one, target in zip(results, targets, strict=True)]
+
+    def _start(self, sources: Sequence[Ids], goals: Sequence[SearchRequest], share: int, search: Search) -> Any:
+        """A future for each line."""
+        encoded, given = zip(*map(self._framed, sources, (goal.prefix for goal in goals)), strict=True)
+        limit, forced = min(goals[0].limit, self._positions), self._frame.before_target[1:]
+        shared = {
+            "beam_size": search.beam_size,
+            # Some may turn out to be twins.
+            "num_hypotheses": search.beam_size if search.nbest > 1 else 1,
+            "length_penalty": search.penalties.alpha,
+            "suppress_sequences": [[self._target.tokens[index]] for index in (*search.banned, *self._blocked)],
+            "end_token": [search.end],
+            "return_scores": True,
+            "max_batch_size": share,
+            "asynchronous": True,
+        }
+        if not self._has_encoder:
+            most = limit - len(goals[0].prefix)
+            return self._model.generate_batch(list(given), max_length=most, include_prompt_in_result=False, **shared)
+        return self._model.translate_batch(
+            list(encoded),
+            target_prefix=[own or None for own in given] if any(given) else None,
+            max_input_length=0,
+            max_decoding_length=limit + len(forced),
+            min_decoding_length=0,
+            use_vmap=self._has_shortlist,
+            **shared,
+        )
+
+    def _found(self, source: Ids, goal: SearchRequest, result: Any, search: Search) -> list[EngineHypothesis]:
+        forced, limit, found = (
+            len(self._frame.before_target) - 1,
+            min(goal.limit, self._positions),
+            list[EngineHypothesis](),
+        )
+        for tokens, score in zip(
+            result.hypotheses if self._has_encoder else result.sequences, result.scores, strict=True
+        ):
+            ids = [self._id_of[token] for token in tokens]
+            ids = ids[forced:] if self._has_encoder else [*goal.prefix, *ids]
+            # Those that ran out may differ only in the token that is cut off.
+            if any(one.line == [ids[: limit - 1]] for one in found):
+                continue
+            if len(ids) >= limit or goal.prefix:
+                # It charges nothing for a prefix, and lets a hypothesis run out without an end symbol.
+                found.append(EngineHypothesis([ids[: limit - 1]], [sum(self._scores([source], [ids[: limit - 1]])[0])]))
+            else:
+                # The caller will apply the length penalty.
+                found.append(EngineHypothesis([ids], [score * (forced + len(ids) + 1) ** search.penalties.alpha]))
+        return found[: search.nbest]
+
+
+def _refuse_what_it_lacks(search: Search) -> None:
+    asked = {
+        "--sample": search.sampling,
+        "--length-penalty-beta": search.penalties.beta,
+        "--brevity-penalty-type": search.penalties.brevity_weight,
+        "--beam-search-stop first": search.stop_at_first,
+    }
+    if flags := [flag for flag, value in asked.items() if value]:
+        raise UserError(f"{' and '.join(flags)} cannot be used with --engine ctranslate2. Use the torch engine.")

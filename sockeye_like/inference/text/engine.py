@@ -1,0 +1,48 @@
+"""What a translator needs of a model, and of whatever computes it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from sockeye_like.inference.text.shortlists import Lexicon
+from sockeye_like.search.beam import Search, SearchRequest
+
+#: The ids of a line's words, then those of each of its factors, without start or end symbols
+Line = Sequence[Sequence[int]]
+
+
+class EngineHypothesis(NamedTuple):
+    line: Line
+    #: Of the words with their end symbol, then of each factor
+    log_probabilities: Sequence[float]
+
+
+class Engine(Protocol):
+    """Each call is one batch. Several threads may call at once."""
+
+    #: Whether a search takes goals with constraints. In one call, all have them or none.
+    can_constrain: bool
+    #: Whether a search can use the model's vocabulary selection
+    can_select: bool
+    #: By name. In one call, all goals name the same.
+    lexicons: Mapping[str, Lexicon]
+
+    def searches_at_once(self, batches: int, hypotheses: int) -> int:
+        """How many of so many batches are best searched side by side. `hypotheses` are those of one."""
+
+    def search(
+        self, sources: Sequence[Line], goals: Sequence[SearchRequest], search: Search, at_each_step: Callable[[], None]
+    ) -> list[list[EngineHypothesis]]: ...
+
+    def length_ratios(self, sources: Sequence[Line]) -> list[float]:
+        """What the model's length predictor says. It refuses without one."""
+
+    def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
+        """Of each target, as `EngineHypothesis` has them. Where the model has tags, a target begins with one."""
+
+    def token_log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
+        """Of each word of each target, and of its end symbol."""
+
+    def peak_log_probabilities(
+        self, sources: Sequence[Line], targets: Sequence[Line], tokens: Sequence[int]
+    ) -> list[list[float]]:
+        """For each target, the highest that each of `tokens` reaches at any of its positions. For constraints."""

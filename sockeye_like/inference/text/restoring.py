@@ -1,0 +1,285 @@
+"""Putting a sentence's spans back into the translation of its masked text."""
+
+import bisect
+import collections
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import regex
+from numpy.typing import NDArray
+
+from sockeye_like.core.languages import UNIT, unspaced_characters
+from sockeye_like.tokenizers.markup import Span, SpanKind, find_spans, partners, placeholder
+from sockeye_like.tokenizers.sentences import Sentence
+
+#: (units of the translation, units of the source): how much log-probability the former owes to the latter
+Reliance = NDArray[np.float64]
+
+_STAND_IN = regex.compile(r"X ?(\d{1,4})(?!\d)")
+#: Where something was taken out, marked by a character that no text has
+_HOLE, _HOLE_BEFORE_SIGN = (regex.compile(rf" *\0[ \0]*{after}") for after in ("", "(?=[.,;:!?])"))
+#: With less than this, a word is thought to translate nothing in particular.
+_LEAST_RELIANCE = 1.0
+#: With this share of its reliance on a stand-in, a word is what the model has made of that.
+_LEAST_SHARE = 0.3
+#: The weight of being at a similar place in the sentence, which decides where the model tells nothing
+_BY_PLACE = 0.02
+#: What a further unit within a pair of tags must gain
+_COST_OF_A_UNIT = 0.1
+_CONTEXT = 20
+
+
+def is_intact(sentence: Sentence, translation: str, patterns: Sequence[str]) -> bool:
+    """Whether a translation of the unmasked text has its spans as they must be."""
+
+    def traits(spans: Sequence[Span], text: str) -> tuple[object, ...]:
+        empty = [
+            one.end == other.start or text[one.end : other.start].isspace() for one, other in partners(spans).items()
+        ]
+        ordered = [[one.text for one in spans if one.name], [one.text for one in spans if one.is_positional]]
+        return collections.Counter(one.text for one in spans), ordered, empty
+
+    return traits(find_spans(sentence.original, patterns), sentence.original) == traits(
+        find_spans(translation, patterns), translation
+    )
+
+
+def restored(
+    sentence: Sentence,
+    translation: str,
+    align: Callable[[str], Reliance],
+    recase: Callable[[str], str] = str,
+    prefix: str = "",
+) -> str:
+    """`align` is asked only where the stand-ins do not settle it. `recase` applies to all but the spans.
+
+    No lost stand-in goes into the `prefix` that the translation was made to begin with.
+    """
+    words = [span for span in sentence.spans if span.kind is SpanKind.WORD]
+    text, present = _tidied(translation, sentence, len(words))
+    layout = _Layout(sentence, text)
+    missing = [number for number in range(len(words)) if number not in present]
+    if missing or len(words) < len(sentence.spans):
+        layout.place(align(text), {words[number]: placeholder(number) for number in missing}, len(UNIT.findall(prefix)))
+    positional = iter([span for span in words if span.is_positional])
+    filled = [next(positional) if span.is_positional else span for span in (words[number] for number in layout.order())]
+    parts: list[str | Span] = []
+    for part in layout.parts():
+        if isinstance(part, Span):
+            parts.append(part)
+            continue
+        first, *rest = map(recase, layout.placeholder.split(part)[::2])
+        parts.append(first)
+        for after in rest:
+            parts += [filled.pop(0), after]
+    return _joined(list(filter(None, parts)))
+
+
+def _joined(parts: Sequence[str | Span]) -> str:
+    """With a space wherever a span and its neighbor would be read as one, such as a URL and the word after it."""
+    texts = [part.text if isinstance(part, Span) else part for part in parts]
+
+    def is_found(text: str, before: str, after: str) -> bool:
+        return any((span.start, span.text) == (len(before), text) for span in find_spans(before + text + after))
+
+    for place, part in enumerate(parts):
+        if isinstance(part, Span) and part.kind is SpanKind.WORD and is_found(part.text, "", ""):
+            before = "".join(texts[max(0, place - 2) : place])[-_CONTEXT:]
+            after = "".join(texts[place + 1 : place + 3])[:_CONTEXT]
+            left = "" if before[-1:].isspace() or is_found(part.text, before, "") else " "
+            right = "" if after[:1].isspace() or is_found(part.text, "", after) else " "
+            texts[place] = left + part.text + right
+    return "".join(texts).strip()
+
+
+def _tidied(translation: str, sentence: Sentence, count: int) -> tuple[str, set[int]]:
+    """With each stand-in at most once, and no span that would then be there too often. Also, the stand-ins' numbers."""
+    own, present = {span.text for span in sentence.spans}, set[int]()
+    for span in reversed(find_spans(translation)):
+        if (span.name or span.text in own) and not _STAND_IN.fullmatch(span.text):
+            translation = f"{translation[: span.start]}\0{translation[span.end :]}"
+
+    def once(match: "regex.Match[str]") -> str:
+        number = int(match[1]) - 1
+        is_known = 0 <= number < count
+        # It may be the source's own text, as in "BOX 1".
+        if match[0] in sentence.masked and (" " in match[0] or not is_known):
+            return match[0]
+        if number in present or not is_known:
+            return "\0"
+        present.add(number)
+        return placeholder(number)
+
+    text = _STAND_IN.sub(
+        once, regex.sub(r"\bx(?=\d)", "x" if regex.search(r"x\d", sentence.masked) else "X", translation)
+    )
+    return _HOLE.sub(" ", _HOLE_BEFORE_SIGN.sub("", text)).strip(), present
+
+
+def _needs_space(unit: str) -> bool:
+    return unit[0].isalnum() and not unspaced_characters(unit)
+
+
+class _Layout:
+    """The units of a translation, and what goes in the gaps between them. Gap n lies before unit n."""
+
+    def __init__(self, sentence: Sentence, text: str) -> None:
+        numbers = range(1, sum(span.kind is SpanKind.WORD for span in sentence.spans) + 1)
+        self.placeholder = regex.compile(rf"X({'|'.join(map(str, numbers)) or '(?!)'})(?!\d)")
+        matches = list(UNIT.finditer(text))
+        self._units = [match[0] for match in matches]
+        ends = [0, *(match.end() for match in matches)]
+        self._spaces = [*(text[end : match.start()] for end, match in zip(ends, matches, strict=False)), ""]
+        #: For each gap, in their order
+        self._inserted: list[list[Span]] = [[] for _ in self._spaces]
+        self._sentence, self._pairs = sentence, partners(sentence.spans)
+        sources = list(UNIT.finditer(sentence.masked))
+        starts, source_ends = [match.start() for match in sources], [match.end() for match in sources]
+        #: For each span, the gap of the source that it is in. A tag within a word goes around all of it.
+        self._gap_of = {
+            span: bisect.bisect_left(starts, place)
+            if span.kind is SpanKind.CLOSING
+            else bisect.bisect_right(source_ends, place)
+            for span, place in zip(sentence.spans, sentence.places, strict=True)
+        }
+        self._shares = np.zeros((len(matches), len(sources)))
+
+    def place(self, alignment: Reliance, missing: dict[Span, str], fixed_units: int) -> None:
+        rows, columns = ((np.arange(size) + 0.5) / max(1, size) for size in alignment.shape)
+        nearness = np.exp(-abs(rows[:, None] - columns) * max(alignment.shape) / 2)
+        # An article relies on its noun too, but far less than the noun's own translation does.
+        alignment = alignment * (alignment / alignment.max(0, initial=1e-9)) ** 2
+        self._shares = alignment / (alignment.sum(1, keepdims=True) + _LEAST_RELIANCE)
+        self._shares += _BY_PLACE * nearness / nearness.sum(1, keepdims=True)
+        words = [span for span in self._sentence.spans if span.kind is SpanKind.WORD]
+        for row, unit in enumerate(self._units):
+            if match := self.placeholder.search(unit):
+                self._pin(row, words[int(match[1]) - 1])
+        for span, name in missing.items():
+            self._take_over(span, name, min(fixed_units, len(self._units)))
+        self._inserted = [[] for _ in self._spaces]
+        # A tag whose partner is in another sentence is a wall, which no other tag may pass.
+        first, between, depth = 0, list[Span](), 0
+        for span in (span for span in self._sentence.spans if span.kind is not SpanKind.WORD):
+            if span in self._pairs:
+                depth += 1 if span.kind is SpanKind.OPENING else -1
+            if depth or span.kind is SpanKind.SIGN or span in self._pairs:
+                between.append(span)
+                continue
+            wall = self._best_gap(self._gap_of[span], range(first, len(self._units) + 1))
+            self._nest(between, first, wall)
+            self._inserted[wall].append(span)
+            first, between = wall, []
+        self._nest(between, first, len(self._units))
+
+    def order(self) -> list[int]:
+        """The numbers of the stand-ins."""
+        return [int(number) - 1 for unit in self._units for number in self.placeholder.findall(unit)]
+
+    def parts(self) -> list[str | Span]:
+        parts: list[str | Span] = []
+        for unit, space, spans in zip([*self._units, ""], self._spaces, self._inserted, strict=True):
+            # Closing tags cling to the word before, and opening ones to the word after. An emoji keeps its distance.
+            clinging = next((place for place, span in enumerate(spans) if not self._clings(span)), len(spans))
+            parts += spans[:clinging]
+            for span in spans[clinging:]:
+                before, after = self._surroundings(span)
+                parts += [space or (" " if before and span.kind is SpanKind.SIGN else ""), span]
+                space = " " if after and unit[:1].isalnum() and span.kind is not SpanKind.OPENING else ""
+            parts.append(space + unit)
+        return parts
+
+    def _clings(self, span: Span) -> bool:
+        return span.kind is SpanKind.CLOSING or (span.kind is SpanKind.SIGN and not self._surroundings(span)[0])
+
+    def _surroundings(self, span: Span) -> tuple[bool, bool]:
+        """Whether it had a space before it, and after it."""
+        original, start = self._sentence.original, span.start - self._sentence.offset
+        end = start + len(span.text)
+        return original[start - 1 : start].isspace(), original[end : end + 1].isspace()
+
+    def _pin(self, row: int, span: Span) -> None:
+        self._shares[row] = 0
+        self._shares[row, min(self._gap_of[span], self._shares.shape[1] - 1)] = 1
+
+    def _take_over(self, span: Span, name: str, first: int) -> None:
+        """The stand-in replaces what the model has made of it or, where that is nothing, goes where it fits."""
+        column = min(self._gap_of[span], self._shares.shape[1] - 1)
+        shares = self._shares[:, column]
+        own = [
+            row
+            for row, unit in enumerate(self._units)
+            if row >= first and unit[0].isalnum() and not self.placeholder.search(unit)
+            if self._shares[row].argmax() == column and shares[row] > _LEAST_SHARE
+        ]
+        if own:
+            start = max(own, key=lambda row: shares[row])
+            end = start + 1
+            while start - 1 in own:
+                start -= 1
+            while end in own:
+                end += 1
+        else:
+            start = end = self._best_gap(column, range(first, len(self._units) + 1))
+        before, after = self._units[start - 1 : start], self._units[end : end + 1]
+        self._units[start:end] = [name]
+        self._spaces[start : end + 1] = [
+            self._spaces[gap] or (" " if any(map(_needs_space, beside)) else "")
+            for gap, beside in ((start, before), (end, after))
+        ]
+        self._shares = np.concatenate((self._shares[:start], np.zeros((1, self._shares.shape[1])), self._shares[end:]))
+        self._pin(start, span)
+
+    def _best_gap(self, source_gap: int, gaps: Sequence[int]) -> int:
+        """The one that has most of what stood before the source's gap before it, and the rest after it."""
+        leaning = self._shares[:, :source_gap].sum(1) - self._shares[:, source_gap:].sum(1)
+        totals = np.concatenate(([0], leaning.cumsum()))
+        return max(gaps, key=lambda gap: totals[gap])
+
+    def _nest(self, spans: Sequence[Span], first: int, last: int) -> None:
+        """Place the spans from gap `first` to `last`. Pairs of tags never overlap, and singles keep their order."""
+        elements, singles, place = [], [], 0
+        while place < len(spans):
+            if spans[place] in self._pairs:
+                end = spans.index(self._pairs[spans[place]], place)
+                elements.append(spans[place : end + 1])
+                place = end
+            else:
+                singles.append(spans[place])
+            place += 1
+        is_free, ranges = np.ones(len(self._units), bool), []
+        for element in elements:
+            start, end = self._best_range(element, first, last, is_free)
+            is_free[start:end] = False
+            ranges.append((start, end, element))
+        between = [gap for gap in range(first, last + 1) if not any(start < gap < end for start, end, _ in ranges)]
+        items = [(start, end, own[0].start, own) for start, end, own in ranges if start < end]
+        gap = first
+        for own in sorted(
+            [*([one] for one in singles), *(own for start, end, own in ranges if start == end)],
+            key=lambda own: own[0].start,
+        ):
+            gap = self._best_gap(self._gap_of[own[0]], [one for one in between if one >= gap])
+            items.append((gap, gap, own[0].start, own))
+        for start, end, _, own in sorted(items, key=lambda item: item[:3]):
+            self._inserted[start].append(own[0])
+            if len(own) > 1:
+                self._nest(own[1:-1], start, end)
+                self._inserted[end].append(own[-1])
+
+    def _best_range(
+        self, element: Sequence[Span], first: int, last: int, is_free: NDArray[np.bool_]
+    ) -> tuple[int, int]:
+        """The free units in a row that owe most to the words within the tags, and least to the others."""
+        opening, closing = self._gap_of[element[0]], self._gap_of[element[-1]]
+        gains = 2 * self._shares[:, opening:closing].sum(1) - self._shares.sum(1) - _COST_OF_A_UNIT
+        best, start, total = (-np.inf, first, first), first, 0.0
+        for row in range(first, last) if opening < closing else ():
+            if not is_free[row]:
+                start, total = row + 1, 0.0
+                continue
+            if total <= 0:
+                start, total = row, 0.0
+            total += gains[row]
+            best = max(best, (total, start, row + 1), key=lambda one: one[0])
+        return best[1], best[2]

@@ -1,0 +1,285 @@
+"""Text in, text out: splitting, long lines in pieces, batches by length, and scores."""
+
+import collections
+import contextlib
+import dataclasses
+import logging
+import math
+import secrets
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.results import Translation
+from sockeye_like.device.devices import in_thread_pool
+from sockeye_like.device.memory import check_fits, explaining_out_of_memory
+from sockeye_like.families.text.family import TextConfig
+from sockeye_like.families.text.model import TextShape
+from sockeye_like.inference.options import PenaltyOptions, SearchOptions
+from sockeye_like.inference.text.engine import Engine, EngineHypothesis, Line
+from sockeye_like.inference.text.requests import Phrases, Request
+from sockeye_like.search.beam import Sampling, Search, SearchRequest
+from sockeye_like.search.constrained import LEAST_BEAM_SIZE
+from sockeye_like.search.scoring import Penalties
+from sockeye_like.storage.lines import in_chunks
+from sockeye_like.tokenizers.tokenizer import Tokenizers
+from sockeye_like.tokenizers.unknown import UnknownTokens
+
+logger = logging.getLogger(__name__)
+
+_SMALLER_SEARCH = "Lower --batch-size, --beam-size or --max-output-length."
+#: A pretrained model may spell one word of another language with many tokens.
+_SPARE_TOKENS = 10
+_SENTENCES_SCORED_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class _Piece:
+    source: Line
+    goal: SearchRequest
+    #: The user's own spelling of the forced tokens, which the vocabulary may lack; none if they are to be dropped
+    shown_prefix: list[str]
+    phrases: Phrases | None
+
+
+def no_translation(shape: TextShape) -> Translation:
+    count = len(shape.factors[1])
+    return Translation(text="", score=0.0, tokens=(), factors=((),) * count, factor_scores=(0.0,) * count)
+
+
+class Translator:
+    def __init__(self, engine: Engine, tokenizers: Tokenizers, configs: Sequence[TextConfig]) -> None:
+        self.engine = engine
+        self.tokenizers = tokenizers
+        self.shape, self.tag_side = configs[0].shape, configs[0].language_tag
+        self.traits = configs[0].traits
+        self.max_lengths = tuple(min(config.shape.max_lengths[side] for config in configs) for side in (0, 1))
+        self._length_ratios = [config.length_ratio for config in configs]
+
+    def translate(
+        self,
+        requests: Sequence[Request],
+        options: SearchOptions,
+        at_each_step: Callable[[], None] = lambda: None,
+        after_each_batch: Callable[[float], object] = lambda _: None,
+    ) -> list[list[Translation] | UserError]:
+        """The best translations of each `understood` request, or why it has none.
+
+        `after_each_batch` is told which share is done.
+        """
+        search = self._search(options)
+        seed = secrets.randbits(64) if options.seed is None else options.seed
+        lines, errors = list[list[_Piece]](), dict[int, UserError]()
+        for index, request in enumerate(requests):
+            try:
+                lines.append(self._pieces(request, options, seed))
+            except UserError as error:
+                lines.append([])
+                errors[index] = error
+        if options.penalties.is_learned:
+            lines = self._with_predicted_lengths(lines, options)
+        pieces = [piece for line in lines for piece in line]
+        found = self._search_all(pieces, search, options.batch_size, at_each_step, after_each_batch)
+        in_order, results = (found[index] for index in range(len(pieces))), list[list[Translation] | UserError]()
+        for index, (request, line) in enumerate(zip(requests, lines, strict=True)):
+            if not all(hypotheses := [next(in_order) for _ in line]):
+                errors[index] = UserError(
+                    f"no translation within the length limit has {list(request.constraints)} and avoids "
+                    f"{list(request.avoid)}. Raise --max-output-length, or ask for less"
+                )
+            results.append(errors.get(index) or self._joined(line, hypotheses, search, options))
+        return results
+
+    def phrase_fits(
+        self, requests: Sequence[Request], translations: Sequence[Translation], phrases: Phrases, options: SearchOptions
+    ) -> list[list[float]]:
+        """For each translation and required phrase, how near the model came to writing it there. Higher is nearer."""
+        tokens = list(dict.fromkeys(token for phrase in phrases.required for token in phrase))
+        vocabulary, fits = self.tokenizers.target.vocabulary, []
+        for batch in in_chunks(zip(requests, translations, strict=True), _SENTENCES_SCORED_AT_ONCE):
+            sources, targets = [], []
+            for request, translation in batch:
+                # Of a sentence that is too long, the first piece gets the phrases.
+                pieces = self._pieces(dataclasses.replace(request, line=0), options, 0)
+                sources.append(pieces[0].source if pieces else [[]])
+                written = translation.tokens[: pieces[0].goal.limit - 1] if pieces else ()
+                targets.append([vocabulary.encode([*filter(None, [request.tag]), *written])])
+            for peaks in self.engine.peak_log_probabilities(sources, targets, tokens):
+                peak = dict(zip(tokens, peaks, strict=True))
+                # The first token counts twice, since the others were scored without it.
+                fits.append([sum(peak[token] for token in (phrase[0], *phrase)) for phrase in phrases.required])
+        return fits
+
+    def count_unknown(self, requests: Iterable[Request], unknown: UnknownTokens) -> None:
+        """A language model reads its input as a target prefix."""
+        tokenizer = self.tokenizers.source if self.shape.has_source else self.tokenizers.target
+        for request in requests:
+            text = f"{request.source_prefix} {request.text}" if self.shape.has_source else request.target_prefix
+            unknown.add(request.line, tokenizer.splitter.split(text), tokenizer.vocabulary)
+
+    def penalties(self, options: PenaltyOptions) -> Penalties:
+        """They go with `input_lengths`."""
+        usual = options.brevity_penalty_constant_length_ratio or statistics.fmean(one for one, _ in self._length_ratios)
+        return Penalties(
+            options.length_penalty_alpha,
+            options.length_penalty_beta,
+            0.0 if options.brevity_penalty_type == "none" else options.brevity_penalty_weight,
+            1.0 if options.is_learned else usual,
+        )
+
+    def input_lengths(self, sources: Sequence[Line], options: PenaltyOptions) -> list[float]:
+        """Of one batch, with the end symbols. For a learned brevity penalty, each is times its own predicted ratio."""
+        ratios = self.engine.length_ratios(sources) if options.is_learned else [1.0] * len(sources)
+        return [ratio * (len(source[0]) + 1) for ratio, source in zip(ratios, sources, strict=True)]
+
+    def input_length(self, request: Request, options: SearchOptions) -> float:
+        """That with which `translate` scores the request."""
+        pieces = self._pieces(dataclasses.replace(request, line=0), options, 0)
+        return sum(self.input_lengths([piece.source], options.penalties)[0] for piece in pieces)
+
+    def _with_predicted_lengths(self, lines: list[list[_Piece]], options: SearchOptions) -> list[list[_Piece]]:
+        batches = in_chunks((piece.source for line in lines for piece in line), options.batch_size)
+        lengths = (length for batch in batches for length in self.input_lengths(batch, options.penalties))
+        return [
+            [dataclasses.replace(one, goal=dataclasses.replace(one.goal, input_length=next(lengths))) for one in line]
+            for line in lines
+        ]
+
+    def _search_all(
+        self,
+        pieces: Sequence[_Piece],
+        search: Search,
+        batch_size: int,
+        at_each_step: Callable[[], None],
+        after_each_batch: Callable[[float], object],
+    ) -> dict[int, list[EngineHypothesis]]:
+        kinds = collections.defaultdict[tuple[bool, str | None], list[int]](list)
+        for index in sorted(range(len(pieces)), key=lambda index: len(pieces[index].source[0]), reverse=True):
+            kinds[bool(pieces[index].phrases), pieces[index].goal.lexicon].append(index)
+        batches = [batch for own in kinds.values() for batch in in_chunks(iter(own), batch_size)]
+        hypotheses = min(len(pieces), batch_size) * search.beam_size
+        at_once = self.engine.searches_at_once(len(batches), hypotheses)
+        # Each has logits and log-probabilities, in float32.
+        check_fits(8 * at_once * hypotheses * len(self.tokenizers.target.vocabulary), "This search", _SMALLER_SEARCH)
+        wider = dataclasses.replace(search, beam_size=max(search.beam_size, LEAST_BEAM_SIZE))
+
+        def run(batch: list[int], at_own_step: Callable[[], None]) -> list[list[EngineHypothesis]]:
+            sources, goals = [pieces[index].source for index in batch], [pieces[index].goal for index in batch]
+            with explaining_out_of_memory(lambda: f"Out of memory in decoding. {_SMALLER_SEARCH}"):
+                return self.engine.search(sources, goals, wider if goals[0].constraints else search, at_own_step)
+
+        found: dict[int, list[EngineHypothesis]] = {}
+        with contextlib.closing(in_thread_pool(run, batches, at_once, at_each_step)) as results:
+            for batch, own in results:
+                found.update(zip(batch, own, strict=True))
+                after_each_batch(len(found) / len(pieces))
+        return found
+
+    def _search(self, options: SearchOptions) -> Search:
+        target = self.tokenizers.target
+        banned = [*target.vocabulary.banned, *target.vocabulary.encode(self.shape.tags)]
+        # A vocabulary of bytes has no such symbol.
+        unknown = {target.special.unknown} - {target.special.end}
+        return Search(
+            start=target.special.start,
+            end=target.special.end,
+            banned=[*banned, *unknown] if options.prevent_unk else banned,
+            beam_size=1 if options.greedy else options.beam_size,
+            nbest=options.nbest_size,
+            penalties=self.penalties(options.penalties),
+            stop_at_first=options.beam_search_stop == "first",
+            sampling=None if options.sample is None else Sampling(options.sample, options.temperature, options.top_p),
+            selection_threshold=None if options.skip_nvs else options.nvs_thresh,
+        )
+
+    def _pieces(self, request: Request, options: SearchOptions, seed: int) -> list[_Piece]:
+        ids = self.tokenizers.source.encode(request.text, request.factors)
+        head = self.tokenizers.source.encode(request.source_prefix, request.source_prefix_factors)
+        forced = self.tokenizers.target.encode(request.target_prefix, request.target_prefix_factors)
+        (tag,) = self.tokenizers.target.vocabulary.encode([request.tag]) if request.tag else (None,)
+        limit = min(self.max_lengths[0], options.max_input_length or self.max_lengths[0])
+        names = list(self.engine.lexicons)
+        lexicon = names[0] if len(names) == 1 else request.restrict_lexicon or None
+        if self.shape.capacity and head[0] and len(head[0]) >= self.shape.capacity[0]:
+            raise UserError("its source prefix fills all of the model's positions. Shorten it")
+        room, pieces = max(1, limit - len(head[0])), []
+        for start in range(0, len(ids[0]) if self.shape.has_source else 1, room):
+            source = [before + own[start : start + room] for before, own in zip(head, ids, strict=True)]
+            is_forced = not start or request.use_target_prefix_all_chunks
+            prefix, *of_factors = (own if is_forced else [] for own in forced)
+            has_tag = self.shape.prepending_id in source[0]
+            prepended = source[0].index(self.shape.prepending_id or 0) + 1 if has_tag else 0
+            most = self._output_limit(len(source[0]) - prepended, options)
+            # A language model's limit is on what it adds.
+            most = max(most, len(prefix) + 1) if self.shape.has_source else most + len(prefix)
+            required, phrases, expected = () if start else request.constraints, None, 0
+            if required or request.avoid:
+                phrases = Phrases(self.tokenizers.target, required, request.avoid)
+                added = sum(map(len, phrases.required))
+                free = request.free_length + (0 if request.keep_target_prefix else len(prefix))
+                expected = free + added + 1
+                # The search puts phrases off for as long as it may, so it gets little more room than they need.
+                most = most if options.max_output_length else min(most + added, expected + free // 2 + _SPARE_TOKENS)
+            if self.shape.capacity:
+                most = min(most, self.shape.capacity[1] + 1)
+                if len(prefix) >= most:
+                    raise UserError(f"{len(prefix)} tokens fill all of the model's positions")
+            own_seed = f"{seed}/{request.line}/{start}" + (f"/{request.part}" if request.part else "")
+            goal = SearchRequest(
+                len(source[0]) + 1, most, prefix, own_seed, tag, of_factors, phrases, expected, lexicon
+            )
+            is_shown = is_forced and request.keep_target_prefix
+            shown = self.tokenizers.target.splitter.split(request.target_prefix) if is_shown else []
+            pieces.append(_Piece(source, goal, shown, phrases))
+        if len(pieces) > 1 and request.line:
+            message = "Line %d has %d tokens, over the limit of %d. It is translated in %d pieces."
+            logger.warning(message, request.line, len(head[0]) + len(ids[0]), limit, len(pieces))
+        return pieces
+
+    def _output_limit(self, source_length: int, options: SearchOptions) -> int:
+        """In tokens, the end symbol included."""
+        if options.max_output_length or not self.shape.has_source:
+            return (options.max_output_length or self.max_lengths[1]) + 1
+        mean, deviation = map(max, zip(*self._length_ratios, strict=True))
+        deviations = options.max_output_length_num_stds
+        usual = math.ceil((mean + deviations * deviation if deviations >= 0 else 2) * (source_length + 1))
+        return usual + _SPARE_TOKENS if self.shape.capacity else usual
+
+    def _joined(
+        self, pieces: list[_Piece], found: list[list[EngineHypothesis]], search: Search, options: SearchOptions
+    ) -> list[Translation]:
+        """The n-th translation of a line joins the n-th of each piece, or its last where it has fewer."""
+        count, vocabulary_of_words = len(self.shape.factors[1]), self.tokenizers.target.vocabulary
+        if not pieces:
+            return [no_translation(self.shape)]
+        input_length = sum(piece.goal.input_length for piece in pieces)
+        translations = []
+        for rank in range(max(map(len, found))):
+            parts = [hypotheses[min(rank, len(hypotheses) - 1)] for hypotheses in found]
+            tokens, factors = list[str](), [list[str]() for _ in range(count)]
+            for piece, part in zip(pieces, parts, strict=True):
+                words, forced, shown = part.line[0], len(piece.goal.prefix), len(piece.shown_prefix)
+                spelled = (piece.phrases or vocabulary_of_words).decode(words)
+                free = [
+                    place
+                    for place in range(forced, len(words))
+                    if spelled[place] != vocabulary_of_words.unknown_token or not options.strip_unknown_words
+                ]
+                tokens += piece.shown_prefix + [spelled[place] for place in free]
+                for own, vocabulary, ids in zip(
+                    factors, self.tokenizers.vocabularies[1][1:], part.line[1:], strict=True
+                ):
+                    own += vocabulary.decode([*ids[:shown], *(ids[place] for place in free)])
+            length = sum(len(part.line[0]) for part in parts) + 1
+            of_words, *of_factors = map(sum, zip(*(part.log_probabilities for part in parts), strict=True))
+            translations.append(
+                Translation(
+                    text=self.tokenizers.target.splitter.join(tokens),
+                    score=search.penalties.cost(of_words, length, input_length),
+                    tokens=tuple(tokens),
+                    factors=tuple(map(tuple, factors)),
+                    factor_scores=tuple(-own for own in of_factors),
+                )
+            )
+        return sorted(translations, key=lambda translation: translation.score)

@@ -1,0 +1,92 @@
+"""The settings of the evaluate and rerank commands."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sockeye_like.config import kinds
+from sockeye_like.config.command import CommandSettings, encoding_option
+from sockeye_like.config.options import option
+
+_FILES = kinds.several(kinds.INPUT_FILE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(CommandSettings):
+    description = "Score outputs against references, from 0 to 100."
+
+    references: tuple[str, ...] = option(
+        (),
+        kinds.several(dataclasses.replace(kinds.INPUT_FILE, may_be_folder=True)),
+        "One or more files of correct outputs, or speech manifests.",
+        "-r",
+        required=True,
+    )
+    hypotheses: tuple[str, ...] = option(
+        (), _FILES, "The outputs of one or more systems; the first is the baseline. By default standard input.", "-i"
+    )
+    metrics: tuple[str, ...] = option(
+        ("bleu", "chrf", "ter"),
+        kinds.several(kinds.choice("bleu", "chrf", "ter", "rouge1", "rouge2", "rougel", "wer", "cer")),
+        "The metrics to compute. For a manifest the default is wer and cer.",
+    )
+    normalize: bool = option(False, kinds.SWITCH, "Ignore case and punctuation.")
+    tokenize: str = option(
+        "none",
+        kinds.choice("none", "13a", "intl", "zh", "char"),
+        "BLEU's tokenizer; zh and char also split for TER, ROUGE and WER. Unless it is given, it is none for tokenized "
+        "text, 13a for raw text, and zh or char for a script without spaces.",
+    )
+    target_lang: str | None = option(None, kinds.NAME, "The language of the references, such as zh, for --tokenize.")
+    offset: float = option(0.01, kinds.NOT_NEGATIVE, "BLEU's smoothing: what it uses for an n-gram count of zero.")
+    sentence: bool = option(False, kinds.SWITCH, "Score each line by itself.", "-s")
+    not_strict: bool = option(False, kinds.SWITCH, "Score the lines that all files have, with a warning.", "-n")
+    report: str | None = option(
+        None, kinds.OUTPUT_FILE, "Write an HTML page with confidence intervals, scores by length and marked lines."
+    )
+    source: str | None = option(None, kinds.INPUT_FILE, "The systems' input, to show beside the lines of --report.")
+    encoding: str = encoding_option()
+
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        if "bleu" not in self.metrics:
+            yield from self.without_effect("without the metric bleu", "offset")
+            if self.tokenize not in ("zh", "char"):
+                yield from self.without_effect("without the metric bleu", "tokenize")
+        if self.given("tokenize"):
+            yield from self.without_effect("beside --tokenize", "target_lang")
+        if not self.report:
+            yield from self.without_effect("without --report", "source")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankSettings(CommandSettings):
+    description = "Reorder the n-best lists of translate --nbest-size, by a reference or by the length of the source."
+
+    reference: str = option("", kinds.INPUT_FILE, "The correct translations.", "-r", required=True)
+    hypotheses: str = option("", kinds.INPUT_FILE, "The n-best lists, a line of JSON each.", "-hy", required=True)
+    metric: str = option(
+        "bleu",
+        kinds.choice("bleu", "chrf", "isometric-ratio", "isometric-diff", "isometric-lc"),
+        'The isometric ones compare lengths with the line\'s "text", which translate --json-input keeps.',
+        "-m",
+    )
+    isometric_alpha: float = option(
+        0.5, kinds.NOT_NEGATIVE, "For isometric-ratio and isometric-diff: the weight of length beside the score."
+    )
+    output: str | None = option(None, kinds.OUTPUT_FILE, "Where to write. By default standard output.", "-o")
+    output_best: bool = option(False, kinds.SWITCH, "Write only the best translation of each list, as text.")
+    output_best_non_blank: bool = option(False, kinds.SWITCH, "If that is blank, write the best that is not.")
+    output_reference_instead_of_blank: bool = option(False, kinds.SWITCH, "If it is blank, write the reference.")
+    return_score: bool = option(False, kinds.SWITCH, "Replace the model's scores with the metric's.")
+    encoding: str = encoding_option()
+
+    def own_notes(self) -> Iterator[str]:
+        yield from super().own_notes()
+        if self.metric not in ("isometric-ratio", "isometric-diff"):
+            yield from self.without_effect(f"with --metric {self.metric}", "isometric_alpha")
+        if self.output_best:
+            yield from self.without_effect("with --output-best", "return_score")
+        else:
+            blanks = "output_best_non_blank", "output_reference_instead_of_blank"
+            yield from self.without_effect("without --output-best", *blanks)

@@ -1,1 +1,0 @@
-"""Whole models, built from the layers in `nn`."""

@@ -1,0 +1,1 @@
+"""The process of a command: its exit status, signals, log, pipes and launcher."""

@@ -1,1 +1,0 @@
-"""Devices, process settings, logging, locks and atomic files."""

@@ -1,0 +1,1 @@
+"""Files and folders: models, weights, checksums, locks, text and outputs."""

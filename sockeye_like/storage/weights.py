@@ -1,0 +1,186 @@
+"""Weight files, which are flat state dicts, and ``params.best``, the link to the best one.
+
+Copying a folder may turn the link into a plain file, into a stub that holds its target's name, or into nothing. So
+``best.json`` records what it stands for.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import pickle
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.device.memory import is_out_of_memory
+from sockeye_like.storage.files import copy_file, write_file, write_link
+from sockeye_like.storage.tensor_files import Damaged, fingerprint, is_sound, load_tensors
+
+logger = logging.getLogger(__name__)
+
+BEST_NAME = "params.best"
+RECORD_NAME = "best.json"
+
+_FORMAT = 1
+_WEIGHTS_NAME = r"params\.(?:\d+|average)"
+#: That of an SMB share is 1,067 bytes.
+_LARGEST_STUB = 2048
+
+
+def followed(path: Path) -> Path:
+    """The file that `path` stands for, if it is a ``params.best`` that a copy has spoiled, and otherwise `path`."""
+    if path.name != BEST_NAME:
+        return path
+    if name := _stub_target(path):
+        return path.with_name(name)
+    if _is_gone(path) and (name := _recorded(path.parent)[0]) and path.with_name(name).is_file():
+        logger.warning("%s is missing or empty. Using %s, which training last made the best.", path, name)
+        return path.with_name(name)
+    return path
+
+
+def best_checkpoint(folder: Path) -> int | None:
+    """The number of the one that ``params.best`` is, if it is any."""
+    wanted = fingerprint(followed(folder / BEST_NAME))
+    files = [_recorded(folder), *((path.name, fingerprint(path)) for path in folder.glob("params.[0-9]*"))]
+    return max((_number(name) for name, own in files if own and own == wanted and _number(name) >= 0), default=None)
+
+
+class BestLink:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / BEST_NAME
+        self._has_copied = False
+
+    def point_to(self, name: str, is_news: bool) -> None:
+        """A file of the user's own, such as an average, is replaced only if `name` is a new best."""
+        path, target = self._path, self._path.with_name(name)
+        wanted, (last_name, last) = fingerprint(target), _recorded(path.parent)
+        # A crash may have come between a new best's state and this.
+        is_news = is_news or _number(name) > _number(last_name) >= 0
+        is_plain = not (path.is_symlink() or _is_gone(path) or _stub_target(path))
+        present = fingerprint(path) if is_plain else None
+        is_ours = not is_plain or (present is not None and present in (wanted, last))
+        if (is_news or is_ours) and not write_link(path, name):
+            if not (present and present == wanted and (self._has_copied or is_sound(path))):
+                copy_file(target, path)
+            if not self._has_copied:
+                logger.info("The disk of %s has no symbolic links, so %s is a copy.", path.parent, BEST_NAME)
+            self._has_copied = True
+        if (name, wanted) != (last_name, last):
+            record = {"format": _FORMAT, "file": name, "fingerprint": wanted}
+            write_file(path.with_name(RECORD_NAME), json.dumps(record).encode())
+
+
+def _recorded(folder: Path) -> tuple[str | None, str | None]:
+    """Its file's name and fingerprint. The record only helps, and release 0.1 wrote none."""
+    try:
+        record = json.loads((folder / RECORD_NAME).read_bytes())
+        if re.fullmatch(_WEIGHTS_NAME, record["file"]):
+            return record["file"], record["fingerprint"]
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        pass
+    return None, None
+
+
+def _number(name: str | None) -> int:
+    number = (name or "").removeprefix("params.")
+    return int(number) if number.isdigit() else -1
+
+
+def _is_gone(path: Path) -> bool:
+    return not path.is_symlink() and not (path.exists() and path.stat().st_size)
+
+
+def _stub_target(path: Path) -> str | None:
+    """Git and unzip write the bare name. Cygwin and SMB shares put a header before it, and may use UTF-16."""
+    if not path.is_file() or path.stat().st_size > _LARGEST_STUB:
+        return None
+    content = path.read_bytes().replace(b"\0", b"")
+    found = re.search(rf"(?<!/)({_WEIGHTS_NAME})\s*\Z", content.decode("latin-1"))
+    return found[1] if found else None
+
+
+AVERAGE_NAME = "params.average"
+#: The frozen weights of a run with adapters
+BASE_NAME = "params.base"
+
+Weights = dict[str, Tensor]
+
+
+def params_name(checkpoint: int) -> str:
+    return f"params.{checkpoint:05d}"
+
+
+def digest_of_weights(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for tensor in weights.values():
+        digest.update(tensor.numpy(force=True).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def copy_to_cpu(weights: Mapping[str, Any], dtype: torch.dtype | None = None) -> Weights:
+    """Tied weights stay one tensor, and so take their room in a file once."""
+    return _each(weights, lambda one: one.to("cpu", dtype if one.is_floating_point() else None, copy=True))
+
+
+def on_cpu(weights: Mapping[str, Any]) -> Weights:
+    """To be saved at once: what is on the CPU already is not copied, unless it is a part of something larger."""
+    return _each(weights, lambda one: one.to("cpu", copy=one.nbytes != one.untyped_storage().nbytes()))
+
+
+def _each(weights: Mapping[str, Any], convert: Callable[[Tensor], Tensor]) -> Weights:
+    copies: dict[tuple[object, ...], Tensor] = {}
+    result: dict[str, Any] = {}
+    for name, tensor in weights.items():
+        if not isinstance(tensor, Tensor):
+            # Such as the step count in a user's optimizer
+            result[name] = tensor
+            continue
+        # A square matrix and its transpose differ only in their strides.
+        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        if key not in copies:
+            copies[key] = convert(tensor.detach())
+        result[name] = copies[key]
+    return result
+
+
+def load_weights(path: Path) -> Weights:
+    path = followed(path)
+    if not path.is_file():
+        found = sorted(other.name for other in path.parent.glob("params.*") if other.exists())
+        raise UserError(f"There is no file {path}. The folder has: {', '.join(found) or 'no weight file yet'}.")
+    try:
+        weights = load_tensors(path)
+    except pickle.UnpicklingError as error:
+        if "zipfile format" in str(error):
+            raise UserError(
+                f"{path} has the format of torch before 1.6, which torch {torch.__version__} cannot read safely. Load "
+                "it and save it again with torch 2.15 or older."
+            ) from error
+        raise UserError(f"{path} is not a file of plain tensors, and is not loaded.") from error
+    except Damaged as error:
+        name = f"{path} (a link to {path.readlink()})" if path.is_symlink() else path
+        raise UserError(f"{name} is damaged ({error}), or is no weight file. Copy it again.") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    if not isinstance(weights, dict) or not all(isinstance(tensor, Tensor) for tensor in weights.values()):
+        raise UserError(f"{path} is not a flat dictionary of tensors.")
+    return weights
+
+
+@contextlib.contextmanager
+def belonging_to_the_config(path: Path) -> Iterator[None]:
+    """Around putting the weights of `path` into a model."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        details = " ".join(str(error).split())[:400]
+        raise UserError(f"{path} belongs to another model than the config beside it describes: {details}") from error

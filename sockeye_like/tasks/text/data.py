@@ -1,0 +1,300 @@
+"""From the flags of train and prepare_data to prepared text, for a translation or a language model."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sockeye_like.config.options import as_typed, flag
+from sockeye_like.config.reading import input_paths
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Job
+from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
+from sockeye_like.data.tables.formats import TMX, format_of
+from sockeye_like.data.text.parallel_text import ParallelText, TextFiles, fingerprint_of
+from sockeye_like.data.text.prepared import PreparedCorpus, TextInfo
+from sockeye_like.data.text.preparing import NEWER_SETTINGS, cleaning_of, prepare_corpus, recipe_of
+from sockeye_like.data.text.selection import held_out_text
+from sockeye_like.families.text.options import TextSettings
+from sockeye_like.families.transformer.build import own_model
+from sockeye_like.families.transformer.family import TransformerConfig
+from sockeye_like.process.pipes import copies_of_pipes
+from sockeye_like.storage.hub import require_extra_for
+from sockeye_like.storage.model_dir import is_pretrained
+from sockeye_like.storage.run_settings import AS_RECORDED, STATE_FOLDER_NAME
+from sockeye_like.tasks.options import TextPrepareSettings
+from sockeye_like.tasks.text.job import translation_job
+from sockeye_like.tasks.text.task import Teachers
+from sockeye_like.tokenizers.options import SIDES
+from sockeye_like.tokenizers.splitters import SUBWORD_MODEL_NAME, Subwords
+from sockeye_like.tokenizers.tokenizer import Tokenizers
+from sockeye_like.tokenizers.vocabulary import vocabulary_name
+
+if TYPE_CHECKING:
+    from sockeye_like.families.hf_text.build import PretrainedParent
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def text_files(settings: TextSettings | TextPrepareSettings) -> Iterator[TextFiles]:
+    corpus, own = settings.corpus, settings.validation
+    paths = [*corpus.source, *corpus.target, *corpus.corpus, *corpus.factors.files[0], *corpus.factors.files[1]]
+    with copies_of_pipes([*paths, *input_paths(own)]) as copies:
+        files = TextFiles(corpus, settings.languages.directions, "source" in settings.data_names, copies)
+        is_resumed = isinstance(settings, TextSettings) and settings.start.is_resumed
+        if is_resumed and any(format_of(path, copies.get(path)) is TMX for path in corpus.corpus):
+            # A run that began on the text without its inline codes goes on with that.
+            bare = dataclasses.replace(files, keeps_codes=False)
+            with unless_unusable(scratch := Path(str(settings.output), STATE_FOLDER_NAME, "data")):
+                if TextInfo.read(scratch, settings.task).text == fingerprint_of(bare.training()):
+                    files = bare
+        yield files
+
+
+def prepare_and_report(settings: TextPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
+    """For the prepare_data command. Returns a summary and warnings."""
+    inherited = _tokenizers_of_parent(settings) if settings.finetune else None
+    with text_files(settings) as files:
+        texts = files.training()
+        logger.info("Reading %s.", ", ".join(text.name for text in texts))
+        manifest = prepare_corpus(
+            texts,
+            settings.corpus_in_use,
+            folder,
+            validation=files.validation(settings.validation, settings.corpus.language_tag),
+            inherited=inherited,
+            extend=settings.extend_vocab,
+            seed=settings.seed,
+            processes=settings.max_processes,
+            show_progress=not settings.log.quiet,
+        )
+    warnings = manifest.statistics.warnings("Training data") + manifest.read_tokenizers(folder, inherited).warnings()
+    return manifest.summary(folder), manifest.warnings + warnings
+
+
+def _tokenizers_of_parent(settings: TextPrepareSettings) -> Tokenizers:
+    name, languages = str(settings.finetune), settings.languages
+    if not is_pretrained(name):
+        from sockeye_like.families.transformer.family import TransformerConfig
+
+        languages.refuse_prompt()
+        return TransformerConfig.read(Path(name)).read_tokenizers(Path(name))
+    require_extra_for(name)
+    from sockeye_like.families.hf_text.pretrained import Pretrained
+
+    parent = Pretrained.open(name).for_corpus(languages, settings.task, settings.extend_vocab)
+    return parent.text.tokenizers(languages.directions[0])
+
+
+_GIVEN_FILES = ("source_vocab", "target_vocab", "subword_model", "source_factor_vocabs", "target_factor_vocabs")
+
+
+class TextDataModule:
+    """Plain text is prepared into the run's scratch folder, and from there on is prepared data like any other."""
+
+    def __init__(self, settings: TextSettings) -> None:
+        self._settings = settings
+        parent = settings.start.parent
+        self._is_pretrained = bool(parent and is_pretrained(parent))
+        self._start = TransformerConfig.read(Path(parent)) if parent and not self._is_pretrained else None
+        if not self._is_pretrained:
+            settings.languages.refuse_prompt()
+
+    @property
+    def paths(self) -> list[str]:
+        return [
+            *input_paths(self._settings),
+            *filter(None, [self._settings.prepared.prepared_data, self._settings.start.finetune]),
+            *(self._settings.teacher.teacher_model or ()),
+        ]
+
+    def identify(self) -> dict[str, str]:
+        settings, identity = self._settings, {"pretrained model": self._pretrained.identity} if self._pretrained else {}
+        identity["validation text"] = str(self._validation.fingerprint) if self._validation else "held out"
+        recipe = self._manifest.recipe if self._manifest else recipe_of(settings.corpus_in_use, self._inherited)
+        if manifest := self._manifest:
+            manifest.check_tokenizers(Path(str(settings.prepared.prepared_data)), self._inherited)
+            _check_against_flags(manifest, settings, self._is_pretrained)
+            identity["prepared vocabularies"] = " ".join(manifest.codec_files.values())
+            identity["prepared length limit"] = as_typed(recipe["max_seq_len"])
+            if not (self._validation or manifest.held_out_files):
+                raise UserError(
+                    f"{settings.prepared.prepared_data} was prepared without --validation-size, so "
+                    f"--validation-{settings.data_names[0]} is required, or --validation-corpus."
+                )
+            if chosen := [f"{name} {recipe[name]}" for name in (*NEWER_SETTINGS, "cleaning") if name in recipe]:
+                identity["prepared selection"] = f"{manifest.statistics.kept} pairs by {', '.join(chosen)}"
+        elif settings.corpus.clean:
+            identity["what --clean goes by"] = cleaning_of(self._texts, self._validation)
+        self._check_counts(manifest.factor_counts if manifest else list(map(len, settings.corpus.factors.files)))
+        if manifest:
+            manifest.check_languages(Path(str(settings.prepared.prepared_data)), settings.languages.directions)
+        identity["training text"] = manifest.text if manifest else fingerprint_of(self._texts)
+        if self._teachers:
+            identity["--teacher-model"] = f"weights with digest {self._teachers.digest}"
+        if "inherited" in recipe and not settings.takes_vocabulary_of_teacher:
+            digest = f"digest {recipe['inherited']}"
+            identity["the vocabularies of --finetune"] = AS_RECORDED if settings.start.substitute else digest
+        return identity | {flag(name): f"digest {as_typed(recipe[name])}" for name in _GIVEN_FILES if recipe[name]}
+
+    def prepare(self, scratch: Path) -> None:
+        settings = self._settings
+        if settings.prepared.prepared_data:
+            return
+        with unless_unusable(scratch):
+            earlier = TextInfo.read(scratch, settings.task)
+            recipe = recipe_of(settings.corpus_in_use, self._inherited, settings.start.extend_vocab)
+            recipe |= {"cleaning": cleaning_of(self._texts, self._validation)} if settings.corpus.clean else {}
+            if settings.start.substitute:
+                # The run's vocabularies may have grown past the parent's. The resume checks that these are the run's.
+                recipe["inherited"] = earlier.recipe.get("inherited")
+            if earlier.text == fingerprint_of(self._texts) and earlier.recipe == recipe:
+                PreparedCorpus.open(scratch, settings.task, inherited=self._inherited).check()
+                return
+        prepare_corpus(
+            self._texts,
+            settings.corpus_in_use,
+            scratch,
+            validation=self._validation,
+            inherited=self._inherited,
+            extend=settings.start.extend_vocab,
+            subwords=self._subwords_of_the_run(),
+            every_piece=bool(settings.sampling.subword_sampling),
+            factors_share_embedding=[
+                settings.factors.each(side, "share_embedding", len(files), False)
+                for side, files in enumerate(settings.corpus.factors.files)
+            ],
+            show_progress=not settings.log.quiet,
+        )
+
+    @contextlib.contextmanager
+    def open(self, scratch: Path) -> Iterator[Job]:
+        settings = self._settings
+        folder = Path(settings.prepared.prepared_data or scratch)
+        with unchanging(folder):
+            prepared = PreparedCorpus.open(folder, settings.task, settings.prepared.corpus_in_memory, self._inherited)
+            if settings.dry_run:
+                prepared.check()
+            if (old := self._inherited) and not (
+                prepared.tokenizers.is_extension_of(old)
+                and (settings.start.extend_vocab or old.is_extension_of(prepared.tokenizers))
+            ):
+                raise UserError(
+                    f"{folder} does not have the vocabularies and subwords of {settings.start.finetune}. Give "
+                    "prepare_data the same --finetune and --extend-vocab, or train on the text."
+                )
+            if self._pretrained:
+                built = self._pretrained.model_to_train(prepared)
+            else:
+                built = own_model(settings, prepared, self._start.shape if self._start else None)
+            manifest, is_temporary = prepared.manifest, settings.dry_run and not settings.prepared.prepared_data
+            validation = self._validation or held_out_text(
+                folder, self._files.has_source, manifest.factor_counts, bool(manifest.recipe["language_tag"])
+            )
+            summary = manifest.summary(None if is_temporary else folder)
+            yield translation_job(settings, prepared, self._texts, validation, built, summary, self._teachers)
+
+    def _subwords_of_the_run(self) -> Subwords | None:
+        """A run whose encoded data is lost keeps its subwords, which another release might learn differently."""
+        path = Path(self._settings.output, SUBWORD_MODEL_NAME)
+        return Subwords.read(path) if self._settings.start.is_resumed and path.exists() else None
+
+    @functools.cached_property
+    def _files(self) -> TextFiles:
+        stack = contextlib.ExitStack()
+        weakref.finalize(self, stack.close)
+        return stack.enter_context(text_files(self._settings))
+
+    @functools.cached_property
+    def _texts(self) -> list[ParallelText]:
+        return self._files.training()
+
+    @functools.cached_property
+    def _pretrained(self) -> "PretrainedParent | None":
+        if not self._is_pretrained:
+            return None
+        require_extra_for(str(self._settings.start.parent))
+        from sockeye_like.families.hf_text.build import PretrainedParent
+
+        return PretrainedParent(self._settings)
+
+    @functools.cached_property
+    def _teachers(self) -> Teachers | None:
+        return Teachers(self._settings) if self._settings.teacher.teacher_model else None
+
+    @functools.cached_property
+    def _manifest(self) -> TextInfo | None:
+        if not self._settings.prepared.prepared_data:
+            return None
+        with unchanging(Path(self._settings.prepared.prepared_data)):
+            return TextInfo.read(Path(self._settings.prepared.prepared_data), self._settings.task)
+
+    @functools.cached_property
+    def _validation(self) -> ParallelText | None:
+        """None where it is held out of the training text."""
+        tag_side = self._manifest.recipe["language_tag"] if self._manifest else self._settings.corpus.language_tag
+        return self._files.validation(self._settings.validation, tag_side)
+
+    @functools.cached_property
+    def _inherited(self) -> Tokenizers | None:
+        if self._pretrained:
+            return self._pretrained.tokenizers
+        if self._teachers and self._settings.takes_vocabulary_of_teacher:
+            return self._teachers.tokenizers_for_student(self._settings)
+        return self._start.read_tokenizers(Path(str(self._settings.start.parent))) if self._start else None
+
+    def _check_counts(self, factor_counts: Sequence[int]) -> None:
+        settings, corpora = self._settings, len(self._manifest.corpora if self._manifest else self._texts)
+        if len(settings.sampling.corpus_weights) not in (0, corpora):
+            raise UserError(f"--corpus-weights needs one weight for each of the {corpora} corpora.")
+        if len(settings.languages.directions) not in (1, corpora):
+            raise UserError(f"--source-lang and --target-lang take one language, or one for each of {corpora} corpora.")
+        for number, (side, count) in enumerate(zip(SIDES, factor_counts, strict=True)):
+            if self._validation and (given := len(settings.validation.factors[number])) != count:
+                raise UserError(
+                    f"The training data has {count} {side} factors, but --validation-{side}-factors gives {given}."
+                )
+            if self._start and (wanted := len(self._start.shape.factors[number])) != count:
+                raise UserError(
+                    f"The training data has {count} {side} factors, but {settings.start.finetune} has {wanted}."
+                )
+
+
+def _check_against_flags(manifest: TextInfo, settings: TextSettings, is_pretrained: bool) -> None:
+    wanted = {
+        name: value
+        for name, value in (NEWER_SETTINGS | recipe_of(settings.corpus_in_use)).items()
+        if not _is_own_file(name, value, manifest)
+    }
+    if settings.given("max_seq_len") and wanted["max_seq_len"] != (own := manifest.recipe["max_seq_len"]):
+        message = "--max-seq-len is %s as in the prepared data, not %s. Only prepare_data can change it."
+        logger.warning(message, as_typed(own), as_typed(wanted["max_seq_len"]))
+    if settings.start.finetune or settings.given("max_seq_len"):
+        del wanted["max_seq_len"]
+    if "end_of_prepending_tag" not in manifest.recipe:
+        # The encoded text is the same with it and without.
+        del wanted["end_of_prepending_tag"]
+    if not settings.corpus.shared_vocab and settings.shares_vocabulary:
+        # It is implied, and checked below.
+        del wanted["shared_vocab"]
+    problems = contradictions(NEWER_SETTINGS | manifest.recipe, wanted, settings)
+    if (
+        settings.model.ties_embeddings
+        and not is_pretrained
+        and len({manifest.codec_files[vocabulary_name(side)] for side in ("src", "trg")}) > 1
+    ):
+        problems.append(
+            f"--weight-tying-type {settings.model.weight_tying_type} needs data prepared with --shared-vocab "
+            "(trg_softmax does not)"
+        )
+    refuse_contradictions(str(settings.prepared.prepared_data), problems)
+
+
+def _is_own_file(name: str, digests: Any, manifest: TextInfo) -> bool:
+    own = set(manifest.codec_files.values())
+    return name in _GIVEN_FILES and own >= set(digests if isinstance(digests, list) else [digests])

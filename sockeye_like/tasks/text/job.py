@@ -1,0 +1,141 @@
+"""From prepared text to the job of training a translation or a language model."""
+
+import functools
+from collections.abc import Sequence
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Job
+from sockeye_like.data.batch_loader import BlockBatchLoader, Examples, sorted_batches
+from sockeye_like.data.corpus import ParallelCorpus, Sequences
+from sockeye_like.data.text.encoding import encode_rows
+from sockeye_like.data.text.parallel_text import ParallelText, Row
+from sockeye_like.data.text.prepared import PreparedCorpus, Statistics
+from sockeye_like.families.text.collators import Collator, load_resplit_batch
+from sockeye_like.families.text.family import ModelToTrain
+from sockeye_like.families.text.model import TextShape
+from sockeye_like.families.text.options import TextSettings
+from sockeye_like.tasks.text.checkpoint_decoder import SampleTranslator, validation_sample
+from sockeye_like.tasks.text.task import Teachers, TranslationTask
+from sockeye_like.tokenizers.options import SIDES
+from sockeye_like.tokenizers.splitters import Subwords, SubwordSampler
+from sockeye_like.tokenizers.tokenizer import Tokenizers, split_tag
+from sockeye_like.tokenizers.unknown import unknown_warnings
+
+_UNITS = {"word": "target tokens", "max-word": "padded positions at most", "sentence": "sentences"}
+
+
+def translation_job(
+    settings: TextSettings,
+    prepared: PreparedCorpus,
+    training: Sequence[ParallelText],
+    text: ParallelText,
+    built: ModelToTrain,
+    data_summary: Sequence[str],
+    teachers: Teachers | None,
+) -> Job:
+    """`text` is for validation. `training` is empty where the data was prepared before."""
+    tokenizers, statistics = prepared.tokenizers, prepared.manifest.statistics
+    model, shape, collator = built.model, built.config.shape, built.collator
+    longest = ParallelCorpus(*(Sequences.of([[[0] * length]]) for length in statistics.longest))
+    (width,) = built.training_collator.lengths(longest).padded.tolist()
+    if settings.batches.batch_type == "max-word" and settings.batches.batch_size < width:
+        raise UserError(
+            f"--batch-size {settings.batches.batch_size} cannot hold the longest sentence, of "
+            f"{width - 1} tokens and its end symbol. Raise it, or lower --max-seq-len."
+        )
+    lines: list[int] = []
+    rows = list(text.rows(lines.append))
+    _check_tags(rows, lines or range(1, len(rows) + 1), text, shape)
+    limits = list(map(min, statistics.max_lengths, shape.capacity or statistics.max_lengths))
+    validation, validation_statistics = encode_rows(rows, tokenizers, limits, collator.is_tagged, lines)
+    validation_statistics.require_pairs(text.name)
+    is_fine_tuning = bool(settings.start.finetune)
+    warnings = [
+        *prepared.manifest.warnings,
+        *_data_warnings("Training data", statistics, training, tokenizers, is_fine_tuning),
+        *_data_warnings("Validation data", validation_statistics, [text], tokenizers),
+        *built.warnings,
+    ]
+    summary = [
+        *data_summary,
+        *validation_statistics.summary("Validation data"),
+        _describe_vocabularies(tokenizers, shape),
+        *built.summary,
+        f"Batch: {settings.batches.batch_size:,} {_UNITS[settings.batches.batch_type]}",
+    ]
+    decoder = None
+    if (size := settings.checkpoints.decode_and_evaluate) and shape.has_source:
+        splitter = tokenizers.row_splitter(collator.is_tagged)
+        sample = validation_sample(list(filter(text.is_whole, rows)), size, splitter, limits)
+        decoder = SampleTranslator(model, built.config, tokenizers, collator, sample, settings)
+        summary.append(decoder.describe())
+    if teachers:
+        teachers.check_fits(tokenizers, collator, shape)
+        names, share = ", ".join(settings.teacher.teacher_model or ()), settings.teacher.teacher_share
+        summary.append(f"Distillation: {share:.0%} of each target comes from {names}")
+    factor_weights = settings.factors.each(1, "weight", len(shape.factors[1]), 1.0)
+    length = (settings.length, tokenizers.source.special.pad) if settings.length.length_task else None
+    return Job(
+        task=TranslationTask(model, settings.loss, factor_weights, settings.selection, teachers, length),
+        batch_loader=_batch_loader(settings, prepared, built.training_collator),
+        validation=sorted_batches(
+            collator.lengths(validation), functools.partial(collator.batch, validation), settings.batches
+        ),
+        decoder=decoder,
+        chance_perplexity=len(tokenizers.target.vocabulary),
+        files={**built.files, **tokenizers.files()},
+        summary=summary,
+        batch_size=settings.batches.batch_size,
+        batch_size_setting="--batch-size (--batch-type max-word makes it a hard limit)",
+        output_layers=built.output_layers,
+        warnings=warnings,
+        start=built.start,
+        embeddings={name: own for name, own in built.embeddings.items() if name not in built.start.base_weights},
+        untraceable=built.untraceable,
+        may_skip_parameters=built.may_skip_parameters,
+        overflows_float16=built.overflows_float16,
+    )
+
+
+def _data_warnings(
+    title: str, counted: Statistics, texts: Sequence[ParallelText], tokenizers: Tokenizers, is_fine_tuning: bool = False
+) -> list[str]:
+    warnings = counted.warnings(title)
+    for side, (name, tokenizer) in enumerate(zip(SIDES, tokenizers, strict=True)):
+        lines = (row[side] for text in texts for row in text.rows())
+        warnings += unknown_warnings(
+            f"{title}, {name}", counted.unknown[side], counted.tokens[side], lines,
+            tokenizer.splitter, tokenizer.vocabulary, is_fine_tuning,
+        )  # fmt: skip
+    return warnings
+
+
+def _describe_vocabularies(tokenizers: Tokenizers, shape: TextShape) -> str:
+    source, target = (side.vocabulary for side in tokenizers)
+    if not shape.has_source:
+        return f"Vocabulary: {len(target):,} target tokens"
+    line = f"Vocabulary: {len(source):,} source and {len(target):,} target tokens"
+    return f"{line}, shared" if source.tokens == target.tokens else line
+
+
+def _batch_loader(settings: TextSettings, prepared: PreparedCorpus, collator: Collator) -> BlockBatchLoader:
+    corpus, tokenizers, varied = prepared.corpus, prepared.tokenizers, None
+    if strength := settings.sampling.subword_sampling:
+        samplers = []
+        for side in tokenizers:
+            if not isinstance(side.splitter, Subwords):
+                raise UserError("--subword-sampling needs raw text, with --subword or --subword-model.")
+            samplers.append(SubwordSampler(side.splitter, side.vocabulary, strength))
+        varied = functools.partial(load_resplit_batch, corpus, collator, samplers)
+    lengths, load = functools.partial(collator.lengths, corpus), functools.partial(collator.batch, corpus)
+    examples = Examples(prepared.manifest.corpora, settings.sampling.corpus_weights, lengths, load, varied)
+    return BlockBatchLoader(examples, settings.batches, settings.seed)
+
+
+def _check_tags(rows: list[Row], lines: Sequence[int], text: ParallelText, shape: TextShape) -> None:
+    for number, row in zip(lines, rows, strict=True) if shape.tags else ():
+        if text.is_whole(row) and (tag := split_tag(row[1])[0]) not in shape.tags:
+            path = text.source if text.tag_side == "source" else text.target
+            raise UserError(
+                f"{path}, line {number}: {tag} is none of the training data's tags, {' '.join(shape.tags)}."
+            )

@@ -1,0 +1,142 @@
+"""From a batch of sentence pairs to the loss, with the teachers of a distillation (Hinton et al., 2015)."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.metric_names import LENGTH_METRIC
+from sockeye_like.core.protocols import Loss
+from sockeye_like.families.text.collators import Collator, HfCollator, PairBatch
+from sockeye_like.families.text.model import TextModel, TextShape
+from sockeye_like.families.text.options import LengthTaskOptions, SelectionOptions, TextSettings
+from sockeye_like.inference.text.loading import read_model
+from sockeye_like.losses.bag_of_words import bag_of_words_loss
+from sockeye_like.losses.cross_entropy import Smoothing, SoftTargets, output_layer_loss
+from sockeye_like.losses.length import length_loss
+from sockeye_like.losses.options import LossOptions
+from sockeye_like.nn.fast_paths import swap_for_training
+from sockeye_like.nn.number_types import cast_model
+from sockeye_like.nn.products import product_type
+from sockeye_like.storage.weights import digest_of_weights
+from sockeye_like.tokenizers.tokenizer import Tokenizers
+
+
+class Teachers:
+    def __init__(self, settings: TextSettings) -> None:
+        languages = settings.languages
+        # A language would make a decoder-only model translate.
+        target = () if settings.task == "lm" else languages.target_lang[:1]
+        languages = dataclasses.replace(languages, source_lang=languages.source_lang[:1], target_lang=target)
+        self._loaded = [(name, read_model(name, languages, None)) for name in settings.teacher.teacher_model or ()]
+        self._models = [one.model.requires_grad_(False) for _, one in self._loaded]
+        self._share = settings.teacher.teacher_share
+        self.digest = " ".join(digest_of_weights(model.state_dict()) for model in self._models)
+
+    def tokenizers_for_student(self, settings: TextSettings) -> Tokenizers:
+        """For a new model of ours."""
+        name, tokenizers = self._loaded[0][0], self._loaded[0][1].tokenizers
+        if tokenizers.signature:
+            raise UserError(
+                f"--teacher-model {name} has a tokenizer that this program's own models cannot take. Give --finetune a "
+                "smaller model of its family, or train the student on the teacher's translations."
+            )
+        if tokenizers.factor_counts != list(map(len, settings.corpus.factors.files)):
+            raise UserError(f"The training data needs the factors of --teacher-model {name}.")
+        if settings.model.ties_embeddings and len({side.vocabulary.tokens for side in tokenizers}) > 1:
+            raise UserError(f"--teacher-model {name} has two vocabularies. Add --weight-tying-type trg_softmax.")
+        return tokenizers
+
+    def check_fits(self, tokenizers: Tokenizers, collator: Collator, shape: TextShape) -> None:
+        """With those of the student."""
+        for name, teacher in self._loaded:
+            theirs = teacher.config.shape
+            if teacher.tokenizers.files() != tokenizers.files():
+                raise UserError(
+                    f"--teacher-model {name} has other vocabularies or subwords than the student. Prepare the data "
+                    "with --finetune and the teacher's folder, or train the student on the teacher's translations."
+                )
+            if (teacher.collator.start, theirs.has_source) != (collator.start, shape.has_source) or not (
+                set(shape.tags) <= set(theirs.tags) and teacher.collator.is_tagged == collator.is_tagged
+            ):
+                raise UserError(f"--teacher-model {name} differs from the student in task, languages or language tags.")
+            if isinstance(collator, HfCollator) and teacher.frame != collator.frames[0]:
+                raise UserError(f"--teacher-model {name} has another prompt than the student. Give the same --prompt.")
+            if any(
+                own > most for own, most in zip(shape.max_lengths, theirs.capacity or shape.max_lengths, strict=True)
+            ):
+                raise UserError(f"--teacher-model {name} has too few positions for this --max-seq-len. Lower it.")
+
+    @torch.no_grad()
+    def targets(self, batch: PairBatch, dtype: torch.dtype) -> SoftTargets:
+        """For each of the batch's labels. The teachers compute in the student's `dtype`."""
+        predictors = []
+        for module in self._models:
+            first = next(module.parameters())
+            if (first.device, first.dtype) != (batch.target.device, dtype):
+                cast_model(module, batch.target.device, dtype)
+            model = cast(TextModel, module)
+            hidden = model(batch.source, batch.target)[0].flatten(0, 1).index_select(0, batch.places)
+            predictors.append((hidden.to(dtype), model.output))
+        return SoftTargets(self._share, predictors)
+
+
+class TranslationTask:
+    def __init__(
+        self,
+        model: TextModel,
+        options: LossOptions,
+        factor_weights: Sequence[float] = (),
+        selection: SelectionOptions | None = None,
+        teachers: Teachers | None = None,
+        length: tuple[LengthTaskOptions, int] | None = None,
+    ) -> None:
+        """With a `length` task comes the id that pads a source."""
+        self._length = length
+        self._text_model, self.model = model, cast(nn.Module, model)
+        swap_for_training(self.model)
+        self._smoothing = Smoothing(options.label_smoothing, options.label_smoothing_impl == "fairseq")
+        self._r_drop = options.r_drop
+        self._factor_weights, self._teachers = factor_weights, teachers
+        self._selection = selection or SelectionOptions()
+
+    def inputs(self, batch: PairBatch, training: bool) -> tuple[Tensor, ...]:
+        if training and self._r_drop:
+            return batch.source.repeat(2, 1, 1), batch.target.repeat(2, 1, 1)
+        return batch.source, batch.target
+
+    def loss(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> Loss:
+        """Perplexity and accuracy are those of the words."""
+        states, output, (words, *factors) = outputs[0].flatten(0, 1), self._text_model.output, batch.labels
+        hidden = states.index_select(0, batch.places)
+        soft = (
+            self._teachers.targets(batch, product_type(hidden)) if self._teachers and torch.is_grad_enabled() else None
+        )
+        if len(outputs[0]) > len(batch.target):
+            pairs = states.index_select(0, torch.stack((batch.places, batch.places + len(states) // 2), 1).flatten())
+            loss = output_layer_loss(pairs, output, words, self._smoothing, self._r_drop, soft)
+        else:
+            loss = output_layer_loss(hidden, output, words, self._smoothing, soft=soft)
+        for layer, labels, weight in zip(self._text_model.factor_outputs, factors, self._factor_weights, strict=True):
+            own = output_layer_loss(hidden, layer, labels, Smoothing())
+            loss = dataclasses.replace(loss, total=loss.total + weight * own.total)
+        if self._length:
+            loss, outputs = self._with_length_loss(loss, outputs[-1], batch, *self._length), outputs[:-1]
+        if len(outputs) > 1:
+            logits, rows = outputs[1][: len(batch.target)], batch.places // batch.target.size(1)
+            mean = bag_of_words_loss(logits, rows, words, self._selection.bow_task_pos_weight)
+            loss = dataclasses.replace(loss, total=loss.total + self._selection.bow_task_weight * len(words) * mean)
+        return loss
+
+    def _with_length_loss(
+        self, loss: Loss, ratios: Tensor, batch: PairBatch, options: LengthTaskOptions, pad_id: int
+    ) -> Loss:
+        rows, width = batch.target.shape[:2]
+        has_label = torch.zeros(rows * width, device=ratios.device).index_fill_(0, batch.places, 1)
+        lengths = (batch.source[:, :, 0] != pad_id).sum(1), has_label.view(rows, width).sum(1)
+        own, squared_error = length_loss(str(options.length_task), ratios[:rows], *lengths)
+        total = loss.total + options.length_task_weight * own
+        return dataclasses.replace(loss, total=total, parts={LENGTH_METRIC: squared_error})

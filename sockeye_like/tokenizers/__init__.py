@@ -1,0 +1,1 @@
+"""From text to sentences, tokens and ids, and back. Nothing here imports torch."""

@@ -1,0 +1,111 @@
+"""From lines to the tokens of a transformers tokenizer, and back."""
+
+import json
+import threading
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sockeye_like.storage.lines import split_tokens
+
+#: Those tokenizers switch between modes as they work.
+_LOCK = threading.Lock()
+#: Lines that begin and end differently, to find out which tokens of a prompt stay the same beside any line
+_PROBES = ("A b.", "zz 1", "(q)?", '"x,"', "the end")
+
+
+class HfSplitter:
+    """A line is tokenized inside its prompt, as transformers would, since its first and last tokens depend on that.
+
+    `before` and `after` are the ids of the prompt, and `split` gives what lies between them.
+    """
+
+    def __init__(
+        self, tokenizer: Any, tokens: Sequence[str], side: int, head: str = "", tail: str = "", spells: bool = False
+    ) -> None:
+        """With `spells`, a stretch of unknown characters gives a token for each, which a vocabulary can gain."""
+        self._tokenizer, self._tokens, self._head, self._tail, self._spells = tokenizer, tokens, head, tail, spells
+        self._argument = ("text", "text_target")[side]
+        # Marian's and M2M100's tokenizers have no offsets, but these.
+        self._subwords = getattr(tokenizer, ("spm_source", "spm_target")[side], getattr(tokenizer, "sp_model", None))
+        self._special = tuple(special_tokens(tokenizer))
+        self._unknown = unknown_id(tokenizer)
+        inside = [self.ids(head + probe + tail) for probe in _PROBES]
+        self.before = _common_start([*inside, self.ids(head.rstrip(" "))])
+        self.after = _common_start([ids[::-1] for ids in (*inside, self.ids(tail))])[::-1]
+        #: The part of the tail that may merge with a line's last token, and so counts as the line's
+        self._merging = self.ids(tail)[: len(self.ids(tail)) - len(self.after)]
+
+    def ids(self, text: str) -> list[int]:
+        return list(self._encoding(text)["input_ids"])
+
+    def split(self, line: str) -> list[str]:
+        if not (line := unicodedata.normalize("NFC", line.strip())):
+            return []
+        # A line that spells a special token is still text.
+        if not any(token in line for token in self._special):
+            text = self._head + line + self._tail
+            encoding = self._encoding(text)
+            ids, first = encoding["input_ids"], len(self.before)
+            last = len(ids) - len(self.after)
+            if ids[:first] == self.before and ids[last:] == self.after:
+                return self._spelled(text, encoding, range(first, last))
+        text = f" {line}" if self._head.endswith(" ") else line
+        encoding = self._encoding(text, split_special_tokens=True)
+        own = self._spelled(text, encoding, range(len(encoding["input_ids"])))
+        return own + [self._tokens[index] for index in self._merging]
+
+    def join(self, tokens: Sequence[str]) -> str:
+        with _LOCK:
+            text = self._tokenizer.convert_tokens_to_string(list(tokens)) if tokens else ""
+        # A line break would shift every later line of the output.
+        return " ".join(split_tokens(text))
+
+    @property
+    def signature(self) -> str:
+        """What the tokens of a line depend on beside the vocabulary."""
+        return json.dumps([self._head[-2:] if self._head[-1:].isspace() else "", self._merging, self._spells])
+
+    def _encoding(self, text: str, **more: bool) -> Any:
+        with _LOCK:
+            offsets = {"return_offsets_mapping": True} if self._tokenizer.is_fast else {}
+            return self._tokenizer(**{self._argument: text}, add_special_tokens=False, verbose=False, **offsets, **more)
+
+    def _spelled(self, text: str, encoding: Any, places: range) -> list[str]:
+        """An unknown token is given as the text that it stands for."""
+        ids = encoding["input_ids"]
+        stretches = {}
+        if self._unknown in ids:
+            unknown = [place for place, index in enumerate(ids) if index == self._unknown]
+            stretches = dict(zip(unknown, self._unknown_stretches(text, encoding, unknown), strict=False))
+        tokens: list[str] = []
+        for place in places:
+            stretch = stretches.get(place)
+            tokens += stretch if stretch and self._spells else [stretch or self._tokens[ids[place]]]
+        return tokens
+
+    def _unknown_stretches(self, text: str, encoding: Any, places: Sequence[int]) -> Iterator[str]:
+        if self._tokenizer.is_fast:
+            return ("".join(text[slice(*encoding["offset_mapping"][place])].split()) for place in places)
+        pieces = self._subwords.encode(text, out_type=str) if self._subwords else []
+        ids = encoding["input_ids"]
+        return (pieces[place] for place in places if len(pieces) == len(ids))
+
+
+def special_tokens(tokenizer: Any) -> list[str]:
+    added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return list(dict.fromkeys([*tokenizer.all_special_tokens, *added]))
+
+
+def unknown_id(tokenizer: Any) -> int | None:
+    """A tokenizer of bytes knows all text, and names no such token, or one that means something else."""
+    return tokenizer.unk_token_id if "unk" in (tokenizer.unk_token or "").lower() else None
+
+
+def _common_start(sequences: Sequence[list[int]]) -> list[int]:
+    shared = []
+    for first, *others in zip(*sequences, strict=False):
+        if any(other != first for other in others):
+            break
+        shared.append(first)
+    return shared

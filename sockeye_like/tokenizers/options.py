@@ -1,0 +1,78 @@
+"""Settings for subwords, languages and prompts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sockeye_like.config import kinds
+from sockeye_like.config.options import Change, Conflict, Options, option
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.languages import Direction
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubwordOptions(Options):
+    """Subword tokenizer."""
+
+    subword: str | None = option(
+        None,
+        kinds.choice_or_none("unigram", "bpe"),
+        "The text is raw: train a SentencePiece tokenizer of this type on it.",
+    )
+    subword_vocab_size: int = option(8000, kinds.integer(8), "The most pieces that --subword may learn.")
+    subword_model: str | None = option(
+        None, kinds.INPUT_FILE, "The text is raw: tokenize it with this SentencePiece model.", change=Change.PER_WORKER
+    )
+
+    def own_errors(self) -> Iterator[str]:
+        if self.subword and self.subword_model:
+            message = "--subword learns a model and --subword-model takes one. Use one of them."
+            yield Conflict(message, ["subword"], ["subword_model"], mutual=True)
+        if not self.subword and self.changed("subword_vocab_size"):
+            message = "--subword-vocab-size needs --subword unigram or --subword bpe."
+            yield Conflict(message, ["subword_vocab_size"], ["subword"])
+
+
+SIDES = ("source", "target")
+
+
+SOURCE_PLACE = "{source}"
+T5_TYPES = ("t5", "mt5", "umt5")
+_LANGUAGES = kinds.several(kinds.NAME)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageOptions(Options):
+    """Languages and prompt."""
+
+    source_lang: tuple[str, ...] = option(
+        (), _LANGUAGES, "The source language, such as en or the model's own code. In training, one or one a corpus."
+    )
+    target_lang: tuple[str, ...] = option((), _LANGUAGES, "The target language, likewise.")
+    prompt: str | None = option(
+        None,
+        kinds.TEXT,
+        "A pretrained model's input: a template with {source}, and perhaps {source_lang}, {target_lang} and \\n.",
+    )
+    chat_template: bool = option(True, kinds.SWITCH, "Put the prompt into the model's chat template, if it has one.")
+
+    @property
+    def directions(self) -> list[Direction]:
+        """One for each corpus, or one for all."""
+        count = max(1, len(self.source_lang), len(self.target_lang))
+        sides = [own if len(own) == count else (own or (None,)) * count for own in (self.source_lang, self.target_lang)]
+        return list(zip(*sides, strict=True))
+
+    def refuse_prompt(self) -> None:
+        """For a model of our own."""
+        if flags := self.changed("prompt", "chat_template"):
+            raise UserError(f"{' and '.join(flags)}: only for pretrained models from transformers.")
+
+    def decoding_errors(self) -> Iterator[str]:
+        if len(self.directions) > 1:
+            yield "--source-lang and --target-lang take one language each here."
+
+    def own_errors(self) -> Iterator[str]:
+        if self.prompt is not None and self.prompt.count(SOURCE_PLACE) != 1:
+            yield f"--prompt must hold {SOURCE_PLACE} once, such as 'English: {SOURCE_PLACE}\\nGerman:'."
+        if len({len(self.source_lang), len(self.target_lang)} - {0, 1}) > 1:
+            yield "--source-lang and --target-lang need as many languages, or only one."

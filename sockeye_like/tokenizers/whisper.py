@@ -1,0 +1,81 @@
+"""Whisper's tokenizer, and its tokens for languages, tasks and times. Their ids differ between its releases."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import regex
+
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.languages import CHINESE_OR_JAPANESE, model_code, nearest_codes, unspaced_characters
+from sockeye_like.tokenizers.units import composed
+from sockeye_like.tokenizers.vocabulary import vocabulary_name
+
+TIMESTAMP_SECONDS = 0.02
+#: It tells an English-only model whose generation settings are missing, or too old to say so.
+_ENGLISH_ONLY_CLASSES = 51864
+#: A token of Thai or its like is often less than a syllable, so their words are the phrases between spaces.
+_BEGINS_WORD = regex.compile(rf"[\s{CHINESE_OR_JAPANESE}]")
+
+
+class WhisperTokens:
+    kind = "whisper"
+
+    def __init__(self, tokenizer: Any, generation: Any, config: Any) -> None:
+        self._tokenizer, self._ids = tokenizer, tokenizer.get_vocab()
+        self.classes: int = config.vocab_size
+        self.positions: int = config.max_target_positions
+        self.end, self.start, self.no_times = (
+            self._ids[f"<|{name}|>"] for name in ("endoftext", "startoftranscript", "notimestamps")
+        )
+        self.no_speech: int = self._ids.get("<|nospeech|>") or self._ids["<|nocaptions|>"]
+        named = ((re.fullmatch(r"<\|([a-z]{2,3})\|>", token), index) for token, index in self._ids.items())
+        #: The English-only models have these tokens too, but were never given them.
+        self.languages: dict[str, int] = {}
+        if getattr(generation, "is_multilingual", self.classes != _ENGLISH_ONLY_CLASSES):
+            self.languages = {match[1]: index for match, index in sorted(named, key=lambda one: one[1]) if match}
+        #: What a search must never emit, and what it must not begin with
+        self.banned = sorted({*(generation.suppress_tokens or ()), *range(self.end + 1, self.classes)} - {self.end})
+        self.banned_first: list[int] = list(generation.begin_suppress_tokens or ())
+
+    def language(self, wanted: str) -> str:
+        codes = self.languages or ["en"]
+        if code := model_code(wanted, codes):
+            return code
+        nearest = ", ".join(nearest_codes(wanted, codes))
+        raise UserError(f"--source-lang: this model does not have the language {wanted}. The nearest are {nearest}.")
+
+    def prompt(self, language: str | None, has_times: bool = False) -> list[int]:
+        task = [self.languages[str(language)], self._ids["<|transcribe|>"]] if self.languages else []
+        return [self.start, *task, *([] if has_times else [self.no_times])]
+
+    def time(self, seconds: float) -> int:
+        return min(self.no_times + 1 + round(seconds / TIMESTAMP_SECONDS), self.classes - 1)
+
+    def encode(self, text: str) -> list[int]:
+        """A word begins with its space. Text that spells a special token stays text."""
+        parts = re.split(r"(?<=<)(?=\|)", composed(text) if unspaced_characters(text[:1]) else f" {composed(text)}")
+        return [index for part in parts for index in self._tokenizer.encode(part, add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.backend_tokenizer.decode(list(ids)))
+
+    def words(self, ids: Sequence[int]) -> list[tuple[str, int, int]]:
+        """Each word, with the places of its first and its last token. In Chinese and Japanese, each token is one."""
+        words, first = list[tuple[str, int, int]](), 0
+        for last in range(len(ids)):
+            text = self.decode(ids[first : last + 1])
+            # A token may end in the middle of a character.
+            if text.endswith("\ufffd") and last - first < 3 and last + 1 < len(ids):
+                continue
+            if words and not _BEGINS_WORD.match(text):
+                before, first, _ = words.pop()
+                text = before + text
+            words.append((text, first, last))
+            first = last + 1
+        return [(" ".join(text.split()), first, last) for text, first, last in words if text.strip()]
+
+    def files(self) -> dict[str, bytes]:
+        """By which prepared data is known to fit."""
+        return {vocabulary_name("trg"): json.dumps(self._ids, sort_keys=True).encode()}

@@ -1,0 +1,314 @@
+"""Settings of the trainer itself, whatever the task."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from sockeye_like.config import kinds
+from sockeye_like.config.command import CommandSettings
+from sockeye_like.config.options import Change, Conflict, Options, flag, group, option
+from sockeye_like.core.metric_names import (
+    HIGHER_IS_BETTER,
+    LENGTH_METRIC,
+    LOSS_METRICS,
+    TEXT_METRICS,
+    directions,
+)
+from sockeye_like.core.protocols import Metric
+from sockeye_like.device.options import DeviceOptions
+from sockeye_like.training.optim.options import SPANNING_SCHEDULES, OptimizerOptions, ScheduleOptions
+
+_FREE = Change.ON_RESUME
+DEFAULT_PATIENCE = 10
+METRIC_NAME = re.compile(r"\w[\w.+@-]*")
+_UNSUPPORTED_METRICS = {LENGTH_METRIC: "needs --length-task", "bow-perplexity": "is not supported"}
+_TAKEN_NAMES = {*HIGHER_IS_BETTER, *_UNSUPPORTED_METRICS, "avg-sec-per-sent", "decode-walltime"}
+
+
+def _limit(help: str, least: int | None = 1) -> Any:
+    return option(None, kinds.integer(least), help, change=_FREE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoppingOptions(Options):
+    """Early stopping and limits."""
+
+    optimized_metric: str = option(
+        "perplexity",
+        kinds.NAME,
+        f"What picks the best checkpoint: perplexity, accuracy, {', '.join(TEXT_METRICS)}; for speech wer or cer; or a "
+        "custom metric.",
+    )
+    max_num_checkpoint_not_improved: int | None = _limit(
+        f"Early stopping patience: stop after this many checkpoints without improvement. {DEFAULT_PATIENCE} if "
+        "nothing else would stop the run; a negative number turns it off.",
+        None,
+    )
+    checkpoint_improvement_threshold: float = option(
+        0.0, kinds.NOT_NEGATIVE, "The gain over the patience window must exceed this.", change=_FREE
+    )
+    max_updates: int | None = _limit("Stop after this many updates.")
+    max_samples: int | None = _limit("Stop after this many examples.")
+    max_num_epochs: int | None = _limit("Stop after this many epochs.")
+    max_seconds: int | None = _limit("Stop at the first checkpoint after this much training time, over all launches.")
+    max_checkpoints: int | None = _limit("Stop after this many further checkpoints.")
+    min_updates: int | None = _limit("Patience does not stop the run before this many updates.", 0)
+    min_samples: int | None = _limit("Patience does not stop the run before this many examples.", 0)
+    min_num_epochs: int | None = _limit("Patience does not stop the run before this many epochs.", 0)
+
+    @property
+    def has_limit(self) -> bool:
+        return any((self.max_updates, self.max_samples, self.max_num_epochs, self.max_seconds, self.max_checkpoints))
+
+    def own_errors(self) -> Iterator[str]:
+        for unit in ("updates", "samples", "num_epochs"):
+            least, most = getattr(self, f"min_{unit}"), getattr(self, f"max_{unit}")
+            if least is not None and most is not None and least > most:
+                yield f"{flag(f'min_{unit}')} {least} is above {flag(f'max_{unit}')} {most}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOptions(Options):
+    """Checkpoints and reports."""
+
+    checkpoint_interval: int = option(
+        4000, kinds.integer(1), "Updates between checkpoints. With --finetune, by default at most an epoch.",
+        change=_FREE,
+    )  # fmt: skip
+    checkpoint_each_epoch: bool = option(
+        False, kinds.SWITCH, "Make a checkpoint at the end of each epoch instead.", change=_FREE
+    )
+    decode_and_evaluate: int = option(
+        500, kinds.integer(), "Validation examples to decode at each checkpoint; 0 for none, -1 for all."
+    )
+    metric_tokenizer: str = option(
+        "auto",
+        kinds.choice("auto", "none", "13a", "intl", "zh", "char"),
+        "BLEU's tokenizer; zh and char also split for TER, ROUGE and WER. auto follows the language or the script.",
+    )
+    stop_training_on_decoder_failure: bool = option(
+        False, kinds.SWITCH, "End the run when decoding or a metric fails at a checkpoint.", change=_FREE
+    )
+    keep_last_params: int = option(
+        -1, kinds.integer(), "Keep only this many recent weight files, and the best; -1 keeps all.", change=_FREE
+    )
+    keep_initializations: bool = option(False, kinds.SWITCH, "Never prune params.00000.", change=_FREE)
+    cache_last_best_params: int = option(
+        0, kinds.integer(0), "Also keep this many top weight files from pruning.", change=_FREE
+    )
+    cache_strategy: str = option(
+        "best",
+        kinds.choice("best", "last", "lifespan"),
+        "Top means: best scores, the last ones up to the best, or longest time as the best.",
+        change=_FREE,
+    )
+    cache_metric: str = option("perplexity", kinds.NAME, "The metric that ranks the top files.", change=_FREE)
+    average_best: int = option(
+        0,
+        kinds.integer(0),
+        "At the end, average this many of the best checkpoints, and make that params.best if it validates better.",
+        change=_FREE,
+    )
+    log_interval: int = option(
+        50, kinds.integer(1), "Updates between lines in the log and in TensorBoard.", change=_FREE
+    )
+    tensorboard_embeddings: bool = option(
+        False, kinds.SWITCH, "At the end, write the best embeddings for TensorBoard's projector.", change=_FREE
+    )
+    dtype: str = option(
+        "float32",
+        kinds.choice("float32", "float16", "bfloat16"),
+        "Number type of the weight files. Training itself is set by --amp.",
+        change=_FREE,
+    )
+
+    def own_notes(self) -> Iterator[str]:
+        if not self.decode_and_evaluate:
+            names = "metric_tokenizer", "stop_training_on_decoder_failure"
+            yield from self.without_effect("with --decode-and-evaluate 0", *names)
+        if self.checkpoint_each_epoch:
+            yield from self.without_effect("with --checkpoint-each-epoch", "checkpoint_interval")
+        if self.keep_last_params <= 0:
+            yield from self.without_effect(
+                "without --keep-last-params, since every file is kept", "keep_initializations", "cache_last_best_params"
+            )
+        if not self.cache_last_best_params:
+            yield from self.without_effect("without --cache-last-best-params", "cache_strategy", "cache_metric")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrecisionOptions(Options):
+    """Mixed precision."""
+
+    amp: bool = option(False, kinds.SWITCH, "Train in mixed precision.", change=_FREE)
+    amp_dtype: str = option(
+        "auto",
+        kinds.choice("auto", "bfloat16", "float16"),
+        "The half-precision type. auto: bfloat16 where the hardware has it, float16 on other GPUs, else none.",
+        change=_FREE,
+    )
+    amp_level: str = option(
+        "O1",
+        kinds.choice("O1", "O2"),
+        "O1 casts for each operation; O2 keeps half-precision weights beside float32 master weights.",
+        change=_FREE,
+    )
+    apex_amp: bool = option(False, kinds.SWITCH, "Train with NVIDIA Apex's float16 at level O2.", change=_FREE)
+
+    def own_errors(self) -> Iterator[str]:
+        if self.amp and self.apex_amp:
+            message = "--amp and --apex-amp exclude each other. --amp --amp-level O2 does what Apex does."
+            yield Conflict(message, ["amp"], ["apex_amp"], mutual=True)
+        if not self.amp and (flags := self.changed("amp_dtype", "amp_level")):
+            yield Conflict(f"--amp is needed for {' and '.join(flags)}.", ["amp_dtype", "amp_level"], ["amp"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutionOptions(Options):
+    """Execution."""
+
+    execution: str = option(
+        "trace",
+        kinds.choice("trace", "eager", "compile"),
+        "Trace the model, run it eagerly, or torch.compile it. Unless trace is given, a model that cannot be "
+        "traced runs eagerly.",
+        change=_FREE,
+    )
+    activation_checkpointing: bool = option(
+        False, kinds.SWITCH, "Gradient checkpointing: save memory by running each layer again in the backward pass.",
+        change=_FREE,
+    )  # fmt: skip
+    loader_workers: int | None = option(
+        None, kinds.integer(0), "Threads that prefetch batches. By default 2 for a GPU, none on a CPU.",
+        change=Change.PER_WORKER,
+    )  # fmt: skip
+    parallel: str = option(
+        "ddp",
+        kinds.choice("ddp", "fsdp"),
+        "Under torchrun, every worker holds the whole model, or a shard of the weights, gradients and optimizer state.",
+        change=_FREE,
+    )
+    hybrid_shard: bool = option(
+        False, kinds.SWITCH, "With fsdp, shard within each machine, and replicate across machines.", change=_FREE
+    )
+    gradient_compression: str = option(
+        "none", kinds.choice("none", "fp16", "bf16"), "All-reduce the gradients in this number type.", change=_FREE
+    )
+    deterministic: bool = option(
+        False, kinds.SWITCH, "Allow only deterministic algorithms, as a CPU uses anyway.", change=_FREE
+    )
+
+    @property
+    def execution_in_use(self) -> str:
+        is_untraceable = self.activation_checkpointing or self.parallel == "fsdp"
+        return "eager" if is_untraceable and self.execution == "trace" else self.execution
+
+    def own_notes(self) -> Iterator[str]:
+        if self.execution_in_use != self.execution:
+            cause = "--activation-checkpointing" if self.activation_checkpointing else "--parallel fsdp"
+            yield f"{cause} cannot be traced, so execution is eager."
+        if self.parallel != "fsdp":
+            yield from self.without_effect("without --parallel fsdp", "hybrid_shard")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerSettings(CommandSettings):
+    """All that the trainer reads. Each task adds its own groups."""
+
+    description = "Train a model, or resume the run in the output folder."
+    has_workers = True
+    #: Whether custom metrics score decoded text
+    has_decoder: ClassVar[bool] = True
+
+    output: str = option(
+        "", kinds.FOLDER, "The model folder. If it holds a run, that run is resumed.", "-o",
+        required=True, change=Change.PER_WORKER,
+    )  # fmt: skip
+    overwrite_output: bool = option(
+        False, kinds.SWITCH, "Delete the run in the model folder and start again.", change=Change.PER_LAUNCH
+    )
+    dry_run: bool = option(
+        False, kinds.SWITCH, "Check flags and data, run one update, report, and keep nothing.", change=Change.PER_LAUNCH
+    )
+    seed: int = option(1, kinds.integer(0), "Seed of the initial weights, the data order and dropout.", change=_FREE)
+    dist: bool = option(
+        False, kinds.SWITCH, "Insist on being started by torchrun, which is detected anyway.", change=Change.PER_LAUNCH
+    )
+    worker_timeout: float = option(
+        600.0,
+        dataclasses.replace(kinds.real("at least 1", lambda seconds: seconds >= 1), metavar="SECONDS"),
+        "End the job when a worker has been frozen, deadlocked or missing for this long. Slow work is no failure.",
+        change=_FREE,
+    )
+    optimization: OptimizerOptions = group(OptimizerOptions)
+    schedule: ScheduleOptions = group(ScheduleOptions)
+    stopping: StoppingOptions = group(StoppingOptions)
+    checkpoints: CheckpointOptions = group(CheckpointOptions)
+    precision: PrecisionOptions = group(PrecisionOptions)
+    execution: ExecutionOptions = group(ExecutionOptions)
+    device: DeviceOptions = group(DeviceOptions)
+
+    @property
+    def metrics(self) -> Mapping[str, bool]:
+        """The built-in metrics that this run has, and for each whether higher is better."""
+        return directions(*LOSS_METRICS)
+
+    @property
+    def model_width(self) -> int | None:
+        """For the noam schedule."""
+        return None
+
+    @property
+    def patience(self) -> int | None:
+        given = self.stopping.max_num_checkpoint_not_improved
+        if given is not None:
+            return given if given >= 0 else None
+        return None if self.stopping.has_limit or self.schedule.min_learning_rate else DEFAULT_PATIENCE
+
+    def own_errors(self) -> Iterator[str]:
+        schedule = self.schedule.learning_rate_scheduler_type
+        if schedule in SPANNING_SCHEDULES and not (self.stopping.max_updates or self.stopping.max_num_epochs):
+            yield f"--learning-rate-scheduler-type {schedule} needs --max-updates or --max-num-epochs, to reach 0 at."
+        if schedule == "anneal" and not self.checkpoints.checkpoint_each_epoch:
+            yield "--learning-rate-scheduler-type anneal goes by epochs, so it needs --checkpoint-each-epoch."
+        if schedule == "noam" and not self.model_width:
+            yield "The noam schedule needs a model's width. Use inv-sqrt-decay, with the rate divided by its root."
+        if schedule in ("noam", "warm-hold-decay") and not self.schedule.learning_rate_warmup:
+            yield f"--learning-rate-scheduler-type {schedule} needs a --learning-rate-warmup."
+        if self.execution.parallel == "fsdp":
+            if self.execution.execution == "trace" and self.execution.given("execution"):
+                yield "--parallel fsdp cannot use --execution trace. Leave that out, or use compile."
+            if self.optimization.optimizer == "muon":
+                yield "--parallel fsdp cannot use --optimizer muon, which needs whole matrices. Use adamw."
+            if self.precision.apex_amp:
+                yield "--parallel fsdp cannot use --apex-amp. Use --amp --amp-level O2."
+
+    def own_notes(self) -> Iterator[str]:
+        if self.patience is None:
+            names = "checkpoint_improvement_threshold", "min_updates", "min_samples", "min_num_epochs"
+            yield from self.without_effect("without --max-num-checkpoint-not-improved", *names)
+
+    def metric_errors(self, custom: Sequence[Metric] = ()) -> Iterator[str]:
+        """The metric flags, checked against the built-in metrics and the caller's."""
+        names = [metric.name for metric in custom]
+        lacks_text = self.has_decoder and not self.checkpoints.decode_and_evaluate
+        for name in dict.fromkeys(names):
+            if not METRIC_NAME.fullmatch(name):
+                yield f"The metric name {name!r} may hold only letters, digits and, after the first, - _ . + @"
+            elif (self.has_decoder and name in _TAKEN_NAMES) or name in self.metrics or names.count(name) > 1:
+                yield f"There already is a metric {name!r}. Choose another name."
+        if names and lacks_text:
+            yield "Custom metrics score decoded text, so --decode-and-evaluate cannot be 0."
+        chosen = {"optimized_metric": self.stopping.optimized_metric, "cache_metric": self.checkpoints.cache_metric}
+        for setting, name in chosen.items():
+            if name in _UNSUPPORTED_METRICS and name not in (*self.metrics, *names):
+                message = f"{flag(setting)} {name} {_UNSUPPORTED_METRICS[name]}."
+                yield Conflict(message, [setting], [])
+            elif name not in (*self.metrics, *names):
+                message = f"{flag(setting)} takes one of {', '.join([*self.metrics, *names])}, not {name!r}."
+                yield Conflict(message, [setting], [])
+            elif name not in (*LOSS_METRICS, LENGTH_METRIC) and lacks_text:
+                message = f"{flag(setting)} {name} needs decoded text, so --decode-and-evaluate cannot be 0."
+                yield Conflict(message, [setting], ["decode_and_evaluate"])

@@ -1,0 +1,1 @@
+"""Stopping a run from outside its loop: signals and the watchdog."""

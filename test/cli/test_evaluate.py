@@ -1,0 +1,152 @@
+import re
+import unicodedata
+
+import pytest
+import sacrebleu
+
+from sockeye_like import load
+from test.helpers.runs import Run
+
+REFERENCES = [f"the cat number {number} sat on the mat." for number in range(12)]
+WORSE = [line.replace("sat", "stood") for line in REFERENCES]
+
+
+@pytest.fixture
+def files(text_file):
+    names = {"references": REFERENCES, "worse": WORSE, "short": WORSE[:5], "padded": [*WORSE, ""]}
+    return {name: text_file("".join(f"{line}\r\n" for line in lines), name) for name, lines in names.items()}
+
+
+def test_one_system(command, files):
+    result = command("evaluate -r {references} -i {padded} --metrics bleu wer --tokenize 13a".format(**files))
+    assert result.lines == [f"{sacrebleu.corpus_bleu(WORSE, [REFERENCES]).score:.3f}\t(-)\t12.500\t(-)"]
+    assert "bleu signature: nrefs:1|case:mixed|eff:yes|tok:13a|smooth:floor[0.01]" in result.err
+
+
+def test_several_references_and_single_sentences(command, files):
+    result = command("evaluate -r {references} {worse} -i {worse} -s --metrics bleu cer rougel".format(**files))
+    assert result.lines == ["100.000\t(-)\t0.000\t(-)\t100.000\t(-)"] * 12
+
+
+def test_several_systems_are_tested_against_the_first(command, files):
+    result = command("evaluate -r {references} -i {worse} {references} {padded} --metrics wer".format(**files))
+    summary, _, header, baseline, better, same = (line.split("\t") for line in result.lines)
+    assert summary == ["8.333", "7.217"] and header == ["system", "wer", "p"]
+    assert baseline[1:] == ["12.500", "-"] and same[1:] == ["12.500", "1.0000"] and float(better[2]) < 0.002
+
+
+def test_unequal_files(command, files):
+    line = "evaluate -r {references} -i {short} --metrics wer".format(**files)
+    refused, tolerated = command(line), command(f"{line} -n")
+    assert refused.status == 2 and "references has 12" in refused.err and "short has 5" in refused.err
+    assert tolerated.lines == ["12.500\t(-)"] and "Only the first 5 lines" in tolerated.err
+
+
+def test_checkpoint_bleu_is_sacrebleus_on_whole_words_of_translates_output(tmp_path, text_file):
+    """The references hold a word that the vocabulary lacks."""
+    for name, last in (("train", "cups"), ("val", "glasses")):
+        text_file("vier fünf\nsechs\n" * 8, f"{name}.src")
+        text_file(f"we see fo@@ ur or five {last}\nwe see just si@@ x\n" * 8, f"{name}.trg")
+    run = Run(tmp_path, tmp_path / "model")
+    run.train("--max-updates 100 --checkpoint-interval 100 --decode-and-evaluate -1")
+    outputs = load(run.folder).translate((tmp_path / "val.src").read_text().splitlines())
+    assert outputs == (run.folder / "decode.output.0.00001").read_text().splitlines() and "@@" in outputs[0]
+    references = (tmp_path / "val.trg").read_text().splitlines()
+    whole = [[line.replace("@@ ", "") for line in lines] for lines in (outputs, references)]
+    expected = sacrebleu.corpus_bleu(whole[0], [whole[1]], tokenize="none").score
+    assert 50 < expected < 100 and run.column("bleu-val") == [pytest.approx(expected)]
+
+
+@pytest.mark.parametrize(
+    ("reference", "flags", "tokenizer"),
+    [
+        ("the cat sat on the mat, again.", "", "13a"),
+        ("the cat sat on the mat , again .", "", "none"),
+        ("今天小狗很喜欢小狗。", "", "zh"),
+        ("今天 小狗 很 喜欢 小狗 。", "", "none"),
+        ("今日は犬がとても好きです。", "", "char"),
+        ("วันนี้ลูกสุนัขชอบลูกสุนัขมาก", "", "char"),
+        ("東京都庁舎前広場", "--target-lang jpn_Jpan", "char"),
+        ("今天小狗很喜欢小狗。", "--tokenize intl", "intl"),
+    ],
+)
+def test_the_tokenizer_follows_the_references(reference, flags, tokenizer, command, text_file):
+    output = reference[:-3] + reference[-1]
+    result = command(f"evaluate -r {text_file(reference, 'r')} -i {text_file(output)} --metrics bleu {flags}")
+    expected = sacrebleu.BLEU(tokenize=tokenizer, smooth_method="floor", smooth_value=0.01, effective_order=True)
+    assert result.lines == [f"{expected.corpus_score([output], [[reference]]).score:.3f}\t(-)"]
+    assert f"tok:{tokenizer}" in result.err
+
+
+def test_every_metric_counts_characters_where_there_are_no_spaces(command, text_file):
+    files = f"-r {text_file('今天小狗很喜欢小狗。', 'r')} -i {text_file('今天小猫很喜欢小狗。')}"
+    (line,) = command(f"evaluate {files} --metrics ter wer cer rouge1 rougel").lines
+    assert line.split("\t")[::2] == ["10.000"] * 3 + ["90.000"] * 2
+
+
+def test_unicode_forms_score_alike(command, text_file):
+    line = "Die Bären üben für später Öl"
+    files = f"-r {text_file(unicodedata.normalize('NFD', line), 'r')} -i {text_file(line)}"
+    (scores,) = command(f"evaluate {files} --metrics bleu chrf rouge2 ter wer cer").lines
+    assert scores.split("\t")[::2] == ["100.000"] * 3 + ["0.000"] * 3
+
+
+def test_a_terminal_gets_labels(command, files, monkeypatch):
+    monkeypatch.setattr("_pytest.capture.EncodedFile.isatty", lambda _: True, raising=False)
+    monkeypatch.setattr("_pytest.capture.CaptureIO.isatty", lambda _: True, raising=False)
+    lines = command("evaluate -r {references} -i {worse} --metrics wer cer".format(**files)).lines
+    assert [line.split()[-2:] for line in lines] == [["wer", "cer"], ["12.500", "12.435"]]
+
+
+def test_the_report_marks_differences_and_keeps_text_as_text(command, files, text_file, tmp_path):
+    hostile = text_file("".join(f"{line} <script>alert(1)</script>\n" for line in REFERENCES), "<img src=x>")
+    flags = "-r {references} --source {references} -i {worse}".format(**files)
+    assert command(f"evaluate {flags} '{hostile}' --metrics wer --report {tmp_path / 'page.html'}").status == 0
+    page = (tmp_path / "page.html").read_text()
+    assert "<del>sat</del>" in page and "<ins>stood</ins>" in page and "<b>12.50</b> <small>12.50 to 12.50" in page
+    assert "&lt;script&gt;" in page and not re.search("<script|<img|href=|https?:", page)
+    assert "is also an input" in command(f"evaluate {flags} --report {files['worse']}").err
+
+
+def test_a_line_too_long_to_align_is_refused_before_any_metric_is_computed(command, text_file, monkeypatch):
+    monkeypatch.setattr("sockeye_like.metrics.comparison._MOST_CHARACTERS", 20)
+    short, long = text_file(f"a\n{'b' * 20}\n", "short"), text_file(f"a\n{'b' * 21}\n", "long")
+    assert command(f"evaluate -r {short} -i {short} --metrics cer").status == 0
+    assert command(f"evaluate -r {short} -i {long}").status == 0
+    monkeypatch.delattr("sockeye_like.metrics.scores.CorpusMetric.counts")
+    result = command(f"evaluate -r {short} -i {long} --metrics bleu cer")
+    assert result.status == 2 and f"{long}, line 2 has 21 characters, and the limit for cer is 20" in result.err
+
+
+def test_checkpoints_of_a_chinese_target_are_ranked(tmp_path, text_file):
+    for name in ("train", "val"):
+        text_file("I like dogs.\nIt rains today.\n", f"{name}.src")
+        text_file("我很喜欢小狗。\n今天下雨了。\n", f"{name}.trg")
+    run = Run(tmp_path, tmp_path / "model")
+    run.train("--subword unigram --max-updates 100 --checkpoint-interval 100 --decode-and-evaluate -1")
+    assert run.column("bleu-val") + run.column("rouge2-val") == pytest.approx([100, 100]) and "tok:zh" in run.log
+
+
+@pytest.mark.parametrize("name", ["test.tsv", "corpus"])
+def test_a_manifest_as_reference_with_the_kinds_of_error(command, text_file, tmp_path, name):
+    text_file("audio\ttext\n1.wav\tHello, world.\n2.wav\tIt’s <b> 3.5 km—or so\n", "test.tsv")
+    (tmp_path / "corpus").mkdir()
+    for stem, text in (("1", "Hello, world."), ("2", "It’s <b> 3.5 km—or so")):
+        text_file(text, f"corpus/{stem}.txt").with_suffix(".wav").touch()
+    outputs = text_file("HELLO BIG WORLD\nit's be 3.5 km or\n")
+    line = f"evaluate -r {tmp_path / name} -i {outputs}"
+    result = command(f"{line} --normalize --report {tmp_path}/a.html")
+    assert result.lines[0].startswith("37.500\t") and "wer\t(deviation)\tcer" in result.err
+    assert "1 substitutions, 1 deletions, 1 insertions in 8 words" in result.err
+    assert "<bdi>&lt;b&gt;</bdi> → <bdi>be</bdi>" in (tmp_path / "a.html").read_text()
+    assert float(command(line).lines[0].split()[0]) > 90
+
+
+def test_plain_references_may_be_named_like_a_table(command, text_file):
+    path = text_file("text\nand more\n", "references.tsv")
+    assert command(f"evaluate -r {path} -i {path} --metrics wer").lines == ["0.000\t(-)"]
+
+
+def test_normalizing_puts_no_space_into_a_script_that_has_none(command, text_file):
+    files = f"-r {text_file('你好，世界。', 'reference')} -i {text_file('你好世界')}"
+    assert command(f"evaluate {files} --normalize --metrics cer").lines == ["0.000\t(-)"]

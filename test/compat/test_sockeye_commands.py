@@ -1,0 +1,155 @@
+"""Sockeye's tutorials, and its smaller commands beside what it gave itself."""
+
+import contextlib
+import errno
+import json
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.sockeye_tutorials import OUTDATED, TUTORIALS, shrunk, write_inputs
+from sockeye_like import load
+from test.families.transformer.test_length_and_prepending import MODEL, SOCKEYE
+from test.helpers.processes import finish, on_one_machine, python, torchrun
+
+
+@pytest.fixture
+def typed(monkeypatch, text_file):
+    """Puts text on standard input."""
+    with contextlib.ExitStack() as files:
+        yield lambda text: monkeypatch.setattr(sys, "stdin", files.enter_context(text_file(text, "typed").open()))
+
+
+@pytest.mark.parametrize("title", TUTORIALS)
+def test_a_tutorial(title, command, typed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_inputs(tmp_path)
+    for line in TUTORIALS[title]:
+        if "--dist" in line:
+            script = Path(sys.executable).with_name("sockeye-like")
+            with torchrun("--no_python", *on_one_machine(2), script, *shrunk(line)) as agent:
+                status, console = finish(agent)
+            assert status == 0 and "DDP" in console, console
+            continue
+        typed("twenty one\n")
+        result = command(shlex.join(shrunk(line)))
+        assert result.status == 0, (line, result.err)
+        assert ("--max-seq-len is 95:95 as in the prepared data" in result.err) == ("--max-seq-len 60" in line)
+    assert "Did you mean --device-id?" in command(OUTDATED).err
+
+
+def test_hyphens_and_commands_that_are_refused():
+    assert "usage: sockeye-like prepare_data" in python("-m", "sockeye_like", "prepare-data", "--help").stdout
+    for words in (
+        ["sockeye_like.knn"],
+        ["sockeye_like", "generate-decoder-states"],
+        ["sockeye_like.convert_deepspeed"],
+    ):
+        result = python("-m", *words, "-m", "model")
+        assert result.returncode == 2 and "is not supported: this release has no" in result.stderr
+
+
+@pytest.mark.parametrize("flags", ["", "--max-processes 2"])
+def test_vocab_gives_what_train_builds(command, run, flags, tmp_path):
+    limits = "--num-words 12 --word-min-count 2"
+    run.train(f"--max-updates 1 {limits}")
+    line = f"vocab -i {run.corpus}/train.src {run.corpus}/train.trg -o {tmp_path}/vocab.json {limits} {flags}"
+    assert command(line).status == 0 and "16 entries" in (tmp_path / "vocab.json.log").read_text()
+    assert (tmp_path / "vocab.json").read_bytes() == (run.folder / "vocab.src.0.json").read_bytes()
+    assert "take one value here" in command(f"{line} --num-words 3:4").err
+    assert "is also an input" in command(f"vocab -i {tmp_path}/vocab.json -o {tmp_path}/vocab.json").err
+
+
+def test_an_output_may_not_replace_the_file_on_standard_input(command, typed, tmp_path):
+    typed("a b\n")
+    assert "is also an input" in command(f"translate -m {MODEL} -o {tmp_path}/typed").err
+    assert (tmp_path / "typed").read_text() == "a b\n"
+
+
+def test_a_model_that_may_not_be_read_gives_no_traceback(command, monkeypatch):
+    def refuse(path):
+        raise PermissionError(errno.EACCES, "Permission denied", str(path))
+
+    monkeypatch.setattr(Path, "read_bytes", refuse)
+    result = command(f"translate -m {MODEL}")
+    assert (result.status, result.err) == (2, f"Error: Cannot access {MODEL}/config: Permission denied.\n")
+
+
+def test_embeddings(command, typed):
+    typed("a B x\n\n")
+    assert command(f"embeddings -m {MODEL} -s target -n -k 2 -g 0.5").lines == SOCKEYE["embeddings"]
+
+
+@pytest.mark.parametrize("metric", SOCKEYE["reranked"])
+def test_rerank(command, text_file, metric):
+    files = f"-r {text_file(chr(10).join(SOCKEYE['targets'][:2]), 'r')} -hy {text_file(chr(10).join(SOCKEYE['nbest']))}"
+    expected = SOCKEYE["reranked"][metric]
+    # From Python 3.12 on, sum() rounds the last digits differently.
+    found, wanted = (
+        [json.loads(line, parse_float=lambda number: round(float(number), 9)) for line in lines]
+        for lines in (command(f"rerank {files} -m {metric} --return-score").lines, expected)
+    )
+    assert found == wanted
+    best = [json.loads(line)["translations"][0] for line in expected]
+    assert command(f"rerank {files} -m {metric} --output-best").lines == best
+
+
+def test_reranking_blanks_and_faulty_lists(command, text_file):
+    def rerank(line, flags=""):
+        return command(f"rerank -r {text_file('x', 'r')} -hy {text_file(line)} {flags}")
+
+    blank_is_best = '{"translations": ["a", ""], "constraints": ["c", "d"]}'
+    assert json.loads(rerank(blank_is_best).out) == {"translations": ["", "a"], "constraints": ["c", "d"]}
+    assert rerank(blank_is_best, "--output-best").lines == [""]
+    assert rerank(f"\n{blank_is_best}\n \n\n", "--output-best").lines == [""]
+    assert "line 3: it is not JSON" in rerank("\n\nplain text").err
+    assert rerank(blank_is_best, "--output-best --output-best-non-blank").lines == ["a"]
+    assert rerank(blank_is_best, "--output-best --output-reference-instead-of-blank").lines == ["x"]
+    for line, flags, message in (
+        ("plain text", "", "line 1: it is not JSON"),
+        ('{"translation": "a"}', "", 'no "translations"'),
+        ('{"translations": ["a", "b"], "scores": [1]}', "", "lists of one length"),
+        (blank_is_best, "-m isometric-lc", "--json-input"),
+        (f"{blank_is_best}\n{blank_is_best}", "", "ends after 1 lines"),
+    ):
+        assert message in rerank(line, flags).err
+
+
+def test_blank_references_count_unless_they_are_left_over_at_the_end(command, text_file):
+    def rerank(references):
+        lists = text_file('{"translations": ["a", "b", "c"]}\n' * 2)
+        return command(f"rerank -r {text_file(references, 'r')} -hy {lists} --output-best")
+
+    assert rerank("a\nb\n\n \n").lines == ["a", "b"] and rerank("\na\n").lines == ["c", "a"]
+    assert "ends after 2 lines" in rerank("a\n\nb\n").err
+
+
+@pytest.mark.parametrize("whose", ["ours", "Sockeye's"])
+def test_quantize(command, trained, tmp_path, whose):
+    folder = shutil.copytree(trained.folder if whose == "ours" else MODEL, tmp_path / "copy", symlinks=True)
+    before, weights = load(folder).score(["a b"], ["B A"]), (folder / "params.best").read_bytes()
+    assert command(f"quantize -m {folder}").status == 0
+    assert {one.dtype for one in torch.load(folder / "params.best", weights_only=True).values()} == {torch.float16}
+    assert load(folder).score(["a b"], ["B A"]) == pytest.approx(before, abs=0.01)
+    assert (folder / "params.best.float32").read_bytes() == weights
+    assert whose != "ours" or (folder / "params.00004").read_bytes() == (trained.folder / "params.00004").read_bytes()
+    assert (
+        ("\ndtype: float16" in (folder / "config").read_text())
+        == (folder / "config.float32").exists()
+        == (whose != "ours")
+    )
+    assert "in float16 already" in command(f"quantize -m {folder}").err
+    assert command(f"quantize -m {folder} --dtype float32").status == 0
+    assert "is an earlier backup" in command(f"quantize -m {folder}").err
+
+
+def test_weights_that_would_overflow_are_not_quantized(command, trained, tmp_path):
+    folder, weights = shutil.copytree(trained.folder, tmp_path / "copy"), trained.weights()
+    weights["output.bias"][0] = 1e5
+    torch.save(weights, folder / "params.best")
+    assert "output.bias has values that are too large" in command(f"quantize -m {folder}").err
+    assert not list(folder.glob("*.float32"))

@@ -1,0 +1,78 @@
+import pytest
+import torch
+
+from sockeye_like import UserError, load
+from test.families.asr.test_model import tiny
+from test.helpers.runs import contents
+from test.helpers.speech import CHUNKS
+from test.helpers.tracing import trace, under_tracers
+
+ENCODERS = ["conformer", "transformer", "rnn"]
+
+
+def chunked(name, size, left=0, right=0):
+    return tiny(name, objective="ctc", chunk_frames=size, chunk_left_context=left, chunk_right_context=right)
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_each_chunk_is_the_whole_utterance_models_output_for_its_window_alone(name):
+    model, whole, features = (
+        chunked(name, 48, 24, 48).eval(),
+        tiny(name, objective="ctc").eval(),
+        torch.randn(2, 200, 7),
+    )
+    whole.load_state_dict(model.state_dict())
+    states, (count, _) = model.encode(*model.arranged(features, torch.tensor([130, 200])))
+    padded, parts = torch.cat((torch.zeros(24, 7), features[0, :130], torch.zeros(96, 7))), []
+    for start in (0, 48, 96):
+        (own,), _ = whole.encode(*whole.arranged(padded[None, start : start + 120], torch.tensor([120])))
+        parts.append(own[len(own) // 5 : len(own) * 3 // 5])
+    assert count == -(-130 * len(own) // 120)
+    torch.testing.assert_close(states[0, :count], torch.cat(parts)[:count], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_the_teacher_term_is_zero_for_a_copy_and_else_a_sum_over_real_frames(name):
+    model, whole, features = chunked(name, 96).eval(), tiny(name, objective="ctc").eval(), torch.randn(2, 96, 7)
+    whole.load_state_dict(model.state_dict())
+    lengths = torch.tensor([96, 96])
+    top = whole.encode(*whole.arranged(features, lengths))[0]
+    windows, counts = model.arranged(features, lengths)
+    assert model(windows, counts, top)[2] < 1e-6
+    assert model(windows, torch.tensor([3, 5]), top + 2)[2].item() == pytest.approx(4 * 8 * 8, rel=1e-4)
+
+
+@under_tracers(ENCODERS, ["conformer"])
+def test_a_trace_equals_the_eager_model_under_jitter(tracer, case):
+    model = chunked(case, 48, 24, 24)
+
+    def given(lengths, jitter):
+        windows, counts = model.arranged(torch.randn(len(lengths), max(lengths), 7), torch.tensor(lengths), jitter)
+        return windows, counts, torch.randn(len(lengths), max(counts), 8)
+
+    traced, inputs, results = trace(model, given([40], 0)), given([150, 7, 99], -24), []
+    for module in (traced, model):
+        torch.manual_seed(1)
+        results.append(module(*inputs))
+    torch.testing.assert_close(*results)
+
+
+def test_a_teacher_pulls_the_model_but_stays_as_it_is_and_is_not_needed_later(run):
+    teacher, alone, flags = run.beside("teacher"), run.beside("alone"), f"{CHUNKS} --max-updates 3 --time-masks 2"
+    teacher.train("--max-updates 3 --feature-normalization utterance")
+    before = contents(teacher.folder)
+    alone.train(flags)
+    run.train(f"{flags} --teacher-model {teacher.folder}")
+    assert contents(teacher.folder) == before and run.weights().keys() == alone.weights().keys()
+    assert not torch.equal(*(one.weights()["subsampling.projection.weight"] for one in (run, alone)))
+    for other, message in (
+        (f"--teacher-model {teacher.folder} --num-layers 2", "the encoder's depth is 1 there and 2 here"),
+        (f"--teacher-model {alone.folder}", "trained on chunks itself"),
+    ):
+        with pytest.raises(UserError, match=message):
+            run.beside("refused").train(f"{flags} {other}")
+    teacher.train("--max-updates 3 --seed 2 --overwrite-output")
+    with pytest.raises(UserError, match="--teacher-model: weights with digest"):
+        run.train(f"{flags} --teacher-model {teacher.folder}")
+    teacher.folder.rename(teacher.folder.with_name("gone"))
+    assert len(load(run.folder).transcribe(run.corpus / "val.tsv")) == 8

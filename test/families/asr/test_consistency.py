@@ -1,0 +1,37 @@
+import pytest
+import torch
+from torch.nn.functional import kl_div
+
+from sockeye_like import UserError
+from sockeye_like.losses.ctc import consistency_loss
+from test.helpers.runs import NO_DROPOUT, assert_close_run
+
+
+def test_the_loss_and_its_gradient_are_those_of_two_divergences_from_fixed_targets():
+    logits = torch.randn(4, 5, 7, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    lengths, expected = [5, 3, 5, 3], 0
+    for row, length in enumerate(lengths):
+        own, other = (logits[one, :length].log_softmax(1) for one in (row, (row + 2) % 4))
+        expected += kl_div(own, other.detach(), reduction="sum", log_target=True) / 2
+    found = consistency_loss(logits, torch.arange(5) < torch.tensor(lengths)[:, None])
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, logits)) for loss in (found, expected)))
+
+
+@pytest.mark.parametrize("objective", ["ctc", "ctc-crf", "attention --ctc-weight 0.3", "transducer --ctc-weight 0.3"])
+def test_two_views_that_cannot_differ_train_as_one(run, objective):
+    plain, flags = run.beside("plain"), f"--objective {objective} {NO_DROPOUT} --max-updates 3 --optimizer sgd"
+    run.train(f"{flags} --r-drop 2")
+    plain.train(flags)
+    assert_close_run(run, plain)
+
+
+def test_views_that_differ_are_pulled_together(run):
+    weak, flags = run.beside("weak"), "--time-masks 2 --max-updates 3 --optimizer sgd"
+    run.train(f"{flags} --r-drop 20")
+    weak.train(f"{flags} --r-drop 1e-9")
+    assert not torch.allclose(run.weights()["ctc.weight"], weak.weights()["ctc.weight"], atol=1e-4)
+
+
+def test_a_model_without_ctc_is_refused(run):
+    with pytest.raises(UserError, match="--r-drop needs CTC"):
+        run.train("--objective attention --r-drop 1")

@@ -1,0 +1,115 @@
+import copy
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from sockeye_like.config.reading import settings_from
+from sockeye_like.families.asr.model import RecognizerShape, build_recognizer
+from sockeye_like.families.speech.options import RecognizerOptions
+from sockeye_like.nn.norms import MaskedBatchNorm
+from test.helpers.processes import rank, succeed
+from test.helpers.tracing import trace, under_tracers, use_tracer
+
+MODERN = {"transformer_norm": "rms", "transformer_key_value_heads": 1}
+SHAPES = {
+    "conformer": {"encoder": "conformer", "deltas": 2, "feature_normalization": "utterance"},
+    "batch norm": {"encoder": "conformer", "conformer_norm": "batch", "subsampling": 8, "objective": "attention"},
+    "transformer": {"objective": "transducer", "stack_frames": 3, "subsampling": 1},
+    "rms, grouped": {"encoder": "conformer", **MODERN},
+    "rotary": {"objective": "attention", "transformer_positional_embedding_type": "rotary", **MODERN},
+    "one way": {
+        "encoder": "rnn",
+        "rnn_one_way": True,
+        "objective": "transducer",
+        "predictor_context": 2,
+        "subsampling": 2,
+    },
+    "rnn": {"encoder": "rnn", "stack_frames": 2, "feature_normalization": "level"},
+}
+
+
+def tiny(name, **settings):
+    torch.manual_seed(0)
+    sizes = {"num_layers": 2, "transformer_model_size": 8, "transformer_attention_heads": 2, "subsampling_channels": 3}
+    options = settings_from(
+        RecognizerOptions, sizes | {"transformer_feed_forward_num_hidden": 8} | SHAPES[name] | settings
+    )
+    return build_recognizer(RecognizerShape(options, 7, 9, (200, 20)))
+
+
+def inputs(model, features, lengths, labels=3):
+    lengths, front_end = torch.tensor(lengths), model.front_end
+    target = [torch.randint(1, 9, (len(lengths), labels, 1))] * hasattr(model, "output")
+    return *front_end.expanded(front_end.normalized(features, lengths), lengths), *target
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("length", [288, 287, 1])
+def test_padding_does_not_leak(name, length):
+    model, features = tiny(name).eval(), torch.randn(2, 363, 7)
+    (alone,), (frames,) = model.encode(*inputs(model, features[:1, :length], [length])[:2])
+    beside, lengths = model.encode(*inputs(model, features, [length, 363])[:2])
+    assert frames == lengths[0] == len(alone)
+    torch.testing.assert_close(beside[0, :frames], alone, atol=1e-4, rtol=0)
+
+
+def test_level_normalization_undoes_a_gain_and_keeps_the_spectrum():
+    front_end, features = tiny("rnn").front_end, torch.randn(1, 9, 7)
+    loud, quiet = front_end.normalized(torch.cat((features, features - 4.6)), torch.tensor([9, 9]))
+    torch.testing.assert_close(loud, quiet)
+    assert (loud - features[0]).std() < 1e-6
+
+
+TRACED = [("rotary", (32, 20), 3), *((name, (1,), 1) for name in SHAPES)]
+
+
+@under_tracers(TRACED, [one for one in TRACED if one[0] in ("batch norm", "transformer", "one way")])
+def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, case):
+    name, lengths, labels = case
+    model = tiny(name)
+    traced = trace(model, inputs(model, torch.randn(len(lengths), max(lengths), 7), lengths, labels))
+    for lengths, labels in (([9], 1), ([1, 1], 2), ([77, 3, 50], 6)):
+        given, results = inputs(model, torch.randn(len(lengths), max(lengths), 7), lengths, labels), []
+        for module in (traced, model):
+            torch.manual_seed(1)
+            outputs = module(*given)
+            loss = sum(output.sin().sum() for output in outputs)
+            results.append((outputs, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)))
+        torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("name", ["rms, grouped", "rotary"])
+def test_the_norm_and_the_key_value_heads_reach_every_layer(name):
+    for place, parameter in tiny(name).named_parameters():
+        assert not (re.search("before_|final", place) and place.endswith("bias"))
+        if "key_value" in place:
+            assert len(parameter) == (8 + 4 + 4 if "query_key_value" in place else 4 + 4)
+
+
+def test_cached_decoding_equals_the_full_forward_pass():
+    model = tiny("rotary").eval()
+    features, lengths, target = inputs(model, torch.randn(2, 40, 7), [40, 21], labels=5)
+    with torch.inference_mode():
+        decoding = model.cached_decoder()(*model.encode(features, lengths))
+        stepped = torch.stack([decoding.step(tokens) for tokens in target.unbind(1)], 1)
+        torch.testing.assert_close(stepped, model(features, lengths, target)[2])
+
+
+def compare_with_torchs_batch_norm(tracer):
+    use_tracer(pytest.MonkeyPatch(), tracer)
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    states, real = torch.randn(4, 6, 3, requires_grad=True), torch.arange(6) < torch.tensor([[6], [2], [1], [4]])
+    ours, theirs, own = MaskedBatchNorm(3), torch.nn.BatchNorm1d(3), slice(2 * rank(), 2 * rank() + 2)
+    fresh = copy.deepcopy(ours)
+    traced = trace(ours, (states[:1], real[:1, :, None].float()))
+    ours.load_state_dict(fresh.state_dict())
+    losses = traced(states[own], real[own, :, None].float())[real[own]].sin().sum(), theirs(states[real]).sin().sum()
+    torch.testing.assert_close(*(torch.autograd.grad(loss, states)[0][own] for loss in losses))
+    torch.testing.assert_close((ours.mean, ours.variance), (theirs.running_mean, theirs.running_var))
+
+
+def test_batch_norm_over_two_workers_is_torchs_over_all_real_frames(tracer):
+    succeed(2, compare_with_torchs_batch_norm, tracer)

@@ -1,0 +1,288 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from sockeye_like import Interrupted, Metric, RunFailed, UserError, load
+from sockeye_like.audio.sound import resampled
+from sockeye_like.data.audio.manifest import Manifest
+from sockeye_like.data.audio.prepared import SpeechCorpus
+from sockeye_like.families.asr.task import AsrTask
+from sockeye_like.tokenizers.splitters import Subwords
+from sockeye_like.train import main, train
+from test.helpers import ROOT
+from test.helpers.faults import signalled_after
+from test.helpers.processes import python, succeed
+from test.helpers.runs import assert_close_run, assert_same_run, contents
+from test.helpers.speech import CHUNKS
+
+CONDITIONS = ["--gain-perturbation 9", "--noise-share 0.5", "--reverberation-share 0.5", "--telephone-share 0.5"]
+AUGMENTED = f"--speed-perturbation 0.2 --frequency-masks 1 --time-masks 2 {' '.join(CONDITIONS)}"
+FROM_SCRATCH = [path for path in sorted((ROOT / "arguments" / "speech").glob("*.yaml")) if path.stem != "finetune"]
+KINDS = [
+    "--objective ctc --conformer-norm batch --deltas 1 --r-drop 0.4",
+    "--objective attention --ctc-weight 0.3 --encoder transformer --subword bpe --subword-vocab-size 30",
+    "--objective transducer --encoder rnn --units word",
+    "--objective transducer --ctc-weight 0.3 --predictor-context 2 --amp --amp-dtype bfloat16 --amp-level O2",
+    "--objective attention --amp --amp-dtype bfloat16",
+    f"--objective ctc-crf --amp --amp-dtype bfloat16 --amp-level O2 {CHUNKS}",
+    "--objective ctc-crf --crf-order 4 --encoder rnn --rnn-one-way --amp --amp-dtype bfloat16",
+]
+
+
+def add_row(run, name, samples, text, rate=8000):
+    soundfile.write(run.corpus / name, samples, rate)
+    with (run.corpus / "train.tsv").open("a") as manifest:
+        manifest.write(f"{name}\t{text}\n")
+
+
+@pytest.mark.parametrize("flags", KINDS)
+def test_a_resumed_run_with_loader_threads_equals_an_unbroken_one_without(run, flags):
+    unbroken, flags = run.beside("unbroken"), f"{flags} {AUGMENTED} --max-updates 12 --decode-and-evaluate 2"
+    # An eager run gives the bits of a traced one, and starts sooner.
+    unbroken.train(f"{flags} --execution eager")
+    with signalled_after(3), pytest.raises(Interrupted):
+        run.train(f"{flags} --loader-workers 2")
+    run.train(f"{flags} --loader-workers 3")
+    assert_same_run(run, unbroken)
+    assert "wer-val" in run.rows()[0] and None not in run.column("cer-val")
+
+
+@pytest.mark.parametrize("objective", ["ctc", "attention", "transducer --ctc-weight 0.2", f"ctc-crf {CHUNKS}"])
+def test_two_workers_equal_one_that_accumulates(run, objective):
+    one, flags = run.beside("one"), f"{AUGMENTED} --objective {objective} --max-updates 6 --optimizer sgd"
+    succeed(2, main, run.words(flags))
+    one.train(f"{flags} --update-interval 2 --execution eager")
+    assert_close_run(run, one)
+
+
+def test_held_out_recordings_train_as_two_manifests_would(run):
+    add_row(run, "untold.wav", np.ones(800) / 9, "")
+    header, *rows = (run.corpus / "train.tsv").read_text().splitlines(keepends=True)
+    (run.corpus / "reversed.tsv").write_text("".join([header, *rows[::-1]]))
+    held, same = (
+        {one.id for one in Manifest.read([f"{run.corpus}/{name}.tsv"], "utf-8").held_apart(12, 30)[1].recordings}
+        for name in ("train", "reversed")
+    )
+    assert held == same and len(held) == 12 and "untold.wav" not in held
+    for name, is_held in (("rest", False), ("val", True)):
+        own = [row for row in rows if (row.split("\t")[0] in held) == is_held]
+        (run.corpus / f"{name}.tsv").write_text("".join([header, *own]))
+    by_hand, flags = run.beside("by_hand"), "--max-updates 6 --decode-and-evaluate 2"
+    by_hand.train(f"{flags} --manifest {run.corpus}/rest.tsv")
+    with signalled_after(3), pytest.raises(Interrupted):
+        run.train(f"{flags} --validation-size 12")
+    run.train(f"{flags} --validation-size 12")
+    assert_same_run(run, by_hand)
+    for more, message in (
+        ("13", "more than half of the 24 usable"),
+        (f"2 --validation-manifest {run.corpus}/val.tsv", "either --validation-manifest or --validation-size"),
+        (f"2 --prepared-data {run.corpus}", "not from --validation-size"),
+    ):
+        with pytest.raises(UserError, match=message):
+            run.beside("refused").train(f"{flags} --validation-size {more}")
+
+
+def test_batch_norm_on_workers_with_unequal_numbers_of_batches(run):
+    flags = "--conformer-norm batch --batch-type sentence -b 8 --update-interval 2 --max-updates 2"
+    succeed(2, main, run.words(flags))
+    assert run.column("epoch") == [2]
+
+
+def test_augmentation_changes_training_alone(run):
+    flags, plain = "--max-updates 1 --initial-learning-rate 1e-30", run.beside("plain")
+    plain.train(flags)
+    for number, augmentation in enumerate(
+        ("--speed-perturbation 0.2", "--frequency-masks 2", "--time-masks 3", *CONDITIONS)
+    ):
+        (other := run.beside(str(number))).train(f"{flags} {augmentation}")
+        assert other.column("perplexity-val") == plain.column("perplexity-val")
+        assert other.column("perplexity-train") != plain.column("perplexity-train")
+
+
+def test_error_rates_and_custom_metrics_stop_a_run(run):
+    flags = "--decode-and-evaluate 2 --optimized-metric cer --max-num-checkpoint-not-improved 1"
+    state = run.train(f"{flags} --initial-learning-rate 1e-30", metrics=[Metric("lines", lambda found, _: len(found))])
+    assert state.converged and state.checkpoint == 2 and run.column("lines-val") == [2, 2]
+
+
+def test_what_cannot_be_learned_from_is_left_out_and_counted(run):
+    noise = np.random.default_rng(0).normal(0, 0.1, 80000)
+    for name, samples, text in (("a", 760, "aa"), ("b", 760, "ab"), ("c", 100, "a"), ("d", 80000, "a"), ("e", 800, "")):
+        add_row(run, f"{name}.wav", noise[:samples], text)
+    run.train("--max-num-epochs 3 --max-duration 9 --speed-perturbation 0.5")
+    assert "25 recordings kept, 4 dropped" in run.log and "skipped" not in run.log
+    for reason in ("CTC to emit their labels (line 26)", "a frame (line 28)", "duration 9 (line 29)", "text (line 30)"):
+        assert reason in run.log
+
+
+def test_what_an_unsmoothed_label_model_rules_out_is_counted(run):
+    with (run.corpus / "val.tsv").open("a") as manifest:
+        manifest.write("train/0.wav\toooo\n")
+    run.train("--objective ctc-crf --crf-order 2 --crf-smoothing none --max-updates 1 --decode-and-evaluate -1")
+    assert re.search(r"label model rules out \(lines? .*10\)", run.log) and 1 < run.column("perplexity-val")[0] < 99
+    run.train("--max-updates 1 --overwrite-output")
+    assert not (run.folder / "labels.npz").exists()
+
+
+def test_mixed_rates_and_channels_are_resampled_to_the_commonest(run):
+    samples, _ = soundfile.read(run.corpus / "train" / "0.wav", dtype="float32")
+    add_row(run, "high.flac", np.stack([resampled(samples, 8000, 44100)] * 2, 1), "one", 44100)
+    run.train("--max-updates 1")
+    corpus = SpeechCorpus.open(run.folder / "training_state" / "data")
+    assert "sample_rate: 8000" in (run.folder / "config").read_text()
+    np.testing.assert_allclose(corpus.features_of(24)[:, :-1], corpus.features_of(0)[:, :-1], atol=0.3)
+    mean = run.weights()["front_end.mean"]
+    np.testing.assert_allclose(mean, corpus.features[:].astype(float).mean(0), rtol=1e-5)
+
+
+def test_all_unreadable_rows_are_named_before_anything_is_wiped(run):
+    run.train("--max-updates 1")
+    before = contents(run.folder)
+    (run.corpus / "train" / "3.wav").unlink()
+    (run.corpus / "train" / "9.wav").write_text("not audio")
+    with pytest.raises(UserError, match=r"(?s)2 of its recordings.*line 5: there is no file.*line 11: .*damaged"):
+        run.train("--max-updates 1 --overwrite-output")
+    assert contents(run.folder).keys() == before.keys()
+
+
+def test_other_recordings_are_refused_on_a_resume_but_another_format_is_not(run):
+    run.train("--max-updates 1 --decode-and-evaluate 2")
+    rows = [line.split("\t") for line in (run.corpus / "val.tsv").read_text().splitlines()[1:]]
+    (run.corpus / "val.jsonl").write_text("".join(json.dumps({"audio": a, "text": t}) + "\n" for a, t in rows))
+    assert (
+        run.train(f"--max-updates 2 --decode-and-evaluate 2 --validation-manifest {run.corpus}/val.jsonl").updates == 2
+    )
+    add_row(run, "more.wav", np.zeros(8000), "one")
+    with pytest.raises(UserError, match="training recordings: 24 recordings"):
+        run.train("--max-updates 3 --decode-and-evaluate 2")
+
+
+def test_several_manifests_and_a_folder_train_the_model_of_one(run):
+    header, *rows = (run.corpus / "train.tsv").read_text().splitlines(keepends=True)
+    (run.corpus / "first.tsv").write_text(header + "".join(rows[:20]))
+    (folder := run.corpus / "rest").mkdir()
+    for name, text in (row.split("\t") for row in rows[20:]):
+        shutil.copy(run.corpus / name, folder)
+        (folder / Path(name).with_suffix(".txt").name).write_text(text)
+    soundfile.write(folder / "unlabeled.wav", np.zeros(800), 8000)
+    run.train(f"--manifest {run.corpus}/first.tsv {folder} --max-updates 3")
+    (plain := run.beside("plain")).train("--max-updates 3")
+    assert_same_run(run, plain)
+    assert "1 without text (unlabeled.wav)" in run.log
+
+
+def test_a_channel_is_chosen_and_doubtful_audio_is_counted(run):
+    samples, _ = soundfile.read(run.corpus / "train" / "0.wav")
+    add_row(run, "opposed.wav", np.stack((samples, -samples), 1), "one")
+    add_row(run, "call.wav", np.stack((samples, samples[::-1]), 1), "one")
+    add_row(run, "silent.wav", 0 * samples, "one")
+    for flags, row in (("", 24), ("--channel 0 --overwrite-output", 25)):
+        run.train(f"--max-updates 1 {flags}")
+        assert "1 of its recordings (line 28) is silent" in run.log
+        corpus = SpeechCorpus.open(run.folder / "training_state" / "data")
+        assert np.array_equal(corpus.features_of(row), corpus.features_of(0))
+
+
+def test_validation_takes_the_channel_of_prepared_data(run, command):
+    for path in run.corpus.glob("*/*.wav"):
+        samples, rate = soundfile.read(path)
+        soundfile.write(path, np.stack((samples[::-1], samples), 1), rate)
+    data, repeated, plain = run.corpus / "prepared", run.beside("repeated"), run.beside("plain")
+    line = f"prepare_data --task speech --manifest {run.corpus}/train.tsv --num-mel-bins 16 --channel 1 -o {data}"
+    assert command(line).status == 0
+    plain.train("--channel 1 --max-updates 1")
+    run.train(f"--prepared-data {data} --max-updates 1")
+    assert_same_run(run, plain)
+    repeated.train(f"--prepared-data {data} --channel 1 --max-updates 1")
+    with pytest.raises(UserError, match="--channel was 1 there, but is 0 here"):
+        run.beside("other").train(f"--prepared-data {data} --channel 0")
+
+
+def test_noise_from_a_folder_must_stay_the_same(run):
+    (folder := run.corpus / "noise").mkdir()
+    soundfile.write(folder / "a.wav", np.random.default_rng(0).normal(0, 0.1, 8000), 8000)
+    run.train(f"--noise-share 1 --noise-folder {folder} --max-updates 1")
+    (generated := run.beside("generated")).train("--noise-share 1 --max-updates 1")
+    assert run.column("perplexity-train") != generated.column("perplexity-train")
+    shutil.copy(folder / "a.wav", folder / "b.wav")
+    with pytest.raises(UserError, match="--noise-folder: 1 files .* -> 2 files"):
+        run.train(f"--noise-share 1 --noise-folder {folder} --max-updates 2")
+
+
+def test_prepared_data_trains_the_same_model(run, command):
+    plain, data = run.beside("plain"), run.corpus / "prepared"
+    line = f"prepare_data --task speech --manifest {run.corpus}/train.tsv --num-mel-bins 16 --max-processes 3 -o {data}"
+    assert command(line).status == 0
+    run.train(f"--prepared-data {data} --max-updates 3")
+    plain.train("--max-updates 3")
+    assert_same_run(run, plain)
+    with pytest.raises(UserError, match="--sample-rate was 8000 there, but is 16000 here"):
+        run.beside("other").train(f"--prepared-data {data} --sample-rate 16000")
+    with pytest.raises(UserError, match="was prepared for --task speech"):
+        train(f"-d {data} -vs {run.corpus}/val.tsv -vt {run.corpus}/val.tsv -o {run.folder}2".split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--max-seq-len 5", "--max-seq-len: only for --task translation"),
+        ("--task translation", "--manifest.*only for --task speech"),
+        ("--batch-size 5", "set by --batch-frames"),
+        ("--optimized-metric bleu", "takes one of perplexity, wer, cer"),
+        ("--ctc-weight 0.5", "is for --objective attention, transducer or ctc-crf"),
+        ("--chunk-frames 30", "must be a multiple of 4"),
+        ("--chunk-frames 8 --chunk-jitter 8", "must be below --chunk-frames"),
+        ("--chunk-frames 8 --feature-normalization utterance", "a stream's mean"),
+        ("--chunk-frames 8 --objective attention", "is for --objective ctc or ctc-crf"),
+        ("--teacher-model other", "--chunk-frames is needed"),
+        ("--objective ctc-crf --crf-order 5 --batch-frames 30000000", "does not fit.*Use --crf-order 2"),
+        ("--subsampling 3", "takes one of 1, 2, 4, 8"),
+        ("--subsampling 8 --stack-frames 16", "nothing is left.*Lower --subsampling"),
+    ],
+)
+def test_flags_that_do_not_fit(run, flags, message):
+    with pytest.raises(UserError, match=message):
+        run.train(flags)
+
+
+@pytest.mark.parametrize("preset", FROM_SCRATCH, ids=lambda path: path.stem)
+def test_a_preset_needs_only_manifests_and_an_output_in_any_alphabet(run, command, preset):
+    text = " ".join(chr(ord("你") + number) + chr(ord("好") + number) for number in range(60))
+    add_row(run, "han.wav", np.random.default_rng(0).normal(0, 0.1, 9 * 44100), text, 44100)
+    line = f"train --config {preset} {' '.join(run.words()[:6])}"
+    dry = command(f"{line} --dry-run")
+    assert dry.status == 0 and "no effect" not in dry.err and "25 recordings kept" in dry.out, dry.err
+    assert not run.folder.exists() and command(f"{line} --max-updates 2").status == 0
+    assert len(load(run.folder).transcribe([run.corpus / "han.wav"], beam_size=1)) == 1
+
+
+def test_without_the_extra_the_message_says_what_to_install(run):
+    script = "import sys; sys.modules['soundfile'] = None; from sockeye_like.train import main; main()"
+    ended = python("-c", script, *run.words())
+    assert ended.returncode == 2 and "pip install 'sockeye-like[speech]'" in ended.stderr, ended.stderr
+
+
+def test_running_out_of_memory_names_the_flag_that_sizes_speech_batches(run, monkeypatch):
+    monkeypatch.setattr(AsrTask, "loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RunFailed, match="Out of memory .* Lower --batch-frames, and"):
+        run.train("--max-updates 1")
+
+
+def test_muon_leaves_the_layers_on_top_of_a_transducer_to_adamw(run):
+    """Stored optimizer states depend on these groups."""
+    run.train("--objective transducer --ctc-weight 0.3 --optimizer muon --max-updates 1")
+    names = torch.load(run.states()[-1], weights_only=True)["muon_matrices"]
+    assert list(dict.fromkeys(name.split(".")[0] for name in names)) == ["subsampling", "encoder", "predictor"]
+
+
+def test_a_given_subword_model_makes_the_units(run, tmp_path):
+    given = Subwords.learn(["one two three four five six seven eight nine zero"] * 9, "bpe", 30)
+    (tmp_path / "given").write_bytes(given.model)
+    run.train(f"--subword-model {tmp_path}/given --max-updates 1 --execution eager")
+    assert (run.folder / "subword.model").read_bytes() == given.model and "0.00% unknown" in run.log

@@ -1,0 +1,47 @@
+"""Stored LoRA runs on pretrained models must always open and resume. The fixtures are never made again."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sockeye_like import load
+from sockeye_like.train import train
+from test.helpers import FIXTURES
+
+FIXTURE = FIXTURES / "pretrained_run"
+
+
+@pytest.fixture
+def expected(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_it_decodes_as_it_did(expected):
+    ((best,),) = load("model").nbest(["a dog."], 1, max_output_length=6)
+    assert [best.text, best.score] == [expected["text"], pytest.approx(expected["score"], abs=1e-3)]
+
+
+def test_it_resumes_without_the_model_that_it_began_from(expected):
+    assert train(shlex.split(expected["command"])).best_metric == pytest.approx(expected["perplexity"], rel=1e-3)
+    assert "Resuming the run in model at update 3" in Path("model/log").read_text()
+
+
+@pytest.mark.parametrize("name", ["whisper", "wav2vec2"])
+def test_a_speech_model_transcribes_as_it_did_and_resumes(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE.with_name("pretrained_speech_runs"), tmp_path / "stored"))
+    stored = json.loads(Path("expected.json").read_text())[name]
+    (found,) = load(name).transcriptions(["one.flac"], beam_size=1)
+    assert [found.text, found.score] == [stored["text"], pytest.approx(stored["score"], rel=1e-3)]
+    assert train(shlex.split(stored["command"])).best_metric == pytest.approx(stored["perplexity"], rel=1e-3)
+    assert f"Resuming the run in {name} at update 2" in Path(name, "log").read_text()
+
+
+@pytest.mark.parametrize("name", ["tuned-transformers", "published-ctranslate2"])
+def test_an_export_scores_as_it_did(name):
+    folder = FIXTURE.with_name("pretrained_exports")
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    assert load(folder / name).score(["a dog."], ["ein Hund."]) == pytest.approx([expected], abs=1e-3)

@@ -1,0 +1,39 @@
+import shlex
+from dataclasses import dataclass
+
+from sockeye_like.demos.speech import write_recordings
+from test.helpers.runs import Run
+
+TINY = (
+    "--task speech --num-mel-bins 16 --subsampling-channels 4 --num-layers 1 --transformer-model-size 16 "
+    "--transformer-attention-heads 2 --transformer-feed-forward-num-hidden 16 --encoder conformer "
+    "--initial-learning-rate 0.01 --decode-and-evaluate 0 --checkpoint-interval 5"
+)
+LEARNING = (
+    "--units word --num-mel-bins 24 --subsampling-channels 8 --transformer-model-size 32 --batch-frames 1500 "
+    "--transformer-dropout-attention 0 --transformer-dropout-act 0 --transformer-dropout-prepost 0 "
+    "--learning-rate-scheduler-type linear-decay --learning-rate-warmup 20 --max-updates 250 --optimizer muon "
+    "--gradient-clipping-type norm --checkpoint-interval 125 --decode-and-evaluate -1 --optimized-metric wer"
+)
+CHUNKS = "--chunk-frames 24 --chunk-left-context 16 --chunk-right-context 12 --chunk-jitter 8"
+OBJECTIVES = {
+    "ctc": "",
+    "ctc-crf": f"{CHUNKS} --deltas 1",
+    "attention": "--ctc-weight 0.3",
+    "transducer": "--ctc-weight 0.3 --max-updates 400",
+}
+
+
+@dataclass(frozen=True)
+class SpeechRun(Run):
+    def words(self, flags=""):
+        training = "" if "--prepared-data" in flags or "--manifest" in flags else f"--manifest {self.corpus}/train.tsv"
+        tiny = TINY + " --batch-frames 600" * ("--batch-type" not in flags)
+        validation = "" if "--validation-size" in flags else f"--validation-manifest {self.corpus}/val.tsv"
+        return shlex.split(f"{training} {validation} -o {self.folder} {tiny} {flags}")
+
+
+def write_corpus(folder, count):
+    write_recordings(folder / "train.tsv", count, seed=0)
+    write_recordings(folder / "val.tsv", 8, seed=1)
+    return folder

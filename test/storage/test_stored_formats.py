@@ -1,0 +1,127 @@
+"""What each release has stored must open in this one. The fixtures are never made again."""
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from sockeye_like import UserError, load
+from sockeye_like.cli import translate
+from sockeye_like.train import train
+from sockeye_like.training.checkpoint.weight_record import WeightRecord
+from test.cli.test_file_sharing import as_launched
+from test.helpers import FIXTURES, ROOT
+from test.helpers.processes import succeed
+from test.helpers.runs import Run, replace_preset
+from test.helpers.stored_formats import RESUMED, RUNS, results_of, train_in
+
+FORMATS = sorted((FIXTURES).glob("format_*"))
+
+
+@pytest.fixture(params=FORMATS, ids=lambda path: path.name)
+def folder(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def each_of(names):
+    """In every format that has it."""
+    cases = [pytest.param(path, name, id=f"{path.name}-{name}") for path in FORMATS for name in names]
+    present = [case for case in cases if case.values[0].joinpath(case.values[1]).exists()]
+    return pytest.mark.parametrize(("folder", "name"), present, indirect=["folder"])
+
+
+def expected(folder, name):
+    return json.loads((folder / "expected.json").read_text())[name]
+
+
+@each_of(RUNS)
+def test_a_model_decodes_as_it_did(folder, name):
+    text, score = expected(folder, name)["results"]
+    assert results_of(folder, name) == [text, pytest.approx(score, abs=1e-3)]
+
+
+@each_of(RESUMED)
+def test_a_run_resumes_to_the_end_of_an_unbroken_one(folder, name):
+    state = train_in(folder, name, f"--max-updates {RESUMED[name]}")
+    assert "Resuming the run" in (folder / name / "log").read_text()
+    assert state.best_metric == pytest.approx(expected(folder, name)["later perplexity"], rel=1e-3)
+    assert state.best_metric < 0.99 * expected(folder, name)["perplexity"]
+
+
+def test_a_newer_format_is_refused(folder):
+    def refused(use):
+        with pytest.raises(UserError, match="has format 99, but this release reads up to .* Upgrade"):
+            use()
+
+    (state,) = (folder / "translation" / "training_state").glob("state.*")
+    torch.save(torch.load(state, weights_only=True) | {"format": 99}, state)
+    refused(lambda: train_in(folder, "translation"))
+    description = folder / "prepared_speech" / "data.json"
+    description.write_text(json.dumps(json.loads(description.read_text()) | {"format": 99}))
+    refused(lambda: train_in(folder, "ctc-crf"))
+    config = folder / "translation" / "config"
+    config.write_text(config.read_text().replace("format: ", "format: 99 # ", 1))
+    config.with_name("checksums.sha256").unlink(missing_ok=True)
+    refused(lambda: load(folder / "translation"))
+
+
+@pytest.mark.parametrize("preset_has_changed", [False, True])
+def test_a_released_run_with_a_preset_resumes_by_the_same_command(tmp_path, monkeypatch, preset_has_changed):
+    expected = copy_of("preset_run", tmp_path, monkeypatch)
+    if preset_has_changed:
+        # One value is another, one is new, and the optimizer's betas and the clipping are gone.
+        content = "subword: bpe\ntransformer_attention_heads: 2\ninitial_learning_rate: 0.5\nlabel_smoothing: 0.3\n"
+        replace_preset(monkeypatch, tmp_path, "translation/small", content)
+    train(shlex.split(expected["command"]))
+    run = Run(Path(), Path("model"))
+    assert "Resuming the run in model at update 20" in run.log
+    assert run.column("learning-rate") == [pytest.approx(expected["learning rate"])]
+    assert run.column("perplexity-val") == [pytest.approx(expected["perplexity"], rel=1e-4)]
+    assert ("--initial-learning-rate stays 0.08, as in the resumed run" in run.log) == preset_has_changed
+
+
+def test_the_records_of_a_killed_launch_are_taken_over(tmp_path, monkeypatch):
+    expected = copy_of("preset_run", tmp_path, monkeypatch)
+    shutil.copytree(FIXTURES / "run_record", "model", dirs_exist_ok=True)
+    (record := WeightRecord(Path("model"))).load(assumed=[])
+    assert not record.is_foreign("params.00000")
+    train(shlex.split(expected["command"]))
+    launches = map(json.loads, Path("model/launches.jsonl").read_text().splitlines())
+    assert [(launch["status"], launch["updates"]) for launch in launches] == [("killed", 20), ("finished", 20)]
+
+
+def copy_of(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_sharded_state_resumes_in_one_process(tmp_path, monkeypatch):
+    expected, run = copy_of("sharded_run", tmp_path, monkeypatch), Run(Path(), Path("model"))
+    train(shlex.split(expected["command"]))
+    assert "Resuming the run in model at update 7" in run.log
+    assert run.column("perplexity-val") == pytest.approx(expected["perplexities"], rel=1e-4)
+
+
+def go_on_in(folder, words):
+    os.chdir(folder)
+    as_launched(translate.main, words)
+
+
+@pytest.mark.parametrize("progress", ["exports", "progress_2"])
+def test_exports_score_as_they_did_and_a_stopped_translation_goes_on(tmp_path, monkeypatch, progress):
+    expected = copy_of("exports", tmp_path, monkeypatch)
+    shutil.copy(FIXTURES / progress / "output.progress", ".")
+    for name in ("native", "ctranslate2"):
+        assert load(name).score(["a b c"], ["B C A"]) == pytest.approx([expected[name]], abs=1e-3)
+    # A job knows its files by their times, which git does not keep.
+    for name in ("input", "native/params.best"):
+        os.utime(name, (0, 0))
+    with contextlib.chdir(ROOT):
+        assert "Going on after line 2" in succeed(2, go_on_in, tmp_path / "stored", expected["job"]).consoles[0]
+    scores = [best.score for (best,) in load("native").nbest(Path("input").read_text().splitlines(), 1)]
+    assert list(map(float, Path("output").read_text().split())) == pytest.approx(scores, abs=1e-3)
