@@ -13,7 +13,7 @@ import ctranslate2
 from benchmarks.harness import corpus_file, machine, release_environment, run_python, sockeye_environment
 from benchmarks.quality import joined_bleu
 from benchmarks.sockeye_twin import write_split, write_twin
-from sockeye_like.families.transformer.family import StoredModel
+from sockeye_like.families.transformer.family import Transformer
 from sockeye_like.metrics.scores import corpus_metrics
 from sockeye_like.storage.lines import read_lines
 
@@ -50,7 +50,7 @@ def exported(folder: Path, source: Path, batch_size: int, dtype: str) -> Turn:
     return float(seconds), lines
 
 
-def whole_word_bleu(stored: StoredModel, outputs: list[str], references: list[str]) -> float:
+def whole_word_bleu(stored: Transformer, outputs: list[str], references: list[str]) -> float:
     if stored.tokenizers.takes_raw_text:
         return corpus_metrics("13a")["bleu"](
             [stored.tokenizers.target.splitter.join(line.split()) for line in outputs], references
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 1])
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
-    stored, data = StoredModel.read(arguments.model), arguments.data
+    stored, data = Transformer.read(arguments.model), arguments.data
     references = list(read_lines(str(corpus_file(data, "test2016.de")), "utf-8"))[: arguments.lines]
     print(f"{machine()}, CTranslate2 {ctranslate2.__version__}; {len(references)} lines\n")
     print(

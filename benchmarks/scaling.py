@@ -22,6 +22,7 @@ from typing import Any
 from benchmarks.harness import corpus_file, machine, print_table, run_python
 from sockeye_like import UserError, load
 from sockeye_like.storage.lines import read_lines
+from sockeye_like.storage.model_dir import ModelDir
 
 T5, WHISPER, LANGUAGES = "google-t5/t5-small", "openai/whisper-tiny", {"source_lang": "en", "target_lang": "de"}
 GLOSSARY = (
@@ -94,7 +95,7 @@ def impossible_constraint(data: argparse.Namespace, count: int) -> Job:
 
 
 def damaged_export(data: argparse.Namespace, megabytes: int) -> Job:
-    from sockeye_like.inference.text.loading import open_export
+    pass
 
     (record := data.folder / "export" / "sockeye-like" / "export.json").parent.mkdir(parents=True, exist_ok=True)
     record.write_text('{"format": 1, "kind": "ctranslate2", "dtype": "int8", "languages": {}, "has_shortlist": false}')
@@ -107,7 +108,7 @@ def damaged_export(data: argparse.Namespace, megabytes: int) -> Job:
 
     def check() -> None:
         with contextlib.suppress(UserError):
-            open_export(str(data.folder / "export"), None)
+            ModelDir.open(data.folder / "export").foreign_weights()
             raise AssertionError("The damage went unnoticed.")
 
     return check

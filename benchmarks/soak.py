@@ -62,7 +62,8 @@ context.set_forkserver_preload(
         "torch.distributed.launcher.api",
         "sockeye_like.training.run",
         "sockeye_like.training.distributed.fsdp",
-        "sockeye_like.tasks.text.job",
+        "sockeye_like.tasks.text.data",
+        "sockeye_like.families.transformer.family",
     ]
 )
 

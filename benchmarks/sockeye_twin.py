@@ -7,12 +7,12 @@ import torch
 
 from benchmarks.harness import run_python, sockeye_environment
 from sockeye_like.config.options import as_typed, flag, plain_values
-from sockeye_like.families.transformer.family import StoredModel
+from sockeye_like.families.transformer.family import Transformer
 from sockeye_like.nn.sockeye_weights import from_sockeye
 from sockeye_like.storage.lines import read_lines
 
 
-def write_split(stored: StoredModel, source: Path, destination: Path, count: int | None = None) -> Path:
+def write_split(stored: Transformer, source: Path, destination: Path, count: int | None = None) -> Path:
     lines = list(read_lines(str(source), "utf-8"))[:count]
     destination.write_text("".join(" ".join(stored.tokenizers.target.splitter.split(line)) + "\n" for line in lines))
     return destination
@@ -20,7 +20,7 @@ def write_split(stored: StoredModel, source: Path, destination: Path, count: int
 
 def write_twin(model: Path, training_text: tuple[Path, Path], folder: Path) -> Path:
     """Sockeye lays the folder out itself, in a run of one update, and then the weights are replaced."""
-    stored, twin = StoredModel.read(model), folder / "twin"
+    stored, twin = Transformer.read(model), folder / "twin"
     options = stored.config.shape.options
     words = ["-o", twin, "--max-updates", 1, "--decode-and-evaluate", 0, "--use-cpu"]
     for side, name, text in zip("st", ("source", "target"), training_text, strict=True):

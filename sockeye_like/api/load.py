@@ -10,9 +10,10 @@ from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription, Translation
 from sockeye_like.device.options import DeviceOptions
+from sockeye_like.inference.base import Inference
 from sockeye_like.inference.options import EngineOptions
-from sockeye_like.tasks.spec import Inference
-from sockeye_like.tasks.table import task_of_any
+from sockeye_like.storage.model_dir import ModelDir
+from sockeye_like.tasks.table import task_of
 
 Folder = str | os.PathLike[str]
 
@@ -142,7 +143,7 @@ def load(
     from sockeye_like.device.devices import choose_device
 
     device = choose_device(DeviceOptions(use_cpu=use_cpu, device_id=device_id))
-    return Model(task_of_any(options.models[0]).load(options, device))
+    return Model(task_of(ModelDir.open(options.models[0])).load(options, device))
 
 
 def _texts(lines: Iterable[str]) -> list[str]:

@@ -65,7 +65,8 @@ class Trainer:
 
     def fit(self) -> TrainState:
         """Train, or resume the run in the output folder. The model ends with the best weights, in eval mode."""
-        from sockeye_like.storage.weights import BEST_NAME, load_weights
+        from sockeye_like.storage.model_dir import BEST_NAME
+        from sockeye_like.storage.weights import load_weights
         from sockeye_like.tasks.custom.job import CustomDataModule
         from sockeye_like.training.run import run
 

@@ -17,8 +17,9 @@ logger = logging.getLogger(__name__)
 def _average(words: list[str]) -> None:
     settings = read_settings(AverageSettings, "average", words)
     from sockeye_like.process.logs import Logs
+    from sockeye_like.storage.model_dir import AVERAGE_NAME, BEST_NAME
     from sockeye_like.storage.tensor_files import save_tensors
-    from sockeye_like.storage.weights import AVERAGE_NAME, BEST_NAME, followed
+    from sockeye_like.storage.weights import followed
     from sockeye_like.training.checkpoint.averaging import average_weights, top_files
     from sockeye_like.training.checkpoint.history import MonitoredMetric, read_metrics
 

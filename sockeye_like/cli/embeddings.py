@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from sockeye_like.cli.options import EmbeddingsSettings
 from sockeye_like.config.reading import read_settings
@@ -17,13 +16,13 @@ def _embeddings(words: list[str]) -> None:
     import torch
 
     from sockeye_like.data.tables.formats import read_plain_lines
-    from sockeye_like.families.transformer.family import StoredModel
+    from sockeye_like.families.transformer.family import Transformer
     from sockeye_like.process.logs import Logs
     from sockeye_like.storage.lines import is_blank
     from sockeye_like.storage.outputs import writing_lines
 
     with Logs(settings), writing_lines(None) as write:
-        stored, is_target = StoredModel.read(Path(settings.model), settings.checkpoint), settings.side == "target"
+        stored, is_target = Transformer.read(settings.model, settings.checkpoint), settings.side == "target"
         if not (embedding := stored.model.target_embedding if is_target else stored.model.source_embedding):
             raise UserError("A language model has only --side target.")
         tokenizer, table = stored.tokenizers[is_target], embedding.weight.detach()

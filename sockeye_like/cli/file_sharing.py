@@ -31,10 +31,9 @@ from sockeye_like.process.logs import Logs
 from sockeye_like.process.torchrun import is_run_by_all_workers
 from sockeye_like.storage.files import sync, write_file
 from sockeye_like.storage.lines import as_they_come, explaining_unreadable, in_chunks, open_bytes
-from sockeye_like.storage.model_dir import CTRANSLATE2_WEIGHTS
+from sockeye_like.storage.model_dir import BEST_NAME, CTRANSLATE2_WEIGHTS, params_name
 from sockeye_like.storage.output_guard import OutputGuard
 from sockeye_like.storage.outputs import compressed_opener, is_a_file, is_compressed, progress_bar, writing_lines
-from sockeye_like.storage.weights import BEST_NAME, params_name
 
 if TYPE_CHECKING:
     from sockeye_like.training.distributed.workers import Workers

@@ -17,7 +17,7 @@ def _lexicon(words: list[str]) -> None:
     from sockeye_like.process.logs import Logs
 
     with Logs(settings):
-        model = read_model(settings.model, settings.languages, None)
+        model = read_model(settings.model, settings.languages)
         (inspect if settings.action == ("inspect",) else create)(settings, model)
 
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
@@ -15,7 +14,8 @@ from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.data.text.encoding import encode_rows, row_chunks
 from sockeye_like.data.text.options import CorpusOptions
 from sockeye_like.data.text.parallel_text import TextFiles
-from sockeye_like.families.text.family import Exportable, LoadedModel
+from sockeye_like.families.family import ModelFamily
+from sockeye_like.families.text.family import TextFamily
 from sockeye_like.inference.text.loading import NO_SOURCE, read_lexicon
 from sockeye_like.inference.text.shortlists import Lexicon, learn_lexicon
 from sockeye_like.process.pipes import copies_of_pipes
@@ -26,10 +26,10 @@ from sockeye_like.tokenizers.tokenizer import Tokenizer, Tokenizers
 logger = logging.getLogger(__name__)
 
 
-def export_lexicon(settings: ExportSettings, model: Exportable, folder: Path) -> None:
-    if not getattr(model, "has_encoder", False):
+def export_lexicon(settings: ExportSettings, model: ModelFamily, folder: Path) -> None:
+    if not (isinstance(model, TextFamily) and model.has_encoder):
         raise UserError("Only a text model with an encoder is exported with a shortlist.")
-    lexicon = read_lexicon(str(settings.restrict_lexicon), cast(LoadedModel, model), settings.restrict_lexicon_topk)
+    lexicon = read_lexicon(str(settings.restrict_lexicon), model, settings.restrict_lexicon_topk)
     if lexicon.is_blocklist:
         raise UserError(
             "A blocklist cannot be exported. Give it to translate, or to CTranslate2 as suppress_sequences."
@@ -40,7 +40,7 @@ def export_lexicon(settings: ExportSettings, model: Exportable, folder: Path) ->
         logger.info("To use the shortlist, give translate_batch use_vmap=True.")
 
 
-def create(settings: LexiconSettings, model: LoadedModel) -> None:
+def create(settings: LexiconSettings, model: TextFamily) -> None:
     output = str(settings.output)
     if settings.action == ("create-block",):
         lexicon = Lexicon.blocking(str(settings.input), settings.encoding, model.tokenizers)
@@ -55,7 +55,7 @@ def create(settings: LexiconSettings, model: LoadedModel) -> None:
     logger.info("Wrote %s to %s. Give it to translate with --restrict-lexicon.", content, output)
 
 
-def inspect(settings: LexiconSettings, model: LoadedModel) -> None:
+def inspect(settings: LexiconSettings, model: TextFamily) -> None:
     """For each line of standard input, its tokens and those that its translation may have."""
     lexicon, (source, target) = read_lexicon(str(settings.lexicon), model, settings.k), model.tokenizers
     with writing_lines(None) as write:
@@ -75,7 +75,7 @@ def _listed(tokens: Sequence[str], ids: Sequence[int]) -> str:
     return f"n={len(tokens)} " + " ".join(f"{token}({index})" for token, index in zip(tokens, ids, strict=True))
 
 
-def _encoded_text(settings: LexiconSettings, model: LoadedModel) -> Iterator[ParallelCorpus]:
+def _encoded_text(settings: LexiconSettings, model: TextFamily) -> Iterator[ParallelCorpus]:
     tag_side, limits = model.config.language_tag, model.config.shape.max_lengths
     options = CorpusOptions(
         source=settings.source, target=settings.target, corpus=settings.corpus, columns=settings.columns,

@@ -1,7 +1,7 @@
 """An export's README: what the model is, its data, scores and settings, and how to use it. It names no path."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,29 +9,30 @@ from sockeye_like.cli.options import ExportSettings
 from sockeye_like.config.options import Change, as_typed, flag, options_of
 from sockeye_like.core.metric_names import HIGHER_IS_BETTER, LENGTH_METRIC
 from sockeye_like.core.version import __version__
-from sockeye_like.storage.model_dir import DATA_INFO_NAME, PRETRAINED, PROGRAMS, is_transformers_model, reading_config
+from sockeye_like.storage.model_dir import DATA_INFO_NAME, PRETRAINED, PROGRAMS, ModelDir
 from sockeye_like.storage.run_settings import arguments_as_text
 from sockeye_like.storage.weights import best_checkpoint
-from sockeye_like.tasks.spec import TaskSpec
+from sockeye_like.tasks.table import TaskSpec
 from sockeye_like.training.checkpoint.history import read_metrics
 
 CARD_NAME = "README.md"
 _PATHS = ("FILE", "DIR", "FILE|DIR", "PATH")
 
 
-def model_card(settings: ExportSettings, task: TaskSpec, usage: Sequence[str]) -> str:
+def model_card(source: ModelDir, settings: ExportSettings, task: TaskSpec, usage: Sequence[str]) -> str:
     is_speech, folder = task.command == "transcribe", Path(settings.model)
     title = f"# A {'speech recognition' if is_speech else 'text'} model for {PROGRAMS[settings.format]}"
     facts = [f"Number type: {settings.dtype}", f"Exported by: sockeye_like {__version__}"]
     facts += ["Shortlist: included"] if settings.restrict_lexicon else []
-    if is_transformers_model(settings.model):
+    if source.is_published:
         sections = {"Model": [f"Published as: {public_name(settings.model)}", *facts]}
     else:
-        with reading_config(folder) as (config, _):
+        config = source.config
+        with source.using_config():
             sections = {
                 "Model": [*_origin(config), *facts],
                 "Data": _data(folder, config),
-                "Scores on the validation data": list(_scores(folder, settings.checkpoint, "training_pairs" in config)),
+                "Scores on the validation data": list(_scores(folder, settings.checkpoint, source.is_sockeyes)),
                 "Training flags that differ from the defaults": list(_flags(folder, task)),
             }
     sections["Use"] = [
@@ -46,7 +47,7 @@ def model_card(settings: ExportSettings, task: TaskSpec, usage: Sequence[str]) -
     return "\n".join([title, *(f"\n## {name}\n\n    " + "\n    ".join(lines) for name, lines in blocks.items()), ""])
 
 
-def _origin(config: dict[str, Any]) -> Iterator[str]:
+def _origin(config: Mapping[str, Any]) -> Iterator[str]:
     yield f"Task: {config['task']}"
     languages = config.get("languages") or config
     for side in ("source", "target"):
@@ -65,7 +66,7 @@ def public_name(name: str) -> str:
     )
 
 
-def _data(folder: Path, config: dict[str, Any]) -> list[str]:
+def _data(folder: Path, config: Mapping[str, Any]) -> list[str]:
     if "training_pairs" in config:
         return [f"Training data: {config['training_pairs']:,} pairs"]
     return (folder / DATA_INFO_NAME).read_text("utf-8").splitlines() if (folder / DATA_INFO_NAME).is_file() else []

@@ -19,14 +19,14 @@ def _prepare(words: list[str]) -> None:
     from sockeye_like.storage import files as ownership
     from sockeye_like.storage import locks
 
-    folder, preparation = Path(settings.output), TASKS[settings.task].preparation
-    assert preparation
+    folder, prepare = Path(settings.output), TASKS[settings.task].prepare
+    assert prepare
     check_destination(folder, [*input_paths(settings), *settings.argument_files])
     in_use = f"{folder} is in use: it is being prepared or trained on. Wait, or choose another --output."
     with Logs(settings) as logs, locks.writing(folder, in_use) as sign, ownership.owning(folder, sign()):
         logs.write_to(folder / "log")
         try:
-            summary, warnings = preparation.run(settings, folder)
+            summary, warnings = prepare(settings, folder)
         except OSError as error:
             raise RunFailed(f"Could not write to {folder}: {error.strerror}. Fix that and run again.") from error
         for line in summary:

@@ -19,16 +19,16 @@ def _quantize(words: list[str]) -> None:
     from sockeye_like.nn.number_types import stored_as, type_of_weights
     from sockeye_like.process.logs import Logs
     from sockeye_like.storage.files import copy_file, is_copy, write_file
-    from sockeye_like.storage.model_dir import CONFIG_NAME, Export
+    from sockeye_like.storage.model_dir import BASE_NAME, BEST_NAME, CONFIG_NAME, ModelDir
     from sockeye_like.storage.tensor_files import save_tensors
-    from sockeye_like.storage.weights import BASE_NAME, BEST_NAME, followed, load_weights
-    from sockeye_like.tasks.table import task_of
+    from sockeye_like.storage.weights import followed, load_weights
 
     folder = Path(settings.model)
     with Logs(settings):
-        if Export.find(folder):
+        if (source := ModelDir.open(folder)).export:
             raise UserError(f"{folder} is an export. Export it again with --dtype {settings.dtype}.")
-        task_of(folder)
+        if source.is_published:
+            raise UserError(f"{folder} is not a model folder that train has written. Export it with --dtype.")
         if (folder / BASE_NAME).exists():
             raise UserError(f"{folder} holds LoRA adapters. export --format native --dtype merges and converts them.")
         best, config = folder / BEST_NAME, folder / CONFIG_NAME

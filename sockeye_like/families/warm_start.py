@@ -17,7 +17,7 @@ from sockeye_like.nn.embedding import TokenEmbedding
 from sockeye_like.nn.lora import add_adapters, base_weights, load_whole_weights, trained_beside_adapters
 from sockeye_like.nn.options import ModelOptions
 from sockeye_like.nn.sockeye_weights import in_our_layout, our_name
-from sockeye_like.storage.weights import BEST_NAME
+from sockeye_like.storage.model_dir import BEST_NAME
 
 logger = logging.getLogger(__name__)
 

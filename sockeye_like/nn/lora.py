@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from sockeye_like.core.errors import UserError
 from sockeye_like.nn.options import LoraOptions
 from sockeye_like.storage.hub import require_extra
-from sockeye_like.storage.weights import BASE_NAME, Weights, load_weights
+from sockeye_like.storage.model_dir import BASE_NAME
+from sockeye_like.storage.weights import Weights, load_weights
 
 #: peft's names, after that of the layer
 _DOWN, _UP, _BASE = ".lora_A.default.weight", ".lora_B.default.weight", ".base_layer"

@@ -27,7 +27,8 @@ from sockeye_like.serving.libretranslate import LibreTranslate
 from sockeye_like.serving.openai_audio import OpenAIAudio
 from sockeye_like.serving.options import KEY_VARIABLE, ServeSettings
 from sockeye_like.serving.text_models import load_text_models
-from sockeye_like.tasks.table import task_of_any
+from sockeye_like.storage.model_dir import ModelDir
+from sockeye_like.tasks.table import task_of
 from sockeye_like.tokenizers.options import LanguageOptions
 
 logger = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ class Server:
     def load_models(self, device: torch.device) -> list[str]:
         """Returns what is served."""
         settings = self._settings
-        speech = [name for name in settings.models if task_of_any(name).command == "transcribe"]
+        speech = [name for name in settings.models if task_of(ModelDir.open(name)).command == "transcribe"]
         text = [name for name in settings.models if name not in speech]
         if not text and (flags := settings.given(*_OF_TEXT)):
             raise UserError(f"{', '.join(flags)}: only for text models. A request for speech names its own language.")

@@ -6,7 +6,6 @@ import logging
 import math
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,14 +16,15 @@ from sockeye_like.core.extras import install_command
 from sockeye_like.core.languages import is_same_direction, may_be_same
 from sockeye_like.core.results import Translation
 from sockeye_like.device import cuda
+from sockeye_like.families.family import chosen_languages, languages_of
 from sockeye_like.inference.options import EngineOptions, SearchOptions
 from sockeye_like.inference.text.glossary import Glossary
-from sockeye_like.inference.text.loading import chosen_languages, languages_for, open_translator
+from sockeye_like.inference.text.loading import open_translator
 from sockeye_like.inference.text.pipeline import Pipeline
 from sockeye_like.inference.text.requests import FACTOR_MARK, Request, parse_request
 from sockeye_like.serving.options import ServeSettings
 from sockeye_like.storage.lines import is_blank
-from sockeye_like.storage.model_dir import PRETRAINED, Export, is_transformers_model, reading_config
+from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
 from sockeye_like.tokenizers.markup import SpanKind, find_spans
 from sockeye_like.tokenizers.options import LanguageOptions
 from sockeye_like.tokenizers.sentences import KEPT_LINE_END, can_split_sentences
@@ -128,12 +128,11 @@ def load_text_models(
 
 def _directions(name: str, given: Sequence[tuple[str | None, str | None]]) -> list[Direction]:
     """Those that are `given`. Where they leave a side open, all that the model knows."""
-    export, stored, has_one_target = Export.find(name), LanguageOptions(), False
-    if not is_transformers_model(described := str(export.description) if export else name):
-        with reading_config(Path(described)) as (content, path):
-            stored = settings_from(LanguageOptions, content.get("languages", {}), str(path))
-            has_one_target = PRETRAINED not in content and not content.get("language_tag")
-    exported = languages_for(export, LanguageOptions()).directions[0]
+    model = ModelDir.open(name)
+    with model.using_config():
+        stored = settings_from(LanguageOptions, model.config.get("languages", {}), f"{name}/{CONFIG_NAME}")
+    has_one_target = not (model.is_pretrained or model.config.get("language_tag"))
+    exported = languages_of(model, LanguageOptions()).directions[0]
     directions = []
     for wanted in ((one[0] or exported[0], one[1] or exported[1]) for one in given):
         fitting = [one for one in stored.directions if is_same_direction(wanted, one)]

@@ -37,8 +37,11 @@ def listed_checksums(folder: Path) -> dict[str, str]:
     return checksums
 
 
-def check_model_files(folder: Path) -> None:
+def check_model_files(folder: Path, inside: str = "") -> None:
+    """All that are listed, or only those `inside` one of its folders."""
     for name, checksum in listed_checksums(folder).items():
+        if inside and not name.startswith(f"{inside}/"):
+            continue
         # Not every reader would miss it: some files only override defaults.
         if not os.path.isfile(path := folder / name):
             raise UserError(f"{path} is missing. Copy it again, or delete its line in {folder / CHECKSUMS_NAME}.")

@@ -2,11 +2,9 @@
 
 import contextlib
 import importlib.util
-import json
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from sockeye_like.core.errors import UserError
@@ -28,50 +26,26 @@ def require_extra(needed_by: str) -> None:
         refuse_old_version(name, needed_by)
 
 
-def require_extra_for(name: str) -> None:
-    missing = f"There is no folder {name}. To look for it on the Hugging Face Hub, this program"
-    require_extra(f"The pretrained model {name}" if Path(name).exists() else missing)
+def download_small_files(name: str) -> Path:
+    """Returns the folder in the hub's cache, which is named by the commit."""
+    require_extra(f"There is no folder {name}. To look for it on the Hugging Face Hub, this program")
+    return _download(name, None, _SMALL_FILES)
 
 
-@dataclass(frozen=True)
-class ModelFiles:
-    #: As the user gave it
-    name: str
-    folder: Path
-    #: The commit, for a model from the hub
-    revision: str | None
+def describing_files(folder: Path) -> list[Path]:
+    """A published model's configuration and tokenizer, without whatever else a user keeps in the folder."""
+    paths = {path for pattern in _SMALL_FILES for path in folder.glob(pattern)}
+    return sorted(path for path in paths if path.is_file() and _DESCRIBING.search(path.name))
 
-    @classmethod
-    def find(cls, name: str) -> "ModelFiles":
-        """Of a hub model only the small files are fetched here, so that a mistake shows before the long download."""
-        if Path(name).exists():
-            return cls(name, Path(name), None)
-        folder = _download(name, None, _SMALL_FILES)
-        return cls(name, folder, folder.name)
 
-    @property
-    def model_type(self) -> str | None:
-        """None where it cannot be read, which loading the model then explains."""
-        try:
-            return str(json.loads((self.folder / "config.json").read_bytes())["model_type"])
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
-
-    def describing_files(self) -> list[Path]:
-        """Its configuration and its tokenizer, without whatever else a user keeps in the folder."""
-        paths = {path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)}
-        return sorted(path for path in paths if path.is_file() and _DESCRIBING.search(path.name))
-
-    def fetch_weights(self) -> list[Path]:
-        """The hub's library locks each file, so that one worker of a machine downloads while the others wait."""
-        for pattern in _WEIGHT_FILES:
-            if self.revision:
-                _download(self.name, self.revision, [pattern])
-            if paths := sorted(self.folder.glob(pattern)):
-                return paths
-        raise UserError(
-            f"{self.name} has no weights for PyTorch, or they could not be downloaded: no {_WEIGHT_FILES[0]}."
-        )
+def fetch_weights(name: str, folder: Path, revision: str | None) -> list[Path]:
+    """With a `revision` they are downloaded. The hub's library locks each file, so one worker downloads for all."""
+    for pattern in _WEIGHT_FILES:
+        if revision:
+            _download(name, revision, [pattern])
+        if paths := sorted(folder.glob(pattern)):
+            return paths
+    raise UserError(f"{name} has no weights for PyTorch, or they could not be downloaded: no {_WEIGHT_FILES[0]}.")
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:

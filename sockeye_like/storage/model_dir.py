@@ -1,6 +1,7 @@
-"""Model folders: what a name stands for, and its config."""
+"""`ModelDir`: what a model's name stands for, be it our folder, Sockeye's, an export or a Hugging Face model."""
 
 import contextlib
+import functools
 import json
 import re
 import traceback
@@ -13,6 +14,7 @@ import yaml
 
 from sockeye_like.compat.model_config import in_our_terms, is_sockeyes
 from sockeye_like.core.errors import UserError
+from sockeye_like.storage import hub
 from sockeye_like.storage.checksums import CHECKSUMS_NAME, check_model_files, listed_checksums
 from sockeye_like.storage.run_settings import arguments_as_text
 
@@ -22,10 +24,30 @@ RECORD_NAME, SHORTLIST_NAME = f"{OWN_FOLDER}/export.json", f"{OWN_FOLDER}/shortl
 CTRANSLATE2_WEIGHTS = "model.bin"
 #: By ``--format``
 PROGRAMS = {"ctranslate2": "CTranslate2", "transformers": "transformers", "native": "sockeye_like"}
+#: Format 2 is that of a tuned pretrained model. All others are still written as format 1.
+FORMAT = 2
+CONFIG_NAME = "config"
+#: In such a model: the key of the ``config`` that describes it, and the folder with transformers' files
+PRETRAINED = "pretrained"
+#: The sizes of the data, as lines of text. Sockeye has other content under this name.
+DATA_INFO_NAME = "data.info"
+
+BEST_NAME = "params.best"
+AVERAGE_NAME = "params.average"
+#: The frozen weights of a run with adapters
+BASE_NAME = "params.base"
+_TRAINER_WEIGHTS = "Build that model in Python, and call its load_state_dict with torch.load of params.best."
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def params_name(checkpoint: int) -> str:
+    return f"params.{checkpoint:05d}"
 
 
 @dataclass(frozen=True)
 class Export:
+    """What an export records for this program, in a folder of its own beside the other program's files."""
+
     folder: Path
     kind: str
     dtype: str
@@ -34,8 +56,8 @@ class Export:
     has_shortlist: bool
 
     @property
-    def description(self) -> Path:
-        """The model that it was made from, ours or transformers'. Only that of a native export has weights."""
+    def model_folder(self) -> Path:
+        """Holds the config and the tokenizers of the original model, and in a native export its weights too."""
         return self.folder if self.kind == "native" else self.folder / OWN_FOLDER
 
     def to_json(self) -> bytes:
@@ -59,14 +81,120 @@ class Export:
             raise UserError(f"{path} is damaged. Copy the export again.") from error
 
 
-#: Format 2 is that of a tuned pretrained model. All others are still written as format 1.
-FORMAT = 2
-CONFIG_NAME = "config"
-#: In such a model: the key of the ``config`` that describes it, and the folder with transformers' files
-PRETRAINED = "pretrained"
-#: The sizes of the data, as lines of text. Sockeye has other content under this name.
-DATA_INFO_NAME = "data.info"
-_OWN_WEIGHTS = "Build that model in Python, and call its load_state_dict with torch.load of params.best."
+@dataclass(frozen=True)
+class ModelDir:
+    """A model's files, checked. No other code asks what kind of thing a model's name is."""
+
+    #: As the user gave it
+    name: str
+    #: The content of its ``config``. A published model, one that was not trained here or by Sockeye, has none.
+    config: Mapping[str, Any]
+    export: Export | None = None
+
+    @classmethod
+    def open(cls, name: str | Path) -> "ModelDir":
+        """For decoding. An export stands for the model that it was made from. The hub is not asked yet."""
+        if not (export := Export.find(name)):
+            return cls.open_for_training(name)
+        check_model_files(export.folder, inside=OWN_FOLDER)
+        return cls(str(name), _read_config(export.model_folder), export)
+
+    @classmethod
+    def open_for_training(cls, name: str | Path) -> "ModelDir":
+        """An export for transformers counts as a published model here, and one for CTranslate2 is refused."""
+        config = _read_config(Path(name), str(name))
+        return cls(str(name), config, Export.find(name) if config else None)
+
+    @property
+    def is_published(self) -> bool:
+        return not self.config
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether it is a published model, or was fine-tuned from one."""
+        return self.is_published or PRETRAINED in self.config
+
+    @property
+    def is_sockeyes(self) -> bool:
+        return not self.is_published and is_sockeyes((self.folder / CONFIG_NAME).read_bytes())
+
+    @property
+    def exported_for(self) -> str | None:
+        """The other program whose format the weights are in."""
+        return self.export.kind if self.export and self.export.kind != "native" else None
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """Of a model on the hub, this downloads the small files, so that a mistake shows before the long download."""
+        if self.export:
+            return self.export.model_folder
+        return Path(self.name) if Path(self.name).exists() else hub.download_small_files(self.name)
+
+    @property
+    def published_folder(self) -> Path:
+        """The published model's own configuration and tokenizer. A fine-tuned model keeps a copy."""
+        return self.folder if self.is_published else self.folder / PRETRAINED
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """The ``name`` of the published model that it is or comes from, and its ``revision`` on the hub."""
+        if self.is_published:
+            return {"name": self.name, "revision": None if Path(self.name).exists() else self.folder.name}
+        return {key: self.config[PRETRAINED][key] for key in ("name", "revision")}
+
+    @functools.cached_property
+    def model_type(self) -> str:
+        """The one in a pretrained model's ``config.json``. That of a native model is its task."""
+        if not self.is_pretrained:
+            return str(self.config["task"])
+        if not (path := self.published_folder / "config.json").is_file():
+            if path.with_name("adapter_config.json").is_file():
+                raise UserError(
+                    f"{self.name} holds only adapters. Merge them into their model with peft's merge_and_unload()."
+                )
+            raise UserError(f"{self.name} has no config.json, so it is not a transformers model.")
+        try:
+            return str(json.loads(path.read_bytes()).get("model_type"))
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        except (ValueError, AttributeError) as error:
+            raise UserError(f"{self.name} is damaged or incomplete: its config.json has an error ({error}).") from error
+
+    def using_config(self) -> contextlib.AbstractContextManager[None]:
+        """An error in the block is blamed on the ``config``, unless a checksum vouches for that file."""
+        is_checked = self.is_published or CONFIG_NAME in listed_checksums(self.folder)
+        return contextlib.nullcontext() if is_checked else _blaming(self.folder / CONFIG_NAME)
+
+    def check_checkpoint(self, checkpoint: int | None) -> None:
+        if checkpoint is not None and self.export:
+            raise UserError(f"{self.name} is an export, which has no checkpoints.")
+        if checkpoint is not None and self.is_published:
+            raise UserError(f"{self.name} has no checkpoints, since it was not trained here.")
+
+    def params_path(self, checkpoint: int | None = None) -> Path:
+        """The weight file of a model that was trained here. By default that of the best checkpoint."""
+        if self.exported_for:
+            raise UserError(
+                f"{self.name} is an export for {PROGRAMS[self.exported_for]}. Give the model that it was made from."
+            )
+        return self.folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
+
+    def foreign_weights(self) -> Path:
+        """The folder of weights in another program's format, downloaded if they are the hub's, or else checked."""
+        if self.export:
+            check_model_files(self.export.folder)
+            return self.export.folder
+        hub.fetch_weights(self.name, self.folder, self.origin["revision"])
+        return self.folder
+
+    def weight_sources(self, checkpoint: int | None) -> list[Path]:
+        """Every file that its weights depend on. That is not all of its folder, where logs and outputs come and go."""
+        if self.is_published or self.exported_for:
+            folder = self.foreign_weights()
+            weights = hub.fetch_weights(self.name, folder, None)
+            return [*hub.describing_files(folder), *weights, folder / CHECKSUMS_NAME]
+        names = BASE_NAME, CONFIG_NAME
+        return [self.params_path(checkpoint), *(self.folder / name for name in names), *self.published_folder.glob("*")]
 
 
 def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
@@ -74,28 +202,30 @@ def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
     return yaml.safe_dump({**header, **content}, sort_keys=False, default_flow_style=None).encode()
 
 
-@contextlib.contextmanager
-def reading_config(folder: Path) -> Iterator[tuple[dict[str, Any], Path]]:
-    """Its content and its path. The file is blamed for an error in the block only if no checksum vouches for it.
-
-    Every use of a model folder begins here, so this is also where its other small files are checked.
-    """
+def _read_config(folder: Path, name: str = "") -> dict[str, Any]:
+    """It is empty for a published model. A local path wins over a `name` on the hub."""
     path = folder / CONFIG_NAME
+    if not folder.exists() and _HUB_NAME.fullmatch(name):
+        return {}
     if not path.is_file():
+        has_json = any((folder / file).is_file() for file in ("config.json", "adapter_config.json"))
+        if has_json and not (folder / CTRANSLATE2_WEIGHTS).exists():
+            return {}
         raise UserError(f"{folder} {_what_it_is(folder)}")
     content = _parsed(path)
     if content["format"] > FORMAT:
         raise UserError(f"{path} has format {content['format']}, but this release reads up to {FORMAT}. Upgrade.")
     check_model_files(folder)
-    with contextlib.nullcontext() if CONFIG_NAME in listed_checksums(folder) else _unchecked(path):
-        yield content, path
+    if not isinstance(content.get("task"), str):
+        raise UserError(f"{path} is damaged: it states no task. Copy it again.")
+    return content
 
 
 def _parsed(path: Path) -> dict[str, Any]:
     text = path.read_bytes()
     try:
         if is_sockeyes(text):
-            with _unchecked(path):
+            with _blaming(path):
                 return in_our_terms(path)
         content = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -106,7 +236,7 @@ def _parsed(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _unchecked(path: Path) -> Iterator[None]:
+def _blaming(path: Path) -> Iterator[None]:
     """Content that was never checked raises what a bug raises, so the message has what a report of either needs."""
     try:
         yield
@@ -120,7 +250,7 @@ def _unchecked(path: Path) -> Iterator[None]:
 
 
 def _what_it_is(folder: Path) -> str:
-    """Of a folder without a ``config``."""
+    """Explains a folder that has no ``config``."""
     export = Export.find(folder)
     if export and export.kind != "native":
         return f"is an export for {PROGRAMS[export.kind]}, which can only decode. Give the model that it was made from."
@@ -128,16 +258,16 @@ def _what_it_is(folder: Path) -> str:
         check_model_files(folder)
     # Of all who write an args.yaml, only Trainer has this setting and no task.
     if "execution" in (arguments := arguments_as_text(folder)) and "task" not in arguments:
-        return f"was written by Trainer, and holds only the weights of a model of your own. {_OWN_WEIGHTS}"
+        return f"was written by Trainer, and holds only the weights of a model of your own. {_TRAINER_WEIGHTS}"
     if export or (arguments and any(folder.glob("params.*"))):
         return f"is a damaged model folder: its file '{CONFIG_NAME}' is missing. Copy it again."
     if any(folder.glob("params.*")):
         return (
             f"has weights, but its file '{CONFIG_NAME}' is missing. If train wrote them, copy the whole model folder. "
-            f"Trainer writes no such file. {_OWN_WEIGHTS}"
+            f"Trainer writes no such file. {_TRAINER_WEIGHTS}"
         )
     if (folder / CTRANSLATE2_WEIGHTS).is_file():
-        return "is a CTranslate2 model of another program or of release 0.1. Export it again, or give its original."
+        return "is a CTranslate2 model without this program's record. Export it again, or give its original."
     inner = sorted(path.parent.name for path in folder.glob(f"*/{CONFIG_NAME}") if any(path.parent.glob("params.*")))
     kinds = {
         "it does not exist. Check its name.": not folder.exists(),
@@ -148,27 +278,3 @@ def _what_it_is(folder: Path) -> str:
     }
     usual = f"it has no file '{CONFIG_NAME}'. Give train's --output."
     return f"is not a model folder: {next((text for text, holds in kinds.items() if holds), usual)}"
-
-
-#: The ``model_type`` of Whisper and of the wav2vec2 family
-SPEECH_TYPES = ("whisper", "wav2vec2", "wav2vec2-conformer", "hubert", "wavlm", "data2vec-audio", "unispeech")
-
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-
-
-def is_transformers_model(name: str) -> bool:
-    """A folder that transformers has saved, or a name on the Hugging Face Hub. A local path wins over a name."""
-    path = Path(name)
-    if not path.exists():
-        return bool(_HUB_NAME.fullmatch(name))
-    if (path / CONFIG_NAME).exists() or (path / CTRANSLATE2_WEIGHTS).exists():
-        return False
-    return any((path / file).is_file() for file in ("config.json", "adapter_config.json"))
-
-
-def is_pretrained(name: str) -> bool:
-    """Such a model, or a folder of ours that was tuned from one."""
-    if is_transformers_model(name):
-        return True
-    with reading_config(Path(name)) as (content, _):
-        return PRETRAINED in content

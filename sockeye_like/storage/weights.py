@@ -20,11 +20,11 @@ from torch import Tensor
 from sockeye_like.core.errors import UserError
 from sockeye_like.device.memory import is_out_of_memory
 from sockeye_like.storage.files import copy_file, write_file, write_link
+from sockeye_like.storage.model_dir import BEST_NAME
 from sockeye_like.storage.tensor_files import Damaged, fingerprint, is_sound, load_tensors
 
 logger = logging.getLogger(__name__)
 
-BEST_NAME = "params.best"
 RECORD_NAME = "best.json"
 
 _FORMAT = 1
@@ -106,15 +106,7 @@ def _stub_target(path: Path) -> str | None:
     return found[1] if found else None
 
 
-AVERAGE_NAME = "params.average"
-#: The frozen weights of a run with adapters
-BASE_NAME = "params.base"
-
 Weights = dict[str, Tensor]
-
-
-def params_name(checkpoint: int) -> str:
-    return f"params.{checkpoint:05d}"
 
 
 def digest_of_weights(weights: Weights) -> str:

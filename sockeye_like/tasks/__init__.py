@@ -1,1 +1,1 @@
-"""The only place where data, model, loss and search meet."""
+"""From the flags of a task, its data and a model family to the `Job` that the trainer runs."""

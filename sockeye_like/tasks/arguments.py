@@ -10,7 +10,7 @@ from sockeye_like.core.protocols import Metric
 from sockeye_like.device.memory import check_fits
 from sockeye_like.families.options import SequenceSettings, TaskSettings
 from sockeye_like.process.torchrun import is_restart
-from sockeye_like.storage.model_dir import CONFIG_NAME, PRETRAINED, is_transformers_model, reading_config
+from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
 from sockeye_like.storage.run_settings import EarlierRun, arguments_as_text
 from sockeye_like.tasks.table import task_of, train_settings
 
@@ -31,11 +31,10 @@ def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) ->
         if parent and parent == earlier.values.get("finetune") and not Path(parent, CONFIG_NAME).is_file():
             # It has moved, or is a transformers model that may have changed. The run has all that it took from it.
             substitute = str(output)
-    if substitute:
-        if _published_name(output) != parent:
-            _inherit(reader, output)
-    elif parent and not is_transformers_model(parent):
-        _inherit(reader, Path(parent))
+    source = ModelDir.open_for_training(substitute or parent) if parent else None
+    # A published model has no settings to pass on, also where the run's folder stands for it.
+    if source and source.config and not (substitute and source.is_pretrained and source.origin["name"] == parent):
+        _inherit(reader, source)
     if earlier:
         # The settings first become what a new run would have, so that only true differences are reported.
         reader.settle(metric_errors)
@@ -49,16 +48,10 @@ def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) ->
     return settings
 
 
-def _published_name(folder: Path) -> str | None:
-    """Of the transformers model that the one in `folder` goes back to."""
-    with reading_config(folder) as (content, _):
-        return str(content[PRETRAINED]["name"]) if PRETRAINED in content else None
-
-
-def _inherit(reader: Reader[TaskSettings], folder: Path) -> None:
-    task = task_of(folder)
-    with reading_config(folder) as (content, _):
-        values, binding = task.settings.of_parent(content)
-    if metric := arguments_as_text(folder).get("optimized_metric"):
+def _inherit(reader: Reader[TaskSettings], parent: ModelDir) -> None:
+    task = task_of(parent)
+    with parent.using_config():
+        values, binding = task.settings.of_parent(parent.config)
+    if metric := arguments_as_text(parent.folder).get("optimized_metric"):
         values = values | {"optimized_metric": str(metric)}
-    reader.inherit({"task": content["task"], **values}, ["task", *binding])
+    reader.inherit({"task": parent.config["task"], **values}, ["task", *binding])

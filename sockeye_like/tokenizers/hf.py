@@ -10,11 +10,10 @@ from typing import Any
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import Direction, english_name, model_code, nearest_codes
 from sockeye_like.tokenizers.hf_splitter import HfSplitter, special_tokens, unknown_id
-from sockeye_like.tokenizers.options import SIDES, SOURCE_PLACE, T5_TYPES, LanguageOptions
+from sockeye_like.tokenizers.options import SIDES, SOURCE_PLACE, LanguageOptions
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizer, Tokenizers
 from sockeye_like.tokenizers.vocabulary import SpecialIds, Vocabulary
 
-_T5_PROMPT = "translate {source_lang} to {target_lang}: {source}"
 _PLAIN_PROMPT = "{source_lang}: {source}\n{target_lang}:"
 _CHAT_PROMPT = "Translate from {source_lang} to {target_lang}:\n{source}"
 _ANSWER = "{target}"
@@ -29,10 +28,11 @@ class Prompt:
     end_of_turn: str | None = None
 
     @classmethod
-    def choose(cls, options: LanguageOptions, tokenizer: Any, model_type: str, has_encoder: bool) -> "Prompt":
+    def choose(cls, options: LanguageOptions, tokenizer: Any, for_encoder: str | None) -> "Prompt":
+        """`for_encoder` is the default template of a model that has an encoder."""
         given = options.prompt and options.prompt.replace("\\n", "\n")
-        if has_encoder:
-            return cls(given or (_T5_PROMPT if model_type in T5_TYPES else SOURCE_PLACE))
+        if for_encoder:
+            return cls(given or for_encoder)
         if not (options.chat_template and tokenizer.chat_template):
             return cls(given or _PLAIN_PROMPT)
         turns = [{"role": "user", "content": given or _CHAT_PROMPT}, {"role": "assistant", "content": _ANSWER}]
@@ -82,6 +82,8 @@ class HfTokenizers:
     generation: Any
     #: For each side, the token of each row of the embeddings
     tokens: Sequence[Sequence[str]]
+    #: Whether the decoder starts from the target's language token
+    starts_with_language: bool = False
     #: None for a language model
     prompt: Prompt | None = None
     #: The codes of the languages that ``--extend-vocab`` has added
@@ -90,7 +92,7 @@ class HfTokenizers:
     is_extended: bool = False
 
     @classmethod
-    def of(cls, tokenizer: Any, config: Any, generation: Any) -> "HfTokenizers":
+    def of(cls, tokenizer: Any, config: Any, generation: Any, starts_with_language: bool = False) -> "HfTokenizers":
         if hasattr(tokenizer, "src_lang"):
             # The language is replaced in each frame, but without one the tokenizer takes no target.
             tokenizer.tgt_lang = tokenizer.tgt_lang or tokenizer.src_lang
@@ -98,7 +100,7 @@ class HfTokenizers:
         sides = [(source, config.vocab_size)] * 2
         if getattr(tokenizer, "separate_vocabs", False):
             sides[1] = tokenizer.target_encoder, config.decoder_vocab_size
-        return cls(tokenizer, config, generation, [_by_id(*side) for side in sides])
+        return cls(tokenizer, config, generation, [_by_id(*side) for side in sides], starts_with_language)
 
     def tokenizers(self, direction: Direction) -> Tokenizers:
         sides = zip(self._splitters(direction), self.tokens, strict=True)
@@ -111,7 +113,7 @@ class HfTokenizers:
             if self._family == "Marian" and self.languages:
                 before = [self._language_id(1, direction[1]), *before]
             first, last = self._special_ids(1, direction[1])
-            start = last[-1] if self.config.model_type == "mbart" else self.generation.decoder_start_token_id
+            start = last[-1] if self.starts_with_language else self.generation.decoder_start_token_id
             return Frame.of([*before, *source.before], [*source.after, *after], [start, *first], last or [self._end])
         if not self.prompt:
             start = self.tokenizer.bos_token_id

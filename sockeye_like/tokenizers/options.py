@@ -36,7 +36,6 @@ SIDES = ("source", "target")
 
 
 SOURCE_PLACE = "{source}"
-T5_TYPES = ("t5", "mt5", "umt5")
 _LANGUAGES = kinds.several(kinds.NAME)
 
 

@@ -13,7 +13,7 @@ from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, Upda
 from sockeye_like.core.errors import Interrupted, RunFailed
 from sockeye_like.core.protocols import Job
 from sockeye_like.device import cuda
-from sockeye_like.storage.weights import params_name
+from sockeye_like.storage.model_dir import params_name
 from sockeye_like.training.checkpoint.averaging import try_average
 from sockeye_like.training.checkpoint.checkpointer import Checkpointer
 from sockeye_like.training.checkpoint.history import Row, loss_name

@@ -85,7 +85,7 @@ def test_a_bug_is_not_taken_for_a_damaged_file(trained, tmp_path, monkeypatch):
         patch.setattr(torch, "load", bug)
         with pytest.raises(AttributeError, match="our own mistake"):
             load(trained.folder)
-    monkeypatch.setattr("sockeye_like.families.transformer.family.ModelShape", bug)
+    monkeypatch.setattr("sockeye_like.families.transformer.config.ModelShape", bug)
     with pytest.raises(AttributeError, match="our own mistake"):
         load(trained.folder)
     unchecked = shutil.copytree(trained.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("checksums.sha256"))

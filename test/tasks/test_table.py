@@ -17,10 +17,10 @@ from sockeye_like.data.batch_loader import ShuffledBatchLoader, sorted_batches
 from sockeye_like.data.options import OrderOptions
 from sockeye_like.data.plan import Lengths
 from sockeye_like.families.options import TaskSettings
-from sockeye_like.storage.model_dir import CONFIG_NAME, config_bytes
-from sockeye_like.storage.weights import BEST_NAME, load_weights
-from sockeye_like.tasks.spec import Inference, TaskSpec
-from sockeye_like.tasks.table import TASKS
+from sockeye_like.inference.base import Inference
+from sockeye_like.storage.model_dir import BEST_NAME, CONFIG_NAME, config_bytes
+from sockeye_like.storage.weights import load_weights
+from sockeye_like.tasks.table import TASKS, TaskSpec
 
 NUMBERS = torch.arange(1.0, 9.0)[:, None]
 

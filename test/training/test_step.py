@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sockeye_like import RunFailed, load
-from sockeye_like.families.transformer.family import StoredModel
+from sockeye_like.families.transformer.family import Transformer
 from sockeye_like.nn.transformer import EncoderLayer
 from sockeye_like.tasks.text.task import TranslationTask
 from sockeye_like.train import main
@@ -33,7 +33,7 @@ def uneven(tmp_path):
 
 def plain_loss(run, checkpoint, smoothing):
     """A sentence at a time, on the eager model, with torch's loss."""
-    stored = StoredModel.read(run.folder, checkpoint)
+    stored = Transformer.read(run.folder, checkpoint)
     model, total = stored.model, 0
     for source, target in (
         [stored.tokenizers.source.vocabulary.encode(text.split()) for text in pair] for pair in PAIRS

@@ -1,7 +1,6 @@
-"""The folder of a speech model: its ``config`` file, and the whole model in memory."""
+"""A native speech model: its ``config`` file, and the whole model in memory."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -13,9 +12,8 @@ from sockeye_like.families.asr.model import Recognizer, RecognizerShape, build_r
 from sockeye_like.families.speech.label_ngram import LabelNgram
 from sockeye_like.families.speech.options import RecognizerOptions
 from sockeye_like.nn.lora import load_whole_weights
-from sockeye_like.storage.model_dir import config_bytes, reading_config
-from sockeye_like.storage.weights import BEST_NAME, belonging_to_the_config, params_name
-from sockeye_like.tasks.table import task_of
+from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir, config_bytes
+from sockeye_like.storage.weights import belonging_to_the_config
 from sockeye_like.tokenizers.units import Units
 
 
@@ -54,9 +52,9 @@ class AsrConfig:
         return config_bytes("speech", content)
 
     @classmethod
-    def read(cls, folder: Path) -> "AsrConfig":
-        task_of(folder, "transcribe")
-        with reading_config(folder) as (content, path):
+    def read(cls, source: ModelDir) -> "AsrConfig":
+        content, path = source.config, source.folder / CONFIG_NAME
+        with source.using_config():
             frames, labels = map(int, content["positions"])
             options = settings_from(RecognizerOptions, content["model"], str(path))
             shape = RecognizerShape(options, int(content["num_mel_bins"]), int(content["classes"]), (frames, labels))
@@ -75,15 +73,14 @@ class AsrModel:
     label_ngram: LabelNgram | None
 
     @classmethod
-    def read(cls, folder: Path, checkpoint: int | None = None) -> "AsrModel":
-        config = AsrConfig.read(folder)
-        units = Units.read(folder, config.unit_kind)
+    def read(cls, source: ModelDir, checkpoint: int | None = None) -> "AsrModel":
+        config = AsrConfig.read(source)
+        units = Units.read(source.folder, config.unit_kind)
         if len(units.vocabulary) != config.shape.classes:
-            raise UserError(f"The vocabulary in {folder} does not have the size that its config states.")
+            raise UserError(f"The vocabulary in {source.name} does not have the size that its config states.")
         # Building a model draws its first weights; the caller's random stream is left alone.
         with torch.random.fork_rng(devices=[]):
             network = build_recognizer(config.shape).eval()
-        path = folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
-        with belonging_to_the_config(path):
+        with belonging_to_the_config(path := source.params_path(checkpoint)):
             network.load_state_dict(load_whole_weights(path))
-        return cls(config, units, network, LabelNgram.read(folder) if config.shape.options.is_crf else None)
+        return cls(config, units, network, LabelNgram.read(source.folder) if config.shape.options.is_crf else None)

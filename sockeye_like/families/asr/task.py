@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -17,18 +16,23 @@ from sockeye_like.families.asr.config import AsrConfig, AsrModel
 from sockeye_like.families.asr.model import AttentionRecognizer, Transducer, upper_half
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.speech.waveforms import FRAME_STEP
+from sockeye_like.families.table import speech_family
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
 from sockeye_like.losses.ctc import consistency_loss, ctc_loss
 from sockeye_like.losses.ctc_crf import CtcCrf
 from sockeye_like.losses.transducer import transducer_losses
 from sockeye_like.nn.fast_paths import swap_for_training
 from sockeye_like.nn.front_end import is_real
+from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.storage.weights import digest_of_weights
 
 
 class Teacher:
     def __init__(self, folder: str) -> None:
-        self._folder, self._model = folder, AsrModel.read(Path(folder))
+        speech_family(source := ModelDir.open_for_training(folder))
+        if source.is_pretrained:
+            raise UserError(f"--teacher-model {folder} is a pretrained model. Give a native one.")
+        self._folder, self._model = folder, AsrModel.read(source)
 
     @property
     def digest(self) -> str:

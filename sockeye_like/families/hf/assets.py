@@ -19,8 +19,8 @@ from transformers.initialization import no_init_weights
 from sockeye_like.core.errors import UserError
 from sockeye_like.device.memory import is_out_of_memory
 from sockeye_like.device.meta import on_meta_unless_needed
-from sockeye_like.storage.hub import ModelFiles
-from sockeye_like.storage.model_dir import SPEECH_TYPES
+from sockeye_like.families.hf.quirks import quirks_of
+from sockeye_like.storage.model_dir import ModelDir
 
 #: By whether the model has an encoder
 _NETWORKS: dict[bool, tuple[Any, Any]] = {
@@ -39,13 +39,12 @@ class HfAssets:
     tokenizer: Any
 
     @classmethod
-    def read(cls, folder: Path, name: str) -> "HfAssets":
+    def read(cls, source: ModelDir) -> "HfAssets":
+        folder, name = place_of(source)
         config = read_config(folder, name)
         kinds = config.architectures or [config.model_type]
         if type(config) not in _NETWORKS[config.is_encoder_decoder][1] or any(map(_OTHER_TASK.search, kinds)):
             advice = "Give a translation model, or a language model such as Llama or GPT-2."
-            if config.model_type in SPEECH_TYPES:
-                advice = "Use it with transcribe, or tune it with --config speech/finetune."
             raise UserError(f"{name} is a {kinds[0]}, which does not write text for text. {advice}")
         if not hasattr(config, "vocab_size"):
             raise UserError(f"{name} is a {kinds[0]}, which also takes images or audio. Give its text-only model.")
@@ -64,17 +63,14 @@ class HfAssets:
             self._save(Path(folder))
             return files_in(Path(folder))
 
-    def published_network(self, files: ModelFiles, dtype: torch.dtype) -> Any:
-        files.fetch_weights()
-        return self._filled(self.name, files.folder, self.config, dtype)
+    def load_network(self, source: ModelDir, dtype: torch.dtype, rows: int | None = None) -> Any:
+        """From weights that transformers has saved. `rows` is the size of a vocabulary that may have been extended."""
+        config = self._config_with(rows) if rows else self.config
+        return self._filled(source.name, source.foreign_weights(), config, dtype)
 
     def network_with(self, weights: Mapping[str, Tensor], rows: int, dtype: torch.dtype, origin: Path) -> Any:
         """`rows` is the size of the source vocabulary, which may have been extended."""
         return self._filled(str(origin), None, self._config_with(rows), dtype, state_dict=dict(weights))
-
-    def network_in(self, folder: Path, rows: int, dtype: torch.dtype) -> Any:
-        """From the weights that transformers has saved there."""
-        return self._filled(str(folder), folder, self._config_with(rows), dtype)
 
     def empty_network(self, dtype: torch.dtype, rows: int | None = None) -> Any:
         """With zeros for weights."""
@@ -127,9 +123,16 @@ def _untie_t5(network: Any) -> None:
 
     It notices only from the weights, which a resumed run and FSDP's other workers build the network without.
     """
-    is_untied = network.config.model_type == "mt5" or not getattr(network.config, "scale_decoder_outputs", True)
+    is_untied = quirks_of(network.config).has_untied_output or not getattr(
+        network.config, "scale_decoder_outputs", True
+    )
     if is_untied and (output := network.get_output_embeddings()).weight is network.get_input_embeddings().weight:
         output.weight = nn.Parameter(output.weight.detach().clone())
+
+
+def place_of(source: ModelDir) -> tuple[Path, str]:
+    """The folder with transformers' small files, and its name for messages."""
+    return source.published_folder, source.name if source.is_published else str(source.published_folder)
 
 
 def read_config(folder: Path, name: str) -> Any:
@@ -192,10 +195,6 @@ def loading(name: str) -> Iterator[None]:
 
 
 def _refuse_by_its_config(folder: Path, name: str) -> None:
-    if not (folder / "config.json").is_file():
-        if (folder / "adapter_config.json").is_file():
-            raise UserError(f"{name} holds only adapters. Merge them into their model with peft's merge_and_unload().")
-        raise UserError(f"{name} has no config.json, so it is not a transformers model.")
     with loading(name):
         content = json.loads((folder / "config.json").read_bytes())
         kind, is_known = content.get("model_type"), content.get("model_type") in transformers.CONFIG_MAPPING

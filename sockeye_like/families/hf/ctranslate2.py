@@ -8,6 +8,7 @@ import torch
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.extras import import_ctranslate2
+from sockeye_like.families.hf.quirks import quirks_of
 
 
 def write_pretrained_ctranslate2(
@@ -18,10 +19,9 @@ def write_pretrained_ctranslate2(
     if not (theirs := converters._MODEL_LOADERS.get(type(config).__name__)):
         raise UserError(f"CTranslate2 does not have the architecture {config.model_type}. Use the torch engine.")
     # The converters still read these settings, which transformers has dropped.
-    config.normalize_before = config.model_type not in ("bart", "marian")
-    config.normalize_embedding = config.model_type in ("bart", "mbart")
-    # Marian's converter drops the padding token and starts from zeros, but fine-tuning changes that embedding.
-    loader = converters.BartLoader() if config.model_type == "marian" else theirs
+    config.normalize_before = quirks_of(config).is_pre_norm
+    config.normalize_embedding = quirks_of(config).has_embedding_norm
+    loader = converters.BartLoader() if quirks_of(config).converts_as_bart else theirs
     try:
         with torch.no_grad():
             spec = loader.get_model_spec(network)

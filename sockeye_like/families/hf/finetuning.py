@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from sockeye_like.config.options import Source, flag, flat_values
 from sockeye_like.core.errors import UserError
 from sockeye_like.families.options import SequenceSettings
 from sockeye_like.nn.options import ModelOptions
-from sockeye_like.storage.model_dir import is_pretrained
-from sockeye_like.storage.run_settings import EarlierRun
+from sockeye_like.storage.model_dir import ModelDir
 
 logger = logging.getLogger(__name__)
 
@@ -23,12 +21,6 @@ _DROPOUTS = {
     "transformer_dropout_act": ("activation_dropout",),
 }
 _LAYER_DROPS = ("layerdrop", "encoder_layerdrop", "decoder_layerdrop")
-
-
-def resumes_pretrained(settings: SequenceSettings) -> bool:
-    """Whether the output folder has its own copy of the model's description."""
-    earlier = EarlierRun.find(Path(settings.output)) if settings.start.is_resumed else None
-    return bool(earlier and earlier.values.get("task") == settings.task and is_pretrained(settings.output))
 
 
 def refuse_flags(settings: SequenceSettings, only_ours: Sequence[str], never_ignored: Sequence[str]) -> None:
@@ -59,3 +51,7 @@ def set_dropout(config: Any, settings: SequenceSettings, model: ModelOptions) ->
             raise UserError(f"{flag(name)}: a {config.model_type} model {lack}.")
         for own_name in present:
             setattr(config, own_name, max(rates))
+
+
+def describe_commit(source: ModelDir) -> str:
+    return f", commit {revision}" if (revision := source.origin["revision"]) else ""

@@ -1,81 +1,57 @@
-"""All of a pretrained speech model but its weights, and its way from samples to input."""
+"""What Whisper and the wav2vec2 family share: their files, and fine-tuning and exporting them.
 
-import itertools
+A fine-tuned model's folder needs no hub: ``pretrained/`` has the configuration, the feature extractor and Whisper's
+tokenizer, and ``params.*`` the weights under transformers' names.
+"""
+
+import abc
+import dataclasses
+import functools
+import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, cast
 
 import torch
 import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sockeye_like.audio.sound import Samples
+from sockeye_like.config.options import options_of
 from sockeye_like.core.errors import UserError
-from sockeye_like.families.hf.assets import HfAssets, loading, read_config, read_generation, read_tokenizer
-from sockeye_like.storage.model_dir import SPEECH_TYPES
+from sockeye_like.data.audio.prepared import SpeechCorpus
+from sockeye_like.families.family import LoadOptions, Parent, pretrained_files
+from sockeye_like.families.hf.assets import HfAssets, loading, read_config
+from sockeye_like.families.hf.finetuning import UNTRACEABLE, describe_commit, refuse_flags, set_dropout
+from sockeye_like.families.hf.module import HfModule, in_our_terms
+from sockeye_like.families.speech.family import SpeechBuilder, SpeechFamily, SpeechModelToTrain
+from sockeye_like.families.speech.options import RecognizerOptions, SpeechSettings
+from sockeye_like.families.speech.recognizer import SpeechRecognizer
+from sockeye_like.families.speech.waveforms import Batching, UsableSamples
+from sockeye_like.families.warm_start import adapt, parameter_counts
+from sockeye_like.nn.fast_paths import swap_for_training
+from sockeye_like.nn.lora import load_whole_weights
+from sockeye_like.storage.model_dir import ModelDir
+from sockeye_like.tokenizers.options import LanguageOptions
+from sockeye_like.tokenizers.units import Units
 
-_MASK_EMBEDDING = "masked_spec_embed"
+logger = logging.getLogger(__name__)
+
+_ONLY_NATIVE = (
+    *options_of(RecognizerOptions),
+    *("sample_rate", "num_mel_bins", "frequency_masks", "time_masks", "chunk_jitter", "teacher_model", "r_drop"),
+)
+_LORA_RATE = 1e-3
 
 
 @dataclass(frozen=True)
 class HfSpeechAssets(HfAssets):
-    """Of a CTC model, `generation` is None. So is `tokenizer` where it has no alphabet, or has ours."""
+    """All of a pretrained speech model but its weights, with its way from samples to input."""
 
     extractor: Any
-
-    @classmethod
-    def read(cls, folder: Path, name: str, is_ours: bool = False) -> "HfSpeechAssets":
-        config = read_config(folder, name)
-        kind = (config.architectures or [config.model_type])[0]
-        if config.model_type not in SPEECH_TYPES or "Classification" in kind or "XVector" in kind:
-            raise UserError(
-                f"{name} is a {kind}, which does not recognize speech here. These do: {', '.join(SPEECH_TYPES)}."
-            )
-        if getattr(config, "add_adapter", False) or getattr(config, "adapter_attn_dim", None):
-            raise UserError(f"{name} has adapter layers, as MMS has for each language, and these are not supported.")
-        if not any((folder / file).is_file() for file in ("preprocessor_config.json", "processor_config.json")):
-            raise UserError(f"{name} has no feature extractor. Save it beside the model: processor.save_pretrained().")
-        with loading(name):
-            extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
-        if config.is_encoder_decoder:
-            return cls(name, config, read_generation(folder, name, config), read_tokenizer(folder, name), extractor)
-        tokenizer = read_tokenizer(folder, name) if kind.endswith("ForCTC") and not is_ours else None
-        if tokenizer is not None and type(tokenizer) is not transformers.Wav2Vec2CTCTokenizer:
-            raise UserError(f"{name} has a {type(tokenizer).__name__}. Only an alphabet of characters is supported.")
-        return cls(name, config, None, tokenizer, extractor)
-
-    @property
-    def takes_mask(self) -> bool:
-        """The models whose first layer is normalized over time were trained without one."""
-        return bool(self.extractor.return_attention_mask)
-
-    @property
-    def ignores_padding(self) -> bool:
-        """Two architectures have convolutions that the mask does not reach, nor does it reach a group norm."""
-        has_group_norm = getattr(self.config, "feat_extract_norm", None) == "group"
-        return (
-            self.takes_mask
-            and not has_group_norm
-            and self.config.model_type not in ("wav2vec2-conformer", "data2vec-audio")
-        )
-
-    @property
-    def alignment_heads(self) -> Sequence[Sequence[int]]:
-        """Whisper's that follow the sound. Where they are unknown, all those of the decoder's upper half."""
-        layers, heads = self.config.decoder_layers, self.config.decoder_attention_heads
-        named = [one for one in getattr(self.generation, "alignment_heads", None) or () if one[0] < layers]
-        return named or list(itertools.product(range(layers // 2, layers), range(heads)))
-
-    def log_mel(self, sounds: Sequence[NDArray[Any]], samples: int) -> Tensor:
-        """Whisper's (rows, bins, frames), with each sound padded to so many samples."""
-        with torch.autocast("cpu", enabled=False):
-            return torch.as_tensor(self._extract(sounds, samples, truncation=True)["input_features"])
-
-    def normalized_samples(self, sounds: Sequence[NDArray[Any]], least: int) -> tuple[Tensor, Tensor]:
-        """wav2vec2's (rows, samples), at least so wide, and which of them are not padding."""
-        batch = self._extract(sounds, max(least, *map(len, sounds)), return_attention_mask=True)
-        return batch["input_values"], batch["attention_mask"].bool()
 
     def _extract(self, sounds: Sequence[NDArray[Any]], samples: int, **more: Any) -> Mapping[str, Tensor]:
         rate = self.extractor.sampling_rate
@@ -85,23 +61,119 @@ class HfSpeechAssets(HfAssets):
             )
         )
 
-    def _save(self, folder: Path) -> None:
-        self.extractor.save_pretrained(folder)
-        if self.config.is_encoder_decoder:
-            super()._save(folder)
-        else:
-            self.config.save_pretrained(folder)
 
-    def _classes(self) -> tuple[Any, Any]:
-        if self.config.is_encoder_decoder:
-            return transformers.AutoModelForSpeechSeq2Seq, transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
-        return transformers.AutoModelForCTC, transformers.MODEL_FOR_CTC_MAPPING
+def read_config_and_extractor(folder: Path, name: str) -> tuple[Any, Any]:
+    config = read_config(folder, name)
+    kind = (config.architectures or [config.model_type])[0]
+    if "Classification" in kind or "XVector" in kind:
+        raise UserError(f"{name} is a {kind}, which does not recognize speech here.")
+    if not any((folder / file).is_file() for file in ("preprocessor_config.json", "processor_config.json")):
+        raise UserError(f"{name} has no feature extractor. Save it beside the model: processor.save_pretrained().")
+    with loading(name):
+        return config, transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
 
-    def _complete(self, network: Any, missing: Sequence[str]) -> list[str]:
-        """Many published models lack the embedding of a masked frame, and those without an alphabet its layer."""
-        for name in missing:
-            if name.endswith(_MASK_EMBEDDING):
-                network.get_parameter(name).detach().zero_()
-        has_alphabet = self.tokenizer is not None
-        needed = (name for name in missing if has_alphabet or not name.startswith("lm_head."))
-        return [name for name in needed if not name.endswith(_MASK_EMBEDDING)]
+
+@dataclass(frozen=True)
+class FineTuning:
+    """What a run has read of its parent before the data."""
+
+    settings: SpeechSettings
+    parent: Parent
+    network: Any
+    dtype: torch.dtype
+    #: transformers' files, as they were before the flags changed the dropout
+    published_files: Mapping[str, bytes]
+
+    @property
+    def identity(self) -> str:
+        width = self.network.config.hidden_size
+        return f"{type(self.network).__name__} of width {width}{describe_commit(self.parent.source)}"
+
+    def model_to_train(
+        self,
+        task: Batching,
+        corpora: Sequence[SpeechCorpus],
+        noises: Sequence[Samples],
+        *,
+        recognizer: SpeechRecognizer,
+        summary: str,
+        learning_rate: float,
+        language: str | None = None,
+        alphabet: Units | None = None,
+        chance_perplexity: float = math.inf,
+    ) -> SpeechModelToTrain:
+        settings, model, origin = self.settings, cast(HfModule, task.model), self.parent.origin
+        # An alphabet's layer is small, and may be new.
+        also_trained = list(model.output.parameters()) if alphabet else []
+        start = adapt(model, settings.start, [model.output], also_trained, in_our_terms)
+        swap_for_training(model)
+        model.train()
+        training, validation = (UsableSamples(corpus, task, settings, noises) for corpus in corpora)
+        files = pretrained_files("speech", origin, {"source_lang": language}, self.published_files)
+        return SpeechModelToTrain(
+            task=task,
+            training=training,
+            validation=validation,
+            load_augmented=training.load_varied,
+            recognizer=recognizer,
+            units=alphabet,
+            chance_perplexity=chance_perplexity,
+            files=files | (alphabet.files() if alphabet else {}),
+            start=dataclasses.replace(
+                start, learning_rate=_LORA_RATE if settings.start.lora.lora_rank else learning_rate
+            ),
+            output_layers=[model.output],
+            summary=[
+                f"Pretrained model: {origin['name']}, {self.identity}",
+                summary,
+                parameter_counts(model, in_our_terms),
+            ],
+            untraceable=UNTRACEABLE,
+            may_skip_parameters=model.drops_layers,
+        )
+
+
+class HfSpeechFamily(SpeechFamily):
+    assets: HfSpeechAssets
+
+    @classmethod
+    def builder(cls, settings: SpeechSettings, parent: Parent | None) -> SpeechBuilder:
+        assert parent
+        refuse_flags(settings, _ONLY_NATIVE, ("lhuc", "teacher_model"))
+        language = settings.whisper.source_lang[:1] or [parent.run.config["source_lang"] if parent.run else None]
+        model = cls(parent.source, LoadOptions(LanguageOptions(source_lang=tuple(filter(None, language)))))
+        for note in settings.without_effect(f"on a {parent.source.model_type} model", *model.unused_settings(settings)):
+            logger.info("%s", note)
+        files, dtype = model.assets.files(), getattr(torch, settings.start.lora.lora_base_dtype)
+        set_dropout(model.assets.config, settings, settings.recognizer.model)
+        network = model.network(dtype) if parent.needs_weights else model.assets.empty_network(dtype)
+        run = FineTuning(settings, parent, network, dtype, files)
+        return SpeechBuilder(functools.partial(model.build, run), model, {"--finetune": run.identity})
+
+    @abc.abstractmethod
+    def unused_settings(self, settings: SpeechSettings) -> list[str]: ...
+
+    @abc.abstractmethod
+    def build(
+        self, run: FineTuning, training: SpeechCorpus, validation: SpeechCorpus, noises: Sequence[Samples]
+    ) -> SpeechModelToTrain: ...
+
+    @abc.abstractmethod
+    def network(self, dtype: torch.dtype = torch.float32) -> Any:
+        """transformers' own, on the CPU, in evaluation mode, with any adapters merged."""
+
+    def read_network(self, rows: int, dtype: torch.dtype) -> Any:
+        """`rows` are those of a fine-tuned model's output layer."""
+        if self.source.is_published:
+            return self.assets.load_network(self.source, dtype)
+        path = self.source.params_path(self.options.checkpoint)
+        return self.assets.network_with(load_whole_weights(path), rows, dtype, path)
+
+    def as_published(self) -> Self:
+        """An export for transformers is a whole published model, whose tokens may be in another order than ours."""
+        folder = self.source.foreign_weights()
+        return type(self)(ModelDir.open_for_training(folder), LoadOptions(self.languages))
+
+    def refuse_language_flags(self, *more: str) -> None:
+        if flags := self.languages.changed("target_lang", "prompt", "chat_template", *more):
+            raise UserError(f"This speech model takes no {' or '.join(flags)}.")

@@ -10,19 +10,19 @@ from sockeye_like.config.options import as_typed, options_of
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.device.meta import weights_are_needed
-from sockeye_like.families.hf.finetuning import UNTRACEABLE, refuse_flags, resumes_pretrained, set_dropout
+from sockeye_like.families.family import Parent
+from sockeye_like.families.hf.finetuning import UNTRACEABLE, describe_commit, refuse_flags, set_dropout
 from sockeye_like.families.hf.module import in_our_terms, use_fast_attention
-from sockeye_like.families.hf_text.model import TESTED_TYPES, HfTextModel, try_architecture
+from sockeye_like.families.hf_text.model import HfTextModel, try_architecture
 from sockeye_like.families.hf_text.pretrained import Pretrained, TrainingInfo
 from sockeye_like.families.text.collators import HfCollator
-from sockeye_like.families.text.family import ModelToTrain
+from sockeye_like.families.text.family import TextModelToTrain
 from sockeye_like.families.text.options import TextSettings
 from sockeye_like.families.warm_start import adapt, parameter_counts, warn_of_frozen_rows
 from sockeye_like.nn.lora import trained_beside_adapters
 from sockeye_like.nn.options import ModelOptions
 from sockeye_like.storage.run_settings import AS_RECORDED
 from sockeye_like.tokenizers.hf import HfTokenizers
-from sockeye_like.tokenizers.options import T5_TYPES
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
 
 _NEVER_IGNORED = (
@@ -37,46 +37,40 @@ _NEVER_IGNORED = (
 _ONLY_OURS = (*options_of(ModelOptions), "source_factors", "target_factors", "subword_sampling")
 
 
-class PretrainedParent:
-    """All that can be wrong with the model or the flags is refused when it is made, before any data is read."""
+class TextFineTuning:
+    """A run on a Hugging Face text model."""
 
-    def __init__(self, settings: TextSettings) -> None:
-        self._settings, name, languages = settings, str(settings.start.finetune), settings.languages
+    def __init__(self, settings: TextSettings, start: Parent) -> None:
+        self._settings, self._origin, languages = settings, start.origin, settings.languages
         refuse_flags(settings, _ONLY_OURS, _NEVER_IGNORED)
         if settings.corpus.language_tag:
             raise UserError(
                 "A pretrained model takes no --language-tag. Give --source-lang and --target-lang for each corpus."
             )
-        own = Pretrained.open(settings.output) if resumes_pretrained(settings) else None
-        # The hub may have changed or be out of reach, and the state will bring the weights.
-        is_resumed = own is not None and (own.origin.name == name or bool(settings.start.substitute))
-        if own and is_resumed:
-            parent = own.as_published() if own.origin.name == name else own
-        else:
-            parent = Pretrained.open(name)
+        run = Pretrained.read(start.run) if start.run else None
+        parent = run if run and not start.needs_weights else Pretrained.read(start.source)
+        if parent is run and start.origin["name"] == settings.start.finetune:
+            parent = parent.as_published()
         #: For a parent that was tuned itself and is gone. The run's copy may have more tokens than it had.
-        self._is_parent_gone = parent is own
+        self._is_parent_gone = parent is run
         parent = parent.for_corpus(languages, settings.task, settings.start.extend_vocab)
-        if own and own.text.prompt and parent.text.prompt:
-            parent = dataclasses.replace(parent, text=dataclasses.replace(parent.text, prompt=own.text.prompt))
+        if run and run.text.prompt and parent.text.prompt:
+            parent = dataclasses.replace(parent, text=dataclasses.replace(parent.text, prompt=run.text.prompt))
         self._parent, self._frames = parent, list(map(parent.text.frame, languages.directions))
         self.tokenizers: Tokenizers = parent.text.tokenizers(languages.directions[0])
         self._files = parent.description.files()
         set_dropout(parent.description.config, settings, settings.model)
         self._dtype = getattr(torch, settings.start.lora.lora_base_dtype)
-        if is_resumed or not weights_are_needed():
+        if not (start.needs_weights and weights_are_needed()):
             self._network = parent.description.empty_network(self._dtype, parent.rows if parent.tuning else None)
         else:
             self._network = parent.network(self._dtype)
             try_architecture(self._network)
-        commit = f", commit {parent.origin.revision}" if parent.origin.revision else ""
+        commit = describe_commit(start.source)
         self._described = f"{type(self._network).__name__} of {self._network.num_parameters():,} parameters{commit}"
         self.identity = AS_RECORDED if self._is_parent_gone else self._described
-        if own:
-            # The weights go back to the model that the run began from, whatever a resume names.
-            self._parent = dataclasses.replace(parent, origin=own.origin)
 
-    def model_to_train(self, prepared: PreparedCorpus) -> ModelToTrain:
+    def build(self, prepared: PreparedCorpus) -> TextModelToTrain:
         settings, statistics, parent = self._settings, prepared.manifest.statistics, self._parent
         source_length, target_length = statistics.max_lengths
         tuning = TrainingInfo(
@@ -86,14 +80,14 @@ class PretrainedParent:
             prepared.manifest.has_paragraphs,
         )
         config, has_encoder = parent.config(self._frames, tuning), parent.description.config.is_encoder_decoder
-        if any(own > most for own, most in zip(statistics.longest, config.shape.capacity, strict=True)):
+        if any(own > most for own, most in zip(statistics.longest, config.shape.capacity or (), strict=True)):
             raise UserError(
                 f"The data has lines of {as_typed(statistics.longest)} tokens, but this model has positions for "
                 f"{as_typed(config.shape.capacity)}. Lower --max-seq-len."
             )
         rows = len(prepared.tokenizers.target.vocabulary)
         grown = _grow(self._network, rows) if settings.start.extend_vocab else []
-        if parent.description.config.model_type in TESTED_TYPES:
+        if parent.quirks.is_tested:
             use_fast_attention(self._network)
         model = HfTextModel(self._network).computing_in(self._dtype)
         also_trained = grown
@@ -101,20 +95,22 @@ class PretrainedParent:
             also_trained = trained_beside_adapters(model, Path(settings.output))
         start = adapt(model, settings.start, [model.output], also_trained, in_our_terms)
         warn_of_frozen_rows(grown)
-        start = dataclasses.replace(start, learning_rate=_learning_rate(parent.description.config, settings))
+        start = dataclasses.replace(
+            start, learning_rate=parent.quirks.learning_rates[bool(settings.start.lora.lora_rank)]
+        )
         in_float16 = settings.precision.apex_amp or settings.precision.amp_dtype == "float16"
         tokens = prepared.tokenizers.target.vocabulary.tokens
-        return ModelToTrain(
+        return TextModelToTrain(
             model=model.train(),
             config=config,
-            files=parent.files(tuning, self._files),
+            files=parent.files(self._origin, tuning, self._files),
             start=start,
             collator=HfCollator(self._frames[:1], has_encoder),
             training_collator=HfCollator(self._frames, has_encoder, prepared.manifest.corpora),
             output_layers=[model.output],
             embeddings={model.embeddings_name: tokens},
             summary=[
-                f"Pretrained model: {parent.origin.name}, {self._described}",
+                f"Pretrained model: {self._origin['name']}, {self._described}",
                 *self._describe_frames(parent.text),
                 parameter_counts(model, in_our_terms),
             ],
@@ -124,7 +120,7 @@ class PretrainedParent:
             ],
             untraceable=UNTRACEABLE,
             may_skip_parameters=model.drops_layers,
-            overflows_float16=parent.description.config.model_type in T5_TYPES,
+            overflows_float16=parent.quirks.overflows_float16,
         )
 
     def _describe_frames(self, text: HfTokenizers) -> list[str]:
@@ -141,12 +137,6 @@ def _shown(frame: Frame, text: HfTokenizers) -> str:
         return target
     source = spelled(0, frame.before_source, "{source}", frame.after_source)
     return f"{source} -> {target}" if text.config.is_encoder_decoder else f"{source} {target}"
-
-
-def _learning_rate(config: Any, settings: TextSettings) -> float:
-    """T5's weights are many times as large as other models', and so must its steps be."""
-    whole, adapters = (1e-3, 2e-3) if config.model_type in T5_TYPES else (5e-5, 5e-4)
-    return adapters if settings.start.lora.lora_rank else whole
 
 
 def _grow(network: Any, rows: int) -> list[torch.nn.Parameter]:

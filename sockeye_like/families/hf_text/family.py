@@ -1,10 +1,9 @@
-"""A pretrained text model with its weights, set to one direction: for decoding, and for other programs."""
+"""The family of Hugging Face's text models: decoding with one in one direction, and exporting it."""
 
-import dataclasses
+import functools
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,19 @@ import transformers
 from sentencepiece import sentencepiece_model_pb2
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.languages import Direction, model_code
+from sockeye_like.core.languages import model_code
+from sockeye_like.families.family import LoadOptions, Parent
 from sockeye_like.families.hf.assets import quiet
 from sockeye_like.families.hf.ctranslate2 import write_pretrained_ctranslate2
+from sockeye_like.families.hf_text.build import TextFineTuning
 from sockeye_like.families.hf_text.model import HfTextModel, try_architecture
-from sockeye_like.families.hf_text.pretrained import Pretrained, PretrainedConfig
+from sockeye_like.families.hf_text.pretrained import Pretrained
 from sockeye_like.families.text.collators import HfCollator
-from sockeye_like.storage.model_dir import Export
+from sockeye_like.families.text.family import TextBuilder, TextFamily
+from sockeye_like.families.text.options import TextSettings
+from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tokenizers.options import LanguageOptions
-from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
+from sockeye_like.tokenizers.tokenizer import Tokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -36,87 +39,72 @@ def _warn(lines: list[str]) -> None:
         logger.warning("%s", line)
 
 
-@dataclass(frozen=True)
-class PretrainedModel:
-    """A `LoadedModel`."""
+class HfText(TextFamily):
+    """A decoder-only model is a language model, unless it is given languages or a prompt, or was tuned with one."""
 
-    pretrained: Pretrained
-    direction: Direction
-    frame: Frame
-    config: PretrainedConfig
-    tokenizers: Tokenizers
-    #: None before `with_weights`
-    network: Any = None
+    def __init__(self, source: ModelDir, options: LoadOptions) -> None:
+        super().__init__(source, options)
+        if options.clamp_to_dtype:
+            raise UserError("--clamp-to-dtype is only for this program's own models.")
+        spec, languages = Pretrained.read(source), self.languages
+        self.has_encoder = bool(spec.description.config.is_encoder_decoder)
+        is_asked = languages.prompt or languages.source_lang or languages.target_lang
+        self._spec = spec = spec.with_prompt(languages, bool(self.has_encoder or spec.text.prompt or is_asked))
+        self._direction = direction = spec.direction(languages)
+        self.frame, self.tokenizers = spec.text.frame(direction), spec.text.tokenizers(direction)
+        self.config = spec.config([self.frame], spec.tuning, direction)
+        self.collator = HfCollator([self.frame], self.has_encoder)
+        # Published float16 weights are often of models that overflow in it.
+        self.saved_as = "bfloat16" if spec.description.config.dtype == torch.bfloat16 else "float32"
+        dtype = options.dtype or (source.export.dtype if source.export else None)
+        _warn(spec.warnings(direction) + spec.dtype_warnings(dtype))
 
     @classmethod
-    def read(cls, name: str, languages: LanguageOptions, dtype: str | None) -> "PretrainedModel":
-        """A decoder-only model is a language model, unless it is given languages or a prompt, or was tuned with one."""
-        pretrained = Pretrained.open(name)
-        has_encoder = pretrained.description.config.is_encoder_decoder
-        is_asked = languages.prompt or languages.source_lang or languages.target_lang
-        pretrained = pretrained.with_prompt(languages, bool(has_encoder or pretrained.text.prompt or is_asked))
-        direction = pretrained.direction(languages)
-        frame, tokenizers = pretrained.text.frame(direction), pretrained.text.tokenizers(direction)
-        config = pretrained.config([frame], pretrained.tuning, direction)
-        _warn(pretrained.warnings(direction) + pretrained.dtype_warnings(dtype))
-        return cls(pretrained, direction, frame, config, tokenizers)
+    def tokenizers_for_corpus(cls, parent: ModelDir, languages: LanguageOptions, task: str, extend: bool) -> Tokenizers:
+        return Pretrained.read(parent).for_corpus(languages, task, extend).text.tokenizers(languages.directions[0])
 
-    def with_weights(self, checkpoint: int | None, dtype: str | None, export: Export | None) -> "PretrainedModel":
-        """This may be the description in an `export`, which then has the weights."""
+    @classmethod
+    def builder(cls, settings: TextSettings, parent: Parent | None) -> TextBuilder:
+        assert parent
+        run = TextFineTuning(settings, parent)
+        return TextBuilder(run.build, run.tokenizers, run.identity)
+
+    def load(self) -> HfTextModel:
+        return HfTextModel(self._network)
+
+    @functools.cached_property
+    def _network(self) -> Any:
         # A large model may not fit in memory as float32.
-        pretrained, number_type = self.pretrained, torch.bfloat16 if dtype == "bfloat16" else torch.float32
-        if export and export.kind == "transformers":
-            network = pretrained.description.network_in(export.folder, pretrained.rows, number_type)
-        else:
-            network = pretrained.network(number_type, checkpoint)
+        dtype = torch.bfloat16 if self.options.dtype == "bfloat16" else torch.float32
+        network = self._spec.network(dtype, self.options.checkpoint)
         try_architecture(network)
-        return dataclasses.replace(self, network=network)
+        return network
 
-    @property
-    def model(self) -> HfTextModel:
-        return HfTextModel(self.network)
+    def convert(self, folder: Path, dtype: str) -> None:
+        text, start = self._spec.text, self.frame.before_target[0]
+        write_pretrained_ctranslate2(self._network, text.tokenizer, text.tokens, start, folder, dtype)
 
-    @property
-    def collator(self) -> HfCollator:
-        return HfCollator([self.frame], self.has_encoder)
+    def export(self, program: str, folder: Path, dtype: str) -> list[str]:
+        _warn(self._spec.dtype_warnings(dtype))
+        if program == "transformers":
+            self._write_transformers(folder, dtype)
+            return self._usage()
+        if self._spec.quirks.writes_padding:
+            self._network.final_logits_bias[0, self._network.config.pad_token_id] = _NEVER
+        self.convert(folder, dtype)
+        self._write_tokenizer(folder)
+        return self._usage()
 
-    @property
-    def has_encoder(self) -> bool:
-        return bool(self.pretrained.description.config.is_encoder_decoder)
-
-    @property
-    def saved_as(self) -> str:
-        # Published float16 weights are often of models that overflow in it.
-        return "bfloat16" if self.pretrained.description.config.dtype == torch.bfloat16 else "float32"
-
-    @property
-    def ctranslate2_positions(self) -> int:
-        return max(self.config.shape.capacity) + 1
-
-    def write_ctranslate2(self, folder: Path, dtype: str, for_export: bool) -> None:
-        text = self.pretrained.text
-        if for_export:
-            _warn(self.pretrained.dtype_warnings(dtype))
-        if for_export and self.network.config.model_type == "marian":
-            # Its padding token has to be banned, which other programs do not know.
-            self.network.final_logits_bias[0, self.network.config.pad_token_id] = _NEVER
-        write_pretrained_ctranslate2(
-            self.network, text.tokenizer, text.tokens, self.frame.before_target[0], folder, dtype
-        )
-        if for_export:
-            self._write_tokenizer(folder)
-
-    def write_transformers(self, folder: Path, dtype: str) -> None:
+    def _write_transformers(self, folder: Path, dtype: str) -> None:
         """Its generation settings make transformers' greedy output ours."""
-        _warn(self.pretrained.dtype_warnings(dtype))
-        written, tokens = self._write_tokenizer(folder), self.pretrained.text.tokens[0]
-        old_rows = self.pretrained.description.config.vocab_size
+        written, tokens = self._write_tokenizer(folder), self._spec.text.tokens[0]
+        old_rows = self._spec.description.config.vocab_size
         if written.convert_tokens_to_ids(list(tokens[old_rows:])) != list(range(old_rows, len(tokens))):
             raise UserError(
                 f"transformers' {type(written).__name__} cannot hold the tokens that --extend-vocab has added. "
                 "Use --format ctranslate2, or the model folder itself."
             )
-        published, frame = self.pretrained.description.generation, self.frame
+        published, frame = self._spec.description.generation, self.frame
         settings = {name: getattr(published, name) for name in _KEPT_SETTINGS}
         forced = frame.before_target[1:]
         banned = [index for index in self.tokenizers.target.vocabulary.banned if index not in forced]
@@ -125,19 +113,19 @@ class PretrainedModel:
                 "decoder_start_token_id": frame.before_target[0],
                 "forced_bos_token_id": next(iter(forced), None),
             }
-        self.network.generation_config = type(published)(
+        self._network.generation_config = type(published)(
             **settings,
             eos_token_id=frame.after_target[0],
             suppress_tokens=banned or None,
             max_new_tokens=self.config.shape.max_lengths[1],
         )
         with quiet():
-            self.network.to(getattr(torch, dtype)).save_pretrained(folder)
+            self._network.to(getattr(torch, dtype)).save_pretrained(folder)
 
-    def usage(self) -> list[str]:
+    def _usage(self) -> list[str]:
         """What another program must add to each line."""
-        text, lines = self.pretrained.text, []
-        head, tail = text.prompt.around_source(self.direction) if text.prompt else ("", "")
+        text, lines = self._spec.text, []
+        head, tail = text.prompt.around_source(self._direction) if text.prompt else ("", "")
         if head or tail:
             lines.append(f"Give it each line as {head + '{source}' + tail!r}.")
         codes = set(text.languages.values())
@@ -153,14 +141,14 @@ class PretrainedModel:
         return lines
 
     def _write_tokenizer(self, folder: Path) -> Any:
-        text, tokenizer = self.pretrained.text, self.pretrained.text.tokenizer
+        text, tokenizer = self._spec.text, self._spec.text.tokenizer
         new = [text.languages[code] for code in text.new_languages]
-        old_rows = self.pretrained.description.config.vocab_size
+        old_rows = self._spec.description.config.vocab_size
         own = {}
         if hasattr(tokenizer, "src_lang"):
             own = {
                 name: model_code(code or "", text.languages)
-                for name, code in zip(("src_lang", "tgt_lang"), self.direction, strict=True)
+                for name, code in zip(("src_lang", "tgt_lang"), self._direction, strict=True)
             }
         return write_tokenizer(tokenizer, text.tokens[0], old_rows, new, own, folder)
 

@@ -9,11 +9,9 @@ from torch import Tensor, nn
 from sockeye_like.core.errors import UserError
 from sockeye_like.device import cuda
 from sockeye_like.families.hf.module import AfterEncoder, HfModule
+from sockeye_like.families.hf.quirks import QUIRKS, quirks_of
 from sockeye_like.families.text.model import Decoding
 from sockeye_like.nn.fast_paths import copy_for_decoding
-
-#: The families that the tests compare with transformers. Any other is tried on an example when it is loaded.
-TESTED_TYPES = ("marian", "m2m_100", "mbart", "bart", "t5", "mt5", "llama", "mistral", "qwen2", "qwen3", "gpt2")
 
 _BIAS_NAME = "final_logits_bias"
 
@@ -121,7 +119,7 @@ def _has_lone_last_query(ids: Tensor) -> bool:
 
 def try_architecture(network: Any) -> None:
     """Some architectures change the logits after the output layer, look ahead, or cannot take padding."""
-    if network.config.model_type in TESTED_TYPES:
+    if quirks_of(network.config).is_tested:
         return
     try:
         with torch.inference_mode():
@@ -134,7 +132,7 @@ def try_architecture(network: Any) -> None:
         cause = " ".join(str(error).split())[:200]
     raise UserError(
         f"The architecture {type(network).__name__} was tried and does not work here: {cause}. These do: "
-        f"{', '.join(TESTED_TYPES)}. Trainer can train any module."
+        f"{', '.join(name for name, quirks in QUIRKS.items() if quirks.is_tested)}. Trainer can train any module."
     )
 
 

@@ -8,7 +8,6 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,23 +16,21 @@ from sockeye_like.config.options import plain_values
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import Direction, describe_directions, is_same_language
+from sockeye_like.families.family import pretrained_files
 from sockeye_like.families.hf.assets import HfAssets
+from sockeye_like.families.hf.quirks import Quirks, quirks_of
 from sockeye_like.families.hf_text.model import in_their_layout
-from sockeye_like.families.text.family import TextTraits
+from sockeye_like.families.text.family import TextConfig, TextTraits
+from sockeye_like.families.text.model import PlainShape
 from sockeye_like.nn.lora import load_whole_weights
-from sockeye_like.storage.hub import ModelFiles
 from sockeye_like.storage.model_dir import (
     CONFIG_NAME,
     PRETRAINED,
     Export,
-    config_bytes,
-    is_transformers_model,
-    reading_config,
+    ModelDir,
 )
-from sockeye_like.storage.weights import BEST_NAME, params_name
-from sockeye_like.tasks.table import task_of
 from sockeye_like.tokenizers.hf import HfTokenizers, Prompt
-from sockeye_like.tokenizers.options import T5_TYPES, LanguageOptions
+from sockeye_like.tokenizers.options import LanguageOptions
 from sockeye_like.tokenizers.tokenizer import Frame
 from sockeye_like.tokenizers.vocabulary import read_tokens, vocabulary_name
 
@@ -45,31 +42,6 @@ _USUAL_LENGTH = 512
 _MOST_POSITIONS = 4096
 #: Nothing is known of an untouched model's lengths, so its output may be four times as long as its input.
 _ANY_LENGTH_RATIO = (1.0, 1.5)
-
-
-@dataclass(frozen=True)
-class PretrainedShape:
-    """A `TextShape`."""
-
-    max_lengths: tuple[int, int]
-    capacity: tuple[int, int]
-    tags: Sequence[str] = ()
-    factors: Sequence[Sequence[Any]] = ((), ())
-    prepending_id: None = None
-
-    @property
-    def has_source(self) -> bool:
-        return self.max_lengths[0] > 0
-
-
-@dataclass(frozen=True)
-class PretrainedConfig:
-    """A `TextConfig`."""
-
-    shape: PretrainedShape
-    length_ratio: tuple[float, float]
-    traits: TextTraits
-    language_tag: str | None = None
 
 
 @dataclass(frozen=True)
@@ -87,8 +59,7 @@ class TrainingInfo:
 class Pretrained:
     """Everything but the weights, which `network` reads."""
 
-    #: For a tuned model, `folder` is ours, and the rest names the model that it began as.
-    origin: ModelFiles
+    source: ModelDir
     description: HfAssets
     text: HfTokenizers
     #: Of the stored source embeddings
@@ -96,60 +67,56 @@ class Pretrained:
     tuning: TrainingInfo | None = None
 
     @classmethod
-    def open(cls, name: str) -> "Pretrained":
-        if not is_transformers_model(name):
-            return cls._read(Path(name))
-        origin = ModelFiles.find(name)
-        description = HfAssets.read(origin.folder, name)
-        return cls(origin, description, _text_of(description), description.config.vocab_size)
-
-    @classmethod
-    def _read(cls, folder: Path) -> "Pretrained":
-        task_of(folder, "translate")
-        with reading_config(folder) as (content, path):
-            own, ratio = content[PRETRAINED], content["length_ratio"]
+    def read(cls, source: ModelDir) -> "Pretrained":
+        description = HfAssets.read(source)
+        if source.is_published:
+            return cls(source, description, _text_of(description), description.config.vocab_size)
+        content, folder = source.config, source.folder
+        with source.using_config():
+            added, ratio = content[PRETRAINED], content["length_ratio"]
             source_length, target_length = map(int, content["max_seq_len"])
-            languages = settings_from(LanguageOptions, content["languages"], str(path))
-            description = HfAssets.read(folder / PRETRAINED, str(folder / PRETRAINED))
             text = dataclasses.replace(
                 _text_of(description),
                 tokens=[read_tokens(folder / vocabulary_name(side)) for side in ("src", "trg")],
-                prompt=own["prompt"] and Prompt(**own["prompt"]),
-                new_languages=list(own["new_languages"]),
-                is_extended=bool(own["is_extended"]),
+                prompt=added["prompt"] and Prompt(**added["prompt"]),
+                new_languages=list(added["new_languages"]),
+                is_extended=bool(added["is_extended"]),
             )
-            length_ratio = float(ratio["mean"]), float(ratio["std"])
             tuning = TrainingInfo(
-                languages, (source_length, target_length), length_ratio, bool(content.get("paragraphs"))
+                settings_from(LanguageOptions, content["languages"], str(folder / CONFIG_NAME)),
+                (source_length, target_length),
+                (float(ratio["mean"]), float(ratio["std"])),
+                bool(content.get("paragraphs")),
             )
-            return cls(ModelFiles(own["name"], folder, own["revision"]), description, text, len(text.tokens[0]), tuning)
+        return cls(source, description, text, len(text.tokens[0]), tuning)
 
-    def files(self, tuning: TrainingInfo, description: Mapping[str, bytes]) -> dict[str, bytes]:
-        """For a model folder, beside the vocabularies. `description` has transformers' files."""
+    @property
+    def quirks(self) -> Quirks:
+        return quirks_of(self.description.config)
+
+    def files(
+        self, origin: Mapping[str, Any], tuning: TrainingInfo, published: Mapping[str, bytes]
+    ) -> dict[str, bytes]:
+        """For a model folder, beside the vocabularies."""
         text = self.text
+        added = {
+            "prompt": text.prompt and dataclasses.asdict(text.prompt),
+            "new_languages": list(text.new_languages),
+            "is_extended": text.is_extended,
+        }
         content = {
-            PRETRAINED: {
-                "name": self.origin.name,
-                "revision": self.origin.revision,
-                "prompt": text.prompt and dataclasses.asdict(text.prompt),
-                "new_languages": list(text.new_languages),
-                "is_extended": text.is_extended,
-            },
             "languages": plain_values(tuning.languages),
             "max_seq_len": list(tuning.max_lengths),
             "length_ratio": dict(zip(("mean", "std"), tuning.length_ratio, strict=True)),
             "paragraphs": tuning.has_paragraphs,
         }
-        own = {f"{PRETRAINED}/{name}": data for name, data in description.items()}
-        return {CONFIG_NAME: config_bytes("translation" if text.prompt else "lm", content), **own}
+        return pretrained_files("translation" if text.prompt else "lm", {**origin, **added}, content, published)
 
     def network(self, dtype: torch.dtype = torch.float32, checkpoint: int | None = None) -> Any:
         """On the CPU, in evaluation mode, with any adapters merged."""
-        if self.tuning is None:
-            if checkpoint is not None:
-                raise UserError(f"{self.origin.name} has no checkpoints, since it was not trained here.")
-            return self.description.published_network(self.origin, dtype)
-        path = self.origin.folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
+        if self.source.exported_for == "transformers" or (self.source.is_published and not self.source.export):
+            return self.description.load_network(self.source, dtype, self.rows)
+        path = self.source.params_path(checkpoint)
         return self.description.network_with(in_their_layout(load_whole_weights(path)), self.rows, dtype, path)
 
     def as_published(self) -> "Pretrained":
@@ -161,7 +128,7 @@ class Pretrained:
         """With the prompt that `options` ask for. A tuned model keeps its own unless they give another."""
         config, prompt = self.description.config, self.text.prompt
         if config.is_encoder_decoder and not translates:
-            raise UserError(f"{self.origin.name} has an encoder, so it is no language model. Leave out --task lm.")
+            raise UserError(f"{self.source.name} has an encoder, so it is no language model. Leave out --task lm.")
         if self.tuning:
             own = self.tuning.languages
             chat = options.chat_template if options.given("chat_template") else own.chat_template
@@ -169,14 +136,16 @@ class Pretrained:
             if (options.prompt, options.chat_template) != (own.prompt, own.chat_template):
                 prompt = None
         if translates and not prompt:
-            prompt = Prompt.choose(options, self.description.tokenizer, config.model_type, config.is_encoder_decoder)
+            prompt = Prompt.choose(
+                options, self.description.tokenizer, self.quirks.prompt if config.is_encoder_decoder else None
+            )
         return dataclasses.replace(self, text=dataclasses.replace(self.text, prompt=prompt if translates else None))
 
     def for_corpus(self, languages: LanguageOptions, task: str, extend: bool) -> "Pretrained":
         """With the prompt and the language tokens of a corpus. A language that it lacks is refused here."""
-        if self.tuning is None and Export.find(self.origin.folder):
+        if self.tuning is None and Export.find(self.source.folder):
             message = "%s is an export, so it counts as a published model: its --prompt and added languages are lost."
-            logger.warning(f"{message} To keep them, give the model that it was made from.", self.origin.name)
+            logger.warning(f"{message} To keep them, give the model that it was made from.", self.source.origin["name"])
         prompted = self.with_prompt(languages, translates=task != "lm")
         text = prompted.text.extended(languages.directions) if extend else prompted.text
         for direction in languages.directions:
@@ -196,7 +165,7 @@ class Pretrained:
 
     def config(
         self, frames: Sequence[Frame], tuning: TrainingInfo | None, direction: Direction = (None, None)
-    ) -> PretrainedConfig:
+    ) -> TextConfig:
         source, target = (max(one.lengths[side] for one in frames) for side in (0, 1))
         positions = self.description.positions or _MOST_POSITIONS
         trained = tuning.max_lengths if tuning else (1, 1)
@@ -213,12 +182,12 @@ class Pretrained:
             raise UserError(f"The prompt leaves no room in this model's {positions} positions. Shorten it.")
         first, second = (min(most, max(own, _USUAL_LENGTH)) for most, own in zip(capacity, trained, strict=True))
         ratio = tuning.length_ratio if tuning and trained[0] else _ANY_LENGTH_RATIO
-        # A published model may as well summarize or answer, unless it is given a target language or is Marian.
-        traits = TextTraits(direction, False, bool(direction[1]) or self.description.config.model_type == "marian")
+        # A published model may as well summarize or answer, unless it is given a target language.
+        traits = TextTraits(direction, False, bool(direction[1]) or self.quirks.always_translates)
         if tuning and trained[0]:
             traits = TextTraits.of_trained(tuning.languages.directions, tuning.has_paragraphs, ratio[0])
             traits = traits._replace(direction=direction if any(direction) else traits.direction)
-        return PretrainedConfig(PretrainedShape((first, second), capacity), ratio, traits)
+        return TextConfig(PlainShape((first, second), capacity), ratio, traits)
 
     def warnings(self, direction: Direction) -> list[str]:
         """Of a model whose languages are not tokens, a wrong one shows only in its output."""
@@ -236,7 +205,7 @@ class Pretrained:
         return [f"The model was trained on {describe_directions(known)}, not on {describe_directions([direction])}."]
 
     def dtype_warnings(self, dtype: str | None) -> list[str]:
-        overflows = dtype == "float16" and self.description.config.model_type in T5_TYPES
+        overflows = dtype == "float16" and self.quirks.overflows_float16
         return ["T5 models overflow in float16. Use bfloat16 or float32."] * overflows
 
 
@@ -245,4 +214,9 @@ def _fits(wanted: str | None, own: str | None) -> bool:
 
 
 def _text_of(description: HfAssets) -> HfTokenizers:
-    return HfTokenizers.of(description.tokenizer, description.config, description.generation)
+    return HfTokenizers.of(
+        description.tokenizer,
+        description.config,
+        description.generation,
+        quirks_of(description.config).starts_with_language,
+    )

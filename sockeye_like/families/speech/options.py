@@ -17,7 +17,7 @@ from sockeye_like.data.text.options import CorpusOptions
 from sockeye_like.families.options import SequenceSettings
 from sockeye_like.losses.options import TeacherOptions
 from sockeye_like.nn.options import ModelOptions
-from sockeye_like.storage.model_dir import PRETRAINED, is_pretrained
+from sockeye_like.storage.model_dir import PRETRAINED, ModelDir
 from sockeye_like.tokenizers.options import LanguageOptions
 
 FRAMES = kinds.integer(0, 6000)
@@ -223,7 +223,7 @@ class SpeechSettings(SequenceSettings):
 
     @property
     def tunes_pretrained(self) -> bool:
-        return bool(self.start.parent and is_pretrained(self.start.parent))
+        return bool(self.start.parent and ModelDir.open_for_training(self.start.parent).is_pretrained)
 
     @property
     def metrics(self) -> Mapping[str, bool]:

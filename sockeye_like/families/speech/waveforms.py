@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from sockeye_like.audio.sound import Samples, resampled
-from sockeye_like.core.protocols import Batch
+from sockeye_like.core.protocols import Batch, Task
 from sockeye_like.data.audio.conditions import DRAWS, Conditions
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.corpus import Integers, Sequences
@@ -33,8 +33,8 @@ def steps_for_ctc(labels: Sequences) -> Integers:
     return np.asarray(counts + repeats.searchsorted(starts + counts - 1) - repeats.searchsorted(starts))
 
 
-class Batching(Protocol):
-    """What Whisper and wav2vec2 do differently."""
+class Batching(Task, Protocol):
+    """The task of a model that takes samples."""
 
     #: What the loss counts for a recording, beside its labels
     added_count: int

@@ -1,21 +1,24 @@
-"""What a family of text models provides."""
+"""`TextFamily`: what a family of text models provides."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import abc
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import nn
 
+from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import Direction
-from sockeye_like.core.protocols import Start
+from sockeye_like.data.text.prepared import PreparedCorpus
+from sockeye_like.families.family import LoadOptions, ModelFamily, ModelToTrain, Parent
 from sockeye_like.families.text.collators import Collator
 from sockeye_like.families.text.model import TextModel, TextShape
+from sockeye_like.families.text.options import TextSettings
+from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tokenizers.options import LanguageOptions
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
-
-if TYPE_CHECKING:
-    pass
 
 
 class TextTraits(NamedTuple):
@@ -39,82 +42,75 @@ class TextTraits(NamedTuple):
         return self._replace(direction=(source or self.direction[0], target or self.direction[1]))
 
 
-class TextConfig(Protocol):
+@dataclass(frozen=True)
+class TextConfig:
     """What a translator knows of a model."""
 
-    @property
-    def shape(self) -> TextShape: ...
-
-    @property
-    def length_ratio(self) -> tuple[float, float]:
-        """Mean and standard deviation of target length over source length in the training data."""
-
-    @property
-    def language_tag(self) -> str | None:
-        """The side whose lines began with a tag in training."""
-
-    @property
-    def traits(self) -> TextTraits: ...
+    shape: TextShape
+    #: Mean and standard deviation of target length over source length in the training data
+    length_ratio: tuple[float, float]
+    traits: TextTraits = TextTraits()
+    #: The side whose lines began with a tag in training
+    language_tag: str | None = None
 
 
-class Exportable(Protocol):
-    """A model with its weights, for other programs. Each `folder` exists."""
-
-    def write_ctranslate2(self, folder: Path, dtype: str, for_export: bool) -> None:
-        """An export also has the tokenizer's files."""
-
-    def write_transformers(self, folder: Path, dtype: str) -> None: ...
-
-    def usage(self) -> list[str]:
-        """What a user of an export must know."""
-
-
-class LoadedModel(Exportable, Protocol):
-    """A text model of any origin, read from its files."""
-
-    @property
-    def model(self) -> nn.Module:
-        """A `ServedTextModel` on the CPU, in evaluation mode."""
-
-    @property
-    def config(self) -> TextConfig: ...
-
-    @property
-    def tokenizers(self) -> Tokenizers: ...
-
-    @property
-    def collator(self) -> Collator: ...
-
-    @property
-    def frame(self) -> Frame: ...
-
-    @property
-    def has_encoder(self) -> bool: ...
-
-    @property
-    def saved_as(self) -> str:
-        """The number type that it runs in on a GPU, unless another is asked for."""
-
-    @property
-    def ctranslate2_positions(self) -> int:
-        """A line has fewer tokens than this there."""
+@dataclass(frozen=True, kw_only=True)
+class TextModelToTrain(ModelToTrain):
+    model: TextModel
+    config: TextConfig
+    #: For validation and decoding
+    collator: Collator
+    #: Where training has another, as with several directions
+    training_collator: Collator | None = None
+    embeddings: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class ModelToTrain:
-    """One of ours or a pretrained one. The fields that `Job` has too mean what they do there."""
+class TextBuilder:
+    """A run's model before its data is prepared."""
 
-    model: TextModel
+    build: Callable[[PreparedCorpus], TextModelToTrain]
+    #: Those that the data must be encoded with. Without any, they are learned from it.
+    tokenizers: Tokenizers | None = None
+    #: Describes a pretrained parent, which a resume and every worker must have too
+    identity: str | None = None
+
+
+class TextFamily(ModelFamily):
+    """The constructor of a subclass sets the attributes below."""
+
     config: TextConfig
-    files: Mapping[str, bytes]
-    start: Start
-    #: For validation and decoding
+    tokenizers: Tokenizers
     collator: Collator
-    training_collator: Collator
-    output_layers: Sequence[nn.Module]
-    embeddings: Mapping[str, Sequence[str]]
-    summary: Sequence[str]
-    warnings: Sequence[str]
-    untraceable: str | None = None
-    may_skip_parameters: bool = False
-    overflows_float16: bool = False
+    #: The ids around each sentence
+    frame: Frame
+    has_encoder: bool = True
+    #: The number type that it runs in on a GPU, unless another is asked for. `load` may set it.
+    saved_as: str = "float32"
+
+    @classmethod
+    def tokenizers_for_corpus(cls, parent: ModelDir, languages: LanguageOptions, task: str, extend: bool) -> Tokenizers:
+        """For ``prepare_data --finetune``."""
+        return cls(parent, LoadOptions()).tokenizers
+
+    @classmethod
+    @abc.abstractmethod
+    def builder(cls, settings: TextSettings, parent: Parent | None) -> TextBuilder:
+        """It is called before any data is read, and refuses all that can be wrong with the flags or the parent."""
+
+    @abc.abstractmethod
+    def load(self) -> nn.Module:
+        """A `TextModel` with its weights, on the CPU, in evaluation mode."""
+
+    @functools.cached_property
+    def model(self) -> nn.Module:
+        return self.load()
+
+    def convert(self, folder: Path, dtype: str) -> None:
+        """Writes the weights for ``--engine ctranslate2``."""
+        raise UserError(f"CTranslate2 does not have the architecture of {self.source.name}. Use the torch engine.")
+
+    @property
+    def ctranslate2_positions(self) -> int:
+        """A line has fewer tokens than this in CTranslate2."""
+        return max(self.config.shape.capacity or self.config.shape.max_lengths) + 1

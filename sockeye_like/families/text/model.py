@@ -1,7 +1,8 @@
 """All that the loss and the search know of a text model: hidden states, an output layer and a cached step."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -62,3 +63,18 @@ class TextModel(Protocol):
         """
 
     def parameters(self) -> Iterator[nn.Parameter]: ...
+
+
+@dataclass(frozen=True)
+class PlainShape:
+    """The `TextShape` of a model without tags or factors."""
+
+    max_lengths: tuple[int, int]
+    capacity: tuple[int, int]
+    tags: Sequence[str] = ()
+    factors: Sequence[Sequence[Any]] = ((), ())
+    prepending_id: None = None
+
+    @property
+    def has_source(self) -> bool:
+        return self.max_lengths[0] > 0

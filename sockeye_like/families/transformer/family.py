@@ -1,198 +1,112 @@
-"""The folder of a text model, ours or Sockeye's: its ``config`` file, and the whole model in memory."""
+"""The family of the native text models, which are also Sockeye's."""
 
 import dataclasses
-from dataclasses import dataclass
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from sockeye_like.config.options import plain_values
-from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import describe_directions, is_same_direction
-from sockeye_like.device.meta import needing_weights, on_meta_unless_needed
+from sockeye_like.data.text.prepared import PreparedCorpus
+from sockeye_like.device.meta import on_meta_unless_needed
+from sockeye_like.families.family import LoadOptions, Parent
+from sockeye_like.families.table import text_family
 from sockeye_like.families.text.collators import NativeCollator
-from sockeye_like.families.text.family import TextTraits
-from sockeye_like.families.text.options import SELECTION_KINDS
+from sockeye_like.families.text.family import TextBuilder, TextFamily, TextModelToTrain
+from sockeye_like.families.text.options import TextSettings
+from sockeye_like.families.transformer.config import TransformerConfig, shape_for, with_token_ids
 from sockeye_like.families.transformer.ctranslate2 import positions_of, write_ctranslate2
-from sockeye_like.families.transformer.model import EncoderDecoder, LengthTask, ModelShape, Prepending
-from sockeye_like.nn.embedding import Factor
+from sockeye_like.families.transformer.model import EncoderDecoder, ModelShape
+from sockeye_like.families.warm_start import parameter_counts, start_of
 from sockeye_like.nn.lora import load_whole_weights
-from sockeye_like.nn.options import ModelOptions
 from sockeye_like.nn.sockeye_weights import in_our_layout
-from sockeye_like.storage.model_dir import PRETRAINED, config_bytes, reading_config
-from sockeye_like.storage.weights import BEST_NAME, Weights, belonging_to_the_config, params_name
-from sockeye_like.tasks.table import task_of
+from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
+from sockeye_like.storage.weights import Weights, belonging_to_the_config
 from sockeye_like.tokenizers.options import LanguageOptions
 from sockeye_like.tokenizers.splitters import SUBWORD_MODEL_NAME, Subwords
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
 from sockeye_like.tokenizers.vocabulary import Vocabulary
 
 
-@dataclass(frozen=True)
-class TransformerConfig:
-    shape: ModelShape
-    #: Whether a subword model lies in the folder
-    raw_text: bool
-    #: Mean and standard deviation of target length over source length in the training data
-    length_ratio: tuple[float, float]
-    #: The side whose lines began with a tag in training
-    language_tag: str | None = None
-    languages: LanguageOptions = LanguageOptions()
-    has_paragraphs: bool = False
-
-    @property
-    def traits(self) -> TextTraits:
-        return TextTraits.of_trained(self.languages.directions, self.has_paragraphs, self.length_ratio[0])
-
-    def to_yaml(self) -> bytes:
-        content = {
-            "raw_text": self.raw_text,
-            "vocabulary_sizes": list(self.shape.vocabulary_sizes),
-            "max_seq_len": list(self.shape.max_lengths),
-            "length_ratio": {"mean": self.length_ratio[0], "std": self.length_ratio[1]},
-            "factors": [list(map(dataclasses.asdict, side)) for side in self.shape.factors],
-            "language_tag": self.language_tag,
-            "tags": list(self.shape.tags),
-            "model": plain_values(self.shape.options),
-        }
-        if self.languages.source_lang or self.languages.target_lang:
-            content["languages"] = {name: plain_values(self.languages)[name] for name in ("source_lang", "target_lang")}
-        content |= {"paragraphs": True} if self.has_paragraphs else {}
-        content |= {"vocabulary_selection": self.shape.selection} if self.shape.selection else {}
-        for name, part in (("length_task", self.shape.length_task), ("prepending", self.shape.prepending)):
-            content |= {name: dataclasses.asdict(part)} if part else {}
-        return config_bytes("translation" if self.shape.has_source else "lm", content)
-
-    @classmethod
-    def read(cls, folder: Path) -> "TransformerConfig":
-        task_of(folder, "translate")
-        with reading_config(folder) as (content, path):
-            if PRETRAINED in content:
-                raise UserError(
-                    f"{folder} was tuned from a pretrained model, and only this program's own can be used here."
-                )
-            source_size, target_size = map(int, content["vocabulary_sizes"])
-            source_length, target_length = map(int, content["max_seq_len"])
-            shape = ModelShape(
-                settings_from(ModelOptions, content["model"], str(path)),
-                (source_size, target_size),
-                (source_length, target_length),
-                [[Factor(**one) for one in side] for side in content.get("factors", ((), ()))],
-                list(map(str, content.get("tags", ()))),
-                selection=SELECTION_KINDS.parse(content.get("vocabulary_selection") or "none"),
-                length_task=LengthTask(**own) if (own := content.get("length_task")) else None,
-                prepending=Prepending(**own) if (own := content.get("prepending")) else None,
-            )
-            ratio = float(content["length_ratio"]["mean"]), float(content["length_ratio"]["std"])
-            languages = settings_from(LanguageOptions, content.get("languages", {}), str(path))
-            tag_side, has_paragraphs = content.get("language_tag"), bool(content.get("paragraphs"))
-            return cls(shape, bool(content["raw_text"]), ratio, tag_side, languages, has_paragraphs)
-
-    def read_tokenizers(self, folder: Path) -> Tokenizers:
-        shape = self.shape
-        tokenizers = Tokenizers.read(folder, self.raw_text, list(map(len, shape.factors)))
-        sides = zip(shape.vocabulary_sizes, shape.factors, strict=True)
-        sizes = [[words, *(one.vocabulary_size for one in factors)] for words, factors in sides]
-        if [list(map(len, side)) for side in tokenizers.vocabularies] != sizes:
-            raise UserError(f"The vocabularies in {folder} do not have the sizes that its config states.")
-        return tokenizers
-
-
-@dataclass(frozen=True)
-class StoredModel:
-    """A `LoadedModel`."""
-
-    #: In float32, on the CPU, in evaluation mode
+class Transformer(TextFamily):
     model: EncoderDecoder
-    config: TransformerConfig
-    tokenizers: Tokenizers
-    #: The number type of the weight file
-    saved_as: str
 
-    @property
-    def collator(self) -> NativeCollator:
-        return NativeCollator.of(self.tokenizers, bool(self.config.shape.tags))
-
-    @property
-    def frame(self) -> Frame:
-        """For CTranslate2, which adds the source's end symbol itself."""
+    def __init__(self, source: ModelDir, options: LoadOptions) -> None:
+        super().__init__(source, options)
+        stored = TransformerConfig.read(source)
+        self.tokenizers = stored.read_tokenizers(source.folder)
+        self.shape = with_token_ids(stored.shape, self.tokenizers)
+        self.config, self.has_encoder = (
+            dataclasses.replace(stored, shape=self.shape).for_translator,
+            self.shape.has_source,
+        )
+        self.collator = NativeCollator.of(self.tokenizers, bool(self.shape.tags))
+        # CTranslate2 adds the source's end symbol itself.
         special = self.tokenizers.target.special
-        return Frame((), (), (special.start,), (special.end,))
-
-    @property
-    def has_encoder(self) -> bool:
-        return self.config.shape.has_source
-
-    @property
-    def ctranslate2_positions(self) -> int:
-        return positions_of(self.config.shape)
-
-    def write_ctranslate2(self, folder: Path, dtype: str, for_export: bool) -> None:
-        tokens, target = [side.vocabulary.tokens for side in self.tokenizers], self.tokenizers.target
-        write_ctranslate2(self.model, tokens, folder, dtype, target.vocabulary.banned if for_export else ())
-        if for_export and isinstance(target.splitter, Subwords):
-            (folder / SUBWORD_MODEL_NAME).write_bytes(target.splitter.model)
-
-    def write_transformers(self, folder: Path, dtype: str) -> None:
-        raise UserError("--format transformers is for models that were tuned from one of its own. Use ctranslate2.")
-
-    def usage(self) -> list[str]:
-        return []
-
-    def check_languages(self, options: LanguageOptions) -> None:
-        options.refuse_prompt()
-        (wanted,), known = options.directions, self.config.languages.directions
-        if not any(is_same_direction(wanted, one) for one in known):
+        self.frame = Frame((), (), (special.start,), (special.end,))
+        self.languages.refuse_prompt()
+        (wanted,), known = self.languages.directions, stored.languages.directions
+        if not any(is_same_direction(wanted, direction) for direction in known):
             listed = describe_directions(known)
             raise UserError(f"This model was trained on {listed}. Leave out --source-lang and --target-lang.")
 
     @classmethod
-    def read(
-        cls, folder: Path, checkpoint: int | None = None, clamp: bool = False, with_weights: bool = True
-    ) -> "StoredModel":
-        config = TransformerConfig.read(folder)
-        tokenizers = config.read_tokenizers(folder)
-        shape = with_token_ids(config.shape, tokenizers)
-        config = dataclasses.replace(config, shape=shape)
-        if clamp:
+    def read(cls, folder: str | Path, checkpoint: int | None = None) -> "Transformer":
+        """For uses that take no other family."""
+        source = ModelDir.open_for_training(folder)
+        if source.is_pretrained:
+            raise UserError(f"{folder} is a pretrained model, and only a native one can be used here.")
+        text_family(source)
+        return cls(source, LoadOptions(checkpoint=checkpoint))
+
+    @classmethod
+    def tokenizers_for_corpus(cls, parent: ModelDir, languages: LanguageOptions, task: str, extend: bool) -> Tokenizers:
+        languages.refuse_prompt()
+        return super().tokenizers_for_corpus(parent, languages, task, extend)
+
+    @classmethod
+    def builder(cls, settings: TextSettings, parent: Parent | None) -> TextBuilder:
+        settings.languages.refuse_prompt()
+        start = cls(parent.source, LoadOptions()) if parent else None
+        build = functools.partial(_build, settings, inherited=start.shape if start else None)
+        return TextBuilder(build, start.tokenizers if start else None)
+
+    def load(self) -> EncoderDecoder:
+        path, shape = self.source.params_path(self.options.checkpoint), self.shape
+        if self.options.clamp_to_dtype:
             shape = dataclasses.replace(shape, options=dataclasses.replace(shape.options, clamp_to_dtype=True))
         # Building a model draws its first weights; the caller's random stream is left alone.
-        with torch.random.fork_rng(devices=[]), needing_weights(with_weights), on_meta_unless_needed():
+        with torch.random.fork_rng(devices=[]):
             model = EncoderDecoder(shape).eval()
-        if not with_weights:
-            return cls(model, config, tokenizers, "float32")
-        path = folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
         weights = in_our_layout(load_whole_weights(path), shape.options, model.state_dict().keys(), path)
         with belonging_to_the_config(path):
             model.load_state_dict(weights)
         _check_ties(model, weights, path)
-        return cls(model, config, tokenizers, str(weights["output.weight"].dtype).removeprefix("torch."))
+        self.saved_as = str(weights["output.weight"].dtype).removeprefix("torch.")
+        return model
 
+    def convert(self, folder: Path, dtype: str, banned: Sequence[int] = ()) -> None:
+        write_ctranslate2(self.model, [side.vocabulary.tokens for side in self.tokenizers], folder, dtype, banned)
 
-def with_token_ids(shape: ModelShape, tokenizers: Tokenizers) -> ModelShape:
-    """The ids that the model itself looks for."""
-    source, tag_id = tokenizers.source, None
-    if shape.prepending:
-        tag = shape.prepending.tag
-        if source.splitter.split(tag) != [tag] or source.vocabulary.lacking([tag]):
-            raise UserError(
-                f"--end-of-prepending-tag {tag} is no token of the source vocabulary. It must stand between spaces in "
-                "the training text, which must be tokenized: --subword would split it."
-            )
-        (tag_id,) = source.vocabulary.encode([tag])
-    return dataclasses.replace(shape, pad_id=source.special.pad, prepending_id=tag_id)
+    @property
+    def ctranslate2_positions(self) -> int:
+        return positions_of(self.shape)
 
-
-def _check_ties(model: EncoderDecoder, weights: Weights, path: Path) -> None:
-    """Loading lets the last of several tied tensors win without a word."""
-    for name in weights.keys() & {"source_embedding.weight", "target_embedding.weight"}:
-        if not torch.allclose(model.get_parameter(name), weights[name].float(), rtol=0, atol=0, equal_nan=True):
-            raise UserError(f"The config ties {name} to another matrix, but in {path} the two differ.")
+    def export(self, program: str, folder: Path, dtype: str) -> list[str]:
+        if program == "transformers":
+            raise UserError("--format transformers is for models that were tuned from one of its own. Use ctranslate2.")
+        target = self.tokenizers.target
+        self.convert(folder, dtype, target.vocabulary.banned)
+        if isinstance(target.splitter, Subwords):
+            (folder / SUBWORD_MODEL_NAME).write_bytes(target.splitter.model)
+        return []
 
 
 def read_language_model(folder: str, vocabulary: Vocabulary) -> EncoderDecoder:
-    stored = StoredModel.read(Path(folder))
+    """For shallow fusion into the search of a model with this `vocabulary`."""
+    stored = Transformer.read(folder)
     if stored.config.shape.has_source:
         raise UserError(f"--lm {folder} is a translation model. Give one that was trained with --task lm.")
     if stored.tokenizers.target.vocabulary.tokens != vocabulary.tokens:
@@ -201,3 +115,39 @@ def read_language_model(folder: str, vocabulary: Vocabulary) -> EncoderDecoder:
             "--target-vocab, and with its subword.model, if it has one, as --subword-model."
         )
     return stored.model
+
+
+def _build(settings: TextSettings, prepared: PreparedCorpus, inherited: ModelShape | None) -> TextModelToTrain:
+    tokenizers, shape = prepared.tokenizers, shape_for(settings, prepared, inherited)
+    ratio, tag_side = prepared.manifest.statistics.length_ratio, prepared.manifest.recipe["language_tag"]
+    config = TransformerConfig(
+        shape, tokenizers.takes_raw_text, ratio, tag_side, settings.languages, prepared.manifest.has_paragraphs
+    )
+    with on_meta_unless_needed():
+        model, collator = EncoderDecoder(shape), NativeCollator.of(tokenizers, bool(shape.tags))
+    if model.selection:
+        model.selection.trains_encoder = not settings.selection.neural_vocab_selection_block_loss
+    new = ["selection"] if shape.selection and inherited and not inherited.selection else []
+    new += ["length_predictor"] if shape.length_task and inherited and not inherited.length_task else []
+    start = start_of(model, settings.start, settings.model, model.output_layers, new)
+    embeddings = {"target_embedding.weight": tokenizers.target.vocabulary.tokens}
+    if model.source_embedding and not settings.model.ties_embeddings:
+        embeddings = {"source_embedding.weight": tokenizers.source.vocabulary.tokens} | embeddings
+    return TextModelToTrain(
+        model=model,
+        config=config.for_translator,
+        files={CONFIG_NAME: config.to_yaml()},
+        start=start,
+        collator=collator,
+        output_layers=model.output_layers,
+        embeddings=embeddings,
+        summary=[*([f"Language tags: {' '.join(shape.tags)}"] if shape.tags else []), parameter_counts(model)],
+        warnings=[] if inherited else tokenizers.warnings(),
+    )
+
+
+def _check_ties(model: EncoderDecoder, weights: Weights, path: Path) -> None:
+    """Loading lets the last of several tied tensors win without a word."""
+    for name in weights.keys() & {"source_embedding.weight", "target_embedding.weight"}:
+        if not torch.allclose(model.get_parameter(name), weights[name].float(), rtol=0, atol=0, equal_nan=True):
+            raise UserError(f"The config ties {name} to another matrix, but in {path} the two differ.")

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,24 +11,24 @@ import torch
 from sockeye_like.audio.sound import Samples
 from sockeye_like.core.extras import import_ctranslate2
 from sockeye_like.device import cuda
-from sockeye_like.families.hf.speech_folder import PretrainedSpeech
-from sockeye_like.families.whisper.recognizer import Aligned, Searcher, Whisper, WhisperHypothesis
-from sockeye_like.storage.model_dir import Export
+from sockeye_like.families.whisper.model import WhisperAssets
+from sockeye_like.families.whisper.recognizer import Aligned, BaseWhisperRecognizer, Searcher, WhisperHypothesis
 from sockeye_like.tokenizers.whisper import WhisperTokens
 
 
-class CTranslate2Whisper(Whisper):
-    def __init__(self, export: Export, described: PretrainedSpeech) -> None:
-        assert isinstance(described.units, WhisperTokens)
-        super().__init__(described.description, described.units, described.language)
-        self._export, self._library = export, import_ctranslate2()
+class CTranslate2Whisper(BaseWhisperRecognizer):
+    def __init__(
+        self, folder: Path, dtype: str, assets: WhisperAssets, tokens: WhisperTokens, language: str | None
+    ) -> None:
+        super().__init__(assets, tokens, language)
+        self._folder, self._dtype, self._library = folder, dtype, import_ctranslate2()
 
     def move_to(self, device: torch.device) -> None:
-        dtype = self._export.dtype if cuda.is_gpu(device) or self._export.dtype == "int8" else "float32"
+        dtype = self._dtype if cuda.is_gpu(device) or self._dtype == "int8" else "float32"
         # OpenMP threads of its own beside torch's slow it down, so each thread takes whole pieces.
         threads = {"intra_threads": 1, "inter_threads": 1 if cuda.is_gpu(device) else torch.get_num_threads()}
         self._model = self._library.models.Whisper(
-            str(self._export.folder), device.type, device_index=device.index or 0, compute_type=dtype, **threads
+            str(self._folder), device.type, device_index=device.index or 0, compute_type=dtype, **threads
         )
 
     def searcher(self, language: str | None, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:

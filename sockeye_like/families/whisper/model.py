@@ -1,13 +1,21 @@
 """transformers' Whisper, with an encoder that takes any number of frames up to its window."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from sockeye_like.families.hf.assets import place_of, read_generation, read_tokenizer
 from sockeye_like.families.hf.module import AfterEncoder, HfModule
+from sockeye_like.families.hf.speech import HfSpeechAssets, read_config_and_extractor
 from sockeye_like.nn.fast_paths import copy_for_decoding
+from sockeye_like.storage.model_dir import ModelDir
 
 
 class WhisperModel(HfModule):
@@ -63,3 +71,31 @@ class WhisperModel(HfModule):
         hidden, _ = copy.decode(ids[None], encoder_hidden_states=memory[None])
         scores = [seen[number, "q_proj"][:, head] @ seen[number, "k_proj"][:frames, head].T for number, head in heads]
         return hidden[0], (torch.stack(scores) * attention.scaling).softmax(2)
+
+
+@dataclass(frozen=True)
+class WhisperAssets(HfSpeechAssets):
+    @classmethod
+    def read(cls, source: ModelDir) -> "WhisperAssets":
+        folder, name = place_of(source)
+        config, extractor = read_config_and_extractor(folder, name)
+        return cls(name, config, read_generation(folder, name, config), read_tokenizer(folder, name), extractor)
+
+    @property
+    def alignment_heads(self) -> Sequence[Sequence[int]]:
+        """The attention heads that follow the sound. Where they are unknown, all those of the decoder's upper half."""
+        layers, heads = self.config.decoder_layers, self.config.decoder_attention_heads
+        named = [one for one in getattr(self.generation, "alignment_heads", None) or () if one[0] < layers]
+        return named or list(itertools.product(range(layers // 2, layers), range(heads)))
+
+    def log_mel(self, sounds: Sequence[NDArray[Any]], samples: int) -> Tensor:
+        """(rows, bins, frames), with each sound padded to so many samples."""
+        with torch.autocast("cpu", enabled=False):
+            return torch.as_tensor(self._extract(sounds, samples, truncation=True)["input_features"])
+
+    def _save(self, folder: Path) -> None:
+        self.extractor.save_pretrained(folder)
+        super()._save(folder)
+
+    def _classes(self) -> tuple[Any, Any]:
+        return transformers.AutoModelForSpeechSeq2Seq, transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING

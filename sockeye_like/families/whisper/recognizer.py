@@ -17,10 +17,9 @@ from sockeye_like.audio.loudness import is_steady
 from sockeye_like.audio.sound import Samples
 from sockeye_like.core.errors import UserError
 from sockeye_like.device import cuda
-from sockeye_like.families.hf.speech import HfSpeechAssets
 from sockeye_like.families.speech.options import RecognitionOptions
 from sockeye_like.families.speech.recognizer import SpeechHypothesis, SpeechTraits, Words, in_batches, timed_words
-from sockeye_like.families.whisper.model import WhisperModel
+from sockeye_like.families.whisper.model import WhisperAssets, WhisperModel
 from sockeye_like.nn.fast_paths import copy_for_decoding
 from sockeye_like.search.alignment import Spans, attention_spans
 from sockeye_like.search.beam import Search, SearchRequest, Stepper, beam_search
@@ -57,10 +56,10 @@ class WhisperHypothesis:
 Searcher = Callable[[list[Samples]], list[WhisperHypothesis]]
 
 
-class Whisper(abc.ABC):
+class BaseWhisperRecognizer(abc.ABC):
     """A `SpeechRecognizer`, less what depends on the engine."""
 
-    def __init__(self, description: HfSpeechAssets, tokens: WhisperTokens, language: str | None) -> None:
+    def __init__(self, description: WhisperAssets, tokens: WhisperTokens, language: str | None) -> None:
         self.description, self.tokens, self._language = description, tokens, language
         self.rate, seconds = int(description.extractor.sampling_rate), description.extractor.chunk_length
         self.traits = SpeechTraits(
@@ -92,9 +91,9 @@ class Whisper(abc.ABC):
         """For the weights as they are now. Without a `language`, a model that has several detects it."""
 
 
-class WhisperRecognizer(Whisper):
+class WhisperRecognizer(BaseWhisperRecognizer):
     def __init__(
-        self, model: WhisperModel, description: HfSpeechAssets, tokens: WhisperTokens, language: str | None
+        self, model: WhisperModel, description: WhisperAssets, tokens: WhisperTokens, language: str | None
     ) -> None:
         super().__init__(description, tokens, language)
         self.model = model
@@ -164,7 +163,7 @@ class WhisperRecognizer(Whisper):
 
 
 class _WhisperDecoder:
-    def __init__(self, owner: Whisper, language: str | None, options: RecognitionOptions) -> None:
+    def __init__(self, owner: BaseWhisperRecognizer, language: str | None, options: RecognitionOptions) -> None:
         self._owner, self._tokens, self._language, self._options = owner, owner.tokens, language, options
 
     @torch.inference_mode()

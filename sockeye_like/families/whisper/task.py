@@ -18,10 +18,9 @@ from sockeye_like.audio.sound import Samples
 from sockeye_like.core.protocols import Loss, TensorBatch
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.corpus import Integers
-from sockeye_like.families.hf.speech import HfSpeechAssets
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.speech.waveforms import FRAME_STEP, Clip
-from sockeye_like.families.whisper.model import WhisperModel
+from sockeye_like.families.whisper.model import WhisperAssets, WhisperModel
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
 from sockeye_like.tokenizers.whisper import WhisperTokens
 
@@ -142,7 +141,7 @@ class WhisperTask:
     def __init__(
         self,
         model: WhisperModel,
-        description: HfSpeechAssets,
+        description: WhisperAssets,
         tokens: WhisperTokens,
         language: str | None,
         settings: SpeechSettings,

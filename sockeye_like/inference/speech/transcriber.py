@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,18 +20,16 @@ from sockeye_like.audio.sound import Samples, Sound, Unreadable, resampled
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription, Word
 from sockeye_like.device.memory import explaining_out_of_memory
-from sockeye_like.families.asr.config import AsrModel
-from sockeye_like.families.asr.recognizer import AsrDecoder, AsrRecognizer
+from sockeye_like.families.asr.recognizer import AsrDecoder
 from sockeye_like.families.asr.streaming import ChunkStream
+from sockeye_like.families.family import LoadOptions
 from sockeye_like.families.speech.ctc_decoder import version_of
 from sockeye_like.families.speech.options import RecognitionOptions
-from sockeye_like.families.speech.recognizer import SpeechDecoder, SpeechHypothesis, SpeechRecognizer
+from sockeye_like.families.speech.recognizer import SpeechDecoder, SpeechHypothesis
+from sockeye_like.families.table import speech_family
 from sockeye_like.inference.speech.aligner import Aligner
 from sockeye_like.inference.speech.skipped_speech import joined_texts, with_skipped_speech
-from sockeye_like.inference.text.loading import languages_for, open_export
-from sockeye_like.storage.hub import require_extra_for
-from sockeye_like.storage.model_dir import is_pretrained
-from sockeye_like.tokenizers.options import LanguageOptions
+from sockeye_like.storage.model_dir import ModelDir
 
 logger = logging.getLogger(__name__)
 
@@ -118,27 +115,10 @@ class _Piece(NamedTuple):
     samples: Samples | None
 
 
-def read_recognizer(name: str, checkpoint: int | None) -> SpeechRecognizer:
-    export = open_export(name, checkpoint)
-    described = str(export.description) if export else name
-    if not is_pretrained(described):
-        return AsrRecognizer(AsrModel.read(Path(described), checkpoint))
-    require_extra_for(described)
-    from sockeye_like.families.hf.speech_folder import PretrainedSpeech
-
-    model = PretrainedSpeech.open(described).with_language(languages_for(export, LanguageOptions()).directions[0][0])
-    if export and export.kind == "ctranslate2":
-        from sockeye_like.families.whisper.ctranslate2 import CTranslate2Whisper
-
-        return CTranslate2Whisper(export, model)
-    if export and export.kind == "transformers":
-        model = PretrainedSpeech.open(name).with_language(model.language)
-    return model.loaded(checkpoint)
-
-
 class Transcriber:
     def __init__(self, name: str, checkpoint: int | None, device: torch.device) -> None:
-        self._model = read_recognizer(name, checkpoint)
+        source = ModelDir.open(name)
+        self._model = speech_family(source)(source, LoadOptions(checkpoint=checkpoint)).load()
         self._model.move_to(device)
         self.traits = self._model.traits
         # A lexicon is read once, however many calls use it.

@@ -6,6 +6,7 @@ The record is written first and marks the entry as ours. The checksums are writt
 """
 
 import contextlib
+import copy
 import json
 import logging
 import os
@@ -14,7 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO
 
 import portalocker
 import torch
@@ -22,12 +23,10 @@ import torch
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.extras import import_ctranslate2
 from sockeye_like.core.version import __version__
-from sockeye_like.families.text.family import LoadedModel
+from sockeye_like.families.text.family import TextFamily
 from sockeye_like.storage.checksums import CHECKSUMS_NAME, check_model_files, checksum_of, checksums_of_folder
 from sockeye_like.storage.files import write_file
-from sockeye_like.storage.hub import ModelFiles
-from sockeye_like.storage.model_dir import CONFIG_NAME, PRETRAINED, is_transformers_model
-from sockeye_like.storage.weights import BASE_NAME, BEST_NAME, followed, params_name
+from sockeye_like.storage.weights import followed
 
 logger = logging.getLogger(__name__)
 
@@ -138,66 +137,30 @@ def _delete_outdated(cache: Path) -> None:
 _TYPE_NAME = "saved_as.txt"
 
 
-class ConvertedModel:
-    """A `LoadedModel` that has no weights for torch."""
-
-    def __init__(self, folder: Path, saved_as: str, described: LoadedModel) -> None:
-        """`described` needs no weights."""
-        self.folder, self.saved_as = folder, saved_as
-        self.config, self.tokenizers, self.collator = described.config, described.tokenizers, described.collator
-        self.frame, self.has_encoder, self.usage = described.frame, described.has_encoder, described.usage
-        self.ctranslate2_positions = described.ctranslate2_positions
-
-    @property
-    def model(self) -> NoReturn:
-        raise UserError(f"{self.folder} is an export for CTranslate2. Give the model that it was made from.")
-
-    def write_ctranslate2(self, folder: Path, dtype: str, for_export: bool) -> None:
-        raise UserError(f"{self.folder} is an export for CTranslate2 already.")
-
-    def write_transformers(self, folder: Path, dtype: str) -> None:
-        raise UserError(f"{self.folder} cannot be converted back for transformers.")
-
-
 @contextlib.contextmanager
-def converted(
-    name: str,
-    checkpoint: int | None,
-    dtype: str | None,
-    described: LoadedModel,
-    with_weights: Callable[[], LoadedModel],
-) -> Iterator[ConvertedModel]:
-    """`with_weights` is called only if the cache lacks the model. `dtype` is the type that the user has asked for."""
-    if isinstance(described, ConvertedModel):
-        yield described
+def converted(model: TextFamily) -> Iterator[tuple[Path, str]]:
+    """A folder with the model in CTranslate2's format, and its `saved_as`. A cached model's weights are not read."""
+    source, options = model.source, model.options
+    if source.export and source.exported_for == "ctranslate2":
+        yield source.foreign_weights(), source.export.dtype
         return
-    narrowed = None if dtype == "float32" else dtype
+    narrowed = None if options.dtype == "float32" else options.dtype
 
     def convert(folder: Path) -> None:
-        loaded = with_weights()
-        loaded.write_ctranslate2(folder, narrowed or _narrowest_exact_type(loaded.model), for_export=False)
+        # The copy takes torch's weights with it when it goes.
+        loaded = copy.copy(model)
+        loaded.convert(folder, narrowed or _narrowest_exact_type(loaded.model))
         (folder / _TYPE_NAME).write_text(loaded.saved_as)
 
     settings = {
         "versions": [__version__, import_ctranslate2().__version__],
         "dtype": narrowed,
-        "tokens": checksum_of(json.dumps([side.vocabulary.tokens for side in described.tokenizers]).encode()),
-        "start": described.frame.before_target[:1],
+        "tokens": checksum_of(json.dumps([side.vocabulary.tokens for side in model.tokenizers]).encode()),
+        "start": model.frame.before_target[:1],
     }
-    with cached_conversion(_source_files(name, checkpoint), settings, convert) as folder:
-        yield ConvertedModel(folder, (folder / _TYPE_NAME).read_text(), described)
-
-
-def _source_files(name: str, checkpoint: int | None) -> list[Path]:
-    """Not all of its folder, where logs and outputs come and go."""
-    folder = Path(name)
-    weights = folder / (BEST_NAME if checkpoint is None else params_name(checkpoint))
-    if is_transformers_model(name):
-        if checkpoint is not None:
-            raise UserError(f"{name} has no checkpoints, since it was not trained here.")
-        files = ModelFiles.find(name)
-        return [*files.describing_files(), *files.fetch_weights(), files.folder / CHECKSUMS_NAME]
-    return [weights, followed(weights), folder / BASE_NAME, folder / CONFIG_NAME, *(folder / PRETRAINED).glob("*")]
+    files = source.weight_sources(options.checkpoint)
+    with cached_conversion([*files, *map(followed, files)], settings, convert) as folder:
+        yield folder, (folder / _TYPE_NAME).read_text()
 
 
 def _narrowest_exact_type(model: torch.nn.Module) -> str:

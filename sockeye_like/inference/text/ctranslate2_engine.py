@@ -13,7 +13,7 @@ import torch
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.extras import import_ctranslate2
-from sockeye_like.inference.text.conversion import ConvertedModel
+from sockeye_like.families.text.family import TextFamily
 from sockeye_like.inference.text.engine import EngineHypothesis, Line
 from sockeye_like.inference.text.shortlists import Lexicon
 from sockeye_like.search.beam import Search, SearchRequest
@@ -50,9 +50,9 @@ class CTranslate2Engine:
 
     @_explaining_missing_cublas()
     def __init__(
-        self, loaded: ConvertedModel, dtype: str, device: torch.device, lexicons: Mapping[str, Lexicon]
+        self, loaded: TextFamily, weights: Path, dtype: str, device: torch.device, lexicons: Mapping[str, Lexicon]
     ) -> None:
-        """It takes one lexicon at most."""
+        """`weights` is the folder of the converted model. It takes one lexicon at most."""
         ctranslate2 = import_ctranslate2()
         check_compute_type(dtype, device)
         self._source, self._target = (side.vocabulary for side in loaded.tokenizers)
@@ -67,7 +67,7 @@ class CTranslate2Engine:
         with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder:
             # Links, so that a shortlist can lie beside them
             for pattern in (CTRANSLATE2_WEIGHTS, "config.json", "*vocabulary.*"):
-                for path in loaded.folder.glob(pattern):
+                for path in weights.glob(pattern):
                     Path(folder, path.name).symlink_to(path.resolve())
             for shortlist in shortlists:
                 shortlist.write_vocabulary_map(Path(folder))

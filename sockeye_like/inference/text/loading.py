@@ -2,23 +2,26 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 
-from sockeye_like.config.options import Options, options_of, plain_values
+from sockeye_like.config.options import Options
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Translation
 from sockeye_like.device import cuda
-from sockeye_like.families.text.family import LoadedModel
+from sockeye_like.families.family import LoadOptions, languages_of
+from sockeye_like.families.table import text_family
+from sockeye_like.families.text.family import TextFamily
 from sockeye_like.families.text.model import TextModel
-from sockeye_like.families.transformer.family import StoredModel, read_language_model
+from sockeye_like.families.transformer.family import read_language_model
+from sockeye_like.inference.base import Inference
 from sockeye_like.inference.options import EngineOptions, ScoringOptions, SearchOptions
-from sockeye_like.inference.text.conversion import ConvertedModel, converted
+from sockeye_like.inference.text.conversion import converted
 from sockeye_like.inference.text.ctranslate2_engine import CTranslate2Engine, check_compute_type
+from sockeye_like.inference.text.engine import Engine
 from sockeye_like.inference.text.glossary import Glossary
 from sockeye_like.inference.text.pipeline import Pipeline
 from sockeye_like.inference.text.requests import Request, parse_request
@@ -27,10 +30,7 @@ from sockeye_like.inference.text.shortlists import Lexicon
 from sockeye_like.inference.text.torch_engine import TorchEngine
 from sockeye_like.inference.text.translator import Translator
 from sockeye_like.nn.number_types import in_number_type
-from sockeye_like.storage.checksums import check_model_files
-from sockeye_like.storage.hub import require_extra_for
-from sockeye_like.storage.model_dir import RECORD_NAME, SHORTLIST_NAME, Export, is_pretrained
-from sockeye_like.tasks.spec import Inference
+from sockeye_like.storage.model_dir import SHORTLIST_NAME, ModelDir
 from sockeye_like.tokenizers.options import LanguageOptions
 from sockeye_like.tokenizers.tokenizer import Frame
 from sockeye_like.tokenizers.unknown import UnknownTokens
@@ -86,65 +86,54 @@ def _noted(options: Settings) -> Settings:
     return options
 
 
-def read_model(
-    name: str, languages: LanguageOptions, checkpoint: int | None, dtype: str | None = None, clamp: bool = False
-) -> LoadedModel:
-    return _model_reader(name, languages, checkpoint, dtype, clamp)(True)
-
-
-def _model_reader(
-    name: str, languages: LanguageOptions, checkpoint: int | None, dtype: str | None, clamp: bool
-) -> Callable[[bool], LoadedModel]:
-    """A function that gives the model with its weights for torch, or quickly without."""
-    export = open_export(name, checkpoint)
-    languages, folder = languages_for(export, languages), str(export.description) if export else name
-    pretrained = None
-    if is_pretrained(folder):
-        if clamp:
-            raise UserError("--clamp-to-dtype is only for this program's own models.")
-        require_extra_for(folder)
-        from sockeye_like.families.hf_text.family import PretrainedModel
-
-        pretrained = PretrainedModel.read(folder, languages, dtype or (export.dtype if export else None))
-
-    def read(with_weights: bool) -> LoadedModel:
-        if pretrained:
-            return pretrained.with_weights(checkpoint, dtype, export) if with_weights else pretrained
-        stored = StoredModel.read(Path(folder), checkpoint, clamp, with_weights)
-        stored.check_languages(languages)
-        return stored
-
-    if export and export.kind == "ctranslate2":
-        exported = ConvertedModel(export.folder, export.dtype, read(False))
-        return lambda _: exported
-    return read
+def read_model(name: str, languages: LanguageOptions, checkpoint: int | None = None) -> TextFamily:
+    source = ModelDir.open(name)
+    return text_family(source)(source, LoadOptions(languages, checkpoint))
 
 
 def open_translator(options: EngineOptions, device: torch.device) -> Translator:
-    options = with_defaults_of_export(options)
-    translator = (_on_ctranslate2 if options.engine == "ctranslate2" else _on_torch)(options, device)
+    sources = list(map(ModelDir.open, options.models))
+    families = list(map(text_family, sources))
+    options = _with_defaults_of_export(options, sources)
+    members = [
+        family(source, LoadOptions(options.languages, checkpoint, options.dtype, options.clamp_to_dtype))
+        for family, source, checkpoint in zip(
+            families, sources, options.checkpoints or [None] * len(sources), strict=True
+        )
+    ]
+    engine = (_on_ctranslate2 if options.engine == "ctranslate2" else _on_torch)(members, options, device)
+    translator = Translator(engine, members[0].tokenizers, [member.config for member in members])
     translator.traits = translator.traits.with_languages(options.languages)
     return translator
 
 
-def _on_ctranslate2(options: EngineOptions, device: torch.device) -> Translator:
-    (name,), (checkpoint,) = options.models, options.checkpoints or [None]
-    read = _model_reader(name, options.languages, checkpoint, options.dtype, options.clamp_to_dtype)
-    described = read(False)
+def _with_defaults_of_export(options: EngineOptions, sources: Sequence[ModelDir]) -> EngineOptions:
+    """An export brings its languages, its shortlist and its engine."""
+    if export := sources[0].export:
+        shortlist = (str(export.folder / SHORTLIST_NAME),) if export.has_shortlist else ()
+        languages = languages_of(sources[0], options.languages)
+        options = dataclasses.replace(
+            options, languages=languages, restrict_lexicon=options.restrict_lexicon or shortlist
+        )
+    if not (name := next((source.name for source in sources if source.exported_for == "ctranslate2"), None)):
+        return options
+    problems = ["Leave out --engine torch."] if options.given("engine") and options.engine == "torch" else []
+    options = dataclasses.replace(options, engine="ctranslate2")
+    if problems := problems or options.errors():
+        raise UserError(f"{name} is an export for CTranslate2, which is the engine that runs it. {problems[0]}")
+    return options
+
+
+def _on_ctranslate2(members: Sequence[TextFamily], options: EngineOptions, device: torch.device) -> Engine:
+    (model,) = members
     # Mistakes show before a long conversion.
-    lexicons = _lexicons(options, described)
+    lexicons = _lexicons(options, model)
     check_compute_type(options.dtype or "float32", device)
-    with converted(name, checkpoint, options.dtype, described, lambda: read(True)) as model:
-        engine = CTranslate2Engine(model, _compute_type(options, model, device), device, lexicons)
-    return Translator(engine, model.tokenizers, [model.config])
+    with converted(model) as (folder, saved_as):
+        return CTranslate2Engine(model, folder, _compute_type(options, saved_as, device), device, lexicons)
 
 
-def _on_torch(options: EngineOptions, device: torch.device) -> Translator:
-    checkpoints = options.checkpoints or [None] * len(options.models)
-    members = [
-        read_model(folder, options.languages, checkpoint, options.dtype, options.clamp_to_dtype)
-        for folder, checkpoint in zip(options.models, checkpoints, strict=True)
-    ]
+def _on_torch(members: Sequence[TextFamily], options: EngineOptions, device: torch.device) -> Engine:
     first = members[0]
     for folder, member in zip(options.models[1:], members[1:], strict=True):
         if member.tokenizers.files() != first.tokenizers.files():
@@ -158,77 +147,39 @@ def _on_torch(options: EngineOptions, device: torch.device) -> Translator:
             )
     lexicons, fused = _lexicons(options, first), None
     models = [
-        cast(TextModel, in_number_type(one.model, _compute_type(options, one, device), device)) for one in members
+        cast(TextModel, in_number_type(member.model, _compute_type(options, member.saved_as, device), device))
+        for member in members
     ]
     if options.lm:
-        if not isinstance(first, StoredModel):
+        if first.source.is_pretrained:
             raise UserError("--lm cannot join a pretrained model.")
         if first.config.shape.tags:
             raise UserError("--lm cannot join a model whose decoder starts from language tags.")
         language_model = read_language_model(options.lm, first.tokenizers.target.vocabulary)
-        fused = in_number_type(language_model, _compute_type(options, first, device), device), options.lm_weight
-    engine = TorchEngine(models, first.collator, options.ensemble_mode, fused, lexicons)
-    return Translator(engine, first.tokenizers, [member.config for member in members])
+        fused = (
+            in_number_type(language_model, _compute_type(options, first.saved_as, device), device),
+            options.lm_weight,
+        )
+    return TorchEngine(models, first.collator, options.ensemble_mode, fused, lexicons)
 
 
-def _compute_type(options: EngineOptions, model: LoadedModel, device: torch.device) -> str:
+def _compute_type(options: EngineOptions, saved_as: str, device: torch.device) -> str:
     # Most CPUs only emulate half precision.
-    return options.dtype or (model.saved_as if cuda.is_gpu(device) or model.saved_as == "int8" else "float32")
+    return options.dtype or (saved_as if cuda.is_gpu(device) or saved_as == "int8" else "float32")
 
 
-def _lexicons(options: EngineOptions, model: LoadedModel) -> dict[str, Lexicon]:
+def _lexicons(options: EngineOptions, model: TextFamily) -> dict[str, Lexicon]:
     return {name: read_lexicon(path, model, options.restrict_lexicon_topk) for name, path in options.lexicons.items()}
 
 
-def _kind(member: LoadedModel) -> tuple[bool, set[str], Frame]:
+def _kind(member: TextFamily) -> tuple[bool, set[str], Frame]:
     return member.config.shape.has_source, set(member.config.shape.tags), member.frame
-
-
-def open_export(name: str, checkpoint: int | None) -> Export | None:
-    """With its files checked. None for any other model."""
-    if export := Export.find(name):
-        if checkpoint is not None:
-            raise UserError(f"{name} is an export, which has no checkpoints.")
-        check_model_files(export.folder)
-    return export
-
-
-def chosen_languages(options: LanguageOptions) -> dict[str, object]:
-    values = plain_values(options)
-    return {name: values[name] for name in options_of(LanguageOptions) if options.given(name) or options.changed(name)}
-
-
-def languages_for(export: Export | None, given: LanguageOptions) -> LanguageOptions:
-    """Those that it was exported with, where none are given."""
-    if not (export and export.languages):
-        return given
-    return settings_from(LanguageOptions, export.languages | chosen_languages(given), str(export.folder / RECORD_NAME))
-
-
-def with_defaults_of_export(options: EngineOptions) -> EngineOptions:
-    """Its languages, its shortlist and its engine."""
-    exports = list(map(Export.find, options.models))
-    if first := exports[0]:
-        shortlist = (str(first.folder / SHORTLIST_NAME),) if first.has_shortlist else ()
-        languages = languages_for(first, options.languages)
-        options = dataclasses.replace(
-            options, languages=languages, restrict_lexicon=options.restrict_lexicon or shortlist
-        )
-    if not (converted := next((one for one in exports if one and one.kind == "ctranslate2"), None)):
-        return options
-    problems = ["Leave out --engine torch."] if options.given("engine") and options.engine == "torch" else []
-    options = dataclasses.replace(options, engine="ctranslate2")
-    if problems := problems or options.errors():
-        raise UserError(
-            f"{converted.folder} is an export for CTranslate2, which is the engine that runs it. {problems[0]}"
-        )
-    return options
 
 
 NO_SOURCE = "A language model has no source to look up. It takes only a blocklist, from lexicon create-block."
 
 
-def read_lexicon(path: str, model: LoadedModel, top_k: int | None) -> Lexicon:
+def read_lexicon(path: str, model: TextFamily, top_k: int | None) -> Lexicon:
     lexicon = Lexicon.read(path, model.tokenizers, top_k)
     if not (lexicon.is_blocklist or model.config.shape.has_source):
         raise UserError(NO_SOURCE)

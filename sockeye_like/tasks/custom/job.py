@@ -19,10 +19,10 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.metric_names import LOSS_METRICS
 from sockeye_like.core.protocols import Batch, CustomOptimizer, Inputs, Job, Loss, Metric, PlannedBatch, Start, Task
 from sockeye_like.device.torch_compat import map_leaves
+from sockeye_like.families.hf.quirks import quirks_of
 from sockeye_like.tasks.custom.data import Loader, MapBatchLoader, is_stream, validation_batches
 from sockeye_like.tasks.custom.options import CustomSettings
 from sockeye_like.tasks.custom.streams import IterableBatchLoader, read_whole
-from sockeye_like.tokenizers.options import T5_TYPES
 from sockeye_like.training.options import METRIC_NAME
 
 _FIELD_OF_METRIC = {"perplexity": "nll", "accuracy": "correct"}
@@ -170,7 +170,7 @@ class CustomDataModule:
 
 
 def _is_t5(module: torch.nn.Module) -> bool:
-    return getattr(getattr(module, "config", None), "model_type", None) in T5_TYPES
+    return quirks_of(getattr(module, "config", None)).overflows_float16
 
 
 def _size(loader: Loader) -> str:

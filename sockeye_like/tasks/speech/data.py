@@ -1,13 +1,11 @@
 """From the flags of train and prepare_data to prepared recordings."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
 
 from sockeye_like.audio.sound import Samples
 from sockeye_like.config.reading import input_paths
@@ -19,48 +17,16 @@ from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.data.audio.prepared import SpeechCorpus, SpeechInfo, report
 from sockeye_like.data.audio.preparing import Recipe, prepare_speech, settings_of
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
-from sockeye_like.families.asr.config import AsrConfig
-from sockeye_like.families.asr.task import Teacher
+from sockeye_like.families.family import LoadOptions, Parent
+from sockeye_like.families.speech.family import SpeechBuilder, SpeechFamily
 from sockeye_like.families.speech.options import SpeechSettings
-from sockeye_like.storage.hub import require_extra_for
-from sockeye_like.storage.model_dir import is_pretrained
+from sockeye_like.families.table import speech_family
+from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tasks.options import SpeechPrepareSettings
-from sockeye_like.tasks.speech.job import SpeechData, speech_job
-from sockeye_like.tokenizers.units import Labeling, Units
-
-if TYPE_CHECKING:
-    from sockeye_like.families.hf.speech_job import Tuning
+from sockeye_like.tasks.speech.job import speech_job
+from sockeye_like.tokenizers.units import Labeling
 
 logger = logging.getLogger(__name__)
-
-
-class Parent(Protocol):
-    """A model to fine-tune, as far as it shapes the data."""
-
-    @property
-    def sample_rate(self) -> int | None: ...
-
-    def recipe(self, listing: Manifest, options: RecordingOptions, extend: bool) -> Recipe: ...
-
-    def units_of(self, corpus: SpeechCorpus, extend: bool) -> Labeling | None:
-        """None if the corpus was not prepared for this model."""
-
-
-class _OwnParent:
-    def __init__(self, folder: Path) -> None:
-        self._config = AsrConfig.read(folder)
-        self.sample_rate, self._units = self._config.sample_rate, Units.read(folder, self._config.unit_kind)
-
-    def recipe(self, listing: Manifest, options: RecordingOptions, extend: bool) -> Recipe:
-        if self.sample_rate:
-            options = dataclasses.replace(options, sample_rate=self.sample_rate, num_mel_bins=self._config.shape.bins)
-        units = self._units.extended(one.text for one in listing.recordings) if extend else self._units
-        return Recipe.learn(listing, options, units)
-
-    def units_of(self, corpus: SpeechCorpus, extend: bool) -> Units | None:
-        facts = corpus.description
-        fits = not facts.has_samples and facts.sample_rate == self.sample_rate
-        return corpus.units if fits and corpus.units.begins_with(self._units, extend) else None
 
 
 class SpeechDataModule:
@@ -82,10 +48,8 @@ class SpeechDataModule:
         return [*input_paths(settings), *filter(None, [*named, settings.start.finetune]), *folders]
 
     def identify(self) -> dict[str, str]:
-        settings, identity = self._settings, {"--finetune": self._tuning.identity} if self._tuning else {}
+        settings, identity = self._settings, dict(self._builder.identity)
         identity["validation recordings"] = self._validation.fingerprint
-        if self._teacher:
-            identity["--teacher-model"] = f"weights with digest {self._teacher.digest}"
         if settings.conditions.noise_folder:
             identity["--noise-folder"] = digest_of_noises(self._noises(16_000))
         if not settings.prepared.prepared_data:
@@ -104,7 +68,7 @@ class SpeechDataModule:
     def prepare(self, scratch: Path) -> None:
         settings, folder = self._settings, self._training_folder(scratch)
         if not settings.prepared.prepared_data:
-            wanted = settings_of(settings.recordings, has_samples=bool(self._tuning))
+            wanted = settings_of(settings.recordings, has_samples=bool(self._parent and self._parent.takes_samples))
             if not _holds(folder, self._training, wanted):
                 recipe = _recipe(self._training, settings.recordings, self._parent, settings.start.extend_vocab)
                 self._prepare(self._training, recipe, folder)
@@ -126,8 +90,8 @@ class SpeechDataModule:
                 training.check()
             self._units(training)
             listings = None if settings.prepared.prepared_data else self._training, self._validation
-            data = SpeechData((training, validation), listings, self._noises(training.description.sample_rate))
-            yield self._tuning.job(data) if self._tuning else speech_job(settings, data, self._teacher)
+            built = self._builder.build(training, validation, self._noises(training.description.sample_rate))
+            yield speech_job(settings, built, (training, validation), listings)
 
     @functools.cached_property
     def _parts(self) -> Sequence[Manifest]:
@@ -154,21 +118,13 @@ class SpeechDataModule:
         return Manifest.read(paths, settings.recordings.encoding, rate is None, channel)
 
     @functools.cached_property
-    def _teacher(self) -> Teacher | None:
-        return Teacher(*self._settings.teacher.teacher_model) if self._settings.teacher.teacher_model else None
+    def _builder(self) -> SpeechBuilder:
+        parent = Parent.find(self._settings)
+        return speech_family(parent.source if parent else None).builder(self._settings, parent)
 
-    @functools.cached_property
-    def _tuning(self) -> "Tuning | None":
-        if not self._settings.tunes_pretrained:
-            return None
-        require_extra_for(str(self._settings.start.parent))
-        from sockeye_like.families.hf.speech_job import Tuning
-
-        return Tuning(self._settings)
-
-    @functools.cached_property
-    def _parent(self) -> Parent | None:
-        return self._tuning.parent if self._tuning else _open_parent(self._settings.start.parent)
+    @property
+    def _parent(self) -> SpeechFamily | None:
+        return self._builder.parent
 
     def _noises(self, rate: int | None) -> list[Samples]:
         options = self._settings.conditions
@@ -199,7 +155,8 @@ class SpeechDataModule:
 
 def prepare_and_report(settings: SpeechPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
     """For the prepare_data command. Returns a summary and warnings."""
-    parent = _open_parent(settings.finetune)
+    source = ModelDir.open_for_training(settings.finetune) if settings.finetune else None
+    parent = speech_family(source)(source, LoadOptions()) if source else None
     logger.info("Reading %s.", ", ".join(settings.recordings.manifest or ()))
     listing = _training_listing(settings.recordings, parent)
     recipe = _recipe(listing, settings.recordings, parent, settings.extend_vocab)
@@ -207,21 +164,12 @@ def prepare_and_report(settings: SpeechPrepareSettings, folder: Path) -> tuple[l
     return report("Training data", facts, {}, listing.describe)
 
 
-def _open_parent(name: str | None) -> Parent | None:
-    if not (name and is_pretrained(name)):
-        return _OwnParent(Path(name)) if name else None
-    require_extra_for(name)
-    from sockeye_like.families.hf.speech_folder import PretrainedSpeech
-
-    return PretrainedSpeech.open(name)
-
-
-def _training_listing(options: RecordingOptions, parent: Parent | None) -> Manifest:
+def _training_listing(options: RecordingOptions, parent: SpeechFamily | None) -> Manifest:
     prefers_features = parent is not None and not parent.sample_rate
     return Manifest.read(options.manifest or (), options.encoding, prefers_features, options.channel)
 
 
-def _recipe(listing: Manifest, options: RecordingOptions, parent: Parent | None, extend: bool) -> Recipe:
+def _recipe(listing: Manifest, options: RecordingOptions, parent: SpeechFamily | None, extend: bool) -> Recipe:
     return parent.recipe(listing, options, extend) if parent else Recipe.learn(listing, options)
 
 

@@ -1,94 +1,36 @@
-"""From the flags of train and prepare_data to prepared text, for a translation or a language model."""
+"""From the flags of train to prepared text, for a translation or a language model."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sockeye_like.config.options import as_typed, flag
 from sockeye_like.config.reading import input_paths
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
-from sockeye_like.data.tables.formats import TMX, format_of
 from sockeye_like.data.text.parallel_text import ParallelText, TextFiles, fingerprint_of
 from sockeye_like.data.text.prepared import PreparedCorpus, TextInfo
 from sockeye_like.data.text.preparing import NEWER_SETTINGS, cleaning_of, prepare_corpus, recipe_of
 from sockeye_like.data.text.selection import held_out_text
+from sockeye_like.families.family import Parent
+from sockeye_like.families.table import text_family
+from sockeye_like.families.text.family import TextBuilder
 from sockeye_like.families.text.options import TextSettings
-from sockeye_like.families.transformer.build import own_model
-from sockeye_like.families.transformer.family import TransformerConfig
-from sockeye_like.process.pipes import copies_of_pipes
-from sockeye_like.storage.hub import require_extra_for
-from sockeye_like.storage.model_dir import is_pretrained
-from sockeye_like.storage.run_settings import AS_RECORDED, STATE_FOLDER_NAME
-from sockeye_like.tasks.options import TextPrepareSettings
+from sockeye_like.storage.run_settings import AS_RECORDED
 from sockeye_like.tasks.text.job import translation_job
+from sockeye_like.tasks.text.preparation import text_files
 from sockeye_like.tasks.text.task import Teachers
 from sockeye_like.tokenizers.options import SIDES
 from sockeye_like.tokenizers.splitters import SUBWORD_MODEL_NAME, Subwords
 from sockeye_like.tokenizers.tokenizer import Tokenizers
 from sockeye_like.tokenizers.vocabulary import vocabulary_name
 
-if TYPE_CHECKING:
-    from sockeye_like.families.hf_text.build import PretrainedParent
-
 logger = logging.getLogger(__name__)
-
-
-@contextlib.contextmanager
-def text_files(settings: TextSettings | TextPrepareSettings) -> Iterator[TextFiles]:
-    corpus, own = settings.corpus, settings.validation
-    paths = [*corpus.source, *corpus.target, *corpus.corpus, *corpus.factors.files[0], *corpus.factors.files[1]]
-    with copies_of_pipes([*paths, *input_paths(own)]) as copies:
-        files = TextFiles(corpus, settings.languages.directions, "source" in settings.data_names, copies)
-        is_resumed = isinstance(settings, TextSettings) and settings.start.is_resumed
-        if is_resumed and any(format_of(path, copies.get(path)) is TMX for path in corpus.corpus):
-            # A run that began on the text without its inline codes goes on with that.
-            bare = dataclasses.replace(files, keeps_codes=False)
-            with unless_unusable(scratch := Path(str(settings.output), STATE_FOLDER_NAME, "data")):
-                if TextInfo.read(scratch, settings.task).text == fingerprint_of(bare.training()):
-                    files = bare
-        yield files
-
-
-def prepare_and_report(settings: TextPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
-    """For the prepare_data command. Returns a summary and warnings."""
-    inherited = _tokenizers_of_parent(settings) if settings.finetune else None
-    with text_files(settings) as files:
-        texts = files.training()
-        logger.info("Reading %s.", ", ".join(text.name for text in texts))
-        manifest = prepare_corpus(
-            texts,
-            settings.corpus_in_use,
-            folder,
-            validation=files.validation(settings.validation, settings.corpus.language_tag),
-            inherited=inherited,
-            extend=settings.extend_vocab,
-            seed=settings.seed,
-            processes=settings.max_processes,
-            show_progress=not settings.log.quiet,
-        )
-    warnings = manifest.statistics.warnings("Training data") + manifest.read_tokenizers(folder, inherited).warnings()
-    return manifest.summary(folder), manifest.warnings + warnings
-
-
-def _tokenizers_of_parent(settings: TextPrepareSettings) -> Tokenizers:
-    name, languages = str(settings.finetune), settings.languages
-    if not is_pretrained(name):
-        from sockeye_like.families.transformer.family import TransformerConfig
-
-        languages.refuse_prompt()
-        return TransformerConfig.read(Path(name)).read_tokenizers(Path(name))
-    require_extra_for(name)
-    from sockeye_like.families.hf_text.pretrained import Pretrained
-
-    parent = Pretrained.open(name).for_corpus(languages, settings.task, settings.extend_vocab)
-    return parent.text.tokenizers(languages.directions[0])
 
 
 _GIVEN_FILES = ("source_vocab", "target_vocab", "subword_model", "source_factor_vocabs", "target_factor_vocabs")
@@ -99,11 +41,7 @@ class TextDataModule:
 
     def __init__(self, settings: TextSettings) -> None:
         self._settings = settings
-        parent = settings.start.parent
-        self._is_pretrained = bool(parent and is_pretrained(parent))
-        self._start = TransformerConfig.read(Path(parent)) if parent and not self._is_pretrained else None
-        if not self._is_pretrained:
-            settings.languages.refuse_prompt()
+        self._parent = Parent.find(settings)
 
     @property
     def paths(self) -> list[str]:
@@ -114,12 +52,13 @@ class TextDataModule:
         ]
 
     def identify(self) -> dict[str, str]:
-        settings, identity = self._settings, {"pretrained model": self._pretrained.identity} if self._pretrained else {}
+        settings, parent = self._settings, self._builder.identity
+        identity = {"pretrained model": parent} if parent else {}
         identity["validation text"] = str(self._validation.fingerprint) if self._validation else "held out"
         recipe = self._manifest.recipe if self._manifest else recipe_of(settings.corpus_in_use, self._inherited)
         if manifest := self._manifest:
             manifest.check_tokenizers(Path(str(settings.prepared.prepared_data)), self._inherited)
-            _check_against_flags(manifest, settings, self._is_pretrained)
+            _check_against_flags(manifest, settings, bool(self._parent and self._parent.source.is_pretrained))
             identity["prepared vocabularies"] = " ".join(manifest.codec_files.values())
             identity["prepared length limit"] = as_typed(recipe["max_seq_len"])
             if not (self._validation or manifest.held_out_files):
@@ -188,10 +127,7 @@ class TextDataModule:
                     f"{folder} does not have the vocabularies and subwords of {settings.start.finetune}. Give "
                     "prepare_data the same --finetune and --extend-vocab, or train on the text."
                 )
-            if self._pretrained:
-                built = self._pretrained.model_to_train(prepared)
-            else:
-                built = own_model(settings, prepared, self._start.shape if self._start else None)
+            built = self._builder.build(prepared)
             manifest, is_temporary = prepared.manifest, settings.dry_run and not settings.prepared.prepared_data
             validation = self._validation or held_out_text(
                 folder, self._files.has_source, manifest.factor_counts, bool(manifest.recipe["language_tag"])
@@ -215,13 +151,8 @@ class TextDataModule:
         return self._files.training()
 
     @functools.cached_property
-    def _pretrained(self) -> "PretrainedParent | None":
-        if not self._is_pretrained:
-            return None
-        require_extra_for(str(self._settings.start.parent))
-        from sockeye_like.families.hf_text.build import PretrainedParent
-
-        return PretrainedParent(self._settings)
+    def _builder(self) -> TextBuilder:
+        return text_family(self._parent.source if self._parent else None).builder(self._settings, self._parent)
 
     @functools.cached_property
     def _teachers(self) -> Teachers | None:
@@ -242,11 +173,9 @@ class TextDataModule:
 
     @functools.cached_property
     def _inherited(self) -> Tokenizers | None:
-        if self._pretrained:
-            return self._pretrained.tokenizers
         if self._teachers and self._settings.takes_vocabulary_of_teacher:
             return self._teachers.tokenizers_for_student(self._settings)
-        return self._start.read_tokenizers(Path(str(self._settings.start.parent))) if self._start else None
+        return self._builder.tokenizers
 
     def _check_counts(self, factor_counts: Sequence[int]) -> None:
         settings, corpora = self._settings, len(self._manifest.corpora if self._manifest else self._texts)
@@ -259,7 +188,7 @@ class TextDataModule:
                 raise UserError(
                     f"The training data has {count} {side} factors, but --validation-{side}-factors gives {given}."
                 )
-            if self._start and (wanted := len(self._start.shape.factors[number])) != count:
+            if (parent := self._builder.tokenizers) and (wanted := parent.factor_counts[number]) != count:
                 raise UserError(
                     f"The training data has {count} {side} factors, but {settings.start.finetune} has {wanted}."
                 )

@@ -11,7 +11,7 @@ from sockeye_like.data.text.encoding import encode_rows
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.data.text.prepared import PreparedCorpus, Statistics
 from sockeye_like.families.text.collators import Collator, load_resplit_batch
-from sockeye_like.families.text.family import ModelToTrain
+from sockeye_like.families.text.family import TextModelToTrain
 from sockeye_like.families.text.model import TextShape
 from sockeye_like.families.text.options import TextSettings
 from sockeye_like.tasks.text.checkpoint_decoder import SampleTranslator, validation_sample
@@ -29,15 +29,16 @@ def translation_job(
     prepared: PreparedCorpus,
     training: Sequence[ParallelText],
     text: ParallelText,
-    built: ModelToTrain,
+    built: TextModelToTrain,
     data_summary: Sequence[str],
     teachers: Teachers | None,
 ) -> Job:
     """`text` is for validation. `training` is empty where the data was prepared before."""
     tokenizers, statistics = prepared.tokenizers, prepared.manifest.statistics
     model, shape, collator = built.model, built.config.shape, built.collator
+    training_collator = built.training_collator or collator
     longest = ParallelCorpus(*(Sequences.of([[[0] * length]]) for length in statistics.longest))
-    (width,) = built.training_collator.lengths(longest).padded.tolist()
+    (width,) = training_collator.lengths(longest).padded.tolist()
     if settings.batches.batch_type == "max-word" and settings.batches.batch_size < width:
         raise UserError(
             f"--batch-size {settings.batches.batch_size} cannot hold the longest sentence, of "
@@ -77,7 +78,7 @@ def translation_job(
     length = (settings.length, tokenizers.source.special.pad) if settings.length.length_task else None
     return Job(
         task=TranslationTask(model, settings.loss, factor_weights, settings.selection, teachers, length),
-        batch_loader=_batch_loader(settings, prepared, built.training_collator),
+        batch_loader=_batch_loader(settings, prepared, training_collator),
         validation=sorted_batches(
             collator.lengths(validation), functools.partial(collator.batch, validation), settings.batches
         ),

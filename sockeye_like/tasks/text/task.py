@@ -31,7 +31,7 @@ class Teachers:
         # A language would make a decoder-only model translate.
         target = () if settings.task == "lm" else languages.target_lang[:1]
         languages = dataclasses.replace(languages, source_lang=languages.source_lang[:1], target_lang=target)
-        self._loaded = [(name, read_model(name, languages, None)) for name in settings.teacher.teacher_model or ()]
+        self._loaded = [(name, read_model(name, languages)) for name in settings.teacher.teacher_model or ()]
         self._models = [one.model.requires_grad_(False) for _, one in self._loaded]
         self._share = settings.teacher.teacher_share
         self.digest = " ".join(digest_of_weights(model.state_dict()) for model in self._models)

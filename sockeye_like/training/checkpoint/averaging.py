@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.storage.weights import Weights, load_weights, on_cpu, params_name
+from sockeye_like.storage.model_dir import params_name
+from sockeye_like.storage.weights import Weights, load_weights, on_cpu
 from sockeye_like.training.checkpoint.history import MonitoredMetric, Row
 from sockeye_like.training.supervision.signals import Cancelled
 

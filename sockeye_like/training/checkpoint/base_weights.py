@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.device.meta import weights_are_needed
-from sockeye_like.storage.weights import BASE_NAME, load_weights
+from sockeye_like.storage.model_dir import BASE_NAME
+from sockeye_like.storage.weights import load_weights
 
 
 @contextlib.contextmanager

@@ -18,10 +18,10 @@ from sockeye_like.core.version import __version__
 from sockeye_like.process.lifecycle import release_freed_memory
 from sockeye_like.storage.checksums import CHECKSUMS_NAME, checksum_of, checksums_file, listed_checksums
 from sockeye_like.storage.files import check_owned, delete, write_file
-from sockeye_like.storage.model_dir import DATA_INFO_NAME
+from sockeye_like.storage.model_dir import AVERAGE_NAME, BASE_NAME, DATA_INFO_NAME, params_name
 from sockeye_like.storage.run_settings import ARGUMENTS_NAME, ORIGINS_NAME, origins_json
 from sockeye_like.storage.tensor_files import is_sound
-from sockeye_like.storage.weights import AVERAGE_NAME, BASE_NAME, BestLink, Weights, copy_to_cpu, on_cpu, params_name
+from sockeye_like.storage.weights import BestLink, Weights, copy_to_cpu, on_cpu
 from sockeye_like.training.checkpoint.background import BackgroundWriter
 from sockeye_like.training.checkpoint.folder import OutputFolder
 from sockeye_like.training.checkpoint.history import Row, write_metrics

@@ -16,8 +16,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from sockeye_like.storage.files import replacing, write_file
+from sockeye_like.storage.model_dir import BEST_NAME
 from sockeye_like.storage.reports import GrowingFile, surviving
-from sockeye_like.storage.weights import BEST_NAME, load_weights
+from sockeye_like.storage.weights import load_weights
 from sockeye_like.training.checkpoint.history import MonitoredMetric, Row, loss_name
 
 

@@ -16,6 +16,7 @@ from sockeye_like.demos.speech import WORDS, sing
 from sockeye_like.families.asr.config import AsrModel
 from sockeye_like.families.asr.recognizer import AsrDecoder
 from sockeye_like.families.speech.options import RecognitionOptions
+from sockeye_like.storage.model_dir import ModelDir
 
 pytestmark = pytest.mark.xdist_group("transcribe")
 
@@ -48,7 +49,9 @@ def test_a_stream_equals_the_batch_however_it_is_cut(learned, text_file, rate, h
 @pytest.mark.parametrize("length", [200, 2040, 2041, 3000, 3001, 9000])
 def test_a_stream_hears_what_training_does(learned, length):
     folder, samples = learned("ctc-crf").folder, song(4)[1][:length]
-    (expected,) = AsrDecoder(AsrModel.read(folder), RecognitionOptions()).of([filterbank(samples, 8000, 24)])
+    (expected,) = AsrDecoder(AsrModel.read(ModelDir.open(folder)), RecognitionOptions()).decode(
+        [filterbank(samples, 8000, 24)]
+    )
     (stream := load(folder).stream()).feed(samples)
     result = stream.finish()
     assert result.text == expected.text and result.score == pytest.approx(-expected.score, abs=1e-3)

@@ -9,7 +9,7 @@ import torch
 import sockeye_like
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.families.hf.module import use_fast_attention
-from sockeye_like.families.hf_text.model import TESTED_TYPES
+from sockeye_like.families.hf.quirks import QUIRKS
 from sockeye_like.inference.text.loading import read_model
 from sockeye_like.tokenizers.options import LanguageOptions
 from test.helpers.hf_text import ENGLISH_TO_GERMAN, FAMILIES, Oracle, pairs
@@ -40,7 +40,9 @@ def greedy_ids(model, folder):
 
 
 def test_every_listed_architecture_is_tested():
-    assert set(TESTED_TYPES) <= {family.config.model_type for family in FAMILIES.values()}
+    assert {name for name, quirks in QUIRKS.items() if quirks.is_tested} <= {
+        family.config.model_type for family in FAMILIES.values()
+    }
 
 
 @each_family

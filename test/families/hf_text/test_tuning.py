@@ -11,7 +11,7 @@ import transformers
 
 import sockeye_like
 from sockeye_like.core.errors import UserError
-from sockeye_like.families.hf_text.build import PretrainedParent
+from sockeye_like.families.hf_text.build import TextFineTuning
 from sockeye_like.families.hf_text.family import write_tokenizer
 from sockeye_like.training.step import TrainingStep
 from test.helpers import processes, runs
@@ -197,13 +197,13 @@ def test_a_chat_template_that_holds_the_date_is_rendered_once(published, run, tm
     parent = shutil.copytree(published("qwen2"), tmp_path / "parent")
     template = parent / "chat_template.jinja"
     template.write_text("{{ strftime_now('%f') }}" + template.read_text())
-    frames, make = [], PretrainedParent.model_to_train
+    frames, make = [], TextFineTuning.build
 
     def watched(self, prepared):
         frames.append(self._frames[0])
         return make(self, prepared)
 
-    monkeypatch.setattr(PretrainedParent, "model_to_train", watched)
+    monkeypatch.setattr(TextFineTuning, "build", watched)
     for updates in (1, 2):
         run.train(tuning(parent, f"--max-updates {updates}"))
     assert frames[0] == frames[1] == sockeye_like.load(run.folder)._inference._translator.engine._collator.frames[0]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sockeye_like import UserError, load
-from sockeye_like.families.transformer.family import StoredModel
+from sockeye_like.families.transformer.family import Transformer
 from sockeye_like.losses.length import length_loss
 from test.helpers import FIXTURES, runs
 
@@ -49,7 +49,7 @@ def test_it_learns_that_some_lines_grow(tmp_path, kind):
     run = runs.Run(tmp_path, tmp_path / "model")
     flags = f"--length-task {kind} --optimized-metric length-ratio-mse --checkpoint-interval 40 --max-updates 80"
     run.train(f"{flags} {runs.NO_DROPOUT} --decode-and-evaluate 1")
-    stored = StoredModel.read(run.folder)
+    stored = Transformer.read(run.folder)
     source = torch.tensor([[*stored.tokenizers.source.vocabulary.encode(letter * 3), 3] for letter in "ab"])[..., None]
     with torch.no_grad():
         ratios = stored.model.length_predictor(*stored.model.encode(source)).tolist()
@@ -70,7 +70,7 @@ def test_fine_tuning_adds_keeps_or_drops_the_predictor(trained, run):
     assert math.isfinite(load(later.folder).nbest(["a b"], 1, **LEARNED)[0][0].score)
     theirs = run.beside("theirs")
     theirs.train(f"--finetune {MODEL} --max-updates 1 --length-task none")
-    shape = StoredModel.read(theirs.folder).config.shape
+    shape = Transformer.read(theirs.folder).config.shape
     assert not shape.length_task and shape.prepending.is_hidden and shape.prepending.tag == "<EOP>"
 
 

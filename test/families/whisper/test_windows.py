@@ -3,10 +3,12 @@ import itertools
 import numpy as np
 import pytest
 
-from sockeye_like.families.hf.speech_folder import PretrainedSpeech
+from sockeye_like.families.family import LoadOptions
 from sockeye_like.families.speech.waveforms import Clip
+from sockeye_like.families.whisper.family import Whisper
 from sockeye_like.families.whisper.recognizer import without_loop
 from sockeye_like.families.whisper.task import WindowLayout, default_window_share
+from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tokenizers.whisper import TIMESTAMP_SECONDS
 from test.helpers import hf_speech
 from test.helpers.hf_speech import RATE, WINDOW_SECONDS
@@ -14,7 +16,9 @@ from test.helpers.hf_speech import RATE, WINDOW_SECONDS
 
 @pytest.fixture(scope="module")
 def tokens(tmp_path_factory):
-    return PretrainedSpeech.open(str(hf_speech.build("whisper", tmp_path_factory.mktemp("whisper") / "model"))).units
+    return Whisper(
+        ModelDir.open(hf_speech.build("whisper", tmp_path_factory.mktemp("whisper") / "model")), LoadOptions()
+    ).units
 
 
 def beep(number):

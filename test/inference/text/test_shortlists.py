@@ -15,7 +15,7 @@ import torch
 from sockeye_like import UserError, load
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.families.text.collators import NativeCollator
-from sockeye_like.families.transformer.family import StoredModel
+from sockeye_like.families.transformer.family import Transformer
 from sockeye_like.inference.text import shortlists as word_alignment
 from sockeye_like.inference.text.shortlists import Lexicon
 from sockeye_like.inference.text.torch_engine import TorchEngine
@@ -116,7 +116,7 @@ def test_a_large_corpus_is_sampled_without_losing_a_rare_token(monkeypatch):
 @pytest.mark.parametrize("engine", ["torch", "ctranslate2"])
 def test_a_learned_lexicon_keeps_the_translations_and_a_poor_one_does_not(create, crippled, trained, engine):
     learned = create(f"-s {trained.corpus}/train.src -t {trained.corpus}/train.trg", name="learned")
-    source, target = (side.vocabulary for side in StoredModel.read(trained.folder).tokenizers)
+    source, target = (side.vocabulary for side in Transformer.read(trained.folder).tokenizers)
     assert target.decode(np.load(learned)[source.encode("abcdefgh"), 1]) == list("ABCDEFGH")
     model = load(trained.folder, engine=engine, restrict_lexicon=learned, restrict_lexicon_topk=2)
     assert model.translate(LINES) == OUTPUTS
@@ -233,7 +233,7 @@ def test_selection_added_to_a_model_learns_the_words_of_the_output(trained, tmp_
     run = Run(trained.corpus, tmp_path / "model")
     flags = f"--finetune {trained.folder} --neural-vocab-selection {kind} --bow-task-pos-weight 1"
     run.train(f"{LEARNING} {flags} --max-updates 150")
-    stored = StoredModel.read(run.folder, len(run.rows()))
+    stored = Transformer.read(run.folder, len(run.rows()))
     source, target = (side.vocabulary for side in stored.tokenizers)
     padded = torch.tensor([[*source.encode("hg"), EOS, PAD], [*source.encode("abc"), EOS]])[..., None]
     both, alone = (stored.model.selection(*stored.model.encode(one)) for one in (padded, padded[:1, :3]))

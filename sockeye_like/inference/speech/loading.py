@@ -14,10 +14,10 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription
 from sockeye_like.families.asr.streaming import ChunkStream
 from sockeye_like.families.speech.options import RecognitionOptions
+from sockeye_like.inference.base import Inference
 from sockeye_like.inference.options import EngineOptions
 from sockeye_like.inference.speech.inputs import checked_rate, given_sources
 from sockeye_like.inference.speech.transcriber import Transcriber
-from sockeye_like.tasks.spec import Inference
 
 
 class SpeechInference(Inference):
