@@ -1,4 +1,4 @@
-"""This checkout beside an earlier commit: are weights and outputs the same up to rounding, and is it as fast?
+"""This checkout beside an earlier commit: are weights and outputs the same for each family, and is it as fast?
 
 python -m benchmarks.earlier_commit --text MULTI30K/raw --speech AN4 [--commit bbca146]
 """
@@ -15,13 +15,18 @@ import torch
 from benchmarks.harness import FIRST_RELEASE, ROOT, corpus_file, machine, print_table, run_python, tree_of
 from sockeye_like.storage.lines import read_lines
 
-#: By name: a preset, and further flags
+#: By name: a preset, and further flags. A pretrained model is one of the tests' tiny ones, with random weights.
 RUNS = {
     "translation": "translation/small",
     "translation, Muon and O2": "translation/small-quick --subword bpe --amp-dtype bfloat16 --batch-size 256",
     "translation, recurrent": "translation/small --encoder rnn --decoder ssru_transformer --subword-sampling 0.5",
     "lm": "lm/small --subword unigram",
     **{name: f"speech/{name}" for name in ("ctc", "ctc-crf", "attention", "transducer", "streaming")},
+    "t5": "translation/finetune --finetune t5 --source-lang en --target-lang de",
+    "marian": "translation/finetune --finetune marian --source-lang en --target-lang de --extend-vocab",
+    "qwen2": "translation/finetune --finetune qwen2 --source-lang en --target-lang de --lora-rank 4",
+    "whisper": "speech/finetune --finetune whisper --batch-frames 1000",
+    "wav2vec2": "speech/finetune --finetune xls-r --batch-frames 1000 --extend-vocab",
 }
 
 
@@ -44,6 +49,21 @@ def data_flags(flags: str, text: Path, speech: Path, folder: Path) -> tuple[list
     if flags.startswith("lm"):
         return target, folder / "val.de"
     return [*target, "-s", folder / "train.en", "-vs", folder / "val.en"], folder / "val.en"
+
+
+def preset_and_flags(line: str, tree: Path, folder: Path) -> list[object]:
+    """Presets change, so both commits get that of the earlier `tree`."""
+    preset, *words = line.split()
+    flags: list[object] = [tree / "arguments" / f"{preset}.yaml", *words]
+    if "--finetune" in words:
+        from test.helpers import hf_speech, hf_text
+
+        name = words[at := words.index("--finetune") + 1]
+        is_text = name in hf_text.FAMILIES
+        flags[1 + at] = (
+            hf_text.build(hf_text.FAMILIES[name], folder / name) if is_text else hf_speech.build(name, folder / name)
+        )
+    return flags
 
 
 def measure(tree: Path, flags: list[object], data: list[object], inputs: Path, updates: int, model: Path) -> Result:
@@ -86,9 +106,7 @@ def main() -> None:
         folder, trees = Path(temporary), (tree_of(arguments.commit), ROOT)
         for name in arguments.runs:
             data = data_flags(RUNS[name], arguments.text, arguments.speech, folder)
-            # Presets change, so both get the earlier one.
-            preset, _, more = RUNS[name].partition(" ")
-            flags = [trees[0] / "arguments" / f"{preset}.yaml", *more.split()]
+            flags = preset_and_flags(RUNS[name], trees[0], folder)
             turns = trees * arguments.rounds
             results = [measure(tree, flags, *data, arguments.updates, folder / "model") for tree in turns]
             rows.append([name, *compare(results[0::2], results[1::2])])

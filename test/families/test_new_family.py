@@ -77,7 +77,7 @@ def test_a_speech_family(tmp_path, command):
     parent = toy_families.publish(tmp_path / "parent", "toy-speech", words, toy_families.spectral_network)
     assert jiwer.wer(texts, load(parent).transcribe(paths)) > 0.9
     run = SpeechRun(corpus, tmp_path / "model")
-    export = tuned_and_exported(run, parent, 600, command)
+    export = tuned_and_exported(run, parent, 1000, command)
     heard = load(export).transcribe(paths)
     assert heard == load(run.folder).transcribe(paths) and jiwer.wer(texts, heard) < 0.3
     with serving(f"-m {export}", WITH_ROWS) as server, paths[0].open("rb") as file:

@@ -109,8 +109,8 @@ class WordForWord(TextFamily):
 
 
 def spectral_network(classes):
-    layers = nn.Conv1d(HOP // 2 + 1, 32, 3, padding=1), nn.GELU(), nn.Conv1d(32, 64, 15, padding=7), nn.GELU()
-    return nn.Sequential(*layers, nn.Conv1d(64, classes, 1))
+    layers = nn.Conv1d(HOP // 2 + 1, 32, 3, padding=1), nn.GELU(), nn.Conv1d(32, 48, 13, padding=12, dilation=2)
+    return nn.Sequential(*layers, nn.GELU(), nn.Conv1d(48, classes, 1))
 
 
 class Spectral(SpeechFamily):
