@@ -10,13 +10,18 @@ PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 # The tests start many processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest rehearse-gpu lint install reference
+.PHONY: demo test test-long test-all test-newest rehearse-gpu lint install reference
 
 demo: $(PLAIN)
 	$(BIN)/python -m sockeye_like.demo
 
 test: $(READY)
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not long"
+
+test-long: $(READY)
+	$(BIN)/python $(PYTEST) -m long
+
+test-all: test test-long
 
 # The newest release of every dependency, looked up anew each time. Unlike pip, uv reads no constraints from pip.conf.
 test-newest: $(READY)

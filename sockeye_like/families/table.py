@@ -39,7 +39,9 @@ _ANY_OTHER_PRETRAINED = Row("text", "sockeye_like.families.hf_text.family:HfText
 def row_of(source: ModelDir) -> Row:
     if source.is_pretrained or source.model_type in FAMILIES:
         return FAMILIES.get(source.model_type, _ANY_OTHER_PRETRAINED)
-    raise UserError(f"{source.name} holds a model for {source.model_type}, which this release lacks. Upgrade.")
+    raise UserError(
+        f"{source.name} holds a {source.model_type} model. Use it with load, or upgrade if a later release wrote it."
+    )
 
 
 def family_of(source: ModelDir) -> type[ModelFamily]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import DataModule
 from sockeye_like.families.options import TaskSettings
 from sockeye_like.families.speech.options import SpeechSettings
@@ -86,4 +87,6 @@ def model_files() -> list[str]:
 def task_of(source: ModelDir) -> TaskSpec:
     if source.config.get("task") in TASKS:
         return TASKS[source.config["task"]]
+    if not source.is_pretrained:
+        raise UserError(f"{source.name} holds a model for {source.model_type}, which this release lacks. Upgrade.")
     return TASKS["speech" if row_of(source).modality == "speech" else "translation"]
