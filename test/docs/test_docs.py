@@ -11,6 +11,17 @@ from test.helpers import ROOT
 from test.helpers.processes import finish, on_one_machine, python, torchrun
 from test.helpers.runs import NO_DROPOUT
 
+CHANGELOG = ROOT / "CHANGELOG.md"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: A bare 0.1 is usually a flag's value, so a number counts only after a word that makes it a release.
+OUR_RELEASE = re.compile(
+    r"\b(?:releases?|versions?|sockeye.like|since|unlike)\s+v?0\.\d"
+    r"|\b(?:models?|runs?|exports?|folders?|states?|those)\s+(?:of|from)\s+0\.\d\b"
+    r"|\b(?:first|earlier|previous)\s+release\b"
+    r"|\b(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{7,40}\b",
+    re.IGNORECASE,
+)
+
 
 def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
@@ -50,14 +61,14 @@ def test_the_export_example(folder, command, capsys):
     assert capsys.readouterr().out == "Zwei Hunde spielen.\n"
 
 
-def test_the_example_of_ones_own_model(folder):
+def test_the_custom_model_example(folder):
     (folder / "spirals.py").write_text(examples("own_model.md")[0])
     ended = python("spirals.py", 2)
     assert ended.returncode == 0 and float(ended.stdout.split()[-1]) > 95, ended.stderr
     assert "2 workers" in (folder / "spirals" / "log").read_text()
 
 
-def test_the_further_examples_of_ones_own_model(folder):
+def test_the_further_custom_model_examples(folder):
     names = {"__name__": "example"}
     for example in examples("own_model.md"):
         exec(example, names)
@@ -91,7 +102,36 @@ def test_the_flag_reference_is_current(capsys):
     assert capsys.readouterr().out == (ROOT / "docs" / "flags.md").read_text(), "run: make reference"
 
 
-def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!https)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
+def anchors(page):
+    """The anchors that GitHub gives the page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_only_the_changelog_names_our_releases(page):
+    assert OUR_RELEASE.findall(page.read_text()) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "names_a_release"),
+    [
+        ("Release\n0.1 lacks it", True),
+        ("the exports of 0.2", True),
+        ("as in an earlier release", True),
+        ("commit bbca146", True),
+        ("a dropout of 0.1 with torch 2.13 or Sockeye 3.1.34", False),
+        ("MALLOC_TRIM_THRESHOLD_=2147483647", False),
+    ],
+)
+def test_releases_are_told_from_other_numbers(text, names_a_release):
+    assert bool(OUR_RELEASE.search(text)) == names_a_release
