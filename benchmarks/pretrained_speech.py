@@ -41,8 +41,8 @@ def quality(name: str, data: Path, output: Path) -> list[str]:
     ours = load(folder, use_cpu=True).transcribe(sounds, sample_rate=rate, beam_size=1)
     pipeline = transformers.pipeline("automatic-speech-recognition", str(exported), device="cpu")
     greedy = {"generate_kwargs": {"num_beams": 1}} if model == WHISPER else {}
-    theirs = [pipeline({"raw": one, "sampling_rate": rate}, **greedy)["text"] for one in sounds]
-    return [model, f"{minutes:.1f}", *(f"{word_error_rate(found, texts):.1f}" for found in (ours, theirs))]
+    theirs = [pipeline({"raw": sound, "sampling_rate": rate}, **greedy)["text"] for sound in sounds]
+    return [model, f"{minutes:.1f}", *(f"{word_error_rate(hypotheses, texts):.1f}" for hypotheses in (ours, theirs))]
 
 
 def our_speed(data: Path, folder: Path) -> float:
@@ -62,10 +62,10 @@ def their_speed(data: Path, folder: Path) -> float:
     """With its features made beforehand, and in bfloat16 where that is faster."""
     processor = transformers.AutoProcessor.from_pretrained(WHISPER, language="en", task="transcribe")
     examples, ends = [], list[float]()
-    for one in Manifest.read([f"{data}/train.tsv"], "utf-8").recordings[: THEIR_UPDATES * THEIR_BATCH_SIZE]:
-        samples, rate = soundfile.read(one.path, dtype="float32")
+    for recording in Manifest.read([f"{data}/train.tsv"], "utf-8").recordings[: THEIR_UPDATES * THEIR_BATCH_SIZE]:
+        samples, rate = soundfile.read(recording.path, dtype="float32")
         features = processor.feature_extractor(samples, sampling_rate=rate).input_features[0]
-        examples.append({"input_features": features, "labels": processor.tokenizer(f" {one.text}").input_ids[1:]})
+        examples.append({"input_features": features, "labels": processor.tokenizer(f" {recording.text}").input_ids[1:]})
 
     def collated(rows: list[dict[str, Any]]) -> Any:
         longest = max(len(row["labels"]) for row in rows)

@@ -22,7 +22,9 @@ from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.metrics.scores import corpus_metrics
 
 RUNS = ("ctc", "ctc-crf", "attention", "transducer", "streaming", "teacher")
-WORD_SEARCHES = [{"lm_weight": one, "word_bonus": other} for one, other in itertools.product((0.25, 0.5, 1), (0, 2))]
+WORD_SEARCHES = [
+    {"lm_weight": weight, "word_bonus": bonus} for weight, bonus in itertools.product((0.25, 0.5, 1), (0, 2))
+]
 
 
 def with_white_noise(samples: Samples, decibels: float) -> Samples:
@@ -30,7 +32,7 @@ def with_white_noise(samples: Samples, decibels: float) -> Samples:
     return samples + noise * samples.std() * 10 ** (-decibels / 20)
 
 
-#: Each gives the changed samples and their rate. None uses the product's own augmentation.
+#: Each gives the changed samples and their rate. None uses the augmentation that training does.
 CONDITIONS = {
     "clean": lambda samples, rate: (samples, rate),
     "-20 dB": lambda samples, rate: (samples / 10, rate),
@@ -43,9 +45,9 @@ CONDITIONS = {
 def recordings_of(manifest: Path) -> tuple[list[Samples], int, list[str]]:
     """Their samples, their one rate and their texts."""
     recordings = Manifest.read([str(manifest)], "utf-8").recordings
-    sounds, rates = zip(*(soundfile.read(one.path, dtype="float32") for one in recordings), strict=True)
+    sounds, rates = zip(*(soundfile.read(recording.path, dtype="float32") for recording in recordings), strict=True)
     (rate,) = set(rates)
-    return list(sounds), rate, [one.text for one in recordings]
+    return list(sounds), rate, [recording.text for recording in recordings]
 
 
 def word_error_rate(texts: list[str], references: list[str]) -> float:
@@ -55,22 +57,22 @@ def word_error_rate(texts: list[str], references: list[str]) -> float:
 def errors_in_conditions(model: Model, manifest: Path) -> list[str]:
     (sounds, rate, references), errors = recordings_of(manifest), []
     for change in CONDITIONS.values():
-        changed, rates = zip(*(change(one, rate) for one in sounds), strict=True)
+        changed, rates = zip(*(change(sound, rate) for sound in sounds), strict=True)
         # As a file would hold them
-        stored = [(one.clip(-1, 1) * 32767).round().astype(np.int16) for one in changed]
+        stored = [(sound.clip(-1, 1) * 32767).round().astype(np.int16) for sound in changed]
         errors.append(f"{word_error_rate(model.transcribe(stored, sample_rate=rates[0]), references):.1f}")
     return errors
 
 
-def decode(model: Model, manifest: Path, streams: bool, **search: Any) -> tuple[float, float]:
+def decode(model: Model, path: Path, streams: bool, **search: Any) -> tuple[float, float]:
     """The word error rate and the real-time factor, with reading and features but without loading the model."""
-    listing, start = Manifest.read([str(manifest)], "utf-8"), time.perf_counter()
+    manifest, start = Manifest.read([str(path)], "utf-8"), time.perf_counter()
     if streams:
-        texts = [streamed(model, one.path, search) for one in listing.recordings]
+        texts = [streamed(model, recording.path, search) for recording in manifest.recordings]
     else:
-        texts = model.transcribe(manifest, **search)
-    factor = (time.perf_counter() - start) / sum(listing.seconds)
-    return word_error_rate(texts, [one.text for one in listing.recordings]), factor
+        texts = model.transcribe(path, **search)
+    factor = (time.perf_counter() - start) / sum(manifest.seconds)
+    return word_error_rate(texts, [recording.text for recording in manifest.recordings]), factor
 
 
 def streamed(model: Model, path: str, search: dict[str, Any]) -> str:

@@ -13,6 +13,8 @@ FRAMES_A_SECOND = 100
 WINDOW_MILLISECONDS = 25
 _PREEMPHASIS = 0.97
 _LOWEST_HERTZ = 20
+_PAUSE_SECONDS = 0.3
+
 
 #: (frames, bins). Half precision halves a prepared corpus, and decoding rounds alike.
 Features = NDArray[np.float16]
@@ -23,12 +25,12 @@ def mel(hertz: Any) -> Any:
 
 
 def mel_edges(rate: int, bins: int) -> NDArray[np.float64]:
-    """Triangle i rises from edge i, peaks at edge i + 1 and ends at edge i + 2."""
+    """In mels. Triangle i rises from edge i, peaks at edge i + 1 and ends at edge i + 2."""
     return np.linspace(float(mel(_LOWEST_HERTZ)), float(mel(rate / 2)), bins + 2)
 
 
 def mel_centers(rate: int, bins: int) -> NDArray[np.float64]:
-    """In hertz."""
+    """The frequency of each triangle's peak, in hertz."""
     return np.asarray(700 * np.expm1(mel_edges(rate, bins)[1:-1] / 1127))
 
 
@@ -55,17 +57,8 @@ def filterbank(samples: NDArray[np.float32], rate: int, bins: int) -> Features:
     return np.asarray(np.log(np.maximum(energies, np.finfo(np.float32).eps)), np.float16)
 
 
-@functools.cache
-def _triangles(rate: int, bins: int, size: int) -> NDArray[np.float64]:
-    edges, mels = mel_edges(rate, bins), mel(np.fft.rfftfreq(size, 1 / rate))
-    return np.asarray(np.maximum(0, 1 - np.abs(mels[:, None] - edges[1:-1]) / (edges[1] - edges[0])))
-
-
-_PAUSE_SECONDS = 0.3
-
-
 def pieces_of(sound: Sound, most_seconds: float) -> Iterator[tuple[float, Samples]]:
-    """At least one piece, each with its start in seconds."""
+    """Cuts a sound in its pauses. There is at least one piece, and each comes with its start in seconds."""
     most, done = round(most_seconds * sound.rate), 0
     held = [np.zeros(0, np.float32)]
     for block in sound.blocks:
@@ -86,12 +79,20 @@ def quietest(samples: Samples, earliest: int, width: int) -> int:
 
 
 class FeatureStream:
+    """The filterbanks of a sound that arrives in parts."""
+
     def __init__(self, rate: int, new_rate: int, bins: int) -> None:
         self._resampled = resampler(rate, new_rate)
         self._rate, self._bins, self._held = new_rate, bins, np.zeros(0, np.float32)
 
-    def after(self, samples: Samples, is_last: bool = False) -> Features:
+    def add(self, samples: Samples, is_last: bool = False) -> Features:
         held = np.concatenate((self._held, self._resampled(samples, is_last)))
         features = filterbank(held, self._rate, self._bins)
         self._held = held[len(features) * hop_of(self._rate) :]
         return features
+
+
+@functools.cache
+def _triangles(rate: int, bins: int, size: int) -> NDArray[np.float64]:
+    edges, mels = mel_edges(rate, bins), mel(np.fft.rfftfreq(size, 1 / rate))
+    return np.asarray(np.maximum(0, 1 - np.abs(mels[:, None] - edges[1:-1]) / (edges[1] - edges[0])))

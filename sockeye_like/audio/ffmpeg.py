@@ -22,7 +22,7 @@ _WITH_ANY_TAGS = {"metadata_errors": "replace"} if int(av.__version__.partition(
 _LEAD_IN_SECONDS = 2
 #: A jump of the clock within these seconds is a gap in the recording. A shorter one is rounding; a longer, a new clock.
 _GAPS = (0.1, 3600)
-#: It may as well be a wrong time stamp, which shifts all later times.
+#: A gap of more seconds is warned of, since it may be a wrong time stamp that shifts all later times.
 _LONG_GAP = 60
 #: Of a file with several audio tracks, so many are considered. One counts as silent if it is for so many seconds.
 _MOST_TRACKS, _SILENT_SECONDS = 16, 60
@@ -43,7 +43,7 @@ class _File(io.FileIO):
 
 @contextlib.contextmanager
 def decoding(path: str, start: float, warnings: list[str]) -> Iterator["AudioDecoder | Channels"]:
-    """From `start` seconds, or from a little before."""
+    """Opens a decoder at `start` seconds, or a little before."""
     try:
         with contextlib.ExitStack() as stack:
             main, decoders = AudioDecoder(stack, path, warnings), []
@@ -129,7 +129,7 @@ class AudioDecoder:
             raise Undecodable("it has no sample rate")
 
     def seek(self, seconds: float) -> bool:
-        """Whether it has come to a known place before that."""
+        """Returns whether it has come to a known place a little before `seconds`."""
         try:
             offset = (self._origin + seconds - _LEAD_IN_SECONDS) / self._stream.time_base
             self._container.seek(int(offset), stream=self._stream)
@@ -142,22 +142,22 @@ class AudioDecoder:
         return True
 
     def blocks(self) -> Iterator[Samples]:
-        """(samples, channels). Files that were joined may change their rate and their channels midway."""
+        """Yields (samples, channels) arrays. Files that were joined may change their rate and channels midway."""
         clock = self._origin + self.first / self.rate
         for (rate, channels), frames in itertools.groupby(self._frames, _form_of):
-            at_our_rate, held, count = resampler(rate, self.rate, channels), [np.zeros((0, channels), np.float32)], 0
+            resample, held, count = resampler(rate, self.rate, channels), [np.zeros((0, channels), np.float32)], 0
             for frame in frames:
                 gap = 0.0 if frame.time is None else frame.time - clock
                 clock += frame.samples / rate + (gap if abs(gap) > _GAPS[0] else 0)
                 missing = round(gap * rate) if _GAPS[0] < gap < _GAPS[1] else 0
                 if missing > _LONG_GAP * rate:
-                    self._warning(f"has gaps of over {_LONG_GAP} seconds in its clock, which count as silence")
+                    self._warn(f"has gaps of over {_LONG_GAP} seconds in its clock, which count as silence")
                 for part in itertools.chain(_silence(missing, channels), [_samples_of(frame, channels)]):
                     held.append(part)
                     if (count := count + len(part)) >= BLOCK // 4:
-                        yield at_our_rate(np.concatenate(held), False)
+                        yield resample(np.concatenate(held), False)
                         held, count = held[:1], 0
-            yield at_our_rate(np.ascontiguousarray(np.concatenate(held)), True)
+            yield resample(np.ascontiguousarray(np.concatenate(held)), True)
 
     def _begin(self) -> Any:
         frames = self._decoded()
@@ -172,9 +172,9 @@ class AudioDecoder:
             except av.FFmpegError:
                 # Not only InvalidDataError: the decoders of AAC and AC-3 have codes of their own for damage.
                 self._damaged += 1
-                self._warning("is damaged in places, which were skipped")
+                self._warn("is damaged in places, which were skipped")
 
-    def _warning(self, text: str) -> None:
+    def _warn(self, text: str) -> None:
         if text not in self._warnings:
             self._warnings.append(text)
 

@@ -9,7 +9,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from sockeye_like.audio import ffmpeg
-from sockeye_like.audio.sound import BLOCK, Recording, Sound, Unreadable, mixed
+from sockeye_like.audio.recording import Recording, Unreadable
+from sockeye_like.audio.sound import BLOCK, Sound, mixed
 from sockeye_like.core.extras import import_extra
 from sockeye_like.process.pipes import copies_of_pipes
 
@@ -27,7 +28,7 @@ _RATES = range(1000, 10**6 + 1)
 
 @contextlib.contextmanager
 def open_recording(recording: Recording) -> Iterator[Sound]:
-    """A pipe is first copied to a temporary file, since many formats have their index at the end."""
+    """Opens a recording. A pipe is first copied to a file, since many formats have their index at the end."""
     name, warnings = recording.path, list[str]()
     with _explaining(name), contextlib.ExitStack() as stack:
         is_pipe = os.path.exists(name) and stat.S_ISFIFO(os.stat(name).st_mode)
@@ -47,9 +48,10 @@ def open_recording(recording: Recording) -> Iterator[Sound]:
 
 
 def measure(recording: Recording) -> tuple[float, int]:
-    """Its seconds as its header tells them, which may be far off, and its sample rate.
+    """A recording's seconds as its header states them, which may be far off, and its sample rate.
 
-    They identify it on a resume. So libsndfile comes first here for any format, as it did in release 0.1.
+    libsndfile is asked first for any format. It reads a header several times as fast as FFmpeg, and it gives the
+    rate that an Opus file was recorded at, where FFmpeg says 48 kHz. A resume identifies recordings by these numbers.
     """
     with _explaining(recording.path):
         path = _regular_file(recording.path)
@@ -84,7 +86,7 @@ def _regular_file(path: str) -> str:
 
 
 def _open_plain(path: str) -> Any:
-    """None for another format, and for a file whose header does not have its true length."""
+    """Opens a file with libsndfile. Returns None for another format, or if the header lacks the true length."""
     with open(path, "rb") as raw:
         if not (head := raw.read(8)).startswith(_PLAIN_FORMATS):
             return None
@@ -113,7 +115,7 @@ def _plain_blocks(file: Any, first: int) -> Iterator[NDArray[Any]]:
 
 
 def _segment(blocks: Iterator[NDArray[Any]], place: int, rate: int, recording: Recording) -> Iterator[NDArray[Any]]:
-    """`place` is where the blocks begin in their file."""
+    """Cuts the recording out of blocks that begin at sample `place` of their file."""
     first, end = round(recording.start * rate), None if recording.end is None else round(recording.end * rate)
     for block in blocks:
         yield block[max(0, first - place) : None if end is None else max(0, end - place)]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sockeye_like.audio.features import Features
-from sockeye_like.audio.sound import Recording, Unreadable
+from sockeye_like.audio.recording import Recording, Unreadable
 
 _MARK = b"\0B"
 _VALUE_TYPES = {b"FM": "<f4", b"DM": "<f8", b"CM": "u1", b"CM2": "<u2", b"CM3": "u1"}
@@ -67,7 +67,9 @@ class _Matrix:
         if self._kind == b"CM":
             quartiles = self._expanded(self._read(np.dtype("<u2"), columns, 4))
             pairs = zip(self._read(self._type, columns, rows), quartiles, strict=True)
-            return np.array([np.interp(codes, _QUARTILE_CODES, own) for codes, own in pairs]).reshape(columns, rows).T
+            return (
+                np.array([np.interp(codes, _QUARTILE_CODES, marks) for codes, marks in pairs]).reshape(columns, rows).T
+            )
         values = self._read(self._type, rows, columns)
         return self._expanded(values) if self._kind.startswith(b"CM") else values
 

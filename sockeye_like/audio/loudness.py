@@ -25,14 +25,22 @@ _LEAST_PERIODICITY = 0.5
 
 
 class Loudness:
-    """It takes a recording in parts, and keeps four bytes for every 10 ms."""
+    """The energy in each step of 10 ms. It takes a recording in parts, and keeps four bytes a step."""
 
     def __init__(self, rate: int, start: float = 0.0) -> None:
-        self._hop, self._step, self._start = hop_of(rate), hop_of(rate) / rate, start
+        self._rate, self._hop, self._step, self._start = rate, hop_of(rate), hop_of(rate) / rate, start
         self._held, self._energies = np.zeros(0, np.float32), array.array("f")
+        self._lowest, self._highest = np.float32(np.inf), np.float32(-np.inf)
+
+    @classmethod
+    def of(cls, samples: Samples, rate: int) -> "Loudness":
+        loudness = cls(rate)
+        loudness.add(samples)
+        return loudness
 
     def add(self, samples: Samples) -> Samples:
-        """Returns them."""
+        """Returns `samples`, so that it can be mapped over blocks on their way elsewhere."""
+        self._lowest, self._highest = samples.min(initial=self._lowest), samples.max(initial=self._highest)
         held = np.concatenate((self._held, samples))
         frames, self._held = np.split(held, [len(held) - len(held) % self._hop])
         frames = frames.reshape(-1, self._hop)
@@ -42,7 +50,7 @@ class Loudness:
         return samples
 
     def levels(self, width: int = 3) -> _Levels:
-        """In decibels, each the mean of an odd `width` of steps."""
+        """Each step's level in decibels, averaged over an odd `width` of steps."""
         energies = np.pad(np.asarray(self._energies or [0], np.float32), width // 2, "edge")
         return np.asarray(10 * np.log10(np.convolve(energies, np.full(width, 1 / width, np.float32), "valid") + 1e-14))
 
@@ -51,8 +59,17 @@ class Loudness:
         levels = self.levels(9)
         return levels >= _threshold(levels, levels.max())
 
+    def is_steady(self) -> bool:
+        """Silence, hiss and hum are steady, and speech never is."""
+        return bool(self._highest - self._lowest < 2 * SILENT_PEAK or np.ptp(self.levels(9)) < _STEADY_DECIBELS)
+
+    def speech_span(self) -> tuple[float, float]:
+        """The seconds at which the quiet at the beginning ends, and that at the end begins."""
+        loud = np.flatnonzero(self.loud_steps())
+        return float(loud[0] * self._hop / self._rate), float((loud[-1] + 1) * self._hop / self._rate)
+
     def spanning(self, words: Sequence[Word]) -> list[Word]:
-        """A model marks a moment or two of each word. Each grows to the pause, or the dip, on either side of those."""
+        """Widens words to the pause or the dip on either side, since a model marks only a moment of each."""
         if not words:
             return []
         levels = self.levels()
@@ -64,7 +81,7 @@ class Loudness:
             for (_, end), (start, _) in itertools.pairwise(marks)
         ]
         bounds = itertools.pairwise([0, *dips, len(levels)])
-        spans = (_span(levels, own, limits) for own, limits in zip(marks, bounds, strict=True))
+        spans = (_span(levels, marked, limits) for marked, limits in zip(marks, bounds, strict=True))
         return [
             dataclasses.replace(word, start=self._seconds(first), end=self._seconds(end))
             for word, (first, end) in zip(words, spans, strict=True)
@@ -72,20 +89,6 @@ class Loudness:
 
     def _seconds(self, step: int) -> float:
         return round(self._start + step * self._step, 3)
-
-
-def is_steady(samples: Samples, rate: int) -> bool:
-    """Silence, hiss and hum are, and speech never is."""
-    (loudness := Loudness(rate)).add(samples)
-    levels = loudness.levels(9)
-    return bool(np.ptp(samples) < 2 * SILENT_PEAK or levels.max() - levels.min() < _STEADY_DECIBELS)
-
-
-def speech_span(samples: Samples, rate: int) -> tuple[float, float]:
-    """The seconds of a recording without the quiet before and after."""
-    (loudness := Loudness(rate)).add(samples)
-    loud = np.flatnonzero(loudness.loud_steps())
-    return float(loud[0] * hop_of(rate) / rate), float((loud[-1] + 1) * hop_of(rate) / rate)
 
 
 def voiced_steps(samples: Samples, rate: int) -> NDArray[np.bool_]:
@@ -114,7 +117,7 @@ def _span(levels: _Levels, marks: Sequence[int], limits: Sequence[int]) -> tuple
     threshold = _threshold(levels[max(0, first - _SURROUNDINGS) : end + _SURROUNDINGS], levels[least:most].max())
     loud = least + np.flatnonzero(levels[least:most] >= threshold)
     sounds = np.split(loud, np.flatnonzero(np.diff(loud) > _PAUSE) + 1)
-    # Those that the marks touch, or else the nearest
-    distances = [max(0, one[0] - end, first - one[-1]) for one in sounds]
-    own = [one for one, distance in zip(sounds, distances, strict=True) if distance == min(distances)]
-    return int(own[0][0]), int(own[-1][-1]) + 1
+    # The word is the sounds that its marks touch, or else the nearest one.
+    distances = [max(0, sound[0] - end, first - sound[-1]) for sound in sounds]
+    nearest = [sound for sound, distance in zip(sounds, distances, strict=True) if distance == min(distances)]
+    return int(nearest[0][0]), int(nearest[-1][-1]) + 1

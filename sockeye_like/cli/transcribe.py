@@ -32,7 +32,7 @@ def _transcribe(words: list[str]) -> None:
         device = choose_device(settings.device)
         stack.enter_context(using_device(device, settings.device.tf32, settings.device.threads))
         transcriber = Transcriber(settings.model, settings.checkpoint, device)
-        transcriber.recognition(settings.search, settings.streaming)
+        transcriber.decoder(settings.search, settings.streaming)
         given, archive = CommandInput(settings, transcriber), None
         guard.add_inputs(files_of(given.recordings))
         if settings.posteriors:

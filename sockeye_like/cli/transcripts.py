@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from sockeye_like.audio.kaldi_matrices import archive_entry
-from sockeye_like.audio.sound import Recording, Unreadable
+from sockeye_like.audio.recording import Recording, Unreadable
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Word
 from sockeye_like.families.speech.recognizer import SpeechTraits
@@ -40,11 +40,37 @@ def writing_results(
         raise UserError(f"--output-type {kind} needs word times, which an attention model has only beside CTC.")
 
 
+def check_archive(traits: SpeechTraits, recordings: Sequence[Recording]) -> None:
+    if traits.ctc_units is None:
+        raise UserError("--posteriors needs a model that was trained with CTC, and this one was not.")
+    for key, count in collections.Counter(recording.id for recording in recordings).items():
+        if count > 1 or split_tokens(key) != [key]:
+            raise UserError(
+                f"--posteriors: {key!r} cannot be a key of a Kaldi archive, which is one word and comes once. "
+                "Give a manifest with an id column."
+            )
+
+
+def posteriors_entry(recording: Recording, outcome: Outcome) -> bytes:
+    """An entry of a Kaldi archive. A recording without frames gets none, since Kaldi's decoders cannot use it."""
+    if outcome.problem or not outcome.posteriors:
+        return b""
+    return archive_entry(recording.id, torch.cat(outcome.posteriors).numpy())
+
+
+def show_partial(text: str) -> None:
+    """On a terminal, the end of the text so far takes the place of the last one."""
+    if sys.stderr.isatty():
+        # It fills half of the columns, since a character may take two.
+        end = text[-(shutil.get_terminal_size().columns // 2 - 1) :]
+        print(f"\r\x1b[K{''.join(filter(str.isprintable, end))}\r", end="", file=sys.stderr, flush=True)
+
+
 class _Subtitles:
     """One file for each audio file, however many segments of it are listed."""
 
     def __init__(self, output: str | None, kind: str, recordings: Sequence[Recording], guard: OutputGuard) -> None:
-        self._kind, self._left = kind, collections.Counter(one.path for one in recordings)
+        self._kind, self._left = kind, collections.Counter(recording.path for recording in recordings)
         #: By file and channel
         self._words = collections.defaultdict[str, dict[int | None, list[Word]]](dict)
         self._outputs = dict.fromkeys(self._left, output)
@@ -63,14 +89,14 @@ class _Subtitles:
         self._left[recording.path] -= 1
         if not self._left[recording.path] and recording.path in self._words:
             # The two sides of a call may speak at once.
-            channels = [sorted(own, key=lambda word: word.start) for own in self._words.pop(recording.path).values()]
+            channels = [sorted(side, key=lambda word: word.start) for side in self._words.pop(recording.path).values()]
             cues = sorted((cue for words in channels for cue in cues_of(words)), key=lambda cue: cue[0].start)
             with writing_lines(self._outputs[recording.path]) as write:
                 write(subtitle_lines(cues, self._kind))
 
 
 def _subtitle_paths(audio: Sequence[str], folder: str, kind: str, guard: OutputGuard) -> dict[str, str]:
-    """Named as players look for them, in the same subfolders. Files that differ only in their endings keep those."""
+    """Names subtitles as players look for them. Files that differ only in their endings keep those."""
     root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in audio]) if audio else ""
     names = [os.path.relpath(path, root) for path in audio]
     stems = [os.path.splitext(name)[0] for name in names]
@@ -94,29 +120,3 @@ def _line(recording: Recording, outcome: Outcome, output_type: str) -> str:
     fields: dict[str, Any] = dataclasses.asdict(result) if result else {"text": "", "words": None}
     fields["score"] = result.score if result and math.isfinite(result.score) else None
     return json.dumps({"id": os.fsencode(recording.id).decode(errors="replace"), **fields}, ensure_ascii=False)
-
-
-def check_archive(traits: SpeechTraits, recordings: Sequence[Recording]) -> None:
-    if traits.ctc_units is None:
-        raise UserError("--posteriors needs a model that was trained with CTC, and this one was not.")
-    for key, count in collections.Counter(one.id for one in recordings).items():
-        if count > 1 or split_tokens(key) != [key]:
-            raise UserError(
-                f"--posteriors: {key!r} cannot be a key of a Kaldi archive, which is one word and comes once. "
-                "Give a manifest with an id column."
-            )
-
-
-def posteriors_entry(recording: Recording, outcome: Outcome) -> bytes:
-    """Nothing for a recording without frames, since Kaldi's decoders have no use for one."""
-    if outcome.problem or not outcome.posteriors:
-        return b""
-    return archive_entry(recording.id, torch.cat(outcome.posteriors).numpy())
-
-
-def show_partial(text: str) -> None:
-    """On a terminal, the end of the text so far takes the place of the last one."""
-    if sys.stderr.isatty():
-        # Half of the columns, since a character may take two.
-        end = text[-(shutil.get_terminal_size().columns // 2 - 1) :]
-        print(f"\r\x1b[K{''.join(filter(str.isprintable, end))}\r", end="", file=sys.stderr, flush=True)

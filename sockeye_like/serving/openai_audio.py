@@ -118,7 +118,7 @@ def _check(form: FormData, kind: str, granularities: Sequence[object], has_times
             raise UserError(f"This server does not support {field[:40]}. Leave it out.")
     if kind not in FORMATS:
         raise UserError(f"response_format must be one of {', '.join(FORMATS)}.")
-    if any(one not in ("word", "segment") for one in granularities) or (granularities and kind != "verbose_json"):
+    if any(unit not in ("word", "segment") for unit in granularities) or (granularities and kind != "verbose_json"):
         raise UserError("timestamp_granularities takes word and segment, and needs the response_format verbose_json.")
     if not has_times and (granularities or kind in subtitles.FORMATS):
         raise UserError("This model gives no times, which an attention model has only beside CTC.")
@@ -134,7 +134,7 @@ def _times(words: Sequence[Word], granularities: Sequence[object]) -> dict[str, 
 
 
 def _segment(number: int, words: Sequence[Word]) -> dict[str, Any]:
-    """The API requires Whisper's own fields too. Those that say nothing of other models are empty."""
+    """One segment of verbose_json. The API requires Whisper's fields, which are empty where they mean nothing."""
     text = subtitles.joined(words)
     confidences = [max(_LEAST_CONFIDENCE, 1.0 if word.confidence is None else word.confidence) for word in words]
     return {
@@ -149,8 +149,6 @@ def _segment(number: int, words: Sequence[Word]) -> dict[str, Any]:
 
 
 def _error(status: int, message: str) -> object:
-    kind, code = (
-        "server_error" if status >= 500 else "invalid_request_error",
-        "invalid_api_key" if status == 401 else None,
-    )
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    code = "invalid_api_key" if status == 401 else None
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}

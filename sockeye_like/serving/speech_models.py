@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 import torch
 
 from sockeye_like.audio.files import open_recording
-from sockeye_like.audio.sound import Recording, Unreadable
+from sockeye_like.audio.recording import Recording, Unreadable
 from sockeye_like.core.errors import UserError
 from sockeye_like.device import cuda
 from sockeye_like.families.speech.options import RecognitionOptions
 from sockeye_like.inference.speech.transcriber import AudioSource, Outcome, Transcriber
 from sockeye_like.serving.options import ServeSettings
 
-#: In place of its temporary path
+#: What messages call an upload, in place of its temporary path
 _NAME = "The recording"
 
 
@@ -24,7 +24,7 @@ class ServedSpeechModel:
         self._transcriber.check_input(is_audio=True)
         self.traits, search = self._transcriber.traits, settings.search
         self._options = RecognitionOptions(beam_size=1 if search.greedy else search.beam_size)
-        self._transcriber.recognition(self._options)
+        self._transcriber.decoder(self._options)
 
     def transcribe(self, language: str | None, paths: Sequence[str], at_each_step: Callable[[], None]) -> list[Outcome]:
         options = dataclasses.replace(self._options, source_lang=language)
@@ -33,7 +33,7 @@ class ServedSpeechModel:
             return list(self._transcriber.transcribe(sources, options, at_each_step=at_each_step))
 
     def seconds_of(self, path: str, most: float) -> float:
-        """Counted, since a header may lie. It stops soon after `most`."""
+        """Counts a file's seconds by decoding it, since a header may lie. It stops soon after `most`."""
         samples = 0
         try:
             with open_recording(Recording(path, _NAME)) as sound:
@@ -48,10 +48,10 @@ class ServedSpeechModel:
 def load_speech_models(
     names: Sequence[str], settings: ServeSettings, device: torch.device
 ) -> dict[str, ServedSpeechModel]:
-    """By the last part of each name."""
+    """Loads each model under the last part of its name."""
     models: dict[str, ServedSpeechModel] = {}
     for name in names:
-        if (own := os.path.basename(os.path.abspath(name))) in models:
-            raise UserError(f"Two speech models are named {own}, and a request cannot choose. Rename a folder.")
-        models[own] = ServedSpeechModel(name, settings, device)
+        if (short_name := os.path.basename(os.path.abspath(name))) in models:
+            raise UserError(f"Two speech models are named {short_name}, and a request cannot choose. Rename a folder.")
+        models[short_name] = ServedSpeechModel(name, settings, device)
     return models

@@ -48,7 +48,7 @@ class Units:
 
     @property
     def special(self) -> SpecialIds:
-        """The id that pads is also the blank of CTC and of a transducer, which take it to be 0."""
+        """The special ids. The padding is also the blank of CTC and of a transducer, which take it to be 0."""
         return self.vocabulary.special
 
     @property
@@ -92,8 +92,8 @@ class Units:
         return Units(self.kind, self.splitter, self.vocabulary.extended(counts, 0, 1, 1))
 
     def begins_with(self, other: "Units", may_be_longer: bool) -> bool:
-        own, theirs = self.vocabulary.tokens, other.vocabulary.tokens
-        return (own[: len(theirs)] if may_be_longer else own) == theirs
+        tokens, prefix = self.vocabulary.tokens, other.vocabulary.tokens
+        return (tokens[: len(prefix)] if may_be_longer else tokens) == prefix
 
     def files(self) -> dict[str, bytes]:
         subwords = {SUBWORD_MODEL_NAME: self.splitter.model} if isinstance(self.splitter, Subwords) else {}
@@ -109,7 +109,7 @@ class Units:
         texts, kind = list(map(composed, transcripts)), "subword"
         splitter: Splitter
         if options.subword:
-            # So one preset suits every alphabet. SentencePiece has three symbols of its own.
+            # The size grows to hold the alphabet and SentencePiece's three symbols, so one preset suits every script.
             least = len({SPACE, *"".join(texts)} - {" "}) + 3
             if least > options.subword_vocab_size:
                 logger.info("The characters alone fill --subword-vocab-size, so it is raised to %d.", least)
@@ -123,7 +123,7 @@ class Units:
 
 
 def composed(text: str) -> str:
-    """An accented letter is one unit, however it was typed."""
+    """Normalizes text so that an accented letter is one unit, however it was typed."""
     return unicodedata.normalize("NFC", text)
 
 

@@ -13,7 +13,7 @@ from sockeye_like.tokenizers.units import composed
 from sockeye_like.tokenizers.vocabulary import vocabulary_name
 
 TIMESTAMP_SECONDS = 0.02
-#: It tells an English-only model whose generation settings are missing, or too old to say so.
+#: This size tells an English-only model whose generation settings are missing, or too old to say so.
 _ENGLISH_ONLY_CLASSES = 51864
 #: A token of Thai or its like is often less than a syllable, so their words are the phrases between spaces.
 _BEGINS_WORD = regex.compile(rf"[\s{CHINESE_OR_JAPANESE}]")
@@ -34,7 +34,7 @@ class WhisperTokens:
         #: The English-only models have these tokens too, but were never given them.
         self.languages: dict[str, int] = {}
         if getattr(generation, "is_multilingual", self.classes != _ENGLISH_ONLY_CLASSES):
-            self.languages = {match[1]: index for match, index in sorted(named, key=lambda one: one[1]) if match}
+            self.languages = {match[1]: index for match, index in sorted(named, key=lambda pair: pair[1]) if match}
         #: What a search must never emit, and what it must not begin with
         self.banned = sorted({*(generation.suppress_tokens or ()), *range(self.end + 1, self.classes)} - {self.end})
         self.banned_first: list[int] = list(generation.begin_suppress_tokens or ())
@@ -77,5 +77,5 @@ class WhisperTokens:
         return [(" ".join(text.split()), first, last) for text, first, last in words if text.strip()]
 
     def files(self) -> dict[str, bytes]:
-        """By which prepared data is known to fit."""
+        """The vocabulary, whose digest tells whether prepared data fits this model."""
         return {vocabulary_name("trg"): json.dumps(self._ids, sort_keys=True).encode()}

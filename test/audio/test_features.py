@@ -6,7 +6,8 @@ import torch
 
 from sockeye_like.audio.features import filterbank, pieces_of
 from sockeye_like.audio.files import open_recording
-from sockeye_like.audio.sound import Recording, resampled, sound_of
+from sockeye_like.audio.recording import Recording
+from sockeye_like.audio.sound import resampled, sound_of
 from sockeye_like.demos.speech import sing
 from sockeye_like.families.asr.augmentation import at_speeds, masked
 from sockeye_like.nn.front_end import FrontEnd
@@ -60,7 +61,7 @@ def test_speed_perturbation_resembles_playing_at_that_speed(speed):
     (ours,), (length,) = at_speeds(plain[None], torch.tensor([len(plain)]), torch.tensor([speed]), 16000)
     assert abs(length - len(played)) <= 1
     shared = min(len(plain), len(played)) - 1
-    ours, plain = ((one[:shared, :30] - played[:shared, :30]).square().mean() for one in (ours, plain))
+    ours, plain = ((features[:shared, :30] - played[:shared, :30]).square().mean() for features in (ours, plain))
     assert ours < plain / 10
 
 

@@ -10,7 +10,8 @@ import pytest
 import soundfile
 
 from sockeye_like.audio.files import measure, open_recording
-from sockeye_like.audio.sound import Recording, Unreadable, sound_of, sound_of_standard_input
+from sockeye_like.audio.recording import Recording, Unreadable
+from sockeye_like.audio.sound import sound_of, sound_of_standard_input
 from sockeye_like.data.audio.manifest import Manifest
 from test.helpers.media import chirp, encode
 
@@ -52,7 +53,7 @@ def test_every_sample_is_read_and_a_segment_lies_where_it_should(tmp_path, name,
     assert len(segment) == 1.5 * RATE
     assert min(error(segment, SOUND[5 * RATE + shift :][: len(segment)]) for shift in shifts) < 0.1
     assert measure(Recording(str(path)))[1] == RATE
-    with pytest.raises(Unreadable, match="lasts 8.0. seconds, so it has nothing at 20"):
+    with pytest.raises(Unreadable, match=rf"{name}.* 8\.0.* 20"):
         read(path, start=20.0)
 
 
@@ -86,7 +87,7 @@ def test_wav_and_flac_are_the_mean_of_what_libsndfile_reads(tmp_path, name, subt
 def test_eight_channels(tmp_path):
     path = encode(tmp_path / "a.m4a", SOUND[:RATE, None] * np.linspace(0, 1, 8, dtype=np.float32), RATE, "aac")
     assert error(read(path, channel=1)[0], SOUND[:RATE] / 7) < 0.2
-    with pytest.raises(Unreadable, match="has no channel 8: it has 8, and the first is 0"):
+    with pytest.raises(Unreadable, match=r"a\.m4a.*channel 8"):
         read(path, channel=8)
 
 
@@ -104,7 +105,7 @@ def test_sound_that_begins_after_the_picture_keeps_its_time(tmp_path):
 
 def test_a_long_gap_in_the_clock_is_told(tmp_path):
     samples, warnings = read(encode(tmp_path / "a.mkv", SOUND, RATE, "flac", video=True, begins=61))
-    assert len(samples) == (61 + 8) * RATE and "gaps of over 60 seconds" in warnings[0]
+    assert len(samples) == (61 + 8) * RATE and "gaps" in warnings[0]
 
 
 def test_a_flac_file_without_a_length_can_be_held_out(tmp_path):
@@ -125,12 +126,12 @@ def test_damage_is_told(tmp_path, text_file):
     content = bytearray(encode(tmp_path / "a.m4a", SOUND, RATE, "aac").read_bytes())
     content[20_000:24_000] = b"\x55" * 4000
     samples, warnings = read(text_file(bytes(content), "holed.m4a"))
-    assert len(samples) > 7.9 * RATE and "is damaged in places, which were skipped" in warnings
+    assert len(samples) > 7.9 * RATE and any("damaged" in warning for warning in warnings)
     for name, bad in (("cut.m4a", bytes(content[:9000])), ("text.wav", b"not audio"), ("empty.mp3", b"")):
-        with pytest.raises(Unreadable, match=f"{name} is damaged, or holds no audio"):
+        with pytest.raises(Unreadable, match=f"{name}.*damaged"):
             read(text_file(bad, name))
     soundfile.write(tmp_path / "slow.wav", SOUND, 1)
-    with pytest.raises(Unreadable, match="its sample rate is 1 Hz"):
+    with pytest.raises(Unreadable, match=r"slow\.wav.* 1 Hz"):
         read(tmp_path / "slow.wav")
 
 
@@ -138,14 +139,14 @@ def test_damage_is_skipped_whatever_the_decoder_calls_it(tmp_path, text_file):
     content = bytearray(encode(tmp_path / "a.ac3", SOUND, RATE, "ac3").read_bytes())
     content[40_000:42_000] = np.random.default_rng(0).bytes(2000)
     samples, warnings = read(text_file(bytes(content), "holed.ac3"))
-    assert len(samples) > 7.7 * RATE and "is damaged in places, which were skipped" in warnings
+    assert len(samples) > 7.7 * RATE and any("damaged" in warning for warning in warnings)
 
 
 def test_samples_that_cannot_be_used_are_refused(tmp_path):
-    with pytest.raises(Unreadable, match="64-bit integer samples"):
+    with pytest.raises(Unreadable, match=r"a\.nut.*64-bit"):
         read(encode(tmp_path / "a.nut", SOUND, RATE, "pcm_s64le"))
     soundfile.write(tmp_path / "a.wav", SOUND * 1e30, RATE, "FLOAT")
-    with pytest.raises(Unreadable, match="too large to be sound"):
+    with pytest.raises(Unreadable, match=r"a\.wav.*large"):
         read(tmp_path / "a.wav")
 
 
@@ -201,8 +202,8 @@ CLICKED = np.where(np.arange(len(SOUND)) == 1000, 3000, BURSTS).astype(np.float3
 def test_sound_is_heard_on_any_scale_and_with_an_inverted_channel(samples, channel, expected, tmp_path):
     soundfile.write(tmp_path / "a.wav", samples, RATE, "FLOAT")
     sound = sound_of(samples, RATE, channel)
-    for found, warnings in ((sound.samples(), sound.warnings), read(tmp_path / "a.wav", channel=channel)):
-        np.testing.assert_allclose(found, expected, atol=1e-7)
+    for result, warnings in ((sound.samples(), sound.warnings), read(tmp_path / "a.wav", channel=channel)):
+        np.testing.assert_allclose(result, expected, atol=1e-7)
         assert not warnings
 
 
@@ -260,7 +261,7 @@ def test_mono_tracks_of_one_language_are_channels(tmp_path):
 @pytest.mark.parametrize(("main", "expected", "which"), [(SOUND, SOUND, "main one"), (0 * SOUND, BURSTS, "any sound")])
 def test_of_tracks_in_several_languages_the_first_with_sound_is_read(tmp_path, main, expected, which):
     samples, (warning,) = read(with_tracks(tmp_path / "a.mkv", [main, BURSTS], ["eng", "deu"]))
-    assert np.array_equal(samples, expected) and "has 2 audio tracks" in warning and which in warning
+    assert np.array_equal(samples, expected) and " 2 " in warning and which in warning
 
 
 def test_ctrl_c_ends_standard_input_even_while_its_reader_is_busy(monkeypatch):
@@ -279,3 +280,9 @@ def test_a_tag_that_is_not_utf8(tmp_path):
     assert b"Lavf" in path.read_bytes()
     path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe4vf"))
     assert len(read(path)[0]) >= len(SOUND)
+
+
+def test_an_opus_file_is_measured_as_it_was_recorded(tmp_path):
+    """FFmpeg would say 48 kHz and count the codec's delay, which would change the identity of stored runs' data."""
+    soundfile.write(tmp_path / "a.opus", chirp(2, 8000), 8000, "OPUS", format="OGG")
+    assert measure(Recording(f"{tmp_path}/a.opus")) == (2, 8000)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import tracemalloc
 
@@ -12,7 +13,7 @@ from sockeye_like import UserError, load
 from sockeye_like.audio.sound import resampled
 from sockeye_like.demos.speech import WORDS, sing, write_recordings
 from test.helpers.media import encode
-from test.helpers.speech import OBJECTIVES, SpeechRun, write_corpus
+from test.helpers.speech import OBJECTIVES, SpeechRun, assert_keeps, refusal, write_corpus
 
 # One worker trains each model once.
 pytestmark = pytest.mark.xdist_group("transcribe")
@@ -32,8 +33,8 @@ def test_each_objective_learns_the_task_under_each_search(learned, tmp_path, com
         assert jiwer.wer(texts, lines) < (0.15 if (objective, search) == ("transducer", "-b 1") else 0.05), search
     model = load(folder)
     alone, batched = (model.transcriptions(tmp_path / "unseen.tsv", batch_size=size) for size in (1, 30))
-    assert [one.words for one in alone] == [one.words for one in batched]
-    assert [one.score for one in alone] == pytest.approx([one.score for one in batched], abs=1e-3)
+    assert [result.words for result in alone] == [result.words for result in batched]
+    assert [result.score for result in alone] == pytest.approx([result.score for result in batched], abs=1e-3)
 
 
 def test_rescoring_mixes_the_scores_that_each_output_gives_alone(learned, tmp_path, monkeypatch):
@@ -43,10 +44,10 @@ def test_rescoring_mixes_the_scores_that_each_output_gives_alone(learned, tmp_pa
     )
     write_recordings(tmp_path / "unseen.tsv", 6, seed=2)
     model = load(learned("transducer").folder)
-    own, mixed, of_ctc = (
+    of_transducer, mixed, of_ctc = (
         model.transcriptions(tmp_path / "unseen.tsv", ctc_weight=weight, beam_size=30) for weight in (0, 0.25, 1)
     )
-    agreed = [row for row in zip(own, mixed, of_ctc, strict=True) if row[0].text == row[2].text]
+    agreed = [row for row in zip(of_transducer, mixed, of_ctc, strict=True) if row[0].text == row[2].text]
     assert len(agreed) >= 3
     for first, both, second in agreed:
         assert (both.text, both.score) == (
@@ -96,12 +97,12 @@ def test_short_and_unreadable_recordings_keep_their_lines(learned, tmp_path, com
     soundfile.write(tmp_path / "good.wav", sing([4, 2], np.random.default_rng(0), 8000), 8000)
     folder = shutil.copytree(learned("ctc").folder, tmp_path / "moved")
     result = command(f"transcribe -m {folder} {tmp_path}/short.wav {tmp_path}/good.wav")
-    assert result.lines == ["", "four two"] and "short.wav is too short to hold a frame" in result.err
+    assert result.lines == ["", "four two"] and "short.wav" in result.err
     (tmp_path / "a.csv").write_text("audio,start\nmissing.wav,\ngood.wav,\ngood.wav,99\n")
     result = command(f"transcribe -m {folder} -i {tmp_path}/a.csv")
     assert (result.status, result.out) == (2, "\nfour two\n\n")
-    assert "line 2: there is no file" in result.err and "nothing at 99" in result.err
-    assert "would be lost" in command(f"transcribe -m {folder} -i {tmp_path}/a.csv -o {tmp_path}/good.wav").err
+    assert re.search(r"line 2: .*missing\.wav(?s:.*)line 4: .*good\.wav.* 99", result.err)
+    assert_keeps(tmp_path / "good.wav", command, f"transcribe -m {folder} -i {tmp_path}/a.csv -o")
 
 
 def test_arrays(learned):
@@ -110,11 +111,11 @@ def test_arrays(learned):
     arrays = [high, np.stack((high, high), 1), (high * 32767).astype(np.int16)]
     assert model.transcribe(arrays, sample_rate=48000) == ["nine zero"] * 3
     for audio, settings, message in (
-        ([high], {}, "needs its sample_rate"),
-        (high, {"sample_rate": 48000}, "not one array"),
+        ([high], {}, "sample_rate"),
+        (high, {"sample_rate": 48000}, r"\[samples\]"),
         ([np.stack((high, high))], {"sample_rate": 48000}, r"\(samples, channels\)"),
         ([high, high * np.nan], {"sample_rate": 48000}, "Recording 2: .*not finite"),
-        ([high], {"sample_rate": 48000, "ctc_weight": 0.5}, "this model has none"),
+        ([high], {"sample_rate": 48000, "ctc_weight": 0.5}, "--ctc-weight"),
     ):
         with pytest.raises(UserError, match=message):
             model.transcribe(audio, **settings)
@@ -122,11 +123,11 @@ def test_arrays(learned):
 
 def test_a_model_of_the_other_task_is_refused_with_the_right_command(learned, trained, command, text_file):
     speech = learned("ctc").folder
-    assert "Use it with transcribe" in command(f"translate -m {speech} -i {text_file('a')}").err
-    assert "Use it with translate" in command(f"transcribe -m {trained.folder} a.wav").err
-    with pytest.raises(UserError, match="Use transcribe"):
+    assert "transcribe" in refusal(command(f"translate -m {speech} -i {text_file('a')}"))
+    assert "translate" in refusal(command(f"transcribe -m {trained.folder} a.wav"))
+    with pytest.raises(UserError, match="transcribe"):
         load(speech).translate(["a"])
-    with pytest.raises(UserError, match="Use translate"):
+    with pytest.raises(UserError, match="translate"):
         load(trained.folder).transcribe(["a.wav"])
 
 
@@ -141,7 +142,7 @@ def test_a_language_model_joins_an_attention_decoder(learned, run, command, text
     assert command(line).status == 0
     found = [load(speech).transcribe([tune], sample_rate=8000, lm=run.folder, lm_weight=weight) for weight in (0, 50)]
     assert found == [["five"], ["one one"]]
-    with pytest.raises(UserError, match="CTC takes an ARPA file"):
+    with pytest.raises(UserError, match="ARPA"):
         load(learned("ctc").folder).transcribe([tune], sample_rate=8000, lm=run.folder)
 
 
@@ -186,7 +187,7 @@ def test_aligned_words_span_their_sound_and_keep_their_spelling(learned, tmp_pat
     (tmp_path / "long.txt").write_text("\n".join([*listed[:9], "xyz", *listed[9:]]))
     result = command(f"transcribe -m {learned(objective).folder} --align {tmp_path}/long.wav")
     words = json.loads(result.lines[0])["words"]
-    assert words.pop(9)["confidence"] == 0 and "does not hear 1 of its 56 words" in result.err
+    assert words.pop(9)["confidence"] == 0 and re.search(" 1 .* 56 .*'xyz'", result.err)
     assert [word["text"] for word in words] == listed and np.median([word["confidence"] for word in words]) > 0.8
     errors = np.abs(times_of(words) - [times for _, *times in said[5:]])
     assert np.mean(errors < 0.04) > 0.9
@@ -204,7 +205,7 @@ def test_recognized_words_span_their_sound_and_make_subtitles(learned, tmp_path,
     # Lossless, since the tiny model has never heard what AAC does to a tone
     samples, _ = soundfile.read(tmp_path / "a.wav", dtype="float32")
     encode(tmp_path / "more" / "b.mp4", samples, 8000, "alac", video=True)
-    assert "need a folder" in command(f"{line} {tmp_path} --output-type vtt").err
+    assert "--output" in refusal(command(f"{line} {tmp_path} --output-type vtt"))
     assert command(f"{line} {tmp_path} --output-type vtt -o {tmp_path}").status == 0
     assert [(tmp_path / name).read_text().splitlines()[3] for name in ("a.vtt", "more/b.vtt")] == [text] * 2
 
@@ -213,11 +214,11 @@ def test_transcripts_from_python_and_what_cannot_be_aligned(learned, tmp_path, c
     folder, samples = learned("ctc").folder, sing([4, 2], np.random.default_rng(0), 8000)
     (found,) = load(folder).transcriptions([samples], sample_rate=8000, transcripts=["FOUR nine"])
     assert found.text == "FOUR nine" and found.words[0].confidence > 0.5 > found.words[1].confidence
-    with pytest.raises(UserError, match="too short for its transcript of 99 words"):
+    with pytest.raises(UserError, match="Recording 1.* 99 "):
         load(folder).transcribe([samples], sample_rate=8000, transcripts=["one " * 99])
     soundfile.write(tmp_path / "a.wav", samples, 8000)
-    assert "has no transcript" in command(f"transcribe -m {folder} --align {tmp_path}/a.wav").err
-    assert "takes no --beam-size" in command(f"transcribe -m {folder} --align -b 2 {tmp_path}/a.wav").err
+    assert re.search(r"a\.wav.*transcript", refusal(command(f"transcribe -m {folder} --align {tmp_path}/a.wav")))
+    assert "--beam-size" in refusal(command(f"transcribe -m {folder} --align -b 2 {tmp_path}/a.wav"))
 
 
 def test_channels_and_warnings(learned, tmp_path, command):
@@ -227,6 +228,6 @@ def test_channels_and_warnings(learned, tmp_path, command):
     soundfile.write(tmp_path / "faint.wav", samples / 2**15, 8000, "FLOAT")
     soundfile.write(tmp_path / "silent.wav", samples * 0, 8000)
     result = command(f"{line} {tmp_path}/a.wav {tmp_path}/loud.wav {tmp_path}/faint.wav {tmp_path}/silent.wav")
-    assert result.lines[:3] == ["four two"] * 3 and "silent.wav is silent" in result.err
+    assert result.lines[:3] == ["four two"] * 3 and "silent.wav" in result.err and "faint.wav" not in result.err
     result = command(f"{line} {tmp_path}/a.wav {tmp_path}/none.wav --channel 1")
-    assert result.out == "four two\n\n" and "Transcribed 1 recordings" in result.err
+    assert result.out == "four two\n\n" and re.search(r"\b1 recordings", refusal(result))

@@ -142,7 +142,7 @@ class Oracle:
             logits, tokenizer = self.network(**self.inputs(samples)).logits[0], self.tokenizer
             logits[:, [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id]] = -torch.inf
             ids = logits.argmax(1).unique_consecutive().tolist()
-            spoken = [one for one in ids if one != self.tokenizer.pad_token_id]
+            spoken = [label for label in ids if label != self.tokenizer.pad_token_id]
             return " ".join(self.tokenizer.decode(spoken, group_tokens=False).split())
         times = range(self.network.generation_config.no_timestamps_token_id + 1, self.network.config.vocab_size)
         banned = [*self.network.generation_config.suppress_tokens, *times]

@@ -37,3 +37,15 @@ def write_corpus(folder, count):
     write_recordings(folder / "train.tsv", count, seed=0)
     write_recordings(folder / "val.tsv", 8, seed=1)
     return folder
+
+
+def refusal(result):
+    """The console of a command that must have been refused."""
+    assert result.status == 2, result.err
+    return result.err
+
+
+def assert_keeps(path, command, line):
+    """The command is refused with `path` as its last word, and leaves that file as it was."""
+    before = path.read_bytes()
+    assert path.name in refusal(command(f"{line} {path}")) and path.read_bytes() == before

@@ -10,10 +10,9 @@ from torch import nn
 
 from sockeye_like.core.protocols import Loss, Start, TensorBatch
 from sockeye_like.families.family import LoadOptions, pretrained_files
-from sockeye_like.families.speech.ctc_decoder import CtcDecoder
+from sockeye_like.families.speech.batches import SampleLoader, SampleTask
+from sockeye_like.families.speech.ctc import CtcRecognizer
 from sockeye_like.families.speech.family import SpeechBuilder, SpeechFamily, SpeechModelToTrain
-from sockeye_like.families.speech.recognizer import SpeechTraits
-from sockeye_like.families.speech.waveforms import UsableSamples
 from sockeye_like.families.table import Row
 from sockeye_like.families.text.collators import NativeCollator
 from sockeye_like.families.text.family import TextBuilder, TextConfig, TextFamily, TextModelToTrain
@@ -114,48 +113,57 @@ def spectral_network(classes):
 
 
 class Spectral(SpeechFamily):
-    """CTC on each frame's spectrum. It is its own task, recognizer and decoder."""
-
-    sample_rate, added_count = RATE, 1
+    """CTC on each frame's spectrum."""
 
     def __init__(self, source, options):
         super().__init__(source, options)
-        self.units = Units("word", Pretokenized(), _vocabulary(source))
-        self.traits = SpeechTraits(RATE, 0, 20.0, HOP / RATE, has_times=True, ctc_units=self.units)
+        self.sample_rate, self.units = RATE, Units("word", Pretokenized(), _vocabulary(source))
 
     @classmethod
     def builder(cls, settings, parent):
-        self = cls(parent.source, LoadOptions()).load()
+        family = cls(parent.source, LoadOptions())
+        recognizer = family.load()
+        task = SpectralTask(recognizer.model)
 
-        def build(training, validation, noises):
+        def build(data):
             return SpeechModelToTrain(
-                task=self,
-                training=UsableSamples(training, self, settings, noises),
-                validation=UsableSamples(validation, self, settings, noises),
-                recognizer=self,
+                task=task,
+                training=SampleLoader(data.training, task, settings, data.noises),
+                validation=SampleLoader(data.validation, task, settings),
+                recognizer=recognizer,
                 files=_files("speech", parent, {}),
                 start=Start(is_seeded=False),
                 output_layers=[],
             )
 
-        return SpeechBuilder(build, self)
+        return SpeechBuilder(build, family)
 
     def load(self):
-        self.model = _with_weights(spectral_network(len(self.units.vocabulary)), self.source, self.options.checkpoint)
-        return self
+        network = _with_weights(spectral_network(len(self.units.vocabulary)), self.source, self.options.checkpoint)
+        return SpectralRecognizer(network, self.units, RATE, HOP)
 
-    def bounds(self, corpus):
-        return np.ones_like(corpus.lengths), np.full_like(corpus.lengths, 20 * RATE)
 
-    def unusable(self, corpus):
-        return {}
+def _spectra(samples):
+    frames = samples[: len(samples) // HOP * HOP].reshape(-1, HOP)
+    return np.log1p(np.abs(np.fft.rfft(frames))).astype(np.float32)
 
-    def batch(self, clips, random, fillers):
-        spectra, labels = [self.input_of(clip.samples) for clip in clips], [torch.tensor(clip.ids) for clip in clips]
-        padded = (
-            nn.utils.rnn.pad_sequence(rows, batch_first=True) for rows in (list(map(torch.tensor, spectra)), labels)
-        )
-        return _Batch(*padded, *(torch.tensor(list(map(len, rows))) for rows in (spectra, labels)))
+
+class SpectralRecognizer(CtcRecognizer):
+    def input_of(self, samples):
+        return _spectra(samples)
+
+    def posteriors(self, inputs):
+        return [self.model(torch.tensor(spectra).T).T.log_softmax(1) for spectra in inputs]
+
+
+class SpectralTask(SampleTask):
+    def __init__(self, model):
+        self.model = model
+
+    def collate(self, clips, random, extra):
+        sides = [torch.tensor(_spectra(clip.samples)) for clip in clips], [torch.tensor(clip.ids) for clip in clips]
+        padded = (nn.utils.rnn.pad_sequence(rows, batch_first=True) for rows in sides)
+        return _Batch(*padded, *(torch.tensor(list(map(len, rows))) for rows in sides))
 
     def inputs(self, batch, training):
         return (batch.spectra.mT,)
@@ -163,24 +171,6 @@ class Spectral(SpeechFamily):
     def loss(self, outputs, batch):
         total = ctc_loss(outputs.mT, batch.frames, batch.labels, batch.counts)
         return Loss(total, int(batch.counts.sum()) + len(batch.counts), total.detach())
-
-    def move_to(self, device):
-        self.model.to(device)
-
-    def input_of(self, samples):
-        frames = samples[: len(samples) // HOP * HOP].reshape(-1, HOP)
-        return np.log1p(np.abs(np.fft.rfft(frames))).astype(np.float32)
-
-    def recognition(self, options):
-        decoder = CtcDecoder(self.units, None, HOP / RATE, options)
-
-        @torch.inference_mode()
-        def decode(inputs, at_each_step=None):
-            # The checkpoint decoder hands over the corpus's samples as they are.
-            spectra = (self.input_of(content) if content.ndim == 1 else content for content in inputs)
-            return [decoder.recognized(self.model(torch.tensor(rows).T).T.log_softmax(1)) for rows in spectra]
-
-        return SimpleNamespace(decode=decode)
 
 
 @dataclass(frozen=True)

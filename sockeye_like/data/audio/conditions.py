@@ -10,14 +10,20 @@ from numpy.typing import NDArray
 
 from sockeye_like.audio.features import pieces_of
 from sockeye_like.audio.files import open_recording
-from sockeye_like.audio.sound import SILENT_PEAK, Recording, Samples, resampled
+from sockeye_like.audio.recording import Recording
+from sockeye_like.audio.sound import SILENT_PEAK, Samples, resampled
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.corpora.folders import media_files
 from sockeye_like.data.audio.options import ConditionOptions
 
 _GENERATED_CLIPS, _GENERATED_SECONDS = 24, 4
-#: Every worker holds them in memory.
+#: The limits on --noise-folder, since every worker holds the noise in memory
 _MOST_FILES, _SECONDS_IN_ALL = 300, 3000
+#: How many random numbers make one recording's conditions
+DRAWS = 10
+_ECHO_SECONDS = 0.6
+_DECAY_SECONDS, _ECHO_DECIBELS, _STOP_BAND_DECIBELS = (0.15, 0.7), (-15, 3), (30, 110)
+_TELEPHONE_BAND, _BAND_AT_8_KHZ, _SLOPE_HERTZ = (300, 3400), (0, 3750), 500
 
 
 def generated_noises(rate: int) -> list[Samples]:
@@ -40,7 +46,7 @@ def generated_noises(rate: int) -> list[Samples]:
 
 
 def noises_in(folder: str, rate: int) -> list[Samples]:
-    """The beginnings of its files, or of an even sample of them."""
+    """Reads the beginnings of a folder's files, or of an even sample of them."""
     paths, clips = media_files(folder), []
     paths = paths[:: -(-len(paths) // _MOST_FILES)]
     for path in paths:
@@ -54,35 +60,23 @@ def noises_in(folder: str, rate: int) -> list[Samples]:
 
 
 def digest_of_noises(clips: Sequence[Samples]) -> str:
-    """By their lengths, since decoders round differently from release to release."""
+    """Identifies clips by their lengths, since the versions of a decoder round differently."""
     return f"{len(clips)} files with digest {hashlib.sha256(repr(list(map(len, clips))).encode()).hexdigest()[:16]}"
 
 
 def excerpt(clips: Sequence[NDArray[Any]], place: float, length: int) -> NDArray[Any]:
-    """Of samples or of frames. `place`, from 0 to 1, picks a clip and a start in it. The clip repeats as needed."""
+    """Takes `length` samples or frames. `place`, from 0 to 1, picks a clip and a start, and the clip repeats."""
     number, share = divmod(place * len(clips), 1)
     clip = clips[int(number)]
     return clip[(int(share * len(clip)) + np.arange(length)) % len(clip)]
 
 
-def _at_usual_level(noise: NDArray[Any]) -> Samples:
-    return np.asarray(0.05 * (noise - noise.mean()) / noise.std(), np.float32)
-
-
-#: How many random numbers make one recording's conditions
-DRAWS = 10
-ECHO_SECONDS = 0.6
-
-_DECAY_SECONDS, _ECHO_DECIBELS, _STOP_BAND_DECIBELS = (0.15, 0.7), (-15, 3), (30, 110)
-_TELEPHONE_BAND, _BAND_AT_8_KHZ, _SLOPE_HERTZ = (300, 3400), (0, 3750), 500
-
-
 @dataclass(frozen=True)
 class Conditions:
-    """Of one recording. Ratios are of energies."""
+    """The conditions of one recording. Ratios are those of energies."""
 
     gain: float = 1.0
-    #: To the recording; 0 means none
+    #: Of the noise to the recording; 0 means none
     noise_ratio: float = 0.0
     noise_place: float = 0.0
     #: Of the reverberation to the direct sound, and the seconds in which it falls by 60 dB
@@ -107,7 +101,7 @@ class Conditions:
 
     def room(self, rate: int) -> NDArray[np.float64]:
         """The energy of the room's impulse response at `rate` steps a second. It sums to 1."""
-        echo = _ratio(-60 / self.decay_seconds / rate) ** np.arange(round(ECHO_SECONDS * rate))
+        echo = _ratio(-60 / self.decay_seconds / rate) ** np.arange(round(_ECHO_SECONDS * rate))
         return np.concatenate(([1], self.echo_ratio * echo / echo.sum())) / (1 + self.echo_ratio)
 
     def line(self, hertz: NDArray[np.floating]) -> NDArray[np.float64]:
@@ -116,7 +110,7 @@ class Conditions:
         return np.asarray(self.gain * 10 ** (-self.stop_band_decibels * outside**2 / 10))
 
     def applied(self, samples: Samples, rate: int, noises: Sequence[Samples], random: np.random.RandomState) -> Samples:
-        """To samples. Our own models have them applied to their stored filterbanks, which approximates this."""
+        """Applies them to samples. `FeatureConditions` approximates this on stored filterbanks."""
         count, size = len(samples), 1 << (len(samples) + rate).bit_length()
         if self.echo_ratio:
             room = self.room(rate)
@@ -128,6 +122,10 @@ class Conditions:
             return np.asarray(samples * self.gain**0.5, np.float32)
         line = self.line(np.fft.rfftfreq(size, 1 / rate)) ** 0.5
         return np.asarray(np.fft.irfft(np.fft.rfft(samples, size) * line)[:count], np.float32)
+
+
+def _at_usual_level(noise: NDArray[Any]) -> Samples:
+    return np.asarray(0.05 * (noise - noise.mean()) / noise.std(), np.float32)
 
 
 def _ratio(decibels: float) -> float:

@@ -14,23 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from sockeye_like.audio.features import FRAMES_A_SECOND, filterbank, hop_of
+from sockeye_like.audio.features import FRAMES_A_SECOND, Features, filterbank, hop_of
 from sockeye_like.audio.files import open_recording
 from sockeye_like.audio.kaldi_matrices import matrix_shape, stored_features
-from sockeye_like.audio.sound import Recording, Unreadable, resampled
+from sockeye_like.audio.recording import Recording, Unreadable
+from sockeye_like.audio.sound import resampled
 from sockeye_like.config.options import plain_values
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.manifest import Manifest, refuse_unreadable
 from sockeye_like.data.audio.options import RecordingOptions
-from sockeye_like.data.audio.prepared import (
-    FEATURE_TYPE,
-    ID_TYPE,
-    SAMPLE_TYPE,
-    SAMPLES,
-    FeatureStatistics,
-    SpeechInfo,
-    describe_dropped,
-)
+from sockeye_like.data.audio.prepared import FEATURE_TYPE, ID_TYPE, SAMPLE_TYPE, SAMPLES, SpeechInfo, describe_dropped
 from sockeye_like.data.prepared_folder import LENGTH_TYPE, START_TYPE, clear, digest_of
 from sockeye_like.storage.files import sync, write_file
 from sockeye_like.tokenizers.splitters import Subwords
@@ -39,12 +32,12 @@ from sockeye_like.tokenizers.units import Labeling, Units
 logger = logging.getLogger(__name__)
 
 _HIGHEST_RATE_UNASKED = 16_000
-_RECIPE = ("max_duration", "num_mel_bins", "sample_rate", "units", "subword", "subword_vocab_size", "subword_model")
+_RECIPE = "max_duration num_mel_bins sample_rate units subword subword_vocab_size subword_model channel".split()
 
 #: A recording's frames, or None if it is too long, and what is wrong with its sound
 _Result = tuple[NDArray[Any] | None, list[str]] | Unreadable
 
-#: Of recordings, by a reason
+#: The numbers of recordings, by reason
 _Numbers = collections.defaultdict[str, list[int]]
 
 
@@ -52,7 +45,7 @@ _Numbers = collections.defaultdict[str, list[int]]
 class Recipe:
     """How recordings become features and labels."""
 
-    #: As `settings_of` gives them
+    #: What `settings_of` gives, and whether to store samples
     settings: dict[str, Any]
     units: Labeling
     #: None for stored features
@@ -60,54 +53,46 @@ class Recipe:
     bins: int
 
     @classmethod
-    def learn(cls, listing: Manifest, options: RecordingOptions, units: Labeling | None = None) -> "Recipe":
-        _check_has_text(listing)
+    def learn(cls, manifest: Manifest, options: RecordingOptions, units: Labeling | None = None) -> "Recipe":
+        _check_has_text(manifest)
         units = units or Units.learn(
-            (one.text for one in listing.recordings if one.text), options.units, options.subwords
+            (recording.text for recording in manifest.recordings if recording.text), options.units, options.subwords
         )
-        if listing.commonest_rate:
-            rate = options.sample_rate or min(listing.commonest_rate, _HIGHEST_RATE_UNASKED)
-            return cls(settings_of(options), units, rate, options.num_mel_bins)
+        settings = settings_of(options) | {SAMPLES: False}
+        if manifest.commonest_rate:
+            rate = options.sample_rate or min(manifest.commonest_rate, _HIGHEST_RATE_UNASKED)
+            return cls(settings, units, rate, options.num_mel_bins)
         for note in options.without_effect("on stored features", "sample_rate", "num_mel_bins", "channel"):
             logger.info("%s", note)
-        return cls(settings_of(options), units, None, listing.stored_bins or 0)
+        return cls(settings, units, None, manifest.stored_bins or 0)
 
     @classmethod
-    def for_samples(cls, listing: Manifest, options: RecordingOptions, units: Labeling, rate: int) -> "Recipe":
-        _check_has_text(listing)
-        if not listing.commonest_rate:
-            raise UserError(f"{listing.name} lists stored features, but a pretrained model needs the audio.")
-        return cls(settings_of(options, has_samples=True), units, rate, hop_of(rate))
+    def for_samples(cls, manifest: Manifest, options: RecordingOptions, units: Labeling, rate: int) -> "Recipe":
+        _check_has_text(manifest)
+        if not manifest.commonest_rate:
+            raise UserError(f"{manifest.name} lists stored features, but a pretrained model needs the audio.")
+        return cls(settings_of(options) | {SAMPLES: True}, units, rate, hop_of(rate))
 
 
-def _check_has_text(listing: Manifest) -> None:
-    if not any(one.text for one in listing.recordings):
-        raise UserError(f"{listing.name}: no recording has any text.")
-
-
-def settings_of(options: RecordingOptions, has_samples: bool = False) -> dict[str, Any]:
-    """Those that shape a prepared corpus, with a given file by its content."""
-    settings = plain_values(options)
-    settings = {name: settings[name] for name in _RECIPE}
-    # Release 0.1 had no such key, and its prepared data must still match.
-    if options.channel is not None:
-        settings["channel"] = options.channel
+def settings_of(options: RecordingOptions) -> dict[str, Any]:
+    """The settings that shape a prepared corpus. A subword model appears as its digest."""
+    values = plain_values(options)
     if options.subwords.subword_model:
-        settings["subword_model"] = digest_of(Subwords.read(options.subwords.subword_model).model)
-    return settings | ({SAMPLES: True} if has_samples else {})
+        values["subword_model"] = digest_of(Subwords.read(options.subwords.subword_model).model)
+    return {name: values[name] for name in _RECIPE}
 
 
-def prepare_speech(listing: Manifest, recipe: Recipe, folder: Path, threads: int, show_progress: bool) -> SpeechInfo:
-    if bool(listing.commonest_rate) != bool(recipe.sample_rate):
-        theirs, ours = ("audio", "stored features")[:: 1 if recipe.sample_rate else -1]
-        raise UserError(f"{listing.name} lists {ours}, but the training data is {theirs}. Give both in one form.")
+def prepare_speech(manifest: Manifest, recipe: Recipe, folder: Path, threads: int, show_progress: bool) -> SpeechInfo:
+    if bool(manifest.commonest_rate) != bool(recipe.sample_rate):
+        trained, listed = ("audio", "stored features") if recipe.sample_rate else ("stored features", "audio")
+        raise UserError(f"{manifest.name} lists {listed}, but the training data is {trained}. Give both in one form.")
     bins, most_seconds = recipe.bins, recipe.settings["max_duration"]
     dropped, doubtful, problems = _Numbers(list), _Numbers(list), []
-    wanted = {number: one for number, one in listing.numbered.items() if one.text}
-    if len(wanted) < len(listing.numbered):
-        dropped["without text"] = [number for number in listing.numbered if number not in wanted]
+    wanted = {number: recording for number, recording in manifest.numbered.items() if recording.text}
+    if len(wanted) < len(manifest.numbered):
+        dropped["without text"] = [number for number in manifest.numbered if number not in wanted]
     clear(folder)
-    statistics, lines, frame_counts, label_counts = FeatureStatistics(bins), [], [], []
+    statistics, lines, frame_counts, label_counts = _FeatureStatistics(bins), [], [], []
     with ExitStack() as stack:
         # The first file marks the folder as a prepared corpus, finished or not.
         names = "source.starts source.lengths source.lines source.features target.starts target.lengths target.ids"
@@ -128,17 +113,17 @@ def prepare_speech(listing: Manifest, recipe: Recipe, folder: Path, threads: int
             labels = recipe.units.encode(wanted[number].text)
             files["source.features"].write(frames.tobytes())
             files["target.ids"].write(np.array(labels, ID_TYPE).tobytes())
-            if SAMPLES not in recipe.settings:
+            if not recipe.settings[SAMPLES]:
                 statistics.add(frames)
             lines.append(number)
             frame_counts.append(len(frames))
             label_counts.append(len(labels))
-        refuse_unreadable(listing.name, problems)
+        refuse_unreadable(manifest.name, problems)
         for warning, numbers in doubtful.items():
-            which = listing.describe(len(numbers), "of its recordings", numbers)
-            logger.warning("%s: each of %s %s.", listing.name, which, warning)
+            which = manifest.describe(len(numbers), "of its recordings", numbers)
+            logger.warning("%s: each of %s %s.", manifest.name, which, warning)
         if not lines:
-            raise UserError(f"No recording of {listing.name} is left: {describe_dropped(dropped, listing.describe)}.")
+            raise UserError(f"No recording of {manifest.name} is left: {describe_dropped(dropped, manifest.describe)}.")
         files["source.lines"].write(np.array(lines, LENGTH_TYPE).tobytes())
         for side, counts in (("source", frame_counts), ("target", label_counts)):
             files[f"{side}.lengths"].write(np.array(counts, LENGTH_TYPE).tobytes())
@@ -147,9 +132,9 @@ def prepare_speech(listing: Manifest, recipe: Recipe, folder: Path, threads: int
             sync(file)
     for name, content in recipe.units.files().items():
         write_file(folder / name, content)
-    description = SpeechInfo(
-        listing=listing.fingerprint,
-        recipe=recipe.settings | listing.channels,
+    info = SpeechInfo(
+        manifest=manifest.fingerprint,
+        recipe=recipe.settings | {"channels": manifest.channels},
         unit_kind=recipe.units.kind,
         unit_files={name: digest_of(content) for name, content in recipe.units.files().items()},
         sample_rate=recipe.sample_rate,
@@ -160,8 +145,13 @@ def prepare_speech(listing: Manifest, recipe: Recipe, folder: Path, threads: int
         dropped=dict(dropped),
         **statistics.results(),
     )
-    description.write(folder)
-    return description
+    info.write(folder)
+    return info
+
+
+def _check_has_text(manifest: Manifest) -> None:
+    if not any(recording.text for recording in manifest.recordings):
+        raise UserError(f"{manifest.name}: no recording has any text.")
 
 
 def _frames_of(recording: Recording, recipe: Recipe) -> _Result:
@@ -181,7 +171,7 @@ def _frames_of(recording: Recording, recipe: Recipe) -> _Result:
     if samples is None:
         return None, []
     samples = resampled(samples, sound.rate, rate)
-    if SAMPLES not in recipe.settings:
+    if not recipe.settings[SAMPLES]:
         return filterbank(samples, rate, bins).astype(FEATURE_TYPE), sound.warnings
     # What overshoots is scaled down, since clipping would distort it.
     scale = 2**15 / max(1, samples.max(initial=0) * 2**15 / (2**15 - 1), -samples.min(initial=0))
@@ -190,7 +180,7 @@ def _frames_of(recording: Recording, recipe: Recipe) -> _Result:
 
 
 def _in_order(work: Callable[[Recording], _Result], recordings: Iterable[Recording], threads: int) -> Iterator[_Result]:
-    """Decoding, resampling and NumPy all release the interpreter. Executor.map would run ahead without limit."""
+    """Maps in a thread pool, with a bounded queue: ``Executor.map`` would run ahead without limit."""
     pending: collections.deque[Future[_Result]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
         for recording in recordings:
@@ -198,3 +188,19 @@ def _in_order(work: Callable[[Recording], _Result], recordings: Iterable[Recordi
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
+
+
+class _FeatureStatistics:
+    def __init__(self, bins: int) -> None:
+        self._frames = 0
+        self._sums = np.zeros((3, bins))
+
+    def add(self, features: Features) -> None:
+        values = features.astype(np.float64)
+        self._frames += len(values)
+        self._sums += values.sum(0), np.square(values).sum(0), values.var(0) * len(values)
+
+    def results(self) -> dict[str, list[float]]:
+        mean, square, within = self._sums / max(1, self._frames)
+        deviation = np.sqrt(np.maximum(0, square - mean**2))
+        return {"mean": mean.tolist(), "deviation": deviation.tolist(), "deviation_within": np.sqrt(within).tolist()}

@@ -16,13 +16,17 @@ _ONE_COLUMN = "A .tsv file needs tabs, and a .csv file may have any delimiter. A
 _ROW_LABELS = {"", "id", "index", "key"}
 #: A first row of labels is suspect above this many rows, if at most this share of them are labels too.
 _LEAST_SENTENCES, _MOST_LABELS = 20, 0.02
+#: The languages of a file are chosen by so many of its first entries.
+ENTRIES_SAMPLED = 1000
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class TextColumns:
-    #: Of the source and the target, or of a language model's text alone
+    #: Those of the source and the target, or that of a language model's text
     languages: Sequence[str | None] = (None, None)
-    #: As many names or numbers, or none
+    #: The columns that the user has chosen, by name or number: one for each language, or none
     given: Sequence[str] = ()
     #: What to advise where the columns are not clear
     remedy: str = "Choose with --columns, by name or number from 1, or name them for --source-lang and --target-lang."
@@ -109,7 +113,7 @@ class TextColumns:
         return bool(heading.role)
 
     def choose_sides(self, table: Table, source: str, target: str) -> list[int]:
-        """For a file that says which side is the source, and perhaps their languages. Empty if those do not fit."""
+        """Orders the sides of a file that declares them. The result is empty if their languages do not fit."""
         declared = [source, target]
         if self.given:
             names = [
@@ -119,7 +123,7 @@ class TextColumns:
             return TextColumns(self.languages, [by_role.get(name, name) for name in self.given]).choose(table, names)
 
         def agreement(places: list[int]) -> int:
-            """Negative where a language differs."""
+            """How well the declared languages match the wanted ones. It is negative where one differs."""
             pairs = [(declared[place], code) for place, code in zip(places, self.languages, strict=True) if code]
             known = [(language, code) for language, code in pairs if language]
             if any(plain_code(language) != plain_code(code) for language, code in known):
@@ -134,7 +138,7 @@ class TextColumns:
         return [heading_of(name, languages) for name in names]
 
     def _named(self, wanted: str, names: Sequence[str], fit: Fit = Fit.KNOWN) -> list[int]:
-        """Those that are spelled the same, or else those of the same language."""
+        """The columns whose names are spelled as `wanted`, or else those of the same language."""
         words = words_of(wanted)
         same = [place for place, name in enumerate(names) if len(name) < 200 and words_of(name) == words]
         if same:
@@ -150,7 +154,7 @@ class TextColumns:
         ]
 
     def _by_meaning(self, names: Sequence[str], fit: Fit, needs_names: bool = False) -> list[int]:
-        """Each side by its language, or else by its role. Unless it `needs_names`, one may be the column left over."""
+        """Finds each side by its language, or else by its role. Unless it `needs_names`, a leftover will do."""
         texts, headings = _text_columns(names), self._headings(names)
         if len(texts) > len(self.languages):
             texts = [place for place in texts if not headings[place].is_metadata]
@@ -179,7 +183,7 @@ class TextColumns:
         return _unique(choices)
 
     def _by_order(self, names: Sequence[str], is_ordered: bool) -> list[int]:
-        """Only where no name says otherwise, or might."""
+        """Takes the columns in their order, unless a name says otherwise or might."""
         places, headings = _text_columns(names), self._headings(names)
         in_languages = [place for place in places if headings[place].language]
         if (in_languages and any(self.languages)) or not (is_ordered or len(self.languages) == 1):
@@ -195,34 +199,10 @@ class TextColumns:
 
 
 def text_columns(table: Table) -> TextColumns:
-    """For the formats that hold nothing but text in several languages."""
+    """The wanted columns, for a format that holds nothing but text in several languages."""
     if not isinstance(table.columns, TextColumns):
         raise UserError(f"{table.path} holds translations, and is no list of recordings.")
     return table.columns
-
-
-def _unique(choices: Sequence[Sequence[int]]) -> list[int]:
-    places = [candidates[0] for candidates in choices if len(candidates) == 1]
-    return places if len(set(places)) == len(choices) else []
-
-
-def _numbered(name: str, count: int) -> list[int]:
-    return [int(name) - 1] if name.isdecimal() and 0 < int(name) <= count else []
-
-
-def _text_columns(names: Sequence[str]) -> list[int]:
-    return [place for place, name in enumerate(names) if " ".join(words_of(name)) not in _ROW_LABELS]
-
-
-def _is_label(cell: str) -> bool:
-    cell = cell.strip()
-    is_short = 0 < len(cell.split()) <= 2 and len(cell) <= 40 and unspaced_characters(cell) <= 5
-    return is_short and (cell[-1].isalnum() or cell[-1] in ")]")
-
-
-ENTRIES_SAMPLED = 1000
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -244,7 +224,7 @@ def language_of(table: Table, element: Element) -> str:
 
 
 def choose_languages(table: Table, entries: Sequence[Collection[str]], source: str) -> list[Language]:
-    """For each side. `entries` has the languages of the first ones, and `source` is the one that the file names."""
+    """Picks a language for each side, from those of the first `entries` and the file's declared `source`."""
     columns = text_columns(table)
     asked = [code and code.lower().replace("_", "-") for code in columns.given or columns.languages]
     codes = list(dict.fromkeys(code for entry in entries for code in entry))
@@ -259,3 +239,22 @@ def choose_languages(table: Table, entries: Sequence[Collection[str]], source: s
     else:
         chosen = [merged[place] for place in table.choose(merged, is_ordered)]
     return [Language(code, plain_code(code) in apart) for code in chosen]
+
+
+def _unique(choices: Sequence[Sequence[int]]) -> list[int]:
+    places = [candidates[0] for candidates in choices if len(candidates) == 1]
+    return places if len(set(places)) == len(choices) else []
+
+
+def _numbered(name: str, count: int) -> list[int]:
+    return [int(name) - 1] if name.isdecimal() and 0 < int(name) <= count else []
+
+
+def _text_columns(names: Sequence[str]) -> list[int]:
+    return [place for place, name in enumerate(names) if " ".join(words_of(name)) not in _ROW_LABELS]
+
+
+def _is_label(cell: str) -> bool:
+    cell = cell.strip()
+    is_short = 0 < len(cell.split()) <= 2 and len(cell) <= 40 and unspaced_characters(cell) <= 5
+    return is_short and (cell[-1].isalnum() or cell[-1] in ")]")

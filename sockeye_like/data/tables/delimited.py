@@ -36,7 +36,7 @@ def _lines(table: Table) -> Iterator[str]:
 
 
 def _records(table: Table, delimiter: str, is_quoted: bool, skipped: int) -> Rows:
-    """Those that are not empty, each with the line that it begins on."""
+    """The rows that are not empty, each with the line that it begins on."""
     lines = itertools.islice(_lines(table), skipped, None)
     if not is_quoted:
         yield from ((number, line.split("\t")) for number, line in enumerate(lines, skipped + 1) if not is_blank(line))
@@ -58,7 +58,7 @@ def _reader(lines: Iterable[str], delimiter: str) -> Any:
 
 
 def _delimiter(lines: Sequence[str]) -> str:
-    """The one that gives most lines the same number of columns. Sentences have commas, so a comma loses a tie."""
+    """The delimiter that gives most lines the same width. Sentences have commas, so a comma loses a tie."""
 
     def regular_lines(delimiter: str) -> int:
         widths = collections.Counter[int]()

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Format:
     name: str
-    #: None for one that is known only to be refused by name
+    #: None for a format that is recognized only so that the refusal can name it
     read: Callable[[Table], Rows] | None
     endings: str = ""
     #: A pattern for the file's first bytes
@@ -34,7 +34,7 @@ class Format:
     has_lines: bool = False
     #: Whether a translation tool writes it, so that no person can be asked to weed it
     is_export: bool = False
-    #: Otherwise it is in memory anyway, and slow to read again.
+    #: Whether it is read in parts. Another format is in memory anyway, and slow to read again.
     is_streamed: bool = True
 
 
@@ -70,7 +70,7 @@ FORMATS = (
 
 
 def format_of(path: str, copy: str | None = None) -> Format:
-    """A document's beginning is surer than its name. A text may begin like JSON, though."""
+    """Tells the format by the file's beginning before its name. Only JSON needs the name, as text may begin like it."""
     ending, beginning = format_by_ending(path), _by_beginning(head_of(path, copy))
     if beginning and not beginning.has_lines and (beginning.read or not ending or ending.has_lines):
         return beginning
@@ -94,7 +94,7 @@ def read_table(table: Table) -> Rows:
 
 
 def read_texts(table: Table) -> Rows:
-    """Each cell is one line."""
+    """Reads the rows, with each cell made into one line."""
     for line, cells in read_table(table):
         if max(map(len, cells)) > MAX_LINE_CHARACTERS:
             raise table.bad_row(line, f"a text has over {MAX_LINE_CHARACTERS:,} characters, which is the limit.")
@@ -102,7 +102,7 @@ def read_texts(table: Table) -> Rows:
 
 
 def report(table: Table) -> None:
-    """After reading: which columns were taken, and what was left out."""
+    """Logs which columns were taken and what was left out, once the table has been read."""
     if table.names:
         unread = f", and not {quoted(table.unread)}" if table.unread else ""
         is_doubtful = any(table.columns.looks_wanted(name, table.names) for name in table.unread)
@@ -121,9 +121,9 @@ def read_plain_lines(path: str | None, encoding: str, copy: str | None = None) -
 
 
 def refuse_corpus_as_plain_text(path: str, copy: str | None, is_both_sides: bool) -> None:
-    """Plain text may have tabs, and JSON may be a model's input, so those must also be named so or given twice."""
+    """Refuses a table as a text file. TSV and JSON may be text, so they must be named so or given twice."""
     head, ending = head_of(path, copy), format_by_ending(path)
-    # Such as train.po for Polish
+    # Another ending may be a language, as in train.po for Polish.
     ending = ending if ending and ending.has_lines else None
     format = _by_beginning(head)
     if format is JSON_LINES and not (is_both_sides or ending):
@@ -138,7 +138,7 @@ def refuse_corpus_as_plain_text(path: str, copy: str | None, is_both_sides: bool
 
 
 def _checked_as_they_come(name: str, lines: Iterator[str]) -> Iterator[str]:
-    """The writer of a pipe may be waiting for an answer, so no line is held back."""
+    """Refuses a document in a pipe. Its writer may be waiting for an answer, so no line is held back."""
     head = b""
     for number, line in enumerate(lines):
         _refuse_document(name, head := head + f"{line}\n".encode())

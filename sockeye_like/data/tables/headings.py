@@ -11,10 +11,10 @@ from sockeye_like.core.languages import is_language, plain_code
 
 _PLAIN_SOURCES = {"source", "src", "input", "original", "prompt"}
 _PLAIN_TARGETS = {"target", "trg", "tgt", "output", "translation", "reference", "completion"}
-_PLAIN_FILLERS = {"text", "sentence", "segment", "string", "term"}
+_PLAIN_TEXT_WORDS = {"text", "sentence", "segment", "string", "term"}
 _SOURCES = _PLAIN_SOURCES | set("orig msgid question query instruction article incorrect".split())
 _TARGETS = _PLAIN_TARGETS | set("translated ref msgstr answer response reply summary correct corrected".split())
-_FILLERS = _PLAIN_FILLERS | set("sent txt phrase word line content column col field version side in".split())
+_TEXT_WORDS = _PLAIN_TEXT_WORDS | set("sent txt phrase word line content column col field version side in".split())
 #: With one of these, a column is about the text beside it.
 _METADATA = set("id index key language lang locale note comment status score url file length count".split())
 #: Each English word, and what stands for it in other languages' tables
@@ -29,7 +29,7 @@ answer antwort réponse respuesta; column spalte colonne columna; input eingabe;
 summary zusammenfassung; start anfang beginn von début inicio; end ende bis fin; duration dauer durée duración;
 file datei fichier archivo"""
 _ENGLISH = {word: words.split()[0] for words in _TRANSLATIONS.split(";") for word in words.split()}
-_VOCABULARY = _SOURCES | _TARGETS | _FILLERS | _METADATA
+_VOCABULARY = _SOURCES | _TARGETS | _TEXT_WORDS | _METADATA
 #: The names of languages are looked up in these, and in those of the corpus.
 _LOCALES = ("en", "de", "fr", "es")
 _MOST_WORDS, _MOST_CHARACTERS = 6, 60
@@ -60,7 +60,7 @@ class Heading:
 
 
 def words_of(name: str) -> list[str]:
-    """In lower case, and in English where they are known. ``startTime`` and ``text2`` have two each."""
+    """A name's words in lower case, and in English where they are known. ``startTime`` and ``text2`` have two."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
     words = re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
     return [_ENGLISH.get(word, word) for word in words]
@@ -81,14 +81,14 @@ def heading_of(name: str, languages: Sequence[str] = ()) -> Heading:
         return Heading()
     language = _language("-".join(rest), languages) or (_language(name, languages) if rest else "")
     if language:
-        is_plain = set(spelled) <= {*rest, *_PLAIN_SOURCES, *_PLAIN_TARGETS, *_PLAIN_FILLERS}
+        is_plain = set(spelled) <= {*rest, *_PLAIN_SOURCES, *_PLAIN_TARGETS, *_PLAIN_TEXT_WORDS}
         fit, rest = Fit.PLAIN if is_plain else Fit.KNOWN, []
     elif known - {"in"} and all(word.isdecimal() or len(word) == 1 for word in rest):
-        fit = Fit.PLAIN if set(spelled) <= _PLAIN_SOURCES | _PLAIN_TARGETS | _PLAIN_FILLERS else Fit.KNOWN
+        fit = Fit.PLAIN if set(spelled) <= _PLAIN_SOURCES | _PLAIN_TARGETS | _PLAIN_TEXT_WORDS else Fit.KNOWN
     else:
         fit, language = Fit.PARTLY, _mentioned_language(name, rest, languages)
     roles = [role for role, names in (("source", _SOURCES), ("target", _TARGETS)) if known & names]
-    if fit < Fit.PARTLY and not (roles or language) and known & _FILLERS:
+    if fit < Fit.PARTLY and not (roles or language) and known & _TEXT_WORDS:
         roles = ["source" if known == {"term"} else "text"]
     role = roles[0] if len(roles) == 1 else ""
     if fit is Fit.PARTLY and (not (language or role) or name.endswith((".", "!", "?"))):
@@ -105,7 +105,7 @@ def _language(name: str, languages: Sequence[str]) -> str:
 
 
 def _mentioned_language(name: str, words: Sequence[str], languages: Sequence[str]) -> str:
-    """Codes such as "it" and "no" are words too, so they count only as in title_it, Title (it) or Title IT."""
+    """Finds a language within a name. Codes such as "it" count only as in title_it, Title (it) or Title IT."""
     marked = words if " " not in name else re.findall(r"[(\[](\w+)(?:-\w+)?[)\]]|\b([A-Z]{2})\b", name)
     codes = {"".join(code).casefold() for code in marked} if " " not in name or not name.isupper() else set()
     candidates = (word for word in words if len(word) > 3 or not word.isascii() or word in codes)

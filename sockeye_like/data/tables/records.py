@@ -23,20 +23,25 @@ _Keys = tuple[str, ...]
 def read_json_lines(table: Table) -> Rows:
     fields: list[_Keys] = []
     wanted: list[_Keys] = []
+    for number, record in json_objects(table):
+        if not wanted or (table.columns.may_vary and fields != list(_fields(record))):
+            fields = list(_fields(record))
+            wanted = _choose(table, fields)
+        yield number, [_text(table, record, keys, number) for keys in wanted]
+
+
+def json_objects(table: Table) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number and object. Numbers stay strings with their spelling, since a text may be a number."""
     for number, line in enumerate(read_entry_lines(table.path, table.encoding, table.copy), 1):
         if is_blank(line):
             continue
         try:
-            # Numbers keep their spelling, since a text may be one.
             record = json.loads(line, parse_float=str, parse_int=str, strict=False)
         except (ValueError, RecursionError) as error:
             raise table.bad_row(number, f"not valid JSON ({getattr(error, 'msg', error)}). {_ONE_A_LINE}") from error
         if not isinstance(record, dict):
             raise table.bad_row(number, f"not a JSON object. {_ONE_A_LINE}")
-        if not wanted or (table.columns.may_vary and fields != list(_fields(record))):
-            fields = list(_fields(record))
-            wanted = _choose(table, fields)
-        yield number, [_text(table, record, keys, number) for keys in wanted]
+        yield number, record
 
 
 def read_parquet(table: Table) -> Rows:

@@ -17,13 +17,16 @@ Row = tuple[int, Sequence[str]]
 Rows = Iterator[Row]
 
 HEAD_BYTES = 2**15
+ROWS_SAMPLED = 100
+#: Above a header there may be a title, and this many rows of details that are as wide as the table.
+_MOST_DETAILS = 10
 
 
 class Header(enum.IntEnum):
     """Whether a row names the columns."""
 
     NO = enum.auto()
-    #: It does if no row like it stands above it.
+    #: It is a header unless a row like it stands above it.
     LIKELY = enum.auto()
     CERTAIN = enum.auto()
 
@@ -106,30 +109,15 @@ class Table:
         return "; ".join([*counts, *self.notes])
 
     def declared_encoding(self, pattern: bytes) -> str:
-        """The one that the file names in the group of `pattern`. Unicode needs no name, and often has the wrong one."""
-        found = re.search(pattern, head_of(self.path, self.copy))
-        if not found or (name := found[1].decode()).lower().startswith("utf") or name == "CHARSET":
+        """The encoding that the group of `pattern` finds. A declared Unicode encoding is often wrong, and ignored."""
+        match = re.search(pattern, head_of(self.path, self.copy))
+        if not match or (name := match[1].decode()).lower().startswith("utf") or name == "CHARSET":
             return self.encoding
         try:
             "".encode(name)
         except (LookupError, UnicodeError):
             raise UserError(f"{self.path} declares the unknown encoding {name[:40]}. Export it as UTF-8.") from None
         return codecs.lookup(name).name
-
-
-def head_of(path: str, copy: str | None) -> bytes:
-    """The beginning of a file, without a byte order mark and UTF-16's zeros."""
-    with explaining_unreadable(path), open_bytes(path, copy) as content:
-        return content.read(HEAD_BYTES).lstrip(b"\xef\xbb\xbf\xff\xfe").replace(b"\0", b"")
-
-
-def quoted(names: Sequence[str]) -> str:
-    return ", ".join([*(repr(name[:40]) for name in names[:20]), *(["..."] if len(names) > 20 else [])])
-
-
-ROWS_SAMPLED = 100
-#: Above a header there may be a title, and this many rows of details that are as wide as the table.
-_MOST_DETAILS = 10
 
 
 @dataclass(frozen=True)
@@ -140,6 +128,16 @@ class Layout:
     header: Sequence[str]
     width: int
     places: Sequence[int]
+
+
+def head_of(path: str, copy: str | None) -> bytes:
+    """The beginning of a file, without a byte order mark and UTF-16's zeros."""
+    with explaining_unreadable(path), open_bytes(path, copy) as content:
+        return content.read(HEAD_BYTES).lstrip(b"\xef\xbb\xbf\xff\xfe").replace(b"\0", b"")
+
+
+def quoted(names: Sequence[str]) -> str:
+    return ", ".join([*(repr(name[:40]) for name in names[:20]), *(["..."] if len(names) > 20 else [])])
 
 
 def find_header(table: Table, rows: Sequence[Row]) -> int | None:
@@ -157,7 +155,7 @@ def find_header(table: Table, rows: Sequence[Row]) -> int | None:
 
 
 def find_layout(table: Table, rows: Sequence[Row]) -> Layout:
-    """`rows` are the first ones that are not empty."""
+    """Finds the header and the wanted columns in the first `rows` that are not empty."""
     number = find_header(table, rows)
     if number is None:
         sample = [cells for _, cells in rows]
@@ -174,7 +172,7 @@ def find_layout(table: Table, rows: Sequence[Row]) -> Layout:
 
 
 def data_rows(table: Table, layout: Layout, rows: Rows, delimiter: str = "") -> Rows:
-    """Of all `rows` that are not empty. With a `delimiter`, one with too few or too many cells is refused."""
+    """The wanted cells of the `rows` below the header. With a `delimiter`, a row of the wrong width is refused."""
     for line, _ in itertools.islice(rows, layout.titles):
         table.leave_out(line, "above the header")
     width, places, names = layout.width, layout.places, _spellings(layout.header)

@@ -31,15 +31,15 @@ def read_tbx(table: Table) -> Rows:
 
 def _terms_by_language(table: Table, entry: Element) -> dict[str, list[tuple[Element, str]]]:
     """Each term with its status, which may also be that of its language or of the whole entry."""
-    found: dict[str, list[tuple[Element, str]]] = {}
+    by_language: dict[str, list[tuple[Element, str]]] = {}
     shared = _status(entry.children("descrip", "admin", "descripGrp"))
     for section in entry.children("langSet", "langSec"):
-        terms = found.setdefault(language_of(table, section), [])
+        terms = by_language.setdefault(language_of(table, section), [])
         for group in section.children("tig", "ntig", "termSec"):
             term = next((element for element in group.descendants() if element.name == "term"), None)
             if term and term.text().strip():
                 terms.append((term, f"{shared} {_status([group, *section.children('descrip', 'admin')])}"))
-    return found
+    return by_language
 
 
 def _status(elements: Sequence[Element]) -> str:
@@ -55,7 +55,7 @@ def _status(elements: Sequence[Element]) -> str:
 
 
 def _allowed(table: Table, terms: Sequence[tuple[Element, str]]) -> list[str]:
-    """The preferred ones first."""
+    """The terms that are not forbidden, with the preferred ones first."""
     allowed = []
     for term, status in sorted(terms, key=lambda pair: "preferred" not in pair[1]):
         if FORBIDDEN.search(status):

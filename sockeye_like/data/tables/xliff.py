@@ -38,10 +38,8 @@ def read_xliff(table: Table) -> Rows:
             continue
         if unit.get("restype") == "x-gettext-domain-header":
             continue
-        source, target = (
-            _inherited(around, "source-language", "srcLang"),
-            _inherited(around, "target-language", "trgLang"),
-        )
+        source = _inherited(around, "source-language", "srcLang")
+        target = _inherited(around, "target-language", "trgLang")
         is_locked = _inherited([*around, unit], "translate") == "no"
         if unit.name == "unit":
             stored = (data for group in unit.children("originalData") for data in group.children("data"))
@@ -95,7 +93,7 @@ def _segments_of_version_2(unit: Element) -> Iterator[_Segment]:
 
 
 def _fault(segment: _Segment, is_locked: bool) -> str:
-    """Why it is no finished translation, if it is none."""
+    """Why a segment is not a finished translation, or "" if it is one."""
     target = segment.target.text().strip() if segment.target else ""
     is_copy = target == segment.source.text().strip()
     if is_locked and (is_copy or not target):

@@ -38,16 +38,19 @@ class FeatureConditions:
             return cuda.send(torch.from_numpy(np.array(rows, np.float32)), features.device)
 
         energies = features.exp()
-        if any(one.echo_ratio for one in drawn):
-            rooms = sent([one.room(FRAMES_A_SECOND)[::-1] for one in drawn])
+        if any(conditions.echo_ratio for conditions in drawn):
+            rooms = sent([conditions.room(FRAMES_A_SECOND)[::-1] for conditions in drawn])
             earlier = nn.functional.pad(energies.permute(2, 0, 1), (rooms.size(1) - 1, 0))
             energies = nn.functional.conv1d(earlier, rooms[:, None], groups=len(drawn)).permute(1, 2, 0)
-        if any(one.noise_ratio for one in drawn):
-            noise = sent([excerpt(self._noises, one.noise_place, features.size(1)) for one in drawn])
+        if any(conditions.noise_ratio for conditions in drawn):
+            noise = sent([excerpt(self._noises, conditions.noise_place, features.size(1)) for conditions in drawn])
             weights = cuda.send(is_real(lengths, features.size(1))[:, :, None] * self._weights, features.device)
             speech, added = ((part * weights).sum((1, 2)) for part in (energies, noise))
-            energies = energies + noise * (sent([one.noise_ratio for one in drawn]) * speech / added)[:, None, None]
-        energies = energies * sent([one.line(self._hertz) for one in drawn])[:, None]
+            energies = (
+                energies
+                + noise * (sent([conditions.noise_ratio for conditions in drawn]) * speech / added)[:, None, None]
+            )
+        energies = energies * sent([conditions.line(self._hertz) for conditions in drawn])[:, None]
         return energies.clamp(min=torch.finfo(torch.float32).eps).log().contiguous()
 
 

@@ -23,12 +23,12 @@ class AsrConfig:
     #: None for a model of stored features
     sample_rate: int | None
     unit_kind: str
-    #: Of the training recordings
+    #: The longest training recording
     longest_seconds: float
 
     @property
     def seconds_a_step(self) -> float:
-        """From one encoder frame to the next."""
+        """The seconds from one encoder frame to the next."""
         rate = self.sample_rate or FRAMES_A_SECOND
         return self.shape.options.frames_in_one * hop_of(rate) / rate
 
@@ -69,7 +69,7 @@ class AsrModel:
     config: AsrConfig
     units: Units
     network: Recognizer
-    #: Of a CTC-CRF model
+    #: Only a CTC-CRF model has one.
     label_ngram: LabelNgram | None
 
     @classmethod

@@ -3,24 +3,21 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 
 from torch import nn
 
 from sockeye_like.audio.features import FRAMES_A_SECOND
-from sockeye_like.audio.sound import Samples
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.audio.preparing import Recipe
-from sockeye_like.families.asr.batches import UsableRecordings
 from sockeye_like.families.asr.config import AsrConfig, AsrModel
 from sockeye_like.families.asr.model import RecognizerShape, build_recognizer
 from sockeye_like.families.asr.recognizer import AsrRecognizer
-from sockeye_like.families.asr.task import AsrTask, Teacher
+from sockeye_like.families.asr.task import AsrTask, FeatureLoader, Teacher
 from sockeye_like.families.family import LoadOptions, Parent
-from sockeye_like.families.speech.family import SpeechBuilder, SpeechFamily, SpeechModelToTrain
+from sockeye_like.families.speech.family import SpeechBuilder, SpeechData, SpeechFamily, SpeechModelToTrain
 from sockeye_like.families.speech.label_ngram import LABEL_NGRAM_NAME, LabelNgram, TooManyStates, estimate
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.warm_start import parameter_counts, start_of
@@ -28,7 +25,7 @@ from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
 from sockeye_like.tokenizers.units import Units
 
 MOST_ARCS = 10_000_000
-#: Of the sums that the loss keeps for a batch: two float64 numbers a state and encoder frame
+#: The limit on the sums that CTC-CRF keeps for a batch: two float64 numbers a state and encoder frame
 MOST_BYTES = 4 * 2**30
 
 
@@ -63,14 +60,8 @@ class Asr(SpeechFamily):
         return AsrRecognizer(AsrModel.read(self.source, self.options.checkpoint))
 
 
-def _build(
-    settings: SpeechSettings,
-    teacher: Teacher | None,
-    training: SpeechCorpus,
-    validation: SpeechCorpus,
-    noises: Sequence[Samples],
-) -> SpeechModelToTrain:
-    model, options = _new_model(training, settings), settings.recognizer
+def _build(settings: SpeechSettings, teacher: Teacher | None, data: SpeechData) -> SpeechModelToTrain:
+    model, options = _new_model(data.training, settings), settings.recognizer
     output_layers = [layer for layer in model.network.children() if isinstance(layer, nn.Linear)]
     start = start_of(model.network, settings.start, options.model, output_layers)
     classes, ngram = model.config.shape.classes, model.label_ngram
@@ -86,9 +77,9 @@ def _build(
     if (flags := settings.conditions.flags_in_use) and not model.config.sample_rate:
         warnings.append(f"{', '.join(flags)}: no effect on stored features, whose kind is unknown.")
     return SpeechModelToTrain(
-        task=AsrTask(model, settings, teacher, noises),
-        training=UsableRecordings(training, options),
-        validation=UsableRecordings(validation, options, ngram if options.crf_smoothing == "none" else None),
+        task=AsrTask(model, settings, teacher, data.noises),
+        training=FeatureLoader(data.training, options),
+        validation=FeatureLoader(data.validation, options, ngram if options.crf_smoothing == "none" else None),
         recognizer=AsrRecognizer(model),
         # CTC-CRF has learned to work beside its label model, which greedy search cannot do justice to.
         beam_size=5 if ngram else 1,
@@ -104,7 +95,7 @@ def _build(
 
 
 def _new_model(training: SpeechCorpus, settings: SpeechSettings) -> AsrModel:
-    info, longest, options = training.description, int(training.lengths.max()), settings.recognizer
+    info, longest, options = training.info, int(training.lengths.max()), settings.recognizer
     window = options.chunk_left_context + options.chunk_frames + options.chunk_right_context
     # Slowed recordings, and those that are transcribed later, may be longer than any here.
     positions = (
@@ -114,13 +105,11 @@ def _new_model(training: SpeechCorpus, settings: SpeechSettings) -> AsrModel:
     shape = RecognizerShape(options, info.bins, len(training.units.vocabulary), positions)
     network = build_recognizer(shape)
     network.front_end.adopt(info.mean, info.deviation, info.deviation_within)
-    model_config = AsrConfig(shape, info.sample_rate, info.unit_kind, longest / FRAMES_A_SECOND)
-    return AsrModel(
-        model_config, training.units, network, label_ngram_for(training, settings) if options.is_crf else None
-    )
+    config = AsrConfig(shape, info.sample_rate, info.unit_kind, longest / FRAMES_A_SECOND)
+    return AsrModel(config, training.units, network, _label_ngram_for(training, settings) if options.is_crf else None)
 
 
-def label_ngram_for(corpus: SpeechCorpus, settings: SpeechSettings) -> LabelNgram:
+def _label_ngram_for(corpus: SpeechCorpus, settings: SpeechSettings) -> LabelNgram:
     options = settings.recognizer
     classes, longest = len(corpus.units.vocabulary), int(corpus.lengths.max())
     in_batch = (

@@ -1,50 +1,23 @@
 """Speech models: an encoder, and on it CTC, an attention decoder or a transducer. Class 0 is the blank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.families.asr.conformer import Conformer
+from sockeye_like.audio.features import Features
 from sockeye_like.families.speech.options import RecognizerOptions
 from sockeye_like.families.text.model import Decoding
-from sockeye_like.nn.attention import padding_bias
+from sockeye_like.nn.attention import SelfAttention, padding_bias, rotary_angles
 from sockeye_like.nn.dropout import Dropout
 from sockeye_like.nn.embedding import TokenEmbedding
+from sockeye_like.nn.feed_forward import FeedForward
 from sockeye_like.nn.front_end import FrontEnd, Subsampling, is_real
+from sockeye_like.nn.norms import NORMS, MaskedBatchNorm
 from sockeye_like.nn.recurrent import RecurrentEncoder
 from sockeye_like.nn.transformer import DECODER, ENCODER, CachedDecoder, Decoder, Encoder
-
-
-class Predictor(nn.Module):
-    """An LSTM over all earlier labels, or a convolution over the last `context` of them."""
-
-    def __init__(self, classes: int, size: int, layers: int, context: int, dropouts: tuple[float, float]) -> None:
-        super().__init__()
-        self.context = context
-        self.embedding = TokenEmbedding(classes, size, dropouts[0])
-        nn.init.normal_(self.embedding.weight)
-        self.mixer = nn.Conv1d(size, size, context) if context else nn.LSTM(size, size, layers, batch_first=True)
-        self.dropout = Dropout(dropouts[1])
-        self.projection = nn.Linear(size, size, bias=False)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        """From the start symbol and the labels, (rows, positions, factors), to a state after each."""
-        return self.advance(tokens, None)[0]
-
-    def advance(self, tokens: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Also takes and gives what is remembered of earlier tokens, with the rows first."""
-        embedded = self.embedding(tokens)
-        if self.context:
-            earlier = embedded.new_zeros(embedded.size(0), self.context - 1, embedded.size(2))
-            window = torch.cat((earlier if memory is None else memory, embedded), 1)
-            states, memory = self.mixer(window.mT).mT.relu(), window[:, embedded.size(1) :]
-        else:
-            cells = None if memory is None else memory.permute(1, 2, 0, 3).contiguous().unbind()
-            states, cells = self.mixer(embedded, cells)
-            memory = torch.stack(cells).permute(2, 0, 1, 3)
-        return self.projection(self.dropout(states)), memory
 
 
 @dataclass(frozen=True)
@@ -54,12 +27,6 @@ class RecognizerShape:
     classes: int
     #: The lengths of the position tables: for encoder frames, and for labels
     positions: tuple[int, int]
-
-
-class _Transformer(Encoder):
-    def forward(self, states: Tensor, real: Tensor) -> list[Tensor]:
-        # Positions scales its input up, as suits embeddings.
-        return super().forward(states / self.positions.scale, padding_bias(~real, states.dtype))
 
 
 class Recognizer(nn.Module):
@@ -109,18 +76,18 @@ class ChunkedRecognizer(Recognizer):
         layers = self.encode_windows(features)
         if not teacher_layers:
             return layers[-1], lengths
-        ours, theirs = torch.stack(upper_half(layers)).float(), torch.stack(teacher_layers).float()
-        differences = (ours[:, :, : theirs.size(2)] - theirs) * is_real(lengths, theirs.size(2))[:, :, None]
+        student, teacher = torch.stack(upper_half(layers)).float(), torch.stack(teacher_layers).float()
+        differences = (student[:, :, : teacher.size(2)] - teacher) * is_real(lengths, teacher.size(2))[:, :, None]
         return layers[-1], lengths, differences.square().sum()
 
     def arranged(self, normalized: Tensor, lengths: Tensor, jitter: int = 0) -> tuple[Tensor, Tensor]:
-        """Windows, and the lengths in encoder frames."""
+        """Returns the windows, and the lengths in encoder frames."""
         size, features = self._size + jitter, normalized * is_real(lengths, normalized.size(1))[:, :, None]
         padded = nn.functional.pad(features, (0, 0, self._left, -features.size(1) % size + self._right))
         return self.windows(padded, size), (lengths + self._stride - 1) // self._stride
 
     def windows(self, padded: Tensor, size: int) -> Tensor:
-        """(rows, chunks, frames, features): each whole window in features that begin with a left context."""
+        """Cuts features that begin with a left context into whole (rows, chunks, frames, features) windows."""
         windows = padded.unfold(1, self._left + size + self._right, size).mT
         lengths = torch.full((len(windows) * windows.size(1),), windows.size(2), device=padded.device)
         expanded = self.front_end.expanded(windows.flatten(0, 1), lengths)[0]
@@ -133,12 +100,8 @@ class ChunkedRecognizer(Recognizer):
         """Each layer's output for the chunks alone, joined to (rows, frames, size)."""
         flat = windows.flatten(0, 1)
         layers, _ = super().encode_layers(flat, torch.ones_like(flat[:, :, 0], dtype=torch.long).sum(1))
-        own = slice(self._left // self._stride, -(self._right // self._stride) or None)
-        return [layer[:, own].reshape(windows.size(0), -1, layer.size(2)) for layer in layers]
-
-
-def upper_half(layers: list[Tensor]) -> list[Tensor]:
-    return layers[len(layers) // 2 :]
+        chunk = slice(self._left // self._stride, -(self._right // self._stride) or None)
+        return [layer[:, chunk].reshape(windows.size(0), -1, layer.size(2)) for layer in layers]
 
 
 class AttentionRecognizer(Recognizer):
@@ -153,12 +116,42 @@ class AttentionRecognizer(Recognizer):
         return (self.decoder(self.target_embedding(*target), states, self.memory_bias(states, lengths)),)
 
     def cached_decoder(self) -> Callable[[Tensor, Tensor], Decoding]:
-        """As a `ServedTextModel`'s, but the function takes the encoder's states and their lengths."""
+        """A function that starts decoding from the encoder's states and their lengths."""
         decoder = CachedDecoder(self.target_embedding, self.decoder)
         return lambda states, lengths: decoder.start(states, self.memory_bias(states, lengths))
 
     def memory_bias(self, states: Tensor, lengths: Tensor) -> Tensor:
         return padding_bias(~is_real(lengths, states.size(1)), states.dtype)
+
+
+class Predictor(nn.Module):
+    """An LSTM over all earlier labels, or a convolution over the last `context` of them."""
+
+    def __init__(self, classes: int, size: int, layers: int, context: int, dropouts: tuple[float, float]) -> None:
+        super().__init__()
+        self.context = context
+        self.embedding = TokenEmbedding(classes, size, dropouts[0])
+        nn.init.normal_(self.embedding.weight)
+        self.mixer = nn.Conv1d(size, size, context) if context else nn.LSTM(size, size, layers, batch_first=True)
+        self.dropout = Dropout(dropouts[1])
+        self.projection = nn.Linear(size, size, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Gives a state after each of the (rows, positions, factors) tokens: the start symbol and the labels."""
+        return self.advance(tokens, None)[0]
+
+    def advance(self, tokens: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """As `forward`, but also takes and gives what is remembered of earlier tokens, with the rows first."""
+        embedded = self.embedding(tokens)
+        if self.context:
+            earlier = embedded.new_zeros(embedded.size(0), self.context - 1, embedded.size(2))
+            window = torch.cat((earlier if memory is None else memory, embedded), 1)
+            states, memory = self.mixer(window.mT).mT.relu(), window[:, embedded.size(1) :]
+        else:
+            cells = None if memory is None else memory.permute(1, 2, 0, 3).contiguous().unbind()
+            states, cells = self.mixer(embedded, cells)
+            memory = torch.stack(cells).permute(2, 0, 1, 3)
+        return self.projection(self.dropout(states)), memory
 
 
 class Transducer(Recognizer):
@@ -183,10 +176,95 @@ def build_recognizer(shape: RecognizerShape) -> Recognizer:
     return {"attention": AttentionRecognizer, "transducer": Transducer}.get(shape.options.objective, only_ctc)(shape)
 
 
+def padded_features(recordings: Sequence[Features]) -> tuple[Tensor, Tensor]:
+    lengths = [len(recording) for recording in recordings]
+    features = np.zeros((len(recordings), max(lengths), recordings[0].shape[1]), np.float32)
+    for row, recording in zip(features, recordings, strict=True):
+        row[: len(recording)] = recording
+    return torch.from_numpy(features), torch.tensor(lengths)
+
+
+def upper_half(layers: list[Tensor]) -> list[Tensor]:
+    return layers[len(layers) // 2 :]
+
+
 def _encoder(shape: RecognizerShape) -> nn.Module:
     options = shape.options
     if options.model.encoder == "conformer":
-        return Conformer(options)
+        return _Conformer(options)
     if options.model.encoder == "transformer":
         return _Transformer(options.model, shape.positions[ENCODER])
     return RecurrentEncoder(options.model)
+
+
+class _Transformer(Encoder):
+    def forward(self, states: Tensor, real: Tensor) -> list[Tensor]:
+        # Positions scales its input up, as suits embeddings.
+        return super().forward(states / self.positions.scale, padding_bias(~real, states.dtype))
+
+
+class _Convolution(nn.Module):
+    def __init__(self, size: int, kernel_size: int, norm: str) -> None:
+        super().__init__()
+        self.expand = nn.Linear(size, 2 * size)
+        self.depthwise = nn.Conv2d(size, size, (kernel_size, 1), padding=(kernel_size // 2, 0), groups=size)
+        self.norm = MaskedBatchNorm(size) if norm == "batch" else nn.LayerNorm(size)
+        self.contract = nn.Linear(size, size)
+
+    def forward(self, states: Tensor, real: Tensor) -> Tensor:
+        gated = nn.functional.glu(self.expand(states)) * real
+        # As an image of one column with its channels last, the states need no copy. As one row they would need none
+        # either, but oneDNN never returns from some wide kernels in bfloat16.
+        mixed = self.depthwise(gated.unsqueeze(2).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(2)
+        mixed = self.norm(mixed, real) if isinstance(self.norm, MaskedBatchNorm) else self.norm(mixed)
+        output: Tensor = self.contract(nn.functional.silu(mixed))
+        return output
+
+
+class _ConformerLayer(nn.Module):
+    def __init__(self, options: RecognizerOptions) -> None:
+        super().__init__()
+        model = options.model
+        size, inner_size = model.transformer_model_size[ENCODER], model.transformer_feed_forward_num_hidden[ENCODER]
+        self.first, self.second = (
+            FeedForward(size, inner_size, "swish1", False, model.transformer_dropout_act[ENCODER]) for _ in range(2)
+        )
+        self.attention = SelfAttention(
+            size,
+            model.transformer_attention_heads[ENCODER],
+            model.transformer_dropout_attention[ENCODER],
+            model.transformer_key_value_heads[ENCODER],
+        )
+        self.convolution = _Convolution(size, options.conformer_kernel_size, options.conformer_norm)
+        self.before_first, self.before_attention, self.before_convolution, self.before_second, self.final = (
+            NORMS[model.transformer_norm](size, 1e-5) for _ in range(5)
+        )
+        self.dropout = Dropout(model.transformer_dropout_prepost[ENCODER])
+
+    def forward(self, states: Tensor, real: Tensor, bias: Tensor, angles: Tensor) -> Tensor:
+        states = self.dropout(self.first(self.before_first(states)) * 0.5, states)
+        states = self.dropout(self.attention(self.before_attention(states), bias, angles=angles), states)
+        states = self.dropout(self.convolution(self.before_convolution(states), real), states)
+        output: Tensor = self.final(self.dropout(self.second(self.before_second(states)) * 0.5, states))
+        return output
+
+
+class _Conformer(nn.Module):
+    """The encoder of Gulati et al. (2020), with rotary positions."""
+
+    def __init__(self, options: RecognizerOptions) -> None:
+        super().__init__()
+        self._head_size = (
+            options.model.transformer_model_size[ENCODER] // options.model.transformer_attention_heads[ENCODER]
+        )
+        self.dropout = Dropout(options.model.transformer_dropout_prepost[ENCODER])
+        self.layers = nn.ModuleList(_ConformerLayer(options) for _ in range(options.model.num_layers[ENCODER]))
+
+    def forward(self, states: Tensor, real: Tensor) -> list[Tensor]:
+        """Each layer's output."""
+        bias, angles = padding_bias(~real, states.dtype), rotary_angles(states, self._head_size)
+        mask = real[:, :, None].to(states.dtype)
+        outputs = [self.dropout(states)]
+        for layer in self.layers:
+            outputs.append(layer(outputs[-1], mask, bias, angles))
+        return outputs[1:]

@@ -1,21 +1,26 @@
-"""From a batch of recordings to a model's inputs, and from its outputs to the loss."""
+"""Training a native model: from recordings to a batch, to the model's inputs, and from its outputs to the loss."""
 
 import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sockeye_like.audio.sound import Samples
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import Loss
+from sockeye_like.core.protocols import Loss, TensorBatch
+from sockeye_like.data.audio.prepared import SpeechCorpus
+from sockeye_like.data.corpus import Integers
 from sockeye_like.device import cuda
 from sockeye_like.families.asr.augmentation import FeatureConditions, at_speeds, masked
-from sockeye_like.families.asr.batches import SpeechBatch
 from sockeye_like.families.asr.config import AsrConfig, AsrModel
-from sockeye_like.families.asr.model import AttentionRecognizer, Transducer, upper_half
-from sockeye_like.families.speech.options import SpeechSettings
-from sockeye_like.families.speech.waveforms import FRAME_STEP
+from sockeye_like.families.asr.model import AttentionRecognizer, Transducer, padded_features, upper_half
+from sockeye_like.families.speech.batches import FRAME_STEP, TOO_SHORT_FOR_CTC, UsableRecordings, steps_for_ctc
+from sockeye_like.families.speech.label_ngram import LabelNgram
+from sockeye_like.families.speech.options import RecognizerOptions, SpeechSettings
 from sockeye_like.families.table import speech_family
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
 from sockeye_like.losses.ctc import consistency_loss, ctc_loss
@@ -25,6 +30,57 @@ from sockeye_like.nn.fast_paths import swap_for_training
 from sockeye_like.nn.front_end import is_real
 from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.storage.weights import digest_of_weights
+
+
+@dataclass(frozen=True)
+class SpeechBatch(TensorBatch):
+    #: (rows, frames, bins)
+    features: Tensor
+    lengths: Tensor
+    #: The fewest frames that hold each row's labels
+    least_lengths: Tensor
+    #: The start symbol and the labels, (rows, positions, factors)
+    target: Tensor
+    label_counts: Tensor
+    #: Where the flattened target is not padding, and the label or end symbol that follows each of those places
+    places: Tensor
+    following: Tensor
+
+    def to(self, device: torch.device) -> Self:
+        """Lengths stay on the CPU. They decide the sizes of tensors, and reading them back would wait for a GPU."""
+        moved = {name: getattr(self, name) for name in ("features", "target", "places", "following")}
+        return replace(self, **{name: tensor.to(device, non_blocking=True) for name, tensor in moved.items()})
+
+    def twice(self) -> Self:
+        """The batch with all its rows repeated after the last."""
+        doubled = {
+            name: torch.cat((tensor, tensor)) for name, tensor in vars(self).items() if isinstance(tensor, Tensor)
+        }
+        places = torch.cat((self.places, self.places + self.target.size(0) * self.target.size(1)))
+        return replace(self, **doubled | {"places": places})
+
+
+class FeatureLoader(UsableRecordings):
+    """Leaves out the recordings that are too short for their labels, and those that a `strict` n-gram rules out."""
+
+    def __init__(self, corpus: SpeechCorpus, options: RecognizerOptions, strict: LabelNgram | None = None) -> None:
+        self._least: Integers = np.ones(len(corpus.lengths), np.int64)
+        if options.has_ctc:
+            self._least = (steps_for_ctc(corpus.labels) - 1) * options.frames_in_one + 1
+        unusable = {TOO_SHORT_FOR_CTC: corpus.lengths < self._least}
+        if strict:
+            allowed = [strict.allows(corpus.labels.words(row)) for row in range(len(corpus.labels))]
+            unusable["that the unsmoothed label model rules out"] = ~np.array(allowed)
+        super().__init__(corpus, unusable, added_count=1)
+
+    def load(self, examples: Integers) -> SpeechBatch:
+        rows, labels, special = self.rows[examples], self.corpus.labels, self.corpus.units.special
+        following = labels.padded(rows, special.pad, last=special.end)[:, :, 0].ravel()
+        places = labels.places(rows, 1)
+        target, counts = labels.padded(rows, special.pad, first=special.start), labels.lengths[rows].astype(np.int64)
+        arrays = self._least[rows], target, counts, places, following[places]
+        features = padded_features([self.corpus.features_of(row) for row in rows])
+        return SpeechBatch(*features, *map(torch.from_numpy, arrays))
 
 
 class Teacher:
@@ -39,9 +95,9 @@ class Teacher:
         return digest_of_weights(self._model.network.state_dict())
 
     def check_fits(self, student: AsrConfig) -> None:
-        theirs, ours = _what_must_match(self._model.config), _what_must_match(student)
+        there, here = _what_must_match(self._model.config), _what_must_match(student)
         problems = [
-            f"{name} is {theirs[name]} there and {own} here" for name, own in ours.items() if theirs[name] != own
+            f"{name} is {there[name]} there and {value} here" for name, value in here.items() if there[name] != value
         ]
         if self._model.config.shape.options.chunk_frames:
             problems.append("it was trained on chunks itself")
@@ -56,32 +112,14 @@ class Teacher:
         return upper_half(network.encode_layers(*network.arranged(seen, lengths))[0])
 
 
-def _what_must_match(config: AsrConfig) -> dict[str, int | None]:
-    options = config.shape.options
-    return {
-        "the sample rate": config.sample_rate,
-        "the size of a frame": config.shape.bins,
-        "--subsampling times --stack-frames": options.frames_in_one,
-        "the encoder's depth": options.model.num_layers[0],
-        "the encoder's width": options.model.transformer_model_size[0],
-    }
-
-
 class AsrTask:
-    """Every loss counts the labels and one end for each recording."""
+    """The `Task` of a native model. Every loss counts the labels and one end symbol for each recording."""
 
     def __init__(
-        self,
-        model: AsrModel,
-        options: SpeechSettings,
-        teacher: Teacher | None = None,
-        noises: Sequence[Samples] = (),
+        self, model: AsrModel, options: SpeechSettings, teacher: Teacher | None = None, noises: Sequence[Samples] = ()
     ) -> None:
         self.model, self._sample_rate = model.network, model.config.sample_rate
-        # The few layers on top keep torch's own product, so that a run resumes with the rounding that it began with.
-        for name, part in self.model.named_children():
-            if name in ("subsampling", "encoder", "decoder"):
-                swap_for_training(part)
+        swap_for_training(self.model)
         self._options, self._teacher = options, teacher
         self._conditions = None
         if options.conditions.flags_in_use and self._sample_rate:
@@ -89,7 +127,7 @@ class AsrTask:
         self._smoothing = Smoothing(options.loss.label_smoothing, options.loss.label_smoothing_impl == "fairseq")
         ngram = model.label_ngram
         self._crf = ngram and CtcCrf(*map(torch.from_numpy, (ngram.last, ngram.following, ngram.probabilities)))
-        #: The encoder's lengths for the batch that `inputs` saw last, on the CPU. The model's own are on its device.
+        #: The encoder's lengths for the batch that `inputs` saw last, on the CPU. The model returns them on its device.
         self._encoded_lengths = torch.empty(0)
 
     def inputs(self, batch: SpeechBatch, training: bool) -> tuple[Tensor, ...]:
@@ -156,3 +194,14 @@ class AsrTask:
         else:
             total = nll = ctc_loss(*given)
         return Loss(total + self._options.teacher.teacher_weight * others[0] if others else total, count, nll.detach())
+
+
+def _what_must_match(config: AsrConfig) -> dict[str, int | None]:
+    options = config.shape.options
+    return {
+        "the sample rate": config.sample_rate,
+        "the size of a frame": config.shape.bins,
+        "--subsampling times --stack-frames": options.frames_in_one,
+        "the encoder's depth": options.model.num_layers[0],
+        "the encoder's width": options.model.transformer_model_size[0],
+    }

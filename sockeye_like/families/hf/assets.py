@@ -64,16 +64,16 @@ class HfAssets:
             return files_in(Path(folder))
 
     def load_network(self, source: ModelDir, dtype: torch.dtype, rows: int | None = None) -> Any:
-        """From weights that transformers has saved. `rows` is the size of a vocabulary that may have been extended."""
+        """Loads weights that transformers has saved. `rows` is the size of a vocabulary that may have been extended."""
         config = self._config_with(rows) if rows else self.config
         return self._filled(source.name, source.foreign_weights(), config, dtype)
 
     def network_with(self, weights: Mapping[str, Tensor], rows: int, dtype: torch.dtype, origin: Path) -> Any:
-        """`rows` is the size of the source vocabulary, which may have been extended."""
+        """Builds the network with `weights`. `rows` is the size of a vocabulary that may have been extended."""
         return self._filled(str(origin), None, self._config_with(rows), dtype, state_dict=dict(weights))
 
     def empty_network(self, dtype: torch.dtype, rows: int | None = None) -> Any:
-        """With zeros for weights."""
+        """Builds the network with zeros for weights."""
         with quiet(), no_init_weights(), on_meta_unless_needed():
             network = self._classes()[0].from_config(self._config_with(rows) if rows else self.config, dtype=dtype)
         network.tie_weights()
@@ -91,7 +91,7 @@ class HfAssets:
 
     def _save(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
-        # Its own saving refuses the unused sampling settings that many published models have.
+        # Its save_pretrained refuses the unused sampling settings that many published models have.
         self.generation.to_json_file(folder / "generation_config.json")
         self.tokenizer.save_pretrained(folder)
 
@@ -116,18 +116,6 @@ class HfAssets:
             )
         _untie_t5(network)
         return network
-
-
-def _untie_t5(network: Any) -> None:
-    """T5 1.1, Flan-T5 and mT5 have an output matrix of their own, though transformers marks every T5 as tied.
-
-    It notices only from the weights, which a resumed run and FSDP's other workers build the network without.
-    """
-    is_untied = quirks_of(network.config).has_untied_output or not getattr(
-        network.config, "scale_decoder_outputs", True
-    )
-    if is_untied and (output := network.get_output_embeddings()).weight is network.get_input_embeddings().weight:
-        output.weight = nn.Parameter(output.weight.detach().clone())
 
 
 def place_of(source: ModelDir) -> tuple[Path, str]:
@@ -163,7 +151,7 @@ def files_in(folder: Path) -> dict[str, bytes]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """transformers gives advice about calls that the user has not made. What matters is checked here."""
+    """Silences transformers, whose advice is about calls that the user has not made."""
     log = transformers.logging
     level, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
     log.set_verbosity_error()
@@ -180,6 +168,7 @@ def quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def loading(name: str) -> Iterator[None]:
+    """Turns whatever transformers raises while it reads `name` into a `UserError`."""
     with quiet():
         try:
             yield
@@ -192,6 +181,17 @@ def loading(name: str) -> Iterator[None]:
             cause = " ".join(str(error).split())[:300]
             guess = "" if isinstance(error, ImportError | PermissionError) else ", which may be damaged or incomplete"
             raise UserError(f"transformers cannot load {name}{guess}: {cause}") from error
+
+
+def _untie_t5(network: Any) -> None:
+    """T5 1.1, Flan-T5 and mT5 have a separate output matrix, though transformers marks every T5 as tied.
+
+    It notices only from the weights, which a resumed run and FSDP's other workers build the network without.
+    """
+    config = network.config
+    is_untied = quirks_of(config).has_untied_output or not getattr(config, "scale_decoder_outputs", True)
+    if is_untied and (output := network.get_output_embeddings()).weight is network.get_input_embeddings().weight:
+        output.weight = nn.Parameter(output.weight.detach().clone())
 
 
 def _refuse_by_its_config(folder: Path, name: str) -> None:

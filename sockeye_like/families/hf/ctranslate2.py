@@ -16,12 +16,12 @@ def write_pretrained_ctranslate2(
 ) -> None:
     """`tokens` are those of each side, and `start` is the decoder's first. `folder` must exist."""
     converters, config = import_ctranslate2().converters.transformers, network.config
-    if not (theirs := converters._MODEL_LOADERS.get(type(config).__name__)):
+    if not (default_loader := converters._MODEL_LOADERS.get(type(config).__name__)):
         raise UserError(f"CTranslate2 does not have the architecture {config.model_type}. Use the torch engine.")
     # The converters still read these settings, which transformers has dropped.
     config.normalize_before = quirks_of(config).is_pre_norm
     config.normalize_embedding = quirks_of(config).has_embedding_norm
-    loader = converters.BartLoader() if quirks_of(config).converts_as_bart else theirs
+    loader = converters.BartLoader() if quirks_of(config).converts_as_bart else default_loader
     try:
         with torch.no_grad():
             spec = loader.get_model_spec(network)

@@ -23,9 +23,9 @@ _DROPOUTS = {
 _LAYER_DROPS = ("layerdrop", "encoder_layerdrop", "decoder_layerdrop")
 
 
-def refuse_flags(settings: SequenceSettings, only_ours: Sequence[str], never_ignored: Sequence[str]) -> None:
-    """Those that shape our own models. A preset's are left out instead, but for the `never_ignored`."""
-    names = [name for name in only_ours if name not in _DROPOUTS]
+def refuse_flags(settings: SequenceSettings, only_native: Sequence[str], never_ignored: Sequence[str]) -> None:
+    """Refuses flags that shape a native model. A preset's are left out instead, but for the `never_ignored`."""
+    names = [name for name in only_native if name not in _DROPOUTS]
     chosen = [name for name in names if settings.given(name) and settings.changed(name)]
     if flags := [*map(flag, chosen), *settings.changed(*never_ignored)]:
         raise UserError(
@@ -37,20 +37,20 @@ def refuse_flags(settings: SequenceSettings, only_ours: Sequence[str], never_ign
 
 
 def set_dropout(config: Any, settings: SequenceSettings, model: ModelOptions) -> None:
-    """The model keeps its own rates, unless a flag or a preset sets them."""
+    """Sets the dropout rates that a flag or a preset gives. The others stay as published."""
     if settings.execution.parallel == "fsdp":
         for name in filter(lambda name: getattr(config, name, 0), _LAYER_DROPS):
             logger.info("--parallel fsdp: the model's %s is off, since all workers must run the same layers.", name)
             setattr(config, name, 0.0)
-    for name, own_names in _DROPOUTS.items():
+    for name, keys in _DROPOUTS.items():
         if settings.origin(name).source is Source.DEFAULT:
             continue
-        rates, present = set(flat_values(model)[name]), [one for one in own_names if hasattr(config, one)]
+        rates, present = set(flat_values(model)[name]), [key for key in keys if hasattr(config, key)]
         if settings.given(name) and (len(rates) > 1 or not present):
             lack = "has one rate for both sides" if present else "has no such dropout of its own"
             raise UserError(f"{flag(name)}: a {config.model_type} model {lack}.")
-        for own_name in present:
-            setattr(config, own_name, max(rates))
+        for key in present:
+            setattr(config, key, max(rates))
 
 
 def describe_commit(source: ModelDir) -> str:

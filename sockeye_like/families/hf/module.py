@@ -15,8 +15,8 @@ from sockeye_like.device import cuda
 from sockeye_like.nn.attention import causal_bias, training_attention_on_cpu
 from sockeye_like.nn.dropout import dropout as masked
 
-#: In the terms of our own models, which the freezing strategies are written in
-_OUR_TERMS = (
+#: Patterns to the names in native models, which the freezing strategies are written in
+_NATIVE_NAMES = (
     (r"^[\w-]+\.feature_(extractor|projection)\.", "subsampling."),
     (r"^(\w+\.)?(?=(en|de)coder\.|shared\.)", ""),
     (r"^(model|transformer|gpt_neox)\.", "decoder."),
@@ -26,13 +26,17 @@ _OUR_TERMS = (
     (r"\.(block|h)\.(?=\d)", ".layers."),
     (r"\.(fc[12]|(mlp|DenseReluDense|feed_forward)\.\w+)\.", ".feed_forward.expand."),
 )
+#: Under it, our attention is registered with transformers.
+_NAME = "sockeye_like"
+#: From so many keys, the fused kernel is faster in float32, and keeps far less for the backward pass.
+_LONG = 96
 
 
 class HfModule(nn.Module):
-    """It ends at the hidden states: the loss and the search apply the output layer."""
+    """The layers of a transformers network up to the hidden states. The loss and the search apply the output layer."""
 
     def __init__(self, network: Any, output: nn.Module) -> None:
-        """It takes over the layers of the network, which is of no more use."""
+        """Takes over the layers of `network`, which cannot be used afterwards."""
         super().__init__()
         self._output = next(name for name, module in network.named_modules() if module is output)
         self._is_mixed = False
@@ -46,7 +50,7 @@ class HfModule(nn.Module):
         return self.get_submodule(self._output)
 
     def computing_in(self, dtype: torch.dtype) -> Self:
-        """With bfloat16, it is set to train adapters in float32 on matrices of that type."""
+        """With bfloat16, sets the model up to train float32 adapters on matrices of that type."""
         self._is_mixed = dtype != torch.float32
         for parameter in self.parameters():
             if self._is_mixed and parameter.ndim == 1:
@@ -92,22 +96,17 @@ class AfterEncoder:
 
 
 def in_our_terms(name: str) -> str:
-    """What a parameter would be called in our own models, as far as the freezing strategies look."""
-    for theirs, ours in _OUR_TERMS:
-        name = re.sub(theirs, ours, name)
+    """What a parameter would be called in a native model, as far as the freezing strategies look."""
+    for pattern, native in _NATIVE_NAMES:
+        name = re.sub(pattern, native, name)
     return name
 
 
-_NAME = "sockeye_like"
-#: From so many keys, the fused kernel is faster in float32, and keeps far less for the backward pass.
-_LONG = 96
-
-
 def use_fast_attention(network: Any) -> None:
-    """Outside of training on a CPU, it is the fused kernel as before."""
+    """Makes the network use our attention in training on a CPU. Elsewhere it uses the fused kernel."""
     transformers.AttentionInterface.register(_NAME, _attention)
     transformers.AttentionMaskInterface.register(_NAME, sdpa_mask)
-    # T5's encoder and decoder each have a configuration of their own.
+    # T5's encoder and decoder have separate configurations.
     for part in network.modules():
         if isinstance(part, transformers.PreTrainedModel):
             part.set_attn_implementation(_NAME)

@@ -52,5 +52,5 @@ QUIRKS: dict[str, Quirks] = {
 
 
 def quirks_of(config: object) -> Quirks:
-    """`config` is transformers'."""
+    """The row for a transformers configuration."""
     return QUIRKS.get(getattr(config, "model_type", ""), Quirks())

@@ -19,18 +19,16 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sockeye_like.audio.sound import Samples
 from sockeye_like.config.options import options_of
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.families.family import LoadOptions, Parent, pretrained_files
 from sockeye_like.families.hf.assets import HfAssets, loading, read_config
 from sockeye_like.families.hf.finetuning import UNTRACEABLE, describe_commit, refuse_flags, set_dropout
 from sockeye_like.families.hf.module import HfModule, in_our_terms
-from sockeye_like.families.speech.family import SpeechBuilder, SpeechFamily, SpeechModelToTrain
+from sockeye_like.families.speech.batches import SampleLoader, SampleTask
+from sockeye_like.families.speech.family import SpeechBuilder, SpeechData, SpeechFamily, SpeechModelToTrain
 from sockeye_like.families.speech.options import RecognizerOptions, SpeechSettings
 from sockeye_like.families.speech.recognizer import SpeechRecognizer
-from sockeye_like.families.speech.waveforms import Batching, UsableSamples
 from sockeye_like.families.warm_start import adapt, parameter_counts
 from sockeye_like.nn.fast_paths import swap_for_training
 from sockeye_like.nn.lora import load_whole_weights
@@ -62,17 +60,6 @@ class HfSpeechAssets(HfAssets):
         )
 
 
-def read_config_and_extractor(folder: Path, name: str) -> tuple[Any, Any]:
-    config = read_config(folder, name)
-    kind = (config.architectures or [config.model_type])[0]
-    if "Classification" in kind or "XVector" in kind:
-        raise UserError(f"{name} is a {kind}, which does not recognize speech here.")
-    if not any((folder / file).is_file() for file in ("preprocessor_config.json", "processor_config.json")):
-        raise UserError(f"{name} has no feature extractor. Save it beside the model: processor.save_pretrained().")
-    with loading(name):
-        return config, transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
-
-
 @dataclass(frozen=True)
 class FineTuning:
     """What a run has read of its parent before the data."""
@@ -91,9 +78,8 @@ class FineTuning:
 
     def model_to_train(
         self,
-        task: Batching,
-        corpora: Sequence[SpeechCorpus],
-        noises: Sequence[Samples],
+        task: SampleTask,
+        data: SpeechData,
         *,
         recognizer: SpeechRecognizer,
         summary: str,
@@ -108,13 +94,11 @@ class FineTuning:
         start = adapt(model, settings.start, [model.output], also_trained, in_our_terms)
         swap_for_training(model)
         model.train()
-        training, validation = (UsableSamples(corpus, task, settings, noises) for corpus in corpora)
         files = pretrained_files("speech", origin, {"source_lang": language}, self.published_files)
         return SpeechModelToTrain(
             task=task,
-            training=training,
-            validation=validation,
-            load_augmented=training.load_varied,
+            training=SampleLoader(data.training, task, settings, data.noises),
+            validation=SampleLoader(data.validation, task, settings),
             recognizer=recognizer,
             units=alphabet,
             chance_perplexity=chance_perplexity,
@@ -154,26 +138,35 @@ class HfSpeechFamily(SpeechFamily):
     def unused_settings(self, settings: SpeechSettings) -> list[str]: ...
 
     @abc.abstractmethod
-    def build(
-        self, run: FineTuning, training: SpeechCorpus, validation: SpeechCorpus, noises: Sequence[Samples]
-    ) -> SpeechModelToTrain: ...
+    def build(self, run: FineTuning, data: SpeechData) -> SpeechModelToTrain: ...
 
     @abc.abstractmethod
     def network(self, dtype: torch.dtype = torch.float32) -> Any:
-        """transformers' own, on the CPU, in evaluation mode, with any adapters merged."""
+        """Loads the transformers network on the CPU, in evaluation mode, with any adapters merged."""
 
     def read_network(self, rows: int, dtype: torch.dtype) -> Any:
-        """`rows` are those of a fine-tuned model's output layer."""
+        """Reads published or fine-tuned weights. `rows` is the size of a fine-tuned model's output layer."""
         if self.source.is_published:
             return self.assets.load_network(self.source, dtype)
         path = self.source.params_path(self.options.checkpoint)
         return self.assets.network_with(load_whole_weights(path), rows, dtype, path)
 
     def as_published(self) -> Self:
-        """An export for transformers is a whole published model, whose tokens may be in another order than ours."""
+        """Opens an export for transformers as a published model, whose tokens may be in another order."""
         folder = self.source.foreign_weights()
         return type(self)(ModelDir.open_for_training(folder), LoadOptions(self.languages))
 
     def refuse_language_flags(self, *more: str) -> None:
         if flags := self.languages.changed("target_lang", "prompt", "chat_template", *more):
             raise UserError(f"This speech model takes no {' or '.join(flags)}.")
+
+
+def read_config_and_extractor(folder: Path, name: str) -> tuple[Any, Any]:
+    config = read_config(folder, name)
+    kind = (config.architectures or [config.model_type])[0]
+    if "Classification" in kind or "XVector" in kind:
+        raise UserError(f"{name} is a {kind}, which does not recognize speech here.")
+    if not any((folder / file).is_file() for file in ("preprocessor_config.json", "processor_config.json")):
+        raise UserError(f"{name} has no feature extractor. Save it beside the model: processor.save_pretrained().")
+    with loading(name):
+        return config, transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)

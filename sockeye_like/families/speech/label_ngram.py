@@ -58,7 +58,7 @@ class TooManyStates(Exception):
 
 
 def estimate(transcripts: Sequences, classes: int, order: int, smoothed: bool, most_states: int) -> LabelNgram:
-    """From the distinct transcripts: relative frequencies, if `smoothed` interpolated by Witten and Bell's rule."""
+    """Counts the distinct transcripts. If `smoothed`, the frequencies are interpolated by Witten and Bell's rule."""
     if classes > most_states:
         raise TooManyStates(1, classes)
     previous, coming, labels_before = _places(transcripts)
@@ -71,13 +71,13 @@ def estimate(transcripts: Sequences, classes: int, order: int, smoothed: bool, m
     states = previous.copy()
     for depth in range(2, order):
         deep = np.flatnonzero(labels_before >= depth - 1)
-        histories, own = np.unique(states[deep] * classes + previous[deep - depth + 1], return_inverse=True)
+        histories, indices = np.unique(states[deep] * classes + previous[deep - depth + 1], return_inverse=True)
         if len(last) + len(histories) > most_states:
             raise TooManyStates(depth + 1, len(last) + len(histories))
         shorter = histories // classes
-        following[states[deep - 1], previous[deep]] = len(last) + own
-        states[deep] = len(last) + own
-        longer = _distributions(own, coming[deep], probabilities[shorter], smoothed)
+        following[states[deep - 1], previous[deep]] = len(last) + indices
+        states[deep] = len(last) + indices
+        longer = _distributions(indices, coming[deep], probabilities[shorter], smoothed)
         last, following = np.concatenate((last, last[shorter])), np.concatenate((following, following[shorter]))
         probabilities = np.concatenate((probabilities, longer))
     return LabelNgram(last, following, probabilities)

@@ -1,5 +1,6 @@
-"""All that transcribing knows of a speech model, whether it is ours or pretrained."""
+"""All that transcribing knows of a speech model, whether it is native or pretrained."""
 
+import abc
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,15 +11,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sockeye_like.audio.features import Features
 from sockeye_like.audio.sound import Samples
 from sockeye_like.core.languages import CHINESE_OR_JAPANESE
-from sockeye_like.core.results import Word
+from sockeye_like.core.results import Transcription, Word
 from sockeye_like.families.speech.options import RecognitionOptions
 from sockeye_like.search.alignment import Spans
 from sockeye_like.tokenizers.units import Units
 
 #: Each word, with the places of its first and its last label
 Words = Sequence[tuple[str, int, int]]
+#: Takes CTC's (frames, classes) log-probabilities, and the second at which they begin
+KeepPosteriors = Callable[[Tensor, float], object]
 
 _BEFORE_A_CHARACTER = regex.compile(f"(?<=[{CHINESE_OR_JAPANESE}ー。、，！？])(?=[{CHINESE_OR_JAPANESE}])")
 
@@ -30,53 +34,78 @@ class SpeechTraits:
     bins: int
     #: How long a piece of a long recording may be, by default
     piece_seconds: float
-    #: From one encoder frame to the next
+    #: The time from one encoder frame to the next
     seconds_a_step: float
     has_times: bool
     #: The classes of its CTC output, if it has one
     ctc_units: Units | None
-    #: Of a model that can stream
+    #: The seconds by which a stream's text follows its audio. None for a model that cannot stream.
     latency: float | None = None
     takes_language: bool = False
 
 
 @dataclass(frozen=True)
 class SpeechHypothesis:
-    """Of one piece of a recording."""
+    """What a decoder has recognized in one piece of a recording."""
 
     text: str
-    #: Where the model has marked them, from the start of the piece. None where it cannot tell.
+    #: Their times count from the start of the piece. None where the model gives no times.
     words: list[Word] | None
     score: float
     #: CTC's (frames, classes) log-probabilities
     posteriors: Tensor | None = None
-    #: As those of a `Sound`
+    #: What is wrong with the piece, as the rest of a sentence about it
     warning: str | None = None
     language: str | None = None
 
 
-class SpeechDecoder(Protocol):
-    def decode(self, inputs: Sequence[NDArray[Any]], at_each_step: Callable[[], None] = ...) -> list[SpeechHypothesis]:
-        """None of them may be empty. They are batched by length, and come back in order."""
+class SpeechStream(Protocol):
+    """Recognizes one recording as it arrives."""
+
+    #: The number of feature frames so far, and their text
+    frames: int
+    text: str
+
+    def add_samples(self, samples: Samples) -> None: ...
+
+    def add_features(self, features: Features) -> None: ...
+
+    def finish(self) -> Transcription: ...
 
 
-class SpeechRecognizer(Protocol):
-    @property
-    def traits(self) -> SpeechTraits: ...
+class SpeechDecoder(abc.ABC):
+    """A model together with the options of a search."""
 
+    @abc.abstractmethod
+    def decode(self, inputs: Sequence[NDArray[Any]], at_each_step: Callable[[], None]) -> list[SpeechHypothesis]:
+        """Takes what `SpeechRecognizer.input_of` has given, none of it empty. The results keep that order."""
+
+    def stream(self, rate: int | None, start: float = 0.0, keep: KeepPosteriors | None = None) -> SpeechStream:
+        """Only a model with a `latency` streams. `rate` is None for stored features, and times begin at `start`."""
+        raise NotImplementedError
+
+
+class SpeechRecognizer(abc.ABC):
+    """A speech model with its weights. The constructor of a subclass sets `traits`."""
+
+    traits: SpeechTraits
+
+    @abc.abstractmethod
     def move_to(self, device: torch.device) -> None: ...
 
+    @abc.abstractmethod
     def input_of(self, samples: Samples) -> NDArray[Any]:
-        """From samples at its rate. It is empty if they are too few."""
+        """What the model takes for samples at its rate. It is empty if they are too few."""
 
-    def recognition(self, options: RecognitionOptions) -> SpeechDecoder:
-        """It refuses what this model cannot do."""
+    @abc.abstractmethod
+    def decoder(self, options: RecognitionOptions) -> SpeechDecoder:
+        """Refuses the options that this model cannot follow."""
 
 
 def timed_words(
     words: Words, spans: Spans, probabilities: Sequence[float], seconds_a_step: float, start: float = 0.0
 ) -> list[Word]:
-    """`spans` and `probabilities` are those of the labels. Frame 0 begins at `start` seconds."""
+    """Times words by the `spans` and `probabilities` of their labels. Frame 0 begins at `start` seconds."""
     return [
         Word(
             text=text,
@@ -90,14 +119,14 @@ def timed_words(
 
 
 def in_characters(text: str, first: int, last: int) -> Words:
-    """In Chinese and Japanese a whole sentence is one "word". Its characters share out its labels."""
+    """Splits a Chinese or Japanese "word", which is a whole sentence, into characters that share its labels."""
     signs, labels = _BEFORE_A_CHARACTER.split(text), last + 1 - first
     if (count := min(len(signs), labels)) < 2:
         return [(text, first, last)]
     parts = ["".join(signs[part * len(signs) // count : (part + 1) * len(signs) // count]) for part in range(count)]
     starts = [first]
     for done, characters in enumerate(itertools.accumulate(map(len, parts)), 1):
-        # By length, but with at least one label for each
+        # Labels are shared out by length, and each part gets at least one.
         starts.append(min(max(first + characters * labels // len(text), starts[-1] + 1), last + 1 - (count - done)))
     return [(part, start, end - 1) for part, (start, end) in zip(parts, itertools.pairwise(starts), strict=True)]
 
@@ -109,8 +138,8 @@ def text_of(words: Words) -> str:
 def in_batches(
     inputs: Sequence[NDArray[Any]], size: int, run: Callable[..., list[SpeechHypothesis]]
 ) -> list[SpeechHypothesis]:
-    """`run` gets lists of inputs of like length."""
-    order, found = sorted(range(len(inputs)), key=lambda index: len(inputs[index])), dict[int, SpeechHypothesis]()
+    """Calls `run` on batches of inputs of like length, and returns its results in the order of `inputs`."""
+    order, results = sorted(range(len(inputs)), key=lambda index: len(inputs[index])), dict[int, SpeechHypothesis]()
     for rows in (order[start : start + size] for start in range(0, len(order), size)):
-        found.update(zip(rows, run([inputs[row] for row in rows]), strict=True))
-    return [found[index] for index in range(len(inputs))]
+        results.update(zip(rows, run([inputs[row] for row in rows]), strict=True))
+    return [results[index] for index in range(len(inputs))]

@@ -1,15 +1,13 @@
-"""The wav2vec2 family. A fine-tuned model has its alphabet in our own order, with the blank first."""
+"""The wav2vec2 family. A fine-tuned model has its alphabet in the native order, with the blank first."""
 
 import json
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from sockeye_like.audio.sound import Samples
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.options import RecordingOptions
@@ -18,10 +16,10 @@ from sockeye_like.data.audio.preparing import Recipe
 from sockeye_like.families.family import LoadOptions
 from sockeye_like.families.hf.assets import quiet
 from sockeye_like.families.hf.speech import FineTuning, HfSpeechFamily
-from sockeye_like.families.speech.family import SpeechModelToTrain
+from sockeye_like.families.speech.family import SpeechData, SpeechModelToTrain
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.wav2vec2.model import SYMBOL_IDS, CtcModel, Wav2Vec2Assets, replace_output_layer
-from sockeye_like.families.wav2vec2.task import CtcRecognizer, CtcTask
+from sockeye_like.families.wav2vec2.task import CtcTask, Wav2Vec2Recognizer
 from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tokenizers.units import SPACE, Characters, Units
 from sockeye_like.tokenizers.vocabulary import RESERVED, Vocabulary
@@ -42,7 +40,7 @@ class Wav2Vec2(HfSpeechFamily):
             self.units = Units("char", Characters(), Vocabulary(tokens))
         else:
             self.units = Units.read(source.folder, "char")
-        #: A model that was only pretrained on audio has none.
+        #: A model that was only pretrained on audio has no alphabet.
         self._has_alphabet = len(self.units.vocabulary) > len(RESERVED)
 
     def recipe(self, manifest: Manifest, options: RecordingOptions, extend: bool) -> Recipe:
@@ -60,17 +58,14 @@ class Wav2Vec2(HfSpeechFamily):
         smoothing = ["label_smoothing"] if settings.loss.label_smoothing else []
         return ["source_lang", "full_window_share", "label_smoothing_impl", *smoothing]
 
-    def build(
-        self, run: FineTuning, training: SpeechCorpus, validation: SpeechCorpus, noises: Sequence[Samples]
-    ) -> SpeechModelToTrain:
-        old_tokens, units = self.units.vocabulary.tokens if run.parent.needs_weights else (), training.units
+    def build(self, run: FineTuning, data: SpeechData) -> SpeechModelToTrain:
+        old_tokens, units = self.units.vocabulary.tokens if run.parent.needs_weights else (), data.training.units
         replace_output_layer(run.network, {token: row for row, token in enumerate(old_tokens)}, units.vocabulary.tokens)
         model = CtcModel(run.network).computing_in(run.dtype)
         return run.model_to_train(
             CtcTask(model, self.assets),
-            (training, validation),
-            noises,
-            recognizer=CtcRecognizer(model, self.assets, units),
+            data,
+            recognizer=Wav2Vec2Recognizer(model, self.assets, units),
             summary=f"Output units: {len(units.vocabulary):,} classes",
             learning_rate=_LEARNING_RATE,
             alphabet=units,
@@ -83,10 +78,10 @@ class Wav2Vec2(HfSpeechFamily):
         network.config.update(SYMBOL_IDS)
         return network
 
-    def load(self) -> CtcRecognizer:
+    def load(self) -> Wav2Vec2Recognizer:
         self._require_alphabet()
         model = self.as_published() if self.source.exported_for else self
-        return CtcRecognizer(CtcModel(model.network()), model.assets, model.units)
+        return Wav2Vec2Recognizer(CtcModel(model.network()), model.assets, model.units)
 
     def export(self, program: str, folder: Path, dtype: str) -> list[str]:
         self.refuse_language_flags("source_lang")
@@ -110,19 +105,19 @@ def _published_rows(assets: Wav2Vec2Assets) -> dict[str, int]:
         return {}
     symbols = tokenizer.pad_token, tokenizer.unk_token, tokenizer.bos_token, tokenizer.eos_token
     # The padding is the blank, even if it has a second role, as <s> has in models from fairseq.
-    ours = {str(tokenizer.word_delimiter_token): SPACE, " ": SPACE}
-    ours |= reversed(list(zip(symbols, RESERVED, strict=True)))
+    renamed = {str(tokenizer.word_delimiter_token): SPACE, " ": SPACE}
+    renamed |= reversed(list(zip(symbols, RESERVED, strict=True)))
     rows = sorted(tokenizer.get_vocab().items(), key=lambda entry: entry[1])
     in_case = str.lower if tokenizer.do_lower_case else str
     return {
-        ours.get(token, in_case(token)): row
+        renamed.get(token, in_case(token)): row
         for token, row in rows
-        if row < assets.config.vocab_size and (token in ours or token not in RESERVED)
+        if row < assets.config.vocab_size and (token in renamed or token not in RESERVED)
     }
 
 
 def _ctc_tokenizer(units: Units) -> transformers.Wav2Vec2CTCTokenizer:
-    """Other programs expect a bar between words, unless that is a letter here."""
+    """The tokenizer of an export. Other programs expect a bar between words, unless that is a letter here."""
     delimiter = SPACE if "|" in units.vocabulary.tokens else "|"
     ids = {delimiter if token == SPACE else token: index for index, token in enumerate(units.vocabulary.tokens)}
     with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder:

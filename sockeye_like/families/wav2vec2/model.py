@@ -18,10 +18,11 @@ from sockeye_like.families.hf.quirks import quirks_of
 from sockeye_like.families.hf.speech import HfSpeechAssets, read_config_and_extractor
 from sockeye_like.storage.model_dir import ModelDir
 
-#: As our vocabularies have them
+#: The ids of the special symbols in native vocabularies
 SYMBOL_IDS = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
 #: A logit or a log-probability that is never chosen
 NEVER = -30.0
+_MASK_EMBEDDING = "masked_spec_embed"
 
 
 class CtcModel(HfModule):
@@ -75,9 +76,6 @@ def replace_output_layer(network: Any, rows: Mapping[str, int], tokens: Sequence
     network.config.update({"vocab_size": len(tokens), **SYMBOL_IDS})
 
 
-_MASK_EMBEDDING = "masked_spec_embed"
-
-
 @dataclass(frozen=True)
 class Wav2Vec2Assets(HfSpeechAssets):
     """`generation` is None. So is `tokenizer`, unless it is a published model that has an alphabet."""
@@ -96,17 +94,17 @@ class Wav2Vec2Assets(HfSpeechAssets):
 
     @property
     def takes_mask(self) -> bool:
-        """The models whose first layer is normalized over time were trained without one."""
+        """Whether it takes an attention mask. Models whose first layer is normalized over time do not."""
         return bool(self.extractor.return_attention_mask)
 
     @property
     def ignores_padding(self) -> bool:
-        """The mask does not reach a group norm."""
+        """Whether padding leaves its output unchanged. The mask does not reach a group norm."""
         has_group_norm = getattr(self.config, "feat_extract_norm", None) == "group"
         return self.takes_mask and not has_group_norm and not quirks_of(self.config).sees_padding
 
     def normalized_samples(self, sounds: Sequence[NDArray[Any]], least: int) -> tuple[Tensor, Tensor]:
-        """(rows, samples), at least so wide, and which of them are not padding."""
+        """Returns (rows, samples) that are at least `least` wide, and which of them are not padding."""
         batch = self._extract(sounds, max(least, *map(len, sounds)), return_attention_mask=True)
         return batch["input_values"], batch["attention_mask"].bool()
 

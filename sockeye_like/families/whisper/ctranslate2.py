@@ -25,7 +25,7 @@ class CTranslate2Whisper(BaseWhisperRecognizer):
 
     def move_to(self, device: torch.device) -> None:
         dtype = self._dtype if cuda.is_gpu(device) or self._dtype == "int8" else "float32"
-        # OpenMP threads of its own beside torch's slow it down, so each thread takes whole pieces.
+        # Its OpenMP threads would compete with torch's, so each thread takes whole pieces.
         threads = {"intra_threads": 1, "inter_threads": 1 if cuda.is_gpu(device) else torch.get_num_threads()}
         self._model = self._library.models.Whisper(
             str(self._folder), device.type, device_index=device.index or 0, compute_type=dtype, **threads
@@ -35,18 +35,18 @@ class CTranslate2Whisper(BaseWhisperRecognizer):
         def search(sounds: list[Samples]) -> list[WhisperHypothesis]:
             at_each_step()
             with ThreadPoolExecutor(self._model.num_workers) as pool:
-                return list(pool.map(functools.partial(self._hear, language, beam_size), sounds))
+                return list(pool.map(functools.partial(self._search, language, beam_size), sounds))
 
         return search
 
-    def _hear(self, language: str | None, beam_size: int, sound: Samples) -> WhisperHypothesis:
-        features = self.description.log_mel([sound], self.description.extractor.n_samples).contiguous().numpy()
+    def _search(self, language: str | None, beam_size: int, sound: Samples) -> WhisperHypothesis:
+        features = self.assets.log_mel([sound], self.assets.extractor.n_samples).contiguous().numpy()
         memory, tokens = self._model.encode(self._library.StorageView.from_array(features)), self.tokens
         if tokens.languages and not language:
             language = self._model.detect_language(memory)[0][0][0].strip("<|>")
-        # It writes half as many tokens as it is allowed in all.
+        # CTranslate2 writes half as many tokens as it is allowed in all.
         prompt, most = tokens.prompt(language), min(self.limit(sound), tokens.positions // 2)
-        (found,) = self._model.generate(
+        (result,) = self._model.generate(
             memory,
             [prompt],
             beam_size=beam_size,
@@ -55,15 +55,15 @@ class CTranslate2Whisper(BaseWhisperRecognizer):
             return_scores=True,
             return_no_speech_prob=True,
         )
-        ids, align = found.sequences_ids[0], functools.partial(self._align, memory, self.frames(sound), prompt)
+        ids, align = result.sequences_ids[0], functools.partial(self._align, memory, self.frames(sound), prompt)
         return WhisperHypothesis(
-            ids, found.scores[0] * max(1, len(ids)), found.no_speech_prob, len(ids) >= most, language, align
+            ids, result.scores[0] * max(1, len(ids)), result.no_speech_prob, len(ids) >= most, language, align
         )
 
     def _align(self, memory: Any, frames: int, prompt: list[int], ids: list[int]) -> Aligned:
-        """It adds the prompt's last token itself, and counts the frames of the features, which are twice as many."""
-        (found,) = self._model.align(memory, prompt[:-1], [ids], 2 * frames)
+        """CTranslate2 adds the prompt's last token itself, and counts feature frames, which are twice as many."""
+        (result,) = self._model.align(memory, prompt[:-1], [ids], 2 * frames)
         spans = [(frames - 1, 0)] * (len(ids) + 1)
-        for token, frame in found.alignments:
+        for token, frame in result.alignments:
             spans[token] = min(spans[token][0], frame), max(spans[token][1], frame)
-        return [(min(span), span[1]) for span in spans], list(found.text_token_probs)
+        return [(min(span), span[1]) for span in spans], list(result.text_token_probs)

@@ -1,22 +1,19 @@
 """The Whisper family."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from sockeye_like.audio.sound import Samples
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.families.family import LoadOptions
 from sockeye_like.families.hf.assets import quiet
 from sockeye_like.families.hf.ctranslate2 import write_whisper_ctranslate2
 from sockeye_like.families.hf.module import use_fast_attention
 from sockeye_like.families.hf.speech import FineTuning, HfSpeechFamily
-from sockeye_like.families.speech.family import SpeechModelToTrain
+from sockeye_like.families.speech.family import SpeechData, SpeechModelToTrain
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.speech.recognizer import SpeechRecognizer
 from sockeye_like.families.whisper.ctranslate2 import CTranslate2Whisper
@@ -46,29 +43,26 @@ class Whisper(HfSpeechFamily):
         except KeyError as error:
             raise UserError(f"The tokenizer of {assets.name} is not Whisper's: it lacks {error}.") from error
         given = self.languages.source_lang
-        #: The one that is given, or that it was tuned on
+        #: The language that is given, or else the one that it was tuned on
         self.language: str | None = self.units.language(given[0]) if given else source.config.get("source_lang")
 
     def unused_settings(self, settings: SpeechSettings) -> list[str]:
         return ["extend_vocab"]
 
-    def build(
-        self, run: FineTuning, training: SpeechCorpus, validation: SpeechCorpus, noises: Sequence[Samples]
-    ) -> SpeechModelToTrain:
+    def build(self, run: FineTuning, data: SpeechData) -> SpeechModelToTrain:
         use_fast_attention(run.network)
         model, tokens, language = WhisperModel(run.network).computing_in(run.dtype), self.units, self.language
         if not language and tokens.languages:
-            rows = np.unique(np.linspace(0, len(training.lines) - 1, _RECORDINGS_FOR_LANGUAGE).astype(int))
+            rows = np.unique(np.linspace(0, len(data.training.lines) - 1, _RECORDINGS_FOR_LANGUAGE).astype(int))
             detector = WhisperRecognizer(model, self.assets, tokens, None)
-            language = detector.detect_language([training.features_of(row) for row in rows])
+            language = detector.detect_language([data.training.features_of(row) for row in rows])
             logger.info("Whisper hears the language %s in the data. --source-lang names another.", language)
         language = tokens.language(language or "en")
-        task = WhisperTask(model, self.assets, tokens, language, run.settings, training)
+        task = WhisperTask(model, self.assets, tokens, language, run.settings, data.training)
         logger.info("Share of the batches in full windows: %g (--full-window-share)", task.window_share)
         return run.model_to_train(
             task,
-            (training, validation),
-            noises,
+            data,
             recognizer=WhisperRecognizer(model, self.assets, tokens, language),
             summary=f"Language: {language}",
             learning_rate=float(f"{_TINY_RATE * min(1, _TINY_WIDTH / self.assets.config.d_model) ** 2:.1g}"),

@@ -30,7 +30,7 @@ class WhisperModel(HfModule):
         return (self.decode(ids, encoder_hidden_states=self.encode(features))[0],)
 
     def encode(self, features: Tensor) -> Tensor:
-        """From (rows, bins, frames). The encoder's own forward pass insists on a full window."""
+        """Encodes (rows, bins, frames) of any length. transformers' forward pass insists on a full window."""
         encoder, gelu = self.model.encoder, nn.functional.gelu
         with self._computing(features):
             states = gelu(encoder.conv2(gelu(encoder.conv1(features)))).mT
@@ -85,11 +85,11 @@ class WhisperAssets(HfSpeechAssets):
     def alignment_heads(self) -> Sequence[Sequence[int]]:
         """The attention heads that follow the sound. Where they are unknown, all those of the decoder's upper half."""
         layers, heads = self.config.decoder_layers, self.config.decoder_attention_heads
-        named = [one for one in getattr(self.generation, "alignment_heads", None) or () if one[0] < layers]
+        named = [pair for pair in getattr(self.generation, "alignment_heads", None) or () if pair[0] < layers]
         return named or list(itertools.product(range(layers // 2, layers), range(heads)))
 
     def log_mel(self, sounds: Sequence[NDArray[Any]], samples: int) -> Tensor:
-        """(rows, bins, frames), with each sound padded to so many samples."""
+        """The (rows, bins, frames) features, with each sound padded to so many `samples`."""
         with torch.autocast("cpu", enabled=False):
             return torch.as_tensor(self._extract(sounds, samples, truncation=True)["input_features"])
 

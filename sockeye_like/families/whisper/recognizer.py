@@ -1,4 +1,4 @@
-"""Transcribing with Whisper: its language, our search, word times from its attention, and its two bad habits.
+"""Transcribing with Whisper: its language, the search, word times from its attention, and cutting its loops.
 
 Every piece is padded to a full window, as in other programs.
 """
@@ -13,12 +13,20 @@ import regex
 import torch
 from torch import Tensor
 
-from sockeye_like.audio.loudness import is_steady
+from sockeye_like.audio.loudness import Loudness
 from sockeye_like.audio.sound import Samples
 from sockeye_like.core.errors import UserError
 from sockeye_like.device import cuda
 from sockeye_like.families.speech.options import RecognitionOptions
-from sockeye_like.families.speech.recognizer import SpeechHypothesis, SpeechTraits, Words, in_batches, timed_words
+from sockeye_like.families.speech.recognizer import (
+    SpeechDecoder,
+    SpeechHypothesis,
+    SpeechRecognizer,
+    SpeechTraits,
+    Words,
+    in_batches,
+    timed_words,
+)
 from sockeye_like.families.whisper.model import WhisperAssets, WhisperModel
 from sockeye_like.nn.fast_paths import copy_for_decoding
 from sockeye_like.search.alignment import Spans, attention_spans
@@ -29,10 +37,10 @@ from sockeye_like.tokenizers.whisper import TIMESTAMP_SECONDS, WhisperTokens
 #: Fast speech in a script of three tokens a character stays below this, so only a loop reaches it.
 _TOKENS_A_SECOND, _LEAST_LIMIT = 40, 24
 _LEAST_REPEATS = 4
-#: Whisper's own rule: a piece has no speech if the model says so, unless it is sure of its words.
+#: Whisper's published rule: a piece has no speech if the model says so, unless it is sure of its words.
 _NO_SPEECH_PROBABILITY, _SURE_LOG_PROBABILITY = 0.6, -1.0
 _LEAST_SECONDS = 0.025
-#: Of 8 to 40, this came nearest to the word times that CTC finds in validation recordings.
+#: The most frames of a word's first token. This brings word times nearest to those that CTC finds.
 _MOST_FIRST_FRAMES = 15
 
 #: Each token's first and last frame, and its probability
@@ -41,9 +49,9 @@ Aligned = tuple[Spans, list[float]]
 
 @dataclass(frozen=True)
 class WhisperHypothesis:
-    """What a search has found in one piece."""
+    """A search's result for one piece."""
 
-    #: After the prompt, without the end symbol
+    #: The tokens after the prompt, without the end symbol
     ids: list[int]
     log_probability: float
     no_speech: float
@@ -56,12 +64,12 @@ class WhisperHypothesis:
 Searcher = Callable[[list[Samples]], list[WhisperHypothesis]]
 
 
-class BaseWhisperRecognizer(abc.ABC):
-    """A `SpeechRecognizer`, less what depends on the engine."""
+class BaseWhisperRecognizer(SpeechRecognizer):
+    """The part of Whisper's recognizer that does not depend on the engine."""
 
-    def __init__(self, description: WhisperAssets, tokens: WhisperTokens, language: str | None) -> None:
-        self.description, self.tokens, self._language = description, tokens, language
-        self.rate, seconds = int(description.extractor.sampling_rate), description.extractor.chunk_length
+    def __init__(self, assets: WhisperAssets, tokens: WhisperTokens, language: str | None) -> None:
+        self.assets, self.tokens, self._language = assets, tokens, language
+        self.rate, seconds = int(assets.extractor.sampling_rate), assets.extractor.chunk_length
         self.traits = SpeechTraits(
             self.rate, 0, seconds, TIMESTAMP_SECONDS, has_times=True, ctc_units=None, takes_language=True
         )
@@ -69,7 +77,7 @@ class BaseWhisperRecognizer(abc.ABC):
     def input_of(self, samples: Samples) -> Samples:
         return samples if len(samples) >= _LEAST_SECONDS * self.rate else samples[:0]
 
-    def recognition(self, options: RecognitionOptions) -> "_WhisperDecoder":
+    def decoder(self, options: RecognitionOptions) -> SpeechDecoder:
         if flags := options.changed("ctc_weight", "lm", "word_bonus", "lexicon", "label_lm_weight"):
             raise UserError(f"{', '.join(flags)}: not for Whisper, which has no CTC and is its own language model.")
         if (options.max_piece_seconds or 0) > self.traits.piece_seconds:
@@ -88,14 +96,12 @@ class BaseWhisperRecognizer(abc.ABC):
 
     @abc.abstractmethod
     def searcher(self, language: str | None, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
-        """For the weights as they are now. Without a `language`, a model that has several detects it."""
+        """A search with the weights as they are now. Without a `language`, a multilingual model detects it."""
 
 
 class WhisperRecognizer(BaseWhisperRecognizer):
-    def __init__(
-        self, model: WhisperModel, description: WhisperAssets, tokens: WhisperTokens, language: str | None
-    ) -> None:
-        super().__init__(description, tokens, language)
+    def __init__(self, model: WhisperModel, assets: WhisperAssets, tokens: WhisperTokens, language: str | None) -> None:
+        super().__init__(assets, tokens, language)
         self.model = model
 
     def move_to(self, device: torch.device) -> None:
@@ -106,12 +112,12 @@ class WhisperRecognizer(BaseWhisperRecognizer):
 
     @torch.inference_mode()
     def detect_language(self, sounds: Sequence[Samples]) -> str:
-        """The likeliest for all of them together."""
-        first = sum(self.first_choices(self.model, self.encode(self.model, [one])) for one in sounds)
+        """The likeliest language for all the sounds together."""
+        first = sum(self.first_choices(self.model, self.encode(self.model, [sound])) for sound in sounds)
         return self.likeliest_languages(torch.as_tensor(first))[0]
 
     def encode(self, model: WhisperModel, sounds: Sequence[Samples]) -> Tensor:
-        features = self.description.log_mel(sounds, self.description.extractor.n_samples)
+        features = self.assets.log_mel(sounds, self.assets.extractor.n_samples)
         return model.encode(cuda.send(features, model.output.weight.device).to(model.output.weight.dtype))
 
     def first_choices(self, model: WhisperModel, memory: Tensor) -> Tensor:
@@ -135,7 +141,7 @@ class WhisperRecognizer(BaseWhisperRecognizer):
         tokens, first = self.tokens, self.first_choices(model, memory := self.encode(model, sounds))
         languages = [language] * len(sounds) if language or not tokens.languages else self.likeliest_languages(first)
         prompts = list(map(tokens.prompt, languages))
-        goals = [
+        requests = [
             SearchRequest(1, min(len(prompt) + self.limit(sound), tokens.positions), prompt[1:])
             for prompt, sound in zip(prompts, sounds, strict=True)
         ]
@@ -144,60 +150,58 @@ class WhisperRecognizer(BaseWhisperRecognizer):
         no_speech = first[:, tokens.no_speech].exp().tolist()
         return [
             WhisperHypothesis(
-                ids=best.tokens[len(goals[row].prefix) :],
+                ids=best.tokens[len(requests[row].prefix) :],
                 log_probability=best.log_probability,
                 no_speech=no_speech[row],
-                is_cut=len(best.tokens) + 1 >= goals[row].limit,
+                is_cut=len(best.tokens) + 1 >= requests[row].limit,
                 language=languages[row],
                 align=functools.partial(self._align, model, memory[row], self.frames(sounds[row]), prompts[row]),
             )
-            for row, (best, *_) in enumerate(beam_search(stepper, goals, search, memory.device, at_each_step))
+            for row, (best, *_) in enumerate(beam_search(stepper, requests, search, memory.device, at_each_step))
         ]
 
     def _align(self, model: WhisperModel, memory: Tensor, frames: int, prompt: list[int], ids: list[int]) -> Aligned:
         row, last = torch.tensor([*prompt, *ids], device=memory.device), len(prompt) - 1
-        hidden, attention = model.attend(row, memory, frames, self.description.alignment_heads)
+        hidden, attention = model.attend(row, memory, frames, self.assets.alignment_heads)
         # The place before a token predicts it, and looks at its sound. The last looks at what follows the speech.
         probabilities = log_softmax_of(model.output, hidden[last:-1]).gather(1, row[last + 1 :, None])[:, 0].exp()
         return attention_spans(_sharpened(attention[:, last:].float().numpy(force=True))), probabilities.tolist()
 
 
-class _WhisperDecoder:
-    def __init__(self, owner: BaseWhisperRecognizer, language: str | None, options: RecognitionOptions) -> None:
-        self._owner, self._tokens, self._language, self._options = owner, owner.tokens, language, options
+class _WhisperDecoder(SpeechDecoder):
+    def __init__(self, recognizer: BaseWhisperRecognizer, language: str | None, options: RecognitionOptions) -> None:
+        self._recognizer, self._tokens, self._language, self._options = recognizer, recognizer.tokens, language, options
 
     @torch.inference_mode()
-    def decode(
-        self, inputs: Sequence[Samples], at_each_step: Callable[[], None] = lambda: None
-    ) -> list[SpeechHypothesis]:
+    def decode(self, inputs: Sequence[Samples], at_each_step: Callable[[], None]) -> list[SpeechHypothesis]:
         # Made anew for each call, since in training the weights change between them.
-        search = self._owner.searcher(self._language, self._options.beam, at_each_step)
-        has_sound = [not is_steady(one, self._owner.rate) for one in inputs]
+        search = self._recognizer.searcher(self._language, self._options.beam, at_each_step)
+        has_sound = [not Loudness.of(sound, self._recognizer.rate).is_steady() for sound in inputs]
         # Each hypothesis has its own copy of the encoder's keys and values.
         size = max(1, self._options.batch_size // self._options.beam)
-        sounds = [one for one, is_heard in zip(inputs, has_sound, strict=True) if is_heard]
-        found = iter(in_batches(sounds, size, lambda batch: list(map(self._result, search(batch)))))
-        return [next(found) if is_heard else SpeechHypothesis("", [], 0.0) for is_heard in has_sound]
+        sounds = [sound for sound, is_heard in zip(inputs, has_sound, strict=True) if is_heard]
+        results = iter(in_batches(sounds, size, lambda batch: list(map(self._result, search(batch)))))
+        return [next(results) if is_heard else SpeechHypothesis("", [], 0.0) for is_heard in has_sound]
 
-    def _result(self, heard: WhisperHypothesis) -> SpeechHypothesis:
-        tokens, ids, warning = self._tokens, heard.ids, None
-        is_sure = heard.log_probability / (len(ids) + 1) > _SURE_LOG_PROBABILITY
-        if not ids or (heard.no_speech > _NO_SPEECH_PROBABILITY and not is_sure):
-            return SpeechHypothesis("", [], heard.log_probability)
-        if heard.is_cut:
+    def _result(self, best: WhisperHypothesis) -> SpeechHypothesis:
+        tokens, ids, warning = self._tokens, best.ids, None
+        is_sure = best.log_probability / (len(ids) + 1) > _SURE_LOG_PROBABILITY
+        if not ids or (best.no_speech > _NO_SPEECH_PROBABILITY and not is_sure):
+            return SpeechHypothesis("", [], best.log_probability)
+        if best.is_cut:
             warning = "has more text than Whisper can write at once. Lower --max-piece-seconds"
             if len(shorter := without_loop(ids)) < len(ids):
                 ids = shorter
                 warning = "made Whisper loop. The repeats are left out, and words after them may be missing"
-        (spans, probabilities), places = heard.align(ids), tokens.words(ids)
-        spans = without_pauses(spans, places, [tokens.decode([one]) for one in ids])
+        (spans, probabilities), places = best.align(ids), tokens.words(ids)
+        spans = without_pauses(spans, places, [tokens.decode([token]) for token in ids])
         words = timed_words(places, spans, probabilities, TIMESTAMP_SECONDS)
         text = " ".join(tokens.decode(ids).split())
-        return SpeechHypothesis(text, words, heard.log_probability, warning=warning, language=heard.language or "en")
+        return SpeechHypothesis(text, words, best.log_probability, warning=warning, language=best.language or "en")
 
 
 class _AfterPrompt:
-    """The prompt is given, so it costs nothing. The first token after it has bans of its own."""
+    """A `Stepper` under which the prompt costs nothing, and the first token after it has further bans."""
 
     def __init__(self, stepper: Stepper, prompt_length: int, tokens: WhisperTokens) -> None:
         self._stepper, self._left, self._banned = stepper, prompt_length, tokens.banned_first
@@ -213,7 +217,7 @@ class _AfterPrompt:
 
 
 def without_loop(ids: list[int]) -> list[int]:
-    """If they end in many repeats of some tokens, only the first of those stays."""
+    """Cuts ids that end in many repeats of some tokens after the first of those repeats."""
     for period in range(1, len(ids) // _LEAST_REPEATS + 1):
         end = len(ids)
         while end > period and ids[end - 1] == ids[end - 1 - period]:

@@ -1,6 +1,6 @@
 """Laying recordings out in Whisper's windows to train on, and its loss.
 
-A batch of only its own length is many times faster than Whisper's 30 seconds. But its rows all end at their first long
+A batch that is not padded to Whisper's 30 seconds is many times faster. But its rows all end at their first long
 pause, and a model that sees little else learns to end there, and loses its place in a window that is full of speech.
 So the other batches are such windows, as a long recording gives them: with times or without, and filled to their end.
 """
@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.audio.loudness import speech_span
+from sockeye_like.audio.loudness import Loudness
 from sockeye_like.audio.sound import Samples
 from sockeye_like.core.protocols import Loss, TensorBatch
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.corpus import Integers
+from sockeye_like.families.speech.batches import FRAME_STEP, Clip, SampleTask, Unusable
 from sockeye_like.families.speech.options import SpeechSettings
-from sockeye_like.families.speech.waveforms import FRAME_STEP, Clip
 from sockeye_like.families.whisper.model import WhisperAssets, WhisperModel
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
 from sockeye_like.tokenizers.whisper import WhisperTokens
@@ -27,13 +27,17 @@ from sockeye_like.tokenizers.whisper import WhisperTokens
 #: The tokens around one recording's text, at most: a prompt of three, two times and the end
 MOST_ADDED_TOKENS = 6
 
-#: Of rows with one recording, and of windows with several
+#: The shares that get time stamps, of rows with one recording and of windows with several
 _SHARE_WITH_TIMES, _SHARE_OF_WINDOWS_WITH_TIMES = 0.1, 0.6
-#: Of batches that get such a row as well
+#: The shares of batches that get a further row of silence, and one with a single recording
 _SHARE_WITH_SILENCE, _SHARE_WITH_ONE_RECORDING = 0.2, 0.6
-#: The others end after the batch's own recordings, as the last window of a long recording ends early.
+#: The other windows end after the batch's recordings, as the last window of a long recording ends early.
 _SHARE_OF_WINDOWS_FILLED = 0.85
 _LONGEST_PAUSE_SECONDS, _SHARE_OF_LONG_PAUSES = 1.5, 0.03
+#: Whisper knows that speech has ended by the padding after it.
+_LEAST_PADDING_FRAMES = 32
+#: A small corpus gives few updates, so more of them must be windows: so many seconds of an epoch, within these shares.
+_SECONDS_IN_WINDOWS, _WINDOW_SHARES = 450, (0.25, 0.75)
 
 
 class Row(NamedTuple):
@@ -57,13 +61,13 @@ class WindowLayout:
             rows.append(self._silence(len(clips[0].samples), random))
         return rows
 
-    def windows(self, clips: Sequence[Clip], fillers: Iterator[Clip], random: np.random.RandomState) -> list[Row]:
-        """Every clip is in one of them. `fillers` are other recordings, without end, for the room that is left."""
+    def windows(self, clips: Sequence[Clip], extra: Iterator[Clip], random: np.random.RandomState) -> list[Row]:
+        """Puts every clip into a window. `extra` yields other recordings, without end, for the room that is left."""
         waiting, rows = list(clips), list[Row]()
         while waiting:
-            rows.append(self._window_of(waiting, fillers, random))
+            rows.append(self._window_of(waiting, extra, random))
         if random.rand() < _SHARE_WITH_ONE_RECORDING:
-            rows.append(self._alone(next(fillers), random))
+            rows.append(self._alone(next(extra), random))
         if random.rand() < _SHARE_WITH_SILENCE:
             rows.append(self._silence(random.randint(1, self._window + 1), random))
         return rows
@@ -73,13 +77,13 @@ class WindowLayout:
             return self._row(clip.samples, self._timed(clip, 0), has_times=True)
         return self.plain(clip)
 
-    def _window_of(self, waiting: list[Clip], fillers: Iterator[Clip], random: np.random.RandomState) -> Row:
+    def _window_of(self, waiting: list[Clip], extra: Iterator[Clip], random: np.random.RandomState) -> Row:
         """Takes as many clips from `waiting` as fit, and at least one."""
         has_times, is_filled = random.rand() < _SHARE_OF_WINDOWS_WITH_TIMES, random.rand() < _SHARE_OF_WINDOWS_FILLED
         samples, ids, place = np.zeros(self._window, np.float32), list[int](), 0
         longest_pause = random.rand() * _LONGEST_PAUSE_SECONDS * self._rate
         while waiting or is_filled:
-            clip = waiting[0] if waiting else next(fillers)
+            clip = waiting[0] if waiting else next(extra)
             pause = int(random.rand() * (self._window / 3 if random.rand() < _SHARE_OF_LONG_PAUSES else longest_pause))
             if waiting:
                 # No pause should push a clip into a further window, which costs as much as this one.
@@ -101,7 +105,8 @@ class WindowLayout:
         return self._row(samples, ids, has_times)
 
     def _timed(self, clip: Clip, place: int) -> list[int]:
-        start, end = (self._tokens.time(place / self._rate + one) for one in speech_span(clip.samples, self._rate))
+        span = Loudness.of(clip.samples, self._rate).speech_span()
+        start, end = (self._tokens.time(place / self._rate + seconds) for seconds in span)
         return [start, *clip.ids, end]
 
     def _silence(self, count: int, random: np.random.RandomState) -> Row:
@@ -113,12 +118,6 @@ class WindowLayout:
     def _row(self, samples: Samples, ids: Sequence[int], has_times: bool) -> Row:
         inputs = [*self._tokens.prompt(self._language, has_times), *ids]
         return Row(samples, inputs, [*inputs[1:], self._tokens.end])
-
-
-#: Whisper knows that speech has ended by the padding after it.
-_LEAST_PADDING_FRAMES = 32
-#: A small corpus gives few updates, so more of them must be windows: so many seconds of an epoch, within these shares.
-_SECONDS_IN_WINDOWS, _WINDOW_SHARES = 450, (0.25, 0.75)
 
 
 def default_window_share(seconds_of_audio: float) -> float:
@@ -135,23 +134,23 @@ class WhisperBatch(TensorBatch):
     labels: Tensor
 
 
-class WhisperTask:
-    """A `Task` and a `Batching`."""
+class WhisperTask(SampleTask):
+    model: WhisperModel
 
     def __init__(
         self,
         model: WhisperModel,
-        description: WhisperAssets,
+        assets: WhisperAssets,
         tokens: WhisperTokens,
         language: str | None,
         settings: SpeechSettings,
         training: SpeechCorpus,
     ) -> None:
-        self.model, self._description, self._tokens, extractor = model, description, tokens, description.extractor
+        self.model, self._assets, self._tokens, extractor = model, assets, tokens, assets.extractor
         self._hop, self._window, self._seconds = extractor.hop_length, extractor.n_samples, extractor.chunk_length
         self._layout = WindowLayout(tokens, language, extractor.sampling_rate, self._window)
         self._smoothing = Smoothing(settings.loss.label_smoothing, settings.loss.label_smoothing_impl == "fairseq")
-        seconds = int(training.lengths.sum()) * training.description.bins / extractor.sampling_rate
+        seconds = int(training.lengths.sum()) * training.info.bins / extractor.sampling_rate
         given = settings.whisper.full_window_share
         self.window_share = default_window_share(seconds) if given is None else given
         self.added_count = len(tokens.prompt(language))
@@ -159,27 +158,27 @@ class WhisperTask:
     def bounds(self, corpus: SpeechCorpus) -> tuple[Integers, Integers]:
         return np.ones_like(corpus.lengths), np.full_like(corpus.lengths, self._window)
 
-    def unusable(self, corpus: SpeechCorpus) -> dict[str, np.ndarray]:
+    def unusable(self, corpus: SpeechCorpus) -> Unusable:
         most = self._tokens.positions - MOST_ADDED_TOKENS
         return {
-            f"over Whisper's {self._seconds} seconds": corpus.lengths > self._window // corpus.description.bins,
+            f"over Whisper's {self._seconds} seconds": corpus.lengths > self._window // corpus.info.bins,
             f"over Whisper's {most} tokens": corpus.labels.lengths[:] > most,
         }
 
-    def batch(
-        self, clips: Sequence[Clip], random: np.random.RandomState | None, fillers: Iterator[Clip]
+    def collate(
+        self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: Iterator[Clip]
     ) -> WhisperBatch:
         in_windows = self.window_share == 1 or (random is not None and random.rand() < self.window_share)
         if random is None:
             rows = list(map(self._layout.plain, clips))
         else:
-            rows = self._layout.windows(clips, fillers, random) if in_windows else self._layout.short(clips, random)
+            rows = self._layout.windows(clips, extra, random) if in_windows else self._layout.short(clips, random)
         frames = max(len(row.samples) for row in rows) // self._hop + _LEAST_PADDING_FRAMES
         count = self._window if in_windows else min(self._window, (frames + -frames % FRAME_STEP) * self._hop)
         ids = nn.utils.rnn.pad_sequence([torch.tensor(row.inputs) for row in rows], True, self._tokens.end)
         places = [number * ids.size(1) + place for number, row in enumerate(rows) for place in range(len(row.inputs))]
         labels = [label for row in rows for label in row.labels]
-        features = self._description.log_mel([row.samples for row in rows], count)
+        features = self._assets.log_mel([row.samples for row in rows], count)
         return WhisperBatch(features, ids, torch.tensor(places), torch.tensor(labels))
 
     def inputs(self, batch: WhisperBatch, training: bool) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sockeye_like.audio.sound import Unreadable
+from sockeye_like.audio.recording import Unreadable
 from sockeye_like.core.results import Word
 from sockeye_like.families.speech.recognizer import in_characters
 from sockeye_like.search.alignment import ctc_spans
@@ -24,24 +24,24 @@ _DOUBTFUL = 0.01
 
 
 class Aligner:
-    """The transcript keeps its spelling. The model is asked for each word in the case that it knows."""
+    """Aligns one recording. The transcript keeps its spelling, and the model gets each word in the case it knows."""
 
     def __init__(self, name: str, transcript: str, units: Units, seconds_a_step: float) -> None:
         self._name, self._step, self.words = name, seconds_a_step, split_tokens(transcript)
         #: Where each word's labels begin and end
         self._places: list[tuple[int, int]] = []
         labels: list[int] = []
-        for own in (_labels_of(word, units) for word in self.words):
-            labels += [units.separator] if own and labels and units.separator else []
-            self._places.append((len(labels), len(labels) + len(own)))
-            labels += own
+        for spelled in (_labels_of(word, units) for word in self.words):
+            labels += [units.separator] if spelled and labels and units.separator else []
+            self._places.append((len(labels), len(labels) + len(spelled)))
+            labels += spelled
         self._classes, columns = np.unique([0, *labels], return_inverse=True)
         self._labels: list[int] = columns[1:].tolist()
         self._scores: list[NDArray[np.float16]] = [np.zeros((0, len(self._classes)), np.float16)]
         self._times: list[NDArray[np.float64]] = [np.zeros(0)]
 
     def add(self, posteriors: Tensor, start: float) -> None:
-        """The next (frames, classes) log-probabilities, which begin at `start` seconds."""
+        """Takes the next (frames, classes) log-probabilities, which begin at `start` seconds."""
         frames = posteriors.numpy(force=True)
         scores = frames[:, self._classes].clip(_LEAST_LOG_PROBABILITY)
         scores[:, 0] = np.maximum(scores[:, 0], frames.max(1) - _UNLISTED_SPEECH)
@@ -49,7 +49,7 @@ class Aligner:
         self._times.append(start + np.arange(len(frames)) * self._step)
 
     def finish(self) -> tuple[list[Word], float]:
-        """The words, and the negative log-probability of their labels."""
+        """Returns the words, and the negative log-probability of their labels."""
         scores, times = np.concatenate(self._scores), np.concatenate(self._times)
         if not self._labels:
             raise Unreadable(f"{self._name} has no transcript, or none of its words can be formed of the model's units")
@@ -61,9 +61,9 @@ class Aligner:
             if first == after:
                 words.append(Word(text=text, start=end, end=end, confidence=0.0))
                 continue
-            for part, own, last in in_characters(text, first, after - 1):
-                start, end = float(times[spans[own][0]]), float(times[spans[last][1]]) + self._step
-                confidence = round(float(np.exp(min(peaks[own : last + 1]))), 3)
+            for part, part_first, last in in_characters(text, first, after - 1):
+                start, end = float(times[spans[part_first][0]]), float(times[spans[last][1]]) + self._step
+                confidence = round(float(np.exp(min(peaks[part_first : last + 1]))), 3)
                 words.append(Word(text=part, start=start, end=end, confidence=confidence))
         self._warn(words)
         return words, -sum(peaks)

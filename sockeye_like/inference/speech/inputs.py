@@ -11,7 +11,8 @@ from typing import Any
 from sockeye_like.audio.features import Features
 from sockeye_like.audio.files import open_recording
 from sockeye_like.audio.kaldi_matrices import stored_features
-from sockeye_like.audio.sound import Recording, sound_of, sound_of_standard_input
+from sockeye_like.audio.recording import Recording
+from sockeye_like.audio.sound import sound_of, sound_of_standard_input
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.corpora import read_manifest
 from sockeye_like.data.audio.corpora.folders import TRANSCRIPT_ENDINGS, media_files, transcript_beside, with_transcript
@@ -34,7 +35,7 @@ class CommandInput:
             self.recordings = _named(settings.audio, settings.search)
         else:
             self.recordings = [Recording(_STDIN, "stdin")]
-        transcriber.check_input(is_audio=not any(one.matrix for one in self.recordings))
+        transcriber.check_input(is_audio=not any(recording.matrix for recording in self.recordings))
 
     def sources(self) -> Iterable[AudioSource]:
         if self._is_raw:
@@ -45,7 +46,7 @@ class CommandInput:
 def given_sources(
     audio: Any, sample_rate: int | None, transcripts: Any, options: RecognitionOptions, transcriber: Transcriber
 ) -> Iterable[AudioSource]:
-    """From Python: a manifest's path, or a list of audio files and arrays."""
+    """The sources that a Python caller gives: a manifest's path, or a list of audio files and arrays."""
     if transcripts is not None:
         options = dataclasses.replace(options, align=False)
     if isinstance(audio, str | os.PathLike):
@@ -54,7 +55,7 @@ def given_sources(
         raise UserError("Give a list of recordings, not one array. For one recording, write [samples].")
     else:
         transcriber.check_input(is_audio=True)
-        sources = (_source(one, number, sample_rate, options) for number, one in enumerate(audio, 1))
+        sources = (_source(recording, number, sample_rate, options) for number, recording in enumerate(audio, 1))
     if transcripts is None:
         return sources
     sources, texts = list(sources), [] if isinstance(transcripts, str) else list(transcripts)
@@ -74,7 +75,7 @@ def _listed(path: str, options: RecognitionOptions, transcriber: Transcriber) ->
 
 
 def _named(paths: Sequence[str], options: RecognitionOptions) -> list[Recording]:
-    """For aligning, the text files among them are the transcripts of the others."""
+    """The recordings that the command line names. For aligning, its text files are their transcripts."""
     texts = [path for path in paths if options.align and path.endswith(TRANSCRIPT_ENDINGS)]
     files = [file for path in paths if path not in texts for file in _files_of(path)]
     if texts and len(texts) != len(files):

@@ -16,33 +16,11 @@ import regex
 from numpy.typing import NDArray
 
 from sockeye_like.audio.features import hop_of, quietest
-from sockeye_like.audio.loudness import Loudness, is_steady, voiced_steps
+from sockeye_like.audio.loudness import Loudness, voiced_steps
 from sockeye_like.audio.sound import Samples
 from sockeye_like.core.languages import UNIT, UNSPACED, unspaced_characters
 from sockeye_like.core.results import Word
 from sockeye_like.families.speech.recognizer import SpeechHypothesis
-
-#: How many characters on each side of a cut tell its script, so that a number or a name there does not decide
-_CONTEXT = 8
-_SPACED_LETTERS = regex.compile(rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{N}},.;:!?]){{2}}")
-_SPACE_IN_UNSPACED_TEXT = regex.compile(f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])")
-#: A space after every so many characters is one between words. Phrases are longer.
-_LONGEST_MEAN_WORD = 4
-
-
-def joined_texts(texts: Iterable[str]) -> str:
-    """Chinese, Japanese, Thai and their like get no space, unless the model puts one after each of their words."""
-    parts = [text for text in texts if text]
-    spaces = sum(len(_SPACE_IN_UNSPACED_TEXT.findall(part)) for part in parts)
-    if not parts or _LONGEST_MEAN_WORD * spaces >= sum(map(unspaced_characters, parts)):
-        return " ".join(parts)
-    return parts[0] + "".join(_separator(before, after) + after for before, after in itertools.pairwise(parts))
-
-
-def _separator(before: str, after: str) -> str:
-    is_unspaced = unspaced_characters(before[-_CONTEXT:]) and unspaced_characters(after[:_CONTEXT])
-    return "" if is_unspaced and not _SPACED_LETTERS.match(before[-1] + after[0]) else " "
-
 
 #: A piece is decoded again in at most so many stretches a round, which bounds the cost.
 _ROUNDS, _STRETCHES = 3, 2
@@ -52,8 +30,38 @@ _LEAST_VOICE, _MARGIN = 30, 40
 _SECONDS_A_WORD, _SECONDS_A_CHARACTER = 0.4, 0.15
 #: New words are believed with this mean confidence, and at this rate. Words for music are fewer, or less sure.
 _LEAST_CONFIDENCE, _LEAST_WORDS_A_VOICED_SECOND = 0.6, 1.0
+#: How many characters on each side of a cut tell its script, so that a number or a name there does not decide
+_CONTEXT = 8
+_SPACED_LETTERS = regex.compile(rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{N}},.;:!?]){{2}}")
+_SPACE_IN_UNSPACED_TEXT = regex.compile(f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])")
+#: A space after every so many characters is one between words. Phrases are longer.
+_LONGEST_MEAN_WORD = 4
 
 Decode = Callable[[list[Samples]], list[SpeechHypothesis]]
+
+
+def with_skipped_speech(
+    sounds: Sequence[Samples], results: Sequence[SpeechHypothesis], rate: int, decode: Decode
+) -> list[SpeechHypothesis]:
+    """Improves `results`, the first decoding of `sounds`, by decoding what it has skipped."""
+    pieces = [_Piece(sound, rate, result) for sound, result in zip(sounds, results, strict=True)]
+    for _ in range(_ROUNDS):
+        retries = [(piece, stretch) for piece in pieces for stretch in piece.next_stretches()]
+        if not retries:
+            break
+        hypotheses = decode([piece.samples[first:end] for piece, (first, end) in retries])
+        for (piece, stretch), result in zip(retries, hypotheses, strict=True):
+            piece.add(stretch, result)
+    return [piece.result() for piece in pieces]
+
+
+def joined_texts(texts: Iterable[str]) -> str:
+    """Joins texts that may be cut in mid-sentence. Scripts without spaces get none, unless the model writes them."""
+    parts = [text for text in texts if text]
+    spaces = sum(len(_SPACE_IN_UNSPACED_TEXT.findall(part)) for part in parts)
+    if not parts or _LONGEST_MEAN_WORD * spaces >= sum(map(unspaced_characters, parts)):
+        return " ".join(parts)
+    return parts[0] + "".join(_separator(before, after) + after for before, after in itertools.pairwise(parts))
 
 
 class _Stretch(NamedTuple):
@@ -62,30 +70,14 @@ class _Stretch(NamedTuple):
     end: int
 
 
-def with_skipped_speech(
-    sounds: Sequence[Samples], results: Sequence[SpeechHypothesis], rate: int, decode: Decode
-) -> list[SpeechHypothesis]:
-    """`results` are the first decoding of `sounds`."""
-    pieces = [_Piece(sound, rate, result) for sound, result in zip(sounds, results, strict=True)]
-    for _ in range(_ROUNDS):
-        retries = [(piece, stretch) for piece in pieces for stretch in piece.next_stretches()]
-        if not retries:
-            break
-        found = decode([piece.samples[first:end] for piece, (first, end) in retries])
-        for (piece, stretch), result in zip(retries, found, strict=True):
-            piece.add(stretch, result)
-    return [piece.result() for piece in pieces]
-
-
 class _Piece:
     def __init__(self, samples: Samples, rate: int, first_result: SpeechHypothesis) -> None:
         self.samples, self._rate, self._hop, self._result = samples, rate, hop_of(rate), first_result
-        self._loudness = Loudness(rate)
-        self._loudness.add(samples)
+        self._loudness = Loudness.of(samples, rate)
         self._voiced = voiced_steps(samples, rate) & self._loudness.loud_steps()
         #: Voice that gave no believable words by itself either
         self._given_up = np.zeros_like(self._voiced)
-        #: Of a model without times: what the halves of the piece gave
+        #: What the halves of the piece gave, for a model without times
         self._halves: list[SpeechHypothesis] = []
         self._has_gained = False
 
@@ -99,26 +91,30 @@ class _Piece:
         # The same sound would give the same nothing.
         return [] if self._given_up.any() else self._halves_of_piece()
 
-    def add(self, stretch: _Stretch, found: SpeechHypothesis) -> None:
+    def add(self, stretch: _Stretch, hypothesis: SpeechHypothesis) -> None:
         steps = slice(stretch.first // self._hop, stretch.end // self._hop)
-        if self._result.words is None or found.words is None:
-            self._halves.append(found)
-        elif _is_sure(found) and self._has_enough_words(found, self._voiced[steps]):
-            self._result, self._has_gained = _inserted(self._result, found, stretch.first / self._rate), True
+        if self._result.words is None or hypothesis.words is None:
+            self._halves.append(hypothesis)
+        elif _is_sure(hypothesis) and self._has_enough_words(hypothesis, self._voiced[steps]):
+            self._result, self._has_gained = _inserted(self._result, hypothesis, stretch.first / self._rate), True
         else:
             self._given_up[steps] = True
 
     def result(self) -> SpeechHypothesis:
         text = joined_texts(half.text for half in self._halves)
-        if _word_count(text) > _word_count(self._result.text) and all(_is_sure(h) for h in self._halves if h.text):
+        if _word_count(text) > _word_count(self._result.text) and all(
+            _is_sure(half) for half in self._halves if half.text
+        ):
             return dataclasses.replace(self._result, text=text, score=sum(half.score for half in self._halves))
         if self._has_gained and not (self._gaps() or self._given_up.any()):
-            # It warned that words may be missing.
+            # The first decoding may have warned of missing words, and they are back.
             return dataclasses.replace(self._result, warning=None)
         return self._result
 
-    def _has_enough_words(self, found: SpeechHypothesis, voiced: NDArray[np.bool_]) -> bool:
-        return bool(_word_count(found.text) >= _LEAST_WORDS_A_VOICED_SECOND * voiced.sum() * self._hop / self._rate)
+    def _has_enough_words(self, hypothesis: SpeechHypothesis, voiced: NDArray[np.bool_]) -> bool:
+        return bool(
+            _word_count(hypothesis.text) >= _LEAST_WORDS_A_VOICED_SECOND * voiced.sum() * self._hop / self._rate
+        )
 
     def _gaps(self) -> list[_Stretch]:
         """The stretches between words that have a voice in them, those with the most first."""
@@ -137,7 +133,7 @@ class _Piece:
 
     def _halves_of_piece(self) -> list[_Stretch]:
         voice = np.flatnonzero(self._voiced) * self._hop
-        if len(voice) < 2 * _LEAST_VOICE or is_steady(self.samples, self._rate):
+        if len(voice) < 2 * _LEAST_VOICE or self._loudness.is_steady():
             return []
         earliest, latest = int(voice[len(voice) // 4]), int(voice[-len(voice) // 4])
         cut = quietest(self.samples[:latest], earliest, _LEAST_VOICE // 2 * self._hop)
@@ -148,29 +144,34 @@ def _word_count(text: str) -> int:
     return sum(unit[0].isalnum() for unit in UNIT.findall(text))
 
 
-def _is_sure(found: SpeechHypothesis) -> bool:
-    if not (count := _word_count(found.text)):
+def _is_sure(hypothesis: SpeechHypothesis) -> bool:
+    if not (count := _word_count(hypothesis.text)):
         return False
-    if found.words:
-        return statistics.fmean(word.confidence or 0 for word in found.words) >= _LEAST_CONFIDENCE
-    return math.exp(found.score / count) >= _LEAST_CONFIDENCE
+    if hypothesis.words:
+        return statistics.fmean(word.confidence or 0 for word in hypothesis.words) >= _LEAST_CONFIDENCE
+    return math.exp(hypothesis.score / count) >= _LEAST_CONFIDENCE
 
 
 def _ending_by(word: Word, seconds: float) -> Word:
     return dataclasses.replace(word, end=min(word.end, seconds))
 
 
-def _inserted(result: SpeechHypothesis, found: SpeechHypothesis, start: float) -> SpeechHypothesis:
-    """`found` is of a stretch that begins `start` seconds into the piece of `result`."""
+def _inserted(result: SpeechHypothesis, retry: SpeechHypothesis, start: float) -> SpeechHypothesis:
+    """Inserts `retry`, the words of a stretch that begins `start` seconds into the piece of `result`."""
     words, place = result.words or [], 0
     count = sum(word.start < start for word in words)
     for word in words[:count]:
         place = max(place, result.text.find(word.text, place)) + len(word.text)
-    new = [dataclasses.replace(word, start=start + word.start, end=start + word.end) for word in found.words or ()]
+    new = [dataclasses.replace(word, start=start + word.start, end=start + word.end) for word in retry.words or ()]
     return dataclasses.replace(
         result,
-        text=joined_texts([result.text[:place], found.text, result.text[place:].lstrip()]),
+        text=joined_texts([result.text[:place], retry.text, result.text[place:].lstrip()]),
         words=[*(_ending_by(word, start) for word in words[:count]), *new, *words[count:]],
-        score=result.score + found.score,
-        language=result.language or found.language,
+        score=result.score + retry.score,
+        language=result.language or retry.language,
     )
+
+
+def _separator(before: str, after: str) -> str:
+    is_unspaced = unspaced_characters(before[-_CONTEXT:]) and unspaced_characters(after[:_CONTEXT])
+    return "" if is_unspaced and not _SPACED_LETTERS.match(before[-1] + after[0]) else " "

@@ -20,7 +20,7 @@ _LEAST_SECONDS, _CHARACTERS_A_SECOND = 1.0, 17
 _PAUSE_SECONDS = 0.8
 _SENTENCE_ENDS, _CLAUSE_ENDS = (*".!?…。！？؟।",), (*",;:，、；：،",)
 _MOST_WORDS = 2 * LINE_WIDTH
-#: These scripts and their punctuation
+#: The scripts without spaces, and their punctuation
 _UNSPACED = regex.compile(f"[{CHINESE_OR_JAPANESE}ー。、，！？；：「」『』（）《》]")
 
 
@@ -41,14 +41,18 @@ def subtitle_lines(cues: Sequence[Sequence[Word]], kind: str) -> Iterator[str]:
         yield from (*(_as_text(line, kind) for line in lines), "")
 
 
+def joined(words: Sequence[Word]) -> str:
+    return words[0].text + "".join(_between(before, word) + word.text for before, word in itertools.pairwise(words))
+
+
 def _passages(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
-    """No cue runs across a pause."""
+    """Splits the words at pauses, which no cue runs across."""
     breaks = [place for place in range(1, len(words)) if words[place].start - words[place - 1].end >= _PAUSE_SECONDS]
     return (words[first:end] for first, end in itertools.pairwise([0, *breaks, len(words)]) if first < end)
 
 
 def _cut(words: Sequence[Word]) -> list[Sequence[Word]]:
-    """Into few cues of like length, which end where sentences and clauses do."""
+    """Cuts a passage into few cues of like length, which end where sentences and clauses do."""
     best = [(0.0, 0)]
     for end in range(1, len(words) + 1):
         firsts = range(end - 1, max(-1, end - 1 - _MOST_WORDS), -1)
@@ -63,7 +67,7 @@ def _cut(words: Sequence[Word]) -> list[Sequence[Word]]:
 
 
 def _fits(cue: Sequence[Word]) -> bool:
-    """Each line is filled in turn."""
+    """Whether a cue fits its time and two lines, if each line is filled in turn."""
     lines, width = 1, _width(cue[0].text)
     for before, word in itertools.pairwise(cue):
         width += _width(_between(before, word) + word.text)
@@ -91,10 +95,6 @@ def _lines(cue: Sequence[Word]) -> list[str]:
         return widest > LINE_WIDTH, widest - 8 * lines[0].endswith((*_SENTENCE_ENDS, *_CLAUSE_ENDS))
 
     return min(([joined(cue[:place]), joined(cue[place:])] for place in range(1, len(cue))), key=badness)
-
-
-def joined(words: Sequence[Word]) -> str:
-    return words[0].text + "".join(_between(before, word) + word.text for before, word in itertools.pairwise(words))
 
 
 def _between(before: Word, after: Word) -> str:

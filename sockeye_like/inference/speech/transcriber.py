@@ -16,14 +16,13 @@ from torch import Tensor
 
 from sockeye_like.audio.features import FRAMES_A_SECOND, Features, pieces_of
 from sockeye_like.audio.loudness import Loudness
-from sockeye_like.audio.sound import Samples, Sound, Unreadable, resampled
+from sockeye_like.audio.recording import Unreadable
+from sockeye_like.audio.sound import Samples, Sound, resampled
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription, Word
 from sockeye_like.device.memory import explaining_out_of_memory
-from sockeye_like.families.asr.recognizer import AsrDecoder
-from sockeye_like.families.asr.streaming import ChunkStream
 from sockeye_like.families.family import LoadOptions
-from sockeye_like.families.speech.ctc_decoder import version_of
+from sockeye_like.families.speech.ctc import version_of
 from sockeye_like.families.speech.options import RecognitionOptions
 from sockeye_like.families.speech.recognizer import SpeechDecoder, SpeechHypothesis
 from sockeye_like.families.table import speech_family
@@ -50,7 +49,7 @@ class AudioSource(NamedTuple):
 
 @dataclass
 class Outcome:
-    """Of one recording. It fills as the pieces are recognized."""
+    """The result for one recording. It fills as the pieces are recognized."""
 
     name: str
     #: None where the model gives no times
@@ -63,7 +62,7 @@ class Outcome:
     problem: Unreadable | None = None
     loudness: Loudness | None = None
     warnings: list[str] = field(default_factory=list)
-    #: Of its first words, where the model tells it
+    #: The language of its first words, where the model tells it
     language: str | None = None
 
     def keep(self, posteriors: Tensor | None, start: float) -> None:
@@ -72,18 +71,18 @@ class Outcome:
         if self.aligner and posteriors is not None:
             self.aligner.add(posteriors, start)
 
-    def add(self, found: SpeechHypothesis, start: float, end: float) -> None:
-        """The next piece, which lies between these seconds."""
-        self.texts.append(found.text)
-        self.cost -= found.score
-        self.language = self.language or found.language
-        self.keep(found.posteriors, start)
-        if found.warning:
-            self.warnings.append(f"from {start:.1f} s to {end:.1f} s {found.warning}")
-        if found.words is None or self.words is None:
+    def add(self, hypothesis: SpeechHypothesis, start: float, end: float) -> None:
+        """Adds the next piece, which lies between the seconds `start` and `end`."""
+        self.texts.append(hypothesis.text)
+        self.cost -= hypothesis.score
+        self.language = self.language or hypothesis.language
+        self.keep(hypothesis.posteriors, start)
+        if hypothesis.warning:
+            self.warnings.append(f"from {start:.1f} s to {end:.1f} s {hypothesis.warning}")
+        if hypothesis.words is None or self.words is None:
             self.words = None
             return
-        for word in found.words:
+        for word in hypothesis.words:
             first, last = (round(min(end, start + time), 3) for time in (word.start, word.end))
             self.words.append(dataclasses.replace(word, start=first, end=last))
 
@@ -107,7 +106,7 @@ class Outcome:
 
 
 class _Piece(NamedTuple):
-    owner: Outcome
+    outcome: Outcome
     start: float
     end: float
     #: What the model takes, and the samples at its rate. Stored features come without any.
@@ -122,10 +121,10 @@ class Transcriber:
         self._model.move_to(device)
         self.traits = self._model.traits
         # A lexicon is read once, however many calls use it.
-        self._recognition = functools.lru_cache(1)(lambda options, *versions: self._model.recognition(options))
+        self._cached_decoder = functools.lru_cache(1)(lambda options, *versions: self._model.decoder(options))
 
-    def recognition(self, options: RecognitionOptions, streams: bool = False) -> SpeechDecoder:
-        """It refuses what this model cannot do."""
+    def decoder(self, options: RecognitionOptions, streams: bool = False) -> SpeechDecoder:
+        """The decoder for these options. It refuses what this model cannot do."""
         if streams and self.traits.latency is None:
             raise UserError("This model hears whole recordings, so it cannot stream. Train one with --chunk-frames.")
         if options.max_piece_seconds and (self.traits.latency or not self.traits.sample_rate):
@@ -137,18 +136,7 @@ class Transcriber:
         if options.align:
             # Only the posteriors are needed.
             options = dataclasses.replace(options, beam_size=1, ctc_weight=1.0)
-        return self._recognition(options, version_of(options.lm), version_of(options.lexicon))
-
-    def stream(
-        self,
-        options: RecognitionOptions,
-        rate: int | None,
-        start: float = 0.0,
-        keep_posteriors: Callable[[Tensor, float], object] = lambda *_: None,
-    ) -> ChunkStream:
-        recognition = self.recognition(options, streams=True)
-        assert isinstance(recognition, AsrDecoder)
-        return ChunkStream(recognition, rate, start, keep_posteriors)
+        return self._cached_decoder(options, version_of(options.lm), version_of(options.lexicon))
 
     def check_input(self, is_audio: bool) -> None:
         if is_audio and not self.traits.sample_rate:
@@ -167,11 +155,11 @@ class Transcriber:
         show_partial: Callable[[str], None] | None = None,
         at_each_step: Callable[[], None] = lambda: None,
     ) -> Iterator[Outcome]:
-        """One for each source. One that cannot be read has its problem, and the rest go on.
+        """Yields an outcome for each source. One that cannot be read has its problem, and the rest go on.
 
         `at_each_step` is called often, and may raise to end all work.
         """
-        recognition, traits = self.recognition(options), self.traits
+        decoder, traits = self.decoder(options), self.traits
         pieces, read = list[_Piece](), list[Outcome]()
         for source in sources:
             aligner = None
@@ -181,86 +169,86 @@ class Transcriber:
             for piece in self._read(outcome, source, options, show_partial, at_each_step):
                 pieces.append(piece)
                 if len(pieces) == options.batch_size * _BATCHES_SORTED_TOGETHER:
-                    self._recognize(pieces, recognition, options, at_each_step)
+                    self._recognize(pieces, decoder, options, at_each_step)
                     yield from map(Outcome.finished, read)
                     pieces, read = [], []
             read.append(outcome)
             if not pieces:
                 yield from map(Outcome.finished, read)
                 read = []
-        self._recognize(pieces, recognition, options, at_each_step)
+        self._recognize(pieces, decoder, options, at_each_step)
         yield from map(Outcome.finished, read)
 
     def _recognize(
         self,
         pieces: list[_Piece],
-        recognition: SpeechDecoder,
+        decoder: SpeechDecoder,
         options: RecognitionOptions,
         at_each_step: Callable[[], None],
     ) -> None:
         def decode(sounds: list[Samples]) -> list[SpeechHypothesis]:
-            return recognition.decode(list(map(self._model.input_of, sounds)), at_each_step)
+            return decoder.decode(list(map(self._model.input_of, sounds)), at_each_step)
 
         with explaining_out_of_memory(lambda: _OUT_OF_MEMORY):
-            results = recognition.decode([piece.content for piece in pieces], at_each_step)
+            results = decoder.decode([piece.content for piece in pieces], at_each_step)
             if self.traits.sample_rate and not options.align:
                 sounds = [piece.samples for piece in pieces if piece.samples is not None]
                 results = with_skipped_speech(sounds, results, self.traits.sample_rate, decode)
         for piece, result in zip(pieces, results, strict=True):
-            piece.owner.add(result, piece.start, piece.end)
+            piece.outcome.add(result, piece.start, piece.end)
 
     def _read(
         self,
-        owner: Outcome,
+        outcome: Outcome,
         source: AudioSource,
         options: RecognitionOptions,
         show_partial: Callable[[str], None] | None,
         at_each_step: Callable[[], None],
     ) -> Iterator[_Piece]:
-        """A chunked model needs no pieces: it is done with the recording once that is read."""
+        """Yields a source's pieces. A chunked model needs none, since it decodes the recording as it is read."""
         has_frames, warnings = False, list[str]()
         try:
             with source.opening as content:
                 self.check_input(isinstance(content, Sound))
                 if isinstance(content, Sound):
-                    owner.loudness, warnings = Loudness(content.rate, content.start), content.warnings
-                    content = dataclasses.replace(content, blocks=map(owner.loudness.add, content.blocks))
+                    outcome.loudness, warnings = Loudness(content.rate, content.start), content.warnings
+                    content = dataclasses.replace(content, blocks=map(outcome.loudness.add, content.blocks))
                 elif content.size and content.shape[1] != self.traits.bins:
                     raise Unreadable(f"a frame has {content.shape[1]} values, but the model's have {self.traits.bins}")
                 if self.traits.latency:
-                    has_frames = self._stream(owner, content, options, show_partial, at_each_step)
+                    has_frames = self._stream(outcome, content, options, show_partial, at_each_step)
                 else:
-                    for piece in self._pieces(owner, content, options):
+                    for piece in self._pieces(outcome, content, options):
                         at_each_step()
                         if len(piece.content):
                             has_frames = True
                             yield piece
         except Unreadable as error:
-            owner.problem = error
+            outcome.problem = error
         else:
-            owner.warnings += warnings if has_frames else ["is too short to hold a frame, so its text is empty"]
+            outcome.warnings += warnings if has_frames else ["is too short to hold a frame, so its text is empty"]
 
-    def _pieces(self, owner: Outcome, content: Sound | Features, options: RecognitionOptions) -> Iterator[_Piece]:
+    def _pieces(self, outcome: Outcome, content: Sound | Features, options: RecognitionOptions) -> Iterator[_Piece]:
         if isinstance(content, Sound):
             for start, samples in pieces_of(content, options.max_piece_seconds or self.traits.piece_seconds):
                 at_its_rate = resampled(samples, content.rate, self.traits.sample_rate or content.rate)
                 end = start + len(samples) / content.rate
-                yield _Piece(owner, start, end, self._model.input_of(at_its_rate), at_its_rate)
+                yield _Piece(outcome, start, end, self._model.input_of(at_its_rate), at_its_rate)
         elif len(content) > _MOST_STORED_SECONDS * FRAMES_A_SECOND:
             raise Unreadable(f"stored features may last {_MOST_STORED_SECONDS} seconds; cut them into segments")
         else:
-            yield _Piece(owner, 0.0, len(content) / FRAMES_A_SECOND, content, None)
+            yield _Piece(outcome, 0.0, len(content) / FRAMES_A_SECOND, content, None)
 
     def _stream(
         self,
-        owner: Outcome,
+        outcome: Outcome,
         content: Sound | Features,
         options: RecognitionOptions,
         show: Callable[[str], None] | None,
         at_each_step: Callable[[], None],
     ) -> bool:
         rate, start = (content.rate, content.start) if isinstance(content, Sound) else (None, 0.0)
-        stream = self.stream(options, rate, start, owner.keep)
+        stream = self.decoder(options).stream(rate, start, outcome.keep)
         if isinstance(content, Sound):
             for block in content.blocks:
                 at_each_step()
@@ -272,5 +260,5 @@ class Transcriber:
         elif len(content):
             stream.add_features(content)
         result = stream.finish()
-        owner.texts, owner.words, owner.cost = [result.text], list(result.words or ()), result.score
+        outcome.texts, outcome.words, outcome.cost = [result.text], list(result.words or ()), result.score
         return stream.frames > 0

@@ -33,9 +33,9 @@ def speech_job(
         describe = manifest.describe if manifest else describe_lines
         if sum(map(len, usable.dropped.values())) == len(corpus.lines):
             raise UserError(f"{title}: nothing is left, {describe_dropped(usable.dropped, describe)}. {built.remedy}")
-        lines, problems = report(title, corpus.description, usable.dropped, describe)
+        lines, problems = report(title, corpus.info, usable.dropped, describe)
         if units := built.units:
-            unknown, labels = int((corpus.labels.ids[:] == units.special.unknown).sum()), corpus.description.labels
+            unknown, labels = int((corpus.labels.ids[:] == units.special.unknown).sum()), corpus.info.labels
             lines[-1] += f", {unknown / labels:.2%} unknown"
             texts = (composed(recording.text) for recording in manifest.recordings) if manifest else ()
             is_fine_tuning = corpus is corpora[0] and bool(settings.start.finetune)
@@ -56,7 +56,7 @@ def speech_job(
     return Job(
         task=built.task,
         batch_loader=ShuffledBatchLoader(
-            training.lengths, training.load, batches, settings.seed, load_varied=built.load_augmented
+            training.lengths, training.load, batches, settings.seed, load_varied=training.load_augmented
         ),
         validation=sorted_batches(validation.lengths, validation.load, batches),
         decoder=decoder,
@@ -76,25 +76,23 @@ def speech_job(
 
 
 class SampleTranscriber:
+    """The checkpoint decoder, which transcribes a sample of the validation recordings."""
+
     shown = SPEECH_METRICS
 
     def __init__(
-        self,
-        model: SpeechRecognizer,
-        manifest: Manifest,
-        corpus: SpeechCorpus,
-        options: CheckpointOptions,
-        beam: int = 1,
+        self, model: SpeechRecognizer, manifest: Manifest, corpus: SpeechCorpus, options: CheckpointOptions, beam: int
     ) -> None:
         rows, sample_size = list(range(len(corpus.lines))), options.decode_and_evaluate
         if 0 < sample_size < len(rows):
-            # Not the run's seed: scores stay comparable between runs.
+            # The seed is fixed, so that scores are comparable between runs.
             rows = sorted(random.Random(0).sample(rows, sample_size))
         recordings, tokenizer = [manifest.numbered[int(corpus.lines[row])] for row in rows], options.metric_tokenizer
-        self._recognition, self._beam = model.recognition(RecognitionOptions(beam_size=beam)), beam
-        self._features = [corpus.features_of(row) for row in rows]
-        self.inputs = [" ".join(split_tokens(one.id)) for one in recordings]
-        self.references = [composed(one.text) for one in recordings]
+        self._decoder, self._beam = model.decoder(RecognitionOptions(beam_size=beam)), beam
+        stored = map(corpus.features_of, rows)
+        self._model_inputs = list(map(model.input_of, stored) if corpus.info.has_samples else stored)
+        self.inputs = [" ".join(split_tokens(recording.id)) for recording in recordings]
+        self.references = [composed(recording.text) for recording in recordings]
         metrics = corpus_metrics(choose_tokenizer(self.references) if tokenizer == "auto" else tokenizer)
         self.scorers = {name: metrics[name] for name in SPEECH_METRICS}
 
@@ -102,7 +100,8 @@ class SampleTranscriber:
         return f"Checkpoint decoder: {len(self.inputs):,} recordings, beam {self._beam}"
 
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
-        return [one.text for one in self._recognition.decode(self._features, at_each_step)]
+        hypotheses = iter(self._decoder.decode(list(filter(len, self._model_inputs)), at_each_step))
+        return [next(hypotheses).text if len(content) else "" for content in self._model_inputs]
 
     def whole_words(self, line: str) -> str:
         return line

@@ -27,7 +27,7 @@ NOISES = generated_noises(RATE)
 )
 def test_on_filterbanks_they_resemble_what_they_do_to_samples(conditions, share):
     changed = conditions.applied(SOUND, RATE, NOISES, np.random.RandomState(0))
-    plain, expected = (torch.from_numpy(filterbank(one, RATE, 40)).float() for one in (SOUND, changed))
+    plain, expected = (torch.from_numpy(filterbank(sound, RATE, 40)).float() for sound in (SOUND, changed))
     padded = torch.nn.functional.pad(plain, (0, 0, 0, 50), value=20)[None]
     ours = FeatureConditions(ConditionOptions(), NOISES, RATE, 40).applied(
         padded, torch.tensor([len(plain)]), [conditions]
@@ -40,15 +40,20 @@ def test_noise_has_its_ratio_and_each_condition_its_share():
     assert np.square(noisy - SOUND).mean() / SOUND.var() == pytest.approx(0.1, rel=0.01)
     options = ConditionOptions(gain_perturbation=20, noise_share=0.5, noise_snr=(10, 20), telephone_share=0.2)
     drawn = [Conditions.draw(options, row) for row in np.random.default_rng(0).random((2000, DRAWS))]
-    ratios, gains = [one.noise_ratio for one in drawn if one.noise_ratio], [one.gain for one in drawn]
+    ratios, gains = (
+        [conditions.noise_ratio for conditions in drawn if conditions.noise_ratio],
+        [conditions.gain for conditions in drawn],
+    )
     assert [min(ratios), max(ratios), min(gains), max(gains)] == pytest.approx([0.01, 0.1, 0.01, 100], rel=0.05)
-    assert [len(ratios), sum(bool(one.stop_band_decibels) for one in drawn)] == pytest.approx([1000, 400], rel=0.1)
-    assert not any(one.echo_ratio for one in drawn)
+    assert [len(ratios), sum(bool(conditions.stop_band_decibels) for conditions in drawn)] == pytest.approx(
+        [1000, 400], rel=0.1
+    )
+    assert not any(conditions.echo_ratio for conditions in drawn)
 
 
 def test_a_folder_of_noise_is_resampled_and_its_silence_left_out(tmp_path):
     soundfile.write(tmp_path / "quiet.wav", np.zeros(8000), 8000)
-    with pytest.raises(UserError, match="is silent"):
+    with pytest.raises(UserError, match="--noise-folder"):
         noises_in(str(tmp_path), RATE)
     soundfile.write(tmp_path / "fan.flac", np.random.default_rng(0).normal(0, 0.1, 8000), 8000)
     assert list(map(len, noises_in(str(tmp_path), RATE))) == [RATE]

@@ -15,7 +15,7 @@ def cut(number, text, **changes):
 
 
 def lines(*entries):
-    return "".join(json.dumps(one) + "\n" for one in entries)
+    return "".join(json.dumps(entry) + "\n" for entry in entries)
 
 
 LAYOUTS = {
@@ -39,7 +39,7 @@ def read(folder, files, name="", **more):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_recordings(tmp_path, layout):
     found = read(tmp_path, LAYOUTS[layout], layout if "cuts" in layout else "")
-    assert [(one.path, one.text) for one in found] == [
+    assert [(recording.path, recording.text) for recording in found] == [
         (f"{tmp_path}/a/1.flac", "hé, you"),
         (f"{tmp_path}/a/2.flac", "007"),
     ]
@@ -47,15 +47,16 @@ def test_every_layout_gives_the_same_recordings(tmp_path, layout):
 
 @pytest.mark.parametrize("files", [{"a/x.trans.txt": "1 one"}, {"a/1.txt": "one"}])
 def test_audio_without_a_transcript_is_listed_so_that_it_is_counted(tmp_path, files):
-    assert [one.text for one in read(tmp_path, files)] == ["one", ""]
+    assert [recording.text for recording in read(tmp_path, files)] == ["one", ""]
 
 
 def test_supervisions_count_from_their_cut_and_find_their_channel(tmp_path):
-    sources = [{"type": "file", "channels": own, "source": f"a/{own[0]}.flac"} for own in ([1], [2, 3])]
+    sources = [{"type": "file", "channels": channels, "source": f"a/{channels[0]}.flac"} for channels in ([1], [2, 3])]
     parts = [{"id": "u", "start": start, "duration": 2, "channel": start, "text": "a"} for start in (1, 3)]
     content = lines(cut(1, "", start=10, supervisions=parts, recording={"sources": sources}))
     assert [
-        (one.path[-6:], one.start, one.end, one.channel) for one in read(tmp_path, {"c.json": content}, "c.json")
+        (recording.path[-6:], recording.start, recording.end, recording.channel)
+        for recording in read(tmp_path, {"c.json": content}, "c.json")
     ] == [
         ("1.flac", 11, 13, None),
         ("2.flac", 13, 15, 1),
@@ -71,23 +72,24 @@ def test_supervisions_count_from_their_cut_and_find_their_channel(tmp_path):
     ],
 )
 def test_a_rows_channel_wins_over_the_flag(tmp_path, name, files):
-    assert [one.channel for one in read(tmp_path, files, name, channel=0)] == [1, 0]
+    assert [recording.channel for recording in read(tmp_path, files, name, channel=0)] == [1, 0]
 
 
 @pytest.mark.parametrize(
     ("name", "files", "message"),
     [
-        ("", {}, "has audio files but no transcripts"),
-        ("", {"train/metadata.csv": "", "test/metadata.csv": ""}, "holds several corpora"),
-        ("", {"metadata.csv": "file_name,label\na,b"}, "columns 'file_name', 'label', but no column text"),
-        ("m.csv", {"m.csv": "wav,words\na,b"}, "columns 'wav', 'words', but no column text"),
-        ("c.json", {"c.json": lines({"tracks": [], "type": "MixedCut"})}, "line 1: this cut is mixed"),
-        ("c.json", {"c.json": lines(cut(1, "a"), cut(2, "a", start="x"))}, "line 2: this is not one of lhotse's"),
-        ("c.json", {"c.json": lines(cut("\0", "a"))}, "its source names no file"),
+        ("", {}, r"\.txt.*metadata\.csv"),
+        ("", {"train/metadata.csv": "", "test/metadata.csv": ""}, r"test/metadata\.csv.*train/metadata\.csv"),
+        ("", {"metadata.csv": "file_name,label\na,b"}, "'file_name', 'label'.* text"),
+        ("m.csv", {"m.csv": "wav,words\na,b"}, "'wav', 'words'.* text"),
+        ("c.json", {"c.json": lines({"tracks": [], "type": "MixedCut"})}, "line 1: .*save_audios"),
+        ("c.json", {"c.json": lines(cut(1, "a"), cut(2, "a", start="x"))}, "line 2: .*lhotse"),
+        ("c.json", {"c.json": lines(cut("\0", "a"))}, "line 1: .*source"),
+        ("c.json", {"c.json": lines(cut(1, "a")) + "{"}, "line 2: .*JSON"),
         (
             "c.json",
             {"c.json": lines(cut(1, "a", recording={"sources": [{"type": "command", "channels": [0]}]}))},
-            "is a command, which is never run",
+            "line 1: .*command",
         ),
     ],
 )
@@ -98,4 +100,4 @@ def test_errors_are_named(tmp_path, name, files, message):
 
 def test_recordings_beside_a_folder_with_metadata_are_told(tmp_path, caplog):
     found = read(tmp_path, {"a/metadata.csv": "file_name,transcription\n1.flac,a\n", "b/3.wav": ""})
-    assert len(found) == 1 and "Recordings outside its folder: 1" in caplog.text
+    assert len(found) == 1 and "b/3.wav" in caplog.text

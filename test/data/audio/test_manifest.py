@@ -6,6 +6,7 @@ import pytest
 
 from sockeye_like import UserError
 from sockeye_like.data.audio.corpora import read_manifest
+from test.helpers.processes import python
 
 SAVED = {
     "a.tsv": b'audio\ttext\tstart\tend\nx/a.wav\tsay "h\xc3\xa9", then\t0.5\t2\nb.wav\t007\t\t\n',
@@ -28,7 +29,10 @@ def read(path, encoding="utf-8"):
 def test_every_way_of_saving_gives_the_same_recordings(tmp_path, text_file, name):
     (tmp_path / "x").mkdir()
     (tmp_path / "x" / "a.wav").touch()
-    assert [(one.path, one.text, one.start, one.end) for one in read(text_file(SAVED[name], name))] == [
+    assert [
+        (recording.path, recording.text, recording.start, recording.end)
+        for recording in read(text_file(SAVED[name], name))
+    ] == [
         (f"{tmp_path}/x/a.wav", 'say "hé", then', 0.5, 2),
         (f"{tmp_path}/b.wav", "007", 0, None),
     ]
@@ -41,7 +45,7 @@ def test_a_named_pipe_is_opened_once(tmp_path):
     reader.start()
     pipe.write_bytes(SAVED["nemo.json"])
     reader.join(10)
-    assert [one.text for one in found] == ['say "hé", then', "007"]
+    assert [recording.text for recording in found] == ['say "hé", then', "007"]
 
 
 def test_a_spreadsheets_unicode_text(text_file):
@@ -62,7 +66,7 @@ def test_a_spreadsheets_unicode_text(text_file):
     ids=lambda value: value[:20],
 )
 def test_a_manifest_takes_what_a_corpus_takes(text_file, name, content, text):
-    assert [(one.id, one.text) for one in read(text_file(content, name))] == [("a.wav", text)]
+    assert [(recording.id, recording.text) for recording in read(text_file(content, name))] == [("a.wav", text)]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +99,7 @@ def test_the_times_of_a_segment_under_other_names(text_file, names, times):
     ],
 )
 def test_times_that_are_not_understood_are_refused(text_file, names, culprit):
-    with pytest.raises(UserError, match=f"'{culprit}' looks like a segment's time"):
+    with pytest.raises(UserError, match=f"'{culprit}'.*'{culprit}'.* start and end"):
         read(text_file(f"audio,text,{names}\na.wav,yes,100,200\n", "a.csv"))
 
 
@@ -115,25 +119,33 @@ def test_common_voice_with_a_quote_that_never_closes(tmp_path, text_file):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.tsv", "audio\ttext\na\tb\nc\td\te\n", "line 3: 3 columns, but the file has 2"),
+        ("a.tsv", "audio\ttext\na\tb\nc\td\te\n", "line 3: 3 .* 2"),
         ("a.tsv", "audio\ttext\na\n", "line 2: 1 columns"),
-        ("a.tsv", "a.wav\tyes\n", "first line must name the columns"),
-        ("a.tsv", "audio\twords\na\tb\n", "no column text or sentence"),
-        ("a.tsv", "audio\ttext\ttext\na\tb\tc\n", "stands twice"),
+        ("a.tsv", "a.wav\tyes\n", r"audio and text.*'a\.wav', 'yes'"),
+        ("a.tsv", "audio\twords\na\tb\n", "'words'.* text"),
+        ("a.tsv", "audio\ttext\ttext\na\tb\tc\n", "line 2: .*'text', 'text'"),
         ("a.tsv", "audio\ttext\ra\tb\nc\td\n", "CR alone"),
-        ("a.csv", 'audio,text\na,b\nc,"open\nd,e\n', "line 3: unexpected end"),
-        ("a.csv", "audio,text\n,b\n", "line 2: audio names no file"),
-        ("a.csv", "audio,text,start\na,b,soon\n", "line 2: start takes seconds"),
-        ("a.csv", "audio,text,start,end\na,b,2,1\n", "before its start"),
-        ("a.json", '[{"audio": "a"}]', "line 1: not a JSON object"),
-        ("a.jsonl", '{"audio": "a", "text": ["b"]}', 'line 1: "text" is not text'),
-        ("a.jsonl", "[" * 100_000, "line 1: not valid JSON"),
-        ("a.wav", "", "is no manifest. Audio files are given without --input"),
-        ("a.po", 'msgid "a"\nmsgstr "b"', "is no list of recordings"),
-        ("a.csv", 'audio,text,start_ms\na,b,"1,500"\n', "line 2: start_ms takes milliseconds"),
+        ("a.csv", 'audio,text\na,b\nc,"open\nd,e\n', "line 3: "),
+        ("a.csv", "audio,text\n,b\n", "line 2: audio"),
+        ("a.csv", "audio,text,start\na,b,soon\n", "line 2: start.*'soon'"),
+        ("a.csv", "audio,text,start,end\na,b,2,1\n", "line 2: .* 1 .* 2"),
+        ("a.json", '[{"audio": "a"}]', "line 1: .*object"),
+        ("a.jsonl", '{"audio": "a", "text": ["b"]}', 'line 1: "text"'),
+        ("a.jsonl", "[" * 100_000, "line 1: .*JSON"),
+        ("a.wav", "", r"a\.wav.*--input"),
+        ("a.po", 'msgid "a"\nmsgstr "b"', r"a\.po.*recordings"),
+        ("a.csv", 'audio,text,start_ms\na,b,"1,500"\n', "line 2: start_ms.*'1,500'"),
     ],
     ids=lambda value: value[:20],
 )
 def test_a_fault_is_named(text_file, name, content, message):
     with pytest.raises(UserError, match=message):
         read(text_file(content, name))
+
+
+def test_evaluating_against_a_manifest_needs_no_extra(text_file):
+    manifest, hypotheses = text_file("audio\ttext\na.wav\tyes\n", "a.tsv"), text_file("yes\n", "hypotheses")
+    without_extra = "import sys; sys.modules.update(av=None, soundfile=None, soxr=None)"
+    script = f"{without_extra}; from sockeye_like.evaluate import main; main()"
+    ended = python("-c", script, "-r", str(manifest), "-i", str(hypotheses), "--metrics", "chrf")
+    assert ended.returncode == 0, ended.stderr

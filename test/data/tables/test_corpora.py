@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import html
 import io
 import json
 import os
@@ -13,36 +12,19 @@ import threading
 import pytest
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.tables.columns import TextColumns
-from sockeye_like.data.text.parallel_text import CorpusFile
 from sockeye_like.inference.text.glossary import Glossary
 from sockeye_like.storage.outputs import compressed_opener
 from sockeye_like.train import train
 from test.helpers import runs
+from test.helpers.tables import PAIRS, read, tmx, words
 
 pytestmark = pytest.mark.eager
-
-PAIRS = [
-    ["Two dogs, one ball.", "Zwei Hunde; ein Ball."],
-    ['She said "go" & left.', '"Geh", sagte sie <leise>.'],
-    ["=1+1", "007"],
-]
 
 
 def table(rows, **dialect):
     text = io.StringIO()
     csv.writer(text, **dialect).writerows(rows)
     return text.getvalue()
-
-
-def tmx(pairs, languages=("en-US", "de-DE"), head=""):
-    units = "".join(
-        "<tu>"
-        + "".join(f'<tuv xml:lang="{code}"><seg>{html.escape(text)}</seg></tuv>' for code, text in own)
-        + "</tu>\n"
-        for own in (list(zip(languages, pair, strict=True))[::-1] for pair in pairs)
-    )
-    return f'{head}<tmx version="1.4"><header srclang="{languages[0]}"/><body>\n{units}</body></tmx>'
 
 
 def json_lines(records):
@@ -54,13 +36,10 @@ def parquet(pairs, nested):
     records = [{"de": target, "en": source} for source, target in pairs]
     content = io.BytesIO()
     files.write_table(
-        arrow.Table.from_pylist([{"id": 1, "translation": one} for one in records] if nested else records), content
+        arrow.Table.from_pylist([{"id": 1, "translation": record} for record in records] if nested else records),
+        content,
     )
     return content.getvalue()
-
-
-def read(path, languages=("en", "de"), columns=()):
-    return list(map(list, CorpusFile(str(path), "utf-8", TextColumns(languages, columns)).rows()))
 
 
 FORMS = {
@@ -169,9 +148,9 @@ def test_the_header_of_a_glossary(content, text_file):
 
 
 def test_a_glossary_is_advised_no_flag_that_it_lacks(text_file, tmp_path):
-    with pytest.raises(UserError, match="3 columns.* Head the column of the terms with source"):
+    with pytest.raises(UserError, match="3 columns(?!.*--columns).* source"):
         Glossary.read(str(text_file("dog,Hund,noun\n", "a.csv")), "utf-8", (None, None))
-    with pytest.raises(UserError, match="Cannot read .*: Is a directory"):
+    with pytest.raises(UserError, match="Is a directory"):
         Glossary.read(str(tmp_path), "utf-8", (None, None))
 
 
@@ -184,26 +163,26 @@ def test_a_unit_that_lacks_a_language_has_a_blank_side(text_file):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.tsv", "a\tb\nc\td\ne\n", "line 3: 1 columns, but the file has 2"),
+        ("a.tsv", "a\tb\nc\td\ne\n", "line 3: 1 .* 2"),
         ("a.tsv", "en\tde\n\nc\td\te\n", "line 3: 3 columns"),
         ("a.csv", 'en,de\n"a\nb",c\n"d"e,f\n', "line 4: ',' expected"),
         ("a.csv", 'en,de\na,"b\nc,d\n', "line 2: unexpected end"),
-        ("a.csv", "a,b,c\nd,e,f\n", "3 columns, beginning with 'a', 'b', 'c'. Choose with --columns"),
-        ("a.csv", "en,fr\na,b\n", "columns 'en', 'fr', and it is not clear which to take for en and de"),
-        ("a.csv", "id,target\n1,b\n", "columns 'id', 'target', and it is not clear"),
-        ("a.txt", "a b\nc d\n", "only one column"),
-        ("a.jsonl", '{"en": "a", "de": "b"}\n{"en": "a"}\n', 'line 2: there is no "de"'),
-        ("a.jsonl", '{"en": "a", "de": ["b"]}\n', 'line 1: "de" is not text'),
-        ("a.jsonl", '{"en": "a", "de": "\\ud800"}\n', 'line 1: "de" is not text'),
-        ("a.json", '[\n{"en": "a", "de": "b"}\n]', "line 1: not valid JSON .* one whole object on each line"),
+        ("a.csv", "a,b,c\nd,e,f\n", "'a', 'b', 'c'.*--columns"),
+        ("a.csv", "en,fr\na,b\n", "'en', 'fr'.* en and de.*--columns"),
+        ("a.csv", "id,target\n1,b\n", "'id', 'target'.*--columns"),
+        ("a.txt", "a b\nc d\n", r"a\.txt.*-s and -t"),
+        ("a.jsonl", '{"en": "a", "de": "b"}\n{"en": "a"}\n', 'line 2: .*"de"'),
+        ("a.jsonl", '{"en": "a", "de": ["b"]}\n', 'line 1: "de"'),
+        ("a.jsonl", '{"en": "a", "de": "\\ud800"}\n', 'line 1: "de"'),
+        ("a.json", '[\n{"en": "a", "de": "b"}\n]', "line 1: .*JSON Lines"),
         ("a.tmx", tmx(PAIRS).replace("&amp;", "&"), "line 3: not well-formed"),
         ("a.tmx", tmx(PAIRS)[:-9], "not well-formed"),
         ("a.tmx", '<!DOCTYPE tmx [<!ENTITY a "aa">]><tmx/>', "&a; .* never expanded"),
         ("a.tmx", '<!DOCTYPE tmx [<!ENTITY a SYSTEM "secret.txt">]><tmx>&a;</tmx>', "never expanded"),
         ("a.tmx", '<!DOCTYPE tmx SYSTEM "own.dtd"><tmx>&a;</tmx>', "never expanded"),
-        ("a.tmx", "<xliff/>", "begins with <xliff>"),
-        ("a.xlsx", "PK\x03\x04", "is damaged, or is no .xlsx workbook"),
-        ("a.docx", "PK\x03\x04", "is an office document"),
+        ("a.tmx", "<xliff/>", "<xliff>.*<tmx>"),
+        ("a.xlsx", "PK\x03\x04", r"a\.xlsx.*damaged"),
+        ("a.docx", "PK\x03\x04", r"a\.docx.*office"),
     ],
 )
 def test_what_is_wrong_is_named(name, content, message, text_file):
@@ -218,10 +197,6 @@ def test_keys_have_no_order_that_could_settle_the_direction(text_file):
 
 def pairs_of(folder, part):
     return list(zip(*((folder / f"{part}.{side}").read_text().splitlines() for side in ("src", "trg")), strict=True))
-
-
-def words(run, flags):
-    return [*f"{runs.TINY} --max-updates 3 --source-lang en --target-lang de {flags}".split(), "-o", str(run.folder)]
 
 
 def test_every_format_and_a_pipe_give_the_same_model(run, text_file, tmp_path):
@@ -250,7 +225,7 @@ def test_workers_share_the_pipes_of_a_shell(run):
 @pytest.mark.parametrize("name", ["plain.tsv", "excel.txt", "excel.csv", "no ending", "memory.tmx", "trados.xml"])
 def test_a_corpus_given_as_plain_text_is_recognized(name, run, text_file):
     path = text_file(FORMS[name], name)
-    with pytest.raises(UserError, match="not plain text with one sentence a line. Give it as --corpus"):
+    with pytest.raises(UserError, match=f"{name}.*--corpus"):
         run.train(f"-s '{path}' -t '{path}' --dry-run")
 
 
@@ -261,7 +236,7 @@ def test_the_log_names_lines_as_the_file_has_them(run, text_file):
 
 
 def test_a_header_with_a_language_that_is_unknown_is_not_taken_for_a_pair(text_file):
-    with pytest.raises(UserError, match="has the columns 'Pirahã', 'English'"):
+    with pytest.raises(UserError, match="'Pirahã', 'English'"):
         read(text_file("Pirahã,English\na,b\n", "a.csv"), ("en", "myp"))
     assert read(text_file("Marathi,English\na,b\n", "a.csv"), ("en", "mar_Deva")) == [["b", "a"]]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sockeye_like.core.errors import UserError
-from test.data.tables.test_corpora import read
+from test.helpers.tables import read
 
 SENTENCES = [[f"The dog number {number} runs.", f"Der Hund Nummer {number} rennt."] for number in range(30)]
 BODY = "".join(f"{source},{target}\n" for source, target in SENTENCES)
@@ -50,13 +50,13 @@ def test_a_header_that_only_counts_the_columns(header, text_file):
     ],
 )
 def test_a_header_that_is_not_clear_is_refused_with_its_columns(header, text_file):
-    with pytest.raises(UserError, match=f"has the columns '{header[:6]}.*not clear which to take for en and de"):
+    with pytest.raises(UserError, match=f"'{header[:6]}.* en and de.*--columns"):
         read(text_file(f"{header}\na,b\n", "a.csv"))
 
 
 def test_unknown_labels_above_sentences_need_a_word_from_the_user(text_file):
     path = text_file(f"Title,\nbefore,after\n{BODY}", "a.csv")
-    with pytest.raises(UserError, match="begins with 'before', 'after', which looks like a header"):
+    with pytest.raises(UserError, match="'before', 'after'.*--columns 1 2"):
         read(path)
     assert read(path, columns=["before", "after"]) == SENTENCES
     assert read(path, columns=["1", "2"]) == [["Title", ""], ["before", "after"], *SENTENCES]
@@ -91,7 +91,7 @@ def test_languages_below_details_are_a_header_without_being_asked_for(text_file)
 
 def test_the_headers_of_joined_files_are_followed_and_counted(text_file, caplog):
     assert read(text_file("en,de\na,b\nen,de\nc,d\nDE,EN\nf,e\n", "a.csv")) == [["a", "b"], ["c", "d"], ["e", "f"]]
-    assert "2 left out as a repeated header (lines 3, 5)" in caplog.text
+    assert "header (lines 3, 5)" in caplog.text
 
 
 def test_the_plainest_name_wins_and_its_rival_is_told(text_file, caplog):

@@ -1,5 +1,6 @@
 import datetime
 import io
+import re
 import zipfile
 
 import openpyxl
@@ -8,7 +9,7 @@ import pytest
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.corpora import read_manifest
 from sockeye_like.inference.text.glossary import Glossary
-from test.data.tables.test_corpora import PAIRS, read
+from test.helpers.tables import PAIRS, read
 
 HEADER = ["English", "German"]
 MOMENT = datetime.datetime(2024, 3, 5, 14, 7, 9)
@@ -73,7 +74,7 @@ def test_titles_gaps_and_several_sheets(text_file, caplog):
         "June": [HEADER[::-1], PAIRS[2][::-1]],
     }
     assert read(text_file(workbook(sheets, hidden=["Old"]), "a.xlsx")) == PAIRS
-    assert "wanted columns: 'Notes', 'French'; hidden sheets left out: 'Old'; sheets read: 'May', 'June'" in caplog.text
+    assert re.search("'Notes', 'French'.*hidden.*'Old'.*'May', 'June'", caplog.text)
 
 
 def test_without_a_header_or_an_ending(text_file):
@@ -87,10 +88,10 @@ def test_numbers_and_dates_are_read_as_they_are_shown(text_file):
 
 def test_a_formula_gives_its_stored_value(text_file):
     content = workbook({"a": [[*HEADER, "Note"], ["a", "b_x000D_\nc", "#N/A"], ["d", "=UPPER(A3)", "=A1"]]})
-    with pytest.raises(UserError, match="row 3: the formula in B3 has no stored value"):
+    with pytest.raises(UserError, match="row 3: .*formula.*B3"):
         read(text_file(content, "a.xlsx"))
     start, end = b'<c r="B3"><f>UPPER(A3)</f>', b"<v>0</v></c><c>"
-    with pytest.raises(UserError, match="row 3: the formula in B3 has no stored value"):
+    with pytest.raises(UserError, match="row 3: .*formula.*B3"):
         read(text_file(edited(content, start, start + end), "b.xlsx"))
     calculated = edited(content, start, b'<c r="B3" t="str"><f>UPPER(A3)</f><v>D</v>')
     assert read(text_file(calculated, "c.xlsx")) == [["a", "b  c"], ["d", "D"]]
@@ -100,9 +101,9 @@ def test_a_formula_gives_its_stored_value(text_file):
     ("sheets", "languages", "message"),
     [
         ({"a": [HEADER, ["a", "b"]], "b": [HEADER, ["c", "#N/A"]]}, ("en", "de"), "sheet 'b', row 2: .* error #N/A"),
-        ({"train": [HEADER], "test": [HEADER]}, ("en", "de"), "a test or validation set must not be read"),
-        ({"a": [HEADER], "b": [HEADER[::-1]]}, (None, None), "differ in their languages"),
-        ({"a": [["Notes"]], "b": [HEADER, ["a", "b"]]}, ("en", "fr"), "sheet 'b' has the columns 'English', 'German'"),
+        ({"train": [HEADER], "test": [HEADER]}, ("en", "de"), "'train', 'test'"),
+        ({"a": [HEADER], "b": [HEADER[::-1]]}, (None, None), "'a', 'b'.*--source-lang"),
+        ({"a": [["Notes"]], "b": [HEADER, ["a", "b"]]}, ("en", "fr"), "sheet 'b'.*'English', 'German'"),
     ],
 )
 def test_what_is_wrong_is_named(sheets, languages, message, text_file):
@@ -126,7 +127,7 @@ def test_a_glossary_leaves_out_what_is_forbidden_or_untranslated(text_file, capl
     ]
     glossary = Glossary.read(str(text_file(workbook({"a": rows}), "a.xlsx")), "utf-8", ("en", "de"))
     assert glossary.translations_for("dog, cat, ball") == ["Hund"]
-    assert "2 left out as forbidden (lines 3, 5); 1 left out as untranslated (line 4)" in caplog.text
+    assert re.search(r"forbidden \(lines 3, 5\).*untranslated \(line 4\)", caplog.text)
 
 
 def test_a_manifest_has_exact_times_and_shown_text(text_file):
@@ -136,7 +137,7 @@ def test_a_manifest_has_exact_times_and_shown_text(text_file):
         ["b.wav", "typed as 1:30", (datetime.time(1, 30), "h:mm")],
     ]
     recordings = read_manifest(str(text_file(workbook({"a": rows}), "a.xlsx")), "utf-8", needs_text=True)
-    assert [(found.text, found.start, found.end) for found in recordings] == [
+    assert [(recording.text, recording.start, recording.end) for recording in recordings] == [
         ("007", 1.25, 62.25),
         ("typed as 1:30", 90, None),
     ]

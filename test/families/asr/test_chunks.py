@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sockeye_like import UserError, load
-from test.families.asr.test_model import tiny
+from test.helpers.asr import tiny
 from test.helpers.runs import contents
 from test.helpers.speech import CHUNKS
 from test.helpers.tracing import trace, under_tracers
@@ -25,9 +25,9 @@ def test_each_chunk_is_the_whole_utterance_models_output_for_its_window_alone(na
     states, (count, _) = model.encode(*model.arranged(features, torch.tensor([130, 200])))
     padded, parts = torch.cat((torch.zeros(24, 7), features[0, :130], torch.zeros(96, 7))), []
     for start in (0, 48, 96):
-        (own,), _ = whole.encode(*whole.arranged(padded[None, start : start + 120], torch.tensor([120])))
-        parts.append(own[len(own) // 5 : len(own) * 3 // 5])
-    assert count == -(-130 * len(own) // 120)
+        (window,), _ = whole.encode(*whole.arranged(padded[None, start : start + 120], torch.tensor([120])))
+        parts.append(window[len(window) // 5 : len(window) * 3 // 5])
+    assert count == -(-130 * len(window) // 120)
     torch.testing.assert_close(states[0, :count], torch.cat(parts)[:count], atol=1e-4, rtol=0)
 
 
@@ -64,15 +64,15 @@ def test_a_teacher_pulls_the_model_but_stays_as_it_is_and_is_not_needed_later(ru
     alone.train(flags)
     run.train(f"{flags} --teacher-model {teacher.folder}")
     assert contents(teacher.folder) == before and run.weights().keys() == alone.weights().keys()
-    assert not torch.equal(*(one.weights()["subsampling.projection.weight"] for one in (run, alone)))
+    assert not torch.equal(*(trained.weights()["subsampling.projection.weight"] for trained in (run, alone)))
     for other, message in (
-        (f"--teacher-model {teacher.folder} --num-layers 2", "the encoder's depth is 1 there and 2 here"),
-        (f"--teacher-model {alone.folder}", "trained on chunks itself"),
+        (f"--teacher-model {teacher.folder} --num-layers 2", "--teacher-model.*depth.* 1 .* 2 "),
+        (f"--teacher-model {alone.folder}", "--teacher-model.* chunks"),
     ):
         with pytest.raises(UserError, match=message):
             run.beside("refused").train(f"{flags} {other}")
     teacher.train("--max-updates 3 --seed 2 --overwrite-output")
-    with pytest.raises(UserError, match="--teacher-model: weights with digest"):
+    with pytest.raises(UserError, match="--teacher-model: .* -> "):
         run.train(f"{flags} --teacher-model {teacher.folder}")
     teacher.folder.rename(teacher.folder.with_name("gone"))
     assert len(load(run.folder).transcribe(run.corpus / "val.tsv")) == 8

@@ -11,8 +11,8 @@ def test_the_loss_and_its_gradient_are_those_of_two_divergences_from_fixed_targe
     logits = torch.randn(4, 5, 7, generator=torch.Generator().manual_seed(0), requires_grad=True)
     lengths, expected = [5, 3, 5, 3], 0
     for row, length in enumerate(lengths):
-        own, other = (logits[one, :length].log_softmax(1) for one in (row, (row + 2) % 4))
-        expected += kl_div(own, other.detach(), reduction="sum", log_target=True) / 2
+        view, other = (logits[place, :length].log_softmax(1) for place in (row, (row + 2) % 4))
+        expected += kl_div(view, other.detach(), reduction="sum", log_target=True) / 2
     found = consistency_loss(logits, torch.arange(5) < torch.tensor(lengths)[:, None])
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, logits)) for loss in (found, expected)))
 
@@ -33,5 +33,5 @@ def test_views_that_differ_are_pulled_together(run):
 
 
 def test_a_model_without_ctc_is_refused(run):
-    with pytest.raises(UserError, match="--r-drop needs CTC"):
+    with pytest.raises(UserError, match="--r-drop.*CTC"):
         run.train("--objective attention --r-drop 1")

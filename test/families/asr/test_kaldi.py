@@ -1,3 +1,5 @@
+import re
+
 import kaldi_native_io
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from sockeye_like.audio.kaldi_matrices import matrix_shape, read_matrix
 from sockeye_like.data.audio.corpora import read_manifest
 from sockeye_like.data.audio.manifest import Manifest
 from test.helpers.runs import assert_same_run
-from test.helpers.speech import CHUNKS
+from test.helpers.speech import CHUNKS, assert_keeps, refusal
 
 METHODS = kaldi_native_io.CompressionMethod
 
@@ -48,7 +50,7 @@ def as_kaldi_folder(manifest):
     [
         (np.float32, None),
         (float, None),
-        *((np.float32, one) for one in (METHODS.kSpeechFeature, METHODS.kTwoByteAuto, METHODS.kOneByteAuto)),
+        *((np.float32, method) for method in (METHODS.kSpeechFeature, METHODS.kTwoByteAuto, METHODS.kOneByteAuto)),
     ],
 )
 def test_matrices_are_what_kaldi_reads(tmp_path, dtype, method):
@@ -78,34 +80,34 @@ def test_a_table_segments_and_stored_features_train_the_same_model(run, command,
     assert_same_run(audio, run)
     assert_same_run(stored, run)
     expected = command(f"transcribe -m {run.folder} -i {run.corpus}/val.tsv").lines
-    assert [load(one.folder).transcribe(validation) for one in (audio, stored)] == [expected] * 2
-    assert "trained on stored features" in command(f"transcribe -m {stored.folder} {run.corpus}/val/0.wav").err
-    assert "trained on audio" in command(f"transcribe -m {audio.folder} -i {validation}/feats.scp").err
-    assert "would be lost" in command(f"transcribe -m {audio.folder} -i {validation} -o {validation}/text").err
-    with pytest.raises(UserError, match="lists audio, but the training data is stored features"):
+    assert [load(trained.folder).transcribe(validation) for trained in (audio, stored)] == [expected] * 2
+    assert "Kaldi" in refusal(command(f"transcribe -m {stored.folder} {run.corpus}/val/0.wav"))
+    assert "wav.scp" in refusal(command(f"transcribe -m {audio.folder} -i {validation}/feats.scp"))
+    assert_keeps(validation / "text", command, f"transcribe -m {audio.folder} -i {validation} -o")
+    with pytest.raises(UserError, match=r"val\.tsv.*audio.*stored features"):
         run.beside("mixed").train(f"--manifest {training}/feats.scp")
-    assert "needs the audio" in command(f"transcribe -m {stored.folder} -i {validation} --output-type srt").err
+    assert "--output-type" in refusal(command(f"transcribe -m {stored.folder} -i {validation} --output-type srt"))
     write_features(validation, {"u0": np.zeros((50, 9), np.float32)})
-    assert "line 1: a frame has 9 values" in command(f"transcribe -m {stored.folder} -i {validation}").err
+    assert re.search("line 1: .* 9 .* 16", refusal(command(f"transcribe -m {stored.folder} -i {validation}")))
 
 
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"wav.scp": "a a.wav\nb touch ran | \n"}, "wav.scp, line 2: this is a shell command, which is never run"),
+        ({"wav.scp": "a a.wav\nb touch ran | \n"}, "wav.scp, line 2: .*command"),
         ({"feats.scp": "a touch ran |"}, "shell command"),
-        ({"wav.scp": "a a.wav\na b.wav"}, "line 2: a is on line 1 too"),
+        ({"wav.scp": "a a.wav\na b.wav"}, "line 2: a .*line 1"),
         ({"wav.scp": "b b.wav"}, "text, line 1: .*wav.scp has no a"),
-        ({"wav.scp": "a"}, "line 1: it names no file"),
-        ({"wav.scp": "r a.wav", "segments": "a r 2 1"}, "segments, line 1: .*a later end"),
-        ({"wav.scp": "r a.wav", "segments": "a s 1 2"}, "wav.scp names no file for s"),
-        ({"feats.scp": "a x.ark:2", "x.ark": "a  [ 1 2 ]"}, "copy-feats makes a text archive binary"),
-        ({"feats.scp": "a x.ark", "x.ark": "\0BFM \4\x7f\x7f\x7f\x7f\4\1\0\0\0"}, "cannot hold its matrix"),
+        ({"wav.scp": "a"}, "wav.scp, line 1: .*file"),
+        ({"wav.scp": "r a.wav", "segments": "a r 2 1"}, "segments, line 1: .* end"),
+        ({"wav.scp": "r a.wav", "segments": "a s 1 2"}, r"segments, line 1: wav.scp.* s\b"),
+        ({"feats.scp": "a x.ark:2", "x.ark": "a  [ 1 2 ]"}, "x.ark.*copy-feats"),
+        ({"feats.scp": "a x.ark", "x.ark": "\0BFM \4\x7f\x7f\x7f\x7f\4\1\0\0\0"}, "x.ark.* 2139062143 x 1"),
         ({"feats.scp": "a x.ark", "x.ark": "\0BFM \4\2\0\0\0\4\0\0\0\0"}, "its frames have no values"),
         ({"feats.scp": "a x.ark[:,1:2]", "x.ark": "\0BFM \4\1\0\0\0\4\1\0\0\0...."}, "its frames have no values"),
-        ({"wav.scp": "r", "segments": "a r 0 1"}, "wav.scp names no file for r"),
-        ({"wav.scp": "a a.wav", "text": "a hello\rb there\nc\n"}, "text: its lines end in CR alone"),
-        ({}, "holds no audio or video files, and no wav.scp"),
+        ({"wav.scp": "r", "segments": "a r 0 1"}, r"segments, line 1: wav.scp.* r\b"),
+        ({"wav.scp": "a a.wav", "text": "a hello\rb there\nc\n"}, "text: .*CR"),
+        ({}, "wav.scp or metadata.csv"),
     ],
 )
 def test_faults_are_named(tmp_path, monkeypatch, files, message):

@@ -5,38 +5,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sockeye_like.config.reading import settings_from
-from sockeye_like.families.asr.model import RecognizerShape, build_recognizer
-from sockeye_like.families.speech.options import RecognizerOptions
 from sockeye_like.nn.norms import MaskedBatchNorm
+from test.helpers.asr import SHAPES, tiny
 from test.helpers.processes import rank, succeed
 from test.helpers.tracing import trace, under_tracers, use_tracer
-
-MODERN = {"transformer_norm": "rms", "transformer_key_value_heads": 1}
-SHAPES = {
-    "conformer": {"encoder": "conformer", "deltas": 2, "feature_normalization": "utterance"},
-    "batch norm": {"encoder": "conformer", "conformer_norm": "batch", "subsampling": 8, "objective": "attention"},
-    "transformer": {"objective": "transducer", "stack_frames": 3, "subsampling": 1},
-    "rms, grouped": {"encoder": "conformer", **MODERN},
-    "rotary": {"objective": "attention", "transformer_positional_embedding_type": "rotary", **MODERN},
-    "one way": {
-        "encoder": "rnn",
-        "rnn_one_way": True,
-        "objective": "transducer",
-        "predictor_context": 2,
-        "subsampling": 2,
-    },
-    "rnn": {"encoder": "rnn", "stack_frames": 2, "feature_normalization": "level"},
-}
-
-
-def tiny(name, **settings):
-    torch.manual_seed(0)
-    sizes = {"num_layers": 2, "transformer_model_size": 8, "transformer_attention_heads": 2, "subsampling_channels": 3}
-    options = settings_from(
-        RecognizerOptions, sizes | {"transformer_feed_forward_num_hidden": 8} | SHAPES[name] | settings
-    )
-    return build_recognizer(RecognizerShape(options, 7, 9, (200, 20)))
 
 
 def inputs(model, features, lengths, labels=3):
@@ -65,7 +37,7 @@ def test_level_normalization_undoes_a_gain_and_keeps_the_spectrum():
 TRACED = [("rotary", (32, 20), 3), *((name, (1,), 1) for name in SHAPES)]
 
 
-@under_tracers(TRACED, [one for one in TRACED if one[0] in ("batch norm", "transformer", "one way")])
+@under_tracers(TRACED, [case for case in TRACED if case[0] in ("batch norm", "transformer", "one way")])
 def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, case):
     name, lengths, labels = case
     model = tiny(name)
@@ -102,12 +74,15 @@ def compare_with_torchs_batch_norm(tracer):
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     states, real = torch.randn(4, 6, 3, requires_grad=True), torch.arange(6) < torch.tensor([[6], [2], [1], [4]])
-    ours, theirs, own = MaskedBatchNorm(3), torch.nn.BatchNorm1d(3), slice(2 * rank(), 2 * rank() + 2)
+    ours, theirs, local = MaskedBatchNorm(3), torch.nn.BatchNorm1d(3), slice(2 * rank(), 2 * rank() + 2)
     fresh = copy.deepcopy(ours)
     traced = trace(ours, (states[:1], real[:1, :, None].float()))
     ours.load_state_dict(fresh.state_dict())
-    losses = traced(states[own], real[own, :, None].float())[real[own]].sin().sum(), theirs(states[real]).sin().sum()
-    torch.testing.assert_close(*(torch.autograd.grad(loss, states)[0][own] for loss in losses))
+    losses = (
+        traced(states[local], real[local, :, None].float())[real[local]].sin().sum(),
+        theirs(states[real]).sin().sum(),
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(loss, states)[0][local] for loss in losses))
     torch.testing.assert_close((ours.mean, ours.variance), (theirs.running_mean, theirs.running_var))
 
 

@@ -17,6 +17,7 @@ from sockeye_like.families.asr.config import AsrModel
 from sockeye_like.families.asr.recognizer import AsrDecoder
 from sockeye_like.families.speech.options import RecognitionOptions
 from sockeye_like.storage.model_dir import ModelDir
+from test.helpers.speech import refusal
 
 pytestmark = pytest.mark.xdist_group("transcribe")
 
@@ -50,7 +51,7 @@ def test_a_stream_equals_the_batch_however_it_is_cut(learned, text_file, rate, h
 def test_a_stream_hears_what_training_does(learned, length):
     folder, samples = learned("ctc-crf").folder, song(4)[1][:length]
     (expected,) = AsrDecoder(AsrModel.read(ModelDir.open(folder)), RecognitionOptions()).decode(
-        [filterbank(samples, 8000, 24)]
+        [filterbank(samples, 8000, 24)], lambda: None
     )
     (stream := load(folder).stream()).feed(samples)
     result = stream.finish()
@@ -91,6 +92,6 @@ def test_subtitles_of_standard_input_go_into_a_folder(learned, tmp_path, command
 
 
 def test_a_whole_utterance_model_cannot_stream(learned, command):
-    assert "Train one with --chunk-frames" in command(f"transcribe -m {learned('ctc').folder} --streaming").err
-    with pytest.raises(UserError, match="cannot stream"):
+    assert "--chunk-frames" in refusal(command(f"transcribe -m {learned('ctc').folder} --streaming"))
+    with pytest.raises(UserError, match="--chunk-frames"):
         load(learned("ctc").folder).stream()

@@ -55,10 +55,10 @@ def test_a_resumed_run_with_loader_threads_equals_an_unbroken_one_without(run, f
 
 @pytest.mark.parametrize("objective", ["ctc", "attention", "transducer --ctc-weight 0.2", f"ctc-crf {CHUNKS}"])
 def test_two_workers_equal_one_that_accumulates(run, objective):
-    one, flags = run.beside("one"), f"{AUGMENTED} --objective {objective} --max-updates 6 --optimizer sgd"
+    single, flags = run.beside("one"), f"{AUGMENTED} --objective {objective} --max-updates 6 --optimizer sgd"
     succeed(2, main, run.words(flags))
-    one.train(f"{flags} --update-interval 2 --execution eager")
-    assert_close_run(run, one)
+    single.train(f"{flags} --update-interval 2 --execution eager")
+    assert_close_run(run, single)
 
 
 def test_held_out_recordings_train_as_two_manifests_would(run):
@@ -66,13 +66,16 @@ def test_held_out_recordings_train_as_two_manifests_would(run):
     header, *rows = (run.corpus / "train.tsv").read_text().splitlines(keepends=True)
     (run.corpus / "reversed.tsv").write_text("".join([header, *rows[::-1]]))
     held, same = (
-        {one.id for one in Manifest.read([f"{run.corpus}/{name}.tsv"], "utf-8").held_apart(12, 30)[1].recordings}
+        {
+            recording.id
+            for recording in Manifest.read([f"{run.corpus}/{name}.tsv"], "utf-8").held_apart(12, 30)[1].recordings
+        }
         for name in ("train", "reversed")
     )
     assert held == same and len(held) == 12 and "untold.wav" not in held
     for name, is_held in (("rest", False), ("val", True)):
-        own = [row for row in rows if (row.split("\t")[0] in held) == is_held]
-        (run.corpus / f"{name}.tsv").write_text("".join([header, *own]))
+        part = [row for row in rows if (row.split("\t")[0] in held) == is_held]
+        (run.corpus / f"{name}.tsv").write_text("".join([header, *part]))
     by_hand, flags = run.beside("by_hand"), "--max-updates 6 --decode-and-evaluate 2"
     by_hand.train(f"{flags} --manifest {run.corpus}/rest.tsv")
     with signalled_after(3), pytest.raises(Interrupted):
@@ -80,9 +83,9 @@ def test_held_out_recordings_train_as_two_manifests_would(run):
     run.train(f"{flags} --validation-size 12")
     assert_same_run(run, by_hand)
     for more, message in (
-        ("13", "more than half of the 24 usable"),
-        (f"2 --validation-manifest {run.corpus}/val.tsv", "either --validation-manifest or --validation-size"),
-        (f"2 --prepared-data {run.corpus}", "not from --validation-size"),
+        ("13", "--validation-size 13.* 24 "),
+        (f"2 --validation-manifest {run.corpus}/val.tsv", "(?=.*--validation-manifest).*--validation-size"),
+        (f"2 --prepared-data {run.corpus}", "(?=.*--prepared-data).*--validation-size"),
     ):
         with pytest.raises(UserError, match=message):
             run.beside("refused").train(f"{flags} --validation-size {more}")
@@ -146,7 +149,7 @@ def test_all_unreadable_rows_are_named_before_anything_is_wiped(run):
     before = contents(run.folder)
     (run.corpus / "train" / "3.wav").unlink()
     (run.corpus / "train" / "9.wav").write_text("not audio")
-    with pytest.raises(UserError, match=r"(?s)2 of its recordings.*line 5: there is no file.*line 11: .*damaged"):
+    with pytest.raises(UserError, match=r"(?s)line 5: .*3\.wav.*line 11: .*9\.wav"):
         run.train("--max-updates 1 --overwrite-output")
     assert contents(run.folder).keys() == before.keys()
 
@@ -200,7 +203,7 @@ def test_validation_takes_the_channel_of_prepared_data(run, command):
     run.train(f"--prepared-data {data} --max-updates 1")
     assert_same_run(run, plain)
     repeated.train(f"--prepared-data {data} --channel 1 --max-updates 1")
-    with pytest.raises(UserError, match="--channel was 1 there, but is 0 here"):
+    with pytest.raises(UserError, match="--channel .*1 .* 0"):
         run.beside("other").train(f"--prepared-data {data} --channel 0")
 
 
@@ -222,28 +225,28 @@ def test_prepared_data_trains_the_same_model(run, command):
     run.train(f"--prepared-data {data} --max-updates 3")
     plain.train("--max-updates 3")
     assert_same_run(run, plain)
-    with pytest.raises(UserError, match="--sample-rate was 8000 there, but is 16000 here"):
+    with pytest.raises(UserError, match="--sample-rate .*8000 .* 16000"):
         run.beside("other").train(f"--prepared-data {data} --sample-rate 16000")
-    with pytest.raises(UserError, match="was prepared for --task speech"):
+    with pytest.raises(UserError, match="--task speech"):
         train(f"-d {data} -vs {run.corpus}/val.tsv -vt {run.corpus}/val.tsv -o {run.folder}2".split())
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--max-seq-len 5", "--max-seq-len: only for --task translation"),
-        ("--task translation", "--manifest.*only for --task speech"),
-        ("--batch-size 5", "set by --batch-frames"),
-        ("--optimized-metric bleu", "takes one of perplexity, wer, cer"),
-        ("--ctc-weight 0.5", "is for --objective attention, transducer or ctc-crf"),
-        ("--chunk-frames 30", "must be a multiple of 4"),
-        ("--chunk-frames 8 --chunk-jitter 8", "must be below --chunk-frames"),
-        ("--chunk-frames 8 --feature-normalization utterance", "a stream's mean"),
-        ("--chunk-frames 8 --objective attention", "is for --objective ctc or ctc-crf"),
-        ("--teacher-model other", "--chunk-frames is needed"),
-        ("--objective ctc-crf --crf-order 5 --batch-frames 30000000", "does not fit.*Use --crf-order 2"),
-        ("--subsampling 3", "takes one of 1, 2, 4, 8"),
-        ("--subsampling 8 --stack-frames 16", "nothing is left.*Lower --subsampling"),
+        ("--max-seq-len 5", "--max-seq-len.*--task translation"),
+        ("--task translation", "--manifest.*--task speech"),
+        ("--batch-size 5", "--batch-frames"),
+        ("--optimized-metric bleu", "--optimized-metric.*wer, cer"),
+        ("--ctc-weight 0.5", "--ctc-weight.*--objective"),
+        ("--chunk-frames 30", r"--chunk-frames.* 4\b"),
+        ("--chunk-frames 8 --chunk-jitter 8", "--chunk-jitter.*--chunk-frames"),
+        ("--chunk-frames 8 --feature-normalization utterance", "--feature-normalization"),
+        ("--chunk-frames 8 --objective attention", "--chunk-frames.*--objective"),
+        ("--teacher-model other", "(?=.*--chunk-frames).*--teacher-model"),
+        ("--objective ctc-crf --crf-order 5 --batch-frames 30000000", "--crf-order 5.*--crf-order 2"),
+        ("--subsampling 3", "--subsampling.*1, 2, 4, 8"),
+        ("--subsampling 8 --stack-frames 16", "24 dropped.*--subsampling"),
     ],
 )
 def test_flags_that_do_not_fit(run, flags, message):
@@ -270,7 +273,7 @@ def test_without_the_extra_the_message_says_what_to_install(run):
 
 def test_running_out_of_memory_names_the_flag_that_sizes_speech_batches(run, monkeypatch):
     monkeypatch.setattr(AsrTask, "loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(RunFailed, match="Out of memory .* Lower --batch-frames, and"):
+    with pytest.raises(RunFailed, match="memory.*--batch-frames"):
         run.train("--max-updates 1")
 
 

@@ -7,6 +7,7 @@ import soundfile
 
 from sockeye_like import UserError, load
 from sockeye_like.demos.speech import sing
+from test.helpers.speech import assert_keeps, refusal
 
 pytestmark = pytest.mark.xdist_group("transcribe")
 
@@ -46,12 +47,12 @@ def test_the_weight_and_the_bonus_steer_and_a_changed_file_is_read_again(learned
     assert model.transcribe([tune], word_bonus=-200) == [""]
     text_file(unigrams(ONE=-1))
     for search, message in (
-        ({"lm": arpa, "lm_weight": 0.001}, "cannot form any of the words.*Case matters"),
-        ({"lexicon": text_file("ONE", "upper")}, "cannot form any of its entries"),
-        ({"lexicon": text_file("one", "lower"), "lm": arpa}, "has none of the words"),
-        ({"lm": "missing"}, "Cannot read missing"),
-        ({"lm_weight": 2}, "--lm is needed"),
-        ({"label_lm_weight": 1}, "trained with --objective ctc-crf"),
+        ({"lm": arpa, "lm_weight": 0.001}, f"units.*{arpa}"),
+        ({"lexicon": text_file("ONE", "upper")}, "upper: .*units"),
+        ({"lexicon": text_file("one", "lower"), "lm": arpa}, f"{arpa}.*lower"),
+        ({"lm": "missing"}, "missing"),
+        ({"lm_weight": 2}, "(?=.*--lm-weight).*--lm "),
+        ({"label_lm_weight": 1}, "--label-lm-weight.*ctc-crf"),
     ):
         with pytest.raises(UserError, match=message):
             model.transcribe([tune], **search)
@@ -71,5 +72,5 @@ def test_kaldi_reads_the_posteriors_and_their_best_path_is_the_text(learned, tmp
             labels = path[(np.diff(path, prepend=0) != 0) & (path != 0)]
             assert key == f"val/{number}.wav" and [units[label] for label in labels] == text.split()
             np.testing.assert_allclose(np.exp(matrix).sum(1), 1, rtol=1e-4)
-    assert len(texts) == 8 and "cannot be a key" in command(f"{line} 'a b.wav'").err
-    assert "would be lost" in command(f"{line} {tmp_path}/a.ark").err
+    assert len(texts) == 8 and "--posteriors: 'a b.wav'" in refusal(command(f"{line} 'a b.wav'"))
+    assert_keeps(tmp_path / "a.ark", command, line)

@@ -16,7 +16,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.families.speech.recognizer import timed_words
 from sockeye_like.families.whisper.recognizer import without_pauses
 from sockeye_like.tokenizers.whisper import WhisperTokens
-from test.families.hf_text.test_tuning import train_as_worker
+from sockeye_like.train import main
 from test.helpers import hf_speech, processes, runs
 from test.helpers.hf_speech import RATE, Oracle, SpeechTuning, recordings
 from test.helpers.hf_text import numbered
@@ -59,7 +59,7 @@ def test_the_loss_is_that_of_transformers(name, published, run):
     more = f"--full-window-share 1 --source-lang {language or 'en'}" if "whisper" in name else ""
     run.train(f"--finetune {published(name)} {more} --max-updates 1 --batch-size 1")
     oracle = Oracle(published(name), language)
-    total, count = np.sum([oracle.loss(*one) for one in recordings(run.corpus / "val.tsv")], 0)
+    total, count = np.sum([oracle.loss(*pair) for pair in recordings(run.corpus / "val.tsv")], 0)
     # Prepared samples are in half precision, and fill whole frames.
     assert math.log(run.column("perplexity-val")[0]) == pytest.approx(total / count, rel=5e-4)
 
@@ -75,7 +75,7 @@ def test_padding_changes_no_score_where_a_group_norm_meets_a_mask(published, sun
     masked, sounds = shutil.copytree(published("wav2vec2"), tmp_path / "masked"), sounds_of(sung)
     transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True).save_pretrained(masked)
     together, alone = (load(masked).transcriptions(sounds, sample_rate=RATE, batch_size=size) for size in (3, 1))
-    assert [one.score for one in together] == pytest.approx([one.score for one in alone], rel=1e-4)
+    assert [result.score for result in together] == pytest.approx([result.score for result in alone], rel=1e-4)
 
 
 @pytest.mark.parametrize("blank", ["<s>", "[PAD]"])
@@ -113,19 +113,21 @@ def test_whisper_gives_the_same_text_here_in_transformers_and_in_ctranslate2(tun
     found = ctranslate2.models.Whisper(f"{tmp_path}/fast").generate(
         features, [prompt] * len(sounds), beam_size=1, max_length=2 * (48 - len(prompt)), suppress_tokens=[-1, *times]
     )
-    assert [" ".join(oracle.tokenizer.decode(one.sequences_ids[0]).split()) for one in found] == ours
+    assert [" ".join(oracle.tokenizer.decode(result.sequences_ids[0]).split()) for result in found] == ours
     found = load(tmp_path / "fast").transcriptions(sounds, sample_rate=RATE, beam_size=1)
-    for one, text, sound in zip(found, ours, sounds, strict=True):
+    for result, text, sound in zip(found, ours, sounds, strict=True):
         # CTranslate2 writes fewer tokens at once, and this model does not end its text.
-        assert one.text and one.text[:5] == text[:5] and " ".join(word.text for word in one.words) == one.text
-        times = [time for word in one.words for time in (word.start, word.end)]
+        assert (
+            result.text and result.text[:5] == text[:5] and " ".join(word.text for word in result.words) == result.text
+        )
+        times = [time for word in result.words for time in (word.start, word.end)]
         assert times == sorted(times) and 0 < times[-1] <= len(sound) / RATE
     assert command(f"export -m {tuned_whisper} -o {tmp_path}/native --format native").status == 0
     assert load(tmp_path / "native").transcribe(sounds, sample_rate=RATE, beam_size=1) == ours
 
 
 def test_whisper_takes_a_long_recording_with_times_in_order(tuned_whisper, sung):
-    long = np.concatenate([part for one in sounds_of(sung) * 3 for part in (one, np.zeros(RATE, np.float32))])
+    long = np.concatenate([part for sound in sounds_of(sung) * 3 for part in (sound, np.zeros(RATE, np.float32))])
     (found,) = load(tuned_whisper).transcriptions([long], sample_rate=RATE, beam_size=2)
     times = [time for word in found.words for time in (word.start, word.end)]
     assert times == sorted(times) and 2 * hf_speech.WINDOW_SECONDS < times[-1] <= len(long) / RATE
@@ -182,8 +184,7 @@ def test_two_workers_give_the_model_of_one(name, published, run):
     """wav2vec2 drops other layers and masks other frames on each worker."""
     flags, shared = f"--finetune {published(name)} --optimizer sgd --max-updates 2", run.beside("shared")
     run.train(f"{flags} --update-interval 2")
-    ended = processes.in_processes(2, train_as_worker, shared, flags)
-    assert ended.statuses == [0, 0], ended.consoles
+    processes.succeed(2, main, shared.words(flags))
     runs.assert_close_run(run, shared)
 
 
@@ -195,7 +196,7 @@ def test_prepared_data_gives_the_same_run(name, other, published, run, command, 
     run.train(f"{flags} --max-updates 2")
     second.train(f"{flags} --max-updates 2 --prepared-data {tmp_path}/data")
     runs.assert_same_run(run, second)
-    for wrong, message in (("", "prepared for a pretrained model"), (f"--finetune {published(other)}", "the units")):
+    for wrong, message in (("", "data.*--finetune"), (f"--finetune {published(other)}", "units.*--finetune")):
         with pytest.raises(UserError, match=message):
             run.beside("wrong").train(f"{wrong} --prepared-data {tmp_path}/data")
 
@@ -213,7 +214,7 @@ def test_a_new_alphabet_is_learned_searched_with_ngrams_and_exported(name, more,
     assert command(f"export -m {run.folder} -o {tmp_path}/theirs --format transformers").status == 0
     oracle = Oracle(tmp_path / "theirs")
     assert model.transcribe(sounds, sample_rate=RATE, beam_size=1) == list(map(oracle.greedy, sounds))
-    total, count = np.sum([oracle.loss(*one) for one in recordings(tmp_path / "val.tsv")], 0)
+    total, count = np.sum([oracle.loss(*pair) for pair in recordings(tmp_path / "val.tsv")], 0)
     assert math.log(run.column("perplexity-val")[-1]) == pytest.approx(total / count, rel=0.02)
 
     (tmp_path / "lm.arpa").write_text("\\data\\\nngram 1=2\n\\1-grams:\n-1 один\n-1 two\n\\end\\\n")
@@ -244,20 +245,20 @@ def test_a_tuned_model_is_a_parent_like_any_other(tuned_whisper, run):
 def test_errors_name_the_cause(published, run, command, tmp_path):
     whisper, wav2vec2, audio = published("whisper"), published("wav2vec2"), run.corpus / "val" / "0.wav"
     for flags, message in (
-        (f"--finetune {whisper} --objective transducer", "--objective: only for this program's own models"),
-        (f"--finetune {whisper} --source-lang fr", "does not have the language fr"),
-        (f"--finetune {wav2vec2} --time-masks 2", "--time-masks: only for"),
+        (f"--finetune {whisper} --objective transducer", "--objective"),
+        (f"--finetune {whisper} --source-lang fr", r"--source-lang.* fr\b"),
+        (f"--finetune {wav2vec2} --time-masks 2", "--time-masks"),
     ):
         with pytest.raises(UserError, match=message):
             run.train(flags)
     for line, message in (
-        (f"transcribe -m {published('headless')} {audio}", "knows no letters"),
-        (f"transcribe -m {whisper} {audio} --align", "needs a model that was trained with CTC"),
-        (f"transcribe -m {whisper} {audio} --word-bonus 1", "not for Whisper"),
-        (f"transcribe -m {whisper} {audio} --streaming", "cannot stream"),
-        (f"transcribe -m {wav2vec2} {audio} --source-lang en", "Only Whisper is told the language"),
+        (f"transcribe -m {published('headless')} {audio}", "--finetune"),
+        (f"transcribe -m {whisper} {audio} --align", "--align"),
+        (f"transcribe -m {whisper} {audio} --word-bonus 1", "--word-bonus"),
+        (f"transcribe -m {whisper} {audio} --streaming", "--chunk-frames"),
+        (f"transcribe -m {wav2vec2} {audio} --source-lang en", "Whisper"),
         (f"translate -m {whisper} -i {audio}", "transcribe"),
-        (f"export -m {wav2vec2} -o {tmp_path}/fast", "Use --format transformers"),
+        (f"export -m {wav2vec2} -o {tmp_path}/fast", "--format transformers"),
     ):
         result = command(line)
         assert result.status == 2 and message in result.err, line

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sockeye_like.families.family import LoadOptions
-from sockeye_like.families.speech.waveforms import Clip
+from sockeye_like.families.speech.batches import Clip
 from sockeye_like.families.whisper.family import Whisper
 from sockeye_like.families.whisper.recognizer import without_loop
 from sockeye_like.families.whisper.task import WindowLayout, default_window_share
@@ -27,7 +27,7 @@ def beep(number):
     return Clip(np.pad(tone, RATE // 5), [number])
 
 
-FILLERS = itertools.repeat(beep(10))
+EXTRA = itertools.repeat(beep(10))
 
 
 @pytest.mark.parametrize("in_windows", [False, True])
@@ -35,13 +35,13 @@ def test_every_recording_is_taught_once_with_the_times_of_its_sound(tokens, in_w
     layout, timed = WindowLayout(tokens, "en", RATE, WINDOW_SECONDS * RATE), 0
     for seed in range(10):
         clips, random = list(map(beep, range(1, 10))), np.random.RandomState(seed)
-        rows = layout.windows(clips, FILLERS, random) if in_windows else layout.short(clips, random)
-        assert [one for row in rows for one in row.labels if one < 10] == list(range(1, 10))
+        rows = layout.windows(clips, EXTRA, random) if in_windows else layout.short(clips, random)
+        assert [label for row in rows for label in row.labels if label < 10] == list(range(1, 10))
         for row in rows:
             assert row.inputs[2:] == row.labels[1:-1] and row.labels[-1] == tokens.end
             for start, number, end in zip(row.inputs, row.inputs[1:], row.inputs[2:], strict=False):
                 if number < tokens.end and tokens.no_times not in row.inputs:
-                    first, last = (round((one - tokens.time(0)) * TIMESTAMP_SECONDS * RATE) for one in (start, end))
+                    first, last = (round((label - tokens.time(0)) * TIMESTAMP_SECONDS * RATE) for label in (start, end))
                     assert (last - first) / RATE == pytest.approx(number / 10, abs=0.12)
                     energy, timed = np.square(row.samples[first:last]).sum(), timed + 1
                     assert energy == pytest.approx(np.square(beep(number).samples).sum(), rel=0.01)

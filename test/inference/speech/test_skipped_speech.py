@@ -94,7 +94,7 @@ def test_the_cost_is_bounded():
 
 
 def test_transcribing_mends_a_model_that_ends_early(learned, monkeypatch):
-    model, digits, whole = load(learned("ctc").folder), [3, 1, 4, 5], AsrDecoder.of
+    model, digits, whole = load(learned("ctc").folder), [3, 1, 4, 5], AsrDecoder.decode
     sound = np.concatenate([sing([digit], RANDOM, RATE) for digit in digits])
 
     def ending_early(self, inputs, at_each_step):
@@ -102,7 +102,7 @@ def test_transcribing_mends_a_model_that_ends_early(learned, monkeypatch):
         (found,) = whole(self, inputs, at_each_step)
         return [dataclasses.replace(found, text=found.words[0].text, words=found.words[:1])]
 
-    monkeypatch.setattr(AsrDecoder, "of", ending_early)
+    monkeypatch.setattr(AsrDecoder, "decode", ending_early)
     assert model.transcribe([sound], sample_rate=RATE, max_piece_seconds=9) == [" ".join(WORDS[d] for d in digits)]
 
 
@@ -125,6 +125,6 @@ def test_pieces_are_joined_as_their_script_joins_them(texts, expected):
 
 
 def test_the_pieces_of_a_long_chinese_recording_get_no_spaces(learned, monkeypatch):
-    monkeypatch.setattr(AsrDecoder, "of", lambda _, inputs, __: [SpeechHypothesis("你好", None, 0.0)] * len(inputs))
+    monkeypatch.setattr(AsrDecoder, "decode", lambda _, inputs, __: [SpeechHypothesis("你好", None, 0.0)] * len(inputs))
     (text,) = load(learned("ctc").folder).transcribe([np.zeros(3 * RATE)], sample_rate=RATE, max_piece_seconds=2)
     assert len(text) > 2 and not text.replace("你好", "")

@@ -6,7 +6,7 @@ import av
 import pytest
 
 from sockeye_like import UserError, Word
-from sockeye_like.audio.sound import Recording
+from sockeye_like.audio.recording import Recording
 from sockeye_like.cli.transcripts import writing_results
 from sockeye_like.config.command import CommandSettings
 from sockeye_like.families.speech.recognizer import SpeechTraits, timed_words
@@ -27,7 +27,10 @@ def played(path, words):
     path.write_text("".join(f"{line}\n" for line in subtitle_lines(cues_of(words), path.suffix[1:])))
     with av.open(str(path)) as file:
         cues = [packet for packet in file.demux() if packet.size]
-        return [(one.pts / 1000, (one.pts + one.duration) / 1000, bytes(one).decode().split("\n")) for one in cues]
+        return [
+            (packet.pts / 1000, (packet.pts + packet.duration) / 1000, bytes(packet).decode().split("\n"))
+            for packet in cues
+        ]
 
 
 @pytest.mark.parametrize("kind", ["srt", "vtt"])
@@ -38,11 +41,11 @@ def test_cues_hold_every_word_in_time_and_can_be_read(tmp_path, kind, seed):
     words = spoken(texts, chance.choices([0, 0.1, 0.5, 3], [20, 9, 3, 1], k=200), start=3590)
     cues, left = played(tmp_path / f"a.{kind}", words), iter(words)
     for start, end, lines in cues:
-        own = list(itertools.islice(left, len(" ".join(lines).split())))
-        assert " ".join(lines) == " ".join(word.text for word in own)
-        assert start == own[0].start and own[-1].end <= end <= start + MOST_SECONDS + 1e-6
+        shown = list(itertools.islice(left, len(" ".join(lines).split())))
+        assert " ".join(lines) == " ".join(word.text for word in shown)
+        assert start == shown[0].start and shown[-1].end <= end <= start + MOST_SECONDS + 1e-6
         assert len(lines) <= 2 and max(map(len, lines)) <= LINE_WIDTH
-        assert all(after.start - before.end < 1 for before, after in itertools.pairwise(own))
+        assert all(after.start - before.end < 1 for before, after in itertools.pairwise(shown))
     assert not list(left) and all(before[1] <= after[0] for before, after in itertools.pairwise(cues))
 
 
@@ -97,5 +100,5 @@ def test_the_sides_of_a_call_get_cues_of_their_own(tmp_path):
 
 
 def test_a_place_that_cannot_be_written_is_refused_before_transcribing(tmp_path):
-    with pytest.raises(UserError, match="cannot write"):
+    with pytest.raises(UserError, match=r"--output.*a\.srt"):
         writing_results(str(tmp_path / "missing/a.srt"), "srt", [Recording("a.wav")], TRAITS, unguarded()).__enter__()

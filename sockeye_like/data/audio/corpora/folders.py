@@ -4,9 +4,9 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 
-from sockeye_like.audio.sound import Recording
+from sockeye_like.audio.recording import Recording
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.corpora.table import read_recordings
+from sockeye_like.data.audio.corpora.tables import read_recordings
 from sockeye_like.storage.lines import read_entry_lines, read_lines, split_tokens
 from sockeye_like.storage.output_guard import MEDIA_ENDINGS
 
@@ -42,7 +42,7 @@ def read_folder(folder: str, encoding: str, needs_text: bool) -> Iterator[Record
 
 
 def media_files(folder: str, files: Sequence[str] | None = None) -> list[str]:
-    """Those in it and below it, by name."""
+    """The audio and video files in a folder and below it, sorted by name."""
     files = _files_in(folder) if files is None else files
     if not (audio := [path for path in files if path.lower().endswith(MEDIA_ENDINGS)]):
         raise UserError(f"{folder} holds no audio or video files, and no wav.scp or metadata.csv that lists any.")
@@ -74,15 +74,15 @@ def _librispeech(lists: Sequence[str], audio: Sequence[str], encoding: str) -> I
 
 
 def _files_in(folder: str) -> list[str]:
-    """Without hidden ones, such as those that macOS leaves beside each file of a zip."""
+    """All files but hidden ones, such as those that macOS leaves beside each file of a zip."""
 
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
-    found, seen = list[str](), set[str]()
+    paths, seen = list[str](), set[str]()
     for place, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         is_new = os.path.realpath(place) not in seen
         seen.add(os.path.realpath(place))
         folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
-        found += [os.path.join(place, name) for name in sorted(names) if is_new and not name.startswith(".")]
-    return found
+        paths += [os.path.join(place, name) for name in sorted(names) if is_new and not name.startswith(".")]
+    return paths

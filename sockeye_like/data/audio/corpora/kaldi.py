@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from sockeye_like.audio.sound import MOST_CHANNELS, MatrixPlace, Recording, located
+from sockeye_like.audio.recording import MOST_CHANNELS, MatrixPlace, Recording, located
 from sockeye_like.core.errors import UserError
 from sockeye_like.storage.lines import read_entry_lines, split_tokens
 
@@ -24,21 +24,13 @@ def is_kaldis(path: str) -> bool:
     return os.path.basename(path) in (_AUDIO, _FEATURES, _SEGMENTS)
 
 
-def utterance_table(path: str, prefers_features: bool = False) -> str:
-    """The file that gives the utterances their order and their lines. `path` is the folder, or that file."""
-    if os.path.isdir(path):
-        names = (_FEATURES, _AUDIO) if prefers_features else (_AUDIO, _FEATURES)
-        path = next(filter(os.path.isfile, (os.path.join(path, name) for name in names)))
-    segments = _beside(path, _SEGMENTS)
-    return segments if os.path.basename(path) == _AUDIO and os.path.isfile(segments) else path
-
-
 def tables_beside(path: str) -> list[str]:
-    return list(filter(os.path.isfile, (_beside(path, name) for name in _TABLES)))
+    return [_beside(path, name) for name in _TABLES]
 
 
-def read_utterances(path: str, encoding: str, needs_text: bool) -> Iterator[Recording]:
-    """`path` is what `utterance_table` has given."""
+def read_utterances(path: str, encoding: str, needs_text: bool, prefers_features: bool) -> Iterator[Recording]:
+    """`path` is the folder, or one of its files."""
+    path = _utterance_table(path, prefers_features)
     name, entries = os.path.basename(path), _read_table(path, encoding)
     files = _read_table(_beside(path, _AUDIO), encoding) if name == _SEGMENTS else {}
     texts = _read_table(_beside(path, _TEXT), encoding) if needs_text else {}
@@ -47,11 +39,20 @@ def read_utterances(path: str, encoding: str, needs_text: bool) -> Iterator[Reco
             raise UserError(f"{_beside(path, _TEXT)}, line {line}: {path} has no {key}. Add it, or delete this line.")
     for key, (line, rest) in entries.items():
         try:
-            one = _segment(rest, files, path) if name == _SEGMENTS else _whole(rest, name == _FEATURES, path)
+            recording = _segment(rest, files, path) if name == _SEGMENTS else _whole(rest, name == _FEATURES, path)
         except ValueError as error:
             raise UserError(f"{path}, line {line}: {error}.") from error
         text = " ".join(split_tokens(texts.get(key, (0, ""))[1]))
-        yield dataclasses.replace(one, id=key, text=text, listed_in=path, line=line)
+        yield dataclasses.replace(recording, id=key, text=text, listed_in=path, line=line)
+
+
+def _utterance_table(path: str, prefers_features: bool) -> str:
+    """The file that gives the utterances their order and their lines. `path` is the folder, or that file."""
+    if os.path.isdir(path):
+        names = (_FEATURES, _AUDIO) if prefers_features else (_AUDIO, _FEATURES)
+        path = next(filter(os.path.isfile, (os.path.join(path, name) for name in names)))
+    segments = _beside(path, _SEGMENTS)
+    return segments if os.path.basename(path) == _AUDIO and os.path.isfile(segments) else path
 
 
 def _beside(path: str, name: str) -> str:

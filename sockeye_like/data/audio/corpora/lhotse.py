@@ -1,35 +1,32 @@
 """lhotse's cuts. Each supervision is one recording."""
 
-import json
 import os
 from collections.abc import Iterator
 from typing import Any
 
-from sockeye_like.audio.sound import Recording, located
-from sockeye_like.core.errors import UserError
+from sockeye_like.audio.recording import Recording, located
 from sockeye_like.data.tables.formats import JSON_LINES, format_by_ending
-from sockeye_like.storage.lines import is_blank, read_entry_lines, split_tokens
+from sockeye_like.data.tables.records import json_objects
+from sockeye_like.data.tables.table import Table
+from sockeye_like.storage.lines import split_tokens
 
 
-def has_cuts(path: str, encoding: str) -> bool:
-    """A pipe can be read only once, so it is taken for a table."""
-    if format_by_ending(path) is not JSON_LINES or not os.path.isfile(path):
+def has_cuts(table: Table) -> bool:
+    """Whether the file begins with a cut. A pipe can be read only once, so it never counts as cuts."""
+    if format_by_ending(table.path) is not JSON_LINES or not os.path.isfile(table.path):
         return False
-    try:
-        first = json.loads(next((line for line in read_entry_lines(path, encoding) if not is_blank(line)), ""))
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(first, dict) and ("supervisions" in first or str(first.get("type")).endswith("Cut"))
+    _, first = next(json_objects(table), (0, dict[str, Any]()))
+    return "supervisions" in first or str(first.get("type")).endswith("Cut")
 
 
-def read_cuts(path: str, encoding: str) -> Iterator[Recording]:
-    for number, line in enumerate(read_entry_lines(path, encoding), 1):
+def read_cuts(table: Table) -> Iterator[Recording]:
+    for line, cut in json_objects(table):
         try:
-            yield from () if is_blank(line) else _recordings(json.loads(line), path, number)
+            yield from _recordings(cut, table.path, line)
         except _Unsupported as error:
-            raise UserError(f"{path}, line {number}: {error}. Write plain audio with cuts.save_audios().") from error
-        except (ValueError, RecursionError, LookupError, TypeError, AttributeError, OverflowError) as error:
-            raise UserError(f"{path}, line {number}: this is not one of lhotse's cuts ({error!r}).") from error
+            raise table.bad_row(line, f"{error}. Write plain audio with cuts.save_audios().") from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise table.bad_row(line, f"this is not one of lhotse's cuts ({error!r}).") from error
 
 
 class _Unsupported(Exception):
@@ -42,7 +39,7 @@ def _recordings(cut: Any, path: str, line: int) -> Iterator[Recording]:
     for part in cut.get("supervisions") or [{"id": cut["id"], "start": 0, "duration": cut["duration"]}]:
         channels = part.get("channel", cut["channel"])
         channels = channels if isinstance(channels, list) else [channels]
-        sources = [one for one in cut["recording"]["sources"] if set(channels) <= set(one["channels"])]
+        sources = [source for source in cut["recording"]["sources"] if set(channels) <= set(source["channels"])]
         if not sources or 1 < len(channels) < len(sources[0]["channels"]):
             raise _Unsupported("its channels are neither one nor all of one file")
         if sources[0]["type"] != "file":

@@ -1,4 +1,4 @@
-"""A table of recordings: ours, NeMo's, Common Voice's, or the metadata of a Hugging Face audio folder."""
+"""Which columns of a table describe a recording: in our manifests, NeMo's, Common Voice's and Hugging Face's."""
 
 import contextlib
 import functools
@@ -9,8 +9,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from sockeye_like.audio.sound import MOST_CHANNELS, Recording
+from sockeye_like.audio.recording import MOST_CHANNELS, Recording
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.corpora.lhotse import has_cuts, read_cuts
 from sockeye_like.data.tables.formats import read_table, report
 from sockeye_like.data.tables.headings import words_of
 from sockeye_like.data.tables.table import Header, Number, Table, quoted
@@ -31,13 +32,15 @@ _NAMES = {
     "channel": ("channel",),
 }
 #: Without any of those: the words that tell a role, and those that may stand beside them
-_TIME_FILLERS = "time timestamp at in s sec secs second seconds ms msec millisecond milliseconds segment seg clip audio"
+_BESIDE_A_TIME = (
+    "time timestamp at in s sec secs second seconds ms msec millisecond milliseconds segment seg clip audio"
+)
 _WORDS = {
     "audio": ("audio wav file filename filepath path recording clip", "name"),
     "text": ("text sentence transcription transcript", ""),
-    "start": ("start starttime begin beginning onset offset from tmin", _TIME_FILLERS),
-    "end": ("end endtime stop finish to until tmax", _TIME_FILLERS),
-    "duration": ("duration dur", _TIME_FILLERS),
+    "start": ("start starttime begin beginning onset offset from tmin", _BESIDE_A_TIME),
+    "end": ("end endtime stop finish to until tmax", _BESIDE_A_TIME),
+    "duration": ("duration dur", _BESIDE_A_TIME),
     "channel": ("channel chan ch", "audio id index number no"),
 }
 #: For each role, what marks a column that may be meant for it, such as start_frame
@@ -57,7 +60,7 @@ _CHANNELS = {"": None, "a": 0, "b": 1, "left": 0, "right": 1} | {
 class _Roles:
     #: The places of the columns that fit each role best
     places: Mapping[str, Sequence[int]]
-    #: Those of columns that look like a segment's times, and are not understood
+    #: The places of columns that look like a segment's times, and are not understood
     doubtful: Sequence[int]
 
 
@@ -88,7 +91,8 @@ class _RecordingColumns:
 
 
 def has_transcripts(path: str, encoding: str) -> bool:
-    table = Table(path, encoding, _RecordingColumns())
+    if has_cuts(table := Table(path, encoding, _RecordingColumns())):
+        return True
     return next(read_table(table), None) is not None and "text" in _roles(tuple(table.names)).places
 
 
@@ -98,9 +102,12 @@ def read_recordings(path: str, encoding: str, needs_text: bool) -> Iterator[Reco
     has_warned = False
     with copies_of_pipes([path]) as copies:
         table = Table(path, encoding, _RecordingColumns(), copies.get(path))
+        if has_cuts(table):
+            yield from read_cuts(table)
+            return
         for line, row in read_table(table):
             cells = _by_role(table, line, row, needs_text)
-            # It may as well name the broadcaster.
+            # A column of this name may also hold the broadcaster.
             if (channel := cells.get("channel", ("", ""))[1]).strip().lower() not in _CHANNELS and not has_warned:
                 has_warned = True
                 logger.warning("%s: %r is no audio channel, such as 0 or 1.", table.place(line), channel)
@@ -117,9 +124,9 @@ def _roles(names: tuple[str, ...]) -> _Roles:
     spellings = [[] if len(name) > 60 or name.lower().endswith(MEDIA_ENDINGS) else words_of(name) for name in names]
     places = {}
     for role, usual in _NAMES.items():
-        telling, fillers = (set(words.split()) for words in _WORDS.get(role, ("", "")))
+        telling, beside = (set(words.split()) for words in _WORDS.get(role, ("", "")))
         choices = [[place for place, name in enumerate(names) if name.strip().lower() == wanted] for wanted in usual]
-        fitting = [place for place, words in enumerate(spellings) if set() < set(words) - fillers <= telling]
+        fitting = [place for place, words in enumerate(spellings) if set() < set(words) - beside <= telling]
         if best := next(filter(None, choices), fitting):
             places[role] = best
     # Beside an onset, as annotation tools have it, an offset is the end.
