@@ -10,6 +10,7 @@ import torch
 from openai import OpenAI
 
 from sockeye_like import load
+from sockeye_like.demos.speech import WORDS
 from sockeye_like.families.table import FAMILIES
 from test.helpers import runs, speech, toy_families
 from test.serving.conftest import KEY, serving
@@ -28,7 +29,7 @@ class TextRun(runs.Run):
 class SpeechRun(runs.Run):
     def words(self, flags=""):
         data = f"--task speech --manifest {self.corpus}/train.tsv --validation-manifest {self.corpus}/val.tsv"
-        rate = "--batch-frames 1500 --initial-learning-rate 0.003 --gradient-clipping-type norm --execution eager"
+        rate = "--batch-frames 1500 --initial-learning-rate 0.01 --gradient-clipping-type norm --execution eager"
         return shlex.split(f"{data} -o {self.folder} {rate} --decode-and-evaluate -1 {flags}")
 
 
@@ -69,17 +70,16 @@ def test_a_text_family(tmp_path, command):
 
 
 def test_a_speech_family(tmp_path, command):
-    corpus = speech.write_corpus(tmp_path / "corpus", 500)
-    rows = [line.split("\t") for line in (corpus / "val.tsv").read_text().splitlines()]
-    header, recordings = rows[0], [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
-    texts, paths = [row["text"] for row in recordings], [corpus / row[header[0]] for row in recordings]
-    words = "zero one two three four five six seven eight nine".split()
-    parent = toy_families.publish(tmp_path / "parent", "toy-speech", words, toy_families.spectral_network)
+    corpus = speech.write_corpus(tmp_path / "corpus", 200)
+    rows = [line.split("\t") for line in (corpus / "val.tsv").read_text().splitlines()[1:]]
+    paths, texts = [corpus / name for name, _ in rows], [text for _, text in rows]
+    parent = toy_families.publish(tmp_path / "parent", "toy-speech", WORDS, toy_families.spectral_network)
     assert jiwer.wer(texts, load(parent).transcribe(paths)) > 0.9
     run = SpeechRun(corpus, tmp_path / "model")
-    export = tuned_and_exported(run, parent, 1000, command)
-    heard = load(export).transcribe(paths)
-    assert heard == load(run.folder).transcribe(paths) and jiwer.wer(texts, heard) < 0.3
+    export = tuned_and_exported(run, parent, 300, command)
+    assert run.column("wer-val")[-1] < 30
+    hypotheses = load(export).transcribe(paths)
+    assert hypotheses == load(run.folder).transcribe(paths) and jiwer.wer(texts, hypotheses) < 0.3
     with serving(f"-m {export}", WITH_ROWS) as server, paths[0].open("rb") as file:
         client = OpenAI(base_url=f"{server.address}/v1", api_key=KEY)
-        assert client.audio.transcriptions.create(model="export", file=file).text == heard[0]
+        assert client.audio.transcriptions.create(model="export", file=file).text == hypotheses[0]

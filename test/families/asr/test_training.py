@@ -85,7 +85,7 @@ def test_held_out_recordings_train_as_two_manifests_would(run):
     for more, message in (
         ("13", "--validation-size 13.* 24 "),
         (f"2 --validation-manifest {run.corpus}/val.tsv", "(?=.*--validation-manifest).*--validation-size"),
-        (f"2 --prepared-data {run.corpus}", "(?=.*--prepared-data).*--validation-size"),
+        (f"2 --prepared-data {run.corpus}", "Prepared.*--validation-manifest"),
     ):
         with pytest.raises(UserError, match=message):
             run.beside("refused").train(f"{flags} --validation-size {more}")
