@@ -51,7 +51,7 @@ def is_sockeyes(config: bytes) -> bool:
 
 
 def in_our_terms(path: Path) -> dict[str, Any]:
-    """What our own file would hold."""
+    """The content of an equivalent ``config`` of ours, in format 1."""
     version_file = path.with_name("version")
     if version_file.exists() and not (version := version_file.read_text().strip()).startswith(_VERSIONS):
         raise UserError(f"{path.parent} was written by Sockeye {version}. Only models of 3.0 and 3.1 can be read.")
@@ -68,19 +68,21 @@ def in_our_terms(path: Path) -> dict[str, Any]:
     }
     statistics, length = data["data_statistics"], content.get("config_length_task")
     return {
-        "format": 0,
+        "format": 1,
         "task": "translation",
         "raw_text": False,
         "vocabulary_sizes": [content["vocab_source_size"], content["vocab_target_size"]],
         "max_seq_len": [stacks[0]["max_seq_len_source"] - 1, stacks[1]["max_seq_len_target"] - 1],
         "length_ratio": {"mean": statistics["length_ratio_mean"], "std": statistics["length_ratio_std"]},
         "factors": [
-            [{ours: factor[theirs] for ours, theirs in _FACTOR_KEYS.items()} for factor in one["factor_configs"] or ()]
-            for one in embeddings
+            [{ours: factor[theirs] for ours, theirs in _FACTOR_KEYS.items()} for factor in side["factor_configs"] or ()]
+            for side in embeddings
         ],
+        "language_tag": None,
+        "tags": [],
         "model": settings,
         "vocabulary_selection": content.get("neural_vocab_selection"),
-        # It does not record which loss the predictor had.
+        # Sockeye does not record which loss the predictor had.
         "length_task": length and {"kind": "ratio", "layers": length["num_layers"]},
         "prepending": _prepending(path, content),
         "training_pairs": statistics["num_sents"],

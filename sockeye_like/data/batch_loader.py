@@ -13,8 +13,14 @@ from sockeye_like.core.protocols import Batch, PlannedBatch
 from sockeye_like.data.corpus import Integers
 from sockeye_like.data.options import BatchOptions, OrderOptions
 from sockeye_like.data.plan import Lengths, Plan, shuffled_plan, sorted_plan, stable_rng
+from sockeye_like.storage.migrations import migrate_batch_position
+
+#: The examples that are planned at once. That takes about half a second and 100 MB.
+BLOCK_SIZE = 2**21
 
 Loader = Callable[[Integers], Batch]
+#: Also takes a seed, by which it varies the examples, and perhaps their lengths
+VaryingLoader = Callable[[Integers, str], Batch]
 
 
 class ShuffledBatchLoader:
@@ -30,9 +36,9 @@ class ShuffledBatchLoader:
         options: OrderOptions,
         seed: int,
         mix: Callable[[int, int], Integers] | None = None,
-        load_varied: Callable[[Integers, str], Batch] | None = None,
+        load_varied: VaryingLoader | None = None,
     ) -> None:
-        """`mix` gives the examples of a seed and an epoch. `load_varied` takes a seed, and may change their lengths."""
+        """`mix` gives the examples of a seed and an epoch."""
         self._mix, self._load_varied = mix, load_varied
         self._lengths = lengths
         self._load = load
@@ -97,52 +103,32 @@ class ShuffledBatchLoader:
         return shuffled_plan(self._lengths, OrderOptions(**stage["batches"]), stage["seed"], self.epoch, examples)
 
 
-def sorted_batches(lengths: Lengths, load: Loader, options: BatchOptions) -> list[PlannedBatch]:
-    plan = sorted_plan(lengths, options)
-    return [_planned(plan[index], lengths, load) for index in range(len(plan))]
-
-
-def _planned(examples: Integers, lengths: Lengths, load: Loader) -> PlannedBatch:
-    return PlannedBatch(len(examples), int(lengths.counted[examples].sum()), functools.partial(load, examples))
-
-
-def quotas_of(sizes: Sequence[int], weights: Sequence[float]) -> list[int]:
-    """How many examples of each corpus an epoch has."""
-    return [max(1, round(sum(sizes) * weight / sum(weights))) for weight in weights]
-
-
-def mixed_examples(sizes: Sequence[int], weights: Sequence[float], seed: int, epoch: int) -> Integers:
-    """One epoch from several corpora, about as large as all of them together. Each has the share that its weight gives.
-
-    A corpus is repeated whole as often as fits into its share, and a random sample of it fills the rest.
-    """
-    random, parts = stable_rng(seed, epoch, 1), []
-    for start, size, quota in zip(np.cumsum(sizes) - sizes, sizes, quotas_of(sizes, weights), strict=True):
-        own = np.arange(start, start + size, dtype=np.min_scalar_type(sum(sizes)))
-        passes, rest = divmod(quota, size)
-        parts += [*[own] * passes, random.permutation(own)[:rest]]
-    return np.concatenate(parts)
-
-
-#: Examples. Planning so many takes about half a second and 100 MB.
-BLOCK_SIZE = 2**21
-
-
 @dataclass(frozen=True)
 class Examples:
-    """Those of several corpora, numbered through."""
+    """The examples of several corpora, numbered consecutively."""
 
     sizes: Sequence[int]
     #: Each corpus's share of an epoch. Without them, each example comes once.
     weights: Sequence[float]
     lengths: Callable[[Integers | slice], Lengths]
     load: Loader
-    #: As `ShuffledBatchLoader` takes it
-    load_varied: Callable[[Integers, str], Batch] | None = None
+    load_varied: VaryingLoader | None = None
 
     @property
     def quotas(self) -> list[int]:
-        return quotas_of(self.sizes, self.weights) if self.weights else list(self.sizes)
+        """How many examples of each corpus an epoch has. Together they are about as many as all corpora hold."""
+        if not self.weights:
+            return list(self.sizes)
+        return [max(1, round(sum(self.sizes) * weight / sum(self.weights))) for weight in self.weights]
+
+    def mixed(self, seed: int, epoch: int) -> Integers:
+        """A whole epoch. A corpus is repeated as often as fits into its quota, and a random sample fills the rest."""
+        random, sizes, parts = stable_rng(seed, epoch, 1), self.sizes, []
+        for start, size, quota in zip(np.cumsum(sizes) - sizes, sizes, self.quotas, strict=True):
+            indices = np.arange(start, start + size, dtype=np.min_scalar_type(sum(sizes)))
+            passes, rest = divmod(quota, size)
+            parts += [*[indices] * passes, random.permutation(indices)[:rest]]
+        return np.concatenate(parts)
 
     def of_block(self, number: int, count: int, seed: int, epoch: int) -> Integers:
         """Thousands of short runs from all over the corpus. They mix its domains, and are quick to read from a disk."""
@@ -157,27 +143,24 @@ class Examples:
         """A corpus is repeated whole as often as fits into its quota, and an evenly spaced sample fills the rest."""
         parts, first_place, first_example = [], 0, 0
         for size, quota in zip(self.sizes, self.quotas, strict=True):
-            own, rest = places[(places >= first_place) & (places < first_place + quota)] - first_place, quota % size
-            sampled = random.randint(size) + (own * (size / max(1, rest))).astype(np.int64)
-            parts.append(first_example + np.where(own < rest, sampled, own) % size)
+            offsets, rest = places[(places >= first_place) & (places < first_place + quota)] - first_place, quota % size
+            sampled = random.randint(size) + (offsets * (size / max(1, rest))).astype(np.int64)
+            parts.append(first_example + np.where(offsets < rest, sampled, offsets) % size)
             first_place, first_example = first_place + quota, first_example + size
         return np.concatenate(parts)
 
 
 class BlockBatchLoader:
-    """A `BatchLoader`. Each block is a `ShuffledBatchLoader`, so a resume may change the seed or the batches here too.
+    """A `BatchLoader` that plans a large corpus one block at a time, and one that fits into a block whole.
 
-    A corpus that fits into one block is planned whole. So is any corpus in a run whose state names no block size.
+    Each block is a `ShuffledBatchLoader`, so a resume may change the seed or the batch size here too.
     """
 
     def __init__(self, examples: Examples, options: OrderOptions, seed: int) -> None:
         self._examples, self._options, self._seed = examples, options, seed
-        self._block_size = BLOCK_SIZE if sum(examples.quotas) > BLOCK_SIZE else None
-        #: The seed that divides the present epoch into blocks
-        self._dividing_seed = seed
-        self.epoch, self._number = 0, 0
-        #: The present block and those that `peek` has looked into
-        self._open: dict[int, ShuffledBatchLoader] = {}
+        #: None while an epoch is planned whole. Once it is set, a run keeps it.
+        self._block_size: int | None = None
+        self._start_epoch(0)
 
     @property
     def epochs_done(self) -> float:
@@ -186,7 +169,7 @@ class BlockBatchLoader:
 
     @property
     def batches_in_epoch(self) -> int:
-        """With several blocks, an estimate from the present one."""
+        """With several blocks, this is an estimate from the present one."""
         return self._block(self._number).batches_in_epoch * self._count
 
     def peek(self, count: int) -> list[PlannedBatch]:
@@ -206,19 +189,30 @@ class BlockBatchLoader:
                 del self._open[self._number]
                 self._number += 1
             if self._number == self._count:
-                self.epoch, self._number, self._dividing_seed = epoch + 1, 0, self._seed
+                self._start_epoch(epoch + 1)
         return batches
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._block(self._number).state_dict()
-        place = {"size": self._block_size, "seed": self._dividing_seed, "number": self._number}
-        return state | ({"block": place} if self._block_size else {})
+        block = {"size": self._block_size, "seed": self._dividing_seed, "number": self._number}
+        return self._block(self._number).state_dict() | {"block": block if self._block_size else None}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        place = state.get("block", {"size": None, "seed": self._seed, "number": 0})
-        self._block_size, self._dividing_seed, self._number = place["size"], place["seed"], place["number"]
-        self.epoch, self._open = state["epoch"], {}
+        self._start_epoch(state["epoch"])
+        if block := migrate_batch_position(state)["block"]:
+            self._block_size, self._dividing_seed, self._number = block["size"], block["seed"], block["number"]
+        elif any(stage["taken"] for stage in state["stages"]):
+            # An epoch ends as it was planned, so that no example is repeated or skipped.
+            self._block_size = None
         self._block(self._number).load_state_dict(state)
+
+    def _start_epoch(self, epoch: int) -> None:
+        self.epoch, self._number = epoch, 0
+        #: The seed that divides the present epoch into blocks
+        self._dividing_seed = self._seed
+        #: The present block and those that `peek` has looked into
+        self._open: dict[int, ShuffledBatchLoader] = {}
+        if not self._block_size and sum(self._examples.quotas) > BLOCK_SIZE:
+            self._block_size = BLOCK_SIZE
 
     @property
     def _count(self) -> int:
@@ -231,19 +225,26 @@ class BlockBatchLoader:
         return self._open[number]
 
     def _whole(self) -> ShuffledBatchLoader:
-        given = self._examples
-        mix = functools.partial(mixed_examples, given.sizes, given.weights) if given.weights else None
-        return ShuffledBatchLoader(
-            given.lengths(slice(None)), given.load, self._options, self._seed, mix, given.load_varied
-        )
+        examples = self._examples
+        lengths, mix = examples.lengths(slice(None)), examples.mixed if examples.weights else None
+        return ShuffledBatchLoader(lengths, examples.load, self._options, self._seed, mix, examples.load_varied)
 
     def _part(self, number: int) -> ShuffledBatchLoader:
-        given, varied = self._examples, self._examples.load_varied
-        own = given.of_block(number, self._count, self._dividing_seed, self.epoch)
+        examples, load_varied = self._examples, self._examples.load_varied
+        indices = examples.of_block(number, self._count, self._dividing_seed, self.epoch)
         return ShuffledBatchLoader(
-            given.lengths(own),
-            lambda rows: given.load(own[rows]),
+            examples.lengths(indices),
+            lambda rows: examples.load(indices[rows]),
             self._options,
             self._seed * self._count + number,
-            load_varied=(lambda rows, seed: varied(own[rows], seed)) if varied else None,
+            load_varied=(lambda rows, seed: load_varied(indices[rows], seed)) if load_varied else None,
         )
+
+
+def sorted_batches(lengths: Lengths, load: Loader, options: BatchOptions) -> list[PlannedBatch]:
+    plan = sorted_plan(lengths, options)
+    return [_planned(plan[index], lengths, load) for index in range(len(plan))]
+
+
+def _planned(examples: Integers, lengths: Lengths, load: Loader) -> PlannedBatch:
+    return PlannedBatch(len(examples), int(lengths.counted[examples].sum()), functools.partial(load, examples))

@@ -1,26 +1,22 @@
 """Token ids in flat arrays, which may be mapped from disk and are then checked block by block."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sockeye_like.storage.checksums import crc32_of
+
 #: Part of the stored format. A sentence's first use checks a whole block, so they are small.
 BLOCK_BYTES = 2**14
-CHECKSUM_TYPE = "<u4"
 
-
-def block_checksums(path: Path) -> NDArray[np.uint32]:
-    with path.open("rb", buffering=2**20) as file:
-        return np.fromiter(map(zlib.crc32, iter(lambda: file.read(BLOCK_BYTES), b"")), CHECKSUM_TYPE)
+Integers = NDArray[np.integer]
 
 
 class CheckedArray:
-    """Indexing is the only way to its values, so none is used unchecked."""
+    """An array whose blocks are checked against their CRCs at first use. Indexing is the only way to its values."""
 
     def __init__(
         self, values: NDArray[Any], checksums: NDArray[np.uint32] | None, damage: Callable[[int], Exception]
@@ -66,14 +62,11 @@ class CheckedArray:
         new = np.unique(blocks[self._unchecked[blocks]])
         for block, checksum in zip(new.tolist(), self._checksums[new].tolist(), strict=True):
             offset = block * BLOCK_BYTES
-            if zlib.crc32(self._bytes[offset : offset + BLOCK_BYTES]) != checksum:
+            if crc32_of(self._bytes[offset : offset + BLOCK_BYTES]) != checksum:
                 raise self._damage(offset)
         if len(new):
             self._unchecked[new] = False
             self._is_checked = not self._unchecked.any()
-
-
-Integers = NDArray[np.integer]
 
 
 @dataclass(frozen=True)
@@ -101,7 +94,7 @@ class Sequences:
         return len(self.lengths)
 
     def words(self, row: int) -> Integers:
-        """Without their factors."""
+        """The ids of one sequence, without its factors."""
         start = int(self.starts[row])
         return self.ids[start : start + int(self.lengths[row]), 0]
 
@@ -113,13 +106,13 @@ class Sequences:
     def places(self, rows: Integers, further: int) -> NDArray[np.int64]:
         """Where a flattened, padded batch is not padding, if each sequence has so many `further` symbols.
 
-        Lengths tell, since the id that pads may also be that of the start or the end.
+        It goes by the lengths, since the id that pads may also be that of the start or the end.
         """
         lengths = self.lengths[rows].astype(np.int64) + further
         return np.flatnonzero(np.arange(lengths.max()) < lengths[:, None])
 
     def padded(self, rows: Integers, pad: int, first: int | None = None, last: int | None = None) -> NDArray[np.int64]:
-        """(rows, positions, factors), with an optional symbol before and after each sequence."""
+        """A batch of shape (rows, positions, factors), with an optional symbol before and after each sequence."""
         lengths = self.lengths[rows].astype(np.int64)
         offset = first is not None
         longest = int(lengths.max())

@@ -10,11 +10,11 @@ from sockeye_like.data.options import BatchOptions, OrderOptions
 
 @dataclass(frozen=True)
 class Lengths:
-    """Numbers for each example."""
+    """The lengths of each example that planning goes by."""
 
     #: Its widest side, by which examples are grouped and which padding fills up
     padded: Integers
-    #: What its loss counts
+    #: The tokens that its loss counts
     counted: Integers
     #: What to group examples by, in place of `padded`
     sort_key: Integers | None = None
@@ -40,14 +40,14 @@ class Plan:
 
 
 def sorted_plan(lengths: Lengths, options: BatchOptions, examples: Integers | None = None) -> Plan:
-    """Shortest first. Examples of one length keep their order."""
+    """Batches from short to long. Examples of one length keep their order."""
     examples = _all_examples(lengths) if examples is None else examples
     key = lengths.padded if lengths.sort_key is None else lengths.sort_key
     return _cut(lengths, options, examples[np.argsort(key[examples], kind="stable")])
 
 
 def key_of_both_sides(source: Integers, target: Integers) -> Integers:
-    """Bands of target lengths, through which the source length rises and falls in turn. Neither side pads much."""
+    """A sort key that pads neither side much: bands of target lengths, with the source's rising and falling."""
     # The fewer the pairs, the wider a band must be to fill several batches.
     width, band = int(source.max()) + 1, max(1, round((20_000 / len(source)) ** 0.5))
     bands = target.astype(np.min_scalar_type((int(target.max()) + band) * width)) // band

@@ -23,61 +23,22 @@ logger = logging.getLogger(__name__)
 
 #: A speech model's subsampling counts as its source embedding.
 _SOURCE_EMBEDDING = r"(source_embedding|subsampling)\."
-
-
-def freeze(model: nn.Module, settings: StartOptions, only_lhuc: bool, in_our_terms: Callable[[str], str]) -> None:
-    """`in_our_terms` tells what a pretrained model's parameters would be called in ours."""
-    by_name = dict(model.named_parameters(remove_duplicate=False))
-    for pattern in settings.fixed_param_names:
-        if not (names := fnmatch.filter(by_name, pattern) or fnmatch.filter(by_name, our_name(pattern))):
-            (nearest,) = difflib.get_close_matches(our_name(pattern), by_name, 1, 0)
-            raise UserError(f"--fixed-param-names: no parameter is named {pattern}. The nearest is {nearest}.")
-        for name in names:
-            by_name[name].requires_grad_(False)
-    trained = r".*\.lhuc\." if only_lhuc else _trained(settings, list(map(in_our_terms, by_name)))
-    # As in Sockeye, a tied matrix goes by its first name, which is that of an embedding.
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad &= bool(re.match(trained, in_our_terms(name)))
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError("Every parameter of this model is frozen, so there is nothing to train.")
-    if settings.fixed_param_strategy and all(re.match(trained, in_our_terms(name)) for name in by_name):
-        logger.warning("--fixed-param-strategy %s freezes nothing of this model.", settings.fixed_param_strategy)
-
-
-def _trained(settings: StartOptions, names: Sequence[str]) -> str:
-    """A pattern for the beginnings of the names."""
-    encoder_depth, decoder_depth = (
-        len({match[0] for name in names if (match := re.match(rf"{side}\.layers\.\d+", name))})
-        for side in ("encoder", "decoder")
-    )
-    lower_half = "|".join(map(str, range(encoder_depth // 2)))
-    outer = rf"(encoder\.layers\.(0|{encoder_depth - 1})|decoder\.layers\.(0|{decoder_depth - 1}))\."
-    return {
-        None: "",
-        "all_except_decoder": r"(decoder|predictor)\.",
-        "all_except_outer_layers": outer,
-        "all_except_embeddings": rf"{_SOURCE_EMBEDDING}|target_embedding\.",
-        "all_except_output_proj": r"(output|ctc|selection)\.",
-        "all_except_feed_forward": r".*\.(feed_forward|first|second)\.(expand|contract)\.",
-        "encoder_and_source_embeddings": rf"(?!{_SOURCE_EMBEDDING}|encoder\.)",
-        "encoder_half_and_source_embeddings": rf"(?!{_SOURCE_EMBEDDING}|encoder\.layers\.({lower_half})\.)",
-    }[settings.fixed_param_strategy]
+_NAMES_SHOWN = 4
 
 
 def parameter_counts(model: nn.Module, in_our_terms: Callable[[str], str] = str) -> str:
-    def count(*parts: str) -> int:
-        return sum(one.numel() for name, one in model.named_parameters() if in_our_terms(name).split(".")[0] in parts)
+    sizes = [(in_our_terms(name), parameter.numel()) for name, parameter in model.named_parameters()]
 
-    total = sum(parameter.numel() for parameter in model.parameters())
+    def count(*parts: str) -> int:
+        return sum(size for name, size in sizes if name.split(".")[0] in parts)
+
+    total = sum(size for _, size in sizes)
     frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
     encoder, decoder = count("subsampling", "encoder"), count("decoder", "predictor")
     return (
         f"Parameters: {total:,} total, {encoder:,} encoder, {decoder:,} decoder, "
         f"{total - encoder - decoder:,} embeddings and output layer, {frozen:,} frozen"
     )
-
-
-_NAMES_SHOWN = 4
 
 
 def start_of(
@@ -87,7 +48,7 @@ def start_of(
     output_layers: Sequence[nn.Module],
     new_modules: Sequence[str] = (),
 ) -> Start:
-    """For a model of ours: loads, adapts and freezes what the flags ask for. The parent lacks the `new_modules`."""
+    """Loads, adapts and freezes a native model as the flags ask. The parent lacks the `new_modules`."""
     if settings.changed("lora_base_dtype"):
         raise UserError("--lora-base-dtype is only for pretrained models from transformers.")
     grown = []
@@ -124,12 +85,12 @@ def adapt(
     in_our_terms: Callable[[str], str] = str,
     shape: ModelOptions | None = None,
 ) -> Start:
-    """For any model that has the weights of ``--finetune``. `also_trained` are left unfrozen beside adapters."""
+    """Applies --params, adapters and freezing to any model. `also_trained` are left unfrozen beside adapters."""
     if settings.params and not settings.is_resumed:
         _load(model, Path(settings.params), settings, shape)
     if settings.lora.lora_rank:
         add_adapters(model, settings.lora, output_layers, also_trained)
-    freeze(model, settings, bool(shape and shape.lhuc), in_our_terms)
+    _freeze(model, settings, bool(shape and shape.lhuc), in_our_terms)
     return Start(
         is_seeded=not (settings.params or settings.finetune),
         is_validated_first=bool(settings.finetune),
@@ -138,31 +99,70 @@ def adapt(
     )
 
 
+def _freeze(model: nn.Module, settings: StartOptions, only_lhuc: bool, in_our_terms: Callable[[str], str]) -> None:
+    """`in_our_terms` tells what a pretrained model's parameters would be called in ours."""
+    by_name = dict(model.named_parameters(remove_duplicate=False))
+    for pattern in settings.fixed_param_names:
+        if not (names := fnmatch.filter(by_name, pattern) or fnmatch.filter(by_name, our_name(pattern))):
+            (nearest,) = difflib.get_close_matches(our_name(pattern), by_name, 1, 0)
+            raise UserError(f"--fixed-param-names: no parameter is named {pattern}. The nearest is {nearest}.")
+        for name in names:
+            by_name[name].requires_grad_(False)
+    trained = r".*\.lhuc\." if only_lhuc else _trained(settings, list(map(in_our_terms, by_name)))
+    # As in Sockeye, a tied matrix goes by its first name, which is that of an embedding.
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad &= bool(re.match(trained, in_our_terms(name)))
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("Every parameter of this model is frozen, so there is nothing to train.")
+    if settings.fixed_param_strategy and all(re.match(trained, in_our_terms(name)) for name in by_name):
+        logger.warning("--fixed-param-strategy %s freezes nothing of this model.", settings.fixed_param_strategy)
+
+
+def _trained(settings: StartOptions, names: Sequence[str]) -> str:
+    """A pattern that matches the names of the parameters that --fixed-param-strategy leaves to train."""
+    encoder_depth, decoder_depth = (
+        len({match[0] for name in names if (match := re.match(rf"{side}\.layers\.\d+", name))})
+        for side in ("encoder", "decoder")
+    )
+    lower_half = "|".join(map(str, range(encoder_depth // 2)))
+    outer = rf"(encoder\.layers\.(0|{encoder_depth - 1})|decoder\.layers\.(0|{decoder_depth - 1}))\."
+    return {
+        None: "",
+        "all_except_decoder": r"(decoder|predictor)\.",
+        "all_except_outer_layers": outer,
+        "all_except_embeddings": rf"{_SOURCE_EMBEDDING}|target_embedding\.",
+        "all_except_output_proj": r"(output|ctc|selection)\.",
+        "all_except_feed_forward": r".*\.(feed_forward|first|second)\.(expand|contract)\.",
+        "encoder_and_source_embeddings": rf"(?!{_SOURCE_EMBEDDING}|encoder\.)",
+        "encoder_half_and_source_embeddings": rf"(?!{_SOURCE_EMBEDDING}|encoder\.layers\.({lower_half})\.)",
+    }[settings.fixed_param_strategy]
+
+
 def _load(
     model: nn.Module, path: Path, settings: StartOptions, shape: ModelOptions | None, new_modules: Sequence[str] = ()
 ) -> list[str]:
-    """Returns the names of the weights that have gained rows for new tokens."""
+    """Loads a weight file, and returns the names of the weights that have gained rows for new tokens."""
     if not weights_are_needed():
         return []
-    own, grown = model.state_dict(), list[str]()
+    present, grown = model.state_dict(), list[str]()
     weights = load_whole_weights(path)
     if shape:
-        weights = in_our_layout(weights, shape, own.keys(), path)
+        weights = in_our_layout(weights, shape, present.keys(), path)
     # Gains are new by design, and a table of fixed positions is computed.
-    computed = dict(model.named_buffers()).keys() & {name for name in own if name.endswith(".positions.weight")}
+    computed = dict(model.named_buffers()).keys() & {name for name in present if name.endswith(".positions.weight")}
     missing = [
         name
-        for name in own
+        for name in present
         if name not in weights
         and name not in computed
         and not (name.endswith("lhuc.weight") or name.partition(".")[0] in new_modules)
     ]
     if missing and not settings.allow_missing_params:
         raise UserError(f"{path} lacks {_listed(missing)}. Check the model's flags, or add --allow-missing-params.")
-    if (extra := [name for name in weights if name not in own]) and not settings.ignore_extra_params:
+    if (extra := [name for name in weights if name not in present]) and not settings.ignore_extra_params:
         raise UserError(f"The model lacks {_listed(extra)} of {path}. Check its flags, or add --ignore-extra-params.")
-    for name in (name for name in own if name in weights and name not in computed):
-        ours, theirs = own[name], weights[name]
+    for name in (name for name in present if name in weights and name not in computed):
+        ours, theirs = present[name], weights[name]
         if ours.shape == theirs.shape:
             ours.copy_(theirs)
             continue

@@ -4,7 +4,6 @@ A lock is on a file, not on its name. It says nothing once the folder has been d
 one, and some disks have no locks. So a run signs its folder, and reads the signature again before each write.
 """
 
-import contextlib
 import errno
 import filecmp
 import functools
@@ -17,12 +16,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from sockeye_like.core.errors import RunFailed
+from sockeye_like.core.errors import RunFailed, UserError
 
 logger = logging.getLogger(__name__)
 
-
 OWNER_NAME = ".owner"
+PARTIAL_SUFFIX = ".partial"
+#: How file systems say that they lack a feature, as against failing at it
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EACCES, errno.EBADF}
 
 
 class FolderLost(RunFailed):
@@ -53,7 +54,7 @@ class _Claim:
 _claims: list[_Claim] = []
 
 
-@contextlib.contextmanager
+@contextmanager
 def owning(folder: Path, signature: bytes) -> Iterator[None]:
     """While it lasts, this process writes under `folder` only if that still bears `signature`."""
     claim = _Claim(folder.absolute(), signature)
@@ -71,7 +72,7 @@ def owning(folder: Path, signature: bytes) -> Iterator[None]:
 
 
 def guard(path: Path) -> Callable[[], bool]:
-    """Tells whether `path` may be written, also after `owning` has ended."""
+    """A function that tells whether `path` may be written, also after `owning` has ended."""
     claim = _claim_on(path)
     return claim.holds if claim else lambda: True
 
@@ -81,19 +82,22 @@ def may_write(path: Path) -> bool:
 
 
 def check_owned(path: Path) -> None:
-    """Before writing to `path`, or deleting it."""
+    """Call this before writing to `path` or deleting it."""
     if (claim := _claim_on(path)) and not claim.holds():
         raise FolderLost(claim.folder)
 
 
-def _claim_on(path: Path) -> _Claim | None:
-    return next((claim for claim in reversed(_claims) if path.absolute().is_relative_to(claim.folder)), None)
+@contextmanager
+def explaining_read_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-PARTIAL_SUFFIX = ".partial"
-
-#: How file systems say that they lack a feature, as against failing at it
-_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EACCES, errno.EBADF}
+def read_file(path: Path) -> bytes:
+    with explaining_read_errors(path):
+        return path.read_bytes()
 
 
 @contextmanager
@@ -162,6 +166,10 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def _claim_on(path: Path) -> _Claim | None:
+    return next((claim for claim in reversed(_claims) if path.absolute().is_relative_to(claim.folder)), None)
+
+
 @contextmanager
 def _where_supported(folder: Path) -> Iterator[None]:
     try:
@@ -174,13 +182,14 @@ def _where_supported(folder: Path) -> Iterator[None]:
 
 @functools.cache
 def _warn_of_no_sync(disk: int) -> None:
+    """The cache makes it one warning for each disk."""
     logger.warning("The output's disk does not fully support fsync, so a power cut may undo the latest saves.")
 
 
 def _fresh_partial(path: Path) -> Path:
     # The leading dot keeps it out of patterns such as params.*
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
-    # The folder's last owner may still be writing to one of this name.
+    # The folder's last owner may still be writing to a file of this name.
     check_owned(path)
     if os.path.lexists(partial):
         partial.unlink(missing_ok=True)

@@ -12,7 +12,7 @@ from sockeye_like.core.extras import install_command, refuse_old_version
 
 _LIBRARIES = ("transformers", "peft", "safetensors")
 _SMALL_FILES = ("*.json", "*.model", "*.spm", "*.txt", "*.jinja", "*.tiktoken")
-_DESCRIBING = re.compile(r"config|token|vocab|merges|normalizer|template|\.(model|spm)$")
+_ASSET_NAME = re.compile(r"config|token|vocab|merges|normalizer|template|\.(model|spm)$")
 #: The first kind that a model has is taken. transformers reads the second with torch's weights-only loader.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 #: Other programs' folders, and copies of the weights in another number type. Shards may be model.safetensors-*.
@@ -35,11 +35,11 @@ def download_small_files(name: str) -> Path:
 def describing_files(folder: Path) -> list[Path]:
     """A published model's configuration and tokenizer, without whatever else a user keeps in the folder."""
     paths = {path for pattern in _SMALL_FILES for path in folder.glob(pattern)}
-    return sorted(path for path in paths if path.is_file() and _DESCRIBING.search(path.name))
+    return sorted(path for path in paths if path.is_file() and _ASSET_NAME.search(path.name))
 
 
 def fetch_weights(name: str, folder: Path, revision: str | None) -> list[Path]:
-    """With a `revision` they are downloaded. The hub's library locks each file, so one worker downloads for all."""
+    """The weight files, downloaded if there is a `revision`. The hub's locks let one worker download for all."""
     for pattern in _WEIGHT_FILES:
         if revision:
             _download(name, revision, [pattern])

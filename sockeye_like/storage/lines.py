@@ -24,13 +24,15 @@ _PLAIN_ASCII = bytes([*range(9, 14), *range(32, 127)])
 #: The encodings that show in the bytes themselves
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 _CR_ALONE = "its lines end in CR alone. Save it with LF or CR LF."
-
+_PAUSE_SECONDS = 0.05
 
 # Decoding runs ahead of reading, so bad bytes are marked, and reported when their line comes up.
 # No valid text holds a lone surrogate.
 _UNDECODABLE = "\udfff"
 _MARK_ERRORS = "sockeye_like.mark"
 codecs.register_error(_MARK_ERRORS, lambda error: (_UNDECODABLE, error.end))
+
+Item = TypeVar("Item")
 
 
 def split_tokens(line: str) -> list[str]:
@@ -43,7 +45,7 @@ def is_blank(line: str) -> bool:
 
 
 def describe_lines(count: int, reason: str, first_lines: Sequence[int]) -> str:
-    """Such as ``7 with a blank side (lines 2, 3, 5, 8, 13, ...)``."""
+    """A phrase such as ``7 with a blank side (lines 2, 3, 5, 8, 13, ...)``."""
     shown = [*map(str, first_lines[:LINES_NAMED]), *(["..."] if count > LINES_NAMED else [])]
     return f"{count:,} {reason} ({'lines' if count > 1 else 'line'} {', '.join(shown)})"
 
@@ -56,8 +58,90 @@ def read_lines(path: str | None, encoding: str, copy: str | None = None) -> Iter
     return itertools.chain.from_iterable(_blocks_of_lines(path, encoding, copy))
 
 
+def read_entry_lines(path: str, encoding: str, copy: str | None = None) -> Iterator[str]:
+    """The lines of a table or a list. They may all end in CR alone, but a mix would be misread, and is refused."""
+    lines = itertools.chain.from_iterable(_blocks_of_lines(path, encoding, copy, takes_cr=True))
+    for first in itertools.islice(lines, 1):
+        if "\r" in first.strip():
+            raise UserError(f"{path}: {_CR_ALONE}")
+        yield first
+    yield from lines
+
+
+def read_text_blocks(path: str, encoding: str, copy: str | None = None) -> Iterator[str]:
+    """The decoded text in blocks, for formats without lines, such as XML."""
+    with _explaining_undecodable(path, encoding), explaining_unreadable(path), open_bytes(path, copy) as binary:
+        line = 1
+        for text, codec in _decoded(cast(io.BufferedIOBase, binary), encoding):
+            if _is_not_text(text):
+                number, bad = next(pair for pair in enumerate(text.split("\n"), line) if _is_not_text(pair[1]))
+                raise UserError(f"{path}, line {number}: {_problem(bad, codec, encoding)}")
+            line += text.count("\n")
+            yield text
+
+
+def open_bytes(path: str, copy: str | None = None) -> IO[bytes]:
+    content: IO[bytes] = (compressed_opener(path) or open)(copy or path, "rb")
+    return content
+
+
+@contextlib.contextmanager
+def explaining_unreadable(name: str, place: Callable[[], str] = str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # zstd's error has a module that may not be installed.
+        if not (
+            isinstance(error, OSError | EOFError | zlib.error | lzma.LZMAError) or type(error).__name__ == "ZstdError"
+        ):
+            raise
+        if reason := getattr(error, "strerror", None):
+            raise UserError(f"Cannot read {name}: {reason}.") from error
+        raise UserError(
+            f"{name} is damaged or is not what its ending says: {error}{place()}. Copy it again."
+        ) from error
+
+
+def in_chunks(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
+    while chunk := list(itertools.islice(items, size)):
+        yield chunk
+
+
+def as_they_come(lines: Iterator[Item], size: int) -> Iterator[list[Item]]:
+    """Chunks from a pipe or a terminal. One also ends where the writer pauses, as it may be waiting for the answer."""
+    arrived: queue.Queue[Item | Exception | None] = queue.Queue(size)
+
+    def read() -> None:
+        try:
+            for line in lines:
+                arrived.put(line)
+            arrived.put(None)
+        except Exception as error:
+            arrived.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    chunk: list[Item] = []
+    while True:
+        try:
+            item = arrived.get(timeout=_PAUSE_SECONDS if chunk else None)
+        except queue.Empty:
+            yield chunk
+            chunk = []
+            continue
+        if item is None or isinstance(item, Exception):
+            break
+        chunk.append(item)
+        if len(chunk) == size:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk
+    if item:
+        raise item
+
+
 def _blocks_of_lines(path: str | None, encoding: str, copy: str | None, takes_cr: bool = False) -> Iterator[list[str]]:
-    """Checking a block at once is several times faster than checking each line."""
+    """The lines of each block, checked. Checking a block at once is several times faster than checking each line."""
     name, done, is_file = path or "standard input", 0, bool(path and os.path.isfile(copy or path))
     with _explaining_undecodable(name, encoding), explaining_unreadable(name, lambda: f" (after line {done})"):
         for text, codec in _whole_lines(path, encoding, copy, takes_cr):
@@ -127,52 +211,8 @@ def _codec_of(sample: bytes, encoding: str) -> str:
     return guess["encoding"].lower() if guess["encoding"] and guess["confidence"] > 0.5 else encoding
 
 
-def read_entry_lines(path: str, encoding: str, copy: str | None = None) -> Iterator[str]:
-    """For a table or a list. Where only some entries end in CR alone, they would be misread as one."""
-    lines = itertools.chain.from_iterable(_blocks_of_lines(path, encoding, copy, takes_cr=True))
-    for first in itertools.islice(lines, 1):
-        if "\r" in first.strip():
-            raise UserError(f"{path}: {_CR_ALONE}")
-        yield first
-    yield from lines
-
-
-def read_text_blocks(path: str, encoding: str, copy: str | None = None) -> Iterator[str]:
-    """For formats without lines, such as XML."""
-    with _explaining_undecodable(path, encoding), explaining_unreadable(path), open_bytes(path, copy) as binary:
-        line = 1
-        for text, codec in _decoded(cast(io.BufferedIOBase, binary), encoding):
-            if _is_not_text(text):
-                number, bad = next(pair for pair in enumerate(text.split("\n"), line) if _is_not_text(pair[1]))
-                raise UserError(f"{path}, line {number}: {_problem(bad, codec, encoding)}")
-            line += text.count("\n")
-            yield text
-
-
-def open_bytes(path: str, copy: str | None = None) -> IO[bytes]:
-    content: IO[bytes] = (compressed_opener(path) or open)(copy or path, "rb")
-    return content
-
-
-@contextlib.contextmanager
-def explaining_unreadable(name: str, place: Callable[[], str] = str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        # zstd's error has a module that may not be installed.
-        if not (
-            isinstance(error, OSError | EOFError | zlib.error | lzma.LZMAError) or type(error).__name__ == "ZstdError"
-        ):
-            raise
-        if reason := getattr(error, "strerror", None):
-            raise UserError(f"Cannot read {name}: {reason}.") from error
-        raise UserError(
-            f"{name} is damaged or is not what its ending says: {error}{place()}. Copy it again."
-        ) from error
-
-
 def _is_one_line(path: str, encoding: str, copy: str | None) -> bool:
-    """An editor may have put one LF at the very end."""
+    """Blank lines after the first do not count, since an editor may have added a final LF."""
     lines = (line for text, _ in _whole_lines(path, encoding, copy) for line in text.split("\n"))
     return all(map(is_blank, itertools.islice(lines, 1, None)))
 
@@ -195,46 +235,3 @@ def _problem(line: str, codec: str, encoding: str) -> str:
         f"{cause}. Save it as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16-le. "
         "The name of a compressed file must end in .gz, .bz2, .xz or .zst."
     )
-
-
-Item = TypeVar("Item")
-
-_PAUSE_SECONDS = 0.05
-
-
-def in_chunks(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
-    while chunk := list(itertools.islice(items, size)):
-        yield chunk
-
-
-def as_they_come(lines: Iterator[Item], size: int) -> Iterator[list[Item]]:
-    """For a pipe or a terminal: a chunk also ends where the writer pauses, since it may be waiting for the answer."""
-    arrived: queue.Queue[Item | Exception | None] = queue.Queue(size)
-
-    def read() -> None:
-        try:
-            for line in lines:
-                arrived.put(line)
-            arrived.put(None)
-        except Exception as error:
-            arrived.put(error)
-
-    threading.Thread(target=read, daemon=True).start()
-    chunk: list[Item] = []
-    while True:
-        try:
-            item = arrived.get(timeout=_PAUSE_SECONDS if chunk else None)
-        except queue.Empty:
-            yield chunk
-            chunk = []
-            continue
-        if item is None or isinstance(item, Exception):
-            break
-        chunk.append(item)
-        if len(chunk) == size:
-            yield chunk
-            chunk = []
-    if chunk:
-        yield chunk
-    if item:
-        raise item

@@ -23,7 +23,7 @@ LOCK_NAME = ".lock"
 def writing(folder: Path, refusal: str) -> Iterator[Callable[[], bytes]]:
     """Hold `folder` alone, making it if need be, or raise `refusal` at once.
 
-    Gives the function that signs the folder, to be called before the first write. See `ownership`.
+    Gives the function that signs the folder, to be called before the first write. See `files.owning`.
     """
     with contextlib.ExitStack() as stack:
         try:
@@ -57,6 +57,15 @@ def creating_folder(path: Path) -> Iterator[Path]:
             shutil.rmtree(staging, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def reading(folder: Path, refusal: str) -> Iterator[None]:
+    """Hold `folder` beside other readers, or raise `refusal` at once. It may be read-only."""
+    with contextlib.ExitStack() as stack:
+        if (folder / LOCK_NAME).exists():
+            _lock(stack.enter_context((folder / LOCK_NAME).open("rb")), portalocker.LockFlags.SHARED, refusal, stack)
+        yield
+
+
 def _sign(folder: Path, lock: IO[bytes]) -> bytes:
     try:
         if not os.path.samestat((folder / LOCK_NAME).stat(), os.fstat(lock.fileno())):
@@ -68,15 +77,6 @@ def _sign(folder: Path, lock: IO[bytes]) -> bytes:
     except OSError as error:
         raise RunFailed(f"Could not write to {folder}: {error.strerror}. Fix that and run again.") from error
     return signature
-
-
-@contextlib.contextmanager
-def reading(folder: Path, refusal: str) -> Iterator[None]:
-    """Hold `folder` beside other readers, or raise `refusal` at once. It may be read-only."""
-    with contextlib.ExitStack() as stack:
-        if (folder / LOCK_NAME).exists():
-            _lock(stack.enter_context((folder / LOCK_NAME).open("rb")), portalocker.LockFlags.SHARED, refusal, stack)
-        yield
 
 
 def _lock(file: IO[bytes], kind: portalocker.LockFlags, refusal: str, stack: contextlib.ExitStack) -> bool:
@@ -95,15 +95,15 @@ def _lock(file: IO[bytes], kind: portalocker.LockFlags, refusal: str, stack: con
 
 
 def _has_a_live_writer(file: IO[bytes]) -> bool:
-    """On this machine. Without a lock, a writer notes its process and the descriptor that keeps the file open."""
+    """Only a writer on this machine is found. On a disk without locks, it notes its process id and descriptor."""
     try:
         file.seek(0)
         process, descriptor = map(int, file.read().split())
-        is_this_one = (process, descriptor) == (os.getpid(), file.fileno())
-        theirs = Path(f"/proc/{process}")
-        if is_this_one or not os.path.samestat((theirs / "fd" / str(descriptor)).stat(), os.fstat(file.fileno())):
+        link = Path(f"/proc/{process}/fd/{descriptor}")
+        is_ours = (process, descriptor) == (os.getpid(), file.fileno())
+        if is_ours or not os.path.samestat(link.stat(), os.fstat(file.fileno())):
             return False
         # A reader may have come by the same descriptor since.
-        return bool((theirs / "fd" / str(descriptor)).lstat().st_mode & 0o200)
+        return bool(link.lstat().st_mode & 0o200)
     except (OSError, ValueError):
         return False

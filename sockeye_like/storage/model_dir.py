@@ -16,18 +16,18 @@ from sockeye_like.compat.model_config import in_our_terms, is_sockeyes
 from sockeye_like.core.errors import UserError
 from sockeye_like.storage import hub
 from sockeye_like.storage.checksums import CHECKSUMS_NAME, check_model_files, listed_checksums
+from sockeye_like.storage.files import read_file
+from sockeye_like.storage.migrations import CONFIG_FORMAT, EXPORT_FORMAT, check_format, migrate_config, migrate_export
 from sockeye_like.storage.run_settings import arguments_as_text
 
-EXPORT_FORMAT = 1
+#: The subfolder of an export that holds this program's files
 OWN_FOLDER = "sockeye-like"
 RECORD_NAME, SHORTLIST_NAME = f"{OWN_FOLDER}/export.json", f"{OWN_FOLDER}/shortlist"
 CTRANSLATE2_WEIGHTS = "model.bin"
-#: By ``--format``
+#: The program that each ``export --format`` is for
 PROGRAMS = {"ctranslate2": "CTranslate2", "transformers": "transformers", "native": "sockeye_like"}
-#: Format 2 is that of a tuned pretrained model. All others are still written as format 1.
-FORMAT = 2
 CONFIG_NAME = "config"
-#: In such a model: the key of the ``config`` that describes it, and the folder with transformers' files
+#: In a fine-tuned model: the key of the ``config`` that names its origin, and the folder with transformers' files
 PRETRAINED = "pretrained"
 #: The sizes of the data, as lines of text. Sockeye has other content under this name.
 DATA_INFO_NAME = "data.info"
@@ -69,31 +69,27 @@ class Export:
         if not (path := Path(name, RECORD_NAME)).is_file():
             return None
         try:
-            content = json.loads(path.read_bytes())
-            if (number := content.pop("format")) > EXPORT_FORMAT:
-                raise UserError(f"{path} has format {number}, but this release reads up to {EXPORT_FORMAT}. Upgrade.")
-            if content["kind"] not in PROGRAMS or not isinstance(content["languages"], dict):
-                raise ValueError(content)
-            return cls(Path(name), **content)
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+            export = cls(Path(name), **migrate_export(json.loads(read_file(path)), path))
+            if export.kind not in PROGRAMS or not isinstance(export.languages, dict):
+                raise ValueError(export)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"{path} is damaged. Copy the export again.") from error
+        return export
 
 
 @dataclass(frozen=True)
 class ModelDir:
     """A model's files, checked. No other code asks what kind of thing a model's name is."""
 
-    #: As the user gave it
+    #: The path or hub name, as the user gave it
     name: str
-    #: The content of its ``config``. A published model, one that was not trained here or by Sockeye, has none.
+    #: Its ``config`` in the newest format. It is empty for a published model: one not trained here or by Sockeye.
     config: Mapping[str, Any]
     export: Export | None = None
 
     @classmethod
     def open(cls, name: str | Path) -> "ModelDir":
-        """For decoding. An export stands for the model that it was made from. The hub is not asked yet."""
+        """Opens a model for decoding, without asking the hub yet. An export stands for its original."""
         if not (export := Export.find(name)):
             return cls.open_for_training(name)
         check_model_files(export.folder, inside=OWN_FOLDER)
@@ -125,14 +121,14 @@ class ModelDir:
 
     @functools.cached_property
     def folder(self) -> Path:
-        """Of a model on the hub, this downloads the small files, so that a mistake shows before the long download."""
+        """For a model on the hub, this downloads the small files, so that a mistake shows before the long download."""
         if self.export:
             return self.export.model_folder
         return Path(self.name) if Path(self.name).exists() else hub.download_small_files(self.name)
 
     @property
     def published_folder(self) -> Path:
-        """The published model's own configuration and tokenizer. A fine-tuned model keeps a copy."""
+        """Holds the published model's configuration and tokenizer. A fine-tuned model keeps a copy."""
         return self.folder if self.is_published else self.folder / PRETRAINED
 
     @property
@@ -144,7 +140,7 @@ class ModelDir:
 
     @functools.cached_property
     def model_type(self) -> str:
-        """The one in a pretrained model's ``config.json``. That of a native model is its task."""
+        """The type in a pretrained model's ``config.json``, or the task of a native model."""
         if not self.is_pretrained:
             return str(self.config["task"])
         if not (path := self.published_folder / "config.json").is_file():
@@ -154,9 +150,7 @@ class ModelDir:
                 )
             raise UserError(f"{self.name} has no config.json, so it is not a transformers model.")
         try:
-            return str(json.loads(path.read_bytes()).get("model_type"))
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+            return str(json.loads(read_file(path)).get("model_type"))
         except (ValueError, AttributeError) as error:
             raise UserError(f"{self.name} is damaged or incomplete: its config.json has an error ({error}).") from error
 
@@ -198,12 +192,12 @@ class ModelDir:
 
 
 def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
-    header = {"format": FORMAT if PRETRAINED in content else 1, "task": task}
-    return yaml.safe_dump({**header, **content}, sort_keys=False, default_flow_style=None).encode()
+    config = {"format": CONFIG_FORMAT, "task": task, **content}
+    return yaml.safe_dump(config, sort_keys=False, default_flow_style=None).encode()
 
 
 def _read_config(folder: Path, name: str = "") -> dict[str, Any]:
-    """It is empty for a published model. A local path wins over a `name` on the hub."""
+    """The migrated ``config``, which is empty for a published model. A local path wins over a `name` on the hub."""
     path = folder / CONFIG_NAME
     if not folder.exists() and _HUB_NAME.fullmatch(name):
         return {}
@@ -212,17 +206,17 @@ def _read_config(folder: Path, name: str = "") -> dict[str, Any]:
         if has_json and not (folder / CTRANSLATE2_WEIGHTS).exists():
             return {}
         raise UserError(f"{folder} {_what_it_is(folder)}")
-    content = _parsed(path)
-    if content["format"] > FORMAT:
-        raise UserError(f"{path} has format {content['format']}, but this release reads up to {FORMAT}. Upgrade.")
+    stored = _parsed(path)
+    check_format(stored, CONFIG_FORMAT, path)
     check_model_files(folder)
-    if not isinstance(content.get("task"), str):
+    if not isinstance(stored.get("task"), str):
         raise UserError(f"{path} is damaged: it states no task. Copy it again.")
-    return content
+    with _blaming(path):
+        return migrate_config(stored)
 
 
 def _parsed(path: Path) -> dict[str, Any]:
-    text = path.read_bytes()
+    text = read_file(path)
     try:
         if is_sockeyes(text):
             with _blaming(path):
@@ -237,7 +231,7 @@ def _parsed(path: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _blaming(path: Path) -> Iterator[None]:
-    """Content that was never checked raises what a bug raises, so the message has what a report of either needs."""
+    """A damaged file and a bug raise the same errors, so the message serves a report of either."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:

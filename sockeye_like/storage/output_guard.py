@@ -42,6 +42,9 @@ _MODEL_FILES = re.compile(
     r"|(\w+_)?vocab(ulary)?\.(json|txt)|merges\.txt|chat_template\.(json|jinja)"
 )
 
+#: A path, or standard input
+Input = str | Path | TextIO
+
 
 def is_recording(path: str) -> bool:
     """Whether the file at `path` holds audio or video, by its name or by its first bytes."""
@@ -53,7 +56,7 @@ def is_recording(path: str) -> bool:
 
 
 def files_of_model(folder: Path) -> Iterator[Path]:
-    """The files of the model in `folder`, without what users keep beside them. None if it holds no weights."""
+    """The files of the model in `folder`, without what users keep beside them. A folder without weights has none."""
     names = os.listdir(folder) if os.access(folder, os.R_OK) and folder.is_dir() else []
     if not any(map(_WEIGHTS.fullmatch, names)):
         return
@@ -64,15 +67,11 @@ def files_of_model(folder: Path) -> Iterator[Path]:
         yield from (folder / name for name in listed_checksums(folder))
 
 
-#: A path, or standard input
-Input = str | Path | TextIO
-
-
 class OutputGuard:
     """Creating it checks the output files that the settings name against the files and models that they name."""
 
     def __init__(self, settings: CommandSettings, inputs: Iterable[Input] = (), replaces: Collection[str] = ()) -> None:
-        """`inputs` are read too. `replaces` names files of a model that the command is meant to replace.
+        """The command also reads the `inputs`, and is meant to replace the model files that `replaces` names.
 
         It must replace those by renaming, which leaves the target of a link alone.
         """
@@ -101,7 +100,7 @@ class OutputGuard:
         return _identity(path) in self._inputs
 
     def check_new(self, paths: Iterable[str], remedy: str) -> None:
-        """For files whose names the command makes up. The user has not agreed to replace any of them."""
+        """Refuses to replace files whose names the command makes up, since the user has not agreed to that."""
         outputs = set(map(os.path.realpath, self._outputs.values()))
         if taken := [path for path in paths if os.path.lexists(path) or os.path.realpath(path) in outputs]:
             more = f", and so would {len(taken) - 1:,} more" if taken[1:] else ""
@@ -124,7 +123,7 @@ class OutputGuard:
 
 
 def check_log(log: Path, inputs: Iterable[str]) -> None:
-    """For a command with a folder of its own, where it appends to whatever log it finds."""
+    """A command that fills a folder appends to whatever `log` it finds there, so that must be no input."""
     if (identity := _identity(log)) and (identity in map(_identity, inputs) or is_recording(str(log))):
         raise UserError(
             f"The log would be appended to {log}, which is an input or a recording. Choose another --output."
@@ -132,7 +131,7 @@ def check_log(log: Path, inputs: Iterable[str]) -> None:
 
 
 def _identity(path: Input) -> tuple[int, int] | None:
-    """None for what is not a regular file. Writing to a pipe or a terminal destroys nothing."""
+    """The device and inode of a regular file, or else None. Writing to a pipe or a terminal destroys nothing."""
     try:
         status = os.stat(path if isinstance(path, str | Path) else path.fileno())
     except OSError:

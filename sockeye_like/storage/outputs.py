@@ -2,6 +2,7 @@
 
 import bz2
 import contextlib
+import functools
 import gzip
 import lzma
 import os
@@ -46,8 +47,9 @@ def is_compressed(path: str) -> bool:
 
 @contextlib.contextmanager
 def writing_bytes(path: str | None, flag: str) -> Iterator[Callable[[bytes], None]]:
+    opener: Callable[..., Any] = compressed_opener(path or "") or functools.partial(open, buffering=0)
     try:
-        stream = (compressed_opener(path) or _open_unbuffered)(path, "wb") if path else sys.stdout.buffer
+        stream = opener(path, "wb") if path else sys.stdout.buffer
     except OSError as error:
         raise UserError(f"{flag}: cannot write {path}: {error.strerror}.") from error
 
@@ -77,11 +79,7 @@ def writing_bytes(path: str | None, flag: str) -> Iterator[Callable[[bytes], Non
                 stream.close()
 
 
-def _open_unbuffered(path: str, mode: str) -> Any:
-    return open(path, mode, buffering=0)  # noqa: SIM115
-
-
 def progress_bar(lines: int | None, quiet: bool, output: str | None) -> "tqdm[Any]":
-    """It shows on a terminal after two seconds, unless the results go there too."""
+    """The bar shows on a terminal after two seconds, unless the results go there too."""
     hidden = quiet or (not output and sys.stdout.isatty())
     return tqdm(total=lines, unit=" lines", disable=hidden or None, delay=2, dynamic_ncols=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sockeye_like.storage.files import check_owned, guard, may_write
 
-#: So that a secondary worker's warning shows on the console
+#: This logger reaches the console on secondary workers too.
 logger = logging.getLogger("sockeye_like.worker")
 
 _MOST_BYTES_HELD = 16 * 2**20
@@ -18,7 +18,7 @@ _failing: dict[Path, set[str]] = {}
 
 @contextlib.contextmanager
 def surviving(report: Path) -> Iterator[None]:
-    """Around writing `report`. An outage gets one warning, however many reports of the folder it hits."""
+    """Turns a failure to write `report` into a warning. An outage gets one, however many reports it hits."""
     check_owned(report)
     failing = _failing.setdefault(report.parent.absolute(), set())
     try:
@@ -55,7 +55,7 @@ class GrowingFile:
                     del self._held[: file.write(self._held)]
 
     def flush(self) -> None:
-        """A last try, which never raises."""
+        """Tries once more to write what is held back. It never raises."""
         if self._held and may_write(self.path):
             self.append(b"")
 

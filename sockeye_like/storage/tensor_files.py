@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import hashlib
 import pickle
 import zipfile
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from sockeye_like.device.memory import is_out_of_memory
+from sockeye_like.storage.checksums import digest_of
 from sockeye_like.storage.files import replacing
 
 #: How a file of torch before 1.6 begins. It has no checksums.
@@ -19,7 +19,7 @@ _PICKLE_START = b"\x80"
 
 
 class Damaged(Exception):
-    """Its text says how."""
+    """A stored file is damaged. The message says how."""
 
 
 def save_tensors(content: Any, path: Path) -> None:
@@ -49,18 +49,13 @@ def load_tensors(path: Path, device: str = "cpu") -> Any:
         raise Damaged(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}") from error
 
 
-def _is_the_machines(error: Exception) -> bool:
-    """A lack of memory or a failing disk must not pass for damage. A damaged offset does give EINVAL."""
-    return is_out_of_memory(error) or (isinstance(error, OSError) and error.errno not in (None, errno.EINVAL))
-
-
 def check_archive(path: Path) -> bool:
-    """Returns whether it has checksums."""
+    """Raises `Damaged` if a CRC fails, and returns whether the archive has any."""
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 # torch can be told to leave the checksums out, and they are then all 0.
-                has_checksums = any(one.CRC for one in archive.infolist())
+                has_checksums = any(entry.CRC for entry in archive.infolist())
                 member = archive.testzip() if has_checksums else None
         except Exception as error:
             if _is_the_machines(error):
@@ -80,18 +75,23 @@ def is_sound(path: Path) -> bool:
 
 
 def fingerprint(path: Path) -> str | None:
-    """The same for a file and its copies. It comes from the stored checksums, so little is read."""
+    """A digest that a file shares with its copies. It comes from the stored CRCs, so little is read."""
     try:
         with zipfile.ZipFile(path) as archive:
-            members = [(one.CRC, one.file_size) for one in archive.infolist()]
+            members = [(entry.CRC, entry.file_size) for entry in archive.infolist()]
     except (FileNotFoundError, zipfile.BadZipFile, ValueError, NotImplementedError):
         return None
-    return hashlib.sha256(str(members).encode()).hexdigest()[:16]
+    return digest_of(str(members).encode())
+
+
+def _is_the_machines(error: Exception) -> bool:
+    """A lack of memory or a failing disk must not pass for damage. A damaged offset does give EINVAL."""
+    return is_out_of_memory(error) or (isinstance(error, OSError) and error.errno not in (None, errno.EINVAL))
 
 
 @contextlib.contextmanager
 def _with_checksums() -> Iterator[None]:
-    """The caller's program may have switched them off."""
+    """The caller's program may have switched torch's CRCs off."""
     found = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:

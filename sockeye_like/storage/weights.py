@@ -5,7 +5,6 @@ Copying a folder may turn the link into a plain file, into a stub that holds its
 """
 
 import contextlib
-import hashlib
 import json
 import logging
 import pickle
@@ -19,7 +18,9 @@ from torch import Tensor
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.device.memory import is_out_of_memory
-from sockeye_like.storage.files import copy_file, write_file, write_link
+from sockeye_like.storage.checksums import digest_of
+from sockeye_like.storage.files import copy_file, explaining_read_errors, write_file, write_link
+from sockeye_like.storage.migrations import BEST_LINK_FORMAT, migrate_best_link
 from sockeye_like.storage.model_dir import BEST_NAME
 from sockeye_like.storage.tensor_files import Damaged, fingerprint, is_sound, load_tensors
 
@@ -27,10 +28,60 @@ logger = logging.getLogger(__name__)
 
 RECORD_NAME = "best.json"
 
-_FORMAT = 1
 _WEIGHTS_NAME = r"params\.(?:\d+|average)"
-#: That of an SMB share is 1,067 bytes.
+#: An SMB share's stub has 1,067 bytes.
 _LARGEST_STUB = 2048
+
+Weights = dict[str, Tensor]
+
+
+def digest_of_weights(weights: Weights) -> str:
+    return digest_of(tensor.numpy(force=True).tobytes() for tensor in weights.values())
+
+
+def copy_to_cpu(weights: Mapping[str, Any], dtype: torch.dtype | None = None) -> Weights:
+    """Tied weights stay one tensor, and so take their room in a file once."""
+    return _each(weights, lambda tensor: tensor.to("cpu", dtype if tensor.is_floating_point() else None, copy=True))
+
+
+def on_cpu(weights: Mapping[str, Any]) -> Weights:
+    """For weights that are saved at once. A CPU tensor is copied only if it is a view of a larger one."""
+    return _each(weights, lambda tensor: tensor.to("cpu", copy=tensor.nbytes != tensor.untyped_storage().nbytes()))
+
+
+def load_weights(path: Path) -> Weights:
+    path = followed(path)
+    if not path.is_file():
+        found = sorted(other.name for other in path.parent.glob("params.*") if other.exists())
+        raise UserError(f"There is no file {path}. The folder has: {', '.join(found) or 'no weight file yet'}.")
+    try:
+        with explaining_read_errors(path):
+            weights = load_tensors(path)
+    except pickle.UnpicklingError as error:
+        if "zipfile format" in str(error):
+            raise UserError(
+                f"{path} has the format of torch before 1.6, which torch {torch.__version__} cannot read safely. Load "
+                "it and save it again with torch 2.15 or older."
+            ) from error
+        raise UserError(f"{path} is not a file of plain tensors, and is not loaded.") from error
+    except Damaged as error:
+        name = f"{path} (a link to {path.readlink()})" if path.is_symlink() else path
+        raise UserError(f"{name} is damaged ({error}), or is no weight file. Copy it again.") from error
+    if not isinstance(weights, dict) or not all(isinstance(tensor, Tensor) for tensor in weights.values()):
+        raise UserError(f"{path} is not a flat dictionary of tensors.")
+    return weights
+
+
+@contextlib.contextmanager
+def belonging_to_the_config(path: Path) -> Iterator[None]:
+    """Explains an error in loading the weights of `path` into a model."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        details = " ".join(str(error).split())[:400]
+        raise UserError(f"{path} belongs to another model than the config beside it describes: {details}") from error
 
 
 def followed(path: Path) -> Path:
@@ -46,10 +97,11 @@ def followed(path: Path) -> Path:
 
 
 def best_checkpoint(folder: Path) -> int | None:
-    """The number of the one that ``params.best`` is, if it is any."""
+    """The number of the checkpoint whose weights are in ``params.best``, if there is one."""
     wanted = fingerprint(followed(folder / BEST_NAME))
     files = [_recorded(folder), *((path.name, fingerprint(path)) for path in folder.glob("params.[0-9]*"))]
-    return max((_number(name) for name, own in files if own and own == wanted and _number(name) >= 0), default=None)
+    numbers = [_number(name) for name, found in files if found and found == wanted]
+    return max((number for number in numbers if number >= 0), default=None)
 
 
 class BestLink:
@@ -73,18 +125,33 @@ class BestLink:
                 logger.info("The disk of %s has no symbolic links, so %s is a copy.", path.parent, BEST_NAME)
             self._has_copied = True
         if (name, wanted) != (last_name, last):
-            record = {"format": _FORMAT, "file": name, "fingerprint": wanted}
+            record = {"format": BEST_LINK_FORMAT, "file": name, "fingerprint": wanted}
             write_file(path.with_name(RECORD_NAME), json.dumps(record).encode())
 
 
+def _each(weights: Mapping[str, Any], convert: Callable[[Tensor], Tensor]) -> Weights:
+    copies: dict[tuple[object, ...], Tensor] = {}
+    result: dict[str, Any] = {}
+    for name, tensor in weights.items():
+        if not isinstance(tensor, Tensor):
+            # A custom optimizer may keep plain numbers.
+            result[name] = tensor
+            continue
+        # A square matrix and its transpose differ only in their strides.
+        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        if key not in copies:
+            copies[key] = convert(tensor.detach())
+        result[name] = copies[key]
+    return result
+
+
 def _recorded(folder: Path) -> tuple[str | None, str | None]:
-    """Its file's name and fingerprint. The record only helps, and release 0.1 wrote none."""
-    try:
-        record = json.loads((folder / RECORD_NAME).read_bytes())
+    """The name and fingerprint in ``best.json``. The record only helps, so one that cannot be read is ignored."""
+    path = folder / RECORD_NAME
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, UserError):
+        record = migrate_best_link(json.loads(path.read_bytes()), path)
         if re.fullmatch(_WEIGHTS_NAME, record["file"]):
             return record["file"], record["fingerprint"]
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-        pass
     return None, None
 
 
@@ -98,81 +165,8 @@ def _is_gone(path: Path) -> bool:
 
 
 def _stub_target(path: Path) -> str | None:
-    """Git and unzip write the bare name. Cygwin and SMB shares put a header before it, and may use UTF-16."""
+    """In place of a link, Git and unzip write its target's name, and an SMB share puts a header before that."""
     if not path.is_file() or path.stat().st_size > _LARGEST_STUB:
         return None
-    content = path.read_bytes().replace(b"\0", b"")
-    found = re.search(rf"(?<!/)({_WEIGHTS_NAME})\s*\Z", content.decode("latin-1"))
+    found = re.search(rf"(?<!/)({_WEIGHTS_NAME})\s*\Z", path.read_bytes().decode("latin-1"))
     return found[1] if found else None
-
-
-Weights = dict[str, Tensor]
-
-
-def digest_of_weights(weights: Weights) -> str:
-    digest = hashlib.sha256()
-    for tensor in weights.values():
-        digest.update(tensor.numpy(force=True).tobytes())
-    return digest.hexdigest()[:16]
-
-
-def copy_to_cpu(weights: Mapping[str, Any], dtype: torch.dtype | None = None) -> Weights:
-    """Tied weights stay one tensor, and so take their room in a file once."""
-    return _each(weights, lambda one: one.to("cpu", dtype if one.is_floating_point() else None, copy=True))
-
-
-def on_cpu(weights: Mapping[str, Any]) -> Weights:
-    """To be saved at once: what is on the CPU already is not copied, unless it is a part of something larger."""
-    return _each(weights, lambda one: one.to("cpu", copy=one.nbytes != one.untyped_storage().nbytes()))
-
-
-def _each(weights: Mapping[str, Any], convert: Callable[[Tensor], Tensor]) -> Weights:
-    copies: dict[tuple[object, ...], Tensor] = {}
-    result: dict[str, Any] = {}
-    for name, tensor in weights.items():
-        if not isinstance(tensor, Tensor):
-            # Such as the step count in a user's optimizer
-            result[name] = tensor
-            continue
-        # A square matrix and its transpose differ only in their strides.
-        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        if key not in copies:
-            copies[key] = convert(tensor.detach())
-        result[name] = copies[key]
-    return result
-
-
-def load_weights(path: Path) -> Weights:
-    path = followed(path)
-    if not path.is_file():
-        found = sorted(other.name for other in path.parent.glob("params.*") if other.exists())
-        raise UserError(f"There is no file {path}. The folder has: {', '.join(found) or 'no weight file yet'}.")
-    try:
-        weights = load_tensors(path)
-    except pickle.UnpicklingError as error:
-        if "zipfile format" in str(error):
-            raise UserError(
-                f"{path} has the format of torch before 1.6, which torch {torch.__version__} cannot read safely. Load "
-                "it and save it again with torch 2.15 or older."
-            ) from error
-        raise UserError(f"{path} is not a file of plain tensors, and is not loaded.") from error
-    except Damaged as error:
-        name = f"{path} (a link to {path.readlink()})" if path.is_symlink() else path
-        raise UserError(f"{name} is damaged ({error}), or is no weight file. Copy it again.") from error
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    if not isinstance(weights, dict) or not all(isinstance(tensor, Tensor) for tensor in weights.values()):
-        raise UserError(f"{path} is not a flat dictionary of tensors.")
-    return weights
-
-
-@contextlib.contextmanager
-def belonging_to_the_config(path: Path) -> Iterator[None]:
-    """Around putting the weights of `path` into a model."""
-    try:
-        yield
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        details = " ".join(str(error).split())[:400]
-        raise UserError(f"{path} belongs to another model than the config beside it describes: {details}") from error

@@ -59,8 +59,8 @@ def test_several_processes_give_the_same_files(prepare, data, monkeypatch):
 @pytest.mark.parametrize(
     ("prepared", "trained_with", "message"),
     [
-        ("", "", "needs data prepared with --shared-vocab"),
-        ("--shared-vocab", "--subword bpe", "--subword was unset there"),
+        ("", "", "--weight-tying-type.*--shared-vocab"),
+        ("--shared-vocab", "--subword bpe", "--subword .*bpe"),
     ],
 )
 def test_flags_that_contradict_the_data(run, prepare, data, prepared, trained_with, message):
@@ -73,7 +73,7 @@ def test_a_resume_on_data_that_was_prepared_differently_is_refused(run, prepare,
     prepare("--shared-vocab")
     run.train(f"--prepared-data {data} --max-updates 1")
     prepare("--shared-vocab --num-words 5")
-    with pytest.raises(UserError, match="(?s)cannot be resumed.*prepared vocabularies"):
+    with pytest.raises(UserError, match="prepared vocabularies"):
         run.train(f"--prepared-data {data} --max-updates 2")
 
 
@@ -88,7 +88,7 @@ def test_an_interrupted_folder_is_never_taken_for_whole(run, prepare, data, tmp_
     other = write_corpus(tmp_path / "other", seed=1)
     words = f"-s {other}/train.src -t {other}/train.trg -o {data} --shared-vocab".split()
     assert in_processes(1, killed_in, *moment, words).statuses == [-signal.SIGKILL]
-    with pytest.raises(UserError, match="was left unfinished"):
+    with pytest.raises(UserError, match="data.json"):
         run.train(f"--prepared-data {data}")
     assert prepare("--shared-vocab").status == 0 and run.train(f"--prepared-data {data} --max-updates 1").updates
 
@@ -96,29 +96,32 @@ def test_an_interrupted_folder_is_never_taken_for_whole(run, prepare, data, tmp_
 def test_the_lock_keeps_writers_and_readers_apart(run, prepare, data):
     prepare("--shared-vocab")
     with locks.writing(data, ""):
-        assert "is in use" in prepare().err
-        with pytest.raises(UserError, match="still being prepared"):
+        assert prepare().status == 2
+        with pytest.raises(UserError, match=f"{data}.*prepare_data"):
             run.train(f"--prepared-data {data}")
     results = []
     run.train(f"--prepared-data {data} --max-updates 1", checkpoint_callback=lambda _: results.append(prepare()))
-    assert results[0].status == 2 and "is in use" in results[0].err
+    assert results[0].status == 2 and str(data) in results[0].err
 
 
 def test_sockeyes_folder_is_recognised(run, prepare, data):
     data.mkdir()
     (data / "data.version").write_text("7")
-    with pytest.raises(UserError, match="(?s)prepared by Sockeye.*python -m sockeye_like.prepare_data"):
+    with pytest.raises(UserError, match="(?s)Sockeye.*python -m sockeye_like.prepare_data"):
         run.train(f"--prepared-data {data}")
-    assert "Sockeye prepared" in prepare().err
+    assert prepare().status == 2 and os.listdir(data) == ["data.version"]
 
 
 def test_nothing_is_lost_to_a_wrong_output_or_a_faulty_text(run, prepare, data):
     run.train("--max-updates 1")
-    assert "would be lost" in prepare(f"-o {run.folder}").err
     prepare()
-    assert "would be overwritten" in prepare(f"--source-vocab {data}/vocab.src.0.json").err
-    assert "has 52 lines" in prepare(target="val.trg").err and TextInfo.read(data, "translation")
+    before = contents(run.folder), contents(data)
+    for flags in (f"-o {run.folder}", f"--source-vocab {data}/vocab.src.0.json"):
+        result = prepare(flags)
+        assert result.status == 2 and "--output" in result.err and (contents(run.folder), contents(data)) == before
+    result = prepare(target="val.trg")
+    assert result.status == 2 and " 52 " in result.err and TextInfo.read(data, "translation")
 
 
 def test_shard_flags_get_one_line(prepare):
-    assert prepare("--min-num-shards 4 --num-samples-per-shard 9").err.count("not needed") == 1
+    assert prepare("--min-num-shards 4 --num-samples-per-shard 9").err.count("--min-num-shards") == 1

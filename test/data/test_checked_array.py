@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from sockeye_like.data.corpus import BLOCK_BYTES, CheckedArray, block_checksums
+from sockeye_like.data.corpus import BLOCK_BYTES, CheckedArray
+from sockeye_like.storage.checksums import crc32_of_blocks
 from test.helpers.disks import flip_a_bit
 
 
@@ -10,7 +11,7 @@ def test_just_the_rows_that_touch_a_damaged_block_fail(tmp_path, width):
     random, path = np.random.default_rng(0), tmp_path / "array"
     values = random.integers(2**16, size=(5 * BLOCK_BYTES // (2 * width) + 1, width), dtype="<u2")
     values.tofile(path)
-    checksums = block_checksums(path)
+    checksums = np.fromiter(crc32_of_blocks(path, BLOCK_BYTES), np.uint32)
     flip_a_bit(path, 2 * BLOCK_BYTES + 5)
     damaged = np.fromfile(path, "<u2").reshape(values.shape)
     blocks = np.arange(values.size).reshape(values.shape) * 2 // BLOCK_BYTES

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from sockeye_like.data.batch_loader import ShuffledBatchLoader, mixed_examples
+from sockeye_like.data.batch_loader import Examples, ShuffledBatchLoader
 from sockeye_like.data.options import BatchOptions, OrderOptions
 from sockeye_like.data.plan import Lengths, key_of_both_sides, shuffled_plan, sorted_plan
 
@@ -13,7 +13,7 @@ def random_lengths(generator, count):
     return Lengths(np.maximum(source, target), target)
 
 
-def feed_of(lengths, size=8, seed=1):
+def loader_of(lengths, size=8, seed=1):
     return ShuffledBatchLoader(lengths, np.ndarray.tolist, OrderOptions(batch_type="sentence", batch_size=size), seed)
 
 
@@ -46,30 +46,30 @@ def test_every_example_comes_once_and_within_budget(batch_type, seed):
 
 def test_the_order_is_a_function_of_seed_and_epoch():
     lengths = random_lengths(np.random.default_rng(0), 80)
-    two_epochs = take(feed_of(lengths), 20)
-    assert two_epochs == take(feed_of(lengths), 20) != take(feed_of(lengths, seed=2), 20)
+    two_epochs = take(loader_of(lengths), 20)
+    assert two_epochs == take(loader_of(lengths), 20) != take(loader_of(lengths, seed=2), 20)
     assert two_epochs[:10] != two_epochs[10:]
 
 
 def test_an_update_never_spans_two_epochs():
-    batch_loader = feed_of(random_lengths(np.random.default_rng(0), 24))
+    batch_loader = loader_of(random_lengths(np.random.default_rng(0), 24))
     assert [(len(batch_loader.take(2)), batch_loader.epoch) for _ in range(4)] == [(2, 0), (1, 1), (2, 1), (1, 2)]
 
 
 @pytest.mark.parametrize("stop", [0, 3, 10, 13])
-def test_a_feed_resumes_where_it_stopped(stop):
+def test_a_loader_resumes_where_it_stopped(stop):
     lengths = random_lengths(np.random.default_rng(0), 80)
-    first, second = feed_of(lengths), feed_of(lengths)
+    first, second = loader_of(lengths), loader_of(lengths)
     head = take(first, stop)
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
-    assert head + take(second, 25 - stop) == take(feed_of(lengths), 25)
+    assert head + take(second, 25 - stop) == take(loader_of(lengths), 25)
 
 
 def test_new_settings_in_mid_epoch_neither_repeat_nor_skip_an_example():
     lengths = random_lengths(np.random.default_rng(0), 80)
-    seen, state = [], feed_of(lengths).state_dict()
+    seen, state = [], loader_of(lengths).state_dict()
     for size, seed in [(8, 1), (5, 1), (5, 1), (5, 2), (8, 1)]:
-        batch_loader = feed_of(lengths, size, seed)
+        batch_loader = loader_of(lengths, size, seed)
         batch_loader.load_state_dict(state)
         seen += take(batch_loader, 2)
         state = batch_loader.state_dict()
@@ -97,7 +97,8 @@ def test_each_order_keeps_the_budget_and_the_cap(batch_type, order):
 
 
 def test_corpora_are_drawn_by_weight_and_as_evenly_as_can_be():
-    first, second = (np.bincount(mixed_examples([90, 10], [3, 1], 1, epoch), minlength=100) for epoch in (0, 1))
+    examples = Examples([90, 10], [3, 1], lengths=None, load=None)
+    first, second = (np.bincount(examples.mixed(1, epoch), minlength=100) for epoch in (0, 1))
     assert (first[:90].sum(), first[90:].sum()) == (75, 25) and set(first[:90]) == {0, 1} and set(first[90:]) == {2, 3}
     assert (first != second).any()
 

@@ -66,8 +66,8 @@ def test_a_model_with_other_special_ids_and_no_output_bias_trains_and_is_searche
     engine = TorchEngine([model.eval()], collator)
     search = Search(SPECIAL.start, SPECIAL.end, [SPECIAL.pad, SPECIAL.start], beam_size=3)
     found = [best for best, *_ in engine.search(sources, [SearchRequest(3, 8)] * 4, search, lambda: None)]
-    assert [one.line for one in found] == targets
-    scores = [one.log_probabilities for one in found]
+    assert [best.line for best in found] == targets
+    scores = [best.log_probabilities for best in found]
     torch.testing.assert_close(scores, engine.log_probabilities(sources, targets), atol=1e-4, rtol=0)
 
 

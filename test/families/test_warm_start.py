@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 
@@ -9,17 +10,10 @@ from sockeye_like import Metric, UserError, load
 from sockeye_like.families.options import StartOptions
 from sockeye_like.families.warm_start import adapt
 from sockeye_like.train import main, train
-from test.families.transformer.test_sockeye_models import BEAM, MODEL, SOURCES
 from test.helpers.processes import succeed
 from test.helpers.runs import assert_same_run, contents
-
-
-def words(run, flags):
-    """Without any flag for the shape."""
-    return [
-        *run.words()[4 if "-s " in flags else 0 : 10],
-        *shlex.split(f"-b 8 --batch-type sentence --decode-and-evaluate 0 --checkpoint-interval 5 {flags}"),
-    ]
+from test.helpers.sockeye_models import BEAM, MODEL, SOURCES
+from test.helpers.text_runs import words_without_shape
 
 
 def tokens(folder):
@@ -29,7 +23,7 @@ def tokens(folder):
 def test_the_start_is_validated_first_and_stays_best_if_training_harms(run, trained):
     before = contents(trained.folder)
     state = train(
-        words(
+        words_without_shape(
             run,
             f"--finetune {trained.folder} --initial-learning-rate 0.02 --max-checkpoints 1",
         )
@@ -44,19 +38,21 @@ def test_new_tokens_keep_every_old_row_and_the_run_resumes(run, trained, text_fi
         f"{data} --finetune {trained.folder} --extend-vocab --keep-optimizer-state",
         run.beside("unbroken"),
     )
-    train(words(unbroken, f"{flags} --max-updates 6"))
-    train(words(run, f"{flags} --max-updates 2"))
+    train(words_without_shape(unbroken, f"{flags} --max-updates 6"))
+    train(words_without_shape(run, f"{flags} --max-updates 2"))
     train(["--config", f"{run.folder}/args.yaml", "--max-updates", "6"])
     assert_same_run(run, unbroken)
     old = tokens(trained.folder)
     assert tokens(run.folder)[: len(old) + 2] == [*old, "z", "Z"]
     first = run.weights("params.00000")
-    assert all(torch.equal(first[name][: len(one)], one) for name, one in trained.weights("params.best").items())
+    assert all(torch.equal(first[name][: len(rows)], rows) for name, rows in trained.weights("params.best").items())
     assert torch.load(run.states()[-1])["learner"]["moments"][0]["step"] == 506
 
 
 def test_from_sockeyes_folder_file_and_names(run):
-    train(words(run, f"--finetune {MODEL} --max-updates 1 --fixed-param-names 'decoder.layers.0.ff.ff1.*'"))
+    train(
+        words_without_shape(run, f"--finetune {MODEL} --max-updates 1 --fixed-param-names 'decoder.layers.0.ff.ff1.*'")
+    )
     assert load(run.folder, checkpoint=1).translate(SOURCES) == BEAM
     first, last = run.weights("params.00000"), run.weights()
     same = {name for name in first if torch.equal(first[name], last[name]) and "positions" not in name}
@@ -93,13 +89,13 @@ def test_frozen_weights_stay_bit_equal(run, strategy):
 
 @pytest.mark.parametrize("freezing", ["--lhuc all", "--fixed-param-strategy all_except_output_proj"])
 def test_two_workers_equal_one(run, trained, freezing):
-    one, flags = (
+    alone, flags = (
         run.beside("one"),
         f"--finetune {trained.folder} {freezing} --max-updates 3 --optimizer sgd --initial-learning-rate 0.1",
     )
-    succeed(2, main, words(run, flags))
-    train(words(one, f"{flags} --update-interval 2"))
-    torch.testing.assert_close(run.weights(), one.weights(), rtol=1e-4, atol=1e-5)
+    succeed(2, main, words_without_shape(run, flags))
+    train(words_without_shape(alone, f"{flags} --update-interval 2"))
+    torch.testing.assert_close(run.weights(), alone.weights(), rtol=1e-4, atol=1e-5)
     old, new = trained.weights("params.best"), run.weights()
     moved = [name for name in new if not torch.equal(new[name], old.get(name, torch.zeros_like(new[name])))]
     assert moved == (
@@ -121,23 +117,23 @@ def test_missing_and_extra_weights(run):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--finetune BASE --num-layers 2", "--num-layers is 1:1 in the --finetune model, not 2:2"),
+        ("--finetune BASE --num-layers 2", "--num-layers.*1:1.*2:2"),
         (
             "--finetune BASE --fixed-param-names output.bais",
-            "no parameter is named output.bais. The nearest is output.bias",
+            "output.bais.*output.bias",
         ),
-        ("--finetune BASE --fixed-param-names *", "Every parameter"),
-        ("--finetune BASE --keep-optimizer-state --optimizer sgd", "needs the --optimizer of .*: adam"),
-        (f"--finetune {MODEL} --keep-optimizer-state", "no training state of ours"),
-        ("--finetune BASE -o BASE --overwrite-output", "--overwrite-output is refused"),
-        ("--finetune ./missing", "not a model folder"),
-        ("--extend-vocab", "--finetune is needed"),
-        ("-p BASE/params.best --num-layers 1 --transformer-model-size 8", "is 24 x 32 in .* but 24 x 8"),
+        ("--finetune BASE --fixed-param-names *", "frozen"),
+        ("--finetune BASE --keep-optimizer-state --optimizer sgd", "--optimizer .*adam"),
+        (f"--finetune {MODEL} --keep-optimizer-state", "training state"),
+        ("--finetune BASE -o BASE --overwrite-output", "--overwrite-output"),
+        ("--finetune ./missing", "missing"),
+        ("--extend-vocab", "--finetune.*--extend-vocab"),
+        ("-p BASE/params.best --num-layers 1 --transformer-model-size 8", "24 x 32.*24 x 8"),
     ],
 )
 def test_what_does_not_fit_is_named(run, trained, flags, message):
     with pytest.raises(UserError, match=message):
-        train(words(run, flags.replace("BASE", str(trained.folder))))
+        train(words_without_shape(run, flags.replace("BASE", str(trained.folder))))
 
 
 def test_a_warm_start_takes_scalars_such_as_a_batch_norms_count(tmp_path):
@@ -151,15 +147,15 @@ def test_a_warm_start_takes_scalars_such_as_a_batch_norms_count(tmp_path):
 def test_freezing_that_defeats_its_purpose_is_told(run, trained, text_file):
     source, target = text_file("x y z\n", "new.src"), text_file("X Y Z\n", "new.trg")
     flags = f"--finetune {trained.folder} -s {source} -t {target} --extend-vocab --max-updates 1"
-    train(words(run, f"{flags} --fixed-param-strategy all_except_decoder"))
-    assert "have frozen embeddings" in run.log
+    train(words_without_shape(run, f"{flags} --fixed-param-strategy all_except_decoder"))
+    assert re.search("WARNING.*--extend-vocab", run.log)
 
 
 def test_data_that_is_prepared_for_a_parent_gives_the_same_run(run, trained, command, tmp_path):
     parent, other = f"--finetune {trained.folder}", run.beside("other")
     assert command(f"prepare_data {shlex.join(run.words()[:4])} {parent} -o {tmp_path}/data").status == 0
-    train(words(run, f"{parent} --max-updates 2"))
-    train([*words(other, f"{parent} --max-updates 2")[4:], "-d", f"{tmp_path}/data"])
+    train(words_without_shape(run, f"{parent} --max-updates 2"))
+    train([*words_without_shape(other, f"{parent} --max-updates 2")[4:], "-d", f"{tmp_path}/data"])
     assert_same_run(run, other)
 
 
@@ -167,7 +163,7 @@ def test_the_optimizer_state_that_is_kept_is_that_of_the_best_checkpoint(run):
     flags = "--max-updates 15 --optimized-metric flat --decode-and-evaluate 1 --execution eager"
     run.train(flags, metrics=[Metric("flat", lambda *_: 1.0)])
     child = run.beside("child")
-    train(words(child, f"--finetune {run.folder} --keep-optimizer-state --max-updates 1"))
+    train(words_without_shape(child, f"--finetune {run.folder} --keep-optimizer-state --max-updates 1"))
     assert torch.load(child.states()[-1])["learner"]["moments"][0]["step"] == 5 + 1
 
 
@@ -185,13 +181,13 @@ def test_a_run_resumes_after_its_parent_has_moved(run, trained, text_file, tmp_p
     parent = shutil.copytree(trained.folder if source == "ours" else MODEL, tmp_path / "parent")
     data = f"-s {text_file('a z' + chr(10) + 'b c d e f', 's')} -t {text_file('Z A' + chr(10) + 'C D E F B', 't')}"
     flags, unbroken = f"{data} {more} --execution eager --finetune", run.beside("unbroken")
-    train(words(unbroken, f"{flags} parent --max-updates 5"))
-    train(words(run, f"{flags} parent --max-updates 1"))
+    train(words_without_shape(unbroken, f"{flags} parent --max-updates 5"))
+    train(words_without_shape(run, f"{flags} parent --max-updates 1"))
     parent.rename("moved")
-    train(words(run, f"{flags} parent --max-updates 2"))
+    train(words_without_shape(run, f"{flags} parent --max-updates 2"))
     shutil.rmtree(run.folder / "training_state" / "data")
-    train(words(run, f"{flags} parent --max-updates 3"))
-    train(words(run, f"{flags} moved --max-updates 4"))
+    train(words_without_shape(run, f"{flags} parent --max-updates 3"))
+    train(words_without_shape(run, f"{flags} moved --max-updates 4"))
     train(["--config", f"{run.folder}/args.yaml", "--max-updates", "5"])
     assert_same_run(run, unbroken)
     assert "\nfinetune: parent\n" in (run.folder / "args.yaml").read_text()

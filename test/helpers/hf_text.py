@@ -24,12 +24,12 @@ CHAT = (
 def pairs(count, seed=0):
     chance = random.Random(seed)
     lines = [chance.choices(range(len(ENGLISH)), k=chance.randint(2, 5)) for _ in range(count)]
-    return [tuple(" ".join(words[one] for one in line) + "." for words in (ENGLISH, GERMAN)) for line in lines]
+    return [tuple(" ".join(words[index] for index in line) + "." for words in (ENGLISH, GERMAN)) for line in lines]
 
 
 def write_corpus(folder, count=24):
-    for name, own in (("train", pairs(count)), ("val", pairs(6, 1))):
-        for ending, lines in zip(("src", "trg"), zip(*own, strict=True), strict=True):
+    for name, rows in (("train", pairs(count)), ("val", pairs(6, 1))):
+        for ending, lines in zip(("src", "trg"), zip(*rows, strict=True), strict=True):
             (folder / f"{name}.{ending}").write_text("".join(f"{line}\n" for line in lines))
     return folder
 
@@ -45,8 +45,8 @@ def _sentencepiece(path, side=None):
         character_coverage=1.0, minloglevel=2, num_threads=1,
     )  # fmt: skip
     path.write_bytes(model.getvalue())
-    own = sentencepiece.SentencePieceProcessor(model_file=str(path))
-    return [(own.id_to_piece(index), own.get_score(index)) for index in range(3, len(own))]
+    processor = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    return [(processor.id_to_piece(index), processor.get_score(index)) for index in range(3, len(processor))]
 
 
 def bpe(special, on_bytes):
@@ -75,9 +75,9 @@ def _marian(folder, codes=(), separate=False):
     more = {}
     if separate:
         # Both sides pad with the same id.
-        own = ["</s>", "<unk>", *target, *(f"spare{number}" for number in range(len(both)))]
-        own.insert(len(both) - 1, "<pad>")
-        more = {"separate_vocabs": True, "target_vocab_file": numbered(folder / "target.json", own)}
+        tokens = ["</s>", "<unk>", *target, *(f"spare{number}" for number in range(len(both)))]
+        tokens.insert(len(both) - 1, "<pad>")
+        more = {"separate_vocabs": True, "target_vocab_file": numbered(folder / "target.json", tokens)}
     languages = {} if codes else {"source_lang": "en", "target_lang": "de"}
     vocabulary = numbered(folder / "v.json", both)
     return t.MarianTokenizer(str(folder / "0.spm"), str(folder / "1.spm"), vocabulary, **languages, **more)
@@ -248,8 +248,8 @@ class Oracle:
         # Not by suppress_tokens, which would overrule the forcing
         once = [_NotAgain([first])] if forced else []
         (output,) = self.network.generate(**ids, max_new_tokens=most + forced, logits_processor=once, **settings)
-        own = output[1 + forced if self.has_encoder else ids["input_ids"].size(1) :].tolist()
-        return own[:-1] if own[-1] == self.end else own
+        written = output[1 + forced if self.has_encoder else ids["input_ids"].size(1) :].tolist()
+        return written[:-1] if written[-1] == self.end else written
 
     def generation_settings(self):
         """Those that make it write German text, and no other special token than the end."""
@@ -262,7 +262,9 @@ class Oracle:
         allowed = text | {self.end} | ({tokenizer.unk_token_id} if tokenizer.unk_token == "<unk>" else set())
         settings = {"eos_token_id": self.end}
         if self.has_encoder:
-            labels, bare = (tokenizer(text_target="der", add_special_tokens=own)["input_ids"] for own in (True, False))
+            labels, bare = (
+                tokenizer(text_target="der", add_special_tokens=special)["input_ids"] for special in (True, False)
+            )
             if labels[0] != bare[0]:
                 settings["forced_bos_token_id"] = labels[0]
                 allowed.add(labels[0])
@@ -289,3 +291,7 @@ ENGLISH_TO_GERMAN = "--source-lang en --target-lang de"
 
 class Tuning(runs.Run):
     usual_flags = FLAGS
+
+
+def train_as_worker(run, flags):
+    run.train(flags)

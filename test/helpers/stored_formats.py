@@ -1,4 +1,4 @@
-"""Tiny runs of each stored format. ``python -m test.stored_formats FOLDER`` writes a new set of fixtures."""
+"""Tiny runs of each stored format. ``python -m test.helpers.stored_formats FOLDER`` writes a new set of fixtures."""
 
 import contextlib
 import json
@@ -33,10 +33,10 @@ RUNS = {
     "ctc-crf": f"-d prepared_speech {SPEECH} --objective ctc-crf --encoder conformer --chunk-frames 24",
     "attention": f"-d prepared_speech {SPEECH} --objective attention --ctc-weight 0.3",
     "transducer": f"-d prepared_speech {SPEECH} --objective transducer --encoder rnn",
-    # From format 2 on. It ends between checkpoints, so its state has a second file with the best one.
+    # It ends between checkpoints, so its state has a second file with the best one.
     "provisional": "--task lm -t train.trg -vt val.trg --max-updates 7",
 }
-#: Their states are kept, and they are run on to here
+#: The runs whose states are kept, and the update that each is resumed to
 RESUMED = {"translation": 20, "ctc-crf": 10, "provisional": 15}
 
 
@@ -65,11 +65,11 @@ def write_fixtures(folder):
         command = [sys.executable, "-m", "sockeye_like.prepare_data", *flags.split(), "-o", name]
         subprocess.run(command, cwd=folder, check=True)
     expected = {name: {"perplexity": train_in(folder, name).best_metric} for name in RUNS}
-    for name, own in expected.items():
-        own["results"] = results_of(folder, name)
+    for name, entry in expected.items():
+        entry["results"] = results_of(folder, name)
         if name in RESUMED:
             unbroken = train_in(folder, name, f"--max-updates {RESUMED[name]} -o unbroken")
-            own["later perplexity"] = unbroken.best_metric
+            entry["later perplexity"] = unbroken.best_metric
             shutil.rmtree(folder / "unbroken")
         _trim(folder / name)
     for path in (*folder.glob("*/log"), *folder.glob("*/.lock"), *folder.glob("*/.owner")):

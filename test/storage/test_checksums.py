@@ -1,10 +1,12 @@
 import hashlib
+import json
 import tracemalloc
 
 import pytest
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.storage.checksums import check_model_files
+from sockeye_like.storage.checksums import check_model_files, crc32_of_file
+from test.helpers import FIXTURES
 
 
 def write(folder, listed, present):
@@ -15,7 +17,7 @@ def write(folder, listed, present):
 def test_a_large_damaged_file_is_not_read_into_memory(tmp_path):
     write(tmp_path, b"other", b"a\r\n" * 2**22)
     tracemalloc.start()
-    with pytest.raises(UserError, match="file is damaged"):
+    with pytest.raises(UserError, match=f"{tmp_path}/file"):
         check_model_files(tmp_path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -29,5 +31,12 @@ def test_only_windows_line_ends_are_forgiven_wherever_a_block_ends(tmp_path, mon
     check_model_files(tmp_path)
     for listed, present in ((b"a\n", b"a\r\n\r"), (b"a\n", b"a\n\0"), (b"\0a\n", b"\0a\r\n")):
         write(tmp_path, listed, present)
-        with pytest.raises(UserError, match="file is damaged"):
+        with pytest.raises(UserError, match=f"{tmp_path}/file"):
             check_model_files(tmp_path)
+
+
+def test_the_crc_of_a_file_is_the_one_that_sharded_states_hold(monkeypatch):
+    monkeypatch.setattr("sockeye_like.storage.checksums._BLOCK_BYTES", 100)
+    folder = FIXTURES / "sharded_run" / "model" / "training_state" / "state.000002.shards"
+    stored = json.loads((folder / "checksums.json").read_text())
+    assert stored and {name: crc32_of_file(folder / name) for name in stored} == stored

@@ -48,14 +48,14 @@ def test_every_use_of_a_weight_file(stored, command, model, line):
     shutil.copytree(FIXTURES / "format_1" / "attention", "attention")
     spoil_a_tensor(stored / model / "params.best")
     result = command(line)
-    assert result.status == 2 and f"{model}/params.best is damaged" in result.err
+    assert result.status == 2 and f"{model}/params.best" in result.err
 
 
 @pytest.mark.parametrize("model", ["sockeye_model", "format_1/translation"])
 def test_weights_that_others_wrote(tmp_path, model):
     folder = shutil.copytree(FIXTURES / model, tmp_path / "model")
     spoil_a_tensor(folder / "params.best")
-    with pytest.raises(UserError, match="params.best is damaged .*fails its checksum"):
+    with pytest.raises(UserError, match="params.best.*checksum"):
         load(folder)
 
 
@@ -65,7 +65,7 @@ def test_zeros_anywhere_in_a_weight_file(tmp_path):
     content = path.read_bytes()
     for start in range(0, len(content), 100):
         path.write_bytes((content[:start] + bytes(200) + content[start + 200 :])[: len(content)])
-        with pytest.raises(UserError, match="params is damaged"):
+        with pytest.raises(UserError, match=str(path)):
             load_weights(path)
 
 
@@ -80,12 +80,12 @@ def test_files_without_checksums_open_but_ours_always_have_them(tmp_path):
         torch.serialization.set_crc32_options(True)
     reads_legacy = torch.__version__ < "2.16"
     if not reads_legacy:
-        with pytest.raises(UserError, match="has the format of torch before 1.6"):
+        with pytest.raises(UserError, match="legacy.* 1.6"):
             load_weights(tmp_path / "legacy")
     for name in ["unchecked", "ours", *(["legacy"] if reads_legacy else [])]:
         torch.testing.assert_close(load_weights(tmp_path / name), weights)
     spoil_a_tensor(tmp_path / "ours")
-    with pytest.raises(UserError, match="is damaged"):
+    with pytest.raises(UserError, match=f"{tmp_path}/ours"):
         load_weights(tmp_path / "ours")
 
 
@@ -96,7 +96,7 @@ def test_the_final_average_leaves_a_damaged_checkpoint_out_of_params_best(run):
 
     flags = f"{SCRIPTED} --max-updates 3 --average-best 3"
     assert run.train(flags, metrics=scripted(1, 2, 3, 9), checkpoint_callback=spoil).average_metric is None
-    assert "There is no average" in run.log and "params.00001 is damaged" in run.log
+    assert re.search("WARNING.*params.00001", run.log) and not (run.folder / "params.average").exists()
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_the_small_files_of_a_model(stored, name):
         os.truncate(name, 30)
     else:
         flip_a_bit(stored / name)
-    with pytest.raises(UserError, match=f"{name} is damaged"):
+    with pytest.raises(UserError, match=name):
         load(Path(name).parent)
 
 
@@ -119,10 +119,10 @@ def test_further_files_of_a_task(run, monkeypatch):
     run.train("--max-updates 1 --execution eager")
     load(run.folder)
     (run.folder / name).write_text("[]")
-    with pytest.raises(UserError, match=f"{name} is damaged"):
+    with pytest.raises(UserError, match=name):
         load(run.folder)
     (run.folder / name).unlink()
-    with pytest.raises(UserError, match=f"{name} is missing"):
+    with pytest.raises(UserError, match=name):
         load(run.folder)
 
 
@@ -137,7 +137,7 @@ def test_what_a_user_may_change_in_a_model(stored, command):
         (folder / name).write_bytes((folder / name).read_bytes().replace(b"\n", b"\r\n"))
     assert load(folder).translate(["a b"]) == expected
     (folder / "config").write_text((folder / "config").read_text() + "# mine\n")
-    with pytest.raises(UserError, match="if you edited it on purpose, delete its line"):
+    with pytest.raises(UserError, match="config.*checksums.sha256"):
         load(folder)
     lines = (folder / "checksums.sha256").read_text().splitlines()
     (folder / "checksums.sha256").write_text("\n".join(line for line in lines if not line.endswith("config")))
@@ -151,7 +151,7 @@ def test_each_file_of_prepared_data(stored, data, run):
     for path in paths:
         content = path.read_bytes()
         flip_a_bit(path)
-        with pytest.raises(UserError, match=f"{data}: {path.name} .*Prepare it again"):
+        with pytest.raises(UserError, match=f"(?s){data}.*{path.name}.*prepare_data"):
             train_in(stored, run, "--dry-run")
         path.write_bytes(content)
 
@@ -161,16 +161,16 @@ def test_each_file_of_prepared_data(stored, data, run):
 )
 def test_a_block_that_training_comes_to(stored, name, run):
     flip_a_bit(stored / name)
-    with pytest.raises(UserError, match=f"{Path(name).name} is damaged in the block at byte 0"):
+    with pytest.raises(UserError, match=f"{Path(name).name}.* byte 0"):
         train_in(stored, run, "--max-updates 30")
 
 
-def test_a_description_that_is_still_json(stored):
+def test_a_data_json_that_is_still_json(stored):
     path = stored / "prepared_speech" / "data.json"
     content = json.loads(path.read_text())
     for change in ({"mean": [0.0] * 8}, {"format": 1}):
         path.write_text(json.dumps(content | change))
-        with pytest.raises(UserError, match="data.json is damaged"):
+        with pytest.raises(UserError, match="data.json"):
             train_in(stored, "ctc-crf")
 
 
@@ -182,7 +182,7 @@ def test_a_resume_makes_again_what_it_can(run):
     flip_a_bit(run.folder / "vocab.trg.0.json")
     os.truncate(run.folder / "checksums.sha256", 30)
     run.train(f"{flags} --max-updates 10")
-    assert "target.ids is damaged" in run.log and "is made again" in run.log
+    assert re.search("WARNING.*target.ids", run.log)
     assert_same_run(run, unbroken)
     assert load(run.folder).translate(["a b"]) == load(unbroken.folder).translate(["a b"])
 
@@ -192,7 +192,7 @@ def test_the_validation_features_of_a_run_are_made_again(stored):
     flip_a_bit(path)
     damaged = path.read_bytes()
     train_in(stored, "ctc-crf")
-    assert "source.features is damaged" in (stored / "ctc-crf" / "log").read_text() and path.read_bytes() != damaged
+    assert "source.features" in (stored / "ctc-crf" / "log").read_text() and path.read_bytes() != damaged
 
 
 def test_data_that_comes_out_with_another_vocabulary_is_refused(run, monkeypatch):
@@ -200,7 +200,7 @@ def test_data_that_comes_out_with_another_vocabulary_is_refused(run, monkeypatch
     before = (run.folder / "vocab.trg.0.json").read_bytes()
     shutil.rmtree(run.folder / "training_state" / "data")
     monkeypatch.setattr("sockeye_like.tokenizers.vocabulary._FILLER", re.compile("A"))
-    with pytest.raises(UserError, match="its data now gives another vocab"):
+    with pytest.raises(UserError, match=r"vocab\.\w+\.0\.json"):
         run.train("--max-updates 2")
     assert (run.folder / "vocab.trg.0.json").read_bytes() == before
 
@@ -208,8 +208,8 @@ def test_data_that_comes_out_with_another_vocabulary_is_refused(run, monkeypatch
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("config", lambda text: text.replace("    num_embed: 4", "    num_embed: four"), "config failed.*'four'"),
-        ("checksums.sha256", lambda _: f"{'0' * 64}  {'a' * 5000}", "is missing"),
+        ("config", lambda text: text.replace("    num_embed: 4", "    num_embed: four"), "config.*'four'"),
+        ("checksums.sha256", lambda _: f"{'0' * 64}  {'a' * 5000}", "a{5000}"),
     ],
 )
 def test_nonsense_in_a_models_small_files(tmp_path, name, change, message):

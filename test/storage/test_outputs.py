@@ -15,11 +15,11 @@ from sockeye_like import load
 from sockeye_like.__main__ import COMMANDS
 from sockeye_like.config.options import flag
 from sockeye_like.demos.speech import write_recordings
-from test.families.transformer.test_length_and_prepending import MODEL as SOCKEYES
 from test.helpers import hf_text
 from test.helpers.hf_text import ENGLISH_TO_GERMAN, Tuning
 from test.helpers.processes import in_processes
 from test.helpers.runs import TINY
+from test.helpers.sockeye_models import PREPENDING_MODEL
 from test.helpers.speech import SpeechRun
 
 TEXT_MODEL = "model/config model/params.best model/params.00001 model/vocab.src.0.json model/metrics"
@@ -101,7 +101,7 @@ def test_an_output_replaces_the_named_file_and_nothing_that_is_read_or_recorded(
         os.link(os.path.realpath(path), "hard")
         for spelling in (path, "soft", "hard"):
             result = command(f"{line} '{spelling}'")
-            assert result.status == 2 and "would be lost" in result.err, (path, spelling, result.err)
+            assert result.status == 2 and f"{option} {spelling}" in result.err, (path, spelling, result.err)
         os.unlink("soft")
         os.unlink("hard")
     assert snapshot() == before
@@ -201,7 +201,7 @@ def killed_at_rename(number, name, words):
 
 @pytest.mark.parametrize("renames", range(4))
 def test_a_killed_quantize_goes_on(command, tmp_path, renames):
-    folder, unbroken = (shutil.copytree(SOCKEYES, tmp_path / name) for name in ("killed", "unbroken"))
+    folder, unbroken = (shutil.copytree(PREPENDING_MODEL, tmp_path / name) for name in ("killed", "unbroken"))
     assert in_processes(1, killed_at_rename, renames, "quantize", f"-m {folder}").statuses == [9]
     assert [command(f"quantize -m {path}").status for path in (folder, unbroken)] == [0, 0]
     found, expected = ({path.name: path.read_bytes() for path in place.iterdir()} for place in (folder, unbroken))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -55,14 +56,14 @@ def test_a_run_resumes_to_the_end_of_an_unbroken_one(folder, name):
 
 def test_a_newer_format_is_refused(folder):
     def refused(use):
-        with pytest.raises(UserError, match="has format 99, but this release reads up to .* Upgrade"):
+        with pytest.raises(UserError, match="format 99"):
             use()
 
     (state,) = (folder / "translation" / "training_state").glob("state.*")
     torch.save(torch.load(state, weights_only=True) | {"format": 99}, state)
     refused(lambda: train_in(folder, "translation"))
-    description = folder / "prepared_speech" / "data.json"
-    description.write_text(json.dumps(json.loads(description.read_text()) | {"format": 99}))
+    info = folder / "prepared_speech" / "data.json"
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"format": 99}))
     refused(lambda: train_in(folder, "ctc-crf"))
     config = folder / "translation" / "config"
     config.write_text(config.read_text().replace("format: ", "format: 99 # ", 1))
@@ -82,7 +83,7 @@ def test_a_released_run_with_a_preset_resumes_by_the_same_command(tmp_path, monk
     assert "Resuming the run in model at update 20" in run.log
     assert run.column("learning-rate") == [pytest.approx(expected["learning rate"])]
     assert run.column("perplexity-val") == [pytest.approx(expected["perplexity"], rel=1e-4)]
-    assert ("--initial-learning-rate stays 0.08, as in the resumed run" in run.log) == preset_has_changed
+    assert bool(re.search("--initial-learning-rate .*0.08", run.log)) == preset_has_changed
 
 
 def test_the_records_of_a_killed_launch_are_taken_over(tmp_path, monkeypatch):

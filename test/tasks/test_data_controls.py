@@ -18,9 +18,9 @@ def test_the_output_follows_the_tag(tmp_path, command, text_file, side):
         pairs = [
             (tag, line, change(line)) for line in lines for tag, change in (("<up>", str.upper), ("<low>", str.lower))
         ]
-        for column, (suffix, own) in enumerate((("src", "source"), ("trg", "target")), 1):
+        for column, (suffix, written) in enumerate((("src", "source"), ("trg", "target")), 1):
             (tmp_path / f"{name}.{suffix}").write_text(
-                "".join(f"{pair[0]} " * (own == side) + pair[column] + "\n" for pair in pairs)
+                "".join(f"{pair[0]} " * (written == side) + pair[column] + "\n" for pair in pairs)
             )
     run.train(
         f"{LEARNING} --language-tag {side} --max-updates 450 --decode-and-evaluate -1"
@@ -30,7 +30,7 @@ def test_the_output_follows_the_tag(tmp_path, command, text_file, side):
     result = command(
         f"translate -m {run.folder} -i {text_file(chr(10).join(['<up> a b c', '<low> a b c', '', 'a b']))}"
     )
-    assert result.out == "A B C\na b c\n\n\n" and "line 4: it must begin with one of the tags" in result.err
+    assert result.out == "A B C\na b c\n\n\n" and re.search("line 4.*<up>", result.err)
     model, pair = load(run.folder), (["<up> a b c"], ["A B C"]) if side == "source" else (["a b c"], ["<up> A B C"])
     assert model.score(*pair) == [pytest.approx(model.nbest(["<up> a b c"], 1)[0][0].score, abs=1e-5)]
 
@@ -55,9 +55,9 @@ def test_weighted_corpora_with_sampled_subwords_resume_and_share_out_exactly(run
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--corpus-weights 1 2", "each of the 1 corpora"),
-        ("--subword-sampling 0.1", "needs raw text"),
-        ("-t a b", "as many files"),
+        ("--corpus-weights 1 2", "--corpus-weights.* 1 "),
+        ("--subword-sampling 0.1", "--subword-sampling.*--subword"),
+        ("-t a b", "--source.*--target"),
     ],
 )
 def test_flags_that_do_not_fit(run, flags, message):

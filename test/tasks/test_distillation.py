@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -16,15 +17,15 @@ def test_a_student_learns_from_its_teacher_what_its_labels_lack(trained, tmp_pat
     run.train(f"{LEARNING} --teacher-model {trained.folder} --teacher-share 0.9")
     # The student has never read an H, so what follows one is anyone's guess.
     assert [line[0] for line in load(run.folder).translate(["a h", "b h c", "a g c"], greedy=True)] == list("HHG")
-    assert "90% of each target comes from" in run.log
+    assert re.search(f"90%.*{trained.folder}", run.log)
 
 
 @pytest.mark.parametrize("flags", ["--r-drop 1", "--amp --amp-dtype bfloat16 --amp-level O2"])
 def test_several_teachers_count_alike_and_a_run_resumes_exactly(trained, run, flags):
     twice, resumed = run.beside("twice"), run.beside("resumed")
     flags += f" --checkpoint-interval 2 --teacher-model {trained.folder}"
-    for one, more in ((run, "4"), (resumed, "2"), (resumed, "4"), (twice, f"4 --teacher-model {trained.folder}")):
-        one.train(f"{flags} --max-updates {more}")
+    for student, more in ((run, "4"), (resumed, "2"), (resumed, "4"), (twice, f"4 --teacher-model {trained.folder}")):
+        student.train(f"{flags} --max-updates {more}")
     assert_same_run(run, resumed)
     assert_same_run(run, twice)
 
@@ -43,10 +44,10 @@ def test_a_teacher_that_does_not_fit_is_refused(command, trained, run, tmp_path)
     language_model = LanguageModelRun(run.corpus / "train.trg", tmp_path / "lm")
     language_model.train(f"--max-updates 1 --target-vocab {trained.folder}/vocab.trg.0.json")
     for teachers, message in {
-        other.folder: "has two vocabularies",
-        f"{trained.folder} {other.folder}": "has other vocabularies",
-        language_model.folder: "differs from the student in task",
-        f"{trained.folder} --teacher-share 0": "must be above 0",
+        other.folder: f"{other.folder}.*--weight-tying-type",
+        f"{trained.folder} {other.folder}": f"{other.folder}.*--finetune",
+        language_model.folder: f"{language_model.folder}.*task",
+        f"{trained.folder} --teacher-share 0": "--teacher-share",
     }.items():
         with pytest.raises(UserError, match=message):
             run.train(f"--teacher-model {teachers} --dry-run")
@@ -63,7 +64,7 @@ def test_a_language_model_has_a_teacher_too(run, tmp_path):
 def test_a_pretrained_model_that_is_its_own_teacher_has_nothing_to_learn(command, run, tmp_path):
     hf_text.build(hf_text.FAMILIES["marian"], folder := tmp_path / "marian")
     norms, data = [], f"{' '.join(run.words()[:10])} --teacher-model {folder} --max-updates 1 --log-interval 1"
-    assert "cannot take" in command(f"train {data}").err
+    assert re.search("--teacher-model.*--finetune", command(f"train {data}").err)
     for share in (1, 0.5):
         flags = f"--finetune {folder} --teacher-share {share} --transformer-dropout-prepost 0 --overwrite-output"
         assert command(f"train {data} {flags} --decode-and-evaluate 0").status == 0

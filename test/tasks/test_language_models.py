@@ -45,22 +45,26 @@ def test_prepared_and_resumed_it_is_the_same_run(run, command, tmp_path):
 def test_fusion_adds_its_weighted_log_probability(run, trained, command, text_file):
     run.train(f"--target-vocab {trained.folder}/vocab.trg.0.json --max-updates 40")
     plain, language = load(trained.folder), load(run.folder)
-    for one in load(trained.folder, lm=run.folder, lm_weight=0.3).nbest(["a b c"], 3)[0]:
-        assert one.score == pytest.approx(
-            plain.score(["a b c"], [one.text])[0] + 0.3 * language.score([one.text])[0], abs=1e-4
+    for found in load(trained.folder, lm=run.folder, lm_weight=0.3).nbest(["a b c"], 3)[0]:
+        assert found.score == pytest.approx(
+            plain.score(["a b c"], [found.text])[0] + 0.3 * language.score([found.text])[0], abs=1e-4
         )
     assert (
         command(f"translate -m {trained.folder} -i {text_file('a b c')} --lm {run.folder} --lm-weight 99").lines[0]
         in LINES
     )
     run.train("--max-updates 1 --overwrite-output")
-    for lm, message in ((run.folder, "has another vocabulary"), (trained.folder, "is a translation model")):
+    for lm, message in ((run.folder, "--lm.*--target-vocab"), (trained.folder, "--lm.*--task lm")):
         with pytest.raises(UserError, match=message):
             load(trained.folder, lm=lm)
-    assert "--task lm cannot be converted" in command(f"export -m {run.folder} -o {run.folder}.ct2").err
-    assert "takes --target alone" in command(f"score -m {run.folder} -s {run.corpus} -t {run.corpus}").err
-    assert "--source is required" in command(f"score -m {trained.folder} -t {run.corpus}").err
-    with pytest.raises(UserError, match="--source: only for --task translation"):
+    for line, named in {
+        f"export -m {run.folder} -o {run.folder}.ct2": "--task lm",
+        f"score -m {run.folder} -s {run.corpus} -t {run.corpus}": "--target",
+        f"score -m {trained.folder} -t {run.corpus}": "--source",
+    }.items():
+        result = command(line)
+        assert result.status == 2 and named in result.err
+    with pytest.raises(UserError, match="--source.*--task translation"):
         run.train(f"-s {run.corpus}")
 
 
@@ -69,4 +73,4 @@ def test_a_line_that_has_a_phrase_to_avoid_fails_alone(run, command, text_file):
     path = text_file('{"text": "A B", "avoid": ["B"]}\n{"text": "E", "avoid": ["B", "@@"]}\n')
     result = command(f"translate -m {run.folder} -i {path} --json-input --max-output-length 3")
     first, second = result.out.splitlines()
-    assert not first and second.startswith("E") and "line 1: 'A B' is required, but 'B' is to be avoided" in result.err
+    assert not first and second.startswith("E") and re.search("line 1.*'A B'.*'B'", result.err)

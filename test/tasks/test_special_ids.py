@@ -42,5 +42,5 @@ def test_ids_may_coincide():
 
 def test_a_factors_vocabulary_must_agree_with_the_words(run, text_file):
     vocabulary = text_file('{"<unk>": 0, "<pad>": 1, "<s>": 2, "</s>": 3}')
-    with pytest.raises(UserError, match="A factor's vocabulary must give <pad> <unk> <s> </s> the ids"):
+    with pytest.raises(UserError, match="factor.*<pad> <unk> <s> </s>"):
         run.train(f"-sf {run.corpus}/train.src -vsf {run.corpus}/val.src --source-factor-vocabs {vocabulary}")

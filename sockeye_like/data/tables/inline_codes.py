@@ -14,10 +14,10 @@ from sockeye_like.tokenizers.markup import SpanKind, find_spans
 from sockeye_like.tokenizers.sentences import segmented
 
 _HTML = set("a abbr b big cite code del em font i img ins kbd mark q s samp small span strong sub sup tt u var".split())
-#: By a code's type, in lower case and without a prefix such as x-html-
+#: The HTML tag for a code's type, which is in lower case and without a prefix such as x-html-
 _TAGS_OF_TYPES = {"bold": "b", "italic": "i", "underline": "u", "underlined": "u"} | {name: name for name in _HTML}
 _BREAKS = {"lb", "pb", "br", "tab", "linebreak"}
-#: In Unicode, RTF, Word's XML and FrameMaker
+#: A soft hyphen as Unicode, RTF, Word's XML and FrameMaker write it
 _SOFT_HYPHEN = re.compile(r"\xad|\\-|<(\w+:)?(softHyphen|discHy)\s*/?>|<:hy?>", re.IGNORECASE)
 _SPACE = re.compile(r"\s+|\\(tab|line|par|~) ?|<(\w+:)?(br|cr|tab)\b[^<>]*>")
 _RTF = re.compile(r"\{\\|\\(?![nt]$)|\}$")
@@ -37,12 +37,13 @@ class _Type(enum.Enum):
 @dataclass(eq=False)
 class _Code:
     type: _Type
-    #: What matches it across the languages, and with its other end
+    #: Matches it with the same code in the other language
     id: str
+    #: Matches an opening code with its closing one
     pair: str
     #: What the document had in its place
     native: str
-    #: As it is written. Empty until that is settled, and for one that is dropped.
+    #: Its spelling in the output. It is empty until that is settled, and for a code that is dropped.
     text: str = ""
 
 
@@ -136,13 +137,13 @@ def _standalone(element: Element, native: str) -> _Part:
 
 @functools.lru_cache(4096)
 def _kind_of(native: str) -> SpanKind | None:
-    """None unless translate would protect it as one whole."""
+    """The kind of span that translate would protect it as, or None unless it is exactly one span."""
     spans = find_spans(native)
     return spans[0].kind if len(spans) == 1 and spans[0].text == native else None
 
 
 def _spelling(code: _Code, numbers: Iterator[str]) -> str:
-    """As the document had it, if translate protects that and users may send it. Other codes are numbered."""
+    """A code keeps the document's spelling if translate protects that and users may send it. Others are numbered."""
     kind, tag = _kind_of(code.native), re.match(r"</?(\w+)[\s/>]", code.native)
     is_html = bool(kind and tag and tag[1].lower() in _HTML)
     if code.type is _Type.PLACEHOLDER:
@@ -156,7 +157,7 @@ def _spelling(code: _Code, numbers: Iterator[str]) -> str:
 
 
 def _closing_codes(codes: Sequence[_Code]) -> dict[_Code, _Code]:
-    """From each closing code to its opening one."""
+    """Maps each closing code to its opening one."""
     opened, found = collections.defaultdict[str, list[_Code]](list), {}
     for code in codes:
         if code.type is _Type.OPENING:
@@ -167,7 +168,7 @@ def _closing_codes(codes: Sequence[_Code]) -> dict[_Code, _Code]:
 
 
 def _partners(source: Sequence[_Code], target: Sequence[_Code]) -> dict[_Code, _Code]:
-    """From the target's codes to the source's. Ids are optional, and some tools count each side by itself."""
+    """Maps the target's codes to the source's. Ids are optional, and some tools count each side by itself."""
     keys: list[Callable[[_Code], object]] = [
         lambda code: (code.id, code.native),
         lambda code: code.native or code,

@@ -24,12 +24,12 @@ _FOREIGN = "абвгдежзαβγδéøçłșğ東京大阪"
 
 class Augmenter:
     def __init__(self, rows: Iterable[Row], is_tagged: bool, seed: int) -> None:
-        """`rows` teach it which words translate each other."""
+        """It learns from the `rows` which words translate each other."""
         self._is_tagged, self._chance = is_tagged, random.Random(seed)
         self._lexicon = word_pairs(itertools.islice(rows, _PAIRS_FOR_LEXICON))
 
     def variants(self, rows: Iterable[Row], share: float) -> Iterator[Row]:
-        """One for about that share of the rows."""
+        """Yields a variant for about that `share` of the rows."""
         ways = {self._upper: 1, self._title: 2, self._lower: 4, self._typos: 3, self._copying: 10}
         for source, target in rows:
             if self._chance.random() < share:
@@ -42,7 +42,7 @@ class Augmenter:
         return source.upper(), target.upper()
 
     def _title(self, source: str, target: str) -> tuple[str, str]:
-        """Most languages do not write titles so, and the target stays."""
+        """The target stays as it is, since most languages have no title case."""
         return string.capwords(source), target
 
     def _lower(self, source: str, target: str) -> tuple[str, str]:
@@ -72,7 +72,7 @@ class Augmenter:
         return _replaced(source, spans), _replaced(target, translated)
 
     def _span(self, number: int) -> str:
-        """Mostly the stand-in that decoding puts in place of a protected span."""
+        """A span to copy. Most are the placeholders that decoding puts in place of protected spans."""
         chance, draw = self._chance, self._chance.random()
         if draw < 0.75:
             return placeholder(number)

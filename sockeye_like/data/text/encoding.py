@@ -29,8 +29,9 @@ from sockeye_like.tokenizers.tokenizer import RowSplitter, Tokenizers
 from sockeye_like.tokenizers.vocabulary import Vocabulary
 
 _CHUNK_CHARACTERS = 2_000_000
-#: Few enough for their tokens to stay in the CPU's cache
+#: The tokens of this many lines stay in the CPU's cache.
 _LINES_AT_ONCE = 64
+_BLOCK_TOKENS = 4_000_000
 
 Result = TypeVar("Result")
 
@@ -45,7 +46,7 @@ class SplitLines:
     lengths: Integers
 
     def kept(self, keep: NDArray[np.bool_]) -> Integers:
-        """The numbers of those lines."""
+        """The token numbers of the lines to `keep`."""
         return self.numbers[np.repeat(keep, self.lengths)]
 
 
@@ -82,18 +83,6 @@ def in_processes(work: Callable[[list[Row]], Result], chunks: Iterable[list[Row]
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker() -> None:
-    """Ctrl-C is for the parent to handle. If that is killed, an executor's worker would wait forever."""
-
-    def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=end_with_parent, daemon=True).start()
-
-
 def row_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     chunk: list[Row] = []
     size = 0
@@ -105,20 +94,6 @@ def row_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
-
-
-def _split_chunk(splitter: RowSplitter, chunk: list[Row]) -> SplitChunk:
-    lines, splits = list(zip(*chunk, strict=True)), (splitter.split_source, splitter.split_target)
-    sides = zip(splits, splitter.columns, strict=True)
-    return [[_split_lines(split, lines[column]) for column in columns] for split, columns in sides]
-
-
-def _split_lines(split: Callable[[str], list[str]], lines: Sequence[str]) -> SplitLines:
-    number_of, numbers, lengths = numbering(), list[int](), list[int]()
-    for some in in_chunks(map(split, lines), _LINES_AT_ONCE):
-        numbers += map(number_of.__getitem__, itertools.chain.from_iterable(some))
-        lengths += map(len, some)
-    return SplitLines(list(number_of), np.fromiter(numbers, np.int32, len(numbers)), np.array(lengths, np.int32))
 
 
 def encode_rows(
@@ -133,11 +108,11 @@ def encode_rows(
     ids: tuple[list[Integers], ...] = ([], [])
     lengths: tuple[list[Integers], ...] = ([], [])
     for chunk in split_rows(rows, tokenizers.row_splitter(is_tagged)):
-        own = np.array(lines[statistics.seen :][: len(chunk[0][0].lengths)]) if lines else None
-        keep = statistics.admit(chunk[0][0].lengths, chunk[1][0].lengths, own)
+        numbers = np.array(lines[statistics.seen :][: len(chunk[0][0].lengths)]) if lines else None
+        keep = statistics.admit(chunk[0][0].lengths, chunk[1][0].lengths, numbers)
         for side, (columns, vocabularies) in enumerate(zip(chunk, tokenizers.vocabularies, strict=True)):
             pairs = zip(columns, vocabularies, strict=True)
-            encoded = [np.array(vocabulary.encode(one.types), np.int32)[one.kept(keep)] for one, vocabulary in pairs]
+            encoded = [np.array(vocabulary.encode(part.types), np.int32)[part.kept(keep)] for part, vocabulary in pairs]
             ids[side].append(np.stack(encoded, 1))
             lengths[side].append(columns[0].lengths[keep])
             statistics.unknown[side] += int((encoded[0] == vocabularies[0].special.unknown).sum())
@@ -145,9 +120,6 @@ def encode_rows(
         Sequences.from_lengths(np.concatenate(ids[side]), np.concatenate(lengths[side])) for side in (0, 1)
     )
     return ParallelCorpus(source, target), statistics
-
-
-_BLOCK_TOKENS = 4_000_000
 
 
 def id_type(vocabularies: Sequence[Vocabulary]) -> str:
@@ -158,7 +130,7 @@ class SideWriter:
     """Writes tokens under numbers of first appearance, and swaps those for ids once the vocabularies are known."""
 
     def __init__(self, folder: Path, name: str, columns: int, files: ExitStack) -> None:
-        """`columns` are the words and each factor."""
+        """`columns` counts the words and the factors."""
         files.callback((folder / f"{name}.numbers").unlink, missing_ok=True)
         self._starts, self._lengths, self._ids, self._numbers = (
             files.enter_context((folder / f"{name}.{array}").open("w+b"))
@@ -176,9 +148,8 @@ class SideWriter:
         self._written += int(lengths.sum())
 
     def counts(self) -> list[collections.Counter[str]]:
-        return [
-            collections.Counter(dict(zip(one.number_of, one.counts.tolist(), strict=False))) for one in self._columns
-        ]
+        pairs = (zip(column.number_of, column.counts.tolist(), strict=False) for column in self._columns)
+        return [collections.Counter(dict(counts)) for counts in pairs]
 
     def finish(self, vocabularies: Sequence[Vocabulary]) -> int:
         """Returns how many words are unknown."""
@@ -190,12 +161,16 @@ class SideWriter:
         self._numbers.seek(0)
         while block := self._numbers.read(4 * len(id_tables) * _BLOCK_TOKENS):
             numbers = np.frombuffer(block, np.int32).reshape(-1, len(id_tables))
-            ids = [id_of[own] for id_of, own in zip(id_tables, numbers.T, strict=True)]
+            ids = [id_of[column] for id_of, column in zip(id_tables, numbers.T, strict=True)]
             unknown += int((ids[0] == vocabularies[0].special.unknown).sum())
             self._ids.write(np.stack(ids, 1).tobytes())
         for file in (self._ids, self._starts, self._lengths):
             sync(file)
         return unknown
+
+
+def count_tokens(path: str, encoding: str) -> collections.Counter[str]:
+    return collections.Counter(token for line in read_plain_lines(path, encoding) for token in split_tokens(line))
 
 
 class _Column:
@@ -212,5 +187,27 @@ class _Column:
         return np.asarray(number_of_type[lines.kept(keep)])
 
 
-def count_tokens(path: str, encoding: str) -> collections.Counter[str]:
-    return collections.Counter(token for line in read_plain_lines(path, encoding) for token in split_tokens(line))
+def _start_worker() -> None:
+    """Ctrl-C is for the parent to handle. If that is killed, an executor's worker would wait forever."""
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _split_chunk(splitter: RowSplitter, chunk: list[Row]) -> SplitChunk:
+    lines, splits = list(zip(*chunk, strict=True)), (splitter.split_source, splitter.split_target)
+    sides = zip(splits, splitter.columns, strict=True)
+    return [[_split_lines(split, lines[column]) for column in columns] for split, columns in sides]
+
+
+def _split_lines(split: Callable[[str], list[str]], lines: Sequence[str]) -> SplitLines:
+    number_of, numbers, lengths = numbering(), list[int](), list[int]()
+    for some in in_chunks(map(split, lines), _LINES_AT_ONCE):
+        numbers += map(number_of.__getitem__, itertools.chain.from_iterable(some))
+        lengths += map(len, some)
+    return SplitLines(list(number_of), np.fromiter(numbers, np.int32, len(numbers)), np.array(lengths, np.int32))

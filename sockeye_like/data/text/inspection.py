@@ -27,58 +27,18 @@ from sockeye_like.tokenizers.sentences import may_be_paragraph
 from sockeye_like.tokenizers.splitters import join_marked_subwords
 from sockeye_like.tokenizers.tokenizer import split_tag
 
-#: Shorter lines cannot be told, and the beginning of a longer one is enough.
+#: A shorter line does not show its language, and the beginning of a longer one is enough.
 _LEAST_BYTES, _MOST_CHARACTERS = 24, 300
 _LEAST_LINES, _LEAST_SHARE = 20, 0.5
 #: How much likelier than the expected language another must be
 _ODDS = 100
-
-
-def can_identify_languages() -> bool:
-    return importlib.util.find_spec("py3langid") is not None
-
-
-def main_language(lines: Sequence[str]) -> str | None:
-    """That of most lines, if there is one."""
-    texts = list(filter(None, map(_telling, lines)))
-    if len(texts) < _LEAST_LINES:
-        return None
-    ((language, count),) = collections.Counter(_identifier().classify(text)[0] for text in texts).most_common(1)
-    # zxx means no language at all.
-    return str(language) if count > _LEAST_SHARE * len(texts) and language != "zxx" else None
-
-
-def likeliest_language(text: str, codes: Collection[str]) -> tuple[str, float] | None:
-    """One of the `codes`, and its probability among them. None if one of them cannot be recognized."""
-    chances = dict(_identifier().rank(text[:_MOST_CHARACTERS]))
-    if not all(plain_code(code) in chances for code in codes):
-        return None
-    own = {code: float(chances[plain_code(code)]) for code in codes}
-    best = max(own, key=own.__getitem__)
-    return best, own[best] / (sum(own.values()) or 1)
-
-
-def have_wrong_language(languages: Sequence[str | None], rows: Sequence[Sequence[str]]) -> list[bool]:
-    """`languages` has one for each side that is to be checked."""
-    return [any(own and _is_other(own, line) for own, line in zip(languages, row, strict=False)) for row in rows]
-
-
-def _is_other(language: str, line: str) -> bool:
-    if not (text := _telling(line)):
-        return False
-    best, chance = _identifier().classify(text)
-    return bool(best not in (language, "zxx") and chance > _ODDS * dict(_identifier().rank(text))[language])
-
-
-def _telling(line: str) -> str:
-    text = join_marked_subwords(line[:_MOST_CHARACTERS])
-    return text if len(text.encode()) >= _LEAST_BYTES else ""
-
-
-@functools.cache
-def _identifier() -> Any:
-    langid = import_extra("py3langid", "data", "Identifying languages").langid
-    return langid.LanguageIdentifier.from_model_file(langid.MODEL_FILE, norm_probs=True)
+_ROWS_SAMPLED, _ROWS_FOR_MAIN_LANGUAGE = 2000, 200
+#: A ratio is outlying where it is this many robust standard deviations from the median, and off by this factor too.
+_DEVIATIONS, _LEAST_FACTOR = 4.5, 1.5
+#: Added to both lengths, since short lines vary most
+_SPARE_CHARACTERS = 10
+_LEAST_PAIRS_FOR_RATIOS = 30
+_PARAGRAPH_SHARE, _WARNING_SHARE = 0.25, 0.05
 
 
 class Mark(enum.IntFlag):
@@ -100,29 +60,51 @@ FAULTS = {
     Mark.IN_VALIDATION: "also in the validation data",
     Mark.UNKNOWN_CHARACTER: "with unknown characters",
 }
-ANY_FAULT = sum(FAULTS)
 
-_ROWS_SAMPLED, _ROWS_FOR_MAIN_LANGUAGE = 2000, 200
-#: A ratio is outlying where it is this many robust standard deviations from the median, and off by this factor too.
-_DEVIATIONS, _LEAST_FACTOR = 4.5, 1.5
-#: Added to both lengths, since short lines vary most
-_SPARE_CHARACTERS = 10
-_LEAST_PAIRS_FOR_RATIOS = 30
-_PARAGRAPH_SHARE, _WARNING_SHARE = 0.25, 0.05
+ANY_FAULT = sum(FAULTS)
 
 #: For each side, whether the tokenizer lacks a character
 Lacks = Sequence[Callable[[str], bool]]
 
 
+def can_identify_languages() -> bool:
+    return importlib.util.find_spec("py3langid") is not None
+
+
+def main_language(lines: Sequence[str]) -> str | None:
+    """The language of most of the lines, if there is one."""
+    texts = list(filter(None, map(_telling, lines)))
+    if len(texts) < _LEAST_LINES:
+        return None
+    ((language, count),) = collections.Counter(_identifier().classify(text)[0] for text in texts).most_common(1)
+    # zxx means no language at all.
+    return str(language) if count > _LEAST_SHARE * len(texts) and language != "zxx" else None
+
+
+def likeliest_language(text: str, codes: Collection[str]) -> tuple[str, float] | None:
+    """One of the `codes`, and its probability among them. None if one of them cannot be recognized."""
+    chances = dict(_identifier().rank(text[:_MOST_CHARACTERS]))
+    if not all(plain_code(code) in chances for code in codes):
+        return None
+    of_codes = {code: float(chances[plain_code(code)]) for code in codes}
+    best = max(of_codes, key=of_codes.__getitem__)
+    return best, of_codes[best] / (sum(of_codes.values()) or 1)
+
+
+def have_wrong_language(languages: Sequence[str | None], rows: Sequence[Sequence[str]]) -> list[bool]:
+    """A verdict for each row. A side whose language is None is not checked."""
+    return [any(code and _is_other(code, line) for code, line in zip(languages, row, strict=False)) for row in rows]
+
+
 @dataclass
 class Findings:
-    """Of one text."""
+    """What the data report has found in one text."""
 
     text: ParallelText
-    #: For each row
+    #: The `Mark` flags and the line number of each row
     marks: NDArray[np.uint8] = field(init=False)
     lines: NDArray[np.int64] = field(init=False)
-    #: What the line about a fault adds
+    #: Text to add to the report's line about a fault
     details: dict[Mark, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -132,7 +114,7 @@ class Findings:
         return int(np.count_nonzero(self.marks & np.uint8(mark)))
 
     def describe(self, is_cleaned: bool) -> tuple[list[str], list[str]]:
-        """The report, and warnings."""
+        """Returns the lines of the report, and the warnings."""
         faulty, total = self.count(ANY_FAULT), len(self.marks) - self.count(Mark.BLANK)
         verdict = f"{faulty:,} of {total:,} {'pairs' if self.text.source else 'lines'} have a fault"
         report = [f"Data report on {self.text.name}: {verdict if faulty else 'no faults found'}"]
@@ -150,15 +132,11 @@ def inspect(
     texts: Sequence[ParallelText], validation: ParallelText | None, lacks: Lacks, is_thorough: bool, processes: int = 1
 ) -> list[Findings]:
     """Unless `is_thorough`, the language is checked on a sample."""
-    known = (
-        {key for chunk in row_chunks(validation.rows()) for key in input_keys(chunk, validation)}
-        if validation
-        else set()
-    )
-    scans = [_Scan(text, known - {""}, lacks, is_thorough) for text in texts]
-    repeats = _repeats(np.concatenate([scan.take_digests() for scan in scans]))
+    known = set(input_keys(list(validation.rows()), validation)) - {""} if validation else set()
+    scans = [_Scan(text, known, lacks, is_thorough) for text in texts]
+    repeats = _repeats(np.concatenate([scan.take_hashes() for scan in scans]))
     ends = np.cumsum([len(scan.found.marks) for scan in scans])
-    return [scan.finish(own, processes) for scan, own in zip(scans, np.split(repeats, ends[:-1]), strict=True)]
+    return [scan.finish(part, processes) for scan, part in zip(scans, np.split(repeats, ends[:-1]), strict=True)]
 
 
 def input_keys(rows: Sequence[Row], text: ParallelText) -> list[str]:
@@ -166,7 +144,8 @@ def input_keys(rows: Sequence[Row], text: ParallelText) -> list[str]:
     return _squeezed(row[0 if text.source else 1] for row in rows).casefold().split("\n")
 
 
-def digests(keys: Iterable[bytes]) -> NDArray[np.uint64]:
+def row_hashes(keys: Iterable[bytes]) -> NDArray[np.uint64]:
+    """They decide which rows are held out, so a resume depends on them."""
     return np.frombuffer(b"".join([hashlib.blake2s(key, digest_size=8).digest() for key in keys]), "<u8")
 
 
@@ -175,7 +154,7 @@ class _Scan:
 
     def __init__(self, text: ParallelText, validation: set[str], lacks: Lacks, is_thorough: bool) -> None:
         self.found, self._text, self._validation, self._is_thorough = Findings(text), text, validation, is_thorough
-        self._characters = [_Characters(own) for own in lacks]
+        self._characters = list(map(_Characters, lacks))
         self._leaked: set[str] = set()
         self._tags: dict[str, int] = {}
         self._stride = math.ceil(text.fingerprint.lines / _ROWS_SAMPLED)
@@ -188,11 +167,11 @@ class _Scan:
             numbers.append(np.array(lines, np.int64))
             done += len(chunk)
             lines.clear()
-        self.found.marks, self._digests, self._ratios, self._groups = map(np.concatenate, zip(*parts, strict=True))
+        self.found.marks, self._hashes, self._ratios, self._groups = map(np.concatenate, zip(*parts, strict=True))
         self.found.lines = np.concatenate(numbers) if text.corpus else np.arange(1, done + 1)
 
-    def take_digests(self) -> NDArray[np.uint64]:
-        taken, self._digests = self._digests, np.zeros(0, np.uint64)
+    def take_hashes(self) -> NDArray[np.uint64]:
+        taken, self._hashes = self._hashes, np.zeros(0, np.uint64)
         return np.asarray(taken)
 
     def finish(self, repeats: NDArray[np.bool_], processes: int) -> Findings:
@@ -205,7 +184,7 @@ class _Scan:
         found.details[Mark.IN_VALIDATION] = f": {share}"
         if len(self._leaked) > _WARNING_SHARE * len(self._validation) and not self._is_thorough:
             found.warnings.append(f"Validation scores will be too good: {share} are in {self._text.name}.")
-        unknown = list(dict.fromkeys(one for side in self._characters for one in side.unknown))
+        unknown = list(dict.fromkeys(sign for side in self._characters for sign in side.unknown))
         found.details[Mark.UNKNOWN_CHARACTER] = f", such as {', '.join(map(repr, unknown[:8]))}"
         paragraphs = sum(may_be_paragraph(row[0]) for row in self._sample)
         found.has_paragraphs = paragraphs > _PARAGRAPH_SHARE * len(self._sample)
@@ -213,7 +192,7 @@ class _Scan:
 
     def _of_chunk(self, chunk: list[Row]) -> tuple[np.ndarray, ...]:
         sides = [_squeezed(map(operator.itemgetter(side), chunk)) for side in (0, 1)]
-        whole = digests(map(b" ".join, zip(*(side.encode().split(b"\n") for side in sides), strict=True)))
+        whole = row_hashes(map(b" ".join, zip(*(side.encode().split(b"\n") for side in sides), strict=True)))
         marks, groups = np.zeros(len(chunk), np.uint8), np.zeros(len(chunk), np.uint16)
         if self._text.tag_side:
             tags, untagged = zip(*(split_tag(row[1]) for row in chunk), strict=True)
@@ -236,13 +215,13 @@ class _Scan:
     def _check_ratios(self) -> None:
         marks = self.found.marks
         for group in np.unique(self._groups) if self._text.source else ():
-            is_own = self._groups == group
-            usual = self._ratios[is_own & (marks == 0)]
+            in_group = self._groups == group
+            usual = self._ratios[in_group & (marks == 0)]
             if len(usual) >= _LEAST_PAIRS_FOR_RATIOS:
                 median = np.median(usual)
                 # For a normal distribution, this multiple of the median deviation is the standard deviation.
                 limit = max(_DEVIATIONS * 1.4826 * np.median(abs(usual - median)), math.log(_LEAST_FACTOR))
-                _mark(marks, is_own & (abs(self._ratios - median) > limit), Mark.LENGTH_RATIO)
+                _mark(marks, in_group & (abs(self._ratios - median) > limit), Mark.LENGTH_RATIO)
 
     def _check_languages(self, processes: int) -> None:
         found, text = self.found, self._text
@@ -267,7 +246,7 @@ class _Scan:
         found.details[Mark.WRONG_LANGUAGE] = details
 
     def _language_of(self, side: int) -> str | None:
-        """None where that of most lines is not the stated one: either the flags or the identification is wrong."""
+        """A side's main language. None if that is not the stated one, since either of the two may be wrong."""
         sample, stated = self._sample[:: len(self._sample) // _ROWS_FOR_MAIN_LANGUAGE + 1], self._text.languages[side]
         language = main_language([row[side] for row in sample])
         if not (language and stated) or plain_code(language) == plain_code(stated):
@@ -311,8 +290,26 @@ def _mark(marks: NDArray[np.uint8], rows: Sequence[int] | NDArray[np.bool_], mar
 
 
 def _repeats(values: NDArray[np.uint64]) -> NDArray[np.bool_]:
-    """Whether each has occurred before."""
+    """Whether each value has occurred before. It sorts `values` in place."""
     order, is_repeat = np.argsort(values, kind="stable"), np.zeros(len(values), bool)
     values.sort()
     is_repeat[order[1:][values[1:] == values[:-1]]] = True
     return is_repeat
+
+
+def _is_other(language: str, line: str) -> bool:
+    if not (text := _telling(line)):
+        return False
+    best, chance = _identifier().classify(text)
+    return bool(best not in (language, "zxx") and chance > _ODDS * dict(_identifier().rank(text))[language])
+
+
+def _telling(line: str) -> str:
+    text = join_marked_subwords(line[:_MOST_CHARACTERS])
+    return text if len(text.encode()) >= _LEAST_BYTES else ""
+
+
+@functools.cache
+def _identifier() -> Any:
+    langid = import_extra("py3langid", "data", "Identifying languages").langid
+    return langid.LanguageIdentifier.from_model_file(langid.MODEL_FILE, norm_probs=True)

@@ -1,7 +1,6 @@
 """A source, a target and their factors: in files that match line for line, or in the columns of one."""
 
 import functools
-import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,13 +16,15 @@ from sockeye_like.data.tables.formats import (
     report,
 )
 from sockeye_like.data.tables.table import Row as TableRow
-from sockeye_like.data.tables.table import Table
+from sockeye_like.data.tables.table import Rows, Table
 from sockeye_like.data.text.options import CorpusOptions, ValidationOptions
+from sockeye_like.storage.checksums import digest_of
 from sockeye_like.storage.lines import in_chunks, is_blank, split_tokens
 from sockeye_like.tokenizers.tokenizer import split_tag
 
 #: The lines of the source, the target, the source's factors and the target's
 Row = tuple[str, ...]
+TableReader = Callable[[Table], Rows]
 #: Work on this many rows at once stays in C and in the CPU's cache.
 _ROWS_AT_ONCE = 256
 
@@ -41,10 +42,10 @@ class CorpusFile:
     """A table with both sides, which is read several times. What it leaves out is reported once."""
 
     def __init__(
-        self, path: str, encoding: str, columns: TextColumns, copy: str | None = None, keeps_codes: bool = True
+        self, path: str, encoding: str, columns: TextColumns, copy: str | None = None, read: TableReader = read_texts
     ) -> None:
-        self.path, self._copy = path, copy
-        self._new_table = functools.partial(Table, path, encoding, columns, copy, keeps_codes)
+        self.path, self._copy, self._read_table = path, copy, read
+        self._new_table = functools.partial(Table, path, encoding, columns, copy)
         self._is_reported = False
         self._kept: list[TableRow] = []
 
@@ -58,7 +59,7 @@ class CorpusFile:
 
     def _read(self) -> Iterator[TableRow]:
         table = self._new_table()
-        yield from read_texts(table)
+        yield from self._read_table(table)
         if not self._is_reported:
             self._is_reported = True
             report(table)
@@ -78,7 +79,7 @@ class ParallelText:
     languages: Direction = (None, None)
     #: The file that has both sides. `source` and `target` are then its path.
     corpus: CorpusFile | None = None
-    #: What to read in place of pipes
+    #: The files to read in place of pipes
     copies: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -103,23 +104,29 @@ class ParallelText:
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:
-        """Reads and checks all of it. How the text was saved makes no difference."""
+        """Reads and checks the whole text. Its encoding, compression and line ends make no difference."""
         for path in () if self.corpus else filter(None, (self.source, self.target)):
             refuse_corpus_as_plain_text(path, self.copies.get(path), self.source == self.target)
-        digest, lines, done = hashlib.sha256(), 0, 0
-        for chunk in in_chunks(self.rows(), _ROWS_AT_ONCE):
-            texts, done = list(map(str.strip, itertools.chain.from_iterable(chunk))), done + len(chunk)
-            if all(texts):
-                lines = done
-            else:
-                whole = {number: row for number, row in enumerate(chunk, done - len(chunk) + 1) if self.is_whole(row)}
-                texts, lines = [text.strip() for row in whole.values() for text in row], max(whole, default=lines)
-            digest.update("\n".join([*texts, ""]).encode())
+        lines = 0
+
+        def whole_rows() -> Iterator[bytes]:
+            nonlocal lines
+            done = 0
+            for chunk in in_chunks(self.rows(), _ROWS_AT_ONCE):
+                texts = list(map(str.strip, itertools.chain.from_iterable(chunk)))
+                if all(texts):
+                    lines = done + len(chunk)
+                else:
+                    whole = {number: row for number, row in enumerate(chunk, done + 1) if self.is_whole(row)}
+                    texts, lines = [text.strip() for row in whole.values() for text in row], max(whole, default=lines)
+                done += len(chunk)
+                yield "\n".join([*texts, ""]).encode()
+
+        digest = digest_of(whole_rows())
         if not lines:
-            raise UserError(
-                f"{self.name} {'hold no line with text on both sides' if self.source else 'holds no text'}."
-            )
-        return Fingerprint(lines, digest.hexdigest()[:16])
+            problem = "hold no line with text on both sides" if self.source else "holds no text"
+            raise UserError(f"{self.name} {problem}.")
+        return Fingerprint(lines, digest)
 
     def _aligned(self) -> Iterator[list[Row]]:
         """Blank lines at the end of one file are no reason to refuse it."""
@@ -163,17 +170,17 @@ class ParallelText:
 
 @dataclass(frozen=True)
 class TextFiles:
-    """From the flags that name text to that text."""
+    """Opens the training and validation text that the flags name."""
 
     options: CorpusOptions
-    #: One for each corpus, or one for all
+    #: A direction for each corpus, or one for all
     directions: Sequence[Direction] = ((None, None),)
     has_source: bool = True
     copies: Mapping[str, str] = field(default_factory=dict)
-    keeps_codes: bool = True
+    read_table: TableReader = read_texts
 
     def training(self) -> list[ParallelText]:
-        """Those of --source and --target, then those of --corpus."""
+        """The corpora of --source and --target, then those of --corpus."""
         options, tag_side = self.options, self.options.language_tag
         count = len(options.target) + len(options.corpus)
         if count and len(self.directions) not in (1, count):
@@ -185,13 +192,12 @@ class TextFiles:
         ]
         return plain + [self._of_corpus(path, tag_side, next(directions)) for path in options.corpus]
 
-    def validation(self, own: ValidationOptions, tag_side: str | None) -> ParallelText | None:
-        if own.validation_corpus:
-            return self._of_corpus(own.validation_corpus, tag_side, self.directions[0])
-        if own.validation_target:
-            return self._plain(
-                own.validation_source or "", own.validation_target, own.factors, tag_side, self.directions[0]
-            )
+    def validation(self, options: ValidationOptions, tag_side: str | None) -> ParallelText | None:
+        if options.validation_corpus:
+            return self._of_corpus(options.validation_corpus, tag_side, self.directions[0])
+        if options.validation_target:
+            source = options.validation_source or ""
+            return self._plain(source, options.validation_target, options.factors, tag_side, self.directions[0])
         return None
 
     def _plain(
@@ -202,9 +208,8 @@ class TextFiles:
 
     def _of_corpus(self, path: str, tag_side: str | None, languages: Direction) -> ParallelText:
         options, sides = self.options, languages if self.has_source else languages[1:]
-        file = CorpusFile(
-            path, options.encoding, TextColumns(sides, options.columns), self.copies.get(path), self.keeps_codes
-        )
+        columns = TextColumns(sides, options.columns)
+        file = CorpusFile(path, options.encoding, columns, self.copies.get(path), self.read_table)
         return ParallelText(path if self.has_source else "", path, options.encoding, (), (), tag_side, languages, file)
 
 

@@ -16,8 +16,8 @@ from sockeye_like.core.languages import Direction, describe_directions, is_same_
 from sockeye_like.data.corpus import Integers, ParallelCorpus, Sequences
 from sockeye_like.data.prepared_folder import (
     DROPPED_NAME,
+    INFO_NAME,
     LENGTH_TYPE,
-    MANIFEST_NAME,
     START_TYPE,
     Arrays,
     check_files,
@@ -48,7 +48,7 @@ class Statistics:
     longest: list[int] = field(default_factory=lambda: [0, 0])
     ratio_sum: float = 0.0
     ratio_square_sum: float = 0.0
-    #: Those among the kept that augmentation has made
+    #: How many of the kept pairs augmentation has made
     variants: int = 0
 
     @property
@@ -71,7 +71,7 @@ class Statistics:
         return keep
 
     def admit_variants(self, source_lengths: Integers, target_lengths: Integers) -> NDArray[np.bool_]:
-        """Of augmentation. One that does not fit is no loss to the user."""
+        """`admit` for the variants of augmentation. Those that are too long do not count as dropped."""
         keep: NDArray[np.bool_] = (source_lengths <= self.max_lengths[0]) & (target_lengths <= self.max_lengths[1])
         self._count(source_lengths[keep], target_lengths[keep])
         self.variants += int(keep.sum())
@@ -101,9 +101,7 @@ class Statistics:
     def summary(self, title: str) -> list[str]:
         sides = [
             f"  {side}: {tokens:,} tokens, {100 * unknown / tokens:.2f}% unknown, longest {longest}"
-            for side, tokens, unknown, longest in zip(
-                ("source", "target"), self.tokens, self.unknown, self.longest, strict=True
-            )
+            for side, tokens, unknown, longest in zip(SIDES, self.tokens, self.unknown, self.longest, strict=True)
             if tokens
         ]
         added = [f"  {self.variants:,} more are variants of them, from --text-augmentation"] if self.variants else []
@@ -134,6 +132,8 @@ class Statistics:
 
 @dataclass(frozen=True)
 class TextInfo:
+    """The content of ``data.json``. Its field names are stored."""
+
     #: The fingerprint of the text
     text: str
     #: The settings that shaped the result; files appear as their digests
@@ -141,22 +141,22 @@ class TextInfo:
     #: The digest of each file of the tokenizers
     codec_files: dict[str, str]
     id_types: list[str]
-    #: For each side, the ids that a token has
+    #: For each side, how many ids a token has: one for the word and one for each factor
     factors: list[int]
     #: The pairs that were kept of each corpus
     corpora: list[int]
     statistics: Statistics
     #: The lines of the data report, and its warnings
-    report: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    report: list[str]
+    warnings: list[str]
     #: How many rows --clean has dropped
-    dropped: int = 0
+    dropped: int
     #: The digest of each file of the validation text that was held out
-    held_out_files: dict[str, str] = field(default_factory=dict)
+    held_out_files: dict[str, str]
     #: Whether many sources have several sentences
-    has_paragraphs: bool = False
-    #: Of each corpus's two sides, as far as they were given
-    languages: list[list[str | None]] = field(default_factory=list)
+    has_paragraphs: bool
+    #: The languages of each corpus's two sides, as far as they were given
+    languages: list[list[str | None]]
 
     def summary(self, folder: Path | None) -> list[str]:
         """Without `folder`, the data is only temporary."""
@@ -178,7 +178,7 @@ class TextInfo:
         return [count - 1 for count in self.factors]
 
     def check_tokenizers(self, folder: Path, inherited: Tokenizers | None) -> None:
-        if self.recipe.get("pretrained") != (inherited and inherited.signature):
+        if self.recipe["pretrained"] != (inherited and inherited.signature):
             raise UserError(
                 f"{folder} was prepared for another kind of model or prompt. Give prepare_data and train the same "
                 "--finetune, --prompt, languages and --extend-vocab."
@@ -186,9 +186,9 @@ class TextInfo:
 
     def check_languages(self, folder: Path, directions: Sequence[Direction]) -> None:
         """There is one of the `directions` for each corpus, or one for all."""
-        for number, (own, wanted) in enumerate(zip(self.languages, itertools.cycle(directions)), 1):
-            if not is_same_direction(own, wanted):
-                found = f"{describe_directions([own])}, not {describe_directions([wanted])}"
+        for number, (stored, wanted) in enumerate(zip(self.languages, itertools.cycle(directions)), 1):
+            if not is_same_direction(stored, wanted):
+                found = f"{describe_directions([stored])}, not {describe_directions([wanted])}"
                 raise UserError(
                     f"Corpus {number} of {folder} is {found}. Give prepare_data and train the same languages."
                 )
@@ -208,12 +208,12 @@ class TextInfo:
             content["statistics"] = Statistics(**content["statistics"])
             return cls(**content)
         except (TypeError, KeyError) as error:
-            raise unusable(folder, f"{MANIFEST_NAME} is damaged") from error
+            raise unusable(folder, f"{INFO_NAME} is damaged") from error
 
 
 @dataclass(frozen=True)
 class PreparedCorpus:
-    manifest: TextInfo
+    info: TextInfo
     tokenizers: Tokenizers
     corpus: ParallelCorpus
 
@@ -222,23 +222,21 @@ class PreparedCorpus:
         cls, folder: Path, task: str = "translation", in_memory: bool = False, inherited: Tokenizers | None = None
     ) -> "PreparedCorpus":
         """A pretrained model's tokenizers are not stored with the data, and must be `inherited`."""
-        manifest = TextInfo.read(folder, task)
-        manifest.check_tokenizers(folder, inherited)
-        check_files(folder, manifest.codec_files | manifest.held_out_files)
-        pairs, tokens, arrays = manifest.statistics.kept, manifest.statistics.tokens, Arrays(folder)
+        info = TextInfo.read(folder, task)
+        info.check_tokenizers(folder, inherited)
+        check_files(folder, info.codec_files | info.held_out_files)
+        pairs, tokens, arrays = info.statistics.kept, info.statistics.tokens, Arrays(folder)
         source, target = (
             Sequences(
-                arrays.by_blocks(
-                    f"{name}.ids", manifest.id_types[side], (tokens[side], manifest.factors[side]), in_memory
-                ),
+                arrays.by_blocks(f"{name}.ids", info.id_types[side], (tokens[side], info.factors[side]), in_memory),
                 arrays.by_blocks(f"{name}.starts", START_TYPE, (pairs,), in_memory),
                 arrays.by_blocks(f"{name}.lengths", LENGTH_TYPE, (pairs,), in_memory),
             )
             for side, name in enumerate(SIDES)
         )
-        return cls(manifest, manifest.read_tokenizers(folder, inherited), ParallelCorpus(source, target))
+        return cls(info, info.read_tokenizers(folder, inherited), ParallelCorpus(source, target))
 
     def check(self) -> None:
-        """All of it now, and not block by block as it is used."""
+        """Checks all the arrays now, instead of block by block as they are used."""
         self.corpus.source.check()
         self.corpus.target.check()

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from sockeye_like.config.options import plain_values
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.prepared_folder import clear, digest_of
+from sockeye_like.data.prepared_folder import clear
 from sockeye_like.data.text.augmentation import Augmenter
 from sockeye_like.data.text.encoding import SideWriter, SplitChunk, id_type, split_rows
 from sockeye_like.data.text.inspection import Lacks, can_identify_languages, inspect
@@ -23,6 +23,7 @@ from sockeye_like.data.text.options import CorpusOptions
 from sockeye_like.data.text.parallel_text import ParallelText, fingerprint_of
 from sockeye_like.data.text.prepared import Statistics, TextInfo
 from sockeye_like.data.text.selection import Selection
+from sockeye_like.storage.checksums import digest_of
 from sockeye_like.storage.files import write_file
 from sockeye_like.tokenizers.options import SIDES
 from sockeye_like.tokenizers.splitters import Pretokenized, Splitter, Subwords
@@ -32,46 +33,44 @@ from sockeye_like.tokenizers.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 SUBWORD_SAMPLE_PAIRS = 250_000
-#: Settings that release 0.1 lacks, with their defaults. A recipe has them only where they differ.
-NEWER_SETTINGS = {
-    "clean": False,
-    "validation_size": 0,
-    "byte_fallback": False,
-    "text_augmentation": 0.0,
-    "end_of_prepending_tag": None,
-}
+#: These say where the text is, and its fingerprint stands for them.
+_INPUT_SETTINGS = ("source", "target", "corpus", "columns", "source_factors", "target_factors", "encoding")
 
 #: For each side: of the words, then of each factor
 _Given = Sequence[Sequence[Vocabulary | None]]
 _Counts = Sequence[Sequence[collections.Counter[str]]]
 
 
-def recipe_of(options: CorpusOptions, inherited: Tokenizers | None = None, extend: bool = False) -> dict[str, Any]:
-    """The settings that shape a prepared corpus, with given files by content. Reading them checks them."""
-    recipe = plain_values(options)
-    unset = [name for name, default in NEWER_SETTINGS.items() if recipe[name] == default]
-    for name in ("source", "target", "corpus", "columns", "source_factors", "target_factors", "encoding", *unset):
-        del recipe[name]
+def settings_of(options: CorpusOptions) -> dict[str, Any]:
+    """The settings that shape a prepared corpus, with a digest in place of each given file. Reading one checks it."""
+    values = {name: value for name, value in plain_values(options).items() if name not in _INPUT_SETTINGS}
     for side, vocabularies in zip(SIDES, _given(options), strict=True):
-        words, *factors = (one and digest_of(one.to_json()) for one in vocabularies)
-        recipe |= {f"{side}_vocab": words, f"{side}_factor_vocabs": list(filter(None, factors))}
+        words, *factors = (vocabulary and digest_of(vocabulary.to_json()) for vocabulary in vocabularies)
+        values |= {f"{side}_vocab": words, f"{side}_factor_vocabs": list(filter(None, factors))}
     if options.subwords.subword_model:
-        recipe["subword_model"] = digest_of(Subwords.read(options.subwords.subword_model).model)
-    if recipe["shared_vocab"] and len({recipe["source_vocab"], recipe["target_vocab"]} - {None}) > 1:
+        values["subword_model"] = digest_of(Subwords.read(options.subwords.subword_model).model)
+    if values["shared_vocab"] and len({values["source_vocab"], values["target_vocab"]} - {None}) > 1:
         raise UserError(
             f"{options.source_vocab} and {options.target_vocab} differ, but the vocabulary is shared. Give one file, "
             "or leave out --shared-vocab and train with --weight-tying-type trg_softmax."
         )
-    if inherited:
-        recipe |= {"inherited": digest_of(b"".join(inherited.files().values())), "extended": extend}
-    return recipe | ({"pretrained": inherited.signature} if inherited and inherited.signature else {})
+    return values
 
 
-def cleaning_of(texts: Sequence[ParallelText], validation: ParallelText | None) -> str:
-    """What the result of --clean depends on, beside the training text."""
-    languages = ", ".join(" to ".join(one or "any" for one in text.languages) for text in texts)
-    check = f"languages {languages}" if can_identify_languages() else "no language check, for lack of the extra data"
-    return f"{check}; validation text {validation.fingerprint}" if validation else check
+def recipe_of(
+    texts: Sequence[ParallelText],
+    options: CorpusOptions,
+    validation: ParallelText | None,
+    inherited: Tokenizers | None,
+    extend: bool,
+) -> dict[str, Any]:
+    """All that a prepared corpus depends on, beside its text."""
+    return settings_of(options) | {
+        "cleaning": _cleaning(texts, validation) if options.clean else None,
+        "inherited": digest_of(inherited.files().values()) if inherited else None,
+        "extended": extend,
+        "pretrained": inherited.signature if inherited else None,
+    }
 
 
 def prepare_corpus(
@@ -95,45 +94,21 @@ def prepare_corpus(
     embeddings gets the words' vocabulary. `subwords` were learned or extended before, and are taken as they are.
     """
     # Whatever can be refused is read before an earlier corpus in the folder goes.
-    recipe, fingerprint = recipe_of(options, inherited, extend), fingerprint_of(texts)
+    recipe, fingerprint = recipe_of(texts, options, validation, inherited, extend), fingerprint_of(texts)
     given = _given(options)
     as_words = [options.factors.use_word_vocabulary(side) for side in (0, 1)]
-    for own, shared in zip(as_words, factors_share_embedding or (), strict=False):
-        own[:] = map(any, zip(own, shared, strict=True))
-    recipe |= {"cleaning": cleaning_of(texts, validation)} if options.clean else {}
+    for flags, shared in zip(as_words, factors_share_embedding or (), strict=False):
+        flags[:] = map(any, zip(flags, shared, strict=True))
     findings = inspect(texts, validation, _lacks(None if extend else inherited, options), options.clean, processes)
     selection = Selection(findings, options.clean, options.validation_size)
     splitter = subwords or _splitter(options, inherited, extend, _sample(texts, selection, seed))
     splitters = [inherited.source.splitter if inherited and inherited.signature else splitter, splitter]
     rows = RowSplitter(splitters, list(map(len, as_words)), bool(options.language_tag))
     clear(folder)
-    statistics, kept = (
-        Statistics([options.max_seq_len[0] if texts[0].source else 0, options.max_seq_len[1]]),
-        list[int](),
-    )
     with ExitStack() as files:
-        sides = [SideWriter(folder, name, len(own), files) for name, own in zip(SIDES, rows.columns, strict=True)]
-        lines = sum(text.fingerprint.lines for text in texts) - selection.left_out
-        bar = files.enter_context(tqdm(desc="Encoding", total=lines, unit=" lines", disable=not show_progress or None))
-
-        def add(chunk: SplitChunk, keep: NDArray[np.bool_]) -> None:
-            for side, columns in zip(sides, chunk, strict=True):
-                side.add(columns, keep)
-
-        for number, text in enumerate(texts):
-            numbers = selection.lines(number)
-            for chunk in split_rows(selection.rows(number), rows, processes):
-                places, numbers = np.split(numbers, [len(chunk[1][0].lengths)])
-                add(chunk, statistics.admit(chunk[0][0].lengths, chunk[1][0].lengths, places))
-                bar.update(len(places))
-            statistics.require_pairs(text.name, more_than=sum(kept))
-            if options.text_augmentation:
-                augmenter = Augmenter(filter(text.is_whole, selection.rows(number)), rows.is_tagged, seed + number)
-                variants = augmenter.variants(filter(text.is_whole, selection.rows(number)), options.text_augmentation)
-                for chunk in split_rows(variants, rows, processes):
-                    add(chunk, statistics.admit_variants(chunk[0][0].lengths, chunk[1][0].lengths))
-            kept.append(statistics.kept - sum(kept))
-        counts = [side.counts() for side in sides]
+        writers = [SideWriter(folder, name, len(side), files) for name, side in zip(SIDES, rows.columns, strict=True)]
+        statistics, kept = _encode(texts, selection, options, rows, writers, seed, processes, show_progress)
+        counts = [writer.counts() for writer in writers]
         has_bytes = options.byte_fallback and not inherited
         if (every_piece or has_bytes) and isinstance(splitter, Subwords):
             pieces = {*splitter.scores(), *(splitter.byte_pieces() if has_bytes else ())}
@@ -143,32 +118,71 @@ def prepare_corpus(
             vocabularies = _extended(options, inherited, counts) if extend else inherited.vocabularies
         else:
             vocabularies = _built(options, given, as_words, counts)
-        statistics.unknown = [side.finish(own) for side, own in zip(sides, vocabularies, strict=True)]
-    tokenizer_files = Tokenizers.of(splitter, vocabularies).files()
-    digests, held_out = (_write_all(folder, own) for own in (tokenizer_files, selection.held_out_files()))
-    types, widths = list(map(id_type, vocabularies)), list(map(len, vocabularies))
+        statistics.unknown = [writer.finish(side) for writer, side in zip(writers, vocabularies, strict=True)]
     described = [found.describe(options.clean) for found in findings]
-    manifest = TextInfo(
-        fingerprint,
-        recipe,
-        digests,
-        types,
-        widths,
-        kept,
-        statistics,
+    info = TextInfo(
+        text=fingerprint,
+        recipe=recipe,
+        codec_files=_write_all(folder, Tokenizers.of(splitter, vocabularies).files()),
+        id_types=list(map(id_type, vocabularies)),
+        factors=list(map(len, vocabularies)),
+        corpora=kept,
+        statistics=statistics,
         report=[line for report, _ in described for line in report],
         warnings=[line for _, warnings in described for line in warnings],
+        held_out_files=_write_all(folder, selection.held_out_files()),
         dropped=selection.write_dropped(folder),
-        held_out_files=held_out,
         has_paragraphs=any(found.has_paragraphs for found in findings),
         languages=[list(text.languages) for text in texts],
     )
-    manifest.write(folder)
-    return manifest
+    info.write(folder)
+    return info
+
+
+def _encode(
+    texts: Sequence[ParallelText],
+    selection: Selection,
+    options: CorpusOptions,
+    splitter: RowSplitter,
+    writers: Sequence[SideWriter],
+    seed: int,
+    processes: int,
+    show_progress: bool,
+) -> tuple[Statistics, list[int]]:
+    """Writes the selected rows and their variants. Returns their statistics, and how many each text has given."""
+
+    def add(chunk: SplitChunk, keep: NDArray[np.bool_]) -> None:
+        for writer, columns in zip(writers, chunk, strict=True):
+            writer.add(columns, keep)
+
+    statistics = Statistics([options.max_seq_len[0] if texts[0].source else 0, options.max_seq_len[1]])
+    kept: list[int] = []
+    with tqdm(desc="Encoding", total=selection.size, unit=" lines", disable=not show_progress or None) as bar:
+        for number, text in enumerate(texts):
+            lines = selection.lines(number)
+            for chunk in split_rows(selection.rows(number), splitter, processes):
+                chunk_lines, lines = np.split(lines, [len(chunk[1][0].lengths)])
+                add(chunk, statistics.admit(chunk[0][0].lengths, chunk[1][0].lengths, chunk_lines))
+                bar.update(len(chunk_lines))
+            statistics.require_pairs(text.name, more_than=sum(kept))
+            if options.text_augmentation:
+                augmenter = Augmenter(filter(text.is_whole, selection.rows(number)), splitter.is_tagged, seed + number)
+                variants = augmenter.variants(filter(text.is_whole, selection.rows(number)), options.text_augmentation)
+                for chunk in split_rows(variants, splitter, processes):
+                    add(chunk, statistics.admit_variants(chunk[0][0].lengths, chunk[1][0].lengths))
+            kept.append(statistics.kept - sum(kept))
+    return statistics, kept
+
+
+def _cleaning(texts: Sequence[ParallelText], validation: ParallelText | None) -> str:
+    """What the result of --clean depends on, beside the training text."""
+    languages = ", ".join(" to ".join(code or "any" for code in text.languages) for text in texts)
+    check = f"languages {languages}" if can_identify_languages() else "no language check, for lack of the extra data"
+    return f"{check}; validation text {validation.fingerprint}" if validation else check
 
 
 def _write_all(folder: Path, files: Mapping[str, bytes]) -> dict[str, str]:
-    """Returns their digests."""
+    """Returns the digest of each file."""
     for name, content in files.items():
         write_file(folder / name, content)
     return {name: digest_of(content) for name, content in files.items()}
@@ -191,10 +205,10 @@ def _given(options: CorpusOptions) -> _Given:
 
 
 def _splitter(options: CorpusOptions, inherited: Tokenizers | None, extend: bool, lines: Iterator[str]) -> Splitter:
-    """Of the target, and of the source too unless the model is pretrained."""
+    """The target's splitter, which is also the source's unless the model is pretrained."""
     if inherited:
-        own = inherited.target.splitter
-        return own.extended(lines, options.num_words[1]) if extend and isinstance(own, Subwords) else own
+        old = inherited.target.splitter
+        return old.extended(lines, options.num_words[1]) if extend and isinstance(old, Subwords) else old
     subwords = options.subwords
     if subwords.subword_model:
         return Subwords.read(subwords.subword_model)
@@ -205,8 +219,7 @@ def _splitter(options: CorpusOptions, inherited: Tokenizers | None, extend: bool
 
 
 def _sample(texts: Sequence[ParallelText], selection: Selection, seed: int) -> Iterator[str]:
-    lines = sum(text.fingerprint.lines for text in texts) - selection.left_out
-    chosen = set(random.Random(seed).sample(range(lines), min(lines, SUBWORD_SAMPLE_PAIRS)))
+    chosen = set(random.Random(seed).sample(range(selection.size), min(selection.size, SUBWORD_SAMPLE_PAIRS)))
     for index, row in enumerate(itertools.chain.from_iterable(map(selection.rows, range(len(texts))))):
         if index in chosen:
             yield from filter(None, row[:2])
@@ -215,9 +228,8 @@ def _sample(texts: Sequence[ParallelText], selection: Selection, seed: int) -> I
 def _built(
     options: CorpusOptions, given: _Given, as_words: list[list[bool]], counts: _Counts
 ) -> list[list[Vocabulary]]:
-    def built(own: collections.Counter[str], side: int) -> Vocabulary:
-        limits = options.num_words[side], options.word_min_count[side], options.pad_vocab_to_multiple_of
-        return Vocabulary.from_counts(own, *limits)
+    def built(counter: collections.Counter[str], side: int) -> Vocabulary:
+        return Vocabulary.from_counts(counter, *_limits(options, side))
 
     if options.shared_vocab:
         words = [given[0][0] or given[1][0] or built(counts[0][0] + counts[1][0], 0)] * 2
@@ -226,22 +238,26 @@ def _built(
     return [
         [words[side]]
         + [
-            own or (words[side] if is_as_words else built(own_counts, side))
-            for own, is_as_words, own_counts in zip(given[side][1:], as_words[side], counts[side][1:], strict=False)
+            vocabulary or (words[side] if is_as_words else built(counter, side))
+            for vocabulary, is_as_words, counter in zip(given[side][1:], as_words[side], counts[side][1:], strict=False)
         ]
         for side in (0, 1)
     ]
 
 
 def _extended(options: CorpusOptions, inherited: Tokenizers, counts: _Counts) -> list[list[Vocabulary]]:
-    """Vocabularies that were the same stay the same."""
-    together = collections.defaultdict[tuple[str, ...], collections.Counter[str]](collections.Counter)
+    """Equal vocabularies are extended alike, by their joint counts."""
+    joint = collections.defaultdict[tuple[str, ...], collections.Counter[str]](collections.Counter)
     for vocabularies, side_counts in zip(inherited.vocabularies, counts, strict=True):
-        for vocabulary, own in zip(vocabularies, side_counts, strict=True):
-            together[vocabulary.tokens].update(own)
+        for vocabulary, counter in zip(vocabularies, side_counts, strict=True):
+            joint[vocabulary.tokens].update(counter)
     grown: dict[tuple[str, ...], Vocabulary] = {}
     for side, vocabularies in enumerate(inherited.vocabularies):
-        limits = options.num_words[side], options.word_min_count[side], options.pad_vocab_to_multiple_of
-        for old in (one for one in vocabularies if one.tokens not in grown):
-            grown[old.tokens] = old.extended(together[old.tokens], *limits)
-    return [[grown[one.tokens] for one in side] for side in inherited.vocabularies]
+        for old in vocabularies:
+            if old.tokens not in grown:
+                grown[old.tokens] = old.extended(joint[old.tokens], *_limits(options, side))
+    return [[grown[old.tokens] for old in side] for side in inherited.vocabularies]
+
+
+def _limits(options: CorpusOptions, side: int) -> tuple[int, int, int]:
+    return options.num_words[side], options.word_min_count[side], options.pad_vocab_to_multiple_of

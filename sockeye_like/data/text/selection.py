@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.prepared_folder import DROPPED_NAME
 from sockeye_like.data.text.encoding import row_chunks
-from sockeye_like.data.text.inspection import ANY_FAULT, FAULTS, Findings, Mark, digests, input_keys
+from sockeye_like.data.text.inspection import ANY_FAULT, FAULTS, Findings, Mark, input_keys, row_hashes
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.storage.files import replacing
 from sockeye_like.tokenizers.options import SIDES
@@ -27,17 +27,18 @@ class Selection:
                 raise UserError("\n".join([f"Nothing of {found.text.name} is left.", *found.describe(clean)[0]]))
 
     def rows(self, number: int) -> Iterator[Row]:
-        """For training, of the text with that number."""
+        """The rows to train on, of the text with that number."""
         return _rows_where(self._findings[number], self._is_kept(number))
 
     def lines(self, number: int) -> NDArray[np.int64]:
-        """Of those rows. They run on through all the texts."""
+        """The line numbers of `rows`, which run on through all the texts."""
         before = sum(int(found.lines[-1]) for found in self._findings[:number])
         return self._findings[number].lines[self._is_kept(number)] + before
 
     @property
-    def left_out(self) -> int:
-        return sum(found.count(int(self._left_out)) for found in self._findings)
+    def size(self) -> int:
+        """How many rows of all the texts are selected, not counting blank ones at the end of a text."""
+        return sum(found.text.fingerprint.lines - found.count(int(self._left_out)) for found in self._findings)
 
     def held_out_files(self) -> dict[str, bytes]:
         text = self._findings[0].text
@@ -46,7 +47,7 @@ class Selection:
         return {name: "".join(f"{line}\n" for line in lines).encode() for name, lines in columns}
 
     def write_dropped(self, folder: Path) -> int:
-        """Returns their number."""
+        """Lists the rows that --clean has dropped, and returns their number."""
         if not self._clean:
             return 0
         with replacing(folder / DROPPED_NAME) as file:
@@ -83,27 +84,28 @@ def _rows_where(found: Findings, is_wanted: NDArray[np.bool_]) -> Iterator[Row]:
     return itertools.compress(found.text.rows(), is_wanted.tobytes())
 
 
+def _input_hashes(text: ParallelText) -> NDArray[np.uint64]:
+    return np.concatenate([row_hashes(map(str.encode, input_keys(chunk, text))) for chunk in row_chunks(text.rows())])
+
+
 def _hold_out(findings: Sequence[Findings], size: int, clean: bool) -> list[Row]:
-    """The inputs with the lowest digests, so that the order of the rows makes no difference.
+    """Chooses the inputs with the lowest hashes, so that the order of the rows makes no difference.
 
     Validation is in the first text's direction. Any other row with one of those inputs leaves the training data too.
     """
-    keys = [
-        np.concatenate([digests(map(str.encode, input_keys(chunk, one.text))) for chunk in row_chunks(one.text.rows())])
-        for one in findings
-    ]
+    keys = [_input_hashes(found.text) for found in findings]
     direction = findings[0].text.languages
     # Without --clean, whether a wrong language is found depends on a sample and on an extra. The choice must not.
     faults = ~np.uint8(0 if clean else Mark.WRONG_LANGUAGE)
-    can_serve = [(one.marks & faults == 0) & (one.text.languages == direction) for one in findings]
-    candidates = np.unique(np.concatenate([own[serves] for own, serves in zip(keys, can_serve, strict=True)]))
+    can_serve = [(found.marks & faults == 0) & (found.text.languages == direction) for found in findings]
+    candidates = np.unique(np.concatenate([hashes[serves] for hashes, serves in zip(keys, can_serve, strict=True)]))
     if 2 * size > len(candidates):
         problem = f"--validation-size {size} is more than half of the {len(candidates):,} usable examples."
         raise UserError("\n".join([problem, *(line for found in findings for line in found.describe(clean)[0])]))
     chosen: dict[int, Row] = {}
-    for found, own, serves in zip(findings, keys, can_serve, strict=True):
-        is_held = np.isin(own, candidates[:size])
+    for found, hashes, serves in zip(findings, keys, can_serve, strict=True):
+        is_held = np.isin(hashes, candidates[:size])
         found.marks[is_held] |= np.uint8(Mark.HELD_OUT)
-        for key, row in zip(own[is_held & serves].tolist(), _rows_where(found, is_held & serves), strict=True):
+        for key, row in zip(hashes[is_held & serves].tolist(), _rows_where(found, is_held & serves), strict=True):
             chosen.setdefault(key, row)
     return [chosen[key] for key in sorted(chosen)]

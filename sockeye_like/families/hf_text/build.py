@@ -14,9 +14,9 @@ from sockeye_like.families.family import Parent
 from sockeye_like.families.hf.finetuning import UNTRACEABLE, describe_commit, refuse_flags, set_dropout
 from sockeye_like.families.hf.module import in_our_terms, use_fast_attention
 from sockeye_like.families.hf_text.model import HfTextModel, try_architecture
-from sockeye_like.families.hf_text.pretrained import Pretrained, TrainingInfo
+from sockeye_like.families.hf_text.spec import HfTextSpec
 from sockeye_like.families.text.collators import HfCollator
-from sockeye_like.families.text.family import TextModelToTrain
+from sockeye_like.families.text.family import TextModelToTrain, TrainingInfo
 from sockeye_like.families.text.options import TextSettings
 from sockeye_like.families.warm_start import adapt, parameter_counts, warn_of_frozen_rows
 from sockeye_like.nn.lora import trained_beside_adapters
@@ -34,7 +34,7 @@ _NEVER_IGNORED = (
     "end_of_prepending_tag",
     "transformer_block_prepended_cross_attention",
 )
-_ONLY_OURS = (*options_of(ModelOptions), "source_factors", "target_factors", "subword_sampling")
+_ONLY_NATIVE = (*options_of(ModelOptions), "source_factors", "target_factors", "subword_sampling")
 
 
 class TextFineTuning:
@@ -42,45 +42,39 @@ class TextFineTuning:
 
     def __init__(self, settings: TextSettings, start: Parent) -> None:
         self._settings, self._origin, languages = settings, start.origin, settings.languages
-        refuse_flags(settings, _ONLY_OURS, _NEVER_IGNORED)
+        refuse_flags(settings, _ONLY_NATIVE, _NEVER_IGNORED)
         if settings.corpus.language_tag:
             raise UserError(
                 "A pretrained model takes no --language-tag. Give --source-lang and --target-lang for each corpus."
             )
-        run = Pretrained.read(start.run) if start.run else None
-        parent = run if run and not start.needs_weights else Pretrained.read(start.source)
+        run = HfTextSpec.read(start.run) if start.run else None
+        parent = run if run and not start.needs_weights else HfTextSpec.read(start.source)
         if parent is run and start.origin["name"] == settings.start.finetune:
             parent = parent.as_published()
-        #: For a parent that was tuned itself and is gone. The run's copy may have more tokens than it had.
+        #: Whether the parent was tuned itself and is gone. The run's copy may have more tokens than it had.
         self._is_parent_gone = parent is run
         parent = parent.for_corpus(languages, settings.task, settings.start.extend_vocab)
         if run and run.text.prompt and parent.text.prompt:
             parent = dataclasses.replace(parent, text=dataclasses.replace(parent.text, prompt=run.text.prompt))
         self._parent, self._frames = parent, list(map(parent.text.frame, languages.directions))
         self.tokenizers: Tokenizers = parent.text.tokenizers(languages.directions[0])
-        self._files = parent.description.files()
-        set_dropout(parent.description.config, settings, settings.model)
+        self._files = parent.assets.files()
+        set_dropout(parent.assets.config, settings, settings.model)
         self._dtype = getattr(torch, settings.start.lora.lora_base_dtype)
         if not (start.needs_weights and weights_are_needed()):
-            self._network = parent.description.empty_network(self._dtype, parent.rows if parent.tuning else None)
+            self._network = parent.assets.empty_network(self._dtype, parent.rows if parent.training else None)
         else:
-            self._network = parent.network(self._dtype)
+            self._network = parent.load_network(self._dtype)
             try_architecture(self._network)
         commit = describe_commit(start.source)
         self._described = f"{type(self._network).__name__} of {self._network.num_parameters():,} parameters{commit}"
         self.identity = AS_RECORDED if self._is_parent_gone else self._described
 
     def build(self, prepared: PreparedCorpus) -> TextModelToTrain:
-        settings, statistics, parent = self._settings, prepared.manifest.statistics, self._parent
-        source_length, target_length = statistics.max_lengths
-        tuning = TrainingInfo(
-            settings.languages,
-            (source_length, target_length),
-            statistics.length_ratio,
-            prepared.manifest.has_paragraphs,
-        )
-        config, has_encoder = parent.config(self._frames, tuning), parent.description.config.is_encoder_decoder
-        if any(own > most for own, most in zip(statistics.longest, config.shape.capacity or (), strict=True)):
+        settings, statistics, parent = self._settings, prepared.info.statistics, self._parent
+        training = TrainingInfo.of(settings.languages, prepared.info)
+        config, has_encoder = parent.config(self._frames, training), parent.assets.config.is_encoder_decoder
+        if any(length > most for length, most in zip(statistics.longest, config.shape.capacity or (), strict=True)):
             raise UserError(
                 f"The data has lines of {as_typed(statistics.longest)} tokens, but this model has positions for "
                 f"{as_typed(config.shape.capacity)}. Lower --max-seq-len."
@@ -103,10 +97,10 @@ class TextFineTuning:
         return TextModelToTrain(
             model=model.train(),
             config=config,
-            files=parent.files(self._origin, tuning, self._files),
+            files=parent.files(self._origin, training, self._files),
             start=start,
             collator=HfCollator(self._frames[:1], has_encoder),
-            training_collator=HfCollator(self._frames, has_encoder, prepared.manifest.corpora),
+            training_collator=HfCollator(self._frames, has_encoder, prepared.info.corpora),
             output_layers=[model.output],
             embeddings={model.embeddings_name: tokens},
             summary=[
@@ -115,7 +109,7 @@ class TextFineTuning:
                 parameter_counts(model, in_our_terms),
             ],
             warnings=[
-                *(line for one in settings.languages.directions for line in parent.warnings(one)),
+                *(line for pair in settings.languages.directions for line in parent.warnings(pair)),
                 *parent.dtype_warnings("float16" if in_float16 else None),
             ],
             untraceable=UNTRACEABLE,
@@ -130,7 +124,8 @@ class TextFineTuning:
 
 def _shown(frame: Frame, text: HfTokenizers) -> str:
     def spelled(side: int, before: tuple[int, ...], name: str, after: tuple[int, ...]) -> str:
-        return " ".join([*(text.tokens[side][one] for one in before), name, *(text.tokens[side][one] for one in after)])
+        token = text.tokens[side].__getitem__
+        return " ".join([*map(token, before), name, *map(token, after)])
 
     target = spelled(1, frame.before_target, "{target}", frame.after_target)
     if not text.prompt:
@@ -140,7 +135,7 @@ def _shown(frame: Frame, text: HfTokenizers) -> str:
 
 
 def _grow(network: Any, rows: int) -> list[torch.nn.Parameter]:
-    """Returns the matrices that have gained rows. A new row starts as the mean of the old ones."""
+    """Extends the embeddings, and returns the matrices that have grown. A new row starts as the mean of the old."""
     old = network.get_input_embeddings().num_embeddings
     if rows == old:
         return []

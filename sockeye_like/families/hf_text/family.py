@@ -18,7 +18,7 @@ from sockeye_like.families.hf.assets import quiet
 from sockeye_like.families.hf.ctranslate2 import write_pretrained_ctranslate2
 from sockeye_like.families.hf_text.build import TextFineTuning
 from sockeye_like.families.hf_text.model import HfTextModel, try_architecture
-from sockeye_like.families.hf_text.pretrained import Pretrained
+from sockeye_like.families.hf_text.spec import HfTextSpec
 from sockeye_like.families.text.collators import HfCollator
 from sockeye_like.families.text.family import TextBuilder, TextFamily
 from sockeye_like.families.text.options import TextSettings
@@ -34,11 +34,6 @@ _KEPT_SETTINGS = ("bos_token_id", "pad_token_id")
 _NEVER = -1e4
 
 
-def _warn(lines: list[str]) -> None:
-    for line in lines:
-        logger.warning("%s", line)
-
-
 class HfText(TextFamily):
     """A decoder-only model is a language model, unless it is given languages or a prompt, or was tuned with one."""
 
@@ -46,22 +41,22 @@ class HfText(TextFamily):
         super().__init__(source, options)
         if options.clamp_to_dtype:
             raise UserError("--clamp-to-dtype is only for this program's own models.")
-        spec, languages = Pretrained.read(source), self.languages
-        self.has_encoder = bool(spec.description.config.is_encoder_decoder)
+        spec, languages = HfTextSpec.read(source), self.languages
+        self.has_encoder = bool(spec.assets.config.is_encoder_decoder)
         is_asked = languages.prompt or languages.source_lang or languages.target_lang
         self._spec = spec = spec.with_prompt(languages, bool(self.has_encoder or spec.text.prompt or is_asked))
         self._direction = direction = spec.direction(languages)
         self.frame, self.tokenizers = spec.text.frame(direction), spec.text.tokenizers(direction)
-        self.config = spec.config([self.frame], spec.tuning, direction)
+        self.config = spec.config([self.frame], spec.training, direction)
         self.collator = HfCollator([self.frame], self.has_encoder)
         # Published float16 weights are often of models that overflow in it.
-        self.saved_as = "bfloat16" if spec.description.config.dtype == torch.bfloat16 else "float32"
+        self.saved_as = "bfloat16" if spec.assets.config.dtype == torch.bfloat16 else "float32"
         dtype = options.dtype or (source.export.dtype if source.export else None)
         _warn(spec.warnings(direction) + spec.dtype_warnings(dtype))
 
     @classmethod
     def tokenizers_for_corpus(cls, parent: ModelDir, languages: LanguageOptions, task: str, extend: bool) -> Tokenizers:
-        return Pretrained.read(parent).for_corpus(languages, task, extend).text.tokenizers(languages.directions[0])
+        return HfTextSpec.read(parent).for_corpus(languages, task, extend).text.tokenizers(languages.directions[0])
 
     @classmethod
     def builder(cls, settings: TextSettings, parent: Parent | None) -> TextBuilder:
@@ -76,7 +71,7 @@ class HfText(TextFamily):
     def _network(self) -> Any:
         # A large model may not fit in memory as float32.
         dtype = torch.bfloat16 if self.options.dtype == "bfloat16" else torch.float32
-        network = self._spec.network(dtype, self.options.checkpoint)
+        network = self._spec.load_network(dtype, self.options.checkpoint)
         try_architecture(network)
         return network
 
@@ -96,15 +91,15 @@ class HfText(TextFamily):
         return self._usage()
 
     def _write_transformers(self, folder: Path, dtype: str) -> None:
-        """Its generation settings make transformers' greedy output ours."""
+        """The generation settings that it writes make transformers' greedy output equal ours."""
         written, tokens = self._write_tokenizer(folder), self._spec.text.tokens[0]
-        old_rows = self._spec.description.config.vocab_size
+        old_rows = self._spec.assets.config.vocab_size
         if written.convert_tokens_to_ids(list(tokens[old_rows:])) != list(range(old_rows, len(tokens))):
             raise UserError(
                 f"transformers' {type(written).__name__} cannot hold the tokens that --extend-vocab has added. "
                 "Use --format ctranslate2, or the model folder itself."
             )
-        published, frame = self._spec.description.generation, self.frame
+        published, frame = self._spec.assets.generation, self.frame
         settings = {name: getattr(published, name) for name in _KEPT_SETTINGS}
         forced = frame.before_target[1:]
         banned = [index for index in self.tokenizers.target.vocabulary.banned if index not in forced]
@@ -133,24 +128,19 @@ class HfText(TextFamily):
             (0, "The source", (*self.frame.before_source, *self.frame.after_source)),
             (1, "The output", self.frame.before_target),
         ):
-            lines += [
-                f"{place} has the language token {text.tokens[side][one]}."
-                for one in ids
-                if text.tokens[side][one] in codes
-            ]
+            tokens = (text.tokens[side][index] for index in ids)
+            lines += [f"{place} has the language token {token}." for token in tokens if token in codes]
         return lines
 
     def _write_tokenizer(self, folder: Path) -> Any:
         text, tokenizer = self._spec.text, self._spec.text.tokenizer
         new = [text.languages[code] for code in text.new_languages]
-        old_rows = self._spec.description.config.vocab_size
-        own = {}
+        old_rows = self._spec.assets.config.vocab_size
+        settings = {}
         if hasattr(tokenizer, "src_lang"):
-            own = {
-                name: model_code(code or "", text.languages)
-                for name, code in zip(("src_lang", "tgt_lang"), self._direction, strict=True)
-            }
-        return write_tokenizer(tokenizer, text.tokens[0], old_rows, new, own, folder)
+            source, target = (model_code(code or "", text.languages) for code in self._direction)
+            settings = {"src_lang": source, "tgt_lang": target}
+        return write_tokenizer(tokenizer, text.tokens[0], old_rows, new, settings, folder)
 
 
 def write_tokenizer(
@@ -184,12 +174,17 @@ def write_tokenizer(
     return written
 
 
+def _warn(lines: list[str]) -> None:
+    for line in lines:
+        logger.warning("%s", line)
+
+
 def _edit(path: Path, /, **changes: Any) -> None:
     path.write_text(json.dumps(json.loads(path.read_bytes()) | changes, ensure_ascii=False, indent=1), "utf-8")
 
 
 def _extend_tokenizer_json(path: Path, tokens: Sequence[str]) -> None:
-    """Ids run without a gap, so the special tokens and the fillers after the old pieces become pieces too."""
+    """Ids run without a gap, so the special tokens and the spare rows after the old pieces become pieces too."""
     model = json.loads(path.read_bytes())["model"]
     if model["type"] == "Unigram":
         least = min(score for _, score in model["vocab"])
@@ -202,7 +197,7 @@ def _extend_tokenizer_json(path: Path, tokens: Sequence[str]) -> None:
 def _extend_subword_models(tokenizer: Any, tokens: Sequence[str], old_rows: int, folder: Path) -> None:
     for path in (folder / name for key, name in tokenizer.vocab_files_names.items() if "spm" in key):
         model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
-        known, least = {one.piece for one in model.pieces}, min(one.score for one in model.pieces)
+        known, least = {entry.piece for entry in model.pieces}, min(entry.score for entry in model.pieces)
         for token in tokens[old_rows:]:
             if len(token) == 1 and token not in known:
                 model.pieces.add(piece=token, score=least)

@@ -1,4 +1,4 @@
-"""A transformers network as a `ServedTextModel`."""
+"""A transformers network as a `TextModel`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -83,7 +83,7 @@ class HfTextModel(HfModule):
 
 
 class _AfterPrompt:
-    """Prompts are padded on the left."""
+    """The `Decoding` of a decoder-only model. Prompts are padded on the left."""
 
     def __init__(self, model: HfTextModel, prompt: Tensor, mask: Tensor) -> None:
         self._model, self._mask = model, mask
@@ -109,7 +109,7 @@ class _AfterPrompt:
 
 
 def _has_lone_last_query(ids: Tensor) -> bool:
-    """Such rows get one more position, of padding.
+    """Whether the rows need one more position, of padding.
 
     CUDA's memory-efficient attention takes queries in blocks of 32 or more. Outside of training, a query that is alone
     in the last block gets the first one's mask, if all heads share their keys (pytorch/pytorch#191937).
@@ -125,7 +125,7 @@ def try_architecture(network: Any) -> None:
         with torch.inference_mode():
             theirs, ours = _logits_of_an_example(network)
         tolerance = (1e-3 if theirs.dtype == torch.float32 else 0.05) * theirs.abs().max()
-        if all((own - theirs).abs().max() <= tolerance for own in ours):
+        if all((logits - theirs).abs().max() <= tolerance for logits in ours):
             return
         cause = "its logits differ from transformers' own"
     except (TypeError, ValueError, RuntimeError, AttributeError, LookupError) as error:
@@ -137,7 +137,7 @@ def try_architecture(network: Any) -> None:
 
 
 def _logits_of_an_example(network: Any) -> tuple[Tensor, list[Tensor]]:
-    """transformers' own, and ours from the forward pass and from decoding."""
+    """Returns transformers' logits, and ours from the forward pass and from decoding."""
     has_encoder = network.config.is_encoder_decoder
     source, target = torch.tensor([[3, 4, 5], [6, 7, 8]]), torch.tensor([[4, 3], [5, 6]])
     row = target[:1] if has_encoder else torch.cat((source, target), 1)[:1]
@@ -156,5 +156,5 @@ def _logits_of_an_example(network: Any) -> tuple[Tensor, list[Tensor]]:
 
 
 def in_their_layout(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The output bias under both names. A network takes the one that it has."""
+    """Gives the output bias both its names. A network takes the one that it has."""
     return weights | ({_BIAS_NAME: weights["lm_head.bias"][None].clone()} if "lm_head.bias" in weights else {})

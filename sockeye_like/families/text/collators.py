@@ -43,7 +43,7 @@ class Collator(Protocol):
         """What the decoder is given before it has a choice."""
 
     def padded_source(self, source: Sequences, rows: Integers) -> Tensor:
-        """For decoding."""
+        """A batch of sources, for decoding."""
 
     def batch(self, corpus: ParallelCorpus, rows: Integers, text_only: bool = False) -> PairBatch:
         """With `text_only`, the labels are what a search chooses: the target's tokens and one end symbol."""
@@ -53,7 +53,7 @@ class Collator(Protocol):
 
 @dataclass(frozen=True)
 class NativeCollator:
-    """Of our own models and Sockeye's."""
+    """The `Collator` of native models and Sockeye's."""
 
     source: SpecialIds
     target: SpecialIds
@@ -79,7 +79,7 @@ class NativeCollator:
         return _pair_batch(self.padded_source(corpus.source, rows), whole, places)
 
     def lengths(self, corpus: ParallelCorpus, rows: Integers | slice = _ALL) -> Lengths:
-        """With the end symbol, in the smallest type: NumPy sorts 16 bits or fewer in linear time."""
+        """They count the end symbol, and have the smallest type, since NumPy sorts 16 bits or fewer in linear time."""
         sides = corpus.source.lengths[rows], corpus.target.lengths[rows]
         small = np.min_scalar_type(max(int(lengths.max()) for lengths in sides) + 1)
         source = sides[0].astype(small) + small.type(1)
@@ -91,10 +91,10 @@ class NativeCollator:
 class HfCollator:
     """The ids are transformers' own. A decoder-only model gets each pair as one row, and only the target counts."""
 
-    #: One for each corpus, or one for all
+    #: A frame for each corpus, or one for all
     frames: Sequence[Frame]
     has_encoder: bool
-    #: The pairs of each corpus, in their order
+    #: How many pairs each corpus has
     corpus_sizes: Sequence[int] = ()
     is_tagged: bool = False
 
@@ -118,9 +118,9 @@ class HfCollator:
         # No real token sees what follows it, so any id may pad.
         whole = _padded(lines, frames[0].after_target[0])
         has_label = np.zeros((len(rows), whole.shape[1] - 1), bool)
-        for own, line, prompt, frame in zip(has_label, lines, prompts, frames, strict=True):
+        for labeled, line, prompt, frame in zip(has_label, lines, prompts, frames, strict=True):
             forced, trailing = (len(frame.before_target) - 1, len(frame.after_target) - 1) if text_only else (0, 0)
-            own[len(prompt) + forced : len(line) - 1 - trailing] = True
+            labeled[len(prompt) + forced : len(line) - 1 - trailing] = True
         source = _padded(sources if self.has_encoder else [[] for _ in rows], -1)
         return _pair_batch(torch.from_numpy(source), whole, np.flatnonzero(has_label))
 

@@ -5,18 +5,20 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from sockeye_like.config.options import plain_values
+from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import Direction
-from sockeye_like.data.text.prepared import PreparedCorpus
+from sockeye_like.data.text.prepared import PreparedCorpus, TextInfo
 from sockeye_like.families.family import LoadOptions, ModelFamily, ModelToTrain, Parent
 from sockeye_like.families.text.collators import Collator
 from sockeye_like.families.text.model import TextModel, TextShape
 from sockeye_like.families.text.options import TextSettings
-from sockeye_like.storage.model_dir import ModelDir
+from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
 from sockeye_like.tokenizers.options import LanguageOptions
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
 
@@ -27,19 +29,54 @@ class TextTraits(NamedTuple):
     direction: Direction = (None, None)
     #: Whether it was trained on lines of several sentences
     has_paragraphs: bool = False
-    #: False for such as a summarizer, whose output need not have all of its input
+    #: False for a summarizer or the like, whose output need not have all of its input
     is_translation: bool = True
 
-    @classmethod
-    def of_trained(cls, directions: Sequence[Direction], has_paragraphs: bool, length_ratio: float) -> "TextTraits":
-        source, target = (side[0] if len(set(side)) == 1 else None for side in zip(*directions, strict=True))
-        changes_language = any(all(one) and one[0] != one[1] for one in directions)
-        return cls((source, target), has_paragraphs, changes_language or length_ratio > 0.5)
-
     def with_languages(self, given: LanguageOptions) -> "TextTraits":
-        """A language that is given replaces the model's own."""
+        """A language that is given replaces the model's."""
         source, target = given.directions[0]
         return self._replace(direction=(source or self.direction[0], target or self.direction[1]))
+
+
+@dataclass(frozen=True)
+class TrainingInfo:
+    """What the ``config`` of a text model records of its training data."""
+
+    languages: LanguageOptions
+    #: The limits on each side's tokens. A language model's source has 0.
+    max_lengths: tuple[int, int]
+    #: Mean and standard deviation of target length over source length
+    length_ratio: tuple[float, float]
+    has_paragraphs: bool
+
+    @classmethod
+    def of(cls, languages: LanguageOptions, data: TextInfo) -> "TrainingInfo":
+        source_length, target_length = data.statistics.max_lengths
+        return cls(languages, (source_length, target_length), data.statistics.length_ratio, data.has_paragraphs)
+
+    @classmethod
+    def read(cls, source: ModelDir) -> "TrainingInfo":
+        config = source.config
+        with source.using_config():
+            languages = settings_from(LanguageOptions, config["languages"], str(source.folder / CONFIG_NAME))
+            source_length, target_length = map(int, config["max_seq_len"])
+            ratio = float(config["length_ratio"]["mean"]), float(config["length_ratio"]["std"])
+            return cls(languages, (source_length, target_length), ratio, bool(config["paragraphs"]))
+
+    def to_config(self) -> dict[str, Any]:
+        return {
+            "languages": plain_values(self.languages),
+            "max_seq_len": list(self.max_lengths),
+            "length_ratio": {"mean": self.length_ratio[0], "std": self.length_ratio[1]},
+            "paragraphs": self.has_paragraphs,
+        }
+
+    @property
+    def traits(self) -> TextTraits:
+        directions = self.languages.directions
+        source, target = (side[0] if len(set(side)) == 1 else None for side in zip(*directions, strict=True))
+        changes_language = any(all(direction) and direction[0] != direction[1] for direction in directions)
+        return TextTraits((source, target), self.has_paragraphs, changes_language or self.length_ratio[0] > 0.5)
 
 
 @dataclass(frozen=True)
@@ -58,9 +95,9 @@ class TextConfig:
 class TextModelToTrain(ModelToTrain):
     model: TextModel
     config: TextConfig
-    #: For validation and decoding
+    #: It serves validation and decoding.
     collator: Collator
-    #: Where training has another, as with several directions
+    #: Training may need another collator, as with several directions.
     training_collator: Collator | None = None
     embeddings: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
@@ -70,7 +107,7 @@ class TextBuilder:
     """A run's model before its data is prepared."""
 
     build: Callable[[PreparedCorpus], TextModelToTrain]
-    #: Those that the data must be encoded with. Without any, they are learned from it.
+    #: The tokenizers that the data must be encoded with. Without any, they are learned from it.
     tokenizers: Tokenizers | None = None
     #: Describes a pretrained parent, which a resume and every worker must have too
     identity: str | None = None
@@ -90,13 +127,13 @@ class TextFamily(ModelFamily):
 
     @classmethod
     def tokenizers_for_corpus(cls, parent: ModelDir, languages: LanguageOptions, task: str, extend: bool) -> Tokenizers:
-        """For ``prepare_data --finetune``."""
+        """The tokenizers that ``prepare_data --finetune`` encodes with."""
         return cls(parent, LoadOptions()).tokenizers
 
     @classmethod
     @abc.abstractmethod
     def builder(cls, settings: TextSettings, parent: Parent | None) -> TextBuilder:
-        """It is called before any data is read, and refuses all that can be wrong with the flags or the parent."""
+        """Runs before any data is read, and refuses all that can be wrong with the flags or the parent."""
 
     @abc.abstractmethod
     def load(self) -> nn.Module:

@@ -15,11 +15,11 @@ class TextShape(Protocol):
 
     @property
     def max_lengths(self) -> tuple[int, int]:
-        """The tokens of the longest lines that it is meant for."""
+        """The lengths, in tokens, of the longest lines that it is meant for."""
 
     @property
     def capacity(self) -> tuple[int, int] | None:
-        """Those of the longest that it can take at all, if it has such a limit."""
+        """The lengths of the longest lines that it can take at all, if it has such a limit."""
 
     @property
     def tags(self) -> Sequence[str]: ...
@@ -51,7 +51,7 @@ class TextModel(Protocol):
 
     @property
     def factor_outputs(self) -> Sequence[nn.Module]:
-        """The same for each target factor. Most models have none."""
+        """An output layer for each target factor. Most models have none."""
 
     def __call__(self, source: Tensor, target: Tensor) -> tuple[Tensor, ...]:
         """The first output is the hidden state after each target token, (rows, positions, size)."""

@@ -10,13 +10,13 @@ from sockeye_like.config.options import plain_values
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.prepared import PreparedCorpus
-from sockeye_like.families.text.family import TextConfig, TextTraits
+from sockeye_like.families.text.family import TextConfig, TrainingInfo
 from sockeye_like.families.text.options import SELECTION_KINDS, TextSettings
 from sockeye_like.families.transformer.model import LengthTask, ModelShape, Prepending
 from sockeye_like.nn.embedding import Factor
 from sockeye_like.nn.options import ModelOptions
 from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir, config_bytes
-from sockeye_like.tokenizers.options import SIDES, LanguageOptions
+from sockeye_like.tokenizers.options import SIDES
 from sockeye_like.tokenizers.tokenizer import Tokenizers
 
 _MOST_TAGS = 1000
@@ -25,59 +25,48 @@ _MOST_TAGS = 1000
 @dataclass(frozen=True)
 class TransformerConfig:
     shape: ModelShape
+    training: TrainingInfo
     #: Whether a subword model lies in the folder
     raw_text: bool
-    #: Mean and standard deviation of target length over source length in the training data
-    length_ratio: tuple[float, float]
     #: The side whose lines began with a tag in training
-    language_tag: str | None = None
-    languages: LanguageOptions = LanguageOptions()
-    has_paragraphs: bool = False
+    language_tag: str | None
 
     @property
     def for_translator(self) -> TextConfig:
-        traits = TextTraits.of_trained(self.languages.directions, self.has_paragraphs, self.length_ratio[0])
-        return TextConfig(self.shape, self.length_ratio, traits, self.language_tag)
+        return TextConfig(self.shape, self.training.length_ratio, self.training.traits, self.language_tag)
 
     def to_yaml(self) -> bytes:
+        shape = self.shape
         content = {
             "raw_text": self.raw_text,
-            "vocabulary_sizes": list(self.shape.vocabulary_sizes),
-            "max_seq_len": list(self.shape.max_lengths),
-            "length_ratio": {"mean": self.length_ratio[0], "std": self.length_ratio[1]},
-            "factors": [list(map(dataclasses.asdict, side)) for side in self.shape.factors],
+            "vocabulary_sizes": list(shape.vocabulary_sizes),
+            **self.training.to_config(),
+            "factors": [list(map(dataclasses.asdict, side)) for side in shape.factors],
             "language_tag": self.language_tag,
-            "tags": list(self.shape.tags),
-            "model": plain_values(self.shape.options),
+            "tags": list(shape.tags),
+            "vocabulary_selection": shape.selection,
+            "length_task": shape.length_task and dataclasses.asdict(shape.length_task),
+            "prepending": shape.prepending and dataclasses.asdict(shape.prepending),
+            "model": plain_values(shape.options),
         }
-        if self.languages.source_lang or self.languages.target_lang:
-            content["languages"] = {name: plain_values(self.languages)[name] for name in ("source_lang", "target_lang")}
-        content |= {"paragraphs": True} if self.has_paragraphs else {}
-        content |= {"vocabulary_selection": self.shape.selection} if self.shape.selection else {}
-        for name, part in (("length_task", self.shape.length_task), ("prepending", self.shape.prepending)):
-            content |= {name: dataclasses.asdict(part)} if part else {}
-        return config_bytes("translation" if self.shape.has_source else "lm", content)
+        return config_bytes("translation" if shape.has_source else "lm", content)
 
     @classmethod
     def read(cls, source: ModelDir) -> "TransformerConfig":
-        content, path = source.config, source.folder / CONFIG_NAME
+        content, training = source.config, TrainingInfo.read(source)
         with source.using_config():
             source_size, target_size = map(int, content["vocabulary_sizes"])
-            source_length, target_length = map(int, content["max_seq_len"])
             shape = ModelShape(
-                settings_from(ModelOptions, content["model"], str(path)),
+                settings_from(ModelOptions, content["model"], str(source.folder / CONFIG_NAME)),
                 (source_size, target_size),
-                (source_length, target_length),
-                [[Factor(**factor) for factor in side] for side in content.get("factors", ((), ()))],
-                list(map(str, content.get("tags", ()))),
-                selection=SELECTION_KINDS.parse(content.get("vocabulary_selection") or "none"),
-                length_task=LengthTask(**task) if (task := content.get("length_task")) else None,
-                prepending=Prepending(**tag) if (tag := content.get("prepending")) else None,
+                training.max_lengths,
+                [[Factor(**factor) for factor in side] for side in content["factors"]],
+                list(map(str, content["tags"])),
+                selection=SELECTION_KINDS.parse(content["vocabulary_selection"] or "none"),
+                length_task=LengthTask(**task) if (task := content["length_task"]) else None,
+                prepending=Prepending(**tag) if (tag := content["prepending"]) else None,
             )
-            ratio = float(content["length_ratio"]["mean"]), float(content["length_ratio"]["std"])
-            languages = settings_from(LanguageOptions, content.get("languages", {}), str(path))
-            tag_side, has_paragraphs = content.get("language_tag"), bool(content.get("paragraphs"))
-            return cls(shape, bool(content["raw_text"]), ratio, tag_side, languages, has_paragraphs)
+            return cls(shape, training, bool(content["raw_text"]), content["language_tag"])
 
     def read_tokenizers(self, folder: Path) -> Tokenizers:
         shape = self.shape
@@ -90,7 +79,7 @@ class TransformerConfig:
 
 
 def with_token_ids(shape: ModelShape, tokenizers: Tokenizers) -> ModelShape:
-    """The ids that the model itself looks for."""
+    """Adds the ids that the model itself looks for."""
     source, tag_id = tokenizers.source, None
     if shape.prepending:
         tag = shape.prepending.tag
@@ -108,8 +97,8 @@ def shape_for(settings: TextSettings, prepared: PreparedCorpus, inherited: Model
     if inherited:
         factors = [
             [
-                dataclasses.replace(one, vocabulary_size=len(own))
-                for one, own in zip(side, vocabularies[1:], strict=True)
+                dataclasses.replace(factor, vocabulary_size=len(vocabulary))
+                for factor, vocabulary in zip(side, vocabularies[1:], strict=True)
             ]
             for side, vocabularies in zip(inherited.factors, tokenizers.vocabularies, strict=True)
         ]
@@ -120,18 +109,18 @@ def shape_for(settings: TextSettings, prepared: PreparedCorpus, inherited: Model
         ]
         factors = [_factors(settings, tokenizers, side, words[side]) for side in (0, 1)]
         widths = [
-            size + sum(one.size for one in own if one.combine == "concat")
-            for size, own in zip(words, factors, strict=True)
+            size + sum(factor.size for factor in side if factor.combine == "concat")
+            for size, side in zip(words, factors, strict=True)
         ]
         if widths[1] != words[1] and settings.model.ties_output:
             raise UserError("Concatenated target factors need --weight-tying-type none or src_trg.")
         values["transformer_model_size"] = widths
     options = settings_from(ModelOptions, values | {"num_embed": None}, "With the concatenated factors")
-    source_length, target_length = prepared.manifest.statistics.max_lengths
-    tags = _tags(prepared) if prepared.manifest.recipe["language_tag"] else []
+    source_length, target_length = prepared.info.statistics.max_lengths
+    tags = _tags(prepared) if prepared.info.recipe["language_tag"] else []
     known = list(dict.fromkeys([*(inherited.tags if inherited and tags else ()), *tags]))
     length, is_hidden = settings.length, settings.prepending.transformer_block_prepended_cross_attention
-    tag = settings.corpus.end_of_prepending_tag or prepared.manifest.recipe.get("end_of_prepending_tag")
+    tag = settings.corpus.end_of_prepending_tag or prepared.info.recipe["end_of_prepending_tag"]
     if is_hidden and not tag:
         raise UserError("--transformer-block-prepended-cross-attention needs --end-of-prepending-tag.")
     shape = ModelShape(

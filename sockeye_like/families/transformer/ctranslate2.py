@@ -72,7 +72,7 @@ def _refuse_what_it_lacks(shape: ModelShape) -> None:
 
 
 def _newer_settings(options: ModelOptions, side: int) -> dict[str, Any]:
-    """Only those in use, since older releases of CTranslate2 do not know them all."""
+    """These are passed only where they are in use, since not every CTranslate2 knows them."""
     settings: dict[str, Any] = {}
     if options.transformer_norm == "rms":
         settings["rms_norm"] = True

@@ -14,7 +14,7 @@ from sockeye_like.device.meta import on_meta_unless_needed
 from sockeye_like.families.family import LoadOptions, Parent
 from sockeye_like.families.table import text_family
 from sockeye_like.families.text.collators import NativeCollator
-from sockeye_like.families.text.family import TextBuilder, TextFamily, TextModelToTrain
+from sockeye_like.families.text.family import TextBuilder, TextFamily, TextModelToTrain, TrainingInfo
 from sockeye_like.families.text.options import TextSettings
 from sockeye_like.families.transformer.config import TransformerConfig, shape_for, with_token_ids
 from sockeye_like.families.transformer.ctranslate2 import positions_of, write_ctranslate2
@@ -38,23 +38,21 @@ class Transformer(TextFamily):
         stored = TransformerConfig.read(source)
         self.tokenizers = stored.read_tokenizers(source.folder)
         self.shape = with_token_ids(stored.shape, self.tokenizers)
-        self.config, self.has_encoder = (
-            dataclasses.replace(stored, shape=self.shape).for_translator,
-            self.shape.has_source,
-        )
+        self.config = dataclasses.replace(stored, shape=self.shape).for_translator
+        self.has_encoder = self.shape.has_source
         self.collator = NativeCollator.of(self.tokenizers, bool(self.shape.tags))
         # CTranslate2 adds the source's end symbol itself.
         special = self.tokenizers.target.special
         self.frame = Frame((), (), (special.start,), (special.end,))
         self.languages.refuse_prompt()
-        (wanted,), known = self.languages.directions, stored.languages.directions
+        (wanted,), known = self.languages.directions, stored.training.languages.directions
         if not any(is_same_direction(wanted, direction) for direction in known):
             listed = describe_directions(known)
             raise UserError(f"This model was trained on {listed}. Leave out --source-lang and --target-lang.")
 
     @classmethod
     def read(cls, folder: str | Path, checkpoint: int | None = None) -> "Transformer":
-        """For uses that take no other family."""
+        """Opens a model that must be a native text model."""
         source = ModelDir.open_for_training(folder)
         if source.is_pretrained:
             raise UserError(f"{folder} is a pretrained model, and only a native one can be used here.")
@@ -105,7 +103,7 @@ class Transformer(TextFamily):
 
 
 def read_language_model(folder: str, vocabulary: Vocabulary) -> EncoderDecoder:
-    """For shallow fusion into the search of a model with this `vocabulary`."""
+    """Reads the model of --lm, for shallow fusion into the search of a model with this `vocabulary`."""
     stored = Transformer.read(folder)
     if stored.config.shape.has_source:
         raise UserError(f"--lm {folder} is a translation model. Give one that was trained with --task lm.")
@@ -119,10 +117,8 @@ def read_language_model(folder: str, vocabulary: Vocabulary) -> EncoderDecoder:
 
 def _build(settings: TextSettings, prepared: PreparedCorpus, inherited: ModelShape | None) -> TextModelToTrain:
     tokenizers, shape = prepared.tokenizers, shape_for(settings, prepared, inherited)
-    ratio, tag_side = prepared.manifest.statistics.length_ratio, prepared.manifest.recipe["language_tag"]
-    config = TransformerConfig(
-        shape, tokenizers.takes_raw_text, ratio, tag_side, settings.languages, prepared.manifest.has_paragraphs
-    )
+    training = TrainingInfo.of(settings.languages, prepared.info)
+    config = TransformerConfig(shape, training, tokenizers.takes_raw_text, prepared.info.recipe["language_tag"])
     with on_meta_unless_needed():
         model, collator = EncoderDecoder(shape), NativeCollator.of(tokenizers, bool(shape.tags))
     if model.selection:

@@ -38,7 +38,7 @@ class VocabularySelection(nn.Module):
         self.projection = nn.Linear(size, vocabulary_size)
 
     def forward(self, states: Tensor, padding_bias: Tensor) -> Tensor:
-        """Logits, (rows, vocabulary)."""
+        """Returns logits of shape (rows, vocabulary)."""
         states, is_real = states if self.trains_encoder else states.detach(), padding_bias[:, 0, 0, :, None] == 0
         if self.kind == "eos":
             is_last = is_real.cumsum(1) == is_real.sum(1, keepdim=True)
@@ -80,7 +80,7 @@ class ModelShape:
     selection: str | None = None
     length_task: LengthTask | None = None
     prepending: Prepending | None = None
-    #: Of its tag
+    #: The id of the tag that ends prepended text
     prepending_id: int | None = None
     #: Past the end of a position table, its last row is repeated.
     capacity: ClassVar[None] = None
@@ -100,7 +100,7 @@ class SelectingDecoding:
 
 
 class EncoderDecoder(nn.Module):
-    """A `ServedTextModel`. The forward pass ends at the hidden states: the loss and the search apply `output`."""
+    """A `TextModel`. The forward pass ends at the hidden states: the loss and the search apply `output`."""
 
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
@@ -157,9 +157,9 @@ class EncoderDecoder(nn.Module):
         def start(source: Tensor) -> Decoding:
             encoded = self.encode(source)
             decoding = decoder.start(*self._memory(source, *encoded))
-            return (
-                SelectingDecoding(decoding, functools.partial(self.selection, *encoded)) if self.selection else decoding
-            )
+            if self.selection:
+                return SelectingDecoding(decoding, functools.partial(self.selection, *encoded))
+            return decoding
 
         return start
 

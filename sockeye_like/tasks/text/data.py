@@ -15,7 +15,7 @@ from sockeye_like.core.protocols import Job
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
 from sockeye_like.data.text.parallel_text import ParallelText, TextFiles, fingerprint_of
 from sockeye_like.data.text.prepared import PreparedCorpus, TextInfo
-from sockeye_like.data.text.preparing import NEWER_SETTINGS, cleaning_of, prepare_corpus, recipe_of
+from sockeye_like.data.text.preparing import prepare_corpus, recipe_of, settings_of
 from sockeye_like.data.text.selection import held_out_text
 from sockeye_like.families.family import Parent
 from sockeye_like.families.table import text_family
@@ -32,7 +32,7 @@ from sockeye_like.tokenizers.vocabulary import vocabulary_name
 
 logger = logging.getLogger(__name__)
 
-
+_SELECTING = ("clean", "validation_size", "byte_fallback", "text_augmentation", "end_of_prepending_tag", "cleaning")
 _GIVEN_FILES = ("source_vocab", "target_vocab", "subword_model", "source_factor_vocabs", "target_factor_vocabs")
 
 
@@ -52,31 +52,25 @@ class TextDataModule:
         ]
 
     def identify(self) -> dict[str, str]:
-        settings, parent = self._settings, self._builder.identity
-        identity = {"pretrained model": parent} if parent else {}
+        """A resume compares these with those in its state, so their wording must stay."""
+        settings, info = self._settings, self._info
+        identity = {"pretrained model": self._builder.identity} if self._builder.identity else {}
         identity["validation text"] = str(self._validation.fingerprint) if self._validation else "held out"
-        recipe = self._manifest.recipe if self._manifest else recipe_of(settings.corpus_in_use, self._inherited)
-        if manifest := self._manifest:
-            manifest.check_tokenizers(Path(str(settings.prepared.prepared_data)), self._inherited)
-            _check_against_flags(manifest, settings, bool(self._parent and self._parent.source.is_pretrained))
-            identity["prepared vocabularies"] = " ".join(manifest.codec_files.values())
+        recipe = info.recipe if info else self._recipe()
+        if info:
+            self._check_prepared(info)
+            identity["prepared vocabularies"] = " ".join(info.codec_files.values())
             identity["prepared length limit"] = as_typed(recipe["max_seq_len"])
-            if not (self._validation or manifest.held_out_files):
-                raise UserError(
-                    f"{settings.prepared.prepared_data} was prepared without --validation-size, so "
-                    f"--validation-{settings.data_names[0]} is required, or --validation-corpus."
-                )
-            if chosen := [f"{name} {recipe[name]}" for name in (*NEWER_SETTINGS, "cleaning") if name in recipe]:
-                identity["prepared selection"] = f"{manifest.statistics.kept} pairs by {', '.join(chosen)}"
-        elif settings.corpus.clean:
-            identity["what --clean goes by"] = cleaning_of(self._texts, self._validation)
-        self._check_counts(manifest.factor_counts if manifest else list(map(len, settings.corpus.factors.files)))
-        if manifest:
-            manifest.check_languages(Path(str(settings.prepared.prepared_data)), settings.languages.directions)
-        identity["training text"] = manifest.text if manifest else fingerprint_of(self._texts)
+            if chosen := [f"{name} {recipe[name]}" for name in _SELECTING if recipe[name]]:
+                identity["prepared selection"] = f"{info.statistics.kept} pairs by {', '.join(chosen)}"
+        else:
+            self._check_counts(len(self._texts), list(map(len, settings.corpus.factors.files)))
+            if recipe["cleaning"]:
+                identity["what --clean goes by"] = recipe["cleaning"]
+        identity["training text"] = info.text if info else fingerprint_of(self._texts)
         if self._teachers:
             identity["--teacher-model"] = f"weights with digest {self._teachers.digest}"
-        if "inherited" in recipe and not settings.takes_vocabulary_of_teacher:
+        if recipe["inherited"] and not settings.takes_vocabulary_of_teacher:
             digest = f"digest {recipe['inherited']}"
             identity["the vocabularies of --finetune"] = AS_RECORDED if settings.start.substitute else digest
         return identity | {flag(name): f"digest {as_typed(recipe[name])}" for name in _GIVEN_FILES if recipe[name]}
@@ -86,12 +80,10 @@ class TextDataModule:
         if settings.prepared.prepared_data:
             return
         with unless_unusable(scratch):
-            earlier = TextInfo.read(scratch, settings.task)
-            recipe = recipe_of(settings.corpus_in_use, self._inherited, settings.start.extend_vocab)
-            recipe |= {"cleaning": cleaning_of(self._texts, self._validation)} if settings.corpus.clean else {}
+            earlier, recipe = TextInfo.read(scratch, settings.task), self._recipe()
             if settings.start.substitute:
                 # The run's vocabularies may have grown past the parent's. The resume checks that these are the run's.
-                recipe["inherited"] = earlier.recipe.get("inherited")
+                recipe["inherited"] = earlier.recipe["inherited"]
             if earlier.text == fingerprint_of(self._texts) and earlier.recipe == recipe:
                 PreparedCorpus.open(scratch, settings.task, inherited=self._inherited).check()
                 return
@@ -128,15 +120,19 @@ class TextDataModule:
                     "prepare_data the same --finetune and --extend-vocab, or train on the text."
                 )
             built = self._builder.build(prepared)
-            manifest, is_temporary = prepared.manifest, settings.dry_run and not settings.prepared.prepared_data
+            info, is_temporary = prepared.info, settings.dry_run and not settings.prepared.prepared_data
             validation = self._validation or held_out_text(
-                folder, self._files.has_source, manifest.factor_counts, bool(manifest.recipe["language_tag"])
+                folder, self._files.has_source, info.factor_counts, bool(info.recipe["language_tag"])
             )
-            summary = manifest.summary(None if is_temporary else folder)
+            summary = info.summary(None if is_temporary else folder)
             yield translation_job(settings, prepared, self._texts, validation, built, summary, self._teachers)
 
+    def _recipe(self) -> dict[str, Any]:
+        options, extend = self._settings.corpus_in_use, self._settings.start.extend_vocab
+        return recipe_of(self._texts, options, self._validation, self._inherited, extend)
+
     def _subwords_of_the_run(self) -> Subwords | None:
-        """A run whose encoded data is lost keeps its subwords, which another release might learn differently."""
+        """A run whose encoded data is lost keeps its subwords, which another SentencePiece might learn differently."""
         path = Path(self._settings.output, SUBWORD_MODEL_NAME)
         return Subwords.read(path) if self._settings.start.is_resumed and path.exists() else None
 
@@ -159,16 +155,17 @@ class TextDataModule:
         return Teachers(self._settings) if self._settings.teacher.teacher_model else None
 
     @functools.cached_property
-    def _manifest(self) -> TextInfo | None:
-        if not self._settings.prepared.prepared_data:
+    def _info(self) -> TextInfo | None:
+        """The ``data.json`` of --prepared-data, if that is given."""
+        if not (name := self._settings.prepared.prepared_data):
             return None
-        with unchanging(Path(self._settings.prepared.prepared_data)):
-            return TextInfo.read(Path(self._settings.prepared.prepared_data), self._settings.task)
+        with unchanging(Path(name)):
+            return TextInfo.read(Path(name), self._settings.task)
 
     @functools.cached_property
     def _validation(self) -> ParallelText | None:
-        """None where it is held out of the training text."""
-        tag_side = self._manifest.recipe["language_tag"] if self._manifest else self._settings.corpus.language_tag
+        """The validation text, or None where it is held out of the training text."""
+        tag_side = self._info.recipe["language_tag"] if self._info else self._settings.corpus.language_tag
         return self._files.validation(self._settings.validation, tag_side)
 
     @functools.cached_property
@@ -177,8 +174,20 @@ class TextDataModule:
             return self._teachers.tokenizers_for_student(self._settings)
         return self._builder.tokenizers
 
-    def _check_counts(self, factor_counts: Sequence[int]) -> None:
-        settings, corpora = self._settings, len(self._manifest.corpora if self._manifest else self._texts)
+    def _check_prepared(self, info: TextInfo) -> None:
+        settings, folder = self._settings, Path(str(self._settings.prepared.prepared_data))
+        info.check_tokenizers(folder, self._inherited)
+        _check_against_flags(info, settings, bool(self._parent and self._parent.source.is_pretrained))
+        if not (self._validation or info.held_out_files):
+            raise UserError(
+                f"{folder} was prepared without --validation-size, so --validation-{settings.data_names[0]} is "
+                "required, or --validation-corpus."
+            )
+        self._check_counts(len(info.corpora), info.factor_counts)
+        info.check_languages(folder, settings.languages.directions)
+
+    def _check_counts(self, corpora: int, factor_counts: Sequence[int]) -> None:
+        settings = self._settings
         if len(settings.sampling.corpus_weights) not in (0, corpora):
             raise UserError(f"--corpus-weights needs one weight for each of the {corpora} corpora.")
         if len(settings.languages.directions) not in (1, corpora):
@@ -194,36 +203,31 @@ class TextDataModule:
                 )
 
 
-def _check_against_flags(manifest: TextInfo, settings: TextSettings, is_pretrained: bool) -> None:
-    wanted = {
-        name: value
-        for name, value in (NEWER_SETTINGS | recipe_of(settings.corpus_in_use)).items()
-        if not _is_own_file(name, value, manifest)
-    }
-    if settings.given("max_seq_len") and wanted["max_seq_len"] != (own := manifest.recipe["max_seq_len"]):
+def _check_against_flags(info: TextInfo, settings: TextSettings, is_pretrained: bool) -> None:
+    wanted = settings_of(settings.corpus_in_use)
+    for name in _GIVEN_FILES:
+        # The prepared folder's own files may be named.
+        if set(info.codec_files.values()) >= set(wanted[name] if isinstance(wanted[name], list) else [wanted[name]]):
+            del wanted[name]
+    if settings.given("max_seq_len") and wanted["max_seq_len"] != (stored := info.recipe["max_seq_len"]):
         message = "--max-seq-len is %s as in the prepared data, not %s. Only prepare_data can change it."
-        logger.warning(message, as_typed(own), as_typed(wanted["max_seq_len"]))
+        logger.warning(message, as_typed(stored), as_typed(wanted["max_seq_len"]))
     if settings.start.finetune or settings.given("max_seq_len"):
         del wanted["max_seq_len"]
-    if "end_of_prepending_tag" not in manifest.recipe:
+    if not info.recipe["end_of_prepending_tag"]:
         # The encoded text is the same with it and without.
         del wanted["end_of_prepending_tag"]
     if not settings.corpus.shared_vocab and settings.shares_vocabulary:
         # It is implied, and checked below.
         del wanted["shared_vocab"]
-    problems = contradictions(NEWER_SETTINGS | manifest.recipe, wanted, settings)
+    problems = contradictions(info.recipe, wanted, settings)
     if (
         settings.model.ties_embeddings
         and not is_pretrained
-        and len({manifest.codec_files[vocabulary_name(side)] for side in ("src", "trg")}) > 1
+        and len({info.codec_files[vocabulary_name(side)] for side in ("src", "trg")}) > 1
     ):
         problems.append(
             f"--weight-tying-type {settings.model.weight_tying_type} needs data prepared with --shared-vocab "
             "(trg_softmax does not)"
         )
     refuse_contradictions(str(settings.prepared.prepared_data), problems)
-
-
-def _is_own_file(name: str, digests: Any, manifest: TextInfo) -> bool:
-    own = set(manifest.codec_files.values())
-    return name in _GIVEN_FILES and own >= set(digests if isinstance(digests, list) else [digests])

@@ -28,13 +28,13 @@ def translation_job(
     settings: TextSettings,
     prepared: PreparedCorpus,
     training: Sequence[ParallelText],
-    text: ParallelText,
+    validation_text: ParallelText,
     built: TextModelToTrain,
     data_summary: Sequence[str],
     teachers: Teachers | None,
 ) -> Job:
-    """`text` is for validation. `training` is empty where the data was prepared before."""
-    tokenizers, statistics = prepared.tokenizers, prepared.manifest.statistics
+    """`training` is empty where the data was prepared before."""
+    tokenizers, statistics = prepared.tokenizers, prepared.info.statistics
     model, shape, collator = built.model, built.config.shape, built.collator
     training_collator = built.training_collator or collator
     longest = ParallelCorpus(*(Sequences.of([[[0] * length]]) for length in statistics.longest))
@@ -45,16 +45,16 @@ def translation_job(
             f"{width - 1} tokens and its end symbol. Raise it, or lower --max-seq-len."
         )
     lines: list[int] = []
-    rows = list(text.rows(lines.append))
-    _check_tags(rows, lines or range(1, len(rows) + 1), text, shape)
+    rows = list(validation_text.rows(lines.append))
+    _check_tags(rows, lines or range(1, len(rows) + 1), validation_text, shape)
     limits = list(map(min, statistics.max_lengths, shape.capacity or statistics.max_lengths))
     validation, validation_statistics = encode_rows(rows, tokenizers, limits, collator.is_tagged, lines)
-    validation_statistics.require_pairs(text.name)
+    validation_statistics.require_pairs(validation_text.name)
     is_fine_tuning = bool(settings.start.finetune)
     warnings = [
-        *prepared.manifest.warnings,
+        *prepared.info.warnings,
         *_data_warnings("Training data", statistics, training, tokenizers, is_fine_tuning),
-        *_data_warnings("Validation data", validation_statistics, [text], tokenizers),
+        *_data_warnings("Validation data", validation_statistics, [validation_text], tokenizers),
         *built.warnings,
     ]
     summary = [
@@ -67,7 +67,7 @@ def translation_job(
     decoder = None
     if (size := settings.checkpoints.decode_and_evaluate) and shape.has_source:
         splitter = tokenizers.row_splitter(collator.is_tagged)
-        sample = validation_sample(list(filter(text.is_whole, rows)), size, splitter, limits)
+        sample = validation_sample(list(filter(validation_text.is_whole, rows)), size, splitter, limits)
         decoder = SampleTranslator(model, built.config, tokenizers, collator, sample, settings)
         summary.append(decoder.describe())
     if teachers:
@@ -75,9 +75,11 @@ def translation_job(
         names, share = ", ".join(settings.teacher.teacher_model or ()), settings.teacher.teacher_share
         summary.append(f"Distillation: {share:.0%} of each target comes from {names}")
     factor_weights = settings.factors.each(1, "weight", len(shape.factors[1]), 1.0)
-    length = (settings.length, tokenizers.source.special.pad) if settings.length.length_task else None
+    pad_id = tokenizers.source.special.pad
     return Job(
-        task=TranslationTask(model, settings.loss, factor_weights, settings.selection, teachers, length),
+        task=TranslationTask(
+            model, settings.loss, factor_weights, settings.selection, teachers, settings.length, pad_id
+        ),
         batch_loader=_batch_loader(settings, prepared, training_collator),
         validation=sorted_batches(
             collator.lengths(validation), functools.partial(collator.batch, validation), settings.batches
@@ -91,7 +93,7 @@ def translation_job(
         output_layers=built.output_layers,
         warnings=warnings,
         start=built.start,
-        embeddings={name: own for name, own in built.embeddings.items() if name not in built.start.base_weights},
+        embeddings={name: tokens for name, tokens in built.embeddings.items() if name not in built.start.base_weights},
         untraceable=built.untraceable,
         may_skip_parameters=built.may_skip_parameters,
         overflows_float16=built.overflows_float16,
@@ -129,7 +131,7 @@ def _batch_loader(settings: TextSettings, prepared: PreparedCorpus, collator: Co
             samplers.append(SubwordSampler(side.splitter, side.vocabulary, strength))
         varied = functools.partial(load_resplit_batch, corpus, collator, samplers)
     lengths, load = functools.partial(collator.lengths, corpus), functools.partial(collator.batch, corpus)
-    examples = Examples(prepared.manifest.corpora, settings.sampling.corpus_weights, lengths, load, varied)
+    examples = Examples(prepared.info.corpora, settings.sampling.corpus_weights, lengths, load, varied)
     return BlockBatchLoader(examples, settings.batches, settings.seed)
 
 

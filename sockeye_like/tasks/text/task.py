@@ -1,6 +1,7 @@
 """From a batch of sentence pairs to the loss, with the teachers of a distillation (Hinton et al., 2015)."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import cast
 
@@ -32,12 +33,12 @@ class Teachers:
         target = () if settings.task == "lm" else languages.target_lang[:1]
         languages = dataclasses.replace(languages, source_lang=languages.source_lang[:1], target_lang=target)
         self._loaded = [(name, read_model(name, languages)) for name in settings.teacher.teacher_model or ()]
-        self._models = [one.model.requires_grad_(False) for _, one in self._loaded]
+        self._models = [teacher.model.requires_grad_(False) for _, teacher in self._loaded]
         self._share = settings.teacher.teacher_share
         self.digest = " ".join(digest_of_weights(model.state_dict()) for model in self._models)
 
     def tokenizers_for_student(self, settings: TextSettings) -> Tokenizers:
-        """For a new model of ours."""
+        """The first teacher's tokenizers, for a native student that is trained from scratch."""
         name, tokenizers = self._loaded[0][0], self._loaded[0][1].tokenizers
         if tokenizers.signature:
             raise UserError(
@@ -51,7 +52,7 @@ class Teachers:
         return tokenizers
 
     def check_fits(self, tokenizers: Tokenizers, collator: Collator, shape: TextShape) -> None:
-        """With those of the student."""
+        """Refuses a teacher that does not fit the student, whose parts are given."""
         for name, teacher in self._loaded:
             theirs = teacher.config.shape
             if teacher.tokenizers.files() != tokenizers.files():
@@ -65,14 +66,12 @@ class Teachers:
                 raise UserError(f"--teacher-model {name} differs from the student in task, languages or language tags.")
             if isinstance(collator, HfCollator) and teacher.frame != collator.frames[0]:
                 raise UserError(f"--teacher-model {name} has another prompt than the student. Give the same --prompt.")
-            if any(
-                own > most for own, most in zip(shape.max_lengths, theirs.capacity or shape.max_lengths, strict=True)
-            ):
+            if theirs.capacity and any(map(operator.gt, shape.max_lengths, theirs.capacity)):
                 raise UserError(f"--teacher-model {name} has too few positions for this --max-seq-len. Lower it.")
 
     @torch.no_grad()
     def targets(self, batch: PairBatch, dtype: torch.dtype) -> SoftTargets:
-        """For each of the batch's labels. The teachers compute in the student's `dtype`."""
+        """A distribution for each of the batch's labels. The teachers compute in the student's `dtype`."""
         predictors = []
         for module in self._models:
             first = next(module.parameters())
@@ -92,10 +91,10 @@ class TranslationTask:
         factor_weights: Sequence[float] = (),
         selection: SelectionOptions | None = None,
         teachers: Teachers | None = None,
-        length: tuple[LengthTaskOptions, int] | None = None,
+        length: LengthTaskOptions | None = None,
+        source_pad_id: int = 0,
     ) -> None:
-        """With a `length` task comes the id that pads a source."""
-        self._length = length
+        self._length, self._source_pad_id = length or LengthTaskOptions(), source_pad_id
         self._text_model, self.model = model, cast(nn.Module, model)
         swap_for_training(self.model)
         self._smoothing = Smoothing(options.label_smoothing, options.label_smoothing_impl == "fairseq")
@@ -112,31 +111,29 @@ class TranslationTask:
         """Perplexity and accuracy are those of the words."""
         states, output, (words, *factors) = outputs[0].flatten(0, 1), self._text_model.output, batch.labels
         hidden = states.index_select(0, batch.places)
-        soft = (
-            self._teachers.targets(batch, product_type(hidden)) if self._teachers and torch.is_grad_enabled() else None
-        )
+        soft = None
+        if self._teachers and torch.is_grad_enabled():
+            soft = self._teachers.targets(batch, product_type(hidden))
         if len(outputs[0]) > len(batch.target):
             pairs = states.index_select(0, torch.stack((batch.places, batch.places + len(states) // 2), 1).flatten())
             loss = output_layer_loss(pairs, output, words, self._smoothing, self._r_drop, soft)
         else:
             loss = output_layer_loss(hidden, output, words, self._smoothing, soft=soft)
         for layer, labels, weight in zip(self._text_model.factor_outputs, factors, self._factor_weights, strict=True):
-            own = output_layer_loss(hidden, layer, labels, Smoothing())
-            loss = dataclasses.replace(loss, total=loss.total + weight * own.total)
-        if self._length:
-            loss, outputs = self._with_length_loss(loss, outputs[-1], batch, *self._length), outputs[:-1]
+            factor_loss = output_layer_loss(hidden, layer, labels, Smoothing())
+            loss = dataclasses.replace(loss, total=loss.total + weight * factor_loss.total)
+        if self._length.length_task:
+            loss, outputs = self._with_length_loss(loss, outputs[-1], batch), outputs[:-1]
         if len(outputs) > 1:
             logits, rows = outputs[1][: len(batch.target)], batch.places // batch.target.size(1)
             mean = bag_of_words_loss(logits, rows, words, self._selection.bow_task_pos_weight)
             loss = dataclasses.replace(loss, total=loss.total + self._selection.bow_task_weight * len(words) * mean)
         return loss
 
-    def _with_length_loss(
-        self, loss: Loss, ratios: Tensor, batch: PairBatch, options: LengthTaskOptions, pad_id: int
-    ) -> Loss:
+    def _with_length_loss(self, loss: Loss, ratios: Tensor, batch: PairBatch) -> Loss:
         rows, width = batch.target.shape[:2]
         has_label = torch.zeros(rows * width, device=ratios.device).index_fill_(0, batch.places, 1)
-        lengths = (batch.source[:, :, 0] != pad_id).sum(1), has_label.view(rows, width).sum(1)
-        own, squared_error = length_loss(str(options.length_task), ratios[:rows], *lengths)
-        total = loss.total + options.length_task_weight * own
+        lengths = (batch.source[:, :, 0] != self._source_pad_id).sum(1), has_label.view(rows, width).sum(1)
+        added, squared_error = length_loss(str(self._length.length_task), ratios[:rows], *lengths)
+        total = loss.total + self._length.length_task_weight * added
         return dataclasses.replace(loss, total=total, parts={LENGTH_METRIC: squared_error})

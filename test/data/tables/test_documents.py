@@ -118,7 +118,7 @@ def test_xml_on_one_long_line_and_an_entry_past_the_limit(text_file):
     pairs = [[f"{number} {'a' * 700}\x1e", "b"] for number in range(1500)]
     content = tmx(pairs).replace("\n", "").replace("\x1e", "&#x1E;")
     assert read(text_file(content, "a.tmx")) == [[source[:-1] + "-", target] for source, target in pairs]
-    with pytest.raises(UserError, match="an entry has over 5,000,000 characters"):
+    with pytest.raises(UserError, match="b.tmx.*5,000,000"):
         read(text_file(tmx([["a " * 3_000_000, "b"]]), "b.tmx"))
 
 
@@ -138,7 +138,7 @@ def test_xliff_leaves_out_what_is_not_finished(text_file, caplog):
     assert "2 left out as untranslated (lines 5, 6); 2 left out as fuzzy (lines 7, 8); 1 left out as not" in caplog.text
     assert read(path, ("de", "en"))[0] == read(path, ("de", None))[0] == ["eins", "one"]
     assert read(path, (None,)) == [["eins"], ["zwei"]]
-    with pytest.raises(UserError, match="no entry that can be used: 7 left out as being from en-US to de"):
+    with pytest.raises(UserError, match="a.xlf.* 7 .*en-US to de"):
         read(path, ("en", "fr"))
 
 
@@ -246,14 +246,14 @@ def test_po(charset, text_file, caplog):
     assert read(path, ("en", "ru")) == pairs
     assert all(f"1 left out as {reason} (line" in caplog.text for reason in ("fuzzy", "untranslated", "obsolete"))
     assert read(path, ("ru", "en")) == [pair[::-1] for pair in pairs]
-    with pytest.raises(UserError, match="translates into ru, but en and de are wanted"):
+    with pytest.raises(UserError, match=" ru.* en .* de "):
         read(path)
 
 
 def test_a_template_and_a_broken_catalog_are_refused(text_file):
-    with pytest.raises(UserError, match="no entry that can be used: 1 left out as untranslated"):
+    with pytest.raises(UserError, match="a.pot.* 1 .*untranslated"):
         read(text_file('msgid "a"\nmsgstr ""\n', "a.pot"))
-    with pytest.raises(UserError, match=r"not valid PO.*line 3"):
+    with pytest.raises(UserError, match="a.po.*line 3"):
         read(text_file('msgid "a"\nmsgstr "b"\nstray\n', "a.po"))
 
 
@@ -313,7 +313,7 @@ def test_a_document_is_no_lines_of_text(kind, text_file, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_text, args=[DOCUMENTS[kind]], daemon=True).start()
     for path in (pipe, text_file(DOCUMENTS[kind].encode("utf-16"), "job")):
-        with pytest.raises(UserError, match=f"is {kind}, not plain text.* serve"):
+        with pytest.raises(UserError, match=f"{path}.*{kind}"):
             list(read_plain_lines(str(path), "utf-8"))
 
 

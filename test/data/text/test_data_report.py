@@ -31,7 +31,10 @@ PLACES = [
     ("every morning.", "jeden Morgen."),
 ]
 GOOD = [
-    tuple(map(" ".join, zip(one, two, three, strict=True))) for one in SUBJECTS for two in VERBS for three in PLACES
+    tuple(map(" ".join, zip(subject, verb, place, strict=True)))
+    for subject in SUBJECTS
+    for verb in VERBS
+    for place in PLACES
 ]
 VALIDATION = [("A boy is swimming in the lake.", "Ein Junge schwimmt im See."), ("It rains.", "Es regnet.")]
 BAD = {
@@ -69,7 +72,7 @@ def test_each_fault_is_counted_and_named_and_nothing_is_dropped(flags, command, 
         result = command(f"{line} -o {tmp_path / 'out'}")
         log = result.out + result.err
         assert re.findall(r"^  1 .*\(line (\d+)\)", log, re.MULTILINE) == list(map(str, range(65, 71))), log
-        assert "70 pairs kept" in log and "--clean drops them" in log and "Validation scores will be too good" in log
+        assert "70 pairs kept" in log and re.search("Warning.*--clean", log) and re.search("Warning.* 1 of .* 2 ", log)
 
 
 def test_cleaning_gives_the_model_of_the_clean_text_and_lists_the_rest(run, flags, corpus_file):
@@ -77,7 +80,7 @@ def test_cleaning_gives_the_model_of_the_clean_text_and_lists_the_rest(run, flag
     trained(run, f"{flags} --clean --subword unigram")
     dropped = map(json.loads, lines_of(run.folder / "training_state" / "data" / "dropped.jsonl"))
     expected = [(line, [reason], *pair) for line, (reason, pair) in enumerate(BAD.items(), 65)]
-    assert [(one["line"], one["reasons"], one["source"], one["target"]) for one in dropped] == expected
+    assert [(entry["line"], entry["reasons"], entry["source"], entry["target"]) for entry in dropped] == expected
     corpus_file(GOOD)
     runs.assert_same_run(run, trained(run.beside("clean"), f"{flags} --subword unigram"))
 
@@ -86,20 +89,20 @@ def test_a_cleaned_run_does_not_resume_on_another_selection(run, flags, monkeypa
     pytest.importorskip("py3langid")
     trained(run, f"{flags} --clean")
     monkeypatch.setattr("sockeye_like.data.text.preparing.can_identify_languages", lambda: False)
-    with pytest.raises(UserError, match="no language check"):
+    with pytest.raises(UserError, match="--clean"):
         trained(run, f"{flags} --clean --max-updates 3")
 
 
 def test_swapped_languages_are_told_and_not_cleaned_away(run, flags):
     pytest.importorskip("py3langid")
     trained(run, f"{flags} --clean --source-lang de --target-lang en")
-    assert "looks like en, but --source-lang is de" in run.log and "wrong language" not in run.log
+    assert re.search("WARNING.* en.*--source-lang.* de", run.log) and "wrong language" not in run.log
 
 
 def test_characters_that_the_parent_model_lacks(run, flags, corpus_file):
     parent = trained(run.beside("parent"), f"{flags} --subword unigram")
     corpus_file([*GOOD, ("The dog.", "Der Hund ж.")])
-    assert "1 with unknown characters (line 65), such as 'ж'" in trained(run, f"{flags} --finetune {parent.folder}").log
+    assert re.search("line 65.*'ж'", trained(run, f"{flags} --finetune {parent.folder}").log)
 
 
 def test_cleaning_keeps_a_character_that_the_parent_has_only_within_longer_subwords(run, flags, corpus_file):
@@ -123,7 +126,7 @@ def test_held_out_pairs_leave_the_training_data_whatever_its_order(run, corpus_f
     runs.assert_same_run(
         trained(run.beside("text"), f"{flags} 5"), trained(run.beside("prepared"), f"-d {tmp_path / 'data'}")
     )
-    with pytest.raises(UserError, match="more than half of the 64"):
+    with pytest.raises(UserError, match="--validation-size 33 .* 64 "):
         trained(run.beside("small"), f"{flags} 33")
 
 
@@ -161,7 +164,7 @@ def test_a_run_with_variants_and_bytes_resumes_exactly_even_without_its_encoded_
         json.loads((run.folder / "vocab.trg.0.json").read_text()),
         Subwords.read(run.folder / "subword.model"),
     )
-    assert "more are variants" in run.log and vocabulary.keys() >= set(subwords.split("QЖ 東京 😀"))
+    assert "--text-augmentation" in run.log and vocabulary.keys() >= set(subwords.split("QЖ 東京 😀"))
 
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe"])
@@ -170,11 +173,11 @@ def test_extending_subwords_learns_pieces_of_the_new_script(kind, run, flags, co
         trained(run.beside("parent"), f"{flags} --subword {kind} --subword-vocab-size 150"),
         random.Random(0),
     )
-    syllables = [one + other for one in "бвгджклм" for other in "аоуи"]
+    syllables = [consonant + vowel for consonant in "бвгджклм" for vowel in "аоуи"]
     russian = [" ".join("".join(chance.choices(syllables, k=3)) for _ in range(5)) for _ in range(len(GOOD) + 1)]
     corpus_file([(source, target) for (source, _), target in zip(GOOD, russian, strict=False)])
     trained(run, f"{flags} --finetune {parent.folder} --extend-vocab --subword-sampling 0.1")
-    old, new = (Subwords.read(one.folder / "subword.model") for one in (parent, run))
+    old, new = (Subwords.read(model.folder / "subword.model") for model in (parent, run))
     vocabulary = json.loads((run.folder / "vocab.trg.0.json").read_text())
     assert all(old.split(line) == new.split(line) for pair in GOOD for line in pair)
     assert vocabulary.keys() >= set(new.split(russian[-1])) and len(new.split(russian[-1])) < 0.8 * len(russian[-1])

@@ -1,6 +1,7 @@
 import collections
 import json
 import random
+import re
 import statistics
 
 import numpy as np
@@ -57,11 +58,11 @@ def test_against_a_plain_loop(prepare, seed):
         assert as_lists(getattr(prepared.corpus, name)) == as_lists(getattr(in_memory, name)) == expected
         assert same_statistics.unknown[side] == sum(ids.count(1) for ids in expected)
     ratios = [(len(target) + 1) / (len(source) + 1) for source, target in kept]
-    assert prepared.manifest.statistics == same_statistics
+    assert prepared.info.statistics == same_statistics
     assert same_statistics.length_ratio == pytest.approx((statistics.mean(ratios), statistics.pstdev(ratios)))
 
 
-def test_padding_and_framing(prepare):
+def test_padding_and_special_symbols(prepare):
     source = prepare(["a a b", "a"], ["x", "x"]).corpus.source
     assert source.padded(np.array([1, 0]), 0, last=EOS)[:, :, 0].tolist() == [[4, EOS, 0, 0], [4, 4, 5, EOS]]
     assert source.padded(np.array([1, 0]), 0, first=BOS)[:, :, 0].tolist() == [[BOS, 4, 0, 0], [BOS, 4, 4, 5]]
@@ -83,12 +84,12 @@ def test_more_ids_than_16_bits_hold(prepare, monkeypatch):
 
 
 def test_dropped_pairs_are_counted_by_reason(prepare):
-    counted = prepare(["a", " ", *["a b c"] * 8], ["x"] * 10, max_seq_len=(2, 2)).manifest.statistics
-    reasons = "9 dropped: 1 with a blank side (line 2) and 8 over --max-seq-len 2:2 (lines 3, 4, 5, 6, 7, ...)"
-    assert counted.summary("Data")[0] == f"Data: 1 pairs kept, {reasons}"
-    assert "90.0% of the pairs" in counted.warnings("Data")[0]
-    assert prepare(["a"] * 19 + [""], ["x"] * 20).manifest.statistics.warnings("Data") == []
-    with pytest.raises(UserError, match="No pair of .* is left.*--max-seq-len"):
+    counted = prepare(["a", " ", *["a b c"] * 8], ["x"] * 10, max_seq_len=(2, 2)).info.statistics
+    assert (counted.kept, counted.blank, counted.too_long) == (1, 1, 8)
+    assert re.search(r"line 2\b.*--max-seq-len 2:2.*lines 3, 4, 5, 6, 7, \.\.\.", counted.summary("Data")[0])
+    assert "90.0%" in counted.warnings("Data")[0]
+    assert prepare(["a"] * 19 + [""], ["x"] * 20).info.statistics.warnings("Data") == []
+    with pytest.raises(UserError, match="--max-seq-len"):
         prepare(["a b c"], ["x"], max_seq_len=(2, 2))
 
 
@@ -99,7 +100,7 @@ def test_given_vocabularies(prepare, tmp_path):
     tokenizers = prepare(["a b"], ["x"], source_vocab=b).tokenizers
     assert (tokenizers.source.vocabulary.tokens[4:], tokenizers.target.vocabulary.tokens[4]) == (("b",), "x")
     assert prepare(["a b"], ["x"], target_vocab=a, shared_vocab=True).tokenizers.source.vocabulary.tokens[4:] == ("a",)
-    with pytest.raises(UserError, match="differ, but the vocabulary is shared"):
+    with pytest.raises(UserError, match=f"{a}.*{b}.*--shared-vocab"):
         prepare(["a"], ["x"], source_vocab=a, target_vocab=b, shared_vocab=True)
 
 
@@ -112,12 +113,12 @@ def test_a_damaged_folder_is_refused(prepare, tmp_path, name, damage):
     path.unlink()
     if damage == "cut":
         path.write_bytes(content[:-2])
-    with pytest.raises(UserError, match=f"{name}.*Prepare it again"):
+    with pytest.raises(UserError, match=f"(?s){name}.*prepare_data"):
         PreparedCorpus.open(tmp_path / "data")
 
 
 def test_a_newer_format_is_refused(prepare, tmp_path):
     prepare(["a"], ["x"])
     (tmp_path / "data" / "data.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(UserError, match="has format 3"):
+    with pytest.raises(UserError, match="format 3"):
         PreparedCorpus.open(tmp_path / "data")

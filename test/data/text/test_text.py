@@ -103,7 +103,7 @@ def test_a_character_that_the_end_of_a_block_cuts(saved):
 
 
 def test_a_file_that_changes_its_encoding_is_refused(saved):
-    with pytest.raises(UserError, match="line 30001: .*begins as such"):
+    with pytest.raises(UserError, match="line 30001: .*utf-8"):
         list(read_lines(saved("vêtu\n".encode() * 30_000 + b"caf\xe9\n"), "cp1252"))
 
 
@@ -131,14 +131,14 @@ def test_damaged_archives(saved, suffix, damage):
 
 def test_the_limit_on_a_line(saved):
     assert len(next(read_lines(saved(b"a" * MAX_LINE_CHARACTERS + b"\r\n"), "utf-8"))) == MAX_LINE_CHARACTERS
-    with pytest.raises(UserError, match="line 2: longer than 1,000,000 characters"):
+    with pytest.raises(UserError, match="line 2: .*1,000,000"):
         list(read_lines(saved(b"a\n" + b"a" * (MAX_LINE_CHARACTERS + 1)), "utf-8"))
 
 
 @pytest.mark.parametrize(("source", "target"), [(3, 2), (2, 5), (0, 1)])
 def test_unequal_files_are_never_cut_to_the_shorter(saved, source, target):
     text = ParallelText(saved(b"a\n" * source, "one"), saved(b"a\n" * target, "two"), "utf-8")
-    with pytest.raises(UserError, match=f"one has {source} lines, but .*two has {target}"):
+    with pytest.raises(UserError, match=rf"/one\D+{source}\b.*/two\D+{target}\b"):
         list(text.rows())
 
 
@@ -154,7 +154,7 @@ def test_the_fingerprint_follows_the_text_and_not_how_it_was_saved(saved):
     "content", [b"a\rb", b"a\rb\r", b"a\rb\rc\n", b"a\rb\r\n\n", b"a\r" * MAX_LINE_CHARACTERS], ids=range(5)
 )
 def test_lines_that_end_in_cr_alone_are_refused_by_that_name(saved, content):
-    with pytest.raises(UserError, match="its lines end in CR alone. Save it with LF"):
+    with pytest.raises(UserError, match="some téxt.* CR .* LF"):
         list(read_lines(saved(content), "utf-8"))
 
 
@@ -170,5 +170,5 @@ def test_the_fingerprint_is_that_of_the_whole_rows_one_by_one(saved, seed):
 
 
 def test_a_process_that_dies_is_not_waited_for():
-    with pytest.raises(RunFailed, match="Lower --max-processes"):
+    with pytest.raises(RunFailed, match="--max-processes"):
         list(in_processes(os._exit, [1], 2))

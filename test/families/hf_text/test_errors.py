@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import importlib.util
 import json
+import re
 import shutil
 import threading
 
@@ -40,7 +41,7 @@ def hub(published, monkeypatch, tmp_path):
     files = {path.name: path.read_bytes() for path in published("t5").iterdir() if path.is_file()}
     files["model.fp32-00001-of-00001.safetensors"] = b"never read"
     files["model.safetensors-00001-of-00001.safetensors"] = b"named as some publishers name their shards"
-    digests = {name: hashlib.sha1(b"blob %d\0" % len(own) + own).hexdigest() for name, own in files.items()}
+    digests = {name: hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest() for name, data in files.items()}
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -51,8 +52,8 @@ def hub(published, monkeypatch, tmp_path):
                 status, headers = 404, {"X-Error-Code": "RepoNotFound"}
             elif "/tree/" in path:
                 listing = [
-                    {"type": "file", "path": name, "size": len(own), "oid": digests[name]}
-                    for name, own in files.items()
+                    {"type": "file", "path": name, "size": len(data), "oid": digests[name]}
+                    for name, data in files.items()
                 ]
                 body = json.dumps(listing).encode()
             elif path.startswith("/api/"):
@@ -101,71 +102,70 @@ def test_a_hub_model_trains_and_its_folder_then_needs_neither_hub_nor_cache(hub,
 
 
 def test_a_gated_or_misspelled_name(hub, refused):
-    refused("--finetune maker/gated", "maker/gated is gated. Accept its terms .* 'hf auth login'")
-    refused("--finetune maker/tniy", "neither a folder nor a model on the Hugging Face Hub. Check its spelling")
+    refused("--finetune maker/gated", "huggingface.co/maker/gated.*hf auth login")
+    refused("--finetune maker/tniy", "maker/tniy.*hf auth login")
 
 
 def test_no_network(refused, monkeypatch, tmp_path):
     use_hub(monkeypatch, processes.free_port(), tmp_path / "cache")
-    refused("--finetune maker/tiny", "Hub cannot be reached, and its cache lacks that model.*--local-dir")
+    refused("--finetune maker/tiny", "maker/tiny.*--local-dir")
 
 
 def test_a_missing_extra(published, refused, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr("importlib.util.find_spec", lambda name, *more: None if name == "peft" else find(name, *more))
-    refused(f"--finetune {published('t5')}", r"needs peft. Add them: pip install 'sockeye-like\[pretrained\]'")
-    refused("--finetune modle", r"There is no folder modle.*sockeye-like\[pretrained\]")
+    refused(f"--finetune {published('t5')}", r"peft.*pip install 'sockeye-like\[pretrained\]'")
+    refused("--finetune modle", r"modle.*sockeye-like\[pretrained\]")
 
 
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
-        ("nllb", "--target-lang de", "--source-lang is needed, since this model has 202 languages"),
-        ("marian-multilingual", "", "--target-lang is needed"),
-        ("t5", "--source-lang en", "--target-lang is needed.*--prompt"),
-        ("nllb", "--source-lang en --target-lang deu_Cyrl", "no such language. The nearest .* are deu_Latn"),
-        ("gpt2", "--source-lang en --target-lang xq", "name of the language 'xq'"),
-        ("gpt2", "--prompt 'Translate: {source}'", "needs some words after"),
-        ("gpt2", "--prompt Translate:", "must hold {source} once"),
+        ("nllb", "--target-lang de", "--source-lang.* 202 "),
+        ("marian-multilingual", "", "--target-lang"),
+        ("t5", "--source-lang en", "--target-lang.*--prompt"),
+        ("nllb", "--source-lang en --target-lang deu_Cyrl", "deu_Cyrl.*deu_Latn"),
+        ("gpt2", "--source-lang en --target-lang xq", "'xq'"),
+        ("gpt2", "--prompt 'Translate: {source}'", "--prompt"),
+        ("gpt2", "--prompt Translate:", "--prompt.*{source}"),
         (
             "marian",
             "--num-layers 3 --subword-sampling 0.1",
-            "--num-layers, --subword-sampling: only for this program's",
+            "--num-layers, --subword-sampling",
         ),
-        ("marian", "--language-tag source", "takes no --language-tag"),
-        ("marian-separate", "--extend-vocab", "a vocabulary for each side"),
+        ("marian", "--language-tag source", "--language-tag.*--source-lang"),
+        ("marian-separate", "--extend-vocab", "--extend-vocab"),
     ],
 )
 def test_languages_prompts_and_flags(name, flags, message, published, refused):
-
     refused(f"--finetune {published(name)} {flags}", message)
 
 
 def test_an_encoder_decoder_is_no_language_model(published, refused):
-    refused(f"--finetune {published('t5')} --task lm", "no language model", lambda words: words[2:4] + words[6:])
+    refused(f"--finetune {published('t5')} --task lm", "--task lm", lambda words: words[2:4] + words[6:])
 
 
 def test_a_prompt_is_not_for_our_own_models(trained, refused):
-    refused("--prompt '{source} x'", "only for pretrained models")
-    with pytest.raises(UserError, match="only for pretrained models"):
+    refused("--prompt '{source} x'", "--prompt")
+    with pytest.raises(UserError, match="--prompt"):
         sockeye_like.load(trained.folder, prompt="{source} x")
 
 
 def test_a_direction_that_the_model_lacks_is_warned_of(published, caplog):
     sockeye_like.load(published("marian"), source_lang="eng", target_lang="fr")
-    assert "was trained on en to de, not on eng to fr" in caplog.text
+    assert re.search("en to de.*eng to fr", caplog.text)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}}, "needs code from its own repository"),
-        ({"model_type": "novel"}, "does not know the architecture novel"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "is quantized"),
-        ({"architectures": ["GPT2ForSequenceClassification"]}, "GPT2ForSequenceClassification, which does not write"),
-        ({"model_type": "vit", "architectures": ["ViTModel"]}, "ViTModel, which does not write text"),
-        ({"n_layer": 3}, "lacks 12 weights"),
-        ({"n_embd": 32}, "may be damaged"),
+        ({"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}}, "novel.*code"),
+        ({"model_type": "novel"}, "transformers.*novel"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
+        ({"architectures": ["GPT2ForSequenceClassification"]}, "GPT2ForSequenceClassification"),
+        ({"model_type": "vit", "architectures": ["ViTModel"]}, "ViTModel"),
+        ({"n_layer": 3}, " 12 "),
+        ({"n_embd": 32}, "other.*damaged"),
     ],
 )
 def test_another_kind_of_model(changes, message, published, refused, tmp_path):
@@ -177,16 +177,16 @@ def test_another_kind_of_model(changes, message, published, refused, tmp_path):
 
 def test_a_speech_model(refused, tmp_path):
     transformers.WhisperConfig(architectures=["WhisperForConditionalGeneration"]).save_pretrained(tmp_path / "whisper")
-    refused(f"--finetune {tmp_path}/whisper", "WhisperForConditionalGeneration, which does not write text for text")
+    refused(f"--finetune {tmp_path}/whisper", "speech/finetune")
 
 
 @pytest.mark.parametrize(
     ("pattern", "content", "message"),
     [
-        ("tokenizer*", None, "no tokenizer files"),
-        ("model.safetensors", None, "no weights for PyTorch"),
-        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "may be damaged or incomplete"),
-        ("config.json", b"{", "may be damaged"),
+        ("tokenizer*", None, "tokenizer.save_pretrained"),
+        ("model.safetensors", None, r"model\*.safetensors"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "other.*damaged"),
+        ("config.json", b"{", "config.json"),
     ],
 )
 def test_an_incomplete_folder(pattern, content, message, published, refused, tmp_path):
@@ -198,7 +198,7 @@ def test_an_incomplete_folder(pattern, content, message, published, refused, tmp
 
 def test_an_architecture_that_does_not_fit_is_refused_by_name(refused, tmp_path):
     folder = hf_text.build(hf_text.CAPPED, tmp_path / "capped")
-    refused(f"--finetune {folder} {ENGLISH_TO_GERMAN}", "Gemma2ForCausalLM was tried .* its logits differ")
+    refused(f"--finetune {folder} {ENGLISH_TO_GERMAN}", "Gemma2ForCausalLM.*logits")
 
 
 @pytest.mark.parametrize(
@@ -231,7 +231,7 @@ def test_prepared_data_keeps_its_direction(published, run, command, tmp_path):
     text = f"-s {run.corpus}/train.src -t {run.corpus}/train.trg -o {tmp_path}/data"
     assert command(f"prepare_data {text} {start} {ENGLISH_TO_GERMAN}").status == 0
     start += f" --prepared-data {tmp_path}/data --max-updates 1"
-    with pytest.raises(UserError, match="is en to de, not de to en"):
+    with pytest.raises(UserError, match="en to de.*de to en"):
         run.train(f"{start} --source-lang de --target-lang en")
     assert run.train(f"{start} --source-lang eng_Latn --target-lang deu_Latn").updates == 1
 
@@ -239,18 +239,18 @@ def test_prepared_data_keeps_its_direction(published, run, command, tmp_path):
 def test_a_teacher_needs_the_students_prompt(published, run):
     start = f"--finetune {published('t5')} {ENGLISH_TO_GERMAN} --max-updates 1"
     run.train(f"{start} --prompt 'a {{source}}'")
-    with pytest.raises(UserError, match="has another prompt"):
+    with pytest.raises(UserError, match="--teacher-model.*--prompt"):
         run.beside("student").train(f"{start} --teacher-model {run.folder}")
 
 
 def test_what_an_export_loses_is_told(published, run, command, tmp_path):
     flags = f"{ENGLISH_TO_GERMAN} --format transformers --dtype float16"
-    assert "overflow in float16" in command(f"export -m {published('t5')} -o {tmp_path}/out {flags}").err
+    assert re.search("Warning.*float16", command(f"export -m {published('t5')} -o {tmp_path}/out {flags}").err)
     run.train(f"--finetune {tmp_path}/out {ENGLISH_TO_GERMAN} --max-updates 1")
-    assert "is an export, so it counts as a published model" in run.log
+    assert re.search(f"WARNING {tmp_path}/out.*--prompt", run.log)
 
 
 def test_a_strategy_that_freezes_nothing_is_told(published, run):
     flags = "--fixed-param-strategy encoder_and_source_embeddings --max-updates 1"
     run.train(f"--finetune {published('llama')} {ENGLISH_TO_GERMAN} {flags}")
-    assert "freezes nothing" in run.log
+    assert re.search("WARNING --fixed-param-strategy", run.log)

@@ -52,7 +52,7 @@ def test_ids_are_transformers_own(name, published):
     assert batch.labels[0].tolist() == [label for _, labels in examples for label in labels if label >= 0]
     for row, (ids, _) in enumerate(examples):
         if oracle.has_encoder:
-            assert [one for one in batch.source[row, :, 0].tolist() if one >= 0] == ids
+            assert [index for index in batch.source[row, :, 0].tolist() if index >= 0] == ids
         else:
             assert batch.target[row, : len(ids) - 1, 0].tolist() == ids[:-1]
 
@@ -71,10 +71,14 @@ def test_beam_search_reports_the_cost_that_the_forward_pass_gives(name, publishe
     model = sockeye_like.load(published(name), **LANGUAGES)
     translator, found = model._inference._translator, model.nbest(SOURCES, 3, beam_size=4, max_output_length=MOST)
     source, target = translator.tokenizers
-    sources = [source.encode(line) for line, own in zip(SOURCES, found, strict=True) for _ in own]
-    targets = [[[target.vocabulary.tokens.index(token) for token in one.tokens]] for own in found for one in own]
+    sources = [source.encode(line) for line, nbest in zip(SOURCES, found, strict=True) for _ in nbest]
+    targets = [
+        [[target.vocabulary.tokens.index(token) for token in result.tokens]] for nbest in found for result in nbest
+    ]
     expected = [value for (value,) in translator.engine.log_probabilities(sources, targets)]
-    assert [-one.score * (len(one.tokens) + 1) for own in found for one in own] == pytest.approx(expected, abs=1e-3)
+    assert [-result.score * (len(result.tokens) + 1) for nbest in found for result in nbest] == pytest.approx(
+        expected, abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("name", ["marian", "t5", "mistral", "qwen3", "gpt2"])
@@ -83,14 +87,14 @@ def test_our_attention_gives_the_gradients_of_the_fused_kernel(name, published):
     for is_ours in (False, True):
         loaded = read(published(name))
         if is_ours:
-            use_fast_attention(loaded.network)
+            use_fast_attention(loaded._network)
         model, batch = loaded.model, batch_of(loaded)
         for module in model.modules():
             if "Attention" in type(module).__name__ and hasattr(module, "is_causal"):
                 module.training, module.dropout = True, 0.0
                 vars(getattr(module, "attn_dropout", module))["p"] = 0.0
         model(batch.source, batch.target)[0].flatten(0, 1)[batch.places].sin().sum().backward()
-        gradients.append([one.grad for one in model.parameters() if one.grad is not None])
+        gradients.append([parameter.grad for parameter in model.parameters() if parameter.grad is not None])
     assert not all(map(torch.equal, *gradients))
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
@@ -123,10 +127,10 @@ def test_a_tuned_model_has_transformers_loss_and_leaves_whole(name, published, r
     assert exact.score(SOURCES, targets) == pytest.approx(scores, abs=1e-3)
     for prefix in ("", "der Hund"):
         search = {"greedy": True, "max_output_length": MOST, "target_prefixes": [prefix] * len(SOURCES)}
-        one, other = ([best for (best,) in model.nbest(SOURCES, 1, **search)] for model in (ours, theirs))
-        assert [best.tokens for best in one] == [best.tokens for best in other]
+        by_torch, converted = ([best for (best,) in model.nbest(SOURCES, 1, **search)] for model in (ours, theirs))
+        assert [best.tokens for best in by_torch] == [best.tokens for best in converted]
         # CTranslate2 gives the probability of the banned tokens to the others.
-        assert [best.score for best in one] == pytest.approx([best.score for best in other], rel=0.04)
+        assert [best.score for best in by_torch] == pytest.approx([best.score for best in converted], rel=0.04)
 
 
 @pytest.mark.parametrize("name", ["marian", "nllb", "mt5", "llama", "gpt2"])
@@ -141,7 +145,9 @@ def test_every_precision_learns_as_float32_does(name, published, run):
         other = run.beside(str(number))
         other.train(f"{start} {more}")
         assert other.column("perplexity-val") == pytest.approx(run.column("perplexity-val"), rel=0.05)
-    assert {one.dtype for key, one in other.weights("params.base").items() if one.ndim == 2} == {torch.bfloat16}
+    assert {tensor.dtype for key, tensor in other.weights("params.base").items() if tensor.ndim == 2} == {
+        torch.bfloat16
+    }
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])

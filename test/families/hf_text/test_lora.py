@@ -61,15 +61,15 @@ def test_a_model_of_sockeyes_takes_adapters(corpus, tmp_path):
 def test_errors_name_the_cause(published, run, tmp_path):
     start = f"--finetune {published('t5')} {ENGLISH_TO_GERMAN} --max-updates 1"
     for flags, message in (
-        ("--lora-rank 2", "needs --finetune or --params"),
-        (f"{start} --lora-alpha 4", "--lora-rank is needed for --lora-alpha"),
-        (f"{start} --lora-rank 2 --lora-targets q_proj", "no linear layer is named q_proj. This model has q, k, v, o"),
+        ("--lora-rank 2", "--finetune.*--params"),
+        (f"{start} --lora-alpha 4", "--lora-rank"),
+        (f"{start} --lora-rank 2 --lora-targets q_proj", "q_proj.*q, k, v, o"),
     ):
         with pytest.raises(UserError, match=message):
             run.train(flags)
     run.train(f"{start} --lora-rank 2 --overwrite-output")
     copy = shutil.copytree(run.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("params.base"))
-    with pytest.raises(UserError, match="need the params.base of their run"):
+    with pytest.raises(UserError, match="params.base"):
         sockeye_like.load(copy)
 
 

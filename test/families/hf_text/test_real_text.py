@@ -32,7 +32,7 @@ def test_tuning_on_a_cleaned_corpus_file_with_held_out_pairs(published, text_fil
     corpus = text_file("de\ten\n" + "".join(f"{target}\t{source}\n" for source, target in rows), "pairs.tsv")
     flags = f"--corpus {corpus} --clean --validation-size 3 --text-augmentation 0.5 --max-updates 1 {ENGLISH_TO_GERMAN}"
     result = command(f"train --finetune {published('t5')} {flags} -o {tmp_path / 'model'}")
-    assert result.status == 0 and "1 with unknown characters (line 42), such as 'ж'" in result.err, result.err
+    assert result.status == 0 and re.search("line 42.*'ж'", result.err), result.err
 
 
 def test_a_phrase_without_tokens_is_refused(published):

@@ -15,7 +15,7 @@ from sockeye_like.families.hf_text.build import TextFineTuning
 from sockeye_like.families.hf_text.family import write_tokenizer
 from sockeye_like.training.step import TrainingStep
 from test.helpers import processes, runs
-from test.helpers.hf_text import ENGLISH_TO_GERMAN, FAMILIES, Tuning, pairs
+from test.helpers.hf_text import ENGLISH_TO_GERMAN, FAMILIES, Tuning, pairs, train_as_worker
 
 SOURCES = [source for source, _ in pairs(4, 3)]
 
@@ -51,10 +51,6 @@ def test_a_resume_with_another_model_is_refused(published, run):
     run.train(tuning(published("t5"), "--max-updates 1"))
     with pytest.raises(UserError, match="pretrained model: T5.* -> MT5"):
         run.train(tuning(published("mt5"), "--max-updates 2"))
-
-
-def train_as_worker(run, flags):
-    run.train(flags)
 
 
 @pytest.mark.parametrize(("name", "more"), [("nllb", ""), ("llama", "--lora-rank 2")])
@@ -95,7 +91,7 @@ def test_prepared_data_gives_the_same_run(more, published, run, command, tmp_pat
     other.train(f"{flags} --max-updates 3 --prepared-data {tmp_path}/data")
     runs.assert_same_run(run, other)
     for wrong in ("", f"{flags} --prompt '{{source}} x'" if not more else tuning(published("t5"))):
-        with pytest.raises(UserError, match="another kind of model or prompt"):
+        with pytest.raises(UserError, match="--finetune, --prompt"):
             run.beside("wrong").train(f"{wrong} --prepared-data {tmp_path}/data")
 
 
@@ -118,7 +114,7 @@ def test_each_corpus_has_its_own_languages(published, run, monkeypatch):
         tokenizer.src_lang = codes[0]
         expected += [(tokenizer(pair[side]).input_ids[:2], tokenizer.get_vocab()[codes[1]]) for pair in pairs(24)]
     assert sorted(seen) == sorted(expected)
-    with pytest.raises(UserError, match="tuned on en to de, de to en. Choose"):
+    with pytest.raises(UserError, match="en to de, de to en.*--source-lang"):
         sockeye_like.load(run.folder)
     model = sockeye_like.load(run.folder, target_lang="en")
     assert model._inference._translator.engine._collator.frames[0].before_source == (tokenizer.get_vocab()["deu_Latn"],)
@@ -134,7 +130,6 @@ def test_each_corpus_has_its_own_languages(published, run, monkeypatch):
     ],
 )
 def test_freezing_strategies_know_transformers_names(name, strategy, trained, published, run):
-
     run.train(tuning(published(name), f"--max-updates 3 --fixed-param-strategy {strategy}"))
     before, after = run.weights("params.00001"), run.weights()
     changed = {key for key in before if not torch.equal(before[key], after[key])}
@@ -143,13 +138,13 @@ def test_freezing_strategies_know_transformers_names(name, strategy, trained, pu
 
 def test_the_dropout_flags_reach_the_model_or_are_refused(published, run):
     def perplexity(name, more):
-        own = run.beside(name)
-        own.train(tuning(published("t5"), f"--max-updates 1 {more}"))
-        return own.column("perplexity-train")[-1]
+        tuned = run.beside(name)
+        tuned.train(tuning(published("t5"), f"--max-updates 1 {more}"))
+        return tuned.column("perplexity-train")[-1]
 
     assert perplexity("own", "") == perplexity("same", "--transformer-dropout-prepost 0.1")
     assert perplexity("own", "") != perplexity("none", "--transformer-dropout-prepost 0")
-    with pytest.raises(UserError, match="--transformer-dropout-act: a t5 model has no such dropout"):
+    with pytest.raises(UserError, match="--transformer-dropout-act.* t5"):
         perplexity("refused", "--transformer-dropout-act 0.2")
 
 
@@ -157,12 +152,12 @@ def test_the_dropout_flags_reach_the_model_or_are_refused(published, run):
 def test_a_new_language_gets_its_token_and_characters(name, published, tmp_path, command):
     lines = [(source, f"{target[:-1]} дом жук.") for source, target in pairs(8)]
     for part in ("train", "val"):
-        for ending, own in zip(("src", "trg"), zip(*lines, strict=True), strict=True):
-            (tmp_path / f"{part}.{ending}").write_text("\n".join(own) + "\n")
+        for ending, side in zip(("src", "trg"), zip(*lines, strict=True), strict=True):
+            (tmp_path / f"{part}.{ending}").write_text("\n".join(side) + "\n")
     run, code = Tuning(tmp_path, tmp_path / "model"), "Udmurt" if "t5" in name else "udm"
     flags = f"--finetune {published(name)} --source-lang en --target-lang {code} --max-updates 3"
     if "t5" not in name:
-        with pytest.raises(UserError, match="udm: this model has no such language.*--extend-vocab"):
+        with pytest.raises(UserError, match="udm.*--extend-vocab"):
             run.train(flags)
     run.train(f"{flags} --extend-vocab --lora-rank 2")
     old = transformers.AutoModelForSeq2SeqLM.from_pretrained(published(name)).get_output_embeddings().weight
@@ -176,7 +171,8 @@ def test_a_new_language_gets_its_token_and_characters(name, published, tmp_path,
     assert command(f"export -m {run.folder} -o {tmp_path}/fast").status == 0
     ours = model._inference._translator.tokenizers.target
     if name == "m2m100":
-        assert "cannot hold the tokens" in command(f"export -m {run.folder} -o {tmp_path}/e --format transformers").err
+        result = command(f"export -m {run.folder} -o {tmp_path}/e --format transformers")
+        assert result.status == 2 and "--extend-vocab" in result.err
         return
     assert command(f"export -m {run.folder} -o {tmp_path}/export --format transformers").status == 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
@@ -241,7 +237,7 @@ def test_the_commands_take_an_untouched_model_with_every_kind_of_search(name, pu
 def test_lines_past_the_models_positions_are_refused(published, tmp_path):
     for name in ("train.src", "train.trg", "val.src", "val.trg"):
         (tmp_path / name).write_text("a dog " * 60 + "\n")
-    with pytest.raises(UserError, match="positions for 127:127. Lower --max-seq-len"):
+    with pytest.raises(UserError, match="127:127.*--max-seq-len"):
         Tuning(tmp_path, tmp_path / "model").train(f"--finetune {published('marian')} --max-seq-len 900")
     assert FAMILIES["marian"].settings["max_position_embeddings"] == 128
 
@@ -253,12 +249,12 @@ def test_a_source_prefix_past_the_models_positions_is_refused(published, command
 
 def test_a_tuned_model_that_is_not_told_its_languages_warns_of_others(published, run, caplog):
     for name in ("marian", "t5"):
-        (own := run.beside(name)).train(tuning(published(name), "--max-updates 1"))
+        (tuned := run.beside(name)).train(tuning(published(name), "--max-updates 1"))
         caplog.clear()
-        sockeye_like.load(own.folder, target_lang="deu")
-        assert "was trained on" not in caplog.text
-        sockeye_like.load(own.folder, target_lang="fr")
-        assert ("was trained on en to de, not on en to fr" in caplog.text) == (name == "marian")
+        sockeye_like.load(tuned.folder, target_lang="deu")
+        assert "en to de" not in caplog.text
+        sockeye_like.load(tuned.folder, target_lang="fr")
+        assert bool(re.search("en to de.*en to fr", caplog.text)) == (name == "marian")
 
 
 def test_a_lexicon_takes_the_columns_of_the_models_languages(published, run, command, text_file, tmp_path):
@@ -281,7 +277,7 @@ def test_a_language_model_with_a_language_has_a_teacher(published, run):
 def test_ctranslate2_lists_no_translation_twice(name, published):
     model = sockeye_like.load(published(name), source_lang="en", target_lang="de", engine="ctranslate2")
     for found in model.nbest(["a dog."] * 2, 4, max_output_length=2, target_prefixes=["", "der Hund"]):
-        assert len({one.tokens for one in found}) == len(found)
+        assert len({result.tokens for result in found}) == len(found)
 
 
 def test_an_export_of_marian_never_gives_padding_in_plain_ctranslate2(published, command, tmp_path):

@@ -5,47 +5,10 @@ import pytest
 
 from sockeye_like import UserError, load
 from sockeye_like.train import main
-from test.families.test_warm_start import words
 from test.helpers import FIXTURES
 from test.helpers.processes import succeed
-from test.helpers.runs import LEARNING, Run, assert_close_run, assert_same_run, write_corpus
-
-ALL_WAYS = (
-    "-sfc concat average --source-factors-num-embed 4 16 --source-factors-share-embedding false true "
-    "-tfc sum concat --target-factors-num-embed 4 --weight-tying-type none --target-factors-weight 1 0.5"
-)
-
-
-def write_factored(folder, pairs):
-    """The target is the source in the case that its first factor asks for, and its factors tell that and the vowels."""
-    write_corpus(folder, pairs)
-    for name in ("train", "val"):
-        lines = [line.split() for line in (folder / f"{name}.src").read_text().splitlines()]
-        cases = [
-            ["up" if (number + place) % 3 else "low" for place in range(len(line))] for number, line in enumerate(lines)
-        ]
-        cased = [
-            [one.upper() if case == "up" else one for one, case in zip(*pair, strict=True)]
-            for pair in zip(lines, cases, strict=True)
-        ]
-        vowels = [["v" if one in "ae" else "c" for one in line] for line in lines]
-        for suffix, rows in (
-            ("sf1", cases),
-            ("sf2", [line[::-1] for line in lines]),
-            ("trg", cased),
-            ("tf1", cases),
-            ("tf2", vowels),
-        ):
-            (folder / f"{name}.{suffix}").write_text("".join(" ".join(row) + "\n" for row in rows))
-    return folder
-
-
-def files(corpus, name, head="-"):
-    return " ".join(f"{head}{side}f {corpus}/{name}.{side}f1 {corpus}/{name}.{side}f2" for side in "st")
-
-
-def flags_for(corpus):
-    return f"{files(corpus, 'train')} {files(corpus, 'val', '-v')}"
+from test.helpers.runs import LEARNING, Run, assert_close_run, assert_same_run
+from test.helpers.text_runs import ALL_WAYS, factor_flags, flags_for, words_without_shape, write_factored
 
 
 @pytest.fixture
@@ -78,11 +41,13 @@ def test_they_are_learned_and_every_way_in_and_out_agrees(tmp_path, command, tex
 def test_text_prepared_data_a_resume_two_workers_and_fine_tuning(run, command):
     flags, (prepared, two, tuned) = f"{ALL_WAYS} --optimizer sgd", map(run.beside, ("prepared", "two", "tuned"))
     run.train(f"{flags} {flags_for(run.corpus)} --max-updates 6 --update-interval 2")
-    data = f"{' '.join(run.words()[:4])} {files(run.corpus, 'train')} --source-factors-use-source-vocab false true"
+    data = (
+        f"{' '.join(run.words()[:4])} {factor_flags(run.corpus, 'train')} --source-factors-use-source-vocab false true"
+    )
     assert command(f"prepare_data {data} -o {run.corpus}/data").status == 0
     for updates in (2, 6):
         prepared.train(
-            f"{flags} --prepared-data {run.corpus}/data {files(run.corpus, 'val', '-v')} "
+            f"{flags} --prepared-data {run.corpus}/data {factor_flags(run.corpus, 'val', '-v')} "
             f"--max-updates {updates} --update-interval 2"
         )
     assert_same_run(prepared, run)
@@ -90,7 +55,12 @@ def test_text_prepared_data_a_resume_two_workers_and_fine_tuning(run, command):
     assert_close_run(two, run)
     assert (
         command(
-            " ".join(["train", *words(tuned, f"--finetune {run.folder} {flags_for(run.corpus)} --max-updates 1")])
+            " ".join(
+                [
+                    "train",
+                    *words_without_shape(tuned, f"--finetune {run.folder} {flags_for(run.corpus)} --max-updates 1"),
+                ]
+            )
         ).status
         == 0
     )
@@ -98,18 +68,18 @@ def test_text_prepared_data_a_resume_two_workers_and_fine_tuning(run, command):
 
 
 def test_faults_are_named(run):
-    with pytest.raises(UserError, match="has 2 source factors, but --validation-source-factors gives 0"):
-        run.train(files(run.corpus, "train"))
+    with pytest.raises(UserError, match=" 2 .*--validation-source-factors.* 0"):
+        run.train(factor_flags(run.corpus, "train"))
     for flags, message in (
-        ("-tfc concat --target-factors-num-embed 4", "need --weight-tying-type"),
-        ("-sfc sum sum sum", "has 3 values"),
-        ("--subword bpe", "Factors cannot"),
+        ("-tfc concat --target-factors-num-embed 4", "--weight-tying-type"),
+        ("-sfc sum sum sum", "--source-factors-combine.* 3 "),
+        ("--subword bpe", "(?i)factors.*--subword"),
     ):
         with pytest.raises(UserError, match=message):
             run.train(f"{flags_for(run.corpus)} {flags}")
     lines = (run.corpus / "train.tf2").read_text().splitlines()
     (run.corpus / "train.tf2").write_text("\n".join([*lines[:6], "v", *lines[7:]]))
-    with pytest.raises(UserError, match=r"train.tf2, line 7: 1 tokens, but .*train.trg has \d there"):
+    with pytest.raises(UserError, match=r"train.tf2, line 7\b.*train.trg"):
         run.train(flags_for(run.corpus))
 
 

@@ -1,6 +1,5 @@
 """The length task with its brevity penalty, and prepended text."""
 
-import json
 import math
 import random
 
@@ -10,9 +9,10 @@ import torch
 from sockeye_like import UserError, load
 from sockeye_like.families.transformer.family import Transformer
 from sockeye_like.losses.length import length_loss
-from test.helpers import FIXTURES, runs
+from test.helpers import runs
+from test.helpers.sockeye_models import PREPENDING_MODEL as MODEL
+from test.helpers.sockeye_models import PREPENDING_RESULTS as SOCKEYE
 
-MODEL, SOCKEYE = FIXTURES / "sockeye_prepending_model", json.loads((FIXTURES / "sockeye_prepending.json").read_text())
 LEARNED = {"brevity_penalty_type": "learned", "brevity_penalty_weight": 2}
 HIDING = "--end-of-prepending-tag <EOP> --transformer-block-prepended-cross-attention"
 
@@ -25,17 +25,17 @@ def test_sockeyes_model_gives_what_it_gave_there():
     assert found == SOCKEYE["beam"]
     found = [best for (best,) in model.nbest(sources, 1, **LEARNED)]
     assert all(
-        own.score < score + 1e-4 for own, (_, score) in zip(found, SOCKEYE["beam with the penalty"], strict=True)
+        best.score < score + 1e-4 for best, (_, score) in zip(found, SOCKEYE["beam with the penalty"], strict=True)
     )
-    scores = model.score(sources, [one.text for one in found], **LEARNED)
-    assert scores == pytest.approx([one.score for one in found], abs=1e-4)
-    with pytest.raises(UserError, match="cross-attention cannot be converted for CTranslate2"):
+    scores = model.score(sources, [best.text for best in found], **LEARNED)
+    assert scores == pytest.approx([best.score for best in found], abs=1e-4)
+    with pytest.raises(UserError, match="--transformer-block-prepended-cross-attention.*CTranslate2"):
         load(MODEL, engine="ctranslate2")
 
 
 def test_the_losses_are_least_at_the_true_length():
     ratios, sources, targets = torch.tensor([0.5, 3.0]), torch.tensor([4, 2]), torch.tensor([6.0, 3.0])
-    assert [one.item() for one in length_loss("ratio", ratios, sources, targets)] == [6.375, 12.75]
+    assert [loss.item() for loss in length_loss("ratio", ratios, sources, targets)] == [6.375, 12.75]
     poisson = torch.distributions.Poisson
     deviance = (poisson(targets).log_prob(targets) - poisson(ratios * sources).log_prob(targets)).sum()
     torch.testing.assert_close(length_loss("length", ratios, sources, targets)[0], deviance)
@@ -56,12 +56,12 @@ def test_it_learns_that_some_lines_grow(tmp_path, kind):
     assert ratios == pytest.approx([2 / 4, 8 / 4], abs=0.15)
     squared_error = (2 * (ratios[0] - 0.5) ** 2 + 8 * (ratios[1] - 2) ** 2) / 10
     assert min(run.column("length-ratio-mse-val")) == pytest.approx(squared_error, rel=1e-3)
-    plain, penalized = (load(run.folder).score(["b b b"], ["B"], **own)[0] for own in ({}, LEARNED))
+    plain, penalized = (load(run.folder).score(["b b b"], ["B"], **settings)[0] for settings in ({}, LEARNED))
     assert penalized - plain == pytest.approx(2 * (4 * ratios[1] / 2 - 1), abs=1e-4)
 
 
 def test_fine_tuning_adds_keeps_or_drops_the_predictor(trained, run):
-    with pytest.raises(UserError, match="needs a model of train --length-task"):
+    with pytest.raises(UserError, match="--length-task"):
         load(trained.folder).translate(["a"], **LEARNED)
     shape = "--max-updates 1 --transformer-model-size 32 --transformer-attention-heads 4"
     run.train(f"--finetune {trained.folder} --length-task ratio {shape}")
@@ -97,9 +97,9 @@ def test_the_decoder_sees_prepended_text_only_through_the_encoder(prefixed, comm
     torch.save(weights, prefixed.folder / "params.best")
     for scores in (
         load(prefixed.folder).score(lines, ["E D"] * 5),
-        [one.score for (one,) in load(prefixed.folder).nbest(lines, 1)],
+        [best.score for (best,) in load(prefixed.folder).nbest(lines, 1)],
     ):
-        assert scores[0] == pytest.approx(scores[1], abs=1e-6) and len({round(one, 5) for one in scores}) == 4
+        assert scores[0] == pytest.approx(scores[1], abs=1e-6) and len({round(score, 5) for score in scores}) == 4
 
 
 def test_prepended_text_does_not_lengthen_the_output(prefixed):
@@ -114,10 +114,10 @@ def test_prepended_text_does_not_lengthen_the_output(prefixed):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--transformer-block-prepended-cross-attention", "needs --end-of-prepending-tag"),
-        ("--end-of-prepending-tag <eop>", "is no token of the source vocabulary"),
-        (f"{HIDING} --subword bpe --subword-vocab-size 30", "--subword would split it"),
-        ("--optimized-metric length-ratio-mse", "needs --length-task"),
+        ("--transformer-block-prepended-cross-attention", "--end-of-prepending-tag"),
+        ("--end-of-prepending-tag <eop>", "--end-of-prepending-tag <eop>"),
+        (f"{HIDING} --subword bpe --subword-vocab-size 30", "<EOP>.*--subword"),
+        ("--optimized-metric length-ratio-mse", "--length-task"),
     ],
 )
 def test_what_cannot_work_is_refused(prefixed, flags, message):

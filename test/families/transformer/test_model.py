@@ -28,7 +28,9 @@ def test_cached_decoding_equals_the_full_forward_pass(shape, least_to_pack, monk
             chosen, widths = [], []
             for sentence in sentences.unique().tolist():
                 widths.append(0 if position == {0: 9, 1: 4}.get(sentence) else generator.randint(1, 3))
-                chosen += generator.choices([row for row, own in enumerate(sentences) if own == sentence], k=widths[-1])
+                chosen += generator.choices(
+                    [row for row, owner in enumerate(sentences) if owner == sentence], k=widths[-1]
+                )
             decoding.select(chosen, widths)
             rows = [rows[row] for row in chosen]
 
@@ -85,10 +87,12 @@ def test_rotary_rms_and_grouped_heads_against_their_definitions():
 
     def stack(side, ids, memory=None):
         layer, states = f"{side}.layers.0", 4 * weights["output.weight"][ids[0, :, 0]]
-        own = (
+        projected = (
             rms(states, f"{layer}.before_self_attention") @ weights[f"{layer}.self_attention.query_key_value.weight"].T
         )
-        states = states + attention(own[:, :16], own[:, 16:], f"{layer}.self_attention", rotated, side == "decoder")
+        states = states + attention(
+            projected[:, :16], projected[:, 16:], f"{layer}.self_attention", rotated, side == "decoder"
+        )
         if memory is not None:
             name = f"{layer}.cross_attention"
             queries = rms(states, f"{layer}.before_cross_attention") @ weights[f"{name}.query.weight"].T

@@ -4,12 +4,8 @@ import pytest
 import torch
 
 from sockeye_like import UserError, load
-from test.helpers import FIXTURES
 from test.helpers.runs import contents
-
-MODEL = FIXTURES / "sockeye_model"
-ROWS = [line.rstrip().split("\t") for line in (FIXTURES / "sockeye_results.tsv").read_text().splitlines()]
-SOURCES, TARGETS, SCORES, GREEDY, BEAM_SCORES, BEAM = map(list, zip(*ROWS, strict=True))
+from test.helpers.sockeye_models import BEAM, BEAM_SCORES, GREEDY, MODEL, SCORES, SOURCES, TARGETS
 
 
 @pytest.fixture
@@ -62,8 +58,8 @@ def test_an_older_folder_in_half_precision_with_traced_copies(copy):
     [
         ("config", "neural_vocab_selection: null", "neural_vocab_selection: eos", "Missing key.*selection"),
         ("config", "use_glu: true", "use_glu: false", "Unexpected key.*feed_forward.gate"),
-        ("config", "eop_id: -1", "eop_id: !!python/object/apply:os.getpid []", "is damaged"),
-        ("version", "3.1.34", "2.3.24", "Only models of 3.0 and 3.1"),
+        ("config", "eop_id: -1", "eop_id: !!python/object/apply:os.getpid []", "copy/config"),
+        ("version", "3.1.34", "2.3.24", "2.3.24.*3.0.*3.1"),
     ],
 )
 def test_what_cannot_be_read_is_refused_by_name(copy, name, old, new, message):
@@ -75,5 +71,5 @@ def test_what_cannot_be_read_is_refused_by_name(copy, name, old, new, message):
 def test_tied_matrices_must_agree(copy):
     weights = torch.load(copy / "params.best", weights_only=True)
     torch.save(weights | {"output_layer.weight": weights["output_layer.weight"] + 1}, copy / "params.best")
-    with pytest.raises(UserError, match="the two differ"):
+    with pytest.raises(UserError, match="_embedding.weight.*params.best"):
         load(copy)
