@@ -32,7 +32,14 @@ _TEXT_RECIPE = {
     "extended": False,
     "pretrained": None,
 }
-_TEXT_INFO = {"report": [], "warnings": [], "dropped": 0, "held_out_files": {}, "has_paragraphs": False}
+_TEXT_INFO = {
+    "report": [],
+    "warnings": [],
+    "dropped": 0,
+    "held_out_files": {},
+    "has_paragraphs": False,
+    "knows_inline_codes": False,
+}
 
 
 def check_format(stored: Mapping[str, Any], newest: int, path: Path) -> None:

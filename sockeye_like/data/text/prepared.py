@@ -157,6 +157,8 @@ class TextInfo:
     has_paragraphs: bool
     #: The languages of each corpus's two sides, as far as they were given
     languages: list[list[str | None]]
+    #: Whether the program that wrote it could read the inline codes of TMX
+    knows_inline_codes: bool = True
 
     def summary(self, folder: Path | None) -> list[str]:
         """Without `folder`, the data is only temporary."""

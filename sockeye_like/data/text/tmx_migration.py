@@ -20,7 +20,10 @@ def as_the_run_read_them(files: TextFiles, scratch: Path, task: str) -> TextFile
     if any(format_of(path, files.copies.get(path)) is TMX for path in files.options.corpus):
         without_codes = dataclasses.replace(files, read_table=_read_without_codes)
         with unless_unusable(scratch):
-            if TextInfo.read(scratch, task).text == fingerprint_of(without_codes.training()):
+            info = TextInfo.read(scratch, task)
+            is_same_text = info.text == fingerprint_of(without_codes.training())
+            # Training text without any codes reads alike in both ways, though the validation text may not.
+            if is_same_text and not (info.knows_inline_codes and info.text == fingerprint_of(files.training())):
                 return without_codes
     return files
 

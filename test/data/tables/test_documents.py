@@ -106,6 +106,13 @@ def test_a_run_that_began_on_a_memory_without_its_codes_resumes(run, text_file):
     assert run.log.count("Resuming") == 2
 
 
+def test_a_run_resumes_where_only_the_validation_text_has_codes(run, text_file):
+    training, validation = text_file(memory(("a b", "B A")), "a.tmx"), text_file(memory(*CODES), "b.tmx")
+    for updates in (1, 2):
+        state = train(words(run, f"--corpus {training} --validation-corpus {validation} --max-updates {updates}"))
+    assert state.updates == 2
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "shift_jis"])
 def test_characters_that_xml_forbids_are_cleaned_and_counted(encoding, text_file, caplog):
     content = memory(("a", "あ"), ("e&#x1E;mail Soft\x1fware", "b&#11;c"), ("&#xD83D;&#xDE00; &#65;", "d"))
