@@ -1,7 +1,7 @@
 """Bringing stored files up to date as they are opened, so that all other code reads only the newest formats.
 
 Writers write every key. A key that is added gets a line here, with the value that a file without it implies. That is
-spelled out, since a setting's default may change. A format's number rises only when older code would misread the file.
+spelled out, since a setting's default may change. A format's number rises when older code could not read the file.
 """
 
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from typing import Any
 from sockeye_like.core.errors import UserError
 
 CONFIG_FORMAT = 2
-PREPARED_FORMAT = 2
+PREPARED_FORMAT = 3
 EXPORT_FORMAT = 1
 BEST_LINK_FORMAT = 1
 

@@ -101,7 +101,9 @@ class Statistics:
     def summary(self, title: str) -> list[str]:
         sides = [
             f"  {side}: {tokens:,} tokens, {100 * unknown / tokens:.2f}% unknown, longest {longest}"
-            for side, tokens, unknown, longest in zip(SIDES, self.tokens, self.unknown, self.longest, strict=True)
+            for side, tokens, unknown, longest in zip(
+                ("source", "target"), self.tokens, self.unknown, self.longest, strict=True
+            )
             if tokens
         ]
         added = [f"  {self.variants:,} more are variants of them, from --text-augmentation"] if self.variants else []

@@ -119,6 +119,6 @@ def test_a_damaged_folder_is_refused(prepare, tmp_path, name, damage):
 
 def test_a_newer_format_is_refused(prepare, tmp_path):
     prepare(["a"], ["x"])
-    (tmp_path / "data" / "data.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(UserError, match="format 3"):
+    (tmp_path / "data" / "data.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(UserError, match="format 99"):
         PreparedCorpus.open(tmp_path / "data")
