@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,19 +11,17 @@ from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, Upda
 from sockeye_like.core.protocols import Metric
 from sockeye_like.process.lifecycle import environment
 from sockeye_like.storage.run_settings import without_secrets
+from sockeye_like.storage.settings_migrations import present_name
 from sockeye_like.tasks.arguments import read_train_settings
 from sockeye_like.tasks.table import TASKS, model_files, train_settings
 
 _FLAGS = Flags(train_settings())
-_PRESENT_NAMES = {declared.former: name for name, declared in _FLAGS.options.items() if declared.former}
 
 
 def _with_a_field_for_each_flag(cls: type["TrainConfig"]) -> type["TrainConfig"]:
     for name, declared in _FLAGS.options.items():
         cls.__annotations__[name] = Any
         setattr(cls, name, declared.default)
-    for former, name in _PRESENT_NAMES.items():
-        setattr(cls, former, property(operator.attrgetter(name)))
     return dataclasses.dataclass(frozen=True, init=False, kw_only=True)(cls)
 
 
@@ -38,10 +35,9 @@ class TrainConfig:
     given: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     def __init__(self, *, config: Any = None, given: Sequence[str] | None = None, **settings: Any) -> None:
-        settings = {_PRESENT_NAMES.get(name, name): value for name, value in settings.items()}
         for name in settings.keys() - _FLAGS.options.keys():
             raise TypeError(f"TrainConfig got an unexpected keyword argument {name!r}")
-        reader = Reader(_FLAGS)
+        reader = Reader(_FLAGS, present_name)
         reader.take_files(config)
         reader.refuse_errors()
         vars(self).update(reader.values | settings, config=config, given=tuple(settings if given is None else given))

@@ -15,6 +15,15 @@ from sockeye_like.storage.model_dir import PROGRAMS
 from sockeye_like.tokenizers.options import LanguageOptions
 from sockeye_like.training.options import CheckpointOptions
 
+_OUTPUT = "Where to write. By default standard output."
+_TEXT = ("source", "target", "corpus", "columns")
+#: For each action: the settings that it needs, and the others that it takes
+_ACTIONS = {
+    "create": (("output",), ("input", "k", *_TEXT)),
+    "create-block": (("input", "output"), ()),
+    "inspect": (("lexicon",), ("k",)),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class AverageSettings(CommandSettings):
@@ -27,7 +36,7 @@ class AverageSettings(CommandSettings):
     output: str = option("", kinds.OUTPUT_FILE, "The file to write, such as MODEL/params.best.", "-o", required=True)
     n: int = option(4, kinds.integer(1), "How many checkpoints of a folder to average.", "-n")
     metric: str = option("perplexity", kinds.choice(*HIGHER_IS_BETTER), "The metric that ranks them.")
-    strategy: str = same_as(CheckpointOptions, "cache_strategy")
+    strategy: str = same_as(CheckpointOptions, "cache_strategy", requires=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +53,12 @@ class VocabSettings(CommandSettings):
     max_processes: int = option(1, kinds.integer(1), "Files to count at once.")
     encoding: str = encoding_option()
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         if len(set(self.num_words)) > 1 or len(set(self.word_min_count)) > 1:
             yield "--num-words and --word-min-count take one value here, since there is one vocabulary."
 
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
+    def extra_notes(self) -> Iterator[str]:
+        yield from super().extra_notes()
         yield from self.without_effect("here, where all inputs share the vocabulary anyway", "shared_vocab")
 
 
@@ -63,9 +72,6 @@ class QuantizeSettings(CommandSettings):
         kinds.choice("float32", "float16", "bfloat16"),
         "The new type. For int8, use translate --dtype or export --dtype.",
     )
-
-
-_OUTPUT = "Where to write. By default standard output."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,14 +99,14 @@ class TranslateSettings(CommandSettings):
     search: SearchOptions = group(SearchOptions)
     device: DeviceOptions = group(DeviceOptions)
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         if self.input_factors and (self.json_input or not self.input):
             yield '--input-factors needs a plain --input. Elsewhere write word|factor, or in JSON give "factors".'
         if len(self.model.restrict_lexicon) > 1 and not self.json_input:
             yield 'Several lexicons need --json-input, where each line names its "restrict_lexicon".'
 
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
+    def extra_notes(self) -> Iterator[str]:
+        yield from super().extra_notes()
         if self.changed("bucket_width"):
             yield "--bucket-width: not needed, since batches come from sorted lengths."
         if self.search.nbest_size > 1 and self.output_type != "json":
@@ -133,11 +139,11 @@ class ScoreSettings(CommandSettings):
     scoring: ScoringOptions = group(ScoringOptions)
     device: DeviceOptions = group(DeviceOptions)
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         return self.languages.decoding_errors()
 
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
+    def extra_notes(self) -> Iterator[str]:
+        yield from super().extra_notes()
         yield from self.without_effect("here, since the model knows its own", "end_of_prepending_tag")
 
 
@@ -165,26 +171,12 @@ class ExportSettings(CommandSettings):
     restrict_lexicon_topk: int | None = same_as(EngineOptions, "restrict_lexicon_topk")
     languages: LanguageOptions = group(LanguageOptions)
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         yield from self.languages.decoding_errors()
         if self.format != "ctranslate2" and self.dtype == "int8":
             yield "--dtype int8 needs --format ctranslate2. translate --dtype int8 quantizes any model as it loads it."
         if self.format == "transformers" and self.restrict_lexicon:
             yield "--restrict-lexicon needs --format ctranslate2 or native."
-
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
-        if not self.restrict_lexicon:
-            yield from self.without_effect("without --restrict-lexicon", "restrict_lexicon_topk")
-
-
-_TEXT = ("source", "target", "corpus", "columns")
-#: For each action: the settings that it needs, and the others that it takes
-_ACTIONS = {
-    "create": (("output",), ("input", "k", *_TEXT)),
-    "create-block": (("input", "output"), ()),
-    "inspect": (("lexicon",), ("k",)),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,7 +196,7 @@ class LexiconSettings(CommandSettings):
     )
     source: tuple[str, ...] = same_as(CorpusOptions, "source", help="In place of --input: text to learn from.")
     target: tuple[str, ...] = same_as(CorpusOptions, "target", help="Its translation, line for line.")
-    corpus: tuple[str, ...] = same_as(CorpusOptions, "corpus")
+    corpus: tuple[str, ...] = same_as(CorpusOptions, "corpus", requires=None)
     columns: tuple[str, ...] = same_as(CorpusOptions, "columns")
     k: int = option(200, kinds.integer(1), "Translations to keep for each source token.", "-k")
     output: str | None = option(None, kinds.OUTPUT_FILE, "The file to write.", "-o")
@@ -212,7 +204,7 @@ class LexiconSettings(CommandSettings):
     encoding: str = encoding_option()
     languages: LanguageOptions = group(LanguageOptions)
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         yield from self.languages.decoding_errors()
         if len(self.action) > 1:
             yield "Give one action."

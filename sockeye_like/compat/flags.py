@@ -117,7 +117,7 @@ _SOCKEYES_FLAGS = {
 
 
 def spelled_out(word: str, command: str) -> str:
-    """`word` itself, unless it begins exactly one flag of Sockeye's command. A value after = is kept."""
+    """Expand `word` if it begins exactly one flag of Sockeye's command. A value after = is kept."""
     name, equals, value = word.partition("=")
-    fitting = [own for own in _SOCKEYES_FLAGS.get(command, "").split() if f"--{own}".startswith(name)]
+    fitting = [known for known in _SOCKEYES_FLAGS.get(command, "").split() if f"--{known}".startswith(name)]
     return f"--{fitting[0]}{equals}{value}" if len(name) > 2 and len(fitting) == 1 else word

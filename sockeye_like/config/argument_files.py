@@ -1,4 +1,4 @@
-"""Reading YAML files of flag values: the user's own, and the packaged presets.
+"""Reading YAML files of flag values: the user's, and the packaged presets.
 
 Scalars stay text until their flag's kind reads them: YAML 1.1 itself takes ``6:6`` for 366 and ``1e-3`` for a string.
 """

@@ -8,27 +8,27 @@ from sockeye_like.compat.flags import Unsupported
 from sockeye_like.config import kinds
 from sockeye_like.config.options import Change, Options, group, option
 
-_OWN = Change.PER_WORKER
+_PER_WORKER = Change.PER_WORKER
 _LEVELS = kinds.choice("DEBUG", "INFO", "WARNING", "ERROR")
 
 
 def encoding_option() -> Any:
     purpose = "Encoding of the files that are neither UTF-8 nor UTF-16 with a byte order mark. Output is always UTF-8."
-    return option("utf-8", kinds.ENCODING, purpose, change=_OWN)
+    return option("utf-8", kinds.ENCODING, purpose, change=_PER_WORKER)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LogOptions(Options):
     """Logging."""
 
-    quiet: bool = option(False, kinds.SWITCH, "Show no log and no progress on the console.", "-q", change=_OWN)
+    quiet: bool = option(False, kinds.SWITCH, "Show no log and no progress on the console.", "-q", change=_PER_WORKER)
     quiet_secondary_workers: bool = option(
-        False, kinds.SWITCH, "Show only the primary worker's log on the console.", "-qsw", change=_OWN
+        False, kinds.SWITCH, "Show only the primary worker's log on the console.", "-qsw", change=_PER_WORKER
     )
-    no_logfile: bool = option(False, kinds.SWITCH, "Write no log files.", change=_OWN)
-    loglevel: str = option("INFO", _LEVELS, "Least severe messages to log.", "--log-level", change=_OWN)
+    no_logfile: bool = option(False, kinds.SWITCH, "Write no log files.", change=_PER_WORKER)
+    loglevel: str = option("INFO", _LEVELS, "Least severe messages to log.", "--log-level", change=_PER_WORKER)
     loglevel_secondary_workers: str = option(
-        "INFO", _LEVELS, "Least severe messages that secondary workers show on the console.", change=_OWN
+        "INFO", _LEVELS, "Least severe messages that secondary workers show on the console.", change=_PER_WORKER
     )
 
 
@@ -36,7 +36,7 @@ class LogOptions(Options):
 class CommandSettings(Options):
     """All settings of one command."""
 
-    #: For --help
+    #: The first lines of --help
     description: ClassVar[str] = ""
     #: Where there are too many, the settings that --help shows unasked: by title, their names with spaces between
     common: ClassVar[Mapping[str, str]] = {}
@@ -55,6 +55,6 @@ class CommandSettings(Options):
     #: The files that ``--config`` named
     argument_files: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
-    def own_notes(self) -> Iterator[str]:
+    def extra_notes(self) -> Iterator[str]:
         if not self.has_workers:
             yield from self.without_effect("in one process", "quiet_secondary_workers", "loglevel_secondary_workers")

@@ -12,7 +12,6 @@ from sockeye_like.compat.flags import spelled_out
 from sockeye_like.config import kinds
 from sockeye_like.config.argument_files import presets
 from sockeye_like.config.command import CommandSettings
-from sockeye_like.config.kinds import limit_sentence
 from sockeye_like.config.options import Option, Options, as_typed, flag, options_of
 from sockeye_like.core.errors import UserError
 
@@ -20,11 +19,11 @@ Settings = TypeVar("Settings", bound=Options)
 
 
 class Flags(Generic[Settings]):
-    """Where a command's settings depend on ``--task``, its flags are those of all tasks together."""
+    """The flags of a command. Where its settings depend on ``--task``, they are those of all tasks."""
 
     def __init__(self, types: type[Settings] | Mapping[str, type[Settings]]) -> None:
         self.types = types if isinstance(types, Mapping) else {"": types}
-        self.options = {name: one for kind in self.types.values() for name, one in options_of(kind).items()}
+        self.options = {name: option for kind in self.types.values() for name, option in options_of(kind).items()}
         if "" not in self.types:
             self.options["task"] = dataclasses.replace(self.options["task"], kind=kinds.choice(*self.types))
         first = next(iter(self.types.values()))
@@ -41,7 +40,7 @@ class Flags(Generic[Settings]):
         return [task for task, kind in self.types.items() if name in options_of(kind) and not _excludes(kind, name)]
 
     def sections(self) -> dict[str, dict[str, Option]]:
-        """By title, which is empty for the command's own flags. What all tasks share comes last."""
+        """The flags by the title of their group, or by "" outside any group. What all tasks share comes last."""
         titles: dict[str, str] = {}
         for kind in self.types.values():
             for title, name in _titled(kind, ""):
@@ -51,19 +50,20 @@ class Flags(Generic[Settings]):
             sections.setdefault(title, {})[name] = self.options[name]
 
         def is_shared(title: str) -> bool:
-            return bool(title) and all(sections[title].keys() <= options_of(one).keys() for one in self.types.values())
+            names = sections[title].keys()
+            return bool(title) and all(names <= options_of(kind).keys() for kind in self.types.values())
 
         return {title: sections[title] for title in sorted(sections, key=is_shared)}
 
     def help_sections(self, topic: str | None) -> dict[str, dict[str, Option]]:
-        """Without a topic, the common flags. With one, those whose title, name or help has it."""
+        """The flags whose title, name or help mentions `topic`. Without a topic, the common flags."""
         if not topic and self.common:
             return {title: {name: self.options[name] for name in names} for title, names in self.common.items()}
         if not topic or topic == "all":
             return self.sections()
-
+        word = _plain(topic)
         found = {
-            title: {name: one for name, one in options.items() if _plain(topic) in _plain(f"{title} {name} {one.help}")}
+            title: {name: option for name, option in options.items() if word in _plain(f"{title} {name} {option.help}")}
             for title, options in self.sections().items()
         }
         if not any(found.values()):
@@ -112,8 +112,8 @@ class _Formatter(argparse.HelpFormatter):
 
 def collect_words(flags: Flags[Any], command: str, words: list[str]) -> tuple[dict[str, list[Any]], list[str]]:
     """For each flag, all the values that followed it, however often it stands; and the words that fit no flag."""
-    own = {word for name, one in flags.options.items() for word in (flag(name), *one.aliases)}
-    words = [word if word.partition("=")[0] in own else spelled_out(word, command) for word in words]
+    known = {word for name, declared in flags.options.items() for word in (flag(name), *declared.aliases)}
+    words = [word if word.partition("=")[0] in known else spelled_out(word, command) for word in words]
     parser = _build_parser(flags, command, flags.sections())
     for name, unsupported in flags.unsupported.items():
         parser.add_argument(flag(name), *unsupported.aliases, dest=name, nargs="*", help=argparse.SUPPRESS)
@@ -174,9 +174,9 @@ def _positional_usage(flags: Flags[Any]) -> str:
 
 
 def _with_switches_closed(flags: Flags[Any], words: list[str]) -> list[str]:
-    """argparse would take the path in ``--quiet PATH`` for the switch's value."""
-    options = flags.options.items()
-    switches = {word for name, one in options if one.kind is kinds.SWITCH for word in (flag(name), *one.aliases)}
+    """Write ``--quiet PATH`` as ``--quiet=true PATH``, or argparse would take the path for the switch's value."""
+    names = [name for name, declared in flags.options.items() if declared.kind is kinds.SWITCH]
+    switches = {word for name in names for word in (flag(name), *flags.options[name].aliases)}
     return [
         f"{word}=true" if flags.positional and word in switches and following.lower() not in kinds.TRUTHS else word
         for word, following in zip(words, [*words[1:], ""], strict=False)
@@ -197,7 +197,7 @@ def _argument(name: str, declared: Option) -> dict[str, Any]:
     ending = " Required." if declared.required else f" Default: {default}." if default else ""
     return {
         "action": "extend" if declared.kind.nargs == "+" else "append",
-        "help": (declared.help + ending + limit_sentence(name)).replace("%", "%%"),
+        "help": (declared.help + ending + kinds.limit_sentence(name)).replace("%", "%%"),
         "metavar": "" if declared.default is False else declared.kind.metavar,
         "nargs": declared.kind.nargs,
         "const": declared.kind.alone,

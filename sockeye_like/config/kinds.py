@@ -1,6 +1,6 @@
 """The kinds of value that flags take, and their upper limits. Each kind reads text, YAML and Python values alike.
 
-They lie far above real use. A slip of the keyboard is then refused at once, and does not end in an overflow or a wait.
+The limits lie far above real use. They turn a slip of the keyboard into an error, in place of an overflow or a wait.
 """
 
 import math
@@ -11,6 +11,25 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 TRUTHS = dict.fromkeys("true t yes y on 1".split(), True) | dict.fromkeys("false f no n off 0".split(), False)
+
+_NAMES_BY_LIMIT = {
+    20: "length_penalty_alpha",
+    1000: "frequency_masks time_masks conformer_kernel_size predictor_context max_output_length_num_stds",
+    2000: "num_layers",
+    4096: "threads loader_workers max_processes transformer_attention_heads transformer_key_value_heads "
+    "subsampling_channels",
+    10_000: "beam_size nbest_size lora_rank k",
+    100_000: "transformer_model_size num_embed source_factors_num_embed target_factors_num_embed "
+    "pad_vocab_to_multiple_of max_piece_seconds",
+    10**6: "max_seq_len max_output_length transformer_feed_forward_num_hidden update_interval "
+    "batch_sentences_multiple_of worker_timeout",
+    10**7: "subword_vocab_size",
+    10**9: "batch_size batch_frames chunk_size",
+}
+LIMITS = {name: limit for limit, names in _NAMES_BY_LIMIT.items() for name in names.split()}
+#: The limits of all other numbers: whole ones must fit 64 bits with room to spare, and real ones float32.
+_ANY_COUNT, _ANY_NUMBER = 10**18, 1e38
+_WITHOUT_LIMIT = ("seed", "gradient_norm_order", "gradient_clipping_threshold", "max_duration")
 
 
 @dataclass(frozen=True)
@@ -23,7 +42,7 @@ class Kind:
     alone: Any = None
     is_input: bool = False
     may_be_folder: bool = False
-    #: A folder that is read, or the name of a model on the hub
+    #: It names a folder that is read, or a model on the hub.
     is_input_folder: bool = False
     is_output: bool = False
 
@@ -186,31 +205,12 @@ NOT_NEGATIVE = real("at least 0", lambda number: number >= 0)
 _FINITE_ORDER = real("at least 1, or inf", lambda order: order >= 1)
 NORM_ORDER = Kind(lambda value: math.inf if _text(value) in ("inf", ".inf") else _FINITE_ORDER.parse(value), "P")
 FRACTION = real("at least 0 and below 1", lambda number: 0 <= number < 1)
-
-
-#: For all other numbers: whole ones must fit 64 bits with room to spare, and real ones float32.
-_ANY_COUNT, _ANY_NUMBER = 10**18, 1e38
-_WITHOUT_LIMIT = ("seed", "gradient_norm_order", "gradient_clipping_threshold", "max_duration")
-
-_NAMES_BY_LIMIT = {
-    20: "length_penalty_alpha",
-    1000: "frequency_masks time_masks conformer_kernel_size predictor_context max_output_length_num_stds",
-    2000: "num_layers",
-    4096: "threads loader_workers max_processes transformer_attention_heads transformer_key_value_heads "
-    "subsampling_channels",
-    10_000: "beam_size nbest_size lora_rank k",
-    100_000: "transformer_model_size num_embed source_factors_num_embed target_factors_num_embed "
-    "pad_vocab_to_multiple_of max_piece_seconds",
-    10**6: "max_seq_len max_output_length transformer_feed_forward_num_hidden update_interval "
-    "batch_sentences_multiple_of worker_timeout",
-    10**7: "subword_vocab_size",
-    10**9: "batch_size batch_frames chunk_size",
-}
-LIMITS = {name: limit for limit, names in _NAMES_BY_LIMIT.items() for name in names.split()}
+SHARE = real("from 0 to 1", lambda share: 0 <= share <= 1)
+POSITIVE_SHARE = real("above 0 and at most 1", lambda share: 0 < share <= 1)
 
 
 def check_limit(name: str, value: Any) -> None:
-    """Raises ValueError."""
+    """Raise ValueError if a number is above the limit of the setting `name`."""
     for number in value if isinstance(value, tuple) else [value]:
         if isinstance(number, int | float) and name not in _WITHOUT_LIMIT:
             limit = LIMITS.get(name, _ANY_COUNT if isinstance(number, int) else _ANY_NUMBER)
@@ -219,5 +219,5 @@ def check_limit(name: str, value: Any) -> None:
 
 
 def limit_sentence(name: str) -> str:
-    """For the flag's help."""
+    """The words that the flag's help ends with."""
     return f" At most {LIMITS[name]:,}." if name in LIMITS else ""

@@ -17,15 +17,16 @@ from sockeye_like.config.command import CommandSettings, LogOptions
 from sockeye_like.config.command_line import Flags, Settings, collect_words
 from sockeye_like.config.kinds import check_limit
 from sockeye_like.config.options import (
-    Conflict,
     Options,
     Origin,
+    Requirement,
     Source,
     as_typed,
     flag,
     flat_values,
     nested,
     options_of,
+    requirements_of,
 )
 from sockeye_like.core.errors import UserError
 
@@ -67,24 +68,26 @@ def input_paths(settings: Options) -> list[str]:
 
 
 class Reader(Generic[Settings]):
-    """It takes layers of values, of which a later one overrides the earlier ones."""
+    """Builds settings from layers of values, of which a later one overrides the earlier ones."""
 
-    def __init__(self, flags: Flags[Settings]) -> None:
+    def __init__(self, flags: Flags[Settings], present_name: Callable[[str], str] = lambda name: name) -> None:
+        """`present_name` migrates the keys of a run's ``args.yaml`` that is given as ``--config``."""
         self.flags = flags
+        self._present_name = present_name
         self.values = {name: declared.default for name, declared in flags.options.items()}
         self.origins = dict.fromkeys(self.values, Origin())
         self.presets: list[str] = []
         #: Settings whose files are no longer read, as by a resume
         self.may_be_absent: set[str] = set()
         self._files: list[str] = []
-        self._aliases = {_key(alias): name for name, one in flags.options.items() for alias in one.aliases}
+        self._aliases = {_key(alias): name for name, declared in flags.options.items() for alias in declared.aliases}
         self._layer = _PARENT_LAYER
         self._errors: list[str] = []
         self._notices: list[tuple[int, str]] = []
         self._unreadable: set[str] = set()
 
     def take_arguments(self, command: str, arguments: Arguments) -> None:
-        """First the ``--config`` files in order, then what was given directly."""
+        """Take the ``--config`` files in order, and then what was given directly."""
         if isinstance(arguments, str):
             raise UserError("Give the arguments as a list of words, not as one string: shlex.split(...) makes one.")
         if isinstance(arguments, argparse.Namespace):
@@ -93,8 +96,8 @@ class Reader(Generic[Settings]):
             values = self._collect(command, [str(word) for word in arguments])
         self.take_files(values.pop("config", None))
         given = values.pop("given", ())
-        is_listing = isinstance(arguments, argparse.Namespace) and _is_complete_listing(values)
-        self.take_values(values, given if is_listing else None)
+        is_complete = isinstance(arguments, argparse.Namespace) and _has_every_setting(values)
+        self.take_values(values, given if is_complete else None)
 
     def take_files(self, paths: Any) -> None:
         try:
@@ -151,21 +154,34 @@ class Reader(Generic[Settings]):
     def notice(self, line: str, level: int = logging.INFO) -> None:
         self._notices.append((level, line))
 
-    def settle(self, further_errors: Callable[[Settings], Iterable[str]]) -> tuple[Settings, list[str]]:
-        """Let later layers win their conflicts with earlier ones. Returns the settings, and the errors that remain."""
-        while True:
-            settings = nested(self.flags.types[self._task], self.values, self.origins)
-            errors = [*settings.errors(), *further_errors(settings)]
-            if not any(self._resolve(error) for error in errors if isinstance(error, Conflict)):
-                return settings, errors
+    def give_way(self) -> Settings:
+        """Leave out each value whose strict requirement a later layer has broken, and return the unchecked settings."""
+        settings = self._settings()
+        if not (unmet := settings.unmet(strict=True)):
+            return settings
+        for name, requirement in _deciders_first(requirements_of(type(settings))):
+            if requirement.deciders and (name, requirement) in unmet:
+                winner = max(requirement.deciders, key=lambda decider: self.origin(decider).layer)
+                if self.origin(winner).layer > self.origin(name).layer:
+                    # With the winner's layer, the default in turn overrides the settings that require this one.
+                    self.leave_out(name, f"{flag(winner)} overrides it", self.origin(winner).layer)
+                    settings = self._settings()
+                    unmet = settings.unmet(strict=True)
+        return settings
+
+    def leave_out(self, name: str, cause: str, layer: int = 0) -> None:
+        """Return a setting to its default, and tell the user."""
+        giver = self.origin(name).name or "the --finetune model"
+        self.notice(f"{flag(name)} {as_typed(self.values[name])} from {giver} is left out: {cause}.")
+        self.values[name], self.origins[name] = self.flags.options[name].default, Origin(layer=layer)
 
     def finish(
         self, further_errors: Callable[[Settings], Iterable[str]] = lambda _: (), checks_presence: bool = True
     ) -> Settings:
         """With `checks_presence`, the required settings and the input files must be there."""
-        settings, contradictions = self.settle(further_errors)
+        settings = self.give_way()
         absences = self._absences(settings) if checks_presence else ()
-        self.refuse_errors([*absences, *self._foreign_flags(), *contradictions])
+        self.refuse_errors([*absences, *self._foreign_flags(), *settings.errors(), *further_errors(settings)])
         if isinstance(settings, CommandSettings):
             return dataclasses.replace(
                 settings, notices=tuple(self._notices), presets=tuple(self.presets), argument_files=tuple(self._files)
@@ -173,7 +189,7 @@ class Reader(Generic[Settings]):
         return settings
 
     def refuse_errors(self, further: Sequence[str] = ()) -> None:
-        errors = [*self._errors, *map(str, further)]
+        errors = [*self._errors, *further]
         if len(errors) == 1:
             raise UserError(errors[0])
         if errors:
@@ -182,6 +198,9 @@ class Reader(Generic[Settings]):
     @property
     def _task(self) -> str:
         return "" if "" in self.flags.types else str(self.values["task"])
+
+    def _settings(self) -> Settings:
+        return nested(self.flags.types[self._task], self.values, self.origins)
 
     def _next_layer(self, source: Source, name: str = "") -> Origin:
         self._layer += 1
@@ -202,7 +221,7 @@ class Reader(Generic[Settings]):
                 values[name] = occurrences
             else:
                 values[name] = last = occurrences[-1]
-                kind, dropped = self.flags.options[name].kind, [one for one in occurrences if one != last]
+                kind, dropped = self.flags.options[name].kind, [word for word in occurrences if word != last]
                 if dropped and (kind.is_input or kind.is_input_folder):
                     line = f"{flag(name)} takes one path, so only {last} is read, and not {', '.join(dropped)}."
                     self.notice(line, logging.WARNING)
@@ -219,39 +238,24 @@ class Reader(Generic[Settings]):
         if preset := preset_named(path):
             self.presets.append(preset)
         origin = self._next_layer(Source.PRESET if preset else Source.FILE, preset or path)
-        is_listing, seen = _is_complete_listing([_key(entry.key) for entry in entries]), set()
+        is_complete, seen = _has_every_setting([_key(entry.key) for entry in entries]), set()
         for entry in entries:
-            name = self._aliases.get(_key(entry.key), _key(entry.key))
+            key = self._present_name(entry.key) if is_complete else entry.key
+            name = self._aliases.get(_key(key), _key(key))
             if name in seen:
                 self._errors.append(f"{entry.where}: {entry.key} is set twice. Keep one.")
             seen.add(name)
             # Sockeye's args.yaml, and a TrainConfig that was written out, also say where their values came from.
             if name not in ("config", "given"):
-                self.take(name, entry.value, origin, entry.where, only_if_new=is_listing)
-            elif entry.value and not is_listing:
+                self.take(name, entry.value, origin, entry.where, only_if_new=is_complete)
+            elif entry.value and not is_complete:
                 self.notice(f"{entry.where}: {name} is ignored in a file. List all after --config.", logging.WARNING)
-
-    def _resolve(self, conflict: Conflict) -> bool:
-        for weak, strong in conflict.sides:
-            # What only the parent model gave yields even where no setting opposes it.
-            winner = max(strong, key=lambda name: self.origin(name).layer, default=None)
-            layer = self.origin(winner).layer if winner else _PARENT_LAYER + 1
-            losers = [name for name in weak if self.origin(name).layer < layer and not self._is_default(name)]
-            for name in losers:
-                origin, value = self.origin(name), as_typed(self.values[name])
-                cause = f"{flag(winner)} overrides it" if winner else "this run cannot use it"
-                self.notice(f"{flag(name)} {value} from {origin.name or 'the --finetune model'} is left out: {cause}.")
-                # It takes the winner's layer, so that the settings that depend on it give way in turn.
-                self.values[name], self.origins[name] = self.flags.options[name].default, Origin(layer=layer)
-            if losers:
-                return True
-        return False
 
     def _is_default(self, name: str) -> bool:
         return bool(self.values[name] == self.flags.options[name].default)
 
     def _foreign_flags(self) -> Iterator[str]:
-        """Those of other tasks."""
+        """Errors for the flags that only other tasks have."""
         by_tasks: dict[str, list[str]] = {}
         for name in self.values:
             if self._task not in (tasks := self.flags.tasks_with(name)):
@@ -291,7 +295,21 @@ class Reader(Generic[Settings]):
         return f" Did you mean {spell(nearest[0])}?" if nearest else " See --help."
 
 
-def _is_complete_listing(names: Collection[str]) -> bool:
+def _deciders_first(requirements: Mapping[str, Sequence[Requirement]]) -> Iterator[tuple[str, Requirement]]:
+    """Each setting's requirements, after those of the settings that decide them, so that one pass is enough."""
+    pending = dict(requirements)
+
+    def visit(name: str) -> Iterator[tuple[str, Requirement]]:
+        for requirement in pending.pop(name, ()):
+            for decider in requirement.deciders:
+                yield from visit(decider)
+            yield name, requirement
+
+    for name in requirements:
+        yield from visit(name)
+
+
+def _has_every_setting(names: Collection[str]) -> bool:
     """An args.yaml or a parser's namespace lists every setting, chosen or not, so only what it changes is given.
 
     It is known by having all the logging settings, which nobody writes out by hand.

@@ -66,6 +66,6 @@ class BucketOptions(Options):
     bucket_width: int = option(8, kinds.integer(1), "Batches come from sorted lengths.", change=Change.PER_LAUNCH)
     bucket_scaling: bool = option(False, kinds.SWITCH, "Batches come from sorted lengths.", change=Change.PER_LAUNCH)
 
-    def own_notes(self) -> Iterator[str]:
+    def extra_notes(self) -> Iterator[str]:
         if flags := self.changed("no_bucketing", "bucket_width", "bucket_scaling"):
             yield f"{', '.join(flags)}: not needed, since batches come from sorted lengths."

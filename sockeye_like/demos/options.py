@@ -17,7 +17,7 @@ from sockeye_like.storage.files import copy_file, is_copy
 class DemoSettings(Options):
     """Make a small corpus of number words, written or sung, train on it and show the output on unseen ones."""
 
-    #: Each has a module of its name in this package, with a function ``show``.
+    #: Each task has a module of its name in this package, with a function ``show``.
     task: str = option("translation", kinds.choice("translation", "lm", "speech"), "What the model does.")
     output: str = option("demo-run", kinds.FOLDER, "Where the corpus and the model go.", "-o")
     max_updates: int = option(700, kinds.integer(1), "How long to train.")
@@ -25,7 +25,7 @@ class DemoSettings(Options):
 
 @contextlib.contextmanager
 def writing_corpus(folder: Path) -> Iterator[Path]:
-    """A place to write files, which then go to `folder`. They are the same each time, so any others are the user's."""
+    """Yield a folder whose files then go to `folder`. They never vary, so one that differs there is the user's."""
     with tempfile.TemporaryDirectory(prefix="sockeye-like-") as staging:
         yield Path(staging)
         places = {path: folder / path.relative_to(staging) for path in Path(staging).rglob("*") if path.is_file()}

@@ -1,10 +1,9 @@
 """Settings for where a command runs."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds
-from sockeye_like.config.options import Change, Options, option
+from sockeye_like.config.options import Change, Options, not_using, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,12 +12,13 @@ class DeviceOptions(Options):
 
     use_cpu: bool = option(False, kinds.SWITCH, "Use the CPU even where there is a GPU.", change=Change.PER_WORKER)
     device_id: int = option(
-        0,
-        kinds.integer(0),
-        "Which GPU to use; under torchrun, that of this machine's first worker.",
-        change=Change.PER_WORKER,
-    )
-    tf32: bool = option(True, kinds.SWITCH, "Allow TensorFloat-32 matrix products on a GPU.", change=Change.ON_RESUME)
+        0, kinds.integer(0), "Which GPU to use; under torchrun, that of this machine's first worker.",
+        change=Change.PER_WORKER, requires=not_using("use_cpu"),
+    )  # fmt: skip
+    tf32: bool = option(
+        True, kinds.SWITCH, "Allow TensorFloat-32 matrix products on a GPU.",
+        change=Change.ON_RESUME, requires=not_using("use_cpu"),
+    )  # fmt: skip
     threads: int | None = option(
         None,
         kinds.integer(1),
@@ -28,7 +28,3 @@ class DeviceOptions(Options):
     env: str | None = option(
         None, kinds.ASSIGNMENTS, "Environment variables to set before torch is imported.", change=Change.PER_WORKER
     )
-
-    def own_notes(self) -> Iterator[str]:
-        if self.use_cpu:
-            yield from self.without_effect("with --use-cpu", "device_id", "tf32")

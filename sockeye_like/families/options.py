@@ -1,25 +1,19 @@
 """The settings of train that all model families share: the starting weights, batches and the loss."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from sockeye_like.compat import flags as unsupported
 from sockeye_like.config import kinds
-from sockeye_like.config.options import Change, Options, flat_values, group, option, options_of
+from sockeye_like.config.options import Change, Options, group, having, not_using, option, strictly, using
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.options import BucketOptions, OrderOptions, PreparedOptions
 from sockeye_like.losses.options import LossOptions
 from sockeye_like.nn.options import LoraOptions
 from sockeye_like.training.options import TrainerSettings
 
-if TYPE_CHECKING:
-    pass
-
-
-STRATEGIES = (
+_STRATEGIES = (
     "all_except_decoder",
     "all_except_outer_layers",
     "all_except_embeddings",
@@ -28,6 +22,17 @@ STRATEGIES = (
     "encoder_and_source_embeddings",
     "encoder_half_and_source_embeddings",
 )
+#: Parts of the names of those settings of a model that fine-tuning may change
+_ADJUSTABLE = ("dropout", "lhuc", "clamp_to_dtype", "chunk_", "crf_", "ctc_weight", "max_seq_len", "language_tag")
+#: The settings that make vocabularies and factors, all of which the parent model brings
+SUPERSEDED = (
+    *("source_vocab", "target_vocab", "source_factor_vocabs", "target_factor_vocabs", "shared_vocab"),
+    *("subword", "subword_vocab_size", "subword_model", "byte_fallback", "units", "num_embed"),
+    *("source_factors_combine", "source_factors_num_embed", "source_factors_share_embedding"),
+    *("target_factors_combine", "target_factors_num_embed", "target_factors_share_embedding"),
+)
+NEEDS_PARENT = strictly(using("finetune"), gives_way=False)
+_WARM_START = having("--finetune or --params", lambda start: start.finetune or start.params)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,50 +45,49 @@ class StartOptions(Options):
         "Take task, shape, tokenizer and weights from this model: ours, Sockeye's, or a Hugging Face name or folder.",
         change=Change.PER_WORKER,
     )
-    extend_vocab: bool = option(False, kinds.SWITCH, "Add the new corpus's unseen tokens to those vocabularies.")
-    keep_optimizer_state: bool = option(False, kinds.SWITCH, "Also take the optimizer state from that run.")
+    extend_vocab: bool = option(
+        False, kinds.SWITCH, "Add the new corpus's unseen tokens to those vocabularies.", requires=NEEDS_PARENT
+    )
+    keep_optimizer_state: bool = option(
+        False,
+        kinds.SWITCH,
+        "Also take the optimizer state from that run.",
+        requires=[
+            NEEDS_PARENT,
+            strictly(
+                not_using("lora_rank"),
+                "--lora-rank trains new weights, so {flags} has no state to keep.",
+                gives_way=False,
+            ),
+        ],
+    )
     params: str | None = option(
         None, kinds.INPUT_FILE, "Warm start from this weight file, ours or Sockeye's.", "-p", change=Change.PER_WORKER
     )
-    allow_missing_params: bool = option(False, kinds.SWITCH, "Weights that it lacks are initialized at random.")
-    ignore_extra_params: bool = option(False, kinds.SWITCH, "Weights that the model lacks are left out.")
+    allow_missing_params: bool = option(
+        False, kinds.SWITCH, "Weights that it lacks are initialized at random.", requires=_WARM_START
+    )
+    ignore_extra_params: bool = option(
+        False, kinds.SWITCH, "Weights that the model lacks are left out.", requires=_WARM_START
+    )
     fixed_param_names: tuple[str, ...] = option(
         (), kinds.several(kinds.NAME), "Freeze these parameters, by our names or Sockeye's; * matches anything."
     )
-    fixed_param_strategy: str | None = option(None, kinds.choice(*STRATEGIES), "Freeze a group of parameters.")
+    fixed_param_strategy: str | None = option(None, kinds.choice(*_STRATEGIES), "Freeze a group of parameters.")
     lora: LoraOptions = group(LoraOptions)
     #: Whether a training state will bring the weights, so that those of ``--finetune`` and ``--params`` are not read
     is_resumed: bool = field(default=False, compare=False, repr=False)
     #: The resumed run's folder, where that describes the model in place of ``--finetune``
     substitute: str | None = field(default=None, compare=False, repr=False)
 
+    requirements = {
+        "lora_rank": strictly(_WARM_START, "{flags} adapts a trained model, so it needs --finetune or --params.")
+    }
+
     @property
     def parent(self) -> str | None:
         """Where the configuration and the tokenizer of the model to fine-tune are read."""
         return self.substitute or self.finetune
-
-    def own_errors(self) -> Iterator[str]:
-        if not self.finetune and (flags := self.changed("extend_vocab", "keep_optimizer_state")):
-            yield f"--finetune is needed for {' and '.join(flags)}."
-        if self.lora.lora_rank and not (self.finetune or self.params):
-            yield "--lora-rank adapts a trained model, so it needs --finetune or --params."
-        if self.lora.lora_rank and self.keep_optimizer_state:
-            yield "--lora-rank trains new weights, so there is no optimizer state for --keep-optimizer-state to keep."
-
-    def own_notes(self) -> Iterator[str]:
-        if not (self.finetune or self.params):
-            yield from self.without_effect("without --params", "allow_missing_params", "ignore_extra_params")
-
-
-#: Parts of the names of those settings of a model that fine-tuning may change
-_ADJUSTABLE = ("dropout", "lhuc", "clamp_to_dtype", "chunk_", "crf_", "ctc_weight", "max_seq_len", "language_tag")
-#: The settings that make vocabularies and factors, all of which the parent model brings
-SUPERSEDED = (
-    *("source_vocab", "target_vocab", "source_factor_vocabs", "target_factor_vocabs", "shared_vocab"),
-    *("subword", "subword_vocab_size", "subword_model", "byte_fallback", "units", "num_embed"),
-    *("source_factors_combine", "source_factors_num_embed", "source_factors_share_embedding"),
-    *("target_factors_combine", "target_factors_num_embed", "target_factors_share_embedding"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,13 +106,13 @@ class TaskSettings(TrainerSettings):
 
     @classmethod
     def of_parent(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
-        """From the ``config`` file of a model to fine-tune: its settings, and the names of those that must stay."""
+        """The settings in the ``config`` file of a model to fine-tune, and the names of those that must stay."""
         raise UserError(f"--finetune cannot start from a {config['task']} model.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SequenceSettings(TaskSettings):
-    """What the tasks of our own sequence models share."""
+    """The settings that the tasks of sequence models share."""
 
     common: ClassVar[Mapping[str, str]] = {
         **TaskSettings.common,
@@ -125,6 +129,13 @@ class SequenceSettings(TaskSettings):
     loss: LossOptions = group(LossOptions)
     buckets: BucketOptions = group(BucketOptions)
 
+    requirements = {
+        SUPERSEDED: not_using("finetune"),
+        ("fixed_param_strategy", "lora_rank"): strictly(
+            not_using("lhuc"), "--lhuc freezes all else, so it excludes {flags}.", gives_way=False
+        ),
+    }
+
     @classmethod
     def of_parent(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
         values = {**config["model"], **cls.data_settings_of(config)}
@@ -139,20 +150,9 @@ class SequenceSettings(TaskSettings):
         return {}
 
     def data_errors(self) -> Iterator[str]:
-        """Whether the flags name training and validation data, each in one way."""
+        """Check that the flags name training and validation data, each in one way."""
         raise NotImplementedError
 
-    def own_errors(self) -> Iterator[str]:
-        yield from super().own_errors()
+    def extra_errors(self) -> Iterator[str]:
+        yield from super().extra_errors()
         yield from self.data_errors()
-        values = flat_values(self)
-        if values["lhuc"] and self.start.fixed_param_strategy:
-            yield "--lhuc freezes all else, so it excludes --fixed-param-strategy."
-        if values["lhuc"] and self.start.lora.lora_rank:
-            yield "--lhuc and --lora-rank each freeze all else. Use one of them."
-
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
-        if self.start.finetune:
-            names = [name for name in SUPERSEDED if name in options_of(type(self))]
-            yield from self.without_effect("beside what --finetune brings", *names)

@@ -6,13 +6,18 @@ from dataclasses import dataclass
 
 from sockeye_like.config import kinds
 from sockeye_like.config.command import CommandSettings
-from sockeye_like.config.options import Conflict, Options, group, option
+from sockeye_like.config.options import Options, group, having, not_having, not_using, option, strictly, using
 from sockeye_like.data.options import BatchOptions
 from sockeye_like.device.options import DeviceOptions
 from sockeye_like.families.speech.options import RecognitionOptions
 from sockeye_like.tokenizers.options import LanguageOptions
 
-NUMBER_TYPES = kinds.choice("float32", "float16", "bfloat16", "int8")
+_SAMPLING = having("--sample", lambda search: search.sample is not None, "sample")
+_GREEDY_OR_BEAM = "--greedy keeps one hypothesis, but --beam-size asks for more. Leave one of them out."
+_GREEDY_OR_SAMPLE = "--greedy and --sample exclude each other. For one sample a line, use --sample --beam-size 1."
+_NOT_GREEDY = not_having("--greedy", lambda search: search.greedy and search.beam_size > 1, "greedy")
+_NO_BEAM = not_having("a beam", lambda search: search.beam_size > 1 and search.changed("beam_size"), "beam_size")
+_NO_SAMPLING = not_having("--sample", _SAMPLING.is_present, "sample")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,37 +35,39 @@ class EngineOptions(Options):
         (), kinds.several(kinds.integer(0)), "For each model, the checkpoint to use in place of the best.", "-c"
     )
     ensemble_mode: str = option(
-        "linear", kinds.choice("linear", "log_linear"), "Average the models' probabilities, or their logarithms."
-    )
+        "linear", kinds.choice("linear", "log_linear"), "Average the models' probabilities, or their logarithms.",
+        requires=not_having("one model", lambda engine: len(engine.models) == 1),
+    )  # fmt: skip
     dtype: str | None = option(
         None,
-        NUMBER_TYPES,
+        kinds.choice("float32", "float16", "bfloat16", "int8"),
         "Number type to compute in. By default float32 on a CPU, and on a GPU as saved or published.",
     )
     clamp_to_dtype: bool = option(False, kinds.SWITCH, "Clip the output of each sublayer to its type's finite range.")
     engine: str = option("torch", kinds.choice("torch", "ctranslate2"), "The inference engine.")
     lm: str | None = option(None, kinds.INPUT_FOLDER, "Shallow fusion with this language model.")
-    lm_weight: float = option(0.2, kinds.NOT_NEGATIVE, "The weight of its log-probabilities.")
+    lm_weight: float = option(
+        0.2, kinds.NOT_NEGATIVE, "The weight of its log-probabilities.", requires=strictly(using("lm"), gives_way=False)
+    )
     restrict_lexicon: tuple[str, ...] = option(
         (),
         kinds.several(kinds.Kind(kinds.PATH.parse, "[NAME:]FILE")),
         'A shortlist or blocklist from the lexicon command. Of several, each JSON line names its "restrict_lexicon".',
     )
     restrict_lexicon_topk: int | None = option(
-        None, kinds.integer(1), "Use only this many translations of each token. By default all that the file has."
-    )
+        None, kinds.integer(1), "Use only this many translations of each token. By default all that the file has.",
+        requires=using("restrict_lexicon"),
+    )  # fmt: skip
     languages: LanguageOptions = group(LanguageOptions)
 
     @property
     def lexicons(self) -> dict[str, str]:
-        """The paths by name. One without a name goes by its path."""
-        split = [(one,) if os.path.exists(one) else one.split(":", 1) for one in self.restrict_lexicon]
+        """The paths of the lexicons by name. A lexicon without a name goes by its path."""
+        split = [(entry,) if os.path.exists(entry) else entry.split(":", 1) for entry in self.restrict_lexicon]
         return {parts[0]: os.path.expanduser(parts[-1]) for parts in split}
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         yield from self.languages.decoding_errors()
-        if not self.lm and self.changed("lm_weight"):
-            yield "--lm is needed for --lm-weight."
         if self.lm and self.engine == "ctranslate2":
             yield "--engine ctranslate2 cannot use --lm. Use the torch engine."
         if self.checkpoints and len(self.checkpoints) != len(self.models):
@@ -71,12 +78,6 @@ class EngineOptions(Options):
             yield "--engine ctranslate2 takes one --restrict-lexicon. Use the torch engine."
         if self.engine == "ctranslate2" and (len(self.models) > 1 or self.clamp_to_dtype):
             yield "--engine ctranslate2 has neither ensembles nor --clamp-to-dtype. Use the torch engine."
-
-    def own_notes(self) -> Iterator[str]:
-        if len(self.models) == 1:
-            yield from self.without_effect("with one model", "ensemble_mode")
-        if not self.restrict_lexicon:
-            yield from self.without_effect("without --restrict-lexicon", "restrict_lexicon_topk")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,22 +93,18 @@ class PenaltyOptions(Options):
         kinds.choice("none", "learned", "constant"),
         "Add a cost to outputs that are shorter than a fixed ratio of the input, or than train --length-task predicts.",
     )
-    brevity_penalty_weight: float = option(1.0, kinds.NOT_NEGATIVE, "Strength of the brevity penalty.")
+    brevity_penalty_weight: float = option(
+        1.0, kinds.NOT_NEGATIVE, "Strength of the brevity penalty.",
+        requires=using("brevity_penalty_type", "learned", "constant"),
+    )  # fmt: skip
     brevity_penalty_constant_length_ratio: float = option(
-        0.0, kinds.NOT_NEGATIVE, "That ratio; 0 takes the mean of the training data."
-    )
+        0.0, kinds.NOT_NEGATIVE, "That ratio; 0 takes the mean of the training data.",
+        requires=using("brevity_penalty_type", "constant"),
+    )  # fmt: skip
 
     @property
     def is_learned(self) -> bool:
         return self.brevity_penalty_type == "learned"
-
-    def own_notes(self) -> Iterator[str]:
-        if self.is_learned:
-            yield from self.without_effect("with a learned penalty", "brevity_penalty_constant_length_ratio")
-        if self.brevity_penalty_type == "none":
-            yield from self.without_effect(
-                "without --brevity-penalty-type", "brevity_penalty_weight", "brevity_penalty_constant_length_ratio"
-            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,23 +120,26 @@ class TextOptions(Options):
         "Keep placeholders, URLs, codes, emoji, tags and capitals. By default on for raw-text models.",
     )
     protect_pattern: tuple[str, ...] = option(
-        (), kinds.several(kinds.PATTERN), "Also keep whatever these regular expressions match."
-    )
+        (), kinds.several(kinds.PATTERN), "Also keep whatever these regular expressions match.",
+        requires=strictly(not_using("protect", False), gives_way=False),
+    )  # fmt: skip
     glossary: str | None = option(
         None, kinds.INPUT_FILE, "Terms and their required translations: TSV, CSV, .xlsx, TBX or any corpus format."
     )
-
-    def own_errors(self) -> Iterator[str]:
-        if self.protect_pattern and self.protect is False:
-            yield "--protect-pattern cannot be used with --protect false."
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions(Options):
     """Search."""
 
-    beam_size: int = option(5, kinds.integer(1), "Hypotheses to keep at each step, or samples to draw.", "-b")
-    greedy: bool = option(False, kinds.SWITCH, "Take the likeliest token at each step, as a beam of 1 does.", "-g")
+    greedy: bool = option(
+        False, kinds.SWITCH, "Take the likeliest token at each step, as a beam of 1 does.", "-g",
+        requires=[strictly(_NO_BEAM, _GREEDY_OR_BEAM), strictly(_NO_SAMPLING, _GREEDY_OR_SAMPLE)],
+    )  # fmt: skip
+    beam_size: int = option(
+        5, kinds.integer(1), "Hypotheses to keep at each step, or samples to draw.", "-b",
+        requires=[strictly(_NOT_GREEDY, _GREEDY_OR_BEAM), _NOT_GREEDY],
+    )  # fmt: skip
     nbest_size: int = option(1, kinds.integer(1), "Translations to give for each line. Above 1, the output is JSON.")
     beam_search_stop: str = option(
         "all", kinds.choice("all", "first"), "Search until no hypothesis can win, or until --nbest-size have ended."
@@ -149,16 +149,21 @@ class SearchOptions(Options):
         None,
         kinds.optional(kinds.integer(0), 0),
         "Sample tokens, from the N likeliest (top-k) if N is given. The best of --beam-size samples is kept.",
+        requires=strictly(not_using("greedy"), _GREEDY_OR_SAMPLE),
     )
     temperature: float = option(
-        1.0, kinds.real("at least 1e-30", lambda value: value >= 1e-30), "Sampling divides log-probabilities by this."
-    )
+        1.0, kinds.real("at least 1e-30", lambda value: value >= 1e-30), "Sampling divides log-probabilities by this.",
+        requires=strictly(_SAMPLING),
+    )  # fmt: skip
     top_p: float = option(
         1.0,
-        kinds.real("above 0 and at most 1", lambda share: 0 < share <= 1),
+        kinds.POSITIVE_SHARE,
         "Nucleus sampling: draw from the fewest likeliest tokens that hold this much probability.",
+        requires=strictly(_SAMPLING),
     )
-    seed: int | None = option(None, kinds.integer(0), "Makes sampling reproducible, whatever the batch size.")
+    seed: int | None = option(
+        None, kinds.integer(0), "Makes sampling reproducible, whatever the batch size.", requires=_SAMPLING
+    )
     max_input_length: int | None = option(
         None, kinds.integer(1), "Translate longer inputs in pieces. By default, and at most, the model's limit."
     )
@@ -170,37 +175,21 @@ class SearchOptions(Options):
         kinds.integer(),
         "The output may be this many standard deviations longer than is usual; a negative number allows twice "
         "the input.",
+        requires=not_using("max_output_length"),
     )
     prevent_unk: bool = option(False, kinds.SWITCH, "Never produce the unknown symbol.")
     strip_unknown_words: bool = option(False, kinds.SWITCH, "Delete the unknown symbol from the output.")
     skip_nvs: bool = option(False, kinds.SWITCH, "Use the whole vocabulary, though the model has vocabulary selection.")
     nvs_thresh: float = option(
-        0.5, kinds.FRACTION, "Vocabulary selection keeps the tokens above this probability. Higher is faster."
-    )
+        0.5, kinds.FRACTION, "Vocabulary selection keeps the tokens above this probability. Higher is faster.",
+        requires=not_using("skip_nvs"),
+    )  # fmt: skip
     penalties: PenaltyOptions = group(PenaltyOptions)
     text: TextOptions = group(TextOptions)
 
-    def own_errors(self) -> Iterator[str]:
-        if self.greedy and self.beam_size > 1 and self.changed("beam_size"):
-            message = f"--greedy keeps one hypothesis, but --beam-size is {self.beam_size}. Leave one of them out."
-            yield Conflict(message, ["beam_size"], ["greedy"], mutual=True)
-        if self.greedy and self.sample is not None:
-            message = "--greedy and --sample exclude each other. For one sample a line, use --sample --beam-size 1."
-            yield Conflict(message, ["sample"], ["greedy"], mutual=True)
+    def extra_errors(self) -> Iterator[str]:
         if self.nbest_size > (1 if self.greedy else self.beam_size):
             yield f"--nbest-size {self.nbest_size} needs a --beam-size of at least that."
-        if self.sample is None and (flags := self.changed("temperature", "top_p")):
-            yield Conflict(f"--sample is needed for {' and '.join(flags)}.", ["temperature", "top_p"], ["sample"])
-
-    def own_notes(self) -> Iterator[str]:
-        if self.sample is None:
-            yield from self.without_effect("without --sample", "seed")
-        if self.greedy and self.beam_size > 1:
-            yield from self.without_effect("with --greedy", "beam_size")
-        if self.skip_nvs:
-            yield from self.without_effect("with --skip-nvs", "nvs_thresh")
-        if self.max_output_length:
-            yield from self.without_effect("beside --max-output-length", "max_output_length_num_stds")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,7 +247,7 @@ class TranscribeSettings(CommandSettings):
     def output_type_in_use(self) -> str:
         return "json" if self.search.align and not self.given("output_type") else self.output_type
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         if self.streaming and self.search.align:
             yield "--align needs the whole recording, so it excludes --streaming."
         if self.search.channel and not (self.audio or self.input):

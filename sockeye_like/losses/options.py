@@ -16,7 +16,6 @@ class TeacherOptions(Options):
         "For text, models whose mean prediction the student learns. For speech, a full-context model whose upper "
         "layers the chunked encoder learns to match.",
         change=Change.PER_WORKER,
-        former="twin_model",
     )
 
 

@@ -1,12 +1,11 @@
 """The settings of the evaluate and rerank commands."""
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds
 from sockeye_like.config.command import CommandSettings, encoding_option
-from sockeye_like.config.options import option
+from sockeye_like.config.options import having, not_having, not_using, option, using
 
 _FILES = kinds.several(kinds.INPUT_FILE)
 
@@ -36,27 +35,28 @@ class EvaluateSettings(CommandSettings):
         kinds.choice("none", "13a", "intl", "zh", "char"),
         "BLEU's tokenizer; zh and char also split for TER, ROUGE and WER. Unless it is given, it is none for tokenized "
         "text, 13a for raw text, and zh or char for a script without spaces.",
+        requires=having(
+            "the metric bleu, unless it is zh or char",
+            lambda settings: "bleu" in settings.metrics or settings.tokenize in ("zh", "char"),
+        ),
     )
-    target_lang: str | None = option(None, kinds.NAME, "The language of the references, such as zh, for --tokenize.")
-    offset: float = option(0.01, kinds.NOT_NEGATIVE, "BLEU's smoothing: what it uses for an n-gram count of zero.")
+    target_lang: str | None = option(
+        None, kinds.NAME, "The language of the references, such as zh, for --tokenize.",
+        requires=not_having("--tokenize", lambda settings: settings.given("tokenize")),
+    )  # fmt: skip
+    offset: float = option(
+        0.01, kinds.NOT_NEGATIVE, "BLEU's smoothing: what it uses for an n-gram count of zero.",
+        requires=having("the metric bleu", lambda settings: "bleu" in settings.metrics),
+    )  # fmt: skip
     sentence: bool = option(False, kinds.SWITCH, "Score each line by itself.", "-s")
     not_strict: bool = option(False, kinds.SWITCH, "Score the lines that all files have, with a warning.", "-n")
     report: str | None = option(
         None, kinds.OUTPUT_FILE, "Write an HTML page with confidence intervals, scores by length and marked lines."
     )
-    source: str | None = option(None, kinds.INPUT_FILE, "The systems' input, to show beside the lines of --report.")
+    source: str | None = option(
+        None, kinds.INPUT_FILE, "The systems' input, to show beside the lines of --report.", requires=using("report")
+    )
     encoding: str = encoding_option()
-
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
-        if "bleu" not in self.metrics:
-            yield from self.without_effect("without the metric bleu", "offset")
-            if self.tokenize not in ("zh", "char"):
-                yield from self.without_effect("without the metric bleu", "tokenize")
-        if self.given("tokenize"):
-            yield from self.without_effect("beside --tokenize", "target_lang")
-        if not self.report:
-            yield from self.without_effect("without --report", "source")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,21 +72,18 @@ class RerankSettings(CommandSettings):
         "-m",
     )
     isometric_alpha: float = option(
-        0.5, kinds.NOT_NEGATIVE, "For isometric-ratio and isometric-diff: the weight of length beside the score."
-    )
+        0.5, kinds.NOT_NEGATIVE, "For isometric-ratio and isometric-diff: the weight of length beside the score.",
+        requires=using("metric", "isometric-ratio", "isometric-diff"),
+    )  # fmt: skip
     output: str | None = option(None, kinds.OUTPUT_FILE, "Where to write. By default standard output.", "-o")
     output_best: bool = option(False, kinds.SWITCH, "Write only the best translation of each list, as text.")
-    output_best_non_blank: bool = option(False, kinds.SWITCH, "If that is blank, write the best that is not.")
-    output_reference_instead_of_blank: bool = option(False, kinds.SWITCH, "If it is blank, write the reference.")
-    return_score: bool = option(False, kinds.SWITCH, "Replace the model's scores with the metric's.")
+    output_best_non_blank: bool = option(
+        False, kinds.SWITCH, "If that is blank, write the best that is not.", requires=using("output_best")
+    )
+    output_reference_instead_of_blank: bool = option(
+        False, kinds.SWITCH, "If it is blank, write the reference.", requires=using("output_best")
+    )
+    return_score: bool = option(
+        False, kinds.SWITCH, "Replace the model's scores with the metric's.", requires=not_using("output_best")
+    )
     encoding: str = encoding_option()
-
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
-        if self.metric not in ("isometric-ratio", "isometric-diff"):
-            yield from self.without_effect(f"with --metric {self.metric}", "isometric_alpha")
-        if self.output_best:
-            yield from self.without_effect("with --output-best", "return_score")
-        else:
-            blanks = "output_best_non_blank", "output_reference_instead_of_blank"
-            yield from self.without_effect("without --output-best", *blanks)

@@ -1,20 +1,14 @@
 """Settings for the shape of a model, and for its adapters."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from sockeye_like.config import kinds
-from sockeye_like.config.options import Change, Conflict, Options, option
-
-if TYPE_CHECKING:
-    pass
-
+from sockeye_like.config.options import Change, Options, having, option, strictly, using
 
 _SIZES = kinds.pair(kinds.integer(1))
 _RATES = kinds.pair(kinds.FRACTION)
+_LORA = strictly(using("lora_rank"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +25,13 @@ class ModelOptions(Options):
         kinds.choice("transformer", "ssru_transformer", "rnn"),
         "Type of the decoder, or of a language model. The last two have a recurrence in place of self-attention.",
     )
-    rnn_cell_type: str = option("lstm", kinds.choice("lstm", "gru"), "The cell of an rnn encoder or decoder.")
-    rnn_one_way: bool = option(False, kinds.SWITCH, "Make an rnn encoder unidirectional.")
+    rnn_cell_type: str = option(
+        "lstm", kinds.choice("lstm", "gru"), "The cell of an rnn encoder or decoder.",
+        requires=having("an rnn encoder or decoder", lambda model: "rnn" in (model.encoder, model.decoder)),
+    )  # fmt: skip
+    rnn_one_way: bool = option(
+        False, kinds.SWITCH, "Make an rnn encoder unidirectional.", requires=using("encoder", "rnn")
+    )
     num_layers: tuple[int, int] = option((6, 6), _SIZES, "Layers of the encoder and the decoder.")
     transformer_model_size: tuple[int, int] = option((512, 512), _SIZES, "Width of the hidden states.")
     transformer_attention_heads: tuple[int, int] = option((8, 8), _SIZES, "Heads of each attention layer.")
@@ -107,12 +106,7 @@ class ModelOptions(Options):
     def has_gains(self, side: int) -> bool:
         return bool({"all", ("encoder", "decoder")[side]} & set(self.lhuc))
 
-    def own_notes(self) -> Iterator[str]:
-        if self.encoder != "rnn":
-            names = ("rnn_one_way",) if self.decoder == "rnn" else ("rnn_one_way", "rnn_cell_type")
-            yield from self.without_effect(f"with --encoder {self.encoder} and --decoder {self.decoder}", *names)
-
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         sizes = self.transformer_model_size
         if self.has_gains(0) and self.encoder != "transformer":
             yield f"--lhuc has no gains for --encoder {self.encoder}. Use --lhuc decoder."
@@ -135,7 +129,7 @@ class ModelOptions(Options):
             yield "--transformer-model-size must be even for fixed positional embeddings."
 
     def embedding_errors(self, concatenates_target_factors: bool = False) -> Iterator[str]:
-        """For the task to report, which knows the factors."""
+        """The task reports these errors, since it knows the factors."""
         embeddings = self.num_embed[:1] if concatenates_target_factors else self.num_embed
         for size, embedding in dict.fromkeys(zip(self.transformer_model_size, embeddings, strict=False)):
             if embedding not in (None, size):
@@ -148,26 +142,24 @@ class LoraOptions(Options):
 
     lora_rank: int | None = option(None, kinds.integer(1), "Freeze the model, and train LoRA adapters of this rank.")
     lora_alpha: float | None = option(
-        None, kinds.POSITIVE, "An adapter's output is scaled by this over the rank. By default twice the rank."
-    )
-    lora_dropout: float = option(0.0, kinds.FRACTION, "Dropout on the input of each adapter.")
+        None, kinds.POSITIVE, "An adapter's output is scaled by this over the rank. By default twice the rank.",
+        requires=_LORA,
+    )  # fmt: skip
+    lora_dropout: float = option(0.0, kinds.FRACTION, "Dropout on the input of each adapter.", requires=_LORA)
     lora_targets: tuple[str, ...] = option(
         (),
         kinds.several(kinds.NAME),
         "The endings of the names of the layers to adapt, such as q_proj; * matches anything. By default every linear "
         "layer but the output layer.",
+        requires=_LORA,
     )
     lora_base_dtype: str = option(
         "float32",
         kinds.choice("float32", "bfloat16"),
         "Number type of a pretrained model's frozen weights. bfloat16 halves their memory.",
+        requires=_LORA,
     )
 
     @property
     def alpha(self) -> float:
         return self.lora_alpha or 2.0 * (self.lora_rank or 0)
-
-    def own_errors(self) -> Iterator[str]:
-        names = "lora_alpha", "lora_dropout", "lora_targets", "lora_base_dtype"
-        if not self.lora_rank and (flags := self.changed(*names)):
-            yield Conflict(f"--lora-rank is needed for {' and '.join(flags)}.", names, ["lora_rank"])

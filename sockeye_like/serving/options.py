@@ -44,6 +44,6 @@ class ServeSettings(CommandSettings):
     search: SearchOptions = group(SearchOptions, batch_size=32)
     device: DeviceOptions = group(DeviceOptions)
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         if flags := self.changed("sample", "nbest_size"):
             yield f"serve takes no {' or '.join(flags)}. A request can ask for alternatives."

@@ -1,45 +1,42 @@
 """From the arguments of train to one task's settings, with what a parent model and a resumed run add to them."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from sockeye_like.config.command_line import Flags
+from sockeye_like.config.options import Change, Origin, Source, as_typed, flag
 from sockeye_like.config.reading import Arguments, Reader
 from sockeye_like.core.protocols import Metric
 from sockeye_like.device.memory import check_fits
 from sockeye_like.families.options import SequenceSettings, TaskSettings
 from sockeye_like.process.torchrun import is_restart
 from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
-from sockeye_like.storage.run_settings import EarlierRun, arguments_as_text
+from sockeye_like.storage.run_settings import ARGUMENTS_NAME, EarlierRun, arguments_as_text
+from sockeye_like.storage.settings_migrations import present_name
 from sockeye_like.tasks.table import task_of, train_settings
+
+_NOT_CHOSEN = (Source.PRESET, Source.PARENT)
 
 
 def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) -> TaskSettings:
-    def metric_errors(settings: TaskSettings) -> Iterator[str]:
-        return settings.metric_errors(metrics)
-
-    reader = Reader(Flags(train_settings()))
+    reader = Reader(Flags(train_settings()), present_name)
     reader.take_arguments("train", arguments)
-    output = Path(reader.values["output"])
-    earlier = None if reader.values["overwrite_output"] and not is_restart(output) else EarlierRun.find(output)
+    earlier = _run_to_resume(reader)
     parent, substitute = reader.values["finetune"], None
     if earlier:
-        earlier.read_defaults_as_it_did(reader)
         if reader.values["params"] == earlier.values.get("params"):
             reader.may_be_absent.add("params")
         if parent and parent == earlier.values.get("finetune") and not Path(parent, CONFIG_NAME).is_file():
-            # It has moved, or is a transformers model that may have changed. The run has all that it took from it.
-            substitute = str(output)
+            # The parent has moved, or is a transformers model that may have changed. The run has all it took from it.
+            substitute = str(Path(reader.values["output"]))
     source = ModelDir.open_for_training(substitute or parent) if parent else None
     # A published model has no settings to pass on, also where the run's folder stands for it.
     if source and source.config and not (substitute and source.is_pretrained and source.origin["name"] == parent):
-        _inherit(reader, source)
-    if earlier:
-        # The settings first become what a new run would have, so that only true differences are reported.
-        reader.settle(metric_errors)
-        earlier.keep_own_values(reader)
-    settings = reader.finish(metric_errors)
+        _inherit(reader, source, metrics)
+    if earlier and earlier.values.get("task") == reader.values["task"]:
+        _keep_values_of_run(reader, earlier)
+    settings = reader.finish(lambda settings: settings.metric_errors(metrics))
     if earlier and isinstance(settings, SequenceSettings):
         start = dataclasses.replace(settings.start, is_resumed=True, substitute=substitute)
         settings = dataclasses.replace(settings, start=start)
@@ -48,10 +45,54 @@ def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) ->
     return settings
 
 
-def _inherit(reader: Reader[TaskSettings], parent: ModelDir) -> None:
+def _run_to_resume(reader: Reader[TaskSettings]) -> EarlierRun | None:
+    output = Path(reader.values["output"])
+    if reader.values["overwrite_output"] and not is_restart(output):
+        return None
+    fixed_names = [name for name, declared in reader.flags.options.items() if declared.change is Change.NEVER]
+    return EarlierRun.find(output, reader.presets, fixed_names)
+
+
+def _inherit(reader: Reader[TaskSettings], parent: ModelDir, metrics: Sequence[Metric]) -> None:
     task = task_of(parent)
     with parent.using_config():
         values, binding = task.settings.of_parent(parent.config)
     if metric := arguments_as_text(parent.folder).get("optimized_metric"):
         values = values | {"optimized_metric": str(metric)}
     reader.inherit({"task": parent.config["task"], **values}, ["task", *binding])
+    usable = [*reader.give_way().metrics, *(metric.name for metric in metrics)]
+    if reader.origin("optimized_metric").source is Source.PARENT and reader.values["optimized_metric"] not in usable:
+        reader.leave_out("optimized_metric", "this run cannot use it")
+
+
+def _keep_values_of_run(reader: Reader[TaskSettings], run: EarlierRun) -> None:
+    """Defaults, presets and parent models may change, and yet the command that began a run must resume it.
+
+    So a value that the user did not choose yields to the one that the run has stored.
+    """
+    # The settings first become what a new run would have, so that only true differences are reported.
+    reader.give_way()
+    for name, declared in reader.flags.options.items():
+        # A setting that is newer than the run has the default there.
+        now, stored = as_typed(reader.values[name]), run.values.get(name, declared.default)
+        if now != as_typed(stored) and _yields_to_run(name, reader, run):
+            origin = reader.origin(name)
+            giver = f"the preset {origin.name}" if origin.name else f"the {origin.source.value}"
+            reader.take(name, stored, Origin(Source.RUN, origin.layer), ARGUMENTS_NAME)
+            reader.notice(f"{flag(name)} stays {as_typed(stored)}, as in the resumed run, though {giver} has {now}.")
+
+
+def _yields_to_run(name: str, reader: Reader[TaskSettings], run: EarlierRun) -> bool:
+    change, source = reader.flags.options[name].change, reader.origin(name).source
+    if change not in (Change.NEVER, Change.ON_RESUME):
+        return False
+    if change is Change.NEVER and source is Source.DEFAULT and run.sources.get(name) is Source.DEFAULT:
+        # The default itself has changed since.
+        return True
+    if run.presets != reader.presets:
+        # Naming another preset is a choice of the user's.
+        return source is Source.PARENT
+    if source is Source.DEFAULT:
+        # A preset may have set it then, and no longer does.
+        return run.sources.get(name) in _NOT_CHOSEN
+    return source in _NOT_CHOSEN

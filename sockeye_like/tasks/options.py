@@ -1,32 +1,60 @@
 """The settings of train and prepare_data that tell the tasks apart."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from sockeye_like.config import kinds
 from sockeye_like.config.command import CommandSettings
-from sockeye_like.config.options import flag, flat_values, group, option, options_of, same_as
+from sockeye_like.config.options import (
+    Requirement,
+    flag,
+    flat_values,
+    group,
+    having,
+    not_using,
+    option,
+    options_of,
+    same_as,
+    strictly,
+)
 from sockeye_like.core.metric_names import LENGTH_METRIC, TEXT_METRICS, directions
 from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.data.options import BucketOptions
 from sockeye_like.data.text.options import CorpusOptions, FactorOptions, ValidationOptions
-from sockeye_like.families.options import SUPERSEDED, StartOptions, TaskSettings
+from sockeye_like.families.options import NEEDS_PARENT, SUPERSEDED, StartOptions, TaskSettings
 from sockeye_like.families.text.options import (
+    VOCABULARY_REQUIREMENTS,
     FactorModelOptions,
     LengthTaskOptions,
     PrependingOptions,
     SelectionOptions,
     TextSettings,
-    _text_errors,
+    text_data_errors,
 )
 from sockeye_like.tokenizers.options import SIDES, LanguageOptions
 
-if TYPE_CHECKING:
-    pass
+#: The settings that a language model refuses, since it has no source side
+_OF_A_SOURCE = (
+    *("source", "source_vocab", "shared_vocab", "language_tag", "encoder", "rnn_one_way"),
+    *("validation_source", "validation_source_factors", "validation_target_factors"),
+    *("source_lang", "prompt", "chat_template", "text_augmentation", "end_of_prepending_tag"),
+    *options_of(FactorOptions),
+    *options_of(FactorModelOptions),
+    *options_of(SelectionOptions),
+    *options_of(LengthTaskOptions),
+    *options_of(PrependingOptions),
+)
+
+
+def _factors_on(side: int) -> Requirement:
+    def may_have_factors(settings: "TranslationSettings") -> bool:
+        # Prepared data may bring its validation text too, and then no flag shows its factors.
+        is_unknown = settings.prepared.prepared_data and not settings.validation.validation_target
+        return bool(settings.corpus.factors.files[side] or settings.validation.factors[side] or is_unknown)
+
+    return having(f"{SIDES[side]} factors", may_have_factors)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +78,11 @@ class PrepareSettings(CommandSettings):
         if not all(flat_values(self)[name] for name in self.data_names):
             yield f"Give the data with {' and '.join(map(flag, self.data_names))}."
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         return self.data_errors()
 
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
+    def extra_notes(self) -> Iterator[str]:
+        yield from super().extra_notes()
         if flags := self.changed("num_samples_per_shard", "min_num_shards"):
             yield f"{', '.join(flags)}: not needed, since each side of the corpus is one memory-mapped file."
 
@@ -62,6 +90,14 @@ class PrepareSettings(CommandSettings):
 @dataclass(frozen=True, kw_only=True)
 class TranslationSettings(TextSettings):
     data_names: ClassVar[tuple[str, ...]] = ("source", "target")
+
+    requirements = {
+        tuple(name for name in options_of(FactorModelOptions) if name.startswith("source")): _factors_on(0),
+        tuple(name for name in options_of(FactorModelOptions) if name.startswith("target")): _factors_on(1),
+        ("source_factors", "target_factors"): strictly(
+            not_using("prepared_data"), "{flags}: --prepared-data brings its own factors.", gives_way=False
+        ),
+    }
 
     @property
     def metrics(self) -> Mapping[str, bool]:
@@ -77,11 +113,9 @@ class TranslationSettings(TextSettings):
     def least_parameters(self) -> int:
         return sum(self.model.least_parameters(side, length) for side, length in enumerate(self.corpus.max_seq_len))
 
-    def own_errors(self) -> Iterator[str]:
-        yield from super().own_errors()
+    def extra_errors(self) -> Iterator[str]:
+        yield from super().extra_errors()
         model = self.model
-        if self.prepared.prepared_data and (flags := self.changed("source_factors", "target_factors")):
-            yield f"{' and '.join(flags)}: --prepared-data brings its own factors."
         if model.encoder == "conformer":
             yield "--encoder conformer is only for --task speech."
         # The sizes of a trained model include its concatenated factors.
@@ -90,13 +124,6 @@ class TranslationSettings(TextSettings):
                 f"--weight-tying-type {model.weight_tying_type} needs the same --transformer-model-size on both sides. "
                 "Use trg_softmax or none."
             )
-
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
-        for side, files, own in zip(SIDES, self.validation.factors, self.corpus.factors.files, strict=True):
-            if not (files or own or (self.prepared.prepared_data and not self.validation.validation_target)):
-                names = [name for name in vars(self.factors) if name.startswith(side)]
-                yield from self.without_effect(f"without {side} factors", *names)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,45 +136,36 @@ class TextPrepareSettings(PrepareSettings):
     validation: ValidationOptions = group(ValidationOptions)
     languages: LanguageOptions = group(LanguageOptions)
 
+    requirements = VOCABULARY_REQUIREMENTS | {
+        ("prompt", "chat_template"): NEEDS_PARENT,
+        SUPERSEDED: not_using("finetune"),
+        "seed": having("--subword, --text-augmentation or --extend-vocab", lambda settings: settings.is_random),
+    }
+
     def data_errors(self) -> Iterator[str]:
-        return _text_errors(self.corpus, self.validation, self.data_names, prepared=False, needs_validation=False)
+        return text_data_errors(self.corpus, self.validation, self.data_names, prepared=False, needs_validation=False)
 
     @property
     def corpus_in_use(self) -> CorpusOptions:
         return self.corpus
 
-    def own_errors(self) -> Iterator[str]:
-        yield from super().own_errors()
-        if not self.finetune and (flags := self.changed("extend_vocab", "prompt", "chat_template")):
-            yield f"--finetune is needed for {' and '.join(flags)}."
+    @property
+    def is_random(self) -> bool:
+        return bool(self.corpus.subwords.subword or self.corpus.text_augmentation or self.extend_vocab)
+
+    def extra_errors(self) -> Iterator[str]:
+        yield from super().extra_errors()
         yield from self.corpus_in_use.vocabulary_errors()
-
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
-        yield from self.corpus_in_use.vocabulary_notes()
-        if not (self.corpus.subwords.subword or self.corpus.text_augmentation or self.extend_vocab):
-            yield from self.without_effect("without --subword", "seed")
-        if self.finetune:
-            names = [name for name in SUPERSEDED if name in options_of(type(self))]
-            yield from self.without_effect("beside what --finetune brings", *names)
-
-
-_OF_A_SOURCE = (
-    *("source", "source_vocab", "shared_vocab", "language_tag", "encoder", "rnn_one_way"),
-    *("validation_source", "validation_source_factors", "validation_target_factors"),
-    *("source_lang", "prompt", "chat_template", "text_augmentation", "end_of_prepending_tag"),
-    *options_of(FactorOptions),
-    *options_of(FactorModelOptions),
-    *options_of(SelectionOptions),
-    *options_of(LengthTaskOptions),
-    *options_of(PrependingOptions),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LmSettings(TextSettings):
     data_names = ("target",)
     excluded = _OF_A_SOURCE
+
+    requirements = {
+        ("decode_and_evaluate", "metric_tokenizer", "stop_training_on_decoder_failure"): not_using("task", "lm")
+    }
 
     @property
     def shares_vocabulary(self) -> bool:
@@ -164,12 +182,6 @@ class LmSettings(TextSettings):
     @property
     def least_parameters(self) -> int:
         return self.model.least_parameters(1, self.corpus.max_seq_len[1])
-
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
-        yield from self.without_effect(
-            "on a language model", "decode_and_evaluate", "metric_tokenizer", "stop_training_on_decoder_failure"
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,14 +202,7 @@ class SpeechPrepareSettings(PrepareSettings):
     extend_vocab: bool = same_as(StartOptions, "extend_vocab")
     recordings: RecordingOptions = group(RecordingOptions)
 
-    def own_errors(self) -> Iterator[str]:
-        yield from super().own_errors()
-        if self.extend_vocab and not self.finetune:
-            yield "--finetune is needed for --extend-vocab."
-
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
-        yield from self.without_effect("on speech", "seed")
-        if self.finetune:
-            names = [name for name in SUPERSEDED if name in options_of(type(self))]
-            yield from self.without_effect("beside what --finetune brings", *names, "sample_rate", "num_mel_bins")
+    requirements = {
+        "seed": not_using("task", "speech"),
+        (*SUPERSEDED, "sample_rate", "num_mel_bins"): not_using("finetune"),
+    }

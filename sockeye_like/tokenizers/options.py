@@ -4,9 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds
-from sockeye_like.config.options import Change, Conflict, Options, option
+from sockeye_like.config.options import Change, Options, not_using, option, strictly, using
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import Direction
+
+SIDES = ("source", "target")
+SOURCE_PLACE = "{source}"
+_LANGUAGES = kinds.several(kinds.NAME)
+_LEARNED_OR_GIVEN = "--subword learns a model and --subword-model takes one. Use one of them."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,26 +22,20 @@ class SubwordOptions(Options):
         None,
         kinds.choice_or_none("unigram", "bpe"),
         "The text is raw: train a SentencePiece tokenizer of this type on it.",
+        requires=strictly(not_using("subword_model"), _LEARNED_OR_GIVEN),
     )
-    subword_vocab_size: int = option(8000, kinds.integer(8), "The most pieces that --subword may learn.")
+    subword_vocab_size: int = option(
+        8000, kinds.integer(8), "The most pieces that --subword may learn.",
+        requires=strictly(using("subword"), "{flags} needs --subword unigram or --subword bpe."),
+    )  # fmt: skip
     subword_model: str | None = option(
-        None, kinds.INPUT_FILE, "The text is raw: tokenize it with this SentencePiece model.", change=Change.PER_WORKER
-    )
+        None, kinds.INPUT_FILE, "The text is raw: tokenize it with this SentencePiece model.",
+        change=Change.PER_WORKER, requires=strictly(not_using("subword"), _LEARNED_OR_GIVEN),
+    )  # fmt: skip
 
-    def own_errors(self) -> Iterator[str]:
-        if self.subword and self.subword_model:
-            message = "--subword learns a model and --subword-model takes one. Use one of them."
-            yield Conflict(message, ["subword"], ["subword_model"], mutual=True)
-        if not self.subword and self.changed("subword_vocab_size"):
-            message = "--subword-vocab-size needs --subword unigram or --subword bpe."
-            yield Conflict(message, ["subword_vocab_size"], ["subword"])
-
-
-SIDES = ("source", "target")
-
-
-SOURCE_PLACE = "{source}"
-_LANGUAGES = kinds.several(kinds.NAME)
+    @property
+    def is_raw(self) -> bool:
+        return bool(self.subword or self.subword_model)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,13 +55,14 @@ class LanguageOptions(Options):
 
     @property
     def directions(self) -> list[Direction]:
-        """One for each corpus, or one for all."""
+        """The source and target language of each corpus, or one pair for all."""
         count = max(1, len(self.source_lang), len(self.target_lang))
-        sides = [own if len(own) == count else (own or (None,)) * count for own in (self.source_lang, self.target_lang)]
-        return list(zip(*sides, strict=True))
+        sides = self.source_lang, self.target_lang
+        filled = [codes if len(codes) == count else (codes or (None,)) * count for codes in sides]
+        return list(zip(*filled, strict=True))
 
     def refuse_prompt(self) -> None:
-        """For a model of our own."""
+        """Native models take no prompt."""
         if flags := self.changed("prompt", "chat_template"):
             raise UserError(f"{' and '.join(flags)}: only for pretrained models from transformers.")
 
@@ -70,7 +70,7 @@ class LanguageOptions(Options):
         if len(self.directions) > 1:
             yield "--source-lang and --target-lang take one language each here."
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         if self.prompt is not None and self.prompt.count(SOURCE_PLACE) != 1:
             yield f"--prompt must hold {SOURCE_PLACE} once, such as 'English: {SOURCE_PLACE}\\nGerman:'."
         if len({len(self.source_lang), len(self.target_lang)} - {0, 1}) > 1:

@@ -8,14 +8,21 @@ from typing import Any, ClassVar
 
 from sockeye_like.config import kinds
 from sockeye_like.config.command import CommandSettings
-from sockeye_like.config.options import Change, Conflict, Options, flag, group, option
-from sockeye_like.core.metric_names import (
-    HIGHER_IS_BETTER,
-    LENGTH_METRIC,
-    LOSS_METRICS,
-    TEXT_METRICS,
-    directions,
+from sockeye_like.config.options import (
+    Change,
+    Options,
+    Requirement,
+    flag,
+    flat_values,
+    group,
+    having,
+    not_having,
+    not_using,
+    option,
+    strictly,
+    using,
 )
+from sockeye_like.core.metric_names import HIGHER_IS_BETTER, LENGTH_METRIC, LOSS_METRICS, TEXT_METRICS, directions
 from sockeye_like.core.protocols import Metric
 from sockeye_like.device.options import DeviceOptions
 from sockeye_like.training.optim.options import SPANNING_SCHEDULES, OptimizerOptions, ScheduleOptions
@@ -25,10 +32,23 @@ DEFAULT_PATIENCE = 10
 METRIC_NAME = re.compile(r"\w[\w.+@-]*")
 _UNSUPPORTED_METRICS = {LENGTH_METRIC: "needs --length-task", "bow-perplexity": "is not supported"}
 _TAKEN_NAMES = {*HIGHER_IS_BETTER, *_UNSUPPORTED_METRICS, "avg-sec-per-sent", "decode-walltime"}
+_PRUNING = having("--keep-last-params", lambda checkpoints: checkpoints.keep_last_params > 0)
+_AMP_OR_APEX = "--amp and --apex-amp exclude each other. --amp --amp-level O2 does what Apex does."
 
 
 def _limit(help: str, least: int | None = 1) -> Any:
     return option(None, kinds.integer(least), help, change=_FREE)
+
+
+def _decoding_for(setting: str) -> Requirement:
+    """The requirement of a setting that names a metric."""
+
+    def lacks_text(settings: "TrainerSettings") -> bool:
+        name = flat_values(settings)[setting]
+        return settings.skips_decoding and name in settings.metrics and name not in (*LOSS_METRICS, LENGTH_METRIC)
+
+    requirement = not_having("--decode-and-evaluate 0, if the metric scores text", lacks_text, "decode_and_evaluate")
+    return strictly(requirement, "{flags} names a metric of decoded text, so --decode-and-evaluate cannot be 0.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +82,7 @@ class StoppingOptions(Options):
     def has_limit(self) -> bool:
         return any((self.max_updates, self.max_samples, self.max_num_epochs, self.max_seconds, self.max_checkpoints))
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         for unit in ("updates", "samples", "num_epochs"):
             least, most = getattr(self, f"min_{unit}"), getattr(self, f"max_{unit}")
             if least is not None and most is not None and least > most:
@@ -75,7 +95,7 @@ class CheckpointOptions(Options):
 
     checkpoint_interval: int = option(
         4000, kinds.integer(1), "Updates between checkpoints. With --finetune, by default at most an epoch.",
-        change=_FREE,
+        change=_FREE, requires=not_using("checkpoint_each_epoch"),
     )  # fmt: skip
     checkpoint_each_epoch: bool = option(
         False, kinds.SWITCH, "Make a checkpoint at the end of each epoch instead.", change=_FREE
@@ -87,24 +107,32 @@ class CheckpointOptions(Options):
         "auto",
         kinds.choice("auto", "none", "13a", "intl", "zh", "char"),
         "BLEU's tokenizer; zh and char also split for TER, ROUGE and WER. auto follows the language or the script.",
+        requires=not_using("decode_and_evaluate", 0),
     )
     stop_training_on_decoder_failure: bool = option(
-        False, kinds.SWITCH, "End the run when decoding or a metric fails at a checkpoint.", change=_FREE
-    )
+        False, kinds.SWITCH, "End the run when decoding or a metric fails at a checkpoint.",
+        change=_FREE, requires=not_using("decode_and_evaluate", 0),
+    )  # fmt: skip
     keep_last_params: int = option(
         -1, kinds.integer(), "Keep only this many recent weight files, and the best; -1 keeps all.", change=_FREE
     )
-    keep_initializations: bool = option(False, kinds.SWITCH, "Never prune params.00000.", change=_FREE)
+    keep_initializations: bool = option(
+        False, kinds.SWITCH, "Never prune params.00000.", change=_FREE, requires=_PRUNING
+    )
     cache_last_best_params: int = option(
-        0, kinds.integer(0), "Also keep this many top weight files from pruning.", change=_FREE
+        0, kinds.integer(0), "Also keep this many top weight files from pruning.", change=_FREE, requires=_PRUNING
     )
     cache_strategy: str = option(
         "best",
         kinds.choice("best", "last", "lifespan"),
         "Top means: best scores, the last ones up to the best, or longest time as the best.",
         change=_FREE,
+        requires=using("cache_last_best_params"),
     )
-    cache_metric: str = option("perplexity", kinds.NAME, "The metric that ranks the top files.", change=_FREE)
+    cache_metric: str = option(
+        "perplexity", kinds.NAME, "The metric that ranks the top files.",
+        change=_FREE, requires=using("cache_last_best_params"),
+    )  # fmt: skip
     average_best: int = option(
         0,
         kinds.integer(0),
@@ -124,45 +152,33 @@ class CheckpointOptions(Options):
         change=_FREE,
     )
 
-    def own_notes(self) -> Iterator[str]:
-        if not self.decode_and_evaluate:
-            names = "metric_tokenizer", "stop_training_on_decoder_failure"
-            yield from self.without_effect("with --decode-and-evaluate 0", *names)
-        if self.checkpoint_each_epoch:
-            yield from self.without_effect("with --checkpoint-each-epoch", "checkpoint_interval")
-        if self.keep_last_params <= 0:
-            yield from self.without_effect(
-                "without --keep-last-params, since every file is kept", "keep_initializations", "cache_last_best_params"
-            )
-        if not self.cache_last_best_params:
-            yield from self.without_effect("without --cache-last-best-params", "cache_strategy", "cache_metric")
-
 
 @dataclass(frozen=True, kw_only=True)
 class PrecisionOptions(Options):
     """Mixed precision."""
 
-    amp: bool = option(False, kinds.SWITCH, "Train in mixed precision.", change=_FREE)
+    amp: bool = option(
+        False, kinds.SWITCH, "Train in mixed precision.",
+        change=_FREE, requires=strictly(not_using("apex_amp"), _AMP_OR_APEX),
+    )  # fmt: skip
     amp_dtype: str = option(
         "auto",
         kinds.choice("auto", "bfloat16", "float16"),
         "The half-precision type. auto: bfloat16 where the hardware has it, float16 on other GPUs, else none.",
         change=_FREE,
+        requires=strictly(using("amp")),
     )
     amp_level: str = option(
         "O1",
         kinds.choice("O1", "O2"),
         "O1 casts for each operation; O2 keeps half-precision weights beside float32 master weights.",
         change=_FREE,
+        requires=strictly(using("amp")),
     )
-    apex_amp: bool = option(False, kinds.SWITCH, "Train with NVIDIA Apex's float16 at level O2.", change=_FREE)
-
-    def own_errors(self) -> Iterator[str]:
-        if self.amp and self.apex_amp:
-            message = "--amp and --apex-amp exclude each other. --amp --amp-level O2 does what Apex does."
-            yield Conflict(message, ["amp"], ["apex_amp"], mutual=True)
-        if not self.amp and (flags := self.changed("amp_dtype", "amp_level")):
-            yield Conflict(f"--amp is needed for {' and '.join(flags)}.", ["amp_dtype", "amp_level"], ["amp"])
+    apex_amp: bool = option(
+        False, kinds.SWITCH, "Train with NVIDIA Apex's float16 at level O2.",
+        change=_FREE, requires=strictly(not_using("amp"), _AMP_OR_APEX),
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,8 +207,9 @@ class ExecutionOptions(Options):
         change=_FREE,
     )
     hybrid_shard: bool = option(
-        False, kinds.SWITCH, "With fsdp, shard within each machine, and replicate across machines.", change=_FREE
-    )
+        False, kinds.SWITCH, "With fsdp, shard within each machine, and replicate across machines.",
+        change=_FREE, requires=using("parallel", "fsdp"),
+    )  # fmt: skip
     gradient_compression: str = option(
         "none", kinds.choice("none", "fp16", "bf16"), "All-reduce the gradients in this number type.", change=_FREE
     )
@@ -205,17 +222,15 @@ class ExecutionOptions(Options):
         is_untraceable = self.activation_checkpointing or self.parallel == "fsdp"
         return "eager" if is_untraceable and self.execution == "trace" else self.execution
 
-    def own_notes(self) -> Iterator[str]:
+    def extra_notes(self) -> Iterator[str]:
         if self.execution_in_use != self.execution:
             cause = "--activation-checkpointing" if self.activation_checkpointing else "--parallel fsdp"
             yield f"{cause} cannot be traced, so execution is eager."
-        if self.parallel != "fsdp":
-            yield from self.without_effect("without --parallel fsdp", "hybrid_shard")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSettings(CommandSettings):
-    """All that the trainer reads. Each task adds its own groups."""
+    """All that the trainer reads. Each task adds further groups."""
 
     description = "Train a model, or resume the run in the output folder."
     has_workers = True
@@ -250,6 +265,14 @@ class TrainerSettings(CommandSettings):
     execution: ExecutionOptions = group(ExecutionOptions)
     device: DeviceOptions = group(DeviceOptions)
 
+    requirements = {
+        ("checkpoint_improvement_threshold", "min_updates", "min_samples", "min_num_epochs"): having(
+            "--max-num-checkpoint-not-improved", lambda settings: settings.patience is not None
+        ),
+        "optimized_metric": _decoding_for("optimized_metric"),
+        "cache_metric": _decoding_for("cache_metric"),
+    }
+
     @property
     def metrics(self) -> Mapping[str, bool]:
         """The built-in metrics that this run has, and for each whether higher is better."""
@@ -257,7 +280,7 @@ class TrainerSettings(CommandSettings):
 
     @property
     def model_width(self) -> int | None:
-        """For the noam schedule."""
+        """The width by which the noam schedule scales the learning rate."""
         return None
 
     @property
@@ -267,7 +290,11 @@ class TrainerSettings(CommandSettings):
             return given if given >= 0 else None
         return None if self.stopping.has_limit or self.schedule.min_learning_rate else DEFAULT_PATIENCE
 
-    def own_errors(self) -> Iterator[str]:
+    @property
+    def skips_decoding(self) -> bool:
+        return self.has_decoder and not self.checkpoints.decode_and_evaluate
+
+    def extra_errors(self) -> Iterator[str]:
         schedule = self.schedule.learning_rate_scheduler_type
         if schedule in SPANNING_SCHEDULES and not (self.stopping.max_updates or self.stopping.max_num_epochs):
             yield f"--learning-rate-scheduler-type {schedule} needs --max-updates or --max-num-epochs, to reach 0 at."
@@ -285,30 +312,21 @@ class TrainerSettings(CommandSettings):
             if self.precision.apex_amp:
                 yield "--parallel fsdp cannot use --apex-amp. Use --amp --amp-level O2."
 
-    def own_notes(self) -> Iterator[str]:
-        if self.patience is None:
-            names = "checkpoint_improvement_threshold", "min_updates", "min_samples", "min_num_epochs"
-            yield from self.without_effect("without --max-num-checkpoint-not-improved", *names)
-
     def metric_errors(self, custom: Sequence[Metric] = ()) -> Iterator[str]:
-        """The metric flags, checked against the built-in metrics and the caller's."""
+        """Check the metric flags against the built-in metrics and the `custom` ones."""
         names = [metric.name for metric in custom]
-        lacks_text = self.has_decoder and not self.checkpoints.decode_and_evaluate
         for name in dict.fromkeys(names):
             if not METRIC_NAME.fullmatch(name):
                 yield f"The metric name {name!r} may hold only letters, digits and, after the first, - _ . + @"
             elif (self.has_decoder and name in _TAKEN_NAMES) or name in self.metrics or names.count(name) > 1:
                 yield f"There already is a metric {name!r}. Choose another name."
-        if names and lacks_text:
+        if names and self.skips_decoding:
             yield "Custom metrics score decoded text, so --decode-and-evaluate cannot be 0."
-        chosen = {"optimized_metric": self.stopping.optimized_metric, "cache_metric": self.checkpoints.cache_metric}
-        for setting, name in chosen.items():
-            if name in _UNSUPPORTED_METRICS and name not in (*self.metrics, *names):
-                message = f"{flag(setting)} {name} {_UNSUPPORTED_METRICS[name]}."
-                yield Conflict(message, [setting], [])
-            elif name not in (*self.metrics, *names):
-                message = f"{flag(setting)} takes one of {', '.join([*self.metrics, *names])}, not {name!r}."
-                yield Conflict(message, [setting], [])
-            elif name not in (*LOSS_METRICS, LENGTH_METRIC) and lacks_text:
-                message = f"{flag(setting)} {name} needs decoded text, so --decode-and-evaluate cannot be 0."
-                yield Conflict(message, [setting], ["decode_and_evaluate"])
+        known = [*self.metrics, *names]
+        for setting in ("optimized_metric", "cache_metric"):
+            if (name := flat_values(self)[setting]) in known:
+                continue
+            if name in _UNSUPPORTED_METRICS:
+                yield f"{flag(setting)} {name} {_UNSUPPORTED_METRICS[name]}."
+            else:
+                yield f"{flag(setting)} takes one of {', '.join(known)}, not {name!r}."

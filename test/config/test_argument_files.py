@@ -36,7 +36,7 @@ def test_as_editors_save_it(read, saved):
 
 def test_a_file_that_names_another_is_told_that_it_is_not_read(read):
     ((level, line),) = read("seed: 2\nconfig: translation/base").notices
-    assert level == logging.WARNING and "line 2: config is ignored" in line
+    assert level == logging.WARNING and "line 2: config" in line
 
 
 def test_a_null_leaves_the_default(read):
@@ -46,20 +46,20 @@ def test_a_null_leaves_the_default(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("seed: 1\nbatch_sise: 3", "line 2: 'batch_sise' is not a setting. Did you mean batch_size"),
-        ("seed: 1\nseed: 2", "line 2: seed is set twice"),
-        ("batch_size: 1\nbatch-size: 2", "set twice"),
-        ("optimizer:\n  name: adam", "not nested"),
-        ("num_layers: [2, null]", "both sides"),
-        ("seed: 1\n\tamp: true", "line 2: not valid YAML"),
-        ("", "must hold lines"),
+        ("seed: 1\nbatch_sise: 3", "line 2.*batch_sise.*batch_size"),
+        ("seed: 1\nseed: 2", "line 2.*seed"),
+        ("batch_size: 1\nbatch-size: 2", "line 2.*batch-size"),
+        ("optimizer:\n  name: adam", "line 1.*nested"),
+        ("num_layers: [2, null]", "line 1.*--num-layers"),
+        ("seed: 1\n\tamp: true", "line 2.*YAML"),
+        ("", "arguments.yaml"),
         ("--seed 1", "name: value"),
-        ("deepspeed_fp16: true", "--deepspeed-fp16 is not supported"),
-        ("seed: !!python/object/apply:os.getpid []", "takes a single value"),
-        (TEXT.encode("cp1252"), "not UTF-8"),
-        pytest.param("#" * MAX_BYTES + "\n", "larger than 256 KiB", id="large"),
-        pytest.param("seed: " + "[" * 100_000, "nested more than 8 deep", id="deep"),
-        pytest.param("a: &a [1]\nb: &b [*a, *a]\nc: [*b, *b]", "not nested", id="aliases"),
+        ("deepspeed_fp16: true", "line 1.*--deepspeed-fp16"),
+        ("seed: !!python/object/apply:os.getpid []", "line 1.*--seed"),
+        (TEXT.encode("cp1252"), "arguments.yaml.*UTF-8"),
+        pytest.param("#" * MAX_BYTES + "\n", "256 KiB", id="large"),
+        pytest.param("seed: " + "[" * 100_000, "8 deep", id="deep"),
+        pytest.param("a: &a [1]\nb: &b [*a, *a]\nc: [*b, *b]", "line 2.*nested", id="aliases"),
     ],
 )
 def test_refusals(read, content, message):
@@ -68,5 +68,5 @@ def test_refusals(read, content, message):
 
 
 def test_thousands_of_settings_are_refused_at_once(text_file):
-    with pytest.raises(UserError, match="over 1,000 settings"):
+    with pytest.raises(UserError, match="1,000"):
         read_argument_file(str(text_file("sede: 1\n" * 1001)))

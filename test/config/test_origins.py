@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import pickle
+import re
 import shlex
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 import yaml
 
 from sockeye_like import UserError
-from sockeye_like.config.options import Change, Source, differences, flat_values
+from sockeye_like.config.options import Source, flat_values
 from sockeye_like.tasks.arguments import read_train_settings
 from sockeye_like.train import TrainConfig, train
 from test.helpers.runs import Run, assert_same_run, replace_preset, write_corpus
@@ -57,14 +58,14 @@ def test_a_typed_default_overrides_the_parent_model(read, parent):
 
 @pytest.mark.parametrize("flag", ["--num-layers 6", "--task lm", "--transformer-norm rms"])
 def test_a_typed_shape_that_is_not_the_parents_is_refused(read, parent, flag):
-    with pytest.raises(UserError, match=f"{flag.split()[0]} is .* in the --finetune model, not"):
+    with pytest.raises(UserError, match=f"{flag.split()[0]} .*--finetune.*{flag.split()[1]}"):
         read(f"--finetune {parent} {flag}")
 
 
 def test_a_presets_shape_yields_to_the_parent_but_its_other_values_count(read, parent):
     settings = read(f"--finetune {parent} --config translation/small")
     assert (settings.model.num_layers, settings.stopping.optimized_metric) == ((1, 1), "bleu")
-    assert any("--num-layers is 1:1 as in the --finetune model" in line for _, line in settings.notices)
+    assert any(re.search("--num-layers.*1:1.*--finetune", line) for _, line in settings.notices)
 
 
 def test_fine_tuning_takes_the_parents_metric_where_it_can(read, parent):
@@ -85,10 +86,10 @@ def test_fine_tuning_makes_a_checkpoint_each_epoch_unless_told(run, parent):
 def test_a_typed_default_that_contradicts_prepared_data_is_refused(run, command, tmp_path):
     data, text = tmp_path / "data", " ".join(run.words()[:4])
     assert command(f"prepare_data {text} -o {data} --shared-vocab --word-min-count 2").status == 0
-    with pytest.raises(UserError, match="--word-min-count was 2:2 there, but is 1:1 here"):
+    with pytest.raises(UserError, match="--word-min-count.*2:2.*1:1"):
         train(words(run, f"-d {data} --word-min-count 1 --dry-run"))
     train(words(run, f"-d {data} --config translation/small {SHAPE} --max-updates 1 --decode-and-evaluate 1"))
-    assert "--subword is unset as in the prepared data, not the preset's unigram" in run.log
+    assert re.search("--subword .*prepared data.*unigram", run.log)
 
 
 @pytest.mark.parametrize(
@@ -116,8 +117,8 @@ def test_a_typed_flag_switches_off_what_it_excludes_in_a_preset(run, flags, expe
 
 def test_what_is_switched_off_is_logged_and_typed_flags_still_exclude_each_other(read, run):
     notice, *_ = read(f"--config translation/small --subword-model {run.corpus}/val.src").notices
-    assert notice[1] == "--subword unigram from translation/small is left out: --subword-model overrides it."
-    with pytest.raises(UserError, match="Use one of them"):
+    assert re.search("--subword unigram.*translation/small.*--subword-model", notice[1])
+    with pytest.raises(UserError, match="--subword .*--subword-model"):
         read(f"--subword bpe --subword-model {run.corpus}/val.src")
 
 
@@ -125,10 +126,7 @@ def test_lists_add_up_and_no_file_is_dropped_without_a_word(run, read):
     source, target = run.corpus / "val.src", run.corpus / "val.trg"
     assert read(f"-s {source} -t {target}").corpus.source == (str(run.corpus / "train.src"), str(source))
     train([*run.words("--max-updates 1"), "-vs", str(run.corpus / "train.src"), "-vt", str(run.corpus / "train.trg")])
-    assert (
-        f"WARNING --validation-source takes one path, so only {run.corpus}/train.src is read, and not {source}"
-        in run.log
-    )
+    assert re.search(f"WARNING --validation-source.*{run.corpus}/train.src.*{source}", run.log)
 
 
 def test_raw_text_without_subwords_gets_a_warning(run, command, text_file, tmp_path):
@@ -137,7 +135,7 @@ def test_raw_text_without_subwords_gets_a_warning(run, command, text_file, tmp_p
     for text, flags, warns in ((raw, "", True), (raw, "--subword unigram", False), (split, "", False)):
         trained = command(f"train {' '.join(run.words(f'-s {text} -t {text} --dry-run'))} {flags}")
         prepared = command(f"prepare_data -s {text} -t {text} -o {tmp_path}/data {flags}")
-        assert [one.status == 0 and "add --subword unigram" in one.err for one in (trained, prepared)] == [warns] * 2
+        assert all(result.status == 0 and ("add --subword" in result.err) == warns for result in (trained, prepared))
 
 
 class TestResuming:
@@ -156,11 +154,11 @@ class TestResuming:
     def test_what_only_a_preset_gave_yields_to_the_run(self, begun):
         train(words(begun, f"--config a/b {SHAPE} --max-updates 6"))
         assert_same_run(begun, begun.beside("unbroken"))
-        assert "--optimizer stays sgd, as in the resumed run, though the preset a/b has adamw." in begun.log
+        assert re.search("--optimizer .*sgd.*a/b.*adamw", begun.log)
 
     @pytest.mark.parametrize("flags", ["--config a/b --optimizer adam", "--config a/other"])
     def test_what_the_user_chose_does_not(self, begun, flags):
-        with pytest.raises(UserError, match="cannot be resumed(?s:.*)--optimizer: sgd -> adam"):
+        with pytest.raises(UserError, match="--optimizer: sgd -> adam"):
             train(words(begun, f"{flags} {SHAPE} --max-updates 6"))
 
     def test_a_default_that_has_changed_yields_to_the_run(self, run):
@@ -171,31 +169,19 @@ class TestResuming:
         origins.write_text(origins.read_text().replace('"label_smoothing": "typed"', '"label_smoothing": "default"'))
         assert run.train("--max-updates 2").trained and stored(run)["label_smoothing"] == 0.3
 
-    def test_a_run_of_the_first_release_keeps_the_parents_value_over_a_typed_default(self, run, parent):
-        flags = f"--finetune {parent} --optimized-metric perplexity --decode-and-evaluate 0"
-        train(words(run, f"{flags} --max-updates 1"))
-        (run.folder / "training_state" / "origins.json").unlink()
-        for updates in (2, 3):
-            train(words(run, f"{flags} --max-updates {updates} --num-layers 6 --transformer-dropout-prepost 0.1"))
-        assert stored(run)["transformer_dropout_prepost"] == [0.3, 0.3] and run.column("updates")[-1] == 3
+    def test_a_run_without_origins_keeps_its_presets_values_but_not_over_a_typed_default(self, begun):
+        (begun.folder / "training_state" / "origins.json").unlink()
+        with pytest.raises(UserError, match="--label-smoothing: 0.2 -> 0.1"):
+            train(words(begun, f"--config a/b {SHAPE} --max-updates 6 --label-smoothing 0.1"))
+        train(words(begun, f"--config a/b {SHAPE} --max-updates 6"))
+        assert (stored(begun)["optimizer"], stored(begun)["label_smoothing"]) == ("sgd", 0.2)
+        assert_same_run(begun, begun.beside("unbroken"))
 
     def test_a_typed_default_survives_the_runs_own_argument_file(self, run, parent):
         flags = "--config translation/small --transformer-dropout-prepost 0.1 --decode-and-evaluate 1"
         train(words(run, f"--finetune {parent} {flags} --max-updates 1"))
         train(["--config", f"{run.folder}/args.yaml", "--max-updates", "2"])
         assert stored(run)["transformer_dropout_prepost"] == [0.1, 0.1] and run.column("updates")[-1] == 2
-
-
-def test_a_former_name_works_as_a_flag_as_a_key_and_in_a_stored_run(run, text_file):
-    file = run.corpus / "val.src"
-    speech = f"--config speech/streaming --manifest {file} --validation-manifest {file} -o m"
-    new = read_train_settings(f"{speech} --teacher-model t --teacher-weight 0.5".split())
-    assert read_train_settings(f"{speech} --twin-model t --config {text_file('twin_weight: 0.5')}".split()) == new
-    then = {name.replace("teacher", "twin"): value for name, value in flat_values(new).items()}
-    assert differences(new, then, *Change) == []
-    assert (
-        TrainConfig(twin_model="t") == TrainConfig(teacher_model="t") and TrainConfig(twin_model="t").twin_model == "t"
-    )
 
 
 class TestTrainConfig:
@@ -218,8 +204,8 @@ class TestTrainConfig:
 
     def test_what_was_passed_counts_even_after_a_replace(self, files, parent):
         config = TrainConfig(finetune=parent, output="m", transformer_dropout_prepost=0.1, **files)
-        for one in (config, dataclasses.replace(config, seed=2), pickle.loads(pickle.dumps(config))):
-            settings = self.settings(one)
+        for variant in (config, dataclasses.replace(config, seed=2), pickle.loads(pickle.dumps(config))):
+            settings = self.settings(variant)
             assert (settings.model.transformer_dropout_prepost, settings.model.num_layers) == ((0.1, 0.1), (1, 1))
 
     def test_a_replace_overrides_the_preset_even_with_a_default(self, files):

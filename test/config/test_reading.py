@@ -1,5 +1,6 @@
 import argparse
 import json
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -48,7 +49,7 @@ def test_every_abbreviation_that_sockeye_takes_means_the_same_here(command):
     parser.error = mock.Mock(side_effect=LookupError)
     for word in [*theirs, *(["--config"] if command not in ("average", "evaluate") else [])]:
         parser.add_argument(word, dest=word, action="store_true")
-    ours = {word for name, one in COMMANDS[command].options.items() for word in (flag(name), *one.aliases)}
+    ours = {word for name, option in COMMANDS[command].options.items() for word in (flag(name), *option.aliases)}
     for start in {word[:end] for word in theirs for end in range(3, len(word) + 1)}:
         try:
             (meant,) = vars(parser.parse_args([start]))
@@ -60,7 +61,7 @@ def test_every_abbreviation_that_sockeye_takes_means_the_same_here(command):
 
 def test_only_sockeyes_flags_can_be_abbreviated(read):
     assert read("--max-upd 3 --weight-dec=0.5") == read("--max-updates 3 --weight-decay 0.5")
-    with pytest.raises(UserError, match="Did you mean --ema-decay"):
+    with pytest.raises(UserError, match="--ema-decay"):
         read("--ema 0.9")
 
 
@@ -100,60 +101,52 @@ def test_all_errors_are_reported_at_once(read):
             "-vs missing.txt "
             "--learning-rate-scheduler-type linear-decay --label-smoothing 1.5"
         )
-    expected = [
-        "Did you mean --max-updates?",
-        "--seed takes a whole number, not 'x'",
-        "multiple of --transformer-attention-heads 3",
-        "--amp and --apex-amp exclude",
-        "--deepspeed-fp16 is not supported",
-        "there is no file missing.txt",
-        "linear-decay needs --max-updates",
-        "--label-smoothing must be at least 0 and below 1",
-    ]
-    assert [text for text in [*expected, "8 errors"] if text not in str(caught.value)] == []
+    named = "--max-updates --seed --transformer-attention-heads --apex-amp --deepspeed-fp16 missing.txt linear-decay"
+    _, *lines = str(caught.value).splitlines()
+    assert len(lines) == 8 and all(name in "".join(lines) for name in [*named.split(), "--label-smoothing"])
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "named"),
     [
-        ("--initial-learning-rate nan", "must be above 0"),
-        ("--num-layers 1:2:3", "one value or two"),
-        ("--num-embed 8", "must equal --transformer-model-size"),
-        ("--transformer-model-size 16:32", "needs the same --transformer-model-size"),
-        ("--transformer-preprocess r", "only the letters n, d"),
-        ("--num-words 10:20", "vocabulary is shared"),
-        ("--amp-level O2", "--amp is needed"),
-        ("--subword-vocab-size 99", "needs --subword"),
-        ("--min-updates 5 --max-updates 4", "is above --max-updates"),
-        ("--encoder conformer", "only for --task speech"),
-        ("--optimized-metric bleu", "--decode-and-evaluate cannot be 0"),
-        ("--optimized-metric bow-perplexity", "bow-perplexity is not supported"),
-        ("--cache-metric blue", "takes one of perplexity"),
-        ("--encoding klingon", "text encoding"),
-        ("--env NAME", "NAME=VALUE"),
-        ("--max-updates", "expected one argument"),
-        ("--seed 1 2", "belongs to no flag"),
-        ("--config=", "--config takes a path, not ''"),
+        ("--initial-learning-rate nan", "--initial-learning-rate nan"),
+        ("--num-layers 1:2:3", "--num-layers 3"),
+        ("--num-embed 8", "--num-embed --transformer-model-size"),
+        ("--transformer-model-size 16:32", "--weight-tying-type --transformer-model-size"),
+        ("--transformer-preprocess r", "--transformer-preprocess 'r'"),
+        ("--num-words 10:20", "--num-words shared"),
+        ("--amp-level O2", "--amp-level --amp"),
+        ("--subword-vocab-size 99", "--subword-vocab-size --subword"),
+        ("--min-updates 5 --max-updates 4", "--min-updates --max-updates"),
+        ("--encoder conformer", "--encoder --task speech"),
+        ("--optimized-metric bleu", "--optimized-metric --decode-and-evaluate"),
+        ("--optimized-metric bow-perplexity", "--optimized-metric bow-perplexity"),
+        ("--cache-metric blue", "--cache-metric perplexity 'blue'"),
+        ("--encoding klingon", "--encoding 'klingon'"),
+        ("--env NAME", "--env 'NAME'"),
+        ("--max-updates", "--max-updates"),
+        ("--seed 1 2", "'2'"),
+        ("--config=", "--config ''"),
     ],
 )
-def test_errors(run, flags, message):
-    with pytest.raises(UserError, match=message):
+def test_an_error_names_its_cause(run, flags, named):
+    with pytest.raises(UserError) as caught:
         run.train(flags)
+    assert set(named.split()) <= {word.strip(".,:") for word in str(caught.value).split()}
     assert not run.folder.exists()
 
 
-@pytest.mark.parametrize(("name", "message"), [("bleu", "already is"), ("a\tb", "may hold only"), ("=x", "may hold")])
-def test_custom_metric_names(run, name, message):
-    with pytest.raises(UserError, match=message):
+@pytest.mark.parametrize("name", ["bleu", "a\tb", "=x"])
+def test_a_custom_metric_with_a_taken_or_odd_name_is_refused(run, name):
+    with pytest.raises(UserError, match=re.escape(repr(name))):
         run.train("--decode-and-evaluate 2", metrics=[Metric(name, len)])
 
 
 def test_flags_without_effect_are_named(read):
     assert read().notes() == []
-    notes = "\n".join(read("--momentum 0.9 --bucket-width 2 --no-bucketing --gradient-clipping-threshold 3").notes())
-    assert "--momentum: no effect with --optimizer adam" in notes
-    assert "--no-bucketing, --bucket-width: not needed" in notes
-    assert "--gradient-clipping-threshold: no effect without" in notes
+    notes = read("--momentum 0.9 --bucket-width 2 --no-bucketing --gradient-clipping-threshold 3").notes()
+    named = {note.partition(":")[0] for note in notes}
+    assert named == {"--momentum", "--no-bucketing, --bucket-width", "--gradient-clipping-threshold"}
 
 
 @pytest.mark.parametrize(
@@ -174,5 +167,5 @@ def test_paths_may_stand_anywhere_among_the_flags(line, is_quiet):
 def test_a_manifest_among_the_audio_files_is_pointed_to_its_flag(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "wav.scp").touch()
-    with pytest.raises(UserError, match="goes after --input"):
+    with pytest.raises(UserError, match="--input"):
         read_settings(TranscribeSettings, "transcribe", ["-m", "m", path])

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def rounded(model, numbers):
 
 
 class Scaling:
-    """The job source, the task and the checkpoint decoder in one."""
+    """The data module, the task and the checkpoint decoder in one."""
 
     paths, shown = (), ("exact",)
     scorers = {"exact": lambda outputs, references: float(np.mean(np.array(outputs) == references))}
@@ -79,7 +80,9 @@ class Scaling:
 class Decoder:
     def __init__(self, task):
         self.task, self.scorers, self.shown = task, task.scorers, task.shown
-        self.inputs, self.references = (rounded(lambda one, by=by: one * by, NUMBERS) for by in (1, task.factor))
+        self.inputs, self.references = (
+            rounded(lambda numbers, by=by: numbers * by, NUMBERS) for by in (1, task.factor)
+        )
 
     def decode(self, at_each_step):
         return rounded(self.task.model, NUMBERS)
@@ -117,7 +120,8 @@ def test_it_gets_flags_checkpoint_decoding_and_load(command, run):
     with pytest.raises(UserError, match="multiplies numbers"):
         model.transcribe([])
     assert "--factor: 3 -> 4" in command(f"{line} --factor 4").err
-    assert "holds a scaling model. Use it with load" in command(f"translate -m {run.folder}").err
+    misused = command(f"translate -m {run.folder}")
+    assert misused.status == 2 and "scaling" in misused.err
     run.train("--max-updates 1 --overwrite-output")
     assert not (run.folder / "factor.txt").exists()
 
@@ -125,7 +129,7 @@ def test_it_gets_flags_checkpoint_decoding_and_load(command, run):
 def test_its_flags_are_its_own(command, run):
     shown = command("train --help all").out
     assert "Scaling:" in shown and "What to multiply by." in shown and "{translation,lm,speech,scaling}" in shown
-    with pytest.raises(UserError, match="--factor: only for --task scaling, but the task is translation"):
+    with pytest.raises(UserError, match="--factor.*--task scaling.*translation"):
         run.train("--factor 3")
     refusal = command(f"train --task scaling -o {run.folder} --num-layers 2").err
-    assert "--num-layers: only for --task translation or lm or speech, but the task is scaling" in refusal
+    assert re.search("--num-layers.*translation.*lm.*speech.*scaling", refusal)

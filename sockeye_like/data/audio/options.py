@@ -1,14 +1,15 @@
 """Settings that shape a prepared speech corpus, and the acoustic conditions to train in."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds
 from sockeye_like.config.command import encoding_option
-from sockeye_like.config.options import Change, Conflict, Options, group, option
+from sockeye_like.config.options import Change, Options, Source, group, not_having, option, strictly, using
 from sockeye_like.tokenizers.options import SubwordOptions
 
-SHARE = kinds.real("from 0 to 1", lambda share: 0 <= share <= 1)
+_UNITS_OR_SUBWORDS = "--units and the subword flags exclude each other."
+_NO_SUBWORDS = not_having("subwords", lambda recordings: recordings.subwords.is_raw, "subword", "subword_model")
+_NO_UNITS = not_having("--units", lambda recordings: recordings.asks_for_units, "units")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +26,9 @@ class RecordingOptions(Options):
         None, kinds.integer(0, 63), "Use this audio channel, counted from 0. By default the channels are averaged."
     )
     units: str = option(
-        "char",
-        kinds.choice("char", "word"),
-        "The model's output units, unless --subword or --subword-model is given.",
-    )
+        "char", kinds.choice("char", "word"), "The model's output units, unless --subword or --subword-model is given.",
+        requires=[strictly(_NO_SUBWORDS, _UNITS_OR_SUBWORDS), _NO_SUBWORDS],
+    )  # fmt: skip
     sample_rate: int | None = option(
         None,
         kinds.integer(2000, 192_000),
@@ -39,16 +39,14 @@ class RecordingOptions(Options):
     encoding: str = encoding_option()
     subwords: SubwordOptions = group(SubwordOptions)
 
-    def own_errors(self) -> Iterator[str]:
-        layer = max(self.origin(name).layer for name in ("subword", "subword_model"))
-        overrides = self.given("units") and self.origin("units").layer > layer
-        if (overrides or self.changed("units")) and (self.subwords.subword or self.subwords.subword_model):
-            message = "--units and the subword flags exclude each other."
-            yield Conflict(message, ["subword", "subword_model"], ["units"], mutual=True)
+    requirements = {("subword", "subword_model"): strictly(_NO_UNITS, _UNITS_OR_SUBWORDS)}
 
-    def own_notes(self) -> Iterator[str]:
-        if self.subwords.subword or self.subwords.subword_model:
-            yield from self.without_effect("beside subwords", "units")
+    @property
+    def asks_for_units(self) -> bool:
+        """``--units char`` is the default, but it also counts where it is given after the subword flags."""
+        units, *others = map(self.origin, ("units", "subword", "subword_model"))
+        is_later = all(units.layer > other.layer for other in others if other.source is not Source.DEFAULT)
+        return bool(self.changed("units")) or (units.is_given and is_later)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,23 +58,22 @@ class ConditionOptions(Options):
         kinds.real("from 0 to 60", lambda decibels: 0 <= decibels <= 60),
         "Make each recording louder or quieter by up to so many decibels.",
     )
-    noise_share: float = option(0.0, SHARE, "The share of the recordings that get background noise.")
+    noise_share: float = option(0.0, kinds.SHARE, "The share of the recordings that get background noise.")
     noise_snr: tuple[float, float] = option(
         (5.0, 30.0),
         kinds.pair(kinds.real("from -30 to 100", lambda decibels: -30 <= decibels <= 100)),
         "The lowest and the highest signal-to-noise ratio, in decibels.",
+        requires=strictly(using("noise_share")),
     )
     noise_folder: str | None = option(
-        None, kinds.INPUT_FOLDER, "Recordings of noise, in place of generated noise.", change=Change.PER_WORKER
+        None, kinds.INPUT_FOLDER, "Recordings of noise, in place of generated noise.",
+        change=Change.PER_WORKER, requires=strictly(using("noise_share")),
+    )  # fmt: skip
+    reverberation_share: float = option(0.0, kinds.SHARE, "The share that get a room's reverberation.")
+    telephone_share: float = option(
+        0.0, kinds.SHARE, "The share that get the bandwidth of a telephone or of 8 kHz audio."
     )
-    reverberation_share: float = option(0.0, SHARE, "The share that get a room's reverberation.")
-    telephone_share: float = option(0.0, SHARE, "The share that get the bandwidth of a telephone or of 8 kHz audio.")
 
     @property
     def flags_in_use(self) -> list[str]:
         return self.changed("gain_perturbation", "noise_share", "reverberation_share", "telephone_share")
-
-    def own_errors(self) -> Iterator[str]:
-        if not self.noise_share and (flags := self.changed("noise_snr", "noise_folder")):
-            message = f"--noise-share is needed for {' and '.join(flags)}."
-            yield Conflict(message, ["noise_snr", "noise_folder"], ["noise_share"])

@@ -9,17 +9,45 @@ from typing import Any, TypeVar
 
 from sockeye_like.config import kinds
 from sockeye_like.config.command import encoding_option
-from sockeye_like.config.options import Change, Conflict, Options, Source, flag, group, option
+from sockeye_like.config.options import (
+    Change,
+    Options,
+    Requirement,
+    Source,
+    flag,
+    group,
+    having,
+    not_having,
+    option,
+    strictly,
+    using,
+)
 from sockeye_like.core.errors import UserError
 from sockeye_like.tokenizers.options import SIDES, SubwordOptions
 
 Value = TypeVar("Value")
 
 _SWITCHES = kinds.several(kinds.SWITCH)
+_NO_FACTORS = strictly(
+    not_having("factors", lambda corpus: any(corpus.factors.files), "source_factors", "target_factors"),
+    "Factors cannot be used with {flags}.",
+)
+_LEARNED_SUBWORDS = strictly(
+    having("--subword", lambda corpus: corpus.subwords.subword, "subword", "subword_model"),
+    "{flags} needs --subword unigram or --subword bpe.",
+)
+_RAW_IF_PRESET = strictly(
+    having(
+        "raw text, if a preset sets it",
+        lambda corpus: corpus.subwords.is_raw or corpus.origin("text_augmentation").source is not Source.PRESET,
+        "subword",
+    ),
+    "{flags} is for raw text.",
+)
 
 
-def factor_files(help: str, *aliases: str) -> Any:
-    return option((), kinds.several(kinds.INPUT_FILE), help, *aliases, change=Change.PER_WORKER)
+def factor_files(help: str, *aliases: str, requires: Requirement | None = None) -> Any:
+    return option((), kinds.several(kinds.INPUT_FILE), help, *aliases, change=Change.PER_WORKER, requires=requires)
 
 
 def for_each_factor(values: Sequence[Value], name: str, count: int, default: Value) -> list[Value]:
@@ -38,14 +66,20 @@ class FactorOptions(Options):
 
     source_factors: tuple[str, ...] = factor_files("A file for each factor of --source.", "-sf")
     target_factors: tuple[str, ...] = factor_files("A file for each factor of --target.", "-tf")
-    source_factor_vocabs: tuple[str, ...] = factor_files("Use these vocabularies, one for each source factor.")
-    target_factor_vocabs: tuple[str, ...] = factor_files("Use these vocabularies, one for each target factor.")
+    source_factor_vocabs: tuple[str, ...] = factor_files(
+        "Use these vocabularies, one for each source factor.", requires=using("source_factors")
+    )
+    target_factor_vocabs: tuple[str, ...] = factor_files(
+        "Use these vocabularies, one for each target factor.", requires=using("target_factors")
+    )
     source_factors_use_source_vocab: tuple[bool, ...] = option(
-        (), _SWITCHES, "For each source factor, whether it uses the words' vocabulary."
-    )
+        (), _SWITCHES, "For each source factor, whether it uses the words' vocabulary.",
+        requires=using("source_factors"),
+    )  # fmt: skip
     target_factors_use_target_vocab: tuple[bool, ...] = option(
-        (), _SWITCHES, "For each target factor, whether it uses the words' vocabulary."
-    )
+        (), _SWITCHES, "For each target factor, whether it uses the words' vocabulary.",
+        requires=using("target_factors"),
+    )  # fmt: skip
 
     @property
     def files(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -59,16 +93,10 @@ class FactorOptions(Options):
         values = (self.source_factors_use_source_vocab, self.target_factors_use_target_vocab)[side]
         return for_each_factor(values, f"{SIDES[side]}_factors_use_{SIDES[side]}_vocab", len(self.files[side]), False)
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         for side, files, vocabularies in zip(SIDES, self.files, self.vocabulary_files, strict=True):
             if files and len(vocabularies) not in (0, len(files)):
                 yield f"--{side}-factor-vocabs needs one file for each of the {len(files)} --{side}-factors."
-
-    def own_notes(self) -> Iterator[str]:
-        for side, files in zip(SIDES, self.files, strict=True):
-            if not files:
-                names = f"{side}_factor_vocabs", f"{side}_factors_use_{side}_vocab"
-                yield from self.without_effect(f"without --{side}-factors", *names)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,9 +112,12 @@ class CorpusOptions(Options):
         change=Change.PER_WORKER,
     )  # fmt: skip
     corpus: tuple[str, ...] = option(
-        (), kinds.several(kinds.INPUT_FILE), "Training text with both sides in one file: TSV, CSV, .xlsx, JSON Lines, "
-        "Parquet, TMX, XLIFF, PO or TBX.", change=Change.PER_WORKER,
-    )  # fmt: skip
+        (),
+        kinds.several(kinds.INPUT_FILE),
+        "Training text with both sides in one file: TSV, CSV, .xlsx, JSON Lines, Parquet, TMX, XLIFF, PO or TBX.",
+        change=Change.PER_WORKER,
+        requires=_NO_FACTORS,
+    )
     columns: tuple[str, ...] = option(
         (), kinds.several(kinds.NAME), "Its source and target column, by name or by number from 1, where the languages "
         "do not settle it.", change=Change.PER_WORKER,
@@ -96,14 +127,18 @@ class CorpusOptions(Options):
     validation_size: int = option(0, kinds.integer(0), "Hold out this many examples as the validation data.")
     text_augmentation: float = option(
         0.0,
-        kinds.real("from 0 to 1", lambda share: 0 <= share <= 1),
+        kinds.SHARE,
         "Add a variant for this share of the pairs: in other case, with typos, or with spans and numbers to copy.",
+        requires=[_RAW_IF_PRESET, _NO_FACTORS],
     )
-    byte_fallback: bool = option(False, kinds.SWITCH, "--subword spells unseen characters with 256 pieces for bytes.")
+    byte_fallback: bool = option(
+        False, kinds.SWITCH, "--subword spells unseen characters with 256 pieces for bytes.", requires=_LEARNED_SUBWORDS
+    )
     language_tag: str | None = option(
         None,
         kinds.choice_or_none("source", "target"),
         "Each line of this side begins with a language tag, which starts the decoder.",
+        requires=_NO_FACTORS,
     )
     end_of_prepending_tag: str | None = option(
         None, kinds.NAME, "A source token that ends a prefix of context or instructions, which is not to be translated."
@@ -130,38 +165,27 @@ class CorpusOptions(Options):
     subwords: SubwordOptions = group(SubwordOptions)
     factors: FactorOptions = group(FactorOptions)
 
-    def own_errors(self) -> Iterator[str]:
+    requirements = {("subword", "subword_model"): _NO_FACTORS}
+
+    @property
+    def has_given_vocabularies(self) -> bool:
+        files = [self.source_vocab, self.target_vocab]
+        return all(files) or (any(files) and self.shared_vocab)
+
+    def extra_errors(self) -> Iterator[str]:
         if self.source and self.target and len(self.source) != len(self.target):
             yield "--source and --target need as many files, one for each corpus."
-        if self.byte_fallback and not self.subwords.subword:
-            message = "--byte-fallback needs --subword unigram or --subword bpe."
-            yield Conflict(message, ["byte_fallback"], ["subword", "subword_model"])
-        is_raw = self.subwords.subword or self.subwords.subword_model
-        if self.origin("text_augmentation").source is Source.PRESET and self.text_augmentation and not is_raw:
-            yield Conflict("--text-augmentation is for raw text.", ["text_augmentation"], ["subword"])
-        if any(self.factors.files):
-            for name in ("subword", "subword_model", "language_tag", "corpus", "text_augmentation"):
-                if self.changed(name):
-                    message = f"Factors cannot be used with {flag(name)}."
-                    yield Conflict(message, [name], ["source_factors", "target_factors"])
-            if len(self.target) > 1:
-                yield "Factors cannot be used with several corpora."
+        if any(self.factors.files) and len(self.target) > 1:
+            yield "Factors cannot be used with several corpora."
 
     def vocabulary_errors(self) -> Iterator[str]:
-        """For the task to report, once it has settled whether the vocabulary is shared."""
+        """The task reports these errors, since it knows whether the vocabulary is shared."""
         for name, values in (("num_words", self.num_words), ("word_min_count", self.word_min_count)):
             if self.shared_vocab and len(set(values)) > 1:
                 yield (
                     f"{flag(name)} differs between the sides, but the vocabulary is shared. "
                     "Give one value, or neither share it nor tie source and target embeddings."
                 )
-
-    def vocabulary_notes(self) -> Iterator[str]:
-        files = [self.source_vocab, self.target_vocab]
-        if all(files) or (any(files) and self.shared_vocab):
-            yield from self.without_effect(
-                "on a given vocabulary", "num_words", "word_min_count", "pad_vocab_to_multiple_of"
-            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,23 @@ from typing import Any
 
 from sockeye_like.config import kinds
 from sockeye_like.config.command import encoding_option
-from sockeye_like.config.options import Change, Conflict, Options, flag, flat_values, group, option, same_as
+from sockeye_like.config.options import (
+    Change,
+    Options,
+    flag,
+    flat_values,
+    group,
+    having,
+    not_having,
+    not_using,
+    option,
+    same_as,
+    strictly,
+    using,
+)
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.metric_names import SPEECH_METRICS, directions
-from sockeye_like.data.audio.options import SHARE, ConditionOptions, RecordingOptions
+from sockeye_like.data.audio.options import ConditionOptions, RecordingOptions
 from sockeye_like.data.options import OrderOptions
 from sockeye_like.data.text.options import CorpusOptions
 from sockeye_like.families.options import SequenceSettings
@@ -20,7 +33,19 @@ from sockeye_like.nn.options import ModelOptions
 from sockeye_like.storage.model_dir import PRETRAINED, ModelDir
 from sockeye_like.tokenizers.options import LanguageOptions
 
-FRAMES = kinds.integer(0, 6000)
+_FRAMES = kinds.integer(0, 6000)
+_OF_TRANSFORMER_LAYERS = (
+    *("transformer_feed_forward_use_glu", "transformer_activation_type", "clamp_to_dtype"),
+    *("transformer_positional_embedding_type", "transformer_preprocess", "transformer_postprocess"),
+)
+_OF_ATTENTION_LAYERS = (
+    *("transformer_attention_heads", "transformer_key_value_heads", "transformer_norm"),
+    *("transformer_feed_forward_num_hidden", "transformer_dropout_attention", "transformer_dropout_act"),
+)
+_CHUNKS = strictly(using("chunk_frames"))
+_FRAMES_OR_SENTENCES = "A batch of speech is set by --batch-frames, or else by --batch-type sentence and --batch-size."
+_NOT_ALIGNING = strictly(not_using("align"), "--align searches for no words, so it takes no {flags}.", gives_way=False)
+_LANGUAGE_MODEL = strictly(using("lm"), gives_way=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,38 +60,84 @@ class RecognizerOptions(Options):
         kinds.FRACTION,
         "The share of an auxiliary CTC loss beside attention or a transducer, by default 0; or the weight of the CTC "
         "loss that is added to CTC-CRF's, by default 0.1.",
+        requires=strictly(
+            not_having(
+                "--objective ctc",
+                lambda recognizer: recognizer.objective == "ctc" and recognizer.ctc_weight,
+                "objective",
+            ),
+            "{flags} is for --objective attention, transducer or ctc-crf.",
+        ),
     )
-    crf_order: int = option(3, kinds.integer(1, 8), "The order of CTC-CRF's n-gram model of labels.")
+    crf_order: int = option(
+        3, kinds.integer(1, 8), "The order of CTC-CRF's n-gram model of labels.", requires=using("objective", "ctc-crf")
+    )
     crf_smoothing: str = option(
         "witten-bell",
         kinds.choice("witten-bell", "none"),
         "With none, that model allows only n-grams that it has seen.",
+        requires=using("objective", "ctc-crf"),
     )
     feature_normalization: str = option(
         "global",
         kinds.choice("global", "level", "utterance", "none"),
         "Scale features by the training data's statistics. level first brings each recording to the same volume, and "
         "utterance takes away its own mean.",
+        requires=strictly(
+            not_having(
+                "--chunk-frames, if it is level or utterance",
+                lambda recognizer: recognizer.chunk_frames and recognizer.normalizes_whole_recordings,
+                "chunk_frames",
+            ),
+            "--chunk-frames needs --feature-normalization global or none: a stream's mean is not known yet.",
+        ),
     )
     deltas: int = option(0, kinds.integer(0, 2), "Append the features' derivatives up to this order.")
     stack_frames: int = option(1, kinds.integer(1, 16), "Join this many frames into one.")
     subsampling: int = option(
         4, kinds.one_of(1, 2, 4, 8), "Convolutions before the encoder leave one frame in so many."
     )
-    subsampling_channels: int = option(64, kinds.integer(1), "Channels of those convolutions.")
-    conformer_kernel_size: int = option(15, kinds.integer(1), "Frames that a Conformer's convolution spans; odd.")
+    subsampling_channels: int = option(
+        64, kinds.integer(1), "Channels of those convolutions.", requires=not_using("subsampling", 1)
+    )
+    conformer_kernel_size: int = option(
+        15, kinds.integer(1), "Frames that a Conformer's convolution spans; odd.",
+        requires=using("encoder", "conformer"),
+    )  # fmt: skip
     conformer_norm: str = option(
-        "layer", kinds.choice("layer", "batch"), "Layer norm or batch norm after that convolution."
-    )
+        "layer", kinds.choice("layer", "batch"), "Layer norm or batch norm after that convolution.",
+        requires=using("encoder", "conformer"),
+    )  # fmt: skip
     predictor_context: int = option(
-        0, kinds.integer(0), "A transducer predicts from this many labels; with 0, from all of them by an LSTM."
-    )
+        0, kinds.integer(0), "A transducer predicts from this many labels; with 0, from all of them by an LSTM.",
+        requires=using("objective", "transducer"),
+    )  # fmt: skip
     chunk_frames: int = option(
-        0, FRAMES, "Encode chunks of this many 10 ms frames, each on its own, so that the model can stream."
+        0, _FRAMES, "Encode chunks of this many 10 ms frames, each on its own, so that the model can stream.",
+        requires=strictly(using("objective", "ctc", "ctc-crf"), "{flags} is for --objective ctc or ctc-crf."),
+    )  # fmt: skip
+    chunk_left_context: int = option(
+        0, _FRAMES, "Frames before a chunk that the encoder sees with it.", requires=_CHUNKS
     )
-    chunk_left_context: int = option(0, FRAMES, "Frames before a chunk that the encoder sees with it.")
-    chunk_right_context: int = option(0, FRAMES, "Frames after a chunk that the encoder sees, and a stream waits for.")
+    chunk_right_context: int = option(
+        0, _FRAMES, "Frames after a chunk that the encoder sees, and a stream waits for.", requires=_CHUNKS
+    )
     model: ModelOptions = group(ModelOptions)
+
+    requirements = {
+        "decoder": using("objective", "attention"),
+        "embed_dropout": using("objective", "attention", "transducer"),
+        _OF_TRANSFORMER_LAYERS: having("Transformer layers", lambda speech: speech.has_layers("transformer")),
+        _OF_ATTENTION_LAYERS: having("attention layers", lambda speech: speech.has_layers("transformer", "conformer")),
+    }
+
+    def has_layers(self, *encoders: str) -> bool:
+        """Whether the model has layers like those of one of `encoders`. An attention decoder has Transformer layers."""
+        return self.objective == "attention" or self.model.encoder in encoders
+
+    @property
+    def normalizes_whole_recordings(self) -> bool:
+        return self.feature_normalization in ("level", "utterance")
 
     @property
     def has_ctc(self) -> bool:
@@ -91,44 +162,13 @@ class RecognizerOptions(Options):
         """How many frames of features make one of the encoder's."""
         return self.stack_frames * self.subsampling
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         size, heads = self.model.transformer_model_size[0], self.model.transformer_attention_heads[0]
-        if self.objective == "ctc" and self.ctc_weight:
-            message = "--ctc-weight is for --objective attention, transducer or ctc-crf."
-            yield Conflict(message, ["ctc_weight"], ["objective"])
         if self.conformer_kernel_size % 2 == 0:
             yield f"--conformer-kernel-size must be odd, not {self.conformer_kernel_size}."
         if self.model.encoder == "conformer" and size % (2 * heads):
             yield f"--encoder conformer needs a --transformer-model-size that is a multiple of twice the {heads} heads."
         yield from self.model.embedding_errors()
-
-    def own_notes(self) -> Iterator[str]:
-        if self.model.encoder != "conformer":
-            yield from self.without_effect(
-                f"with --encoder {self.model.encoder}", "conformer_kernel_size", "conformer_norm"
-            )
-        if self.objective != "transducer":
-            yield from self.without_effect(f"with --objective {self.objective}", "predictor_context")
-        if self.objective != "attention":
-            yield from self.without_effect(f"with --objective {self.objective}", "decoder")
-        if self.subsampling == 1:
-            yield from self.without_effect("with --subsampling 1", "subsampling_channels")
-        if not self.is_crf:
-            yield from self.without_effect(f"with --objective {self.objective}", "crf_order", "crf_smoothing")
-        if not self.reads_labels:
-            yield from self.without_effect(f"with --objective {self.objective}", "embed_dropout")
-        if self.objective == "attention" or self.model.encoder == "transformer":
-            return
-        unused = ["feed_forward_use_glu", "activation_type", "positional_embedding_type", "preprocess", "postprocess"]
-        if self.model.encoder != "conformer":
-            unused += ["attention_heads", "key_value_heads", "norm", "feed_forward_num_hidden"]
-            unused += ["dropout_attention", "dropout_act"]
-        names = [f"transformer_{name}" for name in unused]
-        yield from self.without_effect("without Transformer layers", *names, "clamp_to_dtype")
-
-
-_OF_WHOLE_RECORDINGS = ("level", "utterance")
-_CHUNK_SIZES = ("chunk_left_context", "chunk_right_context", "chunk_jitter")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,16 +193,14 @@ class AugmentationOptions(Options):
         "Play each recording faster or slower by up to this share, say 0.1.",
     )  # fmt: skip
     frequency_masks: int = option(0, kinds.integer(0), "SpecAugment: frequency bands to mask in each recording.")
-    frequency_mask_share: float = option(0.2, kinds.FRACTION, "The widest band, as a share of the channels.")
+    frequency_mask_share: float = option(
+        0.2, kinds.FRACTION, "The widest band, as a share of the channels.", requires=using("frequency_masks")
+    )
     time_masks: int = option(0, kinds.integer(0), "SpecAugment: spans of frames to mask in each recording.")
-    time_mask_share: float = option(0.05, kinds.FRACTION, "The longest span, as a share of the recording.")
-    chunk_jitter: int = option(0, FRAMES, "Each training batch has chunks longer or shorter by up to so many frames.")
-
-    def own_notes(self) -> Iterator[str]:
-        if not self.frequency_masks:
-            yield from self.without_effect("without --frequency-masks", "frequency_mask_share")
-        if not self.time_masks:
-            yield from self.without_effect("without --time-masks", "time_mask_share")
+    time_mask_share: float = option(
+        0.05, kinds.FRACTION, "The longest span, as a share of the recording.", requires=using("time_masks")
+    )
+    chunk_jitter: int = option(0, _FRAMES, "Each training batch has chunks longer or shorter by up to so many frames.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,16 +208,13 @@ class SpeechTeacherOptions(TeacherOptions):
     """Knowledge distillation."""
 
     teacher_weight: float = option(
-        0.01, kinds.POSITIVE, "Speech: the weight of the squared differences from the teacher.", former="twin_weight"
-    )
+        0.01, kinds.POSITIVE, "Speech: the weight of the squared differences from the teacher.",
+        requires=using("teacher_model"),
+    )  # fmt: skip
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         if len(self.teacher_model or ()) > 1:
             yield "A speech model takes one --teacher-model."
-
-    def own_notes(self) -> Iterator[str]:
-        if not self.teacher_model:
-            yield from self.without_effect("without --teacher-model", "teacher_weight")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,13 +224,13 @@ class WhisperOptions(Options):
     source_lang: tuple[str, ...] = same_as(LanguageOptions, "source_lang")
     full_window_share: float | None = option(
         None,
-        SHARE,
+        kinds.SHARE,
         "The share of the batches that are laid out in Whisper's windows of 30 seconds, which keep it from skipping "
         "speech in long recordings. The others have only their own length, which is faster for short recordings. "
         "By default it is 0.25, and up to 0.75 on under half an hour of audio.",
     )
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         if len(set(self.source_lang)) > 1:
             yield "--source-lang takes one language for speech."
 
@@ -212,6 +247,36 @@ class SpeechSettings(SequenceSettings):
     recognizer: RecognizerOptions = group(RecognizerOptions)
     teacher: SpeechTeacherOptions = group(SpeechTeacherOptions)
     whisper: WhisperOptions = group(WhisperOptions)
+
+    requirements = {
+        ("chunk_jitter", "teacher_model"): _CHUNKS,
+        "r_drop": strictly(
+            having("a CTC loss", lambda settings: settings.recognizer.has_ctc, "ctc_weight", "objective"),
+            "For speech, {flags} needs CTC. Add a --ctc-weight.",
+        ),
+        "batch_size": strictly(using("batch_type", "sentence"), _FRAMES_OR_SENTENCES),
+        "batch_frames": strictly(
+            not_having("--batch-type sentence", lambda settings: settings.counts_sentences, "batch_type", "batch_size"),
+            _FRAMES_OR_SENTENCES,
+        ),
+        "batch_type": strictly(
+            not_having(
+                "--batch-frames, if it is sentence",
+                lambda settings: settings.counts_sentences and settings.changed("batch_frames"),
+                "batch_frames",
+            ),
+            _FRAMES_OR_SENTENCES,
+        ),
+        ("source_lang", "full_window_share"): having("Whisper", lambda settings: settings.tunes_pretrained),
+        ("label_smoothing", "label_smoothing_impl"): having(
+            "--objective attention or a pretrained model",
+            lambda settings: settings.recognizer.objective == "attention" or settings.tunes_pretrained,
+        ),
+        "gain_perturbation": not_having(
+            "--feature-normalization level or utterance",
+            lambda settings: settings.recognizer.normalizes_whole_recordings and not settings.tunes_pretrained,
+        ),
+    }
 
     @classmethod
     def of_parent(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
@@ -240,10 +305,14 @@ class SpeechSettings(SequenceSettings):
         return sum(map(self.recognizer.model.least_parameters, sides))
 
     @property
+    def counts_sentences(self) -> bool:
+        return self.batches.batch_type == "sentence"
+
+    @property
     def batches_in_use(self) -> OrderOptions:
-        """In the terms of the batch plan, which counts frames as it does words."""
+        """The batch settings in the terms of the batch plan, which counts frames as it does words."""
         batches = dataclasses.replace(self.batches, batch_sentences_multiple_of=1)
-        if batches.batch_type == "sentence":
+        if self.counts_sentences:
             return batches
         return dataclasses.replace(batches, batch_size=self.data.batch_frames, batch_type="max-word")
 
@@ -258,45 +327,17 @@ class SpeechSettings(SequenceSettings):
         elif bool(self.data.validation_manifest) == bool(self.data.validation_size):
             yield "Give the validation data with either --validation-manifest or --validation-size."
 
-    def own_errors(self) -> Iterator[str]:
-        yield from super().own_errors()
-        yield from self._chunk_errors()
-        if self.loss.r_drop and not self.recognizer.has_ctc:
-            yield Conflict(
-                "For speech, --r-drop needs CTC. Add a --ctc-weight.", ["r_drop"], ["ctc_weight", "objective"]
-            )
-        message = "A batch of speech is set by --batch-frames, or else by --batch-type sentence and --batch-size."
-        if self.batches.batch_type == "sentence":
-            if self.changed("batch_frames"):
-                yield Conflict(message, ["batch_frames"], ["batch_type", "batch_size"], mutual=True)
-        elif self.changed("batch_size", "batch_type"):
-            yield Conflict(message, ["batch_size"], ["batch_type"])
-
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
-        if self.tunes_pretrained:
-            return
-        yield from self.without_effect("except on Whisper", "source_lang", "full_window_share")
-        if (normalization := self.recognizer.feature_normalization) in _OF_WHOLE_RECORDINGS:
-            yield from self.without_effect(f"with --feature-normalization {normalization}", "gain_perturbation")
-        if (objective := self.recognizer.objective) != "attention":
-            yield from self.without_effect(f"with --objective {objective}", "label_smoothing", "label_smoothing_impl")
-
-    def _chunk_errors(self) -> Iterator[str]:
-        frames, stride, values = self.recognizer.chunk_frames, self.recognizer.frames_in_one, flat_values(self)
-        if not frames:
-            if flags := self.changed(*(names := (*_CHUNK_SIZES, "teacher_model"))):
-                yield Conflict(f"--chunk-frames is needed for {' and '.join(flags)}.", names, ["chunk_frames"])
-            return
-        if self.recognizer.objective not in ("ctc", "ctc-crf"):
-            yield Conflict("--chunk-frames is for --objective ctc or ctc-crf.", ["chunk_frames"], ["objective"])
-        if self.recognizer.feature_normalization in _OF_WHOLE_RECORDINGS:
-            message = "--chunk-frames needs --feature-normalization global or none: a stream's mean is not known yet."
-            yield Conflict(message, ["feature_normalization"], ["chunk_frames"])
-        if self.augmentation.chunk_jitter >= frames:
-            yield "--chunk-jitter must be below --chunk-frames."
-        if flags := [flag(name) for name in ("chunk_frames", *_CHUNK_SIZES) if values[name] % stride]:
-            yield f"{', '.join(flags)} must be a multiple of {stride}, the frames that make one of the encoder's."
+    def extra_errors(self) -> Iterator[str]:
+        yield from super().extra_errors()
+        if self.batches.batch_type == "max-word":
+            yield _FRAMES_OR_SENTENCES
+        if frames := self.recognizer.chunk_frames:
+            if self.augmentation.chunk_jitter >= frames:
+                yield "--chunk-jitter must be below --chunk-frames."
+            stride, values = self.recognizer.frames_in_one, flat_values(self)
+            sizes = "chunk_frames", "chunk_left_context", "chunk_right_context", "chunk_jitter"
+            if flags := [flag(name) for name in sizes if values[name] % stride]:
+                yield f"{', '.join(flags)} must be a multiple of {stride}, the frames that make one of the encoder's."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -308,12 +349,14 @@ class RecognitionOptions(Options):
         kinds.integer(1),
         "Hypotheses to keep; 1 is greedy. By default 5, or 20 with an ARPA --lm or --lexicon.",
         "-b",
+        requires=_NOT_ALIGNING,
     )
     ctc_weight: float | None = option(
         None,
-        kinds.real("from 0 to 1", lambda share: 0 <= share <= 1),
+        kinds.SHARE,
         "CTC's share of the score in a model that was trained with one. By default 0.5 beside attention, and 0.7 in a "
         "transducer's beam search. With 1, CTC decodes alone.",
+        requires=_NOT_ALIGNING,
     )
     batch_size: int = option(16, kinds.integer(1), "Recordings, or pieces or chunks of one, to encode at once.")
     max_piece_seconds: float | None = option(
@@ -326,16 +369,36 @@ class RecognitionOptions(Options):
         None,
         kinds.FILE_OR_FOLDER,
         "An n-gram language model in ARPA format for CTC, or the folder of a language model for attention.",
+        requires=_NOT_ALIGNING,
     )
-    lm_weight: float = option(0.5, kinds.NOT_NEGATIVE, "The weight of its natural log-probabilities.")
-    word_bonus: float = option(0.0, kinds.real(), "Word insertion bonus: what each word adds to the score.")
-    unknown_word_penalty: float = option(10.0, kinds.NOT_NEGATIVE, "What a word outside --lm costs on top of <unk>.")
+    lm_weight: float = option(
+        0.5, kinds.NOT_NEGATIVE, "The weight of its natural log-probabilities.", requires=_LANGUAGE_MODEL
+    )
+    word_bonus: float = option(
+        0.0, kinds.real(), "Word insertion bonus: what each word adds to the score.", requires=_NOT_ALIGNING
+    )
+    unknown_word_penalty: float = option(
+        10.0,
+        kinds.NOT_NEGATIVE,
+        "What a word outside --lm costs on top of <unk>.",
+        requires=[
+            _LANGUAGE_MODEL,
+            strictly(
+                not_using("lexicon"),
+                "{flags} is for words outside a vocabulary, which --lexicon forbids.",
+                gives_way=False,
+            ),
+            not_having("a folder as --lm", lambda search: search.lm and not search.arpa),
+        ],
+    )
     lexicon: str | None = option(
-        None, kinds.INPUT_FILE, "Allow only these words: on each line a word and its output units, or a word alone."
-    )
+        None, kinds.INPUT_FILE, "Allow only these words: on each line a word and its output units, or a word alone.",
+        requires=_NOT_ALIGNING,
+    )  # fmt: skip
     label_lm_weight: float | None = option(
-        None, kinds.NOT_NEGATIVE, "The weight of a CTC-CRF model's own n-gram of labels. By default 1, or 0 with --lm."
-    )
+        None, kinds.NOT_NEGATIVE, "The weight of a CTC-CRF model's own n-gram of labels. By default 1, or 0 with --lm.",
+        requires=_NOT_ALIGNING,
+    )  # fmt: skip
     source_lang: str | None = option(
         None,
         kinds.NAME,
@@ -365,16 +428,3 @@ class RecognitionOptions(Options):
     @property
     def scores_words(self) -> bool:
         return bool(self.arpa or self.lexicon or self.word_bonus)
-
-    def own_errors(self) -> Iterator[str]:
-        if not self.lm and (flags := self.changed("lm_weight", "unknown_word_penalty")):
-            yield f"--lm is needed for {' and '.join(flags)}."
-        searching = "beam_size", "ctc_weight", "lm", "word_bonus", "lexicon", "label_lm_weight"
-        if self.align and (flags := self.changed(*searching)):
-            yield f"--align searches for no words, so it takes no {' or '.join(flags)}."
-        if self.lexicon and self.changed("unknown_word_penalty"):
-            yield "--unknown-word-penalty is for words outside a vocabulary, which --lexicon forbids."
-
-    def own_notes(self) -> Iterator[str]:
-        if self.lm and not self.arpa:
-            yield from self.without_effect("without an ARPA --lm", "unknown_word_penalty")

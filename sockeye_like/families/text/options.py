@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from sockeye_like.config import kinds
-from sockeye_like.config.options import Options, flag, group, option, options_of
+from sockeye_like.config.options import Options, Requirements, flag, group, not_having, option, options_of, using
 from sockeye_like.data.text.options import CorpusOptions, ValidationOptions, for_each_factor
 from sockeye_like.families.options import SUPERSEDED, SequenceSettings
 from sockeye_like.losses.options import TeacherOptions
@@ -15,7 +15,18 @@ from sockeye_like.storage.model_dir import PRETRAINED
 from sockeye_like.tokenizers.options import SIDES, LanguageOptions
 
 SELECTION_KINDS = kinds.choice_or_none("logit_max", "eos")
-LENGTH_TASKS = kinds.choice_or_none("ratio", "length")
+#: What train and prepare_data both require of the settings that shape a new vocabulary
+VOCABULARY_REQUIREMENTS: Requirements = {
+    ("num_words", "word_min_count", "pad_vocab_to_multiple_of"): not_having(
+        "a given vocabulary", lambda settings: settings.corpus_in_use.has_given_vocabularies
+    )
+}
+_FROM_THE_TEACHER = (*(name for name in SUPERSEDED if name in options_of(CorpusOptions)), "num_words", "word_min_count")
+_SWITCHES, _SIZES = kinds.several(kinds.SWITCH), kinds.several(kinds.integer(1))
+_WAYS = kinds.several(kinds.choice("sum", "average", "concat"))
+_COMBINE = "How each factor's embedding is combined with the word's."
+_WIDTH = "The width of each factor's embedding; concat adds it to the model's."
+_SHARE = "For each factor, whether it shares the words' embeddings."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,16 +38,16 @@ class SelectionOptions(Options):
         SELECTION_KINDS,
         "Also learn which tokens a translation may need, from all of the encoder's states or from its last.",
     )
-    neural_vocab_selection_block_loss: bool = option(False, kinds.SWITCH, "Keep its gradient out of the encoder.")
-    bow_task_weight: float = option(1.0, kinds.NOT_NEGATIVE, "The weight of its bag-of-words loss.")
-    bow_task_pos_weight: float = option(
-        10.0, kinds.POSITIVE, "How much more the tokens of a target weigh than all others. Higher keeps more tokens."
+    neural_vocab_selection_block_loss: bool = option(
+        False, kinds.SWITCH, "Keep its gradient out of the encoder.", requires=using("neural_vocab_selection")
     )
-
-    def own_notes(self) -> Iterator[str]:
-        if not self.neural_vocab_selection:
-            names = "neural_vocab_selection_block_loss", "bow_task_weight", "bow_task_pos_weight"
-            yield from self.without_effect("without --neural-vocab-selection", *names)
+    bow_task_weight: float = option(
+        1.0, kinds.NOT_NEGATIVE, "The weight of its bag-of-words loss.", requires=using("neural_vocab_selection")
+    )
+    bow_task_pos_weight: float = option(
+        10.0, kinds.POSITIVE, "How much more the tokens of a target weigh than all others. Higher keeps more tokens.",
+        requires=using("neural_vocab_selection"),
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,23 +56,14 @@ class LengthTaskOptions(Options):
 
     length_task: str | None = option(
         None,
-        LENGTH_TASKS,
+        kinds.choice_or_none("ratio", "length"),
         "Also learn the target's length, for --brevity-penalty-type learned: by the squared error of its ratio to the "
         "source's, or by a Poisson loss on the length.",
     )
-    length_task_weight: float = option(1.0, kinds.POSITIVE, "The weight of that loss.")
-    length_task_layers: int = option(1, kinds.integer(1, 100), "Layers of the length predictor.")
-
-    def own_notes(self) -> Iterator[str]:
-        if not self.length_task:
-            yield from self.without_effect("without --length-task", "length_task_weight", "length_task_layers")
-
-
-_SWITCHES, _SIZES = kinds.several(kinds.SWITCH), kinds.several(kinds.integer(1))
-_WAYS = kinds.several(kinds.choice("sum", "average", "concat"))
-_COMBINE = "How each factor's embedding is combined with the word's."
-_WIDTH = "The width of each factor's embedding; concat adds it to the model's."
-_SHARE = "For each factor, whether it shares the words' embeddings."
+    length_task_weight: float = option(1.0, kinds.POSITIVE, "The weight of that loss.", requires=using("length_task"))
+    length_task_layers: int = option(
+        1, kinds.integer(1, 100), "Layers of the length predictor.", requires=using("length_task")
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +75,7 @@ class SamplingOptions(Options):
     )
     subword_sampling: float = option(
         0.0,
-        kinds.real("from 0 to 1", lambda strength: 0 <= strength <= 1),
+        kinds.SHARE,
         "Subword regularization: a unigram model's sampling exponent, say 0.5, or the rate of BPE dropout, say 0.1.",
     )
 
@@ -97,7 +99,7 @@ class FactorModelOptions(Options):
         name = f"{SIDES[side]}_factors_{setting}"
         return for_each_factor(getattr(self, name), name, count, default)
 
-    def own_errors(self) -> Iterator[str]:
+    def extra_errors(self) -> Iterator[str]:
         for side, ways, widths in (
             ("source", self.source_factors_combine, self.source_factors_num_embed),
             ("target", self.target_factors_combine, self.target_factors_num_embed),
@@ -120,20 +122,15 @@ class TextTeacherOptions(TeacherOptions):
     """Knowledge distillation."""
 
     teacher_share: float = option(
-        0.5,
-        kinds.real("above 0 and at most 1", lambda share: 0 < share <= 1),
-        "Text: the teachers' share of each target distribution. The label has the rest.",
-    )
-
-    def own_notes(self) -> Iterator[str]:
-        if not self.teacher_model:
-            yield from self.without_effect("without --teacher-model", "teacher_share")
+        0.5, kinds.POSITIVE_SHARE, "Text: the teachers' share of each target distribution. The label has the rest.",
+        requires=using("teacher_model"),
+    )  # fmt: skip
 
 
-def _text_errors(
+def text_data_errors(
     corpus: CorpusOptions, validation: ValidationOptions, sides: Sequence[str], prepared: bool, needs_validation: bool
 ) -> Iterator[str]:
-    """Whether the flags name training and validation text, each whole and in one way."""
+    """Check that the flags name training and validation text, each whole and in one way."""
     named, flags = [bool(getattr(corpus, side)) for side in sides], " and ".join(map(flag, sides))
     if prepared and (any(named) or corpus.corpus):
         yield f"Give either --prepared-data or {flags if any(named) else '--corpus'}, not both."
@@ -157,7 +154,7 @@ def _text_errors(
 
 @dataclass(frozen=True, kw_only=True)
 class TextSettings(SequenceSettings):
-    """What translation and language models share."""
+    """The settings that translation and language models share."""
 
     #: The sides that the flags name
     data_names: ClassVar[tuple[str, ...]] = ()
@@ -177,6 +174,12 @@ class TextSettings(SequenceSettings):
     prepending: PrependingOptions = group(PrependingOptions)
     teacher: TextTeacherOptions = group(TextTeacherOptions)
     languages: LanguageOptions = group(LanguageOptions)
+
+    requirements = VOCABULARY_REQUIREMENTS | {
+        _FROM_THE_TEACHER: not_having(
+            "the vocabulary of --teacher-model", lambda settings: settings.takes_vocabulary_of_teacher
+        )
+    }
 
     @classmethod
     def of_parent(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
@@ -215,18 +218,9 @@ class TextSettings(SequenceSettings):
 
     def data_errors(self) -> Iterator[str]:
         prepared = bool(self.prepared.prepared_data)
-        return _text_errors(self.corpus, self.validation, self.data_names, prepared, needs_validation=True)
+        return text_data_errors(self.corpus, self.validation, self.data_names, prepared, needs_validation=True)
 
-    def own_errors(self) -> Iterator[str]:
-        yield from super().own_errors()
+    def extra_errors(self) -> Iterator[str]:
+        yield from super().extra_errors()
         yield from self.corpus_in_use.vocabulary_errors()
         yield from self.model.embedding_errors("concat" in self.factors.target_factors_combine)
-
-    def own_notes(self) -> Iterator[str]:
-        yield from super().own_notes()
-        yield from self.corpus_in_use.vocabulary_notes()
-        if self.takes_vocabulary_of_teacher:
-            names = [name for name in SUPERSEDED if name in options_of(CorpusOptions)]
-            yield from self.without_effect(
-                "beside the vocabulary of --teacher-model", *names, "num_words", "word_min_count"
-            )

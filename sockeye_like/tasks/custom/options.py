@@ -1,4 +1,4 @@
-"""The settings of `Trainer`, for a user's own model."""
+"""The settings of `Trainer`, for a custom model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ _ON_A_PLATEAU = (
     "min_learning_rate",
 )
 
-#: What a user's own optimizer takes the place of
+#: The settings that a custom optimizer takes the place of
 OPTIMIZER_SETTINGS = [
     name
     for name in (*options_of(OptimizerOptions), *options_of(ScheduleOptions))
     if not name.startswith(_FOR_ANY_OPTIMIZER)
 ]
-#: What only the built-in tasks have a use for
+#: The settings that only the built-in tasks have a use for
 BUILT_IN_SETTINGS = [
     "decode_and_evaluate",
     "metric_tokenizer",
@@ -56,7 +56,7 @@ class CustomSettings(TrainerSettings):
             yield "Without validation data nothing stops the run early. Give a limit, such as max_num_epochs."
 
     def errors_without_length(self) -> Iterator[str]:
-        """For training data that does not tell how long an epoch is."""
+        """The errors where the training data does not tell how long an epoch is."""
         schedule = self.schedule.learning_rate_scheduler_type
         if schedule in SPANNING_SCHEDULES and not self.stopping.max_updates:
             yield f"The training data has no length, so the schedule {schedule} needs max_updates."
