@@ -1,16 +1,16 @@
-import re
+"""A program that follows the last release's docs keeps working."""
 
 from test.helpers import FIXTURES
-from test.helpers.public_surface import facts
+from test.helpers.public_surface import as_lines, documented_facts, facts, from_lines
 
-PINNED = set((FIXTURES / "public_surface.txt").read_text().splitlines())
-
-
-def test_nothing_released_has_gone_or_changed():
-    # A required parameter may get a default.
-    kept = {line for fact in facts() for line in (fact, re.sub(r"=.*(?=\) at \d+$)", "", fact))}
-    assert sorted(PINNED - kept) == [], "programs rely on these"
+PINNED = set(from_lines((FIXTURES / "public_surface.txt").read_text().splitlines()))
 
 
-def test_nothing_has_become_public_unnoticed():
-    assert sorted(set(facts()) - PINNED) == [], "add these lines to fixtures/public_surface.txt"
+def test_what_the_docs_have_promised_still_holds():
+    broken = as_lines(sorted(PINNED - set(facts())))
+    assert broken == [], "restore these, or add a step to CHANGELOG.md and change fixtures/public_surface.txt"
+
+
+def test_all_that_the_docs_show_is_pinned():
+    new = as_lines(sorted(set(documented_facts()) - PINNED))
+    assert new == [], "write fixtures/public_surface.txt again with python -m test.helpers.public_surface"

@@ -1,7 +1,11 @@
-"""Lists what programs may rely on, a line for each fact. ``python -m test.public_surface`` prints it."""
+"""What README.md and docs/ promise to programs. ``python -m test.helpers.public_surface`` prints it.
+
+A line is ``subject: fact | fact``, and commands that agree on a flag share one. Positional parameters show their place.
+"""
 
 import inspect
 import re
+from collections import defaultdict
 
 import sockeye_like
 import sockeye_like.train
@@ -12,67 +16,102 @@ from sockeye_like.serving import libretranslate, openai_audio
 from sockeye_like.serving.gate import Gate
 from sockeye_like.serving.options import KEY_VARIABLE, ServeSettings
 from sockeye_like.serving.server import Server
+from test.helpers import ROOT
 
 
-def of_function(name, function):
-    yield f"{name}()"
-    for place, parameter in enumerate(
-        one for one in inspect.signature(function).parameters.values() if one.name != "self"
-    ):
-        plain = parameter.replace(annotation=parameter.empty)
-        yield f"{name}({plain})" + f" at {place}" * (parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
+def of_function(name, function, shows):
+    yield f"{name}()", "callable"
+    parameters = [parameter for key, parameter in inspect.signature(function).parameters.items() if key != "self"]
+    for place, parameter in enumerate(parameters):
+        plain = str(parameter.replace(annotation=parameter.empty))
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            # An example may pass it without its name. A required one may get a default.
+            yield f"{name}()", f"{parameter.name} at {place}"
+            if parameter.default is not parameter.empty:
+                yield f"{name}()", plain
+        elif parameter.kind is not parameter.KEYWORD_ONLY:
+            yield f"{name}()", plain.removesuffix(parameter.name)
+        elif shows(parameter.name):
+            yield f"{name}()", plain
 
 
-def of_class(name, kind):
-    yield from (f"{name} is a {base.__name__}" for base in kind.__bases__ if issubclass(base, BaseException))
-    yield from (f"{name}.{attribute}" for attribute in inspect.get_annotations(kind))
+def of_class(name, kind, shows):
+    yield from ((name, f"is a {base.__name__}") for base in kind.__bases__ if issubclass(base, BaseException))
     if name in ("Loss", "Metric", "Trainer"):
-        yield from of_function(name, kind)
-    for member, value in vars(kind).items():
-        if isinstance(value, property) and not member.startswith("_"):
-            yield f"{name}.{member}"
-        elif inspect.isfunction(value) and not member.startswith("_"):
-            yield from of_function(f"{name}.{member}", value)
+        yield from of_function(name, kind, shows)
+    members = {member: value for member, value in vars(kind).items() if not member.startswith("_")}
+    properties = [member for member, value in members.items() if isinstance(value, property)]
+    yield from ((name, member) for member in filter(shows, [*inspect.get_annotations(kind), *properties]))
+    for member, value in members.items():
+        if inspect.isfunction(value) and shows(member):
+            yield from of_function(f"{name}.{member}", value, shows)
 
 
-def of_command(command, flags):
-    for name, declared in flags.options.items():
-        spelling = "PATH" if name == flags.positional else flag(name)
-        for own in [spelling, flag(declared.former)] if declared.former else [spelling]:
-            yield f"{command} {own} = {'required' if declared.required else as_typed(declared.default)}".strip()
-        yield from (f"{command} {spelling} or {alias}" for alias in declared.aliases)
-        if choices := re.match(r"\{(.*?)\}", declared.kind.metavar):
-            yield from (f"{command} {spelling} {choice}" for choice in choices[1].split(","))
-
-
-def of_server():
-    fields = {"/translate": libretranslate.FIELDS, "/v1/audio/transcriptions": openai_audio.FIELDS}
-    for route in Server(ServeSettings(), "").app.routes:
-        for method in route.methods:
-            yield f"serve {method} {route.path}"
-            yield from (f"serve {method} {route.path} {field}" for field in fields.get(route.path, ()))
-    yield from (f"serve POST /translate format {name}" for name in libretranslate.FORMATS)
-    yield from (f"serve POST /v1/audio/transcriptions response_format {name}" for name in openai_audio.FORMATS)
-    metrics = (one.name for one in Gate("", 1).registry.collect() if one.name.startswith("sockeye_like"))
-    yield from (f"serve GET /metrics {name}" for name in metrics)
-    yield f"serve ${KEY_VARIABLE}"
-
-
-def facts():
-    """The fields of TrainConfig are the flags of train."""
+def of_package(shows):
+    """python.md calls all these names public. The fields of TrainConfig are the flags of train."""
     for module in (sockeye_like, sockeye_like.train):
         for name in module.__all__:
-            yield f"from {module.__name__} import {name}"
-            value = getattr(module, name)
-            if inspect.isfunction(value):
-                yield from of_function(name, value)
+            yield f"from {module.__name__} import", name
+            if inspect.isfunction(value := getattr(module, name)):
+                yield from of_function(name, value, shows)
             elif inspect.isclass(value) and name != "TrainConfig":
-                yield from of_class(name, value)
-    for command in COMMANDS.items():
-        yield from of_command(*command)
-    yield from (f"train --config {name}" for name in presets())
-    yield from of_server()
+                yield from of_class(name, value, shows)
+
+
+def of_commands():
+    """flags.md shows every flag."""
+    for command, flags in COMMANDS.items():
+        for name, declared in flags.options.items():
+            subject = f"{command} {'PATH' if name == flags.positional else flag(name)}"
+            yield subject, "required" if declared.required else f"default {as_typed(declared.default)}".strip()
+            choices = re.match(r"\{(.*?)\}", declared.kind.metavar)
+            yield from ((subject, word) for word in [*declared.aliases, *(choices[1].split(",") if choices else ())])
+
+
+def of_server(shows):
+    metrics = [metric.name for metric in Gate("", 1).registry.collect()]
+    words = {
+        "/translate": [*libretranslate.FIELDS, *libretranslate.FORMATS],
+        "/v1/audio/transcriptions": [*openai_audio.FIELDS, *openai_audio.FORMATS],
+        "/metrics": [name for name in metrics if name.startswith("sockeye_like")],
+    }
+    for route in Server(ServeSettings(), "").app.routes:
+        if shows(route.path):
+            shown = sorted(route.methods) + sorted(filter(shows, words.get(route.path, ())))
+            yield from ((f"serve {route.path}", fact) for fact in shown)
+    yield "serve environment", KEY_VARIABLE
+
+
+def facts(shows=lambda name: True):
+    """Pairs of a subject and a fact, for the names that pass `shows`."""
+    named_presets = (("train --config", name) for name in presets() if shows(name))
+    return [*of_package(shows), *of_commands(), *named_presets, *of_server(shows)]
+
+
+def documented_facts():
+    """A name counts as shown where it stands in a page's code."""
+    text = "\n".join(path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+    code = "\n".join(re.findall(r"```.*?```|`[^`\n]+`", text, re.DOTALL))
+    # Prometheus appends an ending to a counter's name.
+    return facts(lambda name: re.search(rf"(?<![\w-]){re.escape(name)}(_total)?(?![\w-])", code))
+
+
+def as_lines(pairs):
+    by_subject, sharing = defaultdict(list), defaultdict(list)
+    for subject, fact in pairs:
+        by_subject[subject].append(fact)
+    for subject, listed in by_subject.items():
+        first, space, rest = subject.partition(" ")
+        sharing[f"{space}{rest}: {' | '.join(listed)}"].append(first)
+    return sorted(",".join(firsts) + rest for rest, firsts in sharing.items())
+
+
+def from_lines(lines):
+    for line in lines:
+        subjects, listed = line.split(": ", 1)
+        firsts, space, rest = subjects.partition(" ")
+        yield from ((first + space + rest, fact) for first in firsts.split(",") for fact in listed.split(" | "))
 
 
 if __name__ == "__main__":
-    print(*sorted(facts()), sep="\n")
+    print(*as_lines(documented_facts()), sep="\n")
