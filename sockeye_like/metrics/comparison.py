@@ -6,17 +6,19 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from sockeye_like.core.errors import UserError, shown_as_text
+from sockeye_like.core.metric_names import CORPUS_METRICS
 from sockeye_like.data.audio.corpora import is_manifest, read_manifest
 from sockeye_like.data.tables.formats import read_plain_lines
+from sockeye_like.metrics.bleu import bleu
+from sockeye_like.metrics.error_rates import WordErrors, normalized
 from sockeye_like.metrics.options import EvaluateSettings
 from sockeye_like.metrics.scores import choose_tokenizer, corpus_metrics, paired_p_value
-from sockeye_like.metrics.word_errors import WordErrors, normalized
 from sockeye_like.storage.lines import is_blank
 
 logger = logging.getLogger(__name__)
 
-#: These align a whole line exactly, which takes time by the square of its length: seconds at the limit.
-_QUADRATIC_METRICS, _MOST_CHARACTERS = ("rougel", "wer", "cer"), 250_000
+#: A quadratic metric takes seconds for a line of this length.
+_MOST_CHARACTERS = 250_000
 
 
 class Comparison:
@@ -34,10 +36,10 @@ class Comparison:
         if not settings.given("tokenize"):
             self.tokenizer = choose_tokenizer(self.references[0], settings.target_lang)
             logger.info("The tokenizer %s suits these references. --tokenize chooses another.", self.tokenizer)
-        known = corpus_metrics(self.tokenizer, settings.offset)
+        known = corpus_metrics(self.tokenizer) | {"bleu": bleu(self.tokenizer, settings.offset)}
         self._columns = ("wer", "cer") if any(listed.values()) and not settings.given("metrics") else settings.metrics
         self.metrics = {name: known[name] for name in self._columns}
-        if quadratic := [name for name in self.metrics if name in _QUADRATIC_METRICS]:
+        if quadratic := [name for name in self.metrics if CORPUS_METRICS[name].is_quadratic]:
             _check_lengths([*self.reference_names, *self.names], files, quadratic)
         #: For each system and metric, the numbers of each line
         self.counts = [
@@ -47,7 +49,7 @@ class Comparison:
         for name, metric in self.metrics.items():
             if metric.signature:
                 logger.info("%s signature: %s", name, metric.signature())
-        #: For each system, if the word error rate is among the metrics
+        #: The errors of each system, or none unless the word error rate is among the metrics
         self.word_errors: list[WordErrors] = []
         for name, system in zip(self.names, self.systems, strict=True) if "wer" in self.metrics else ():
             self.word_errors.append(WordErrors.of(system, self.references, known["wer"].split))
@@ -58,10 +60,11 @@ class Comparison:
 
     @functools.cached_property
     def p_values(self) -> dict[int, dict[str, float]]:
-        """Of each system but the first, against the first."""
+        """The p-value of each later system against the first, by metric."""
+        baseline = self.counts[0]
         return {
-            system: {name: paired_p_value(one, self.counts[0][name], own[name]) for name, one in self.metrics.items()}
-            for system, own in enumerate(self.counts[1:], 1)
+            system: {key: paired_p_value(metric, baseline[key], counts[key]) for key, metric in self.metrics.items()}
+            for system, counts in enumerate(self.counts[1:], 1)
         }
 
     def for_programs(self, by_sentence: bool) -> Iterator[str]:
@@ -78,7 +81,7 @@ class Comparison:
         rows = self._table()
         if by_sentence:
             rows = [["system", "line", *self._columns]]
-            rows += [[name, str(line), *(f"{one:.3f}" for one in own)] for name, line, own in self._sentences()]
+            rows += [[name, str(line), *(f"{score:.3f}" for score in row)] for name, line, row in self._sentences()]
         rows = [list(map(shown_as_text, row)) for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for first, *rest in rows:
@@ -102,8 +105,9 @@ class Comparison:
 
 
 def _transcripts(path: str, encoding: str) -> list[str]:
-    """Those of a speech manifest, or none if this is plain text."""
-    return [one.text for one in read_manifest(path, encoding, needs_text=True)] if is_manifest(path, encoding) else []
+    """The texts of a speech manifest, or none if the file is plain text."""
+    recordings = read_manifest(path, encoding, needs_text=True) if is_manifest(path, encoding) else []
+    return [recording.text for recording in recordings]
 
 
 def _check_lengths(names: Sequence[str], files: Sequence[Sequence[str]], metrics: Sequence[str]) -> None:

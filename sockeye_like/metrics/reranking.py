@@ -7,7 +7,7 @@ import sacrebleu
 
 from sockeye_like.metrics.options import RerankSettings
 
-#: Each has an entry for each translation.
+#: The keys whose lists have an entry for each translation
 _LISTS = ("translations", "scores", "translations_factors")
 _NOT_COUNTED = re.compile("@@|[▁ ]")
 _NO_TEXT = re.compile("[\n\ud800-\udfff]")
@@ -16,10 +16,10 @@ _NO_TEXT = re.compile("[\n\ud800-\udfff]")
 def reranked(nbest: Any, reference: str, settings: RerankSettings) -> dict[str, Any]:
     """`nbest` is a line of translate's JSON output. Raises ValueError, with the cause."""
     texts = nbest.get("translations") if isinstance(nbest, dict) else None
-    if not isinstance(texts, list) or not all(isinstance(one, str) and not _NO_TEXT.search(one) for one in texts):
+    if not isinstance(texts, list) or not all(isinstance(text, str) and not _NO_TEXT.search(text) for text in texts):
         raise ValueError('it has no "translations" that are lines of text')
     lists = {key: nbest[key] for key in _LISTS if key in nbest}
-    if not all(isinstance(own, list) and len(own) == len(texts) for own in lists.values()):
+    if not all(isinstance(values, list) and len(values) == len(texts) for values in lists.values()):
         raise ValueError(f"{' and '.join(lists)} must be lists of one length")
     if len(texts) < 2:
         return dict(nbest)
@@ -27,7 +27,7 @@ def reranked(nbest: Any, reference: str, settings: RerankSettings) -> dict[str, 
     order = sorted(range(len(texts)), key=scores.__getitem__)[:: 1 if settings.metric == "isometric-lc" else -1]
     if settings.return_score:
         lists, nbest = lists | {"scores": scores}, nbest | {"score": scores[order[0]]}
-    return {**nbest, **{key: [own[place] for place in order] for key, own in lists.items()}}
+    return {**nbest, **{key: [values[place] for place in order] for key, values in lists.items()}}
 
 
 def _score(nbest: dict[str, Any], place: int, reference: str, settings: RerankSettings) -> float:
@@ -38,7 +38,7 @@ def _score(nbest: dict[str, Any], place: int, reference: str, settings: RerankSe
         return float(sacrebleu.sentence_chrf(text, [reference]).score)
     if not isinstance(nbest.get("text"), str):
         raise ValueError(f'{metric} needs the source as "text", which translate keeps with --json-input')
-    length, source_length = (len(_NOT_COUNTED.sub("", one)) for one in (text, nbest["text"]))
+    length, source_length = (len(_NOT_COUNTED.sub("", line)) for line in (text, nbest["text"]))
     if metric == "isometric-lc":
         return 100 * abs(length - source_length) / max(1, source_length)
     gap = length / max(1, source_length) if metric == "isometric-ratio" else abs(length - source_length)

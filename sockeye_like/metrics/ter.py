@@ -12,10 +12,42 @@ from typing import Any, NamedTuple
 
 import sacrebleu
 
+from sockeye_like.metrics.bleu import from_sacrebleu
+from sockeye_like.metrics.scores import CorpusMetric, word_splitter
+
 _LONGEST_BLOCK, _FARTHEST_MATCH, _HALF_BAND = 10, 50, 25
-#: Of a line. The round of shifts that reaches this count is dropped, and the search ends.
+#: The round of shifts that brings a line's count to this is dropped, and the search ends.
 _MOST_SHIFTS_TRIED = 1000
 _INFINITE = 2**30
+
+
+def ter(tokenize: str) -> CorpusMetric:
+    return from_sacrebleu(TER(), word_splitter(tokenize))
+
+
+def count_edits(words: list[str], reference: list[str]) -> int:
+    """Count insertions, deletions, substitutions and shifts. The best shift is made for as long as one helps."""
+    if not (words and reference):
+        return len(words) + len(reference)
+    bands, shifts_made, shifts_left = _bands(len(words), len(reference)), 0, _MOST_SHIFTS_TRIED
+    columns = len(reference) + 1
+    mirrored = [range(columns - band.stop, columns - band.start) for band in reversed(bands)]
+    while True:
+        forward = _Matrix(words, reference, bands)
+        distance = forward.at(len(words), len(reference))
+        shifts = [shift for _, shift in zip(range(shifts_left), _shifts(words, reference, forward), strict=False)]
+        if not shifts or not (shifts_left := shifts_left - len(shifts)):
+            return shifts_made + distance
+        backward, ranked = _Matrix(words[::-1], reference[::-1], mirrored), []
+        for shift in set(shifts):
+            start, changed = shift.apply(words)
+            before, after = forward.row(start, changed), backward.row(len(words) - start - len(changed))
+            ranked.append((min(map(sum, zip(before, reversed(after), strict=True))), -shift.length, shift))
+        least, _, shift = min(ranked)
+        if least >= distance:
+            return shifts_made + distance
+        start, changed = shift.apply(words)
+        words, shifts_made = [*words[:start], *changed, *words[start + len(changed) :]], shifts_made + 1
 
 
 class TER(sacrebleu.TER):
@@ -75,31 +107,6 @@ class _Matrix:
         return row
 
 
-def count_edits(words: list[str], reference: list[str]) -> int:
-    """Insertions, deletions, substitutions and shifts. The best shift is made for as long as one helps."""
-    if not (words and reference):
-        return len(words) + len(reference)
-    bands, shifts_made, shifts_left = _bands(len(words), len(reference)), 0, _MOST_SHIFTS_TRIED
-    columns = len(reference) + 1
-    mirrored = [range(columns - band.stop, columns - band.start) for band in reversed(bands)]
-    while True:
-        forward = _Matrix(words, reference, bands)
-        distance = forward.at(len(words), len(reference))
-        shifts = [shift for _, shift in zip(range(shifts_left), _shifts(words, reference, forward), strict=False)]
-        if not shifts or not (shifts_left := shifts_left - len(shifts)):
-            return shifts_made + distance
-        backward, ranked = _Matrix(words[::-1], reference[::-1], mirrored), []
-        for shift in set(shifts):
-            start, changed = shift.apply(words)
-            before, after = forward.row(start, changed), backward.row(len(words) - start - len(changed))
-            ranked.append((min(map(sum, zip(before, reversed(after), strict=True))), -shift.length, shift))
-        least, _, shift = min(ranked)
-        if least >= distance:
-            return shifts_made + distance
-        start, changed = shift.apply(words)
-        words, shifts_made = [*words[:start], *changed, *words[start + len(changed) :]], shifts_made + 1
-
-
 def _bands(length: int, reference_length: int) -> list[range]:
     ratio, columns = reference_length / length, reference_length + 1
     half = math.ceil(ratio / 2 + _HALF_BAND) if ratio / 2 > _HALF_BAND else _HALF_BAND
@@ -109,7 +116,7 @@ def _bands(length: int, reference_length: int) -> list[range]:
 
 
 def _shifts(words: list[str], reference: list[str], distances: _Matrix) -> Iterator[_Shift]:
-    """Of blocks that stand nearby in the reference, and have an error in both places."""
+    """The shifts of blocks that stand nearby in the reference, and have an error in both places."""
     is_wrong, is_missed, ends = _alignment(words, reference, distances)
     for start in (start for start in range(len(words)) if any(is_wrong[start : start + _LONGEST_BLOCK])):
         for match in range(max(0, start - _FARTHEST_MATCH), min(len(reference), start + _FARTHEST_MATCH + 1)):
