@@ -23,7 +23,7 @@ COMMANDS = {
     "embeddings": "show the nearest neighbors of tokens",
     "demo": "make a small corpus, train on it and show its output",
 }
-#: Sockeye's, which only say that they are not supported
+#: Commands of Sockeye's, which only say that they are not supported
 _REFUSED = ("knn", "generate_decoder_states", "convert_deepspeed")
 
 

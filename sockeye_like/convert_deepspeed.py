@@ -1,14 +1,8 @@
-"""A command of Sockeye's that is refused by name."""
+"""``python -m sockeye_like.convert_deepspeed``, a command of Sockeye's that is not supported."""
 
-from collections.abc import Sequence
+from sockeye_like.cli.command import RefusedCommand
 
-from sockeye_like.compat.flags import refuse_command
-from sockeye_like.process.lifecycle import run_command
-
-
-def main(words: Sequence[str] | None = None) -> None:
-    run_command(lambda _: refuse_command("convert_deepspeed"), words)
-
+main = RefusedCommand("convert_deepspeed")
 
 if __name__ == "__main__":
     main()

@@ -1,8 +1,9 @@
 """``python -m sockeye_like.embeddings``"""
 
-from sockeye_like.cli.embeddings import main
+from sockeye_like.cli.command import Command
+from sockeye_like.cli.options import EmbeddingsSettings
 
-__all__ = ["main"]
+main = Command("embeddings", EmbeddingsSettings)
 
 if __name__ == "__main__":
     main()

@@ -1,8 +1,9 @@
 """``python -m sockeye_like.evaluate``"""
 
-from sockeye_like.cli.evaluate import main
+from sockeye_like.cli.command import Command
+from sockeye_like.metrics.options import EvaluateSettings
 
-__all__ = ["main"]
+main = Command("evaluate", EvaluateSettings)
 
 if __name__ == "__main__":
     main()

@@ -1,8 +1,9 @@
 """``python -m sockeye_like.export``"""
 
-from sockeye_like.cli.export import main
+from sockeye_like.cli.command import Command
+from sockeye_like.cli.options import ExportSettings
 
-__all__ = ["main"]
+main = Command("export", ExportSettings)
 
 if __name__ == "__main__":
     main()

@@ -1,14 +1,8 @@
-"""A command of Sockeye's that is refused by name."""
+"""``python -m sockeye_like.knn``, a command of Sockeye's that is not supported."""
 
-from collections.abc import Sequence
+from sockeye_like.cli.command import RefusedCommand
 
-from sockeye_like.compat.flags import refuse_command
-from sockeye_like.process.lifecycle import run_command
-
-
-def main(words: Sequence[str] | None = None) -> None:
-    run_command(lambda _: refuse_command("knn"), words)
-
+main = RefusedCommand("knn")
 
 if __name__ == "__main__":
     main()

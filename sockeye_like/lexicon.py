@@ -1,8 +1,9 @@
 """``python -m sockeye_like.lexicon``"""
 
-from sockeye_like.cli.lexicon import main
+from sockeye_like.cli.command import Command
+from sockeye_like.cli.options import LexiconSettings
 
-__all__ = ["main"]
+main = Command("lexicon", LexiconSettings)
 
 if __name__ == "__main__":
     main()

@@ -1,8 +1,9 @@
 """``python -m sockeye_like.prepare_data``"""
 
-from sockeye_like.cli.prepare_data import main
+from sockeye_like.cli.command import Command
+from sockeye_like.tasks.table import prepare_settings
 
-__all__ = ["main"]
+main = Command("prepare_data", prepare_settings())
 
 if __name__ == "__main__":
     main()

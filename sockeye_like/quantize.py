@@ -1,8 +1,9 @@
 """``python -m sockeye_like.quantize``"""
 
-from sockeye_like.cli.quantize import main
+from sockeye_like.cli.command import Command
+from sockeye_like.cli.options import QuantizeSettings
 
-__all__ = ["main"]
+main = Command("quantize", QuantizeSettings)
 
 if __name__ == "__main__":
     main()

@@ -1,8 +1,9 @@
 """``python -m sockeye_like.rerank``"""
 
-from sockeye_like.cli.rerank import main
+from sockeye_like.cli.command import Command
+from sockeye_like.metrics.options import RerankSettings
 
-__all__ = ["main"]
+main = Command("rerank", RerankSettings)
 
 if __name__ == "__main__":
     main()

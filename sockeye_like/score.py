@@ -1,8 +1,9 @@
 """``python -m sockeye_like.score``"""
 
-from sockeye_like.cli.score import main
+from sockeye_like.cli.command import Command
+from sockeye_like.cli.options import ScoreSettings
 
-__all__ = ["main"]
+main = Command("score", ScoreSettings, can_share=True)
 
 if __name__ == "__main__":
     main()

@@ -1,8 +1,9 @@
 """``python -m sockeye_like.serve``"""
 
-from sockeye_like.cli.serve import main
+from sockeye_like.cli.command import Command
+from sockeye_like.serving.options import ServeSettings
 
-__all__ = ["main"]
+main = Command("serve", ServeSettings)
 
 if __name__ == "__main__":
     main()

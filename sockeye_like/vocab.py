@@ -1,8 +1,9 @@
 """``python -m sockeye_like.vocab``"""
 
-from sockeye_like.cli.vocab import main
+from sockeye_like.cli.command import Command
+from sockeye_like.cli.options import VocabSettings
 
-__all__ = ["main"]
+main = Command("vocab", VocabSettings)
 
 if __name__ == "__main__":
     main()

@@ -42,9 +42,9 @@ class Model:
     ) -> list[list[Translation]]:
         """Up to `size` translations of each line, with their scores, best first."""
         texts = _texts(lines)
-        prefixes = (
-            [""] * len(texts) if target_prefixes is None else _matching(texts, target_prefixes, "target prefixes")
-        )
+        prefixes = [""] * len(texts)
+        if target_prefixes is not None:
+            prefixes = _matching(texts, target_prefixes, "target prefixes")
         for name in ("constraints", "avoid"):
             if search.get(name) is not None:
                 search[name] = _phrases(texts, search[name], name)
@@ -60,16 +60,16 @@ class Model:
 
         An array is (samples,) or (samples, channels) at `sample_rate`, of floats from -1 to 1 or of int16.
         """
-        return [one.text for one in self.transcriptions(audio, sample_rate=sample_rate, **search)]
+        return [transcription.text for transcription in self.transcriptions(audio, sample_rate=sample_rate, **search)]
 
     def transcriptions(
         self, audio: Folder | Iterable[Any], *, sample_rate: int | None = None, **search: Any
     ) -> list[Transcription]:
-        """The same, with scores and word times. With ``transcripts=[...]``, the times are those of these texts."""
+        """As `transcribe`, with scores and word times. With ``transcripts=[...]``, it finds those texts' times."""
         return self._inference.transcriptions(audio, sample_rate, search)
 
     def stream(self, *, sample_rate: int | None = None, **search: Any) -> Stream:
-        """For one recording that is still coming in, at `sample_rate` or else at the model's own."""
+        """Transcribe a recording that is still coming in, at `sample_rate` or else at the model's rate."""
         return Stream(self._inference.stream(sample_rate, search))
 
 
@@ -158,7 +158,7 @@ def _texts(lines: Iterable[str]) -> list[str]:
 
 def _phrases(texts: list[str], given: Iterable[Iterable[str]], name: str) -> list[list[str]]:
     lists = list(given)
-    if len(lists) != len(texts) or not all(isinstance(own, list | tuple) for own in lists):
+    if len(lists) != len(texts) or not all(isinstance(phrases, list | tuple) for phrases in lists):
         raise UserError(f'{name} takes a list of phrases for each of the {len(texts)} lines, such as [["Hund"], []].')
     return list(map(_texts, lists))
 

@@ -1,1 +1,1 @@
-"""The commands. Each checks its flags before it imports torch."""
+"""The work of each command. `command.Command` checks the flags before it imports any of it."""

@@ -1,27 +1,22 @@
 """The embeddings command."""
 
 import sys
-from collections.abc import Sequence
 
+import torch
+
+from sockeye_like.cli.command import Invocation
 from sockeye_like.cli.options import EmbeddingsSettings
-from sockeye_like.config.reading import read_settings
 from sockeye_like.core.errors import UserError
-from sockeye_like.process.lifecycle import run_command
-from sockeye_like.storage.output_guard import OutputGuard
+from sockeye_like.data.tables.formats import read_plain_lines
+from sockeye_like.families.transformer.family import Transformer
+from sockeye_like.storage.lines import is_blank
+from sockeye_like.storage.outputs import writing_lines
 
 
-def _embeddings(words: list[str]) -> None:
-    settings = read_settings(EmbeddingsSettings, "embeddings", words)
-    OutputGuard(settings, [sys.stdin])
-    import torch
+def run(settings: EmbeddingsSettings, invocation: Invocation) -> None:
+    invocation.guard.add_inputs([sys.stdin])
 
-    from sockeye_like.data.tables.formats import read_plain_lines
-    from sockeye_like.families.transformer.family import Transformer
-    from sockeye_like.process.logs import Logs
-    from sockeye_like.storage.lines import is_blank
-    from sockeye_like.storage.outputs import writing_lines
-
-    with Logs(settings), writing_lines(None) as write:
+    with writing_lines(None) as write:
         stored, is_target = Transformer.read(settings.model, settings.checkpoint), settings.side == "target"
         if not (embedding := stored.model.target_embedding if is_target else stored.model.source_embedding):
             raise UserError("A language model has only --side target.")
@@ -37,7 +32,3 @@ def _embeddings(words: list[str]) -> None:
                 write([f"{tokens[index]} id={index}"])
                 write(f"  {tokens[other]} id={other} sim={share:.4f}" for other, share in nearest)
             write([""])
-
-
-def main(words: Sequence[str] | None = None) -> None:
-    run_command(_embeddings, words)

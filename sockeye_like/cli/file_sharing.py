@@ -1,6 +1,6 @@
 """Working through a file, a line out for each line in. Under torchrun the workers share it, and a stopped job goes on.
 
-In each round every worker takes its part of the next lines. The primary appends the results, and then records how far
+In each round every worker takes its part of the next lines. Rank zero appends the results, and then records how far
 the output is whole in a file beside it.
 """
 
@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from sockeye_like.cli.command import Invocation
 from sockeye_like.cli.options import ScoreSettings, TranslateSettings
 from sockeye_like.config.command import LogOptions
 from sockeye_like.config.options import options_of, plain_values
@@ -27,26 +28,23 @@ from sockeye_like.data.text.parallel_text import Row
 from sockeye_like.device.devices import choose_device, using_device
 from sockeye_like.device.options import DeviceOptions
 from sockeye_like.inference.options import EngineOptions
-from sockeye_like.process.logs import Logs
-from sockeye_like.process.torchrun import is_run_by_all_workers
 from sockeye_like.storage.files import sync, write_file
 from sockeye_like.storage.lines import as_they_come, explaining_unreadable, in_chunks, open_bytes
 from sockeye_like.storage.model_dir import BEST_NAME, CTRANSLATE2_WEIGHTS, params_name
-from sockeye_like.storage.output_guard import OutputGuard
 from sockeye_like.storage.outputs import compressed_opener, is_a_file, is_compressed, progress_bar, writing_lines
+from sockeye_like.storage.progress_migrations import PROGRESS_FORMAT, migrate_progress
 
 if TYPE_CHECKING:
     from sockeye_like.training.distributed.workers import Workers
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2
-#: These may change when a job goes on.
+#: The settings that may change when a stopped job goes on
 _FREE = {"batch_size", "chunk_size", *options_of(DeviceOptions), *options_of(LogOptions)}
 
 Settings = TranslateSettings | ScoreSettings
-#: Takes rows, the line number of the first, and a function to tell how many of them are done.
-#: Gives a line for each, and numbers to add up.
+#: It takes rows, the line number of the first, and a function that is told how many of them are done.
+#: It returns a line for each row, and numbers to add up.
 Work = Callable[[Sequence[Row], int, Callable[[int], object]], tuple[list[str], Sequence[float]]]
 
 
@@ -54,32 +52,22 @@ Work = Callable[[Sequence[Row], int, Callable[[int], object]], tuple[list[str], 
 class FileProgress:
     lines: int = 0
     sums: list[float] = field(default_factory=list)
-    #: The length of the output that holds those lines, and the CRC-32 of their text
+    #: The length of the output that holds those lines, and the CRC-32 of their text if it is known
     size: int = 0
     crc32: int | None = 0
 
     def add(self, lines: int, numbers: Sequence[float]) -> None:
         self.lines += lines
-        self.sums = [one + other for one, other in itertools.zip_longest(self.sums, numbers, fillvalue=0)]
+        self.sums = [total + other for total, other in itertools.zip_longest(self.sums, numbers, fillvalue=0)]
 
 
 class FileJob:
-    """Of a process that works alone."""
+    """The job of a process that works alone."""
 
-    is_primary = True
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.device, self._settings = device, settings
 
-    def __init__(self, settings: Settings, logs: Logs, device: torch.device) -> None:
-        self.logs, self.device, self._settings = logs, device, settings
-
-    def run(
-        self,
-        rows: Iterator[Row],
-        total: int | None,
-        size: int,
-        work: Work,
-        engine: EngineOptions,
-        can_pause: bool = False,
-    ) -> FileProgress:
+    def run(self, rows: Iterator[Row], total: int | None, size: int, work: Work, can_pause: bool) -> FileProgress:
         """`work` gets `size` rows at a time, or fewer if the input `can_pause`. `total` is for the progress bar."""
         output, done = self._settings.output, FileProgress()
         with writing_lines(output) as write, progress_bar(total, self._settings.log.quiet, output) as bar:
@@ -94,22 +82,16 @@ class FileJob:
 
 
 class SharedFileJob(FileJob):
-    def __init__(self, settings: Settings, logs: Logs, workers: "Workers") -> None:
-        super().__init__(settings, logs, workers.device)
-        self.is_primary, self._workers, self._output = workers.is_primary, workers, str(settings.output)
+    """The job of one of torchrun's workers."""
 
-    def run(
-        self,
-        rows: Iterator[Row],
-        total: int | None,
-        size: int,
-        work: Work,
-        engine: EngineOptions,
-        can_pause: bool = False,
-    ) -> FileProgress:
-        workers, self._identity = self._workers, _identity(self._settings, engine)
+    def __init__(self, settings: Settings, engine: EngineOptions, workers: "Workers") -> None:
+        super().__init__(settings, workers.device)
+        self._engine, self._workers, self._output = engine, workers, str(settings.output)
+
+    def run(self, rows: Iterator[Row], total: int | None, size: int, work: Work, can_pause: bool) -> FileProgress:
+        workers, self._identity = self._workers, _identity(self._settings, self._engine)
         done = workers.broadcast_from_rank_zero(self._begin)
-        with progress_bar(total, self._settings.log.quiet or not self.is_primary, self._output) as bar:
+        with progress_bar(total, self._settings.log.quiet or not workers.is_primary, self._output) as bar:
             for chunk in in_chunks(itertools.islice(rows, done.lines, None), workers.count * size):
                 self._round(chunk, work, done)
                 bar.update(done.lines - bar.n)
@@ -119,8 +101,8 @@ class SharedFileJob(FileJob):
     def _round(self, rows: Sequence[Row], work: Work, done: FileProgress) -> None:
         workers = self._workers
         start, end = (len(rows) * rank // workers.count for rank in (workers.rank, workers.rank + 1))
-        own, first = rows[start:end], done.lines + start + 1
-        parts = workers.gather(workers.on_all_ranks(lambda: work(own, first, lambda _: None) if own else ([], [])))
+        share, first = rows[start:end], done.lines + start + 1
+        parts = workers.gather(workers.on_all_ranks(lambda: work(share, first, lambda _: None) if share else ([], [])))
         for lines, numbers in parts:
             done.add(len(lines), numbers)
         workers.rank_zero_only(lambda: self._append([line for lines, _ in parts for line in lines], done))
@@ -144,7 +126,7 @@ class SharedFileJob(FileJob):
         return done
 
     def _append(self, lines: Sequence[str], done: FileProgress) -> None:
-        """What a stop has left after the last whole round is cut off. Compressed streams may follow each other."""
+        """First cut off what a stop has left after the last whole round. Compressed streams may be joined."""
         opener, text = compressed_opener(self._output), "".join(f"{line}\n" for line in lines).encode()
         try:
             with open(self._output, "ab") as file:
@@ -153,7 +135,7 @@ class SharedFileJob(FileJob):
                     stream.write(text)
                 sync(file)
             done.size, done.crc32 = os.path.getsize(self._output), zlib.crc32(text, done.crc32 or 0)
-            content = {"format": FORMAT, "job": self._identity, "done": asdict(done)}
+            content = {"format": PROGRESS_FORMAT, "job": self._identity, "done": asdict(done)}
             write_file(_record_of(self._output), json.dumps(content).encode())
         except OSError as error:
             raise RunFailed(f"Could not write {self._output}: {error.strerror}. Fix that, and run again.") from error
@@ -161,26 +143,22 @@ class SharedFileJob(FileJob):
 
 @contextlib.contextmanager
 def file_job(
-    settings: Settings, words: Sequence[str], guard: OutputGuard, inputs: Sequence[str | None]
+    settings: Settings, engine: EngineOptions, invocation: Invocation, inputs: Sequence[str | None]
 ) -> Iterator[FileJob]:
-    """With the command's log and device. `words` are its arguments, and `inputs` the files whose lines are read."""
-    if settings.output and guard.is_input(record := _record_of(settings.output)):
-        raise UserError(
-            f"{record} is an input, but the job keeps its progress under that name. Choose another --output."
-        )
-    shares = is_run_by_all_workers(words)
-    with contextlib.ExitStack() as stack:
-        logs = stack.enter_context(Logs(settings, int(os.environ["RANK"]) if shares else 0, has_own_input=True))
-        if not shares:
-            job = FileJob(settings, logs, choose_device(settings.device))
-            stack.enter_context(using_device(job.device, settings.device.tf32, settings.device.threads))
-        elif is_a_file(settings.output) and all(path and os.path.isfile(path) for path in inputs):
-            from sockeye_like.training.distributed.process_group import decoding_group
+    """Set up the device, and under torchrun the workers. `inputs` are the files whose lines are read."""
+    if settings.output and invocation.guard.is_input(path := _record_of(settings.output)):
+        raise UserError(f"{path} is an input, but the job keeps its progress under that name. Choose another --output.")
+    if not invocation.is_shared:
+        device = choose_device(settings.device)
+        with using_device(device, settings.device.tf32, settings.device.threads):
+            yield FileJob(settings, device)
+    elif is_a_file(settings.output) and all(name and os.path.isfile(name) for name in inputs):
+        from sockeye_like.training.distributed.process_group import decoding_group
 
-            job = SharedFileJob(settings, logs, stack.enter_context(decoding_group(settings.device)))
-        else:
-            raise UserError("Under torchrun, the input and --output must be files. A pipe cannot be shared out.")
-        yield job
+        with decoding_group(settings.device) as workers:
+            yield SharedFileJob(settings, engine, workers)
+    else:
+        raise UserError("Under torchrun, the input and --output must be files. A pipe cannot be shared out.")
 
 
 def _record_of(output: str) -> Path:
@@ -193,16 +171,15 @@ def _read_record(output: str) -> tuple[str, FileProgress] | None:
         text = path.read_bytes() if path.is_file() else b""
     try:
         stored = json.loads(text)
-        if stored["format"] > FORMAT and "job" in stored:
-            raise UserError(f"{path} has format {stored['format']}, but this release reads up to {FORMAT}. Upgrade.")
-        # Format 1 has no checksum.
-        return stored["job"], FileProgress(**(stored["done"] | {"crc32": stored["done"].get("crc32")}))
+        if (number := stored["format"]) > PROGRESS_FORMAT and "job" in stored:
+            raise UserError(f"{path} has format {number}, but this release reads up to {PROGRESS_FORMAT}. Upgrade.")
+        return stored["job"], FileProgress(**migrate_progress(stored)["done"])
     except (ValueError, TypeError, KeyError, AttributeError):
         return None
 
 
 def _checksum_if_unchanged(output: str, done: FileProgress) -> int | None:
-    """That of the output's whole lines, if they are still those that `done` records."""
+    """The CRC-32 of the output's whole lines, or None if they are no longer those that `done` records."""
     crc32 = size = count = 0
     with explaining_unreadable(output), open_bytes(output) as file:
         for line in itertools.islice(file, done.lines):
@@ -212,7 +189,7 @@ def _checksum_if_unchanged(output: str, done: FileProgress) -> int | None:
 
 
 def _identity(settings: Settings, engine: EngineOptions) -> str:
-    """Files count by their size and time, since reading a large model twice would be slow."""
+    """A digest of the job. Files count by their size and time, since reading a large model twice would be slow."""
     files = [*map(Path, [*input_paths(settings), *engine.lexicons.values()])]
     for folder, number in itertools.zip_longest([*engine.models, *filter(None, [engine.lm])], engine.checkpoints):
         files += [Path(folder, BEST_NAME if number is None else params_name(number))]

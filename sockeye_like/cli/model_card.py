@@ -47,6 +47,12 @@ def model_card(source: ModelDir, settings: ExportSettings, task: TaskSpec, usage
     return "\n".join([title, *(f"\n## {name}\n\n    " + "\n    ".join(lines) for name, lines in blocks.items()), ""])
 
 
+def public_name(name: str) -> str:
+    """A name on the hub stays as it is. A local path is cut to its last part."""
+    is_local = Path(name).exists() or name.startswith((".", "/")) or name.count("/") > 1
+    return Path(name).resolve().name if is_local else name
+
+
 def _origin(config: Mapping[str, Any]) -> Iterator[str]:
     yield f"Task: {config['task']}"
     languages = config.get("languages") or config
@@ -57,13 +63,6 @@ def _origin(config: Mapping[str, Any]) -> Iterator[str]:
         yield f"Fine-tuned from: {public_name(config[PRETRAINED]['name'])}, whose license applies"
     elif "raw_text" in config:
         yield f"Input: {'raw text' if config['raw_text'] else 'text that is tokenized as the training data was'}"
-
-
-def public_name(name: str) -> str:
-    """A name on the hub as it is, and of a local folder only the last part."""
-    return (
-        Path(name).resolve().name if Path(name).exists() or name.startswith((".", "/")) or name.count("/") > 1 else name
-    )
 
 
 def _data(folder: Path, config: Mapping[str, Any]) -> list[str]:
@@ -79,9 +78,8 @@ def _scores(folder: Path, checkpoint: int | None, is_sockeyes: bool) -> Iterator
         yield "These weights are an average, or were changed after training. These are the last checkpoint's scores."
         number = len(rows)
     if number and number <= len(rows):
-        yield f"Checkpoint {number} of {len(rows)}, before the export" + (
-            ", on Sockeye's scales" if is_sockeyes else ""
-        )
+        scales = ", on Sockeye's scales" if is_sockeyes else ""
+        yield f"Checkpoint {number} of {len(rows)}, before the export{scales}"
         for key, value in sorted(rows[number - 1].items()):
             if key.endswith("-val") and key[:-4] in HIGHER_IS_BETTER.keys() - {LENGTH_METRIC} and value is not None:
                 yield f"{key[:-4]}: {value:.2f}"

@@ -4,28 +4,22 @@ import json
 import logging
 from collections.abc import Sequence
 
-from sockeye_like.config.reading import read_settings
+from sockeye_like.cli.command import Invocation
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.metrics.options import RerankSettings
-from sockeye_like.process.lifecycle import run_command
-from sockeye_like.storage.output_guard import OutputGuard
+from sockeye_like.metrics.reranking import reranked
+from sockeye_like.storage.lines import is_blank
+from sockeye_like.storage.outputs import writing_lines
 
 logger = logging.getLogger(__name__)
 
 
-def _rerank(words: list[str]) -> None:
-    settings = read_settings(RerankSettings, "rerank", words)
-    from sockeye_like.data.tables.formats import read_plain_lines
-    from sockeye_like.metrics.reranking import reranked
-    from sockeye_like.process.logs import Logs
-    from sockeye_like.storage.lines import is_blank
-    from sockeye_like.storage.outputs import writing_lines
-
-    OutputGuard(settings)
+def run(settings: RerankSettings, _: Invocation) -> None:
     references = read_plain_lines(settings.reference, settings.encoding)
     lines = enumerate(read_plain_lines(settings.hypotheses, settings.encoding), 1)
     count = 0
-    with Logs(settings), writing_lines(settings.output) as write:
+    with writing_lines(settings.output) as write:
         for number, line in lines:
             # Even a blank source has a line of JSON, so a blank line here stands for nothing.
             if is_blank(line):
@@ -57,7 +51,3 @@ def _best(translations: Sequence[str], reference: str, line: int, settings: Rera
         logger.warning("Line %d: the best translation is blank, so a later one is written.", line)
         return next(filter(None, translations))
     return best
-
-
-def main(words: Sequence[str] | None = None) -> None:
-    run_command(_rerank, words)

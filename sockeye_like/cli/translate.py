@@ -1,53 +1,212 @@
-"""The translate command."""
+"""The translate command, with the forms of its input and output lines."""
 
-import contextlib
+import dataclasses
+import difflib
+import json
 import logging
+import math
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from sockeye_like.cli.command import Command, Invocation
+from sockeye_like.cli.file_sharing import file_job
 from sockeye_like.cli.options import TranslateSettings
-from sockeye_like.config.reading import read_settings
-from sockeye_like.core.errors import UserError
-from sockeye_like.process.lifecycle import environment, keep_freed_memory, run_command
-from sockeye_like.storage.output_guard import OutputGuard
+from sockeye_like.core.errors import LinesFailed, UserError
+from sockeye_like.core.results import Translation
+from sockeye_like.data.tables.formats import read_plain_lines
+from sockeye_like.data.text.parallel_text import ParallelText, Row
+from sockeye_like.families.text.model import TextShape
+from sockeye_like.inference.text.loading import open_translator
+from sockeye_like.inference.text.pipeline import Pipeline
+from sockeye_like.inference.text.requests import FACTOR_MARK, Request, parse_request
+from sockeye_like.inference.text.translator import no_translation
+from sockeye_like.storage.lines import is_blank, split_tokens
 
 logger = logging.getLogger(__name__)
+_FIELDS = {
+    "text": str,
+    "source_prefix": str,
+    "target_prefix": str,
+    "keep_target_prefix": bool,
+    "use_target_prefix_all_chunks": bool,
+    "factors": list,
+    "source_prefix_factors": list,
+    "target_prefix_factors": list,
+    "constraints": list,
+    "avoid": list,
+    "restrict_lexicon": str,
+}
+_FORMS = {str: "a string", bool: "true or false", list: "a list of strings"}
+_MOST_KEYS_JUDGED = 1000
+#: Workers that share a file take fewer lines at a time, since a stop loses those lines.
+_BATCHES_IN_A_CHUNK, _BATCHES_IN_A_SHARE = 500, 100
 
 
-def _translate(words: list[str]) -> None:
-    settings = read_settings(TranslateSettings, "translate", words)
-    guard = OutputGuard(settings, [settings.input or sys.stdin, *settings.model.lexicons.values()])
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(environment(settings.device.env))
-        from sockeye_like.cli.file_sharing import SharedFileJob, file_job
-        from sockeye_like.cli.translations import LineTranslator, chunk_size, input_rows
-        from sockeye_like.inference.text.loading import open_translator
-        from sockeye_like.inference.text.pipeline import Pipeline
-
-        job = stack.enter_context(file_job(settings, words, guard, [settings.input, *settings.input_factors]))
+def run(settings: TranslateSettings, invocation: Invocation) -> None:
+    invocation.guard.add_inputs([settings.input or sys.stdin, *settings.model.lexicons.values()])
+    with file_job(settings, settings.model, invocation, [settings.input, *settings.input_factors]) as job:
         translator = open_translator(settings.model, job.device)
-        if len(settings.input_factors) not in (0, wanted := translator.tokenizers.factor_counts[0]):
-            raise UserError(
-                f"The model has {wanted} source factors, but --input-factors gives {len(settings.input_factors)}."
-            )
+        if (given := len(settings.input_factors)) not in (0, wanted := translator.tokenizers.factor_counts[0]):
+            raise UserError(f"The model has {wanted} source factors, but --input-factors gives {given}.")
         pipeline = Pipeline(translator, settings.search, encoding=settings.encoding)
         # Counting a file's lines also finds its problems, before any output is replaced.
         is_file = settings.input and os.path.isfile(settings.input)
-        total = sum(1 for _ in input_rows(settings)) if is_file else None
-        job.logs.write_beside(settings.output, guard)
-
-        size = chunk_size(settings, isinstance(job, SharedFileJob))
+        total = sum(1 for _ in _input_rows(settings)) if is_file else None
+        invocation.logs.write_beside(settings.output, invocation.guard)
+        size = _chunk_size(settings, invocation.is_shared)
         can_pause = size > 1 and not os.path.isfile(settings.input or sys.stdin.fileno())
-        start, work = time.perf_counter(), LineTranslator(pipeline, translator.shape, settings)
-        done = job.run(input_rows(settings), total, size, work, settings.model, can_pause)
+        start, work = time.perf_counter(), _LineTranslator(pipeline, translator.shape, settings)
+        done = job.run(_input_rows(settings), total, size, work, can_pause)
         pipeline.report(settings.input or "Standard input")
         logger.info("Translated %d lines in %.2f s on %s.", done.lines, time.perf_counter() - start, job.device)
         if failed := int(sum(done.sums)):
             raise UserError(f"{failed} of the {done.lines} lines could not be translated, and are blank in the output.")
 
 
-def main(words: Sequence[str] | None = None) -> None:
-    keep_freed_memory()
-    run_command(_translate, words)
+@dataclass(frozen=True)
+class _InputLine:
+    request: Request
+    #: The line's JSON object, which JSON output repeats
+    given: dict[str, Any]
+    #: Why it could not be translated. Its translation is then blank, so that the output stays aligned.
+    problem: str | None = None
+
+
+def _chunk_size(settings: TranslateSettings, is_shared: bool) -> int:
+    size = settings.search.batch_size
+    batches = _BATCHES_IN_A_SHARE if is_shared else _BATCHES_IN_A_CHUNK if size > 1 else 1
+    return settings.chunk_size or batches * size
+
+
+def _input_rows(settings: TranslateSettings) -> Iterator[Row]:
+    if settings.input and settings.input_factors:
+        return ParallelText(settings.input, "", settings.encoding, settings.input_factors).rows()
+    return ((line,) for line in read_plain_lines(settings.input, settings.encoding))
+
+
+class _LineTranslator:
+    def __init__(self, pipeline: Pipeline, shape: TextShape, settings: TranslateSettings) -> None:
+        self._pipeline, self._shape, self._settings = pipeline, shape, settings
+        self._lexicons, self._keys_seen = settings.model.lexicons, set[str]()
+
+    def __call__(
+        self, rows: Sequence[Row], first_line: int, show_progress: Callable[[int], object]
+    ) -> tuple[list[str], list[float]]:
+        """The output lines, and how many of the rows could not be translated."""
+        settings = self._settings
+        lines = [
+            _parse_line(row[0], row[2:], number, settings.json_input, self._shape, self._lexicons)
+            for number, row in enumerate(rows, first_line)
+        ]
+        for line in lines:
+            for problem in filter(None, (line.problem, *_misspelled(line.given, self._keys_seen))):
+                logger.warning("%s, line %d: %s.", settings.input or "Standard input", line.request.line, problem)
+        start, places = time.perf_counter(), [place for place, line in enumerate(lines) if not line.problem]
+        results: Sequence[Sequence[Translation]]
+        try:
+            results = self._pipeline.translate(
+                [lines[place].request for place in places], lambda share: show_progress(int(share * len(lines)))
+            )
+        except LinesFailed as error:
+            results = error.results
+            for index, cause in error.causes.items():
+                lines[places[index]] = line = dataclasses.replace(lines[places[index]], problem=cause)
+                logger.warning("%s, line %d: %s.", settings.input or "Standard input", line.request.line, cause)
+        translated = dict(zip(places, results, strict=True))
+        nbest_lists = [translated.get(place) or [no_translation(self._shape)] for place in range(len(lines))]
+        seconds, nbest = (time.perf_counter() - start) / len(lines), settings.search.nbest_size
+        output_type = "json" if nbest > 1 else settings.output_type
+        outputs = [_format_line(output_type, *pair, nbest, seconds) for pair in zip(lines, nbest_lists, strict=True)]
+        return outputs, [sum(bool(line.problem) for line in lines)]
+
+
+def _parse_line(
+    text: str, factors: Sequence[str], line: int, as_json: bool, shape: TextShape, lexicons: Collection[str]
+) -> _InputLine:
+    given: dict[str, Any] = {}
+    try:
+        if as_json and not is_blank(text):
+            given = _parse_json(text)
+            request = Request(line=line, **{key: given[key] for key in _FIELDS if given.get(key) is not None})
+        else:
+            request = Request(text, line, factors=factors)
+        if (name := request.restrict_lexicon) and name not in lexicons and len(lexicons) != 1:
+            raise ValueError(f"--restrict-lexicon gives no lexicon the name {name!r}")
+        return _InputLine(parse_request(request, shape), given)
+    except ValueError as error:
+        return _InputLine(Request("", line), given, str(error))
+
+
+def _parse_json(text: str) -> dict[str, Any]:
+    """Raises ValueError, with the cause."""
+    try:
+        given = json.loads(text, parse_float=_finite_or_text, parse_constant=str)
+        # An escape can spell half of a surrogate pair, which is no text.
+        json.dumps(given, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"not valid JSON ({error})") from error
+    if not isinstance(given, dict) or given.get("text") is None:
+        raise ValueError('not a JSON object with a "text"')
+    for key, kind in _FIELDS.items():
+        value = given.get(key)
+        items = value if isinstance(value, list) else ()
+        if not (isinstance(value, kind | None) and all(isinstance(item, str) for item in items)):
+            raise ValueError(f'"{key}" must be {_FORMS[kind]}')
+    return given
+
+
+def _finite_or_text(number: str) -> float | str:
+    """The input is repeated in the output, and JSON has no infinity."""
+    return float(number) if math.isfinite(float(number)) else number
+
+
+def _misspelled(given: dict[str, Any], seen: set[str]) -> Iterator[str]:
+    """Warnings about custom keys that look like ours. Each key is judged once, and added to `seen`."""
+    for key in given.keys() - _FIELDS.keys() - seen if len(seen) < _MOST_KEYS_JUDGED else ():
+        seen.add(key)
+        for meant in difflib.get_close_matches(key[:100].lower(), _FIELDS.keys() - given.keys(), 1, 0.8):
+            yield f'the key "{key[:100]}" has no effect, here or later. Perhaps "{meant}" was meant'
+
+
+def _format_line(
+    output_type: str, line: _InputLine, translations: Sequence[Translation], nbest: int, seconds: float
+) -> str:
+    best = translations[0]
+    if output_type == "json":
+        content = line.given | _factors(best)
+        content |= {"sentence_id": line.request.line, "translation": best.text, "score": _number(best.score)}
+        content |= {f"factor{number}_score": _number(score) for number, score in enumerate(best.factor_scores, 1)}
+        if nbest > 1:
+            content["translations"] = [translation.text for translation in translations]
+            content["scores"] = [list(map(_number, (entry.score, *entry.factor_scores))) for entry in translations]
+            if best.factors:
+                content["translations_factors"] = list(map(_factors, translations))
+        return json.dumps(content | ({"error": line.problem} if line.problem else {}), sort_keys=True)
+    # JSON input can have a line break in a protected span, which would shift every later line of the output.
+    text = best.text.replace("\n", " ")
+    if output_type == "benchmark":
+        words = split_tokens(line.request.text)
+        return (
+            f"input={' '.join(words)}\toutput={text}\tinput_tokens={len(words)}\t"
+            f"output_tokens={len(best.tokens)}\ttranslation_time={seconds:.4f}"
+        )
+    if output_type == "translation_with_factors" and best.factors:
+        return " ".join(map(FACTOR_MARK.join, zip(best.tokens, *best.factors, strict=True)))
+    score, *others = (f"{number:.6f}" for number in (best.score, *best.factor_scores))
+    lines = {"score": "\t".join([score, *others]), "translation_with_score": f"{score}\t{text}"}
+    return lines.get(output_type, text)
+
+
+def _factors(translation: Translation) -> dict[str, Any]:
+    return {f"factor{number}": " ".join(tokens) for number, tokens in enumerate(translation.factors, 1)}
+
+
+def _number(score: float) -> float | None:
+    return score if math.isfinite(score) else None
+
+
+main = Command("translate", TranslateSettings, can_share=True)

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from sockeye_like.core.errors import UserError
 
-#: As in pyproject.toml. pip does not enforce them for a library that was installed without our extra.
+#: The minimums of pyproject.toml. pip does not enforce them for a library that was installed without our extra.
 OLDEST_VERSIONS = {
     "av": "18.1.1",
     "backports.zstd": "1",
@@ -34,7 +34,7 @@ def install_command(extra: str) -> str:
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:
-    """`purpose` begins the error's sentence."""
+    """`purpose` is the subject of the error message, such as "Speech"."""
     refuse_old_version(module, purpose)
     try:
         return importlib.import_module(module)

@@ -6,8 +6,6 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import regex
-from babel import Locale
-from babel.core import get_global
 
 from sockeye_like.core.errors import UserError
 
@@ -43,6 +41,15 @@ FLAG = r"[\U0001f1e6-\U0001f1ff]{1,2}\p{M}*"
 UNIT = regex.compile(rf"{IN_WORD}+(?:['’-]{IN_WORD}+)*|{FLAG}|\p{{GCB=Prepend}}|(?!\s)\X")
 
 _UNSPACED = regex.compile(f"[{UNSPACED}]")
+#: Unicode's tables keep these apart from the language that models mean by them.
+_SAME = {"no": "nb"}
+#: The source language and the target language. Either may be unknown.
+Direction = tuple[str | None, str | None]
+
+
+class _Language(NamedTuple):
+    code: str
+    script: str | None
 
 
 def plain_code(language: str) -> str:
@@ -51,20 +58,20 @@ def plain_code(language: str) -> str:
     return _CODES.get(first, first)
 
 
-def may_be_same(one: str | None, other: str | None) -> bool:
+def may_be_same(language: str | None, other: str | None) -> bool:
     """A language that is unknown fits any, and one without a script or a region fits all its variants."""
-    if not (one and other):
+    if not (language and other):
         return True
-    first, second = (re.split("[-_]", code.casefold())[1:] for code in (one, other))
-    return plain_code(one) == plain_code(other) and (first == second or not (first and second))
+    first, second = (re.split("[-_]", code.casefold())[1:] for code in (language, other))
+    return plain_code(language) == plain_code(other) and (first == second or not (first and second))
 
 
-def is_same_direction(one: Sequence[str | None], other: Sequence[str | None]) -> bool:
-    return all(map(may_be_same, one, other))
+def is_same_direction(direction: Sequence[str | None], other: Sequence[str | None]) -> bool:
+    return all(map(may_be_same, direction, other))
 
 
 def describe_directions(directions: Iterable[Sequence[str | None]]) -> str:
-    return ", ".join(dict.fromkeys(" to ".join(code or "any language" for code in one) for one in directions))
+    return ", ".join(dict.fromkeys(" to ".join(code or "any language" for code in pair) for pair in directions))
 
 
 def is_language(name: str) -> bool:
@@ -77,15 +84,6 @@ def unspaced_characters(text: str) -> int:
     return 0 if text.isascii() else len(_UNSPACED.findall(text))
 
 
-#: Unicode's tables keep these apart from the language that models mean by them.
-_SAME = {"no": "nb"}
-
-
-class _Language(NamedTuple):
-    code: str
-    script: str | None
-
-
 def model_code(wanted: str, codes: Collection[str]) -> str | None:
     """Which of a model's `codes` means the language `wanted`. Without a script, that is its usual one."""
     if wanted in codes:
@@ -95,7 +93,7 @@ def model_code(wanted: str, codes: Collection[str]) -> str | None:
     fitting = [code for code in same if _parsed(code).script == language.script]
     if not fitting and len(same) == 1 and not re.search("[-_]", wanted):
         return same[0]
-    # Such as ara beside ara_Latn, or the macrolanguage beside its main member
+    # Several may fit, such as ara beside ara_Latn, or a macrolanguage beside its main member.
     return min(fitting, key=lambda code: (code.partition("_")[0] != wanted, len(code)), default=None)
 
 
@@ -104,12 +102,14 @@ def nearest_codes(wanted: str, codes: Collection[str]) -> list[str]:
     return same or difflib.get_close_matches(wanted, codes, 5, 0)
 
 
-def is_same_language(one: str, other: str) -> bool:
-    return _parsed(one) == _parsed(other)
+def is_same_language(language: str, other: str) -> bool:
+    return _parsed(language) == _parsed(other)
 
 
 def english_name(code: str) -> str:
-    """For a prompt. A capitalized word is taken for the name itself."""
+    """The name of a language, for a prompt. A capitalized word is taken for the name itself."""
+    from babel import Locale
+
     if code.istitle() and len(code) > 3:
         return code
     language, english = _parsed(code), Locale("en")
@@ -120,6 +120,9 @@ def english_name(code: str) -> str:
 
 
 def _parsed(code: str) -> _Language:
+    # Every command imports this module, and few need babel.
+    from babel.core import get_global
+
     first, *rest = re.split("[-_]", code)
     language = str(get_global("language_aliases").get(first.lower(), first.lower())).partition("_")[0]
     language, likely = _SAME.get(language, language), get_global("likely_subtags")
@@ -129,7 +132,3 @@ def _parsed(code: str) -> _Language:
 
 def _written_script(code: str) -> str | None:
     return next((part.title() for part in re.split("[-_]", code)[1:] if len(part) == 4), None)
-
-
-#: The source language and the target language. Either may be unknown.
-Direction = tuple[str | None, str | None]

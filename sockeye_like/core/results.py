@@ -1,6 +1,10 @@
 """What decoding returns."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -8,7 +12,7 @@ class Translation:
     text: str
     #: A cost, so lower is better: by default the negative log-probability over the length, end symbol included.
     score: float
-    #: The model's own units: words, or subword pieces
+    #: The model's units: words, or subword pieces
     tokens: tuple[str, ...]
     #: For each target factor, a token for each of `tokens`; and its negative log-probability
     factors: tuple[tuple[str, ...], ...] = ()
@@ -30,5 +34,11 @@ class Transcription:
     text: str
     #: A cost, so lower is better: the negative log-probability that the search has found for the text
     score: float
-    #: None from an attention model that was trained without CTC
+    #: None where the model gives no times, as an attention model without CTC
     words: tuple[Word, ...] | None
+
+
+def by_rank(nbest_lists: Sequence[Sequence[Item]]) -> Iterator[list[Item]]:
+    """For each rank, the entry of each list. A list that is too short gives its last, and no lists give one rank."""
+    for rank in range(max(map(len, nbest_lists), default=1)):
+        yield [nbest[min(rank, len(nbest) - 1)] for nbest in nbest_lists]

@@ -11,7 +11,7 @@ from sockeye_like.core.results import Transcription, Translation
 class Inference:
     """A loaded model, behind the public `Model`. A task overrides what its models can do."""
 
-    #: For a caller who has asked for anything else
+    #: The error message for a method that the task does not override
     advice = "This model cannot do that."
 
     def nbest(

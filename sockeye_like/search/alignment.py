@@ -14,7 +14,7 @@ Spans = list[tuple[int, int]]
 
 
 def ctc_spans(log_probabilities: NDArray[Any], labels: Sequence[int]) -> Spans | None:
-    """On the likeliest path through (frames, classes), or None if there is no path. Class 0 is the blank."""
+    """The spans on the likeliest path through (frames, classes), or None if there is no path. Class 0 is the blank."""
     states = np.zeros(2 * len(labels) + 1, np.int64)
     states[1::2] = labels
     skipping = np.full(len(states), -np.inf)

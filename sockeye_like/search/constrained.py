@@ -13,8 +13,7 @@ from typing import NamedTuple
 import torch
 
 from sockeye_like.device import cuda
-from sockeye_like.search.beam import Constraints, Search, SearchRequest, Stepper, likeliest
-from sockeye_like.search.scoring import Hypothesis
+from sockeye_like.search.beam import Constraints, Hypothesis, Search, SearchRequest, Stepper, likeliest
 
 #: A narrower beam has no room for both kinds of hypothesis.
 LEAST_BEAM_SIZE = 10
@@ -38,37 +37,37 @@ class _Candidate(NamedTuple):
 
 def constrained_search(
     stepper: Stepper,
-    goals: Sequence[SearchRequest],
+    requests: Sequence[SearchRequest],
     search: Search,
     device: torch.device,
     at_each_step: Callable[[], None],
 ) -> list[list[Hypothesis]]:
-    """As `beam_search`, for goals with constraints. A sentence has no hypothesis where they cannot be met."""
+    """As `beam_search`, for requests with constraints. A sentence has no hypothesis where they cannot be met."""
     banned = cuda.indices(search.banned, device)
-    beams = active = [_Beam(goal, search) for goal in goals]
-    tokens = [search.start_of(goal) for goal in goals]
+    beams = active = [_Beam(request, search) for request in requests]
+    tokens = [search.start_of(request) for request in requests]
     while True:
         at_each_step()
         log_probabilities = stepper.step(cuda.indices(tokens, device))
         # A phrase may need a token that the model would never choose, so these are read before any is banned.
         asked = [beam.tokens_to_try(path) for beam in active for path in beam.open]
-        places = [row for row, own in enumerate(asked) for _ in own], [token for own in asked for token in own]
+        places = [row for row, tried in enumerate(asked) for _ in tried], [token for tried in asked for token in tried]
         tried_values = log_probabilities[cuda.indices(places[0], device), cuda.indices(places[1], device)]
         log_probabilities.index_fill_(1, banned, -torch.inf)
         fetched = cuda.fetch(tried_values, *likeliest(log_probabilities, search.beam_size))
-        asked_values, best_values, best_tokens = (one.tolist() for one in fetched)
+        asked_values, best_values, best_tokens = (array.tolist() for array in fetched)
         values, choices = iter(asked_values), iter(zip(asked, best_tokens, best_values, strict=True))
         rows, first_row = list[int](), 0
         for beam in active:
-            own = [
+            beam_choices = [
                 {
                     **(dict(zip(best, likely, strict=True)) if beam.is_free else {}),
-                    **{one: next(values) for one in tried},
+                    **{token: next(values) for token in tried},
                 }
                 for _, (tried, best, likely) in zip(beam.open, choices, strict=False)
             ]
-            rows += [first_row + parent for parent in beam.advance(own)]
-            first_row += len(own)
+            rows += [first_row + parent for parent in beam.advance(beam_choices)]
+            first_row += len(beam_choices)
         if not rows:
             return [beam.best() for beam in beams]
         stepper.select(rows, [len(beam.open) for beam in active])
@@ -77,58 +76,60 @@ def constrained_search(
 
 
 class _Beam:
-    def __init__(self, goal: SearchRequest, search: Search) -> None:
-        assert goal.constraints
-        self._goal, self._search, self._constraints = goal, search, goal.constraints
+    def __init__(self, request: SearchRequest, search: Search) -> None:
+        assert request.constraints
+        self._request, self._search, self._constraints = request, search, request.constraints
         self.open = list(filter(None, [_path(self._constraints, [], 0.0)]))
         self._ended: list[tuple[float, Hypothesis]] = []
 
     @property
     def is_free(self) -> bool:
-        return len(self.open[0].tokens) >= len(self._goal.prefix)
+        return len(self.open[0].tokens) >= len(self._request.prefix)
 
     def tokens_to_try(self, path: _Path) -> list[int]:
-        return [*path.wanted, self._search.end] if self.is_free else [self._goal.prefix[len(path.tokens)]]
+        return [*path.wanted, self._search.end] if self.is_free else [self._request.prefix[len(path.tokens)]]
 
     def advance(self, choices: Sequence[dict[int, float]]) -> list[int]:
         """Returns, for each hypothesis that is open afterwards, its parent's place before."""
-        search, goal = self._search, self._goal
+        search, request = self._search, self._request
         missing: dict[_Candidate, int] = {}
-        for parent, (path, own) in enumerate(zip(self.open, choices, strict=True)):
-            for token, value in own.items():
+        for parent, (path, values) in enumerate(zip(self.open, choices, strict=True)):
+            for token, value in values.items():
                 if token != search.end:
                     candidate = _Candidate(path.log_probability + value, parent, token)
                     missing[candidate] = path.wanted.get(token, path.missing_otherwise)
                 elif not path.missing and value > -math.inf:
                     self._end(Hypothesis(path.tokens, path.log_probability + value))
-        least, room = -math.inf, goal.limit - len(self.open[0].tokens) - 2
+        least, room = -math.inf, request.limit - len(self.open[0].tokens) - 2
         if len(self._ended) >= search.nbest:
             cost = self._ended[search.nbest - 1][0]
-            bound = search.penalties.log_probability(cost, self._counted(goal.limit), goal.input_length)
+            bound = search.penalties.log_probability(cost, self._counted(request.limit), request.input_length)
             least = math.inf if search.stop_at_first else bound
-        candidates = sorted((one for one in missing if one.log_probability > least), reverse=True)
+        candidates = sorted((candidate for candidate in missing if candidate.log_probability > least), reverse=True)
         # The tokens predict what a candidate lacks, but its text decides. That is slow, so only the chosen are checked.
         paths: dict[_Candidate, _Path] = {}
         while True:
-            chosen = _share_beam([one for one in candidates if missing[one] <= room], missing, search.beam_size)
-            if not (unchecked := [one for one in chosen if one not in paths]):
-                self.open = [paths[one] for one in chosen]
-                return [one.parent for one in chosen]
-            for one in unchecked:
-                if new := _path(self._constraints, [*self.open[one.parent].tokens, one.token], one.log_probability):
-                    paths[one] = new
-                missing[one] = new.missing if new else room + 1
+            fitting = [candidate for candidate in candidates if missing[candidate] <= room]
+            chosen = _share_beam(fitting, missing, search.beam_size)
+            if not (unchecked := [candidate for candidate in chosen if candidate not in paths]):
+                self.open = [paths[candidate] for candidate in chosen]
+                return [candidate.parent for candidate in chosen]
+            for candidate in unchecked:
+                tokens = [*self.open[candidate.parent].tokens, candidate.token]
+                if new := _path(self._constraints, tokens, candidate.log_probability):
+                    paths[candidate] = new
+                missing[candidate] = new.missing if new else room + 1
 
     def _counted(self, length: int) -> int:
-        """Otherwise idle words would pay, since they spread the phrases' cost over more tokens."""
-        return min(length, self._goal.expected_length or length)
+        """The length is capped, or idle words would pay by spreading the phrases' cost over more tokens."""
+        return min(length, self._request.expected_length or length)
 
     def best(self) -> list[Hypothesis]:
         return [hypothesis for _, hypothesis in self._ended[: self._search.nbest]]
 
     def _end(self, hypothesis: Hypothesis) -> None:
         cost = self._search.penalties.cost(
-            hypothesis.log_probability, self._counted(len(hypothesis.tokens) + 1), self._goal.input_length
+            hypothesis.log_probability, self._counted(len(hypothesis.tokens) + 1), self._request.input_length
         )
         self._ended = sorted([*self._ended, (cost, hypothesis)])[: self._search.nbest]
 
@@ -140,16 +141,16 @@ def _share_beam(candidates: Sequence[_Candidate], missing: Mapping[_Candidate, i
         groups[missing[candidate]].append(candidate)
     in_order = [groups[count] for count in sorted(groups)]
     if len(groups) <= size:
-        return [one for rank in itertools.zip_longest(*in_order) for one in rank if one][:size]
+        return [candidate for rank in itertools.zip_longest(*in_order) for candidate in rank if candidate][:size]
     # With too many groups, those stay that paid least for their progress, measured against the most advanced.
     leader, likeliest = in_order[0][0], candidates[0]
     price = (likeliest.log_probability - leader.log_probability) / max(1, missing[likeliest] - missing[leader])
-    others = sorted((group[0] for group in in_order[1:]), key=lambda one: price * missing[one] - one.log_probability)
+    others = sorted((group[0] for group in in_order[1:]), key=lambda top: price * missing[top] - top.log_probability)
     return [leader, *others[: size - 1]]
 
 
 def _path(constraints: Constraints, tokens: list[int], log_probability: float) -> _Path | None:
-    """None if it has a phrase to avoid."""
+    """The path of these tokens, or None if they have a phrase to avoid."""
     lacking = constraints.lacking(tokens)
     if lacking is None:
         return None

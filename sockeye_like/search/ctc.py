@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sockeye_like.search.scoring import log_add
+#: A label with a lower log-probability starts on no frame.
+_HOPELESS = -20.0
 
 
 class Step(NamedTuple):
@@ -49,21 +50,17 @@ class Product:
 
     def after(self, state: tuple[Any, ...], label: int) -> Sequence[Step]:
         steps = [Step((), 0.0)]
-        for model, own in zip(self._models, state, strict=True):
+        for model, model_state in zip(self._models, state, strict=True):
             steps = [
                 Step((*earlier.state, step.state), earlier.score + step.score, earlier.word or step.word)
-                for step in model.after(own, label)
+                for step in model.after(model_state, label)
                 for earlier in steps
             ]
         return steps
 
 
-#: A label with a lower log-probability starts on no frame.
-_HOPELESS = -20.0
-
-
 class Emission(NamedTuple):
-    #: 0 where it only carries the last word
+    #: It is 0 in an emission that only carries the last word.
     label: int
     frame: int
     #: The word of a lexicon that has ended before it
@@ -80,7 +77,7 @@ class _Prefix:
     #: A hash of the whole text
     key: int
     state: Any
-    #: The label model's
+    #: The score that the label model gives the text
     score: float
 
     def chain(self) -> list["_Prefix"]:
@@ -99,11 +96,11 @@ class _Entry:
     in_label: float
 
     def score(self) -> float:
-        return log_add(self.in_blank, self.in_label) + self.prefix.score
+        return _log_add(self.in_blank, self.in_label) + self.prefix.score
 
 
 def only_the_best_path(log_probabilities: Tensor) -> Tensor:
-    """Any search of the result is greedy search."""
+    """Rule out all but each frame's likeliest class, which makes any search greedy."""
     best, path = log_probabilities.max(1, keepdim=True)
     return torch.full_like(log_probabilities, -math.inf).scatter(1, path, best)
 
@@ -119,7 +116,7 @@ class PrefixSearch:
         self.settled: list[Emission] = []
 
     def advance(self, log_probabilities: Tensor) -> None:
-        """By (frames, classes)."""
+        """Take in further (frames, classes) log-probabilities."""
         likeliest = log_probabilities[:, 1:].topk(min(self._beam_size, log_probabilities.size(1) - 1)).indices + 1
         for frame, labels in zip(log_probabilities.double().numpy(force=True), likeliest.tolist(), strict=True):
             self._step(frame, [(label, float(frame[label])) for label in labels if frame[label] > _HOPELESS])
@@ -128,19 +125,19 @@ class PrefixSearch:
                 self._settle(self._time - self._horizon)
 
     def best(self, has_ended: bool) -> tuple[list[Emission], float]:
-        """And its score. Where no hypothesis may end, as in the middle of a lexicon's word, the best is cut short."""
+        """The best hypothesis and its score. Where none may end, as within a lexicon's word, it is cut short."""
         ends = [(entry, step) for entry in self._beam for step in self._model.after(entry.prefix.state, 0) if has_ended]
         entry, step = max(ends, key=lambda end: end[0].score() + end[1].score) if ends else (self._beam[0], None)
         last = [Emission(0, self._time, step.word)] if step and step.word else []
-        return [one.emission for one in entry.prefix.chain()[1:]] + last, entry.score() + (step.score if step else 0)
+        return [link.emission for link in entry.prefix.chain()[1:]] + last, entry.score() + (step.score if step else 0)
 
     def hypotheses(self) -> list[list[int]]:
-        """The labels of each in the beam, the best first."""
-        return [[one.emission.label for one in entry.prefix.chain()[1:]] for entry in self._beam]
+        """The labels of each hypothesis in the beam, the best first."""
+        return [[link.emission.label for link in entry.prefix.chain()[1:]] for entry in self._beam]
 
     def _step(self, frame: Any, labels: list[tuple[int, float]]) -> None:
         grown, blank = dict[int, _Entry](), float(frame[0])
-        totals = [log_add(entry.in_blank, entry.in_label) for entry in self._beam]
+        totals = [_log_add(entry.in_blank, entry.in_label) for entry in self._beam]
         for entry, total in zip(self._beam, totals, strict=True):
             repeated = entry.in_label + float(frame[entry.prefix.emission.label])
             grown[entry.prefix.key] = _Entry(entry.prefix, total + blank, repeated)
@@ -153,18 +150,24 @@ class PrefixSearch:
                     longer = _Prefix(prefix, Emission(label, self._time, word, score), key, state, prefix.score + cost)
                     same = grown.setdefault(key, _Entry(longer, -math.inf, -math.inf))
                     # A label's time is that of its likeliest start.
-                    if mass > log_add(same.in_blank, same.in_label):
+                    if mass > _log_add(same.in_blank, same.in_label):
                         same.prefix = longer
-                    same.in_label = log_add(same.in_label, mass)
+                    same.in_label = _log_add(same.in_label, mass)
         first, *others = heapq.nlargest(self._beam_size, grown.values(), key=_Entry.score)
         self._beam = [first, *(entry for entry in others if entry.score() > -math.inf)]
 
     def _settle(self, time: int) -> None:
-        old = [one for one in self._beam[0].prefix.chain()[1:] if one.emission.frame < time]
+        old = [link for link in self._beam[0].prefix.chain()[1:] if link.emission.frame < time]
         if not old:
             return
-        self.settled += [one.emission for one in old]
-        agreeing = [(entry, one) for entry in self._beam for one in entry.prefix.chain() if one.key == old[-1].key]
+        self.settled += [link.emission for link in old]
+        agreeing = [(entry, link) for entry in self._beam for link in entry.prefix.chain() if link.key == old[-1].key]
         for _, root in agreeing:
             root.parent = None
         self._beam = [entry for entry, _ in agreeing]
+
+
+def _log_add(first: float, second: float) -> float:
+    """The logarithm of the sum of two probabilities, from their logarithms."""
+    high, low = (first, second) if first > second else (second, first)
+    return high if low == -math.inf else high + math.log1p(math.exp(low - high))

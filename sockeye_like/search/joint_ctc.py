@@ -10,7 +10,7 @@ from sockeye_like.search.beam import Stepper
 
 #: CTC scores only so many of the decoder's likeliest tokens, and the end symbol.
 _CANDIDATES = 32
-#: Finite, since running sums of it are taken apart again
+#: It is finite, since running sums of it are taken apart again.
 _IMPOSSIBLE = -1e6
 
 
@@ -36,21 +36,17 @@ class JointCtc:
         self._last, decoders = tokens[:, None], self._decoder.step(tokens)
         candidates = decoders.topk(min(_CANDIDATES, decoders.size(1))).indices
         begins = torch.full_like(decoders, -torch.inf, dtype=torch.float64)
-        begins.scatter_(1, candidates, (self._before(candidates) + self._of(candidates)).logsumexp(2))
+        begins.scatter_(1, candidates, (self._before(candidates) + self._emissions(candidates)).logsumexp(2))
         begins[:, self._end] = torch.logaddexp(self._in_blank[:, -1], self._in_label[:, -1])
         return (1 - self._weight) * decoders + self._weight * (begins - self._begins).float()
 
     def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
         self._decoder.select(rows, widths)
         kept = cuda.indices(rows, self._recording.device)
-        self._recording, self._in_blank, self._in_label = (
-            self._recording[kept],
-            self._in_blank[kept],
-            self._in_label[kept],
-        )
-        self._last = self._last[kept]
+        self._recording, self._last = self._recording[kept], self._last[kept]
+        self._in_blank, self._in_label = self._in_blank[kept], self._in_label[kept]
 
-    def _of(self, labels: Tensor) -> Tensor:
+    def _emissions(self, labels: Tensor) -> Tensor:
         return self._frames[self._recording[:, None], labels]
 
     def _before(self, labels: Tensor) -> Tensor:
@@ -59,7 +55,7 @@ class JointCtc:
         return torch.where((labels == self._last)[:, :, None], in_blank, torch.logaddexp(in_blank, in_label))
 
     def _append(self, labels: Tensor) -> None:
-        before, emissions = self._before(labels)[:, 0], self._of(labels)[:, 0]
+        before, emissions = self._before(labels)[:, 0], self._emissions(labels)[:, 0]
         self._begins = (before + emissions).logsumexp(1, keepdim=True)
         self._in_label = _staying(before, emissions)
         self._in_blank = _staying(self._in_label[:, :-1], self._frames[self._recording, 0])

@@ -13,7 +13,6 @@ import struct
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 import numpy as np
 
@@ -31,6 +30,7 @@ _FIELD = re.compile(r"[^ \t]+")
 
 #: Word ids, the latest last
 History = tuple[int, ...]
+_REMEMBERED = 2**14
 
 
 class _Order:
@@ -40,7 +40,7 @@ class _Order:
         keys = np.asarray(ids).astype(">u4").view(f"S{4 * length}")
         order = keys.argsort()
         self._keys, self._key = keys[order], struct.Struct(f">{length}I")
-        #: Each one's own score and its weight for backing off
+        #: Each n-gram's score and its weight for backing off
         self.scores = np.asarray(scores).reshape(-1, 2)[order] * np.float32(math.log(10))
 
     def find(self, ngram: History) -> list[float] | None:
@@ -131,31 +131,16 @@ def _read_order(lines: Iterator[tuple[int, str]], length: int, count: int, ids: 
     return _Order(length, ngrams, scores)
 
 
-_END = "</s>"
-_REMEMBERED = 2**14
-
-
-class NgramLanguageModel(Protocol):
-    @property
-    def start(self) -> Any: ...
-
-    def __contains__(self, word: str) -> bool: ...
-
-    def after(self, history: Any, word: str) -> tuple[Any, float]: ...
-
-    def likeliest(self, beginning: str) -> float | None: ...
-
-
 class WordScores:
     """Without a model, a word scores only the bonus."""
 
-    def __init__(self, model: NgramLanguageModel | None, weight: float, bonus: float, unknown_penalty: float) -> None:
+    def __init__(self, model: WordNgram | None, weight: float, bonus: float, unknown_penalty: float) -> None:
         self._model, self._weight, self._bonus, self._penalty = model, weight, bonus, unknown_penalty
         self.start = model.start if model else ()
         self.after = functools.lru_cache(_REMEMBERED)(self._after)
         self.look_ahead = functools.lru_cache(_REMEMBERED)(self._look_ahead)
 
-    def _after(self, history: Any, word: str) -> tuple[Any, float]:
+    def _after(self, history: History, word: str) -> tuple[History, float]:
         if self._model is None:
             return history, self._bonus
         history, score = self._model.after(history, word)
@@ -168,8 +153,8 @@ class WordScores:
         score = self._model.likeliest(beginning)
         return self.after((), beginning)[1] if score is None else self._weight * score + self._bonus
 
-    def end(self, history: Any) -> float:
-        return self._weight * self._model.after(history, _END)[1] if self._model else 0.0
+    def end(self, history: History) -> float:
+        return self._weight * self._model.after(history, END)[1] if self._model else 0.0
 
 
 class LexiconFreeScorer:
@@ -178,7 +163,7 @@ class LexiconFreeScorer:
     def __init__(self, scores: WordScores, pieces: Sequence[tuple[str, bool]]) -> None:
         self._scores, self._pieces, self.start = scores, pieces, (scores.start, "")
 
-    def after(self, state: tuple[Any, str], label: int) -> Sequence[Step]:
+    def after(self, state: tuple[History, str], label: int) -> Sequence[Step]:
         (history, partial), (text, begins) = state, self._pieces[label] if label else ("", True)
         score = -self._scores.look_ahead(partial)
         if begins and partial:
@@ -209,11 +194,10 @@ class LexiconScorer:
             if word not in node.words:
                 node.words += (word,)
 
-    def after(self, state: tuple[Any, _Node], label: int) -> Sequence[Step]:
+    def after(self, state: tuple[History, _Node], label: int) -> Sequence[Step]:
         (history, node), scores = state, self._scores
-        steps = (
-            [Step((history, child), child.look_ahead - node.look_ahead)] if (child := node.children.get(label)) else []
-        )
+        child = node.children.get(label)
+        steps = [Step((history, child), child.look_ahead - node.look_ahead)] if child else []
         if label in (0, self._separator):
             onward: _Node | None = self._root
         else:

@@ -86,7 +86,7 @@ def transducer_search(
         if step + 1 >= states.size(1) and step % rounds_a_frame == 0 and (frames >= lengths).all():
             break
     endings = torch.stack((best_nodes, best_scores.double())).T.repeat(1, 2)[:, None]
-    return [_traced_back(own) for own in torch.cat((*history, endings), 1).cpu().numpy()]
+    return [_traced_back(nodes) for nodes in torch.cat((*history, endings), 1).cpu().numpy()]
 
 
 def _advance(predict: Predict, labels: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -110,4 +110,4 @@ def _traced_back(nodes: Any) -> Path:
     while node >= 0:
         node, label, frame, probability = nodes[int(node)].tolist()
         taken.insert(0, (int(label), int(frame), probability))
-    return Path(float(score), *([one[part] for one in taken] for part in range(3)))
+    return Path(float(score), *([emission[part] for emission in taken] for part in range(3)))

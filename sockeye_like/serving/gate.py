@@ -24,7 +24,7 @@ from sockeye_like.core.errors import UserError
 logger = logging.getLogger(__name__)
 
 SECONDS_FOR_A_BODY = 120.0
-#: For the rest of a body once the server stops, if its client has shown the key
+#: How long a stopping server waits for the rest of a body, if its client has shown the key
 SECONDS_AFTER_A_STOP = 10.0
 #: nginx's status for a request whose client has left. It shows only in the metrics.
 _CLIENT_LEFT = 499
@@ -39,32 +39,36 @@ class Gate:
         """With an empty `key`, none is asked for."""
         self._key, self._max_queue, self._in_progress = key.encode(errors="replace"), max_queue, 0
         self.is_ready = False
-        #: By the event loop's clock
+        #: The time of the stop, by the event loop's clock
         self._stopped_at = math.inf
         #: Each wait for a part of a body, and how long it may go on after a stop
         self._waits: dict[asyncio.Timeout, float] = {}
         self.registry = registry = prometheus_client.CollectorRegistry()
         prometheus_client.ProcessCollector(registry=registry)
-        own: dict[str, Any] = {"namespace": "sockeye_like", "registry": registry}
-        self._requests = prometheus_client.Counter("requests", "Answered requests.", ["route", "status"], **own)
-        self._seconds = prometheus_client.Histogram("request_seconds", "Time to an answer.", ["route"], **own)
-        waiting = prometheus_client.Gauge("requests_in_progress", "Accepted and not yet answered.", **own)
+        shared: dict[str, Any] = {"namespace": "sockeye_like", "registry": registry}
+        self._requests = prometheus_client.Counter("requests", "Answered requests.", ["route", "status"], **shared)
+        self._seconds = prometheus_client.Histogram("request_seconds", "Time to an answer.", ["route"], **shared)
+        waiting = prometheus_client.Gauge("requests_in_progress", "Accepted and not yet answered.", **shared)
         waiting.set_function(lambda: self._in_progress)
         self.batch_sizes = prometheus_client.Histogram(
-            "batch_size", "Lines or recordings in a batch.", ["kind"], buckets=[2**one for one in range(9)], **own
+            "batch_size",
+            "Lines or recordings in a batch.",
+            ["kind"],
+            buckets=[2**power for power in range(9)],
+            **shared,
         )
 
     def has_key(self, request: Request, field: object = None) -> bool:
-        """As a bearer token, or in the `field` of a body."""
+        """Whether the key comes as a bearer token, or in the `field` of a body."""
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         given = (
             token.strip().encode("latin-1") if scheme.lower() == "bearer" else b"",
             str(field or "").encode(errors="replace"),
         )
-        return not self._key or any(hmac.compare_digest(one, self._key) for one in given)
+        return not self._key or any(hmac.compare_digest(key, self._key) for key in given)
 
     def stop(self) -> None:
-        """Cuts short the waits for unfinished bodies. Call it in the event loop."""
+        """Cut short the waits for unfinished bodies. Call it in the event loop."""
         self._stopped_at = asyncio.get_running_loop().time()
         for wait, grace in self._waits.items():
             if not wait.expired():
@@ -72,7 +76,7 @@ class Gate:
 
     @contextlib.contextmanager
     def place_in_queue(self) -> Iterator[None]:
-        """For a request that has shown the key."""
+        """Count a request that has shown the key, or refuse it if the queue is full."""
         if self._in_progress >= self._max_queue:
             raise HTTPException(503, f"The server is busy with {self._max_queue} requests (--max-queue).")
         self._in_progress += 1
@@ -131,7 +135,7 @@ class Gate:
 
 
 async def while_connected(request: Request, work: Awaitable[Result]) -> Result:
-    """Cancels `work` if the client leaves. Read the body first, since this discards what is left of it."""
+    """Cancel `work` if the client leaves. Read the body first, since this discards what is left of it."""
 
     async def until_it_leaves() -> Result:
         while (await request.receive())["type"] != "http.disconnect":
@@ -149,7 +153,7 @@ async def while_connected(request: Request, work: Awaitable[Result]) -> Result:
 
 
 async def form_of(request: Request, files: int, most_bytes: int = 2**20) -> FormData:
-    """`most_bytes` is for a field that is no file."""
+    """`most_bytes` limits each field that is no file."""
     try:
         if media_type(request) == "application/x-www-form-urlencoded":
             # Starlette reads bytes that are not percent-encoded as Latin-1, but `curl -d` sends them as UTF-8.
@@ -171,7 +175,7 @@ def _explained(error: Exception, route: str) -> tuple[int, str]:
         return 400, str(error)
     if isinstance(error, ClientDisconnect):
         return _CLIENT_LEFT, "The client has left."
-    # An error's own text may quote the user's.
+    # An error's text may quote the user's.
     place = "".join(traceback.format_tb(error.__traceback__))
     logger.error("A request to %s failed with %s, at:\n%s", route, type(error).__name__, place.rstrip())
     return 500, "The server failed on this request. Its log says where."

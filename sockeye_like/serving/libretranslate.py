@@ -11,13 +11,14 @@ from fastapi.responses import JSONResponse
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import english_name, is_same_language, plain_code
+from sockeye_like.core.results import by_rank
 from sockeye_like.data.text.inspection import can_identify_languages, likeliest_language
 from sockeye_like.serving.batching import Batcher
 from sockeye_like.serving.gate import Gate, form_of, media_type, while_connected
 from sockeye_like.serving.options import ServeSettings
-from sockeye_like.serving.text_models import Direction, ServedTextModel, TextKind
+from sockeye_like.serving.text_models import LanguagePair, ServedTextModel, TextKind
 
-#: Of a request to translate. Others are ignored, as LibreTranslate ignores them.
+#: The fields of a request to translate. Others are ignored, as LibreTranslate ignores them.
 FIELDS = ("q", "source", "target", "format", "alternatives", "api_key")
 FORMATS = ("text", "html")
 #: JSON and forms spell a character with up to twelve bytes.
@@ -28,8 +29,8 @@ _REGION = re.compile(r"[-_]([a-z]{2}|\d{3})\b")
 
 class LibreTranslate:
     def __init__(self, app: FastAPI, gate: Gate, settings: ServeSettings) -> None:
-        #: Filled before the gate is ready
-        self.models: dict[Direction, ServedTextModel] = {}
+        #: The server fills this before the gate is ready.
+        self.models: dict[LanguagePair, ServedTextModel] = {}
         self._gate, self._most_characters = gate, settings.limits.max_characters
         self._most_bytes = _BYTES_A_CHARACTER * self._most_characters + _OTHER_BYTES
         self._batcher = Batcher(self._run, _BATCHES_AT_ONCE * settings.search.batch_size)
@@ -58,18 +59,17 @@ class LibreTranslate:
         if (text_format := fields.get("format") or "text") not in FORMATS:
             raise UserError("format must be text or html.")
         direction, confidence = self._direction(fields, texts)
-        kind = TextKind(
-            direction, text_format == "html", min(1 + alternatives, self.models[direction].most_translations)
-        )
+        nbest = min(1 + alternatives, self.models[direction].most_translations)
+        kind = TextKind(direction, text_format == "html", nbest)
         lines = [[text] if kind.is_html else text.split("\n") for text in texts]
-        found = iter(await self._translated(kind, [line.removesuffix("\r") for own in lines for line in own]))
-        choices = [_joined(own, [next(found) for _ in own]) for own in lines]
+        results = iter(await self._translated(kind, [line.removesuffix("\r") for group in lines for line in group]))
+        choices = [_joined(group, [next(results) for _ in group]) for group in lines]
         answer: dict[str, list[Any]] = {"translatedText": [best for best, *_ in choices]}
         if fields["source"] == "auto":
             answer["detectedLanguage"] = [{"confidence": confidence, "language": direction[0]}] * len(texts)
         if alternatives:
             answer["alternatives"] = [others for _, *others in choices]
-        return JSONResponse(answer if isinstance(fields["q"], list) else {key: own for key, (own,) in answer.items()})
+        return JSONResponse(answer if isinstance(fields["q"], list) else {key: item for key, (item,) in answer.items()})
 
     async def _translated(self, kind: TextKind, lines: Sequence[str]) -> list[list[str]]:
         sentences, translations = sum(math.ceil(len(line) / _CHARACTERS_A_SENTENCE) for line in lines), []
@@ -104,25 +104,25 @@ class LibreTranslate:
             raise UserError("q holds half of a surrogate pair, which is no text.") from error
         return [text.replace("\ufeff", "") for text in texts]
 
-    def _direction(self, fields: Mapping[str, Any], texts: Sequence[str]) -> tuple[Direction, float]:
-        """With the confidence in its source, from 0 to 100. That is 0 where there was no choice."""
+    def _direction(self, fields: Mapping[str, Any], texts: Sequence[str]) -> tuple[LanguagePair, float]:
+        """The pair to use, and the confidence in its source from 0 to 100. That is 0 where there was no choice."""
         source, target = fields["source"].lower(), fields["target"].lower()
         distances = {}
         for served in self.models:
             pair = _distance(target, served[1]), 0 if source == "auto" else _distance(source, served[0], True)
             if math.inf not in pair:
                 distances[served] = pair
-        fitting = dict[str, Direction]()
+        fitting = dict[str, LanguagePair]()
         for served in sorted(distances, key=distances.__getitem__)[: None if source == "auto" else 1]:
             fitting.setdefault(served[0], served)
         if not fitting:
-            listed = ", ".join(" to ".join(one) for one in self.models) or "no text"
+            listed = ", ".join(" to ".join(pair) for pair in self.models) or "no text"
             raise UserError(f"{source[:20]} to {target[:20]} is not supported. This server translates {listed}.")
         if len(fitting) == 1:
             return next(iter(fitting.values())), 0.0
-        if not (can_identify_languages() and (found := likeliest_language(" ".join(texts), fitting))):
+        if not (can_identify_languages() and (detected := likeliest_language(" ".join(texts), fitting))):
             raise UserError(f"This server cannot detect the language. Give source: {' or '.join(fitting)}.")
-        return fitting[found[0]], round(100 * found[1], 1)
+        return fitting[detected[0]], round(100 * detected[1], 1)
 
 
 def _distance(wanted: str, served: str, is_source: bool = False) -> float:
@@ -147,13 +147,10 @@ def _alternatives(fields: Mapping[str, Any]) -> int:
         raise UserError("Invalid request: alternatives parameter is not a number.") from error
 
 
-def _joined(lines: Sequence[str], found: Sequence[Sequence[str]]) -> list[str]:
+def _joined(lines: Sequence[str], nbest_lists: Sequence[Sequence[str]]) -> list[str]:
     """The n-th translation of a text has the n-th of each line, or its last where it has fewer."""
     ends = ["\r" if line.endswith("\r") else "" for line in lines]
-    texts = (
-        "\n".join(own[min(rank, len(own) - 1)] + end for own, end in zip(found, ends, strict=True))
-        for rank in range(max(map(len, found)))
-    )
+    texts = ("\n".join(text + end for text, end in zip(parts, ends, strict=True)) for parts in by_rank(nbest_lists))
     return list(dict.fromkeys(texts))
 
 

@@ -26,15 +26,16 @@ from sockeye_like.serving.gate import Gate
 from sockeye_like.serving.libretranslate import LibreTranslate
 from sockeye_like.serving.openai_audio import OpenAIAudio
 from sockeye_like.serving.options import KEY_VARIABLE, ServeSettings
-from sockeye_like.serving.text_models import load_text_models
+from sockeye_like.serving.text_models import ENGINE_SETTINGS, load_text_models
 from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tasks.table import task_of
 from sockeye_like.tokenizers.options import LanguageOptions
 
 logger = logging.getLogger(__name__)
 
-_OF_TEXT = (
-    *("engine", "dtype", "restrict_lexicon", *options_of(LanguageOptions)),
+_TEXT_SETTINGS = (
+    *ENGINE_SETTINGS,
+    *options_of(LanguageOptions),
     *(name for name in options_of(SearchOptions) if name not in ("beam_size", "greedy")),
 )
 
@@ -53,7 +54,7 @@ class Server:
     def __init__(self, settings: ServeSettings, key: str) -> None:
         self._settings, self._has_key = settings, bool(key)
         self._gate = Gate(key, settings.limits.max_queue)
-        # FastAPI's own pages load scripts from other hosts.
+        # FastAPI's documentation pages load scripts from other hosts.
         self.app = app = FastAPI(openapi_url=None)
         self._text, self._speech = LibreTranslate(app, self._gate, settings), OpenAIAudio(app, self._gate, settings)
         app.api_route("/health", methods=["GET", "HEAD"])(self._health)
@@ -62,7 +63,7 @@ class Server:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[str]:
-        """Gives its address. Leaving it answers the requests that were accepted."""
+        """Yields the server's address. Leaving the context answers the requests that were accepted."""
         # What the form parser logs quotes the request.
         logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
         server = _HTTPServer(self.app, self._gate)
@@ -79,11 +80,11 @@ class Server:
                 self._thread.join()
 
     def load_models(self, device: torch.device) -> list[str]:
-        """Returns what is served."""
+        """Returns the language pairs and the names of the speech models."""
         settings = self._settings
         speech = [name for name in settings.models if task_of(ModelDir.open(name)).command == "transcribe"]
         text = [name for name in settings.models if name not in speech]
-        if not text and (flags := settings.given(*_OF_TEXT)):
+        if not text and (flags := settings.given(*_TEXT_SETTINGS)):
             raise UserError(f"{', '.join(flags)}: only for text models. A request for speech names its own language.")
         self._text.models = load_text_models(text, settings, device)
         if speech:
@@ -91,10 +92,10 @@ class Server:
 
             self._speech.models = load_speech_models(speech, settings, device)
         self._gate.is_ready = True
-        return [*(" to ".join(one) for one in self._text.models), *self._speech.models]
+        return [*(" to ".join(pair) for pair in self._text.models), *self._speech.models]
 
     def wait(self) -> None:
-        """Until a signal's handler raises."""
+        """Wait until a signal's handler raises."""
         while self._thread.is_alive():
             time.sleep(0.2)
         raise RunFailed("The HTTP server has ended by itself.")
@@ -111,8 +112,9 @@ class Server:
 
 async def _page() -> Response:
     html = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    own = (hashlib.sha256(part.encode()).digest() for _, part in re.findall(r"<(style|script)>(.*?)</\1>", html, re.S))
-    style, script = (f"'sha256-{base64.b64encode(digest).decode()}'" for digest in own)
+    parts = re.findall(r"<(style|script)>(.*?)</\1>", html, re.S)
+    digests = (hashlib.sha256(part.encode()).digest() for _, part in parts)
+    style, script = (f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)
     policy = f"default-src 'none'; connect-src 'self'; img-src data:; style-src {style}; script-src {script}"
     return HTMLResponse(html, headers={"Content-Security-Policy": policy})
 

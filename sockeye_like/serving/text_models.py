@@ -13,7 +13,7 @@ import torch
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import LinesFailed, UserError
 from sockeye_like.core.extras import install_command
-from sockeye_like.core.languages import is_same_direction, may_be_same
+from sockeye_like.core.languages import Direction, is_same_direction, may_be_same
 from sockeye_like.core.results import Translation
 from sockeye_like.device import cuda
 from sockeye_like.families.family import chosen_languages, languages_of
@@ -27,51 +27,49 @@ from sockeye_like.storage.lines import is_blank
 from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
 from sockeye_like.tokenizers.markup import SpanKind, find_spans
 from sockeye_like.tokenizers.options import LanguageOptions
-from sockeye_like.tokenizers.sentences import KEPT_LINE_END, can_split_sentences
+from sockeye_like.tokenizers.sentences import KEPT_LINE_END
 
 logger = logging.getLogger(__name__)
 
-Direction = tuple[str, str]
+#: The source language and the target language, both known
+LanguagePair = tuple[str, str]
+#: The settings of serve that go to each text model's engine
+ENGINE_SETTINGS = ("engine", "dtype", "restrict_lexicon")
 
-#: Their white space counts, so they are kept whole.
+#: White space counts in these elements, so they are kept whole.
 _PREFORMATTED = r"(?i)<(pre|textarea)\b.*?</\1>"
 _SPACES = re.compile(r"\s+")
-#: When the lines are shared among the cores
+#: A CPU's cores share the lines in batches of at least this size.
 _SMALLEST_BATCH = 8
 
 
 class TextKind(NamedTuple):
     """What the lines of one batch have in common."""
 
-    direction: Direction
+    direction: LanguagePair
     is_html: bool
-    #: Translations for each line
+    #: How many translations each line gets
     nbest: int
 
 
 class ServedTextModel:
-    def __init__(self, name: str, direction: Direction, settings: ServeSettings, device: torch.device) -> None:
-        values = {
-            flag: getattr(settings, flag) for flag in ("engine", "dtype", "restrict_lexicon") if settings.given(flag)
-        }
+    def __init__(self, name: str, direction: LanguagePair, settings: ServeSettings, device: torch.device) -> None:
+        values = {flag: getattr(settings, flag) for flag in ENGINE_SETTINGS if settings.given(flag)}
         values |= chosen_languages(settings.languages) | {"source_lang": direction[0], "target_lang": direction[1]}
-        self._translator = translator = open_translator(
-            settings_from(EngineOptions, {"models": name, **values}), device
-        )
+        engine = settings_from(EngineOptions, {"models": name, **values})
+        self._translator = translator = open_translator(engine, device)
         if not translator.shape.has_source:
             raise UserError(f"{name} is a language model. serve takes translation and speech models.")
         self._tag = _tag_for(direction[1], translator.shape.tags, name)
         self._search, self._device, text = settings.search, device, settings.search.text
         self._glossary = Glossary.read(text.glossary, settings.encoding, direction) if text.glossary else None
-        wants_splitting = translator.tokenizers.takes_raw_text and not translator.traits.has_paragraphs
-        if wants_splitting and text.split_sentences is None and not can_split_sentences():
+        if Pipeline(translator, settings.search, self._glossary).lacks_splitter:
             message = "%s to %s: a paragraph will be translated whole, which loses sentences. To split them: %s"
             logger.warning(message, *direction, install_command("data"))
         self.most_translations = 1 if settings.search.greedy else settings.search.beam_size
         # Whatever the flags and this model cannot do together shows now, and the first request is not slow.
-        self.translate(
-            TextKind(direction, False, 1), ["a" + f"{FACTOR_MARK}a" * translator.tokenizers.factor_counts[0]]
-        )
+        line = "a" + f"{FACTOR_MARK}a" * translator.tokenizers.factor_counts[0]
+        self.translate(TextKind(direction, False, 1), [line])
 
     def translate(
         self, kind: TextKind, lines: Sequence[str], at_each_step: Callable[[], None] = lambda: None
@@ -94,8 +92,8 @@ class ServedTextModel:
         return [
             UserError(f"A line cannot be translated: {causes[index]}.")
             if index in causes
-            else [one.text.replace(KEPT_LINE_END, "\n") if kind.is_html else one.text for one in translations]
-            for index, translations in enumerate(results)
+            else [result.text.replace(KEPT_LINE_END, "\n") if kind.is_html else result.text for result in nbest]
+            for index, nbest in enumerate(results)
         ]
 
     def _options(self, kind: TextKind, lines: int) -> SearchOptions:
@@ -103,15 +101,15 @@ class ServedTextModel:
         if kind.is_html:
             text = dataclasses.replace(text, protect=True, protect_pattern=(*text.protect_pattern, _PREFORMATTED))
         if not cuda.is_gpu(self._device):
-            # Smaller batches side by side keep all cores busy.
+            # Smaller batches in parallel keep all cores busy.
             size = min(size, max(_SMALLEST_BATCH, math.ceil(lines / torch.get_num_threads())))
         return dataclasses.replace(self._search, text=text, batch_size=size, nbest_size=kind.nbest)
 
 
 def load_text_models(
     names: Sequence[str], settings: ServeSettings, device: torch.device
-) -> dict[Direction, ServedTextModel]:
-    given, models = settings.languages.directions, dict[Direction, ServedTextModel]()
+) -> dict[LanguagePair, ServedTextModel]:
+    given, models = settings.languages.directions, dict[LanguagePair, ServedTextModel]()
     if len(names) > 1 and len(given) not in (1, len(names)):
         raise UserError(
             f"--source-lang and --target-lang take one language, or one for each of the {len(names)} text models."
@@ -126,17 +124,17 @@ def load_text_models(
     return models
 
 
-def _directions(name: str, given: Sequence[tuple[str | None, str | None]]) -> list[Direction]:
-    """Those that are `given`. Where they leave a side open, all that the model knows."""
+def _directions(name: str, given: Sequence[Direction]) -> list[LanguagePair]:
+    """The pairs that are `given`. A side that they leave open takes each language that the model knows."""
     model = ModelDir.open(name)
     with model.using_config():
         stored = settings_from(LanguageOptions, model.config.get("languages", {}), f"{name}/{CONFIG_NAME}")
     has_one_target = not (model.is_pretrained or model.config.get("language_tag"))
     exported = languages_of(model, LanguageOptions()).directions[0]
     directions = []
-    for wanted in ((one[0] or exported[0], one[1] or exported[1]) for one in given):
-        fitting = [one for one in stored.directions if is_same_direction(wanted, one)]
-        for source, target in ((wanted[0] or one[0], wanted[1] or one[1]) for one in fitting or [wanted]):
+    for wanted in ((pair[0] or exported[0], pair[1] or exported[1]) for pair in given):
+        fitting = [known for known in stored.directions if is_same_direction(wanted, known)]
+        for source, target in ((wanted[0] or known[0], wanted[1] or known[1]) for known in fitting or [wanted]):
             if not (source and target):
                 raise UserError(f"{name} does not know its languages. Give --source-lang and --target-lang.")
             directions.append((source, target))

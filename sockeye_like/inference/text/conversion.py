@@ -33,6 +33,34 @@ logger = logging.getLogger(__name__)
 _FORMAT, _RECORD_NAME = 1, "conversion.json"
 _SECONDS_KEPT_UNUSED = 30 * 24 * 3600
 _REMEDY = "XDG_CACHE_HOME chooses another place."
+#: This file holds the model's `saved_as`, which may take its weights to tell
+_TYPE_NAME = "saved_as.txt"
+
+
+@contextlib.contextmanager
+def converted(model: TextFamily) -> Iterator[tuple[Path, str]]:
+    """A folder with the model in CTranslate2's format, and its `saved_as`. A cached model's weights are not read."""
+    source, options = model.source, model.options
+    if source.export and source.exported_for == "ctranslate2":
+        yield source.foreign_weights(), source.export.dtype
+        return
+    narrowed = None if options.dtype == "float32" else options.dtype
+
+    def convert(folder: Path) -> None:
+        # The copy takes torch's weights with it when it goes.
+        loaded = copy.copy(model)
+        loaded.convert(folder, narrowed or _narrowest_exact_type(loaded.model))
+        (folder / _TYPE_NAME).write_text(loaded.saved_as)
+
+    settings = {
+        "versions": [__version__, import_ctranslate2().__version__],
+        "dtype": narrowed,
+        "tokens": checksum_of(json.dumps([side.vocabulary.tokens for side in model.tokenizers]).encode()),
+        "start": model.frame.before_target[:1],
+    }
+    files = source.weight_sources(options.checkpoint)
+    with cached_conversion([*files, *map(followed, files)], settings, convert) as folder:
+        yield folder, (folder / _TYPE_NAME).read_text()
 
 
 @contextlib.contextmanager
@@ -61,7 +89,7 @@ def cached_conversion(
 
 @contextlib.contextmanager
 def _shared_cache() -> Iterator[tuple[Path, IO[bytes]]]:
-    """With its lock, which loading shares and converting takes alone."""
+    """The cache and its lock, which loading shares and converting takes alone."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     cache = Path(home, "sockeye-like", "ctranslate2")
     with contextlib.ExitStack() as stack:
@@ -88,7 +116,7 @@ def _wait_for(lock: IO[bytes], kind: portalocker.LockFlags) -> None:
 
 
 def _stamp(path: str) -> list[int]:
-    """Of a link and of its target. Unlike the time of modification, that of the last change cannot be set back."""
+    """The size and times of a link and its target. Unlike the time of modification, ctime cannot be set back."""
     try:
         stats = os.lstat(path), os.stat(path)
     except OSError:
@@ -120,7 +148,7 @@ def _fill(entry: Path, record: bytes, convert: Callable[[Path], None]) -> None:
 
 
 def _delete_outdated(cache: Path) -> None:
-    """Entries that were left unfinished, have long been unused, or whose model has changed or is gone."""
+    """Delete entries that were left unfinished, have long been unused, or whose model has changed or is gone."""
     for path in cache.glob(f"*/{_RECORD_NAME}"):
         entry = path.parent
         with contextlib.suppress(OSError):
@@ -131,36 +159,6 @@ def _delete_outdated(cache: Path) -> None:
             is_in_use = time.time() - entry.stat().st_mtime < _SECONDS_KEPT_UNUSED
             if not (is_current and is_in_use and (entry / CHECKSUMS_NAME).exists()):
                 shutil.rmtree(entry)
-
-
-#: Holds the model's `saved_as`, which may take its weights to tell
-_TYPE_NAME = "saved_as.txt"
-
-
-@contextlib.contextmanager
-def converted(model: TextFamily) -> Iterator[tuple[Path, str]]:
-    """A folder with the model in CTranslate2's format, and its `saved_as`. A cached model's weights are not read."""
-    source, options = model.source, model.options
-    if source.export and source.exported_for == "ctranslate2":
-        yield source.foreign_weights(), source.export.dtype
-        return
-    narrowed = None if options.dtype == "float32" else options.dtype
-
-    def convert(folder: Path) -> None:
-        # The copy takes torch's weights with it when it goes.
-        loaded = copy.copy(model)
-        loaded.convert(folder, narrowed or _narrowest_exact_type(loaded.model))
-        (folder / _TYPE_NAME).write_text(loaded.saved_as)
-
-    settings = {
-        "versions": [__version__, import_ctranslate2().__version__],
-        "dtype": narrowed,
-        "tokens": checksum_of(json.dumps([side.vocabulary.tokens for side in model.tokenizers]).encode()),
-        "start": model.frame.before_target[:1],
-    }
-    files = source.weight_sources(options.checkpoint)
-    with cached_conversion([*files, *map(followed, files)], settings, convert) as folder:
-        yield folder, (folder / _TYPE_NAME).read_text()
 
 
 def _narrowest_exact_type(model: torch.nn.Module) -> str:

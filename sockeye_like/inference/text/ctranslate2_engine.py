@@ -19,7 +19,7 @@ from sockeye_like.inference.text.shortlists import Lexicon
 from sockeye_like.search.beam import Search, SearchRequest
 from sockeye_like.storage.model_dir import CTRANSLATE2_WEIGHTS
 
-#: The words of a line, since it has no factors
+#: The ids of a line's words. This engine takes no factors.
 Ids = Sequence[int]
 
 
@@ -59,13 +59,13 @@ class CTranslate2Engine:
         self._frame, self._has_encoder, self._positions = loaded.frame, loaded.has_encoder, loaded.ctranslate2_positions
         self._threads = torch.get_num_threads() if device.type == "cpu" else 1
         self._id_of = {token: index for index, token in enumerate(self._target.tokens)}
-        self.lexicons, shortlists = lexicons, [one for one in lexicons.values() if not one.is_blocklist]
-        self._blocked = [index for one in lexicons.values() for index in one.blocked]
+        self.lexicons, shortlists = lexicons, [lexicon for lexicon in lexicons.values() if not lexicon.is_blocklist]
+        self._blocked = [index for lexicon in lexicons.values() for index in lexicon.blocked]
         self._has_shortlist = bool(shortlists)
         if shortlists and not self._has_encoder:
             raise UserError("CTranslate2 takes a shortlist only for a model with an encoder. Use the torch engine.")
         with tempfile.TemporaryDirectory(prefix="sockeye-like-") as folder:
-            # Links, so that a shortlist can lie beside them
+            # The model's files are linked, so that a shortlist can lie beside them.
             for pattern in (CTRANSLATE2_WEIGHTS, "config.json", "*vocabulary.*"):
                 for path in weights.glob(pattern):
                     Path(folder, path.name).symlink_to(path.resolve())
@@ -76,34 +76,39 @@ class CTranslate2Engine:
                 device.type,
                 device_index=device.index or 0,
                 compute_type=dtype,
-                # OpenMP threads of its own beside torch's make it ten times slower, so each thread takes whole lines.
+                # Its OpenMP threads beside torch's make it ten times slower, so each thread takes whole lines.
                 intra_threads=1,
                 inter_threads=self._threads,
             )
 
     def searches_at_once(self, batches: int, hypotheses: int) -> int:
-        """It shares each batch out among its own threads. A second one keeps them busy at the first one's end."""
+        """CTranslate2 shares a batch out among its threads. A second batch keeps them busy as the first one ends."""
         return 2 if batches > 1 and self._threads > 1 else 1
 
     @_explaining_missing_cublas()
     def search(
-        self, sources: Sequence[Line], goals: Sequence[SearchRequest], search: Search, at_each_step: Callable[[], None]
+        self,
+        sources: Sequence[Line],
+        requests: Sequence[SearchRequest],
+        search: Search,
+        at_each_step: Callable[[], None],
     ) -> list[list[EngineHypothesis]]:
         _refuse_what_it_lacks(search)
         at_each_step()
         lines, share = [line[0] for line in sources], math.ceil(len(sources) / self._threads)
         started: list[Any] = []
-        # It takes one length limit a call. Sources come sorted by length, so few calls are needed.
-        for _, group in itertools.groupby(zip(lines, goals, strict=True), key=self._what_a_call_shares):
-            group_lines, group_goals = zip(*group, strict=True)
-            started += self._start(group_lines, group_goals, share, search)
-        return [self._found(*own, search) for own in zip(lines, goals, (one.result() for one in started), strict=True)]
+        # CTranslate2 takes one length limit a call. Sources come sorted by length, so few calls are needed.
+        for _, group in itertools.groupby(zip(lines, requests, strict=True), key=self._what_a_call_shares):
+            group_lines, group_requests = zip(*group, strict=True)
+            started += self._start(group_lines, group_requests, share, search)
+        futures = zip(lines, requests, started, strict=True)
+        return [self._hypotheses(line, request, future.result(), search) for line, request, future in futures]
 
     def length_ratios(self, sources: Sequence[Line]) -> list[float]:
         raise UserError("--brevity-penalty-type cannot be used with --engine ctranslate2. Use the torch engine.")
 
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
-        return [[sum(own)] for own in self.token_log_probabilities(sources, targets)]
+        return [[sum(scores)] for scores in self.token_log_probabilities(sources, targets)]
 
     @_explaining_missing_cublas()
     def token_log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
@@ -116,34 +121,34 @@ class CTranslate2Engine:
 
     def _what_a_call_shares(self, pair: tuple[Ids, SearchRequest]) -> tuple[int, int]:
         """A decoder-only model's limit counts from the end of the shortest prompt in the call."""
-        source, goal = pair
-        return goal.limit, 0 if self._has_encoder else len(source) + len(goal.prefix)
+        source, request = pair
+        return request.limit, 0 if self._has_encoder else len(source) + len(request.prefix)
 
-    def _framed(self, source: Ids, target: Ids) -> tuple[list[str], list[str]]:
+    def _with_frame(self, source: Ids, target: Ids) -> tuple[list[str], list[str]]:
         """The encoder's tokens and the decoder's. An encoder-decoder adds its decoder's first token itself."""
         frame = self._frame
-        own = self._source.decode([*frame.before_source, *source, *frame.after_source])
+        encoded = self._source.decode([*frame.before_source, *source, *frame.after_source])
         given = self._target.decode([*frame.before_target, *target])
-        return (own, given[1:]) if self._has_encoder else ([], own + given)
+        return (encoded, given[1:]) if self._has_encoder else ([], encoded + given)
 
     def _scores(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[list[float]]:
         if max(map(len, [*sources, *targets])) >= self._positions:
             raise UserError(f"CTranslate2 scores lines of fewer than {self._positions} tokens. Use the torch engine.")
-        encoded, decoded = zip(*map(self._framed, sources, targets), strict=True)
+        encoded, decoded = zip(*map(self._with_frame, sources, targets), strict=True)
         end = self._target.decode(self._frame.after_target[:1])
         inputs = (encoded, decoded) if self._has_encoder else ([line + end for line in decoded],)
         results = self._model.score_batch(
             *map(list, inputs), max_input_length=0, max_batch_size=math.ceil(len(sources) / self._threads)
         )
-        return [one.log_probs[-len(target) - 1 :] for one, target in zip(results, targets, strict=True)]
+        return [result.log_probs[-len(target) - 1 :] for result, target in zip(results, targets, strict=True)]
 
-    def _start(self, sources: Sequence[Ids], goals: Sequence[SearchRequest], share: int, search: Search) -> Any:
-        """A future for each line."""
-        encoded, given = zip(*map(self._framed, sources, (goal.prefix for goal in goals)), strict=True)
-        limit, forced = min(goals[0].limit, self._positions), self._frame.before_target[1:]
+    def _start(self, sources: Sequence[Ids], requests: Sequence[SearchRequest], share: int, search: Search) -> Any:
+        """Start the search. Returns a future for each line."""
+        encoded, given = zip(*map(self._with_frame, sources, (request.prefix for request in requests)), strict=True)
+        limit, forced = min(requests[0].limit, self._positions), self._frame.before_target[1:]
         shared = {
             "beam_size": search.beam_size,
-            # Some may turn out to be twins.
+            # Some may turn out to be the same.
             "num_hypotheses": search.beam_size if search.nbest > 1 else 1,
             "length_penalty": search.penalties.alpha,
             "suppress_sequences": [[self._target.tokens[index]] for index in (*search.banned, *self._blocked)],
@@ -153,11 +158,11 @@ class CTranslate2Engine:
             "asynchronous": True,
         }
         if not self._has_encoder:
-            most = limit - len(goals[0].prefix)
+            most = limit - len(requests[0].prefix)
             return self._model.generate_batch(list(given), max_length=most, include_prompt_in_result=False, **shared)
         return self._model.translate_batch(
             list(encoded),
-            target_prefix=[own or None for own in given] if any(given) else None,
+            target_prefix=[prefix or None for prefix in given] if any(given) else None,
             max_input_length=0,
             max_decoding_length=limit + len(forced),
             min_decoding_length=0,
@@ -165,27 +170,24 @@ class CTranslate2Engine:
             **shared,
         )
 
-    def _found(self, source: Ids, goal: SearchRequest, result: Any, search: Search) -> list[EngineHypothesis]:
-        forced, limit, found = (
-            len(self._frame.before_target) - 1,
-            min(goal.limit, self._positions),
-            list[EngineHypothesis](),
-        )
-        for tokens, score in zip(
-            result.hypotheses if self._has_encoder else result.sequences, result.scores, strict=True
-        ):
+    def _hypotheses(self, source: Ids, request: SearchRequest, result: Any, search: Search) -> list[EngineHypothesis]:
+        forced, limit = len(self._frame.before_target) - 1, min(request.limit, self._positions)
+        outputs, hypotheses = result.hypotheses if self._has_encoder else result.sequences, list[EngineHypothesis]()
+        for tokens, score in zip(outputs, result.scores, strict=True):
             ids = [self._id_of[token] for token in tokens]
-            ids = ids[forced:] if self._has_encoder else [*goal.prefix, *ids]
+            ids = ids[forced:] if self._has_encoder else [*request.prefix, *ids]
             # Those that ran out may differ only in the token that is cut off.
-            if any(one.line == [ids[: limit - 1]] for one in found):
+            if any(earlier.line == [ids[: limit - 1]] for earlier in hypotheses):
                 continue
-            if len(ids) >= limit or goal.prefix:
-                # It charges nothing for a prefix, and lets a hypothesis run out without an end symbol.
-                found.append(EngineHypothesis([ids[: limit - 1]], [sum(self._scores([source], [ids[: limit - 1]])[0])]))
+            if len(ids) >= limit or request.prefix:
+                # CTranslate2 charges nothing for a prefix, and lets a hypothesis run out without an end symbol.
+                ids = ids[: limit - 1]
+                log_probability = sum(self._scores([source], [ids])[0])
             else:
-                # The caller will apply the length penalty.
-                found.append(EngineHypothesis([ids], [score * (forced + len(ids) + 1) ** search.penalties.alpha]))
-        return found[: search.nbest]
+                # Undo CTranslate2's length penalty, since the caller applies ours.
+                log_probability = score * (forced + len(ids) + 1) ** search.penalties.alpha
+            hypotheses.append(EngineHypothesis([ids], [log_probability]))
+        return hypotheses[: search.nbest]
 
 
 def _refuse_what_it_lacks(search: Search) -> None:

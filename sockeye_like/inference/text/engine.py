@@ -12,37 +12,41 @@ Line = Sequence[Sequence[int]]
 
 class EngineHypothesis(NamedTuple):
     line: Line
-    #: Of the words with their end symbol, then of each factor
+    #: That of the words with their end symbol, then that of each factor
     log_probabilities: Sequence[float]
 
 
 class Engine(Protocol):
     """Each call is one batch. Several threads may call at once."""
 
-    #: Whether a search takes goals with constraints. In one call, all have them or none.
+    #: Whether a search takes requests with constraints. In one call, all have them or none.
     can_constrain: bool
     #: Whether a search can use the model's vocabulary selection
     can_select: bool
-    #: By name. In one call, all goals name the same.
+    #: The lexicons by name. All requests of one call name the same.
     lexicons: Mapping[str, Lexicon]
 
     def searches_at_once(self, batches: int, hypotheses: int) -> int:
-        """How many of so many batches are best searched side by side. `hypotheses` are those of one."""
+        """How many of so many batches are best searched in parallel. `hypotheses` counts those of one batch."""
 
     def search(
-        self, sources: Sequence[Line], goals: Sequence[SearchRequest], search: Search, at_each_step: Callable[[], None]
+        self,
+        sources: Sequence[Line],
+        requests: Sequence[SearchRequest],
+        search: Search,
+        at_each_step: Callable[[], None],
     ) -> list[list[EngineHypothesis]]: ...
 
     def length_ratios(self, sources: Sequence[Line]) -> list[float]:
-        """What the model's length predictor says. It refuses without one."""
+        """The ratios that the model's length predictor gives. A model without one raises UserError."""
 
     def log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
-        """Of each target, as `EngineHypothesis` has them. Where the model has tags, a target begins with one."""
+        """Each target's log-probabilities, as in `EngineHypothesis`. A tagged model's target begins with its tag."""
 
     def token_log_probabilities(self, sources: Sequence[Line], targets: Sequence[Line]) -> list[list[float]]:
-        """Of each word of each target, and of its end symbol."""
+        """The log-probability of each word of each target, and of its end symbol."""
 
     def peak_log_probabilities(
         self, sources: Sequence[Line], targets: Sequence[Line], tokens: Sequence[int]
     ) -> list[list[float]]:
-        """For each target, the highest that each of `tokens` reaches at any of its positions. For constraints."""
+        """For each target, the highest log-probability that each of `tokens` reaches at any of its positions."""

@@ -59,16 +59,16 @@ class Glossary:
 
     def covers(self, span: str, text: str) -> bool:
         """Whether a term of `text` has this span in it, as ``A4 paper`` has a code."""
-        own = f" {' '.join(_words(span))} ".lower()
-        return any(own in f" {' '.join(key)} ".lower() for key in self._terms_in(text))
+        wanted = f" {' '.join(_words(span))} ".lower()
+        return any(wanted in f" {' '.join(key)} ".lower() for key in self._terms_in(text))
 
     def _terms_in(self, text: str) -> Iterator[tuple[str, ...]]:
-        """As whole words. The longest wins, and one in lower case matches any case."""
+        """Terms match whole words. The longest wins, and one in lower case matches any case."""
         words, start = _words(text), 0
         lower = tuple(map(str.lower, words))
         while start < len(words):
-            keys = (own[start : start + length] for length in self._lengths for own in (words, lower))
-            if key := next((one for one in keys if one in self._terms), ()):
+            keys = (spelling[start : start + length] for length in self._lengths for spelling in (words, lower))
+            if key := next((candidate for candidate in keys if candidate in self._terms), ()):
                 yield key
             start += len(key) or 1
 

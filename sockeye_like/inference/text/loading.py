@@ -25,7 +25,7 @@ from sockeye_like.inference.text.engine import Engine
 from sockeye_like.inference.text.glossary import Glossary
 from sockeye_like.inference.text.pipeline import Pipeline
 from sockeye_like.inference.text.requests import Request, parse_request
-from sockeye_like.inference.text.scorer import row_of, score_rows
+from sockeye_like.inference.text.scorer import pair_as_row, score_rows
 from sockeye_like.inference.text.shortlists import Lexicon
 from sockeye_like.inference.text.torch_engine import TorchEngine
 from sockeye_like.inference.text.translator import Translator
@@ -38,6 +38,7 @@ from sockeye_like.tokenizers.unknown import UnknownTokens
 logger = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings", bound=Options)
+NO_SOURCE = "A language model has no source to look up. It takes only a blocklist, from lexicon create-block."
 
 
 class TextInference(Inference):
@@ -71,19 +72,12 @@ class TextInference(Inference):
         if translator.shape.has_source == (targets is None):
             raise UserError("A translation model scores sources and targets, and a language model one list of lines.")
         pairs = [("", line) for line in sources] if targets is None else list(zip(sources, targets, strict=True))
-        rows = [row_of(translator, *pair, line) for line, pair in enumerate(pairs, 1)]
+        rows = [pair_as_row(translator, *pair, line) for line, pair in enumerate(pairs, 1)]
         unknown = UnknownTokens(), UnknownTokens()
         scored = score_rows(translator, rows, _noted(settings_from(ScoringOptions, scoring)), unknown)
         unknown[0].report("The source")
         unknown[1].report("The target")
-        return [one.cost for one in scored]
-
-
-def _noted(options: Settings) -> Settings:
-    """Settings that have no effect are warned of, since Python shows nothing less unless logging is set up."""
-    for note in options.notes():
-        logger.warning("%s", note)
-    return options
+        return [result.cost for result in scored]
 
 
 def read_model(name: str, languages: LanguageOptions, checkpoint: int | None = None) -> TextFamily:
@@ -95,16 +89,29 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
     sources = list(map(ModelDir.open, options.models))
     families = list(map(text_family, sources))
     options = _with_defaults_of_export(options, sources)
+    checkpoints = options.checkpoints or [None] * len(sources)
     members = [
         family(source, LoadOptions(options.languages, checkpoint, options.dtype, options.clamp_to_dtype))
-        for family, source, checkpoint in zip(
-            families, sources, options.checkpoints or [None] * len(sources), strict=True
-        )
+        for family, source, checkpoint in zip(families, sources, checkpoints, strict=True)
     ]
     engine = (_on_ctranslate2 if options.engine == "ctranslate2" else _on_torch)(members, options, device)
     translator = Translator(engine, members[0].tokenizers, [member.config for member in members])
     translator.traits = translator.traits.with_languages(options.languages)
     return translator
+
+
+def read_lexicon(path: str, model: TextFamily, top_k: int | None) -> Lexicon:
+    lexicon = Lexicon.read(path, model.tokenizers, top_k)
+    if not (lexicon.is_blocklist or model.config.shape.has_source):
+        raise UserError(NO_SOURCE)
+    return lexicon
+
+
+def _noted(options: Settings) -> Settings:
+    """Settings that have no effect are warned of, since Python shows nothing less unless logging is set up."""
+    for note in options.notes():
+        logger.warning("%s", note)
+    return options
 
 
 def _with_defaults_of_export(options: EngineOptions, sources: Sequence[ModelDir]) -> EngineOptions:
@@ -156,10 +163,8 @@ def _on_torch(members: Sequence[TextFamily], options: EngineOptions, device: tor
         if first.config.shape.tags:
             raise UserError("--lm cannot join a model whose decoder starts from language tags.")
         language_model = read_language_model(options.lm, first.tokenizers.target.vocabulary)
-        fused = (
-            in_number_type(language_model, _compute_type(options, first.saved_as, device), device),
-            options.lm_weight,
-        )
+        dtype = _compute_type(options, first.saved_as, device)
+        fused = in_number_type(language_model, dtype, device), options.lm_weight
     return TorchEngine(models, first.collator, options.ensemble_mode, fused, lexicons)
 
 
@@ -174,13 +179,3 @@ def _lexicons(options: EngineOptions, model: TextFamily) -> dict[str, Lexicon]:
 
 def _kind(member: TextFamily) -> tuple[bool, set[str], Frame]:
     return member.config.shape.has_source, set(member.config.shape.tags), member.frame
-
-
-NO_SOURCE = "A language model has no source to look up. It takes only a blocklist, from lexicon create-block."
-
-
-def read_lexicon(path: str, model: TextFamily, top_k: int | None) -> Lexicon:
-    lexicon = Lexicon.read(path, model.tokenizers, top_k)
-    if not (lexicon.is_blocklist or model.config.shape.has_source):
-        raise UserError(NO_SOURCE)
-    return lexicon

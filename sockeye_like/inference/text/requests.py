@@ -14,14 +14,35 @@ from sockeye_like.storage.lines import is_blank, split_tokens
 from sockeye_like.tokenizers.splitters import Pretokenized, join_marked_subwords
 from sockeye_like.tokenizers.tokenizer import Tokenizer, split_tag
 
+FACTOR_MARK = "|"
+_MOST_PHRASES, _MOST_CHARACTERS = 200, 2000
 
-def pattern_of(phrase: str) -> "regex.Pattern[str]":
-    """For whole words. The first letter may be a capital, as at the start of a sentence."""
-    phrase = unicodedata.normalize("NFC", " ".join(phrase.split()))
-    before = f"(?<!{IN_WORD})" if regex.match(IN_WORD, phrase[0]) else ""
-    after = f"(?!{IN_WORD})" if regex.match(IN_WORD, phrase[-1]) else ""
-    first = "|".join(map(regex.escape, dict.fromkeys((phrase[0], phrase[0].upper()))))
-    return regex.compile(f"{before}(?:{first}){regex.escape(phrase[1:])}{after}")
+
+@dataclass(frozen=True)
+class Request:
+    text: str
+    #: Its place in the whole input, from 1. It seeds sampling and stands in warnings; 0 means to warn of nothing.
+    line: int = 0
+    #: Text to put before each piece of the source
+    source_prefix: str = ""
+    #: What the output must begin with
+    target_prefix: str = ""
+    keep_target_prefix: bool = True
+    use_target_prefix_all_chunks: bool = True
+    #: A line for each factor of the three texts above
+    factors: Sequence[str] = ()
+    source_prefix_factors: Sequence[str] = ()
+    target_prefix_factors: Sequence[str] = ()
+    tag: str = ""
+    #: Which sentence of its line it is
+    part: int = 0
+    #: Phrases that the output must have, and must not
+    constraints: Sequence[str] = ()
+    avoid: Sequence[str] = ()
+    #: The length of its translation without those phrases, which the pipeline has found first
+    free_length: int = 0
+    #: The name of its lexicon, where there are several
+    restrict_lexicon: str = ""
 
 
 class Phrases:
@@ -33,11 +54,12 @@ class Phrases:
         if not all(self._tokens):
             raise UserError(f"the phrase {required[self._tokens.index([])]!r} has no tokens in this model. Remove it")
         self.required = list(map(tokenizer.vocabulary.encode, self._tokens))
-        # A tokenizer may normalize text, and then nothing could ever match the user's own spelling.
-        spelled = [tokenizer.splitter.join(own) or phrase for own, phrase in zip(self._tokens, required, strict=True)]
-        self._wanted = [pattern_of(self._words(one) or one) for one in spelled]
-        self._avoided = [pattern_of(self._words(one) or one) for one in avoided]
-        self._with_unknown = [number for number, own in enumerate(self._tokens) if tokenizer.vocabulary.lacking(own)]
+        join, lacking = tokenizer.splitter.join, tokenizer.vocabulary.lacking
+        # A tokenizer may normalize text, and then nothing could ever match the user's spelling.
+        spelled = [join(tokens) or phrase for tokens, phrase in zip(self._tokens, required, strict=True)]
+        self._wanted = [_pattern_of(self._words(phrase) or phrase) for phrase in spelled]
+        self._avoided = [_pattern_of(self._words(phrase) or phrase) for phrase in avoided]
+        self._with_unknown = [number for number, tokens in enumerate(self._tokens) if lacking(tokens)]
 
     def missing_in(self, text: str) -> list[int] | None:
         """The numbers of the required phrases that it lacks, or None if it has one to avoid."""
@@ -54,11 +76,11 @@ class Phrases:
         """Where a phrase has tokens that the vocabulary lacks, they take the place of the unknown symbol."""
         tokens, free = self._tokenizer.vocabulary.decode(ids), list(ids)
         for number in self._with_unknown:
-            own = self.required[number]
+            phrase_ids = self.required[number]
             for start in range(len(ids)):
-                places = slice(start, start + len(own))
-                if free[places] == own:
-                    tokens[places], free[places] = self._tokens[number], [-1] * len(own)
+                places = slice(start, start + len(phrase_ids))
+                if free[places] == phrase_ids:
+                    tokens[places], free[places] = self._tokens[number], [-1] * len(phrase_ids)
                     break
         return tokens
 
@@ -72,39 +94,8 @@ class Phrases:
         return join_marked_subwords(text) if self._is_tokenized else text
 
 
-FACTOR_MARK = "|"
-_MOST_PHRASES, _MOST_CHARACTERS = 200, 2000
-
-
-@dataclass(frozen=True)
-class Request:
-    text: str
-    #: Its place in the whole input, from 1. It seeds sampling and stands in warnings; 0 means to warn of nothing.
-    line: int = 0
-    #: Goes before each piece of the source
-    source_prefix: str = ""
-    #: What the output must begin with
-    target_prefix: str = ""
-    keep_target_prefix: bool = True
-    use_target_prefix_all_chunks: bool = True
-    #: A line for each factor of the three texts above
-    factors: Sequence[str] = ()
-    source_prefix_factors: Sequence[str] = ()
-    target_prefix_factors: Sequence[str] = ()
-    tag: str = ""
-    #: Which sentence of its line it is
-    part: int = 0
-    #: Phrases that the output must have, and must not
-    constraints: Sequence[str] = ()
-    avoid: Sequence[str] = ()
-    #: The tokens of its translation without those rules, which the pipeline has found first
-    free_length: int = 0
-    #: The name of its lexicon, where there are several
-    restrict_lexicon: str = ""
-
-
 def parse_request(request: Request, shape: TextShape) -> Request:
-    """With the tag and the factors taken out of its text. Raises ValueError, with the cause."""
+    """Take the tag and the factors out of its text. Raises ValueError, with the cause."""
     _check_phrases(request, request.target_prefix if shape.has_source else request.text)
     if not shape.has_source:
         if request.source_prefix or request.target_prefix:
@@ -129,17 +120,6 @@ def parse_request(request: Request, shape: TextShape) -> Request:
     return dataclasses.replace(request, text=text, factors=factors, tag=tag)
 
 
-def _check_phrases(request: Request, prefix: str) -> None:
-    phrases = [*request.constraints, *request.avoid]
-    if any(map(is_blank, phrases)):
-        raise ValueError('a phrase in "constraints" or "avoid" is blank')
-    if sum(map(len, request.constraints)) > _MOST_CHARACTERS or len(phrases) > _MOST_PHRASES:
-        raise ValueError(f"the limit is {_MOST_PHRASES} phrases, and {_MOST_CHARACTERS:,} characters of constraints")
-    for avoided, pattern in ((one, pattern_of(one)) for one in request.avoid):
-        if forced := next(filter(pattern.search, [*request.constraints, prefix]), None):
-            raise ValueError(f"{forced!r} is required, but {avoided!r} is to be avoided")
-
-
 def check_tag(tag: str, shape: TextShape) -> None:
     if tag not in shape.tags:
         raise ValueError(f"it must begin with one of the tags {' '.join(shape.tags)}, not with {tag!r}")
@@ -152,7 +132,26 @@ def split_factors(line: str, factor_count: int) -> list[str]:
     tokens = [token.rsplit(FACTOR_MARK, factor_count) for token in split_tokens(line)]
     for parts in tokens:
         if len(parts) <= factor_count or not all(parts):
-            raise ValueError(
-                f"{FACTOR_MARK.join(parts)!r} is not of the form word{(FACTOR_MARK + 'factor') * factor_count}"
-            )
+            form = FACTOR_MARK.join(["word", *["factor"] * factor_count])
+            raise ValueError(f"{FACTOR_MARK.join(parts)!r} is not of the form {form}")
     return [" ".join(parts[column] for parts in tokens) for column in range(factor_count + 1)]
+
+
+def _check_phrases(request: Request, prefix: str) -> None:
+    phrases = [*request.constraints, *request.avoid]
+    if any(map(is_blank, phrases)):
+        raise ValueError('a phrase in "constraints" or "avoid" is blank')
+    if sum(map(len, request.constraints)) > _MOST_CHARACTERS or len(phrases) > _MOST_PHRASES:
+        raise ValueError(f"the limit is {_MOST_PHRASES} phrases, and {_MOST_CHARACTERS:,} characters of constraints")
+    for avoided in request.avoid:
+        if forced := next(filter(_pattern_of(avoided).search, [*request.constraints, prefix]), None):
+            raise ValueError(f"{forced!r} is required, but {avoided!r} is to be avoided")
+
+
+def _pattern_of(phrase: str) -> "regex.Pattern[str]":
+    """A pattern that matches whole words. The first letter may be a capital, as at the start of a sentence."""
+    phrase = unicodedata.normalize("NFC", " ".join(phrase.split()))
+    before = f"(?<!{IN_WORD})" if regex.match(IN_WORD, phrase[0]) else ""
+    after = f"(?!{IN_WORD})" if regex.match(IN_WORD, phrase[-1]) else ""
+    first = "|".join(map(regex.escape, dict.fromkeys((phrase[0], phrase[0].upper()))))
+    return regex.compile(f"{before}(?:{first}){regex.escape(phrase[1:])}{after}")

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,51 +10,55 @@ import regex
 from numpy.typing import NDArray
 
 from sockeye_like.core.languages import UNIT, unspaced_characters
+from sockeye_like.inference.text.requests import Request
+from sockeye_like.inference.text.translator import Translator
+from sockeye_like.storage.lines import in_chunks
 from sockeye_like.tokenizers.markup import Span, SpanKind, find_spans, partners, placeholder
 from sockeye_like.tokenizers.sentences import Sentence
 
 #: (units of the translation, units of the source): how much log-probability the former owes to the latter
-Reliance = NDArray[np.float64]
+Alignment = NDArray[np.float64]
 
-_STAND_IN = regex.compile(r"X ?(\d{1,4})(?!\d)")
+_PLACEHOLDER = regex.compile(r"X ?(\d{1,4})(?!\d)")
 #: Where something was taken out, marked by a character that no text has
 _HOLE, _HOLE_BEFORE_SIGN = (regex.compile(rf" *\0[ \0]*{after}") for after in ("", "(?=[.,;:!?])"))
 #: With less than this, a word is thought to translate nothing in particular.
-_LEAST_RELIANCE = 1.0
-#: With this share of its reliance on a stand-in, a word is what the model has made of that.
+_LEAST_ALIGNMENT = 1.0
+#: With this share of its alignment on a placeholder, a word is what the model has made of that.
 _LEAST_SHARE = 0.3
 #: The weight of being at a similar place in the sentence, which decides where the model tells nothing
 _BY_PLACE = 0.02
 #: What a further unit within a pair of tags must gain
 _COST_OF_A_UNIT = 0.1
 _CONTEXT = 20
+#: A longer source is not aligned, since the work grows with the square of its length.
+_MOST_UNITS = 150
+_ROWS_AT_ONCE = 32
 
 
 def is_intact(sentence: Sentence, translation: str, patterns: Sequence[str]) -> bool:
     """Whether a translation of the unmasked text has its spans as they must be."""
 
-    def traits(spans: Sequence[Span], text: str) -> tuple[object, ...]:
-        empty = [
-            one.end == other.start or text[one.end : other.start].isspace() for one, other in partners(spans).items()
-        ]
-        ordered = [[one.text for one in spans if one.name], [one.text for one in spans if one.is_positional]]
-        return collections.Counter(one.text for one in spans), ordered, empty
+    def traits(text: str) -> tuple[object, ...]:
+        spans = find_spans(text, patterns)
+        pairs = partners(spans).items()
+        empty = [tag.end == other.start or text[tag.end : other.start].isspace() for tag, other in pairs]
+        ordered = [[span.text for span in spans if span.name], [span.text for span in spans if span.is_positional]]
+        return collections.Counter(span.text for span in spans), ordered, empty
 
-    return traits(find_spans(sentence.original, patterns), sentence.original) == traits(
-        find_spans(translation, patterns), translation
-    )
+    return traits(sentence.original) == traits(translation)
 
 
 def restored(
     sentence: Sentence,
     translation: str,
-    align: Callable[[str], Reliance],
+    align: Callable[[str], Alignment],
     recase: Callable[[str], str] = str,
     prefix: str = "",
 ) -> str:
-    """`align` is asked only where the stand-ins do not settle it. `recase` applies to all but the spans.
+    """`align` is asked only where the placeholders do not settle it. `recase` applies to all but the spans.
 
-    No lost stand-in goes into the `prefix` that the translation was made to begin with.
+    No lost placeholder goes into the `prefix` that the translation was made to begin with.
     """
     words = [span for span in sentence.spans if span.kind is SpanKind.WORD]
     text, present = _tidied(translation, sentence, len(words))
@@ -75,8 +80,40 @@ def restored(
     return _joined(list(filter(None, parts)))
 
 
+def word_alignment(translator: Translator, request: Request, translation: str) -> Alignment:
+    """Which words of a translation come from which words of its source, by any model on any engine.
+
+    Each word of the source is left out in turn, and the words of the translation that become unlikely are aligned to it
+    (Li et al., 2019). A sentence that is too long gets zeros.
+    """
+    text, (source, target) = request.text, translator.tokenizers
+    sources, units = list(UNIT.finditer(text)), UNIT.findall(translation)
+    result = np.zeros((len(units), len(sources)))
+    tokens = target.splitter.split(translation)
+    ids = [*target.vocabulary.encode([request.tag] if request.tag else []), *target.vocabulary.encode(tokens)]
+    if not tokens or len(sources) > _MOST_UNITS or len(ids) > (translator.shape.capacity or (0, 4 * _MOST_UNITS))[1]:
+        return result
+    variants = [text, *(text[: word.start()] + text[word.end() :] for word in sources)]
+    lines = [source.encode(" ".join(f"{request.source_prefix} {variant}".split())) for variant in variants]
+    if max(len(line[0]) for line in lines) > translator.max_lengths[0]:
+        return result
+    rows = [
+        row[: len(tokens)]
+        for chunk in in_chunks(iter(lines), _ROWS_AT_ONCE)
+        for row in translator.engine.token_log_probabilities(chunk, [[ids]] * len(chunk))
+    ]
+    losses = np.nan_to_num(np.array(rows[0]) - np.array(rows[1:]), posinf=0).T
+    # Tokens and units meet in their counts of characters, spaces aside.
+    token_ends = [len("".join(target.splitter.join(tokens[: end + 1]).split())) for end in range(len(tokens))]
+    unit_ends = np.cumsum(list(map(len, units)))
+    for token_losses, (start, end) in zip(losses, itertools.pairwise([0, *token_ends]), strict=True):
+        first, last = np.searchsorted(unit_ends, [start, max(start, end - 1)], "right").clip(max=len(units) - 1)
+        result[first : last + 1] += token_losses
+    return result.clip(min=0)
+
+
 def _joined(parts: Sequence[str | Span]) -> str:
-    """With a space wherever a span and its neighbor would be read as one, such as a URL and the word after it."""
+    """Join with a space wherever a span and its neighbor would be read as one, such as a URL and the word after it."""
     texts = [part.text if isinstance(part, Span) else part for part in parts]
 
     def is_found(text: str, before: str, after: str) -> bool:
@@ -93,16 +130,16 @@ def _joined(parts: Sequence[str | Span]) -> str:
 
 
 def _tidied(translation: str, sentence: Sentence, count: int) -> tuple[str, set[int]]:
-    """With each stand-in at most once, and no span that would then be there too often. Also, the stand-ins' numbers."""
-    own, present = {span.text for span in sentence.spans}, set[int]()
+    """Remove repeated placeholders, and spans that would be there too often. Also returns the numbers in use."""
+    span_texts, present = {span.text for span in sentence.spans}, set[int]()
     for span in reversed(find_spans(translation)):
-        if (span.name or span.text in own) and not _STAND_IN.fullmatch(span.text):
+        if (span.name or span.text in span_texts) and not _PLACEHOLDER.fullmatch(span.text):
             translation = f"{translation[: span.start]}\0{translation[span.end :]}"
 
     def once(match: "regex.Match[str]") -> str:
         number = int(match[1]) - 1
         is_known = 0 <= number < count
-        # It may be the source's own text, as in "BOX 1".
+        # It may be the source's text, as in "BOX 1".
         if match[0] in sentence.masked and (" " in match[0] or not is_known):
             return match[0]
         if number in present or not is_known:
@@ -110,7 +147,7 @@ def _tidied(translation: str, sentence: Sentence, count: int) -> tuple[str, set[
         present.add(number)
         return placeholder(number)
 
-    text = _STAND_IN.sub(
+    text = _PLACEHOLDER.sub(
         once, regex.sub(r"\bx(?=\d)", "x" if regex.search(r"x\d", sentence.masked) else "X", translation)
     )
     return _HOLE.sub(" ", _HOLE_BEFORE_SIGN.sub("", text)).strip(), present
@@ -130,7 +167,7 @@ class _Layout:
         self._units = [match[0] for match in matches]
         ends = [0, *(match.end() for match in matches)]
         self._spaces = [*(text[end : match.start()] for end, match in zip(ends, matches, strict=False)), ""]
-        #: For each gap, in their order
+        #: The spans in each gap, in their order
         self._inserted: list[list[Span]] = [[] for _ in self._spaces]
         self._sentence, self._pairs = sentence, partners(sentence.spans)
         sources = list(UNIT.finditer(sentence.masked))
@@ -144,12 +181,12 @@ class _Layout:
         }
         self._shares = np.zeros((len(matches), len(sources)))
 
-    def place(self, alignment: Reliance, missing: dict[Span, str], fixed_units: int) -> None:
+    def place(self, alignment: Alignment, missing: dict[Span, str], fixed_units: int) -> None:
         rows, columns = ((np.arange(size) + 0.5) / max(1, size) for size in alignment.shape)
         nearness = np.exp(-abs(rows[:, None] - columns) * max(alignment.shape) / 2)
         # An article relies on its noun too, but far less than the noun's own translation does.
         alignment = alignment * (alignment / alignment.max(0, initial=1e-9)) ** 2
-        self._shares = alignment / (alignment.sum(1, keepdims=True) + _LEAST_RELIANCE)
+        self._shares = alignment / (alignment.sum(1, keepdims=True) + _LEAST_ALIGNMENT)
         self._shares += _BY_PLACE * nearness / nearness.sum(1, keepdims=True)
         words = [span for span in self._sentence.spans if span.kind is SpanKind.WORD]
         for row, unit in enumerate(self._units):
@@ -173,7 +210,7 @@ class _Layout:
         self._nest(between, first, len(self._units))
 
     def order(self) -> list[int]:
-        """The numbers of the stand-ins."""
+        """The numbers of the placeholders, in the order of the translation."""
         return [int(number) - 1 for unit in self._units for number in self.placeholder.findall(unit)]
 
     def parts(self) -> list[str | Span]:
@@ -203,21 +240,21 @@ class _Layout:
         self._shares[row, min(self._gap_of[span], self._shares.shape[1] - 1)] = 1
 
     def _take_over(self, span: Span, name: str, first: int) -> None:
-        """The stand-in replaces what the model has made of it or, where that is nothing, goes where it fits."""
+        """The placeholder replaces what the model has made of it or, where that is nothing, goes where it fits."""
         column = min(self._gap_of[span], self._shares.shape[1] - 1)
         shares = self._shares[:, column]
-        own = [
+        rows = [
             row
             for row, unit in enumerate(self._units)
             if row >= first and unit[0].isalnum() and not self.placeholder.search(unit)
             if self._shares[row].argmax() == column and shares[row] > _LEAST_SHARE
         ]
-        if own:
-            start = max(own, key=lambda row: shares[row])
+        if rows:
+            start = max(rows, key=lambda row: shares[row])
             end = start + 1
-            while start - 1 in own:
+            while start - 1 in rows:
                 start -= 1
-            while end in own:
+            while end in rows:
                 end += 1
         else:
             start = end = self._best_gap(column, range(first, len(self._units) + 1))
@@ -231,7 +268,7 @@ class _Layout:
         self._pin(start, span)
 
     def _best_gap(self, source_gap: int, gaps: Sequence[int]) -> int:
-        """The one that has most of what stood before the source's gap before it, and the rest after it."""
+        """The gap that has most of what stood before the source's gap before it, and the rest after it."""
         leaning = self._shares[:, :source_gap].sum(1) - self._shares[:, source_gap:].sum(1)
         totals = np.concatenate(([0], leaning.cumsum()))
         return max(gaps, key=lambda gap: totals[gap])
@@ -253,19 +290,17 @@ class _Layout:
             is_free[start:end] = False
             ranges.append((start, end, element))
         between = [gap for gap in range(first, last + 1) if not any(start < gap < end for start, end, _ in ranges)]
-        items = [(start, end, own[0].start, own) for start, end, own in ranges if start < end]
+        items = [(start, end, group[0].start, group) for start, end, group in ranges if start < end]
         gap = first
-        for own in sorted(
-            [*([one] for one in singles), *(own for start, end, own in ranges if start == end)],
-            key=lambda own: own[0].start,
-        ):
-            gap = self._best_gap(self._gap_of[own[0]], [one for one in between if one >= gap])
-            items.append((gap, gap, own[0].start, own))
-        for start, end, _, own in sorted(items, key=lambda item: item[:3]):
-            self._inserted[start].append(own[0])
-            if len(own) > 1:
-                self._nest(own[1:-1], start, end)
-                self._inserted[end].append(own[-1])
+        points = [*([single] for single in singles), *(group for start, end, group in ranges if start == end)]
+        for group in sorted(points, key=lambda group: group[0].start):
+            gap = self._best_gap(self._gap_of[group[0]], [place for place in between if place >= gap])
+            items.append((gap, gap, group[0].start, group))
+        for start, end, _, group in sorted(items, key=lambda item: item[:3]):
+            self._inserted[start].append(group[0])
+            if len(group) > 1:
+                self._nest(group[1:-1], start, end)
+                self._inserted[end].append(group[-1])
 
     def _best_range(
         self, element: Sequence[Span], first: int, last: int, is_free: NDArray[np.bool_]
@@ -281,5 +316,5 @@ class _Layout:
             if total <= 0:
                 start, total = row, 0.0
             total += gains[row]
-            best = max(best, (total, start, row + 1), key=lambda one: one[0])
+            best = max(best, (total, start, row + 1), key=lambda candidate: candidate[0])
         return best[1], best[2]

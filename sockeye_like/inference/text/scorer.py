@@ -1,4 +1,4 @@
-"""The costs of given translations, on the scale of the search's own."""
+"""The costs of given translations, on the same scale as a search's."""
 
 import logging
 import math
@@ -17,6 +17,7 @@ from sockeye_like.inference.text.requests import check_tag, split_factors
 from sockeye_like.inference.text.translator import Translator
 from sockeye_like.tokenizers.tokenizer import split_tag
 from sockeye_like.tokenizers.unknown import UnknownTokens
+from sockeye_like.tokenizers.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +30,13 @@ class Scored:
     cost: float
     #: The negative log-probability of each target factor
     factor_costs: Sequence[float]
-    #: Of so many tokens, the end symbol included
+    #: The log-probability of the words, and their number with the end symbol
     log_probability: float = 0.0
     tokens: int = 0
 
 
-def row_of(translator: Translator, source: str, target: str, line: int) -> Row:
-    """From a pair that carries its own factors and tag."""
+def pair_as_row(translator: Translator, source: str, target: str, line: int) -> Row:
+    """The row of a pair whose factors and tag are written in its two lines."""
     if translator.tag_side:
         return with_tag_on_target(source, target, translator.tag_side)
     try:
@@ -54,13 +55,13 @@ def score_rows(
 ) -> list[Scored]:
     """A blank source has one translation, the blank one, which costs 0. With tags, a blank target has no other cost.
 
-    `unknown` counts for each side.
+    `unknown` counts the unknown tokens of each side.
     """
     shape, is_tagged = translator.shape, bool(translator.shape.tags)
     encoded = [_encoded(translator, row, options, unknown, line) for line, row in enumerate(rows, first_line)]
     counts = np.array([[len(source[0]), len(target[0])] for source, target in encoded]).reshape(-1, 2)
     can_score = ((counts[:, 0] > 0) | (not shape.has_source)) & (counts[:, 1] >= is_tagged)
-    results = [Scored(math.inf if own.any() else 0.0, [0.0] * len(shape.factors[1])) for own in counts]
+    results = [Scored(math.inf if pair.any() else 0.0, [0.0] * len(shape.factors[1])) for pair in counts]
     if not can_score.any():
         return results
     sizes, penalties = counts + [1, 1 - is_tagged], translator.penalties(options.penalties)
@@ -71,13 +72,12 @@ def score_rows(
         for batch in [[index] for index in planned] if overlong else [planned]:
             sources, targets = zip(*(encoded[index] for index in batch), strict=True)
             with explaining_out_of_memory(lambda: "Out of memory in scoring. Lower --batch-size or --max-seq-len."):
-                found = translator.engine.log_probabilities(sources, targets)
+                log_probabilities = translator.engine.log_probabilities(sources, targets)
                 source_sizes = translator.input_lengths(sources, options.penalties)
-            for index, source_size, (words, *factors) in zip(batch, source_sizes, found, strict=True):
+            for index, source_size, (words, *factors) in zip(batch, source_sizes, log_probabilities, strict=True):
                 size = int(sizes[index, 1])
-                results[index] = Scored(
-                    penalties.cost(words, size, source_size), [-own for own in factors], words, size
-                )
+                cost = penalties.cost(words, size, source_size)
+                results[index] = Scored(cost, [-value for value in factors], words, size)
     return results
 
 
@@ -93,7 +93,7 @@ def _encoded(
         raise UserError(f"Line {line}: {error}.") from error
     for side, (name, split) in enumerate((("source", splitter.split_source), ("target", splitter.split_target))):
         tokens = [split(row[column]) for column in splitter.columns[side]]
-        ids = [vocabulary.encode(own) for vocabulary, own in zip(tokenizers.vocabularies[side], tokens, strict=True)]
+        ids = list(map(Vocabulary.encode, tokenizers.vocabularies[side], tokens))
         unknown[side].add(line, tokens[0], tokenizers[side].vocabulary)
         most = min(shape.capacity[side], MAX_SCORED_TOKENS) if shape.capacity else MAX_SCORED_TOKENS
         count, limit = len(ids[0]), min(options.max_seq_len[side] or most, most)
@@ -101,5 +101,5 @@ def _encoded(
             logger.warning("Line %d: the %s has %d tokens. Only the first %d are scored.", line, name, count, limit)
         elif count > translator.max_lengths[side]:
             logger.warning("Line %d: the %s has %d tokens, more than the model was trained on.", line, name, count)
-        sides.append([own[:limit] for own in ids])
+        sides.append([column[:limit] for column in ids])
     return sides

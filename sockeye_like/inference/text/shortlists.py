@@ -1,4 +1,7 @@
-"""Lexicons, in Sockeye's file format: for each source token its likeliest translations, or a list of blocked tokens."""
+"""Lexicons, in Sockeye's file format: for each source token its likeliest translations, or a list of blocked tokens.
+
+One is learned from parallel text with IBM model 1, and a prior that favors the diagonal as fast_align's does.
+"""
 
 import collections
 import heapq
@@ -20,6 +23,12 @@ from sockeye_like.tokenizers.tokenizer import Tokenizers
 logger = logging.getLogger(__name__)
 
 _SHOWN = 5
+_ITERATIONS, _TENSION, _UNALIGNED = 5, 4.0, 0.08
+#: A link joins a source and a target token of one pair. Past so many, a pair is kept only for a rare source token.
+_ENOUGH_LINKS, _ENOUGH_EXAMPLES = 30_000_000, 20
+_LEAST_PROBABILITY = 1e-4
+#: Pairs of the same two lengths, as (pairs, source tokens) and (pairs, target tokens)
+_Group = tuple[Integers, Integers]
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ class Lexicon:
         return [index for index in self.table.tolist() if index not in special] if self.is_blocklist else []
 
     def allowed(self, source: Sequence[int]) -> NDArray[np.bool_]:
-        """For each target token. The row of the source's end symbol counts for every line."""
+        """Whether each target token may be used. The row of the source's end symbol counts for every line."""
         allowed = np.full(len(self.tokenizers.target.vocabulary), self.is_blocklist)
         listed = self.table if self.is_blocklist else self.table[[*source, self.tokenizers.source.special.end]]
         allowed[listed] = not self.is_blocklist
@@ -53,7 +62,7 @@ class Lexicon:
             raise UserError(f"--output: cannot write {path}: {error.strerror}.") from error
 
     def write_vocabulary_map(self, folder: Path) -> None:
-        """As CTranslate2 reads it. The line without a source token is for every input."""
+        """Write the shortlist as CTranslate2 reads it. The line without a source token is for every input."""
         source, target = (side.vocabulary for side in self.tokenizers)
         with (folder / "vmap.txt").open("w", encoding="utf-8", newline="\n") as file:
             for index, (token, row) in enumerate(zip(source.tokens, self.table.tolist(), strict=True)):
@@ -111,31 +120,6 @@ class Lexicon:
         return cls(np.array(ids, np.int32), tokenizers)
 
 
-def _aligner_entries(path: str, encoding: str) -> Iterator[tuple[str, str, float]]:
-    for number, line in enumerate(read_entry_lines(path, encoding), 1):
-        if is_blank(line):
-            continue
-        try:
-            word, translation, score = split_tokens(line)
-            if math.isnan(float(score)):
-                raise ValueError(score)
-        except ValueError:
-            raise UserError(
-                f"{path}, line {number}: expected a source token, a target token and a log-probability, as fast_align "
-                "writes them with -p."
-            ) from None
-        yield word, translation, float(score)
-
-
-_ITERATIONS, _TENSION, _UNALIGNED = 5, 4.0, 0.08
-#: A link joins a source and a target token of one pair. Past so many, a pair is kept only for a rare source token.
-_ENOUGH_LINKS, _ENOUGH_EXAMPLES = 30_000_000, 20
-_LEAST_PROBABILITY = 1e-4
-
-#: Pairs of the same two lengths, as (pairs, source tokens) and (pairs, target tokens)
-_Group = tuple[Integers, Integers]
-
-
 def learn_lexicon(chunks: Iterable[ParallelCorpus], tokenizers: Tokenizers, k: int) -> Lexicon:
     """Each token may also be copied. The commonest target tokens go with the end symbol, and so with every line."""
     source, target = (side.vocabulary for side in tokenizers)
@@ -159,8 +143,24 @@ def learn_lexicon(chunks: Iterable[ParallelCorpus], tokenizers: Tokenizers, k: i
     return Lexicon(table, tokenizers)
 
 
+def _aligner_entries(path: str, encoding: str) -> Iterator[tuple[str, str, float]]:
+    for number, line in enumerate(read_entry_lines(path, encoding), 1):
+        if is_blank(line):
+            continue
+        try:
+            word, translation, score = split_tokens(line)
+            if math.isnan(float(score)):
+                raise ValueError(score)
+        except ValueError:
+            raise UserError(
+                f"{path}, line {number}: expected a source token, a target token and a log-probability, as fast_align "
+                "writes them with -p."
+            ) from None
+        yield word, translation, float(score)
+
+
 def _sample(chunks: Iterable[ParallelCorpus], source_size: int, target_size: int) -> tuple[list[_Group], Integers]:
-    """Also counts the target tokens of all pairs."""
+    """The pairs to align, and the counts of the target tokens of all pairs."""
     examples, frequencies = np.zeros(source_size, np.int64), np.zeros(target_size, np.int64)
     by_shape, links, total = collections.defaultdict[tuple[int, int], list[_Group]](list), 0, 0
     for chunk in chunks:
@@ -172,7 +172,7 @@ def _sample(chunks: Iterable[ParallelCorpus], source_size: int, target_size: int
                 target = chunk.target.words(row)
                 examples[source] += 1
                 links += len(source) * len(target)
-                # Copies, or each would keep its whole chunk in memory
+                # A view would keep its whole chunk in memory.
                 by_shape[len(source), len(target)].append((source.copy(), target.copy()))
     logger.info("Aligning %s of %s pairs.", f"{sum(map(len, by_shape.values())):,}", f"{total:,}")
     sides = (zip(*pairs, strict=True) for pairs in by_shape.values())
@@ -197,9 +197,9 @@ def _align(groups: list[_Group], nothing: int, target_size: int) -> tuple[Intege
     probabilities = np.ones(len(pairs))
     for _ in range(_ITERATIONS):
         counts = np.zeros(len(pairs))
-        for own in places:
-            shares = probabilities[own] * _prior(own.shape[1], own.shape[2] - 1)
-            np.add.at(counts, own.ravel(), (shares / shares.sum(2, keepdims=True)).ravel())
+        for links in places:
+            shares = probabilities[links] * _prior(links.shape[1], links.shape[2] - 1)
+            np.add.at(counts, links.ravel(), (shares / shares.sum(2, keepdims=True)).ravel())
         probabilities = counts / np.bincount(words, counts)[words]
     return words, translations, probabilities
 

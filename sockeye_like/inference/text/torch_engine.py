@@ -17,18 +17,16 @@ from sockeye_like.families.transformer.model import EncoderDecoder, SelectingDec
 from sockeye_like.inference.text.engine import EngineHypothesis, Line
 from sockeye_like.inference.text.shortlists import Lexicon
 from sockeye_like.nn.fast_paths import copy_for_decoding
-from sockeye_like.search.beam import Search, SearchRequest, Stepper, beam_search
+from sockeye_like.search.beam import Hypothesis, Search, SearchRequest, Stepper, beam_search
 from sockeye_like.search.constrained import constrained_search
-from sockeye_like.search.scoring import Hypothesis
-from sockeye_like.search.shortlist import Shortlist
-from sockeye_like.search.steppers import Ensemble, Fusion, OneModel, WithFactors, combine, log_softmax_of
+from sockeye_like.search.steppers import Ensemble, Fusion, OneModel, Shortlist, WithFactors, combine, log_softmax_of
 
 _ROWS_SCORED_AT_ONCE = 512
-#: With smaller or with more searches, they would mostly wait for Python's lock.
-_LEAST_HYPOTHESES_SIDE_BY_SIDE, _MOST_SEARCHES = 32, 4
+#: Smaller searches in parallel, or more of them, would mostly wait for Python's lock.
+_LEAST_HYPOTHESES_IN_PARALLEL, _MOST_SEARCHES = 32, 4
 
 
-class Searchable:
+class _SearchableModel:
     """A model's cached step and output layer, with the fast paths and the weights as they are now."""
 
     def __init__(self, model: TextModel) -> None:
@@ -55,13 +53,13 @@ class TorchEngine:
         self.models, self.ensemble_mode = models, ensemble_mode
         self._collator = collator
         self._device = next(models[0].parameters()).device
-        self._decoders = list(map(Searchable, models))
-        self._fused = (Searchable(fused[0]), fused[1]) if fused and fused[1] else None
+        self._decoders = list(map(_SearchableModel, models))
+        self._fused = (_SearchableModel(fused[0]), fused[1]) if fused and fused[1] else None
         self.lexicons = lexicons or {}
         self.can_select = any(isinstance(model, EncoderDecoder) and model.selection for model in models)
 
     def searches_at_once(self, batches: int, hypotheses: int) -> int:
-        if cuda.is_gpu(self._device) or hypotheses < _LEAST_HYPOTHESES_SIDE_BY_SIDE:
+        if cuda.is_gpu(self._device) or hypotheses < _LEAST_HYPOTHESES_IN_PARALLEL:
             return 1
         threads = torch.get_num_threads()
         return max(
@@ -70,31 +68,34 @@ class TorchEngine:
 
     @torch.inference_mode()
     def search(
-        self, sources: Sequence[Line], goals: Sequence[SearchRequest], search: Search, at_each_step: Callable[[], None]
+        self,
+        sources: Sequence[Line],
+        requests: Sequence[SearchRequest],
+        search: Search,
+        at_each_step: Callable[[], None],
     ) -> list[list[EngineHypothesis]]:
         source = self._padded(sources)
         with cuda.without_cudnn_attention(self._device):
             decodings = [decoder.start(source) for decoder in self._decoders]
         *given, start = self._collator.start
-        started, lexicon = dataclasses.replace(search, start=start), self.lexicons.get(goals[0].lexicon or "")
+        started, lexicon = dataclasses.replace(search, start=start), self.lexicons.get(requests[0].lexicon or "")
         # A phrase may need any token.
-        allowed = (
-            None if goals[0].constraints else self._allowed(sources, lexicon, decodings, search.selection_threshold)
-        )
-        shortlist = None if allowed is None else Shortlist(allowed, goals, started, self._device)
-        members = [decoder.stepper(own, shortlist) for decoder, own in zip(self._decoders, decodings, strict=True)]
+        is_free = requests[0].constraints is None
+        allowed = self._allowed(sources, lexicon, decodings, search.selection_threshold) if is_free else None
+        shortlist = None if allowed is None else Shortlist(allowed, requests, started, self._device)
+        members = [model.stepper(state, shortlist) for model, state in zip(self._decoders, decodings, strict=True)]
         stepper: Stepper = Ensemble(members, self.ensemble_mode)
         factors = None
         if self.models[0].factor_outputs:
             stepper = factors = WithFactors(
-                stepper, lambda: self._of_factors([one.hidden for one in members]), goals, search
+                stepper, lambda: self._of_factors([member.hidden for member in members]), requests, search
             )
         if self._fused:
             language_model, weight = self._fused
             stepper = Fusion(stepper, language_model.stepper(language_model.start(source), shortlist), weight)
 
-        def found(sentence: int, best: Hypothesis) -> EngineHypothesis:
-            ids, values = factors.of(sentence, best.tokens) if factors else ([], [])
+        def with_factors(sentence: int, best: Hypothesis) -> EngineHypothesis:
+            ids, values = factors.factors_of(sentence, best.tokens) if factors else ([], [])
             return EngineHypothesis([best.tokens, *ids], [best.log_probability, *values])
 
         with cuda.without_cudnn_attention(self._device):
@@ -102,13 +103,13 @@ class TorchEngine:
                 stepper.step(torch.full((len(sources),), token, device=self._device))
                 stepper.select(range(len(sources)), [1] * len(sources))
             if shortlist:
-                results = shortlist.search(stepper, goals, started, at_each_step)
-            elif goals[0].constraints:
+                results = shortlist.search(stepper, requests, started, at_each_step)
+            elif requests[0].constraints:
                 started = dataclasses.replace(started, banned=[*search.banned, *(lexicon.blocked if lexicon else ())])
-                results = constrained_search(stepper, goals, started, self._device, at_each_step)
+                results = constrained_search(stepper, requests, started, self._device, at_each_step)
             else:
-                results = beam_search(stepper, goals, started, self._device, at_each_step)
-        return [[found(sentence, one) for one in own] for sentence, own in enumerate(results)]
+                results = beam_search(stepper, requests, started, self._device, at_each_step)
+        return [[with_factors(sentence, hypothesis) for hypothesis in nbest] for sentence, nbest in enumerate(results)]
 
     @torch.inference_mode()
     def length_ratios(self, sources: Sequence[Line]) -> list[float]:
@@ -126,12 +127,12 @@ class TorchEngine:
     def _allowed(
         self, sources: Sequence[Line], lexicon: Lexicon | None, decodings: Sequence[Decoding], threshold: float | None
     ) -> NDArray[np.bool_] | None:
-        """(sentences, vocabulary), or None for all. A shortlist takes the place of vocabulary selection."""
-        selecting = [one for one in decodings if isinstance(one, SelectingDecoding)]
+        """Which tokens each sentence may use, or None for all. A shortlist takes the place of vocabulary selection."""
+        selecting = [decoding for decoding in decodings if isinstance(decoding, SelectingDecoding)]
         listed = np.stack([lexicon.allowed(line[0]) for line in sources]) if lexicon else None
         if not selecting or threshold is None or (lexicon and not lexicon.is_blocklist):
             return listed
-        mean = torch.stack([one.selection_logits().float().sigmoid() for one in selecting]).mean(0)
+        mean = torch.stack([decoding.selection_logits().float().sigmoid() for decoding in selecting]).mean(0)
         selected: NDArray[np.bool_] = (mean > threshold).cpu().numpy()
         assert isinstance(self._collator, NativeCollator)
         selected[:, list(self._collator.target)] = True
@@ -152,28 +153,28 @@ class TorchEngine:
     def _of_each_token(
         self, sources: Sequence[Line], targets: Sequence[Line], others: Sequence[int] = ()
     ) -> Sequence[Tensor]:
-        """For each target, (tokens, 1 + factors). Or (tokens, others), with those of `others` in each token's place."""
+        """Each target's (tokens, 1 + factors) log-probabilities, or those of the `others` in each token's place."""
         corpus = ParallelCorpus(Sequences.of(sources), Sequences.of(targets))
         batch, picked = self._collator.batch(corpus, np.arange(len(sources)), text_only=True).to(self._device), []
         with cuda.without_cudnn_attention(self._device):
             states = [model(batch.source, batch.target)[0].flatten(0, 1)[batch.places] for model in self.models]
         for labels, *hidden in zip(
-            *(one.split(_ROWS_SCORED_AT_ONCE) for one in (batch.labels.T, *states)), strict=True
+            *(tensor.split(_ROWS_SCORED_AT_ONCE) for tensor in (batch.labels.T, *states)), strict=True
         ):
-            words = [log_softmax_of(one.output, own) for one, own in zip(self._decoders, hidden, strict=True)]
+            words = [log_softmax_of(decoder.output, rows) for decoder, rows in zip(self._decoders, hidden, strict=True)]
             combined = combine(words, self.ensemble_mode)
             if others:
                 picked.append(combined[:, cuda.indices(others, self._device)])
             else:
                 columns = zip([combined, *self._of_factors(hidden)], labels.T, strict=True)
-                picked.append(torch.cat([choices.gather(1, own[:, None]) for choices, own in columns], 1))
+                picked.append(torch.cat([choices.gather(1, ids[:, None]) for choices, ids in columns], 1))
         # The end symbol is scored, and a tag is not.
         counts = [len(line[0]) if self._collator.is_tagged else len(line[0]) + 1 for line in targets]
         return list(torch.cat(picked).cpu().double().split(counts))
 
     def _of_factors(self, hidden: Sequence[Tensor]) -> list[Tensor]:
         each = [
-            [log_softmax_of(layer, own) for layer in model.factor_outputs]
-            for model, own in zip(self.models, hidden, strict=True)
+            [log_softmax_of(layer, states) for layer in model.factor_outputs]
+            for model, states in zip(self.models, hidden, strict=True)
         ]
         return [combine(members, self.ensemble_mode) for members in zip(*each, strict=True)]

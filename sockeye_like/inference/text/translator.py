@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.results import Translation
+from sockeye_like.core.results import Translation, by_rank
 from sockeye_like.device.devices import in_thread_pool
 from sockeye_like.device.memory import check_fits, explaining_out_of_memory
 from sockeye_like.families.text.family import TextConfig
@@ -19,9 +19,8 @@ from sockeye_like.families.text.model import TextShape
 from sockeye_like.inference.options import PenaltyOptions, SearchOptions
 from sockeye_like.inference.text.engine import Engine, EngineHypothesis, Line
 from sockeye_like.inference.text.requests import Phrases, Request
-from sockeye_like.search.beam import Sampling, Search, SearchRequest
+from sockeye_like.search.beam import Penalties, Sampling, Search, SearchRequest
 from sockeye_like.search.constrained import LEAST_BEAM_SIZE
-from sockeye_like.search.scoring import Penalties
 from sockeye_like.storage.lines import in_chunks
 from sockeye_like.tokenizers.tokenizer import Tokenizers
 from sockeye_like.tokenizers.unknown import UnknownTokens
@@ -37,8 +36,8 @@ _SENTENCES_SCORED_AT_ONCE = 32
 @dataclass(frozen=True)
 class _Piece:
     source: Line
-    goal: SearchRequest
-    #: The user's own spelling of the forced tokens, which the vocabulary may lack; none if they are to be dropped
+    search_request: SearchRequest
+    #: The user's spelling of the forced tokens, which the vocabulary may lack; none if they are to be dropped
     shown_prefix: list[str]
     phrases: Phrases | None
 
@@ -64,7 +63,7 @@ class Translator:
         at_each_step: Callable[[], None] = lambda: None,
         after_each_batch: Callable[[float], object] = lambda _: None,
     ) -> list[list[Translation] | UserError]:
-        """The best translations of each `understood` request, or why it has none.
+        """The best translations of each parsed request, or why it has none.
 
         `after_each_batch` is told which share is done.
         """
@@ -80,8 +79,8 @@ class Translator:
         if options.penalties.is_learned:
             lines = self._with_predicted_lengths(lines, options)
         pieces = [piece for line in lines for piece in line]
-        found = self._search_all(pieces, search, options.batch_size, at_each_step, after_each_batch)
-        in_order, results = (found[index] for index in range(len(pieces))), list[list[Translation] | UserError]()
+        by_piece = self._search_all(pieces, search, options.batch_size, at_each_step, after_each_batch)
+        in_order, results = (by_piece[index] for index in range(len(pieces))), list[list[Translation] | UserError]()
         for index, (request, line) in enumerate(zip(requests, lines, strict=True)):
             if not all(hypotheses := [next(in_order) for _ in line]):
                 errors[index] = UserError(
@@ -103,7 +102,7 @@ class Translator:
                 # Of a sentence that is too long, the first piece gets the phrases.
                 pieces = self._pieces(dataclasses.replace(request, line=0), options, 0)
                 sources.append(pieces[0].source if pieces else [[]])
-                written = translation.tokens[: pieces[0].goal.limit - 1] if pieces else ()
+                written = translation.tokens[: pieces[0].search_request.limit - 1] if pieces else ()
                 targets.append([vocabulary.encode([*filter(None, [request.tag]), *written])])
             for peaks in self.engine.peak_log_probabilities(sources, targets, tokens):
                 peak = dict(zip(tokens, peaks, strict=True))
@@ -119,8 +118,9 @@ class Translator:
             unknown.add(request.line, tokenizer.splitter.split(text), tokenizer.vocabulary)
 
     def penalties(self, options: PenaltyOptions) -> Penalties:
-        """They go with `input_lengths`."""
-        usual = options.brevity_penalty_constant_length_ratio or statistics.fmean(one for one, _ in self._length_ratios)
+        """The penalties expect the lengths that `input_lengths` gives."""
+        means = [mean for mean, _ in self._length_ratios]
+        usual = options.brevity_penalty_constant_length_ratio or statistics.fmean(means)
         return Penalties(
             options.length_penalty_alpha,
             options.length_penalty_beta,
@@ -129,22 +129,24 @@ class Translator:
         )
 
     def input_lengths(self, sources: Sequence[Line], options: PenaltyOptions) -> list[float]:
-        """Of one batch, with the end symbols. For a learned brevity penalty, each is times its own predicted ratio."""
+        """The lengths with the end symbols. A learned brevity penalty scales each by its predicted ratio."""
         ratios = self.engine.length_ratios(sources) if options.is_learned else [1.0] * len(sources)
         return [ratio * (len(source[0]) + 1) for ratio, source in zip(ratios, sources, strict=True)]
 
     def input_length(self, request: Request, options: SearchOptions) -> float:
-        """That with which `translate` scores the request."""
+        """The length with which `translate` scores the request."""
         pieces = self._pieces(dataclasses.replace(request, line=0), options, 0)
         return sum(self.input_lengths([piece.source], options.penalties)[0] for piece in pieces)
 
     def _with_predicted_lengths(self, lines: list[list[_Piece]], options: SearchOptions) -> list[list[_Piece]]:
         batches = in_chunks((piece.source for line in lines for piece in line), options.batch_size)
         lengths = (length for batch in batches for length in self.input_lengths(batch, options.penalties))
-        return [
-            [dataclasses.replace(one, goal=dataclasses.replace(one.goal, input_length=next(lengths))) for one in line]
-            for line in lines
-        ]
+
+        def with_length(piece: _Piece) -> _Piece:
+            search_request = dataclasses.replace(piece.search_request, input_length=next(lengths))
+            return dataclasses.replace(piece, search_request=search_request)
+
+        return [list(map(with_length, line)) for line in lines]
 
     def _search_all(
         self,
@@ -156,30 +158,31 @@ class Translator:
     ) -> dict[int, list[EngineHypothesis]]:
         kinds = collections.defaultdict[tuple[bool, str | None], list[int]](list)
         for index in sorted(range(len(pieces)), key=lambda index: len(pieces[index].source[0]), reverse=True):
-            kinds[bool(pieces[index].phrases), pieces[index].goal.lexicon].append(index)
-        batches = [batch for own in kinds.values() for batch in in_chunks(iter(own), batch_size)]
+            kinds[bool(pieces[index].phrases), pieces[index].search_request.lexicon].append(index)
+        batches = [batch for indices in kinds.values() for batch in in_chunks(iter(indices), batch_size)]
         hypotheses = min(len(pieces), batch_size) * search.beam_size
         at_once = self.engine.searches_at_once(len(batches), hypotheses)
-        # Each has logits and log-probabilities, in float32.
+        # Each hypothesis has logits and log-probabilities, in float32.
         check_fits(8 * at_once * hypotheses * len(self.tokenizers.target.vocabulary), "This search", _SMALLER_SEARCH)
         wider = dataclasses.replace(search, beam_size=max(search.beam_size, LEAST_BEAM_SIZE))
 
-        def run(batch: list[int], at_own_step: Callable[[], None]) -> list[list[EngineHypothesis]]:
-            sources, goals = [pieces[index].source for index in batch], [pieces[index].goal for index in batch]
+        def run(batch: list[int], at_step: Callable[[], None]) -> list[list[EngineHypothesis]]:
+            sources = [pieces[index].source for index in batch]
+            requests = [pieces[index].search_request for index in batch]
             with explaining_out_of_memory(lambda: f"Out of memory in decoding. {_SMALLER_SEARCH}"):
-                return self.engine.search(sources, goals, wider if goals[0].constraints else search, at_own_step)
+                return self.engine.search(sources, requests, wider if requests[0].constraints else search, at_step)
 
-        found: dict[int, list[EngineHypothesis]] = {}
+        by_piece: dict[int, list[EngineHypothesis]] = {}
         with contextlib.closing(in_thread_pool(run, batches, at_once, at_each_step)) as results:
-            for batch, own in results:
-                found.update(zip(batch, own, strict=True))
-                after_each_batch(len(found) / len(pieces))
-        return found
+            for batch, nbest_lists in results:
+                by_piece.update(zip(batch, nbest_lists, strict=True))
+                after_each_batch(len(by_piece) / len(pieces))
+        return by_piece
 
     def _search(self, options: SearchOptions) -> Search:
         target = self.tokenizers.target
         banned = [*target.vocabulary.banned, *target.vocabulary.encode(self.shape.tags)]
-        # A vocabulary of bytes has no such symbol.
+        # A vocabulary of bytes has no unknown symbol, and names the end symbol in its place.
         unknown = {target.special.unknown} - {target.special.end}
         return Search(
             start=target.special.start,
@@ -205,9 +208,9 @@ class Translator:
             raise UserError("its source prefix fills all of the model's positions. Shorten it")
         room, pieces = max(1, limit - len(head[0])), []
         for start in range(0, len(ids[0]) if self.shape.has_source else 1, room):
-            source = [before + own[start : start + room] for before, own in zip(head, ids, strict=True)]
+            source = [before + column[start : start + room] for before, column in zip(head, ids, strict=True)]
             is_forced = not start or request.use_target_prefix_all_chunks
-            prefix, *of_factors = (own if is_forced else [] for own in forced)
+            prefix, *of_factors = (column if is_forced else [] for column in forced)
             has_tag = self.shape.prepending_id in source[0]
             prepended = source[0].index(self.shape.prepending_id or 0) + 1 if has_tag else 0
             most = self._output_limit(len(source[0]) - prepended, options)
@@ -225,20 +228,20 @@ class Translator:
                 most = min(most, self.shape.capacity[1] + 1)
                 if len(prefix) >= most:
                     raise UserError(f"{len(prefix)} tokens fill all of the model's positions")
-            own_seed = f"{seed}/{request.line}/{start}" + (f"/{request.part}" if request.part else "")
-            goal = SearchRequest(
-                len(source[0]) + 1, most, prefix, own_seed, tag, of_factors, phrases, expected, lexicon
+            piece_seed = f"{seed}/{request.line}/{start}" + (f"/{request.part}" if request.part else "")
+            search_request = SearchRequest(
+                len(source[0]) + 1, most, prefix, piece_seed, tag, of_factors, phrases, expected, lexicon
             )
             is_shown = is_forced and request.keep_target_prefix
             shown = self.tokenizers.target.splitter.split(request.target_prefix) if is_shown else []
-            pieces.append(_Piece(source, goal, shown, phrases))
+            pieces.append(_Piece(source, search_request, shown, phrases))
         if len(pieces) > 1 and request.line:
             message = "Line %d has %d tokens, over the limit of %d. It is translated in %d pieces."
             logger.warning(message, request.line, len(head[0]) + len(ids[0]), limit, len(pieces))
         return pieces
 
     def _output_limit(self, source_length: int, options: SearchOptions) -> int:
-        """In tokens, the end symbol included."""
+        """The most tokens of an output, the end symbol included."""
         if options.max_output_length or not self.shape.has_source:
             return (options.max_output_length or self.max_lengths[1]) + 1
         mean, deviation = map(max, zip(*self._length_ratios, strict=True))
@@ -247,19 +250,18 @@ class Translator:
         return usual + _SPARE_TOKENS if self.shape.capacity else usual
 
     def _joined(
-        self, pieces: list[_Piece], found: list[list[EngineHypothesis]], search: Search, options: SearchOptions
+        self, pieces: list[_Piece], nbest_lists: list[list[EngineHypothesis]], search: Search, options: SearchOptions
     ) -> list[Translation]:
         """The n-th translation of a line joins the n-th of each piece, or its last where it has fewer."""
         count, vocabulary_of_words = len(self.shape.factors[1]), self.tokenizers.target.vocabulary
         if not pieces:
             return [no_translation(self.shape)]
-        input_length = sum(piece.goal.input_length for piece in pieces)
+        input_length = sum(piece.search_request.input_length for piece in pieces)
         translations = []
-        for rank in range(max(map(len, found))):
-            parts = [hypotheses[min(rank, len(hypotheses) - 1)] for hypotheses in found]
+        for parts in by_rank(nbest_lists):
             tokens, factors = list[str](), [list[str]() for _ in range(count)]
             for piece, part in zip(pieces, parts, strict=True):
-                words, forced, shown = part.line[0], len(piece.goal.prefix), len(piece.shown_prefix)
+                words, forced, shown = part.line[0], len(piece.search_request.prefix), len(piece.shown_prefix)
                 spelled = (piece.phrases or vocabulary_of_words).decode(words)
                 free = [
                     place
@@ -267,10 +269,10 @@ class Translator:
                     if spelled[place] != vocabulary_of_words.unknown_token or not options.strip_unknown_words
                 ]
                 tokens += piece.shown_prefix + [spelled[place] for place in free]
-                for own, vocabulary, ids in zip(
+                for factor, vocabulary, ids in zip(
                     factors, self.tokenizers.vocabularies[1][1:], part.line[1:], strict=True
                 ):
-                    own += vocabulary.decode([*ids[:shown], *(ids[place] for place in free)])
+                    factor += vocabulary.decode([*ids[:shown], *(ids[place] for place in free)])
             length = sum(len(part.line[0]) for part in parts) + 1
             of_words, *of_factors = map(sum, zip(*(part.log_probabilities for part in parts), strict=True))
             translations.append(
@@ -279,7 +281,7 @@ class Translator:
                     score=search.penalties.cost(of_words, length, input_length),
                     tokens=tuple(tokens),
                     factors=tuple(map(tuple, factors)),
-                    factor_scores=tuple(-own for own in of_factors),
+                    factor_scores=tuple(-value for value in of_factors),
                 )
             )
         return sorted(translations, key=lambda translation: translation.score)
