@@ -17,6 +17,7 @@ WORDS = "zero one two three four five six seven eight nine".split()
 
 _NOTES = (330, 520, 820, 1300)
 _TUNES = [(first, second) for first in _NOTES for second in _NOTES if first != second]
+_SHOWN = 6
 
 
 def sing(digits: list[int], random: np.random.Generator, rate: int) -> NDArray[np.float64]:
@@ -32,7 +33,7 @@ def sing(digits: list[int], random: np.random.Generator, rate: int) -> NDArray[n
 
 
 def write_recordings(manifest: Path, count: int, seed: int, rate: int = 8000) -> list[str]:
-    """WAV files in a folder that is named after the manifest. Returns their texts."""
+    """Write the manifest, and WAV files in a folder that is named after it. Returns their texts."""
     random, texts = np.random.default_rng(seed), []
     manifest.with_suffix("").mkdir(parents=True, exist_ok=True)
     for number in range(count):
@@ -44,9 +45,6 @@ def write_recordings(manifest: Path, count: int, seed: int, rate: int = 8000) ->
     rows = [f"{manifest.stem}/{number}.wav\t{text}\n" for number, text in enumerate(texts)]
     manifest.write_text("audio\ttext\n" + "".join(rows), encoding="utf-8")
     return texts
-
-
-_SHOWN = 6
 
 
 def show(folder: Path, updates: int) -> None:
@@ -80,15 +78,12 @@ def show(folder: Path, updates: int) -> None:
             checkpoint_interval=max(1, updates // 5),
         )
     )
-    found = load(model).transcriptions(unseen)
+    results = load(model).transcriptions(unseen)
     print("\nRecordings that the model has never heard, in which each digit is a tune of two notes:\n")
-    for number, (one, reference) in enumerate(zip(found[:_SHOWN], references, strict=False)):
-        words = "  ".join(f"{word.text} ({word.start:.2f} s)" for word in one.words or ())
-        print(f"  {number}.wav  {words}" + (f"  (should be: {reference})" if one.text != reference else ""))
-    errors = corpus_metrics("none")["wer"]([one.text for one in found], references)
-    print(f"\nScore: {errors:.1f}% word errors on {len(found)} recordings\nPlot:  {model / 'training.png'}")
+    for number, (result, reference) in enumerate(zip(results[:_SHOWN], references, strict=False)):
+        words = "  ".join(f"{word.text} ({word.start:.2f} s)" for word in result.words or ())
+        print(f"  {number}.wav  {words}" + (f"  (should be: {reference})" if result.text != reference else ""))
+    errors = corpus_metrics("none")["wer"]([result.text for result in results], references)
+    print(f"\nScore: {errors:.1f}% word errors on {len(results)} recordings\nPlot:  {model / 'training.png'}")
     example = unseen.with_suffix("") / "0.wav"
-    print(
-        "Try:  ",
-        shlex.join([sys.executable, "-m", "sockeye_like.cli.transcribe", "-q", "-m", str(model), str(example)]),
-    )
+    print("Try:  ", shlex.join([sys.executable, "-m", "sockeye_like.transcribe", "-q", "-m", str(model), str(example)]))

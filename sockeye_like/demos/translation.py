@@ -12,6 +12,7 @@ from typing import Any
 from sockeye_like.api.load import load
 from sockeye_like.api.train import TrainConfig, train
 from sockeye_like.demos.options import writing_corpus
+from sockeye_like.metrics.scores import corpus_metrics
 
 _ENGLISH = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
@@ -23,45 +24,6 @@ _GERMAN = (
     "siebzehn achtzehn neunzehn"
 ).split()
 _GERMAN_TENS = "zwanzig dreißig vierzig fünfzig sechzig siebzig achtzig neunzig".split()
-
-
-def english(number: int) -> str:
-    for unit, name in ((1000, "thousand"), (100, "hundred")):
-        if number >= unit:
-            count, rest = divmod(number, unit)
-            link = "" if not rest else " and " if rest < 100 else " "
-            return f"{english(count)} {name}{link}{english(rest) if rest else ''}"
-    if number < 20:
-        return _ENGLISH[number]
-    tens, ones = divmod(number, 10)
-    return _ENGLISH_TENS[tens - 2] + (f" {_ENGLISH[ones]}" if ones else "")
-
-
-def german(number: int) -> str:
-    """With spaces between the parts, which German itself writes as one word."""
-    return _german_parts(number) + ("s" if number % 100 == 1 else "")
-
-
-def _german_parts(number: int) -> str:
-    for unit, name in ((1000, "tausend"), (100, "hundert")):
-        if number >= unit:
-            count, rest = divmod(number, unit)
-            return f"{_german_parts(count)} {name}" + (f" {_german_parts(rest)}" if rest else "")
-    if number < 20:
-        return _GERMAN[number]
-    tens, ones = divmod(number, 10)
-    return (f"{_GERMAN[ones]} und " if ones else "") + _GERMAN_TENS[tens - 2]
-
-
-def distinct_numbers(count: int) -> list[int]:
-    """Always the same ones, in random order, with short ones far commoner than their share of a million."""
-    generator = random.Random(0)
-    numbers: set[int] = set()
-    while len(numbers) < count:
-        numbers.add(generator.randrange(10 ** generator.randint(2, 6)))
-    return generator.sample(sorted(numbers), count)
-
-
 _SHOWN = 6
 
 
@@ -109,15 +71,48 @@ def write_corpus(stem: Path, numbers: list[int]) -> tuple[str, str]:
     paths = f"{stem}.en", f"{stem}.de"
     with writing_corpus(stem.parent) as staging:
         for path, spell in zip(paths, (english, german), strict=True):
-            (staging / Path(path).name).write_text(
-                "".join(f"{spell(number)}\n" for number in numbers), encoding="utf-8"
-            )
+            (staging / Path(path).name).write_text("".join(f"{spell(number)}\n" for number in numbers), "utf-8")
     return paths
 
 
-def _show_translations(numbers: list[int], model: Path) -> None:
-    from sockeye_like.metrics.scores import corpus_metrics
+def english(number: int) -> str:
+    for unit, name in ((1000, "thousand"), (100, "hundred")):
+        if number >= unit:
+            count, rest = divmod(number, unit)
+            link = "" if not rest else " and " if rest < 100 else " "
+            return f"{english(count)} {name}{link}{english(rest) if rest else ''}"
+    if number < 20:
+        return _ENGLISH[number]
+    tens, ones = divmod(number, 10)
+    return _ENGLISH_TENS[tens - 2] + (f" {_ENGLISH[ones]}" if ones else "")
 
+
+def german(number: int) -> str:
+    """The number with spaces between its parts, which German itself writes as one word."""
+    return _german_parts(number) + ("s" if number % 100 == 1 else "")
+
+
+def distinct_numbers(count: int) -> list[int]:
+    """Always the same numbers, in random order, with short ones far commoner than their share of a million."""
+    generator = random.Random(0)
+    numbers: set[int] = set()
+    while len(numbers) < count:
+        numbers.add(generator.randrange(10 ** generator.randint(2, 6)))
+    return generator.sample(sorted(numbers), count)
+
+
+def _german_parts(number: int) -> str:
+    for unit, name in ((1000, "tausend"), (100, "hundert")):
+        if number >= unit:
+            count, rest = divmod(number, unit)
+            return f"{_german_parts(count)} {name}" + (f" {_german_parts(rest)}" if rest else "")
+    if number < 20:
+        return _GERMAN[number]
+    tens, ones = divmod(number, 10)
+    return (f"{_GERMAN[ones]} und " if ones else "") + _GERMAN_TENS[tens - 2]
+
+
+def _show_translations(numbers: list[int], model: Path) -> None:
     outputs = load(model).translate(map(english, numbers))
     references = [german(number) for number in numbers]
     print("\nNumbers that the model has never seen:\n")
@@ -127,5 +122,5 @@ def _show_translations(numbers: list[int], model: Path) -> None:
     right = sum(output == reference for output, reference in zip(outputs, references, strict=True))
     bleu = corpus_metrics("none")["bleu"](outputs, references)
     print(f"\nScore: {right} of {len(numbers)} exactly right, BLEU {bleu:.1f}\nPlot:  {model / 'training.png'}")
-    command = shlex.join([sys.executable, "-m", "sockeye_like.cli.translate", "-q", "-m", str(model)])
+    command = shlex.join([sys.executable, "-m", "sockeye_like.translate", "-q", "-m", str(model)])
     print(f"Try:   echo 'four hundred and twenty one' | {command}")

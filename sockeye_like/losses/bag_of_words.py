@@ -4,9 +4,10 @@ from torch import Tensor, nn
 
 
 def bag_of_words_loss(logits: Tensor, rows: Tensor, labels: Tensor, positive_weight: float) -> Tensor:
-    """Weighted binary cross-entropy, as a mean over the (sentences, vocabulary) logits. `rows` has each label's.
+    """Weighted binary cross-entropy, as a mean over the (sentences, vocabulary) logits.
 
-    All the tokens that occur weigh `positive_weight` times as much as all that do not.
+    `rows` has the sentence of each label. All the tokens that occur weigh `positive_weight` times as much as all that
+    do not.
     """
     logits = logits.float()
     bag = logits.new_zeros(logits.numel()).index_fill_(0, rows * logits.size(1) + labels, 1).view_as(logits)

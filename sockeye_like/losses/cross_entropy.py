@@ -14,7 +14,7 @@ from sockeye_like.nn.products import for_many_products, mkl_is_slow, product, pr
 #: Bytes of logits in one slice: on a CPU few enough to stay near the cache, on a GPU enough to keep it busy.
 _CPU_SLICE, _GPU_SLICE = 2**23, 2**29
 _LEAST_ROWS = 128
-#: A width of the hidden states
+#: From this width of the hidden states on, a model counts as wide.
 _WIDE = 512
 
 
@@ -54,13 +54,46 @@ def output_layer_loss(
     r_drop: float = 0.0,
     soft: SoftTargets | None = None,
 ) -> Loss:
-    """The loss of ``layer(hidden)``. With `r_drop`, `hidden` and the loss are as in `r_drop_loss`."""
+    """The loss of ``layer(hidden)``. The other arguments are those of `sliced_cross_entropy`."""
     if not (isinstance(layer, nn.Linear) and is_plain_linear(layer)):
         # Slicing reads the weight, and would skip an adapter.
         return _loss_of_logits(layer(hidden), labels, smoothing, r_drop, soft)
+    return sliced_cross_entropy(hidden, layer.weight, layer.bias, labels, smoothing, r_drop, soft)
+
+
+def sliced_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    smoothing: Smoothing,
+    r_drop: float = 0.0,
+    soft: SoftTargets | None = None,
+    slice_rows: int | None = None,
+) -> Loss:
+    """The loss of ``hidden @ weight.T + bias``, summed over the rows of `hidden`. None of them is padding.
+
+    With `r_drop` (Liang et al., 2021), `hidden` has two adjacent rows for each label, from different dropout masks.
+    The loss is then half of: their two cross-entropies, and `r_drop` times the mean of their two KL divergences.
+    """
+    device, count = hidden.device.type, len(labels)
     if r_drop:
-        return r_drop_loss(hidden, layer.weight, layer.bias, labels, smoothing, r_drop, soft=soft)
-    return sliced_cross_entropy(hidden, layer.weight, layer.bias, labels, smoothing, soft=soft)
+        labels, soft = labels[:, None].expand(-1, 2).flatten(), soft and soft.doubled()
+    if bias is None:
+        # Zeros cost next to nothing beside the products, and keep the slices to one code path.
+        bias = weight.new_zeros(len(weight))
+    row_bytes = len(weight) * (2 if product_type(weight) == torch.bfloat16 else 4)
+    fitting = (_CPU_SLICE if device == "cpu" else _GPU_SLICE) // row_bytes // 32 * 32
+    # Each slice adds to all of the weight's gradient, which costs more than the slice itself if that is the smaller.
+    rows = slice_rows or max(_LEAST_ROWS, fitting, min(weight.size(1), _WIDE))
+    floor = smoothing.on_each(len(weight)) * (1 - soft.share if soft else 1)
+    slices = _Slices(labels, floor, soft, r_drop, rows, product_type(weight))
+    with torch.autocast(device, enabled=False):
+        if torch.is_grad_enabled():
+            (total, nll), correct = _WithGradients.apply(hidden, weight, bias, slices), None
+        else:
+            total, nll, correct = slices.run(hidden, weight, bias, None)
+    return Loss(total / 2, count, nll / 2) if r_drop else Loss(total, count, nll, correct)
 
 
 def _loss_of_logits(
@@ -80,73 +113,13 @@ def _loss_of_logits(
     return Loss(total / copies, len(labels), nll.detach() / copies, correct)
 
 
-def sliced_cross_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    smoothing: Smoothing,
-    slice_rows: int | None = None,
-    soft: SoftTargets | None = None,
-) -> Loss:
-    """The loss of ``hidden @ weight.T + bias``, summed over the rows of `hidden`. None of them is padding."""
-    return _loss(hidden, weight, bias, labels, smoothing, 0.0, slice_rows, soft)
-
-
-def r_drop_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    smoothing: Smoothing,
-    alpha: float,
-    slice_rows: int | None = None,
-    soft: SoftTargets | None = None,
-) -> Loss:
-    """R-Drop (Liang et al., 2021). `hidden` has two adjacent rows for each label, from different dropout masks.
-
-    The loss is half of: their two cross-entropies, and `alpha` times the mean of their two KL divergences.
-    """
-    twice = labels[:, None].expand(-1, 2).flatten()
-    both = _loss(hidden, weight, bias, twice, smoothing, alpha, slice_rows, soft and soft.doubled())
-    return Loss(both.total / 2, len(labels), None if both.nll is None else both.nll / 2)
-
-
-def _loss(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    smoothing: Smoothing,
-    alpha: float,
-    slice_rows: int | None,
-    soft: SoftTargets | None,
-) -> Loss:
-    device = hidden.device.type
-    if bias is None:
-        # Zeros cost next to nothing beside the products, and keep the slices to one code path.
-        bias = weight.new_zeros(len(weight))
-    row_bytes = len(weight) * (2 if product_type(weight) == torch.bfloat16 else 4)
-    fitting = (_CPU_SLICE if device == "cpu" else _GPU_SLICE) // row_bytes // 32 * 32
-    # Each slice adds to all of the weight's gradient, which costs more than the slice itself if that is the smaller.
-    rows = slice_rows or max(_LEAST_ROWS, fitting, min(weight.size(1), _WIDE))
-    floor = smoothing.on_each(len(weight)) * (1 - soft.share if soft else 1)
-    slices = _Slices(labels, floor, soft, alpha, rows, product_type(weight))
-    with torch.autocast(device, enabled=False):
-        if torch.is_grad_enabled():
-            total, nll = _WithGradients.apply(hidden, weight, bias, slices)
-            return Loss(total, len(labels), nll)
-        total, nll, correct = slices.run(hidden, weight, bias, None)
-        return Loss(total, len(labels), nll, correct)
-
-
 @dataclass(frozen=True)
 class _Gradients:
     """The gradients of `scale` times the loss."""
 
     scale: float
     hidden: Tensor
-    #: None where it is frozen
+    #: None for a frozen weight
     weight: Tensor | None
     bias: Tensor
 
@@ -174,7 +147,7 @@ class _Slices:
     def is_transposed(self, weight: Tensor) -> bool:
         """Whether the weight's gradient is made transposed, so that `product` need not transpose the logits.
 
-        In bfloat16 torch's own product is as fast for a wide model, in any layout, and spares the way back.
+        In bfloat16 torch's product is as fast for a wide model, in any layout, and spares the way back.
         """
         return weight.is_cpu and mkl_is_slow() and not (self.product_type == torch.bfloat16 and weight.size(1) >= _WIDE)
 
@@ -243,14 +216,14 @@ class _Slices:
 
 def _at_labels(rows: Tensor, labels: Tensor) -> Tensor:
     """The entries at the labels, of rows that sum to 1. Near 1 they have the precision of float32."""
-    own = rows.gather(1, labels)
+    entries = rows.gather(1, labels)
     if rows.dtype != torch.bfloat16:
-        return own
+        return entries
     # Just below 1, bfloat16 has steps of 0.004. Small numbers keep their precision, and torch sums them in float32.
-    _put_at_labels(rows, labels, torch.zeros_like(own))
+    _put_at_labels(rows, labels, torch.zeros_like(entries))
     others = rows.sum(1, keepdim=True)
-    _put_at_labels(rows, labels, own)
-    return torch.where(own > 0.5, 1 - others.float(), own)
+    _put_at_labels(rows, labels, entries)
+    return torch.where(entries > 0.5, 1 - others.float(), entries)
 
 
 def _put_at_labels(rows: Tensor, labels: Tensor, values: Tensor) -> None:
@@ -262,8 +235,8 @@ def _put_at_labels(rows: Tensor, labels: Tensor, values: Tensor) -> None:
 def _add_in_blocks(total: Tensor, narrower: Tensor) -> None:
     """A CPU first copies an operand of another type, and a block of that copy stays in the cache."""
     rows = max(1, 2**17 // total.size(1)) if total.is_cpu else len(total)
-    for block, own in zip(total.split(rows), narrower.split(rows), strict=True):
-        block.add_(own)
+    for block, addend in zip(total.split(rows), narrower.split(rows), strict=True):
+        block.add_(addend)
 
 
 def _add_divergence(probabilities: Tensor, gaps: Tensor, alpha: float) -> Tensor:
@@ -294,7 +267,7 @@ class _WithGradients(torch.autograd.Function):
         if weight.requires_grad:
             of_weight = zeros_like(weight.t()).t() if slices.is_transposed(weight) else zeros_like(weight)
         zeros = zeros_like(hidden), of_weight, zeros_like(bias)
-        # Only float16 needs the loss scale so early. The backward pass could not divide by a filler batch's 0.
+        # Only float16 needs the loss scale so early. The backward pass could not divide by a dummy batch's 0.
         ctx.scale = (slices.product_type == torch.float16 and expected_gradient()) or 1.0
         total, nll, _ = slices.run(hidden, weight, bias, _Gradients(ctx.scale, *zeros))
         ctx.save_for_backward(*zeros)
@@ -305,4 +278,4 @@ class _WithGradients(torch.autograd.Function):
     def backward(ctx: Any, incoming: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         correction = incoming / ctx.scale
         # A tied embedding's gradient is added next, which is several times slower across two layouts.
-        return *(None if one is None else one.contiguous() * correction for one in ctx.saved_tensors), None
+        return *(None if saved is None else saved.contiguous() * correction for saved in ctx.saved_tensors), None

@@ -18,7 +18,7 @@ def ctc_loss(logits: Tensor, lengths: Tensor, labels: Tensor, label_counts: Tens
 
 
 def consistency_loss(logits: Tensor, is_real: Tensor) -> Tensor:
-    """Of CR-CTC (Yao et al., 2025). The two halves of the rows are views of the same recordings.
+    """The consistency loss of CR-CTC (Yao et al., 2025). The two halves of the rows are views of the same recordings.
 
     It is the mean of their two KL divergences, summed over the real frames. Each view is the other's fixed target.
     """

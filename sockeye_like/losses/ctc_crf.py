@@ -47,7 +47,7 @@ class CtcCrf(nn.Module):
             self.register_buffer(name, table)
 
     def forward(self, logits: Tensor, lengths: Tensor, labels: Tensor, label_counts: Tensor) -> tuple[Tensor, Tensor]:
-        """Sums over the rows: of -log P(labels | audio), and of CTC's loss. `labels` may have any padding.
+        """Two sums over the rows: -log P(labels | audio), and CTC's loss. `labels` may have any padding.
 
         As for `ctc_loss`, give `lengths` and `label_counts` on the CPU. The automaton moves to where it is needed.
         """

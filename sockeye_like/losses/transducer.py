@@ -9,7 +9,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.device import cuda
 from sockeye_like.nn.products import TrainingLinear, product_type
 
-#: The logits or hidden values in one slice
+#: The number of logits or hidden values in one slice
 _CPU_SLICE, _GPU_SLICE = 2**20, 2**26
 
 
@@ -22,7 +22,7 @@ def transducer_losses(
     output: nn.Linear,
     slice_cells: int | None = None,
 ) -> Tensor:
-    """Of each row, for the logits ``output(tanh(frame + prediction))``.
+    """The loss of each row, for the logits ``output(tanh(frame + prediction))``.
 
     `frames` are (rows, T, size), `predictions` (rows, U + 1, size) and `labels` (rows, U). With `lengths` and
     `label_counts` on the CPU, the host never waits for a GPU.
@@ -60,18 +60,21 @@ class _SlicedJoint(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         *cells, frames, predictions, weight, bias = tensors
         picked = frames.new_empty((len(cells[0]), 2), dtype=_at_least_float32(weight))
-        for own, at_frame, at_label, labels in zip(*(one.split(size) for one in (picked, *cells)), strict=True):
-            own.copy_(_joint(frames[at_frame] + predictions[at_label], weight, bias, labels))
+        slices = (tensor.split(size) for tensor in (picked, *cells))
+        for result, at_frame, at_label, labels in zip(*slices, strict=True):
+            result.copy_(_joint(frames[at_frame] + predictions[at_label], weight, bias, labels))
         return picked
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        *cells, frames, predictions, weight, bias = (one.detach() for one in ctx.saved_tensors)
-        sums = [torch.zeros_like(one, dtype=_at_least_float32(one)) for one in (frames, predictions, weight, bias)]
-        for own, at_frame, at_label, labels in zip(*(one.split(ctx.size) for one in (incoming, *cells)), strict=True):
-            leaves = [one.requires_grad_() for one in (frames[at_frame] + predictions[at_label], weight, bias)]
+        *cells, frames, predictions, weight, bias = (tensor.detach() for tensor in ctx.saved_tensors)
+        sums = [torch.zeros_like(like, dtype=_at_least_float32(like)) for like in (frames, predictions, weight, bias)]
+        slices = (tensor.split(ctx.size) for tensor in (incoming, *cells))
+        for gradient, at_frame, at_label, labels in zip(*slices, strict=True):
+            leaves = [tensor.requires_grad_() for tensor in (frames[at_frame] + predictions[at_label], weight, bias)]
             with torch.enable_grad():
-                of_cells, of_weight, of_bias = torch.autograd.grad(_joint(leaves[0], weight, bias, labels), leaves, own)
+                picked = _joint(leaves[0], weight, bias, labels)
+                of_cells, of_weight, of_bias = torch.autograd.grad(picked, leaves, gradient)
             sums[0].index_add_(0, at_frame, of_cells.to(sums[0].dtype))
             sums[1].index_add_(0, at_label, of_cells.to(sums[1].dtype))
             sums[2] += of_weight

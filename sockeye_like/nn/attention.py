@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sockeye_like.device import cuda
 from sockeye_like.nn.dropout import Dropout
 
-#: Both (rows, key-value heads, positions, head size)
+#: Each is (rows, key-value heads, positions, head size)
 KeysAndValues = tuple[Tensor, Tensor]
 
 

@@ -1,11 +1,12 @@
 """Dropout. On a CPU, drawing a mask costs more than most layers, so masks are cut from one long random one."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-#: A mask starts at one of so many places. Its elements are independent, and it takes no memory of its own.
+#: A mask starts at one of so many places. Its elements are independent, and it takes no further memory.
 _STARTS = 2**20
 
 
@@ -20,15 +21,17 @@ def _keep_mask(like: Tensor, rate: float) -> Tensor:
     return _long_mask(2 ** (_STARTS + count).bit_length(), rate, like.dtype)[start : start + count].view(like.shape)
 
 
-# An operator of its own, because a trace cannot record arithmetic on Python sizes.
+def _define(name: str, draw: Callable[[Tensor, float], Tensor]) -> None:
+    _library.define(f"{name}(Tensor like, float rate) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
+    _library.impl(name, draw, "CPU")
+    torch.library.register_fake(f"sockeye_like::{name}", lambda like, rate: like.new_empty(like.shape), lib=_library)
+
+
+# These are custom operators, because a trace cannot record arithmetic on Python sizes.
 _library = torch.library.Library("sockeye_like", "FRAGMENT")
-_library.define("keep_mask(Tensor like, float rate) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
-_library.impl("keep_mask", _keep_mask, "CPU")
-torch.library.register_fake("sockeye_like::keep_mask", lambda like, rate: like.new_empty(like.shape), lib=_library)
-# Compiled code may overwrite what an operator gives it.
-_library.define("own_keep_mask(Tensor like, float rate) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
-_library.impl("own_keep_mask", lambda like, rate: _keep_mask(like, rate).clone(), "CPU")
-torch.library.register_fake("sockeye_like::own_keep_mask", lambda like, rate: like.new_empty(like.shape), lib=_library)
+_define("keep_mask", _keep_mask)
+# Compiled code may overwrite what an operator gives it, so it gets a copy.
+_define("copied_keep_mask", lambda like, rate: _keep_mask(like, rate).clone())
 
 
 def dropout(input: Tensor, rate: float, plus: Tensor | None = None) -> Tensor:
@@ -36,7 +39,7 @@ def dropout(input: Tensor, rate: float, plus: Tensor | None = None) -> Tensor:
     if rate:
         if input.is_cpu and rate < 1:
             operators = torch.ops.sockeye_like
-            draw = operators.own_keep_mask if torch.compiler.is_dynamo_compiling() else operators.keep_mask
+            draw = operators.copied_keep_mask if torch.compiler.is_dynamo_compiling() else operators.keep_mask
             mask: Tensor = draw(input.detach(), float(rate))
             return input * mask if plus is None else torch.addcmul(plus, input, mask)
         input = nn.functional.dropout(input, rate)

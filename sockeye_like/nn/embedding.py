@@ -28,7 +28,8 @@ class TokenEmbedding(nn.Module):
         """`size` includes the concatenated factors."""
         super().__init__()
         self.factors = factors
-        self.weight = _table(vocabulary_size, size - sum(one.size for one in factors if one.combine == "concat"))
+        concatenated = sum(factor.size for factor in factors if factor.combine == "concat")
+        self.weight = _table(vocabulary_size, size - concatenated)
         for number, factor in enumerate(factors):
             if not factor.is_shared:
                 self.register_parameter(f"factor_{number}", _table(factor.vocabulary_size, factor.size))

@@ -27,7 +27,7 @@ _is_sparing = ContextVar("is_sparing", default=False)
 
 
 def swap_for_training(model: nn.Module) -> None:
-    """In place. Names, parameters and hooks stay, and so does every result in evaluation mode."""
+    """Swap the layers in place. Names, parameters and hooks stay, and so does every result in evaluation mode."""
     for module in model.modules():
         if type(module) in _FOR_TRAINING and not getattr(module, "inplace", False):
             module.__class__ = _FOR_TRAINING[type(module)]
@@ -56,7 +56,7 @@ def copy_for_decoding(module: Module, unchanged: tuple[type[nn.Module], ...] = (
     """A copy in evaluation mode that shares the parameters. The original is left alone, and threads may share the copy.
 
     It rearranges each weight when it first needs it, so make a new one after the weights change. Modules of the
-    `unchanged` types keep their own layers.
+    `unchanged` types keep the original's layers.
 
     A step of a small model is hundreds of tiny operations, and torch's way of calling a module and of finding its
     parameters costs more than most of them. The copy does both as a plain Python object would.

@@ -16,7 +16,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def _relu(states: Tensor) -> Tensor:
     if states.is_cpu and torch.compiler.is_dynamo_compiling():
-        # For torch's own ReLU, the generated code saves a mask of bytes, and is very slow at writing and reading it.
+        # For torch's ReLU, the generated code saves a mask of bytes, and is very slow at writing and reading it.
         return states * states.detach().sign().clamp(min=0)
     return torch.relu(states)
 
@@ -47,7 +47,7 @@ class Lhuc(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        # A gain of 1, so that adapting starts from the model as it was.
+        # Zeros are a gain of 1, so that adapting starts from the model as it was.
         self.weight = nn.Parameter(torch.zeros(size))
 
     def forward(self, states: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ def frames_at(features: Tensor, places: Tensor, lengths: Tensor) -> Tensor:
 
 
 class FrontEnd(nn.Module):
-    """It holds the training data's statistics. It runs before the model's forward pass, always in float32."""
+    """Normalizes features with the training data's statistics, before the forward pass and always in float32."""
 
     mean: Tensor
     deviation: Tensor
@@ -51,7 +51,7 @@ class FrontEnd(nn.Module):
         return (features - mean) / self.deviation
 
     def expanded(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """With deltas as Kaldi takes them, zeros for padding, and stacked."""
+        """Add deltas as Kaldi does, zero the padding, and stack the frames. Returns the new lengths too."""
         parts, taps = [features], torch.ones(1, 1, 1)
         slope = torch.arange(-_DELTA_WINDOW, _DELTA_WINDOW + 1.0)
         frames = torch.arange(features.size(1), device=features.device)[None]

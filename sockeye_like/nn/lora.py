@@ -16,20 +16,20 @@ from sockeye_like.storage.hub import require_extra
 from sockeye_like.storage.model_dir import BASE_NAME
 from sockeye_like.storage.weights import Weights, load_weights
 
-#: peft's names, after that of the layer
+#: The endings that peft adds to a layer's name
 _DOWN, _UP, _BASE = ".lora_A.default.weight", ".lora_B.default.weight", ".base_layer"
-#: Ours, in the base file: so that merging needs neither peft nor the run's settings
+#: We store these in the base file, so that merging needs neither peft nor the run's settings.
 _SCALE, _TRANSPOSED = ".lora_scale", ".lora_transposed"
 
 
 def add_adapters(
     model: nn.Module, options: LoraOptions, output_layers: Collection[nn.Module], also_trained: Iterable[nn.Parameter]
 ) -> None:
-    """All other parameters are frozen."""
+    """Only the adapters and the parameters that are `also_trained` then train."""
     require_extra("--lora-rank")
     import peft
 
-    layers = {name: one for name, one in model.named_modules() if _is_linear(one) and one not in output_layers}
+    layers = {name: layer for name, layer in model.named_modules() if _is_linear(layer) and layer not in output_layers}
     bypassed = [name for name in layers if _is_bypassed(model, name)]
     targets = [] if options.lora_targets else [name for name in layers if name not in bypassed]
     for pattern in options.lora_targets:
@@ -51,14 +51,16 @@ def add_adapters(
         parameter.requires_grad_()
     for parameter in model.parameters():
         if parameter.requires_grad:
-            # Beside frozen weights in bfloat16 too
+            # What trains is float32, even beside frozen weights in bfloat16.
             parameter.data = parameter.data.float()
 
 
 def base_weights(model: nn.Module, options: LoraOptions) -> Weights:
     """The frozen parameters themselves, and how to merge each adapter."""
     weights: Weights = {
-        name: one for name, one in model.named_parameters(remove_duplicate=False) if not one.requires_grad
+        name: parameter
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if not parameter.requires_grad
     }
     for name, layer in model.named_modules():
         if name.endswith(_BASE):
@@ -68,13 +70,13 @@ def base_weights(model: nn.Module, options: LoraOptions) -> Weights:
 
 
 def trained_beside_adapters(model: nn.Module, folder: Path) -> list[nn.Parameter]:
-    """Those parameters of a model, as yet without adapters, that the run in `folder` did not freeze."""
+    """The parameters of a model, as yet without adapters, that the run in `folder` did not freeze."""
     frozen = {name.replace(f"{_BASE}.", ".") for name in load_weights(folder / BASE_NAME)}
     return [parameter for name, parameter in model.named_parameters() if name not in frozen]
 
 
 def load_whole_weights(path: Path) -> Weights:
-    """Those of a model without adapters, whether or not it was trained with them."""
+    """The weights of a model, with any adapters merged into them."""
     weights = load_weights(path)
     if not any(name.endswith((_DOWN, _UP)) for name in weights):
         return weights
@@ -97,10 +99,10 @@ def load_whole_weights(path: Path) -> Weights:
 
 def _is_bypassed(model: nn.Module, name: str) -> bool:
     """WavLM's attention reads the weights of its projections, and does not call them."""
-    owner, _, own_name = name.rpartition(".")
-    return type(model.get_submodule(owner)).__name__ == "WavLMAttention" and own_name.endswith("_proj")
+    owner, _, attribute = name.rpartition(".")
+    return type(model.get_submodule(owner)).__name__ == "WavLMAttention" and attribute.endswith("_proj")
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    """GPT-2's linear layers are of a class of their own, with transposed weights."""
+    """GPT-2's linear layers are of the class Conv1D, with transposed weights."""
     return isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"

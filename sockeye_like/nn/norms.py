@@ -11,6 +11,7 @@ from sockeye_like.nn.dropout import Dropout
 
 _MOMENTUM = 0.1
 _EPSILON = 1e-5
+NORM_EPSILON = 1e-6
 
 
 class LayerNorm(nn.LayerNorm):
@@ -23,44 +24,40 @@ class LayerNorm(nn.LayerNorm):
         return torch.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
-def _trains_in_half(weight: Tensor) -> bool:
-    return weight.requires_grad and weight.dtype in (torch.bfloat16, torch.float16)
-
-
 class RmsNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         # Autocast leaves this operation alone, and torch warns if the two types differ.
         return torch.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
-#: By the values of --transformer-norm. Each takes a size and an epsilon.
+#: The layer for each value of --transformer-norm. Each takes a size and an epsilon.
 NORMS: dict[str, type[LayerNorm | RmsNorm]] = {"layer": LayerNorm, "rms": RmsNorm}
 
 
-# An operator of its own, because a trace cannot record a process group.
+# It is a custom operator, because a trace cannot record a process group.
 @torch.library.custom_op("sockeye_like::sum_over_workers", mutates_args=())
-def _sum_over_workers(own: Tensor) -> Tensor:
-    total = own.clone(memory_format=torch.contiguous_format)
+def _sum_over_workers(local: Tensor) -> Tensor:
+    total = local.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total)
     return total
 
 
-_sum_over_workers.register_fake(lambda own: own.new_empty(own.shape))
+_sum_over_workers.register_fake(lambda local: local.new_empty(local.shape))
 _sum_over_workers.register_autograd(lambda _, incoming: _sum_over_workers(incoming))
 
 
-# A filler batch adds nothing to the statistics, and so gets none of their gradient. A trace would freeze a branch.
-@torch.library.custom_op("sockeye_like::zero_if_filler", mutates_args=())
-def _zero_if_filler(own: Tensor) -> Tensor:
-    return own.new_zeros(own.shape) if is_dummy_batch() else own.clone(memory_format=torch.contiguous_format)
+# A dummy batch adds nothing to the statistics, and so gets none of their gradient. A trace would freeze a branch.
+@torch.library.custom_op("sockeye_like::zero_if_dummy_batch", mutates_args=())
+def _zero_if_dummy_batch(sums: Tensor) -> Tensor:
+    return sums.new_zeros(sums.shape) if is_dummy_batch() else sums.clone(memory_format=torch.contiguous_format)
 
 
-_zero_if_filler.register_fake(lambda own: own.new_empty(own.shape))
-_zero_if_filler.register_autograd(lambda _, incoming: _zero_if_filler(incoming))
+_zero_if_dummy_batch.register_fake(lambda sums: sums.new_empty(sums.shape))
+_zero_if_dummy_batch.register_autograd(lambda _, incoming: _zero_if_dummy_batch(incoming))
 
 
 class MaskedBatchNorm(nn.Module):
-    """Its statistics leave out padding, and are taken over all workers."""
+    """Batch norm whose statistics leave out padding, and are taken over all workers."""
 
     synchronizes_buffers = True
     mean: Tensor
@@ -80,16 +77,13 @@ class MaskedBatchNorm(nn.Module):
             kept = values * real
             sums = torch.stack([part.sum((0, 1)) for part in (real.expand_as(kept).float(), kept, kept * kept)])
             if dist.is_initialized():
-                sums = _sum_over_workers(_zero_if_filler(sums))
+                sums = _sum_over_workers(_zero_if_dummy_batch(sums))
             count, total, squares = sums.unbind()
             mean = total / count
             variance = (squares / count - mean * mean).clamp(min=0)
             self.mean.lerp_(mean.detach(), _MOMENTUM)
             self.variance.lerp_(variance.detach() * count.detach() / (count.detach() - 1).clamp(min=1), _MOMENTUM)
         return ((values - mean) * (variance + _EPSILON).rsqrt() * self.weight + self.bias).to(states.dtype)
-
-
-NORM_EPSILON = 1e-6
 
 
 class AddNorm(nn.Module):
@@ -116,3 +110,7 @@ class AddNorm(nn.Module):
                 limits = torch.finfo(states.dtype)
                 states = states.clamp(limits.min, limits.max)
         return states
+
+
+def _trains_in_half(weight: Tensor) -> bool:
+    return weight.requires_grad and weight.dtype in (torch.bfloat16, torch.float16)

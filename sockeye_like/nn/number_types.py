@@ -14,12 +14,12 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def cast_model(model: Model, device: torch.device, dtype: torch.dtype) -> Model:
-    """In place. transformers' rotary frequencies stay in float32, since their rounding error grows with distance."""
-    frequencies = {name: one for name, one in model.named_buffers() if name.endswith("inv_freq")}
+    """Cast in place. transformers' rotary frequencies stay float32, as their rounding error grows with distance."""
+    frequencies = {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
     model.to(device, dtype)
-    for name, one in frequencies.items():
-        owner, _, own_name = name.rpartition(".")
-        setattr(model.get_submodule(owner), own_name, one.to(device))
+    for name, buffer in frequencies.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, buffer.to(device))
     return model
 
 
@@ -32,7 +32,7 @@ def in_number_type(model: Model, name: str, device: torch.device) -> Model:
 
 
 def type_of_weights(weights: Weights) -> str:
-    """That of most of their numbers."""
+    """The type that most of their numbers have."""
     sizes = collections.Counter[str]()
     for tensor in weights.values():
         sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()

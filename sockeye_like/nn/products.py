@@ -12,7 +12,7 @@ from sockeye_like.device.torch_compat import cpu_has, onednn_linear, packed_line
 _LEAST_ELEMENTS_TO_PACK = 2**18
 #: For a smaller layer in training, oneDNN takes longer to compile a kernel for a batch than it saves.
 _LEAST_WEIGHTS = 2**12
-#: In multiplications. A call to oneDNN costs several times as much as one to MKL.
+#: This counts multiplications. A call to oneDNN costs several times as much as one to MKL.
 _LEAST_WORK_FOR_ONEDNN = 2**21
 
 
@@ -41,7 +41,7 @@ class TrainingLinear(nn.Linear):
 
 
 class DecodingLinear(nn.Linear):
-    """For weights that no longer change: on its first call it rearranges them for the fastest product."""
+    """A layer whose weights no longer change. On its first call it rearranges them for the fastest product."""
 
     _layouts: "_Layouts | None" = None
 
@@ -88,8 +88,14 @@ def for_many_products(right: Tensor, rows: int) -> Tensor:
     return right.contiguous() if rows > 500 and _goes_to_onednn(right) and not mkl_is_slow() else right
 
 
+def product_type(weight: Tensor) -> torch.dtype:
+    """What a product with `weight` is computed in: autocast's type where that is on."""
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+
+
 def _goes_to_onednn(operand: Tensor) -> bool:
-    """torch's own way to oneDNN adds a bias in a pass of its own."""
+    """Whether to call oneDNN directly. torch's way to it adds a bias in a separate pass."""
     if not operand.is_cpu or operand.dtype not in (torch.float32, torch.bfloat16):
         return False
     return mkl_is_slow() or (operand.dtype == torch.bfloat16 and _has_matrix_units())
@@ -98,9 +104,3 @@ def _goes_to_onednn(operand: Tensor) -> bool:
 @functools.cache
 def _has_matrix_units() -> bool:
     return cpu_has("amx_bf16")
-
-
-def product_type(weight: Tensor) -> torch.dtype:
-    """What a product with `weight` is computed in: autocast's type where that is on."""
-    kind = weight.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype

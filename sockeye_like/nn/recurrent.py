@@ -16,7 +16,7 @@ from sockeye_like.nn.options import ModelOptions
 CELLS: dict[str, type[nn.LSTM | nn.GRU]] = {"lstm": nn.LSTM, "gru": nn.GRU}
 
 
-# An operator of its own, because a trace cannot record a loop whose length varies.
+# It is a custom operator, because a trace cannot record a loop whose length varies.
 @torch.library.custom_op("sockeye_like::running_mix", mutates_args=())
 def _running_mix(kept: Tensor, added: Tensor) -> Tensor:
     """Along the second axis, ``result[t] = kept[t] * result[t - 1] + added[t]``."""
@@ -79,7 +79,7 @@ class Recurrent(nn.Module):
         return after[0]
 
 
-class _Layer(nn.Module):
+class _EncoderLayer(nn.Module):
     def __init__(self, size: int, cell: str, bidirectional: bool, dropout: float) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(size)
@@ -104,7 +104,7 @@ class RecurrentEncoder(nn.Module):
         super().__init__()
         self.size = size = options.transformer_model_size[0]
         settings = options.rnn_cell_type, not options.rnn_one_way, options.transformer_dropout_prepost[0]
-        self.layers = nn.ModuleList(_Layer(size, *settings) for _ in range(options.num_layers[0]))
+        self.layers = nn.ModuleList(_EncoderLayer(size, *settings) for _ in range(options.num_layers[0]))
         self.final = nn.LayerNorm(size)
 
     def forward(self, states: Tensor, real: Tensor) -> list[Tensor]:

@@ -36,7 +36,7 @@ _RENAMINGS = [
 
 
 def in_our_layout(weights: Weights, options: ModelOptions, wanted: Collection[str], path: Path) -> Weights:
-    """From a file of ours or of Sockeye's, for a model whose names are `wanted`."""
+    """Convert the weights if they are Sockeye's. `wanted` are the names that the model has."""
     if "output_layer.weight" not in weights:
         return weights
     with belonging_to_the_config(path):
@@ -59,7 +59,7 @@ def from_sockeye(weights: Weights, options: ModelOptions) -> Weights:
     """A name that is not known stays foreign, so that loading the result fails on it."""
     result = {}
     for name, tensor in weights.items():
-        # Some versions save second copies from their traces.
+        # Some versions of Sockeye save second copies from their traces.
         if "traced" in name or "cached" in name:
             continue
         name = our_name(name)

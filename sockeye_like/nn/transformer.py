@@ -31,9 +31,8 @@ class _Parts:
 
     def positions(self, count: int) -> Positions:
         is_recurrent = self.side == DECODER and self.options.decoder == "rnn"
-        return Positions(
-            "none" if is_recurrent else self.options.transformer_positional_embedding_type, count, self.size
-        )
+        kind = "none" if is_recurrent else self.options.transformer_positional_embedding_type
+        return Positions(kind, count, self.size)
 
     def input_dropout(self) -> Dropout:
         return Dropout(self.options.transformer_dropout_prepost[self.side])
@@ -45,11 +44,9 @@ class _Parts:
         return self._add_norm(self.options.transformer_postprocess[self.side])
 
     def self_attention(self) -> SelfAttention | Ssru | Recurrent:
-        if self.side == DECODER and self.options.decoder != "transformer":
-            return (
-                Recurrent(self.size, self.options.rnn_cell_type) if self.options.decoder == "rnn" else Ssru(self.size)
-            )
-        return SelfAttention(self.size, *self._attention_settings())
+        if self.side == ENCODER or self.options.decoder == "transformer":
+            return SelfAttention(self.size, *self._attention_settings())
+        return Recurrent(self.size, self.options.rnn_cell_type) if self.options.decoder == "rnn" else Ssru(self.size)
 
     def cross_attention(self) -> CrossAttention:
         return CrossAttention(self.size, self.options.transformer_model_size[ENCODER], *self._attention_settings())
@@ -162,7 +159,7 @@ class Decoder(_Stack):
         position: int | None = None,
         caches: Sequence[Cache] = (),
     ) -> Tensor:
-        """For whole sequences, or for (rows, size) embeddings at one `position`, with a cache for each layer."""
+        """Decode whole sequences, or (rows, size) embeddings at one `position`, with a cache for each layer."""
         states, angles = self.dropout(self.positions(embedded, position)), self._angles(embedded, position)
         for number, layer in enumerate(self.layers):
             states = layer(states, memory, bias, angles, caches[number] if caches else None)
@@ -175,7 +172,7 @@ class CachedDecoder:
 
     def __init__(self, embedding: TokenEmbedding, decoder: Decoder) -> None:
         self._original = decoder
-        # The SSRU keeps torch's own products: the fast ones round differently, which would change a model's scores.
+        # The SSRU keeps torch's products: the fast ones round differently, which would change a model's scores.
         self.embedding, self.decoder = copy_for_decoding(embedding), copy_for_decoding(decoder, unchanged=(Ssru,))
 
     def start(self, memory: Tensor, bias: Tensor) -> "_Decoding":
@@ -190,7 +187,7 @@ class CachedDecoder:
 
 
 class _Decoding:
-    """The `Decoding` of models/protocol.py."""
+    """One batch in the middle of decoding: the `Decoding` protocol of the text families."""
 
     def __init__(
         self, model: CachedDecoder, memory: Tensor, bias: Tensor, projections: Sequence[KeysAndValues | None]

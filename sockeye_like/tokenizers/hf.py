@@ -17,11 +17,18 @@ from sockeye_like.tokenizers.vocabulary import SpecialIds, Vocabulary
 _PLAIN_PROMPT = "{source_lang}: {source}\n{target_lang}:"
 _CHAT_PROMPT = "Translate from {source_lang} to {target_lang}:\n{source}"
 _ANSWER = "{target}"
+#: For each tokenizer class: how a language's code is spelled as a token, and what its codes look like
+_LANGUAGE_TOKENS = {
+    "Marian": (">>{}<<", r"\w+"),
+    "M2M100": ("__{}__", r"[a-z]{2,3}"),
+    "Nllb": ("{}", r"[a-z]{3}_[A-Z][a-z]{3}"),
+    "MBart": ("{}", r"[a-z]{2}_[A-Z]{2}"),
+}
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """It is stored with a model, since a chat template may hold the date of the day on which it is rendered."""
+    """A prompt is stored with its model, since a chat template may hold the date of the day on which it is rendered."""
 
     template: str = SOURCE_PLACE
     #: The token that ends the assistant's turn, if the template is a chat's
@@ -37,8 +44,8 @@ class Prompt:
             return cls(given or _PLAIN_PROMPT)
         turns = [{"role": "user", "content": given or _CHAT_PROMPT}, {"role": "assistant", "content": _ANSWER}]
         asked, answered = (
-            tokenizer.apply_chat_template(own, tokenize=False, add_generation_prompt=is_open, enable_thinking=False)
-            for own, is_open in ((turns[:1], True), (turns, False))
+            tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=is_open, enable_thinking=False)
+            for chat, is_open in ((turns[:1], True), (turns, False))
         )
         if asked.count(SOURCE_PLACE) != 1:
             raise UserError("This model's chat template changes the message. Add --chat-template false.")
@@ -65,18 +72,9 @@ class Prompt:
         return head, tail
 
 
-#: By the tokenizer's class: how a language's code is spelled as a token, and what its codes look like
-_LANGUAGE_TOKENS = {
-    "Marian": (">>{}<<", r"\w+"),
-    "M2M100": ("__{}__", r"[a-z]{2,3}"),
-    "Nllb": ("{}", r"[a-z]{3}_[A-Z][a-z]{3}"),
-    "MBart": ("{}", r"[a-z]{2}_[A-Z]{2}"),
-}
-
-
 @dataclass(frozen=True)
 class HfTokenizers:
-    #: transformers' own tokenizer, configuration and generation settings
+    #: transformers' tokenizer, configuration and generation settings
     tokenizer: Any
     config: Any
     generation: Any
@@ -84,7 +82,7 @@ class HfTokenizers:
     tokens: Sequence[Sequence[str]]
     #: Whether the decoder starts from the target's language token
     starts_with_language: bool = False
-    #: None for a language model
+    #: A language model has none.
     prompt: Prompt | None = None
     #: The codes of the languages that ``--extend-vocab`` has added
     new_languages: Sequence[str] = ()
@@ -128,17 +126,17 @@ class HfTokenizers:
 
     @functools.cached_property
     def languages(self) -> dict[str, str]:
-        """From the model's own codes to their tokens. It is empty where no token names a language."""
+        """From the model's codes to their tokens. It is empty where no token names a language."""
         if not self._family:
             return {}
         spelling, code = _LANGUAGE_TOKENS[self._family]
         pattern = re.compile(spelling.format(f"({code})"))
         candidates = special_tokens(self.tokenizer) if spelling == "{}" else self.tokens[0]
-        found = {match[1]: token for token in candidates if (match := pattern.fullmatch(token))}
-        return found | {code: spelling.format(code) for code in self.new_languages}
+        tokens = {match[1]: token for token in candidates if (match := pattern.fullmatch(token))}
+        return tokens | {code: spelling.format(code) for code in self.new_languages}
 
     def extended(self, directions: Sequence[Direction]) -> "HfTokenizers":
-        """With a token for each language that it lacks, and ready to gain characters."""
+        """A copy with a token for each language that it lacks, ready to gain characters."""
         if list(self.tokens[0]) != list(self.tokens[1]):
             raise UserError("--extend-vocab cannot extend a Marian model that has a vocabulary for each side.")
         sides = (1,) if self._family == "Marian" else (0, 1)
@@ -166,13 +164,12 @@ class HfTokenizers:
 
     def _vocabulary(self, tokens: Sequence[str]) -> Vocabulary:
         unknown, control = unknown_id(self.tokenizer), {*special_tokens(self.tokenizer), *self.languages.values()}
+        end = self._end
         single_words = [ids[0] for ids in self.generation.bad_words_ids or () if len(ids) == 1]
         return Vocabulary(
             tokens,
             # A frame has the start and does the padding.
-            SpecialIds(
-                pad=self._end, unknown=self._end if unknown is None else unknown, start=self._end, end=self._end
-            ),
+            SpecialIds(pad=end, unknown=end if unknown is None else unknown, start=end, end=end),
             control=[index for index, token in enumerate(tokens) if token in control],
             suppressed=[*(self.generation.suppress_tokens or ()), *single_words],
         )
@@ -216,7 +213,7 @@ class HfTokenizers:
 
 
 def _by_id(ids: dict[str, int], rows: int) -> list[str]:
-    """Embeddings often have spare rows, which get the fillers that a search never emits."""
+    """Embeddings often have spare rows, which get spare tokens that a search never emits."""
     tokens = [f"<pad{index}>" for index in range(rows)]
     for token, index in ids.items():
         if index < rows:

@@ -8,7 +8,7 @@ from typing import Any
 
 from sockeye_like.storage.lines import split_tokens
 
-#: Those tokenizers switch between modes as they work.
+#: transformers' tokenizers switch between modes as they work.
 _LOCK = threading.Lock()
 #: Lines that begin and end differently, to find out which tokens of a prompt stay the same beside any line
 _PROBES = ("A b.", "zz 1", "(q)?", '"x,"', "the end")
@@ -26,7 +26,7 @@ class HfSplitter:
         """With `spells`, a stretch of unknown characters gives a token for each, which a vocabulary can gain."""
         self._tokenizer, self._tokens, self._head, self._tail, self._spells = tokenizer, tokens, head, tail, spells
         self._argument = ("text", "text_target")[side]
-        # Marian's and M2M100's tokenizers have no offsets, but these.
+        # Marian's and M2M100's tokenizers give no offsets, but they have a SentencePiece model.
         self._subwords = getattr(tokenizer, ("spm_source", "spm_target")[side], getattr(tokenizer, "sp_model", None))
         self._special = tuple(special_tokens(tokenizer))
         self._unknown = unknown_id(tokenizer)
@@ -52,8 +52,8 @@ class HfSplitter:
                 return self._spelled(text, encoding, range(first, last))
         text = f" {line}" if self._head.endswith(" ") else line
         encoding = self._encoding(text, split_special_tokens=True)
-        own = self._spelled(text, encoding, range(len(encoding["input_ids"])))
-        return own + [self._tokens[index] for index in self._merging]
+        tokens = self._spelled(text, encoding, range(len(encoding["input_ids"])))
+        return tokens + [self._tokens[index] for index in self._merging]
 
     def join(self, tokens: Sequence[str]) -> str:
         with _LOCK:

@@ -10,36 +10,6 @@ import regex
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import FLAG, IN_WORD
 
-
-class SpanKind(enum.Enum):
-    #: It takes a word's place in the sentence, as a placeholder or a URL does.
-    WORD = enum.auto()
-    #: It stands between words, as an emoji or ``<img>`` does.
-    SIGN = enum.auto()
-    OPENING = enum.auto()
-    CLOSING = enum.auto()
-    #: A tag that no sentence runs across, such as ``<p>``
-    BLOCK = enum.auto()
-
-
-@dataclass(frozen=True)
-class Span:
-    text: str
-    kind: SpanKind
-    start: int
-    #: Of a tag, in lower case
-    name: str = ""
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.text)
-
-    @property
-    def is_positional(self) -> bool:
-        """Whether a program fills it by its place among its like, so that those must keep their order."""
-        return bool(_POSITIONAL.fullmatch(self.text))
-
-
 _PRINTF = r"[-+#0]{0,3}(?:\d{1,3}|\*)?(?:\.\d{1,3})?(?:hh?|ll?|z)?[sdifuxXeEgGcorp@]"
 _POSITIONAL = regex.compile(rf"%{_PRINTF}|\{{(?:[:!][^{{}}]*)?\}}")
 _URL_CHARACTER = r"[^\s<>\"“”«»()\p{Han}\p{Hiragana}\p{Katakana}\p{So}\u3000-\u303f\uff00-\uff65]"
@@ -73,7 +43,7 @@ _AT_A_WORD = (
 _EMOJI = r"(?=\p{Emoji_Presentation}|\p{Emoji}\ufe0f|[0-9#*]\u20e3|[©®™])\X"
 _SPANS = regex.compile(
     rf"(?P<sign>{FLAG}|{_EMOJI}|\\[nt]|<!--[^\n]{{0,2000}}?-->|<[!?][a-zA-Z][^<>\n]{{0,500}}>)"
-    rf"|(?P<script><(?P<own>(?i:script|style))\b[^\n]{{0,20000}}?</(?P=own)>)"
+    rf"|(?P<script><(?P<element>(?i:script|style))\b[^\n]{{0,20000}}?</(?P=element)>)"
     rf"|{'|'.join(_ANYWHERE)}|(?<![a-zA-Z0-9_])(?:{'|'.join(_AT_A_WORD)})"
     # "x<y and a>b" has no tag.
     rf"|(?!(?<=\w)<\w{{1,40}} [\w ]{{1,200}}>)"
@@ -89,6 +59,36 @@ _BLOCKS = set(
 )
 _EMPTY = {"img", "input", "link", "meta", "wbr"}
 _PATTERN_SECONDS, _MOST_DEPTH = 5, 100
+_compiled = functools.lru_cache(64)(regex.compile)
+
+
+class SpanKind(enum.Enum):
+    #: It takes a word's place in the sentence, as a placeholder or a URL does.
+    WORD = enum.auto()
+    #: It stands between words, as an emoji or ``<img>`` does.
+    SIGN = enum.auto()
+    OPENING = enum.auto()
+    CLOSING = enum.auto()
+    #: A tag that no sentence runs across, such as ``<p>``
+    BLOCK = enum.auto()
+
+
+@dataclass(frozen=True)
+class Span:
+    text: str
+    kind: SpanKind
+    start: int
+    #: A tag's name, in lower case
+    name: str = ""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
+
+    @property
+    def is_positional(self) -> bool:
+        """Whether a program fills it by its place among its like, so that those must keep their order."""
+        return bool(_POSITIONAL.fullmatch(self.text))
 
 
 def placeholder(number: int) -> str:
@@ -97,11 +97,11 @@ def placeholder(number: int) -> str:
 
 
 def find_spans(line: str, patterns: Sequence[str] = ()) -> list[Span]:
-    """In their order. Where the user's `patterns` overlap the usual ones, the two make one span."""
-    found = [Span(match[0], SpanKind.WORD, match.start()) for pattern in patterns for match in _matches(pattern, line)]
-    found += map(_span_of, _SPANS.finditer(line)) if _MAY_HAVE_SPANS.search(line) else ()
+    """The spans in their order. Where the user's `patterns` overlap the usual ones, the two make one span."""
+    every = [Span(match[0], SpanKind.WORD, match.start()) for pattern in patterns for match in _matches(pattern, line)]
+    every += map(_span_of, _SPANS.finditer(line)) if _MAY_HAVE_SPANS.search(line) else ()
     spans: list[Span] = []
-    for span in sorted(found, key=lambda one: (one.start, -len(one.text))):
+    for span in sorted(every, key=lambda span: (span.start, -len(span.text))):
         if not spans or span.start >= spans[-1].end:
             spans.append(span)
         elif span.end > spans[-1].end:
@@ -111,40 +111,33 @@ def find_spans(line: str, patterns: Sequence[str] = ()) -> list[Span]:
 
 def partners(spans: Sequence[Span]) -> dict[Span, Span]:
     """From each opening tag to its closing one, and back. Those that would cross others are left without."""
-    found, opened = {}, list[Span]()
+    pairs, opened = {}, list[Span]()
     for span in spans:
         if span.kind is SpanKind.OPENING and len(opened) < _MOST_DEPTH:
             opened.append(span)
-        elif span.kind is SpanKind.CLOSING and span.name in (names := [one.name for one in opened[::-1]]):
+        elif span.kind is SpanKind.CLOSING and span.name in (names := [tag.name for tag in opened[::-1]]):
             del opened[len(opened) - names.index(span.name) :]
             opening = opened.pop()
-            found[opening], found[span] = span, opening
-    return found
+            pairs[opening], pairs[span] = span, opening
+    return pairs
 
 
 def _span_of(match: "regex.Match[str]") -> Span:
     name, kind = (match["name"] or "").lower(), SpanKind.SIGN if match["sign"] else SpanKind.WORD
     if match["script"] or name in _BLOCKS:
         kind = SpanKind.BLOCK
+    elif match["closes"]:
+        kind = SpanKind.CLOSING
     elif name:
-        kind = (
-            SpanKind.CLOSING
-            if match["closes"]
-            else SpanKind.SIGN
-            if name in _EMPTY or match[0].endswith("/>")
-            else SpanKind.OPENING
-        )
+        kind = SpanKind.SIGN if name in _EMPTY or match[0].endswith("/>") else SpanKind.OPENING
     return Span(match[0], kind, match.start(), name)
 
 
 def _matches(pattern: str, line: str) -> list["regex.Match[str]"]:
     try:
-        found = list(_compiled(pattern).finditer(line, timeout=_PATTERN_SECONDS))
+        matches = list(_compiled(pattern).finditer(line, timeout=_PATTERN_SECONDS))
     except TimeoutError as error:
         raise UserError(
             f"--protect-pattern {pattern} takes over {_PATTERN_SECONDS} s on a line. Simplify it."
         ) from error
-    return [match for match in found if match[0].strip() and "\n" not in match[0]]
-
-
-_compiled = functools.lru_cache(64)(regex.compile)
+    return [match for match in matches if match[0].strip() and "\n" not in match[0]]

@@ -1,4 +1,4 @@
-"""Splitting a paragraph into sentences, and joining their translations."""
+"""Splitting a paragraph into sentences, masking their spans, and joining their translations."""
 
 import bisect
 import html
@@ -18,51 +18,8 @@ _INNER_END = regex.compile(r"[^\p{Sentence_Terminal}…]*+.\P{L}*+\p{L}")
 _LIKELY_END = regex.compile(r"""(\p{Ll}{3}\.|[!?])["'”’»“)]*\s+["'„“«¿¡(]*[\p{Lu}\p{Lo}]|[。！？।؟]\s*\p{L}""")
 #: Thai has no spaces between words, but it has them between sentences.
 _NO_SPACE_AFTER = regex.compile(f"([{CHINESE_OR_JAPANESE}。！？」』）；：，、][…”’]*)$")
-#: In characters. The time that sentencex takes grows with the square of a text's length.
+#: sentencex gets so many characters at once, since its time grows with the square of a text's length.
 _WINDOW = 10_000
-
-
-def can_split_sentences() -> bool:
-    return importlib.util.find_spec("sentencex") is not None
-
-
-def may_be_paragraph(line: str) -> bool:
-    """A quick guess that needs no library."""
-    return bool(_LIKELY_END.search(line))
-
-
-def sentence_starts(text: str, language: str | None) -> list[int]:
-    """Where each sentence but the first begins."""
-    starts, first = list[int](), 0
-    while first < len(text):
-        end = first + _WINDOW
-        own = [first + start for start in _starts_in(text[first:end], language)]
-        starts += own
-        # The next window begins with the sentence that this one has cut.
-        first = own[-1] if end < len(text) and own and own[-1] > first + _WINDOW // 2 else end
-    return starts
-
-
-def _starts_in(text: str, language: str | None) -> list[int]:
-    if not _INNER_END.match(text):
-        return []
-    sentencex = import_extra("sentencex", "data", "Splitting sentences")
-    # sentencex panics at a space of several bytes before a period, such as a no-break space.
-    text = regex.sub(r"[^\S\x00-\x7f]", " ", text)
-    starts, done = [], 0
-    for sentence in filter(None, map(str.strip, sentencex.segment(plain_code(language or "en"), text))):
-        if (start := text.find(sentence, done)) >= 0:
-            # Signs alone are no sentence.
-            if done and any(map(str.isalpha, sentence)):
-                starts.append(start)
-            done = start + len(sentence)
-    return starts
-
-
-def space_after(translation: str) -> str:
-    return "" if _NO_SPACE_AFTER.search(translation[-8:]) else " "
-
-
 #: A span cannot hold a line end, so this other kind of white space stands for one that is to be kept.
 KEPT_LINE_END = "\f"
 _SPACES = regex.compile(r"\s+")
@@ -74,14 +31,14 @@ _MOST_CHARACTERS, _MOST_SPANS = 3000, 100
 
 @dataclass(frozen=True)
 class Sentence:
-    #: As it was written, with its spans. Without any, HTML's entities are already decoded.
+    #: The text as it was written, with its spans. Without any, HTML's entities are already decoded.
     original: str
-    #: With a stand-in for each word-like span, and without the others
+    #: The text with a placeholder for each word-like span, and without the others
     masked: str
     spans: Sequence[Span] = ()
-    #: Where each of them is in `masked`
+    #: Where each span is in `masked`
     places: Sequence[int] = ()
-    #: Where it begins in its line, as the spans' own places count
+    #: Where it begins in its line, from whose start the spans' places count
     offset: int = 0
 
 
@@ -100,20 +57,42 @@ class SegmentedLine:
         return "".join(parts).strip()
 
 
+def can_split_sentences() -> bool:
+    return importlib.util.find_spec("sentencex") is not None
+
+
+def may_be_paragraph(line: str) -> bool:
+    """A quick guess that needs no library."""
+    return bool(_LIKELY_END.search(line))
+
+
+def sentence_starts(text: str, language: str | None) -> list[int]:
+    """Where each sentence but the first begins."""
+    starts, first = list[int](), 0
+    while first < len(text):
+        end = first + _WINDOW
+        in_window = [first + start for start in _starts_in(text[first:end], language)]
+        starts += in_window
+        # The next window begins with the sentence that this one has cut.
+        first = in_window[-1] if end < len(text) and in_window and in_window[-1] > first + _WINDOW // 2 else end
+    return starts
+
+
+def space_after(translation: str) -> str:
+    return "" if _NO_SPACE_AFTER.search(translation[-8:]) else " "
+
+
 def segmented(line: str, spans: Sequence[Span], splits: bool, language: str | None) -> SegmentedLine:
     if any(span.name for span in spans):
         # In HTML an entity may be a part of a word, which the model must see whole.
         spans = [span for span in spans if not _is_spelling(span.text)]
-    # Of the same length as the line: word-like spans look like names, and the others like spaces.
-    bare = _replaced(
-        line,
-        spans,
-        ["X".ljust(len(one.text), "x") if one.kind is SpanKind.WORD else " " * len(one.text) for one in spans],
-    )
+    # The line keeps its length: word-like spans look like names, and the others like spaces.
+    blanks = ["X".ljust(len(span.text), "x") if span.kind is SpanKind.WORD else " " * len(span.text) for span in spans]
+    bare = _replaced(line, spans, blanks)
     blocks = [place for span in spans if span.kind is SpanKind.BLOCK for place in (span.start, span.end)]
     cuts = [0]
     for start, end in itertools.pairwise([0, *blocks, len(line)]):
-        cuts += [start + own for own in (sentence_starts(bare[start:end], language) if splits else ())] + [end]
+        cuts += [start + offset for offset in (sentence_starts(bare[start:end], language) if splits else ())] + [end]
     if len(cuts) == 2 and not spans:
         return SegmentedLine([Sentence(line, line)], ["", ""])
 
@@ -132,9 +111,9 @@ def segmented(line: str, spans: Sequence[Span], splits: bool, language: str | No
         # A tag at the edge moves with its words, unless it encloses the whole sentence or more.
         block = bisect.bisect_right(blocks, start)
         ends = [pairs[span] for span in within(start, end) if span in pairs]
-        ends = [one for one in ends if bisect.bisect_right(blocks, one.start) == block]
-        start = min([start, *(one.start for one in ends if one.start >= done and not bare[one.start : start].strip())])
-        end = max([end, *(one.end for one in ends if not bare[end : one.end].strip())])
+        ends = [tag for tag in ends if bisect.bisect_right(blocks, tag.start) == block]
+        start = min([start, *(tag.start for tag in ends if tag.start >= done and not bare[tag.start : start].strip())])
+        end = max([end, *(tag.end for tag in ends if not bare[end : tag.end].strip())])
         glue.append(_copied(line[done:start], within(done, start), done))
         sentences.append(masked(line[start:end], within(start, end), start, has_tags))
         done = end
@@ -144,20 +123,6 @@ def segmented(line: str, spans: Sequence[Span], splits: bool, language: str | No
 
 def fits_a_sentence(text: str, spans: Sequence[Span]) -> bool:
     return not spans or (len(text) <= _MOST_CHARACTERS and len(spans) <= _MOST_SPANS)
-
-
-def _closer(cuts: Sequence[int], bare: str, spans: Sequence[Span], starts: Sequence[int]) -> Iterator[int]:
-    """With further cuts where a sentence would not fit: at a space if there is one, and never within a span."""
-    last = 0
-    for cut in cuts:
-        while True:
-            one_too_many = bisect.bisect_left(starts, last) + _MOST_SPANS
-            if (end := min([last + _MOST_CHARACTERS, *starts[one_too_many : one_too_many + 1]])) >= cut:
-                break
-            last = bare.rfind(" ", max(last, end - 200), end) + 1 or end
-            last = max([last, *(span.end for span in spans[: bisect.bisect_left(starts, last)][-1:])])
-            yield min(last, cut)
-        yield (last := cut)
 
 
 def masked(text: str, spans: Sequence[Span], offset: int = 0, is_html: bool = False) -> Sentence:
@@ -188,12 +153,42 @@ def masked(text: str, spans: Sequence[Span], offset: int = 0, is_html: bool = Fa
     return Sentence(text if spans else result, result, spans, places, offset)
 
 
+def _starts_in(text: str, language: str | None) -> list[int]:
+    if not _INNER_END.match(text):
+        return []
+    sentencex = import_extra("sentencex", "data", "Splitting sentences")
+    # sentencex panics at a space of several bytes before a period, such as a no-break space.
+    text = regex.sub(r"[^\S\x00-\x7f]", " ", text)
+    starts, done = [], 0
+    for sentence in filter(None, map(str.strip, sentencex.segment(plain_code(language or "en"), text))):
+        if (start := text.find(sentence, done)) >= 0:
+            # Signs alone are no sentence.
+            if done and any(map(str.isalpha, sentence)):
+                starts.append(start)
+            done = start + len(sentence)
+    return starts
+
+
+def _closer(cuts: Sequence[int], bare: str, spans: Sequence[Span], starts: Sequence[int]) -> Iterator[int]:
+    """Add cuts where a sentence would not fit: at a space if there is one, and never within a span."""
+    last = 0
+    for cut in cuts:
+        while True:
+            one_too_many = bisect.bisect_left(starts, last) + _MOST_SPANS
+            if (end := min([last + _MOST_CHARACTERS, *starts[one_too_many : one_too_many + 1]])) >= cut:
+                break
+            last = bare.rfind(" ", max(last, end - 200), end) + 1 or end
+            last = max([last, *(span.end for span in spans[: bisect.bisect_left(starts, last)][-1:])])
+            yield min(last, cut)
+        yield (last := cut)
+
+
 def _is_spelling(text: str) -> bool:
     return text.startswith("&") and ((character := html.unescape(text)).isalpha() or character in ("'", "’"))
 
 
 def _replaced(text: str, spans: Sequence[Span], others: Sequence[str], offset: int = 0) -> str:
-    """Spans beyond the `others` are left out."""
+    """Replace each span with one of `others`. Spans beyond those are left out."""
     parts, done = [], 0
     for span, other in itertools.zip_longest(spans, others, fillvalue=""):
         assert isinstance(span, Span)

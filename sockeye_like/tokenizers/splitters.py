@@ -21,6 +21,8 @@ from sockeye_like.tokenizers.vocabulary import Vocabulary
 SUBWORD_MODEL_NAME = "subword.model"
 #: SentencePiece learns nothing from a longer line.
 _MOST_BYTES = 4192
+_WORD_START = "▁"
+_LONGEST_PIECE = 32
 
 
 class Splitter(Protocol):
@@ -52,17 +54,16 @@ class Subwords:
         return " ".join(split_tokens(self._processor.decode_pieces(list(tokens)))) if tokens else ""
 
     def scores(self) -> dict[str, float]:
-        """Of the pieces that spell text: log-probabilities in a unigram model, and in BPE the merges' priorities."""
+        """The scores of the pieces that spell text: log-probabilities in a unigram model, and priorities in BPE."""
         pieces = self._processor
         special = pieces.is_control, pieces.is_unknown, pieces.is_unused, pieces.is_byte
         plain = (index for index in range(len(pieces)) if not any(is_it(index) for is_it in special))
         return {pieces.id_to_piece(index): pieces.get_score(index) for index in plain}
 
     def pieces(self) -> list[tuple[str, float]]:
-        """All of them, with their scores."""
-        return [
-            (self._processor.id_to_piece(one), self._processor.get_score(one)) for one in range(len(self._processor))
-        ]
+        """Every piece, with its score."""
+        pieces = self._processor
+        return [(pieces.id_to_piece(index), pieces.get_score(index)) for index in range(len(pieces))]
 
     def byte_pieces(self) -> list[str]:
         return [piece for index, (piece, _) in enumerate(self.pieces()) if self._processor.is_byte(index)]
@@ -71,7 +72,7 @@ class Subwords:
         return self._processor.unk_id() in self._processor.encode(text)
 
     def extended(self, lines: Iterable[str], most: int = 0) -> "Subwords":
-        """With up to `most` pieces more, by default half as many as it has.
+        """A model with up to `most` pieces more, by default half as many as it has.
 
         Each has a character that was no piece, so any other text is split as before.
         """
@@ -95,7 +96,7 @@ class Subwords:
         return Subwords(model.SerializeToString())
 
     def is_bpe(self) -> bool:
-        """Its priorities are ranks."""
+        """BPE's scores are ranks, and so whole numbers."""
         return all(score.is_integer() for score in self.scores().values())
 
     @classmethod
@@ -110,7 +111,7 @@ class Subwords:
     @classmethod
     def learn(cls, lines: Iterable[str], model_type: str, size: int, byte_fallback: bool = False) -> "Subwords":
         model = io.BytesIO()
-        # A model stores the options that it was given, so without this one it is the same file as ever.
+        # A model stores the options that it was given, so passing False would change its file.
         for_bytes: dict[str, Any] = {"byte_fallback": True} if byte_fallback else {}
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -136,19 +137,6 @@ class Subwords:
         return cls(model.getvalue())
 
 
-def _normalized(line: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(split_tokens(line)))
-
-
-def _short_parts(line: str) -> Iterator[str]:
-    # A character has at most four bytes.
-    most = _MOST_BYTES // 4
-    if len(line) <= most or len(line.encode()) <= _MOST_BYTES:
-        yield line
-    else:
-        yield from re.findall(rf"\S.{{0,{most - 1}}}(?= |$)|\S{{{most}}}", line)
-
-
 def join_marked_subwords(line: str) -> str:
     """Whole words from text that other tools split, with subword-nmt's ``@@`` or SentencePiece's ``▁``."""
     tokens = split_tokens(line)
@@ -157,12 +145,8 @@ def join_marked_subwords(line: str) -> str:
     return (" ".join(tokens) + " ").replace("@@ ", "").strip()
 
 
-_WORD_START = "▁"
-_LONGEST_PIECE = 32
-
-
 class SubwordSampler:
-    """`strength` is a unigram model's smoothing exponent, or the chance that BPE skips a merge.
+    """Splits words at random. `strength` is a unigram model's smoothing exponent, or the chance to skip a merge.
 
     Only pieces of the vocabulary come out; a word that cannot be split into those stays as it was.
     """
@@ -219,3 +203,16 @@ class SubwordSampler:
             place = -max(merges)[1]
             pieces[place : place + 2] = [pieces[place] + pieces[place + 1]]
         return pieces
+
+
+def _normalized(line: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(split_tokens(line)))
+
+
+def _short_parts(line: str) -> Iterator[str]:
+    # A character has at most four bytes.
+    most = _MOST_BYTES // 4
+    if len(line) <= most or len(line.encode()) <= _MOST_BYTES:
+        yield line
+    else:
+        yield from re.findall(rf"\S.{{0,{most - 1}}}(?= |$)|\S{{{most}}}", line)

@@ -13,18 +13,19 @@ from sockeye_like.tokenizers.vocabulary import RESERVED, SpecialIds, Vocabulary,
 
 _PUNCTUATION = ".,!?:;。，！？।؟"
 _RAW_SHARE = 0.05
+_SIDE_NAMES = ("src", "trg")
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """Of one side."""
+    """The splitter and the vocabularies of one side."""
 
     splitter: Splitter
     vocabulary: Vocabulary
     factor_vocabularies: Sequence[Vocabulary] = ()
 
     def __post_init__(self) -> None:
-        if any(one.special != self.special for one in self.factor_vocabularies):
+        if any(factor.special != self.special for factor in self.factor_vocabularies):
             raise UserError(f"A factor's vocabulary must give {' '.join(RESERVED)} the ids that the words' gives them.")
 
     @property
@@ -33,7 +34,7 @@ class Tokenizer:
 
     @property
     def vocabularies(self) -> list[Vocabulary]:
-        """That of the words, then those of the factors."""
+        """The vocabulary of the words, then those of the factors."""
         return [self.vocabulary, *self.factor_vocabularies]
 
     def encode(self, text: str, factors: Sequence[str] = ()) -> list[list[int]]:
@@ -42,7 +43,7 @@ class Tokenizer:
         return [vocabulary.encode(self.splitter.split(line or "")) for vocabulary, line in lines]
 
     def has_pieces_for(self, text: str) -> bool:
-        """Without the unknown symbol or SentencePiece's bytes."""
+        """Whether it spells `text` without the unknown symbol or SentencePiece's bytes."""
         tokens = self.splitter.split(text)
         return not (self.vocabulary.lacking(tokens) or any(token.startswith("<0x") for token in tokens))
 
@@ -58,7 +59,7 @@ class Tokenizers(NamedTuple):
 
     @classmethod
     def of(cls, splitter: Splitter, vocabularies: Sequence[Sequence[Vocabulary]]) -> "Tokenizers":
-        """For each side: the vocabulary of the words, then those of the factors."""
+        """`vocabularies` has for each side that of the words, then those of the factors."""
         return cls(*(Tokenizer(splitter, words, factors) for words, *factors in vocabularies))
 
     @property
@@ -75,9 +76,9 @@ class Tokenizers(NamedTuple):
 
     @property
     def signature(self) -> str | None:
-        """Of a pretrained model's tokenizers: how its prompt affects the tokens of a line."""
-        own = [side.splitter.signature for side in self if isinstance(side.splitter, HfSplitter)]
-        return " ".join(own) or None
+        """How a pretrained model's prompt affects the tokens of a line. A native model has none."""
+        signatures = [side.splitter.signature for side in self if isinstance(side.splitter, HfSplitter)]
+        return " ".join(signatures) or None
 
     def with_vocabularies(self, vocabularies: Sequence[Sequence[Vocabulary]]) -> "Tokenizers":
         sides = zip(self, vocabularies, strict=True)
@@ -85,7 +86,7 @@ class Tokenizers(NamedTuple):
 
     def with_tokens_in(self, folder: Path) -> "Tokenizers":
         """A pretrained model's tokenizers, with the vocabularies of prepared data."""
-        sides = zip(self, ("src", "trg"), strict=True)
+        sides = zip(self, _SIDE_NAMES, strict=True)
         return self.with_vocabularies(
             [[side.vocabulary.with_tokens(read_tokens(folder / vocabulary_name(name)))] for side, name in sides]
         )
@@ -96,7 +97,7 @@ class Tokenizers(NamedTuple):
     def files(self) -> dict[str, bytes]:
         files = {
             vocabulary_name(side, number): vocabulary.to_json()
-            for side, vocabularies in zip(("src", "trg"), self.vocabularies, strict=True)
+            for side, vocabularies in zip(_SIDE_NAMES, self.vocabularies, strict=True)
             for number, vocabulary in enumerate(vocabularies)
         }
         if isinstance(self.target.splitter, Subwords):
@@ -120,17 +121,17 @@ class Tokenizers(NamedTuple):
     def is_extension_of(self, other: "Tokenizers") -> bool:
         """Whether every id of `other` means the same here."""
         splitters = self.target.splitter, other.target.splitter
-        new, old = (one.pieces() if isinstance(one, Subwords) else [] for one in splitters)
+        new, old = (splitter.pieces() if isinstance(splitter, Subwords) else [] for splitter in splitters)
         if self.factor_counts != other.factor_counts or bool(new) != bool(old) or new[: len(old)] != old:
             return False
-        ours, theirs = ([one.tokens for side in both.vocabularies for one in side] for both in (self, other))
-        return all(own[: len(first)] == first for own, first in zip(ours, theirs, strict=True))
+        ours, theirs = ([table.tokens for side in both.vocabularies for table in side] for both in (self, other))
+        return all(tokens[: len(first)] == first for tokens, first in zip(ours, theirs, strict=True))
 
     @classmethod
     def read(cls, folder: Path, raw_text: bool, factor_counts: Sequence[int] = (0, 0)) -> "Tokenizers":
         vocabularies = [
             [Vocabulary.read(folder / vocabulary_name(side, number)) for number in range(count + 1)]
-            for side, count in zip(("src", "trg"), factor_counts, strict=True)
+            for side, count in zip(_SIDE_NAMES, factor_counts, strict=True)
         ]
         return cls.of(Subwords.read(folder / SUBWORD_MODEL_NAME) if raw_text else Pretokenized(), vocabularies)
 
@@ -139,7 +140,7 @@ class Tokenizers(NamedTuple):
 class RowSplitter:
     """From the rows of a parallel text to tokens."""
 
-    #: For each side
+    #: The source's, then the target's
     splitters: Sequence[Splitter]
     factor_counts: Sequence[int]
     is_tagged: bool
@@ -174,7 +175,7 @@ class Frame:
     after_source: tuple[int, ...]
     #: The decoder starts from the first. The others are labels in training, and are forced in decoding.
     before_target: tuple[int, ...]
-    #: The first ends a search.
+    #: A search ends at the first of these.
     after_target: tuple[int, ...]
 
     @classmethod

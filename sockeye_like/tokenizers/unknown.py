@@ -22,7 +22,7 @@ _TOKENS_NAMED, _TOKENS_KEPT, _LINES_SAMPLED = 8, 10_000, 2000
 
 
 class UnknownTokens:
-    """Of the lines that a model is asked to translate or score."""
+    """Counts the unknown tokens in the lines that a model is asked to translate or score."""
 
     def __init__(self) -> None:
         self._total = self._unknown = self._lines = 0
@@ -38,7 +38,7 @@ class UnknownTokens:
             if line != self._last_line:
                 self._lines, self._last_line = self._lines + 1, line
                 self._first_lines = [*self._first_lines, line][:LINES_NAMED]
-            self._counts.update(one for one in unknown if one in self._counts or len(self._counts) < _TOKENS_KEPT)
+            self._counts.update(token for token in unknown if token in self._counts or len(self._counts) < _TOKENS_KEPT)
 
     def report(self, title: str) -> None:
         if self._unknown:
@@ -59,7 +59,7 @@ def unknown_warnings(
     vocabulary: Vocabulary,
     is_fine_tuning: bool = False,
 ) -> list[str]:
-    """For data that has been encoded and counted. Its first `lines`, where they are at hand, give examples."""
+    """The warning, if any, for data that has been counted. Its first `lines`, where they are at hand, give examples."""
     if unknown <= WARNING_SHARE * total:
         return []
     sample = map(splitter.split, itertools.islice(lines, _LINES_SAMPLED))

@@ -14,7 +14,7 @@ _FILLER = re.compile(r"<pad\d+>")
 
 
 def vocabulary_name(side: str, number: int = 0) -> str:
-    """Number 0 is of the words, and the others are of factors."""
+    """The file's name. Number 0 is the vocabulary of the words, and the others are those of factors."""
     return f"vocab.{side}.{number}.json"
 
 
@@ -44,8 +44,8 @@ class Vocabulary:
         self.special = special or SpecialIds(*(self._ids[symbol] for symbol in RESERVED))
         pad, unknown, start, end = self.special
         self.unknown_token = tokens[unknown]
-        fillers = [index for index, token in enumerate(tokens) if token == f"<pad{index}>"]
-        symbols = [index for index in dict.fromkeys((pad, start, *fillers, *control)) if index not in (unknown, end)]
+        spare = [index for index, token in enumerate(tokens) if token == f"<pad{index}>"]
+        symbols = [index for index in dict.fromkeys((pad, start, *spare, *control)) if index not in (unknown, end)]
         #: The ids that a search must never emit.
         self.banned = tuple(dict.fromkeys([*symbols, *(index for index in suppressed if index != end)]))
         # Text that spells a control symbol is an unknown word: it ends and masks nothing.
@@ -66,7 +66,7 @@ class Vocabulary:
         return [self.tokens[index] for index in ids]
 
     def with_tokens(self, tokens: Sequence[str]) -> "Vocabulary":
-        """Its symbols keep their ids."""
+        """A vocabulary of other tokens, in which the symbols keep their ids."""
         return Vocabulary(tokens, self.special, self._control, self._suppressed)
 
     def to_json(self) -> bytes:
@@ -78,7 +78,7 @@ class Vocabulary:
         return cls(RESERVED).extended(counts, limit, min_count, multiple_of)
 
     def extended(self, counts: Mapping[str, int], limit: int, min_count: int, multiple_of: int) -> "Vocabulary":
-        """After its own: by falling count, ties in reverse string order; then fillers. A `limit` of 0 keeps all."""
+        """Add words by falling count, ties in reverse string order, then spare tokens. A `limit` of 0 keeps all."""
         known = set(self.tokens)
         words = [
             token
@@ -99,7 +99,7 @@ class Vocabulary:
 
 
 def read_tokens(path: Path) -> list[str]:
-    """Of a pretrained model's vocabulary, which only this program writes, and which has other symbols than ours."""
+    """The tokens of a pretrained model's vocabulary. Only this program writes those, so they are not checked."""
     return [token for token, _ in _entries(path)]
 
 
