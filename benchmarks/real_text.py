@@ -67,13 +67,14 @@ def with_spans(
         tagged.append((inner, re.escape(opening) + "(.*)" + closing))
     found = model.translate(marked)
     kept = sum(
-        sorted(_MARKS.findall(one)) == sorted(_MARKS.findall(own)) for one, own in zip(marked, found, strict=True)
+        sorted(_MARKS.findall(line)) == sorted(_MARKS.findall(output))
+        for line, output in zip(marked, found, strict=True)
     )
     # Where the expected word is in the output at all, the tags must be around it.
     inside = [
-        (word, re.search(pattern, own))
-        for (word, pattern), own in zip(tagged, found, strict=True)
-        if word and has(own, word)
+        (word, re.search(pattern, output))
+        for (word, pattern), output in zip(tagged, found, strict=True)
+        if word and has(output, word)
     ]
     around, exactly = (
         sum(bool(match and test(match[1], word)) for word, match in inside) for test in (has, str.__eq__)
@@ -100,7 +101,7 @@ def with_glossary(
         (line, lexicon[term]) for line, source in enumerate(sources) for term in terms if has(source.lower(), term)
     ]
     used, before = (
-        sum(bool(re.search(rf"\b{word}\b", own[line])) for line, word in places) for own in (found, outputs)
+        sum(bool(re.search(rf"\b{word}\b", lines[line])) for line, word in places) for lines in (found, outputs)
     )
     return [
         f"{bleu(found, references):.2f}",
@@ -138,7 +139,7 @@ def main() -> None:
     paragraphs = model.translate(in_fours(ended))
     plain = model.translate(sources, protect=False, split_sentences=False)
     # Capitals have no ß, so all lines go through them.
-    folded = [[line.upper() for line in own] for own in (capitals, outputs, references)]
+    folded = [[line.upper() for line in lines] for lines in (capitals, outputs, references)]
     timing = f"{slowdown(model, sources, arguments.rounds):.2f} times the CPU time" if arguments.rounds else ""
     rows = [
         [
@@ -150,12 +151,12 @@ def main() -> None:
         [
             "four sentences a line",
             *(
-                f"{bleu(own, in_fours(references)):.2f}"
-                for own in (paragraphs, in_fours([singles[line] for line in ended]))
+                f"{bleu(lines, in_fours(references)):.2f}"
+                for lines in (paragraphs, in_fours([singles[line] for line in ended]))
             ),
             "",
         ],
-        ["capitals, lower-cased", *(f"{bleu(own, folded[2], lowercase=True):.2f}" for own in folded[:2]), ""],
+        ["capitals, lower-cased", *(f"{bleu(lines, folded[2], lowercase=True):.2f}" for lines in folded[:2]), ""],
         ["spans and tags, on the other words", *with_spans(model, sources, references, outputs, lexicon)],
         ["a glossary of 100 terms", *with_glossary(model, sources, references, outputs, lexicon)],
     ]

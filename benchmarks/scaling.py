@@ -45,22 +45,24 @@ def long_line(data: argparse.Namespace, words: int, seed: int = 0) -> str:
 
 
 def evaluate(data: argparse.Namespace, words: int) -> Job:
-    from sockeye_like.cli.evaluate import _evaluate
-    from sockeye_like.metrics import html_report  # noqa: F401
+    import jiwer  # noqa: F401
+
+    import sockeye_like.cli.evaluate  # noqa: F401
+    from sockeye_like.evaluate import main
 
     for seed, name in enumerate(("reference", "output")):
         (data.folder / name).write_text(long_line(data, words, seed))
     flags = f"-r {data.folder}/reference -i {data.folder}/output --report {data.folder}/{words}.html"
-    return lambda: _evaluate(f"{flags} --metrics bleu chrf ter rouge1 rouge2 rougel wer cer".split())
+    return lambda: main.run(f"{flags} --metrics bleu chrf ter rouge1 rouge2 rougel wer cer".split())
 
 
 def rerank(data: argparse.Namespace, words: int) -> Job:
-    from sockeye_like.cli.rerank import _rerank
-    from sockeye_like.metrics import reranking  # noqa: F401
+    import sockeye_like.cli.rerank  # noqa: F401
+    from sockeye_like.rerank import main
 
     (data.folder / "reference").write_text(long_line(data, words))
     (data.folder / "nbest").write_text(json.dumps({"translations": [long_line(data, words, n) for n in range(1, 6)]}))
-    return lambda: _rerank(f"-r {data.folder}/reference -hy {data.folder}/nbest --metric chrf".split())
+    return lambda: main.run(f"-r {data.folder}/reference -hy {data.folder}/nbest --metric chrf".split())
 
 
 def constraints(data: argparse.Namespace, count: int) -> Job:
@@ -95,8 +97,6 @@ def impossible_constraint(data: argparse.Namespace, count: int) -> Job:
 
 
 def damaged_export(data: argparse.Namespace, megabytes: int) -> Job:
-    pass
-
     (record := data.folder / "export" / "sockeye-like" / "export.json").parent.mkdir(parents=True, exist_ok=True)
     record.write_text('{"format": 1, "kind": "ctranslate2", "dtype": "int8", "languages": {}, "has_shortlist": false}')
     (data.folder / "export" / "checksums.sha256").write_text(f"{'0' * 64}  model.bin\n")
@@ -208,7 +208,7 @@ def recording(data: argparse.Namespace, seconds: int) -> Job:
     return lambda: await_success(server.send("/v1/audio/transcriptions", media_type, form % file.getvalue()))
 
 
-#: With the smaller size
+#: Each job, and its smaller size
 CASES: dict[str, tuple[Callable[[argparse.Namespace, int], Job], int]] = {
     "`evaluate`, all metrics and the report: words in the line": (evaluate, 1100),
     "`rerank`, five translations: words in the line": (rerank, 1100),

@@ -17,6 +17,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+import psutil
+
 from benchmarks.decoding import ours
 from benchmarks.harness import machine, print_table
 
@@ -43,8 +45,7 @@ async def ask_all(port: int, lines: Iterable[str], clients: int) -> list[tuple[i
 
 
 def megabytes(process: int) -> str:
-    (kilobytes,) = re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
-    return f"{int(kilobytes) / 1024:,.0f} MB"
+    return f"{psutil.Process(process).memory_info().rss / 2**20:,.0f} MB"
 
 
 def main() -> None:
@@ -66,20 +67,18 @@ def main() -> None:
             source = Path(shutil.copy(arguments.source, f"{folder}/source"))
             for _ in range(arguments.rounds):
                 seconds, expected = ours(arguments.model, source, CLIENTS, *flags)
-                start, (_, latencies, texts) = (
-                    time.perf_counter(),
-                    zip(*asyncio.run(ask_all(port, lines, CLIENTS)), strict=True),
-                )
+                start = time.perf_counter()
+                _, latencies, texts = zip(*asyncio.run(ask_all(port, lines, CLIENTS)), strict=True)
                 served, slowest = time.perf_counter() - start, statistics.quantiles(latencies, n=100)[-1]
-                speeds = [f"{len(lines) / one:.0f}" for one in (seconds, served)]
-                times = [f"{1000 * one:.0f}" for one in (statistics.median(latencies), slowest)]
+                speeds = [f"{len(lines) / duration:.0f}" for duration in (seconds, served)]
+                times = [f"{1000 * latency:.0f}" for latency in (statistics.median(latencies), slowest)]
                 rows.append([*speeds, f"{seconds / served:.2f}", *times, str(sum(map(str.__eq__, texts, expected)))])
             print(f"{machine()}; {len(lines)} lines")
             print_table(
                 ["translate, a second", "serve, a second", "ratio", "median ms", "99th percentile ms", "same output"],
                 rows,
             )
-            alone = statistics.median(one[1] for one in asyncio.run(ask_all(port, lines[:50], 1)))
+            alone = statistics.median(answer[1] for answer in asyncio.run(ask_all(port, lines[:50], 1)))
             print(f"\nA lone client waits {1000 * alone:.0f} ms. Memory: {megabytes(server.pid)}")
             # No two requests are the same, in case something is kept for each text.
             varied = (f"{line} {number}" for number, line in enumerate(itertools.cycle(lines)))

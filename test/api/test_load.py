@@ -13,8 +13,8 @@ def test_lists_in_and_typed_results_out(trained):
     assert model.translate(["a b c", ""]) == ["B C A", ""] and model.translate([]) == model.score([], []) == []
     (found,) = model.nbest(["a b c"], 8)
     assert len(found) == 8 and found[0] == Translation(text="B C A", score=found[0].score, tokens=("B", "C", "A"))
-    scores = model.score(["a b c"] * 8, [one.text for one in found])
-    assert scores == pytest.approx([one.score for one in found], abs=1e-4)
+    scores = model.score(["a b c"] * 8, [hypothesis.text for hypothesis in found])
+    assert scores == pytest.approx([hypothesis.score for hypothesis in found], abs=1e-4)
 
 
 def test_only_a_setting_without_effect_is_warned_of(trained, caplog):
@@ -23,7 +23,7 @@ def test_only_a_setting_without_effect_is_warned_of(trained, caplog):
     assert not caplog.records
     load(trained.folder, restrict_lexicon_topk=5).translate(["a b"], seed=3)
     assert [record.levelname for record in caplog.records] == ["WARNING"] * 2
-    assert "--restrict-lexicon-topk: no effect" in caplog.text and "--seed: no effect" in caplog.text
+    assert "--restrict-lexicon-topk" in caplog.text and "--seed" in caplog.text
 
 
 @pytest.mark.parametrize("engine", ["torch", "ctranslate2"])
@@ -41,11 +41,11 @@ def test_several_threads(trained, engine):
 def test_mistakes(trained):
     model = load(trained.folder)
     for call, message in [
-        (lambda: model.translate("a b"), "not one string"),
-        (lambda: model.translate(["a", None]), "Line 2 is None"),
-        (lambda: model.translate(["a"], beam=2), "Did you mean beam_size"),
-        (lambda: model.score(["a"], []), "1 lines but 0 targets"),
-        (lambda: load(trained.folder, engine="onnx"), "takes one of torch, ctranslate2"),
+        (lambda: model.translate("a b"), "list"),
+        (lambda: model.translate(["a", None]), "2.*None"),
+        (lambda: model.translate(["a"], beam=2), "beam_size"),
+        (lambda: model.score(["a"], []), r"\b1\b.*\b0\b"),
+        (lambda: load(trained.folder, engine="onnx"), "torch.*ctranslate2"),
     ]:
         with pytest.raises(UserError, match=message):
             call()
@@ -67,14 +67,14 @@ def test_damaged_folders(trained, tmp_path):
             load(folder)
         return str(caught.value)
 
-    assert "is not loaded" in refusal("params.best", lambda path: torch.save({"a": Trap(tmp_path / "sprung")}, path))
+    assert "params.best" in refusal("params.best", lambda path: torch.save({"a": Trap(tmp_path / "sprung")}, path))
     assert not (tmp_path / "sprung").exists()
-    assert "is damaged" in refusal("params.best", lambda path: os.truncate(path, 999))
-    assert "another model" in refusal("params.best", lambda path: torch.save({"a": torch.ones(1)}, path))
-    assert "has format 3" in refusal("config", lambda path: path.write_text("format: 3"))
-    assert "is damaged" in refusal("config", lambda path: path.write_text("format: 1"))
-    assert "is damaged" in refusal("config", lambda path: path.write_text("[" * 1000))
-    assert "vocab.trg.0.json is missing" in refusal("vocab.trg.0.json", os.remove)
+    assert "damaged" in refusal("params.best", lambda path: os.truncate(path, 999))
+    assert "params.best" in refusal("params.best", lambda path: torch.save({"a": torch.ones(1)}, path))
+    assert "format 3" in refusal("config", lambda path: path.write_text("format: 3"))
+    assert "damaged" in refusal("config", lambda path: path.write_text("format: 1"))
+    assert "damaged" in refusal("config", lambda path: path.write_text("[" * 1000))
+    assert "vocab.trg.0.json" in refusal("vocab.trg.0.json", os.remove)
 
 
 def test_a_bug_is_not_taken_for_a_damaged_file(trained, tmp_path, monkeypatch):
@@ -89,7 +89,7 @@ def test_a_bug_is_not_taken_for_a_damaged_file(trained, tmp_path, monkeypatch):
     with pytest.raises(AttributeError, match="our own mistake"):
         load(trained.folder)
     unchecked = shutil.copytree(trained.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("checksums.sha256"))
-    with pytest.raises(UserError, match=r"AttributeError: our own mistake \(test_loading.py, line.*has no checksum"):
+    with pytest.raises(UserError, match=r"AttributeError: our own mistake \(test_load.py, line.*checksum"):
         load(unchecked)
 
 

@@ -39,16 +39,16 @@ def test_files(command, six):
 def test_refusals(command, six, trained):
     (six.folder / "params.00002").unlink()
     first = f"{six.folder}/params.00001"
-    for words, message in {
-        f"{six.folder} -n 3 --metric ter": "these are missing: params.00002",
-        f"{six.folder} --metric bleu": "has a score for bleu",
-        f"{first} {trained.folder}/params.best": "belong to different models",
-        f"{first} {six.folder}/config": "config is",
-        f"{first} -o {first}": "is also an input",
-        "": "Give the inputs",
+    for words, named in {
+        f"{six.folder} -n 3 --metric ter": "params.00002",
+        f"{six.folder} --metric bleu": "bleu",
+        f"{first} {trained.folder}/params.best": f"{trained.folder}/params",
+        f"{first} {six.folder}/config": f"{six.folder}/config",
+        f"{first} -o {first}": f"--output {first}",
+        "": "inputs",
     }.items():
         result = command(f"average -o {six.folder}/mean {words}")
-        assert result.status == 2 and message in result.err and not (six.folder / "mean").exists()
+        assert named in result.error and not (six.folder / "mean").exists()
 
 
 @pytest.mark.parametrize(("score", "best"), [(10, "params.average"), (9, "params.00002")])

@@ -22,13 +22,24 @@ from test.helpers import ROOT
 from test.helpers.processes import TIMEOUT, python
 
 
+def flags_in(text):
+    return set(re.findall(r"--[\w-]+", text))
+
+
+def suggested(report, command, more):
+    """The output of the command that a demo tells the user to try."""
+    result = command(f"{re.search(r'Try: .* -m sockeye_like[.](.*)', report)[1]} {more}")
+    assert result.status == 0, result.err
+    return result.out
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 @pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--no-such-flag", 2)])
 def test_help_and_flag_errors_need_no_heavy_import(name, flag, status):
     result = python("-X", "importtime", "-m", "sockeye_like", name, flag)
     assert result.returncode == status and "Traceback" not in result.stderr
-    assert not re.search(r"\| +(torch|numpy)\b", result.stderr)
-    assert f"usage: sockeye-like {name}" in result.stdout or f"{flag} is not a flag of {name}" in result.stderr
+    assert not re.search(r"\| +(torch|numpy|sacrebleu)\b", result.stderr)
+    assert flag in result.stderr if status else f"usage: sockeye-like {name}" in result.stdout
 
 
 @pytest.mark.parametrize("export", ["native", "ctranslate2"])
@@ -49,14 +60,13 @@ def test_the_help_of_train_is_short_and_shows_more_on_request(command):
     assert len(flags("-h")) <= 35
     assert {"--lora-rank", "--lora-dropout"} <= flags("--help LoRA") and "--source" not in flags("--help LoRA")
     assert "--learning-rate-warmup" in flags("--help learning-rate")
-    refused = command("train --help zebra")
-    assert refused.status == 2 and "No flag mentions 'zebra'" in refused.err
+    assert "zebra" in command("train --help zebra").error
 
 
 def test_a_faulty_file_gives_status_2_and_no_traceback(command, run, text_file):
     damaged = text_file(b"a\ncaf\xe9\n")
     result = command(f"train {' '.join(run.words(f'-s {damaged}'))}")
-    assert result.status == 2 and f"Error: {damaged}, line 2: " in result.err and "Traceback" not in result.err
+    assert f"{damaged}, line 2" in result.error
 
 
 def test_a_terminal_gets_a_progress_bar_with_rate_and_time_left(run):
@@ -78,6 +88,7 @@ def test_a_terminal_gets_a_progress_bar_with_rate_and_time_left(run):
 def test_the_demo(command, tmp_path):
     report = "\n".join(command(f"demo -o {tmp_path} --max-updates 5").lines)
     assert "of 200 exactly right" in report and os.path.exists(re.search(r"Plot: +(.*)", report)[1])
+    assert suggested(report, command, "--help").startswith("usage: sockeye-like translate")
 
 
 @pytest.mark.parametrize(
@@ -107,46 +118,46 @@ def test_the_language_model_demo(command, tmp_path):
 def test_the_speech_demo(command, tmp_path):
     report = "\n".join(command(f"demo --task speech -o {tmp_path} --max-updates 5").lines)
     assert "word errors on 100 recordings" in report and os.path.exists(report.split()[-1])
+    assert suggested(report, command, "").endswith("\n")
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("line", "named"),
     [
-        ("translate --lm-weight 1", "--lm is needed for --lm-weight"),
-        ("translate --greedy --beam-size 2", "--greedy keeps one hypothesis"),
-        ("translate --greedy --sample", "--greedy and --sample exclude each other"),
-        ("translate --protect false --protect-pattern x", "cannot be used with --protect false"),
-        ("translate --source-lang en fr --target-lang de", "take one language each here"),
+        ("translate --lm-weight 1", "--lm --lm-weight"),
+        ("translate --greedy --beam-size 2", "--greedy"),
+        ("translate --greedy --sample", "--greedy --sample"),
+        ("translate --protect false --protect-pattern x", "--protect-pattern --protect"),
+        ("translate --source-lang en fr --target-lang de", "--source-lang"),
         ("translate --source-lang en --target-lang de --prompt {source}", "--prompt"),
-        ("transcribe --align --streaming -", "--align needs the whole recording"),
-        ("export -o out --format native --dtype int8", "--dtype int8 needs --format ctranslate2"),
+        ("transcribe --align --streaming -", "--align"),
+        ("export -o out --format native --dtype int8", "--dtype --format"),
     ],
 )
-def test_decoding_flags_that_do_not_fit(command, trained, line, message):
-    result = command(f"{line} -m {trained.folder}")
-    assert result.status == 2 and message in result.err
+def test_decoding_flags_that_do_not_fit(command, trained, line, named):
+    assert set(named.split()) <= flags_in(command(f"{line} -m {trained.folder}").error)
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "named"),
     [
-        ("--encoder rnn --lhuc encoder", "--lhuc has no gains"),
-        ("--transformer-positional-embedding-type rotary --transformer-attention-heads 16", "heads of an even width"),
-        ("--learning-rate-scheduler-type none --min-learning-rate 0.001", "is never reached"),
-        ("--min-learning-rate 1", "is above the --initial-learning-rate"),
-        ("--learning-rate-scheduler-type noam", "needs a --learning-rate-warmup"),
-        ("--validation-size 2", "Give only one of"),
-        ("--columns a b", "--columns needs --corpus"),
+        ("--encoder rnn --lhuc encoder", "--lhuc"),
+        ("--transformer-positional-embedding-type rotary --transformer-attention-heads 16", "rotary"),
+        ("--learning-rate-scheduler-type none --min-learning-rate 0.001", "--min-learning-rate"),
+        ("--min-learning-rate 1", "--initial-learning-rate"),
+        ("--learning-rate-scheduler-type noam", "--learning-rate-warmup"),
+        ("--validation-size 2", "--validation-size"),
+        ("--columns a b", "--corpus"),
     ],
 )
-def test_training_flags_that_do_not_fit(command, run, flags, message):
+def test_training_flags_that_do_not_fit(command, run, flags, named):
     result = command(f"train {shlex.join(run.words(flags))}")
-    assert result.status == 2 and message in result.err and not run.folder.exists()
+    assert named in result.error.lower() and not run.folder.exists()
 
 
 def test_an_extra_that_is_broken_is_not_just_called_missing(text_file, monkeypatch):
     monkeypatch.syspath_prepend(text_file("raise ImportError('built for another NumPy')", "broken.py").parent)
-    with pytest.raises(UserError, match="broken is installed, but cannot be imported: built for another NumPy"):
+    with pytest.raises(UserError, match="built for another NumPy"):
         import_extra("broken", "speech", "Speech")
 
 

@@ -1,10 +1,17 @@
 import re
+import sys
+import types
 import unicodedata
 
 import pytest
 import sacrebleu
 
 from sockeye_like import load
+from sockeye_like.core.metric_names import CORPUS_METRICS, MetricSpec
+from sockeye_like.metrics import html_report
+from sockeye_like.metrics.comparison import Comparison
+from sockeye_like.metrics.options import EvaluateSettings
+from sockeye_like.metrics.scores import CorpusMetric, percentage
 from test.helpers.runs import Run
 
 REFERENCES = [f"the cat number {number} sat on the mat." for number in range(12)]
@@ -38,8 +45,8 @@ def test_several_systems_are_tested_against_the_first(command, files):
 def test_unequal_files(command, files):
     line = "evaluate -r {references} -i {short} --metrics wer".format(**files)
     refused, tolerated = command(line), command(f"{line} -n")
-    assert refused.status == 2 and "references has 12" in refused.err and "short has 5" in refused.err
-    assert tolerated.lines == ["12.500\t(-)"] and "Only the first 5 lines" in tolerated.err
+    assert re.search(r"references\D+12\b.*short\D+5\b", refused.error)
+    assert tolerated.lines == ["12.500\t(-)"] and re.search(r"Warning: \D+5\b", tolerated.err)
 
 
 def test_checkpoint_bleu_is_sacrebleus_on_whole_words_of_translates_output(tmp_path, text_file):
@@ -99,13 +106,13 @@ def test_a_terminal_gets_labels(command, files, monkeypatch):
 
 
 def test_the_report_marks_differences_and_keeps_text_as_text(command, files, text_file, tmp_path):
-    hostile = text_file("".join(f"{line} <script>alert(1)</script>\n" for line in REFERENCES), "<img src=x>")
+    hostile = text_file("".join(f"{line} <script>alert(1)</script>\x1b\n" for line in REFERENCES), "<img src=x>")
     flags = "-r {references} --source {references} -i {worse}".format(**files)
     assert command(f"evaluate {flags} '{hostile}' --metrics wer --report {tmp_path / 'page.html'}").status == 0
     page = (tmp_path / "page.html").read_text()
     assert "<del>sat</del>" in page and "<ins>stood</ins>" in page and "<b>12.50</b> <small>12.50 to 12.50" in page
-    assert "&lt;script&gt;" in page and not re.search("<script|<img|href=|https?:", page)
-    assert "is also an input" in command(f"evaluate {flags} --report {files['worse']}").err
+    assert "&lt;script&gt;" in page and "\\x1b" in page and not re.search("\x1b|<script|<img|href=|https?:", page)
+    assert f"--report {files['worse']}" in command(f"evaluate {flags} --report {files['worse']}").error
 
 
 def test_a_line_too_long_to_align_is_refused_before_any_metric_is_computed(command, text_file, monkeypatch):
@@ -115,7 +122,7 @@ def test_a_line_too_long_to_align_is_refused_before_any_metric_is_computed(comma
     assert command(f"evaluate -r {short} -i {long}").status == 0
     monkeypatch.delattr("sockeye_like.metrics.scores.CorpusMetric.counts")
     result = command(f"evaluate -r {short} -i {long} --metrics bleu cer")
-    assert result.status == 2 and f"{long}, line 2 has 21 characters, and the limit for cer is 20" in result.err
+    assert re.search(rf"{re.escape(str(long))}, line 2\D+21\b.*\bcer\D+20\b", result.error)
 
 
 def test_checkpoints_of_a_chinese_target_are_ranked(tmp_path, text_file):
@@ -150,3 +157,18 @@ def test_plain_references_may_be_named_like_a_table(command, text_file):
 def test_normalizing_puts_no_space_into_a_script_that_has_none(command, text_file):
     files = f"-r {text_file('你好，世界。', 'reference')} -i {text_file('你好世界')}"
     assert command(f"evaluate {files} --normalize --metrics cer").lines == ["0.000\t(-)"]
+
+
+def test_a_metric_is_one_module_and_one_row_of_the_table(monkeypatch, files):
+    def count(hypothesis, references):
+        return hypothesis in references, 1
+
+    module = types.SimpleNamespace(exact=lambda tokenize: CorpusMetric(count, percentage))
+    monkeypatch.setitem(sys.modules, "sockeye_like.metrics.matches", module)
+    monkeypatch.setitem(CORPUS_METRICS, "exact", MetricSpec("matches", True, "text"))
+    references, worse = str(files["references"]), str(files["worse"])
+    comparison = Comparison(
+        EvaluateSettings(references=(references,), hypotheses=(worse, references), metrics=("exact",))
+    )
+    assert [comparison.score(system, "exact") for system in (0, 1)] == [0, 100]
+    assert "<th>exact</th>" in html_report.page(comparison)

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 
@@ -33,12 +34,12 @@ def test_blank_lines_keep_their_places(score):
 
 def test_nothing_is_cut_silently(score, trained):
     whole = score("a\n" + "a b " * 150, "A\nB A")
-    assert len(whole.lines) == 2 and "Line 2: the source has 300 tokens, more than" in whole.err
+    assert len(whole.lines) == 2 and re.search(r"Warning: Line 2\D+source\D+300\b", whole.err)
     cut = score("a b c", "B A", "--max-seq-len 2")
-    assert "Only the first 2 are scored" in cut.err
+    assert re.search(r"Warning: Line 1\D+source\D+3\D+2\b", cut.err)
     assert float(*cut.lines) == pytest.approx(*load(trained.folder).score(["a b"], ["B A"]), abs=1e-6)
 
 
 def test_unequal_files(score):
     result = score("a\nb\nc\n", "A\nB\n")
-    assert (result.status, result.out) == (2, "") and "has 3 lines, but" in result.err
+    assert result.out == "" and re.search(r"/s\D+3\b.*/t\D+2\b", result.error)

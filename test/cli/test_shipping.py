@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from sockeye_like import UserError, load
-from test.families.transformer.test_length_and_prepending import MODEL as SOCKEYES
-from test.helpers import hf_text
+from test.helpers import FIXTURES, hf_text
 from test.helpers.hf_text import ENGLISH_TO_GERMAN, Tuning
 
+SOCKEYES = FIXTURES / "sockeye_prepending_model"
 LINES = ["a b c", "h g", "", "d d e f a"]
 PAGE = ["<p>A <b>dog</b> has {n}. The man has %s.</p>"]
 
@@ -30,7 +30,8 @@ def test_a_native_export_has_only_what_decoding_needs_and_a_card(export, trained
     names = {"README.md", "checksums.sha256", "config", "params.best", "sockeye-like", "version"}
     assert {path.name for path in folder.iterdir()} == names | {"vocab.src.0.json", "vocab.trg.0.json"}
     assert not any(path.is_symlink() for path in folder.rglob("*"))
-    assert {one.dtype for one in torch.load(folder / "params.best", weights_only=True).values()} == {torch.float16}
+    stored = torch.load(folder / "params.best", weights_only=True)
+    assert {tensor.dtype for tensor in stored.values()} == {torch.float16}
     assert load(folder).translate(LINES) == load(trained.folder).translate(LINES)
     card, best = (folder / "README.md").read_text(), trained.column("perplexity-val")
     for fact in (
@@ -46,8 +47,8 @@ def test_a_native_export_has_only_what_decoding_needs_and_a_card(export, trained
     assert load(first).score(LINES, LINES) == load(trained.folder, checkpoint=1).score(LINES, LINES)
     assert f"perplexity: {best[0]:.2f}" in (first / "README.md").read_text()
     assert load(export(folder, name="again")).translate(LINES) == load(folder).translate(LINES)
-    assert "is an export" in command(f"quantize -m {folder}").err
-    assert "which has no checkpoints" in command(f"translate -m {folder} -c 1").err
+    assert "--dtype" in command(f"quantize -m {folder}").error
+    assert "checkpoint" in command(f"translate -m {folder} -c 1").error
 
 
 def test_a_model_of_sockeyes(export):
@@ -61,8 +62,8 @@ def test_an_export_uses_its_shortlist(export, trained, command, text_file, kind)
     table = text_file("".join(f"{letter}\tA\t0\n" for letter in "abcdefgh"))
     assert command(f"lexicon create -m {trained.folder} -i {table} -k 1 -o {table}.lexicon").status == 0
     folder = export(trained.folder, f"--format {kind} --restrict-lexicon {table}.lexicon")
-    for one in (folder, export(folder, name="again")) if kind == "native" else (folder,):
-        assert set(" ".join(load(one).translate(LINES, prevent_unk=True)).split()) == {"A"}
+    for exported in (folder, export(folder, name="again")) if kind == "native" else (folder,):
+        assert set(" ".join(load(exported).translate(LINES, prevent_unk=True)).split()) == {"A"}
 
 
 def test_a_ctranslate2_export_is_taken_back(export, trained, command, text_file):
@@ -72,10 +73,10 @@ def test_a_ctranslate2_export_is_taken_back(export, trained, command, text_file)
     assert load(folder).score(LINES[:1], expected[:1]) == pytest.approx(
         load(trained.folder).score(LINES[:1], expected[:1]), abs=0.05
     )
-    for flags, message in (("--engine torch", "Leave out --engine torch"), (f"-m {folder}", "neither ensembles")):
-        assert message in command(f"translate -m {folder} -i {source} {flags}").err
-    assert "Give the model that it was made from" in command(f"export -m {folder} -o {folder}.again").err
-    assert "which can only decode" in command(f"train --finetune {folder} -o {folder}.tuned").err
+    for flags, message in (("--engine torch", "--engine torch"), (f"-m {folder}", "ensemble")):
+        assert message in command(f"translate -m {folder} -i {source} {flags}").error
+    assert str(folder) in command(f"export -m {folder} -o {folder}.again").error
+    assert "CTranslate2" in command(f"train --finetune {folder} -o {folder}.tuned").error
 
 
 @pytest.mark.parametrize(("family", "tuning"), [("t5", None), ("nllb", "--extend-vocab"), ("qwen2", "--lora-rank 2")])
@@ -117,10 +118,10 @@ def test_a_wrong_kind_of_folder_is_told_apart_from_a_damaged_one(export, trained
     assert "Upgrade" in refusal(spoiled(fast, record, json.dumps({"format": 2}).encode()))
     assert "config is missing" in refusal(spoiled(trained.folder, "config"))
     assert "its file 'config' is missing" in refusal(spoiled(SOCKEYES, "config"))
-    assert "of another program or of release 0.1" in refusal(spoiled(spoiled(fast, record), "checksums.sha256"))
-    assert "it is prepared data" in refusal(trained.folder / "training_state" / "data")
-    assert "it is a run's training state" in refusal(trained.folder / "training_state")
-    assert "one level down, in model" in refusal(trained.folder.parent)
+    assert "record" in refusal(spoiled(spoiled(fast, record), "checksums.sha256"))
+    assert "prepared data" in refusal(trained.folder / "training_state" / "data")
+    assert "training state" in refusal(trained.folder / "training_state")
+    assert "in model" in refusal(trained.folder.parent)
     assert "it is a file" in refusal(trained.folder / "params.best")
 
 

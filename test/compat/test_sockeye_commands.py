@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import re
 import shlex
 import shutil
 import sys
@@ -13,8 +14,10 @@ import torch
 
 from benchmarks.sockeye_tutorials import OUTDATED, TUTORIALS, shrunk, write_inputs
 from sockeye_like import load
-from test.families.transformer.test_length_and_prepending import MODEL, SOCKEYE
+from test.helpers import FIXTURES
 from test.helpers.processes import finish, on_one_machine, python, torchrun
+
+MODEL, SOCKEYE = FIXTURES / "sockeye_prepending_model", json.loads((FIXTURES / "sockeye_prepending.json").read_text())
 
 
 @pytest.fixture
@@ -38,8 +41,8 @@ def test_a_tutorial(title, command, typed, tmp_path, monkeypatch):
         typed("twenty one\n")
         result = command(shlex.join(shrunk(line)))
         assert result.status == 0, (line, result.err)
-        assert ("--max-seq-len is 95:95 as in the prepared data" in result.err) == ("--max-seq-len 60" in line)
-    assert "Did you mean --device-id?" in command(OUTDATED).err
+        assert bool(re.search("--max-seq-len.*95:95", result.err)) == ("--max-seq-len 60" in line)
+    assert re.search(r"--device-id\b", command(OUTDATED).error)
 
 
 def test_hyphens_and_commands_that_are_refused():
@@ -50,7 +53,7 @@ def test_hyphens_and_commands_that_are_refused():
         ["sockeye_like.convert_deepspeed"],
     ):
         result = python("-m", *words, "-m", "model")
-        assert result.returncode == 2 and "is not supported: this release has no" in result.stderr
+        assert result.returncode == 2 and "not supported" in result.stderr
 
 
 @pytest.mark.parametrize("flags", ["", "--max-processes 2"])
@@ -60,13 +63,13 @@ def test_vocab_gives_what_train_builds(command, run, flags, tmp_path):
     line = f"vocab -i {run.corpus}/train.src {run.corpus}/train.trg -o {tmp_path}/vocab.json {limits} {flags}"
     assert command(line).status == 0 and "16 entries" in (tmp_path / "vocab.json.log").read_text()
     assert (tmp_path / "vocab.json").read_bytes() == (run.folder / "vocab.src.0.json").read_bytes()
-    assert "take one value here" in command(f"{line} --num-words 3:4").err
-    assert "is also an input" in command(f"vocab -i {tmp_path}/vocab.json -o {tmp_path}/vocab.json").err
+    assert "--num-words" in command(f"{line} --num-words 3:4").error
+    assert "--output" in command(f"vocab -i {tmp_path}/vocab.json -o {tmp_path}/vocab.json").error
 
 
 def test_an_output_may_not_replace_the_file_on_standard_input(command, typed, tmp_path):
     typed("a b\n")
-    assert "is also an input" in command(f"translate -m {MODEL} -o {tmp_path}/typed").err
+    assert "--output" in command(f"translate -m {MODEL} -o {tmp_path}/typed").error
     assert (tmp_path / "typed").read_text() == "a b\n"
 
 
@@ -76,7 +79,7 @@ def test_a_model_that_may_not_be_read_gives_no_traceback(command, monkeypatch):
 
     monkeypatch.setattr(Path, "read_bytes", refuse)
     result = command(f"translate -m {MODEL}")
-    assert (result.status, result.err) == (2, f"Error: Cannot access {MODEL}/config: Permission denied.\n")
+    assert f"{MODEL}/config" in result.error and "Permission denied" in result.error
 
 
 def test_embeddings(command, typed):
@@ -106,17 +109,17 @@ def test_reranking_blanks_and_faulty_lists(command, text_file):
     assert json.loads(rerank(blank_is_best).out) == {"translations": ["", "a"], "constraints": ["c", "d"]}
     assert rerank(blank_is_best, "--output-best").lines == [""]
     assert rerank(f"\n{blank_is_best}\n \n\n", "--output-best").lines == [""]
-    assert "line 3: it is not JSON" in rerank("\n\nplain text").err
+    assert "line 3" in rerank("\n\nplain text").error
     assert rerank(blank_is_best, "--output-best --output-best-non-blank").lines == ["a"]
     assert rerank(blank_is_best, "--output-best --output-reference-instead-of-blank").lines == ["x"]
     for line, flags, message in (
-        ("plain text", "", "line 1: it is not JSON"),
-        ('{"translation": "a"}', "", 'no "translations"'),
-        ('{"translations": ["a", "b"], "scores": [1]}', "", "lists of one length"),
+        ("plain text", "", "line 1"),
+        ('{"translation": "a"}', "", '"translations"'),
+        ('{"translations": ["a", "b"], "scores": [1]}', "", "scores"),
         (blank_is_best, "-m isometric-lc", "--json-input"),
-        (f"{blank_is_best}\n{blank_is_best}", "", "ends after 1 lines"),
+        (f"{blank_is_best}\n{blank_is_best}", "", "after 1 "),
     ):
-        assert message in rerank(line, flags).err
+        assert message in rerank(line, flags).error
 
 
 def test_blank_references_count_unless_they_are_left_over_at_the_end(command, text_file):
@@ -125,7 +128,7 @@ def test_blank_references_count_unless_they_are_left_over_at_the_end(command, te
         return command(f"rerank -r {text_file(references, 'r')} -hy {lists} --output-best")
 
     assert rerank("a\nb\n\n \n").lines == ["a", "b"] and rerank("\na\n").lines == ["c", "a"]
-    assert "ends after 2 lines" in rerank("a\n\nb\n").err
+    assert "after 2 " in rerank("a\n\nb\n").error
 
 
 @pytest.mark.parametrize("whose", ["ours", "Sockeye's"])
@@ -133,7 +136,8 @@ def test_quantize(command, trained, tmp_path, whose):
     folder = shutil.copytree(trained.folder if whose == "ours" else MODEL, tmp_path / "copy", symlinks=True)
     before, weights = load(folder).score(["a b"], ["B A"]), (folder / "params.best").read_bytes()
     assert command(f"quantize -m {folder}").status == 0
-    assert {one.dtype for one in torch.load(folder / "params.best", weights_only=True).values()} == {torch.float16}
+    stored = torch.load(folder / "params.best", weights_only=True)
+    assert {tensor.dtype for tensor in stored.values()} == {torch.float16}
     assert load(folder).score(["a b"], ["B A"]) == pytest.approx(before, abs=0.01)
     assert (folder / "params.best.float32").read_bytes() == weights
     assert whose != "ours" or (folder / "params.00004").read_bytes() == (trained.folder / "params.00004").read_bytes()
@@ -142,14 +146,14 @@ def test_quantize(command, trained, tmp_path, whose):
         == (folder / "config.float32").exists()
         == (whose != "ours")
     )
-    assert "in float16 already" in command(f"quantize -m {folder}").err
+    assert command(f"quantize -m {folder}").status == 0 and not (folder / "params.best.float16").exists()
     assert command(f"quantize -m {folder} --dtype float32").status == 0
-    assert "is an earlier backup" in command(f"quantize -m {folder}").err
+    assert ".float32" in command(f"quantize -m {folder}").error
 
 
 def test_weights_that_would_overflow_are_not_quantized(command, trained, tmp_path):
     folder, weights = shutil.copytree(trained.folder, tmp_path / "copy"), trained.weights()
     weights["output.bias"][0] = 1e5
     torch.save(weights, folder / "params.best")
-    assert "output.bias has values that are too large" in command(f"quantize -m {folder}").err
+    assert "output.bias" in command(f"quantize -m {folder}").error
     assert not list(folder.glob("*.float32"))

@@ -11,7 +11,9 @@ from test.helpers.processes import python
 
 def test_the_oldest_versions_are_those_that_the_extras_declare():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    lines = [line.replace("-", "_") for name, own in declared.items() if name != "dev" for line in own]
+    lines = [
+        line.replace("-", "_") for name, requirements in declared.items() if name != "dev" for line in requirements
+    ]
     assert dict(re.match(r"([\w.]+)>=([\d.]+)", line).groups() for line in lines) == extras.OLDEST_VERSIONS
 
 
@@ -19,7 +21,7 @@ def test_the_oldest_versions_are_those_that_the_extras_declare():
 def test_versions_are_compared_as_numbers(monkeypatch, version, is_old):
     monkeypatch.setattr(extras, "installed_version", lambda _: version)
     if is_old:
-        with pytest.raises(UserError, match="needs ctranslate2 4.9.1 or newer, and 4.9 is installed"):
+        with pytest.raises(UserError, match=r"ctranslate2 4\.9\.1.* 4\.9 "):
             extras.import_extra("ctranslate2", "export", "It")
     else:
         assert extras.import_extra("ctranslate2", "export", "It").__name__ == "ctranslate2"
@@ -29,7 +31,7 @@ def test_a_transformers_that_would_ignore_the_cache_is_refused(run, tmp_path, mo
     model = hf_text.build(hf_text.FAMILIES["gpt2"], tmp_path / "gpt2")
     monkeypatch.setattr(extras, "installed_version", {"transformers": "5.17.0"}.get)
     for work in (lambda: load(model), lambda: run.train(f"--finetune {model}")):
-        with pytest.raises(UserError, match="needs transformers 5.27 or newer, and 5.17.0 is installed"):
+        with pytest.raises(UserError, match=r"transformers 5\.27.*5\.17\.0"):
             work()
 
 

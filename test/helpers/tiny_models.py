@@ -60,6 +60,11 @@ def tokens(*lengths, vocabulary=VOCABULARY):
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
 
+def next_token(model, source, tokens):
+    (hidden,) = model(torch.tensor([[*source, EOS]])[..., None], torch.tensor([[BOS, *tokens]])[..., None])
+    return model.output(hidden[0, -1]).softmax(0).detach()
+
+
 class Adapter(torch.nn.Module):
     """Like a LoRA layer, it shows the weight of the layer that it wraps, which is not all that it computes with."""
 

@@ -10,7 +10,6 @@ from sockeye_like.losses.cross_entropy import (
     Smoothing,
     SoftTargets,
     output_layer_loss,
-    r_drop_loss,
     sliced_cross_entropy,
 )
 from test.helpers.tiny_models import Adapter
@@ -34,9 +33,9 @@ def test_it_equals_torchs(slice_rows, smoothing, announced):
     else:
         expected = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing.amount)
     with expecting_gradient(announced):
-        loss = sliced_cross_entropy(*tensors, labels, smoothing, slice_rows)
+        loss = sliced_cross_entropy(*tensors, labels, smoothing, slice_rows=slice_rows)
     with torch.no_grad():
-        validated = sliced_cross_entropy(*tensors, labels, smoothing, slice_rows)
+        validated = sliced_cross_entropy(*tensors, labels, smoothing, slice_rows=slice_rows)
     torch.testing.assert_close([loss.total, validated.total], [expected, expected])
     torch.testing.assert_close(loss.nll, functional.cross_entropy(logits, labels, reduction="sum"))
     torch.testing.assert_close(torch.autograd.grad(3 * loss.total, tensors), torch.autograd.grad(3 * expected, tensors))
@@ -49,9 +48,9 @@ def test_without_a_bias(dtype):
     expected = functional.cross_entropy(
         functional.linear(*tensors).double(), labels, reduction="sum", label_smoothing=0.1
     )
-    total = sliced_cross_entropy(*tensors, None, labels, Smoothing(0.1), 7).total.double()
+    total = sliced_cross_entropy(*tensors, None, labels, Smoothing(0.1), slice_rows=7).total.double()
     tolerance = 1e-9 if dtype == torch.float64 else 0.05
-    results = [(one, torch.autograd.grad(one, tensors)) for one in (total, expected)]
+    results = [(loss, torch.autograd.grad(loss, tensors)) for loss in (total, expected)]
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
@@ -61,9 +60,11 @@ def test_an_adapter_on_the_output_layer_counts_as_its_merged_weight_would(smooth
     (hidden, *_), labels = problem(torch.float32, rows=22)
     adapter, labels = Adapter(torch.nn.Linear(6, 11)), labels[:11] if r_drop else labels
     given = hidden, adapter.weight + adapter.up.weight @ adapter.down.weight, adapter.bias, labels, smoothing
-    expected = r_drop_loss(*given, r_drop) if r_drop else sliced_cross_entropy(*given)
+    expected = sliced_cross_entropy(*given, r_drop)
     losses = output_layer_loss(hidden, adapter, labels, smoothing, r_drop), expected
-    results = [(one.total, one.nll, one.count, torch.autograd.grad(one.total, adapter.up.weight)) for one in losses]
+    results = [
+        (loss.total, loss.nll, loss.count, torch.autograd.grad(loss.total, adapter.up.weight)) for loss in losses
+    ]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     if not r_drop:
         with torch.no_grad():
@@ -107,12 +108,12 @@ def test_r_drop_equals_its_definition(slice_rows):
     labels, logits = labels[:11], functional.linear(*tensors).log_softmax(1)
     first, second = logits[0::2], logits[1::2]
     expected = sum(
-        functional.cross_entropy(one, labels, reduction="sum", label_smoothing=0.1) / 2
-        + 5 * functional.kl_div(one, other, reduction="sum", log_target=True) / 4
-        for one, other in ((first, second), (second, first))
+        functional.cross_entropy(scores, labels, reduction="sum", label_smoothing=0.1) / 2
+        + 5 * functional.kl_div(scores, other, reduction="sum", log_target=True) / 4
+        for scores, other in ((first, second), (second, first))
     )
     with expecting_gradient(0.25):
-        loss = r_drop_loss(*tensors, labels, Smoothing(0.1), 5.0, slice_rows)
+        loss = sliced_cross_entropy(*tensors, labels, Smoothing(0.1), 5.0, slice_rows=slice_rows)
     torch.testing.assert_close((loss.total, loss.count), (expected, 11))
     torch.testing.assert_close(loss.nll, functional.nll_loss(first + second, labels, reduction="sum") / 2)
     torch.testing.assert_close(torch.autograd.grad(loss.total, tensors), torch.autograd.grad(expected, tensors))
@@ -127,13 +128,13 @@ def test_soft_targets_equal_cross_entropy_with_the_mixed_distribution(r_drop, is
     layer, labels = torch.nn.Linear(6, 11), labels[:11] if r_drop else labels
     layer = Adapter(layer) if is_adapted else layer
     teachers = [(torch.randn(len(labels), size), torch.nn.Linear(size, 11).requires_grad_(False)) for size in (3, 9)]
-    taught = sum(own(states).softmax(1) for states, own in teachers) / 2
+    taught = sum(teacher(states).softmax(1) for states, teacher in teachers) / 2
     targets = 0.3 * taught + 0.7 * (0.9 * functional.one_hot(labels, 11) + 0.1 / 11)
     copies = layer(hidden).log_softmax(1).view(len(labels), -1, 11).unbind(1)
-    expected = sum(functional.cross_entropy(one, targets, reduction="sum") for one in copies) / len(copies)
+    expected = sum(functional.cross_entropy(scores, targets, reduction="sum") for scores in copies) / len(copies)
     expected += r_drop * ((copies[0].exp() - copies[-1].exp()) * (copies[0] - copies[-1])).sum() / 4
     total = output_layer_loss(hidden, layer, labels, Smoothing(0.1), r_drop, SoftTargets(0.3, teachers)).total
-    results = [(one, torch.autograd.grad(one, (hidden, *layer.parameters()))) for one in (total, expected)]
+    results = [(loss, torch.autograd.grad(loss, (hidden, *layer.parameters()))) for loss in (total, expected)]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
@@ -141,10 +142,10 @@ def test_soft_targets_equal_cross_entropy_with_the_mixed_distribution(r_drop, is
 def test_gradients_in_bfloat16_are_the_exact_ones_up_to_rounding(r_drop):
     tensors, labels = problem(torch.bfloat16, rows=600, classes=50)
     gradients = []
-    for own in (tensors, [one.double() for one in tensors]):
-        given = *own, labels[:300] if r_drop else labels, Smoothing(0.1)
-        loss = r_drop_loss(*given, r_drop) if r_drop else sliced_cross_entropy(*given)
-        gradients.append([loss.total.double(), *torch.autograd.grad(loss.total, own)])
+    for leaves in (tensors, [tensor.double() for tensor in tensors]):
+        given = *leaves, labels[:300] if r_drop else labels, Smoothing(0.1)
+        loss = sliced_cross_entropy(*given, r_drop)
+        gradients.append([loss.total.double(), *torch.autograd.grad(loss.total, leaves)])
     assert all((ours - exact).norm() < 0.02 * exact.norm() for ours, exact in zip(*gradients, strict=True))
 
 
@@ -181,7 +182,7 @@ def test_a_confident_model_in_bfloat16_learns_as_well_as_under_torchs_autocast(p
             return torch.autograd.grad(loss_of(states), states)[0].double()
 
     exact = gradient(by_torch, torch.float64)
-    ours, torchs = (gradient(one, torch.float32) for one in (lambda states: by_us(states).total, by_torch))
+    ours, torchs = (gradient(loss_of, torch.float32) for loss_of in (lambda states: by_us(states).total, by_torch))
     assert (ours - exact).norm() < 1.1 * (torchs - exact).norm() + 0.005 * exact.norm()
     with torch.autocast("cpu", torch.bfloat16):
         loss = by_us(logits.requires_grad_())

@@ -11,7 +11,7 @@ from sockeye_like.families.speech.label_ngram import estimate
 from sockeye_like.losses.ctc import ctc_loss
 from sockeye_like.losses.ctc_crf import CtcCrf
 from sockeye_like.search.ctc import NgramOfLabels
-from test.search.test_ctc import frames, paths_by_text, searched
+from test.helpers.ctc_paths import frames, paths_by_text, searched
 
 TRANSCRIPTS = [(1, 1, 2), (2, 1), (1, 1, 2), (2, 2, 1, 3, 1), (), (3,), (1, 2, 1, 1)]
 
@@ -60,11 +60,10 @@ def test_the_loss_and_its_gradient_by_enumeration_in_a_padded_batch(order, smoot
     torch.manual_seed(order)
     logits, texts, lengths = torch.randn(3, 5, 4).double().requires_grad_(), [(1, 1, 2), (), (2, 1)], [5, 2, 4]
     expected = 0
-    for own, text, length in zip(logits, texts, lengths, strict=True):
-        found = by_enumeration(own[:length], order, smoothed)
-        expected -= (found[text][0] / sum(weighted for weighted, _ in found.values())).log() + 0.1 * found[text][
-            1
-        ].log()
+    for row, text, length in zip(logits, texts, lengths, strict=True):
+        found = by_enumeration(row[:length], order, smoothed)
+        weighted, mass = found[text]
+        expected -= (weighted / sum(other for other, _ in found.values())).log() + 0.1 * mass.log()
     labels = torch.tensor([[*text, 3, 3, 3][:3] for text in texts])
     nll, ctc = loss_of(ngram_of(order, smoothed))(logits, torch.tensor(lengths), labels, torch.tensor([3, 0, 2]))
     assert nll > 0

@@ -29,7 +29,7 @@ def test_the_loss_and_its_gradients_by_enumeration(slice_cells):
     counts = torch.tensor(list(map(len, texts)))
     ours = transducer_losses(frames, torch.tensor(lengths), predictions, labels, counts, output, slice_cells).sum()
     joint = output((frames[:, :, None] + predictions[:, None]).tanh()).log_softmax(3)
-    plain = sum(by_enumeration(own[:length], text) for own, length, text in zip(joint, lengths, texts, strict=True))
+    plain = sum(by_enumeration(row[:length], text) for row, length, text in zip(joint, lengths, texts, strict=True))
     leaves = [frames, predictions, *output.parameters()]
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, leaves)) for loss in (ours, plain)))
 
@@ -57,7 +57,9 @@ def test_the_joint_never_exists_at_once_nor_is_it_kept():
             return result
 
     with Watching():
-        with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one.numel()) or one, lambda one: one):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: kept.append(tensor.numel()) or tensor, lambda tensor: tensor
+        ):
             loss = long_loss(torch.nn.Linear(8, 4000))
         loss.backward()
     assert max(made) <= 2**20 and sum(kept) < 2 * 470 * 21 * 4000 / 40

@@ -9,7 +9,7 @@ import sacrebleu
 from sockeye_like.metrics import ter
 from sockeye_like.metrics.scores import confidence_interval, corpus_metrics, length_ratio, paired_p_value
 
-OVERLAPS = corpus_metrics("13a")
+METRICS = corpus_metrics("13a")
 
 
 def sentences(seed, count=12):
@@ -19,9 +19,9 @@ def sentences(seed, count=12):
 
 def test_a_perfect_and_an_empty_output():
     references = ["a b c d e", "f g h i"]
-    for name, overlap in OVERLAPS.items():
+    for name, metric in METRICS.items():
         best, worst = (0, 100) if name in ("ter", "wer", "cer") else (100, 0)
-        assert (overlap(references, references), overlap(["", ""], references)) == pytest.approx((best, worst))
+        assert (metric(references, references), metric(["", ""], references)) == pytest.approx((best, worst))
     assert length_ratio(["a", "a b"], references) == pytest.approx((1 / 5 + 2 / 4) / 2)
 
 
@@ -29,8 +29,8 @@ def test_a_perfect_and_an_empty_output():
 def test_against_sacrebleu_with_two_references(name):
     hypotheses, *references = map(sentences, range(3))
     expected = getattr(sacrebleu, f"corpus_{name}")(hypotheses, references).score
-    assert OVERLAPS[name].score(OVERLAPS[name].counts(hypotheses, references).sum(0)) == pytest.approx(expected)
-    assert "nrefs:2" in str(OVERLAPS[name].signature())
+    assert METRICS[name].score(METRICS[name].counts(hypotheses, references).sum(0)) == pytest.approx(expected)
+    assert "nrefs:2" in str(METRICS[name].signature())
 
 
 def edited(seed, length, vocabulary, edits):
@@ -56,7 +56,7 @@ def test_ter_has_sacrebleus_counts_also_where_its_search_is_cut_short():
     pairs += [("a " * 12 + "b " * 12, "b " * 12 + "a " * 12), ("", line), (line, ""), ("", "")]
     for output, reference in pairs:
         expected = sacrebleu.sentence_ter(output, [reference])
-        assert OVERLAPS["ter"].counts([output], [[reference]]).tolist() == [[expected.num_edits, expected.ref_length]]
+        assert METRICS["ter"].counts([output], [[reference]]).tolist() == [[expected.num_edits, expected.ref_length]]
 
 
 def test_ters_work_and_memory_grow_no_faster_than_the_line(monkeypatch):
@@ -78,41 +78,41 @@ def test_ters_work_and_memory_grow_no_faster_than_the_line(monkeypatch):
 
 
 def test_error_rates():
-    assert OVERLAPS["wer"](["a x c d", "e", "f"], ["a b\tc", "e", ""]) == pytest.approx(100 * 3 / 4)
-    assert OVERLAPS["cer"](["kitten"], ["sitting"]) == pytest.approx(100 * 3 / 7)
-    assert OVERLAPS["wer"].counts(["a b"], [["x y z"], ["a"]]).tolist() == [[1, 1]]
+    assert METRICS["wer"](["a x c d", "e", "f"], ["a b\tc", "e", ""]) == pytest.approx(100 * 3 / 4)
+    assert METRICS["cer"](["kitten"], ["sitting"]) == pytest.approx(100 * 3 / 7)
+    assert METRICS["wer"].counts(["a b"], [["x y z"], ["a"]]).tolist() == [[1, 1]]
 
 
 def test_rouge_clips_repeated_words():
     precision, recall = 3 / 4, 3 / 5
-    assert OVERLAPS["rouge1"](["a a a b"], ["a a b c d"]) == pytest.approx(
+    assert METRICS["rouge1"](["a a a b"], ["a a b c d"]) == pytest.approx(
         200 * precision * recall / (precision + recall)
     )
-    assert OVERLAPS["rouge2"](["a a a b"], ["a a b c d"]) == pytest.approx(100 * 2 * 2 / (3 + 4))
+    assert METRICS["rouge2"](["a a a b"], ["a a b c d"]) == pytest.approx(100 * 2 * 2 / (3 + 4))
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_rouge_l_against_brute_force(seed):
     generator = random.Random(seed)
-    one, other = generator.choices("abc", k=6), generator.choices("abc", k=7)
-    common = max(n for n in range(7) if set(itertools.combinations(one, n)) & set(itertools.combinations(other, n)))
-    assert OVERLAPS["rougel"]([" ".join(one)], [" ".join(other)]) == pytest.approx(200 * common / 13)
+    output, other = generator.choices("abc", k=6), generator.choices("abc", k=7)
+    common = max(n for n in range(7) if set(itertools.combinations(output, n)) & set(itertools.combinations(other, n)))
+    assert METRICS["rougel"]([" ".join(output)], [" ".join(other)]) == pytest.approx(200 * common / 13)
 
 
 @pytest.mark.parametrize("name", ["bleu", "wer"])
 def test_the_p_value_against_all_possible_swaps(name):
-    overlap = OVERLAPS[name]
-    one, other = (overlap.counts(sentences(seed, 8), [sentences(0, 8)]) for seed in (1, 2))
+    metric = METRICS[name]
+    baseline, other = (metric.counts(sentences(seed, 8), [sentences(0, 8)]) for seed in (1, 2))
     gaps = [
-        abs(overlap.score(np.where(swap, other, one).sum(0)) - overlap.score(np.where(swap, one, other).sum(0)))
+        abs(metric.score(np.where(swap, other, baseline).sum(0)) - metric.score(np.where(swap, baseline, other).sum(0)))
         for swap in np.array(list(itertools.product([False, True], repeat=8)))[:, :, None]
     ]
-    assert paired_p_value(overlap, one, other) == pytest.approx(np.mean(np.array(gaps) >= gaps[0] - 1e-9), abs=0.02)
-    assert paired_p_value(overlap, one, one) == 1
+    assert paired_p_value(metric, baseline, other) == pytest.approx(np.mean(np.array(gaps) >= gaps[0] - 1e-9), abs=0.02)
+    assert paired_p_value(metric, baseline, baseline) == 1
 
 
 def test_the_confidence_interval_of_a_mean_against_the_normal_approximation():
     errors = np.random.default_rng(0).integers(0, 2, 400)
     half = 196 * errors.std() / 20
-    interval = confidence_interval(OVERLAPS["wer"], np.column_stack((errors, np.ones(400))))
+    interval = confidence_interval(METRICS["wer"], np.column_stack((errors, np.ones(400))))
     assert interval == pytest.approx((100 * errors.mean() - half, 100 * errors.mean() + half), abs=0.6)

@@ -33,10 +33,10 @@ def test_a_foreign_model_gets_the_fast_paths_under_the_same_names(monkeypatch):
     model, states = nn.Sequential(Adapter(nn.Linear(4, 6)), nn.Dropout(1e-9)), torch.randn(5, 4)
     before, parameters = copy.deepcopy(model), dict(model.named_parameters())
     swap_for_training(model)
-    assert all(parameters.pop(name) is one for name, one in model.named_parameters()) and not parameters
+    assert all(parameters.pop(name) is parameter for name, parameter in model.named_parameters()) and not parameters
     operators = operators_of(lambda: model(states))
     assert {"sockeye_like::keep_mask", "aten::conv2d"} <= operators and "aten::linear" not in operators
-    results = [torch.autograd.grad(one(states).sin().sum(), list(one.parameters())) for one in (model, before)]
+    results = [torch.autograd.grad(module(states).sin().sum(), list(module.parameters())) for module in (model, before)]
     torch.testing.assert_close(*results)
     assert torch.equal(model.eval()(states), before.eval()(states))
 

@@ -25,9 +25,9 @@ def test_a_linear_layer_as_a_convolution(shape, bias):
 
 def test_a_product_in_every_layout():
     left, right, bias = torch.randn(9, 30), torch.randn(30, 17), torch.randn(17)
-    for one in (left, left.t().contiguous().t()):
+    for first in (left, left.t().contiguous().t()):
         for other in (right, right.t().contiguous().t()):
-            torch.testing.assert_close(products.product(one, other, bias), left @ right + bias)
+            torch.testing.assert_close(products.product(first, other, bias), left @ right + bias)
 
 
 def test_both_libraries_train_the_same_model(run, monkeypatch):

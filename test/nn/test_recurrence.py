@@ -9,10 +9,10 @@ def test_ssru_and_its_gradients_against_the_plain_loop(length):
     torch.manual_seed(0)
     layer, states = Ssru(4), torch.randn(3, length, 4, requires_grad=True)
     cell, cells = 0, []
-    for one in states.unbind(1):
-        kept = layer.forget_gate(one).sigmoid()
-        cells.append(cell := kept * cell + (1 - kept) * layer.linear(one))
+    for step in states.unbind(1):
+        kept = layer.forget_gate(step).sigmoid()
+        cells.append(cell := kept * cell + (1 - kept) * layer.linear(step))
     outputs = layer(states), torch.stack(cells, 1).relu()
     torch.testing.assert_close(
-        *((one, torch.autograd.grad(one.sin().sum(), [states, *layer.parameters()])) for one in outputs)
+        *((output, torch.autograd.grad(output.sin().sum(), [states, *layer.parameters()])) for output in outputs)
     )

@@ -11,7 +11,7 @@ from sockeye_like.search.alignment import attention_spans, ctc_spans
 def test_a_band_finds_the_path_of_the_whole_table(monkeypatch, seed):
     random = np.random.default_rng(seed)
     labels = random.integers(1, 6, 150).tolist()
-    path = [one for label in labels for one in [label] * random.integers(1, 3) + [0] * random.integers(1, 9)]
+    path = [state for label in labels for state in [label] * random.integers(1, 3) + [0] * random.integers(1, 9)]
     scores = random.normal(0, 1, (len(path), 6)) + 6 * np.eye(6)[path]
     whole = ctc_spans(scores, labels)
     monkeypatch.setattr(alignment, "_BAND", 40)

@@ -7,9 +7,8 @@ import torch
 
 from sockeye_like.families.text.collators import NativeCollator
 from sockeye_like.inference.text.torch_engine import TorchEngine
-from sockeye_like.search.beam import Sampling, Search, SearchRequest, likeliest
-from sockeye_like.search.scoring import Hypothesis, Penalties
-from test.helpers.tiny_models import BOS, EOS, PAD, SPECIAL, UNK, tiny_model
+from sockeye_like.search.beam import Hypothesis, Penalties, Sampling, Search, SearchRequest, likeliest
+from test.helpers.tiny_models import BOS, EOS, PAD, SPECIAL, UNK, next_token, tiny_model
 
 WORDS = [UNK, 4, 5]
 SOURCES, LIMITS = [[4, 5, 4], [5], [5, 5]], [5, 3, 4]
@@ -25,18 +24,16 @@ def engine_of(*seeds, mode="linear"):
 
 
 def search(engine, sources, limits, prefix=(), steps=None, **settings):
-    goals = [
+    requests = [
         SearchRequest(len(ids) + 1, limit, prefix, str(row))
         for row, (ids, limit) in enumerate(zip(sources, limits, strict=True))
     ]
     at_each_step = (lambda: None) if steps is None else (lambda: steps.append(1))
-    found = engine.search([[ids] for ids in sources], goals, Search(BOS, EOS, [PAD, BOS], **settings), at_each_step)
-    return [[Hypothesis(*one.line, *one.log_probabilities) for one in own] for own in found]
-
-
-def next_token(model, source, tokens):
-    (hidden,) = model(torch.tensor([[*source, EOS]])[..., None], torch.tensor([[BOS, *tokens]])[..., None])
-    return model.output(hidden[0, -1]).softmax(0).detach()
+    found = engine.search([[ids] for ids in sources], requests, Search(BOS, EOS, [PAD, BOS], **settings), at_each_step)
+    return [
+        [Hypothesis(*hypothesis.line, *hypothesis.log_probabilities) for hypothesis in hypotheses]
+        for hypotheses in found
+    ]
 
 
 def everything(engine, source, limit, prefix=()):
@@ -60,8 +57,10 @@ def test_a_wide_beam_equals_exhaustive_search(penalties, seeds, nbest, prefix):
             return -pair[1] / ((penalties.beta + length) / (penalties.beta + 1)) ** penalties.alpha - brevity
 
         expected = sorted(everything(engine, source, limit, prefix), key=cost)[:nbest]
-        assert [one.tokens for one in hypotheses] == [tokens for tokens, _ in expected]
-        assert [one.log_probability for one in hypotheses] == pytest.approx([value for _, value in expected], abs=1e-4)
+        assert [hypothesis.tokens for hypothesis in hypotheses] == [tokens for tokens, _ in expected]
+        assert [hypothesis.log_probability for hypothesis in hypotheses] == pytest.approx(
+            [value for _, value in expected], abs=1e-4
+        )
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -77,9 +76,9 @@ def test_a_narrow_beam_equals_a_plain_one_without_cache_or_early_stop(seed, beam
                 for token in ([EOS] if len(tokens) + 1 == limit else [EOS, *WORDS])
             ]
             kept = sorted(candidates, reverse=True)[: beam_size - len(ended)]
-            ended += [one for one in kept if one[1][-1] == EOS]
-            beam = [one for one in kept if one[1][-1] != EOS]
-        assert [*found[0].tokens, EOS] == max(ended, key=lambda one: one[0] / len(one[1]))[1]
+            ended += [candidate for candidate in kept if candidate[1][-1] == EOS]
+            beam = [candidate for candidate in kept if candidate[1][-1] != EOS]
+        assert [*found[0].tokens, EOS] == max(ended, key=lambda candidate: candidate[0] / len(candidate[1]))[1]
 
 
 def test_it_stops_when_no_open_hypothesis_can_win():
@@ -98,8 +97,8 @@ def test_stopping_at_the_first_that_ends():
 @pytest.mark.parametrize("mode", ["linear", "log_linear"])
 def test_ensembles(mode):
     engine = engine_of(0, 1, mode=mode)
-    one, two = (next_token(model, [4], []) for model in engine.models)
-    mixed = one + two if mode == "linear" else (one * two).sqrt()
+    first, two = (next_token(model, [4], []) for model in engine.models)
+    mixed = first + two if mode == "linear" else (first * two).sqrt()
     assert engine.log_probabilities([[[4]]], [[[]]])[0] == [pytest.approx(math.log(mixed[EOS] / mixed.sum()), abs=1e-5)]
 
 
@@ -108,8 +107,8 @@ def test_samples_follow_the_models_distribution():
     engine.models[0].output.bias.data[[PAD, BOS]] = -30
     found = search(engine, [[4, 5]] * 10, [8] * 10, beam_size=400, nbest=400, sampling=Sampling())
     samples = list(itertools.chain(*found))
-    counts = collections.Counter(tuple(one.tokens) for one in samples)
-    scores = {tuple(one.tokens): one.log_probability for one in samples}
+    counts = collections.Counter(tuple(sample.tokens) for sample in samples)
+    scores = {tuple(sample.tokens): sample.log_probability for sample in samples}
     assert len(samples) == 4000
     for tokens, value in everything(engine, [4, 5], 3):
         assert counts[tuple(tokens)] / 4000 == pytest.approx(math.exp(value), abs=0.025)

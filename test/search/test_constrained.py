@@ -43,9 +43,13 @@ CASES = [Phrases([[2, 3]]), Phrases([[4], [3, 3, 2]]), Phrases([], [[2], [3, 4]]
 
 
 def search(seed, cases, beam_size, prefix=()):
-    goals = [SearchRequest(1, LIMIT, prefix, constraints=one) for one in cases]
+    requests = [SearchRequest(1, LIMIT, prefix, constraints=phrases) for phrases in cases]
     return constrained_search(
-        Table([seed] * len(goals)), goals, Search(START, END, [START], beam_size, 2), torch.device("cpu"), lambda: None
+        Table([seed] * len(requests)),
+        requests,
+        Search(START, END, [START], beam_size, 2),
+        torch.device("cpu"),
+        lambda: None,
     )
 
 
@@ -66,14 +70,17 @@ def test_a_wide_beam_finds_what_brute_force_does(seed, prefix):
         best = sorted(
             (path for path in paths if phrases.lacking(path) == []), key=lambda path: -totals[path] / (len(path) + 1)
         )[:2]
-        assert [tuple(one.tokens) for one in found] == best
-        assert all(math.isclose(one.log_probability, totals[tuple(one.tokens)], abs_tol=1e-4) for one in found)
+        assert [tuple(hypothesis.tokens) for hypothesis in found] == best
+        assert all(
+            math.isclose(hypothesis.log_probability, totals[tuple(hypothesis.tokens)], abs_tol=1e-4)
+            for hypothesis in found
+        )
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_narrow_beam_still_meets_them(seed):
     for phrases, found in zip(CASES[:3], search(seed, CASES[:3], 3), strict=True):
-        assert found and all(phrases.lacking(one.tokens) == [] for one in found)
+        assert found and all(phrases.lacking(hypothesis.tokens) == [] for hypothesis in found)
 
 
 def test_only_hypotheses_that_enter_the_beam_are_checked_however_many_phrases_there_are():
@@ -94,9 +101,9 @@ def test_only_hypotheses_that_enter_the_beam_are_checked_however_many_phrases_th
     generator = torch.Generator().manual_seed(0)
     for count in (2, 20):
         phrases, steps = Counted([[token, token + 1] for token in range(2, 2 + 2 * count, 2)]), []
-        goal = SearchRequest(1, 3 * count, constraints=phrases)
+        request = SearchRequest(1, 3 * count, constraints=phrases)
         ((best,),) = constrained_search(
-            Wide(), [goal], Search(START, END, [START], 10), torch.device("cpu"), functools.partial(steps.append, 1)
+            Wide(), [request], Search(START, END, [START], 10), torch.device("cpu"), functools.partial(steps.append, 1)
         )
         assert phrases.checks <= 11 * len(steps) and phrases.lacking(best.tokens) == []
 
@@ -111,8 +118,8 @@ def test_idle_tokens_beyond_the_expected_length_gain_nothing():
         def select(self, rows, widths):
             pass
 
-    goals = [SearchRequest(1, 30, constraints=Phrases([[3]]), expected_length=length) for length in (0, 4)]
-    found = constrained_search(Idler(), goals, Search(START, END, [START], 5), torch.device("cpu"), lambda: None)
+    requests = [SearchRequest(1, 30, constraints=Phrases([[3]]), expected_length=length) for length in (0, 4)]
+    found = constrained_search(Idler(), requests, Search(START, END, [START], 5), torch.device("cpu"), lambda: None)
     assert [len(best.tokens) for (best,) in found] == [29, 3]
 
 

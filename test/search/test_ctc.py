@@ -1,4 +1,3 @@
-import collections
 import itertools
 import math
 
@@ -7,29 +6,10 @@ import torch
 
 from sockeye_like.losses.ctc import ctc_loss
 from sockeye_like.search.alignment import ctc_spans
-from sockeye_like.search.beam import Search, SearchRequest, beam_search
+from sockeye_like.search.beam import Penalties, Search, SearchRequest, beam_search
 from sockeye_like.search.ctc import PrefixSearch, only_the_best_path
 from sockeye_like.search.joint_ctc import JointCtc
-from sockeye_like.search.scoring import Penalties
-
-
-def frames(seed, count=5, classes=3):
-    return (2 * torch.randn(count, classes, generator=torch.Generator().manual_seed(seed))).log_softmax(1)
-
-
-def paths_by_text(log_probabilities):
-    table, found = log_probabilities.tolist(), collections.defaultdict(dict)
-    for path in itertools.product(range(len(table[0])), repeat=len(table)):
-        text = tuple(label for label, _ in itertools.groupby(path) if label)
-        found[text][path] = math.exp(sum(frame[label] for frame, label in zip(table, path, strict=True)))
-    return found
-
-
-def searched(scores, beam_size=9999, model=None):
-    search = PrefixSearch(beam_size, model)
-    search.advance(scores)
-    emissions, score = search.best(has_ended=True)
-    return [one.label for one in emissions if one.label], score
+from test.helpers.ctc_paths import frames, paths_by_text, searched
 
 
 def test_settling_loses_nothing_that_is_sure_and_keeps_the_chains_short():
@@ -38,8 +18,8 @@ def test_settling_loses_nothing_that_is_sure_and_keeps_the_chains_short():
     for part in (8 * torch.eye(3)[path]).log_softmax(1).split(7):
         search.advance(part)
         assert len(search.best(has_ended=False)[0]) <= 20
-    runs = [next(run) for label, run in itertools.groupby(enumerate(path.tolist()), lambda one: one[1]) if label]
-    assert [(one.frame, one.label) for one in search.settled + search.best(has_ended=True)[0]] == runs
+    runs = [next(run) for label, run in itertools.groupby(enumerate(path.tolist()), lambda entry: entry[1]) if label]
+    assert [(emission.frame, emission.label) for emission in search.settled + search.best(has_ended=True)[0]] == runs
 
 
 def test_greedy_search_keeps_a_letter_on_each_side_of_a_blank():
@@ -57,7 +37,7 @@ def test_the_loss_an_unlimited_beam_and_the_alignment_by_enumeration(seed):
         assert loss.item() == pytest.approx(-math.log(sum(paths.values())), abs=1e-4)
         runs = itertools.groupby(enumerate(max(paths, key=paths.get)), key=lambda entry: entry[1])
         times = [[time for time, _ in run] for label, run in runs if label]
-        assert ctc_spans(scores.numpy(), text) == [(own[0], own[-1]) for own in times]
+        assert ctc_spans(scores.numpy(), text) == [(span[0], span[-1]) for span in times]
 
 
 def test_labels_that_the_frames_cannot_hold_are_impossible():
@@ -85,11 +65,11 @@ def test_joint_search_finds_the_best_mix_of_both_scores_in_a_padded_batch(seed):
     stepper = JointCtc(Bigram(table), scores, torch.arange(5) < torch.tensor(lengths)[:, None], 0.6, end=3)
     search = Search(3, 3, [0], beam_size=200, penalties=Penalties(alpha=0))
     results = beam_search(stepper, [SearchRequest(length, 7) for length in lengths], search, torch.device("cpu"))
-    for (ours,), own, length in zip(results, scores, lengths, strict=True):
+    for (ours,), row, length in zip(results, scores, lengths, strict=True):
         mixed = {
             text: 0.6 * math.log(sum(paths.values()))
             + 0.4 * sum(table[pair].item() for pair in itertools.pairwise((3, *text, 3)))
-            for text, paths in paths_by_text(own[:length]).items()
+            for text, paths in paths_by_text(row[:length]).items()
             if 3 not in text
         }
         assert ours == (list(max(mixed, key=mixed.get)), pytest.approx(max(mixed.values()), abs=1e-4))

@@ -59,8 +59,8 @@ def test_a_beam_of_one_is_greedy_and_the_batch_changes_nothing(seed):
                     break
                 labels, times = [*labels, label], [*times, time]
         assert (path.labels, path.frames) == (labels, times)
-    alone = [model.search(own[None, :length], [length], 3)[0] for own, length in zip(states, lengths, strict=True)]
-    assert [one[1:3] for one in model.search(states, lengths, 3)] == [one[1:3] for one in alone]
+    alone = [model.search(row[None, :length], [length], 3)[0] for row, length in zip(states, lengths, strict=True)]
+    assert [path[1:3] for path in model.search(states, lengths, 3)] == [path[1:3] for path in alone]
 
 
 @pytest.mark.parametrize("beam_size", [1, 3])

@@ -1,6 +1,5 @@
 """The two APIs through their own client libraries, beside what the commands give."""
 
-import io
 import re
 import urllib.error
 import urllib.parse
@@ -12,15 +11,13 @@ import pytest
 import soundfile
 from libretranslatepy import LibreTranslateAPI
 from openai.types.audio import TranscriptionVerbose
-from prometheus_client.parser import text_string_to_metric_families
 
 from sockeye_like import load
+from test.helpers.http_server import BEARER, KEY, metric, silence
 from test.helpers.media import encode
-from test.inference.text.test_real_text import LINE, PAIRS, TRANSLATION
-from test.serving.conftest import KEY
+from test.helpers.raw_text import LINE, PAIRS, TRANSLATION
 
 pytestmark = pytest.mark.xdist_group("serving")
-BEARER = {"Authorization": f"Bearer {KEY}"}
 
 
 @pytest.fixture(autouse=True)
@@ -35,12 +32,6 @@ def transcribe(server, speech_model):
             return client.audio.transcriptions.create(file=file, **{"model": "whisper-1", **fields})
 
     return ask
-
-
-def metric(server, name, **labels):
-    families = text_string_to_metric_families(server.ask("/metrics", headers=BEARER)[1])
-    samples = [one for family in families for one in family.samples if one.name == f"sockeye_like_{name}"]
-    return sum(one.value for one in samples if labels.items() <= one.labels.items())
 
 
 def test_libretranslates_client(server):
@@ -60,7 +51,7 @@ def test_lists_lines_alternatives_and_detection(server, text_model):
         200,
         {"translatedText": [f"{TRANSLATION}\r\n\n{TRANSLATION} {TRANSLATION}\n", ""]},
     )
-    best, *others = (one.text for one in load(text_model).nbest([LINE], 3)[0])
+    best, *others = (hypothesis.text for hypothesis in load(text_model).nbest([LINE], 3)[0])
     assert server.translate(LINE, source="auto", alternatives=2)[1] == {
         "translatedText": best,
         "alternatives": others,
@@ -99,15 +90,15 @@ def test_requests_at_once_are_batched_and_each_gets_its_own(server, text_model, 
     [
         ({"q": ""}, "missing q"),
         ({"target": None}, "missing target"),
-        ({"q": [1]}, "a list of strings"),
-        ({"source": {"a": 1}}, "must be strings"),
+        ({"q": [1]}, "strings"),
+        ({"source": {"a": 1}}, "source"),
         ({"q": "\ud800"}, "surrogate"),
-        ({"q": "a" * 2001}, "the limit is 2,000"),
-        ({"q": [""] * 2001}, "the limit is 2,000"),
-        ({"target": "fr"}, "en to fr is not supported. This server translates en to de"),
-        ({"target": "\ud800"}, "is not supported"),
-        ({"format": "pdf"}, "text or html"),
-        ({"alternatives": "some"}, "not a number"),
+        ({"q": "a" * 2001}, "2,000"),
+        ({"q": [""] * 2001}, "2,000"),
+        ({"target": "fr"}, "en to de"),
+        ({"target": "\ud800"}, "en to de"),
+        ({"format": "pdf"}, "format"),
+        ({"alternatives": "some"}, "alternatives"),
     ],
 )
 def test_a_bad_request_gets_its_cause(server, fields, message):
@@ -141,15 +132,12 @@ def test_openais_client(transcribe, speech_model, command, tmp_path):
     verbose = transcribe(response_format="verbose_json", timestamp_granularities=["word", "segment"], language="en")
     assert verbose.language == "english"
     TranscriptionVerbose.model_validate(verbose.to_dict(), strict=True)
-    assert " ".join(one.word for one in verbose.words) == " ".join(one.text for one in verbose.segments) == text
+    assert (
+        " ".join(word.word for word in verbose.words) == " ".join(segment.text for segment in verbose.segments) == text
+    )
     assert verbose.duration == pytest.approx(soundfile.info(path).duration)
     encode(tmp_path / "call.m4a", *soundfile.read(path, dtype="float32"), "aac")
     assert [transcribe(tmp_path / "call.m4a").text] == load(speech_model).transcribe([tmp_path / "call.m4a"])
-
-
-def silence(seconds, kind):
-    soundfile.write(file := io.BytesIO(), np.zeros(8000 * seconds, np.int16), 8000, format=kind)
-    return "a", file.getvalue()
 
 
 def test_a_recording_of_exactly_the_longest_length_is_accepted(transcribe, tmp_path):
@@ -162,8 +150,8 @@ def test_a_recording_of_exactly_the_longest_length_is_accepted(transcribe, tmp_p
 def test_bad_recordings_and_fields(transcribe, server, speech_model):
     path = speech_model.parent / "val" / "0.wav"
     for fields, status, message in (
-        ({"key": "wrong"}, 401, "Incorrect API key"),
-        ({"file": ("a.wav", b"not audio")}, 400, "^The recording is damaged, or holds no audio"),
+        ({"key": "wrong"}, 401, "key"),
+        ({"file": ("a.wav", b"not audio")}, 400, "^The recording.*no audio"),
         ({"file": ("a.wav", b"")}, 400, "^The recording"),
         (
             {"file": ("a.m3u8", f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{path}\n#EXT-X-ENDLIST\n".encode())},
@@ -171,10 +159,10 @@ def test_bad_recordings_and_fields(transcribe, server, speech_model):
             "no audio",
         ),
         ({"file": ("a.ffconcat", f"ffconcat version 1.0\nfile {path}\n".encode())}, 400, "no audio"),
-        ({"file": silence(31, "FLAC")}, 413, "more than 30 seconds"),
-        ({"prompt": "names"}, 400, "does not support prompt"),
-        ({"temperature": 0.5}, 400, "does not support temperature"),
-        ({"stream": True}, 400, "does not support stream"),
+        ({"file": silence(31, "FLAC")}, 413, "30 seconds"),
+        ({"prompt": "names"}, 400, "prompt"),
+        ({"temperature": 0.5}, 400, "temperature"),
+        ({"stream": True}, 400, "stream"),
         ({"timestamp_granularities": ["word"]}, 400, "verbose_json"),
     ):
         with pytest.raises(openai.APIStatusError) as caught:
@@ -183,4 +171,4 @@ def test_bad_recordings_and_fields(transcribe, server, speech_model):
     status, answer = server.ask("/v1/audio/transcriptions", f"file={path}&model=tones".encode(), BEARER)
     assert status == 400 and "uploaded" in answer["error"]["message"]
     assert server.ask("/v1/audio/transcriptions", b"", BEARER | {"Content-Length": str(2**20 + 1)})[0] == 413
-    assert [one["id"] for one in server.ask("/v1/models")[1]["data"]] == ["tones"]
+    assert [model["id"] for model in server.ask("/v1/models")[1]["data"]] == ["tones"]

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from sockeye_like import load
-from test.inference.text.test_real_text import LINE, TRANSLATION
-from test.serving.conftest import KEY
+from test.helpers.http_server import KEY
+from test.helpers.raw_text import LINE, TRANSLATION
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = [pytest.mark.xdist_group("serving"), pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome")]

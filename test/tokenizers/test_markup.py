@@ -30,7 +30,7 @@ def sentence_of(line):
 )
 def test_each_kind_is_found_whole(span):
     for line in (f"See {span}.", f"({span}), now", f"{span}", f"请看{span}。"):
-        assert [one.text for one in find_spans(line)] == [span], line
+        assert [match.text for match in find_spans(line)] == [span], line
 
 
 def test_ordinary_text_has_none():
@@ -41,7 +41,7 @@ def test_ordinary_text_has_none():
 
 
 def test_a_users_pattern():
-    assert [one.text for one in find_spans("ACME §3 or {a}§4", [r"§\d", "ACME", r"\}§"])] == ["ACME", "§3", "{a}§4"]
+    assert [span.text for span in find_spans("ACME §3 or {a}§4", [r"§\d", "ACME", r"\}§"])] == ["ACME", "§3", "{a}§4"]
 
 
 def by_dictionary(sentence, dictionary):
@@ -92,7 +92,7 @@ def test_a_lost_span_stays_out_of_a_target_prefix():
     assert restored(sentence, "Heute schläft.", align, prefix="Heute schläft") == "Heute schläft {name}."
 
 
-def test_capitals_make_no_further_stand_in():
+def test_capitals_make_no_further_placeholder():
     sentence = sentence_of("TAKE {n}.")
     assert restored(sentence, "Nimm 2x1 X1.", by_dictionary(sentence, {}), str.upper) == "NIMM 2X1 {n}."
 
@@ -107,7 +107,7 @@ def test_what_counts_as_a_line_in_capitals(line, expected):
 def test_entities_in_html():
     sentence = sentence_of("<p>The caf&eacute; has R&notes.</p>")
     assert sentence.original == sentence.masked == "The café has R&notes."
-    assert [one.text for one in sentence_of("<p>a &#1; b</p>").spans] == ["&#1;"]
+    assert [span.text for span in sentence_of("<p>a &#1; b</p>").spans] == ["&#1;"]
 
 
 def random_markup(chance, depth=0):
@@ -127,19 +127,19 @@ def test_the_guarantee_holds_whatever_the_model_does(seed):
         line = random_markup(chance)
         parts, texts = segmented(line, find_spans(line), True, "en"), []
         for sentence in parts.sentences:
-            own = [span.text for span in sentence.spans]
+            span_texts = [span.text for span in sentence.spans]
             junk = " ".join(
                 chance.choices(
-                    ["eins", "zwei", ".", "狗", "X1", "X2", "X 3", "x1", "<i>", *own], k=chance.randint(0, 6)
+                    ["eins", "zwei", ".", "狗", "X1", "X2", "X 3", "x1", "<i>", *span_texts], k=chance.randint(0, 6)
                 )
             )
 
             def align(text, sentence=sentence):
                 return numbers.exponential(2, (len(UNIT.findall(text)), len(UNIT.findall(sentence.masked)))) ** 2
 
-            texts.append(restored(sentence, junk, align) if own else "eins")
+            texts.append(restored(sentence, junk, align) if span_texts else "eins")
         output = parts.join(texts)
-        counts = [collections.Counter(one.text for one in find_spans(text)) for text in (line, output)]
+        counts = [collections.Counter(span.text for span in find_spans(text)) for text in (line, output)]
         assert counts[0] == counts[1], (line, output)
         tree, same = (ElementTree.fromstring(f"<r>{text}</r>") for text in (output, line))
         assert ancestry(tree) == ancestry(same), (line, output)
@@ -147,7 +147,7 @@ def test_the_guarantee_holds_whatever_the_model_does(seed):
 
 
 def ancestry(element):
-    return element.tag, sorted(ancestry(one) for one in element if one.tag != "code")
+    return element.tag, sorted(ancestry(child) for child in element if child.tag != "code")
 
 
 def test_what_counts_as_kept_by_the_model_itself():
@@ -165,7 +165,7 @@ def test_sentences_and_what_lies_between_them():
     pytest.importorskip("sentencex")
     line = "<p>Mr. Li waits at www.a.de/b.c! <b>He runs.</b>  Don&#39;t<br>stop 😀</p><li>{x}</li>"
     parts = segmented(line, find_spans(line), True, "en")
-    assert [one.masked for one in parts.sentences] == ["Mr. Li waits at X1!", "He runs.", "Don't", "stop"]
+    assert [sentence.masked for sentence in parts.sentences] == ["Mr. Li waits at X1!", "He runs.", "Don't", "stop"]
     assert parts.join(list("abcd")) == "<p>a <b>b</b> c<br>d 😀</p><li>{x}</li>"
     assert segmented("One is. Two is.", [], True, "en").join(["一。", "二。"]) == "一。二。"
     assert segmented("我来。你走。", [], True, "zh").join(["I come.", "You go."]) == "I come. You go."
@@ -175,8 +175,8 @@ def test_sentences_and_what_lies_between_them():
 def test_an_endless_sentence_with_spans_is_cut(part):
     line = f"a {part * (30_000 // len(part))} {{b}} c"
     parts = segmented(line, find_spans(line), False, None)
-    assert all(len(one.original) < 3100 and len(one.spans) <= 110 for one in parts.sentences)
-    assert parts.join([one.original for one in parts.sentences]).replace(" ", "") == line.replace(" ", "")
+    assert all(len(sentence.original) < 3100 and len(sentence.spans) <= 110 for sentence in parts.sentences)
+    assert parts.join([sentence.original for sentence in parts.sentences]).replace(" ", "") == line.replace(" ", "")
 
 
 def test_a_no_break_space_before_a_period():
@@ -190,17 +190,17 @@ def test_very_many_sentences_or_flags_in_a_line():
     assert sentence_starts("Mr. Li waits. " * 2000, "en") == list(range(14, 28_000, 14))
     assert sentence_starts("狗。" * 20_000, "zh") == list(range(2, 40_000, 2))
     flags = ["🇩🇪"] * 50_000
-    assert [one.text for one in find_spans("".join(flags))] == UNIT.findall("".join(flags)) == flags
+    assert [span.text for span in find_spans("".join(flags))] == UNIT.findall("".join(flags)) == flags
 
 
 def test_a_span_does_not_swallow_words():
     assert find_spans("I don`t know why he can`t come") == []
-    assert [one.text for one in find_spans("@bob请明天给我打电话")] == ["@bob"]
+    assert [span.text for span in find_spans("@bob请明天给我打电话")] == ["@bob"]
 
 
 def test_an_ellipsis_is_followed_by_a_space_only_where_a_period_would_be():
     assert [space_after("Warte…"), space_after("等等……")] == [" ", ""]
 
 
-def test_a_sign_that_goes_before_a_number_does_not_split_a_stand_in():
+def test_a_sign_that_goes_before_a_number_does_not_split_a_placeholder():
     assert UNIT.findall("\u0604X1") == ["\u0604", "X1"]

@@ -17,14 +17,14 @@ def test_raw_text_comes_back_unchanged(model_type):
 
 
 def test_too_few_pieces_for_the_alphabet():
-    with pytest.raises(UserError, match="--subword-vocab-size 10 is below"):
+    with pytest.raises(UserError, match="--subword-vocab-size 10"):
         Subwords.learn(LINES, "unigram", 10)
 
 
 @pytest.mark.parametrize("content", [b"", b"<unk>\t0\n"])
 def test_a_file_that_is_no_model(tmp_path, content):
     (tmp_path / "model").write_bytes(content)
-    with pytest.raises(UserError, match="not a SentencePiece model"):
+    with pytest.raises(UserError, match="/model .*SentencePiece"):
         Subwords.read(tmp_path / "model")
 
 

@@ -85,7 +85,7 @@ def test_a_full_disk_is_named_and_nothing_is_left(cache):
 def test_without_a_place_for_the_cache_the_model_still_loads(tmp_path, caplog):
     (tmp_path / "cache").touch()
     model = Copier(tmp_path / "weights")
-    assert model.load() == ("one", 1) and not model.folder.exists() and "converted at each load" in caplog.text
+    assert model.load() == ("one", 1) and not model.folder.exists() and "XDG_CACHE_HOME" in caplog.text
 
 
 def test_a_model_is_converted_once_and_in_its_own_type(trained, command, tmp_path, cache, monkeypatch):

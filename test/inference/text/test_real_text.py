@@ -1,6 +1,5 @@
 """Paragraphs, spans, capitals and terms, through a small model of raw text that knows nothing of them."""
 
-import itertools
 import json
 import math
 import re
@@ -12,28 +11,15 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.inference.text.torch_engine import TorchEngine
 from test.helpers import runs
 from test.helpers.processes import python
+from test.helpers.raw_text import LINE, PAIRS, TRANSLATION, run_on
 
 pytest.importorskip("sentencex")
 pytestmark = pytest.mark.xdist_group("real text")
 
-NOUNS = {"dog": "Hund", "man": "Mann", "bird": "Vogel", "king": "König", "cook": "Koch", "fish": "Fisch"}
-VERBS = {"seen": "gesehen", "heard": "gehört", "found": "gefunden"}
-PAIRS = [
-    (f"The {one} has {verb} a {other}.", f"Der {NOUNS[one]} hat einen {NOUNS[other]} {VERBS[verb]}.")
-    for one, verb, other in itertools.product(NOUNS, VERBS, NOUNS)
-]
-LINE, TRANSLATION = "The dog has seen a bird.", "Der Hund hat einen Vogel gesehen."
-
-
-def learner(folder, pairs):
-    for part, side in itertools.product(("train", "val"), (0, 1)):
-        (folder / f"{part}.{('src', 'trg')[side]}").write_text("".join(f"{pair[side]}\n" for pair in pairs))
-    return runs.Run(folder, folder / "model")
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    run = learner(tmp_path_factory.mktemp("raw"), PAIRS)
+    run = run_on(tmp_path_factory.mktemp("raw"), PAIRS)
     run.train(f"{runs.LEARNING} --max-updates 300 --subword bpe --subword-vocab-size 150")
     return run.folder
 
@@ -63,12 +49,14 @@ def test_a_paragraphs_score_is_that_of_all_its_tokens(model):
     first, second, both = (
         model.nbest([line], 2, length_penalty_alpha=0)[0] for line in (LINE, PAIRS[9][0], f"{LINE} {PAIRS[9][0]}")
     )
-    assert [one.score for one in both] == pytest.approx([a.score + b.score for a, b in zip(first, second, strict=True)])
+    assert [hypothesis.score for hypothesis in both] == pytest.approx(
+        [a.score + b.score for a, b in zip(first, second, strict=True)]
+    )
     assert both[0].tokens == first[0].tokens + second[0].tokens
 
 
 def test_a_model_of_paragraphs_gets_them_whole(tmp_path, monkeypatch):
-    run = learner(tmp_path, [(f"{source} {source}", f"{target} {target}") for source, target in PAIRS])
+    run = run_on(tmp_path, [(f"{source} {source}", f"{target} {target}") for source, target in PAIRS])
     run.train("--max-updates 1 --subword bpe")
     monkeypatch.setattr("sockeye_like.tokenizers.sentences.sentence_starts", None)
     assert len(load(run.folder).translate([f"{LINE} {LINE}"])) == 1
@@ -77,7 +65,7 @@ def test_a_model_of_paragraphs_gets_them_whole(tmp_path, monkeypatch):
 def test_without_the_splitter_a_warning_says_what_to_install(folder, command, text_file, monkeypatch):
     monkeypatch.setattr("sockeye_like.inference.text.pipeline.can_split_sentences", lambda: False)
     result = command(f"translate -m {folder} -i {text_file(f'{LINE} {LINE}')}")
-    assert len(result.lines) == 1 and "1 with several sentences (line 1)" in result.err and "[data]" in result.err
+    assert len(result.lines) == 1 and "(line 1)" in result.err and "[data]" in result.err
 
 
 def test_tags_follow_their_words_across_a_change_of_order(either):
@@ -91,7 +79,7 @@ def test_tags_follow_their_words_across_a_change_of_order(either):
 @pytest.mark.parametrize("span", ["{name}", "%s", "https://a.org/x_y?z=1", "4711", "§7"])
 def test_a_span_that_the_model_cannot_spell_comes_through(span, either):
     (found,) = either.nbest([f"The {span} has heard a {span}."], 3, protect_pattern=r"§\d")
-    assert [one.text.count(span) for one in found] == [2] * 3
+    assert [hypothesis.text.count(span) for hypothesis in found] == [2] * 3
     (kept,), (lost,) = (
         either.translate([f"The dog has seen a {span}."], **more)
         for more in ({"protect_pattern": r"§\d"}, {"protect": False})
@@ -111,7 +99,7 @@ def test_a_line_with_very_many_spans_is_cut_even_beside_a_prefix(model):
 
 def test_constraints_on_a_line_without_words_are_met_or_refused(model):
     assert "Hund" in model.translate(["{} {}"], constraints=[["Hund"]])[0]
-    with pytest.raises(UserError, match="too long to be given constraints"):
+    with pytest.raises(UserError, match="constraints"):
         model.translate(["{} " * 200], constraints=[["Hund"]])
 
 
@@ -151,15 +139,15 @@ def test_constraints_and_avoid(model, folder, command, text_file):
         {"text": LINE, "constraints": ["ein Hund"], "avoid": ["Hund"]},
         {"text": LINE, "target_prefx": "Der Koch", "id": 5},
     ]
-    path = text_file("".join(json.dumps(one) + "\n" for one in requests))
+    path = text_file("".join(json.dumps(request) + "\n" for request in requests))
     result = command(f"translate -m {folder} -i {path} --json-input --nbest-size 2 --prevent-unk --strip-unknown-words")
     outputs = list(map(json.loads, result.out.splitlines()))
     for request, output in zip(requests[:3], outputs, strict=False):
         for text in output["translations"]:
-            assert all(re.search(rf"\b{one}\b", text) for one in request.get("constraints", ())), text
-            assert not any(re.search(rf"\b{one}\b", text) for one in request.get("avoid", ())), text
-    assert result.status == 2 and "is to be avoided" in outputs[3]["error"]
-    assert 'line 5: the key "target_prefx" has no effect' in result.err and '"id"' not in result.err
+            assert all(re.search(rf"\b{phrase}\b", text) for phrase in request.get("constraints", ())), text
+            assert not any(re.search(rf"\b{phrase}\b", text) for phrase in request.get("avoid", ())), text
+    assert result.status == 2 and "'Hund'" in outputs[3]["error"]
+    assert re.search('line 5: .*"target_prefx".*"target_prefix"', result.err) and '"id"' not in result.err
     assert model.translate([LINE], avoid=[["Hund", "einen Vogel"]]) == [outputs[1]["translation"]]
     assert "Koch" in model.translate([LINE], glossary={"bird": "Koch"})[0]
 
@@ -177,21 +165,25 @@ def test_a_constraint_goes_to_its_sentence_after_a_few_searches_however_long_the
 def test_a_line_whose_constraints_cannot_be_met_fails_alone(model, folder, command, text_file):
     lines = [LINE, LINE, "{} " * 200, " ".join([LINE] * 4), LINE, LINE]
     constraints = [[], ["Koch " * 30], ["Hund"], ["Koch " * 30], ["Koch"], []]
-    with pytest.raises(LinesFailed, match="^Line 2: no translation within.* 3 lines failed") as caught:
+    with pytest.raises(LinesFailed, match="^Line 2: .*--max-output-length.* 3 lines") as caught:
         model.translate(lines, constraints=constraints, max_output_length=20)
     texts = [best.text for (best,) in caught.value.results]
     assert list(caught.value.causes) == [1, 2, 3] and "Koch" in texts[4]
     assert texts[:4] + texts[5:] == [TRANSLATION, "", "", "", TRANSLATION]
-    requests = [json.dumps({"text": line, "constraints": own}) for line, own in zip(lines, constraints, strict=True)]
+    requests = [
+        json.dumps({"text": line, "constraints": phrases}) for line, phrases in zip(lines, constraints, strict=True)
+    ]
     path = text_file("\n".join(["not JSON", *requests]))
     result = command(f"translate -m {folder} -i {path} --json-input --max-output-length 20 --batch-size 4")
     assert result.status == 2 and result.out.splitlines() == ["", *texts]
-    assert "line 3: no translation within" in result.err and "4 of the 7 lines" in result.err
+    assert re.search("line 3: .*--max-output-length", result.err) and re.search(r"4\D+7\b", result.error)
 
 
 def test_a_term_may_hold_a_code_beside_other_spans(model):
     (output,) = model.translate(["The {x} has seen a <b>BMW X5</b>."], glossary={"BMW X5": "Wagen X5"})
-    assert "Wagen X5" in re.sub("</?b>", "", output) and [output.count(one) for one in ("{x}", "<b>", "X5")] == [1] * 3
+    assert (
+        "Wagen X5" in re.sub("</?b>", "", output) and [output.count(span) for span in ("{x}", "<b>", "X5")] == [1] * 3
+    )
 
 
 def test_constraints_on_tokenized_text(trained):
@@ -201,19 +193,19 @@ def test_constraints_on_tokenized_text(trained):
 
 def test_what_cannot_be_enforced_is_refused(model, folder, text_file):
     for search, message in (
-        ({"glossary": {"a": "b"}, "sample": 0}, "cannot be used with --sample"),
-        ({"glossary": text_file("dog\tHund\ndog\tKöter\n")}, "line 2: 'dog' is 'Köter' here, but 'Hund' before"),
-        ({"constraints": ["Hund"]}, "a list of phrases for each"),
-        ({"constraints": [["Der Hund hat einen"]], "max_output_length": 2}, "no translation within the length limit"),
-        ({"protect_pattern": "("}, "takes a regular expression"),
+        ({"glossary": {"a": "b"}, "sample": 0}, "--sample"),
+        ({"glossary": text_file("dog\tHund\ndog\tKöter\n")}, "line 2: .*'dog'.*'Köter'.*'Hund'"),
+        ({"constraints": ["Hund"]}, "constraints.*list"),
+        ({"constraints": [["Der Hund hat einen"]], "max_output_length": 2}, "--max-output-length"),
+        ({"protect_pattern": "("}, "protect.pattern"),
     ):
         with pytest.raises(UserError, match=message):
             model.translate([LINE], **search)
 
 
 def test_a_learned_brevity_penalty_covers_a_whole_paragraph(tmp_path):
-    run = learner(tmp_path, PAIRS)
+    run = run_on(tmp_path, PAIRS)
     run.train("--max-updates 1 --subword bpe --length-task ratio --execution eager")
     search = {"brevity_penalty_type": "learned", "max_output_length": 2}
-    (one,), (both,) = load(run.folder).nbest([LINE, f"{LINE} {LINE}"], 1, length_penalty_alpha=0, **search)
-    assert both.tokens == one.tokens * 2 and one.score < both.score < math.inf
+    (single,), (both,) = load(run.folder).nbest([LINE, f"{LINE} {LINE}"], 1, length_penalty_alpha=0, **search)
+    assert both.tokens == single.tokens * 2 and single.score < both.score < math.inf

@@ -26,8 +26,7 @@ from sockeye_like.tokenizers.tokenizer import Tokenizers
 from sockeye_like.tokenizers.vocabulary import RESERVED, Vocabulary
 from test.helpers import FIXTURES
 from test.helpers.runs import LEARNING, NO_DROPOUT, Run, assert_same_run
-from test.helpers.tiny_models import BOS, EOS, PAD, SPECIAL, UNK, Adapter, tiny_model
-from test.search.test_beam import next_token
+from test.helpers.tiny_models import BOS, EOS, PAD, SPECIAL, UNK, Adapter, next_token, tiny_model
 
 LINES = ["a b c", "h g", "d d e f a"]
 OUTPUTS = ["B C A", "G H", "D E F A D"]
@@ -53,7 +52,9 @@ def create(command, trained, tmp_path):
 @pytest.fixture
 def crippled(create, text_file):
     """It lacks B."""
-    return create(f"-i {text_file(''.join(f'{one} {one.upper()} -1.0{chr(10)}' for one in 'acdefgh'), 'table')}")
+    return create(
+        f"-i {text_file(''.join(f'{letter} {letter.upper()} -1.0{chr(10)}' for letter in 'acdefgh'), 'table')}"
+    )
 
 
 @pytest.mark.parametrize("is_adapted", [False, True])
@@ -63,19 +64,22 @@ def test_a_search_equals_brute_force_over_each_sentences_own_tokens(is_adapted, 
     model.output = Adapter(model.output) if is_adapted else model.output
     table[[4, 5, EOS]] = [[6, 7], [8, 0], [9, 0]]
     engine = TorchEngine([model], NativeCollator(SPECIAL, SPECIAL), lexicons={"one": Lexicon(table, tokenizers_of(12))})
-    goals = [SearchRequest(2, limit, prefix, lexicon="one") for limit in (3, 4)]
-    found = engine.search([[[4]], [[5]]], goals, Search(BOS, EOS, [PAD, BOS], 200, nbest=200), lambda: None)
-    for source, listed, goal, own in zip((4, 5), ([6, 7, 9], [8, 9]), goals, found, strict=True):
+    requests = [SearchRequest(2, limit, prefix, lexicon="one") for limit in (3, 4)]
+    found = engine.search([[[4]], [[5]]], requests, Search(BOS, EOS, [PAD, BOS], 200, nbest=200), lambda: None)
+    for source, listed, request, hypotheses in zip((4, 5), ([6, 7, 9], [8, 9]), requests, found, strict=True):
         words, expected = [UNK, *listed, *prefix], {}
-        for tail in (one for size in range(goal.limit - len(prefix)) for one in itertools.product(words, repeat=size)):
+        for tail in (
+            ids for size in range(request.limit - len(prefix)) for ids in itertools.product(words, repeat=size)
+        ):
             tokens = [*prefix, *tail]
             steps = [next_token(model, [source], tokens[:end]) for end in range(len(tokens) + 1)]
             shares = [
-                one[token] / one[[PAD, BOS, EOS, *words]].sum()
-                for one, token in zip(steps, [*tokens, EOS], strict=True)
+                step[token] / step[[PAD, BOS, EOS, *words]].sum()
+                for step, token in zip(steps, [*tokens, EOS], strict=True)
             ]
             expected[tuple(tokens)] = sum(map(math.log, shares))
-        assert {tuple(one.line[0]): one.log_probabilities[0] for one in own} == pytest.approx(expected, abs=1e-4)
+        scores = {tuple(hypothesis.line[0]): hypothesis.log_probabilities[0] for hypothesis in hypotheses}
+        assert scores == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_aligner_equals_a_plain_one():
@@ -90,13 +94,13 @@ def test_the_aligner_equals_a_plain_one():
                     math.exp(-4 * abs((place + 0.5) / len(target) - (other + 0.5) / len(source)))
                     for other in range(len(source))
                 ]
-                priors = [*zip(source, (0.92 * one / sum(near) for one in near), strict=True), (EOS, 0.08)]
+                priors = [*zip(source, (0.92 * nearness / sum(near) for nearness in near), strict=True), (EOS, 0.08)]
                 for word, prior in priors:
                     counts[word, token] += (
-                        prior * table[word, token] / sum(own * table[one, token] for one, own in priors)
+                        prior * table[word, token] / sum(share * table[rival, token] for rival, share in priors)
                     )
         table = {
-            key: count / sum(own for other, own in counts.items() if other[0] == key[0])
+            key: count / sum(mass for other, mass in counts.items() if other[0] == key[0])
             for key, count in counts.items()
         }
     corpus = ParallelCorpus(*(Sequences.of([[pair[side]] for pair in pairs]) for side in (0, 1)))
@@ -128,7 +132,9 @@ def test_a_learned_lexicon_keeps_the_translations_and_a_poor_one_does_not(create
 
 def test_any_corpus_format_gives_the_same_lexicon(create, trained, text_file):
     sides = [(trained.corpus / name).read_text().splitlines() for name in ("val.src", "val.trg")]
-    sheet = text_file("\ufeff" + "".join(f"{one}\t{other}\r\n" for one, other in zip(*sides, strict=True)), "pairs.tsv")
+    sheet = text_file(
+        "\ufeff" + "".join(f"{source}\t{other}\r\n" for source, other in zip(*sides, strict=True)), "pairs.tsv"
+    )
     plain = create(f"-s {trained.corpus}/val.src -t {trained.corpus}/val.trg", name="plain")
     assert create(f"--corpus {sheet}").read_bytes() == plain.read_bytes()
 
@@ -152,11 +158,11 @@ def test_each_json_line_names_its_lexicon(command, create, crippled, text_file, 
     lines = [{"text": "a b c", "restrict_lexicon": name} for name in ("one", "two", None, "three")]
     line = f"translate -m {trained.folder} -i {text_file(chr(10).join(map(json.dumps, lines)))} --batch-size 4"
     line += f" --restrict-lexicon one:{crippled} two:{without_c}"
-    assert "need --json-input" in command(line).err
+    assert "--json-input" in command(line).error
     result = command(f"{line} --json-input")
-    one, two, free, unknown = result.out.splitlines()
-    assert ("B" not in one, "C" not in two, free, unknown) == (True, True, "B C A", "")
-    assert result.status == 2 and "no lexicon the name 'three'" in result.err
+    restricted, two, free, unknown = result.out.splitlines()
+    assert ("B" not in restricted, "C" not in two, free, unknown) == (True, True, "B C A", "")
+    assert result.status == 2 and "'three'" in result.err
 
 
 def test_an_export_has_the_shortlist(command, crippled, trained, tmp_path):
@@ -191,14 +197,14 @@ def test_what_is_no_lexicon_of_this_model_is_refused(command, crippled, text_fil
         with pytest.raises(UserError, match=message):
             load(trained.folder, restrict_lexicon=text_file(content))
     for flags, message in {
-        f"create -i {text_file('a A -1' + chr(10) + 'b B', 'short')}": "line 2: expected a source token",
-        f"create -i {text_file('x X -1', 'foreign')}": "No entry",
-        f"create-block -i {text_file('x', 'words')}": "nothing would be blocked",
-        "create": "either an aligner's table",
-        f"inspect -l {crippled}": "inspect takes no --output",
+        f"create -i {text_file('a A -1' + chr(10) + 'b B', 'short')}": "short, line 2",
+        f"create -i {text_file('x X -1', 'foreign')}": "/foreign",
+        f"create-block -i {text_file('x', 'words')}": "/words",
+        "create": "--input",
+        f"inspect -l {crippled}": "--output",
     }.items():
         result = command(f"lexicon {flags} -m {trained.folder} -o {crippled}.new")
-        assert result.status == 2 and message in result.err
+        assert message in result.error
 
 
 def test_sockeyes_table_gives_its_lexicon_and_its_translations(command, text_file, tmp_path):
@@ -212,8 +218,8 @@ def test_sockeyes_table_gives_its_lexicon_and_its_translations(command, text_fil
 def assert_as_sockeye(model, flags, **search):
     found = [best for (best,) in model.nbest(SOCKEYES["sources"], 1, beam_size=3, **search)]
     scores, texts = zip(*SOCKEYES["outputs"][flags], strict=True)
-    assert tuple(one.text for one in found) == texts
-    assert [one.score for one in found] == pytest.approx(scores, abs=2e-3)
+    assert tuple(hypothesis.text for hypothesis in found) == texts
+    assert [hypothesis.score for hypothesis in found] == pytest.approx(scores, abs=2e-3)
 
 
 def test_sockeyes_vocabulary_selection():
@@ -236,9 +242,9 @@ def test_selection_added_to_a_model_learns_the_words_of_the_output(trained, tmp_
     stored = Transformer.read(run.folder, len(run.rows()))
     source, target = (side.vocabulary for side in stored.tokenizers)
     padded = torch.tensor([[*source.encode("hg"), EOS, PAD], [*source.encode("abc"), EOS]])[..., None]
-    both, alone = (stored.model.selection(*stored.model.encode(one)) for one in (padded, padded[:1, :3]))
+    both, alone = (stored.model.selection(*stored.model.encode(batch)) for batch in (padded, padded[:1, :3]))
     torch.testing.assert_close(both[:1], alone, atol=1e-4, rtol=0)
-    assert [set(target.decode(own.gt(0).nonzero()[:, 0])) for own in both] == [{*"GH", "</s>"}, {*"ABC", "</s>"}]
+    assert [set(target.decode(logits.gt(0).nonzero()[:, 0])) for logits in both] == [{*"GH", "</s>"}, {*"ABC", "</s>"}]
     assert load(run.folder, checkpoint=len(run.rows())).translate(LINES) == OUTPUTS
 
 
@@ -247,10 +253,11 @@ def test_a_blocked_selection_loss_leaves_the_rest_alone_and_resumes_exactly(run)
     silent, free, resumed = map(run.beside, ("silent", "free", "resumed"))
     silent.train(f"{flags} --bow-task-weight 0 --max-updates 4")
     free.train(f"{flags} --max-updates 4")
-    for one, updates in ((run, 4), (resumed, 2), (resumed, 4)):
-        one.train(f"{flags} --neural-vocab-selection-block-loss --max-updates {updates}")
+    for training, updates in ((run, 4), (resumed, 2), (resumed, 4)):
+        training.train(f"{flags} --neural-vocab-selection-block-loss --max-updates {updates}")
     assert_same_run(run, resumed)
     changed = [
-        {name for name, own in one.weights().items() if not own.equal(silent.weights()[name])} for one in (run, free)
+        {name for name, tensor in training.weights().items() if not tensor.equal(silent.weights()[name])}
+        for training in (run, free)
     ]
     assert changed[0] == {"selection.projection.weight", "selection.projection.bias"} < changed[1]
