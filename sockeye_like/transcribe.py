@@ -1,8 +1,9 @@
 """``python -m sockeye_like.transcribe``"""
 
-from sockeye_like.cli.transcribe import main
+from sockeye_like.cli.command import Command
+from sockeye_like.inference.options import TranscribeSettings
 
-__all__ = ["main"]
+main = Command("transcribe", TranscribeSettings)
 
 if __name__ == "__main__":
     main()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sockeye_like.cli.command import Command, Invocation
+from sockeye_like.cli.command import Invocation
 from sockeye_like.cli.options import LexiconSettings
 from sockeye_like.config.reading import input_paths
 from sockeye_like.core.errors import UserError
@@ -73,6 +73,3 @@ def _encoded_text(settings: LexiconSettings, model: TextFamily) -> Iterator[Para
         for text in TextFiles(options, [direction], copies=copies).training():
             for rows in row_chunks(text.rows()):
                 yield encode_rows(rows, without_factors, limits, bool(tag_side))[0]
-
-
-main = Command("lexicon", LexiconSettings)

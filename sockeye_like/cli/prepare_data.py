@@ -3,14 +3,14 @@
 import logging
 from pathlib import Path
 
-from sockeye_like.cli.command import Command, Invocation
+from sockeye_like.cli.command import Invocation
 from sockeye_like.config.reading import input_paths
 from sockeye_like.core.errors import RunFailed
 from sockeye_like.data.prepared_folder import check_destination
 from sockeye_like.storage import locks
 from sockeye_like.storage.files import owning
 from sockeye_like.tasks.options import PrepareSettings
-from sockeye_like.tasks.table import TASKS, prepare_settings
+from sockeye_like.tasks.table import TASKS
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,3 @@ def run(settings: PrepareSettings, invocation: Invocation) -> None:
         for line in warnings:
             logger.warning("%s", line)
         logger.info("Train on it with --prepared-data %s", folder)
-
-
-main = Command("prepare_data", prepare_settings())

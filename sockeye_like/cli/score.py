@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 
-from sockeye_like.cli.command import Command, Invocation
+from sockeye_like.cli.command import Invocation
 from sockeye_like.cli.file_sharing import file_job
 from sockeye_like.cli.options import ScoreSettings
 from sockeye_like.config.reading import input_paths
@@ -65,6 +65,3 @@ def _line(settings: ScoreSettings, row: Sequence[str], scored: Scored) -> str:
     # A tab within the text would add a column.
     texts = [" ".join(side.split()) for side in row[not settings.source : 2]]
     return "\t".join(scores if settings.output_type == "score" else [scores[0], *texts])
-
-
-main = Command("score", ScoreSettings, can_share=True)

@@ -4,31 +4,24 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Sequence
 
-from sockeye_like.config.reading import read_settings
+from sockeye_like.cli.command import Invocation
+from sockeye_like.cli.transcripts import posteriors_entry, show_partial, writing_results
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.corpora import files_of
+from sockeye_like.device.devices import choose_device, using_device
 from sockeye_like.inference.options import TranscribeSettings
-from sockeye_like.process.lifecycle import environment, keep_freed_memory, run_command
-from sockeye_like.storage.output_guard import OutputGuard
+from sockeye_like.inference.speech.inputs import CommandInput
+from sockeye_like.inference.speech.transcriber import Transcriber
+from sockeye_like.storage.outputs import progress_bar, writing_bytes
 
 logger = logging.getLogger(__name__)
 
 
-def _transcribe(words: list[str]) -> None:
-    settings = read_settings(TranscribeSettings, "transcribe", words)
-    guard = OutputGuard(settings, settings.audio or [settings.input or sys.stdin])
+def run(settings: TranscribeSettings, invocation: Invocation) -> None:
+    (guard := invocation.guard).add_inputs(settings.audio or [settings.input or sys.stdin])
+    invocation.logs.write_to(None)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(environment(settings.device.env))
-        from sockeye_like.cli.transcripts import check_archive, posteriors_entry, show_partial, writing_results
-        from sockeye_like.data.audio.corpora import files_of
-        from sockeye_like.device.devices import choose_device, using_device
-        from sockeye_like.inference.speech.inputs import CommandInput
-        from sockeye_like.inference.speech.transcriber import Transcriber
-        from sockeye_like.process.logs import Logs
-        from sockeye_like.storage.outputs import progress_bar, writing_bytes
-
-        stack.enter_context(Logs(settings)).write_to(None)
         device = choose_device(settings.device)
         stack.enter_context(using_device(device, settings.device.tf32, settings.device.threads))
         transcriber = Transcriber(settings.model, settings.checkpoint, device)
@@ -63,8 +56,3 @@ def _transcribe(words: list[str]) -> None:
         logger.info("Transcribed %d recordings in %.2f s on %s.", count - failed, time.perf_counter() - start, device)
         if failed:
             raise UserError(f"{failed} of the {count} recordings have failed, and have no text.")
-
-
-def main(words: Sequence[str] | None = None) -> None:
-    keep_freed_memory()
-    run_command(_transcribe, words)

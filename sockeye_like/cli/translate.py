@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sockeye_like.cli.command import Command, Invocation
+from sockeye_like.cli.command import Invocation
 from sockeye_like.cli.file_sharing import file_job
 from sockeye_like.cli.options import TranslateSettings
 from sockeye_like.core.errors import LinesFailed, UserError
@@ -207,6 +207,3 @@ def _factors(translation: Translation) -> dict[str, Any]:
 
 def _number(score: float) -> float | None:
     return score if math.isfinite(score) else None
-
-
-main = Command("translate", TranslateSettings, can_share=True)

@@ -16,8 +16,7 @@ from sockeye_like.config.options import Options, Source, as_typed, flag
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import BLOCK_BYTES, CheckedArray
 from sockeye_like.storage import locks
-from sockeye_like.storage.checksums import crc32_of_blocks
-from sockeye_like.storage.checksums import digest_of as digest_of
+from sockeye_like.storage.checksums import crc32_of_blocks, digest_of
 from sockeye_like.storage.files import check_owned, read_file, sync_folder, write_file
 from sockeye_like.storage.migrations import PREPARED_FORMAT, check_format, migrate_prepared
 from sockeye_like.storage.output_guard import check_log

@@ -23,7 +23,7 @@ _STRATEGIES = (
     "encoder_half_and_source_embeddings",
 )
 #: Parts of the names of those settings of a model that fine-tuning may change
-_ADJUSTABLE = ("dropout", "lhuc", "clamp_to_dtype", "chunk_", "crf_", "ctc_weight", "max_seq_len", "language_tag")
+_ADJUSTABLE = ("dropout", "lhuc", "clamp_to_dtype", "chunk_", "crf_", "ctc_weight", "max_seq_len")
 #: The settings that make vocabularies and factors, all of which the parent model brings
 SUPERSEDED = (
     *("source_vocab", "target_vocab", "source_factor_vocabs", "target_factor_vocabs", "shared_vocab"),
@@ -139,9 +139,6 @@ class SequenceSettings(TaskSettings):
     @classmethod
     def of_parent(cls, config: Mapping[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
         values = {**config["model"], **cls.data_settings_of(config)}
-        # A setting that is newer than the model has its default there.
-        for name in ("transformer_norm", "transformer_key_value_heads"):
-            values.setdefault(name, None)
         binding = [name for name in values if name != "num_embed" and not any(part in name for part in _ADJUSTABLE)]
         return values | {"num_embed": None}, binding
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sockeye_like.config import kinds
 from sockeye_like.config.command import CommandSettings, encoding_option
 from sockeye_like.config.options import having, not_having, not_using, option, using
+from sockeye_like.core.metric_names import CORPUS_METRICS
 
 _FILES = kinds.several(kinds.INPUT_FILE)
 
@@ -26,7 +27,7 @@ class EvaluateSettings(CommandSettings):
     )
     metrics: tuple[str, ...] = option(
         ("bleu", "chrf", "ter"),
-        kinds.several(kinds.choice("bleu", "chrf", "ter", "rouge1", "rouge2", "rougel", "wer", "cer")),
+        kinds.several(kinds.choice(*CORPUS_METRICS)),
         "The metrics to compute. For a manifest the default is wer and cer.",
     )
     normalize: bool = option(False, kinds.SWITCH, "Ignore case and punctuation.")

@@ -10,7 +10,7 @@ from sockeye_like.core.errors import UserError
 
 #: The symbols for padding, an unknown word, the start and the end. A vocabulary that we build begins with them.
 RESERVED = ("<pad>", "<unk>", "<s>", "</s>")
-_FILLER = re.compile(r"<pad\d+>")
+_SPARE_TOKEN = re.compile(r"<pad\d+>")
 
 
 def vocabulary_name(side: str, number: int = 0) -> str:
@@ -83,7 +83,7 @@ class Vocabulary:
         words = [
             token
             for token, count in counts.items()
-            if count >= min_count and token not in known and not _FILLER.fullmatch(token)
+            if count >= min_count and token not in known and not _SPARE_TOKEN.fullmatch(token)
         ]
         words.sort(key=lambda token: (counts[token], token), reverse=True)
         tokens = [*self.tokens, *words[: limit or None]]

@@ -3,8 +3,7 @@ import signal
 
 import pytest
 
-from sockeye_like import UserError
-from sockeye_like.cli import prepare_data
+from sockeye_like import UserError, prepare_data
 from sockeye_like.data.text import preparing
 from sockeye_like.data.text.prepared import TextInfo
 from sockeye_like.storage import locks

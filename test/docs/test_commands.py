@@ -13,9 +13,9 @@ import pytest
 import soundfile
 
 from sockeye_like.demos.speech import write_recordings
-from test.data.tables.test_corpora import tmx
 from test.helpers import ROOT, hf_speech, hf_text
 from test.helpers.media import encode
+from test.helpers.tables import tmx
 
 TINY = "--num-layers 1 --transformer-model-size 16 --transformer-feed-forward-num-hidden 16"
 TEXT_MODEL = f"train -s train.en -t train.de -vs val.en -vt val.de -o model {TINY} --decode-and-evaluate 1"

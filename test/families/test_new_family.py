@@ -13,7 +13,7 @@ from sockeye_like import load
 from sockeye_like.demos.speech import WORDS
 from sockeye_like.families.table import FAMILIES
 from test.helpers import runs, speech, toy_families
-from test.serving.conftest import KEY, serving
+from test.helpers.http_server import KEY, serving
 
 WITH_ROWS = (
     f"from sockeye_like.families.table import FAMILIES\nfrom {toy_families.__name__} import ROWS\nFAMILIES.update(ROWS)"

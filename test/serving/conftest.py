@@ -3,7 +3,7 @@
 import pytest
 
 from test.helpers import runs
-from test.helpers.http_server import KEY, serving  # noqa: F401
+from test.helpers.http_server import serving
 from test.helpers.raw_text import PAIRS, run_on
 from test.helpers.speech import LEARNING, SpeechRun, write_corpus
 

@@ -199,7 +199,7 @@ def test_data_that_comes_out_with_another_vocabulary_is_refused(run, monkeypatch
     run.train("--max-updates 1")
     before = (run.folder / "vocab.trg.0.json").read_bytes()
     shutil.rmtree(run.folder / "training_state" / "data")
-    monkeypatch.setattr("sockeye_like.tokenizers.vocabulary._FILLER", re.compile("A"))
+    monkeypatch.setattr("sockeye_like.tokenizers.vocabulary._SPARE_TOKEN", re.compile("A"))
     with pytest.raises(UserError, match=r"vocab\.\w+\.0\.json"):
         run.train("--max-updates 2")
     assert (run.folder / "vocab.trg.0.json").read_bytes() == before

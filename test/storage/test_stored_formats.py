@@ -11,12 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from sockeye_like import UserError, load
-from sockeye_like.cli import translate
+from sockeye_like import UserError, load, translate
 from sockeye_like.train import train
 from sockeye_like.training.checkpoint.weight_record import WeightRecord
-from test.cli.test_file_sharing import as_launched
 from test.helpers import FIXTURES, ROOT
+from test.helpers.commands import as_launched
 from test.helpers.processes import succeed
 from test.helpers.runs import Run, replace_preset
 from test.helpers.stored_formats import RESUMED, RUNS, results_of, train_in

@@ -121,7 +121,7 @@ def test_it_gets_flags_checkpoint_decoding_and_load(command, run):
         model.transcribe([])
     assert "--factor: 3 -> 4" in command(f"{line} --factor 4").err
     misused = command(f"translate -m {run.folder}")
-    assert misused.status == 2 and "scaling" in misused.err
+    assert misused.status == 2 and "scaling" in misused.err and "load" in misused.err
     run.train("--max-updates 1 --overwrite-output")
     assert not (run.folder / "factor.txt").exists()
 

@@ -24,7 +24,8 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.manifest import Manifest, refuse_unreadable
 from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.data.audio.prepared import FEATURE_TYPE, ID_TYPE, SAMPLE_TYPE, SAMPLES, SpeechInfo, describe_dropped
-from sockeye_like.data.prepared_folder import LENGTH_TYPE, START_TYPE, clear, digest_of
+from sockeye_like.data.prepared_folder import LENGTH_TYPE, START_TYPE, clear
+from sockeye_like.storage.checksums import digest_of
 from sockeye_like.storage.files import sync, write_file
 from sockeye_like.tokenizers.splitters import Subwords
 from sockeye_like.tokenizers.units import Labeling, Units

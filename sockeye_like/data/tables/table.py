@@ -64,8 +64,6 @@ class Table:
     columns: Columns
     #: Where to read a pipe's content
     copy: str | None = None
-    #: False for a run that began on a TMX file's text without its inline codes
-    keeps_codes: bool = True
     #: What a row's number counts in messages
     unit: str = "line"
     #: The sheet of the current row, the names of its cells, and those of the columns that are not read

@@ -12,11 +12,11 @@ from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.audio.preparing import Recipe
-from sockeye_like.data.prepared_folder import digest_of
 from sockeye_like.families.family import ModelFamily, ModelToTrain, Parent
 from sockeye_like.families.speech.batches import UsableRecordings
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.speech.recognizer import SpeechRecognizer
+from sockeye_like.storage.checksums import digest_of
 from sockeye_like.tokenizers.units import Labeling, Units
 
 

@@ -186,23 +186,26 @@ class TextSettings(SequenceSettings):
         # The languages of several corpora say nothing about a new one.
         languages = {
             name: value
-            for name, value in config.get("languages", {}).items()
+            for name, value in config["languages"].items()
             if not (isinstance(value, list) and len(value) != 1)
         }
-        values, binding = (cls.data_settings_of(config), ()) if PRETRAINED in config else super().of_parent(config)
-        selection = {"neural_vocab_selection": kind} if (kind := config.get("vocabulary_selection")) else {}
-        further: dict[str, Any] = {}
-        if length := config.get("length_task"):
-            further |= {"length_task": length["kind"], "length_task_layers": length["layers"]}
-        if prepending := config.get("prepending"):
-            further["end_of_prepending_tag"] = prepending["tag"]
-            further["transformer_block_prepended_cross_attention"] = prepending["is_hidden"]
-        return values | languages | selection | further, binding
+        if PRETRAINED in config:
+            return cls.data_settings_of(config) | languages, ()
+        values, binding = super().of_parent(config)
+        values["language_tag"] = config["language_tag"]
+        if kind := config["vocabulary_selection"]:
+            values["neural_vocab_selection"] = kind
+        if length := config["length_task"]:
+            values |= {"length_task": length["kind"], "length_task_layers": length["layers"]}
+        if prepending := config["prepending"]:
+            values["end_of_prepending_tag"] = prepending["tag"]
+            values["transformer_block_prepended_cross_attention"] = prepending["is_hidden"]
+        return values | languages, binding
 
     @classmethod
     def data_settings_of(cls, config: Mapping[str, Any]) -> dict[str, Any]:
         lengths = [length or config["max_seq_len"][1] for length in config["max_seq_len"]]
-        return {"max_seq_len": lengths, "language_tag": config.get("language_tag")}
+        return {"max_seq_len": lengths}
 
     @property
     def shares_vocabulary(self) -> bool:

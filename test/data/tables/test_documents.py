@@ -12,7 +12,7 @@ from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.inference.text.glossary import Glossary
 from sockeye_like.inference.text.translator import Translator
 from sockeye_like.train import train
-from test.data.tables.test_corpora import read, tmx, words
+from test.helpers.tables import read, tmx, words
 
 pytestmark = pytest.mark.eager
 
@@ -330,7 +330,7 @@ def test_lines_that_only_resemble_a_document(text_file):
 
 
 def test_translate_and_score_refuse_a_document(run, text_file):
-    from sockeye_like.cli import score, translate
+    from sockeye_like import score, translate
 
     run.train("--max-updates 1")
     path = text_file(DOCUMENTS["XLIFF"], "job.xlf")

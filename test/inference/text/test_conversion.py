@@ -123,5 +123,5 @@ def test_a_published_model_in_bfloat16_stays_so(tmp_path, cache, monkeypatch):
     transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
     assert translate("ctranslate2") == (expected := translate("torch"))
     (half,) = (path.stat().st_size for path in cache.glob("*/model.bin"))
-    monkeypatch.delattr("sockeye_like.families.hf_text.pretrained.Pretrained.network")
+    monkeypatch.delattr("sockeye_like.families.hf_text.spec.HfTextSpec.load_network")
     assert half < 0.6 * whole and translate("ctranslate2") == expected
