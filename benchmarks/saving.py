@@ -11,7 +11,7 @@ from benchmarks.harness import machine, print_table
 from benchmarks.large_corpus import repeat
 from sockeye_like.train import train
 from sockeye_like.training.checkpoint.background import BackgroundWriter
-from sockeye_like.training.checkpoint.checkpointer import Checkpointer
+from sockeye_like.training.checkpointer import Checkpointer
 
 FLAGS = (
     "--num-layers 4 --transformer-model-size 1024 --transformer-feed-forward-num-hidden 4096 --batch-type sentence "

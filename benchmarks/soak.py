@@ -250,7 +250,7 @@ class Soak:
             else:
                 send(victims, fault)
             # Once the others have ended, a launcher would kill the frozen worker.
-            awaited = [one for one in processes if fault != "SIGSTOP" or one not in victims]
+            awaited = [process for process in processes if fault != "SIGSTOP" or process not in victims]
             self._await(fault, lambda awaited=awaited: have_ended(awaited))
             self._retry_if_too_late(fault, faults, awaited)
             send(processes, "SIGKILL")
@@ -304,7 +304,9 @@ class Soak:
         outcome.longest_seconds = max(outcome.longest_seconds, time.monotonic() - began)
 
     def _finish(self, run: Run, processes: Sequence[BaseProcess]) -> None:
-        if not wait_until(lambda: have_ended(processes), 10 * PATIENCE) or any(one.exitcode for one in processes):
+        if not wait_until(lambda: have_ended(processes), 10 * PATIENCE) or any(
+            process.exitcode for process in processes
+        ):
             send(processes, "SIGKILL")
             sys.exit(f"A launch failed:\n{(run.folder / f'{run.name}.console').read_text()[-3000:]}")
 
@@ -326,8 +328,8 @@ class Soak:
 def kill_node(process: int, number: int) -> None:
     """On SIGKILL the worker goes too, as when a machine fails."""
     children = Path(f"/proc/{process}/task/{process}/children").read_text().split() if number == signal.SIGKILL else []
-    for one in (process, *map(int, children)):
-        os.kill(one, number)
+    for member in (process, *map(int, children)):
+        os.kill(member, number)
 
 
 def main() -> None:
@@ -346,9 +348,9 @@ def main() -> None:
     folder, numbers = arguments.folder.resolve(), distinct_numbers(1000)
     (folder / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=200m", "soak", folder / "disk"], check=True)
-    for name, own in (("val", numbers[:30]), ("train", numbers[30:])):
+    for name, chosen in (("val", numbers[:30]), ("train", numbers[30:])):
         for suffix, spell in (("en", english), ("de", german)):
-            (folder / f"{name}.{suffix}").write_text("".join(f"{spell(number)}\n" for number in own))
+            (folder / f"{name}.{suffix}").write_text("".join(f"{spell(number)}\n" for number in chosen))
     start(int).join()
     soak = Soak(Run(folder, "", arguments.updates, arguments.parallel, arguments.background))
     changes = arguments.faults // 5
@@ -363,12 +365,18 @@ def main() -> None:
     print_table(
         ["fault", "times", "hangs", "longest reaction, seconds", "most updates done again"],
         [
-            [fault, str(one.faults), str(one.hangs), f"{one.longest_seconds:.1f}", str(one.most_repeated)]
-            for fault, one in sorted(soak.outcomes.items())
+            [
+                fault,
+                str(outcome.faults),
+                str(outcome.hangs),
+                f"{outcome.longest_seconds:.1f}",
+                str(outcome.most_repeated),
+            ]
+            for fault, outcome in sorted(soak.outcomes.items())
         ],
     )
     print(f"\n{soak.spoiled} of {soak.runs} runs lost work or differ from the unbroken one.")
-    sys.exit(soak.spoiled > 0 or any(one.hangs for one in soak.outcomes.values()))
+    sys.exit(soak.spoiled > 0 or any(outcome.hangs for outcome in soak.outcomes.values()))
 
 
 if __name__ == "__main__":

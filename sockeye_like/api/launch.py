@@ -4,15 +4,19 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 from sockeye_like.core.errors import Interrupted, RunFailed, UserError
 from sockeye_like.process.lifecycle import environment, stop_signals
+from sockeye_like.storage.files import write_file
 
 Result = TypeVar("Result")
 
@@ -44,11 +48,11 @@ def _can_be_imported(function: Callable[..., Any], arguments: tuple[Any, ...]) -
     """New processes run the main script or module again. A notebook and ``python -c`` have none."""
     main = sys.modules["__main__"]
     if spec := getattr(main, "__spec__", None):
-        # Nor do they run a package's __main__.py.
+        # New processes do not run a package's __main__.py.
         has_main = not (spec.name.endswith("__main__") and getattr(function, "__module__", "") == "__main__")
     else:
         has_main = os.path.isfile(getattr(main, "__file__", ""))
-    is_nested = any("<" in getattr(one, "__qualname__", "") for one in (function, *arguments))
+    is_nested = any("<" in getattr(part, "__qualname__", "") for part in (function, *arguments))
     return has_main and not is_nested
 
 
@@ -91,27 +95,34 @@ def _launch(function: Callable[..., Result], workers: int, *arguments: Any) -> R
         signals_to_handle=names,
     )
     handlers = {number: signal.getsignal(number) for number in numbers}
+    errors = Path(tempfile.mkdtemp(prefix="sockeye-like-"))
     try:
         # The launcher sets this variable for itself, and would leave it set.
         with environment("TORCHELASTIC_SIGNALS_TO_HANDLE="):
-            result: Result = elastic_launch(config, function)(*arguments)[0]
+            result: Result = elastic_launch(config, _call)(errors, function, *arguments)[0]
     except SignalException as stop:
         raise Interrupted(stop.sigval, "The same call resumes from the last save.") from None
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
-        raise _as_raised(rank, failure.message, failure.exitcode) from error
+        if (stored := errors / str(rank)).exists():
+            raise pickle.loads(stored.read_bytes()) from error
+        if isinstance(failure.message, dict):
+            raise RunFailed(f"Worker {rank} failed: {failure.message['message']}") from error
+        raise RunFailed(f"Worker {rank} has ended with status {failure.exitcode}.") from error
     finally:
+        shutil.rmtree(errors, ignore_errors=True)
         if threading.current_thread() is threading.main_thread():
             for number, handler in handlers.items():
                 signal.signal(number, handler)
     return result
 
 
-def _as_raised(rank: int, report: Any, status: int) -> Exception:
-    """The launcher hands over a worker's exception as its type's name and its text."""
-    if not isinstance(report, dict):
-        return RunFailed(f"Worker {rank} has ended with status {status}.")
-    name, _, text = report["message"].partition(": ")
-    if name in ("UserError", "RunFailed"):
-        return (UserError if name == "UserError" else RunFailed)(text)
-    return RunFailed(f"Worker {rank} failed: {report['message']}")
+def _call(errors: Path, function: Callable[..., Result], *arguments: Any) -> Result:
+    """The launcher hands a worker's exception over only as text, so ours are also left in the folder `errors`."""
+    try:
+        return function(*arguments)
+    except (UserError, RunFailed) as error:
+        plain = UserError(str(error)) if isinstance(error, UserError) else RunFailed(str(error))
+        with contextlib.suppress(OSError):
+            write_file(errors / os.environ["RANK"], pickle.dumps(plain))
+        raise

@@ -1,4 +1,4 @@
-"""The trainer for a user's own model."""
+"""The trainer for a user's custom model."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Trainer:
             raise UserError(" ".join(errors))
         self._task = task
         self._loaders = as_loaders(training_data, validation_data, batch_size)
-        self._own = CustomOptimizer(optimizer, scheduler, scheduler_interval == "epoch") if optimizer else None
+        self._custom = CustomOptimizer(optimizer, scheduler, scheduler_interval == "epoch") if optimizer else None
         self._hooks = Hooks(metrics=metrics, callbacks=callbacks, update_callbacks=update_callbacks)
         # A stream may never end.
         has_epochs = self._has_length or settings.get("max_num_epochs")
@@ -71,9 +71,9 @@ class Trainer:
         from sockeye_like.training.run import run
 
         settings = self._settings
-        source = CustomDataModule(self._task, *self._loaders, self._own, self._hooks.metrics, settings)
+        data = CustomDataModule(self._task, *self._loaders, self._custom, self._hooks.metrics, settings)
         with self._left_as_it_is() if settings.dry_run else contextlib.nullcontext():
-            state = run(settings, source, self._hooks, model_files())
+            state = run(settings, data, self._hooks, model_files())
         if not settings.dry_run:
             self._task.model.eval().load_state_dict(load_weights(self._output / BEST_NAME))
         return state
@@ -89,7 +89,7 @@ class Trainer:
     def _left_as_it_is(self) -> Iterator[None]:
         """A dry run's update must not be where a real run then starts."""
         model = self._task.model
-        parts: list[Any] = [self._own.optimizer, self._own.scheduler] if self._own else []
+        parts: list[Any] = [self._custom.optimizer, self._custom.scheduler] if self._custom else []
         parts += [] if any(parameter.is_meta for parameter in model.parameters()) else [model]
         states = [(part, copy.deepcopy(part.state_dict())) for part in parts if part is not None]
         yield
@@ -116,7 +116,7 @@ class Trainer:
             yield from self._settings.errors_without_validation()
             if metrics:
                 yield "Validation data is needed for metrics."
-            if self._own and isinstance(self._own.scheduler, ReduceLROnPlateau):
+            if self._custom and isinstance(self._custom.scheduler, ReduceLROnPlateau):
                 yield "Validation data is needed for ReduceLROnPlateau."
 
 

@@ -32,9 +32,9 @@ class UpdateEvent:
     """A line of the training log: every --log-interval updates, and before each checkpoint."""
 
     update: int
-    #: The one in progress, counting from 1
+    #: The epoch in progress, counting from 1
     epoch: int
-    #: Over the updates since the last such event
+    #: Means over the updates since the last such event
     metrics: Mapping[str, float]
 
 

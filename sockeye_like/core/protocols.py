@@ -52,7 +52,7 @@ class Task(Protocol):
         """The model's arguments. In training, random numbers are seeded by the batch's number in the run."""
 
     def loss(self, outputs: Any, batch: Batch) -> Loss:
-        """A sum over the batch, and what it has counted."""
+        """Returns a sum over the batch, and what it has counted."""
 
 
 _expected_gradient: ContextVar[float] = ContextVar("expected_gradient", default=1.0)
@@ -76,7 +76,7 @@ def expecting_gradient(gradient: float) -> Iterator[None]:
 
 
 # A plain variable, because on a GPU the backward pass runs in another thread. A process is only ever one worker.
-_is_filler = False
+_is_dummy_batch = False
 
 
 def is_dummy_batch() -> bool:
@@ -85,17 +85,17 @@ def is_dummy_batch() -> bool:
     A layer that sums statistics over the workers must then add nothing. It sets ``synchronizes_buffers = True``, or
     the trainer undoes what the pass has done to its buffers. In a traced model, ask from inside a custom operator.
     """
-    return _is_filler
+    return _is_dummy_batch
 
 
 @contextmanager
 def running_dummy_batch() -> Iterator[None]:
-    global _is_filler
-    _is_filler = True
+    global _is_dummy_batch
+    _is_dummy_batch = True
     try:
         yield
     finally:
-        _is_filler = False
+        _is_dummy_batch = False
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class PlannedBatch:
     load: Callable[[], Batch]
     #: Whether `count` is only a guess, which the trainer corrects once the losses are known
     is_estimate: bool = False
-    #: Of its content, where each worker reads it from a stream and so might have got another
+    #: A checksum of its content, where each worker reads it from a stream and so might have got another batch
     checksum: int | None = None
 
 
@@ -121,11 +121,11 @@ class BatchLoader(Protocol):
 
     @property
     def epochs_done(self) -> float:
-        """The same, with the share of the present epoch's batches that is taken."""
+        """The complete epochs, plus the share of the present epoch's batches that is taken."""
 
     @property
     def batches_in_epoch(self) -> int:
-        """0 for a stream of unknown length. For a large corpus it is an estimate."""
+        """It is 0 for a stream of unknown length. For a large corpus it is an estimate."""
 
     def peek(self, count: int) -> list[PlannedBatch]:
         """What `take` would return."""
@@ -186,13 +186,13 @@ class CustomOptimizer:
 class Start:
     """Where a model's first weights come from."""
 
-    #: Whether they come from the run's seed, and so are the same on every worker
+    #: Whether the weights come from the run's seed, and so are the same on every worker
     is_seeded: bool = True
-    #: Whether they make the first checkpoint, so that the run never ends with worse ones
+    #: Whether the weights make the first checkpoint, so that the run never ends with worse ones
     is_validated_first: bool = False
     #: The folder of a run whose optimizer to go on from
     optimizer_from: Path | None = None
-    #: The rate that suits them, unless a flag or a preset sets one
+    #: The learning rate that suits the weights, unless a flag or a preset sets one
     learning_rate: float | None = None
     #: Frozen tensors, by name, that are stored once. Checkpoints and states leave them out.
     base_weights: Mapping[str, Tensor] = field(default_factory=dict)
@@ -204,7 +204,7 @@ class Job:
 
     task: Task
     batch_loader: BatchLoader
-    #: Without any, the latest checkpoint counts as the best.
+    #: Without validation batches, the latest checkpoint counts as the best.
     validation: Sequence[PlannedBatch]
     decoder: CheckpointDecoder | None
     #: The perplexity of blind guessing, by which divergence is judged.
@@ -213,6 +213,8 @@ class Job:
     files: Mapping[str, bytes]
     #: Lines about the data and the model, for the log and for a dry run.
     summary: Sequence[str]
+    #: The lines of ``data.info``, for a model card. Unlike `summary`, they name no file.
+    data_sizes: Sequence[str] = ()
     #: The size of one worker's batch, in whatever unit `summary` tells
     batch_size: int | None = None
     #: What the losses count
@@ -230,7 +232,7 @@ class Job:
     untraceable: str | None = None
     #: Whether a batch may leave trainable parameters without a gradient, as dropping layers at random does
     may_skip_parameters: bool = False
-    #: Whether its activations pass float16's range, as T5's do
+    #: Whether the model's activations pass float16's range, as T5's do
     overflows_float16: bool = False
     #: Whether the model is written by someone else. Otherwise it takes tensors, and tests vouch for its trace.
     needs_checked_trace: bool = False

@@ -1,6 +1,6 @@
 """All that is done differently on a GPU. Given the CPU, each function does what suits that.
 
-torch.cuda is reached only through `DEVICE_TYPE`, so that the tests can put a stand-in device behind this same code.
+torch.cuda is reached only through `DEVICE_TYPE`, so that the tests can put a simulated device behind this same code.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ def gpus() -> list[torch.device]:
 
 
 def is_gpu_present() -> bool:
-    """Whether this process is meant to have one of NVIDIA's, whatever torch finds."""
+    """Whether this process is meant to have an NVIDIA GPU, whatever torch finds."""
     if not re.match(r"\s*(\d|GPU-|MIG-)", os.environ.get("CUDA_VISIBLE_DEVICES", "0")):
         return False
     if (_DEV / "nvidiactl").exists():
@@ -58,7 +58,7 @@ def why_unusable(gpu: torch.device | None = None) -> str | None:
     try:
         torch.ones(1, device=gpu or DEVICE_TYPE).item()
     except (RuntimeError, AssertionError) as error:
-        # The second is what a build without CUDA raises.
+        # A build without CUDA raises AssertionError.
         return str(error).strip().partition("\n")[0].rstrip(".")
     return None
 
@@ -78,7 +78,7 @@ def collective_backend(device: torch.device) -> str:
 
 
 def as_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """A new thread's current GPU is the first one."""
+    """Makes `device` the current GPU. A new thread starts with the first one."""
     return _backend().device(device) if is_gpu(device) else contextlib.nullcontext()
 
 
@@ -126,7 +126,7 @@ def without_cudnn_attention(device: torch.device) -> contextlib.AbstractContextM
 
 
 def recurrent_layers_follow_autocast(device: torch.device) -> Callable[[], None]:
-    """Holds until the result is called.
+    """Makes recurrent layers run in autocast's type, until the result is called.
 
     Under autocast cuDNN's recurrent layers run in float16 even where bfloat16 was chosen, and then no loss scale keeps
     their gradients from underflowing. On a CPU, torch hands an LSTM to oneDNN before it knows the type, and fails if
@@ -156,7 +156,7 @@ def _in_autocast_type(operator: Callable[..., Any], device_type: str) -> Callabl
 
 
 def pinned(content: Content, device: torch.device) -> Content:
-    """For a tensor or a batch on its way to `device`. A copy from pageable memory may wait for all earlier work."""
+    """Pins a tensor or a batch on its way to `device`. A copy from pageable memory may wait for all earlier work."""
     if not is_gpu(device):
         return content
     # Each thread has its own current GPU, and pinning would otherwise take memory on the first.
@@ -166,7 +166,7 @@ def pinned(content: Content, device: torch.device) -> Content:
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """``tensor.to(device)``, without making the host wait."""
+    """Does ``tensor.to(device)`` without making the host wait."""
     return pinned(tensor, device).to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)
 
 
@@ -176,11 +176,13 @@ def indices(values: Sequence[int] | NDArray[np.integer], device: torch.device) -
 
 
 def fetch(*tensors: Tensor) -> list[NDArray[Any]]:
-    """As arrays, with one wait for all. Whole numbers must fit the 53 bits of a double."""
+    """Returns the tensors as arrays, with one wait for all. Whole numbers must fit the 53 bits of a double."""
     if tensors[0].is_cpu:
         return [tensor.numpy() for tensor in tensors]
-    parts = torch.cat([one.flatten().double() for one in tensors]).cpu().split([one.numel() for one in tensors])
-    return [part.view(one.shape).to(one.dtype).numpy() for part, one in zip(parts, tensors, strict=True)]
+    parts = (
+        torch.cat([tensor.flatten().double() for tensor in tensors]).cpu().split([tensor.numel() for tensor in tensors])
+    )
+    return [part.view(tensor.shape).to(tensor.dtype).numpy() for part, tensor in zip(parts, tensors, strict=True)]
 
 
 class Stopwatch:
@@ -197,7 +199,7 @@ class Stopwatch:
         self._stop = self._now()
 
     def seconds(self) -> float:
-        """Only once the host has waited for that work."""
+        """Call it only once the host has waited for that work."""
         return float(self._start.elapsed_time(self._stop) / 1000 if is_gpu(self._device) else self._stop - self._start)
 
     def _now(self) -> Any:
@@ -210,20 +212,20 @@ class Stopwatch:
 
 
 def seed(device: torch.device, value: int) -> None:
-    """The CPU's generator, and that of the current GPU if `device` is one."""
+    """Seeds the CPU's generator, and that of the current GPU if `device` is one."""
     torch.default_generator.manual_seed(value)
     if is_gpu(device):
         _backend().manual_seed(value)
 
 
 def restoring_random_state(devices: Iterable[torch.device]) -> contextlib.AbstractContextManager[Any]:
-    """The CPU's too."""
-    return torch.random.fork_rng([one for one in set(devices) if is_gpu(one)], device_type=DEVICE_TYPE)
+    """Restores the generators of the CPU and of those devices that are GPUs."""
+    return torch.random.fork_rng([device for device in set(devices) if is_gpu(device)], device_type=DEVICE_TYPE)
 
 
 @contextlib.contextmanager
 def repeatable_cublas() -> Iterator[None]:
-    """A fixed workspace. torch no longer insists on it, but its notes on cuDNN's recurrent layers still ask for it."""
+    """Gives cuBLAS a fixed workspace, which torch's notes on cuDNN's recurrent layers ask for."""
     with contextlib.ExitStack() as undo:
         if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
@@ -237,12 +239,12 @@ def device_for_ctc(device: torch.device) -> torch.device:
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes, and 0 for the CPU."""
+    """The most bytes that were allocated on a GPU, and 0 for the CPU."""
     return int(_backend().max_memory_allocated(device)) if is_gpu(device) else 0
 
 
 def utilization(gpu: torch.device) -> float | None:
-    """In percent. torch asks NVIDIA's management library for it, which is not always installed."""
+    """The GPU's load in percent. torch asks NVIDIA's management library, which is not always installed."""
     try:
         return float(_backend().utilization(gpu))
     except Exception:

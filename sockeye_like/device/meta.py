@@ -16,7 +16,7 @@ def weights_are_needed() -> bool:
 
 @contextlib.contextmanager
 def needing_weights(are_needed: bool) -> Iterator[None]:
-    """The trainer says so around a task's building of the model that is to be trained."""
+    """The trainer wraps this around a task's building of the model that is to be trained."""
     token = _are_needed.set(are_needed)
     try:
         yield

@@ -22,7 +22,7 @@ def seed_host(seed: int) -> None:
 
 
 class HostRandomState:
-    """Where both stand now."""
+    """The present state of Python's and NumPy's generators."""
 
     def __init__(self) -> None:
         self._python, self._numpy = random.getstate(), np.random.get_state()
@@ -79,7 +79,7 @@ class BufferSnapshot:
 
 @contextlib.contextmanager
 def restoring_buffers(model: nn.Module, synchronized_too: bool = True) -> Iterator[None]:
-    """Around passes that must not count in running statistics.
+    """Wraps passes that must not count in running statistics.
 
     Where only this worker runs such a pass, buffers that all workers update together must keep their update.
     """

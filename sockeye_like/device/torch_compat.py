@@ -7,7 +7,7 @@ import importlib
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -19,9 +19,9 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def has_jit_trace() -> bool:
-    """torch 2.16 has removed it. The fallback is torch.export, which the caller sets up."""
+    """torch 2.16 has no jit.trace. The fallback is torch.export, which the caller sets up."""
     jit = getattr(torch, "jit", None)
-    # Without the switch for its optimiser, a trace could not resume exactly.
+    # Without the switch for its optimizer, a trace could not resume exactly.
     return all(hasattr(jit, name) for name in ("trace", "TracerWarning", "optimized_execution"))
 
 
@@ -54,7 +54,7 @@ class _JitTrace(nn.Module):
 
 
 def no_duck_shaping() -> contextlib.AbstractContextManager[Any]:
-    """For torch.compile."""
+    """Keeps torch.compile from taking two sizes for one because they happen to be equal."""
     return _switching_off("torch.fx.experimental._config", "use_duck_shape")
 
 
@@ -72,7 +72,7 @@ def _switching_off(config_module: str, name: str) -> contextlib.AbstractContextM
 
 
 def collectives_begun(group: Any) -> int:
-    """How many this process has queued in a process group. 0 where torch does not tell."""
+    """How many collectives this process has queued in a process group, or 0 where torch does not tell."""
     try:
         return int(group._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):
@@ -95,7 +95,9 @@ def step_if(optimizer: torch.optim.Optimizer, usable: Tensor) -> None:
 
     Fused Adam decides on the device, so the host need not wait to ask. So does an optimizer with `reads_found_inf`.
     """
-    is_fused_adam = isinstance(optimizer, torch.optim.Adam) and all(one.get("fused") for one in optimizer.param_groups)
+    is_fused_adam = isinstance(optimizer, torch.optim.Adam) and all(
+        group.get("fused") for group in optimizer.param_groups
+    )
     if getattr(optimizer, "reads_found_inf", False) or (is_fused_adam and fused_step_can_skip(torch.optim.Adam)):
         vars(optimizer)["found_inf"] = usable.logical_not().float()
         try:
@@ -146,6 +148,17 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return found
 
 
+def nodes_behind(tensors: Iterable[Tensor]) -> set[Any]:
+    """The nodes of the autograd graph that has computed `tensors`."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen: set[Any] = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return seen
+
+
 def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
         mapped = copy.copy(tree)
@@ -177,7 +190,7 @@ def may_have_forward_hooks(module: nn.Module) -> bool:
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
-    """Those around its forward pass, as far as torch tells."""
+    """The hooks around its forward pass, as far as torch tells."""
     return [hook for name in ("_forward_hooks", "_forward_pre_hooks") for hook in getattr(module, name, {}).values()]
 
 
@@ -188,7 +201,7 @@ class ModuleChanges:
     """What a library has since done to a model's modules, to be undone and done again: classes, attributes, hooks."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._before = {module: (type(module), [set(one) for one in _tables(module)]) for module in model.modules()}
+        self._before = {module: (type(module), [set(table) for table in _tables(module)]) for module in model.modules()}
         self._after: dict[nn.Module, tuple[type, list[dict[Any, Any]]]] = {}
 
     def record(self) -> None:
@@ -237,7 +250,7 @@ def cpu_has(feature: str) -> bool:
 
 @contextlib.contextmanager
 def allowing_tf32(allowed: bool) -> Iterator[None]:
-    """For matrix products and cuDNN on a GPU.
+    """Allows or forbids TensorFloat-32 in matrix products and cuDNN on a GPU.
 
     torch has an old switch, `allow_tf32`, and a new one, `fp32_precision`. Reading the old one raises while the two
     disagree, and parts of torch still read it. So both are set, and the new one is believed.
@@ -250,8 +263,8 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
             if torch.get_float32_matmul_precision() == "medium":
                 undo.callback(torch.set_float32_matmul_precision, "medium")
         for old, new in ((matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])):
-            for one in new:
-                undo.callback(_restore_fp32_precision, one, one.fp32_precision)
+            for setting in new:
+                undo.callback(_restore_fp32_precision, setting, setting.fp32_precision)
             try:
                 was_allowed = getattr(old, "allow_tf32", None)
             except RuntimeError:
@@ -259,8 +272,8 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
             if was_allowed is not None:
                 undo.callback(setattr, old, "allow_tf32", was_allowed)
                 old.allow_tf32 = allowed
-            for one in new:
-                one.fp32_precision = "tf32" if allowed else "ieee"
+            for setting in new:
+                setting.fp32_precision = "tf32" if allowed else "ieee"
         yield
 
 
@@ -284,7 +297,7 @@ def onednn_linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 
 def packed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """The same for a fixed weight. The usual product rearranges it on every call: for a few rows, most of the work."""
+    """oneDNN's product with a weight that is rearranged only once. For a few rows, that is most of the work."""
     pack, product = _onednn_operator("_reorder_linear_weight"), _onednn_operator("_linear_pointwise")
     if pack is None or product is None:
         return lambda states: nn.functional.linear(states, weight, bias)

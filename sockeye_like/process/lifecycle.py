@@ -24,7 +24,7 @@ _ALWAYS_HANDLED = (signal.SIGTERM, signal.SIGUSR1)
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Those to handle. The lesser ones stay as they are if they are ignored, as by nohup, or the caller uses them."""
+    """SIGTERM and SIGUSR1, and each other stop signal unless it is ignored, as by nohup, or the caller handles it."""
     unclaimed = signal.SIG_DFL, _interrupt
     return [number for number in STOP_SIGNALS if number in _ALWAYS_HANDLED or signal.getsignal(number) in unclaimed]
 
@@ -60,7 +60,7 @@ def run_command(command: Callable[[list[str]], object], words: Sequence[str] | N
 
 
 def ignore_stop_signals() -> None:
-    """For a command that is ending. Ctrl-C still cuts that short."""
+    """Lets a command that is ending end as it has decided. Ctrl-C still cuts that short."""
     _handle_stop_signals(signal.SIG_IGN)
 
 
@@ -75,19 +75,19 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Before large tensors of other sizes are made. They rarely fit the holes that freed ones leave in glibc's heap."""
+    """Call it before making large tensors of new sizes, which rarely fit the holes in glibc's heap."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def use_huge_pages() -> None:
-    """Before torch is imported. It then also aligns tensors to pages, which leaves the heap in fewer pieces."""
+    """Call it before importing torch, which then also aligns tensors to pages and breaks the heap up less."""
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def limit_kernel_caches() -> None:
-    """Before the first product. oneDNN and torch each keep the kernels of 1,024 shapes, but few batches share one.
+    """Call it before the first product. oneDNN and torch each keep kernels for 1,024 shapes, which rarely recur.
 
     As kernels come and go among the tensors, they break the heap up, so that it grows and allocating slows down.
     """

@@ -17,9 +17,9 @@ from sockeye_like.storage.output_guard import OutputGuard
 from sockeye_like.storage.outputs import is_a_file
 from sockeye_like.storage.reports import LogFile
 
-#: For what concerns one worker alone. Of a secondary worker's log, only this shows on the console by default.
+#: Logs what concerns one worker alone. Of a secondary worker's log, only this shows on the console by default.
 worker_logger = logging.getLogger("sockeye_like.worker")
-#: As ``extra``, for what the console learns in another way.
+#: Pass it as ``extra`` to keep a record off the console.
 FILE_ONLY = {"file_only": True}
 
 _package_logger = logging.getLogger("sockeye_like")

@@ -17,7 +17,7 @@ from sockeye_like.process.torchrun import launch_folder
 
 @contextlib.contextmanager
 def copies_of_pipes(paths: Iterable[str]) -> Iterator[dict[str, str]]:
-    """From each pipe among `paths` to its copy. The workers of one machine share a pipe, so they share the copy."""
+    """Maps each pipe among `paths` to its copy. The workers of one machine share a pipe, so they share the copy."""
     pipes = [path for path in dict.fromkeys(paths) if _is_pipe(path)]
     if not pipes:
         yield {}
@@ -41,10 +41,10 @@ def _is_pipe(path: str) -> bool:
 
 
 def _copy_all(copies: dict[str, Path]) -> None:
-    """Side by side, since one program may be writing to all of the pipes in turn."""
+    """Each pipe gets a thread, since one program may be writing to all of them in turn."""
     failures: list[str] = []
 
-    def copy_one(path: str, copy: Path) -> None:
+    def copy_pipe(path: str, copy: Path) -> None:
         try:
             with open(path, "rb") as pipe, copy.with_suffix(copy.suffix + ".partial").open("wb") as file:
                 shutil.copyfileobj(pipe, file)
@@ -52,7 +52,7 @@ def _copy_all(copies: dict[str, Path]) -> None:
         except OSError as error:
             failures.append(f"Cannot copy the pipe {path} to {copy.parent}: {error.strerror}. TMPDIR sets that place.")
 
-    threads = [threading.Thread(target=copy_one, args=pair, daemon=True) for pair in copies.items()]
+    threads = [threading.Thread(target=copy_pipe, args=pair, daemon=True) for pair in copies.items()]
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -35,7 +35,7 @@ _THIS_PROCESS = uuid.uuid4().hex
 class Attempt:
     """One start of this worker by torchrun."""
 
-    #: The same for as long as that torchrun process lives, and never again
+    #: Names the torchrun process. It stays the same while that lives, and never comes again.
     launcher: str
     name: str
 
@@ -62,6 +62,39 @@ def is_run_by_all_workers(words: Sequence[str]) -> bool:
         return True
     # A process that has loaded torch is itself the worker, and has started this command as in a callback.
     return not any(map(_has_loaded_torch, wrappers)) and _roll_call(words, torchrun)
+
+
+def current_attempt() -> Attempt | None:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    if launch_folder():
+        folder = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parent
+        with contextlib.suppress(OSError):
+            if not (marker := folder / "sockeye_like_attempt").exists():
+                marker.write_text(uuid.uuid4().hex)
+            return Attempt(f"{socket.gethostname()}:{folder.parent.parent}", marker.read_text())
+    parent, started = os.getppid(), ""
+    with contextlib.suppress(psutil.Error):
+        # Counted from the boot, so that setting the clock does not change it.
+        started = str(round(100 * (psutil.Process(parent).create_time() - psutil.boot_time())))
+    return Attempt(f"{socket.gethostname()}:{parent}:{started}", f"{_THIS_PROCESS}:{os.getpid()}")
+
+
+def is_restart(output: Path) -> bool:
+    """A worker on a node that has just joined cannot tell, so a launch is a restart if any worker says so."""
+    attempt, recorded = current_attempt(), _recorded(output)
+    if attempt and attempt.launcher in recorded:
+        # Within one attempt, it is the user's script that trains a second time.
+        return attempt.name not in recorded[attempt.launcher]
+    return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+
+
+def record_attempts(output: Path, attempts: Iterable[Attempt | None]) -> None:
+    present: dict[str, list[str]] = {}
+    for attempt in filter(None, attempts):
+        present.setdefault(attempt.launcher, []).append(attempt.name)
+    if present:
+        write_file(output / STATE_FOLDER_NAME / LAUNCHERS_NAME, json.dumps(_recorded(output) | present).encode())
 
 
 def _up_to_torchrun() -> list[psutil.Process]:
@@ -104,38 +137,6 @@ def _roll_call(words: Sequence[str], torchrun: psutil.Process) -> bool:
             "cannot be shared out. Run it on all of them at once, or on one."
         )
     return result == "all"
-
-
-def own_attempt() -> Attempt | None:
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return None
-    if launch_folder():
-        folder = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parent
-        with contextlib.suppress(OSError):
-            if not (marker := folder / "sockeye_like_attempt").exists():
-                marker.write_text(uuid.uuid4().hex)
-            return Attempt(f"{socket.gethostname()}:{folder.parent.parent}", marker.read_text())
-    parent, started = os.getppid(), ""
-    with contextlib.suppress(OSError):
-        started = Path(f"/proc/{parent}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
-    return Attempt(f"{socket.gethostname()}:{parent}:{started}", f"{_THIS_PROCESS}:{os.getpid()}")
-
-
-def is_restart(output: Path) -> bool:
-    """As far as this worker can tell. One on a node that has just joined cannot, so it is a restart if any says so."""
-    attempt, recorded = own_attempt(), _recorded(output)
-    if attempt and attempt.launcher in recorded:
-        # Within one attempt, it is the user's script that trains a second time.
-        return attempt.name not in recorded[attempt.launcher]
-    return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
-
-
-def record_attempts(output: Path, attempts: Iterable[Attempt | None]) -> None:
-    present: dict[str, list[str]] = {}
-    for attempt in filter(None, attempts):
-        present.setdefault(attempt.launcher, []).append(attempt.name)
-    if present:
-        write_file(output / STATE_FOLDER_NAME / LAUNCHERS_NAME, json.dumps(_recorded(output) | present).encode())
 
 
 def _recorded(output: Path) -> dict[str, list[str]]:

@@ -15,11 +15,11 @@ DIVERGENCE_ADVICE = "Start again with a lower learning rate, a longer warmup or 
 _UNITS = {"updates": "updates", "samples": "examples", "num_epochs": "epochs"}
 
 
-class Stopping:
+class StoppingRules:
     def __init__(
         self,
         options: StoppingOptions,
-        criterion: MonitoredMetric,
+        monitored: MonitoredMetric,
         progress: Progress,
         history: History,
         batch_loader: BatchLoader,
@@ -32,7 +32,7 @@ class Stopping:
     ) -> None:
         """`is_below_minimum` tells whether the learning rate is below `min_learning_rate` after an update."""
         self._options = options
-        self._criterion = criterion
+        self._criterion = monitored
         self._progress = progress
         self._history = history
         self._batch_loader = batch_loader
@@ -88,11 +88,11 @@ class Stopping:
     def has_converged(self) -> bool:
         """Whether patience has run out. Checkpoints without a score count neither way."""
         options, patience = self._options, self._patience
-        merits = list(self._criterion.merits(self._history.rows).values())
+        scores = list(self._criterion.scores(self._history.rows).values())
         too_early = any(count < (getattr(options, f"min_{name}") or 0) for name, count in self._counts().items())
-        if patience is None or too_early or len(merits) <= patience:
+        if patience is None or too_early or len(scores) <= patience:
             return False
-        gain = max(merits) - max(merits[: len(merits) - patience])
+        gain = max(scores) - max(scores[: len(scores) - patience])
         return gain <= options.checkpoint_improvement_threshold
 
     def last_update(self, updates_in_epoch: int, checkpoint_interval: int) -> int | None:
@@ -127,7 +127,9 @@ class Stopping:
 
     def _limits(self, bound: str, units: Mapping[str, str]) -> list[str]:
         """The "min" or "max" settings that are set, each with its unit."""
-        return [f"{one:,} {unit}" for name, unit in units.items() if (one := getattr(self._options, f"{bound}_{name}"))]
+        return [
+            f"{limit:,} {unit}" for name, unit in units.items() if (limit := getattr(self._options, f"{bound}_{name}"))
+        ]
 
 
 def has_diverged(earlier: Sequence[Row], loss: float, perplexity: float | None, chance_perplexity: float) -> bool:

@@ -3,29 +3,28 @@
 import contextlib
 import dataclasses
 import logging
-import time
 from collections.abc import Callable
-from typing import NoReturn
 
 from torch import nn
 
 from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
-from sockeye_like.core.errors import Interrupted, RunFailed
+from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.core.protocols import Job
 from sockeye_like.device import cuda
 from sockeye_like.storage.model_dir import params_name
-from sockeye_like.training.checkpoint.averaging import try_average
-from sockeye_like.training.checkpoint.checkpointer import Checkpointer
+from sockeye_like.training.checkpoint.averaging import average_weights, top_files
 from sockeye_like.training.checkpoint.history import Row, loss_name
-from sockeye_like.training.distributed.workers import Workers, is_lost_contact
+from sockeye_like.training.checkpointer import Checkpointer
+from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.early_stopping import DIVERGENCE_ADVICE, has_diverged
 from sockeye_like.training.options import TrainerSettings
+from sockeye_like.training.preemption import Preemption
 from sockeye_like.training.progress import Meter
 from sockeye_like.training.reporting.charts import Charts
 from sockeye_like.training.reporting.monitor import Monitor
-from sockeye_like.training.reporting.summary import format_score, log_checkpoint, log_epoch
+from sockeye_like.training.reporting.summary import format_score, log_checkpoint, log_end, log_epoch
 from sockeye_like.training.run_state import RunState
-from sockeye_like.training.supervision.signals import Abandoned, Cancelled, Rewind
+from sockeye_like.training.supervision.signals import Abandoned, Cancelled
 from sockeye_like.training.supervision.watchdog import Watchdog
 from sockeye_like.training.validation import Decoded, Validator
 
@@ -45,62 +44,168 @@ class Loop:
         workers: Workers,
         watchdog: Watchdog,
     ) -> None:
-        self._job = job
-        self._run = run
-        self._checkpointer = checkpointer
-        self._folder = checkpointer.folder
-        self._options = settings.checkpoints
-        self._log_options = settings.log
-        self._overwrites_output = settings.overwrite_output
-        self._hooks = hooks
+        self._job, self._run, self._hooks, self._workers = job, run, hooks, workers
+        self._checkpointer, self._folder = checkpointer, checkpointer.folder
+        self._options, self._log_options = settings.checkpoints, settings.log
         self._has_checkpoint_hooks = workers.broadcast(
             any(hook is not None for hook in (hooks.metrics_logger, hooks.checkpoint_callback, *hooks.callbacks))
         )
-        self._workers = workers
-        self._watchdog = watchdog
-        self._signal = watchdog.stop
-        watchdog.can_save_alone = run.step.parallelism.is_replicated
-        self._rewind = Rewind(job.task.model, run.batch_loader)
-        self._is_in_update = False
-        run.step.before_optimizer_step = self._signal.begin_change
-        self._validator = Validator(job, hooks.metrics, workers, self._signal, run.step.parallelism.is_replicated)
+        self._preemption = Preemption(job.task.model, run, checkpointer, workers, watchdog, settings.overwrite_output)
+        self._validator = Validator(job, hooks.metrics, workers, watchdog.stop, run.step.parallelism.is_replicated)
         #: The decoder's scores that are worth showing, and the user's
         self._score_names = [*(job.decoder.shown if job.decoder else ()), *(metric.name for metric in hooks.metrics)]
         self._charts: Charts | None = None
         self._asked_to_stop = False
 
     def fit(self) -> TrainState:
-        run = self._run
-        self._started = time.monotonic() - run.progress.seconds
-        first_update = run.progress.updates
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._signal.listening())
-            stack.push(self._await_background)
-            try:
-                self._start_reporting(stack)
-                reason = self._train_until_stopped()
-                average_metric = self._finish()
-            except (Abandoned, Exception) as error:
-                self._save_if_broken_off(error)
-                raise
+        run, first_update = self._run, self._run.progress.updates
+        run.start_clock()
+        with self._preemption.guarding() as cleanup:
+            self._start_reporting(cleanup)
+            reason = self._train()
+            average_metric = self._finish()
         new_updates = run.progress.updates - first_update
         outcome = dataclasses.replace(run.outcome(), average_metric=average_metric, new_updates=new_updates)
-        best = f"The best checkpoint is {outcome.best_checkpoint}, with {run.criterion.name}"
-        logger.info(
-            "%s at update %d: %s. %s.",
-            "Training has ended" if outcome.trained else "Nothing is left to train",
-            *(outcome.updates, reason),
-            f"{best} {format_score(outcome.best_metric)}"
-            if self._job.validation
-            else "The result is the last checkpoint",
-        )
+        log_end(outcome, reason, run.monitored.name if self._job.validation else None)
         return outcome
 
-    def _start_reporting(self, stack: contextlib.ExitStack) -> None:
+    def _train(self) -> str:
+        """Returns the reason for stopping. A run ends with a checkpoint, whether or not one is scheduled there."""
+        run = self._run
+        while True:
+            reason = "a callback asked to stop" if self._asked_to_stop else run.stopping.reason()
+            is_scheduled = self._is_checkpoint_scheduled()
+            done = run.history.rows if is_scheduled else run.history.all_rows
+            checkpoint_due = (is_scheduled or reason) and not (done and done[-1]["updates"] == run.progress.updates)
+            if reason and not checkpoint_due:
+                return reason
+            self._checkpointer.poll_background()
+            self._preemption.exit_if_requested()
+            if checkpoint_due:
+                self._checkpoint(is_scheduled)
+            else:
+                self._update()
+
+    def _update(self) -> None:
+        run, epoch = self._run, self._run.batch_loader.epoch + 1
+        self._aim_progress_bar(epoch)
+        with self._preemption.updating():
+            result = run.advance()
+        with self._preemption.interruptible():
+            self._monitor.record(result, run.progress.updates, epoch)
+
+    def _checkpoint(self, is_scheduled: bool) -> None:
+        """If a signal cuts validation short, nothing has changed and the checkpoint is still due."""
+        if not (validated := self._validate()):
+            return
+        meter, decoded = validated
+        row = self._row(meter, decoded)
+        if is_scheduled and self._options.checkpoint_each_epoch and row["updates"]:
+            with self._preemption.interruptible():
+                log_epoch(self._run)
+        rolls_back = self._commit(row, decoded, is_scheduled)
+        self._report_checkpoint(row)
+        if rolls_back:
+            self._checkpointer.roll_back()
+        self._end_if_unscored(decoded)
+
+    def _validate(self) -> tuple[Meter, Decoded] | None:
+        """Returns None if a signal has cut it short."""
+        with self._run.step.evaluating(), self._preemption.interruptible():
+            self._monitor.report()
+            meter = self._validator.loss()
+        if meter is None:
+            return None
+        if self._job.validation:
+            self._end_if_diverged(meter)
+        if self._hooks.metrics:
+            # Nothing can interrupt a user's metric while it is in a long call to C code.
+            self._checkpointer.save_state()
+        if not (self._job.decoder or self._job.predictions):
+            return meter, Decoded()
+        with self._run.step.evaluating(), self._preemption.interruptible():
+            decoded = self._validator.decode()
+        return (meter, decoded) if decoded else None
+
+    def _commit(self, row: Row, decoded: Decoded, is_scheduled: bool) -> bool:
+        """Adds the checkpoint to the history, and saves it. Returns whether to roll back to the best checkpoint."""
+        run = self._run
+        self._checkpointer.await_background()
+        is_preempted = self._preemption.requested()
+        with self._preemption.uninterruptible():
+            run.history.add(row, is_scheduled)
+            is_best = run.monitored.best(run.history.all_rows) == len(run.history.all_rows)
+            rolls_back = is_scheduled and self._apply_patience_and_schedule(row, is_best)
+            log_checkpoint(run, self._score_names, is_validated=bool(self._job.validation))
+            self._monitor.report_usage(row["updates"])
+            is_awaited = bool(self._has_checkpoint_hooks or is_preempted or decoded.failures or run.stopping.reason())
+            self._checkpointer.save_checkpoint(decoded.outputs, is_best, rolls_back, is_awaited)
+        return rolls_back
+
+    def _report_checkpoint(self, row: Row) -> None:
+        rows = self._run.history.all_rows
+        if self._charts:
+            with self._preemption.interruptible():
+                self._charts.add_scalars(row, row["updates"])
+                self._charts.plot(rows)
+        if self._has_checkpoint_hooks:
+            with self._run.step.evaluating() as model, self._preemption.interruptible():
+                self._asked_to_stop = self._workers.broadcast_from_rank_zero(
+                    lambda: self._call_hooks(model, len(rows), row)
+                )
+
+    def _finish(self) -> float | None:
+        """Returns the score of the average, if that has become the best model."""
+        with self._preemption.finishing():
+            self._monitor.reach_target()
+            self._monitor.close()
+            score = self._average_best() if self._options.average_best else None
+            if self._charts and self._options.tensorboard_embeddings:
+                self._charts.add_embeddings(self._job.embeddings, self._run.progress.updates)
+        return score
+
+    def _average_best(self) -> float | None:
+        """Validates the average of the best checkpoints. Returns its score if it has become ``params.best``."""
+        run, workers, rows, metric = self._run, self._workers, self._run.history.all_rows, self._run.monitored
+        # A short run is no reason for a warning, since a preset may have asked for the average.
+        count = len(metric.top(rows, self._options.average_best, "best"))
+        if count == 1:
+            return None
+        try:
+            self._checkpointer.check_average_is_free()
+            paths = workers.broadcast_from_rank_zero(lambda: top_files(self._folder.path, rows, metric, count, "best"))
+            weights = workers.rank_zero_only(lambda: average_weights(paths)) or {}
+        except UserError as error:
+            logger.warning("There is no average. %s", error)
+            return None
+        with run.step.evaluating(weights):
+            meter = self._validator.loss()
+            decoded = self._validator.decode() if meter else None
+        if meter is None or decoded is None:
+            raise Cancelled
+        row: Row = {f"{name}-val": value for name, value in (run.means(meter) | decoded.scores).items()}
+        is_better = metric.best([*rows, row]) > len(rows)
+        self._checkpointer.save_average(weights, is_better)
+        logger.info(
+            "The average of %s has %s %s, so %s.",
+            *(", ".join(path.name for path in paths), metric.name, metric.value(row)),
+            "it is now params.best" if is_better else "params.best stays the best checkpoint",
+        )
+        return metric.value(row) if is_better else None
+
+    def _is_checkpoint_scheduled(self) -> bool:
+        run = self._run
+        if not run.progress.updates:
+            return self._job.start.is_validated_first
+        if self._options.checkpoint_each_epoch:
+            return run.batch_loader.epochs_done == run.batch_loader.epoch
+        return run.progress.updates % self._options.checkpoint_interval == 0
+
+    def _start_reporting(self, cleanup: contextlib.ExitStack) -> None:
         run, workers, update = self._run, self._workers, self._run.progress.updates
         if workers.is_primary:
-            self._charts = Charts(self._folder.path, run.criterion, self._score_names, update + 1)
-            stack.callback(self._unless_stuck, self._charts.close)
+            self._charts = Charts(self._folder.path, run.monitored, self._score_names, update + 1)
+            cleanup.callback(self._unless_stuck, self._charts.close)
         keeps_timings = workers.count > 1 and not self._log_options.no_logfile
         self._monitor = Monitor(
             update,
@@ -112,173 +217,29 @@ class Loop:
             timings=self._folder.worker_folder(workers.rank) / "timings.csv" if keeps_timings else None,
             on_report=self._call_update_hooks,
         )
-        stack.callback(self._unless_stuck, self._monitor.close)
+        cleanup.callback(self._unless_stuck, self._monitor.close)
         if self._charts:
-            with self._signal.interruptible():
+            with self._preemption.interruptible():
                 self._charts.plot(run.history.all_rows)
 
     def _unless_stuck(self, close: Callable[[], None]) -> None:
-        with contextlib.suppress(Abandoned), self._signal.interruptible():
+        with contextlib.suppress(Abandoned), self._preemption.interruptible():
             close()
 
-    def _train_until_stopped(self) -> str:
-        """Returns the reason for stopping. A run ends with a checkpoint, whether or not one is scheduled there."""
-        run = self._run
-        while True:
-            reason = "a callback asked to stop" if self._asked_to_stop else run.stopping.reason()
-            is_scheduled = self._is_checkpoint_scheduled()
-            done = run.history.rows if is_scheduled else run.history.all_rows
-            checkpoint_due = (is_scheduled or reason) and not (done and done[-1]["updates"] == run.progress.updates)
-            if reason and not checkpoint_due:
-                return reason
-            self._checkpointer.background.finish_if_done()
-            if signal_number := self._agreed_signal():
-                self._save_and_exit(signal_number)
-            if checkpoint_due:
-                self._checkpoint(is_scheduled)
-            else:
-                self._update()
-
-    def _is_checkpoint_scheduled(self) -> bool:
-        run = self._run
-        if not run.progress.updates:
-            return self._job.start.is_validated_first
-        if self._options.checkpoint_each_epoch:
-            return run.batch_loader.epochs_done == run.batch_loader.epoch
-        return run.progress.updates % self._options.checkpoint_interval == 0
-
-    def _update(self) -> None:
-        run, updates, epoch = self._run, self._run.progress.updates, self._run.batch_loader.epoch + 1
+    def _aim_progress_bar(self, epoch: int) -> None:
+        """It aims at the end of the run if the limits tell where that is, and otherwise at the next checkpoint."""
+        run, updates = self._run, self._run.progress.updates
         goes_by_epochs = self._options.checkpoint_each_epoch and run.updates_in_epoch
         interval = run.updates_in_epoch if goes_by_epochs else self._options.checkpoint_interval
         if last := run.stopping.last_update(run.updates_in_epoch, interval):
-            self._monitor.set_goal(max(last, updates + 1), f"Epoch {epoch}", is_the_end=True)
+            self._monitor.set_target(max(last, updates + 1), f"Epoch {epoch}", is_the_end=True)
         else:
-            self._monitor.set_goal(
-                (updates // interval + 1) * interval, f"Epoch {epoch}, to checkpoint", is_the_end=False
-            )
-        self._rewind.mark()
-        self._is_in_update = True
-        with self._signal.interruptible():
-            result = run.advance()
-        self._is_in_update, self._signal.is_whole = False, True
-        with self._signal.interruptible():
-            self._monitor.record(result, run.progress.updates, epoch)
-
-    def _finish(self) -> float | None:
-        """Returns the score of the average, if that has become the best model."""
-        run, count = self._run, self._options.average_best
-        # A run ends with a checkpoint, and the model may now hold other weights.
-        self._signal.is_saved = True
-        try:
-            with self._signal.interruptible():
-                self._monitor.reach_goal()
-                self._monitor.close()
-                score = try_average(count, run, self._validator, self._checkpointer, self._workers) if count else None
-                if self._charts and self._options.tensorboard_embeddings:
-                    self._charts.add_embeddings(self._job.embeddings, run.progress.updates)
-        except Cancelled:
-            self._save_and_exit(self._agreed_signal())
-        return score
-
-    def _agreed_signal(self) -> int:
-        return int(self._workers.gather_numbers([self._signal.number]).max())
-
-    def _save_state(self) -> None:
-        if not self._signal.is_saved:
-            with self._signal.saving():
-                self._run.progress.seconds = time.monotonic() - self._started
-                self._checkpointer.save_state()
-                self._signal.is_saved = True
-
-    def _await_background(self, _: object, ending: BaseException | None, __: object) -> None:
-        """An error that ends the run must not cost it the checkpoint before."""
-        with self._signal.saving():
-            if (failure := self._checkpointer.background.wait()) and failure is not ending:
-                logger.error("The last checkpoint may not be saved. %s", failure)
-
-    def _save_and_exit(self, signal_number: int) -> NoReturn:
-        self._save_state()
-        raise Interrupted(signal_number, self._how_to_resume())
-
-    def _save_if_broken_off(self, error: BaseException) -> None:
-        """The workers are out of step, so the primary saves alone. Returns if it cannot, or after other errors."""
-        stop = self._signal
-        if not (isinstance(error, Abandoned) or is_lost_contact(error)):
-            # A signal to the whole process group may have ended a loader process that was only just starting.
-            if not (stop.number and self._is_in_update and stop.is_whole and self._workers.is_primary):
-                return
-            logger.warning("The update failed after the stop signal, and is undone: %r", error)
-        can_save = stop.is_whole and self._run.step.parallelism.is_replicated
-        if self._workers.is_primary and (stop.is_saved or can_save):
-            self._watchdog.note_cause(error)
-            self._workers.carry_on_alone()
-            if self._is_in_update:
-                self._rewind.go_back()
-            self._save_state()
-            raise self._watchdog.explain(self._how_to_resume()) from None
-
-    def _how_to_resume(self) -> str:
-        command = "the same command without --overwrite-output" if self._overwrites_output else "the same command"
-        return f"The run is saved at update {self._run.progress.updates}. To resume, run {command}."
-
-    def _validate(self) -> tuple[Meter, Decoded] | None:
-        with self._run.step.evaluating(), self._signal.interruptible():
-            self._monitor.report()
-            meter = self._validator.loss()
-        if meter is None:
-            return None
-        if self._job.validation:
-            self._end_if_diverged(meter)
-        if self._hooks.metrics:
-            # Nothing can interrupt a user's metric while it is in a long call to C code.
-            self._save_state()
-        if not (self._job.decoder or self._job.predictions):
-            return meter, Decoded()
-        with self._run.step.evaluating(), self._signal.interruptible():
-            decoded = self._validator.decode()
-        return (meter, decoded) if decoded else None
-
-    def _checkpoint(self, is_scheduled: bool) -> None:
-        """If a signal cuts it short, nothing has changed and it is still due."""
-        run, stop = self._run, self._signal
-        if not (validated := self._validate()):
-            return
-        meter, decoded = validated
-        row = self._row(meter, decoded)
-        if is_scheduled and self._options.checkpoint_each_epoch and run.progress.updates:
-            with stop.interruptible():
-                log_epoch(run)
-        with stop.saving():
-            self._checkpointer.background.finish()
-        has_signal = self._agreed_signal()
-        stop.begin_change()
-        run.history.add(row, is_scheduled)
-        number = len(run.history.all_rows)
-        is_best = run.criterion.best(run.history.all_rows) == number
-        rolls_back = is_scheduled and self._apply_patience_and_schedule(row, is_best)
-        log_checkpoint(run, self._score_names, is_validated=bool(self._job.validation))
-        self._monitor.report_usage(row["updates"])
-        is_awaited = bool(self._has_checkpoint_hooks or has_signal or decoded.failures or run.stopping.reason())
-        with stop.saving():
-            stop.is_saved = self._checkpointer.save_checkpoint(decoded.outputs, is_best, rolls_back, is_awaited)
-        stop.is_whole = True
-        if self._charts:
-            with stop.interruptible():
-                self._charts.add_scalars(row, row["updates"])
-                self._charts.plot(run.history.all_rows)
-        if self._has_checkpoint_hooks:
-            with run.step.evaluating() as model, stop.interruptible():
-                self._asked_to_stop = self._workers.broadcast_from_rank_zero(
-                    lambda: self._call_hooks(model, number, row)
-                )
-        if rolls_back:
-            self._checkpointer.roll_back()
-        self._end_if_unscored(decoded)
+            next_checkpoint = (updates // interval + 1) * interval
+            self._monitor.set_target(next_checkpoint, f"Epoch {epoch}, to checkpoint", is_the_end=False)
 
     def _row(self, meter: Meter, decoded: Decoded) -> Row:
         run, device = self._run, self._workers.device
-        run.progress.seconds = self._workers.broadcast(time.monotonic() - self._started)
+        run.progress.seconds = self._workers.broadcast(run.elapsed())
         return {
             "updates": run.progress.updates,
             "epoch": run.batch_loader.epoch,
@@ -296,12 +257,12 @@ class Loop:
         run, updates = self._run, self._run.progress.updates
         run.progress.since_checkpoint = Meter()
         row["converged"] = run.stopping.has_converged()
-        score = run.criterion.value(row)
+        score = run.monitored.value(row)
         if score is None or not run.schedule.after_checkpoint(is_best, updates, score):
             return False
         message = f"The learning rate is reduced to {run.schedule.rate(updates + 1):.3g}"
         if run.schedule.rolls_back:
-            message += f", and training goes back to checkpoint {run.criterion.best(run.history.rows)}"
+            message += f", and training goes back to checkpoint {run.monitored.best(run.history.rows)}"
         logger.info("%s.", message)
         return run.schedule.rolls_back
 
@@ -346,7 +307,7 @@ class Loop:
         if self._options.stop_training_on_decoder_failure:
             raise RunFailed(f"{decoded.failures[0]}. The checkpoint is saved, and the same command resumes from it.")
         # Without scores, early stopping would never end the run.
-        if len(recent) == MAX_UNSCORED_IN_A_ROW and not self._run.criterion.merits(recent):
+        if len(recent) == MAX_UNSCORED_IN_A_ROW and not self._run.monitored.scores(recent):
             raise RunFailed(
                 f"{decoded.failures[0]}. {MAX_UNSCORED_IN_A_ROW} checkpoints in a row lack the optimized metric. "
                 "They are saved. Fix the cause, and run the same command to resume."

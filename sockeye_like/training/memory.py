@@ -1,4 +1,4 @@
-"""Saving memory by activation checkpointing, and advice when it runs out."""
+"""Finding a model's layers, saving memory by activation checkpointing, and advice when memory runs out."""
 
 import collections
 import contextlib
@@ -85,25 +85,29 @@ class ActivationCheckpointing:
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The members of its module lists."""
+    """The outermost members of the model's module lists."""
     lists = [module for module in model.modules() if _is_list_of_layers(module)]
-    members = [one for stack in lists for one in _callable_members(stack)]
+    members = [layer for stack in lists for layer in _callable_members(stack)]
     # T5's layers hold lists of their own.
-    inner = {one for member in members for one in member.modules() if one is not member}
+    inner = {layer for member in members for layer in member.modules() if layer is not member}
     return [member for member in dict.fromkeys(members) if member not in inner]
 
 
 def layers_to_shard(model: nn.Module) -> list[nn.Module]:
-    """Those that need their weights only while they are called, and share them with no other part."""
+    """The layers that need their weights only while they are called, and share them with no other part."""
     # A single layer in a list may be an output layer, whose weights the loss reads.
     layers = list(filter(_has_sublayers, layers_of(model)))
     layers = layers or [child for sequence in dict.fromkeys(_outermost_sequences(model)) for child in sequence]
 
     def uses(module: nn.Module) -> collections.Counter[nn.Parameter]:
-        return collections.Counter(one for _, one in module.named_parameters(remove_duplicate=False))
+        return collections.Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
     total = uses(model)
-    return [layer for layer in layers if (own := uses(layer)) and all(total[one] == own[one] for one in own)]
+    return [
+        layer
+        for layer in layers
+        if (inside := uses(layer)) and all(total[parameter] == inside[parameter] for parameter in inside)
+    ]
 
 
 def _parts_to_recompute(model: nn.Module) -> tuple[list[nn.Module], list[nn.Sequential]]:
@@ -142,7 +146,7 @@ def _has_sublayers(module: nn.Module) -> bool:
 
 
 def _outermost_sequences(module: nn.Module) -> Iterator[nn.Sequential]:
-    """Those with weights, whose forward method is torch's own."""
+    """Only sequences count that have weights and torch's forward method."""
     if isinstance(module, nn.Sequential) and getattr(module.forward, "__func__", None) is nn.Sequential.forward:
         if list(module.parameters()):
             yield module

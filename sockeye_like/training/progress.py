@@ -21,7 +21,7 @@ class Meter:
     nll_count: float = 0.0
     correct: float = 0.0
     correct_count: float = 0.0
-    #: A batch that omits one adds nothing to it.
+    #: The named parts of the losses. A batch that omits a part adds nothing to it.
     parts: dict[str, float] = field(default_factory=dict)
 
     @classmethod
@@ -50,7 +50,7 @@ class Meter:
         return self._from(numbers, workers.gather(self.parts) if any_parts else [])
 
     def __add__(self, other: "Meter") -> "Meter":
-        numbers = [one + two for one, two in zip(self.numbers, other.numbers, strict=True)]
+        numbers = [left + right for left, right in zip(self.numbers, other.numbers, strict=True)]
         return self._from(numbers, [self.parts, other.parts])
 
     @property
@@ -72,12 +72,12 @@ class Meter:
 
 @dataclass
 class Progress:
-    #: Skipped ones included
+    #: Skipped updates count too.
     updates: int = 0
     #: The number of the next batch, which seeds its dropout
     batches: int = 0
     samples: int = 0
-    #: Over all launches, as of the last checkpoint or save
+    #: The training time over all launches, as of the last checkpoint or save
     seconds: float = 0.0
     skipped_in_a_row: int = 0
     since_checkpoint: Meter = field(default_factory=Meter)

@@ -8,34 +8,34 @@ import math
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sockeye_like.config.options import Origin, Source, plain_values
 from sockeye_like.core.callbacks import Hooks, TrainState
-from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import DataModule, Job
 from sockeye_like.device.meta import needing_weights
 from sockeye_like.device.rng import isolated_randomness, reseed
-from sockeye_like.process import torchrun as launcher
+from sockeye_like.process import torchrun
 from sockeye_like.process.logs import Logs
-from sockeye_like.storage import files as ownership
-from sockeye_like.storage import locks
+from sockeye_like.storage import files, locks
 from sockeye_like.storage.run_settings import STATE_FOLDER_NAME
-from sockeye_like.training.checkpoint import base_weights
-from sockeye_like.training.checkpoint.checkpointer import Checkpointer
-from sockeye_like.training.checkpoint.folder import OutputFolder
-from sockeye_like.training.checkpoint.store import State, StateFiles, StateStore
+from sockeye_like.storage.state_migrations import State
+from sockeye_like.training.checkpoint.folder import OutputFolder, explaining_write_errors
+from sockeye_like.training.checkpoint.store import StateFiles, StateStore
+from sockeye_like.training.checkpointer import Checkpointer, restore_base_weights
 from sockeye_like.training.distributed import consistency
 from sockeye_like.training.distributed.ddp import DataParallel
 from sockeye_like.training.distributed.parallelism import Parallelism
-from sockeye_like.training.distributed.process_group import own_rank, process_group
+from sockeye_like.training.distributed.process_group import global_rank, process_group
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.loop import Loop
 from sockeye_like.training.optim.optimizers import check_muon_matrices, warm_start_state
 from sockeye_like.training.options import TrainerSettings
 from sockeye_like.training.precision import choose_precision, within_range
+from sockeye_like.training.precision.modes import Precision
 from sockeye_like.training.reporting import summary
 from sockeye_like.training.reporting.launches import LaunchRecord, describe_launch
 from sockeye_like.training.run_state import RunState
@@ -48,27 +48,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def choose_parallelism(settings: TrainerSettings, workers: Workers) -> Parallelism:
-    if not _is_sharded(settings, workers):
-        return DataParallel(workers, settings.execution.gradient_compression)
-    from sockeye_like.training.checkpoint.shards import require_safetensors
-    from sockeye_like.training.distributed.fsdp import FullySharded
-
-    workers.on_all_ranks(require_safetensors)
-    return FullySharded(workers, settings.execution)
-
-
-def open_state_store(model_folder: Path, workers: Workers, mesh: "DeviceMesh | None" = None) -> StateStore:
-    return StateFiles(model_folder / STATE_FOLDER_NAME, workers, mesh)
-
-
-def _is_sharded(settings: TrainerSettings, workers: Workers) -> bool:
-    return settings.execution.parallel == "fsdp" and workers.control is not None
-
-
 def run(
     settings: TrainerSettings,
-    source: DataModule,
+    data: DataModule,
     hooks: Hooks,
     model_files: Sequence[str],
     words: Sequence[str] | None = None,
@@ -78,141 +60,187 @@ def run(
     `words` are the arguments as they were given, for the record.
     """
     with contextlib.ExitStack() as stack:
-        logs = stack.enter_context(Logs(settings, own_rank()))
+        logs = stack.enter_context(Logs(settings, global_rank()))
         group = stack.enter_context(process_group(settings))
-        watchdog = Watchdog(group, settings.worker_timeout, logs)
-        stack.enter_context(watchdog.watching())
+        watchdog = stack.enter_context(Watchdog(group, settings, logs).watching())
         with watchdog.reporting():
-            outcome = _run(settings, source, hooks, model_files, words, group.workers, logs, watchdog, stack)
+            outcome = _Launch(settings, data, hooks, group.workers, logs, watchdog, stack).train(model_files, words)
             # Whoever left before the others would no longer notice if one of them froze.
             group.workers.gather(None)
         return outcome
 
 
-def _run(
-    settings: TrainerSettings,
-    source: DataModule,
-    hooks: Hooks,
-    model_files: Sequence[str],
-    words: Sequence[str] | None,
-    workers: Workers,
-    logs: Logs,
-    watchdog: Watchdog,
-    stack: contextlib.ExitStack,
-) -> TrainState:
-    stack.enter_context(isolated_randomness(workers.device, settings.execution.deterministic))
-    is_sharded = _is_sharded(settings, workers)
-    precision = workers.on_all_ranks(lambda: choose_precision(settings.precision, workers.device, is_sharded))
-    if workers.control is None and (flags := settings.changed("gradient_compression", "parallel", "hybrid_shard")):
-        logger.info("%s: no effect without torchrun.", ", ".join(flags))
-    if any(workers.gather(is_sharded)):
-        # With other flags, the workers would wait for each other in different collectives.
-        consistency.check_workers_agree(settings, {}, workers)
-    parallelism = choose_parallelism(settings, workers)
-    stack.enter_context(needing_weights(workers.is_primary or not is_sharded))
+def choose_parallelism(settings: TrainerSettings, workers: Workers) -> Parallelism:
+    if not _is_sharded(settings, workers):
+        return DataParallel(workers, settings.execution.gradient_compression)
+    from sockeye_like.training.distributed.fsdp import FullySharded
+    from sockeye_like.training.distributed.shards import require_safetensors
 
-    output = Path(settings.output)
-    folder = OutputFolder(output, open_state_store(output, workers, parallelism.mesh), model_files)
-    restarted = any(workers.gather(settings.overwrite_output and launcher.is_restart(output)))
-    overwrite = settings.overwrite_output and not restarted
-    if restarted:
-        logger.info("This is a restart by torchrun or Slurm, so --overwrite-output wipes nothing.")
-    sign = workers.rank_zero_only(lambda: _claim(folder, overwrite, settings.dry_run, source, stack))
-    inputs = workers.on_all_ranks(source.identify)
-    consistency.check_workers_agree(settings, inputs | {"precision": precision.description}, workers)
-    state = None if overwrite else folder.states.load()
-    if state:
-        workers.on_all_ranks(functools.partial(consistency.check_resumable, state, settings, inputs))
-    elif is_sharded and plain_values(settings).get("keep_optimizer_state"):
-        raise UserError("--parallel fsdp cannot use --keep-optimizer-state. Leave one of them out.")
+    workers.on_all_ranks(require_safetensors)
+    return FullySharded(workers, settings.execution)
 
-    # All that can be refused without reading the data has been, so from here on files may change.
-    launch = None
-    if settings.dry_run:
-        scratch, prepares = _temporary_scratch(workers, stack)
-    else:
-        scratch, prepares = folder.scratch, workers.is_primary
+
+def open_state_store(model_folder: Path, workers: Workers, mesh: "DeviceMesh | None" = None) -> StateStore:
+    return StateFiles(model_folder / STATE_FOLDER_NAME, workers, mesh)
+
+
+@dataclasses.dataclass
+class _Launch:
+    """The phases of one launch. Every worker goes through all of them, and `stack` holds what they have opened."""
+
+    settings: TrainerSettings
+    data: DataModule
+    hooks: Hooks
+    workers: Workers
+    logs: Logs
+    watchdog: Watchdog
+    stack: contextlib.ExitStack
+
+    def train(self, model_files: Sequence[str], words: Sequence[str] | None) -> TrainState:
+        precision, parallelism = self._set_up_execution()
+        output, workers = Path(self.settings.output), self.workers
+        folder = OutputFolder(output, open_state_store(output, workers, parallelism.mesh), model_files)
+        overwrite = self._should_overwrite(output)
+        sign = workers.rank_zero_only(lambda: self._lock(folder, overwrite))
+        inputs = workers.on_all_ranks(self.data.identify)
+        consistency.check_workers_agree(self.settings, inputs | {"precision": precision.description}, workers)
+        state = self._state_to_resume(folder, overwrite, inputs)
+
+        # All that can be refused without reading the data has been, so from here on files may change.
+        record = None
+        if not self.settings.dry_run:
+            self._take_folder(folder, overwrite, sign)
+            record = self._record_launch(output, words, state)
+        self._start_log(folder)
+        job = self._open_job(folder)
+        self.settings = _with_fitting_rate(_with_fitting_interval(self.settings, job, state, workers), job)
+        run = self._build_run(job, precision, parallelism, state)
+
+        plan = summary.plan(job, run, self.settings, workers)
+        if self.settings.dry_run:
+            return summary.finish_dry_run(plan, run, state, self.settings, workers)
+        for line in plan:
+            logger.info("%s", line)
+        header = consistency.state_header(self.settings, inputs, workers)
+        checkpointer = Checkpointer(folder, job, run, self.settings, header, record, workers, self.watchdog.stop)
+        if state:
+            checkpointer.resume(state)
+            summary.log_resume(state, run, self.settings, workers)
+        else:
+            checkpointer.begin()
+        del state
+        return Loop(job, run, checkpointer, self.settings, self.hooks, workers, self.watchdog).fit()
+
+    def _set_up_execution(self) -> tuple[Precision, Parallelism]:
+        settings, workers, is_sharded = self.settings, self.workers, _is_sharded(self.settings, self.workers)
+        self.stack.enter_context(isolated_randomness(workers.device, settings.execution.deterministic))
+        precision = workers.on_all_ranks(lambda: choose_precision(settings.precision, workers.device, is_sharded))
+        if workers.control is None and (flags := settings.changed("gradient_compression", "parallel", "hybrid_shard")):
+            logger.info("%s: no effect without torchrun.", ", ".join(flags))
+        if any(workers.gather(is_sharded)):
+            # With other flags, the workers would wait for each other in different collectives.
+            consistency.check_workers_agree(settings, {}, workers)
+        parallelism = choose_parallelism(settings, workers)
+        self.stack.enter_context(needing_weights(workers.is_primary or not is_sharded))
+        return precision, parallelism
+
+    def _should_overwrite(self, output: Path) -> bool:
+        if any(self.workers.gather(self.settings.overwrite_output and torchrun.is_restart(output))):
+            logger.info("This is a restart by torchrun or Slurm, so --overwrite-output wipes nothing.")
+            return False
+        return self.settings.overwrite_output
+
+    def _lock(self, folder: OutputFolder, overwrite: bool) -> Callable[[], bytes] | None:
+        """Returns the function that signs the folder. A dry run only checks the folder."""
+        folder.check(overwrite, self.data.paths)
+        refusal = f"Another run is using {folder.path}. Wait for it, stop it, or choose another --output."
+        return None if self.settings.dry_run else self.stack.enter_context(locks.writing(folder.path, refusal))
+
+    def _state_to_resume(self, folder: OutputFolder, overwrite: bool, inputs: dict[str, str]) -> State | None:
+        state = None if overwrite else folder.states.load()
+        if state:
+            self.workers.on_all_ranks(functools.partial(consistency.check_resumable, state, self.settings, inputs))
+        elif _is_sharded(self.settings, self.workers) and plain_values(self.settings).get("keep_optimizer_state"):
+            raise UserError("--parallel fsdp cannot use --keep-optimizer-state. Leave one of them out.")
+        return state
+
+    def _take_folder(self, folder: OutputFolder, overwrite: bool, sign: Callable[[], bytes] | None) -> None:
+        workers = self.workers
         signature = workers.broadcast_from_rank_zero(lambda: sign() if sign else b"")
-        with _writing_to(output):
+        with explaining_write_errors(folder.path):
             workers.rank_zero_only(folder.wipe if overwrite else lambda: folder.state_folder.mkdir(exist_ok=True))
-            attempts = workers.gather(launcher.own_attempt() if settings.overwrite_output else None)
-            workers.rank_zero_only(lambda: launcher.record_attempts(output, attempts))
+            attempts = workers.gather(torchrun.current_attempt() if self.settings.overwrite_output else None)
+            workers.rank_zero_only(lambda: torchrun.record_attempts(folder.path, attempts))
             consistency.check_shared_folder(folder.state_folder, workers)
-        stack.enter_context(ownership.owning(folder.path, signature))
-        description, first_update = describe_launch(settings, words, workers), _updates_of(state)
-        launch = workers.rank_zero_only(_writing_to(output)(lambda: LaunchRecord(output, description, first_update)))
-        if launch:
-            stack.enter_context(launch.noting_the_end())
-    keeps_log = not (settings.dry_run or settings.log.no_logfile)
-    with _writing_to(output):
-        logs.write_to(folder.worker_folder(workers.rank) / "log" if keeps_log else None)
-    watchdog.primary_log = folder.path / "log" if keeps_log else None
-    with watchdog.stop.interruptible():
-        workers.on_all_ranks(lambda: _writing_to(scratch)(source.prepare)(scratch) if prepares else None)
-    reseed(workers.device, settings.seed, "first weights")
-    job = workers.on_all_ranks(lambda: stack.enter_context(source.open(scratch)))
-    for warning in job.warnings:
-        logger.warning("%s", warning)
-    settings = _with_fitting_rate(_with_fitting_interval(settings, job, state, workers), job)
-    if state and job.start.base_weights:
-        workers.on_all_ranks(lambda: base_weights.restore(job.start.base_weights, Path(settings.output)))
-    precision = within_range(precision, settings.precision, job)
-    step = stack.enter_context(TrainingStep(job, settings, precision, parallelism, workers, state))
-    run_state = RunState(job, step, settings, hooks.metrics, workers.count)
-    if not state and job.start.optimizer_from:
-        _warm_start(step, job, job.start.optimizer_from, settings, workers)
-    lines = [*job.summary, *summary.plan(job, run_state, settings, workers)]
-    if state:
-        run_state.load_state_dict(state)
-    workers.on_all_ranks(lambda: _check_schedule(run_state, settings))
+        self.stack.enter_context(files.owning(folder.path, signature))
 
-    if settings.dry_run:
-        return summary.finish_dry_run(lines, run_state, state, settings, workers)
-    for line in lines:
-        logger.info("%s", line)
-    header = consistency.state_header(settings, inputs, workers)
-    checkpointer = Checkpointer(folder, job, run_state, settings, header, launch, workers)
-    if state:
-        checkpointer.resume(state)
-        summary.log_resume(state, run_state, settings, workers)
-    else:
-        checkpointer.begin()
-    del state
-    return Loop(job, run_state, checkpointer, settings, hooks, workers, watchdog).fit()
+    def _record_launch(self, output: Path, words: Sequence[str] | None, state: State | None) -> LaunchRecord | None:
+        """Only rank zero gets a record."""
+        facts = describe_launch(self.settings, words, self.workers)
+        update = state["progress"]["updates"] if state else 0
+        begin = explaining_write_errors(output)(lambda: LaunchRecord(output, facts, update))
+        if record := self.workers.rank_zero_only(begin):
+            self.stack.enter_context(record.noting_the_end())
+        return record
+
+    def _start_log(self, folder: OutputFolder) -> None:
+        keeps_log = not (self.settings.dry_run or self.settings.log.no_logfile)
+        with explaining_write_errors(folder.path):
+            self.logs.write_to(folder.worker_folder(self.workers.rank) / "log" if keeps_log else None)
+        self.watchdog.rank_zero_log = folder.path / "log" if keeps_log else None
+
+    def _open_job(self, folder: OutputFolder) -> Job:
+        workers = self.workers
+        scratch, prepares = self._temporary_scratch() if self.settings.dry_run else (folder.scratch, workers.is_primary)
+        prepare = explaining_write_errors(scratch)(self.data.prepare)
+        with self.watchdog.stop.interruptible():
+            workers.on_all_ranks(lambda: prepare(scratch) if prepares else None)
+        reseed(workers.device, self.settings.seed, "first weights")
+        job = workers.on_all_ranks(lambda: self.stack.enter_context(self.data.open(scratch)))
+        for warning in job.warnings:
+            logger.warning("%s", warning)
+        return job
+
+    def _temporary_scratch(self) -> tuple[Path, bool]:
+        """A temporary folder on each machine, and whether this worker is the one to fill it."""
+        workers, path = self.workers, ""
+        hosts = workers.gather(socket.gethostname())
+        owner = hosts.index(hosts[workers.rank])
+        if owner == workers.rank:
+            path = tempfile.mkdtemp(prefix="sockeye-like-")
+            self.stack.callback(shutil.rmtree, path, ignore_errors=True)
+        return Path(workers.gather(path)[owner]), owner == workers.rank
+
+    def _build_run(self, job: Job, precision: Precision, parallelism: Parallelism, state: State | None) -> RunState:
+        settings, workers = self.settings, self.workers
+        if state and job.start.base_weights:
+            workers.on_all_ranks(lambda: restore_base_weights(job.start.base_weights, Path(settings.output)))
+        precision = within_range(precision, settings.precision, job)
+        step = self.stack.enter_context(TrainingStep(job, settings, precision, parallelism, workers, state))
+        run = RunState(job, step, settings, self.hooks.metrics, workers.count)
+        if state:
+            run.load_state_dict(state)
+        elif job.start.optimizer_from:
+            self._warm_start(step, job, job.start.optimizer_from)
+        workers.on_all_ranks(run.check_schedule_lasts)
+        return run
+
+    def _warm_start(self, step: TrainingStep, job: Job, folder: Path) -> None:
+        """Loads the optimizer state of the run in `folder`, from its best checkpoint if it has kept that."""
+        workers, arguments = self.workers, plain_values(self.settings)
+        states = open_state_store(folder, workers)
+        parent = states.load()
+        if parent and parent["best"] and parent["best"]["has_moments"]:
+            del parent["learner"], parent["validated"]
+            parent["learner"] = states.load_best()
+        optimizer_state = workers.on_all_ranks(lambda: warm_start_state(step.optimizer, parent, folder, arguments))
+        if parent and step.muon_matrices is not None:
+            workers.on_all_ranks(lambda: check_muon_matrices(job.task.model, step.muon_matrices or [], parent))
+        step.parallelism.load_optimizer_state(step.optimizer, optimizer_state)
 
 
-def _claim(
-    folder: OutputFolder, overwrite: bool, dry_run: bool, source: DataModule, stack: contextlib.ExitStack
-) -> Callable[[], bytes] | None:
-    """Returns what signs the folder."""
-    folder.check(overwrite, source.paths)
-    refusal = f"Another run is using {folder.path}. Wait for it, stop it, or choose another --output."
-    return None if dry_run else stack.enter_context(locks.writing(folder.path, refusal))
-
-
-def _updates_of(state: State | None) -> int:
-    return int(state["progress"]["updates"]) if state else 0
-
-
-def _check_schedule(run_state: RunState, settings: TrainerSettings) -> None:
-    """Refuses limits that ask for updates at a learning rate of 0."""
-    if not run_state.stopping.reason_before_schedule():
-        limits = settings.stopping.max_updates, settings.stopping.max_num_epochs
-        run_state.schedule.check_lasts(
-            limits, run_state.progress.updates, run_state.batch_loader, run_state.updates_in_epoch
-        )
-
-
-def _warm_start(step: TrainingStep, job: Job, folder: Path, settings: TrainerSettings, workers: Workers) -> None:
-    states = open_state_store(folder, workers)
-    parent = states.load()
-    if parent and parent["best"] and parent["best"]["has_moments"]:
-        del parent["learner"], parent["validated"]
-        parent["learner"] = states.load_best()
-    state = workers.on_all_ranks(lambda: warm_start_state(step.optimizer, parent, folder, plain_values(settings)))
-    if parent and step.muon_matrices is not None:
-        workers.on_all_ranks(lambda: check_muon_matrices(job.task.model, step.muon_matrices or [], parent))
-    step.parallelism.load_optimizer_state(step.optimizer, state)
+def _is_sharded(settings: TrainerSettings, workers: Workers) -> bool:
+    return settings.execution.parallel == "fsdp" and workers.control is not None
 
 
 def _with_fitting_interval(
@@ -238,22 +266,3 @@ def _with_fitting_rate(settings: TrainerSettings, job: Job) -> TrainerSettings:
     schedule = dataclasses.replace(settings.schedule, initial_learning_rate=job.start.learning_rate)
     origins = {**settings.origins, "initial_learning_rate": Origin(Source.PARENT)}
     return dataclasses.replace(settings, schedule=schedule, origins=origins)
-
-
-@contextlib.contextmanager
-def _writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunFailed(f"Could not write to {folder}: {error.strerror or error}. Fix that and run again.") from error
-
-
-def _temporary_scratch(workers: Workers, stack: contextlib.ExitStack) -> tuple[Path, bool]:
-    """A temporary folder on each machine, and whether this worker is the one to fill it."""
-    hosts = workers.gather(socket.gethostname())
-    owner = hosts.index(hosts[workers.rank])
-    path = ""
-    if owner == workers.rank:
-        path = tempfile.mkdtemp(prefix="sockeye-like-")
-        stack.callback(shutil.rmtree, path, ignore_errors=True)
-    return Path(workers.gather(path)[owner]), owner == workers.rank

@@ -2,15 +2,16 @@
 
 import logging
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from sockeye_like.core.callbacks import TrainState
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.core.protocols import Job, Metric
+from sockeye_like.storage.state_migrations import State
 from sockeye_like.training.checkpoint.history import History, MonitoredMetric
-from sockeye_like.training.checkpoint.store import State
-from sockeye_like.training.early_stopping import DIVERGENCE_ADVICE, Stopping
+from sockeye_like.training.early_stopping import DIVERGENCE_ADVICE, StoppingRules
 from sockeye_like.training.optim.schedule import CustomSchedule, Schedule
 from sockeye_like.training.options import TrainerSettings
 from sockeye_like.training.progress import Meter, Progress
@@ -30,8 +31,8 @@ class RunState:
     ) -> None:
         directions = dict(settings.metrics) | {metric.name: metric.higher_is_better for metric in custom_metrics}
         optimized, cached = settings.stopping.optimized_metric, settings.checkpoints.cache_metric
-        self.criterion = MonitoredMetric(optimized, directions[optimized])
-        self.cache_criterion = MonitoredMetric(cached, directions[cached])
+        self.monitored = MonitoredMetric(optimized, directions[optimized])
+        self.cache_metric = MonitoredMetric(cached, directions[cached])
         self.batches_per_update = workers * settings.optimization.update_interval
         self.step = step
         self.batch_loader = job.batch_loader
@@ -39,10 +40,11 @@ class RunState:
         self.history = History()
         self.unit = job.unit
         self._reports_loss = "loss" in settings.metrics
-        self.schedule = _build_schedule(job, settings, self.batches_per_update)
-        self.stopping = Stopping(
+        self._limits = settings.stopping.max_updates, settings.stopping.max_num_epochs
+        self.schedule = self._build_schedule(job, settings)
+        self.stopping = StoppingRules(
             settings.stopping,
-            self.criterion,
+            self.monitored,
             self.progress,
             self.history,
             self.batch_loader,
@@ -76,26 +78,36 @@ class RunState:
             self._report_skipped_update(result.loss_scale)
         return result
 
+    def start_clock(self) -> None:
+        self._started = time.monotonic() - self.progress.seconds
+
+    def elapsed(self) -> float:
+        """The seconds of training over all launches, by this worker's clock."""
+        return time.monotonic() - self._started
+
+    def check_schedule_lasts(self) -> None:
+        """Refuses limits that ask for updates at a learning rate of 0."""
+        if not self.stopping.reason_before_schedule():
+            self.schedule.check_lasts(self._limits, self.progress.updates, self.batch_loader, self.updates_in_epoch)
+
     def means(self, meter: Meter) -> dict[str, float]:
         return meter.means(self._reports_loss)
 
     def outcome(self) -> TrainState:
         rows = self.history.all_rows
-        best = self.criterion.best(rows)
+        best = self.monitored.best(rows)
         return TrainState(
             updates=self.progress.updates,
             checkpoint=len(rows),
             best_checkpoint=best,
-            best_metric=self.criterion.value(rows[best - 1]) if rows else None,
+            best_metric=self.monitored.value(rows[best - 1]) if rows else None,
             converged=bool(rows and rows[-1]["converged"]),
         )
 
-    def state_dict(self, step_state: dict[str, Any]) -> State:
-        """The caller brings the training step's state, which is large and of which it already has a copy."""
-        state: State = {"learner": step_state} | {name: part.state_dict() for name, part in self._small_parts().items()}
-        if self.step.muon_matrices is not None:
-            state["muon_matrices"] = self.step.muon_matrices
-        return state
+    def state_dict(self, trainer_state: dict[str, Any]) -> State:
+        """The caller brings the trainer state, which is large and which it has already gathered."""
+        parts = {name: part.state_dict() for name, part in self._small_parts().items()}
+        return {"learner": trainer_state, "muon_matrices": self.step.muon_matrices, **parts}
 
     def load_state_dict(self, state: State) -> None:
         self.step.load_state_dict(state["learner"])
@@ -106,8 +118,17 @@ class RunState:
             # The resume may have another patience.
             rows[-1]["converged"] = self.stopping.has_converged()
 
+    def _build_schedule(self, job: Job, settings: TrainerSettings) -> Schedule | CustomSchedule:
+        if job.custom_optimizer:
+            return CustomSchedule(job.custom_optimizer)
+        batch = self.batches_per_update * (job.batch_size or 0)
+        if settings.schedule.learning_rate_reference_batch and not batch:
+            raise UserError("learning_rate_reference_batch needs training data that has a batch_size.")
+        width = settings.model_width or 1
+        return Schedule(settings.schedule, self._limits, lambda: job.batch_loader.epochs_done, width, batch)
+
     def _small_parts(self) -> dict[str, Any]:
-        """In the order of loading: stopping looks at the history."""
+        """They are loaded in this order, since the stopping rules look at the history."""
         return {
             "feed": self.batch_loader,
             "progress": self.progress,
@@ -136,15 +157,3 @@ class RunState:
             else DIVERGENCE_ADVICE
         )
         raise RunFailed(f"{cause}, at update {progress.updates}. The last good checkpoint is kept. {remedy}")
-
-
-def _build_schedule(job: Job, settings: TrainerSettings, batches_per_update: int) -> Schedule | CustomSchedule:
-    if job.custom_optimizer:
-        return CustomSchedule(job.custom_optimizer)
-    effective_batch = batches_per_update * (job.batch_size or 0)
-    if settings.schedule.learning_rate_reference_batch and not effective_batch:
-        raise UserError("learning_rate_reference_batch needs training data that has a batch_size.")
-    span = settings.stopping.max_updates, settings.stopping.max_num_epochs
-    return Schedule(
-        settings.schedule, span, lambda: job.batch_loader.epochs_done, settings.model_width or 1, effective_batch
-    )

@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import (
@@ -20,13 +22,12 @@ from sockeye_like.core.protocols import (
     expecting_gradient,
     running_dummy_batch,
 )
+from sockeye_like.device import cuda
 from sockeye_like.device.rng import reseed, restoring_buffers
+from sockeye_like.storage.state_migrations import State
 from sockeye_like.storage.weights import Weights
-from sockeye_like.training.checkpoint.base_weights import leaving_out
-from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.workers import Workers
-from sockeye_like.training.loader import Prefetcher
 from sockeye_like.training.memory import ActivationCheckpointing, explaining_out_of_memory
 from sockeye_like.training.optim.ema import MovingAverage
 from sockeye_like.training.optim.optimizers import build_optimizer, choose_muon_matrices, move_state_to_parameters
@@ -35,20 +36,52 @@ from sockeye_like.training.precision.modes import Precision
 from sockeye_like.training.progress import Meter
 from sockeye_like.training.tracing.execution import executable
 
+_THREADS_FOR_A_GPU = 2
+
 
 @dataclass(frozen=True)
 class UpdateResult:
-    """Apart from the times, the same on every worker."""
+    """Apart from the times, it is the same on every worker."""
 
     meter: Meter
     learning_rate: float
     gradient_norm: float
     #: False where the gradient was not finite and the weights were left alone
     applied: bool
-    #: For the next update. It is 1 except in float16.
+    #: The loss scale of the next update. It is 1 except in float16.
     loss_scale: float
     step_seconds: float
     wait_seconds: float
+
+
+class Prefetcher:
+    """Loads batches, ahead of time if it has threads. A batch is the same either way."""
+
+    def __init__(self, device: torch.device, threads: int | None) -> None:
+        self._device = device
+        if threads is None:
+            # Training on a CPU leaves no idle core to load on.
+            threads = _THREADS_FOR_A_GPU if cuda.is_gpu(device) else 0
+        self.threads = threads
+        self._pool = ThreadPoolExecutor(self.threads, "loader") if self.threads else None
+        self._ahead: dict[int, Future[Batch]] = {}
+
+    def prefetch(self, numbered: Iterable[tuple[int, PlannedBatch]]) -> None:
+        for number, planned in numbered:
+            if self._pool and number not in self._ahead:
+                self._ahead[number] = self._pool.submit(self._load, planned)
+
+    def on_device(self, planned: PlannedBatch, number: int | None = None) -> Batch:
+        """`number` is the batch's number in the run, if it may have been prefetched."""
+        ahead = None if number is None else self._ahead.pop(number, None)
+        return (ahead.result() if ahead else self._load(planned)).to(self._device)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+    def _load(self, planned: PlannedBatch) -> Batch:
+        return cuda.pinned(planned.load(), self._device)
 
 
 class TrainingStep:
@@ -117,7 +150,7 @@ class TrainingStep:
                 self._module = parallelism.wrap(runnable.module, lambda module: self._trial_pass(module, example))
             if job.start.base_weights:
                 # Only now, since a trace finds the parameters through the state dict.
-                cleanup.enter_context(leaving_out(model, job.start.base_weights))
+                cleanup.enter_context(_leaving_out(model, job.start.base_weights))
             self._cleanup = cleanup.pop_all()
 
     def __enter__(self) -> "TrainingStep":
@@ -128,21 +161,21 @@ class TrainingStep:
 
     def prefetch(self, batches: Sequence[PlannedBatch], first_number: int) -> None:
         """Start loading the batches of later updates."""
-        self.loader.prefetch(self._own_batches(batches, first_number))
+        self.loader.prefetch(self._local_batches(batches, first_number))
 
     def update(self, batches: Sequence[PlannedBatch], first_number: int, update: int) -> UpdateResult:
-        """Every worker is given all the batches of the update, and takes its own."""
+        """Every worker is given all the batches of the update, and takes its share."""
         start, workers = time.perf_counter(), self._workers
         if batches[0].checksum is not None:
             self._check_same_everywhere(batches)
         # Gradients are averaged over the workers, and the loss is to be a mean over the whole update.
         planned_count = sum(batch.count for batch in batches)
-        weight, own = workers.count / planned_count, self._own_batches(batches, first_number)
-        if len(own) < math.ceil(len(batches) / workers.count):
-            self._run_filler(batches, first_number, is_last=not own)
+        weight, local = workers.count / planned_count, self._local_batches(batches, first_number)
+        if len(local) < math.ceil(len(batches) / workers.count):
+            self._run_dummy_batch(batches, first_number, is_last=not local)
         losses = [
-            self._accumulate(self.loader.on_device(batch, number), number, weight, is_last=number == own[-1][0])
-            for number, batch in own
+            self._accumulate(self.loader.on_device(batch, number), number, weight, is_last=number == local[-1][0])
+            for number, batch in local
         ]
         intact = self.precision.unscale()
         if batches[0].is_estimate:
@@ -165,33 +198,33 @@ class TrainingStep:
 
     @contextlib.contextmanager
     def evaluating(self, weights: Weights | None = None) -> Iterator[nn.Module]:
-        """The eager model in float32 and without dropout. It is sure to be whole only on the primary.
+        """The eager model in float32 and without dropout. It is sure to be whole only on rank zero.
 
-        It has the primary's `weights`, or else the moving average if there is one.
+        It has rank zero's `weights`, or else the moving average if there is one.
         """
         with self._as_validated(), contextlib.ExitStack() as stack:
             if weights is not None:
-                current = self.parallelism.own_weights(self._model, copy=True)
+                current = self.parallelism.local_weights(self._model, copy=True)
                 self.parallelism.load_weights(self._model, weights)
                 stack.push(lambda failure, *_: None if failure else self.parallelism.load_weights(self._model, current))
-            stack.enter_context(self.parallelism.whole_on_primary())
+            stack.enter_context(self.parallelism.whole_on_rank_zero())
             if self.recomputation:
                 stack.enter_context(self.recomputation.detached())
             stack.callback(self._model.train)
             yield self._model.eval()
 
     def weights(self) -> Weights:
-        """This worker's part of those that are validated and saved. The next update may change them."""
+        """This worker's part of the weights that are validated and saved. The next update may change them."""
         with self._as_validated():
             # The model holds the moving average only for now.
-            return self.parallelism.own_weights(self._model, copy=bool(self._ema))
+            return self.parallelism.local_weights(self._model, copy=bool(self._ema))
 
     def state_dict(self) -> dict[str, Any]:
-        """This worker's part, to be saved before the next update. The keys are stored, and cannot change."""
+        """This worker's part of the trainer state, to be saved before the next update. The keys are stored."""
         state = {"weights": self.weights(), "moments": self.parallelism.optimizer_state(self.optimizer)}
         if self._ema:
             with self.precision.as_float32():
-                state["unaveraged"] = self.parallelism.own_weights(self._model, copy=False)
+                state["unaveraged"] = self.parallelism.local_weights(self._model, copy=False)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -216,7 +249,7 @@ class TrainingStep:
                 "torch, NumPy and random, or from one with a fixed seed."
             )
 
-    def _own_batches(self, batches: Sequence[PlannedBatch], first_number: int) -> list[tuple[int, PlannedBatch]]:
+    def _local_batches(self, batches: Sequence[PlannedBatch], first_number: int) -> list[tuple[int, PlannedBatch]]:
         return list(enumerate(batches, first_number))[self._workers.rank :: self._workers.count]
 
     def _meter(self, losses: Sequence[Loss]) -> Meter:
@@ -237,7 +270,7 @@ class TrainingStep:
                 self.parallelism.backward(scaled, synchronize=is_last)
         return dataclasses.replace(loss, total=loss.total.detach())
 
-    def _run_filler(self, batches: Sequence[PlannedBatch], first_number: int, is_last: bool) -> None:
+    def _run_dummy_batch(self, batches: Sequence[PlannedBatch], first_number: int, is_last: bool) -> None:
         """A worker that is short of a batch runs one that counts for nothing, to take part in each collective.
 
         It is a training batch, because a user's `SyncBatchNorm` cannot be told to ignore it.
@@ -253,10 +286,25 @@ class TrainingStep:
 
     @contextlib.contextmanager
     def _forward(self, module: nn.Module, batch: Batch, weight: float) -> Iterator[Loss]:
-        """A context, so that running out of memory in the backward pass is explained too."""
+        """It is a context so that running out of memory in the backward pass is explained too."""
         task = self._job.task
         inputs = self.precision.cast_inputs(task.inputs(batch, True))
         with explaining_out_of_memory(inputs, self._job.batch_size_setting):
             with self.precision.computing(), expecting_gradient(weight * self.precision.scale):
                 loss = task.loss(call_with(module, inputs), batch)
             yield loss
+
+
+@contextlib.contextmanager
+def _leaving_out(model: nn.Module, names: Collection[str]) -> Iterator[None]:
+    """While it lasts, the model's state dict neither has nor needs `names`, which the run stores only once."""
+
+    def drop(_: nn.Module, state: dict[str, Tensor], *__: Any) -> None:
+        for name in names:
+            state.pop(name, None)
+
+    def excuse(_: nn.Module, keys: Any) -> None:
+        keys.missing_keys[:] = [name for name in keys.missing_keys if name not in names]
+
+    with model.register_state_dict_post_hook(drop), model.register_load_state_dict_post_hook(excuse):
+        yield

@@ -1,4 +1,4 @@
-"""Validation at a checkpoint: the loss on all that hold the model, then decoding and its metrics on the primary."""
+"""Validation at a checkpoint: the loss on all that hold the model, then decoding and its metrics on rank zero."""
 
 import contextlib
 import itertools
@@ -41,12 +41,12 @@ class Validator:
     def __init__(
         self, job: Job, custom_metrics: Sequence[Metric], workers: Workers, stop: StopSignal, is_shared: bool
     ) -> None:
-        """Unless the work `is_shared`, only the primary runs the model."""
+        """Unless the work `is_shared`, only rank zero runs the model."""
         self._job = job
         numbered = list(enumerate(job.validation))
-        self._own_batches = numbered[workers.rank :: workers.count]
+        self._local_batches = numbered[workers.rank :: workers.count]
         if not is_shared:
-            self._own_batches = numbered if workers.is_primary else []
+            self._local_batches = numbered if workers.is_primary else []
         self._may_differ_in_buffers = job.needs_checked_trace and is_shared and workers.count > 1
         self._custom_scorers = {metric.name: metric.function for metric in custom_metrics}
         #: The hypotheses and references of each of this worker's batches
@@ -55,15 +55,15 @@ class Validator:
         self._stop = stop
 
     def loss(self) -> Meter | None:
-        workers, own = self._workers, self._own_batches
+        workers, local = self._workers, self._local_batches
         self._predicted = []
-        with self._with_primarys_buffers() if self._may_differ_in_buffers else contextlib.nullcontext():
-            losses = [self._loss_of(number, batch) for number, batch in own if not self._stop.number]
-        is_cut_short = workers.gather_numbers([len(losses) < len(own)]).any()
+        with self._with_rank_zero_buffers() if self._may_differ_in_buffers else contextlib.nullcontext():
+            losses = [self._loss_of(number, batch) for number, batch in local if not self._stop.number]
+        is_cut_short = workers.gather_numbers([len(losses) < len(local)]).any()
         return None if is_cut_short else Meter.of(losses).summed_over(workers)
 
     def decode(self) -> Decoded | None:
-        """After `loss`. Without a decoder, custom metrics score what that pass has predicted."""
+        """Call it after `loss`. Without a decoder, custom metrics score what that pass has predicted."""
         workers, decoder = self._workers, self._job.decoder
         if decoder:
             return workers.broadcast_from_rank_zero(lambda: self._decode(decoder))
@@ -71,14 +71,14 @@ class Validator:
             return Decoded()
         shares, self._predicted = workers.gather(self._predicted), []
         batches = [batch for turn in itertools.zip_longest(*shares) for batch in turn if batch]
-        hypotheses, references = ([one for batch in batches for one in batch[side]] for side in (0, 1))
+        hypotheses, references = ([prediction for batch in batches for prediction in batch[side]] for side in (0, 1))
         return workers.broadcast_from_rank_zero(
             lambda: self._score(Decoded(), self._custom_scorers, hypotheses, references)
         )
 
     @contextlib.contextmanager
-    def _with_primarys_buffers(self) -> Iterator[None]:
-        """A user's batch normalization has other statistics on each worker, and only the primary's are saved."""
+    def _with_rank_zero_buffers(self) -> Iterator[None]:
+        """A user's batch normalization has other statistics on each worker, and only rank zero's are saved."""
         model = self._job.task.model
         saved = model.state_dict().keys()
         buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}

@@ -39,8 +39,8 @@ class Noisy(TensorDataset):
         return point + torch.randn(3) * random.random(), target
 
 
-def same_weights(one, other, tolerance=0.0):
-    torch.testing.assert_close(one.model.state_dict(), other.model.state_dict(), rtol=0, atol=tolerance)
+def same_weights(task, other, tolerance=0.0):
+    torch.testing.assert_close(task.model.state_dict(), other.model.state_dict(), rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("interval", ["update", "epoch"])
@@ -61,8 +61,8 @@ def test_it_trains_as_a_hand_written_loop_does(tmp_path, interval):
             if interval == "update" or number == len(loader):
                 scheduler.step()
     task, optimizer, scheduler = parts()
-    own = {"optimizer": optimizer, "scheduler": scheduler, "scheduler_interval": interval}
-    trainer = Trainer(task, loader, DATA, output=tmp_path, max_num_epochs=3, **own)
+    custom = {"optimizer": optimizer, "scheduler": scheduler, "scheduler_interval": interval}
+    trainer = Trainer(task, loader, DATA, output=tmp_path, max_num_epochs=3, **custom)
     assert trainer.history == [] and trainer.fit().best_checkpoint == 3
     same_weights(task, plain, 1e-6)
     loss = plain.loss((plain.model(_POINTS),), DATA.tensors)
@@ -93,8 +93,8 @@ def test_a_resumed_run_with_loader_processes_equals_an_unbroken_one_without(tmp_
         task = Regression(0.3, seed)
         optimizer = torch.optim.Adam(task.model.parameters(), 0.05)
         loader = DataLoader(Noisy(*DATA.tensors), 4, shuffle=True, num_workers=processes)
-        own = {"optimizer": optimizer, "scheduler": SCHEDULERS[scheduler](optimizer)}
-        trainer = Trainer(task, loader, DATA, output=tmp_path / name, max_num_epochs=4, **own)
+        custom = {"optimizer": optimizer, "scheduler": SCHEDULERS[scheduler](optimizer)}
+        trainer = Trainer(task, loader, DATA, output=tmp_path / name, max_num_epochs=4, **custom)
         trainer.fit()
         return task, [(row["loss-train"], row["learning-rate"]) for row in trainer.history]
 
@@ -126,8 +126,8 @@ def test_a_trace_made_on_one_row_trains_as_the_eager_model_does(tracer, tmp_path
 
 def test_two_workers_with_different_first_weights_equal_one(tmp_path):
     succeed(2, fit_with_flags, tmp_path / "two")
-    one = fit_with_flags(tmp_path / "one", update_interval=2)
-    torch.testing.assert_close(torch.load(tmp_path / "two" / "params.best"), dict(one.model.state_dict()))
+    alone = fit_with_flags(tmp_path / "one", update_interval=2)
+    torch.testing.assert_close(torch.load(tmp_path / "two" / "params.best"), dict(alone.model.state_dict()))
 
 
 @pytest.mark.draws
@@ -231,11 +231,11 @@ def test_launch_names_what_it_cannot_send():
         launch(lambda: lock.locked(), 2)
 
 
-def fit_own_optimizer(output, updates, rate, decay=0.0, gamma=None):
+def fit_custom_optimizer(output, updates, rate, decay=0.0, gamma=None):
     task = Regression()
     optimizer = torch.optim.SGD(task.model.parameters(), rate, weight_decay=decay)
-    own = {"optimizer": optimizer, "scheduler": gamma and lr_scheduler.ExponentialLR(optimizer, gamma)}
-    Trainer(task, DataLoader(DATA, 4), output=output, max_updates=updates, execution="eager", **own).fit()
+    custom = {"optimizer": optimizer, "scheduler": gamma and lr_scheduler.ExponentialLR(optimizer, gamma)}
+    Trainer(task, DataLoader(DATA, 4), output=output, max_updates=updates, execution="eager", **custom).fit()
     return task, optimizer.param_groups[0], (output / "log").read_text()
 
 
@@ -248,16 +248,16 @@ def test_a_new_rate_on_a_resume_takes_effect(tmp_path):
         loss = plain.loss((plain.model(batch[0]),), batch)
         (loss.total / max(1, loss.count)).backward()
         optimizer.step()
-        task, _, log = fit_own_optimizer(tmp_path, update, rate)
+        task, _, log = fit_custom_optimizer(tmp_path, update, rate)
     same_weights(task, plain, 1e-6)
     assert log.count("changes from") == 2 and "lr of group 0 changes from 0.1 to 0.01" in log
 
 
 def test_a_scheduler_keeps_its_course_on_a_resume_and_the_log_says_so(tmp_path):
     for updates in (1, 2):
-        _, _, log = fit_own_optimizer(tmp_path, updates, 0.1, gamma=0.5)
+        _, _, log = fit_custom_optimizer(tmp_path, updates, 0.1, gamma=0.5)
     assert "no effect" not in log and "changes from" not in log
-    _, group, log = fit_own_optimizer(tmp_path, 3, 0.2, decay=0.01, gamma=0.9)
+    _, group, log = fit_custom_optimizer(tmp_path, 3, 0.2, decay=0.01, gamma=0.9)
     assert (group["lr"], group["weight_decay"]) == (0.1 / 8, 0.01)
     assert "no effect: lr of group 0, 0.1 -> 0.2" in log and "gamma of the scheduler, 0.5 -> 0.9" in log
 
@@ -265,10 +265,10 @@ def test_a_scheduler_keeps_its_course_on_a_resume_and_the_log_says_so(tmp_path):
 def test_a_dry_run_leaves_the_users_objects_as_they_were(tmp_path):
     task = Regression()
     optimizer = torch.optim.Adam(task.model.parameters(), 0.1)
-    own = {"optimizer": optimizer, "scheduler": lr_scheduler.StepLR(optimizer, 1, 0.5), "max_updates": 2}
-    Trainer(task, DATA, DATA, batch_size=4, output=tmp_path / "model", dry_run=True, **own).fit()
+    custom = {"optimizer": optimizer, "scheduler": lr_scheduler.StepLR(optimizer, 1, 0.5), "max_updates": 2}
+    Trainer(task, DATA, DATA, batch_size=4, output=tmp_path / "model", dry_run=True, **custom).fit()
     same_weights(task, Regression())
-    assert not optimizer.state and optimizer.param_groups[0]["lr"] == 0.1 and own["scheduler"].last_epoch == 0
+    assert not optimizer.state and optimizer.param_groups[0]["lr"] == 0.1 and custom["scheduler"].last_epoch == 0
 
 
 class Sampling(Regression):
@@ -287,8 +287,8 @@ def test_random_numbers_in_validation_do_not_depend_on_training(tmp_path):
 def test_sparse_gradients(tmp_path):
     task, data = Regression(), TensorDataset(torch.arange(8), torch.ones(8, 1))
     task.model = nn.Embedding(8, 1, sparse=True)
-    own = {"optimizer": torch.optim.SparseAdam(task.model.parameters(), 0.3), "gradient_clipping_type": "norm"}
-    trainer = Trainer(task, data, data, batch_size=4, output=tmp_path, max_num_epochs=4, **own)
+    custom = {"optimizer": torch.optim.SparseAdam(task.model.parameters(), 0.3), "gradient_clipping_type": "norm"}
+    trainer = Trainer(task, data, data, batch_size=4, output=tmp_path, max_num_epochs=4, **custom)
     trainer.fit()
     assert trainer.history[-1]["loss-val"] < trainer.history[0]["loss-val"] / 2
 
@@ -322,8 +322,8 @@ def scheduled(folder, make_scheduler, **settings):
     """An epoch has 3 updates."""
     task = Regression()
     optimizer = torch.optim.SGD(task.model.parameters(), 0.05)
-    own = {"optimizer": optimizer, "scheduler": make_scheduler(optimizer), "execution": "eager"}
-    return Trainer(task, DATA, DATA, output=folder, batch_size=8, **own, **settings)
+    custom = {"optimizer": optimizer, "scheduler": make_scheduler(optimizer), "execution": "eager"}
+    return Trainer(task, DATA, DATA, output=folder, batch_size=8, **custom, **settings)
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,8 @@ class Task:
 
 
 def worst(hypotheses, references):
-    assert [one for (one,) in references] == POINTS.sum(1).tolist()
-    return max(abs(one - other) for one, (other,) in zip(hypotheses, references, strict=True))
+    assert [reference for (reference,) in references] == POINTS.sum(1).tolist()
+    return max(abs(hypothesis - reference) for hypothesis, (reference,) in zip(hypotheses, references, strict=True))
 
 
 def trainer(output, task=None, validation=DATA, **settings):
@@ -53,7 +53,7 @@ def fit_and_note(folder, update_interval):
         metrics=[Metric("worst", worst, higher_is_better=False)], update_callbacks=[events.append],
     )  # fmt: skip
     fitted.fit()
-    (folder / f"{rank()}.json").write_text(json.dumps([[one.update, one.epoch, one.metrics] for one in events]))
+    (folder / f"{rank()}.json").write_text(json.dumps([[event.update, event.epoch, event.metrics] for event in events]))
     return fitted.history
 
 
@@ -79,7 +79,7 @@ def test_named_losses_outlast_a_resume(tmp_path):
     with signalled_after(3), pytest.raises(Interrupted):
         trainer(tmp_path / "resumed", max_num_epochs=1).fit()
     both = [trainer(tmp_path / name, max_num_epochs=1) for name in ("resumed", "unbroken")]
-    rows = [one.fit() and one.history[0] for one in both]
+    rows = [fitted.fit() and fitted.history[0] for fitted in both]
     assert rows[0]["squares-train"] == rows[1]["squares-train"] and rows[0]["rare-train"] == 0.5
 
 
@@ -155,6 +155,6 @@ def test_what_cannot_work_is_refused(tmp_path, settings, message):
 
 def test_a_plateau_scheduler_needs_validation_data(tmp_path):
     optimizer = torch.optim.SGD((task := Task()).model.parameters())
-    own = {"optimizer": optimizer, "scheduler": ReduceLROnPlateau(optimizer)}
+    custom = {"optimizer": optimizer, "scheduler": ReduceLROnPlateau(optimizer)}
     with pytest.raises(UserError, match="needed for ReduceLROnPlateau"):
-        Trainer(task, DATA, output=tmp_path, batch_size=4, max_updates=1, **own)
+        Trainer(task, DATA, output=tmp_path, batch_size=4, max_updates=1, **custom)

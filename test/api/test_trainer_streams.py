@@ -87,8 +87,8 @@ def fit_on_each_worker(folder):
 
 def test_two_workers_equal_one_and_must_read_the_same_stream(tmp_path):
     succeed(2, fit_on_each_worker, tmp_path)
-    one, _ = fit(tmp_path / "one", Stream(noisy), Stream(), max_num_epochs=2, update_interval=2)
-    torch.testing.assert_close(torch.load(tmp_path / "two" / "params.best"), dict(one.state_dict()))
+    alone, _ = fit(tmp_path / "one", Stream(noisy), Stream(), max_num_epochs=2, update_interval=2)
+    torch.testing.assert_close(torch.load(tmp_path / "two" / "params.best"), dict(alone.state_dict()))
 
 
 def test_a_dry_run_needs_no_length(tmp_path, capsys):

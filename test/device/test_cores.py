@@ -105,4 +105,4 @@ def test_an_error_on_either_side_ends_all_work(failing):
 
     with pytest.raises(KeyError):
         list(in_thread_pool(work, range(5), 2, at_each_step))
-    assert not [one for one in threading.enumerate() if one.name.startswith("search")]
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("search")]

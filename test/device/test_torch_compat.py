@@ -60,7 +60,7 @@ def test_copying_without_foreach(monkeypatch):
     monkeypatch.delattr(torch, "_foreach_copy_", raising=False)
     targets = [torch.zeros(2, dtype=torch.bfloat16), torch.zeros(1)]
     compat.copy_each(targets, [torch.ones(2), torch.full((1,), 3.0)])
-    assert [one.tolist() for one in targets] == [[1, 1], [3]]
+    assert [target.tolist() for target in targets] == [[1, 1], [3]]
 
 
 @pytest.mark.parametrize("is_gone", [False, True])
@@ -99,7 +99,7 @@ def test_tf32_without_the_old_switch(monkeypatch):
 def tf32_switches():
     """The new ones and the old ones. Those that torch refuses to tell are None."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    found = [one.fp32_precision for one in (matmul, cudnn.conv, cudnn.rnn)]
+    found = [backend.fp32_precision for backend in (matmul, cudnn.conv, cudnn.rnn)]
     for read in (lambda: matmul.allow_tf32, lambda: cudnn.allow_tf32, torch.get_float32_matmul_precision):
         try:
             found.append(read())
@@ -110,7 +110,7 @@ def tf32_switches():
 
 @pytest.mark.parametrize("allowed", [True, False])
 @pytest.mark.parametrize(
-    "callers_own",
+    "callers_setting",
     [
         lambda: None,
         lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
@@ -120,9 +120,9 @@ def tf32_switches():
         lambda: torch.set_float32_matmul_precision("medium"),
     ],
 )
-def test_tf32_is_set_and_put_back_whichever_switch_the_caller_has_used(callers_own, allowed):
+def test_tf32_is_set_and_put_back_whichever_switch_the_caller_has_used(callers_setting, allowed):
     try:
-        callers_own()
+        callers_setting()
         before = tf32_switches()
         with compat.allowing_tf32(allowed):
             assert tf32_switches()[:5] == ["tf32" if allowed else "ieee"] * 3 + [allowed] * 2

@@ -32,5 +32,5 @@ def fit(build, output, validation=POINTS, **settings):
     return task.model
 
 
-def assert_same_state(one, other):
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+def assert_same_state(model, other):
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)

@@ -17,7 +17,7 @@ def flip_a_bit(path, offset=None):
 def spoil_a_tensor(path):
     """torch itself still loads the file."""
     with zipfile.ZipFile(path) as archive:
-        tensor = archive.read(max((one for one in archive.infolist() if "/data/" in one.filename), key=_size))
+        tensor = archive.read(max((member for member in archive.infolist() if "/data/" in member.filename), key=_size))
     flip_a_bit(path, path.read_bytes().index(tensor))
 
 

@@ -15,7 +15,7 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 def _in_type(tree, dtype):
-    return map_leaves(lambda one: one.to(dtype) if torch.is_tensor(one) and one.is_floating_point() else one, tree)
+    return map_leaves(lambda leaf: leaf.to(dtype) if torch.is_tensor(leaf) and leaf.is_floating_point() else leaf, tree)
 
 
 class Amp:
@@ -86,12 +86,12 @@ class Amp:
         optimizer.load_state_dict(optimizer.state_dict())
 
     def _unscale(self):
-        pairs = [(one, master) for one, master in self._master_of.items() if one.grad is not None]
+        pairs = [(parameter, master) for parameter, master in self._master_of.items() if parameter.grad is not None]
         # Apex reads a flag from the GPU here.
-        overflowed = not torch.stack([one.grad.isfinite().all() for one, _ in pairs]).all()
-        for one, master in pairs:
+        overflowed = not torch.stack([parameter.grad.isfinite().all() for parameter, _ in pairs]).all()
+        for parameter, master in pairs:
             # What is left after an overflow is arbitrary, and may well look finite.
-            master.grad = torch.ones_like(master) if overflowed else one.grad.float() / self._scale
+            master.grad = torch.ones_like(master) if overflowed else parameter.grad.float() / self._scale
         self._good_steps = 0 if overflowed else self._good_steps + 1
         if overflowed:
             self._scale, self._skips_next_step = self._scale / 2, True

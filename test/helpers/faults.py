@@ -7,9 +7,8 @@ import threading
 from unittest import mock
 
 from sockeye_like.tasks.text.task import TranslationTask
-from sockeye_like.training.distributed import heartbeat
 from sockeye_like.training.run_state import RunState
-from sockeye_like.training.supervision import watchdog
+from sockeye_like.training.supervision import heartbeat, watchdog
 
 
 @contextlib.contextmanager

@@ -39,9 +39,9 @@ def _is_eligible(value):
 def _casting(op, choose):
     def run(*args, **kwargs):
         dtypes = set()
-        map_nested(lambda one: _is_eligible(one) and dtypes.add(one.dtype), args)
+        map_nested(lambda leaf: _is_eligible(leaf) and dtypes.add(leaf.dtype), args)
         dtype = choose(dtypes)
         with torch._C._ExcludeDispatchKeyGuard(_keys):
-            return op(*map_nested(lambda one: one.to(dtype) if _is_eligible(one) else one, args), **kwargs)
+            return op(*map_nested(lambda leaf: leaf.to(dtype) if _is_eligible(leaf) else leaf, args), **kwargs)
 
     return run

@@ -101,7 +101,7 @@ def as_device(tensor):
 def map_nested(function, value):
     """Several times as fast as torch's pytree, and every kernel goes through it."""
     if isinstance(value, list | tuple):
-        return type(value)([map_nested(function, one) for one in value])
+        return type(value)([map_nested(function, member) for member in value])
     return function(value)
 
 

@@ -45,16 +45,16 @@ class Regression:
 
 def fit(folder, updates, optimizer, **settings):
     task = Regression()
-    own = optimizer if isinstance(optimizer, str) else optimizer(task.model.parameters())
+    chosen = optimizer if isinstance(optimizer, str) else optimizer(task.model.parameters())
     with watched_updates() as recordings:
         settings |= {
             "max_updates": updates,
             "checkpoint_interval": 2,
             "metrics": [Metric("first", lambda found, _: found[0][0])],
         }
-        trainer = Trainer(task, DATA, DATA, output=folder, batch_size=4, optimizer=own, **settings)
+        trainer = Trainer(task, DATA, DATA, output=folder, batch_size=4, optimizer=chosen, **settings)
         trainer.fit()
-    assert {one.device for one in task.model.parameters()} == {DEVICE}
+    assert {parameter.device for parameter in task.model.parameters()} == {DEVICE}
     return [(row["loss-val"], row["bias-train"], row["first-val"]) for row in trainer.history], recordings
 
 

@@ -60,7 +60,7 @@ def test_one_key_value_head_with_rows_of_every_width_around_33(name, tmp_path):
         prompts = torch.stack((ids[0], ids[1].where(torch.arange(width, device=device) > 4, -1)))[:, :-1, None]
         with torch.no_grad():
             decoding = model.to(device).cached_decoder()(prompts)
-            own = decoding.step(ids[:, -1]), decoding.step(ids[:, 0]), model(prompts, ids[:, :, None])[0]
-        results.setdefault(width, []).append([one.cpu() for one in own])
+            outputs = decoding.step(ids[:, -1]), decoding.step(ids[:, 0]), model(prompts, ids[:, :, None])[0]
+        results.setdefault(width, []).append([output.cpu() for output in outputs])
     for on_cpu, on_device in results.values():
         torch.testing.assert_close(on_device, on_cpu, rtol=1e-4, atol=1e-4)

@@ -51,9 +51,9 @@ def assert_transcribes_as_the_cpu_does(run, searches):
         with events.recording() as recording:
             found = ours.transcriptions(SAMPLES, sample_rate=8000, **search)
         assert recording.kernels
-        for own, other in zip(found, theirs.transcriptions(SAMPLES, sample_rate=8000, **search), strict=True):
-            assert (own.text, own.words) == (other.text, other.words)
-            assert own.score == pytest.approx(other.score, abs=1e-3)
+        for result, other in zip(found, theirs.transcriptions(SAMPLES, sample_rate=8000, **search), strict=True):
+            assert (result.text, result.words) == (other.text, other.words)
+            assert result.score == pytest.approx(other.score, abs=1e-3)
     return ours
 
 

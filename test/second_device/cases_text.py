@@ -53,9 +53,9 @@ def assert_decodes_as_the_cpu_does(folders, lines, searches, **loading):
         with events.recording() as recording:
             found = ours.nbest(lines, 1, max_output_length=4, **search)
         assert recording.kernels
-        for (own,), (other,) in zip(found, theirs.nbest(lines, 1, max_output_length=4, **search), strict=True):
-            assert (own.text, own.factors) == (other.text, other.factors)
-            assert own.score == pytest.approx(other.score, abs=1e-4)
+        for (result,), (other,) in zip(found, theirs.nbest(lines, 1, max_output_length=4, **search), strict=True):
+            assert (result.text, result.factors) == (other.text, other.factors)
+            assert result.score == pytest.approx(other.score, abs=1e-4)
     return ours, theirs
 
 
@@ -123,7 +123,7 @@ def test_the_device_itself_skips_an_update_whose_gradient_is_not_finite(run, opt
     with nan_gradients(lambda update: update in (1, 3)), watched_updates() as recordings:
         run.train(f"{flags} --keep-initializations")
     assert_waits(recordings)
-    weights = [torch.cat([one.flatten() for one in run.weights(f"params.{at:05d}").values()]) for at in range(5)]
+    weights = [torch.cat([tensor.flatten() for tensor in run.weights(f"params.{at:05d}").values()]) for at in range(5)]
     assert [torch.equal(*pair) for pair in zip(weights, weights[1:], strict=False)] == [True, False, True, False]
     assert weights[-1].isfinite().all()
 
@@ -188,7 +188,9 @@ def test_the_wait_for_other_workers_is_timed_on_the_device(run, monkeypatch):
     monkeypatch.setattr("sockeye_like.training.run.DataParallel", Exchanging)
     monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
     monkeypatch.setattr(
-        Monitor, "record", lambda own, result, *more: waited.append(result.wait_seconds) or record(own, result, *more)
+        Monitor,
+        "record",
+        lambda monitor, result, *more: waited.append(result.wait_seconds) or record(monitor, result, *more),
     )
     with watched_updates() as recordings:
         run.train("--max-updates 3")

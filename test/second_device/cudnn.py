@@ -35,20 +35,20 @@ def _crossed(tensor):
 def _recurrent(name):
     def run(*args):
         tensors = []
-        map_nested(lambda one: isinstance(one, torch.Tensor) and tensors.append(one), args)
+        map_nested(lambda leaf: isinstance(leaf, torch.Tensor) and tensors.append(leaf), args)
         refuse_a_mix(name, tensors)
         if torch.is_autocast_enabled(NAME):
             # As in AutocastRNN.cpp, whichever type autocast was given
             dtype = torch.float16
         else:
-            (dtype,) = {one.dtype for one in tensors}
+            (dtype,) = {leaf.dtype for leaf in tensors}
         events.launch(name, False)
         events.note(f"{name.partition('.')[0]} in {dtype}")
 
         def to_host(value):
             return _Crossing.apply(value).to(dtype).float() if isinstance(value, torch.Tensor) else value
 
-        return map_nested(lambda one: _Crossing.apply(one.to(dtype)), operator(name)(*map_nested(to_host, args)))
+        return map_nested(lambda leaf: _Crossing.apply(leaf.to(dtype)), operator(name)(*map_nested(to_host, args)))
 
     return run
 

@@ -35,22 +35,22 @@ def recording():
 def launch(name, mutates):
     global launched
     launched += 1
-    for one in _recordings:
-        one.kernels[name] += 1
+    for recording in _recordings:
+        recording.kernels[name] += 1
         if mutates:
-            one.early_waits = one.waits.copy()
+            recording.early_waits = recording.waits.copy()
 
 
 def wait(reason, times=1):
     global finished
     finished = launched
-    for one in _recordings:
-        one.waits += [(reason, _place_in_the_product())] * times
+    for recording in _recordings:
+        recording.waits += [(reason, _place_in_the_product())] * times
 
 
 def note(fact):
-    for one in _recordings:
-        one.notes.add(fact)
+    for recording in _recordings:
+        recording.notes.add(fact)
 
 
 def _place_in_the_product():

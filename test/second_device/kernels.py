@@ -50,7 +50,7 @@ def register():
     _library.impl("is_pinned", lambda tensor, device=None: tensor.untyped_storage() in _pinned, "CPU")
     # As between the CPU and CUDA, moving a module keeps its parameters, and so their ties and their optimizer.
     for key in ("CPU", "AutogradCPU", "PrivateUse1", "AutogradPrivateUse1"):
-        _library.impl("_has_compatible_shallow_copy_type", lambda one, other: True, key)
+        _library.impl("_has_compatible_shallow_copy_type", lambda tensor, other: True, key)
     _register_sparse()
 
 
@@ -97,11 +97,15 @@ class _Kernel:
 
         # A Python number that stood for a tensor arrives as a number again, which only another overload takes.
         pairs = zip(op._schema.arguments, args, strict=False)
-        if any(isinstance(value, int | float) and isinstance(one.type, torch.TensorType) for one, value in pairs):
+        if any(
+            isinstance(value, int | float) and isinstance(argument.type, torch.TensorType) for argument, value in pairs
+        ):
             op = op.overloadpacket
         drawing = _drawing_on_the_device() if self._is_random else contextlib.nullcontext()
         with torch._C._AutoDispatchBelowADInplaceOrView(), drawing:
-            result = op(*map_nested(to_host, args), **{key: map_nested(to_host, one) for key, one in kwargs.items()})
+            result = op(
+                *map_nested(to_host, args), **{key: map_nested(to_host, argument) for key, argument in kwargs.items()}
+            )
             return map_nested(to_device, result)
 
     def _check_devices(self, args, kwargs):
@@ -113,7 +117,7 @@ class _Kernel:
             args = args[2:]
         takes_scalars = self._name not in ("cat", "stack")
         written = _tensors(args[:1]) if self._name.endswith("_") and self._name not in _INDEXING else []
-        read = [one for one in _tensors([args, list(kwargs.values())]) if one.ndim or not takes_scalars]
+        read = [tensor for tensor in _tensors([args, list(kwargs.values())]) if tensor.ndim or not takes_scalars]
         refuse_a_mix(self._name, written + read)
 
     def _report(self, args, kwargs):
@@ -132,7 +136,7 @@ class _Kernel:
 
 def _tensors(nested):
     found = []
-    map_nested(lambda one: isinstance(one, torch.Tensor) and found.append(one), nested)
+    map_nested(lambda leaf: isinstance(leaf, torch.Tensor) and found.append(leaf), nested)
     return found
 
 
@@ -156,7 +160,7 @@ def _copy(target, source, non_blocking=False):
         events.wait("a copy to the device" if source.is_cpu else "a copy to the host")
     events.launch("copy_", is_on_device(target))
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        into, out_of = (one if one.is_cpu else as_host(one) for one in (target, source))
+        into, out_of = (tensor if tensor.is_cpu else as_host(tensor) for tensor in (target, source))
         into.copy_(out_of)
     return target
 

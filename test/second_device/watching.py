@@ -45,14 +45,14 @@ def watched_updates():
 def train_and_resume(run, flags):
     """Checks that a resumed run ends with the bits of an unbroken one, and returns the recordings of that."""
     resumed, flags = run.beside("resumed"), f"--checkpoint-interval 2 {flags}"
-    for one, updates in ((resumed, 2), (resumed, 4), (run, 4)):
+    for launch, updates in ((resumed, 2), (resumed, 4), (run, 4)):
         with watched_updates() as recordings:
-            one.train(f"{flags} --max-updates {updates}")
+            launch.train(f"{flags} --max-updates {updates}")
     assert f"device {DEVICE}" in run.log
     assert_same_run(run, resumed)
     halfway, last = run.weights("params.00001"), run.weights()
-    assert all(one.is_cpu and one.isfinite().all() for one in last.values())
-    assert not all(torch.equal(halfway[name], one) for name, one in last.items())
+    assert all(tensor.is_cpu and tensor.isfinite().all() for tensor in last.values())
+    assert not all(torch.equal(halfway[name], tensor) for name, tensor in last.items())
     return recordings
 
 

@@ -49,7 +49,7 @@ class Plain(nn.Module):
 
 
 def flat():
-    layers = [one for width in (3, 8, 8) for one in block(width)]
+    layers = [layer for width in (3, 8, 8) for layer in block(width)]
     return nn.Sequential(nn.Flatten(), *layers, nn.Linear(8, 1))
 
 
@@ -110,10 +110,10 @@ def test_callbacks_get_the_unpatched_model(tmp_path):
 
 def test_a_forward_that_the_user_has_set_is_put_back_even_after_an_error(tmp_path):
     model = Listed()
-    own = model.layers[0].forward = model.layers[0].forward
+    forward = model.layers[0].forward = model.layers[0].forward
     with after_update(1, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
         fit(lambda: model, tmp_path, activation_checkpointing=True)
-    assert model.layers[0].forward is own and "forward" not in vars(model.layers[1])
+    assert model.layers[0].forward is forward and "forward" not in vars(model.layers[1])
 
 
 def test_a_model_without_layers_is_refused(tmp_path):

@@ -8,11 +8,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from sockeye_like import Metric
 from sockeye_like.train import train
 from test.helpers.faults import signalled_after
 from test.helpers.processes import rank, succeed
 from test.helpers.runs import assert_same_run
+from test.helpers.training import FLAT, resumed_at
 
 #: No checkpoint after the first improves, so every second one reduces the learning rate and rolls back.
 FLAGS = (
@@ -36,7 +36,7 @@ class ByHand:
     def release(self, has_failed):
         del self._module
 
-    def whole_on_primary(self):
+    def whole_on_rank_zero(self):
         return contextlib.nullcontext()
 
     def gathered(self, weights):
@@ -61,7 +61,7 @@ class ByHand:
     def clip_gradients(self, parameters, options):
         return torch.nn.utils.clip_grad_norm_(parameters, options.gradient_clipping_threshold)
 
-    def own_weights(self, model, **_):
+    def local_weights(self, model, **_):
         # A collective, as gathering shards would be: it would time out unless every worker got here.
         return copy.deepcopy(dict(self._workers.gather(model.state_dict())[0]))
 
@@ -116,7 +116,7 @@ def train_with(toys, words, stop_at=99):
         if rank() == 0:
             stack.enter_context(signalled_after(stop_at))
         stack.enter_context(contextlib.suppress(KeyboardInterrupt))
-        train(words, metrics=[Metric("flat", lambda *_: 1.0)])
+        train(words, metrics=FLAT)
 
 
 def test_another_parallelism_gives_ddps_weights(run):
@@ -126,7 +126,7 @@ def test_another_parallelism_gives_ddps_weights(run):
     for stop_at in (7, 99):
         succeed(2, train_with, list(TOYS), run.words(FLAGS), stop_at)
     assert "then all-reduce by hand" in run.log and "DDP over" not in run.log
-    assert "goes back to checkpoint 1" in run.log and "Resuming" in run.log
+    assert "goes back to checkpoint 1" in run.log and resumed_at(run) == [7]
     assert_same_run(run, ddp)
     torch.testing.assert_close(run.weights("params.average"), ddp.weights("params.average"), rtol=0, atol=0)
 
@@ -136,7 +136,7 @@ def test_another_store_resumes_exactly_and_can_be_overwritten(run):
     train_with([], unbroken.words(FLAGS))
     for stop_at in (4, 9, 99):
         train_with(["open_state_store"], run.words(FLAGS), stop_at)
-    assert run.log.count("Resuming") == 2 and not run.states()
+    assert resumed_at(run) == [4, 9] and not run.states()
     assert_same_run(run, unbroken)
     train_with(["open_state_store"], run.words(f"{FLAGS} --overwrite-output"), 1)
     assert [path.name for path in states.glob("state.*")] == ["state.000"]

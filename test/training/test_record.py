@@ -12,18 +12,15 @@ import yaml
 
 from sockeye_like import Interrupted, RunFailed, UserError
 from sockeye_like.storage.run_settings import masked_words, without_secrets
-from sockeye_like.training.checkpoint.checkpointer import Checkpointer
+from sockeye_like.training.checkpointer import Checkpointer
 from sockeye_like.training.reporting.launches import LaunchRecord
 from sockeye_like.training.run_state import RunState
 from test.helpers.runs import SCRIPTED, assert_same_run, scripted
+from test.helpers.training import launches
 
 pytestmark = pytest.mark.eager
 
 OTHER = "--seed 77 --batch-size 4"
-
-
-def launches(run):
-    return [json.loads(line) for line in (run.folder / "launches.jsonl").read_text().splitlines()]
 
 
 def history(run):

@@ -5,19 +5,18 @@ import signal
 import pytest
 import torch
 
-from sockeye_like import Interrupted, Metric, UserError, load
+from sockeye_like import Interrupted, UserError, load
 from sockeye_like.search import beam
 from sockeye_like.train import main
 from test.helpers.faults import after_update, signalled_after
 from test.helpers.processes import in_processes
 from test.helpers.runs import Run, assert_same_run, contents, write_corpus
-from test.training.precision.test_precision import HALF
+from test.helpers.training import FLAT, HALF, launches
 
 pytestmark = pytest.mark.eager
 
 #: No checkpoint after the first improves, so every second one cuts the rate and rolls back.
 PLATEAUS = "--optimized-metric flat --decode-and-evaluate 1 --learning-rate-reduce-num-not-improved 2"
-FLAT = [Metric("flat", lambda *_: 1.0)]
 
 SETTINGS = [
     "--learning-rate-scheduler-type none --optimizer sgd --momentum 0.9 --execution trace",
@@ -107,7 +106,7 @@ def test_a_signal_cuts_checkpoint_decoding_short(run, monkeypatch):
 def test_a_finished_run_says_so_and_a_lowered_limit_is_not_trained_past(run):
     first = run.train("--max-updates 7")
     assert run.train("--max-updates 7") == run.train("--max-updates 2") == first
-    assert run.log.count("Nothing is left to train at update 7") == 2
+    assert [launch["updates"] for launch in launches(run)] == [7, 0, 0] and run.log.count("Nothing is left") == 2
 
 
 def test_max_checkpoints_counts_further_ones_except_after_an_interruption(run):

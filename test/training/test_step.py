@@ -151,8 +151,8 @@ def test_activation_checkpointing_runs_each_layer_twice(run, monkeypatch):
 def test_r_drop_differs_from_the_plain_loss_only_through_dropout(run):
     flags, runs = "--max-updates 4 --optimizer sgd", [run.beside(name) for name in "abc"]
     run.train(f"{flags} {NO_DROPOUT}")
-    for one, more in zip(runs, (f"{NO_DROPOUT} --r-drop 5", "--r-drop 5", "--r-drop 1"), strict=True):
-        one.train(f"{flags} {more}")
+    for each_run, more in zip(runs, (f"{NO_DROPOUT} --r-drop 5", "--r-drop 5", "--r-drop 1"), strict=True):
+        each_run.train(f"{flags} {more}")
     assert_close_run(run, runs[0])
     assert not torch.equal(runs[1].weights()["output.bias"], runs[2].weights()["output.bias"])
 

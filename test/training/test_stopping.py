@@ -80,8 +80,8 @@ def test_a_plateau_rolls_weights_and_optimizer_back(run, reloads):
     assert run.column("learning-rate") == pytest.approx([0.01] * 4 + [1e-11], rel=1e-6, abs=0)
     torch.testing.assert_close(run.weights(), run.weights("params.00002" if reloads else "params.00004"))
     assert not torch.allclose(run.weights("params.00002")["output.bias"], run.weights("params.00004")["output.bias"])
-    moments = torch.load(run.states()[-1], weights_only=True)["learner"]["moments"]
-    assert moments[0]["step"] == (3 if reloads else 5)
+    optimizer_state = torch.load(run.states()[-1], weights_only=True)["learner"]["moments"]
+    assert optimizer_state[0]["step"] == (3 if reloads else 5)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""A user's own model and data, for `Trainer`."""
+"""A custom model and data, for `Trainer`."""

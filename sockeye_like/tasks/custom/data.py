@@ -1,4 +1,4 @@
-"""A DataLoader as a feed. Its order and its random transforms become functions of the seed."""
+"""A DataLoader as a batch loader. Its order and its random transforms become functions of the seed."""
 
 import contextlib
 import functools
@@ -172,20 +172,20 @@ class MapBatchLoader:
     def _load(self, batches: _Epoch, number: int) -> Batch:
         stride, loader = dist.get_world_size() if dist.is_initialized() else 1, self._loader
         if self._coming != (batches, number):
-            own = DataLoader(
+            strided_loader = DataLoader(
                 batches,
                 batch_size=None,
                 sampler=range(number, len(batches), stride),
                 collate_fn=_unchanged,
                 **process_settings(loader),
             )
-            self._stream = iter(own)
+            self._stream = iter(strided_loader)
         self._coming = batches, number + stride
         return next(self._stream)
 
 
 def process_settings(loader: Loader) -> dict[str, Any]:
-    """For a DataLoader of ours that is to load as the user's does."""
+    """The arguments with which a DataLoader of ours uses processes as the user's does."""
     return {
         "num_workers": loader.num_workers,
         "prefetch_factor": loader.prefetch_factor,
@@ -199,12 +199,12 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _start_process(users_own: Callable[[int], None] | None, number: int) -> None:
+def _start_process(initialize: Callable[[int], None] | None, number: int) -> None:
     # A stop signal goes to the whole process group, and the trainer needs these processes until it has saved.
     for stop in (signal.SIGINT, *STOP_SIGNALS):
         signal.signal(stop, signal.SIG_IGN)
     if (info := get_worker_info()) and isinstance(info.dataset, _Epoch):
         # That is where a user's code looks for its own dataset. torch has frozen the object.
         object.__setattr__(info, "dataset", info.dataset.dataset)
-    if users_own:
-        users_own(number)
+    if initialize:
+        initialize(number)

@@ -26,7 +26,7 @@ from sockeye_like.tasks.custom.streams import IterableBatchLoader, read_whole
 from sockeye_like.training.options import METRIC_NAME
 
 _FIELD_OF_METRIC = {"perplexity": "nll", "accuracy": "correct"}
-#: What the reports already call by these names
+#: The names that the reports already use
 _TAKEN_NAMES = {*LOSS_METRICS, "learning-rate", "gradient-norm", "items-per-second"}
 
 
@@ -61,7 +61,7 @@ class _CheckedTask:
     def predictions(self, outputs: Any, batch: Batch) -> tuple[list[Any], list[Any]]:
         pair = self._task.predictions(_as_given_to_the_task(outputs), batch)
         if isinstance(pair, tuple | list) and len(pair) == 2:
-            hypotheses, references = map_leaves(lambda one: one.tolist() if hasattr(one, "tolist") else one, pair)
+            hypotheses, references = map_leaves(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, pair)
             if isinstance(hypotheses, tuple | list) and isinstance(references, tuple | list):
                 return list(hypotheses), list(references)
         raise UserError("A task's predictions must return two lists or tensors: the hypotheses and the references.")
@@ -97,7 +97,7 @@ class CustomDataModule:
     task: Task
     training: Loader
     validation: Loader | None
-    own: CustomOptimizer | None
+    custom_optimizer: CustomOptimizer | None
     metrics: Sequence[Metric]
     settings: CustomSettings
     paths = ()
@@ -111,10 +111,10 @@ class CustomDataModule:
             "training data": _size(self.training),
             "validation examples": str(self._validation_examples),
         }
-        if own := self.own:
-            _check(own, self.task)
-            facts["optimizer"] = f"{type(own.optimizer).__name__} with {len(own.optimizer.param_groups)} groups"
-            facts["scheduler"] = type(own.scheduler).__name__
+        if custom := self.custom_optimizer:
+            _check_optimizer(custom, self.task)
+            facts["optimizer"] = f"{type(custom.optimizer).__name__} with {len(custom.optimizer.param_groups)} groups"
+            facts["scheduler"] = type(custom.scheduler).__name__
         return facts
 
     def prepare(self, scratch: Path) -> None:
@@ -123,8 +123,8 @@ class CustomDataModule:
     @contextlib.contextmanager
     def open(self, scratch: Path) -> Iterator[Job]:
         parameters = list(self.task.model.parameters())
-        total = sum(one.numel() for one in parameters)
-        frozen = sum(one.numel() for one in parameters if not one.requires_grad)
+        total = sum(parameter.numel() for parameter in parameters)
+        frozen = sum(parameter.numel() for parameter in parameters if not parameter.requires_grad)
         task = _CheckedTask(self.task, self.settings.stopping.optimized_metric, self.metrics)
         validation, seed = self._validation_batches, self.settings.seed
         held_out = f"{self._validation_examples:,} examples in {len(validation):,} batches" if validation else "none"
@@ -149,9 +149,9 @@ class CustomDataModule:
                 batch_size=self.training.batch_size,
                 unit="items",
                 start=Start(is_seeded=False),
-                custom_optimizer=self.own,
+                custom_optimizer=self.custom_optimizer,
                 may_skip_parameters=True,
-                overflows_float16=any(map(_is_t5, self.task.model.modules())),
+                overflows_float16=any(map(_overflows_float16, self.task.model.modules())),
                 needs_checked_trace=True,
                 predictions=task.predictions if self.metrics else None,
             )
@@ -169,7 +169,7 @@ class CustomDataModule:
         return len(self.validation.dataset)  # type: ignore[arg-type]
 
 
-def _is_t5(module: torch.nn.Module) -> bool:
+def _overflows_float16(module: torch.nn.Module) -> bool:
     return quirks_of(getattr(module, "config", None)).overflows_float16
 
 
@@ -179,13 +179,15 @@ def _size(loader: Loader) -> str:
     return f"{len(loader.dataset):,} examples in {len(loader):,} batches"  # type: ignore[arg-type]
 
 
-def _check(own: CustomOptimizer, task: Task) -> None:
+def _check_optimizer(custom: CustomOptimizer, task: Task) -> None:
     known = set(task.model.parameters())
-    if not all(parameter in known for group in own.optimizer.param_groups for parameter in group["params"]):
+    if not all(parameter in known for group in custom.optimizer.param_groups for parameter in group["params"]):
         raise UserError("The optimizer holds parameters that are not in task.model, and they would not be saved.")
     saved = io.BytesIO()
     try:
-        torch.save([own.optimizer.state_dict()["param_groups"], own.scheduler and own.scheduler.state_dict()], saved)
+        torch.save(
+            [custom.optimizer.state_dict()["param_groups"], custom.scheduler and custom.scheduler.state_dict()], saved
+        )
         torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise UserError(

@@ -1,4 +1,4 @@
-"""An iterable dataset as a feed.
+"""An iterable dataset as a batch loader.
 
 Every worker reads the whole stream and trains on its share of the batches. So the run does not depend on the number of
 workers, and its position is one number: a resume reads the epoch again up to there.
@@ -48,7 +48,7 @@ class _Reader:
 
     def __init__(self, loader: Loader, seed: int, epoch: int) -> None:
         self._key, self._number = (seed, epoch), 0
-        own = DataLoader(
+        counting_loader = DataLoader(
             loader.dataset,
             loader.batch_size,
             drop_last=loader.drop_last,
@@ -58,7 +58,7 @@ class _Reader:
         with seeded(seed, epoch):
             if set_epoch := getattr(loader.dataset, "set_epoch", None):
                 set_epoch(epoch)
-            self._batches = iter(own)
+            self._batches = iter(counting_loader)
 
     def __iter__(self) -> Iterator[_Read]:
         return self
@@ -78,7 +78,7 @@ def _counted(collate: Callable[[Any], Any], is_batched: bool, items: Any) -> tup
 
 
 def _checksum(value: Any, so_far: int = 0) -> int:
-    """Of the tensors, arrays, numbers and strings in it."""
+    """Only the tensors, arrays, numbers and strings in `value` count."""
     if isinstance(value, Mapping):
         value = [value[key] for key in sorted(value, key=str)]
     if isinstance(value, tuple | list):
@@ -91,7 +91,7 @@ def _checksum(value: Any, so_far: int = 0) -> int:
 
 
 def read_whole(loader: Loader) -> list[PlannedBatch]:
-    """For validation data, which is kept in memory."""
+    """Reads a stream of validation data into memory."""
     reader = _Reader(loader, 0, 0)
     try:
         batches = [read.planned() for read in reader]
@@ -107,7 +107,7 @@ class IterableBatchLoader:
         self._loader, self._seed = loader, seed
         self.batches_in_epoch = len(loader) if hasattr(loader.dataset, "__len__") else 0
         self.epoch, self._taken = 0, 0
-        #: Of the last batch that was taken
+        #: The checksum of the last batch that was taken
         self._checksum = 0
         self._reader: _Reader | None = None
         self._ahead: deque[_Read] = deque()

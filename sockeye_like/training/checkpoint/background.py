@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 #: A smaller state is written in a second or two.
 LARGE_BYTES = 2**30
-#: Of a machine's available memory. Training needs room to grow, and being killed costs more than waiting.
+#: The copy's share of the available memory. Training needs room to grow, and being killed costs more than waiting.
 _LARGEST_SHARE = 1 / 3
 
 Tree = TypeVar("Tree")
@@ -33,16 +33,18 @@ class BackgroundWriter:
         self._writing: futures.Future[None] | None = None
         self._announced: bool | None = None
 
-    def suits(self, step_state: dict[str, Any]) -> bool:
+    def suits(self, trainer_state: dict[str, Any]) -> bool:
         """Whether this state is large, and every machine has the memory for a copy of its part."""
-        tensors, workers = set(tensors_in(step_state)), self._workers
+        tensors, workers = set(tensors_in(trainer_state)), self._workers
         if not workers.broadcast(sum(map(_whole_bytes, tensors)) >= LARGE_BYTES):
             return False
-        own = sum(_whole_bytes(one.to_local() if hasattr(one, "to_local") else one) for one in tensors)
+        local_bytes = sum(
+            _whole_bytes(tensor.to_local() if hasattr(tensor, "to_local") else tensor) for tensor in tensors
+        )
         if workers.is_primary and not self._is_replicated:
             # The weights are gathered for their file, and then copied.
-            own += 2 * sum(map(_whole_bytes, set(tensors_in(step_state["weights"]))))
-        parts = workers.gather((socket.gethostname(), own, available_memory()))
+            local_bytes += 2 * sum(map(_whole_bytes, set(tensors_in(trainer_state["weights"]))))
+        parts = workers.gather((socket.gethostname(), local_bytes, available_memory()))
         fits = all(
             sum(size for other, size, _ in parts if other == host) <= _LARGEST_SHARE * available
             for host, _, available in parts
@@ -56,9 +58,9 @@ class BackgroundWriter:
     def start(self, content: Tree, write: Callable[[Tree, Workers], None]) -> None:
         """`write` gets a copy of `content`, and the workers with which its thread may communicate."""
         workers = self._workers
-        # Without collectives, the primary's save outlives the other workers.
+        # Without collectives, rank zero's save outlives the other workers.
         writers = Workers(workers.device) if self._is_replicated else workers.for_background()
-        off_the_gpu = {id(one): one.to("cpu") for one in tensors_in(content) if cuda.is_gpu(one.device)}
+        off_the_gpu = {id(tensor): tensor.to("cpu") for tensor in tensors_in(content) if cuda.is_gpu(tensor.device)}
         box = [copy.deepcopy(content, off_the_gpu)]
 
         def work() -> None:
@@ -82,10 +84,10 @@ class BackgroundWriter:
             release_freed_memory()
 
     def wait(self) -> BaseException | None:
-        """For a run that is ending with an error. Returns what the writing has failed with."""
+        """Waits without a collective, for a run that is ending. Returns the error of the writing, if any."""
         return self._writing.exception() if self._writing else None
 
 
 def _whole_bytes(tensor: Tensor) -> int:
-    """Of all shards, if it has them."""
+    """A sharded tensor counts with all of its shards."""
     return tensor.numel() * tensor.element_size()

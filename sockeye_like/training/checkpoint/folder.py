@@ -3,10 +3,10 @@
 import contextlib
 import re
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from sockeye_like.core.errors import UserError
+from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.storage.checksums import listed_checksums
 from sockeye_like.storage.files import OWNER_NAME, PARTIAL_SUFFIX, check_owned, write_file, write_link
 from sockeye_like.storage.locks import LOCK_NAME
@@ -25,10 +25,10 @@ class OutputFolder:
         """`model_files` are patterns for what tasks put beside the weights."""
         self.path = path
         names = "|".join([RUN_FILES, *model_files])
-        #: Nothing else is ever deleted or replaced.
+        #: Files with other names are never deleted or replaced.
         self._run_file = re.compile(rf"{names}|\.({names}){re.escape(PARTIAL_SUFFIX)}")
         self.state_folder = path / STATE_FOLDER_NAME
-        #: For the task: what all workers read, and what can be made again
+        #: Where the task keeps what all workers read, which it can make again
         self.scratch = self.state_folder / "data"
         self.states = states
 
@@ -89,7 +89,7 @@ class OutputFolder:
         return folder
 
     def _pretrained_files(self) -> list[Path]:
-        """Those that the run has recorded. Users keep downloaded models under the same name."""
+        """Only those that the run has recorded count, since users keep downloaded models under the same name."""
         with contextlib.suppress(UserError):
             if listed := listed_checksums(self.path):
                 return [self.path / name for name in listed if re.fullmatch(rf"{PRETRAINED}/\w[^/]*", name)]
@@ -111,3 +111,14 @@ class OutputFolder:
 
     def _run_files(self) -> list[Path]:
         return [entry for entry in self._entries() if self._run_file.fullmatch(entry.name)]
+
+
+@contextlib.contextmanager
+def explaining_write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunFailed(
+            f"Could not write to {folder}: {error.strerror or error}. What was saved earlier is intact. "
+            "Free some space or fix the disk, and run the same command to resume."
+        ) from error

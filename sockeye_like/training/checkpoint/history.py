@@ -31,38 +31,38 @@ class MonitoredMetric:
     def value(self, row: Row) -> float | None:
         return row.get(f"{self.name}-val")
 
-    def merits(self, rows: Sequence[Row]) -> dict[int, float]:
-        """For each checkpoint that has a score, in order, a number that is higher the better it is."""
+    def scores(self, rows: Sequence[Row]) -> dict[int, float]:
+        """By checkpoint, for those that have a value. The sign is such that a higher score is always better."""
         values = {number: self.value(row) for number, row in enumerate(rows, 1)}
         sign = 1 if self.higher_is_better else -1
         return {number: sign * value for number, value in values.items() if value is not None}
 
     def best(self, rows: Sequence[Row]) -> int:
-        """The earliest of the best. While no checkpoint has a score the latest stands in, and with none it is 0."""
-        merits = self.merits(rows)
-        return max(merits, key=merits.__getitem__, default=len(rows))
+        """The number of the earliest best checkpoint. While none has a score it is the latest, and without any 0."""
+        scores = self.scores(rows)
+        return max(scores, key=scores.__getitem__, default=len(rows))
 
     def top(self, rows: Sequence[Row], count: int, strategy: str) -> list[int]:
-        merits = self.merits(rows)
+        scores = self.scores(rows)
         if strategy == "last":
             best = self.best(rows)
-            return [number for number in reversed(merits) if number <= best][:count]
-        lifespans = dict.fromkeys(merits, 0)
+            return [number for number in reversed(scores) if number <= best][:count]
+        lifespans = dict.fromkeys(scores, 0)
         if strategy == "lifespan":
             leader = None
-            for number, merit in merits.items():
-                if leader is None or merit > merits[leader]:
+            for number, score in scores.items():
+                if leader is None or score > scores[leader]:
                     leader = number
                 else:
                     lifespans[leader] += 1
-        return sorted(merits, key=lambda number: (-lifespans[number], -merits[number]))[:count]
+        return sorted(scores, key=lambda number: (-lifespans[number], -scores[number]))[:count]
 
 
 @dataclass
 class History:
     #: The scheduled checkpoints. Only these count for early stopping and for the learning rate.
     rows: list[Row] = field(default_factory=list)
-    #: An unscheduled one, made where a run stopped. After a resume, the next checkpoint takes its place and number.
+    #: An unscheduled checkpoint, made where a run stopped. After a resume, the next takes its place and number.
     provisional: Row | None = None
 
     @property
@@ -82,7 +82,7 @@ class History:
 
 
 def write_metrics(folder: Path, rows: Sequence[Row]) -> None:
-    """``metrics``, in Sockeye's format, and ``metrics.csv``."""
+    """Writes ``metrics``, in Sockeye's format, and ``metrics.csv``."""
     numbered = list(enumerate(rows, 1))
     lines = ["\t".join([str(number), *(f"{key}={row[key]}" for key in sorted(row))]) for number, row in numbered]
     write_file(folder / "metrics", "".join(f"{line}\n" for line in lines).encode())

@@ -7,11 +7,12 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.storage.files import check_owned, copy_file, delete
 from sockeye_like.storage.run_settings import STATE_SERIAL
+from sockeye_like.storage.state_migrations import SHARDED_STATE_FORMAT, STATE_FORMAT, State, migrate_state
 from sockeye_like.storage.tensor_files import Damaged, load_tensors, save_tensors
 from sockeye_like.training.distributed.workers import Workers
 
@@ -20,16 +21,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-#: In format 1, every state holds all of "best" itself, and there is no "rolls_back".
-FORMAT = 2
-#: Format 2 with references to sharded tensors. Only a file that has them is given this number.
-SHARDED_FORMAT = 3
 
-#: All that a resume needs, as plain containers and tensors. Most entries are small and the same on every worker.
-#: Three are large, and each worker has only its own part of them, as its `Parallelism` divides them:
-#: "learner" is the training step's state, "validated" the weights of the newest checkpoint, and "best" the number of
-#: the best checkpoint with its weights or, if the run may roll back, with all that "learner" was then.
-State = dict[str, Any]
 Result = TypeVar("Result")
 
 _NO_PART: State = {"learner": {}, "validated": None}
@@ -57,16 +49,16 @@ class StateStore(Protocol):
         """Save atomically: after a crash, `load` gives either this state or the one before it.
 
         `state` has no "best": without a `new_best`, that of the last state is carried over.
-        The tensors may be the model's own, so they are written before this returns, and not kept.
-        It may run in another thread, and so communicates through `workers` alone. They are only the primary, if that
-        holds the whole state.
+        The tensors may be the live ones, so they are written before this returns, and not kept.
+        It may run in another thread, and so communicates through `workers` alone. If rank zero holds the whole state,
+        `workers` may have no other member.
         """
 
 
 class StateFiles:
-    """A `StateStore`. The primary writes each state as one file, which commits in one rename.
+    """A `StateStore`. Rank zero writes each state as one file, which commits in one rename.
 
-    Where the best checkpoint is not the state's own, the state has a second file, ``best.N.pt``, which is written
+    Where the best checkpoint is an earlier one, the state has a second file, ``best.N.pt``, which is written
     before the commit. It is a copy, so that the two states on disk share no file.
 
     With a `mesh`, all workers first write their rows of a file's large tensors into a folder of the same name. Either
@@ -75,7 +67,7 @@ class StateFiles:
 
     def __init__(self, folder: Path, workers: Workers, mesh: "DeviceMesh | None" = None) -> None:
         self._folder, self._mesh = folder, mesh
-        self._format = FORMAT if mesh is None else SHARDED_FORMAT
+        self._format = STATE_FORMAT if mesh is None else SHARDED_STATE_FORMAT
         self._workers = workers
         #: The files of the state that was last read or written, and so is known to be undamaged
         self._intact: list[Path] = []
@@ -111,11 +103,11 @@ class StateFiles:
         workers.rank_zero_only(lambda: self._write(state, new_best))
 
     def _with_shards(self, content: State | None, path: Path | None) -> State | None:
-        """The primary has read `content` from `path`. If that is sharded, each worker of a mesh gets its part."""
-        is_sharded = content is not None and content["format"] == SHARDED_FORMAT
+        """Rank zero has read `content` from `path`. If that is sharded, each worker of a mesh gets its part."""
+        is_sharded = content is not None and content["format"] == SHARDED_STATE_FORMAT
         if not (sharded := self._workers.broadcast((content, _shards_of(path).name) if is_sharded and path else None)):
             return content
-        from sockeye_like.training.checkpoint import shards
+        from sockeye_like.training.distributed import shards
 
         run = self._workers.rank_zero_only if self._mesh is None else self._workers.on_all_ranks
         loaded: State | None = run(lambda: shards.load(sharded[0], self._folder / sharded[1], self._mesh))
@@ -126,7 +118,7 @@ class StateFiles:
         return self._folder / f"state.{_serial(earlier[0]) + 1 if earlier else 1:06d}.pt"
 
     def _files(self, kind: str, suffix: str = "pt") -> list[Path]:
-        """Only those with the very names that a run gives, and so not a user's ``state.2024.pt``."""
+        """Only files with the very names that a run gives count, and so not a user's ``state.2024.pt``."""
         found = self._folder.glob(f"{kind}.*.{suffix}")
         return [path for path in found if re.fullmatch(rf"{kind}\.{STATE_SERIAL}\.{suffix}", path.name)]
 
@@ -146,7 +138,7 @@ class StateFiles:
         return None
 
     def _open(self, path: Path) -> State:
-        state = _read(path)
+        state = migrate_state(_read(path))
         best, holder = state["best"], path
         if best and "weights" not in best:
             _check(holder := _companion(path))
@@ -161,7 +153,7 @@ class StateFiles:
         summary = _summary(new_best) if new_best else self._best
         best, holder = summary, _companion(path)
         if new_best and "moments" in new_best:
-            # These are the tensors of "learner", so they take no room.
+            # These are the tensors of the trainer state, so they take no room.
             best, holder = new_best, path
         elif new_best:
             save_tensors({"format": self._format, "best": new_best}, holder)
@@ -190,7 +182,7 @@ class StateFiles:
 
 
 class _Unreadable(Exception):
-    """Its text names the file."""
+    """A file of a state is damaged or cannot be read. The message names it."""
 
 
 def _serial(path: Path) -> int:
@@ -206,7 +198,7 @@ def _shards_of(path: Path) -> Path:
 
 
 def _save_shards(content: State, path: Path, workers: Workers) -> State:
-    from sockeye_like.training.checkpoint import shards
+    from sockeye_like.training.distributed import shards
 
     workers.rank_zero_only(lambda: _delete_shards(_shards_of(path)))
     references: State = shards.save(content, _shards_of(path), workers)
@@ -252,10 +244,12 @@ def _read(path: Path, device: str = "cpu") -> State:
         state = load_tensors(path, device)
         if not (isinstance(state, dict) and "format" in state):
             raise Damaged("it is no training state")
-        if state["format"] == SHARDED_FORMAT:
-            from sockeye_like.training.checkpoint import shards
+        if state["format"] == SHARDED_STATE_FORMAT:
+            from sockeye_like.training.distributed import shards
 
             shards.check(_shards_of(path))
-    if state["format"] > SHARDED_FORMAT:
-        raise UserError(f"{path} has format {state['format']}, but this release reads up to {SHARDED_FORMAT}. Upgrade.")
+    if state["format"] > SHARDED_STATE_FORMAT:
+        raise UserError(
+            f"{path} has format {state['format']}, but this release reads up to {SHARDED_STATE_FORMAT}. Upgrade."
+        )
     return state

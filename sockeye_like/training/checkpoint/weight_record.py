@@ -17,12 +17,12 @@ logger = logging.getLogger(__name__)
 WEIGHT_RECORD_NAME = "weights.json"
 
 _FORMAT = 1
-#: In place of a fingerprint, so that a file is still known as the run's after a crash just behind its rename
+#: Stands for a fingerprint, so that a file is still known as the run's after a crash just after its rename
 _BEING_WRITTEN = "being written"
 
 
 class WeightRecord:
-    """For the primary worker."""
+    """Only rank zero uses it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / STATE_FOLDER_NAME / WEIGHT_RECORD_NAME

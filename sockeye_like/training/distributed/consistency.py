@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sockeye_like.config.options import Change, differences, plain_values, with_present_names
+from sockeye_like.config.options import Change, differences, plain_values
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.version import __version__
 from sockeye_like.storage.files import write_file
 from sockeye_like.storage.run_settings import AS_RECORDED
-from sockeye_like.training.checkpoint.store import State
+from sockeye_like.storage.state_migrations import State
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.options import TrainerSettings
 
@@ -30,12 +30,11 @@ def state_header(settings: TrainerSettings, inputs: Mapping[str, str], workers: 
 
 def check_workers_agree(settings: TrainerSettings, facts: Mapping[str, str], workers: Workers) -> None:
     facts = {**facts, "release": __version__, "--dry-run": str(settings.dry_run)}
-    primary_arguments, primary_facts = workers.broadcast((plain_values(settings), facts))
+    rank_zero_arguments, rank_zero_facts = workers.broadcast((plain_values(settings), facts))
 
     def compare() -> None:
-        lines = differences(settings, primary_arguments, Change.NEVER, Change.ON_RESUME) + _changes(
-            primary_facts, facts
-        )
+        lines = differences(settings, rank_zero_arguments, Change.NEVER, Change.ON_RESUME)
+        lines += _changes(rank_zero_facts, facts)
         if lines:
             raise UserError(
                 f"Worker {workers.rank} was given another run than worker 0 (worker 0 -> worker {workers.rank}):"
@@ -66,8 +65,7 @@ def check_shared_folder(state_folder: Path, workers: Workers) -> None:
 
 
 def check_resumable(state: State, settings: TrainerSettings, inputs: Mapping[str, str]) -> None:
-    earlier = with_present_names(type(settings), state["inputs"])
-    if lines := differences(settings, state["arguments"], Change.NEVER) + _changes(earlier, inputs):
+    if lines := differences(settings, state["arguments"], Change.NEVER) + _changes(state["inputs"], inputs):
         raise UserError(
             f"The run in {settings.output} cannot be resumed, because this has changed (then -> now):{_listed(lines)}\n"
             f"To resume, restore it; {Path(settings.output) / 'args.yaml'} works as --config. "

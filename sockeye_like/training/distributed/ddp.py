@@ -14,15 +14,15 @@ from sockeye_like.core.protocols import Job
 from sockeye_like.device import cuda
 from sockeye_like.device.torch_compat import ddp_without_buffer_sync
 from sockeye_like.storage.weights import Weights, copy_to_cpu, on_cpu
-from sockeye_like.training.distributed.parallelism import COMPRESSED_TYPES, OptimizerState, clip_by
-from sockeye_like.training.distributed.skipped_parameters import ParameterUse
+from sockeye_like.training.distributed.parallelism import COMPRESSED_TYPES, ParameterUse
 from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.optim.optimizers import OptimizerState, clip_by
 from sockeye_like.training.optim.options import OptimizerOptions
 from sockeye_like.training.precision.modes import Precision
 
 
 class DataParallel:
-    """A `Parallelism`. All workers hold the same state, so the primary saves all of it and the others nothing."""
+    """A `Parallelism`. All workers hold the same state, so rank zero saves all of it and the others nothing."""
 
     is_replicated, mesh = True, None
 
@@ -46,7 +46,7 @@ class DataParallel:
         self._precision = precision
         model, self._may_skip_parameters = job.task.model, job.may_skip_parameters
         if self._workers.count > 1 and not job.start.is_seeded:
-            self.load_weights(model, self.own_weights(model, copy=False))
+            self.load_weights(model, self.local_weights(model, copy=False))
         model.to(self._workers.device)
 
     def release(self, has_failed: bool) -> None:
@@ -94,15 +94,15 @@ class DataParallel:
 
     def clip_gradients(self, parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        values = [one.coalesce().values() if one.is_sparse else one for one in gradients]
+        values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
         norm = nn.utils.get_total_norm(values, options.gradient_norm_order)
         clip_by(norm, parameters, options)
         return norm
 
-    def whole_on_primary(self) -> contextlib.AbstractContextManager[None]:
+    def whole_on_rank_zero(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def own_weights(self, model: nn.Module, copy: bool) -> Weights:
+    def local_weights(self, model: nn.Module, copy: bool) -> Weights:
         return (copy_to_cpu if copy else on_cpu)(model.state_dict()) if self._workers.is_primary else {}
 
     def gathered(self, weights: Weights) -> Weights:
@@ -119,20 +119,20 @@ class DataParallel:
         optimizer.load_state_dict(optimizer.state_dict() | {"state": self._broadcast(state)})
 
     def _broadcast(self, entries: dict[Any, Any]) -> dict[Any, Any]:
-        """One by one, since a message takes several times its size in memory."""
+        """Sends the entries one by one, since a message takes several times its size in memory."""
         return {key: self._workers.broadcast(entries.get(key)) for key in self._workers.broadcast(list(entries))}
 
     def _all_reduce(self, group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        own = bucket.buffer()
-        total = self._with_earlier_passes(bucket) if self._precision.master_of else own
+        local = bucket.buffer()
+        total = self._with_earlier_passes(bucket) if self._precision.master_of else local
         sent = total.to(self._sent_as or total.dtype).div_(self._workers.count)
 
         def received(future: torch.futures.Future[list[Tensor]]) -> Tensor:
             mean = future.value()[0]
-            if sent is own:
+            if sent is local:
                 return mean
             total.copy_(mean)
-            return own
+            return local
 
         if bucket.is_last():
             self._waiting.start()
@@ -141,7 +141,7 @@ class DataParallel:
         return result
 
     def _with_earlier_passes(self, bucket: dist.GradBucket) -> Tensor:
-        """In float32. A bucket of half-precision copies has the last pass alone, and their masters have the rest."""
+        """Sums in float32. A bucket of half-precision copies has only the last pass, and their masters the rest."""
         total, start = bucket.buffer().float(), 0
         for copy in bucket.parameters():
             master = self._precision.master_of[copy]

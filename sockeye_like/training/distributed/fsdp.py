@@ -1,6 +1,6 @@
 """Fully sharded data parallelism: each worker holds a share of the weights, the gradients and the optimizer state.
 
-Between two passes the model is a plain module, and its own parameters hold this worker's rows. So the optimizer, the
+Between two passes the model is a plain module, and its parameters hold this worker's rows. So the optimizer, the
 moving average and loss scaling need to know nothing of sharding. FSDP2 is in the model only for a pass.
 """
 
@@ -26,12 +26,12 @@ from sockeye_like.device import cuda
 from sockeye_like.device import torch_compat as compat
 from sockeye_like.process.lifecycle import release_freed_memory
 from sockeye_like.storage.weights import Weights, on_cpu
-from sockeye_like.training.checkpoint.shards import as_sharded, own_rows
-from sockeye_like.training.distributed.parallelism import COMPRESSED_TYPES, OptimizerState, clip_by, parameters_of
+from sockeye_like.training.distributed.parallelism import COMPRESSED_TYPES, ParameterUse
 from sockeye_like.training.distributed.process_group import COLLECTIVE_TIMEOUT
-from sockeye_like.training.distributed.skipped_parameters import ParameterUse, nodes_behind
+from sockeye_like.training.distributed.shards import as_sharded, local_rows
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.memory import layers_to_shard
+from sockeye_like.training.optim.optimizers import OptimizerState, clip_by, parameters_of
 from sockeye_like.training.optim.options import OptimizerOptions
 from sockeye_like.training.options import ExecutionOptions
 from sockeye_like.training.precision.modes import Precision
@@ -41,7 +41,7 @@ _ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam
 
 
 class FullySharded:
-    """A `Parallelism`. The primary starts with the whole weights, and holds them again to validate and to save."""
+    """A `Parallelism`. Rank zero starts with the whole weights, and holds them again to validate and to save."""
 
     is_replicated = False
 
@@ -49,7 +49,7 @@ class FullySharded:
         self._workers, self._reduced_as = workers, COMPRESSED_TYPES.get(options.gradient_compression, torch.float32)
         self.mesh = _mesh(workers, options.hybrid_shard)
         self._shard_group = self.mesh.get_group(self.mesh.ndim - 1)
-        #: For each of the model's own parameters: where the model has it, and FSDP's parameter with the same memory
+        #: For each of the model's parameters: where the model has it, and FSDP's parameter with the same memory
         self._places = collections.defaultdict[Tensor, list[tuple[nn.Module, str]]](list)
         self._sharded: dict[Tensor, DTensor] = {}
         self._branching: _Branching | None = None
@@ -67,12 +67,16 @@ class FullySharded:
         model = self._model = job.task.model
         self._is_users_model = job.needs_checked_trace
         self._workers.on_all_ranks(functools.partial(_check, job, self._workers.is_primary))
-        real = {one: nn.Parameter(torch.empty(0), one.requires_grad) for one in model.parameters() if one.is_meta}
+        real = {
+            parameter: nn.Parameter(torch.empty(0), parameter.requires_grad)
+            for parameter in model.parameters()
+            if parameter.is_meta
+        }
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 self._places[real.get(parameter, parameter)].append((module, name))
             for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, self._from_primary(buffer))
+                setattr(module, name, self._from_rank_zero(buffer))
         self._put_in(lambda parameter: parameter)
         self._changes, units = compat.ModuleChanges(model), [*layers_to_shard(model), model]
         for module in model.modules():
@@ -81,14 +85,14 @@ class FullySharded:
                 vars(module)["flatten_parameters"] = lambda: None
         members = [self._shard(unit) for unit in units]
         if job.may_skip_parameters:
-            places = [{one: self._places[one][0] for one in own} for own in members]
+            places = [{parameter: self._places[parameter][0] for parameter in unit_members} for unit_members in members]
             self._branching = _Branching(dict(zip(units, places, strict=True)), self._workers)
         self._changes.record()
         self._set_fsdp_aside()
         if job.custom_optimizer:
             state = job.custom_optimizer.optimizer.state
             for owner, values in state.items():
-                state[owner] = {key: self._own_part(value, owner) for key, value in values.items()}
+                state[owner] = {key: self._local_part(value, owner) for key, value in values.items()}
 
     def release(self, has_failed: bool) -> None:
         """A user's model gets its shapes back, on the CPU. After a failure the other workers' rows are out of reach."""
@@ -140,7 +144,7 @@ class FullySharded:
         return norm
 
     @contextlib.contextmanager
-    def whole_on_primary(self) -> Iterator[None]:
+    def whole_on_rank_zero(self) -> Iterator[None]:
         rows = {parameter: parameter.data for parameter in self._sharded}
         self._make_room()
         try:
@@ -150,13 +154,16 @@ class FullySharded:
                     parameter.data = whole
             yield
         finally:
-            for parameter, own in rows.items():
-                parameter.data = own
+            for parameter, shard in rows.items():
+                parameter.data = shard
 
-    def own_weights(self, model: nn.Module, copy: bool) -> Weights:
+    def local_weights(self, model: nn.Module, copy: bool) -> Weights:
         state = model.state_dict(keep_vars=True)
-        parts = {one: self._as_part(one.detach().clone() if copy else one.detach(), one) for one in state.values()}
-        return {name: parts[one] for name, one in state.items()}
+        parts = {
+            tensor: self._as_part(tensor.detach().clone() if copy else tensor.detach(), tensor)
+            for tensor in state.values()
+        }
+        return {name: parts[tensor] for name, tensor in state.items()}
 
     def gathered(self, weights: Weights) -> Weights:
         whole: dict[Tensor, Tensor] = {}
@@ -169,7 +176,7 @@ class FullySharded:
 
     def load_weights(self, model: nn.Module, weights: Weights) -> None:
         state = model.state_dict(keep_vars=True)
-        model.load_state_dict(self._own_parts(weights, lambda name: state.get(name)))
+        model.load_state_dict(self._local_parts(weights, lambda name: state.get(name)))
 
     def optimizer_state(self, optimizer: Optimizer) -> OptimizerState:
         parameters = parameters_of(optimizer)
@@ -179,17 +186,17 @@ class FullySharded:
         }
 
     def load_optimizer_state(self, optimizer: Optimizer, state: OptimizerState) -> None:
-        parameters, own = parameters_of(optimizer), collections.defaultdict[int, dict[str, Any]](dict)
+        parameters, local = parameters_of(optimizer), collections.defaultdict[int, dict[str, Any]](dict)
         flat = {(index, key): value for index, values in state.items() for key, value in values.items()}
-        for (index, key), value in self._own_parts(flat, lambda place: parameters[place[0]]).items():
-            own[index][key] = value
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": own})
+        for (index, key), value in self._local_parts(flat, lambda place: parameters[place[0]]).items():
+            local[index][key] = value
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": local})
 
     def _shard(self, unit: nn.Module) -> list[Tensor]:
         """Returns the parameters that no earlier unit has taken. Only these are whole on every worker, for now."""
-        members: list[Tensor] = [one for one in unit.parameters() if not isinstance(one, DTensor)]
+        members: list[Tensor] = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
         for parameter in members:
-            parameter.data = self._from_primary(parameter)
+            parameter.data = self._from_rank_zero(parameter)
         if self._is_users_model:
             unit.register_forward_hook(_without_views)
         # The loss uses the output layer after the forward pass.
@@ -206,7 +213,7 @@ class FullySharded:
         self._has_gathered = True
         release_freed_memory()
 
-    def _from_primary(self, tensor: Tensor) -> Tensor:
+    def _from_rank_zero(self, tensor: Tensor) -> Tensor:
         sent = on_cpu({"": tensor})[""] if self._workers.is_primary else tensor
         return self._workers.broadcast(sent).to(self._workers.device).contiguous()
 
@@ -251,23 +258,23 @@ class FullySharded:
             return as_sharded(value, self._sharded[parameter].shape, self.mesh)
         return value.cpu()
 
-    def _own_part(self, value: Any, parameter: Tensor | None) -> Any:
+    def _local_part(self, value: Any, parameter: Tensor | None) -> Any:
         is_whole = parameter in self._sharded and getattr(value, "shape", None) == self._sharded[parameter].shape
-        return value[own_rows(len(value), self.mesh)].clone() if is_whole else value
+        return value[local_rows(len(value), self.mesh)].clone() if is_whole else value
 
-    def _own_parts(self, entries: Mapping[Any, Any], parameter_of: Callable[[Any], Tensor | None]) -> dict[Any, Any]:
-        """Every worker has what is sharded already. The primary sends the rest, one tensor at a time."""
+    def _local_parts(self, entries: Mapping[Any, Any], parameter_of: Callable[[Any], Tensor | None]) -> dict[Any, Any]:
+        """Every worker has what is sharded already. Rank zero sends the rest, one tensor at a time."""
         workers = self._workers
         return {
             key: entries[key].to_local()
             if is_sharded
-            else self._own_part(workers.broadcast(entries.get(key)), parameter_of(key))
+            else self._local_part(workers.broadcast(entries.get(key)), parameter_of(key))
             for key, is_sharded in workers.broadcast({k: isinstance(v, DTensor) for k, v in entries.items()}).items()
         }
 
 
 class _Branching:
-    """For a model whose batches may leave parameters out. Its layers must still be the same on every worker.
+    """Checks that a model whose batches may leave parameters out still runs the same layers on every worker.
 
     Layers of one shape would otherwise be put together from each other's shards, without an error.
     """
@@ -289,7 +296,7 @@ class _Branching:
 
     def backward(self, loss: Tensor) -> None:
         """FSDP gathers a layer again only where the loss depends on its output."""
-        graph = nodes_behind([loss])
+        graph = compat.nodes_behind([loss])
         self._check_same([not graph.isdisjoint(nodes) for nodes in self._calls])
         self.use.backward(loss, self._whole)
         self._calls.clear()
@@ -306,7 +313,9 @@ class _Branching:
         self._check_same([number])
 
     def _note_whole(self, places: Mapping[Tensor, tuple[nn.Module, str]], *_: Any) -> None:
-        self._whole |= {one: whole for one, place in places.items() if (whole := getattr(*place)).requires_grad}
+        self._whole |= {
+            parameter: whole for parameter, place in places.items() if (whole := getattr(*place)).requires_grad
+        }
 
     def _note_call(self, _: nn.Module, __: Any, outputs: Any) -> None:
         self._calls.append([output.grad_fn for output in compat.tensors_in(outputs)])
@@ -314,9 +323,9 @@ class _Branching:
 
 def _without_views(_: nn.Module, __: Any, outputs: Any) -> Any:
     """Changing a view in place, as a ReLU may, drops the hook by which FSDP gathers for the backward pass."""
-    if not any(one.requires_grad and compat.is_view(one) for one in compat.tensors_in(outputs)):
+    if not any(output.requires_grad and compat.is_view(output) for output in compat.tensors_in(outputs)):
         return None
-    return compat.map_leaves(lambda one: one.clone() if isinstance(one, Tensor) else one, outputs)
+    return compat.map_leaves(lambda output: output.clone() if isinstance(output, Tensor) else output, outputs)
 
 
 def _mesh(workers: Workers, within_machines: bool) -> DeviceMesh:
@@ -352,4 +361,4 @@ def _check(job: Job, is_primary: bool) -> None:
 
 def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
     """A worker may have no rows of a small parameter."""
-    return [one.grad for one in parameters if one.grad is not None and one.grad.numel()]
+    return [parameter.grad for parameter in parameters if parameter.grad is not None and parameter.grad.numel()]

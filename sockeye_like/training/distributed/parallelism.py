@@ -1,24 +1,27 @@
-"""How the workers share one model. The training step knows only this interface; `ddp.py` and `fsdp.py` implement it."""
+"""How the workers share one model: the interface that the training step knows, and what DDP and FSDP both need."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sockeye_like.core.protocols import Job
+from sockeye_like.core.protocols import Job, is_dummy_batch
 from sockeye_like.storage.weights import Weights
+from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.optim.optimizers import OptimizerState
+from sockeye_like.training.optim.optimizers import parameters_of as parameters_of
 from sockeye_like.training.optim.options import OptimizerOptions
+from sockeye_like.training.precision.modes import Precision
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-    from sockeye_like.training.precision.modes import Precision
 
-#: What an optimizer keeps for each parameter, by the parameter's index in the optimizer
-OptimizerState = dict[int, dict[str, Any]]
 #: The types that --gradient-compression sends gradients in
 COMPRESSED_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -28,21 +31,21 @@ class Parallelism(Protocol):
 
     @property
     def description(self) -> str | None:
-        """For the log. None if there is nothing to tell, as in a single process."""
+        """A phrase for the log, or None if there is nothing to tell, as in a single process."""
 
     @property
     def is_replicated(self) -> bool:
-        """Whether the primary holds the whole state, and so can save it when the other workers are lost."""
+        """Whether rank zero holds the whole state, and so can save it when the other workers are lost."""
 
     @property
     def mesh(self) -> "DeviceMesh | None":
-        """Over which the state's tensors are sharded, if they are."""
+        """The mesh over which the state's tensors are sharded, if they are."""
 
-    def place(self, job: Job, precision: "Precision") -> None:
-        """Put the model on the workers' devices, with the primary's weights. The optimizer is built afterward."""
+    def place(self, job: Job, precision: Precision) -> None:
+        """Put the model on the workers' devices, with rank zero's weights. The optimizer is built afterward."""
 
     def release(self, has_failed: bool) -> None:
-        """At the end. After a failure it must use no collective."""
+        """Give the model back at the end of the run. After a failure it must use no collective."""
 
     def wrap(self, module: nn.Module, trial_pass: Callable[[nn.Module], None]) -> nn.Module:
         """Returns what training calls in place of `module`, which already has its precision and its trace.
@@ -51,13 +54,13 @@ class Parallelism(Protocol):
         """
 
     def backward_pass(self, synchronize: bool) -> AbstractContextManager[None]:
-        """Around one batch's forward and backward pass.
+        """Wraps one batch's forward and backward pass.
 
         Gradients accumulate locally. After a pass with `synchronize`, they are the mean over the workers.
         """
 
     def backward(self, loss: Tensor, synchronize: bool) -> None:
-        """Within `backward_pass`. If the job may skip parameters, those that an update has not used get no gradient."""
+        """Call it within `backward_pass`. Parameters that a whole update has skipped get no gradient."""
 
     def seconds_waited(self) -> float:
         """How long this worker waited for the others in the last pass. A GPU must have finished that pass."""
@@ -65,17 +68,17 @@ class Parallelism(Protocol):
     def clip_gradients(self, parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
         """Returns the norm of the whole gradient before clipping, which must be the same on every worker."""
 
-    def whole_on_primary(self) -> AbstractContextManager[None]:
-        """While it lasts, the primary's model is whole and can be called without the other workers."""
+    def whole_on_rank_zero(self) -> AbstractContextManager[None]:
+        """While it lasts, rank zero's model is whole and can be called without the other workers."""
 
-    def own_weights(self, model: nn.Module, copy: bool) -> Weights:
+    def local_weights(self, model: nn.Module, copy: bool) -> Weights:
         """The part of the state dict that this worker is to save. Without `copy`, it may share the model's memory."""
 
     def gathered(self, weights: Weights) -> Weights:
-        """From such parts: on the primary, the whole state dict on the CPU. The other workers may get an empty one."""
+        """Joins local weights into the whole state dict, on rank zero's CPU. Other ranks may get an empty one."""
 
     def load_weights(self, model: nn.Module, weights: Weights) -> None:
-        """`weights` are such parts, or whole on the primary."""
+        """`weights` are each worker's local weights, or whole on rank zero."""
 
     def optimizer_state(self, optimizer: Optimizer) -> OptimizerState:
         """The part that this worker is to save, which may share the optimizer's memory."""
@@ -84,15 +87,34 @@ class Parallelism(Protocol):
         """The reverse of `optimizer_state`. The optimizer may adopt the tensors of `state`, and change them."""
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """In the order of the indices in its state."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+class ParameterUse:
+    """Finds the parameters that no batch of an update has used. As in a single process, they must get no gradient.
 
+    With a gradient of zero, momentum and weight decay would still move them.
+    """
 
-def clip_by(norm: Tensor, parameters: Sequence[Tensor], options: OptimizerOptions) -> None:
-    """`norm` is that of the whole gradient."""
-    threshold = options.gradient_clipping_threshold
-    if threshold > 0 and options.gradient_clipping_type == "norm":
-        nn.utils.clip_grads_with_norm_(parameters, threshold, norm)
-    if threshold > 0 and options.gradient_clipping_type == "abs":
-        nn.utils.clip_grad_value_(parameters, threshold)
+    def __init__(self, parameters: Iterable[Tensor], workers: Workers) -> None:
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self._workers = workers
+        self._used = set[Tensor]()
+
+    def backward(self, loss: Tensor, leaves: Mapping[Tensor, Tensor]) -> list[Tensor]:
+        """`leaves` has the tensor that stands for each parameter in the graph. Returns the parameters not reached."""
+        reached = set[Tensor]()
+
+        def note(parameter: Tensor, gradient: Tensor | None) -> None:
+            reached.add(parameter)
+            if gradient is not None and not is_dummy_batch():
+                self._used.add(parameter)
+
+        with contextlib.ExitStack() as hooks:
+            for parameter, leaf in leaves.items():
+                hooks.enter_context(leaf.register_hook(functools.partial(note, parameter)))
+            loss.backward()
+        return [parameter for parameter in self.parameters if parameter not in reached]
+
+    def unused_everywhere(self) -> set[Tensor]:
+        """Every worker calls this at the end of an update."""
+        users = self._workers.gather_numbers([parameter in self._used for parameter in self.parameters]).sum(0).tolist()
+        self._used.clear()
+        return {parameter for parameter, count in zip(self.parameters, users, strict=True) if not count}

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -20,7 +20,6 @@ from sockeye_like.device.devices import choose_device, using_device
 from sockeye_like.device.options import DeviceOptions
 from sockeye_like.process.logs import worker_logger
 from sockeye_like.process.torchrun import torchrun_command
-from sockeye_like.training.distributed.heartbeat import Heartbeat
 from sockeye_like.training.distributed.workers import Workers, is_lost_contact
 from sockeye_like.training.options import TrainerSettings
 
@@ -30,6 +29,8 @@ _DECODING_TIMEOUT = timedelta(hours=1)
 _POLL_SECONDS = 0.02
 _JOIN_ADVICE = "Look at the output of those workers for the cause. If they are only slow, raise --worker-timeout."
 _NCCL_ADVICE = "Check the firewall, NCCL_SOCKET_IFNAME and the size of /dev/shm. NCCL_DEBUG=INFO shows more."
+_UNSHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+_PROGRAM_ENDINGS = ("torchrun", "distributed.run", "distributed.launch", "distributed/run.py")
 
 #: The two ends of a connection, this process's first, as host and port
 Ends = tuple[tuple[str, int], tuple[str, int]]
@@ -38,13 +39,20 @@ Ends = tuple[tuple[str, int], tuple[str, int]]
 @dataclass(frozen=True)
 class Group:
     workers: Workers
-    #: None in a single process that no launcher has started, unless the user has given a timeout
-    heartbeat: Heartbeat | None = None
+    #: This worker's address on the network that gloo has chosen
+    host: str = ""
     #: Makes this worker's collectives over gloo fail, and the others' too. Any thread may call it.
     disconnect: Callable[[], None] = lambda: None
+    #: The process groups that were made for this run, and so have the timeout of joining
+    made_here: Sequence[dist.ProcessGroup] = ()
+
+    def lift_timeouts(self) -> None:
+        """Call it once a heartbeat watches the workers."""
+        for group in self.made_here:
+            group.set_timeout(COLLECTIVE_TIMEOUT)
 
 
-def own_rank() -> int:
+def global_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"]) if _is_launched() else 0
 
 
@@ -58,12 +66,8 @@ def process_group(settings: TrainerSettings) -> Iterator[Group]:
     check_nodes_can_join()
     device = choose_device(options, int(os.environ.get("LOCAL_RANK", 0)) if in_a_group else 0)
     with contextlib.ExitStack() as stack:
-        try:
-            group, share = _join(device, timeout, stack) if in_a_group else (_alone(device, settings), None)
-        except (RuntimeError, ConnectionError, TimeoutError) as error:
-            if isinstance(error, RuntimeError) and not is_lost_contact(error):
-                raise
-            raise RunFailed(f"The workers could not all connect. {_JOIN_ADVICE}\n{error}") from None
+        with explaining_join_errors():
+            group, share = _join(device, timeout, stack) if in_a_group else (Group(Workers(device)), None)
         workers = group.workers
         stack.enter_context(using_device(device, options.tf32, options.threads or share))
         worker_logger.info(
@@ -80,8 +84,8 @@ def process_group(settings: TrainerSettings) -> Iterator[Group]:
 
 @contextlib.contextmanager
 def decoding_group(options: DeviceOptions) -> Iterator[Workers]:
-    """For launched workers that exchange only text. They have no heartbeat, so a long wait counts as a failure."""
-    device, rank = choose_device(options, int(os.environ.get("LOCAL_RANK", 0))), own_rank()
+    """Joins launched workers that exchange only text. They have no heartbeat, so a long wait counts as a failure."""
+    device, rank = choose_device(options, int(os.environ.get("LOCAL_RANK", 0))), global_rank()
     try:
         store, count = _rendezvous(_DECODING_TIMEOUT.total_seconds()), int(os.environ["WORLD_SIZE"])
         dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=_DECODING_TIMEOUT)
@@ -96,23 +100,49 @@ def decoding_group(options: DeviceOptions) -> Iterator[Workers]:
     dist.destroy_process_group()
 
 
+@contextlib.contextmanager
+def explaining_join_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ConnectionError, TimeoutError) as error:
+        if isinstance(error, RuntimeError) and not is_lost_contact(error):
+            raise
+        raise RunFailed(f"The workers could not all connect. {_JOIN_ADVICE}\n{error}") from None
+
+
+def check_nodes_can_join() -> None:
+    """Unless told otherwise, torchrun publishes its store's address only in the first round of a rendezvous.
+
+    A node that joins later waits for it in vain, and takes the job down. The workers cannot mend that: by then
+    torchrun has stopped them.
+    """
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or not (command := torchrun_command()):
+        return
+    from torch.distributed.run import get_args_parser, parse_min_max_nnodes
+
+    # The workers' variables do not show the range of nodes. torchrun's own parser knows every way to give it.
+    program = next(index for index, word in enumerate(command) if word.endswith(_PROGRAM_ENDINGS))
+    options, _ = get_args_parser().parse_known_args(command[program + 1 :])
+    fewest, most = parse_min_max_nnodes(options.nnodes)
+    if fewest < most and options.rdzv_backend != "static" and not options.standalone:
+        raise UserError(
+            f"This elastic job (--nnodes {options.nnodes}) would fail when a node joins, because torchrun does not "
+            f"tell a late node where its store is. On every node, start torchrun with {_UNSHARED_STORE}=1 in its "
+            "environment. --env comes too late for that."
+        )
+
+
 def _is_launched() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
 
 
-def _alone(device: torch.device, settings: TrainerSettings) -> Group:
-    """Nobody waits for a single process, and its user may be in a debugger. So it is watched only on request."""
-    workers = Workers(device)
-    return Group(workers, Heartbeat(workers, settings.worker_timeout) if settings.given("worker_timeout") else None)
-
-
 def _join(device: torch.device, timeout: float, stack: contextlib.ExitStack) -> tuple[Group, int | None]:
     """Returns the group and this worker's share of the cores. No heartbeat runs yet, so every wait has a timeout."""
-    limit, own_groups = timedelta(seconds=timeout), []
+    limit, made_here = timedelta(seconds=timeout), []
     store = None if dist.is_initialized() else _rendezvous(timeout)
     earlier = _open_connections()
     if store is not None:
-        rank, count = own_rank(), int(os.environ["WORLD_SIZE"])
+        rank, count = global_rank(), int(os.environ["WORLD_SIZE"])
         if cuda.is_gpu(device):
             # Given a device_id, NCCL would connect here, and no timeout ends that.
             dist.init_process_group("nccl", store=store, rank=rank, world_size=count, timeout=limit)
@@ -121,7 +151,7 @@ def _join(device: torch.device, timeout: float, stack: contextlib.ExitStack) -> 
         else:
             dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=limit)
             stack.callback(dist.destroy_process_group)
-        own_groups.append(dist.group.WORLD)
+        made_here.append(dist.group.WORLD)
     control, background = (dist.new_group(backend="gloo", timeout=limit) for _ in range(2))
     for made in (control, background):
         stack.callback(dist.destroy_process_group, made)
@@ -129,10 +159,7 @@ def _join(device: torch.device, timeout: float, stack: contextlib.ExitStack) -> 
     gloo, share = _GlooConnections(workers, earlier), _share_of_cores(workers)
     workers.lockstep_groups += filter(None, (dist.group.WORLD, control))
     _try_exchange(workers, timeout)
-    heartbeat = stack.enter_context(contextlib.closing(Heartbeat(workers, timeout, gloo.host)))
-    for made in filter(None, (*own_groups, control, background)):
-        made.set_timeout(COLLECTIVE_TIMEOUT)
-    return Group(workers, heartbeat, gloo.cut), share
+    return Group(workers, gloo.host, gloo.cut, list(filter(None, (*made_here, control, background)))), share
 
 
 def _try_exchange(workers: Workers, timeout: float) -> None:
@@ -165,8 +192,8 @@ def _try_exchange(workers: Workers, timeout: float) -> None:
 
 
 def _rendezvous(timeout: float) -> dist.Store:
-    """As torch's ``env://`` does, but it can name the workers that are missing."""
-    rank, count = own_rank(), int(os.environ["WORLD_SIZE"])
+    """Works as torch's ``env://`` does, but can name the workers that are missing."""
+    rank, count = global_rank(), int(os.environ["WORLD_SIZE"])
     store = dist.TCPStore(
         os.environ["MASTER_ADDR"],
         int(os.environ["MASTER_PORT"]),
@@ -183,7 +210,7 @@ def _rendezvous(timeout: float) -> dist.Store:
 def _hand_out_prefix(store: dist.Store, count: int, timeout: float) -> str:
     """torchrun's store outlives a restart and a first call of train, and still holds the addresses of dead sockets.
 
-    Restart counts differ between machines, so the primary hands a new prefix to whoever asks under a new name.
+    Restart counts differ between machines, so rank zero hands a new prefix to whoever asks under a new name.
     """
     prefix, missing = uuid.uuid4().hex, list(range(1, count))
     for _ in _polling(timeout):
@@ -201,17 +228,17 @@ def _hand_out_prefix(store: dist.Store, count: int, timeout: float) -> str:
 
 
 def _ask_for_prefix(store: dist.Store, rank: int, timeout: float) -> str:
-    def from_primary(key: str, seconds: float) -> str:
+    def from_rank_zero(key: str, seconds: float) -> str:
         if not any(store.check([key]) for _ in _polling(seconds)):
             raise _not_joined("Worker 0", timeout)
         return store.get(key).decode()
 
     name = uuid.uuid4().hex
     store.set(f"sockeye_like/asking/{rank}", name)
-    prefix = from_primary(f"sockeye_like/answer/{name}", timeout)
+    prefix = from_rank_zero(f"sockeye_like/answer/{name}", timeout)
     store.set(f"{prefix}/joined/{rank}", "yes")
-    # The primary's own wait must run out first, since it knows who is missing.
-    if (missing := from_primary(f"{prefix}/missing", timeout + 5)) != "none":
+    # Rank zero's own wait must run out first, since it knows who is missing.
+    if (missing := from_rank_zero(f"{prefix}/missing", timeout + 5)) != "none":
         raise _not_joined(missing, timeout)
     return prefix
 
@@ -235,8 +262,8 @@ def _share_of_cores(workers: Workers) -> int | None:
     host = socket.gethostname()
     sharers = sum(other == host and bool(used & cores) for other, used in workers.gather((host, cores)))
     # torchrun sets it to 1 when it starts several workers, however many cores that leaves idle.
-    torchruns_own = "1" if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1 else None
-    if sharers == 1 or workers.device.type != "cpu" or os.environ.get("OMP_NUM_THREADS") not in (None, torchruns_own):
+    set_by_torchrun = "1" if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1 else None
+    if sharers == 1 or workers.device.type != "cpu" or os.environ.get("OMP_NUM_THREADS") not in (None, set_by_torchrun):
         return None
     return max(1, len(cores) // sharers)
 
@@ -251,16 +278,16 @@ class _GlooConnections:
         workers.for_background().gather(None)
         new = _open_connections() - earlier
         everyones = set().union(*workers.gather(new))
-        self._own = {(here, there) for here, there in new if (there, here) in everyones}
+        self._connections = {(here, there) for here, there in new if (there, here) in everyones}
 
     @property
     def host(self) -> str:
         """This worker's address on the network that gloo has chosen."""
-        return min(self._own)[0][0] if self._own else socket.gethostname()
+        return min(self._connections)[0][0] if self._connections else socket.gethostname()
 
     def cut(self) -> None:
-        for ends, connection in _tcp_sockets() if self._own else ():
-            if ends in self._own:
+        for ends, connection in _tcp_sockets() if self._connections else ():
+            if ends in self._connections:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
 
@@ -288,29 +315,3 @@ def _tcp_sockets() -> Iterator[tuple[Ends, socket.socket]]:
 
 def _end(address: Any) -> tuple[str, int]:
     return address[0].removeprefix("::ffff:"), address[1]
-
-
-_OWN_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
-_PROGRAM_ENDINGS = ("torchrun", "distributed.run", "distributed.launch", "distributed/run.py")
-
-
-def check_nodes_can_join() -> None:
-    """Unless told otherwise, torchrun publishes its store's address only in the first round of a rendezvous.
-
-    A node that joins later waits for it in vain, and takes the job down. The workers cannot mend that: by then
-    torchrun has stopped them.
-    """
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or not (command := torchrun_command()):
-        return
-    from torch.distributed.run import get_args_parser, parse_min_max_nnodes
-
-    # The workers' variables do not show the range of nodes. torchrun's own parser knows every way to give it.
-    program = next(index for index, word in enumerate(command) if word.endswith(_PROGRAM_ENDINGS))
-    options, _ = get_args_parser().parse_known_args(command[program + 1 :])
-    fewest, most = parse_min_max_nnodes(options.nnodes)
-    if fewest < most and options.rdzv_backend != "static" and not options.standalone:
-        raise UserError(
-            f"This elastic job (--nnodes {options.nnodes}) would fail when a node joins, because torchrun does not "
-            f"tell a late node where its store is. On every node, start torchrun with {_OWN_STORE}=1 in its "
-            "environment. --env comes too late for that."
-        )

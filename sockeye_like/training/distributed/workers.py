@@ -19,11 +19,11 @@ class Workers:
     count: int = 1
     #: A gloo group whose timeout outlasts any decoding. Gradients go through the default group instead.
     control: dist.ProcessGroup | None = None
-    #: Another such group, for the thread that writes checkpoints
+    #: A second gloo group, for the thread that writes checkpoints
     background: dist.ProcessGroup | None = None
     #: For the heartbeat: how many collectives this worker has begun, and whether it is in work that needs none
     collectives: int = 0
-    is_in_own_work: bool = False
+    is_in_local_work: bool = False
     #: The process groups in which all workers begin the same collectives, in the same order
     lockstep_groups: list[dist.ProcessGroup] = field(default_factory=list)
 
@@ -32,32 +32,32 @@ class Workers:
         return self.rank == 0
 
     def carry_on_alone(self) -> None:
-        """For the primary, once the others are out of reach."""
+        """Rank zero calls this once the others are out of reach."""
         self.count, self.control = 1, None
 
     def for_background(self) -> "Workers":
         return Workers(self.device, self.rank, self.count, self.background)
 
-    def gather(self, own: Result) -> list[Result]:
+    def gather(self, value: Result) -> list[Result]:
         if self.control is None:
-            return [own]
+            return [value]
         self.collectives += 1
         everyone: list[Any] = [None] * self.count
-        dist.all_gather_object(everyone, own, group=self.control)
+        dist.all_gather_object(everyone, value, group=self.control)
         return everyone
 
     def broadcast(self, value: Result) -> Result:
-        """The primary's value."""
+        """Returns rank zero's value."""
         box = [value]
         if self.count > 1:
             dist.broadcast_object_list(box, src=0, group=self.control)
         return value if self.is_primary else box[0]
 
-    def gather_numbers(self, own: Sequence[float]) -> torch.Tensor:
-        """(workers, numbers), cheaply enough for every update."""
+    def gather_numbers(self, numbers: Sequence[float]) -> torch.Tensor:
+        """Returns a table with a row for each worker. It is cheap enough for every update."""
         self.collectives += 1
-        table = torch.zeros((self.count, len(own)), dtype=torch.float64)
-        table[self.rank] = torch.tensor(own, dtype=torch.float64)
+        table = torch.zeros((self.count, len(numbers)), dtype=torch.float64)
+        table[self.rank] = torch.tensor(numbers, dtype=torch.float64)
         if self.count > 1:
             dist.all_reduce(table, group=self.control)
         return table
@@ -65,7 +65,7 @@ class Workers:
     def on_all_ranks(self, work: Callable[[], Result]) -> Result:
         """Every worker does `work`. If it raises on one, it raises on all, so that none is left waiting."""
         try:
-            result = self._do_own(work)
+            result = self._do_locally(work)
         except Exception as error:
             self.gather(self._for_the_others(error))
             raise
@@ -75,19 +75,19 @@ class Workers:
         return result
 
     def rank_zero_only(self, work: Callable[[], Result]) -> Result | None:
-        """The primary does `work` while the others wait. They get None, or raise if it has failed."""
+        """Rank zero does `work` while the others wait. They get None, or raise if it has failed."""
         return self.on_all_ranks(lambda: work() if self.is_primary else None)
 
     def broadcast_from_rank_zero(self, work: Callable[[], Result]) -> Result:
         """As `rank_zero_only`, but every worker gets the result, which should be small."""
         return cast(Result, self.broadcast(self.rank_zero_only(work)))
 
-    def _do_own(self, work: Callable[[], Result]) -> Result:
-        self.is_in_own_work = True
+    def _do_locally(self, work: Callable[[], Result]) -> Result:
+        self.is_in_local_work = True
         try:
             return work()
         finally:
-            self.is_in_own_work = False
+            self.is_in_local_work = False
 
     def _for_the_others(self, error: Exception) -> Any:
         if type(error) in (UserError, RunFailed):

@@ -15,7 +15,7 @@ class MovingAverage:
         self._means = [weight.detach().clone() for weight in self._weights]
 
     def restart(self) -> None:
-        """From the weights as they are now."""
+        """Starts the average again from the weights as they are now."""
         for mean, weight in zip(self._means, self._weights, strict=True):
             mean.copy_(weight.detach())
 

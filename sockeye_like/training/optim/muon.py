@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from sockeye_like.core.protocols import Batch, Task, call_with
 from sockeye_like.device import cuda
 from sockeye_like.device.devices import has_bfloat16
-from sockeye_like.device.torch_compat import copy_each, map_leaves, step_if
-from sockeye_like.training.distributed.skipped_parameters import nodes_behind
+from sockeye_like.device.torch_compat import copy_each, map_leaves, nodes_behind, step_if
 
 #: Elements that take a step together: on a CPU few enough for the cache, on a GPU little beside the model's memory
 _CPU_STACK, _GPU_STACK = 2**17, 2**26
@@ -26,7 +25,8 @@ def matrices_outside(model: nn.Module, output_layers: Iterable[nn.Module]) -> li
     layers = [
         module for module in model.modules() if isinstance(module, nn.Linear | nn.RNNBase | nn.MultiheadAttention)
     ]
-    return [matrix for matrix in _trainable_matrices(layers) if matrix not in excluded]
+    parameters = dict.fromkeys(parameter for layer in layers for parameter in layer.parameters())
+    return [matrix for matrix in parameters if matrix.ndim == 2 and matrix.requires_grad and matrix not in excluded]
 
 
 def matrices_before_other_layers(task: Task, example: Batch) -> list[nn.Parameter]:
@@ -46,23 +46,9 @@ def matrices_before_other_layers(task: Task, example: Batch) -> list[nn.Paramete
                 undo.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
         # Evaluation mode drops no layers and updates no statistics. The loss may apply the output layer itself.
         task.loss(call_with(model.eval(), task.inputs(example, False)), example)
-    nodes = nodes_behind(one for one in inputs if isinstance(one, Tensor))
+    nodes = nodes_behind(leaf for leaf in inputs if isinstance(leaf, Tensor))
     reached = {node.variable for node in nodes if hasattr(node, "variable")}
     return [matrix for matrix in matrices_outside(model, ()) if matrix in reached]
-
-
-def first_release_matrices(model: nn.Module) -> list[nn.Parameter]:
-    """The rule for a state that does not record its matrices: the model's own children are its output layers."""
-    return _trainable_matrices(
-        module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.RNNBase) or (isinstance(module, nn.Linear) and "." in name)
-    )
-
-
-def _trainable_matrices(layers: Iterable[nn.Module]) -> list[nn.Parameter]:
-    parameters = dict.fromkeys(parameter for layer in layers for parameter in layer.parameters())
-    return [parameter for parameter in parameters if parameter.ndim == 2 and parameter.requires_grad]
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
@@ -70,7 +56,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
     def __init__(self, matrices: list[nn.Parameter], adamw: torch.optim.AdamW, momentum: float) -> None:
         device = matrices[0].device
-        #: See `step_if`
+        #: Tells `step_if` that this optimizer can skip a step on the device
         self.reads_found_inf = cuda.is_gpu(device)
         decay = adamw.defaults["weight_decay"]
         self._parts = [

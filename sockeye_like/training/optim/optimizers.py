@@ -1,4 +1,4 @@
-"""Building the optimizer, and starting it from another run's state (``--keep-optimizer-state``)."""
+"""Building the optimizer, clipping its gradients, and starting it from another run's state."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,10 +13,12 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, Job
 from sockeye_like.device import cuda
 from sockeye_like.device.torch_compat import fused_step_can_skip
-from sockeye_like.training.checkpoint.store import State
-from sockeye_like.training.distributed.parallelism import OptimizerState, parameters_of
+from sockeye_like.storage.state_migrations import State, muon_matrices_of
 from sockeye_like.training.optim import muon
 from sockeye_like.training.optim.options import OptimizerOptions
+
+#: What an optimizer keeps for each parameter, by the parameter's index in the optimizer
+OptimizerState = dict[int, dict[str, Any]]
 
 #: The optimizer knows a parameter by its index among the trainable ones, and these settings change that index.
 _MUST_MATCH = ("optimizer", "fixed_param_names", "fixed_param_strategy", "lhuc")
@@ -38,13 +40,29 @@ def build_optimizer(model: nn.Module, options: OptimizerOptions, muon_matrices: 
     }
     if matrices := [model.get_parameter(name) for name in muon_matrices]:
         taken = set(matrices)
-        adamw = torch.optim.AdamW([{"params": [one for one in parameters if one not in taken]}], **arguments)
+        adamw = torch.optim.AdamW(
+            [{"params": [parameter for parameter in parameters if parameter not in taken]}], **arguments
+        )
         return muon.MuonWithAdamW(matrices, adamw, options.muon_momentum)
     return (torch.optim.Adam if options.optimizer == "adam" else torch.optim.AdamW)(parameters, **arguments)
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Its parameters, in the order of the indices in its state."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def clip_by(norm: Tensor, parameters: Sequence[Tensor], options: OptimizerOptions) -> None:
+    """Clips the gradients as `options` say. `norm` is that of the whole gradient."""
+    threshold = options.gradient_clipping_threshold
+    if threshold > 0 and options.gradient_clipping_type == "norm":
+        nn.utils.clip_grads_with_norm_(parameters, threshold, norm)
+    if threshold > 0 and options.gradient_clipping_type == "abs":
+        nn.utils.clip_grad_value_(parameters, threshold)
+
+
 class FusedSgd(torch.optim.SGD):
-    """It can skip a step on the device. If that is the first, torch's own would keep uninitialized momentum."""
+    """SGD that can skip a step on the device. After a skipped first step, torch's keeps uninitialized momentum."""
 
     @property
     def reads_found_inf(self) -> bool:
@@ -69,27 +87,19 @@ def choose_muon_matrices(job: Job, example: Batch, resumed: State | None) -> lis
     """The names of the parameters that Muon updates. A run keeps its choice, as its optimizer state goes by index."""
     model = job.task.model
     if resumed:
-        return _muon_matrices_in(resumed, model)
+        return muon_matrices_of(resumed, model)
     if job.output_layers is not None:
-        return _names_of(muon.matrices_outside(model, job.output_layers), model)
-    return _names_of(muon.matrices_before_other_layers(job.task, example), model)
+        matrices = muon.matrices_outside(model, job.output_layers)
+    else:
+        matrices = muon.matrices_before_other_layers(job.task, example)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return [names[matrix] for matrix in matrices]
 
 
 def check_muon_matrices(model: nn.Module, names: list[str], parent: State) -> None:
-    """With others, the parent's optimizer state would go to the wrong parameters."""
-    if _muon_matrices_in(parent, model) != names:
+    """With other matrices than the parent's, its optimizer state would go to the wrong parameters."""
+    if muon_matrices_of(parent, model) != names:
         raise UserError(_OTHER_PARAMETERS)
-
-
-def _muon_matrices_in(state: State, model: nn.Module) -> list[str]:
-    if "muon_matrices" in state:
-        return list(state["muon_matrices"])
-    return _names_of(muon.first_release_matrices(model), model)
-
-
-def _names_of(matrices: Sequence[nn.Parameter], model: nn.Module) -> list[str]:
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    return [names[matrix] for matrix in matrices]
 
 
 def warm_start_state(

@@ -1,4 +1,4 @@
-"""Learning rate schedules: the built-in ones, and an adapter for a user's own optimizer and scheduler."""
+"""Learning rate schedules: the built-in ones, and an adapter for a custom optimizer and scheduler."""
 
 import contextlib
 import copy
@@ -24,7 +24,7 @@ Span = tuple[int | None, int | None]
 _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "betas", "momentum", "base_momentum", "max_momentum"}
 #: A user's scheduler has ended if it stays at 0 for so many steps. A cosine only touches 0, and a warmup starts there.
 _STEPS_AT_ZERO = 1000
-#: How far it is tried out before training. A later end still stops the run.
+#: How far a scheduler is stepped ahead before training. A later end still stops the run.
 _MOST_STEPS_TRIED = 100_000
 #: The share of a run that may lie past its scheduler's end, since scripts round when they count their steps
 _ROUNDING = 0.01
@@ -49,7 +49,7 @@ class Schedule:
         reference = options.learning_rate_reference_batch
         #: What the batch size multiplies the learning rate by
         self.scale = max(1.0, batch / reference) if reference else 1.0
-        #: A resume keeps it.
+        #: Where the learning rate reaches 0. A resume keeps the span with which the run began.
         self.span = span if self._type in SPANNING_SCHEDULES else None
         self._reductions = 0
         self._stalled = 0
@@ -63,7 +63,7 @@ class Schedule:
         return self._type == "plateau-reduce" and self._options.learning_rate_reduce_factor < 1
 
     def rate(self, update: int) -> float:
-        """For the update whose batches were taken last. `update` counts from 1."""
+        """The learning rate of `update`, which counts from 1 and whose batches must be the last that were taken."""
         options = self._options
         warmup = options.learning_rate_warmup
         rate = options.initial_learning_rate * (min(1.0, update / warmup) if warmup else 1.0)
@@ -86,7 +86,7 @@ class Schedule:
         return rate * options.learning_rate_reduce_factor**self._reductions
 
     def is_below_minimum(self, update: int) -> bool:
-        """After `update`. A learning rate that equals the minimum is not below it, however it was rounded."""
+        """A learning rate that equals the minimum is not below it, however it was rounded."""
         floor, is_warm = self._options.min_learning_rate or 0, update >= max(1, self._options.learning_rate_warmup)
         return is_warm and self.rate(update) < floor * (1 - 1e-9)
 
@@ -151,23 +151,23 @@ class CustomSchedule:
     scale = 1.0
     rolls_back = False
 
-    def __init__(self, own: CustomOptimizer) -> None:
-        self._own = own
+    def __init__(self, custom: CustomOptimizer) -> None:
+        self._custom = custom
         #: The settings as the user has made them, before the scheduler or a callback changed any
         self._given = _settings_by_title(self._groups(), self._scheduler_state())
 
     def rate(self, update: int) -> float:
-        return float(self._own.optimizer.param_groups[0]["lr"])
+        return float(self._custom.optimizer.param_groups[0]["lr"])
 
     def is_below_minimum(self, update: int) -> bool:
         return False
 
     def has_ended(self, update: int) -> bool:
-        return bool(self._own.scheduler) and self._is_at_zero() and self._steps_to_end(_STEPS_AT_ZERO) == 0
+        return bool(self._custom.scheduler) and self._is_at_zero() and self._steps_to_end(_STEPS_AT_ZERO) == 0
 
     def check_lasts(self, limits: Span, update: int, batch_loader: BatchLoader, updates_in_epoch: int) -> None:
         """Without `limits` nobody has asked for more than the schedule has, and the run ends with it."""
-        wanted, by_epoch = _updates_until(limits, update, batch_loader, updates_in_epoch), self._own.steps_by_epoch
+        wanted, by_epoch = _updates_until(limits, update, batch_loader, updates_in_epoch), self._custom.steps_by_epoch
         if not any(limits) or not (updates_in_epoch or (not by_epoch and not limits[1])):
             return
         done, steps = (
@@ -187,15 +187,15 @@ class CustomSchedule:
         """The scheduler has set the learning rates."""
 
     def after_update(self, epoch_has_ended: bool) -> None:
-        scheduler = self._own.scheduler
-        is_due = epoch_has_ended or not self._own.steps_by_epoch
+        scheduler = self._custom.scheduler
+        is_due = epoch_has_ended or not self._custom.steps_by_epoch
         if scheduler and is_due and not isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step()
 
     def after_checkpoint(self, improved: bool, update: int, score: float) -> bool:
         before = self.rate(update)
-        if isinstance(self._own.scheduler, ReduceLROnPlateau):
-            self._own.scheduler.step(score)
+        if isinstance(self._custom.scheduler, ReduceLROnPlateau):
+            self._custom.scheduler.step(score)
         return self.rate(update) < before
 
     def state_dict(self) -> dict[str, Any]:
@@ -203,17 +203,16 @@ class CustomSchedule:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A setting that the user has changed takes effect, unless it is the scheduler's. The log tells either way."""
-        scheduler, now = self._own.scheduler, self._given
+        scheduler, before, now = self._custom.scheduler, state["given"], self._given
         reached = _settings_by_title(state["groups"], state["scheduler"])
-        # The first release did not record them, and a scheduler's work cannot be told from a change.
-        unrecorded = {title: one for title, one in reached.items() if not scheduler or title.startswith("initial_lr")}
-        before = state.get("given", unrecorded)
         # An optimizer that has been used for this run has the values that the run has reached.
         changed = [title for title in before if now.get(title) not in (None, before[title], reached.get(title))]
         self._given = now | before
         if scheduler:
             scheduler.load_state_dict(state["scheduler"])
-        for index, (group, settings) in enumerate(zip(self._own.optimizer.param_groups, state["groups"], strict=True)):
+        for index, (group, settings) in enumerate(
+            zip(self._custom.optimizer.param_groups, state["groups"], strict=True)
+        ):
             for name, value in settings.items():
                 title = _title(name, index)
                 if title in changed and not (scheduler and name in _SCHEDULED):
@@ -230,7 +229,7 @@ class CustomSchedule:
             )
 
     def _is_at_zero(self) -> bool:
-        return not any(group["lr"] > 0 for group in self._own.optimizer.param_groups)
+        return not any(group["lr"] > 0 for group in self._custom.optimizer.param_groups)
 
     def _steps_to_end(self, most: int) -> int | None:
         """After how many of its steps the scheduler stays at 0, if it does so within the next `most`."""
@@ -246,7 +245,7 @@ class CustomSchedule:
 
     def _zeros_ahead(self) -> Generator[bool, None, None]:
         """Whether the rate is 0, now and after each further step. Closing this puts the scheduler back."""
-        optimizer, scheduler = self._own.optimizer, self._own.scheduler
+        optimizer, scheduler = self._custom.optimizer, self._custom.scheduler
         if not scheduler or isinstance(scheduler, ReduceLROnPlateau):
             return
         groups, state = optimizer.param_groups, copy.deepcopy(scheduler.state_dict())
@@ -263,15 +262,15 @@ class CustomSchedule:
             optimizer.param_groups = groups
 
     def _groups(self) -> list[dict[str, Any]]:
-        groups = self._own.optimizer.param_groups
+        groups = self._custom.optimizer.param_groups
         return [{name: value for name, value in group.items() if name != "params"} for group in groups]
 
     def _scheduler_state(self) -> dict[str, Any] | None:
-        return self._own.scheduler.state_dict() if self._own.scheduler else None
+        return self._custom.scheduler.state_dict() if self._custom.scheduler else None
 
 
 def _updates_until(end: Span, update: int, batch_loader: BatchLoader, updates_in_epoch: int) -> float:
-    """From `update`. An epoch of unknown length is taken to be longer than any limit in updates."""
+    """The updates from `update` to `end`. An epoch of unknown length counts as longer than any limit in updates."""
     updates, epochs = end
     by_epochs = (epochs - batch_loader.epochs_done) * (updates_in_epoch or 2**53) if epochs else math.inf
     return min(updates - update if updates else math.inf, by_epochs)
@@ -282,7 +281,7 @@ def _title(name: str, group: int) -> str:
 
 
 def _settings_by_title(groups: Sequence[Mapping[str, Any]], scheduler: Mapping[str, Any] | None) -> dict[str, str]:
-    """As text, which compares alike for numbers and tensors."""
-    settings = {_title(name, index): one for index, group in enumerate(groups) for name, one in group.items()}
-    settings |= {f"{name} of the scheduler": one for name, one in (scheduler or {}).items() if name != "_last_lr"}
-    return {title: repr(one) for title, one in settings.items()}
+    """The values are text, which compares alike for numbers and tensors."""
+    settings = {_title(name, index): value for index, group in enumerate(groups) for name, value in group.items()}
+    settings |= {f"{name} of the scheduler": value for name, value in (scheduler or {}).items() if name != "_last_lr"}
+    return {title: repr(value) for title, value in settings.items()}

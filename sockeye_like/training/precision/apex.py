@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.device import cuda
-from sockeye_like.training.distributed.parallelism import parameters_of
+from sockeye_like.training.optim.optimizers import parameters_of
 from sockeye_like.training.precision.modes import Precision, WorkingCopies
 
 
@@ -54,7 +54,7 @@ class ApexO2(Precision):
 
     @property
     def scale(self) -> float:
-        """That of the present update. Apex changes its own as soon as the last backward pass has ended."""
+        """The scale of the present update. Apex changes its scale as soon as the last backward pass has ended."""
         return self._scale
 
     def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -70,12 +70,20 @@ class ApexO2(Precision):
         super().attach(model, optimizer)
         for buffer in model.buffers():
             buffer.data = exact[buffer]
-        master_of = {one: master for one, master in zip(trained, self.masters, strict=True) if master is not one}
+        master_of = {
+            parameter: master
+            for parameter, master in zip(trained, self.masters, strict=True)
+            if master is not parameter
+        }
         for copy, master in master_of.items():
             # A module takes only Parameters. One that merely shared the master's memory would part from it when a
             # recurrent layer packs its weights for cuDNN.
             torch.utils.swap_tensors(master, nn.Parameter(exact[copy]))
-        frozen = [one for one in model.parameters() if one not in master_of and one.dtype != exact[one].dtype]
+        frozen = [
+            parameter
+            for parameter in model.parameters()
+            if parameter not in master_of and parameter.dtype != exact[parameter].dtype
+        ]
         for parameter in frozen:
             parameter.data = exact[parameter]
         # Loading casts each value to its parameter's type, so all must be float32 again.

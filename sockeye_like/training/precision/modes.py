@@ -11,7 +11,7 @@ from sockeye_like.core.protocols import Inputs
 from sockeye_like.device import cuda
 from sockeye_like.device.devices import has_bfloat16
 from sockeye_like.device.torch_compat import copy_each, map_leaves, step_if
-from sockeye_like.training.distributed.parallelism import parameters_of
+from sockeye_like.training.optim.optimizers import parameters_of
 
 
 def put_in_copies(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, Tensor]:
@@ -39,7 +39,11 @@ class WorkingCopies:
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
             if parameter in master_of
         ]
-        frozen = [one for one in model.parameters() if not one.requires_grad and one.is_floating_point()]
+        frozen = [
+            parameter
+            for parameter in model.parameters()
+            if not parameter.requires_grad and parameter.is_floating_point()
+        ]
         self._frozen_types = {parameter: parameter.dtype for parameter in frozen if parameter.dtype != dtype}
         self._originals: dict[Tensor, Tensor] = {}
         self._round_frozen()
@@ -50,7 +54,7 @@ class WorkingCopies:
             copy_each(list(self._master_of), list(self._master_of.values()))
 
     def move_gradients_to_masters(self) -> None:
-        """After each backward pass: a sum in bfloat16 drops whatever is 256 times smaller than itself."""
+        """Call it after each backward pass: a sum in bfloat16 drops whatever is 256 times smaller than itself."""
         empty, first = [], []
         for copy, master in self._master_of.items():
             gradient, copy.grad = copy.grad, None
@@ -106,7 +110,7 @@ class Precision:
         return 1.0
 
     def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        """Once, before tracing."""
+        """Call it once, before tracing."""
         self.model = model
         self.optimizer = optimizer
         #: What the optimizer updates, and whose gradients are clipped
@@ -119,11 +123,11 @@ class Precision:
         return inputs
 
     def computing(self) -> contextlib.AbstractContextManager[Any]:
-        """Around the forward pass and the loss."""
+        """Wraps the forward pass and the loss."""
         return contextlib.nullcontext()
 
     def scaling(self, loss: Tensor, last_of_update: bool) -> contextlib.AbstractContextManager[Tensor]:
-        """Around the backward pass. It gives the loss to start that from."""
+        """Wraps the backward pass, and gives the loss to start that from."""
         return contextlib.nullcontext(loss)
 
     def unscale(self) -> bool:

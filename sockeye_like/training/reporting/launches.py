@@ -61,7 +61,7 @@ def describe_launch(settings: TrainerSettings, words: Sequence[str] | None, work
 
 
 class LaunchRecord:
-    """For the primary worker. Earlier lines are kept as they are, even those that a copy has cut short."""
+    """Only rank zero has one. Earlier lines are kept as they are, even those that a copy has cut short."""
 
     def __init__(self, folder: Path, description: dict[str, Any], first_update: int) -> None:
         self._path = folder / LAUNCHES_NAME
@@ -73,7 +73,7 @@ class LaunchRecord:
         self._write()
 
     def saved(self, update: int) -> None:
-        """After the training state of that update is committed."""
+        """Call it once the training state of that update is committed."""
         self._write(updates=update - self._line["first_update"])
 
     @contextlib.contextmanager
@@ -125,7 +125,7 @@ def _now() -> str:
 
 
 def _versions() -> dict[str, str]:
-    """Only of the libraries that this launch has used so far."""
+    """Only the libraries that this launch has imported so far are listed."""
     used = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in _LIBRARIES}
     versions = {"sockeye_like": __version__, "python": platform.python_version(), **used}
     return {name: version for name, version in versions.items() if version}

@@ -53,12 +53,12 @@ class Monitor:
             initial=update, unit="update", disable=None if shows_bar else True, dynamic_ncols=True, smoothing=0.05
         )
 
-    def set_goal(self, update: int, title: str, is_the_end: bool) -> None:
+    def set_target(self, update: int, title: str, is_the_end: bool) -> None:
         self._bar.total, self._last_update = update, update if is_the_end else None
         self._bar.set_description(title, refresh=False)
 
-    def reach_goal(self) -> None:
-        """Epochs differ in their number of batches, so the goal was an estimate."""
+    def reach_target(self) -> None:
+        """Epochs differ in their number of batches, so the target was an estimate."""
         self._bar.total = self._bar.n
 
     def record(self, result: UpdateResult, update: int, epoch: int) -> None:

@@ -7,8 +7,8 @@ from torch import nn
 
 from sockeye_like.core.callbacks import TrainState
 from sockeye_like.core.protocols import Job
+from sockeye_like.storage.state_migrations import State
 from sockeye_like.training.checkpoint.history import loss_name
-from sockeye_like.training.checkpoint.store import State
 from sockeye_like.training.distributed.consistency import changes_on_resume
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.options import TrainerSettings
@@ -22,14 +22,15 @@ def plan(job: Job, run: RunState, settings: TrainerSettings, workers: Workers) -
     checkpoints = settings.checkpoints
     when = "each epoch" if checkpoints.checkpoint_each_epoch else f"every {checkpoints.checkpoint_interval:,} updates"
     lines = [
+        *job.summary,
         f"Effective batch size: {_effective_batch(job.batch_size, run, settings, workers)}",
         f"Precision: {run.step.precision.description}",
         f"Execution: {_execution(run.step)}",
-        f"Checkpoints: {when}, {f'the best by {run.criterion.name}' if job.validation else 'without validation'}",
+        f"Checkpoints: {when}, {f'the best by {run.monitored.name}' if job.validation else 'without validation'}",
         f"Stopping: {run.stopping.describe()}",
     ]
     if run.step.muon_matrices is not None:
-        lines.insert(1, f"Optimizer: {_muon_groups(job.task.model, run.step.muon_matrices)}")
+        lines.insert(len(job.summary) + 1, f"Optimizer: {_muon_groups(job.task.model, run.step.muon_matrices)}")
     return lines
 
 
@@ -42,20 +43,30 @@ def log_resume(state: State, run: RunState, settings: TrainerSettings, workers: 
 def log_epoch(run: RunState) -> None:
     means = run.progress.since_checkpoint.means(with_loss=True)
     logger.info(
-        "Epoch %d: %s.", run.batch_loader.epoch, ", ".join(f"{key} {format_score(one)}" for key, one in means.items())
+        "Epoch %d: %s.", run.batch_loader.epoch, ", ".join(f"{key} {format_score(mean)}" for key, mean in means.items())
     )
 
 
 def log_checkpoint(run: RunState, score_names: Sequence[str], is_validated: bool) -> None:
-    """The newest one in the history."""
+    """Logs the newest checkpoint of the history."""
     rows = run.history.all_rows
-    row, best = rows[-1], run.criterion.best(rows)
-    names = [loss_name(row), *score_names, run.criterion.name]
+    row, best = rows[-1], run.monitored.best(rows)
+    names = [loss_name(row), *score_names, run.monitored.name]
     keys = [key for key in dict.fromkeys([f"{names[0]}-train", *(f"{name}-val" for name in names)]) if key in row]
     scores = ", ".join(f"{key} {format_score(row[key])}" for key in keys)
     verdict = "the best so far" if best == len(rows) else f"the best is {best}"
     logger.info(
         "Checkpoint %d at update %d: %s.", len(rows), row["updates"], f"{scores}; {verdict}" if is_validated else scores
+    )
+
+
+def log_end(outcome: TrainState, reason: str, metric: str | None) -> None:
+    """`metric` is the monitored one, or None without validation."""
+    best = f"The best checkpoint is {outcome.best_checkpoint}, with {metric} {format_score(outcome.best_metric)}"
+    logger.info(
+        "%s at update %d: %s. %s.",
+        "Training has ended" if outcome.trained else "Nothing is left to train",
+        *(outcome.updates, reason, best if metric else "The result is the last checkpoint"),
     )
 
 

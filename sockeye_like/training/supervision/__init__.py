@@ -1,1 +1,1 @@
-"""Stopping a run from outside its loop: signals and the watchdog."""
+"""Stopping a run from outside its loop: signals, the heartbeat and the watchdog."""

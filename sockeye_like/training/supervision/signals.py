@@ -8,18 +8,13 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
 from sockeye_like.core.errors import Interrupted
-from sockeye_like.core.protocols import BatchLoader
-from sockeye_like.device.torch_compat import copy_each
 from sockeye_like.process.lifecycle import stop_signals
 
 #: With this the watchdog gets the main thread's attention. By default it is ignored, so a late one does no harm.
 _NUDGE = signal.SIGURG
 
-#: While a run listens: the handlers that it has replaced
+#: The handlers that a listening run has replaced
 _replaced: dict[int, Any] = {}
 
 
@@ -32,13 +27,13 @@ class Abandoned(BaseException):
 
 
 class StopSignal:
-    """What the training thread and the watchdog's thread know of each other."""
+    """What the training thread and the watchdog's thread know of each other. Only its methods set its flags."""
 
     def __init__(self) -> None:
         #: The signal that this worker has received or heard of, or 0
         self.number = 0
         #: False while the weights, the optimizer and the counters do not belong together, and so must not be saved
-        self.is_whole = True
+        self.is_consistent = True
         self.is_saving = False
         #: Whether a resume would lose nothing
         self.is_saved = False
@@ -80,12 +75,12 @@ class StopSignal:
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Around work of unknown length that changes nothing which is saved. It may raise `Abandoned` anywhere."""
+        """Wraps work of unknown length that changes nothing which is saved. `Abandoned` may be raised anywhere."""
         self._is_interruptible = True
         try:
             yield
         except Exception:
-            # Code in between may have turned it into another exception, or below, swallowed it.
+            # The interrupted code may have turned `Abandoned` into another exception, or swallowed it.
             if not self._has_interrupted:
                 raise
         finally:
@@ -95,11 +90,21 @@ class StopSignal:
             raise Abandoned
 
     def begin_change(self) -> None:
-        """Nothing is interrupted or saved from here until `is_whole` is set again."""
+        """Nothing is interrupted or saved from here until `end_change`."""
         self._is_interruptible = False
         if self._has_interrupted:
             raise Abandoned
-        self.is_whole = self.is_saved = False
+        self.is_consistent = self.is_saved = False
+
+    def end_change(self) -> None:
+        self.is_consistent = True
+
+    def note_saved(self) -> None:
+        self.is_saved = True
+
+    def hear_of(self, number: int) -> None:
+        """The first signal counts, whichever worker has received it."""
+        self.number = self.number or number
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
@@ -113,7 +118,7 @@ class StopSignal:
         """For the watchdog: learn of a signal even if the main thread is waiting in a collective."""
         with contextlib.suppress(OSError):
             received = self._wakeup.recv(256) if self._wakeup else b""
-            self.number = self.number or next((number for number in received if number in self._numbers), 0)
+            self.hear_of(next((number for number in received if number in self._numbers), 0))
             # An event loop learns of its own signals in the same way.
             others = bytes(number for number in received if number not in (*self._numbers, _NUDGE))
             if others and self._callers_wakeup >= 0:
@@ -135,39 +140,7 @@ class StopSignal:
         if number == signal.SIGINT and self._had_ctrl_c:
             raise Interrupted(number, "The same command resumes from the last save.")
         self._had_ctrl_c |= number == signal.SIGINT
-        self.number = self.number or number
-
-
-class Rewind:
-    """Undoes an update that was broken off before its optimizer step, so that the run can still be saved.
-
-    Up to that step, all that changes is the feed's position and the model's buffers, such as batch norm's.
-    """
-
-    def __init__(self, model: nn.Module, batch_loader: BatchLoader) -> None:
-        self._batch_loader = batch_loader
-        stored = model.state_dict().keys()
-        places = (name.rpartition(".") for name, _ in model.named_buffers() if name in stored)
-        self._places = [(model.get_submodule(path), name) for path, _, name in places]
-        self._position = batch_loader.state_dict()
-        self._values: list[Tensor] = []
-
-    @torch.no_grad()
-    def mark(self) -> None:
-        self._position = self._batch_loader.state_dict()
-        buffers = [getattr(module, name) for module, name in self._places]
-        if [(one.shape, one.dtype) for one in buffers] != [(one.shape, one.dtype) for one in self._values]:
-            self._values = [torch.empty_like(buffer) for buffer in buffers]
-        if buffers:
-            copy_each(self._values, buffers)
-
-    def go_back(self) -> None:
-        self._batch_loader.load_state_dict(self._position)
-        for (module, name), values in zip(self._places, self._values, strict=True):
-            if (buffer := getattr(module, name)).shape == values.shape:
-                buffer.data.copy_(values)
-            else:
-                setattr(module, name, values)
+        self.hear_of(number)
 
 
 def _restore_handlers() -> None:

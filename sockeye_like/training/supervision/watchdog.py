@@ -11,15 +11,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Self
 
 from torch.distributed import DistBackendError
 
 from sockeye_like.core.errors import Interrupted, RunFailed, UserError
 from sockeye_like.process.logs import FILE_ONLY, Logs, worker_logger
 from sockeye_like.storage.files import may_write
-from sockeye_like.training.distributed.heartbeat import Verdict, beat_interval
-from sockeye_like.training.distributed.process_group import Group
+from sockeye_like.training.distributed.process_group import Group, explaining_join_errors
 from sockeye_like.training.distributed.workers import is_lost_contact
+from sockeye_like.training.options import TrainerSettings
+from sockeye_like.training.supervision.heartbeat import Heartbeat, Verdict, beat_interval
 from sockeye_like.training.supervision.signals import Abandoned, StopSignal
 
 #: Seconds from a signal, or from another worker's end, to each step. torchrun kills its workers after 30.
@@ -30,28 +32,35 @@ _RESUME = "The same command resumes from the last save."
 
 
 class Watchdog:
-    def __init__(self, group: Group, timeout: float, logs: Logs) -> None:
+    def __init__(self, group: Group, settings: TrainerSettings, logs: Logs) -> None:
         self.stop = StopSignal()
-        #: The primary's log, if there is one, for when the primary cannot write the verdict there itself
-        self.primary_log: Path | None = None
-        #: Whether the primary needs no other worker to save. If it does, a signal must let the update end.
+        #: Rank zero's log, if there is one, for when rank zero cannot write the verdict there itself
+        self.rank_zero_log: Path | None = None
+        #: Whether rank zero needs no other worker to save. If it does, a signal must let the update end.
         self.can_save_alone = True
-        self._group, self._workers, self._heartbeat = group, group.workers, group.heartbeat
-        self._logs = logs
-        self._interval = beat_interval(timeout)
+        self._group, self._workers, self._settings, self._logs = group, group.workers, settings, logs
+        self._heartbeat: Heartbeat | None = None
+        self._interval = beat_interval(settings.worker_timeout)
         self._lock = threading.Lock()
         self._is_done, self._has_verdict = threading.Event(), threading.Event()
-        self._since_signal = self._since_verdict = self._unsaving = 0.0
+        self._since_signal = self._since_verdict = self._since_saving = 0.0
         self._is_reported = False
         self._backend_error = ""
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-        with self.stop.accepting_interrupts():
+    def watching(self) -> Iterator[Self]:
+        with contextlib.ExitStack() as stack:
+            # Nobody waits for a single process, and its user may be in a debugger. So it is watched only on request.
+            if self._workers.control is not None or self._settings.given("worker_timeout"):
+                with explaining_join_errors():
+                    self._heartbeat = Heartbeat(self._workers, self._settings.worker_timeout, self._group.host)
+                stack.callback(self._heartbeat.close)
+                self._group.lift_timeouts()
+            stack.enter_context(self.stop.accepting_interrupts())
+            thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
             thread.start()
             try:
-                yield
+                yield self
             finally:
                 self._is_done.set()
                 thread.join()
@@ -114,12 +123,12 @@ class Watchdog:
             if heartbeat := self._heartbeat:
                 with self._lock:
                     heartbeat.beat(seconds, self.stop.number)
-                self.stop.number = self.stop.number or heartbeat.signal
+                self.stop.hear_of(heartbeat.signal)
                 if heartbeat.verdict:
                     self._has_verdict.set()
                     self._enforce_verdict(heartbeat.verdict, heartbeat.is_stuck, seconds)
                     continue
-            # The others wait for the primary, however long its save takes.
+            # The others wait for rank zero, however long its save takes.
             if self.stop.number and self._workers.is_primary and (self.can_save_alone or self.stop.is_saved):
                 self._enforce_signal(seconds)
 
@@ -128,7 +137,7 @@ class Watchdog:
         self._since_signal = 0.0 if stop.is_saving else self._since_signal + seconds
         if self._since_signal >= INTERRUPT_AFTER:
             stop.interrupt()
-        if self._since_signal >= DISCONNECT_AFTER and stop.is_whole:
+        if self._since_signal >= DISCONNECT_AFTER and stop.is_consistent:
             self._group.disconnect()
         # Ctrl-C in a notebook must not end its kernel.
         if self._since_signal >= EXIT_AFTER and stop.is_saved and (self._heartbeat or stop.number != signal.SIGINT):
@@ -136,12 +145,12 @@ class Watchdog:
 
     def _enforce_verdict(self, verdict: Verdict, is_stuck: bool, seconds: float) -> None:
         self._since_verdict += seconds
-        self._unsaving = 0.0 if self.stop.is_saving and not is_stuck else self._unsaving + seconds
+        self._since_saving = 0.0 if self.stop.is_saving and not is_stuck else self._since_saving + seconds
         if verdict.is_hang or self._since_verdict >= INTERRUPT_AFTER:
             self._report(verdict)
             self.stop.interrupt()
             self._group.disconnect()
-        if self._unsaving >= EXIT_AFTER:
+        if self._since_saving >= EXIT_AFTER:
             self._exit(128 + verdict.signal if verdict.signal else 1, f"{verdict.text} {_RESUME}")
 
     def _report(self, verdict: Verdict) -> None:
@@ -152,10 +161,10 @@ class Watchdog:
 
     def _log_stacks(self, verdict: Verdict) -> None:
         report, rank = f"{verdict.text}\n{verdict.stacks}", self._workers.rank
-        speaks_for_primary = rank == 1 and verdict.is_primary_lost
-        worker_logger.error("%s", report, extra=None if not rank or speaks_for_primary else FILE_ONLY)
-        if speaks_for_primary and self.primary_log and may_write(self.primary_log):
-            with contextlib.suppress(OSError), self.primary_log.open("a", errors="backslashreplace") as log:
+        speaks_for_rank_zero = rank == 1 and verdict.is_rank_zero_lost
+        worker_logger.error("%s", report, extra=None if not rank or speaks_for_rank_zero else FILE_ONLY)
+        if speaks_for_rank_zero and self.rank_zero_log and may_write(self.rank_zero_log):
+            with contextlib.suppress(OSError), self.rank_zero_log.open("a", errors="backslashreplace") as log:
                 log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} ERROR [worker 1] {report}\n")
 
     def _exit(self, status: int, message: str) -> None:

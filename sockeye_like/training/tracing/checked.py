@@ -1,4 +1,4 @@
-"""Tracing a model that someone else has written.
+"""Tracing a model that someone else has written, and telling whether a trace computes what its model does.
 
 A trace holds tensor operations and nothing else. So the model is first watched for anything else that it does, the
 trace is then compared with it, and a batch for which something else has changed goes through the model itself.
@@ -7,20 +7,55 @@ trace is then compared with it, and a batch for which something else has changed
 import gc
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.protocols import Inputs, call_with
+from sockeye_like.device import cuda
+from sockeye_like.device.rng import restoring_buffers
 from sockeye_like.device.torch_compat import hooks_of, map_leaves, tensors_in
 from sockeye_like.process.logs import worker_logger
-from sockeye_like.training.tracing.comparison import Pass, UnfaithfulTrace
 
 Tracer = Callable[[nn.Module, tuple[Tensor, ...]], nn.Module]
 
 _PLAIN = (bool, int, float, str, type(None), np.generic)
+
+
+class UnfaithfulTrace(Exception):
+    """The graph would not compute what the model does."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A pass's results. Gradients count, as a trace may drop hooks, `no_grad` blocks and custom backward passes."""
+
+    outputs: list[Tensor]
+    gradients: list[Tensor]
+
+    @classmethod
+    def through(cls, forward: Callable[..., Any], model: nn.Module, inputs: Sequence[Tensor]) -> "Pass":
+        """Each pass starts from the same random state, and so draws the same dropout masks."""
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        with cuda.restoring_random_state(tensor.device for tensor in inputs), restoring_buffers(model):
+            outputs = tensors_in(forward(*(tensor.clone() for tensor in inputs)))
+            total = sum(output.float().sin().mean() for output in outputs if output.requires_grad)
+            gradients = torch.autograd.grad(total, weights, allow_unused=True) if isinstance(total, Tensor) else ()
+            return cls(
+                [tensor.detach().clone() for tensor in outputs], [tensor for tensor in gradients if tensor is not None]
+            )
+
+    def is_close_to(self, expected: "Pass") -> bool:
+        # Gradients are compared as one vector, since one that should be zero is all rounding error on a GPU.
+        return (
+            len(self.outputs) == len(expected.outputs)
+            and all(_is_close([output], [other]) for output, other in zip(self.outputs, expected.outputs, strict=True))
+            and _is_close(self.gradients, expected.gradients)
+        )
 
 
 def checked_trace(tracer: Tracer, model: nn.Module, example: Inputs) -> nn.Module:
@@ -29,11 +64,11 @@ def checked_trace(tracer: Tracer, model: nn.Module, example: Inputs) -> nn.Modul
     _refuse_objects(example, _PLAIN, "takes")
     flat = _OnTensors(model, _outline(example))
     # A tensor that is given twice would become one input of the graph.
-    tensors = tuple(one.clone() for one in tensors_in(example))
-    outputs = _watched_pass(model, lambda: _filled(flat.outline, (one.clone() for one in tensors)))
+    tensors = tuple(tensor.clone() for tensor in tensors_in(example))
+    outputs = _watched_pass(model, lambda: _filled(flat.outline, (tensor.clone() for tensor in tensors)))
     _refuse_objects(outputs, (type(None),), "returns")
     outputs = _outline(outputs)
-    trace = tracer(flat, tuple(one.clone() for one in tensors))
+    trace = tracer(flat, tuple(tensor.clone() for tensor in tensors))
     if not Pass.through(trace, model, tensors).is_close_to(Pass.through(flat, model, tensors)):
         raise UnfaithfulTrace("its outputs or gradients differ in the trace")
     return _GuardedTrace(model, trace, flat.outline, outputs)
@@ -61,7 +96,7 @@ class _GuardedTrace(nn.Module):
         self._settings = [
             (module, name, value)
             for module in model.modules()
-            for name, value in _own_attributes(module).items()
+            for name, value in _direct_attributes(module).items()
             if isinstance(value, (Tensor, *_PLAIN))
         ]
         self._has_told = False
@@ -105,7 +140,7 @@ def _refuse_objects(tree: Any, allowed: tuple[type, ...], verb: str) -> None:
 
 def _refuse_hooks(model: nn.Module) -> None:
     for module in model.modules():
-        # torch's own, as for weight norm, only compute a weight.
+        # torch's hooks, as for weight norm, only compute a weight.
         if any(not type(hook).__module__.startswith("torch.") for hook in hooks_of(module)):
             raise UnfaithfulTrace(f"a trace would not call the hooks of its {type(module).__name__}")
 
@@ -126,10 +161,10 @@ def _watched_pass(model: nn.Module, make_inputs: Callable[[], Inputs]) -> Any:
 
 
 def _generators() -> list[Any]:
-    """All that exist, since a model may keep its own anywhere."""
+    """Every random generator that exists, since a model may keep one anywhere."""
     kinds = (random.Random, np.random.RandomState, np.random.Generator)
-    found = [one for one in gc.get_objects() if issubclass(type(one), kinds)]
-    return [random, np.random, *(one for one in found if not isinstance(one, random.SystemRandom))]
+    found = [candidate for candidate in gc.get_objects() if issubclass(type(candidate), kinds)]
+    return [random, np.random, *(candidate for candidate in found if not isinstance(candidate, random.SystemRandom))]
 
 
 def _state_of(generator: Any) -> Any:
@@ -141,24 +176,37 @@ def _state_of(generator: Any) -> Any:
 
 
 def _attributes(model: nn.Module) -> dict[tuple[nn.Module, str], list[Any]]:
-    """The members of each container among them, and any other value alone."""
+    """For each attribute of each module: its members if it is a container, and otherwise its value alone."""
     found = {}
     for module in model.modules():
-        for name, value in _own_attributes(module).items():
+        for name, value in _direct_attributes(module).items():
             members = list(value.values()) if isinstance(value, Mapping) else value
             found[module, name] = list(members) if isinstance(members, list | tuple | deque) else [members]
     return found
 
 
-def _own_attributes(module: nn.Module) -> dict[str, Any]:
-    own = vars(module) | dict(module.named_buffers(recurse=False))
-    own.pop("_buffers", None)
+def _direct_attributes(module: nn.Module) -> dict[str, Any]:
+    attributes = vars(module) | dict(module.named_buffers(recurse=False))
+    attributes.pop("_buffers", None)
     if hooks_of(module):
         # torch's hooks compute `weight` anew in each pass, from parameters such as `weight_v` or `weight_orig`.
         for name, _ in module.named_parameters(recurse=False):
-            own.pop(name.rpartition("_")[0], None)
-    return own
+            attributes.pop(name.rpartition("_")[0], None)
+    return attributes
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    return one is other or (isinstance(one, _PLAIN) and isinstance(other, _PLAIN) and bool(one == other))
+def _is_same(value: Any, other: Any) -> bool:
+    return value is other or (isinstance(value, _PLAIN) and isinstance(other, _PLAIN) and bool(value == other))
+
+
+def _is_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    if [tensor.shape for tensor in found] != [tensor.shape for tensor in expected]:
+        return False
+    # On a CPU the same kernels give the same bits. A GPU adds up in any order, perhaps in half precision.
+    tolerance = 1e-5 if all(tensor.is_cpu for tensor in found) else 2e-2
+    error = size = 0.0
+    for pair in zip(found, expected, strict=True):
+        actual, wanted = (tensor.to_dense().float().nan_to_num(0, 0, 0) for tensor in pair)
+        error += float((actual - wanted).norm()) ** 2
+        size += float(wanted.norm()) ** 2
+    return error <= tolerance**2 * size

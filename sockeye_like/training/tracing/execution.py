@@ -20,9 +20,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Executable:
-    #: It has the model's own parameters. A trace is frozen in train mode, so validation needs the model itself.
+    #: It shares the model's parameters. A trace is frozen in train mode, so validation needs the model itself.
     module: nn.Module
-    #: For the log
     description: str
     is_trace: bool = False
 

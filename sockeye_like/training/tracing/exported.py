@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from sockeye_like.device.rng import restoring_buffers
 from sockeye_like.process.logs import worker_logger
-from sockeye_like.training.tracing.comparison import Pass, UnfaithfulTrace
+from sockeye_like.training.tracing.checked import Pass, UnfaithfulTrace
 
 Inputs = tuple[Tensor, ...]
 
@@ -34,13 +34,15 @@ _AMPLE_FRAMES = 64
 def export_trace(model: nn.Module, example: Inputs) -> nn.Module:
     example = _widened(model, example)
     try:
-        return _checked_trace(model, example)
+        return _verified_export(model, example)
     except UnfaithfulTrace:
         # Subsampling may have left one frame of a short recording, and that size was taken for a constant.
-        longer = tuple(_resized(one, _POSITIONS, _AMPLE_FRAMES) if _is_short(one) else one for one in example)
+        longer = tuple(
+            _resized(tensor, _POSITIONS, _AMPLE_FRAMES) if _is_short(tensor) else tensor for tensor in example
+        )
         if any(map(_is_short, example)):
             with contextlib.suppress(Exception):
-                return _checked_trace(model, longer)
+                return _verified_export(model, longer)
         raise
 
 
@@ -48,9 +50,9 @@ def _is_short(frames: Tensor) -> bool:
     return frames.is_floating_point() and frames.ndim > 2 and frames.size(_POSITIONS) < _AMPLE_FRAMES
 
 
-def _checked_trace(model: nn.Module, example: Inputs) -> nn.Module:
+def _verified_export(model: nn.Module, example: Inputs) -> nn.Module:
     # torch.export takes a size of 0 or 1 for a constant. It finds out by itself which others the weights fix.
-    axes = [{axis: torch.export.Dim.AUTO for axis, size in enumerate(one.shape) if size > 1} for one in example]
+    axes = [{axis: torch.export.Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1} for tensor in example]
     with _silenced():
         program = torch.export.export(_Entry(model), (list(example),), dynamic_shapes=(axes,), strict=False)
         trace = _ExportedTrace(model, program)
@@ -96,13 +98,13 @@ class _ExportedTrace(nn.Module):
         return self.model(*inputs)
 
     def fits(self, inputs: Inputs) -> bool:
-        if [one.ndim for one in inputs] != [len(shape) for shape in self._shapes]:
+        if [tensor.ndim for tensor in inputs] != [len(shape) for shape in self._shapes]:
             return False
         symbols: dict[str, int] = {}
         return all(
             size == (known if isinstance(known, int) else symbols.setdefault(known, size))
-            for one, shape in zip(inputs, self._shapes, strict=True)
-            for size, known in zip(one.shape, shape, strict=True)
+            for tensor, shape in zip(inputs, self._shapes, strict=True)
+            for size, known in zip(tensor.shape, shape, strict=True)
         )
 
 
@@ -161,7 +163,7 @@ def _refusing_frozen_sizes() -> Iterator[None]:
         raise UnfaithfulTrace(f"a trace would freeze the size that is tested or used as a Python number in {places[0]}")
 
 
-# Recurrent layers. torch.export would fix their number of positions, so it records a stand-in.
+# Recurrent layers. torch.export would fix their number of positions, so it records a placeholder.
 
 _RECURRENCES = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "rnn_tanh", torch.rnn_relu: "rnn_relu"}
 
@@ -185,7 +187,7 @@ def _run_recurrence(
 def _recurrence_shapes(_: str, states: Tensor, first: list[Tensor], *settings: Any) -> list[Tensor]:
     two_way = settings[-2]
     output = states.new_empty((*states.shape[:2], first[0].shape[2] * (2 if two_way else 1)))
-    return [output, *(one.new_empty(one.shape) for one in first)]
+    return [output, *(state.new_empty(state.shape) for state in first)]
 
 
 _recurrence = torch.library.custom_op("sockeye_like::recurrence", _run_recurrence, mutates_args=())
@@ -206,7 +208,7 @@ class _OpaqueRecurrence(TorchFunctionMode):
 
 
 def _resized(tensor: Tensor, axis: int, size: int) -> Tensor:
-    """Cut short or repeated, so that the values stay valid."""
+    """The tensor is cut short or repeated, so that its values stay valid."""
     if not tensor.size(axis):
         return tensor.new_zeros((*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]))
     return tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.size(axis))
@@ -214,19 +216,23 @@ def _resized(tensor: Tensor, axis: int, size: int) -> Tensor:
 
 def _with_size(inputs: Inputs, axis: int, old: int, new: int) -> Inputs:
     """Inputs that have the same size on `axis` are taken to belong together."""
-    return tuple(_resized(one, axis, new) if one.ndim > axis and one.size(axis) == old else one for one in inputs)
+    return tuple(
+        _resized(tensor, axis, new) if tensor.ndim > axis and tensor.size(axis) == old else tensor for tensor in inputs
+    )
 
 
 def _widened(model: nn.Module, example: Inputs) -> Inputs:
-    """With at least two rows and two positions, as far as the model takes them."""
+    """Returns the example with at least two rows and two positions, as far as the model takes them."""
     # A tensor that is given twice would become one input of the graph.
-    example = tuple(one.clone() for one in example)
+    example = tuple(tensor.clone() for tensor in example)
     for axis in (_ROWS, _POSITIONS):
-        narrow = [index for index, one in enumerate(example) if one.ndim > axis and one.size(axis) < 2]
+        narrow = [index for index, tensor in enumerate(example) if tensor.ndim > axis and tensor.size(axis) < 2]
         # All at once, or else one by one: some may have a single feature there, and not a single position.
         for chosen in (narrow, *([index] for index in narrow)):
             if any(example[index].size(axis) < 2 for index in chosen):
-                wider = tuple(_resized(one, axis, 2) if index in chosen else one for index, one in enumerate(example))
+                wider = tuple(
+                    _resized(tensor, axis, 2) if index in chosen else tensor for index, tensor in enumerate(example)
+                )
                 with contextlib.suppress(Exception), restoring_buffers(model):
                     model(*wider)
                     example = wider
@@ -234,14 +240,14 @@ def _widened(model: nn.Module, example: Inputs) -> Inputs:
 
 
 def _other_shapes(example: Inputs) -> Iterator[Inputs]:
-    """Few rows each, to be quick. They are guesses, and the model may refuse some."""
-    rows = next((len(one) for one in example if one.ndim), 0)
+    """Inputs of other shapes, with few rows to be quick. They are guesses, and the model may refuse some."""
+    rows = next((len(tensor) for tensor in example if tensor.ndim), 0)
     yield _with_size(example, _ROWS, rows, 1)
     few = _with_size(example, _ROWS, rows, 2 if rows == 3 else 3)
     yield few
     # On a GPU, a guess that indexes past the end of a table could not be caught: it ends the process.
-    if all(one.is_cpu for one in example):
-        for positions in sorted({one.size(_POSITIONS) for one in few if one.ndim > _POSITIONS}):
+    if all(tensor.is_cpu for tensor in example):
+        for positions in sorted({tensor.size(_POSITIONS) for tensor in few if tensor.ndim > _POSITIONS}):
             yield _with_size(few, _POSITIONS, positions, 1)
             yield _with_size(few, _POSITIONS, positions, positions + 9)
 
@@ -260,16 +266,16 @@ def _compare_with_eager(trace: _ExportedTrace, example: Inputs) -> None:
         if trace.fits(inputs):
             compare(inputs, expected)
             compared = True
-        elif all(size > 1 for one, given in zip(inputs, example, strict=True) for size in _changed(one, given)):
+        elif all(size > 1 for tensor, given in zip(inputs, example, strict=True) for size in _changed(tensor, given)):
             raise UnfaithfulTrace(f"the trace is fixed to sizes that inputs of shape {_shape(inputs)} do not have")
     if not compared:
         compare(example, Pass.through(trace.model, trace.model, example))
 
 
-def _changed(one: Tensor, other: Tensor) -> list[int]:
+def _changed(tensor: Tensor, other: Tensor) -> list[int]:
     """The sizes in which they differ. An eager model also takes a 1 by broadcasting, which says nothing of a trace."""
-    return [size for pair in zip(one.shape, other.shape, strict=True) if pair[0] != pair[1] for size in pair]
+    return [size for pair in zip(tensor.shape, other.shape, strict=True) if pair[0] != pair[1] for size in pair]
 
 
 def _shape(inputs: Inputs) -> str:
-    return " and ".join(" x ".join(map(str, one.shape)) for one in inputs)
+    return " and ".join(" x ".join(map(str, tensor.shape)) for tensor in inputs)

@@ -6,20 +6,20 @@ from unittest import mock
 import pytest
 import torch
 
-from sockeye_like import Interrupted, Metric, RunFailed
+from sockeye_like import Interrupted, RunFailed
 from sockeye_like.device import memory
 from sockeye_like.train import train
 from sockeye_like.training.checkpoint import background, store
 from test.helpers.faults import after_update, signalled_after
 from test.helpers.processes import TIMEOUT, succeed
 from test.helpers.runs import assert_same_run
+from test.helpers.training import FLAT, resumed_at
 
 pytestmark = pytest.mark.eager
 
 FLAGS = "--max-updates 12 --checkpoint-interval 3 --ema-decay 0.9 --keep-last-params 2"
 #: No checkpoint after the first improves, so the third rolls back to the first.
 ROLLING_BACK = f"{FLAGS} --optimized-metric flat --decode-and-evaluate 1 --learning-rate-reduce-num-not-improved 2"
-FLAT = [Metric("flat", lambda *_: 1.0)]
 
 
 @contextlib.contextmanager
@@ -63,9 +63,9 @@ def both_ways(plain, slow):
 @pytest.mark.parametrize(("workers", "flags"), [(1, ""), (2, ""), (2, "--parallel fsdp")])
 def test_what_is_written_while_training_goes_on_is_the_checkpoints_own(run, workers, flags):
     plain = run.beside("plain")
-    succeed(workers, both_ways, *(one.words(f"{ROLLING_BACK} {flags}") for one in (plain, run)))
+    succeed(workers, both_ways, *(launch.words(f"{ROLLING_BACK} {flags}") for launch in (plain, run)))
     assert "written in the background" in run.log and "background" not in plain.log.replace(str(plain.folder), "")
-    assert "goes back to checkpoint 1" in run.log and "Resuming" in run.log
+    assert "goes back to checkpoint 1" in run.log and resumed_at(run) == [4]
     assert_same_run(run, plain)
     assert run.checkpoints_kept() == plain.checkpoints_kept()
 
@@ -100,16 +100,19 @@ def test_an_error_in_a_later_update_lets_the_writing_end(run):
 
 
 @pytest.mark.parametrize(
-    ("own", "files", "expected"),
+    ("memberships", "files", "expected"),
     [
         ("0::/", {"memory.max": "max", "memory.stat": "anon 5"}, 4096),
         ("0::/job/step", {"job/memory.max": "1000", "job/memory.stat": "anon 100\nfile 800\nshmem 10"}, 890),
         ("4:memory:/docker/1", {"memory/memory.limit_in_bytes": "500", "memory/memory.stat": "total_rss 20"}, 480),
     ],
 )
-def test_available_memory_within_a_limit(tmp_path, own, files, expected):
-    for name, text in (files | {"own": own, "meminfo": "MemFree: 1 kB\nMemAvailable:    4 kB"}).items():
+def test_available_memory_within_a_limit(tmp_path, memberships, files, expected):
+    for name, text in (files | {"cgroup": memberships}).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    with mock.patch.multiple(memory, _MEMINFO=tmp_path / "meminfo", _OWN_CGROUPS=tmp_path / "own", _CGROUPS=tmp_path):
+    with (
+        mock.patch.multiple(memory, _PROCESS_CGROUPS=tmp_path / "cgroup", _CGROUPS=tmp_path),
+        mock.patch("psutil.virtual_memory", lambda: mock.Mock(available=4096)),
+    ):
         assert memory.available_memory() == expected

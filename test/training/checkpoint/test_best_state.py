@@ -9,7 +9,7 @@ import torch
 
 from sockeye_like import RunFailed, UserError
 from sockeye_like.training.checkpoint import store
-from sockeye_like.training.checkpoint.checkpointer import Checkpointer
+from sockeye_like.training.checkpointer import Checkpointer
 from test.helpers.disks import spoil_a_tensor
 from test.helpers.faults import after_update
 from test.helpers.runs import SCRIPTED, assert_same_run, scripted
@@ -100,7 +100,7 @@ def test_the_size_of_a_state_at_the_best_checkpoint_and_after_it(run, flags, siz
     train_to(run, 3, f"{flags} --transformer-feed-forward-num-hidden 23")
     for serial, size in zip((2, 3), sizes, strict=True):
         paths = (run.folder / "training_state").glob(f"*.{serial:06d}.pt")
-        members = [one.file_size for path in paths for one in zipfile.ZipFile(path).infolist()]
+        members = [member.file_size for path in paths for member in zipfile.ZipFile(path).infolist()]
         # Each of the two layers has two float32 matrices of this size.
         assert members.count(23 * 16 * 4) == 4 * size
 
@@ -110,8 +110,8 @@ def test_memory_holds_the_weights_and_the_optimizer_state_once(run, monkeypatch)
     counts = []
 
     def count():
-        tensors = [one for one in gc.get_objects() if type(one) in (torch.Tensor, torch.nn.Parameter)]
-        counts.append(len({one.data_ptr() for one in tensors if one.shape == (23, 16)}) / 2)
+        tensors = [tensor for tensor in gc.get_objects() if type(tensor) in (torch.Tensor, torch.nn.Parameter)]
+        counts.append(len({tensor.data_ptr() for tensor in tensors if tensor.shape == (23, 16)}) / 2)
 
     def counting(function):
         def counted(*arguments):

@@ -16,10 +16,11 @@ import torch
 from sockeye_like import RunFailed, UserError
 from sockeye_like.storage.files import OWNER_NAME
 from sockeye_like.train import main
-from sockeye_like.training.checkpoint.checkpointer import Checkpointer
+from sockeye_like.training.checkpointer import Checkpointer
 from test.helpers.faults import after_update
 from test.helpers.processes import in_processes
 from test.helpers.runs import assert_same_run
+from test.helpers.training import resumed_at
 
 FLAGS = "--checkpoint-interval 2 --keep-last-params 1 --decode-and-evaluate 1 --execution eager --max-updates 8 -q"
 OPERATIONS = [(Path, "open"), (os, "fsync"), (os, "replace"), (os, "symlink"), (os, "unlink")]
@@ -138,7 +139,7 @@ def test_a_damaged_newest_state_falls_back_to_the_one_before(run, unbroken, dama
     content[content.index(run.weights()["output.bias"].numpy().tobytes())] ^= 1
     newest.write_bytes({"empty": b"", "cut": newest.read_bytes()[:5000], "one bit": content}[damage])
     run.train(f"{FLAGS} --max-updates 4")
-    assert f"WARNING {newest} is damaged" in run.log and "at update 2." in run.log
+    assert f"WARNING {newest} is damaged" in run.log and resumed_at(run) == [2]
     assert sound in run.states() and newest not in run.states()
     assert_recovers(run, unbroken)
 

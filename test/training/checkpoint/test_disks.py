@@ -19,6 +19,7 @@ from test.helpers import disks
 from test.helpers.faults import after_update
 from test.helpers.processes import succeed
 from test.helpers.runs import SCRIPTED, assert_same_run, scripted
+from test.helpers.training import resumed_at
 
 FLAGS = f"{SCRIPTED} --execution eager"
 
@@ -98,7 +99,7 @@ def test_a_folder_that_was_copied(run, command):
         assert load(copy.folder).score(["a b"], ["B A"]) == expected
         assert command(f"average {copy.folder}/params.best -o {copy.folder}/mean").status == 0
         copy.train(f"{FLAGS} --max-updates 2", metrics=scripted(0))
-        assert os.readlink(copy.folder / "params.best") == "params.00001" and "Resuming the run" in copy.log
+        assert os.readlink(copy.folder / "params.best") == "params.00001" and resumed_at(copy) == [2]
 
 
 @pytest.mark.parametrize("has_links", [True, False])

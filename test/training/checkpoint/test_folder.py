@@ -4,6 +4,7 @@ import pytest
 
 from sockeye_like import UserError
 from test.helpers.runs import Run, contents
+from test.helpers.training import resumed_at
 
 pytestmark = pytest.mark.eager
 
@@ -13,7 +14,7 @@ def test_a_second_run_on_the_folder_is_refused_at_once(run):
 
     def intrude(_):
         for flags in ("", "--overwrite-output"):
-            with pytest.raises(UserError, match="Another run is using") as caught:
+            with pytest.raises(UserError, match=str(run.folder)) as caught:
                 run.train(f"--max-updates 9 {flags}")
             refusals.append(caught)
 
@@ -42,7 +43,7 @@ def test_a_restart_resumes_despite_overwrite_output(run, monkeypatch, variable):
     run.train("--max-updates 5 --overwrite-output")
     monkeypatch.setenv(variable, "1")
     run.train("--max-updates 7 --overwrite-output")
-    assert "wipes nothing" in run.log and "Resuming the run" in run.log
+    assert resumed_at(run) == [5] and run.column("updates") == [5, 7]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sockeye_like.train import train
 from sockeye_like.training.checkpoint.history import MonitoredMetric
+from test.helpers.faults import after_update
 from test.helpers.runs import SCRIPTED, assert_same_run, scripted
 
 pytestmark = pytest.mark.eager
@@ -89,3 +90,11 @@ def test_a_users_own_params_best_stays_until_there_is_a_new_best(run):
 def test_cache_strategies(strategy, top):
     rows = [{"ter-val": value} for value in (9, 5, None, 7, 6, 4, 2, 3)]
     assert MonitoredMetric("ter", higher_is_better=False).top(rows, 3, strategy) == top
+
+
+def test_a_resume_hides_the_events_that_a_killed_run_logged_after_its_last_save(run):
+    with after_update(8, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
+        run.train("--max-updates 9 --log-interval 1")
+    run.train("--max-updates 6 --log-interval 1")
+    events = EventAccumulator(str(run.folder / "tensorboard")).Reload()
+    assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3, 4, 5, 6]

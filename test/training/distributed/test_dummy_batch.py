@@ -1,4 +1,4 @@
-"""Where an epoch's batches do not divide among the workers, the short worker runs a filler. It must leave no trace."""
+"""Where an epoch's batches do not divide among the workers, the short worker runs a dummy batch, without a trace."""
 
 import pytest
 import torch
@@ -89,11 +89,11 @@ def with_torchs_batch_norm():
 def test_a_users_own_buffers_are_not_moved(tmp_path):
     succeed(2, train_one_epoch, with_torchs_batch_norm, tmp_path, None, {"execution": "eager"})
     for worker in (0, 1):
-        own, norm, saved = POINTS.split(4)[worker::2], nn.BatchNorm1d(3), torch.load(tmp_path / f"{worker}.pt")
-        for batch in own:
+        local, norm, saved = POINTS.split(4)[worker::2], nn.BatchNorm1d(3), torch.load(tmp_path / f"{worker}.pt")
+        for batch in local:
             norm(batch)
         torch.testing.assert_close(saved["0.running_mean"], norm.running_mean)
-        assert saved["0.num_batches_tracked"] == saved["1.passes"] == len(own)
+        assert saved["0.num_batches_tracked"] == saved["1.passes"] == len(local)
 
 
 def test_all_workers_validate_with_the_statistics_that_are_saved(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from sockeye_like import Interrupted, Loss, Metric, RunFailed, Trainer, UserError, load
+from sockeye_like import Interrupted, Loss, RunFailed, Trainer, UserError, load
 from sockeye_like.train import train
 from sockeye_like.training.step import TrainingStep
 from test.helpers import disks, hf_text
@@ -18,6 +18,7 @@ from test.helpers.faults import signalled_after
 from test.helpers.hf_text import ENGLISH_TO_GERMAN, Tuning
 from test.helpers.processes import rank, succeed
 from test.helpers.runs import NO_DROPOUT, assert_close_run, assert_same_run
+from test.helpers.training import FLAT, resumed_at
 
 FSDP = "--parallel fsdp"
 #: Adam would turn rounding in a gradient near zero into a whole step.
@@ -33,7 +34,7 @@ def launch(*launches):
     """Each is the words of a command, and perhaps the update after which it is stopped."""
     for words, *stop in launches:
         with signalled_after(stop[0] if stop and not rank() else -1), contextlib.suppress(Interrupted):
-            train(words, metrics=[Metric("flat", lambda *_: 1.0)] * ("flat" in words))
+            train(words, metrics=FLAT * ("flat" in words))
 
 
 def test_it_gives_ddps_model_and_resumes_exactly(run):
@@ -42,7 +43,7 @@ def test_it_gives_ddps_model_and_resumes_exactly(run):
     launch([plain.words(f"{EVERYTHING} --update-interval 6")])
     succeed(3, launch, [unbroken.words(flags)], *([run.words(flags), stop] for stop in (4, 7, 99)))
     assert "eager, then FSDP over gloo, in 3 shards" in run.log
-    assert run.log.count("Resuming") == 2 and "goes back to checkpoint 1" in run.log
+    assert resumed_at(run) == [4, 7] and "goes back to checkpoint 1" in run.log
     assert_same_run(run, unbroken)
     assert_close_run(run, plain)
     torch.testing.assert_close(run.weights("params.average"), plain.weights("params.average"), rtol=1e-4, atol=1e-5)
@@ -65,7 +66,7 @@ def test_a_run_resumes_on_other_numbers_of_workers_and_without_sharding(run):
     )
     succeed(2, launch, [run.words(f"{EVERYTHING} {FSDP} --update-interval 3"), 11])
     launch([run.words(f"{EVERYTHING} --update-interval 6")])
-    assert run.log.count("Resuming") == 5
+    assert resumed_at(run) == [2, 4, 7, 10, 11]
     assert_close_run(run, plain)
 
 
@@ -100,8 +101,8 @@ def test_precisions_and_ways_of_running(run):
         plain.train(f"{STEADY} {flags} --max-updates 3 --update-interval 2 --execution eager")
         start, tolerance = plain.weights("params.00000"), 0.05 if "--amp" in flags else 1e-3
         found, expected = (
-            torch.cat([(one.weights()[key] - start[key]).flatten() for key in start])
-            for one in (run.beside(name), plain)
+            torch.cat([(each_run.weights()[key] - start[key]).flatten() for key in start])
+            for each_run in (run.beside(name), plain)
         )
         assert (found - expected).norm() < tolerance * expected.norm(), name
     assert "layer by layer, then FSDP" in run.beside("compiled").log
@@ -142,14 +143,18 @@ def holding_little(words):
     place, update, seen = FullySharded.place, TrainingStep.update, {}
 
     def placing(self, job, precision):
-        large = [one for one in job.task.model.parameters() if one.requires_grad or one.ndim > 1]
-        assert rank() or not any(one.is_meta for one in large)
-        assert not rank() or all(one.is_meta for name, one in job.task.model.named_parameters() if "embed" in name)
-        seen["whole"] = sum(one.numel() for one in job.task.model.parameters())
+        large = [
+            parameter for parameter in job.task.model.parameters() if parameter.requires_grad or parameter.ndim > 1
+        ]
+        assert rank() or not any(parameter.is_meta for parameter in large)
+        assert not rank() or all(
+            parameter.is_meta for name, parameter in job.task.model.named_parameters() if "embed" in name
+        )
+        seen["whole"] = sum(parameter.numel() for parameter in job.task.model.parameters())
         place(self, job, precision)
 
     def updating(self, *given):
-        assert sum(one.numel() for one in self._model.parameters()) < 0.6 * seen["whole"]
+        assert sum(parameter.numel() for parameter in self._model.parameters()) < 0.6 * seen["whole"]
         return update(self, *given)
 
     def callback(event):
@@ -224,7 +229,7 @@ def test_a_damaged_shard_falls_back_to_the_spare(run):
     file.write_bytes(file.read_bytes()[:-1] + b"?")
     assert all(path.suffix in (".json", ".safetensors") for path in states.glob("*.shards/*"))
     succeed(2, launch, [run.words(flags)], [other.words(flags)])
-    assert f"{file.name} is missing or fails its checksum" in run.log and "at update 2." in run.log
+    assert f"{file.name} is missing or fails its checksum" in run.log and resumed_at(run) == [2]
     assert_same_run(run, other)
 
 
@@ -278,7 +283,7 @@ def with_adagrad(output, **settings):
     return model
 
 
-def train_own_models(folder):
+def train_custom_models(folder):
     torch.save(with_adagrad(folder / "sharded", parallel="fsdp").state_dict(), folder / f"weights.{rank()}")
     torch.manual_seed(0)
     task = Regression(nn.Sequential(nn.Linear(3, 5), nn.ReLU(), nn.Linear(5, 1)))
@@ -294,8 +299,8 @@ def train_own_models(folder):
         fit(lambda: Branching(skips_layers=True), folder / "skipping", parallel="fsdp")
 
 
-def test_a_users_own_model_and_optimizer(tmp_path):
-    succeed(2, train_own_models, tmp_path)
+def test_a_custom_model_and_optimizer(tmp_path):
+    succeed(2, train_custom_models, tmp_path)
     expected = with_adagrad(tmp_path / "plain", update_interval=2).state_dict()
     for number in (0, 1):
         torch.testing.assert_close(torch.load(tmp_path / f"weights.{number}", weights_only=True), expected)
@@ -310,7 +315,7 @@ class Heads(nn.Module):
         self.choose = choose
 
     def forward(self, points):
-        return self.choose([one["head"](points) for one in self.heads])
+        return self.choose([head["head"](points) for head in self.heads])
 
 
 class Gaussian(nn.Linear):
@@ -320,7 +325,7 @@ class Gaussian(nn.Linear):
 
 def changing_views():
     """On three axes, a linear layer returns a view."""
-    layers = [one for size in (3, 3, 1) for one in (nn.Linear(3, size), nn.ELU(inplace=True))]
+    layers = [layer for size in (3, 3, 1) for layer in (nn.Linear(3, size), nn.ELU(inplace=True))]
     return nn.Sequential(nn.Unflatten(1, (1, 3)), *layers, nn.Flatten())
 
 

@@ -86,7 +86,7 @@ def with_queued_exchanges(words, victim, place):
         mock.patch.object(dist, "all_reduce", queue),
         mock.patch.object(Meter, "of", wait_and_read),
         # The hang between updates comes after the workers have agreed on the next one.
-        mock.patch("sockeye_like.training.loop.Loop._agreed_signal", lambda _: 0),
+        mock.patch("sockeye_like.training.preemption.Preemption.requested", lambda _: 0),
         after_update(2, mishap) if rank() == victim else contextlib.nullcontext(),
         impatient_watchdog(exit_after=2),
     ):
@@ -105,7 +105,7 @@ def test_it_connects_only_under_a_timeout_and_is_destroyed_only_after_success(mo
     """Destroying it waits for the other workers, which after a failure are in a collective."""
     monkeypatch.setenv("WORLD_SIZE", "1")
     torchs = mock.Mock(is_initialized=lambda: False, get_rank=lambda: 0, get_world_size=lambda: 1)
-    others = ["_rendezvous", "_GlooConnections", "_share_of_cores", "_try_exchange", "Heartbeat"]
+    others = ["_rendezvous", "_GlooConnections", "_share_of_cores", "_try_exchange"]
     for fails in (True, False):
         mocked = mock.patch.multiple(process_group, dist=torchs, **dict.fromkeys(others, mock.DEFAULT))
         with mocked, contextlib.suppress(ZeroDivisionError), contextlib.ExitStack() as stack:

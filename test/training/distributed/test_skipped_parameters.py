@@ -43,7 +43,7 @@ class Skipping(nn.Module):
 
 
 def fit_in_each_precision(folder, update_interval):
-    # Every third update has one batch, so that the second worker runs a filler.
+    # Every third update has one batch, so that the second worker runs a dummy batch.
     for name, precision in (("float32", {}), ("half", HALF)):
         fit(Skipping, folder / name, max_updates=9, update_interval=update_interval, **ADAMW, **precision)
 
@@ -52,11 +52,11 @@ def test_two_workers_train_the_model_that_one_does(tmp_path):
     succeed(2, fit_in_each_precision, tmp_path / "two", 1)
     fit_in_each_precision(tmp_path / "one", 2)
     for name, tolerance in (("float32", 1e-6), ("half", 2e-3)):
-        first, one, two = (
+        first, alone, two = (
             torch.load(tmp_path / count / name / file)
             for count, file in (("one", "params.00000"), ("one", "params.best"), ("two", "params.best"))
         )
-        torch.testing.assert_close(one, two, rtol=0, atol=tolerance)
+        torch.testing.assert_close(alone, two, rtol=0, atol=tolerance)
         assert [key for key in two if torch.equal(first[key], two[key])] == ["unused"]
 
 

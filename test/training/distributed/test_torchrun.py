@@ -32,8 +32,8 @@ def test_a_signal_saves_and_a_killed_worker_is_restarted(run):
     )
     assert "wipes nothing" in output
     unbroken = run.beside("unbroken")
-    for one in (run, unbroken):
-        succeed(2, main, one.words(f"--checkpoint-interval 20 --max-updates {int(saved_at) + 3}"))
+    for each_run in (run, unbroken):
+        succeed(2, main, each_run.words(f"--checkpoint-interval 20 --max-updates {int(saved_at) + 3}"))
     assert_same_run(run, unbroken)
 
 

@@ -25,6 +25,7 @@ from test.helpers.faults import after_update, nan_gradients, signalled_after
 from test.helpers.processes import in_processes, rank, succeed
 from test.helpers.runs import assert_close_run, assert_same_run, contents, write_corpus
 from test.helpers.tracing import DEFAULT_TRACER
+from test.helpers.training import FLAT
 
 SGD = "--optimizer sgd --momentum 0.5 --initial-learning-rate 0.1"
 
@@ -53,7 +54,7 @@ def test_a_run_resumes_on_other_numbers_of_workers(run):
 
 def with_plateaus(words, stop_at):
     with signalled_after(stop_at) if rank() == 2 else contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
-        train(words, metrics=[Metric("flat", lambda *_: 1.0)])
+        train(words, metrics=FLAT)
 
 
 def test_three_workers_resume_bit_for_bit_when_one_is_signalled(run):
@@ -177,7 +178,7 @@ def test_when_one_worker_fails_all_end_and_its_log_has_the_cause(run, failing, h
     assert run.train("--max-updates 7 --update-interval 2").updates == 7
 
 
-def with_own_flags(commands):
+def with_local_flags(commands):
     consistency._SECONDS_TO_APPEAR = 0.5
     main(commands[rank()])
 
@@ -193,7 +194,7 @@ def with_own_flags(commands):
 )
 def test_workers_that_disagree_are_refused(run, tmp_path, second, message):
     further = ["", second.format(other=write_corpus(tmp_path / "other", seed=1))]
-    ended = in_processes(2, with_own_flags, [run.words(f"--max-updates 1 {flags}") for flags in further])
+    ended = in_processes(2, with_local_flags, [run.words(f"--max-updates 1 {flags}") for flags in further])
     assert ended.statuses == [2, 2] and all(re.search(message, console, re.DOTALL) for console in ended.consoles)
 
 
@@ -220,7 +221,7 @@ def test_cores_are_shared_out_among_the_workers_of_a_machine(monkeypatch, others
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     workers = mock.Mock(device=torch.device("cpu"))
-    workers.gather = lambda own: [own, *(own if is_here else ("elsewhere", own[1]) for is_here in others)]
+    workers.gather = lambda local: [local, *(local if is_here else ("elsewhere", local[1]) for is_here in others)]
     assert _share_of_cores(workers) == threads
 
 

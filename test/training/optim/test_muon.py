@@ -62,7 +62,9 @@ class Nested(nn.Module):
 
 def test_the_hidden_matrices_of_a_flat_sequence_get_muon_and_the_log_counts_both_groups(tmp_path):
     models = [fit(flat, tmp_path / name, optimizer=name, max_updates=1) for name in ("muon", "adamw")]
-    differing = [name for name, one in models[0].named_parameters() if not one.equal(models[1].get_parameter(name))]
+    differing = [
+        name for name, parameter in models[0].named_parameters() if not parameter.equal(models[1].get_parameter(name))
+    ]
     assert differing == muon_matrices(tmp_path / "muon") == ["0.weight", "2.weight"]
     log = (tmp_path / "muon" / "log").read_text()
     assert "Muon for 2 hidden weight tensors (88 parameters), AdamW for 4 other tensors (25 parameters)" in log
@@ -79,12 +81,17 @@ def test_nested_output_layers_and_embeddings_are_left_to_adamw(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("build", [flat, Nested])
-def test_a_run_of_the_first_release_keeps_its_groups(tmp_path, build):
-    """Its states do not record them."""
+NESTED_LAYERS = [
+    *(f"heads.{path}.weight" for path in ("0.0", "0.2", "1")),
+    *("recurrence.weight_ih_l0", "recurrence.weight_hh_l0", "attention.out_proj.weight"),
+]
+
+
+@pytest.mark.parametrize(("build", "matrices"), [(flat, []), (Nested, NESTED_LAYERS)])
+def test_a_run_whose_state_does_not_record_its_groups_keeps_them(tmp_path, build, matrices):
     settings = {"optimizer": "muon", "execution": "eager", "checkpoint_interval": 2}
     with mock.patch.object(
-        muon, "matrices_before_other_layers", lambda task, _: muon.first_release_matrices(task.model)
+        muon, "matrices_before_other_layers", lambda task, _: list(map(task.model.get_parameter, matrices))
     ):
         unbroken = fit(build, tmp_path / "unbroken", **settings, max_updates=6)
         fit(build, tmp_path / "old", **settings, max_updates=2)
@@ -96,7 +103,7 @@ def test_a_run_of_the_first_release_keeps_its_groups(tmp_path, build):
     torch.testing.assert_close(
         *(torch.load(tmp_path / name / "params.00003") for name in ("old", "unbroken")), rtol=0, atol=0
     )
-    assert ("heads.1.weight" in muon_matrices(tmp_path / "old")) == (build is Nested)
+    assert muon_matrices(tmp_path / "old") == matrices
 
 
 def test_a_parents_state_is_not_kept_for_other_groups(run):

@@ -45,9 +45,9 @@ def test_the_order_of_calls(tracer, run, fresh_amp, monkeypatch):
 def test_a_resume_restores_the_masters_and_the_scale(tracer, run, fresh_amp):
     resumed = run.beside("resumed")
     with nan_gradients(lambda update: update == 2):
-        for one, updates in ((run, 10), (resumed, 7), (resumed, 10)):
+        for each_run, updates in ((run, 10), (resumed, 7), (resumed, 10)):
             amp = fresh_amp()
-            one.train(f"--apex-amp --max-updates {updates} --decode-and-evaluate 2")
+            each_run.train(f"--apex-amp --max-updates {updates} --decode-and-evaluate 2")
     assert amp.calls[:2] == ["initialize O2", "load_state_dict"]
     assert amp.state_dict()["loss_scaler0"]["loss_scale"] == FIRST_SCALE / 2
     assert_same_run(run, resumed)
@@ -84,7 +84,7 @@ class MixedTask:
 
 def test_what_apex_halves_without_a_master_stays_exact(tmp_path, fresh_amp):
     task, data = MixedTask(), TensorDataset(torch.randn(8, 3))
-    model, before = task.model, {name: one.clone() for name, one in task.model.state_dict().items()}
+    model, before = task.model, {name: tensor.clone() for name, tensor in task.model.state_dict().items()}
     optimizer = torch.optim.Adagrad(model.parameters(), initial_accumulator_value=1 / 3)
     # The second time, the optimizer must be rid of Apex's mark, and still hold the model's parameters.
     for updates in (1, 2):
@@ -102,8 +102,8 @@ def test_the_running_statistics_of_our_batch_norm_stay_in_float32(tmp_path, fres
     run = SpeechRun(write_corpus(tmp_path, 8), tmp_path / "model")
     fresh_amp()
     run.train("--apex-amp --conformer-norm batch --max-updates 2")
-    statistics = [one for name, one in run.weights().items() if name.endswith((".mean", ".variance"))]
-    assert len(statistics) == 3 and not any(torch.equal(one, one.half().float()) for one in statistics)
+    statistics = [tensor for name, tensor in run.weights().items() if name.endswith((".mean", ".variance"))]
+    assert len(statistics) == 3 and not any(torch.equal(tensor, tensor.half().float()) for tensor in statistics)
 
 
 @pytest.mark.parametrize(

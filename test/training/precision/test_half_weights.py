@@ -71,8 +71,12 @@ def with_a_frozen_layer(published_as):
 
 def bytes_in_square_matrices():
     gc.collect()
-    found = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor) and one.shape == (WIDTH, WIDTH)]
-    return sum({one.data_ptr(): one.nbytes for one in found}.values())
+    found = [
+        tensor
+        for tensor in gc.get_objects()
+        if issubclass(type(tensor), torch.Tensor) and tensor.shape == (WIDTH, WIDTH)
+    ]
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in found}.values())
 
 
 def test_frozen_weights_that_were_published_in_bfloat16_are_held_once_in_that_type(tmp_path, monkeypatch):

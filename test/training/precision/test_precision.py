@@ -6,8 +6,7 @@ from sockeye_like.tasks.text.task import TranslationTask
 from test.helpers.faults import nan_gradients
 from test.helpers.processes import python
 from test.helpers.runs import LEARNING, Run, write_corpus
-
-HALF = [f"--amp --amp-dtype {dtype} --amp-level {level}" for dtype in ("bfloat16", "float16") for level in ("O1", "O2")]
+from test.helpers.training import HALF
 
 
 @pytest.mark.parametrize("precision", [HALF[0], HALF[-1]])
@@ -29,7 +28,7 @@ def test_the_gradient_is_float32s_up_to_rounding(run, precision):
     half.train(f"{flags} {precision}")
     start = run.weights("params.00000")
     exact, rounded = (
-        torch.cat([(one.weights()[name] - start[name]).flatten() for name in start]) for one in (run, half)
+        torch.cat([(each_run.weights()[name] - start[name]).flatten() for name in start]) for each_run in (run, half)
     )
     assert 0 < (rounded - exact).norm() / exact.norm() < (0.15 if "bfloat16" in precision else 0.05)
 
@@ -37,7 +36,7 @@ def test_the_gradient_is_float32s_up_to_rounding(run, precision):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_an_lstm_trains_in_a_type_that_the_cpu_lacks(run, monkeypatch, dtype):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
-    script = "from sockeye_like.runtime import compat; compat.cpu_has = lambda _: False; "
+    script = "from sockeye_like.device import torch_compat as compat; compat.cpu_has = lambda _: False; "
     script += "from sockeye_like.train import main; main()"
     result = python("-c", script, *run.words(f"--decoder rnn --amp --amp-dtype {dtype} --max-updates 2"))
     assert result.returncode == 0 and f"Precision: {dtype}" in run.log, result.stderr

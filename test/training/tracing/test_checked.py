@@ -17,7 +17,7 @@ from test.helpers.tracing import use_tracer
 _ELSEWHERE = {"python": random.Random(0), "numpy": np.random.default_rng(0)}
 
 
-class Own(nn.Module):
+class Custom(nn.Module):
     def __init__(self, function):
         super().__init__()
         self.first, self.last, self.function = nn.Linear(3, 3), nn.Linear(3, 1), function
@@ -55,10 +55,10 @@ UNFAITHFUL = {
     "torch.rand": (rarely_skipped(lambda: torch.rand(())), ""),
     "torch.rand as a number": (rarely_skipped(lambda: torch.rand(1).item()), ""),
     "fresh entropy": (lambda model, points: model.first(points) * np.random.default_rng().random(), "differ"),
-    "a counter": (with_side_effect(lambda model, _: setattr(model, "calls", model.calls + 1)), "Own.calls"),
-    "a loss on the side": (with_side_effect(lambda model, states: setattr(model, "kl", states.sum())), "Own.kl"),
-    "a list": (with_side_effect(lambda model, states: model.seen.append(states)), "Own.seen"),
-    "a new buffer": (with_side_effect(lambda model, _: setattr(model, "mean", model.mean + 1)), "Own.mean"),
+    "a counter": (with_side_effect(lambda model, _: setattr(model, "calls", model.calls + 1)), "Custom.calls"),
+    "a loss on the side": (with_side_effect(lambda model, states: setattr(model, "kl", states.sum())), "Custom.kl"),
+    "a list": (with_side_effect(lambda model, states: model.seen.append(states)), "Custom.seen"),
+    "a new buffer": (with_side_effect(lambda model, _: setattr(model, "mean", model.mean + 1)), "Custom.mean"),
     "a gradient hook": (with_side_effect(lambda _, states: states.register_hook(torch.neg)), ""),
 }
 
@@ -67,21 +67,22 @@ UNFAITHFUL = {
 def test_what_a_trace_would_lose_runs_eagerly_unless_the_trace_is_required(tracer, case, caplog):
     function, reason = UNFAITHFUL[case]
     with caplog.at_level("INFO", "sockeye_like"):
-        assert executable(Own(function), "trace", (POINTS,), required=False, checked=True).description == "eager"
+        assert executable(Custom(function), "trace", (POINTS,), required=False, checked=True).description == "eager"
     assert "so it runs eagerly" in caplog.text
     with pytest.raises(UserError, match=f"cannot be traced.*{reason}"):
-        executable(Own(function), "trace", (POINTS,), required=True, checked=True)
+        executable(Custom(function), "trace", (POINTS,), required=True, checked=True)
 
 
 def test_the_reason_names_the_line_that_branches(monkeypatch):
     use_tracer(monkeypatch, "torch.jit.trace")
-    with pytest.raises(UserError, match=r"tensor to a Python boolean.*test_checked_trace.py, line \d+"):
-        executable(Own(UNFAITHFUL["torch.rand"][0]), "trace", (POINTS,), required=True, checked=True)
+    with pytest.raises(UserError, match=r"tensor to a Python boolean.*test_checked.py, line \d+"):
+        executable(Custom(UNFAITHFUL["torch.rand"][0]), "trace", (POINTS,), required=True, checked=True)
 
 
 def test_a_block_without_gradients_stays_so(tracer, tmp_path):
     models = [
-        fit(lambda: Own(without_gradient), tmp_path / str(len(one)), **one) for one in ({}, {"execution": "eager"})
+        fit(lambda: Custom(without_gradient), tmp_path / str(len(settings)), **settings)
+        for settings in ({}, {"execution": "eager"})
     ]
     assert_same_state(*models)
 
@@ -98,13 +99,13 @@ def test_a_users_hook_rules_a_trace_out_and_weight_norm_does_not(monkeypatch):
 
 @pytest.mark.parametrize("scales", [(1.0, 2.0, 3.0), torch.arange(3.0).unbind()], ids=["number", "tensor"])
 def test_a_setting_that_changes_later_is_followed(tracer, scales, caplog):
-    model = Own(lambda model, points: model.first(points) * model.scale)
+    model = Custom(lambda model, points: model.first(points) * model.scale)
     model.scale = scales[0]
     trace = executable(model, "trace", (POINTS,), required=True, checked=True).module
     with caplog.at_level("INFO", "sockeye_like"):
         for model.scale in scales:
             assert torch.equal(trace(POINTS), model(POINTS))
-    assert caplog.text.count("Own.scale has changed since the trace was made") == 1
+    assert caplog.text.count("Custom.scale has changed since the trace was made") == 1
 
 
 class Named(nn.Module):
@@ -153,7 +154,9 @@ def fit_named(wrap, folder, vary=False, **settings):
 @pytest.mark.parametrize("kind", [lambda: dict, lambda: namedtuple("Out", "logits loss"), model_output])
 def test_dictionaries_and_their_like_go_in_and_out_of_a_trace(tracer, kind, tmp_path):
     wrap, settings = kind(), {"amp": True, "amp_dtype": "bfloat16", "amp_level": "O2"}
-    traced, eager = (fit_named(wrap, tmp_path / one, execution=one, **settings) for one in ("trace", "eager"))
+    traced, eager = (
+        fit_named(wrap, tmp_path / execution, execution=execution, **settings) for execution in ("trace", "eager")
+    )
     assert_same_state(traced, eager)
     assert "eagerly" not in (tmp_path / "trace" / "log").read_text()
 

@@ -35,7 +35,7 @@ def assert_equal_on_other_shapes(traced, model):
 SHAPED = [("default", 0, (5, 5)), *((shape, 0.2, (1,)) for shape in SHAPES)]
 
 
-@under_tracers(SHAPED, [one for one in SHAPED[1:] if one[0].startswith(("gated", "ssru", "lstm", "rotary"))])
+@under_tracers(SHAPED, [case for case in SHAPED[1:] if case[0].startswith(("gated", "ssru", "lstm", "rotary"))])
 def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, case):
     shape, attention_dropout, example = case
     model = tiny_model(**SHAPES[shape], transformer_dropout_attention=attention_dropout)
@@ -63,7 +63,7 @@ def test_a_trace_keeps_the_fast_paths_of_a_cpu(tracer, monkeypatch):
     assert_equal_on_other_shapes(traced, model)
 
 
-class Own(nn.Module):
+class Custom(nn.Module):
     def __init__(self, function):
         super().__init__()
         self.layer, self.function = nn.Linear(3, 3), function
@@ -93,7 +93,7 @@ UNTRACEABLE = {
 
 @pytest.mark.parametrize("case", UNTRACEABLE)
 def test_what_a_trace_would_freeze_runs_eagerly_unless_the_trace_is_required(tracer, case, caplog):
-    model, example = Own(UNTRACEABLE[case]), (torch.randn(4, 5, 3),)
+    model, example = Custom(UNTRACEABLE[case]), (torch.randn(4, 5, 3),)
     with caplog.at_level("INFO", "sockeye_like"):
         assert executable(model, "trace", example, required=False) == Executable(model, "eager")
     assert f"cannot be traced with {tracer}, so it runs eagerly" in caplog.text
@@ -107,12 +107,12 @@ def test_what_a_trace_would_freeze_runs_eagerly_unless_the_trace_is_required(tra
 def test_an_exported_trace_is_compared_with_the_eager_model(monkeypatch, function):
     use_tracer(monkeypatch, "torch.export")
     with pytest.raises(UserError, match="differ in the trace|fixed to sizes"):
-        trace(Own(function), (torch.randn(4, 5, 3),))
+        trace(Custom(function), (torch.randn(4, 5, 3),))
 
 
 def test_a_batch_that_an_exported_trace_does_not_fit_runs_eagerly(monkeypatch, caplog):
     use_tracer(monkeypatch, "torch.export")
-    model, points = Own(lambda states: states / states.size(2)), torch.randn(2, 5, 4, 3)
+    model, points = Custom(lambda states: states / states.size(2)), torch.randn(2, 5, 4, 3)
     traced = executable(model, "trace", (torch.randn(2, 5, 1, 3),), required=True).module
     with caplog.at_level("INFO", "sockeye_like"):
         assert torch.equal(traced(points), model(points)) and torch.equal(traced(points), model(points))
@@ -121,7 +121,7 @@ def test_a_batch_that_an_exported_trace_does_not_fit_runs_eagerly(monkeypatch, c
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_a_users_recurrent_layers_are_traced(tracer, kind):
-    model, results = Own(kind(3, 4, num_layers=2, dropout=0.3, bidirectional=True)), []
+    model, results = Custom(kind(3, 4, num_layers=2, dropout=0.3, bidirectional=True)), []
     traced, points = trace(model, (torch.randn(4, 5, 3),)), torch.randn(9, 1, 3)
     for module in (traced, model):
         torch.manual_seed(0)
@@ -149,7 +149,9 @@ def test_a_trace_under_autocast_follows_the_updated_weights(tracer, dtype):
     for _ in range(3):
         for parameter in model.parameters():
             parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
-        torch.testing.assert_close(*(outputs_and_gradients(one, model, inputs, autocast) for one in (traced, model)))
+        torch.testing.assert_close(
+            *(outputs_and_gradients(module, model, inputs, autocast) for module in (traced, model))
+        )
 
 
 PRECISIONS = ["", "--amp --amp-dtype bfloat16", "--amp --amp-dtype bfloat16 --amp-level O2"]

@@ -20,11 +20,11 @@ from sockeye_like.train import main, train
 from test.helpers.faults import after_update, hang, impatient_watchdog, signalled_after
 from test.helpers.processes import in_processes, rank, succeed
 from test.helpers.runs import assert_same_run
+from test.helpers.training import FLAT, resumed_at
 
 pytestmark = pytest.mark.eager
 
 FLAGS = "--max-updates 9 --decode-and-evaluate 1"
-FLAT = [Metric("own", lambda *_: 1.0)]
 
 
 def stop_and_hang(*_):
@@ -75,7 +75,7 @@ def test_a_closed_terminal_saves_and_logs(run):
 def test_what_hangs_is_broken_off(run, place, saved_at):
     hooks, mishap = {"metrics": FLAT}, contextlib.nullcontext()
     if place == "metric":
-        hooks["metrics"] = [Metric("own", stop_and_hang)]
+        hooks["metrics"] = [Metric("flat", stop_and_hang)]
     elif place == "callback":
         hooks["callbacks"] = [stop_and_hang]
     elif place == "decoding":
@@ -89,8 +89,8 @@ def test_what_hangs_is_broken_off(run, place, saved_at):
     finally:
         mock.patch.stopall()
     unbroken = run.beside("unbroken")
-    for one in (run, unbroken):
-        one.train(flags, metrics=FLAT)
+    for each_run in (run, unbroken):
+        each_run.train(flags, metrics=FLAT)
     assert_same_run(run, unbroken)
 
 
@@ -138,7 +138,7 @@ def with_a_callback_that_never_lets_go(words):
 def test_a_process_that_cannot_be_interrupted_exits_once_it_is_saved(run):
     ended = in_processes(1, with_a_callback_that_never_lets_go, run.words(FLAGS))
     assert ended.statuses == [128 + signal.SIGTERM] and "The run is saved. This process does not respond" in run.log
-    assert run.train(FLAGS).updates == 9 and "at update 5" in run.log
+    assert run.train(FLAGS).updates == 9 and resumed_at(run) == [5]
 
 
 def with_a_stuck_secondary(words):
@@ -154,6 +154,6 @@ def test_the_primary_saves_alone_when_another_worker_is_stuck(run):
     ended = in_processes(2, with_a_stuck_secondary, run.words(FLAGS))
     assert ended.statuses == [128 + signal.SIGTERM] * 2 and "saved at update 3" in run.log, ended.consoles
     unbroken = run.beside("unbroken")
-    for one in (run, unbroken):
-        succeed(2, main, one.words(FLAGS))
+    for each_run in (run, unbroken):
+        succeed(2, main, each_run.words(FLAGS))
     assert_same_run(run, unbroken)

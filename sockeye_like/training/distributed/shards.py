@@ -1,6 +1,6 @@
 """The sharded tensors of a training state, which all workers write and read through torch.distributed.checkpoint.
 
-They lie in a folder of safetensors files, since that library's default storage pickles its index. The state's own file
+They lie in a folder of safetensors files, since that library's default storage pickles its index. The state's main file
 has a reference in the place of each. Every tensor is sharded by rows.
 """
 
@@ -26,7 +26,7 @@ from sockeye_like.training.distributed.workers import Workers
 
 _CHECKSUMS_NAME = "checksums.json"
 _REFERENCE = "sharded tensor"
-#: Of one worker's file. The library holds a file's content in memory twice while it writes.
+#: The size of one worker's file. The library holds a file's content in memory twice while it writes.
 _FILE_BYTES = 2**25
 
 
@@ -34,8 +34,8 @@ def require_safetensors() -> None:
     import_extra("safetensors", "pretrained", "A sharded training state")
 
 
-def own_rows(count: int, mesh: DeviceMesh) -> slice:
-    """As torch.chunk divides them, so the last workers may get none."""
+def local_rows(count: int, mesh: DeviceMesh) -> slice:
+    """This worker's rows, as torch.chunk divides them. The last workers may get none."""
     size, number = -(-count // mesh.size(mesh.ndim - 1)), mesh.get_local_rank(mesh.ndim - 1)
     return slice(min(count, number * size), min(count, (number + 1) * size))
 
@@ -56,7 +56,7 @@ def save(tree: Any, folder: Path, workers: Workers) -> Any:
         return {_REFERENCE: key, "shape": list(leaf.shape), "type": str(leaf.dtype).removeprefix("torch.")}
 
     tree = _mapped(reference, tree)
-    sizes = (one.numel() * one.element_size() // workers.count for one in keys)
+    sizes = (tensor.numel() * tensor.element_size() // workers.count for tensor in keys)
     files = {key: 1 + end // _FILE_BYTES for key, end in zip(keys.values(), itertools.accumulate(sizes), strict=True)}
     workers.on_all_ranks(lambda: check_owned(folder))
     writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
@@ -65,8 +65,8 @@ def save(tree: Any, folder: Path, workers: Workers) -> Any:
     with _with_plain_errors():
         tensors = {key: tensor for tensor, key in keys.items()}
         dcp.save(tensors, storage_writer=writer, process_group=workers.control)
-    own = workers.on_all_ranks(lambda: _sync_own_files(folder, workers.rank))
-    checksums = {name: value for part in workers.gather(own) for name, value in part.items()}
+    local = workers.on_all_ranks(lambda: _sync_local_files(folder, workers.rank))
+    checksums = {name: value for part in workers.gather(local) for name, value in part.items()}
     workers.rank_zero_only(lambda: write_file(folder / _CHECKSUMS_NAME, json.dumps(checksums).encode()))
     return tree
 
@@ -91,7 +91,7 @@ def load(tree: Any, folder: Path, mesh: DeviceMesh | None) -> Any:
             return leaf
         key, shape, dtype = leaf[_REFERENCE], torch.Size(leaf["shape"]), getattr(torch, leaf["type"])
         if key not in tensors and mesh is not None:
-            rows = len(range(shape[0])[own_rows(shape[0], mesh)])
+            rows = len(range(shape[0])[local_rows(shape[0], mesh)])
             tensors[key] = as_sharded(torch.empty((rows, *shape[1:]), dtype=dtype), shape, mesh)
         elif key not in tensors:
             tensors[key] = torch.empty(shape, dtype=dtype)
@@ -112,7 +112,7 @@ def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def _sync_own_files(folder: Path, rank: int) -> dict[str, int]:
+def _sync_local_files(folder: Path, rank: int) -> dict[str, int]:
     """Returns their checksums. The library names a file after the rank that wrote it, counted from 1."""
     paths = list(folder.glob(f"shard-{rank + 1:05d}-*"))
     for path in paths:
