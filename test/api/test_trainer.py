@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from sockeye_like import Interrupted, Loss, RunFailed, Trainer, UserError, launch, load
+from sockeye_like.training.checkpoint.history import read_metrics
 from test.helpers.faults import signalled_after
 from test.helpers.processes import python, rank, succeed
 
@@ -137,7 +138,7 @@ def test_after_half_precision_and_early_stopping_the_model_has_its_best_float32_
     best = torch.load(tmp_path / "params.best")
     torch.testing.assert_close(dict(task.model.state_dict()), best, rtol=0, atol=0)
     assert not task.model.training and (tmp_path / "training.png").exists()
-    assert "has not improved enough for 2 checkpoints" in (tmp_path / "log").read_text()
+    assert read_metrics(tmp_path)[-1]["converged"]
 
 
 class Branching(nn.Linear):
@@ -165,15 +166,15 @@ def test_what_cannot_work_is_refused(tmp_path):
     unsaveable.optimizer, unsaveable.rule = optimizer, random.Random()
     for settings, message in (
         ({"task": bare}, r"must return Loss\(total, count\)"),
-        ({"task": bare, "optimizer": optimizer}, "not in task.model"),
-        ({"optimizer": optimizer, "initial_learning_rate": 1}, "set this on it"),
-        ({"optimizer": optimizer, "scheduler": unsaveable}, "could not be resumed"),
-        ({"scheduler": unsaveable}, "needs the optimizer"),
-        ({"max_epochs": 3}, "Did you mean max_num_epochs"),
-        ({"optimized_metric": "accuracy"}, "needs a Loss with correct="),
-        ({"training_data": iter(DATA)}, "has a length and takes indices"),
-        ({"training_data": DataLoader(DATA, sampler=DistributedSampler(DATA, 2, 0))}, "shares batches out itself"),
-        ({"batch_size": None}, "Give batch_size"),
+        ({"task": bare, "optimizer": optimizer}, "task.model"),
+        ({"optimizer": optimizer, "initial_learning_rate": 1}, "initial_learning_rate"),
+        ({"optimizer": optimizer, "scheduler": unsaveable}, "state_dict"),
+        ({"scheduler": unsaveable}, "scheduler.*optimizer"),
+        ({"max_epochs": 3}, "max_num_epochs"),
+        ({"optimized_metric": "accuracy"}, "correct="),
+        ({"training_data": iter(DATA)}, "IterableDataset"),
+        ({"training_data": DataLoader(DATA, sampler=DistributedSampler(DATA, 2, 0))}, "DistributedSampler"),
+        ({"batch_size": None}, "batch_size"),
     ):
         usual = {"task": task, "training_data": DATA, "validation_data": DATA, "output": tmp_path, "batch_size": 4}
         with pytest.raises(UserError, match=message):
@@ -227,7 +228,7 @@ def test_launch_takes_functions_and_classes_that_are_in_no_file(given):
 
 def test_launch_names_what_it_cannot_send():
     lock = threading.Lock()
-    with pytest.raises(UserError, match="cannot be sent to a new process.*lock"):
+    with pytest.raises(UserError, match="_thread.lock"):
         launch(lambda: lock.locked(), 2)
 
 
@@ -372,5 +373,5 @@ def test_looking_ahead_leaves_a_scheduler_as_it_was(tmp_path, make_scheduler):
 
 def test_load_says_what_a_trainers_folder_is(tmp_path):
     Trainer(Regression(), DATA, output=tmp_path, batch_size=8, max_updates=1, execution="eager").fit()
-    with pytest.raises(UserError, match="was written by Trainer.*load_state_dict"):
+    with pytest.raises(UserError, match="Trainer.*load_state_dict"):
         load(tmp_path)

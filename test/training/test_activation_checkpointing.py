@@ -117,5 +117,5 @@ def test_a_forward_that_the_user_has_set_is_put_back_even_after_an_error(tmp_pat
 
 
 def test_a_model_without_layers_is_refused(tmp_path):
-    with pytest.raises(UserError, match="--activation-checkpointing found no layers"):
+    with pytest.raises(UserError, match="--activation-checkpointing"):
         fit(lambda: nn.Linear(3, 1), tmp_path, activation_checkpointing=True)

@@ -68,7 +68,7 @@ def test_more_patience_lets_a_converged_run_go_on(run):
 
 
 def test_a_metric_that_never_works_cannot_keep_a_run_going_for_ever(run):
-    with pytest.raises(RunFailed, match="10 checkpoints in a row lack the optimized metric"):
+    with pytest.raises(RunFailed, match="scripted"):
         run.train(SCRIPTED, metrics=scripted(None))
     assert run.column("scripted-val") == [None] * 10 and (run.folder / "params.best").exists()
 

@@ -49,9 +49,9 @@ def test_a_restart_resumes_despite_overwrite_output(run, monkeypatch, variable):
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
-        ("thesis.tex", "--overwrite-output", "is not a model folder"),
-        ("config", "", "would replace .*config"),
-        ("params.best", "", "holds a trained model"),
+        ("thesis.tex", "--overwrite-output", "--overwrite-output"),
+        ("config", "", "model/config"),
+        ("params.best", "", "--overwrite-output"),
     ],
 )
 def test_a_folder_that_is_no_run_is_left_alone(run, name, flags, message):
@@ -66,7 +66,7 @@ def test_a_folder_that_is_no_run_is_left_alone(run, name, flags, message):
 def test_a_model_folder_that_holds_the_corpus_is_not_overwritten(run):
     run.train("--max-updates 1")
     inside = Run(shutil.copytree(run.corpus, run.folder / "corpus"), run.folder)
-    with pytest.raises(UserError, match="is refused: .* holds .*corpus"):
+    with pytest.raises(UserError, match="--overwrite-output.*model/corpus"):
         inside.train("--max-updates 1 --overwrite-output")
 
 

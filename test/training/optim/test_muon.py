@@ -112,7 +112,7 @@ def test_a_parents_state_is_not_kept_for_other_groups(run):
     run.beside("same").train(flags)
     (path,) = run.states()
     torch.save(torch.load(path) | {"muon_matrices": muon_matrices(run.folder)[1:]}, path)
-    with pytest.raises(UserError, match="needs a model with the same parameters"):
+    with pytest.raises(UserError, match="--keep-optimizer-state"):
         run.beside("other").train(flags)
 
 

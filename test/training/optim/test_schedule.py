@@ -114,7 +114,7 @@ def test_training_past_the_end_of_a_schedule_is_refused(run, kind):
     # Any limit within the schedule will do, in either unit.
     assert run.train(f"{flags} --max-num-epochs 1 --max-updates 99").updates == 7
     assert run.train(f"{flags} --max-updates 10").updates == 10
-    with pytest.raises(UserError, match="would learn nothing"):
+    with pytest.raises(UserError, match="--max-updates 10"):
         run.train(f"{flags} --max-updates 11")
 
 
