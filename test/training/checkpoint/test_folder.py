@@ -4,6 +4,7 @@ import pytest
 
 from sockeye_like import UserError
 from test.helpers.runs import Run, contents
+from test.helpers.training import resumed_at
 
 pytestmark = pytest.mark.eager
 
@@ -13,7 +14,7 @@ def test_a_second_run_on_the_folder_is_refused_at_once(run):
 
     def intrude(_):
         for flags in ("", "--overwrite-output"):
-            with pytest.raises(UserError, match="Another run is using") as caught:
+            with pytest.raises(UserError, match=str(run.folder)) as caught:
                 run.train(f"--max-updates 9 {flags}")
             refusals.append(caught)
 
@@ -42,15 +43,15 @@ def test_a_restart_resumes_despite_overwrite_output(run, monkeypatch, variable):
     run.train("--max-updates 5 --overwrite-output")
     monkeypatch.setenv(variable, "1")
     run.train("--max-updates 7 --overwrite-output")
-    assert "wipes nothing" in run.log and "Resuming the run" in run.log
+    assert resumed_at(run) == [5] and run.column("updates") == [5, 7]
 
 
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
-        ("thesis.tex", "--overwrite-output", "is not a model folder"),
-        ("config", "", "would replace .*config"),
-        ("params.best", "", "holds a trained model"),
+        ("thesis.tex", "--overwrite-output", "--overwrite-output"),
+        ("config", "", "model/config"),
+        ("params.best", "", "--overwrite-output"),
     ],
 )
 def test_a_folder_that_is_no_run_is_left_alone(run, name, flags, message):
@@ -65,7 +66,7 @@ def test_a_folder_that_is_no_run_is_left_alone(run, name, flags, message):
 def test_a_model_folder_that_holds_the_corpus_is_not_overwritten(run):
     run.train("--max-updates 1")
     inside = Run(shutil.copytree(run.corpus, run.folder / "corpus"), run.folder)
-    with pytest.raises(UserError, match="is refused: .* holds .*corpus"):
+    with pytest.raises(UserError, match="--overwrite-output.*model/corpus"):
         inside.train("--max-updates 1 --overwrite-output")
 
 
