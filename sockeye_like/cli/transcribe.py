@@ -29,7 +29,7 @@ def run(settings: TranscribeSettings, invocation: Invocation) -> None:
         given, archive = CommandInput(settings, transcriber), None
         guard.add_inputs(files_of(given.recordings))
         if settings.posteriors:
-            check_archive(transcriber.traits, given.recordings)
+            check_posteriors(transcriber.traits, given.recordings)
         write = stack.enter_context(
             writing_results(settings.output, settings.output_type_in_use, given.recordings, transcriber.traits, guard)
         )

@@ -40,7 +40,7 @@ def writing_results(
         raise UserError(f"--output-type {kind} needs word times, which an attention model has only beside CTC.")
 
 
-def check_archive(traits: SpeechTraits, recordings: Sequence[Recording]) -> None:
+def check_posteriors(traits: SpeechTraits, recordings: Sequence[Recording]) -> None:
     if traits.ctc_units is None:
         raise UserError("--posteriors needs a model that was trained with CTC, and this one was not.")
     for key, count in collections.Counter(recording.id for recording in recordings).items():

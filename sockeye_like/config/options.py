@@ -20,7 +20,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, cast
 
 from sockeye_like.config.kinds import Kind
-from sockeye_like.storage.settings_migrations import present_name
 
 Group = TypeVar("Group", bound="Options")
 
@@ -266,8 +265,6 @@ def plain_values(options: Options) -> dict[str, Any]:
     }
 
 
-def with_present_names(group_type: type[Options], stored: Mapping[str, Any]) -> dict[str, Any]:
-    return {present_name(key): value for key, value in stored.items()}
 
 
 def flag(name: str) -> str:
@@ -285,7 +282,6 @@ def as_typed(value: Any) -> str:
 
 def differences(options: Options, other: Mapping[str, Any], *changes: Change) -> list[str]:
     """``--flag: other -> ours`` for each differing setting with one of `changes`. Absent means default."""
-    other = with_present_names(type(options), other)
     ours, lines = flat_values(options), []
     for name, declared in options_of(type(options)).items():
         if declared.change in changes:

@@ -65,6 +65,8 @@ def migrate_prepared(stored: Content) -> Content:
         info = {**_TEXT_INFO, "languages": [[None, None] for _ in info["corpora"]], **info}
         info["recipe"] = _TEXT_RECIPE | info["recipe"]
         info["statistics"] = {"variants": 0} | info["statistics"]
+    if info["task"] == "speech":
+        info = migrate_speech_info(info)
     return info | {"format": PREPARED_FORMAT}
 
 

@@ -16,9 +16,6 @@ def migrate_arguments(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {present_name(name): value for name, value in stored.items()}
 
 
-def migrate_state_settings(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A training state, with its settings and the identities of its inputs under the present names."""
-    return {**state, "arguments": migrate_arguments(state["arguments"]), "inputs": migrate_arguments(state["inputs"])}
 
 
 def migrate_origins(

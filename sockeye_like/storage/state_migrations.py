@@ -17,7 +17,6 @@ State = dict[str, Any]
 #: The two present layouts. A sharded state has references in place of its large tensors, and is otherwise the same.
 STATE_FORMAT, SHARDED_STATE_FORMAT = 2, 3
 
-_RENAMED_SETTINGS = {"twin_model": "teacher_model", "twin_weight": "teacher_weight", "--twin-model": "--teacher-model"}
 
 
 def migrate_state(state: State) -> State:
@@ -30,8 +29,8 @@ def migrate_state(state: State) -> State:
         "rolls_back": False,
         "muon_matrices": None,
         **state,
-        "arguments": _renamed(state["arguments"]),
-        "inputs": _renamed(state["inputs"]),
+        "arguments": migrate_arguments(state["arguments"]),
+        "inputs": migrate_speech_inputs(migrate_arguments(state["inputs"])),
         "progress": progress | {"since_checkpoint": {"parts": {}} | progress["since_checkpoint"]},
         "schedule": _migrate_schedule(state["schedule"]),
     }
@@ -64,8 +63,6 @@ def weight_files_of(state: State) -> list[str]:
     return [*names, "params.average"] if state["arguments"]["average_best"] else names
 
 
-def _renamed(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {_RENAMED_SETTINGS.get(name, name): value for name, value in values.items()}
 
 
 def _migrate_schedule(schedule: dict[str, Any]) -> dict[str, Any]:

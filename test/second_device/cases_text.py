@@ -13,7 +13,7 @@ from sockeye_like.training.distributed.ddp import DataParallel
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.optim import muon
 from sockeye_like.training.reporting.monitor import Monitor
-from test.families.transformer.test_factors import ALL_WAYS, flags_for, write_factored
+from test.helpers.text_runs import ALL_WAYS, flags_for, write_factored
 from test.helpers.faults import nan_gradients
 from test.helpers.runs import NO_DROPOUT, LanguageModelRun, Run, assert_close_run, write_corpus
 from test.helpers.tiny_models import tiny_model

@@ -70,7 +70,7 @@ class SpeechInfo:
     @classmethod
     def read(cls, folder: Path) -> "SpeechInfo":
         try:
-            return cls(**migrate_speech_info(read_description(folder, "speech")))
+            return cls(**read_description(folder, "speech"))
         except (TypeError, KeyError, AttributeError) as error:
             raise unusable(folder, "data.json is damaged") from error
 

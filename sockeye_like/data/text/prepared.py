@@ -99,6 +99,10 @@ class Statistics:
             )
 
     def summary(self, title: str) -> list[str]:
+        count, *details = self.sizes(title)
+        return [f"{count} kept, {self._dropped()}", *details]
+
+    def sizes(self, title: str) -> list[str]:
         sides = [
             f"  {side}: {tokens:,} tokens, {100 * unknown / tokens:.2f}% unknown, longest {longest}"
             for side, tokens, unknown, longest in zip(
@@ -107,7 +111,7 @@ class Statistics:
             if tokens
         ]
         added = [f"  {self.variants:,} more are variants of them, from --text-augmentation"] if self.variants else []
-        return [f"{title}: {self.kept - self.variants:,} {self._noun}s kept, {self._dropped()}", *added, *sides]
+        return [f"{title}: {self.kept - self.variants:,} {self._noun}s", *added, *sides]
 
     def warnings(self, title: str) -> list[str]:
         share = (self.blank + self.too_long) / self.seen

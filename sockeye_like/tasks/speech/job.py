@@ -26,7 +26,7 @@ def speech_job(
     manifests: tuple[Manifest | None, Manifest],
 ) -> Job:
     """Each pair is of the training data and the validation data. Prepared training data has no manifest."""
-    summary, warnings, batches = list[str](), list[str](), settings.batches_in_use
+    summary, sizes, warnings, batches = list[str](), list[str](), list[str](), settings.batches_in_use
     for title, corpus, usable, manifest in zip(
         ("Training data", "Validation data"), corpora, (built.training, built.validation), manifests, strict=True
     ):
@@ -42,6 +42,8 @@ def speech_job(
             problems += unknown_warnings(
                 title, unknown, labels, texts, units.splitter, units.vocabulary, is_fine_tuning
             )
+        kept = corpus.description.recordings - sum(map(len, usable.dropped.values()))
+        sizes += [f"{title}: {kept:,} recordings", *lines[1:]]
         summary, warnings = summary + lines, warnings + problems
     by_sentence = batches.batch_type == "sentence"
     summary += [
@@ -63,6 +65,7 @@ def speech_job(
         chance_perplexity=built.chance_perplexity,
         files=built.files,
         summary=summary,
+        data_sizes=sizes,
         batch_size=batches.batch_size,
         batch_size_setting="--batch-size" if by_sentence else "--batch-frames",
         output_layers=built.output_layers,

@@ -88,6 +88,7 @@ def translation_job(
         chance_perplexity=len(tokenizers.target.vocabulary),
         files={**built.files, **tokenizers.files()},
         summary=summary,
+        data_sizes=[*statistics.sizes("Training data"), *validation_statistics.sizes("Validation data")],
         batch_size=settings.batches.batch_size,
         batch_size_setting="--batch-size (--batch-type max-word makes it a hard limit)",
         output_layers=built.output_layers,

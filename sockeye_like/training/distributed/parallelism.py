@@ -14,7 +14,6 @@ from sockeye_like.core.protocols import Job, is_dummy_batch
 from sockeye_like.storage.weights import Weights
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.optim.optimizers import OptimizerState
-from sockeye_like.training.optim.optimizers import parameters_of as parameters_of
 from sockeye_like.training.optim.options import OptimizerOptions
 from sockeye_like.training.precision.modes import Precision
 

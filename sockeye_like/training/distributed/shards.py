@@ -77,7 +77,7 @@ def check(folder: Path) -> None:
     except (ValueError, TypeError) as error:
         raise Damaged(f"{folder.name}/{_CHECKSUMS_NAME} is broken") from error
     for name in sorted({*checksums, *(path.name for path in folder.glob("*.safetensors"))}):
-        if not (folder / name).is_file() or _checksum(folder / name) != checksums.get(name):
+        if not (folder / name).is_file() or crc32_of_file(folder / name) != checksums.get(name):
             raise Damaged(f"{folder.name}/{name} is missing or fails its checksum")
 
 
@@ -118,15 +118,9 @@ def _sync_local_files(folder: Path, rank: int) -> dict[str, int]:
     for path in paths:
         with path.open("r+b") as file:
             sync(file)
-    return {path.name: _checksum(path) for path in paths}
+    return {path.name: crc32_of_file(path) for path in paths}
 
 
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 @contextlib.contextmanager

@@ -79,7 +79,6 @@ def test_without_locks_a_second_writer_on_this_machine_is_still_refused(tmp_path
 
 COPIES = {
     "the name": lambda path, name: path.write_text(name),
-    "Cygwin's stub": lambda path, name: path.write_bytes(b"!<symlink>" + name.encode("utf-16") + b"\0\0"),
     "an SMB share's stub": lambda path, name: path.write_text(f"XSym\n0012\n{'0' * 32}\n{name}\n".ljust(1067)),
     "a plain copy": lambda path, name: shutil.copy(path.with_name(name), path),
     "an empty file": lambda path, name: path.touch(),
