@@ -10,10 +10,9 @@ import time
 import numpy as np
 
 from benchmarks.harness import machine, print_table
-from sockeye_like.data.batch_loader import BLOCK_SIZE, BlockBatchLoader, Examples
+from sockeye_like.data.batching import BLOCK_SIZE, BlockBatchLoader, Examples, Lengths
 from sockeye_like.data.corpus import Integers
 from sockeye_like.data.options import OrderOptions
-from sockeye_like.data.plan import Lengths
 
 
 def lengths_of(rows: Integers | slice) -> Lengths:

@@ -16,7 +16,7 @@ from benchmarks.harness import eole_environment, machine, print_table, release_e
 from benchmarks.turns import Turn, started
 from benchmarks.workloads import SHAPES, Workload
 from sockeye_like.device.devices import has_bfloat16
-from sockeye_like.nn.products import product
+from sockeye_like.nn.fast_paths import product
 from sockeye_like.process.lifecycle import keep_freed_memory
 
 CONTESTS = ("peers", "release", "execution", "workers", "sharding", "threads")

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from benchmarks.gpu.bench import Bench, require_at_most
 from benchmarks.gpu.tasks import Settings, Task, precision_settings, precisions_on, tasks_of, usual_half
 from sockeye_like import UpdateEvent
-from sockeye_like.training.distributed.parallelism import parameters_of
+from sockeye_like.training.optim.optimizers import parameters_of
 
 #: The relative errors that rounding may cause, in the loss and in the gradient of any one parameter
 LIMITS = {

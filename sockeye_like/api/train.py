@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from sockeye_like.config.command_line import Flags
 from sockeye_like.config.reading import Reader
+from sockeye_like.config.secrets import without_secrets
 from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
 from sockeye_like.core.protocols import Metric
 from sockeye_like.process.lifecycle import environment
-from sockeye_like.storage.run_settings import without_secrets
-from sockeye_like.storage.settings_migrations import present_name
+from sockeye_like.storage.migrations import present_name
 from sockeye_like.tasks.arguments import read_train_settings
 from sockeye_like.tasks.table import TASKS, model_files, train_settings
 

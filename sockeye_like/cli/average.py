@@ -7,8 +7,7 @@ from sockeye_like.cli.command import Invocation
 from sockeye_like.cli.options import AverageSettings
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.metric_names import HIGHER_IS_BETTER
-from sockeye_like.storage.tensor_files import save_tensors
-from sockeye_like.storage.weights import followed
+from sockeye_like.storage.weights import followed, save_tensors
 from sockeye_like.training.checkpoint.averaging import average_weights, top_files
 from sockeye_like.training.checkpoint.history import MonitoredMetric, read_metrics
 

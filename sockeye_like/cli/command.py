@@ -12,7 +12,7 @@ from sockeye_like.config.reading import read_settings
 from sockeye_like.process.lifecycle import environment, keep_freed_memory, run_command
 from sockeye_like.process.logs import Logs
 from sockeye_like.process.torchrun import is_run_by_all_workers
-from sockeye_like.storage.output_guard import OutputGuard
+from sockeye_like.storage.outputs import OutputGuard
 
 
 class Invocation(NamedTuple):
@@ -49,7 +49,7 @@ class Command:
             keep_freed_memory()
         with environment(device.env if device else None):
             is_shared = self.can_share and is_run_by_all_workers(words)
-            with Logs(settings, int(os.environ["RANK"]) if is_shared else 0, has_own_input=True) as logs:
+            with Logs(settings, int(os.environ["RANK"]) if is_shared else 0, has_separate_input=True) as logs:
                 module = importlib.import_module(f"sockeye_like.cli.{self.name}")
                 module.run(settings, Invocation(guard, logs, is_shared))
 

@@ -30,9 +30,9 @@ from sockeye_like.device.options import DeviceOptions
 from sockeye_like.inference.options import EngineOptions
 from sockeye_like.storage.files import sync, write_file
 from sockeye_like.storage.lines import as_they_come, explaining_unreadable, in_chunks, open_bytes
+from sockeye_like.storage.migrations import PROGRESS_FORMAT, migrate_progress
 from sockeye_like.storage.model_dir import BEST_NAME, CTRANSLATE2_WEIGHTS, params_name
-from sockeye_like.storage.outputs import compressed_opener, is_a_file, is_compressed, progress_bar, writing_lines
-from sockeye_like.storage.progress_migrations import PROGRESS_FORMAT, migrate_progress
+from sockeye_like.storage.outputs import compressed_opener, is_compressed, is_regular_file, progress_bar, writing_lines
 
 if TYPE_CHECKING:
     from sockeye_like.training.distributed.workers import Workers
@@ -91,7 +91,7 @@ class SharedFileJob(FileJob):
     def run(self, rows: Iterator[Row], total: int | None, size: int, work: Work, can_pause: bool) -> FileProgress:
         workers, self._identity = self._workers, _identity(self._settings, self._engine)
         done = workers.broadcast_from_rank_zero(self._begin)
-        with progress_bar(total, self._settings.log.quiet or not workers.is_primary, self._output) as bar:
+        with progress_bar(total, self._settings.log.quiet or not workers.is_rank_zero, self._output) as bar:
             for chunk in in_chunks(itertools.islice(rows, done.lines, None), workers.count * size):
                 self._round(chunk, work, done)
                 bar.update(done.lines - bar.n)
@@ -152,7 +152,7 @@ def file_job(
         device = choose_device(settings.device)
         with using_device(device, settings.device.tf32, settings.device.threads):
             yield FileJob(settings, device)
-    elif is_a_file(settings.output) and all(name and os.path.isfile(name) for name in inputs):
+    elif is_regular_file(settings.output) and all(name and os.path.isfile(name) for name in inputs):
         from sockeye_like.training.distributed.process_group import decoding_group
 
         with decoding_group(settings.device) as workers:

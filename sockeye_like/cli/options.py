@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sockeye_like.compat import flags as unsupported
+from sockeye_like.compat import flags as sockeye_flags
 from sockeye_like.config import kinds
 from sockeye_like.config.command import CommandSettings, encoding_option
 from sockeye_like.config.options import flag, group, option, same_as
@@ -42,7 +42,7 @@ class AverageSettings(CommandSettings):
 @dataclass(frozen=True, kw_only=True)
 class VocabSettings(CommandSettings):
     description = "Build one vocabulary from tokenized text, for train --source-vocab and --target-vocab."
-    unsupported = unsupported.VOCAB
+    unsupported = sockeye_flags.VOCAB
 
     inputs: tuple[str, ...] = option((), kinds.several(kinds.INPUT_FILE), "The text files.", "-i", required=True)
     output: str = option("", kinds.OUTPUT_FILE, "The JSON file to write.", "-o", required=True)
@@ -77,7 +77,7 @@ class QuantizeSettings(CommandSettings):
 @dataclass(frozen=True, kw_only=True)
 class TranslateSettings(CommandSettings):
     description = "Translate text, one line out for each line in."
-    unsupported = unsupported.TRANSLATE
+    unsupported = sockeye_flags.TRANSLATE
 
     input: str | None = option(None, kinds.INPUT_FILE, "The text to translate. By default standard input.", "-i")
     input_factors: tuple[str, ...] = factor_files(
@@ -116,7 +116,7 @@ class TranslateSettings(CommandSettings):
 @dataclass(frozen=True, kw_only=True)
 class ScoreSettings(CommandSettings):
     description = "Score given translations, one line out for each pair in."
-    unsupported = unsupported.SCORE
+    unsupported = sockeye_flags.SCORE
 
     model: str = option(
         "", kinds.INPUT_FOLDER, "A model folder of ours or Sockeye's, or a Hugging Face name or folder.", "-m",

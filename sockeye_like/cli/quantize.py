@@ -11,8 +11,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.nn.number_types import stored_as, type_of_weights
 from sockeye_like.storage.files import copy_file, is_copy, write_file
 from sockeye_like.storage.model_dir import BASE_NAME, BEST_NAME, CONFIG_NAME, ModelDir
-from sockeye_like.storage.tensor_files import save_tensors
-from sockeye_like.storage.weights import followed, load_weights
+from sockeye_like.storage.weights import followed, load_weights, save_tensors
 
 logger = logging.getLogger(__name__)
 

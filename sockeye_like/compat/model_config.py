@@ -50,7 +50,7 @@ def is_sockeyes(config: bytes) -> bool:
     return config.removeprefix(b"\xef\xbb\xbf").startswith(b"!ModelConfig")
 
 
-def in_our_terms(path: Path) -> dict[str, Any]:
+def read_sockeye_config(path: Path) -> dict[str, Any]:
     """The content of an equivalent ``config`` of ours, in format 1."""
     version_file = path.with_name("version")
     if version_file.exists() and not (version := version_file.read_text().strip()).startswith(_VERSIONS):

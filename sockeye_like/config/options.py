@@ -265,8 +265,6 @@ def plain_values(options: Options) -> dict[str, Any]:
     }
 
 
-
-
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

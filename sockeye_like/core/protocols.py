@@ -265,3 +265,7 @@ class TensorBatch:
 
     def pin_memory(self) -> Self:
         return type(self)(*(tensor.pin_memory() for tensor in vars(self).values()))
+
+
+#: It stands in place of an input's identity, where that input is gone and the resumed run no longer needs it
+AS_RECORDED = "as the run has recorded it"

@@ -19,7 +19,7 @@ from sockeye_like.storage import locks
 from sockeye_like.storage.checksums import crc32_of_blocks, digest_of
 from sockeye_like.storage.files import check_owned, read_file, sync_folder, write_file
 from sockeye_like.storage.migrations import PREPARED_FORMAT, check_format, migrate_prepared
-from sockeye_like.storage.output_guard import check_log
+from sockeye_like.storage.outputs import check_log
 from sockeye_like.storage.run_settings import STATE_FOLDER_NAME
 from sockeye_like.tokenizers.splitters import SUBWORD_MODEL_NAME
 
@@ -69,7 +69,7 @@ def clear(folder: Path) -> None:
     sync_folder(folder)
 
 
-def write_description(folder: Path, task: str, content: Mapping[str, Any]) -> None:
+def write_info(folder: Path, task: str, content: Mapping[str, Any]) -> None:
     """Writes ``data.json``, with a digest of itself, and the checksums of the arrays, which must be whole by now."""
     names = [name for name in _ARRAY_NAMES if (folder / name).exists()]
     crcs = {name: np.fromiter(crc32_of_blocks(folder / name, BLOCK_BYTES), _CRC_TYPE) for name in names}
@@ -80,7 +80,7 @@ def write_description(folder: Path, task: str, content: Mapping[str, Any]) -> No
     write_file(folder / INFO_NAME, json.dumps({**info, "digest": _digest_of_info(info)}, indent=1).encode())
 
 
-def read_description(folder: Path, task: str) -> dict[str, Any]:
+def read_info(folder: Path, task: str) -> dict[str, Any]:
     """The task's own content of ``data.json``, in the newest format."""
     info = _read_info(folder)
     if info["task"] != task:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from sockeye_like.compat import flags as unsupported
+from sockeye_like.compat import flags as sockeye_flags
 from sockeye_like.config import kinds
 from sockeye_like.config.options import Change, Options, group, having, not_using, option, strictly, using
 from sockeye_like.core.errors import UserError
@@ -94,7 +94,7 @@ class StartOptions(Options):
 class TaskSettings(TrainerSettings):
     """The flags of train for one task."""
 
-    unsupported = unsupported.TRAIN
+    unsupported = sockeye_flags.TRAIN
     common: ClassVar[Mapping[str, str]] = {"": "task output overwrite_output dry_run"}
 
     task: str = option("translation", kinds.NAME, "What the model does.")

@@ -26,8 +26,8 @@ _SOURCE_EMBEDDING = r"(source_embedding|subsampling)\."
 _NAMES_SHOWN = 4
 
 
-def parameter_counts(model: nn.Module, in_our_terms: Callable[[str], str] = str) -> str:
-    sizes = [(in_our_terms(name), parameter.numel()) for name, parameter in model.named_parameters()]
+def parameter_counts(model: nn.Module, native_name: Callable[[str], str] = str) -> str:
+    sizes = [(native_name(name), parameter.numel()) for name, parameter in model.named_parameters()]
 
     def count(*parts: str) -> int:
         return sum(size for name, size in sizes if name.split(".")[0] in parts)
@@ -82,7 +82,7 @@ def adapt(
     settings: StartOptions,
     output_layers: Sequence[nn.Module],
     also_trained: Sequence[nn.Parameter],
-    in_our_terms: Callable[[str], str] = str,
+    native_name: Callable[[str], str] = str,
     shape: ModelOptions | None = None,
 ) -> Start:
     """Applies --params, adapters and freezing to any model. `also_trained` are left unfrozen beside adapters."""
@@ -90,7 +90,7 @@ def adapt(
         _load(model, Path(settings.params), settings, shape)
     if settings.lora.lora_rank:
         add_adapters(model, settings.lora, output_layers, also_trained)
-    _freeze(model, settings, bool(shape and shape.lhuc), in_our_terms)
+    _freeze(model, settings, bool(shape and shape.lhuc), native_name)
     return Start(
         is_seeded=not (settings.params or settings.finetune),
         is_validated_first=bool(settings.finetune),
@@ -99,8 +99,8 @@ def adapt(
     )
 
 
-def _freeze(model: nn.Module, settings: StartOptions, only_lhuc: bool, in_our_terms: Callable[[str], str]) -> None:
-    """`in_our_terms` tells what a pretrained model's parameters would be called in ours."""
+def _freeze(model: nn.Module, settings: StartOptions, only_lhuc: bool, native_name: Callable[[str], str]) -> None:
+    """`native_name` tells what a pretrained model's parameters would be called in ours."""
     by_name = dict(model.named_parameters(remove_duplicate=False))
     for pattern in settings.fixed_param_names:
         if not (names := fnmatch.filter(by_name, pattern) or fnmatch.filter(by_name, our_name(pattern))):
@@ -108,13 +108,13 @@ def _freeze(model: nn.Module, settings: StartOptions, only_lhuc: bool, in_our_te
             raise UserError(f"--fixed-param-names: no parameter is named {pattern}. The nearest is {nearest}.")
         for name in names:
             by_name[name].requires_grad_(False)
-    trained = r".*\.lhuc\." if only_lhuc else _trained(settings, list(map(in_our_terms, by_name)))
+    trained = r".*\.lhuc\." if only_lhuc else _trained(settings, list(map(native_name, by_name)))
     # As in Sockeye, a tied matrix goes by its first name, which is that of an embedding.
     for name, parameter in model.named_parameters():
-        parameter.requires_grad &= bool(re.match(trained, in_our_terms(name)))
+        parameter.requires_grad &= bool(re.match(trained, native_name(name)))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("Every parameter of this model is frozen, so there is nothing to train.")
-    if settings.fixed_param_strategy and all(re.match(trained, in_our_terms(name)) for name in by_name):
+    if settings.fixed_param_strategy and all(re.match(trained, native_name(name)) for name in by_name):
         logger.warning("--fixed-param-strategy %s freezes nothing of this model.", settings.fixed_param_strategy)
 
 

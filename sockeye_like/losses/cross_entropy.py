@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.protocols import Loss, expected_gradient
-from sockeye_like.nn.fast_paths import is_plain_linear
-from sockeye_like.nn.products import for_many_products, mkl_is_slow, product, product_type
+from sockeye_like.nn.fast_paths import for_many_products, is_plain_linear, mkl_is_slow, product, product_type
 
 #: Bytes of logits in one slice: on a CPU few enough to stay near the cache, on a GPU enough to keep it busy.
 _CPU_SLICE, _GPU_SLICE = 2**23, 2**29

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.device import cuda
-from sockeye_like.nn.products import TrainingLinear, product_type
+from sockeye_like.nn.fast_paths import TrainingLinear, product_type
 
 #: The number of logits or hidden values in one slice
 _CPU_SLICE, _GPU_SLICE = 2**20, 2**26

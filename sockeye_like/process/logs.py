@@ -13,8 +13,7 @@ from tqdm import tqdm
 from sockeye_like.config.command import CommandSettings
 from sockeye_like.core.errors import Interrupted, RunFailed, UserError, shown_as_text
 from sockeye_like.core.version import __version__
-from sockeye_like.storage.output_guard import OutputGuard
-from sockeye_like.storage.outputs import is_a_file
+from sockeye_like.storage.outputs import OutputGuard, is_regular_file
 from sockeye_like.storage.reports import LogFile
 
 #: Logs what concerns one worker alone. Of a secondary worker's log, only this shows on the console by default.
@@ -63,10 +62,10 @@ class Logs:
     It opens with what became of the arguments, and the settings that have no effect.
     """
 
-    def __init__(self, settings: CommandSettings, rank: int = 0, has_own_input: bool = False) -> None:
-        """A secondary worker that `has_own_input` logs its warnings, which the primary cannot know, and no more."""
+    def __init__(self, settings: CommandSettings, rank: int = 0, has_separate_input: bool = False) -> None:
+        """A secondary worker that `has_separate_input` logs only its warnings, which rank zero cannot know."""
         self._settings, self._options = settings, settings.log
-        self._only_warns = bool(rank) and has_own_input
+        self._only_warns = bool(rank) and has_separate_input
         if self._only_warns:
             self._options = dataclasses.replace(settings.log, loglevel="WARNING", loglevel_secondary_workers="WARNING")
         self._rank = rank
@@ -103,7 +102,7 @@ class Logs:
 
     def write_beside(self, output: str | None, guard: OutputGuard) -> None:
         """Log to ``OUTPUT.log``, unless another file has that name."""
-        path = Path(f"{output}.log") if is_a_file(output) and not self._options.no_logfile else None
+        path = Path(f"{output}.log") if is_regular_file(output) and not self._options.no_logfile else None
         if path and (guard.is_input(path) or not _claim_as_log(path)):
             if not self._rank:
                 _package_logger.warning("%s is left as it is, so this command writes no log file.", path)

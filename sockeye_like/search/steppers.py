@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from sockeye_like.device import cuda
-from sockeye_like.nn.products import DecodingLinear
+from sockeye_like.nn.fast_paths import DecodingLinear
 from sockeye_like.search.beam import Hypothesis, Search, SearchRequest, Stepper, beam_search
 
 OutputLayer = Callable[[Tensor], Tensor]

@@ -32,7 +32,7 @@ def download_small_files(name: str) -> Path:
     return _download(name, None, _SMALL_FILES)
 
 
-def describing_files(folder: Path) -> list[Path]:
+def asset_files(folder: Path) -> list[Path]:
     """A published model's configuration and tokenizer, without whatever else a user keeps in the folder."""
     paths = {path for pattern in _SMALL_FILES for path in folder.glob(pattern)}
     return sorted(path for path in paths if path.is_file() and _ASSET_NAME.search(path.name))

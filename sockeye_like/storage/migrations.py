@@ -4,16 +4,26 @@ Writers write every key. A key that is added gets a line here, with the value th
 spelled out, since a setting's default may change. A format's number rises when older code could not read the file.
 """
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sockeye_like.core.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import nn
+
 
 CONFIG_FORMAT = 2
 PREPARED_FORMAT = 3
 EXPORT_FORMAT = 1
 BEST_LINK_FORMAT = 1
+PROGRESS_FORMAT = 2
+#: The two present layouts. A sharded state has references in place of its large tensors, and is otherwise the same.
+STATE_FORMAT, SHARDED_STATE_FORMAT = 2, 3
 
 Content = dict[str, Any]
 
@@ -84,3 +94,128 @@ def migrate_best_link(stored: Content, path: Path) -> Content:
 def migrate_batch_position(stored: Mapping[str, Any]) -> Content:
     """The state of a `BlockBatchLoader`. Without a ``block``, its epoch was planned whole."""
     return {"block": None, **stored}
+
+
+#: Earlier formats leave these keys out of a recipe where they have these values.
+_OPTIONAL_IN_RECIPE = {"channel": None, "samples": False, "channels": None}
+_BEFORE_THE_UNITS = " with the units "
+
+
+def migrate_speech_info(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Takes the fields of a prepared speech corpus's ``data.json``."""
+    fields = {"manifest" if key == "listing" else key: value for key, value in content.items()}
+    return fields | {"recipe": _whole_recipe(fields["recipe"])}
+
+
+def migrate_speech_inputs(inputs: Mapping[str, str]) -> dict[str, str]:
+    """Takes the ``inputs`` of a training state, which spell out the recipe of prepared speech."""
+    recipe, separator, units = inputs.get("prepared as", "").partition(_BEFORE_THE_UNITS)
+    if not separator:
+        return dict(inputs)
+    return {**inputs, "prepared as": f"{_whole_recipe(ast.literal_eval(recipe))}{separator}{units}"}
+
+
+def _whole_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """The order of the keys matters, since a resume compares the recipe as text."""
+    required = {key: value for key, value in recipe.items() if key not in _OPTIONAL_IN_RECIPE}
+    return required | {key: recipe.get(key, default) for key, default in _OPTIONAL_IN_RECIPE.items()}
+
+
+def migrate_progress(record: dict[str, Any]) -> dict[str, Any]:
+    """The content of an ``OUTPUT.progress`` file, in the newest format."""
+    if record["format"] == 1:
+        # It has no checksum of the output.
+        record = record | {"format": 2, "done": record["done"] | {"crc32": None}}
+    return record
+
+
+_RENAMED = {"twin_model": "teacher_model", "twin_weight": "teacher_weight", "--twin-model": "--teacher-model"}
+
+
+def present_name(stored: str) -> str:
+    """The present name of a stored setting, or of the flag under which a state identifies an input."""
+    return _RENAMED.get(stored, stored)
+
+
+def migrate_arguments(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of an ``args.yaml``, under the present names."""
+    return {present_name(name): value for name, value in stored.items()}
+
+
+def migrate_origins(
+    stored: Mapping[str, Any] | None, presets: Sequence[str], fixed_names: Collection[str]
+) -> Mapping[str, Any]:
+    """The content of an ``origins.json``, also for a run that has none.
+
+    Such a run is taken to have begun with the `presets` that now resume it. Any of the settings that must stay the
+    same, `fixed_names`, may have come from those.
+    """
+    if stored is not None:
+        return stored
+    return {"presets": list(presets), "sources": dict.fromkeys(fixed_names if presets else (), "preset")}
+
+
+#: All that a resume needs, as plain containers and tensors. Most entries are small and the same on every worker.
+#: Three are large, and each worker has only its part of them: "learner" is the trainer state (the weights, and the
+#: optimizer state as "moments"), "validated" the weights of the newest checkpoint, and "best" the number of the best
+#: checkpoint with its weights or, if the run may roll back, with its whole trainer state.
+State = dict[str, Any]
+
+
+def migrate_state(state: State) -> State:
+    """Returns a state with every key of the present format. It shares its tensors with `state`.
+
+    Format 1 always holds the best checkpoint inside the state. The present format allows that, so it needs no change.
+    """
+    progress = state["progress"]
+    return {
+        "rolls_back": False,
+        "muon_matrices": None,
+        **state,
+        "arguments": migrate_arguments(state["arguments"]),
+        "inputs": migrate_speech_inputs(migrate_arguments(state["inputs"])),
+        "progress": progress | {"since_checkpoint": {"parts": {}} | progress["since_checkpoint"]},
+        "schedule": _migrate_schedule(state["schedule"]),
+    }
+
+
+def muon_matrices_of(state: State, model: nn.Module) -> list[str]:
+    """The names of the parameters that a run with Muon has given to Muon.
+
+    A state that does not record them followed a rule on the types of the layers, which only the model can tell.
+    """
+    from torch import nn
+
+    if state["muon_matrices"] is not None:
+        return list(state["muon_matrices"])
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    matrices = (
+        names[parameter]
+        for path, layer in model.named_modules()
+        if isinstance(layer, nn.RNNBase) or (isinstance(layer, nn.Linear) and "." in path)
+        for parameter in layer.parameters()
+        if parameter.ndim == 2 and parameter.requires_grad
+    )
+    return list(dict.fromkeys(matrices))
+
+
+def weight_files_of(state: State) -> list[str]:
+    """The names of the weight files that count as a run's if it has no weight record."""
+    checkpoints = len(state["history"]["rows"]) + bool(state["history"]["provisional"])
+    names = [f"params.{number:05d}" for number in range(checkpoints + 1)]
+    return [*names, "params.average"] if state["arguments"]["average_best"] else names
+
+
+def _migrate_schedule(schedule: dict[str, Any]) -> dict[str, Any]:
+    """A custom schedule may lack the settings as the user gave them. A scheduler has changed all but `initial_lr`."""
+    if "groups" not in schedule or "given" in schedule:
+        return schedule
+    owners = {f"group {index}": group for index, group in enumerate(schedule["groups"])}
+    owners["the scheduler"] = schedule["scheduler"] or {}
+    given = {
+        f"{name} of {owner}": repr(value)
+        for owner, settings in owners.items()
+        for name, value in settings.items()
+        if schedule["scheduler"] is None or name.startswith("initial_lr")
+    }
+    return schedule | {"given": given}

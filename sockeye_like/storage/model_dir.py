@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from sockeye_like.compat.model_config import in_our_terms, is_sockeyes
+from sockeye_like.compat.model_config import is_sockeyes, read_sockeye_config
 from sockeye_like.core.errors import UserError
 from sockeye_like.storage import hub
 from sockeye_like.storage.checksums import CHECKSUMS_NAME, check_model_files, listed_checksums
@@ -186,7 +186,7 @@ class ModelDir:
         if self.is_published or self.exported_for:
             folder = self.foreign_weights()
             weights = hub.fetch_weights(self.name, folder, None)
-            return [*hub.describing_files(folder), *weights, folder / CHECKSUMS_NAME]
+            return [*hub.asset_files(folder), *weights, folder / CHECKSUMS_NAME]
         names = BASE_NAME, CONFIG_NAME
         return [self.params_path(checkpoint), *(self.folder / name for name in names), *self.published_folder.glob("*")]
 
@@ -220,7 +220,7 @@ def _parsed(path: Path) -> dict[str, Any]:
     try:
         if is_sockeyes(text):
             with _blaming(path):
-                return in_our_terms(path)
+                return read_sockeye_config(path)
         content = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is damaged ({type(error).__name__}: {error}). Copy it again.") from error

@@ -1,6 +1,5 @@
-"""What a run stores of its settings, so that the command that began it can resume it. Secrets are left out."""
+"""What a run stores of its settings, so that the command that began it can resume it."""
 
-import itertools
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -11,26 +10,16 @@ from typing import Any
 import yaml
 
 from sockeye_like.config.command import CommandSettings
-from sockeye_like.config.kinds import assigned_values
 from sockeye_like.config.options import Source
-from sockeye_like.storage.settings_migrations import migrate_arguments, migrate_origins
+from sockeye_like.storage.migrations import migrate_arguments, migrate_origins
 
 ARGUMENTS_NAME = "args.yaml"
 STATE_FOLDER_NAME = "training_state"
 #: A pattern for the number in the names of a state's files
 STATE_SERIAL = r"(?:\d{6}|[1-9]\d{6})"
-#: It stands in place of an input's identity, where that input is gone and the resumed run no longer needs it
-AS_RECORDED = "as the run has recorded it"
 #: A file in the state folder that says where each setting came from. It is written when a run begins.
 ORIGINS_NAME = "origins.json"
 _FORMAT = 1
-
-HIDDEN = "***"
-_NAME = r"(?:TOKEN|KEY|SECRET|PASS|PASSWORD|PASSWD|CREDENTIALS?|AUTH)(?:[_-][\w-]*)?"
-#: The value of an assignment ends where the next one of --env begins.
-_ASSIGNMENT = re.compile(rf"({_NAME}=).*?(?=,\s*[A-Za-z_][\w.-]*=|\Z)", re.IGNORECASE | re.DOTALL)
-_FLAG = re.compile(rf"--[\w-]*{_NAME}", re.IGNORECASE)
-_LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
 def origins_json(settings: CommandSettings) -> bytes:
@@ -72,19 +61,3 @@ class EarlierRun:
             return cls(values, origins["presets"], sources)
         except (OSError, yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError):
             return None
-
-
-def masked(text: str) -> str:
-    return _LOGIN_IN_URL.sub(HIDDEN, _ASSIGNMENT.sub(rf"\1{HIDDEN}", text))
-
-
-def masked_words(words: Sequence[str]) -> list[str]:
-    """Hide the secrets in a command line. That of a user's script may have flags such as ``--api-key``."""
-    pairs = itertools.pairwise(["", *words])
-    return [HIDDEN if _FLAG.fullmatch(before) and not word.startswith("--") else masked(word) for before, word in pairs]
-
-
-def without_secrets(assignments: str | None) -> str | None:
-    """The value of --env without its secret variables, since ``--config args.yaml`` would take a mask literally."""
-    parts = map("=".join, assigned_values(assignments).items()) if assignments else ()
-    return ",".join(part for part in parts if masked(part) == part) or None

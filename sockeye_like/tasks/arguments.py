@@ -11,9 +11,9 @@ from sockeye_like.core.protocols import Metric
 from sockeye_like.device.memory import check_fits
 from sockeye_like.families.options import SequenceSettings, TaskSettings
 from sockeye_like.process.torchrun import is_restart
+from sockeye_like.storage.migrations import present_name
 from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
 from sockeye_like.storage.run_settings import ARGUMENTS_NAME, EarlierRun, arguments_as_text
-from sockeye_like.storage.settings_migrations import present_name
 from sockeye_like.tasks.table import task_of, train_settings
 
 _NOT_CHOSEN = (Source.PRESET, Source.PARENT)

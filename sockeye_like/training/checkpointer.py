@@ -21,15 +21,13 @@ from sockeye_like.device.meta import weights_are_needed
 from sockeye_like.process.lifecycle import release_freed_memory
 from sockeye_like.storage.checksums import CHECKSUMS_NAME, checksum_of, checksums_file, listed_checksums
 from sockeye_like.storage.files import check_owned, delete, write_file
+from sockeye_like.storage.migrations import State, weight_files_of
 from sockeye_like.storage.model_dir import AVERAGE_NAME, BASE_NAME, DATA_INFO_NAME, params_name
 from sockeye_like.storage.run_settings import ARGUMENTS_NAME, ORIGINS_NAME, origins_json
-from sockeye_like.storage.state_migrations import State, weight_files_of
-from sockeye_like.storage.tensor_files import is_sound
-from sockeye_like.storage.weights import BestLink, Weights, copy_to_cpu, load_weights, on_cpu
+from sockeye_like.storage.weights import BestLink, Weights, copy_to_cpu, is_sound, load_weights, on_cpu
 from sockeye_like.training.checkpoint.background import BackgroundWriter
-from sockeye_like.training.checkpoint.folder import OutputFolder, explaining_write_errors
+from sockeye_like.training.checkpoint.folder import OutputFolder, WeightRecord, explaining_write_errors
 from sockeye_like.training.checkpoint.history import Row, write_metrics
-from sockeye_like.training.checkpoint.weight_record import WeightRecord
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.options import TrainerSettings
 from sockeye_like.training.reporting.launches import LaunchRecord
@@ -193,7 +191,7 @@ class Checkpointer:
             state, best, weights = copies
             with explaining_write_errors(self.folder.path):
                 self.folder.states.commit(state, best, writers)
-                if writers.is_primary:
+                if writers.is_rank_zero:
                     self._record(state)
                     self._write_weights(name, weights)
                     self._publish(is_best)

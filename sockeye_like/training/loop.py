@@ -203,7 +203,7 @@ class Loop:
 
     def _start_reporting(self, cleanup: contextlib.ExitStack) -> None:
         run, workers, update = self._run, self._workers, self._run.progress.updates
-        if workers.is_primary:
+        if workers.is_rank_zero:
             self._charts = Charts(self._folder.path, run.monitored, self._score_names, update + 1)
             cleanup.callback(self._unless_stuck, self._charts.close)
         keeps_timings = workers.count > 1 and not self._log_options.no_logfile
@@ -212,7 +212,7 @@ class Loop:
             run.unit,
             self._options.log_interval,
             workers.device,
-            shows_bar=workers.is_primary and not self._log_options.quiet,
+            shows_bar=workers.is_rank_zero and not self._log_options.quiet,
             charts=self._charts,
             timings=self._folder.worker_folder(workers.rank) / "timings.csv" if keeps_timings else None,
             on_report=self._call_update_hooks,
@@ -285,7 +285,7 @@ class Loop:
         return bool(requests)
 
     def _call_update_hooks(self, event: UpdateEvent) -> None:
-        if self._workers.is_primary:
+        if self._workers.is_rank_zero:
             for callback in self._hooks.update_callbacks:
                 _call_hook(callback, event)
 

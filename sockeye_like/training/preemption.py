@@ -96,7 +96,7 @@ class Preemption:
     def _save_alone_if_possible(self, error: BaseException) -> None:
         """The workers are out of step, so rank zero saves alone. Returns if it cannot, or after other errors."""
         stop = self._signal
-        if not self._workers.is_primary:
+        if not self._workers.is_rank_zero:
             return
         if not (isinstance(error, Abandoned) or is_lost_contact(error)):
             # A signal to the whole process group may have ended a loader process that was only just starting.

@@ -21,8 +21,8 @@ from sockeye_like.device.rng import isolated_randomness, reseed
 from sockeye_like.process import torchrun
 from sockeye_like.process.logs import Logs
 from sockeye_like.storage import files, locks
+from sockeye_like.storage.migrations import State
 from sockeye_like.storage.run_settings import STATE_FOLDER_NAME
-from sockeye_like.storage.state_migrations import State
 from sockeye_like.training.checkpoint.folder import OutputFolder, explaining_write_errors
 from sockeye_like.training.checkpoint.store import StateFiles, StateStore
 from sockeye_like.training.checkpointer import Checkpointer, restore_base_weights
@@ -141,7 +141,7 @@ class _Launch:
             # With other flags, the workers would wait for each other in different collectives.
             consistency.check_workers_agree(settings, {}, workers)
         parallelism = choose_parallelism(settings, workers)
-        self.stack.enter_context(needing_weights(workers.is_primary or not is_sharded))
+        self.stack.enter_context(needing_weights(workers.is_rank_zero or not is_sharded))
         return precision, parallelism
 
     def _should_overwrite(self, output: Path) -> bool:
@@ -191,7 +191,9 @@ class _Launch:
 
     def _open_job(self, folder: OutputFolder) -> Job:
         workers = self.workers
-        scratch, prepares = self._temporary_scratch() if self.settings.dry_run else (folder.scratch, workers.is_primary)
+        scratch, prepares = (
+            self._temporary_scratch() if self.settings.dry_run else (folder.scratch, workers.is_rank_zero)
+        )
         prepare = explaining_write_errors(scratch)(self.data.prepare)
         with self.watchdog.stop.interruptible():
             workers.on_all_ranks(lambda: prepare(scratch) if prepares else None)

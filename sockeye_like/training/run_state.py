@@ -9,7 +9,7 @@ from typing import Any
 from sockeye_like.core.callbacks import TrainState
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.core.protocols import Job, Metric
-from sockeye_like.storage.state_migrations import State
+from sockeye_like.storage.migrations import State
 from sockeye_like.training.checkpoint.history import History, MonitoredMetric
 from sockeye_like.training.early_stopping import DIVERGENCE_ADVICE, StoppingRules
 from sockeye_like.training.optim.schedule import CustomSchedule, Schedule

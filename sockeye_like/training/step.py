@@ -24,7 +24,7 @@ from sockeye_like.core.protocols import (
 )
 from sockeye_like.device import cuda
 from sockeye_like.device.rng import reseed, restoring_buffers
-from sockeye_like.storage.state_migrations import State
+from sockeye_like.storage.migrations import State
 from sockeye_like.storage.weights import Weights
 from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.workers import Workers

@@ -46,7 +46,7 @@ class Validator:
         numbered = list(enumerate(job.validation))
         self._local_batches = numbered[workers.rank :: workers.count]
         if not is_shared:
-            self._local_batches = numbered if workers.is_primary else []
+            self._local_batches = numbered if workers.is_rank_zero else []
         self._may_differ_in_buffers = job.needs_checked_trace and is_shared and workers.count > 1
         self._custom_scorers = {metric.name: metric.function for metric in custom_metrics}
         #: The hypotheses and references of each of this worker's batches

@@ -8,7 +8,7 @@ import torch
 
 from sockeye_like import UserError, load
 from test.helpers import FIXTURES, hf_text
-from test.helpers.hf_text import ENGLISH_TO_GERMAN, Tuning
+from test.helpers.hf_text import ENGLISH_TO_GERMAN, FineTuningRun
 
 SOCKEYES = FIXTURES / "sockeye_prepending_model"
 LINES = ["a b c", "h g", "", "d d e f a"]
@@ -83,7 +83,7 @@ def test_a_ctranslate2_export_is_taken_back(export, trained, command, text_file)
 def test_a_pretrained_model_keeps_its_languages_its_prompt_and_its_spans(export, tmp_path, family, tuning):
     model, flags = hf_text.build(hf_text.FAMILIES[family], tmp_path / family), ENGLISH_TO_GERMAN
     if tuning:
-        run = Tuning(hf_text.write_corpus(tmp_path), tmp_path / "model")
+        run = FineTuningRun(hf_text.write_corpus(tmp_path), tmp_path / "model")
         run.train(f"--finetune {model} {flags} {tuning} --max-updates 3")
         model, flags = run.folder, ""
     original, search = load(model, source_lang="en", target_lang="de"), {"greedy": True, "max_output_length": 6}

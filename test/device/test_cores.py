@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sockeye_like import load
-from sockeye_like.device import devices as cores
+from sockeye_like.device import devices
 from sockeye_like.device.devices import in_thread_pool, using_device
 
 CPU = torch.device("cpu")
@@ -27,8 +27,8 @@ def test_a_containers_quota(tmp_path, monkeypatch, files, expected):
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
-    assert cores.cores_of_quota() == expected
+    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
+    assert devices.cores_of_quota() == expected
 
 
 @pytest.mark.parametrize(("threads", "variable", "expected"), [(None, False, 2), (3, False, 3), (None, True, 4)])
@@ -56,11 +56,11 @@ def test_threads_sleep_from_a_shortage_until_it_has_long_been_over(monkeypatch, 
         asleep.append((start, now[0]))
 
     waited = [0, *itertools.accumulate(shortages)]
-    monkeypatch.setattr(cores, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    monkeypatch.setattr(cores, "_seconds_without_a_core", lambda: waited[now[0]])
-    monkeypatch.setattr(cores, "_sleeping_between_operations", sleeping)
+    monkeypatch.setattr(devices, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(devices, "_seconds_without_a_core", lambda: waited[now[0]])
+    monkeypatch.setattr(devices, "_sleeping_between_operations", sleeping)
     with caplog.at_level(logging.INFO):
-        cores._watch(2, Ended())
+        devices._watch(2, Ended())
     assert asleep == [(3, 35), (45, 47)]
     assert caplog.text.count("Short of cores") == 1
 
@@ -69,7 +69,7 @@ def test_sleeping_changes_no_result():
     matrix = torch.randn(300, 300)
     with using_device(CPU, False, 2):
         expected = (matrix @ matrix).sum()
-        with cores._sleeping_between_operations():
+        with devices._sleeping_between_operations():
             assert torch.equal((matrix @ matrix).sum(), expected)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from sockeye_like import load
-from sockeye_like.device import torch_compat as compat
+from sockeye_like.device import torch_compat
 from sockeye_like.training.tracing.execution import executable
 
 
@@ -35,8 +35,8 @@ def test_ddp_with_either_name_for_its_buffer_sync(monkeypatch):
         (Old, {"at_start": True, "broadcast_buffers": False}),
         (New, {"forward_sync_buffers": False}),
     ):
-        monkeypatch.setattr(compat, "DistributedDataParallel", kind)
-        assert vars(compat.ddp_without_buffer_sync(nn.Identity())) == expected
+        monkeypatch.setattr(torch_compat, "DistributedDataParallel", kind)
+        assert vars(torch_compat.ddp_without_buffer_sync(nn.Identity())) == expected
 
 
 @pytest.mark.parametrize("is_ignored", [False, True])
@@ -48,18 +48,18 @@ def test_a_step_is_skipped_even_if_adam_ignores_found_inf(monkeypatch, is_ignore
 
     if is_ignored:
         monkeypatch.setattr(torch.optim, "Adam", Deaf)
-    monkeypatch.setattr(compat, "fused_step_can_skip", compat.fused_step_can_skip.__wrapped__)
+    monkeypatch.setattr(torch_compat, "fused_step_can_skip", torch_compat.fused_step_can_skip.__wrapped__)
     weight = torch.zeros(1)
     weight.grad, optimizer = torch.ones(1), torch.optim.Adam([weight], lr=0.5, fused=True)
     for usable, expected in ((False, 0), (True, -0.5), (False, -0.5)):
-        compat.step_if(optimizer, torch.tensor(usable))
+        torch_compat.step_if(optimizer, torch.tensor(usable))
         assert weight.item() == pytest.approx(expected)
 
 
 def test_copying_without_foreach(monkeypatch):
     monkeypatch.delattr(torch, "_foreach_copy_", raising=False)
     targets = [torch.zeros(2, dtype=torch.bfloat16), torch.zeros(1)]
-    compat.copy_each(targets, [torch.ones(2), torch.full((1,), 3.0)])
+    torch_compat.copy_each(targets, [torch.ones(2), torch.full((1,), 3.0)])
     assert [target.tolist() for target in targets] == [[1, 1], [3]]
 
 
@@ -68,30 +68,32 @@ def test_mapping_leaves_without_pytree(monkeypatch, is_gone):
     if is_gone:
         monkeypatch.setitem(sys.modules, "torch.utils._pytree", None)
     Pair = collections.namedtuple("Pair", "left right")
-    mapped = compat.map_leaves(lambda leaf: leaf * 2, {"a": [1, (2, "x")], "b": Pair(3, collections.OrderedDict(c=4))})
+    mapped = torch_compat.map_leaves(
+        lambda leaf: leaf * 2, {"a": [1, (2, "x")], "b": Pair(3, collections.OrderedDict(c=4))}
+    )
     assert mapped == {"a": [2, (4, "xx")], "b": (6, {"c": 8})} and type(mapped["b"].right) is collections.OrderedDict
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
 def test_cpu_features_without_torchs_list(monkeypatch):
     features = ["sse4a", "avx2", "avx512_f", "avx512_bf16", "made_up"]
-    expected = list(map(compat.cpu_has, features))
+    expected = list(map(torch_compat.cpu_has, features))
     monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
-    assert list(map(compat.cpu_has, features)) == expected
+    assert list(map(torch_compat.cpu_has, features)) == expected
 
 
 def test_a_module_whose_hooks_cannot_be_seen_may_have_some():
     layer = nn.Linear(2, 2)
-    assert not compat.may_have_forward_hooks(layer)
+    assert not torch_compat.may_have_forward_hooks(layer)
     del layer._forward_hooks
-    assert compat.may_have_forward_hooks(layer)
+    assert torch_compat.may_have_forward_hooks(layer)
 
 
 def test_tf32_without_the_old_switch(monkeypatch):
     backend = SimpleNamespace(fp32_precision="none")
     cudnn = SimpleNamespace(conv=backend, rnn=backend)
     monkeypatch.setattr(torch, "backends", SimpleNamespace(cuda=SimpleNamespace(matmul=backend), cudnn=cudnn))
-    with compat.allowing_tf32(True):
+    with torch_compat.allowing_tf32(True):
         assert backend.fp32_precision == "tf32"
     assert vars(backend) == {"fp32_precision": "none"}
 
@@ -124,7 +126,7 @@ def test_tf32_is_set_and_put_back_whichever_switch_the_caller_has_used(callers_s
     try:
         callers_setting()
         before = tf32_switches()
-        with compat.allowing_tf32(allowed):
+        with torch_compat.allowing_tf32(allowed):
             assert tf32_switches()[:5] == ["tf32" if allowed else "ieee"] * 3 + [allowed] * 2
         assert tf32_switches() == before
     finally:
@@ -139,8 +141,8 @@ def test_products_without_onednns_operators(monkeypatch, is_gone):
     if is_gone:
         monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace(), raising=False)
     states, weight, bias = torch.randn(5, 8), torch.randn(3, 8), torch.randn(3)
-    torch.testing.assert_close(compat.onednn_linear(states, weight, bias), states @ weight.T + bias)
-    torch.testing.assert_close(compat.packed_linear(weight, None)(states), states @ weight.T)
+    torch.testing.assert_close(torch_compat.onednn_linear(states, weight, bias), states @ weight.T + bias)
+    torch.testing.assert_close(torch_compat.packed_linear(weight, None)(states), states @ weight.T)
 
 
 @pytest.mark.filterwarnings("error")
@@ -150,7 +152,7 @@ def test_int8_without_torch_ao(monkeypatch, is_gone):
         monkeypatch.setitem(sys.modules, "torch.ao.quantization", None)
     torch.manual_seed(0)
     model, states = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4, bias=False)), torch.randn(6, 32)
-    small = compat.with_int8_linear_layers(model)
+    small = torch_compat.with_int8_linear_layers(model)
     assert not any(isinstance(module, nn.Linear) or module.training for module in small.modules())
     assert type(model[0]) is nn.Linear and not torch.equal(small(states), model(states))
     torch.testing.assert_close(small(states), model(states), atol=0.03, rtol=0)

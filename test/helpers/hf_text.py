@@ -289,7 +289,7 @@ FLAGS = (
 ENGLISH_TO_GERMAN = "--source-lang en --target-lang de"
 
 
-class Tuning(runs.Run):
+class FineTuningRun(runs.Run):
     usual_flags = FLAGS
 
 

@@ -2,16 +2,16 @@
 
 import pytest
 
-from sockeye_like.device import torch_compat as compat
+from sockeye_like.device import torch_compat
 from sockeye_like.training.tracing.execution import executable
 
-DEFAULT_TRACER = "torch.jit.trace" if compat.has_jit_trace() else "torch.export"
+DEFAULT_TRACER = "torch.jit.trace" if torch_compat.has_jit_trace() else "torch.export"
 
 
 def use_tracer(monkeypatch, name):
     if name == "torch.jit.trace" != DEFAULT_TRACER:
         pytest.skip("this torch has no torch.jit.trace")
-    monkeypatch.setattr(compat, "has_jit_trace", lambda: name == "torch.jit.trace")
+    monkeypatch.setattr(torch_compat, "has_jit_trace", lambda: name == "torch.jit.trace")
 
 
 def under_tracers(cases, also_exported):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from sockeye_like.nn import products
+from sockeye_like.nn import fast_paths
 from sockeye_like.nn.fast_paths import copy_for_decoding, swap_for_training
 from test.helpers.tiny_models import Adapter, tiny_model, tokens
 
@@ -18,18 +18,18 @@ def operators_of(function):
 @pytest.mark.parametrize("mkl_is_slow", [False, True])
 @pytest.mark.parametrize(("size", "has_bias"), [(128, False), (128, True), (4096, True)])
 def test_each_way_of_multiplying_gives_the_layers_result(monkeypatch, mkl_is_slow, size, has_bias):
-    monkeypatch.setattr(products, "mkl_is_slow", lambda: mkl_is_slow)
+    monkeypatch.setattr(fast_paths, "mkl_is_slow", lambda: mkl_is_slow)
     torch.manual_seed(0)
     layer = nn.Linear(128, size, has_bias)
     fast = copy_for_decoding(layer)
-    assert isinstance(fast, products.DecodingLinear) and fast.weight is layer.weight
+    assert isinstance(fast, fast_paths.DecodingLinear) and fast.weight is layer.weight
     for states in (torch.randn(1, 128), torch.randn(200, 128), torch.randn(3, 1, 128)):
         torch.testing.assert_close(fast(states), layer(states))
 
 
 def test_a_foreign_model_gets_the_fast_paths_under_the_same_names(monkeypatch):
-    monkeypatch.setattr(products, "mkl_is_slow", lambda: True)
-    monkeypatch.setattr(products, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(fast_paths, "mkl_is_slow", lambda: True)
+    monkeypatch.setattr(fast_paths, "_LEAST_WEIGHTS", 0)
     model, states = nn.Sequential(Adapter(nn.Linear(4, 6)), nn.Dropout(1e-9)), torch.randn(5, 4)
     before, parameters = copy.deepcopy(model), dict(model.named_parameters())
     swap_for_training(model)

@@ -8,7 +8,7 @@ import torch
 from sockeye_like import load
 from sockeye_like.families.hf_text.model import HfTextModel
 from test.helpers import hf_speech, hf_text
-from test.helpers.hf_text import ENGLISH_TO_GERMAN, Tuning
+from test.helpers.hf_text import ENGLISH_TO_GERMAN, FineTuningRun
 from test.second_device.backend import DEVICE, module
 from test.second_device.cases_text import assert_decodes_as_the_cpu_does
 from test.second_device.watching import BFLOAT16, O2
@@ -19,7 +19,7 @@ from test.second_device.watching import BFLOAT16, O2
     [("nllb", f"{BFLOAT16} {O2}"), ("t5", "--lora-rank 2"), ("qwen2", "--lora-rank 2 --lora-base-dtype bfloat16")],
 )
 def test_it_trains_resumes_and_decodes(name, more, tmp_path):
-    run, parent = Tuning(hf_text.write_corpus(tmp_path), tmp_path / "model"), tmp_path / "parent"
+    run, parent = FineTuningRun(hf_text.write_corpus(tmp_path), tmp_path / "model"), tmp_path / "parent"
     hf_text.build(hf_text.FAMILIES[name], parent)
     for updates in (1, 2):
         run.train(f"--finetune {parent} {ENGLISH_TO_GERMAN} {more} --decode-and-evaluate 1 --max-updates {updates}")
@@ -44,7 +44,7 @@ def test_a_speech_model_trains_resumes_and_transcribes(name, more, tmp_path):
 @pytest.mark.parametrize(("name", "expected"), [("t5", "float32"), ("marian", "float16")])
 def test_without_bfloat16_a_model_gets_a_type_that_holds_its_activations(name, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(module, "has_bfloat16", False)
-    run, parent = Tuning(hf_text.write_corpus(tmp_path), tmp_path / "model"), tmp_path / "parent"
+    run, parent = FineTuningRun(hf_text.write_corpus(tmp_path), tmp_path / "model"), tmp_path / "parent"
     hf_text.build(hf_text.FAMILIES[name], parent)
     run.train(f"--finetune {parent} {ENGLISH_TO_GERMAN} --amp {O2} --max-updates 1")
     assert f"Precision: {expected}" in run.log

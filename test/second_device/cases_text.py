@@ -13,9 +13,9 @@ from sockeye_like.training.distributed.ddp import DataParallel
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.optim import muon
 from sockeye_like.training.reporting.monitor import Monitor
-from test.helpers.text_runs import ALL_WAYS, flags_for, write_factored
 from test.helpers.faults import nan_gradients
 from test.helpers.runs import NO_DROPOUT, LanguageModelRun, Run, assert_close_run, write_corpus
+from test.helpers.text_runs import ALL_WAYS, flags_for, write_factored
 from test.helpers.tiny_models import tiny_model
 from test.second_device import events
 from test.second_device.backend import DEVICE, module

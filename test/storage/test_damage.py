@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from sockeye_like import UserError, load
-from sockeye_like.storage.tensor_files import save_tensors
-from sockeye_like.storage.weights import load_weights
+from sockeye_like.storage.weights import load_weights, save_tensors
 from sockeye_like.tasks.text import job
 from test.helpers import FIXTURES
 from test.helpers.disks import flip_a_bit, spoil_a_tensor

@@ -16,7 +16,7 @@ from sockeye_like.__main__ import COMMANDS
 from sockeye_like.config.options import flag
 from sockeye_like.demos.speech import write_recordings
 from test.helpers import hf_text
-from test.helpers.hf_text import ENGLISH_TO_GERMAN, Tuning
+from test.helpers.hf_text import ENGLISH_TO_GERMAN, FineTuningRun
 from test.helpers.processes import in_processes
 from test.helpers.runs import TINY
 from test.helpers.sockeye_models import PREPENDING_MODEL
@@ -233,7 +233,7 @@ def tuned(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("tuned")
     parent, run = (
         hf_text.build(hf_text.FAMILIES[request.param], folder / "parent"),
-        Tuning(hf_text.write_corpus(folder), folder / "model"),
+        FineTuningRun(hf_text.write_corpus(folder), folder / "model"),
     )
     run.train(f"--finetune {parent} {ENGLISH_TO_GERMAN} --max-updates 1 --execution eager")
     return run.folder

@@ -3,7 +3,7 @@ import torch
 import yaml
 
 from sockeye_like import UserError
-from sockeye_like.storage.settings_migrations import migrate_origins, migrate_state_settings
+from sockeye_like.storage.migrations import migrate_origins, migrate_state
 from sockeye_like.tasks.arguments import read_train_settings
 from sockeye_like.train import TrainConfig, train
 from test.helpers import FIXTURES
@@ -15,12 +15,11 @@ def with_old_names(values):
 
 
 def test_a_state_gets_the_present_names_and_is_not_modified():
-    state = {"arguments": {"twin_model": "t", "twin_weight": 0.5, "seed": 1}, "inputs": {"--twin-model": "digest"}}
-    assert migrate_state_settings(state | {"workers": 2}) == {
-        "arguments": {"teacher_model": "t", "teacher_weight": 0.5, "seed": 1},
-        "inputs": {"--teacher-model": "digest"},
-        "workers": 2,
-    }
+    state = torch.load(FIXTURES / "format_1/ctc-crf/training_state/state.000001.pt", weights_only=True)
+    state |= {"arguments": {"twin_model": "t", "twin_weight": 0.5, "seed": 1}, "inputs": {"--twin-model": "digest"}}
+    migrated = migrate_state(state)
+    assert migrated["arguments"] == {"teacher_model": "t", "teacher_weight": 0.5, "seed": 1}
+    assert migrated["inputs"] == {"--teacher-model": "digest"} and migrated["learner"] is state["learner"]
     assert "twin_model" in state["arguments"]
 
 

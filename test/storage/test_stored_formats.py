@@ -13,7 +13,7 @@ import torch
 
 from sockeye_like import UserError, load, translate
 from sockeye_like.train import train
-from sockeye_like.training.checkpoint.weight_record import WeightRecord
+from sockeye_like.training.checkpoint.folder import WeightRecord
 from test.helpers import FIXTURES, ROOT
 from test.helpers.commands import as_launched
 from test.helpers.processes import succeed

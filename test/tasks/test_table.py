@@ -14,9 +14,8 @@ from sockeye_like import Loss, Translation, UserError, load
 from sockeye_like.config import kinds
 from sockeye_like.config.options import Options, group, option
 from sockeye_like.core.protocols import Job
-from sockeye_like.data.batch_loader import ShuffledBatchLoader, sorted_batches
+from sockeye_like.data.batching import Lengths, ShuffledBatchLoader, sorted_batches
 from sockeye_like.data.options import OrderOptions
-from sockeye_like.data.plan import Lengths
 from sockeye_like.families.options import TaskSettings
 from sockeye_like.inference.base import Inference
 from sockeye_like.storage.model_dir import BEST_NAME, CONFIG_NAME, config_bytes

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sockeye_like import Metric, RunFailed
-from sockeye_like.tasks.text.checkpoint_decoder import SampleTranslator
+from sockeye_like.tasks.text.job import SampleTranslator
 from test.helpers.runs import assert_same_run
 
 pytestmark = pytest.mark.eager

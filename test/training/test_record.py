@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from sockeye_like import Interrupted, RunFailed, UserError
-from sockeye_like.storage.run_settings import masked_words, without_secrets
+from sockeye_like.config.secrets import masked_words, without_secrets
 from sockeye_like.training.checkpointer import Checkpointer
 from sockeye_like.training.reporting.launches import LaunchRecord
 from sockeye_like.training.run_state import RunState

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sockeye_like.storage.state_migrations import migrate_state, weight_files_of
+from sockeye_like.storage.migrations import migrate_state, weight_files_of
 from test.helpers import FIXTURES
 
 pytestmark = pytest.mark.eager

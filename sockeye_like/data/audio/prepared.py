@@ -20,12 +20,11 @@ from sockeye_like.data.prepared_folder import (
     START_TYPE,
     Arrays,
     check_files,
-    read_description,
+    read_info,
     unusable,
-    write_description,
+    write_info,
 )
 from sockeye_like.storage.lines import describe_lines
-from sockeye_like.storage.speech_migrations import migrate_speech_info
 from sockeye_like.tokenizers.units import Units
 
 FEATURE_TYPE, SAMPLE_TYPE, ID_TYPE = "<f2", "<i2", "<i4"
@@ -65,12 +64,12 @@ class SpeechInfo:
         return bool(self.recipe[SAMPLES])
 
     def write(self, folder: Path) -> None:
-        write_description(folder, "speech", dataclasses.asdict(self))
+        write_info(folder, "speech", dataclasses.asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> "SpeechInfo":
         try:
-            return cls(**read_description(folder, "speech"))
+            return cls(**read_info(folder, "speech"))
         except (TypeError, KeyError, AttributeError) as error:
             raise unusable(folder, "data.json is damaged") from error
 

@@ -21,9 +21,9 @@ from sockeye_like.data.prepared_folder import (
     START_TYPE,
     Arrays,
     check_files,
-    read_description,
+    read_info,
     unusable,
-    write_description,
+    write_info,
 )
 from sockeye_like.storage.lines import LINES_NAMED, describe_lines
 from sockeye_like.tokenizers.options import SIDES
@@ -207,11 +207,11 @@ class TextInfo:
         return Tokenizers.read(folder, self.raw_text, self.factor_counts)
 
     def write(self, folder: Path) -> None:
-        write_description(folder, "translation" if self.statistics.max_lengths[0] else "lm", dataclasses.asdict(self))
+        write_info(folder, "translation" if self.statistics.max_lengths[0] else "lm", dataclasses.asdict(self))
 
     @classmethod
     def read(cls, folder: Path, task: str) -> "TextInfo":
-        content = read_description(folder, task)
+        content = read_info(folder, task)
         try:
             content["statistics"] = Statistics(**content["statistics"])
             return cls(**content)

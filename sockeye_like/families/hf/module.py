@@ -95,7 +95,7 @@ class AfterEncoder:
             self._mask = None if self._mask is None else self._mask[parents]
 
 
-def in_our_terms(name: str) -> str:
+def native_name(name: str) -> str:
     """What a parameter would be called in a native model, as far as the freezing strategies look."""
     for pattern, native in _NATIVE_NAMES:
         name = re.sub(pattern, native, name)

@@ -24,7 +24,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.families.family import LoadOptions, Parent, pretrained_files
 from sockeye_like.families.hf.assets import HfAssets, loading, read_config
 from sockeye_like.families.hf.finetuning import UNTRACEABLE, describe_commit, refuse_flags, set_dropout
-from sockeye_like.families.hf.module import HfModule, in_our_terms
+from sockeye_like.families.hf.module import HfModule, native_name
 from sockeye_like.families.speech.batches import SampleLoader, SampleTask
 from sockeye_like.families.speech.family import SpeechBuilder, SpeechData, SpeechFamily, SpeechModelToTrain
 from sockeye_like.families.speech.options import RecognizerOptions, SpeechSettings
@@ -91,7 +91,7 @@ class FineTuning:
         settings, model, origin = self.settings, cast(HfModule, task.model), self.parent.origin
         # An alphabet's layer is small, and may be new.
         also_trained = list(model.output.parameters()) if alphabet else []
-        start = adapt(model, settings.start, [model.output], also_trained, in_our_terms)
+        start = adapt(model, settings.start, [model.output], also_trained, native_name)
         swap_for_training(model)
         model.train()
         files = pretrained_files("speech", origin, {"source_lang": language}, self.published_files)
@@ -110,7 +110,7 @@ class FineTuning:
             summary=[
                 f"Pretrained model: {origin['name']}, {self.identity}",
                 summary,
-                parameter_counts(model, in_our_terms),
+                parameter_counts(model, native_name),
             ],
             untraceable=UNTRACEABLE,
             may_skip_parameters=model.drops_layers,

@@ -8,11 +8,12 @@ import torch
 
 from sockeye_like.config.options import as_typed, options_of
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import AS_RECORDED
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.device.meta import weights_are_needed
 from sockeye_like.families.family import Parent
 from sockeye_like.families.hf.finetuning import UNTRACEABLE, describe_commit, refuse_flags, set_dropout
-from sockeye_like.families.hf.module import in_our_terms, use_fast_attention
+from sockeye_like.families.hf.module import native_name, use_fast_attention
 from sockeye_like.families.hf_text.model import HfTextModel, try_architecture
 from sockeye_like.families.hf_text.spec import HfTextSpec
 from sockeye_like.families.text.collators import HfCollator
@@ -21,7 +22,6 @@ from sockeye_like.families.text.options import TextSettings
 from sockeye_like.families.warm_start import adapt, parameter_counts, warn_of_frozen_rows
 from sockeye_like.nn.lora import trained_beside_adapters
 from sockeye_like.nn.options import ModelOptions
-from sockeye_like.storage.run_settings import AS_RECORDED
 from sockeye_like.tokenizers.hf import HfTokenizers
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
 
@@ -87,7 +87,7 @@ class TextFineTuning:
         also_trained = grown
         if self._is_parent_gone and settings.start.lora.lora_rank:
             also_trained = trained_beside_adapters(model, Path(settings.output))
-        start = adapt(model, settings.start, [model.output], also_trained, in_our_terms)
+        start = adapt(model, settings.start, [model.output], also_trained, native_name)
         warn_of_frozen_rows(grown)
         start = dataclasses.replace(
             start, learning_rate=parent.quirks.learning_rates[bool(settings.start.lora.lora_rank)]
@@ -106,7 +106,7 @@ class TextFineTuning:
             summary=[
                 f"Pretrained model: {self._origin['name']}, {self._described}",
                 *self._describe_frames(parent.text),
-                parameter_counts(model, in_our_terms),
+                parameter_counts(model, native_name),
             ],
             warnings=[
                 *(line for pair in settings.languages.directions for line in parent.warnings(pair)),

@@ -14,8 +14,8 @@ from sockeye_like.audio.sound import Samples, resampled
 from sockeye_like.core.protocols import Batch, Loss
 from sockeye_like.data.audio.conditions import DRAWS, Conditions
 from sockeye_like.data.audio.prepared import SpeechCorpus
+from sockeye_like.data.batching import Lengths
 from sockeye_like.data.corpus import Integers, Sequences
-from sockeye_like.data.plan import Lengths
 from sockeye_like.families.speech.options import SpeechSettings
 
 #: Lengths within this many frames count as equal. So batches differ from epoch to epoch, and their shapes are few.

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from sockeye_like.core.protocols import TensorBatch
+from sockeye_like.data.batching import Lengths, key_of_both_sides
 from sockeye_like.data.corpus import Integers, ParallelCorpus, Sequences
-from sockeye_like.data.plan import Lengths, key_of_both_sides
 from sockeye_like.tokenizers.splitters import SubwordSampler
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
 from sockeye_like.tokenizers.vocabulary import SpecialIds

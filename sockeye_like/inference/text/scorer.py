@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.plan import Lengths, sorted_plan
+from sockeye_like.data.batching import Lengths, sorted_plan
 from sockeye_like.data.text.parallel_text import Row, with_tag_on_target
 from sockeye_like.device.memory import explaining_out_of_memory
 from sockeye_like.inference.options import ScoringOptions

@@ -8,7 +8,7 @@ from sockeye_like.core.metric_names import SPEECH_METRICS
 from sockeye_like.core.protocols import Job
 from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.prepared import SpeechCorpus, describe_dropped, report
-from sockeye_like.data.batch_loader import ShuffledBatchLoader, sorted_batches
+from sockeye_like.data.batching import ShuffledBatchLoader, sorted_batches
 from sockeye_like.families.speech.family import SpeechModelToTrain
 from sockeye_like.families.speech.options import RecognitionOptions, SpeechSettings
 from sockeye_like.families.speech.recognizer import SpeechRecognizer
@@ -42,7 +42,7 @@ def speech_job(
             problems += unknown_warnings(
                 title, unknown, labels, texts, units.splitter, units.vocabulary, is_fine_tuning
             )
-        kept = corpus.description.recordings - sum(map(len, usable.dropped.values()))
+        kept = corpus.info.recordings - sum(map(len, usable.dropped.values()))
         sizes += [f"{title}: {kept:,} recordings", *lines[1:]]
         summary, warnings = summary + lines, warnings + problems
     by_sentence = batches.batch_type == "sentence"
@@ -58,7 +58,7 @@ def speech_job(
     return Job(
         task=built.task,
         batch_loader=ShuffledBatchLoader(
-            training.lengths, training.load, batches, settings.seed, load_varied=training.load_augmented
+            training.lengths, training.load, batches, settings.seed, load_augmented=training.load_augmented
         ),
         validation=sorted_batches(validation.lengths, validation.load, batches),
         decoder=decoder,

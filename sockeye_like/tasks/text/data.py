@@ -11,7 +11,7 @@ from typing import Any
 from sockeye_like.config.options import as_typed, flag
 from sockeye_like.config.reading import input_paths
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import Job
+from sockeye_like.core.protocols import AS_RECORDED, Job
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
 from sockeye_like.data.text.parallel_text import ParallelText, TextFiles, fingerprint_of
 from sockeye_like.data.text.prepared import PreparedCorpus, TextInfo
@@ -21,7 +21,6 @@ from sockeye_like.families.family import Parent
 from sockeye_like.families.table import text_family
 from sockeye_like.families.text.family import TextBuilder
 from sockeye_like.families.text.options import TextSettings
-from sockeye_like.storage.run_settings import AS_RECORDED
 from sockeye_like.tasks.text.job import translation_job
 from sockeye_like.tasks.text.preparation import text_files
 from sockeye_like.tasks.text.task import Teachers

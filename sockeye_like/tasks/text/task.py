@@ -19,9 +19,8 @@ from sockeye_like.losses.bag_of_words import bag_of_words_loss
 from sockeye_like.losses.cross_entropy import Smoothing, SoftTargets, output_layer_loss
 from sockeye_like.losses.length import length_loss
 from sockeye_like.losses.options import LossOptions
-from sockeye_like.nn.fast_paths import swap_for_training
+from sockeye_like.nn.fast_paths import product_type, swap_for_training
 from sockeye_like.nn.number_types import cast_model
-from sockeye_like.nn.products import product_type
 from sockeye_like.storage.weights import digest_of_weights
 from sockeye_like.tokenizers.tokenizer import Tokenizers
 

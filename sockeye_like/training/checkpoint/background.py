@@ -41,7 +41,7 @@ class BackgroundWriter:
         local_bytes = sum(
             _whole_bytes(tensor.to_local() if hasattr(tensor, "to_local") else tensor) for tensor in tensors
         )
-        if workers.is_primary and not self._is_replicated:
+        if workers.is_rank_zero and not self._is_replicated:
             # The weights are gathered for their file, and then copied.
             local_bytes += 2 * sum(map(_whole_bytes, set(tensors_in(trainer_state["weights"]))))
         parts = workers.gather((socket.gethostname(), local_bytes, available_memory()))
@@ -64,7 +64,7 @@ class BackgroundWriter:
         box = [copy.deepcopy(content, off_the_gpu)]
 
         def work() -> None:
-            if workers.is_primary or not self._is_replicated:
+            if workers.is_rank_zero or not self._is_replicated:
                 with cuda.as_current(workers.device):
                     write(box.pop(), writers)
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.storage.files import check_owned, copy_file, delete
+from sockeye_like.storage.migrations import SHARDED_STATE_FORMAT, STATE_FORMAT, State, migrate_state
 from sockeye_like.storage.run_settings import STATE_SERIAL
-from sockeye_like.storage.state_migrations import SHARDED_STATE_FORMAT, STATE_FORMAT, State, migrate_state
-from sockeye_like.storage.tensor_files import Damaged, load_tensors, save_tensors
+from sockeye_like.storage.weights import Damaged, load_tensors, save_tensors
 from sockeye_like.training.distributed.workers import Workers
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class StateFiles:
     def load(self) -> State | None:
         state = self._workers.rank_zero_only(self._read_newest)
         state = self._with_shards(state, self._intact[0] if state else None)
-        small_entries = self._workers.broadcast(state | _NO_PART if state and self._workers.is_primary else None)
+        small_entries = self._workers.broadcast(state | _NO_PART if state and self._workers.is_rank_zero else None)
         return state or small_entries
 
     def load_best(self) -> State:

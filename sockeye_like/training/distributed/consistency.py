@@ -8,10 +8,10 @@ from typing import Any
 
 from sockeye_like.config.options import Change, differences, plain_values
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import AS_RECORDED
 from sockeye_like.core.version import __version__
 from sockeye_like.storage.files import write_file
-from sockeye_like.storage.run_settings import AS_RECORDED
-from sockeye_like.storage.state_migrations import State
+from sockeye_like.storage.migrations import State
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.options import TrainerSettings
 

@@ -103,7 +103,7 @@ class DataParallel:
         return contextlib.nullcontext()
 
     def local_weights(self, model: nn.Module, copy: bool) -> Weights:
-        return (copy_to_cpu if copy else on_cpu)(model.state_dict()) if self._workers.is_primary else {}
+        return (copy_to_cpu if copy else on_cpu)(model.state_dict()) if self._workers.is_rank_zero else {}
 
     def gathered(self, weights: Weights) -> Weights:
         return weights
@@ -112,7 +112,7 @@ class DataParallel:
         model.load_state_dict(self._broadcast(weights))
 
     def optimizer_state(self, optimizer: Optimizer) -> OptimizerState:
-        state = optimizer.state_dict()["state"] if self._workers.is_primary else {}
+        state = optimizer.state_dict()["state"] if self._workers.is_rank_zero else {}
         return {index: on_cpu(values) for index, values in state.items()}
 
     def load_optimizer_state(self, optimizer: Optimizer, state: OptimizerState) -> None:

@@ -22,8 +22,7 @@ from torch.optim import Optimizer
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job
-from sockeye_like.device import cuda
-from sockeye_like.device import torch_compat as compat
+from sockeye_like.device import cuda, torch_compat
 from sockeye_like.process.lifecycle import release_freed_memory
 from sockeye_like.storage.weights import Weights, on_cpu
 from sockeye_like.training.distributed.parallelism import COMPRESSED_TYPES, ParameterUse
@@ -66,7 +65,7 @@ class FullySharded:
         self._policy = MixedPrecisionPolicy(precision.weight_type, self._reduced_as, cast_forward_inputs=False)
         model = self._model = job.task.model
         self._is_users_model = job.needs_checked_trace
-        self._workers.on_all_ranks(functools.partial(_check, job, self._workers.is_primary))
+        self._workers.on_all_ranks(functools.partial(_check, job, self._workers.is_rank_zero))
         real = {
             parameter: nn.Parameter(torch.empty(0), parameter.requires_grad)
             for parameter in model.parameters()
@@ -78,7 +77,7 @@ class FullySharded:
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, self._from_rank_zero(buffer))
         self._put_in(lambda parameter: parameter)
-        self._changes, units = compat.ModuleChanges(model), [*layers_to_shard(model), model]
+        self._changes, units = torch_compat.ModuleChanges(model), [*layers_to_shard(model), model]
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
                 # Packing them for cuDNN would part its weights from the memory that FSDP gathers into.
@@ -150,7 +149,7 @@ class FullySharded:
         try:
             for parameter in self._sharded:
                 whole = self._whole(parameter)
-                if self._workers.is_primary:
+                if self._workers.is_rank_zero:
                     parameter.data = whole
             yield
         finally:
@@ -170,9 +169,9 @@ class FullySharded:
         self._make_room()
         for part in dict.fromkeys(weights.values()):
             tensor = part.full_tensor() if isinstance(part, DTensor) else part
-            if self._workers.is_primary:
+            if self._workers.is_rank_zero:
                 whole[part] = tensor.cpu()
-        return on_cpu({name: whole[part] for name, part in weights.items()}) if self._workers.is_primary else {}
+        return on_cpu({name: whole[part] for name, part in weights.items()}) if self._workers.is_rank_zero else {}
 
     def load_weights(self, model: nn.Module, weights: Weights) -> None:
         state = model.state_dict(keep_vars=True)
@@ -214,7 +213,7 @@ class FullySharded:
         release_freed_memory()
 
     def _from_rank_zero(self, tensor: Tensor) -> Tensor:
-        sent = on_cpu({"": tensor})[""] if self._workers.is_primary else tensor
+        sent = on_cpu({"": tensor})[""] if self._workers.is_rank_zero else tensor
         return self._workers.broadcast(sent).to(self._workers.device).contiguous()
 
     @torch.no_grad()
@@ -296,7 +295,7 @@ class _Branching:
 
     def backward(self, loss: Tensor) -> None:
         """FSDP gathers a layer again only where the loss depends on its output."""
-        graph = compat.nodes_behind([loss])
+        graph = torch_compat.nodes_behind([loss])
         self._check_same([not graph.isdisjoint(nodes) for nodes in self._calls])
         self.use.backward(loss, self._whole)
         self._calls.clear()
@@ -318,14 +317,14 @@ class _Branching:
         }
 
     def _note_call(self, _: nn.Module, __: Any, outputs: Any) -> None:
-        self._calls.append([output.grad_fn for output in compat.tensors_in(outputs)])
+        self._calls.append([output.grad_fn for output in torch_compat.tensors_in(outputs)])
 
 
 def _without_views(_: nn.Module, __: Any, outputs: Any) -> Any:
     """Changing a view in place, as a ReLU may, drops the hook by which FSDP gathers for the backward pass."""
-    if not any(output.requires_grad and compat.is_view(output) for output in compat.tensors_in(outputs)):
+    if not any(output.requires_grad and torch_compat.is_view(output) for output in torch_compat.tensors_in(outputs)):
         return None
-    return compat.map_leaves(lambda output: output.clone() if isinstance(output, Tensor) else output, outputs)
+    return torch_compat.map_leaves(lambda output: output.clone() if isinstance(output, Tensor) else output, outputs)
 
 
 def _mesh(workers: Workers, within_machines: bool) -> DeviceMesh:
@@ -346,9 +345,9 @@ def _machine() -> str:
     return socket.gethostname()
 
 
-def _check(job: Job, is_primary: bool) -> None:
+def _check(job: Job, is_rank_zero: bool) -> None:
     for name, parameter in job.task.model.named_parameters():
-        if parameter.is_meta and (is_primary or job.custom_optimizer):
+        if parameter.is_meta and (is_rank_zero or job.custom_optimizer):
             raise UserError(f"{name} is on the meta device. Only a secondary worker without an optimizer may do that.")
         if not parameter.ndim:
             raise UserError(f"--parallel fsdp cannot shard {name}, which has no axis. Give it the shape (1,).")

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import json
 import warnings
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from sockeye_like.core.extras import import_extra
+from sockeye_like.storage.checksums import crc32_of_file
 from sockeye_like.storage.files import check_owned, sync, write_file
-from sockeye_like.storage.tensor_files import Damaged
+from sockeye_like.storage.weights import Damaged
 from sockeye_like.training.distributed.workers import Workers
 
 _CHECKSUMS_NAME = "checksums.json"
@@ -119,8 +119,6 @@ def _sync_local_files(folder: Path, rank: int) -> dict[str, int]:
         with path.open("r+b") as file:
             sync(file)
     return {path.name: crc32_of_file(path) for path in paths}
-
-
 
 
 @contextlib.contextmanager

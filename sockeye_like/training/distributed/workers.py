@@ -28,7 +28,7 @@ class Workers:
     lockstep_groups: list[dist.ProcessGroup] = field(default_factory=list)
 
     @property
-    def is_primary(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def carry_on_alone(self) -> None:
@@ -51,7 +51,7 @@ class Workers:
         box = [value]
         if self.count > 1:
             dist.broadcast_object_list(box, src=0, group=self.control)
-        return value if self.is_primary else box[0]
+        return value if self.is_rank_zero else box[0]
 
     def gather_numbers(self, numbers: Sequence[float]) -> torch.Tensor:
         """Returns a table with a row for each worker. It is cheap enough for every update."""
@@ -76,7 +76,7 @@ class Workers:
 
     def rank_zero_only(self, work: Callable[[], Result]) -> Result | None:
         """Rank zero does `work` while the others wait. They get None, or raise if it has failed."""
-        return self.on_all_ranks(lambda: work() if self.is_primary else None)
+        return self.on_all_ranks(lambda: work() if self.is_rank_zero else None)
 
     def broadcast_from_rank_zero(self, work: Callable[[], Result]) -> Result:
         """As `rank_zero_only`, but every worker gets the result, which should be small."""

@@ -13,7 +13,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, Job
 from sockeye_like.device import cuda
 from sockeye_like.device.torch_compat import fused_step_can_skip
-from sockeye_like.storage.state_migrations import State, muon_matrices_of
+from sockeye_like.storage.migrations import State, muon_matrices_of
 from sockeye_like.training.optim import muon
 from sockeye_like.training.optim.options import OptimizerOptions
 

@@ -21,12 +21,12 @@ import psutil
 import torch
 
 from sockeye_like.config.options import Source, flat_values
+from sockeye_like.config.secrets import masked_words
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.version import __version__
 from sockeye_like.device import cuda
 from sockeye_like.process.torchrun import torchrun_command
 from sockeye_like.storage.files import FolderLost, write_file
-from sockeye_like.storage.run_settings import masked_words
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.options import TrainerSettings
 

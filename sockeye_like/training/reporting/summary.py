@@ -7,7 +7,7 @@ from torch import nn
 
 from sockeye_like.core.callbacks import TrainState
 from sockeye_like.core.protocols import Job
-from sockeye_like.storage.state_migrations import State
+from sockeye_like.storage.migrations import State
 from sockeye_like.training.checkpoint.history import loss_name
 from sockeye_like.training.distributed.consistency import changes_on_resume
 from sockeye_like.training.distributed.workers import Workers
@@ -96,7 +96,7 @@ def finish_dry_run(
     )
     if updates_in_epoch:
         trial += f"; an epoch has {updates_in_epoch:,} updates"
-    if workers.is_primary:
+    if workers.is_rank_zero:
         print(*lines, trial, verdict, *changes, "The dry run passed, and nothing was kept.", sep="\n", flush=True)
     return before
 

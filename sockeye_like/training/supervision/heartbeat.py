@@ -168,9 +168,11 @@ class Heartbeat:
         span, members = f"{self._timeout:g} seconds", [self._local, *self._peers.values()]
         if silent := [peer for peer in self._peers.values() if peer.silence >= self._timeout]:
             text = f"{_names(silent)} sent no heartbeat for {span}: frozen, or cut off from the network."
-            self.announce(Verdict(text, _stacks(silent), is_hang=True, is_rank_zero_lost=not self._workers.is_primary))
+            self.announce(
+                Verdict(text, _stacks(silent), is_hang=True, is_rank_zero_lost=not self._workers.is_rank_zero)
+            )
         # Whoever is stuck soon makes all others wait. So one that waits is fine for as long as any other works.
-        elif self._workers.is_primary and all(member.idleness >= self._timeout for member in members):
+        elif self._workers.is_rank_zero and all(member.idleness >= self._timeout for member in members):
             # One that has fallen silent is judged above, and more exactly, in a moment.
             if any(member.silence > self._timeout / 2 for member in members):
                 return
@@ -208,7 +210,7 @@ def _stacks(members: Sequence[_Member]) -> str:
 
 def _connect(workers: Workers, host: str, timeout: float) -> dict[int, socket.socket]:
     """Connections by the other end's rank: rank zero has one to each worker, and the others one to rank zero."""
-    if not workers.is_primary:
+    if not workers.is_rank_zero:
         address, password = workers.broadcast((("", 0), b""))
         connection = socket.create_connection(address, timeout)
         connection.sendall(password + workers.rank.to_bytes(4))

@@ -93,7 +93,7 @@ class Watchdog:
 
     def explain(self, advice: str) -> Interrupted | RunFailed:
         """Why this worker's work was interrupted, or its collective has failed."""
-        if self._heartbeat and not (self.stop.number and self._workers.is_primary):
+        if self._heartbeat and not (self.stop.number and self._workers.is_rank_zero):
             self._has_verdict.wait(_SECONDS_FOR_A_VERDICT)
         verdict = self._heartbeat.verdict if self._heartbeat else None
         if number := verdict.signal if verdict else self.stop.number:
@@ -129,7 +129,7 @@ class Watchdog:
                     self._enforce_verdict(heartbeat.verdict, heartbeat.is_stuck, seconds)
                     continue
             # The others wait for rank zero, however long its save takes.
-            if self.stop.number and self._workers.is_primary and (self.can_save_alone or self.stop.is_saved):
+            if self.stop.number and self._workers.is_rank_zero and (self.can_save_alone or self.stop.is_saved):
                 self._enforce_signal(seconds)
 
     def _enforce_signal(self, seconds: float) -> None:

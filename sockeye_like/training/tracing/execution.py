@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Inputs, call_with
-from sockeye_like.device import torch_compat as compat
+from sockeye_like.device import torch_compat
 from sockeye_like.training.memory import layers_of, replacing_forwards
 from sockeye_like.training.tracing.checked import checked_trace
 from sockeye_like.training.tracing.exported import export_trace
@@ -36,7 +36,11 @@ class _CompiledByLayer(nn.Module):
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         # Sizes that happen to be equal in the first batch would be compiled as one, and again once they differ.
-        with replacing_forwards(self._compiled), compat.no_duck_shaping(), compat.without_ddp_graph_splits():
+        with (
+            replacing_forwards(self._compiled),
+            torch_compat.no_duck_shaping(),
+            torch_compat.without_ddp_graph_splits(),
+        ):
             return self.model(*inputs, **named)
 
 
@@ -56,7 +60,9 @@ def executable(
         return Executable(cast(nn.Module, torch.compile(model, dynamic=True)), "compiled with torch.compile")
     if execution == "eager":
         return Executable(model, "eager")
-    tool, tracer = ("torch.jit.trace", compat.jit_trace) if compat.has_jit_trace() else ("torch.export", export_trace)
+    tool, tracer = (
+        ("torch.jit.trace", torch_compat.jit_trace) if torch_compat.has_jit_trace() else ("torch.export", export_trace)
+    )
     if untraceable:
         return _eager_instead(model, tool, untraceable, required)
     try:

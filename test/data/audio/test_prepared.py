@@ -3,7 +3,7 @@ import json
 import pytest
 
 from sockeye_like.data.audio.prepared import SpeechCorpus, SpeechInfo
-from sockeye_like.storage.speech_migrations import migrate_speech_info, migrate_speech_inputs
+from sockeye_like.storage.migrations import migrate_speech_info, migrate_speech_inputs
 from test.helpers import FIXTURES
 
 

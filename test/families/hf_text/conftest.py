@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from test.helpers import hf_text
-from test.helpers.hf_text import Tuning
+from test.helpers.hf_text import FineTuningRun
 
 
 @pytest.fixture(scope="session")
@@ -19,4 +19,4 @@ def sentences(tmp_path_factory):
 
 @pytest.fixture
 def run(sentences, tmp_path):
-    return Tuning(sentences, tmp_path / "model")
+    return FineTuningRun(sentences, tmp_path / "model")

@@ -15,7 +15,7 @@ from sockeye_like.families.hf_text.build import TextFineTuning
 from sockeye_like.families.hf_text.family import write_tokenizer
 from sockeye_like.training.step import TrainingStep
 from test.helpers import processes, runs
-from test.helpers.hf_text import ENGLISH_TO_GERMAN, FAMILIES, Tuning, pairs, train_as_worker
+from test.helpers.hf_text import ENGLISH_TO_GERMAN, FAMILIES, FineTuningRun, pairs, train_as_worker
 
 SOURCES = [source for source, _ in pairs(4, 3)]
 
@@ -154,7 +154,7 @@ def test_a_new_language_gets_its_token_and_characters(name, published, tmp_path,
     for part in ("train", "val"):
         for ending, side in zip(("src", "trg"), zip(*lines, strict=True), strict=True):
             (tmp_path / f"{part}.{ending}").write_text("\n".join(side) + "\n")
-    run, code = Tuning(tmp_path, tmp_path / "model"), "Udmurt" if "t5" in name else "udm"
+    run, code = FineTuningRun(tmp_path, tmp_path / "model"), "Udmurt" if "t5" in name else "udm"
     flags = f"--finetune {published(name)} --source-lang en --target-lang {code} --max-updates 3"
     if "t5" not in name:
         with pytest.raises(UserError, match="udm.*--extend-vocab"):
@@ -238,7 +238,7 @@ def test_lines_past_the_models_positions_are_refused(published, tmp_path):
     for name in ("train.src", "train.trg", "val.src", "val.trg"):
         (tmp_path / name).write_text("a dog " * 60 + "\n")
     with pytest.raises(UserError, match="127:127.*--max-seq-len"):
-        Tuning(tmp_path, tmp_path / "model").train(f"--finetune {published('marian')} --max-seq-len 900")
+        FineTuningRun(tmp_path, tmp_path / "model").train(f"--finetune {published('marian')} --max-seq-len 900")
     assert FAMILIES["marian"].settings["max_position_embeddings"] == 128
 
 

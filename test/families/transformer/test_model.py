@@ -14,7 +14,7 @@ from test.helpers.tiny_models import SHAPES, VOCABULARY, tiny_model, tokens
 @pytest.mark.parametrize("least_to_pack", [1, 10**9])
 def test_cached_decoding_equals_the_full_forward_pass(shape, least_to_pack, monkeypatch):
     """While hypotheses fork, change places and end, and sentences leave. The last positions are past the table."""
-    monkeypatch.setattr("sockeye_like.nn.products._LEAST_ELEMENTS_TO_PACK", least_to_pack)
+    monkeypatch.setattr("sockeye_like.nn.fast_paths._LEAST_ELEMENTS_TO_PACK", least_to_pack)
     model, generator = tiny_model(**SHAPES[shape]).eval(), random.Random(0)
     source = tokens(5, 2, 7)
     with torch.inference_mode():

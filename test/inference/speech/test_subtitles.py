@@ -7,11 +7,11 @@ import pytest
 
 from sockeye_like import UserError, Word
 from sockeye_like.audio.recording import Recording
-from sockeye_like.cli.transcripts import writing_results
+from sockeye_like.cli.transcribe import writing_results
 from sockeye_like.config.command import CommandSettings
 from sockeye_like.families.speech.recognizer import SpeechTraits, timed_words
 from sockeye_like.inference.speech.subtitles import LINE_WIDTH, MOST_SECONDS, cues_of, subtitle_lines
-from sockeye_like.storage.output_guard import OutputGuard
+from sockeye_like.storage.outputs import OutputGuard
 
 
 def spoken(texts, pauses=(), start=0.0):

@@ -16,7 +16,7 @@ from sockeye_like import UserError, load
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.families.text.collators import NativeCollator
 from sockeye_like.families.transformer.family import Transformer
-from sockeye_like.inference.text import shortlists as word_alignment
+from sockeye_like.inference.text import shortlists
 from sockeye_like.inference.text.shortlists import Lexicon
 from sockeye_like.inference.text.torch_engine import TorchEngine
 from sockeye_like.losses.bag_of_words import bag_of_words_loss
@@ -104,15 +104,15 @@ def test_the_aligner_equals_a_plain_one():
             for key, count in counts.items()
         }
     corpus = ParallelCorpus(*(Sequences.of([[pair[side]] for pair in pairs]) for side in (0, 1)))
-    words, tokens, probabilities = word_alignment._align(word_alignment._sample([corpus], 9, 9)[0], EOS, 9)
+    words, tokens, probabilities = shortlists._align(shortlists._sample([corpus], 9, 9)[0], EOS, 9)
     assert dict(zip(zip(words, tokens, strict=True), probabilities, strict=True)) == pytest.approx(table)
 
 
 def test_a_large_corpus_is_sampled_without_losing_a_rare_token(monkeypatch):
-    monkeypatch.setattr(word_alignment, "_ENOUGH_LINKS", 50)
+    monkeypatch.setattr(shortlists, "_ENOUGH_LINKS", 50)
     corpus = ParallelCorpus(*(Sequences.of([[[common]]] * 500 + [[[rare]]]) for common, rare in ((4, 5), (6, 7))))
-    assert sum(len(sources) for sources, _ in word_alignment._sample([corpus], 8, 8)[0]) == 51
-    table = word_alignment.learn_lexicon([corpus], tokenizers_of(8), 3).table
+    assert sum(len(sources) for sources, _ in shortlists._sample([corpus], 8, 8)[0]) == 51
+    table = shortlists.learn_lexicon([corpus], tokenizers_of(8), 3).table
     # Each token may be copied, and the commonest go with the end symbol.
     assert table[[4, 5]].tolist() == [[4, 6, 0], [5, 7, 0]] and table[EOS].tolist() == [6, 7, 0]
 

@@ -15,7 +15,7 @@ from sockeye_like.training.step import TrainingStep
 from test.helpers import disks, hf_text
 from test.helpers.custom_models import POINTS, Regression, dataset, fit
 from test.helpers.faults import signalled_after
-from test.helpers.hf_text import ENGLISH_TO_GERMAN, Tuning
+from test.helpers.hf_text import ENGLISH_TO_GERMAN, FineTuningRun
 from test.helpers.processes import rank, succeed
 from test.helpers.runs import NO_DROPOUT, assert_close_run, assert_same_run
 from test.helpers.training import FLAT, resumed_at
@@ -186,7 +186,7 @@ def test_only_the_primary_builds_weights_and_its_callbacks_get_the_whole_model(t
     ],
 )
 def test_a_pretrained_model(tmp_path, family, flags):
-    run = Tuning(hf_text.write_corpus(tmp_path), tmp_path / "model")
+    run = FineTuningRun(hf_text.write_corpus(tmp_path), tmp_path / "model")
     plain, parent = run.beside("plain"), hf_text.build(hf_text.FAMILIES[family], tmp_path / family)
     flags += f" {STEADY} --finetune {parent} {ENGLISH_TO_GERMAN} --max-updates 3 --decode-and-evaluate 1 {FSDP}"
     succeed(2, launch, [run.words(flags), 1], [run.words(flags)])

@@ -10,7 +10,7 @@ import pytest
 
 from sockeye_like import UserError
 from sockeye_like.train import main
-from sockeye_like.training.distributed import process_group as elastic
+from sockeye_like.training.distributed import process_group
 from test.helpers.processes import finish, free_port, on_one_machine, succeed, torchrun, wait_until
 from test.helpers.runs import assert_same_run
 
@@ -71,14 +71,16 @@ def test_two_machines_on_loopback(run):
     ],
 )
 def test_an_elastic_job_that_no_node_could_join_is_refused(run, monkeypatch, words, variable, is_refused):
-    monkeypatch.setattr(elastic, "torchrun_command", lambda: ["python", "-u", "bin/torchrun", *words.split(), *TRAIN])
+    monkeypatch.setattr(
+        process_group, "torchrun_command", lambda: ["python", "-u", "bin/torchrun", *words.split(), *TRAIN]
+    )
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
     monkeypatch.setenv("PET_NNODES", variable or "1")
     if is_refused:
         with pytest.raises(UserError, match="TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"):
             run.train()
     else:
-        assert elastic.check_nodes_can_join() is None
+        assert process_group.check_nodes_can_join() is None
 
 
 def test_an_elastic_job_grows_and_shrinks_without_wiping_its_run(run, monkeypatch):

@@ -51,8 +51,8 @@ def test_an_example_without_positions_or_given_twice_is_no_harm(monkeypatch):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_a_trace_keeps_the_fast_paths_of_a_cpu(tracer, monkeypatch):
-    monkeypatch.setattr("sockeye_like.nn.products.mkl_is_slow", lambda: True)
-    monkeypatch.setattr("sockeye_like.nn.products._LEAST_WEIGHTS", 0)
+    monkeypatch.setattr("sockeye_like.nn.fast_paths.mkl_is_slow", lambda: True)
+    monkeypatch.setattr("sockeye_like.nn.fast_paths._LEAST_WEIGHTS", 0)
     model, inputs = tiny_model(num_layers=1), (tokens(6, 3), tokens(2, 7))
     swap_for_training(model)
     traced = trace(model, (tokens(5, 5), tokens(5, 5)))

@@ -8,7 +8,7 @@ from sockeye_like.audio.recording import Recording
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.corpora.tables import read_recordings
 from sockeye_like.storage.lines import read_entry_lines, read_lines, split_tokens
-from sockeye_like.storage.output_guard import MEDIA_ENDINGS
+from sockeye_like.storage.outputs import MEDIA_ENDINGS
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from sockeye_like.data.tables.headings import words_of
 from sockeye_like.data.tables.table import Header, Number, Table, quoted
 from sockeye_like.process.pipes import copies_of_pipes
 from sockeye_like.storage.lines import split_tokens
-from sockeye_like.storage.output_guard import MEDIA_ENDINGS
+from sockeye_like.storage.outputs import MEDIA_ENDINGS
 
 logger = logging.getLogger(__name__)
 
