@@ -135,3 +135,16 @@ def test_only_the_changelog_names_our_releases(page):
 )
 def test_releases_are_told_from_other_numbers(text, names_a_release):
     assert bool(OUR_RELEASE.search(text)) == names_a_release
+
+
+@pytest.mark.parametrize("page", ["design.md", "extending.md", "gpu.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", (ROOT / "docs" / page).read_text())
+    known = [
+        f"/{path.relative_to(ROOT)}{'/' * path.is_dir()}"
+        for name in ("sockeye_like", "test", "benchmarks", "arguments")
+        for path in (ROOT / name, *(ROOT / name).rglob("*"))
+    ]
+    assert [
+        path for path in paths if path not in ("pretrained/",) and not any(name.endswith(f"/{path}") for name in known)
+    ] == []
