@@ -14,7 +14,7 @@ from benchmarks.harness import corpus_file, machine, release_environment, run_py
 from benchmarks.quality import joined_bleu
 from benchmarks.sockeye_twin import write_split, write_twin
 from sockeye_like.families.transformer.family import Transformer
-from sockeye_like.metrics.scores import corpus_metrics
+from sockeye_like.metrics.table import corpus_metrics
 from sockeye_like.storage.lines import read_lines
 
 TOP_K = 100

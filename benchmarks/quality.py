@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import corpus_file, machine, print_table, run_python, sockeye_environment, train_preset
 from benchmarks.workloads import SHAPES, text_flags
-from sockeye_like.metrics.scores import corpus_metrics
+from sockeye_like.metrics.table import corpus_metrics
 from sockeye_like.storage.lines import read_lines
 from sockeye_like.tokenizers.splitters import join_marked_subwords
 from sockeye_like.training.checkpoint.history import read_metrics

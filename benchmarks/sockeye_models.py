@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.harness import run_python, sockeye_environment
 from sockeye_like import load
 from sockeye_like.demos.translation import distinct_numbers, english, german
-from sockeye_like.metrics.scores import corpus_metrics
+from sockeye_like.metrics.table import corpus_metrics
 
 # Briefly trained, so that the search has real choices to make.
 TRAINING = (

@@ -19,7 +19,7 @@ from benchmarks.harness import machine, print_table, train_preset
 from sockeye_like import Model, load
 from sockeye_like.audio.sound import Samples
 from sockeye_like.data.audio.manifest import Manifest
-from sockeye_like.metrics.scores import corpus_metrics
+from sockeye_like.metrics.table import corpus_metrics
 
 RUNS = ("ctc", "ctc-crf", "attention", "transducer", "streaming", "teacher")
 WORD_SEARCHES = [

@@ -16,7 +16,7 @@ from benchmarks.harness import corpus_file, machine, print_table, run_python, tr
 from benchmarks.quality import joined_bleu
 from benchmarks.workloads import text_flags
 from sockeye_like import load
-from sockeye_like.metrics.scores import corpus_metrics
+from sockeye_like.metrics.table import corpus_metrics
 from sockeye_like.storage.lines import read_lines
 
 QUICK = "translation/small-quick"

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.cli.options import AverageSettings
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.metric_names import HIGHER_IS_BETTER

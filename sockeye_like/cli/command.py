@@ -4,8 +4,9 @@ import importlib
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
+from sockeye_like.cli import Invocation
 from sockeye_like.compat.flags import refuse_command
 from sockeye_like.config.command import CommandSettings
 from sockeye_like.config.reading import read_settings
@@ -13,16 +14,6 @@ from sockeye_like.process.lifecycle import environment, keep_freed_memory, run_c
 from sockeye_like.process.logs import Logs
 from sockeye_like.process.torchrun import is_run_by_all_workers
 from sockeye_like.storage.outputs import OutputGuard
-
-
-class Invocation(NamedTuple):
-    """What a command's ``run`` gets beside its settings."""
-
-    #: It has checked the files that the settings name. A command adds any further inputs before it writes.
-    guard: OutputGuard
-    logs: Logs
-    #: Whether all of torchrun's workers run the command together
-    is_shared: bool
 
 
 @dataclass(frozen=True)

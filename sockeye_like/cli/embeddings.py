@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.cli.options import EmbeddingsSettings
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.tables.formats import read_plain_lines

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.data.audio.corpora import files_of, is_manifest, read_manifest
 from sockeye_like.metrics.comparison import Comparison
 from sockeye_like.metrics.html_report import page

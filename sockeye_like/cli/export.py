@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.cli.options import ExportSettings
 from sockeye_like.compat.model_config import with_number_type
 from sockeye_like.config.options import Change, as_typed, flag, options_of

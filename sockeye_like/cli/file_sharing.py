@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.cli.options import ScoreSettings, TranslateSettings
 from sockeye_like.config.command import LogOptions
 from sockeye_like.config.options import options_of, plain_values

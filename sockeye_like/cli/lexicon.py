@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.cli.options import LexiconSettings
 from sockeye_like.config.reading import input_paths
 from sockeye_like.core.errors import UserError

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.config.reading import input_paths
 from sockeye_like.core.errors import RunFailed
 from sockeye_like.data.prepared_folder import check_destination

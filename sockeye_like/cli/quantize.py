@@ -4,7 +4,7 @@ import logging
 import os
 from pathlib import Path
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.cli.options import QuantizeSettings
 from sockeye_like.compat.model_config import is_sockeyes, with_number_type
 from sockeye_like.core.errors import UserError

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.metrics.options import RerankSettings

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.cli.file_sharing import file_job
 from sockeye_like.cli.options import ScoreSettings
 from sockeye_like.config.reading import input_paths

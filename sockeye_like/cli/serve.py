@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.core.extras import import_extra
 from sockeye_like.device.devices import choose_device, using_device
 from sockeye_like.process.lifecycle import ignore_stop_signals

@@ -17,7 +17,7 @@ import torch
 
 from sockeye_like.audio.kaldi_matrices import archive_entry
 from sockeye_like.audio.recording import Recording, Unreadable
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Word
 from sockeye_like.data.audio.corpora import files_of

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.cli.file_sharing import file_job
 from sockeye_like.cli.options import TranslateSettings
 from sockeye_like.core.errors import LinesFailed, UserError

@@ -6,7 +6,7 @@ import logging
 import os
 from concurrent.futures import ProcessPoolExecutor
 
-from sockeye_like.cli.command import Invocation
+from sockeye_like.cli import Invocation
 from sockeye_like.cli.options import VocabSettings
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.encoding import count_tokens

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sockeye_like.api.load import load
 from sockeye_like.api.train import TrainConfig, train
 from sockeye_like.demos.options import writing_corpus
-from sockeye_like.metrics.scores import corpus_metrics
+from sockeye_like.metrics.table import corpus_metrics
 
 WORDS = "zero one two three four five six seven eight nine".split()
 

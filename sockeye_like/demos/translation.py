@@ -12,7 +12,7 @@ from typing import Any
 from sockeye_like.api.load import load
 from sockeye_like.api.train import TrainConfig, train
 from sockeye_like.demos.options import writing_corpus
-from sockeye_like.metrics.scores import corpus_metrics
+from sockeye_like.metrics.table import corpus_metrics
 
 _ENGLISH = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "

@@ -12,7 +12,8 @@ from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.metrics.bleu import bleu
 from sockeye_like.metrics.error_rates import WordErrors, normalized
 from sockeye_like.metrics.options import EvaluateSettings
-from sockeye_like.metrics.scores import choose_tokenizer, corpus_metrics, paired_p_value
+from sockeye_like.metrics.scores import choose_tokenizer, paired_p_value
+from sockeye_like.metrics.table import corpus_metrics
 from sockeye_like.storage.lines import is_blank
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,6 @@
 Each is a function of numbers that add up over the lines, which serves a corpus, a sentence and resampling alike.
 """
 
-import importlib
 import statistics
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -16,7 +15,6 @@ from sacrebleu.tokenizers.tokenizer_char import TokenizerChar
 from sacrebleu.tokenizers.tokenizer_zh import TokenizerZh
 
 from sockeye_like.core.languages import UNSPACED_LANGUAGES, plain_code, unspaced_characters
-from sockeye_like.core.metric_names import CORPUS_METRICS
 
 _LINES_SAMPLED = 1000
 #: In a corpus of several languages, this many lines without spaces would already go unscored.
@@ -46,14 +44,6 @@ class CorpusMetric:
 
     def __call__(self, hypotheses: Lines, references: Lines) -> float:
         return self.score(self.counts(hypotheses, [references]).sum(0).tolist())
-
-
-def corpus_metrics(tokenize: str) -> dict[str, CorpusMetric]:
-    """Every metric of the table, for text that sacrebleu's tokenizer of this name suits."""
-    return {
-        name: getattr(importlib.import_module(f"sockeye_like.metrics.{spec.module}"), name)(tokenize)
-        for name, spec in CORPUS_METRICS.items()
-    }
 
 
 def percentage(sums: Sequence[float]) -> float:

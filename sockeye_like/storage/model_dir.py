@@ -21,8 +21,8 @@ from sockeye_like.storage.migrations import CONFIG_FORMAT, EXPORT_FORMAT, check_
 from sockeye_like.storage.run_settings import arguments_as_text
 
 #: The subfolder of an export that holds this program's files
-OWN_FOLDER = "sockeye-like"
-RECORD_NAME, SHORTLIST_NAME = f"{OWN_FOLDER}/export.json", f"{OWN_FOLDER}/shortlist"
+RECORD_FOLDER = "sockeye-like"
+RECORD_NAME, SHORTLIST_NAME = f"{RECORD_FOLDER}/export.json", f"{RECORD_FOLDER}/shortlist"
 CTRANSLATE2_WEIGHTS = "model.bin"
 #: The program that each ``export --format`` is for
 PROGRAMS = {"ctranslate2": "CTranslate2", "transformers": "transformers", "native": "sockeye_like"}
@@ -58,7 +58,7 @@ class Export:
     @property
     def model_folder(self) -> Path:
         """Holds the config and the tokenizers of the original model, and in a native export its weights too."""
-        return self.folder if self.kind == "native" else self.folder / OWN_FOLDER
+        return self.folder if self.kind == "native" else self.folder / RECORD_FOLDER
 
     def to_json(self) -> bytes:
         content = {"format": EXPORT_FORMAT, **{name: value for name, value in vars(self).items() if name != "folder"}}
@@ -92,7 +92,7 @@ class ModelDir:
         """Opens a model for decoding, without asking the hub yet. An export stands for its original."""
         if not (export := Export.find(name)):
             return cls.open_for_training(name)
-        check_model_files(export.folder, inside=OWN_FOLDER)
+        check_model_files(export.folder, inside=RECORD_FOLDER)
         return cls(str(name), _read_config(export.model_folder), export)
 
     @classmethod

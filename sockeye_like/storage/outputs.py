@@ -24,7 +24,7 @@ from sockeye_like.config.reading import input_paths, named_paths
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.core.extras import import_extra
 from sockeye_like.storage.checksums import CHECKSUMS_NAME, listed_checksums
-from sockeye_like.storage.model_dir import CTRANSLATE2_WEIGHTS, OWN_FOLDER
+from sockeye_like.storage.model_dir import CTRANSLATE2_WEIGHTS, RECORD_FOLDER
 from sockeye_like.storage.run_settings import STATE_FOLDER_NAME
 
 
@@ -113,7 +113,7 @@ RUN_FILES = (
 _HF_WEIGHTS = r"(adapter_)?model.*\.safetensors|pytorch_model.*\.bin"
 _WEIGHTS = re.compile(rf"params\.(\d{{5}}|best)|{STATE_FOLDER_NAME}|{re.escape(CTRANSLATE2_WEIGHTS)}|{_HF_WEIGHTS}")
 _MODEL_FILES = re.compile(
-    rf"{RUN_FILES}|{_WEIGHTS.pattern}|{OWN_FOLDER}|(params\.best|config)\.b?float\d\d"
+    rf"{RUN_FILES}|{_WEIGHTS.pattern}|{RECORD_FOLDER}|(params\.best|config)\.b?float\d\d"
     r"|pretrained|labels\.npz|vocab\.(src|trg)\.\d+\.json|.*\.(model|spm|tiktoken|index\.json)"
     r"|((\w+_)?config|tokenizer|special_tokens_map|added_tokens|normalizer)\.json"
     r"|(\w+_)?vocab(ulary)?\.(json|txt)|merges\.txt|chat_template\.(json|jinja)"

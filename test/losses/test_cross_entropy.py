@@ -6,12 +6,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sockeye_like.core.protocols import expecting_gradient
-from sockeye_like.losses.cross_entropy import (
-    Smoothing,
-    SoftTargets,
-    output_layer_loss,
-    sliced_cross_entropy,
-)
+from sockeye_like.losses.cross_entropy import Smoothing, SoftTargets, output_layer_loss, sliced_cross_entropy
 from test.helpers.tiny_models import Adapter
 
 

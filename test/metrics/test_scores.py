@@ -7,7 +7,8 @@ import pytest
 import sacrebleu
 
 from sockeye_like.metrics import ter
-from sockeye_like.metrics.scores import confidence_interval, corpus_metrics, length_ratio, paired_p_value
+from sockeye_like.metrics.scores import confidence_interval, length_ratio, paired_p_value
+from sockeye_like.metrics.table import corpus_metrics
 
 METRICS = corpus_metrics("13a")
 

@@ -21,7 +21,6 @@ from sockeye_like.families.asr.model import AttentionRecognizer, Transducer, pad
 from sockeye_like.families.speech.batches import FRAME_STEP, TOO_SHORT_FOR_CTC, UsableRecordings, steps_for_ctc
 from sockeye_like.families.speech.label_ngram import LabelNgram
 from sockeye_like.families.speech.options import RecognizerOptions, SpeechSettings
-from sockeye_like.families.table import speech_family
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
 from sockeye_like.losses.ctc import consistency_loss, ctc_loss
 from sockeye_like.losses.ctc_crf import CtcCrf
@@ -85,9 +84,10 @@ class FeatureLoader(UsableRecordings):
 
 class Teacher:
     def __init__(self, folder: str) -> None:
-        speech_family(source := ModelDir.open_for_training(folder))
-        if source.is_pretrained:
-            raise UserError(f"--teacher-model {folder} is a pretrained model. Give a native one.")
+        source = ModelDir.open_for_training(folder)
+        if source.is_pretrained or source.model_type != "speech":
+            kind = "pretrained" if source.is_pretrained else source.model_type
+            raise UserError(f"--teacher-model {folder} holds a {kind} model. Give a native speech model.")
         self._folder, self._model = folder, AsrModel.read(source)
 
     @property

@@ -12,7 +12,6 @@ from sockeye_like.core.languages import describe_directions, is_same_direction
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.device.meta import on_meta_unless_needed
 from sockeye_like.families.family import LoadOptions, Parent
-from sockeye_like.families.table import text_family
 from sockeye_like.families.text.collators import NativeCollator
 from sockeye_like.families.text.family import TextBuilder, TextFamily, TextModelToTrain, TrainingInfo
 from sockeye_like.families.text.options import TextSettings
@@ -54,9 +53,9 @@ class Transformer(TextFamily):
     def read(cls, folder: str | Path, checkpoint: int | None = None) -> "Transformer":
         """Opens a model that must be a native text model."""
         source = ModelDir.open_for_training(folder)
-        if source.is_pretrained:
-            raise UserError(f"{folder} is a pretrained model, and only a native one can be used here.")
-        text_family(source)
+        if source.is_pretrained or source.model_type not in ("translation", "lm"):
+            kind = "pretrained" if source.is_pretrained else source.model_type
+            raise UserError(f"{folder} holds a {kind} model, and only a native text model can be used here.")
         return cls(source, LoadOptions(checkpoint=checkpoint))
 
     @classmethod

@@ -40,7 +40,7 @@ _LEAST_PADDING_FRAMES = 32
 _SECONDS_IN_WINDOWS, _WINDOW_SHARES = 450, (0.25, 0.75)
 
 
-class Row(NamedTuple):
+class WindowRow(NamedTuple):
     samples: Samples
     #: What the decoder reads, and what must follow each of those
     inputs: list[int]
@@ -52,18 +52,18 @@ class WindowLayout:
         """`window` is in samples."""
         self._tokens, self._language, self._rate, self._window = tokens, language, rate, window
 
-    def plain(self, clip: Clip) -> Row:
+    def plain(self, clip: Clip) -> WindowRow:
         return self._row(clip.samples, clip.ids, has_times=False)
 
-    def short(self, clips: Sequence[Clip], random: np.random.RandomState) -> list[Row]:
+    def short(self, clips: Sequence[Clip], random: np.random.RandomState) -> list[WindowRow]:
         rows = [self._alone(clip, random) for clip in clips]
         if random.rand() < _SHARE_WITH_SILENCE:
             rows.append(self._silence(len(clips[0].samples), random))
         return rows
 
-    def windows(self, clips: Sequence[Clip], extra: Iterator[Clip], random: np.random.RandomState) -> list[Row]:
+    def windows(self, clips: Sequence[Clip], extra: Iterator[Clip], random: np.random.RandomState) -> list[WindowRow]:
         """Puts every clip into a window. `extra` yields other recordings, without end, for the room that is left."""
-        waiting, rows = list(clips), list[Row]()
+        waiting, rows = list(clips), list[WindowRow]()
         while waiting:
             rows.append(self._window_of(waiting, extra, random))
         if random.rand() < _SHARE_WITH_ONE_RECORDING:
@@ -72,12 +72,12 @@ class WindowLayout:
             rows.append(self._silence(random.randint(1, self._window + 1), random))
         return rows
 
-    def _alone(self, clip: Clip, random: np.random.RandomState) -> Row:
+    def _alone(self, clip: Clip, random: np.random.RandomState) -> WindowRow:
         if random.rand() < _SHARE_WITH_TIMES:
             return self._row(clip.samples, self._timed(clip, 0), has_times=True)
         return self.plain(clip)
 
-    def _window_of(self, waiting: list[Clip], extra: Iterator[Clip], random: np.random.RandomState) -> Row:
+    def _window_of(self, waiting: list[Clip], extra: Iterator[Clip], random: np.random.RandomState) -> WindowRow:
         """Takes as many clips from `waiting` as fit, and at least one."""
         has_times, is_filled = random.rand() < _SHARE_OF_WINDOWS_WITH_TIMES, random.rand() < _SHARE_OF_WINDOWS_FILLED
         samples, ids, place = np.zeros(self._window, np.float32), list[int](), 0
@@ -109,15 +109,15 @@ class WindowLayout:
         start, end = (self._tokens.time(place / self._rate + seconds) for seconds in span)
         return [start, *clip.ids, end]
 
-    def _silence(self, count: int, random: np.random.RandomState) -> Row:
+    def _silence(self, count: int, random: np.random.RandomState) -> WindowRow:
         level = 10 ** random.uniform(-4, -2) if random.rand() < 0.5 else 0.0
         hiss = np.convolve(random.standard_normal(count), random.uniform(0.1, 1) ** np.arange(8))[:count]
         row = self._row((level * hiss).astype(np.float32), [], has_times=random.rand() < 0.5)
         return row._replace(labels=[self._tokens.no_speech, *row.labels[1:]])
 
-    def _row(self, samples: Samples, ids: Sequence[int], has_times: bool) -> Row:
+    def _row(self, samples: Samples, ids: Sequence[int], has_times: bool) -> WindowRow:
         inputs = [*self._tokens.prompt(self._language, has_times), *ids]
-        return Row(samples, inputs, [*inputs[1:], self._tokens.end])
+        return WindowRow(samples, inputs, [*inputs[1:], self._tokens.end])
 
 
 def default_window_share(seconds_of_audio: float) -> float:

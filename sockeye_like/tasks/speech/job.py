@@ -12,7 +12,8 @@ from sockeye_like.data.batching import ShuffledBatchLoader, sorted_batches
 from sockeye_like.families.speech.family import SpeechModelToTrain
 from sockeye_like.families.speech.options import RecognitionOptions, SpeechSettings
 from sockeye_like.families.speech.recognizer import SpeechRecognizer
-from sockeye_like.metrics.scores import choose_tokenizer, corpus_metrics
+from sockeye_like.metrics.scores import choose_tokenizer
+from sockeye_like.metrics.table import corpus_metrics
 from sockeye_like.storage.lines import describe_lines, split_tokens
 from sockeye_like.tokenizers.units import composed
 from sockeye_like.tokenizers.unknown import unknown_warnings

@@ -21,7 +21,8 @@ from sockeye_like.inference.text.pipeline import Pipeline
 from sockeye_like.inference.text.requests import Request
 from sockeye_like.inference.text.torch_engine import TorchEngine
 from sockeye_like.inference.text.translator import Translator
-from sockeye_like.metrics.scores import choose_tokenizer, corpus_metrics, length_ratio, word_count
+from sockeye_like.metrics.scores import choose_tokenizer, length_ratio, word_count
+from sockeye_like.metrics.table import corpus_metrics
 from sockeye_like.nn.fast_paths import sparing_memory
 from sockeye_like.storage.lines import split_tokens
 from sockeye_like.tasks.text.task import Teachers, TranslationTask
