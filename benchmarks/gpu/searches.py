@@ -11,8 +11,7 @@ from benchmarks.gpu.bench import Bench, Skip, require_at_most
 from benchmarks.gpu.corpus import Corpus, text_files
 from benchmarks.gpu.runner import missing_libraries
 from benchmarks.gpu.tasks import SAMPLE_RATE, Settings, tasks_of
-from sockeye_like import Model, load
-from sockeye_like.cli import lexicon
+from sockeye_like import Model, lexicon, load
 from sockeye_like.demos.speech import sing
 from sockeye_like.device import cuda
 
