@@ -71,6 +71,7 @@ def statuses(part):
     return {case["name"]: case["status"] for case in part["cases"]}
 
 
+@pytest.mark.long
 def test_a_failure_or_a_crash_costs_one_part_and_the_report_is_written_as_they_end(tmp_path):
     last = part(reading_the_report, tmp_path / "report.json", is_alone=True)
     has_passed, parts = checked(tmp_path, [part(mixed), part(crashing), part(leaving), last])
@@ -121,6 +122,7 @@ def cases_of(folder):
     return {case["name"]: case["status"] for case in cases}
 
 
+@pytest.mark.long
 def test_a_planted_loss_of_gradients_is_found_where_it_is(tmp_path, monkeypatch):
     move = WorkingCopies.move_gradients_to_masters
 

@@ -88,6 +88,7 @@ SCHEDULERS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_a_resumed_run_with_loader_processes_equals_an_unbroken_one_without(tmp_path, scheduler):
     def fit(name, processes, seed=0):
@@ -125,6 +126,7 @@ def test_a_trace_made_on_one_row_trains_as_the_eager_model_does(tracer, tmp_path
     same_weights(*tasks.values())
 
 
+@pytest.mark.long
 def test_two_workers_with_different_first_weights_equal_one(tmp_path):
     succeed(2, fit_with_flags, tmp_path / "two")
     alone = fit_with_flags(tmp_path / "one", update_interval=2)
@@ -188,6 +190,7 @@ def fail(how):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("how", "error", "message"), [("user", UserError, "^a file: it"), ("kill", RunFailed, "Worker 1")]
 )
@@ -218,6 +221,7 @@ print(type(result) is Squares, *result.seen)
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "given", [{"words": ["-c", WITHOUT_A_SCRIPT]}, {"words": ["-"], "input": WITHOUT_A_SCRIPT}], ids=["-c", "stdin"]
 )

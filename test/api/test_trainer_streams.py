@@ -85,6 +85,7 @@ def fit_on_each_worker(folder):
             fit(folder / name, Stream(lambda points=points: points), max_num_epochs=1)
 
 
+@pytest.mark.long
 def test_two_workers_equal_one_and_must_read_the_same_stream(tmp_path):
     succeed(2, fit_on_each_worker, tmp_path)
     alone, _ = fit(tmp_path / "one", Stream(noisy), Stream(), max_num_epochs=2, update_interval=2)

@@ -69,6 +69,7 @@ def test_average_best_does_not_disturb_a_resume(run):
     assert_same_run(run, unbroken)
 
 
+@pytest.mark.long
 def test_average_best_on_two_workers_validates_the_average(run, command):
     succeed(2, main, run.words("--max-updates 10 --average-best 2"))
     logged = float(run.log.split("params.00002 has perplexity ")[1].split(",")[0])

@@ -20,6 +20,7 @@ def source(trained, text_file):
     return text_file("".join((trained.corpus / "train.src").read_text().splitlines(True)[:41]) + "\n")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "opener"), [("out", open), ("out.gz", gzip.open)])
 def test_a_killed_job_goes_on_with_other_workers_and_gives_the_output_of_one(command, trained, source, name, opener):
     output, flags = source.with_name(name), f"-m {trained.folder} -i {source} --sample --seed 1 --output-type json"
@@ -35,6 +36,7 @@ def test_a_killed_job_goes_on_with_other_workers_and_gives_the_output_of_one(com
     assert found == expected and len(found) == 42
 
 
+@pytest.mark.long
 def test_a_job_that_has_changed_is_refused_but_one_process_starts_again(command, trained, source, tmp_path):
     model, output = shutil.copytree(trained.folder, tmp_path / "model", symlinks=True), tmp_path / "out"
     flags = f"-m {model} -i {source} -o {output} --chunk-size 4"
@@ -59,6 +61,7 @@ def test_a_job_that_has_changed_is_refused_but_one_process_starts_again(command,
     assert len(output.read_text().splitlines()) == 42 and not list(tmp_path.glob("*.progress"))
 
 
+@pytest.mark.long
 def test_each_workers_warnings_are_shown_and_its_failures_counted(trained, text_file):
     source = text_file('{"text": "a b"}\n{"text": "c d"}\nnonsense\n{"text": "e f"}\n')
     flags = f"-m {trained.folder} -i {source} -o {source}.out --json-input"
@@ -90,6 +93,7 @@ def test_torchrun_itself(trained, source):
     assert len(source.with_name("out").read_text().splitlines()) == 42
 
 
+@pytest.mark.long
 def test_a_wrapper_shares_the_job_out_unless_one_rank_alone_runs_it(trained, source, text_file):
     line = f"{sys.executable} -u -X faulthandler -m sockeye_like.translate -m {trained.folder} -i {source} -o {source}"
     script = text_file(f'set -e\n{line}.shared\nif [ "$RANK" = 1 ]; then {line}.alone; fi\nexit 0\n', "wrapper.sh")

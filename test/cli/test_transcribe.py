@@ -78,6 +78,7 @@ def test_a_long_recording_gets_its_words_and_their_times(learned, tmp_path, comm
     assert jiwer.wer(" ".join(spoken), found["text"]) <= 0.1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("objective", ["ctc", "ctc-crf"])
 # Silence waits for what follows it, for up to 4.4 minutes at this rate.
 @pytest.mark.parametrize(("level", "lengths"), [(0.001, (2, 5)), (0.0, (6, 15))], ids=["hum", "silence"])

@@ -27,6 +27,7 @@ def typed(monkeypatch, text_file):
         yield lambda text: monkeypatch.setattr(sys, "stdin", files.enter_context(text_file(text, "typed").open()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("title", TUTORIALS)
 def test_a_tutorial(title, command, typed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,5 +1,7 @@
 """Sizes far past real use are refused at once, and lack of memory in decoding is explained."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -52,7 +54,7 @@ def test_the_largest_penalty_still_gives_a_score(trained):
 
 def test_a_search_that_cannot_fit_is_refused(trained, monkeypatch):
     model = load(trained.folder)
-    monkeypatch.setattr("os.sysconf", lambda _: 1000)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1_000_000))
     assert model.translate(["a b"]) == ["B A"]
     with pytest.raises(UserError, match="--batch-size.*--beam-size"):
         model.translate(["a b"], beam_size=10_000)

@@ -12,6 +12,7 @@ from test import second_device
 FOLDER = Path(second_device.__file__).parent
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not second_device.torch_has_the_hooks(), reason="this torch cannot be given a device from Python")
 @pytest.mark.parametrize("half", [0, 1])
 def test_on_the_second_device(half, tmp_path):

@@ -56,6 +56,7 @@ def write_inputs(commands):
     Path("words.arpa.gz").write_bytes(gzip.compress(WORDS.encode()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("commands", list(blocks()))
 def test_the_commands_of_an_example(command, commands, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

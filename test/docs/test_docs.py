@@ -43,6 +43,7 @@ def test_the_python_examples(folder, capsys):
     assert "saved 1" in printed and "best " in printed and "['Zwei" in printed
 
 
+@pytest.mark.long
 def test_the_training_example_twice_in_one_process_under_torchrun(folder):
     training = examples("python.md")[0]
     (folder / "script.py").write_text(training + training.replace("-o model", "-o second"))
@@ -61,6 +62,7 @@ def test_the_export_example(folder, command, capsys):
     assert capsys.readouterr().out == "Zwei Hunde spielen.\n"
 
 
+@pytest.mark.long
 def test_the_custom_model_example(folder):
     (folder / "spirals.py").write_text(examples("own_model.md")[0])
     ended = python("spirals.py", 2)

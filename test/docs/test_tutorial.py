@@ -47,6 +47,7 @@ def test_only_measurements_and_gaps_may_differ(printed, matches):
     assert shows("...\n20 pairs: loss 1.5, 900 tokens/s; ...\n", printed) == matches
 
 
+@pytest.mark.long
 def test_the_tutorial(tmp_path):
     assert sum(bool(shown) for _, shown in STEPS) == PAGE.count("```text") > 0
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

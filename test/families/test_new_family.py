@@ -69,6 +69,7 @@ def test_a_text_family(tmp_path, command):
         assert server.translate("f a c e") == (200, {"translatedText": "F A C E"})
 
 
+@pytest.mark.long
 def test_a_speech_family(tmp_path, command):
     corpus = speech.write_corpus(tmp_path / "corpus", 200)
     rows = [line.split("\t") for line in (corpus / "val.tsv").read_text().splitlines()[1:]]

@@ -74,6 +74,7 @@ def test_a_model_with_other_special_ids_and_no_output_bias_trains_and_is_searche
 MODERN = "--transformer-positional-embedding-type rotary --transformer-norm rms --transformer-key-value-heads 1"
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("task", ["translation", "lm"])
 def test_rotary_rms_and_grouped_heads_from_the_flags_to_a_search(tracer, run, task):

@@ -87,6 +87,7 @@ def test_frozen_weights_stay_bit_equal(run, strategy):
     assert moved == {name for name in first if STILL_TRAINED[strategy](name) and "positions" not in name}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("freezing", ["--lhuc all", "--fixed-param-strategy all_except_output_proj"])
 def test_two_workers_equal_one(run, trained, freezing):
     alone, flags = (

@@ -185,6 +185,7 @@ def test_a_failing_job_spoils_no_other_and_kinds_stay_apart():
     assert batches[0] == [1, 2, 0, 3, 4] and batches[-2:] == [[1], [6]]
 
 
+@pytest.mark.long
 def test_tags_exports_and_several_directions(command, tmp_path):
     for part in ("train", "val"):
         for code, word in (("de", "Hund"), ("fr", "chien")):
@@ -244,6 +245,7 @@ def test_a_variant_of_a_language_finds_the_nearest_model_that_writes_it(wanted, 
         assert " ".join(api._direction(dict(zip(("source", "target"), wanted.split(), strict=True)), [])[0]) == expected
 
 
+@pytest.mark.long
 def test_what_cannot_be_served_is_refused_at_the_start(command, trained, text_model):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, message in (

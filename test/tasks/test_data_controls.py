@@ -35,6 +35,7 @@ def test_the_output_follows_the_tag(tmp_path, command, text_file, side):
     assert model.score(*pair) == [pytest.approx(model.nbest(["<up> a b c"], 1)[0][0].score, abs=1e-5)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "flags", ["--subword bpe --encoder rnn --decoder rnn", "--subword unigram --decoder ssru_transformer"]
 )

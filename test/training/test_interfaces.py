@@ -5,6 +5,7 @@ import copy
 import os
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -119,6 +120,7 @@ def train_with(toys, words, stop_at=99):
         train(words, metrics=FLAT)
 
 
+@pytest.mark.long
 def test_another_parallelism_gives_ddps_weights(run):
     """Its optimizer state is sharded, so it needs the other store to resume and to roll back."""
     ddp = run.beside("ddp")

@@ -43,6 +43,7 @@ def crash():
     raise Crash
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", SETTINGS)
 def test_a_run_that_is_stopped_in_every_way_equals_an_unbroken_one(run, flags):
     """Update 7 ends an epoch; 9 is due a checkpoint, and on a plateau a rollback."""

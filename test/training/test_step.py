@@ -44,6 +44,7 @@ def plain_loss(run, checkpoint, smoothing):
     return model, total / 24
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("workers", "flags"),
     [(1, "--batch-size 2"), (1, "--batch-size 1 --update-interval 2"), (2, "--batch-size 1"), (2, "--batch-size 2")],

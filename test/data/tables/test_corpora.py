@@ -210,6 +210,7 @@ def test_every_format_and_a_pipe_give_the_same_model(run, text_file, tmp_path):
         runs.assert_same_run(run, other)
 
 
+@pytest.mark.long
 def test_workers_share_the_pipes_of_a_shell(run):
     run.train("--max-updates 2 --update-interval 2")
     other, files = run.beside("piped"), [run.corpus / name for name in ("train.src", "train.trg", "val.src", "val.trg")]

@@ -11,7 +11,8 @@ ENCODERS = ["conformer", "transformer", "rnn"]
 
 
 def chunked(name, size, left=0, right=0):
-    return tiny(name, objective="ctc", chunk_frames=size, chunk_left_context=left, chunk_right_context=right)
+    sizes = {"chunk_frames": size, "chunk_left_context": left, "chunk_right_context": right}
+    return tiny(name, objective="ctc", feature_normalization="global", **sizes)
 
 
 @pytest.mark.parametrize("name", ENCODERS)

@@ -37,6 +37,7 @@ def test_level_normalization_undoes_a_gain_and_keeps_the_spectrum():
 TRACED = [("rotary", (32, 20), 3), *((name, (1,), 1) for name in SHAPES)]
 
 
+@pytest.mark.long
 @under_tracers(TRACED, [case for case in TRACED if case[0] in ("batch norm", "transformer", "one way")])
 def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, case):
     name, lengths, labels = case

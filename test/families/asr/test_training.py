@@ -41,6 +41,7 @@ def add_row(run, name, samples, text, rate=8000):
         manifest.write(f"{name}\t{text}\n")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", KINDS)
 def test_a_resumed_run_with_loader_threads_equals_an_unbroken_one_without(run, flags):
     unbroken, flags = run.beside("unbroken"), f"{flags} {AUGMENTED} --max-updates 12 --decode-and-evaluate 2"
@@ -53,6 +54,7 @@ def test_a_resumed_run_with_loader_threads_equals_an_unbroken_one_without(run, f
     assert "wer-val" in run.rows()[0] and None not in run.column("cer-val")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("objective", ["ctc", "attention", "transducer --ctc-weight 0.2", f"ctc-crf {CHUNKS}"])
 def test_two_workers_equal_one_that_accumulates(run, objective):
     single, flags = run.beside("one"), f"{AUGMENTED} --objective {objective} --max-updates 6 --optimizer sgd"
@@ -254,6 +256,7 @@ def test_flags_that_do_not_fit(run, flags, message):
         run.train(flags)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("preset", FROM_SCRATCH, ids=lambda path: path.stem)
 def test_a_preset_needs_only_manifests_and_an_output_in_any_alphabet(run, command, preset):
     text = " ".join(chr(ord("你") + number) + chr(ord("好") + number) for number in range(60))

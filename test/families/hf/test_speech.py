@@ -179,6 +179,7 @@ def test_every_adapter_runs(name, published, run):
             run.beside("refused").train(f"--finetune {published(name)} --lora-rank 2 --lora-targets q_proj")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["whisper", "wav2vec2"])
 def test_two_workers_give_the_model_of_one(name, published, run):
     """wav2vec2 drops other layers and masks other frames on each worker."""

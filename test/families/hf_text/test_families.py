@@ -99,6 +99,7 @@ def test_our_attention_gives_the_gradients_of_the_fused_kernel(name, published):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.long
 @each_family
 def test_a_tuned_model_has_transformers_loss_and_leaves_whole(name, published, run, command, tmp_path):
     run.train(f"--finetune {published(name)} {ENGLISH_TO_GERMAN} --max-updates 3")
@@ -133,6 +134,7 @@ def test_a_tuned_model_has_transformers_loss_and_leaves_whole(name, published, r
         assert [best.score for best in by_torch] == pytest.approx([best.score for best in converted], rel=0.04)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["marian", "nllb", "mt5", "llama", "gpt2"])
 def test_every_precision_learns_as_float32_does(name, published, run):
     start = f"--finetune {published(name)} {ENGLISH_TO_GERMAN} --max-updates 2 --lora-rank 2 --decode-and-evaluate 1"
@@ -150,6 +152,7 @@ def test_every_precision_learns_as_float32_does(name, published, run):
     }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
 def test_a_language_model_has_transformers_loss_and_continues_text(name, published, run):
     words = run.words(f"--task lm --finetune {published(name)} --max-updates 3")

@@ -32,6 +32,7 @@ def test_files_hold_only_adapters_which_merge_as_peft_merges_them(name, targets,
     torch.testing.assert_close({key: ours[key] for key in theirs}, theirs)
 
 
+@pytest.mark.long
 @under_tracers(["", "--decoder ssru_transformer"], [""])
 def test_our_own_model_is_traced_with_adapters_and_resumes_from_its_own_base(case, corpus, tmp_path, tracer, command):
     parent, shape = runs.Run(corpus, tmp_path / "parent"), case

@@ -53,6 +53,7 @@ def test_a_resume_with_another_model_is_refused(published, run):
         run.train(tuning(published("mt5"), "--max-updates 2"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "more"), [("nllb", ""), ("llama", "--lora-rank 2")])
 def test_two_workers_give_the_model_of_one_and_one_goes_on_from_them(name, more, published, run):
     """NLLB drops other layers on each worker."""

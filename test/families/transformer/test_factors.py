@@ -38,6 +38,7 @@ def test_they_are_learned_and_every_way_in_and_out_agrees(tmp_path, command, tex
         assert model.score([marked], [expected]) == [pytest.approx(free["score"], abs=1e-4)]
 
 
+@pytest.mark.long
 def test_text_prepared_data_a_resume_two_workers_and_fine_tuning(run, command):
     flags, (prepared, two, tuned) = f"{ALL_WAYS} --optimizer sgd", map(run.beside, ("prepared", "two", "tuned"))
     run.train(f"{flags} {flags_for(run.corpus)} --max-updates 6 --update-interval 2")

@@ -60,6 +60,7 @@ def both_ways(plain, slow):
     stopped_once(slow)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("workers", "flags"), [(1, ""), (2, ""), (2, "--parallel fsdp")])
 def test_what_is_written_while_training_goes_on_is_the_checkpoints_own(run, workers, flags):
     plain = run.beside("plain")

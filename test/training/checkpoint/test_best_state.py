@@ -105,6 +105,7 @@ def test_the_size_of_a_state_at_the_best_checkpoint_and_after_it(run, flags, siz
         assert members.count(23 * 16 * 4) == 4 * size
 
 
+@pytest.mark.long
 def test_memory_holds_the_weights_and_the_optimizer_state_once(run, monkeypatch):
     """Counted on the two matrices of a shape that nothing else has, as each file is written or read."""
     counts = []

@@ -70,6 +70,7 @@ def assert_recovers(run, unbroken):
     assert run.checkpoints_kept() == unbroken.checkpoints_kept() and not list(run.folder.rglob("*.partial"))
 
 
+@pytest.mark.long
 def test_a_crash_at_each_file_operation_of_a_checkpoint(run, unbroken):
     """A killed process leaves the folder as it is at that instant, less what was not synced. So does a copy."""
     crashes, copying = [], []
@@ -88,6 +89,7 @@ def test_a_crash_at_each_file_operation_of_a_checkpoint(run, unbroken):
         assert_recovers(crashed, unbroken)
 
 
+@pytest.mark.long
 def test_a_full_disk_at_each_file_operation_of_a_checkpoint(run, unbroken):
     for failing in itertools.count():
         victim, operations = run.beside(f"full{failing}"), itertools.count()

@@ -59,6 +59,7 @@ def assert_equal_on_both_workers(folder, expected):
         torch.testing.assert_close(torch.load(folder / f"{worker}.pt"), expected)
 
 
+@pytest.mark.long
 def test_synchronized_batch_norm_sees_only_the_real_batches(tracer, tmp_path):
     succeed(2, train_one_epoch, Synchronized, tmp_path, tracer, {"execution": "trace"})
     assert_equal_on_both_workers(tmp_path, by_hand(Synchronized, [[(0, 1)], [(2, 3)], [(4,)]]))

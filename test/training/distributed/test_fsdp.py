@@ -37,6 +37,7 @@ def launch(*launches):
             train(words, metrics=FLAT * ("flat" in words))
 
 
+@pytest.mark.long
 def test_it_gives_ddps_model_and_resumes_exactly(run):
     """Three workers divide no matrix evenly, and the last update of an epoch is short of batches."""
     plain, unbroken, flags = run.beside("plain"), run.beside("unbroken"), f"{EVERYTHING} {FSDP} --update-interval 2"
@@ -56,6 +57,7 @@ def test_it_gives_ddps_model_and_resumes_exactly(run):
     }
 
 
+@pytest.mark.long
 def test_a_run_resumes_on_other_numbers_of_workers_and_without_sharding(run):
     plain = run.beside("plain")
     launch([plain.words(f"{EVERYTHING} --update-interval 6")])
@@ -94,6 +96,7 @@ def train_variants(run):
             train(run.beside(name).words(f"{STEADY} {flags} {FSDP} --max-updates 3"))
 
 
+@pytest.mark.long
 def test_precisions_and_ways_of_running(run):
     succeed(2, train_variants, run)
     for name, flags in VARIANTS.items():
@@ -133,6 +136,7 @@ def overflow_in_one_shard(words):
     assert scales == [(True, 65536), (False, 32768), (True, 32768)], scales
 
 
+@pytest.mark.long
 def test_an_overflow_in_one_shard_lowers_the_loss_scale_on_all(run):
     succeed(2, overflow_in_one_shard, run.words(f"{FSDP} --amp --amp-dtype float16 --max-updates 3"))
 
@@ -169,6 +173,7 @@ def holding_little(words):
     assert seen.get("called", False) == (not rank())
 
 
+@pytest.mark.long
 def test_only_the_primary_builds_weights_and_its_callbacks_get_the_whole_model(trained, run):
     plain, flags = run.beside("plain"), f"{STEADY} --finetune {trained.folder} --max-updates 2"
     flags += " --transformer-model-size 32 --transformer-attention-heads 4"
@@ -177,6 +182,7 @@ def test_only_the_primary_builds_weights_and_its_callbacks_get_the_whole_model(t
     assert_close_run(run, plain)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
@@ -211,6 +217,7 @@ def on_two_machines(*launches):
         launch(*launches)
 
 
+@pytest.mark.long
 def test_sharding_within_machines(run):
     plain, flags = run.beside("plain"), f"{STEADY} --max-updates 4 --gradient-clipping-type norm"
     hybrid = run.words(f"{flags} {FSDP} --hybrid-shard --update-interval 2")
@@ -220,6 +227,7 @@ def test_sharding_within_machines(run):
     assert_close_run(run, plain)
 
 
+@pytest.mark.long
 def test_a_damaged_shard_falls_back_to_the_spare(run):
     flags = f"{FSDP} --max-updates 10 --checkpoint-interval 2"
     succeed(2, launch, [run.words(flags), 4])
@@ -239,6 +247,7 @@ def with_a_full_disk(words):
         train(words)
 
 
+@pytest.mark.long
 def test_a_full_disk_on_one_worker_commits_nothing(run):
     flags = f"{FSDP} --checkpoint-interval 2 --max-updates"
     succeed(2, launch, [run.words(f"{flags} 2")])
@@ -253,6 +262,7 @@ def without_fsync(words):
         train(words)
 
 
+@pytest.mark.long
 def test_a_disk_without_fsync(run):
     succeed(2, without_fsync, run.words(f"{FSDP} --max-updates 1"))
     assert run.log.count("support fsync") == 1 and len(run.states()) == 1
@@ -299,6 +309,7 @@ def train_custom_models(folder):
         fit(lambda: Branching(skips_layers=True), folder / "skipping", parallel="fsdp")
 
 
+@pytest.mark.long
 def test_a_custom_model_and_optimizer(tmp_path):
     succeed(2, train_custom_models, tmp_path)
     expected = with_adagrad(tmp_path / "plain", update_interval=2).state_dict()
@@ -339,6 +350,7 @@ def train_with_unusual_outputs(folder):
         fit(lambda: Gaussian(3, 1), folder / "opaque", parallel="fsdp")
 
 
+@pytest.mark.long
 def test_a_backward_pass_that_fsdp_cannot_follow_is_refused(tmp_path):
     succeed(2, train_with_unusual_outputs, tmp_path)
     expected = fit(lambda: Heads(lambda results: results[0]), tmp_path / "plain", update_interval=2, execution="eager")

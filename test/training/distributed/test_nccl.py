@@ -30,6 +30,7 @@ def failing_later(words, victim):
         main(words)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("victim", [0, 1])
 def test_its_own_words_reach_every_console_and_log(run, victim):
     ended = in_processes(2, failing_later, run.words(f"{FLAGS} --worker-timeout 60"), victim)
@@ -47,6 +48,7 @@ def connecting_badly(words, mishap):
         main(words)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("mishap", "flags", "message"),
     [(hang, "", "did not connect over gloo within 3 seconds"), (fail, "--worker-timeout 600", f"Worker 1: .*{CAUSE}")],
@@ -93,6 +95,7 @@ def with_queued_exchanges(words, victim, place):
         main(words)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("victim", "place"), [(2, "between updates"), (0, "in the backward pass")])
 def test_only_the_worker_that_hangs_is_blamed(run, victim, place):
     ended = in_processes(3, with_queued_exchanges, run.words(FLAGS), victim, place)

@@ -77,6 +77,7 @@ def train_with(fields, words):
         train(words)
 
 
+@pytest.mark.long
 def test_a_weight_that_only_the_loss_uses_is_not_taken_for_skipped(run):
     two, flags = run.beside("two"), "--max-updates 3 --optimizer sgd --weight-tying-type none"
     succeed(2, train_with, {"may_skip_parameters": True, "untraceable": "it drops layers"}, two.words(flags))

@@ -17,6 +17,7 @@ from test.helpers.runs import assert_same_run
 TRAIN = "-m", "sockeye_like.train"
 
 
+@pytest.mark.long
 def test_a_signal_saves_and_a_killed_worker_is_restarted(run):
     flags = "--max-updates 100000 --checkpoint-interval 20 --overwrite-output"
     launcher = "--max-restarts", 1, "--signals-to-handle", "SIGTERM,SIGINT,SIGUSR1"
@@ -43,6 +44,7 @@ def test_a_users_error_is_printed_once(run):
     assert status and output.count("--num-layers takes a whole number") == 1 and re.search(r"exitcode\s*: 2", output)
 
 
+@pytest.mark.long
 def test_two_machines_on_loopback(run):
     together, port = run.beside("together"), free_port()
     succeed(2, main, together.words("--max-updates 7"))
@@ -83,6 +85,7 @@ def test_an_elastic_job_that_no_node_could_join_is_refused(run, monkeypatch, wor
         assert process_group.check_nodes_can_join() is None
 
 
+@pytest.mark.long
 def test_an_elastic_job_grows_and_shrinks_without_wiping_its_run(run, monkeypatch):
     # Otherwise torchrun never tells a node that joins late where its store is.
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")

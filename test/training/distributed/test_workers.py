@@ -57,6 +57,7 @@ def with_plateaus(words, stop_at):
         train(words, metrics=FLAT)
 
 
+@pytest.mark.long
 def test_three_workers_resume_bit_for_bit_when_one_is_signalled(run):
     """From three workers on, the order of a sum matters."""
     flags = "--max-updates 12 --checkpoint-interval 3 --optimized-metric flat --decode-and-evaluate 1"
@@ -83,11 +84,13 @@ def counting_exchanges(words):
         train(words)
 
 
+@pytest.mark.long
 def test_gradients_are_exchanged_once_an_update(run):
     ended = succeed(2, counting_exchanges, run.words("--max-updates 4 --update-interval 3 -q"))
     assert [console.split()[1:] for console in ended.consoles] == [["1"] * 3] * 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "flags",
     [
@@ -111,6 +114,7 @@ def with_one_slow_worker(words):
         print(train(words, checkpoint_callback=lambda _: print("hook")))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "flags",
     [
@@ -138,6 +142,7 @@ def in_the_callers_group(words):
     dist.barrier()
 
 
+@pytest.mark.long
 def test_decoding_may_outlast_the_collective_timeout_and_the_callers_group_survives(run):
     succeed(2, in_the_callers_group, run.words("--max-updates 1 --decode-and-evaluate 1"))
     assert run.column("slow-val") == [1]
@@ -165,6 +170,7 @@ def with_a_failure(words, failing_rank, how):
         main(words)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("failing", "how", "cause"),
     [(1, "raises", "ZeroDivisionError"), (1, "starves", "Out of memory"), (1, "killed", ""), (0, "raises", "ZeroDiv")],
@@ -183,6 +189,7 @@ def with_local_flags(commands):
     main(commands[rank()])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("second", "message"),
     [

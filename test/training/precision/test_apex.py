@@ -42,6 +42,7 @@ def test_the_order_of_calls(tracer, run, fresh_amp, monkeypatch):
     assert f"traced with {tracer}" in run.log
 
 
+@pytest.mark.long
 def test_a_resume_restores_the_masters_and_the_scale(tracer, run, fresh_amp):
     resumed = run.beside("resumed")
     with nan_gradients(lambda update: update == 2):

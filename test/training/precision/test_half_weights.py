@@ -36,6 +36,7 @@ def test_accumulation_loses_no_small_gradient(tmp_path):
     sum_one_large_gradient_and_many_small(tmp_path, 32)
 
 
+@pytest.mark.long
 def test_nor_does_the_exchange(tmp_path):
     succeed(2, sum_one_large_gradient_and_many_small, tmp_path, 16)
 
@@ -79,6 +80,7 @@ def bytes_in_square_matrices():
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in found}.values())
 
 
+@pytest.mark.long
 def test_frozen_weights_that_were_published_in_bfloat16_are_held_once_in_that_type(tmp_path, monkeypatch):
     loss, held = Regression.loss, set()
 
@@ -91,6 +93,7 @@ def test_frozen_weights_that_were_published_in_bfloat16_are_held_once_in_that_ty
     assert held == {(True, 2), (False, 4)}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("published_as", [torch.bfloat16, torch.float32])
 def test_frozen_weights_keep_every_bit_through_checkpoints_and_a_resume(tracer, tmp_path, published_as):
     torch.manual_seed(0)

@@ -9,6 +9,7 @@ from test.helpers.runs import LEARNING, Run, write_corpus
 from test.helpers.training import HALF
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("precision", [HALF[0], HALF[-1]])
 def test_a_tiny_model_learns_the_task(tmp_path, precision):
     run = Run(write_corpus(tmp_path, pairs=1500), tmp_path / "model")
@@ -33,6 +34,7 @@ def test_the_gradient_is_float32s_up_to_rounding(run, precision):
     assert 0 < (rounded - exact).norm() / exact.norm() < (0.15 if "bfloat16" in precision else 0.05)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_an_lstm_trains_in_a_type_that_the_cpu_lacks(run, monkeypatch, dtype):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")

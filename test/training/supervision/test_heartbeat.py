@@ -33,6 +33,7 @@ def with_a_mishap(words, victim, mishap):
         main(words)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_frozen_worker_is_named_and_killed(run, victim):
     ended = in_processes(2, with_a_mishap, run.words(FLAGS), victim, freeze)
@@ -42,6 +43,7 @@ def test_a_frozen_worker_is_named_and_killed(run, victim):
     assert ("saved at update 7" in run.log) == bool(victim)
 
 
+@pytest.mark.long
 def test_a_deadlocked_worker_is_named_with_its_stack(run):
     ended = in_processes(3, with_a_mishap, run.words(FLAGS), 2, hang)
     assert ended.statuses == [1, 1, 1] and "saved at update 7" in run.log
@@ -59,6 +61,7 @@ def without_worker_one(words):
         main(words)
 
 
+@pytest.mark.long
 def test_a_worker_that_never_joins_is_named(run):
     ended = in_processes(3, without_worker_one, run.words(FLAGS))
     assert ended.statuses == [1, 0, 1]
@@ -102,6 +105,7 @@ def with_slow_work(words):
         train(words, metrics=metrics)
 
 
+@pytest.mark.long
 def test_slow_work_is_no_failure(run):
     succeed(2, with_slow_work, run.words(f"{FLAGS} --max-updates 1 --decode-and-evaluate 1"))
     assert run.column("slow-val") == run.column("c-val") == [1]
@@ -115,6 +119,7 @@ def raising(words, log):
         main(words)
 
 
+@pytest.mark.long
 def test_a_worker_that_raises_logs_before_any_teardown_and_the_primary_saves(run):
     log = run.folder / "secondary_worker_logs" / "1.log"
     ended = in_processes(2, raising, run.words("--max-updates 9 --execution eager"), log)

@@ -150,6 +150,7 @@ def with_a_stuck_secondary(words):
         main(words)
 
 
+@pytest.mark.long
 def test_the_primary_saves_alone_when_another_worker_is_stuck(run):
     ended = in_processes(2, with_a_stuck_secondary, run.words(FLAGS))
     assert ended.statuses == [128 + signal.SIGTERM] * 2 and "saved at update 3" in run.log, ended.consoles

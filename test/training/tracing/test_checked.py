@@ -63,6 +63,7 @@ UNFAITHFUL = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", UNFAITHFUL)
 def test_what_a_trace_would_lose_runs_eagerly_unless_the_trace_is_required(tracer, case, caplog):
     function, reason = UNFAITHFUL[case]

@@ -35,6 +35,7 @@ def assert_equal_on_other_shapes(traced, model):
 SHAPED = [("default", 0, (5, 5)), *((shape, 0.2, (1,)) for shape in SHAPES)]
 
 
+@pytest.mark.long
 @under_tracers(SHAPED, [case for case in SHAPED[1:] if case[0].startswith(("gated", "ssru", "lstm", "rotary"))])
 def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, case):
     shape, attention_dropout, example = case
@@ -42,6 +43,7 @@ def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, case):
     assert_equal_on_other_shapes(trace(model, (tokens(*example), tokens(*example))), model)
 
 
+@pytest.mark.long
 def test_an_example_without_positions_or_given_twice_is_no_harm(monkeypatch):
     use_tracer(monkeypatch, "torch.export")
     model, twice = tiny_model(num_layers=1), tokens(4, 4)
@@ -91,6 +93,7 @@ UNTRACEABLE = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", UNTRACEABLE)
 def test_what_a_trace_would_freeze_runs_eagerly_unless_the_trace_is_required(tracer, case, caplog):
     model, example = Custom(UNTRACEABLE[case]), (torch.randn(4, 5, 3),)
@@ -138,6 +141,7 @@ def test_a_trace_drops_out_anew_at_each_step_while_validation_repeats(tracer):
     assert len({model(*inputs)[0][..., 0].sum().item() for _ in range(5)}) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_trace_under_autocast_follows_the_updated_weights(tracer, dtype):
     def autocast():
@@ -157,6 +161,7 @@ def test_a_trace_under_autocast_follows_the_updated_weights(tracer, dtype):
 PRECISIONS = ["", "--amp --amp-dtype bfloat16", "--amp --amp-dtype bfloat16 --amp-level O2"]
 
 
+@pytest.mark.long
 @under_tracers(PRECISIONS, PRECISIONS[1:])
 def test_the_trace_is_the_default_and_trains_and_resumes_to_the_same_model_as_eager(tracer, run, case):
     eager, precision = run.beside("eager"), case
@@ -168,6 +173,7 @@ def test_the_trace_is_the_default_and_trains_and_resumes_to_the_same_model_as_ea
     assert_same_run(run, eager)
 
 
+@pytest.mark.long
 def test_a_run_begun_under_one_kind_of_trace_goes_on_under_the_other(run, monkeypatch):
     unbroken = run.beside("unbroken")
     for name, updates in (("torch.jit.trace", 5), ("torch.export", 10), ("torch.jit.trace", 15)):
@@ -183,6 +189,7 @@ def train_under(tracer, words):
     train(words)
 
 
+@pytest.mark.long
 def test_two_workers_train_the_same_model_traced_as_eager_and_print_no_warning(tracer, run):
     eager, flags = run.beside("eager"), "--max-updates 5 --encoder rnn"
     ended = succeed(2, train_under, tracer, run.words(flags))
@@ -193,6 +200,7 @@ def test_two_workers_train_the_same_model_traced_as_eager_and_print_no_warning(t
     assert_same_run(run, eager)
 
 
+@pytest.mark.long
 def test_compiling_trains_the_same_model_under_the_same_names(run, monkeypatch):
     # Generating C++ takes minutes and needs a compiler; this backend runs the captured graphs as they are.
     compile_ = torch.compile
@@ -210,6 +218,7 @@ def with_inductor(words, cache):
     assert any(cache.rglob("*.so"))
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_inductor_under_ddp_trains_the_eager_model(corpus, tmp_path):
     # A language model has one kind of layer, so that only one is compiled.
