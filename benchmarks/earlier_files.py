@@ -7,8 +7,11 @@ trains on that prepared data, and resumes the run.
 """
 
 import argparse
+import itertools
+import math
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.earlier_commit import RUNS, data_flags, preset_and_flags
@@ -16,55 +19,64 @@ from benchmarks.harness import FIRST_RELEASE, ROOT, print_table, run_python, tre
 from sockeye_like.training.checkpoint.history import read_metrics
 
 _HALF = 4
+_TINY = "--num-layers 1 --transformer-model-size 32 --transformer-feed-forward-num-hidden 32"
 
 
-def command(tree: Path, name: str, *words: object) -> str:
+def command(tree: Path, name: object, *words: object) -> str:
     # -P keeps the working folder, which is this checkout, off the path.
     return run_python(["-P", "-m", f"sockeye_like.{name}", *words], {"PYTHONPATH": str(tree)}).output
 
 
+def train(tree: Path, words: Sequence[object], output: Path, updates: int) -> float:
+    """Returns the validation perplexity."""
+    limits = ["--max-updates", updates, "--checkpoint-interval", _HALF, "--decode-and-evaluate", 0]
+    steady = ["--optimized-metric", "perplexity", "--learning-rate-scheduler-type", "none", "--average-best", 0]
+    command(tree, "train", *words, *limits, *steady, "-o", output, "--use-cpu", "--threads", 1)
+    return read_metrics(output)[-1]["perplexity-val"] or math.nan
+
+
+def same_lines(earlier: Path, use: Sequence[object], model: Path) -> str:
+    outputs = []
+    for tree in (earlier, ROOT):
+        command(tree, *use, "-m", model, "-o", output := model.with_suffix(f".{len(outputs)}"), "--batch-size", 32)
+        outputs.append(output.read_text(encoding="utf-8").splitlines())
+    return f"{sum(then == now for then, now in zip(*outputs, strict=True))} of {len(outputs[0])}"
+
+
+def gap_on_prepared_data(earlier: Path, data: list[object], folder: Path) -> float:
+    files = dict(zip(data[::2], data[1::2], strict=True))
+    task = ["--task", "speech" if "--manifest" in files else "translation" if "-s" in files else "lm"]
+    training = [word for name in ("-s", "-t", "--manifest") if name in files for word in (name, files.pop(name))]
+    units = ["--subword", "unigram", "--subword-vocab-size", 60 if task[1] == "speech" else 500]
+    command(
+        earlier,
+        "prepare_data",
+        *task,
+        *training,
+        *units,
+        *["--shared-vocab"] * ("-s" in training),
+        "-o",
+        folder / "data",
+    )
+    words = [*task, "--prepared-data", folder / "data", *itertools.chain(*files.items()), *_TINY.split()]
+    then, now = (train(tree, words, folder / f"on-data-{tree.name}", _HALF) for tree in (earlier, ROOT))
+    return abs(now / then - 1)
+
+
 def try_run(earlier: Path, flags: list[object], data: list[object], inputs: Path, folder: Path) -> list[str]:
-    model, is_speech = folder / "model", "--manifest" in data
-
-    def train(tree: Path, output: Path, updates: int, files: list[object] = data) -> list[dict[str, float | None]]:
-        limits = ["--max-updates", updates, "--checkpoint-interval", _HALF, "--decode-and-evaluate", 0]
-        steady = ["--optimized-metric", "perplexity", "--learning-rate-scheduler-type", "none", "--average-best", 0]
-        command(tree, "train", "--config", *flags, *files, *limits, *steady, "-o", output, "--use-cpu", "--threads", 1)
-        return list(read_metrics(output))
-
-    def decode(tree: Path, source: Path) -> str:
-        use = ["transcribe", "--ctc-weight", 0] if "transducer" in str(flags[0]) else ["transcribe"]
-        words = [*(use if is_speech else ["translate", "--max-output-length", 15]), "-m", source, "-i", inputs]
-        output = folder / f"{tree.name}.{source.name}.out"
-        command(tree, *map(str, words), "-o", output, "--batch-size", 32)
-        return output.read_text(encoding="utf-8")
-
-    def agreement(source: Path) -> str:
-        pairs = list(zip(decode(earlier, source).splitlines(), decode(ROOT, source).splitlines(), strict=True))
-        return f"{sum(then == now for then, now in pairs)} of {len(pairs)}"
-
-    train(earlier, model, _HALF)
-    row, exports = [agreement(model)], []
+    model, words, is_speech = folder / "model", ["--config", *flags, *data], "--manifest" in data
+    use = ["transcribe", "-i", inputs] if is_speech else ["translate", "-i", inputs, "--max-output-length", 15]
+    train(earlier, words, model, _HALF)
+    row, exports = [same_lines(earlier, use, model)], []
     # The first release could not read its own exports.
     if (earlier / "sockeye_like" / "serve.py").exists():
         for kind in ["native", *(["transformers"] if "--finetune" in flags else [] if is_speech else ["ctranslate2"])]:
             command(earlier, "export", "-m", model, "-o", folder / kind, "--format", kind, "--dtype", "float32")
-            exports.append(f"{kind}: {agreement(folder / kind)}")
+            exports.append(f"{kind}: {same_lines(earlier, use, folder / kind)}")
     copy = shutil.copytree(model, folder / "continued", symlinks=True)
-    then, now = (train(*where, 2 * _HALF)[-1]["perplexity-val"] or 0 for where in ((earlier, copy), (ROOT, model)))
-    row += [", ".join(exports), f"{abs(now / then - 1):.1g}"]
-    if "--finetune" in flags:
-        return [*row, ""]
-    training = (
-        data[:2]
-        if is_speech
-        else [word for name in ("-s", "-t") if name in data for word in data[data.index(name) :][:2]]
-    )
-    task = ["--task", "speech" if is_speech else "translation" if "-s" in data else "lm"]
-    command(earlier, "prepare_data", "--config", flags[0], *task, *training, "-o", folder / "prepared")
-    validation = data[2:] if is_speech else [word for word in data if word not in training]
-    train(ROOT, folder / "on-prepared", _HALF, ["--prepared-data", folder / "prepared", *validation])
-    return [*row, "trains"]
+    then, now = train(earlier, words, copy, 2 * _HALF), train(ROOT, words, model, 2 * _HALF)
+    prepared = "" if "--finetune" in flags else f"{gap_on_prepared_data(earlier, data, folder):.1g}"
+    return [*row, ", ".join(exports), f"{abs(now / then - 1):.1g}", prepared]
 
 
 def main() -> None:
@@ -86,7 +98,7 @@ def main() -> None:
         "same lines from the model",
         "from its exports",
         "gap in perplexity after a resume",
-        "prepared data",
+        "and on prepared data",
     ]
     print_table(titles, rows)
 
