@@ -15,6 +15,7 @@ import torch
 from benchmarks.harness import FIRST_RELEASE, ROOT, corpus_file, machine, print_table, run_python, tree_of
 from sockeye_like.storage.lines import read_lines
 
+_TUNING = "--source-lang en --target-lang de --max-seq-len 64"
 #: By name: a preset, and further flags. A pretrained model is one of the tests' tiny ones, with random weights.
 RUNS = {
     "translation": "translation/small",
@@ -22,9 +23,9 @@ RUNS = {
     "translation, recurrent": "translation/small --encoder rnn --decoder ssru_transformer --subword-sampling 0.5",
     "lm": "lm/small --subword unigram",
     **{name: f"speech/{name}" for name in ("ctc", "ctc-crf", "attention", "transducer", "streaming")},
-    "t5": "translation/finetune --finetune t5 --source-lang en --target-lang de",
-    "marian": "translation/finetune --finetune marian --source-lang en --target-lang de --extend-vocab",
-    "qwen2": "translation/finetune --finetune qwen2 --source-lang en --target-lang de --lora-rank 4",
+    "t5": f"translation/finetune --finetune t5 {_TUNING}",
+    "marian": f"translation/finetune --finetune marian {_TUNING} --extend-vocab",
+    "qwen2": f"translation/finetune --finetune qwen2 {_TUNING} --lora-rank 4",
     "whisper": "speech/finetune --finetune whisper --batch-frames 1000",
     "wav2vec2": "speech/finetune --finetune xls-r --batch-frames 1000 --extend-vocab",
 }
