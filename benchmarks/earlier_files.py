@@ -66,6 +66,8 @@ def gap_on_prepared_data(earlier: Path, data: list[object], folder: Path) -> flo
 def try_run(earlier: Path, flags: list[object], data: list[object], inputs: Path, folder: Path) -> list[str]:
     model, words, is_speech = folder / "model", ["--config", *flags, *data], "--manifest" in data
     use = ["transcribe", "-i", inputs] if is_speech else ["translate", "-i", inputs, "--max-output-length", 15]
+    # The first release did not rescore a transducer with CTC.
+    use += ["--ctc-weight", 0] if "transducer" in str(flags[0]) else []
     train(earlier, words, model, _HALF)
     row, exports = [same_lines(earlier, use, model)], []
     # The first release could not read its own exports.
@@ -91,7 +93,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             data = data_flags(RUNS[name], arguments.text, arguments.speech, folder)
-            rows.append([name, *try_run(earlier, preset_and_flags(RUNS[name], earlier, folder), *data, folder)])
+            # The preset goes by its name, as in a user's command.
+            flags = [RUNS[name].split()[0], *preset_and_flags(RUNS[name], earlier, folder)[1:]]
+            rows.append([name, *try_run(earlier, flags, *data, folder)])
             print(*rows[-1], sep=" | ", flush=True)
     titles = [
         "run",
