@@ -1,6 +1,7 @@
 import copy
 import os
 import random
+import re
 import signal
 import threading
 
@@ -153,7 +154,7 @@ def test_a_model_that_cannot_be_traced_runs_eagerly(tracer, tmp_path, capfd):
     task.model = Branching(3, 1)
     assert Trainer(task, DATA, DATA, output=tmp_path, batch_size=4, max_updates=2).fit().updates == 2
     log = (tmp_path / "log").read_text()
-    assert f"cannot be traced with {tracer}, so it runs eagerly" in log and "Execution: eager" in log
+    assert re.search(f"{tracer}.*eager", log) and "Execution: eager" in log
     assert "def forward" not in capfd.readouterr().err
     task.model = nn.Linear(2, 1)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied|channels"):

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from sockeye_like import Interrupted, Trainer, UserError
 from test.helpers.custom_models import POINTS, Regression, assert_same_state, dataset
 from test.helpers.faults import signalled_after
 from test.helpers.processes import rank, succeed
+
+OTHER_BATCHES = r"\bstream\b.*\bdiffer"
 
 
 class Stream(IterableDataset):
@@ -67,21 +70,25 @@ def test_a_resume_is_exact_if_the_stream_repeats_itself(tmp_path, make, processe
     resumed, unbroken = (fit(tmp_path / name, Stream(make), **settings) for name in ("resumed", "unbroken"))
     assert_same_state(resumed[0], unbroken[0])
     log = (tmp_path / "resumed" / "log").read_text()
-    assert resumed[1] == unbroken[1] and "Reading the stream again" in log and "not given the same" not in log
+    assert (
+        resumed[1] == unbroken[1]
+        and re.search(r"stream.*batch \d+.*epoch \d+", log)
+        and not re.search(OTHER_BATCHES, log)
+    )
 
 
 @pytest.mark.parametrize("other", [POINTS.flip(0), POINTS[:6]], ids=["another order", "shorter"])
 def test_a_resume_on_another_stream_warns_and_goes_on(tmp_path, other):
     fit(tmp_path, Stream(), max_updates=4)
     assert fit(tmp_path, Stream(lambda: other), max_updates=6)[1][-1]["updates"] == 6
-    assert "has not given the same batches" in (tmp_path / "log").read_text()
+    assert re.search(OTHER_BATCHES, (tmp_path / "log").read_text())
 
 
 def fit_on_each_worker(folder):
     fit(folder / "two", Stream(noisy), Stream(), max_num_epochs=2)
     # Split by rank, and alike but for the end
     for name, points in (("split", POINTS[rank() :: 2]), ("longer", POINTS[: 6 + rank()])):
-        with pytest.raises(UserError, match="workers have read different batches"):
+        with pytest.raises(UserError, match=r"stream.*\brank\b"):
             fit(folder / name, Stream(lambda points=points: points), max_num_epochs=1)
 
 
@@ -95,14 +102,18 @@ def test_two_workers_equal_one_and_must_read_the_same_stream(tmp_path):
 def test_a_dry_run_needs_no_length(tmp_path, capsys):
     fit(tmp_path, Stream(endless), max_updates=9, dry_run=True)
     printed = capsys.readouterr().out
-    assert "a stream, in batches of 3" in printed and "every 4,000 updates" in printed and "an epoch has" not in printed
+    assert (
+        re.search(r"\bstream\b.*batches\D* 3\b", printed)
+        and "every 4,000 updates" in printed
+        and "an epoch has" not in printed
+    )
 
 
 def test_what_cannot_work_is_refused(tmp_path):
     once = iter(POINTS)
     for data, settings, message in (
-        (Stream(lambda: once), {}, "no batch in epoch 2"),
-        (Stream(), {"validation": Stream(list)}, "must fill at least one batch"),
+        (Stream(lambda: once), {}, "training data.*epoch 2"),
+        (Stream(), {"validation": Stream(list)}, "validation data.*batch"),
         (Stream(), {"learning_rate_scheduler_type": "cosine-decay"}, "no length.*needs max_updates"),
     ):
         with pytest.raises(UserError, match=message):

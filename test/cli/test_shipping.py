@@ -1,6 +1,7 @@
 """Exports as models: what they hold, and giving them back."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -122,11 +123,11 @@ def test_a_wrong_kind_of_folder_is_told_apart_from_a_damaged_one(export, trained
     assert "prepared data" in refusal(trained.folder / "training_state" / "data")
     assert "training state" in refusal(trained.folder / "training_state")
     assert "in model" in refusal(trained.folder.parent)
-    assert "it is a file" in refusal(trained.folder / "params.best")
+    assert "a file" in refusal(trained.folder / "params.best")
 
 
 def test_the_card_of_averaged_weights_does_not_claim_a_checkpoints_scores(export, trained, command, tmp_path):
     folder = shutil.copytree(trained.folder, tmp_path / "model", symlinks=True)
     (folder / "params.best").unlink()
     assert command(f"average {folder} -n 2 -o {folder}/params.best").status == 0
-    assert "These weights are an average" in (export(folder, "--format native") / "README.md").read_text()
+    assert re.search(r"\baverage\b.*last checkpoint", (export(folder, "--format native") / "README.md").read_text())

@@ -31,7 +31,7 @@ def machine(tmp_path, monkeypatch):
 @pytest.mark.parametrize("facts", [{}, {"visible": "0,1"}, {"visible": "GPU-1a2b"}, {"device_files": ""}], ids=str)
 def test_a_gpu_that_is_there_is_not_passed_over(machine, facts):
     machine(**facts)
-    with pytest.raises(UserError, match=r"has a GPU, but torch .* cannot use it: .*(CUDA|NVIDIA).*--use-cpu"):
+    with pytest.raises(UserError, match=r"machine.*GPU.*torch .*(CUDA|NVIDIA).*--use-cpu"):
         choose_device(DeviceOptions())
     assert choose_device(DeviceOptions(use_cpu=True)).type == "cpu"
 

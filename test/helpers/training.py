@@ -1,6 +1,7 @@
 """What the trainer's tests share."""
 
 import json
+import re
 
 from sockeye_like import Metric
 
@@ -16,3 +17,8 @@ def launches(run):
 def resumed_at(run):
     """The updates from which launches have gone on."""
     return [launch["first_update"] for launch in launches(run) if launch["first_update"]]
+
+
+def rolled_back_to(run):
+    """The checkpoints to which plateaus have taken the run back."""
+    return [int(number) for number in re.findall(r"\bback\b.*checkpoint (\d+)", run.log)]

@@ -69,7 +69,7 @@ def test_its_module_answers_the_calls_that_torch_cuda_does():
 
 def test_it_is_chosen_as_a_gpu_is():
     assert choose_device(DeviceOptions()) == DEVICE and choose_device(DeviceOptions(use_cpu=True)).type == "cpu"
-    with pytest.raises(UserError, match="GPU 1 is needed, but this machine shows only 1"):
+    with pytest.raises(UserError, match=r"GPU 1\b\D* 1\b.*--device-id"):
         choose_device(DeviceOptions(), local_rank=1)
 
 

@@ -19,6 +19,7 @@ from test.helpers.commands import as_launched
 from test.helpers.processes import succeed
 from test.helpers.runs import Run, replace_preset
 from test.helpers.stored_formats import RESUMED, RUNS, results_of, train_in
+from test.helpers.training import resumed_at
 
 FORMATS = sorted((FIXTURES).glob("format_*"))
 
@@ -79,7 +80,7 @@ def test_a_released_run_with_a_preset_resumes_by_the_same_command(tmp_path, monk
         replace_preset(monkeypatch, tmp_path, "translation/small", content)
     train(shlex.split(expected["command"]))
     run = Run(Path(), Path("model"))
-    assert "Resuming the run in model at update 20" in run.log
+    assert resumed_at(run)[-1] == 20
     assert run.column("learning-rate") == [pytest.approx(expected["learning rate"])]
     assert run.column("perplexity-val") == [pytest.approx(expected["perplexity"], rel=1e-4)]
     assert bool(re.search("--initial-learning-rate .*0.08", run.log)) == preset_has_changed
@@ -103,7 +104,7 @@ def copy_of(name, tmp_path, monkeypatch):
 def test_a_sharded_state_resumes_in_one_process(tmp_path, monkeypatch):
     expected, run = copy_of("sharded_run", tmp_path, monkeypatch), Run(Path(), Path("model"))
     train(shlex.split(expected["command"]))
-    assert "Resuming the run in model at update 7" in run.log
+    assert resumed_at(run)[-1] == 7
     assert run.column("perplexity-val") == pytest.approx(expected["perplexities"], rel=1e-4)
 
 
@@ -122,6 +123,6 @@ def test_exports_score_as_they_did_and_a_stopped_translation_goes_on(tmp_path, m
     for name in ("input", "native/params.best"):
         os.utime(name, (0, 0))
     with contextlib.chdir(ROOT):
-        assert "Going on after line 2" in succeed(2, go_on_in, tmp_path / "stored", expected["job"]).consoles[0]
+        assert re.search(r"after line 2\b", succeed(2, go_on_in, tmp_path / "stored", expected["job"]).consoles[0])
     scores = [best.score for (best,) in load("native").nbest(Path("input").read_text().splitlines(), 1)]
     assert list(map(float, Path("output").read_text().split())) == pytest.approx(scores, abs=1e-3)

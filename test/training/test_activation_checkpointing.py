@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -68,7 +70,7 @@ def test_it_changes_neither_weights_nor_statistics_and_leaves_the_model_unpatche
     assert_same_state(model, fit(MODELS[kind], tmp_path / "plain", execution="eager"))
     assert {int(count) for name, count in model.named_buffers() if name.endswith("num_batches_tracked")} == {4}
     assert not any("forward" in vars(module) for module in model.modules())
-    assert "with activation checkpointing of" in (tmp_path / "saving" / "log").read_text()
+    assert re.search(r"Execution:.*checkpointing.* \d+", (tmp_path / "saving" / "log").read_text())
 
 
 def test_batch_norm_updates_once_in_a_compiled_model(tmp_path, monkeypatch):

@@ -1,3 +1,4 @@
+import re
 import tempfile
 
 import pytest
@@ -30,8 +31,8 @@ def test_it_reports_and_keeps_nothing(run, capsys, tmp_path, monkeypatch):
     ("flags", "verdict"),
     [
         ("--max-updates 9", "Changed: --max-updates: 5 -> 9"),
-        ("--max-updates 5", "at update 5, and end at once"),
-        ("--overwrite-output", "after deleting any run"),
+        ("--max-updates 5", r"Output:.*update 5\b.*\bend\b"),
+        ("--overwrite-output", r"Output:.*\bdelet"),
     ],
 )
 def test_it_takes_no_lock_and_leaves_a_live_run_untouched(run, capsys, flags, verdict):
@@ -43,7 +44,7 @@ def test_it_takes_no_lock_and_leaves_a_live_run_untouched(run, capsys, flags, ve
         snapshots.append(contents(run.folder / "training_state"))
 
     run.train("--max-updates 5", checkpoint_callback=dry_run)
-    assert snapshots[0] == snapshots[1] and verdict in capsys.readouterr().out
+    assert snapshots[0] == snapshots[1] and re.search(verdict, capsys.readouterr().out)
     before = contents(run.folder)
     run.train(f"--dry-run {flags}")
     assert contents(run.folder) == before

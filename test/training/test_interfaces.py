@@ -13,7 +13,7 @@ from sockeye_like.train import train
 from test.helpers.faults import signalled_after
 from test.helpers.processes import rank, succeed
 from test.helpers.runs import assert_same_run
-from test.helpers.training import FLAT, resumed_at
+from test.helpers.training import FLAT, resumed_at, rolled_back_to
 
 #: No checkpoint after the first improves, so every second one reduces the learning rate and rolls back.
 FLAGS = (
@@ -128,7 +128,7 @@ def test_another_parallelism_gives_ddps_weights(run):
     for stop_at in (7, 99):
         succeed(2, train_with, list(TOYS), run.words(FLAGS), stop_at)
     assert "then all-reduce by hand" in run.log and "DDP over" not in run.log
-    assert "goes back to checkpoint 1" in run.log and resumed_at(run) == [7]
+    assert 1 in rolled_back_to(run) and resumed_at(run) == [7]
     assert_same_run(run, ddp)
     torch.testing.assert_close(run.weights("params.average"), ddp.weights("params.average"), rtol=0, atol=0)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -179,7 +180,7 @@ def test_a_users_weights_are_not_replaced(run, command):
     assert run.train("--max-updates 15 --average-best 3").average_metric is None
     for name in ("params.average", "params.00003.kept1"):
         torch.testing.assert_close(run.weights(name), mine, rtol=0, atol=0)
-    assert "There is no average. It would replace" in run.log and "kept as params.00003.kept1" in run.log
+    assert re.search(r"replace .*params\.average", run.log) and "kept as params.00003.kept1" in run.log
     (run.folder / "params.average").unlink()
     for count in (2, 3):
         run.train(f"--max-updates 15 --average-best {count}")

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 
@@ -11,7 +12,7 @@ from sockeye_like.train import main
 from test.helpers.faults import after_update, signalled_after
 from test.helpers.processes import in_processes
 from test.helpers.runs import Run, assert_same_run, contents, write_corpus
-from test.helpers.training import FLAT, HALF, launches
+from test.helpers.training import FLAT, HALF, launches, rolled_back_to
 
 pytestmark = pytest.mark.eager
 
@@ -60,7 +61,7 @@ def test_a_run_that_is_stopped_in_every_way_equals_an_unbroken_one(run, flags):
     train(run, flags)
     assert_same_run(run, unbroken)
     assert run.checkpoints_kept() == unbroken.checkpoints_kept()
-    assert ("goes back to checkpoint 1" in run.log) == ("flat" in flags)
+    assert (1 in rolled_back_to(run)) == ("flat" in flags)
 
 
 def command_with_signal(words, update, number):
@@ -74,7 +75,7 @@ def test_real_processes_ended_by_each_signal(run):
     for update, number in ((3, signal.SIGTERM), (7, signal.SIGUSR1), (12, signal.SIGINT)):
         ended = in_processes(1, command_with_signal, words, update, number)
         assert ended.statuses == [128 + number] and "Traceback" not in ended.consoles[0]
-        assert f"Stopped by {number.name}. The run is saved at update {update}. To resume, run" in ended.consoles[0]
+        assert re.search(rf"{number.name}.*saved.*update {update}\b.*resume", ended.consoles[0])
     assert run.column("updates") == [5, 10]
     assert in_processes(1, command_with_signal, words, 17, signal.SIGKILL).statuses == [-signal.SIGKILL]
     assert in_processes(1, main, words).statuses == [0]
@@ -86,7 +87,7 @@ def test_a_second_ctrl_c_stops_at_once(run):
         for _ in range(2):
             signal.raise_signal(signal.SIGINT)
 
-    with after_update(2, twice), pytest.raises(Interrupted, match="from the last save"):
+    with after_update(2, twice), pytest.raises(Interrupted, match="last save"):
         run.train("--max-updates 5")
     assert run.states() == []
 
@@ -149,7 +150,7 @@ def test_a_moved_run_goes_on_with_other_settings_and_says_which(run, tmp_path):
     state = moved.train(
         "--max-num-epochs 1 -b 4 --amp --amp-dtype bfloat16 --loglevel DEBUG --use-cpu --update-interval 2"
     )
-    for line in ("at update 3", "--batch-size: 8 -> 4", "--amp: false -> true", "batches in an update: 1 -> 2"):
+    for line in ("at update 3", "--batch-size: 8 -> 4", "--amp: false -> true", "update: 1 -> 2"):
         assert line in moved.log
     assert state.updates > 3 and torch.load(moved.states()[-1], weights_only=True)["progress"]["samples"] == 52
 

@@ -111,7 +111,7 @@ def test_a_nan_gradient_skips_that_update(run):
 
 
 def test_a_streak_of_nan_gradients_stops_the_run(run):
-    with nan_gradients(lambda update: update > 5), pytest.raises(RunFailed, match="25 updates in a row, at update 30"):
+    with nan_gradients(lambda update: update > 5), pytest.raises(RunFailed, match=r"finite.* 25 .*update 30\b"):
         run.train("--max-updates 99")
     assert all(tensor.isfinite().all() for tensor in run.weights().values())
     assert len(load(run.folder).translate(["a"])) == 1
@@ -119,7 +119,7 @@ def test_a_streak_of_nan_gradients_stops_the_run(run):
 
 def test_running_out_of_memory_names_the_batch_and_the_flags(run, monkeypatch):
     monkeypatch.setattr(TranslationTask, "loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(RunFailed, match=r"Out of memory on cpu, on a batch of shape \d+ x \d x 1 and .*--batch-size"):
+    with pytest.raises(RunFailed, match=r"memory.*cpu.* \d+ x \d x 1 .*--batch-size"):
         run.train("--max-updates 1")
 
 

@@ -1,4 +1,5 @@
 import math
+import re
 import time
 
 import pytest
@@ -52,7 +53,7 @@ def test_patience(run, flags, scores, last, best):
     state = run.train(f"{SCRIPTED} {flags}", metrics=scripted(*scores))
     assert (state.checkpoint, state.best_checkpoint, state.converged) == (last, best, True)
     assert [row["converged"] for row in run.rows()] == ["False"] * (last - 1) + ["True"]
-    assert ("the default, as no stopping flag is given" in run.log) == (not flags)
+    assert bool(re.search("Stopping:.*default", run.log)) == (not flags)
 
 
 def test_lower_may_be_better(run):

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -233,7 +234,8 @@ def test_a_corpus_given_as_plain_text_is_recognized(name, run, text_file):
 def test_the_log_names_lines_as_the_file_has_them(run, text_file):
     corpus = text_file('Title,\nen,de\n"a\nb",A B\nc,\nd,D\nd,D\n', "a.csv")
     train(words(run, f"--corpus {corpus} --validation-corpus {corpus}"))
-    assert run.log.count("1 with a blank side (line 5)") >= 2 and "1 repeating an earlier one (line 7)" in run.log
+    assert len(re.findall(r"\b1 \D*blank\D*line 5\)", run.log)) >= 2
+    assert re.search(r"\b1 \D*repeat\D*line 7\)", run.log)
 
 
 def test_a_header_with_a_language_that_is_unknown_is_not_taken_for_a_pair(text_file):

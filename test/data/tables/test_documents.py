@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 import threading
 
 import pytest
@@ -118,7 +119,7 @@ def test_characters_that_xml_forbids_are_cleaned_and_counted(encoding, text_file
     content = memory(("a", "あ"), ("e&#x1E;mail Soft\x1fware", "b&#11;c"), ("&#xD83D;&#xDE00; &#65;", "d"))
     path = text_file(f'<?xml version="1.0" encoding="{encoding}"?>{content}'.encode(encoding), "a.tmx")
     assert read(path) == [["a", "あ"], ["e-mail Software", "b c"], ["😀 A", "d"]]
-    assert "1 cleaned of characters that XML forbids (line 3)" in caplog.text
+    assert re.search(r"\b1 \D*cleaned\D*line 3\)", caplog.text)
 
 
 def test_xml_on_one_long_line_and_an_entry_past_the_limit(text_file):

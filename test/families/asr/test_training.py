@@ -122,15 +122,15 @@ def test_what_cannot_be_learned_from_is_left_out_and_counted(run):
         add_row(run, f"{name}.wav", noise[:samples], text)
     run.train("--max-num-epochs 3 --max-duration 9 --speed-perturbation 0.5")
     assert "25 recordings kept, 4 dropped" in run.log and "skipped" not in run.log
-    for reason in ("CTC to emit their labels (line 26)", "a frame (line 28)", "duration 9 (line 29)", "text (line 30)"):
-        assert reason in run.log
+    for reason, line in (("CTC", 26), ("a frame", 28), ("duration 9", 29), ("text", 30)):
+        assert re.search(rf"{reason}\b[^(\n]*\(line {line}\)", run.log)
 
 
 def test_what_an_unsmoothed_label_model_rules_out_is_counted(run):
     with (run.corpus / "val.tsv").open("a") as manifest:
         manifest.write("train/0.wav\toooo\n")
     run.train("--objective ctc-crf --crf-order 2 --crf-smoothing none --max-updates 1 --decode-and-evaluate -1")
-    assert re.search(r"label model rules out \(lines? .*10\)", run.log) and 1 < run.column("perplexity-val")[0] < 99
+    assert re.search(r"unsmoothed[^(]*\(lines? .*10\)", run.log) and 1 < run.column("perplexity-val")[0] < 99
     run.train("--max-updates 1 --overwrite-output")
     assert not (run.folder / "labels.npz").exists()
 

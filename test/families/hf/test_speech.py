@@ -175,7 +175,7 @@ def test_every_adapter_runs(name, published, run):
     adapters = {key: tensor for key, tensor in run.weights().items() if "lora_B" in key}
     assert adapters and not [key for key, tensor in adapters.items() if not tensor.any()]
     if name == "wavlm":
-        with pytest.raises(UserError, match="never run an adapter on q_proj"):
+        with pytest.raises(UserError, match="--lora-targets.*WavLM.*q_proj"):
             run.beside("refused").train(f"--finetune {published(name)} --lora-rank 2 --lora-targets q_proj")
 
 

@@ -10,6 +10,8 @@ import pytest
 from sockeye_like import load
 from sockeye_like.train import train
 from test.helpers import FIXTURES
+from test.helpers.runs import Run
+from test.helpers.training import resumed_at
 
 FIXTURE = FIXTURES / "pretrained_run"
 
@@ -27,7 +29,7 @@ def test_it_decodes_as_it_did(expected):
 
 def test_it_resumes_without_the_model_that_it_began_from(expected):
     assert train(shlex.split(expected["command"])).best_metric == pytest.approx(expected["perplexity"], rel=1e-3)
-    assert "Resuming the run in model at update 3" in Path("model/log").read_text()
+    assert resumed_at(Run(Path(), Path("model")))[-1] == 3
 
 
 @pytest.mark.parametrize("name", ["whisper", "wav2vec2"])
@@ -37,7 +39,7 @@ def test_a_speech_model_transcribes_as_it_did_and_resumes(name, tmp_path, monkey
     (found,) = load(name).transcriptions(["one.flac"], beam_size=1)
     assert [found.text, found.score] == [stored["text"], pytest.approx(stored["score"], rel=1e-3)]
     assert train(shlex.split(stored["command"])).best_metric == pytest.approx(stored["perplexity"], rel=1e-3)
-    assert f"Resuming the run in {name} at update 2" in Path(name, "log").read_text()
+    assert resumed_at(Run(Path(), Path(name)))[-1] == 2
 
 
 @pytest.mark.parametrize("name", ["tuned-transformers", "published-ctranslate2"])

@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import re
 import threading
 from unittest import mock
 
@@ -13,7 +14,7 @@ from sockeye_like.training.checkpoint import background, store
 from test.helpers.faults import after_update, signalled_after
 from test.helpers.processes import TIMEOUT, succeed
 from test.helpers.runs import assert_same_run
-from test.helpers.training import FLAT, resumed_at
+from test.helpers.training import FLAT, resumed_at, rolled_back_to
 
 pytestmark = pytest.mark.eager
 
@@ -65,8 +66,10 @@ def both_ways(plain, slow):
 def test_what_is_written_while_training_goes_on_is_the_checkpoints_own(run, workers, flags):
     plain = run.beside("plain")
     succeed(workers, both_ways, *(launch.words(f"{ROLLING_BACK} {flags}") for launch in (plain, run)))
-    assert "written in the background" in run.log and "background" not in plain.log.replace(str(plain.folder), "")
-    assert "goes back to checkpoint 1" in run.log and resumed_at(run) == [4]
+    assert "background" in run.log.replace(str(run.folder), "") and "background" not in plain.log.replace(
+        str(plain.folder), ""
+    )
+    assert 1 in rolled_back_to(run) and resumed_at(run) == [4]
     assert_same_run(run, plain)
     assert run.checkpoints_kept() == plain.checkpoints_kept()
 
@@ -77,7 +80,7 @@ def test_only_the_last_checkpoint_is_awaited_unless_there_are_hooks_or_memory_is
     assert in_background == [True, True, True, False]
     with slow_disk(available=1000) as in_background:
         run.beside("short").train(FLAGS)
-    assert in_background == [False] * 4 and "no room for a copy" in run.beside("short").log
+    assert in_background == [False] * 4 and re.search(r"\bstall.*memory", run.beside("short").log)
     hooked, seen = run.beside("hooked"), []
     with slow_disk():
         hooked.train(FLAGS, callbacks=[lambda event: seen.append((event.params_path.exists(), len(hooked.rows())))])

@@ -1,6 +1,7 @@
 """The best checkpoint's state is kept on disk, in a file for each of the two states, and memory holds no copy."""
 
 import gc
+import re
 import shutil
 import zipfile
 
@@ -13,6 +14,7 @@ from sockeye_like.training.checkpointer import Checkpointer
 from test.helpers.disks import spoil_a_tensor
 from test.helpers.faults import after_update
 from test.helpers.runs import SCRIPTED, assert_same_run, scripted
+from test.helpers.training import rolled_back_to
 
 FLAGS = f"{SCRIPTED} --execution eager --learning-rate-reduce-num-not-improved 3 --keep-last-params 1"
 #: The fifth checkpoint rolls back to the second.
@@ -37,7 +39,7 @@ def one_state_for_each_checkpoint(monkeypatch):
 def unbroken(run):
     unbroken = run.beside("unbroken")
     train_to(unbroken, 7)
-    assert "goes back to checkpoint 2" in unbroken.log
+    assert 2 in rolled_back_to(unbroken)
     return unbroken
 
 
@@ -84,7 +86,7 @@ def test_the_best_weights_are_written_again_from_the_state(run, flags):
     best = run.weights("params.best")
     spoil_a_tensor(run.folder / "params.00002")
     train_to(run, 4, flags)
-    assert "params.00002 is missing or damaged" in run.log
+    assert re.search(r"params\.00002 .*damaged", run.log)
     torch.testing.assert_close(run.weights("params.best"), best, rtol=0, atol=0)
     for path in (run.folder / "training_state").glob("best.*"):
         path.unlink()

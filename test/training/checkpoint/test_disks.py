@@ -128,7 +128,7 @@ def test_a_copy_without_its_empty_state_folder_starts_again_unless_it_has_traine
     run.train("--max-updates 1 --execution eager")
     shutil.rmtree(run.folder / "training_state")
     (run.folder / "params.best").unlink()
-    with pytest.raises(UserError, match="holds a trained model"):
+    with pytest.raises(UserError, match=r"\btrained\b.*--overwrite-output"):
         run.train("--max-updates 1")
     (run.folder / "params.00001").unlink()
     assert run.train("--max-updates 1 --execution eager").updates == 1

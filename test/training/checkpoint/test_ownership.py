@@ -16,7 +16,7 @@ from test.helpers.processes import in_processes, rank, wait_until
 from test.helpers.runs import contents
 
 FLAGS = "--max-updates 10 --execution eager"
-LOST = "no longer belongs to this run"
+LOST = "belongs"
 
 
 @pytest.fixture

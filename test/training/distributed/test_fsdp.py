@@ -2,6 +2,7 @@ import contextlib
 import errno
 import os
 import pickle
+import re
 import shutil
 from unittest import mock
 
@@ -18,7 +19,7 @@ from test.helpers.faults import signalled_after
 from test.helpers.hf_text import ENGLISH_TO_GERMAN, FineTuningRun
 from test.helpers.processes import rank, succeed
 from test.helpers.runs import NO_DROPOUT, assert_close_run, assert_same_run
-from test.helpers.training import FLAT, resumed_at
+from test.helpers.training import FLAT, resumed_at, rolled_back_to
 
 FSDP = "--parallel fsdp"
 #: Adam would turn rounding in a gradient near zero into a whole step.
@@ -44,7 +45,7 @@ def test_it_gives_ddps_model_and_resumes_exactly(run):
     launch([plain.words(f"{EVERYTHING} --update-interval 6")])
     succeed(3, launch, [unbroken.words(flags)], *([run.words(flags), stop] for stop in (4, 7, 99)))
     assert "eager, then FSDP over gloo, in 3 shards" in run.log
-    assert resumed_at(run) == [4, 7] and "goes back to checkpoint 1" in run.log
+    assert resumed_at(run) == [4, 7] and 1 in rolled_back_to(run)
     assert_same_run(run, unbroken)
     assert_close_run(run, plain)
     torch.testing.assert_close(run.weights("params.average"), plain.weights("params.average"), rtol=1e-4, atol=1e-5)
@@ -197,7 +198,7 @@ def test_a_pretrained_model(tmp_path, family, flags):
     flags += f" {STEADY} --finetune {parent} {ENGLISH_TO_GERMAN} --max-updates 3 --decode-and-evaluate 1 {FSDP}"
     succeed(2, launch, [run.words(flags), 1], [run.words(flags)])
     plain.train(f"{flags} --update-interval 2")
-    assert "--parallel: no effect without torchrun" in plain.log
+    assert re.search("--parallel.*torchrun", plain.log)
     torch.testing.assert_close(run.weights(), plain.weights(), rtol=1e-4, atol=1e-5)
     if "lora" in flags:
         torch.testing.assert_close(run.weights("params.base"), plain.weights("params.base"), rtol=0, atol=0)
@@ -237,7 +238,7 @@ def test_a_damaged_shard_falls_back_to_the_spare(run):
     file.write_bytes(file.read_bytes()[:-1] + b"?")
     assert all(path.suffix in (".json", ".safetensors") for path in states.glob("*.shards/*"))
     succeed(2, launch, [run.words(flags)], [other.words(flags)])
-    assert f"{file.name} is missing or fails its checksum" in run.log and resumed_at(run) == [2]
+    assert re.search(f"{file.name}.*checksum", run.log) and resumed_at(run) == [2]
     assert_same_run(run, other)
 
 
@@ -305,7 +306,7 @@ def train_custom_models(folder):
     with pytest.raises(UserError, match="cannot use Adafactor"):
         optimizer = torch.optim.Adafactor(task.model.parameters())
         Trainer(task, dataset(POINTS), output=folder / "refused", optimizer=optimizer, **settings).fit()
-    with pytest.raises(UserError, match="every batch to run the same layers"):
+    with pytest.raises(UserError, match="fsdp.*layers"):
         fit(lambda: Branching(skips_layers=True), folder / "skipping", parallel="fsdp")
 
 
@@ -343,10 +344,10 @@ def changing_views():
 def train_with_unusual_outputs(folder):
     fit(changing_views, folder / "views", parallel="fsdp")
     fit(lambda: Heads(lambda results: results[0]), folder / "sharded", parallel="fsdp")
-    with pytest.raises(UserError, match="its loss to use the same ones"):
+    with pytest.raises(UserError, match="fsdp.*loss"):
         fit(lambda: Heads(lambda results: results[rank()]), folder / "mixed", parallel="fsdp")
     likelihood = mock.patch.object(Regression, "loss", lambda _, out, batch: Loss(-out[0].log_prob(batch[1]).sum(), 4))
-    with likelihood, pytest.raises(UserError, match="needs the model to return tensors"):
+    with likelihood, pytest.raises(UserError, match="fsdp.*tensors"):
         fit(lambda: Gaussian(3, 1), folder / "opaque", parallel="fsdp")
 
 
@@ -363,5 +364,5 @@ def test_a_backward_pass_that_fsdp_cannot_follow_is_refused(tmp_path):
     ("flags", "named"), [("--optimizer muon", "muon"), ("--apex-amp", "--apex-amp"), ("--execution trace", "trace")]
 )
 def test_what_cannot_be_sharded_is_refused_by_name(run, flags, named):
-    with pytest.raises(UserError, match=f"--parallel fsdp cannot use .*{named}"):
+    with pytest.raises(UserError, match=f"--parallel fsdp.*{named}"):
         run.train(f"{FSDP} {flags}")

@@ -51,7 +51,7 @@ def connecting_badly(words, mishap):
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("mishap", "flags", "message"),
-    [(hang, "", "did not connect over gloo within 3 seconds"), (fail, "--worker-timeout 600", f"Worker 1: .*{CAUSE}")],
+    [(hang, "", r"connect\D*gloo\D* 3 seconds"), (fail, "--worker-timeout 600", f"Worker 1: .*{CAUSE}")],
 )
 def test_a_first_exchange_that_hangs_or_fails_ends_every_worker_before_any_work(run, mishap, flags, message):
     ended = in_processes(2, connecting_badly, run.words(f"{FLAGS} {flags}"), mishap)

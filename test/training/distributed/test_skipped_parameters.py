@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import re
 
 import numpy as np
 import pytest
@@ -83,6 +84,6 @@ def test_a_weight_that_only_the_loss_uses_is_not_taken_for_skipped(run):
     succeed(2, train_with, {"may_skip_parameters": True, "untraceable": "it drops layers"}, two.words(flags))
     run.train(f"{flags} --update-interval 2")
     assert_close_run(run, two)
-    assert "so it runs eagerly: it drops layers" in two.log and "Execution: eager" in two.log
+    assert re.search("eager.*it drops layers", two.log) and "Execution: eager" in two.log
     with pytest.raises(UserError, match="cannot be traced.*it drops layers"):
         train_with({"untraceable": "it drops layers"}, run.words(f"{flags} --execution trace"))

@@ -28,9 +28,7 @@ def test_a_signal_saves_and_a_killed_worker_is_restarted(run):
         wait_until(lambda: re.search("(?s)Resuming.*Checkpoint ", run.log) or agent.poll() is not None)
         agent.send_signal(signal.SIGUSR1)
         _, output = finish(agent)
-    (saved_at,) = re.findall(
-        r"Stopped by SIGUSR1. The run is saved at update (\d+).*without --overwrite-output", output
-    )
+    (saved_at,) = re.findall(r"SIGUSR1.*saved.*update (\d+).*without --overwrite-output", output)
     assert "wipes nothing" in output
     unbroken = run.beside("unbroken")
     for each_run in (run, unbroken):
@@ -41,7 +39,7 @@ def test_a_signal_saves_and_a_killed_worker_is_restarted(run):
 def test_a_users_error_is_printed_once(run):
     with torchrun(*on_one_machine(3), *TRAIN, *run.words("--num-layers many")) as agent:
         status, output = finish(agent)
-    assert status and output.count("--num-layers takes a whole number") == 1 and re.search(r"exitcode\s*: 2", output)
+    assert status and len(re.findall("--num-layers.*'many'", output)) == 1 and re.search(r"exitcode\s*: 2", output)
 
 
 @pytest.mark.long

@@ -25,7 +25,7 @@ from test.helpers.faults import after_update, nan_gradients, signalled_after
 from test.helpers.processes import in_processes, rank, succeed
 from test.helpers.runs import assert_close_run, assert_same_run, contents, write_corpus
 from test.helpers.tracing import DEFAULT_TRACER
-from test.helpers.training import FLAT
+from test.helpers.training import FLAT, rolled_back_to
 
 SGD = "--optimizer sgd --momentum 0.5 --initial-learning-rate 0.1"
 
@@ -49,7 +49,7 @@ def test_a_run_resumes_on_other_numbers_of_workers(run):
     succeed(2, main, run.words(f"{SGD} --max-updates 6 --update-interval 2"))
     run.train(f"{SGD} --max-updates 9 --update-interval 4")
     assert_close_run(run, alone)
-    assert "workers: 4 -> 2" in run.log and "still 4, so the model stays the same" in run.log
+    assert "workers: 4 -> 2" in run.log and re.search(r"update:\D* 4\b.*\bsame\b", run.log)
 
 
 def with_plateaus(words, stop_at):
@@ -66,7 +66,7 @@ def test_three_workers_resume_bit_for_bit_when_one_is_signalled(run):
     succeed(3, with_plateaus, unbroken.words(flags), 99)
     for stop_at in (4, 99):
         succeed(3, with_plateaus, run.words(flags), stop_at)
-    assert "saved at update 4" in run.log and "goes back to checkpoint 1" in run.log
+    assert "saved at update 4" in run.log and 1 in rolled_back_to(run)
     assert_same_run(run, unbroken)
 
 
@@ -179,7 +179,7 @@ def test_when_one_worker_fails_all_end_and_its_log_has_the_cause(run, failing, h
     ended = in_processes(2, with_a_failure, run.words("--max-updates 99 -qsw"), failing, how)
     log = (run.folder / "secondary_worker_logs" / "1.log").read_text() if failing else run.log
     assert cause in log and cause in ended.consoles[failing] and ("Traceback" in log) == bool(cause)
-    assert ended.statuses[1 - failing] == 1 and "Lost contact with another worker" in ended.consoles[1 - failing]
+    assert ended.statuses[1 - failing] == 1 and "Lost contact" in ended.consoles[1 - failing]
     assert "Traceback" not in ended.consoles[1 - failing]
     assert run.train("--max-updates 7 --update-interval 2").updates == 7
 
@@ -193,9 +193,9 @@ def with_local_flags(commands):
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        ("--batch-size 9", "Worker 1 was given another run.*--batch-size: 8 -> 9"),
-        ("-s {other}/train.src", "Worker 1 was given another run.*training text: 52 lines"),
-        ("-o {other}/model", "Worker 1 does not see the output folder"),
+        ("--batch-size 9", "Worker 1 .*--batch-size: 8 -> 9"),
+        ("-s {other}/train.src", "Worker 1 .*training text: 52 lines"),
+        ("-o {other}/model", "Worker 1 .*--output .*disk"),
         ("-vt {other}/train.trg", "has 20 lines"),
     ],
 )

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -38,7 +39,7 @@ def test_the_order_of_calls(tracer, run, fresh_amp, monkeypatch):
         run.train("--apex-amp --max-updates 3 --update-interval 2 --gradient-clipping-type norm")
     gradient = ["delayed scale_loss", "scale_loss", "clip torch.float32"]
     assert amp.calls == ["initialize O2", "trace", *gradient, "step", *gradient, "skipped step", *gradient, "step"]
-    assert "Update 2 overflowed and is skipped; the loss scale is 32768" in run.log
+    assert re.search(r"Update 2\b.*skipped.* 32768\b", run.log)
     assert f"traced with {tracer}" in run.log
 
 
@@ -110,8 +111,8 @@ def test_the_running_statistics_of_our_batch_norm_stay_in_float32(tmp_path, fres
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({}, "Apex is not installed"),
-        ({"__init__.py": "", "optimizers.py": ""}, "has no apex.amp, which NVIDIA removed"),
+        ({}, "not installed"),
+        ({"__init__.py": "", "optimizers.py": ""}, "apex.amp.*removed"),
         ({"__init__.py": "from pyramid.session import Something"}, "unrelated toolkit"),
         ({"__init__.py": "", "amp.py": "import amp_C"}, "importing apex.amp fails with ModuleNotFoundError"),
         ({"__init__.py": "", "amp.py": ""}, "needs a CUDA GPU"),

@@ -39,7 +39,7 @@ def test_a_frozen_worker_is_named_and_killed(run, victim):
     ended = in_processes(2, with_a_mishap, run.words(FLAGS), victim, freeze)
     assert (ended.statuses[victim], ended.statuses[1 - victim]) == (-signal.SIGKILL, 1), ended.consoles
     for text in (run.log, ended.consoles[1 - victim]):
-        assert re.search(rf"Worker {victim} \(process \d+ on \S+\) sent no heartbeat for 3 seconds", text)
+        assert re.search(rf"Worker {victim} \(process \d+ on \S+\).*heartbeat.* 3 seconds", text)
     assert ("saved at update 7" in run.log) == bool(victim)
 
 
@@ -51,7 +51,7 @@ def test_a_deadlocked_worker_is_named_with_its_stack(run):
 
 
 def test_a_single_process_is_watched_when_the_flag_is_given(run):
-    with pytest.raises(RunFailed, match=r"Worker 0 .* made no progress for 1 seconds.*saved at update 5"):
+    with pytest.raises(RunFailed, match=r"Worker 0 .*progress.* 1 second.*saved.*update 5\b"):
         run.train(f"{FLAGS} --worker-timeout 1", callbacks=[hang])
     assert "in hang" in run.log
 
@@ -65,7 +65,7 @@ def without_worker_one(words):
 def test_a_worker_that_never_joins_is_named(run):
     ended = in_processes(3, without_worker_one, run.words(FLAGS))
     assert ended.statuses == [1, 0, 1]
-    assert all("Worker 1 did not join within 3 seconds" in ended.consoles[index] for index in (0, 2))
+    assert all(re.search(r"Worker 1 \D*join\D* 3 seconds", ended.consoles[index]) for index in (0, 2))
 
 
 def for_longer_than_the_timeout(work):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import signal
 import sys
 from types import SimpleNamespace
@@ -68,7 +69,7 @@ def in_a_terminal_that_closes(words):
 
 def test_a_closed_terminal_saves_and_logs(run):
     ended = in_processes(1, in_a_terminal_that_closes, run.words("--max-updates 9"))
-    assert ended.statuses == [128 + signal.SIGHUP] and "Stopped by SIGHUP. The run is saved at update 3" in run.log
+    assert ended.statuses == [128 + signal.SIGHUP] and re.search(r"SIGHUP.*saved.*update 3\b", run.log)
 
 
 @pytest.mark.parametrize(("place", "saved_at"), [("metric", 5), ("callback", 5), ("decoding", 5), ("update", 3)])
@@ -137,7 +138,7 @@ def with_a_callback_that_never_lets_go(words):
 
 def test_a_process_that_cannot_be_interrupted_exits_once_it_is_saved(run):
     ended = in_processes(1, with_a_callback_that_never_lets_go, run.words(FLAGS))
-    assert ended.statuses == [128 + signal.SIGTERM] and "The run is saved. This process does not respond" in run.log
+    assert ended.statuses == [128 + signal.SIGTERM] and re.search(r"\bsaved\b.*respond", run.log)
     assert run.train(FLAGS).updates == 9 and resumed_at(run) == [5]
 
 

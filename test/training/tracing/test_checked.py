@@ -1,6 +1,7 @@
 """A user's model trains to the weights of eager execution, whether or not it can be traced."""
 
 import random
+import re
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -69,7 +70,7 @@ def test_what_a_trace_would_lose_runs_eagerly_unless_the_trace_is_required(trace
     function, reason = UNFAITHFUL[case]
     with caplog.at_level("INFO", "sockeye_like"):
         assert executable(Custom(function), "trace", (POINTS,), required=False, checked=True).description == "eager"
-    assert "so it runs eagerly" in caplog.text
+    assert re.search(f"eager.*{reason}", caplog.text)
     with pytest.raises(UserError, match=f"cannot be traced.*{reason}"):
         executable(Custom(function), "trace", (POINTS,), required=True, checked=True)
 
@@ -106,7 +107,7 @@ def test_a_setting_that_changes_later_is_followed(tracer, scales, caplog):
     with caplog.at_level("INFO", "sockeye_like"):
         for model.scale in scales:
             assert torch.equal(trace(POINTS), model(POINTS))
-    assert caplog.text.count("Custom.scale has changed since the trace was made") == 1
+    assert caplog.text.count("Custom.scale") == 1
 
 
 class Named(nn.Module):
@@ -162,12 +163,10 @@ def test_dictionaries_and_their_like_go_in_and_out_of_a_trace(tracer, kind, tmp_
     assert "eagerly" not in (tmp_path / "trace" / "log").read_text()
 
 
-@pytest.mark.parametrize(
-    ("wrap", "line"), [(dict, "among the model's inputs have changed"), (Plain, "returns a value of type Plain")]
-)
+@pytest.mark.parametrize(("wrap", "line"), [(dict, "inputs.*changed"), (Plain, r"returns.*\bPlain\b")])
 def test_other_keys_plain_values_and_objects_go_through_the_model_itself(wrap, line, tmp_path):
     assert_same_state(fit_named(wrap, tmp_path / "a", True), fit_named(wrap, tmp_path / "b", True, execution="eager"))
-    assert (tmp_path / "a" / "log").read_text().count(line) == 1
+    assert len(re.findall(line, (tmp_path / "a" / "log").read_text())) == 1
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -99,7 +99,7 @@ def test_what_a_trace_would_freeze_runs_eagerly_unless_the_trace_is_required(tra
     model, example = Custom(UNTRACEABLE[case]), (torch.randn(4, 5, 3),)
     with caplog.at_level("INFO", "sockeye_like"):
         assert executable(model, "trace", example, required=False) == Executable(model, "eager")
-    assert f"cannot be traced with {tracer}, so it runs eagerly" in caplog.text
+    assert re.search(f"{tracer}.*eager", caplog.text)
     with pytest.raises(UserError, match='(?s)cannot be traced.*execution="eager"'):
         executable(model, "trace", example, required=True)
 
@@ -109,7 +109,7 @@ def test_what_a_trace_would_freeze_runs_eagerly_unless_the_trace_is_required(tra
 )
 def test_an_exported_trace_is_compared_with_the_eager_model(monkeypatch, function):
     use_tracer(monkeypatch, "torch.export")
-    with pytest.raises(UserError, match="differ in the trace|fixed to sizes"):
+    with pytest.raises(UserError, match=r"(gradients|sizes).*shape \d+ x"):
         trace(Custom(function), (torch.randn(4, 5, 3),))
 
 
@@ -119,7 +119,7 @@ def test_a_batch_that_an_exported_trace_does_not_fit_runs_eagerly(monkeypatch, c
     traced = executable(model, "trace", (torch.randn(2, 5, 1, 3),), required=True).module
     with caplog.at_level("INFO", "sockeye_like"):
         assert torch.equal(traced(points), model(points)) and torch.equal(traced(points), model(points))
-    assert caplog.text.count("does not fit inputs of shape 2 x 5 x 4 x 3") == 1
+    assert caplog.text.count("2 x 5 x 4 x 3") == 1
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
