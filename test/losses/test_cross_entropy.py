@@ -181,7 +181,8 @@ def test_a_confident_model_in_bfloat16_learns_as_well_as_under_torchs_autocast(p
     assert (ours - exact).norm() < 1.1 * (torchs - exact).norm() + 0.005 * exact.norm()
     with torch.autocast("cpu", torch.bfloat16):
         loss = by_us(logits.requires_grad_())
-    assert loss.nll / loss.count == pytest.approx(-math.log(probability), rel=0.02)
+    # A float32 softmax, torch's included, is off by a few steps of 1e-7, depending on the CPU's vector width.
+    assert loss.nll / loss.count == pytest.approx(-math.log(probability), rel=0.02, abs=5e-7)
 
 
 def test_a_label_whose_probability_underflows_has_a_finite_loss_and_its_gradient():
