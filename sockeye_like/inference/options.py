@@ -9,7 +9,7 @@ from sockeye_like.config.command import CommandSettings
 from sockeye_like.config.options import Options, group, having, not_having, not_using, option, strictly, using
 from sockeye_like.data.options import BatchOptions
 from sockeye_like.device.options import DeviceOptions
-from sockeye_like.families.speech.options import RecognitionOptions
+from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.tokenizers.options import LanguageOptions
 
 _SAMPLING = having("--sample", lambda search: search.sample is not None, "sample")

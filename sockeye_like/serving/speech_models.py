@@ -10,7 +10,7 @@ from sockeye_like.audio.files import open_recording
 from sockeye_like.audio.recording import Recording, Unreadable
 from sockeye_like.core.errors import UserError
 from sockeye_like.device import cuda
-from sockeye_like.families.speech.options import RecognitionOptions
+from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.inference.speech.transcriber import AudioSource, Outcome, Transcriber
 from sockeye_like.serving.options import ServeSettings
 

@@ -21,7 +21,6 @@ from sockeye_like.families.asr.model import (
     padded_features,
 )
 from sockeye_like.families.speech.ctc import CtcSearch
-from sockeye_like.families.speech.options import RecognitionOptions
 from sockeye_like.families.speech.recognizer import (
     KeepPosteriors,
     SpeechDecoder,
@@ -34,6 +33,7 @@ from sockeye_like.families.speech.recognizer import (
     text_of,
     timed_words,
 )
+from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.families.text.model import TextModel
 from sockeye_like.families.transformer.family import read_language_model
 from sockeye_like.losses.transducer import transducer_losses

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.prepared import describe_dropped
 from sockeye_like.families.speech.label_ngram import LabelNgram
-from sockeye_like.families.speech.options import RecognitionOptions
 from sockeye_like.families.speech.recognizer import (
     SpeechDecoder,
     SpeechHypothesis,
@@ -27,6 +26,7 @@ from sockeye_like.families.speech.recognizer import (
     text_of,
     timed_words,
 )
+from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.search.alignment import ctc_spans
 from sockeye_like.search.ctc import Emission, LabelModel, NgramOfLabels, PrefixSearch, Product, only_the_best_path
 from sockeye_like.search.ngram import LexiconFreeScorer, LexiconScorer, WordNgram, WordScores, read_arpa

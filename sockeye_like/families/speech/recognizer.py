@@ -15,7 +15,7 @@ from sockeye_like.audio.features import Features
 from sockeye_like.audio.sound import Samples
 from sockeye_like.core.languages import CHINESE_OR_JAPANESE
 from sockeye_like.core.results import Transcription, Word
-from sockeye_like.families.speech.options import RecognitionOptions
+from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.search.alignment import Spans
 from sockeye_like.tokenizers.units import Units
 

@@ -17,7 +17,6 @@ from sockeye_like.audio.loudness import Loudness
 from sockeye_like.audio.sound import Samples
 from sockeye_like.core.errors import UserError
 from sockeye_like.device import cuda
-from sockeye_like.families.speech.options import RecognitionOptions
 from sockeye_like.families.speech.recognizer import (
     SpeechDecoder,
     SpeechHypothesis,
@@ -27,6 +26,7 @@ from sockeye_like.families.speech.recognizer import (
     in_batches,
     timed_words,
 )
+from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.families.whisper.model import WhisperAssets, WhisperModel
 from sockeye_like.nn.fast_paths import copy_for_decoding
 from sockeye_like.search.alignment import Spans, attention_spans

@@ -16,7 +16,7 @@ from sockeye_like.audio.sound import sound_of, sound_of_standard_input
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.corpora import read_manifest
 from sockeye_like.data.audio.corpora.folders import TRANSCRIPT_ENDINGS, media_files, transcript_beside, with_transcript
-from sockeye_like.families.speech.options import RecognitionOptions
+from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.inference.options import TranscribeSettings
 from sockeye_like.inference.speech.transcriber import AudioSource, Transcriber
 

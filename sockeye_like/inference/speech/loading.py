@@ -12,8 +12,8 @@ from sockeye_like.audio.sound import Mixer, blocks_of
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription
-from sockeye_like.families.speech.options import RecognitionOptions
 from sockeye_like.families.speech.recognizer import SpeechStream
+from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.inference.base import Inference
 from sockeye_like.inference.options import EngineOptions
 from sockeye_like.inference.speech.inputs import checked_rate, given_sources

@@ -23,8 +23,8 @@ from sockeye_like.core.results import Transcription, Word
 from sockeye_like.device.memory import explaining_out_of_memory
 from sockeye_like.families.family import LoadOptions
 from sockeye_like.families.speech.ctc import version_of
-from sockeye_like.families.speech.options import RecognitionOptions
 from sockeye_like.families.speech.recognizer import SpeechDecoder, SpeechHypothesis
+from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.families.table import speech_family
 from sockeye_like.inference.speech.aligner import Aligner
 from sockeye_like.inference.speech.skipped_speech import joined_texts, with_skipped_speech

@@ -10,8 +10,9 @@ from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.prepared import SpeechCorpus, describe_dropped, report
 from sockeye_like.data.batching import ShuffledBatchLoader, sorted_batches
 from sockeye_like.families.speech.family import SpeechModelToTrain
-from sockeye_like.families.speech.options import RecognitionOptions, SpeechSettings
+from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.speech.recognizer import SpeechRecognizer
+from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.metrics.scores import choose_tokenizer
 from sockeye_like.metrics.table import corpus_metrics
 from sockeye_like.storage.lines import describe_lines, split_tokens

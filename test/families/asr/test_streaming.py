@@ -15,7 +15,7 @@ from sockeye_like.audio.features import filterbank
 from sockeye_like.demos.speech import WORDS, sing
 from sockeye_like.families.asr.config import AsrModel
 from sockeye_like.families.asr.recognizer import AsrDecoder
-from sockeye_like.families.speech.options import RecognitionOptions
+from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.storage.model_dir import ModelDir
 from test.helpers.speech import refusal
 
