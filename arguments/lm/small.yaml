@@ -1,5 +1,4 @@
 # A Transformer language model for some tens of thousands of sentences, trained in minutes on a CPU.
-# It takes text that is split into subwords. For raw text add --subword unigram --subword-vocab-size 8000.
 task: lm
 num_layers: 4
 transformer_model_size: 128
@@ -12,7 +11,7 @@ label_smoothing: 0.0
 
 amp: true
 amp_level: O2
-batch_size: 2048  # tokens an update: with several workers, divide it by their number
+global_batch_size: 2048  # target tokens
 optimizer: muon
 optimizer_betas: 0.9:0.98
 weight_decay: 0.2

@@ -26,7 +26,7 @@ transformer_dropout_prepost: 0.2
 
 amp: true
 amp_level: O2
-batch_frames: 4000  # for an update: with several workers, divide it by their number
+global_batch_size: 4000  # frames
 optimizer: muon
 optimizer_betas: 0.9:0.98
 weight_decay: 0.1

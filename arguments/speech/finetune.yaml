@@ -4,7 +4,7 @@ task: speech
 
 amp: true
 amp_level: O2
-batch_frames: 2000  # for one worker
+global_batch_size: 2000  # frames
 speed_perturbation: 0.1
 label_smoothing: 0
 

@@ -1,5 +1,6 @@
 # Transformer-big (Vaswani et al., 2017) in pre-norm form, for millions of pairs.
-# It takes text that is split into subwords. For raw text add --subword bpe --subword-vocab-size 32000.
+subword_vocab_size: 32000  # if the text is raw
+
 num_layers: 6
 transformer_model_size: 1024
 transformer_feed_forward_num_hidden: 4096
@@ -7,8 +8,7 @@ transformer_attention_heads: 16
 transformer_dropout_prepost: 0.3
 
 amp: true
-batch_size: 4096
-update_interval: 8  # for about 32,000 tokens an update: with several workers, divide it by their number
+global_batch_size: 32768  # target tokens
 optimizer_betas: 0.9:0.98
 optimizer_eps: 1e-9
 learning_rate_scheduler_type: inv-sqrt-decay

@@ -1,5 +1,4 @@
 # The budget of small-quick.yaml, with a deep encoder and one decoder layer. It suits a student of --teacher-model.
-# It takes text that is split into subwords. For raw text add --subword unigram --subword-vocab-size 8000.
 num_layers: 6:1
 decoder: transformer
 transformer_model_size: 128
@@ -10,7 +9,7 @@ transformer_dropout_act: 0.0
 
 amp: true
 amp_level: O2
-batch_size: 1536  # tokens an update: with several workers, divide it by their number
+global_batch_size: 1536  # target tokens
 optimizer: muon
 optimizer_betas: 0.9:0.98
 weight_decay: 0.1

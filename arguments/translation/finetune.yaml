@@ -2,7 +2,7 @@
 # The learning rate follows from the model's family, and from whether it is trained whole or with LoRA.
 amp: true
 amp_level: O2
-batch_size: 1024  # target tokens a worker
+global_batch_size: 1024  # target tokens
 max_seq_len: 250
 
 optimizer: adamw

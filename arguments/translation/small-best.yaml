@@ -1,5 +1,4 @@
 # The model of small-quick.yaml, regularized more and trained for an hour or two on a CPU.
-# It takes text that is split into subwords. For raw text add --subword unigram --subword-vocab-size 8000.
 num_layers: 4
 transformer_model_size: 128
 transformer_feed_forward_num_hidden: 256
@@ -11,7 +10,7 @@ r_drop: 3
 
 amp: true
 amp_level: O2
-batch_size: 2048  # tokens an update: with several workers, divide it by their number
+global_batch_size: 2048  # target tokens
 optimizer: muon
 optimizer_betas: 0.9:0.98
 weight_decay: 0.1

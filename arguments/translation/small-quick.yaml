@@ -1,5 +1,4 @@
 # A Transformer of about 2.6 million parameters, trained in minutes on some tens of thousands of pairs.
-# It takes text that is split into subwords. For raw text add --subword unigram --subword-vocab-size 8000.
 num_layers: 4
 transformer_model_size: 128
 transformer_feed_forward_num_hidden: 256
@@ -9,7 +8,7 @@ transformer_dropout_act: 0.0
 
 amp: true
 amp_level: O2
-batch_size: 1536  # tokens an update: with several workers, divide it by their number
+global_batch_size: 1536  # target tokens
 optimizer: muon
 optimizer_betas: 0.9:0.98
 weight_decay: 0.1

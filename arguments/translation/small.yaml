@@ -1,5 +1,4 @@
 # A Transformer of about 2.4 million parameters, for raw text of some tens of thousands of pairs.
-# It expects about 2,048 tokens an update: with 4 workers, add --batch-size 512.
 subword: unigram
 subword_vocab_size: 8000
 byte_fallback: true
@@ -10,7 +9,7 @@ transformer_model_size: 128
 transformer_feed_forward_num_hidden: 256
 transformer_attention_heads: 4
 
-batch_size: 2048
+global_batch_size: 2048  # target tokens
 optimizer_betas: 0.9:0.98
 learning_rate_scheduler_type: inv-sqrt-decay
 learning_rate_warmup: 400

@@ -7,7 +7,7 @@ import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
@@ -15,6 +15,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import CustomOptimizer, Metric, Task
 from sockeye_like.tasks.custom.options import BUILT_IN_SETTINGS, OPTIMIZER_SETTINGS, CustomSettings
 from sockeye_like.tasks.table import model_files
+from sockeye_like.training.options import UpdateOptions
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -25,8 +26,8 @@ if TYPE_CHECKING:
 class Trainer:
     """Trains `task.model` with the loop of the train command.
 
-    The data are datasets or DataLoaders; `batch_size` is for datasets. Further keyword arguments are the trainer's
-    flags, such as ``max_num_epochs=10`` or ``amp=True``.
+    The data are datasets or DataLoaders; `batch_size` is one worker's, for a dataset. Further keyword arguments are the
+    trainer's flags, such as ``global_batch_size=256``, ``max_num_epochs=10`` or ``amp=True``.
     """
 
     def __init__(
@@ -45,6 +46,8 @@ class Trainer:
         update_callbacks: Sequence[Callable[[UpdateEvent], object]] = (),
         **settings: Any,
     ) -> None:
+        from torch.utils.data import DataLoader
+
         from sockeye_like.tasks.custom.data import as_loaders
 
         if isinstance(optimizer, str):
@@ -52,7 +55,13 @@ class Trainer:
         if errors := list(_errors(optimizer, scheduler, scheduler_interval, settings)):
             raise UserError(" ".join(errors))
         self._task = task
-        self._loaders = as_loaders(training_data, validation_data, batch_size)
+        global_size = settings_from(
+            UpdateOptions, {"global_batch_size": settings.get("global_batch_size")}
+        ).global_batch_size
+        self._loaders = as_loaders(training_data, validation_data, batch_size, global_size)
+        # A DataLoader's size is 1 where none was given.
+        has_own_size = global_size and isinstance(training_data, DataLoader) and training_data.batch_size != 1
+        self._largest_pass = cast(DataLoader[Any], training_data).batch_size if has_own_size else None
         self._custom = CustomOptimizer(optimizer, scheduler, scheduler_interval == "epoch") if optimizer else None
         self._hooks = Hooks(metrics=metrics, callbacks=callbacks, update_callbacks=update_callbacks)
         # A stream may never end.
@@ -71,7 +80,9 @@ class Trainer:
         from sockeye_like.training.run import run
 
         settings = self._settings
-        data = CustomDataModule(self._task, *self._loaders, self._custom, self._hooks.metrics, settings)
+        data = CustomDataModule(
+            self._task, *self._loaders, self._custom, self._hooks.metrics, settings, self._largest_pass
+        )
         with self._left_as_it_is() if settings.dry_run else contextlib.nullcontext():
             state = run(settings, data, self._hooks, model_files())
         if not settings.dry_run:

@@ -14,7 +14,7 @@ TRUTHS = dict.fromkeys("true t yes y on 1".split(), True) | dict.fromkeys("false
 
 _NAMES_BY_LIMIT = {
     20: "length_penalty_alpha",
-    1000: "frequency_masks time_masks conformer_kernel_size predictor_context max_output_length_num_stds",
+    1000: "profile frequency_masks time_masks conformer_kernel_size predictor_context max_output_length_num_stds",
     2000: "num_layers",
     4096: "threads loader_workers max_processes transformer_attention_heads transformer_key_value_heads "
     "subsampling_channels",
@@ -22,9 +22,9 @@ _NAMES_BY_LIMIT = {
     100_000: "transformer_model_size num_embed source_factors_num_embed target_factors_num_embed "
     "pad_vocab_to_multiple_of max_piece_seconds",
     10**6: "max_seq_len max_output_length transformer_feed_forward_num_hidden update_interval "
-    "batch_sentences_multiple_of worker_timeout",
+    "batches_per_update batch_sentences_multiple_of worker_timeout",
     10**7: "subword_vocab_size",
-    10**9: "batch_size batch_frames chunk_size",
+    10**9: "batch_size global_batch_size batch_frames chunk_size",
 }
 LIMITS = {name: limit for limit, names in _NAMES_BY_LIMIT.items() for name in names.split()}
 #: The limits of all other numbers: whole ones must fit 64 bits with room to spare, and real ones float32.

@@ -35,6 +35,10 @@ class RunFailed(Exception):
     """A run cannot go on, for a known reason such as divergence or a full disk."""
 
 
+class OutOfMemory(RunFailed):
+    """The work does not fit, and cannot be cut any smaller."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal ended the work. Like Ctrl-C, it passes through ``except Exception``."""
 

@@ -10,10 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
+    from numpy.typing import NDArray
     from torch import Tensor, nn
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
+
+    #: Places in a batch, in rising order
+    Rows = Sequence[int] | NDArray[np.integer]
 
 
 #: Whatever a task's data loads. The trainer calls its ``to(device)``, for a GPU after ``pin_memory()``, and never
@@ -103,13 +108,16 @@ class PlannedBatch:
     """What every worker knows of a batch without loading it."""
 
     examples: int
-    #: What its loss will count, such as target tokens.
+    #: What its loss will count, such as target tokens. The trainer corrects a guess once the losses are known.
     count: int
-    load: Callable[[], Batch]
-    #: Whether `count` is only a guess, which the trainer corrects once the losses are known
-    is_estimate: bool = False
+    #: The length of each row, or 1 where that is unknown. The trainer may run any of the rows apart from the others.
+    widths: NDArray[np.integer]
+    load_rows: Callable[[Rows], Batch]
     #: A checksum of its content, where each worker reads it from a stream and so might have got another batch
     checksum: int | None = None
+
+    def load(self) -> Batch:
+        return self.load_rows(range(len(self.widths)))
 
 
 class BatchLoader(Protocol):
@@ -132,6 +140,9 @@ class BatchLoader(Protocol):
 
     def take(self, count: int) -> list[PlannedBatch]:
         """The next `count` batches, or fewer where the epoch ends."""
+
+    def largest(self) -> list[PlannedBatch]:
+        """The batches that need the most memory. With none, a batch is cut only once memory has run out."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -168,6 +179,9 @@ class CheckpointDecoder(Protocol):
 
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
         """One output an input. `at_each_step` is called often, and raises to cut decoding short."""
+
+    def rehearse(self) -> tuple[dict[int, str], float]:
+        """The outputs for a few inputs by index, and the seconds that all would take with a model that has learned."""
 
     def whole_words(self, line: str) -> str:
         """An output or a reference as it is scored."""
@@ -215,8 +229,15 @@ class Job:
     summary: Sequence[str]
     #: The lines of ``data.info``, for a model card. Unlike `summary`, they name no file.
     data_sizes: Sequence[str] = ()
-    #: The size of one worker's batch, in whatever unit `summary` tells
+    #: The size of the loader's batches, and what that counts
     batch_size: int | None = None
+    batch_unit: str = "examples"
+    #: The rows x width past which a pass is slower on a few cores of a CPU, since its tensors leave the cache
+    largest_cpu_pass: int | None = None
+    #: The user's limit on that size, for a global batch
+    largest_pass: int | None = None
+    #: For a loader that reads ahead: gets this worker's passes as a function of a batch's rows, and its batches' stride
+    foresee: Callable[[Callable[[int], Sequence[Rows]], int], None] | None = None
     #: What the losses count
     unit: str = "tokens"
     warnings: Sequence[str] = ()
@@ -224,8 +245,8 @@ class Job:
     #: The token of each row of the embeddings, by their names among the weights
     embeddings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     custom_optimizer: CustomOptimizer | None = None
-    #: What to lower when memory runs out, if a setting sizes the batches and may change on a resume
-    batch_size_setting: str | None = None
+    #: The setting that leaves out examples which are too long for the memory
+    length_setting: str | None = None
     #: The linear layers that Muon leaves to AdamW. With None, the trainer finds them by a forward pass.
     output_layers: Sequence[nn.Module] | None = None
     #: Why the model cannot be traced. It then runs eagerly, or is refused if the user has asked for a trace.

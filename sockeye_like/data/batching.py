@@ -1,10 +1,8 @@
 """Cutting examples into batches, one epoch after another, and finding the place again on a resume."""
 
-import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -125,8 +123,20 @@ def _ends_within_budget(padded: Integers, options: BatchOptions, most: int) -> l
 BLOCK_SIZE = 2**21
 
 Loader = Callable[[Integers], Batch]
-#: Also takes a seed, by which it varies the examples, and perhaps their lengths
-VaryingLoader = Callable[[Integers, str], Batch]
+
+
+class Layout(NamedTuple):
+    """The rows that some examples become. Each row is the same, whichever others are loaded with it."""
+
+    #: None where each example is a row of its usual length
+    widths: Integers | None
+    load_rows: Callable[[Any], Batch]
+
+
+#: Also takes a seed, by which it augments the examples. With None it leaves them as they are.
+LayingOut = Callable[[Integers, str | None], Layout]
+#: How often the largest batch is laid out, since augmentation may add rows to it or widen them
+_LAYOUTS_TRIED = 100
 
 
 class ShuffledBatchLoader:
@@ -142,10 +152,10 @@ class ShuffledBatchLoader:
         options: OrderOptions,
         seed: int,
         mix: Callable[[int, int], Integers] | None = None,
-        load_augmented: VaryingLoader | None = None,
+        lay_out: LayingOut | None = None,
     ) -> None:
-        """`mix` gives the examples of a seed and an epoch."""
-        self._mix, self._load_augmented = mix, load_augmented
+        """`mix` gives the examples of a seed and an epoch. `lay_out` takes the place of `load`."""
+        self._mix, self._lay_out = mix, lay_out
         self._lengths = lengths
         self._load = load
         self._settings = {"seed": seed, "batches": plain_values(options)}
@@ -179,6 +189,21 @@ class ShuffledBatchLoader:
             self.epoch, self._earlier_stages, self._taken, self._current = self.epoch + 1, [], 0, None
         return batches
 
+    def largest(self) -> list[PlannedBatch]:
+        """The one with the most positions, and the one whose attention is largest."""
+        plan = self._plan()
+        starts, ends = plan.spans[np.argsort(plan.spans[:, 0])].T
+        widths = np.maximum.reduceat(self._lengths.padded[plan.examples], starts).astype(np.float64)
+        found = dict.fromkeys(int(np.argmax((ends - starts) * widths**power)) for power in (1, 2))
+        seeds = range(_LAYOUTS_TRIED if self._lay_out else 1)
+        return [
+            max(
+                (self._batch(plan.examples[starts[index] : ends[index]], seed) for seed in seeds),
+                key=lambda batch: len(batch.widths) * int(batch.widths.max()),
+            )
+            for index in found
+        ]
+
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "stages": [*self._earlier_stages, {**self._settings, "taken": self._taken}]}
 
@@ -189,11 +214,8 @@ class ShuffledBatchLoader:
         self.epoch, self._earlier_stages, self._current = state["epoch"], stages, None
 
     def _batch(self, examples: Integers, number: int) -> PlannedBatch:
-        batch = _planned(examples, self._lengths, self._load)
-        if not self._load_augmented:
-            return batch
-        load = functools.partial(self._load_augmented, examples, f"{self._settings['seed']}/{self.epoch}/{number}")
-        return dataclasses.replace(batch, load=load, is_estimate=True)
+        seed = f"{self._settings['seed']}/{self.epoch}/{number}"
+        return _planned(examples, self._lengths, self._load, self._lay_out(examples, seed) if self._lay_out else None)
 
     def _plan(self) -> Plan:
         if self._current is None:
@@ -218,7 +240,7 @@ class Examples:
     weights: Sequence[float]
     lengths: Callable[[Integers | slice], Lengths]
     load: Loader
-    load_augmented: VaryingLoader | None = None
+    lay_out: LayingOut | None = None
 
     @property
     def quotas(self) -> list[int]:
@@ -298,6 +320,10 @@ class BlockBatchLoader:
                 self._start_epoch(epoch + 1)
         return batches
 
+    def largest(self) -> list[PlannedBatch]:
+        """A block is a sample of millions of examples, so the present one stands for all."""
+        return self._block(self._number).largest()
+
     def state_dict(self) -> dict[str, Any]:
         block = {"size": self._block_size, "seed": self._dividing_seed, "number": self._number}
         return self._block(self._number).state_dict() | {"block": block if self._block_size else None}
@@ -333,24 +359,29 @@ class BlockBatchLoader:
     def _whole(self) -> ShuffledBatchLoader:
         examples = self._examples
         lengths, mix = examples.lengths(slice(None)), examples.mixed if examples.weights else None
-        return ShuffledBatchLoader(lengths, examples.load, self._options, self._seed, mix, examples.load_augmented)
+        return ShuffledBatchLoader(lengths, examples.load, self._options, self._seed, mix, examples.lay_out)
 
     def _part(self, number: int) -> ShuffledBatchLoader:
-        examples, load_augmented = self._examples, self._examples.load_augmented
+        examples, lay_out = self._examples, self._examples.lay_out
         indices = examples.of_block(number, self._count, self._dividing_seed, self.epoch)
         return ShuffledBatchLoader(
             examples.lengths(indices),
             lambda rows: examples.load(indices[rows]),
             self._options,
             self._seed * self._count + number,
-            load_augmented=(lambda rows, seed: load_augmented(indices[rows], seed)) if load_augmented else None,
+            lay_out=(lambda rows, seed: lay_out(indices[rows], seed)) if lay_out else None,
         )
 
 
-def sorted_batches(lengths: Lengths, load: Loader, options: BatchOptions) -> list[PlannedBatch]:
+def sorted_batches(
+    lengths: Lengths, load: Loader, options: BatchOptions, lay_out: LayingOut | None = None
+) -> list[PlannedBatch]:
     plan = sorted_plan(lengths, options)
-    return [_planned(plan[index], lengths, load) for index in range(len(plan))]
+    batches = map(plan.__getitem__, range(len(plan)))
+    return [_planned(examples, lengths, load, lay_out(examples, None) if lay_out else None) for examples in batches]
 
 
-def _planned(examples: Integers, lengths: Lengths, load: Loader) -> PlannedBatch:
-    return PlannedBatch(len(examples), int(lengths.counted[examples].sum()), functools.partial(load, examples))
+def _planned(examples: Integers, lengths: Lengths, load: Loader, layout: Layout | None) -> PlannedBatch:
+    widths, load_rows = layout or Layout(None, lambda rows: load(examples[rows]))
+    count = int(lengths.counted[examples].sum())
+    return PlannedBatch(len(examples), count, lengths.padded[examples] if widths is None else widths, load_rows)

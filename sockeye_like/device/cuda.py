@@ -243,6 +243,39 @@ def peak_memory(device: torch.device) -> int:
     return int(_backend().max_memory_allocated(device)) if is_gpu(device) else 0
 
 
+class MemoryGauge:
+    """A GPU's memory in bytes, with the methods of `memory.Gauge`. The allocator knows it without asking the GPU."""
+
+    def __init__(self, gpu: torch.device) -> None:
+        self._gpu = gpu
+        _backend().reset_peak_memory_stats(gpu)
+
+    @property
+    def peak(self) -> int:
+        return peak_memory(self._gpu)
+
+    def look(self) -> None:
+        """The allocator keeps the peak by itself."""
+
+    def in_use(self) -> int:
+        return int(_backend().memory_allocated(self._gpu))
+
+    def available(self) -> int:
+        return memory_for_tensors(self._gpu)[1] - self.in_use()
+
+
+def memory_for_tensors(gpu: torch.device) -> tuple[int, int, int]:
+    """The most bytes that torch's allocator has held, the most that it could hold now, and the GPU's size."""
+    free, total = _backend().mem_get_info(gpu)
+    allowed = int(total * _backend().get_per_process_memory_fraction(gpu))
+    return _backend().max_memory_reserved(gpu), min(allowed, free + _backend().memory_reserved(gpu)), total
+
+
+def release_cached_memory(device: torch.device) -> None:
+    if is_gpu(device):
+        _backend().empty_cache()
+
+
 def utilization(gpu: torch.device) -> float | None:
     """The GPU's load in percent. torch asks NVIDIA's management library, which is not always installed."""
     try:

@@ -5,6 +5,7 @@ import copy
 import functools
 import importlib
 import inspect
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -79,6 +80,48 @@ def collectives_begun(group: Any) -> int:
         return 0
 
 
+@contextlib.contextmanager
+def observing_collectives(call: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile `call` stands in for each collective of a process group, and gets the true method first.
+
+    A dispatch mode would miss those inside a custom operator. Where torch has other names, none are seen.
+    """
+    kind, pattern = torch.distributed.ProcessGroup, r"_?(all_?(gather|reduce|to_?all)|reduce|broadcast|barrier)\w*"
+    methods = {name: method for name, method in vars(kind).items() if re.fullmatch(pattern, name)}
+    try:
+        for name in methods:
+            setattr(kind, name, functools.partialmethod(_with_method_first, call, getattr(kind, name)))
+        yield
+    finally:
+        for name, method in methods.items():
+            setattr(kind, name, method)
+
+
+def _with_method_first(group: Any, call: Callable[..., Any], method: Any, /, *arguments: Any, **named: Any) -> Any:
+    return call(method, group, *arguments, **named)
+
+
+@contextlib.contextmanager
+def observing_operators(note: Callable[[str, Sequence[Any], Any], None]) -> Iterator[None]:
+    """`note` gets each operator's name, arguments and result, where torch tells. Compiled code runs eagerly."""
+    try:
+        from torch.utils._python_dispatch import TorchDispatchMode
+    except ImportError:
+        yield
+        return
+
+    class Observer(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **kwargs or {})
+            note(func.__name__.partition(".")[0], args, result)
+            return result
+
+    with torch.compiler.set_stance("force_eager"), cast(Any, Observer)():
+        yield
+
+
 def ddp_without_buffer_sync(module: nn.Module) -> DistributedDataParallel:
     """DDP that sends buffers once at the start, and not in each forward pass."""
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters:
@@ -146,6 +189,16 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
     map_leaves(note, tree)
     return found
+
+
+def bytes_of(tree: Any) -> int:
+    """Tied tensors count once, and a sharded one with all of its shards."""
+    distinct = {
+        id(tensor) if hasattr(tensor, "to_local") else (tensor.data_ptr(), tensor.shape): tensor
+        for tensor in tensors_in(tree)
+        if tensor.layout == torch.strided
+    }
+    return sum(tensor.numel() * tensor.element_size() for tensor in distinct.values())
 
 
 def nodes_behind(tensors: Iterable[Tensor]) -> set[Any]:

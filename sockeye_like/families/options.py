@@ -1,5 +1,6 @@
 """The settings of train that all model families share: the starting weights, batches and the loss."""
 
+import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -117,7 +118,7 @@ class SequenceSettings(TaskSettings):
     common: ClassVar[Mapping[str, str]] = {
         **TaskSettings.common,
         "Starting from a trained or pretrained model": "finetune lora_rank",
-        "Batches and learning rate": "batch_size update_interval initial_learning_rate",
+        "Batches and learning rate": "global_batch_size batch_type initial_learning_rate",
         "Checkpoints and stopping": "checkpoint_interval optimized_metric max_num_checkpoint_not_improved "
         "max_num_epochs max_updates",
         "Speed and memory": "amp activation_checkpointing parallel use_cpu",
@@ -145,6 +146,17 @@ class SequenceSettings(TaskSettings):
     @classmethod
     def data_settings_of(cls, config: Mapping[str, Any]) -> dict[str, Any]:
         return {}
+
+    @property
+    def batches_in_use(self) -> OrderOptions:
+        """The settings of the batch plan, to which a global batch is a batch like any other."""
+        return dataclasses.replace(self.batches, batch_size=self.updates.global_batch_size or self.batches.batch_size)
+
+    def preset_hint(self, name: str | None, is_for_tuning: bool) -> list[str]:
+        """A line for the log of a new run that names no preset. Only a preset for tuning suits a trained model."""
+        if not name or self.presets or self.start.is_resumed or (self.start.finetune and not is_for_tuning):
+            return []
+        return [f"Preset: none is given. --config {name} suits this data."]
 
     def data_errors(self) -> Iterator[str]:
         """Check that the flags name training and validation data, each in one way."""

@@ -194,3 +194,8 @@ def _fresh_partial(path: Path) -> Path:
     if os.path.lexists(partial):
         partial.unlink(missing_ok=True)
     return partial
+
+
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or the place where its first missing folder would be made."""
+    return next(place for place in (path.absolute(), *path.absolute().parents) if os.path.lexists(place))

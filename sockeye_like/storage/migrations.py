@@ -139,7 +139,8 @@ def present_name(stored: str) -> str:
 
 def migrate_arguments(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The content of an ``args.yaml``, under the present names."""
-    return {present_name(name): value for name, value in stored.items()}
+    arguments = {present_name(name): value for name, value in stored.items()}
+    return arguments | {"subword": arguments["subword"] or "none"} if "subword" in arguments else arguments
 
 
 def migrate_origins(
@@ -167,12 +168,13 @@ def migrate_state(state: State) -> State:
 
     Format 1 always holds the best checkpoint inside the state. The present format allows that, so it needs no change.
     """
-    progress = state["progress"]
+    progress, arguments = state["progress"], migrate_arguments(state["arguments"])
     return {
         "rolls_back": False,
         "muon_matrices": None,
+        "cut": {"limit": None, "conditions": None},
         **state,
-        "arguments": migrate_arguments(state["arguments"]),
+        "arguments": {"batches_per_update": state["workers"] * arguments["update_interval"]} | arguments,
         "inputs": migrate_speech_inputs(migrate_arguments(state["inputs"])),
         "progress": progress | {"since_checkpoint": {"parts": {}} | progress["since_checkpoint"]},
         "schedule": _migrate_schedule(state["schedule"]),

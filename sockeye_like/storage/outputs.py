@@ -106,7 +106,7 @@ MEDIA_ENDINGS = tuple(
 #: The names of what a run of ours or of Sockeye's writes into its folder, whatever its task
 RUN_FILES = (
     r"config|args\.yaml|launches\.jsonl|version|data\.info|best\.json|params\.(\d{5}|best|average|base)"
-    r"|metrics|metrics\.csv|training\.png|tensorboard|log|timings\.csv|secondary_worker_logs"
+    r"|metrics|metrics\.csv|training\.png|tensorboard|log|timings\.csv|profile\.json\.gz|secondary_worker_logs"
     r"|decode\.(source|target)\.\d|decode\.output\.\d\.\d{5}|(optimizer|lr_scheduler)_best\.pkl"
     rf"|{STATE_FOLDER_NAME}|{re.escape(CHECKSUMS_NAME)}"
 )

@@ -17,6 +17,7 @@ from sockeye_like.storage.run_settings import ARGUMENTS_NAME, EarlierRun, argume
 from sockeye_like.tasks.table import task_of, train_settings
 
 _NOT_CHOSEN = (Source.PRESET, Source.PARENT)
+_PER_WORKER_SIZES = ("batch_size", "batch_frames", "update_interval")
 
 
 def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) -> TaskSettings:
@@ -34,6 +35,7 @@ def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) ->
     # A published model has no settings to pass on, also where the run's folder stands for it.
     if source and source.config and not (substitute and source.is_pretrained and source.origin["name"] == parent):
         _inherit(reader, source, metrics)
+    _keep_batch_within_update(reader)
     if earlier and earlier.values.get("task") == reader.values["task"]:
         _keep_values_of_run(reader, earlier)
     settings = reader.finish(lambda settings: settings.metric_errors(metrics))
@@ -65,6 +67,15 @@ def _inherit(reader: Reader[TaskSettings], parent: ModelDir, metrics: Sequence[M
         reader.leave_out("optimized_metric", "this run cannot use it")
 
 
+def _keep_batch_within_update(reader: Reader[TaskSettings]) -> None:
+    """A typed --update-interval multiplies batches of the default size, or of a preset's update if that is smaller."""
+    name = "batch_frames" if reader.values["task"] == "speech" else "batch_size"
+    size, origin = reader.values["global_batch_size"], reader.origin("global_batch_size")
+    is_overridden = reader.origin("update_interval").layer > origin.layer
+    if size and is_overridden and reader.origin(name).source is Source.DEFAULT and size < reader.values[name]:
+        reader.take(name, size, origin)
+
+
 def _keep_values_of_run(reader: Reader[TaskSettings], run: EarlierRun) -> None:
     """Defaults, presets and parent models may change, and yet the command that began a run must resume it.
 
@@ -86,6 +97,19 @@ def _yields_to_run(name: str, reader: Reader[TaskSettings], run: EarlierRun) -> 
     change, source = reader.flags.options[name].change, reader.origin(name).source
     if change not in (Change.NEVER, Change.ON_RESUME):
         return False
+    if name == "subword" and source is Source.DEFAULT and run.values.get(name) == "none":
+        # What auto would decide now is no reason to refuse a run without subwords.
+        return True
+    if change is Change.ON_RESUME and source is Source.DEFAULT and reader.origin(name).layer:
+        # A typed flag has overridden it.
+        return False
+    if (
+        name in _PER_WORKER_SIZES
+        and source is Source.DEFAULT
+        and reader.origin("global_batch_size").source is Source.RUN
+    ):
+        # The run's updates are not sized by the preset's global size, and so go on as they were.
+        return True
     if change is Change.NEVER and source is Source.DEFAULT and run.sources.get(name) is Source.DEFAULT:
         # The default itself has changed since.
         return True

@@ -151,7 +151,7 @@ class TextPrepareSettings(PrepareSettings):
 
     @property
     def is_random(self) -> bool:
-        return bool(self.corpus.subwords.subword or self.corpus.text_augmentation or self.extend_vocab)
+        return bool(self.corpus.subwords.may_learn or self.corpus.text_augmentation or self.extend_vocab)
 
     def extra_errors(self) -> Iterator[str]:
         yield from super().extra_errors()

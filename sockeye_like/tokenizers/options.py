@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds
-from sockeye_like.config.options import Change, Options, not_using, option, strictly, using
+from sockeye_like.config.options import Change, Options, having, not_having, option, strictly
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import Direction
 
 SIDES = ("source", "target")
 SOURCE_PLACE = "{source}"
 _LANGUAGES = kinds.several(kinds.NAME)
+NEEDS_SUBWORDS = "{flags} needs --subword unigram or --subword bpe."
+_DECIDERS = ("subword", "subword_model")
 _LEARNED_OR_GIVEN = "--subword learns a model and --subword-model takes one. Use one of them."
 
 
@@ -18,24 +20,40 @@ _LEARNED_OR_GIVEN = "--subword learns a model and --subword-model takes one. Use
 class SubwordOptions(Options):
     """Subword tokenizer."""
 
-    subword: str | None = option(
-        None,
-        kinds.choice_or_none("unigram", "bpe"),
-        "The text is raw: train a SentencePiece tokenizer of this type on it.",
-        requires=strictly(not_using("subword_model"), _LEARNED_OR_GIVEN),
+    subword: str = option(
+        "auto",
+        kinds.choice("auto", "none", "unigram", "bpe"),
+        "Train a SentencePiece tokenizer of this type. auto: unigram with byte fallback if the text is raw, and none "
+        "if it is tokenized, or for speech.",
+        requires=strictly(
+            not_having(
+                "--subword-model", lambda subwords: subwords.learned and subwords.subword_model, "subword_model"
+            ),
+            _LEARNED_OR_GIVEN,
+        ),
     )
     subword_vocab_size: int = option(
         8000, kinds.integer(8), "The most pieces that --subword may learn.",
-        requires=strictly(using("subword"), "{flags} needs --subword unigram or --subword bpe."),
+        requires=strictly(having("--subword", lambda subwords: subwords.may_learn, *_DECIDERS), NEEDS_SUBWORDS),
     )  # fmt: skip
     subword_model: str | None = option(
         None, kinds.INPUT_FILE, "The text is raw: tokenize it with this SentencePiece model.",
-        change=Change.PER_WORKER, requires=strictly(not_using("subword"), _LEARNED_OR_GIVEN),
+        change=Change.PER_WORKER,
+        requires=strictly(not_having("--subword", lambda subwords: subwords.learned, "subword"), _LEARNED_OR_GIVEN),
     )  # fmt: skip
 
     @property
+    def learned(self) -> str | None:
+        """The type of tokenizer that is sure to be learned."""
+        return None if self.subword in ("auto", "none") else self.subword
+
+    @property
+    def may_learn(self) -> bool:
+        return bool(self.learned) or (self.subword == "auto" and not self.subword_model)
+
+    @property
     def is_raw(self) -> bool:
-        return bool(self.subword or self.subword_model)
+        return bool(self.learned or self.subword_model)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -108,12 +108,12 @@ class Units:
     def learn(cls, transcripts: Iterable[str], units: str, options: SubwordOptions) -> "Units":
         texts, kind = list(map(composed, transcripts)), "subword"
         splitter: Splitter
-        if options.subword:
+        if options.learned:
             # The size grows to hold the alphabet and SentencePiece's three symbols, so one preset suits every script.
             least = len({SPACE, *"".join(texts)} - {" "}) + 3
             if least > options.subword_vocab_size:
                 logger.info("The characters alone fill --subword-vocab-size, so it is raised to %d.", least)
-            splitter = Subwords.learn(texts, options.subword, max(least, options.subword_vocab_size))
+            splitter = Subwords.learn(texts, options.learned, max(least, options.subword_vocab_size))
         elif options.subword_model:
             splitter = Subwords.read(options.subword_model)
         else:

@@ -96,7 +96,7 @@ class StoppingRules:
         return gain <= options.checkpoint_improvement_threshold
 
     def last_update(self, updates_in_epoch: int, checkpoint_interval: int) -> int | None:
-        """An estimate of where the limits will end the run, for the progress bar."""
+        """An estimate of where the limits will end the run."""
         options, progress = self._options, self._progress
         ends: list[float] = [options.max_updates] if options.max_updates else []
         if options.max_num_epochs and updates_in_epoch:

@@ -23,6 +23,7 @@ from sockeye_like.training.progress import Meter
 from sockeye_like.training.reporting.charts import Charts
 from sockeye_like.training.reporting.monitor import Monitor
 from sockeye_like.training.reporting.summary import format_score, log_checkpoint, log_end, log_epoch
+from sockeye_like.training.reporting.timing import Profile, report_times
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.supervision.signals import Abandoned, Cancelled
 from sockeye_like.training.supervision.watchdog import Watchdog
@@ -51,10 +52,12 @@ class Loop:
             any(hook is not None for hook in (hooks.metrics_logger, hooks.checkpoint_callback, *hooks.callbacks))
         )
         self._preemption = Preemption(job.task.model, run, checkpointer, workers, watchdog, settings.overwrite_output)
-        self._validator = Validator(job, hooks.metrics, workers, watchdog.stop, run.step.parallelism.is_replicated)
+        self._validator = Validator(job, run.step, hooks.metrics, workers, watchdog.stop)
         #: The decoder's scores that are worth showing, and the user's
         self._score_names = [*(job.decoder.shown if job.decoder else ()), *(metric.name for metric in hooks.metrics)]
         self._charts: Charts | None = None
+        self._clock, self._profiled_updates = run.step.clock, settings.execution.profile
+        self._profile: Profile | None = None
         self._asked_to_stop = False
 
     def fit(self) -> TrainState:
@@ -62,6 +65,7 @@ class Loop:
         run.start_clock()
         with self._preemption.guarding() as cleanup:
             self._start_reporting(cleanup)
+            self._clock.lap()
             reason = self._train()
             average_metric = self._finish()
         new_updates = run.progress.updates - first_update
@@ -89,21 +93,32 @@ class Loop:
     def _update(self) -> None:
         run, epoch = self._run, self._run.batch_loader.epoch + 1
         self._aim_progress_bar(epoch)
+        if self._profile:
+            self._profile.before_update()
         with self._preemption.updating():
             result = run.advance()
+        if result.was_cut:
+            # A resume from before this update might not run out of memory, and would then take another course.
+            with self._clock.phase("saving"):
+                self._checkpointer.save_state()
         with self._preemption.interruptible():
             self._monitor.record(result, run.progress.updates, epoch)
+            if self._profile:
+                self._profile.after_update()
 
     def _checkpoint(self, is_scheduled: bool) -> None:
         """If a signal cuts validation short, nothing has changed and the checkpoint is still due."""
-        if not (validated := self._validate()):
+        with self._clock.phase("validating"):
+            validated = self._validate()
+        if not validated:
             return
         meter, decoded = validated
         row = self._row(meter, decoded)
         if is_scheduled and self._options.checkpoint_each_epoch and row["updates"]:
             with self._preemption.interruptible():
                 log_epoch(self._run)
-        rolls_back = self._commit(row, decoded, is_scheduled)
+        with self._clock.phase("saving"):
+            rolls_back = self._commit(row, decoded, is_scheduled)
         self._report_checkpoint(row)
         if rolls_back:
             self._checkpointer.roll_back()
@@ -144,8 +159,9 @@ class Loop:
 
     def _report_checkpoint(self, row: Row) -> None:
         rows = self._run.history.all_rows
-        if self._charts:
-            with self._preemption.interruptible():
+        with self._preemption.interruptible():
+            report_times(self._clock.lap(), self._workers, self._charts, row["updates"])
+            if self._charts:
                 self._charts.add_scalars(row, row["updates"])
                 self._charts.plot(rows)
         if self._has_checkpoint_hooks:
@@ -218,6 +234,10 @@ class Loop:
             on_report=self._call_update_hooks,
         )
         cleanup.callback(self._unless_stuck, self._monitor.close)
+        if self._profiled_updates:
+            left = (last := run.last_update()) and last - update
+            self._profile = Profile(self._profiled_updates, left, self._clock, self._folder.worker_folder(workers.rank))
+            cleanup.callback(self._unless_stuck, self._profile.close)
         if self._charts:
             with self._preemption.interruptible():
                 self._charts.plot(run.history.all_rows)
@@ -229,9 +249,8 @@ class Loop:
     def _aim_progress_bar(self, epoch: int) -> None:
         """It aims at the end of the run if the limits tell where that is, and otherwise at the next checkpoint."""
         run, updates = self._run, self._run.progress.updates
-        goes_by_epochs = self._options.checkpoint_each_epoch and run.updates_in_epoch
-        interval = run.updates_in_epoch if goes_by_epochs else self._options.checkpoint_interval
-        if last := run.stopping.last_update(run.updates_in_epoch, interval):
+        interval = run.checkpoint_interval or self._options.checkpoint_interval
+        if last := run.last_update():
             self._monitor.set_target(max(last, updates + 1), f"Epoch {epoch}", is_the_end=True)
         else:
             next_checkpoint = (updates // interval + 1) * interval

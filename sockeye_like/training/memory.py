@@ -13,27 +13,25 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import Inputs
+from sockeye_like.core.errors import OutOfMemory, UserError
+from sockeye_like.core.protocols import Job
 from sockeye_like.device import memory
 from sockeye_like.device.rng import BufferSnapshot, HostRandomState, restoring_buffers
-from sockeye_like.device.torch_compat import tensors_in
 
 Forward = Callable[..., Any]
 
 
-def explaining_out_of_memory(inputs: Inputs, batch_size_setting: str | None) -> contextlib.AbstractContextManager[None]:
-    def advice() -> str:
-        tensors = tensors_in(inputs)
-        shapes = " and ".join(" x ".join(map(str, tensor.shape)) for tensor in tensors) or "unknown"
-        resumable = "any of these changes" if batch_size_setting else "either of those two flags"
-        return (
-            f"Out of memory on {tensors[0].device if tensors else 'the device'}, on a batch of shape {shapes}. "
-            f"Lower {batch_size_setting or 'the batch size'}, and raise --update-interval (gradient accumulation) to "
-            f"match. --amp and --activation-checkpointing also save memory. The run resumes with {resumable}."
-        )
+def too_large(rows: int, width: int, job: Job) -> OutOfMemory:
+    what = ("one example" if rows == 1 else f"{rows:,} examples") + (f" of length {width:,}" if width > 1 else "")
+    shorter = f" For a new run, a lower {job.length_setting} leaves such examples out." if job.length_setting else ""
+    return OutOfMemory(
+        f"Out of memory on {what}. --amp and --activation-checkpointing save memory, and so does --parallel fsdp on "
+        f"several workers. The run resumes with any of these.{shorter}"
+    )
 
-    return memory.explaining_out_of_memory(advice)
+
+def explaining_out_of_memory(rows: int, width: int, job: Job) -> contextlib.AbstractContextManager[None]:
+    return memory.explaining_out_of_memory(lambda: str(too_large(rows, width, job)))
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,6 +12,8 @@ from sockeye_like.config.options import (
     Change,
     Options,
     Requirement,
+    Requirements,
+    Source,
     flag,
     flat_values,
     group,
@@ -49,6 +51,51 @@ def _decoding_for(setting: str) -> Requirement:
 
     requirement = not_having("--decode-and-evaluate 0, if the metric scores text", lacks_text, "decode_and_evaluate")
     return strictly(requirement, "{flags} names a metric of decoded text, so --decode-and-evaluate cannot be 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateOptions(Options):
+    """The size of an update."""
+
+    global_batch_size: int | None = option(
+        None,
+        kinds.integer(1),
+        "The size of one update over all workers, in the unit of --batch-type, or for speech in frames. It is shared "
+        "out, and cut into passes that fit in memory.",
+        change=Change.ON_RESUME,
+    )
+    update_interval: int = option(
+        1, kinds.integer(1), "Gradient accumulation: the batches that each worker runs for one update.",
+        change=Change.ON_RESUME,
+    )  # fmt: skip
+    batches_per_update: int | None = option(
+        None,
+        kinds.integer(1),
+        "By default workers x --update-interval. args.yaml records it, and so repeats a run on any number of workers.",
+        change=Change.ON_RESUME,
+    )
+
+
+def batch_requirements(*sizes: str) -> Requirements:
+    """`sizes` are a task's settings for one worker's batch. Of two ways to size an update, the later layer's counts."""
+    per_worker = (*sizes, "update_interval")
+    flags = " or ".join(map(flag, per_worker))
+
+    def is_set_after(name: str, layers: int) -> Callable[[Options], bool]:
+        def test(settings: Options) -> bool:
+            chosen = [origin for origin in map(settings.origin, per_worker) if origin.source is not Source.DEFAULT]
+            return any(origin.is_explicit and origin.layer >= settings.origin(name).layer + layers for origin in chosen)
+
+        return test
+
+    error = f"--global-batch-size sizes a whole update, and {flags} one worker's share. Give only one kind."
+    return {
+        "global_batch_size": strictly(not_having(flags, is_set_after("global_batch_size", 0), *per_worker), error),
+        (*per_worker, "batches_per_update"): strictly(not_using("global_batch_size"), error),
+        "batches_per_update": strictly(
+            not_having(f"a later {flags}", is_set_after("batches_per_update", 1), *per_worker)
+        ),
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +141,7 @@ class CheckpointOptions(Options):
     """Checkpoints and reports."""
 
     checkpoint_interval: int = option(
-        4000, kinds.integer(1), "Updates between checkpoints. With --finetune, by default at most an epoch.",
+        4000, kinds.integer(1), "Updates between checkpoints. By default about an epoch, if that is shorter.",
         change=_FREE, requires=not_using("checkpoint_each_epoch"),
     )  # fmt: skip
     checkpoint_each_epoch: bool = option(
@@ -213,6 +260,10 @@ class ExecutionOptions(Options):
     gradient_compression: str = option(
         "none", kinds.choice("none", "fp16", "bf16"), "All-reduce the gradients in this number type.", change=_FREE
     )
+    profile: int = option(
+        0, kinds.integer(0), "Write a torch profiler trace of this many updates into each rank's folder.",
+        change=Change.PER_LAUNCH,
+    )  # fmt: skip
     deterministic: bool = option(
         False, kinds.SWITCH, "Allow only deterministic algorithms, as a CPU uses anyway.", change=_FREE
     )
@@ -245,7 +296,10 @@ class TrainerSettings(CommandSettings):
         False, kinds.SWITCH, "Delete the run in the model folder and start again.", change=Change.PER_LAUNCH
     )
     dry_run: bool = option(
-        False, kinds.SWITCH, "Check flags and data, run one update, report, and keep nothing.", change=Change.PER_LAUNCH
+        False,
+        kinds.SWITCH,
+        "Check flags and data, forecast memory, time and disk, and keep nothing.",
+        change=Change.PER_LAUNCH,
     )
     seed: int = option(1, kinds.integer(0), "Seed of the initial weights, the data order and dropout.", change=_FREE)
     dist: bool = option(
@@ -257,6 +311,7 @@ class TrainerSettings(CommandSettings):
         "End the job when a worker has been frozen, deadlocked or missing for this long. Slow work is no failure.",
         change=_FREE,
     )
+    updates: UpdateOptions = group(UpdateOptions)
     optimization: OptimizerOptions = group(OptimizerOptions)
     schedule: ScheduleOptions = group(ScheduleOptions)
     stopping: StoppingOptions = group(StoppingOptions)
@@ -289,6 +344,10 @@ class TrainerSettings(CommandSettings):
         if given is not None:
             return given if given >= 0 else None
         return None if self.stopping.has_limit or self.schedule.min_learning_rate else DEFAULT_PATIENCE
+
+    def batches_in_update(self, workers: int) -> int:
+        updates = self.updates
+        return 1 if updates.global_batch_size else updates.batches_per_update or workers * updates.update_interval
 
     @property
     def skips_decoding(self) -> bool:

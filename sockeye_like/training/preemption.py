@@ -14,6 +14,7 @@ from sockeye_like.device.torch_compat import copy_each
 from sockeye_like.training.checkpointer import Checkpointer
 from sockeye_like.training.distributed.workers import Workers, is_lost_contact
 from sockeye_like.training.run_state import RunState
+from sockeye_like.training.sizing import ExampleTooLarge
 from sockeye_like.training.supervision.signals import Abandoned, Cancelled
 from sockeye_like.training.supervision.watchdog import Watchdog
 
@@ -39,6 +40,7 @@ class Preemption:
         self._is_in_update = False
         watchdog.can_save_alone = run.step.parallelism.is_replicated
         run.step.before_optimizer_step = self._signal.begin_change
+        run.step.before_retry = self._rewind.restore_buffers
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[contextlib.ExitStack]:
@@ -52,7 +54,8 @@ class Preemption:
 
     def requested(self) -> int:
         """The stop signal that any worker has received, or 0. It is a collective."""
-        return int(self._workers.gather_numbers([self._signal.number]).max())
+        with self._run.step.clock.phase("waiting"):
+            return int(self._workers.gather_numbers([self._signal.number]).max())
 
     def exit_if_requested(self) -> None:
         if number := self.requested():
@@ -67,8 +70,13 @@ class Preemption:
         """Wraps an update. Up to its optimizer step it can be broken off, and is then undone."""
         self._rewind.mark()
         self._is_in_update = True
-        with self._signal.interruptible():
-            yield
+        try:
+            with self._signal.interruptible():
+                yield
+        except ExampleTooLarge:
+            self._rewind.go_back()
+            self._checkpointer.save_state()
+            raise
         self._is_in_update = False
         self._signal.end_change()
 
@@ -142,6 +150,9 @@ class _Rewind:
 
     def go_back(self) -> None:
         self._batch_loader.load_state_dict(self._position)
+        self.restore_buffers()
+
+    def restore_buffers(self) -> None:
         for (module, name), values in zip(self._places, self._values, strict=True):
             if (buffer := getattr(module, name)).shape == values.shape:
                 buffer.data.copy_(values)

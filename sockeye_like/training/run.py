@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import math
 import shutil
 import socket
 import tempfile
@@ -12,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sockeye_like.config.options import Origin, Source, plain_values
+from sockeye_like.config.options import plain_values
 from sockeye_like.core.callbacks import Hooks, TrainState
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import DataModule, Job
@@ -23,6 +22,7 @@ from sockeye_like.process.logs import Logs
 from sockeye_like.storage import files, locks
 from sockeye_like.storage.migrations import State
 from sockeye_like.storage.run_settings import STATE_FOLDER_NAME
+from sockeye_like.training.advice import warnings_on_settings
 from sockeye_like.training.checkpoint.folder import OutputFolder, explaining_write_errors
 from sockeye_like.training.checkpoint.store import StateFiles, StateStore
 from sockeye_like.training.checkpointer import Checkpointer, restore_base_weights
@@ -31,6 +31,8 @@ from sockeye_like.training.distributed.ddp import DataParallel
 from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.process_group import global_rank, process_group
 from sockeye_like.training.distributed.workers import Workers
+from sockeye_like.training.fitting import fitted
+from sockeye_like.training.forecast import Forecast
 from sockeye_like.training.loop import Loop
 from sockeye_like.training.optim.optimizers import check_muon_matrices, warm_start_state
 from sockeye_like.training.options import TrainerSettings
@@ -41,6 +43,7 @@ from sockeye_like.training.reporting.launches import LaunchRecord, describe_laun
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.step import TrainingStep
 from sockeye_like.training.supervision.watchdog import Watchdog
+from sockeye_like.training.validation import Validator
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -112,15 +115,15 @@ class _Launch:
             self._take_folder(folder, overwrite, sign)
             record = self._record_launch(output, words, state)
         self._start_log(folder)
-        job = self._open_job(folder)
-        self.settings = _with_fitting_rate(_with_fitting_interval(self.settings, job, state, workers), job)
+        job, scratch = self._open_job(folder)
+        self.settings = fitted(self.settings, job, state, workers.count)
         run = self._build_run(job, precision, parallelism, state)
-
-        plan = summary.plan(job, run, self.settings, workers)
         if self.settings.dry_run:
-            return summary.finish_dry_run(plan, run, state, self.settings, workers)
-        for line in plan:
+            return self._dry_run(job, run, state, scratch)
+
+        for line in summary.plan(job, run, self.settings, workers):
             logger.info("%s", line)
+        self._warn_of_settings(job, run)
         header = consistency.state_header(self.settings, inputs, workers)
         checkpointer = Checkpointer(folder, job, run, self.settings, header, record, workers, self.watchdog.stop)
         if state:
@@ -189,7 +192,8 @@ class _Launch:
             self.logs.write_to(folder.worker_folder(self.workers.rank) / "log" if keeps_log else None)
         self.watchdog.rank_zero_log = folder.path / "log" if keeps_log else None
 
-    def _open_job(self, folder: OutputFolder) -> Job:
+    def _open_job(self, folder: OutputFolder) -> tuple[Job, Path]:
+        """Also returns the folder of its encoded data."""
         workers = self.workers
         scratch, prepares = (
             self._temporary_scratch() if self.settings.dry_run else (folder.scratch, workers.is_rank_zero)
@@ -201,7 +205,7 @@ class _Launch:
         job = workers.on_all_ranks(lambda: self.stack.enter_context(self.data.open(scratch)))
         for warning in job.warnings:
             logger.warning("%s", warning)
-        return job
+        return job, scratch
 
     def _temporary_scratch(self) -> tuple[Path, bool]:
         """A temporary folder on each machine, and whether this worker is the one to fill it."""
@@ -225,7 +229,23 @@ class _Launch:
         elif job.start.optimizer_from:
             self._warm_start(step, job, job.start.optimizer_from)
         workers.on_all_ranks(run.check_schedule_lasts)
+        if settings.dry_run or not run.stopping.reason():
+            step.sizer.fit()
         return run
+
+    def _warn_of_settings(self, job: Job, run: RunState) -> None:
+        for warning in warnings_on_settings(job, run, self.settings):
+            logger.warning("%s", warning)
+
+    def _dry_run(self, job: Job, run: RunState, state: State | None, scratch: Path) -> TrainState:
+        settings, workers, outcome = self.settings, self.workers, run.outcome()
+        plan, verdict = summary.plan(job, run, settings, workers), summary.verdict(run, state, settings, workers)
+        self._warn_of_settings(job, run)
+        validator = Validator(job, run.step, self.hooks.metrics, workers, self.watchdog.stop)
+        forecast = Forecast(job, run, settings, validator, workers, scratch).lines()
+        if workers.is_rank_zero:
+            print(*plan, *forecast, *verdict, "The dry run passed, and nothing was kept.", sep="\n", flush=True)
+        return outcome
 
     def _warm_start(self, step: TrainingStep, job: Job, folder: Path) -> None:
         """Loads the optimizer state of the run in `folder`, from its best checkpoint if it has kept that."""
@@ -243,28 +263,3 @@ class _Launch:
 
 def _is_sharded(settings: TrainerSettings, workers: Workers) -> bool:
     return settings.execution.parallel == "fsdp" and workers.control is not None
-
-
-def _with_fitting_interval(
-    settings: TrainerSettings, job: Job, state: State | None, workers: Workers
-) -> TrainerSettings:
-    """Fine-tuning data is often so small that the default checkpoint interval would take hundreds of epochs."""
-    if not job.start.is_validated_first or settings.origin("checkpoint_interval").source is not Source.DEFAULT:
-        return settings
-    if state:
-        interval = state["arguments"]["checkpoint_interval"]
-    else:
-        epoch = math.ceil(job.batch_loader.batches_in_epoch / (workers.count * settings.optimization.update_interval))
-        interval = min(epoch, settings.checkpoints.checkpoint_interval)
-    checkpoints = dataclasses.replace(settings.checkpoints, checkpoint_interval=interval)
-    return dataclasses.replace(settings, checkpoints=checkpoints)
-
-
-def _with_fitting_rate(settings: TrainerSettings, job: Job) -> TrainerSettings:
-    """The rate counts as the parent model's, so a resume keeps it."""
-    if not job.start.learning_rate or settings.origin("initial_learning_rate").source is not Source.DEFAULT:
-        return settings
-    logger.info("Learning rate: %g, which suits this model (--initial-learning-rate)", job.start.learning_rate)
-    schedule = dataclasses.replace(settings.schedule, initial_learning_rate=job.start.learning_rate)
-    origins = {**settings.origins, "initial_learning_rate": Origin(Source.PARENT)}
-    return dataclasses.replace(settings, schedule=schedule, origins=origins)

@@ -33,12 +33,13 @@ class RunState:
         optimized, cached = settings.stopping.optimized_metric, settings.checkpoints.cache_metric
         self.monitored = MonitoredMetric(optimized, directions[optimized])
         self.cache_metric = MonitoredMetric(cached, directions[cached])
-        self.batches_per_update = workers * settings.optimization.update_interval
+        self.batches_per_update = settings.batches_in_update(workers)
         self.step = step
         self.batch_loader = job.batch_loader
         self.progress = Progress()
         self.history = History()
         self.unit = job.unit
+        self._checkpoints, self._validates_first = settings.checkpoints, job.start.is_validated_first
         self._reports_loss = "loss" in settings.metrics
         self._limits = settings.stopping.max_updates, settings.stopping.max_num_epochs
         self.schedule = self._build_schedule(job, settings)
@@ -59,12 +60,33 @@ class RunState:
     def updates_in_epoch(self) -> int:
         return math.ceil(self.batch_loader.batches_in_epoch / self.batches_per_update)
 
+    @property
+    def checkpoint_interval(self) -> int:
+        """It is 0 where checkpoints go by epochs of unknown length."""
+        return (
+            self.updates_in_epoch if self._checkpoints.checkpoint_each_epoch else self._checkpoints.checkpoint_interval
+        )
+
+    def last_update(self) -> int | None:
+        """An estimate of where the limits will end the run."""
+        return self.stopping.last_update(
+            self.updates_in_epoch, self.checkpoint_interval or self._checkpoints.checkpoint_interval
+        )
+
+    def checkpoints_until(self, end: int) -> int:
+        """How many a run has made that ends at this update."""
+        return math.ceil(end / (self.checkpoint_interval or end)) + self._validates_first
+
+    def peak_rate(self) -> float:
+        return self.schedule.peak(self.last_update(), self.updates_in_epoch)
+
     def advance(self) -> UpdateResult:
         """Make the next update."""
         progress, step = self.progress, self.step
-        epoch, batches = self.batch_loader.epoch, self.batch_loader.take(self.batches_per_update)
-        if threads := step.loader.threads:
-            step.prefetch(self.batch_loader.peek(self.batches_per_update * threads), progress.batches + len(batches))
+        with step.clock.phase("loading"):
+            epoch, batches = self.batch_loader.epoch, self.batch_loader.take(self.batches_per_update)
+            if step.loader.threads:
+                self._prefetch(progress.batches + len(batches))
         self.schedule.apply(step.optimizer, progress.updates + 1)
         result = step.update(batches, progress.batches, progress.updates + 1)
         self.schedule.after_update(self.batch_loader.epoch > epoch)
@@ -118,6 +140,12 @@ class RunState:
             # The resume may have another patience.
             rows[-1]["converged"] = self.stopping.has_converged()
 
+    def _prefetch(self, first_number: int) -> None:
+        step, size = self.step, self.batches_per_update
+        coming = self.batch_loader.peek(size * step.loader.threads)
+        for start in range(0, len(coming), size):
+            step.loader.prefetch(step.passes(coming[start : start + size], first_number + start))
+
     def _build_schedule(self, job: Job, settings: TrainerSettings) -> Schedule | CustomSchedule:
         if job.custom_optimizer:
             return CustomSchedule(job.custom_optimizer)
@@ -136,6 +164,7 @@ class RunState:
             "schedule": self.schedule,
             "stopping": self.stopping,
             "precision": self.step.precision,
+            "cut": self.step.sizer,
         }
 
     def _report_skipped_update(self, loss_scale: float) -> None:

@@ -1,11 +1,8 @@
 """The training step: one update of the weights, with the precision, trace and parallelism around a task's model."""
 
 import contextlib
-import dataclasses
-import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,30 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import (
-    Batch,
-    Job,
-    Loss,
-    PlannedBatch,
-    call_with,
-    expecting_gradient,
-    running_dummy_batch,
-)
-from sockeye_like.device import cuda
-from sockeye_like.device.rng import reseed, restoring_buffers
+from sockeye_like.core.protocols import Job, Loss, PlannedBatch, call_with
+from sockeye_like.device.memory import is_out_of_memory
+from sockeye_like.device.rng import restoring_buffers
 from sockeye_like.storage.migrations import State
 from sockeye_like.storage.weights import Weights
+from sockeye_like.training.cut import Pass
 from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.memory import ActivationCheckpointing, explaining_out_of_memory
 from sockeye_like.training.optim.ema import MovingAverage
 from sockeye_like.training.optim.optimizers import build_optimizer, choose_muon_matrices, move_state_to_parameters
 from sockeye_like.training.options import TrainerSettings
+from sockeye_like.training.passes import PassRunner, Prefetcher
 from sockeye_like.training.precision.modes import Precision
 from sockeye_like.training.progress import Meter
+from sockeye_like.training.sizing import Sizer, few_rows
 from sockeye_like.training.tracing.execution import executable
-
-_THREADS_FOR_A_GPU = 2
 
 
 @dataclass(frozen=True)
@@ -52,36 +42,8 @@ class UpdateResult:
     loss_scale: float
     step_seconds: float
     wait_seconds: float
-
-
-class Prefetcher:
-    """Loads batches, ahead of time if it has threads. A batch is the same either way."""
-
-    def __init__(self, device: torch.device, threads: int | None) -> None:
-        self._device = device
-        if threads is None:
-            # Training on a CPU leaves no idle core to load on.
-            threads = _THREADS_FOR_A_GPU if cuda.is_gpu(device) else 0
-        self.threads = threads
-        self._pool = ThreadPoolExecutor(self.threads, "loader") if self.threads else None
-        self._ahead: dict[int, Future[Batch]] = {}
-
-    def prefetch(self, numbered: Iterable[tuple[int, PlannedBatch]]) -> None:
-        for number, planned in numbered:
-            if self._pool and number not in self._ahead:
-                self._ahead[number] = self._pool.submit(self._load, planned)
-
-    def on_device(self, planned: PlannedBatch, number: int | None = None) -> Batch:
-        """`number` is the batch's number in the run, if it may have been prefetched."""
-        ahead = None if number is None else self._ahead.pop(number, None)
-        return (ahead.result() if ahead else self._load(planned)).to(self._device)
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-
-    def _load(self, planned: PlannedBatch) -> Batch:
-        return cuda.pinned(planned.load(), self._device)
+    #: Whether memory ran out, so that passes are smaller from this update on
+    was_cut: bool = False
 
 
 class TrainingStep:
@@ -101,9 +63,10 @@ class TrainingStep:
         self.parallelism = parallelism
         #: Called in each update just before anything but gradients and buffers changes
         self.before_optimizer_step: Callable[[], None] = lambda: None
+        #: Called before an update is done again, to undo what it has done to the buffers
+        self.before_retry: Callable[[], None] = lambda: None
         self._job = job
         self._model = model = job.task.model
-        self._seed = settings.seed
         self._optimization = optimization = settings.optimization
         self._workers = workers
         execution = settings.execution
@@ -112,11 +75,8 @@ class TrainingStep:
             cleanup.callback(self.loader.close)
             parallelism.place(job, precision)
             cleanup.push(lambda failure, *_: parallelism.release(failure is not None))
-            # Batch normalization cannot train on a single example.
-            smallest = min(
-                job.validation or job.batch_loader.peek(1), key=lambda batch: (batch.examples < 2, batch.count)
-            )
-            example = self.loader.on_device(smallest)
+            small = self._small_pass()
+            example = self.loader.on_device(small)
             #: The names of the parameters that Muon updates, or None with another optimizer
             self.muon_matrices: list[str] | None = None
             if job.custom_optimizer:
@@ -138,7 +98,7 @@ class TrainingStep:
             self._ema = MovingAverage(trained, optimization.ema_decay) if optimization.ema_decay else None
             with restoring_buffers(model):
                 inputs = precision.cast_inputs(job.task.inputs(example, True))
-                with precision.computing(), explaining_out_of_memory(inputs, job.batch_size_setting):
+                with precision.computing(), explaining_out_of_memory(len(small.rows), small.width, job):
                     required = bool(execution.given("execution"))
                     runnable = executable(
                         model, execution.execution_in_use, inputs, required, job.untraceable, job.needs_checked_trace
@@ -147,7 +107,10 @@ class TrainingStep:
                 self.execution = runnable.description
                 if runnable.is_trace:
                     self.execution += f" on a {'validation' if job.validation else 'training'} batch"
-                self._module = parallelism.wrap(runnable.module, lambda module: self._trial_pass(module, example))
+            self._runner = PassRunner(job, settings.seed, precision, parallelism, workers, self.loader)
+            self._runner.start(runnable.module, small)
+            self.clock, self.ceiling = self._runner.clock, self._runner.ceiling
+            self.sizer = Sizer(job, settings, self._runner, precision, workers, small)
             if job.start.base_weights:
                 # Only now, since a trace finds the parameters through the state dict.
                 cleanup.enter_context(_leaving_out(model, job.start.base_weights))
@@ -159,42 +122,33 @@ class TrainingStep:
     def __exit__(self, *failure: Any) -> None:
         self._cleanup.__exit__(*failure)
 
-    def prefetch(self, batches: Sequence[PlannedBatch], first_number: int) -> None:
-        """Start loading the batches of later updates."""
-        self.loader.prefetch(self._local_batches(batches, first_number))
+    def passes(self, batches: Sequence[PlannedBatch], first_number: int) -> list[Pass]:
+        return self.sizer.cut.passes(self._workers.rank, batches, first_number)
 
     def update(self, batches: Sequence[PlannedBatch], first_number: int, update: int) -> UpdateResult:
         """Every worker is given all the batches of the update, and takes its share."""
-        start, workers = time.perf_counter(), self._workers
-        if batches[0].checksum is not None:
-            self._check_same_everywhere(batches)
-        # Gradients are averaged over the workers, and the loss is to be a mean over the whole update.
-        planned_count = sum(batch.count for batch in batches)
-        weight, local = workers.count / planned_count, self._local_batches(batches, first_number)
-        if len(local) < math.ceil(len(batches) / workers.count):
-            self._run_dummy_batch(batches, first_number, is_last=not local)
-        losses = [
-            self._accumulate(self.loader.on_device(batch, number), number, weight, is_last=number == local[-1][0])
-            for number, batch in local
-        ]
-        intact = self.precision.unscale()
-        if batches[0].is_estimate:
-            counted = workers.gather_numbers([sum(loss.count for loss in losses)]).sum()
-            self._scale_gradients(planned_count / max(1, float(counted)))
-        norm = self.parallelism.clip_gradients(self.precision.masters, self._optimization)
-        # The norm is the same on every worker, so all decide alike.
-        usable = norm.isfinite() & intact
-        # With no collective after the step, losing a worker never leaves an update half done. A GPU must not wait here.
-        meter = self._meter(losses) if workers.device.type == "cpu" else None
-        self.before_optimizer_step()
-        self.precision.step(usable)
-        if self._ema:
-            self._ema.update(update)
-        # Only now, with all of its work queued, does the host wait for a GPU.
-        meter, rate = meter or self._meter(losses), float(self.optimizer.param_groups[0]["lr"])
-        outcome = float(norm), bool(usable), self.precision.scale
-        waited = self.parallelism.seconds_waited()
-        return UpdateResult(meter, rate, *outcome, time.perf_counter() - start - waited, waited)
+        start, clock, workers, cut = time.perf_counter(), self.clock, self._workers, self.sizer.cut
+        waited_before = clock.seconds("waiting")
+        with clock.phase("computing"):
+            if batches[0].checksum is not None:
+                self._check_same_everywhere(batches)
+            losses, intact = self._gradients(batches, first_number, update)
+            norm = self.parallelism.clip_gradients(self.precision.masters, self._optimization)
+            # The norm is the same on every worker, so all decide alike.
+            usable = norm.isfinite() & intact
+            # With no collective after the step, a lost worker never leaves an update half done. A GPU must not wait.
+            meter = self._meter(losses) if workers.device.type == "cpu" else None
+            self.before_optimizer_step()
+            with clock.label("optimizer"):
+                self.precision.step(usable)
+                if self._ema:
+                    self._ema.update(update)
+            # Only now, with all of its work queued, does the host wait for a GPU.
+            meter, rate = meter or self._meter(losses), float(self.optimizer.param_groups[0]["lr"])
+            outcome = float(norm), bool(usable), self.precision.scale
+        clock.count_as_waiting(self.parallelism.seconds_waited())
+        waited = clock.seconds("waiting") - waited_before
+        return UpdateResult(meter, rate, *outcome, time.perf_counter() - start - waited, waited, self.sizer.cut != cut)
 
     @contextlib.contextmanager
     def evaluating(self, weights: Weights | None = None) -> Iterator[nn.Module]:
@@ -242,57 +196,62 @@ class TrainingStep:
             yield
 
     def _check_same_everywhere(self, batches: Sequence[PlannedBatch]) -> None:
-        if len(self._workers.gather_numbers([sum(batch.checksum or 0 for batch in batches)]).unique()) > 1:
+        with self.clock.phase("waiting"):
+            checksums = self._workers.gather_numbers([sum(batch.checksum or 0 for batch in batches)])
+        if len(checksums.unique()) > 1:
             raise UserError(
                 "The workers have read different batches from the training data. The trainer shares batches out "
                 "itself, so a stream must not split itself by rank, and may draw only from the global generators of "
                 "torch, NumPy and random, or from one with a fixed seed."
             )
 
-    def _local_batches(self, batches: Sequence[PlannedBatch], first_number: int) -> list[tuple[int, PlannedBatch]]:
-        return list(enumerate(batches, first_number))[self._workers.rank :: self._workers.count]
+    def _gradients(self, batches: Sequence[PlannedBatch], first_number: int, update: int) -> tuple[list[Loss], bool]:
+        """Leaves the gradient of the update's mean loss. Returns this worker's losses, and False after an overflow."""
+        planned_count = sum(batch.count for batch in batches)
+        while True:
+            passes = self.passes(batches, first_number)
+            # Gradients are averaged over the workers.
+            losses, count, shortage = self._runner.run(passes, self._workers.count / planned_count)
+            if not shortage:
+                break
+            self.before_retry()
+            self.loader.forget()
+            self.sizer.shrink(shortage, update)
+        self.clock.flops += self.sizer.flops.of(passes)
+        intact, factor = self.precision.unscale(), planned_count / max(1, count)
+        for master in self.precision.masters if factor != 1 else ():
+            if master.grad is not None:
+                master.grad.mul_(factor)
+        return losses, intact
 
     def _meter(self, losses: Sequence[Loss]) -> Meter:
-        return Meter.of(losses).summed_over(self._workers)
+        local = Meter.of(losses)
+        with self.clock.phase("waiting"):
+            return local.summed_over(self._workers)
 
-    def _scale_gradients(self, factor: float) -> None:
-        for master in self.precision.masters:
-            if master.grad is not None and factor != 1:
-                master.grad.mul_(factor)
+    def _small_pass(self) -> Pass:
+        """What the model is traced and tried on."""
+        job = self._job
+        # Batch normalization cannot train on a single example.
+        batch = min(job.validation or job.batch_loader.peek(1), key=lambda batch: (batch.examples < 2, batch.count))
+        small, whole = few_rows(batch), Pass.of_widest(batch, len(batch.widths))
+        if job.needs_checked_trace and len(small.rows) < len(whole.rows) and not self._takes(small):
+            return whole
+        return small
 
-    def _accumulate(self, batch: Batch, number: int, weight: float, is_last: bool) -> Loss:
-        """Add the gradient of one batch."""
-        reseed(self._workers.device, self._seed, number)
-        with self.parallelism.backward_pass(synchronize=is_last), self._forward(self._module, batch, weight) as loss:
-            # A loss that is not finite spoils its gradient, which is how every worker comes to skip the update.
-            weighted = loss.total * (weight + 0 * loss.total.detach())
-            with self.precision.scaling(weighted, is_last) as scaled:
-                self.parallelism.backward(scaled, synchronize=is_last)
-        return dataclasses.replace(loss, total=loss.total.detach())
-
-    def _run_dummy_batch(self, batches: Sequence[PlannedBatch], first_number: int, is_last: bool) -> None:
-        """A worker that is short of a batch runs one that counts for nothing, to take part in each collective.
-
-        It is a training batch, because a user's `SyncBatchNorm` cannot be told to ignore it.
-        """
-        number, smallest = min(enumerate(batches, first_number), key=lambda numbered: numbered[1].count)
-        with running_dummy_batch(), restoring_buffers(self._model, synchronized_too=False):
-            self._accumulate(self.loader.on_device(smallest), number, 0.0, is_last)
-
-    def _trial_pass(self, module: nn.Module, batch: Batch) -> None:
-        with self._forward(module, batch, 0.0) as loss:
-            self.parallelism.backward(loss.total * 0.0, synchronize=True)
-        self.precision.clear_gradients()
-
-    @contextlib.contextmanager
-    def _forward(self, module: nn.Module, batch: Batch, weight: float) -> Iterator[Loss]:
-        """It is a context so that running out of memory in the backward pass is explained too."""
-        task = self._job.task
-        inputs = self.precision.cast_inputs(task.inputs(batch, True))
-        with explaining_out_of_memory(inputs, self._job.batch_size_setting):
-            with self.precision.computing(), expecting_gradient(weight * self.precision.scale):
-                loss = task.loss(call_with(module, inputs), batch)
-            yield loss
+    @torch.no_grad()
+    def _takes(self, small: Pass) -> bool:
+        """A user's model may be written for one batch size."""
+        task, batch = self._job.task, self.loader.on_device(small)
+        try:
+            with restoring_buffers(self._model), self.parallelism.whole_on_rank_zero():
+                if self._workers.is_rank_zero:
+                    task.loss(call_with(self._model.eval(), task.inputs(batch, False)), batch)
+            takes = True
+        except Exception as error:
+            takes = is_out_of_memory(error)
+        self._model.train()
+        return self._workers.broadcast(takes)
 
 
 @contextlib.contextmanager

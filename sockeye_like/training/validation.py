@@ -1,6 +1,7 @@
 """Validation at a checkpoint: the loss on all that hold the model, then decoding and its metrics on rank zero."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
@@ -9,14 +10,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
-from sockeye_like.core.protocols import CheckpointDecoder, Job, Loss, Metric, PlannedBatch, call_with
+from sockeye_like.core.protocols import CheckpointDecoder, Job, Loss, Metric, call_with
+from sockeye_like.device import cuda
+from sockeye_like.device.memory import is_out_of_memory
 from sockeye_like.device.rng import reseed, restoring_buffers
+from sockeye_like.process.logs import FILE_ONLY
 from sockeye_like.storage.weights import on_cpu
+from sockeye_like.training.cut import Pass
 from sockeye_like.training.distributed.workers import Workers
-from sockeye_like.training.memory import explaining_out_of_memory
+from sockeye_like.training.memory import too_large
 from sockeye_like.training.progress import Meter
+from sockeye_like.training.step import TrainingStep
 from sockeye_like.training.supervision.signals import Cancelled, StopSignal
 
 logger = logging.getLogger(__name__)
@@ -39,28 +46,33 @@ class Validator:
     """Its methods need the model in evaluation mode, and return None where a signal has cut them short."""
 
     def __init__(
-        self, job: Job, custom_metrics: Sequence[Metric], workers: Workers, stop: StopSignal, is_shared: bool
+        self, job: Job, step: TrainingStep, custom_metrics: Sequence[Metric], workers: Workers, stop: StopSignal
     ) -> None:
-        """Unless the work `is_shared`, only rank zero runs the model."""
-        self._job = job
-        numbered = list(enumerate(job.validation))
-        self._local_batches = numbered[workers.rank :: workers.count]
-        if not is_shared:
-            self._local_batches = numbered if workers.is_rank_zero else []
+        self._job, self._step = job, step
+        #: Otherwise only rank zero runs the model
+        self._is_shared = is_shared = step.parallelism.is_replicated
         self._may_differ_in_buffers = job.needs_checked_trace and is_shared and workers.count > 1
         self._custom_scorers = {metric.name: metric.function for metric in custom_metrics}
-        #: The hypotheses and references of each of this worker's batches
+        #: The hypotheses and references of each of this worker's passes
         self._predicted: list[tuple[list[Any], list[Any]]] = []
         self._workers = workers
         self._stop = stop
 
-    def loss(self) -> Meter | None:
-        workers, local = self._workers, self._local_batches
+    def local_passes(self) -> list[Pass]:
+        """The validation batches are cut as those of training are."""
+        workers, cut = self._workers, self._step.sizer.cut
+        parts = [(batch, rows) for batch in self._job.validation for turn in cut.rounds(batch.widths) for rows in turn]
+        passes = [Pass(batch, rows, f"validation {number}") for number, (batch, rows) in enumerate(parts)]
+        return passes[workers.rank :: workers.count] if self._is_shared else passes if workers.is_rank_zero else []
+
+    def loss(self, local: Sequence[Pass] | None = None) -> Meter | None:
+        """Of all validation data, or of some of this worker's passes."""
+        workers, local = self._workers, self.local_passes() if local is None else local
         self._predicted = []
         with self._with_rank_zero_buffers() if self._may_differ_in_buffers else contextlib.nullcontext():
-            losses = [self._loss_of(number, batch) for number, batch in local if not self._stop.number]
+            losses = [self._losses_of(each) for each in local if not self._stop.number]
         is_cut_short = workers.gather_numbers([len(losses) < len(local)]).any()
-        return None if is_cut_short else Meter.of(losses).summed_over(workers)
+        return None if is_cut_short else Meter.of(list(itertools.chain(*losses))).summed_over(workers)
 
     def decode(self) -> Decoded | None:
         """Call it after `loss`. Without a decoder, custom metrics score what that pass has predicted."""
@@ -76,6 +88,20 @@ class Validator:
             lambda: self._score(Decoded(), self._custom_scorers, hypotheses, references)
         )
 
+    def rehearse_decoding(self) -> tuple[Decoded, float]:
+        """Decodes a few inputs and calls every metric once. Also returns the seconds that `decode` would take."""
+
+        def rehearse(decoder: CheckpointDecoder) -> tuple[Decoded, float]:
+            outputs, seconds = decoder.rehearse()
+            start, references = time.perf_counter(), [decoder.references[index] for index in outputs]
+            texts = (list(map(decoder.whole_words, lines)) for lines in (outputs.values(), references))
+            self._score(decoded := Decoded(), {**decoder.scorers, **self._custom_scorers}, *texts)
+            return decoded, seconds + (time.perf_counter() - start) * len(decoder.inputs) / len(outputs)
+
+        if decoder := self._job.decoder:
+            return self._workers.broadcast_from_rank_zero(lambda: rehearse(decoder))
+        return self.decode() or Decoded(), 0.0
+
     @contextlib.contextmanager
     def _with_rank_zero_buffers(self) -> Iterator[None]:
         """A user's batch normalization has other statistics on each worker, and only rank zero's are saved."""
@@ -88,17 +114,35 @@ class Validator:
                     buffers[name].data.copy_(values)
             yield
 
+    def _losses_of(self, whole: Pass) -> list[Loss]:
+        """Evaluation has no collectives, so a worker that runs out of memory halves its pass by itself."""
+        pending, losses, predicted = [whole], [], (list[Any](), list[Any]())
+        while pending:
+            each = pending.pop(0)
+            try:
+                losses.append(self._loss_of(each, predicted))
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if len(each.rows) == 1:
+                    raise too_large(1, each.width, self._job) from error
+                pending[:0] = [dataclasses.replace(each, rows=half) for half in np.array_split(each.rows, 2)]
+        self._predicted.append(predicted)
+        return losses
+
     @torch.no_grad()
-    def _loss_of(self, number: int, planned: PlannedBatch) -> Loss:
+    def _loss_of(self, each: Pass, predicted: tuple[list[Any], list[Any]]) -> Loss:
         # A user's model may draw random numbers in evaluation too.
-        reseed(self._workers.device, 0, f"validation {number}")
-        task, batch = self._job.task, planned.load().to(self._workers.device)
-        inputs = task.inputs(batch, False)
-        with explaining_out_of_memory(inputs, self._job.batch_size_setting):
-            outputs = call_with(task.model, inputs)
-            if self._job.predictions:
-                self._predicted.append(self._job.predictions(outputs, batch))
-            return task.loss(outputs, batch)
+        task, device = self._job.task, self._workers.device
+        reseed(device, 0, each.seed)
+        batch = each.load().to(device)
+        with self._step.ceiling.enforced(len(each.rows) > 1 and not cuda.is_gpu(device)):
+            outputs = call_with(task.model, task.inputs(batch, False))
+            found = self._job.predictions(outputs, batch) if self._job.predictions else ([], [])
+            loss = task.loss(outputs, batch)
+        for side, new in zip(predicted, found, strict=True):
+            side.extend(new)
+        return loss
 
     def _decode(self, decoder: CheckpointDecoder) -> Decoded | None:
         scorers = {**decoder.scorers, **self._custom_scorers}
@@ -118,7 +162,7 @@ class Validator:
         if not self._score(decoded, scorers, hypotheses, references):
             return None
         for sample in list(zip(decoder.inputs, references, hypotheses, strict=True))[:_SAMPLES_SHOWN]:
-            logger.info("  input:     %s\n  reference: %s\n  output:    %s", *sample)
+            logger.info("  input:     %s\n  reference: %s\n  output:    %s", *sample, extra=FILE_ONLY)
         return decoded
 
     def _score(

@@ -68,5 +68,5 @@ def test_speed_perturbation_resembles_playing_at_that_speed(speed):
 def test_masks_stay_within_each_rows_length_and_share():
     torch.manual_seed(0)
     lengths = torch.tensor([100, 20] * 200)
-    hidden = masked(torch.ones(400, 100, 3), 1, lengths, 1, 0.25).sum(2) == 0
+    hidden = masked(torch.ones(400, 100, 3), 1, lengths, torch.rand(400, 2), 0.25).sum(2) == 0
     assert [hidden[row::2].sum(1).max() for row in (0, 1)] == [25, 5] and not hidden[1::2, 20:].any()

@@ -160,7 +160,7 @@ class SpectralTask(SampleTask):
     def __init__(self, model):
         self.model = model
 
-    def collate(self, clips, random, extra):
+    def collate(self, clips, width):
         sides = [torch.tensor(_spectra(clip.samples)) for clip in clips], [torch.tensor(clip.ids) for clip in clips]
         padded = (nn.utils.rnn.pad_sequence(rows, batch_first=True) for rows in sides)
         return _Batch(*padded, *(torch.tensor(list(map(len, rows))) for rows in sides))

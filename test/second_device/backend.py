@@ -60,6 +60,26 @@ class DeviceModule(backend_registration._DummyBackendModule):
     def max_memory_allocated(self, device=None):
         return 3 * 2**20
 
+    def max_memory_reserved(self, device=None):
+        return 4 * 2**20
+
+    def memory_allocated(self, device=None):
+        return 2**20
+
+    memory_reserved = max_memory_reserved
+
+    def mem_get_info(self, device=None):
+        return 2**30, 2**31
+
+    def get_per_process_memory_fraction(self, device=None):
+        return 1.0
+
+    def reset_peak_memory_stats(self, device=None):
+        pass
+
+    def empty_cache(self):
+        pass
+
     def utilization(self, device=None):
         raise ModuleNotFoundError("As torch.cuda does without NVIDIA's management library")
 

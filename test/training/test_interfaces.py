@@ -43,7 +43,7 @@ class ByHand:
     def gathered(self, weights):
         return weights
 
-    def wrap(self, module, trial_pass):
+    def wrap(self, module):
         self._module = module
         return module
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from sockeye_like.config import kinds
 from sockeye_like.config.command import encoding_option
-from sockeye_like.config.options import Change, Options, Source, group, not_having, option, strictly, using
-from sockeye_like.tokenizers.options import SubwordOptions
+from sockeye_like.config.options import Change, Options, Source, group, having, not_having, option, strictly, using
+from sockeye_like.tokenizers.options import NEEDS_SUBWORDS, SubwordOptions
 
 _UNITS_OR_SUBWORDS = "--units and the subword flags exclude each other."
 _NO_SUBWORDS = not_having("subwords", lambda recordings: recordings.subwords.is_raw, "subword", "subword_model")
-_NO_UNITS = not_having("--units", lambda recordings: recordings.asks_for_units, "units")
+_NO_UNITS = not_having("--units", lambda recordings: recordings.asks_for_units and recordings.subwords.is_raw, "units")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,13 @@ class RecordingOptions(Options):
     encoding: str = encoding_option()
     subwords: SubwordOptions = group(SubwordOptions)
 
-    requirements = {("subword", "subword_model"): strictly(_NO_UNITS, _UNITS_OR_SUBWORDS)}
+    requirements = {
+        ("subword", "subword_model"): strictly(_NO_UNITS, _UNITS_OR_SUBWORDS),
+        "subword_vocab_size": strictly(
+            having("--subword", lambda recordings: recordings.subwords.learned, "subword", "subword_model"),
+            NEEDS_SUBWORDS,
+        ),
+    }
 
     @property
     def asks_for_units(self) -> bool:

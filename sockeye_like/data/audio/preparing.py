@@ -77,7 +77,7 @@ class Recipe:
 
 def settings_of(options: RecordingOptions) -> dict[str, Any]:
     """The settings that shape a prepared corpus. A subword model appears as its digest."""
-    values = plain_values(options)
+    values = plain_values(options) | {"subword": options.subwords.learned}
     if options.subwords.subword_model:
         values["subword_model"] = digest_of(Subwords.read(options.subwords.subword_model).model)
     return {name: values[name] for name in _RECIPE}

@@ -20,9 +20,11 @@ from numpy.typing import NDArray
 
 from sockeye_like.core.extras import import_extra, install_command
 from sockeye_like.core.languages import is_language, plain_code
+from sockeye_like.data.alignment import check_alignment
 from sockeye_like.data.text.encoding import in_processes, row_chunks
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.storage.lines import LINES_NAMED, describe_lines, in_chunks
+from sockeye_like.tokenizers.options import SIDES
 from sockeye_like.tokenizers.sentences import may_be_paragraph
 from sockeye_like.tokenizers.splitters import join_marked_subwords
 from sockeye_like.tokenizers.tokenizer import split_tag
@@ -167,7 +169,7 @@ class _Scan:
             numbers.append(np.array(lines, np.int64))
             done += len(chunk)
             lines.clear()
-        self.found.marks, self._hashes, self._ratios, self._groups = map(np.concatenate, zip(*parts, strict=True))
+        self.found.marks, self._hashes, self._lengths, self._groups = map(np.concatenate, zip(*parts, strict=True))
         self.found.lines = np.concatenate(numbers) if text.corpus else np.arange(1, done + 1)
 
     def take_hashes(self) -> NDArray[np.uint64]:
@@ -177,7 +179,9 @@ class _Scan:
     def finish(self, repeats: NDArray[np.bool_], processes: int) -> Findings:
         found = self.found
         _mark(found.marks, repeats, Mark.DUPLICATE)
-        self._check_ratios()
+        if self._text.source:
+            self._check_alignment()
+            self._check_ratios()
         self._check_languages(processes)
         found.marks[found.marks & np.uint8(Mark.BLANK) > 0] = Mark.BLANK
         share = f"{len(self._leaked):,} of its {len(self._validation):,} different lines"
@@ -210,18 +214,27 @@ class _Scan:
             _mark(marks, [row for row, key in enumerate(inputs) if key in leaked], Mark.IN_VALIDATION)
         for side, characters in zip(sides, self._characters, strict=True):
             _mark(marks, characters.lines_with_unknown(side), Mark.UNKNOWN_CHARACTER)
-        return marks, whole, np.log((lengths[1] + _SPARE_CHARACTERS) / (lengths[0] + _SPARE_CHARACTERS)), groups
+        return marks, whole, np.column_stack(lengths).clip(max=2**16 - 1).astype(np.uint16), groups
+
+    def _check_alignment(self) -> None:
+        found = self.found
+        found.warnings += check_alignment(
+            self._text.name, self._lengths[:, 0], self._lengths[:, 1], lambda row: f"line {found.lines[row]:,}", SIDES
+        )
 
     def _check_ratios(self) -> None:
-        marks = self.found.marks
-        for group in np.unique(self._groups) if self._text.source else ():
+        marks, ratios = self.found.marks, self._lengths[:, 1] + np.float32(_SPARE_CHARACTERS)
+        ratios /= self._lengths[:, 0] + np.float32(_SPARE_CHARACTERS)
+        np.log(ratios, out=ratios)
+        del self._lengths
+        for group in np.unique(self._groups):
             in_group = self._groups == group
-            usual = self._ratios[in_group & (marks == 0)]
+            usual = ratios[in_group & (marks == 0)]
             if len(usual) >= _LEAST_PAIRS_FOR_RATIOS:
                 median = np.median(usual)
                 # For a normal distribution, this multiple of the median deviation is the standard deviation.
                 limit = max(_DEVIATIONS * 1.4826 * np.median(abs(usual - median)), math.log(_LEAST_FACTOR))
-                _mark(marks, in_group & (abs(self._ratios - median) > limit), Mark.LENGTH_RATIO)
+                _mark(marks, in_group & (abs(ratios - median) > limit), Mark.LENGTH_RATIO)
 
     def _check_languages(self, processes: int) -> None:
         found, text = self.found, self._text

@@ -3,6 +3,7 @@
 Factors are further annotations of each token, in files that match the text token for token.
 """
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -23,7 +24,7 @@ from sockeye_like.config.options import (
     using,
 )
 from sockeye_like.core.errors import UserError
-from sockeye_like.tokenizers.options import SIDES, SubwordOptions
+from sockeye_like.tokenizers.options import NEEDS_SUBWORDS, SIDES, SubwordOptions
 
 Value = TypeVar("Value")
 
@@ -33,8 +34,7 @@ _NO_FACTORS = strictly(
     "Factors cannot be used with {flags}.",
 )
 _LEARNED_SUBWORDS = strictly(
-    having("--subword", lambda corpus: corpus.subwords.subword, "subword", "subword_model"),
-    "{flags} needs --subword unigram or --subword bpe.",
+    having("--subword", lambda corpus: corpus.subwords.may_learn, "subword", "subword_model"), NEEDS_SUBWORDS
 )
 _RAW_IF_PRESET = strictly(
     having(
@@ -132,7 +132,10 @@ class CorpusOptions(Options):
         requires=[_RAW_IF_PRESET, _NO_FACTORS],
     )
     byte_fallback: bool = option(
-        False, kinds.SWITCH, "--subword spells unseen characters with 256 pieces for bytes.", requires=_LEARNED_SUBWORDS
+        False,
+        kinds.SWITCH,
+        "--subword spells unseen characters with 256 pieces for bytes. With --subword auto it is on by default.",
+        requires=_LEARNED_SUBWORDS,
     )
     language_tag: str | None = option(
         None,
@@ -165,7 +168,17 @@ class CorpusOptions(Options):
     subwords: SubwordOptions = group(SubwordOptions)
     factors: FactorOptions = group(FactorOptions)
 
-    requirements = {("subword", "subword_model"): _NO_FACTORS}
+    requirements = {
+        ("subword", "subword_model"): dataclasses.replace(
+            _NO_FACTORS, is_present=lambda corpus: any(corpus.factors.files) and corpus.subwords.is_raw
+        )
+    }
+
+    @property
+    def is_for_whole_tokens(self) -> bool:
+        """Whether a flag treats the words of the text as the model's tokens."""
+        of_tokens = "source_vocab", "target_vocab", "num_words", "word_min_count", "end_of_prepending_tag"
+        return any(self.factors.files) or bool(self.changed(*of_tokens))
 
     @property
     def has_given_vocabularies(self) -> bool:

@@ -23,6 +23,7 @@ from sockeye_like.data.text.options import CorpusOptions
 from sockeye_like.data.text.parallel_text import ParallelText, fingerprint_of
 from sockeye_like.data.text.prepared import Statistics, TextInfo
 from sockeye_like.data.text.selection import Selection
+from sockeye_like.data.text.tokenization import Form, forms_of
 from sockeye_like.storage.checksums import digest_of
 from sockeye_like.storage.files import write_file
 from sockeye_like.tokenizers.options import SIDES
@@ -33,6 +34,7 @@ from sockeye_like.tokenizers.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 SUBWORD_SAMPLE_PAIRS = 250_000
+_SPLIT_ONCE = "Give the raw text or, for a new model, --subword none."
 #: These say where the text is, and its fingerprint stands for them.
 _INPUT_SETTINGS = ("source", "target", "corpus", "columns", "source_factors", "target_factors", "encoding")
 
@@ -44,6 +46,7 @@ _Counts = Sequence[Sequence[collections.Counter[str]]]
 def settings_of(options: CorpusOptions) -> dict[str, Any]:
     """The settings that shape a prepared corpus, with a digest in place of each given file. Reading one checks it."""
     values = {name: value for name, value in plain_values(options).items() if name not in _INPUT_SETTINGS}
+    values["subword"] = options.subwords.learned
     for side, vocabularies in zip(SIDES, _given(options), strict=True):
         words, *factors = (vocabulary and digest_of(vocabulary.to_json()) for vocabulary in vocabularies)
         values |= {f"{side}_vocab": words, f"{side}_factor_vocabs": list(filter(None, factors))}
@@ -120,6 +123,9 @@ def prepare_corpus(
             vocabularies = _built(options, given, as_words, counts)
         statistics.unknown = [writer.finish(side) for writer, side in zip(writers, vocabularies, strict=True)]
     described = [found.describe(options.clean) for found in findings]
+    is_split_twice = [
+        text for text in texts if not isinstance(splitter, Pretokenized) and Form.SUBWORDS in forms_of([text])
+    ]
     info = TextInfo(
         text=fingerprint,
         recipe=recipe,
@@ -129,7 +135,13 @@ def prepare_corpus(
         corpora=kept,
         statistics=statistics,
         report=[line for report, _ in described for line in report],
-        warnings=[line for _, warnings in described for line in warnings],
+        warnings=[
+            *(line for _, warnings in described for line in warnings),
+            *(
+                f"{text.name} is already {Form.SUBWORDS.value}, and is split again. {_SPLIT_ONCE}"
+                for text in is_split_twice
+            ),
+        ],
         held_out_files=_write_all(folder, selection.held_out_files()),
         dropped=selection.write_dropped(folder),
         has_paragraphs=any(found.has_paragraphs for found in findings),
@@ -212,10 +224,10 @@ def _splitter(options: CorpusOptions, inherited: Tokenizers | None, extend: bool
     subwords = options.subwords
     if subwords.subword_model:
         return Subwords.read(subwords.subword_model)
-    if not subwords.subword:
+    if not subwords.learned:
         return Pretokenized()
-    logger.info("Learning up to %d %s subwords.", subwords.subword_vocab_size, subwords.subword)
-    return Subwords.learn(lines, subwords.subword, subwords.subword_vocab_size, options.byte_fallback)
+    logger.info("Learning up to %d %s subwords.", subwords.subword_vocab_size, subwords.learned)
+    return Subwords.learn(lines, subwords.learned, subwords.subword_vocab_size, options.byte_fallback)
 
 
 def _sample(texts: Sequence[ParallelText], selection: Selection, seed: int) -> Iterator[str]:

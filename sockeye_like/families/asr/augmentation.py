@@ -1,4 +1,4 @@
-"""Random changes to (rows, frames, bins) features. They draw from torch's CPU generator, which the trainer seeds.
+"""Random changes to (rows, frames, bins) features. They take a row of uniform draws for each recording.
 
 Lengths, speeds and draws stay on the CPU, wherever the features are, so that the host never waits for a GPU.
 """
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sockeye_like.audio.features import FRAMES_A_SECOND, emphasis, filterbank, mel, mel_centers, mel_edges
 from sockeye_like.audio.sound import Samples
-from sockeye_like.data.audio.conditions import DRAWS, Conditions, excerpt
+from sockeye_like.data.audio.conditions import Conditions, excerpt
 from sockeye_like.data.audio.options import ConditionOptions
 from sockeye_like.device import cuda
 from sockeye_like.nn.front_end import frames_at, is_real
@@ -29,9 +29,8 @@ class FeatureConditions:
         self._weights = torch.from_numpy(1 / emphasis(rate, bins)).float()
         self._noises = [np.exp(filterbank(clip, rate, bins), dtype=np.float32) for clip in noises]
 
-    def __call__(self, features: Tensor, lengths: Tensor) -> Tensor:
-        drawn = [Conditions.draw(self._options, row) for row in torch.rand(len(features), DRAWS).tolist()]
-        return self.applied(features, lengths, drawn)
+    def __call__(self, features: Tensor, lengths: Tensor, draws: Tensor) -> Tensor:
+        return self.applied(features, lengths, [Conditions.draw(self._options, row) for row in draws.tolist()])
 
     def applied(self, features: Tensor, lengths: Tensor, drawn: Sequence[Conditions]) -> Tensor:
         def sent(rows: Sequence[object]) -> Tensor:
@@ -78,9 +77,9 @@ def _between(values: Tensor, places: Tensor, lengths: Tensor) -> Tensor:
     return frames_at(values, below, lengths).lerp(frames_at(values, below + 1, lengths), (places - below)[:, :, None])
 
 
-def masked(features: Tensor, axis: int, extents: Tensor, count: int, share: float) -> Tensor:
-    """SpecAugment: zeros in `count` spans of each row, each up to a `share` of the row's extent along `axis`."""
-    width_draws, start_draws = torch.rand(2, len(features), count, 1)
+def masked(features: Tensor, axis: int, extents: Tensor, draws: Tensor, share: float) -> Tensor:
+    """SpecAugment: zeros in a span for every two `draws` of a row, each up to a `share` of its extent along `axis`."""
+    width_draws, start_draws = draws[:, 0::2, None], draws[:, 1::2, None]
     extents = extents[:, None, None]
     widths = (width_draws * ((extents * share).floor() + 1)).floor()
     starts = (start_draws * (extents - widths + 1)).floor()

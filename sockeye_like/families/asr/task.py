@@ -12,13 +12,21 @@ from torch import Tensor, nn
 from sockeye_like.audio.sound import Samples
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Loss, TensorBatch
+from sockeye_like.data.audio.conditions import DRAWS
 from sockeye_like.data.audio.prepared import SpeechCorpus
+from sockeye_like.data.batching import Layout
 from sockeye_like.data.corpus import Integers
 from sockeye_like.device import cuda
 from sockeye_like.families.asr.augmentation import FeatureConditions, at_speeds, masked
 from sockeye_like.families.asr.config import AsrConfig, AsrModel
 from sockeye_like.families.asr.model import AttentionRecognizer, Transducer, padded_features, upper_half
-from sockeye_like.families.speech.batches import FRAME_STEP, TOO_SHORT_FOR_CTC, UsableRecordings, steps_for_ctc
+from sockeye_like.families.speech.batches import (
+    FRAME_STEP,
+    TOO_SHORT_FOR_CTC,
+    UsableRecordings,
+    random_state,
+    steps_for_ctc,
+)
 from sockeye_like.families.speech.label_ngram import LabelNgram
 from sockeye_like.families.speech.options import RecognizerOptions, SpeechSettings
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
@@ -44,6 +52,8 @@ class SpeechBatch(TensorBatch):
     #: Where the flattened target is not padding, and the label or end symbol that follows each of those places
     places: Tensor
     following: Tensor
+    #: (rows, 2): the seeds of each row's augmentation and of the whole batch's, which so are the same in any pass
+    seeds: Tensor
 
     def to(self, device: torch.device) -> Self:
         """Lengths stay on the CPU. They decide the sizes of tensors, and reading them back would wait for a GPU."""
@@ -72,12 +82,19 @@ class FeatureLoader(UsableRecordings):
             unusable["that the unsmoothed label model rules out"] = ~np.array(allowed)
         super().__init__(corpus, unusable, added_count=1)
 
-    def load(self, examples: Integers) -> SpeechBatch:
+    def lay_out(self, examples: Integers, seed: str | None) -> Layout:
+        def load_rows(places: Integers) -> SpeechBatch:
+            drawn = random_state(seed or "").randint(2**31, size=1 + len(examples))
+            return self._batch(examples[places], np.column_stack((drawn[1:][places], np.full(len(places), drawn[0]))))
+
+        return Layout(None, load_rows)
+
+    def _batch(self, examples: Integers, seeds: Integers) -> SpeechBatch:
         rows, labels, special = self.rows[examples], self.corpus.labels, self.corpus.units.special
         following = labels.padded(rows, special.pad, last=special.end)[:, :, 0].ravel()
         places = labels.places(rows, 1)
         target, counts = labels.padded(rows, special.pad, first=special.start), labels.lengths[rows].astype(np.int64)
-        arrays = self._least[rows], target, counts, places, following[places]
+        arrays = self._least[rows], target, counts, places, following[places], seeds
         features = padded_features([self.corpus.features_of(row) for row in rows])
         return SpeechBatch(*features, *map(torch.from_numpy, arrays))
 
@@ -133,20 +150,26 @@ class AsrTask:
     def inputs(self, batch: SpeechBatch, training: bool) -> tuple[Tensor, ...]:
         augmentation, recognizer = self._options.augmentation, self._options.recognizer
         features, lengths, target, jitter = batch.features, batch.lengths, batch.target, 0
+        generators = [torch.Generator().manual_seed(seed) for seed in batch.seeds[:, 0].tolist()]
+
+        def draws(count: int) -> Tensor:
+            return torch.stack([torch.rand(count, generator=generator) for generator in generators])
+
         if training and augmentation.speed_perturbation:
-            speeds = 1 + augmentation.speed_perturbation * (2 * torch.rand(len(lengths)) - 1)
+            speeds = 1 + augmentation.speed_perturbation * (2 * draws(1)[:, 0] - 1)
             speeds = torch.minimum(speeds, lengths / batch.least_lengths)
             features, lengths = at_speeds(features, lengths, speeds, self._sample_rate)
         if training and self._options.loss.r_drop:
             # Both views have the same speed, so that their frames match.
             features, lengths, target = features.repeat(2, 1, 1), lengths.repeat(2), target.repeat(2, 1, 1)
+            generators *= 2
         if training and self._conditions:
-            features = self._conditions(features, lengths)
+            features = self._conditions(features, lengths, draws(DRAWS))
         kept = torch.ones_like(features)
         if training:
             bins = torch.full_like(lengths, features.size(2))
-            kept = masked(kept, 2, bins, augmentation.frequency_masks, augmentation.frequency_mask_share)
-            kept = masked(kept, 1, lengths, augmentation.time_masks, augmentation.time_mask_share)
+            kept = masked(kept, 2, bins, draws(2 * augmentation.frequency_masks), augmentation.frequency_mask_share)
+            kept = masked(kept, 1, lengths, draws(2 * augmentation.time_masks), augmentation.time_mask_share)
         self._encoded_lengths = (lengths + recognizer.frames_in_one - 1) // recognizer.frames_in_one
         lengths = cuda.send(lengths, features.device)
         normalized = self.model.front_end.normalized(features, lengths) * kept
@@ -154,7 +177,7 @@ class AsrTask:
             normalized = nn.functional.pad(normalized, (0, 0, 0, -features.size(1) % FRAME_STEP))
         elif training:
             most = augmentation.chunk_jitter // recognizer.frames_in_one
-            jitter = recognizer.frames_in_one * int(torch.randint(-most, most + 1, ()))
+            jitter = recognizer.frames_in_one * (batch.seeds.tolist()[0][1] % (2 * most + 1) - most)
         arranged = self.model.arranged(normalized, lengths, jitter)
         if recognizer.reads_labels:
             return *arranged, target

@@ -1,9 +1,11 @@
 """Which recordings of a prepared corpus a model can learn from, and loading their samples, plain or augmented."""
 
 import abc
+import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from sockeye_like.audio.sound import Samples, resampled
 from sockeye_like.core.protocols import Batch, Loss
 from sockeye_like.data.audio.conditions import DRAWS, Conditions
 from sockeye_like.data.audio.prepared import SpeechCorpus
-from sockeye_like.data.batching import Lengths
+from sockeye_like.data.batching import Layout, Lengths
 from sockeye_like.data.corpus import Integers, Sequences
 from sockeye_like.families.speech.options import SpeechSettings
 
@@ -26,9 +28,25 @@ TOO_SHORT_FOR_CTC = "with too few frames for CTC to emit their labels"
 Unusable = Mapping[str, NDArray[np.bool_]]
 
 
-class Clip(NamedTuple):
-    samples: Samples
+@dataclass(frozen=True)
+class Clip:
+    """Every worker lays out all clips of a batch by their lengths, and reads only those of its own rows."""
+
+    #: In samples
+    length: int
     ids: Sequence[int]
+    read: Callable[[], Samples]
+
+    @functools.cached_property
+    def samples(self) -> Samples:
+        return self.read()
+
+
+class SampleRows(NamedTuple):
+    #: Whatever `SampleTask.collate` takes
+    rows: Sequence[Any]
+    #: The samples that each is padded to. A model that hears its padding must get the same in every pass.
+    width: int
 
 
 def steps_for_ctc(labels: Sequences) -> Integers:
@@ -52,9 +70,13 @@ class SampleTask(abc.ABC):
     def unusable(self, corpus: SpeechCorpus) -> Unusable:
         return {}
 
-    @abc.abstractmethod
-    def collate(self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: Iterator[Clip]) -> Batch:
+    def lay_out(self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: Iterator[Clip]) -> SampleRows:
         """A training batch gets `random`, and may draw any number of further recordings from `extra`."""
+        return SampleRows(clips, max(clip.length for clip in clips))
+
+    @abc.abstractmethod
+    def collate(self, rows: Sequence[Any], width: int) -> Batch:
+        """Takes some of the rows that `lay_out` has made, which by default are clips."""
 
     @abc.abstractmethod
     def inputs(self, batch: Any, training: bool) -> tuple[Tensor, ...]: ...
@@ -66,9 +88,6 @@ class SampleTask(abc.ABC):
 class UsableRecordings(abc.ABC):
     """The recordings of a prepared corpus that a model can learn from. A subclass loads them as batches."""
 
-    #: Loads a training batch with augmentation, from a seed. It is None where the task augments its inputs itself.
-    load_augmented: Callable[[Integers, str], Batch] | None = None
-
     def __init__(self, corpus: SpeechCorpus, unusable: Unusable, added_count: int) -> None:
         usable, self.dropped = np.ones(len(corpus.lines), bool), dict[str, list[int]]()
         for reason, is_out in unusable.items():
@@ -78,8 +97,11 @@ class UsableRecordings(abc.ABC):
         self.lengths = Lengths(padded=frames + -frames % FRAME_STEP, counted=labels + added_count)
 
     @abc.abstractmethod
+    def lay_out(self, examples: Integers, seed: str | None) -> Layout:
+        """`examples` are places in `rows`. Only a training batch has a `seed`."""
+
     def load(self, examples: Integers) -> Batch:
-        """`examples` are places in `rows`."""
+        return self.lay_out(examples, None).load_rows(np.arange(len(examples)))
 
 
 class SampleLoader(UsableRecordings):
@@ -89,28 +111,39 @@ class SampleLoader(UsableRecordings):
         super().__init__(corpus, task.unusable(corpus), task.added_count)
         self._task, self._settings, self._noises = task, settings, noises
         self._least, self._most = task.bounds(corpus)
-        self.load_augmented = self._load_augmented
 
-    def load(self, examples: Integers) -> Batch:
-        return self._task.collate([self._clip(row) for row in self.rows[examples]], None, iter(()))
-
-    def _load_augmented(self, examples: Integers, seed: str) -> Batch:
-        # RandomState's streams never change, and a resume depends on them.
-        random = np.random.RandomState(zlib.crc32(seed.encode()))
-        extra = (self._augmented(self.rows[random.randint(len(self.rows))], random) for _ in itertools.count())
-        return self._task.collate([self._augmented(row, random) for row in self.rows[examples]], random, extra)
+    def lay_out(self, examples: Integers, seed: str | None) -> Layout:
+        if seed is None:
+            rows, width = self._task.lay_out([self._clip(row) for row in self.rows[examples]], None, iter(()))
+        else:
+            random = random_state(seed)
+            extra = (self._augmented(self.rows[random.randint(len(self.rows))], random) for _ in itertools.count())
+            clips = [self._augmented(row, random) for row in self.rows[examples]]
+            rows, width = self._task.lay_out(clips, random, extra)
+        frames = np.full(len(rows), -(-width // self.corpus.info.bins))
+        return Layout(frames, lambda places: self._task.collate([rows[place] for place in places], width))
 
     def _clip(self, row: int) -> Clip:
-        return Clip(self.corpus.features_of(row), self.corpus.labels.words(row).tolist())
+        length = int(self.corpus.lengths[row]) * self.corpus.info.bins
+        return Clip(length, self.corpus.labels.words(row).tolist(), lambda: self.corpus.features_of(row))
 
     def _augmented(self, row: int, random: np.random.RandomState) -> Clip:
-        (samples, ids), rate = self._clip(row), self.corpus.info.sample_rate or 0
+        plain, options, seed = self._clip(row), self._settings.conditions, random.randint(2**31)
+        count = plain.length
         if share := self._settings.augmentation.speed_perturbation:
-            count = np.clip(
-                round(len(samples) / random.uniform(1 - share, 1 + share)), self._least[row], self._most[row]
-            )
-            samples = np.resize(resampled(samples, len(samples), count), count)
-        if self._settings.conditions.flags_in_use:
-            conditions = Conditions.draw(self._settings.conditions, random.rand(DRAWS).tolist())
-            samples = conditions.applied(samples, rate, self._noises, random)
-        return Clip(samples, ids)
+            count = int(np.clip(round(count / random.uniform(1 - share, 1 + share)), self._least[row], self._most[row]))
+
+        def read() -> Samples:
+            samples = np.resize(resampled(plain.samples, plain.length, count), count) if share else plain.samples
+            if not options.flags_in_use:
+                return samples
+            chance = np.random.RandomState(seed)
+            conditions = Conditions.draw(options, chance.rand(DRAWS).tolist())
+            return conditions.applied(samples, self.corpus.info.sample_rate or 0, self._noises, chance)
+
+        return Clip(count, plain.ids, read)
+
+
+def random_state(seed: str) -> np.random.RandomState:
+    """RandomState's streams never change, and a resume depends on them."""
+    return np.random.RandomState(zlib.crc32(seed.encode()))

@@ -29,6 +29,7 @@ from sockeye_like.losses.options import TeacherOptions
 from sockeye_like.nn.options import ModelOptions
 from sockeye_like.storage.model_dir import PRETRAINED, ModelDir
 from sockeye_like.tokenizers.options import LanguageOptions
+from sockeye_like.training.options import batch_requirements
 
 _FRAMES = kinds.integer(0, 6000)
 _OF_TRANSFORMER_LAYERS = (
@@ -232,7 +233,7 @@ class WhisperOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechSettings(SequenceSettings):
-    common = {"Speech": "manifest validation_manifest batch_frames", **SequenceSettings.common}
+    common = {"Speech": "manifest validation_manifest", **SequenceSettings.common}
     excluded = ("weight_tying_type", "batch_sentences_multiple_of", "tensorboard_embeddings")
 
     recordings: RecordingOptions = group(RecordingOptions)
@@ -243,7 +244,7 @@ class SpeechSettings(SequenceSettings):
     teacher: SpeechTeacherOptions = group(SpeechTeacherOptions)
     whisper: WhisperOptions = group(WhisperOptions)
 
-    requirements = {
+    requirements = batch_requirements("batch_frames", "batch_size") | {
         ("chunk_jitter", "teacher_model"): _CHUNKS,
         "r_drop": strictly(
             having("a CTC loss", lambda settings: settings.recognizer.has_ctc, "ctc_weight", "objective"),
@@ -306,10 +307,11 @@ class SpeechSettings(SequenceSettings):
     @property
     def batches_in_use(self) -> OrderOptions:
         """The batch settings in the terms of the batch plan, which counts frames as it does words."""
-        batches = dataclasses.replace(self.batches, batch_sentences_multiple_of=1)
+        batches = dataclasses.replace(super().batches_in_use, batch_sentences_multiple_of=1)
         if self.counts_sentences:
             return batches
-        return dataclasses.replace(batches, batch_size=self.data.batch_frames, batch_type="max-word")
+        frames = self.updates.global_batch_size or self.data.batch_frames
+        return dataclasses.replace(batches, batch_size=frames, batch_type="max-word")
 
     def data_errors(self) -> Iterator[str]:
         prepared, manifest = self.prepared.prepared_data, self.recordings.manifest

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sockeye_like.core.protocols import TensorBatch
-from sockeye_like.data.batching import Lengths, key_of_both_sides
+from sockeye_like.data.batching import Layout, Lengths, key_of_both_sides
 from sockeye_like.data.corpus import Integers, ParallelCorpus, Sequences
 from sockeye_like.tokenizers.splitters import SubwordSampler
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
@@ -151,15 +151,19 @@ class HfCollator:
         ]
 
 
-def load_resplit_batch(
-    corpus: ParallelCorpus, collator: Collator, samplers: Sequence[SubwordSampler], rows: Integers, seed: str
-) -> PairBatch:
-    chance, sides = random.Random(seed), []
-    for side, sampler in zip((corpus.source, corpus.target), samplers, strict=True):
-        lines = [side.words(row).tolist() for row in rows]
-        head = collator.is_tagged and side is corpus.target
-        sides.append(Sequences.of([[ids[:head] + sampler.resplit(ids[head:], chance)] for ids in lines]))
-    return collator.batch(ParallelCorpus(*sides), np.arange(len(rows)))
+def resplit_layout(
+    corpus: ParallelCorpus, collator: Collator, samplers: Sequence[SubwordSampler], examples: Integers, seed: str | None
+) -> Layout:
+    def load_rows(places: Integers) -> PairBatch:
+        rows, sides = examples[places], []
+        chances = [random.Random(f"{seed}/{place}") for place in places]
+        for side, sampler in zip((corpus.source, corpus.target), samplers, strict=True):
+            lines = zip((side.words(row).tolist() for row in rows), chances, strict=True)
+            head = collator.is_tagged and side is corpus.target
+            sides.append(Sequences.of([[ids[:head] + sampler.resplit(ids[head:], chance)] for ids, chance in lines]))
+        return collator.batch(ParallelCorpus(*sides), np.arange(len(rows)))
+
+    return Layout(None, load_rows)
 
 
 def _padded(lines: Sequence[Sequence[int]], pad: int) -> Integers:

@@ -13,6 +13,7 @@ from sockeye_like.losses.options import TeacherOptions
 from sockeye_like.nn.options import ModelOptions
 from sockeye_like.storage.model_dir import PRETRAINED
 from sockeye_like.tokenizers.options import SIDES, LanguageOptions
+from sockeye_like.training.options import batch_requirements
 
 SELECTION_KINDS = kinds.choice_or_none("logit_max", "eos")
 #: What train and prepare_data both require of the settings that shape a new vocabulary
@@ -175,10 +176,12 @@ class TextSettings(SequenceSettings):
     teacher: TextTeacherOptions = group(TextTeacherOptions)
     languages: LanguageOptions = group(LanguageOptions)
 
-    requirements = VOCABULARY_REQUIREMENTS | {
+    requirements = {
+        **VOCABULARY_REQUIREMENTS,
+        **batch_requirements("batch_size"),
         _FROM_THE_TEACHER: not_having(
             "the vocabulary of --teacher-model", lambda settings: settings.takes_vocabulary_of_teacher
-        )
+        ),
     }
 
     @classmethod

@@ -14,7 +14,14 @@ from sockeye_like.core.protocols import Loss, TensorBatch
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.corpus import Integers
 from sockeye_like.device import cuda
-from sockeye_like.families.speech.batches import TOO_SHORT_FOR_CTC, Clip, SampleTask, Unusable, steps_for_ctc
+from sockeye_like.families.speech.batches import (
+    TOO_SHORT_FOR_CTC,
+    Clip,
+    SampleRows,
+    SampleTask,
+    Unusable,
+    steps_for_ctc,
+)
 from sockeye_like.families.speech.ctc import CtcRecognizer
 from sockeye_like.families.wav2vec2.model import NEVER, CtcModel, Wav2Vec2Assets
 from sockeye_like.losses.ctc import ctc_loss
@@ -51,12 +58,14 @@ class CtcTask(SampleTask):
     def unusable(self, corpus: SpeechCorpus) -> Unusable:
         return {TOO_SHORT_FOR_CTC: corpus.lengths.astype(np.int64) * corpus.info.bins < self.bounds(corpus)[0]}
 
-    def collate(
-        self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: Iterator[Clip]
-    ) -> SampleBatch:
-        sounds, labels = [clip.samples for clip in clips], [torch.tensor(clip.ids) for clip in clips]
+    def lay_out(self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: Iterator[Clip]) -> SampleRows:
+        least = self.model.least_samples_to_mask if random else 0
+        return SampleRows(clips, max(least, *(clip.length for clip in clips)))
+
+    def collate(self, rows: Sequence[Clip], width: int) -> SampleBatch:
+        sounds, labels = [clip.samples for clip in rows], [torch.tensor(clip.ids) for clip in rows]
         return SampleBatch(
-            *self._assets.normalized_samples(sounds, self.model.least_samples_to_mask if random else 0),
+            *self._assets.normalized_samples(sounds, width),
             nn.utils.rnn.pad_sequence(labels, batch_first=True),
             torch.tensor([self.model.steps_in(len(sound)) for sound in sounds]),
             torch.tensor(list(map(len, labels))),

@@ -5,9 +5,10 @@ pause, and a model that sees little else learns to end there, and loses its plac
 So the other batches are such windows, as a long recording gives them: with times or without, and filled to their end.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from sockeye_like.audio.sound import Samples
 from sockeye_like.core.protocols import Loss, TensorBatch
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.corpus import Integers
-from sockeye_like.families.speech.batches import FRAME_STEP, Clip, SampleTask, Unusable
+from sockeye_like.families.speech.batches import FRAME_STEP, Clip, SampleRows, SampleTask, Unusable
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.whisper.model import WhisperAssets, WhisperModel
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
@@ -47,23 +48,31 @@ class WindowRow(NamedTuple):
     labels: list[int]
 
 
+class PlannedRow(NamedTuple):
+    #: In samples
+    length: int
+    render: Callable[[], WindowRow]
+
+
 class WindowLayout:
+    """It plans rows from the clips' lengths. Only rendering a row reads any sound."""
+
     def __init__(self, tokens: WhisperTokens, language: str | None, rate: int, window: int) -> None:
         """`window` is in samples."""
         self._tokens, self._language, self._rate, self._window = tokens, language, rate, window
 
-    def plain(self, clip: Clip) -> WindowRow:
-        return self._row(clip.samples, clip.ids, has_times=False)
+    def plain(self, clip: Clip) -> PlannedRow:
+        return PlannedRow(clip.length, lambda: self._row(clip.samples, clip.ids, has_times=False))
 
-    def short(self, clips: Sequence[Clip], random: np.random.RandomState) -> list[WindowRow]:
+    def short(self, clips: Sequence[Clip], random: np.random.RandomState) -> list[PlannedRow]:
         rows = [self._alone(clip, random) for clip in clips]
         if random.rand() < _SHARE_WITH_SILENCE:
-            rows.append(self._silence(len(clips[0].samples), random))
+            rows.append(self._silence(clips[0].length, random))
         return rows
 
-    def windows(self, clips: Sequence[Clip], extra: Iterator[Clip], random: np.random.RandomState) -> list[WindowRow]:
+    def windows(self, clips: Sequence[Clip], extra: Iterator[Clip], random: np.random.RandomState) -> list[PlannedRow]:
         """Puts every clip into a window. `extra` yields other recordings, without end, for the room that is left."""
-        waiting, rows = list(clips), list[WindowRow]()
+        waiting, rows = list(clips), list[PlannedRow]()
         while waiting:
             rows.append(self._window_of(waiting, extra, random))
         if random.rand() < _SHARE_WITH_ONE_RECORDING:
@@ -72,36 +81,44 @@ class WindowLayout:
             rows.append(self._silence(random.randint(1, self._window + 1), random))
         return rows
 
-    def _alone(self, clip: Clip, random: np.random.RandomState) -> WindowRow:
+    def _alone(self, clip: Clip, random: np.random.RandomState) -> PlannedRow:
         if random.rand() < _SHARE_WITH_TIMES:
-            return self._row(clip.samples, self._timed(clip, 0), has_times=True)
+            return PlannedRow(clip.length, lambda: self._row(clip.samples, self._timed(clip, 0), has_times=True))
         return self.plain(clip)
 
-    def _window_of(self, waiting: list[Clip], extra: Iterator[Clip], random: np.random.RandomState) -> WindowRow:
+    def _window_of(self, waiting: list[Clip], extra: Iterator[Clip], random: np.random.RandomState) -> PlannedRow:
         """Takes as many clips from `waiting` as fit, and at least one."""
         has_times, is_filled = random.rand() < _SHARE_OF_WINDOWS_WITH_TIMES, random.rand() < _SHARE_OF_WINDOWS_FILLED
-        samples, ids, place = np.zeros(self._window, np.float32), list[int](), 0
+        placed, labels, place = list[tuple[Clip, int]](), 0, 0
         longest_pause = random.rand() * _LONGEST_PAUSE_SECONDS * self._rate
         while waiting or is_filled:
             clip = waiting[0] if waiting else next(extra)
             pause = int(random.rand() * (self._window / 3 if random.rand() < _SHARE_OF_LONG_PAUSES else longest_pause))
             if waiting:
                 # No pause should push a clip into a further window, which costs as much as this one.
-                slack = self._window - place - sum(len(other.samples) for other in waiting)
-                pause = min(pause, slack if slack >= 0 else pause if ids else 0)
+                slack = self._window - place - sum(other.length for other in waiting)
+                pause = min(pause, slack if slack >= 0 else pause if labels else 0)
             place += pause
             room = self._window - place
-            if room <= 0 or (ids and len(ids) + len(clip.ids) + MOST_ADDED_TOKENS > self._tokens.positions):
+            if room <= 0 or (labels and labels + len(clip.ids) + MOST_ADDED_TOKENS > self._tokens.positions):
                 break
-            labels = self._timed(clip, place) if has_times else clip.ids
-            if len(clip.samples) > room:
-                # A start without text tells a reader of long recordings where to begin the next window.
-                if has_times and labels[0] < self._tokens.time(self._window / self._rate):
-                    samples[place:], ids = clip.samples[:room], [*ids, labels[0]]
+            placed.append((clip, place))
+            if clip.length > room:
                 break
-            samples[place : place + len(clip.samples)], ids = clip.samples, [*ids, *labels]
-            place += len(clip.samples)
+            labels, place = labels + len(clip.ids) + 2 * has_times, place + clip.length
             del waiting[:1]
+        return PlannedRow(self._window, functools.partial(self._render_window, placed, has_times))
+
+    def _render_window(self, placed: Sequence[tuple[Clip, int]], has_times: bool) -> WindowRow:
+        """The last clip may reach past the window's end."""
+        samples, ids = np.zeros(self._window, np.float32), list[int]()
+        for clip, place in placed:
+            labels, room = self._timed(clip, place) if has_times else clip.ids, self._window - place
+            if clip.length <= room:
+                samples[place : place + clip.length], ids = clip.samples, [*ids, *labels]
+            elif has_times and labels[0] < self._tokens.time(self._window / self._rate):
+                # A start without text tells a reader of long recordings where to begin the next window.
+                samples[place:], ids = clip.samples[:room], [*ids, labels[0]]
         return self._row(samples, ids, has_times)
 
     def _timed(self, clip: Clip, place: int) -> list[int]:
@@ -109,7 +126,11 @@ class WindowLayout:
         start, end = (self._tokens.time(place / self._rate + seconds) for seconds in span)
         return [start, *clip.ids, end]
 
-    def _silence(self, count: int, random: np.random.RandomState) -> WindowRow:
+    def _silence(self, count: int, random: np.random.RandomState) -> PlannedRow:
+        return PlannedRow(count, functools.partial(self._render_silence, count, random.randint(2**31)))
+
+    def _render_silence(self, count: int, seed: int) -> WindowRow:
+        random = np.random.RandomState(seed)
         level = 10 ** random.uniform(-4, -2) if random.rand() < 0.5 else 0.0
         hiss = np.convolve(random.standard_normal(count), random.uniform(0.1, 1) ** np.arange(8))[:count]
         row = self._row((level * hiss).astype(np.float32), [], has_times=random.rand() < 0.5)
@@ -165,20 +186,22 @@ class WhisperTask(SampleTask):
             f"over Whisper's {most} tokens": corpus.labels.lengths[:] > most,
         }
 
-    def collate(
-        self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: Iterator[Clip]
-    ) -> WhisperBatch:
+    def lay_out(self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: Iterator[Clip]) -> SampleRows:
         in_windows = self.window_share == 1 or (random is not None and random.rand() < self.window_share)
         if random is None:
             rows = list(map(self._layout.plain, clips))
         else:
             rows = self._layout.windows(clips, extra, random) if in_windows else self._layout.short(clips, random)
-        frames = max(len(row.samples) for row in rows) // self._hop + _LEAST_PADDING_FRAMES
-        count = self._window if in_windows else min(self._window, (frames + -frames % FRAME_STEP) * self._hop)
+        frames = max(row.length for row in rows) // self._hop + _LEAST_PADDING_FRAMES
+        width = self._window if in_windows else min(self._window, (frames + -frames % FRAME_STEP) * self._hop)
+        return SampleRows(rows, width)
+
+    def collate(self, rows: Sequence[Any], width: int) -> WhisperBatch:
+        rows = [planned.render() for planned in rows]
         ids = nn.utils.rnn.pad_sequence([torch.tensor(row.inputs) for row in rows], True, self._tokens.end)
         places = [number * ids.size(1) + place for number, row in enumerate(rows) for place in range(len(row.inputs))]
         labels = [label for row in rows for label in row.labels]
-        features = self._assets.log_mel([row.samples for row in rows], count)
+        features = self._assets.log_mel([row.samples for row in rows], width)
         return WhisperBatch(features, ids, torch.tensor(places), torch.tensor(labels))
 
     def inputs(self, batch: WhisperBatch, training: bool) -> tuple[Tensor, ...]:

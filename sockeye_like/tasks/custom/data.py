@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 
 from sockeye_like.core.errors import UserError
@@ -19,15 +19,23 @@ from sockeye_like.device.torch_compat import map_leaves, stop_loader_processes
 from sockeye_like.process.lifecycle import STOP_SIGNALS
 
 Loader = DataLoader[Any]
+#: A batch's number in its epoch, and some of its rows
+_Key = tuple[int, tuple[int, ...]]
 
 
-def as_loaders(training: Any, validation: Any, batch_size: int | None) -> tuple[Loader, Loader | None]:
+def as_loaders(
+    training: Any, validation: Any, batch_size: int | None, global_batch_size: int | None
+) -> tuple[Loader, Loader | None]:
     """A validation dataset is batched as the training data is."""
     _check(training, "training")
-    if isinstance(training, DataLoader) == bool(batch_size):
-        raise UserError("Give batch_size with a training dataset, and leave it out with a DataLoader.")
     if not isinstance(training, DataLoader):
-        training = DataLoader(training, batch_size, shuffle=not is_stream(training))
+        if bool(batch_size) == bool(global_batch_size):
+            raise UserError("Give either global_batch_size or batch_size with a training dataset.")
+        training = DataLoader(training, batch_size or global_batch_size, shuffle=not is_stream(training))
+    elif batch_size:
+        raise UserError("Give batch_size with a training dataset, and leave it out with a DataLoader.")
+    elif global_batch_size:
+        training = _with_batch_size(training, global_batch_size)
     if validation is None:
         return training, None
     _check(validation, "validation")
@@ -36,6 +44,16 @@ def as_loaders(training: Any, validation: Any, batch_size: int | None) -> tuple[
             raise UserError("The training DataLoader has no batch_size, so give the validation data a DataLoader too.")
         validation = DataLoader(validation, training.batch_size, collate_fn=training.collate_fn)
     return training, validation
+
+
+def _with_batch_size(loader: Loader, size: int) -> Loader:
+    if loader.batch_size is None:
+        raise UserError("global_batch_size needs a DataLoader that makes the batches itself, without a batch_sampler.")
+    sampler = None if is_stream(loader) else loader.sampler
+    kept: dict[str, Any] = process_settings(loader) | {"worker_init_fn": loader.worker_init_fn}
+    return DataLoader(
+        loader.dataset, size, sampler=sampler, collate_fn=loader.collate_fn, drop_last=loader.drop_last, **kept
+    )
 
 
 def is_stream(data: Any) -> bool:
@@ -84,18 +102,23 @@ def seeded(*key: int) -> Iterator[int]:
     """A user's code may draw from any of the three generators."""
     seed, found = int(np.random.SeedSequence(key).generate_state(1)[0]), HostRandomState()
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        seed_host(seed)
+        _seed_all(seed)
         try:
             yield seed
         finally:
             found.restore()
 
 
-class _Epoch(Dataset[Any]):
-    """The batches of one pass, by their number."""
+def _seed_all(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    seed_host(seed)
 
-    def __init__(self, loader: Loader, seed: int, epoch: int) -> None:
+
+class _Epoch(Dataset[Any]):
+    """The batches of one epoch. With `seeds_each_example`, random transforms are the same however a batch is cut."""
+
+    def __init__(self, loader: Loader, seed: int, epoch: int, seeds_each_example: bool = False) -> None:
+        self._seeds_each_example = seeds_each_example
         self.dataset, self._collate, self._key = loader.dataset, loader.collate_fn, (seed, epoch)
         self._is_batched = loader.batch_sampler is not None
         order: Any = loader.batch_sampler if self._is_batched else loader.sampler
@@ -110,14 +133,24 @@ class _Epoch(Dataset[Any]):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def __getitem__(self, number: int) -> Any:
-        dataset, indices = self.dataset, self._indices[number]
-        with seeded(*self._key, number + 1):
-            return self._collate([dataset[index] for index in indices] if self._is_batched else dataset[indices])
+    def __getitem__(self, key: _Key) -> Any:
+        (number, rows), examples = key, []
+        indices = self._indices[number]
+        with seeded(*self._key, number + 1) as seed:
+            if not self._is_batched:
+                return self._collate(self.dataset[indices])
+            for row in rows:
+                if self._seeds_each_example:
+                    _seed_all(seed + row)
+                examples.append(self.dataset[indices[row]])
+            return self._collate(examples)
 
-    def planned(self, number: int, load: Callable[[int], Any]) -> PlannedBatch:
-        examples = len(self._indices[number]) if self._is_batched else 1
-        return PlannedBatch(examples, examples, lambda: Movable(load(number)), is_estimate=True)
+    def size(self, number: int) -> int:
+        return len(self._indices[number]) if self._is_batched else 1
+
+    def planned(self, number: int, load: Callable[[_Key], Any]) -> PlannedBatch:
+        size = self.size(number)
+        return PlannedBatch(size, size, np.ones(size, int), lambda rows: Movable(load((number, tuple(map(int, rows))))))
 
 
 def validation_batches(loader: Loader) -> list[PlannedBatch]:
@@ -126,13 +159,17 @@ def validation_batches(loader: Loader) -> list[PlannedBatch]:
 
 
 class MapBatchLoader:
-    def __init__(self, loader: Loader, seed: int) -> None:
-        self._loader, self._seed = loader, seed
+    def __init__(self, loader: Loader, seed: int, is_global: bool = False) -> None:
+        self._loader, self._seed, self._is_global = loader, seed, is_global
         self.epoch, self._taken = 0, 0
         self._current: _Epoch | None = None
-        #: The batches that this worker will be asked for, as the loader's own processes make them, and the next of them
+        #: The passes that this worker will ask for: as the loader's own processes make them, and their keys
         self._stream: Iterator[Any] = iter(())
-        self._coming: tuple[_Epoch, int] | None = None
+        self._coming: Iterator[tuple[_Epoch, _Key]] = iter(())
+        self.foresee(lambda size: [range(size)], 1)
+
+    def foresee(self, passes_of: Callable[[int], Sequence[Any]], stride: int) -> None:
+        self._passes_of, self._stride, self._coming = passes_of, stride, iter(())
 
     @property
     def epochs_done(self) -> float:
@@ -154,6 +191,10 @@ class MapBatchLoader:
             self.epoch, self._taken, self._current = self.epoch + 1, 0, None
         return batches
 
+    def largest(self) -> list[PlannedBatch]:
+        """No lengths are known. A model that is not given a global size may need its batches whole."""
+        return self.peek(1) if self._is_global else []
+
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "taken": self._taken}
 
@@ -161,27 +202,36 @@ class MapBatchLoader:
         self.epoch, self._taken, self._current = state["epoch"], state["taken"], None
 
     def close(self) -> None:
-        stream, self._stream, self._coming = self._stream, iter(()), None
+        stream, self._stream, self._coming = self._stream, iter(()), iter(())
         stop_loader_processes(stream)
 
     def _batches(self) -> _Epoch:
         if self._current is None:
-            self._current = _Epoch(self._loader, self._seed, self.epoch)
+            self._current = _Epoch(self._loader, self._seed, self.epoch, self._is_global)
         return self._current
 
-    def _load(self, batches: _Epoch, number: int) -> Batch:
-        stride, loader = dist.get_world_size() if dist.is_initialized() else 1, self._loader
-        if self._coming != (batches, number):
-            strided_loader = DataLoader(
-                batches,
-                batch_size=None,
-                sampler=range(number, len(batches), stride),
-                collate_fn=_unchanged,
-                **process_settings(loader),
-            )
-            self._stream = iter(strided_loader)
-        self._coming = batches, number + stride
+    def _load(self, batches: _Epoch, key: _Key) -> Batch:
+        if not self._loader.num_workers:
+            return batches[key]
+        if next(self._coming, None) != (batches, key):
+            keys, expected = itertools.tee(self._keys_from(batches, key))
+            settings = process_settings(self._loader)
+            self._stream = iter(DataLoader(batches, batch_size=None, sampler=keys, collate_fn=_unchanged, **settings))
+            self._coming = ((batches, later) for later in itertools.islice(expected, 1, None))
         return next(self._stream)
+
+    def _keys_from(self, batches: _Epoch, first: _Key) -> Iterator[_Key]:
+        """A trial or a dummy pass is foreseen by nobody, and so comes alone."""
+
+        def keys_of(number: int) -> list[_Key]:
+            return [(number, tuple(map(int, rows))) for rows in self._passes_of(batches.size(number))]
+
+        if first not in (keys := keys_of(first[0])):
+            yield first
+            return
+        yield from keys[keys.index(first) :]
+        for number in range(first[0] + self._stride, len(batches), self._stride):
+            yield from keys_of(number)
 
 
 def process_settings(loader: Loader) -> dict[str, Any]:

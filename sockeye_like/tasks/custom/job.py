@@ -100,6 +100,8 @@ class CustomDataModule:
     custom_optimizer: CustomOptimizer | None
     metrics: Sequence[Metric]
     settings: CustomSettings
+    #: The most examples in one pass of a global batch
+    largest_pass: int | None = None
     paths = ()
 
     def identify(self) -> dict[str, str]:
@@ -128,11 +130,8 @@ class CustomDataModule:
         task = _CheckedTask(self.task, self.settings.stopping.optimized_metric, self.metrics)
         validation, seed = self._validation_batches, self.settings.seed
         held_out = f"{self._validation_examples:,} examples in {len(validation):,} batches" if validation else "none"
-        batch_loader = (
-            IterableBatchLoader(self.training, seed)
-            if is_stream(self.training)
-            else MapBatchLoader(self.training, seed)
-        )
+        given = self.training, seed, bool(self.settings.updates.global_batch_size)
+        batch_loader = IterableBatchLoader(*given) if is_stream(self.training) else MapBatchLoader(*given)
         with contextlib.closing(batch_loader):
             yield Job(
                 task=task,
@@ -147,6 +146,8 @@ class CustomDataModule:
                     f"Parameters: {total:,} total, {frozen:,} frozen",
                 ],
                 batch_size=self.training.batch_size,
+                largest_pass=self.largest_pass,
+                foresee=batch_loader.foresee if isinstance(batch_loader, MapBatchLoader) else None,
                 unit="items",
                 start=Start(is_seeded=False),
                 custom_optimizer=self.custom_optimizer,

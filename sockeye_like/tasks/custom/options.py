@@ -5,9 +5,15 @@ from dataclasses import dataclass
 
 from sockeye_like.config.options import group, options_of
 from sockeye_like.training.optim.options import SPANNING_SCHEDULES, OptimizerOptions, ScheduleOptions
-from sockeye_like.training.options import CheckpointOptions, ExecutionOptions, StoppingOptions, TrainerSettings
+from sockeye_like.training.options import (
+    CheckpointOptions,
+    ExecutionOptions,
+    StoppingOptions,
+    TrainerSettings,
+    batch_requirements,
+)
 
-_FOR_ANY_OPTIMIZER = ("ema_decay", "update_interval", "gradient_")
+_FOR_ANY_OPTIMIZER = ("ema_decay", "gradient_")
 _ON_A_PLATEAU = (
     "learning_rate_scheduler_type",
     "learning_rate_reduce_factor",
@@ -23,6 +29,7 @@ OPTIMIZER_SETTINGS = [
 ]
 #: The settings that only the built-in tasks have a use for
 BUILT_IN_SETTINGS = [
+    "batches_per_update",
     "decode_and_evaluate",
     "metric_tokenizer",
     "stop_training_on_decoder_failure",
@@ -39,6 +46,8 @@ class CustomSettings(TrainerSettings):
     stopping: StoppingOptions = group(StoppingOptions, optimized_metric="loss")
     checkpoints: CheckpointOptions = group(CheckpointOptions, cache_metric="loss", decode_and_evaluate=0)
     execution: ExecutionOptions = group(ExecutionOptions, loader_workers=0)
+
+    requirements = batch_requirements()
 
     def errors_without_validation(self) -> Iterator[str]:
         stopping, schedule = self.stopping, self.schedule.learning_rate_scheduler_type

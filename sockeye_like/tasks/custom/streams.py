@@ -10,7 +10,7 @@ import itertools
 import logging
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,27 +32,38 @@ _A_LITTLE = 1e-9
 @dataclass(frozen=True)
 class _Read:
     examples: int
+    #: The collated batch, unless it is a global one
     content: Any
+    #: Its examples, where the batch can be cut
+    items: Sequence[Any] | None
     checksum: int
+    collate: Callable[[Sequence[Any]], Any]
 
     def planned(self, is_last: bool = False) -> PlannedBatch:
-        def load() -> Movable:
-            # It may be loaded again, and a task may change what it is given.
-            return Movable(copy.deepcopy(self.content))
+        widths = np.ones(1 if self.items is None else self.examples, int)
 
-        return PlannedBatch(self.examples, self.examples, load, is_estimate=True, checksum=2 * self.checksum + is_last)
+        def load_rows(rows: Any) -> Movable:
+            # It may be loaded again, and a task may change what it is given.
+            if self.items is None or (self.content is not None and len(rows) == self.examples):
+                return Movable(copy.deepcopy(self.content))
+            return Movable(self.collate(copy.deepcopy([self.items[row] for row in rows])))
+
+        return PlannedBatch(self.examples, self.examples, widths, load_rows, 2 * self.checksum + is_last)
 
 
 class _Reader:
-    """One pass over the stream."""
+    """One pass over the stream. Of a global batch, each worker collates only its share."""
 
-    def __init__(self, loader: Loader, seed: int, epoch: int) -> None:
-        self._key, self._number = (seed, epoch), 0
+    def __init__(self, loader: Loader, seed: int, epoch: int, is_global: bool = False) -> None:
+        self._key, self._number, self._collate = (seed, epoch), 0, loader.collate_fn
+        is_batched = loader.batch_size is not None
+        # Sending a batch from another process twice, whole and in examples, would be slow.
+        keeps_items = is_batched and (is_global or not loader.num_workers)
         counting_loader = DataLoader(
             loader.dataset,
             loader.batch_size,
             drop_last=loader.drop_last,
-            collate_fn=functools.partial(_counted, loader.collate_fn, loader.batch_size is not None),
+            collate_fn=functools.partial(_counted, None if is_global else loader.collate_fn, is_batched, keeps_items),
             **process_settings(loader),
         )
         with seeded(seed, epoch):
@@ -66,15 +77,23 @@ class _Reader:
     def __next__(self) -> _Read:
         self._number += 1
         with seeded(*self._key, self._number):
-            examples, content = next(self._batches)
-        return _Read(examples, content, _checksum(content))
+            examples, content, items = next(self._batches)
+        checksum = _checksum(items if content is None else content)
+        return _Read(examples, content, items, checksum, functools.partial(self._collated, self._number))
+
+    def _collated(self, number: int, items: Sequence[Any]) -> Any:
+        with seeded(*self._key, number):
+            return self._collate(list(items))
 
     def close(self) -> None:
         stop_loader_processes(self._batches)
 
 
-def _counted(collate: Callable[[Any], Any], is_batched: bool, items: Any) -> tuple[int, Any]:
-    return len(items) if is_batched else 1, collate(items)
+def _counted(
+    collate: Callable[[Any], Any] | None, is_batched: bool, keeps_items: bool, items: Any
+) -> tuple[int, Any, Any]:
+    kept = list(items) if keeps_items else None
+    return len(items) if is_batched else 1, collate(items) if collate else None, kept
 
 
 def _checksum(value: Any, so_far: int = 0) -> int:
@@ -103,8 +122,8 @@ def read_whole(loader: Loader) -> list[PlannedBatch]:
 
 
 class IterableBatchLoader:
-    def __init__(self, loader: Loader, seed: int) -> None:
-        self._loader, self._seed = loader, seed
+    def __init__(self, loader: Loader, seed: int, is_global: bool = False) -> None:
+        self._loader, self._seed, self._is_global = loader, seed, is_global
         self.batches_in_epoch = len(loader) if hasattr(loader.dataset, "__len__") else 0
         self.epoch, self._taken = 0, 0
         #: The checksum of the last batch that was taken
@@ -132,6 +151,9 @@ class IterableBatchLoader:
             self._end_epoch()
         return batches
 
+    def largest(self) -> list[PlannedBatch]:
+        return self.peek(1) if self._is_global else []
+
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "taken": self._taken, "checksum": self._checksum}
 
@@ -151,7 +173,7 @@ class IterableBatchLoader:
 
     def _read_ahead(self, count: int) -> None:
         if self._reader is None:
-            self._reader = _Reader(self._loader, self._seed, self.epoch)
+            self._reader = _Reader(self._loader, self._seed, self.epoch, self._is_global)
             if self._taken:
                 self._catch_up(self._reader)
         self._ahead.extend(itertools.islice(self._reader, max(0, count - len(self._ahead))))

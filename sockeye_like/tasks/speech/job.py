@@ -1,11 +1,14 @@
 """From prepared recordings and a model of any family to the job of training it."""
 
 import random
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.metric_names import SPEECH_METRICS
 from sockeye_like.core.protocols import Job
+from sockeye_like.data.alignment import check_alignment
 from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.prepared import SpeechCorpus, describe_dropped, report
 from sockeye_like.data.batching import ShuffledBatchLoader, sorted_batches
@@ -19,6 +22,11 @@ from sockeye_like.storage.lines import describe_lines, split_tokens
 from sockeye_like.tokenizers.units import composed
 from sockeye_like.tokenizers.unknown import unknown_warnings
 from sockeye_like.training.options import CheckpointOptions
+
+#: In frames, from benchmarks/pass_size.py
+_LARGEST_CPU_PASS = 6000
+_REHEARSED = 8
+_LEAKED_SHARE = 0.05
 
 
 def speech_job(
@@ -44,14 +52,14 @@ def speech_job(
             problems += unknown_warnings(
                 title, unknown, labels, texts, units.splitter, units.vocabulary, is_fine_tuning
             )
+        if not settings.start.is_resumed:
+            problems += _alignment_warnings(title, corpus, manifest)
         kept = corpus.info.recordings - sum(map(len, usable.dropped.values()))
         sizes += [f"{title}: {kept:,} recordings", *lines[1:]]
         summary, warnings = summary + lines, warnings + problems
-    by_sentence = batches.batch_type == "sentence"
-    summary += [
-        *built.summary,
-        f"Batch: {batches.batch_size:,} {'recordings' if by_sentence else 'padded frames at most'}",
-    ]
+    summary += [*built.summary, *settings.preset_hint(_suited_preset(settings), settings.tunes_pretrained)]
+    if manifests[0]:
+        warnings += _leak_warnings(manifests[0], manifests[1])
     decoder = None
     if settings.checkpoints.decode_and_evaluate:
         decoder = SampleTranscriber(built.recognizer, manifests[1], corpora[1], settings.checkpoints, built.beam_size)
@@ -60,16 +68,18 @@ def speech_job(
     return Job(
         task=built.task,
         batch_loader=ShuffledBatchLoader(
-            training.lengths, training.load, batches, settings.seed, load_augmented=training.load_augmented
+            training.lengths, training.load, batches, settings.seed, lay_out=training.lay_out
         ),
-        validation=sorted_batches(validation.lengths, validation.load, batches),
+        validation=sorted_batches(validation.lengths, validation.load, batches, validation.lay_out),
         decoder=decoder,
         chance_perplexity=built.chance_perplexity,
         files=built.files,
         summary=summary,
         data_sizes=sizes,
         batch_size=batches.batch_size,
-        batch_size_setting="--batch-size" if by_sentence else "--batch-frames",
+        batch_unit="recordings" if batches.batch_type == "sentence" else "padded frames at most",
+        largest_cpu_pass=_LARGEST_CPU_PASS,
+        length_setting="--max-duration",
         output_layers=built.output_layers,
         unit="labels",
         warnings=[*warnings, *built.warnings],
@@ -78,6 +88,32 @@ def speech_job(
         may_skip_parameters=built.may_skip_parameters,
         overflows_float16=built.overflows_float16,
     )
+
+
+def _suited_preset(settings: SpeechSettings) -> str:
+    recognizer = settings.recognizer
+    return "speech/" + (
+        "finetune" if settings.tunes_pretrained else "streaming" if recognizer.chunk_frames else recognizer.objective
+    )
+
+
+def _alignment_warnings(title: str, corpus: SpeechCorpus, manifest: Manifest | None) -> list[str]:
+    def place(row: int) -> str:
+        recording = manifest and manifest.numbered[int(corpus.lines[row])]
+        return f"the recording {recording.id}" if recording else f"line {corpus.lines[row]:,}"
+
+    # The check allows for the noise of a few characters, which in speech are tenths of a second.
+    tenths, labels = corpus.lengths[:] // 10, corpus.labels.lengths[:]
+    return check_alignment(title, tenths, labels, place, ("recording", "transcript"))
+
+
+def _leak_warnings(training: Manifest, validation: Manifest) -> list[str]:
+    known = set(training.identities)
+    if (leaked := sum(identity in known for identity in validation.identities)) <= _LEAKED_SHARE * len(
+        validation.identities
+    ):
+        return []
+    return [f"Validation scores will be too good: {leaked:,} recordings of {validation.name} are in {training.name}."]
 
 
 class SampleTranscriber:
@@ -105,8 +141,16 @@ class SampleTranscriber:
         return f"Checkpoint decoder: {len(self.inputs):,} recordings, beam {self._beam}"
 
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
-        hypotheses = iter(self._decoder.decode(list(filter(len, self._model_inputs)), at_each_step))
-        return [next(hypotheses).text if len(content) else "" for content in self._model_inputs]
+        return self._transcribe(self._model_inputs, at_each_step)
+
+    def rehearse(self) -> tuple[dict[int, str], float]:
+        chosen, start = range(0, len(self.inputs), -(-len(self.inputs) // _REHEARSED)), time.perf_counter()
+        outputs = self._transcribe([self._model_inputs[index] for index in chosen], lambda: None)
+        return dict(zip(chosen, outputs, strict=True)), (time.perf_counter() - start) * len(self.inputs) / len(chosen)
 
     def whole_words(self, line: str) -> str:
         return line
+
+    def _transcribe(self, model_inputs: Sequence[Any], at_each_step: Callable[[], None]) -> list[str]:
+        hypotheses = iter(self._decoder.decode(list(filter(len, model_inputs)), at_each_step))
+        return [next(hypotheses).text if len(content) else "" for content in model_inputs]

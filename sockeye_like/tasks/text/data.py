@@ -13,10 +13,12 @@ from sockeye_like.config.reading import input_paths
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import AS_RECORDED, Job
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
+from sockeye_like.data.text.options import CorpusOptions
 from sockeye_like.data.text.parallel_text import ParallelText, TextFiles, fingerprint_of
 from sockeye_like.data.text.prepared import PreparedCorpus, TextInfo
 from sockeye_like.data.text.preparing import prepare_corpus, recipe_of, settings_of
 from sockeye_like.data.text.selection import held_out_text
+from sockeye_like.data.text.tokenization import with_subwords_decided
 from sockeye_like.families.family import Parent
 from sockeye_like.families.table import text_family
 from sockeye_like.families.text.family import TextBuilder
@@ -88,7 +90,7 @@ class TextDataModule:
                 return
         prepare_corpus(
             self._texts,
-            settings.corpus_in_use,
+            self._corpus_options,
             scratch,
             validation=self._validation,
             inherited=self._inherited,
@@ -127,8 +129,15 @@ class TextDataModule:
             yield translation_job(settings, prepared, self._texts, validation, built, summary, self._teachers)
 
     def _recipe(self) -> dict[str, Any]:
-        options, extend = self._settings.corpus_in_use, self._settings.start.extend_vocab
-        return recipe_of(self._texts, options, self._validation, self._inherited, extend)
+        extend = self._settings.start.extend_vocab
+        return recipe_of(self._texts, self._corpus_options, self._validation, self._inherited, extend)
+
+    @functools.cached_property
+    def _corpus_options(self) -> CorpusOptions:
+        """A run keeps what --subword auto has decided for it."""
+        settings = self._settings
+        is_raw = Path(settings.output, SUBWORD_MODEL_NAME).exists() if settings.start.is_resumed else None
+        return with_subwords_decided(settings.corpus_in_use, self._texts, False if self._inherited else is_raw)
 
     def _subwords_of_the_run(self) -> Subwords | None:
         """A run whose encoded data is lost keeps its subwords, which another SentencePiece might learn differently."""
@@ -213,6 +222,10 @@ def _check_against_flags(info: TextInfo, settings: TextSettings, is_pretrained: 
         logger.warning(message, as_typed(stored), as_typed(wanted["max_seq_len"]))
     if settings.start.finetune or settings.given("max_seq_len"):
         del wanted["max_seq_len"]
+    if settings.corpus.subwords.subword == "auto":
+        del wanted["subword"]
+        if not (info.raw_text or settings.given("subword_vocab_size")):
+            del wanted["subword_vocab_size"]
     if not info.recipe["end_of_prepending_tag"]:
         # The encoded text is the same with it and without.
         del wanted["end_of_prepending_tag"]

@@ -1,8 +1,12 @@
 """From prepared text to the job of training a translation or a language model."""
 
+import dataclasses
 import functools
 import random
+import time
 from collections.abc import Callable, Sequence
+
+import torch
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.metric_names import LENGTH_METRIC, TEXT_METRICS
@@ -12,7 +16,8 @@ from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.data.text.encoding import encode_rows
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.data.text.prepared import PreparedCorpus, Statistics
-from sockeye_like.families.text.collators import Collator, load_resplit_batch
+from sockeye_like.data.text.validation_checks import validation_warnings
+from sockeye_like.families.text.collators import Collator, resplit_layout
 from sockeye_like.families.text.family import TextConfig, TextModelToTrain
 from sockeye_like.families.text.model import TextModel, TextShape
 from sockeye_like.families.text.options import TextSettings
@@ -32,6 +37,9 @@ from sockeye_like.tokenizers.tokenizer import RowSplitter, Tokenizers, split_tag
 from sockeye_like.tokenizers.unknown import unknown_warnings
 
 _UNITS = {"word": "target tokens", "max-word": "padded positions at most", "sentence": "sentences"}
+#: In positions, for a model up to that width and for a wider one, from benchmarks/pass_size.py
+_NARROW, _LARGEST_CPU_PASSES = 256, (3072, 1536)
+_PAIRS_FOR_BASE, _PAIRS_FOR_BIG = 300_000, 10_000_000
 
 
 def translation_job(
@@ -44,14 +52,14 @@ def translation_job(
     teachers: Teachers | None,
 ) -> Job:
     """`training` is empty where the data was prepared before."""
-    tokenizers, statistics = prepared.tokenizers, prepared.info.statistics
+    tokenizers, statistics, batches = prepared.tokenizers, prepared.info.statistics, settings.batches_in_use
     model, shape, collator = built.model, built.config.shape, built.collator
     training_collator = built.training_collator or collator
     longest = ParallelCorpus(*(Sequences.of([[[0] * length]]) for length in statistics.longest))
     (width,) = training_collator.lengths(longest).padded.tolist()
-    if settings.batches.batch_type == "max-word" and settings.batches.batch_size < width:
+    if batches.batch_type == "max-word" and batches.batch_size < width:
         raise UserError(
-            f"--batch-size {settings.batches.batch_size} cannot hold the longest sentence, of "
+            f"A batch size of {batches.batch_size} cannot hold the longest sentence, of "
             f"{width - 1} tokens and its end symbol. Raise it, or lower --max-seq-len."
         )
     lines: list[int] = []
@@ -67,12 +75,14 @@ def translation_job(
         *_data_warnings("Validation data", validation_statistics, [validation_text], tokenizers),
         *built.warnings,
     ]
+    if not (settings.start.is_resumed or prepared.info.held_out_files):
+        warnings += validation_warnings(validation_text, rows, lines or range(1, len(rows) + 1), prepared)
     summary = [
         *data_summary,
         *validation_statistics.summary("Validation data"),
         _describe_vocabularies(tokenizers, shape),
         *built.summary,
-        f"Batch: {settings.batches.batch_size:,} {_UNITS[settings.batches.batch_type]}",
+        *_preset_hint(settings, prepared),
     ]
     decoder = None
     if (size := settings.checkpoints.decode_and_evaluate) and shape.has_source:
@@ -91,16 +101,16 @@ def translation_job(
             model, settings.loss, factor_weights, settings.selection, teachers, settings.length, pad_id
         ),
         batch_loader=_batch_loader(settings, prepared, training_collator),
-        validation=sorted_batches(
-            collator.lengths(validation), functools.partial(collator.batch, validation), settings.batches
-        ),
+        validation=sorted_batches(collator.lengths(validation), functools.partial(collator.batch, validation), batches),
         decoder=decoder,
         chance_perplexity=len(tokenizers.target.vocabulary),
         files={**built.files, **tokenizers.files()},
         summary=summary,
         data_sizes=[*statistics.sizes("Training data"), *validation_statistics.sizes("Validation data")],
-        batch_size=settings.batches.batch_size,
-        batch_size_setting="--batch-size (--batch-type max-word makes it a hard limit)",
+        batch_size=batches.batch_size,
+        batch_unit=_UNITS[batches.batch_type],
+        largest_cpu_pass=_LARGEST_CPU_PASSES[model.output.weight.size(1) > _NARROW],
+        length_setting="--max-seq-len",
         output_layers=built.output_layers,
         warnings=warnings,
         start=built.start,
@@ -124,6 +134,19 @@ def _data_warnings(
     return warnings
 
 
+def _preset_hint(settings: TextSettings, prepared: PreparedCorpus) -> list[str]:
+    count, tokenizers = prepared.info.statistics.kept, prepared.tokenizers
+    if tokenizers.signature:
+        name = "translation/finetune" if settings.task == "translation" else None
+    elif settings.task == "lm":
+        name = "lm/small" if count < _PAIRS_FOR_BASE else None
+    elif count < _PAIRS_FOR_BASE:
+        name = "translation/small" if tokenizers.takes_raw_text else "translation/small-quick"
+    else:
+        name = "translation/base" if count < _PAIRS_FOR_BIG else "translation/big"
+    return settings.preset_hint(name, is_for_tuning=bool(tokenizers.signature))
+
+
 def _describe_vocabularies(tokenizers: Tokenizers, shape: TextShape) -> str:
     source, target = (side.vocabulary for side in tokenizers)
     if not shape.has_source:
@@ -140,10 +163,10 @@ def _batch_loader(settings: TextSettings, prepared: PreparedCorpus, collator: Co
             if not isinstance(side.splitter, Subwords):
                 raise UserError("--subword-sampling needs raw text, with --subword or --subword-model.")
             samplers.append(SubwordSampler(side.splitter, side.vocabulary, strength))
-        varied = functools.partial(load_resplit_batch, corpus, collator, samplers)
+        varied = functools.partial(resplit_layout, corpus, collator, samplers)
     lengths, load = functools.partial(collator.lengths, corpus), functools.partial(collator.batch, corpus)
     examples = Examples(prepared.info.corpora, settings.sampling.corpus_weights, lengths, load, varied)
-    return BlockBatchLoader(examples, settings.batches, settings.seed)
+    return BlockBatchLoader(examples, settings.batches_in_use, settings.seed)
 
 
 def _check_tags(rows: list[Row], lines: Sequence[int], text: ParallelText, shape: TextShape) -> None:
@@ -189,7 +212,7 @@ class SampleTranslator:
                 return Translator(TorchEngine([model], collator), tokenizers, [config])
 
         self._translator_now = translator_now
-        self._raw_text = tokenizers.takes_raw_text
+        self._raw_text, self._split_target = tokenizers.takes_raw_text, tokenizers.target.splitter.split
         tags, targets = zip(*(split_tag(row[1]) if config.shape.tags else ("", row[1]) for row in rows), strict=True)
         factors = slice(2, 2 + tokenizers.factor_counts[0])
         self._requests = [Request(row[0], factors=row[factors], tag=tag) for row, tag in zip(rows, tags, strict=True)]
@@ -221,6 +244,21 @@ class SampleTranslator:
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
         found = Pipeline(self._translator_now(), _SEARCH, at_each_step=at_each_step).translate(self._requests)
         return [best.text for best, *_ in found]
+
+    def rehearse(self) -> tuple[dict[int, str], float]:
+        """An untrained model's outputs have any length, so it times steps and counts those of the references."""
+        lengths, size = [len(self._split_target(line)) + 1 for line in self.references], _SEARCH.batch_size
+        order, count = sorted(range(len(lengths)), key=lengths.__getitem__), size * min(4, torch.get_num_threads())
+        chosen = order[max(0, (len(order) - count) // 2) :][:count]
+        start, translator, steps = time.perf_counter(), self._translator_now(), list[None]()
+        # The first step also rearranges the weights.
+        Pipeline(translator, dataclasses.replace(_SEARCH, max_output_length=1)).translate(self._requests[:1])
+        ready, search = time.perf_counter(), dataclasses.replace(_SEARCH, max_output_length=lengths[chosen[-1]])
+        pipeline = Pipeline(translator, search, at_each_step=lambda: steps.append(None))
+        found = pipeline.translate([self._requests[index] for index in chosen])
+        needed = sum(lengths[index] for index in order[::-size])
+        seconds = ready - start + (time.perf_counter() - ready) * needed / max(1, len(steps))
+        return {index: best.text for index, (best, *_) in zip(chosen, found, strict=True)}, seconds
 
     def whole_words(self, line: str) -> str:
         return line if self._raw_text else join_marked_subwords(line)

@@ -9,6 +9,7 @@ from sockeye_like.config.reading import input_paths
 from sockeye_like.data.text.parallel_text import TextFiles
 from sockeye_like.data.text.preparing import prepare_corpus
 from sockeye_like.data.text.tmx_migration import as_the_run_read_them
+from sockeye_like.data.text.tokenization import with_subwords_decided
 from sockeye_like.families.table import text_family
 from sockeye_like.families.text.options import TextSettings
 from sockeye_like.process.pipes import copies_of_pipes
@@ -43,7 +44,7 @@ def prepare_and_report(settings: TextPrepareSettings, folder: Path) -> tuple[lis
         logger.info("Reading %s.", ", ".join(text.name for text in texts))
         info = prepare_corpus(
             texts,
-            settings.corpus_in_use,
+            with_subwords_decided(settings.corpus_in_use, texts, False if inherited else None),
             folder,
             validation=files.validation(settings.validation, settings.corpus.language_tag),
             inherited=inherited,

@@ -7,11 +7,9 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar
 
-from torch import Tensor
-
 from sockeye_like.device import cuda
 from sockeye_like.device.memory import available_memory
-from sockeye_like.device.torch_compat import tensors_in
+from sockeye_like.device.torch_compat import bytes_of, tensors_in
 from sockeye_like.process.lifecycle import release_freed_memory
 from sockeye_like.training.distributed.workers import Workers
 
@@ -35,15 +33,13 @@ class BackgroundWriter:
 
     def suits(self, trainer_state: dict[str, Any]) -> bool:
         """Whether this state is large, and every machine has the memory for a copy of its part."""
-        tensors, workers = set(tensors_in(trainer_state)), self._workers
-        if not workers.broadcast(sum(map(_whole_bytes, tensors)) >= LARGE_BYTES):
+        tensors, workers = tensors_in(trainer_state), self._workers
+        if not workers.broadcast(bytes_of(tensors) >= LARGE_BYTES):
             return False
-        local_bytes = sum(
-            _whole_bytes(tensor.to_local() if hasattr(tensor, "to_local") else tensor) for tensor in tensors
-        )
+        local_bytes = bytes_of([tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors])
         if workers.is_rank_zero and not self._is_replicated:
             # The weights are gathered for their file, and then copied.
-            local_bytes += 2 * sum(map(_whole_bytes, set(tensors_in(trainer_state["weights"]))))
+            local_bytes += 2 * bytes_of(trainer_state["weights"])
         parts = workers.gather((socket.gethostname(), local_bytes, available_memory()))
         fits = all(
             sum(size for other, size, _ in parts if other == host) <= _LARGEST_SHARE * available
@@ -86,8 +82,3 @@ class BackgroundWriter:
     def wait(self) -> BaseException | None:
         """Waits without a collective, for a run that is ending. Returns the error of the writing, if any."""
         return self._writing.exception() if self._writing else None
-
-
-def _whole_bytes(tensor: Tensor) -> int:
-    """A sharded tensor counts with all of its shards."""
-    return tensor.numel() * tensor.element_size()

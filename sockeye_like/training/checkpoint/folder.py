@@ -12,7 +12,15 @@ from pathlib import Path
 
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.storage.checksums import listed_checksums
-from sockeye_like.storage.files import OWNER_NAME, PARTIAL_SUFFIX, check_owned, delete, write_file, write_link
+from sockeye_like.storage.files import (
+    OWNER_NAME,
+    PARTIAL_SUFFIX,
+    check_owned,
+    delete,
+    nearest_existing,
+    write_file,
+    write_link,
+)
 from sockeye_like.storage.locks import LOCK_NAME
 from sockeye_like.storage.model_dir import CONFIG_NAME, PRETRAINED
 from sockeye_like.storage.outputs import RUN_FILES, check_log
@@ -100,6 +108,9 @@ class OutputFolder:
         """Refuse what would destroy anything but the run that the user asked to overwrite. This only reads."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--output {self.path} is a file. Give a folder.")
+        if not ((place := nearest_existing(self.path)).is_dir() and os.access(place, os.W_OK | os.X_OK)):
+            cause = "cannot be written to" if place.is_dir() else "is not a folder"
+            raise UserError(f"Cannot write to {self.path}: {place} {cause}. Choose another --output.")
         check_log(self.path / "log", inputs)
         entries = [entry for entry in self._entries() if entry.name not in (LOCK_NAME, OWNER_NAME)]
         holds_a_run = self.state_folder.is_dir() or all((self.path / name).is_file() for name in ("config", "version"))

@@ -76,14 +76,11 @@ def check_resumable(state: State, settings: TrainerSettings, inputs: Mapping[str
 
 def changes_on_resume(state: State, settings: TrainerSettings, workers: Workers) -> list[str]:
     lines = differences(settings, state["arguments"], Change.ON_RESUME, Change.PER_WORKER)
-    before = state["workers"] * state["arguments"]["update_interval"]
-    now = workers.count * settings.optimization.update_interval
     if state["workers"] != workers.count:
-        lines.append(f"workers: {state['workers']} -> {workers.count}")
-    if before != now:
-        lines.append(f"batches in an update: {before} -> {now}, so from here the model differs from an unbroken run's")
-    elif state["workers"] != workers.count:
-        lines.append(f"batches in an update: still {now}, so the model stays the same up to rounding")
+        before, now = state["arguments"], plain_values(settings)
+        is_same = all(before.get(name) == now[name] for name in ("global_batch_size", "batches_per_update"))
+        outcome = "stay the same" if is_same else "differ from an unbroken run's"
+        lines.append(f"workers: {state['workers']} -> {workers.count}, and the updates {outcome}")
     return lines
 
 

@@ -1,7 +1,7 @@
 """Data parallelism: every worker holds the whole model, and DDP averages the gradients. Also for a single process."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ class DataParallel:
     def release(self, has_failed: bool) -> None:
         """The model is whole as it is."""
 
-    def wrap(self, module: nn.Module, trial_pass: Callable[[nn.Module], None]) -> nn.Module:
+    def wrap(self, module: nn.Module) -> nn.Module:
         if self._workers.control is None:
             return module
         # DDP's buffer broadcast would overwrite each worker's own statistics, and costs a collective in every update.
@@ -60,11 +60,12 @@ class DataParallel:
         self._ddp.register_comm_hook(None, self._all_reduce)
         if self._may_skip_parameters:
             self._use = ParameterUse(module.parameters(), self._workers)
-        if self._workers.count > 1:
-            # DDP rebuilds its buckets after its first pass, which changes the order in which gradients are summed.
-            # With that pass out of the way, the first update after a resume rounds as it would in an unbroken run.
-            trial_pass(self._ddp)
         return self._ddp
+
+    def abandon_update(self) -> None:
+        """DDP has no public way back from half a backward pass, so a new one takes its place."""
+        self._ddp = self._use = None
+        self._sums.clear()
 
     def backward_pass(self, synchronize: bool) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._ddp is None or synchronize else self._ddp.no_sync()

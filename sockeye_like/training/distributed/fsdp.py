@@ -20,7 +20,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from sockeye_like.core.errors import UserError
+from sockeye_like.core.errors import OutOfMemory, UserError
 from sockeye_like.core.protocols import Job
 from sockeye_like.device import cuda, torch_compat
 from sockeye_like.process.lifecycle import release_freed_memory
@@ -105,8 +105,19 @@ class FullySharded:
                 parameter.data = self._whole(parameter).cpu()
         self._model.cpu()
 
-    def wrap(self, module: nn.Module, trial_pass: Callable[[nn.Module], None]) -> nn.Module:
+    def wrap(self, module: nn.Module) -> nn.Module:
         return module
+
+    def abandon_update(self) -> None:
+        """Gradients may be left on gathered weights, and go with the next pass that is dropped."""
+        if not hasattr(FSDPModule, "reset_iter_state"):
+            raise OutOfMemory("Out of memory. With torch 2.13 or newer, --parallel fsdp would go on in smaller passes.")
+        with self.backward_pass(synchronize=False):
+            cast(FSDPModule, self._model).reset_iter_state()
+        for sharded in self._sharded.values():
+            sharded.grad = None
+        if self._branching:
+            self._branching.calls.clear()
 
     @contextlib.contextmanager
     def backward_pass(self, synchronize: bool) -> Iterator[None]:
@@ -285,7 +296,7 @@ class _Branching:
         #: What FSDP gathers each trainable parameter into
         self._whole: dict[Tensor, Tensor] = {}
         #: For each call of a unit in this pass, the autograd nodes of its outputs
-        self._calls: list[list[Any]] = []
+        self.calls: list[list[Any]] = []
         for number, (unit, places) in enumerate(units.items()):
             unit.register_forward_pre_hook(functools.partial(self._check_in_step, number), prepend=True)
             unit.register_forward_pre_hook(functools.partial(self._note_whole, places))
@@ -296,9 +307,9 @@ class _Branching:
     def backward(self, loss: Tensor) -> None:
         """FSDP gathers a layer again only where the loss depends on its output."""
         graph = torch_compat.nodes_behind([loss])
-        self._check_same([not graph.isdisjoint(nodes) for nodes in self._calls])
+        self._check_same([not graph.isdisjoint(nodes) for nodes in self.calls])
         self.use.backward(loss, self._whole)
-        self._calls.clear()
+        self.calls.clear()
 
     def _check_same(self, numbers: Sequence[int]) -> None:
         table = self._workers.gather_numbers(numbers)
@@ -317,7 +328,7 @@ class _Branching:
         }
 
     def _note_call(self, _: nn.Module, __: Any, outputs: Any) -> None:
-        self._calls.append([output.grad_fn for output in torch_compat.tensors_in(outputs)])
+        self.calls.append([output.grad_fn for output in torch_compat.tensors_in(outputs)])
 
 
 def _without_views(_: nn.Module, __: Any, outputs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
@@ -46,11 +46,11 @@ class Parallelism(Protocol):
     def release(self, has_failed: bool) -> None:
         """Give the model back at the end of the run. After a failure it must use no collective."""
 
-    def wrap(self, module: nn.Module, trial_pass: Callable[[nn.Module], None]) -> nn.Module:
-        """Returns what training calls in place of `module`, which already has its precision and its trace.
+    def wrap(self, module: nn.Module) -> nn.Module:
+        """Returns what training calls in place of `module`, which already has its precision and its trace."""
 
-        `trial_pass` runs a module forward and backward, and leaves no gradients.
-        """
+    def abandon_update(self) -> None:
+        """Forget passes that may have broken off anywhere. `wrap` is then called again."""
 
     def backward_pass(self, synchronize: bool) -> AbstractContextManager[None]:
         """Wraps one batch's forward and backward pass.

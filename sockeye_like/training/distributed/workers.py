@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.core.errors import OutOfMemory, RunFailed, UserError
 
 Result = TypeVar("Result")
 
@@ -90,7 +90,7 @@ class Workers:
             self.is_in_local_work = False
 
     def _for_the_others(self, error: Exception) -> Any:
-        if type(error) in (UserError, RunFailed):
+        if type(error) in (UserError, RunFailed, OutOfMemory):
             return type(error)(str(error))
         return RunFailed(f"Worker {self.rank} failed: {type(error).__name__}: {error}")
 

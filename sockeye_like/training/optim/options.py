@@ -35,10 +35,6 @@ class OptimizerOptions(Options):
         kinds.FRACTION,
         "Validate and save an exponential moving average of the weights with this decay, say 0.999.",
     )
-    update_interval: int = option(
-        1, kinds.integer(1), "Gradient accumulation: the batches that each worker runs for one update.",
-        change=Change.ON_RESUME,
-    )  # fmt: skip
     gradient_clipping_type: str = option(
         "none", kinds.choice("abs", "norm", "none"), "Clip each value of the gradient, its whole norm, or nothing."
     )

@@ -28,6 +28,7 @@ _STEPS_AT_ZERO = 1000
 _MOST_STEPS_TRIED = 100_000
 #: The share of a run that may lie past its scheduler's end, since scripts round when they count their steps
 _ROUNDING = 0.01
+_PLACES_TRIED = 200
 
 
 class Schedule:
@@ -62,13 +63,13 @@ class Schedule:
     def _can_reduce(self) -> bool:
         return self._type == "plateau-reduce" and self._options.learning_rate_reduce_factor < 1
 
-    def rate(self, update: int) -> float:
-        """The learning rate of `update`, which counts from 1 and whose batches must be the last that were taken."""
-        options = self._options
+    def rate(self, update: int, epochs: float | None = None) -> float:
+        """The learning rate of `update`, which counts from 1. Without `epochs`, its batches were the last taken."""
+        options, epochs = self._options, self._epochs_done() if epochs is None else epochs
         warmup = options.learning_rate_warmup
         rate = options.initial_learning_rate * (min(1.0, update / warmup) if warmup else 1.0)
         ramp = options.learning_rate_ramp_epochs
-        rate *= 1 + (self.scale - 1) * (min(1.0, self._epochs_done() / ramp) if ramp else 1.0)
+        rate *= 1 + (self.scale - 1) * (min(1.0, epochs / ramp) if ramp else 1.0)
         match self._type:
             case "inv-sqrt-decay":
                 return rate / math.sqrt(max(update, warmup))
@@ -78,12 +79,22 @@ class Schedule:
                 fall = warmup / max(warmup, update - options.learning_rate_hold)
                 return rate * math.pow(fall, options.learning_rate_decay_power)
             case "linear-decay":
-                return rate * self._share_left(update)
+                return rate * self._share_left(update, epochs)
             case "cosine-decay":
-                return rate * math.sin(math.pi / 2 * self._share_left(update)) ** 2
+                return rate * math.sin(math.pi / 2 * self._share_left(update, epochs)) ** 2
             case "warmup-stable-decay":
-                return rate * min(1.0, self._share_left(update) / options.learning_rate_decay_share)
+                return rate * min(1.0, self._share_left(update, epochs) / options.learning_rate_decay_share)
         return rate * options.learning_rate_reduce_factor**self._reductions
+
+    def peak(self, last: int | None, updates_in_epoch: int) -> float:
+        """The highest rate up to the update `last`. It rises only in the warmup and in the ramp of linear scaling."""
+        options = self._options
+        ends = [
+            min(last or math.inf, max(1, end))
+            for end in (options.learning_rate_warmup, options.learning_rate_ramp_epochs * updates_in_epoch)
+        ]
+        updates = {math.ceil(end * step / _PLACES_TRIED) for end in ends for step in range(1, _PLACES_TRIED + 1)}
+        return max(self.rate(update, update / updates_in_epoch if updates_in_epoch else 0) for update in updates)
 
     def is_below_minimum(self, update: int) -> bool:
         """A learning rate that equals the minimum is not below it, however it was rounded."""
@@ -92,7 +103,7 @@ class Schedule:
 
     def has_ended(self, update: int) -> bool:
         """Whether the learning rate is 0 for good after `update`."""
-        return self._share_left(update) == 0
+        return self._share_left(update, self._epochs_done()) == 0
 
     def check_lasts(self, limits: Span, update: int, batch_loader: BatchLoader, updates_in_epoch: int) -> None:
         """Refuses `limits` that lie past the end of the schedule, seen from `update`."""
@@ -138,9 +149,9 @@ class Schedule:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.span, self._reductions, self._stalled = state["span"], state["cuts"], state["stalled"]
 
-    def _share_left(self, update: int) -> float:
+    def _share_left(self, update: int, epochs_done: float) -> float:
         updates, epochs = self.span or (None, None)
-        done = max(update / updates if updates else 0.0, self._epochs_done() / epochs if epochs else 0.0)
+        done = max(update / updates if updates else 0.0, epochs_done / epochs if epochs else 0.0)
         return max(0.0, 1 - done)
 
 
@@ -159,11 +170,16 @@ class CustomSchedule:
     def rate(self, update: int) -> float:
         return float(self._custom.optimizer.param_groups[0]["lr"])
 
+    def peak(self, last: int | None, updates_in_epoch: int) -> float:
+        steps = (last or _MOST_STEPS_TRIED) // (updates_in_epoch or 1 if self._custom.steps_by_epoch else 1)
+        with contextlib.closing(self._rates_ahead()) as rates:
+            return max([self._highest_rate(), *itertools.islice(rates, min(steps, _MOST_STEPS_TRIED))])
+
     def is_below_minimum(self, update: int) -> bool:
         return False
 
     def has_ended(self, update: int) -> bool:
-        return bool(self._custom.scheduler) and self._is_at_zero() and self._steps_to_end(_STEPS_AT_ZERO) == 0
+        return bool(self._custom.scheduler) and not self._highest_rate() and self._steps_to_end(_STEPS_AT_ZERO) == 0
 
     def check_lasts(self, limits: Span, update: int, batch_loader: BatchLoader, updates_in_epoch: int) -> None:
         """Without `limits` nobody has asked for more than the schedule has, and the run ends with it."""
@@ -228,14 +244,14 @@ class CustomSchedule:
                 "; ".join(f"{title}, {before[title]} -> {now[title]}" for title in changed),
             )
 
-    def _is_at_zero(self) -> bool:
-        return not any(group["lr"] > 0 for group in self._custom.optimizer.param_groups)
+    def _highest_rate(self) -> float:
+        return max(0.0, *(float(group["lr"]) for group in self._custom.optimizer.param_groups))
 
     def _steps_to_end(self, most: int) -> int | None:
         """After how many of its steps the scheduler stays at 0, if it does so within the next `most`."""
-        with contextlib.closing(self._zeros_ahead()) as zeros:
+        with contextlib.closing(self._rates_ahead()) as rates:
             steps = 0
-            for is_zero, stretch in itertools.groupby(zeros):
+            for is_zero, stretch in itertools.groupby(rates, lambda rate: not rate):
                 length = sum(1 for _ in itertools.islice(stretch, _STEPS_AT_ZERO if is_zero else most - steps))
                 if is_zero and length == _STEPS_AT_ZERO:
                     return steps
@@ -243,8 +259,8 @@ class CustomSchedule:
                     break
         return None
 
-    def _zeros_ahead(self) -> Generator[bool, None, None]:
-        """Whether the rate is 0, now and after each further step. Closing this puts the scheduler back."""
+    def _rates_ahead(self) -> Generator[float, None, None]:
+        """The highest rate, now and after each further step. Closing this puts the scheduler back."""
         optimizer, scheduler = self._custom.optimizer, self._custom.scheduler
         if not scheduler or isinstance(scheduler, ReduceLROnPlateau):
             return
@@ -255,7 +271,7 @@ class CustomSchedule:
             # It warns of steps without the optimizer's. And it may raise past its end, where no run need ever get.
             with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
                 while True:
-                    yield self._is_at_zero()
+                    yield self._highest_rate()
                     scheduler.step()
         finally:
             scheduler.load_state_dict(state)

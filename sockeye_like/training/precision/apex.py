@@ -50,12 +50,13 @@ class ApexO2(Precision):
 
     def __init__(self, amp: Any) -> None:
         self._amp = amp
-        self._scale = 1.0
+        #: Apex's state at the start of the present update
+        self._state: dict[str, Any] = {"loss_scaler0": {"loss_scale": 1.0}}
 
     @property
     def scale(self) -> float:
         """The scale of the present update. Apex changes its scale as soon as the last backward pass has ended."""
-        return self._scale
+        return float(self._state["loss_scaler0"]["loss_scale"])
 
     def attach(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         # Apex halves every parameter and buffer, makes masters only of what is trained, and makes those and the
@@ -89,7 +90,7 @@ class ApexO2(Precision):
         # Loading casts each value to its parameter's type, so all must be float32 again.
         optimizer.load_state_dict(state)
         self._copies = WorkingCopies(model, master_of, torch.float16)
-        self._scale = self._current_scale()
+        self._state = self._amp.state_dict()
 
     def detach(self) -> None:
         vars(self.model).pop("forward")
@@ -113,7 +114,15 @@ class ApexO2(Precision):
     def step(self, usable: Tensor) -> None:
         # After an overflow Apex replaces the next step by one that does nothing, which must be used up now.
         super().step(usable | (self._current_scale() < self.scale))
-        self._scale = self._current_scale()
+        self._state = self._amp.state_dict()
+
+    def abandon_update(self) -> None:
+        """Workers that have come to the end of the update must not differ from one that has not."""
+        if self._current_scale() < self.scale:
+            self.optimizer.step()
+        if self._amp.state_dict() != self._state:
+            self._amp.load_state_dict(self._state)
+        super().abandon_update()
 
     @contextlib.contextmanager
     def as_float32(self) -> Iterator[None]:
@@ -130,7 +139,7 @@ class ApexO2(Precision):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "apex" in state:
             self._amp.load_state_dict(state["apex"])
-            self._scale = self._current_scale()
+            self._state = self._amp.state_dict()
 
     def _current_scale(self) -> float:
         return float(self._amp.state_dict()["loss_scaler0"]["loss_scale"])

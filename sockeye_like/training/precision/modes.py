@@ -142,6 +142,10 @@ class Precision:
         for tensor in (*self.masters, *self.master_of.values(), *self.model.parameters()):
             tensor.grad = None
 
+    def abandon_update(self) -> None:
+        """Forget the passes since the last step."""
+        self.clear_gradients()
+
     def as_float32(self) -> contextlib.AbstractContextManager[Any]:
         """While it lasts the eager model holds the masters: to validate, decode, save or load."""
         return contextlib.nullcontext()

@@ -2,9 +2,7 @@
 
 import logging
 import math
-import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +12,7 @@ from tqdm import tqdm
 
 from sockeye_like.core.callbacks import UpdateEvent
 from sockeye_like.device import cuda
+from sockeye_like.device.memory import peak_memory
 from sockeye_like.process.logs import FILE_ONLY
 from sockeye_like.storage.reports import GrowingFile
 from sockeye_like.training.progress import Meter
@@ -104,7 +103,9 @@ class Monitor:
 
     def report_usage(self, update: int) -> None:
         usage = self._usage.measure()
-        logger.info("  Resource use: %s.", ", ".join(f"{name} {value:.0f}" for name, value in usage.items()))
+        logger.info(
+            "  Resource use: %s.", ", ".join(f"{name} {value:.0f}" for name, value in usage.items()), extra=FILE_ONLY
+        )
         if self._charts:
             self._charts.add_scalars({f"use/{name}": value for name, value in usage.items()}, update)
 
@@ -140,7 +141,7 @@ class _Usage:
     def measure(self) -> dict[str, float]:
         """CPU use is the mean since the last call, with 100 for one core. Memory is the peak so far."""
         (wall, cpu), self._since = self._since, (time.monotonic(), time.process_time())
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        peak = peak_memory() / 2**20
         usage = {"cpu-percent": 100 * (self._since[1] - cpu) / max(1e-9, self._since[0] - wall), "memory-mb": peak}
         if cuda.is_gpu(self._device):
             usage["gpu-memory-mb"] = cuda.peak_memory(self._device) / 2**20

@@ -1,7 +1,7 @@
-"""What the log says about a run: its plan, a resume and each checkpoint. A dry run prints the plan as its report."""
+"""What the log says about a run: its plan, a resume and each checkpoint. A dry run's report begins with the plan."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 
@@ -21,17 +21,16 @@ logger = logging.getLogger(__name__)
 def plan(job: Job, run: RunState, settings: TrainerSettings, workers: Workers) -> list[str]:
     checkpoints = settings.checkpoints
     when = "each epoch" if checkpoints.checkpoint_each_epoch else f"every {checkpoints.checkpoint_interval:,} updates"
-    lines = [
+    muon = run.step.muon_matrices
+    return [
         *job.summary,
-        f"Effective batch size: {_effective_batch(job.batch_size, run, settings, workers)}",
+        *_batches(job, run, settings, workers),
+        *([] if muon is None else [f"Optimizer: {_muon_groups(job.task.model, muon)}"]),
         f"Precision: {run.step.precision.description}",
         f"Execution: {_execution(run.step)}",
         f"Checkpoints: {when}, {f'the best by {run.monitored.name}' if job.validation else 'without validation'}",
         f"Stopping: {run.stopping.describe()}",
     ]
-    if run.step.muon_matrices is not None:
-        lines.insert(len(job.summary) + 1, f"Optimizer: {_muon_groups(job.task.model, run.step.muon_matrices)}")
-    return lines
 
 
 def log_resume(state: State, run: RunState, settings: TrainerSettings, workers: Workers) -> None:
@@ -74,41 +73,43 @@ def format_score(value: float | None) -> str:
     return "missing" if value is None else f"{value:.4g}"
 
 
-def finish_dry_run(
-    lines: list[str], run: RunState, state: State | None, settings: TrainerSettings, workers: Workers
-) -> TrainState:
-    """Run one update and print the report."""
-    changes = []
-    if state:
-        verdict = f"Output: would resume the run in {settings.output} at update {run.progress.updates}"
-        if reason := run.stopping.reason():
-            verdict += f", and end at once: {reason}"
-        changes = [f"  Changed: {line}" for line in changes_on_resume(state, settings, workers)]
-    else:
-        verdict = f"Output: would not resume, but start a new run in {settings.output}"
-        if settings.overwrite_output:
-            verdict += ", after deleting any run that is there"
-    updates_in_epoch, before = run.updates_in_epoch, run.outcome()
-    result = run.advance()
-    trial = (
-        f"Trial update: {result.meter.count:,.0f} {run.unit}, loss {result.meter.loss:.3f}, "
-        f"gradient norm {result.gradient_norm:.3g}"
+def verdict(run: RunState, state: State | None, settings: TrainerSettings, workers: Workers) -> list[str]:
+    """What a dry run says that the real one would do with the folder."""
+    if not state:
+        wipes = ", after deleting any run that is there" if settings.overwrite_output else ""
+        return [f"Output: would not resume, but start a new run in {settings.output}{wipes}"]
+    line = f"Output: would resume the run in {settings.output} at update {run.progress.updates}"
+    if reason := run.stopping.reason():
+        line += f", and end at once: {reason}"
+    return [line, *(f"  Changed: {change}" for change in changes_on_resume(state, settings, workers))]
+
+
+def _batches(job: Job, run: RunState, settings: TrainerSettings, workers: Workers) -> Iterator[str]:
+    size, count, interval, sizer = (
+        job.batch_size,
+        run.batches_per_update,
+        settings.updates.update_interval,
+        run.step.sizer,
     )
-    if updates_in_epoch:
-        trial += f"; an epoch has {updates_in_epoch:,} updates"
-    if workers.is_rank_zero:
-        print(*lines, trial, verdict, *changes, "The dry run passed, and nothing was kept.", sep="\n", flush=True)
-    return before
-
-
-def _effective_batch(size: int | None, run: RunState, settings: TrainerSettings, workers: Workers) -> str:
-    steps = _counted(settings.optimization.update_interval, "gradient accumulation step")
-    text = f"{_counted(workers.count, 'worker')} x {steps} (--update-interval)"
-    if size:
-        text = f"{size * run.batches_per_update:,} = {size:,} x {text}"
-    if settings.schedule.learning_rate_reference_batch:
-        text += f"; the learning rate is scaled by {run.schedule.scale:.3g}"
-    return text
+    scaling = (
+        f"; the learning rate is scaled by {run.schedule.scale:.3g}"
+        if settings.schedule.learning_rate_reference_batch
+        else ""
+    )
+    if settings.updates.global_batch_size:
+        sharing = f", shared among {workers.count} workers" if workers.count > 1 else ""
+        yield f"Global batch size: {size:,} {job.batch_unit}{sharing}{scaling}"
+    else:
+        steps = _counted(interval, "gradient accumulation step")
+        factors = f"{_counted(workers.count, 'worker')} x {steps} (--update-interval)"
+        if count != workers.count * interval:
+            factors = f"{count:,} (--batches-per-update)"
+        if size:
+            yield f"Batch: {size:,} {job.batch_unit}"
+        yield f"Effective batch size: {f'{size * count:,} = {size:,} x ' if size else ''}{factors}{scaling}"
+    if most := max((len(sizer.cut.rounds(trial.batch.widths)) for trial in sizer.largest), default=0):
+        limit = f", since {sizer.describe_limit()}" if most > 1 else ""
+        yield f"Passes: {most:,} for a worker's share of the largest batch{limit}"
 
 
 def _execution(step: TrainingStep) -> str:
