@@ -5,7 +5,7 @@ import gc
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -89,6 +89,7 @@ class PassRunner:
         self._job, self._seed, self._workers, self._loader = job, seed, workers, loader
         self._precision, self._parallelism = precision, parallelism
         self._lockstep = Lockstep(workers)
+        self._module: Any = None
 
     def start(self, module: nn.Module, example: Pass) -> None:
         """`module` has its precision and its trace. `example` is a small pass, for trials."""
@@ -101,6 +102,8 @@ class PassRunner:
 
     def run(self, passes: Sequence[Pass], weight: float) -> Attempt:
         """Adds their gradients times `weight`, and averages the sums over the workers."""
+        if self._module is None:
+            self._wrap()
         workers, start = self._workers, self._lockstep.position()
         losses, failed = self._run_until_short(passes, weight)
         if failed:
@@ -178,8 +181,11 @@ class PassRunner:
         self.ceiling.expire()
 
     def _recover(self) -> None:
-        del self._module
+        """The next `run` wraps the model anew, which a run that has to end is spared."""
+        self._module = None
         self._parallelism.abandon_update()
         self._precision.abandon_update()
-        self._let_go()
-        self._wrap()
+        if self._workers.count > 1:
+            # The old wrapper must be gone, or its hooks would still fire.
+            self._let_go()
+        self._example = Pass.of_widest(self._example.batch, 2)

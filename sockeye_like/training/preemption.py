@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.core.errors import Interrupted
+from sockeye_like.core.errors import Interrupted, OutOfMemory
 from sockeye_like.core.protocols import BatchLoader
 from sockeye_like.device.torch_compat import copy_each
 from sockeye_like.training.checkpointer import Checkpointer
@@ -106,6 +106,10 @@ class Preemption:
         stop = self._signal
         if not self._workers.is_rank_zero:
             return
+        if isinstance(error, OutOfMemory):
+            if stop.is_consistent and self._watchdog.can_save_alone:
+                self._save_alone()
+            return
         if not (isinstance(error, Abandoned) or is_lost_contact(error)):
             # A signal to the whole process group may have ended a loader process that was only just starting.
             if not (stop.number and self._is_in_update and stop.is_consistent):
@@ -113,11 +117,14 @@ class Preemption:
             logger.warning("The update failed after the stop signal, and is undone: %r", error)
         if stop.is_saved or (stop.is_consistent and self._watchdog.can_save_alone):
             self._watchdog.note_cause(error)
-            self._workers.carry_on_alone()
-            if self._is_in_update:
-                self._rewind.go_back()
-            self._checkpointer.save_state()
+            self._save_alone()
             raise self._watchdog.explain(self._how_to_resume()) from None
+
+    def _save_alone(self) -> None:
+        self._workers.carry_on_alone()
+        if self._is_in_update:
+            self._rewind.go_back()
+        self._checkpointer.save_state()
 
     def _how_to_resume(self) -> str:
         return f"The run is saved at update {self._run.progress.updates}. To resume, run {self._command}."

@@ -44,7 +44,7 @@ def parent(tmp_path_factory):
 def test_each_value_knows_its_origin(read, parent, text_file):
     file = text_file("seed: 1\nmax_updates: 5")
     settings = read(f"--finetune {parent} --config translation/small {file} --max-updates 7")
-    names = "label_smoothing", "transformer_dropout_prepost", "batch_size", "seed", "max_updates"
+    names = "label_smoothing", "transformer_dropout_prepost", "global_batch_size", "seed", "max_updates"
     sources = Source.DEFAULT, Source.PARENT, Source.PRESET, Source.FILE, Source.TYPED
     assert tuple(settings.origin(name).source for name in names) == sources
     assert settings.stopping.given("max_updates", "max_samples") == ["--max-updates"]
@@ -95,14 +95,14 @@ def test_a_typed_default_that_contradicts_prepared_data_is_refused(run, command,
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("translation/small --subword none", {"subword": None}),
-        ("translation/small --subword-model FILE", {"subword": None}),
+        ("translation/small --subword none", {"subword": "none", "byte_fallback": False}),
+        ("translation/small --subword-model FILE", {"subword": "auto"}),
         ("translation/small --decode-and-evaluate 0", {"optimized_metric": "perplexity"}),
         ("translation/small-quick --amp false", {"amp": False, "amp_level": "O1"}),
         ("translation/small-quick --apex-amp", {"amp": False, "amp_level": "O1", "apex_amp": True}),
-        ("speech/ctc --subword none", {"subword": None, "subword_vocab_size": 8000}),
-        ("speech/ctc --units char", {"subword": None, "subword_vocab_size": 8000}),
-        ("speech/ctc --batch-type sentence --batch-size 4", {"batch_frames": 10_000}),
+        ("speech/ctc --subword none", {"subword": "none", "subword_vocab_size": 8000}),
+        ("speech/ctc --units char", {"subword": "auto", "subword_vocab_size": 8000}),
+        ("speech/ctc --batch-type sentence --batch-size 4", {"global_batch_size": None}),
         ("speech/attention --objective ctc", {"ctc_weight": None}),
         ("speech/streaming --chunk-frames 0", {"chunk_left_context": 0, "chunk_jitter": 0}),
         ("speech/streaming --objective attention", {"chunk_frames": 0, "chunk_right_context": 0}),
@@ -132,7 +132,7 @@ def test_lists_add_up_and_no_file_is_dropped_without_a_word(run, read):
 def test_raw_text_without_subwords_gets_a_warning(run, command, text_file, tmp_path):
     raw = text_file("Two dogs play, in snow.\nA man sleeps!\n", "raw")
     split = text_file("two dogs play , in snow .\na man sleeps !\n", "split")
-    for text, flags, warns in ((raw, "", True), (raw, "--subword unigram", False), (split, "", False)):
+    for text, flags, warns in ((raw, "--subword none", True), (raw, "", False), (split, "", False)):
         trained = command(f"train {' '.join(run.words(f'-s {text} -t {text} --dry-run'))} {flags}")
         prepared = command(f"prepare_data -s {text} -t {text} -o {tmp_path}/data {flags}")
         assert all(result.status == 0 and ("add --subword" in result.err) == warns for result in (trained, prepared))
@@ -196,7 +196,7 @@ class TestTrainConfig:
     def test_it_takes_a_preset_and_trains_as_the_words_do(self, run, files):
         typed = run.beside("typed")
         config = TrainConfig(config="translation/small", output=run.folder, num_layers=1, max_updates=2, **files)
-        assert (config.batch_size, config.num_layers) == (2048, 1)
+        assert (config.global_batch_size, config.num_layers) == (2048, 1)
         train(config)
         train(words(typed, "--config translation/small --num-layers 1 --max-updates 2"))
         torch.testing.assert_close(run.weights(), typed.weights(), rtol=0, atol=0)

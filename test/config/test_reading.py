@@ -116,7 +116,7 @@ def test_all_errors_are_reported_at_once(read):
         ("--transformer-preprocess r", "--transformer-preprocess 'r'"),
         ("--num-words 10:20", "--num-words shared"),
         ("--amp-level O2", "--amp-level --amp"),
-        ("--subword-vocab-size 99", "--subword-vocab-size --subword"),
+        ("--subword none --subword-vocab-size 99", "--subword-vocab-size --subword"),
         ("--min-updates 5 --max-updates 4", "--min-updates --max-updates"),
         ("--encoder conformer", "--encoder --task speech"),
         ("--optimized-metric bleu", "--optimized-metric --decode-and-evaluate"),

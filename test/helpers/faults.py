@@ -6,6 +6,9 @@ import signal
 import threading
 from unittest import mock
 
+import torch
+
+from sockeye_like.nn.transformer import EncoderLayer
 from sockeye_like.tasks.text.task import TranslationTask
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.supervision import heartbeat, watchdog
@@ -55,4 +58,26 @@ def nan_gradients(when):
         return loss(self, outputs, batch)
 
     with mock.patch.object(RunState, "advance", counted), mock.patch.object(TranslationTask, "loss", poisoned):
+        yield
+
+
+@contextlib.contextmanager
+def short_of_memory(when, place="forward", layer=EncoderLayer):
+    """An eager model's layer runs out of memory in training, wherever `when(update, rows)` says so."""
+    advance, forward, current = RunState.advance, layer.forward, [0]
+
+    def counted(self):
+        current[0] = self.progress.updates + 1
+        return advance(self)
+
+    def starve(*_):
+        torch.empty(2**60, dtype=torch.uint8)
+
+    def starving(self, states, *rest, **named):
+        outputs = forward(self, states, *rest, **named)
+        if self.training and when(current[0], len(states)):
+            starve() if place == "forward" else outputs.register_hook(starve)
+        return outputs
+
+    with mock.patch.object(RunState, "advance", counted), mock.patch.object(layer, "forward", starving):
         yield

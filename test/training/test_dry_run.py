@@ -3,7 +3,8 @@ import tempfile
 
 import pytest
 
-from sockeye_like import UserError
+from sockeye_like import Metric, RunFailed, UserError
+from sockeye_like.train import train
 from test.helpers.runs import contents
 
 
@@ -54,3 +55,92 @@ def test_it_tells_that_a_run_would_not_resume(run):
     run.train("--max-updates 1")
     with pytest.raises(UserError, match="cannot be resumed"):
         run.train("--dry-run --num-layers 2")
+
+
+def megabytes(report, pattern):
+    return float(re.search(rf"{pattern}([\d.,]+) MB", report)[1].replace(",", ""))
+
+
+@pytest.mark.parametrize("flags", ["--keep-last-params 2 --ema-decay 0.9 --average-best 2", "--dtype float16"])
+def test_the_disk_that_it_foretells_is_what_the_run_then_takes(run, capsys, flags):
+    flags += " --transformer-feed-forward-num-hidden 4096 --max-updates 4 --checkpoint-interval 1 --execution eager"
+    flags += " --learning-rate-scheduler-type none --initial-learning-rate 0.001"
+    run.train(f"{flags} --dry-run")
+    foretold = megabytes(capsys.readouterr().out, "Disk: ")
+    run.train(flags)
+    taken = sum(path.lstat().st_size for path in run.folder.rglob("*") if path.is_file())
+    assert foretold == pytest.approx(taken / 2**20, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--max-num-epochs 3", r"first checkpoint .*update 5\); the end after \d.*update 21\)"),
+        ("", r"early stopping not before .*update 55\); no upper limit"),
+        ("--max-updates 90 --max-num-checkpoint-not-improved 2", r"update 15\); the end after at most .*update 90\)"),
+        ("--learning-rate-scheduler-type inv-sqrt-decay --learning-rate-warmup 400", r"Peak learning rate: 0.0005\n"),
+    ],
+)
+def test_it_tells_where_the_run_ends_and_the_rate_peaks(run, capsys, flags, expected):
+    run.train(f"--dry-run --execution eager {flags}")
+    report = capsys.readouterr().out
+    assert re.search(expected, report) and re.search(r"Memory: .* of .*\nSpeed: [\d.]+ s an update", report)
+
+
+@pytest.mark.parametrize("schedule", ["linear-decay", "cosine-decay", "noam", "warm-hold-decay"])
+def test_the_peak_is_the_highest_rate_that_the_run_has(run, capsys, schedule):
+    flags = f"--learning-rate-scheduler-type {schedule} --learning-rate-warmup 9 --max-updates 12 --execution eager"
+    run.train(f"{flags} --dry-run")
+    foretold, rates = float(re.search("Peak learning rate: (.*)", capsys.readouterr().out)[1]), []
+    run.train(
+        f"{flags} --log-interval 1", update_callbacks=[lambda event: rates.append(event.metrics["learning-rate"])]
+    )
+    assert foretold == pytest.approx(max(rates), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--max-updates 1", None),
+        (
+            "--learning-rate-scheduler-type inv-sqrt-decay --initial-learning-rate 5e-4"
+            " --learning-rate-warmup 4000 --dry-run",
+            r"7.91e-06.* 0.0316\b",
+        ),
+        ("--initial-learning-rate 2e4 --max-updates 1 --dry-run", r"2e\+04"),
+        ("--max-updates 2 --learning-rate-warmup 50", "--learning-rate-warmup"),
+        ("--max-updates 2 --average-best 8", "--average-best .* 1 checkpoint"),
+        ("--max-updates 2 --max-num-checkpoint-not-improved 3", "Early stopping .* 1 checkpoint"),
+        ("--checkpoint-interval 700 --dry-run", "100 epochs"),
+    ],
+)
+def test_settings_that_are_hardly_meant_get_a_warning(run, capsys, flags, warning):
+    run.train(f"--execution eager {flags}")
+    found = re.findall("Warning: (?!Validation scores)(.*)", capsys.readouterr().err)
+    assert re.search(warning, found[0]) if warning else not found
+
+
+def test_it_calls_each_metric_once_and_fails_with_the_error_of_the_optimized_one(run, capsys):
+    calls = []
+    metrics = [Metric("good", lambda *texts: calls.append(texts) or 1), Metric("bad", lambda *_: {}["reference"])]
+    run.train("--dry-run --execution eager --decode-and-evaluate 3", metrics=metrics)
+    assert [list(map(len, texts)) for texts in calls] == [[3, 3]] and "KeyError" in capsys.readouterr().err
+    with pytest.raises(RunFailed, match="bad.*KeyError.*reference"):
+        run.train("--dry-run --execution eager --decode-and-evaluate 3 --optimized-metric bad", metrics=metrics)
+
+
+@pytest.mark.parametrize("flags", ["", "--dry-run"])
+def test_an_output_below_a_file_is_refused(run, flags):
+    with pytest.raises(UserError, match=r"Cannot write .*val\.src is not a folder"):
+        run.train(f"{flags} -o {run.corpus}/val.src/model")
+
+
+@pytest.mark.parametrize(
+    ("flags", "interval"),
+    [("-b 2", 26), ("-b 8", 14), ("-b 2 --max-num-epochs 200", 104), ("-b 2 --max-updates 1000000", 4000)],
+)
+def test_without_an_interval_checkpoints_come_after_whole_epochs(run, capsys, flags, interval):
+    words = run.words(f"--dry-run --execution eager {flags}")
+    del words[(place := words.index("--checkpoint-interval")) : place + 2]
+    train(words)
+    assert f"every {interval:,} updates" in capsys.readouterr().out

@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sockeye_like import RunFailed, load
 from sockeye_like.families.transformer.family import Transformer
 from sockeye_like.nn.transformer import EncoderLayer
-from sockeye_like.tasks.text.task import TranslationTask
 from sockeye_like.train import main
 from sockeye_like.training.step import TrainingStep
 from test.helpers.faults import after_update, nan_gradients
@@ -117,12 +116,6 @@ def test_a_streak_of_nan_gradients_stops_the_run(run):
     assert len(load(run.folder).translate(["a"])) == 1
 
 
-def test_running_out_of_memory_names_the_batch_and_the_flags(run, monkeypatch):
-    monkeypatch.setattr(TranslationTask, "loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(RunFailed, match=r"memory.*cpu.* \d+ x \d x 1 .*--batch-size"):
-        run.train("--max-updates 1")
-
-
 def test_deterministic_lasts_for_the_run_and_changes_nothing_on_a_cpu(run):
     seen, plain = [], run.beside("plain")
     with after_update(1, lambda: seen.append(torch.are_deterministic_algorithms_enabled())):
@@ -145,7 +138,8 @@ def test_activation_checkpointing_runs_each_layer_twice(run, monkeypatch):
     monkeypatch.setattr(
         EncoderLayer, "forward", lambda self, *inputs: calls.append(self.training) or forward(self, *inputs)
     )
-    run.train("--max-updates 3 --activation-checkpointing")
+    with after_update(1, calls.clear):
+        run.train("--max-updates 4 --activation-checkpointing")
     assert sum(calls) == 6
 
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -12,13 +13,15 @@ from sockeye_like import Interrupted, Metric, RunFailed, UserError, load
 from sockeye_like.audio.sound import resampled
 from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.prepared import SpeechCorpus
+from sockeye_like.demos.speech import write_recordings
 from sockeye_like.families.asr.task import AsrTask
+from sockeye_like.nn.norms import MaskedBatchNorm
 from sockeye_like.tokenizers.splitters import Subwords
 from sockeye_like.train import main, train
 from test.helpers import ROOT
-from test.helpers.faults import signalled_after
-from test.helpers.processes import python, succeed
-from test.helpers.runs import assert_close_run, assert_same_run, contents
+from test.helpers.faults import short_of_memory, signalled_after
+from test.helpers.processes import python, rank, succeed
+from test.helpers.runs import NO_DROPOUT, assert_close_run, assert_same_run, contents
 from test.helpers.speech import CHUNKS
 
 CONDITIONS = ["--gain-perturbation 9", "--noise-share 0.5", "--reverberation-share 0.5", "--telephone-share 0.5"]
@@ -61,6 +64,46 @@ def test_two_workers_equal_one_that_accumulates(run, objective):
     succeed(2, main, run.words(flags))
     single.train(f"{flags} --update-interval 2 --execution eager")
     assert_close_run(run, single)
+
+
+def with_global_batches(run, flags):
+    words = run.words(f"{AUGMENTED} {NO_DROPOUT} --optimizer sgd --max-updates 4 --execution eager {flags}")
+    return [word.replace("--batch-frames", "--global-batch-size") for word in words]
+
+
+@pytest.mark.parametrize("flags", ["--r-drop 0.4", f"--objective ctc-crf {CHUNKS}"])
+def test_each_recording_is_augmented_alike_however_its_batch_is_cut(run, monkeypatch, flags):
+    train(with_global_batches(whole := run.beside("whole"), flags))
+    monkeypatch.setattr("sockeye_like.tasks.speech.job._LARGEST_CPU_PASS", 250)
+    train(with_global_batches(run, flags))
+    assert_close_run(run, whole)
+    assert "Passes: 1 " in whole.log and "Passes: 1 " not in run.log
+
+
+def short_between_batch_norms(words):
+    with short_of_memory(lambda update, rows: rank() and update == 2 and rows > 2, "backward", MaskedBatchNorm):
+        main(words)
+
+
+@pytest.mark.long
+def test_a_worker_that_runs_out_of_memory_still_joins_the_sums_of_batch_norm(run):
+    succeed(
+        2,
+        short_between_batch_norms,
+        run.words("--conformer-norm batch --num-layers 2 --max-updates 3 --execution eager"),
+    )
+    assert "Update 2 ran out of memory on worker 1" in run.log and "skipped" not in run.log
+
+
+def test_shifted_transcripts_are_refused_and_validating_on_training_data_is_named(run):
+    write_recordings(manifest := run.folder.with_name("long.tsv"), 150, seed=2)
+    header, *rows = (line.split("\t") for line in manifest.read_text().splitlines())
+    run.train(flags := f"--manifest {manifest} --validation-manifest {manifest} --max-updates 1 --execution eager")
+    assert re.findall("WARNING (.*): 150 recordings", run.log) == ["Validation scores will be too good"]
+    shifted = [[row[0], later[1]] for row, later in itertools.pairwise(rows)]
+    manifest.write_text("".join("\t".join(row) + "\n" for row in (header, *shifted)))
+    with pytest.raises(UserError, match="out of step .*transcript"):
+        run.train(f"{flags} --overwrite-output")
 
 
 def test_held_out_recordings_train_as_two_manifests_would(run):

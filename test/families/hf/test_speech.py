@@ -16,7 +16,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.families.speech.recognizer import timed_words
 from sockeye_like.families.whisper.recognizer import without_pauses
 from sockeye_like.tokenizers.whisper import WhisperTokens
-from sockeye_like.train import main
+from sockeye_like.train import main, train
 from test.helpers import hf_speech, processes, runs
 from test.helpers.hf_speech import RATE, Oracle, SpeechTuning, recordings
 from test.helpers.hf_text import numbered
@@ -187,6 +187,20 @@ def test_two_workers_give_the_model_of_one(name, published, run):
     run.train(f"{flags} --update-interval 2")
     processes.succeed(2, main, shared.words(flags))
     runs.assert_close_run(run, shared)
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_whispers_rows_are_the_same_however_a_global_batch_is_cut(share, published, run, monkeypatch):
+    flags = f"--finetune {published('whisper')} {AUGMENTED} --full-window-share {share} --optimizer sgd --max-updates 3"
+
+    def tune(run):
+        words = run.words(f"{flags} --source-lang en --execution eager")
+        train([word.replace("--batch-size", "--global-batch-size") for word in words])
+
+    tune(whole := run.beside("whole"))
+    monkeypatch.setattr("sockeye_like.tasks.speech.job._LARGEST_CPU_PASS", 1)
+    tune(run)
+    runs.assert_close_run(run, whole)
 
 
 @pytest.mark.parametrize(("name", "other"), [("whisper", "wav2vec2"), ("wav2vec2", "whisper")])

@@ -49,7 +49,7 @@ def test_a_run_resumes_on_other_numbers_of_workers(run):
     succeed(2, main, run.words(f"{SGD} --max-updates 6 --update-interval 2"))
     run.train(f"{SGD} --max-updates 9 --update-interval 4")
     assert_close_run(run, alone)
-    assert "workers: 4 -> 2" in run.log and re.search(r"update:\D* 4\b.*\bsame\b", run.log)
+    assert re.search(r"workers: 4 -> 2.*\bsame\b", run.log)
 
 
 def with_plateaus(words, stop_at):
@@ -131,6 +131,7 @@ def test_all_stop_together_and_the_timings_show_the_slow_worker(run, flags):
         for folder in (run.folder, run.folder / "secondary_worker_logs" / "1")
     )
     assert float(slow["step_seconds"]) > float(fast["step_seconds"])
+    assert "Worker 1 on" in run.log and "is a straggler" in run.log
     assert float(fast["wait_seconds"]) > float(slow["wait_seconds"])
 
 

@@ -38,7 +38,10 @@ def test_the_order_of_calls(tracer, run, fresh_amp, monkeypatch):
     with nan_gradients(lambda update: update == 2):
         run.train("--apex-amp --max-updates 3 --update-interval 2 --gradient-clipping-type norm")
     gradient = ["delayed scale_loss", "scale_loss", "clip torch.float32"]
-    assert amp.calls == ["initialize O2", "trace", *gradient, "step", *gradient, "skipped step", *gradient, "step"]
+    updates = [*gradient, "step", *gradient, "skipped step", *gradient, "step"]
+    assert amp.calls[:2] == ["initialize O2", "trace"] and amp.calls[-len(updates) :] == updates
+    # The trials of the largest batch leave no trace in Apex's count of good steps.
+    assert set(amp.calls[2 : -len(updates)]) == {"scale_loss", "load_state_dict"}
     assert re.search(r"Update 2\b.*skipped.* 32768\b", run.log)
     assert f"traced with {tracer}" in run.log
 
