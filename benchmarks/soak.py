@@ -24,6 +24,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -33,6 +34,7 @@ from tqdm import tqdm
 from benchmarks.harness import machine, print_table
 from sockeye_like import train
 from sockeye_like.demos.translation import distinct_numbers, english, german
+from sockeye_like.tasks.text.task import TranslationTask
 from sockeye_like.training.checkpoint import background
 from sockeye_like.training.checkpoint.history import read_metrics
 from sockeye_like.training.run_state import RunState
@@ -42,7 +44,7 @@ WORKER_TIMEOUT, CHECKPOINT_INTERVAL = 5, 3
 PATIENCE = 60
 # Frequent checkpoints, dropout, pruning, and plateaus that roll back.
 FLAGS = (
-    "--num-layers 1 --transformer-model-size 32 --transformer-attention-heads 2 --batch-size 100 --threads 1 "
+    "--num-layers 1 --transformer-model-size 32 --transformer-attention-heads 2 --threads 1 "
     "--transformer-feed-forward-num-hidden 32 --initial-learning-rate 0.01 --use-cpu --decode-and-evaluate 3 "
     "--optimized-metric chrf --learning-rate-reduce-num-not-improved 3 --keep-last-params 2 -q "
     f"--checkpoint-interval {CHECKPOINT_INTERVAL} --worker-timeout {WORKER_TIMEOUT}"
@@ -50,6 +52,8 @@ FLAGS = (
 TIMINGS = ("time-elapsed", "decode-walltime-val", "avg-sec-per-sent-val")
 SIGNALS = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGSTOP")
 FULL_DISK, SUSPENSION, JOINING, LEAVING = "a full disk", "SIGSTOP to all, then SIGCONT", "a node joins", "a node leaves"
+#: For each shortage of a run: the share of the run at which it comes, and whether it is in the backward pass
+SHORTAGES = {0.15: True, 0.4: False, 0.7: True}
 #: After these, no update may have to be done again.
 SAVING = ("SIGTERM", "SIGHUP", SUSPENSION, JOINING)
 
@@ -85,9 +89,9 @@ class Run:
         data = f"-s {self.folder}/train.en -t {self.folder}/train.de -vs {self.folder}/val.en -vt {self.folder}/val.de"
         return f"{data} {FLAGS} --parallel {self.parallel} --max-updates {self.updates} -o {self.model}".split()
 
-    def note(self, event: str) -> None:
+    def note(self, event: str, kind: str = "events") -> None:
         """Each update and each fault. A run that was wiped would end with the right weights too, but not these."""
-        with open(self.folder / f"{self.name}.events", "a") as file:
+        with open(self.folder / f"{self.name}.{kind}", "a") as file:
             file.write(f"{event}\n")
 
     def take_console(self) -> None:
@@ -113,12 +117,34 @@ class Run:
         )
 
 
+def running_short(run: Run, state: RunState, workers: int) -> contextlib.AbstractContextManager[object]:
+    """One worker fails once, at the same updates in every run. A resume past them must remember the smaller passes."""
+    update, cut, loss = state.progress.updates + 1, state.step.sizer.cut, TranslationTask.loss
+    in_backward = {round(share * run.updates): place for share, place in SHORTAGES.items()}.get(update)
+
+    def starve(*_: object) -> None:
+        torch.empty(2**60, dtype=torch.uint8)
+
+    def starving(task: TranslationTask, outputs: tuple[torch.Tensor, ...], batch: Any) -> object:
+        if state.step.sizer.cut == cut and len(batch.target) > 1:
+            outputs[0].register_hook(starve) if in_backward else starve()
+        return loss(task, outputs, batch)
+
+    if in_backward is None or int(os.environ.get("RANK", 0)) != update % workers:
+        return contextlib.nullcontext()
+    return mock.patch.object(TranslationTask, "loss", starving)
+
+
 def work(run: Run, variables: dict[str, object], elastic: bool = False) -> None:
     os.environ.update({name: str(value) for name, value in variables.items()})
     workers, advance = int(os.environ.get("WORLD_SIZE", 1)), RunState.advance
 
     def noted(state: RunState) -> object:
-        result = advance(state)
+        # Other workers cut anew, and so draw other dropout masks.
+        with contextlib.nullcontext() if elastic else running_short(run, state, workers):
+            result = advance(state)
+        if result.was_cut and os.environ.get("RANK", "0") == "0":
+            run.note(str(state.progress.updates), "shortages")
         if os.environ.get("RANK", "0") == "0":
             run.note(f"{state.progress.updates} on {workers}")
         return result
@@ -131,10 +157,10 @@ def work(run: Run, variables: dict[str, object], elastic: bool = False) -> None:
     if run.in_background:
         background.LARGE_BYTES = 0
     # A sum of two gradients is the same on one worker as on two, so the weights can be compared exactly.
-    flags = ["--overwrite-output", "--update-interval", str(2 // workers)] if elastic else []
+    flags = "--overwrite-output --batch-size 100 --batches-per-update 2" if elastic else "--global-batch-size 400"
     with mock.patch.object(RunState, "advance", noted):
         try:
-            train.main([*run.words, *flags])
+            train.main([*run.words, *flags.split()])
         except SystemExit as ending:
             # torchrun takes a function that exits for one that has failed.
             if ending.code:
@@ -375,7 +401,9 @@ def main() -> None:
             for fault, outcome in sorted(soak.outcomes.items())
         ],
     )
-    print(f"\n{soak.spoiled} of {soak.runs} runs lost work or differ from the unbroken one.")
+    shortages = sum(len(path.read_text().splitlines()) for path in folder.glob("[0-9]*.shortages"))
+    print(f"\nBeside these, a worker ran out of memory {shortages} times.")
+    print(f"{soak.spoiled} of {soak.runs} runs lost work or differ from the unbroken one.")
     sys.exit(soak.spoiled > 0 or any(outcome.hangs for outcome in soak.outcomes.values()))
 
 

@@ -23,9 +23,10 @@ _TINY = {
     "transformer_model_size": 32,
     "transformer_feed_forward_num_hidden": 64,
     "transformer_attention_heads": 2,
-    "batch_size": 256,
-    "update_interval": 2,
+    "global_batch_size": 512,
 }
+#: Trainers that do not cut an update themselves accumulate it from so many batches.
+_BATCHES_IN_AN_UPDATE = 8
 #: The shape of Llama 3.2 1B, and one for a rehearsal
 _LLAMA_FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 _LLAMA, _TINY_LLAMA = (128_256, 2048, 8192, 16, 32, 8), (320, 32, 64, 1, 4, 2)
@@ -45,7 +46,9 @@ class Preset:
     @property
     def shape(self) -> Settings:
         """With the size of the batches. Sockeye has the same names for all."""
-        return {name: self.settings[name] for name in _TINY}
+        shape = {name: self.settings[name] for name in _TINY}
+        size = shape.pop("global_batch_size") // _BATCHES_IN_AN_UPDATE
+        return shape | {"batch_size": size, "update_interval": _BATCHES_IN_AN_UPDATE}
 
     @property
     def operations_a_token(self) -> float:

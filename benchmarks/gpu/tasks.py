@@ -85,8 +85,8 @@ def usual_half(bench: Bench) -> str:
 
 
 def train_with(**settings: Any) -> TrainState:
-    callbacks = settings.pop("update_callbacks", ())
-    return train(TrainConfig(**settings, quiet=True), update_callbacks=callbacks)
+    hooks = {name: settings.pop(name, ()) for name in ("callbacks", "update_callbacks")}
+    return train(TrainConfig(**settings, quiet=True), **hooks)
 
 
 def _task(name: str, settings: Settings, **traits: Any) -> Task:

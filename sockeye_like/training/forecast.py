@@ -225,13 +225,11 @@ class Forecast:
             count * _BYTES_A_CHECKPOINT + end // options.log_interval * _BYTES_A_LINE
         )
         fixed = _bytes_in(self.scratch) + sum(map(len, job.files.values())) + bytes_of(job.start.base_weights)
-        return (
-            fixed
-            + files * self._file_size(sizes)
-            + min(2, count) * (sizes.state + sizes.best)
-            + (count + 2) * decoded
-            + reports
-        )
+        states = min(2, count) * (sizes.state + sizes.best)
+        if job.start.is_validated_first and count == 2:
+            # The first is from before the optimizer had a state.
+            states = sizes.state + sizes.best + 2 * sizes.weights
+        return fixed + files * self._file_size(sizes) + states + (count + 2) * decoded + reports
 
 
 def _bytes_in(folder: Path) -> int:

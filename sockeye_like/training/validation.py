@@ -17,6 +17,7 @@ from sockeye_like.core.protocols import CheckpointDecoder, Job, Loss, Metric, ca
 from sockeye_like.device import cuda
 from sockeye_like.device.memory import is_out_of_memory
 from sockeye_like.device.rng import reseed, restoring_buffers
+from sockeye_like.process.lifecycle import release_freed_memory
 from sockeye_like.process.logs import FILE_ONLY
 from sockeye_like.storage.weights import on_cpu
 from sockeye_like.training.cut import Pass
@@ -78,7 +79,8 @@ class Validator:
         """Call it after `loss`. Without a decoder, custom metrics score what that pass has predicted."""
         workers, decoder = self._workers, self._job.decoder
         if decoder:
-            return workers.broadcast_from_rank_zero(lambda: self._decode(decoder))
+            with _releasing_freed_memory():
+                return workers.broadcast_from_rank_zero(lambda: self._decode(decoder))
         if not self._job.predictions:
             return Decoded()
         shares, self._predicted = workers.gather(self._predicted), []
@@ -99,7 +101,8 @@ class Validator:
             return decoded, seconds + (time.perf_counter() - start) * len(decoder.inputs) / len(outputs)
 
         if decoder := self._job.decoder:
-            return self._workers.broadcast_from_rank_zero(lambda: rehearse(decoder))
+            with _releasing_freed_memory():
+                return self._workers.broadcast_from_rank_zero(lambda: rehearse(decoder))
         return self.decode() or Decoded(), 0.0
 
     @contextlib.contextmanager
@@ -177,6 +180,14 @@ class Validator:
                 decoded.scores[name] = None
                 _report(decoded, f"The metric {name}", error)
         return decoded
+
+
+@contextlib.contextmanager
+def _releasing_freed_memory() -> Iterator[None]:
+    """Decoding's threads have heaps of their own, so the memory that training keeps and theirs would add up."""
+    release_freed_memory()
+    yield
+    release_freed_memory()
 
 
 def _finite_score(scorer: Scorer, hypotheses: list[Any], references: list[Any]) -> float:

@@ -249,7 +249,8 @@ class SampleTranslator:
         """An untrained model's outputs have any length, so it times steps and counts those of the references."""
         lengths, size = [len(self._split_target(line)) + 1 for line in self.references], _SEARCH.batch_size
         order, count = sorted(range(len(lengths)), key=lengths.__getitem__), size * min(4, torch.get_num_threads())
-        chosen = order[max(0, (len(order) - count) // 2) :][:count]
+        # The longest take the most memory.
+        chosen = order[-count:]
         start, translator, steps = time.perf_counter(), self._translator_now(), list[None]()
         # The first step also rearranges the weights.
         Pipeline(translator, dataclasses.replace(_SEARCH, max_output_length=1)).translate(self._requests[:1])

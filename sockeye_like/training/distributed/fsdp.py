@@ -54,6 +54,8 @@ class FullySharded:
         self._branching: _Branching | None = None
         #: Whether whole weights have been freed since the last pass
         self._has_gathered = True
+        self._waits: list[cuda.Stopwatch] = []
+        self._is_in_update = False
 
     @property
     def description(self) -> str:
@@ -125,6 +127,9 @@ class FullySharded:
         if self._has_gathered:
             self._has_gathered = False
             release_freed_memory()
+        if not self._is_in_update:
+            self._waits.clear()
+        self._is_in_update = not synchronize
         self._changes.apply()
         self._put_in(self._sharded.__getitem__)
         try:
@@ -145,8 +150,8 @@ class FullySharded:
             raise UserError("--parallel fsdp needs the model to return tensors, or containers of them. Use ddp.")
 
     def seconds_waited(self) -> float:
-        """The waits lie within every layer."""
-        return 0.0
+        """Only the waits for weights in the forward passes. No public hook surrounds those of a backward pass."""
+        return sum(wait.seconds() for wait in self._waits)
 
     def clip_gradients(self, parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
         norm = self._gradient_norm(parameters, options.gradient_norm_order)
@@ -211,6 +216,8 @@ class FullySharded:
             unit.register_forward_hook(_without_views)
         # The loss uses the output layer after the forward pass.
         fully_shard(unit, mesh=self.mesh, mp_policy=self._policy, reshard_after_forward=unit is not self._model)
+        unit.register_forward_pre_hook(self._start_waiting, prepend=True)
+        unit.register_forward_pre_hook(self._stop_waiting)
         # FSDP adds its last hooks when it first gathers, and they too must be recorded.
         cast(FSDPModule, unit).unshard()
         cast(FSDPModule, unit).reshard()
@@ -218,6 +225,14 @@ class FullySharded:
             self._sharded[parameter] = getattr(*self._places[parameter][0])
             parameter.data = self._sharded[parameter].to_local().detach()
         return members
+
+    @torch.compiler.disable
+    def _start_waiting(self, *_: Any) -> None:
+        self._waits.append(cuda.Stopwatch(self._workers.device))
+
+    @torch.compiler.disable
+    def _stop_waiting(self, *_: Any) -> None:
+        self._waits[-1].stop()
 
     def _make_room(self) -> None:
         self._has_gathered = True

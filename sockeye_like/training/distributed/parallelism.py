@@ -62,7 +62,7 @@ class Parallelism(Protocol):
         """Call it within `backward_pass`. Parameters that a whole update has skipped get no gradient."""
 
     def seconds_waited(self) -> float:
-        """How long this worker waited for the others in the last pass. A GPU must have finished that pass."""
+        """How long this worker waited for the others in the last update. A GPU must have finished its passes."""
 
     def clip_gradients(self, parameters: Sequence[Tensor], options: OptimizerOptions) -> Tensor:
         """Returns the norm of the whole gradient before clipping, which must be the same on every worker."""
