@@ -21,6 +21,12 @@ from sockeye_like.device.rng import BufferSnapshot, HostRandomState, restoring_b
 Forward = Callable[..., Any]
 
 
+NO_ROOM_FOR_THE_OPTIMIZER = (
+    "Out of memory: the weights, their gradients and the optimizer's state do not fit, whatever the batch size. Use "
+    "--parallel fsdp on several workers, --lora-rank, or a smaller model."
+)
+
+
 def too_large(rows: int, width: int, job: Job) -> OutOfMemory:
     what = ("one example" if rows == 1 else f"{rows:,} examples") + (f" of length {width:,}" if width > 1 else "")
     shorter = f" For a new run, a lower {job.length_setting} leaves such examples out." if job.length_setting else ""

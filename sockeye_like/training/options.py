@@ -324,6 +324,7 @@ class TrainerSettings(CommandSettings):
         ("checkpoint_improvement_threshold", "min_updates", "min_samples", "min_num_epochs"): having(
             "--max-num-checkpoint-not-improved", lambda settings: settings.patience is not None
         ),
+        "profile": not_using("dry_run"),
         "optimized_metric": _decoding_for("optimized_metric"),
         "cache_metric": _decoding_for("cache_metric"),
     }

@@ -25,7 +25,7 @@ from sockeye_like.process.lifecycle import release_freed_memory
 from sockeye_like.training.cut import Cut, Pass
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.flops import FlopModel
-from sockeye_like.training.memory import too_large
+from sockeye_like.training.memory import NO_ROOM_FOR_THE_OPTIMIZER, too_large
 from sockeye_like.training.options import TrainerSettings
 from sockeye_like.training.passes import PassRunner, Shortage
 from sockeye_like.training.precision.modes import Precision
@@ -172,8 +172,17 @@ class Sizer:
         release_freed_memory()
         # Workers on one machine take from the same memory, so all must have let go before any measures.
         self._workers.gather_numbers([0])
+        if not self._is_on_gpu:
+            self._check_room_for_adam()
         room = share * (gauge.available() - self._optimizer_bytes_to_come()) / max(1, gauge.peak - gauge.in_use())
         return float(self._workers.gather_numbers([room]).min())
+
+    def _check_room_for_adam(self) -> None:
+        """Its first step would get the process killed, without a word."""
+        is_adam = self._settings.optimization.optimizer.startswith("adam") and not self._job.custom_optimizer
+        room = memory.available_memory(self._runner.ceiling.sharers, with_swap=True)
+        if self._workers.gather_numbers([is_adam and self._optimizer_bytes_to_come() > room]).any():
+            raise OutOfMemory(NO_ROOM_FOR_THE_OPTIMIZER)
 
     def _optimizer_bytes_to_come(self) -> int:
         """Before its first step an optimizer has no state. Adam's is the largest of the usual ones."""

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job, Loss, PlannedBatch, call_with
-from sockeye_like.device.memory import is_out_of_memory
+from sockeye_like.device import memory
 from sockeye_like.device.rng import restoring_buffers
 from sockeye_like.storage.migrations import State
 from sockeye_like.storage.weights import Weights
 from sockeye_like.training.cut import Pass
 from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.workers import Workers
-from sockeye_like.training.memory import ActivationCheckpointing, explaining_out_of_memory
+from sockeye_like.training.memory import NO_ROOM_FOR_THE_OPTIMIZER, ActivationCheckpointing, explaining_out_of_memory
 from sockeye_like.training.optim.ema import MovingAverage
 from sockeye_like.training.optim.optimizers import build_optimizer, choose_muon_matrices, move_state_to_parameters
 from sockeye_like.training.options import TrainerSettings
@@ -139,7 +139,7 @@ class TrainingStep:
             # With no collective after the step, a lost worker never leaves an update half done. A GPU must not wait.
             meter = self._meter(losses) if workers.device.type == "cpu" else None
             self.before_optimizer_step()
-            with clock.label("optimizer"):
+            with clock.label("optimizer"), memory.explaining_out_of_memory(lambda: NO_ROOM_FOR_THE_OPTIMIZER):
                 self.precision.step(usable)
                 if self._ema:
                     self._ema.update(update)
@@ -249,7 +249,7 @@ class TrainingStep:
                     task.loss(call_with(self._model.eval(), task.inputs(batch, False)), batch)
             takes = True
         except Exception as error:
-            takes = is_out_of_memory(error)
+            takes = memory.is_out_of_memory(error)
         self._model.train()
         return self._workers.broadcast(takes)
 

@@ -53,6 +53,8 @@ def test_any_number_of_workers_gives_the_same_weights_and_resumes_the_run(run):
     succeed(3, main, run.words(f"{SGD} --max-updates 5 --execution trace"))
     run.train(f"{SGD} --max-updates 9")
     assert_close_run(run, alone)
+    train(["--config", f"{run.folder}/args.yaml", "-o", str((again := run.beside("again")).folder)])
+    assert_same_run(again, alone)
     assert "17 sentences, shared among 3 workers" in run.log and re.search("workers: 3 -> 1.*same", run.log)
 
 
@@ -127,6 +129,12 @@ def test_only_one_example_that_cannot_fit_ends_the_run_and_nothing_is_lost(run):
         run.train(f"{SGD} --max-updates 5")
     assert run.train(f"{SGD} --max-updates 5").new_updates == 3
     assert_close_run(run, unbroken)
+
+
+def test_an_optimizer_that_cannot_fit_is_refused_before_its_first_step(run, monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda *_, **__: 1000)
+    with pytest.raises(RunFailed, match="optimizer.*fsdp"):
+        run.train("--dry-run")
 
 
 def test_validation_that_runs_out_of_memory_goes_on_in_halves(run, monkeypatch):

@@ -35,6 +35,8 @@ _SHARE_WITH_SILENCE, _SHARE_WITH_ONE_RECORDING = 0.2, 0.6
 #: The other windows end after the batch's recordings, as the last window of a long recording ends early.
 _SHARE_OF_WINDOWS_FILLED = 0.85
 _LONGEST_PAUSE_SECONDS, _SHARE_OF_LONG_PAUSES = 1.5, 0.03
+#: Looking no further ahead keeps the layout of a large batch linear.
+_MOST_CLIPS_IN_A_WINDOW = 100
 #: Whisper knows that speech has ended by the padding after it.
 _LEAST_PADDING_FRAMES = 32
 #: A small corpus gives few updates, so more of them must be windows: so many seconds of an epoch, within these shares.
@@ -96,7 +98,7 @@ class WindowLayout:
             pause = int(random.rand() * (self._window / 3 if random.rand() < _SHARE_OF_LONG_PAUSES else longest_pause))
             if waiting:
                 # No pause should push a clip into a further window, which costs as much as this one.
-                slack = self._window - place - sum(other.length for other in waiting)
+                slack = self._window - place - sum(other.length for other in waiting[:_MOST_CLIPS_IN_A_WINDOW])
                 pause = min(pause, slack if slack >= 0 else pause if labels else 0)
             place += pause
             room = self._window - place
