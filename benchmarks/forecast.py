@@ -13,21 +13,21 @@ _UNITS = {"MB": 1, "GB": 1024}
 
 
 def commands(text: Path, speech: Path, folder: Path) -> dict[str, list[object]]:
-    """The runs are cut short, so that all four take about 20 minutes on two cores."""
+    """The runs are cut short, so that all four take about 25 minutes on two cores."""
     names = {"-s": "train.en", "-t": "train.de", "-vs": "val.en", "-vt": "val.de"}
     files = {flag: corpus_file(text, name) for flag, name in names.items()}
     few = files | {flag: folder / names[flag] for flag in ("-s", "-t")}
     for flag in ("-s", "-t"):
         with (gzip.open if files[flag].suffix == ".gz" else open)(files[flag], "rb") as lines:
-            few[flag].write_bytes(b"".join(itertools.islice(lines, 1500)))
+            few[flag].write_bytes(b"".join(itertools.islice(lines, 750)))
     whole, part = (list(itertools.chain(*given.items())) for given in (files, few))
     recordings = ["--manifest", speech / "train.tsv", "--validation-manifest", speech / "val.tsv"]
     flags = {
         "small": ("translation/small --max-updates 600", whole),
-        "base": ("translation/base --max-updates 3 --checkpoint-interval 1 --decode-and-evaluate 32", whole),
+        "base": ("translation/base --max-updates 2 --checkpoint-interval 1 --decode-and-evaluate 32", whole),
         "t5-small": ("translation/finetune --finetune google-t5/t5-small --source-lang en --target-lang de", part),
         "whisper-tiny": (
-            "speech/finetune --finetune openai/whisper-tiny --source-lang en --max-updates 100",
+            "speech/finetune --finetune openai/whisper-tiny --source-lang en --max-updates 60",
             recordings,
         ),
     }

@@ -19,7 +19,7 @@ from benchmarks.gpu.corpus import Corpus
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.runner import CASES_NAME, Part, run_parts
 from sockeye_like.core import extras
-from sockeye_like.training import step
+from sockeye_like.training import passes
 from sockeye_like.training.precision.modes import WorkingCopies
 from test.helpers import ROOT
 from test.helpers.processes import python
@@ -138,7 +138,7 @@ def test_a_planted_loss_of_gradients_is_found_where_it_is(tmp_path, monkeypatch)
 
 
 def test_a_planted_fault_in_resuming_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(step, "reseed", lambda *_: None)
+    monkeypatch.setattr(passes, "reseed", lambda *_: None)
     resuming.check(Bench(tmp_path, is_rehearsal=True), "text")
     assert list(cases_of(tmp_path).values()) == ["failed"]
 

@@ -58,9 +58,6 @@ class Clock:
         self._seconds["computing"] -= seconds
         self._seconds["waiting"] += seconds
 
-    def seconds(self, phase: str) -> float:
-        return self._seconds[phase]
-
     def lap(self) -> Times:
         """Returns the times since the last lap."""
         self._switch(self._phase)

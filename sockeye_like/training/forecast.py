@@ -22,7 +22,8 @@ from sockeye_like.device import cuda
 from sockeye_like.device.memory import available_memory, peak_memory
 from sockeye_like.device.torch_compat import bytes_of
 from sockeye_like.storage.files import nearest_existing
-from sockeye_like.storage.weights import save_tensors
+from sockeye_like.storage.weights import copy_to_cpu, save_tensors
+from sockeye_like.training.cut import Pass
 from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.options import TrainerSettings
 from sockeye_like.training.run_state import RunState
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 _MOST_UPDATES, _MOST_SECONDS = 30, 15
 #: So many coming updates tell what an average one has to compute.
 _UPDATES_PLANNED = 200
-_VALIDATION_PASSES = 4
+_VALIDATION_PASSES, _SHAPES = 4, 6
 _MOST_BYTES_WRITTEN = 2**26
 #: The plot and the other reports: in all, for each checkpoint, and for each line of the log
 _REPORT_BYTES, _BYTES_A_CHECKPOINT, _BYTES_A_LINE = 100_000, 3000, 400
@@ -69,7 +70,7 @@ class Forecast:
         trial, per_update = self._time_updates(None if last is None else last - first)
         # A limit on examples can be told only now.
         last = min(filter(None, (last, run.last_update())), default=None)
-        run.step.sizer.try_largest_again()
+        self._fill_memory(run.progress.updates - first)
         per_checkpoint = self._time_validation()
         sizes = self._sizes()
         per_checkpoint += self._seconds_to_write(sizes.weights + sizes.state + sizes.best)
@@ -89,7 +90,7 @@ class Forecast:
     def _time_updates(self, left: int | None) -> tuple[str, float]:
         """Returns a line about the first update, and the seconds of an average one."""
         run, seconds, flops, start = self.run, list[float](), list[float](), time.perf_counter()
-        updates_in_epoch, usual_flops = run.updates_in_epoch, self._mean_flops()
+        updates_in_epoch, usual_flops = run.updates_in_epoch, self._mean_flops(max(1, left or _UPDATES_PLANNED))
         while len(seconds) < max(1, min(_MOST_UPDATES, _MOST_UPDATES if left is None else left)):
             run.step.clock.lap()
             result, times = run.advance(), run.step.clock.lap()
@@ -107,21 +108,29 @@ class Forecast:
         seconds, flops = seconds[1:] or seconds, flops[1:] or flops
         return line, sum(seconds) * (usual_flops / sum(flops) if usual_flops and sum(flops) else 1 / len(seconds))
 
-    def _mean_flops(self) -> float | None:
-        """Of an update on all workers, where batches differ in their lengths."""
+    def _mean_flops(self, count: int) -> float | None:
+        """Of the next `count` updates on all workers, where batches differ in their lengths."""
         run, size = self.run, self.run.batches_per_update
         if run.batch_loader.peek(1)[0].widths.max() == 1:
             return None
-        batches: Sequence[PlannedBatch] = run.batch_loader.peek(max(size, _UPDATES_PLANNED))
+        batches: Sequence[PlannedBatch] = run.batch_loader.peek(max(size, min(count * size, _UPDATES_PLANNED)))
         updates = [run.step.passes(batches[start : start + size], 0) for start in range(0, len(batches), size)]
         local = sum(run.step.sizer.flops.of(passes) for passes in updates) / len(updates)
         return float(self.workers.gather_numbers([local]).sum())
+
+    def _fill_memory(self, updates: int) -> None:
+        """Memory reaches its peak only once the optimizer has its state, and passes of several shapes have come."""
+        step, coming = self.run.step, self.run.batch_loader.peek(max(1, _SHAPES - updates))
+        step.sizer.try_again([Pass(batch, step.sizer.cut.rounds(batch.widths)[0][0]) for batch in coming])
 
     def _time_validation(self) -> float:
         """It calls the user's metrics. Without a decoder they score the whole validation data, as they will."""
         passes, start = self.validator.local_passes(), time.perf_counter()
         sample = passes if self.job.predictions else passes[:: math.ceil(len(passes) / _VALIDATION_PASSES) or 1]
-        with self.run.step.evaluating():
+        step = self.run.step
+        # At the end of a run, the average is in memory beside the weights.
+        averages = self.settings.checkpoints.average_best > 1 and step.parallelism.is_replicated
+        with step.evaluating(copy_to_cpu(step.weights()) if averages else None):
             began = time.perf_counter()
             self.validator.loss(sample)
             scale = sum(each.size for each in passes) / max(1, sum(each.size for each in sample))

@@ -100,12 +100,15 @@ class PassRunner:
                 self._try_example(is_last)
         self._precision.abandon_update()
 
-    def run(self, passes: Sequence[Pass], weight: float) -> Attempt:
-        """Adds their gradients times `weight`, and averages the sums over the workers."""
+    def run(self, passes: Sequence[Pass], weight: float, may_fail: bool = False) -> Attempt:
+        """Adds their gradients times `weight`, and averages the sums over the workers.
+
+        With `may_fail`, any error counts as a shortage.
+        """
         if self._module is None:
             self._wrap()
         workers, start = self._workers, self._lockstep.position()
-        losses, failed = self._run_until_short(passes, weight)
+        losses, failed = self._run_until_short(passes, weight, may_fail)
         if failed:
             self._let_go()
             self._lockstep.catch_up(start, len(passes))
@@ -119,7 +122,7 @@ class PassRunner:
         smallest = min(shortages, key=lambda shortage: shortage.rows * shortage.width, default=None)
         return Attempt(losses, sum(row[0] for row in table), smallest)
 
-    def _run_until_short(self, passes: Sequence[Pass], weight: float) -> tuple[list[Loss], Pass | None]:
+    def _run_until_short(self, passes: Sequence[Pass], weight: float, may_fail: bool) -> tuple[list[Loss], Pass | None]:
         """The error must not outlive this call, since its traceback holds the pass's tensors."""
         losses = []
         for number, each in enumerate(passes, 1):
@@ -129,8 +132,8 @@ class PassRunner:
                     continue
                 with running_dummy_batch(), restoring_buffers(self._job.task.model, synchronized_too=False):
                     self._accumulate(each, 0.0, number == len(passes))
-            except (RuntimeError, MemoryError) as error:
-                if is_lost_contact(error) or not is_out_of_memory(error):
+            except Exception as error:
+                if is_lost_contact(error) or not (may_fail or is_out_of_memory(error)):
                     raise
                 if not self._lockstep.can_catch_up:
                     with explaining_out_of_memory(len(each.rows), each.width, self._job):

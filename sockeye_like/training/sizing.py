@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,14 +88,13 @@ class Sizer:
                     if self._is_proven:
                         logger.warning("There is less memory than before, so passes are smaller from here.")
             if not self.flops.is_known_near(self._small.width):
-                with self.flops.counting(self._small):
-                    self._runner.run([self._small], 0.0)
+                self._count_flops(self._small)
         self._announce()
 
-    def try_largest_again(self) -> None:
-        """With the optimizer's state in memory, this shows the peak."""
+    def try_again(self, others: Sequence[Pass]) -> None:
+        """Runs them and the largest passes, and drops the results."""
         with self._trying():
-            for trial in self.largest:
+            for trial in (*others, *self.largest):
                 self._runner.run([trial], 0.0)
 
     def shrink(self, shortage: Shortage, update: int) -> None:
@@ -144,7 +143,7 @@ class Sizer:
         rows, fitting = min(wanted, len(few_rows(batch, least=1).rows)), 0
         while True:
             trial = Pass.of_widest(batch, rows)
-            room = self._room_for(trial, share, is_counted=not self.flops.is_known_near(trial.width))
+            room = self._room_for(trial, share)
             if room is None and rows == 1:
                 raise too_large(1, trial.width, self._job)
             if room is None:
@@ -157,16 +156,15 @@ class Sizer:
                 return min(rows, most)
             rows = min(wanted, most)
 
-    def _room_for(self, trial: Pass, share: float, is_counted: bool) -> float | None:
+    def _room_for(self, trial: Pass, share: float) -> float | None:
         """How many times over the pass would fit into that `share` of the free memory. None if that has run out."""
         runner = self._runner
         gauge = cuda.MemoryGauge(self._workers.device) if self._is_on_gpu else memory.Gauge(runner.ceiling.sharers)
         runner.at_peak = gauge.look
-        with self.flops.counting(trial) if is_counted else contextlib.nullcontext():
-            shortage = runner.run([trial], 0.0).shortage
+        is_counted = not self.flops.is_known_near(trial.width) and self._count_flops(trial)
+        fits = is_counted or not runner.run([trial], 0.0).shortage
         runner.at_peak = lambda: None
-        if shortage:
-            self.flops.forget(trial)
+        if not fits:
             return None
         gauge.look()
         release_freed_memory()
@@ -176,6 +174,14 @@ class Sizer:
             self._check_room_for_adam()
         room = share * (gauge.available() - self._optimizer_bytes_to_come()) / max(1, gauge.peak - gauge.in_use())
         return float(self._workers.gather_numbers([room]).min())
+
+    def _count_flops(self, trial: Pass) -> bool:
+        """Returns whether the pass went through. Some models fail only while they are watched, and go uncounted."""
+        with self.flops.counting(trial):
+            has_failed = self._runner.run([trial], 0.0, may_fail=True).shortage
+        if has_failed:
+            self.flops.forget(trial)
+        return not has_failed
 
     def _check_room_for_adam(self) -> None:
         """Its first step would get the process killed, without a word."""

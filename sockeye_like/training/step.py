@@ -128,7 +128,6 @@ class TrainingStep:
     def update(self, batches: Sequence[PlannedBatch], first_number: int, update: int) -> UpdateResult:
         """Every worker is given all the batches of the update, and takes its share."""
         start, clock, workers, cut = time.perf_counter(), self.clock, self._workers, self.sizer.cut
-        waited_before = clock.seconds("waiting")
         with clock.phase("computing"):
             if batches[0].checksum is not None:
                 self._check_same_everywhere(batches)
@@ -146,8 +145,7 @@ class TrainingStep:
             # Only now, with all of its work queued, does the host wait for a GPU.
             meter, rate = meter or self._meter(losses), float(self.optimizer.param_groups[0]["lr"])
             outcome = float(norm), bool(usable), self.precision.scale
-        clock.count_as_waiting(self.parallelism.seconds_waited())
-        waited = clock.seconds("waiting") - waited_before
+        clock.count_as_waiting(waited := self.parallelism.seconds_waited())
         return UpdateResult(meter, rate, *outcome, time.perf_counter() - start - waited, waited, self.sizer.cut != cut)
 
     @contextlib.contextmanager

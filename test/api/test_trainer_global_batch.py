@@ -93,6 +93,12 @@ def test_a_model_that_is_written_for_one_batch_size_gets_only_that(tmp_path):
     assert trainer.fit().updates == 2
 
 
+def test_a_model_that_fails_while_its_operations_are_counted_trains_without_that_figure(tmp_path, monkeypatch):
+    monkeypatch.setattr("sockeye_like.training.flops._flops", lambda *_: 1 / 0)
+    fit(tmp_path, Noisy(), global_batch_size=10)
+    assert "FLOP" not in (tmp_path / "log").read_text()
+
+
 @pytest.mark.parametrize(
     ("data", "settings", "cause"),
     [

@@ -168,7 +168,7 @@ def test_the_wait_for_other_workers_is_timed_on_the_device(run, monkeypatch):
         def __init__(self, workers, compression):
             super().__init__(Workers(workers.device, count=2), compression)
 
-        def wrap(self, module, trial_pass):
+        def wrap(self, module):
             self._ddp = module
             return module
 

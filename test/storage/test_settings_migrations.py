@@ -16,9 +16,15 @@ def with_old_names(values):
 
 def test_a_state_gets_the_present_names_and_is_not_modified():
     state = torch.load(FIXTURES / "format_1/ctc-crf/training_state/state.000001.pt", weights_only=True)
-    state |= {"arguments": {"twin_model": "t", "twin_weight": 0.5, "seed": 1}, "inputs": {"--twin-model": "digest"}}
+    state |= {"arguments": {"twin_model": "t", "twin_weight": 0.5, "update_interval": 3}, "workers": 2}
+    state["inputs"] = {"--twin-model": "digest"}
     migrated = migrate_state(state)
-    assert migrated["arguments"] == {"teacher_model": "t", "teacher_weight": 0.5, "seed": 1}
+    assert migrated["arguments"] == {
+        "teacher_model": "t",
+        "teacher_weight": 0.5,
+        "update_interval": 3,
+        "batches_per_update": 6,
+    }
     assert migrated["inputs"] == {"--teacher-model": "digest"} and migrated["learner"] is state["learner"]
     assert "twin_model" in state["arguments"]
 

@@ -46,7 +46,12 @@ def form_of(lines: Sequence[str]) -> Form:
 
 def forms_of(texts: Sequence[ParallelText]) -> set[Form]:
     """Those of every side of every text."""
-    samples = (list(itertools.islice(filter(text.is_whole, text.rows()), _ROWS_SAMPLED)) for text in texts)
+    # The fingerprint comes first, since it refuses a file that is no text.
+    sizes = [min(text.fingerprint.lines, _ROWS_SAMPLED) for text in texts]
+    samples = (
+        list(itertools.islice(filter(text.is_whole, text.rows()), size))
+        for text, size in zip(texts, sizes, strict=True)
+    )
     return {form_of(lines) for rows in samples for side in (0, 1) if any(lines := [row[side] for row in rows])}
 
 

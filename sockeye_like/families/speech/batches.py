@@ -128,14 +128,14 @@ class SampleLoader(UsableRecordings):
         return Clip(length, self.corpus.labels.words(row).tolist(), lambda: self.corpus.features_of(row))
 
     def _augmented(self, row: int, random: np.random.RandomState) -> Clip:
-        plain, options, seed = self._clip(row), self._settings.conditions, random.randint(2**31)
-        count = plain.length
+        plain, options = self._clip(row), self._settings.conditions
+        count, seed = plain.length, random.randint(2**31) if options.flags_in_use else None
         if share := self._settings.augmentation.speed_perturbation:
             count = int(np.clip(round(count / random.uniform(1 - share, 1 + share)), self._least[row], self._most[row]))
 
         def read() -> Samples:
             samples = np.resize(resampled(plain.samples, plain.length, count), count) if share else plain.samples
-            if not options.flags_in_use:
+            if seed is None:
                 return samples
             chance = np.random.RandomState(seed)
             conditions = Conditions.draw(options, chance.rand(DRAWS).tolist())

@@ -5,6 +5,7 @@ pause, and a model that sees little else learns to end there, and loses its plac
 So the other batches are such windows, as a long recording gives them: with times or without, and filled to their end.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -129,10 +130,10 @@ class WindowLayout:
         return [start, *clip.ids, end]
 
     def _silence(self, count: int, random: np.random.RandomState) -> PlannedRow:
-        return PlannedRow(count, functools.partial(self._render_silence, count, random.randint(2**31)))
+        """It is a batch's last row, and so takes the generator over."""
+        return PlannedRow(count, lambda: self._render_silence(count, copy.deepcopy(random)))
 
-    def _render_silence(self, count: int, seed: int) -> WindowRow:
-        random = np.random.RandomState(seed)
+    def _render_silence(self, count: int, random: np.random.RandomState) -> WindowRow:
         level = 10 ** random.uniform(-4, -2) if random.rand() < 0.5 else 0.0
         hiss = np.convolve(random.standard_normal(count), random.uniform(0.1, 1) ** np.arange(8))[:count]
         row = self._row((level * hiss).astype(np.float32), [], has_times=random.rand() < 0.5)

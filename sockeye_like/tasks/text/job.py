@@ -109,7 +109,7 @@ def translation_job(
         data_sizes=[*statistics.sizes("Training data"), *validation_statistics.sizes("Validation data")],
         batch_size=batches.batch_size,
         batch_unit=_UNITS[batches.batch_type],
-        largest_cpu_pass=_LARGEST_CPU_PASSES[model.output.weight.size(1) > _NARROW],
+        largest_cpu_pass=_LARGEST_CPU_PASSES[next(model.output.parameters()).size(-1) > _NARROW],
         length_setting="--max-seq-len",
         output_layers=built.output_layers,
         warnings=warnings,

@@ -216,8 +216,8 @@ class FullySharded:
             unit.register_forward_hook(_without_views)
         # The loss uses the output layer after the forward pass.
         fully_shard(unit, mesh=self.mesh, mp_policy=self._policy, reshard_after_forward=unit is not self._model)
-        unit.register_forward_pre_hook(self._start_waiting, prepend=True)
-        unit.register_forward_pre_hook(self._stop_waiting)
+        unit.register_forward_pre_hook(torch.compiler.disable(self._start_waiting), prepend=True)
+        unit.register_forward_pre_hook(torch.compiler.disable(self._stop_waiting))
         # FSDP adds its last hooks when it first gathers, and they too must be recorded.
         cast(FSDPModule, unit).unshard()
         cast(FSDPModule, unit).reshard()
@@ -226,11 +226,9 @@ class FullySharded:
             parameter.data = self._sharded[parameter].to_local().detach()
         return members
 
-    @torch.compiler.disable
     def _start_waiting(self, *_: Any) -> None:
         self._waits.append(cuda.Stopwatch(self._workers.device))
 
-    @torch.compiler.disable
     def _stop_waiting(self, *_: Any) -> None:
         self._waits[-1].stop()
 

@@ -317,9 +317,9 @@ def test_without_the_extra_the_message_says_what_to_install(run):
     assert ended.returncode == 2 and "pip install 'sockeye-like[speech]'" in ended.stderr, ended.stderr
 
 
-def test_running_out_of_memory_names_the_flag_that_sizes_speech_batches(run, monkeypatch):
+def test_running_out_of_memory_on_one_recording_names_the_flag_that_leaves_it_out(run, monkeypatch):
     monkeypatch.setattr(AsrTask, "loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(RunFailed, match="memory.*--batch-frames"):
+    with pytest.raises(RunFailed, match="memory.*--max-duration"):
         run.train("--max-updates 1")
 
 
