@@ -55,9 +55,8 @@ class Trainer:
         if errors := list(_errors(optimizer, scheduler, scheduler_interval, settings)):
             raise UserError(" ".join(errors))
         self._task = task
-        global_size = settings_from(
-            UpdateOptions, {"global_batch_size": settings.get("global_batch_size")}
-        ).global_batch_size
+        updates = settings_from(UpdateOptions, {"global_batch_size": settings.get("global_batch_size")})
+        global_size = updates.global_batch_size
         self._loaders = as_loaders(training_data, validation_data, batch_size, global_size)
         # A DataLoader's size is 1 where none was given.
         has_own_size = global_size and isinstance(training_data, DataLoader) and training_data.batch_size != 1

@@ -1,6 +1,6 @@
 """Connectionist temporal classification, with class 0 as the blank."""
 
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,8 +15,13 @@ def ctc_loss(logits: Tensor, lengths: Tensor, labels: Tensor, label_counts: Tens
     device = cuda.device_for_ctc(logits.device)
     # torch's gradient is right only through a log-softmax.
     log_probabilities = logits.float().log_softmax(2).transpose(0, 1)
-    given = log_probabilities.to(device), labels.to(device), lengths.tolist(), label_counts.tolist()
-    return nn.functional.ctc_loss(*cast(Any, given), reduction="sum").to(logits.device)
+    given: tuple[Any, Any, Any, Any] = (
+        log_probabilities.to(device),
+        labels.to(device),
+        lengths.tolist(),
+        label_counts.tolist(),
+    )
+    return nn.functional.ctc_loss(*given, reduction="sum").to(logits.device)
 
 
 def consistency_loss(logits: Tensor, is_real: Tensor) -> Tensor:

@@ -103,11 +103,8 @@ def _yields_to_run(name: str, reader: Reader[TaskSettings], run: EarlierRun) -> 
     if change is Change.ON_RESUME and source is Source.DEFAULT and reader.origin(name).layer:
         # A typed flag has overridden it.
         return False
-    if (
-        name in _PER_WORKER_SIZES
-        and source is Source.DEFAULT
-        and reader.origin("global_batch_size").source is Source.RUN
-    ):
+    has_size_of_run = reader.origin("global_batch_size").source is Source.RUN
+    if name in _PER_WORKER_SIZES and source is Source.DEFAULT and has_size_of_run:
         # The run's updates are not sized by the preset's global size, and so go on as they were.
         return True
     if change is Change.NEVER and source is Source.DEFAULT and run.sources.get(name) is Source.DEFAULT:

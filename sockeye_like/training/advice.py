@@ -36,11 +36,8 @@ def warnings_on_settings(job: Job, run: RunState, settings: TrainerSettings) -> 
 
 
 def _on_the_rate(job: Job, run: RunState, settings: TrainerSettings) -> Iterator[str]:
-    peak, base, is_sgd = (
-        run.peak_rate(),
-        settings.schedule.initial_learning_rate,
-        settings.optimization.optimizer == "sgd",
-    )
+    peak, base = run.peak_rate(), settings.schedule.initial_learning_rate
+    is_sgd = settings.optimization.optimizer == "sgd"
     least, most = _SGD_RATES if is_sgd else _ADAPTIVE_RATES
     if (suited := job.start.learning_rate) and not is_sgd:
         least, most = (suited * factor for factor in _AROUND_A_SUITED_RATE)

@@ -7,20 +7,20 @@ import math
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 from tqdm import tqdm
 
 from sockeye_like.core.errors import RunFailed
-from sockeye_like.core.protocols import Job, PlannedBatch
+from sockeye_like.core.protocols import Job
 from sockeye_like.device import cuda
 from sockeye_like.device.memory import available_memory, peak_memory
 from sockeye_like.device.torch_compat import bytes_of
+from sockeye_like.process.lifecycle import release_freed_memory
 from sockeye_like.storage.files import nearest_existing
 from sockeye_like.storage.weights import copy_to_cpu, save_tensors
 from sockeye_like.training.cut import Pass
@@ -35,7 +35,11 @@ logger = logging.getLogger(__name__)
 _MOST_UPDATES, _MOST_SECONDS = 30, 15
 #: So many coming updates tell what an average one has to compute.
 _UPDATES_PLANNED = 200
-_VALIDATION_PASSES, _SHAPES = 4, 6
+_VALIDATION_PASSES = 4
+#: The heap has nearly reached its size after passes of so many shapes.
+_SHAPES = 6
+#: Over a whole run, fragmentation adds about this share to the memory that comes and goes.
+_HEAP_GROWTH = 0.2
 _MOST_BYTES_WRITTEN = 2**26
 #: The plot and the other reports: in all, for each checkpoint, and for each line of the log
 _REPORT_BYTES, _BYTES_A_CHECKPOINT, _BYTES_A_LINE = 100_000, 3000, 400
@@ -77,7 +81,7 @@ class Forecast:
         if limit := self.settings.stopping.max_seconds:
             interval = run.checkpoint_interval or 1
             laps = math.ceil(max(0, limit - run.progress.seconds) / (interval * per_update + per_checkpoint))
-            last = min(last or math.inf, (first // interval + laps) * interval)  # type: ignore[assignment]
+            last = min(filter(None, (last, (first // interval + laps) * interval)), default=None)
         return [
             trial,
             f"Peak learning rate: {peak_rate:.3g}",
@@ -113,7 +117,7 @@ class Forecast:
         run, size = self.run, self.run.batches_per_update
         if run.batch_loader.peek(1)[0].widths.max() == 1:
             return None
-        batches: Sequence[PlannedBatch] = run.batch_loader.peek(max(size, min(count * size, _UPDATES_PLANNED)))
+        batches = run.batch_loader.peek(max(size, min(count * size, _UPDATES_PLANNED)))
         updates = [run.step.passes(batches[start : start + size], 0) for start in range(0, len(batches), size)]
         local = sum(run.step.sizer.flops.of(passes) for passes in updates) / len(updates)
         return float(self.workers.gather_numbers([local]).sum())
@@ -125,9 +129,8 @@ class Forecast:
 
     def _time_validation(self) -> float:
         """It calls the user's metrics. Without a decoder they score the whole validation data, as they will."""
-        passes, start = self.validator.local_passes(), time.perf_counter()
+        step, passes, start = self.run.step, self.validator.local_passes(), time.perf_counter()
         sample = passes if self.job.predictions else passes[:: math.ceil(len(passes) / _VALIDATION_PASSES) or 1]
-        step = self.run.step
         # At the end of a run, the average is in memory beside the weights.
         averages = self.settings.checkpoints.average_best > 1 and step.parallelism.is_replicated
         with step.evaluating(copy_to_cpu(step.weights()) if averages else None):
@@ -162,8 +165,10 @@ class Forecast:
         if workers.is_rank_zero:
             # A real run draws plots.
             importlib.import_module("matplotlib.figure")
-        room = psutil.Process().memory_info().rss + available_memory(self.run.step.ceiling.sharers)
-        uses = {"Memory": (peak_memory(), room)}
+        release_freed_memory()
+        lasting, peak = psutil.Process().memory_info().rss, peak_memory()
+        peak += round(_HEAP_GROWTH * (peak - lasting))
+        uses = {"Memory": (peak, lasting + available_memory(self.run.step.ceiling.sharers))}
         if cuda.is_gpu(workers.device):
             uses = {"GPU memory": cuda.memory_for_tensors(workers.device)[:2], **uses}
         for title, use in uses.items():
@@ -218,7 +223,7 @@ class Forecast:
         return sizes.weights // (1 if self.settings.checkpoints.dtype == "float32" else 2)
 
     def _folder_size(self, sizes: _Sizes, end: int) -> int:
-        """At the update `end`. Where it depends on the scores, it is the most that can be."""
+        """At the update `end`. It takes the last checkpoints for the best, unless patience can end the run."""
         job, options, count = self.job, self.settings.checkpoints, self.run.checkpoints_until(end)
         files = count + 1
         if options.keep_last_params > 0:
@@ -250,5 +255,5 @@ def _bytes_in(folder: Path) -> int:
     return total
 
 
-def _in_bytes(size: Any) -> str:
+def _in_bytes(size: int) -> str:
     return f"{size / 2**30:,.2f} GB" if size >= 2**30 else f"{size / 2**20:,.1f} MB"

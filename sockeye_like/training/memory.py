@@ -1,4 +1,4 @@
-"""Finding a model's layers, saving memory by activation checkpointing, and advice when memory runs out."""
+"""Finding a model's layers, saving memory by activation checkpointing, and advice for what cannot fit."""
 
 import collections
 import contextlib

@@ -94,7 +94,7 @@ def test_a_model_that_is_written_for_one_batch_size_gets_only_that(tmp_path):
 
 
 def test_a_model_that_fails_while_its_operations_are_counted_trains_without_that_figure(tmp_path, monkeypatch):
-    monkeypatch.setattr("sockeye_like.training.flops._flops", lambda *_: 1 / 0)
+    monkeypatch.setattr("sockeye_like.training.flops._flops", lambda name, *_: 1 // (name != "addmm"))
     fit(tmp_path, Noisy(), global_batch_size=10)
     assert "FLOP" not in (tmp_path / "log").read_text()
 

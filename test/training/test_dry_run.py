@@ -116,7 +116,7 @@ def test_the_peak_is_the_highest_rate_that_the_run_has(run, capsys, schedule):
 )
 def test_settings_that_are_hardly_meant_get_a_warning(run, capsys, flags, warning):
     run.train(f"--execution eager {flags}")
-    found = re.findall("Warning: (?!Validation scores)(.*)", capsys.readouterr().err)
+    found = re.findall("Warning: (?!.*train.src)(.*)", capsys.readouterr().err)
     assert re.search(warning, found[0]) if warning else not found
 
 

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import PlannedBatch
-from sockeye_like.device.torch_compat import stop_loader_processes
+from sockeye_like.device.torch_compat import map_leaves, stop_loader_processes
 from sockeye_like.tasks.custom.data import Loader, Movable, process_settings, seeded
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class _Read:
             # It may be loaded again, and a task may change what it is given.
             if self.items is None or (self.content is not None and len(rows) == self.examples):
                 return Movable(copy.deepcopy(self.content))
-            return Movable(self.collate(copy.deepcopy([self.items[row] for row in rows])))
+            return Movable(self.collate(map_leaves(_copied, [self.items[row] for row in rows])))
 
         return PlannedBatch(self.examples, self.examples, widths, load_rows, 2 * self.checksum + is_last)
 
@@ -92,8 +92,14 @@ class _Reader:
 def _counted(
     collate: Callable[[Any], Any] | None, is_batched: bool, keeps_items: bool, items: Any
 ) -> tuple[int, Any, Any]:
-    kept = list(items) if keeps_items else None
+    # A collate function may take keys out of the examples.
+    kept = [copy.copy(item) if isinstance(item, dict) else item for item in items] if keeps_items else None
     return len(items) if is_batched else 1, collate(items) if collate else None, kept
+
+
+def _copied(leaf: Any) -> Any:
+    """A deep copy of a view would copy the whole tensor behind it."""
+    return leaf.clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
 
 
 def _checksum(value: Any, so_far: int = 0) -> int:

@@ -254,8 +254,7 @@ class SampleTranslator:
         start, translator, steps = time.perf_counter(), self._translator_now(), list[None]()
         # The first step also rearranges the weights.
         Pipeline(translator, dataclasses.replace(_SEARCH, max_output_length=1)).translate(self._requests[:1])
-        ready, search = time.perf_counter(), dataclasses.replace(_SEARCH, max_output_length=lengths[chosen[-1]])
-        pipeline = Pipeline(translator, search, at_each_step=lambda: steps.append(None))
+        ready, pipeline = time.perf_counter(), Pipeline(translator, _SEARCH, at_each_step=lambda: steps.append(None))
         found = pipeline.translate([self._requests[index] for index in chosen])
         needed = sum(lengths[index] for index in order[::-size])
         seconds = ready - start + (time.perf_counter() - ready) * needed / max(1, len(steps))

@@ -85,17 +85,9 @@ def verdict(run: RunState, state: State | None, settings: TrainerSettings, worke
 
 
 def _batches(job: Job, run: RunState, settings: TrainerSettings, workers: Workers) -> Iterator[str]:
-    size, count, interval, sizer = (
-        job.batch_size,
-        run.batches_per_update,
-        settings.updates.update_interval,
-        run.step.sizer,
-    )
-    scaling = (
-        f"; the learning rate is scaled by {run.schedule.scale:.3g}"
-        if settings.schedule.learning_rate_reference_batch
-        else ""
-    )
+    size, count, interval = job.batch_size, run.batches_per_update, settings.updates.update_interval
+    sizer, is_scaled = run.step.sizer, settings.schedule.learning_rate_reference_batch
+    scaling = f"; the learning rate is scaled by {run.schedule.scale:.3g}" if is_scaled else ""
     if settings.updates.global_batch_size:
         sharing = f", shared among {workers.count} workers" if workers.count > 1 else ""
         yield f"Global batch size: {size:,} {job.batch_unit}{sharing}{scaling}"

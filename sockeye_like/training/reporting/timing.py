@@ -36,11 +36,16 @@ def report_times(times: Times, workers: Workers, charts: Charts | None, update: 
     logger.info("  Time: %.1f s; %s%s.", times.total, shares, rate)
     if straggler := _straggler(everyone):
         logger.warning("%s", straggler)
-    for rank, (_, theirs) in enumerate(everyone) if charts else ():
-        scalars = {f"{phase}-percent": share for phase, share in _percents(theirs).items()}
-        scalars["gflops-per-second"] = _flop_rate(theirs) / 1e9
-        assert charts
-        charts.add_scalars({f"time{f'-worker-{rank}' if rank else ''}/{k}": v for k, v in scalars.items()}, update)
+    if charts:
+        _chart(charts, [theirs for _, theirs in everyone], update)
+
+
+def _chart(charts: Charts, everyone: Sequence[Times], update: int) -> None:
+    for rank, times in enumerate(everyone):
+        scalars = {f"{phase}-percent": share for phase, share in _percents(times).items()}
+        scalars["gflops-per-second"] = _flop_rate(times) / 1e9
+        group = f"time-worker-{rank}" if rank else "time"
+        charts.add_scalars({f"{group}/{name}": value for name, value in scalars.items()}, update)
 
 
 class Profile:
