@@ -16,12 +16,12 @@ from benchmarks.gpu.tasks import train_with
 _ROOM = 2**30
 #: The feed-forward layer's activations take 32 KB a token, which for the whole batch is more than the room.
 _SHAPE = {"num_layers": 1, "transformer_model_size": 16, "transformer_feed_forward_num_hidden": 2**13}
-_BATCH = 20_000
 
 
 def check(bench: Bench) -> None:
     files = text_files(Corpus.write(bench.new_folder(), 2000, vocabulary_size=300).folder)
-    usual = files | _SHAPE | {"decode_and_evaluate": 0, "use_cpu": bench.is_rehearsal, "batch_size": _BATCH}
+    usual = files | _SHAPE | {"decode_and_evaluate": 0, "use_cpu": bench.is_rehearsal}
+    usual["batch_size"] = 4000 if bench.is_rehearsal else 20_000
     for execution in ("trace", "eager")[: 1 if bench.is_rehearsal else 2]:
         with bench.case(execution) as figures, contextlib.ExitStack() as limits:
             settings = usual | {"output": (folder := bench.new_folder()), "execution": execution}
