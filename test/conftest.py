@@ -92,3 +92,10 @@ def no_plots(request, monkeypatch):
     """A plot takes longer than most of these runs."""
     if "draws" not in request.keywords:
         monkeypatch.setattr("sockeye_like.training.reporting.charts.draw_plot", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def short_rehearsals(monkeypatch):
+    """No test looks at the times that a dry run measures."""
+    monkeypatch.setattr("sockeye_like.training.forecast._MOST_UPDATES", 2)
+    monkeypatch.setattr("sockeye_like.training.forecast._SHAPES", 1)

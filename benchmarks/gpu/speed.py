@@ -25,8 +25,8 @@ _TINY = {
     "transformer_attention_heads": 2,
     "global_batch_size": 512,
 }
-#: Trainers that do not cut an update themselves accumulate it from so many batches.
-_BATCHES_IN_AN_UPDATE = 8
+#: Trainers that do not cut an update themselves accumulate it from batches of at most this size.
+_PEERS_BATCH = 4096
 #: The shape of Llama 3.2 1B, and one for a rehearsal
 _LLAMA_FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 _LLAMA, _TINY_LLAMA = (128_256, 2048, 8192, 16, 32, 8), (320, 32, 64, 1, 4, 2)
@@ -47,8 +47,9 @@ class Preset:
     def shape(self) -> Settings:
         """With the size of the batches. Sockeye has the same names for all."""
         shape = {name: self.settings[name] for name in _TINY}
-        size = shape.pop("global_batch_size") // _BATCHES_IN_AN_UPDATE
-        return shape | {"batch_size": size, "update_interval": _BATCHES_IN_AN_UPDATE}
+        whole = shape.pop("global_batch_size")
+        size = min(_PEERS_BATCH, whole // 2)
+        return shape | {"batch_size": size, "update_interval": whole // size}
 
     @property
     def operations_a_token(self) -> float:
