@@ -8,15 +8,15 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import corpus_file, machine, print_table, run_python
+from benchmarks.workloads import FILES
 
 _UNITS = {"MB": 1, "GB": 1024}
 
 
 def commands(text: Path, speech: Path, folder: Path) -> dict[str, list[object]]:
     """The runs are cut short, so that all four take about 25 minutes on two cores."""
-    names = {"-s": "train.en", "-t": "train.de", "-vs": "val.en", "-vt": "val.de"}
-    files = {flag: corpus_file(text, name) for flag, name in names.items()}
-    few = files | {flag: folder / names[flag] for flag in ("-s", "-t")}
+    files = {flag: corpus_file(text, name) for flag, name in FILES.items()}
+    few = files | {flag: folder / FILES[flag] for flag in ("-s", "-t")}
     for flag in ("-s", "-t"):
         with (gzip.open if files[flag].suffix == ".gz" else open)(files[flag], "rb") as lines:
             few[flag].write_bytes(b"".join(itertools.islice(lines, 750)))

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.harness import corpus_file, machine, print_table
+from benchmarks.harness import machine, print_table
+from benchmarks.workloads import text_flags
 from sockeye_like.process.lifecycle import keep_freed_memory, limit_kernel_caches, use_huge_pages
 from sockeye_like.train import train
 
@@ -43,9 +44,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for set_up in (keep_freed_memory, use_huge_pages, limit_kernel_caches):
         set_up()
-    names = {"-s": "train.en", "-t": "train.de", "-vs": "val.en", "-vt": "val.de"}
-    text = [word for flag, name in names.items() for word in (flag, corpus_file(arguments.text, name))]
-    text += ["--batch-type", "max-word", "--global-batch-size"]
+    text = [*text_flags(arguments.text), "--batch-type", "max-word", "--global-batch-size"]
     small = speeds(["--config", "translation/small-quick", *text, 16384], TEXT_SIZES, 2)
     base = speeds(["--config", "translation/base", *text, 8192], TEXT_SIZES[:-1], 1)
     print_table(["positions in a pass", *map(str, TEXT_SIZES)], [["small-quick", *small], ["base", *base, ""]])

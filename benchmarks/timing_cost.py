@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.harness import corpus_file, machine
+from benchmarks.harness import machine
+from benchmarks.workloads import text_flags
 from sockeye_like.train import train
 from sockeye_like.training.clock import Clock
 from sockeye_like.training.step import TrainingStep
@@ -19,8 +20,7 @@ UPDATES, REPEATS = 10, 200
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="Multi30k, split into subwords")
-    names = {"-s": "train.en", "-t": "train.de", "-vs": "val.en", "-vt": "val.de"}
-    data = [str(word) for flag, name in names.items() for word in (flag, corpus_file(parser.parse_args().text, name))]
+    data = map(str, text_flags(parser.parse_args().text))
     update, seconds = TrainingStep.update, collections.defaultdict[str, float](float)
 
     def timed(step: TrainingStep, batches: Any, first_number: int, number: int) -> Any:

@@ -15,6 +15,7 @@ def ctc_loss(logits: Tensor, lengths: Tensor, labels: Tensor, label_counts: Tens
     device = cuda.device_for_ctc(logits.device)
     # torch's gradient is right only through a log-softmax.
     log_probabilities = logits.float().log_softmax(2).transpose(0, 1)
+    # As tensors, the lengths would take another overload while operations are counted.
     given: tuple[Any, Any, Any, Any] = (
         log_probabilities.to(device),
         labels.to(device),

@@ -11,14 +11,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 from tqdm import tqdm
 
 from sockeye_like.core.errors import RunFailed
 from sockeye_like.core.protocols import Job
 from sockeye_like.device import cuda
-from sockeye_like.device.memory import available_memory, peak_memory
+from sockeye_like.device.memory import Gauge, peak_memory
 from sockeye_like.device.torch_compat import bytes_of
 from sockeye_like.process.lifecycle import release_freed_memory
 from sockeye_like.storage.files import nearest_existing
@@ -166,9 +165,10 @@ class Forecast:
             # A real run draws plots.
             importlib.import_module("matplotlib.figure")
         release_freed_memory()
-        lasting, peak = psutil.Process().memory_info().rss, peak_memory()
+        gauge = Gauge(self.run.step.runner.ceiling.sharers)
+        lasting, peak = gauge.in_use(), peak_memory()
         peak += round(_HEAP_GROWTH * (peak - lasting))
-        uses = {"Memory": (peak, lasting + available_memory(self.run.step.ceiling.sharers))}
+        uses = {"Memory": (peak, lasting + gauge.available())}
         if cuda.is_gpu(workers.device):
             uses = {"GPU memory": cuda.memory_for_tensors(workers.device)[:2], **uses}
         for title, use in uses.items():

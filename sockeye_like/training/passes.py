@@ -1,5 +1,6 @@
 """Running a worker's passes forward and backward, and getting over one that runs out of memory."""
 
+import contextlib
 import dataclasses
 import gc
 import socket
@@ -122,6 +123,10 @@ class PassRunner:
         smallest = min(shortages, key=lambda shortage: shortage.rows * shortage.width, default=None)
         return Attempt(losses, sum(row[0] for row in table), smallest)
 
+    def below_ceiling(self, each: Pass) -> contextlib.AbstractContextManager[None]:
+        """Any worker may call this alone. A single row cannot be cut, so it may as well try its luck."""
+        return self.ceiling.enforced(len(each.rows) > 1 and not cuda.is_gpu(self._workers.device))
+
     def _run_until_short(self, passes: Sequence[Pass], weight: float, may_fail: bool) -> tuple[list[Loss], Pass | None]:
         """The error must not outlive this call, since its traceback holds the pass's tensors."""
         losses = []
@@ -146,9 +151,7 @@ class PassRunner:
         with clock.phase("loading"):
             batch = self._loader.on_device(each)
         reseed(self._workers.device, self._seed, each.seed)
-        # A single row cannot be cut, so it may as well try its luck.
-        can_be_cut = len(each.rows) > 1 and not cuda.is_gpu(self._workers.device)
-        with self._parallelism.backward_pass(synchronize=is_last), self.ceiling.enforced(can_be_cut):
+        with self._parallelism.backward_pass(synchronize=is_last), self.below_ceiling(each):
             with clock.label("forward"):
                 inputs = precision.cast_inputs(task.inputs(batch, True))
                 with precision.computing(), expecting_gradient(weight * precision.scale):

@@ -107,10 +107,10 @@ class TrainingStep:
                 self.execution = runnable.description
                 if runnable.is_trace:
                     self.execution += f" on a {'validation' if job.validation else 'training'} batch"
-            self._runner = PassRunner(job, settings.seed, precision, parallelism, workers, self.loader)
-            self._runner.start(runnable.module, small)
-            self.clock, self.ceiling = self._runner.clock, self._runner.ceiling
-            self.sizer = Sizer(job, settings, self._runner, precision, workers, small)
+            self.runner = PassRunner(job, settings.seed, precision, parallelism, workers, self.loader)
+            self.runner.start(runnable.module, small)
+            self.clock = self.runner.clock
+            self.sizer = Sizer(job, settings, self.runner, precision, workers, small)
             if job.start.base_weights:
                 # Only now, since a trace finds the parameters through the state dict.
                 cleanup.enter_context(_leaving_out(model, job.start.base_weights))
@@ -209,7 +209,7 @@ class TrainingStep:
         while True:
             passes = self.passes(batches, first_number)
             # Gradients are averaged over the workers.
-            losses, count, shortage = self._runner.run(passes, self._workers.count / planned_count)
+            losses, count, shortage = self.runner.run(passes, self._workers.count / planned_count)
             if not shortage:
                 break
             self.before_retry()

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from sockeye_like.core.protocols import CheckpointDecoder, Job, Loss, Metric, call_with
-from sockeye_like.device import cuda
 from sockeye_like.device.memory import is_out_of_memory
 from sockeye_like.device.rng import reseed, restoring_buffers
 from sockeye_like.process.lifecycle import release_freed_memory
@@ -139,7 +138,7 @@ class Validator:
         task, device = self._job.task, self._workers.device
         reseed(device, 0, each.seed)
         batch = each.load().to(device)
-        with self._step.ceiling.enforced(len(each.rows) > 1 and not cuda.is_gpu(device)):
+        with self._step.runner.below_ceiling(each):
             outputs = call_with(task.model, task.inputs(batch, False))
             found = self._job.predictions(outputs, batch) if self._job.predictions else ([], [])
             loss = task.loss(outputs, batch)

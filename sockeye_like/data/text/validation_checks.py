@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import regex
 
+from sockeye_like.core.languages import UNSPACED
 from sockeye_like.data.alignment import check_alignment
 from sockeye_like.data.corpus import Sequences
 from sockeye_like.data.text.inspection import can_identify_languages, main_language
@@ -19,8 +20,7 @@ from sockeye_like.tokenizers.tokenizer import Tokenizer
 
 _ROWS_SAMPLED = 300
 #: In a script without spaces, each character counts as a word.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=SA}"
-_WORD = regex.compile(rf"(?V1)[{_UNSPACED}]|[\w--[{_UNSPACED}]]+")
+_WORD = regex.compile(rf"(?V1)[{UNSPACED}]|[\w--[{UNSPACED}]]+")
 _COMMON_WORDS, _LEAST_COMMON_COUNT = 20, 100
 #: A language's commonest words are at least this much as frequent in another text of it, of whatever domain.
 _LEAST_OVERLAP = 0.2
@@ -60,7 +60,7 @@ def validation_warnings(
 
 
 def _decoded(side: Sequences, row: int, tokenizer: Tokenizer) -> str:
-    return tokenizer.splitter.join([tokenizer.vocabulary.tokens[index] for index in side.words(row).tolist()])
+    return tokenizer.splitter.join(tokenizer.vocabulary.decode(side.words(row).tolist()))
 
 
 def _words(line: str) -> list[str]:

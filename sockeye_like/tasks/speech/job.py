@@ -57,7 +57,7 @@ def speech_job(
         kept = corpus.info.recordings - sum(map(len, usable.dropped.values()))
         sizes += [f"{title}: {kept:,} recordings", *lines[1:]]
         summary, warnings = summary + lines, warnings + problems
-    summary += [*built.summary, *settings.preset_hint(_suited_preset(settings), settings.tunes_pretrained)]
+    summary += [*built.summary, *_preset_hint(settings)]
     if manifests[0]:
         warnings += _leak_warnings(manifests[0], manifests[1])
     decoder = None
@@ -90,11 +90,10 @@ def speech_job(
     )
 
 
-def _suited_preset(settings: SpeechSettings) -> str:
-    recognizer = settings.recognizer
-    return "speech/" + (
-        "finetune" if settings.tunes_pretrained else "streaming" if recognizer.chunk_frames else recognizer.objective
-    )
+def _preset_hint(settings: SpeechSettings) -> list[str]:
+    recognizer, is_tuning = settings.recognizer, settings.tunes_pretrained
+    name = "finetune" if is_tuning else "streaming" if recognizer.chunk_frames else recognizer.objective
+    return settings.preset_hint(f"speech/{name}", is_tuning)
 
 
 def _alignment_warnings(title: str, corpus: SpeechCorpus, manifest: Manifest | None) -> list[str]:

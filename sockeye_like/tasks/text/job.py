@@ -64,7 +64,8 @@ def translation_job(
         )
     lines: list[int] = []
     rows = list(validation_text.rows(lines.append))
-    _check_tags(rows, lines or range(1, len(rows) + 1), validation_text, shape)
+    numbers = lines or range(1, len(rows) + 1)
+    _check_tags(rows, numbers, validation_text, shape)
     limits = list(map(min, statistics.max_lengths, shape.capacity or statistics.max_lengths))
     validation, validation_statistics = encode_rows(rows, tokenizers, limits, collator.is_tagged, lines)
     validation_statistics.require_pairs(validation_text.name)
@@ -76,7 +77,7 @@ def translation_job(
         *built.warnings,
     ]
     if not (settings.start.is_resumed or prepared.info.held_out_files):
-        warnings += validation_warnings(validation_text, rows, lines or range(1, len(rows) + 1), prepared)
+        warnings += validation_warnings(validation_text, rows, numbers, prepared)
     summary = [
         *data_summary,
         *validation_statistics.summary("Validation data"),
