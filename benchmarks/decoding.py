@@ -14,7 +14,7 @@ from benchmarks.harness import corpus_file, machine, release_environment, run_py
 from benchmarks.quality import joined_bleu
 from benchmarks.sockeye_twin import write_split, write_twin
 from sockeye_like.families.transformer.family import Transformer
-from sockeye_like.metrics.table import corpus_metrics
+from sockeye_like.metrics.table import corpus_metric
 from sockeye_like.storage.lines import read_lines
 
 TOP_K = 100
@@ -52,7 +52,7 @@ def exported(folder: Path, source: Path, batch_size: int, dtype: str) -> Turn:
 
 def whole_word_bleu(stored: Transformer, outputs: list[str], references: list[str]) -> float:
     if stored.tokenizers.takes_raw_text:
-        return corpus_metrics("13a")["bleu"](
+        return corpus_metric("bleu", "13a")(
             [stored.tokenizers.target.splitter.join(line.split()) for line in outputs], references
         )
     return joined_bleu(outputs, references)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import corpus_file, machine, print_table, run_python, sockeye_environment, train_preset
 from benchmarks.workloads import SHAPES, text_flags
-from sockeye_like.metrics.table import corpus_metrics
+from sockeye_like.metrics.table import corpus_metric
 from sockeye_like.storage.lines import read_lines
 from sockeye_like.tokenizers.splitters import join_marked_subwords
 from sockeye_like.training.checkpoint.history import read_metrics
@@ -28,7 +28,7 @@ RUNS = ("small-quick", "small-best", "sockeye")
 
 def joined_bleu(outputs: Iterable[str], references: Iterable[str]) -> float:
     """On whole words, for text that is split into marked subwords."""
-    return corpus_metrics("none")["bleu"](*(list(map(join_marked_subwords, lines)) for lines in (outputs, references)))
+    return corpus_metric("bleu", "none")(*(list(map(join_marked_subwords, lines)) for lines in (outputs, references)))
 
 
 def bleu(output: Path, reference: Path) -> float:

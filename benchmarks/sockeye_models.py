@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.harness import run_python, sockeye_environment
 from sockeye_like import load
 from sockeye_like.demos.translation import distinct_numbers, english, german
-from sockeye_like.metrics.table import corpus_metrics
+from sockeye_like.metrics.table import corpus_metric
 
 # Briefly trained, so that the search has real choices to make.
 TRAINING = (
@@ -36,7 +36,7 @@ def compare(folder: Path, model: Path) -> tuple[float, int, float, float]:
     ours, sources, references = load(model, use_cpu=True), lines(folder / "test.en"), lines(folder / "test.de")
     scores = zip(ours.score(sources, references), lines(model.with_suffix(".scores")), strict=True)
     greedy = zip(ours.translate(sources, greedy=True), lines(model.with_suffix(".greedy")), strict=True)
-    bleu = corpus_metrics("none")["bleu"]
+    bleu = corpus_metric("bleu", "none")
     return (
         max(abs(own - float(theirs)) for own, theirs in scores),
         sum(own == theirs for own, theirs in greedy),

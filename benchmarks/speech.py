@@ -19,7 +19,7 @@ from benchmarks.harness import machine, print_table, train_preset
 from sockeye_like import Model, load
 from sockeye_like.audio.sound import Samples
 from sockeye_like.data.audio.manifest import Manifest
-from sockeye_like.metrics.table import corpus_metrics
+from sockeye_like.metrics.table import corpus_metric
 
 RUNS = ("ctc", "ctc-crf", "attention", "transducer", "streaming", "teacher")
 WORD_SEARCHES = [
@@ -51,7 +51,7 @@ def recordings_of(manifest: Path) -> tuple[list[Samples], int, list[str]]:
 
 
 def word_error_rate(texts: list[str], references: list[str]) -> float:
-    return corpus_metrics("none")["wer"](texts, references)
+    return corpus_metric("wer", "none")(texts, references)
 
 
 def errors_in_conditions(model: Model, manifest: Path) -> list[str]:

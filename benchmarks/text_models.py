@@ -16,7 +16,7 @@ from benchmarks.harness import corpus_file, machine, print_table, run_python, tr
 from benchmarks.quality import joined_bleu
 from benchmarks.workloads import text_flags
 from sockeye_like import load
-from sockeye_like.metrics.table import corpus_metrics
+from sockeye_like.metrics.table import corpus_metric
 from sockeye_like.storage.lines import read_lines
 
 QUICK = "translation/small-quick"
@@ -100,7 +100,7 @@ def two_languages(bpe: Path, raw: Path, output: Path) -> None:
             sacrebleu.sentence_chrf(text, [own]).score > sacrebleu.sentence_chrf(text, [foreign]).score
             for text, own, foreign in zip(translations, asked, rival, strict=True)
         )
-        score = corpus_metrics("13a")["bleu"](translations, asked)
+        score = corpus_metric("bleu", "13a")(translations, asked)
         rows.append([f"`<{language}>`", f"{minutes:.1f}", f"{score:.2f}", f"{nearer:,} of {len(asked):,}"])
     print_table(["tag", "minutes", "test2016 BLEU", "lines nearer to that language's reference, by chrF"], rows)
 

@@ -4,21 +4,21 @@ import contextlib
 import multiprocessing
 import os
 import pickle
-import shutil
 import signal
 import sys
-import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from sockeye_like.core.errors import Interrupted, RunFailed, UserError
+from sockeye_like.core.errors import Interrupted, RunFailed, UserError, is_callbacks, pickled_error, unpickled_error
 from sockeye_like.process.lifecycle import environment, stop_signals
-from sockeye_like.storage.files import write_file
 
 Result = TypeVar("Result")
+
+#: The launcher reads a pipe only once the worker has ended, so a message must fit into its buffer.
+_MOST_BYTES_IN_A_PIPE = 16_000
 
 
 def launch(function: Callable[..., Result], workers: int, *arguments: Any) -> Result:
@@ -95,34 +95,39 @@ def _launch(function: Callable[..., Result], workers: int, *arguments: Any) -> R
         signals_to_handle=names,
     )
     handlers = {number: signal.getsignal(number) for number in numbers}
-    errors = Path(tempfile.mkdtemp(prefix="sockeye-like-"))
+    readers, writers = zip(*(multiprocessing.Pipe(duplex=False) for _ in range(workers)), strict=True)
     try:
         # The launcher sets this variable for itself, and would leave it set.
         with environment("TORCHELASTIC_SIGNALS_TO_HANDLE="):
-            result: Result = elastic_launch(config, _call)(errors, function, *arguments)[0]
+            result: Result = elastic_launch(config, _call)(writers, function, *arguments)[0]
     except SignalException as stop:
         raise Interrupted(stop.sigval, "The same call resumes from the last save.") from None
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
-        if (stored := errors / str(rank)).exists():
-            raise pickle.loads(stored.read_bytes()) from error
+        if readers[rank].poll():
+            raise unpickled_error(readers[rank].recv_bytes()) from error
         if isinstance(failure.message, dict):
             raise RunFailed(f"Worker {rank} failed: {failure.message['message']}") from error
         raise RunFailed(f"Worker {rank} has ended with status {failure.exitcode}.") from error
     finally:
-        shutil.rmtree(errors, ignore_errors=True)
+        for end in (*readers, *writers):
+            end.close()
         if threading.current_thread() is threading.main_thread():
             for number, handler in handlers.items():
                 signal.signal(number, handler)
     return result
 
 
-def _call(errors: Path, function: Callable[..., Result], *arguments: Any) -> Result:
-    """The launcher hands a worker's exception over only as text, so ours are also left in the folder `errors`."""
+def _call(pipes: Sequence[Connection], function: Callable[..., Result], *arguments: Any) -> Result:
+    """The launcher hands a worker's exception over only as text, so ours and a callback's go through its pipe too."""
     try:
         return function(*arguments)
-    except (UserError, RunFailed) as error:
-        plain = UserError(str(error)) if isinstance(error, UserError) else RunFailed(str(error))
-        with contextlib.suppress(OSError):
-            write_file(errors / os.environ["RANK"], pickle.dumps(plain))
+    except (Exception, SystemExit) as error:
+        content = None
+        if is_callbacks(error):
+            content = pickled_error(error)
+        elif isinstance(error, UserError | RunFailed):
+            content = pickled_error((UserError if isinstance(error, UserError) else RunFailed)(str(error)))
+        if content and len(content) <= _MOST_BYTES_IN_A_PIPE:
+            pipes[int(os.environ["RANK"])].send_bytes(content)
         raise

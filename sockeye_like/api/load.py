@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import ModifyModel
 from sockeye_like.core.results import Transcription, Translation
 from sockeye_like.device.options import DeviceOptions
 from sockeye_like.inference.base import Inference
 from sockeye_like.inference.options import EngineOptions
 from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tasks.table import task_of
+
+if TYPE_CHECKING:
+    from torch import nn
 
 Folder = str | os.PathLike[str]
 
@@ -28,6 +33,12 @@ class Model:
 
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
+
+    @property
+    def module(self) -> nn.Module:
+        """The torch module, or a ``ModuleList`` of an ensemble's. Later calls see its hooks and its changed weights."""
+        module: nn.Module = self._inference.module()
+        return module
 
     def translate(
         self, lines: Iterable[str], *, target_prefixes: Iterable[str] | None = None, **search: Any
@@ -112,12 +123,14 @@ def load(
     target_lang: str | None = None,
     prompt: str | None = None,
     chat_template: bool | None = None,
+    modify_model: ModifyModel | None = None,
     use_cpu: bool = False,
     device_id: int = 0,
 ) -> Model:
     """Load a model once: a folder of ours or Sockeye's, an export, or a Hugging Face name or folder.
 
-    Several make an ensemble. Without `checkpoint` the best one is used, and a GPU if there is one.
+    Several make an ensemble. Without `checkpoint` the best one is used, and a GPU if there is one. A model that was
+    trained with `modify_model` needs that function again.
     """
     settings: dict[str, Any] = {
         "models": path,
@@ -135,7 +148,7 @@ def load(
     # A default must not count as given. An export for CTranslate2, for example, brings its own engine.
     settings |= {} if engine == "torch" else {"engine": engine}
     settings |= {} if ensemble_mode == "linear" else {"ensemble_mode": ensemble_mode}
-    options = settings_from(EngineOptions, settings)
+    options = dataclasses.replace(settings_from(EngineOptions, settings), modify_model=modify_model)
     if not options.models:
         raise UserError("load needs a model folder.")
     if len(options.restrict_lexicon) > 1:

@@ -2,18 +2,20 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sockeye_like.config.command_line import Flags
 from sockeye_like.config.reading import Reader
 from sockeye_like.config.secrets import without_secrets
-from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
-from sockeye_like.core.protocols import Metric
+from sockeye_like.core.callbacks import AnyCallback, Hooks, TrainState, UpdateEvent
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import LossFunction, Metric, ModifyModel
 from sockeye_like.process.lifecycle import environment
 from sockeye_like.storage.migrations import present_name
 from sockeye_like.tasks.arguments import read_train_settings
 from sockeye_like.tasks.table import TASKS, model_files, train_settings
+from sockeye_like.training.options import loss_name_errors
 
 _FLAGS = Flags(train_settings())
 
@@ -52,24 +54,36 @@ def train(
     custom_metrics_logger: Callable[[dict[str, float], int], object] | None = None,
     checkpoint_callback: Callable[[int], object] | None = None,
     *,
-    metrics: Sequence[Metric] = (),
-    callbacks: Sequence[Callable[[CheckpointEvent], object]] = (),
+    metrics: Sequence[Metric | str] = (),
+    callbacks: Sequence[AnyCallback] = (),
     update_callbacks: Sequence[Callable[[UpdateEvent], object]] = (),
+    losses: Mapping[str, LossFunction] | None = None,
+    modify_model: ModifyModel | None = None,
 ) -> TrainState:
     """Train a model, or resume the run in the output folder.
 
-    The hooks run on the primary worker: `update_callbacks` for each logged update, and the others at each checkpoint,
-    once its files are safely on disk.
-    Raises `UserError` for errors in the flags or files, `RunFailed` for divergence and the like, and
-    `Interrupted` after saving on a signal.
+    Callbacks run on the primary worker. `losses` are added to the task's loss, and ``modify_model(model)`` returns the
+    model to train in place of the built one.
+    Raises `UserError` for errors in the flags or files, `RunFailed` for divergence and the like, `Interrupted` after
+    saving on a signal, and a callback's exception after saving too.
     """
-    settings = read_train_settings(argparse.Namespace(**vars(args)) if isinstance(args, TrainConfig) else args, metrics)
+    hooks = Hooks.of(callbacks, update_callbacks, checkpoint_callback, custom_metrics_logger)
+    if isinstance(metrics, str | Metric):
+        raise UserError("Give metrics as a list, as in metrics=[Metric(name, function)].")
+    custom = [metric for metric in metrics if isinstance(metric, Metric)]
+    if losses is not None and not (isinstance(losses, Mapping) and all(map(callable, losses.values()))):
+        raise UserError('losses takes a dict of functions, as in losses={"name": function}.')
+    for error in loss_name_errors(losses or (), custom):
+        raise UserError(error)
+    arguments = argparse.Namespace(**vars(args)) if isinstance(args, TrainConfig) else args
+    settings = read_train_settings(arguments, metrics, modify_model)
     with environment(settings.device.env):
         # torch takes seconds to import and reads the environment as it does, so it comes after both steps above.
+        from sockeye_like.tasks.customized import CustomizedData
         from sockeye_like.training.run import run
 
-        hooks = Hooks(custom_metrics_logger, checkpoint_callback, metrics, callbacks, update_callbacks)
         device = dataclasses.replace(settings.device, env=without_secrets(settings.device.env))
         settings = dataclasses.replace(settings, device=device)
         words = list(map(str, args)) if isinstance(args, Sequence) else None
-        return run(settings, TASKS[settings.task].data_module(settings), hooks, model_files(), words)
+        data = CustomizedData(TASKS[settings.task].data_module(settings), losses or {}, modify_model is not None)
+        return run(settings, data, hooks, custom, model_files(), words)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from sockeye_like.config.reading import settings_from
-from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
+from sockeye_like.core.callbacks import AnyCallback, Hooks, TrainState, UpdateEvent
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import CustomOptimizer, Metric, Task
 from sockeye_like.tasks.custom.options import BUILT_IN_SETTINGS, OPTIMIZER_SETTINGS, CustomSettings
@@ -42,7 +42,7 @@ class Trainer:
         scheduler: LRScheduler | None = None,
         scheduler_interval: str = "update",
         metrics: Sequence[Metric] = (),
-        callbacks: Sequence[Callable[[CheckpointEvent], object]] = (),
+        callbacks: Sequence[AnyCallback] = (),
         update_callbacks: Sequence[Callable[[UpdateEvent], object]] = (),
         **settings: Any,
     ) -> None:
@@ -62,7 +62,7 @@ class Trainer:
         has_own_size = global_size and isinstance(training_data, DataLoader) and training_data.batch_size != 1
         self._largest_pass = cast(DataLoader[Any], training_data).batch_size if has_own_size else None
         self._custom = CustomOptimizer(optimizer, scheduler, scheduler_interval == "epoch") if optimizer else None
-        self._hooks = Hooks(metrics=metrics, callbacks=callbacks, update_callbacks=update_callbacks)
+        self._hooks, self._metrics = Hooks.of(callbacks, update_callbacks), metrics
         # A stream may never end.
         has_epochs = self._has_length or settings.get("max_num_epochs")
         usual = {"output": output, "checkpoint_each_epoch": bool(has_epochs and "checkpoint_interval" not in settings)}
@@ -79,11 +79,9 @@ class Trainer:
         from sockeye_like.training.run import run
 
         settings = self._settings
-        data = CustomDataModule(
-            self._task, *self._loaders, self._custom, self._hooks.metrics, settings, self._largest_pass
-        )
+        data = CustomDataModule(self._task, *self._loaders, self._custom, self._metrics, settings, self._largest_pass)
         with self._left_as_it_is() if settings.dry_run else contextlib.nullcontext():
-            state = run(settings, data, self._hooks, model_files())
+            state = run(settings, data, self._hooks, self._metrics, model_files())
         if not settings.dry_run:
             self._task.model.eval().load_state_dict(load_weights(self._output / BEST_NAME))
         return state
@@ -113,7 +111,7 @@ class Trainer:
     def _errors_beside_the_data(self) -> Iterator[str]:
         from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-        metrics = self._hooks.metrics
+        metrics = self._metrics
         if not all(isinstance(metric, Metric) for metric in metrics):
             yield "metrics takes a list of Metric(name, function)."
             return

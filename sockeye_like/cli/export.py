@@ -16,7 +16,7 @@ from sockeye_like.cli.options import ExportSettings
 from sockeye_like.compat.model_config import with_number_type
 from sockeye_like.config.options import Change, as_typed, flag, options_of
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.metric_names import HIGHER_IS_BETTER, LENGTH_METRIC
+from sockeye_like.core.metric_names import CORPUS_METRICS, LOSS_METRICS
 from sockeye_like.core.version import __version__
 from sockeye_like.families.family import LoadOptions, ModelFamily, chosen_languages
 from sockeye_like.families.table import FAMILIES, family_of
@@ -71,6 +71,11 @@ def _write_export(settings: ExportSettings, folder: Path) -> list[str]:
     source.check_checkpoint(settings.checkpoint)
     if is_native and source.is_published:
         raise UserError(f"{settings.model} was not trained here. Use it as it is, or choose another --format.")
+    if source.modification and source.needs_function and not is_native:
+        raise UserError(
+            f"{settings.model} was trained with modify_model={source.modification.function}, whose changes "
+            f"{PROGRAMS[settings.format]} cannot express. Use --format native, and give load the function."
+        )
     if earlier and earlier.has_shortlist and settings.format != "transformers" and not settings.restrict_lexicon:
         settings = dataclasses.replace(settings, restrict_lexicon=str(earlier.folder / SHORTLIST_NAME))
     languages = (earlier.languages if earlier else {}) | chosen_languages(settings.languages)
@@ -92,7 +97,7 @@ def _write_export(settings: ExportSettings, folder: Path) -> list[str]:
     if is_native:
         weights = load_whole_weights(source.params_path(settings.checkpoint))
         save_tensors(stored_as(weights, settings.dtype), folder / BEST_NAME)
-    if is_native and languages:
+    if is_native and languages and not source.needs_function:
         # The model was only copied, so loading it is the first check of these languages.
         task.load(EngineOptions(models=(str(folder),)), torch.device("cpu"))
     _write_all(folder, {CARD_NAME: model_card(source, settings, task, usage).encode()})
@@ -136,6 +141,7 @@ def _write_all(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 CARD_NAME = "README.md"
+_ON_THE_CARD = (*LOSS_METRICS, *(name for name, spec in CORPUS_METRICS.items() if spec.at_checkpoints != "recorded"))
 _PATHS = ("FILE", "DIR", "FILE|DIR", "PATH")
 
 
@@ -160,6 +166,9 @@ def model_card(source: ModelDir, settings: ExportSettings, task: TaskSpec, usage
         "sockeye-like serve -m FOLDER",
         f'sockeye_like.load("FOLDER").{task.command}(["{"recording.wav" if is_speech else "A line of text."}"])',
     ]
+    if source.modification and source.needs_function:
+        name = source.modification.function
+        sections["Use"] = [f'sockeye_like.load("FOLDER", modify_model={name})', f"The function {name} is not included."]
     if settings.format != "native":
         sections[f"Use in {PROGRAMS[settings.format]}"] = ["Load this folder. Its tokenizer is in it.", *usage]
     # In an indented block, a prompt or a name stays text whatever it holds.
@@ -201,7 +210,7 @@ def _scores(folder: Path, checkpoint: int | None, is_sockeyes: bool) -> Iterator
         scales = ", on Sockeye's scales" if is_sockeyes else ""
         yield f"Checkpoint {number} of {len(rows)}, before the export{scales}"
         for key, value in sorted(rows[number - 1].items()):
-            if key.endswith("-val") and key[:-4] in HIGHER_IS_BETTER.keys() - {LENGTH_METRIC} and value is not None:
+            if key.endswith("-val") and key[:-4] in _ON_THE_CARD and value is not None:
                 yield f"{key[:-4]}: {value:.2f}"
 
 

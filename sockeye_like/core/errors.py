@@ -1,11 +1,14 @@
 """What the library raises. Only the commands turn these into exit statuses."""
 
+import contextlib
+import pickle
 import re
 import signal
 from collections.abc import Mapping, Sequence
 
 from sockeye_like.core.results import Translation
 
+_CALLBACKS_MARK = "_raised_by_a_callback"
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -51,6 +54,33 @@ class Interrupted(KeyboardInterrupt):
 
     def __str__(self) -> str:
         return f"Stopped by {signal.Signals(self.signal_number).name}. {self.advice}".strip()
+
+
+def mark_as_callbacks(error: BaseException) -> BaseException:
+    """A callback's exception reaches the caller as itself, even from another process."""
+    vars(error)[_CALLBACKS_MARK] = True
+    return error
+
+
+def is_callbacks(error: BaseException) -> bool:
+    return _CALLBACKS_MARK in vars(error)
+
+
+def pickled_error(error: BaseException) -> bytes | None:
+    """For another process of the same program. Returns None for an exception that would not arrive as it is."""
+    import cloudpickle
+
+    # cloudpickle would copy a class of the main script, and no ``except`` there would match the copy.
+    for dumps in (pickle.dumps, cloudpickle.dumps):
+        with contextlib.suppress(Exception):
+            if type(unpickled_error(content := dumps(error))) is type(error):
+                return bytes(content)
+    return None
+
+
+def unpickled_error(content: bytes) -> BaseException:
+    error: BaseException = pickle.loads(content)
+    return error
 
 
 def shown_as_text(message: str) -> str:

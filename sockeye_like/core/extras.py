@@ -11,10 +11,12 @@ from sockeye_like.core.errors import UserError
 
 #: The minimums of pyproject.toml. pip does not enforce them for a library that was installed without our extra.
 OLDEST_VERSIONS = {
+    "alembic": "1.13",
     "av": "18.1.1",
     "backports.zstd": "1",
     "ctranslate2": "4.9.1",
     "fastapi": "0.169",
+    "mlflow_skinny": "3.19",
     "peft": "0.22",
     "prometheus_client": "0.20",
     "py3langid": "0.4",
@@ -24,8 +26,10 @@ OLDEST_VERSIONS = {
     "sentencex": "1.0.32",
     "soundfile": "0.12",
     "soxr": "0.5",
+    "sqlalchemy": "2",
     "transformers": "5.27",
     "uvicorn": "0.58",
+    "wandb": "0.32",
 }
 
 

@@ -1,28 +1,31 @@
 """The table of the built-in metrics. It imports none of them, so that reading the flags stays quick."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class MetricSpec(NamedTuple):
     #: A module of `sockeye_like.metrics`, whose function of the metric's name makes it from a tokenizer's name
     module: str
     higher_is_better: bool
-    #: The checkpoint decoder that reports it: text or speech
+    #: The checkpoint decoder that has it: text or speech
     decoder: str
-    #: Whether its time grows with the square of a line's length, so that evaluate refuses a very long line
+    #: Unless a run asks for it, one that is only recorded stands in the ``metrics`` file, where Sockeye has it.
+    at_checkpoints: Literal["reported", "recorded", "on request"] = "on request"
+    #: Whether its time grows with the square of a line's length, so that a very long line is refused
     is_quadratic: bool = False
 
 
-#: The metrics that compare outputs with references
+#: The metrics of decoded text, for checkpoints, evaluate and rerank
 CORPUS_METRICS = {
-    "bleu": MetricSpec("bleu", True, "text"),
-    "chrf": MetricSpec("bleu", True, "text"),
-    "ter": MetricSpec("ter", False, "text"),
-    "rouge1": MetricSpec("rouge", True, "text"),
-    "rouge2": MetricSpec("rouge", True, "text"),
-    "rougel": MetricSpec("rouge", True, "text", is_quadratic=True),
-    "wer": MetricSpec("error_rates", False, "speech", is_quadratic=True),
-    "cer": MetricSpec("error_rates", False, "speech", is_quadratic=True),
+    "bleu": MetricSpec("bleu", True, "text", "reported"),
+    "chrf": MetricSpec("chrf", True, "text", "reported"),
+    "ter": MetricSpec("ter", False, "text", "reported"),
+    "rouge1": MetricSpec("rouge", True, "text", "recorded"),
+    "rouge2": MetricSpec("rouge", True, "text", "recorded"),
+    "rougel": MetricSpec("rouge", True, "text", "recorded", is_quadratic=True),
+    "isometric-lc": MetricSpec("isometric", False, "text"),
+    "wer": MetricSpec("error_rates", False, "speech", "reported", is_quadratic=True),
+    "cer": MetricSpec("error_rates", False, "speech", "reported", is_quadratic=True),
 }
 TEXT_METRICS = tuple(name for name, spec in CORPUS_METRICS.items() if spec.decoder == "text")
 SPEECH_METRICS = tuple(name for name, spec in CORPUS_METRICS.items() if spec.decoder == "speech")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 if TYPE_CHECKING:
     import numpy as np
@@ -153,12 +154,48 @@ class BatchLoader(Protocol):
 class Metric:
     """A validation score, logged as ``NAME-val``: ``function(hypotheses, references)``.
 
-    The lists hold decoded text or, with `Trainer`, whatever the task's ``predictions`` has returned.
+    The lists hold decoded text or, with `Trainer`, whatever the task's ``predictions`` has returned. A function with a
+    parameter ``sources`` also gets the model's inputs.
     """
 
     name: str
-    function: Callable[[list[Any], list[Any]], float]
+    function: Callable[..., float]
     higher_is_better: bool = True
+
+    @property
+    def needs_sources(self) -> bool:
+        return "sources" in self._parameters()
+
+    def score(self, hypotheses: Sequence[Any], references: Sequence[Any], sources: Sequence[Any] = ()) -> float:
+        """The function gets copies, which it may change."""
+        lists, parameters = [list(hypotheses), list(references)], self._parameters()
+        if "sources" in parameters[:2]:
+            lists.insert(parameters.index("sources"), list(sources))
+        return float(self.function(*lists, **({"sources": list(sources)} if "sources" in parameters[2:] else {})))
+
+    def _parameters(self) -> list[str]:
+        try:
+            return list(inspect.signature(self.function).parameters)
+        except ValueError:
+            # A function that is written in C may have no signature.
+            return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossStep:
+    """What a function of ``losses=`` gets, after the forward pass over some rows of a batch."""
+
+    model: nn.Module
+    batch: Batch
+    #: (tokens, size): the decoder's states of the real target tokens, row after row. CTC has those of the real frames.
+    hidden: Tensor
+    #: (tokens,): the id that follows each of those states. CTC has none.
+    labels: Tensor | None
+    #: What these rows add to the count by which the update's summed loss is divided
+    count: int
+
+
+LossFunction = Callable[[LossStep], "Tensor"]
 
 
 class CheckpointDecoder(Protocol):
@@ -168,14 +205,19 @@ class CheckpointDecoder(Protocol):
     def inputs(self) -> Sequence[str]: ...
 
     @property
+    def sources(self) -> Sequence[str]:
+        """The inputs as a metric gets them."""
+
+    @property
     def references(self) -> Sequence[str]: ...
 
     @property
-    def scorers(self) -> Mapping[str, Callable[[list[str], list[str]], float]]: ...
+    def scorers(self) -> Mapping[str, Callable[..., float] | None]:
+        """Functions as a `Metric` has them, for the ``metrics`` file. One that is None only keeps its key there."""
 
     @property
     def shown(self) -> Sequence[str]:
-        """The scorers for the log and the plot."""
+        """Those that the log, the plot, callbacks and trackers report too."""
 
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
         """One output an input. `at_each_step` is called often, and raises to cut decoding short."""
@@ -196,6 +238,22 @@ class CustomOptimizer:
     steps_by_epoch: bool
 
 
+ModifyModel = Callable[[Any], "nn.Module"]
+
+
+class Modification(NamedTuple):
+    """What a model's ``config`` records of the ``modify_model`` that it was trained with."""
+
+    #: Only its name, for messages. No code is stored.
+    function: str
+    #: Of the random numbers that it draws
+    seed: int
+    #: A digest of the names and shapes of the result's tensors, and of which of them train
+    tensors: str
+    #: False if it has only set or frozen weights, so that the model is an ordinary one
+    is_needed: bool
+
+
 @dataclass(frozen=True)
 class Start:
     """Where a model's first weights come from."""
@@ -210,6 +268,7 @@ class Start:
     learning_rate: float | None = None
     #: Frozen tensors, by name, that are stored once. Checkpoints and states leave them out.
     base_weights: Mapping[str, Tensor] = field(default_factory=dict)
+    modification: Modification | None = None
 
 
 @dataclass(frozen=True)
@@ -257,8 +316,12 @@ class Job:
     overflows_float16: bool = False
     #: Whether the model is written by someone else. Otherwise it takes tensors, and tests vouch for its trace.
     needs_checked_trace: bool = False
-    #: From a validation batch's outputs to hypotheses and references, for custom metrics where there is no decoder
-    predictions: Callable[[Any, Batch], tuple[list[Any], list[Any]]] | None = None
+    #: From a validation batch's outputs to hypotheses, references and sources, for metrics where there is no decoder
+    predictions: Callable[[Any, Batch], Sequence[list[Any]]] | None = None
+    #: Whether the caller holds the model, and so must get it back whole
+    returns_model: bool = False
+    #: Whether the loss may read any of the model's weights. Otherwise it reads only those outside its layers.
+    loss_reads_layers: bool = False
 
 
 class DataModule(Protocol):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sockeye_like.api.load import load
 from sockeye_like.api.train import TrainConfig, train
 from sockeye_like.demos.options import writing_corpus
-from sockeye_like.metrics.table import corpus_metrics
+from sockeye_like.metrics.table import corpus_metric
 
 WORDS = "zero one two three four five six seven eight nine".split()
 
@@ -83,7 +83,7 @@ def show(folder: Path, updates: int) -> None:
     for number, (result, reference) in enumerate(zip(results[:_SHOWN], references, strict=False)):
         words = "  ".join(f"{word.text} ({word.start:.2f} s)" for word in result.words or ())
         print(f"  {number}.wav  {words}" + (f"  (should be: {reference})" if result.text != reference else ""))
-    errors = corpus_metrics("none")["wer"]([result.text for result in results], references)
+    errors = corpus_metric("wer", "none")([result.text for result in results], references)
     print(f"\nScore: {errors:.1f}% word errors on {len(results)} recordings\nPlot:  {model / 'training.png'}")
     example = unseen.with_suffix("") / "0.wav"
     print("Try:  ", shlex.join([sys.executable, "-m", "sockeye_like.transcribe", "-q", "-m", str(model), str(example)]))

@@ -12,7 +12,7 @@ from typing import Any
 from sockeye_like.api.load import load
 from sockeye_like.api.train import TrainConfig, train
 from sockeye_like.demos.options import writing_corpus
-from sockeye_like.metrics.table import corpus_metrics
+from sockeye_like.metrics.table import corpus_metric
 
 _ENGLISH = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
@@ -120,7 +120,7 @@ def _show_translations(numbers: list[int], model: Path) -> None:
         correction = "" if output == reference else f"  (should be: {reference})"
         print(f"  {number:>7,}  {english(number)}\n{'->':>9}  {output}{correction}")
     right = sum(output == reference for output, reference in zip(outputs, references, strict=True))
-    bleu = corpus_metrics("none")["bleu"](outputs, references)
+    bleu = corpus_metric("bleu", "none")(outputs, references)
     print(f"\nScore: {right} of {len(numbers)} exactly right, BLEU {bleu:.1f}\nPlot:  {model / 'training.png'}")
     command = shlex.join([sys.executable, "-m", "sockeye_like.translate", "-q", "-m", str(model)])
     print(f"Try:   echo 'four hundred and twenty one' | {command}")

@@ -11,10 +11,13 @@ from torch import nn
 from sockeye_like.config.options import options_of, plain_values
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import Start
+from sockeye_like.core.protocols import ModifyModel, Start
+from sockeye_like.families.modification import modify
 from sockeye_like.families.options import SequenceSettings
+from sockeye_like.nn.lora import load_whole_weights
 from sockeye_like.storage.model_dir import CONFIG_NAME, PRETRAINED, PROGRAMS, RECORD_NAME, ModelDir, config_bytes
 from sockeye_like.storage.run_settings import EarlierRun
+from sockeye_like.storage.weights import Weights
 from sockeye_like.tokenizers.options import LanguageOptions
 
 
@@ -27,6 +30,7 @@ class LoadOptions:
     checkpoint: int | None = None
     dtype: str | None = None
     clamp_to_dtype: bool = False
+    modify_model: ModifyModel | None = None
 
 
 class ModelFamily(abc.ABC):
@@ -39,11 +43,38 @@ class ModelFamily(abc.ABC):
 
     @abc.abstractmethod
     def load(self) -> object:
-        """Reads the weights."""
+        """Reads the weights, unless `loads_later`."""
+
+    @property
+    def loads_later(self) -> bool:
+        """Whether the weights are those of a modified model, which `modify` loads."""
+        return bool(self.options.modify_model and self.source.modification)
+
+    def modify(self, model: nn.Module) -> None:
+        """Applies the options' ``modify_model`` to what `load` has built."""
+        if not (function := self.options.modify_model):
+            return
+        record = self.source.modification
+        modify(model, function, record.seed if record else 0)
+        if record:
+            weights = load_whole_weights(self.source.params_path(self.options.checkpoint))
+            shapes = [{(name, each.shape) for name, each in side.items()} for side in (weights, model.state_dict())]
+            if names := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
+                raise UserError(
+                    f"{self.source.name} was trained with modify_model={record.function}, and the function given does "
+                    f"not make that model: {len(names)} tensors differ in name or shape, such as {names[0]}."
+                )
+            model.load_state_dict(weights)
 
     def export(self, program: str, folder: Path, dtype: str) -> list[str]:
         """Writes the model for CTranslate2 or transformers. Returns what a user of that program must know."""
         raise UserError(f"{self.source.name} cannot be exported for {PROGRAMS[program]}. Use --format native.")
+
+
+def stored_weights(source: ModelDir, checkpoint: int | None) -> tuple[Weights, Path]:
+    """The weights of an unmodified model that was trained here, with any adapters merged, and their file."""
+    source.refuse_if_modified()
+    return load_whole_weights(path := source.params_path(checkpoint)), path
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from sockeye_like.compat import flags as sockeye_flags
 from sockeye_like.config import kinds
 from sockeye_like.config.options import Change, Options, group, having, not_using, option, strictly, using
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Modification, ModifyModel
 from sockeye_like.data.options import BucketOptions, OrderOptions, PreparedOptions
 from sockeye_like.losses.options import LossOptions
 from sockeye_like.nn.options import LoraOptions
@@ -34,6 +35,17 @@ SUPERSEDED = (
 )
 NEEDS_PARENT = strictly(using("finetune"), gives_way=False)
 _WARM_START = having("--finetune or --params", lambda start: start.finetune or start.params)
+
+
+class Modifier(NamedTuple):
+    """A Python caller's ``modify_model``."""
+
+    function: ModifyModel
+    seed: int
+    #: Whether the model of ``--finetune`` needs it too
+    is_parents: bool
+    #: What it did when the resumed run began
+    earlier: Modification | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,10 +92,16 @@ class StartOptions(Options):
     is_resumed: bool = field(default=False, compare=False, repr=False)
     #: The resumed run's folder, where that describes the model in place of ``--finetune``
     substitute: str | None = field(default=None, compare=False, repr=False)
+    modifier: Modifier | None = field(default=None, compare=False, repr=False)
 
     requirements = {
         "lora_rank": strictly(_WARM_START, "{flags} adapts a trained model, so it needs --finetune or --params.")
     }
+
+    @property
+    def parent_is_modified(self) -> bool:
+        """Whether the weights of ``--finetune`` fit the model only after ``modify_model``."""
+        return bool(self.modifier and self.modifier.is_parents)
 
     @property
     def parent(self) -> str | None:

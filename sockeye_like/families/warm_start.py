@@ -1,4 +1,4 @@
-"""Warm start: putting trained weights into a new model, adding adapters and freezing parameters."""
+"""Warm start: putting trained weights into a new model, modifying it, adding adapters and freezing parameters."""
 
 import difflib
 import fnmatch
@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Start
 from sockeye_like.device.meta import weights_are_needed
+from sockeye_like.families.modification import Modified, check_decoding, modify
 from sockeye_like.families.options import StartOptions
 from sockeye_like.nn.embedding import TokenEmbedding
 from sockeye_like.nn.lora import add_adapters, base_weights, load_whole_weights, trained_beside_adapters
 from sockeye_like.nn.options import ModelOptions
 from sockeye_like.nn.sockeye_weights import in_our_layout, our_name
 from sockeye_like.storage.model_dir import BEST_NAME
+from sockeye_like.storage.weights import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +53,6 @@ def start_of(
     """Loads, adapts and freezes a native model as the flags ask. The parent lacks the `new_modules`."""
     if settings.changed("lora_base_dtype"):
         raise UserError("--lora-base-dtype is only for pretrained models from transformers.")
-    grown = []
-    if settings.finetune and not (settings.params or settings.is_resumed):
-        grown = _load(model, Path(settings.finetune, BEST_NAME), settings, shape, new_modules)
     # New rows would never train under adapters.
     vocabulary_rows = [
         parameter
@@ -62,13 +61,10 @@ def start_of(
         for parameter in module.parameters(recurse=False)
     ]
     new = [parameter for name in new_modules for parameter in model.get_submodule(name).parameters()]
-    also_trained = [*vocabulary_rows, *new]
-    if settings.substitute and settings.lora.lora_rank:
-        also_trained = trained_beside_adapters(model, Path(settings.substitute))
-    start = adapt(model, settings, output_layers, also_trained, shape=shape)
+    also_trained = Path(settings.substitute) if settings.substitute else [*vocabulary_rows, *new]
+    start = adapt(model, settings, output_layers, also_trained, shape=shape, new_modules=new_modules)
     if not all(parameter.requires_grad for parameter in new):
         raise UserError(f"The new {_listed(list(new_modules))} layer would be frozen, and stay random. Freeze less.")
-    warn_of_frozen_rows([model.get_parameter(name) for name in grown])
     return start
 
 
@@ -81,22 +77,68 @@ def adapt(
     model: nn.Module,
     settings: StartOptions,
     output_layers: Sequence[nn.Module],
-    also_trained: Sequence[nn.Parameter],
+    also_trained: Sequence[nn.Parameter] | Path,
     native_name: Callable[[str], str] = str,
     shape: ModelOptions | None = None,
+    new_modules: Sequence[str] = (),
 ) -> Start:
-    """Applies --params, adapters and freezing to any model. `also_trained` are left unfrozen beside adapters."""
-    if settings.params and not settings.is_resumed:
-        _load(model, Path(settings.params), settings, shape)
+    """Applies --params, ``modify_model``, adapters and freezing to any model. Only a native one has a `shape`.
+
+    `also_trained` are left unfrozen beside adapters: parameters, or those that the run in a folder has trained.
+    """
+    modified, grown = _load_and_modify(model, settings, shape, new_modules)
     if settings.lora.lora_rank:
+        if isinstance(also_trained, Path):
+            also_trained = trained_beside_adapters(model, also_trained)
+        if modified:
+            # An adapter on a frozen layer of random weights would learn little.
+            output_layers = [*output_layers, *modified.new_modules]
+            also_trained = [*also_trained, *(new for new in modified.new_parameters if new.requires_grad)]
         add_adapters(model, settings.lora, output_layers, also_trained)
     _freeze(model, settings, bool(shape and shape.lhuc), native_name)
+    warn_of_frozen_rows(grown)
     return Start(
-        is_seeded=not (settings.params or settings.finetune),
+        is_seeded=not (settings.params or settings.finetune or modified),
         is_validated_first=bool(settings.finetune),
         optimizer_from=Path(settings.finetune) if settings.finetune and settings.keep_optimizer_state else None,
         base_weights=base_weights(model, settings.lora) if settings.lora.lora_rank else {},
+        modification=modified.record if modified else None,
     )
+
+
+def _load_and_modify(
+    model: nn.Module, settings: StartOptions, shape: ModelOptions | None, new_modules: Sequence[str]
+) -> tuple[Modified | None, list[nn.Parameter]]:
+    """The function sees the trained weights, unless they are those of its own result. Also returns what has grown."""
+    # transformers has loaded those of a pretrained parent, unless that is modified.
+    parent = (
+        Path(settings.finetune, BEST_NAME) if settings.finetune and (shape or settings.parent_is_modified) else None
+    )
+    path = Path(settings.params) if settings.params else parent
+    if not path or settings.is_resumed or not weights_are_needed():
+        return _modify(model, settings), []
+    weights = load_whole_weights(path)
+    if shape:
+        weights = in_our_layout(weights, shape, model.state_dict().keys(), path)
+    is_later = settings.parent_is_modified or (settings.params and weights.keys() - model.state_dict().keys())
+    modified = _modify(model, settings) if is_later else None
+    names = _load(model, weights, path, settings, () if settings.params else new_modules)
+    grown = [model.get_parameter(name) for name in names]
+    return modified or _modify(model, settings), grown
+
+
+def _modify(model: nn.Module, settings: StartOptions) -> Modified | None:
+    if not (modifier := settings.modifier):
+        return None
+    modified = modify(model, modifier.function, modifier.seed)
+    if modifier.earlier and modifier.earlier.tensors != modified.record.tensors:
+        raise UserError(
+            "The run cannot be resumed: modify_model now gives tensors of other names or shapes, or freezes others, "
+            f"than {modifier.earlier.function} did when it began. Restore the function, or choose another --output."
+        )
+    if modified.record.is_needed and weights_are_needed():
+        check_decoding(model, modified.new_parameters)
+    return modified
 
 
 def _freeze(model: nn.Module, settings: StartOptions, only_lhuc: bool, native_name: Callable[[str], str]) -> None:
@@ -139,15 +181,10 @@ def _trained(settings: StartOptions, names: Sequence[str]) -> str:
 
 
 def _load(
-    model: nn.Module, path: Path, settings: StartOptions, shape: ModelOptions | None, new_modules: Sequence[str] = ()
+    model: nn.Module, weights: Weights, path: Path, settings: StartOptions, new_modules: Sequence[str]
 ) -> list[str]:
-    """Loads a weight file, and returns the names of the weights that have gained rows for new tokens."""
-    if not weights_are_needed():
-        return []
+    """Loads the weights of a file, and returns the names of those that have gained rows for new tokens."""
     present, grown = model.state_dict(), list[str]()
-    weights = load_whole_weights(path)
-    if shape:
-        weights = in_our_layout(weights, shape, present.keys(), path)
     # Gains are new by design, and a table of fixed positions is computed.
     computed = dict(model.named_buffers()).keys() & {name for name in present if name.endswith(".positions.weight")}
     missing = [

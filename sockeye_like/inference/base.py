@@ -7,12 +7,18 @@ from typing import Any, NoReturn
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.results import Transcription, Translation
 
+NO_TORCH_MODULE = "CTranslate2 runs this model, so there is no torch module to read or modify."
+
 
 class Inference:
     """A loaded model, behind the public `Model`. A task overrides what its models can do."""
 
     #: The error message for a method that the task does not override
     advice = "This model cannot do that."
+
+    def module(self) -> Any:
+        """The torch module. Later calls must take account of what the caller does to it."""
+        self._refuse()
 
     def nbest(
         self, lines: list[str], size: int, target_prefixes: list[str], search: Mapping[str, Any]

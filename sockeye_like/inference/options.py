@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sockeye_like.config import kinds
 from sockeye_like.config.command import CommandSettings
 from sockeye_like.config.options import Options, group, having, not_having, not_using, option, strictly, using
+from sockeye_like.core.protocols import ModifyModel
 from sockeye_like.data.options import BatchOptions
 from sockeye_like.device.options import DeviceOptions
 from sockeye_like.families.speech.search_options import RecognitionOptions
@@ -54,6 +55,8 @@ class EngineOptions(Options):
         kinds.several(kinds.Kind(kinds.PATH.parse, "[NAME:]FILE")),
         'A shortlist or blocklist from the lexicon command. Of several, each JSON line names its "restrict_lexicon".',
     )
+    #: Only from Python
+    modify_model: ModifyModel | None = field(default=None, compare=False, repr=False)
     restrict_lexicon_topk: int | None = option(
         None, kinds.integer(1), "Use only this many translations of each token. By default all that the file has.",
         requires=using("restrict_lexicon"),

@@ -12,14 +12,11 @@ from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.metrics.bleu import bleu
 from sockeye_like.metrics.error_rates import WordErrors, normalized
 from sockeye_like.metrics.options import EvaluateSettings
-from sockeye_like.metrics.scores import choose_tokenizer, paired_p_value
-from sockeye_like.metrics.table import corpus_metrics
+from sockeye_like.metrics.scores import MOST_CHARACTERS, choose_tokenizer, paired_p_value
+from sockeye_like.metrics.table import corpus_metric
 from sockeye_like.storage.lines import is_blank
 
 logger = logging.getLogger(__name__)
-
-#: A quadratic metric takes seconds for a line of this length.
-_MOST_CHARACTERS = 250_000
 
 
 class Comparison:
@@ -37,14 +34,18 @@ class Comparison:
         if not settings.given("tokenize"):
             self.tokenizer = choose_tokenizer(self.references[0], settings.target_lang)
             logger.info("The tokenizer %s suits these references. --tokenize chooses another.", self.tokenizer)
-        known = corpus_metrics(self.tokenizer) | {"bleu": bleu(self.tokenizer, settings.offset)}
         self._columns = ("wer", "cer") if any(listed.values()) and not settings.given("metrics") else settings.metrics
-        self.metrics = {name: known[name] for name in self._columns}
+        self.metrics = {name: corpus_metric(name, self.tokenizer) for name in self._columns}
+        if "bleu" in self.metrics:
+            self.metrics["bleu"] = bleu(self.tokenizer, settings.offset)
+        for name, metric in self.metrics.items():
+            if metric.needs_sources and not settings.source:
+                raise UserError(f"The metric {name} needs --source, the text that was translated.")
         if quadratic := [name for name in self.metrics if CORPUS_METRICS[name].is_quadratic]:
             _check_lengths([*self.reference_names, *self.names], files, quadratic)
         #: For each system and metric, the numbers of each line
         self.counts = [
-            {name: metric.counts(system, self.references) for name, metric in self.metrics.items()}
+            {name: metric.counts(system, self.references, self.sources) for name, metric in self.metrics.items()}
             for system in self.systems
         ]
         for name, metric in self.metrics.items():
@@ -53,7 +54,7 @@ class Comparison:
         #: The errors of each system, or none unless the word error rate is among the metrics
         self.word_errors: list[WordErrors] = []
         for name, system in zip(self.names, self.systems, strict=True) if "wer" in self.metrics else ():
-            self.word_errors.append(WordErrors.of(system, self.references, known["wer"].split))
+            self.word_errors.append(WordErrors.of(system, self.references, self.metrics["wer"].split))
             logger.info("Word errors of %s: %s.", name, self.word_errors[-1])
 
     def score(self, system: int, name: str) -> float:
@@ -114,10 +115,10 @@ def _transcripts(path: str, encoding: str) -> list[str]:
 def _check_lengths(names: Sequence[str], files: Sequence[Sequence[str]], metrics: Sequence[str]) -> None:
     for name, lines in zip(names, files, strict=True):
         for number, line in enumerate(lines, 1):
-            if len(line) > _MOST_CHARACTERS:
+            if len(line) > MOST_CHARACTERS:
                 raise UserError(
                     f"{name}, line {number} has {len(line):,} characters, and the limit for {' and '.join(metrics)} "
-                    f"is {_MOST_CHARACTERS:,}. Split the line, or choose other --metrics."
+                    f"is {MOST_CHARACTERS:,}. Split the line, or choose other --metrics."
                 )
 
 

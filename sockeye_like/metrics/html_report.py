@@ -10,7 +10,7 @@ from rapidfuzz.distance import LCSseq
 
 from sockeye_like.core.errors import shown_as_text
 from sockeye_like.core.languages import UNIT
-from sockeye_like.metrics.bleu import chrf
+from sockeye_like.metrics.chrf import chrf
 from sockeye_like.metrics.comparison import Comparison
 from sockeye_like.metrics.error_rates import WordErrors
 from sockeye_like.metrics.scores import composed, confidence_interval, word_count

@@ -55,7 +55,7 @@ class EvaluateSettings(CommandSettings):
         None, kinds.OUTPUT_FILE, "Write an HTML page with confidence intervals, scores by length and marked lines."
     )
     source: str | None = option(
-        None, kinds.INPUT_FILE, "The systems' input, to show beside the lines of --report.", requires=using("report")
+        None, kinds.INPUT_FILE, "The systems' input, for a metric that needs it, and beside the lines of --report."
     )
     encoding: str = encoding_option()
 
@@ -68,8 +68,9 @@ class RerankSettings(CommandSettings):
     hypotheses: str = option("", kinds.INPUT_FILE, "The n-best lists, a line of JSON each.", "-hy", required=True)
     metric: str = option(
         "bleu",
-        kinds.choice("bleu", "chrf", "isometric-ratio", "isometric-diff", "isometric-lc"),
-        'The isometric ones compare lengths with the line\'s "text", which translate --json-input keeps.',
+        kinds.choice(*CORPUS_METRICS, "isometric-ratio", "isometric-diff"),
+        'Any metric of evaluate. The isometric ones compare lengths with the line\'s "text", which '
+        "translate --json-input keeps.",
         "-m",
     )
     isometric_alpha: float = option(

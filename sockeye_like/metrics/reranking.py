@@ -1,15 +1,18 @@
 """Reordering an n-best list by a sentence-level metric. The order is Sockeye's, ties included."""
 
+import functools
 import re
 from typing import Any
 
-import sacrebleu
-
+from sockeye_like.core.metric_names import CORPUS_METRICS
+from sockeye_like.metrics.isometric import characters
 from sockeye_like.metrics.options import RerankSettings
+from sockeye_like.metrics.scores import MOST_CHARACTERS, choose_tokenizer
+from sockeye_like.metrics.table import corpus_metric
 
 #: The keys whose lists have an entry for each translation
 _LISTS = ("translations", "scores", "translations_factors")
-_NOT_COUNTED = re.compile("@@|[▁ ]")
+_metric = functools.cache(corpus_metric)
 _NO_TEXT = re.compile("[\n\ud800-\udfff]")
 
 
@@ -23,27 +26,34 @@ def reranked(nbest: Any, reference: str, settings: RerankSettings) -> dict[str, 
         raise ValueError(f"{' and '.join(lists)} must be lists of one length")
     if len(texts) < 2:
         return dict(nbest)
-    scores = [_score(nbest, place, reference, settings) for place in range(len(texts))]
-    order = sorted(range(len(texts)), key=scores.__getitem__)[:: 1 if settings.metric == "isometric-lc" else -1]
+    spec = CORPUS_METRICS.get(settings.metric)
+    scores = _scores(nbest, reference, settings.metric) if spec else _mixed_with_costs(nbest, settings)
+    order = sorted(range(len(texts)), key=scores.__getitem__)[:: 1 if spec and not spec.higher_is_better else -1]
     if settings.return_score:
         lists, nbest = lists | {"scores": scores}, nbest | {"score": scores[order[0]]}
     return {**nbest, **{key: [values[place] for place in order] for key, values in lists.items()}}
 
 
-def _score(nbest: dict[str, Any], place: int, reference: str, settings: RerankSettings) -> float:
-    text, metric = nbest["translations"][place], settings.metric
-    if metric == "bleu":
-        return float(sacrebleu.sentence_bleu(text, [reference], smooth_method="add-k").score)
-    if metric == "chrf":
-        return float(sacrebleu.sentence_chrf(text, [reference]).score)
-    if not isinstance(nbest.get("text"), str):
-        raise ValueError(f'{metric} needs the source as "text", which translate keeps with --json-input')
-    length, source_length = (len(_NOT_COUNTED.sub("", line)) for line in (text, nbest["text"]))
-    if metric == "isometric-lc":
-        return 100 * abs(length - source_length) / max(1, source_length)
-    gap = length / max(1, source_length) if metric == "isometric-ratio" else abs(length - source_length)
+def _scores(nbest: dict[str, Any], reference: str, name: str) -> list[float]:
+    metric, texts = _metric(name, choose_tokenizer([reference], is_raw=True)), nbest["translations"]
+    if CORPUS_METRICS[name].is_quadratic and max(map(len, [reference, *texts])) > MOST_CHARACTERS:
+        raise ValueError(f"{name} takes lines of at most {MOST_CHARACTERS:,} characters")
+    return metric.of_candidates(texts, reference, _source(nbest, name) if metric.needs_sources else "")
+
+
+def _mixed_with_costs(nbest: dict[str, Any], settings: RerankSettings) -> list[float]:
+    """These two weigh length against the model's own scores, and so are no metrics of the text."""
+    name, alpha = settings.metric, settings.isometric_alpha
+    wanted, lengths = characters(_source(nbest, name)), map(characters, nbest["translations"])
+    gaps = [length / max(1, wanted) if name == "isometric-ratio" else abs(length - wanted) for length in lengths]
     try:
-        cost = float(nbest["scores"][place][0])
+        costs = [float(scores[0]) for scores in nbest["scores"]]
     except (LookupError, TypeError, OverflowError) as error:
-        raise ValueError(f'{metric} needs "scores", with a list of numbers for each translation') from error
-    return (1 - settings.isometric_alpha) * cost + settings.isometric_alpha * (1 / (1 + gap))
+        raise ValueError(f'{name} needs "scores", with a list of numbers for each translation') from error
+    return [(1 - alpha) * cost + alpha * (1 / (1 + gap)) for cost, gap in zip(costs, gaps, strict=True)]
+
+
+def _source(nbest: dict[str, Any], name: str) -> str:
+    if not isinstance(source := nbest.get("text"), str):
+        raise ValueError(f'{name} needs the source as "text", which translate keeps with --json-input')
+    return source

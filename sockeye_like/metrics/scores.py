@@ -7,6 +7,7 @@ import statistics
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import regex
@@ -22,28 +23,50 @@ _UNSPACED_SHARE = 0.2
 _NOT_HAN = regex.compile(r"[^\p{Han}]")
 _ATTACHED, _DETACHED = (regex.compile(rf"{before}[.,!?;:।؟،](\s|$)") for before in (r"[\p{L}\p{M}]", r"\s"))
 _SHUFFLES, _RESAMPLES = 10_000, 1000
+#: A quadratic metric takes seconds for a line of this length.
+MOST_CHARACTERS = 250_000
 Lines = Sequence[str]
 
 
 @dataclass(frozen=True)
 class CorpusMetric:
-    #: From one output and its references to that line's numbers
-    count: Callable[[str, Lines], Sequence[float]]
+    #: From one output, its references and, if it `needs_sources`, its source to that line's numbers
+    count: Callable[..., Sequence[float]]
     #: From their sums to the score
     score: Callable[[Sequence[float]], float]
     #: Gives sacrebleu's signature, once something has been counted
     signature: Callable[[], object] | None = None
     #: Puts spaces between the words of a script that has none
     split: Callable[[str], str] = str
+    needs_sources: bool = False
+    #: What ranks the outputs for one line, where `score` would be 0 for too many
+    ranking_score: Callable[[Sequence[float]], float] | None = None
 
-    def counts(self, hypotheses: Lines, references: Sequence[Lines]) -> NDArray[np.float64]:
+    def counts(self, hypotheses: Lines, references: Sequence[Lines], sources: Lines = ()) -> NDArray[np.float64]:
         """The numbers of each line, a row each. `references` holds one list of lines for each reference."""
         hypotheses, *references = ([self.split(composed(line)) for line in text] for text in (hypotheses, *references))
-        lines = zip(hypotheses, zip(*references, strict=True), strict=True)
-        return np.array([self.count(hypothesis, line_references) for hypothesis, line_references in lines], np.float64)
+        columns = hypotheses, zip(*references, strict=True), *([map(composed, sources)] * self.needs_sources)
+        return np.array([self.count(*line) for line in zip(*columns, strict=True)], np.float64)
 
-    def __call__(self, hypotheses: Lines, references: Lines) -> float:
-        return self.score(self.counts(hypotheses, [references]).sum(0).tolist())
+    def __call__(self, hypotheses: Lines, references: Lines, sources: Lines = ()) -> float:
+        return self.score(self.counts(hypotheses, [references], sources).sum(0).tolist())
+
+    def of_candidates(self, hypotheses: Lines, reference: str, source: str) -> list[float]:
+        """A score for each of several outputs for one line."""
+        counts = self.counts(hypotheses, [[reference] * len(hypotheses)], [source] * len(hypotheses))
+        return list(map(self.ranking_score or self.score, counts.tolist()))
+
+
+def from_sacrebleu(metric: Any, split: Callable[[str], str] = str) -> CorpusMetric:
+    """This calls the two private methods that sacrebleu's own significance tests use."""
+
+    def count(hypothesis: str, references: Lines) -> Any:
+        return metric._extract_corpus_statistics([hypothesis], [[reference] for reference in references])[0]
+
+    def score(sums: Sequence[float]) -> float:
+        return float(metric._compute_score_from_stats(list(sums)).score)
+
+    return CorpusMetric(count, score, metric.get_signature, split)
 
 
 def percentage(sums: Sequence[float]) -> float:

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import sacrebleu
 
-from sockeye_like.metrics.bleu import from_sacrebleu
-from sockeye_like.metrics.scores import CorpusMetric, word_splitter
+from sockeye_like.metrics.scores import CorpusMetric, from_sacrebleu, word_splitter
 
 _LONGEST_BLOCK, _FARTHEST_MATCH, _HALF_BAND = 10, 50, 25
 #: The round of shifts that brings a line's count to this is dropped, and the search ends.

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from sockeye_like.device import cuda
+
 #: A channel that hardly varies, such as one above a recording's bandwidth, must not have its noise blown up.
 _LEAST_DEVIATION = 0.5
 _DELTA_WINDOW = 2
@@ -11,6 +13,12 @@ _DELTA_WINDOW = 2
 def is_real(lengths: Tensor, frames: int) -> Tensor:
     """(rows, frames): False on padding."""
     return torch.arange(frames, device=lengths.device) < lengths[:, None]
+
+
+def real_frames(states: Tensor, lengths: Tensor) -> Tensor:
+    """(frames, size) from the first rows, without padding. `lengths` are on the CPU, so that no GPU is waited for."""
+    places = is_real(lengths, states.size(1)).flatten().nonzero()[:, 0]
+    return states.flatten(0, 1).index_select(0, cuda.send(places, states.device))
 
 
 def frames_at(features: Tensor, places: Tensor, lengths: Tensor) -> Tensor:

@@ -39,6 +39,8 @@ def add_adapters(
         if any(name in bypassed for name in names):
             raise UserError(f"--lora-targets: WavLM's attention would never run an adapter on {pattern}. Leave it out.")
         targets += names
+    if not targets:
+        raise UserError("--lora-rank: modify_model has replaced every linear layer, so none is left to adapt.")
     config = peft.LoraConfig(
         r=options.lora_rank or 0,
         lora_alpha=options.alpha,  # type: ignore[arg-type]

@@ -171,15 +171,19 @@ class CachedDecoder:
     """Starts decodings with the weights as they are now. Make a new one after they change."""
 
     def __init__(self, embedding: TokenEmbedding, decoder: Decoder) -> None:
-        self._original = decoder
+        # A user may have wrapped a layer, or its attention.
+        self._attentions = [
+            next((part for part in layer.modules() if isinstance(part, CrossAttention)), None)
+            for layer in decoder.layers
+        ]
         # The SSRU keeps torch's products: the fast ones round differently, which would change a model's scores.
         self.embedding, self.decoder = copy_for_decoding(embedding), copy_for_decoding(decoder, unchanged=(Ssru,))
 
     def start(self, memory: Tensor, bias: Tensor) -> "_Decoding":
         projections: list[KeysAndValues | None] = []
-        for layer in self._original.layers:
-            if isinstance(layer, DecoderLayer) and layer.attends:
-                keys, values = layer.cross_attention.project(memory)
+        for attention in self._attentions:
+            if attention:
+                keys, values = attention.project(memory)
                 projections.append((keys.contiguous(), values.contiguous()))
             else:
                 projections.append(None)

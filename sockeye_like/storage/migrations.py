@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-CONFIG_FORMAT = 2
+CONFIG_FORMAT = 3
 PREPARED_FORMAT = 3
 EXPORT_FORMAT = 1
 BEST_LINK_FORMAT = 1
 PROGRESS_FORMAT = 2
+TRACKER_FORMAT = 1
 #: The two present layouts. A sharded state has references in place of its large tensors, and is otherwise the same.
 STATE_FORMAT, SHARDED_STATE_FORMAT = 2, 3
 
@@ -59,7 +60,7 @@ def check_format(stored: Mapping[str, Any], newest: int, path: Path) -> None:
 
 def migrate_config(stored: Content) -> Content:
     """A model's ``config``. That of a custom task is passed on as it is."""
-    config: Content = stored | {"format": CONFIG_FORMAT}
+    config: Content = stored | {"format": CONFIG_FORMAT, "modified": stored.get("modified")}
     is_text, is_native = config["task"] in _TEXT_TASKS, "pretrained" not in config
     if is_native and (is_text or config["task"] == "speech"):
         config["model"] = _MODEL_SETTINGS | config["model"]
@@ -172,6 +173,7 @@ def migrate_state(state: State) -> State:
     return {
         "rolls_back": False,
         "muon_matrices": None,
+        "higher_is_better": _direction_of(state),
         "cut": {"limit": None, "conditions": None},
         **state,
         "arguments": {"batches_per_update": state["workers"] * arguments["update_interval"]} | arguments,
@@ -206,6 +208,13 @@ def weight_files_of(state: State) -> list[str]:
     checkpoints = len(state["history"]["rows"]) + bool(state["history"]["provisional"])
     names = [f"params.{number:05d}" for number in range(checkpoints + 1)]
     return [*names, "params.average"] if state["arguments"]["average_best"] else names
+
+
+def _direction_of(state: State) -> bool | None:
+    """The direction of the optimized metric, if the choice of the best checkpoint shows it."""
+    scores = [row.get(f"{state['arguments']['optimized_metric']}-val") for row in state["history"]["rows"]]
+    known = {score for score in scores if score is not None}
+    return scores[state["best"]["checkpoint"] - 1] == max(known) if state["best"] and len(known) > 1 else None
 
 
 def _migrate_schedule(schedule: dict[str, Any]) -> dict[str, Any]:

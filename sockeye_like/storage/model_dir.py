@@ -14,6 +14,7 @@ import yaml
 
 from sockeye_like.compat.model_config import is_sockeyes, read_sockeye_config
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Modification
 from sockeye_like.storage import hub
 from sockeye_like.storage.checksums import CHECKSUMS_NAME, check_model_files, listed_checksums
 from sockeye_like.storage.files import read_file
@@ -154,6 +155,26 @@ class ModelDir:
         except (ValueError, AttributeError) as error:
             raise UserError(f"{self.name} is damaged or incomplete: its config.json has an error ({error}).") from error
 
+    @property
+    def modification(self) -> Modification | None:
+        if not (stored := self.config.get("modified")):
+            return None
+        with self.using_config():
+            return Modification(**stored)
+
+    @property
+    def needs_function(self) -> bool:
+        """Whether it is whole only with the ``modify_model`` that it was trained with."""
+        return bool(self.modification and self.modification.is_needed)
+
+    def refuse_if_modified(self) -> None:
+        if self.modification and self.needs_function:
+            name = self.modification.function
+            raise UserError(
+                f"{self.name} was trained with modify_model={name}, and cannot be used without that function. Give it "
+                f"from Python: load({self.name!r}, modify_model={name}), or train(..., modify_model={name})."
+            )
+
     def using_config(self) -> contextlib.AbstractContextManager[None]:
         """An error in the block is blamed on the ``config``, unless a checksum vouches for that file."""
         is_checked = self.is_published or CONFIG_NAME in listed_checksums(self.folder)
@@ -192,8 +213,13 @@ class ModelDir:
 
 
 def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
-    config = {"format": CONFIG_FORMAT, "task": task, **content}
+    config = {"format": CONFIG_FORMAT, "task": task, "modified": None, **content}
     return yaml.safe_dump(config, sort_keys=False, default_flow_style=None).encode()
+
+
+def with_modification(config: bytes, modification: Modification) -> bytes:
+    content = yaml.safe_load(config)
+    return config_bytes(content["task"], content | {"modified": modification._asdict()})
 
 
 def _read_config(folder: Path, name: str = "") -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """From the arguments of train to one task's settings, with what a parent model and a resumed run add to them."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,9 +8,10 @@ from pathlib import Path
 from sockeye_like.config.command_line import Flags
 from sockeye_like.config.options import Change, Origin, Source, as_typed, flag
 from sockeye_like.config.reading import Arguments, Reader
-from sockeye_like.core.protocols import Metric
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Metric, ModifyModel
 from sockeye_like.device.memory import check_fits
-from sockeye_like.families.options import SequenceSettings, TaskSettings
+from sockeye_like.families.options import Modifier, SequenceSettings, TaskSettings
 from sockeye_like.process.torchrun import is_restart
 from sockeye_like.storage.migrations import present_name
 from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
@@ -20,7 +22,9 @@ _NOT_CHOSEN = (Source.PRESET, Source.PARENT)
 _PER_WORKER_SIZES = ("batch_size", "batch_frames", "update_interval")
 
 
-def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) -> TaskSettings:
+def read_train_settings(
+    arguments: Arguments, metrics: Sequence[Metric | str] = (), modify_model: ModifyModel | None = None
+) -> TaskSettings:
     reader = Reader(Flags(train_settings()), present_name)
     reader.take_arguments("train", arguments)
     earlier = _run_to_resume(reader)
@@ -39,12 +43,26 @@ def read_train_settings(arguments: Arguments, metrics: Sequence[Metric] = ()) ->
     if earlier and earlier.values.get("task") == reader.values["task"]:
         _keep_values_of_run(reader, earlier)
     settings = reader.finish(lambda settings: settings.metric_errors(metrics))
-    if earlier and isinstance(settings, SequenceSettings):
-        start = dataclasses.replace(settings.start, is_resumed=True, substitute=substitute)
+    settings = dataclasses.replace(settings, further_metrics=tuple(name for name in metrics if isinstance(name, str)))
+    if source and not modify_model:
+        source.refuse_if_modified()
+    if isinstance(settings, SequenceSettings):
+        modifier = _modifier(modify_model, settings, source, bool(earlier)) if modify_model else None
+        start = dataclasses.replace(settings.start, is_resumed=bool(earlier), substitute=substitute, modifier=modifier)
         settings = dataclasses.replace(settings, start=start)
     # The model is built on the CPU, whatever it then trains on.
     check_fits(4 * settings.least_parameters, "The weights of this model", "Lower its layers, widths or lengths.")
     return settings
+
+
+def _modifier(function: ModifyModel, settings: TaskSettings, parent: ModelDir | None, is_resumed: bool) -> Modifier:
+    """A function may draw numbers that no weight file holds, so it keeps the seed that it first had."""
+    earlier, inherited = None, parent.modification if parent and parent.needs_function else None
+    # A resume writes a damaged config again.
+    with contextlib.suppress(UserError):
+        earlier = ModelDir.open_for_training(settings.output).modification if is_resumed else None
+    first = earlier or inherited
+    return Modifier(function, first.seed if first else settings.seed, bool(inherited), earlier)
 
 
 def _run_to_resume(reader: Reader[TaskSettings]) -> EarlierRun | None:
@@ -55,14 +73,14 @@ def _run_to_resume(reader: Reader[TaskSettings]) -> EarlierRun | None:
     return EarlierRun.find(output, reader.presets, fixed_names)
 
 
-def _inherit(reader: Reader[TaskSettings], parent: ModelDir, metrics: Sequence[Metric]) -> None:
+def _inherit(reader: Reader[TaskSettings], parent: ModelDir, metrics: Sequence[Metric | str]) -> None:
     task = task_of(parent)
     with parent.using_config():
         values, binding = task.settings.of_parent(parent.config)
     if metric := arguments_as_text(parent.folder).get("optimized_metric"):
         values = values | {"optimized_metric": str(metric)}
     reader.inherit({"task": parent.config["task"], **values}, ["task", *binding])
-    usable = [*reader.give_way().metrics, *(metric.name for metric in metrics)]
+    usable = [*reader.give_way().metrics, *(metric.name for metric in metrics if isinstance(metric, Metric))]
     if reader.origin("optimized_metric").source is Source.PARENT and reader.values["optimized_metric"] not in usable:
         reader.leave_out("optimized_metric", "this run cannot use it")
 

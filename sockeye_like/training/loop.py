@@ -3,15 +3,14 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from torch import nn
-
-from sockeye_like.core.callbacks import CheckpointEvent, Hooks, TrainState, UpdateEvent
+from sockeye_like.core.callbacks import CheckpointEvent, EndEvent, Hooks, StartEvent, TrainState, UpdateEvent
 from sockeye_like.core.errors import RunFailed, UserError
-from sockeye_like.core.protocols import Job
+from sockeye_like.core.protocols import Job, Metric
 from sockeye_like.device import cuda
-from sockeye_like.storage.model_dir import params_name
+from sockeye_like.storage.model_dir import AVERAGE_NAME, params_name
+from sockeye_like.training.callbacks import CallbackFailed, Callbacks
 from sockeye_like.training.checkpoint.averaging import average_weights, top_files
 from sockeye_like.training.checkpoint.history import Row, loss_name
 from sockeye_like.training.checkpointer import Checkpointer
@@ -24,10 +23,12 @@ from sockeye_like.training.reporting.charts import Charts
 from sockeye_like.training.reporting.monitor import Monitor
 from sockeye_like.training.reporting.summary import format_score, log_checkpoint, log_end, log_epoch
 from sockeye_like.training.reporting.timing import Profile, report_times
+from sockeye_like.training.reporting.trackers.group import Trackers
+from sockeye_like.training.reporting.trackers.tensorboard import write_embeddings
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.supervision.signals import Abandoned, Cancelled
 from sockeye_like.training.supervision.watchdog import Watchdog
-from sockeye_like.training.validation import Decoded, Validator
+from sockeye_like.training.validation import DECODING_TIMES, Decoded, Validator
 
 logger = logging.getLogger(__name__)
 
@@ -42,42 +43,60 @@ class Loop:
         checkpointer: Checkpointer,
         settings: TrainerSettings,
         hooks: Hooks,
+        metrics: Sequence[Metric],
         workers: Workers,
         watchdog: Watchdog,
     ) -> None:
-        self._job, self._run, self._hooks, self._workers = job, run, hooks, workers
+        self._job, self._run, self._settings, self._workers = job, run, settings, workers
         self._checkpointer, self._folder = checkpointer, checkpointer.folder
         self._options, self._log_options = settings.checkpoints, settings.log
-        self._has_checkpoint_hooks = workers.broadcast(
-            any(hook is not None for hook in (hooks.metrics_logger, hooks.checkpoint_callback, *hooks.callbacks))
-        )
+        self._callbacks = Callbacks(hooks, run, settings, workers)
         self._preemption = Preemption(job.task.model, run, checkpointer, workers, watchdog, settings.overwrite_output)
-        self._validator = Validator(job, run.step, hooks.metrics, workers, watchdog.stop)
+        self._validator, self._has_custom_metrics = (
+            Validator(job, run.step, metrics, workers, watchdog.stop),
+            bool(metrics),
+        )
         #: The decoder's scores that are worth showing, and the user's
-        self._score_names = [*(job.decoder.shown if job.decoder else ()), *(metric.name for metric in hooks.metrics)]
+        self._score_names = [*(job.decoder.shown if job.decoder else ()), *(metric.name for metric in metrics)]
+        recorded = (*job.decoder.scorers, *DECODING_TIMES) if job.decoder else ()
+        self._only_recorded = {f"{name}-val" for name in recorded if name not in self._score_names}
         self._charts: Charts | None = None
         self._clock, self._profiled_updates = run.step.clock, settings.execution.profile
         self._profile: Profile | None = None
-        self._asked_to_stop = False
+        self._last_failure = "No checkpoint could be scored"
 
     def fit(self) -> TrainState:
         run, first_update = self._run, self._run.progress.updates
         run.start_clock()
         with self._preemption.guarding() as cleanup:
             self._start_reporting(cleanup)
-            self._clock.lap()
-            reason = self._train()
-            average_metric = self._finish()
-        new_updates = run.progress.updates - first_update
-        outcome = dataclasses.replace(run.outcome(), average_metric=average_metric, new_updates=new_updates)
-        log_end(outcome, reason, run.monitored.name if self._job.validation else None)
-        return outcome
+            try:
+                self._start()
+                reason = self._train()
+                return self._finish(reason, run.progress.updates - first_update)
+            except CallbackFailed as failure:
+                cause = f"A callback has ended the run with {type(failure.error).__name__}."
+                if run.progress.updates:
+                    self._checkpointer.save_state()
+                logger.info("%s %s", cause, self._preemption.how_to_resume() if run.progress.updates else "")
+                raise
+
+    def _start(self) -> None:
+        run, rows = self._run, self._run.history.all_rows
+        best = self._folder.path / params_name(run.monitored.best(rows)) if rows else None
+        with self._preemption.interruptible():
+            self._callbacks.send(StartEvent, params_path=best)
+        self._clock.lap()
+        if self._is_unscored() and rows[-1]["updates"] == run.progress.updates:
+            # Otherwise a run that has ended for want of its metric could never end well.
+            self._checkpoint(is_scheduled=not run.history.provisional, is_repeat=True)
+            self._preemption.exit_if_requested()
 
     def _train(self) -> str:
         """Returns the reason for stopping. A run ends with a checkpoint, whether or not one is scheduled there."""
         run = self._run
         while True:
-            reason = "a callback asked to stop" if self._asked_to_stop else run.stopping.reason()
+            reason = "a callback asked to stop" if self._callbacks.asked_to_stop else run.stopping.reason()
             is_scheduled = self._is_checkpoint_scheduled()
             done = run.history.rows if is_scheduled else run.history.all_rows
             checkpoint_due = (is_scheduled or reason) and not (done and done[-1]["updates"] == run.progress.updates)
@@ -102,11 +121,13 @@ class Loop:
             with self._clock.phase("saving"):
                 self._checkpointer.save_state()
         with self._preemption.interruptible():
+            if self._charts:
+                self._charts.add_learning_rate(result.learning_rate, run.progress.updates)
             self._monitor.record(result, run.progress.updates, epoch)
             if self._profile:
                 self._profile.after_update()
 
-    def _checkpoint(self, is_scheduled: bool) -> None:
+    def _checkpoint(self, is_scheduled: bool, is_repeat: bool = False) -> None:
         """If a signal cuts validation short, nothing has changed and the checkpoint is still due."""
         with self._clock.phase("validating"):
             validated = self._validate()
@@ -114,11 +135,13 @@ class Loop:
             return
         meter, decoded = validated
         row = self._row(meter, decoded)
-        if is_scheduled and self._options.checkpoint_each_epoch and row["updates"]:
+        if is_repeat:
+            row = self._run.history.all_rows[-1] | row
+        elif is_scheduled and self._options.checkpoint_each_epoch and row["updates"]:
             with self._preemption.interruptible():
                 log_epoch(self._run)
         with self._clock.phase("saving"):
-            rolls_back = self._commit(row, decoded, is_scheduled)
+            rolls_back = self._commit(row, decoded, is_scheduled, is_repeat)
         self._report_checkpoint(row)
         if rolls_back:
             self._checkpointer.roll_back()
@@ -133,7 +156,7 @@ class Loop:
             return None
         if self._job.validation:
             self._end_if_diverged(meter)
-        if self._hooks.metrics:
+        if self._has_custom_metrics:
             # Nothing can interrupt a user's metric while it is in a long call to C code.
             self._checkpointer.save_state()
         if not (self._job.decoder or self._job.predictions):
@@ -142,46 +165,71 @@ class Loop:
             decoded = self._validator.decode()
         return (meter, decoded) if decoded else None
 
-    def _commit(self, row: Row, decoded: Decoded, is_scheduled: bool) -> bool:
+    def _commit(self, row: Row, decoded: Decoded, is_scheduled: bool, is_repeat: bool) -> bool:
         """Adds the checkpoint to the history, and saves it. Returns whether to roll back to the best checkpoint."""
         run = self._run
         self._checkpointer.await_background()
         is_preempted = self._preemption.requested()
         with self._preemption.uninterruptible():
+            if is_repeat:
+                run.history.pop()
             run.history.add(row, is_scheduled)
             is_best = run.monitored.best(run.history.all_rows) == len(run.history.all_rows)
             rolls_back = is_scheduled and self._apply_patience_and_schedule(row, is_best)
             log_checkpoint(run, self._score_names, is_validated=bool(self._job.validation))
             self._monitor.report_usage(row["updates"])
-            is_awaited = bool(self._has_checkpoint_hooks or is_preempted or decoded.failures or run.stopping.reason())
+            has_readers = self._callbacks.wants(CheckpointEvent)
+            is_awaited = bool(has_readers or is_preempted or decoded.failures or run.stopping.reason())
             self._checkpointer.save_checkpoint(decoded.outputs, is_best, rolls_back, is_awaited)
         return rolls_back
 
     def _report_checkpoint(self, row: Row) -> None:
-        rows = self._run.history.all_rows
+        rows, metrics = self._run.history.all_rows, self._reported(row)
         with self._preemption.interruptible():
-            report_times(self._clock.lap(), self._workers, self._charts, row["updates"])
+            report_times(self._clock.lap(), self._workers, self._trackers, row["updates"])
+            self._trackers.log(metrics, row["updates"])
             if self._charts:
-                self._charts.add_scalars(row, row["updates"])
                 self._charts.plot(rows)
-        if self._has_checkpoint_hooks:
+        if self._callbacks.wants(CheckpointEvent):
             with self._run.step.evaluating() as model, self._preemption.interruptible():
-                self._asked_to_stop = self._workers.broadcast_from_rank_zero(
-                    lambda: self._call_hooks(model, len(rows), row)
+                self._callbacks.log_metrics(row, len(rows))
+                self._callbacks.send(
+                    CheckpointEvent,
+                    model=model,
+                    checkpoint=len(rows),
+                    metrics=metrics,
+                    params_path=self._folder.path / params_name(len(rows)),
+                    is_best=self._run.monitored.best(rows) == len(rows),
                 )
 
-    def _finish(self) -> float | None:
-        """Returns the score of the average, if that has become the best model."""
+    def _reported(self, row: Row) -> dict[str, float]:
+        return {key: value for key, value in row.items() if value is not None and key not in self._only_recorded}
+
+    def _finish(self, reason: str, new_updates: int) -> TrainState:
+        run, rows = self._run, self._run.history.all_rows
         with self._preemption.finishing():
             self._monitor.reach_target()
             self._monitor.close()
-            score = self._average_best() if self._options.average_best else None
+            if self._is_unscored():
+                raise RunFailed(
+                    f"{self._last_failure}. The run has reached its end, but no checkpoint has {run.monitored.name}, "
+                    "so none is known to be the best. They are saved. Fix the cause, and run the same command."
+                )
+            average = self._average_best() if self._options.average_best else None
             if self._charts and self._options.tensorboard_embeddings:
-                self._charts.add_embeddings(self._job.embeddings, self._run.progress.updates)
-        return score
+                write_embeddings(self._folder.path, self._job.embeddings, run.progress.updates)
+            score = run.monitored.value(average) if average else None
+            state = dataclasses.replace(run.outcome(), average_metric=score, new_updates=new_updates)
+            log_end(state, reason, run.monitored.name if self._job.validation else None)
+            final = self._reported(average or rows[state.best_checkpoint - 1])
+            scores = {key: value for key, value in final.items() if key.endswith("-val")}
+            self._trackers.log(scores, state.updates, "final")
+            name = AVERAGE_NAME if average else params_name(state.best_checkpoint)
+            self._callbacks.send(EndEvent, state=state, params_path=self._folder.path / name, metrics=scores)
+        return state
 
-    def _average_best(self) -> float | None:
-        """Validates the average of the best checkpoints. Returns its score if it has become ``params.best``."""
+    def _average_best(self) -> Row | None:
+        """Validates the average of the best checkpoints. Returns its scores if it has become ``params.best``."""
         run, workers, rows, metric = self._run, self._workers, self._run.history.all_rows, self._run.monitored
         # A short run is no reason for a warning, since a preset may have asked for the average.
         count = len(metric.top(rows, self._options.average_best, "best"))
@@ -207,7 +255,7 @@ class Loop:
             *(", ".join(path.name for path in paths), metric.name, metric.value(row)),
             "it is now params.best" if is_better else "params.best stays the best checkpoint",
         )
-        return metric.value(row) if is_better else None
+        return row if is_better else None
 
     def _is_checkpoint_scheduled(self) -> bool:
         run = self._run
@@ -219,9 +267,11 @@ class Loop:
 
     def _start_reporting(self, cleanup: contextlib.ExitStack) -> None:
         run, workers, update = self._run, self._workers, self._run.progress.updates
+        self._trackers = Trackers(self._settings, update, workers.is_rank_zero)
+        cleanup.push(lambda _, error, __: self._unless_stuck(lambda: self._trackers.end(error)))
         if workers.is_rank_zero:
-            self._charts = Charts(self._folder.path, run.monitored, self._score_names, update + 1)
-            cleanup.callback(self._unless_stuck, self._charts.close)
+            self._charts = Charts(self._folder.path, run.monitored, self._score_names)
+            cleanup.callback(self._unless_stuck, self._charts.draw)
         keeps_timings = workers.count > 1 and not self._log_options.no_logfile
         self._monitor = Monitor(
             update,
@@ -229,9 +279,9 @@ class Loop:
             self._options.log_interval,
             workers.device,
             shows_bar=workers.is_rank_zero and not self._log_options.quiet,
-            charts=self._charts,
+            trackers=self._trackers,
             timings=self._folder.worker_folder(workers.rank) / "timings.csv" if keeps_timings else None,
-            on_report=self._call_update_hooks,
+            on_report=lambda means: self._callbacks.send(UpdateEvent, metrics=means),
         )
         cleanup.callback(self._unless_stuck, self._monitor.close)
         if self._profiled_updates:
@@ -285,29 +335,6 @@ class Loop:
         logger.info("%s.", message)
         return run.schedule.rolls_back
 
-    def _call_hooks(self, model: nn.Module, checkpoint: int, row: Row) -> bool:
-        """Returns whether a callback asked to stop."""
-        metrics = {key: value for key, value in row.items() if value is not None}
-        requests: list[bool] = []
-        event = CheckpointEvent(
-            model=model,
-            checkpoint=checkpoint,
-            update=row["updates"],
-            metrics=dict(metrics),
-            params_path=self._folder.path / params_name(checkpoint),
-            stop=lambda: requests.append(True),
-        )
-        _call_hook(self._hooks.metrics_logger, metrics, checkpoint)
-        _call_hook(self._hooks.checkpoint_callback, checkpoint)
-        for callback in self._hooks.callbacks:
-            _call_hook(callback, event)
-        return bool(requests)
-
-    def _call_update_hooks(self, event: UpdateEvent) -> None:
-        if self._workers.is_rank_zero:
-            for callback in self._hooks.update_callbacks:
-                _call_hook(callback, event)
-
     def _end_if_diverged(self, meter: Meter) -> None:
         run, perplexity = self._run, meter.means().get("perplexity")
         if has_diverged(run.history.rows, meter.loss, perplexity, self._job.chance_perplexity):
@@ -319,9 +346,15 @@ class Loop:
                 f"{row['updates']}. These weights are not saved, and earlier checkpoints are kept. {DIVERGENCE_ADVICE}"
             )
 
+    def _is_unscored(self) -> bool:
+        """Whether there are checkpoints, and none has the optimized metric."""
+        rows = self._run.history.all_rows
+        return bool(self._job.validation and rows and not self._run.monitored.scores(rows))
+
     def _end_if_unscored(self, decoded: Decoded) -> None:
         if not decoded.failures:
             return
+        self._last_failure = ". ".join(decoded.failures)
         recent = self._run.history.rows[-MAX_UNSCORED_IN_A_ROW:]
         if self._options.stop_training_on_decoder_failure:
             raise RunFailed(f"{decoded.failures[0]}. The checkpoint is saved, and the same command resumes from it.")
@@ -331,11 +364,3 @@ class Loop:
                 f"{decoded.failures[0]}. {MAX_UNSCORED_IN_A_ROW} checkpoints in a row lack the optimized metric. "
                 "They are saved. Fix the cause, and run the same command to resume."
             )
-
-
-def _call_hook(hook: Callable[..., object] | None, *arguments: object) -> None:
-    try:
-        if hook is not None:
-            hook(*arguments)
-    except Exception:
-        logger.exception("The hook %s failed. Training continues.", getattr(hook, "__name__", type(hook).__name__))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -26,16 +26,30 @@ from sockeye_like.config.options import (
 )
 from sockeye_like.core.metric_names import HIGHER_IS_BETTER, LENGTH_METRIC, LOSS_METRICS, TEXT_METRICS, directions
 from sockeye_like.core.protocols import Metric
+from sockeye_like.core.tracker_names import TRACKERS
 from sockeye_like.device.options import DeviceOptions
 from sockeye_like.training.optim.options import SPANNING_SCHEDULES, OptimizerOptions, ScheduleOptions
 
 _FREE = Change.ON_RESUME
 DEFAULT_PATIENCE = 10
-METRIC_NAME = re.compile(r"\w[\w.+@-]*")
+_METRIC_NAME = re.compile(r"\w[\w.+@-]*")
 _UNSUPPORTED_METRICS = {LENGTH_METRIC: "needs --length-task", "bow-perplexity": "is not supported"}
 _TAKEN_NAMES = {*HIGHER_IS_BETTER, *_UNSUPPORTED_METRICS, "avg-sec-per-sent", "decode-walltime"}
+#: What the reports on training already have
+_TAKEN_BY_TRAINING = re.compile(rf"{'|'.join(LOSS_METRICS)}|learning-rate|gradient-norm|\w+-per-second")
 _PRUNING = having("--keep-last-params", lambda checkpoints: checkpoints.keep_last_params > 0)
 _AMP_OR_APEX = "--amp and --apex-amp exclude each other. --amp --amp-level O2 does what Apex does."
+
+
+def loss_name_errors(names: Iterable[object], metrics: Sequence[Metric]) -> Iterator[str]:
+    """Check the names of a user's losses."""
+    for name in names:
+        is_free = isinstance(name, str) and _METRIC_NAME.fullmatch(name) and not _TAKEN_BY_TRAINING.fullmatch(name)
+        if not is_free or name in [metric.name for metric in metrics]:
+            yield (
+                f"A part of the loss cannot be called {name!r}. Choose a name that no metric has, of letters, digits "
+                "and, after the first, - _ . + @"
+            )
 
 
 def _limit(help: str, least: int | None = 1) -> Any:
@@ -187,7 +201,13 @@ class CheckpointOptions(Options):
         change=_FREE,
     )
     log_interval: int = option(
-        50, kinds.integer(1), "Updates between lines in the log and in TensorBoard.", change=_FREE
+        50, kinds.integer(1), "Updates between lines in the log, TensorBoard and trackers.", change=_FREE
+    )
+    tracker: tuple[str, ...] = option(
+        (),
+        kinds.several(kinds.choice(*TRACKERS)),
+        "Also send the settings and metrics to MLflow or Weights & Biases. Their environment variables say where.",
+        change=_FREE,
     )
     tensorboard_embeddings: bool = option(
         False, kinds.SWITCH, "At the end, write the best embeddings for TensorBoard's projector.", change=_FREE
@@ -319,6 +339,8 @@ class TrainerSettings(CommandSettings):
     precision: PrecisionOptions = group(PrecisionOptions)
     execution: ExecutionOptions = group(ExecutionOptions)
     device: DeviceOptions = group(DeviceOptions)
+    #: The built-in metrics that a Python caller has named, for checkpoints to report
+    further_metrics: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     requirements = {
         ("checkpoint_improvement_threshold", "min_updates", "min_samples", "min_num_epochs"): having(
@@ -335,6 +357,10 @@ class TrainerSettings(CommandSettings):
         return directions(*LOSS_METRICS)
 
     @property
+    def asked_metrics(self) -> tuple[str, ...]:
+        return self.stopping.optimized_metric, self.checkpoints.cache_metric, *self.further_metrics
+
+    @property
     def model_width(self) -> int | None:
         """The width by which the noam schedule scales the learning rate."""
         return None
@@ -345,6 +371,10 @@ class TrainerSettings(CommandSettings):
         if given is not None:
             return given if given >= 0 else None
         return None if self.stopping.has_limit or self.schedule.min_learning_rate else DEFAULT_PATIENCE
+
+    def directions(self, custom: Sequence[Metric]) -> dict[str, bool]:
+        """For the built-in metrics and the `custom` ones, whether higher is better."""
+        return dict(self.metrics) | {metric.name: bool(metric.higher_is_better) for metric in custom}
 
     def batches_in_update(self, workers: int) -> int:
         updates = self.updates
@@ -372,15 +402,19 @@ class TrainerSettings(CommandSettings):
             if self.precision.apex_amp:
                 yield "--parallel fsdp cannot use --apex-amp. Use --amp --amp-level O2."
 
-    def metric_errors(self, custom: Sequence[Metric] = ()) -> Iterator[str]:
-        """Check the metric flags against the built-in metrics and the `custom` ones."""
-        names = [metric.name for metric in custom]
+    def metric_errors(self, given: Sequence[Metric | str] = ()) -> Iterator[str]:
+        """Check the metric flags against the built-in metrics and those that are `given` from Python."""
+        names = [metric.name for metric in given if isinstance(metric, Metric)]
+        built_in = ", ".join(self.metrics)
+        for metric in given:
+            if not (callable(metric.function) if isinstance(metric, Metric) else metric in list(self.metrics)):
+                yield f"metrics takes a list of Metric(name, function), or of {built_in}; not {metric!r}."
         for name in dict.fromkeys(names):
-            if not METRIC_NAME.fullmatch(name):
+            if not _METRIC_NAME.fullmatch(name):
                 yield f"The metric name {name!r} may hold only letters, digits and, after the first, - _ . + @"
             elif (self.has_decoder and name in _TAKEN_NAMES) or name in self.metrics or names.count(name) > 1:
                 yield f"There already is a metric {name!r}. Choose another name."
-        if names and self.skips_decoding:
+        if self.skips_decoding and any(metric not in LOSS_METRICS for metric in given):
             yield "Custom metrics score decoded text, so --decode-and-evaluate cannot be 0."
         known = [*self.metrics, *names]
         for setting in ("optimized_metric", "cache_metric"):

@@ -99,7 +99,7 @@ class Preemption:
 
     def _save_and_exit(self, signal_number: int) -> NoReturn:
         self._checkpointer.save_state()
-        raise Interrupted(signal_number, self._how_to_resume())
+        raise Interrupted(signal_number, self.how_to_resume())
 
     def _save_alone_if_possible(self, error: BaseException) -> None:
         """The workers are out of step, so rank zero saves alone. Returns if it cannot, or after other errors."""
@@ -118,7 +118,7 @@ class Preemption:
         if stop.is_saved or (stop.is_consistent and self._watchdog.can_save_alone):
             self._watchdog.note_cause(error)
             self._save_alone()
-            raise self._watchdog.explain(self._how_to_resume()) from None
+            raise self._watchdog.explain(self.how_to_resume()) from None
 
     def _save_alone(self) -> None:
         self._workers.carry_on_alone()
@@ -126,7 +126,7 @@ class Preemption:
             self._rewind.go_back()
         self._checkpointer.save_state()
 
-    def _how_to_resume(self) -> str:
+    def how_to_resume(self) -> str:
         return f"The run is saved at update {self._run.progress.updates}. To resume, run {self._command}."
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from sockeye_like.config.options import plain_values
 from sockeye_like.core.callbacks import Hooks, TrainState
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import DataModule, Job
+from sockeye_like.core.protocols import DataModule, Job, Metric
 from sockeye_like.device.meta import needing_weights
 from sockeye_like.device.rng import isolated_randomness, reseed
 from sockeye_like.process import torchrun
@@ -23,6 +23,7 @@ from sockeye_like.storage import files, locks
 from sockeye_like.storage.migrations import State
 from sockeye_like.storage.run_settings import STATE_FOLDER_NAME
 from sockeye_like.training.advice import warnings_on_settings
+from sockeye_like.training.callbacks import CallbackFailed
 from sockeye_like.training.checkpoint.folder import OutputFolder, explaining_write_errors
 from sockeye_like.training.checkpoint.store import StateFiles, StateStore
 from sockeye_like.training.checkpointer import Checkpointer, restore_base_weights
@@ -40,6 +41,7 @@ from sockeye_like.training.precision import choose_precision, within_range
 from sockeye_like.training.precision.modes import Precision
 from sockeye_like.training.reporting import summary
 from sockeye_like.training.reporting.launches import LaunchRecord, describe_launch
+from sockeye_like.training.reporting.trackers.relay import require_trackers
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.step import TrainingStep
 from sockeye_like.training.supervision.watchdog import Watchdog
@@ -55,6 +57,7 @@ def run(
     settings: TrainerSettings,
     data: DataModule,
     hooks: Hooks,
+    metrics: Sequence[Metric],
     model_files: Sequence[str],
     words: Sequence[str] | None = None,
 ) -> TrainState:
@@ -67,10 +70,14 @@ def run(
         group = stack.enter_context(process_group(settings))
         watchdog = stack.enter_context(Watchdog(group, settings, logs).watching())
         with watchdog.reporting():
-            outcome = _Launch(settings, data, hooks, group.workers, logs, watchdog, stack).train(model_files, words)
+            launch = _Launch(settings, data, hooks, metrics, group.workers, logs, watchdog, stack)
+            outcome = launch.train(model_files, words)
             # Whoever left before the others would no longer notice if one of them froze.
             group.workers.gather(None)
-        return outcome
+    # Only now: on any other error the workers are cut off from each other, and could not train again together.
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
 
 
 def choose_parallelism(settings: TrainerSettings, workers: Workers) -> Parallelism:
@@ -94,19 +101,23 @@ class _Launch:
     settings: TrainerSettings
     data: DataModule
     hooks: Hooks
+    metrics: Sequence[Metric]
     workers: Workers
     logs: Logs
     watchdog: Watchdog
     stack: contextlib.ExitStack
 
-    def train(self, model_files: Sequence[str], words: Sequence[str] | None) -> TrainState:
+    def train(self, model_files: Sequence[str], words: Sequence[str] | None) -> TrainState | BaseException:
+        """Returns the exception of a callback that has ended the run."""
+        self.workers.rank_zero_only(lambda: require_trackers(self.settings.checkpoints.tracker))
         precision, parallelism = self._set_up_execution()
         output, workers = Path(self.settings.output), self.workers
         folder = OutputFolder(output, open_state_store(output, workers, parallelism.mesh), model_files)
         overwrite = self._should_overwrite(output)
         sign = workers.rank_zero_only(lambda: self._lock(folder, overwrite))
         inputs = workers.on_all_ranks(self.data.identify)
-        consistency.check_workers_agree(self.settings, inputs | {"precision": precision.description}, workers)
+        facts = {"precision": precision.description, "higher_is_better": str(self._higher_is_better)}
+        consistency.check_workers_agree(self.settings, inputs | facts, workers)
         state = self._state_to_resume(folder, overwrite, inputs)
 
         # All that can be refused without reading the data has been, so from here on files may change.
@@ -132,7 +143,16 @@ class _Launch:
         else:
             checkpointer.begin()
         del state
-        return Loop(job, run, checkpointer, self.settings, self.hooks, workers, self.watchdog).fit()
+        try:
+            return Loop(job, run, checkpointer, self.settings, self.hooks, self.metrics, workers, self.watchdog).fit()
+        except CallbackFailed as failure:
+            if record:
+                record.has_failed = True
+            return failure.error
+
+    @property
+    def _higher_is_better(self) -> bool:
+        return self.settings.directions(self.metrics)[self.settings.stopping.optimized_metric]
 
     def _set_up_execution(self) -> tuple[Precision, Parallelism]:
         settings, workers, is_sharded = self.settings, self.workers, _is_sharded(self.settings, self.workers)
@@ -162,7 +182,8 @@ class _Launch:
     def _state_to_resume(self, folder: OutputFolder, overwrite: bool, inputs: dict[str, str]) -> State | None:
         state = None if overwrite else folder.states.load()
         if state:
-            self.workers.on_all_ranks(functools.partial(consistency.check_resumable, state, self.settings, inputs))
+            given = state, self.settings, inputs, self._higher_is_better
+            self.workers.on_all_ranks(functools.partial(consistency.check_resumable, *given))
         elif _is_sharded(self.settings, self.workers) and plain_values(self.settings).get("keep_optimizer_state"):
             raise UserError("--parallel fsdp cannot use --keep-optimizer-state. Leave one of them out.")
         return state
@@ -223,7 +244,7 @@ class _Launch:
             workers.on_all_ranks(lambda: restore_base_weights(job.start.base_weights, Path(settings.output)))
         precision = within_range(precision, settings.precision, job)
         step = self.stack.enter_context(TrainingStep(job, settings, precision, parallelism, workers, state))
-        run = RunState(job, step, settings, self.hooks.metrics, workers.count)
+        run = RunState(job, step, settings, self.metrics, workers.count)
         if state:
             run.load_state_dict(state)
         elif job.start.optimizer_from:
@@ -241,7 +262,7 @@ class _Launch:
         settings, workers, outcome = self.settings, self.workers, run.outcome()
         plan, verdict = summary.plan(job, run, settings, workers), summary.verdict(run, state, settings, workers)
         self._warn_of_settings(job, run)
-        validator = Validator(job, run.step, self.hooks.metrics, workers, self.watchdog.stop)
+        validator = Validator(job, run.step, self.metrics, workers, self.watchdog.stop)
         forecast = Forecast(job, run, settings, validator, workers, scratch).lines()
         if workers.is_rank_zero:
             print(*plan, *forecast, *verdict, "The dry run passed, and nothing was kept.", sep="\n", flush=True)

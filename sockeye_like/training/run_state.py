@@ -29,7 +29,7 @@ class RunState:
     def __init__(
         self, job: Job, step: TrainingStep, settings: TrainerSettings, custom_metrics: Sequence[Metric], workers: int
     ) -> None:
-        directions = dict(settings.metrics) | {metric.name: metric.higher_is_better for metric in custom_metrics}
+        directions = settings.directions(custom_metrics)
         optimized, cached = settings.stopping.optimized_metric, settings.checkpoints.cache_metric
         self.monitored = MonitoredMetric(optimized, directions[optimized])
         self.cache_metric = MonitoredMetric(cached, directions[cached])
@@ -129,7 +129,8 @@ class RunState:
     def state_dict(self, trainer_state: dict[str, Any]) -> State:
         """The caller brings the trainer state, which is large and which it has already gathered."""
         parts = {name: part.state_dict() for name, part in self._small_parts().items()}
-        return {"learner": trainer_state, "muon_matrices": self.step.muon_matrices, **parts}
+        choices = {"muon_matrices": self.step.muon_matrices, "higher_is_better": self.monitored.higher_is_better}
+        return {"learner": trainer_state, **choices, **parts}
 
     def load_state_dict(self, state: State) -> None:
         self.step.load_state_dict(state["learner"])

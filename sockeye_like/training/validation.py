@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,8 +29,11 @@ from sockeye_like.training.supervision.signals import Cancelled, StopSignal
 logger = logging.getLogger(__name__)
 
 _SAMPLES_SHOWN = 3
+#: Keys of the ``metrics`` file, as in Sockeye
+DECODING_TIMES = "decode-walltime", "avg-sec-per-sent"
 
-Scorer = Callable[[list[Any], list[Any]], float]
+#: Hypotheses, references and sources
+_Lists = Sequence[list[Any]]
 
 
 @dataclass
@@ -52,9 +55,10 @@ class Validator:
         #: Otherwise only rank zero runs the model
         self._is_shared = is_shared = step.parallelism.is_replicated
         self._may_differ_in_buffers = job.needs_checked_trace and is_shared and workers.count > 1
-        self._custom_scorers = {metric.name: metric.function for metric in custom_metrics}
-        #: The hypotheses and references of each of this worker's passes
-        self._predicted: list[tuple[list[Any], list[Any]]] = []
+        scorers = job.decoder.scorers if job.decoder else {}
+        self._metrics = [*(Metric(name, scorer) for name, scorer in scorers.items() if scorer), *custom_metrics]
+        #: For each of this worker's passes
+        self._predicted: list[_Lists] = []
         self._workers = workers
         self._stop = stop
 
@@ -84,19 +88,16 @@ class Validator:
             return Decoded()
         shares, self._predicted = workers.gather(self._predicted), []
         batches = [batch for turn in itertools.zip_longest(*shares) for batch in turn if batch]
-        hypotheses, references = ([prediction for batch in batches for prediction in batch[side]] for side in (0, 1))
-        return workers.broadcast_from_rank_zero(
-            lambda: self._score(Decoded(), self._custom_scorers, hypotheses, references)
-        )
+        lists = [[prediction for batch in batches for prediction in batch[side]] for side in range(3)]
+        return workers.broadcast_from_rank_zero(lambda: self._score(Decoded(), lists))
 
     def rehearse_decoding(self) -> tuple[Decoded, float]:
         """Decodes a few inputs and calls every metric once. Also returns the seconds that `decode` would take."""
 
         def rehearse(decoder: CheckpointDecoder) -> tuple[Decoded, float]:
             outputs, seconds = decoder.rehearse()
-            start, references = time.perf_counter(), [decoder.references[index] for index in outputs]
-            texts = (list(map(decoder.whole_words, lines)) for lines in (outputs.values(), references))
-            self._score(decoded := Decoded(), {**decoder.scorers, **self._custom_scorers}, *texts)
+            start = time.perf_counter()
+            self._score(decoded := Decoded(), _texts(decoder, outputs))
             return decoded, seconds + (time.perf_counter() - start) * len(decoder.inputs) / len(outputs)
 
         if decoder := self._job.decoder:
@@ -118,7 +119,7 @@ class Validator:
 
     def _losses_of(self, whole: Pass) -> list[Loss]:
         """Evaluation has no collectives, so a worker that runs out of memory halves its pass by itself."""
-        pending, losses, predicted = [whole], [], (list[Any](), list[Any]())
+        pending, losses, predicted = [whole], [], [list[Any]() for _ in range(3)]
         while pending:
             each = pending.pop(0)
             try:
@@ -133,22 +134,21 @@ class Validator:
         return losses
 
     @torch.no_grad()
-    def _loss_of(self, each: Pass, predicted: tuple[list[Any], list[Any]]) -> Loss:
+    def _loss_of(self, each: Pass, predicted: _Lists) -> Loss:
         # A user's model may draw random numbers in evaluation too.
         task, device = self._job.task, self._workers.device
         reseed(device, 0, each.seed)
         batch = each.load().to(device)
         with self._step.runner.below_ceiling(each):
             outputs = call_with(task.model, task.inputs(batch, False))
-            found = self._job.predictions(outputs, batch) if self._job.predictions else ([], [])
+            found = self._job.predictions(outputs, batch) if self._job.predictions else ([], [], [])
             loss = task.loss(outputs, batch)
         for side, new in zip(predicted, found, strict=True):
             side.extend(new)
         return loss
 
     def _decode(self, decoder: CheckpointDecoder) -> Decoded | None:
-        scorers = {**decoder.scorers, **self._custom_scorers}
-        decoded = Decoded(scores=dict.fromkeys(scorers))
+        decoded = Decoded(scores=dict.fromkeys([*decoder.scorers, *(metric.name for metric in self._metrics)]))
         start = time.perf_counter()
         try:
             decoded.outputs = decoder.decode(self._stop.cancel_if_received)
@@ -158,27 +158,30 @@ class Validator:
             _report(decoded, "The checkpoint decoder", error)
             return decoded
         seconds = time.perf_counter() - start
-        decoded.scores |= {"decode-walltime": seconds, "avg-sec-per-sent": seconds / len(decoded.outputs)}
-        hypotheses = [decoder.whole_words(line) for line in decoded.outputs]
-        references = [decoder.whole_words(line) for line in decoder.references]
-        if not self._score(decoded, scorers, hypotheses, references):
+        decoded.scores |= zip(DECODING_TIMES, (seconds, seconds / len(decoded.outputs)), strict=True)
+        hypotheses, references, _ = texts = _texts(decoder, dict(enumerate(decoded.outputs)))
+        if not self._score(decoded, texts):
             return None
         for sample in list(zip(decoder.inputs, references, hypotheses, strict=True))[:_SAMPLES_SHOWN]:
             logger.info("  input:     %s\n  reference: %s\n  output:    %s", *sample, extra=FILE_ONLY)
         return decoded
 
-    def _score(
-        self, decoded: Decoded, scorers: Mapping[str, Scorer], hypotheses: list[Any], references: list[Any]
-    ) -> Decoded | None:
-        for name, scorer in scorers.items():
+    def _score(self, decoded: Decoded, lists: _Lists) -> Decoded | None:
+        for metric in self._metrics:
             if self._stop.number:
                 return None
             try:
-                decoded.scores[name] = _finite_score(scorer, hypotheses, references)
+                decoded.scores[metric.name] = _finite(metric.score(*lists))
             except Exception as error:
-                decoded.scores[name] = None
-                _report(decoded, f"The metric {name}", error)
+                decoded.scores[metric.name] = None
+                _report(decoded, f"The metric {metric.name}", error)
         return decoded
+
+
+def _texts(decoder: CheckpointDecoder, outputs: dict[int, str]) -> _Lists:
+    """`outputs` are by their index in the decoder's sample."""
+    sides = outputs.values(), [decoder.references[index] for index in outputs]
+    return [*(list(map(decoder.whole_words, lines)) for lines in sides), [decoder.sources[index] for index in outputs]]
 
 
 @contextlib.contextmanager
@@ -189,8 +192,7 @@ def _releasing_freed_memory() -> Iterator[None]:
     release_freed_memory()
 
 
-def _finite_score(scorer: Scorer, hypotheses: list[Any], references: list[Any]) -> float:
-    score = float(scorer(list(hypotheses), list(references)))
+def _finite(score: float) -> float:
     if not math.isfinite(score):
         raise ValueError(f"it returned {score}")
     return score

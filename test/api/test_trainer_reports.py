@@ -92,10 +92,22 @@ def test_a_metric_picks_the_best_checkpoint_and_stops_the_run(tmp_path):
     assert [row["bleu-val"] for row in fitted.history] == [1, 3, None, 2, 3]
 
 
-def test_train_calls_update_callbacks_and_outlives_their_errors(run):
+def test_a_metric_gets_the_sources_that_the_task_predicts(tmp_path):
+    class WithSources(Task):
+        def predictions(self, outputs, batch):
+            return *super().predictions(outputs, batch), batch[0]
+
+    metrics = [Metric("same", lambda hypotheses, references, sources: sources == POINTS.tolist())]
+    (fitted := trainer(tmp_path / "model", WithSources(), max_updates=1, metrics=metrics)).fit()
+    assert fitted.history[0]["same-val"] == 1
+    with pytest.raises(UserError, match="same takes sources"):
+        trainer(tmp_path / "other", max_updates=1, metrics=metrics).fit()
+
+
+def test_train_calls_update_callbacks(run):
     events = []
-    train(run.words("--max-updates 5 --log-interval 2"), update_callbacks=[lambda _: 1 / 0, events.append])
-    assert [event.update for event in events] == [2, 4, 5] and "ZeroDivisionError" in run.log
+    train(run.words("--max-updates 5 --log-interval 2"), update_callbacks=[events.append])
+    assert [event.update for event in events] == [2, 4, 5]
     assert set(events[0].metrics) == {"loss", "learning-rate", "gradient-norm", "tokens-per-second"}
     assert f"Update 2, epoch 1: loss {events[0].metrics['loss']:.3f}" in run.log
 

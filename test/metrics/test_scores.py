@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import sacrebleu
 
+from sockeye_like.core.metric_names import CORPUS_METRICS
 from sockeye_like.metrics import ter
 from sockeye_like.metrics.scores import confidence_interval, length_ratio, paired_p_value
-from sockeye_like.metrics.table import corpus_metrics
+from sockeye_like.metrics.table import corpus_metric
 
-METRICS = corpus_metrics("13a")
+METRICS = {name: corpus_metric(name, "13a") for name in CORPUS_METRICS}
 
 
 def sentences(seed, count=12):

@@ -14,7 +14,7 @@ def test_ter_is_left_out_on_long_sentences_unless_it_ranks_checkpoints(run, text
     short.train(flags)
     run.train(f"{flags} -vs {text} -vt {text}")
     asked.train(f"{flags} -vs {text} -vt {text} --optimized-metric ter")
-    assert ["ter-val" in model.rows()[0] for model in (short, run, asked)] == [True, False, True]
+    assert [model.rows()[0]["ter-val"] != "None" for model in (short, run, asked)] == [True, False, True]
     assert "no TER" in run.log and "bleu-val" in run.rows()[0]
 
 

@@ -82,6 +82,7 @@ class Decoder:
         self.inputs, self.references = (
             rounded(lambda numbers, by=by: numbers * by, NUMBERS) for by in (1, task.factor)
         )
+        self.sources = self.inputs
 
     def decode(self, at_each_step):
         return rounded(self.task.model, NUMBERS)

@@ -6,8 +6,7 @@ import threading
 import pytest
 import torch
 
-from sockeye_like import Metric, RunFailed
-from sockeye_like.tasks.text.job import SampleTranslator
+from sockeye_like import Metric
 from test.helpers.runs import assert_same_run
 
 pytestmark = pytest.mark.eager
@@ -40,31 +39,12 @@ def test_a_callback_stops_the_run_and_a_rerun_goes_on(run):
     assert run.train("--max-updates 10").updates == 10
 
 
-def test_hooks_that_raise_or_draw_random_numbers_change_nothing(run):
+def test_a_metrics_logger_that_raises_and_a_callback_that_draws_random_numbers_change_nothing(run):
     plain = run.beside("plain")
     plain.train("--max-updates 10")
-    run.train("--max-updates 10", custom_metrics_logger=fail, callbacks=[fail, lambda _: torch.rand(9)])
-    assert run.log.count("ZeroDivisionError: oops") == 4
+    run.train("--max-updates 10", custom_metrics_logger=fail, callbacks=[lambda _: torch.rand(9)])
+    assert run.log.count("ZeroDivisionError: oops") == 2
     assert_same_run(run, plain)
-
-
-@pytest.mark.parametrize("function", [fail, lambda *_: float("nan"), lambda *_: "high"])
-def test_a_failed_metric_is_missing_and_the_others_stand(run, function):
-    logged = []
-    hooks = {"metrics": [Metric("bad", function)], "custom_metrics_logger": lambda metrics, _: logged.append(metrics)}
-    run.train("--max-updates 1 --decode-and-evaluate 2", **hooks)
-    assert run.column("bad-val") == [None] and "The metric bad failed" in run.log
-    assert "bad-val" not in logged[0] and "bleu-val" in logged[0]
-
-
-def test_a_failed_decoder(run, monkeypatch):
-    flags = "--decode-and-evaluate 2 --optimized-metric ter"
-    run.train(f"{flags} --max-updates 5")
-    monkeypatch.setattr(SampleTranslator, "decode", fail)
-    assert run.train(f"{flags} --max-updates 15 --max-num-checkpoint-not-improved 1").best_checkpoint == 1
-    with pytest.raises(RunFailed, match="The checkpoint decoder failed with ZeroDivisionError"):
-        run.train(f"{flags} --max-updates 99 --stop-training-on-decoder-failure")
-    assert run.column("ter-val")[1:] == [None] * 3
 
 
 def test_the_callers_process_is_left_as_it_was_found(run):

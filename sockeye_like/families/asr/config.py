@@ -9,9 +9,9 @@ from sockeye_like.config.options import plain_values
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.families.asr.model import Recognizer, RecognizerShape, build_recognizer
+from sockeye_like.families.family import stored_weights
 from sockeye_like.families.speech.label_ngram import LabelNgram
 from sockeye_like.families.speech.options import RecognizerOptions
-from sockeye_like.nn.lora import load_whole_weights
 from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir, config_bytes
 from sockeye_like.storage.weights import belonging_to_the_config
 from sockeye_like.tokenizers.units import Units
@@ -73,7 +73,7 @@ class AsrModel:
     label_ngram: LabelNgram | None
 
     @classmethod
-    def read(cls, source: ModelDir, checkpoint: int | None = None) -> "AsrModel":
+    def read(cls, source: ModelDir, checkpoint: int | None = None, with_weights: bool = True) -> "AsrModel":
         config = AsrConfig.read(source)
         units = Units.read(source.folder, config.unit_kind)
         if len(units.vocabulary) != config.shape.classes:
@@ -81,6 +81,8 @@ class AsrModel:
         # Building a model draws its first weights; the caller's random stream is left alone.
         with torch.random.fork_rng(devices=[]):
             network = build_recognizer(config.shape).eval()
-        with belonging_to_the_config(path := source.params_path(checkpoint)):
-            network.load_state_dict(load_whole_weights(path))
+        if with_weights:
+            weights, path = stored_weights(source, checkpoint)
+            with belonging_to_the_config(path):
+                network.load_state_dict(weights)
         return cls(config, units, network, LabelNgram.read(source.folder) if config.shape.options.is_crf else None)

@@ -57,7 +57,7 @@ class Asr(SpeechFamily):
         )
 
     def load(self) -> AsrRecognizer:
-        return AsrRecognizer(AsrModel.read(self.source, self.options.checkpoint))
+        return AsrRecognizer(AsrModel.read(self.source, self.options.checkpoint, not self.loads_later))
 
 
 def _build(settings: SpeechSettings, teacher: Teacher | None, data: SpeechData) -> SpeechModelToTrain:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sockeye_like.audio.features import Features
 from sockeye_like.families.speech.options import RecognizerOptions
-from sockeye_like.families.text.model import Decoding
+from sockeye_like.families.text.model import Decoding, beside_steps
 from sockeye_like.nn.attention import SelfAttention, padding_bias, rotary_angles
 from sockeye_like.nn.dropout import Dropout
 from sockeye_like.nn.embedding import TokenEmbedding
@@ -42,6 +42,7 @@ class Recognizer(nn.Module):
         self.subsampling = Subsampling(self.front_end.size, options.subsampling, options.subsampling_channels, size)
         self.encoder = _encoder(shape)
         self.ctc = nn.Linear(size, shape.classes) if options.has_ctc else None
+        self._reads_labels = options.reads_labels
 
     def forward(self, features: Tensor, lengths: Tensor, *target: Tensor) -> tuple[Tensor, ...]:
         states, lengths = self.encode(features, lengths)
@@ -61,6 +62,16 @@ class Recognizer(nn.Module):
     def read_labels(self, states: Tensor, lengths: Tensor, *target: Tensor) -> tuple[Tensor, ...]:
         """The further outputs of a model that is given the start symbol and the labels."""
         return ()
+
+    def trained_and_decoded_states(self) -> list[tuple[Tensor, Tensor]]:
+        """An example in both ways, to check a modified model by."""
+        inputs = self.arranged(torch.randn(2, 64, len(self.front_end.mean)), torch.tensor([64, 48]))
+        target = [torch.randint(1, 4, (2, 4, 1))] * self._reads_labels
+        (states, _, *others), encoded = self(*inputs, *target), self.encode(*inputs)
+        return [(states, encoded[0]), *(self._beside_steps(others[-1], encoded, labels) for labels in target)]
+
+    def _beside_steps(self, whole: Tensor, encoded: tuple[Tensor, Tensor], target: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
 
 
 class ChunkedRecognizer(Recognizer):
@@ -120,6 +131,9 @@ class AttentionRecognizer(Recognizer):
         decoder = CachedDecoder(self.target_embedding, self.decoder)
         return lambda states, lengths: decoder.start(states, self.memory_bias(states, lengths))
 
+    def _beside_steps(self, whole: Tensor, encoded: tuple[Tensor, Tensor], target: Tensor) -> tuple[Tensor, Tensor]:
+        return beside_steps(whole, self.cached_decoder()(*encoded), target)
+
     def memory_bias(self, states: Tensor, lengths: Tensor) -> Tensor:
         return padding_bias(~is_real(lengths, states.size(1)), states.dtype)
 
@@ -169,6 +183,10 @@ class Transducer(Recognizer):
 
     def read_labels(self, states: Tensor, lengths: Tensor, *target: Tensor) -> tuple[Tensor, ...]:
         return self.projection(states), self.predictor(*target)
+
+    def _beside_steps(self, whole: Tensor, encoded: tuple[Tensor, Tensor], target: Tensor) -> tuple[Tensor, Tensor]:
+        first, memory = self.predictor.advance(target[:, :1], None)
+        return whole, torch.cat((first, self.predictor.advance(target[:, 1:], memory)[0]), 1)
 
 
 def build_recognizer(shape: RecognizerShape) -> Recognizer:

@@ -56,6 +56,7 @@ _StartSearch = Callable[..., Stepper]
 
 class AsrRecognizer(SpeechRecognizer):
     def __init__(self, model: AsrModel) -> None:
+        self.model = model.network
         self._model, config, has_ctc = model, model.config, model.network.ctc is not None
         self.traits = SpeechTraits(
             sample_rate=config.sample_rate,

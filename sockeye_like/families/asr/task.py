@@ -34,7 +34,7 @@ from sockeye_like.losses.ctc import consistency_loss, ctc_loss
 from sockeye_like.losses.ctc_crf import CtcCrf
 from sockeye_like.losses.transducer import transducer_losses
 from sockeye_like.nn.fast_paths import swap_for_training
-from sockeye_like.nn.front_end import is_real
+from sockeye_like.nn.front_end import is_real, real_frames
 from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.storage.weights import digest_of_weights
 
@@ -195,11 +195,17 @@ class AsrTask:
         total = both.total + self._options.loss.r_drop * consistency_loss(logits, real)
         return Loss(total / 2, len(batch.places), None if both.nll is None else both.nll / 2)
 
+    def hidden_states(self, outputs: tuple[Tensor, ...], batch: SpeechBatch) -> tuple[Tensor, Tensor | None]:
+        """A transducer's decoder is its predictor. Of the two views of --r-drop, this gives the first."""
+        if self._options.recognizer.reads_labels:
+            return outputs[-1].flatten(0, 1).index_select(0, batch.places), batch.following
+        return real_frames(outputs[0], self._encoded_lengths[: len(batch.lengths)]), None
+
     def _loss(self, outputs: tuple[Tensor, ...], ctc_logits: Tensor | None, batch: SpeechBatch) -> Loss:
         model, lengths, (_, _, *others) = self.model, self._encoded_lengths, outputs
         labels, count, main = batch.target[:, 1:, 0], len(batch.places), None
         if isinstance(model, AttentionRecognizer):
-            hidden = others[0].flatten(0, 1).index_select(0, batch.places)
+            hidden, _ = self.hidden_states(outputs, batch)
             main = output_layer_loss(hidden, model.output, batch.following, self._smoothing)
         elif isinstance(model, Transducer):
             total = transducer_losses(others[0], lengths, others[1], labels, batch.label_counts, model.output).sum()

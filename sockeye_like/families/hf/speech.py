@@ -21,7 +21,7 @@ from torch import Tensor
 
 from sockeye_like.config.options import options_of
 from sockeye_like.core.errors import UserError
-from sockeye_like.families.family import LoadOptions, Parent, pretrained_files
+from sockeye_like.families.family import LoadOptions, Parent, pretrained_files, stored_weights
 from sockeye_like.families.hf.assets import HfAssets, loading, read_config
 from sockeye_like.families.hf.finetuning import UNTRACEABLE, describe_commit, refuse_flags, set_dropout
 from sockeye_like.families.hf.module import HfModule, native_name
@@ -31,7 +31,6 @@ from sockeye_like.families.speech.options import RecognizerOptions, SpeechSettin
 from sockeye_like.families.speech.recognizer import SpeechRecognizer
 from sockeye_like.families.warm_start import adapt, parameter_counts
 from sockeye_like.nn.fast_paths import swap_for_training
-from sockeye_like.nn.lora import load_whole_weights
 from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tokenizers.options import LanguageOptions
 from sockeye_like.tokenizers.units import Units
@@ -125,7 +124,9 @@ class HfSpeechFamily(SpeechFamily):
         assert parent
         refuse_flags(settings, _ONLY_NATIVE, ("lhuc", "teacher_model"))
         language = settings.whisper.source_lang[:1] or [parent.run.config["source_lang"] if parent.run else None]
-        model = cls(parent.source, LoadOptions(LanguageOptions(source_lang=tuple(filter(None, language)))))
+        modifier, languages = settings.start.modifier, LanguageOptions(source_lang=tuple(filter(None, language)))
+        parents_function = modifier.function if modifier and modifier.is_parents else None
+        model = cls(parent.source, LoadOptions(languages, modify_model=parents_function))
         for note in settings.without_effect(f"on a {parent.source.model_type} model", *model.unused_settings(settings)):
             logger.info("%s", note)
         files, dtype = model.assets.files(), getattr(torch, settings.start.lora.lora_base_dtype)
@@ -148,8 +149,10 @@ class HfSpeechFamily(SpeechFamily):
         """Reads published or fine-tuned weights. `rows` is the size of a fine-tuned model's output layer."""
         if self.source.is_published:
             return self.assets.load_network(self.source, dtype)
-        path = self.source.params_path(self.options.checkpoint)
-        return self.assets.network_with(load_whole_weights(path), rows, dtype, path)
+        if self.loads_later:
+            return self.assets.empty_network(dtype, rows)
+        weights, path = stored_weights(self.source, self.options.checkpoint)
+        return self.assets.network_with(weights, rows, dtype, path)
 
     def as_published(self) -> Self:
         """Opens an export for transformers as a published model, whose tokens may be in another order."""

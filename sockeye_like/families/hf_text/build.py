@@ -20,7 +20,6 @@ from sockeye_like.families.text.collators import HfCollator
 from sockeye_like.families.text.family import TextModelToTrain, TrainingInfo
 from sockeye_like.families.text.options import TextSettings
 from sockeye_like.families.warm_start import adapt, parameter_counts, warn_of_frozen_rows
-from sockeye_like.nn.lora import trained_beside_adapters
 from sockeye_like.nn.options import ModelOptions
 from sockeye_like.tokenizers.hf import HfTokenizers
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
@@ -61,7 +60,7 @@ class TextFineTuning:
         self._files = parent.assets.files()
         set_dropout(parent.assets.config, settings, settings.model)
         self._dtype = getattr(torch, settings.start.lora.lora_base_dtype)
-        if not (start.needs_weights and weights_are_needed()):
+        if settings.start.parent_is_modified or not (start.needs_weights and weights_are_needed()):
             self._network = parent.assets.empty_network(self._dtype, parent.rows if parent.training else None)
         else:
             self._network = parent.load_network(self._dtype)
@@ -84,9 +83,7 @@ class TextFineTuning:
         if parent.quirks.is_tested:
             use_fast_attention(self._network)
         model = HfTextModel(self._network).computing_in(self._dtype)
-        also_trained = grown
-        if self._is_parent_gone and settings.start.lora.lora_rank:
-            also_trained = trained_beside_adapters(model, Path(settings.output))
+        also_trained = Path(settings.output) if self._is_parent_gone else grown
         start = adapt(model, settings.start, [model.output], also_trained, native_name)
         warn_of_frozen_rows(grown)
         start = dataclasses.replace(

@@ -71,6 +71,8 @@ class HfText(TextFamily):
     def _network(self) -> Any:
         # A large model may not fit in memory as float32.
         dtype = torch.bfloat16 if self.options.dtype == "bfloat16" else torch.float32
+        if self.loads_later:
+            return self._spec.assets.empty_network(dtype, self._spec.rows)
         network = self._spec.load_network(dtype, self.options.checkpoint)
         try_architecture(network)
         return network

@@ -10,7 +10,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.device import cuda
 from sockeye_like.families.hf.module import AfterEncoder, HfModule
 from sockeye_like.families.hf.quirks import QUIRKS, quirks_of
-from sockeye_like.families.text.model import Decoding
+from sockeye_like.families.text.model import Decoding, beside_steps
 from sockeye_like.nn.fast_paths import copy_for_decoding
 
 _BIAS_NAME = "final_logits_bias"
@@ -72,6 +72,12 @@ class HfTextModel(HfModule):
             return _AfterPrompt(model, *model._unpadded(source))
 
         return start
+
+    def trained_and_decoded_states(self) -> list[tuple[Tensor, Tensor]]:
+        """An example in both ways, to check a modified model by."""
+        source, target = torch.randint(3, 9, (2, 2, 4, 1))
+        whole = self(source, target if self._encoder else torch.cat((source, target), 1))[0][:, -target.size(1) :]
+        return [beside_steps(whole, self.cached_decoder()(source), target[:, :, 0])]
 
     def _unpadded(self, source: Tensor) -> tuple[Tensor, Tensor]:
         mask = source[:, :, 0] >= 0

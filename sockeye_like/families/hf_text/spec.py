@@ -14,13 +14,12 @@ import torch
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import Direction, describe_directions, is_same_language
-from sockeye_like.families.family import pretrained_files
+from sockeye_like.families.family import pretrained_files, stored_weights
 from sockeye_like.families.hf.assets import HfAssets
 from sockeye_like.families.hf.quirks import Quirks, quirks_of
 from sockeye_like.families.hf_text.model import in_their_layout
 from sockeye_like.families.text.family import TextConfig, TextTraits, TrainingInfo
 from sockeye_like.families.text.model import PlainShape
-from sockeye_like.nn.lora import load_whole_weights
 from sockeye_like.storage.model_dir import PRETRAINED, Export, ModelDir
 from sockeye_like.tokenizers.hf import HfTokenizers, Prompt
 from sockeye_like.tokenizers.options import LanguageOptions
@@ -85,8 +84,8 @@ class HfTextSpec:
         """transformers' module on the CPU, in evaluation mode, with any adapters merged."""
         if self.source.exported_for == "transformers" or (self.source.is_published and not self.source.export):
             return self.assets.load_network(self.source, dtype, self.rows)
-        path = self.source.params_path(checkpoint)
-        return self.assets.network_with(in_their_layout(load_whole_weights(path)), self.rows, dtype, path)
+        weights, path = stored_weights(self.source, checkpoint)
+        return self.assets.network_with(in_their_layout(weights), self.rows, dtype, path)
 
     def as_published(self) -> "HfTextSpec":
         """A tuned model as it was published, though those weights are not at hand."""

@@ -46,6 +46,7 @@ class CtcRecognizer(SpeechRecognizer):
 
     #: Whether a recording gives the same output in a batch as alone. Otherwise each is decoded alone.
     ignores_padding = False
+    model: nn.Module
 
     def __init__(self, model: nn.Module, units: Units, rate: int, samples_a_step: int) -> None:
         self.model, self.units = model, units

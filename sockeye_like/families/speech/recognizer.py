@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import regex
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from sockeye_like.audio.features import Features
 from sockeye_like.audio.sound import Samples
@@ -89,6 +89,8 @@ class SpeechRecognizer(abc.ABC):
     """A speech model with its weights. The constructor of a subclass sets `traits`."""
 
     traits: SpeechTraits
+    #: None where another program runs it
+    model: nn.Module | None = None
 
     @abc.abstractmethod
     def move_to(self, device: torch.device) -> None: ...

@@ -141,7 +141,8 @@ class TextFamily(ModelFamily):
 
     @functools.cached_property
     def model(self) -> nn.Module:
-        return self.load()
+        self.modify(model := self.load())
+        return model
 
     def convert(self, folder: Path, dtype: str) -> None:
         """Writes the weights for ``--engine ctranslate2``."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 
@@ -40,6 +41,16 @@ class Decoding(Protocol):
 
     def select(self, rows: Sequence[int], widths: Sequence[int]) -> None:
         """After each step: go on with these rows. `widths` counts them for each sentence; one with 0 has ended."""
+
+
+def beside_steps(whole: Tensor, decoding: Decoding, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The states of a forward pass over two rows of `target`, and those of decoding it with a beam that branches."""
+    rows = [0, 0, 1]
+    states = [decoding.step(target[:, 0])[rows]]
+    for position in range(1, target.size(1)):
+        decoding.select(rows if position == 1 else [0, 1, 2], [2, 1])
+        states.append(decoding.step(target[rows, position]))
+    return whole[rows], torch.stack(states, 1)
 
 
 class TextModel(Protocol):

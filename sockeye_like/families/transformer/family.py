@@ -11,7 +11,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import describe_directions, is_same_direction
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.device.meta import on_meta_unless_needed
-from sockeye_like.families.family import LoadOptions, Parent
+from sockeye_like.families.family import LoadOptions, Parent, stored_weights
 from sockeye_like.families.text.collators import NativeCollator
 from sockeye_like.families.text.family import TextBuilder, TextFamily, TextModelToTrain, TrainingInfo
 from sockeye_like.families.text.options import TextSettings
@@ -19,7 +19,6 @@ from sockeye_like.families.transformer.config import TransformerConfig, shape_fo
 from sockeye_like.families.transformer.ctranslate2 import positions_of, write_ctranslate2
 from sockeye_like.families.transformer.model import EncoderDecoder, ModelShape
 from sockeye_like.families.warm_start import parameter_counts, start_of
-from sockeye_like.nn.lora import load_whole_weights
 from sockeye_like.nn.sockeye_weights import in_our_layout
 from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
 from sockeye_like.storage.weights import Weights, belonging_to_the_config
@@ -71,13 +70,16 @@ class Transformer(TextFamily):
         return TextBuilder(build, start.tokenizers if start else None)
 
     def load(self) -> EncoderDecoder:
-        path, shape = self.source.params_path(self.options.checkpoint), self.shape
+        shape = self.shape
         if self.options.clamp_to_dtype:
             shape = dataclasses.replace(shape, options=dataclasses.replace(shape.options, clamp_to_dtype=True))
         # Building a model draws its first weights; the caller's random stream is left alone.
         with torch.random.fork_rng(devices=[]):
             model = EncoderDecoder(shape).eval()
-        weights = in_our_layout(load_whole_weights(path), shape.options, model.state_dict().keys(), path)
+        if self.loads_later:
+            return model
+        weights, path = stored_weights(self.source, self.options.checkpoint)
+        weights = in_our_layout(weights, shape.options, model.state_dict().keys(), path)
         with belonging_to_the_config(path):
             model.load_state_dict(weights)
         _check_ties(model, weights, path)

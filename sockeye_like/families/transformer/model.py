@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from sockeye_like.families.text.model import Decoding
+from sockeye_like.families.text.model import Decoding, beside_steps
 from sockeye_like.nn.attention import padding_bias
 from sockeye_like.nn.embedding import Factor, TokenEmbedding
 from sockeye_like.nn.options import ModelOptions
@@ -162,6 +162,11 @@ class EncoderDecoder(nn.Module):
             return decoding
 
         return start
+
+    def trained_and_decoded_states(self) -> list[tuple[Tensor, Tensor]]:
+        """An example in both ways, to check a modified model by."""
+        source, target = (torch.randint(1, 4, (2, 5, 1 + len(factors))) for factors in self.shape.factors)
+        return [beside_steps(self(source, target)[0], self.cached_decoder()(source), target)]
 
     def encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's states, and the bias that hides their padding from attention."""

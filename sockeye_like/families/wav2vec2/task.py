@@ -25,6 +25,7 @@ from sockeye_like.families.speech.batches import (
 from sockeye_like.families.speech.ctc import CtcRecognizer
 from sockeye_like.families.wav2vec2.model import NEVER, CtcModel, Wav2Vec2Assets
 from sockeye_like.losses.ctc import ctc_loss
+from sockeye_like.nn.front_end import real_frames
 from sockeye_like.tokenizers.units import Units
 
 
@@ -77,6 +78,9 @@ class CtcTask(SampleTask):
     def loss(self, outputs: tuple[Tensor, ...], batch: SampleBatch) -> Loss:
         total = ctc_loss(self.model.logits(outputs[0]), batch.steps, batch.labels, batch.label_counts)
         return Loss(total, int(batch.label_counts.sum()) + len(batch.labels), total.detach())
+
+    def hidden_states(self, outputs: tuple[Tensor, ...], batch: SampleBatch) -> tuple[Tensor, None]:
+        return real_frames(outputs[0], batch.steps), None
 
 
 class Wav2Vec2Recognizer(CtcRecognizer):

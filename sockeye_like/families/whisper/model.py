@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sockeye_like.families.hf.assets import place_of, read_generation, read_tokenizer
 from sockeye_like.families.hf.module import AfterEncoder, HfModule
 from sockeye_like.families.hf.speech import HfSpeechAssets, read_config_and_extractor
+from sockeye_like.families.text.model import beside_steps
 from sockeye_like.nn.fast_paths import copy_for_decoding
 from sockeye_like.storage.model_dir import ModelDir
 
@@ -48,6 +49,12 @@ class WhisperModel(HfModule):
 
     def start_decoding(self, memory: Tensor) -> AfterEncoder:
         return AfterEncoder(self, memory, None)
+
+    def trained_and_decoded_states(self) -> list[tuple[Tensor, Tensor]]:
+        """An example in both ways, to check a modified model by."""
+        features, ids = torch.randn(2, self.model.config.num_mel_bins, 32), torch.randint(3, 9, (2, 4))
+        copy = copy_for_decoding(self)
+        return [beside_steps(self(features, ids)[0], copy.start_decoding(copy.encode(features)), ids)]
 
     def attend(self, ids: Tensor, memory: Tensor, frames: int, heads: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
         """For one row: its hidden states, and the (heads, tokens, frames) attention to the memory's first frames.

@@ -100,6 +100,8 @@ class BaseWhisperRecognizer(SpeechRecognizer):
 
 
 class WhisperRecognizer(BaseWhisperRecognizer):
+    model: WhisperModel
+
     def __init__(self, model: WhisperModel, assets: WhisperAssets, tokens: WhisperTokens, language: str | None) -> None:
         super().__init__(assets, tokens, language)
         self.model = model

@@ -211,5 +211,8 @@ class WhisperTask(SampleTask):
         return batch.features, batch.ids
 
     def loss(self, outputs: tuple[Tensor, ...], batch: WhisperBatch) -> Loss:
-        hidden = outputs[0].flatten(0, 1).index_select(0, batch.places)
-        return output_layer_loss(hidden, self.model.output, batch.labels, self._smoothing)
+        hidden, labels = self.hidden_states(outputs, batch)
+        return output_layer_loss(hidden, self.model.output, labels, self._smoothing)
+
+    def hidden_states(self, outputs: tuple[Tensor, ...], batch: WhisperBatch) -> tuple[Tensor, Tensor]:
+        return outputs[0].flatten(0, 1).index_select(0, batch.places), batch.labels

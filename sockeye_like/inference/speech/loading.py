@@ -31,9 +31,13 @@ class SpeechInference(Inference):
         other_type = options.dtype not in (None, "float32")
         if len(options.models) > 1 or options.changed("engine", "ensemble_mode") or other_type:
             raise UserError("A speech model takes no ensemble, dtype or engine. For CTranslate2, export Whisper.")
-        self._transcriber = Transcriber(options.models[0], next(iter(options.checkpoints), None), device)
+        checkpoint = next(iter(options.checkpoints), None)
+        self._transcriber = Transcriber(options.models[0], checkpoint, device, options.modify_model)
         self._defaults = {"source_lang": next(iter(options.languages.source_lang), None)}
         self._transcriber.decoder(self._options({}))
+
+    def module(self) -> torch.nn.Module:
+        return self._transcriber.module()
 
     def transcriptions(
         self, audio: os.PathLike[str] | Iterable[Any], sample_rate: int | None, search: Mapping[str, Any]

@@ -19,6 +19,7 @@ from sockeye_like.audio.loudness import Loudness
 from sockeye_like.audio.recording import Unreadable
 from sockeye_like.audio.sound import Samples, Sound, resampled
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import ModifyModel
 from sockeye_like.core.results import Transcription, Word
 from sockeye_like.device.memory import explaining_out_of_memory
 from sockeye_like.families.family import LoadOptions
@@ -26,6 +27,7 @@ from sockeye_like.families.speech.ctc import version_of
 from sockeye_like.families.speech.recognizer import SpeechDecoder, SpeechHypothesis
 from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.families.table import speech_family
+from sockeye_like.inference.base import NO_TORCH_MODULE
 from sockeye_like.inference.speech.aligner import Aligner
 from sockeye_like.inference.speech.skipped_speech import joined_texts, with_skipped_speech
 from sockeye_like.storage.model_dir import ModelDir
@@ -115,13 +117,23 @@ class _Piece(NamedTuple):
 
 
 class Transcriber:
-    def __init__(self, name: str, checkpoint: int | None, device: torch.device) -> None:
+    def __init__(
+        self, name: str, checkpoint: int | None, device: torch.device, modify_model: ModifyModel | None = None
+    ) -> None:
         source = ModelDir.open(name)
-        self._model = speech_family(source)(source, LoadOptions(checkpoint=checkpoint)).load()
+        family = speech_family(source)(source, LoadOptions(checkpoint=checkpoint, modify_model=modify_model))
+        self._model = family.load()
+        if modify_model:
+            family.modify(self.module())
         self._model.move_to(device)
         self.traits = self._model.traits
         # A lexicon is read once, however many calls use it.
         self._cached_decoder = functools.lru_cache(1)(lambda options, *versions: self._model.decoder(options))
+
+    def module(self) -> torch.nn.Module:
+        if self._model.model is None:
+            raise UserError(NO_TORCH_MODULE)
+        return self._model.model
 
     def decoder(self, options: RecognitionOptions, streams: bool = False) -> SpeechDecoder:
         """The decoder for these options. It refuses what this model cannot do."""

@@ -17,7 +17,7 @@ from sockeye_like.families.table import text_family
 from sockeye_like.families.text.family import TextFamily
 from sockeye_like.families.text.model import TextModel
 from sockeye_like.families.transformer.family import read_language_model
-from sockeye_like.inference.base import Inference
+from sockeye_like.inference.base import NO_TORCH_MODULE, Inference
 from sockeye_like.inference.options import EngineOptions, ScoringOptions, SearchOptions
 from sockeye_like.inference.text.conversion import converted
 from sockeye_like.inference.text.ctranslate2_engine import CTranslate2Engine, check_compute_type
@@ -46,6 +46,13 @@ class TextInference(Inference):
 
     def __init__(self, options: EngineOptions, device: torch.device) -> None:
         self._translator = open_translator(_noted(options), device)
+
+    def module(self) -> torch.nn.Module:
+        if not isinstance(engine := self._translator.engine, TorchEngine):
+            raise UserError(NO_TORCH_MODULE)
+        engine.models_may_change = True
+        modules = cast(Sequence[torch.nn.Module], engine.models)
+        return modules[0] if len(modules) == 1 else torch.nn.ModuleList(modules)
 
     def nbest(
         self, lines: list[str], size: int, target_prefixes: list[str], search: Mapping[str, Any]
@@ -90,8 +97,9 @@ def open_translator(options: EngineOptions, device: torch.device) -> Translator:
     families = list(map(text_family, sources))
     options = _with_defaults_of_export(options, sources)
     checkpoints = options.checkpoints or [None] * len(sources)
+    shared = options.dtype, options.clamp_to_dtype, options.modify_model
     members = [
-        family(source, LoadOptions(options.languages, checkpoint, options.dtype, options.clamp_to_dtype))
+        family(source, LoadOptions(options.languages, checkpoint, *shared))
         for family, source, checkpoint in zip(families, sources, checkpoints, strict=True)
     ]
     engine = (_on_ctranslate2 if options.engine == "ctranslate2" else _on_torch)(members, options, device)
@@ -133,6 +141,8 @@ def _with_defaults_of_export(options: EngineOptions, sources: Sequence[ModelDir]
 
 def _on_ctranslate2(members: Sequence[TextFamily], options: EngineOptions, device: torch.device) -> Engine:
     (model,) = members
+    if options.modify_model:
+        raise UserError(NO_TORCH_MODULE)
     # Mistakes show before a long conversion.
     lexicons = _lexicons(options, model)
     check_compute_type(options.dtype or "float32", device)

@@ -40,6 +40,8 @@ class TorchEngine:
     """It holds the weights as they are now, so make a new one after they change."""
 
     can_constrain = True
+    #: Set it instead, and each batch prepares the models anew.
+    models_may_change = False
 
     def __init__(
         self,
@@ -53,10 +55,13 @@ class TorchEngine:
         self.models, self.ensemble_mode = models, ensemble_mode
         self._collator = collator
         self._device = next(models[0].parameters()).device
-        self._decoders = list(map(_SearchableModel, models))
+        self._prepared = list(map(_SearchableModel, models))
         self._fused = (_SearchableModel(fused[0]), fused[1]) if fused and fused[1] else None
         self.lexicons = lexicons or {}
         self.can_select = any(isinstance(model, EncoderDecoder) and model.selection for model in models)
+
+    def _decoders(self) -> list[_SearchableModel]:
+        return list(map(_SearchableModel, self.models)) if self.models_may_change else self._prepared
 
     def searches_at_once(self, batches: int, hypotheses: int) -> int:
         if cuda.is_gpu(self._device) or hypotheses < _LEAST_HYPOTHESES_IN_PARALLEL:
@@ -74,16 +79,16 @@ class TorchEngine:
         search: Search,
         at_each_step: Callable[[], None],
     ) -> list[list[EngineHypothesis]]:
-        source = self._padded(sources)
+        source, decoders = self._padded(sources), self._decoders()
         with cuda.without_cudnn_attention(self._device):
-            decodings = [decoder.start(source) for decoder in self._decoders]
+            decodings = [decoder.start(source) for decoder in decoders]
         *given, start = self._collator.start
         started, lexicon = dataclasses.replace(search, start=start), self.lexicons.get(requests[0].lexicon or "")
         # A phrase may need any token.
         is_free = requests[0].constraints is None
         allowed = self._allowed(sources, lexicon, decodings, search.selection_threshold) if is_free else None
         shortlist = None if allowed is None else Shortlist(allowed, requests, started, self._device)
-        members = [model.stepper(state, shortlist) for model, state in zip(self._decoders, decodings, strict=True)]
+        members = [model.stepper(state, shortlist) for model, state in zip(decoders, decodings, strict=True)]
         stepper: Stepper = Ensemble(members, self.ensemble_mode)
         factors = None
         if self.models[0].factor_outputs:
@@ -158,10 +163,11 @@ class TorchEngine:
         batch, picked = self._collator.batch(corpus, np.arange(len(sources)), text_only=True).to(self._device), []
         with cuda.without_cudnn_attention(self._device):
             states = [model(batch.source, batch.target)[0].flatten(0, 1)[batch.places] for model in self.models]
+        decoders = self._decoders()
         for labels, *hidden in zip(
             *(tensor.split(_ROWS_SCORED_AT_ONCE) for tensor in (batch.labels.T, *states)), strict=True
         ):
-            words = [log_softmax_of(decoder.output, rows) for decoder, rows in zip(self._decoders, hidden, strict=True)]
+            words = [log_softmax_of(decoder.output, rows) for decoder, rows in zip(decoders, hidden, strict=True)]
             combined = combine(words, self.ensemble_mode)
             if others:
                 picked.append(combined[:, cuda.indices(others, self._device)])

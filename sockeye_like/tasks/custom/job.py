@@ -16,18 +16,15 @@ import torch
 from torch import Tensor
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.metric_names import LOSS_METRICS
 from sockeye_like.core.protocols import Batch, CustomOptimizer, Inputs, Job, Loss, Metric, PlannedBatch, Start, Task
 from sockeye_like.device.torch_compat import map_leaves
 from sockeye_like.families.hf.quirks import quirks_of
 from sockeye_like.tasks.custom.data import Loader, MapBatchLoader, is_stream, validation_batches
 from sockeye_like.tasks.custom.options import CustomSettings
 from sockeye_like.tasks.custom.streams import IterableBatchLoader, read_whole
-from sockeye_like.training.options import METRIC_NAME
+from sockeye_like.training.options import loss_name_errors
 
 _FIELD_OF_METRIC = {"perplexity": "nll", "accuracy": "correct"}
-#: The names that the reports already use
-_TAKEN_NAMES = {*LOSS_METRICS, "learning-rate", "gradient-norm", "items-per-second"}
 
 
 class _CheckedTask:
@@ -36,7 +33,7 @@ class _CheckedTask:
     def __init__(self, task: Task, optimized_metric: str, metrics: Sequence[Metric]) -> None:
         self.model, self._metric = task.model, optimized_metric
         self._task: Any = task
-        self._taken_names = _TAKEN_NAMES | {metric.name for metric in metrics}
+        self._metrics = metrics
 
     def inputs(self, batch: Batch, training: bool) -> Inputs:
         inputs = self._task.inputs(batch, training)
@@ -58,20 +55,22 @@ class _CheckedTask:
         )
         return Loss(loss.total, int(loss.count), nll, correct, parts)
 
-    def predictions(self, outputs: Any, batch: Batch) -> tuple[list[Any], list[Any]]:
-        pair = self._task.predictions(_as_given_to_the_task(outputs), batch)
-        if isinstance(pair, tuple | list) and len(pair) == 2:
-            hypotheses, references = map_leaves(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, pair)
-            if isinstance(hypotheses, tuple | list) and isinstance(references, tuple | list):
-                return list(hypotheses), list(references)
-        raise UserError("A task's predictions must return two lists or tensors: the hypotheses and the references.")
+    def predictions(self, outputs: Any, batch: Batch) -> Sequence[list[Any]]:
+        given = self._task.predictions(_as_given_to_the_task(outputs), batch)
+        lists = map_leaves(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, given)
+        if not (
+            isinstance(given, tuple | list)
+            and len(given) in (2, 3)
+            and all(isinstance(each, tuple | list) for each in lists)
+        ):
+            raise UserError("A task's predictions must return two lists or tensors: the hypotheses and the references.")
+        if len(lists) == 2 and (names := [metric.name for metric in self._metrics if metric.needs_sources]):
+            raise UserError(f"The metric {names[0]} takes sources, so predictions must return them as a third list.")
+        return [*map(list, lists), []][:3]
 
     def _part(self, name: Any, value: Any, total: Tensor) -> Tensor:
-        if not (isinstance(name, str) and METRIC_NAME.fullmatch(name)) or name in self._taken_names:
-            raise UserError(
-                f"A part of a Loss cannot be called {name!r}. Choose a name that no metric has, of letters, digits "
-                "and, after the first, - _ . + @"
-            )
+        for error in loss_name_errors([name], self._metrics):
+            raise UserError(error)
         return _as_sum(f"part {name!r}", value, total).detach().to(total.device, torch.float32)
 
 
@@ -154,6 +153,7 @@ class CustomDataModule:
                 may_skip_parameters=True,
                 overflows_float16=any(map(_overflows_float16, self.task.model.modules())),
                 needs_checked_trace=True,
+                returns_model=True,
                 predictions=task.predictions if self.metrics else None,
             )
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.metric_names import SPEECH_METRICS
 from sockeye_like.core.protocols import Job
 from sockeye_like.data.alignment import check_alignment
 from sockeye_like.data.audio.manifest import Manifest
@@ -17,11 +16,10 @@ from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.speech.recognizer import SpeechRecognizer
 from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.metrics.scores import choose_tokenizer
-from sockeye_like.metrics.table import corpus_metrics
+from sockeye_like.metrics.table import checkpoint_metrics
 from sockeye_like.storage.lines import describe_lines, split_tokens
 from sockeye_like.tokenizers.units import composed
 from sockeye_like.tokenizers.unknown import unknown_warnings
-from sockeye_like.training.options import CheckpointOptions
 
 #: In frames, from benchmarks/pass_size.py
 _LARGEST_CPU_PASS = 6000
@@ -62,7 +60,7 @@ def speech_job(
         warnings += _leak_warnings(manifests[0], manifests[1])
     decoder = None
     if settings.checkpoints.decode_and_evaluate:
-        decoder = SampleTranscriber(built.recognizer, manifests[1], corpora[1], settings.checkpoints, built.beam_size)
+        decoder = SampleTranscriber(built.recognizer, manifests[1], corpora[1], settings, built.beam_size)
         summary.append(decoder.describe())
     training, validation = built.training, built.validation
     return Job(
@@ -118,11 +116,10 @@ def _leak_warnings(training: Manifest, validation: Manifest) -> list[str]:
 class SampleTranscriber:
     """The checkpoint decoder, which transcribes a sample of the validation recordings."""
 
-    shown = SPEECH_METRICS
-
     def __init__(
-        self, model: SpeechRecognizer, manifest: Manifest, corpus: SpeechCorpus, options: CheckpointOptions, beam: int
+        self, model: SpeechRecognizer, manifest: Manifest, corpus: SpeechCorpus, settings: SpeechSettings, beam: int
     ) -> None:
+        options = settings.checkpoints
         rows, sample_size = list(range(len(corpus.lines))), options.decode_and_evaluate
         if 0 < sample_size < len(rows):
             # The seed is fixed, so that scores are comparable between runs.
@@ -133,8 +130,9 @@ class SampleTranscriber:
         self._model_inputs = list(map(model.input_of, stored) if corpus.info.has_samples else stored)
         self.inputs = [" ".join(split_tokens(recording.id)) for recording in recordings]
         self.references = [composed(recording.text) for recording in recordings]
-        metrics = corpus_metrics(choose_tokenizer(self.references) if tokenizer == "auto" else tokenizer)
-        self.scorers = {name: metrics[name] for name in SPEECH_METRICS}
+        self.sources = [recording.path for recording in recordings]
+        tokenizer = choose_tokenizer(self.references) if tokenizer == "auto" else tokenizer
+        self.scorers, self.shown = checkpoint_metrics("speech", tokenizer, settings.asked_metrics)
 
     def describe(self) -> str:
         return f"Checkpoint decoder: {len(self.inputs):,} recordings, beam {self._beam}"

@@ -5,11 +5,12 @@ import functools
 import random
 import time
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.metric_names import LENGTH_METRIC, TEXT_METRICS
+from sockeye_like.core.metric_names import LENGTH_METRIC
 from sockeye_like.core.protocols import Job
 from sockeye_like.data.batching import BlockBatchLoader, Examples, sorted_batches
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
@@ -27,7 +28,7 @@ from sockeye_like.inference.text.requests import Request
 from sockeye_like.inference.text.torch_engine import TorchEngine
 from sockeye_like.inference.text.translator import Translator
 from sockeye_like.metrics.scores import choose_tokenizer, length_ratio, word_count
-from sockeye_like.metrics.table import corpus_metrics
+from sockeye_like.metrics.table import checkpoint_metrics
 from sockeye_like.nn.fast_paths import sparing_memory
 from sockeye_like.storage.lines import split_tokens
 from sockeye_like.tasks.text.task import Teachers, TranslationTask
@@ -96,6 +97,7 @@ def translation_job(
         names, share = ", ".join(settings.teacher.teacher_model or ()), settings.teacher.teacher_share
         summary.append(f"Distillation: {share:.0%} of each target comes from {names}")
     factor_weights = settings.factors.each(1, "weight", len(shape.factors[1]), 1.0)
+    stored = cast(torch.nn.Module, model).state_dict().keys() - built.start.base_weights.keys()
     pad_id = tokenizers.source.special.pad
     return Job(
         task=TranslationTask(
@@ -115,7 +117,7 @@ def translation_job(
         output_layers=built.output_layers,
         warnings=warnings,
         start=built.start,
-        embeddings={name: tokens for name, tokens in built.embeddings.items() if name not in built.start.base_weights},
+        embeddings={name: tokens for name, tokens in built.embeddings.items() if name in stored},
         untraceable=built.untraceable,
         may_skip_parameters=built.may_skip_parameters,
         overflows_float16=built.overflows_float16,
@@ -218,29 +220,27 @@ class SampleTranslator:
         factors = slice(2, 2 + tokenizers.factor_counts[0])
         self._requests = [Request(row[0], factors=row[factors], tag=tag) for row, tag in zip(rows, tags, strict=True)]
         self.inputs = [" ".join(split_tokens(f"{request.tag} {request.text}")) for request in self._requests]
+        self.sources = [self.whole_words(" ".join(split_tokens(request.text))) for request in self._requests]
         self.references = [" ".join(split_tokens(target)) for target in targets]
         whole, tokenizer = list(map(self.whole_words, self.references)), settings.checkpoints.metric_tokenizer
         if tokenizer == "auto":
             tokenizer = choose_tokenizer(whole, settings.languages.directions[0][1], self._raw_text)
-        self._corpus_metrics = corpus_metrics(tokenizer)
-        self.scorers: dict[str, Callable[[list[str], list[str]], float]] = {
-            name: self._corpus_metrics[name] for name in TEXT_METRICS
-        }
+        metrics, self.shown = checkpoint_metrics("text", tokenizer, settings.asked_metrics)
+        self._bleu, self.scorers = metrics["bleu"], dict[str, Callable[..., float] | None](metrics)
         if not settings.length.length_task:
             # Sockeye has the mean length ratio under this name.
             self.scorers[LENGTH_METRIC] = functools.partial(length_ratio, tokenize=tokenizer)
         lengths = list(map(word_count(tokenizer), whole))
-        needs_ter = "ter" in (settings.stopping.optimized_metric, settings.checkpoints.cache_metric)
-        if not needs_ter and sum(length**4 for length in lengths) > _MOST_WORDS_FOR_TER**3 * sum(lengths):
-            del self.scorers["ter"]
-        self.shown = [name for name in ("bleu", "chrf", "ter") if name in self.scorers]
+        is_slow = sum(length**4 for length in lengths) > _MOST_WORDS_FOR_TER**3 * sum(lengths)
+        if is_slow and "ter" not in settings.asked_metrics:
+            self.scorers["ter"] = None
+            self.shown.remove("ter")
 
     def describe(self) -> str:
-        bleu = self._corpus_metrics["bleu"]
-        bleu(["a"], ["a"])
-        signature = bleu.signature and bleu.signature()
+        self._bleu(["a"], ["a"])
+        signature = self._bleu.signature and self._bleu.signature()
         line = f"Checkpoint decoder: {len(self.inputs):,} sentences, beam {_SEARCH.beam_size}, BLEU {signature}"
-        return line if "ter" in self.scorers else f"{line}; no TER, which is slow on sentences this long"
+        return line if self.scorers["ter"] else f"{line}; no TER, which is slow on sentences this long"
 
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
         found = Pipeline(self._translator_now(), _SEARCH, at_each_step=at_each_step).translate(self._requests)

@@ -109,8 +109,7 @@ class TranslationTask:
     def loss(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> Loss:
         """Perplexity and accuracy are those of the words."""
         states, output, (words, *factors) = outputs[0].flatten(0, 1), self._text_model.output, batch.labels
-        hidden = states.index_select(0, batch.places)
-        soft = None
+        hidden, soft = self.hidden_states(outputs, batch)[0], None
         if self._teachers and torch.is_grad_enabled():
             soft = self._teachers.targets(batch, product_type(hidden))
         if len(outputs[0]) > len(batch.target):
@@ -128,6 +127,9 @@ class TranslationTask:
             mean = bag_of_words_loss(logits, rows, words, self._selection.bow_task_pos_weight)
             loss = dataclasses.replace(loss, total=loss.total + self._selection.bow_task_weight * len(words) * mean)
         return loss
+
+    def hidden_states(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> tuple[Tensor, Tensor]:
+        return outputs[0].flatten(0, 1).index_select(0, batch.places), batch.labels[0]
 
     def _with_length_loss(self, loss: Loss, ratios: Tensor, batch: PairBatch) -> Loss:
         rows, width = batch.target.shape[:2]

@@ -64,8 +64,11 @@ def check_shared_folder(state_folder: Path, workers: Workers) -> None:
     workers.on_all_ranks(look)
 
 
-def check_resumable(state: State, settings: TrainerSettings, inputs: Mapping[str, str]) -> None:
-    if lines := differences(settings, state["arguments"], Change.NEVER) + _changes(state["inputs"], inputs):
+def check_resumable(state: State, settings: TrainerSettings, inputs: Mapping[str, str], higher_is_better: bool) -> None:
+    lines = differences(settings, state["arguments"], Change.NEVER) + _changes(state["inputs"], inputs)
+    if not lines and (before := state["higher_is_better"]) not in (None, higher_is_better):
+        lines = [f"higher_is_better of the metric {settings.stopping.optimized_metric}: {before} -> {higher_is_better}"]
+    if lines:
         raise UserError(
             f"The run in {settings.output} cannot be resumed, because this has changed (then -> now):{_listed(lines)}\n"
             f"To resume, restore it; {Path(settings.output) / 'args.yaml'} works as --config. "

@@ -66,7 +66,7 @@ class FullySharded:
         self._precision = precision
         self._policy = MixedPrecisionPolicy(precision.weight_type, self._reduced_as, cast_forward_inputs=False)
         model = self._model = job.task.model
-        self._is_users_model = job.needs_checked_trace
+        self._job = job
         self._workers.on_all_ranks(functools.partial(_check, job, self._workers.is_rank_zero))
         real = {
             parameter: nn.Parameter(torch.empty(0), parameter.requires_grad)
@@ -98,7 +98,7 @@ class FullySharded:
     def release(self, has_failed: bool) -> None:
         """A user's model gets its shapes back, on the CPU. After a failure the other workers' rows are out of reach."""
         self._changes.forget()
-        if not self._is_users_model:
+        if not self._job.returns_model:
             return
         for parameter, sharded in self._sharded.items():
             if has_failed:
@@ -212,10 +212,11 @@ class FullySharded:
         members: list[Tensor] = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
         for parameter in members:
             parameter.data = self._from_rank_zero(parameter)
-        if self._is_users_model:
+        if self._job.needs_checked_trace:
             unit.register_forward_hook(_without_views)
         # The loss uses the output layer after the forward pass.
-        fully_shard(unit, mesh=self.mesh, mp_policy=self._policy, reshard_after_forward=unit is not self._model)
+        stays_whole = unit is self._model or self._job.loss_reads_layers
+        fully_shard(unit, mesh=self.mesh, mp_policy=self._policy, reshard_after_forward=not stays_whole)
         unit.register_forward_pre_hook(torch.compiler.disable(self._start_waiting), prepend=True)
         unit.register_forward_pre_hook(torch.compiler.disable(self._stop_waiting))
         # FSDP adds its last hooks when it first gathers, and they too must be recorded.

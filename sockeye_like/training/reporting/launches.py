@@ -70,6 +70,8 @@ class LaunchRecord:
             self._earlier[-1] = _closed(self._earlier[-1], first_update)
         progress = {"status": "running", "started": _now(), "ended": None, "first_update": first_update, "updates": 0}
         self._line: dict[str, Any] = {"format": _FORMAT, **progress, **description}
+        #: Set it for a failure that leaves the run without an exception, as a callback's does.
+        self.has_failed = False
         self._write()
 
     def saved(self, update: int) -> None:
@@ -81,7 +83,7 @@ class LaunchRecord:
         status = "failed"
         try:
             yield
-            status = "finished"
+            status = "failed" if self.has_failed else "finished"
         except KeyboardInterrupt:
             status = "interrupted"
             raise

@@ -10,13 +10,12 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from sockeye_like.core.callbacks import UpdateEvent
 from sockeye_like.device import cuda
 from sockeye_like.device.memory import peak_memory
 from sockeye_like.process.logs import FILE_ONLY
 from sockeye_like.storage.reports import GrowingFile
 from sockeye_like.training.progress import Meter
-from sockeye_like.training.reporting.charts import Charts
+from sockeye_like.training.reporting.trackers.group import Trackers
 from sockeye_like.training.step import UpdateResult
 
 logger = logging.getLogger(__name__)
@@ -31,13 +30,13 @@ class Monitor:
         device: torch.device,
         *,
         shows_bar: bool,
-        charts: Charts | None,
+        trackers: Trackers,
         timings: Path | None,
-        on_report: Callable[[UpdateEvent], None],
+        on_report: Callable[[dict[str, float]], None],
     ) -> None:
         self._on_report = on_report
         self._unit, self._interval = unit, interval
-        self._charts = charts
+        self._trackers = trackers
         self._timings = GrowingFile(timings) if timings else None
         if self._timings and not (self._timings.path.exists() and self._timings.path.stat().st_size):
             self._timings.append(b"update,step_seconds,wait_seconds\n")
@@ -66,8 +65,6 @@ class Monitor:
         self._recent.append(result)
         self._update, self._epoch = update, epoch
         self._warmed_up = self._warmed_up or (time.perf_counter(), update)
-        if self._charts:
-            self._charts.add_learning_rate(result.learning_rate, update)
         self._bar.set_postfix_str(f"loss {result.meter.loss:.3f}, {self._speed():,.0f} {self._unit}/s", refresh=False)
         self._bar.update()
         if update % self._interval == 0:
@@ -94,20 +91,18 @@ class Monitor:
             extra=None if self._bar.disable else FILE_ONLY,
         )
         scalars |= parts
-        if self._charts:
-            self._charts.add_scalars({f"train/{name}": value for name, value in scalars.items()}, self._update)
+        self._trackers.log(scalars, self._update, "train")
         if self._timings:
             self._write_timings(self._timings)
         self._recent = []
-        self._on_report(UpdateEvent(update=self._update, epoch=self._epoch, metrics=scalars))
+        self._on_report(scalars)
 
     def report_usage(self, update: int) -> None:
         usage = self._usage.measure()
         logger.info(
             "  Resource use: %s.", ", ".join(f"{name} {value:.0f}" for name, value in usage.items()), extra=FILE_ONLY
         )
-        if self._charts:
-            self._charts.add_scalars({f"use/{name}": value for name, value in usage.items()}, update)
+        self._trackers.log(usage, update, "use")
 
     def close(self) -> None:
         self._bar.close()

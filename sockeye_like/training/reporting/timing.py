@@ -14,7 +14,7 @@ from sockeye_like.storage.files import copy_file
 from sockeye_like.storage.reports import surviving
 from sockeye_like.training.clock import Clock, Times
 from sockeye_like.training.distributed.workers import Workers
-from sockeye_like.training.reporting.charts import Charts
+from sockeye_like.training.reporting.trackers.group import Trackers
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _STRAGGLING, _LEAST_SECONDS_BEHIND = 1.2, 0.25
 _UPDATES_BEFORE_A_PROFILE = 2
 
 
-def report_times(times: Times, workers: Workers, charts: Charts | None, update: int) -> None:
+def report_times(times: Times, workers: Workers, trackers: Trackers, update: int) -> None:
     """Every worker calls this with its own times."""
     everyone = workers.gather((socket.gethostname(), times))
     shares = ", ".join(f"{share:.0f}% {phase}" for phase, share in _percents(times).items())
@@ -36,16 +36,10 @@ def report_times(times: Times, workers: Workers, charts: Charts | None, update: 
     logger.info("  Time: %.1f s; %s%s.", times.total, shares, rate)
     if straggler := _straggler(everyone):
         logger.warning("%s", straggler)
-    if charts:
-        _chart(charts, [theirs for _, theirs in everyone], update)
-
-
-def _chart(charts: Charts, everyone: Sequence[Times], update: int) -> None:
-    for rank, times in enumerate(everyone):
-        scalars = {f"{phase}-percent": share for phase, share in _percents(times).items()}
-        scalars["gflops-per-second"] = _flop_rate(times) / 1e9
-        group = f"time-worker-{rank}" if rank else "time"
-        charts.add_scalars({f"{group}/{name}": value for name, value in scalars.items()}, update)
+    for rank, (_, theirs) in enumerate(everyone):
+        scalars = {f"{phase}-percent": share for phase, share in _percents(theirs).items()}
+        scalars["gflops-per-second"] = _flop_rate(theirs) / 1e9
+        trackers.log(scalars, update, f"time-worker-{rank}" if rank else "time")
 
 
 class Profile:

@@ -1,0 +1,1 @@
+"""Where a run's settings and metrics go: TensorBoard, MLflow, and Weights & Biases."""

@@ -1,0 +1,43 @@
+"""All trackers of a run, as the loop uses them."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sockeye_like.config.options import plain_values
+from sockeye_like.training.options import TrainerSettings
+from sockeye_like.training.reporting.trackers.relay import Relay
+from sockeye_like.training.reporting.trackers.tensorboard import TensorBoardTracker
+from sockeye_like.training.reporting.trackers.tracker import Status, Tracker
+
+_MOST_SECONDS_AT_THE_END = 60.0
+
+
+class Trackers:
+    """A secondary worker's group is empty."""
+
+    def __init__(self, settings: TrainerSettings, update: int, is_rank_zero: bool) -> None:
+        self._trackers: list[Tracker] = []
+        if is_rank_zero:
+            # The other workers would take a longer wait for a hang.
+            folder, patience = Path(settings.output), min(_MOST_SECONDS_AT_THE_END, settings.worker_timeout / 2)
+            relays = (Relay(name, folder, patience) for name in dict.fromkeys(settings.checkpoints.tracker))
+            self._trackers = [TensorBoardTracker(folder), *relays]
+        for tracker in self._trackers:
+            tracker.start(plain_values(settings), update)
+
+    def log(self, scalars: Mapping[str, Any], update: int, group: str = "") -> None:
+        """Missing scores are left out."""
+        prefix = group and f"{group}/"
+        numbers = {prefix + name: float(value) for name, value in scalars.items() if value is not None}
+        for tracker in self._trackers:
+            tracker.log(numbers, update, time.time())
+
+    def end(self, error: BaseException | None) -> None:
+        """`error` has ended the run. Each tracker is told, even if a signal cuts the wait for another short."""
+        status: Status = "finished" if error is None else "failed" if isinstance(error, Exception) else "interrupted"
+        with contextlib.ExitStack() as stack:
+            for tracker in reversed(self._trackers):
+                stack.callback(tracker.end, status)

@@ -1,0 +1,95 @@
+"""The run's side of a remote tracker: it appends metrics to a queue on disk, and `sender` delivers them.
+
+The sender is a process of its own. In a thread, a tracker's library would compete with training for Python's lock,
+and draw from the random generators that an exact resume depends on.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sockeye_like.config.secrets import masked_secrets
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.extras import install_command, installed_version, refuse_old_version
+from sockeye_like.core.tracker_names import TRACKERS
+from sockeye_like.storage.reports import GrowingFile
+from sockeye_like.storage.run_settings import STATE_FOLDER_NAME
+from sockeye_like.training.reporting.trackers import sender
+from sockeye_like.training.reporting.trackers.tracker import Status
+
+logger = logging.getLogger(__name__)
+
+#: The user has asked for a tracker, not for reports to its makers.
+_NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+
+
+def require_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        if not installed_version(TRACKERS[name].library):
+            raise UserError(f"--tracker {name} needs the extra {name}: {install_command(name)}")
+        refuse_old_version(TRACKERS[name].library, f"--tracker {name}")
+
+
+class Relay:
+    """A `Tracker` that waits for nothing, except at its end for at most `patience` seconds."""
+
+    def __init__(self, name: str, model_folder: Path, patience: float) -> None:
+        self._spec, self._run_name, self._patience = TRACKERS[name], str(model_folder), patience
+        self._queue = GrowingFile(model_folder / STATE_FOLDER_NAME / f"tracker.{name}.jsonl")
+        self._listener = threading.Thread(target=self._listen, name=name, daemon=True)
+
+    def start(self, settings: Mapping[str, Any], update: int) -> None:
+        # A kill may have left half a line.
+        self._queue.append(b"\n")
+        # The sender imports from where this process does. Its session keeps a stop signal from ending it too early.
+        environment = _NO_TELEMETRY | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", sender.__name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=environment,
+            start_new_session=True,
+        )
+        self._listener.start()
+        queue = str(self._queue.path)
+        self._tell(sender.Launch(self._spec.tracker, queue, self._run_name, dict(settings), update, self._patience))
+
+    def log(self, scalars: Mapping[str, float], update: int, time: float) -> None:
+        self._queue.append(f"{json.dumps({'scalars': scalars, 'update': update, 'time': time})}\n".encode())
+
+    def end(self, status: Status) -> None:
+        self._queue.flush()
+        self._tell(status)
+        with contextlib.suppress(OSError):
+            assert self._process.stdin
+            self._process.stdin.close()
+        self._listener.join(self._patience)
+        self._process.kill()
+        self._listener.join()
+
+    def _tell(self, message: object) -> None:
+        with contextlib.suppress(OSError):
+            assert self._process.stdin
+            self._process.stdin.write(f"{json.dumps(message)}\n".encode())
+            self._process.stdin.flush()
+
+    def _listen(self) -> None:
+        title = self._spec.title
+        assert self._process.stdout
+        with self._process.stdout as news:
+            for is_trouble, text in map(json.loads, news):
+                if is_trouble:
+                    message = "%s cannot be reached or used. Training goes on, and its metrics are kept for it. %s"
+                    logger.warning(message, title, masked_secrets(text))
+                else:
+                    logger.info("%s: %s", title, masked_secrets(text))
+        if self._process.wait():
+            logger.warning("%s lacks part of this run. The same command sends the rest, also after the end.", title)
