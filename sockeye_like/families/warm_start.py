@@ -136,7 +136,7 @@ def _modify(model: nn.Module, settings: StartOptions) -> Modified | None:
             "The run cannot be resumed: modify_model now gives tensors of other names or shapes, or freezes others, "
             f"than {modifier.earlier.function} did when it began. Restore the function, or choose another --output."
         )
-    if modified.record.is_needed and weights_are_needed():
+    if modified.record.is_needed and weights_are_needed() and not settings.is_resumed:
         check_decoding(model, modified.new_parameters)
     return modified
 

@@ -212,9 +212,11 @@ def weight_files_of(state: State) -> list[str]:
 
 def _direction_of(state: State) -> bool | None:
     """The direction of the optimized metric, if the choice of the best checkpoint shows it."""
-    scores = [row.get(f"{state['arguments']['optimized_metric']}-val") for row in state["history"]["rows"]]
-    known = {score for score in scores if score is not None}
-    return scores[state["best"]["checkpoint"] - 1] == max(known) if state["best"] and len(known) > 1 else None
+    key = f"{state['arguments'].get('optimized_metric')}-val"
+    scores = {number: row[key] for number, row in enumerate(state["history"]["rows"], 1) if row.get(key) is not None}
+    if len(set(scores.values())) < 2 or not state["best"]:
+        return None
+    return {max(scores.values()): True, min(scores.values()): False}.get(scores.get(state["best"]["checkpoint"]))
 
 
 def _migrate_schedule(schedule: dict[str, Any]) -> dict[str, Any]:

@@ -108,6 +108,12 @@ class Checkpointer:
         if state["rolls_back"]:
             self.roll_back()
 
+    @property
+    def recorded_arguments(self) -> Mapping[str, Any]:
+        """The settings that have trained the weights: an earlier launch's, until this one has made an update."""
+        arguments: Mapping[str, Any] = (self._still_inherited() or self._header)["arguments"]
+        return arguments
+
     def save_checkpoint(self, outputs: list[str] | None, is_best: bool, rolls_back: bool, is_awaited: bool) -> None:
         """Save the history's newest checkpoint. With `rolls_back`, a resume starts from the best one's weights.
 
@@ -298,7 +304,7 @@ class Checkpointer:
         write_file(self.folder.path / name, "".join(f"{line}\n" for line in lines).encode())
 
     def _write_weights(self, name: str, weights: Weights) -> None:
-        dtype = (self._still_inherited() or self._header)["arguments"]["dtype"]
+        dtype = self.recorded_arguments["dtype"]
         self._weight_record.save(name, weights if dtype == "float32" else copy_to_cpu(weights, getattr(torch, dtype)))
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
+from sockeye_like.config.options import plain_values
 from sockeye_like.core.callbacks import CheckpointEvent, EndEvent, Hooks, StartEvent, TrainState, UpdateEvent
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.core.protocols import Job, Metric
@@ -267,7 +268,10 @@ class Loop:
 
     def _start_reporting(self, cleanup: contextlib.ExitStack) -> None:
         run, workers, update = self._run, self._workers, self._run.progress.updates
-        self._trackers = Trackers(self._settings, update, workers.is_rank_zero)
+        self._trackers = Trackers(self._settings, workers.is_rank_zero)
+        # A launch that finds the run finished uses none of its own settings.
+        is_over = run.stopping.reason()
+        self._trackers.start(self._checkpointer.recorded_arguments if is_over else plain_values(self._settings), update)
         cleanup.push(lambda _, error, __: self._unless_stuck(lambda: self._trackers.end(error)))
         if workers.is_rank_zero:
             self._charts = Charts(self._folder.path, run.monitored, self._score_names)

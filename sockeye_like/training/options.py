@@ -35,8 +35,9 @@ DEFAULT_PATIENCE = 10
 _METRIC_NAME = re.compile(r"\w[\w.+@-]*")
 _UNSUPPORTED_METRICS = {LENGTH_METRIC: "needs --length-task", "bow-perplexity": "is not supported"}
 _TAKEN_NAMES = {*HIGHER_IS_BETTER, *_UNSUPPORTED_METRICS, "avg-sec-per-sent", "decode-walltime"}
+_UNITS = ("tokens", "labels", "items")
 #: What the reports on training already have
-_TAKEN_BY_TRAINING = re.compile(rf"{'|'.join(LOSS_METRICS)}|learning-rate|gradient-norm|\w+-per-second")
+_TAKEN_BY_TRAINING = {*LOSS_METRICS, "learning-rate", "gradient-norm", *(f"{unit}-per-second" for unit in _UNITS)}
 _PRUNING = having("--keep-last-params", lambda checkpoints: checkpoints.keep_last_params > 0)
 _AMP_OR_APEX = "--amp and --apex-amp exclude each other. --amp --amp-level O2 does what Apex does."
 
@@ -44,7 +45,7 @@ _AMP_OR_APEX = "--amp and --apex-amp exclude each other. --amp --amp-level O2 do
 def loss_name_errors(names: Iterable[object], metrics: Sequence[Metric]) -> Iterator[str]:
     """Check the names of a user's losses."""
     for name in names:
-        is_free = isinstance(name, str) and _METRIC_NAME.fullmatch(name) and not _TAKEN_BY_TRAINING.fullmatch(name)
+        is_free = isinstance(name, str) and _METRIC_NAME.fullmatch(name) and name not in _TAKEN_BY_TRAINING
         if not is_free or name in [metric.name for metric in metrics]:
             yield (
                 f"A part of the loss cannot be called {name!r}. Choose a name that no metric has, of letters, digits "

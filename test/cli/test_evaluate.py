@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 import types
@@ -10,7 +11,8 @@ from sockeye_like import load
 from sockeye_like.core.metric_names import CORPUS_METRICS, MetricSpec
 from sockeye_like.metrics import html_report
 from sockeye_like.metrics.comparison import Comparison
-from sockeye_like.metrics.options import EvaluateSettings
+from sockeye_like.metrics.options import EvaluateSettings, RerankSettings
+from sockeye_like.metrics.reranking import reranked
 from sockeye_like.metrics.scores import CorpusMetric, percentage
 from test.helpers.runs import Run
 
@@ -116,7 +118,7 @@ def test_the_report_marks_differences_and_keeps_text_as_text(command, files, tex
 
 
 def test_a_line_too_long_to_align_is_refused_before_any_metric_is_computed(command, text_file, monkeypatch):
-    monkeypatch.setattr("sockeye_like.metrics.comparison._MOST_CHARACTERS", 20)
+    monkeypatch.setattr("sockeye_like.metrics.comparison.MOST_CHARACTERS", 20)
     short, long = text_file(f"a\n{'b' * 20}\n", "short"), text_file(f"a\n{'b' * 21}\n", "long")
     assert command(f"evaluate -r {short} -i {short} --metrics cer").status == 0
     assert command(f"evaluate -r {short} -i {long}").status == 0
@@ -159,6 +161,25 @@ def test_normalizing_puts_no_space_into_a_script_that_has_none(command, text_fil
     assert command(f"evaluate {files} --normalize --metrics cer").lines == ["0.000\t(-)"]
 
 
+def test_a_metric_of_the_source(command, text_file):
+    files = f"-r {text_file('x', 'reference')} -i {text_file('ab@@ c d e')} --metrics isometric-lc"
+    assert command(f"evaluate {files} --source {text_file('ab cd', 'source')}").lines == ["25.000\t(-)"]
+    assert "needs --source" in command(f"evaluate {files}").err
+
+
+@pytest.mark.parametrize("metric", sorted(CORPUS_METRICS))
+def test_rerank_takes_every_metric(command, text_file, metric):
+    nbest = {"text": "ein Hund rennt hier", "translations": ["no", "a dog runs past here", "a dog"]}
+    files = f"-r {text_file('a dog runs past here', 'reference')} -hy {text_file(json.dumps(nbest))}"
+    assert command(f"rerank {files} --metric {metric} --output-best").lines == ["a dog runs past here"]
+
+
+def test_rerank_splits_a_script_without_spaces(command, text_file):
+    nbest = json.dumps({"translations": ["狗在雪地里跑", "猫"]})
+    files = f"-r {text_file('狗在雪地里玩', 'reference')} -hy {text_file(nbest)}"
+    assert command(f"rerank {files} --output-best").lines == ["狗在雪地里跑"]
+
+
 def test_a_metric_is_one_module_and_one_row_of_the_table(monkeypatch, files):
     def count(hypothesis, references):
         return hypothesis in references, 1
@@ -171,4 +192,5 @@ def test_a_metric_is_one_module_and_one_row_of_the_table(monkeypatch, files):
         EvaluateSettings(references=(references,), hypotheses=(worse, references), metrics=("exact",))
     )
     assert [comparison.score(system, "exact") for system in (0, 1)] == [0, 100]
+    assert reranked({"translations": ["b", "a", "c"]}, "a", RerankSettings(metric="exact"))["translations"][0] == "a"
     assert "<th>exact</th>" in html_report.page(comparison)

@@ -37,10 +37,52 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_the_python_examples(folder, capsys):
-    for example in examples("python.md"):
-        exec(example, {})
+    training, *_, inference = examples("python.md")
+    exec(training + inference, {})
     printed = capsys.readouterr().out
     assert "saved 1" in printed and "best " in printed and "['Zwei" in printed
+
+
+def worked_example(page, word):
+    (example,) = (example for example in examples(page) if word in example)
+    assert example.count("\n") < 40
+    return example
+
+
+def test_the_sweep_prunes_its_poor_trials(folder):
+    pytest.importorskip("optuna")
+    exec(worked_example("python.md", "optuna"), names := {})
+    for trial in (trials := names["study"].trials):
+        checkpoints = (folder / "sweep" / str(trial.number) / "metrics").read_text().count("\n")
+        assert checkpoints == len(trial.intermediate_values) and (checkpoints == 4) == (trial.state.name == "COMPLETE")
+    assert {trial.state.name for trial in trials} == {"COMPLETE", "PRUNED"}
+
+
+def test_each_new_best_model_is_uploaded_and_a_failed_upload_is_made_up_for(folder, command, monkeypatch):
+    def in_this_process(words, check):
+        assert command(" ".join(words[3:])).status == 0
+
+    monkeypatch.setattr("subprocess.run", in_this_process)
+    (folder / "bucket").touch()
+    with pytest.raises(NotADirectoryError):
+        exec(worked_example("python.md", "class Upload"), {})
+    (folder / "bucket").unlink()
+    exec(worked_example("python.md", "class Upload"), {})
+    assert sorted(path.name for path in (folder / "bucket").iterdir()) == ["params.00001", "params.00002"]
+    scores = [
+        load(path).score(["A man sleeps."], ["Ein Mann schläft."]) for path in ("uploaded", "bucket/params.00002")
+    ]
+    assert scores[0] == scores[1]
+
+
+@pytest.mark.long
+def test_the_adapter_example_on_two_workers(folder):
+    (folder / "script.py").write_text(worked_example("research.md", "class Adapter"))
+    with torchrun(*on_one_machine(2), "script.py") as agent:
+        status, output = finish(agent)
+    norms = re.findall(r"\] (0\.\d+)$", output, re.MULTILINE)
+    assert status == 0 and norms and float(norms[0]) > 0, output
+    assert re.search("traced with .*, then DDP", output) and "z-train" in (folder / "adapted" / "metrics").read_text()
 
 
 @pytest.mark.long

@@ -41,7 +41,8 @@ def of_class(name, kind, shows):
         yield from of_function(name, kind, shows)
     members = {member: value for member, value in vars(kind).items() if not member.startswith("_")}
     properties = [member for member, value in members.items() if isinstance(value, property)]
-    yield from ((name, member) for member in filter(shows, [*inspect.get_annotations(kind), *properties]))
+    fields = [field for base in reversed(kind.__mro__) for field in inspect.get_annotations(base)]
+    yield from ((name, member) for member in filter(shows, [*fields, *properties]))
     for member, value in members.items():
         if inspect.isfunction(value) and shows(member):
             yield from of_function(f"{name}.{member}", value, shows)

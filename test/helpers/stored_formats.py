@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import soundfile
+from torch import nn
 
 from sockeye_like import load
 from sockeye_like.demos.speech import write_recordings
@@ -38,6 +39,13 @@ RUNS = {
 }
 #: The runs whose states are kept, and the update that each is resumed to
 RESUMED = {"translation": 20, "ctc-crf": 10, "provisional": 15}
+
+
+def wrap_feed_forward(model):
+    """The ``modify_model`` of the fixture ``modified_run``, so it must not change."""
+    layer = model.decoder.layers[0]
+    layer.feed_forward = nn.Sequential(layer.feed_forward, nn.Tanh(), nn.Linear(8, 8))
+    return model
 
 
 def train_in(folder, name, flags=""):

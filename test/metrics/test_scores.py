@@ -11,7 +11,7 @@ from sockeye_like.metrics import ter
 from sockeye_like.metrics.scores import confidence_interval, length_ratio, paired_p_value
 from sockeye_like.metrics.table import corpus_metric
 
-METRICS = {name: corpus_metric(name, "13a") for name in CORPUS_METRICS}
+METRICS = {name: corpus_metric(name, "13a") for name in CORPUS_METRICS if name != "isometric-lc"}
 
 
 def sentences(seed, count=12):

@@ -14,6 +14,7 @@ from sockeye_like.training.distributed.workers import Workers
 from sockeye_like.training.optim import muon
 from sockeye_like.training.reporting.monitor import Monitor
 from test.helpers.faults import nan_gradients
+from test.helpers.modifications import RESEARCH, add_adapters
 from test.helpers.runs import NO_DROPOUT, LanguageModelRun, Run, assert_close_run, write_corpus
 from test.helpers.text_runs import ALL_WAYS, flags_for, write_factored
 from test.helpers.tiny_models import tiny_model
@@ -70,6 +71,14 @@ def test_translation_trains_resumes_and_decodes_without_an_early_wait(run, name)
         "Apex": {"lstm in torch.float16"},
     }
     assert recordings[-1].notes == (set() if name == "float32" else {"other attention", *expected.get(name, ())})
+
+
+@pytest.mark.parametrize("flags", [BFLOAT16, "--apex-amp --execution eager"])
+def test_a_modified_model_with_custom_losses(run, flags):
+    with watched_updates() as recordings:
+        run.train(f"--max-updates 3 {flags}", **RESEARCH)
+    assert_waits(recordings, () if flags == BFLOAT16 else WAITS_IN_APEX)
+    assert_decodes_as_the_cpu_does(run.folder, LINES, [{"beam_size": 2}], modify_model=add_adapters)
 
 
 def test_factors(tmp_path):

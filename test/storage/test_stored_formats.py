@@ -18,7 +18,7 @@ from test.helpers import FIXTURES, ROOT
 from test.helpers.commands import as_launched
 from test.helpers.processes import succeed
 from test.helpers.runs import Run, replace_preset
-from test.helpers.stored_formats import RESUMED, RUNS, results_of, train_in
+from test.helpers.stored_formats import RESUMED, RUNS, results_of, train_in, wrap_feed_forward
 from test.helpers.training import resumed_at
 
 FORMATS = sorted((FIXTURES).glob("format_*"))
@@ -106,6 +106,15 @@ def test_a_sharded_state_resumes_in_one_process(tmp_path, monkeypatch):
     train(shlex.split(expected["command"]))
     assert resumed_at(run)[-1] == 7
     assert run.column("perplexity-val") == pytest.approx(expected["perplexities"], rel=1e-4)
+
+
+def test_a_modified_model_opens_and_resumes_only_with_its_function(tmp_path, monkeypatch):
+    expected = copy_of("modified_run", tmp_path, monkeypatch)
+    with pytest.raises(UserError, match="wrap_feed_forward"):
+        load("model")
+    assert load("model", modify_model=wrap_feed_forward).score(["B C A"]) == pytest.approx(expected["score"], abs=1e-3)
+    state = train(shlex.split(expected["command"]), modify_model=wrap_feed_forward)
+    assert (state.new_updates, state.best_metric) == (5, pytest.approx(expected["perplexity"], rel=1e-3))
 
 
 def go_on_in(folder, words):

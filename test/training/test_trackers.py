@@ -122,7 +122,8 @@ def test_a_bad_tracker_changes_nothing_and_catches_up_when_the_command_is_repeat
     assert_same_run(run, plain)
     assert not logged(store, "perplexity-val") and "Files lacks part" in run.log
     (store / fault).unlink()
-    run.train(f"{flags} --tracker mlflow")
+    run.train(f"{flags} --tracker mlflow --seed 9")
+    assert calls_in(store)[0]["settings"]["seed"] == 1
     assert logged(store, "perplexity-val") == list(zip((5, 10), run.column("perplexity-val"), strict=True))
 
 

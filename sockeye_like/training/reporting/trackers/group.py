@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sockeye_like.config.options import plain_values
 from sockeye_like.training.options import TrainerSettings
 from sockeye_like.training.reporting.trackers.relay import Relay
 from sockeye_like.training.reporting.trackers.tensorboard import TensorBoardTracker
@@ -18,15 +17,17 @@ _MOST_SECONDS_AT_THE_END = 60.0
 class Trackers:
     """A secondary worker's group is empty."""
 
-    def __init__(self, settings: TrainerSettings, update: int, is_rank_zero: bool) -> None:
+    def __init__(self, settings: TrainerSettings, is_rank_zero: bool) -> None:
         self._trackers: list[Tracker] = []
         if is_rank_zero:
             # The other workers would take a longer wait for a hang.
             folder, patience = Path(settings.output), min(_MOST_SECONDS_AT_THE_END, settings.worker_timeout / 2)
             relays = (Relay(name, folder, patience) for name in dict.fromkeys(settings.checkpoints.tracker))
             self._trackers = [TensorBoardTracker(folder), *relays]
+
+    def start(self, settings: Mapping[str, Any], update: int) -> None:
         for tracker in self._trackers:
-            tracker.start(plain_values(settings), update)
+            tracker.start(settings, update)
 
     def log(self, scalars: Mapping[str, Any], update: int, group: str = "") -> None:
         """Missing scores are left out."""

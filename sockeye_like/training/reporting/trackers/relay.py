@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 #: The user has asked for a tracker, not for reports to its makers.
 _NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+_LATER = "The same command sends the rest, also once the run has ended."
 
 
 def require_trackers(names: Sequence[str]) -> None:
@@ -43,6 +44,7 @@ class Relay:
     def __init__(self, name: str, model_folder: Path, patience: float) -> None:
         self._spec, self._run_name, self._patience = TRACKERS[name], str(model_folder), patience
         self._queue = GrowingFile(model_folder / STATE_FOLDER_NAME / f"tracker.{name}.jsonl")
+        self._process: subprocess.Popen[bytes] | None = None
         self._listener = threading.Thread(target=self._listen, name=name, daemon=True)
 
     def start(self, settings: Mapping[str, Any], update: int) -> None:
@@ -50,14 +52,18 @@ class Relay:
         self._queue.append(b"\n")
         # The sender imports from where this process does. Its session keeps a stop signal from ending it too early.
         environment = _NO_TELEMETRY | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", sender.__name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=environment,
-            start_new_session=True,
-        )
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", sender.__name__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            logger.warning(f"The process for %s cannot start: %s. {_LATER}", self._spec.title, error.strerror)
+            return
         self._listener.start()
         queue = str(self._queue.path)
         self._tell(sender.Launch(self._spec.tracker, queue, self._run_name, dict(settings), update, self._patience))
@@ -67,23 +73,23 @@ class Relay:
 
     def end(self, status: Status) -> None:
         self._queue.flush()
-        self._tell(status)
-        with contextlib.suppress(OSError):
-            assert self._process.stdin
-            self._process.stdin.close()
-        self._listener.join(self._patience)
-        self._process.kill()
-        self._listener.join()
+        if self._process:
+            self._tell(status, is_last=True)
+            self._listener.join(self._patience)
+            self._process.kill()
+            self._listener.join()
 
-    def _tell(self, message: object) -> None:
-        with contextlib.suppress(OSError):
-            assert self._process.stdin
-            self._process.stdin.write(f"{json.dumps(message)}\n".encode())
-            self._process.stdin.flush()
+    def _tell(self, message: object, is_last: bool = False) -> None:
+        assert self._process and self._process.stdin
+        pipe = self._process.stdin
+        # The listener reports a sender that has ended.
+        with contextlib.suppress(OSError), pipe if is_last else contextlib.nullcontext():
+            pipe.write(f"{json.dumps(message)}\n".encode())
+            pipe.flush()
 
     def _listen(self) -> None:
+        assert self._process and self._process.stdout
         title = self._spec.title
-        assert self._process.stdout
         with self._process.stdout as news:
             for is_trouble, text in map(json.loads, news):
                 if is_trouble:
@@ -92,4 +98,4 @@ class Relay:
                 else:
                     logger.info("%s: %s", title, masked_secrets(text))
         if self._process.wait():
-            logger.warning("%s lacks part of this run. The same command sends the rest, also after the end.", title)
+            logger.warning(f"%s lacks part of this run. {_LATER}", title)
