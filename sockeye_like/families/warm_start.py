@@ -18,7 +18,7 @@ from sockeye_like.nn.embedding import TokenEmbedding
 from sockeye_like.nn.lora import add_adapters, base_weights, load_whole_weights, trained_beside_adapters
 from sockeye_like.nn.options import ModelOptions
 from sockeye_like.nn.sockeye_weights import in_our_layout, our_name
-from sockeye_like.storage.model_dir import BEST_NAME
+from sockeye_like.storage.model_dir import BEST_NAME, ModelDir
 from sockeye_like.storage.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -87,6 +87,13 @@ def adapt(
     `also_trained` are left unfrozen beside adapters: parameters, or those that the run in a folder has trained.
     """
     modified, grown = _load_and_modify(model, settings, shape, new_modules)
+    if settings.finetune and settings.keep_optimizer_state and not settings.is_resumed:
+        # An optimizer knows its parameters only by their order.
+        theirs = ModelDir.open_for_training(settings.finetune).modification
+        if (theirs and theirs.tensors) != (modified and modified.record.tensors):
+            raise UserError(
+                f"--keep-optimizer-state needs the tensors of {settings.finetune}, but modify_model differs."
+            )
     if settings.lora.lora_rank:
         if isinstance(also_trained, Path):
             also_trained = trained_beside_adapters(model, also_trained)

@@ -66,7 +66,7 @@ class Callbacks:
 
     def _call(self, kind: type[Event], fields: dict[str, Any]) -> None:
         epoch = math.ceil(self._run.batch_loader.epochs_done)
-        if "epoch" in fields.get("metrics", ()) and kind is CheckpointEvent:
+        if kind is CheckpointEvent:
             # The metrics file counts complete epochs, as Sockeye's does.
             fields["metrics"] = fields["metrics"] | {"epoch": epoch}
         if kind in (UpdateEvent, CheckpointEvent):

@@ -53,10 +53,8 @@ class Loop:
         self._options, self._log_options = settings.checkpoints, settings.log
         self._callbacks = Callbacks(hooks, run, settings, workers)
         self._preemption = Preemption(job.task.model, run, checkpointer, workers, watchdog, settings.overwrite_output)
-        self._validator, self._has_custom_metrics = (
-            Validator(job, run.step, metrics, workers, watchdog.stop),
-            bool(metrics),
-        )
+        self._validator = Validator(job, run.step, metrics, workers, watchdog.stop)
+        self._has_custom_metrics = bool(metrics)
         #: The decoder's scores that are worth showing, and the user's
         self._score_names = [*(job.decoder.shown if job.decoder else ()), *(metric.name for metric in metrics)]
         recorded = (*job.decoder.scorers, *DECODING_TIMES) if job.decoder else ()
@@ -76,10 +74,11 @@ class Loop:
                 reason = self._train()
                 return self._finish(reason, run.progress.updates - first_update)
             except CallbackFailed as failure:
-                cause = f"A callback has ended the run with {type(failure.error).__name__}."
+                logger.info("A callback has ended the run with %s.", type(failure.error).__name__)
+                # A state without updates would only bind the next launch to these settings.
                 if run.progress.updates:
                     self._checkpointer.save_state()
-                logger.info("%s %s", cause, self._preemption.how_to_resume() if run.progress.updates else "")
+                    logger.info("%s", self._preemption.how_to_resume())
                 raise
 
     def _start(self) -> None:

@@ -240,7 +240,18 @@ def test_a_resume_needs_the_same_functions(run):
         with pytest.raises(UserError, match=message):
             run.train("--max-updates 2", **RESEARCH | change)
     assert (run.folder / "config").read_bytes() == before
-    assert run.train("--max-updates 2", **RESEARCH | {"modify_model": lambda model: add_adapters(copy.deepcopy(model))})
+    on_a_copy = RESEARCH | {"modify_model": lambda model: add_adapters(copy.deepcopy(model))}
+    assert run.train("--max-updates 2", **on_a_copy).new_updates == 1
+
+
+@pytest.mark.eager
+def test_an_optimizers_state_goes_only_to_the_same_parameters(run):
+    run.train("--max-updates 1", modify_model=freeze_encoder)
+    flags = f"--finetune {run.folder} --keep-optimizer-state --max-updates 1"
+    for function in (None, add_adapters):
+        with pytest.raises(UserError, match="modify_model differs"):
+            run.beside("refused").train(flags, modify_model=function)
+    assert run.beside("child").train(flags, modify_model=freeze_encoder).trained
 
 
 @pytest.mark.eager
@@ -264,6 +275,8 @@ def test_commands_and_exports_say_that_they_lack_the_function(run, command, text
     assert "modify_model=add_adapters" in (tmp_path / "native" / "README.md").read_text()
     scores = [load(path, modify_model=add_adapters).score(["a"], ["A"]) for path in (run.folder, tmp_path / "native")]
     assert scores[0] == scores[1]
+    assert command(f"quantize {model}").status == 0
+    assert load(run.folder, modify_model=add_adapters).score(["a"], ["A"]) == pytest.approx(scores[0], abs=0.01)
 
 
 def freeze_encoder(model):

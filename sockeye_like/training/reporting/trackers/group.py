@@ -19,11 +19,11 @@ class Trackers:
 
     def __init__(self, settings: TrainerSettings, is_rank_zero: bool) -> None:
         self._trackers: list[Tracker] = []
+        folder, names = Path(settings.output), dict.fromkeys(settings.checkpoints.tracker)
         if is_rank_zero:
             # The other workers would take a longer wait for a hang.
-            folder, patience = Path(settings.output), min(_MOST_SECONDS_AT_THE_END, settings.worker_timeout / 2)
-            relays = (Relay(name, folder, patience) for name in dict.fromkeys(settings.checkpoints.tracker))
-            self._trackers = [TensorBoardTracker(folder), *relays]
+            patience = min(_MOST_SECONDS_AT_THE_END, settings.worker_timeout / (len(names) + 1))
+            self._trackers = [TensorBoardTracker(folder), *(Relay(name, folder, patience) for name in names)]
 
     def start(self, settings: Mapping[str, Any], update: int) -> None:
         for tracker in self._trackers:

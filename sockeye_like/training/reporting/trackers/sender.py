@@ -55,7 +55,6 @@ class Sender:
         self._read_receipt()
         pause, is_down = _SECONDS_BETWEEN_LOOKS, False
         while True:
-            is_last_try = self._has_ended.is_set()
             try:
                 tracker = self._connect()
                 self._tell(False, tracker.place)
@@ -66,7 +65,7 @@ class Sender:
             except Exception as error:
                 if not is_down:
                     self._tell(True, f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
-                if is_last_try:
+                if self._has_ended.is_set():
                     return False
             pause, is_down = min(2 * pause, _MOST_SECONDS_BETWEEN_TRIES), True
             self._has_ended.wait(pause)
