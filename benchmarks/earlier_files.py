@@ -72,7 +72,8 @@ def try_run(earlier: Path, flags: list[object], data: list[object], inputs: Path
     row, exports = [same_lines(earlier, use, model)], []
     # The first release could not read its own exports.
     if (earlier / "sockeye_like" / "serve.py").exists():
-        for kind in ["native", *(["transformers"] if "--finetune" in flags else [] if is_speech else ["ctranslate2"])]:
+        foreign = ["transformers"] if "--finetune" in flags else ["ctranslate2"] if "-s" in data else []
+        for kind in ["native", *foreign]:
             command(earlier, "export", "-m", model, "-o", folder / kind, "--format", kind, "--dtype", "float32")
             exports.append(f"{kind}: {same_lines(earlier, use, folder / kind)}")
     copy = shutil.copytree(model, folder / "continued", symlinks=True)
