@@ -1,6 +1,8 @@
+import contextlib
 import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 # Tests run side by side, and bit-equality holds only at equal thread counts. Child processes inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -13,10 +15,16 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 os.fsync = lambda _: None
 # torch and transformers bring millions of objects, which the collector would go through again and again.
 gc.set_threshold(50_000, 20, 100)
+# Under this policy a thread that wakes up does not displace a running one. Otherwise gloo's threads displace the very
+# thread whose lock they then spin on, and a collective takes three times as long. Child processes inherit it.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import pytest  # noqa: E402
 
+from sockeye_like.training.reporting import charts  # noqa: E402
 from test.helpers import commands, runs, speech  # noqa: E402
+from test.helpers.sharing import made_once  # noqa: E402
 from test.helpers.tracing import use_tracer  # noqa: E402
 
 
@@ -24,6 +32,11 @@ from test.helpers.tracing import use_tracer  # noqa: E402
 def pytest_xdist_auto_num_workers():
     """One more than there are cores, since many tests wait for other processes."""
     return (os.cpu_count() or 1) + 1
+
+
+def pytest_collection_finish():
+    """Hides all that the imports have made from `gc.collect` and `gc.get_objects`, which many runs call."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,22 +59,26 @@ def run(corpus, tmp_path, request):
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A model that has learned the task. Tests must leave its folder alone."""
-    folder = tmp_path_factory.mktemp("trained")
-    learner = runs.Run(runs.write_corpus(folder, pairs=1500), folder / "model")
-    learner.train(f"{runs.LEARNING} --decode-and-evaluate -1 --checkpoint-interval 125")
-    return learner
+
+    def learn(folder):
+        learner = runs.Run(runs.write_corpus(folder, pairs=1500), folder / "model")
+        learner.train(f"{runs.LEARNING} --decode-and-evaluate -1 --checkpoint-interval 125")
+
+    folder = made_once(tmp_path_factory, "trained", learn)
+    return runs.Run(folder, folder / "model")
 
 
 @pytest.fixture(scope="session")
 def learned(tmp_path_factory):
     """A function from an objective to a speech run that has learned the task. Tests must leave its folder alone."""
-    corpus = speech.write_corpus(tmp_path_factory.mktemp("sung"), 300)
+    corpus = made_once(tmp_path_factory, "sung", lambda folder: speech.write_corpus(folder, 300))
 
     def get(objective):
-        run = speech.SpeechRun(corpus, corpus / objective)
-        if not run.folder.exists():
-            run.train(f"{speech.LEARNING} --objective {objective} {speech.OBJECTIVES[objective]}")
-        return run
+        def learn(folder):
+            flags = f"{speech.LEARNING} --objective {objective} {speech.OBJECTIVES[objective]}"
+            speech.SpeechRun(corpus, folder / objective).train(flags)
+
+        return speech.SpeechRun(corpus, made_once(tmp_path_factory, f"learned-{objective}", learn) / objective)
 
     return get
 
@@ -87,11 +104,18 @@ def text_file(tmp_path):
     return write
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_plots():
+    """A plot takes longer than most of these runs, those of fixtures included. Gives the real function."""
+    real = charts.draw_plot
+    with mock.patch.object(charts, "draw_plot", lambda *_: None):
+        yield real
+
+
 @pytest.fixture(autouse=True)
-def no_plots(request, monkeypatch):
-    """A plot takes longer than most of these runs."""
-    if "draws" not in request.keywords:
-        monkeypatch.setattr("sockeye_like.training.reporting.charts.draw_plot", lambda *_: None)
+def plots_on_request(request, monkeypatch, no_plots):
+    if "draws" in request.keywords:
+        monkeypatch.setattr(charts, "draw_plot", no_plots)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Real processes for the tests."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -91,6 +92,8 @@ def succeed(count, function, *arguments):
 def _child(index, count, port, start, console, function, arguments):
     from sockeye_like.training.reporting import charts
 
+    # A collection would write to every object of the server, and so copy all its pages.
+    gc.freeze()
     charts.draw_plot = lambda *_: None
     descriptor = os.open(console, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)

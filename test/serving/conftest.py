@@ -1,11 +1,12 @@
 """The models of these tests, and one server that they share."""
 
+import shutil
+
 import pytest
 
 from test.helpers import runs
 from test.helpers.http_server import serving
 from test.helpers.raw_text import PAIRS, run_on
-from test.helpers.speech import LEARNING, SpeechRun, write_corpus
 
 
 @pytest.fixture(scope="session")
@@ -18,11 +19,10 @@ def text_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def speech_model(tmp_path_factory):
-    corpus = write_corpus(tmp_path_factory.mktemp("sung"), 300)
-    run = SpeechRun(corpus, corpus / "tones")
-    run.train(LEARNING)
-    return run.folder
+def speech_model(tmp_path_factory, learned):
+    run, folder = learned("ctc"), tmp_path_factory.mktemp("served")
+    shutil.copytree(run.corpus / "val", folder / "val")
+    return shutil.copytree(run.folder, folder / "tones", symlinks=True)
 
 
 @pytest.fixture(scope="session")

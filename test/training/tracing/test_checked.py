@@ -15,7 +15,13 @@ from sockeye_like.training.tracing.execution import executable
 from test.helpers.custom_models import POINTS, assert_same_state, fit
 from test.helpers.tracing import use_tracer
 
-_ELSEWHERE = {"python": random.Random(0), "numpy": np.random.default_rng(0)}
+_ELSEWHERE = {}
+
+
+@pytest.fixture(autouse=True)
+def generators_elsewhere():
+    """Not made on import, since conftest.py hides such objects from the search for generators."""
+    _ELSEWHERE.update(python=random.Random(0), numpy=np.random.default_rng(0))
 
 
 class Custom(nn.Module):
@@ -51,8 +57,8 @@ def without_gradient(model, points):
 UNFAITHFUL = {
     "random": (rarely_skipped(random.random), "draws random numbers"),
     "NumPy": (rarely_skipped(np.random.rand), "draws random numbers"),
-    "a Random": (rarely_skipped(_ELSEWHERE["python"].random), "draws random numbers"),
-    "a Generator": (rarely_skipped(_ELSEWHERE["numpy"].random), "draws random numbers"),
+    "a Random": (rarely_skipped(lambda: _ELSEWHERE["python"].random()), "draws random numbers"),
+    "a Generator": (rarely_skipped(lambda: _ELSEWHERE["numpy"].random()), "draws random numbers"),
     "torch.rand": (rarely_skipped(lambda: torch.rand(())), ""),
     "torch.rand as a number": (rarely_skipped(lambda: torch.rand(1).item()), ""),
     "fresh entropy": (lambda model, points: model.first(points) * np.random.default_rng().random(), "differ"),
