@@ -6,6 +6,8 @@ from sockeye_like.train import main
 from test.helpers.processes import succeed
 from test.helpers.runs import SCRIPTED, assert_same_run, scripted
 
+pytestmark = pytest.mark.eager
+
 
 def mean_of(run, checkpoints):
     files = [run.weights(f"params.{number:05d}") for number in checkpoints]

@@ -26,11 +26,17 @@ OBJECTIVES = {
 
 @dataclass(frozen=True)
 class SpeechRun(Run):
+    usual_flags = TINY
+
     def words(self, flags=""):
         training = "" if "--prepared-data" in flags or "--manifest" in flags else f"--manifest {self.corpus}/train.tsv"
-        tiny = TINY + " --batch-frames 600" * ("--batch-type" not in flags)
+        tiny = self.usual_flags + " --batch-frames 600" * ("--batch-type" not in flags)
         validation = "" if "--validation-size" in flags else f"--validation-manifest {self.corpus}/val.tsv"
         return shlex.split(f"{training} {validation} -o {self.folder} {tiny} {flags}")
+
+
+class EagerSpeechRun(SpeechRun):
+    usual_flags = f"{TINY} --execution eager"
 
 
 def write_corpus(folder, count):

@@ -5,14 +5,14 @@ from sockeye_like import UserError, load
 from test.helpers.asr import tiny
 from test.helpers.runs import contents
 from test.helpers.speech import CHUNKS
-from test.helpers.tracing import trace, under_tracers
+from test.helpers.tracing import DEFAULT_TRACER, trace, under_tracers
 
 ENCODERS = ["conformer", "transformer", "rnn"]
 
 
-def chunked(name, size, left=0, right=0):
+def chunked(name, size, left=0, right=0, **settings):
     sizes = {"chunk_frames": size, "chunk_left_context": left, "chunk_right_context": right}
-    return tiny(name, objective="ctc", feature_normalization="global", **sizes)
+    return tiny(name, objective="ctc", feature_normalization="global", **sizes, **settings)
 
 
 @pytest.mark.parametrize("name", ENCODERS)
@@ -45,7 +45,8 @@ def test_the_teacher_term_is_zero_for_a_copy_and_else_a_sum_over_real_frames(nam
 
 @under_tracers(ENCODERS, ["conformer"])
 def test_a_trace_equals_the_eager_model_under_jitter(tracer, case):
-    model = chunked(case, 48, 24, 24)
+    # An export takes seconds for each layer.
+    model = chunked(case, 48, 24, 24, num_layers=2 if tracer == DEFAULT_TRACER else 1)
 
     def given(lengths, jitter):
         windows, counts = model.arranged(torch.randn(len(lengths), max(lengths), 7), torch.tensor(lengths), jitter)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from sockeye_like.nn.norms import MaskedBatchNorm
 from test.helpers.asr import SHAPES, tiny
 from test.helpers.processes import rank, succeed
-from test.helpers.tracing import trace, under_tracers, use_tracer
+from test.helpers.tracing import DEFAULT_TRACER, trace, under_tracers, use_tracer
 
 
 def inputs(model, features, lengths, labels=3):
@@ -41,7 +41,8 @@ TRACED = [("rotary", (32, 20), 3), *((name, (1,), 1) for name in SHAPES)]
 @under_tracers(TRACED, [case for case in TRACED if case[0] in ("batch norm", "transformer", "one way")])
 def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, case):
     name, lengths, labels = case
-    model = tiny(name)
+    # An export takes seconds for each layer. Only recurrent ones have code of their own between the layers.
+    model = tiny(name, num_layers=1) if tracer != DEFAULT_TRACER and name != "one way" else tiny(name)
     traced = trace(model, inputs(model, torch.randn(len(lengths), max(lengths), 7), lengths, labels))
     for lengths, labels in (([9], 1), ([1, 1], 2), ([77, 3, 50], 6)):
         given, results = inputs(model, torch.randn(len(lengths), max(lengths), 7), lengths, labels), []

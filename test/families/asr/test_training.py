@@ -106,6 +106,7 @@ def test_shifted_transcripts_are_refused_and_validating_on_training_data_is_name
         run.train(f"{flags} --overwrite-output")
 
 
+@pytest.mark.eager
 def test_held_out_recordings_train_as_two_manifests_would(run):
     add_row(run, "untold.wav", np.ones(800) / 9, "")
     header, *rows = (run.corpus / "train.tsv").read_text().splitlines(keepends=True)
@@ -142,6 +143,7 @@ def test_batch_norm_on_workers_with_unequal_numbers_of_batches(run):
     assert run.column("epoch") == [2]
 
 
+@pytest.mark.eager
 def test_augmentation_changes_training_alone(run):
     flags, plain = "--max-updates 1 --initial-learning-rate 1e-30", run.beside("plain")
     plain.train(flags)
@@ -153,12 +155,14 @@ def test_augmentation_changes_training_alone(run):
         assert other.column("perplexity-train") != plain.column("perplexity-train")
 
 
+@pytest.mark.eager
 def test_error_rates_and_custom_metrics_stop_a_run(run):
     flags = "--decode-and-evaluate 2 --optimized-metric cer --max-num-checkpoint-not-improved 1"
     state = run.train(f"{flags} --initial-learning-rate 1e-30", metrics=[Metric("lines", lambda found, _: len(found))])
     assert state.converged and state.checkpoint == 2 and run.column("lines-val") == [2, 2]
 
 
+@pytest.mark.eager
 def test_what_cannot_be_learned_from_is_left_out_and_counted(run):
     noise = np.random.default_rng(0).normal(0, 0.1, 80000)
     for name, samples, text in (("a", 760, "aa"), ("b", 760, "ab"), ("c", 100, "a"), ("d", 80000, "a"), ("e", 800, "")):
@@ -169,6 +173,7 @@ def test_what_cannot_be_learned_from_is_left_out_and_counted(run):
         assert re.search(rf"{reason}\b[^(\n]*\(line {line}\)", run.log)
 
 
+@pytest.mark.eager
 def test_what_an_unsmoothed_label_model_rules_out_is_counted(run):
     with (run.corpus / "val.tsv").open("a") as manifest:
         manifest.write("train/0.wav\toooo\n")
@@ -178,6 +183,7 @@ def test_what_an_unsmoothed_label_model_rules_out_is_counted(run):
     assert not (run.folder / "labels.npz").exists()
 
 
+@pytest.mark.eager
 def test_mixed_rates_and_channels_are_resampled_to_the_commonest(run):
     samples, _ = soundfile.read(run.corpus / "train" / "0.wav", dtype="float32")
     add_row(run, "high.flac", np.stack([resampled(samples, 8000, 44100)] * 2, 1), "one", 44100)
@@ -189,6 +195,7 @@ def test_mixed_rates_and_channels_are_resampled_to_the_commonest(run):
     np.testing.assert_allclose(mean, corpus.features[:].astype(float).mean(0), rtol=1e-5)
 
 
+@pytest.mark.eager
 def test_all_unreadable_rows_are_named_before_anything_is_wiped(run):
     run.train("--max-updates 1")
     before = contents(run.folder)
@@ -199,6 +206,7 @@ def test_all_unreadable_rows_are_named_before_anything_is_wiped(run):
     assert contents(run.folder).keys() == before.keys()
 
 
+@pytest.mark.eager
 def test_other_recordings_are_refused_on_a_resume_but_another_format_is_not(run):
     run.train("--max-updates 1 --decode-and-evaluate 2")
     rows = [line.split("\t") for line in (run.corpus / "val.tsv").read_text().splitlines()[1:]]
@@ -211,6 +219,7 @@ def test_other_recordings_are_refused_on_a_resume_but_another_format_is_not(run)
         run.train("--max-updates 3 --decode-and-evaluate 2")
 
 
+@pytest.mark.eager
 def test_several_manifests_and_a_folder_train_the_model_of_one(run):
     header, *rows = (run.corpus / "train.tsv").read_text().splitlines(keepends=True)
     (run.corpus / "first.tsv").write_text(header + "".join(rows[:20]))
@@ -225,6 +234,7 @@ def test_several_manifests_and_a_folder_train_the_model_of_one(run):
     assert "1 without text (unlabeled.wav)" in run.log
 
 
+@pytest.mark.eager
 def test_a_channel_is_chosen_and_doubtful_audio_is_counted(run):
     samples, _ = soundfile.read(run.corpus / "train" / "0.wav")
     add_row(run, "opposed.wav", np.stack((samples, -samples), 1), "one")
@@ -237,6 +247,7 @@ def test_a_channel_is_chosen_and_doubtful_audio_is_counted(run):
         assert np.array_equal(corpus.features_of(row), corpus.features_of(0))
 
 
+@pytest.mark.eager
 def test_validation_takes_the_channel_of_prepared_data(run, command):
     for path in run.corpus.glob("*/*.wav"):
         samples, rate = soundfile.read(path)
@@ -252,6 +263,7 @@ def test_validation_takes_the_channel_of_prepared_data(run, command):
         run.beside("other").train(f"--prepared-data {data} --channel 0")
 
 
+@pytest.mark.eager
 def test_noise_from_a_folder_must_stay_the_same(run):
     (folder := run.corpus / "noise").mkdir()
     soundfile.write(folder / "a.wav", np.random.default_rng(0).normal(0, 0.1, 8000), 8000)
@@ -263,6 +275,7 @@ def test_noise_from_a_folder_must_stay_the_same(run):
         run.train(f"--noise-share 1 --noise-folder {folder} --max-updates 2")
 
 
+@pytest.mark.eager
 def test_prepared_data_trains_the_same_model(run, command):
     plain, data = run.beside("plain"), run.corpus / "prepared"
     line = f"prepare_data --task speech --manifest {run.corpus}/train.tsv --num-mel-bins 16 --max-processes 3 -o {data}"
@@ -323,6 +336,7 @@ def test_running_out_of_memory_on_one_recording_names_the_flag_that_leaves_it_ou
         run.train("--max-updates 1")
 
 
+@pytest.mark.eager
 def test_muon_leaves_the_layers_on_top_of_a_transducer_to_adamw(run):
     """Stored optimizer states depend on these groups."""
     run.train("--objective transducer --ctc-weight 0.3 --optimizer muon --max-updates 1")

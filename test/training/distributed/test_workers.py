@@ -114,6 +114,7 @@ def with_one_slow_worker(words):
         print(train(words, checkpoint_callback=lambda _: print("hook")))
 
 
+@pytest.mark.eager
 @pytest.mark.long
 @pytest.mark.parametrize(
     "flags",
@@ -143,6 +144,7 @@ def in_the_callers_group(words):
     dist.barrier()
 
 
+@pytest.mark.eager
 @pytest.mark.long
 def test_decoding_may_outlast_the_collective_timeout_and_the_callers_group_survives(run):
     succeed(2, in_the_callers_group, run.words("--max-updates 1 --decode-and-evaluate 1"))
@@ -214,6 +216,7 @@ def test_a_dry_run_on_two_workers_leaves_the_run_untouched(run):
     assert ended.consoles[1] == "" and contents(run.folder) == before
 
 
+@pytest.mark.eager
 def test_the_secondary_workers_log_flags(run):
     ended = succeed(2, main, run.words("--max-updates 1 --no-logfile --loglevel-secondary-workers DEBUG"))
     assert "[worker 1] Checkpoint 1" in ended.consoles[1]

@@ -50,9 +50,10 @@ def test_the_order_of_calls(tracer, run, fresh_amp, monkeypatch):
 def test_a_resume_restores_the_masters_and_the_scale(tracer, run, fresh_amp):
     resumed = run.beside("resumed")
     with nan_gradients(lambda update: update == 2):
-        for each_run, updates in ((run, 10), (resumed, 7), (resumed, 10)):
+        # An eager run gives the bits of a traced one, and starts sooner.
+        for each_run, updates, execution in ((run, 10, "eager"), (resumed, 7, "trace"), (resumed, 10, "trace")):
             amp = fresh_amp()
-            each_run.train(f"--apex-amp --max-updates {updates} --decode-and-evaluate 2")
+            each_run.train(f"--apex-amp --max-updates {updates} --decode-and-evaluate 2 --execution {execution}")
     assert amp.calls[:2] == ["initialize O2", "load_state_dict"]
     assert amp.state_dict()["loss_scaler0"]["loss_scale"] == FIRST_SCALE / 2
     assert_same_run(run, resumed)

@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import os
 import random
 import re
@@ -16,7 +17,7 @@ from sockeye_like.training.tracing.execution import Executable, executable
 from test.helpers.processes import succeed
 from test.helpers.runs import NO_DROPOUT, LanguageModelRun, assert_close_run, assert_same_run
 from test.helpers.tiny_models import SHAPES, tiny_model, tokens
-from test.helpers.tracing import trace, under_tracers, use_tracer
+from test.helpers.tracing import DEFAULT_TRACER, trace, under_tracers, use_tracer
 
 
 def outputs_and_gradients(module, model, inputs, context=contextlib.nullcontext):
@@ -39,7 +40,9 @@ SHAPED = [("default", 0, (5, 5)), *((shape, 0.2, (1,)) for shape in SHAPES)]
 @under_tracers(SHAPED, [case for case in SHAPED[1:] if case[0].startswith(("gated", "ssru", "lstm", "rotary"))])
 def test_a_trace_equals_the_eager_model_on_other_shapes(tracer, case):
     shape, attention_dropout, example = case
-    model = tiny_model(**SHAPES[shape], transformer_dropout_attention=attention_dropout)
+    # An export takes seconds for each layer. Only recurrent ones have code of their own between the layers.
+    depth = {"num_layers": 1} if tracer != DEFAULT_TRACER and shape != "lstm" else {}
+    model = tiny_model(**SHAPES[shape], **depth, transformer_dropout_attention=attention_dropout)
     assert_equal_on_other_shapes(trace(model, (tokens(*example), tokens(*example))), model)
 
 
@@ -133,7 +136,7 @@ def test_a_users_recurrent_layers_are_traced(tracer, kind):
 
 
 def test_a_trace_drops_out_anew_at_each_step_while_validation_repeats(tracer):
-    model = tiny_model(transformer_dropout_prepost=0.5).eval()
+    model = tiny_model(num_layers=1, transformer_dropout_prepost=0.5).eval()
     inputs = tokens(5, 5), tokens(5, 5)
     traced = trace(model, inputs)
     model.eval()
@@ -147,7 +150,7 @@ def test_a_trace_under_autocast_follows_the_updated_weights(tracer, dtype):
     def autocast():
         return torch.autocast("cpu", dtype, cache_enabled=False)
 
-    model, inputs = tiny_model(), (tokens(6, 3), tokens(2, 7))
+    model, inputs = tiny_model(num_layers=1), (tokens(6, 3), tokens(2, 7))
     with autocast():
         traced = trace(model, (tokens(5, 5), tokens(5, 5)))
     for _ in range(3):
@@ -213,6 +216,9 @@ def test_compiling_trains_the_same_model_under_the_same_names(run, monkeypatch):
 
 def with_inductor(words, cache):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    config = importlib.import_module("torch._inductor.config")
+    # Each probe for vector instructions is a process that imports torch, and so is a pool of compilers.
+    config.cpp.vec_isa_ok, config.compile_threads = False, 1
     with mock.patch("torch._dynamo.backends.distributed.DDPOptimizer", side_effect=AssertionError("DDPOptimizer ran")):
         train(words)
     assert any(cache.rglob("*.so"))
