@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import os
 from pathlib import Path
@@ -22,6 +23,7 @@ with contextlib.suppress(AttributeError, OSError):
 
 import pytest  # noqa: E402
 
+from sockeye_like.data.audio import conditions  # noqa: E402
 from sockeye_like.training.reporting import charts  # noqa: E402
 from test.helpers import commands, runs, speech  # noqa: E402
 from test.helpers.sharing import made_once  # noqa: E402
@@ -116,6 +118,13 @@ def no_plots():
 def plots_on_request(request, monkeypatch, no_plots):
     if "draws" in request.keywords:
         monkeypatch.setattr(charts, "draw_plot", no_plots)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def noises_made_once():
+    """Making them takes longer than most of these runs. test_conditions.py checks that they never differ."""
+    with mock.patch("sockeye_like.tasks.speech.data.generated_noises", functools.cache(conditions.generated_noises)):
+        yield
 
 
 @pytest.fixture(autouse=True)

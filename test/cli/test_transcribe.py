@@ -10,6 +10,7 @@ import soundfile
 import torch
 
 from sockeye_like import UserError, load
+from sockeye_like.audio import sound
 from sockeye_like.audio.sound import resampled
 from sockeye_like.demos.speech import WORDS, sing, write_recordings
 from test.helpers.media import encode
@@ -80,11 +81,13 @@ def test_a_long_recording_gets_its_words_and_their_times(learned, tmp_path, comm
 
 @pytest.mark.long
 @pytest.mark.parametrize("objective", ["ctc", "ctc-crf"])
-# Silence waits for what follows it, for up to 4.4 minutes at this rate.
-@pytest.mark.parametrize(("level", "lengths"), [(0.001, (2, 5)), (0.0, (6, 15))], ids=["hum", "silence"])
-def test_memory_does_not_grow_with_the_recording(learned, tmp_path, objective, level, lengths):
+@pytest.mark.parametrize("level", [0.001, 0.0], ids=["hum", "silence"])
+def test_memory_does_not_grow_with_the_recording(learned, tmp_path, monkeypatch, objective, level):
     model, peaks = load(learned(objective).folder), []
-    for minutes in lengths:
+    # Silence waits for what follows it: for up to 4.4 minutes at this rate, and here for a quarter of that.
+    (look_ahead,) = sound.mixed.__defaults__
+    monkeypatch.setattr(sound.mixed, "__defaults__", (look_ahead // 4,))
+    for minutes in (2, 5):
         soundfile.write(tmp_path / "a.wav", np.full(minutes * 60 * 8000, level), 8000)
         tracemalloc.start()
         model.transcribe([tmp_path / "a.wav"], beam_size=1, batch_size=4)

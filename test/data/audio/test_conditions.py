@@ -57,3 +57,8 @@ def test_a_folder_of_noise_is_resampled_and_its_silence_left_out(tmp_path):
         noises_in(str(tmp_path), RATE)
     soundfile.write(tmp_path / "fan.flac", np.random.default_rng(0).normal(0, 0.1, 8000), 8000)
     assert list(map(len, noises_in(str(tmp_path), RATE))) == [RATE]
+
+
+def test_the_generated_noises_are_the_same_each_time():
+    """A resume depends on it."""
+    np.testing.assert_array_equal(generated_noises(RATE), NOISES)
