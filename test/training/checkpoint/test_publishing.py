@@ -25,7 +25,7 @@ def test_the_model_folder(run, capsys):
     decode.source.0 decode.target.0 decode.output.0.00001 decode.output.0.00002 training_state launches.jsonl"""
     assert sorted(path.name for path in run.folder.iterdir()) == sorted(expected.split())
     assert (run.folder / "training.png").read_bytes().startswith(b"\x89PNG")
-    assert yaml.safe_load((run.folder / "config").read_text())["format"] == 2
+    assert yaml.safe_load((run.folder / "config").read_text())["format"] == 3
     fields = (run.folder / "metrics").read_text().splitlines()[1].split("\t")
     assert [field.split("=")[0] for field in fields] == ["2", *sorted([*SOCKEYES_KEYS, "updates", "accuracy-val"])]
     table = list(csv.DictReader((run.folder / "metrics.csv").read_text().splitlines()))
