@@ -30,6 +30,8 @@ test-newest: $(READY)
 	$(NEWEST)/bin/python $(PYTEST)
 
 # With every library at hand, Sockeye included, so a part that is skipped has gone wrong too.
+# The tests' sitecustomize.py shortens the start of each process.
+rehearse-gpu: export PYTHONPATH := $(CURDIR)/test/helpers/children$(if $(PYTHONPATH),:$(PYTHONPATH))
 rehearse-gpu: $(READY)
 	mkdir -p build
 	$(BIN)/python -c 'from benchmarks.harness import sockeye_environment; sockeye_environment()'

@@ -64,6 +64,9 @@ def main() -> None:
     stretch = max(1, arguments.minutes / parser.get_default("minutes"))
     chosen = [part for part in PARTS if part.is_essential or part.name in arguments.parts]
     parts = [dataclasses.replace(part, seconds=part.seconds * stretch) for part in chosen]
+    if arguments.use_cpu:
+        # The first part rehearses the usual way of starting.
+        parts = [dataclasses.replace(part, is_forked=not part.is_essential) for part in parts]
     try:
         report = Report(arguments.output, [part.name for part in parts], arguments.use_cpu)
     except OSError as error:

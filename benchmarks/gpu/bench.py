@@ -9,6 +9,7 @@ import importlib
 import itertools
 import json
 import math
+import os
 import sys
 import time
 import traceback
@@ -105,6 +106,10 @@ def main(folder: str, device: str, deadline: str, function: str, *arguments: str
     atexit.register(gc.freeze)
     if bench.is_rehearsal:
         gc.set_threshold(100_000)
+        gc.freeze()
+        # Otherwise gloo's threads, as they wake up, displace the very thread whose lock they then spin on.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         without_plots()
         getattr(importlib.import_module(module if "." in module else f"benchmarks.gpu.{module}"), name)(

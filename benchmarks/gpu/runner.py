@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.gpu.forking import Forked
 from benchmarks.gpu.report import Case, Report
 from benchmarks.harness import ROOT, SOCKEYE_VERSION, peer_folder
 from sockeye_like.core.errors import UserError
@@ -41,6 +42,8 @@ class Part:
     is_alone: bool = False
     #: Whether the others are pointless if it does not pass
     is_essential: bool = False
+    #: Whether it starts with torch already imported, as suits a rehearsal
+    is_forked: bool = False
 
 
 def run_parts(parts: Sequence[Part], folder: Path, report: Report, seconds: float, use_cpu: bool) -> None:
@@ -98,6 +101,10 @@ class _Process:
             "XDG_CACHE_HOME": str(folder / "cache"),
         }
         words = [folder, "cpu" if use_cpu else "gpu", self._deadline, part.function, *part.arguments]
+        self._process: Forked | subprocess.Popen[bytes]
+        if part.is_forked:
+            self._process = Forked(list(map(str, words)), variables, folder / "output")
+            return
         with (folder / "output").open("wb") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-m", "benchmarks.gpu.bench", *map(str, words)],
