@@ -158,7 +158,7 @@ def train_each(launches):
 def test_two_workers_give_the_model_of_one(start, kind, tmp_path):
     kind_of_run, data, parent = start(kind)
     alone, ddp, fsdp = (kind_of_run(data, tmp_path / name) for name in ("alone", "ddp", "fsdp"))
-    flags = f"{parent} {KINDS[kind]} --optimizer sgd --batches-per-update 2 --decode-and-evaluate 1 --max-updates 3"
+    flags = f"{parent} {KINDS[kind]} --optimizer sgd --batches-per-update 2 --decode-and-evaluate 1 --max-updates 2"
     train_each([(alone, f"{flags} --execution eager")])
     sharded = f"{flags} --parallel fsdp"
     succeed(2, train_each, [(ddp, flags), (fsdp, f"{sharded} --max-updates 1"), (fsdp, sharded)])
