@@ -71,7 +71,7 @@ def test_damaged_folders(trained, tmp_path):
     assert not (tmp_path / "sprung").exists()
     assert "damaged" in refusal("params.best", lambda path: os.truncate(path, 999))
     assert "params.best" in refusal("params.best", lambda path: torch.save({"a": torch.ones(1)}, path))
-    assert "format 3" in refusal("config", lambda path: path.write_text("format: 3"))
+    assert "format 4" in refusal("config", lambda path: path.write_text("format: 4"))
     assert "damaged" in refusal("config", lambda path: path.write_text("format: 1"))
     assert "damaged" in refusal("config", lambda path: path.write_text("[" * 1000))
     assert "vocab.trg.0.json" in refusal("vocab.trg.0.json", os.remove)

@@ -100,7 +100,7 @@ def test_a_model_is_converted_once_and_in_its_own_type(trained, command, tmp_pat
     (whole,) = converted_bytes()
     (folder / "output").touch()
     with monkeypatch.context() as patch:
-        patch.delattr("sockeye_like.families.transformer.family.load_whole_weights")
+        patch.delattr("sockeye_like.families.family.load_whole_weights")
         assert converted_bytes() == [whole]
     assert command(f"quantize -m {folder} --dtype float16").status == 0
     (half,) = converted_bytes()
