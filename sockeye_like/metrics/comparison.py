@@ -41,6 +41,9 @@ class Comparison:
         for name, metric in self.metrics.items():
             if metric.needs_sources and not settings.source:
                 raise UserError(f"The metric {name} needs --source, the text that was translated.")
+        if not (settings.report or any(metric.needs_sources for metric in self.metrics.values())):
+            for note in settings.without_effect("without --report or a metric that needs it", "source"):
+                logger.info("%s", note)
         if quadratic := [name for name in self.metrics if CORPUS_METRICS[name].is_quadratic]:
             _check_lengths([*self.reference_names, *self.names], files, quadratic)
         #: For each system and metric, the numbers of each line

@@ -165,6 +165,8 @@ def test_a_metric_of_the_source(command, text_file):
     files = f"-r {text_file('x', 'reference')} -i {text_file('ab@@ c d e')} --metrics isometric-lc"
     assert command(f"evaluate {files} --source {text_file('ab cd', 'source')}").lines == ["25.000\t(-)"]
     assert "needs --source" in command(f"evaluate {files}").err
+    unused = files.replace("isometric-lc", f"chrf --source {text_file('ab cd', 'source')}")
+    assert "--source: no effect" in command(f"evaluate {unused}").err
 
 
 @pytest.mark.parametrize("metric", sorted(CORPUS_METRICS))

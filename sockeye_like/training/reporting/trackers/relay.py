@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 #: The user has asked for a tracker, not for reports to its makers.
 _NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+_SECONDS_AFTER_A_SIGNAL = 2
 _LATER = "The same command sends the rest, also once the run has ended."
 
 
@@ -73,11 +74,16 @@ class Relay:
 
     def end(self, status: Status) -> None:
         self._queue.flush()
-        if self._process:
-            self._tell(status, is_last=True)
-            self._listener.join(self._patience)
-            self._process.kill()
-            self._listener.join()
+        if not self._process:
+            return
+        self._tell(status, is_last=True)
+        if status == "interrupted":
+            # A signal leaves little time. The sender finishes by itself, or else the resume does.
+            self._listener.join(_SECONDS_AFTER_A_SIGNAL)
+            return
+        self._listener.join(self._patience)
+        self._process.kill()
+        self._listener.join()
 
     def _tell(self, message: object, is_last: bool = False) -> None:
         assert self._process and self._process.stdin
