@@ -33,7 +33,7 @@ class Modified(NamedTuple):
 def modify(model: nn.Module, function: ModifyModel, seed: int) -> Modified:
     """Afterward `model` itself is what the function has returned, so that all who hold it have the change."""
     kind, before, known = type(model), _structure(model), {*model.modules(), *model.parameters()}
-    is_meta = any(parameter.is_meta for parameter in model.parameters())
+    is_training, is_meta = model.training, any(parameter.is_meta for parameter in model.parameters())
     # Its random numbers are the same on every worker, on a resume and in load, whatever was drawn before.
     with isolated_randomness(_CPU, False), on_meta_unless_needed() if is_meta else contextlib.nullcontext():
         reseed(_CPU, seed, "modify_model")
@@ -46,7 +46,7 @@ def modify(model: nn.Module, function: ModifyModel, seed: int) -> Modified:
                 "model would take no part in decoding."
             )
         model.__class__, model.__dict__ = type(result), vars(result)
-    model.train(model.training)
+    model.train(is_training)
     tensors = [(name, tuple(each.shape), each.requires_grad) for name, each in model.state_dict(keep_vars=True).items()]
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     return Modified(

@@ -195,6 +195,15 @@ def test_a_trained_model_is_modified_after_its_weights_are_in(trained, tmp_path)
         assert torch.equal(other.weights("params.00000")["output.bias"], source.weights("params.best")["output.bias"])
 
 
+def test_a_new_instance_is_loaded_in_evaluation_mode(trained):
+    def rebuild(model):
+        other = type(model)(model.shape)
+        other.load_state_dict(model.state_dict())
+        return other
+
+    assert not any(part.training for part in load(trained.folder, modify_model=rebuild).module.modules())
+
+
 class OverTime(nn.Module):
     """It starts as the identity. In decoding, the axis that it sums along is that of the hypotheses."""
 
