@@ -10,12 +10,12 @@ from sockeye_like.config.reading import Reader
 from sockeye_like.config.secrets import without_secrets
 from sockeye_like.core.callbacks import AnyCallback, Hooks, TrainState, UpdateEvent
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.metric_names import loss_name_errors
 from sockeye_like.core.protocols import LossFunction, Metric, ModifyModel
 from sockeye_like.process.lifecycle import environment
 from sockeye_like.storage.migrations import present_name
 from sockeye_like.tasks.arguments import read_train_settings
 from sockeye_like.tasks.table import TASKS, model_files, train_settings
-from sockeye_like.training.options import loss_name_errors
 
 _FLAGS = Flags(train_settings())
 

@@ -71,9 +71,9 @@ def _write_export(settings: ExportSettings, folder: Path) -> list[str]:
     source.check_checkpoint(settings.checkpoint)
     if is_native and source.is_published:
         raise UserError(f"{settings.model} was not trained here. Use it as it is, or choose another --format.")
-    if source.modification and source.needs_function and not is_native:
+    if (modification := source.needed_modification) and not is_native:
         raise UserError(
-            f"{settings.model} was trained with modify_model={source.modification.function}, whose changes "
+            f"{settings.model} was trained with modify_model={modification.function}, whose changes "
             f"{PROGRAMS[settings.format]} cannot express. Use --format native, and give load the function."
         )
     if earlier and earlier.has_shortlist and settings.format != "transformers" and not settings.restrict_lexicon:
@@ -97,7 +97,7 @@ def _write_export(settings: ExportSettings, folder: Path) -> list[str]:
     if is_native:
         weights = load_whole_weights(source.params_path(settings.checkpoint))
         save_tensors(stored_as(weights, settings.dtype), folder / BEST_NAME)
-    if is_native and languages and not source.needs_function:
+    if is_native and languages and not modification:
         # The model was only copied, so loading it is the first check of these languages.
         task.load(EngineOptions(models=(str(folder),)), torch.device("cpu"))
     _write_all(folder, {CARD_NAME: model_card(source, settings, task, usage).encode()})
@@ -166,8 +166,8 @@ def model_card(source: ModelDir, settings: ExportSettings, task: TaskSpec, usage
         "sockeye-like serve -m FOLDER",
         f'sockeye_like.load("FOLDER").{task.command}(["{"recording.wav" if is_speech else "A line of text."}"])',
     ]
-    if source.modification and source.needs_function:
-        name = source.modification.function
+    if modification := source.needed_modification:
+        name = modification.function
         sections["Use"] = [f'sockeye_like.load("FOLDER", modify_model={name})', f"The function {name} is not included."]
     if settings.format != "native":
         sections[f"Use in {PROGRAMS[settings.format]}"] = ["Load this folder. Its tokenizer is in it.", *usage]

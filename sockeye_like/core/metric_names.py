@@ -1,6 +1,10 @@
-"""The table of the built-in metrics. It imports none of them, so that reading the flags stays quick."""
+"""The table of the built-in metrics, and the names that are free. It imports no metric, so that flags read quickly."""
 
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
+
+from sockeye_like.core.protocols import Metric
 
 
 class MetricSpec(NamedTuple):
@@ -40,6 +44,23 @@ HIGHER_IS_BETTER = {
     "loss": False,
     LENGTH_METRIC: False,
 }
+#: Keys of the ``metrics`` file, as in Sockeye
+DECODING_TIMES = "decode-walltime", "avg-sec-per-sent"
+METRIC_NAME = re.compile(r"\w[\w.+@-]*")
+_UNITS = ("tokens", "labels", "items")
+#: What the reports on training already have
+_TAKEN_BY_TRAINING = {*LOSS_METRICS, "learning-rate", "gradient-norm", *(f"{unit}-per-second" for unit in _UNITS)}
+
+
+def loss_name_errors(names: Iterable[object], metrics: Sequence[Metric]) -> Iterator[str]:
+    """Check the names of a user's losses."""
+    for name in names:
+        is_free = isinstance(name, str) and METRIC_NAME.fullmatch(name) and name not in _TAKEN_BY_TRAINING
+        if not is_free or name in [metric.name for metric in metrics]:
+            yield (
+                f"A part of the loss cannot be called {name!r}. Choose a name that no metric has, of letters, digits "
+                "and, after the first, - _ . + @"
+            )
 
 
 def directions(*names: str) -> dict[str, bool]:

@@ -12,7 +12,7 @@ from sockeye_like.config.options import options_of, plain_values
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import ModifyModel, Start
-from sockeye_like.families.modification import modify
+from sockeye_like.families.modification import apply_function
 from sockeye_like.families.options import SequenceSettings
 from sockeye_like.nn.lora import load_whole_weights
 from sockeye_like.storage.model_dir import CONFIG_NAME, PRETRAINED, PROGRAMS, RECORD_NAME, ModelDir, config_bytes
@@ -55,7 +55,7 @@ class ModelFamily(abc.ABC):
         if not (function := self.options.modify_model):
             return
         record = self.source.modification
-        modify(model, function, record.seed if record else 0)
+        apply_function(model, function, record.seed if record else 0)
         if record:
             weights = load_whole_weights(self.source.params_path(self.options.checkpoint))
             shapes = [{(name, each.shape) for name, each in side.items()} for side in (weights, model.state_dict())]

@@ -30,10 +30,10 @@ class Modified(NamedTuple):
     new_parameters: list[nn.Parameter]
 
 
-def modify(model: nn.Module, function: ModifyModel, seed: int) -> Modified:
+def apply_function(model: nn.Module, function: ModifyModel, seed: int) -> None:
     """Afterward `model` itself is what the function has returned, so that all who hold it have the change."""
-    kind, before, known = type(model), _structure(model), {*model.modules(), *model.parameters()}
-    is_training, is_meta = model.training, any(parameter.is_meta for parameter in model.parameters())
+    kind, is_training = type(model), model.training
+    is_meta = any(parameter.is_meta for parameter in model.parameters())
     # Its random numbers are the same on every worker, on a resume and in load, whatever was drawn before.
     with isolated_randomness(_CPU, False), on_meta_unless_needed() if is_meta else contextlib.nullcontext():
         reseed(_CPU, seed, "modify_model")
@@ -47,6 +47,12 @@ def modify(model: nn.Module, function: ModifyModel, seed: int) -> Modified:
             )
         model.__class__, model.__dict__ = type(result), vars(result)
     model.train(is_training)
+
+
+def modify(model: nn.Module, function: ModifyModel, seed: int) -> Modified:
+    """Applies the function for training, which must also know what it has changed."""
+    before, known = _structure(model), {*model.modules(), *model.parameters()}
+    apply_function(model, function, seed)
     tensors = [(name, tuple(each.shape), each.requires_grad) for name, each in model.state_dict(keep_vars=True).items()]
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     return Modified(

@@ -163,13 +163,14 @@ class ModelDir:
             return Modification(**stored)
 
     @property
-    def needs_function(self) -> bool:
-        """Whether it is whole only with the ``modify_model`` that it was trained with."""
-        return bool(self.modification and self.modification.is_needed)
+    def needed_modification(self) -> Modification | None:
+        """Its `modification`, if the model is whole only with that function."""
+        record = self.modification
+        return record if record and record.is_needed else None
 
     def refuse_if_modified(self) -> None:
-        if self.modification and self.needs_function:
-            name = self.modification.function
+        if record := self.needed_modification:
+            name = record.function
             raise UserError(
                 f"{self.name} was trained with modify_model={name}, and cannot be used without that function. Give it "
                 f"from Python: load({self.name!r}, modify_model={name}), or train(..., modify_model={name})."

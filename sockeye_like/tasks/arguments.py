@@ -57,7 +57,7 @@ def read_train_settings(
 
 def _modifier(function: ModifyModel, settings: TaskSettings, parent: ModelDir | None, is_resumed: bool) -> Modifier:
     """A function may draw numbers that no weight file holds, so it keeps the seed that it first had."""
-    earlier, inherited = None, parent.modification if parent and parent.needs_function else None
+    earlier, inherited = None, parent.needed_modification if parent else None
     # A resume writes a damaged config again.
     with contextlib.suppress(UserError):
         earlier = ModelDir.open_for_training(settings.output).modification if is_resumed else None

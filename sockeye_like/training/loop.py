@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from sockeye_like.config.options import plain_values
 from sockeye_like.core.callbacks import CheckpointEvent, EndEvent, Hooks, StartEvent, TrainState, UpdateEvent
 from sockeye_like.core.errors import RunFailed, UserError
+from sockeye_like.core.metric_names import DECODING_TIMES
 from sockeye_like.core.protocols import Job, Metric
 from sockeye_like.device import cuda
 from sockeye_like.storage.model_dir import AVERAGE_NAME, params_name
@@ -29,7 +30,7 @@ from sockeye_like.training.reporting.trackers.tensorboard import write_embedding
 from sockeye_like.training.run_state import RunState
 from sockeye_like.training.supervision.signals import Abandoned, Cancelled
 from sockeye_like.training.supervision.watchdog import Watchdog
-from sockeye_like.training.validation import DECODING_TIMES, Decoded, Validator
+from sockeye_like.training.validation import Decoded, Validator
 
 logger = logging.getLogger(__name__)
 
@@ -172,7 +173,7 @@ class Loop:
         is_preempted = self._preemption.requested()
         with self._preemption.uninterruptible():
             if is_repeat:
-                run.history.pop()
+                run.history.drop_newest()
             run.history.add(row, is_scheduled)
             is_best = run.monitored.best(run.history.all_rows) == len(run.history.all_rows)
             rolls_back = is_scheduled and self._apply_patience_and_schedule(row, is_best)
@@ -216,7 +217,7 @@ class Loop:
                     "so none is known to be the best. They are saved. Fix the cause, and run the same command."
                 )
             average = self._average_best() if self._options.average_best else None
-            if self._charts and self._options.tensorboard_embeddings:
+            if self._workers.is_rank_zero and self._options.tensorboard_embeddings:
                 write_embeddings(self._folder.path, self._job.embeddings, run.progress.updates)
             score = run.monitored.value(average) if average else None
             state = dataclasses.replace(run.outcome(), average_metric=score, new_updates=new_updates)

@@ -1,8 +1,7 @@
 """Settings of the trainer itself, whatever the task."""
 
 import dataclasses
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -24,7 +23,15 @@ from sockeye_like.config.options import (
     strictly,
     using,
 )
-from sockeye_like.core.metric_names import HIGHER_IS_BETTER, LENGTH_METRIC, LOSS_METRICS, TEXT_METRICS, directions
+from sockeye_like.core.metric_names import (
+    DECODING_TIMES,
+    HIGHER_IS_BETTER,
+    LENGTH_METRIC,
+    LOSS_METRICS,
+    METRIC_NAME,
+    TEXT_METRICS,
+    directions,
+)
 from sockeye_like.core.protocols import Metric
 from sockeye_like.core.tracker_names import TRACKERS
 from sockeye_like.device.options import DeviceOptions
@@ -32,25 +39,10 @@ from sockeye_like.training.optim.options import SPANNING_SCHEDULES, OptimizerOpt
 
 _FREE = Change.ON_RESUME
 DEFAULT_PATIENCE = 10
-_METRIC_NAME = re.compile(r"\w[\w.+@-]*")
 _UNSUPPORTED_METRICS = {LENGTH_METRIC: "needs --length-task", "bow-perplexity": "is not supported"}
-_TAKEN_NAMES = {*HIGHER_IS_BETTER, *_UNSUPPORTED_METRICS, "avg-sec-per-sent", "decode-walltime"}
-_UNITS = ("tokens", "labels", "items")
-#: What the reports on training already have
-_TAKEN_BY_TRAINING = {*LOSS_METRICS, "learning-rate", "gradient-norm", *(f"{unit}-per-second" for unit in _UNITS)}
+_TAKEN_NAMES = {*HIGHER_IS_BETTER, *_UNSUPPORTED_METRICS, *DECODING_TIMES}
 _PRUNING = having("--keep-last-params", lambda checkpoints: checkpoints.keep_last_params > 0)
 _AMP_OR_APEX = "--amp and --apex-amp exclude each other. --amp --amp-level O2 does what Apex does."
-
-
-def loss_name_errors(names: Iterable[object], metrics: Sequence[Metric]) -> Iterator[str]:
-    """Check the names of a user's losses."""
-    for name in names:
-        is_free = isinstance(name, str) and _METRIC_NAME.fullmatch(name) and name not in _TAKEN_BY_TRAINING
-        if not is_free or name in [metric.name for metric in metrics]:
-            yield (
-                f"A part of the loss cannot be called {name!r}. Choose a name that no metric has, of letters, digits "
-                "and, after the first, - _ . + @"
-            )
 
 
 def _limit(help: str, least: int | None = 1) -> Any:
@@ -411,7 +403,7 @@ class TrainerSettings(CommandSettings):
             if not (callable(metric.function) if isinstance(metric, Metric) else metric in list(self.metrics)):
                 yield f"metrics takes a list of Metric(name, function), or of {built_in}; not {metric!r}."
         for name in dict.fromkeys(names):
-            if not _METRIC_NAME.fullmatch(name):
+            if not METRIC_NAME.fullmatch(name):
                 yield f"The metric name {name!r} may hold only letters, digits and, after the first, - _ . + @"
             elif (self.has_decoder and name in _TAKEN_NAMES) or name in self.metrics or names.count(name) > 1:
                 yield f"There already is a metric {name!r}. Choose another name."

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from sockeye_like.core.metric_names import DECODING_TIMES
 from sockeye_like.core.protocols import CheckpointDecoder, Job, Loss, Metric, call_with
 from sockeye_like.device.memory import is_out_of_memory
 from sockeye_like.device.rng import reseed, restoring_buffers
@@ -29,8 +30,6 @@ from sockeye_like.training.supervision.signals import Cancelled, StopSignal
 logger = logging.getLogger(__name__)
 
 _SAMPLES_SHOWN = 3
-#: Keys of the ``metrics`` file, as in Sockeye
-DECODING_TIMES = "decode-walltime", "avg-sec-per-sent"
 
 #: Hypotheses, references and sources
 _Lists = Sequence[list[Any]]

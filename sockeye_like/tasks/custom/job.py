@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.metric_names import loss_name_errors
 from sockeye_like.core.protocols import Batch, CustomOptimizer, Inputs, Job, Loss, Metric, PlannedBatch, Start, Task
 from sockeye_like.device.torch_compat import map_leaves
 from sockeye_like.families.hf.quirks import quirks_of
 from sockeye_like.tasks.custom.data import Loader, MapBatchLoader, is_stream, validation_batches
 from sockeye_like.tasks.custom.options import CustomSettings
 from sockeye_like.tasks.custom.streams import IterableBatchLoader, read_whole
-from sockeye_like.training.options import loss_name_errors
 
 _FIELD_OF_METRIC = {"perplexity": "nll", "accuracy": "correct"}
 

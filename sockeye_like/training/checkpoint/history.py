@@ -74,10 +74,11 @@ class History:
         if is_scheduled:
             self.rows.append(row)
 
-    def pop(self) -> Row:
-        """Takes the newest checkpoint out."""
-        row, self.provisional = self.provisional or self.rows.pop(), None
-        return row
+    def drop_newest(self) -> None:
+        if self.provisional:
+            self.provisional = None
+        else:
+            self.rows.pop()
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows, "provisional": self.provisional}

@@ -29,10 +29,8 @@ class MlflowTracker:
 
     def start(self, settings: Mapping[str, Any], update: int) -> None:
         """A parameter cannot change, so a setting that a resume has changed becomes a tag."""
-        known, values = (
-            self._run.data.params,
-            {key: as_typed(value)[:_LONGEST_VALUE] for key, value in settings.items()},
-        )
+        known = self._run.data.params
+        values = {key: as_typed(value)[:_LONGEST_VALUE] for key, value in settings.items()}
         changed = [key for key in known.keys() & values if known[key] != values[key] or key in self._run.data.tags]
         self._client.log_batch(
             self.id,
