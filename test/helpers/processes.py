@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -38,9 +39,11 @@ _context.set_forkserver_preload(
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """From below the ports that the system hands out, of which another test could get this one before it is used."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", 20_000 + secrets.randbelow(12_000)))
+            return probe.getsockname()[1]
 
 
 def wait_until(condition):
