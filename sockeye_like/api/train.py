@@ -83,7 +83,7 @@ def train(
         from sockeye_like.training.run import run
 
         device = dataclasses.replace(settings.device, env=without_secrets(settings.device.env))
-        settings = dataclasses.replace(settings, device=device)
+        settings = dataclasses.replace(settings, device=device, has_custom_losses=bool(losses))
         words = list(map(str, args)) if isinstance(args, Sequence) else None
         data = CustomizedData(TASKS[settings.task].data_module(settings), losses or {}, modify_model is not None)
         return run(settings, data, hooks, custom, model_files(), words)

@@ -86,3 +86,8 @@ def unpickled_error(content: bytes) -> BaseException:
 def shown_as_text(message: str) -> str:
     """Messages quote the user's data, whose escape codes a terminal would obey. Tabs and line feeds stay."""
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", message)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's reason, for the log."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -61,6 +61,20 @@ class Task(Protocol):
         """Returns a sum over the batch, and what it has counted."""
 
 
+class FixedShapes(Protocol):
+    """How a task's batches come to a few shapes, for compiled code and CUDA graphs. No loss changes by it."""
+
+    def padded(self, batch: Batch) -> Batch:
+        """The same examples for the model in one of those shapes. The task takes it like any batch."""
+
+    def masked(self, batch: Batch) -> tuple[TensorBatch, int]:
+        """From a padded batch to one whose labels have a fixed shape too, and the count of its real ones."""
+
+    @property
+    def masked_loss(self) -> Callable[[Any, Batch], Loss]:
+        """The loss of such a batch, which is compiled. It must not read a tensor's value, and its count is ignored."""
+
+
 _expected_gradient: ContextVar[float] = ContextVar("expected_gradient", default=1.0)
 
 
@@ -322,6 +336,8 @@ class Job:
     returns_model: bool = False
     #: Whether the loss may read any of the model's weights. Otherwise it reads only those outside its layers.
     loss_reads_layers: bool = False
+    #: Only for a task whose passes all do the same, whatever their random numbers, and have no effect in Python
+    fixed_shapes: FixedShapes | None = None
 
 
 class DataModule(Protocol):

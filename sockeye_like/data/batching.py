@@ -71,7 +71,8 @@ def shuffled_plan(
     examples = _all_examples(lengths) if examples is None else examples.copy()
     random.shuffle(examples)
     order = "shortest-first" if epoch < options.shortest_first_epochs else options.batch_order
-    plan = _cut(lengths, options, examples) if order == "random" else sorted_plan(lengths, options, examples)
+    is_mixed = order in ("random", "packed")
+    plan = _cut(lengths, options, examples) if is_mixed else sorted_plan(lengths, options, examples)
     if order == "shuffled":
         return Plan(plan.examples, plan.spans[random.permutation(len(plan))])
     return Plan(plan.examples, plan.spans[::-1]) if order == "longest-first" else plan
@@ -163,6 +164,8 @@ class ShuffledBatchLoader:
         self._earlier_stages: list[dict[str, Any]] = []
         self._taken = 0
         self._current: Plan | None = None
+        #: The batches of the plan that have been peeked at, by index. Laying one out takes time.
+        self._ahead: dict[int, PlannedBatch] = {}
 
     @property
     def epochs_done(self) -> float:
@@ -180,7 +183,10 @@ class ShuffledBatchLoader:
     def peek(self, count: int) -> list[PlannedBatch]:
         plan = self._plan()
         indices = range(self._taken, min(self._taken + count, len(plan)))
-        return [self._batch(plan[index], self._taken_earlier + index) for index in indices]
+        self._ahead = {
+            index: self._ahead.get(index) or self._batch(plan[index], self._taken_earlier + index) for index in indices
+        } | {index: batch for index, batch in self._ahead.items() if index >= self._taken}
+        return [self._ahead[index] for index in indices]
 
     def take(self, count: int) -> list[PlannedBatch]:
         batches = self.peek(count)
@@ -222,7 +228,7 @@ class ShuffledBatchLoader:
             left = None
             for stage in self._earlier_stages:
                 left = self._plan_stage(stage, left).examples_from(stage["taken"])
-            self._current = self._plan_stage(self._settings, left)
+            self._current, self._ahead = self._plan_stage(self._settings, left), {}
         return self._current
 
     def _plan_stage(self, stage: Mapping[str, Any], examples: Integers | None) -> Plan:

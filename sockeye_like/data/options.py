@@ -49,8 +49,9 @@ class OrderOptions(BatchOptions):
 
     batch_order: str = option(
         "shuffled",
-        kinds.choice("shuffled", "random", "shortest-first", "longest-first"),
-        "shuffled groups examples of similar length and shuffles the batches; random ignores lengths.",
+        kinds.choice("shuffled", "packed", "random", "shortest-first", "longest-first"),
+        "shuffled groups examples of similar length and shuffles the batches; random ignores lengths; packed does too, "
+        "and puts several sentences into each row.",
         change=Change.ON_RESUME,
     )
     shortest_first_epochs: int = option(

@@ -211,6 +211,32 @@ class Stopwatch:
         return event
 
 
+class GraphPool:
+    """Captures CUDA graphs that share their memory. So what one returns is valid only until any is replayed."""
+
+    def __init__(self, gpu: torch.device) -> None:
+        self._gpu, self._stream, self._pool = gpu, _backend().Stream(gpu), _backend().graph_pool_handle()
+
+    def capture(self, work: Callable[[], Content]) -> tuple[Callable[[], None], Content]:
+        """Returns a function that replays `work`, and what that fills. The random state is left as it was."""
+        backend, graph = _backend(), _backend().CUDAGraph()
+        backend.synchronize(self._gpu)
+        # torch's own context does not put the stream back after a capture that has failed.
+        with restoring_random_state([self._gpu]), backend.stream(self._stream):
+            # Compiling, tuning kernels and setting up cuBLAS must all be over before a capture.
+            work()
+            try:
+                # The loader's threads may pin memory meanwhile.
+                with backend.graph(graph, self._pool, self._stream, "thread_local"):
+                    result = work()
+            except Exception:
+                # The generator refuses to draw until some capture has come to its end.
+                with backend.graph(backend.CUDAGraph(), None, self._stream, "thread_local"):
+                    torch.zeros(1, device=self._gpu)
+                raise
+        return graph.replay, result
+
+
 def seed(device: torch.device, value: int) -> None:
     """Seeds the CPU's generator, and that of the current GPU if `device` is one."""
     torch.default_generator.manual_seed(value)

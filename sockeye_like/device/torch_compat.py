@@ -54,22 +54,26 @@ class _JitTrace(nn.Module):
             return self.traced(*inputs)
 
 
-def no_duck_shaping() -> contextlib.AbstractContextManager[Any]:
-    """Keeps torch.compile from taking two sizes for one because they happen to be equal."""
-    return _switching_off("torch.fx.experimental._config", "use_duck_shape")
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Sets torch.compile up for layers that are compiled one by one."""
+    with (
+        # Sizes that happen to be equal in the first batch would be compiled as one, and again once they differ.
+        _patching("torch.fx.experimental._config", "use_duck_shape", False),
+        # It would cut graphs at DDP's buckets, to overlap the exchange. Single layers do so anyway.
+        _patching("torch._dynamo.config", "optimize_ddp", False),
+        # Past this, code runs eagerly. T5 has four kinds of layer in one class, and each is compiled twice.
+        _patching("torch._dynamo.config", "recompile_limit", 32),
+    ):
+        yield
 
 
-def without_ddp_graph_splits() -> contextlib.AbstractContextManager[Any]:
-    """torch.compile cuts graphs at DDP's buckets, to overlap the exchange. Layers compiled one by one do so anyway."""
-    return _switching_off("torch._dynamo.config", "optimize_ddp")
-
-
-def _switching_off(config_module: str, name: str) -> contextlib.AbstractContextManager[Any]:
+def _patching(config_module: str, name: str, value: object) -> contextlib.AbstractContextManager[Any]:
     try:
         settings: Any = importlib.import_module(config_module)
     except ImportError:
         return contextlib.nullcontext()
-    return settings.patch(name, False) if hasattr(settings, name) else contextlib.nullcontext()
+    return settings.patch(name, value) if hasattr(settings, name) else contextlib.nullcontext()
 
 
 def collectives_begun(group: Any) -> int:
@@ -168,6 +172,13 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     else:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
+
+
+def scaled_each(tensors: Sequence[Tensor], factor: Tensor) -> Sequence[Tensor]:
+    """New tensors, in a few kernels for all if they are of one type."""
+    if hasattr(torch, "_foreach_mul"):
+        return torch._foreach_mul(list(tensors), factor.to(tensors[0].dtype))
+    return [tensor * factor for tensor in tensors]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,10 @@ _CPU_SLICE, _GPU_SLICE = 2**23, 2**29
 _LEAST_ROWS = 128
 #: From this width of the hidden states on, a model counts as wide.
 _WIDE = 512
+#: A GPU's fast products need sizes that are multiples of 8, and are fastest at multiples of this.
+_ALIGNMENT = 64
+#: As a bias, it leaves a class no probability. Unlike infinity, it can be subtracted from itself.
+_NEVER = -1e4
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,62 @@ def output_layer_loss(
     smoothing: Smoothing,
     r_drop: float = 0.0,
     soft: SoftTargets | None = None,
+    samples: int = 0,
 ) -> Loss:
-    """The loss of ``layer(hidden)``. The other arguments are those of `sliced_cross_entropy`."""
+    """The loss of ``layer(hidden)``. The other arguments are those of `sliced_cross_entropy`.
+
+    With `samples`, the softmax is a sampled one (Jean et al., 2015): over the labels, and so many further classes.
+    """
     if not (isinstance(layer, nn.Linear) and is_plain_linear(layer)):
         # Slicing reads the weight, and would skip an adapter.
         return _loss_of_logits(layer(hidden), labels, smoothing, r_drop, soft)
-    return sliced_cross_entropy(hidden, layer.weight, layer.bias, labels, smoothing, r_drop, soft)
+    weight, bias, classes = layer.weight, _bias_of(layer.weight, layer.bias), None
+    if samples:
+        ids, labels, classes = _sampled(labels, len(weight), samples)
+        weight, bias = weight.index_select(0, ids), bias.index_select(0, ids)
+    elif not (weight.is_cpu or soft) and len(weight) % 8:
+        classes = _Classes(len(weight), _aligned(bias.new_ones(len(weight), dtype=torch.float32)))
+        weight, bias = _aligned(weight), _aligned(bias)
+    return sliced_cross_entropy(hidden, weight, bias, labels, smoothing, r_drop, soft, classes=classes)
+
+
+def masked_output_layer_loss(
+    hidden: Tensor, layer: nn.Module, labels: Tensor, smoothing: Smoothing, r_drop: float = 0.0
+) -> Loss:
+    """`output_layer_loss` for torch.compile, which fuses the passes over the logits. Labels of -1 are padding."""
+    if not (isinstance(layer, nn.Linear) and is_plain_linear(layer)):
+        return _loss_of_logits(layer(hidden), labels, smoothing, r_drop, None)
+    # Apex hands on a half-precision model's states in float32.
+    logits = nn.functional.linear(hidden.to(product_type(layer.weight)), _aligned(layer.weight))
+    logits = logits[:, : layer.out_features].float()
+    return _loss_of_logits(logits if layer.bias is None else logits + layer.bias, labels, smoothing, r_drop, None)
+
+
+class _Classes(NamedTuple):
+    """What the rows of an output layer stand for, where that is not one class each."""
+
+    total: int
+    #: For each row: 1 if it may be a label, more if it is a sample, and 0 if it is padding
+    counts: Tensor
+
+
+def _sampled(labels: Tensor, total: int, samples: int) -> tuple[Tensor, Tensor, _Classes]:
+    """The chosen classes, the labels' places among them, and counts that leave the softmax's denominator unbiased."""
+    present, places = labels.unique(return_inverse=True)
+    keys, others = torch.rand(total, device=labels.device).index_fill_(0, present, -1), total - len(present)
+    drawn = keys.topk(min(samples, others), sorted=False).indices
+    counts = torch.cat((keys.new_ones(len(present)), keys.new_full(drawn.shape, others / max(1, len(drawn)))))
+    return torch.cat((present, drawn)), places, _Classes(total, counts)
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    missing = -len(rows) % _ALIGNMENT
+    return nn.functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, missing)) if missing else rows
+
+
+def _bias_of(weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Zeros cost next to nothing beside the products, and keep the slices to one code path."""
+    return weight.new_zeros(len(weight)) if bias is None else bias
 
 
 def sliced_cross_entropy(
@@ -69,6 +123,7 @@ def sliced_cross_entropy(
     r_drop: float = 0.0,
     soft: SoftTargets | None = None,
     slice_rows: int | None = None,
+    classes: _Classes | None = None,
 ) -> Loss:
     """The loss of ``hidden @ weight.T + bias``, summed over the rows of `hidden`. None of them is padding.
 
@@ -78,15 +133,12 @@ def sliced_cross_entropy(
     device, count = hidden.device.type, len(labels)
     if r_drop:
         labels, soft = labels[:, None].expand(-1, 2).flatten(), soft and soft.doubled()
-    if bias is None:
-        # Zeros cost next to nothing beside the products, and keep the slices to one code path.
-        bias = weight.new_zeros(len(weight))
     row_bytes = len(weight) * (2 if product_type(weight) == torch.bfloat16 else 4)
     fitting = (_CPU_SLICE if device == "cpu" else _GPU_SLICE) // row_bytes // 32 * 32
     # Each slice adds to all of the weight's gradient, which costs more than the slice itself if that is the smaller.
     rows = slice_rows or max(_LEAST_ROWS, fitting, min(weight.size(1), _WIDE))
-    floor = smoothing.on_each(len(weight)) * (1 - soft.share if soft else 1)
-    slices = _Slices(labels, floor, soft, r_drop, rows, product_type(weight))
+    floor = smoothing.on_each(classes.total if classes else len(weight)) * (1 - soft.share if soft else 1)
+    slices, bias = _Slices(labels, floor, soft, r_drop, rows, product_type(weight), classes), _bias_of(weight, bias)
     with torch.autocast(device, enabled=False):
         if torch.is_grad_enabled():
             (total, nll), correct = _WithGradients.apply(hidden, weight, bias, slices), None
@@ -100,14 +152,14 @@ def _loss_of_logits(
 ) -> Loss:
     copies, floor = 2 if r_drop else 1, smoothing.on_each(logits.size(1))
     scores, each = logits.float().log_softmax(1), labels.repeat_interleave(copies)
-    nll = nn.functional.nll_loss(scores, each, reduction="sum")
-    total = (1 - floor * logits.size(1)) * nll - floor * scores.sum()
+    nll, is_real = nn.functional.nll_loss(scores, each, reduction="sum", ignore_index=-1), each >= 0
+    total = (1 - floor * logits.size(1)) * nll - floor * (scores.sum(1) * is_real).sum()
     if soft:
         targets = (soft.doubled() if r_drop else soft).probabilities(slice(None), scores.dtype)
         total = total.lerp(-(targets * scores).sum(), soft.share)
     if r_drop:
         first, second = scores[0::2], scores[1::2]
-        total = total + r_drop * ((first.exp() - second.exp()) * (first - second)).sum() / 2
+        total = total + r_drop * (((first.exp() - second.exp()) * (first - second)).sum(1) * (labels >= 0)).sum() / 2
     correct = None if r_drop or torch.is_grad_enabled() else (scores.argmax(1) == labels).sum()
     return Loss(total / copies, len(labels), nll.detach() / copies, correct)
 
@@ -133,6 +185,7 @@ class _Slices:
     alpha: float
     rows: int
     product_type: torch.dtype
+    classes: _Classes | None
 
     @property
     def sum_type(self) -> torch.dtype:
@@ -154,10 +207,17 @@ class _Slices:
         self, hidden: Tensor, weight: Tensor, bias: Tensor, gradients: _Gradients | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         # The smoothing term is linear in the logits, so it needs only these sums and no pass over them.
-        hidden_sum, weight_sum, bias_sum = (tensor.sum(0, dtype=self.sum_type) for tensor in (hidden, weight, bias))
+        hidden_sum, (total_classes, counts) = hidden.sum(0, dtype=self.sum_type), self.classes or (len(weight), None)
+        if counts is None:
+            weight_sum, bias_sum = weight.sum(0, dtype=self.sum_type), bias.sum(dtype=self.sum_type)
+            counts = hidden_sum.new_ones(1)
+        else:
+            counts = counts.to(self.sum_type)
+            weight_sum, bias_sum = (counts[:, None] * weight).sum(0), (counts * bias).sum()
+            bias = bias + counts.log().clamp(min=_NEVER)
         hidden, weight, bias = (tensor.to(self.product_type) for tensor in (hidden, weight, bias))
         share, columns = self.soft.share if self.soft else 0.0, for_many_products(weight.t(), len(hidden))
-        on_label = 1 - self.floor * len(weight) - share
+        on_label = 1 - self.floor * total_classes - share
         label_logits, nll, correct, divergence, taught_logits = hidden.new_zeros(
             (5, len(hidden), 1), dtype=self.sum_type
         )
@@ -190,10 +250,10 @@ class _Slices:
         if gradients is not None:
             gradients.hidden.sub_(weight_sum, alpha=gradients.scale * self.floor)
             if gradients.weight is not None and self.floor:
-                gradients.weight.sub_(hidden_sum, alpha=gradients.scale * self.floor)
-            gradients.bias.sub_(len(hidden) * gradients.scale * self.floor)
+                gradients.weight.sub_(counts[:, None] * hidden_sum, alpha=gradients.scale * self.floor)
+            gradients.bias.sub_(counts, alpha=len(hidden) * gradients.scale * self.floor)
         log_norms = label_logits + nll
-        on_all = len(weight) * log_norms.sum() - (hidden_sum * weight_sum).sum() - len(hidden) * bias_sum
+        on_all = total_classes * log_norms.sum() - (hidden_sum * weight_sum).sum() - len(hidden) * bias_sum
         total = on_label * nll.sum() + self.floor * on_all + self.alpha * divergence.sum()
         return total + share * (log_norms - taught_logits).sum() if share else total, nll.sum(), correct.sum()
 

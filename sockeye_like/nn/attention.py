@@ -74,6 +74,13 @@ def padding_bias(is_padding: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(is_padding, dtype=dtype).masked_fill(is_padding, float("-inf"))[:, None, None, :]
 
 
+def packing_bias(query_positions: Tensor, key_positions: Tensor, dtype: torch.dtype) -> Tensor:
+    """The (rows, 1, queries, keys) term that keeps the sentences of a packed row apart. Each begins at position 0."""
+    queries, keys = ((positions == 0).cumsum(1) for positions in (query_positions, key_positions))
+    is_other = (queries[:, :, None] != keys[:, None, :])[:, None]
+    return torch.zeros_like(is_other, dtype=dtype).masked_fill_(is_other, float("-inf"))
+
+
 def rotary_angles(states: Tensor, head_size: int, position: int | None = None) -> Tensor:
     """The cosines and signed sines of rotary positions (Su et al., 2021), as (2, positions, head size).
 
@@ -102,7 +109,7 @@ def training_attention_on_cpu(
     # Keys come first, since a softmax along a last axis shorter than a vector register is ten times slower.
     # Left to itself, the product would copy the queries after transposing them, which is slow too.
     scores = keys @ queries.contiguous().mT
-    scores = scores * scale if bias is None else torch.add(bias.mT.to(scores.dtype), scores, alpha=scale)
+    scores = scores * scale if bias is None else torch.add(bias.mT.to(scores.dtype).contiguous(), scores, alpha=scale)
     if has_long_rows or scores.dtype != torch.bfloat16:
         return dropout(scores.softmax(2)).mT @ values
     # A register holds 32 of these, more than a sentence has queries. Filling it with the batch repays two copies.

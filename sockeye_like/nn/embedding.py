@@ -75,13 +75,16 @@ class Positions(nn.Module):
         else:
             self.register_buffer("weight", sinusoids(count, size) if kind == "fixed" else None)
 
-    def forward(self, embedded: Tensor, position: int | None = None) -> Tensor:
-        """`embedded` is (rows, positions, size), or (rows, size) if all of it stands at one `position`."""
+    def forward(self, embedded: Tensor, position: int | None = None, packed: Tensor | None = None) -> Tensor:
+        """`embedded` is (rows, positions, size), or (rows, size) if all of it stands at one `position`.
+
+        `packed` has each token's position in its sentence, where a row holds several.
+        """
         if self.weight is None:
             return embedded * self.scale
         if position is None:
-            positions = torch.arange(embedded.size(1), device=embedded.device).clamp(max=self.last)
-            table = nn.functional.embedding(positions, self.weight).to(embedded.dtype)
+            positions = torch.arange(embedded.size(1), device=embedded.device) if packed is None else packed
+            table = nn.functional.embedding(positions.clamp(max=self.last), self.weight.to(embedded.dtype))
         else:
             table = self.weight[min(position, self.last)]
         return torch.add(table, embedded, alpha=self.scale)

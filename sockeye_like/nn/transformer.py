@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from sockeye_like.device import cuda
-from sockeye_like.nn.attention import Cache, CrossAttention, KeysAndValues, Rows, SelfAttention, rotary_angles
+from sockeye_like.nn.attention import (
+    Cache,
+    CrossAttention,
+    KeysAndValues,
+    Rows,
+    SelfAttention,
+    causal_bias,
+    packing_bias,
+    rotary_angles,
+)
 from sockeye_like.nn.dropout import Dropout
 from sockeye_like.nn.embedding import Positions, TokenEmbedding
 from sockeye_like.nn.fast_paths import copy_for_decoding
@@ -104,11 +113,18 @@ class DecoderLayer(_Layer):
             self.after_cross_attention = parts.after()
 
     def forward(
-        self, states: Tensor, memory: Tensor, bias: Tensor | None, angles: Tensor | None, cache: Cache | None
+        self,
+        states: Tensor,
+        memory: Tensor,
+        bias: Tensor | None,
+        angles: Tensor | None,
+        cache: Cache | None,
+        self_bias: Tensor | None = None,
     ) -> Tensor:
+        """`bias` is for the memory. A `self_bias` must also hide the future."""
         normed = self.before_self_attention(states)
         if isinstance(self.self_attention, SelfAttention):
-            attended = self.self_attention(normed, causal=True, angles=angles, cache=cache)
+            attended = self.self_attention(normed, self_bias, causal=self_bias is None, angles=angles, cache=cache)
         else:
             attended = self.self_attention(normed, cache)
         states = self.after_self_attention(attended, states)
@@ -137,9 +153,11 @@ class Encoder(_Stack):
         parts = _Parts(options, ENCODER)
         super().__init__(parts, max_positions, lambda: EncoderLayer(parts))
 
-    def forward(self, embedded: Tensor, bias: Tensor) -> list[Tensor]:
-        """Each layer's output."""
-        outputs, angles = [self.dropout(self.positions(embedded))], self._angles(embedded)
+    def forward(self, embedded: Tensor, bias: Tensor, packed: Tensor | None = None) -> list[Tensor]:
+        """Each layer's output. `packed` is as in `Positions`."""
+        outputs, angles = [self.dropout(self.positions(embedded, None, packed))], self._angles(embedded)
+        if packed is not None:
+            bias = bias + packing_bias(packed, packed, bias.dtype)
         for layer in self.layers:
             outputs.append(layer(outputs[-1], bias, angles))
         return [*outputs[1:-1], self.final(outputs[-1])]
@@ -158,11 +176,14 @@ class Decoder(_Stack):
         bias: Tensor | None,
         position: int | None = None,
         caches: Sequence[Cache] = (),
+        packed: Tensor | None = None,
     ) -> Tensor:
         """Decode whole sequences, or (rows, size) embeddings at one `position`, with a cache for each layer."""
-        states, angles = self.dropout(self.positions(embedded, position)), self._angles(embedded, position)
+        states, angles = self.dropout(self.positions(embedded, position, packed)), self._angles(embedded, position)
+        # A layer that a user has wrapped may not take the further argument.
+        more = [] if packed is None else [packing_bias(packed, packed, states.dtype) + causal_bias(states[:, None])]
         for number, layer in enumerate(self.layers):
-            states = layer(states, memory, bias, angles, caches[number] if caches else None)
+            states = layer(states, memory, bias, angles, caches[number] if caches else None, *more)
         output: Tensor = self.final(states)
         return output
 

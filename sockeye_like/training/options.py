@@ -248,8 +248,8 @@ class ExecutionOptions(Options):
     execution: str = option(
         "trace",
         kinds.choice("trace", "eager", "compile"),
-        "Trace the model, run it eagerly, or torch.compile it. Unless trace is given, a model that cannot be "
-        "traced runs eagerly.",
+        "Trace the model, run it eagerly, or tune it for a GPU with torch.compile and CUDA graphs. Unless trace is "
+        "given, a model that cannot be traced runs eagerly.",
         change=_FREE,
     )
     activation_checkpointing: bool = option(
@@ -282,9 +282,13 @@ class ExecutionOptions(Options):
     )
 
     @property
+    def is_eager_inside(self) -> bool:
+        """Whether Python has work to do between the layers of a pass, which a trace or a CUDA graph would skip."""
+        return self.activation_checkpointing or self.parallel == "fsdp"
+
+    @property
     def execution_in_use(self) -> str:
-        is_untraceable = self.activation_checkpointing or self.parallel == "fsdp"
-        return "eager" if is_untraceable and self.execution == "trace" else self.execution
+        return "eager" if self.is_eager_inside and self.execution == "trace" else self.execution
 
     def extra_notes(self) -> Iterator[str]:
         if self.execution_in_use != self.execution:
@@ -324,6 +328,8 @@ class TrainerSettings(CommandSettings):
         "End the job when a worker has been frozen, deadlocked or missing for this long. Slow work is no failure.",
         change=_FREE,
     )
+    #: Only from Python
+    has_custom_losses: bool = dataclasses.field(default=False, compare=False, repr=False)
     updates: UpdateOptions = group(UpdateOptions)
     optimization: OptimizerOptions = group(OptimizerOptions)
     schedule: ScheduleOptions = group(ScheduleOptions)

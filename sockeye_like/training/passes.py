@@ -9,9 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from sockeye_like.core.protocols import Batch, Job, Loss, call_with, expecting_gradient, running_dummy_batch
+from sockeye_like.core.errors import first_line
+from sockeye_like.core.protocols import Batch, Job, Loss, expecting_gradient, running_dummy_batch
 from sockeye_like.device import cuda
 from sockeye_like.device.memory import Ceiling, is_out_of_memory
 from sockeye_like.device.rng import reseed, restoring_buffers
@@ -23,6 +23,7 @@ from sockeye_like.training.distributed.parallelism import Parallelism
 from sockeye_like.training.distributed.workers import Workers, is_lost_contact
 from sockeye_like.training.memory import explaining_out_of_memory
 from sockeye_like.training.precision.modes import Precision
+from sockeye_like.training.tracing.execution import WithLoss
 
 _THREADS_FOR_A_GPU = 2
 
@@ -36,6 +37,8 @@ class Prefetcher:
             # Training on a CPU leaves no idle core to load on.
             threads = _THREADS_FOR_A_GPU if cuda.is_gpu(device) else 0
         self.threads = threads
+        #: Is applied to each batch on the host
+        self.shaped: Callable[[Batch], Batch] = lambda batch: batch
         self._pool = ThreadPoolExecutor(self.threads, "loader") if self.threads else None
         self._ahead: dict[int | str, Future[Batch]] = {}
 
@@ -56,7 +59,7 @@ class Prefetcher:
             self._pool.shutdown(cancel_futures=True)
 
     def _load(self, wanted: Pass) -> Batch:
-        return cuda.pinned(wanted.load(), self._device)
+        return cuda.pinned(self.shaped(wanted.load()), self._device)
 
 
 class Shortage(NamedTuple):
@@ -87,14 +90,16 @@ class PassRunner:
         self.ceiling = Ceiling(sharers=hosts.count(hosts[workers.rank]))
         #: Called between a pass's forward and backward halves, when it holds the most memory
         self.at_peak: Callable[[], None] = lambda: None
+        #: The cause of this worker's latest shortage
+        self.last_failure = ""
         self._job, self._seed, self._workers, self._loader = job, seed, workers, loader
         self._precision, self._parallelism = precision, parallelism
         self._lockstep = Lockstep(workers)
         self._module: Any = None
 
-    def start(self, module: nn.Module, example: Pass) -> None:
+    def start(self, module: WithLoss, example: Pass) -> None:
         """`module` has its precision and its trace. `example` is a small pass, for trials."""
-        self._unwrapped, self._example = module, example
+        self._unwrapped, self._example, self._loader.shaped = module, example, module.shaped
         self._wrap()
         for is_last in (False, True) if self._workers.count > 1 else ():
             with self._lockstep.recording(is_last):
@@ -143,19 +148,18 @@ class PassRunner:
                 if not self._lockstep.can_catch_up:
                     with explaining_out_of_memory(len(each.rows), each.width, self._job):
                         raise
+                self.last_failure = first_line(error)
                 return [], each
         return losses, None
 
     def _accumulate(self, each: Pass, weight: float, is_last: bool) -> Loss:
-        task, precision, clock = self._job.task, self._precision, self.clock
+        precision, clock = self._precision, self.clock
         with clock.phase("loading"):
             batch = self._loader.on_device(each)
         reseed(self._workers.device, self._seed, each.seed)
         with self._parallelism.backward_pass(synchronize=is_last), self.below_ceiling(each):
-            with clock.label("forward"):
-                inputs = precision.cast_inputs(task.inputs(batch, True))
-                with precision.computing(), expecting_gradient(weight * precision.scale):
-                    loss = task.loss(call_with(self._module, inputs), batch)
+            with clock.label("forward"), expecting_gradient(weight * precision.scale):
+                loss: Loss = self._module(batch)
             self.at_peak()
             # A loss that is not finite spoils its gradient, which is how every worker comes to skip the update.
             weighted = loss.total * (weight + 0 * loss.total.detach())
@@ -181,6 +185,7 @@ class PassRunner:
 
     def _let_go(self) -> None:
         self._precision.clear_gradients()
+        self._unwrapped.release_memory()
         gc.collect()
         release_freed_memory()
         cuda.release_cached_memory(self._workers.device)

@@ -251,7 +251,7 @@ class _Launch:
             self._warm_start(step, job, job.start.optimizer_from)
         workers.on_all_ranks(run.check_schedule_lasts)
         if settings.dry_run or not run.stopping.reason():
-            step.sizer.fit()
+            step.fit()
         return run
 
     def _warn_of_settings(self, job: Job, run: RunState) -> None:

@@ -65,7 +65,7 @@ class Sizer:
     ) -> None:
         self.flops = FlopModel()
         self._job, self._settings, self._runner, self._precision = job, settings, runner, precision
-        self._workers, self._small = workers, small
+        self._workers, self.small = workers, small
         self._is_on_gpu = cuda.is_gpu(workers.device)
         limit, cores = None, min(workers.gather(torch.get_num_threads()))
         if settings.updates.global_batch_size:
@@ -76,9 +76,12 @@ class Sizer:
         self.largest: list[Pass] = []
         self._conditions, self._is_proven = self._describe_conditions(), False
 
-    def fit(self) -> None:
+    def fit(self, keeps_graphs: bool = False) -> None:
         """Lowers the limit as far as the memory asks. One that an earlier launch has worked with needs no margin."""
         share = 1 if self._is_proven else _SHARE_ON_A_GPU if self._is_on_gpu else _SHARE_ON_A_CPU
+        if keeps_graphs and not self._is_proven:
+            # CUDA graphs hold on to the memory of a pass, and a new shape first runs beside them.
+            share /= 2
         with self._trying():
             for batch in self._job.batch_loader.largest():
                 wanted = len(self.cut.rounds(batch.widths)[0][0])
@@ -87,8 +90,8 @@ class Sizer:
                     self.cut = dataclasses.replace(self.cut, limit=fitting.size)
                     if self._is_proven:
                         logger.warning("There is less memory than before, so passes are smaller from here.")
-            if not self.flops.is_known_near(self._small.width):
-                self._count_flops(self._small)
+            if not self.flops.is_known_near(self.small.width):
+                self._count_flops(self.small)
         self._announce()
 
     def try_again(self, others: Sequence[Pass]) -> None:
@@ -109,7 +112,7 @@ class Sizer:
         self._announce()
 
     def describe_limit(self) -> str:
-        return f"a pass has at most {self.cut.limit:,} {'padded positions' if self._small.width > 1 else 'examples'}"
+        return f"a pass has at most {self.cut.limit:,} {'padded positions' if self.small.width > 1 else 'examples'}"
 
     def state_dict(self) -> dict[str, Any]:
         return {"limit": self.cut.limit, "conditions": self._conditions}

@@ -26,7 +26,9 @@ from sockeye_like.training.passes import PassRunner, Prefetcher
 from sockeye_like.training.precision.modes import Precision
 from sockeye_like.training.progress import Meter
 from sockeye_like.training.sizing import Sizer, few_rows
-from sockeye_like.training.tracing.execution import executable
+from sockeye_like.training.tracing.compiled import Compiled
+from sockeye_like.training.tracing.execution import WithLoss, executable
+from sockeye_like.training.tracing.proving import switch_on
 
 
 @dataclass(frozen=True)
@@ -103,12 +105,15 @@ class TrainingStep:
                     runnable = executable(
                         model, execution.execution_in_use, inputs, required, job.untraceable, job.needs_checked_trace
                     )
-                #: How the model runs, for the log
-                self.execution = runnable.description
-                if runnable.is_trace:
-                    self.execution += f" on a {'validation' if job.validation else 'training'} batch"
+            #: How the model runs, for the log
+            self.execution = runnable.description
+            if runnable.is_trace:
+                self.execution += f" on a {'validation' if job.validation else 'training'} batch"
+            self._compiled = (
+                Compiled(job, precision, execution, workers.device) if execution.execution == "compile" else None
+            )
             self.runner = PassRunner(job, settings.seed, precision, parallelism, workers, self.loader)
-            self.runner.start(runnable.module, small)
+            self.runner.start(self._compiled or WithLoss(job.task, runnable.module, precision), small)
             self.clock = self.runner.clock
             self.sizer = Sizer(job, settings, self.runner, precision, workers, small)
             if job.start.base_weights:
@@ -121,6 +126,15 @@ class TrainingStep:
 
     def __exit__(self, *failure: Any) -> None:
         self._cleanup.__exit__(*failure)
+
+    def fit(self) -> None:
+        """Finds the size of a pass, and then compiles for passes of that size. Call it before the first update."""
+        compiled = self._compiled
+        self.sizer.fit(keeps_graphs=bool(compiled and compiled.can_graph))
+        if compiled:
+            trial = max([*self.sizer.largest, self.sizer.small], key=lambda trial: trial.size)
+            switch_on(compiled, self.runner, trial, self.precision, self._workers)
+            self.execution = compiled.description
 
     def passes(self, batches: Sequence[PlannedBatch], first_number: int) -> list[Pass]:
         return self.sizer.cut.passes(self._workers.rank, batches, first_number)

@@ -1,6 +1,10 @@
 """Both kinds of trace, on whichever torch is installed."""
 
+import contextlib
+from unittest import mock
+
 import pytest
+import torch
 
 from sockeye_like.device import torch_compat
 from sockeye_like.training.tracing.execution import executable
@@ -29,3 +33,19 @@ def trace(model, example):
             return module(*inputs)
 
     return traced
+
+
+@contextlib.contextmanager
+def without_inductor(backend=lambda graph, _: graph.forward):
+    """Generating C++ takes minutes, so the captured graphs run as they are. Gives a list that fills with them."""
+    compile_, graphs = torch.compile, []
+
+    def noting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    torch.compiler.reset()
+    with mock.patch.object(
+        torch, "compile", lambda model, dynamic, options: compile_(model, backend=noting, dynamic=dynamic)
+    ):
+        yield graphs

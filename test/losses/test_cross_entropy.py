@@ -191,3 +191,28 @@ def test_a_label_whose_probability_underflows_has_a_finite_loss_and_its_gradient
     assert loss.total.isfinite() and torch.autograd.grad(loss.total, weight)[0].tolist() == [[1], [-1]]
     with torch.no_grad():
         assert sliced_cross_entropy(hidden, weight, None, torch.tensor([1]), Smoothing()).total == 500
+
+
+def with_layer(rows=23, classes=40):
+    (hidden, *_), labels = problem(rows=rows, classes=classes // 4)
+    layer = torch.nn.Linear(6, classes).double()
+    return hidden, layer, labels, [hidden, *layer.parameters()]
+
+
+@pytest.mark.parametrize("r_drop", [0.0, 3.0])
+def test_a_sample_of_all_classes_gives_the_whole_softmax(r_drop):
+    hidden, layer, labels, tensors = with_layer(rows=22)
+    labels = labels[:11] if r_drop else labels
+    losses = [output_layer_loss(hidden, layer, labels, Smoothing(0.1), r_drop, samples=count) for count in (99, 0)]
+    torch.testing.assert_close(*((loss.total, loss.nll, torch.autograd.grad(loss.total, tensors)) for loss in losses))
+
+
+def test_on_average_a_sampled_softmax_has_the_loss_and_the_gradients_of_the_whole():
+    hidden, layer, labels, tensors = with_layer()
+
+    def flat(samples):
+        total = output_layer_loss(hidden, layer, labels, Smoothing(0.1), samples=samples).total
+        return torch.cat([total[None] / 23, *(part.flatten() for part in torch.autograd.grad(total, tensors))])
+
+    draws, whole = torch.stack([flat(15) for _ in range(300)]), flat(0)
+    assert (draws[0] - whole).norm() > 0.1 * whole.norm() > 4 * (draws.mean(0) - whole).norm()

@@ -21,6 +21,8 @@ class Recording:
 _recordings = []
 #: Kernels in all, and those that the host has waited for
 launched = finished = 0
+#: During a capture: the graph's kernels, as functions that run them again
+captured = None
 
 
 @contextlib.contextmanager
@@ -43,6 +45,8 @@ def launch(name, mutates):
 
 def wait(reason, times=1):
     global finished
+    if captured is not None:
+        raise RuntimeError(f"operation not permitted when stream is capturing: {reason}")
     finished = launched
     for recording in _recordings:
         recording.waits += [(reason, _place_in_the_product())] * times

@@ -101,12 +101,21 @@ class _Kernel:
             isinstance(value, int | float) and isinstance(argument.type, torch.TensorType) for argument, value in pairs
         ):
             op = op.overloadpacket
-        drawing = _drawing_on_the_device() if self._is_random else contextlib.nullcontext()
-        with torch._C._AutoDispatchBelowADInplaceOrView(), drawing:
-            result = op(
-                *map_nested(to_host, args), **{key: map_nested(to_host, argument) for key, argument in kwargs.items()}
-            )
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            args, kwargs = map_nested(to_host, args), {key: map_nested(to_host, kwargs[key]) for key in kwargs}
+            result = self._run(op, args, kwargs)
+            if events.captured is not None and not name.startswith("empty"):
+                events.captured.append(functools.partial(self._replay, op, args, kwargs, result))
             return map_nested(to_device, result)
+
+    def _run(self, op, args, kwargs):
+        with _drawing_on_the_device() if self._is_random else contextlib.nullcontext():
+            return op(*args, **kwargs)
+
+    def _replay(self, op, args, kwargs, earlier):
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            for old, new in zip(_tensors(earlier), _tensors(self._run(op, args, kwargs)), strict=True):
+                old.copy_(new)
 
     def _check_devices(self, args, kwargs):
         """A CPU tensor may be a scalar that is only read, or an index."""
@@ -162,6 +171,8 @@ def _copy(target, source, non_blocking=False):
     with torch._C._AutoDispatchBelowADInplaceOrView():
         into, out_of = (tensor if tensor.is_cpu else as_host(tensor) for tensor in (target, source))
         into.copy_(out_of)
+    if events.captured is not None:
+        events.captured.append(functools.partial(into.copy_, out_of))
     return target
 
 

@@ -8,6 +8,7 @@ from sockeye_like import UserError
 from sockeye_like.training.memory import ActivationCheckpointing
 from test.helpers.custom_models import POINTS, assert_same_state, fit
 from test.helpers.faults import after_update
+from test.helpers.tracing import without_inductor
 
 
 def block(width):
@@ -73,10 +74,10 @@ def test_it_changes_neither_weights_nor_statistics_and_leaves_the_model_unpatche
     assert re.search(r"Execution:.*checkpointing.* \d+", (tmp_path / "saving" / "log").read_text())
 
 
-def test_batch_norm_updates_once_in_a_compiled_model(tmp_path, monkeypatch):
-    compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda model, **options: compile_(model, backend="aot_eager", **options))
-    model = fit(Listed, tmp_path, activation_checkpointing=True, execution="compile")
+def test_batch_norm_updates_once_in_a_compiled_model(tmp_path):
+    with without_inductor("aot_eager"):
+        model = fit(Listed, tmp_path, activation_checkpointing=True, execution="compile")
+    assert "Execution: compiled" in (tmp_path / "log").read_text()
     assert [int(layer[1].num_batches_tracked) for layer in model.layers] == [4, 4]
 
 

@@ -216,7 +216,7 @@ def _encoder(shape: RecognizerShape) -> nn.Module:
 
 
 class _Transformer(Encoder):
-    def forward(self, states: Tensor, real: Tensor) -> list[Tensor]:
+    def forward(self, states: Tensor, real: Tensor) -> list[Tensor]:  # type: ignore[override]
         # Positions scales its input up, as suits embeddings.
         return super().forward(states / self.positions.scale, padding_bias(~real, states.dtype))
 

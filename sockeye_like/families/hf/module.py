@@ -102,14 +102,25 @@ def native_name(name: str) -> str:
     return name
 
 
-def use_fast_attention(network: Any) -> None:
-    """Makes the network use our attention in training on a CPU. Elsewhere it uses the fused kernel."""
-    transformers.AttentionInterface.register(_NAME, _attention)
-    transformers.AttentionMaskInterface.register(_NAME, sdpa_mask)
+def use_fast_attention(network: Any, always_masks: bool = False) -> None:
+    """Makes the network use our attention in training on a CPU. Elsewhere it uses the fused kernel.
+
+    transformers leaves out a mask that would hide nothing, except in a CUDA graph. Compiled layers need `always_masks`.
+    """
+    name = f"{_NAME}_masked" if always_masks else _NAME
+    transformers.AttentionInterface.register(name, _attention)
+    transformers.AttentionMaskInterface.register(name, _mask_whenever_training if always_masks else sdpa_mask)
     # T5's encoder and decoder have separate configurations.
     for part in network.modules():
         if isinstance(part, transformers.PreTrainedModel):
-            part.set_attn_implementation(_NAME)
+            part.set_attn_implementation(name)
+
+
+def _mask_whenever_training(**arguments: Any) -> Tensor | None:
+    if not torch.is_grad_enabled():
+        return sdpa_mask(**arguments)
+    arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    return torch.as_tensor(sdpa_mask(**arguments)).contiguous()
 
 
 def _attention(

@@ -16,7 +16,7 @@ from sockeye_like.families.hf.finetuning import UNTRACEABLE, describe_commit, re
 from sockeye_like.families.hf.module import native_name, use_fast_attention
 from sockeye_like.families.hf_text.model import HfTextModel, try_architecture
 from sockeye_like.families.hf_text.spec import HfTextSpec
-from sockeye_like.families.text.collators import HfCollator
+from sockeye_like.families.text.collators import HfCollator, Padding
 from sockeye_like.families.text.family import TextModelToTrain, TrainingInfo
 from sockeye_like.families.text.options import TextSettings
 from sockeye_like.families.warm_start import adapt, parameter_counts, warn_of_frozen_rows
@@ -81,7 +81,7 @@ class TextFineTuning:
         rows = len(prepared.tokenizers.target.vocabulary)
         grown = _grow(self._network, rows) if settings.start.extend_vocab else []
         if parent.quirks.is_tested:
-            use_fast_attention(self._network)
+            use_fast_attention(self._network, always_masks=settings.execution.execution == "compile")
         model = HfTextModel(self._network).computing_in(self._dtype)
         also_trained = Path(settings.output) if self._is_parent_gone else grown
         start = adapt(model, settings.start, [model.output], also_trained, native_name)
@@ -109,6 +109,7 @@ class TextFineTuning:
                 *(line for pair in settings.languages.directions for line in parent.warnings(pair)),
                 *parent.dtype_warnings("float16" if in_float16 else None),
             ],
+            padding=Padding(-1, parent.assets.positions) if parent.quirks.is_tested else None,
             untraceable=UNTRACEABLE,
             may_skip_parameters=model.drops_layers,
             overflows_float16=parent.quirks.overflows_float16,

@@ -328,6 +328,8 @@ class SpeechSettings(SequenceSettings):
         yield from super().extra_errors()
         if self.batches.batch_type == "max-word":
             yield _FRAMES_OR_SENTENCES
+        if self.batches.batch_order == "packed":
+            yield "--batch-order packed is for text."
         if frames := self.recognizer.chunk_frames:
             if self.augmentation.chunk_jitter >= frames:
                 yield "--chunk-jitter must be below --chunk-frames."

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from sockeye_like.core.protocols import TensorBatch
 from sockeye_like.data.batching import Layout, Lengths, key_of_both_sides
 from sockeye_like.data.corpus import Integers, ParallelCorpus, Sequences
+from sockeye_like.data.packing import packed_rows
 from sockeye_like.tokenizers.splitters import SubwordSampler
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
 from sockeye_like.tokenizers.vocabulary import SpecialIds
@@ -29,6 +30,21 @@ class PairBatch(TensorBatch):
     places: Tensor
     #: (factors, places): what follows each of those places
     labels: Tensor
+
+
+@dataclass(frozen=True)
+class PackedBatch(PairBatch):
+    """Each row holds several pairs, end to end."""
+
+    #: (rows, positions): each token's place in its sentence. Padding counts to the last sentence.
+    source_positions: Tensor
+    target_positions: Tensor
+
+
+class Padding(NamedTuple):
+    source_id: int
+    #: The most positions that a row may have
+    most: int | None = None
 
 
 class Collator(Protocol):
@@ -164,6 +180,37 @@ def resplit_layout(
         return collator.batch(ParallelCorpus(*sides), np.arange(len(rows)))
 
     return Layout(None, load_rows)
+
+
+def packed_layout(
+    corpus: ParallelCorpus, collator: NativeCollator, widths: tuple[int, int], examples: Integers, seed: str | None
+) -> Layout:
+    """Rows of these `widths` on the two sides. Nothing is random, so the seed plays no part."""
+    lengths = corpus.source.lengths[examples].astype(np.int64) + 1, collator.lengths(corpus, examples).counted
+    rows = packed_rows(*lengths, widths)
+
+    def load_rows(chosen: Integers) -> PackedBatch:
+        counts, pairs = np.array([len(rows[row]) for row in chosen]), np.concatenate([rows[row] for row in chosen])
+        apart = collator.batch(corpus, examples[pairs])
+        source, source_positions, _ = _end_to_end(
+            apart.source, lengths[0][pairs], counts, widths[0], collator.source.pad
+        )
+        target, target_positions, places = _end_to_end(
+            apart.target, lengths[1][pairs], counts, widths[1], collator.target.pad
+        )
+        return PackedBatch(source, target, places, apart.labels, source_positions, target_positions)
+
+    return Layout(np.full(len(rows), max(widths)), load_rows)
+
+
+def _end_to_end(padded: Tensor, lengths: Integers, counts: Integers, width: int, pad: int) -> list[Tensor]:
+    """Each row takes the next of `counts` sentences. Returns the rows, their positions, and where the tokens are."""
+    sentences, offsets = np.nonzero(np.arange(padded.size(1)) < lengths[:, None])
+    in_rows = np.add.reduceat(lengths.astype(np.int64), np.cumsum(counts) - counts)
+    places = np.flatnonzero(np.arange(width) < in_rows[:, None])
+    tokens, positions = np.full((len(counts) * width, padded.size(2)), pad), np.ones(len(counts) * width, np.int64)
+    tokens[places], positions[places] = padded.numpy()[sentences, offsets], offsets
+    return list(map(torch.from_numpy, (tokens.reshape(len(counts), width, -1), positions.reshape(-1, width), places)))
 
 
 def _padded(lines: Sequence[Sequence[int]], pad: int) -> Integers:

@@ -15,7 +15,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import Direction
 from sockeye_like.data.text.prepared import PreparedCorpus, TextInfo
 from sockeye_like.families.family import LoadOptions, ModelFamily, ModelToTrain, Parent
-from sockeye_like.families.text.collators import Collator
+from sockeye_like.families.text.collators import Collator, Padding
 from sockeye_like.families.text.model import TextModel, TextShape
 from sockeye_like.families.text.options import TextSettings
 from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
@@ -100,6 +100,10 @@ class TextModelToTrain(ModelToTrain):
     #: Training may need another collator, as with several directions.
     training_collator: Collator | None = None
     embeddings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: Whether it also takes rows of several sentences, with the positions of each side
+    can_pack: bool = False
+    #: What may be added to a batch without changing its loss, if that is known
+    padding: Padding | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,19 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from sockeye_like.config import kinds
-from sockeye_like.config.options import Options, Requirements, flag, group, not_having, option, options_of, using
+from sockeye_like.config.options import (
+    Change,
+    Options,
+    Requirements,
+    flag,
+    group,
+    not_having,
+    not_using,
+    option,
+    options_of,
+    strictly,
+    using,
+)
 from sockeye_like.data.text.options import CorpusOptions, ValidationOptions, for_each_factor
 from sockeye_like.families.options import SUPERSEDED, SequenceSettings
 from sockeye_like.losses.options import TeacherOptions
@@ -49,6 +61,18 @@ class SelectionOptions(Options):
         10.0, kinds.POSITIVE, "How much more the tokens of a target weigh than all others. Higher keeps more tokens.",
         requires=using("neural_vocab_selection"),
     )  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftmaxOptions(Options):
+    """Sampled softmax."""
+
+    sampled_softmax: int = option(
+        0,
+        kinds.integer(0),
+        "Train the output layer on a batch's own tokens and this many random others, which is faster on a CPU.",
+        change=Change.ON_RESUME,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,6 +194,7 @@ class TextSettings(SequenceSettings):
     sampling: SamplingOptions = group(SamplingOptions)
     factors: FactorModelOptions = group(FactorModelOptions)
     model: ModelOptions = group(ModelOptions)
+    softmax: SoftmaxOptions = group(SoftmaxOptions)
     selection: SelectionOptions = group(SelectionOptions)
     length: LengthTaskOptions = group(LengthTaskOptions)
     prepending: PrependingOptions = group(PrependingOptions)
@@ -179,6 +204,7 @@ class TextSettings(SequenceSettings):
     requirements = {
         **VOCABULARY_REQUIREMENTS,
         **batch_requirements("batch_size"),
+        "sampled_softmax": strictly(not_using("teacher_model")),
         _FROM_THE_TEACHER: not_having(
             "the vocabulary of --teacher-model", lambda settings: settings.takes_vocabulary_of_teacher
         ),

@@ -12,7 +12,7 @@ from sockeye_like.core.languages import describe_directions, is_same_direction
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.device.meta import on_meta_unless_needed
 from sockeye_like.families.family import LoadOptions, Parent, stored_weights
-from sockeye_like.families.text.collators import NativeCollator
+from sockeye_like.families.text.collators import NativeCollator, Padding
 from sockeye_like.families.text.family import TextBuilder, TextFamily, TextModelToTrain, TrainingInfo
 from sockeye_like.families.text.options import TextSettings
 from sockeye_like.families.transformer.config import TransformerConfig, shape_for, with_token_ids
@@ -138,6 +138,9 @@ def _build(settings: TextSettings, prepared: PreparedCorpus, inherited: ModelSha
         collator=collator,
         output_layers=model.output_layers,
         embeddings=embeddings,
+        can_pack=shape.can_pack,
+        # Their losses would count a row that is added.
+        padding=None if shape.selection or shape.length_task else Padding(tokenizers.source.special.pad),
         summary=[*([f"Language tags: {' '.join(shape.tags)}"] if shape.tags else []), parameter_counts(model)],
         warnings=[] if inherited else tokenizers.warnings(),
     )

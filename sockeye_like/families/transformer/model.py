@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.families.text.model import Decoding, beside_steps
-from sockeye_like.nn.attention import padding_bias
+from sockeye_like.nn.attention import packing_bias, padding_bias
 from sockeye_like.nn.embedding import Factor, TokenEmbedding
 from sockeye_like.nn.options import ModelOptions
 from sockeye_like.nn.recurrent import RecurrentEncoder
@@ -89,6 +89,14 @@ class ModelShape:
     def has_source(self) -> bool:
         return self.max_lengths[ENCODER] > 0
 
+    @property
+    def can_pack(self) -> bool:
+        """Whether a mask for attention is all that it takes to keep the sentences of a row apart."""
+        is_recurrent = self.options.decoder != "transformer" or (self.has_source and self.options.encoder == "rnn")
+        return not (
+            is_recurrent or self.selection or self.length_task or (self.prepending and self.prepending.is_hidden)
+        )
+
 
 class SelectingDecoding:
     """The `Decoding` of a model with vocabulary selection."""
@@ -145,9 +153,16 @@ class EncoderDecoder(nn.Module):
     def output_layers(self) -> list[nn.Linear]:
         return [self.output, *self.factor_outputs, *([self.selection.projection] if self.selection else [])]
 
-    def forward(self, source: Tensor, target: Tensor) -> tuple[Tensor, ...]:
-        """In training, the logits of vocabulary selection follow the hidden states. Length ratios come last."""
-        embedded, encoded = self.target_embedding(target), self.encode(source)
+    def forward(self, source: Tensor, target: Tensor, *packed: Tensor) -> tuple[Tensor, ...]:
+        """In training, the logits of vocabulary selection follow the hidden states. Length ratios come last.
+
+        For rows of several sentences, `packed` has the positions of each side's tokens in their sentences.
+        """
+        embedded, encoded = self.target_embedding(target), self.encode(source, *packed[:1])
+        if packed:
+            states, bias = encoded
+            bias = bias + packing_bias(packed[1], packed[0], bias.dtype) if self.encoder else bias
+            return (self.decoder(embedded, states, bias, packed=packed[1]),)
         heads = self.selection if self.training else None, self.length_predictor
         return self.decoder(embedded, *self._memory(source, *encoded)), *(head(*encoded) for head in heads if head)
 
@@ -168,7 +183,7 @@ class EncoderDecoder(nn.Module):
         source, target = (torch.randint(1, 4, (2, 5, 1 + len(factors))) for factors in self.shape.factors)
         return [beside_steps(self(source, target)[0], self.cached_decoder()(source), target)]
 
-    def encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, source: Tensor, packed: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The encoder's states, and the bias that hides their padding from attention."""
         if self.source_embedding is None or self.encoder is None:
             return source, source
@@ -176,7 +191,7 @@ class EncoderDecoder(nn.Module):
         bias = padding_bias(is_padding, embedded.dtype)
         if isinstance(self.encoder, RecurrentEncoder):
             return self.encoder(embedded * self.encoder.size**0.5, ~is_padding)[-1], bias
-        return self.encoder(embedded, bias)[-1], bias
+        return self.encoder(embedded, bias, packed)[-1], bias
 
     def _memory(self, source: Tensor, states: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """What the decoder attends to."""

@@ -12,13 +12,15 @@ import torch
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.metric_names import LENGTH_METRIC
 from sockeye_like.core.protocols import Job
-from sockeye_like.data.batching import BlockBatchLoader, Examples, sorted_batches
+from sockeye_like.data.batching import BlockBatchLoader, Examples, LayingOut, sorted_batches
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
+from sockeye_like.data.options import OrderOptions
+from sockeye_like.data.packing import row_widths
 from sockeye_like.data.text.encoding import encode_rows
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.data.text.prepared import PreparedCorpus, Statistics
 from sockeye_like.data.text.validation_checks import validation_warnings
-from sockeye_like.families.text.collators import Collator, resplit_layout
+from sockeye_like.families.text.collators import Collator, NativeCollator, packed_layout, resplit_layout
 from sockeye_like.families.text.family import TextConfig, TextModelToTrain
 from sockeye_like.families.text.model import TextModel, TextShape
 from sockeye_like.families.text.options import TextSettings
@@ -31,6 +33,7 @@ from sockeye_like.metrics.scores import choose_tokenizer, length_ratio, word_cou
 from sockeye_like.metrics.table import checkpoint_metrics
 from sockeye_like.nn.fast_paths import sparing_memory
 from sockeye_like.storage.lines import split_tokens
+from sockeye_like.tasks.text.shapes import TextShapes
 from sockeye_like.tasks.text.task import Teachers, TranslationTask
 from sockeye_like.tokenizers.options import SIDES
 from sockeye_like.tokenizers.splitters import Subwords, SubwordSampler, join_marked_subwords
@@ -41,6 +44,10 @@ _UNITS = {"word": "target tokens", "max-word": "padded positions at most", "sent
 #: In positions, for a model up to that width and for a wider one, from benchmarks/pass_size.py
 _NARROW, _LARGEST_CPU_PASSES = 256, (3072, 1536)
 _PAIRS_FOR_BASE, _PAIRS_FOR_BIG = 300_000, 10_000_000
+_NOT_PACKED = (
+    "Batches are sorted by length, not packed. Packing needs a plain Transformer of our own, without a teacher, "
+    "--subword-sampling, --batch-type max-word, or layers and losses of yours."
+)
 
 
 def translation_job(
@@ -99,11 +106,22 @@ def translation_job(
     factor_weights = settings.factors.each(1, "weight", len(shape.factors[1]), 1.0)
     stored = cast(torch.nn.Module, model).state_dict().keys() - built.start.base_weights.keys()
     pad_id = tokenizers.source.special.pad
+    # A user's layers and losses would have to know of packing and padding, and a CUDA graph would skip their Python.
+    modification = built.start.modification
+    is_plain = not (teachers or settings.has_custom_losses or (modification and modification.is_needed))
+    has_known_lengths = not settings.sampling.subword_sampling and batches.batch_type != "max-word"
+    if (packs := batches.batch_order == "packed") and not (is_plain and built.can_pack and has_known_lengths):
+        packs, batches = False, dataclasses.replace(batches, batch_order="shuffled")
+        (warnings if settings.given("batch_order") else summary).append(_NOT_PACKED)
+    batch_loader = _batch_loader(settings, batches, prepared, training_collator)
+    samples = settings.softmax.sampled_softmax
+    task = TranslationTask(
+        model, settings.loss, factor_weights, settings.selection, teachers, settings.length, pad_id, packs, samples
+    )
+    is_uniform = is_plain and not (built.may_skip_parameters or samples)
     return Job(
-        task=TranslationTask(
-            model, settings.loss, factor_weights, settings.selection, teachers, settings.length, pad_id
-        ),
-        batch_loader=_batch_loader(settings, prepared, training_collator),
+        task=task,
+        batch_loader=batch_loader,
         validation=sorted_batches(collator.lengths(validation), functools.partial(collator.batch, validation), batches),
         decoder=decoder,
         chance_perplexity=len(tokenizers.target.vocabulary),
@@ -121,6 +139,7 @@ def translation_job(
         untraceable=built.untraceable,
         may_skip_parameters=built.may_skip_parameters,
         overflows_float16=built.overflows_float16,
+        fixed_shapes=TextShapes(built.padding, task.masked_loss) if built.padding and is_uniform else None,
     )
 
 
@@ -158,8 +177,17 @@ def _describe_vocabularies(tokenizers: Tokenizers, shape: TextShape) -> str:
     return f"{line}, shared" if source.tokens == target.tokens else line
 
 
-def _batch_loader(settings: TextSettings, prepared: PreparedCorpus, collator: Collator) -> BlockBatchLoader:
-    corpus, tokenizers, varied = prepared.corpus, prepared.tokenizers, None
+def _batch_loader(
+    settings: TextSettings, batches: OrderOptions, prepared: PreparedCorpus, collator: Collator
+) -> BlockBatchLoader:
+    corpus, tokenizers, counted = prepared.corpus, prepared.tokenizers, prepared.info.statistics
+    varied: LayingOut | None = None
+    if batches.batch_order == "packed":
+        # Each side has one symbol beside its tokens.
+        widths = row_widths(
+            [most + 1 for most in counted.longest], [1 + total / counted.kept for total in counted.tokens]
+        )
+        varied = functools.partial(packed_layout, corpus, cast(NativeCollator, collator), widths)
     if strength := settings.sampling.subword_sampling:
         samplers = []
         for side in tokenizers:
@@ -169,7 +197,7 @@ def _batch_loader(settings: TextSettings, prepared: PreparedCorpus, collator: Co
         varied = functools.partial(resplit_layout, corpus, collator, samplers)
     lengths, load = functools.partial(collator.lengths, corpus), functools.partial(collator.batch, corpus)
     examples = Examples(prepared.info.corpora, settings.sampling.corpus_weights, lengths, load, varied)
-    return BlockBatchLoader(examples, settings.batches_in_use, settings.seed)
+    return BlockBatchLoader(examples, batches, settings.seed)
 
 
 def _check_tags(rows: list[Row], lines: Sequence[int], text: ParallelText, shape: TextShape) -> None:

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.metric_names import LENGTH_METRIC
 from sockeye_like.core.protocols import Loss
-from sockeye_like.families.text.collators import Collator, HfCollator, PairBatch
+from sockeye_like.families.text.collators import Collator, HfCollator, PackedBatch, PairBatch
 from sockeye_like.families.text.model import TextModel, TextShape
 from sockeye_like.families.text.options import LengthTaskOptions, SelectionOptions, TextSettings
 from sockeye_like.inference.text.loading import read_model
 from sockeye_like.losses.bag_of_words import bag_of_words_loss
-from sockeye_like.losses.cross_entropy import Smoothing, SoftTargets, output_layer_loss
+from sockeye_like.losses.cross_entropy import Smoothing, SoftTargets, masked_output_layer_loss, output_layer_loss
 from sockeye_like.losses.length import length_loss
 from sockeye_like.losses.options import LossOptions
 from sockeye_like.nn.fast_paths import product_type, swap_for_training
@@ -92,7 +92,11 @@ class TranslationTask:
         teachers: Teachers | None = None,
         length: LengthTaskOptions | None = None,
         source_pad_id: int = 0,
+        packs: bool = False,
+        samples: int = 0,
     ) -> None:
+        """`samples` is the size of a sampled softmax in training, or 0 for the whole one."""
+        self._packs, self._samples = packs, samples
         self._length, self._source_pad_id = length or LengthTaskOptions(), source_pad_id
         self._text_model, self.model = model, cast(nn.Module, model)
         swap_for_training(self.model)
@@ -102,21 +106,27 @@ class TranslationTask:
         self._selection = selection or SelectionOptions()
 
     def inputs(self, batch: PairBatch, training: bool) -> tuple[Tensor, ...]:
-        if training and self._r_drop:
-            return batch.source.repeat(2, 1, 1), batch.target.repeat(2, 1, 1)
-        return batch.source, batch.target
+        inputs = [batch.source, batch.target]
+        if isinstance(batch, PackedBatch):
+            inputs += [batch.source_positions, batch.target_positions]
+        elif training and self._packs:
+            # The trace is made on a validation batch, and has to take packed ones.
+            inputs += [torch.ones_like(side[:, :, 0]).cumsum(1) - 1 for side in inputs]
+        return tuple(torch.cat((tensor, tensor)) for tensor in inputs) if training and self._r_drop else tuple(inputs)
 
     def loss(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> Loss:
         """Perplexity and accuracy are those of the words."""
-        states, output, (words, *factors) = outputs[0].flatten(0, 1), self._text_model.output, batch.labels
+        output, (words, *factors) = self._text_model.output, batch.labels
         hidden, soft = self.hidden_states(outputs, batch)[0], None
         if self._teachers and torch.is_grad_enabled():
             soft = self._teachers.targets(batch, product_type(hidden))
+        samples = self._samples if torch.is_grad_enabled() else 0
         if len(outputs[0]) > len(batch.target):
-            pairs = states.index_select(0, torch.stack((batch.places, batch.places + len(states) // 2), 1).flatten())
-            loss = output_layer_loss(pairs, output, words, self._smoothing, self._r_drop, soft)
+            loss = output_layer_loss(
+                _pairs(outputs[0], batch), output, words, self._smoothing, self._r_drop, soft, samples
+            )
         else:
-            loss = output_layer_loss(hidden, output, words, self._smoothing, soft=soft)
+            loss = output_layer_loss(hidden, output, words, self._smoothing, 0.0, soft, samples)
         for layer, labels, weight in zip(self._text_model.factor_outputs, factors, self._factor_weights, strict=True):
             factor_loss = output_layer_loss(hidden, layer, labels, Smoothing())
             loss = dataclasses.replace(loss, total=loss.total + weight * factor_loss.total)
@@ -128,6 +138,16 @@ class TranslationTask:
             loss = dataclasses.replace(loss, total=loss.total + self._selection.bow_task_weight * len(words) * mean)
         return loss
 
+    def masked_loss(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> Loss:
+        """The training loss of the words and their factors, for a batch that has labels of -1."""
+        (words, *factors), hidden = batch.labels, self.hidden_states(outputs, batch)[0]
+        states = _pairs(outputs[0], batch) if self._r_drop else hidden
+        loss = masked_output_layer_loss(states, self._text_model.output, words, self._smoothing, self._r_drop)
+        total = loss.total
+        for layer, labels, weight in zip(self._text_model.factor_outputs, factors, self._factor_weights, strict=True):
+            total = total + weight * masked_output_layer_loss(hidden, layer, labels, Smoothing()).total
+        return Loss(total, loss.count, loss.nll)
+
     def hidden_states(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> tuple[Tensor, Tensor]:
         return outputs[0].flatten(0, 1).index_select(0, batch.places), batch.labels[0]
 
@@ -138,3 +158,9 @@ class TranslationTask:
         added, squared_error = length_loss(str(self._length.length_task), ratios[:rows], *lengths)
         total = loss.total + self._length.length_task_weight * added
         return dataclasses.replace(loss, total=total, parts={LENGTH_METRIC: squared_error})
+
+
+def _pairs(states: Tensor, batch: PairBatch) -> Tensor:
+    """For R-Drop: each label's states from the two halves of the rows, side by side."""
+    states = states.flatten(0, 1)
+    return states.index_select(0, torch.stack((batch.places, batch.places + len(states) // 2), 1).flatten())

@@ -5,6 +5,7 @@ trace is then compared with it, and a batch for which something else has changed
 """
 
 import gc
+import math
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -199,14 +200,18 @@ def _is_same(value: Any, other: Any) -> bool:
     return value is other or (isinstance(value, _PLAIN) and isinstance(other, _PLAIN) and bool(value == other))
 
 
-def _is_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+def relative_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Of the tensors as one vector. It is infinite if their shapes differ, or if only an expected number is finite."""
     if [tensor.shape for tensor in found] != [tensor.shape for tensor in expected]:
-        return False
-    # On a CPU the same kernels give the same bits. A GPU adds up in any order, perhaps in half precision.
-    tolerance = 1e-5 if all(tensor.is_cpu for tensor in found) else 2e-2
+        return math.inf
     error = size = 0.0
     for pair in zip(found, expected, strict=True):
-        actual, wanted = (tensor.to_dense().float().nan_to_num(0, 0, 0) for tensor in pair)
-        error += float((actual - wanted).norm()) ** 2
-        size += float(wanted.norm()) ** 2
-    return error <= tolerance**2 * size
+        actual, wanted = (tensor.to_dense().float() for tensor in pair)
+        error += float((actual - wanted).where(wanted.isfinite(), 0).nan_to_num(math.inf).norm()) ** 2
+        size += float(wanted.nan_to_num(0, 0, 0).norm()) ** 2
+    return math.sqrt(error / size) if size else math.inf if error else 0.0
+
+
+def _is_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    # On a CPU the same kernels give the same bits. A GPU adds up in any order, perhaps in half precision.
+    return relative_error(found, expected) <= (1e-5 if all(tensor.is_cpu for tensor in found) else 2e-2)

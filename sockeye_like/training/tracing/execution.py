@@ -1,17 +1,16 @@
-"""How the model runs in training: traced, compiled or as it is."""
+"""How the model runs in training, traced or as it is, and the module that takes a batch to its loss."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
-from sockeye_like.core.errors import UserError
-from sockeye_like.core.protocols import Inputs, call_with
+from sockeye_like.core.errors import UserError, first_line
+from sockeye_like.core.protocols import Batch, Inputs, Loss, Task, call_with
 from sockeye_like.device import torch_compat
-from sockeye_like.training.memory import layers_of, replacing_forwards
+from sockeye_like.training.precision.modes import Precision
 from sockeye_like.training.tracing.checked import checked_trace
 from sockeye_like.training.tracing.exported import export_trace
 
@@ -26,22 +25,27 @@ class Executable:
     is_trace: bool = False
 
 
-class _CompiledByLayer(nn.Module):
-    """Layers of one kind share their code, so depth costs no compilation. Outside this call the model stays eager."""
+class WithLoss(nn.Module):
+    """What the workers' wrapper holds and a pass calls: from a batch on the device to its loss."""
 
-    def __init__(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
+    def __init__(self, task: Task, runnable: nn.Module, precision: Precision) -> None:
         super().__init__()
-        self.model = model
-        self._compiled = {layer: torch.compile(layer.forward, dynamic=True) for layer in layers}
+        self.runnable, self._task, self._precision = runnable, task, precision
 
-    def forward(self, *inputs: Any, **named: Any) -> Any:
-        # Sizes that happen to be equal in the first batch would be compiled as one, and again once they differ.
-        with (
-            replacing_forwards(self._compiled),
-            torch_compat.no_duck_shaping(),
-            torch_compat.without_ddp_graph_splits(),
-        ):
-            return self.model(*inputs, **named)
+    def forward(self, batch: Batch) -> Loss:
+        return self._loss(batch, self._task.loss)
+
+    def shaped(self, batch: Batch) -> Batch:
+        """Each batch goes through this on the host, perhaps in another thread."""
+        return batch
+
+    def release_memory(self) -> None:
+        """Frees whatever it keeps from one pass to the next."""
+
+    def _loss(self, batch: Batch, loss: Callable[[Any, Batch], Loss]) -> Loss:
+        inputs = self._precision.cast_inputs(self._task.inputs(batch, True))
+        with self._precision.computing():
+            return loss(call_with(self.runnable, inputs), batch)
 
 
 def executable(
@@ -54,11 +58,7 @@ def executable(
 ) -> Executable:
     """A model that cannot be traced faithfully runs eagerly, unless the user has `required` the trace."""
     model.train()
-    if execution == "compile":
-        if layers := layers_of(model):
-            return Executable(_CompiledByLayer(model, layers), "compiled with torch.compile, layer by layer")
-        return Executable(cast(nn.Module, torch.compile(model, dynamic=True)), "compiled with torch.compile")
-    if execution == "eager":
+    if execution != "trace":
         return Executable(model, "eager")
     tool, tracer = (
         ("torch.jit.trace", torch_compat.jit_trace) if torch_compat.has_jit_trace() else ("torch.export", export_trace)
@@ -70,8 +70,7 @@ def executable(
     except Exception as error:
         # What fails without a trace too is not the trace's fault.
         call_with(model, example)
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        return _eager_instead(model, tool, reason, required)
+        return _eager_instead(model, tool, first_line(error), required)
     return Executable(trace, f"traced with {tool}", is_trace=True)
 
 

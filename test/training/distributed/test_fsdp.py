@@ -19,6 +19,7 @@ from test.helpers.faults import signalled_after
 from test.helpers.hf_text import ENGLISH_TO_GERMAN, FineTuningRun
 from test.helpers.processes import rank, succeed
 from test.helpers.runs import NO_DROPOUT, assert_close_run, assert_same_run
+from test.helpers.tracing import without_inductor
 from test.helpers.training import FLAT, resumed_at, rolled_back_to
 
 FSDP = "--parallel fsdp"
@@ -88,13 +89,13 @@ def pack_as_cudnn(layer):
 
 
 def train_variants(run):
-    compile_ = torch.compile
     with (
-        mock.patch.object(torch, "compile", lambda model, **options: compile_(model, backend="eager", **options)),
+        without_inductor(),
         mock.patch.object(nn.RNNBase, "flatten_parameters", pack_as_cudnn),
     ):
         for name, flags in VARIANTS.items():
             train(run.beside(name).words(f"{STEADY} {flags} {FSDP} --max-updates 3"))
+    assert "Execution: compiled" in run.beside("compiled").log
 
 
 @pytest.mark.long

@@ -1,10 +1,6 @@
 import contextlib
-import importlib
-import os
 import random
 import re
-import shutil
-from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +11,7 @@ from sockeye_like.nn.fast_paths import swap_for_training
 from sockeye_like.train import train
 from sockeye_like.training.tracing.execution import Executable, executable
 from test.helpers.processes import succeed
-from test.helpers.runs import NO_DROPOUT, LanguageModelRun, assert_close_run, assert_same_run
+from test.helpers.runs import assert_same_run
 from test.helpers.tiny_models import SHAPES, tiny_model, tokens
 from test.helpers.tracing import DEFAULT_TRACER, trace, under_tracers, use_tracer
 
@@ -201,39 +197,3 @@ def test_two_workers_train_the_same_model_traced_as_eager_and_print_no_warning(t
     # The data report rightly finds repeated lines in the tiny corpus.
     assert not [line for line in "".join(ended.consoles).splitlines() if "Warning" in line and "train.src" not in line]
     assert_same_run(run, eager)
-
-
-@pytest.mark.long
-def test_compiling_trains_the_same_model_under_the_same_names(run, monkeypatch):
-    # Generating C++ takes minutes and needs a compiler; this backend runs the captured graphs as they are.
-    compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda model, **options: compile_(model, backend="eager", **options))
-    eager = run.beside("eager")
-    run.train(f"--max-updates 3 --optimizer sgd {NO_DROPOUT} --execution compile")
-    eager.train(f"--max-updates 3 --optimizer sgd {NO_DROPOUT} --execution eager")
-    assert_close_run(run, eager)
-
-
-def with_inductor(words, cache):
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
-    config = importlib.import_module("torch._inductor.config")
-    # Each probe for vector instructions is a process that imports torch, and so is a pool of compilers.
-    config.cpp.vec_isa_ok, config.compile_threads = False, 1
-    with mock.patch("torch._dynamo.backends.distributed.DDPOptimizer", side_effect=AssertionError("DDPOptimizer ran")):
-        train(words)
-    assert any(cache.rglob("*.so"))
-
-
-@pytest.mark.long
-@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
-def test_inductor_under_ddp_trains_the_eager_model(corpus, tmp_path):
-    # A language model has one kind of layer, so that only one is compiled.
-    run, flags = (
-        LanguageModelRun(corpus / "train.trg", tmp_path / "model"),
-        f"--max-updates 3 --optimizer sgd {NO_DROPOUT}",
-    )
-    eager = run.beside("eager")
-    succeed(2, with_inductor, run.words(f"{flags} --execution compile"), tmp_path / "cache")
-    eager.train(f"{flags} --execution eager --update-interval 2")
-    assert "layer by layer, then DDP" in run.log
-    assert_close_run(run, eager)
