@@ -7,7 +7,9 @@ transformer_feed_forward_num_hidden: 2048
 transformer_attention_heads: 8
 
 amp: true
+amp_level: O2
 global_batch_size: 32768  # target tokens
+batch_order: packed
 optimizer_betas: 0.9:0.98
 optimizer_eps: 1e-9
 learning_rate_scheduler_type: inv-sqrt-decay

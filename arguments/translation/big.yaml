@@ -8,7 +8,9 @@ transformer_attention_heads: 16
 transformer_dropout_prepost: 0.3
 
 amp: true
+amp_level: O2
 global_batch_size: 32768  # target tokens
+batch_order: packed
 optimizer_betas: 0.9:0.98
 optimizer_eps: 1e-9
 learning_rate_scheduler_type: inv-sqrt-decay

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import Integers
+from sockeye_like.data.disk_array import DiskArray
 
 _MOST_SHIFT = 8
 _ROWS_AT_ONCE = 2**18
@@ -22,6 +23,8 @@ _LEAST_ROWS, _MISFIT_LEFT, _LEAST_SIGNIFICANCE = 30, 0.8, 7
 _REFUSED_SHARE = 0.1
 _LEAST_ROWS_TO_CORRELATE, _LEAST_SPREAD, _LEAST_CORRELATION = 200, 0.15, 0.15
 
+Lengths = Integers | DiskArray
+
 
 class Shift(NamedTuple):
     start: int
@@ -31,7 +34,7 @@ class Shift(NamedTuple):
 
 
 def check_alignment(
-    name: str, first: Integers, second: Integers, place: Callable[[int], str], nouns: tuple[str, str]
+    name: str, first: Lengths, second: Lengths, place: Callable[[int], str], nouns: tuple[str, str]
 ) -> list[str]:
     """Takes each row's two lengths. Refuses a corpus of which much is shifted, and returns warnings for others.
 
@@ -39,10 +42,9 @@ def check_alignment(
     """
     if not (shifts := sorted(find_shifts(first, second))):
         return _if_unrelated(name, first, second, nouns)
-    is_shifted, shift = np.zeros(len(first), bool), shifts[0]
+    shift, rows, reached = shifts[0], 0, 0
     for start, end, _ in shifts:
-        is_shifted[start:end] = True
-    rows = int(is_shifted.sum())
+        rows, reached = rows + max(0, end - max(start, reached)), max(end, reached)
     where = f"{abs(shift.offset)} {'later' if shift.offset > 0 else 'earlier'}"
     finding = (
         f"{name}: the sides are out of step from about {place(shift.start)}. Going by their lengths, each {nouns[0]} "
@@ -54,7 +56,7 @@ def check_alignment(
     return [finding]
 
 
-def find_shifts(first: Integers, second: Integers) -> Iterator[Shift]:
+def find_shifts(first: Lengths, second: Lengths) -> Iterator[Shift]:
     """For each offset and each block of rows, the longest stretch whose lengths fit much better with it."""
     for begin in range(0, len(first), _ROWS_AT_ONCE):
         lengths = first[begin : begin + _ROWS_AT_ONCE], second[begin : begin + _ROWS_AT_ONCE]
@@ -78,7 +80,7 @@ def _best_stretch(gains: NDArray[np.float32]) -> tuple[int, int]:
     return int(np.argmin(totals[: end + 1])), end
 
 
-def _if_unrelated(name: str, first: Integers, second: Integers, nouns: tuple[str, str]) -> list[str]:
+def _if_unrelated(name: str, first: Lengths, second: Lengths, nouns: tuple[str, str]) -> list[str]:
     """It is only a warning, since the length of a summary or an answer need not follow that of its input."""
     sides = [_logarithms(side[:: len(side) // _ROWS_AT_ONCE + 1]) for side in (first, second)]
     if len(first) < _LEAST_ROWS_TO_CORRELATE or min(side.std() for side in sides) < _LEAST_SPREAD:

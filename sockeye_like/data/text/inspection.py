@@ -11,8 +11,9 @@ import operator
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from numpy.typing import NDArray
 from sockeye_like.core.extras import import_extra, install_command
 from sockeye_like.core.languages import is_language, plain_code
 from sockeye_like.data.alignment import check_alignment
+from sockeye_like.data.disk_array import DiskArray, repeats
 from sockeye_like.data.text.encoding import in_processes, row_chunks
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.storage.lines import LINES_NAMED, describe_lines, in_chunks
@@ -104,8 +106,8 @@ class Findings:
 
     text: ParallelText
     #: The `Mark` flags and the line number of each row
-    marks: NDArray[np.uint8] = field(init=False)
-    lines: NDArray[np.int64] = field(init=False)
+    marks: DiskArray
+    lines: DiskArray
     #: Text to add to the report's line about a fault
     details: dict[Mark, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -113,7 +115,18 @@ class Findings:
     has_paragraphs: bool = False
 
     def count(self, mark: int) -> int:
-        return int(np.count_nonzero(self.marks & np.uint8(mark)))
+        return sum(int(np.count_nonzero(self.marks[span] & np.uint8(mark))) for span in self.marks.spans())
+
+    def mark(self, rows_in: Callable[[slice], NDArray[np.bool_]], mark: Mark) -> None:
+        """`rows_in` is asked for each block of rows in turn."""
+        for span in self.marks.spans():
+            self.marks[span] |= rows_in(span) * np.uint8(mark)
+
+    def marked(self, mark: int) -> Iterator[tuple[int, int]]:
+        """The line and the flags of each row that has any of these."""
+        for span in self.marks.spans():
+            rows = np.flatnonzero((marks := self.marks[span]) & np.uint8(mark))
+            yield from zip(map(int, self.lines[span][rows]), map(int, marks[rows]), strict=True)
 
     def describe(self, is_cleaned: bool) -> tuple[list[str], list[str]]:
         """Returns the lines of the report, and the warnings."""
@@ -122,7 +135,7 @@ class Findings:
         report = [f"Data report on {self.text.name}: {verdict if faulty else 'no faults found'}"]
         for mark, reason in FAULTS.items():
             if count := self.count(mark):
-                first = self.lines[np.flatnonzero(self.marks & np.uint8(mark))[:LINES_NAMED]].tolist()
+                first = [line for line, _ in itertools.islice(self.marked(mark), LINES_NAMED)]
                 report.append(f"  {describe_lines(count, reason, first)}{self.details.get(mark, '')}")
         warnings = list(self.warnings)
         if faulty > _WARNING_SHARE * total and not is_cleaned:
@@ -131,14 +144,18 @@ class Findings:
 
 
 def inspect(
-    texts: Sequence[ParallelText], validation: ParallelText | None, lacks: Lacks, is_thorough: bool, processes: int = 1
+    texts: Sequence[ParallelText],
+    validation: ParallelText | None,
+    lacks: Lacks,
+    is_thorough: bool,
+    scratch: Path,
+    processes: int = 1,
 ) -> list[Findings]:
-    """Unless `is_thorough`, the language is checked on a sample."""
+    """Unless `is_thorough`, the language is checked on a sample. What is kept for each row goes to `scratch`."""
     known = set(input_keys(list(validation.rows()), validation)) - {""} if validation else set()
-    scans = [_Scan(text, known, lacks, is_thorough) for text in texts]
-    repeats = _repeats(np.concatenate([scan.take_hashes() for scan in scans]))
-    ends = np.cumsum([len(scan.found.marks) for scan in scans])
-    return [scan.finish(part, processes) for scan, part in zip(scans, np.split(repeats, ends[:-1]), strict=True)]
+    scans = [_Scan(text, known, lacks, is_thorough, scratch) for text in texts]
+    repeated = repeats([scan.hashes for scan in scans])
+    return [scan.finish(is_repeat, processes) for scan, is_repeat in zip(scans, repeated, strict=True)]
 
 
 def input_keys(rows: Sequence[Row], text: ParallelText) -> list[str]:
@@ -154,36 +171,38 @@ def row_hashes(keys: Iterable[bytes]) -> NDArray[np.uint64]:
 class _Scan:
     """One pass over a text. Each step works on a whole chunk, since a corpus has millions of rows."""
 
-    def __init__(self, text: ParallelText, validation: set[str], lacks: Lacks, is_thorough: bool) -> None:
-        self.found, self._text, self._validation, self._is_thorough = Findings(text), text, validation, is_thorough
+    def __init__(
+        self, text: ParallelText, validation: set[str], lacks: Lacks, is_thorough: bool, scratch: Path
+    ) -> None:
+        self._text, self._validation, self._is_thorough = text, validation, is_thorough
+        self.found = Findings(text, DiskArray(np.uint8, scratch), DiskArray(np.int64, scratch))
+        self.hashes, self._groups = DiskArray(np.uint64, scratch), DiskArray(np.uint16, scratch)
+        self._lengths = DiskArray(np.uint16, scratch), DiskArray(np.uint16, scratch)
         self._characters = list(map(_Characters, lacks))
         self._leaked: set[str] = set()
         self._tags: dict[str, int] = {}
         self._stride = math.ceil(text.fingerprint.lines / _ROWS_SAMPLED)
         self._sample: list[Row] = []
         lines: list[int] = []
-        parts, numbers, done = [], [], 0
         for chunk in row_chunks(text.rows(lines.append if text.corpus else None)):
-            parts.append(self._of_chunk(chunk))
+            done, arrays = len(self.hashes), (self.found.marks, self.hashes, self._groups, *self._lengths)
+            for array, values in zip(arrays, self._of_chunk(chunk), strict=True):
+                array.append(values)
+            self.found.lines.append(np.array(lines) if text.corpus else done + 1 + np.arange(len(chunk)))
             self._sample += chunk[-done % self._stride :: self._stride]
-            numbers.append(np.array(lines, np.int64))
-            done += len(chunk)
             lines.clear()
-        self.found.marks, self._hashes, self._lengths, self._groups = map(np.concatenate, zip(*parts, strict=True))
-        self.found.lines = np.concatenate(numbers) if text.corpus else np.arange(1, done + 1)
 
-    def take_hashes(self) -> NDArray[np.uint64]:
-        taken, self._hashes = self._hashes, np.zeros(0, np.uint64)
-        return np.asarray(taken)
-
-    def finish(self, repeats: NDArray[np.bool_], processes: int) -> Findings:
+    def finish(self, is_repeat: DiskArray, processes: int) -> Findings:
         found = self.found
-        _mark(found.marks, repeats, Mark.DUPLICATE)
+        found.mark(is_repeat.__getitem__, Mark.DUPLICATE)
         if self._text.source:
             self._check_alignment()
             self._check_ratios()
         self._check_languages(processes)
-        found.marks[found.marks & np.uint8(Mark.BLANK) > 0] = Mark.BLANK
+        for span in found.marks.spans():
+            found.marks[span] = np.where(
+                (marks := found.marks[span]) & np.uint8(Mark.BLANK), np.uint8(Mark.BLANK), marks
+            )
         share = f"{len(self._leaked):,} of its {len(self._validation):,} different lines"
         found.details[Mark.IN_VALIDATION] = f": {share}"
         if len(self._leaked) > _WARNING_SHARE * len(self._validation) and not self._is_thorough:
@@ -214,27 +233,40 @@ class _Scan:
             _mark(marks, [row for row, key in enumerate(inputs) if key in leaked], Mark.IN_VALIDATION)
         for side, characters in zip(sides, self._characters, strict=True):
             _mark(marks, characters.lines_with_unknown(side), Mark.UNKNOWN_CHARACTER)
-        return marks, whole, np.column_stack(lengths).clip(max=2**16 - 1).astype(np.uint16), groups
+        return marks, whole, groups, *(side.clip(max=2**16 - 1) for side in lengths)
 
     def _check_alignment(self) -> None:
         found = self.found
         found.warnings += check_alignment(
-            self._text.name, self._lengths[:, 0], self._lengths[:, 1], lambda row: f"line {found.lines[row]:,}", SIDES
+            self._text.name, *self._lengths, lambda row: f"line {found.lines[row : row + 1][0]:,}", SIDES
         )
 
     def _check_ratios(self) -> None:
-        marks, ratios = self.found.marks, self._lengths[:, 1] + np.float32(_SPARE_CHARACTERS)
-        ratios /= self._lengths[:, 0] + np.float32(_SPARE_CHARACTERS)
-        np.log(ratios, out=ratios)
-        del self._lengths
-        for group in np.unique(self._groups):
-            in_group = self._groups == group
-            usual = ratios[in_group & (marks == 0)]
-            if len(usual) >= _LEAST_PAIRS_FOR_RATIOS:
-                median = np.median(usual)
+        """Lengths have few distinct ratios, so counting those gives exact medians."""
+        found, counts = self.found, collections.defaultdict[int, collections.Counter[float]](collections.Counter)
+
+        def ratios_in(span: slice) -> NDArray[np.float32]:
+            source, target = (side[span] + np.float32(_SPARE_CHARACTERS) for side in self._lengths)
+            return np.asarray(np.log(target / source))
+
+        for span in found.marks.spans():
+            is_usual = found.marks[span] == 0
+            ratios, groups = ratios_in(span)[is_usual], self._groups[span][is_usual]
+            for group in np.unique(groups).tolist():
+                values, times = np.unique(ratios[groups == group], return_counts=True)
+                counts[group].update(dict(zip(values.tolist(), times.tolist(), strict=True)))
+        medians, limits = np.zeros(2**16, np.float32), np.full(2**16, np.inf, np.float32)
+        for group, counted in counts.items():
+            if counted.total() >= _LEAST_PAIRS_FOR_RATIOS:
+                values, times = np.array(list(counted), np.float32), np.array(list(counted.values()))
+                medians[group] = _median(values, times)
                 # For a normal distribution, this multiple of the median deviation is the standard deviation.
-                limit = max(_DEVIATIONS * 1.4826 * np.median(abs(usual - median)), math.log(_LEAST_FACTOR))
-                _mark(marks, in_group & (abs(ratios - median) > limit), Mark.LENGTH_RATIO)
+                deviation = _median(abs(values - medians[group]), times)
+                limits[group] = max(float(_DEVIATIONS * 1.4826 * deviation), math.log(_LEAST_FACTOR))
+        found.mark(
+            lambda span: abs(ratios_in(span) - medians[self._groups[span]]) > limits[self._groups[span]],
+            Mark.LENGTH_RATIO,
+        )
 
     def _check_languages(self, processes: int) -> None:
         found, text = self.found, self._text
@@ -249,8 +281,15 @@ class _Scan:
         rows = self._sample if stride == self._stride else text.rows()
         check = functools.partial(have_wrong_language, languages)
         verdicts = in_processes(check, in_chunks(iter(rows), _ROWS_SAMPLED), processes if self._is_thorough else 1)
-        is_wrong, marks = np.fromiter(itertools.chain.from_iterable(verdicts), bool), found.marks[::stride]
-        _mark(marks, is_wrong & (marks & np.uint8(Mark.COPY) == 0), Mark.WRONG_LANGUAGE)
+        each = itertools.chain.from_iterable(verdicts)
+
+        def are_wrong(span: slice) -> NDArray[np.bool_]:
+            is_wrong = np.zeros(span.stop - span.start, bool)
+            checked = is_wrong[-span.start % stride :: stride]
+            checked[:] = np.fromiter(each, bool, len(checked))
+            return np.asarray(is_wrong & (found.marks[span] & np.uint8(Mark.COPY) == 0))
+
+        found.mark(are_wrong, Mark.WRONG_LANGUAGE)
         details = f", not {' to '.join(filter(None, languages))}"
         if stride > 1:
             details += (
@@ -302,12 +341,10 @@ def _mark(marks: NDArray[np.uint8], rows: Sequence[int] | NDArray[np.bool_], mar
     marks[rows] |= np.uint8(mark)
 
 
-def _repeats(values: NDArray[np.uint64]) -> NDArray[np.bool_]:
-    """Whether each value has occurred before. It sorts `values` in place."""
-    order, is_repeat = np.argsort(values, kind="stable"), np.zeros(len(values), bool)
-    values.sort()
-    is_repeat[order[1:][values[1:] == values[:-1]]] = True
-    return is_repeat
+def _median(values: NDArray[np.float32], times: NDArray[np.int64]) -> np.float32:
+    order, total = np.argsort(values), times.sum()
+    middle = np.cumsum(times[order]).searchsorted([(total - 1) // 2, total // 2], "right")
+    return np.float32(values[order[middle]].mean())
 
 
 def _is_other(language: str, line: str) -> bool:

@@ -1,4 +1,4 @@
-"""Writing a prepared corpus. The text is streamed: memory grows with its distinct tokens, and by some bytes a row."""
+"""Writing a prepared corpus. The text is streamed: memory grows only with its distinct tokens."""
 
 import collections
 import itertools
@@ -25,7 +25,7 @@ from sockeye_like.data.text.prepared import Statistics, TextInfo
 from sockeye_like.data.text.selection import Selection
 from sockeye_like.data.text.tokenization import Form, forms_of
 from sockeye_like.storage.checksums import digest_of
-from sockeye_like.storage.files import write_file
+from sockeye_like.storage.files import nearest_existing, write_file
 from sockeye_like.tokenizers.options import SIDES
 from sockeye_like.tokenizers.splitters import Pretokenized, Splitter, Subwords
 from sockeye_like.tokenizers.tokenizer import RowSplitter, Tokenizers
@@ -102,7 +102,8 @@ def prepare_corpus(
     as_words = [options.factors.use_word_vocabulary(side) for side in (0, 1)]
     for flags, shared in zip(as_words, factors_share_embedding or (), strict=False):
         flags[:] = map(any, zip(flags, shared, strict=True))
-    findings = inspect(texts, validation, _lacks(None if extend else inherited, options), options.clean, processes)
+    lacks = _lacks(None if extend else inherited, options)
+    findings = inspect(texts, validation, lacks, options.clean, nearest_existing(folder), processes)
     selection = Selection(findings, options.clean, options.validation_size)
     splitter = subwords or _splitter(options, inherited, extend, _sample(texts, selection, seed))
     splitters = [inherited.source.splitter if inherited and inherited.signature else splitter, splitter]
@@ -173,7 +174,7 @@ def _encode(
         for number, text in enumerate(texts):
             lines = selection.lines(number)
             for chunk in split_rows(selection.rows(number), splitter, processes):
-                chunk_lines, lines = np.split(lines, [len(chunk[1][0].lengths)])
+                chunk_lines = np.fromiter(lines, np.int64, len(chunk[1][0].lengths))
                 add(chunk, statistics.admit(chunk[0][0].lengths, chunk[1][0].lengths, chunk_lines))
                 bar.update(len(chunk_lines))
             statistics.require_pairs(text.name, more_than=sum(kept))

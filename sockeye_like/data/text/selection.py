@@ -1,14 +1,16 @@
 """Which rows of the training text are trained on, which are held out for validation, and which are dropped."""
 
+import functools
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.disk_array import DiskArray
 from sockeye_like.data.prepared_folder import DROPPED_NAME
 from sockeye_like.data.text.encoding import row_chunks
 from sockeye_like.data.text.inspection import ANY_FAULT, FAULTS, Findings, Mark, input_keys, row_hashes
@@ -22,18 +24,19 @@ class Selection:
         self._findings, self._clean = findings, clean
         self._left_out = np.uint8(Mark.HELD_OUT | (ANY_FAULT if clean else 0))
         self._held_out = _hold_out(findings, validation_size, clean) if validation_size else []
-        for number, found in enumerate(findings):
-            if not np.any(self._is_kept(number) & (found.marks != Mark.BLANK)):
+        for found in findings:
+            if found.count(int(self._left_out) | Mark.BLANK) == len(found.marks):
                 raise UserError("\n".join([f"Nothing of {found.text.name} is left.", *found.describe(clean)[0]]))
 
     def rows(self, number: int) -> Iterator[Row]:
         """The rows to train on, of the text with that number."""
-        return _rows_where(self._findings[number], self._is_kept(number))
+        return _rows_where(self._findings[number], lambda marks: marks & self._left_out == 0)
 
-    def lines(self, number: int) -> NDArray[np.int64]:
+    def lines(self, number: int) -> Iterator[int]:
         """The line numbers of `rows`, which run on through all the texts."""
-        before = sum(int(found.lines[-1]) for found in self._findings[:number])
-        return self._findings[number].lines[self._is_kept(number)] + before
+        found, before = self._findings[number], sum(int(found.lines[-1:][0]) for found in self._findings[:number])
+        blocks = (found.lines[span][found.marks[span] & self._left_out == 0] + before for span in found.marks.spans())
+        return itertools.chain.from_iterable(blocks)
 
     @property
     def size(self) -> int:
@@ -52,19 +55,13 @@ class Selection:
             return 0
         with replacing(folder / DROPPED_NAME) as file:
             for found in self._findings:
-                is_dropped = found.marks & np.uint8(ANY_FAULT) > 0
-                rows = zip(
-                    found.lines[is_dropped], found.marks[is_dropped], _rows_where(found, is_dropped), strict=True
-                )
-                for line, marks, row in rows:
-                    reasons = [str(mark.name).lower().replace("_", " ") for mark in FAULTS if int(marks) & mark]
-                    entry = {"file": found.text.name, "line": int(line), "reasons": reasons}
+                rows = _rows_where(found, lambda marks: marks & np.uint8(ANY_FAULT) > 0)
+                for (line, marks), row in zip(found.marked(ANY_FAULT), rows, strict=True):
+                    reasons = [str(mark.name).lower().replace("_", " ") for mark in FAULTS if marks & mark]
+                    entry = {"file": found.text.name, "line": line, "reasons": reasons}
                     text = json.dumps(entry | dict(zip(SIDES, row, strict=False)), ensure_ascii=False)
                     file.write(f"{text}\n".encode(errors="replace"))
         return sum(found.count(ANY_FAULT) for found in self._findings)
-
-    def _is_kept(self, number: int) -> NDArray[np.bool_]:
-        return np.asarray(self._findings[number].marks & self._left_out == 0)
 
 
 def held_out_text(folder: Path, has_source: bool, factor_counts: Sequence[int], is_tagged: bool) -> ParallelText:
@@ -80,12 +77,25 @@ def _held_out_names(factor_counts: Sequence[int]) -> list[str]:
     return [f"held_out.{name}" for name in (*SIDES, *factors)]
 
 
-def _rows_where(found: Findings, is_wanted: NDArray[np.bool_]) -> Iterator[Row]:
-    return itertools.compress(found.text.rows(), is_wanted.tobytes())
+def _rows_where(found: Findings, is_wanted: Callable[[NDArray[np.uint8]], NDArray[np.bool_]]) -> Iterator[Row]:
+    """`is_wanted` gets the marks of some rows."""
+    blocks = (is_wanted(found.marks[span]).tobytes() for span in found.marks.spans())
+    return itertools.compress(found.text.rows(), itertools.chain.from_iterable(blocks))
 
 
-def _input_hashes(text: ParallelText) -> NDArray[np.uint64]:
-    return np.concatenate([row_hashes(map(str.encode, input_keys(chunk, text))) for chunk in row_chunks(text.rows())])
+def _hashes_of(rows: Sequence[Row], text: ParallelText) -> NDArray[np.uint64]:
+    return row_hashes(map(str.encode, input_keys(rows, text)))
+
+
+def _are_among(hashes: DiskArray, wanted: NDArray[np.uint64], rows: slice) -> NDArray[np.bool_]:
+    return np.isin(hashes[rows], wanted)
+
+
+def _input_hashes(found: Findings) -> DiskArray:
+    hashes = DiskArray(np.uint64, found.marks.folder)
+    for chunk in row_chunks(found.text.rows()):
+        hashes.append(_hashes_of(chunk, found.text))
+    return hashes
 
 
 def _hold_out(findings: Sequence[Findings], size: int, clean: bool) -> list[Row]:
@@ -93,19 +103,20 @@ def _hold_out(findings: Sequence[Findings], size: int, clean: bool) -> list[Row]
 
     Validation is in the first text's direction. Any other row with one of those inputs leaves the training data too.
     """
-    keys = [_input_hashes(found.text) for found in findings]
-    direction = findings[0].text.languages
+    keys, direction = list(map(_input_hashes, findings)), findings[0].text.languages
     # Without --clean, whether a wrong language is found depends on a sample and on an extra. The choice must not.
-    faults = ~np.uint8(0 if clean else Mark.WRONG_LANGUAGE)
-    can_serve = [(found.marks & faults == 0) & (found.text.languages == direction) for found in findings]
-    candidates = np.unique(np.concatenate([hashes[serves] for hashes, serves in zip(keys, can_serve, strict=True)]))
-    if 2 * size > len(candidates):
-        problem = f"--validation-size {size} is more than half of the {len(candidates):,} usable examples."
+    faults, lowest = ~np.uint8(0 if clean else Mark.WRONG_LANGUAGE), np.zeros(0, np.uint64)
+    for found, hashes in zip(findings, keys, strict=True):
+        for span in hashes.spans() if found.text.languages == direction else ():
+            lowest = np.union1d(lowest, hashes[span][found.marks[span] & faults == 0])[: 2 * size]
+    if 2 * size > len(lowest):
+        problem = f"--validation-size {size} is more than half of the {len(lowest):,} usable examples."
         raise UserError("\n".join([problem, *(line for found in findings for line in found.describe(clean)[0])]))
     chosen: dict[int, Row] = {}
-    for found, hashes, serves in zip(findings, keys, can_serve, strict=True):
-        is_held = np.isin(hashes, candidates[:size])
-        found.marks[is_held] |= np.uint8(Mark.HELD_OUT)
-        for key, row in zip(hashes[is_held & serves].tolist(), _rows_where(found, is_held & serves), strict=True):
-            chosen.setdefault(key, row)
+    for found, hashes in zip(findings, keys, strict=True):
+        found.mark(functools.partial(_are_among, hashes, lowest[:size]), Mark.HELD_OUT)
+        serving = _rows_where(found, lambda marks: marks & faults == Mark.HELD_OUT)
+        for rows in row_chunks(serving) if found.text.languages == direction else ():
+            for key, row in zip(_hashes_of(rows, found.text).tolist(), rows, strict=True):
+                chosen.setdefault(key, row)
     return [chosen[key] for key in sorted(chosen)]

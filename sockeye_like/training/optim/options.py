@@ -30,7 +30,7 @@ class OptimizerOptions(Options):
     momentum: float = option(0.0, kinds.FRACTION, "Momentum of SGD.", requires=using("optimizer", "sgd"))
     muon_momentum: float = option(0.95, kinds.FRACTION, "Momentum of Muon.", requires=using("optimizer", "muon"))
     muon_adamw_factor: float = option(
-        1.0, kinds.POSITIVE, "Beside Muon, the embeddings and all else that AdamW updates learn this many times as fast.",
+        1.0, kinds.POSITIVE, "Beside Muon, the embeddings and whatever else AdamW has learn this many times as fast.",
         requires=using("optimizer", "muon"),
     )  # fmt: skip
     weight_decay: float = option(0.0, kinds.NOT_NEGATIVE, "An L2 penalty; with adamw and muon, decoupled decay.")
