@@ -35,16 +35,17 @@ PARTS = [
     *_for_each_group("searches", "searches:check", 120),
     Part("out-of-memory", "out_of_memory:check", needs=_RESUMING),
     *(
-        Part(f"compile-{group}-{half}", "gradients:check_compiled", (group, half), 180, needs)
+        Part(f"compile-{group}-{half}", "gradients:check_compiled", (group, half), 240, needs)
         for half in "12"
         for group, needs in _GROUPS.items()
     ),
     _timed("base", "speed:time_preset", "base"),
+    _timed("base-compiled", "speed:time_preset", "base", "compile", seconds=240),
     _timed("plain-loop", "plain_loop:time_presets"),
     _timed("big", "speed:time_preset", "big"),
     _timed("decoding", "decoding:time_ours"),
     _timed("lora", "speed:time_lora", seconds=120, needs=_PRETRAINED),
-    _timed("base-compiled", "speed:time_preset", "base", "compile", seconds=150),
+    _timed("big-compiled", "speed:time_preset", "big", "compile", seconds=240),
     _timed("sockeye", "sockeye_peer:time_all", seconds=150, needs=("sockeye",)),
 ]
 
@@ -58,7 +59,7 @@ def main() -> None:
     parser.add_argument("--use-cpu", action="store_true", help="rehearse every part on the CPU, at a tiny size")
     parser.add_argument("--parts", nargs="+", choices=names, default=names, metavar="PART", help=", ".join(names))
     parser.add_argument(
-        "--minutes", type=float, default=8, help="the limit of the whole check; those of the parts grow with it"
+        "--minutes", type=float, default=15, help="the limit of the whole check; those of the parts grow with it"
     )
     arguments = parser.parse_args()
     stretch = max(1, arguments.minutes / parser.get_default("minutes"))

@@ -24,6 +24,8 @@ from benchmarks.gpu.report import Case
 from benchmarks.gpu.runner import CASES_NAME
 from sockeye_like.device.devices import choose_device, has_bfloat16
 from sockeye_like.device.options import DeviceOptions
+from sockeye_like.training.tracing.compiled import Compiled, Mode
+from sockeye_like.training.tracing.proving import switch_on
 
 
 class Skip(Exception):
@@ -48,9 +50,19 @@ class Bench:
         if name == "bfloat16" and not self.runs_bfloat16:
             raise Skip("This GPU has no bfloat16.")
 
-    def compiling(self) -> contextlib.AbstractContextManager[Any]:
-        """On a CPU, Inductor would spend minutes on C++ that no GPU runs."""
-        return torch.compiler.set_stance(force_backend="eager") if self.is_rehearsal else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """A run whose compiled model or CUDA graphs give way fails, with the reason in its log."""
+
+        def insisting(compiled: Compiled, *arguments: Any) -> None:
+            switch_on(compiled, *arguments)
+            if compiled.mode is not (Mode.GRAPHED if compiled.can_graph else Mode.COMPILED):
+                raise AssertionError(f"--execution compile has given way, and the model is {compiled.description}.")
+
+        # On a CPU, Inductor would spend minutes on C++ that no GPU runs.
+        stance = torch.compiler.set_stance(force_backend="eager") if self.is_rehearsal else contextlib.nullcontext()
+        with stance, mock.patch("sockeye_like.training.step.switch_on", insisting):
+            yield
 
     def new_folder(self) -> Path:
         """It does not exist yet."""

@@ -63,18 +63,14 @@ class Preset:
         return folder
 
 
-def time_preset(bench: Bench, name: str, execution: str | None = None) -> None:
-    preset = Preset.read(name, bench)
-    variants: dict[str, Settings] = (
-        {execution: {"execution": execution}} if execution else {"": {}, "O2": {"amp_level": "O2"}}
-    )
-    for note, settings in variants.items():
-        with (
-            measuring(bench, "sockeye_like", preset.name, preset.operations_a_token, note) as updated,
-            _reporting_updates(updated),
-            bench.compiling(),
-        ):
-            preset.train(bench, **settings)
+def time_preset(bench: Bench, name: str, execution: str = "trace") -> None:
+    preset, is_compiled = Preset.read(name, bench), execution == "compile"
+    with (
+        measuring(bench, "sockeye_like", preset.name, preset.operations_a_token, execution * is_compiled) as updated,
+        _reporting_updates(updated),
+        bench.compiling(),
+    ):
+        preset.train(bench, execution=execution)
 
 
 def time_lora(bench: Bench) -> None:

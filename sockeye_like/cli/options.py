@@ -91,7 +91,7 @@ class TranslateSettings(CommandSettings):
         "What each line of the output holds.",
     )
     chunk_size: int | None = option(
-        None, kinds.integer(1), "Lines to read and sort together. By default 500 batches, or 1 at batch size 1."
+        None, kinds.integer(1), "Lines to read and sort together. By default 32 batches, or 1 at batch size 1."
     )
     bucket_width: int = option(10, kinds.integer(0), "Not needed: batches come from sorted lengths.")
     encoding: str = encoding_option()

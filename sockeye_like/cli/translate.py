@@ -20,6 +20,7 @@ from sockeye_like.core.results import Translation
 from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.families.text.model import TextShape
+from sockeye_like.inference.text.batch_sizes import fastest_batch_size
 from sockeye_like.inference.text.loading import open_translator
 from sockeye_like.inference.text.pipeline import Pipeline
 from sockeye_like.inference.text.requests import FACTOR_MARK, Request, parse_request
@@ -42,8 +43,8 @@ _FIELDS = {
 }
 _FORMS = {str: "a string", bool: "true or false", list: "a list of strings"}
 _MOST_KEYS_JUDGED = 1000
-#: Workers that share a file take fewer lines at a time, since a stop loses those lines.
-_BATCHES_IN_A_CHUNK, _BATCHES_IN_A_SHARE = 500, 100
+#: Enough to sort by length. A chunk is written only once it is whole, and a stop loses it.
+_BATCHES_IN_A_CHUNK = 32
 
 
 def run(settings: TranslateSettings, invocation: Invocation) -> None:
@@ -52,12 +53,18 @@ def run(settings: TranslateSettings, invocation: Invocation) -> None:
         translator = open_translator(settings.model, job.device)
         if (given := len(settings.input_factors)) not in (0, wanted := translator.tokenizers.factor_counts[0]):
             raise UserError(f"The model has {wanted} source factors, but --input-factors gives {given}.")
-        pipeline = Pipeline(translator, settings.search, encoding=settings.encoding)
+        search = settings.search
+        if settings.output_type == "benchmark" and not search.batch_size:
+            # Only so does each line have a time of its own.
+            search = dataclasses.replace(search, batch_size=1)
+        pipeline = Pipeline(translator, search, encoding=settings.encoding)
         # Counting a file's lines also finds its problems, before any output is replaced.
         is_file = settings.input and os.path.isfile(settings.input)
         total = sum(1 for _ in _input_rows(settings)) if is_file else None
         invocation.logs.write_beside(settings.output, invocation.guard)
-        size = _chunk_size(settings, invocation.is_shared)
+        size = settings.chunk_size or _chunk_size(
+            search.batch_size or fastest_batch_size(job.device), invocation.is_shared
+        )
         can_pause = size > 1 and not os.path.isfile(settings.input or sys.stdin.fileno())
         start, work = time.perf_counter(), _LineTranslator(pipeline, translator.shape, settings)
         done = job.run(_input_rows(settings), total, size, work, can_pause)
@@ -76,10 +83,8 @@ class _InputLine:
     problem: str | None = None
 
 
-def _chunk_size(settings: TranslateSettings, is_shared: bool) -> int:
-    size = settings.search.batch_size
-    batches = _BATCHES_IN_A_SHARE if is_shared else _BATCHES_IN_A_CHUNK if size > 1 else 1
-    return settings.chunk_size or batches * size
+def _chunk_size(batch_size: int, is_shared: bool) -> int:
+    return _BATCHES_IN_A_CHUNK * batch_size if batch_size > 1 or is_shared else 1
 
 
 def _input_rows(settings: TranslateSettings) -> Iterator[Row]:

@@ -287,7 +287,11 @@ class MemoryGauge:
         return int(_backend().memory_allocated(self._gpu))
 
     def available(self) -> int:
-        return memory_for_tensors(self._gpu)[1] - self.in_use()
+        return free_memory(self._gpu)
+
+
+def free_memory(gpu: torch.device) -> int:
+    return memory_for_tensors(gpu)[1] - int(_backend().memory_allocated(gpu))
 
 
 def memory_for_tensors(gpu: torch.device) -> tuple[int, int, int]:

@@ -147,7 +147,9 @@ class SearchOptions(Options):
     beam_search_stop: str = option(
         "all", kinds.choice("all", "first"), "Search until no hypothesis can win, or until --nbest-size have ended."
     )
-    batch_size: int = option(1, kinds.integer(1), "Sentences to decode at once. 32 is much faster on a file.")
+    batch_size: int | None = option(
+        None, kinds.integer(1), "Sentences to decode at once. By default as many as are fastest and fit in memory."
+    )
     sample: int | None = option(
         None,
         kinds.optional(kinds.integer(0), 0),

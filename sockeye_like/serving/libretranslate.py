@@ -23,7 +23,7 @@ FIELDS = ("q", "source", "target", "format", "alternatives", "api_key")
 FORMATS = ("text", "html")
 #: JSON and forms spell a character with up to twelve bytes.
 _BYTES_A_CHARACTER, _OTHER_BYTES = 12, 4096
-_BATCHES_AT_ONCE, _CHARACTERS_A_SENTENCE = 4, 150
+_BATCHES_AT_ONCE, _USUAL_BATCH_SIZE, _CHARACTERS_A_SENTENCE = 4, 32, 150
 _REGION = re.compile(r"[-_]([a-z]{2}|\d{3})\b")
 
 
@@ -33,7 +33,7 @@ class LibreTranslate:
         self.models: dict[LanguagePair, ServedTextModel] = {}
         self._gate, self._most_characters = gate, settings.limits.max_characters
         self._most_bytes = _BYTES_A_CHARACTER * self._most_characters + _OTHER_BYTES
-        self._batcher = Batcher(self._run, _BATCHES_AT_ONCE * settings.search.batch_size)
+        self._batcher = Batcher(self._run, _BATCHES_AT_ONCE * (settings.search.batch_size or _USUAL_BATCH_SIZE))
         app.post("/translate")(gate.guarded(self._translate, self._most_bytes, _error))
         app.api_route("/languages", methods=["GET", "POST"])(gate.guarded(self._languages, _OTHER_BYTES, _error))
 

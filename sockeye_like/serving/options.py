@@ -41,7 +41,7 @@ class ServeSettings(CommandSettings):
     encoding: str = encoding_option()
     limits: LimitOptions = group(LimitOptions)
     languages: LanguageOptions = group(LanguageOptions)
-    search: SearchOptions = group(SearchOptions, batch_size=32)
+    search: SearchOptions = group(SearchOptions)
     device: DeviceOptions = group(DeviceOptions)
 
     def extra_errors(self) -> Iterator[str]:

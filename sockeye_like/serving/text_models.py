@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import logging
-import math
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -39,8 +38,6 @@ ENGINE_SETTINGS = ("engine", "dtype", "restrict_lexicon")
 #: White space counts in these elements, so they are kept whole.
 _PREFORMATTED = r"(?i)<(pre|textarea)\b.*?</\1>"
 _SPACES = re.compile(r"\s+")
-#: A CPU's cores share the lines in batches of at least this size.
-_SMALLEST_BATCH = 8
 
 
 class TextKind(NamedTuple):
@@ -75,7 +72,7 @@ class ServedTextModel:
         self, kind: TextKind, lines: Sequence[str], at_each_step: Callable[[], None] = lambda: None
     ) -> list[list[str] | UserError]:
         """The translations of each line, or why it has none."""
-        options = self._options(kind, len(lines))
+        options = self._options(kind)
         if kind.is_html:
             lines = [_on_one_line(line, options.text.protect_pattern) for line in lines]
         try:
@@ -96,14 +93,11 @@ class ServedTextModel:
             for index, nbest in enumerate(results)
         ]
 
-    def _options(self, kind: TextKind, lines: int) -> SearchOptions:
-        text, size = self._search.text, self._search.batch_size
+    def _options(self, kind: TextKind) -> SearchOptions:
+        text = self._search.text
         if kind.is_html:
             text = dataclasses.replace(text, protect=True, protect_pattern=(*text.protect_pattern, _PREFORMATTED))
-        if not cuda.is_gpu(self._device):
-            # Smaller batches in parallel keep all cores busy.
-            size = min(size, max(_SMALLEST_BATCH, math.ceil(lines / torch.get_num_threads())))
-        return dataclasses.replace(self._search, text=text, batch_size=size, nbest_size=kind.nbest)
+        return dataclasses.replace(self._search, text=text, nbest_size=kind.nbest)
 
 
 def load_text_models(

@@ -24,7 +24,7 @@ _PLAIN_ASCII = bytes([*range(9, 14), *range(32, 127)])
 #: The encodings that show in the bytes themselves
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 _CR_ALONE = "its lines end in CR alone. Save it with LF or CR LF."
-_PAUSE_SECONDS = 0.05
+_PAUSE_SECONDS = 0.005
 
 # Decoding runs ahead of reading, so bad bytes are marked, and reported when their line comes up.
 # No valid text holds a lone surrogate.

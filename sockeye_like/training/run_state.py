@@ -1,5 +1,6 @@
 """The parts of a run that change as it trains, and that a training state therefore holds."""
 
+import functools
 import logging
 import math
 import time
@@ -85,10 +86,9 @@ class RunState:
         progress, step = self.progress, self.step
         with step.clock.phase("loading"):
             epoch, batches = self.batch_loader.epoch, self.batch_loader.take(self.batches_per_update)
-            if step.loader.threads:
-                self._prefetch(progress.batches + len(batches))
         self.schedule.apply(step.optimizer, progress.updates + 1)
-        result = step.update(batches, progress.batches, progress.updates + 1)
+        prefetch = functools.partial(self._prefetch, progress.batches + len(batches))
+        result = step.update(batches, progress.batches, progress.updates + 1, prefetch)
         self.schedule.after_update(self.batch_loader.epoch > epoch)
         progress.updates += 1
         progress.batches += len(batches)
@@ -143,7 +143,7 @@ class RunState:
 
     def _prefetch(self, first_number: int) -> None:
         step, size = self.step, self.batches_per_update
-        coming = self.batch_loader.peek(size * step.loader.threads)
+        coming = self.batch_loader.peek(size * step.loader.threads) if step.loader.threads else []
         for start in range(0, len(coming), size):
             step.loader.prefetch(step.passes(coming[start : start + size], first_number + start))
 

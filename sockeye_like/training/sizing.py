@@ -67,10 +67,9 @@ class Sizer:
         self._job, self._settings, self._runner, self._precision = job, settings, runner, precision
         self._workers, self.small = workers, small
         self._is_on_gpu = cuda.is_gpu(workers.device)
-        limit, cores = None, min(workers.gather(torch.get_num_threads()))
-        if settings.updates.global_batch_size:
-            fastest = 0 if self._is_on_gpu else (job.largest_cpu_pass or 0) * max(1, cores // _FEW_CORES)
-            limit = min(filter(None, (job.largest_pass, fastest)), default=None)
+        cores = min(workers.gather(torch.get_num_threads()))
+        fastest = 0 if self._is_on_gpu else (job.largest_cpu_pass or 0) * max(1, cores // _FEW_CORES)
+        limit = min(filter(None, (settings.updates.global_batch_size and job.largest_pass, fastest)), default=None)
         self.cut = Cut(workers.count, max(1, workers.count // settings.batches_in_update(workers.count)), limit)
         #: The largest pass of each batch that was tried
         self.largest: list[Pass] = []

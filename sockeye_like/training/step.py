@@ -139,13 +139,20 @@ class TrainingStep:
     def passes(self, batches: Sequence[PlannedBatch], first_number: int) -> list[Pass]:
         return self.sizer.cut.passes(self._workers.rank, batches, first_number)
 
-    def update(self, batches: Sequence[PlannedBatch], first_number: int, update: int) -> UpdateResult:
-        """Every worker is given all the batches of the update, and takes its share."""
+    def update(
+        self, batches: Sequence[PlannedBatch], first_number: int, update: int, prefetch: Callable[[], None]
+    ) -> UpdateResult:
+        """Every worker is given all the batches of the update, and takes its share.
+
+        `prefetch` plans the coming batches. It is called while a GPU is busy with this update's passes.
+        """
         start, clock, workers, cut = time.perf_counter(), self.clock, self._workers, self.sizer.cut
         with clock.phase("computing"):
             if batches[0].checksum is not None:
                 self._check_same_everywhere(batches)
             losses, intact = self._gradients(batches, first_number, update)
+            with clock.phase("loading"):
+                prefetch()
             norm = self.parallelism.clip_gradients(self.precision.masters, self._optimization)
             # The norm is the same on every worker, so all decide alike.
             usable = norm.isfinite() & intact

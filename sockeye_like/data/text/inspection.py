@@ -155,7 +155,10 @@ def inspect(
     known = set(input_keys(list(validation.rows()), validation)) - {""} if validation else set()
     scans = [_Scan(text, known, lacks, is_thorough, scratch) for text in texts]
     repeated = repeats([scan.hashes for scan in scans])
-    return [scan.finish(is_repeat, processes) for scan, is_repeat in zip(scans, repeated, strict=True)]
+    findings = [scan.finish(is_repeat, processes) for scan, is_repeat in zip(scans, repeated, strict=True)]
+    # Its model takes 70 MB, which training would carry to its end.
+    _identifier.cache_clear()
+    return findings
 
 
 def input_keys(rows: Sequence[Row], text: ParallelText) -> list[str]:

@@ -32,15 +32,15 @@ class CTranslate2Whisper(BaseWhisperRecognizer):
         )
 
     def searcher(self, language: str | None, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
-        def search(sounds: list[Samples]) -> list[WhisperHypothesis]:
+        def search(window: int, sounds: list[Samples]) -> list[WhisperHypothesis]:
             at_each_step()
             with ThreadPoolExecutor(self._model.num_workers) as pool:
-                return list(pool.map(functools.partial(self._search, language, beam_size), sounds))
+                return list(pool.map(functools.partial(self._search, language, beam_size, window), sounds))
 
         return search
 
-    def _search(self, language: str | None, beam_size: int, sound: Samples) -> WhisperHypothesis:
-        features = self.assets.log_mel([sound], self.assets.extractor.n_samples).contiguous().numpy()
+    def _search(self, language: str | None, beam_size: int, window: int, sound: Samples) -> WhisperHypothesis:
+        features = self.assets.log_mel([sound], window).contiguous().numpy()
         memory, tokens = self._model.encode(self._library.StorageView.from_array(features)), self.tokens
         if tokens.languages and not language:
             language = self._model.detect_language(memory)[0][0][0].strip("<|>")

@@ -18,7 +18,7 @@ from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.speech.recognizer import SpeechRecognizer
 from sockeye_like.families.whisper.ctranslate2 import CTranslate2Whisper
 from sockeye_like.families.whisper.model import WhisperAssets, WhisperModel
-from sockeye_like.families.whisper.recognizer import WhisperRecognizer
+from sockeye_like.families.whisper.recognizer import BaseWhisperRecognizer, WhisperRecognizer
 from sockeye_like.families.whisper.task import WhisperTask
 from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tokenizers.whisper import WhisperTokens
@@ -60,10 +60,12 @@ class Whisper(HfSpeechFamily):
         language = tokens.language(language or "en")
         task = WhisperTask(model, self.assets, tokens, language, run.settings, data.training)
         logger.info("Share of the batches in full windows: %g (--full-window-share)", task.window_share)
+        recognizer = WhisperRecognizer(model, self.assets, tokens, language)
+        recognizer.is_tuned = True
         return run.model_to_train(
             task,
             data,
-            recognizer=WhisperRecognizer(model, self.assets, tokens, language),
+            recognizer=recognizer,
             summary=f"Language: {language}",
             learning_rate=float(f"{_TINY_RATE * min(1, _TINY_WIDTH / self.assets.config.d_model) ** 2:.1g}"),
             language=language,
@@ -74,6 +76,11 @@ class Whisper(HfSpeechFamily):
         return self.read_network(self.units.classes, dtype)
 
     def load(self) -> SpeechRecognizer:
+        recognizer = self._recognizer()
+        recognizer.is_tuned = not self.source.is_published
+        return recognizer
+
+    def _recognizer(self) -> BaseWhisperRecognizer:
         source = self.source
         if source.export and source.exported_for == "ctranslate2":
             return CTranslate2Whisper(

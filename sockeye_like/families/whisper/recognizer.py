@@ -1,10 +1,13 @@
 """Transcribing with Whisper: its language, the search, word times from its attention, and cutting its loops.
 
-Every piece is padded to a full window, as in other programs.
+A model that was tuned here has learned to do without its padding, and hears a short piece in a short window. Wherever
+it is unsure there, and for every other model, the piece is padded to a full window as in other programs.
 """
 
 import abc
+import collections
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -23,7 +26,6 @@ from sockeye_like.families.speech.recognizer import (
     SpeechRecognizer,
     SpeechTraits,
     Words,
-    in_batches,
     timed_words,
 )
 from sockeye_like.families.speech.search_options import RecognitionOptions
@@ -32,6 +34,7 @@ from sockeye_like.nn.fast_paths import copy_for_decoding
 from sockeye_like.search.alignment import Spans, attention_spans
 from sockeye_like.search.beam import Search, SearchRequest, Stepper, beam_search
 from sockeye_like.search.steppers import OneModel, log_softmax_of
+from sockeye_like.storage.lines import in_chunks
 from sockeye_like.tokenizers.whisper import TIMESTAMP_SECONDS, WhisperTokens
 
 #: Fast speech in a script of three tokens a character stays below this, so only a loop reaches it.
@@ -42,6 +45,10 @@ _NO_SPEECH_PROBABILITY, _SURE_LOG_PROBABILITY = 0.6, -1.0
 _LEAST_SECONDS = 0.025
 #: The most frames of a word's first token. This brings word times nearest to those that CTC finds.
 _MOST_FIRST_FRAMES = 15
+#: A short window has at least this padding, and is a multiple of it, so that pieces of like length share a batch.
+_PADDING_SECONDS = 0.64
+#: What the tokens of a result from a short window must have on average
+_SURE_IN_A_SHORT_WINDOW = -0.1
 
 #: Each token's first and last frame, and its probability
 Aligned = tuple[Spans, list[float]]
@@ -61,11 +68,14 @@ class WhisperHypothesis:
     align: Callable[[list[int]], Aligned]
 
 
-Searcher = Callable[[list[Samples]], list[WhisperHypothesis]]
+#: It takes the samples of a window, and pieces that fit into one.
+Searcher = Callable[[int, list[Samples]], list[WhisperHypothesis]]
 
 
 class BaseWhisperRecognizer(SpeechRecognizer):
     """The part of Whisper's recognizer that does not depend on the engine."""
+
+    is_tuned = False
 
     def __init__(self, assets: WhisperAssets, tokens: WhisperTokens, language: str | None) -> None:
         self.assets, self.tokens, self._language = assets, tokens, language
@@ -90,6 +100,12 @@ class BaseWhisperRecognizer(SpeechRecognizer):
     def limit(self, sound: Samples) -> int:
         """The most tokens after the prompt, with the end symbol."""
         return _LEAST_LIMIT + round(_TOKENS_A_SECOND * len(sound) / self.rate)
+
+    def short_window(self, sound: Samples) -> int | None:
+        """In samples. Past half of a full window, a second try would cost more than the first saves."""
+        step = round(_PADDING_SECONDS * self.rate)
+        samples = step * (math.ceil(len(sound) / step) + 1)
+        return samples if self.is_tuned and 2 * samples <= self.assets.extractor.n_samples else None
 
     def frames(self, sound: Samples) -> int:
         return max(1, round(len(sound) / self.rate / TIMESTAMP_SECONDS))
@@ -118,8 +134,8 @@ class WhisperRecognizer(BaseWhisperRecognizer):
         first = sum(self.first_choices(self.model, self.encode(self.model, [sound])) for sound in sounds)
         return self.likeliest_languages(torch.as_tensor(first))[0]
 
-    def encode(self, model: WhisperModel, sounds: Sequence[Samples]) -> Tensor:
-        features = self.assets.log_mel(sounds, self.assets.extractor.n_samples)
+    def encode(self, model: WhisperModel, sounds: Sequence[Samples], window: int | None = None) -> Tensor:
+        features = self.assets.log_mel(sounds, window or self.assets.extractor.n_samples)
         return model.encode(cuda.send(features, model.output.weight.device).to(model.output.weight.dtype))
 
     def first_choices(self, model: WhisperModel, memory: Tensor) -> Tensor:
@@ -137,10 +153,11 @@ class WhisperRecognizer(BaseWhisperRecognizer):
         language: str | None,
         beam_size: int,
         at_each_step: Callable[[], None],
+        window: int,
         sounds: list[Samples],
     ) -> list[WhisperHypothesis]:
         at_each_step()
-        tokens, first = self.tokens, self.first_choices(model, memory := self.encode(model, sounds))
+        tokens, first = self.tokens, self.first_choices(model, memory := self.encode(model, sounds, window))
         languages = [language] * len(sounds) if language or not tokens.languages else self.likeliest_languages(first)
         prompts = list(map(tokens.prompt, languages))
         requests = [
@@ -178,12 +195,23 @@ class _WhisperDecoder(SpeechDecoder):
     def decode(self, inputs: Sequence[Samples], at_each_step: Callable[[], None]) -> list[SpeechHypothesis]:
         # Made anew for each call, since in training the weights change between them.
         search = self._recognizer.searcher(self._language, self._options.beam, at_each_step)
-        has_sound = [not Loudness.of(sound, self._recognizer.rate).is_steady() for sound in inputs]
-        # Each hypothesis has its own copy of the encoder's keys and values.
-        size = max(1, self._options.batch_size // self._options.beam)
-        sounds = [sound for sound, is_heard in zip(inputs, has_sound, strict=True) if is_heard]
-        results = iter(in_batches(sounds, size, lambda batch: list(map(self._result, search(batch)))))
-        return [next(results) if is_heard else SpeechHypothesis("", [], 0.0) for is_heard in has_sound]
+        recognizer, results = self._recognizer, dict[int, SpeechHypothesis]()
+        heard = [index for index, sound in enumerate(inputs) if not Loudness.of(sound, recognizer.rate).is_steady()]
+        full, by_window = int(recognizer.assets.extractor.n_samples), collections.defaultdict[int, list[int]](list)
+        for index in heard:
+            by_window[recognizer.short_window(inputs[index]) or full].append(index)
+        for window in sorted({*by_window, full}):
+            # Each hypothesis has its own copy of the encoder's keys and values.
+            size = min(
+                self._options.batch_size, max(1, self._options.batch_size * full // window // self._options.beam)
+            )
+            for batch in in_chunks(iter(sorted(by_window[window], key=lambda index: len(inputs[index]))), size):
+                for index, best in zip(batch, search(window, [inputs[index] for index in batch]), strict=True):
+                    if window == full or _is_sure(best):
+                        results[index] = self._result(best)
+                    else:
+                        by_window[full].append(index)
+        return [results.get(index) or SpeechHypothesis("", [], 0.0) for index in range(len(inputs))]
 
     def _result(self, best: WhisperHypothesis) -> SpeechHypothesis:
         tokens, ids, warning = self._tokens, best.ids, None
@@ -200,6 +228,10 @@ class _WhisperDecoder(SpeechDecoder):
         words = timed_words(places, spans, probabilities, TIMESTAMP_SECONDS)
         text = " ".join(tokens.decode(ids).split())
         return SpeechHypothesis(text, words, best.log_probability, warning=warning, language=best.language or "en")
+
+
+def _is_sure(best: WhisperHypothesis) -> bool:
+    return bool(best.ids) and not best.is_cut and best.log_probability / (len(best.ids) + 1) > _SURE_IN_A_SHORT_WINDOW
 
 
 class _AfterPrompt:

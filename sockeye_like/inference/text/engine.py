@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import torch
+
 from sockeye_like.inference.text.shortlists import Lexicon
 from sockeye_like.search.beam import Search, SearchRequest
 
@@ -25,6 +27,9 @@ class Engine(Protocol):
     can_select: bool
     #: The lexicons by name. All requests of one call name the same.
     lexicons: Mapping[str, Lexicon]
+    device: torch.device
+    #: The size of the weights in bytes, by which a search's memory is estimated
+    weight_bytes: int
 
     def searches_at_once(self, batches: int, hypotheses: int) -> int:
         """How many of so many batches are best searched in parallel. `hypotheses` counts those of one batch."""

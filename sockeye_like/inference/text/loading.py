@@ -57,7 +57,7 @@ class TextInference(Inference):
     def nbest(
         self, lines: list[str], size: int, target_prefixes: list[str], search: Mapping[str, Any]
     ) -> list[list[Translation]]:
-        defaults = {"batch_size": 32, "nbest_size": size} | ({"beam_size": size} if size > 5 else {})
+        defaults = {"nbest_size": size} | ({"beam_size": size} if size > 5 else {})
         search, requests = dict(search), []
         glossary = Glossary.of(search.pop("glossary")) if isinstance(search.get("glossary"), Mapping) else None
         phrases = [search.pop(name, None) or [()] * len(lines) for name in ("constraints", "avoid")]

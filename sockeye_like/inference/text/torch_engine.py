@@ -11,6 +11,7 @@ from torch import Tensor
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.device import cuda
+from sockeye_like.device.torch_compat import bytes_of
 from sockeye_like.families.text.collators import Collator, NativeCollator
 from sockeye_like.families.text.model import Decoding, TextModel
 from sockeye_like.families.transformer.model import EncoderDecoder, SelectingDecoding
@@ -54,7 +55,9 @@ class TorchEngine:
         """`fused` is a language model and its weight, for searching."""
         self.models, self.ensemble_mode = models, ensemble_mode
         self._collator = collator
-        self._device = next(models[0].parameters()).device
+        self.device = next(models[0].parameters()).device
+        everything = [*models, *(fused[:1] if fused else ())]
+        self.weight_bytes = bytes_of([list(model.parameters()) for model in everything])
         self._prepared = list(map(_SearchableModel, models))
         self._fused = (_SearchableModel(fused[0]), fused[1]) if fused and fused[1] else None
         self.lexicons = lexicons or {}
@@ -64,7 +67,7 @@ class TorchEngine:
         return list(map(_SearchableModel, self.models)) if self.models_may_change else self._prepared
 
     def searches_at_once(self, batches: int, hypotheses: int) -> int:
-        if cuda.is_gpu(self._device) or hypotheses < _LEAST_HYPOTHESES_IN_PARALLEL:
+        if cuda.is_gpu(self.device) or hypotheses < _LEAST_HYPOTHESES_IN_PARALLEL:
             return 1
         threads = torch.get_num_threads()
         return max(
@@ -80,14 +83,14 @@ class TorchEngine:
         at_each_step: Callable[[], None],
     ) -> list[list[EngineHypothesis]]:
         source, decoders = self._padded(sources), self._decoders()
-        with cuda.without_cudnn_attention(self._device):
+        with cuda.without_cudnn_attention(self.device):
             decodings = [decoder.start(source) for decoder in decoders]
         *given, start = self._collator.start
         started, lexicon = dataclasses.replace(search, start=start), self.lexicons.get(requests[0].lexicon or "")
         # A phrase may need any token.
         is_free = requests[0].constraints is None
         allowed = self._allowed(sources, lexicon, decodings, search.selection_threshold) if is_free else None
-        shortlist = None if allowed is None else Shortlist(allowed, requests, started, self._device)
+        shortlist = None if allowed is None else Shortlist(allowed, requests, started, self.device)
         members = [model.stepper(state, shortlist) for model, state in zip(decoders, decodings, strict=True)]
         stepper: Stepper = Ensemble(members, self.ensemble_mode)
         factors = None
@@ -103,17 +106,17 @@ class TorchEngine:
             ids, values = factors.factors_of(sentence, best.tokens) if factors else ([], [])
             return EngineHypothesis([best.tokens, *ids], [best.log_probability, *values])
 
-        with cuda.without_cudnn_attention(self._device):
+        with cuda.without_cudnn_attention(self.device):
             for token in given:
-                stepper.step(torch.full((len(sources),), token, device=self._device))
+                stepper.step(torch.full((len(sources),), token, device=self.device))
                 stepper.select(range(len(sources)), [1] * len(sources))
             if shortlist:
                 results = shortlist.search(stepper, requests, started, at_each_step)
             elif requests[0].constraints:
                 started = dataclasses.replace(started, banned=[*search.banned, *(lexicon.blocked if lexicon else ())])
-                results = constrained_search(stepper, requests, started, self._device, at_each_step)
+                results = constrained_search(stepper, requests, started, self.device, at_each_step)
             else:
-                results = beam_search(stepper, requests, started, self._device, at_each_step)
+                results = beam_search(stepper, requests, started, self.device, at_each_step)
         return [[with_factors(sentence, hypothesis) for hypothesis in nbest] for sentence, nbest in enumerate(results)]
 
     @torch.inference_mode()
@@ -122,12 +125,12 @@ class TorchEngine:
         for model in self.models:
             if not (isinstance(model, EncoderDecoder) and model.length_predictor):
                 raise UserError("--brevity-penalty-type learned needs a model of train --length-task. Use constant.")
-            with cuda.without_cudnn_attention(self._device):
+            with cuda.without_cudnn_attention(self.device):
                 ratios.append(model.length_predictor(*model.encode(source)).float())
         return torch.stack(ratios).mean(0).tolist()
 
     def _padded(self, sources: Sequence[Line]) -> Tensor:
-        return self._collator.padded_source(Sequences.of(sources), np.arange(len(sources))).to(self._device)
+        return self._collator.padded_source(Sequences.of(sources), np.arange(len(sources))).to(self.device)
 
     def _allowed(
         self, sources: Sequence[Line], lexicon: Lexicon | None, decodings: Sequence[Decoding], threshold: float | None
@@ -160,8 +163,8 @@ class TorchEngine:
     ) -> Sequence[Tensor]:
         """Each target's (tokens, 1 + factors) log-probabilities, or those of the `others` in each token's place."""
         corpus = ParallelCorpus(Sequences.of(sources), Sequences.of(targets))
-        batch, picked = self._collator.batch(corpus, np.arange(len(sources)), text_only=True).to(self._device), []
-        with cuda.without_cudnn_attention(self._device):
+        batch, picked = self._collator.batch(corpus, np.arange(len(sources)), text_only=True).to(self.device), []
+        with cuda.without_cudnn_attention(self.device):
             states = [model(batch.source, batch.target)[0].flatten(0, 1)[batch.places] for model in self.models]
         decoders = self._decoders()
         for labels, *hidden in zip(
@@ -170,7 +173,7 @@ class TorchEngine:
             words = [log_softmax_of(decoder.output, rows) for decoder, rows in zip(decoders, hidden, strict=True)]
             combined = combine(words, self.ensemble_mode)
             if others:
-                picked.append(combined[:, cuda.indices(others, self._device)])
+                picked.append(combined[:, cuda.indices(others, self.device)])
             else:
                 columns = zip([combined, *self._of_factors(hidden)], labels.T, strict=True)
                 picked.append(torch.cat([choices.gather(1, ids[:, None]) for choices, ids in columns], 1))

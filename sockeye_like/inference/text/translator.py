@@ -17,6 +17,7 @@ from sockeye_like.device.memory import check_fits, explaining_out_of_memory
 from sockeye_like.families.text.family import TextConfig
 from sockeye_like.families.text.model import TextShape
 from sockeye_like.inference.options import PenaltyOptions, SearchOptions
+from sockeye_like.inference.text.batch_sizes import batches_of
 from sockeye_like.inference.text.engine import Engine, EngineHypothesis, Line
 from sockeye_like.inference.text.requests import Phrases, Request
 from sockeye_like.search.beam import Penalties, Sampling, Search, SearchRequest
@@ -139,7 +140,9 @@ class Translator:
         return sum(self.input_lengths([piece.source], options.penalties)[0] for piece in pieces)
 
     def _with_predicted_lengths(self, lines: list[list[_Piece]], options: SearchOptions) -> list[list[_Piece]]:
-        batches = in_chunks((piece.source for line in lines for piece in line), options.batch_size)
+        batches = in_chunks(
+            (piece.source for line in lines for piece in line), options.batch_size or _SENTENCES_SCORED_AT_ONCE
+        )
         lengths = (length for batch in batches for length in self.input_lengths(batch, options.penalties))
 
         def with_length(piece: _Piece) -> _Piece:
@@ -152,18 +155,23 @@ class Translator:
         self,
         pieces: Sequence[_Piece],
         search: Search,
-        batch_size: int,
+        batch_size: int | None,
         at_each_step: Callable[[], None],
         after_each_batch: Callable[[float], object],
     ) -> dict[int, list[EngineHypothesis]]:
         kinds = collections.defaultdict[tuple[bool, str | None], list[int]](list)
         for index in sorted(range(len(pieces)), key=lambda index: len(pieces[index].source[0]), reverse=True):
             kinds[bool(pieces[index].phrases), pieces[index].search_request.lexicon].append(index)
-        batches = [batch for indices in kinds.values() for batch in in_chunks(iter(indices), batch_size)]
-        hypotheses = min(len(pieces), batch_size) * search.beam_size
+        batches, classes = list[list[int]](), len(self.tokenizers.target.vocabulary)
+        for indices in kinds.values():
+            positions = [len(pieces[index].source[0]) + pieces[index].search_request.limit for index in indices]
+            batches += [
+                indices[part] for part in batches_of(positions, batch_size, self.engine, search.beam_size, classes)
+            ]
+        hypotheses = max(map(len, batches), default=0) * search.beam_size
         at_once = self.engine.searches_at_once(len(batches), hypotheses)
         # Each hypothesis has logits and log-probabilities, in float32.
-        check_fits(8 * at_once * hypotheses * len(self.tokenizers.target.vocabulary), "This search", _SMALLER_SEARCH)
+        check_fits(8 * at_once * hypotheses * classes, "This search", _SMALLER_SEARCH)
         wider = dataclasses.replace(search, beam_size=max(search.beam_size, LEAST_BEAM_SIZE))
 
         def run(batch: list[int], at_step: Callable[[], None]) -> list[list[EngineHypothesis]]:

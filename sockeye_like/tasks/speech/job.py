@@ -76,7 +76,8 @@ def speech_job(
         data_sizes=sizes,
         batch_size=batches.batch_size,
         batch_unit="recordings" if batches.batch_type == "sentence" else "padded frames at most",
-        largest_cpu_pass=_LARGEST_CPU_PASS,
+        # Batch norm sees a pass, so a batch whose size the user has given stays whole.
+        largest_cpu_pass=_LARGEST_CPU_PASS if settings.updates.global_batch_size else None,
         length_setting="--max-duration",
         output_layers=built.output_layers,
         unit="labels",

@@ -209,7 +209,8 @@ def _check_tags(rows: list[Row], lines: Sequence[int], text: ParallelText, shape
             )
 
 
-_SEARCH = SearchOptions(batch_size=32)
+_BATCH_SIZE = 32
+_SEARCH = SearchOptions(batch_size=_BATCH_SIZE)
 #: The longer a sentence, the more shifts TER tries for each word, and a poor output may then cost more than decoding.
 _MOST_WORDS_FOR_TER = 20
 
@@ -276,7 +277,7 @@ class SampleTranslator:
 
     def rehearse(self) -> tuple[dict[int, str], float]:
         """An untrained model's outputs have any length, so it times steps and counts those of the references."""
-        lengths, size = [len(self._split_target(line)) + 1 for line in self.references], _SEARCH.batch_size
+        lengths, size = [len(self._split_target(line)) + 1 for line in self.references], _BATCH_SIZE
         order, count = sorted(range(len(lengths)), key=lengths.__getitem__), size * min(4, torch.get_num_threads())
         # The longest take the most memory.
         chosen = order[-count:]
