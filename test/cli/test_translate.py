@@ -14,6 +14,8 @@ import pytest
 import torch
 
 from sockeye_like import load
+from sockeye_like.inference.text import batch_sizes
+from sockeye_like.inference.text.torch_engine import TorchEngine
 from test.helpers.processes import TIMEOUT
 
 MIXED = ["a b c", "", "h", "g g f e d", "b a", "x y z", *(" ".join("abcdefgh"[: n % 7 + 1]) for n in range(14))]
@@ -70,11 +72,24 @@ def test_input_as_people_save_it(translate, command, trained, text_file):
 
 @pytest.mark.parametrize("flags", ["", "--greedy", "--sample --seed 3 --temperature 2 -b 2", "--max-output-length 3"])
 def test_the_batch_changes_nothing(translate, flags):
-    alone = translate(MIXED, flags).lines
+    alone = translate(MIXED, f"{flags} --batch-size 1").lines
     assert len(alone) == len(MIXED)
     assert translate(MIXED, f"{flags} --batch-size 3 --chunk-size 7").lines == alone
-    assert translate(MIXED, f"{flags} --batch-size 20").lines == alone
+    assert translate(MIXED, flags).lines == alone
     assert "--sample" in flags or translate(MIXED[::-1], f"{flags} --batch-size 3").lines[::-1] == alone
+
+
+def test_by_default_a_batch_is_as_large_as_the_memory_allows(translate, monkeypatch):
+    sizes, search = [], TorchEngine.search
+    monkeypatch.setattr(TorchEngine, "search", lambda *given: sizes.append(len(given[1])) or search(*given))
+    monkeypatch.setattr(batch_sizes, "_NEGLIGIBLE_BYTES", 0)
+    found = []
+    for free, flags in ((2**40, ""), (2**21, ""), (0, ""), (0, "--batch-size 5"), (2**40, "--output-type benchmark")):
+        monkeypatch.setattr(batch_sizes, "available_memory", lambda free=free: free)
+        sizes.clear()
+        assert len(translate(["a b c"] * 70, flags).lines) == 70 == sum(sizes)
+        found.append(max(sizes))
+    assert found[0] == 64 > found[1] > 1 and found[2:] == [1, 5, 1]
 
 
 def test_sampling_varies_with_the_seed_and_the_line(translate):
@@ -194,9 +209,9 @@ def test_an_output_file_is_written_only_once_the_input_is_known_to_be_readable(t
     assert (tmp_path / "out").read_text() == "B A\n" and "Translated 1 lines" in (tmp_path / "out.log").read_text()
 
 
-@pytest.mark.parametrize("batch_size", ["1", "32"])
-def test_a_pipe_that_stays_open_is_answered_at_once_and_a_closed_one_ends_it_quietly(trained, batch_size):
-    command = [sys.executable, "-m", "sockeye_like.translate", "-m", trained.folder, "--batch-size", batch_size]
+@pytest.mark.parametrize("flags", [["--batch-size", "1"], []])
+def test_a_pipe_that_stays_open_is_answered_at_once_and_a_closed_one_ends_it_quietly(trained, flags):
+    command = [sys.executable, "-m", "sockeye_like.translate", "-m", trained.folder, *flags]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, bufsize=0, env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}, **pipes) as child:
         for line, expected in ((b"\xef\xbb\xbfa b\n", b"B A\n"), (b"c d\n", b"D C\n")):

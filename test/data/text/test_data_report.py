@@ -47,6 +47,12 @@ BAD = {
 }
 
 
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """So that every check meets their edges."""
+    monkeypatch.setattr("sockeye_like.data.disk_array.BLOCK_ROWS", 16)
+
+
 @pytest.fixture
 def corpus_file(text_file):
     return lambda pairs, name="train.tsv": text_file("".join(f"{source}\t{target}\n" for source, target in pairs), name)

@@ -14,6 +14,8 @@ import transformers
 from sockeye_like import load
 from sockeye_like.core.errors import UserError
 from sockeye_like.families.speech.recognizer import timed_words
+from sockeye_like.families.whisper import recognizer
+from sockeye_like.families.whisper.model import WhisperAssets
 from sockeye_like.families.whisper.recognizer import without_pauses
 from sockeye_like.tokenizers.whisper import WhisperTokens
 from sockeye_like.train import main, train
@@ -124,6 +126,31 @@ def test_whisper_gives_the_same_text_here_in_transformers_and_in_ctranslate2(tun
         assert times == sorted(times) and 0 < times[-1] <= len(sound) / RATE
     assert command(f"export -m {tuned_whisper} -o {tmp_path}/native --format native").status == 0
     assert load(tmp_path / "native").transcribe(sounds, sample_rate=RATE, beam_size=1) == ours
+
+
+@pytest.mark.parametrize("program", ["native", "ctranslate2"])
+def test_only_a_tuned_whisper_gets_short_windows_and_only_where_it_is_sure(
+    program, tuned_whisper, published, sung, command, tmp_path, monkeypatch
+):
+    sounds, windows, log_mel = [sound[: RATE // 2] for sound in sounds_of(sung)], [], WhisperAssets.log_mel
+    monkeypatch.setattr(WhisperAssets, "log_mel", lambda *given: windows.append(given[2]) or log_mel(*given))
+    monkeypatch.setattr(recognizer, "_PADDING_SECONDS", 0.32)
+    # This model never ends its text.
+    monkeypatch.setattr(recognizer.BaseWhisperRecognizer, "limit", lambda *_: 6)
+
+    def heard_in(folder, is_sure, **settings):
+        monkeypatch.setattr(recognizer, "_is_sure", lambda _: is_sure)
+        windows.clear()
+        return load(folder).transcribe(sounds, sample_rate=RATE, source_lang="de", **settings), set(windows)
+
+    for name, model in (("tuned", tuned_whisper), ("untouched", published("whisper"))):
+        form = "transformers" if (name, program) == ("untouched", "native") else program
+        assert command(f"export -m {model} -o {tmp_path / name} --format {form}").status == 0
+    short, full = round(0.96 * RATE), hf_speech.WINDOW_SECONDS * RATE
+    texts, used = heard_in(tmp_path / "tuned", True)
+    assert short in used and full not in used and heard_in(tmp_path / "tuned", True, batch_size=1)[0] == texts
+    assert heard_in(tmp_path / "tuned", False)[1] >= {short, full}
+    assert heard_in(tmp_path / "untouched", True)[1] == {full}
 
 
 def test_whisper_takes_a_long_recording_with_times_in_order(tuned_whisper, sung):
