@@ -9,6 +9,7 @@ import select
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -263,3 +264,12 @@ def test_clamping_keeps_a_model_finite_that_overflows_in_float16(trained, comman
     line = f"translate -m {folder} -i {text_file('a b c')} --dtype float16 --output-type score"
     plain, clamped = (float(command(f"{line} {more}").lines[0]) for more in ("", "--clamp-to-dtype"))
     assert not math.isfinite(plain) and math.isfinite(clamped)
+
+
+@pytest.mark.parametrize("cores", [2, 3, 16])
+def test_a_few_lines_are_shared_among_the_cores_by_their_work(cores, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    engine, positions = SimpleNamespace(device=torch.device("cpu"), weight_bytes=1), list(range(60, 20, -1))
+    batches = [positions[part] for part in batch_sizes.batches_of(positions, None, engine, 5, 100)]
+    assert [length for batch in batches for length in batch] == positions and len(batches) == min(cores, 5)
+    assert len(batches[0]) < len(positions) / len(batches)
