@@ -1,4 +1,4 @@
-"""Decoding speed at beam 5 beside Sockeye 3.1.34, CTranslate2 and release 0.1, all with one model's weights."""
+"""Decoding speed at beam 5 beside Sockeye 3.1.34, CTranslate2 and release 0.2, all with one model's weights."""
 
 import argparse
 import re
@@ -85,7 +85,7 @@ def main() -> None:
         for size in arguments.batch_sizes:
             decoders = {
                 "Sockeye": partial(sockeye, twin, source, size),
-                "release 0.1": partial(ours, twin, source, size, environment=release_environment()),
+                "release 0.2": partial(ours, twin, source, size, environment=release_environment()),
                 "sockeye_like": partial(ours, twin, source, size),
                 "sockeye_like with a shortlist": partial(ours, twin, source, size, *shortlist),
                 "sockeye_like `--dtype int8`": partial(ours, twin, source, size, "--dtype", "int8"),

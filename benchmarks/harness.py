@@ -15,7 +15,7 @@ from pathlib import Path
 from sockeye_like.training.checkpoint.history import read_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
-FIRST_RELEASE = "bbca146"
+FIRST_RELEASE, LAST_RELEASE = "bbca146", "7320a8a"
 SOCKEYE_VERSION = "3.1.34"
 
 
@@ -32,7 +32,7 @@ def tree_of(commit: str) -> Path:
     return folder
 
 
-def release_environment(commit: str = FIRST_RELEASE) -> dict[str, str]:
+def release_environment(commit: str = LAST_RELEASE) -> dict[str, str]:
     """It keeps the working folder, which is this checkout, off the path."""
     return {"PYTHONPATH": str(tree_of(commit)), "PYTHONSAFEPATH": "1"}
 
@@ -44,6 +44,10 @@ def sockeye_environment(version: str = SOCKEYE_VERSION) -> dict[str, str]:
 def eole_environment() -> dict[str, str]:
     needed = ["pydantic", "pyonmttok", "safetensors", "configargparse", "tokenizers"]
     return _peer("eole", "0.6.4", bare=["torch-optimi"], whole=needed)
+
+
+def faster_whisper_environment() -> dict[str, str]:
+    return _peer("faster_whisper", "1.2.1", bare=[])
 
 
 def _peer(name: str, version: str, bare: Sequence[str], whole: Sequence[str] = ()) -> dict[str, str]:
@@ -63,6 +67,8 @@ class Finished:
     #: Of the largest process
     peak_megabytes: float
     output: str
+    #: Unlike `seconds`, it leaves out waiting for a core.
+    processor_seconds: float
 
 
 def run_python(arguments: Sequence[object], environment: Mapping[str, str] | None = None) -> Finished:
@@ -77,7 +83,7 @@ def run_python(arguments: Sequence[object], environment: Mapping[str, str] | Non
         text = output.read()
     if child.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{text[-3000:]}")
-    return Finished(seconds, usage.ru_maxrss / 1024, text)
+    return Finished(seconds, usage.ru_maxrss / 1024, text, usage.ru_utime + usage.ru_stime)
 
 
 def train_preset(preset: str, flags: Sequence[object], model: Path) -> float:

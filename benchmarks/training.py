@@ -1,4 +1,4 @@
-"""Training speed and memory beside Sockeye 3.1.34, Eole 0.6.4 and release 0.1, on the same data, model and batches."""
+"""Training speed and memory beside Sockeye 3.1.34, Eole 0.6.4 and release 0.2, on the same data, model and batches."""
 
 import argparse
 import contextlib
@@ -20,7 +20,7 @@ from sockeye_like.nn.fast_paths import product
 from sockeye_like.process.lifecycle import keep_freed_memory
 
 CONTESTS = ("peers", "release", "execution", "workers", "sharding", "threads")
-_ENVIRONMENTS = {"ours": dict, "0.1": release_environment, "sockeye": sockeye_environment, "eole": eole_environment}
+_ENVIRONMENTS = {"ours": dict, "0.2": release_environment, "sockeye": sockeye_environment, "eole": eole_environment}
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Entry:
     workers: int = 1
 
     def title(self) -> str:
-        name = {"ours": "sockeye_like", "0.1": "release 0.1"}.get(self.trainer, self.trainer.title())
+        name = {"ours": "sockeye_like", "0.2": "release 0.2"}.get(self.trainer, self.trainer.title())
         return name + f" `{self.flags}`" * bool(self.flags) + f", {self.workers} workers" * (self.workers > 1)
 
 
@@ -44,14 +44,14 @@ def entries(contest: str, device: torch.device) -> list[Entry]:
     if contest == "sharding":
         return [Entry("ours", f"{amp}--threads 1 --parallel {kind}", 2) for kind in ("ddp", "fsdp")]
     if contest == "threads":
-        return [Entry("ours", "--threads 1"), Entry("ours"), Entry("0.1")]
+        return [Entry("ours", "--threads 1"), Entry("ours"), Entry("0.2")]
     half = [Entry("ours", "--amp"), Entry("ours", "--amp --amp-level O2")] * bool(amp or has_bfloat16(device))
     if contest == "release":
         flags = ["", *(entry.flags for entry in half[:1])]
-        return [Entry(trainer, own) for own in flags for trainer in ("0.1", "ours")]
+        return [Entry(trainer, own) for own in flags for trainer in ("0.2", "ours")]
     # Narrow buckets pad least, and are Sockeye's fastest setting.
     peers = [Entry("sockeye", f"{amp}--bucket-width 2"), Entry("sockeye", amp.strip()), Entry("eole")]
-    return [*peers, Entry("0.1"), Entry("ours"), *half]
+    return [*peers, Entry("0.2"), Entry("ours"), *half]
 
 
 def product_speed(device: torch.device, dtype: torch.dtype) -> float:
@@ -89,7 +89,7 @@ def main() -> None:
         contestants = {}
         for number, entry in enumerate(turns):
             flags = (work.eole_flags if entry.trainer == "eole" else work.sockeye_flags)(f"model{number}")
-            program = "ours" if entry.trainer == "0.1" else entry.trainer
+            program = "ours" if entry.trainer == "0.2" else entry.trainer
             command = ["-m", "benchmarks.timed_training", program, *flags, *entry.flags.split()]
             contestants[entry] = stack.enter_context(started(command, _ENVIRONMENTS[entry.trainer](), entry.workers))
             contestants[entry].take_turn(updates * arguments.warm_up)

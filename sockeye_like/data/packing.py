@@ -17,7 +17,7 @@ _WIDE = 128
 
 
 def row_widths(longest: Sequence[int], means: Sequence[float]) -> tuple[int, int]:
-    """Widths for the source and the target that hold any sentence, and fill up at the same pace."""
+    """Widths for the source and the target that hold the longest sentences, and fill up at the same pace."""
     needed = max(most / mean for most, mean in zip(longest, means, strict=True))
     sentences = max(needed, min(_LEAST_SENTENCES, _WIDE / max(means)))
     source, target = (
@@ -40,7 +40,6 @@ def packed_rows(source: Integers, target: Integers, widths: tuple[int, int]) -> 
             del sizes[fitting - 1]
             row.append(pair := left.pop(fitting - 1))
             source_room, target_room = source_room - source_sizes[pair], target_room - target_sizes[pair]
-        if not row:
-            raise ValueError(f"a pair does not fit into a row of the widths {widths}")
+        assert row, "a pair is wider than a row"
         rows.append(row)
     return rows

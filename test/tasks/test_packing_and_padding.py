@@ -46,7 +46,7 @@ def test_the_loss_and_the_gradients_are_those_of_a_plain_batch(name):
     shapes, batches = TextShapes(Padding(PAD), task.masked_loss), [collator.batch(corpus, PAIRS)]
     expected = results(task, task.loss, batches[0])
     if model.shape.can_pack:
-        layout = packed_layout(corpus, collator, (32, 16), PAIRS, None)
+        layout = packed_layout(corpus, collator, (8 if has_source else 1, 5), PAIRS, None)
         assert len(layout.widths) < len(PAIRS)
         batches.append(layout.load_rows(range(len(layout.widths))))
     for batch in batches:

@@ -12,7 +12,7 @@ from torch import Tensor
 from sockeye_like.core.protocols import TensorBatch
 from sockeye_like.data.batching import Layout, Lengths, key_of_both_sides
 from sockeye_like.data.corpus import Integers, ParallelCorpus, Sequences
-from sockeye_like.data.packing import packed_rows
+from sockeye_like.data.packing import packed_rows, row_widths
 from sockeye_like.tokenizers.splitters import SubwordSampler
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
 from sockeye_like.tokenizers.vocabulary import SpecialIds
@@ -183,10 +183,11 @@ def resplit_layout(
 
 
 def packed_layout(
-    corpus: ParallelCorpus, collator: NativeCollator, widths: tuple[int, int], examples: Integers, seed: str | None
+    corpus: ParallelCorpus, collator: NativeCollator, means: Sequence[float], examples: Integers, seed: str | None
 ) -> Layout:
-    """Rows of these `widths` on the two sides. Nothing is random, so the seed plays no part."""
+    """`means` are the corpus's lengths on the two sides. Nothing is random, so the seed plays no part."""
     lengths = corpus.source.lengths[examples].astype(np.int64) + 1, collator.lengths(corpus, examples).counted
+    widths = row_widths([int(side.max()) for side in lengths], means)
     rows = packed_rows(*lengths, widths)
 
     def load_rows(chosen: Integers) -> PackedBatch:

@@ -15,7 +15,6 @@ from sockeye_like.core.protocols import Job
 from sockeye_like.data.batching import BlockBatchLoader, Examples, LayingOut, sorted_batches
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.data.options import OrderOptions
-from sockeye_like.data.packing import row_widths
 from sockeye_like.data.text.encoding import encode_rows
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.data.text.prepared import PreparedCorpus, Statistics
@@ -184,10 +183,8 @@ def _batch_loader(
     varied: LayingOut | None = None
     if batches.batch_order == "packed":
         # Each side has one symbol beside its tokens.
-        widths = row_widths(
-            [most + 1 for most in counted.longest], [1 + total / counted.kept for total in counted.tokens]
-        )
-        varied = functools.partial(packed_layout, corpus, cast(NativeCollator, collator), widths)
+        means = [1 + total / counted.kept for total in counted.tokens]
+        varied = functools.partial(packed_layout, corpus, cast(NativeCollator, collator), means)
     if strength := settings.sampling.subword_sampling:
         samplers = []
         for side in tokenizers:

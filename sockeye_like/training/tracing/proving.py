@@ -43,7 +43,7 @@ def switch_on(compiled: Compiled, runner: PassRunner, trial: Pass, precision: Pr
             return expected if isinstance(expected, str) else str(found)
         errors = relative_error(found[:1], expected[:1]), relative_error(found[1:], expected[1:])
         errors = tuple(workers.gather_numbers(errors).nan_to_num(torch.inf).amax(0).tolist())
-        is_half = precision.description != Precision.description or any(
+        is_half = type(precision) is not Precision or any(
             parameter.element_size() == 2 for parameter in compiled.parameters()
         )
         limits = _IN_HALF if is_half else _IN_FLOAT32 if workers.device.type == "cpu" else _IN_TF32
