@@ -1,4 +1,4 @@
-# The model of small-quick.yaml, regularized more and trained for an hour or two on a CPU.
+# A Transformer of about 2.6 million parameters, regularized strongly and trained for an hour or two on a CPU.
 num_layers: 4
 transformer_model_size: 128
 transformer_feed_forward_num_hidden: 256

@@ -11,6 +11,7 @@ from sockeye_like.storage.checksums import crc32_of
 
 #: Part of the stored format. A sentence's first use checks a whole block, so they are small.
 BLOCK_BYTES = 2**14
+_STRETCHES, _STRETCH = 64, 2**15
 
 Integers = NDArray[np.integer]
 
@@ -97,6 +98,12 @@ class Sequences:
         """The ids of one sequence, without its factors."""
         start = int(self.starts[row])
         return self.ids[start : start + int(self.lengths[row]), 0]
+
+    def frequencies(self, vocabulary_size: int) -> NDArray[np.int64]:
+        """How often each word occurs. Of a large corpus, only some stretches are counted."""
+        starts = range(0, len(self.ids), max(_STRETCH, len(self.ids) // _STRETCHES))
+        words = np.concatenate([self.ids[start : start + _STRETCH, 0] for start in starts])
+        return np.bincount(words, minlength=vocabulary_size)
 
     def check(self) -> None:
         for array in (self.ids, self.starts, self.lengths):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.protocols import Loss, expected_gradient
+from sockeye_like.losses.sampled_softmax import ClassSampler
 from sockeye_like.nn.fast_paths import for_many_products, is_plain_linear, mkl_is_slow, product, product_type
 
 #: Bytes of logits in one slice: on a CPU few enough to stay near the cache, on a GPU enough to keep it busy.
@@ -49,6 +50,14 @@ class SoftTargets:
         return SoftTargets(self.share, pairs)
 
 
+class _Classes(NamedTuple):
+    """What the rows of an output layer stand for, where that is not one class each."""
+
+    total: int
+    #: For each row: 1 if it may be a label, more if it is a sample, and 0 if it is padding
+    counts: Tensor
+
+
 def output_layer_loss(
     hidden: Tensor,
     layer: nn.Module,
@@ -56,18 +65,19 @@ def output_layer_loss(
     smoothing: Smoothing,
     r_drop: float = 0.0,
     soft: SoftTargets | None = None,
-    samples: int = 0,
+    sampler: ClassSampler | None = None,
 ) -> Loss:
     """The loss of ``layer(hidden)``. The other arguments are those of `sliced_cross_entropy`.
 
-    With `samples`, the softmax is a sampled one (Jean et al., 2015): over the labels, and so many further classes.
+    With a `sampler`, the softmax is over the classes that it draws.
     """
     if not (isinstance(layer, nn.Linear) and is_plain_linear(layer)):
         # Slicing reads the weight, and would skip an adapter.
         return _loss_of_logits(layer(hidden), labels, smoothing, r_drop, soft)
     weight, bias, classes = layer.weight, _bias_of(layer.weight, layer.bias), None
-    if samples:
-        ids, labels, classes = _sampled(labels, len(weight), samples)
+    if sampler:
+        ids, labels, counts = sampler.draw(labels)
+        classes = _Classes(len(weight), counts)
         weight, bias = weight.index_select(0, ids), bias.index_select(0, ids)
     elif not (weight.is_cpu or soft) and len(weight) % 8:
         classes = _Classes(len(weight), _aligned(bias.new_ones(len(weight), dtype=torch.float32)))
@@ -85,23 +95,6 @@ def masked_output_layer_loss(
     logits = nn.functional.linear(hidden.to(product_type(layer.weight)), _aligned(layer.weight))
     logits = logits[:, : layer.out_features].float()
     return _loss_of_logits(logits if layer.bias is None else logits + layer.bias, labels, smoothing, r_drop, None)
-
-
-class _Classes(NamedTuple):
-    """What the rows of an output layer stand for, where that is not one class each."""
-
-    total: int
-    #: For each row: 1 if it may be a label, more if it is a sample, and 0 if it is padding
-    counts: Tensor
-
-
-def _sampled(labels: Tensor, total: int, samples: int) -> tuple[Tensor, Tensor, _Classes]:
-    """The chosen classes, the labels' places among them, and counts that leave the softmax's denominator unbiased."""
-    present, places = labels.unique(return_inverse=True)
-    keys, others = torch.rand(total, device=labels.device).index_fill_(0, present, -1), total - len(present)
-    drawn = keys.topk(min(samples, others), sorted=False).indices
-    counts = torch.cat((keys.new_ones(len(present)), keys.new_full(drawn.shape, others / max(1, len(drawn)))))
-    return torch.cat((present, drawn)), places, _Classes(total, counts)
 
 
 def _aligned(rows: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sockeye_like.core.protocols import expecting_gradient
 from sockeye_like.losses.cross_entropy import Smoothing, SoftTargets, output_layer_loss, sliced_cross_entropy
+from sockeye_like.losses.sampled_softmax import ClassSampler
 from test.helpers.tiny_models import Adapter
 
 
@@ -193,6 +194,10 @@ def test_a_label_whose_probability_underflows_has_a_finite_loss_and_its_gradient
         assert sliced_cross_entropy(hidden, weight, None, torch.tensor([1]), Smoothing()).total == 500
 
 
+def sampler(samples):
+    return ClassSampler(torch.arange(40) % 7, samples) if samples else None
+
+
 def with_layer(rows=23, classes=40):
     (hidden, *_), labels = problem(rows=rows, classes=classes // 4)
     layer = torch.nn.Linear(6, classes).double()
@@ -203,7 +208,9 @@ def with_layer(rows=23, classes=40):
 def test_a_sample_of_all_classes_gives_the_whole_softmax(r_drop):
     hidden, layer, labels, tensors = with_layer(rows=22)
     labels = labels[:11] if r_drop else labels
-    losses = [output_layer_loss(hidden, layer, labels, Smoothing(0.1), r_drop, samples=count) for count in (99, 0)]
+    losses = [
+        output_layer_loss(hidden, layer, labels, Smoothing(0.1), r_drop, sampler=sampler(count)) for count in (99, 0)
+    ]
     torch.testing.assert_close(*((loss.total, loss.nll, torch.autograd.grad(loss.total, tensors)) for loss in losses))
 
 
@@ -211,8 +218,8 @@ def test_on_average_a_sampled_softmax_has_the_loss_and_the_gradients_of_the_whol
     hidden, layer, labels, tensors = with_layer()
 
     def flat(samples):
-        total = output_layer_loss(hidden, layer, labels, Smoothing(0.1), samples=samples).total
+        total = output_layer_loss(hidden, layer, labels, Smoothing(0.1), sampler=sampler(samples)).total
         return torch.cat([total[None] / 23, *(part.flatten() for part in torch.autograd.grad(total, tensors))])
 
     draws, whole = torch.stack([flat(15) for _ in range(300)]), flat(0)
-    assert (draws[0] - whole).norm() > 0.1 * whole.norm() > 4 * (draws.mean(0) - whole).norm()
+    assert (draws - whole).norm(dim=1).mean() > 0.2 * whole.norm() > 3 * (draws.mean(0) - whole).norm()

@@ -9,6 +9,7 @@ from torch.autograd import Variable
 from sockeye_like import load
 from sockeye_like.device.torch_compat import step_if
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
+from sockeye_like.losses.sampled_softmax import ClassSampler
 from sockeye_like.tasks.text.task import TranslationTask
 from sockeye_like.training.distributed.ddp import DataParallel
 from sockeye_like.training.distributed.workers import Workers
@@ -219,9 +220,9 @@ def test_a_planted_mix_of_devices_fails_here_and_not_on_the_cpu(run, monkeypatch
 @pytest.mark.parametrize(("r_drop", "samples"), [(0.0, 0), (2.0, 0), (0.0, 99)])
 def test_a_vocabulary_that_is_padded_or_sampled_whole_gives_the_cpus_loss(r_drop, samples):
     layer, states, labels = torch.nn.Linear(6, 11), torch.randn(8, 6), torch.randint(11, (4 if r_drop else 8,))
-    results = []
+    results, sampler = [], ClassSampler(torch.arange(11), samples) if samples else None
     for device in ("cpu", DEVICE):
         hidden = states.to(device).detach().requires_grad_()
-        loss = output_layer_loss(hidden, layer.to(device), labels.to(device), Smoothing(0.1), r_drop, samples=samples)
+        loss = output_layer_loss(hidden, layer.to(device), labels.to(device), Smoothing(0.1), r_drop, sampler=sampler)
         results.append([loss.total, loss.nll, *torch.autograd.grad(loss.total, [hidden, *layer.parameters()])])
     torch.testing.assert_close([tensor.cpu() for tensor in results[1]], results[0])

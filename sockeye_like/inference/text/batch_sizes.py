@@ -52,7 +52,7 @@ def _even_shares(positions: Sequence[int], count: int) -> list[int]:
     """Where to end so many batches, for all to take the same time. Those of long sentences get fewer."""
 
     def ends(budget: int) -> list[int]:
-        found, left = [], -1
+        found, left = list[int](), -1
         for index, length in enumerate(positions):
             if left < length:
                 found, left = [*found, index], budget - _COST_OF_A_STEP * length

@@ -28,6 +28,7 @@ from sockeye_like.inference.text.pipeline import Pipeline
 from sockeye_like.inference.text.requests import Request
 from sockeye_like.inference.text.torch_engine import TorchEngine
 from sockeye_like.inference.text.translator import Translator
+from sockeye_like.losses.sampled_softmax import ClassSampler
 from sockeye_like.metrics.scores import choose_tokenizer, length_ratio, word_count
 from sockeye_like.metrics.table import checkpoint_metrics
 from sockeye_like.nn.fast_paths import sparing_memory
@@ -113,9 +114,12 @@ def translation_job(
         packs, batches = False, dataclasses.replace(batches, batch_order="shuffled")
         (warnings if settings.given("batch_order") else summary).append(_NOT_PACKED)
     batch_loader = _batch_loader(settings, batches, prepared, training_collator)
-    samples = settings.softmax.sampled_softmax
+    sampler = None
+    if samples := settings.softmax.sampled_softmax:
+        frequencies = prepared.corpus.target.frequencies(len(tokenizers.target.vocabulary))
+        sampler = ClassSampler(torch.from_numpy(frequencies), samples)
     task = TranslationTask(
-        model, settings.loss, factor_weights, settings.selection, teachers, settings.length, pad_id, packs, samples
+        model, settings.loss, factor_weights, settings.selection, teachers, settings.length, pad_id, packs, sampler
     )
     is_uniform = is_plain and not (built.may_skip_parameters or samples)
     return Job(

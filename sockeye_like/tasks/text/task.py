@@ -19,6 +19,7 @@ from sockeye_like.losses.bag_of_words import bag_of_words_loss
 from sockeye_like.losses.cross_entropy import Smoothing, SoftTargets, masked_output_layer_loss, output_layer_loss
 from sockeye_like.losses.length import length_loss
 from sockeye_like.losses.options import LossOptions
+from sockeye_like.losses.sampled_softmax import ClassSampler
 from sockeye_like.nn.fast_paths import product_type, swap_for_training
 from sockeye_like.nn.number_types import cast_model
 from sockeye_like.storage.weights import digest_of_weights
@@ -93,10 +94,9 @@ class TranslationTask:
         length: LengthTaskOptions | None = None,
         source_pad_id: int = 0,
         packs: bool = False,
-        samples: int = 0,
+        sampler: ClassSampler | None = None,
     ) -> None:
-        """`samples` is the size of a sampled softmax in training, or 0 for the whole one."""
-        self._packs, self._samples = packs, samples
+        self._packs, self._sampler = packs, sampler
         self._length, self._source_pad_id = length or LengthTaskOptions(), source_pad_id
         self._text_model, self.model = model, cast(nn.Module, model)
         swap_for_training(self.model)
@@ -120,13 +120,13 @@ class TranslationTask:
         hidden, soft = self.hidden_states(outputs, batch)[0], None
         if self._teachers and torch.is_grad_enabled():
             soft = self._teachers.targets(batch, product_type(hidden))
-        samples = self._samples if torch.is_grad_enabled() else 0
+        sampler = self._sampler if torch.is_grad_enabled() else None
         if len(outputs[0]) > len(batch.target):
             loss = output_layer_loss(
-                _pairs(outputs[0], batch), output, words, self._smoothing, self._r_drop, soft, samples
+                _pairs(outputs[0], batch), output, words, self._smoothing, self._r_drop, soft, sampler
             )
         else:
-            loss = output_layer_loss(hidden, output, words, self._smoothing, 0.0, soft, samples)
+            loss = output_layer_loss(hidden, output, words, self._smoothing, 0.0, soft, sampler)
         for layer, labels, weight in zip(self._text_model.factor_outputs, factors, self._factor_weights, strict=True):
             factor_loss = output_layer_loss(hidden, layer, labels, Smoothing())
             loss = dataclasses.replace(loss, total=loss.total + weight * factor_loss.total)

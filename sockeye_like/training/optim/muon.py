@@ -54,11 +54,8 @@ def matrices_before_other_layers(task: Task, example: Batch) -> list[nn.Paramete
 class MuonWithAdamW(torch.optim.Optimizer):
     """Muon's steps are scaled to the size of AdamW's, so one learning rate and one weight decay serve both."""
 
-    def __init__(
-        self, matrices: list[nn.Parameter], adamw: torch.optim.AdamW, momentum: float, factor: float = 1.0
-    ) -> None:
-        """AdamW's steps are `factor` times as large, apart from their weight decay."""
-        device, self._factor = matrices[0].device, factor
+    def __init__(self, matrices: list[nn.Parameter], adamw: torch.optim.AdamW, momentum: float) -> None:
+        device = matrices[0].device
         #: Tells `step_if` that this optimizer can skip a step on the device
         self.reads_found_inf = cuda.is_gpu(device)
         decay = adamw.defaults["weight_decay"]
@@ -70,9 +67,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> Any:
         found_inf = getattr(self, "found_inf", None)
-        muon, adamw = self.param_groups
-        adamw = adamw | {"lr": adamw["lr"] * self._factor, "weight_decay": adamw["weight_decay"] / self._factor}
-        for part, group in zip(self._parts, (muon, adamw), strict=True):
+        for part, group in zip(self._parts, self.param_groups, strict=True):
             # Loading a state replaces both.
             part.param_groups, part.state = [group], self.state
             if found_inf is None:

@@ -43,7 +43,7 @@ def build_optimizer(model: nn.Module, options: OptimizerOptions, muon_matrices: 
         adamw = torch.optim.AdamW(
             [{"params": [parameter for parameter in parameters if parameter not in taken]}], **arguments
         )
-        return muon.MuonWithAdamW(matrices, adamw, options.muon_momentum, options.muon_adamw_factor)
+        return muon.MuonWithAdamW(matrices, adamw, options.muon_momentum)
     return (torch.optim.Adam if options.optimizer == "adam" else torch.optim.AdamW)(parameters, **arguments)
 
 

@@ -29,10 +29,6 @@ class OptimizerOptions(Options):
     optimizer_eps: float = option(1e-8, kinds.POSITIVE, "Adam's epsilon.", requires=not_using("optimizer", "sgd"))
     momentum: float = option(0.0, kinds.FRACTION, "Momentum of SGD.", requires=using("optimizer", "sgd"))
     muon_momentum: float = option(0.95, kinds.FRACTION, "Momentum of Muon.", requires=using("optimizer", "muon"))
-    muon_adamw_factor: float = option(
-        1.0, kinds.POSITIVE, "Beside Muon, the embeddings and whatever else AdamW has learn this many times as fast.",
-        requires=using("optimizer", "muon"),
-    )  # fmt: skip
     weight_decay: float = option(0.0, kinds.NOT_NEGATIVE, "An L2 penalty; with adamw and muon, decoupled decay.")
     ema_decay: float = option(
         0.0,
