@@ -143,8 +143,9 @@ def count_shapes(flags: Sequence[object]) -> list[str]:
     shapes, real, padded, graphs, counts = set[Any](), 0, 0, list[Any](), list[int]()
 
     def noting(graph: Any, inputs: Any) -> Any:
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        # This may raise, to have the graph captured again with its floats as constants.
+        graphs.append(torch._dynamo.lookup_backend("aot_eager")(graph, inputs))
+        return graphs[-1]
 
     torch.compiler.reset()
     with _on_meta([*flags, "--execution", "compile"]) as (job, module, update):
