@@ -24,8 +24,8 @@ from benchmarks.gpu.report import Case
 from benchmarks.gpu.runner import CASES_NAME
 from sockeye_like.device.devices import choose_device, has_bfloat16
 from sockeye_like.device.options import DeviceOptions
+from sockeye_like.training.proving import switch_on
 from sockeye_like.training.tracing.compiled import Compiled, Mode
-from sockeye_like.training.tracing.proving import switch_on
 
 
 class Skip(Exception):

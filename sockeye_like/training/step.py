@@ -25,10 +25,10 @@ from sockeye_like.training.options import TrainerSettings
 from sockeye_like.training.passes import PassRunner, Prefetcher
 from sockeye_like.training.precision.modes import Precision
 from sockeye_like.training.progress import Meter
+from sockeye_like.training.proving import switch_on
 from sockeye_like.training.sizing import Sizer, few_rows
 from sockeye_like.training.tracing.compiled import Compiled
 from sockeye_like.training.tracing.execution import WithLoss, executable
-from sockeye_like.training.tracing.proving import switch_on
 
 
 @dataclass(frozen=True)
