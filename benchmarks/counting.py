@@ -28,7 +28,7 @@ from sockeye_like.training.precision.modes import HalfWeights, Precision
 from sockeye_like.training.tracing.compiled import Compiled, Mode
 
 _META, _CPU, _HALF = torch.device("meta"), torch.device("cpu"), torch.bfloat16
-_AS_IN_0_2 = ["--amp-level", "O1", "--batch-order", "shuffled", "--batch-size", 4096, "--update-interval", 8]
+_ACCUMULATED = ["--amp-level", "O1", "--batch-order", "shuffled", "--batch-size", 4096, "--update-interval", 8]
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_scaled_dot_product")
 _LAUNCH_NOTHING = ("empty", "new_empty", "_unsafe_view", "_local_scalar_dense", "_record_function", "sym_")
 #: They write their first argument without reading it, or read only the shape of it.
@@ -173,7 +173,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         text = Corpus.write(Path(folder, "text"), 12_000).folder
         files = ["-s", text / "train.src", "-t", text / "train.trg", "--validation-size", 32]
-        rows = {"settings of release 0.2": _AS_IN_0_2, "today's": [], "in fixed shapes": ["--execution", "compile"]}
+        rows = {
+            "O1, and eight sorted batches": _ACCUMULATED,
+            "the preset": [],
+            "in fixed shapes": ["--execution", "compile"],
+        }
         counts = {name: count_work([*files, *flags], arguments.by_operator) for name, flags in rows.items()}
     first = next(iter(counts.values()))[1]
     print_table(

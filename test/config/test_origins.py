@@ -44,7 +44,7 @@ def parent(tmp_path_factory):
 def test_each_value_knows_its_origin(read, parent, text_file):
     file = text_file("seed: 1\nmax_updates: 5")
     settings = read(f"--finetune {parent} --config translation/small {file} --max-updates 7")
-    names = "label_smoothing", "transformer_dropout_prepost", "global_batch_size", "seed", "max_updates"
+    names = "label_smoothing", "transformer_preprocess", "global_batch_size", "seed", "max_updates"
     sources = Source.DEFAULT, Source.PARENT, Source.PRESET, Source.FILE, Source.TYPED
     assert tuple(settings.origin(name).source for name in names) == sources
     assert settings.stopping.given("max_updates", "max_samples") == ["--max-updates"]

@@ -65,7 +65,7 @@ def test_one_worker_trains_as_with_that_batch_size(run):
     assert_same_run(run, sockeyes)
 
 
-def test_a_cpu_keeps_to_its_fastest_size_but_not_with_a_typed_batch_size(run, monkeypatch):
+def test_a_cpu_keeps_to_its_fastest_size_also_with_a_typed_batch_size(run, monkeypatch):
     whole, typed = run.beside("whole"), Run(run.corpus, run.folder.with_name("typed"))
     whole.train(f"{SGD} --max-updates 5")
     monkeypatch.setattr("sockeye_like.tasks.text.job._LARGEST_CPU_PASSES", (30, 30))
@@ -75,7 +75,7 @@ def test_a_cpu_keeps_to_its_fastest_size_but_not_with_a_typed_batch_size(run, mo
     assert_close_run(run, whole)
     assert max(rows) <= 10 and re.search(r"Passes: 4 .* 30 padded", run.log)
     typed.train("--max-updates 5 --batch-size 17 --execution eager")
-    assert max(rows) == 17
+    assert max(rows) <= 10 and "30 padded" in typed.log
 
 
 def test_a_trial_grows_only_as_far_as_its_measure_allows(run, monkeypatch):
