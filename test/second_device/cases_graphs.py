@@ -44,7 +44,7 @@ def without_graphs():
 @pytest.mark.parametrize("name", TRAININGS)
 def test_graphs_train_the_bits_that_their_code_does_and_resume_to_them(run, name):
     recordings, plain = train_and_resume(run, f"{COMPILE} {TRAININGS[name]}"), run.beside("plain")
-    assert "as CUDA graphs" in run.log and "Warning: The compiled" not in run.log
+    assert "as CUDA graphs" in run.log and "The compiled model" not in run.log
     assert all(recording.kernels["graph"] for recording in recordings)
     assert_waits(recordings, WAITS_IN_APEX if name == "Apex" else ())
     with without_graphs(), watched_updates():
@@ -115,5 +115,5 @@ def test_a_pretrained_model_trains_its_eager_weights_in_graphs(name, more, tmp_p
     flags = f"--finetune {parent} {hf_text.ENGLISH_TO_GERMAN} {more} --max-updates 3 --optimizer sgd"
     run.train(f"{flags} {COMPILE}")
     (eager := run.beside("eager")).train(f"{flags} --use-cpu")
-    assert "as CUDA graphs" in run.log and "Warning: The compiled" not in run.log
+    assert "as CUDA graphs" in run.log and "The compiled model" not in run.log
     assert_close_run(run, eager)

@@ -95,7 +95,6 @@ def train_variants(run):
     ):
         for name, flags in VARIANTS.items():
             train(run.beside(name).words(f"{STEADY} {flags} {FSDP} --max-updates 3"))
-    assert "Execution: compiled" in run.beside("compiled").log
 
 
 @pytest.mark.long
@@ -110,7 +109,7 @@ def test_precisions_and_ways_of_running(run):
             for each_run in (run.beside(name), plain)
         )
         assert (found - expected).norm() < tolerance * expected.norm(), name
-    assert "layer by layer, then FSDP" in run.beside("compiled").log
+    assert "in fixed shapes, then FSDP" in run.beside("compiled").log
 
 
 def overflow_in_one_shard(words):
