@@ -183,14 +183,15 @@ class ShuffledBatchLoader:
     def peek(self, count: int) -> list[PlannedBatch]:
         plan = self._plan()
         indices = range(self._taken, min(self._taken + count, len(plan)))
-        self._ahead = {
-            index: self._ahead.get(index) or self._batch(plan[index], self._taken_earlier + index) for index in indices
-        } | {index: batch for index, batch in self._ahead.items() if index >= self._taken}
+        for index in indices:
+            if index not in self._ahead:
+                self._ahead[index] = self._batch(plan[index], self._taken_earlier + index)
         return [self._ahead[index] for index in indices]
 
     def take(self, count: int) -> list[PlannedBatch]:
         batches = self.peek(count)
         self._taken += len(batches)
+        self._ahead = {index: batch for index, batch in self._ahead.items() if index >= self._taken}
         if self._taken == len(self._plan()):
             self.epoch, self._earlier_stages, self._taken, self._current = self.epoch + 1, [], 0, None
         return batches

@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sockeye_like.core.errors import first_line
 from sockeye_like.device.torch_compat import allowing_tf32, map_leaves
 
 DEVICE_TYPE = "cuda"
@@ -59,7 +60,7 @@ def why_unusable(gpu: torch.device | None = None) -> str | None:
         torch.ones(1, device=gpu or DEVICE_TYPE).item()
     except (RuntimeError, AssertionError) as error:
         # A build without CUDA raises AssertionError.
-        return str(error).strip().partition("\n")[0].rstrip(".")
+        return first_line(error).rstrip(".")
     return None
 
 

@@ -38,8 +38,8 @@ def switch_on(compiled: Compiled, runner: PassRunner, trial: Pass, precision: Pr
         precision.abandon_update()
         return [attempt.losses[0].total, *samples]
 
-    def fault(mode: Mode, plainer: Mode) -> str | None:
-        if isinstance(expected := results(plainer), str) or isinstance(found := results(mode), str):
+    def fault(mode: Mode, expected: list[Tensor] | str) -> str | None:
+        if isinstance(expected, str) or isinstance(found := results(mode), str):
             return expected if isinstance(expected, str) else str(found)
         errors = relative_error(found[:1], expected[:1]), relative_error(found[1:], expected[1:])
         errors = tuple(workers.gather_numbers(errors).nan_to_num(torch.inf).amax(0).tolist())
@@ -52,10 +52,9 @@ def switch_on(compiled: Compiled, runner: PassRunner, trial: Pass, precision: Pr
         return f"its loss is off by {errors[0]:.2%} and its gradient by {errors[1]:.2%}"
 
     logger.info("Compiling the model, and comparing it with the eager one. That may take a few minutes.")
-    if not (reason := fault(Mode.COMPARABLE, Mode.EAGER)) and isinstance(outcome := results(Mode.COMPILED), str):
-        reason = outcome
-    if reason:
-        logger.warning("The compiled model is not used, so the model runs eagerly: %s", reason)
+    ungraphed = fault(Mode.COMPARABLE, results(Mode.EAGER)) or results(Mode.COMPILED)
+    if isinstance(ungraphed, str):
+        logger.warning("The compiled model is not used, so the model runs eagerly: %s", ungraphed)
         compiled.mode, compiled.shapes = Mode.EAGER, None
-    elif compiled.can_graph and (reason := fault(Mode.GRAPHED, Mode.COMPILED)):
+    elif compiled.can_graph and (reason := fault(Mode.GRAPHED, ungraphed)):
         compiled.give_up_graphs(reason)

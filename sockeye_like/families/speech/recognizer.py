@@ -4,7 +4,7 @@ import abc
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import regex
 import torch
@@ -137,11 +137,12 @@ def text_of(words: Words) -> str:
     return " ".join(text for text, *_ in words)
 
 
-def in_batches(
-    inputs: Sequence[NDArray[Any]], size: int, run: Callable[..., list[SpeechHypothesis]]
-) -> list[SpeechHypothesis]:
+Result = TypeVar("Result")
+
+
+def in_batches(inputs: Sequence[NDArray[Any]], size: int, run: Callable[..., list[Result]]) -> list[Result]:
     """Calls `run` on batches of inputs of like length, and returns its results in the order of `inputs`."""
-    order, results = sorted(range(len(inputs)), key=lambda index: len(inputs[index])), dict[int, SpeechHypothesis]()
+    order, results = sorted(range(len(inputs)), key=lambda index: len(inputs[index])), dict[int, Result]()
     for rows in (order[start : start + size] for start in range(0, len(order), size)):
         results.update(zip(rows, run([inputs[row] for row in rows]), strict=True))
     return [results[index] for index in range(len(inputs))]

@@ -26,6 +26,7 @@ from sockeye_like.families.speech.recognizer import (
     SpeechRecognizer,
     SpeechTraits,
     Words,
+    in_batches,
     timed_words,
 )
 from sockeye_like.families.speech.search_options import RecognitionOptions
@@ -34,7 +35,6 @@ from sockeye_like.nn.fast_paths import copy_for_decoding
 from sockeye_like.search.alignment import Spans, attention_spans
 from sockeye_like.search.beam import Search, SearchRequest, Stepper, beam_search
 from sockeye_like.search.steppers import OneModel, log_softmax_of
-from sockeye_like.storage.lines import in_chunks
 from sockeye_like.tokenizers.whisper import TIMESTAMP_SECONDS, WhisperTokens
 
 #: Fast speech in a script of three tokens a character stays below this, so only a loop reaches it.
@@ -195,23 +195,30 @@ class _WhisperDecoder(SpeechDecoder):
     def decode(self, inputs: Sequence[Samples], at_each_step: Callable[[], None]) -> list[SpeechHypothesis]:
         # Made anew for each call, since in training the weights change between them.
         search = self._recognizer.searcher(self._language, self._options.beam, at_each_step)
-        recognizer, results = self._recognizer, dict[int, SpeechHypothesis]()
-        heard = [index for index, sound in enumerate(inputs) if not Loudness.of(sound, recognizer.rate).is_steady()]
-        full, by_window = int(recognizer.assets.extractor.n_samples), collections.defaultdict[int, list[int]](list)
-        for index in heard:
-            by_window[recognizer.short_window(inputs[index]) or full].append(index)
+        recognizer, full = self._recognizer, int(self._recognizer.assets.extractor.n_samples)
+        by_window, results = collections.defaultdict[int, list[int]](list), dict[int, SpeechHypothesis | None]()
+        for index, sound in enumerate(inputs):
+            if not Loudness.of(sound, recognizer.rate).is_steady():
+                by_window[recognizer.short_window(sound) or full].append(index)
         for window in sorted({*by_window, full}):
-            # Each hypothesis has its own copy of the encoder's keys and values.
-            size = min(
-                self._options.batch_size, max(1, self._options.batch_size * full // window // self._options.beam)
-            )
-            for batch in in_chunks(iter(sorted(by_window[window], key=lambda index: len(inputs[index]))), size):
-                for index, best in zip(batch, search(window, [inputs[index] for index in batch]), strict=True):
-                    if window == full or _is_sure(best):
-                        results[index] = self._result(best)
-                    else:
-                        by_window[full].append(index)
+            indices = by_window[window]
+            if window == full:
+                indices = [*indices, *(index for index, result in results.items() if result is None)]
+            found = self._in_window(search, window, full, [inputs[index] for index in indices])
+            results.update(zip(indices, found, strict=True))
         return [results.get(index) or SpeechHypothesis("", [], 0.0) for index in range(len(inputs))]
+
+    def _in_window(
+        self, search: Searcher, window: int, full: int, sounds: list[Samples]
+    ) -> list[SpeechHypothesis | None]:
+        """None stands for a result of a short window that is not sure enough."""
+
+        def run(batch: list[Samples]) -> list[SpeechHypothesis | None]:
+            return [self._result(best) if window == full or _is_sure(best) else None for best in search(window, batch)]
+
+        # Each hypothesis has its own copy of the encoder's keys and values.
+        most = self._options.batch_size
+        return in_batches(sounds, min(most, max(1, most * full // window // self._options.beam)), run)
 
     def _result(self, best: WhisperHypothesis) -> SpeechHypothesis:
         tokens, ids, warning = self._tokens, best.ids, None

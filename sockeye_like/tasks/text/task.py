@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
@@ -116,20 +116,14 @@ class TranslationTask:
 
     def loss(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> Loss:
         """Perplexity and accuracy are those of the words."""
-        output, (words, *factors) = self._text_model.output, batch.labels
-        hidden, soft = self.hidden_states(outputs, batch)[0], None
+        (hidden, words), soft = self.hidden_states(outputs, batch), None
         if self._teachers and torch.is_grad_enabled():
             soft = self._teachers.targets(batch, product_type(hidden))
         sampler = self._sampler if torch.is_grad_enabled() else None
-        if len(outputs[0]) > len(batch.target):
-            loss = output_layer_loss(
-                _pairs(outputs[0], batch), output, words, self._smoothing, self._r_drop, soft, sampler
-            )
-        else:
-            loss = output_layer_loss(hidden, output, words, self._smoothing, 0.0, soft, sampler)
-        for layer, labels, weight in zip(self._text_model.factor_outputs, factors, self._factor_weights, strict=True):
-            factor_loss = output_layer_loss(hidden, layer, labels, Smoothing())
-            loss = dataclasses.replace(loss, total=loss.total + weight * factor_loss.total)
+        is_doubled = len(outputs[0]) > len(batch.target)
+        states, r_drop = (_pairs(outputs[0], batch), self._r_drop) if is_doubled else (hidden, 0.0)
+        loss = output_layer_loss(states, self._text_model.output, words, self._smoothing, r_drop, soft, sampler)
+        loss = self._with_factors(loss, hidden, batch, output_layer_loss)
         if self._length.length_task:
             loss, outputs = self._with_length_loss(loss, outputs[-1], batch), outputs[:-1]
         if len(outputs) > 1:
@@ -140,16 +134,19 @@ class TranslationTask:
 
     def masked_loss(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> Loss:
         """The training loss of the words and their factors, for a batch that has labels of -1."""
-        (words, *factors), hidden = batch.labels, self.hidden_states(outputs, batch)[0]
+        hidden, words = self.hidden_states(outputs, batch)
         states = _pairs(outputs[0], batch) if self._r_drop else hidden
         loss = masked_output_layer_loss(states, self._text_model.output, words, self._smoothing, self._r_drop)
-        total = loss.total
-        for layer, labels, weight in zip(self._text_model.factor_outputs, factors, self._factor_weights, strict=True):
-            total = total + weight * masked_output_layer_loss(hidden, layer, labels, Smoothing()).total
-        return Loss(total, loss.count, loss.nll)
+        return self._with_factors(loss, hidden, batch, masked_output_layer_loss)
 
     def hidden_states(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> tuple[Tensor, Tensor]:
         return outputs[0].flatten(0, 1).index_select(0, batch.places), batch.labels[0]
+
+    def _with_factors(self, loss: Loss, hidden: Tensor, batch: PairBatch, loss_of: Callable[..., Loss]) -> Loss:
+        total, layers = loss.total, self._text_model.factor_outputs
+        for layer, labels, weight in zip(layers, batch.labels[1:], self._factor_weights, strict=True):
+            total = total + weight * loss_of(hidden, layer, labels, Smoothing()).total
+        return dataclasses.replace(loss, total=total)
 
     def _with_length_loss(self, loss: Loss, ratios: Tensor, batch: PairBatch) -> Loss:
         rows, width = batch.target.shape[:2]

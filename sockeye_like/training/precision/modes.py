@@ -1,7 +1,7 @@
 """The number types of a training step. Whatever they are, the optimizer and the saved weights are float32."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,13 +14,23 @@ from sockeye_like.device.torch_compat import copy_each, map_leaves, step_if
 from sockeye_like.training.optim.optimizers import parameters_of
 
 
+def places_of(model: nn.Module, parameters: Container[Tensor]) -> list[tuple[nn.Module, str, Tensor]]:
+    """Each module and name under which the model has one of them. A tied parameter has several."""
+    return [
+        (module, name, parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        if parameter in parameters
+    ]
+
+
 def put_in_copies(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, Tensor]:
     """Replace the model's trainable parameters by copies in `dtype`. Returns the master of each copy."""
-    copy_of = {master: nn.Parameter(master.detach().to(dtype)) for master in model.parameters() if master.requires_grad}
-    for module in model.modules():
-        for name, master in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if master in copy_of:
-                setattr(module, name, copy_of[master])
+    copy_of: dict[Tensor, Tensor] = {
+        master: nn.Parameter(master.detach().to(dtype)) for master in model.parameters() if master.requires_grad
+    }
+    for module, name, master in places_of(model, copy_of):
+        setattr(module, name, copy_of[master])
     return {copy: master for master, copy in copy_of.items()}
 
 
@@ -33,12 +43,7 @@ class WorkingCopies:
 
     def __init__(self, model: nn.Module, master_of: Mapping[Tensor, Tensor], dtype: torch.dtype) -> None:
         self._master_of, self._dtype = master_of, dtype
-        self._places = [
-            (module, name, parameter)
-            for module in model.modules()
-            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-            if parameter in master_of
-        ]
+        self._places = places_of(model, master_of)
         frozen = [
             parameter
             for parameter in model.parameters()

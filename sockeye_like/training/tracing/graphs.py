@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sockeye_like.core.protocols import Loss, TensorBatch, expected_gradient
 from sockeye_like.device import cuda
 from sockeye_like.device.torch_compat import copy_each, scaled_each
+from sockeye_like.training.precision.modes import places_of
 
 
 class _Graph(NamedTuple):
@@ -58,12 +59,7 @@ class PassGraphs:
 def _with_new_leaves(model: nn.Module, weights: Sequence[Tensor]) -> Iterator[list[nn.Parameter]]:
     """They share the weights' memory. DDP has tied the weights themselves to a stream that a capture must not touch."""
     leaves = {weight: nn.Parameter(weight.detach()) for weight in weights}
-    places = [
-        (module, name, weight)
-        for module in model.modules()
-        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
-        if weight in leaves
-    ]
+    places = places_of(model, leaves)
     try:
         for module, name, weight in places:
             setattr(module, name, leaves[weight])
