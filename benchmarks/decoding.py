@@ -35,10 +35,20 @@ def sockeye(twin: Path, source: Path, batch_size: int) -> Turn:
 
 
 def ours(
-    twin: Path, source: Path, batch_size: int, *flags: object, environment: Mapping[str, str] | None = None
+    twin: Path, source: Path, batch_size: int | None, *flags: object, environment: Mapping[str, str] | None = None
 ) -> Turn:
     output = source.with_name("output")
-    words = ["-m", twin, "-i", source, "-o", output, "--batch-size", batch_size, "--use-cpu", *flags]
+    words = [
+        "-m",
+        twin,
+        "-i",
+        source,
+        "-o",
+        output,
+        *["--batch-size", batch_size] * bool(batch_size),
+        "--use-cpu",
+        *flags,
+    ]
     log = run_python(["-m", "sockeye_like.translate", *words], environment).output
     return float(re.findall(r"lines in ([\d.]+) s", log)[0]), output.read_text().splitlines()
 

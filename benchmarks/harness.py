@@ -17,6 +17,14 @@ from sockeye_like.training.checkpoint.history import read_metrics
 ROOT = Path(__file__).resolve().parent.parent
 FIRST_RELEASE, LAST_RELEASE = "bbca146", "7320a8a"
 SOCKEYE_VERSION = "3.1.34"
+#: What the train command sets for itself, and a program that calls `train` must be started with
+AS_THE_COMMAND = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "2147483647",
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
+}
 
 
 def peer_folder(name: str, version: str) -> Path:

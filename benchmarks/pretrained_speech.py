@@ -12,11 +12,10 @@ from typing import Any
 import soundfile
 import transformers
 
-from benchmarks.harness import machine, print_table, run_python, train_preset
+from benchmarks.harness import AS_THE_COMMAND, machine, print_table, run_python, train_preset
 from benchmarks.speech import recordings_of, word_error_rate
 from sockeye_like import load
 from sockeye_like.data.audio.manifest import Manifest
-from sockeye_like.process.lifecycle import keep_freed_memory
 from sockeye_like.train import train
 
 WHISPER = "openai/whisper-tiny"
@@ -47,7 +46,6 @@ def quality(name: str, data: Path, output: Path) -> list[str]:
 
 def our_speed(data: Path, folder: Path) -> float:
     """Recordings a second, over an epoch. The first update is not timed, here or below."""
-    keep_freed_memory()
     flags = "--max-num-epochs 1 --log-interval 1 --decode-and-evaluate 0 --optimized-metric perplexity --use-cpu"
     ends: list[float] = []
     train(
@@ -106,7 +104,7 @@ def main() -> None:
         command = ["-m", "benchmarks.pretrained_speech", arguments.data, arguments.output, "--contestant"]
         rows = []
         for name in SPEEDS:
-            done = run_python([*command, name])
+            done = run_python([*command, name], AS_THE_COMMAND if name == "sockeye_like" else None)
             rows.append([name, f"{float(done.output.split()[-1]):.2f}", f"{done.peak_megabytes:,.0f}"])
         print_table(["training whisper-tiny", "recordings a second", "peak memory, MB"], rows)
 

@@ -20,7 +20,8 @@ def measure(arguments: argparse.Namespace, name: str, environment: dict[str, str
         word for pair in zip(("-s", "-t", "-vs", "-vt"), files("train") + files("val"), strict=True) for word in pair
     ]
     flags = ["--config", "translation/small-quick", *data, *["--subword", "unigram"] * arguments.raw, "-o", model]
-    done = run_python(["-m", "sockeye_like.train", *flags, "--overwrite-output", *common], environment)
+    flags += ["--seed", arguments.seed, "--overwrite-output"]
+    done = run_python(["-m", "sockeye_like.train", *flags, *common], environment)
     output, (source, reference) = model / "test2016", files("test2016")
     flags = ["-m", model, "-i", source, "-o", output, "--batch-size", 32]
     run_python(["-m", "sockeye_like.translate", *flags, *common], environment)
@@ -42,6 +43,7 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="a folder for the models")
     parser.add_argument("--language", default="de", help="the ending of the target's files")
     parser.add_argument("--raw", action="store_true", help="the text is raw, and not split by BPE")
+    parser.add_argument("--seed", type=int, default=1)
     arguments, contestants = parser.parse_args(), {"release-0.2": release_environment(), "small-quick": {}}
     with ThreadPoolExecutor(2) as pool:
         runs = [pool.submit(measure, arguments, *contestant) for contestant in contestants.items()]

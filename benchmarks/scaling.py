@@ -144,11 +144,13 @@ class Served:
         from sockeye_like.serving.options import ServeSettings
         from sockeye_like.serving.server import Server
 
-        server = Server(read_settings(ServeSettings, "serve", [*flags.split(), "--port", "0"]), "key")
+        server = Server(
+            read_settings(ServeSettings, "serve", [*flags.split(), "--port", "0"]), "key", torch.device("cpu")
+        )
         self._stack = contextlib.ExitStack()
         self.stop = self._stack.close
         self._port = int(self._stack.enter_context(server.listening()).rpartition(":")[2])
-        server.load_models(torch.device("cpu"))
+        server.load_models()
 
     def send(self, route: str, media_type: str, body: bytes, key: str = "key", withheld: int = 0) -> socket.socket:
         connection = socket.create_connection(("127.0.0.1", self._port))

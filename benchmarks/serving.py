@@ -1,4 +1,4 @@
-"""32 clients that each send one sentence at a time over loopback, beside `translate --batch-size 32`.
+"""Clients that each send one sentence at a time over loopback, beside `translate` on the whole file.
 
 The clients run on the same machine. With --requests, the server then answers so many more, and its memory is shown.
 """
@@ -22,7 +22,6 @@ import psutil
 from benchmarks.decoding import ours
 from benchmarks.harness import machine, print_table
 
-CLIENTS = 32
 _HEAD = b"POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
 
 
@@ -52,6 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a model from English to German")
     parser.add_argument("source", type=Path, help="a file of its input")
+    parser.add_argument("--clients", type=int, nargs="+", default=[32, 64, 128])
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--requests", type=int, default=0)
     arguments, flags = parser.parse_known_args()
@@ -65,17 +65,18 @@ def main() -> None:
         try:
             port = int(re.findall(r"127.0.0.1:(\d+)", next(line for line in server.stderr if "Ready" in line))[0])
             source = Path(shutil.copy(arguments.source, f"{folder}/source"))
-            for _ in range(arguments.rounds):
-                seconds, expected = ours(arguments.model, source, CLIENTS, *flags)
+            for clients in sorted(arguments.clients * arguments.rounds):
+                seconds, expected = ours(arguments.model, source, None, *flags)
                 start = time.perf_counter()
-                _, latencies, texts = zip(*asyncio.run(ask_all(port, lines, CLIENTS)), strict=True)
+                _, latencies, texts = zip(*asyncio.run(ask_all(port, lines, clients)), strict=True)
                 served, slowest = time.perf_counter() - start, statistics.quantiles(latencies, n=100)[-1]
                 speeds = [f"{len(lines) / duration:.0f}" for duration in (seconds, served)]
                 times = [f"{1000 * latency:.0f}" for latency in (statistics.median(latencies), slowest)]
-                rows.append([*speeds, f"{seconds / served:.2f}", *times, str(sum(map(str.__eq__, texts, expected)))])
+                same = sum(map(str.__eq__, texts, expected))
+                rows.append([str(clients), *speeds, f"{seconds / served:.2f}", *times, str(same)])
             print(f"{machine()}; {len(lines)} lines")
             print_table(
-                ["translate, a second", "serve, a second", "ratio", "median ms", "99th percentile ms", "same output"],
+                ["clients", "translate /s", "serve /s", "ratio", "median ms", "99th percentile ms", "same output"],
                 rows,
             )
             alone = statistics.median(answer[1] for answer in asyncio.run(ask_all(port, lines[:50], 1)))
@@ -83,7 +84,7 @@ def main() -> None:
             # No two requests are the same, in case something is kept for each text.
             varied = (f"{line} {number}" for number, line in enumerate(itertools.cycle(lines)))
             for tenth in range(1, 11) if arguments.requests else ():
-                asyncio.run(ask_all(port, itertools.islice(varied, arguments.requests // 10), CLIENTS))
+                asyncio.run(ask_all(port, itertools.islice(varied, arguments.requests // 10), clients))
                 print(f"After {tenth * arguments.requests // 10:,} more requests: {megabytes(server.pid)}", flush=True)
         finally:
             server.terminate()

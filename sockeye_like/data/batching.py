@@ -154,9 +154,10 @@ class ShuffledBatchLoader:
         seed: int,
         mix: Callable[[int, int], Integers] | None = None,
         lay_out: LayingOut | None = None,
+        has_random_sizes: bool = False,
     ) -> None:
         """`mix` gives the examples of a seed and an epoch. `lay_out` takes the place of `load`."""
-        self._mix, self._lay_out = mix, lay_out
+        self._mix, self._lay_out, self._has_random_sizes = mix, lay_out, has_random_sizes
         self._lengths = lengths
         self._load = load
         self._settings = {"seed": seed, "batches": plain_values(options)}
@@ -202,7 +203,7 @@ class ShuffledBatchLoader:
         starts, ends = plan.spans[np.argsort(plan.spans[:, 0])].T
         widths = np.maximum.reduceat(self._lengths.padded[plan.examples], starts).astype(np.float64)
         found = dict.fromkeys(int(np.argmax((ends - starts) * widths**power)) for power in (1, 2))
-        seeds = range(_LAYOUTS_TRIED if self._lay_out else 1)
+        seeds = range(_LAYOUTS_TRIED if self._has_random_sizes else 1)
         return [
             max(
                 (self._batch(plan.examples[starts[index] : ends[index]], seed) for seed in seeds),

@@ -389,6 +389,12 @@ def with_int8_linear_layers(model: Model) -> Model:
     return model.eval()
 
 
+def int8_weight_count(model: nn.Module) -> int:
+    """The weights of its quantized layers, which are no parameters."""
+    layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "in_features")]
+    return sum(layer.in_features * layer.out_features for layer in layers if not isinstance(layer, nn.Linear))
+
+
 class _Int8Linear(nn.Module):
     """Stores int8 weights with a scale for each output, and multiplies in float32: as small, but not as fast."""
 
@@ -397,7 +403,7 @@ class _Int8Linear(nn.Module):
         weight = layer.weight.detach()
         self.scales = weight.abs().amax(1).clamp(min=torch.finfo(weight.dtype).tiny) / 127
         self.integers = (weight / self.scales[:, None]).round().to(torch.int8)
-        self.bias = layer.bias
+        self.bias, self.in_features, self.out_features = layer.bias, layer.in_features, layer.out_features
 
     def forward(self, states: Tensor) -> Tensor:
         output = nn.functional.linear(states, self.integers.to(states.dtype)) * self.scales

@@ -1,6 +1,7 @@
 """Running the requests that arrive together as one batch, in a thread beside the event loop."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ Kind = TypeVar("Kind", bound=Hashable)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-#: A batch starts after so long without a further request, or after the longest wait.
+#: A batch waits for the clients of the last one: so long for each further request, and so long in all.
 _GAP_SECONDS, _LONGEST_WAIT = 0.003, 0.03
 
 
@@ -39,11 +40,15 @@ class Batcher(Generic[Kind, Item, Result]):
         self._thread = ThreadPoolExecutor(1, "batches")
         self._waiting: list[_Job[Kind, Item, Result]] = []
         self._worker: asyncio.Task[None] | None = None
+        #: So many jobs were in progress when the last batch ended. Most clients ask again as soon as they are answered.
+        self._expected, self._all_are_back = size, asyncio.Event()
 
     async def submit(self, kind: Kind, items: Sequence[Item], size: int) -> Sequence[Result]:
         """`size` measures the work. Cancelling this call drops the job, also when it has begun."""
         job: _Job[Kind, Item, Result] = _Job(kind, items, max(1, size), asyncio.get_running_loop().create_future())
         self._waiting.append(job)
+        if len(self._waiting) >= self._expected:
+            self._all_are_back.set()
         if not self._worker or self._worker.done():
             self._worker = asyncio.create_task(self._work())
         try:
@@ -55,10 +60,13 @@ class Batcher(Generic[Kind, Item, Result]):
     async def _work(self) -> None:
         while self._waiting:
             count, deadline = 0, time.monotonic() + _LONGEST_WAIT
-            while count < len(self._waiting) < self._size and time.monotonic() < deadline:
+            while count < len(self._waiting) < self._expected and time.monotonic() < deadline:
                 count = len(self._waiting)
-                await asyncio.sleep(_GAP_SECONDS)
-            await self._answer(self._next_batch())
+                self._all_are_back.clear()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._all_are_back.wait(), _GAP_SECONDS)
+            await self._answer(batch := self._next_batch())
+            self._expected = min(self._size, len(batch) + len(self._waiting))
 
     def _next_batch(self) -> list[_Job[Kind, Item, Result]]:
         batch, rest, room = self._waiting[:1], [], self._size - sum(job.size for job in self._waiting[:1])

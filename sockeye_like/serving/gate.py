@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 import prometheus_client
-from fastapi import HTTPException, Request, Response
-from fastapi.responses import JSONResponse
+from starlette.applications import Starlette
 from starlette.datastructures import FormData
-from starlette.exceptions import HTTPException as AnyHTTPException
-from starlette.requests import ClientDisconnect
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
 from starlette.types import Message
 
 from sockeye_like.core.errors import UserError
@@ -31,6 +31,8 @@ _CLIENT_LEFT = 499
 _MOST_FIELDS = 100
 
 Handler = Callable[[Request], Awaitable[Response]]
+#: From a status and a message to the JSON of an API's error
+ErrorBody = Callable[[int, str], object]
 Result = TypeVar("Result")
 
 
@@ -85,9 +87,11 @@ class Gate:
         finally:
             self._in_progress -= 1
 
-    def guarded(self, handler: Handler, most_bytes: int, error_body: Callable[[int, str], object]) -> Handler:
+    def add_route(
+        self, app: Starlette, route: str, methods: list[str], handler: Handler, most_bytes: int, error_body: ErrorBody
+    ) -> None:
         async def endpoint(request: Request) -> Response:
-            start, route = time.perf_counter(), request.scope["route"].path
+            start = time.perf_counter()
             try:
                 response = await self._admitted(handler, request, most_bytes)
             except Exception as error:
@@ -98,7 +102,7 @@ class Gate:
             self._seconds.labels(route).observe(time.perf_counter() - start)
             return response
 
-        return endpoint
+        app.add_route(route, endpoint, methods)
 
     async def _admitted(self, handler: Handler, request: Request, most_bytes: int) -> Response:
         if not self.is_ready:
@@ -169,7 +173,7 @@ def media_type(request: Request) -> str:
 
 
 def _explained(error: Exception, route: str) -> tuple[int, str]:
-    if isinstance(error, AnyHTTPException):
+    if isinstance(error, HTTPException):
         return error.status_code, error.detail
     if isinstance(error, UserError):
         return 400, str(error)

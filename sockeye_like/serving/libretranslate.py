@@ -6,8 +6,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import JSONResponse
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import english_name, is_same_language, plain_code
@@ -23,19 +25,19 @@ FIELDS = ("q", "source", "target", "format", "alternatives", "api_key")
 FORMATS = ("text", "html")
 #: JSON and forms spell a character with up to twelve bytes.
 _BYTES_A_CHARACTER, _OTHER_BYTES = 12, 4096
-_BATCHES_AT_ONCE, _USUAL_BATCH_SIZE, _CHARACTERS_A_SENTENCE = 4, 32, 150
+_BATCHES_AT_ONCE, _CHARACTERS_A_SENTENCE = 4, 150
 _REGION = re.compile(r"[-_]([a-z]{2}|\d{3})\b")
 
 
 class LibreTranslate:
-    def __init__(self, app: FastAPI, gate: Gate, settings: ServeSettings) -> None:
+    def __init__(self, app: Starlette, gate: Gate, settings: ServeSettings, usual_batch_size: int) -> None:
         #: The server fills this before the gate is ready.
         self.models: dict[LanguagePair, ServedTextModel] = {}
         self._gate, self._most_characters = gate, settings.limits.max_characters
         self._most_bytes = _BYTES_A_CHARACTER * self._most_characters + _OTHER_BYTES
-        self._batcher = Batcher(self._run, _BATCHES_AT_ONCE * (settings.search.batch_size or _USUAL_BATCH_SIZE))
-        app.post("/translate")(gate.guarded(self._translate, self._most_bytes, _error))
-        app.api_route("/languages", methods=["GET", "POST"])(gate.guarded(self._languages, _OTHER_BYTES, _error))
+        self._batcher = Batcher(self._run, _BATCHES_AT_ONCE * (settings.search.batch_size or usual_batch_size))
+        gate.add_route(app, "/translate", ["POST"], self._translate, self._most_bytes, _error)
+        gate.add_route(app, "/languages", ["GET", "POST"], self._languages, _OTHER_BYTES, _error)
 
     def _run(self, kind: TextKind, lines: list[str], at_each_step: Callable[[], None]) -> list[list[str] | UserError]:
         self._gate.batch_sizes.labels("text").observe(len(lines))

@@ -12,9 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from babel import Locale
-from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import JSONResponse, PlainTextResponse
+from starlette.applications import Starlette
 from starlette.datastructures import FormData, UploadFile
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import plain_code
@@ -41,14 +43,14 @@ _LEAST_CONFIDENCE = 1e-4
 
 
 class OpenAIAudio:
-    def __init__(self, app: FastAPI, gate: Gate, settings: ServeSettings) -> None:
+    def __init__(self, app: Starlette, gate: Gate, settings: ServeSettings) -> None:
         #: Filled before the gate is ready
         self.models: dict[str, ServedSpeechModel] = {}
         self._gate, self._most_seconds = gate, settings.limits.max_audio_seconds
         self._batcher = Batcher(self._run, _PIECES_AT_ONCE)
         most_bytes = settings.limits.max_upload_mb * 2**20
-        app.post("/v1/audio/transcriptions")(gate.guarded(self._transcribe, most_bytes, _error))
-        app.get("/v1/models")(gate.guarded(self._list_models, 0, _error))
+        gate.add_route(app, "/v1/audio/transcriptions", ["POST"], self._transcribe, most_bytes, _error)
+        gate.add_route(app, "/v1/models", ["GET"], self._list_models, 0, _error)
 
     def _run(self, kind: tuple[str, str | None], paths: list[str], at_each_step: Callable[[], None]) -> list[Outcome]:
         self._gate.batch_sizes.labels("speech").observe(len(paths))

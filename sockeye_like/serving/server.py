@@ -16,12 +16,14 @@ from importlib import resources
 import prometheus_client
 import torch
 import uvicorn
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from sockeye_like.config.options import options_of
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.inference.options import SearchOptions
+from sockeye_like.inference.text.batch_sizes import fastest_batch_size
 from sockeye_like.serving.gate import Gate
 from sockeye_like.serving.libretranslate import LibreTranslate
 from sockeye_like.serving.openai_audio import OpenAIAudio
@@ -41,8 +43,9 @@ _TEXT_SETTINGS = (
 
 
 class _HTTPServer(uvicorn.Server):
-    def __init__(self, app: FastAPI, gate: Gate) -> None:
-        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off"))
+    def __init__(self, app: Starlette, gate: Gate) -> None:
+        # Unlike httptools, h11 limits the size of a request's head.
+        super().__init__(uvicorn.Config(app, http="h11", log_config=None, access_log=False, lifespan="off"))
         self._gate = gate
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -51,15 +54,15 @@ class _HTTPServer(uvicorn.Server):
 
 
 class Server:
-    def __init__(self, settings: ServeSettings, key: str) -> None:
-        self._settings, self._has_key = settings, bool(key)
+    def __init__(self, settings: ServeSettings, key: str, device: torch.device) -> None:
+        self._settings, self._has_key, self._device = settings, bool(key), device
         self._gate = Gate(key, settings.limits.max_queue)
-        # FastAPI's documentation pages load scripts from other hosts.
-        self.app = app = FastAPI(openapi_url=None)
-        self._text, self._speech = LibreTranslate(app, self._gate, settings), OpenAIAudio(app, self._gate, settings)
-        app.api_route("/health", methods=["GET", "HEAD"])(self._health)
-        app.get("/metrics")(self._metrics)
-        app.get("/")(_page)
+        self.app = app = Starlette()
+        self._text = LibreTranslate(app, self._gate, settings, fastest_batch_size(device))
+        self._speech = OpenAIAudio(app, self._gate, settings)
+        app.add_route("/health", self._health)
+        app.add_route("/metrics", self._metrics)
+        app.add_route("/", _page)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[str]:
@@ -79,9 +82,9 @@ class Server:
                 server.should_exit = True
                 self._thread.join()
 
-    def load_models(self, device: torch.device) -> list[str]:
+    def load_models(self) -> list[str]:
         """Returns the language pairs and the names of the speech models."""
-        settings = self._settings
+        settings, device = self._settings, self._device
         speech = [name for name in settings.models if task_of(ModelDir.open(name)).command == "transcribe"]
         text = [name for name in settings.models if name not in speech]
         if not text and (flags := settings.given(*_TEXT_SETTINGS)):
@@ -100,7 +103,7 @@ class Server:
             time.sleep(0.2)
         raise RunFailed("The HTTP server has ended by itself.")
 
-    async def _health(self) -> Response:
+    async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok"}) if self._gate.is_ready else JSONResponse({"status": "loading"}, 503)
 
     async def _metrics(self, request: Request) -> Response:
@@ -110,7 +113,7 @@ class Server:
         return Response(content, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 
-async def _page() -> Response:
+async def _page(_: Request) -> Response:
     html = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     parts = re.findall(r"<(style|script)>(.*?)</\1>", html, re.S)
     digests = (hashlib.sha256(part.encode()).digest() for _, part in parts)

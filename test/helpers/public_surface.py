@@ -7,6 +7,8 @@ import inspect
 import re
 from collections import defaultdict
 
+import torch
+
 import sockeye_like
 import sockeye_like.train
 from docs.flag_reference import COMMANDS
@@ -76,7 +78,7 @@ def of_server(shows):
         "/v1/audio/transcriptions": [*openai_audio.FIELDS, *openai_audio.FORMATS],
         "/metrics": [name for name in metrics if name.startswith("sockeye_like")],
     }
-    for route in Server(ServeSettings(), "").app.routes:
+    for route in Server(ServeSettings(), "", torch.device("cpu")).app.routes:
         if shows(route.path):
             shown = sorted(route.methods) + sorted(filter(shows, words.get(route.path, ())))
             yield from ((f"serve {route.path}", fact) for fact in shown)

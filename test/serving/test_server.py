@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from fastapi import FastAPI
+from starlette.applications import Starlette
 
 from sockeye_like import UserError, load
 from sockeye_like.config.reading import read_settings
@@ -238,7 +238,7 @@ def test_a_request_whose_terms_cannot_fit_fails_alone(text_model, text_file):
     ],
 )
 def test_a_variant_of_a_language_finds_the_nearest_model_that_writes_it(wanted, expected):
-    api = LibreTranslate(FastAPI(), Gate("", 1), ServeSettings())
+    api = LibreTranslate(Starlette(), Gate("", 1), ServeSettings(), 1)
     served = ["en zh-Hant", "en zh", "zh en", "en pt-BR", "en pt", "de pt-BR", "de zh"]
     api.models = dict.fromkeys(tuple(pair.split()) for pair in served)
     with contextlib.nullcontext() if expected else pytest.raises(UserError, match=wanted.lower().replace(" ", " to ")):

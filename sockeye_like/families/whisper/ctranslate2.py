@@ -18,9 +18,15 @@ from sockeye_like.tokenizers.whisper import WhisperTokens
 
 class CTranslate2Whisper(BaseWhisperRecognizer):
     def __init__(
-        self, folder: Path, dtype: str, assets: WhisperAssets, tokens: WhisperTokens, language: str | None
+        self,
+        folder: Path,
+        dtype: str,
+        assets: WhisperAssets,
+        tokens: WhisperTokens,
+        language: str | None,
+        is_tuned: bool,
     ) -> None:
-        super().__init__(assets, tokens, language)
+        super().__init__(assets, tokens, language, is_tuned)
         self._folder, self._dtype, self._library = folder, dtype, import_ctranslate2()
 
     def move_to(self, device: torch.device) -> None:

@@ -18,7 +18,7 @@ from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.speech.recognizer import SpeechRecognizer
 from sockeye_like.families.whisper.ctranslate2 import CTranslate2Whisper
 from sockeye_like.families.whisper.model import WhisperAssets, WhisperModel
-from sockeye_like.families.whisper.recognizer import BaseWhisperRecognizer, WhisperRecognizer
+from sockeye_like.families.whisper.recognizer import WhisperRecognizer
 from sockeye_like.families.whisper.task import WhisperTask
 from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tokenizers.whisper import WhisperTokens
@@ -54,14 +54,13 @@ class Whisper(HfSpeechFamily):
         model, tokens, language = WhisperModel(run.network).computing_in(run.dtype), self.units, self.language
         if not language and tokens.languages:
             rows = np.unique(np.linspace(0, len(data.training.lines) - 1, _RECORDINGS_FOR_LANGUAGE).astype(int))
-            detector = WhisperRecognizer(model, self.assets, tokens, None)
+            detector = WhisperRecognizer(model, self.assets, tokens, None, is_tuned=False)
             language = detector.detect_language([data.training.features_of(row) for row in rows])
             logger.info("Whisper hears the language %s in the data. --source-lang names another.", language)
         language = tokens.language(language or "en")
         task = WhisperTask(model, self.assets, tokens, language, run.settings, data.training)
         logger.info("Share of the batches in full windows: %g (--full-window-share)", task.window_share)
-        recognizer = WhisperRecognizer(model, self.assets, tokens, language)
-        recognizer.is_tuned = True
+        recognizer = WhisperRecognizer(model, self.assets, tokens, language, is_tuned=True)
         return run.model_to_train(
             task,
             data,
@@ -76,18 +75,13 @@ class Whisper(HfSpeechFamily):
         return self.read_network(self.units.classes, dtype)
 
     def load(self) -> SpeechRecognizer:
-        recognizer = self._recognizer()
-        recognizer.is_tuned = not self.source.is_published
-        return recognizer
-
-    def _recognizer(self) -> BaseWhisperRecognizer:
-        source = self.source
+        source, is_tuned = self.source, not self.source.is_published
         if source.export and source.exported_for == "ctranslate2":
             return CTranslate2Whisper(
-                source.foreign_weights(), source.export.dtype, self.assets, self.units, self.language
+                source.foreign_weights(), source.export.dtype, self.assets, self.units, self.language, is_tuned
             )
         model = self.as_published() if source.exported_for else self
-        return WhisperRecognizer(WhisperModel(model.network()), model.assets, model.units, self.language)
+        return WhisperRecognizer(WhisperModel(model.network()), model.assets, model.units, self.language, is_tuned)
 
     def export(self, program: str, folder: Path, dtype: str) -> list[str]:
         self.refuse_language_flags()

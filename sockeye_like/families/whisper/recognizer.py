@@ -75,10 +75,9 @@ Searcher = Callable[[int, list[Samples]], list[WhisperHypothesis]]
 class BaseWhisperRecognizer(SpeechRecognizer):
     """The part of Whisper's recognizer that does not depend on the engine."""
 
-    is_tuned = False
-
-    def __init__(self, assets: WhisperAssets, tokens: WhisperTokens, language: str | None) -> None:
-        self.assets, self.tokens, self._language = assets, tokens, language
+    def __init__(self, assets: WhisperAssets, tokens: WhisperTokens, language: str | None, is_tuned: bool) -> None:
+        """Only a model that `is_tuned` here has learned short windows."""
+        self.assets, self.tokens, self._language, self._is_tuned = assets, tokens, language, is_tuned
         self.rate, seconds = int(assets.extractor.sampling_rate), assets.extractor.chunk_length
         self.traits = SpeechTraits(
             self.rate, 0, seconds, TIMESTAMP_SECONDS, has_times=True, ctc_units=None, takes_language=True
@@ -105,7 +104,7 @@ class BaseWhisperRecognizer(SpeechRecognizer):
         """In samples. Past half of a full window, a second try would cost more than the first saves."""
         step = round(_PADDING_SECONDS * self.rate)
         samples = step * (math.ceil(len(sound) / step) + 1)
-        return samples if self.is_tuned and 2 * samples <= self.assets.extractor.n_samples else None
+        return samples if self._is_tuned and 2 * samples <= self.assets.extractor.n_samples else None
 
     def frames(self, sound: Samples) -> int:
         return max(1, round(len(sound) / self.rate / TIMESTAMP_SECONDS))
@@ -118,8 +117,10 @@ class BaseWhisperRecognizer(SpeechRecognizer):
 class WhisperRecognizer(BaseWhisperRecognizer):
     model: WhisperModel
 
-    def __init__(self, model: WhisperModel, assets: WhisperAssets, tokens: WhisperTokens, language: str | None) -> None:
-        super().__init__(assets, tokens, language)
+    def __init__(
+        self, model: WhisperModel, assets: WhisperAssets, tokens: WhisperTokens, language: str | None, is_tuned: bool
+    ) -> None:
+        super().__init__(assets, tokens, language, is_tuned)
         self.model = model
 
     def move_to(self, device: torch.device) -> None:

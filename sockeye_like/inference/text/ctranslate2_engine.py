@@ -59,6 +59,7 @@ class CTranslate2Engine:
         self._frame, self._has_encoder, self._positions = loaded.frame, loaded.has_encoder, loaded.ctranslate2_positions
         self._threads = torch.get_num_threads() if device.type == "cpu" else 1
         self.device, self.weight_bytes = device, (weights / CTRANSLATE2_WEIGHTS).stat().st_size
+        self.weight_bytes *= 4 if dtype == "int8" else 1
         self._id_of = {token: index for index, token in enumerate(self._target.tokens)}
         self.lexicons, shortlists = lexicons, [lexicon for lexicon in lexicons.values() if not lexicon.is_blocklist]
         self._blocked = [index for lexicon in lexicons.values() for index in lexicon.blocked]

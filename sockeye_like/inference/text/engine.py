@@ -28,7 +28,7 @@ class Engine(Protocol):
     #: The lexicons by name. All requests of one call name the same.
     lexicons: Mapping[str, Lexicon]
     device: torch.device
-    #: The size of the weights in bytes, by which a search's memory is estimated
+    #: The size of the weights, by which a search's memory is estimated. int8 counts as float32, which its caches are.
     weight_bytes: int
 
     def searches_at_once(self, batches: int, hypotheses: int) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
 from sockeye_like.device import cuda
-from sockeye_like.device.torch_compat import bytes_of
+from sockeye_like.device.torch_compat import bytes_of, int8_weight_count
 from sockeye_like.families.text.collators import Collator, NativeCollator
 from sockeye_like.families.text.model import Decoding, TextModel
 from sockeye_like.families.transformer.model import EncoderDecoder, SelectingDecoding
@@ -58,6 +58,7 @@ class TorchEngine:
         self.device = next(models[0].parameters()).device
         everything = [*models, *(fused[:1] if fused else ())]
         self.weight_bytes = bytes_of([list(model.parameters()) for model in everything])
+        self.weight_bytes += 4 * sum(map(int8_weight_count, everything))
         self._prepared = list(map(_SearchableModel, models))
         self._fused = (_SearchableModel(fused[0]), fused[1]) if fused and fused[1] else None
         self.lexicons = lexicons or {}

@@ -66,7 +66,7 @@ def speech_job(
     return Job(
         task=built.task,
         batch_loader=ShuffledBatchLoader(
-            training.lengths, training.load, batches, settings.seed, lay_out=training.lay_out
+            training.lengths, training.load, batches, settings.seed, lay_out=training.lay_out, has_random_sizes=True
         ),
         validation=sorted_batches(validation.lengths, validation.load, batches, validation.lay_out),
         decoder=decoder,
