@@ -1,5 +1,6 @@
 # Transformer-base (Vaswani et al., 2017) in pre-norm form, for millions of pairs.
 subword_vocab_size: 32000  # if the text is raw
+term_augmentation: 0.03  # the same
 
 num_layers: 6
 transformer_model_size: 512

@@ -4,6 +4,7 @@ amp: true
 amp_level: O2
 global_batch_size: 1024  # target tokens
 max_seq_len: 250
+term_augmentation: 0.1
 
 optimizer: adamw
 optimizer_betas: 0.9:0.98

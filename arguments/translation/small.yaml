@@ -3,6 +3,7 @@ subword: unigram
 subword_vocab_size: 8000
 byte_fallback: true
 text_augmentation: 0.15
+term_augmentation: 0.15
 
 num_layers: 4
 transformer_model_size: 128

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sockeye_like.config.reading import settings_from
@@ -27,8 +27,9 @@ class Model:
     """What `load` returns. Several threads may use it at once.
 
     Keyword arguments are the flags of translate, score or transcribe, such as ``beam_size=1``. ``glossary`` may also
-    be a dict, and ``constraints`` and ``avoid`` take a list of phrases for each line. Where those of a line cannot
-    be met, the other lines are still translated, and `LinesFailed` is raised with their results.
+    be a dict or a dict for each line, and ``constraints`` and ``avoid`` take a list of phrases for each line. Where
+    those of a line cannot be met, the other lines are still translated, and `LinesFailed` is raised with their
+    results.
     """
 
     def __init__(self, inference: Inference) -> None:
@@ -59,6 +60,10 @@ class Model:
         for name in ("constraints", "avoid"):
             if search.get(name) is not None:
                 search[name] = _phrases(texts, search[name], name)
+        if isinstance(terms := search.get("glossary"), list | tuple):
+            if len(terms) != len(texts) or not all(isinstance(entries, Mapping | None) for entries in terms):
+                raise UserError(f"glossary takes a file, a dict, or a dict for each of the {len(texts)} lines.")
+            search["glossary"] = list(terms)
         return self._inference.nbest(texts, size, prefixes, search)
 
     def score(self, sources: Iterable[str], targets: Iterable[str] | None = None, **scoring: Any) -> list[float]:

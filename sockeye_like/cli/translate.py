@@ -26,6 +26,7 @@ from sockeye_like.inference.text.pipeline import Pipeline
 from sockeye_like.inference.text.requests import FACTOR_MARK, Request, parse_request
 from sockeye_like.inference.text.translator import no_translation
 from sockeye_like.storage.lines import is_blank, split_tokens
+from sockeye_like.tokenizers.markup import in_fences
 
 logger = logging.getLogger(__name__)
 _FIELDS = {
@@ -40,9 +41,12 @@ _FIELDS = {
     "constraints": list,
     "avoid": list,
     "restrict_lexicon": str,
+    "glossary": dict,
 }
-_FORMS = {str: "a string", bool: "true or false", list: "a list of strings"}
+_FORMS = {str: "a string", bool: "true or false", list: "a list of strings", dict: "an object of strings"}
 _MOST_KEYS_JUDGED = 1000
+#: In the place of a row's target, it marks a line of a fenced block.
+_CODE = "code"
 #: Enough to sort by length. A chunk is written only once it is whole, and a stop loses it.
 _BATCHES_IN_A_CHUNK = 32
 
@@ -90,7 +94,8 @@ def _chunk_size(batch_size: int, is_shared: bool) -> int:
 def _input_rows(settings: TranslateSettings) -> Iterator[Row]:
     if settings.input and settings.input_factors:
         return ParallelText(settings.input, "", settings.encoding, settings.input_factors).rows()
-    return ((line,) for line in read_plain_lines(settings.input, settings.encoding))
+    # Each worker reads all rows, and so knows of a fence that has opened in another's share.
+    return ((line, _CODE * is_code) for line, is_code in in_fences(read_plain_lines(settings.input, settings.encoding)))
 
 
 class _LineTranslator:
@@ -104,7 +109,7 @@ class _LineTranslator:
         """The output lines, and how many of the rows could not be translated."""
         settings = self._settings
         lines = [
-            _parse_line(row[0], row[2:], number, settings.json_input, self._shape, self._lexicons)
+            _parse_line(row, number, settings.json_input, self._shape, self._lexicons)
             for number, row in enumerate(rows, first_line)
         ]
         for line in lines:
@@ -129,16 +134,14 @@ class _LineTranslator:
         return outputs, [sum(bool(line.problem) for line in lines)]
 
 
-def _parse_line(
-    text: str, factors: Sequence[str], line: int, as_json: bool, shape: TextShape, lexicons: Collection[str]
-) -> _InputLine:
-    given: dict[str, Any] = {}
+def _parse_line(row: Row, line: int, as_json: bool, shape: TextShape, lexicons: Collection[str]) -> _InputLine:
+    (text, mark, *factors), given = row, dict[str, Any]()
     try:
         if as_json and not is_blank(text):
             given = _parse_json(text)
             request = Request(line=line, **{key: given[key] for key in _FIELDS if given.get(key) is not None})
         else:
-            request = Request(text, line, factors=factors)
+            request = Request(text, line, factors=factors, is_code=mark == _CODE)
         if (name := request.restrict_lexicon) and name not in lexicons and len(lexicons) != 1:
             raise ValueError(f"--restrict-lexicon gives no lexicon the name {name!r}")
         return _InputLine(parse_request(request, shape), given)
@@ -158,7 +161,7 @@ def _parse_json(text: str) -> dict[str, Any]:
         raise ValueError('not a JSON object with a "text"')
     for key, kind in _FIELDS.items():
         value = given.get(key)
-        items = value if isinstance(value, list) else ()
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
         if not (isinstance(value, kind | None) and all(isinstance(item, str) for item in items)):
             raise ValueError(f'"{key}" must be {_FORMS[kind]}')
     return given
@@ -190,8 +193,9 @@ def _format_line(
             content["scores"] = [list(map(_number, (entry.score, *entry.factor_scores))) for entry in translations]
             if best.factors:
                 content["translations_factors"] = list(map(_factors, translations))
+        content |= {"faults": best.faults} if best.faults else {}
         return json.dumps(content | ({"error": line.problem} if line.problem else {}), sort_keys=True)
-    # JSON input can have a line break in a protected span, which would shift every later line of the output.
+    # JSON input can have line breaks, which would shift every later line of the output.
     text = best.text.replace("\n", " ")
     if output_type == "benchmark":
         words = split_tokens(line.request.text)

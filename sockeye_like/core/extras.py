@@ -22,7 +22,6 @@ OLDEST_VERSIONS = {
     "pyarrow": "16",
     "python_multipart": "0.0.37",
     "safetensors": "0.8",
-    "sentencex": "1.0.32",
     "soundfile": "0.12",
     "soxr": "0.5",
     "sqlalchemy": "2",

@@ -37,8 +37,11 @@ UNSPACED = rf"{CHINESE_OR_JAPANESE}ー\p{{Line_Break=SA}}\p{{Tibetan}}\p{{Yi}}\p
 IN_WORD = rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"
 #: A country's flag. \X would match it too, but counts back through all the flags before it each time.
 FLAG = r"[\U0001f1e6-\U0001f1ff]{1,2}\p{M}*"
-#: A word, a character of a script without spaces, or any other sign. \X would join an Arabic number sign to its number.
-UNIT = regex.compile(rf"{IN_WORD}+(?:['’-]{IN_WORD}+)*|{FLAG}|\p{{GCB=Prepend}}|(?!\s)\X")
+#: A word or a number, a character of a script without spaces, or any other sign. \X would join an Arabic number sign
+#: to its number.
+UNIT = regex.compile(
+    rf"(?:\p{{Sc}}(?=\d))?{IN_WORD}+(?:(?:['’-]|(?<=\d)[.,:](?=\d)){IN_WORD}+)*|{FLAG}|\p{{GCB=Prepend}}|(?!\s)\X"
+)
 
 _UNSPACED = regex.compile(f"[{UNSPACED}]")
 #: Unicode's tables keep these apart from the language that models mean by them.

@@ -17,6 +17,8 @@ class Translation:
     #: For each target factor, a token for each of `tokens`; and its negative log-probability
     factors: tuple[tuple[str, ...], ...] = ()
     factor_scores: tuple[float, ...] = ()
+    #: The checks that it fails, such as "omission" or "number"
+    faults: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

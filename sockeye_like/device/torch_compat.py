@@ -389,9 +389,9 @@ def with_int8_linear_layers(model: Model) -> Model:
     return model.eval()
 
 
-def int8_weight_count(model: nn.Module) -> int:
+def int8_weight_count(model: Any) -> int:
     """The weights of its quantized layers, which are no parameters."""
-    layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "in_features")]
+    layers = [layer for layer in model.modules() if hasattr(layer, "in_features")]
     return sum(layer.in_features * layer.out_features for layer in layers if not isinstance(layer, nn.Linear))
 
 

@@ -58,8 +58,11 @@ class StartOptions(Options):
         "Take task, shape, tokenizer and weights from this model: ours, Sockeye's, or a Hugging Face name or folder.",
         change=Change.PER_WORKER,
     )
-    extend_vocab: bool = option(
-        False, kinds.SWITCH, "Add the new corpus's unseen tokens to those vocabularies.", requires=NEEDS_PARENT
+    extend_vocab: bool | None = option(
+        None,
+        kinds.SWITCH,
+        "Add the corpus's unseen tokens and languages. By default a model of raw text gains the characters it lacks.",
+        requires=NEEDS_PARENT,
     )
     keep_optimizer_state: bool = option(
         False,

@@ -126,8 +126,11 @@ class TextOptions(Options):
         (), kinds.several(kinds.PATTERN), "Also keep whatever these regular expressions match.",
         requires=strictly(not_using("protect", False), gives_way=False),
     )  # fmt: skip
+    retry: bool | None = option(
+        None, kinds.SWITCH, "Translate a sentence again if it fails a check. By default on for raw-text models."
+    )
     glossary: str | None = option(
-        None, kinds.INPUT_FILE, "Terms and their required translations: TSV, CSV, .xlsx, TBX or any corpus format."
+        None, kinds.INPUT_FILE, "Terms and their translations: TSV, CSV, .xlsx, TBX or any corpus format."
     )
 
 
@@ -182,7 +185,9 @@ class SearchOptions(Options):
         "the input.",
         requires=not_using("max_output_length"),
     )
-    prevent_unk: bool = option(False, kinds.SWITCH, "Never produce the unknown symbol.")
+    prevent_unk: bool | None = option(
+        None, kinds.SWITCH, "Never produce the unknown symbol. By default on, unless --strip-unknown-words is given."
+    )
     strip_unknown_words: bool = option(False, kinds.SWITCH, "Delete the unknown symbol from the output.")
     skip_nvs: bool = option(False, kinds.SWITCH, "Use the whole vocabulary, though the model has vocabulary selection.")
     nvs_thresh: float = option(

@@ -10,11 +10,13 @@ from sockeye_like.core.metric_names import CORPUS_METRICS
 from sockeye_like.data.audio.corpora import is_manifest, read_manifest
 from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.metrics.bleu import bleu
+from sockeye_like.metrics.checks import FaultCounts, faults_of, usual_ratio_of
 from sockeye_like.metrics.error_rates import WordErrors, normalized
 from sockeye_like.metrics.options import EvaluateSettings
 from sockeye_like.metrics.scores import MOST_CHARACTERS, choose_tokenizer, paired_p_value
 from sockeye_like.metrics.table import corpus_metric
 from sockeye_like.storage.lines import is_blank
+from sockeye_like.tokenizers.splitters import join_marked_subwords
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +28,16 @@ class Comparison:
         files = [listed.get(path or "") or list(read_plain_lines(path, settings.encoding)) for path in paths]
         files = _aligned(paths, files, settings.not_strict)
         self.sources = files.pop() if settings.source else []
+        self.reference_names, self.names = settings.references, settings.hypotheses or ("standard input",)
+        #: For each system, the checks that each of its lines fails. It is empty without sources.
+        self.faults = [
+            _faults(name, self.sources, lines, files[0])
+            for name, lines in zip(self.names, files[len(settings.references) :], strict=True)
+            if self.sources
+        ]
         if settings.normalize:
             files = [list(map(normalized, lines)) for lines in files]
         self.references, self.systems = files[: len(settings.references)], files[len(settings.references) :]
-        self.reference_names, self.names = settings.references, settings.hypotheses or ("standard input",)
         self.tokenizer = settings.tokenize
         if not settings.given("tokenize"):
             self.tokenizer = choose_tokenizer(self.references[0], settings.target_lang)
@@ -41,9 +49,6 @@ class Comparison:
         for name, metric in self.metrics.items():
             if metric.needs_sources and not settings.source:
                 raise UserError(f"The metric {name} needs --source, the text that was translated.")
-        if not (settings.report or any(metric.needs_sources for metric in self.metrics.values())):
-            for note in settings.without_effect("without --report or a metric that needs it", "source"):
-                logger.info("%s", note)
         if quadratic := [name for name in self.metrics if CORPUS_METRICS[name].is_quadratic]:
             _check_lengths([*self.reference_names, *self.names], files, quadratic)
         #: For each system and metric, the numbers of each line
@@ -78,6 +83,8 @@ class Comparison:
         if by_sentence:
             yield from (_columns([scores]) for _, _, scores in self._sentences())
             return
+        for name, *scores in self._table()[1:] if len(self.systems) > 1 else ():
+            logger.info("%s: %s", name, ", ".join(map(" ".join, zip(self._columns, scores[::2], strict=True))))
         yield _columns([[self.score(system, name) for name in self._columns] for system in range(len(self.systems))])
         if len(self.systems) > 1:
             yield from ["", *map("\t".join, self._table())]
@@ -107,6 +114,20 @@ class Comparison:
         for name, counts in zip(self.names, self.counts, strict=True):
             for line in range(len(self.references[0])):
                 yield name, line + 1, [self.metrics[key].score(counts[key][line].tolist()) for key in self._columns]
+
+
+def _faults(
+    name: str, sources: Sequence[str], outputs: Sequence[str], references: Sequence[str]
+) -> list[tuple[str, ...]]:
+    """The references tell how long a translation is, and which lines are rightly copied."""
+    ratio, counts, faults = usual_ratio_of(sources, references), FaultCounts(), list[tuple[str, ...]]()
+    for number, (source, output, reference) in enumerate(zip(sources, outputs, references, strict=True), 1):
+        given, written = map(join_marked_subwords, (source, output))
+        faults.append(faults_of(given, written, usual_ratio=ratio, may_copy=source == reference))
+        counts.add(number, faults[-1])
+    found = f": {counts}" if counts.lines else ""
+    logger.info("%s: %s of %s lines fail a check%s.", name, f"{counts.lines:,}", f"{len(sources):,}", found)
+    return faults
 
 
 def _transcripts(path: str, encoding: str) -> list[str]:

@@ -10,12 +10,14 @@ from rapidfuzz.distance import LCSseq
 
 from sockeye_like.core.errors import shown_as_text
 from sockeye_like.core.languages import UNIT
+from sockeye_like.metrics.checks import FAULTS
 from sockeye_like.metrics.chrf import chrf
 from sockeye_like.metrics.comparison import Comparison
 from sockeye_like.metrics.error_rates import WordErrors
 from sockeye_like.metrics.scores import composed, confidence_interval, word_count
 
 _LINES_SHOWN, _LENGTH_GROUPS, _ERRORS_SHOWN, _CHARACTERS_SHOWN = 10, 5, 15, 3000
+_FAULTS_SHOWN = 200
 
 #: The parts of a text, each with the tag that marks it: del, ins or none
 _Marked = list[tuple[str, str]]
@@ -64,6 +66,12 @@ def _sections(comparison: Comparison, system: int) -> Iterator[tuple[str, str, l
     """The title, the name of the score and the examples of each list of a system's lines."""
     scores = _line_scores(comparison, system)
     order, shown = np.argsort(scores, kind="stable"), min(_LINES_SHOWN, (len(scores) + 1) // 2)
+    for name, described in FAULTS.items() if comparison.faults else ():
+        if lines := [line for line, faults in enumerate(comparison.faults[system]) if name in faults]:
+            title = f"Lines {described}: {len(lines):,}" + f", of which the first {_FAULTS_SHOWN}" * (
+                len(lines) > _FAULTS_SHOWN
+            )
+            yield title, "chrF", [_example(comparison, line, [system], scores[line]) for line in lines[:_FAULTS_SHOWN]]
     for title, ranked in (("Worst lines", order), ("Best lines", order[::-1])):
         yield title, "chrF", [_example(comparison, line, [system], scores[line]) for line in ranked[:shown]]
     if system:

@@ -55,7 +55,9 @@ class EvaluateSettings(CommandSettings):
         None, kinds.OUTPUT_FILE, "Write an HTML page with confidence intervals, scores by length and marked lines."
     )
     source: str | None = option(
-        None, kinds.INPUT_FILE, "The systems' input, for a metric that needs it, and beside the lines of --report."
+        None,
+        kinds.INPUT_FILE,
+        "The systems' input. Their outputs are then checked for omissions, changed numbers and loops.",
     )
     encoding: str = encoding_option()
 

@@ -1,5 +1,6 @@
 """LibreTranslate's routes: ``/translate`` and ``/languages``."""
 
+import contextlib
 import json
 import math
 import re
@@ -13,19 +14,21 @@ from starlette.responses import JSONResponse, Response
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import english_name, is_same_language, plain_code
-from sockeye_like.core.results import by_rank
+from sockeye_like.core.results import Translation, by_rank
 from sockeye_like.data.text.inspection import can_identify_languages, likeliest_language
+from sockeye_like.inference.text.requests import Request as Line
 from sockeye_like.serving.batching import Batcher
 from sockeye_like.serving.gate import Gate, form_of, media_type, while_connected
 from sockeye_like.serving.options import ServeSettings
 from sockeye_like.serving.text_models import LanguagePair, ServedTextModel, TextKind
 
 #: The fields of a request to translate. Others are ignored, as LibreTranslate ignores them.
-FIELDS = ("q", "source", "target", "format", "alternatives", "api_key")
+FIELDS = ("q", "source", "target", "format", "alternatives", "glossary", "api_key")
 FORMATS = ("text", "html")
 #: JSON and forms spell a character with up to twelve bytes.
 _BYTES_A_CHARACTER, _OTHER_BYTES = 12, 4096
 _BATCHES_AT_ONCE, _CHARACTERS_A_SENTENCE = 4, 150
+_LINE_END = re.compile(r"(\r?\n)")
 _REGION = re.compile(r"[-_]([a-z]{2}|\d{3})\b")
 
 
@@ -39,9 +42,11 @@ class LibreTranslate:
         gate.add_route(app, "/translate", ["POST"], self._translate, self._most_bytes, _error)
         gate.add_route(app, "/languages", ["GET", "POST"], self._languages, _OTHER_BYTES, _error)
 
-    def _run(self, kind: TextKind, lines: list[str], at_each_step: Callable[[], None]) -> list[list[str] | UserError]:
+    def _run(
+        self, kind: TextKind, lines: list[Line], at_each_step: Callable[[], None]
+    ) -> list[Sequence[Translation] | UserError]:
         self._gate.batch_sizes.labels("text").observe(len(lines))
-        return self.models[kind.direction].translate(kind, lines, at_each_step)
+        return self.models[kind.direction].translate(kind.nbest, lines, at_each_step)
 
     async def _languages(self, _: Request) -> Response:
         codes = dict.fromkeys(code for direction in self.models for code in direction)
@@ -63,18 +68,27 @@ class LibreTranslate:
         direction, confidence = self._direction(fields, texts)
         nbest = min(1 + alternatives, self.models[direction].most_translations)
         kind = TextKind(direction, text_format == "html", nbest)
-        lines = [[text] if kind.is_html else text.split("\n") for text in texts]
-        results = iter(await self._translated(kind, [line.removesuffix("\r") for group in lines for line in group]))
-        choices = [_joined(group, [next(results) for _ in group]) for group in lines]
+        is_whole, glossary = kind.is_html or self.models[direction].takes_lines, _glossary(fields)
+        lines = [[text] if is_whole else _LINE_END.split(text) for text in texts]
+        requests = [Line(line, glossary=glossary, is_html=kind.is_html) for group in lines for line in group[::2]]
+        in_order = iter(await self._translated(kind, requests))
+        results = [[next(in_order) for _ in group[::2]] for group in lines]
+        choices = [_joined(nbest_lists, group[1::2]) for nbest_lists, group in zip(results, lines, strict=True)]
+        faults = [list(dict.fromkeys(name for best, *_ in group for name in best.faults)) for group in results]
         answer: dict[str, list[Any]] = {"translatedText": [best for best, *_ in choices]}
         if fields["source"] == "auto":
             answer["detectedLanguage"] = [{"confidence": confidence, "language": direction[0]}] * len(texts)
         if alternatives:
             answer["alternatives"] = [others for _, *others in choices]
+        if any(faults):
+            answer["faults"] = faults
         return JSONResponse(answer if isinstance(fields["q"], list) else {key: item for key, (item,) in answer.items()})
 
-    async def _translated(self, kind: TextKind, lines: Sequence[str]) -> list[list[str]]:
-        sentences, translations = sum(math.ceil(len(line) / _CHARACTERS_A_SENTENCE) for line in lines), []
+    async def _translated(self, kind: TextKind, lines: Sequence[Line]) -> list[Sequence[Translation]]:
+        sentences = sum(
+            math.ceil(len(part) / _CHARACTERS_A_SENTENCE) for line in lines for part in line.text.split("\n")
+        )
+        translations = []
         for result in await self._batcher.submit(kind, lines, sentences):
             if isinstance(result, UserError):
                 raise result
@@ -149,11 +163,22 @@ def _alternatives(fields: Mapping[str, Any]) -> int:
         raise UserError("Invalid request: alternatives parameter is not a number.") from error
 
 
-def _joined(lines: Sequence[str], nbest_lists: Sequence[Sequence[str]]) -> list[str]:
+def _glossary(fields: Mapping[str, Any]) -> dict[str, str]:
+    """A form gives it as JSON."""
+    terms = fields.get("glossary") or {}
+    with contextlib.suppress(ValueError, RecursionError):
+        terms = json.loads(terms) if isinstance(terms, str) else terms
+        if isinstance(terms, dict) and all(isinstance(translation, str) for translation in terms.values()):
+            # Half of a surrogate pair is no text.
+            json.dumps(terms, ensure_ascii=False).encode()
+            return terms
+    raise UserError('glossary must be a JSON object from terms to their translations, such as {"file": "Datei"}.')
+
+
+def _joined(nbest_lists: Sequence[Sequence[Translation]], line_ends: Sequence[str]) -> list[str]:
     """The n-th translation of a text has the n-th of each line, or its last where it has fewer."""
-    ends = ["\r" if line.endswith("\r") else "" for line in lines]
-    texts = ("\n".join(text + end for text, end in zip(parts, ends, strict=True)) for parts in by_rank(nbest_lists))
-    return list(dict.fromkeys(texts))
+    ranks = (zip(parts, [*line_ends, ""], strict=True) for parts in by_rank(nbest_lists))
+    return list(dict.fromkeys("".join(part.text + end for part, end in pairs) for pairs in ranks))
 
 
 def _name_of(code: str) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,33 +10,23 @@ import torch
 
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import LinesFailed, UserError
-from sockeye_like.core.extras import install_command
 from sockeye_like.core.languages import Direction, is_same_direction, may_be_same
 from sockeye_like.core.results import Translation
 from sockeye_like.device import cuda
 from sockeye_like.families.family import chosen_languages, languages_of
-from sockeye_like.inference.options import EngineOptions, SearchOptions
+from sockeye_like.inference.options import EngineOptions
 from sockeye_like.inference.text.glossary import Glossary
 from sockeye_like.inference.text.loading import open_translator
 from sockeye_like.inference.text.pipeline import Pipeline
 from sockeye_like.inference.text.requests import FACTOR_MARK, Request, parse_request
 from sockeye_like.serving.options import ServeSettings
-from sockeye_like.storage.lines import is_blank
 from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
-from sockeye_like.tokenizers.markup import SpanKind, find_spans
 from sockeye_like.tokenizers.options import LanguageOptions
-from sockeye_like.tokenizers.sentences import KEPT_LINE_END
-
-logger = logging.getLogger(__name__)
 
 #: The source language and the target language, both known
 LanguagePair = tuple[str, str]
 #: The settings of serve that go to each text model's engine
 ENGINE_SETTINGS = ("engine", "dtype", "restrict_lexicon")
-
-#: White space counts in these elements, so they are kept whole.
-_PREFORMATTED = r"(?i)<(pre|textarea)\b.*?</\1>"
-_SPACES = re.compile(r"\s+")
 
 
 class TextKind(NamedTuple):
@@ -60,24 +49,22 @@ class ServedTextModel:
         self._tag = _tag_for(direction[1], translator.shape.tags, name)
         self._search, self._device, text = settings.search, device, settings.search.text
         self._glossary = Glossary.read(text.glossary, settings.encoding, direction) if text.glossary else None
-        if Pipeline(translator, settings.search, self._glossary).lacks_splitter:
-            message = "%s to %s: a paragraph will be translated whole, which loses sentences. To split them: %s"
-            logger.warning(message, *direction, install_command("data"))
+        #: Whether it takes a text whole, and keeps its line breaks by itself
+        self.takes_lines = Pipeline(translator, settings.search, self._glossary).protects
         self.most_translations = 1 if settings.search.greedy else settings.search.beam_size
         # Whatever the flags and this model cannot do together shows now, and the first request is not slow.
         line = "a" + f"{FACTOR_MARK}a" * translator.tokenizers.factor_counts[0]
-        self.translate(TextKind(direction, False, 1), [line])
+        self.translate(1, [Request(line)])
 
     def translate(
-        self, kind: TextKind, lines: Sequence[str], at_each_step: Callable[[], None] = lambda: None
-    ) -> list[list[str] | UserError]:
-        """The translations of each line, or why it has none."""
-        options = self._options(kind)
-        if kind.is_html:
-            lines = [_on_one_line(line, options.text.protect_pattern) for line in lines]
+        self, nbest: int, requests: Sequence[Request], at_each_step: Callable[[], None] = lambda: None
+    ) -> list[Sequence[Translation] | UserError]:
+        """The translations of each text, or why it has none. All are HTML, or none is."""
+        text = dataclasses.replace(self._search.text, protect=True) if requests[0].is_html else self._search.text
+        options = dataclasses.replace(self._search, text=text, nbest_size=nbest)
         try:
-            tagged = (line if is_blank(line) else self._tag + line for line in lines)
-            requests = [parse_request(Request(line), self._translator.shape) for line in tagged]
+            tagged = (dataclasses.replace(request, tag=self._tag) for request in requests)
+            requests = [parse_request(request, self._translator.shape) for request in tagged]
         except ValueError as error:
             raise UserError(f"A line is not understood: {error}.") from error
         pipeline, causes = Pipeline(self._translator, options, self._glossary, at_each_step=at_each_step), {}
@@ -87,17 +74,9 @@ class ServedTextModel:
         except LinesFailed as error:
             results, causes = error.results, dict(error.causes)
         return [
-            UserError(f"A line cannot be translated: {causes[index]}.")
-            if index in causes
-            else [result.text.replace(KEPT_LINE_END, "\n") if kind.is_html else result.text for result in nbest]
-            for index, nbest in enumerate(results)
+            UserError(f"A line cannot be translated: {causes[index]}.") if index in causes else translations
+            for index, translations in enumerate(results)
         ]
-
-    def _options(self, kind: TextKind) -> SearchOptions:
-        text = self._search.text
-        if kind.is_html:
-            text = dataclasses.replace(text, protect=True, protect_pattern=(*text.protect_pattern, _PREFORMATTED))
-        return dataclasses.replace(self._search, text=text, nbest_size=kind.nbest)
 
 
 def load_text_models(
@@ -139,21 +118,7 @@ def _directions(name: str, given: Sequence[Direction]) -> list[LanguagePair]:
 
 
 def _tag_for(target: str, tags: Sequence[str], name: str) -> str:
-    """What each line must begin with."""
     fitting = [tag for tag in tags if re.fullmatch(rf"[\W_2]*{re.escape(target)}[\W_]*", tag, re.IGNORECASE)]
     if tags and len(fitting) != 1:
         raise UserError(f"{name} has the tags {' '.join(tags)}. Exactly one must name {target}, as <{target}> does.")
-    return f"{fitting[0]} " if tags else ""
-
-
-def _on_one_line(html: str, patterns: Sequence[str]) -> str:
-    """Within a sentence, a line end in HTML is a space. Those in scripts and around blocks stay."""
-    line, parts, done = html.replace("\r\n", "\n").replace("\n", KEPT_LINE_END), [], 0
-    for span in find_spans(line, patterns):
-        start, end = span.start, span.end
-        if span.kind is SpanKind.BLOCK:
-            start = done + len(line[done:start].rstrip())
-            end += len(match[0]) if (match := _SPACES.match(line, end)) else 0
-        parts += [line[done:start].replace(KEPT_LINE_END, " "), line[start:end]]
-        done = end
-    return "".join(parts) + line[done:].replace(KEPT_LINE_END, " ")
+    return fitting[0] if tags else ""

@@ -37,6 +37,7 @@ _TEXT_RECIPE = {
     "validation_size": 0,
     "byte_fallback": False,
     "text_augmentation": 0.0,
+    "term_augmentation": 0.0,
     "end_of_prepending_tag": None,
     "cleaning": None,
     "inherited": None,
@@ -65,7 +66,9 @@ def migrate_config(stored: Content) -> Content:
     if is_native and (is_text or config["task"] == "speech"):
         config["model"] = _MODEL_SETTINGS | config["model"]
     if is_text:
-        config = {"paragraphs": False, **config, "languages": _LANGUAGES | config.get("languages", {})}
+        config = {"paragraphs": False, "terms": False, **config, "languages": _LANGUAGES | config.get("languages", {})}
+    if is_text and not is_native:
+        config["pretrained"] = {"seldom_read": ""} | config["pretrained"]
     return _NATIVE_TEXT_CONFIG | config if is_text and is_native else config
 
 
@@ -75,7 +78,7 @@ def migrate_prepared(stored: Content) -> Content:
     if info["task"] in _TEXT_TASKS:
         info = {**_TEXT_INFO, "languages": [[None, None] for _ in info["corpora"]], **info}
         info["recipe"] = _TEXT_RECIPE | info["recipe"]
-        info["statistics"] = {"variants": 0} | info["statistics"]
+        info["statistics"] = {"variants": 0, "with_terms": 0} | info["statistics"]
     if info["task"] == "speech":
         info = migrate_speech_info(info)
     return info | {"format": PREPARED_FORMAT}

@@ -115,8 +115,8 @@ def _yields_to_run(name: str, reader: Reader[TaskSettings], run: EarlierRun) -> 
     change, source = reader.flags.options[name].change, reader.origin(name).source
     if change not in (Change.NEVER, Change.ON_RESUME):
         return False
-    if name == "subword" and source is Source.DEFAULT and run.values.get(name) == "none":
-        # What auto would decide now is no reason to refuse a run without subwords.
+    if source is Source.DEFAULT and (name, run.values.get(name)) in (("subword", "none"), ("extend_vocab", False)):
+        # What the default would decide now is no reason to refuse a run that has done without.
         return True
     if change is Change.ON_RESUME and source is Source.DEFAULT and reader.origin(name).layer:
         # A typed flag has overridden it.

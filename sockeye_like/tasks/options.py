@@ -39,7 +39,7 @@ from sockeye_like.tokenizers.options import SIDES, LanguageOptions
 _OF_A_SOURCE = (
     *("source", "source_vocab", "shared_vocab", "language_tag", "encoder", "rnn_one_way"),
     *("validation_source", "validation_source_factors", "validation_target_factors"),
-    *("source_lang", "prompt", "chat_template", "text_augmentation", "end_of_prepending_tag"),
+    *("source_lang", "prompt", "chat_template", "text_augmentation", "term_augmentation", "end_of_prepending_tag"),
     *options_of(FactorOptions),
     *options_of(FactorModelOptions),
     *options_of(SelectionOptions),
@@ -131,7 +131,7 @@ class TextPrepareSettings(PrepareSettings):
     data_names: ClassVar[tuple[str, ...]] = ("source", "target")
 
     finetune: str | None = same_as(StartOptions, "finetune", help="Use the tokenizer of this model, as train will.")
-    extend_vocab: bool = same_as(StartOptions, "extend_vocab")
+    extend_vocab: bool | None = same_as(StartOptions, "extend_vocab")
     corpus: CorpusOptions = group(CorpusOptions)
     validation: ValidationOptions = group(ValidationOptions)
     languages: LanguageOptions = group(LanguageOptions)
@@ -139,7 +139,7 @@ class TextPrepareSettings(PrepareSettings):
     requirements = VOCABULARY_REQUIREMENTS | {
         ("prompt", "chat_template"): NEEDS_PARENT,
         SUPERSEDED: not_using("finetune"),
-        "seed": having("--subword, --text-augmentation or --extend-vocab", lambda settings: settings.is_random),
+        "seed": having("--subword, augmentation or --extend-vocab", lambda settings: settings.is_random),
     }
 
     def data_errors(self) -> Iterator[str]:
@@ -151,7 +151,10 @@ class TextPrepareSettings(PrepareSettings):
 
     @property
     def is_random(self) -> bool:
-        return bool(self.corpus.subwords.may_learn or self.corpus.text_augmentation or self.extend_vocab)
+        corpus = self.corpus
+        return bool(
+            corpus.subwords.may_learn or corpus.text_augmentation or corpus.term_augmentation or self.extend_vocab
+        )
 
     def extra_errors(self) -> Iterator[str]:
         yield from super().extra_errors()
@@ -199,7 +202,7 @@ class SpeechPrepareSettings(PrepareSettings):
     data_names = ("manifest",)
 
     finetune: str | None = same_as(StartOptions, "finetune", help="Use the tokenizer of this model, as train will.")
-    extend_vocab: bool = same_as(StartOptions, "extend_vocab")
+    extend_vocab: bool | None = same_as(StartOptions, "extend_vocab")
     recordings: RecordingOptions = group(RecordingOptions)
 
     requirements = {

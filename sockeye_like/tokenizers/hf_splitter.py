@@ -1,10 +1,14 @@
 """From lines to the tokens of a transformers tokenizer, and back."""
 
+import copy
 import json
+import re
 import threading
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
+
+import regex
 
 from sockeye_like.storage.lines import split_tokens
 
@@ -12,6 +16,11 @@ from sockeye_like.storage.lines import split_tokens
 _LOCK = threading.Lock()
 #: Lines that begin and end differently, to find out which tokens of a prompt stay the same beside any line
 _PROBES = ("A b.", "zz 1", "(q)?", '"x,"', "the end")
+#: No tokenizer has this character for private use, or changes it. So it holds the place of one that would be changed.
+_HOLDER = "\ue000"
+_NOT_ASCII = re.compile(r"[^\s\x00-\x7f]")
+#: Unicode's compatibility forms turn 10³ into 103 and 1½ into 11⁄2.
+CHANGES_MEANING = regex.compile(r"[\p{No}\p{Nl}\p{Lm}™℠]")
 
 
 class HfSplitter:
@@ -23,8 +32,14 @@ class HfSplitter:
     def __init__(
         self, tokenizer: Any, tokens: Sequence[str], side: int, head: str = "", tail: str = "", spells: bool = False
     ) -> None:
-        """With `spells`, a stretch of unknown characters gives a token for each, which a vocabulary can gain."""
-        self._tokenizer, self._tokens, self._head, self._tail, self._spells = tokenizer, tokens, head, tail, spells
+        """With `spells`, a stretch of unknown characters gives a token for each, which a vocabulary can gain.
+
+        So does a character among the `tokens` that the tokenizer would change: any in a target, and in a source one
+        whose meaning would change.
+        """
+        self._side, self._changes = side, dict[str, bool]()
+        self._kept: Container[str] | None = {token for token in tokens if len(token) == 1} if spells else ()
+        self._tokenizer, self._tokens, self._head, self._tail, self.spells = tokenizer, tokens, head, tail, spells
         self._argument = ("text", "text_target")[side]
         # Marian's and M2M100's tokenizers give no offsets, but they have a SentencePiece model.
         self._subwords = getattr(tokenizer, ("spm_source", "spm_target")[side], getattr(tokenizer, "sp_model", None))
@@ -39,9 +54,38 @@ class HfSplitter:
     def ids(self, text: str) -> list[int]:
         return list(self._encoding(text)["input_ids"])
 
+    def keeping(self, characters: Container[str] | None) -> "HfSplitter":
+        """A copy that leaves other characters unchanged. None stands for all, which a vocabulary is about to gain."""
+        other = copy.copy(self)
+        other._kept = characters
+        return other
+
+    def changes(self, character: str) -> bool:
+        """Whether the tokenizer would put something else in the place of this visible character."""
+        if character not in self._changes:
+            is_visible = len(character) == 1 and unicodedata.category(character)[0] not in "CZ"
+            is_lost = is_visible and character not in self.join(tokens := self._split(f"a{character}a")) + "".join(
+                tokens
+            )
+            self._changes[character] = is_lost and _HOLDER in self._split(_HOLDER)
+        return self._changes[character]
+
     def split(self, line: str) -> list[str]:
-        if not (line := unicodedata.normalize("NFC", line.strip())):
-            return []
+        line, held = unicodedata.normalize("NFC", line.strip()), list[str]()
+
+        def hold(match: re.Match[str]) -> str:
+            is_wanted = (self._kept is None or match[0] in self._kept) and (
+                self._side or CHANGES_MEANING.match(match[0])
+            )
+            if match[0] != _HOLDER and not (is_wanted and self.changes(match[0])):
+                return match[0]
+            held.append(match[0])
+            return _HOLDER
+
+        tokens = self._split(_NOT_ASCII.sub(hold, line) if self.spells else line) if line else []
+        return [held.pop(0) if held and token == _HOLDER else token for token in tokens]
+
+    def _split(self, line: str) -> list[str]:
         # A line that spells a special token is still text.
         if not any(token in line for token in self._special):
             text = self._head + line + self._tail
@@ -64,7 +108,7 @@ class HfSplitter:
     @property
     def signature(self) -> str:
         """What the tokens of a line depend on beside the vocabulary."""
-        return json.dumps([self._head[-2:] if self._head[-1:].isspace() else "", self._merging, self._spells])
+        return json.dumps([self._head[-2:] if self._head[-1:].isspace() else "", self._merging, self.spells])
 
     def _encoding(self, text: str, **more: bool) -> Any:
         with _LOCK:
@@ -81,7 +125,7 @@ class HfSplitter:
         tokens: list[str] = []
         for place in places:
             stretch = stretches.get(place)
-            tokens += stretch if stretch and self._spells else [stretch or self._tokens[ids[place]]]
+            tokens += stretch if stretch and self.spells else [stretch or self._tokens[ids[place]]]
         return tokens
 
     def _unknown_stretches(self, text: str, encoding: Any, places: Sequence[int]) -> Iterator[str]:

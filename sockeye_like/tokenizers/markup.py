@@ -1,65 +1,18 @@
-"""The parts of a line that must come through translation as they are."""
+"""The grammar of what is no prose in a line: HTML, Markdown, reST, ICU messages, placeholders, addresses and codes.
 
+Whatever a rule repeats has a bound, or ends where the next try would begin. So time grows only with a line's length.
+"""
+
+import contextlib
 import enum
-import functools
-from collections.abc import Sequence
+import html
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from html.parser import HTMLParser
 
 import regex
 
-from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import FLAG, IN_WORD
-
-_PRINTF = r"[-+#0]{0,3}(?:\d{1,3}|\*)?(?:\.\d{1,3})?(?:hh?|ll?|z)?[sdifuxXeEgGcorp@]"
-_POSITIONAL = regex.compile(rf"%{_PRINTF}|\{{(?:[:!][^{{}}]*)?\}}")
-_URL_CHARACTER = r"[^\s<>\"“”«»()\p{Han}\p{Hiragana}\p{Katakana}\p{So}\u3000-\u303f\uff00-\uff65]"
-_URL_PART = rf"(?:{_URL_CHARACTER}|\({_URL_CHARACTER}{{0,200}}\))"
-_NO_END = r"(?<![.,;:!?'’\]])"
-_ATTRIBUTES = r"""(?:[^<>"'\n]|"[^"\n]{0,2000}+"|'[^'\n]{0,2000}+'){0,2000}+"""
-#: Whatever is repeated has a bound, so that a line of a million brackets takes no longer than its length.
-_ANYWHERE = (
-    r"<(?P<whole>(?i:code|kbd|samp|var))\b[^<>\n]{0,500}>[^\n]{0,2000}?</(?P=whole)>",
-    r"(?<![a-zA-Z])`[^`\n]{1,200}`",
-    r"\{%[^\n]{0,200}?%\}|\[\[[^\[\]\n]{1,200}\]\]|<%[^\n]{0,200}?%>",
-    r"[$%#]?\{(?:[^{}\n]|\{(?:[^{}\n]|\{[^{}\n]{0,200}+\}){0,200}+\}){0,300}+\}",
-    rf"(?<!\d)%(?:[A-Z_]{{2,40}}%|(?:\d{{1,2}}\$|\(\w{{1,60}}\))?{_PRINTF}|\d{{1,2}}(?!\d))|%%",
-    r"\$[A-Z_][A-Z0-9_]{1,60}",
-    r"&(?:[a-zA-Z]{2,10}|#\d{1,7}|#[xX][0-9a-fA-F]{1,6});",
-)
-_AT_A_WORD = (
-    rf"(?:[a-zA-Z][a-zA-Z+]{{1,15}}://|www\.|mailto:){_URL_PART}{{1,2000}}{_NO_END}",
-    r"(?a:\w[\w.+\-]{0,63})@[\w\-]{1,63}(?:\.[a-zA-Z0-9\-]{1,63}){1,8}",
-    rf"(?:[a-z0-9\-]{{1,63}}\.){{1,5}}(?:com|org|net|edu|gov|io|de|fr|uk|eu)\b(?:/{_URL_PART}{{0,2000}}{_NO_END})?",
-    rf"(?a:(?:(?<![</:.])[~.]?/[\w.\-]{{1,100}}/|[A-Z]:\\)[\w./\\\-]{{1,500}}){_NO_END}",
-    rf"[@#][a-zA-Z](?:_|{IN_WORD}){{1,60}}",
-    r"v?\d{1,4}(?:\.\d{1,4}){2,5}(?![.,]?\d)",
-    r"[a-zA-Z0-9]{1,60}(?:_[a-zA-Z0-9]{1,60}){1,12}(?:\.[a-z]{1,5}\b)?|(?a:[\w\-]{1,60})\.(?:txt|pdf|docx?|csv|json|png|jpg|exe)\b",
-    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|0x[0-9a-fA-F]{1,64}|(?:[a-z]{0,20}\d{1,20}[a-z]{1,20}\d)[a-zA-Z0-9]{0,64}",
-    # Codes such as A4, XK-47B and 4U9525, but not 2ND or 20-YEAR-OLD
-    r"(?:[A-Z]{1,12}(?:-[A-Z]{1,12}){0,3}-?|\d{1,12}[A-Z]{1,12})\d[A-Z0-9]{0,40}(?:-[A-Z0-9]{1,40}){0,8}(?![a-z])",
-    # Smaller numbers may become words, and those with separators are written differently in each language.
-    r"(?<!\d[.,:])\d{3,64}+(?![.,:]\d|[a-zA-Z])",
-)
-_EMOJI = r"(?=\p{Emoji_Presentation}|\p{Emoji}\ufe0f|[0-9#*]\u20e3|[©®™])\X"
-_SPANS = regex.compile(
-    rf"(?P<sign>{FLAG}|{_EMOJI}|\\[nt]|<!--[^\n]{{0,2000}}?-->|<[!?][a-zA-Z][^<>\n]{{0,500}}>)"
-    rf"|(?P<script><(?P<element>(?i:script|style))\b[^\n]{{0,20000}}?</(?P=element)>)"
-    rf"|{'|'.join(_ANYWHERE)}|(?<![a-zA-Z0-9_])(?:{'|'.join(_AT_A_WORD)})"
-    # "x<y and a>b" has no tag.
-    rf"|(?!(?<=\w)<\w{{1,40}} [\w ]{{1,200}}>)"
-    rf"<(?P<closes>/)?(?P<name>[a-zA-Z0-9][\w:.\-]{{0,40}})(?:[\s/]{_ATTRIBUTES})?>"
-)
-#: Most lines have none of these, and looking for them is many times as fast.
-_MAY_HAVE_SPANS = regex.compile(
-    r"[<`{\[%$&@#/\\_\d\u2190-\u2bff\u3297\u3299\ufe0f\U0001f000-\U0001faff©®™]|\.[a-z]|mailto:"
-)
-_BLOCKS = set(
-    "article aside blockquote body br button caption dd div dl dt figcaption footer h1 h2 h3 h4 h5 h6 head header hr "
-    "html li main nav ol option p pre section table tbody td tfoot th thead title tr ul".split()
-)
-_EMPTY = {"img", "input", "link", "meta", "wbr"}
-_PATTERN_SECONDS, _MOST_DEPTH = 5, 100
-_compiled = functools.lru_cache(64)(regex.compile)
 
 
 class SpanKind(enum.Enum):
@@ -69,7 +22,7 @@ class SpanKind(enum.Enum):
     SIGN = enum.auto()
     OPENING = enum.auto()
     CLOSING = enum.auto()
-    #: A tag that no sentence runs across, such as ``<p>``
+    #: No sentence runs across it, as with ``<p>`` or a line break.
     BLOCK = enum.auto()
 
 
@@ -78,66 +31,231 @@ class Span:
     text: str
     kind: SpanKind
     start: int
-    #: A tag's name, in lower case
+    #: What an opening and its closing have in common, such as a tag's name in lower case
     name: str = ""
+    #: Whether a program fills it by its place among its like, so that those must keep their order
+    is_positional: bool = False
+    #: The start and the end of each branch of an ICU message, in the line
+    branches: tuple[tuple[int, int], ...] = ()
 
     @property
     def end(self) -> int:
         return self.start + len(self.text)
 
-    @property
-    def is_positional(self) -> bool:
-        """Whether a program fills it by its place among its like, so that those must keep their order."""
-        return bool(_POSITIONAL.fullmatch(self.text))
+
+def _braces(excluded: str, depth: int = 6) -> str:
+    inner = f"|{_braces(excluded, depth - 1)}" if depth > 1 else ""
+    return rf"\{{(?:[^{{}}{excluded}]{{1,2000}}+{inner}){{0,100}}+\}}"
 
 
-def placeholder(number: int) -> str:
-    """What a model sees in place of a sentence's word-like span with that number, from 0."""
-    return f"X{number + 1}"
+_PRINTF = r"[-+#0]{0,3}(?:\d{1,3}|\*)?(?:\.\d{1,3})?(?:hh?|ll?|z)?[sdifuxXeEgGcorp@]"
+_URL_CHARACTER = r"[^\s<>\"`“”«»()\p{Han}\p{Hiragana}\p{Katakana}\p{So}\u3000-\u303f\uff00-\uff65]"
+_URL_PART = rf"(?:{_URL_CHARACTER}|\({_URL_CHARACTER}{{0,200}}\))"
+_NO_END = r"(?<![.,;:!?'’\]*])"
+_ROLE = r"(?::[a-z][\w+\-]{0,30}){1,2}:"
+_CODE = r"(?<!`)(?P<ticks>`{1,8})(?!`)[^\n]{1,1000}?(?<!`)(?P=ticks)(?!`)"
+_FENCE = r"[ \t]*+(?P<fence>`{3,}+|~~~(?!~))[^`\n]*+"
+_ICU = r"\{\s*\w{1,60}\s*,\s*(?:plural|select|selectordinal)\s*,"
+_NEW_WORD = r"(?<![a-zA-Z0-9_])"
+
+#: Each rule is a kind and a pattern. At one place the first that fits wins. These hold outside HTML only.
+_OF_PLAIN_TEXT = (
+    ("BLOCK", rf"^{_FENCE}(?:$(?s:.*?)(?:^[ \t]*(?P=fence)`*[ \t\r]*$|\Z))"),
+    ("BLOCK", r"[\n\t]|::(?=[ \r]*+$)"),
+    # Bullets, headings, quotations, check boxes, directives and the targets of links
+    ("BLOCK", r"^[ \t]*+(?:(?:[-*+•>]|#{1,6}|\[[ xX]\])[ \t]+|>(?=>)){1,12}"),
+    ("BLOCK", r"^[ \t]*+(?:\.\. [\w:\-| ]{1,60}::?(?!\S)|\[[^\[\]\n]{1,60}\]:(?= ))"),
+    # The cells of a table
+    ("BLOCK", r"\|(?<=^ *\|(?:.{0,2000}\|)?)(?=.{0,2000}+$(?<=\|[ \r]*))"),
+    ("WORD", rf"{_NEW_WORD}(?:__[a-z][a-z0-9_]{{0,60}}__|\|[\w\-]{{1,40}}\|)(?!\w)"),
+    ("SIGN", r"\[\^[\w\-]{1,40}\]|\[[\w#*\-]{1,40}\]_(?!\w)"),
+    # A pair has a label to translate between its opening and its closing.
+    (
+        "PAIR",
+        r"(?P<opening>(?<!\w)!?\[)(?P<label>(?:[^\[\]\n]|\[[^\[\]\n]{0,200}+\]){1,500}+)"
+        r"\](?:\((?:[^()\n]|\([^()\n]{0,200}+\)){1,2000}+\)|\[[^\[\]\n]{0,60}+\])",
+    ),
+    ("PAIR", r"(?P<opening>:(?:ref|term|doc):`)(?P<label>[^`<\n]{1,500}?) <[^`\n]{1,2000}+`"),
+    ("PAIR", r"(?P<opening>(?<![\w`:])`)(?P<label>[^`<\n]{1,500}?) <[^`\n]{1,2000}+`__?"),
+    ("PAIR", r"(?P<opening>:(?:dfn|emphasis|strong):`)(?P<label>[^`\n]{1,500}+)`"),
+    (
+        "PAIR",
+        r"(?<![\w*~\\])(?P<opening>\*{1,3}+|_{1,3}+|~~)(?![\s*_~])"
+        rf"(?P<label>(?:(?>{_CODE})|\\.|(?<=[a-zA-Z0-9])_(?=[a-zA-Z0-9])|(?!(?<![*_])(?P=opening)(?![*_])).){{1,1000}}+)"
+        r"(?<!\s)(?P=opening)(?![a-zA-Z0-9])",
+    ),
+)
+_OF_ANY_TEXT = (
+    ("SIGN", rf"{FLAG}|(?=\p{{Emoji_Presentation}}|\p{{Emoji}}\ufe0f|[0-9#*]\u20e3|[©®™])\X|\\[nrt]"),
+    ("ENTITY", r"&(?:[a-zA-Z][a-zA-Z0-9]{1,30}|#\d{1,7}|#[xX][0-9a-fA-F]{1,6});"),
+    ("WORD", rf"(?:{_ROLE}|(?<![a-zA-Z])){_CODE}(?:__?(?!\w))?|\\[\\`*_\[\]|<># ]"),
+    ("WORD", r"\{%[^\n]{0,200}?%\}|\[\[[^\[\]\n]{1,200}\]\]|<%[^\n]{0,200}?%>"),
+    ("ICU", rf"(?={_ICU}){_braces('')}"),
+    ("POSITIONAL", rf"\{{(?:[:!][^{{}}\n]{{0,60}})?\}}|(?<!\d)(?!%[A-Z_]{{2,40}}%)%{_PRINTF}"),
+    ("WORD", "[$%#]?" + _braces(r"\n")),
+    ("WORD", rf"(?<!\d)%(?:[A-Z_]{{2,40}}%|(?:\d{{1,2}}\$|\(\w{{1,60}}\)){_PRINTF}|\d{{1,2}}(?!\d))|%%"),
+    ("WORD", r"\$[A-Z_][A-Z0-9_]{1,60}|<(?:[a-z+]{2,16}://|[\w.+\-]{1,64}@)[^\s<>]{1,2000}>"),
+    # Some libraries number their tags, which HTML does not allow.
+    ("NUMBERED_TAG", r"<(?P<closes>/)?(?P<name>\d\w{0,40})(?P<is_empty> ?/)?>"),
+    # What may be a tag goes to the tokenizer. "x<y and a>b" has none.
+    (
+        "HTML",
+        r"""(?!(?<=\w)<\w{1,40} [\w ]{1,200}>)<(?=!--(?:[^<]|<(?!!--)){0,20000}?-->|[a-zA-Z/!?]"""
+        r"""(?:[^<>"']|"[^"]{0,20000}+"|'[^']{0,2000}+'){0,2000}+>)""",
+    ),
+    *(
+        ("WORD", f"{_NEW_WORD}(?:{pattern})")
+        for pattern in (
+            rf"(?:[a-zA-Z][a-zA-Z+]{{1,15}}://|www\.|mailto:){_URL_PART}{{1,2000}}{_NO_END}",
+            r"(?a:\w[\w.+\-]{0,63})@[\w\-]{1,63}(?:\.[a-zA-Z0-9\-]{1,63}){1,8}",
+            rf"(?:[a-z0-9\-]{{1,63}}\.){{1,5}}(?:com|org|net|edu|gov|io|de|fr|uk|eu)\b(?:/{_URL_PART}{{0,2000}}{_NO_END})?",
+            rf"(?a:(?:(?<![</:.])[~.]?/[\w.\-]{{1,100}}/|[A-Z]:\\)[\w./\\\-]{{1,500}}){_NO_END}",
+            rf"[@#][a-zA-Z](?:_|{IN_WORD}){{1,60}}",
+            r"v?\d{1,4}(?:\.\d{1,4}){2,5}(?![.,]?\d)",
+            r"[a-zA-Z0-9]{1,60}(?:_[a-zA-Z0-9]{1,60}){1,12}(?:\.[a-z]{1,5}\b)?",
+            r"(?a:[\w\-]{1,60})\.(?:txt|pdf|docx?|csv|json|png|jpg|exe)\b",
+            r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|0x[0-9a-fA-F]{1,64}",
+            r"(?:[a-z]{0,20}\d{1,20}[a-z]{1,20}\d)[a-zA-Z0-9]{0,64}",
+            # Codes such as A4, XK-47B and 4U9525, but not 2ND or 20-YEAR-OLD
+            r"(?:[A-Z]{1,12}(?:-[A-Z]{1,12}){0,3}-?|\d{1,12}[A-Z]{1,12})\d[A-Z0-9]{0,40}(?:-[A-Z0-9]{1,40}){0,8}(?![a-z])",
+            # Smaller numbers may become words, and those with separators are written differently in each language.
+            r"(?<!\d[.,:]|\d[\xa0\u202f])\d{3,64}+(?![.,:\xa0\u202f]\d|[a-zA-Z])",
+        )
+    ),
+)
+_PLAIN_TEXT, _HTML = (
+    regex.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in rules), regex.MULTILINE)
+    for rules in ((*_OF_PLAIN_TEXT, *_OF_ANY_TEXT), _OF_ANY_TEXT)
+)
+#: Most lines have none of these, and looking for them is many times as fast.
+_MAY_HAVE_SPANS = regex.compile(
+    r"[<>`{\[%$&@#/\\_*~|\n\t\d\u2190-\u2bff\u3297\u3299\ufe0f\U0001f000-\U0001faff©®™]|\.[a-z.]|::|mailto:|^ *[-+•]"
+)
+_BRANCH, _FENCE_LINE = regex.compile(_braces("")), regex.compile(rf"{_FENCE}\Z")
+
+_BLOCKS = set(
+    "address article aside blockquote body br button caption dd details dialog div dl dt fieldset figcaption figure "
+    "footer form h1 h2 h3 h4 h5 h6 head header hr html legend li main nav ol option p pre script section select style "
+    "summary table tbody td textarea tfoot th thead title tr ul".split()
+)
+_EMPTY = {"area", "base", "col", "embed", "img", "input", "link", "meta", "source", "track"}
+_NO_PROSE = {"code", "kbd", "math", "pre", "samp", "script", "style", "svg", "textarea", "var"}
+_LONGEST_ELEMENT, _MOST_DEPTH = 25_000, 20
+_QUOTES = {'"': "quot", "“": "ldquo", "”": "ldquo", "«": "laquo", "»": "laquo"}
 
 
-def find_spans(line: str, patterns: Sequence[str] = ()) -> list[Span]:
-    """The spans in their order. Where the user's `patterns` overlap the usual ones, the two make one span."""
-    every = [Span(match[0], SpanKind.WORD, match.start()) for pattern in patterns for match in _matches(pattern, line)]
-    every += map(_span_of, _SPANS.finditer(line)) if _MAY_HAVE_SPANS.search(line) else ()
-    spans: list[Span] = []
-    for span in sorted(every, key=lambda span: (span.start, -len(span.text))):
-        if not spans or span.start >= spans[-1].end:
-            spans.append(span)
-        elif span.end > spans[-1].end:
-            spans[-1] = Span(line[spans[-1].start : span.end], SpanKind.WORD, spans[-1].start)
-    return spans
+def parse(line: str, is_html: bool = False, offset: int = 0) -> Iterator[Span]:
+    """The spans in their order. In HTML, line breaks are spaces, and asterisks and brackets are text."""
+    place, open_quotes = 0, set[str]()
+    rules = _HTML if is_html else _PLAIN_TEXT
+    while (place or _MAY_HAVE_SPANS.search(line)) and (match := rules.search(line, place)):
+        (start, place), text, rule = match.span(), match[0], match.lastgroup or ""
+        if rule == "PAIR":
+            first, last = match.span("label")
+            name = match["opening"].lstrip("!")
+            yield Span(match["opening"], SpanKind.OPENING, offset + start, name)
+            yield from (
+                span for span in parse(match["label"], is_html, offset + first) if span.kind is not SpanKind.BLOCK
+            )
+            yield Span(line[last:place], SpanKind.CLOSING, offset + last, name)
+        elif rule == "HTML":
+            text, kind, name = _Tokenizer(line[start : start + _LONGEST_ELEMENT]).first_span()
+            place = start + max(1, len(text))
+            yield from [Span(text, kind, offset + start, name)] if text else ()
+        elif rule == "NUMBERED_TAG":
+            kind = SpanKind.CLOSING if match["closes"] else SpanKind.SIGN if match["is_empty"] else SpanKind.OPENING
+            yield Span(text, kind, offset + start, match["name"])
+        elif rule == "ENTITY":
+            yield from _entity(text, offset + start, open_quotes)
+        elif rule == "ICU":
+            found = _BRANCH.finditer(line, start + 1, place - 1)
+            branches = tuple((offset + branch.start() + 1, offset + branch.end() - 1) for branch in found)
+            yield Span(text, SpanKind.WORD, offset + start, branches=branches)
+        else:
+            is_positional = rule == "POSITIONAL"
+            yield Span(text, SpanKind.WORD if is_positional else SpanKind[rule], offset + start, "", is_positional)
 
 
-def partners(spans: Sequence[Span]) -> dict[Span, Span]:
-    """From each opening tag to its closing one, and back. Those that would cross others are left without."""
-    pairs, opened = {}, list[Span]()
-    for span in spans:
-        if span.kind is SpanKind.OPENING and len(opened) < _MOST_DEPTH:
-            opened.append(span)
-        elif span.kind is SpanKind.CLOSING and span.name in (names := [tag.name for tag in opened[::-1]]):
-            del opened[len(opened) - names.index(span.name) :]
-            opening = opened.pop()
-            pairs[opening], pairs[span] = span, opening
-    return pairs
+def in_fences(lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """Each line, and whether it belongs to a fenced block of code in Markdown."""
+    fence = ""
+    for line in lines:
+        match = _FENCE_LINE.match(line)
+        yield line, bool(fence or match)
+        if match and not fence:
+            fence = match["fence"]
+        elif match and match["fence"].startswith(fence) and line.strip() == match["fence"]:
+            fence = ""
 
 
-def _span_of(match: "regex.Match[str]") -> Span:
-    name, kind = (match["name"] or "").lower(), SpanKind.SIGN if match["sign"] else SpanKind.WORD
-    if match["script"] or name in _BLOCKS:
-        kind = SpanKind.BLOCK
-    elif match["closes"]:
-        kind = SpanKind.CLOSING
-    elif name:
-        kind = SpanKind.SIGN if name in _EMPTY or match[0].endswith("/>") else SpanKind.OPENING
-    return Span(match[0], kind, match.start(), name)
+def _entity(text: str, start: int, open_quotes: set[str]) -> Iterator[Span]:
+    """One that spells a part of a word is no span, since the model must see the word whole."""
+    character = html.unescape(text)
+    if name := _QUOTES.get(character):
+        open_quotes ^= {name}
+        yield Span(text, SpanKind.OPENING if name in open_quotes else SpanKind.CLOSING, start, name)
+    elif not (character.isalpha() or character in ("'", "’", "\xad")):
+        is_sign = character.isspace() or character in "–—…©®™·•"
+        yield Span(text, SpanKind.SIGN if is_sign else SpanKind.WORD, start)
 
 
-def _matches(pattern: str, line: str) -> list["regex.Match[str]"]:
-    try:
-        matches = list(_compiled(pattern).finditer(line, timeout=_PATTERN_SECONDS))
-    except TimeoutError as error:
-        raise UserError(
-            f"--protect-pattern {pattern} takes over {_PATTERN_SECONDS} s on a line. Simplify it."
-        ) from error
-    return [match for match in matches if match[0].strip() and "\n" not in match[0]]
+class _Tokenizer(HTMLParser):
+    """Reads the tag that a text begins with. An element that is not to be translated is read to its end."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self._text, self._end, self._kind, self._name = text, 0, SpanKind.SIGN, ""
+        #: Within such an element, how many of its name are open
+        self._depth = 0
+
+    def first_span(self) -> tuple[str, SpanKind, str]:
+        """Its text is empty if there is no tag."""
+        # The parser counts places by line, and asserts that a declaration is well-formed.
+        with contextlib.suppress(StopIteration, AssertionError):
+            self.feed(self._text.replace("\n", " "))
+        return self._text[: self._end], self._kind, self._name
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if self._depth:
+            self._depth += tag == self._name
+            return self._stop() if self._depth > _MOST_DEPTH else None
+        self._end, self._name, values = len(self.get_starttag_text() or ""), tag, dict(attrs)
+        self._kind = SpanKind.BLOCK if tag in _BLOCKS else SpanKind.SIGN if tag in _EMPTY else SpanKind.OPENING
+        is_barred = (values.get("translate") or "").lower() == "no" or "notranslate" in (
+            values.get("class") or ""
+        ).split()
+        if tag in _EMPTY or not (is_barred or tag in _NO_PROSE):
+            self._stop()
+        if f"</{tag}" not in self._text.lower():
+            # The element goes on in the next line, or a sentence names the tag.
+            self._stop(len(self._text) if is_barred else None)
+        self._depth = 1
+
+    def handle_startendtag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if not self._depth:
+            self._name, self._kind = tag, SpanKind.BLOCK if tag in _BLOCKS else SpanKind.SIGN
+            self._stop(len(self.get_starttag_text() or ""))
+
+    def handle_endtag(self, tag: str) -> None:
+        is_block, end = tag in _BLOCKS, self._text.index(">", self.getpos()[1]) + 1
+        if not self._depth:
+            self._name, self._kind = tag, SpanKind.BLOCK if is_block else SpanKind.CLOSING
+            self._stop(end)
+        self._depth -= tag == self._name
+        if not self._depth:
+            self._kind = SpanKind.BLOCK if is_block else SpanKind.WORD
+            self._stop(end)
+
+    def handle_comment(self, data: str) -> None:
+        if not self._depth:
+            self._stop(self._text.index(">", self._text.replace("\n", " ").index(data) + len(data)) + 1)
+
+    handle_decl = handle_pi = unknown_decl = handle_comment  # type: ignore[assignment]
+
+    def handle_data(self, data: str) -> None:
+        if not self._depth:
+            self._stop()
+
+    def _stop(self, end: int | None = None) -> None:
+        self._end = self._end if end is None else end
+        raise StopIteration

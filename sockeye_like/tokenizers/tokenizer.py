@@ -1,8 +1,8 @@
 """The tokenizer of each side, which turns text into ids and knows its special ones, and their files."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,11 +42,6 @@ class Tokenizer:
         lines = itertools.zip_longest(self.vocabularies, [text, *factors])
         return [vocabulary.encode(self.splitter.split(line or "")) for vocabulary, line in lines]
 
-    def has_pieces_for(self, text: str) -> bool:
-        """Whether it spells `text` without the unknown symbol or SentencePiece's bytes."""
-        tokens = self.splitter.split(text)
-        return not (self.vocabulary.lacking(tokens) or any(token.startswith("<0x") for token in tokens))
-
     def lacks(self, text: str) -> bool:
         return bool(self.vocabulary.lacking(self.splitter.split(text)))
 
@@ -80,6 +75,27 @@ class Tokenizers(NamedTuple):
         signatures = [side.splitter.signature for side in self if isinstance(side.splitter, HfSplitter)]
         return " ".join(signatures) or None
 
+    @property
+    def may_lack_characters(self) -> bool:
+        """Whether it takes raw text, has no bytes of ours to spell with, and can be extended."""
+        splitter = self.target.splitter
+        return (
+            splitter.spells
+            if isinstance(splitter, HfSplitter)
+            else isinstance(splitter, Subwords) and not splitter.byte_pieces()
+        )
+
+    def keeping(self, characters: Container[str] | None) -> "Tokenizers":
+        """See `HfSplitter.keeping`. Our own subwords change no character."""
+        return Tokenizers(
+            *(
+                replace(side, splitter=side.splitter.keeping(characters))
+                if isinstance(side.splitter, HfSplitter)
+                else side
+                for side in self
+            )
+        )
+
     def with_vocabularies(self, vocabularies: Sequence[Sequence[Vocabulary]]) -> "Tokenizers":
         sides = zip(self, vocabularies, strict=True)
         return Tokenizers(*(Tokenizer(side.splitter, words, factors) for side, (words, *factors) in sides))
@@ -87,9 +103,8 @@ class Tokenizers(NamedTuple):
     def with_tokens_in(self, folder: Path) -> "Tokenizers":
         """A pretrained model's tokenizers, with the vocabularies of prepared data."""
         sides = zip(self, _SIDE_NAMES, strict=True)
-        return self.with_vocabularies(
-            [[side.vocabulary.with_tokens(read_tokens(folder / vocabulary_name(name)))] for side, name in sides]
-        )
+        stored = [[side.vocabulary.with_tokens(read_tokens(folder / vocabulary_name(name)))] for side, name in sides]
+        return self.with_vocabularies(stored).keeping(set(stored[1][0].tokens))
 
     def row_splitter(self, is_tagged: bool) -> "RowSplitter":
         return RowSplitter([side.splitter for side in self], self.factor_counts, is_tagged)

@@ -44,7 +44,7 @@ class UnknownTokens:
         if self._unknown:
             logger.warning(
                 "%s: %s. The model's vocabulary lacks %d of its %d tokens, such as %s. "
-                "Fine-tuning with --extend-vocab adds them.",
+                "Fine-tuning on such text can add them.",
                 *(title, describe_lines(self._lines, "with unknown tokens", self._first_lines)),
                 *(self._unknown, self._total, _commonest(self._counts)),
             )

@@ -44,6 +44,8 @@ class Vocabulary:
         self.special = special or SpecialIds(*(self._ids[symbol] for symbol in RESERVED))
         pad, unknown, start, end = self.special
         self.unknown_token = tokens[unknown]
+        #: A vocabulary of bytes has no unknown symbol, and names the end symbol in its place.
+        self.unknown_ids = () if unknown == end else (unknown,)
         spare = [index for index, token in enumerate(tokens) if token == f"<pad{index}>"]
         symbols = [index for index in dict.fromkeys((pad, start, *spare, *control)) if index not in (unknown, end)]
         #: The ids that a search must never emit.

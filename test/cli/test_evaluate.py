@@ -165,8 +165,16 @@ def test_a_metric_of_the_source(command, text_file):
     files = f"-r {text_file('x', 'reference')} -i {text_file('ab@@ c d e')} --metrics isometric-lc"
     assert command(f"evaluate {files} --source {text_file('ab cd', 'source')}").lines == ["25.000\t(-)"]
     assert "needs --source" in command(f"evaluate {files}").err
-    unused = files.replace("isometric-lc", f"chrf --source {text_file('ab cd', 'source')}")
-    assert "--source: no effect" in command(f"evaluate {unused}").err
+
+
+def test_faults_are_counted_and_listed_and_each_system_has_its_score_in_the_log(command, text_file, tmp_path):
+    source = text_file("Take 5 mg of {drug}.\nprint the first two lines\n", "source")
+    reference = text_file("Nimm 5 mg {drug}.\nprint the first two lines\n", "reference")
+    wrong = text_file("Nimm 50 mg.\nprint the first two lines\n", "wrong")
+    result = command(f"evaluate -r {reference} -i {reference} {wrong} --source {source} --report {tmp_path}/r.html")
+    assert f"{reference}: 0 of 2 lines fail a check." in result.err and f"{reference}: bleu 100.000, chrf" in result.err
+    assert f"{wrong}: 1 of 2 lines fail a check: 1 with a changed number (line 1); 1 with a lost placeh" in result.err
+    assert (tmp_path / "r.html").read_text().count("Lines with a changed number: 1") == 1
 
 
 @pytest.mark.parametrize("metric", sorted(CORPUS_METRICS))

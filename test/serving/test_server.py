@@ -163,11 +163,6 @@ def test_a_batch_starts_again_without_a_job_that_was_most_of_its_work(sizes, exp
     assert asyncio.run(leave()) == (["A"], ["C"]) and batches == [*expected, "c"]
 
 
-def test_a_server_that_cannot_split_sentences_says_so(text_model):
-    with serving(f"-m {text_model}", "import sys; sys.modules['sentencex'] = None") as server:
-        assert "pip install 'sockeye-like[data]'" in server.log
-
-
 def test_a_failing_job_spoils_no_other_and_kinds_stay_apart():
     batches = []
 

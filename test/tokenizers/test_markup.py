@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from sockeye_like.core.languages import UNIT
-from sockeye_like.inference.text.pipeline import in_ordinary_case
-from sockeye_like.inference.text.restoring import is_intact, restored
-from sockeye_like.tokenizers.markup import find_spans
+from sockeye_like.inference.text.capitals import in_ordinary_case
+from sockeye_like.inference.text.restoring import as_written, restored
+from sockeye_like.tokenizers.markup import SpanKind, in_fences, parse
 from sockeye_like.tokenizers.sentences import segmented, sentence_starts, space_after
+from sockeye_like.tokenizers.spans import find_spans
 
 WORDS = "{name} {{x}} {0} {} ${a} %{b} %s %d %1$s %(n)s %.2f %@ $HOME `ls` https://a.org/b?c=(1)".split()
 WORDS += "www.a.de/x a.b@c.de".split()
@@ -110,40 +111,150 @@ def test_entities_in_html():
     assert [span.text for span in sentence_of("<p>a &#1; b</p>").spans] == ["&#1;"]
 
 
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ("It has 10<sup>3</sup> for $19<sup>99</sup> since 2019<sup>1</sup>.", ["It has X1 for X2 since X3."]),
+        ("H<sub>2</sub>O is water<sup>2</sup> at <s>$20</s><b>$15</b>", ["X1 is water at X2"]),
+        ("<b>5 dogs</b> are un<i>believ</i>able", ["X1 dogs are unbelievable"]),
+        ("<span>Hel</span><span>lo</span> you<img>two", ["Hello you two"]),
+        ('<nav><a href="/login">Log in</a><a href="/signup">Sign up</a></nav>', ["Log in", "Sign up"]),
+        ("<p><a>Log in</a> | <a>sign up</a></p>a <a>Greek</a> <a>man</a>", ["Log in", "sign up", "a Greek man"]),
+        ('<p translate="no">Keep <p>it</p> so</p>Get <i class="a notranslate">Acme Cloud</i> now', ["Get X1 now"]),
+        ("<P TRANSLATE=NO>It goes on in the next line", []),
+        ("Use <code>a <b>b</b></code> in <pre> tags<script>if (a<b) c</script>", ["Use X1 in", "tags"]),
+        ('See <a title="a > b"\nhref=x>this</a> <!-- > --> <0>now</0>', ["See this now"]),
+        ("Use ``a`` or the ``b<c>`` of :py:func:`x.y`, and *name*::", ["Use X1 or the X2 of X3, and X4"]),
+        ("See :ref:`the docs <a-b>` and `our site <https://a.org>`_ [#]_ too", ["See the docs and our site too"]),
+        ('> - A **very *bold* move** by [a link](http://a.b/(c) "t")[^1]!', ["A very bold move by a link!"]),
+        ("## So _much_ for ![a dog](a.png) in __init__", ["So much for a dog in X1"]),
+        ("Give *args and **kwargs, or 2*3*4 [sic]", ["Give *args and **kwargs, or 2*3*4 [sic]"]),
+        ("| One cell | Two cells |", ["One cell", "Two cells"]),
+        ("Run\n```sh\nmake it\n\nso\n```\n  and wait\r\n", ["Run", "and wait"]),
+        ("5&nbsp;kg are &quot;free&quot; at the caf&eacute; of R&amp;D", ["5 kg are free at the café of X1"]),
+        ("Click %shere%s for the {n}th", ["Click X1 here X2 for the X3"]),
+        ("1. The first item. 2. The second one.", ["1. The first item.", "2. The second one."]),
+        (
+            'She said: "We came home late. We saw nothing. We left at once. Nobody knew." "Stop! Now" is a film.',
+            [
+                'She said: "We came home late.',
+                "We saw nothing.",
+                "We left at once.",
+                'Nobody knew."',
+                '"Stop! Now" is a film.',
+            ],
+        ),
+    ],
+)
+def test_what_a_model_is_shown(line, shown):
+    parts = segmented(line, find_spans(line), True, "en")
+    assert [sentence.masked for sentence in parts.sentences] == shown
+    assert parts.join([sentence.original for sentence in parts.sentences]) == line.replace("&eacute;", "é")
+
+
+def test_html_has_no_markdown_and_its_sentences_run_over_lines():
+    line = "<p>A *big*\n  dog</p>\n<pre>a\n b</pre>"
+    parts = segmented(line, find_spans(line, is_html=True), True, "en")
+    assert [sentence.masked for sentence in parts.sentences] == ["A *big* dog"]
+    assert parts.join(["x"]) == "<p>x</p>\n<pre>a\n b</pre>"
+
+
+def test_fences_and_branches():
+    lines = ["a", " ````py", "```", "b", "````", "c ```d```", "~~~~~~", "~~~", "e"]
+    assert "".join(line[-1] for line, is_code in in_fences(lines) if not is_code) == "a`~"
+    line = "Of {n, plural,\n =0 {none} other {# by {x}}}"
+    assert [[line[start:end] for start, end in span.branches] for span in parse(line)] == [["none", "# by {x}"]]
+
+
+@pytest.mark.parametrize(
+    ("line", "written", "expected"),
+    [
+        (
+            "5&nbsp;kg of &quot;it&quot; now",
+            "5 &nbsp; kg &quot; davon &quot; jetzt",
+            "5&nbsp;kg &quot;davon&quot; jetzt",
+        ),
+        ("one\\nLine and  {x}\xa0so", "eine \\n Zeile und {x}so", "eine\\nZeile und  {x}\xa0so"),
+        ("the<b> dog</b> has {x}: no", "l'<b>chien </b>a {x} : non", "l'<b> chien</b> a {x} : non"),
+        ("the {x} is <b>red</b> now", "{x}是<b>红</b>的", "{x}是<b>红</b>的"),
+        ("请看{x}和<b>狗</b>吧", "See {x} and <b>dogs</b> now", "See {x} and <b>dogs</b> now"),
+        ("see (https://a.org) now", "siehe https://a.org-Seite", "siehe https://a.org -Seite"),
+    ],
+)
+def test_the_spaces_around_spans_are_the_sources(line, written, expected):
+    assert as_written(sentence_of(line), written) == expected
+
+
+PAIRED = [("<b>", "</b>"), ("<i>", "</i>"), ("<g>", "</g>"), ("<p>", "</p>"), ("<sup>", "</sup>")]
+
+
 def random_markup(chance, depth=0):
-    parts = []
+    line = ""
     for _ in range(chance.randint(0 if depth else 1, 5)):
-        name, inner = chance.choice(["b", "i", "g", "p"]), depth < 3 and chance.random() < 0.3
-        plain = chance.choice([*["one", "Two", "end.", "Why?", "狗。", ","] * 8, *WORDS, *SIGNS])
-        parts.append(f"<{name}>{random_markup(chance, depth + 1)}</{name}>" if inner else plain)
-    return " ".join(parts)
+        plain = chance.choice([*["one", "Two", "end.", "Why?", "狗。", ",", "19", "$2.50"] * 8, *WORDS, *SIGNS])
+        is_element = depth < 3 and chance.random() < 0.3
+        space = chance.choice([" "] * 6 + ["  ", "\xa0"] + [""] * 4 * is_element)
+        line += space + (random_markup(chance, depth + 1).join(chance.choice(PAIRED)) if is_element else plain)
+    return line.strip() if chance.random() < 0.8 else line + " "
+
+
+def spaces_beside_words(line, span_texts):
+    """For each span that stands only once, and each of its sides, the white space up to a word there."""
+    for text in (text for text in span_texts if line.count(text) == 1):
+        before, _, after = line.partition(text)
+        for side, pattern, context in (
+            ("left", r"(?:one|Two|eins|zwei)(\s*)$", before),
+            ("right", r"^(\s*)(?:one|Two|eins|zwei)", after),
+        ):
+            if match := re.search(pattern, context):
+                yield (text, side), match[1]
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_the_guarantee_holds_whatever_the_model_does(seed):
-    pytest.importorskip("sentencex")
     chance, numbers = random.Random(seed), np.random.default_rng(seed)
     for _ in range(100):
         line = random_markup(chance)
         parts, texts = segmented(line, find_spans(line), True, "en"), []
         for sentence in parts.sentences:
             span_texts = [span.text for span in sentence.spans]
-            junk = " ".join(
-                chance.choices(
-                    ["eins", "zwei", ".", "狗", "X1", "X2", "X 3", "x1", "<i>", *span_texts], k=chance.randint(0, 6)
-                )
-            )
+            words = ["eins", "zwei", ".", "狗", "X1", "X2", "X 3", "x1", "<i>", *span_texts]
+            junk = " ".join(chance.choices(words, k=chance.randint(0, 6)))
 
             def align(text, sentence=sentence):
                 return numbers.exponential(2, (len(UNIT.findall(text)), len(UNIT.findall(sentence.masked)))) ** 2
 
-            texts.append(restored(sentence, junk, align) if span_texts else "eins")
+            texts.append(as_written(sentence, junk) or restored(sentence, junk, align) if span_texts else "eins")
+            given, written = (dict(spaces_beside_words(text, span_texts)) for text in (sentence.original, texts[-1]))
+            assert all(written.get(key, space) == space for key, space in given.items() if space), (line, texts[-1])
         output = parts.join(texts)
-        counts = [collections.Counter(span.text for span in find_spans(text)) for text in (line, output)]
+        counts = [collections.Counter(span.text for span in parse(text)) for text in (line, output)]
         assert counts[0] == counts[1], (line, output)
+        beside_tags = re.findall(r"(?<=[big]>)(?:19|\$2\.50)|(?:19|\$2\.50)(?=</?(?:[big]|sup)>)", line)
+        assert collections.Counter(beside_tags) <= collections.Counter(re.findall(r"19|\$2\.50", output)), (
+            line,
+            output,
+        )
         tree, same = (ElementTree.fromstring(f"<r>{text}</r>") for text in (output, line))
         assert ancestry(tree) == ancestry(same), (line, output)
         assert len({tuple(re.findall(r"%[sd]|%\.2f", text)) for text in (line, output)}) == 1
+        assert len({(len(text) - len(text.lstrip()), len(text) - len(text.rstrip())) for text in (line, output)}) == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_jumble_of_signs_is_cut_without_loss(seed):
+    chance, signs = (
+        random.Random(seed),
+        [*"<>/!-`*_[](){}|&;:#\\\"' \n1a", "<b>", "</b>", "<!--", "<code>", "ab ", ":ref:"],
+    )
+    for _ in range(500):
+        line = "".join(chance.choices(signs, k=chance.randint(1, 20)))
+        spans = find_spans(line, is_html=chance.random() < 0.3)
+        assert all(line[span.start : span.end] == span.text and span.kind in SpanKind for span in spans)
+        assert all(left.end <= right.start for left, right in zip(spans, spans[1:], strict=False)), line
+        parts = segmented(line, spans, True, "en")
+        pieces = zip(parts.glue, [*(sentence.original for sentence in parts.sentences), ""], strict=True)
+        assert "".join(glue + text for glue, text in pieces) == line
 
 
 def ancestry(element):
@@ -158,15 +269,14 @@ def test_what_counts_as_kept_by_the_model_itself():
         "Der <b>Hund</b> hat %d von %s.",
         "Der </b>Hund<b> %s %d",
     ]
-    assert [is_intact(sentence, output, ()) for output in outputs] == [True, False, False, False]
+    assert [as_written(sentence, output) for output in outputs] == [outputs[0], None, None, None]
 
 
 def test_sentences_and_what_lies_between_them():
-    pytest.importorskip("sentencex")
     line = "<p>Mr. Li waits at www.a.de/b.c! <b>He runs.</b>  Don&#39;t<br>stop 😀</p><li>{x}</li>"
     parts = segmented(line, find_spans(line), True, "en")
     assert [sentence.masked for sentence in parts.sentences] == ["Mr. Li waits at X1!", "He runs.", "Don't", "stop"]
-    assert parts.join(list("abcd")) == "<p>a <b>b</b> c<br>d 😀</p><li>{x}</li>"
+    assert parts.join(list("abcd")) == "<p>a <b>b</b>  c<br>d 😀</p><li>{x}</li>"
     assert segmented("One is. Two is.", [], True, "en").join(["一。", "二。"]) == "一。二。"
     assert segmented("我来。你走。", [], True, "zh").join(["I come.", "You go."]) == "I come. You go."
 
@@ -175,18 +285,16 @@ def test_sentences_and_what_lies_between_them():
 def test_an_endless_sentence_with_spans_is_cut(part):
     line = f"a {part * (30_000 // len(part))} {{b}} c"
     parts = segmented(line, find_spans(line), False, None)
-    assert all(len(sentence.original) < 3100 and len(sentence.spans) <= 110 for sentence in parts.sentences)
+    assert all(len(sentence.masked) < 3100 and len(sentence.spans) <= 110 for sentence in parts.sentences)
     assert parts.join([sentence.original for sentence in parts.sentences]).replace(" ", "") == line.replace(" ", "")
 
 
 def test_a_no_break_space_before_a_period():
-    pytest.importorskip("sentencex")
     line = "Ask Mr. M\xa0. Mr. Li waits. He runs."
     assert sentence_starts(line, "en") == sentence_starts(line.replace("\xa0", " "), "en") != []
 
 
 def test_very_many_sentences_or_flags_in_a_line():
-    pytest.importorskip("sentencex")
     assert sentence_starts("Mr. Li waits. " * 2000, "en") == list(range(14, 28_000, 14))
     assert sentence_starts("狗。" * 20_000, "zh") == list(range(2, 40_000, 2))
     flags = ["🇩🇪"] * 50_000

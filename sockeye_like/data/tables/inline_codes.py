@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from sockeye_like.data.tables.xml_stream import Element, without_control
-from sockeye_like.tokenizers.markup import SpanKind, find_spans
+from sockeye_like.tokenizers.markup import SpanKind
 from sockeye_like.tokenizers.sentences import segmented
+from sockeye_like.tokenizers.spans import find_spans
 
 _HTML = set("a abbr b big cite code del em font i img ins kbd mark q s samp small span strong sub sup tt u var".split())
 #: The HTML tag for a code's type, which is in lower case and without a prefix such as x-html-

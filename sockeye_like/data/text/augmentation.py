@@ -10,7 +10,7 @@ import regex
 
 from sockeye_like.core.languages import IN_WORD
 from sockeye_like.data.text.parallel_text import Row
-from sockeye_like.tokenizers.markup import placeholder
+from sockeye_like.tokenizers.spans import placeholder
 from sockeye_like.tokenizers.tokenizer import split_tag
 
 _WORD = regex.compile(f"{IN_WORD}+")

@@ -131,6 +131,12 @@ class CorpusOptions(Options):
         "Add a variant for this share of the pairs: in other case, with typos, or with spans and numbers to copy.",
         requires=[_RAW_IF_PRESET, _NO_FACTORS],
     )
+    term_augmentation: float = option(
+        0.0,
+        kinds.SHARE,
+        "Raw text: add a variant with terms for this share of the pairs. A glossary's terms are then inflected.",
+        requires=_NO_FACTORS,
+    )
     byte_fallback: bool = option(
         False,
         kinds.SWITCH,

@@ -48,8 +48,9 @@ class Statistics:
     longest: list[int] = field(default_factory=lambda: [0, 0])
     ratio_sum: float = 0.0
     ratio_square_sum: float = 0.0
-    #: How many of the kept pairs augmentation has made
+    #: How many of the kept pairs augmentation has made, and how many of those have terms
     variants: int = 0
+    with_terms: int = 0
 
     @property
     def seen(self) -> int:
@@ -110,7 +111,12 @@ class Statistics:
             )
             if tokens
         ]
-        added = [f"  {self.variants:,} more are variants of them, from --text-augmentation"] if self.variants else []
+        kinds = {"text": self.variants - self.with_terms, "term": self.with_terms}
+        added = [
+            f"  {count:,} more are variants of them, from --{kind}-augmentation"
+            for kind, count in kinds.items()
+            if count
+        ]
         return [f"{title}: {self.kept - self.variants:,} {self._noun}s", *added, *sides]
 
     def warnings(self, title: str) -> list[str]:

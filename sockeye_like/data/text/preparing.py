@@ -4,7 +4,7 @@ import collections
 import itertools
 import logging
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,10 @@ from sockeye_like.data.text.augmentation import Augmenter
 from sockeye_like.data.text.encoding import SideWriter, SplitChunk, id_type, split_rows
 from sockeye_like.data.text.inspection import Lacks, can_identify_languages, inspect
 from sockeye_like.data.text.options import CorpusOptions
-from sockeye_like.data.text.parallel_text import ParallelText, fingerprint_of
+from sockeye_like.data.text.parallel_text import ParallelText, Row, fingerprint_of
 from sockeye_like.data.text.prepared import Statistics, TextInfo
 from sockeye_like.data.text.selection import Selection
+from sockeye_like.data.text.term_examples import TermAnnotator
 from sockeye_like.data.text.tokenization import Form, forms_of
 from sockeye_like.storage.checksums import digest_of
 from sockeye_like.storage.files import nearest_existing, write_file
@@ -65,13 +66,13 @@ def recipe_of(
     options: CorpusOptions,
     validation: ParallelText | None,
     inherited: Tokenizers | None,
-    extend: bool,
+    extend: bool | None,
 ) -> dict[str, Any]:
     """All that a prepared corpus depends on, beside its text."""
     return settings_of(options) | {
         "cleaning": _cleaning(texts, validation) if options.clean else None,
         "inherited": digest_of(inherited.files().values()) if inherited else None,
-        "extended": extend,
+        "extended": bool(inherited and inherited.may_lack_characters) if extend is None else extend,
         "pretrained": inherited.signature if inherited else None,
     }
 
@@ -83,7 +84,8 @@ def prepare_corpus(
     *,
     validation: ParallelText | None = None,
     inherited: Tokenizers | None = None,
-    extend: bool = False,
+    extend: bool | None = False,
+    kept_characters: Container[str] | None = None,
     subwords: Subwords | None = None,
     every_piece: bool = False,
     factors_share_embedding: Sequence[Sequence[bool]] | None = None,
@@ -94,11 +96,14 @@ def prepare_corpus(
     """`inherited` tokenizers take the place of the options' own. With `extend`, their vocabularies gain unseen tokens.
 
     With `every_piece`, they also hold the subwords that only sampling gives. A factor that shares the words'
-    embeddings gets the words' vocabulary. `subwords` were learned or extended before, and are taken as they are.
+    embeddings gets the words' vocabulary. `subwords` were learned or extended before, and are taken as they are, as
+    are the `kept_characters` of a pretrained tokenizer. An `extend` of None is the default: only what is lacking.
     """
     # Whatever can be refused is read before an earlier corpus in the folder goes.
     recipe, fingerprint = recipe_of(texts, options, validation, inherited, extend), fingerprint_of(texts)
-    given = _given(options)
+    given, is_asked, extend = _given(options), bool(extend), bool(recipe["extended"])
+    if inherited and extend:
+        inherited = inherited.keeping(kept_characters)
     as_words = [options.factors.use_word_vocabulary(side) for side in (0, 1)]
     for flags, shared in zip(as_words, factors_share_embedding or (), strict=False):
         flags[:] = map(any, zip(flags, shared, strict=True))
@@ -106,6 +111,8 @@ def prepare_corpus(
     findings = inspect(texts, validation, lacks, options.clean, nearest_existing(folder), processes)
     selection = Selection(findings, options.clean, options.validation_size)
     splitter = subwords or _splitter(options, inherited, extend, _sample(texts, selection, seed))
+    if isinstance(splitter, Pretokenized) and options.term_augmentation and options.given("term_augmentation"):
+        raise UserError("--term-augmentation is for raw text, and this is tokenized. Leave it out, or add --subword.")
     splitters = [inherited.source.splitter if inherited and inherited.signature else splitter, splitter]
     rows = RowSplitter(splitters, list(map(len, as_words)), bool(options.language_tag))
     clear(folder)
@@ -119,7 +126,7 @@ def prepare_corpus(
             for words, *_ in counts:
                 words.update(pieces - words.keys())
         if inherited:
-            vocabularies = _extended(options, inherited, counts) if extend else inherited.vocabularies
+            vocabularies = _extended(options, inherited, counts, is_asked) if extend else inherited.vocabularies
         else:
             vocabularies = _built(options, given, as_words, counts)
         statistics.unknown = [writer.finish(side) for writer, side in zip(writers, vocabularies, strict=True)]
@@ -168,6 +175,16 @@ def _encode(
         for writer, columns in zip(writers, chunk, strict=True):
             writer.add(columns, keep)
 
+    def add_variants(rows: Iterator[Row]) -> int:
+        before = statistics.variants
+        for chunk in split_rows(rows, splitter, processes):
+            add(chunk, statistics.admit_variants(chunk[0][0].lengths, chunk[1][0].lengths))
+        return statistics.variants - before
+
+    def whole_rows(number: int) -> Iterator[Row]:
+        return filter(texts[number].is_whole, selection.rows(number))
+
+    is_raw = not isinstance(splitter.splitters[0], Pretokenized)
     statistics = Statistics([options.max_seq_len[0] if texts[0].source else 0, options.max_seq_len[1]])
     kept: list[int] = []
     with tqdm(desc="Encoding", total=selection.size, unit=" lines", disable=not show_progress or None) as bar:
@@ -179,10 +196,11 @@ def _encode(
                 bar.update(len(chunk_lines))
             statistics.require_pairs(text.name, more_than=sum(kept))
             if options.text_augmentation:
-                augmenter = Augmenter(filter(text.is_whole, selection.rows(number)), splitter.is_tagged, seed + number)
-                variants = augmenter.variants(filter(text.is_whole, selection.rows(number)), options.text_augmentation)
-                for chunk in split_rows(variants, splitter, processes):
-                    add(chunk, statistics.admit_variants(chunk[0][0].lengths, chunk[1][0].lengths))
+                augmenter = Augmenter(whole_rows(number), splitter.is_tagged, seed + number)
+                add_variants(augmenter.variants(whole_rows(number), options.text_augmentation))
+            if options.term_augmentation and is_raw:
+                annotator = TermAnnotator(whole_rows(number), splitter.is_tagged, seed + number)
+                statistics.with_terms += add_variants(annotator.variants(whole_rows(number), options.term_augmentation))
             kept.append(statistics.kept - sum(kept))
     return statistics, kept
 
@@ -258,8 +276,8 @@ def _built(
     ]
 
 
-def _extended(options: CorpusOptions, inherited: Tokenizers, counts: _Counts) -> list[list[Vocabulary]]:
-    """Equal vocabularies are extended alike, by their joint counts."""
+def _extended(options: CorpusOptions, inherited: Tokenizers, counts: _Counts, is_asked: bool) -> list[list[Vocabulary]]:
+    """Equal vocabularies are extended alike, by their joint counts. Unless it `is_asked`, none is only padded."""
     joint = collections.defaultdict[tuple[str, ...], collections.Counter[str]](collections.Counter)
     for vocabularies, side_counts in zip(inherited.vocabularies, counts, strict=True):
         for vocabulary, counter in zip(vocabularies, side_counts, strict=True):
@@ -268,7 +286,8 @@ def _extended(options: CorpusOptions, inherited: Tokenizers, counts: _Counts) ->
     for side, vocabularies in enumerate(inherited.vocabularies):
         for old in vocabularies:
             if old.tokens not in grown:
-                grown[old.tokens] = old.extended(joint[old.tokens], *_limits(options, side))
+                is_needed = is_asked or old.lacking(joint[old.tokens])
+                grown[old.tokens] = old.extended(joint[old.tokens], *_limits(options, side)) if is_needed else old
     return [[grown[old.tokens] for old in side] for side in inherited.vocabularies]
 
 

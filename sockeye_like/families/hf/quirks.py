@@ -15,6 +15,8 @@ class Quirks:
     #: The default for tuning all weights, and for tuning adapters
     learning_rates: tuple[float, float] = (5e-5, 5e-4)
     overflows_float16: bool = False
+    #: Whether it has learned to write its unknown token where a character is lacking
+    writes_unknown: bool = False
     #: Whether every published model translates. Other types also summarize or answer.
     always_translates: bool = False
     #: Whether its decoder starts from the target's language token
@@ -43,7 +45,7 @@ QUIRKS: dict[str, Quirks] = {
     "m2m_100": _TESTED,
     "mbart": Quirks(is_tested=True, starts_with_language=True, has_embedding_norm=True),
     "bart": Quirks(is_tested=True, is_pre_norm=False, has_embedding_norm=True),
-    "t5": _T5,
+    "t5": dataclasses.replace(_T5, writes_unknown=True),
     "mt5": dataclasses.replace(_T5, has_untied_output=True),
     "umt5": dataclasses.replace(_T5, is_tested=False),
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gpt2"), _TESTED),

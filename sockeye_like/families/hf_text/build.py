@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 
@@ -15,6 +15,7 @@ from sockeye_like.families.family import Parent
 from sockeye_like.families.hf.finetuning import UNTRACEABLE, describe_commit, refuse_flags, set_dropout
 from sockeye_like.families.hf.module import native_name, use_fast_attention
 from sockeye_like.families.hf_text.model import HfTextModel, try_architecture
+from sockeye_like.families.hf_text.new_tokens import grow, seldom_read
 from sockeye_like.families.hf_text.spec import HfTextSpec
 from sockeye_like.families.text.collators import HfCollator, Padding
 from sockeye_like.families.text.family import TextModelToTrain, TrainingInfo
@@ -22,6 +23,7 @@ from sockeye_like.families.text.options import TextSettings
 from sockeye_like.families.warm_start import adapt, parameter_counts, warn_of_frozen_rows
 from sockeye_like.nn.options import ModelOptions
 from sockeye_like.tokenizers.hf import HfTokenizers
+from sockeye_like.tokenizers.hf_splitter import HfSplitter, unknown_id
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
 
 _NEVER_IGNORED = (
@@ -72,17 +74,28 @@ class TextFineTuning:
     def build(self, prepared: PreparedCorpus) -> TextModelToTrain:
         settings, statistics, parent = self._settings, prepared.info.statistics, self._parent
         training = TrainingInfo.of(settings.languages, prepared.info)
-        config, has_encoder = parent.config(self._frames, training), parent.assets.config.is_encoder_decoder
-        if any(length > most for length, most in zip(statistics.longest, config.shape.capacity or (), strict=True)):
+        capacity, has_encoder = (
+            parent.config(self._frames, training).shape.capacity,
+            parent.assets.config.is_encoder_decoder,
+        )
+        if any(length > most for length, most in zip(statistics.longest, capacity or (), strict=True)):
             raise UserError(
                 f"The data has lines of {as_typed(statistics.longest)} tokens, but this model has positions for "
-                f"{as_typed(config.shape.capacity)}. Lower --max-seq-len."
+                f"{as_typed(capacity)}. Lower --max-seq-len."
             )
-        rows = len(prepared.tokenizers.target.vocabulary)
-        grown = _grow(self._network, rows) if settings.start.extend_vocab else []
+        tokens, grown = prepared.tokenizers.target.vocabulary.tokens, list[torch.nn.Parameter]()
+        if prepared.info.recipe["extended"]:
+            splitter = cast(HfSplitter, self.tokenizers.target.splitter)
+            unknown = unknown_id(parent.text.tokenizer) if parent.quirks.writes_unknown else None
+            grown = grow(self._network, tokens, unknown, list(filter(splitter.changes, tokens[parent.rows :])))
+            if not self._is_parent_gone:
+                parent = dataclasses.replace(parent, seldom_read=seldom_read(prepared, parent.rows, parent.seldom_read))
+        config = parent.config(self._frames, training)
         if parent.quirks.is_tested:
             use_fast_attention(self._network, always_masks=settings.execution.execution == "compile")
         model = HfTextModel(self._network).computing_in(self._dtype)
+        # Adapters can learn to use the rows of a few characters as they start, which spares training whole matrices.
+        grown = grown if settings.start.extend_vocab else []
         also_trained = Path(settings.output) if self._is_parent_gone else grown
         start = adapt(model, settings.start, [model.output], also_trained, native_name)
         warn_of_frozen_rows(grown)
@@ -90,7 +103,6 @@ class TextFineTuning:
             start, learning_rate=parent.quirks.learning_rates[bool(settings.start.lora.lora_rank)]
         )
         in_float16 = settings.precision.apex_amp or settings.precision.amp_dtype == "float16"
-        tokens = prepared.tokenizers.target.vocabulary.tokens
         return TextModelToTrain(
             model=model.train(),
             config=config,
@@ -130,17 +142,3 @@ def _shown(frame: Frame, text: HfTokenizers) -> str:
         return target
     source = spelled(0, frame.before_source, "{source}", frame.after_source)
     return f"{source} -> {target}" if text.config.is_encoder_decoder else f"{source} {target}"
-
-
-def _grow(network: Any, rows: int) -> list[torch.nn.Parameter]:
-    """Extends the embeddings, and returns the matrices that have grown. A new row starts as the mean of the old."""
-    old = network.get_input_embeddings().num_embeddings
-    if rows == old:
-        return []
-    # Resizing ties the two matrices if the configuration says so, as Flan-T5's and mT5's wrongly do.
-    network.config.tie_word_embeddings = network.get_output_embeddings().weight is network.get_input_embeddings().weight
-    network.resize_token_embeddings(rows, mean_resizing=False)
-    matrices = [layer.weight for layer in (network.get_input_embeddings(), network.get_output_embeddings())]
-    for matrix in matrices:
-        matrix.detach()[old:] = matrix[:old].detach().float().mean(0)
-    return matrices

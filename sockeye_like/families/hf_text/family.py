@@ -55,7 +55,9 @@ class HfText(TextFamily):
         _warn(spec.warnings(direction) + spec.dtype_warnings(dtype))
 
     @classmethod
-    def tokenizers_for_corpus(cls, parent: ModelDir, languages: LanguageOptions, task: str, extend: bool) -> Tokenizers:
+    def tokenizers_for_corpus(
+        cls, parent: ModelDir, languages: LanguageOptions, task: str, extend: bool | None
+    ) -> Tokenizers:
         return HfTextSpec.read(parent).for_corpus(languages, task, extend).text.tokenizers(languages.directions[0])
 
     @classmethod
@@ -98,13 +100,14 @@ class HfText(TextFamily):
         old_rows = self._spec.assets.config.vocab_size
         if written.convert_tokens_to_ids(list(tokens[old_rows:])) != list(range(old_rows, len(tokens))):
             raise UserError(
-                f"transformers' {type(written).__name__} cannot hold the tokens that --extend-vocab has added. "
-                "Use --format ctranslate2, or the model folder itself."
+                f"transformers' {type(written).__name__} cannot hold the tokens that fine-tuning has added. "
+                "Use --format ctranslate2 or the model folder itself, or tune with --extend-vocab false."
             )
         published, frame = self._spec.assets.generation, self.frame
         settings = {name: getattr(published, name) for name in _KEPT_SETTINGS}
         forced = frame.before_target[1:]
-        banned = [index for index in self.tokenizers.target.vocabulary.banned if index not in forced]
+        vocabulary = self.tokenizers.target.vocabulary
+        banned = [index for index in (*vocabulary.banned, *vocabulary.unknown_ids) if index not in forced]
         if self.has_encoder:
             settings |= {
                 "decoder_start_token_id": frame.before_target[0],

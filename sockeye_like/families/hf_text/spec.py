@@ -47,6 +47,8 @@ class HfTextSpec:
     rows: int
     #: None for a model as it was published
     training: TrainingInfo | None = None
+    #: The characters that tuning has added, but has hardly met in a source
+    seldom_read: str = ""
 
     @classmethod
     def read(cls, source: ModelDir) -> "HfTextSpec":
@@ -62,7 +64,8 @@ class HfTextSpec:
                 new_languages=list(added["new_languages"]),
                 is_extended=bool(added["is_extended"]),
             )
-        return cls(source, assets, text, len(text.tokens[0]), TrainingInfo.read(source))
+            seldom_read = str(added["seldom_read"])
+        return cls(source, assets, text, len(text.tokens[0]), TrainingInfo.read(source), seldom_read)
 
     def files(
         self, origin: Mapping[str, Any], training: TrainingInfo, published: Mapping[str, bytes]
@@ -73,6 +76,7 @@ class HfTextSpec:
             "prompt": prompt and dataclasses.asdict(prompt),
             "new_languages": list(self.text.new_languages),
             "is_extended": self.text.is_extended,
+            "seldom_read": self.seldom_read,
         }
         return pretrained_files("translation" if prompt else "lm", {**origin, **added}, training.to_config(), published)
 
@@ -90,7 +94,7 @@ class HfTextSpec:
     def as_published(self) -> "HfTextSpec":
         """A tuned model as it was published, though those weights are not at hand."""
         text = _tokenizers_of(self.assets)
-        return dataclasses.replace(self, text=text, training=None, rows=len(text.tokens[0]))
+        return dataclasses.replace(self, text=text, training=None, rows=len(text.tokens[0]), seldom_read="")
 
     def with_prompt(self, options: LanguageOptions, translates: bool) -> "HfTextSpec":
         """A copy with the prompt that `options` ask for. A tuned model keeps its prompt unless they give another."""
@@ -109,13 +113,16 @@ class HfTextSpec:
             )
         return dataclasses.replace(self, text=dataclasses.replace(self.text, prompt=prompt if translates else None))
 
-    def for_corpus(self, languages: LanguageOptions, task: str, extend: bool) -> "HfTextSpec":
+    def for_corpus(self, languages: LanguageOptions, task: str, extend: bool | None) -> "HfTextSpec":
         """A copy with the prompt and the language tokens of a corpus. A language that it lacks is refused here."""
         if self.training is None and Export.find(self.source.folder):
             message = "%s is an export, so it counts as a published model: its --prompt and added languages are lost."
             logger.warning(f"{message} To keep them, give the model that it was made from.", self.source.origin["name"])
         prompted = self.with_prompt(languages, translates=task != "lm")
-        text = prompted.text.extended(languages.directions) if extend else prompted.text
+        text = prompted.text
+        # By default it gains only characters, since a language that it lacks may be a typo.
+        if extend or (extend is None and text.tokens[0] == text.tokens[1]):
+            text = text.extended(languages.directions if extend else ())
         for direction in languages.directions:
             text.frame(direction)
         return dataclasses.replace(prompted, text=text)
@@ -154,7 +161,7 @@ class HfTextSpec:
         traits = TextTraits(direction, False, bool(direction[1]) or self.quirks.always_translates)
         if training and trained[0]:
             traits = training.traits._replace(direction=direction) if any(direction) else training.traits
-        return TextConfig(PlainShape((first, second), capacity), ratio, traits)
+        return TextConfig(PlainShape((first, second), capacity), ratio, traits._replace(seldom_read=self.seldom_read))
 
     def warnings(self, direction: Direction) -> list[str]:
         """Where a model's languages are not tokens, a wrong one would show only in its output."""

@@ -22,6 +22,8 @@ from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
 from sockeye_like.tokenizers.options import LanguageOptions
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
 
+_PAIRS_TO_LEARN_TERMS = 300
+
 
 class TextTraits(NamedTuple):
     """What kind of text a model is for."""
@@ -31,6 +33,10 @@ class TextTraits(NamedTuple):
     has_paragraphs: bool = False
     #: False for a summarizer or the like, whose output need not have all of its input
     is_translation: bool = True
+    #: Whether it has learned to use a term that is given beside its source word
+    takes_terms: bool = False
+    #: Characters that it has tokens for, but has not learned to read
+    seldom_read: str = ""
 
     def with_languages(self, given: LanguageOptions) -> "TextTraits":
         """A language that is given replaces the model's."""
@@ -48,11 +54,13 @@ class TrainingInfo:
     #: Mean and standard deviation of target length over source length
     length_ratio: tuple[float, float]
     has_paragraphs: bool
+    takes_terms: bool
 
     @classmethod
     def of(cls, languages: LanguageOptions, data: TextInfo) -> "TrainingInfo":
         source_length, target_length = data.statistics.max_lengths
-        return cls(languages, (source_length, target_length), data.statistics.length_ratio, data.has_paragraphs)
+        ratio, takes_terms = data.statistics.length_ratio, data.statistics.with_terms >= _PAIRS_TO_LEARN_TERMS
+        return cls(languages, (source_length, target_length), ratio, data.has_paragraphs, takes_terms)
 
     @classmethod
     def read(cls, source: ModelDir) -> "TrainingInfo":
@@ -61,7 +69,9 @@ class TrainingInfo:
             languages = settings_from(LanguageOptions, config["languages"], str(source.folder / CONFIG_NAME))
             source_length, target_length = map(int, config["max_seq_len"])
             ratio = float(config["length_ratio"]["mean"]), float(config["length_ratio"]["std"])
-            return cls(languages, (source_length, target_length), ratio, bool(config["paragraphs"]))
+            return cls(
+                languages, (source_length, target_length), ratio, bool(config["paragraphs"]), bool(config["terms"])
+            )
 
     def to_config(self) -> dict[str, Any]:
         return {
@@ -69,6 +79,7 @@ class TrainingInfo:
             "max_seq_len": list(self.max_lengths),
             "length_ratio": {"mean": self.length_ratio[0], "std": self.length_ratio[1]},
             "paragraphs": self.has_paragraphs,
+            "terms": self.takes_terms,
         }
 
     @property
@@ -76,7 +87,8 @@ class TrainingInfo:
         directions = self.languages.directions
         source, target = (side[0] if len(set(side)) == 1 else None for side in zip(*directions, strict=True))
         changes_language = any(all(direction) and direction[0] != direction[1] for direction in directions)
-        return TextTraits((source, target), self.has_paragraphs, changes_language or self.length_ratio[0] > 0.5)
+        is_translation = changes_language or self.length_ratio[0] > 0.5
+        return TextTraits((source, target), self.has_paragraphs, is_translation, self.takes_terms)
 
 
 @dataclass(frozen=True)
@@ -130,7 +142,9 @@ class TextFamily(ModelFamily):
     saved_as: str = "float32"
 
     @classmethod
-    def tokenizers_for_corpus(cls, parent: ModelDir, languages: LanguageOptions, task: str, extend: bool) -> Tokenizers:
+    def tokenizers_for_corpus(
+        cls, parent: ModelDir, languages: LanguageOptions, task: str, extend: bool | None
+    ) -> Tokenizers:
         """The tokenizers that ``prepare_data --finetune`` encodes with."""
         return cls(parent, LoadOptions()).tokenizers
 

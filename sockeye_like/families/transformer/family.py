@@ -58,7 +58,9 @@ class Transformer(TextFamily):
         return cls(source, LoadOptions(checkpoint=checkpoint))
 
     @classmethod
-    def tokenizers_for_corpus(cls, parent: ModelDir, languages: LanguageOptions, task: str, extend: bool) -> Tokenizers:
+    def tokenizers_for_corpus(
+        cls, parent: ModelDir, languages: LanguageOptions, task: str, extend: bool | None
+    ) -> Tokenizers:
         languages.refuse_prompt()
         return super().tokenizers_for_corpus(parent, languages, task, extend)
 
@@ -126,7 +128,9 @@ def _build(settings: TextSettings, prepared: PreparedCorpus, inherited: ModelSha
         model.selection.trains_encoder = not settings.selection.neural_vocab_selection_block_loss
     new = ["selection"] if shape.selection and inherited and not inherited.selection else []
     new += ["length_predictor"] if shape.length_task and inherited and not inherited.length_task else []
-    start = start_of(model, settings.start, settings.model, model.output_layers, new)
+    has_grown = bool(inherited and inherited.vocabulary_sizes != shape.vocabulary_sizes)
+    options = dataclasses.replace(settings.start, extend_vocab=settings.start.extend_vocab or has_grown)
+    start = start_of(model, options, settings.model, model.output_layers, new)
     embeddings = {"target_embedding.weight": tokenizers.target.vocabulary.tokens}
     if model.source_embedding and not settings.model.ties_embeddings:
         embeddings = {"source_embedding.weight": tokenizers.source.vocabulary.tokens} | embeddings

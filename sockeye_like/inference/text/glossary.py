@@ -1,14 +1,16 @@
 """A glossary: terms of the source, and what each must be translated as."""
 
 import collections
+import contextlib
+import functools
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import regex
+import simplemma
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.languages import IN_WORD, Direction
+from sockeye_like.core.languages import Direction, plain_code
 from sockeye_like.data.tables.columns import TextColumns
 from sockeye_like.data.tables.formats import format_of, read_texts, report
 from sockeye_like.data.tables.headings import heading_of, words_of
@@ -16,26 +18,33 @@ from sockeye_like.data.tables.table import Table
 from sockeye_like.data.tables.tbx import FORBIDDEN
 from sockeye_like.process.pipes import copies_of_pipes
 from sockeye_like.storage.lines import is_blank
+from sockeye_like.tokenizers.terms import WORD_OR_SIGN, Term
 
-_WORD_OR_SIGN = regex.compile(rf"{IN_WORD}+|\S")
+_Words = tuple[str, ...]
 _MOST_WORDS = 50
 _REMEDY = "Head the column of the terms with source, and that of their translations with target."
 _STATUS_WORDS = {"status", "forbidden", "deprecated", "fuzzy"}
 
 
 class Glossary:
-    def __init__(self, entries: Iterable[tuple[str, str, str]]) -> None:
-        """Each entry is a place to name in an error, a term and its translation."""
-        self._terms: dict[tuple[str, ...], str] = {}
+    def __init__(self, entries: Iterable[tuple[str, str, str]], behind: "Glossary | None" = None) -> None:
+        """Each entry is a place to name in an error, a term and its translation. They go before those `behind`."""
+        terms: dict[_Words, str] = {}
         for place, term, translation in entries:
             key, translation = _words(term), " ".join(translation.split())
             if not (key and translation):
                 raise UserError(f"{place}: a term or its translation is blank.")
             if max(len(key), len(_words(translation))) > _MOST_WORDS:
                 raise UserError(f"{place}: a term may have at most {_MOST_WORDS} words.")
-            if (earlier := self._terms.setdefault(key, translation)) != translation:
+            if (earlier := terms.setdefault(key, translation)) != translation:
                 raise UserError(f"{place}: {term!r} is {translation!r} here, but {earlier!r} before. Keep one.")
-        self._lengths = sorted(set(map(len, self._terms)), reverse=True)
+        beginnings = dict.fromkeys(key[:end] for key in terms for end in range(1, len(key) + 1))
+        self._terms: collections.ChainMap[_Words, str] = collections.ChainMap(
+            terms, *(behind._terms.maps if behind else ())
+        )
+        self._beginnings: collections.ChainMap[_Words, None] = collections.ChainMap(
+            beginnings, *(behind._beginnings.maps if behind else ())
+        )
 
     @classmethod
     def read(cls, path: str, encoding: str, languages: Direction) -> "Glossary":
@@ -51,26 +60,33 @@ class Glossary:
         return cls((entry.place, entry.term, entry.translation) for entry in entries)
 
     @classmethod
-    def of(cls, terms: Mapping[str, str]) -> "Glossary":
-        return cls(("The glossary", str(term), str(translation)) for term, translation in terms.items())
+    def of(cls, terms: Mapping[str, str], behind: "Glossary | None" = None) -> "Glossary":
+        return cls((("The glossary", str(term), str(translation)) for term, translation in terms.items()), behind)
 
-    def translations_for(self, text: str) -> list[str]:
-        return list(dict.fromkeys(self._terms[key] for key in self._terms_in(text)))
-
-    def covers(self, span: str, text: str) -> bool:
-        """Whether a term of `text` has this span in it, as ``A4 paper`` has a code."""
-        wanted = f" {' '.join(_words(span))} ".lower()
-        return any(wanted in f" {' '.join(key)} ".lower() for key in self._terms_in(text))
-
-    def _terms_in(self, text: str) -> Iterator[tuple[str, ...]]:
-        """Terms match whole words. The longest wins, and one in lower case matches any case."""
-        words, start = _words(text), 0
-        lower = tuple(map(str.lower, words))
+    def terms_in(self, text: str, language: str | None) -> list[Term]:
+        """Terms match whole words in any of their forms. The longest wins, and then the one that is as written."""
+        words, terms, start = list(WORD_OR_SIGN.finditer(text)), [], 0
+        spellings = [_spellings(word[0], plain_code(language or "en")) for word in words]
         while start < len(words):
-            keys = (spelling[start : start + length] for length in self._lengths for spelling in (words, lower))
-            if key := next((candidate for candidate in keys if candidate in self._terms), ()):
-                yield key
-            start += len(key) or 1
+            keys: list[_Words] = [()]
+            best: _Words = ()
+            for choices in spellings[start : start + _MOST_WORDS]:
+                if not (keys := [(*key, word) for key in keys for word in choices if (*key, word) in self._beginnings]):
+                    break
+                best = next((key for key in keys if key in self._terms), best)
+            if best:
+                terms.append(Term(words[start].start(), words[start + len(best) - 1].end(), self._terms[best]))
+            start += len(best) or 1
+        return terms
+
+
+@functools.lru_cache(2**16)
+def _spellings(word: str, language: str) -> _Words:
+    """A term in lower case matches any case. In a language that simplemma lacks, a word has no other forms."""
+    word = lemma = _normalized(word)
+    with contextlib.suppress(ValueError):
+        lemma = simplemma.lemmatize(word, {"no": "nb"}.get(language, language))
+    return tuple(dict.fromkeys((word, word.lower(), lemma, lemma.lower())))
 
 
 class _TermColumns(TextColumns):
@@ -124,5 +140,9 @@ def _enforceable(table: Table, entries: Sequence[_Entry]) -> Iterator[_Entry]:
             yield entry
 
 
-def _words(text: str) -> tuple[str, ...]:
-    return tuple(_WORD_OR_SIGN.findall(unicodedata.normalize("NFC", text).replace("’", "'")))
+def _normalized(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("’", "'")
+
+
+def _words(text: str) -> _Words:
+    return tuple(WORD_OR_SIGN.findall(_normalized(text)))

@@ -31,6 +31,7 @@ from sockeye_like.inference.text.torch_engine import TorchEngine
 from sockeye_like.inference.text.translator import Translator
 from sockeye_like.nn.number_types import in_number_type
 from sockeye_like.storage.model_dir import SHORTLIST_NAME, ModelDir
+from sockeye_like.tokenizers.markup import in_fences
 from sockeye_like.tokenizers.options import LanguageOptions
 from sockeye_like.tokenizers.tokenizer import Frame
 from sockeye_like.tokenizers.unknown import UnknownTokens
@@ -60,10 +61,12 @@ class TextInference(Inference):
         defaults = {"nbest_size": size} | ({"beam_size": size} if size > 5 else {})
         search, requests = dict(search), []
         glossary = Glossary.of(search.pop("glossary")) if isinstance(search.get("glossary"), Mapping) else None
-        phrases = [search.pop(name, None) or [()] * len(lines) for name in ("constraints", "avoid")]
-        for line, (text, prefix, required, avoided) in enumerate(zip(lines, target_prefixes, *phrases, strict=True), 1):
+        names = "constraints", "avoid", *(["glossary"] if isinstance(search.get("glossary"), list) else ())
+        columns = {name: column for name in names if (column := search.pop(name, None))}
+        for line, ((text, is_code), prefix) in enumerate(zip(in_fences(lines), target_prefixes, strict=True), 1):
             try:
-                request = Request(text, line, target_prefix=prefix, constraints=required, avoid=avoided)
+                own = {name: column[line - 1] for name, column in columns.items()}
+                request = Request(text, line, target_prefix=prefix, is_code=is_code, **own)
                 requests.append(parse_request(request, self._translator.shape))
             except ValueError as error:
                 raise UserError(f"Line {line}: {error}.") from error

@@ -2,7 +2,7 @@
 
 import dataclasses
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import regex
@@ -43,6 +43,11 @@ class Request:
     free_length: int = 0
     #: The name of its lexicon, where there are several
     restrict_lexicon: str = ""
+    #: Terms of its own, which go before those of the whole input
+    glossary: Mapping[str, str] | None = None
+    is_html: bool = False
+    #: Whether it lies in a fenced block of code
+    is_code: bool = False
 
 
 class Phrases:
@@ -103,8 +108,8 @@ def parse_request(request: Request, shape: TextShape) -> Request:
         return dataclasses.replace(request, text="", target_prefix=request.text)
     if is_blank(request.text):
         return Request(request.text, request.line)
-    text, tag, (source_count, target_count) = request.text, "", map(len, shape.factors)
-    if shape.tags:
+    text, tag, (source_count, target_count) = request.text, request.tag, map(len, shape.factors)
+    if shape.tags and not tag:
         tag, text = split_tag(text)
         check_tag(tag, shape)
     text, *factors = [text, *request.factors] if request.factors else split_factors(text, source_count)

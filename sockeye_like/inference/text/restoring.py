@@ -3,7 +3,7 @@
 import bisect
 import collections
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import regex
@@ -11,15 +11,19 @@ from numpy.typing import NDArray
 
 from sockeye_like.core.languages import UNIT, unspaced_characters
 from sockeye_like.inference.text.requests import Request
+from sockeye_like.inference.text.spacing import with_spaces
 from sockeye_like.inference.text.translator import Translator
 from sockeye_like.storage.lines import in_chunks
-from sockeye_like.tokenizers.markup import Span, SpanKind, find_spans, partners, placeholder
+from sockeye_like.tokenizers.markup import Span, SpanKind, parse
 from sockeye_like.tokenizers.sentences import Sentence
+from sockeye_like.tokenizers.spans import blanked, partners, placeholder
 
 #: (units of the translation, units of the source): how much log-probability the former owes to the latter
 Alignment = NDArray[np.float64]
 
 _PLACEHOLDER = regex.compile(r"X ?(\d{1,4})(?!\d)")
+#: What a model must not add to its text
+_MADE_UP = regex.compile(r"[<{}`]|\b[Xx] ?\d")
 #: Where something was taken out, marked by a character that no text has
 _HOLE, _HOLE_BEFORE_SIGN = (regex.compile(rf" *\0[ \0]*{after}") for after in ("", "(?=[.,;:!?])"))
 #: With less than this, a word is thought to translate nothing in particular.
@@ -30,23 +34,43 @@ _LEAST_SHARE = 0.3
 _BY_PLACE = 0.02
 #: What a further unit within a pair of tags must gain
 _COST_OF_A_UNIT = 0.1
-_CONTEXT = 20
+#: A placeholder is known to translate its own, so it outweighs many words in placing the tags around it.
+_PINNED = 10
+_TAGS = (SpanKind.OPENING, SpanKind.CLOSING)
 #: A longer source is not aligned, since the work grows with the square of its length.
 _MOST_UNITS = 150
 _ROWS_AT_ONCE = 32
 
 
-def is_intact(sentence: Sentence, translation: str, patterns: Sequence[str]) -> bool:
-    """Whether a translation of the unmasked text has its spans as they must be."""
+def as_written(sentence: Sentence, translation: str) -> str | None:
+    """A translation of the unmasked text, with the source's spaces around its spans. None if it has broken one."""
+    waiting = collections.defaultdict[str, list[Span]](list)
+    for span in reversed(sentence.spans):
+        waiting[span.text].append(span)
+    parts: list[str | Span] = []
+    for number, text in enumerate(
+        regex.split(f"({'|'.join(map(_whole, sorted(waiting, key=len)[::-1]))})", translation)
+    ):
+        if number % 2 and not waiting[text]:
+            return None
+        parts.append(waiting[text].pop() if number % 2 else text)
+    found, prose = [part for part in parts if isinstance(part, Span)], "".join(parts[::2])  # type: ignore[arg-type]
+    given, pairs = blanked(sentence.original, sentence.spans), partners(sentence.spans)
+    for in_order in ([span for span in found if span.is_positional], [span for span in found if span.kind in _TAGS]):
+        if in_order != sorted(in_order, key=lambda span: span.start):
+            return None
+    has_empty_pair = any(
+        pairs.get(first) is second and not str(between).strip()
+        for first, between, second in zip(found, parts[2::2], found[1:], strict=False)
+    )
+    if any(waiting.values()) or has_empty_pair or len(_MADE_UP.findall(prose)) > len(_MADE_UP.findall(given)):
+        return None
+    return with_spaces(sentence, parts) if _is_nested_as_given(sentence, parts) else None
 
-    def traits(text: str) -> tuple[object, ...]:
-        spans = find_spans(text, patterns)
-        pairs = partners(spans).items()
-        empty = [tag.end == other.start or text[tag.end : other.start].isspace() for tag, other in pairs]
-        ordered = [[span.text for span in spans if span.name], [span.text for span in spans if span.is_positional]]
-        return collections.Counter(span.text for span in spans), ordered, empty
 
-    return traits(sentence.original) == traits(translation)
+def _whole(text: str) -> str:
+    before = r"(?<![a-zA-Z0-9]|\d[.,])" if text[0].isalnum() else ""
+    return before + regex.escape(text) + (r"(?![a-zA-Z0-9]|[.,]\d)" if text[-1].isalnum() else "")
 
 
 def restored(
@@ -77,7 +101,26 @@ def restored(
         parts.append(first)
         for after in rest:
             parts += [filled.pop(0), after]
-    return _joined(list(filter(None, parts)))
+    if not _is_nested_as_given(sentence, parts):
+        # No range of words suits the model's order, so the spans take the source's.
+        in_order = iter(sentence.spans)
+        parts = [next(in_order) if isinstance(part, Span) else part for part in parts]
+    return with_spaces(sentence, parts)
+
+
+def _is_nested_as_given(sentence: Sentence, parts: Sequence[str | Span]) -> bool:
+    """Whether each whole element, such as ``<b>{name}</b>``, is still within the same tags."""
+
+    def parents(spans: Iterable[str | Span]) -> Iterator[tuple[Span, tuple[Span, ...]]]:
+        opened = list[Span]()
+        for span in (span for span in spans if isinstance(span, Span)):
+            if span.kind is SpanKind.WORD and "</" in span.text:
+                yield span, tuple(opened)
+            elif span.kind in _TAGS:
+                opened = opened[:-1] if opened and pairs.get(span) is opened[-1] else [*opened, span]
+
+    pairs = partners(sentence.spans)
+    return dict(parents(parts)) == dict(parents(sentence.spans))
 
 
 def word_alignment(translator: Translator, request: Request, translation: str) -> Alignment:
@@ -112,27 +155,11 @@ def word_alignment(translator: Translator, request: Request, translation: str) -
     return result.clip(min=0)
 
 
-def _joined(parts: Sequence[str | Span]) -> str:
-    """Join with a space wherever a span and its neighbor would be read as one, such as a URL and the word after it."""
-    texts = [part.text if isinstance(part, Span) else part for part in parts]
-
-    def is_found(text: str, before: str, after: str) -> bool:
-        return any((span.start, span.text) == (len(before), text) for span in find_spans(before + text + after))
-
-    for place, part in enumerate(parts):
-        if isinstance(part, Span) and part.kind is SpanKind.WORD and is_found(part.text, "", ""):
-            before = "".join(texts[max(0, place - 2) : place])[-_CONTEXT:]
-            after = "".join(texts[place + 1 : place + 3])[:_CONTEXT]
-            left = "" if before[-1:].isspace() or is_found(part.text, before, "") else " "
-            right = "" if after[:1].isspace() or is_found(part.text, "", after) else " "
-            texts[place] = left + part.text + right
-    return "".join(texts).strip()
-
-
 def _tidied(translation: str, sentence: Sentence, count: int) -> tuple[str, set[int]]:
     """Remove repeated placeholders, and spans that would be there too often. Also returns the numbers in use."""
     span_texts, present = {span.text for span in sentence.spans}, set[int]()
-    for span in reversed(find_spans(translation)):
+    span_texts |= {part.text for span in sentence.spans for part in parse(span.text)}
+    for span in reversed(list(parse(translation, is_html=True))):
         if (span.name or span.text in span_texts) and not _PLACEHOLDER.fullmatch(span.text):
             translation = f"{translation[: span.start]}\0{translation[span.end :]}"
 
@@ -214,30 +241,19 @@ class _Layout:
         return [int(number) - 1 for unit in self._units for number in self.placeholder.findall(unit)]
 
     def parts(self) -> list[str | Span]:
+        """A gap's space goes on each side of its spans, except inside of tags."""
         parts: list[str | Span] = []
         for unit, space, spans in zip([*self._units, ""], self._spaces, self._inserted, strict=True):
-            # Closing tags cling to the word before, and opening ones to the word after. An emoji keeps its distance.
-            clinging = next((place for place, span in enumerate(spans) if not self._clings(span)), len(spans))
-            parts += spans[:clinging]
-            for span in spans[clinging:]:
-                before, after = self._surroundings(span)
-                parts += [space or (" " if before and span.kind is SpanKind.SIGN else ""), span]
-                space = " " if after and unit[:1].isalnum() and span.kind is not SpanKind.OPENING else ""
-            parts.append(space + unit)
+            is_inside = False
+            for span in spans:
+                parts += ["" if is_inside or span.kind is SpanKind.CLOSING else space, span]
+                is_inside = span.kind is SpanKind.OPENING
+            parts.append(unit if is_inside else space + unit)
         return parts
-
-    def _clings(self, span: Span) -> bool:
-        return span.kind is SpanKind.CLOSING or (span.kind is SpanKind.SIGN and not self._surroundings(span)[0])
-
-    def _surroundings(self, span: Span) -> tuple[bool, bool]:
-        """Whether it had a space before it, and after it."""
-        original, start = self._sentence.original, span.start - self._sentence.offset
-        end = start + len(span.text)
-        return original[start - 1 : start].isspace(), original[end : end + 1].isspace()
 
     def _pin(self, row: int, span: Span) -> None:
         self._shares[row] = 0
-        self._shares[row, min(self._gap_of[span], self._shares.shape[1] - 1)] = 1
+        self._shares[row, min(self._gap_of[span], self._shares.shape[1] - 1)] = _PINNED
 
     def _take_over(self, span: Span, name: str, first: int) -> None:
         """The placeholder replaces what the model has made of it or, where that is nothing, goes where it fits."""

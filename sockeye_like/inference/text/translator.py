@@ -23,6 +23,7 @@ from sockeye_like.inference.text.requests import Phrases, Request
 from sockeye_like.search.beam import Penalties, Sampling, Search, SearchRequest
 from sockeye_like.search.constrained import LEAST_BEAM_SIZE
 from sockeye_like.storage.lines import in_chunks
+from sockeye_like.tokenizers.alphabet import Alphabet
 from sockeye_like.tokenizers.tokenizer import Tokenizers
 from sockeye_like.tokenizers.unknown import UnknownTokens
 
@@ -51,7 +52,7 @@ def no_translation(shape: TextShape) -> Translation:
 class Translator:
     def __init__(self, engine: Engine, tokenizers: Tokenizers, configs: Sequence[TextConfig]) -> None:
         self.engine = engine
-        self.tokenizers = tokenizers
+        self.tokenizers, self.alphabet = tokenizers, Alphabet(tokenizers.source, configs[0].traits.seldom_read)
         self.shape, self.tag_side = configs[0].shape, configs[0].language_tag
         self.traits = configs[0].traits
         self.max_lengths = tuple(min(config.shape.max_lengths[side] for config in configs) for side in (0, 1))
@@ -190,12 +191,11 @@ class Translator:
     def _search(self, options: SearchOptions) -> Search:
         target = self.tokenizers.target
         banned = [*target.vocabulary.banned, *target.vocabulary.encode(self.shape.tags)]
-        # A vocabulary of bytes has no unknown symbol, and names the end symbol in its place.
-        unknown = {target.special.unknown} - {target.special.end}
+        prevents_unknown = not options.strip_unknown_words if options.prevent_unk is None else options.prevent_unk
         return Search(
             start=target.special.start,
             end=target.special.end,
-            banned=[*banned, *unknown] if options.prevent_unk else banned,
+            banned=[*banned, *target.vocabulary.unknown_ids] if prevents_unknown else banned,
             beam_size=1 if options.greedy else options.beam_size,
             nbest=options.nbest_size,
             penalties=self.penalties(options.penalties),

@@ -65,7 +65,7 @@ class SpeechDataModule:
         if not settings.prepared.prepared_data:
             wanted = settings_of(settings.recordings) | {SAMPLES: bool(self._parent and self._parent.takes_samples)}
             if not _holds(folder, self._training, wanted):
-                recipe = _recipe(self._training, settings.recordings, self._parent, settings.start.extend_vocab)
+                recipe = _recipe(self._training, settings.recordings, self._parent, bool(settings.start.extend_vocab))
                 self._prepare(self._training, recipe, folder)
         with unchanging(folder):
             training = SpeechCorpus.open(folder)
@@ -129,7 +129,7 @@ class SpeechDataModule:
 
     def _units(self, training: SpeechCorpus) -> Labeling:
         start = self._settings.start
-        if self._parent and (units := self._parent.units_of(training, start.extend_vocab)):
+        if self._parent and (units := self._parent.units_of(training, bool(start.extend_vocab))):
             return units
         if self._parent:
             raise UserError(
@@ -154,7 +154,7 @@ def prepare_and_report(settings: SpeechPrepareSettings, folder: Path) -> tuple[l
     parent = speech_family(source)(source, LoadOptions()) if source else None
     logger.info("Reading %s.", ", ".join(settings.recordings.manifest or ()))
     manifest = _training_manifest(settings.recordings, parent)
-    recipe = _recipe(manifest, settings.recordings, parent, settings.extend_vocab)
+    recipe = _recipe(manifest, settings.recordings, parent, bool(settings.extend_vocab))
     info = prepare_speech(manifest, recipe, folder, settings.max_processes, not settings.log.quiet)
     return report("Training data", info, {}, manifest.describe)
 

@@ -1,6 +1,7 @@
 """From the flags of train to prepared text, for a translation or a language model."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import weakref
@@ -29,11 +30,19 @@ from sockeye_like.tasks.text.task import Teachers
 from sockeye_like.tokenizers.options import SIDES
 from sockeye_like.tokenizers.splitters import SUBWORD_MODEL_NAME, Subwords
 from sockeye_like.tokenizers.tokenizer import Tokenizers
-from sockeye_like.tokenizers.vocabulary import vocabulary_name
+from sockeye_like.tokenizers.vocabulary import read_tokens, vocabulary_name
 
 logger = logging.getLogger(__name__)
 
-_SELECTING = ("clean", "validation_size", "byte_fallback", "text_augmentation", "end_of_prepending_tag", "cleaning")
+_SELECTING = (
+    "clean",
+    "validation_size",
+    "byte_fallback",
+    "text_augmentation",
+    "end_of_prepending_tag",
+    "cleaning",
+    "term_augmentation",
+)
 _GIVEN_FILES = ("source_vocab", "target_vocab", "subword_model", "source_factor_vocabs", "target_factor_vocabs")
 
 
@@ -94,7 +103,8 @@ class TextDataModule:
             scratch,
             validation=self._validation,
             inherited=self._inherited,
-            extend=settings.start.extend_vocab,
+            extend=self._extend,
+            kept_characters=self._tokens_of_the_run(),
             subwords=self._subwords_of_the_run(),
             every_piece=bool(settings.sampling.subword_sampling),
             factors_share_embedding=[
@@ -114,7 +124,7 @@ class TextDataModule:
                 prepared.check()
             if (old := self._inherited) and not (
                 prepared.tokenizers.is_extension_of(old)
-                and (settings.start.extend_vocab or old.is_extension_of(prepared.tokenizers))
+                and (self._extend is not False or old.is_extension_of(prepared.tokenizers))
             ):
                 raise UserError(
                     f"{folder} does not have the vocabularies and subwords of {settings.start.finetune}. Give "
@@ -129,8 +139,20 @@ class TextDataModule:
             yield translation_job(settings, prepared, self._texts, validation, built, summary, self._teachers)
 
     def _recipe(self) -> dict[str, Any]:
-        extend = self._settings.start.extend_vocab
-        return recipe_of(self._texts, self._corpus_options, self._validation, self._inherited, extend)
+        return recipe_of(self._texts, self._corpus_options, self._validation, self._inherited, self._extend)
+
+    @functools.cached_property
+    def _extend(self) -> bool | None:
+        """The default of --extend-vocab gives way to whatever needs the parent's vocabularies as they are."""
+        settings, start = self._settings, self._settings.start
+        if start.extend_vocab is not None:
+            return start.extend_vocab
+        is_bound = settings.teacher.teacher_model or start.keep_optimizer_state or start.params
+        return None if start.finetune and not is_bound and (not self._info or self._info.recipe["extended"]) else False
+
+    def _tokens_of_the_run(self) -> set[str] | None:
+        path = Path(self._settings.output, vocabulary_name("trg"))
+        return set(read_tokens(path)) if self._settings.start.is_resumed and path.exists() else None
 
     @functools.cached_property
     def _corpus_options(self) -> CorpusOptions:
@@ -156,7 +178,10 @@ class TextDataModule:
 
     @functools.cached_property
     def _builder(self) -> TextBuilder:
-        return text_family(self._parent.source if self._parent else None).builder(self._settings, self._parent)
+        settings = dataclasses.replace(
+            self._settings, start=dataclasses.replace(self._settings.start, extend_vocab=self._extend)
+        )
+        return text_family(self._parent.source if self._parent else None).builder(settings, self._parent)
 
     @functools.cached_property
     def _teachers(self) -> Teachers | None:

@@ -23,7 +23,7 @@ from sockeye_like.families.text.collators import Collator, NativeCollator, packe
 from sockeye_like.families.text.family import TextConfig, TextModelToTrain
 from sockeye_like.families.text.model import TextModel, TextShape
 from sockeye_like.families.text.options import TextSettings
-from sockeye_like.inference.options import SearchOptions
+from sockeye_like.inference.options import SearchOptions, TextOptions
 from sockeye_like.inference.text.pipeline import Pipeline
 from sockeye_like.inference.text.requests import Request
 from sockeye_like.inference.text.torch_engine import TorchEngine
@@ -211,7 +211,8 @@ def _check_tags(rows: list[Row], lines: Sequence[int], text: ParallelText, shape
 
 
 _BATCH_SIZE = 32
-_SEARCH = SearchOptions(batch_size=_BATCH_SIZE)
+#: Early in a run most translations fail a check, and second tries would multiply the time of a checkpoint.
+_SEARCH = SearchOptions(batch_size=_BATCH_SIZE, text=TextOptions(retry=False))
 #: The longer a sentence, the more shifts TER tries for each word, and a poor output may then cost more than decoding.
 _MOST_WORDS_FOR_TER = 20
 

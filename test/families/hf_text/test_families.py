@@ -19,6 +19,8 @@ LANGUAGES = {"source_lang": "en", "target_lang": "de"}
 PAIRS = [*pairs(4, 2), ("(the dog)?", '"der Hund," ж'), ("A дом.", "1 ein")]
 SOURCES = [source for source, _ in PAIRS]
 MOST = 6
+#: The model alone, on the text as it is
+BARE = {"max_output_length": MOST, "protect": False, "retry": False}
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
 
@@ -33,9 +35,9 @@ def read(folder):
     return read_model(str(folder), LanguageOptions(source_lang=("en",), target_lang=("de",)), None)
 
 
-def greedy_ids(model, folder):
+def greedy_ids(model, folder, **more):
     vocabulary = read(folder).tokenizers.target.vocabulary
-    found = model.nbest(SOURCES, 1, greedy=True, max_output_length=MOST)
+    found = model.nbest(SOURCES, 1, greedy=True, **BARE, **more)
     return [[vocabulary.tokens.index(token) for token in best.tokens] for (best,) in found]
 
 
@@ -62,14 +64,14 @@ def test_greedy_output_is_transformers_own(name, published):
     oracle = Oracle(published(name), FAMILIES[name])
     expected = [oracle.greedy(source, MOST, **oracle.generation_settings()) for source in SOURCES]
     assert any(expected)
-    assert greedy_ids(sockeye_like.load(published(name), **LANGUAGES), published(name)) == expected
+    assert greedy_ids(sockeye_like.load(published(name), **LANGUAGES), published(name), prevent_unk=False) == expected
 
 
 @each_family
 def test_beam_search_reports_the_cost_that_the_forward_pass_gives(name, published):
     """So the cache follows the hypotheses as they change places and end."""
     model = sockeye_like.load(published(name), **LANGUAGES)
-    translator, found = model._inference._translator, model.nbest(SOURCES, 3, beam_size=4, max_output_length=MOST)
+    translator, found = model._inference._translator, model.nbest(SOURCES, 3, beam_size=4, **BARE)
     source, target = translator.tokenizers
     sources = [source.encode(line) for line, nbest in zip(SOURCES, found, strict=True) for _ in nbest]
     targets = [
@@ -127,7 +129,7 @@ def test_a_tuned_model_has_transformers_loss_and_leaves_whole(name, published, r
         exact = sockeye_like.load(run.folder, engine="ctranslate2")
     assert exact.score(SOURCES, targets) == pytest.approx(scores, abs=1e-3)
     for prefix in ("", "der Hund"):
-        search = {"greedy": True, "max_output_length": MOST, "target_prefixes": [prefix] * len(SOURCES)}
+        search = {"greedy": True, **BARE, "target_prefixes": [prefix] * len(SOURCES)}
         by_torch, converted = ([best for (best,) in model.nbest(SOURCES, 1, **search)] for model in (ours, theirs))
         assert [best.tokens for best in by_torch] == [best.tokens for best in converted]
         # CTranslate2 gives the probability of the banned tokens to the others.

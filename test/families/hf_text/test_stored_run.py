@@ -23,7 +23,7 @@ def expected(tmp_path, monkeypatch):
 
 
 def test_it_decodes_as_it_did(expected):
-    ((best,),) = load("model").nbest(["a dog."], 1, max_output_length=6)
+    ((best,),) = load("model").nbest(["a dog."], 1, max_output_length=6, retry=False)
     assert [best.text, best.score] == [expected["text"], pytest.approx(expected["score"], abs=1e-3)]
 
 

@@ -91,7 +91,10 @@ def test_prepared_data_gives_the_same_run(more, published, run, command, tmp_pat
     run.train(f"{flags} --max-updates 3")
     other.train(f"{flags} --max-updates 3 --prepared-data {tmp_path}/data")
     runs.assert_same_run(run, other)
-    for wrong in ("", f"{flags} --prompt '{{source}} x'" if not more else tuning(published("t5"))):
+    for wrong in (
+        "",
+        f"{flags} --prompt '{{source}} x'" if not more else tuning(published("t5"), "--extend-vocab false"),
+    ):
         with pytest.raises(UserError, match="--finetune, --prompt"):
             run.beside("wrong").train(f"{wrong} --prepared-data {tmp_path}/data")
 

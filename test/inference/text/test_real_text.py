@@ -13,7 +13,6 @@ from test.helpers import runs
 from test.helpers.processes import python
 from test.helpers.raw_text import LINE, PAIRS, TRANSLATION, run_on
 
-pytest.importorskip("sentencex")
 pytestmark = pytest.mark.xdist_group("real text")
 
 
@@ -42,7 +41,8 @@ def model(folder):
 def test_a_paragraph_gives_its_sentences_on_one_line(either):
     sources, targets = map(" ".join, zip(*PAIRS[::30], strict=True))
     assert either.translate([sources, "", LINE]) == [targets, "", TRANSLATION]
-    assert either.translate([sources], split_sentences=False) != [targets]
+    assert either.translate([sources], split_sentences=False, retry=False) != [targets]
+    assert either.translate([sources], split_sentences=False) == [targets]
 
 
 def test_a_paragraphs_score_is_that_of_all_its_tokens(model):
@@ -59,13 +59,7 @@ def test_a_model_of_paragraphs_gets_them_whole(tmp_path, monkeypatch):
     run = run_on(tmp_path, [(f"{source} {source}", f"{target} {target}") for source, target in PAIRS])
     run.train("--max-updates 1 --subword bpe")
     monkeypatch.setattr("sockeye_like.tokenizers.sentences.sentence_starts", None)
-    assert len(load(run.folder).translate([f"{LINE} {LINE}"])) == 1
-
-
-def test_without_the_splitter_a_warning_says_what_to_install(folder, command, text_file, monkeypatch):
-    monkeypatch.setattr("sockeye_like.inference.text.pipeline.can_split_sentences", lambda: False)
-    result = command(f"translate -m {folder} -i {text_file(f'{LINE} {LINE}')}")
-    assert len(result.lines) == 1 and "(line 1)" in result.err and "[data]" in result.err
+    assert len(load(run.folder).translate([f"{LINE} {LINE}"], retry=False)) == 1
 
 
 def test_tags_follow_their_words_across_a_change_of_order(either):
@@ -82,7 +76,7 @@ def test_a_span_that_the_model_cannot_spell_comes_through(span, either):
     assert [hypothesis.text.count(span) for hypothesis in found] == [2] * 3
     (kept,), (lost,) = (
         either.translate([f"The dog has seen a {span}."], **more)
-        for more in ({"protect_pattern": r"§\d"}, {"protect": False})
+        for more in ({"protect_pattern": r"§\d"}, {"protect": False, "retry": False})
     )
     assert kept.count(span) == 1 and "Hund" in kept and span not in lost
 
@@ -129,6 +123,79 @@ def test_a_glossary(content, folder, command, text_file):
         f"translate -m {folder} -i {lines} --glossary {text_file(content, 'terms')} --batch-size 4"
     ).lines
     assert len(re.findall(r"\bKöter\b", first)) == 2 and second == "Der König hat einen Vogel gesehen."
+
+
+def test_a_term_is_found_in_any_form_and_used_on_either_engine(either):
+    lines = ["The dogs have seen a bird.", LINE, LINE]
+    first, second, third = either.translate(lines, glossary=[{"dog": "Köter"}, {"bird": "Adler"}, None])
+    assert "Köter" in first and "Adler" in second and "Köter" not in second and third == TRANSLATION
+    # The model's own word is a form of the term already.
+    assert either.translate([LINE], glossary={"bird": "Vögel"}) == [TRANSLATION]
+
+
+def test_terms_are_used_in_sampling_too(model):
+    assert "Köter" in model.translate([LINE], glossary={"dog": "Köter"}, sample=2, seed=1)[0]
+
+
+def test_the_terms_of_a_json_line_go_before_those_of_the_file(folder, command, text_file):
+    requests = [{"text": LINE, "glossary": {"dog": "Koch"}}, {"text": LINE}, {"text": LINE, "glossary": {"dog": 1}}]
+    path, terms = text_file("\n".join(map(json.dumps, requests))), text_file("dog\tKönig\nbird\tFisch\n", "terms")
+    result = command(f"translate -m {folder} -i {path} --json-input --glossary {terms}")
+    assert [re.findall("Koch|König|Fisch", line)[:2] for line in result.out.splitlines()[:2]] == [
+        ["Koch", "Fisch"],
+        ["König", "Fisch"],
+    ]
+    assert result.status == 2 and 'line 3: "glossary" must be an object of strings' in result.err
+
+
+@pytest.mark.long
+def test_a_model_learns_to_use_a_term_that_is_given_beside_its_word(tmp_path):
+    """Each noun has two translations, so only the term tells which is wanted."""
+    others = {"Hund": "Köter", "Vogel": "Adler", "Fisch": "Hecht", "Mann": "Kerl", "König": "Fürst", "Koch": "Wirt"}
+    varied = [
+        (source, re.sub(word, others[word], target, count=1))
+        for source, target in PAIRS
+        for word in others
+        if word in target
+    ]
+    run = run_on(tmp_path, [*PAIRS, *varied] * 2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sockeye_like.data.text.term_examples._FUNCTION_WORDS", 3)
+        run.train(f"{runs.LEARNING} --max-updates 900 --subword bpe --subword-vocab-size 200 --term-augmentation 1")
+    for engine in ("torch", "ctranslate2"):
+        model = load(run.folder, engine=engine)
+        for term in ("Hund", "Köter"):
+            ((best,),) = model.nbest([LINE], 1, glossary={"dog": term}, retry=False)
+            # The model has written the term itself, and no placeholder for it.
+            assert best.text.startswith(f"Der {term} hat") and term in "".join(best.tokens)
+
+
+def test_white_space_and_code_stay(model, folder, command, text_file):
+    lines = [f"    {LINE}  {LINE} ", "```", LINE, "```", f"- {LINE}\t{LINE}", "  "]
+    expected = [line if line == LINE else line.replace(LINE, TRANSLATION) for line in lines]
+    assert model.translate(lines) == expected and model.translate(["\r\n".join(lines)]) == ["\r\n".join(expected)]
+    assert command(f"translate -m {folder} -i {text_file(chr(10).join(lines))} --chunk-size 2").lines == expected
+
+
+def test_the_branches_of_a_message_are_translated(either):
+    message = "{g, select, a {%s} other {{n, plural, one {# %s} other {%s}}}}"
+    (output,) = either.translate([message % (LINE, LINE, LINE)])
+    assert re.sub(r"one \{[^{}]*#[^{}]*\}", "one {}", output) == message.replace("# %s", "") % (
+        TRANSLATION,
+        TRANSLATION,
+    )
+
+
+def test_what_fails_a_check_gives_way_or_is_named(model, folder, command, text_file):
+    clauses = ", ".join([LINE[:-1]] * 5) + "."
+    ((dropping,), (numbered,)) = model.nbest([clauses, "The dog has seen 12.5 bird."], 1, retry=False, protect=False)
+    assert dropping.faults == ("omission",) and numbered.faults == ("number",)
+    ((whole,), (numbered,)) = model.nbest([clauses, "The dog has seen 12.5 bird."], 1, protect=False)
+    assert whole.text.count("gesehen") > 1 and "12.5" in numbered.text and whole.faults == numbered.faults == ()
+    path = text_file(f"{LINE}\n{clauses}\n")
+    result = command(f"translate -m {folder} -i {path} --retry false --output-type json")
+    assert [json.loads(line).get("faults") for line in result.lines] == [None, ["omission"]]
+    assert result.status == 0 and re.search("1 with a sentence .* left out .line 2.", result.err)
 
 
 def test_constraints_and_avoid(model, folder, command, text_file):
@@ -193,7 +260,8 @@ def test_constraints_on_tokenized_text(trained):
 
 def test_what_cannot_be_enforced_is_refused(model, folder, text_file):
     for search, message in (
-        ({"glossary": {"a": "b"}, "sample": 0}, "--sample"),
+        ({"constraints": [["a"]], "sample": 0}, "--sample"),
+        ({"glossary": [{}, {}]}, "a dict for each"),
         ({"glossary": text_file("dog\tHund\ndog\tKöter\n")}, "line 2: .*'dog'.*'Köter'.*'Hund'"),
         ({"constraints": ["Hund"]}, "constraints.*list"),
         ({"constraints": [["Der Hund hat einen"]], "max_output_length": 2}, "--max-output-length"),

@@ -14,6 +14,7 @@ import torch
 
 from sockeye_like import UserError, load
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
+from sockeye_like.data.text.word_alignment import WordAligner
 from sockeye_like.families.text.collators import NativeCollator
 from sockeye_like.families.transformer.family import Transformer
 from sockeye_like.inference.text import shortlists
@@ -104,7 +105,7 @@ def test_the_aligner_equals_a_plain_one():
             for key, count in counts.items()
         }
     corpus = ParallelCorpus(*(Sequences.of([[pair[side]] for pair in pairs]) for side in (0, 1)))
-    words, tokens, probabilities = shortlists._align(shortlists._sample([corpus], 9, 9)[0], EOS, 9)
+    words, tokens, probabilities = WordAligner.learn(shortlists._sample([corpus], 9, 9)[0], EOS, 9).entries()
     assert dict(zip(zip(words, tokens, strict=True), probabilities, strict=True)) == pytest.approx(table)
 
 

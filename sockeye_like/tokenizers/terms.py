@@ -1,0 +1,62 @@
+"""How a term is shown to a model, and when a translation has it in some form. Neither needs to know the language."""
+
+import os
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import regex
+
+from sockeye_like.core.languages import IN_WORD, unspaced_characters
+
+WORD_OR_SIGN = regex.compile(rf"{IN_WORD}+|\S")
+#: The signs of an annotation. Nearly every pretrained vocabulary has them.
+MARKS = "[=]"
+#: Forms of one word share so many first letters, and differ in so many last ones at most.
+_LEAST_STEM, _LONGEST_ENDING = 4, 3
+_MARK = regex.compile(r"\p{M}")
+
+
+class Term(NamedTuple):
+    #: Where it is in the source
+    start: int
+    end: int
+    translation: str
+
+
+def annotated(source: str, terms: Iterable[Term]) -> str:
+    """``two [files = fichier]``, after Dinu et al. (2019)."""
+    parts, done = [], 0
+    for start, end, translation in sorted(terms):
+        parts.append(f"{source[done:start]}[{source[start:end]} = {translation}]")
+        done = end
+    return "".join(parts) + source[done:]
+
+
+def folded(text: str) -> str:
+    """Without case and accents, which inflection changes, as in Mann and Männer."""
+    return _MARK.sub("", unicodedata.normalize("NFD", text.casefold())).replace("’", "'")
+
+
+def is_form_of(word: str, other: str) -> bool:
+    """Both are `folded`."""
+    stem, shorter = len(os.path.commonprefix([word, other])), min(len(word), len(other))
+    if stem < _LEAST_STEM:
+        return word == other or (stem == shorter == _LEAST_STEM - 1 and len(word) + len(other) - 2 * stem < stem)
+    return max(len(word), len(other)) - stem <= _LONGEST_ENDING
+
+
+def uses_term(translation: str, term: str) -> bool:
+    """Whether each word of the term is there: inflected, within a compound, or with its prefix split off."""
+    if unspaced_characters(term):
+        return "".join(folded(term).split()) in "".join(folded(translation).split())
+    words, wanted = (WORD_OR_SIGN.findall(folded(text)) for text in (translation, term))
+    # Inflection also changes articles and prepositions.
+    telling = [word for word in wanted if len(word) >= _LEAST_STEM - 1 or word.isdigit()]
+    return all(_has_form(words, word) for word in telling or wanted)
+
+
+def _has_form(words: Sequence[str], wanted: str) -> bool:
+    rests = [wanted, *(wanted.removeprefix(word) for word in words if len(word) > 1 and wanted.startswith(word))]
+    is_long = len(wanted) >= _LEAST_STEM
+    return any((is_long and wanted in word) or is_form_of(word, rest) for rest in filter(None, rests) for word in words)
