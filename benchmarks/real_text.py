@@ -4,7 +4,6 @@ Words and their translations are paired by how often they occur together in the 
 """
 
 import argparse
-import collections
 import random
 import re
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import sacrebleu
+import simplemma
 
 from benchmarks.cleaning import lines_of
 from benchmarks.harness import machine, print_table
@@ -87,26 +87,33 @@ def with_spans(
     ]
 
 
-def with_glossary(
-    model: Any, sources: list[str], references: list[str], outputs: list[str], lexicon: dict[str, str]
-) -> list[str]:
-    """100 nouns at random, among those that the references always translate in the same way."""
-    fitting = collections.Counter(
-        word for pair in zip(sources, references, strict=True) for word in nouns_of(*pair, lexicon)
-    )
-    counts = collections.Counter(word for source in sources for word in set(re.findall(r"\w+", source.lower())))
-    terms = random.Random(0).sample(sorted(word for word, count in fitting.items() if count == counts[word]), 100)
-    found = model.translate(sources, glossary={term: lexicon[term] for term in terms})
-    places = [
-        (line, lexicon[term]) for line, source in enumerate(sources) for term in terms if has(source.lower(), term)
+def lemmas(line: str, language: str) -> set[str]:
+    return {simplemma.lemmatize(word, language).lower() for word in re.findall(r"\w+", line)}
+
+
+def with_glossary(model: Any, sources: list[str], references: list[str], lexicon: dict[str, str]) -> list[str]:
+    """100 lemmas at random, among those that the references always translate by one lemma.
+
+    A term counts as used where a dictionary finds its lemma in the line, or where it is a part of a compound.
+    """
+    entries = {simplemma.lemmatize(word, "en"): simplemma.lemmatize(other, "de") for word, other in lexicon.items()}
+    given, wanted = [lemmas(line, "en") for line in sources], [lemmas(line, "de") for line in references]
+    places = {word: [line for line, words in enumerate(given) if word in words] for word in entries if len(word) > 3}
+    fitting = [
+        word for word, lines in places.items() if lines and all(entries[word].lower() in wanted[line] for line in lines)
     ]
+    glossary = {word: entries[word] for word in random.Random(0).sample(sorted(fitting), 100)}
+    outputs, found = model.translate(sources), model.translate(sources, glossary=glossary)
+    needed = [(line, glossary[word].lower()) for word in glossary for line in places[word]]
     used, before = (
-        sum(bool(re.search(rf"\b{word}\b", lines[line])) for line, word in places) for lines in (found, outputs)
+        sum(term in lemmas(lines[line], "de") or term in lines[line].lower() for line, term in needed)
+        for lines in (found, outputs)
     )
+    inflected = sum(not has(found[line].lower(), term) and term in lemmas(found[line], "de") for line, term in needed)
     return [
         f"{bleu(found, references):.2f}",
         f"{bleu(outputs, references):.2f}",
-        f"{used} of {len(places)} used, {before} without it",
+        f"{used} of {len(needed)} used, {inflected} of them inflected; {before} without it",
     ]
 
 
@@ -115,7 +122,7 @@ def slowdown(model: Any, sources: list[str], rounds: int) -> float:
     seconds: list[list[float]] = [[], []]
     for is_on in (False, True) * rounds:
         start = time.process_time()
-        model.translate(sources, protect=is_on, split_sentences=is_on)
+        model.translate(sources, protect=is_on, split_sentences=is_on, retry=is_on)
         seconds[is_on].append(time.process_time() - start)
     return min(seconds[True]) / min(seconds[False])
 
@@ -128,7 +135,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="of timing; 0 leaves it out")
     arguments = parser.parse_args()
     keep_freed_memory()
-    model = load(arguments.model, source_lang="en", target_lang="de", use_cpu=True)
+    model, converted = (
+        load(arguments.model, engine=engine, source_lang="en", target_lang="de", use_cpu=True)
+        for engine in ("torch", "ctranslate2")
+    )
     sources, references = (lines_of(arguments.data, f"{arguments.part}.{side}") for side in ("en", "de"))
     lexicon = word_pairs(zip(lines_of(arguments.data, "train.en"), lines_of(arguments.data, "train.de"), strict=True))
     outputs, capitals = model.translate(sources), model.translate([line.upper() for line in sources])
@@ -137,13 +147,13 @@ def main() -> None:
     singles = dict(zip(sources, outputs, strict=True))
     singles |= zip(new := [line for line in ended if line not in singles], model.translate(new), strict=True)
     paragraphs = model.translate(in_fours(ended))
-    plain = model.translate(sources, protect=False, split_sentences=False)
+    plain = model.translate(sources, protect=False, split_sentences=False, retry=False)
     # Capitals have no ß, so all lines go through them.
     folded = [[line.upper() for line in lines] for lines in (capitals, outputs, references)]
     timing = f"{slowdown(model, sources, arguments.rounds):.2f} times the CPU time" if arguments.rounds else ""
     rows = [
         [
-            "clean, against neither splitting nor protection",
+            "clean, against no splitting, protection or second tries",
             f"{bleu(outputs, references):.2f}",
             f"{bleu(plain, references):.2f}",
             timing,
@@ -158,7 +168,8 @@ def main() -> None:
         ],
         ["capitals, lower-cased", *(f"{bleu(lines, folded[2], lowercase=True):.2f}" for lines in folded[:2]), ""],
         ["spans and tags, on the other words", *with_spans(model, sources, references, outputs, lexicon)],
-        ["a glossary of 100 terms", *with_glossary(model, sources, references, outputs, lexicon)],
+        ["a glossary of 100 lemmas", *with_glossary(model, sources, references, lexicon)],
+        ["the same on CTranslate2", *with_glossary(converted, sources, references, lexicon)],
     ]
     print(machine())
     print_table(["input", "BLEU", "of clean sentences", ""], rows)

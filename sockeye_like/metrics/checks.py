@@ -26,9 +26,9 @@ FAULTS = {
 #: A character of these scripts says about as much as so many letters.
 _DENSE = {r"\p{Han}": 3.0, r"\p{Hangul}": 2.3, r"[\p{Hiragana}\p{Katakana}]": 1.4}
 #: Shorter sources vary too much to be judged by their length.
-_LEAST_LETTERS = 30
+_LEAST_LETTERS, _SPARE_LETTERS = 30, 20
 #: Shares of the usual length: the least for any line, the least for one with fewer sentences, and the most
-_LEAST_SHARE, _LEAST_SHARE_IF_FEWER, _MOST_SHARE = 0.45, 0.75, 3.5
+_LEAST_SHARE, _LEAST_SHARE_IF_FEWER, _MOST_SHARE = 0.45, 0.75, 2.5
 _LEAST_COPIED_WORDS, _LINES_FOR_A_RATIO = 4, 20
 _SENTENCE_END = regex.compile(r"""\p{Sentence_Terminal}["'”’»“)\s]*+\s["'„“«¿¡(\s]*+[\p{Lu}\p{Lo}\0]|[。！？]\p{L}""")
 _SURE_END = regex.compile(r"""(?:[\p{Ll}\0]{3}\.|[!?])["'”’»“)]*+\s++["'„“«¿¡(]*+[\p{Lu}\p{Lo}]|[。！？।؟]\s*+\p{L}""")
@@ -56,7 +56,7 @@ def faults_of(
         "omission": max(length, letters(translation) - letters(source) + letters(given)) < least
         or bool(expected and not translation.strip()),
         "number": _changes_a_number(source, translation),
-        "loop": length > _MOST_SHARE * max(expected, _LEAST_LETTERS) or (_loops(written) and not _loops(given)),
+        "loop": length > _MOST_SHARE * expected + _SPARE_LETTERS or (_loops(written) and not _loops(given)),
         "copy": not may_copy and _is_copy(given, written),
         "placeholder": any(
             _PLACEHOLDER.match(span.text)

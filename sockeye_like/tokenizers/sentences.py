@@ -18,6 +18,9 @@ _INNER_END = regex.compile(r"[^\p{Sentence_Terminal}…]*+.\P{L}*+\p{L}")
 _LIKELY_END = regex.compile(r"""(\p{Ll}{3}\.|[!?])["'”’»“)]*\s+["'„“«¿¡(]*[\p{Lu}\p{Lo}]|[。！？।؟]\s*\p{L}""")
 #: sentencex leaves quotations and brackets whole. A short one is a title, or an exclamation.
 _QUOTED = regex.compile(r"""(?<=["“”„«»‘(\[「『]|(?<!\w)')(?:[^"“”„«»‘’'()\[\]「」『』]|(?<=\w)['’](?=\w)){50,}+""")
+_CLOSING_QUOTES = dict(zip('"“„«»「', '"”“»«」', strict=True))
+_QUOTE, _OPENING_QUOTE = regex.compile('["“”„«»「」]'), regex.compile(r'(["“„«»「])(\s?)')
+_FINAL_QUOTE = regex.compile(r'\s?["“”«»」](?P<stop>[.!?。]?)$')
 _ITEM_NUMBER = regex.compile(r"\(?(?:\d{1,3}(?:\.\d{1,3}){0,4}|[a-zA-Z]|[ivxIVX]{2,4})[.)]")
 _CLAUSE_ENDS = [
     regex.compile(pattern)
@@ -59,12 +62,31 @@ class SegmentedLine:
         return cls([sentence], ["", ""])
 
     def join(self, translations: Sequence[str]) -> str:
-        parts = [self.glue[0]]
+        parts, translations = [self.glue[0]], self._with_quotations_closed(translations)
         for number, (text, glue) in enumerate(zip(translations, self.glue[1:], strict=True), 1):
             if number < len(translations) and glue in ("", " "):
                 glue = space_after(text) if text else ""
             parts += [text, glue]
         return "".join(parts)
+
+    def _with_quotations_closed(self, translations: Sequence[str]) -> list[str]:
+        """A model that sees one sentence of a quotation closes it too soon, or drops the mark that does."""
+        texts, closing = list(translations), ""
+        for place, sentence in enumerate(self.sentences if len(texts) > 1 else ()):
+            if len(_QUOTE.findall(sentence.masked)) % 2 == 0:
+                continue
+            ends, is_closed = (_FINAL_QUOTE.search(text) for text in (sentence.masked, texts[place]))
+            if not ends:
+                if is_closed and len(_QUOTE.findall(texts[place])) % 2 == 0:
+                    texts[place] = texts[place][: is_closed.start()] + is_closed["stop"]
+                marks = list(_OPENING_QUOTE.finditer(texts[place]))
+                closing = marks[-1][2] + _CLOSING_QUOTES[marks[-1][1]] if marks else ""
+            elif closing:
+                bare = texts[place][: is_closed.start()] + is_closed["stop"] if is_closed else texts[place]
+                # A further pair of marks, which the model has made of the one, is left as it is.
+                texts[place] = texts[place] if _QUOTE.search(bare) else bare + closing
+                closing = ""
+        return texts
 
 
 def may_be_paragraph(line: str) -> bool:

@@ -59,6 +59,18 @@ def test_lists_lines_alternatives_and_detection(server, text_model):
     }
 
 
+def test_a_request_keeps_its_indentation_brings_its_terms_and_is_told_of_faults(server):
+    assert server.translate(f"  {LINE}\n```\n{LINE}\n```")[1] == {
+        "translatedText": f"  {TRANSLATION}\n```\n{LINE}\n```"
+    }
+    for glossary in ({"dog": "Köter"}, '{"dog": "Köter"}'):
+        assert "Köter" in server.translate(LINE, glossary=glossary)[1]["translatedText"]
+    assert [server.translate(LINE, glossary=wrong)[0] for wrong in (["dog"], {"dog": 1}, {"dog": " "}, "{")] == [
+        400
+    ] * 4
+    assert server.translate([LINE, "The dog has seen a" + " big" * 40 + " bird."])[1]["faults"] == [[], ["omission"]]
+
+
 def test_a_form_is_utf_8_with_or_without_percent_encoding(server):
     text = f"{LINE} https://example.org/größe"
     expected = server.translate(text)

@@ -159,6 +159,19 @@ def test_html_has_no_markdown_and_its_sentences_run_over_lines():
     assert parts.join(["x"]) == "<p>x</p>\n<pre>a\n b</pre>"
 
 
+@pytest.mark.parametrize(
+    "written",
+    [
+        ["Il dit : « Un.", "Deux.", "Trois."],
+        ["Il dit : « Un. »", "Deux.", 'Trois."'],
+        ["Il dit : « Un ».", "Deux.", "Trois. »"],
+    ],
+)
+def test_a_quotation_is_closed_once_and_as_it_was_opened(written):
+    parts = segmented('He says: "We came home very late. We saw nothing there. We left at once."', [], True, "en")
+    assert parts.join(written) == "Il dit : « Un. Deux. Trois. »"
+
+
 def test_fences_and_branches():
     lines = ["a", " ````py", "```", "b", "````", "c ```d```", "~~~~~~", "~~~", "e"]
     assert "".join(line[-1] for line, is_code in in_fences(lines) if not is_code) == "a`~"

@@ -20,14 +20,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sockeye_like.core.extras import import_extra, install_command
-from sockeye_like.core.languages import is_language, plain_code
+from sockeye_like.core.languages import is_language, plain_code, unspaced_characters
 from sockeye_like.data.alignment import check_alignment
 from sockeye_like.data.disk_array import DiskArray, repeats
 from sockeye_like.data.text.encoding import in_processes, row_chunks
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.storage.lines import LINES_NAMED, describe_lines, in_chunks
+from sockeye_like.tokenizers.markup import parse
 from sockeye_like.tokenizers.options import SIDES
 from sockeye_like.tokenizers.sentences import may_be_paragraph
+from sockeye_like.tokenizers.spans import blanked
 from sockeye_like.tokenizers.splitters import join_marked_subwords
 from sockeye_like.tokenizers.tokenizer import split_tag
 
@@ -42,6 +44,7 @@ _DEVIATIONS, _LEAST_FACTOR = 4.5, 1.5
 #: Added to both lengths, since short lines vary most
 _SPARE_CHARACTERS = 10
 _LEAST_PAIRS_FOR_RATIOS = 30
+_WORDS_OF_A_NAME = 2
 _PARAGRAPH_SHARE, _WARNING_SHARE = 0.25, 0.05
 
 
@@ -180,6 +183,7 @@ class _Scan:
         self._text, self._validation, self._is_thorough = text, validation, is_thorough
         self.found = Findings(text, DiskArray(np.uint8, scratch), DiskArray(np.int64, scratch))
         self.hashes, self._groups = DiskArray(np.uint64, scratch), DiskArray(np.uint16, scratch)
+        self._source_hashes = DiskArray(np.uint64, scratch)
         self._lengths = DiskArray(np.uint16, scratch), DiskArray(np.uint16, scratch)
         self._characters = list(map(_Characters, lacks))
         self._leaked: set[str] = set()
@@ -188,7 +192,10 @@ class _Scan:
         self._sample: list[Row] = []
         lines: list[int] = []
         for chunk in row_chunks(text.rows(lines.append if text.corpus else None)):
-            done, arrays = len(self.hashes), (self.found.marks, self.hashes, self._groups, *self._lengths)
+            done, arrays = (
+                len(self.hashes),
+                (self.found.marks, self.hashes, self._source_hashes, self._groups, *self._lengths),
+            )
             for array, values in zip(arrays, self._of_chunk(chunk), strict=True):
                 array.append(values)
             self.found.lines.append(np.array(lines) if text.corpus else done + 1 + np.arange(len(chunk)))
@@ -206,6 +213,8 @@ class _Scan:
             found.marks[span] = np.where(
                 (marks := found.marks[span]) & np.uint8(Mark.BLANK), np.uint8(Mark.BLANK), marks
             )
+        if self._text.source:
+            self._note_other_translations()
         share = f"{len(self._leaked):,} of its {len(self._validation):,} different lines"
         found.details[Mark.IN_VALIDATION] = f": {share}"
         if len(self._leaked) > _WARNING_SHARE * len(self._validation) and not self._is_thorough:
@@ -228,15 +237,29 @@ class _Scan:
         lengths = [np.fromiter(map(len, side), np.float32, len(chunk)) for side in (sources, targets)]
         _mark(marks, (lengths[1] == 0) | ((lengths[0] == 0) & bool(self._text.source)), Mark.BLANK)
         same = itertools.compress(itertools.count(), map(operator.eq, sources, targets))
-        # A number or a sign is its own translation.
-        _mark(marks, [row for row in same if any(map(str.isalpha, sources[row]))], Mark.COPY)
+        _mark(marks, [row for row in same if _needs_translating(chunk[row][0])], Mark.COPY)
         inputs = sources if self._text.source else targets
         if leaked := self._validation.intersection(inputs):
             self._leaked |= leaked
             _mark(marks, [row for row, key in enumerate(inputs) if key in leaked], Mark.IN_VALIDATION)
         for side, characters in zip(sides, self._characters, strict=True):
             _mark(marks, characters.lines_with_unknown(side), Mark.UNKNOWN_CHARACTER)
-        return marks, whole, groups, *(side.clip(max=2**16 - 1) for side in lengths)
+        # Only equality counts here, so Python's quick hash will do. A source may have a target for each tag.
+        of_sources = np.fromiter(map(hash, sources), np.int64, len(chunk)).view(np.uint64) + groups
+        return marks, whole, of_sources, groups, *(side.clip(max=2**16 - 1) for side in lengths)
+
+    def _note_other_translations(self) -> None:
+        """A memory often has an old and a new one. Both may be right, so neither is a fault."""
+        found, (is_repeat,), count, first = self.found, repeats([self._source_hashes]), 0, list[int]()
+        for span in found.marks.spans():
+            lines = found.lines[span][
+                is_repeat[span] & (found.marks[span] & np.uint8(Mark.DUPLICATE | Mark.BLANK) == 0)
+            ]
+            count, first = count + len(lines), [*first, *lines[:LINES_NAMED].tolist()][:LINES_NAMED]
+        if count:
+            found.notes.append(
+                f"{describe_lines(count, 'with another translation of an earlier source', first)}. Both stay."
+            )
 
     def _check_alignment(self) -> None:
         found = self.found
@@ -330,6 +353,13 @@ class _Characters:
         if not self.unknown or not (pattern := re.compile(f"[{re.escape(''.join(self.unknown))}]")).search(text):
             return []
         return [row for row, line in enumerate(text.split("\n")) if pattern.search(line)]
+
+
+def _needs_translating(source: str) -> bool:
+    """A name, a number or code may be its own translation."""
+    prose = blanked(source, parse(source), lambda _: " ")
+    words = [word for word in prose.split() if any(map(str.isalpha, word))]
+    return len(words) + unspaced_characters(prose) / 2 > _WORDS_OF_A_NAME
 
 
 def _squeezed(lines: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ from sockeye_like.inference.text.capitals import is_capitalized
 from sockeye_like.inference.text.constraints import constrain
 from sockeye_like.inference.text.drafts import Draft, Drafter, with_phrases
 from sockeye_like.inference.text.glossary import Glossary
-from sockeye_like.inference.text.messages import branches_of, with_branches
+from sockeye_like.inference.text.messages import branches_of, with_branches, with_plain_apostrophes
 from sockeye_like.inference.text.requests import Request
 from sockeye_like.inference.text.translator import Translator, no_translation
 from sockeye_like.metrics.checks import FAULTS, FaultCounts, faults_of
@@ -191,10 +191,8 @@ class Pipeline:
             self._latest_terms = request.glossary, Glossary.of(request.glossary, self._glossary)
         return self._latest_terms[1] if request.glossary else self._glossary
 
-    def _segmented(
-        self, request: Request, patterns: Sequence[str] = (), keeps_numbers: bool = False, in_clauses: bool = False
-    ) -> SegmentedLine:
-        text = request.text
+    def _segmented(self, request: Request, keeps_numbers: bool = False, in_clauses: bool = False) -> SegmentedLine:
+        text, patterns = request.text, request.protected
         if not (self.protects or self._splits or patterns or keeps_numbers or in_clauses):
             return SegmentedLine.of(Sentence(text, text))
         if is_blank(text) or (request.is_code and self.protects):
@@ -284,7 +282,7 @@ class Pipeline:
         """The last resort puts a term's translation into the source, and protects it there. So it is not inflected."""
         jobs: list[tuple[Request, Callable[[Request], SegmentedLine]]] = []
         for draft in drafts:
-            text, patterns = draft.sentence.original, []
+            text, patterns = draft.sentence.original, list(draft.request.protected)
             terms = (
                 draft.glossary.terms_in(blanked(text, draft.sentence.spans), self._language) if draft.glossary else []
             )
@@ -293,8 +291,7 @@ class Pipeline:
                     wanted = wanted[0].upper() + wanted[1:] if not start and text[0].isupper() else wanted
                     text = text[:start] + wanted + text[end:]
                     patterns.append(rf"(?<!{IN_WORD}){regex.escape(wanted)}(?!{IN_WORD})")
-            segment = functools.partial(self._segmented, patterns=patterns)
-            jobs.append((dataclasses.replace(_as_line(draft), text=text), segment))
+            jobs.append((dataclasses.replace(draft.request, text=text, protected=patterns), self._segmented))
         if any(self._translator.shape.factors):
             return [UserError("each word needs its factors")] * len(drafts)
         return self._lines(jobs, ())
@@ -320,9 +317,8 @@ def _as_line(draft: Draft) -> Request:
 
 
 def _as_message(translation: Translation, branches: Sequence[Translation]) -> Translation:
-    # In an ICU message, a straight apostrophe before a brace or a # would quote it.
-    text = regex.sub(r"(?<=\p{L})'(?=[{#])", "’", translation.text)
-    return dataclasses.replace(translation, text=text, faults=_all_faults([translation, *branches]))
+    text, faults = with_plain_apostrophes(translation.text), _all_faults([translation, *branches])
+    return dataclasses.replace(translation, text=text, faults=faults)
 
 
 def _all_faults(parts: Sequence[Translation]) -> tuple[str, ...]:

@@ -45,6 +45,8 @@ class Request:
     restrict_lexicon: str = ""
     #: Terms of its own, which go before those of the whole input
     glossary: Mapping[str, str] | None = None
+    #: Patterns of further spans
+    protected: Sequence[str] = ()
     is_html: bool = False
     #: Whether it lies in a fenced block of code
     is_code: bool = False

@@ -72,6 +72,20 @@ def lines_of(path):
     return path.read_text().splitlines()
 
 
+def test_a_name_may_be_copied_and_a_second_translation_is_noted(corpus_file, command, tmp_path):
+    pairs = [
+        *GOOD,
+        ("Hindi", "Hindi"),
+        ("``for x in y``", "``for x in y``"),
+        (GOOD[0][0], GOOD[0][1].replace("Die", "Eine")),
+    ]
+    result = command(f"prepare_data --corpus {corpus_file(pairs)} --clean -o {tmp_path}/data")
+    assert (
+        f"{len(pairs)} pairs kept" in result.err
+        and f"1 with another translation of an earlier source (line {len(pairs)})" in result.err
+    )
+
+
 def test_each_fault_is_counted_and_named_and_nothing_is_dropped(flags, command, tmp_path):
     pytest.importorskip("py3langid")
     for line in (f"train {flags} {runs.TINY} --dry-run", f"prepare_data {flags}"):
