@@ -62,7 +62,9 @@ class StartOptions(Options):
         None,
         kinds.SWITCH,
         "Add the corpus's unseen tokens and languages. By default a model of raw text gains the characters it lacks.",
-        requires=NEEDS_PARENT,
+        requires=strictly(
+            having("--finetune", lambda start: start.finetune or not start.extend_vocab), gives_way=False
+        ),
     )
     keep_optimizer_state: bool = option(
         False,

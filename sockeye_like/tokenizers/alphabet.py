@@ -13,7 +13,9 @@ from sockeye_like.tokenizers.splitters import Subwords
 from sockeye_like.tokenizers.tokenizer import Tokenizer
 
 _LOOKALIKES = str.maketrans("‘’‚‛“”„«»‐‑–—−", '\'\'\'\'"""""-----')
-_WORD_OR_SIGN = regex.compile(rf"(?:(?![{UNSPACED}\p{{Lm}}])[\p{{L}}\p{{M}}\p{{Nd}}]|(?<=\d)[.,:](?=\d))+|[^\s{BLANK}]")
+_WORD_OR_SIGN = regex.compile(
+    rf"(?:(?![{UNSPACED}\p{{Lm}}])[\p{{L}}\p{{M}}\p{{Nd}}]|(?<=\d)[.,:](?=\d)){{1,100}}|[^\s{BLANK}]"
+)
 _NOT_ASCII = regex.compile(r"[^\s\x00-\x7f]")
 
 

@@ -188,13 +188,17 @@ def in_fences(lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
             fence = ""
 
 
+def is_spelling(character: str) -> bool:
+    """Whether an entity for it is a part of a word, which the model must see whole."""
+    return character.isalpha() or character in ("'", "’", "\xad")
+
+
 def _entity(text: str, start: int, open_quotes: set[str]) -> Iterator[Span]:
-    """One that spells a part of a word is no span, since the model must see the word whole."""
     character = html.unescape(text)
     if name := _QUOTES.get(character):
         open_quotes ^= {name}
         yield Span(text, SpanKind.OPENING if name in open_quotes else SpanKind.CLOSING, start, name)
-    elif not (character.isalpha() or character in ("'", "’", "\xad")):
+    elif not is_spelling(character):
         is_sign = character.isspace() or character in "–—…©®™·•"
         yield Span(text, SpanKind.SIGN if is_sign else SpanKind.WORD, start)
 

@@ -10,7 +10,7 @@ import regex
 import sentencex
 
 from sockeye_like.core.languages import CHINESE_OR_JAPANESE, plain_code
-from sockeye_like.tokenizers.markup import Span, SpanKind
+from sockeye_like.tokenizers.markup import Span, SpanKind, is_spelling
 from sockeye_like.tokenizers.spans import blanked, partners, placeholder
 
 _INNER_END = regex.compile(r"[^\p{Sentence_Terminal}…]*+.\P{L}*+\p{L}")
@@ -143,7 +143,8 @@ def segmented(
     for start, end in itertools.pairwise(_closer(cuts, bare, spans, starts) if spans else cuts):
         text = bare[start:end]
         start, end = end - len(text.lstrip()), start + len(text.rstrip())
-        if not any(map(str.isalpha, prose[start:end])):
+        # A number alone may be what a model is to spell out.
+        if not any(map(str.isalpha if spans else str.isalnum, prose[start:end])):
             continue
         # A tag at the edge moves with its words, unless it encloses the whole sentence or more.
         block = bisect.bisect_right(walls, start)
@@ -167,7 +168,7 @@ def masked(text: str, spans: Sequence[Span], offset: int = 0) -> Sentence:
 
     def add(part: str) -> None:
         nonlocal original, result
-        part = _ENTITY.sub(lambda match: html.unescape(match[0]).replace("\xad", ""), part)
+        part = _ENTITY.sub(_decoded, part)
         original, part = original + part, _SPACES.sub(" ", part)
         result += part.lstrip() if result[-1:] in ("", " ") else part
 
@@ -194,6 +195,10 @@ def masked(text: str, spans: Sequence[Span], offset: int = 0) -> Sentence:
             result, places = result[:place] + result[place + 1 :], [at - (at > place) for at in places]
     result = (result.replace("\0", " ") if spans else result).rstrip()
     return Sentence(original, result, moved, [min(place, len(result)) for place in places])
+
+
+def _decoded(entity: "regex.Match[str]") -> str:
+    return character.replace("\xad", "") if is_spelling(character := html.unescape(entity[0])) else entity[0]
 
 
 def _starts_in(text: str, language: str | None) -> list[int]:

@@ -19,7 +19,7 @@ _SCRIPTS = {"sup": _RAISED, "sub": _LOWERED}
 _BESIDE = f"[{_TAG}{_WORD}{_RAISED}{_LOWERED}]"
 _ATTACHED = regex.compile(
     # A number beside a tag, an ending or a unit as in {n}th, and what an index or an exponent belongs to
-    rf"(?<={_BESIDE}){NUMBER}|(?<![\d\p{{Sc}}]|\d[.,:\xa0\u202f]){NUMBER}(?={_BESIDE})"
+    rf"(?<={_BESIDE}){NUMBER}|(?:(?=\p{{Sc}})|(?<![\d\p{{Sc}}]|\d[.,:\xa0\u202f])){NUMBER}(?={_BESIDE})"
     rf"|(?<={_WORD})(?:{CASED}{{1,2}}(?!{IN_WORD})|_(?={_WORD}))|(?<={_LOWERED}){CASED}++"
     rf"|(?<!{IN_WORD})(?:{CASED}{{1,2}}(?=[{_WORD}{_RAISED}])|{CASED}++(?={_LOWERED}))"
 )
@@ -105,7 +105,8 @@ def _with_whole_elements(line: str, spans: list[Span]) -> list[Span]:
         inner = [part.kind for part in result[first + 1 : -1]]
         if set(inner) <= {SpanKind.WORD, SpanKind.SIGN}:
             is_word = SpanKind.WORD in inner or prose[opening.end : span.start].strip(f"{BLANK} ")
-            kind = SpanKind.WORD if is_word and not is_script else SpanKind.SIGN
+            is_ordered = any(part.is_positional for part in result[first:])
+            kind = SpanKind.WORD if is_ordered or (is_word and not is_script) else SpanKind.SIGN
             result[first:] = [_union(line, result[first:], kind, span.name)]
     return result
 

@@ -55,7 +55,7 @@ def test_its_beam_search_gives_our_scores_with_rotary_positions_and_grouped_head
     flags = f"--transformer-attention-heads 4 --transformer-key-value-heads {heads} --transformer-norm rms"
     run.train(f"--max-updates 10 --transformer-positional-embedding-type rotary {flags}")
     weights = run.weights()
-    weights["output.bias"][[0, 2, 20, 21, 22, 23]] = -50
+    weights["output.bias"][[0, 1, 2, 20, 21, 22, 23]] = -50
     torch.save(weights, run.folder / "params.best")
     ours, lines = load(run.folder), [line for line in LINES if line]
     for line, found in zip(lines, load(run.folder, engine="ctranslate2").nbest(lines, 3), strict=True):
@@ -68,7 +68,7 @@ def test_the_engine_needs_no_separate_step(command, trained, text_file, tmp_path
     assert command(f"{line} --engine ctranslate2 --dtype int8").lines == command(line).lines
     # CTranslate2 masks before the softmax, so scores are equal only where the masked tokens have no probability.
     folder, weights = shutil.copytree(trained.folder, tmp_path / "copy"), trained.weights()
-    weights["output.bias"][[0, 2, 20, 21, 22, 23]] = -50
+    weights["output.bias"][[0, 1, 2, 20, 21, 22, 23]] = -50
     torch.save(weights, folder / "params.best")
     ours, theirs = load(folder), load(folder, engine="ctranslate2")
     for settings in ({}, {"length_penalty_alpha": 0}, {"greedy": True}, {"target_prefixes": ["", "G"]}):

@@ -124,9 +124,9 @@ def test_a_long_line_is_translated_in_pieces_with_a_warning(translate):
 def test_control_symbols_are_never_emitted_and_unknown_words_are_optional(command, biased, text_file):
     folder = biased({"<pad>": 50, "<s>": 50, "<pad23>": 50, "<unk>": 40, "</s>": -20})
     line = f"translate -m {folder} -i {text_file('a </s> <pad> b')} --max-output-length 4"
-    assert command(line).lines == ["<unk> <unk> <unk> <unk>"]
+    assert command(f"{line} --prevent-unk false").lines == ["<unk> <unk> <unk> <unk>"]
     assert command(f"{line} --strip-unknown-words").lines == [""]
-    for flags in ("--prevent-unk", "--prevent-unk --sample"):
+    for flags in ("", "--sample", "--prevent-unk --strip-unknown-words"):
         assert re.fullmatch("([A-Ha-h] ?){4}", *command(f"{line} {flags}").lines)
 
 

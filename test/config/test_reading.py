@@ -32,7 +32,7 @@ def test_each_of_sockeyes_flags_keeps_its_names_and_default_or_is_refused_by_nam
         if name in declared:
             assert {first, *others} <= {flag(name), *declared[name].aliases}
             ours = declared[name].default
-            default = None if (command, name) == ("translate", "batch_size") else default
+            default = None if command == "translate" and name in ("batch_size", "prevent_unk") else default
             assert (list(ours) if isinstance(ours, tuple) else ours) == default or (
                 default is None and ours in ("", (), (None, None))
             ), name

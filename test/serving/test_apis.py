@@ -68,7 +68,7 @@ def test_a_request_keeps_its_indentation_brings_its_terms_and_is_told_of_faults(
     assert [server.translate(LINE, glossary=wrong)[0] for wrong in (["dog"], {"dog": 1}, {"dog": " "}, "{")] == [
         400
     ] * 4
-    assert server.translate([LINE, "The dog has seen a" + " big" * 40 + " bird."])[1]["faults"] == [[], ["omission"]]
+    assert server.translate([LINE, "The dog has seen a" + " bird" * 40 + " bird."])[1]["faults"] == [[], ["omission"]]
 
 
 def test_a_form_is_utf_8_with_or_without_percent_encoding(server):

@@ -14,11 +14,12 @@ from starlette.applications import Starlette
 
 from sockeye_like import UserError, load
 from sockeye_like.config.reading import read_settings
+from sockeye_like.inference.text.requests import Request
 from sockeye_like.serving.batching import Batcher
 from sockeye_like.serving.gate import Gate
 from sockeye_like.serving.libretranslate import LibreTranslate
 from sockeye_like.serving.options import ServeSettings
-from sockeye_like.serving.text_models import ServedTextModel, TextKind
+from sockeye_like.serving.text_models import ServedTextModel
 from test.helpers import hf_speech, hf_text, runs
 from test.helpers.http_server import BEARER, KEY, metric, serving, silence
 from test.helpers.processes import TIMEOUT, wait_until
@@ -34,7 +35,7 @@ translate = ServedTextModel.translate
 def held(self, kind, lines, *more):
     while not os.path.exists({path!r}):
         time.sleep(0.01)
-    if any("secret" in line for line in lines):
+    if any("secret" in line.text for line in lines):
         raise KeyError(lines)
     return translate(self, kind, lines, *more)
 ServedTextModel.translate = held
@@ -207,14 +208,11 @@ def test_tags_exports_and_several_directions(command, tmp_path):
         assert server.ask("/v1/models")[1]["data"][0]["id"] == "ears"
 
 
-def test_a_request_whose_terms_cannot_fit_fails_alone(text_model, text_file):
-    glossary = text_file("king\t" + " ".join(["Koch"] * 40))
-    words = f"-m {text_model} --glossary {glossary} --max-output-length 20".split()
-    model = ServedTextModel(
-        str(text_model), ("en", "de"), read_settings(ServeSettings, "serve", words), torch.device("cpu")
-    )
-    failed, good = model.translate(TextKind(("en", "de"), False, 1), ["The king has seen a dog.", LINE])
-    assert good == [TRANSLATION] and isinstance(failed, UserError) and "--max-output-length" in str(failed)
+def test_a_request_with_a_faulty_term_fails_alone(text_model):
+    settings = read_settings(ServeSettings, "serve", ["-m", str(text_model)])
+    model = ServedTextModel(str(text_model), ("en", "de"), settings, torch.device("cpu"))
+    failed, (good,) = model.translate(1, [Request(LINE, glossary={"dog": " "}), Request(LINE)])
+    assert good.text == TRANSLATION and isinstance(failed, UserError) and "blank" in str(failed)
 
 
 @pytest.mark.parametrize(

@@ -133,5 +133,8 @@ def test_exports_score_as_they_did_and_a_stopped_translation_goes_on(tmp_path, m
         os.utime(name, (0, 0))
     with contextlib.chdir(ROOT):
         assert re.search(r"after line 2\b", succeed(2, go_on_in, tmp_path / "stored", expected["job"]).consoles[0])
-    scores = [best.score for (best,) in load("native").nbest(Path("input").read_text().splitlines(), 1)]
+    # The stored lines come from a search without second tries, which could write the unknown token.
+    lines = Path("input").read_text().splitlines()
+    found = load("native").nbest(lines[:2], 1, prevent_unk=False, retry=False) + load("native").nbest(lines[2:], 1)
+    scores = [best.score for (best,) in found]
     assert list(map(float, Path("output").read_text().split())) == pytest.approx(scores, abs=1e-3)

@@ -25,7 +25,7 @@ def test_score_and_python_count_each_side(command, trained, text_file, caplog):
     with caplog.at_level(logging.WARNING):
         load(trained.folder).translate(["a", "ä"])
         load(trained.folder).score(["ö"], ["A"])
-    first, second = caplog.messages
+    first, second = (message for message in caplog.messages if "fail a check" not in message)
     assert "(line 2)" in first and "'ä'" in first and second.startswith("The source") and "'ö'" in second
 
 

@@ -22,6 +22,8 @@ from sockeye_like.tokenizers.terms import WORD_OR_SIGN, Term
 
 _Words = tuple[str, ...]
 _MOST_WORDS = 50
+#: It bounds the memory of the words that are cached.
+_LONGEST_WORD = 200
 _REMEDY = "Head the column of the terms with source, and that of their translations with target."
 _STATUS_WORDS = {"status", "forbidden", "deprecated", "fuzzy"}
 
@@ -66,7 +68,7 @@ class Glossary:
     def terms_in(self, text: str, language: str | None) -> list[Term]:
         """Terms match whole words in any of their forms. The longest wins, and then the one that is as written."""
         words, terms, start = list(WORD_OR_SIGN.finditer(text)), [], 0
-        spellings = [_spellings(word[0], plain_code(language or "en")) for word in words]
+        spellings = [_spellings(word[0][:_LONGEST_WORD], plain_code(language or "en")) for word in words]
         while start < len(words):
             keys: list[_Words] = [()]
             best: _Words = ()

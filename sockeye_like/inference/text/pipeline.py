@@ -21,7 +21,7 @@ from sockeye_like.inference.text.messages import branches_of, with_branches, wit
 from sockeye_like.inference.text.requests import Request
 from sockeye_like.inference.text.translator import Translator, no_translation
 from sockeye_like.metrics.checks import FAULTS, FaultCounts, faults_of
-from sockeye_like.storage.lines import is_blank
+from sockeye_like.storage.lines import LINES_NAMED, describe_lines, is_blank
 from sockeye_like.tokenizers.markup import Span, SpanKind, parse
 from sockeye_like.tokenizers.sentences import SegmentedLine, Sentence, clause_starts, fits_a_sentence, masked, segmented
 from sockeye_like.tokenizers.spans import NUMBER, blanked, find_spans
@@ -90,6 +90,7 @@ class Pipeline:
         if not translator.engine.can_select and (flags := options.changed("nvs_thresh")):
             logger.info("%s: no effect without vocabulary selection, which needs the torch engine.", *flags)
         self._unknown, self._faults = UnknownTokens(), FaultCounts()
+        self._fenced, self._first_fenced = 0, list[int]()
 
     def translate(
         self, requests: Sequence[Request], after_each_batch: Callable[[float], object] = lambda _: None
@@ -105,6 +106,8 @@ class Pipeline:
                 [no_translation(self._translator.shape)] if isinstance(outcome, UserError) else list(outcome)
             )
             self._faults.add(request.line, results[-1][0].faults)
+            if request.is_code and self.protects:
+                self._fenced, self._first_fenced = self._fenced + 1, [*self._first_fenced, request.line][:LINES_NAMED]
         self._translator.count_unknown(map(self._without_markup, requests), self._unknown)
         if causes := {index: str(outcome) for index, outcome in enumerate(outcomes) if isinstance(outcome, UserError)}:
             raise LinesFailed(results, causes)
@@ -113,6 +116,10 @@ class Pipeline:
     def report(self, title: str) -> None:
         """Warn of what was wrong with all the lines so far."""
         self._unknown.report(title)
+        if self._fenced:
+            # A stray fence would leave the rest of a file untranslated.
+            lines = describe_lines(self._fenced, "in fenced blocks of code", self._first_fenced)
+            logger.warning("%s: %s. They are copied.", title, lines)
         if self._faults.lines:
             logger.warning("%s: some translations fail a check: %s.", title, self._faults)
 

@@ -42,9 +42,12 @@ def with_spaces(sentence: Sentence, parts: Sequence[str | Span]) -> str:
         if isinstance(left, Span) and isinstance(right, Span):
             space = _between(sentence.original, left, right, space)
         elif isinstance(left, Span):
-            space = _beside(sentence.original, left, _RIGHT, str(right)[:_CONTEXT], space)
+            following = "".join(map(str.__add__, texts[place + 1 : place + 4], spaces[place + 2 :]))
+            space = _beside(sentence.original, left, _RIGHT, following[:_CONTEXT], space)
         elif isinstance(right, Span):
-            space = _beside(sentence.original, right, _LEFT, left[-_CONTEXT:], space)
+            space = _beside(
+                sentence.original, right, _LEFT, "".join(texts[max(0, place - 2) : place + 1])[-_CONTEXT:], space
+            )
         texts[place] += space
     return "".join(texts)
 

@@ -151,8 +151,11 @@ class TextDataModule:
         return None if start.finetune and not is_bound and (not self._info or self._info.recipe["extended"]) else False
 
     def _tokens_of_the_run(self) -> set[str] | None:
-        path = Path(self._settings.output, vocabulary_name("trg"))
-        return set(read_tokens(path)) if self._settings.start.is_resumed and path.exists() else None
+        # A resume writes a damaged vocabulary again.
+        with contextlib.suppress(UserError):
+            path = Path(self._settings.output, vocabulary_name("trg"))
+            return set(read_tokens(path)) if self._settings.start.is_resumed else None
+        return None
 
     @functools.cached_property
     def _corpus_options(self) -> CorpusOptions:

@@ -145,7 +145,7 @@ def test_a_very_wide_table(text_file):
 @pytest.mark.parametrize("content", ["Term,Translation,Note\ndog,Hund,\n", "Target term,Source term\nHund,dog\n"])
 def test_the_header_of_a_glossary(content, text_file):
     glossary = Glossary.read(str(text_file(content, "a.csv")), "utf-8", (None, None))
-    assert glossary.translations_for("Term, Target term, dog") == ["Hund"]
+    assert [term.translation for term in glossary.terms_in("Term, Target term, dog", "en")] == ["Hund"]
 
 
 def test_a_glossary_is_advised_no_flag_that_it_lacks(text_file, tmp_path):

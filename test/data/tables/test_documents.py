@@ -303,7 +303,9 @@ def termbase(dialect):
 def test_tbx(dialect, text_file, caplog):
     path = text_file(termbase(dialect), "a.tbx")
     assert read(path) == [["dog", "Hund"], ["hound", "Hund"], ["bat", "Fledermaus"], ["bat", "Schläger"]]
-    assert Glossary.read(str(path), "utf-8", ("en", "de")).translations_for("hound, cat, bat") == ["Hund"]
+    assert [
+        term.translation for term in Glossary.read(str(path), "utf-8", ("en", "de")).terms_in("hound, cat, bat", "en")
+    ] == ["Hund"]
     assert "1 left out as forbidden (line 3); 1 left out as untranslated (line 4); 2 left out as having" in caplog.text
 
 

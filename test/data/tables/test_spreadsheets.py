@@ -126,7 +126,7 @@ def test_a_glossary_leaves_out_what_is_forbidden_or_untranslated(text_file, capl
         ["ball", None, "balle", None, "Kugel", None, "Deprecated"],
     ]
     glossary = Glossary.read(str(text_file(workbook({"a": rows}), "a.xlsx")), "utf-8", ("en", "de"))
-    assert glossary.translations_for("dog, cat, ball") == ["Hund"]
+    assert [term.translation for term in glossary.terms_in("dog, cat, ball", "en")] == ["Hund"]
     assert re.search(r"forbidden \(lines 3, 5\).*untranslated \(line 4\)", caplog.text)
 
 

@@ -122,7 +122,9 @@ def test_swapped_languages_are_told_and_not_cleaned_away(run, flags):
 def test_characters_that_the_parent_model_lacks(run, flags, corpus_file):
     parent = trained(run.beside("parent"), f"{flags} --subword unigram")
     corpus_file([*GOOD, ("The dog.", "Der Hund ж.")])
-    assert re.search("line 65.*'ж'", trained(run, f"{flags} --finetune {parent.folder}").log)
+    assert re.search("line 65.*'ж'", trained(run, f"{flags} --finetune {parent.folder} --extend-vocab false").log)
+    tuned = trained(run.beside("tuned"), f"{flags} --finetune {parent.folder} --lora-rank 2")
+    assert "no faults" in tuned.log and load(tuned.folder)._inference._translator.alphabet.reads("ж")
 
 
 def test_cleaning_keeps_a_character_that_the_parent_has_only_within_longer_subwords(run, flags, corpus_file):
