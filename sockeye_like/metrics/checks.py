@@ -70,6 +70,11 @@ def faults_of(
     return tuple(name for name in FAULTS if found[name])
 
 
+def all_faults(of_parts: Iterable[Sequence[str]]) -> tuple[str, ...]:
+    found = {name for faults in of_parts for name in faults}
+    return tuple(name for name in FAULTS if name in found)
+
+
 def letters(text: str) -> float:
     """A length that is about the same in any script."""
     count = sum(map(str.isalnum, text))

@@ -17,6 +17,7 @@ from sockeye_like.core.languages import english_name, is_same_language, plain_co
 from sockeye_like.core.results import Translation, by_rank
 from sockeye_like.data.text.inspection import can_identify_languages, likeliest_language
 from sockeye_like.inference.text.requests import Request as Line
+from sockeye_like.metrics.checks import all_faults
 from sockeye_like.serving.batching import Batcher
 from sockeye_like.serving.gate import Gate, form_of, media_type, while_connected
 from sockeye_like.serving.options import ServeSettings
@@ -74,7 +75,7 @@ class LibreTranslate:
         in_order = iter(await self._translated(kind, requests))
         results = [[next(in_order) for _ in group[::2]] for group in lines]
         choices = [_joined(nbest_lists, group[1::2]) for nbest_lists, group in zip(results, lines, strict=True)]
-        faults = [list(dict.fromkeys(name for best, *_ in group for name in best.faults)) for group in results]
+        faults = [all_faults(best.faults for best, *_ in group) for group in results]
         answer: dict[str, list[Any]] = {"translatedText": [best for best, *_ in choices]}
         if fields["source"] == "auto":
             answer["detectedLanguage"] = [{"confidence": confidence, "language": direction[0]}] * len(texts)

@@ -64,6 +64,9 @@ class SegmentedLine:
     def join(self, translations: Sequence[str]) -> str:
         parts, translations = [self.glue[0]], self._with_quotations_closed(translations)
         for number, (text, glue) in enumerate(zip(translations, self.glue[1:], strict=True), 1):
+            if number < len(translations) and (sign := self.sentences[number - 1].masked[-1:]) in (",", ";"):
+                # A model takes a clause for a whole sentence.
+                text = text[:-1] + sign if text.endswith(".") else text
             if number < len(translations) and glue in ("", " "):
                 glue = space_after(text) if text else ""
             parts += [text, glue]

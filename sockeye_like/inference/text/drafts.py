@@ -1,4 +1,4 @@
-"""Sentences on their way through a model: what it is shown, and from what it writes to text with the spans."""
+"""Sentences on their way through a model: what it is shown, and from what it writes to checked text."""
 
 import dataclasses
 import functools
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.languages import plain_code
 from sockeye_like.core.results import Translation
 from sockeye_like.inference.options import SearchOptions
 from sockeye_like.inference.text.capitals import in_ordinary_case
@@ -13,10 +14,12 @@ from sockeye_like.inference.text.glossary import Glossary
 from sockeye_like.inference.text.requests import Request
 from sockeye_like.inference.text.restoring import as_written, restored, word_alignment
 from sockeye_like.inference.text.translator import Translator
+from sockeye_like.metrics.checks import faults_of
 from sockeye_like.tokenizers.markup import SpanKind
 from sockeye_like.tokenizers.sentences import Sentence
 from sockeye_like.tokenizers.spans import blanked, placeholder
-from sockeye_like.tokenizers.terms import MARKS, annotated
+from sockeye_like.tokenizers.splitters import join_marked_subwords
+from sockeye_like.tokenizers.terms import MARKS, annotated, uses_term
 
 #: Among spans, a model's unknown token would be taken for a tag. It is then written as SentencePiece writes it.
 _UNKNOWN_SIGN = "⁇"
@@ -49,6 +52,8 @@ class Drafter:
     ) -> None:
         self.translator, self.options = translator, options
         self._protects, self._at_each_step, self._language = protects, at_each_step, translator.traits.direction[0]
+        # A model that corrects or rephrases within one language may be right to change nothing.
+        self._may_copy = len({plain_code(code) for code in translator.traits.direction if code}) < 2
 
     def draft(self, sentence: Sentence, line: Request, part: int, glossary: Glossary | None) -> Draft:
         """A model that can spell the spans gets them as they are, since it may have been trained on their like."""
@@ -108,7 +113,25 @@ class Drafter:
             again.append(draft)
         self.run(again, options)
 
-    def finished(self, draft: Draft, translation: Translation) -> str:
+    def finished(self, draft: Draft) -> list[Translation]:
+        """Its translations with their spans, and checked."""
+        whole = (dataclasses.replace(found, text=self._with_spans(draft, found)) for found in draft.translations)
+        return [self.checked(draft, translation) for translation in whole]
+
+    def checked(self, draft: Draft, result: Translation) -> Translation:
+        return dataclasses.replace(result, faults=self.faults_of(draft, draft.sentence.original, result.text))
+
+    def faults_of(self, draft: Draft, source: str, text: str) -> tuple[str, ...]:
+        translator, request = self.translator, draft.request
+        if not translator.tokenizers.takes_raw_text:
+            source, text = join_marked_subwords(source), join_marked_subwords(text)
+        # An output whose prefix is dropped rightly lacks a part.
+        is_whole = request.keep_target_prefix or not request.target_prefix
+        if not (translator.shape.has_source and translator.traits.is_translation and is_whole):
+            return () if all(uses_term(text, term) for term in draft.terms) else ("term",)
+        return faults_of(source, text, draft.terms, may_copy=self._may_copy)
+
+    def _with_spans(self, draft: Draft, translation: Translation) -> str:
         text, sentence = translation.text, draft.sentence
         recase = str.upper if draft.is_in_capitals else str
         if not sentence.spans:

@@ -1,11 +1,16 @@
 """The branches of ICU's plural and select messages, which are translated one by one."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import regex
 
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.results import Translation
 from sockeye_like.inference.text.requests import Request
+from sockeye_like.inference.text.retrying import Outcome, Retrier
+from sockeye_like.metrics.checks import all_faults
 from sockeye_like.tokenizers.markup import parse
 from sockeye_like.tokenizers.spans import blanked
 
@@ -14,7 +19,28 @@ _COUNTS, _USUAL_COUNT = {"zero": "0", "one": "1", "two": "2", "few": "3"}, "25"
 _SELECTOR = regex.compile(r"(\w+)\s*\{$")
 
 
-def branches_of(request: Request) -> list[Request]:
+def with_their_branches(
+    requests: Sequence[Request], retrier: Retrier, after_each_batch: Callable[[float], object] = lambda _: None
+) -> list[Outcome]:
+    """Translates the branches as lines of their own. Then each message is one span of its line."""
+    inner = {index: branches for index, request in enumerate(requests) if (branches := _as_lines(request))}
+    translated = iter(with_their_branches(list(itertools.chain(*inner.values())), retrier) if inner else ())
+    outer, best, failed = list(requests), dict[int, list[Translation]](), dict[int, Outcome]()
+    for index, branches in inner.items():
+        outcomes = [next(translated) for _ in branches]
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, UserError)]:
+            failed[index] = errors[0]
+        else:
+            best[index] = [outcome[0] for outcome in outcomes if not isinstance(outcome, UserError)]
+            outer[index] = _filled(requests[index], [branch.text for branch in best[index]])
+    outcomes = [failed.get(index, outcome) for index, outcome in enumerate(retrier.translate(outer, after_each_batch))]
+    for index, parts in best.items():
+        if not isinstance(outcome := outcomes[index], UserError):
+            outcomes[index] = [_as_message(translation, parts) for translation in outcome]
+    return outcomes
+
+
+def _as_lines(request: Request) -> list[Request]:
     """A request for each branch. Required phrases and a prefix are for the sentence around them."""
     branches = []
     for start, end, count in _branches(request):
@@ -27,7 +53,7 @@ def branches_of(request: Request) -> list[Request]:
     return branches
 
 
-def with_branches(request: Request, translations: Sequence[str]) -> Request:
+def _filled(request: Request, translations: Sequence[str]) -> Request:
     parts, done = [], 0
     for (start, end, count), translation in zip(_branches(request), translations, strict=True):
         given = request.text[start:end]
@@ -41,9 +67,12 @@ def with_branches(request: Request, translations: Sequence[str]) -> Request:
     return dataclasses.replace(request, text="".join(parts) + request.text[done:])
 
 
-def with_plain_apostrophes(message: str) -> str:
-    """A straight one before a brace or a # would quote it."""
-    return regex.sub(r"(?<=\p{L})'(?=[{#])", "’", message)
+def _as_message(translation: Translation, branches: Sequence[Translation]) -> Translation:
+    # A straight apostrophe before a brace or a # would quote it.
+    text = regex.sub(r"(?<=\p{L})'(?=[{#])", "’", translation.text)
+    return dataclasses.replace(
+        translation, text=text, faults=all_faults(part.faults for part in (translation, *branches))
+    )
 
 
 def _branches(request: Request) -> Iterator[tuple[int, int, str]]:

@@ -56,6 +56,7 @@ class Translator:
         self.shape, self.tag_side = configs[0].shape, configs[0].language_tag
         self.traits = configs[0].traits
         self.max_lengths = tuple(min(config.shape.max_lengths[side] for config in configs) for side in (0, 1))
+        self.translates_raw_text = tokenizers.takes_raw_text and self.shape.has_source and self.traits.is_translation
         self._length_ratios = [config.length_ratio for config in configs]
 
     def translate(
