@@ -62,7 +62,6 @@ class Drafter:
             request = dataclasses.replace(request, target_prefix="")
         terms = [term.translation for term in glossary.terms_in(sentence.masked, self._language)] if glossary else []
         draft = Draft(sentence, request, glossary, list(dict.fromkeys(terms)))
-        draft.is_annotated = bool(terms) and self.translator.traits.takes_terms
         alphabet, can_recase = (
             self.translator.alphabet,
             self._protects and not (line.target_prefix or line.constraints or line.avoid),

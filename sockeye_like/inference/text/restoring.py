@@ -273,7 +273,9 @@ class _Layout:
             while end in rows:
                 end += 1
         else:
-            start = end = self._best_gap(column, range(first, len(self._units) + 1))
+            # What stood within the sentence does not go behind its final sign.
+            is_inner = column + 1 < self._shares.shape[1] and self._units[-1:] in (["."], ["!"], ["?"], ["。"])
+            start = end = self._best_gap(column, range(first, max(first, len(self._units) - is_inner) + 1))
         before, after = self._units[start - 1 : start], self._units[end : end + 1]
         self._units[start:end] = [name]
         self._spaces[start : end + 1] = [

@@ -41,14 +41,16 @@ class Retrier:
             (["omission", "loop", "copy", "number"], self._in_clauses),
         ]
         return self._lines(
-            requests, self._segmenter.segment, remedies * self._retries + self._for_terms(), after_each_batch
+            requests, self._segmenter.segment, self._for_terms(remedies * self._retries), after_each_batch
         )
 
-    def _for_terms(self) -> list[_Remedy]:
-        constrained: list[_Remedy] = [(["term"], self._constrained)] if self.can_constrain else []
-        as_spans = (functools.partial(self._with_terms_as_spans, are_all=are_all) for are_all in (False, True))
+    def _for_terms(self, before_forcing: Sequence[_Remedy] = ()) -> list[_Remedy]:
+        asking = [self._annotated] * self._translator.traits.takes_terms
+        forcing: list[Callable[[Sequence[Draft]], Iterable[Outcome]]] = [self._constrained] * self.can_constrain
         # A placeholder would have no factors.
-        return constrained + [(["term"], remedy) for remedy in as_spans if not any(self._translator.shape.factors)]
+        for are_all in () if any(self._translator.shape.factors) else (False, True):
+            forcing.append(functools.partial(self._with_terms_as_spans, are_all=are_all))
+        return [*((["term"], way) for way in asking), *before_forcing, *((["term"], way) for way in forcing)]
 
     def _lines(
         self,
@@ -87,6 +89,14 @@ class Retrier:
         best, terms = results[0], {"term"}.intersection(all_faults(result.faults for result in results))
         is_cut = best.faults == ("omission",) and len(best.tokens) == self._options.max_output_length
         return terms if is_cut else terms.union(best.faults)
+
+    def _annotated(self, drafts: Sequence[Draft]) -> Iterator[Outcome]:
+        """Terms are shown only where one was missing, since showing them costs a little of the other words."""
+        trials = [dataclasses.replace(draft, is_annotated=True) for draft in drafts]
+        self._drafter.run(trials)
+        for draft, trial in zip(drafts, trials, strict=True):
+            draft.is_annotated = trial.is_annotated
+            yield self._drafter.finished(trial)
 
     def _other_hypotheses(self, drafts: Sequence[Draft]) -> Iterator[Outcome]:
         options, drafter = self._options, self._drafter
