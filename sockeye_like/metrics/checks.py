@@ -48,12 +48,12 @@ def faults_of(
     given, written = blanked(source, spans[0]), blanked(translation, spans[1])
     expected, length = usual_ratio * letters(given), letters(written)
     is_judged = expected >= usual_ratio * _LEAST_LETTERS
-    has_fewer = is_judged and len(_SENTENCE_END.findall(written)) < len(_SURE_END.findall(given))
+    has_fewer = length < expected and len(_SENTENCE_END.findall(written)) < len(_SURE_END.findall(given))
     least = expected * (_LEAST_SHARE_IF_FEWER if has_fewer else _LEAST_SHARE) if is_judged else 0
     kept = {span.text for span in spans[1]}
     found = {
         # Translators also set words as code, so what they have marked up counts as written.
-        "omission": max(length, letters(translation) - letters(source) + letters(given)) < least
+        "omission": (length < least and letters(translation) - letters(source) + letters(given) < least)
         or bool(expected and not translation.strip()),
         "number": _changes_a_number(source, translation),
         "loop": length > _MOST_SHARE * expected + _SPARE_LETTERS or (_loops(written) and not _loops(given)),
@@ -145,6 +145,8 @@ def _value(number: str, has_myriads: bool) -> str:
 def _loops(text: str) -> bool:
     """Whether some words come many times in a row. A long phrase needs to come less often."""
     units = UNIT.findall(text.lower().replace("\0", ""))
+    if max(collections.Counter(units).values(), default=0) < _REPEATS - 1:
+        return False
     for period in range(1, min(_LONGEST_LOOP, len(units) // 3) + 1):
         run, needed = 0, period * (_REPEATS - 1 - (period > 3))
         for unit, earlier in zip(units[period:], units, strict=False):
@@ -157,5 +159,7 @@ def _loops(text: str) -> bool:
 def _is_copy(given: str, written: str) -> bool:
     """Names and titles are rightly copied, and so only words in lower case or without case count."""
     words, others = (regex.findall(r"[\p{L}\p{M}]+", text) for text in (given, written))
+    if words != others:
+        return False
     plain = sum(len(word) > 1 and word == word.lower() for word in words)
-    return (plain >= _LEAST_COPIED_WORDS or letters(given) - len(given) > _LEAST_LETTERS) and words == others
+    return plain >= _LEAST_COPIED_WORDS or letters(given) - len(given) > _LEAST_LETTERS

@@ -87,7 +87,7 @@ class TextFineTuning:
         if prepared.info.recipe["extended"]:
             splitter = cast(HfSplitter, self.tokenizers.target.splitter)
             unknown = unknown_id(parent.text.tokenizer) if parent.quirks.writes_unknown else None
-            grown = grow(self._network, tokens, unknown, list(filter(splitter.changes, tokens[parent.rows :])))
+            grown = grow(self._network, prepared, unknown, list(filter(splitter.changes, tokens[parent.rows :])))
             if not self._is_parent_gone:
                 parent = dataclasses.replace(parent, seldom_read=seldom_read(prepared, parent.rows, parent.seldom_read))
         config = parent.config(self._frames, training)

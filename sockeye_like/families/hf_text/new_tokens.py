@@ -17,16 +17,20 @@ _OF_UNKNOWN, _OF_SIMILAR = 0.8, 0.35
 #: Relative to the rows' spread. It tells two characters apart that are similar to the same one.
 _NOISE = 0.1
 _LEAST_OCCURRENCES = 10
+#: The row of a rare character is so much weaker, or the model would write it in the place of a common one.
+_IF_RARE = 0.7
 
 
 @torch.no_grad()
-def grow(network: Any, tokens: Sequence[str], unknown: int | None, changed: Sequence[str]) -> list[torch.nn.Parameter]:
-    """Gives the network a row for each of the `tokens` that it lacks, and returns the matrices that have grown.
+def grow(
+    network: Any, prepared: PreparedCorpus, unknown: int | None, changed: Sequence[str]
+) -> list[torch.nn.Parameter]:
+    """Gives the network a row for each token of the corpus that it lacks, and returns the matrices that have grown.
 
     `unknown` is the token that the model writes for a character that it lacks, if it has learned to. For those that
     its tokenizer has `changed`, it writes the similar one.
     """
-    old = network.get_input_embeddings().num_embeddings
+    old, tokens = network.get_input_embeddings().num_embeddings, prepared.tokenizers.target.vocabulary.tokens
     if len(tokens) == old:
         return []
     # Resizing ties the two matrices if the configuration says so, as Flan-T5's and mT5's wrongly do.
@@ -36,6 +40,7 @@ def grow(network: Any, tokens: Sequence[str], unknown: int | None, changed: Sequ
         dict.fromkeys(layer.weight for layer in (network.get_input_embeddings(), network.get_output_embeddings()))
     )
     known = {token: index for index, token in enumerate(tokens[:old]) if len(token) == 1}
+    counts = prepared.corpus.target.frequencies(len(tokens))
     for matrix in (matrix for matrix in matrices if not matrix.is_meta):
         spread, mean = torch.std_mean(matrix[:old].float(), 0)
         # A language's token, or a spare one, is never likelier than the others are on the whole.
@@ -43,11 +48,16 @@ def grow(network: Any, tokens: Sequence[str], unknown: int | None, changed: Sequ
         for index, token in enumerate(tokens[old:], old):
             if len(token) == 1 and known:
                 similar = [known[character] for character in _similar(token, list(known))]
-                row = matrix[similar].float().mean(0)
+                row, share = (
+                    matrix[similar].float().mean(0) - mean,
+                    counts[index] / max(1, counts[[index, *similar]].sum()),
+                )
                 if unknown is not None and token not in changed:
-                    row = mean + _OF_UNKNOWN * (matrix[unknown] - mean) + _OF_SIMILAR * (row - mean)
+                    row = _OF_UNKNOWN * (matrix[unknown] - mean) + _OF_SIMILAR * row
+                    # A sign is learned by copying it, and must not be written in the place of a letter.
+                    share = min(1, counts[index] / _LEAST_OCCURRENCES) * token.isalpha()
                 noise = torch.randn(len(row), generator=torch.Generator().manual_seed(ord(token)))
-                matrix[index] = row + _NOISE * spread * noise
+                matrix[index] = mean + float(_IF_RARE + (1 - _IF_RARE) * share) * row + _NOISE * spread * noise
                 if (bias := getattr(network, "final_logits_bias", None)) is not None:
                     bias[0, index] = bias[0, similar].mean()
     return matrices
