@@ -74,9 +74,7 @@ class HfSplitter:
         line, held = unicodedata.normalize("NFC", line.strip()), list[str]()
 
         def hold(match: re.Match[str]) -> str:
-            is_wanted = (self._kept is None or match[0] in self._kept) and (
-                self._side or CHANGES_MEANING.match(match[0])
-            )
+            is_wanted = self._is_kept(match[0]) and (self._side or CHANGES_MEANING.match(match[0]))
             if match[0] != _HOLDER and not (is_wanted and self.changes(match[0])):
                 return match[0]
             held.append(match[0])
@@ -84,6 +82,9 @@ class HfSplitter:
 
         tokens = self._split(_NOT_ASCII.sub(hold, line) if self.spells else line) if line else []
         return [held.pop(0) if held and token == _HOLDER else token for token in tokens]
+
+    def _is_kept(self, character: str) -> bool:
+        return self._kept is None or character in self._kept
 
     def _split(self, line: str) -> list[str]:
         # A line that spells a special token is still text.
@@ -125,7 +126,11 @@ class HfSplitter:
         tokens: list[str] = []
         for place in places:
             stretch = stretches.get(place)
-            tokens += stretch if stretch and self.spells else [stretch or self._tokens[ids[place]]]
+            # A stretch of which the vocabulary has gained nothing stays one unknown token, as the model knows it.
+            is_spelled = self.spells and any(
+                self._is_kept(character) or character == _HOLDER for character in stretch or ""
+            )
+            tokens += stretch if stretch and is_spelled else [stretch or self._tokens[ids[place]]]
         return tokens
 
     def _unknown_stretches(self, text: str, encoding: Any, places: Sequence[int]) -> Iterator[str]:
