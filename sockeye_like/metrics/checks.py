@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import regex
 
 from sockeye_like.core.languages import UNIT
-from sockeye_like.storage.lines import LINES_NAMED, describe_lines
+from sockeye_like.storage.lines import LineCount
 from sockeye_like.tokenizers.markup import parse
 from sockeye_like.tokenizers.spans import blanked
 from sockeye_like.tokenizers.terms import uses_term
@@ -50,7 +50,6 @@ def faults_of(
     is_judged = expected >= usual_ratio * _LEAST_LETTERS
     has_fewer = length < expected and len(_SENTENCE_END.findall(written)) < len(_SURE_END.findall(given))
     least = expected * (_LEAST_SHARE_IF_FEWER if has_fewer else _LEAST_SHARE) if is_judged else 0
-    kept = {span.text for span in spans[1]}
     found = {
         # Translators also set words as code, so what they have marked up counts as written.
         "omission": (length < least and letters(translation) - letters(source) + letters(given) < least)
@@ -59,11 +58,7 @@ def faults_of(
         "loop": length > _MOST_SHARE * expected + _SPARE_LETTERS or (_loops(written) and not _loops(given)),
         "copy": not may_copy and _is_copy(given, written),
         "placeholder": any(
-            _PLACEHOLDER.match(span.text)
-            and not span.branches
-            and span.text not in kept
-            and span.text not in translation
-            for span in spans[0]
+            _PLACEHOLDER.match(span.text) and not span.branches and span.text not in translation for span in spans[0]
         ),
         "term": not all(uses_term(translation, term) for term in terms),
     }
@@ -93,18 +88,15 @@ def usual_ratio_of(sources: Sequence[str], translations: Sequence[str]) -> float
 class FaultCounts:
     def __init__(self) -> None:
         self.lines = 0
-        self.counts = collections.Counter[str]()
-        self._first_lines = collections.defaultdict[str, list[int]](list)
+        self._by_fault = collections.defaultdict[str, LineCount](LineCount)
 
     def add(self, line: int, faults: Sequence[str]) -> None:
         self.lines += bool(faults)
-        self.counts.update(faults)
         for name in faults:
-            self._first_lines[name] = [*self._first_lines[name], line][:LINES_NAMED]
+            self._by_fault[name].add(line)
 
     def __str__(self) -> str:
-        named = (name for name in FAULTS if self.counts[name])
-        return "; ".join(describe_lines(self.counts[name], FAULTS[name], self._first_lines[name]) for name in named)
+        return "; ".join(self._by_fault[name].describe(FAULTS[name]) for name in FAULTS if name in self._by_fault)
 
 
 def _changes_a_number(source: str, translation: str) -> bool:

@@ -50,6 +50,19 @@ def describe_lines(count: int, reason: str, first_lines: Sequence[int]) -> str:
     return f"{count:,} {reason} ({'lines' if count > 1 else 'line'} {', '.join(shown)})"
 
 
+class LineCount:
+    """Counts lines, and keeps the numbers of those that a message names."""
+
+    def __init__(self) -> None:
+        self.count, self._first = 0, list[int]()
+
+    def add(self, line: int) -> None:
+        self.count, self._first = self.count + 1, [*self._first, line][:LINES_NAMED]
+
+    def describe(self, reason: str) -> str:
+        return describe_lines(self.count, reason, self._first)
+
+
 def read_lines(path: str | None, encoding: str, copy: str | None = None) -> Iterator[str]:
     """The lines of a plain or compressed file, or of standard input, each as soon as it has arrived.
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import regex
 
 from sockeye_like.core.languages import UNSPACED
-from sockeye_like.tokenizers.hf_splitter import CHANGES_MEANING
+from sockeye_like.tokenizers.hf_splitter import CHANGES_MEANING, NOT_ASCII
 from sockeye_like.tokenizers.spans import BLANK
 from sockeye_like.tokenizers.splitters import Subwords
 from sockeye_like.tokenizers.tokenizer import Tokenizer
@@ -16,7 +16,6 @@ _LOOKALIKES = str.maketrans("‘’‚‛“”„«»‐‑–—−", '\'\'\'\
 _WORD_OR_SIGN = regex.compile(
     rf"(?:(?![{UNSPACED}\p{{Lm}}])[\p{{L}}\p{{M}}\p{{Nd}}]|(?<=\d)[.,:](?=\d)){{1,100}}|[^\s{BLANK}]"
 )
-_NOT_ASCII = regex.compile(r"[^\s\x00-\x7f]")
 
 
 def lookalike(character: str) -> str:
@@ -35,7 +34,7 @@ class Alphabet:
 
     def plainer(self, text: str) -> str:
         """With lookalikes for the signs that the model lacks, such as curly quotes."""
-        return _NOT_ASCII.sub(lambda match: match[0] if self.reads(match[0]) else lookalike(match[0]), text)
+        return NOT_ASCII.sub(lambda match: match[0] if self.reads(match[0]) else lookalike(match[0]), text)
 
     def unreadable(self, prose: str, in_any_case: bool) -> Iterator["regex.Match[str]"]:
         """The words and signs that would reach the model as unknown tokens, or with another meaning."""

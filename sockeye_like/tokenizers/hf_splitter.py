@@ -18,7 +18,7 @@ _LOCK = threading.Lock()
 _PROBES = ("A b.", "zz 1", "(q)?", '"x,"', "the end")
 #: No tokenizer has this character for private use, or changes it. So it holds the place of one that would be changed.
 _HOLDER = "\ue000"
-_NOT_ASCII = re.compile(r"[^\s\x00-\x7f]")
+NOT_ASCII = re.compile(r"[^\s\x00-\x7f]")
 #: Unicode's compatibility forms turn 10³ into 103 and 1½ into 11⁄2.
 CHANGES_MEANING = regex.compile(r"[\p{No}\p{Nl}\p{Lm}™℠]")
 
@@ -80,7 +80,7 @@ class HfSplitter:
             held.append(match[0])
             return _HOLDER
 
-        tokens = self._split(_NOT_ASCII.sub(hold, line) if self.spells else line) if line else []
+        tokens = self._split(NOT_ASCII.sub(hold, line) if self.spells else line) if line else []
         return [held.pop(0) if held and token == _HOLDER else token for token in tokens]
 
     def _is_kept(self, character: str) -> bool:

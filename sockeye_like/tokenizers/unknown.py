@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Sequence
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.storage.lines import LINES_NAMED, describe_lines
+from sockeye_like.storage.lines import LineCount
 from sockeye_like.tokenizers.splitters import Splitter
 from sockeye_like.tokenizers.vocabulary import Vocabulary
 
@@ -25,8 +25,8 @@ class UnknownTokens:
     """Counts the unknown tokens in the lines that a model is asked to translate or score."""
 
     def __init__(self) -> None:
-        self._total = self._unknown = self._lines = 0
-        self._first_lines: list[int] = []
+        self._total = self._unknown = 0
+        self._lines = LineCount()
         self._last_line: int | None = None
         self._counts = collections.Counter[str]()
 
@@ -36,8 +36,8 @@ class UnknownTokens:
             self._unknown += len(unknown)
             # A line's sentences come one after the other.
             if line != self._last_line:
-                self._lines, self._last_line = self._lines + 1, line
-                self._first_lines = [*self._first_lines, line][:LINES_NAMED]
+                self._last_line = line
+                self._lines.add(line)
             self._counts.update(token for token in unknown if token in self._counts or len(self._counts) < _TOKENS_KEPT)
 
     def report(self, title: str) -> None:
@@ -45,7 +45,7 @@ class UnknownTokens:
             logger.warning(
                 "%s: %s. The model's vocabulary lacks %d of its %d tokens, such as %s. "
                 "Fine-tuning on such text can add them.",
-                *(title, describe_lines(self._lines, "with unknown tokens", self._first_lines)),
+                *(title, self._lines.describe("with unknown tokens")),
                 *(self._unknown, self._total, _commonest(self._counts)),
             )
 

@@ -74,23 +74,20 @@ class TextFineTuning:
     def build(self, prepared: PreparedCorpus) -> TextModelToTrain:
         settings, statistics, parent = self._settings, prepared.info.statistics, self._parent
         training = TrainingInfo.of(settings.languages, prepared.info)
-        capacity, has_encoder = (
-            parent.config(self._frames, training).shape.capacity,
-            parent.assets.config.is_encoder_decoder,
-        )
-        if any(length > most for length, most in zip(statistics.longest, capacity or (), strict=True)):
+        is_extended = prepared.info.recipe["extended"]
+        if is_extended and not self._is_parent_gone:
+            parent = dataclasses.replace(parent, seldom_read=seldom_read(prepared, parent.rows, parent.seldom_read))
+        config, has_encoder = parent.config(self._frames, training), parent.assets.config.is_encoder_decoder
+        if any(length > most for length, most in zip(statistics.longest, config.shape.capacity or (), strict=True)):
             raise UserError(
                 f"The data has lines of {as_typed(statistics.longest)} tokens, but this model has positions for "
-                f"{as_typed(capacity)}. Lower --max-seq-len."
+                f"{as_typed(config.shape.capacity)}. Lower --max-seq-len."
             )
         tokens, grown = prepared.tokenizers.target.vocabulary.tokens, list[torch.nn.Parameter]()
-        if prepared.info.recipe["extended"]:
+        if is_extended:
             splitter = cast(HfSplitter, self.tokenizers.target.splitter)
             unknown = unknown_id(parent.text.tokenizer) if parent.quirks.writes_unknown else None
             grown = grow(self._network, prepared, unknown, list(filter(splitter.changes, tokens[parent.rows :])))
-            if not self._is_parent_gone:
-                parent = dataclasses.replace(parent, seldom_read=seldom_read(prepared, parent.rows, parent.seldom_read))
-        config = parent.config(self._frames, training)
         if parent.quirks.is_tested:
             use_fast_attention(self._network, always_masks=settings.execution.execution == "compile")
         model = HfTextModel(self._network).computing_in(self._dtype)

@@ -165,8 +165,10 @@ def with_phrases(draft: Draft, required: Sequence[str], avoided: Sequence[str] =
 
 
 def _repeats_marks(draft: Draft, text: str) -> bool:
+    if not draft.is_annotated:
+        return False
     given = "".join([draft.request.text, draft.request.target_prefix, *draft.terms, *draft.request.constraints])
-    return draft.is_annotated and any(text.count(mark) > given.count(mark) for mark in MARKS)
+    return any(text.count(mark) > given.count(mark) for mark in MARKS)
 
 
 def _mask(draft: Draft) -> None:

@@ -16,7 +16,7 @@ from sockeye_like.inference.text.retrying import Retrier
 from sockeye_like.inference.text.segmenting import Segmenter
 from sockeye_like.inference.text.translator import Translator, no_translation
 from sockeye_like.metrics.checks import FaultCounts
-from sockeye_like.storage.lines import LINES_NAMED, describe_lines
+from sockeye_like.storage.lines import LineCount
 from sockeye_like.tokenizers.markup import parse
 from sockeye_like.tokenizers.spans import blanked
 from sockeye_like.tokenizers.unknown import UnknownTokens
@@ -51,8 +51,7 @@ class Pipeline:
         retries = (translator.translates_raw_text and options.sample is None) if text.retry is None else text.retry
         self._retrier = Retrier(segmenter, Drafter(translator, options, segmenter.protects, at_each_step), retries)
         self.protects = segmenter.protects
-        self._unknown, self._faults = UnknownTokens(), FaultCounts()
-        self._fenced, self._first_fenced = 0, list[int]()
+        self._unknown, self._faults, self._fenced = UnknownTokens(), FaultCounts(), LineCount()
 
     def translate(
         self, requests: Sequence[Request], after_each_batch: Callable[[float], object] = lambda _: None
@@ -71,7 +70,7 @@ class Pipeline:
         for request, (best, *_) in zip(requests, results, strict=True):
             self._faults.add(request.line, best.faults)
             if request.is_code and self.protects:
-                self._fenced, self._first_fenced = self._fenced + 1, [*self._first_fenced, request.line][:LINES_NAMED]
+                self._fenced.add(request.line)
         self._translator.count_unknown(map(self._without_markup, requests), self._unknown)
         if causes := {index: str(outcome) for index, outcome in enumerate(outcomes) if isinstance(outcome, UserError)}:
             raise LinesFailed(results, causes)
@@ -80,10 +79,9 @@ class Pipeline:
     def report(self, title: str) -> None:
         """Warn of what was wrong with all the lines so far."""
         self._unknown.report(title)
-        if self._fenced:
+        if self._fenced.count:
             # A stray fence would leave the rest of a file untranslated.
-            lines = describe_lines(self._fenced, "in fenced blocks of code", self._first_fenced)
-            logger.warning("%s: %s. They are copied.", title, lines)
+            logger.warning("%s: %s. They are copied.", title, self._fenced.describe("in fenced blocks of code"))
         if self._faults.lines:
             logger.warning("%s: some translations fail a check: %s.", title, self._faults)
 
