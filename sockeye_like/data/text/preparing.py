@@ -112,7 +112,8 @@ def prepare_corpus(
     selection = Selection(findings, options.clean, options.validation_size)
     splitter = subwords or _splitter(options, inherited, extend, _sample(texts, selection, seed))
     if isinstance(splitter, Pretokenized) and options.term_augmentation and options.given("term_augmentation"):
-        raise UserError("--term-augmentation is for raw text, and this is tokenized. Leave it out, or add --subword.")
+        # It is not refused, since the args.yaml of a preset's run on such text has it too.
+        logger.warning("--term-augmentation: no effect, since it is for raw text and this is tokenized.")
     splitters = [inherited.source.splitter if inherited and inherited.signature else splitter, splitter]
     rows = RowSplitter(splitters, list(map(len, as_words)), bool(options.language_tag))
     clear(folder)

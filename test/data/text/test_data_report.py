@@ -86,6 +86,11 @@ def test_a_name_may_be_copied_and_a_second_translation_is_noted(corpus_file, com
     )
 
 
+def test_terms_for_tokenized_text_are_left_out_with_a_warning(run):
+    run.train("--max-updates 1 --term-augmentation 0.5")
+    assert "--term-augmentation: no effect" in run.log and "variants" not in run.log
+
+
 def test_each_fault_is_counted_and_named_and_nothing_is_dropped(flags, command, tmp_path):
     pytest.importorskip("py3langid")
     for line in (f"train {flags} {runs.TINY} --dry-run", f"prepare_data {flags}"):
