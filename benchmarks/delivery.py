@@ -61,15 +61,16 @@ def main() -> None:
     runs = ["references", "release-0.2", "untouched", "tuned"]
     parser.add_argument("--runs", choices=runs, nargs="+", default=runs)
     parser.add_argument("--lines", type=int, help="take only the first so many")
+    parser.add_argument("--updates", type=int, default=800, help="of the tuning; the preset's two epochs have more")
     arguments, rows = parser.parse_args(), []
     arguments.output.mkdir(parents=True, exist_ok=True)
     print(machine())
     if "tuned" in arguments.runs:
         training, validation = (corpus_file(arguments.manual, f"{part}.jsonl") for part in ("train", "val"))
         flags = ["--finetune", MODEL, *LANGUAGES, "--corpus", training, "--validation-corpus", validation]
-        print(
-            f"Tuning has taken {train_preset('translation/finetune', flags, arguments.output / 'tuned'):.0f} minutes."
-        )
+        flags += ["--max-updates", arguments.updates]
+        minutes = train_preset("translation/finetune", flags, arguments.output / "tuned")
+        print(f"Tuning has taken {minutes:.0f} minutes.")
     for name, folder in (("manual", arguments.manual), ("news", arguments.news)):
         sources, references = (column(folder, "test", language, arguments.lines) for language in ("en", "fr"))
         for run in arguments.runs:

@@ -74,7 +74,10 @@ def run(settings: TranslateSettings, invocation: Invocation) -> None:
         done = job.run(_input_rows(settings), total, size, work, can_pause)
         pipeline.report(settings.input or "Standard input")
         logger.info("Translated %d lines in %.2f s on %s.", done.lines, time.perf_counter() - start, job.device)
-        if failed := int(sum(done.sums)):
+        failed, faulty, *_ = *map(int, done.sums), 0, 0
+        if faulty and invocation.is_shared:
+            logger.warning("%d of all lines fail a check. Each worker has named those of its share.", faulty)
+        if failed:
             raise UserError(f"{failed} of the {done.lines} lines could not be translated, and are blank in the output.")
 
 
@@ -106,7 +109,7 @@ class _LineTranslator:
     def __call__(
         self, rows: Sequence[Row], first_line: int, show_progress: Callable[[int], object]
     ) -> tuple[list[str], list[float]]:
-        """The output lines, and how many of the rows could not be translated."""
+        """The output lines, how many of the rows could not be translated, and how many fail a check."""
         settings = self._settings
         lines = [
             _parse_line(row, number, settings.json_input, self._shape, self._lexicons)
@@ -131,7 +134,7 @@ class _LineTranslator:
         seconds, nbest = (time.perf_counter() - start) / len(lines), settings.search.nbest_size
         output_type = "json" if nbest > 1 else settings.output_type
         outputs = [_format_line(output_type, *pair, nbest, seconds) for pair in zip(lines, nbest_lists, strict=True)]
-        return outputs, [sum(bool(line.problem) for line in lines)]
+        return outputs, [sum(bool(line.problem) for line in lines), sum(bool(best.faults) for best, *_ in nbest_lists)]
 
 
 def _parse_line(row: Row, line: int, as_json: bool, shape: TextShape, lexicons: Collection[str]) -> _InputLine:

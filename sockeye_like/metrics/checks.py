@@ -11,7 +11,6 @@ from sockeye_like.core.languages import UNIT
 from sockeye_like.storage.lines import LineCount
 from sockeye_like.tokenizers.markup import parse
 from sockeye_like.tokenizers.spans import blanked
-from sockeye_like.tokenizers.terms import uses_term
 
 #: Each fault's name in results, and how a count of lines goes on
 FAULTS = {
@@ -40,10 +39,8 @@ _PLACEHOLDER = regex.compile(r"[$%#]?\{|%|</?[a-zA-Z]\w*[\s/>]")
 _LONGEST_LOOP, _REPEATS = 12, 4
 
 
-def faults_of(
-    source: str, translation: str, terms: Iterable[str] = (), usual_ratio: float = 1.0, may_copy: bool = False
-) -> tuple[str, ...]:
-    """Names from `FAULTS`. `usual_ratio` is that of a translation's `letters` to its source's."""
+def faults_of(source: str, translation: str, usual_ratio: float = 1.0, may_copy: bool = False) -> tuple[str, ...]:
+    """Names from `FAULTS`, other than a term. `usual_ratio` is that of a translation's `letters` to its source's."""
     spans = [list(parse(text)) for text in (source, translation)]
     given, written = blanked(source, spans[0]), blanked(translation, spans[1])
     expected, length = usual_ratio * letters(given), letters(written)
@@ -60,9 +57,8 @@ def faults_of(
         "placeholder": any(
             _PLACEHOLDER.match(span.text) and not span.branches and span.text not in translation for span in spans[0]
         ),
-        "term": not all(uses_term(translation, term) for term in terms),
     }
-    return tuple(name for name in FAULTS if found[name])
+    return tuple(name for name in FAULTS if found.get(name))
 
 
 def all_faults(of_parts: Iterable[Sequence[str]]) -> tuple[str, ...]:

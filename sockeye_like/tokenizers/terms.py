@@ -1,19 +1,24 @@
-"""How a term is shown to a model, and when a translation has it in some form. Neither needs to know the language."""
+"""How a term is shown to a model, and when a translation has it in some form."""
 
+import contextlib
+import functools
 import os
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import regex
+import simplemma
 
-from sockeye_like.core.languages import IN_WORD, unspaced_characters
+from sockeye_like.core.languages import IN_WORD, plain_code, unspaced_characters
 
 WORD_OR_SIGN = regex.compile(rf"{IN_WORD}+|\S")
 #: The signs of an annotation. Nearly every pretrained vocabulary has them.
 MARKS = "[=]"
 #: Forms of one word share so many first letters, and differ in so many last ones at most.
 _LEAST_STEM, _LONGEST_ENDING = 4, 3
+#: It bounds the memory of the words that are cached.
+LONGEST_WORD = 200
 _MARK = regex.compile(r"\p{M}")
 
 
@@ -46,14 +51,29 @@ def is_form_of(word: str, other: str) -> bool:
     return max(len(word), len(other)) - stem <= _LONGEST_ENDING
 
 
-def uses_term(translation: str, term: str) -> bool:
-    """Whether each word of the term is there: inflected, within a compound, or with its prefix split off."""
+@functools.lru_cache(2**16)
+def lemma_of(word: str, language: str) -> str:
+    """In a language that simplemma lacks, a word is its own lemma."""
+    with contextlib.suppress(ValueError):
+        return simplemma.lemmatize(word, {"no": "nb"}.get(code := plain_code(language), code))
+    return word
+
+
+def uses_term(translation: str, term: str, language: str | None = None) -> bool:
+    """Whether each word of the term is there: inflected, within a compound, or with its prefix split off.
+
+    Irregular forms, such as liest of lesen, need the `language`.
+    """
     if unspaced_characters(term):
         return "".join(folded(term).split()) in "".join(folded(translation).split())
     words, wanted = (WORD_OR_SIGN.findall(folded(text)) for text in (translation, term))
     # Inflection also changes articles and prepositions.
     telling = [word for word in wanted if len(word) >= _LEAST_STEM - 1 or word.isdigit()]
-    return all(_has_form(words, word) for word in telling or wanted)
+    missing = [word for word in telling or wanted if not _has_form(words, word)]
+    if not (missing and language):
+        return not missing
+    lemmas = [folded(lemma_of(word[:LONGEST_WORD], language)) for word in WORD_OR_SIGN.findall(translation)]
+    return all(_has_form(lemmas, word) for word in missing)
 
 
 def _has_form(words: Sequence[str], wanted: str) -> bool:

@@ -63,4 +63,8 @@ def test_lengths_are_judged_by_what_is_usual():
 )
 def test_a_term_counts_in_any_form(translation, term, expected):
     assert uses_term(translation, term) == expected
-    assert ("term" in faults_of("a", translation, [term])) != expected
+
+
+def test_an_irregular_form_counts_where_the_language_is_known():
+    assert uses_term("Er liest es.", "lesen", "de-DE") and uses_term("Ils sont là.", "être", "fra_Latn")
+    assert not any(uses_term("Er liest es.", term, code) for term, code in (("lesen", "xx"), ("laufen", "de")))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from sockeye_like.core.languages import UNIT
-from sockeye_like.inference.text.capitals import in_ordinary_case
+from sockeye_like.inference.text.capitals import as_continued, in_ordinary_case
 from sockeye_like.inference.text.restoring import as_written, restored
 from sockeye_like.tokenizers.markup import SpanKind, in_fences, parse
 from sockeye_like.tokenizers.sentences import segmented, sentence_starts, space_after
@@ -325,3 +325,17 @@ def test_an_ellipsis_is_followed_by_a_space_only_where_a_period_would_be():
 
 def test_a_sign_that_goes_before_a_number_does_not_split_a_placeholder():
     assert UNIT.findall("\u0604X1") == ["\u0604", "X1"]
+
+
+@pytest.mark.parametrize(
+    ("source", "translation", "language", "expected"),
+    [
+        ("the dog runs.", "Der Hund läuft.", "de", "der Hund läuft."),
+        ("dogs run.", "Hunde laufen.", "de", "Hunde laufen."),
+        ("it is in Python.", "Python est là.", "fr", "Python est là."),
+        ("The dog runs.", "Le chien court.", "fr", "Le chien court."),
+        ("the dog runs.", "Der Hund läuft.", None, "Der Hund läuft."),
+    ],
+)
+def test_a_clause_begins_with_a_capital_only_if_its_word_has_one(source, translation, language, expected):
+    assert as_continued(source, translation, language) == expected

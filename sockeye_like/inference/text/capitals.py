@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import regex
 
+from sockeye_like.tokenizers.terms import LONGEST_WORD, lemma_of
+
 _WORD = regex.compile(r"\b[\p{L}\p{M}'’]+\b")
 #: A word that begins in lower case, or a letter of a script without case, as beside an acronym in Chinese
 _NO_CAPITAL = regex.compile(r"(?<![\p{L}\p{M}\p{N}'’-])\p{Ll}|(?![ªº])\p{Lo}")
@@ -18,6 +20,13 @@ def is_capitalized(text: str) -> bool:
         not _NO_CAPITAL.search(text)
         and sum(letter.isupper() and letter.isalpha() for letter in text) >= _LEAST_CAPITALS
     )
+
+
+def as_continued(source: str, translation: str, language: str | None) -> str:
+    """A model takes a clause for a whole sentence, and begins it with a capital that the word may not have."""
+    word = translation.partition(" ")[0].replace("’", "'").partition("'")[0]
+    is_plain = language and word.istitle() and word not in source and lemma_of(word[:LONGEST_WORD], language).islower()
+    return translation[0].lower() + translation[1:] if is_plain and source[:1].islower() else translation
 
 
 def in_ordinary_case(text: str, split: Callable[[str], list[str]]) -> str | None:

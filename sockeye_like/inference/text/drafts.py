@@ -25,6 +25,7 @@ from sockeye_like.tokenizers.terms import MARKS, annotated, uses_term
 _UNKNOWN_SIGN = "⁇"
 #: A model would take long to copy a longer span, and hardly ever get it right.
 _LONGEST_SHOWN = 200
+_LEAST_SECOND_BEAM = 8
 
 
 @dataclass
@@ -51,6 +52,9 @@ class Drafter:
         self, translator: Translator, options: SearchOptions, protects: bool, at_each_step: Callable[[], None]
     ) -> None:
         self.translator, self.options = translator, options
+        size = options.beam_size if options.sample is not None else max(_LEAST_SECOND_BEAM, options.beam_size)
+        #: For a search that gives many hypotheses to choose from
+        self.wider = dataclasses.replace(options, greedy=False, beam_size=size, nbest_size=size, beam_search_stop="all")
         self._protects, self._at_each_step, self._language = protects, at_each_step, translator.traits.direction[0]
         # A model that corrects or rephrases within one language may be right to change nothing.
         self._may_copy = len({plain_code(code) for code in translator.traits.direction if code}) < 2
@@ -112,9 +116,11 @@ class Drafter:
             again.append(draft)
         self.run(again, options)
 
-    def finished(self, draft: Draft) -> list[Translation]:
-        """Its translations with their spans, and checked."""
-        whole = (dataclasses.replace(found, text=self._with_spans(draft, found)) for found in draft.translations)
+    def finished(self, draft: Draft, chosen: Sequence[Translation] = ()) -> list[Translation]:
+        """Its translations, or those `chosen`, with their spans and checked."""
+        whole = (
+            dataclasses.replace(found, text=self._with_spans(draft, found)) for found in chosen or draft.translations
+        )
         return [self.checked(draft, translation) for translation in whole]
 
     def checked(self, draft: Draft, result: Translation) -> Translation:
@@ -126,9 +132,14 @@ class Drafter:
             source, text = join_marked_subwords(source), join_marked_subwords(text)
         # An output whose prefix is dropped rightly lacks a part.
         is_whole = request.keep_target_prefix or not request.target_prefix
-        if not (translator.shape.has_source and translator.traits.is_translation and is_whole):
-            return () if all(uses_term(text, term) for term in draft.terms) else ("term",)
-        return faults_of(source, text, draft.terms, may_copy=self._may_copy)
+        is_checked = translator.shape.has_source and translator.traits.is_translation and is_whole
+        faults = faults_of(source, text, may_copy=self._may_copy) if is_checked else ()
+        return (*faults, "term") if self.lacking(draft, text) else faults
+
+    def lacking(self, draft: Draft, *texts: str) -> list[str]:
+        """The terms that any of these translations lacks."""
+        language = self.translator.traits.direction[1]
+        return [term for term in draft.terms if not all(uses_term(text, term, language) for text in texts)]
 
     def _with_spans(self, draft: Draft, translation: Translation) -> str:
         text, sentence = translation.text, draft.sentence

@@ -1,16 +1,13 @@
 """A glossary: terms of the source, and what each must be translated as."""
 
 import collections
-import contextlib
 import functools
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import simplemma
-
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.languages import Direction, plain_code
+from sockeye_like.core.languages import Direction
 from sockeye_like.data.tables.columns import TextColumns
 from sockeye_like.data.tables.formats import format_of, read_texts, report
 from sockeye_like.data.tables.headings import heading_of, words_of
@@ -18,12 +15,10 @@ from sockeye_like.data.tables.table import Table
 from sockeye_like.data.tables.tbx import FORBIDDEN
 from sockeye_like.process.pipes import copies_of_pipes
 from sockeye_like.storage.lines import is_blank
-from sockeye_like.tokenizers.terms import WORD_OR_SIGN, Term
+from sockeye_like.tokenizers.terms import LONGEST_WORD, WORD_OR_SIGN, Term, lemma_of
 
 _Words = tuple[str, ...]
 _MOST_WORDS = 50
-#: It bounds the memory of the words that are cached.
-_LONGEST_WORD = 200
 _REMEDY = "Head the column of the terms with source, and that of their translations with target."
 _STATUS_WORDS = {"status", "forbidden", "deprecated", "fuzzy"}
 
@@ -68,7 +63,7 @@ class Glossary:
     def terms_in(self, text: str, language: str | None) -> list[Term]:
         """Terms match whole words in any of their forms. The longest wins, and then the one that is as written."""
         words, terms, start = list(WORD_OR_SIGN.finditer(text)), [], 0
-        spellings = [_spellings(word[0][:_LONGEST_WORD], plain_code(language or "en")) for word in words]
+        spellings = [_spellings(word[0][:LONGEST_WORD], language or "en") for word in words]
         while start < len(words):
             keys: list[_Words] = [()]
             best: _Words = ()
@@ -84,10 +79,8 @@ class Glossary:
 
 @functools.lru_cache(2**16)
 def _spellings(word: str, language: str) -> _Words:
-    """A term in lower case matches any case. In a language that simplemma lacks, a word has no other forms."""
-    word = lemma = _normalized(word)
-    with contextlib.suppress(ValueError):
-        lemma = simplemma.lemmatize(word, {"no": "nb"}.get(language, language))
+    """A term in lower case matches any case."""
+    lemma = lemma_of(word := _normalized(word), language)
     return tuple(dict.fromkeys((word, word.lower(), lemma, lemma.lower())))
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -13,7 +14,6 @@ from sockeye_like.core.languages import UNIT, unspaced_characters
 from sockeye_like.inference.text.requests import Request
 from sockeye_like.inference.text.spacing import with_spaces
 from sockeye_like.inference.text.translator import Translator
-from sockeye_like.storage.lines import in_chunks
 from sockeye_like.tokenizers.markup import Span, SpanKind, parse
 from sockeye_like.tokenizers.sentences import Sentence
 from sockeye_like.tokenizers.spans import blanked, partners, placeholder
@@ -39,7 +39,6 @@ _PINNED = 10
 _TAGS = (SpanKind.OPENING, SpanKind.CLOSING)
 #: A longer source is not aligned, since the work grows with the square of its length.
 _MOST_UNITS = 150
-_ROWS_AT_ONCE = 32
 
 
 def as_written(sentence: Sentence, translation: str) -> str | None:
@@ -129,22 +128,15 @@ def word_alignment(translator: Translator, request: Request, translation: str) -
     Each word of the source is left out in turn, and the words of the translation that become unlikely are aligned to it
     (Li et al., 2019). A sentence that is too long gets zeros.
     """
-    text, (source, target) = request.text, translator.tokenizers
+    text, target = request.text, translator.tokenizers.target
     sources, units = list(UNIT.finditer(text)), UNIT.findall(translation)
     result = np.zeros((len(units), len(sources)))
-    tokens = target.splitter.split(translation)
-    ids = [*target.vocabulary.encode([request.tag] if request.tag else []), *target.vocabulary.encode(tokens)]
-    if not tokens or len(sources) > _MOST_UNITS or len(ids) > (translator.shape.capacity or (0, 4 * _MOST_UNITS))[1]:
+    if not (tokens := target.splitter.split(translation)) or len(sources) > _MOST_UNITS:
         return result
     variants = [text, *(text[: word.start()] + text[word.end() :] for word in sources)]
-    lines = [source.encode(" ".join(f"{request.source_prefix} {variant}".split())) for variant in variants]
-    if max(len(line[0]) for line in lines) > translator.max_lengths[0]:
+    pairs = [(dataclasses.replace(request, text=variant), tokens) for variant in variants]
+    if not (rows := [row[: len(tokens)] for row in translator.token_log_probabilities(pairs)]):
         return result
-    rows = [
-        row[: len(tokens)]
-        for chunk in in_chunks(iter(lines), _ROWS_AT_ONCE)
-        for row in translator.engine.token_log_probabilities(chunk, [[ids]] * len(chunk))
-    ]
     losses = np.nan_to_num(np.array(rows[0]) - np.array(rows[1:]), posinf=0).T
     # Tokens and units meet in their counts of characters, spaces aside.
     token_ends = [len("".join(target.splitter.join(tokens[: end + 1]).split())) for end in range(len(tokens))]

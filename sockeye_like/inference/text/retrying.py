@@ -10,16 +10,15 @@ import regex
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import IN_WORD
 from sockeye_like.core.results import Translation, by_rank
+from sockeye_like.inference.text.capitals import as_continued
 from sockeye_like.inference.text.constraints import constrain
 from sockeye_like.inference.text.drafts import Draft, Drafter, with_phrases
 from sockeye_like.inference.text.requests import Request
 from sockeye_like.inference.text.segmenting import Segmenter
+from sockeye_like.inference.text.terms import with_terms
 from sockeye_like.metrics.checks import FAULTS, all_faults
 from sockeye_like.tokenizers.sentences import SegmentedLine
 from sockeye_like.tokenizers.spans import blanked
-from sockeye_like.tokenizers.terms import uses_term
-
-_LEAST_SECOND_BEAM = 8
 
 #: A line's best translations, or why it has none
 Outcome = Sequence[Translation] | UserError
@@ -36,7 +35,7 @@ class Retrier:
 
     def translate(self, requests: Sequence[Request], after_each_batch: Callable[[float], object]) -> list[Outcome]:
         remedies: list[_Remedy] = [
-            (FAULTS, self._other_hypotheses),
+            (set(FAULTS) - {"term"}, self._other_hypotheses),
             (["number"], self._with_numbers_as_spans),
             (["omission", "loop", "copy", "number"], self._in_clauses),
         ]
@@ -45,12 +44,14 @@ class Retrier:
         )
 
     def _for_terms(self, before_forcing: Sequence[_Remedy] = ()) -> list[_Remedy]:
-        asking = [self._annotated] * self._translator.traits.takes_terms
-        forcing: list[Callable[[Sequence[Draft]], Iterable[Outcome]]] = [self._constrained] * self.can_constrain
-        # A placeholder would have no factors.
-        for are_all in () if any(self._translator.shape.factors) else (False, True):
-            forcing.append(functools.partial(self._with_terms_as_spans, are_all=are_all))
-        return [*((["term"], way) for way in asking), *before_forcing, *((["term"], way) for way in forcing)]
+        forcing: list[_Remedy] = [(["term"], self._constrained)] * self.can_constrain
+        # A term that is put into a line would have no factors.
+        if any(self._translator.shape.factors):
+            return forcing
+        as_spans = [
+            (["term"], functools.partial(self._with_terms_as_spans, are_all=are_all)) for are_all in (False, True)
+        ]
+        return [(["term"], functools.partial(with_terms, self._drafter)), *before_forcing, *forcing, *as_spans]
 
     def _lines(
         self,
@@ -90,26 +91,14 @@ class Retrier:
         is_cut = best.faults == ("omission",) and len(best.tokens) == self._options.max_output_length
         return terms if is_cut else terms.union(best.faults)
 
-    def _annotated(self, drafts: Sequence[Draft]) -> Iterator[Outcome]:
-        """Terms are shown only where one was missing, since showing them costs a little of the other words."""
-        trials = [dataclasses.replace(draft, is_annotated=True) for draft in drafts]
-        self._drafter.run(trials)
-        for draft, trial in zip(drafts, trials, strict=True):
-            draft.is_annotated = trial.is_annotated
-            yield self._drafter.finished(trial)
-
     def _other_hypotheses(self, drafts: Sequence[Draft]) -> Iterator[Outcome]:
-        options, drafter = self._options, self._drafter
-        size = options.beam_size if options.sample is not None else max(_LEAST_SECOND_BEAM, options.beam_size)
-        trials = [dataclasses.replace(draft) for draft in drafts]
-        drafter.run(
-            trials, dataclasses.replace(options, greedy=False, beam_size=size, nbest_size=size, beam_search_stop="all")
-        )
+        drafter, trials = self._drafter, [dataclasses.replace(draft) for draft in drafts]
+        drafter.run(trials, drafter.wider)
         for trial in trials:
             # Only those that are chosen get their spans, which is the costly part.
             faults = {found: drafter.faults_of(trial, trial.request.text, found.text) for found in trial.translations}
-            trial.translations = sorted(faults, key=lambda found: _weight(faults[found]))[: options.nbest_size]
-            yield drafter.finished(trial)
+            best = sorted(faults, key=lambda found: _weight(faults[found]))
+            yield drafter.finished(trial, best[: self._options.nbest_size])
 
     def _with_numbers_as_spans(self, drafts: Sequence[Draft]) -> list[Outcome]:
         segment = functools.partial(self._segmenter.segment, keeps_numbers=True)
@@ -126,7 +115,7 @@ class Retrier:
     def _constrained(self, drafts: Sequence[Draft]) -> Iterator[Outcome]:
         trials = []
         for draft in drafts:
-            required = [*draft.request.constraints, *(term for term in draft.terms if _lacks(draft, term))]
+            required = [*draft.request.constraints, *self._lacking(draft)]
             trials.append(dataclasses.replace(draft, request=with_phrases(draft, required, draft.request.avoid)))
         self._drafter.run(trials)
         return map(self._drafter.finished, trials)
@@ -138,25 +127,33 @@ class Retrier:
             text, patterns = draft.sentence.original, list(draft.request.protected)
             prose = blanked(text, draft.sentence.spans)
             for start, end, term in reversed(draft.glossary.terms_in(prose, language) if draft.glossary else []):
-                if are_all or _lacks(draft, term):
+                if are_all or term in self._lacking(draft):
                     term = term[0].upper() + term[1:] if not start and text[0].isupper() else term
                     text = text[:start] + term + text[end:]
                     patterns.append(rf"(?<!{IN_WORD}){regex.escape(term)}(?!{IN_WORD})")
             requests.append(dataclasses.replace(draft.request, text=text, protected=patterns))
         return self._lines(requests, self._segmenter.segment, ())
 
+    def _lacking(self, draft: Draft) -> list[str]:
+        return self._drafter.lacking(draft, *(result.text for result in draft.results))
+
     def _joined(self, line: SegmentedLine, drafts: Sequence[Draft]) -> list[Translation]:
         """The n-th translation of a line joins the n-th of each sentence, or its last where it has fewer."""
         if len(drafts) == 1:
             return [dataclasses.replace(result, text=line.join([result.text])) for result in drafts[0].results]
         translations, penalties = [], self._translator.penalties(self._options.penalties)
+
+        def continued(draft: Draft, part: Translation) -> str:
+            language = self._translator.traits.direction[1]
+            return as_continued(draft.sentence.masked, part.text, language) if draft.request.part else part.text
+
         input_length = sum(map(self._drafter.input_length, drafts))
         for parts in by_rank([draft.results for draft in drafts]):
             tokens = tuple(token for part in parts for token in part.tokens)
             log_probability = sum(map(self._drafter.log_probability, drafts, parts))
             translations.append(
                 Translation(
-                    text=line.join([part.text for part in parts]),
+                    text=line.join(list(map(continued, drafts, parts))),
                     score=penalties.cost(log_probability, len(tokens) + 1, input_length) + 0.0,
                     tokens=tokens,
                     faults=all_faults(part.faults for part in parts),
@@ -167,10 +164,6 @@ class Retrier:
 
 def _as_line(draft: Draft) -> Request:
     return dataclasses.replace(draft.request, text=draft.sentence.original)
-
-
-def _lacks(draft: Draft, term: str) -> bool:
-    return not all(uses_term(result.text, term) for result in draft.results)
 
 
 def _weight(faults: Iterable[str]) -> int:

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _SMALLER_SEARCH = "Lower --batch-size, --beam-size or --max-output-length."
 #: A pretrained model may spell one word of another language with many tokens.
 _SPARE_TOKENS = 10
-_SENTENCES_SCORED_AT_ONCE = 32
+_SENTENCES_SCORED_AT_ONCE, _MOST_TOKENS_SCORED = 32, 600
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,17 @@ class Translator:
                 # The first token counts twice, since the others were scored without it.
                 fits.append([sum(peak[token] for token in (phrase[0], *phrase)) for phrase in phrases.required])
         return fits
+
+    def token_log_probabilities(self, pairs: Sequence[tuple[Request, Sequence[str]]]) -> list[list[float]]:
+        """For each request and target, those of its tokens and of its end. If any is too long, there are none."""
+        source, target = self.tokenizers
+        sources = [source.encode(" ".join(f"{request.source_prefix} {request.text}".split())) for request, _ in pairs]
+        targets = [[target.vocabulary.encode([*filter(None, [request.tag]), *tokens])] for request, tokens in pairs]
+        limits = self.max_lengths[0], self.shape.capacity[1] if self.shape.capacity else _MOST_TOKENS_SCORED
+        if any(len(line[0]) > limit for lines, limit in zip((sources, targets), limits, strict=True) for line in lines):
+            return []
+        batches = zip(*(in_chunks(iter(lines), _SENTENCES_SCORED_AT_ONCE) for lines in (sources, targets)), strict=True)
+        return [row for batch in batches for row in self.engine.token_log_probabilities(*batch)]
 
     def count_unknown(self, requests: Iterable[Request], unknown: UnknownTokens) -> None:
         """A language model reads its input as a target prefix."""

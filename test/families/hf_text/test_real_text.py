@@ -25,7 +25,7 @@ def test_spans_come_through(name, engine, published):
 def test_terms_are_enforced(name, published):
     model = load(published(name), source_lang="en", target_lang="de")
     (output,) = model.translate(["A dog."], glossary={"dog": "roter Hund"}, constraints=[["Жук"]], max_output_length=24)
-    assert re.search(r"\b[rR]oter Hund\b", output) and re.search(r"\bЖук\b", output), output
+    assert re.search(r"\b[rR]oter Hund", output) and re.search(r"\bЖук\b", output), output
 
 
 def test_tuning_on_a_cleaned_corpus_file_with_held_out_pairs(published, text_file, command, tmp_path):

@@ -3,12 +3,14 @@
 import json
 import math
 import re
+from unittest import mock
 
 import pytest
 
 from sockeye_like import LinesFailed, load
 from sockeye_like.core.errors import UserError
 from sockeye_like.inference.text.torch_engine import TorchEngine
+from sockeye_like.inference.text.translator import Translator
 from test.helpers import runs
 from test.helpers.processes import python
 from test.helpers.raw_text import LINE, PAIRS, TRANSLATION, run_on
@@ -133,6 +135,12 @@ def test_a_term_is_found_in_any_form_and_used_on_either_engine(either):
     assert either.translate([LINE], glossary={"bird": "Vögel"}) == [TRANSLATION]
 
 
+def test_a_term_takes_its_words_place_and_is_scored_as_any_translation(either):
+    ((best,),) = either.nbest([LINE], 1, glossary={"dog": "Koch", "bird": "Fisch"}, retry=False)
+    assert best.text == "Der Koch hat einen Fisch gesehen." and not best.faults
+    assert best.score == pytest.approx(either.score([LINE], [best.text])[0], abs=1e-3)
+
+
 def test_terms_are_used_in_sampling_too(model):
     assert "Köter" in model.translate([LINE], glossary={"dog": "Köter"}, sample=2, seed=1)[0]
 
@@ -149,7 +157,7 @@ def test_the_terms_of_a_json_line_go_before_those_of_the_file(folder, command, t
 
 
 @pytest.mark.long
-def test_a_model_learns_to_use_a_term_that_is_given_beside_its_word(tmp_path):
+def test_a_model_learns_to_use_a_term_that_is_given_beside_its_word(tmp_path, monkeypatch):
     """Each noun has two translations, so only the term tells which is wanted."""
     others = {"Hund": "Köter", "Vogel": "Adler", "Fisch": "Hecht", "Mann": "Kerl", "König": "Fürst", "Koch": "Wirt"}
     varied = [
@@ -162,12 +170,16 @@ def test_a_model_learns_to_use_a_term_that_is_given_beside_its_word(tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sockeye_like.data.text.term_examples._FUNCTION_WORDS", 3)
         run.train(f"{runs.LEARNING} --max-updates 900 --subword bpe --subword-vocab-size 200 --term-augmentation 1")
+    monkeypatch.setattr(
+        Translator, "translate", spy := mock.create_autospec(Translator.translate, side_effect=Translator.translate)
+    )
     for engine in ("torch", "ctranslate2"):
         model = load(run.folder, engine=engine)
         for term in ("Hund", "Köter"):
-            ((best,),) = model.nbest([LINE], 1, glossary={"dog": term}, retry=False)
-            # The model has written the term itself, and no placeholder for it.
-            assert best.text.startswith(f"Der {term} hat") and term in "".join(best.tokens)
+            (shown,) = model.translate([LINE.replace("dog", f"[dog = {term}]")], retry=False, protect=False)
+            assert shown.startswith(f"Der {term} hat")
+            assert model.translate([LINE], glossary={"dog": term}) == [shown]
+    assert sum("[dog = " in request.text for call in spy.call_args_list for request in call.args[1]) > 4
 
 
 def test_white_space_and_code_stay(model, folder, command, text_file):
