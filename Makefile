@@ -26,7 +26,7 @@ test-all: test test-long
 # The newest release of every dependency, looked up anew each time. Unlike pip, uv reads no constraints from pip.conf.
 test-newest: $(READY)
 	$(BIN)/uv venv --quiet --allow-existing --python $(NEWEST_PYTHON) $(NEWEST)
-	$(BIN)/uv pip install --python $(NEWEST) --upgrade --editable '.[data,dev,export,mlflow,pretrained,serve,speech,wandb]'
+	$(BIN)/uv pip install --python $(NEWEST) --upgrade --editable '.[data,dev,export,mlflow,pretrained,qlora,serve,speech,wandb]'
 	$(NEWEST)/bin/python $(PYTEST)
 
 # With every library at hand, Sockeye included, so a part that is skipped has gone wrong too.
@@ -58,5 +58,5 @@ $(PLAIN): pyproject.toml constraints.txt
 
 $(READY): $(PLAIN)
 	@echo "Installing the extras and the tools for testing."
-	@$(INSTALL) '.[data,dev,export,mlflow,pretrained,serve,speech,wandb]'
+	@$(INSTALL) '.[data,dev,export,mlflow,pretrained,qlora,serve,speech,wandb]'
 	@touch $@

@@ -29,7 +29,8 @@ class Model:
     Keyword arguments are the flags of translate, score or transcribe, such as ``beam_size=1``. ``glossary`` may also
     be a dict or a dict for each line, and ``constraints`` and ``avoid`` take a list of phrases for each line. Where
     those of a line cannot be met, the other lines are still translated, and `LinesFailed` is raised with their
-    results.
+    results. ``fields`` fills a prompt's fields, as a dict or a dict for each line. With ``mbr``, the `Metric`
+    ``mbr_metric`` takes the place of chrF.
     """
 
     def __init__(self, inference: Inference) -> None:
@@ -127,6 +128,7 @@ def load(
     source_lang: str | None = None,
     target_lang: str | None = None,
     prompt: str | None = None,
+    system_prompt: str | None = None,
     chat_template: bool | None = None,
     modify_model: ModifyModel | None = None,
     use_cpu: bool = False,
@@ -148,6 +150,7 @@ def load(
         "source_lang": source_lang,
         "target_lang": target_lang,
         "prompt": prompt,
+        "system_prompt": system_prompt,
         "chat_template": chat_template,
     }
     # A default must not count as given. An export for CTranslate2, for example, brings its own engine.

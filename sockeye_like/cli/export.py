@@ -39,6 +39,7 @@ from sockeye_like.storage.model_dir import (
     Export,
     ModelDir,
     config_bytes,
+    public_name,
 )
 from sockeye_like.storage.run_settings import arguments_as_text
 from sockeye_like.storage.weights import best_checkpoint, save_tensors
@@ -65,7 +66,13 @@ def run(settings: ExportSettings, _: Invocation) -> None:
 def _write_export(settings: ExportSettings, folder: Path) -> list[str]:
     """Fill `folder`. Returns the lines of advice for a user of the other program."""
     source, is_native = ModelDir.open(settings.model), settings.format == "native"
-    if source.exported_for:
+    if settings.format == "peft" and (
+        source.export or source.is_published or not source.is_pretrained or task_of(source).command != "translate"
+    ):
+        raise UserError(
+            "--format peft takes the folder of a run that has tuned a pretrained text model with --lora-rank."
+        )
+    if source.exported_for and (source.exported_for != "peft" or is_native):
         raise UserError(f"{settings.model} is an export for another program. Give the model that it was made from.")
     task, earlier = task_of(source), source.export
     source.check_checkpoint(settings.checkpoint)
@@ -107,7 +114,8 @@ def _write_export(settings: ExportSettings, folder: Path) -> list[str]:
 def _files_for_decoding(source: ModelDir, settings: ExportSettings, task: TaskSpec) -> dict[str, bytes]:
     """Every file that decoding needs, except the weights."""
     if source.is_published:
-        return {path.name: path.read_bytes() for path in asset_files(source.folder)}
+        paths = [*asset_files(source.published_folder), *asset_files(source.tokenizer_folder)]
+        return {path.name: path.read_bytes() for path in paths}
     folder, wanted = source.folder, re.compile(f"{CONFIG_NAME}|version|{task.model_files}")
     entries = [entry for entry in folder.iterdir() if wanted.fullmatch(entry.name)]
     paths = [path for entry in entries for path in (entry, *entry.rglob("*")) if path.is_file()]
@@ -174,12 +182,6 @@ def model_card(source: ModelDir, settings: ExportSettings, task: TaskSpec, usage
     # In an indented block, a prompt or a name stays text whatever it holds.
     blocks = {name: "\n".join(lines or ["Not recorded."]).splitlines() for name, lines in sections.items()}
     return "\n".join([title, *(f"\n## {name}\n\n    " + "\n    ".join(lines) for name, lines in blocks.items()), ""])
-
-
-def public_name(name: str) -> str:
-    """A name on the hub stays as it is. A local path is cut to its last part."""
-    is_local = Path(name).exists() or name.startswith((".", "/")) or name.count("/") > 1
-    return Path(name).resolve().name if is_local else name
 
 
 def _origin(config: Mapping[str, Any]) -> Iterator[str]:

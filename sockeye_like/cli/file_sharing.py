@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -24,7 +24,6 @@ from sockeye_like.config.command import LogOptions
 from sockeye_like.config.options import options_of, plain_values
 from sockeye_like.config.reading import input_paths
 from sockeye_like.core.errors import RunFailed, UserError
-from sockeye_like.data.text.parallel_text import Row
 from sockeye_like.device.devices import choose_device, using_device
 from sockeye_like.device.options import DeviceOptions
 from sockeye_like.inference.options import EngineOptions
@@ -42,6 +41,7 @@ logger = logging.getLogger(__name__)
 #: The settings that may change when a stopped job goes on
 _FREE = {"batch_size", "chunk_size", *options_of(DeviceOptions), *options_of(LogOptions)}
 
+Row = TypeVar("Row")
 Settings = TranslateSettings | ScoreSettings
 #: It takes rows, the line number of the first, and a function that is told how many of them are done.
 #: It returns a line for each row, and numbers to add up.
@@ -67,7 +67,7 @@ class FileJob:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.device, self._settings = device, settings
 
-    def run(self, rows: Iterator[Row], total: int | None, size: int, work: Work, can_pause: bool) -> FileProgress:
+    def run(self, rows: Iterator[Row], total: int | None, size: int, work: Work[Row], can_pause: bool) -> FileProgress:
         """`work` gets `size` rows at a time, or fewer if the input `can_pause`. `total` is for the progress bar."""
         output, done = self._settings.output, FileProgress()
         with writing_lines(output) as write, progress_bar(total, self._settings.log.quiet, output) as bar:
@@ -88,7 +88,7 @@ class SharedFileJob(FileJob):
         super().__init__(settings, workers.device)
         self._engine, self._workers, self._output = engine, workers, str(settings.output)
 
-    def run(self, rows: Iterator[Row], total: int | None, size: int, work: Work, can_pause: bool) -> FileProgress:
+    def run(self, rows: Iterator[Row], total: int | None, size: int, work: Work[Row], can_pause: bool) -> FileProgress:
         workers, self._identity = self._workers, _identity(self._settings, self._engine)
         done = workers.broadcast_from_rank_zero(self._begin)
         with progress_bar(total, self._settings.log.quiet or not workers.is_rank_zero, self._output) as bar:
@@ -98,7 +98,7 @@ class SharedFileJob(FileJob):
         workers.rank_zero_only(_record_of(self._output).unlink)
         return done
 
-    def _round(self, rows: Sequence[Row], work: Work, done: FileProgress) -> None:
+    def _round(self, rows: Sequence[Row], work: Work[Row], done: FileProgress) -> None:
         workers = self._workers
         start, end = (len(rows) * rank // workers.count for rank in (workers.rank, workers.rank + 1))
         share, first = rows[start:end], done.lines + start + 1

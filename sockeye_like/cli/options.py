@@ -157,7 +157,8 @@ class ExportSettings(CommandSettings):
     format: str = option(
         "ctranslate2",
         kinds.choice(*PROGRAMS),
-        "The program that is to load it. transformers takes only models that were tuned from its own. native is a "
+        "The program that is to load it. transformers takes only models that were tuned from its own. peft is the "
+        "LoRA adapter alone. native is a "
         "model folder of ours, without what only training needs.",
     )
     dtype: str = option(
@@ -175,7 +176,9 @@ class ExportSettings(CommandSettings):
         yield from self.languages.decoding_errors()
         if self.format != "ctranslate2" and self.dtype == "int8":
             yield "--dtype int8 needs --format ctranslate2. translate --dtype int8 quantizes any model as it loads it."
-        if self.format == "transformers" and self.restrict_lexicon:
+        if self.format == "peft" and self.dtype != "float32":
+            yield "--format peft keeps an adapter in float32. Leave out --dtype."
+        if self.format in ("transformers", "peft") and self.restrict_lexicon:
             yield "--restrict-lexicon needs --format ctranslate2 or native."
 
 

@@ -1,5 +1,6 @@
 """The score command."""
 
+import itertools
 import logging
 import math
 import os
@@ -13,8 +14,10 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.inference.options import EngineOptions
 from sockeye_like.inference.text.loading import open_translator
-from sockeye_like.inference.text.scorer import Scored, score_rows
+from sockeye_like.inference.text.requests import Request, with_fields
+from sockeye_like.inference.text.scorer import Scored, pair_as_row, score_rows
 from sockeye_like.tokenizers.options import SIDES
+from sockeye_like.tokenizers.prompts import Documents
 from sockeye_like.tokenizers.unknown import UnknownTokens
 
 logger = logging.getLogger(__name__)
@@ -42,7 +45,14 @@ def run(settings: ScoreSettings, invocation: Invocation) -> None:
             lines = [_line(settings, row, result) for row, result in zip(rows, scored, strict=True)]
             return lines, [sum(result.log_probability for result in scored), sum(result.tokens for result in scored)]
 
-        log_probability, tokens = job.run(text.rows(), total, _CHUNK_PAIRS, work, can_pause=False).sums or (0, 0)
+        documents = Documents()
+
+        def filled(line: int, row: Row) -> Row:
+            request = with_fields(Request(row[0], line), {}, translator.fields, documents)
+            return pair_as_row(translator, request, row[1]) if translator.fields else row
+
+        rows = map(filled, itertools.count(1), text.rows())
+        log_probability, tokens = job.run(rows, total, _CHUNK_PAIRS, work, can_pause=False).sums or (0, 0)
         for path, counter in zip((text.source, text.target), unknown, strict=True):
             counter.report(path)
         if tokens:

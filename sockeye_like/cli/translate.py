@@ -2,13 +2,14 @@
 
 import dataclasses
 import difflib
+import itertools
 import json
 import logging
 import math
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,14 +20,15 @@ from sockeye_like.core.errors import LinesFailed, UserError
 from sockeye_like.core.results import Translation
 from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.data.text.parallel_text import ParallelText, Row
-from sockeye_like.families.text.model import TextShape
 from sockeye_like.inference.text.batch_sizes import fastest_batch_size
 from sockeye_like.inference.text.loading import open_translator
 from sockeye_like.inference.text.pipeline import Pipeline
-from sockeye_like.inference.text.requests import FACTOR_MARK, Request, parse_request
-from sockeye_like.inference.text.translator import no_translation
+from sockeye_like.inference.text.requests import FACTOR_MARK, Request, parse_request, with_fields
+from sockeye_like.inference.text.translator import Translator, no_translation
 from sockeye_like.storage.lines import is_blank, split_tokens
 from sockeye_like.tokenizers.markup import in_fences
+from sockeye_like.tokenizers.options import CONVERSATION
+from sockeye_like.tokenizers.prompts import MESSAGES, PREVIOUS, TERMS, Documents
 
 logger = logging.getLogger(__name__)
 _FIELDS = {
@@ -45,8 +47,6 @@ _FIELDS = {
 }
 _FORMS = {str: "a string", bool: "true or false", list: "a list of strings", dict: "an object of strings"}
 _MOST_KEYS_JUDGED = 1000
-#: In the place of a row's target, it marks a line of a fenced block.
-_CODE = "code"
 #: Enough to sort by length. A chunk is written only once it is whole, and a stop loses it.
 _BATCHES_IN_A_CHUNK = 32
 
@@ -57,6 +57,8 @@ def run(settings: TranslateSettings, invocation: Invocation) -> None:
         translator = open_translator(settings.model, job.device)
         if (given := len(settings.input_factors)) not in (0, wanted := translator.tokenizers.factor_counts[0]):
             raise UserError(f"The model has {wanted} source factors, but --input-factors gives {given}.")
+        if not settings.json_input and (needed := set(translator.fields) - {TERMS, PREVIOUS, MESSAGES}):
+            raise UserError(f'The prompt has {{{min(needed)}}}. Give --json-input, with "{min(needed)}" in each line.')
         search = settings.search
         if settings.output_type == "benchmark" and not search.batch_size:
             # Only so does each line have a time of its own.
@@ -70,8 +72,8 @@ def run(settings: TranslateSettings, invocation: Invocation) -> None:
             search.batch_size or fastest_batch_size(job.device), invocation.is_shared
         )
         can_pause = size > 1 and not os.path.isfile(settings.input or sys.stdin.fileno())
-        start, work = time.perf_counter(), _LineTranslator(pipeline, translator.shape, settings)
-        done = job.run(_input_rows(settings), total, size, work, can_pause)
+        start, work = time.perf_counter(), _LineTranslator(pipeline, translator, settings)
+        done = job.run(_input_lines(settings, translator), total, size, work, can_pause)
         pipeline.report(settings.input or "Standard input")
         logger.info("Translated %d lines in %.2f s on %s.", done.lines, time.perf_counter() - start, job.device)
         failed, faulty, *_ = *map(int, done.sums), 0, 0
@@ -97,24 +99,38 @@ def _chunk_size(batch_size: int, is_shared: bool) -> int:
 def _input_rows(settings: TranslateSettings) -> Iterator[Row]:
     if settings.input and settings.input_factors:
         return ParallelText(settings.input, "", settings.encoding, settings.input_factors).rows()
-    # Each worker reads all rows, and so knows of a fence that has opened in another's share.
-    return ((line, _CODE * is_code) for line, is_code in in_fences(read_plain_lines(settings.input, settings.encoding)))
+    return ((line, "") for line in read_plain_lines(settings.input, settings.encoding))
+
+
+def _input_lines(settings: TranslateSettings, translator: Translator) -> Iterator[_InputLine]:
+    """Each worker reads all lines, and so knows of a fence or a document that has begun in another's share."""
+    (rows, same), documents, lexicons = itertools.tee(_input_rows(settings)), Documents(), settings.model.lexicons
+    for line, (row, (text, is_code)) in enumerate(zip(rows, in_fences(row[0] for row in same), strict=True), 1):
+        given = dict[str, Any]()
+        try:
+            request = Request(text, line, factors=row[2:], is_code=is_code and not row[2:])
+            if settings.json_input and not is_blank(text):
+                given = _parse_json(text, MESSAGES in translator.fields)
+                values = {key: given[key] for key in _FIELDS if given.get(key) is not None}
+                request = dataclasses.replace(Request("", line), **values)
+            if (name := request.restrict_lexicon) and name not in lexicons and len(lexicons) != 1:
+                raise ValueError(f"--restrict-lexicon gives no lexicon the name {name!r}")
+            request = with_fields(request, given, translator.fields, documents)
+            yield _InputLine(parse_request(request, translator.shape), given)
+        except ValueError as error:
+            yield _InputLine(Request("", line), given, str(error))
 
 
 class _LineTranslator:
-    def __init__(self, pipeline: Pipeline, shape: TextShape, settings: TranslateSettings) -> None:
-        self._pipeline, self._shape, self._settings = pipeline, shape, settings
-        self._lexicons, self._keys_seen = settings.model.lexicons, set[str]()
+    def __init__(self, pipeline: Pipeline, translator: Translator, settings: TranslateSettings) -> None:
+        self._pipeline, self._shape, self._settings = pipeline, translator.shape, settings
+        self._keys_seen = {*translator.fields}
 
     def __call__(
-        self, rows: Sequence[Row], first_line: int, show_progress: Callable[[int], object]
+        self, lines: Sequence[_InputLine], _: int, show_progress: Callable[[int], object]
     ) -> tuple[list[str], list[float]]:
         """The output lines, how many of the rows could not be translated, and how many fail a check."""
-        settings = self._settings
-        lines = [
-            _parse_line(row, number, settings.json_input, self._shape, self._lexicons)
-            for number, row in enumerate(rows, first_line)
-        ]
+        settings, lines = self._settings, list(lines)
         for line in lines:
             for problem in filter(None, (line.problem, *_misspelled(line.given, self._keys_seen))):
                 logger.warning("%s, line %d: %s.", settings.input or "Standard input", line.request.line, problem)
@@ -137,22 +153,7 @@ class _LineTranslator:
         return outputs, [sum(bool(line.problem) for line in lines), sum(bool(best.faults) for best, *_ in nbest_lists)]
 
 
-def _parse_line(row: Row, line: int, as_json: bool, shape: TextShape, lexicons: Collection[str]) -> _InputLine:
-    (text, mark, *factors), given = row, dict[str, Any]()
-    try:
-        if as_json and not is_blank(text):
-            given = _parse_json(text)
-            request = Request(line=line, **{key: given[key] for key in _FIELDS if given.get(key) is not None})
-        else:
-            request = Request(text, line, factors=factors, is_code=mark == _CODE)
-        if (name := request.restrict_lexicon) and name not in lexicons and len(lexicons) != 1:
-            raise ValueError(f"--restrict-lexicon gives no lexicon the name {name!r}")
-        return _InputLine(parse_request(request, shape), given)
-    except ValueError as error:
-        return _InputLine(Request("", line), given, str(error))
-
-
-def _parse_json(text: str) -> dict[str, Any]:
+def _parse_json(text: str, takes_messages: bool) -> dict[str, Any]:
     """Raises ValueError, with the cause."""
     try:
         given = json.loads(text, parse_float=_finite_or_text, parse_constant=str)
@@ -160,8 +161,13 @@ def _parse_json(text: str) -> dict[str, Any]:
         json.dumps(given, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise ValueError(f"not valid JSON ({error})") from error
-    if not isinstance(given, dict) or given.get("text") is None:
-        raise ValueError('not a JSON object with a "text"')
+    if not isinstance(given, dict) or (given.get("text") is None and not (takes_messages and given.get(MESSAGES))):
+        advice = (
+            f". For conversations, add --prompt '{CONVERSATION}'"
+            if isinstance(given, dict) and MESSAGES in given
+            else ""
+        )
+        raise ValueError(f'not a JSON object with a "text"{advice}')
     for key, kind in _FIELDS.items():
         value = given.get(key)
         items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()

@@ -14,6 +14,7 @@ OLDEST_VERSIONS = {
     "alembic": "1.13",
     "av": "18.1.1",
     "backports.zstd": "1",
+    "bitsandbytes": "0.51",
     "ctranslate2": "4.9.1",
     "mlflow_skinny": "3.19",
     "peft": "0.22",

@@ -1,6 +1,7 @@
 """Language codes, their many spellings, and what the script of a language implies."""
 
 import difflib
+import functools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -46,6 +47,8 @@ UNIT = regex.compile(
 _UNSPACED = regex.compile(f"[{UNSPACED}]")
 #: Unicode's tables keep these apart from the language that models mean by them.
 _SAME = {"no": "nb"}
+#: OPUS has codes of its own for these variants.
+_VARIANTS = {"pob": "pt-BR", "zhs": "zh-Hans", "zht": "zh-Hant"}
 #: The source language and the target language. Either may be unknown.
 Direction = tuple[str | None, str | None]
 
@@ -87,22 +90,39 @@ def unspaced_characters(text: str) -> int:
     return 0 if text.isascii() else len(_UNSPACED.findall(text))
 
 
-def model_code(wanted: str, codes: Collection[str]) -> str | None:
-    """Which of a model's `codes` means the language `wanted`. Without a script, that is its usual one."""
+def model_code(wanted: str, codes: Collection[str], by_variant: bool = True) -> str | None:
+    """Which of a model's `codes` means the language `wanted`. Without a script, that is its usual one.
+
+    With `by_variant`, a code for the wanted region goes first, and a macrolanguage finds its one member.
+    """
     if wanted in codes:
         return wanted
-    language = _parsed(wanted)
+    language, region = _parsed(wanted), _region(wanted)
     same = [code for code in sorted(codes) if _parsed(code).code == language.code]
+    same = same if by_variant else [code for code in same if code not in _VARIANTS]
+    if is_member := by_variant and not same:
+        same = [code for code in sorted(codes) if _macrolanguage(code) == language.code]
     fitting = [code for code in same if _parsed(code).script == language.script]
     if not fitting and len(same) == 1 and not re.search("[-_]", wanted):
         return same[0]
+    if is_member and len(fitting) > 1:
+        return None
+    regional = [code for code in fitting if by_variant and _region(code) == region]
     # Several may fit, such as ara beside ara_Latn, or a macrolanguage beside its main member.
-    return min(fitting, key=lambda code: (code.partition("_")[0] != wanted, len(code)), default=None)
+    return min(regional or fitting, key=lambda code: (code.partition("_")[0] != wanted, len(code)), default=None)
+
+
+def is_near_miss(wanted: str, code: str) -> bool:
+    """Whether the `code` that `model_code` has chosen is of another variant of the language."""
+    language, usual = _parsed(wanted), _likely(_parsed(wanted).code)
+    # zh-TW is told by its script.
+    is_regional = _region(wanted) not in (None, _region(code), _region(usual)) and language == _parsed(usual)
+    return is_regional or language != _parsed(code)
 
 
 def nearest_codes(wanted: str, codes: Collection[str]) -> list[str]:
-    same = [code for code in sorted(codes) if _parsed(code).code == _parsed(wanted).code]
-    return same or difflib.get_close_matches(wanted, codes, 5, 0)
+    kin = [code for code in sorted(codes) if _macrolanguage(code) == _macrolanguage(wanted)]
+    return kin or difflib.get_close_matches(wanted, codes, 5, 0)
 
 
 def is_same_language(language: str, other: str) -> bool:
@@ -122,15 +142,36 @@ def english_name(code: str) -> str:
     raise UserError(f"The prompt needs the name of the language {code!r}, which is unknown. Give it, such as German.")
 
 
+@functools.lru_cache(2**12)
 def _parsed(code: str) -> _Language:
     # Every command imports this module, and few need babel.
     from babel.core import get_global
 
-    first, *rest = re.split("[-_]", code)
+    first, *rest = re.split("[-_]", code := _VARIANTS.get(code, code))
     language = str(get_global("language_aliases").get(first.lower(), first.lower())).partition("_")[0]
-    language, likely = _SAME.get(language, language), get_global("likely_subtags")
-    usual = likely.get("_".join([language, *map(str.upper, rest[-1:])])) or likely.get(language) or ""
+    language = _SAME.get(language, language)
+    usual = _likely("_".join([language, *map(str.upper, rest[-1:])])) or _likely(language)
     return _Language(language, _written_script(code) or _written_script(usual))
+
+
+def _likely(code: str) -> str:
+    """The code with its likeliest script and region, if those are known."""
+    from babel.core import get_global
+
+    return str(get_global("likely_subtags").get(code, ""))
+
+
+def _macrolanguage(code: str) -> str:
+    from langcodes.data_dicts import MACROLANGUAGES
+
+    language = _parsed(code).code
+    return _parsed(MACROLANGUAGES.get(language, language)).code
+
+
+def _region(code: str) -> str | None:
+    """mBART writes XX for none."""
+    parts = re.split("[-_]", _VARIANTS.get(code, code).upper())[1:]
+    return next((part for part in parts if re.fullmatch(r"(?!XX)[A-Z]{2}|\d{3}", part)), None)
 
 
 def _written_script(code: str) -> str | None:

@@ -137,6 +137,8 @@ class Sequences:
 class ParallelCorpus:
     source: Sequences
     target: Sequences
+    #: For learning preferences: a worse target for each source, which is empty where there is none
+    rejected: Sequences | None = None
 
     def __len__(self) -> int:
         return len(self.source)

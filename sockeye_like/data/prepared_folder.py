@@ -33,10 +33,10 @@ START_TYPE, LENGTH_TYPE = "<i8", "<i4"
 _CRC_TYPE = "<u4"
 _MADE_AGAIN = "It is the run's own copy of the data, and is made again when the run starts."
 _ARRAYS = ("features", "lines", "numbers", "ids", "lengths", "starts")
-_ARRAY_NAMES = [f"{side}.{array}" for side in ("target", "source") for array in _ARRAYS]
+_ARRAY_NAMES = [f"{side}.{array}" for side in ("rejected", "target", "source") for array in _ARRAYS]
 #: The files that only some prepared corpora have. ``data.json`` records their digests.
 _LISTED_FILE = re.compile(
-    rf"{re.escape(SUBWORD_MODEL_NAME)}|vocab\.(src|trg)\.\d+\.json|held_out\.(source|target)(\.[1-9]\d?)?"
+    rf"{re.escape(SUBWORD_MODEL_NAME)}|vocab\.(src|trg)\.\d+\.json|held_out\.(source|target|field)(\.[1-9]\d?)?"
 )
 #: These are deleted in this order. The last marks the folder as a prepared corpus, whole or not.
 _OTHER_FILES = (BLOCKS_NAME, DROPPED_NAME, *_ARRAY_NAMES)

@@ -188,3 +188,5 @@ class SequenceSettings(TaskSettings):
     def extra_errors(self) -> Iterator[str]:
         yield from super().extra_errors()
         yield from self.data_errors()
+        if self.start.lora.lora_base_dtype == "nf4" and self.execution.parallel == "fsdp":
+            yield "--parallel fsdp cannot share out the weights of --lora-base-dtype nf4. Use one of them."

@@ -16,6 +16,7 @@ from sockeye_like.families.modification import Modified, check_decoding, modify
 from sockeye_like.families.options import StartOptions
 from sockeye_like.nn.embedding import TokenEmbedding
 from sockeye_like.nn.lora import add_adapters, base_weights, load_whole_weights, trained_beside_adapters
+from sockeye_like.nn.nf4 import weights_in
 from sockeye_like.nn.options import ModelOptions
 from sockeye_like.nn.sockeye_weights import in_our_layout, our_name
 from sockeye_like.storage.model_dir import BEST_NAME, ModelDir
@@ -29,13 +30,13 @@ _NAMES_SHOWN = 4
 
 
 def parameter_counts(model: nn.Module, native_name: Callable[[str], str] = str) -> str:
-    sizes = [(native_name(name), parameter.numel()) for name, parameter in model.named_parameters()]
+    sizes = [(native_name(name), weights_in(parameter)) for name, parameter in model.named_parameters()]
 
     def count(*parts: str) -> int:
         return sum(size for name, size in sizes if name.split(".")[0] in parts)
 
     total = sum(size for _, size in sizes)
-    frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
+    frozen = sum(weights_in(parameter) for parameter in model.parameters() if not parameter.requires_grad)
     encoder, decoder = count("subsampling", "encoder"), count("decoder", "predictor")
     return (
         f"Parameters: {total:,} total, {encoder:,} encoder, {decoder:,} decoder, "
@@ -101,7 +102,7 @@ def adapt(
             # An adapter on a frozen layer of random weights would learn little.
             output_layers = [*output_layers, *modified.new_modules]
             also_trained = [*also_trained, *(new for new in modified.new_parameters if new.requires_grad)]
-        add_adapters(model, settings.lora, output_layers, also_trained)
+        add_adapters(model, settings.lora, output_layers, also_trained, settings.is_resumed)
     _freeze(model, settings, bool(shape and shape.lhuc), native_name)
     warn_of_frozen_rows(grown)
     return Start(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from sockeye_like.config import kinds
 from sockeye_like.config.command import CommandSettings
 from sockeye_like.config.options import Options, group, having, not_having, not_using, option, strictly, using
-from sockeye_like.core.protocols import ModifyModel
+from sockeye_like.core.protocols import Metric, ModifyModel
 from sockeye_like.data.options import BatchOptions
 from sockeye_like.device.options import DeviceOptions
 from sockeye_like.families.speech.search_options import RecognitionOptions
@@ -144,7 +144,7 @@ class SearchOptions(Options):
     )  # fmt: skip
     beam_size: int = option(
         5, kinds.integer(1), "Hypotheses to keep at each step, or samples to draw.", "-b",
-        requires=[strictly(_NOT_GREEDY, _GREEDY_OR_BEAM), _NOT_GREEDY],
+        requires=[strictly(_NOT_GREEDY, _GREEDY_OR_BEAM), _NOT_GREEDY, not_using("mbr")],
     )  # fmt: skip
     nbest_size: int = option(1, kinds.integer(1), "Translations to give for each line. Above 1, the output is JSON.")
     beam_search_stop: str = option(
@@ -169,9 +169,18 @@ class SearchOptions(Options):
         "Nucleus sampling: draw from the fewest likeliest tokens that hold this much probability.",
         requires=strictly(_SAMPLING),
     )
-    seed: int | None = option(
-        None, kinds.integer(0), "Makes sampling reproducible, whatever the batch size.", requires=_SAMPLING
+    mbr: int | None = option(
+        None,
+        kinds.integer(2, 1024),
+        "Minimum Bayes risk decoding: draw this many samples, and take the one that is most like the others by chrF.",
+        requires=[strictly(not_using("greedy")), strictly(_NO_SAMPLING)],
     )
+    #: Only from Python: it takes the place of chrF.
+    mbr_metric: Metric | None = field(default=None, compare=False, repr=False)
+    seed: int | None = option(
+        None, kinds.integer(0), "Makes sampling reproducible, whatever the batch size. With --mbr, 0 by default.",
+        requires=having("--sample or --mbr", lambda search: search.sample is not None or search.mbr),
+    )  # fmt: skip
     max_input_length: int | None = option(
         None, kinds.integer(1), "Translate longer inputs in pieces. By default, and at most, the model's limit."
     )
@@ -198,8 +207,12 @@ class SearchOptions(Options):
     text: TextOptions = group(TextOptions)
 
     def extra_errors(self) -> Iterator[str]:
-        if self.nbest_size > (1 if self.greedy else self.beam_size):
-            yield f"--nbest-size {self.nbest_size} needs a --beam-size of at least that."
+        if self.nbest_size > self.hypotheses:
+            yield f"--nbest-size {self.nbest_size} needs a{'n --mbr' if self.mbr else ' --beam-size'} of at least that."
+
+    @property
+    def hypotheses(self) -> int:
+        return 1 if self.greedy else self.mbr or self.beam_size
 
 
 @dataclass(frozen=True, kw_only=True)

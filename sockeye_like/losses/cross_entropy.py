@@ -1,11 +1,12 @@
 """The output layer and cross-entropy in slices of rows, so that tokens x vocabulary logits never exist at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from sockeye_like.core.protocols import Loss, expected_gradient
 from sockeye_like.losses.sampled_softmax import ClassSampler
@@ -50,6 +51,15 @@ class SoftTargets:
         return SoftTargets(self.share, pairs)
 
 
+class CappedLinear(nn.Linear):
+    """Gemma 2's output layer, whose logits stay within a `cap`."""
+
+    cap: float
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return (super().forward(hidden.to(product_type(self.weight))).float() / self.cap).tanh() * self.cap
+
+
 class _Classes(NamedTuple):
     """What the rows of an output layer stand for, where that is not one class each."""
 
@@ -71,6 +81,14 @@ def output_layer_loss(
 
     With a `sampler`, the softmax is over the classes that it draws.
     """
+    if isinstance(layer, CappedLinear) and not (r_drop or soft):
+
+        def sums(states: Tensor, ids: Tensor) -> Tensor:
+            loss = _loss_of_logits(layer(states), ids, smoothing, 0.0, None)
+            return torch.stack([part.float() for part in (loss.total, loss.nll, loss.correct) if part is not None])
+
+        total, nll, *correct = torch.stack(_in_slices(sums, hidden, layer, labels)).sum(0)
+        return Loss(total, len(labels), nll.detach(), *correct)
     if not (isinstance(layer, nn.Linear) and is_plain_linear(layer)):
         # Slicing reads the weight, and would skip an adapter.
         return _loss_of_logits(layer(hidden), labels, smoothing, r_drop, soft)
@@ -83,6 +101,27 @@ def output_layer_loss(
         classes = _Classes(len(weight), _aligned(bias.new_ones(len(weight), dtype=torch.float32)))
         weight, bias = _aligned(weight), _aligned(bias)
     return sliced_cross_entropy(hidden, weight, bias, labels, smoothing, r_drop, soft, classes=classes)
+
+
+def label_log_probabilities(hidden: Tensor, layer: nn.Module, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """For a loss that is no sum over the labels. Also tells which labels the model ranks first."""
+
+    def of_slice(states: Tensor, ids: Tensor) -> Tensor:
+        logits = layer(states.to(product_type(next(layer.parameters())))).float()
+        return torch.stack((-nn.functional.cross_entropy(logits, ids, reduction="none"), logits.argmax(1) == ids))
+
+    values, is_first = torch.cat(_in_slices(of_slice, hidden, layer, labels), 1)
+    return values, is_first.detach()
+
+
+def _in_slices(
+    function: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, layer: nn.Module, labels: Tensor
+) -> list[Tensor]:
+    """Each slice's logits are dropped, and made again in the backward pass."""
+    classes, width = next(layer.parameters()).shape
+    rows = max(_LEAST_ROWS, (_CPU_SLICE if hidden.is_cpu else _GPU_SLICE) // (4 * classes), min(width, _WIDE))
+    slices = zip(hidden.split(rows), labels.split(rows), strict=True)
+    return [checkpoint(function, *parts, use_reentrant=False) for parts in slices]
 
 
 def masked_output_layer_loss(

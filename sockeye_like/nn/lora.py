@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.nn.nf4 import dequantized, quantize
 from sockeye_like.nn.options import LoraOptions
 from sockeye_like.storage.hub import require_extra
 from sockeye_like.storage.model_dir import BASE_NAME
@@ -23,7 +24,11 @@ _SCALE, _TRANSPOSED = ".lora_scale", ".lora_transposed"
 
 
 def add_adapters(
-    model: nn.Module, options: LoraOptions, output_layers: Collection[nn.Module], also_trained: Iterable[nn.Parameter]
+    model: nn.Module,
+    options: LoraOptions,
+    output_layers: Collection[nn.Module],
+    also_trained: Iterable[nn.Parameter],
+    is_resumed: bool = False,
 ) -> None:
     """Only the adapters and the parameters that are `also_trained` then train."""
     require_extra("--lora-rank")
@@ -55,6 +60,22 @@ def add_adapters(
         if parameter.requires_grad:
             # What trains is float32, even beside frozen weights in bfloat16.
             parameter.data = parameter.data.float()
+    if options.lora_base_dtype == "nf4":
+        plain = (layer for name, layer in layers.items() if type(layer) is nn.Linear and name not in bypassed)
+        if not (frozen := [layer for layer in plain if not (layer.weight.requires_grad or layer.in_features % 2)]):
+            raise UserError("--lora-base-dtype nf4 takes torch's linear layers, and this model has none. Use bfloat16.")
+        quantize(frozen, are_restored=is_resumed)
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((_DOWN, _UP))
+
+
+def stored_settings(trained: Weights, base: Weights) -> tuple[int, float, bool]:
+    """A run's rank and alpha, and whether its layers are transposed."""
+    layer = next(name for name in trained if name.endswith(_DOWN)).removesuffix(_DOWN)
+    rank = len(trained[layer + _DOWN])
+    return rank, round(rank * float(base[layer + _SCALE]), 4), bool(base[layer + _TRANSPOSED])
 
 
 def base_weights(model: nn.Module, options: LoraOptions) -> Weights:
@@ -80,11 +101,11 @@ def trained_beside_adapters(model: nn.Module, folder: Path) -> list[nn.Parameter
 def load_whole_weights(path: Path) -> Weights:
     """The weights of a model, with any adapters merged into them."""
     weights = load_weights(path)
-    if not any(name.endswith((_DOWN, _UP)) for name in weights):
+    if not any(map(is_adapter, weights)):
         return weights
     if not (base := path.with_name(BASE_NAME)).is_file():
         raise UserError(f"{path} holds LoRA adapters, which need the {BASE_NAME} of their run beside them.")
-    weights = load_weights(base) | weights
+    weights = dequantized(load_weights(base)) | weights
     mismatch = UserError(f"{path} and {base} are from different runs. Copy both again.")
     for layer in [name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)]:
         name = f"{layer}{_BASE}.weight"

@@ -155,10 +155,15 @@ class LoraOptions(Options):
     )
     lora_base_dtype: str = option(
         "float32",
-        kinds.choice("float32", "bfloat16"),
-        "Number type of a pretrained model's frozen weights. bfloat16 halves their memory.",
+        kinds.choice("float32", "bfloat16", "nf4"),
+        "Number type of a pretrained model's frozen weights. bfloat16 halves their memory. nf4 is QLoRA: four bits.",
         requires=_LORA,
     )
+
+    @property
+    def loaded_as(self) -> str:
+        """The number type of the frozen weights, as far as they are not quantized."""
+        return "bfloat16" if self.lora_base_dtype == "nf4" else self.lora_base_dtype
 
     @property
     def alpha(self) -> float:

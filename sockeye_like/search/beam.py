@@ -63,11 +63,16 @@ class Sampling:
     temperature: float = 1.0
     #: Of those, among the fewest likeliest that hold this much probability
     top_p: float = 1.0
+    #: And only among those that have at least this probability, or else the likeliest (Hewitt et al., 2022)
+    epsilon: float = 0.0
 
     def draw(self, log_probabilities: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
         """One token for each of the (rows, draws) numbers in [0, 1), with its untempered log-probability."""
         values, tokens = log_probabilities, None
-        if self.top_n or self.top_p < 1:
+        if self.epsilon:
+            values, tokens = likeliest(log_probabilities, int(1 / self.epsilon))
+            values = values.masked_fill(values < values[:, :1].clamp(max=math.log(self.epsilon)), -torch.inf)
+        elif self.top_n or self.top_p < 1:
             values, tokens = likeliest(log_probabilities, self.top_n or log_probabilities.shape[1])
         weights = (values.double() / self.temperature).softmax(1)
         if self.top_p < 1:
@@ -128,6 +133,15 @@ class Search:
     sampling: Sampling | None = None
     #: For a model with vocabulary selection: the probability above which it keeps a token. None keeps all.
     selection_threshold: float | None = None
+    #: Further ids with which the model may end
+    other_ends: Sequence[int] = ()
+
+    def with_one_end(self, log_probabilities: Tensor) -> Tensor:
+        """In place, the end takes the log-probability of the likeliest end, and the others have none."""
+        for other in self.other_ends:
+            log_probabilities[:, self.end].clamp_(min=log_probabilities[:, other])
+            log_probabilities[:, other] = -torch.inf
+        return log_probabilities
 
     def start_of(self, request: SearchRequest) -> int:
         return self.start if request.start is None else request.start
@@ -144,7 +158,7 @@ def beam_search(
     beams, banned = _Beams(requests, search), cuda.indices(search.banned, device)
     while True:
         at_each_step()
-        log_probabilities = stepper.step(cuda.indices(beams.newest, device))
+        log_probabilities = search.with_one_end(stepper.step(cuda.indices(beams.newest, device)))
         rows, widths = beams.advance(*_choices(log_probabilities, beams, search, banned))
         if not rows:
             return beams.best()
@@ -222,14 +236,12 @@ class _Beams:
         return forced[self._sentences]
 
     def uniforms(self) -> _Numbers:
-        draws = range(self._search.beam_size)
+        """Only at the first step do all samples of a sentence share a row."""
+        draws = range(1 if self._tokens.size else self._search.beam_size)
         return np.array([[self._randoms[sentence].random() for _ in draws] for sentence in self._sentences])
 
     def advance(self, values: _Numbers, tokens: _Ids) -> tuple[list[int], list[int]]:
         """Returns what `Stepper.select` takes."""
-        if self._search.sampling and self._tokens.size:
-            # A sample goes on with its one draw; only at the first step do all of them share a parent.
-            values, tokens = values[:, :1], tokens[:, :1]
         totals, sentences = (self._totals[:, None] + values).ravel(), self._sentences.repeat(values.shape[1])
         ranks = np.arange(len(sentences)) - sentences.searchsorted(sentences)
         kept = np.lexsort((-totals, sentences))[ranks < self._room[sentences]]

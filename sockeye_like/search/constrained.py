@@ -48,7 +48,7 @@ def constrained_search(
     tokens = [search.start_of(request) for request in requests]
     while True:
         at_each_step()
-        log_probabilities = stepper.step(cuda.indices(tokens, device))
+        log_probabilities = search.with_one_end(stepper.step(cuda.indices(tokens, device)))
         # A phrase may need a token that the model would never choose, so these are read before any is banned.
         asked = [beam.tokens_to_try(path) for beam in active for path in beam.open]
         places = [row for row, tried in enumerate(asked) for _ in tried], [token for tried in asked for token in tried]

@@ -126,7 +126,7 @@ class Shortlist:
     ) -> None:
         """`allowed` is (sentences, vocabulary). It gains what the search is given or forced to take."""
         for row, request in zip(allowed, requests, strict=True):
-            row[[search.start_of(request), search.end, *request.prefix]] = True
+            row[[search.start_of(request), search.end, *search.other_ends, *request.prefix]] = True
         ids = np.flatnonzero(allowed.any(0))
         spare = -len(ids) % _MULTIPLE
         self._ids, self._device = ids, device
@@ -156,7 +156,7 @@ class Shortlist:
             for request, start in zip(requests, starts, strict=True)
         ]
         (end,), banned = self._places([search.end]), np.flatnonzero(np.isin(self._ids, search.banned)).tolist()
-        search = dataclasses.replace(search, end=end, banned=banned)
+        search = dataclasses.replace(search, end=end, banned=banned, other_ends=self._places(search.other_ends))
         return [
             [hypothesis._replace(tokens=self._ids[hypothesis.tokens].tolist()) for hypothesis in hypotheses]
             for hypotheses in beam_search(self, requests, search, self._device, at_each_step)

@@ -17,14 +17,16 @@ from sockeye_like.core.languages import english_name, is_same_language, plain_co
 from sockeye_like.core.results import Translation, by_rank
 from sockeye_like.data.text.inspection import can_identify_languages, likeliest_language
 from sockeye_like.inference.text.requests import Request as Line
+from sockeye_like.inference.text.requests import with_fields
 from sockeye_like.metrics.checks import all_faults
 from sockeye_like.serving.batching import Batcher
 from sockeye_like.serving.gate import Gate, form_of, media_type, while_connected
 from sockeye_like.serving.options import ServeSettings
 from sockeye_like.serving.text_models import LanguagePair, ServedTextModel, TextKind
+from sockeye_like.tokenizers.prompts import MESSAGES, Documents
 
-#: The fields of a request to translate. Others are ignored, as LibreTranslate ignores them.
-FIELDS = ("q", "source", "target", "format", "alternatives", "glossary", "api_key")
+#: The fields of a request to translate. Others are for a model's prompt, or are ignored as LibreTranslate ignores them.
+FIELDS = ("q", "source", "target", "model", "format", "alternatives", "glossary", "api_key")
 FORMATS = ("text", "html")
 #: JSON and forms spell a character with up to twelve bytes.
 _BYTES_A_CHARACTER, _OTHER_BYTES = 12, 4096
@@ -36,7 +38,7 @@ _REGION = re.compile(r"[-_]([a-z]{2}|\d{3})\b")
 class LibreTranslate:
     def __init__(self, app: Starlette, gate: Gate, settings: ServeSettings, usual_batch_size: int) -> None:
         #: The server fills this before the gate is ready.
-        self.models: dict[LanguagePair, ServedTextModel] = {}
+        self.models: dict[LanguagePair, dict[str, ServedTextModel]] = {}
         self._gate, self._most_characters = gate, settings.limits.max_characters
         self._most_bytes = _BYTES_A_CHARACTER * self._most_characters + _OTHER_BYTES
         self._batcher = Batcher(self._run, _BATCHES_AT_ONCE * (settings.search.batch_size or usual_batch_size))
@@ -47,16 +49,21 @@ class LibreTranslate:
         self, kind: TextKind, lines: list[Line], at_each_step: Callable[[], None]
     ) -> list[Sequence[Translation] | UserError]:
         self._gate.batch_sizes.labels("text").observe(len(lines))
-        return self.models[kind.direction].translate(kind.nbest, lines, at_each_step)
+        return kind.model.translate(kind.nbest, lines, at_each_step)
 
     async def _languages(self, _: Request) -> Response:
         codes = dict.fromkeys(code for direction in self.models for code in direction)
         targets = {code: [target for source, target in self.models if source == code] for code in codes}
-        return JSONResponse([{"code": code, "name": _name_of(code), "targets": targets[code]} for code in codes])
+        entries: list[dict[str, Any]] = [
+            {"code": code, "name": _name_of(code), "targets": targets[code]} for code in codes
+        ]
+        for entry in entries if any(len(named) > 1 for named in self.models.values()) else ():
+            entry["models"] = {target: list(self.models[entry["code"], target]) for target in entry["targets"]}
+        return JSONResponse(entries)
 
     async def _translate(self, request: Request) -> Response:
         # The key may be in the body, which is small. So a request joins the queue only once that is whole.
-        fields = {name: value for name, value in (await self._fields(request)).items() if name in FIELDS}
+        fields = await self._fields(request)
         if not self._gate.has_key(request, fields.get("api_key")):
             raise HTTPException(403, "Invalid API key.")
         with self._gate.place_in_queue():
@@ -67,12 +74,12 @@ class LibreTranslate:
         if (text_format := fields.get("format") or "text") not in FORMATS:
             raise UserError("format must be text or html.")
         direction, confidence = self._direction(fields, texts)
-        nbest = min(1 + alternatives, self.models[direction].most_translations)
-        kind = TextKind(direction, text_format == "html", nbest)
-        is_whole, glossary = kind.is_html or self.models[direction].takes_lines, _glossary(fields)
+        model = self._chosen(direction, fields.get("model"))
+        kind = TextKind(model, text_format == "html", min(1 + alternatives, model.most_translations))
+        is_whole, glossary = kind.is_html or model.takes_lines or MESSAGES in model.fields, _glossary(fields)
         lines = [[text] if is_whole else _LINE_END.split(text) for text in texts]
         requests = [Line(line, glossary=glossary, is_html=kind.is_html) for group in lines for line in group[::2]]
-        in_order = iter(await self._translated(kind, requests))
+        in_order = iter(await self._translated(kind, self._filled(requests, fields, model.fields)))
         results = [[next(in_order) for _ in group[::2]] for group in lines]
         choices = [_joined(nbest_lists, group[1::2]) for nbest_lists, group in zip(results, lines, strict=True)]
         faults = [all_faults(best.faults for best, *_ in group) for group in results]
@@ -84,6 +91,24 @@ class LibreTranslate:
         if any(faults):
             answer["faults"] = faults
         return JSONResponse(answer if isinstance(fields["q"], list) else {key: item for key, (item,) in answer.items()})
+
+    def _chosen(self, direction: LanguagePair, name: object) -> ServedTextModel:
+        """Without a name, the first that was given."""
+        named = self.models[direction]
+        if name and not (isinstance(name, str) and name in named):
+            raise UserError(f"There is no such model for {' to '.join(direction)}. There is {', '.join(named)}.")
+        return named[str(name)] if name else next(iter(named.values()))
+
+    def _filled(self, lines: Sequence[Line], fields: Mapping[str, Any], wanted: Sequence[str]) -> list[Line]:
+        """The texts of a request are one document."""
+        given, documents = {name: fields[name] for name in wanted if name in fields}, Documents()
+        try:
+            # Half of a surrogate pair is no text. Each line is translated with all the fields.
+            if given and len(lines) * len(json.dumps(given, ensure_ascii=False).encode()) > self._most_bytes:
+                raise ValueError("they are too long for so many lines")
+            return [with_fields(line, given, wanted, documents) for line in lines]
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"The prompt's fields cannot be used: {error}.") from error
 
     async def _translated(self, kind: TextKind, lines: Sequence[Line]) -> list[Sequence[Translation]]:
         sentences = sum(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from sockeye_like.inference.text.requests import FACTOR_MARK, Request, parse_req
 from sockeye_like.serving.options import ServeSettings
 from sockeye_like.storage.model_dir import CONFIG_NAME, ModelDir
 from sockeye_like.tokenizers.options import LanguageOptions
+from sockeye_like.tokenizers.prompts import MESSAGES
 
 #: The source language and the target language, both known
 LanguagePair = tuple[str, str]
@@ -32,7 +34,7 @@ ENGINE_SETTINGS = ("engine", "dtype", "restrict_lexicon")
 class TextKind(NamedTuple):
     """What the lines of one batch have in common."""
 
-    direction: LanguagePair
+    model: "ServedTextModel"
     is_html: bool
     #: How many translations each line gets
     nbest: int
@@ -51,10 +53,10 @@ class ServedTextModel:
         self._glossary = Glossary.read(text.glossary, settings.encoding, direction) if text.glossary else None
         #: Whether it takes a text whole, and keeps its line breaks by itself
         self.takes_lines = Pipeline(translator, settings.search, self._glossary).protects
-        self.most_translations = 1 if settings.search.greedy else settings.search.beam_size
+        self.most_translations, self.fields = settings.search.hypotheses, translator.fields
         # Whatever the flags and this model cannot do together shows now, and the first request is not slow.
         line = "a" + f"{FACTOR_MARK}a" * translator.tokenizers.factor_counts[0]
-        self.translate(1, [Request(line)])
+        self.translate(1, [Request(line, fields={name: "" for name in self.fields if name != MESSAGES})])
 
     def translate(
         self, nbest: int, requests: Sequence[Request], at_each_step: Callable[[], None] = lambda: None
@@ -81,8 +83,9 @@ class ServedTextModel:
 
 def load_text_models(
     names: Sequence[str], settings: ServeSettings, device: torch.device
-) -> dict[LanguagePair, ServedTextModel]:
-    given, models = settings.languages.directions, dict[LanguagePair, ServedTextModel]()
+) -> dict[LanguagePair, dict[str, ServedTextModel]]:
+    """The models of each direction, under the last parts of their names."""
+    given, models = settings.languages.directions, dict[LanguagePair, dict[str, ServedTextModel]]()
     if len(names) > 1 and len(given) not in (1, len(names)):
         raise UserError(
             f"--source-lang and --target-lang take one language, or one for each of the {len(names)} text models."
@@ -91,9 +94,12 @@ def load_text_models(
         raise UserError("--restrict-lexicon is for one text model. Export each of several with its own.")
     for number, name in enumerate(names):
         for direction in _directions(name, given if len(names) == 1 else [given[number % len(given)]]):
-            if direction in models:
-                raise UserError(f"Two models translate {direction[0]} to {direction[1]}, and a request cannot choose.")
-            models[direction] = ServedTextModel(name, direction, settings, device)
+            if (short_name := os.path.basename(os.path.abspath(name))) in models.setdefault(direction, {}):
+                raise UserError(
+                    f"Two models of {' to '.join(direction)} are named {short_name}, and a request cannot choose. "
+                    "Rename a folder."
+                )
+            models[direction][short_name] = ServedTextModel(name, direction, settings, device)
     return models
 
 

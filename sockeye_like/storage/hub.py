@@ -15,6 +15,8 @@ _SMALL_FILES = ("*.json", "*.model", "*.spm", "*.txt", "*.jinja", "*.tiktoken")
 _ASSET_NAME = re.compile(r"config|token|vocab|merges|normalizer|template|\.(model|spm)$")
 #: The first kind that a model has is taken. transformers reads the second with torch's weights-only loader.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
 #: Other programs' folders, and copies of the weights in another number type. Shards may be model.safetensors-*.
 _NEVER_READ = ["*/*", "model.[!s]*.safetensors", "pytorch_model.*.bin"]
 
@@ -26,26 +28,36 @@ def require_extra(needed_by: str) -> None:
         refuse_old_version(name, needed_by)
 
 
-def download_small_files(name: str) -> Path:
+def download_small_files(name: str, revision: str | None = None) -> Path:
     """Returns the folder in the hub's cache, which is named by the commit."""
     require_extra(f"There is no folder {name}. To look for it on the Hugging Face Hub, this program")
-    return _download(name, None, _SMALL_FILES)
+    return _download(name, revision, _SMALL_FILES)
 
 
 def asset_files(folder: Path) -> list[Path]:
     """A published model's configuration and tokenizer, without whatever else a user keeps in the folder."""
     paths = {path for pattern in _SMALL_FILES for path in folder.glob(pattern)}
-    return sorted(path for path in paths if path.is_file() and _ASSET_NAME.search(path.name))
+    return sorted(
+        path for path in paths if path.is_file() and _ASSET_NAME.search(path.name) and path.name != ADAPTER_CONFIG
+    )
+
+
+def is_adapter(folder: Path) -> bool:
+    """Whether it holds a peft adapter, and no whole model beside it."""
+    return (folder / ADAPTER_CONFIG).is_file() and not any(
+        path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)
+    )
 
 
 def fetch_weights(name: str, folder: Path, revision: str | None) -> list[Path]:
     """The weight files, downloaded if there is a `revision`. The hub's locks let one worker download for all."""
-    for pattern in _WEIGHT_FILES:
+    patterns = _ADAPTER_FILES if is_adapter(folder) else _WEIGHT_FILES
+    for pattern in patterns:
         if revision:
             _download(name, revision, [pattern])
         if paths := sorted(folder.glob(pattern)):
             return paths
-    raise UserError(f"{name} has no weights for PyTorch, or they could not be downloaded: no {_WEIGHT_FILES[0]}.")
+    raise UserError(f"{name} has no weights for PyTorch, or they could not be downloaded: no {patterns[0]}.")
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:

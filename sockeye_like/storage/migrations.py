@@ -30,9 +30,15 @@ Content = dict[str, Any]
 
 _TEXT_TASKS = ("translation", "lm")
 _MODEL_SETTINGS = {"transformer_norm": "layer", "transformer_key_value_heads": [None, None]}
-_LANGUAGES: Content = {"source_lang": [], "target_lang": [], "prompt": None, "chat_template": True}
+_LANGUAGES: Content = {
+    "source_lang": [],
+    "target_lang": [],
+    "prompt": None,
+    "system_prompt": None,
+    "chat_template": True,
+}
 _NATIVE_TEXT_CONFIG = {"vocabulary_selection": None, "length_task": None, "prepending": None}
-_TEXT_RECIPE = {
+_TEXT_RECIPE: Content = {
     "clean": False,
     "validation_size": 0,
     "byte_fallback": False,
@@ -43,6 +49,8 @@ _TEXT_RECIPE = {
     "inherited": None,
     "extended": False,
     "pretrained": None,
+    "preference_loss": None,
+    "fields": [],
 }
 _TEXT_INFO = {
     "report": [],
@@ -68,7 +76,9 @@ def migrate_config(stored: Content) -> Content:
     if is_text:
         config = {"paragraphs": False, "terms": False, **config, "languages": _LANGUAGES | config.get("languages", {})}
     if is_text and not is_native:
-        config["pretrained"] = {"seldom_read": ""} | config["pretrained"]
+        config["pretrained"] = {"seldom_read": "", "by_variant": False} | config["pretrained"]
+        if prompt := config["pretrained"]["prompt"]:
+            config["pretrained"]["prompt"] = {"fields": [], "system": None, "day": None} | prompt
     return _NATIVE_TEXT_CONFIG | config if is_text and is_native else config
 
 
@@ -78,7 +88,7 @@ def migrate_prepared(stored: Content) -> Content:
     if info["task"] in _TEXT_TASKS:
         info = {**_TEXT_INFO, "languages": [[None, None] for _ in info["corpora"]], **info}
         info["recipe"] = _TEXT_RECIPE | info["recipe"]
-        info["statistics"] = {"variants": 0, "with_terms": 0} | info["statistics"]
+        info["statistics"] = {"variants": 0, "with_terms": 0, "rejected_tokens": 0} | info["statistics"]
     if info["task"] == "speech":
         info = migrate_speech_info(info)
     return info | {"format": PREPARED_FORMAT}

@@ -26,7 +26,7 @@ RECORD_FOLDER = "sockeye-like"
 RECORD_NAME, SHORTLIST_NAME = f"{RECORD_FOLDER}/export.json", f"{RECORD_FOLDER}/shortlist"
 CTRANSLATE2_WEIGHTS = "model.bin"
 #: The program that each ``export --format`` is for
-PROGRAMS = {"ctranslate2": "CTranslate2", "transformers": "transformers", "native": "sockeye_like"}
+PROGRAMS = {"ctranslate2": "CTranslate2", "transformers": "transformers", "peft": "peft", "native": "sockeye_like"}
 CONFIG_NAME = "config"
 #: In a fine-tuned model: the key of the ``config`` that names its origin, and the folder with transformers' files
 PRETRAINED = "pretrained"
@@ -87,6 +87,8 @@ class ModelDir:
     #: Its ``config`` in the newest format. It is empty for a published model: one not trained here or by Sockeye.
     config: Mapping[str, Any]
     export: Export | None = None
+    #: The commit to take from the hub. By default the newest.
+    revision: str | None = None
 
     @classmethod
     def open(cls, name: str | Path) -> "ModelDir":
@@ -99,6 +101,8 @@ class ModelDir:
     @classmethod
     def open_for_training(cls, name: str | Path) -> "ModelDir":
         """An export for transformers counts as a published model here, and one for CTranslate2 is refused."""
+        if (export := Export.find(name)) and export.kind == "peft":
+            return cls.open(name)
         config = _read_config(Path(name), str(name))
         return cls(str(name), config, Export.find(name) if config else None)
 
@@ -125,12 +129,35 @@ class ModelDir:
         """For a model on the hub, this downloads the small files, so that a mistake shows before the long download."""
         if self.export:
             return self.export.model_folder
-        return Path(self.name) if Path(self.name).exists() else hub.download_small_files(self.name)
+        return Path(self.name) if Path(self.name).exists() else hub.download_small_files(self.name, self.revision)
 
     @property
     def published_folder(self) -> Path:
         """Holds the published model's configuration and tokenizer. A fine-tuned model keeps a copy."""
-        return self.folder if self.is_published else self.folder / PRETRAINED
+        return (self.adapted or self).folder if self.is_published else self.folder / PRETRAINED
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """An adapter may bring a tokenizer, with its own chat template."""
+        has_own = self.is_published and (self.folder / "tokenizer_config.json").is_file()
+        return self.folder if has_own else self.published_folder
+
+    @functools.cached_property
+    def adapted(self) -> "ModelDir | None":
+        """The base model, if this is only a peft adapter."""
+        folder = self.export.folder if self.export else self.folder
+        if not (self.exported_for == "peft" if self.export else self.is_published and hub.is_adapter(folder)):
+            return None
+        path = folder / hub.ADAPTER_CONFIG
+        try:
+            stated = json.loads(read_file(path))
+            name = stated["base_model_name_or_path"].strip()
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UserError(f"{path} is damaged, or names no base_model_name_or_path.") from error
+        is_there = Path(name, "config.json").is_file() if Path(name).exists() else _HUB_NAME.fullmatch(name)
+        if not (name and is_there):
+            raise UserError(f"{self.name} is an adapter for {name}, which is no model. Correct that name in {path}.")
+        return ModelDir(name, {}, revision=stated.get("revision"))
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -145,10 +172,6 @@ class ModelDir:
         if not self.is_pretrained:
             return str(self.config["task"])
         if not (path := self.published_folder / "config.json").is_file():
-            if path.with_name("adapter_config.json").is_file():
-                raise UserError(
-                    f"{self.name} holds only adapters. Merge them into their model with peft's merge_and_unload()."
-                )
             raise UserError(f"{self.name} has no config.json, so it is not a transformers model.")
         try:
             return str(json.loads(read_file(path)).get("model_type"))
@@ -208,9 +231,16 @@ class ModelDir:
         if self.is_published or self.exported_for:
             folder = self.foreign_weights()
             weights = hub.fetch_weights(self.name, folder, None)
-            return [*hub.asset_files(folder), *weights, folder / CHECKSUMS_NAME]
+            base = [folder / hub.ADAPTER_CONFIG, *self.adapted.weight_sources(None)] if self.adapted else []
+            return [*hub.asset_files(folder), *weights, folder / CHECKSUMS_NAME, *base]
         names = BASE_NAME, CONFIG_NAME
         return [self.params_path(checkpoint), *(self.folder / name for name in names), *self.published_folder.glob("*")]
+
+
+def public_name(name: str) -> str:
+    """A name on the hub stays as it is. A local path is cut to its last part."""
+    is_local = Path(name).exists() or name.startswith((".", "/")) or name.count("/") > 1
+    return Path(name).resolve().name if is_local else name
 
 
 def config_bytes(task: str, content: Mapping[str, Any]) -> bytes:
@@ -229,7 +259,7 @@ def _read_config(folder: Path, name: str = "") -> dict[str, Any]:
     if not folder.exists() and _HUB_NAME.fullmatch(name):
         return {}
     if not path.is_file():
-        has_json = any((folder / file).is_file() for file in ("config.json", "adapter_config.json"))
+        has_json = any((folder / file).is_file() for file in ("config.json", hub.ADAPTER_CONFIG))
         if has_json and not (folder / CTRANSLATE2_WEIGHTS).exists():
             return {}
         raise UserError(f"{folder} {_what_it_is(folder)}")

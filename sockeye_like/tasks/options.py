@@ -39,7 +39,8 @@ from sockeye_like.tokenizers.options import SIDES, LanguageOptions
 _OF_A_SOURCE = (
     *("source", "source_vocab", "shared_vocab", "language_tag", "encoder", "rnn_one_way"),
     *("validation_source", "validation_source_factors", "validation_target_factors"),
-    *("source_lang", "prompt", "chat_template", "text_augmentation", "term_augmentation", "end_of_prepending_tag"),
+    *("source_lang", "prompt", "system_prompt", "chat_template", "preference_loss", "preference_beta"),
+    *("text_augmentation", "term_augmentation", "end_of_prepending_tag"),
     *options_of(FactorOptions),
     *options_of(FactorModelOptions),
     *options_of(SelectionOptions),
@@ -137,7 +138,7 @@ class TextPrepareSettings(PrepareSettings):
     languages: LanguageOptions = group(LanguageOptions)
 
     requirements = VOCABULARY_REQUIREMENTS | {
-        ("prompt", "chat_template"): NEEDS_PARENT,
+        ("prompt", "system_prompt", "chat_template"): NEEDS_PARENT,
         SUPERSEDED: not_using("finetune"),
         "seed": having("--subword, augmentation or --extend-vocab", lambda settings: settings.is_random),
     }

@@ -8,68 +8,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.languages import Direction, english_name, model_code, nearest_codes
+from sockeye_like.core.languages import Direction, is_near_miss, model_code, nearest_codes
 from sockeye_like.tokenizers.hf_splitter import HfSplitter, special_tokens, unknown_id
-from sockeye_like.tokenizers.options import SIDES, SOURCE_PLACE, LanguageOptions
+from sockeye_like.tokenizers.options import SIDES
+from sockeye_like.tokenizers.prompts import TARGET_TOKEN, Prompt
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizer, Tokenizers
 from sockeye_like.tokenizers.vocabulary import SpecialIds, Vocabulary
 
-_PLAIN_PROMPT = "{source_lang}: {source}\n{target_lang}:"
-_CHAT_PROMPT = "Translate from {source_lang} to {target_lang}:\n{source}"
-_ANSWER = "{target}"
 #: For each tokenizer class: how a language's code is spelled as a token, and what its codes look like
 _LANGUAGE_TOKENS = {
     "Marian": (">>{}<<", r"\w+"),
     "M2M100": ("__{}__", r"[a-z]{2,3}"),
     "Nllb": ("{}", r"[a-z]{3}_[A-Z][a-z]{3}"),
     "MBart": ("{}", r"[a-z]{2}_[A-Z]{2}"),
+    "T5": ("<2{}>", r"[a-z]{2,3}(?:_\w+)?"),
 }
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """A prompt is stored with its model, since a chat template may hold the date of the day on which it is rendered."""
-
-    template: str = SOURCE_PLACE
-    #: The token that ends the assistant's turn, if the template is a chat's
-    end_of_turn: str | None = None
-
-    @classmethod
-    def choose(cls, options: LanguageOptions, tokenizer: Any, for_encoder: str | None) -> "Prompt":
-        """`for_encoder` is the default template of a model that has an encoder."""
-        given = options.prompt and options.prompt.replace("\\n", "\n")
-        if for_encoder:
-            return cls(given or for_encoder)
-        if not (options.chat_template and tokenizer.chat_template):
-            return cls(given or _PLAIN_PROMPT)
-        turns = [{"role": "user", "content": given or _CHAT_PROMPT}, {"role": "assistant", "content": _ANSWER}]
-        asked, answered = (
-            tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=is_open, enable_thinking=False)
-            for chat, is_open in ((turns[:1], True), (turns, False))
-        )
-        if asked.count(SOURCE_PLACE) != 1:
-            raise UserError("This model's chat template changes the message. Add --chat-template false.")
-        closing = answered.rpartition(_ANSWER)[2].strip()
-        endings = [token for token in tokenizer.get_added_vocab() if closing.startswith(token)]
-        return cls(asked, max(endings, key=len, default=tokenizer.eos_token))
-
-    @property
-    def names_languages(self) -> bool:
-        return "{source_lang}" in self.template or "{target_lang}" in self.template
-
-    def around_source(self, direction: Direction) -> tuple[str, str]:
-        """The text before the source, and that after it."""
-
-        def name(place: re.Match[str]) -> str:
-            if code := direction[place[1] == "target"]:
-                return english_name(code)
-            raise UserError(
-                f"--{place[1]}-lang is needed, since this model is told the languages by a prompt. "
-                "Or give a --prompt of your own."
-            )
-
-        head, _, tail = re.sub(r"\{(source|target)_lang\}", name, self.template).partition(SOURCE_PLACE)
-        return head, tail
+#: These name only the target's language, and before the source. Of T5's family, that is MADLAD.
+_TARGET_ONLY = ("Marian", "T5")
 
 
 @dataclass(frozen=True)
@@ -88,6 +43,8 @@ class HfTokenizers:
     new_languages: Sequence[str] = ()
     #: Whether it may have added characters
     is_extended: bool = False
+    #: As in `model_code`. A tuned model keeps the way by which its languages were matched.
+    by_variant: bool = True
 
     @classmethod
     def of(cls, tokenizer: Any, config: Any, generation: Any, starts_with_language: bool = False) -> "HfTokenizers":
@@ -98,7 +55,37 @@ class HfTokenizers:
         sides = [(source, config.vocab_size)] * 2
         if getattr(tokenizer, "separate_vocabs", False):
             sides[1] = tokenizer.target_encoder, config.decoder_vocab_size
-        return cls(tokenizer, config, generation, [_by_id(*side) for side in sides], starts_with_language)
+        text = cls(tokenizer, config, generation, [_by_id(*side) for side in sides], starts_with_language)
+        if hasattr(tokenizer, "src_lang") and text._family and not text._has_its_languages():
+            raise UserError(
+                "This model's tokenizer lacks its language tokens, as transformers reads it without tokenizer.json. "
+                "Copy that file from the model that it comes from."
+            )
+        return text
+
+    def _has_its_languages(self) -> bool:
+        return bool(self.languages) and set(self.languages.values()) <= set(self.tokens[0])
+
+    def code_of(self, language: str) -> str | None:
+        return model_code(language, self.languages, self.by_variant)
+
+    def near_misses(self, direction: Direction) -> list[str]:
+        wanted = ((SIDES[side], language) for side in self._told_sides if (language := direction[side]))
+        return [
+            f"--{side}-lang {language}: this model has no code for just that, so the nearest is used, {code}."
+            for side, language in wanted
+            if (code := self.code_of(language)) and is_near_miss(language, code)
+        ]
+
+    @property
+    def _told_sides(self) -> tuple[int, ...]:
+        return (1,) if self._family in _TARGET_ONLY else (0, 1)
+
+    @functools.cached_property
+    def declared_ends(self) -> list[int]:
+        stated = self.generation.eos_token_id, getattr(self.config, "eos_token_id", None), self.tokenizer.eos_token_id
+        ids = (index for entry in stated for index in (entry if isinstance(entry, list) else [entry]))
+        return [index for index in dict.fromkeys(ids) if isinstance(index, int) and index < len(self.tokens[1])]
 
     def tokenizers(self, direction: Direction) -> Tokenizers:
         sides = zip(self._splitters(direction), self.tokens, strict=True)
@@ -117,7 +104,7 @@ class HfTokenizers:
             start = self.tokenizer.bos_token_id
             return Frame.of([], [], [before[0] if before else self._end if start is None else start], [self._end])
         # White space at the prompt's end may merge with the target's first token, and then counts as the target's.
-        merging = len(target.ids(self._around_source(direction)[1])) - len(target.before)
+        merging = len(target.ids(self._tail(direction))) - len(target.before)
         if not (after := source.after[: len(source.after) - merging]):
             raise UserError("--prompt needs some words after {source}, such as 'English: {source}\\nGerman:'.")
         return Frame.of(
@@ -127,7 +114,7 @@ class HfTokenizers:
     @functools.cached_property
     def languages(self) -> dict[str, str]:
         """From the model's codes to their tokens. It is empty where no token names a language."""
-        if not self._family:
+        if not self._family or (self._family == "T5" and self.prompt and TARGET_TOKEN not in self.prompt.template):
             return {}
         spelling, code = _LANGUAGE_TOKENS[self._family]
         pattern = re.compile(spelling.format(f"({code})"))
@@ -139,9 +126,9 @@ class HfTokenizers:
         """A copy with a token for each language that it lacks, ready to gain characters."""
         if list(self.tokens[0]) != list(self.tokens[1]):
             raise UserError("--extend-vocab cannot extend a Marian model that has a vocabulary for each side.")
-        sides = (1,) if self._family == "Marian" else (0, 1)
+        sides = self._told_sides
         wanted = dict.fromkeys(code for direction in directions for side in sides if (code := direction[side]))
-        new = [code for code in wanted if self.languages and not model_code(code, self.languages)]
+        new = [code for code in wanted if self.languages and not self.code_of(code)]
         tokens = [*self.tokens[0], *(_LANGUAGE_TOKENS[self._family][0].format(code) for code in new)]
         if len(set(tokens)) < len(tokens):
             raise UserError(
@@ -172,20 +159,32 @@ class HfTokenizers:
             SpecialIds(pad=end, unknown=end if unknown is None else unknown, start=end, end=end),
             control=[index for index, token in enumerate(tokens) if token in control],
             suppressed=[*(self.generation.suppress_tokens or ()), *single_words],
+            other_ends=[]
+            if self.config.is_encoder_decoder
+            else [index for index in self.declared_ends if index != end],
         )
 
-    def _around_source(self, direction: Direction) -> tuple[str, str]:
-        head, tail = self.prompt.around_source(direction) if self.prompt else ("", "")
-        return head, tail.rstrip(" ")
+    @property
+    def reads_language_as_text(self) -> bool:
+        """MADLAD's tokenizer puts a space before the token, so that is tokenized with the prompt."""
+        return self._family == "T5" and bool(self.languages)
+
+    def prompt_for(self, direction: Direction) -> Prompt:
+        """With the languages filled in."""
+        token = self.tokens[0][self._language_id(1, direction[1])] if self.reads_language_as_text else ""
+        return (self.prompt or Prompt()).with_languages(direction, token)
+
+    def _tail(self, direction: Direction) -> str:
+        return self.prompt_for(direction).sections[2].rstrip(" ")
 
     def _splitters(self, direction: Direction) -> list[HfSplitter]:
-        head, tail = self._around_source(direction)
+        prompt, tail = self.prompt_for(direction), self._tail(direction)
         before_target = "" if self.config.is_encoder_decoder else tail
         if before_target and not before_target.endswith(("\n", *special_tokens(self.tokenizer))):
             before_target += " "
         return [
-            HfSplitter(self.tokenizer, self.tokens[side], side, *around, spells=self.is_extended)
-            for side, around in enumerate(((head, tail), (before_target, "")))
+            HfSplitter(self.tokenizer, self.tokens[side], side, prompt, *around, spells=self.is_extended)
+            for side, around in enumerate(((prompt.sections[0], tail), (before_target, "")))
         ]
 
     def _special_ids(self, side: int, language: str | None) -> tuple[list[int], list[int]]:
@@ -204,7 +203,7 @@ class HfTokenizers:
         flag, codes = f"--{SIDES[side]}-lang", self.languages
         if not language:
             raise UserError(f"{flag} is needed, since this model has {len(codes)} languages, such as {min(codes)}.")
-        if not (code := model_code(language, codes)):
+        if not (code := self.code_of(language)):
             raise UserError(
                 f"{flag} {language}: this model has no such language. The nearest of its {len(codes)} codes are "
                 f"{', '.join(nearest_codes(language, codes))}. Fine-tuning with --extend-vocab adds a language."

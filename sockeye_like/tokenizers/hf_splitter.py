@@ -11,6 +11,8 @@ from typing import Any
 import regex
 
 from sockeye_like.storage.lines import split_tokens
+from sockeye_like.tokenizers.prompts import LINE_BREAK, MESSAGES, Fields, Prompt
+from sockeye_like.tokenizers.vocabulary import OF_TEMPLATE
 
 #: transformers' tokenizers switch between modes as they work.
 _LOCK = threading.Lock()
@@ -30,13 +32,21 @@ class HfSplitter:
     """
 
     def __init__(
-        self, tokenizer: Any, tokens: Sequence[str], side: int, head: str = "", tail: str = "", spells: bool = False
+        self,
+        tokenizer: Any,
+        tokens: Sequence[str],
+        side: int,
+        prompt: Prompt,
+        head: str,
+        tail: str,
+        spells: bool = False,
     ) -> None:
         """With `spells`, a stretch of unknown characters gives a token for each, which a vocabulary can gain.
 
         So does a character among the `tokens` that the tokenizer would change: any in a target, and in a source one
         whose meaning would change.
         """
+        self.fields, self._prompt = tuple(prompt.fields), prompt
         self._side, self._changes = side, dict[str, bool]()
         self._kept: Container[str] | None = {token for token in tokens if len(token) == 1} if spells else ()
         self._tokenizer, self._tokens, self._head, self._tail, self.spells = tokenizer, tokens, head, tail, spells
@@ -70,8 +80,9 @@ class HfSplitter:
             self._changes[character] = is_lost and _HOLDER in self._split(_HOLDER)
         return self._changes[character]
 
-    def split(self, line: str) -> list[str]:
-        line, held = unicodedata.normalize("NFC", line.strip()), list[str]()
+    def split(self, line: str, fields: Fields | None = None) -> list[str]:
+        """With `fields`, it gives all of the prompt from its first place to its last."""
+        held = list[str]()
 
         def hold(match: re.Match[str]) -> str:
             is_wanted = self._is_kept(match[0]) and (self._side or CHANGES_MEANING.match(match[0]))
@@ -80,7 +91,19 @@ class HfSplitter:
             held.append(match[0])
             return _HOLDER
 
-        tokens = self._split(NOT_ASCII.sub(hold, line) if self.spells else line) if line else []
+        def prepared(text: str) -> str:
+            text = unicodedata.normalize("NFC", text.replace(LINE_BREAK, "\n").strip())
+            return NOT_ASCII.sub(hold, text) if self.spells else text
+
+        if not line.strip():
+            return []
+        if fields is None:
+            tokens = self._split(prepared(line))
+        else:
+            with _LOCK:
+                parts = self._prompt.filled(line, fields, self._tokenizer)
+            parts[1::2] = map(prepared, parts[1::2])
+            tokens = self._split_filled(parts)
         return [held.pop(0) if held and token == _HOLDER else token for token in tokens]
 
     def _is_kept(self, character: str) -> bool:
@@ -100,18 +123,48 @@ class HfSplitter:
         tokens = self._spelled(text, encoding, range(len(encoding["input_ids"])))
         return tokens + [self._tokens[index] for index in self._merging]
 
+    def _split_filled(self, parts: Sequence[str]) -> list[str]:
+        """`parts` are the template's text and the user's in turns."""
+        tokens, ids = self._of_parts([self._head + parts[0], *parts[1:-1], parts[-1] + self._tail])
+        first, last = len(self.before), len(ids) - len(self.after)
+        if ids[:first] == self.before and ids[last:] == self.after:
+            return tokens[first:last]
+        # A field has merged with a token of the frame.
+        return self._of_parts(parts)[0] + [self._tokens[index] for index in self._merging]
+
+    def _of_parts(self, parts: Sequence[str]) -> tuple[list[str], list[int]]:
+        """Special tokens count as such only in the template."""
+        stretches, tokens, ids = [""], list[str](), list[int]()
+        if any(token in part for part in parts[1::2] for token in self._special):
+            pattern = f"({'|'.join(map(re.escape, sorted(self._special, key=len, reverse=True)))})"
+            for number, part in enumerate(parts):
+                first, *rest = [part] if number % 2 else re.split(pattern, part)
+                stretches[-1:] = [stretches[-1] + first, *rest]
+        else:
+            stretches.append("".join(parts))
+        for number, text in enumerate(stretches):
+            encoding = self._encoding(text, split_special_tokens=not number % 2)
+            spelled = self._spelled(text, encoding, range(len(encoding["input_ids"])))
+            tokens += [OF_TEMPLATE + token if number % 2 and token in self._special else token for token in spelled]
+            ids += encoding["input_ids"]
+        return tokens, ids
+
     def join(self, tokens: Sequence[str]) -> str:
         with _LOCK:
             text = self._tokenizer.convert_tokens_to_string(list(tokens)) if tokens else ""
-        # A line break would shift every later line of the output.
-        return " ".join(split_tokens(text))
+        # A line break would shift every later line of a translation.
+        return text.strip() if MESSAGES in self.fields else " ".join(split_tokens(text))
 
     @property
     def signature(self) -> str:
         """What the tokens of a line depend on beside the vocabulary."""
-        return json.dumps([self._head[-2:] if self._head[-1:].isspace() else "", self._merging, self.spells])
+        filled = [self._prompt.sections[1], self._prompt.system] if self.fields else []
+        return json.dumps([self._head[-2:] if self._head[-1:].isspace() else "", self._merging, self.spells, *filled])
 
     def _encoding(self, text: str, **more: bool) -> Any:
+        if text.startswith(">>") and hasattr(self._tokenizer, "remove_language_code"):
+            # Marian's tokenizer would take a quotation for a language's token. It drops the space.
+            text = f" {text}"
         with _LOCK:
             offsets = {"return_offsets_mapping": True} if self._tokenizer.is_fast else {}
             return self._tokenizer(**{self._argument: text}, add_special_tokens=False, verbose=False, **offsets, **more)

@@ -10,6 +10,8 @@ from sockeye_like.core.languages import Direction
 
 SIDES = ("source", "target")
 SOURCE_PLACE = "{source}"
+#: The prompt of a model that is given conversations
+CONVERSATION = "{messages}"
 _LANGUAGES = kinds.several(kinds.NAME)
 NEEDS_SUBWORDS = "{flags} needs --subword unigram or --subword bpe."
 _DECIDERS = ("subword", "subword_model")
@@ -67,8 +69,10 @@ class LanguageOptions(Options):
     prompt: str | None = option(
         None,
         kinds.TEXT,
-        "A pretrained model's input: a template with {source}, and perhaps {source_lang}, {target_lang} and \\n.",
+        "A pretrained model's input: a template with {source}, and perhaps {source_lang}, {target_lang}, {terms}, "
+        "{previous}, any {column} and \\n. {messages} alone takes conversations.",
     )
+    system_prompt: str | None = option(None, kinds.TEXT, "The system's message before it. It may have fields too.")
     chat_template: bool = option(True, kinds.SWITCH, "Put the prompt into the model's chat template, if it has one.")
 
     @property
@@ -81,7 +85,7 @@ class LanguageOptions(Options):
 
     def refuse_prompt(self) -> None:
         """Native models take no prompt."""
-        if flags := self.changed("prompt", "chat_template"):
+        if flags := self.changed("prompt", "system_prompt", "chat_template"):
             raise UserError(f"{' and '.join(flags)}: only for pretrained models from transformers.")
 
     def decoding_errors(self) -> Iterator[str]:
@@ -89,7 +93,11 @@ class LanguageOptions(Options):
             yield "--source-lang and --target-lang take one language each here."
 
     def extra_errors(self) -> Iterator[str]:
-        if self.prompt is not None and self.prompt.count(SOURCE_PLACE) != 1:
+        if CONVERSATION in (self.system_prompt or "") or SOURCE_PLACE in (self.system_prompt or ""):
+            yield f"{SOURCE_PLACE} and {CONVERSATION} belong in --prompt, not in --system-prompt."
+        if self.prompt != CONVERSATION and CONVERSATION in (self.prompt or ""):
+            yield f"{CONVERSATION} is the whole --prompt. For instructions, add --system-prompt."
+        elif self.prompt not in (None, CONVERSATION) and str(self.prompt).count(SOURCE_PLACE) != 1:
             yield f"--prompt must hold {SOURCE_PLACE} once, such as 'English: {SOURCE_PLACE}\\nGerman:'."
         if len({len(self.source_lang), len(self.target_lang)} - {0, 1}) > 1:
             yield "--source-lang and --target-lang need as many languages, or only one."

@@ -11,6 +11,8 @@ from sockeye_like.tokenizers.hf_splitter import HfSplitter
 from sockeye_like.tokenizers.splitters import SUBWORD_MODEL_NAME, Pretokenized, Splitter, Subwords
 from sockeye_like.tokenizers.vocabulary import RESERVED, SpecialIds, Vocabulary, read_tokens, vocabulary_name
 
+#: The column with the worse translation of each source. In a row it follows the fields of the prompt.
+REJECTED = "rejected"
 _PUNCTUATION = ".,!?:;。，！？।؟"
 _RAW_SHARE = 0.05
 _SIDE_NAMES = ("src", "trg")
@@ -41,6 +43,11 @@ class Tokenizer:
         """The ids of the words, then those of each factor. A factor without a line has none."""
         lines = itertools.zip_longest(self.vocabularies, [text, *factors])
         return [vocabulary.encode(self.splitter.split(line or "")) for vocabulary, line in lines]
+
+    @property
+    def fields(self) -> Sequence[str]:
+        """Those of a pretrained model's prompt."""
+        return self.splitter.fields if isinstance(self.splitter, HfSplitter) else ()
 
     def lacks(self, text: str) -> bool:
         return bool(self.vocabulary.lacking(self.splitter.split(text)))
@@ -106,8 +113,8 @@ class Tokenizers(NamedTuple):
         stored = [[side.vocabulary.with_tokens(read_tokens(folder / vocabulary_name(name)))] for side, name in sides]
         return self.with_vocabularies(stored).keeping(set(stored[1][0].tokens))
 
-    def row_splitter(self, is_tagged: bool) -> "RowSplitter":
-        return RowSplitter([side.splitter for side in self], self.factor_counts, is_tagged)
+    def row_splitter(self, is_tagged: bool, has_rejected: bool = False) -> "RowSplitter":
+        return RowSplitter([side.splitter for side in self], self.factor_counts, is_tagged, has_rejected)
 
     def files(self) -> dict[str, bytes]:
         files = {
@@ -159,6 +166,7 @@ class RowSplitter:
     splitters: Sequence[Splitter]
     factor_counts: Sequence[int]
     is_tagged: bool
+    has_rejected: bool = False
 
     @property
     def columns(self) -> list[list[int]]:
@@ -166,8 +174,17 @@ class RowSplitter:
         sources, targets = self.factor_counts
         return [[0, *range(2, 2 + sources)], [1, *range(2 + sources, 2 + sources + targets)]]
 
-    def split_source(self, line: str) -> list[str]:
-        return self.splitters[0].split(line)
+    def split_source(self, row: Sequence[str]) -> list[str]:
+        """A row has the fields of the prompt after its target."""
+        if isinstance(splitter := self.splitters[0], HfSplitter) and splitter.fields:
+            return splitter.split(row[0], dict(zip(splitter.fields, row[2:], strict=False)))
+        return splitter.split(row[0])
+
+    def split_rejected(self, row: Sequence[str]) -> list[str]:
+        """One that is blank or equals the target has no tokens, since it would teach nothing."""
+        tag, target = split_tag(row[1]) if self.is_tagged else ("", row[1])
+        rejected = split_tag(row[-1])[1] if tag and row[-1].startswith(f"{tag} ") else row[-1]
+        return [] if rejected.split() in ([], target.split()) else self.split_target(f"{tag} {rejected}".lstrip())
 
     def split_target(self, line: str) -> list[str]:
         """A tag is one token, whatever the subwords are."""

@@ -10,6 +10,8 @@ from sockeye_like.core.errors import UserError
 
 #: The symbols for padding, an unknown word, the start and the end. A vocabulary that we build begins with them.
 RESERVED = ("<pad>", "<unk>", "<s>", "</s>")
+#: Before a control symbol, it tells that a prompt's template has it, and not a user's text.
+OF_TEMPLATE = "\0"
 _SPARE_TOKEN = re.compile(r"<pad\d+>")
 
 
@@ -34,12 +36,15 @@ class Vocabulary:
         special: SpecialIds | None = None,
         control: Sequence[int] = (),
         suppressed: Sequence[int] = (),
+        other_ends: Sequence[int] = (),
     ) -> None:
         """Without `special`, the reserved symbols tell those ids.
 
-        A pretrained model has further `control` symbols, and ordinary tokens that are `suppressed` in decoding.
+        A pretrained model has further `control` symbols, ordinary tokens that are `suppressed` in decoding, and
+        `other_ends` at which a search stops too.
         """
         self.tokens, self._control, self._suppressed = tuple(tokens), control, suppressed
+        self.other_ends = tuple(other_ends)
         self._ids = {token: index for index, token in enumerate(tokens)}
         self.special = special or SpecialIds(*(self._ids[symbol] for symbol in RESERVED))
         pad, unknown, start, end = self.special
@@ -52,7 +57,7 @@ class Vocabulary:
         self.banned = tuple(dict.fromkeys([*symbols, *(index for index in suppressed if index != end)]))
         # Text that spells a control symbol is an unknown word: it ends and masks nothing.
         for index in (end, *symbols):
-            del self._ids[tokens[index]]
+            self._ids[OF_TEMPLATE + tokens[index]] = self._ids.pop(tokens[index])
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -69,7 +74,7 @@ class Vocabulary:
 
     def with_tokens(self, tokens: Sequence[str]) -> "Vocabulary":
         """A vocabulary of other tokens, in which the symbols keep their ids."""
-        return Vocabulary(tokens, self.special, self._control, self._suppressed)
+        return Vocabulary(tokens, self.special, self._control, self._suppressed, self.other_ends)
 
     def to_json(self) -> bytes:
         ids = {token: index for index, token in enumerate(self.tokens)}
@@ -81,7 +86,7 @@ class Vocabulary:
 
     def extended(self, counts: Mapping[str, int], limit: int, min_count: int, multiple_of: int) -> "Vocabulary":
         """Add words by falling count, ties in reverse string order, then spare tokens. A `limit` of 0 keeps all."""
-        known = set(self.tokens)
+        known = {*self.tokens, *self._ids}
         words = [
             token
             for token, count in counts.items()

@@ -50,6 +50,15 @@ class WhisperTokens:
         task = [self.languages[str(language)], self._ids["<|transcribe|>"]] if self.languages else []
         return [self.start, *task, *([] if has_times else [self.no_times])]
 
+    def generation_settings(self) -> dict[str, Any]:
+        """Under transformers' names."""
+        settings = {"is_multilingual": bool(self.languages), "no_timestamps_token_id": self.no_times}
+        languages = {
+            "lang_to_id": {f"<|{code}|>": index for code, index in self.languages.items()},
+            "task_to_id": {task: self._ids[f"<|{task}|>"] for task in ("transcribe", "translate")},
+        }
+        return {"suppress_tokens": [], "begin_suppress_tokens": [], **settings, **(languages if self.languages else {})}
+
     def time(self, seconds: float) -> int:
         return min(self.no_times + 1 + round(seconds / TIMESTAMP_SECONDS), self.classes - 1)
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import random
 from dataclasses import dataclass, field
 
@@ -18,6 +19,12 @@ _PROMPT_WORDS = 'translate Translate from English to German French: user assista
 CHAT = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+#: It has the start token, trims each message, renames the assistant, and refuses a system turn.
+GEMMA_CHAT = (
+    "{{ bos_token }}{% for turn in messages %}{% if turn.role == 'system' %}{{ raise_exception('No') }}{% endif %}"
+    "<start_of_turn>{{ 'model' if turn.role == 'assistant' else 'user' }}\n{{ turn.content | trim }}<end_of_turn>\n"
+    "{% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
 )
 
 
@@ -97,6 +104,20 @@ def _t5(folder):
     return t.T5Tokenizer(vocab=vocabulary, extra_ids=2)
 
 
+def _madlad(folder):
+    """Its languages are ordinary pieces, and its decoder starts from the unknown token."""
+    return t.T5Tokenizer(
+        vocab=_unigram(folder, ["<unk>", "<s>", "</s>", "<2de>", "<2fr>"]), extra_ids=0, pad_token="<s>"
+    )
+
+
+def _gemma(_):
+    special = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<start_of_turn>", "<end_of_turn>", "\n"]
+    return t.GemmaTokenizer(
+        **bpe(special, False), extra_special_tokens=special[5:7], add_bos_token=True, chat_template=GEMMA_CHAT
+    )
+
+
 def _qwen(_):
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     return t.Qwen2Tokenizer(**bpe(special, True), extra_special_tokens=special[1:], chat_template=CHAT)
@@ -118,8 +139,12 @@ _LLAMA = {
 }  # fmt: skip
 _GROUPED = _LLAMA | {"num_key_value_heads": 1, "head_dim": 8}
 _GPT2 = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 192, "initializer_range": 0.3}
+_TURN_ENDS = ("<|im_end|>", "<end_of_turn>")
 _PLAIN = "English: {}\nGerman:"
 _CHAT = "<|im_start|>user\nTranslate from English to German:\n{}<|im_end|>\n<|im_start|>assistant\n"
+_GEMMA_CHAT = "<start_of_turn>user\nTranslate from English to German:\n{}<end_of_turn>\n<start_of_turn>model\n"
+_GEMMA = _GROUPED | {"query_pre_attn_scalar": 6, "sliding_window": 64}
+_GEMMA_3 = _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}
 
 
 @dataclass(frozen=True)
@@ -174,13 +199,21 @@ FAMILIES = {
     "mistral": Family(_gpt2, t.MistralConfig, _GROUPED | {"sliding_window": 8}, prompt=_PLAIN),
     "qwen2": Family(_qwen, t.Qwen2Config, _GROUPED | {"tie_word_embeddings": True}, prompt=_CHAT),
     "qwen3": Family(_qwen, t.Qwen3Config, _GROUPED, prompt=_CHAT),
+    "madlad": Family(_madlad, t.T5Config, _T5_1_1, prompt="<2de> {}"),
+    "gemma2": Family(
+        _gemma,
+        t.Gemma2Config,
+        _GEMMA | {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0},
+        prompt=_GEMMA_CHAT,
+    ),
+    "gemma3": Family(_gemma, t.Gemma3TextConfig, _GEMMA_3, prompt=_GEMMA_CHAT),
     "gpt2": Family(_gpt2, t.GPT2Config, _GPT2, prompt=_PLAIN),
     # Architectures that the product has no list entry for
     "pegasus": Family(_t5, t.PegasusConfig, _BART | {"decoder_start_token_id": 0}),
     "gpt-neox": Family(_gpt2, t.GPTNeoXConfig, _LLAMA, prompt=_PLAIN),
 }
 #: It changes the logits after its output layer.
-CAPPED = Family(_gpt2, t.Gemma2Config, _GROUPED | {"final_logit_softcapping": 0.5})
+SCALED = Family(_gpt2, t.CohereConfig, _LLAMA | {"logit_scale": 0.5})
 
 
 def build(family, folder, seed=0):
@@ -219,9 +252,17 @@ class Oracle:
     def __init__(self, folder, family):
         self.family = family
         self.tokenizer = t.AutoTokenizer.from_pretrained(folder, **family.codes)
+        if family is FAMILIES["madlad"]:
+            # transformers would take its end for the unknown token, so the published file is used as it is.
+            content = json.loads(self.tokenizer.backend_tokenizer.to_str())
+            content["model"]["unk_id"] = 0
+            self.tokenizer.backend_tokenizer.model = tokenizers.Tokenizer.from_str(json.dumps(content)).model
         self.network = network_class(t.AutoConfig.from_pretrained(folder)).from_pretrained(folder).eval()
         self.has_encoder, self.is_chat = self.network.config.is_encoder_decoder, bool(self.tokenizer.chat_template)
-        self.end = self.tokenizer.convert_tokens_to_ids("<|im_end|>") if self.is_chat else self.tokenizer.eos_token_id
+        turn_ends = [index for token, index in self.tokenizer.get_added_vocab().items() if token in _TURN_ENDS]
+        #: The end that it is trained to write, and all those that it stops at
+        self.end = turn_ends[0] if self.is_chat else self.tokenizer.eos_token_id
+        self.ends = list({self.end, self.tokenizer.eos_token_id})
 
     def example(self, source, target):
         """The input ids and the labels."""
@@ -240,6 +281,10 @@ class Oracle:
         count = sum(label >= 0 for label in labels)
         return count * self.network(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item(), count
 
+    def perplexity(self, pairs):
+        losses, counts = zip(*(self.loss(*pair) for pair in pairs), strict=True)
+        return math.exp(sum(losses) / sum(counts))
+
     def greedy(self, source, most, **settings):
         """Without `settings`, those of the folder hold."""
         ids = self.tokenizer(self.family.prompt.format(source), return_tensors="pt")
@@ -249,7 +294,7 @@ class Oracle:
         once = [_NotAgain([first])] if forced else []
         (output,) = self.network.generate(**ids, max_new_tokens=most + forced, logits_processor=once, **settings)
         written = output[1 + forced if self.has_encoder else ids["input_ids"].size(1) :].tolist()
-        return written[:-1] if written[-1] == self.end else written
+        return written[:-1] if written[-1] in self.ends else written
 
     def generation_settings(self):
         """Those that make it write German text, and no other special token than the end."""
@@ -259,8 +304,9 @@ class Oracle:
         )
         text -= {*tokenizer.all_special_ids, *getattr(tokenizer, "id_to_lang_token", ())}
         text -= set(tokenizer.convert_tokens_to_ids(getattr(tokenizer, "supported_language_codes", [])))
-        allowed = text | {self.end} | ({tokenizer.unk_token_id} if tokenizer.unk_token == "<unk>" else set())
-        settings = {"eos_token_id": self.end}
+        text -= {index for token, index in tokenizer.get_vocab().items() if token.startswith("<2")}
+        allowed = text | {*self.ends} | ({tokenizer.unk_token_id} if tokenizer.unk_token == "<unk>" else set())
+        settings = {"eos_token_id": self.ends}
         if self.has_encoder:
             labels, bare = (
                 tokenizer(text_target="der", add_special_tokens=special)["input_ids"] for special in (True, False)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import may_be_same, plain_code, unspaced_characters
@@ -33,6 +33,8 @@ class TextColumns:
     #: Whether a first row stands out as a header by being short
     has_sentences: bool = True
     may_vary = False
+    #: The keys whose lists and objects are read whole, as JSON
+    nested: ClassVar[Sequence[str]] = ()
 
     def rate_header(self, cells: Sequence[str]) -> Header:
         if named := [name for name in self.given if not name.isdecimal()]:

@@ -24,9 +24,12 @@ def read_json_lines(table: Table) -> Rows:
     fields: list[_Keys] = []
     wanted: list[_Keys] = []
     for number, record in json_objects(table):
-        if not wanted or (table.columns.may_vary and fields != list(_fields(record))):
-            fields = list(_fields(record))
-            wanted = _choose(table, fields)
+        if not wanted or (table.columns.may_vary and fields != list(_fields(table, record))):
+            fields = list(_fields(table, record))
+            try:
+                wanted = _choose(table, fields)
+            except UserError as error:
+                raise table.bad_row(number, "it" + str(error).removeprefix(table.name)) if wanted else error from None
         yield number, [_text(table, record, keys, number) for keys in wanted]
 
 
@@ -54,7 +57,7 @@ def read_parquet(table: Table) -> Rows:
                 field.name: {inner.name: None for inner in field.type} if arrow.types.is_struct(field.type) else None
                 for field in file.schema_arrow
             }
-            wanted = _choose(table, list(_fields(fields)))
+            wanted = _choose(table, list(_fields(table, fields)))
             for batch in file.iter_batches(_ROWS_AT_ONCE, columns=list(map(".".join, wanted)), use_threads=False):
                 for record in batch.to_pylist():
                     number += 1
@@ -63,9 +66,15 @@ def read_parquet(table: Table) -> Rows:
         raise UserError(f"{table.path} is damaged or is not Parquet: {error}") from error
 
 
-def _fields(record: Mapping[str, Any]) -> Iterator[_Keys]:
+def _fields(table: Table, record: Mapping[str, Any]) -> Iterator[_Keys]:
     for key, value in record.items():
-        yield from [(key, inner) for inner in value] if isinstance(value, dict) else [(key,)]
+        yield from (
+            [(key, inner) for inner in value] if isinstance(value, dict) and not _is_whole(table, key) else [(key,)]
+        )
+
+
+def _is_whole(table: Table, key: str) -> bool:
+    return isinstance(table.columns, TextColumns) and key in table.columns.nested
 
 
 def _choose(table: Table, fields: Sequence[_Keys]) -> list[_Keys]:
@@ -84,6 +93,8 @@ def _text(table: Table, record: Any, keys: _Keys, number: int) -> str:
         if not isinstance(record, dict) or key not in record:
             raise table.bad_row(number, f'there is no "{".".join(keys)}".')
         record = record[key]
+    if isinstance(record, list | dict) and _is_whole(table, keys[-1]):
+        record = json.dumps(record, ensure_ascii=False, default=str)
     if isinstance(record, str) and not _NOT_TEXT.search(record):
         return record
     # NeMo and lhotse write one channel as a list.

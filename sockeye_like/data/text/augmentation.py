@@ -31,12 +31,12 @@ class Augmenter:
     def variants(self, rows: Iterable[Row], share: float) -> Iterator[Row]:
         """Yields a variant for about that `share` of the rows."""
         ways = {self._upper: 1, self._title: 2, self._lower: 4, self._typos: 3, self._copying: 10}
-        for source, target in rows:
+        for source, target, *fields in rows:
             if self._chance.random() < share:
                 tag, target = split_tag(target) if self._is_tagged else ("", target)
                 (way,) = self._chance.choices(list(ways), list(ways.values()))
                 source, target = way(*(" ".join(line.split()) for line in (source, target)))
-                yield source, f"{tag} {target}".strip()
+                yield source, f"{tag} {target}".strip(), *fields
 
     def _upper(self, source: str, target: str) -> tuple[str, str]:
         return source.upper(), target.upper()
@@ -88,7 +88,7 @@ def _replaced(line: str, spans: dict[str, str]) -> str:
 
 def word_pairs(rows: Iterable[Row]) -> dict[str, str]:
     """Pairs of words of which each is the other's likeliest partner, by the Dice coefficient."""
-    pairs = [[list(dict.fromkeys(_WORD.findall(line))) for line in row] for row in rows]
+    pairs = [[list(dict.fromkeys(_WORD.findall(line))) for line in row[:2]] for row in rows]
     pairs = [pair for pair in pairs if max(map(len, pair)) <= _MOST_WORDS]
     sides = [collections.Counter(word for pair in pairs for word in pair[side]) for side in (0, 1)]
     # Words whose counts are further apart could not reach the coefficient, and would only fill the memory.

@@ -34,6 +34,7 @@ _LINES_AT_ONCE = 64
 _BLOCK_TOKENS = 4_000_000
 
 Result = TypeVar("Result")
+Text = TypeVar("Text")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class SplitLines:
         return self.numbers[np.repeat(keep, self.lengths)]
 
 
-#: For each side: its words, then each factor
+#: For each side: its words, then each factor. The rejected targets, if there are any, are a third side.
 SplitChunk = list[list[SplitLines]]
 
 
@@ -102,24 +103,24 @@ def encode_rows(
     max_lengths: Sequence[int],
     is_tagged: bool = False,
     lines: Sequence[int] = (),
+    has_rejected: bool = False,
 ) -> tuple[ParallelCorpus, Statistics]:
     """`lines` are the rows' numbers in their file, where they are not simply counted."""
     statistics = Statistics(list(max_lengths))
-    ids: tuple[list[Integers], ...] = ([], [])
-    lengths: tuple[list[Integers], ...] = ([], [])
-    for chunk in split_rows(rows, tokenizers.row_splitter(is_tagged)):
+    sides = [*tokenizers.vocabularies, *tokenizers.vocabularies[1:] * has_rejected]
+    ids, lengths = ([list[Integers]() for _ in sides] for _ in range(2))
+    for chunk in split_rows(rows, tokenizers.row_splitter(is_tagged, has_rejected)):
         numbers = np.array(lines[statistics.seen :][: len(chunk[0][0].lengths)]) if lines else None
-        keep = statistics.admit(chunk[0][0].lengths, chunk[1][0].lengths, numbers)
-        for side, (columns, vocabularies) in enumerate(zip(chunk, tokenizers.vocabularies, strict=True)):
+        keep = statistics.admit([side[0].lengths for side in chunk], numbers)
+        for side, (columns, vocabularies) in enumerate(zip(chunk, sides, strict=True)):
             pairs = zip(columns, vocabularies, strict=True)
             encoded = [np.array(vocabulary.encode(part.types), np.int32)[part.kept(keep)] for part, vocabulary in pairs]
             ids[side].append(np.stack(encoded, 1))
             lengths[side].append(columns[0].lengths[keep])
-            statistics.unknown[side] += int((encoded[0] == vocabularies[0].special.unknown).sum())
-    source, target = (
-        Sequences.from_lengths(np.concatenate(ids[side]), np.concatenate(lengths[side])) for side in (0, 1)
-    )
-    return ParallelCorpus(source, target), statistics
+            if side < len(statistics.unknown):
+                statistics.unknown[side] += int((encoded[0] == vocabularies[0].special.unknown).sum())
+    sequences = map(Sequences.from_lengths, map(np.concatenate, ids), map(np.concatenate, lengths))
+    return ParallelCorpus(*sequences), statistics
 
 
 def id_type(vocabularies: Sequence[Vocabulary]) -> str:
@@ -200,12 +201,16 @@ def _start_worker() -> None:
 
 
 def _split_chunk(splitter: RowSplitter, chunk: list[Row]) -> SplitChunk:
-    lines, splits = list(zip(*chunk, strict=True)), (splitter.split_source, splitter.split_target)
-    sides = zip(splits, splitter.columns, strict=True)
-    return [[_split_lines(split, lines[column]) for column in columns] for split, columns in sides]
+    lines, ((_, *source_factors), targets) = list(zip(*chunk, strict=True)), splitter.columns
+    factors = (_split_lines(splitter.splitters[0].split, lines[column]) for column in source_factors)
+    return [
+        [_split_lines(splitter.split_source, chunk), *factors],
+        [_split_lines(splitter.split_target, lines[column]) for column in targets],
+        *([[_split_lines(splitter.split_rejected, chunk)]] if splitter.has_rejected else []),
+    ]
 
 
-def _split_lines(split: Callable[[str], list[str]], lines: Sequence[str]) -> SplitLines:
+def _split_lines(split: Callable[[Text], list[str]], lines: Sequence[Text]) -> SplitLines:
     number_of, numbers, lengths = numbering(), list[int](), list[int]()
     for some in in_chunks(map(split, lines), _LINES_AT_ONCE):
         numbers += map(number_of.__getitem__, itertools.chain.from_iterable(some))

@@ -28,6 +28,7 @@ from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.storage.lines import LINES_NAMED, describe_lines, in_chunks
 from sockeye_like.tokenizers.markup import parse
 from sockeye_like.tokenizers.options import SIDES
+from sockeye_like.tokenizers.prompts import MESSAGES, PREVIOUS
 from sockeye_like.tokenizers.sentences import may_be_paragraph
 from sockeye_like.tokenizers.spans import blanked
 from sockeye_like.tokenizers.splitters import join_marked_subwords
@@ -205,10 +206,12 @@ class _Scan:
     def finish(self, is_repeat: DiskArray, processes: int) -> Findings:
         found = self.found
         found.mark(is_repeat.__getitem__, Mark.DUPLICATE)
-        if self._text.source:
-            self._check_alignment()
-            self._check_ratios()
-        self._check_languages(processes)
+        # An answer may have any length and any language.
+        if MESSAGES not in self._text.fields:
+            if self._text.source:
+                self._check_alignment()
+                self._check_ratios()
+            self._check_languages(processes)
         for span in found.marks.spans():
             found.marks[span] = np.where(
                 (marks := found.marks[span]) & np.uint8(Mark.BLANK), np.uint8(Mark.BLANK), marks
@@ -227,7 +230,10 @@ class _Scan:
 
     def _of_chunk(self, chunk: list[Row]) -> tuple[np.ndarray, ...]:
         sides = [_squeezed(map(operator.itemgetter(side), chunk)) for side in (0, 1)]
-        whole = row_hashes(map(b" ".join, zip(*(side.encode().split(b"\n") for side in sides), strict=True)))
+        # A pair with another context or another rejected translation is no duplicate.
+        others = [place for place, name in enumerate(self._text.fields, 2) if name != PREVIOUS]
+        columns = [*sides, *(_squeezed(map(operator.itemgetter(place), chunk)) for place in others)]
+        whole = row_hashes(map(b" ".join, zip(*(column.encode().split(b"\n") for column in columns), strict=True)))
         marks, groups = np.zeros(len(chunk), np.uint8), np.zeros(len(chunk), np.uint16)
         if self._text.tag_side:
             tags, untagged = zip(*(split_tag(row[1]) for row in chunk), strict=True)

@@ -137,6 +137,11 @@ class CorpusOptions(Options):
         "Raw text: add a variant with terms for this share of the pairs. A glossary's terms are then inflected.",
         requires=_NO_FACTORS,
     )
+    preference_loss: str | None = option(
+        None,
+        kinds.choice_or_none("cpo"),
+        "Also learn to prefer each target to the translation in the corpus's column rejected.",
+    )
     byte_fallback: bool = option(
         False,
         kinds.SWITCH,

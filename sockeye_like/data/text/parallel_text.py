@@ -1,5 +1,6 @@
 """A source, a target and their factors: in files that match line for line, or in the columns of one."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,12 +18,14 @@ from sockeye_like.data.tables.formats import (
 )
 from sockeye_like.data.tables.table import Row as TableRow
 from sockeye_like.data.tables.table import Rows, Table
+from sockeye_like.data.text.fields import FieldColumns, has_conversations, read_with_fields
 from sockeye_like.data.text.options import CorpusOptions, ValidationOptions
 from sockeye_like.storage.checksums import digest_of
 from sockeye_like.storage.lines import in_chunks, is_blank, split_tokens
-from sockeye_like.tokenizers.tokenizer import split_tag
+from sockeye_like.tokenizers.prompts import TERMS
+from sockeye_like.tokenizers.tokenizer import REJECTED, split_tag
 
-#: The lines of the source, the target, the source's factors and the target's
+#: The lines of the source and the target, and then of the source's factors and the target's, or of the fields
 Row = tuple[str, ...]
 TableReader = Callable[[Table], Rows]
 #: Work on this many rows at once stays in C and in the CPU's cache.
@@ -81,6 +84,9 @@ class ParallelText:
     corpus: CorpusFile | None = None
     #: The files to read in place of pipes
     copies: Mapping[str, str] = field(default_factory=dict)
+    #: The names of a row's further columns, and their files if it has any. Plain text has them empty.
+    fields: Sequence[str] = ()
+    field_files: Sequence[str] = ()
 
     @property
     def name(self) -> str:
@@ -88,15 +94,19 @@ class ParallelText:
 
     @property
     def paths(self) -> list[str]:
-        return list(filter(None, (self.source, self.target, *self.source_factors, *self.target_factors)))
+        return list(
+            filter(None, (self.source, self.target, *self.source_factors, *self.target_factors, *self.field_files))
+        )
 
     def rows(self, on_line: Callable[[int], object] | None = None) -> Iterator[Row]:
         """Rows are lines, except in a `corpus`, which tells `on_line` where each begins."""
         rows = self.corpus.rows(on_line) if self.corpus else itertools.chain.from_iterable(self._aligned())
         if not (self.source and self.target):
             rows = ((row[0], "", *row[1:]) if self.source else ("", *row) for row in rows)
+        if self.fields and not (self.corpus or self.field_files):
+            rows = ((*row, *[""] * len(self.fields)) for row in rows)
         if self.tag_side:
-            return (with_tag_on_target(row[0], row[1], self.tag_side) for row in rows)
+            return ((*with_tag_on_target(row[0], row[1], self.tag_side), *row[2:]) for row in rows)
         return self._with_factors_checked(rows) if self.source_factors or self.target_factors else rows
 
     def is_whole(self, row: Row) -> bool:
@@ -178,6 +188,14 @@ class TextFiles:
     has_source: bool = True
     copies: Mapping[str, str] = field(default_factory=dict)
     read_table: TableReader = read_texts
+    #: Those of the prompt, and then the rejected translation, as far as they are wanted
+    fields: Sequence[str] = ()
+
+    @property
+    def has_conversations(self) -> bool:
+        options = self.options
+        paths = options.corpus[:1] if self.has_source and not options.columns else ()
+        return any(has_conversations(path, options.encoding, self.copies.get(path)) for path in paths)
 
     def training(self) -> list[ParallelText]:
         """The corpora of --source and --target, then those of --corpus."""
@@ -186,31 +204,45 @@ class TextFiles:
         if count and len(self.directions) not in (1, count):
             raise UserError(f"--source-lang and --target-lang take one language, or one for each of {count} corpora.")
         directions = itertools.cycle(self.directions)
+        columns = FieldColumns(fields=self.fields)
         plain = [
-            self._plain(source, target, options.factors.files, tag_side, next(directions))
+            self._plain(source, target, options.factors.files, tag_side, next(directions), columns)
             for source, target in itertools.zip_longest(options.source, options.target, fillvalue="")
         ]
-        return plain + [self._of_corpus(path, tag_side, next(directions)) for path in options.corpus]
+        return plain + [self._of_corpus(path, tag_side, next(directions), columns) for path in options.corpus]
 
     def validation(self, options: ValidationOptions, tag_side: str | None) -> ParallelText | None:
+        columns, languages = FieldColumns(fields=self.fields, optional=(TERMS, REJECTED)), self.directions[0]
         if options.validation_corpus:
-            return self._of_corpus(options.validation_corpus, tag_side, self.directions[0])
+            return self._of_corpus(options.validation_corpus, tag_side, languages, columns)
         if options.validation_target:
             source = options.validation_source or ""
-            return self._plain(source, options.validation_target, options.factors, tag_side, self.directions[0])
+            return self._plain(source, options.validation_target, options.factors, tag_side, languages, columns)
         return None
 
     def _plain(
-        self, source: str, target: str, factors: Sequence[Sequence[str]], tag_side: str | None, languages: Direction
+        self,
+        source: str,
+        target: str,
+        factors: Sequence[Sequence[str]],
+        tag_side: str | None,
+        languages: Direction,
+        columns: FieldColumns,
     ) -> ParallelText:
-        encoding = self.options.encoding
-        return ParallelText(source, target, encoding, factors[0], factors[1], tag_side, languages, copies=self.copies)
+        if problem := columns.lacking([]):
+            raise UserError(f"{target} is plain text, and {problem}. Give a table as --corpus or --validation-corpus.")
+        encoding, copies = self.options.encoding, self.copies
+        return ParallelText(
+            source, target, encoding, factors[0], factors[1], tag_side, languages, None, copies, self.fields
+        )
 
-    def _of_corpus(self, path: str, tag_side: str | None, languages: Direction) -> ParallelText:
+    def _of_corpus(self, path: str, tag_side: str | None, languages: Direction, columns: FieldColumns) -> ParallelText:
         options, sides = self.options, languages if self.has_source else languages[1:]
-        columns = TextColumns(sides, options.columns)
-        file = CorpusFile(path, options.encoding, columns, self.copies.get(path), self.read_table)
-        return ParallelText(path if self.has_source else "", path, options.encoding, (), (), tag_side, languages, file)
+        wanted, read = TextColumns(sides, options.columns), self.read_table
+        if self.fields:
+            wanted, read = dataclasses.replace(columns, languages=sides, given=options.columns), read_with_fields
+        file, source = CorpusFile(path, options.encoding, wanted, self.copies.get(path), read), path * self.has_source
+        return ParallelText(source, path, options.encoding, (), (), tag_side, languages, file, fields=self.fields)
 
 
 def fingerprint_of(texts: Sequence[ParallelText]) -> str:

@@ -28,7 +28,7 @@ from sockeye_like.data.prepared_folder import (
 from sockeye_like.storage.lines import LINES_NAMED, describe_lines
 from sockeye_like.tokenizers.options import SIDES
 from sockeye_like.tokenizers.splitters import SUBWORD_MODEL_NAME
-from sockeye_like.tokenizers.tokenizer import Tokenizers
+from sockeye_like.tokenizers.tokenizer import REJECTED, Tokenizers
 
 _WARNING_SHARE = 0.05
 
@@ -51,24 +51,27 @@ class Statistics:
     #: How many of the kept pairs augmentation has made, and how many of those have terms
     variants: int = 0
     with_terms: int = 0
+    rejected_tokens: int = 0
 
     @property
     def seen(self) -> int:
         return self.kept - self.variants + self.blank + self.too_long
 
-    def admit(
-        self, source_lengths: Integers, target_lengths: Integers, lines: Integers | None = None
-    ) -> NDArray[np.bool_]:
-        """Count the next `lines` of the text, and tell which of them to keep."""
+    def admit(self, lengths: Sequence[Integers], lines: Integers | None = None) -> NDArray[np.bool_]:
+        """Count the next `lines` of the text, and tell which to keep. `lengths` may end with the rejected ones."""
+        source_lengths, target_lengths, *rejected = lengths
+        longer = np.maximum(target_lengths, lengths[-1])
         lines = np.arange(len(target_lengths)) + self.seen + 1 if lines is None else lines
         blank = ((source_lengths == 0) & (self.max_lengths[0] > 0)) | (target_lengths == 0)
-        too_long = ~blank & ((source_lengths > self.max_lengths[0]) | (target_lengths > self.max_lengths[1]))
+        too_long = ~blank & ((source_lengths > self.max_lengths[0]) | (longer > self.max_lengths[1]))
         keep: NDArray[np.bool_] = ~(blank | too_long)
         self.blank += int(blank.sum())
         self.too_long += int(too_long.sum())
         for named, dropped in ((self.first_blank_lines, blank), (self.first_long_lines, too_long)):
             named += lines[dropped][: LINES_NAMED - len(named)].tolist()
         self._count(source_lengths[keep], target_lengths[keep])
+        self.rejected_tokens += sum(int(side[keep].sum()) for side in rejected)
+        self.longest[1] = max(self.longest[1], int(longer[keep].max(initial=0)))
         return keep
 
     def admit_variants(self, source_lengths: Integers, target_lengths: Integers) -> NDArray[np.bool_]:
@@ -240,17 +243,19 @@ class PreparedCorpus:
         info.check_tokenizers(folder, inherited)
         check_files(folder, info.codec_files | info.held_out_files)
         pairs, tokens, arrays = info.statistics.kept, info.statistics.tokens, Arrays(folder)
-        source, target = (
+        names = [(0, SIDES[0], tokens[0]), (1, SIDES[1], tokens[1])]
+        names += [(1, REJECTED, info.statistics.rejected_tokens)] if info.recipe["preference_loss"] else []
+        sides = (
             Sequences(
-                arrays.by_blocks(f"{name}.ids", info.id_types[side], (tokens[side], info.factors[side]), in_memory),
+                arrays.by_blocks(f"{name}.ids", info.id_types[side], (count, info.factors[side]), in_memory),
                 arrays.by_blocks(f"{name}.starts", START_TYPE, (pairs,), in_memory),
                 arrays.by_blocks(f"{name}.lengths", LENGTH_TYPE, (pairs,), in_memory),
             )
-            for side, name in enumerate(SIDES)
+            for side, name, count in names
         )
-        return cls(info, info.read_tokenizers(folder, inherited), ParallelCorpus(source, target))
+        return cls(info, info.read_tokenizers(folder, inherited), ParallelCorpus(*sides))
 
     def check(self) -> None:
         """Checks all the arrays now, instead of block by block as they are used."""
-        self.corpus.source.check()
-        self.corpus.target.check()
+        for side in filter(None, vars(self.corpus).values()):
+            side.check()

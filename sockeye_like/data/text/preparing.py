@@ -28,8 +28,9 @@ from sockeye_like.data.text.tokenization import Form, forms_of
 from sockeye_like.storage.checksums import digest_of
 from sockeye_like.storage.files import nearest_existing, write_file
 from sockeye_like.tokenizers.options import SIDES
+from sockeye_like.tokenizers.prompts import MESSAGES
 from sockeye_like.tokenizers.splitters import Pretokenized, Splitter, Subwords
-from sockeye_like.tokenizers.tokenizer import RowSplitter, Tokenizers
+from sockeye_like.tokenizers.tokenizer import REJECTED, RowSplitter, Tokenizers
 from sockeye_like.tokenizers.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ def recipe_of(
         "inherited": digest_of(inherited.files().values()) if inherited else None,
         "extended": bool(inherited and inherited.may_lack_characters) if extend is None else extend,
         "pretrained": inherited.signature if inherited else None,
+        "fields": list(texts[0].fields),
     }
 
 
@@ -111,16 +113,24 @@ def prepare_corpus(
     findings = inspect(texts, validation, lacks, options.clean, nearest_existing(folder), processes)
     selection = Selection(findings, options.clean, options.validation_size)
     splitter = subwords or _splitter(options, inherited, extend, _sample(texts, selection, seed))
-    if isinstance(splitter, Pretokenized) and options.term_augmentation and options.given("term_augmentation"):
+    has_no_terms = isinstance(splitter, Pretokenized) or MESSAGES in texts[0].fields
+    if has_no_terms and options.term_augmentation and options.given("term_augmentation"):
         # It is not refused, since the args.yaml of a preset's run on such text has it too.
-        logger.warning("--term-augmentation: no effect, since it is for raw text and this is tokenized.")
+        logger.warning(
+            "--term-augmentation: no effect, since it is for raw text, and not for tokenized text or conversations."
+        )
     splitters = [inherited.source.splitter if inherited and inherited.signature else splitter, splitter]
-    rows = RowSplitter(splitters, list(map(len, as_words)), bool(options.language_tag))
+    rows = RowSplitter(splitters, list(map(len, as_words)), bool(options.language_tag), bool(options.preference_loss))
     clear(folder)
     with ExitStack() as files:
         writers = [SideWriter(folder, name, len(side), files) for name, side in zip(SIDES, rows.columns, strict=True)]
+        writers += [SideWriter(folder, REJECTED, 1, files)] if rows.has_rejected else []
         statistics, kept = _encode(texts, selection, options, rows, writers, seed, processes, show_progress)
-        counts = [writer.counts() for writer in writers]
+        if rows.has_rejected and not statistics.rejected_tokens:
+            raise UserError(f"--preference-loss: no row has a {REJECTED} translation that differs from its target.")
+        counts = [writer.counts() for writer in writers[:2]]
+        for writer in writers[2:]:
+            counts[1][0].update(writer.counts()[0])
         has_bytes = options.byte_fallback and not inherited
         if (every_piece or has_bytes) and isinstance(splitter, Subwords):
             pieces = {*splitter.scores(), *(splitter.byte_pieces() if has_bytes else ())}
@@ -130,7 +140,7 @@ def prepare_corpus(
             vocabularies = _extended(options, inherited, counts, is_asked) if extend else inherited.vocabularies
         else:
             vocabularies = _built(options, given, as_words, counts)
-        statistics.unknown = [writer.finish(side) for writer, side in zip(writers, vocabularies, strict=True)]
+        statistics.unknown = list(map(SideWriter.finish, writers, [*vocabularies, vocabularies[1]]))[:2]
     described = [found.describe(options.clean) for found in findings]
     is_split_twice = [
         text for text in texts if not isinstance(splitter, Pretokenized) and Form.SUBWORDS in forms_of([text])
@@ -178,6 +188,8 @@ def _encode(
 
     def add_variants(rows: Iterator[Row]) -> int:
         before = statistics.variants
+        # A rejected translation may not be one for the variant.
+        rows = ((*row[:-1], "") for row in rows) if splitter.has_rejected else rows
         for chunk in split_rows(rows, splitter, processes):
             add(chunk, statistics.admit_variants(chunk[0][0].lengths, chunk[1][0].lengths))
         return statistics.variants - before
@@ -193,15 +205,16 @@ def _encode(
             lines = selection.lines(number)
             for chunk in split_rows(selection.rows(number), splitter, processes):
                 chunk_lines = np.fromiter(lines, np.int64, len(chunk[1][0].lengths))
-                add(chunk, statistics.admit(chunk[0][0].lengths, chunk[1][0].lengths, chunk_lines))
+                add(chunk, statistics.admit([side[0].lengths for side in chunk], chunk_lines))
                 bar.update(len(chunk_lines))
             statistics.require_pairs(text.name, more_than=sum(kept))
             if options.text_augmentation:
                 augmenter = Augmenter(whole_rows(number), splitter.is_tagged, seed + number)
                 add_variants(augmenter.variants(whole_rows(number), options.text_augmentation))
-            if options.term_augmentation and is_raw:
+            if options.term_augmentation and is_raw and MESSAGES not in text.fields:
                 annotator = TermAnnotator(whole_rows(number), splitter.is_tagged, seed + number)
-                statistics.with_terms += add_variants(annotator.variants(whole_rows(number), options.term_augmentation))
+                variants = annotator.variants(whole_rows(number), options.term_augmentation, text.fields)
+                statistics.with_terms += add_variants(variants)
             kept.append(statistics.kept - sum(kept))
     return statistics, kept
 

@@ -45,7 +45,7 @@ class Selection:
 
     def held_out_files(self) -> dict[str, bytes]:
         text = self._findings[0].text
-        names = _held_out_names([len(text.source_factors), len(text.target_factors)])
+        names = _held_out_names([len(text.source_factors), len(text.target_factors), len(text.fields)])
         columns = zip(names, zip(*self._held_out, strict=True), strict=False)
         return {name: "".join(f"{line}\n" for line in lines).encode() for name, lines in columns}
 
@@ -64,17 +64,23 @@ class Selection:
         return sum(found.count(ANY_FAULT) for found in self._findings)
 
 
-def held_out_text(folder: Path, has_source: bool, factor_counts: Sequence[int], is_tagged: bool) -> ParallelText:
-    source, target, *factors = (str(folder / name) for name in _held_out_names(factor_counts))
-    of_sides = factors[: factor_counts[0]], factors[factor_counts[0] :]
-    return ParallelText(source if has_source else "", target, "utf-8", *of_sides, "target" if is_tagged else None)
+def held_out_text(
+    folder: Path, has_source: bool, factor_counts: Sequence[int], is_tagged: bool, fields: Sequence[str]
+) -> ParallelText:
+    source, target, *others = (str(folder / name) for name in _held_out_names([*factor_counts, len(fields)]))
+    factors, tag_side = (
+        (others[: factor_counts[0]], others[factor_counts[0] : sum(factor_counts)]),
+        "target" if is_tagged else None,
+    )
+    files = others[sum(factor_counts) :]
+    return ParallelText(source * has_source, target, "utf-8", *factors, tag_side, fields=fields, field_files=files)
 
 
-def _held_out_names(factor_counts: Sequence[int]) -> list[str]:
-    factors = [
-        f"{side}.{number + 1}" for side, count in zip(SIDES, factor_counts, strict=True) for number in range(count)
-    ]
-    return [f"held_out.{name}" for name in (*SIDES, *factors)]
+def _held_out_names(counts: Sequence[int]) -> list[str]:
+    """`counts` are of each side's factors, and of the fields."""
+    kinds = zip((*SIDES, "field"), counts, strict=True)
+    others = [f"{kind}.{number + 1}" for kind, count in kinds for number in range(count)]
+    return [f"held_out.{name}" for name in (*SIDES, *others)]
 
 
 def _rows_where(found: Findings, is_wanted: Callable[[NDArray[np.uint8]], NDArray[np.bool_]]) -> Iterator[Row]:

@@ -14,6 +14,7 @@ from sockeye_like.core.languages import IN_WORD
 from sockeye_like.data.corpus import Integers
 from sockeye_like.data.text.parallel_text import Row
 from sockeye_like.data.text.word_alignment import WordAligner
+from sockeye_like.tokenizers.prompts import TERMS, listed_terms
 from sockeye_like.tokenizers.spans import blanked, find_spans
 from sockeye_like.tokenizers.terms import Term, annotated, folded, is_form_of
 from sockeye_like.tokenizers.tokenizer import split_tag
@@ -51,11 +52,16 @@ class TermAnnotator:
             for source, target in self._links(sources, targets).items():
                 self._forms[_family(sources[source], targets[target])][targets[target]] = None
 
-    def variants(self, rows: Iterable[Row], share: float) -> Iterator[Row]:
-        """Yields a variant for about that `share` of the rows, as far as they have a word that is safely aligned."""
+    def variants(self, rows: Iterable[Row], share: float, fields: Sequence[str] = ()) -> Iterator[Row]:
+        """Yields a variant for about that `share` of the rows, as far as they have a word that is safely aligned.
+
+        The terms go into the source, unless the prompt has a field for them.
+        """
+        place = 2 + list(fields).index(TERMS) if TERMS in fields else 0
         for row in rows:
             if self._chance.random() < share and (terms := self._chosen(row)):
-                yield annotated(row[0], terms), row[1]
+                listed = listed_terms((row[0][start:end], translation) for start, end, translation in sorted(terms))
+                yield *row[:place], listed if place else annotated(row[0], terms), *row[place + 1 :]
 
     def _words(self, row: Row) -> tuple[_Words, _Words] | None:
         """Those outside of spans. A pair that is too long has none, and neither has a summary."""

@@ -2,23 +2,26 @@
 
 import contextlib
 import copy
+import dataclasses
 import json
 import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from tokenizers.models import Unigram
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.device.memory import is_out_of_memory
 from sockeye_like.device.meta import on_meta_unless_needed
+from sockeye_like.families.hf.adapters import merged
 from sockeye_like.families.hf.quirks import quirks_of
 from sockeye_like.storage.model_dir import ModelDir
 
@@ -29,6 +32,8 @@ _NETWORKS: dict[bool, tuple[Any, Any]] = {
 }
 _OTHER_TASK = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")
 _NAMES_SHOWN = 3
+#: Our key in a configuration that says "tied", though the weights have two matrices
+UNTIED = "has_untied_output"
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class HfAssets:
     config: Any
     generation: Any
     tokenizer: Any
+    #: Whether its files also hold a part for images, which is left out
+    is_text_part: bool = field(default=False, kw_only=True)
 
     @classmethod
     def read(cls, source: ModelDir) -> "HfAssets":
@@ -46,12 +53,15 @@ class HfAssets:
         if type(config) not in _NETWORKS[config.is_encoder_decoder][1] or any(map(_OTHER_TASK.search, kinds)):
             advice = "Give a translation model, or a language model such as Llama or GPT-2."
             raise UserError(f"{name} is a {kinds[0]}, which does not write text for text. {advice}")
-        if not hasattr(config, "vocab_size"):
-            raise UserError(f"{name} is a {kinds[0]}, which also takes images or audio. Give its text-only model.")
-        generation, tokenizer = read_generation(folder, name, config), read_tokenizer(folder, name)
+        generation, tokenizer = read_generation(folder, name, config), read_tokenizer(source.tokenizer_folder, name)
+        if is_text_part := not hasattr(config, "vocab_size"):
+            whole, config = config, config.get_text_config()
+            if not quirks_of(config).text_prefixes:
+                raise UserError(f"{name} is a {kinds[0]}, which also takes images or audio. Give its text-only model.")
+            config.dtype = config.dtype or whole.dtype
         if config.is_encoder_decoder and generation.decoder_start_token_id is None:
             generation.decoder_start_token_id = getattr(config, "decoder_start_token_id", tokenizer.pad_token_id)
-        return cls(name, config, generation, tokenizer)
+        return cls(name, config, generation, tokenizer, is_text_part=is_text_part)
 
     @property
     def positions(self) -> int | None:
@@ -65,8 +75,28 @@ class HfAssets:
 
     def load_network(self, source: ModelDir, dtype: torch.dtype, rows: int | None = None) -> Any:
         """Loads weights that transformers has saved. `rows` is the size of a vocabulary that may have been extended."""
-        config = self._config_with(rows) if rows else self.config
-        return self._filled(source.name, source.foreign_weights(), config, dtype)
+        if base := source.adapted:
+            return self._with_adapter(source, base, dtype, rows)
+        config, prefixes = self._config_with(rows) if rows else self.config, self.text_prefixes
+        renamed = {"key_mapping": {f"^{re.escape(old)}": new for old, new in prefixes.items()}} if prefixes else {}
+        network = self._filled(source.name, source.foreign_weights(), config, dtype, **renamed)
+        if prefixes:
+            # Otherwise transformers would save it under the old names.
+            network._weight_conversions = []
+        return network
+
+    @property
+    def text_prefixes(self) -> Mapping[str, str]:
+        return quirks_of(self.config).text_prefixes if self.is_text_part else {}
+
+    def _with_adapter(self, source: ModelDir, base: ModelDir, dtype: torch.dtype, rows: int | None) -> Any:
+        is_text_part = bool(quirks_of(self.config).text_prefixes) and HfAssets.read(base).is_text_part
+        assets = dataclasses.replace(self, is_text_part=is_text_part)
+        network = assets.load_network(base, dtype)
+        with loading(source.name), torch.random.fork_rng(devices=[]):
+            if rows and rows != network.config.vocab_size:
+                resize(network, rows)
+            return merged(network, source.foreign_weights(), assets.text_prefixes)
 
     def network_with(self, weights: Mapping[str, Tensor], rows: int, dtype: torch.dtype, origin: Path) -> Any:
         """Builds the network with `weights`. `rows` is the size of a vocabulary that may have been extended."""
@@ -77,7 +107,7 @@ class HfAssets:
         with quiet(), no_init_weights(), on_meta_unless_needed():
             network = self._classes()[0].from_config(self._config_with(rows) if rows else self.config, dtype=dtype)
         network.tie_weights()
-        _untie_t5(network)
+        _untie(network)
         for parameter in network.parameters():
             parameter.detach().zero_()
         return network.eval()
@@ -114,7 +144,7 @@ class HfAssets:
                 f"{name} is not a whole {kind.__name__}: it lacks {len(missing)} weights, such as "
                 f"{', '.join(missing[:_NAMES_SHOWN])}. Give a model that generates text."
             )
-        _untie_t5(network)
+        _untie(network)
         return network
 
 
@@ -142,6 +172,11 @@ def read_tokenizer(folder: Path, name: str) -> Any:
     # Without its files, transformers makes a tokenizer that has nothing but special tokens.
     if not any((folder / file).is_file() for file in ("tokenizer.json", *tokenizer.vocab_files_names.values())):
         raise UserError(f"{name} has no tokenizer files. Save them beside the model: tokenizer.save_pretrained(...).")
+    is_unigram = tokenizer.is_fast and isinstance((backend := tokenizer.backend_tokenizer).model, Unigram)
+    # transformers gives every T5 the unknown id 2, which is MADLAD's end.
+    if is_unigram and tokenizer.eos_token_id in backend.encode("\ue000", add_special_tokens=False).ids:
+        model = json.loads(backend.to_str())["model"]
+        backend.model = Unigram(list(map(tuple, model["vocab"])), tokenizer.unk_token_id, model["byte_fallback"])
     return tokenizer
 
 
@@ -183,14 +218,31 @@ def loading(name: str) -> Iterator[None]:
             raise UserError(f"transformers cannot load {name}{guess}: {cause}") from error
 
 
-def _untie_t5(network: Any) -> None:
-    """T5 1.1, Flan-T5 and mT5 have a separate output matrix, though transformers marks every T5 as tied.
+def resize(network: Any, rows: int) -> None:
+    # Resizing ties the two matrices if the configuration says so, as Flan-T5's and mT5's wrongly do.
+    network.config.tie_word_embeddings = network.get_output_embeddings().weight is network.get_input_embeddings().weight
+    network.resize_token_embeddings(rows, mean_resizing=False)
 
-    It notices only from the weights, which a resumed run and FSDP's other workers build the network without.
-    """
-    config = network.config
-    is_untied = quirks_of(config).has_untied_output or not getattr(config, "scale_decoder_outputs", True)
-    if is_untied and (output := network.get_output_embeddings()).weight is network.get_input_embeddings().weight:
+
+def is_wrongly_tied(network: Any) -> bool:
+    """Whether transformers has found two different matrices where the configuration says that they are one."""
+    is_one = network.get_output_embeddings().weight is network.get_input_embeddings().weight
+    is_shared = getattr(network.config, "share_encoder_decoder_embeddings", True)
+    return bool(network.config.tie_word_embeddings and is_shared and not (is_one or _is_untied(network.config)))
+
+
+def _is_untied(config: Any) -> bool:
+    """T5 1.1, Flan-T5 and mT5 have a separate output matrix, though transformers marks every T5 as tied."""
+    is_known = quirks_of(config).has_untied_output or getattr(config, UNTIED, False)
+    return is_known or not getattr(config, "scale_decoder_outputs", True)
+
+
+def _untie(network: Any) -> None:
+    """transformers notices only from the weights, which a resumed run and FSDP's other workers do without."""
+    if (
+        _is_untied(network.config)
+        and (output := network.get_output_embeddings()).weight is network.get_input_embeddings().weight
+    ):
         output.weight = nn.Parameter(output.weight.detach().clone())
 
 

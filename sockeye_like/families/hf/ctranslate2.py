@@ -12,9 +12,9 @@ from sockeye_like.families.hf.quirks import quirks_of
 
 
 def write_pretrained_ctranslate2(
-    network: Any, tokenizer: Any, tokens: Sequence[Sequence[str]], start: int, folder: Path, dtype: str
+    network: Any, tokenizer: Any, tokens: Sequence[Sequence[str]], start: int, end: int, folder: Path, dtype: str
 ) -> None:
-    """`tokens` are those of each side, and `start` is the decoder's first. `folder` must exist."""
+    """`tokens` are those of each side, and `start` and `end` are the decoder's. `folder` must exist."""
     converters, config = import_ctranslate2().converters.transformers, network.config
     if not (default_loader := converters._MODEL_LOADERS.get(type(config).__name__)):
         raise UserError(f"CTranslate2 does not have the architecture {config.model_type}. Use the torch engine.")
@@ -25,10 +25,11 @@ def write_pretrained_ctranslate2(
     try:
         with torch.no_grad():
             spec = loader.get_model_spec(network)
-    except (NotImplementedError, KeyError, AttributeError) as error:
+    except (NotImplementedError, ValueError, KeyError, AttributeError) as error:
         raise UserError(f"CTranslate2 cannot convert this model: {error}. Use the torch engine.") from error
     loader.set_config(spec.config, network, tokenizer)
     spec.config.bos_token = spec.config.bos_token or tokens[1][start]
+    spec.config.eos_token = tokens[1][end]
     spec.config.unk_token = spec.config.unk_token or spec.config.eos_token
     if config.is_encoder_decoder:
         spec.config.decoder_start_token = tokens[1][start]

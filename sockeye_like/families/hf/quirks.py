@@ -1,7 +1,8 @@
 """How Hugging Face's model types depart from the usual. Supporting one more is a row here, and a test."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from sockeye_like.tokenizers.options import SOURCE_PLACE
 
@@ -23,6 +24,8 @@ class Quirks:
     starts_with_language: bool = False
     #: Whether its output matrix is separate though its configuration says that it is tied
     has_untied_output: bool = False
+    #: In a checkpoint that also takes images: where its text part lies, now and in older files
+    text_prefixes: Mapping[str, str] = field(default_factory=dict)
     #: Whether its padding token must be banned in an export, since other programs would write it
     writes_padding: bool = False
     #: For CTranslate2's converter, which reads these from a configuration that no longer has them
@@ -49,6 +52,10 @@ QUIRKS: dict[str, Quirks] = {
     "mt5": dataclasses.replace(_T5, has_untied_output=True),
     "umt5": dataclasses.replace(_T5, is_tested=False),
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gpt2"), _TESTED),
+    "gemma2": Quirks(is_tested=True, overflows_float16=True),
+    "gemma3_text": Quirks(
+        is_tested=True, overflows_float16=True, text_prefixes={"model.language_model.": "model.", "language_model.": ""}
+    ),
     **dict.fromkeys(("wav2vec2-conformer", "data2vec-audio"), Quirks(sees_padding=True)),
 }
 

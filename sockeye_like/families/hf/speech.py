@@ -129,7 +129,7 @@ class HfSpeechFamily(SpeechFamily):
         model = cls(parent.source, LoadOptions(languages, modify_model=parents_function))
         for note in settings.without_effect(f"on a {parent.source.model_type} model", *model.unused_settings(settings)):
             logger.info("%s", note)
-        files, dtype = model.assets.files(), getattr(torch, settings.start.lora.lora_base_dtype)
+        files, dtype = model.assets.files(), getattr(torch, settings.start.lora.loaded_as)
         set_dropout(model.assets.config, settings, settings.recognizer.model)
         network = model.network(dtype) if parent.needs_weights else model.assets.empty_network(dtype)
         run = FineTuning(settings, parent, network, dtype, files)
@@ -160,7 +160,7 @@ class HfSpeechFamily(SpeechFamily):
         return type(self)(ModelDir.open_for_training(folder), LoadOptions(self.languages))
 
     def refuse_language_flags(self, *more: str) -> None:
-        if flags := self.languages.changed("target_lang", "prompt", "chat_template", *more):
+        if flags := self.languages.changed("target_lang", "prompt", "system_prompt", "chat_template", *more):
             raise UserError(f"This speech model takes no {' or '.join(flags)}.")
 
 

@@ -1,6 +1,8 @@
 """Fine-tuning a pretrained text model: which flags fit it, and the model to train."""
 
 import dataclasses
+import json
+import logging
 from pathlib import Path
 from typing import cast
 
@@ -12,6 +14,7 @@ from sockeye_like.core.protocols import AS_RECORDED
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.device.meta import weights_are_needed
 from sockeye_like.families.family import Parent
+from sockeye_like.families.hf.assets import UNTIED, is_wrongly_tied
 from sockeye_like.families.hf.finetuning import UNTRACEABLE, describe_commit, refuse_flags, set_dropout
 from sockeye_like.families.hf.module import native_name, use_fast_attention
 from sockeye_like.families.hf_text.model import HfTextModel, try_architecture
@@ -25,6 +28,8 @@ from sockeye_like.nn.options import ModelOptions
 from sockeye_like.tokenizers.hf import HfTokenizers
 from sockeye_like.tokenizers.hf_splitter import HfSplitter, unknown_id
 from sockeye_like.tokenizers.tokenizer import Frame, Tokenizers
+
+logger = logging.getLogger(__name__)
 
 _NEVER_IGNORED = (
     "lhuc",
@@ -54,6 +59,8 @@ class TextFineTuning:
             parent = parent.as_published()
         #: Whether the parent was tuned itself and is gone. The run's copy may have more tokens than it had.
         self._is_parent_gone = parent is run
+        if run:
+            parent = dataclasses.replace(parent, text=dataclasses.replace(parent.text, by_variant=run.text.by_variant))
         parent = parent.for_corpus(languages, settings.task, settings.start.extend_vocab)
         if run and run.text.prompt and parent.text.prompt:
             parent = dataclasses.replace(parent, text=dataclasses.replace(parent.text, prompt=run.text.prompt))
@@ -61,12 +68,14 @@ class TextFineTuning:
         self.tokenizers: Tokenizers = parent.text.tokenizers(languages.directions[0])
         self._files = parent.assets.files()
         set_dropout(parent.assets.config, settings, settings.model)
-        self._dtype = getattr(torch, settings.start.lora.lora_base_dtype)
+        self._dtype = getattr(torch, settings.start.lora.loaded_as)
         if settings.start.parent_is_modified or not (start.needs_weights and weights_are_needed()):
             self._network = parent.assets.empty_network(self._dtype, parent.rows if parent.training else None)
         else:
             self._network = parent.load_network(self._dtype)
             try_architecture(self._network)
+            if is_wrongly_tied(self._network):
+                self._record_two_matrices(settings)
         commit = describe_commit(start.source)
         self._described = f"{type(self._network).__name__} of {self._network.num_parameters():,} parameters{commit}"
         self.identity = AS_RECORDED if self._is_parent_gone else self._described
@@ -88,7 +97,8 @@ class TextFineTuning:
             splitter = cast(HfSplitter, self.tokenizers.target.splitter)
             unknown = unknown_id(parent.text.tokenizer) if parent.quirks.writes_unknown else None
             grown = grow(self._network, prepared, unknown, list(filter(splitter.changes, tokens[parent.rows :])))
-        if parent.quirks.is_tested:
+        # Neither our attention nor the fused kernel caps its scores.
+        if parent.quirks.is_tested and not getattr(parent.assets.config, "attn_logit_softcapping", None):
             use_fast_attention(self._network, always_masks=settings.execution.execution == "compile")
         model = HfTextModel(self._network).computing_in(self._dtype)
         # Adapters can learn to use the rows of a few characters as they start, which spares training whole matrices.
@@ -124,6 +134,14 @@ class TextFineTuning:
             overflows_float16=parent.quirks.overflows_float16,
         )
 
+    def _record_two_matrices(self, settings: TextSettings) -> None:
+        """A resume builds the network from the run's copy of the configuration, without the weights."""
+        problem = f"{settings.start.finetune} has an output matrix of its own, but its config.json says that it is tied"
+        if settings.execution.parallel == "fsdp":
+            raise UserError(f'{problem}. For --parallel fsdp, put "{UNTIED}": true there.')
+        logger.warning("%s. Both matrices are used.", problem)
+        self._files["config.json"] = json.dumps(json.loads(self._files["config.json"]) | {UNTIED: True}).encode()
+
     def _describe_frames(self, text: HfTokenizers) -> list[str]:
         lines = [f"Each example: {_shown(frame, text)}" for frame in dict.fromkeys(self._frames)]
         return [*lines, "The validation data is in the first of these directions."] if len(lines) > 1 else lines
@@ -137,5 +155,5 @@ def _shown(frame: Frame, text: HfTokenizers) -> str:
     target = spelled(1, frame.before_target, "{target}", frame.after_target)
     if not text.prompt:
         return target
-    source = spelled(0, frame.before_source, "{source}", frame.after_source)
+    source = spelled(0, frame.before_source, repr(text.prompt.sections[1])[1:-1], frame.after_source)
     return f"{source} -> {target}" if text.config.is_encoder_decoder else f"{source} {target}"

@@ -12,9 +12,9 @@ import transformers
 from sentencepiece import sentencepiece_model_pb2
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.languages import model_code
 from sockeye_like.families.family import LoadOptions, Parent
-from sockeye_like.families.hf.assets import quiet
+from sockeye_like.families.hf.adapters import write_adapter
+from sockeye_like.families.hf.assets import HfAssets, quiet
 from sockeye_like.families.hf.ctranslate2 import write_pretrained_ctranslate2
 from sockeye_like.families.hf_text.build import TextFineTuning
 from sockeye_like.families.hf_text.model import HfTextModel, try_architecture
@@ -22,8 +22,8 @@ from sockeye_like.families.hf_text.spec import HfTextSpec
 from sockeye_like.families.text.collators import HfCollator
 from sockeye_like.families.text.family import TextBuilder, TextFamily
 from sockeye_like.families.text.options import TextSettings
-from sockeye_like.storage.model_dir import ModelDir
-from sockeye_like.tokenizers.options import LanguageOptions
+from sockeye_like.storage.model_dir import ModelDir, public_name
+from sockeye_like.tokenizers.options import SOURCE_PLACE, LanguageOptions
 from sockeye_like.tokenizers.tokenizer import Tokenizers
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class HfText(TextFamily):
             raise UserError("--clamp-to-dtype is only for this program's own models.")
         spec, languages = HfTextSpec.read(source), self.languages
         self.has_encoder = bool(spec.assets.config.is_encoder_decoder)
-        is_asked = languages.prompt or languages.source_lang or languages.target_lang
+        is_asked = languages.prompt or languages.system_prompt or languages.source_lang or languages.target_lang
         self._spec = spec = spec.with_prompt(languages, bool(self.has_encoder or spec.text.prompt or is_asked))
         self._direction = direction = spec.direction(languages)
         self.frame, self.tokenizers = spec.text.frame(direction), spec.text.tokenizers(direction)
@@ -81,21 +81,42 @@ class HfText(TextFamily):
 
     def convert(self, folder: Path, dtype: str) -> None:
         text, start = self._spec.text, self.frame.before_target[0]
-        write_pretrained_ctranslate2(self._network, text.tokenizer, text.tokens, start, folder, dtype)
+        write_pretrained_ctranslate2(self._network, text.tokenizer, text.tokens, start, self._ends[0], folder, dtype)
+
+    @property
+    def _ends(self) -> list[int]:
+        """The likeliest goes first. A base model has a chat template too, but has not learned to end a turn."""
+        vocabulary, declared = self.tokenizers.target.vocabulary, self._spec.text.declared_ends
+        ends = [vocabulary.special.end, *vocabulary.other_ends]
+        return ends if self._spec.training else sorted(ends, key=lambda end: end not in declared)
 
     def export(self, program: str, folder: Path, dtype: str) -> list[str]:
         _warn(self._spec.dtype_warnings(dtype))
         if program == "transformers":
             self._write_transformers(folder, dtype)
             return self._usage()
+        if program == "peft":
+            return [*self._write_adapter(folder), *self._usage()]
         if self._spec.quirks.writes_padding:
             self._network.final_logits_bias[0, self._network.config.pad_token_id] = _NEVER
         self.convert(folder, dtype)
         self._write_tokenizer(folder)
         return self._usage()
 
-    def _write_transformers(self, folder: Path, dtype: str) -> None:
-        """The generation settings that it writes make transformers' greedy output equal ours."""
+    def _write_adapter(self, folder: Path) -> list[str]:
+        spec, grown = self._spec, dict[str, torch.Tensor]()
+        if spec.rows != spec.assets.config.vocab_size:
+            grown = {name: tensor for name, tensor in self._network.state_dict().items() if spec.rows in tensor.shape}
+        base = ModelDir(self.source.origin["name"], {}, revision=self.source.origin["revision"])
+        prefixes = HfAssets.read(base).text_prefixes if spec.quirks.text_prefixes else {}
+        write_adapter(
+            self.source, self.options.checkpoint, grown, {new: old for old, new in prefixes.items() if new}, folder
+        )
+        self._write_whole_tokenizer(folder)
+        resizing = [f"Tuning has added tokens, so first call its resize_token_embeddings({spec.rows})."] * bool(grown)
+        return [f"It is an adapter for {public_name(base.name)}.", *resizing]
+
+    def _write_whole_tokenizer(self, folder: Path) -> None:
         written, tokens = self._write_tokenizer(folder), self._spec.text.tokens[0]
         old_rows = self._spec.assets.config.vocab_size
         if written.convert_tokens_to_ids(list(tokens[old_rows:])) != list(range(old_rows, len(tokens))):
@@ -103,11 +124,17 @@ class HfText(TextFamily):
                 f"transformers' {type(written).__name__} cannot hold the tokens that fine-tuning has added. "
                 "Use --format ctranslate2 or the model folder itself, or tune with --extend-vocab false."
             )
+
+    def _write_transformers(self, folder: Path, dtype: str) -> None:
+        """The generation settings that it writes make transformers' greedy output equal ours."""
+        self._write_whole_tokenizer(folder)
         published, frame = self._spec.assets.generation, self.frame
         settings = {name: getattr(published, name) for name in _KEPT_SETTINGS}
         forced = frame.before_target[1:]
         vocabulary = self.tokenizers.target.vocabulary
-        banned = [index for index in (*vocabulary.banned, *vocabulary.unknown_ids) if index not in forced]
+        banned = [
+            index for index in (*vocabulary.banned, *vocabulary.unknown_ids) if index not in (*forced, *self._ends)
+        ]
         if self.has_encoder:
             settings |= {
                 "decoder_start_token_id": frame.before_target[0],
@@ -115,7 +142,7 @@ class HfText(TextFamily):
             }
         self._network.generation_config = type(published)(
             **settings,
-            eos_token_id=frame.after_target[0],
+            eos_token_id=self._ends if self._ends[1:] else frame.after_target[0],
             suppress_tokens=banned or None,
             max_new_tokens=self.config.shape.max_lengths[1],
         )
@@ -125,9 +152,8 @@ class HfText(TextFamily):
     def _usage(self) -> list[str]:
         """What another program must add to each line."""
         text, lines = self._spec.text, []
-        head, tail = text.prompt.around_source(self._direction) if text.prompt else ("", "")
-        if head or tail:
-            lines.append(f"Give it each line as {head + '{source}' + tail!r}.")
+        if (template := text.prompt_for(self._direction).template) != SOURCE_PLACE:
+            lines.append(f"Give it each line as {template!r}.")
         codes = set(text.languages.values())
         for side, place, ids in (
             (0, "The source", (*self.frame.before_source, *self.frame.after_source)),
@@ -135,6 +161,8 @@ class HfText(TextFamily):
         ):
             tokens = (text.tokens[side][index] for index in ids)
             lines += [f"{place} has the language token {token}." for token in tokens if token in codes]
+        if self._ends[1:]:
+            lines.append(f"It ends with any of {[text.tokens[1][index] for index in self._ends]}.")
         return lines
 
     def _write_tokenizer(self, folder: Path) -> Any:
@@ -143,7 +171,7 @@ class HfText(TextFamily):
         old_rows = self._spec.assets.config.vocab_size
         settings = {}
         if hasattr(tokenizer, "src_lang"):
-            source, target = (model_code(code or "", text.languages) for code in self._direction)
+            source, target = (text.code_of(code or "") for code in self._direction)
             settings = {"src_lang": source, "tgt_lang": target}
         return write_tokenizer(tokenizer, text.tokens[0], old_rows, new, settings, folder)
 

@@ -11,6 +11,7 @@ from sockeye_like.device import cuda
 from sockeye_like.families.hf.module import AfterEncoder, HfModule
 from sockeye_like.families.hf.quirks import QUIRKS, quirks_of
 from sockeye_like.families.text.model import Decoding, beside_steps
+from sockeye_like.losses.cross_entropy import CappedLinear
 from sockeye_like.nn.fast_paths import copy_for_decoding
 
 _BIAS_NAME = "final_logits_bias"
@@ -36,6 +37,8 @@ class HfTextModel(HfModule):
             # The loss and the search apply the output layer alone.
             bias = getattr(network, _BIAS_NAME)[0].to(network.dtype)
             self.output.bias = nn.Parameter(bias, requires_grad=False)
+        if cap := getattr(config, "final_logit_softcapping", None):
+            self.output.__class__, self.output.cap = CappedLinear, cap
         embeddings = network.get_input_embeddings()
         for module in self.modules():
             if "Sinusoidal" in type(module).__name__:

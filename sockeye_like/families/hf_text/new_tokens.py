@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sockeye_like.data.text.prepared import PreparedCorpus
+from sockeye_like.families.hf.assets import resize
 from sockeye_like.tokenizers.alphabet import lookalike
 
 #: Unicode has no decomposition for these.
@@ -33,9 +34,7 @@ def grow(
     old, tokens = network.get_input_embeddings().num_embeddings, prepared.tokenizers.target.vocabulary.tokens
     if len(tokens) == old:
         return []
-    # Resizing ties the two matrices if the configuration says so, as Flan-T5's and mT5's wrongly do.
-    network.config.tie_word_embeddings = network.get_output_embeddings().weight is network.get_input_embeddings().weight
-    network.resize_token_embeddings(len(tokens), mean_resizing=False)
+    resize(network, len(tokens))
     matrices = list(
         dict.fromkeys(layer.weight for layer in (network.get_input_embeddings(), network.get_output_embeddings()))
     )

@@ -21,8 +21,9 @@ from sockeye_like.families.hf_text.model import in_their_layout
 from sockeye_like.families.text.family import TextConfig, TextTraits, TrainingInfo
 from sockeye_like.families.text.model import PlainShape
 from sockeye_like.storage.model_dir import PRETRAINED, Export, ModelDir
-from sockeye_like.tokenizers.hf import HfTokenizers, Prompt
-from sockeye_like.tokenizers.options import LanguageOptions
+from sockeye_like.tokenizers.hf import HfTokenizers
+from sockeye_like.tokenizers.options import SOURCE_PLACE, LanguageOptions
+from sockeye_like.tokenizers.prompts import MESSAGES, TARGET_TOKEN, TERMS, Prompt
 from sockeye_like.tokenizers.tokenizer import Frame
 from sockeye_like.tokenizers.vocabulary import read_tokens, vocabulary_name
 
@@ -63,6 +64,7 @@ class HfTextSpec:
                 prompt=added["prompt"] and Prompt(**added["prompt"]),
                 new_languages=list(added["new_languages"]),
                 is_extended=bool(added["is_extended"]),
+                by_variant=bool(added["by_variant"]),
             )
             seldom_read = str(added["seldom_read"])
         return cls(source, assets, text, len(text.tokens[0]), TrainingInfo.read(source), seldom_read)
@@ -73,10 +75,11 @@ class HfTextSpec:
         """The files of a model folder, other than its vocabularies and weights."""
         prompt = self.text.prompt
         added = {
-            "prompt": prompt and dataclasses.asdict(prompt),
+            "prompt": prompt and dataclasses.asdict(prompt) | {"fields": list(prompt.fields)},
             "new_languages": list(self.text.new_languages),
             "is_extended": self.text.is_extended,
             "seldom_read": self.seldom_read,
+            "by_variant": self.text.by_variant,
         }
         return pretrained_files("translation" if prompt else "lm", {**origin, **added}, training.to_config(), published)
 
@@ -86,7 +89,9 @@ class HfTextSpec:
 
     def load_network(self, dtype: torch.dtype = torch.float32, checkpoint: int | None = None) -> Any:
         """transformers' module on the CPU, in evaluation mode, with any adapters merged."""
-        if self.source.exported_for == "transformers" or (self.source.is_published and not self.source.export):
+        if self.source.exported_for in ("transformers", "peft") or (
+            self.source.is_published and not self.source.export
+        ):
             return self.assets.load_network(self.source, dtype, self.rows)
         weights, path = stored_weights(self.source, checkpoint)
         return self.assets.network_with(in_their_layout(weights), self.rows, dtype, path)
@@ -104,13 +109,13 @@ class HfTextSpec:
         if self.training:
             trained = self.training.languages
             chat = options.chat_template if options.given("chat_template") else trained.chat_template
-            options = dataclasses.replace(options, prompt=options.prompt or trained.prompt, chat_template=chat)
-            if (options.prompt, options.chat_template) != (trained.prompt, trained.chat_template):
+            texts = {name: getattr(options, name) or getattr(trained, name) for name in ("prompt", "system_prompt")}
+            options = dataclasses.replace(options, **texts, chat_template=chat)
+            if (*texts.values(), chat) != (trained.prompt, trained.system_prompt, trained.chat_template):
                 prompt = None
         if translates and not prompt:
-            prompt = Prompt.choose(
-                options, self.assets.tokenizer, self.quirks.prompt if config.is_encoder_decoder else None
-            )
+            default = f"{TARGET_TOKEN} {SOURCE_PLACE}" if self.text.reads_language_as_text else self.quirks.prompt
+            prompt = Prompt.choose(options, self.assets.tokenizer, default if config.is_encoder_decoder else None)
         return dataclasses.replace(self, text=dataclasses.replace(self.text, prompt=prompt if translates else None))
 
     def for_corpus(self, languages: LanguageOptions, task: str, extend: bool | None) -> "HfTextSpec":
@@ -125,6 +130,11 @@ class HfTextSpec:
             text = text.extended(languages.directions if extend else ())
         for direction in languages.directions:
             text.frame(direction)
+        # A corpus is encoded once, and only the frame around it differs by direction.
+        if len({(prompt.sections[1], prompt.system) for prompt in map(text.prompt_for, languages.directions)}) > 1:
+            raise UserError(
+                "With several directions, name the languages before the prompt's first field or after its last."
+            )
         return dataclasses.replace(prompted, text=text)
 
     def direction(self, options: LanguageOptions) -> Direction:
@@ -156,12 +166,16 @@ class HfTextSpec:
         if min(capacity[not self.text.prompt :]) < 1:
             raise UserError(f"The prompt leaves no room in this model's {positions} positions. Shorten it.")
         first, second = (min(most, max(seen, _USUAL_LENGTH)) for most, seen in zip(capacity, trained, strict=True))
-        ratio = training.length_ratio if training and trained[0] else _ANY_LENGTH_RATIO
+        fields = self.text.prompt.fields if self.text.prompt else ()
+        ratio = training.length_ratio if training and trained[0] and not fields else _ANY_LENGTH_RATIO
         # A published model may as well summarize or answer, unless it is given a target language.
         traits = TextTraits(direction, False, bool(direction[1]) or self.quirks.always_translates)
         if training and trained[0]:
             traits = training.traits._replace(direction=direction) if any(direction) else training.traits
-        return TextConfig(PlainShape((first, second), capacity), ratio, traits._replace(seldom_read=self.seldom_read))
+        traits = traits._replace(seldom_read=self.seldom_read, takes_terms=traits.takes_terms and TERMS not in fields)
+        if MESSAGES in fields:
+            traits = traits._replace(is_translation=False)
+        return TextConfig(PlainShape((first, second), capacity), ratio, traits)
 
     def warnings(self, direction: Direction) -> list[str]:
         """Where a model's languages are not tokens, a wrong one would show only in its output."""
@@ -175,12 +189,12 @@ class HfTextSpec:
             is_fixed = self.text.prompt and not (self.text.prompt.names_languages or self.text.languages)
             known = list(map(list, self.training.languages.directions)) if is_fixed else []
         if not known or any(_fits(direction, pair) for pair in known):
-            return []
+            return self.text.near_misses(direction)
         return [f"The model was trained on {describe_directions(known)}, not on {describe_directions([direction])}."]
 
     def dtype_warnings(self, dtype: str | None) -> list[str]:
         overflows = dtype == "float16" and self.quirks.overflows_float16
-        return ["T5 models overflow in float16. Use bfloat16 or float32."] * overflows
+        return ["This kind of model overflows in float16. Use bfloat16 or float32."] * overflows
 
 
 def _fits(wanted: Direction, known: Sequence[str | None]) -> bool:

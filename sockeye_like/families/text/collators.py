@@ -41,6 +41,20 @@ class PackedBatch(PairBatch):
     target_positions: Tensor
 
 
+@dataclass(frozen=True)
+class PreferenceBatch(PairBatch):
+    """After the rows of the pairs come those of their rejected targets. `places` and `labels` are the former's."""
+
+    rejected_places: Tensor
+    rejected_labels: Tensor
+    #: For each of the labels, and then of the rejected ones: its pair
+    pairs: Tensor
+    #: (pairs,)
+    has_rejected: Tensor
+    #: The mean number of labels of a pair, in the whole batch that these rows belong to
+    tokens_a_pair: Tensor
+
+
 class Padding(NamedTuple):
     source_id: int
     #: The most positions that a row may have
@@ -180,6 +194,43 @@ def resplit_layout(
         return collator.batch(ParallelCorpus(*sides), np.arange(len(rows)))
 
     return Layout(None, load_rows)
+
+
+def preference_layout(
+    corpus: ParallelCorpus, collator: Collator, source_pad: int, examples: Integers, seed: str | None
+) -> Layout:
+    """Nothing is random, so the seed plays no part."""
+    assert corpus.rejected
+    others = ParallelCorpus(corpus.source, corpus.rejected)
+    lengths, has_rejected = collator.lengths(corpus, examples), corpus.rejected.lengths[examples] > 0
+    widths = np.maximum(lengths.padded, collator.lengths(others, examples).padded).astype(np.int64) * (1 + has_rejected)
+
+    def load_rows(places: Integers) -> PreferenceBatch:
+        rows, wanted = examples[places], has_rejected[places]
+        first = collator.batch(corpus, rows)
+        # A batch has at least one row, which is then left out.
+        second, count = collator.batch(others, rows[wanted]) if wanted.any() else first, int(wanted.sum())
+        width, kept = max(first.target.size(1), second.target.size(1)), len(second.places) * bool(count)
+        (own_rows, own), (other_rows, other) = (
+            (part.places // part.target.size(1), part.places % part.target.size(1)) for part in (first, second)
+        )
+        return PreferenceBatch(
+            torch.cat((first.source, widened(second.source[:count], first.source.size(1), source_pad))),
+            torch.cat((widened(first.target, width, 0), widened(second.target[:count], width, 0))),
+            own_rows * width + own,
+            first.labels,
+            ((len(rows) + other_rows) * width + other)[:kept],
+            second.labels[0, :kept],
+            torch.cat((own_rows, torch.from_numpy(np.flatnonzero(wanted))[other_rows[:kept]])),
+            torch.from_numpy(wanted),
+            torch.tensor(lengths.counted.mean(), dtype=torch.float32),
+        )
+
+    return Layout(widths, load_rows)
+
+
+def widened(tokens: Tensor, width: int, pad: int) -> Tensor:
+    return torch.nn.functional.pad(tokens, (0, 0, 0, width - tokens.size(1)), value=pad)
 
 
 def packed_layout(

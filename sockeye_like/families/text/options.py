@@ -35,6 +35,14 @@ VOCABULARY_REQUIREMENTS: Requirements = {
     )
 }
 _FROM_THE_TEACHER = (*(name for name in SUPERSEDED if name in options_of(CorpusOptions)), "num_words", "word_min_count")
+_NOT_WITH_PREFERENCES = (
+    "r_drop",
+    "teacher_model",
+    "sampled_softmax",
+    "subword_sampling",
+    "length_task",
+    "neural_vocab_selection",
+)
 _SWITCHES, _SIZES = kinds.several(kinds.SWITCH), kinds.several(kinds.integer(1))
 _WAYS = kinds.several(kinds.choice("sum", "average", "concat"))
 _COMBINE = "How each factor's embedding is combined with the word's."
@@ -72,6 +80,15 @@ class SoftmaxOptions(Options):
         kinds.integer(0),
         "Train the output layer on a batch's own tokens and this many random others, which is faster on a CPU.",
         change=Change.ON_RESUME,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreferenceOptions(Options):
+    """Preferences."""
+
+    preference_beta: float = option(
+        0.1, kinds.POSITIVE, "The scale of the margin between the log-probabilities of a target and its rejected one."
     )
 
 
@@ -195,6 +212,7 @@ class TextSettings(SequenceSettings):
     factors: FactorModelOptions = group(FactorModelOptions)
     model: ModelOptions = group(ModelOptions)
     softmax: SoftmaxOptions = group(SoftmaxOptions)
+    preference: PreferenceOptions = group(PreferenceOptions)
     selection: SelectionOptions = group(SelectionOptions)
     length: LengthTaskOptions = group(LengthTaskOptions)
     prepending: PrependingOptions = group(PrependingOptions)
@@ -205,6 +223,9 @@ class TextSettings(SequenceSettings):
         **VOCABULARY_REQUIREMENTS,
         **batch_requirements("batch_size"),
         "sampled_softmax": strictly(not_using("teacher_model")),
+        "preference_beta": using("preference_loss"),
+        ("label_smoothing", "label_smoothing_impl"): not_using("preference_loss"),
+        _NOT_WITH_PREFERENCES: strictly(not_using("preference_loss")),
         _FROM_THE_TEACHER: not_having(
             "the vocabulary of --teacher-model", lambda settings: settings.takes_vocabulary_of_teacher
         ),

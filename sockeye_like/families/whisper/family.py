@@ -42,7 +42,7 @@ class Whisper(HfSpeechFamily):
             self.units = WhisperTokens(assets.tokenizer, assets.generation, assets.config)
         except KeyError as error:
             raise UserError(f"The tokenizer of {assets.name} is not Whisper's: it lacks {error}.") from error
-        given = self.languages.source_lang
+        given = self.languages.source_lang or (assets.stated_languages if source.is_published else ())
         #: The language that is given, or else the one that it was tuned on
         self.language: str | None = self.units.language(given[0]) if given else source.config.get("source_lang")
 
@@ -87,6 +87,11 @@ class Whisper(HfSpeechFamily):
         self.refuse_language_flags()
         network, tokens = self.network(), self.units
         network.generation_config = generation = self.assets.generation
+        generation.alignment_heads = list(map(list, self.assets.alignment_heads))
+        # Older and tuned models lack these settings, without which no other program can run them.
+        for name, value in tokens.generation_settings().items():
+            if getattr(generation, name, None) is None:
+                setattr(generation, name, value)
         if not self.source.is_published:
             # It has learned to end at once on silence. As published that is forbidden, so it would write a word.
             generation.begin_suppress_tokens = [token for token in tokens.banned_first if token != tokens.end]

@@ -10,6 +10,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from sockeye_like.families.hf.assets import place_of, read_generation, read_tokenizer
 from sockeye_like.families.hf.module import AfterEncoder, HfModule
@@ -89,10 +90,17 @@ class WhisperAssets(HfSpeechAssets):
         return cls(name, config, read_generation(folder, name, config), read_tokenizer(folder, name), extractor)
 
     @property
+    def stated_languages(self) -> list[str]:
+        """The one that its generation settings name, if any. They spell it as de, <|de|> or german."""
+        name = str(getattr(self.generation, "language", None) or "").strip("<|>").lower()
+        return [TO_LANGUAGE_CODE.get(name, name)] if name else []
+
+    @property
     def alignment_heads(self) -> Sequence[Sequence[int]]:
         """The attention heads that follow the sound. Where they are unknown, all those of the decoder's upper half."""
         layers, heads = self.config.decoder_layers, self.config.decoder_attention_heads
-        named = [pair for pair in getattr(self.generation, "alignment_heads", None) or () if pair[0] < layers]
+        stated = getattr(self.generation, "alignment_heads", None) or ()
+        named = [pair for pair in stated if pair[0] < layers and pair[1] < heads]
         return named or list(itertools.product(range(layers // 2, layers), range(heads)))
 
     def log_mel(self, sounds: Sequence[NDArray[Any]], samples: int) -> Tensor:

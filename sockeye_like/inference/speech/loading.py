@@ -26,7 +26,7 @@ class SpeechInference(Inference):
     def __init__(self, options: EngineOptions, device: torch.device) -> None:
         if options.lm:
             raise UserError("A speech model takes its lm in transcribe.")
-        if flags := options.changed("target_lang", "prompt", "chat_template", "restrict_lexicon"):
+        if flags := options.changed("target_lang", "prompt", "system_prompt", "chat_template", "restrict_lexicon"):
             raise UserError(f"This speech model takes no {' or '.join(flags)}.")
         other_type = options.dtype not in (None, "float32")
         if len(options.models) > 1 or options.changed("engine", "ensemble_mode") or other_type:

@@ -11,6 +11,8 @@ from sockeye_like.inference.text.engine import Engine
 
 #: Larger batches are no faster. A GPU's figure is an estimate.
 _ON_A_CPU, _ON_A_GPU = 64, 256
+#: With a wider beam, or more samples, a batch has fewer sentences.
+_USUAL_BEAM = 10
 #: A CPU's cores share a few lines out, if there are so many for each.
 _LEAST_SHARE = 8
 #: A step costs about as much as so many sentences add to it.
@@ -33,7 +35,8 @@ def batches_of(
 ) -> Iterator[slice]:
     """`positions` has the most that each sentence's input and output may take together. The longest come first."""
     device, count, start = engine.device, len(positions), 0
-    most, cores = given_size or fastest_batch_size(device), 1 if cuda.is_gpu(device) else torch.get_num_threads()
+    fastest = max(1, fastest_batch_size(device) * _USUAL_BEAM // max(_USUAL_BEAM, beam_size))
+    most, cores = given_size or fastest, 1 if cuda.is_gpu(device) else torch.get_num_threads()
     shares = min(cores, count // _LEAST_SHARE)
     ends = _even_shares(positions, shares) if shares > 1 and count <= shares * most else [count]
     while start < count:

@@ -148,13 +148,14 @@ class CTranslate2Engine:
         """Start the search. Returns a future for each line."""
         encoded, given = zip(*map(self._with_frame, sources, (request.prefix for request in requests)), strict=True)
         limit, forced = min(requests[0].limit, self._positions), self._frame.before_target[1:]
+        banned = [index for index in (*search.banned, *self._blocked) if index not in search.other_ends]
         shared = {
             "beam_size": search.beam_size,
             # Some may turn out to be the same.
             "num_hypotheses": search.beam_size if search.nbest > 1 else 1,
             "length_penalty": search.penalties.alpha,
-            "suppress_sequences": [[self._target.tokens[index]] for index in (*search.banned, *self._blocked)],
-            "end_token": [search.end],
+            "suppress_sequences": [[self._target.tokens[index]] for index in banned],
+            "end_token": [search.end, *search.other_ends],
             "return_scores": True,
             "max_batch_size": share,
             "asynchronous": True,
@@ -194,7 +195,7 @@ class CTranslate2Engine:
 
 def _refuse_what_it_lacks(search: Search) -> None:
     asked = {
-        "--sample": search.sampling,
+        "--mbr" if search.sampling and search.sampling.epsilon else "--sample": search.sampling,
         "--length-penalty-beta": search.penalties.beta,
         "--brevity-penalty-type": search.penalties.brevity_weight,
         "--beam-search-stop first": search.stop_at_first,

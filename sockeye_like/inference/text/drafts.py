@@ -16,6 +16,7 @@ from sockeye_like.inference.text.restoring import as_written, restored, word_ali
 from sockeye_like.inference.text.translator import Translator
 from sockeye_like.metrics.checks import faults_of
 from sockeye_like.tokenizers.markup import SpanKind
+from sockeye_like.tokenizers.prompts import PREVIOUS, TERMS, as_previous, listed_terms
 from sockeye_like.tokenizers.sentences import Sentence
 from sockeye_like.tokenizers.spans import blanked, placeholder
 from sockeye_like.tokenizers.splitters import join_marked_subwords
@@ -54,18 +55,25 @@ class Drafter:
         self.translator, self.options = translator, options
         size = options.beam_size if options.sample is not None else max(_LEAST_SECOND_BEAM, options.beam_size)
         #: For a search that gives many hypotheses to choose from
-        self.wider = dataclasses.replace(options, greedy=False, beam_size=size, nbest_size=size, beam_search_stop="all")
+        self.wider = dataclasses.replace(
+            options, greedy=False, mbr=None, beam_size=size, nbest_size=size, beam_search_stop="all"
+        )
         self._protects, self._at_each_step, self._language = protects, at_each_step, translator.traits.direction[0]
         # A model that corrects or rephrases within one language may be right to change nothing.
         self._may_copy = len({plain_code(code) for code in translator.traits.direction if code}) < 2
 
-    def draft(self, sentence: Sentence, line: Request, part: int, glossary: Glossary | None) -> Draft:
+    def draft(self, sentences: Sequence[Sentence], line: Request, part: int, glossary: Glossary | None) -> Draft:
         """A model that can spell the spans gets them as they are, since it may have been trained on their like."""
-        request = dataclasses.replace(line, text=sentence.original, part=part, constraints=(), avoid=())
+        sentence, fields = sentences[part], dict(line.fields)
+        found = glossary.terms_in(sentence.masked, self._language) if glossary else []
+        if found:
+            fields[TERMS] = listed_terms((sentence.masked[start:end], term) for start, end, term in found)
+        if part:
+            fields[PREVIOUS] = as_previous(sentences[part - 1].original)
+        request = dataclasses.replace(line, text=sentence.original, part=part, constraints=(), avoid=(), fields=fields)
         if part and not line.use_target_prefix_all_chunks:
             request = dataclasses.replace(request, target_prefix="")
-        terms = [term.translation for term in glossary.terms_in(sentence.masked, self._language)] if glossary else []
-        draft = Draft(sentence, request, glossary, list(dict.fromkeys(terms)))
+        draft = Draft(sentence, request, glossary, list(dict.fromkeys(term.translation for term in found)))
         alphabet, can_recase = (
             self.translator.alphabet,
             self._protects and not (line.target_prefix or line.constraints or line.avoid),

@@ -10,6 +10,7 @@ import torch
 from sockeye_like.config.options import Options
 from sockeye_like.config.reading import settings_from
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.protocols import Metric
 from sockeye_like.core.results import Translation
 from sockeye_like.device import cuda
 from sockeye_like.families.family import LoadOptions, languages_of
@@ -24,7 +25,7 @@ from sockeye_like.inference.text.ctranslate2_engine import CTranslate2Engine, ch
 from sockeye_like.inference.text.engine import Engine
 from sockeye_like.inference.text.glossary import Glossary
 from sockeye_like.inference.text.pipeline import Pipeline
-from sockeye_like.inference.text.requests import Request, parse_request
+from sockeye_like.inference.text.requests import Request, parse_request, with_fields
 from sockeye_like.inference.text.scorer import pair_as_row, score_rows
 from sockeye_like.inference.text.shortlists import Lexicon
 from sockeye_like.inference.text.torch_engine import TorchEngine
@@ -33,6 +34,7 @@ from sockeye_like.nn.number_types import in_number_type
 from sockeye_like.storage.model_dir import SHORTLIST_NAME, ModelDir
 from sockeye_like.tokenizers.markup import in_fences
 from sockeye_like.tokenizers.options import LanguageOptions
+from sockeye_like.tokenizers.prompts import Documents
 from sockeye_like.tokenizers.tokenizer import Frame
 from sockeye_like.tokenizers.unknown import UnknownTokens
 
@@ -58,19 +60,22 @@ class TextInference(Inference):
     def nbest(
         self, lines: list[str], size: int, target_prefixes: list[str], search: Mapping[str, Any]
     ) -> list[list[Translation]]:
-        defaults = {"nbest_size": size} | ({"beam_size": size} if size > 5 else {})
+        defaults = {"nbest_size": size} | ({"beam_size": size} if size > 5 and not search.get("mbr") else {})
         search, requests = dict(search), []
         glossary = Glossary.of(search.pop("glossary")) if isinstance(search.get("glossary"), Mapping) else None
         names = "constraints", "avoid", *(["glossary"] if isinstance(search.get("glossary"), list) else ())
         columns = {name: column for name in names if (column := search.pop(name, None))}
-        for line, ((text, is_code), prefix) in enumerate(zip(in_fences(lines), target_prefixes, strict=True), 1):
+        filled, metric = self._with_fields(lines, search.pop("fields", None)), search.pop("mbr_metric", None)
+        if metric is not None and not (isinstance(metric, Metric) and search.get("mbr")):
+            raise UserError("mbr_metric takes a Metric, and needs mbr, the number of samples.")
+        for request, (_, is_code), prefix in zip(filled, in_fences(lines), target_prefixes, strict=True):
             try:
-                own = {name: column[line - 1] for name, column in columns.items()}
-                request = Request(text, line, target_prefix=prefix, is_code=is_code, **own)
+                own = {name: column[request.line - 1] for name, column in columns.items()}
+                request = dataclasses.replace(request, target_prefix=prefix, is_code=is_code, **own)
                 requests.append(parse_request(request, self._translator.shape))
             except ValueError as error:
-                raise UserError(f"Line {line}: {error}.") from error
-        options = _noted(settings_from(SearchOptions, {**defaults, **search}))
+                raise UserError(f"Line {request.line}: {error}.") from error
+        options = dataclasses.replace(_noted(settings_from(SearchOptions, {**defaults, **search})), mbr_metric=metric)
         pipeline = Pipeline(self._translator, options, glossary)
         try:
             return pipeline.translate(requests)
@@ -81,13 +86,32 @@ class TextInference(Inference):
         translator = self._translator
         if translator.shape.has_source == (targets is None):
             raise UserError("A translation model scores sources and targets, and a language model one list of lines.")
-        pairs = [("", line) for line in sources] if targets is None else list(zip(sources, targets, strict=True))
-        rows = [pair_as_row(translator, *pair, line) for line, pair in enumerate(pairs, 1)]
+        sources, targets, scoring = (
+            *(([""] * len(sources), sources) if targets is None else (sources, targets)),
+            dict(scoring),
+        )
+        requests = self._with_fields(sources, scoring.pop("fields", None))
+        rows = [pair_as_row(translator, *pair) for pair in zip(requests, targets, strict=True)]
         unknown = UnknownTokens(), UnknownTokens()
         scored = score_rows(translator, rows, _noted(settings_from(ScoringOptions, scoring)), unknown)
         unknown[0].report("The source")
         unknown[1].report("The target")
         return [result.cost for result in scored]
+
+    def _with_fields(self, lines: Sequence[str], fields: Any) -> list[Request]:
+        """`fields` are a dict for all lines, or one for each."""
+        each = fields if isinstance(fields, list | tuple) else [fields or {}] * len(lines)
+        if len(each) != len(lines) or not all(isinstance(given, Mapping) for given in each):
+            raise UserError(f"fields takes a dict, or a dict for each of the {len(lines)} lines.")
+        if any(each) and not self._translator.fields:
+            raise UserError("This model's prompt has no fields. load takes another prompt.")
+        requests, documents = list[Request](), Documents()
+        for line, (text, given) in enumerate(zip(lines, each, strict=True), 1):
+            try:
+                requests.append(with_fields(Request(text, line), given, self._translator.fields, documents))
+            except ValueError as error:
+                raise UserError(f"Line {line}: {error}.") from error
+        return requests
 
 
 def read_model(name: str, languages: LanguageOptions, checkpoint: int | None = None) -> TextFamily:
@@ -190,5 +214,5 @@ def _lexicons(options: EngineOptions, model: TextFamily) -> dict[str, Lexicon]:
     return {name: read_lexicon(path, model, options.restrict_lexicon_topk) for name, path in options.lexicons.items()}
 
 
-def _kind(member: TextFamily) -> tuple[bool, set[str], Frame]:
-    return member.config.shape.has_source, set(member.config.shape.tags), member.frame
+def _kind(member: TextFamily) -> tuple[bool, set[str], Frame, Sequence[str]]:
+    return member.config.shape.has_source, set(member.config.shape.tags), member.frame, member.tokenizers.source.fields

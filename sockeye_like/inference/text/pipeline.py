@@ -46,7 +46,8 @@ class Pipeline:
         if not translator.engine.can_select and (flags := options.changed("nvs_thresh")):
             logger.info("%s: no effect without vocabulary selection, which needs the torch engine.", *flags)
         # A sentence that is translated twice gets the same random numbers.
-        options = dataclasses.replace(options, seed=secrets.randbits(64) if options.seed is None else options.seed)
+        if options.seed is None:
+            options = dataclasses.replace(options, seed=0 if options.mbr else secrets.randbits(64))
         segmenter = Segmenter(translator, text, glossary)
         retries = (translator.translates_raw_text and options.sample is None) if text.retry is None else text.retry
         self._retrier = Retrier(segmenter, Drafter(translator, options, segmenter.protects, at_each_step), retries)
@@ -58,7 +59,9 @@ class Pipeline:
     ) -> list[list[Translation]]:
         """The best translations of each parsed request. If some have none, `LinesFailed` holds the others."""
         if not self._retrier.can_constrain and any(request.constraints or request.avoid for request in requests):
-            raise UserError('"constraints" and "avoid" cannot be used with --sample, or with --engine ctranslate2.')
+            raise UserError(
+                '"constraints" and "avoid" cannot be used with --sample or --mbr, or with --engine ctranslate2.'
+            )
         if not self._translator.shape.has_source and any(request.glossary for request in requests):
             raise UserError(_NO_GLOSSARY)
         if self.protects:

@@ -11,6 +11,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import IN_WORD, unspaced_characters
 from sockeye_like.families.text.model import TextShape
 from sockeye_like.storage.lines import is_blank, split_tokens
+from sockeye_like.tokenizers.prompts import DOCUMENT, MESSAGES, Documents, Fields, field_text, turns_of
 from sockeye_like.tokenizers.splitters import Pretokenized, join_marked_subwords
 from sockeye_like.tokenizers.tokenizer import Tokenizer, split_tag
 
@@ -45,6 +46,8 @@ class Request:
     restrict_lexicon: str = ""
     #: Terms of its own, which go before those of the whole input
     glossary: Mapping[str, str] | None = None
+    #: The values for the prompt
+    fields: Fields = dataclasses.field(default_factory=dict)
     #: Patterns of further spans
     protected: Sequence[str] = ()
     is_html: bool = False
@@ -99,6 +102,24 @@ class Phrases:
 
     def _words(self, text: str) -> str:
         return join_marked_subwords(text) if self._is_tokenized else text
+
+
+def with_fields(request: Request, given: Mapping[str, object], wanted: Sequence[str], documents: Documents) -> Request:
+    """Takes the prompt's fields from what is `given` beside a line. Raises ValueError, with the cause.
+
+    Without a text, the last of the messages is the text. `documents` must be given each line in its turn.
+    """
+    if not wanted:
+        return request
+    values = {name: given[name] for name in (*wanted, DOCUMENT) if given.get(name) is not None}
+    if MESSAGES in values and is_blank(request.text):
+        turns = turns_of(values[MESSAGES])
+        if not turns or turns[-1][0] != "user":
+            raise ValueError(f'the last of the "{MESSAGES}" must be the user\'s')
+        request = dataclasses.replace(request, text=turns[-1][1])
+        values[MESSAGES] = [{"role": role, "content": content} for role, content in turns[:-1]]
+    fields = documents.with_previous(request.text, {name: field_text(name, value) for name, value in values.items()})
+    return dataclasses.replace(request, fields=fields)
 
 
 def parse_request(request: Request, shape: TextShape) -> Request:

@@ -31,7 +31,9 @@ class Retrier:
         """Terms are enforced whether or not it `retries`."""
         self._segmenter, self._drafter, self._retries = segmenter, drafter, retries
         self._options, self._translator = drafter.options, drafter.translator
-        self.can_constrain = self._options.sample is None and self._translator.engine.can_constrain
+        self.can_constrain = (
+            self._options.sample is None and not self._options.mbr and self._translator.engine.can_constrain
+        )
 
     def translate(self, requests: Sequence[Request], after_each_batch: Callable[[float], object]) -> list[Outcome]:
         remedies: list[_Remedy] = [
@@ -65,8 +67,8 @@ class Retrier:
         for index, request in enumerate(requests):
             try:
                 lines[index], glossary = segment(request), self._segmenter.glossary_of(request)
-                parts = enumerate(lines[index].sentences)
-                drafts[index] = [drafter.draft(sentence, request, part, glossary) for part, sentence in parts]
+                sentences = lines[index].sentences
+                drafts[index] = [drafter.draft(sentences, request, part, glossary) for part in range(len(sentences))]
             except UserError as error:
                 outcomes[index] = error
         every = list(itertools.chain.from_iterable(drafts.values()))
@@ -159,6 +161,8 @@ class Retrier:
                     faults=all_faults(part.faults for part in parts),
                 )
             )
+        if self._options.mbr:
+            return translations
         return sorted(translations, key=lambda joined: (self._retries and _weight(joined.faults), joined.score))
 
 

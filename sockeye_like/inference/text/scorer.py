@@ -13,8 +13,9 @@ from sockeye_like.data.text.parallel_text import Row, with_tag_on_target
 from sockeye_like.device.memory import explaining_out_of_memory
 from sockeye_like.inference.options import ScoringOptions
 from sockeye_like.inference.text.engine import Line
-from sockeye_like.inference.text.requests import check_tag, split_factors
+from sockeye_like.inference.text.requests import Request, check_tag, split_factors
 from sockeye_like.inference.text.translator import Translator
+from sockeye_like.tokenizers.options import SIDES
 from sockeye_like.tokenizers.tokenizer import split_tag
 from sockeye_like.tokenizers.unknown import UnknownTokens
 from sockeye_like.tokenizers.vocabulary import Vocabulary
@@ -35,13 +36,16 @@ class Scored:
     tokens: int = 0
 
 
-def pair_as_row(translator: Translator, source: str, target: str, line: int) -> Row:
+def pair_as_row(translator: Translator, request: Request, target: str) -> Row:
     """The row of a pair whose factors and tag are written in its two lines."""
+    source, line = request.text, request.line
     if translator.tag_side:
         return with_tag_on_target(source, target, translator.tag_side)
     try:
+        if translator.fields:
+            return translator.row_of(request, target)
         sources, targets = map(split_factors, (source, target), translator.tokenizers.factor_counts)
-    except ValueError as error:
+    except (ValueError, UserError) as error:
         raise UserError(f"Line {line}: {error}.") from error
     return sources[0], targets[0], *sources[1:], *targets[1:]
 
@@ -91,8 +95,9 @@ def _encoded(
             check_tag(split_tag(row[1])[0], shape)
     except ValueError as error:
         raise UserError(f"Line {line}: {error}.") from error
-    for side, (name, split) in enumerate((("source", splitter.split_source), ("target", splitter.split_target))):
-        tokens = [split(row[column]) for column in splitter.columns[side]]
+    for side, name in enumerate(SIDES):
+        words = splitter.split_target(row[1]) if side else splitter.split_source(row)
+        tokens = [words, *(splitter.splitters[side].split(row[column]) for column in splitter.columns[side][1:])]
         ids = list(map(Vocabulary.encode, tokenizers.vocabularies[side], tokens))
         unknown[side].add(line, tokens[0], tokenizers[side].vocabulary)
         most = min(shape.capacity[side], MAX_SCORED_TOKENS) if shape.capacity else MAX_SCORED_TOKENS

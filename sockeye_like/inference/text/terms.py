@@ -106,7 +106,7 @@ def _insertions(drafter: Drafter, start: _Candidate) -> Iterator[Draft]:
     without = dataclasses.replace(shown, text=shown.text[: term.start] + shown.text[term.end :])
     if not (rows := translator.token_log_probabilities([(shown, tokens), (without, tokens)])):
         return
-    losses = np.add.reduceat(np.subtract(*rows), list(tokens_before.values()))
+    losses = np.add.reduceat(np.subtract(rows[0], rows[1]), list(tokens_before.values()))
     if losses.max() > _LEAST_LOSS:
         scores = {place: loss for place, loss in zip(places, losses, strict=True) if loss > losses.max() / 2}
     else:

@@ -19,11 +19,14 @@ from sockeye_like.families.text.model import TextShape
 from sockeye_like.inference.options import PenaltyOptions, SearchOptions
 from sockeye_like.inference.text.batch_sizes import batches_of
 from sockeye_like.inference.text.engine import Engine, EngineHypothesis, Line
+from sockeye_like.inference.text.mbr import by_consensus
 from sockeye_like.inference.text.requests import Phrases, Request
 from sockeye_like.search.beam import Penalties, Sampling, Search, SearchRequest
 from sockeye_like.search.constrained import LEAST_BEAM_SIZE
 from sockeye_like.storage.lines import in_chunks
 from sockeye_like.tokenizers.alphabet import Alphabet
+from sockeye_like.tokenizers.prompts import MESSAGES, PREVIOUS, TERMS
+from sockeye_like.tokenizers.splitters import join_marked_subwords
 from sockeye_like.tokenizers.tokenizer import Tokenizers
 from sockeye_like.tokenizers.unknown import UnknownTokens
 
@@ -32,6 +35,8 @@ logger = logging.getLogger(__name__)
 _SMALLER_SEARCH = "Lower --batch-size, --beam-size or --max-output-length."
 #: A pretrained model may spell one word of another language with many tokens.
 _SPARE_TOKENS = 10
+#: For MBR, after Freitag et al. (2023)
+_EPSILON = 0.02
 _SENTENCES_SCORED_AT_ONCE, _MOST_TOKENS_SCORED = 32, 600
 
 
@@ -54,7 +59,7 @@ class Translator:
         self.engine = engine
         self.tokenizers, self.alphabet = tokenizers, Alphabet(tokenizers.source, configs[0].traits.seldom_read)
         self.shape, self.tag_side = configs[0].shape, configs[0].language_tag
-        self.traits = configs[0].traits
+        self.traits, self.fields = configs[0].traits, tokenizers.source.fields
         self.max_lengths = tuple(min(config.shape.max_lengths[side] for config in configs) for side in (0, 1))
         self.translates_raw_text = tokenizers.takes_raw_text and self.shape.has_source and self.traits.is_translation
         self._length_ratios = [config.length_ratio for config in configs]
@@ -90,7 +95,12 @@ class Translator:
                     f"no translation within the length limit has {list(request.constraints)} and avoids "
                     f"{list(request.avoid)}. Raise --max-output-length, or ask for less"
                 )
-            results.append(errors.get(index) or self._joined(line, hypotheses, search, options))
+            found = errors.get(index) or self._joined(line, hypotheses, search, options)
+            if options.mbr and isinstance(found, list):
+                whole = str if self.tokenizers.takes_raw_text else join_marked_subwords
+                order = by_consensus([whole(sample.text) for sample in found], whole(request.text), options.mbr_metric)
+                found = [found[place] for place in order[: options.nbest_size]]
+            results.append(found)
         return results
 
     def phrase_fits(
@@ -115,8 +125,9 @@ class Translator:
 
     def token_log_probabilities(self, pairs: Sequence[tuple[Request, Sequence[str]]]) -> list[list[float]]:
         """For each request and target, those of its tokens and of its end. If any is too long, there are none."""
-        source, target = self.tokenizers
-        sources = [source.encode(" ".join(f"{request.source_prefix} {request.text}".split())) for request, _ in pairs]
+        texts = (" ".join(f"{request.source_prefix} {request.text}".split()) for request, _ in pairs)
+        sources = [self._encoded(text, request) for text, (request, _) in zip(texts, pairs, strict=True)]
+        target = self.tokenizers.target
         targets = [[target.vocabulary.encode([*filter(None, [request.tag]), *tokens])] for request, tokens in pairs]
         limits = self.max_lengths[0], self.shape.capacity[1] if self.shape.capacity else _MOST_TOKENS_SCORED
         if any(len(line[0]) > limit for lines, limit in zip((sources, targets), limits, strict=True) for line in lines):
@@ -204,24 +215,48 @@ class Translator:
         target = self.tokenizers.target
         banned = [*target.vocabulary.banned, *target.vocabulary.encode(self.shape.tags)]
         prevents_unknown = not options.strip_unknown_words if options.prevent_unk is None else options.prevent_unk
+        sampling = None if options.sample is None else Sampling(options.sample, options.temperature, options.top_p)
         return Search(
             start=target.special.start,
             end=target.special.end,
             banned=[*banned, *target.vocabulary.unknown_ids] if prevents_unknown else banned,
-            beam_size=1 if options.greedy else options.beam_size,
-            nbest=options.nbest_size,
+            beam_size=options.hypotheses,
+            nbest=options.mbr or options.nbest_size,
             penalties=self.penalties(options.penalties),
             stop_at_first=options.beam_search_stop == "first",
-            sampling=None if options.sample is None else Sampling(options.sample, options.temperature, options.top_p),
+            sampling=Sampling(epsilon=_EPSILON) if options.mbr else sampling,
             selection_threshold=None if options.skip_nvs else options.nvs_thresh,
+            other_ends=target.vocabulary.other_ends,
         )
 
+    def row_of(self, request: Request, target: str = "") -> tuple[str, ...]:
+        """As in a corpus. A line may do without the fields that the program fills."""
+        fields = {TERMS: "", PREVIOUS: "", MESSAGES: "[]", **request.fields}
+        if missing := [name for name in self.fields if name not in fields]:
+            raise UserError(f'it has no "{missing[0]}", which the prompt needs')
+        return request.text, target, *map(fields.__getitem__, self.fields)
+
+    def _encoded(self, text: str, request: Request) -> list[list[int]]:
+        source = self.tokenizers.source
+        if not (self.fields and text.strip()):
+            return source.encode(text, request.factors)
+        tokens = self.tokenizers.row_splitter(False).split_source((text, *self.row_of(request)[1:]))
+        return [source.vocabulary.encode(tokens)]
+
     def _pieces(self, request: Request, options: SearchOptions, seed: int) -> list[_Piece]:
-        ids = self.tokenizers.source.encode(request.text, request.factors)
+        if self.fields:
+            text = f"{request.source_prefix} {request.text}"
+            request = dataclasses.replace(request, text=text, source_prefix="")
+        ids = self._encoded(request.text, request)
         head = self.tokenizers.source.encode(request.source_prefix, request.source_prefix_factors)
         forced = self.tokenizers.target.encode(request.target_prefix, request.target_prefix_factors)
         (tag,) = self.tokenizers.target.vocabulary.encode([request.tag]) if request.tag else (None,)
         limit = min(self.max_lengths[0], options.max_input_length or self.max_lengths[0])
+        if self.fields and self.shape.capacity:
+            # A prompt cannot be cut into pieces.
+            limit = min(self.shape.capacity[0], options.max_input_length or self.shape.capacity[0])
+            if len(ids[0]) > limit:
+                raise UserError(f"with the prompt's fields it has {len(ids[0])} tokens, over the limit of {limit}")
         names = list(self.engine.lexicons)
         lexicon = names[0] if len(names) == 1 else request.restrict_lexicon or None
         if self.shape.capacity and head[0] and len(head[0]) >= self.shape.capacity[0]:
@@ -262,7 +297,7 @@ class Translator:
 
     def _output_limit(self, source_length: int, options: SearchOptions) -> int:
         """The most tokens of an output, the end symbol included."""
-        if options.max_output_length or not self.shape.has_source:
+        if options.max_output_length or not self.shape.has_source or MESSAGES in self.fields:
             return (options.max_output_length or self.max_lengths[1]) + 1
         mean, deviation = map(max, zip(*self._length_ratios, strict=True))
         deviations = options.max_output_length_num_stds

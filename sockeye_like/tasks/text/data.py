@@ -25,9 +25,10 @@ from sockeye_like.families.table import text_family
 from sockeye_like.families.text.family import TextBuilder
 from sockeye_like.families.text.options import TextSettings
 from sockeye_like.tasks.text.job import translation_job
-from sockeye_like.tasks.text.preparation import text_files
+from sockeye_like.tasks.text.preparation import languages_for, text_files, with_fields
 from sockeye_like.tasks.text.task import Teachers
 from sockeye_like.tokenizers.options import SIDES
+from sockeye_like.tokenizers.prompts import MESSAGES
 from sockeye_like.tokenizers.splitters import SUBWORD_MODEL_NAME, Subwords
 from sockeye_like.tokenizers.tokenizer import Tokenizers
 from sockeye_like.tokenizers.vocabulary import read_tokens, vocabulary_name
@@ -42,6 +43,7 @@ _SELECTING = (
     "end_of_prepending_tag",
     "cleaning",
     "term_augmentation",
+    "preference_loss",
 )
 _GIVEN_FILES = ("source_vocab", "target_vocab", "subword_model", "source_factor_vocabs", "target_factor_vocabs")
 
@@ -133,7 +135,11 @@ class TextDataModule:
             built = self._builder.build(prepared)
             info, is_temporary = prepared.info, settings.dry_run and not settings.prepared.prepared_data
             validation = self._validation or held_out_text(
-                folder, self._files.has_source, info.factor_counts, bool(info.recipe["language_tag"])
+                folder,
+                self._files.has_source,
+                info.factor_counts,
+                bool(info.recipe["language_tag"]),
+                info.recipe["fields"],
             )
             summary = info.summary(None if is_temporary else folder)
             yield translation_job(settings, prepared, self._texts, validation, built, summary, self._teachers)
@@ -171,6 +177,10 @@ class TextDataModule:
 
     @functools.cached_property
     def _files(self) -> TextFiles:
+        return with_fields(self._named_files, self._builder.tokenizers, self._settings.corpus.preference_loss)
+
+    @functools.cached_property
+    def _named_files(self) -> TextFiles:
         stack = contextlib.ExitStack()
         weakref.finalize(self, stack.close)
         return stack.enter_context(text_files(self._settings))
@@ -181,8 +191,13 @@ class TextDataModule:
 
     @functools.cached_property
     def _builder(self) -> TextBuilder:
+        settings = self._settings
+        has_conversations = bool(self._parent and self._parent.source.is_pretrained) and (
+            MESSAGES in self._info.recipe["fields"] if self._info else self._named_files.has_conversations
+        )
+        start = dataclasses.replace(settings.start, extend_vocab=self._extend)
         settings = dataclasses.replace(
-            self._settings, start=dataclasses.replace(self._settings.start, extend_vocab=self._extend)
+            settings, start=start, languages=languages_for(settings.languages, has_conversations)
         )
         return text_family(self._parent.source if self._parent else None).builder(settings, self._parent)
 
@@ -261,6 +276,8 @@ def _check_against_flags(info: TextInfo, settings: TextSettings, is_pretrained: 
         # It is implied, and checked below.
         del wanted["shared_vocab"]
     problems = contradictions(info.recipe, wanted, settings)
+    if info.recipe["preference_loss"] and not settings.corpus.preference_loss:
+        problems.append(f"it has rejected translations, which need --preference-loss {info.recipe['preference_loss']}")
     if (
         settings.model.ties_embeddings
         and not is_pretrained

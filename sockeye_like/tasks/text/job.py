@@ -19,7 +19,13 @@ from sockeye_like.data.text.encoding import encode_rows
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.data.text.prepared import PreparedCorpus, Statistics
 from sockeye_like.data.text.validation_checks import validation_warnings
-from sockeye_like.families.text.collators import Collator, NativeCollator, packed_layout, resplit_layout
+from sockeye_like.families.text.collators import (
+    Collator,
+    NativeCollator,
+    packed_layout,
+    preference_layout,
+    resplit_layout,
+)
 from sockeye_like.families.text.family import TextConfig, TextModelToTrain
 from sockeye_like.families.text.model import TextModel, TextShape
 from sockeye_like.families.text.options import TextSettings
@@ -36,6 +42,7 @@ from sockeye_like.storage.lines import split_tokens
 from sockeye_like.tasks.text.shapes import TextShapes
 from sockeye_like.tasks.text.task import Teachers, TranslationTask
 from sockeye_like.tokenizers.options import SIDES
+from sockeye_like.tokenizers.prompts import LINE_BREAK
 from sockeye_like.tokenizers.splitters import Subwords, SubwordSampler, join_marked_subwords
 from sockeye_like.tokenizers.tokenizer import RowSplitter, Tokenizers, split_tag
 from sockeye_like.tokenizers.unknown import unknown_warnings
@@ -46,7 +53,7 @@ _NARROW, _LARGEST_CPU_PASSES = 256, (3072, 1536)
 _PAIRS_FOR_BASE, _PAIRS_FOR_BIG = 300_000, 10_000_000
 _NOT_PACKED = (
     "Batches are sorted by length, not packed. Packing needs a plain Transformer of our own, without a teacher, "
-    "--subword-sampling, --batch-type max-word, or layers and losses of yours."
+    "preferences, --subword-sampling, --batch-type max-word, or layers and losses of yours."
 )
 
 
@@ -75,7 +82,8 @@ def translation_job(
     numbers = lines or range(1, len(rows) + 1)
     _check_tags(rows, numbers, validation_text, shape)
     limits = list(map(min, statistics.max_lengths, shape.capacity or statistics.max_lengths))
-    validation, validation_statistics = encode_rows(rows, tokenizers, limits, collator.is_tagged, lines)
+    has_rejected = prepared.corpus.rejected is not None
+    validation, validation_statistics = encode_rows(rows, tokenizers, limits, collator.is_tagged, lines, has_rejected)
     validation_statistics.require_pairs(validation_text.name)
     is_fine_tuning = bool(settings.start.finetune)
     warnings = [
@@ -108,24 +116,42 @@ def translation_job(
     pad_id = tokenizers.source.special.pad
     # A user's layers and losses would have to know of packing and padding, and a CUDA graph would skip their Python.
     modification = built.start.modification
-    is_plain = not (teachers or settings.has_custom_losses or (modification and modification.is_needed))
+    is_plain = not (teachers or has_rejected or settings.has_custom_losses or (modification and modification.is_needed))
     has_known_lengths = not settings.sampling.subword_sampling and batches.batch_type != "max-word"
     if (packs := batches.batch_order == "packed") and not (is_plain and built.can_pack and has_known_lengths):
         packs, batches = False, dataclasses.replace(batches, batch_order="shuffled")
         (warnings if settings.given("batch_order") else summary).append(_NOT_PACKED)
-    batch_loader = _batch_loader(settings, batches, prepared, training_collator)
+    # transformers' models are padded with an id of none of their tokens.
+    source_pad = -1 if tokenizers.signature else pad_id
+    batch_loader = _batch_loader(settings, batches, prepared, training_collator, source_pad)
+    lay_out = (
+        functools.partial(preference_layout, validation, collator, source_pad)
+        if validation_statistics.rejected_tokens
+        else None
+    )
     sampler = None
     if samples := settings.softmax.sampled_softmax:
         frequencies = prepared.corpus.target.frequencies(len(tokenizers.target.vocabulary))
         sampler = ClassSampler(torch.from_numpy(frequencies), samples)
     task = TranslationTask(
-        model, settings.loss, factor_weights, settings.selection, teachers, settings.length, pad_id, packs, sampler
+        model,
+        settings.loss,
+        factor_weights,
+        settings.selection,
+        teachers,
+        settings.length,
+        pad_id,
+        packs,
+        sampler,
+        settings.preference.preference_beta,
     )
     is_uniform = is_plain and not (built.may_skip_parameters or samples)
     return Job(
         task=task,
         batch_loader=batch_loader,
-        validation=sorted_batches(collator.lengths(validation), functools.partial(collator.batch, validation), batches),
+        validation=sorted_batches(
+            collator.lengths(validation), functools.partial(collator.batch, validation), batches, lay_out
+        ),
         decoder=decoder,
         chance_perplexity=len(tokenizers.target.vocabulary),
         files={**built.files, **tokenizers.files()},
@@ -181,7 +207,7 @@ def _describe_vocabularies(tokenizers: Tokenizers, shape: TextShape) -> str:
 
 
 def _batch_loader(
-    settings: TextSettings, batches: OrderOptions, prepared: PreparedCorpus, collator: Collator
+    settings: TextSettings, batches: OrderOptions, prepared: PreparedCorpus, collator: Collator, source_pad: int
 ) -> BlockBatchLoader:
     corpus, tokenizers, counted = prepared.corpus, prepared.tokenizers, prepared.info.statistics
     varied: LayingOut | None = None
@@ -189,6 +215,8 @@ def _batch_loader(
         # Each side has one symbol beside its tokens.
         means = [1 + total / counted.kept for total in counted.tokens]
         varied = functools.partial(packed_layout, corpus, cast(NativeCollator, collator), means)
+    if corpus.rejected is not None:
+        varied = functools.partial(preference_layout, corpus, collator, source_pad)
     if strength := settings.sampling.subword_sampling:
         samplers = []
         for side in tokenizers:
@@ -221,7 +249,7 @@ def validation_sample(rows: Sequence[Row], size: int, splitter: RowSplitter, max
     """Up to `size` rows, or all. Those over the length limit are left out, as they are from the loss."""
 
     def fits(row: Row) -> bool:
-        lengths = len(splitter.split_source(row[0])), len(splitter.split_target(row[1]))
+        lengths = len(splitter.split_source(row)), len(splitter.split_target(row[1]))
         return all(0 < length <= most for length, most in zip(lengths, max_lengths, strict=True))
 
     sample = rows
@@ -229,6 +257,10 @@ def validation_sample(rows: Sequence[Row], size: int, splitter: RowSplitter, max
         # Not the run's seed: scores stay comparable between runs.
         sample = [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), size))]
     return list(filter(fits, sample)) or [next(filter(fits, rows))]
+
+
+def _as_line(text: str) -> str:
+    return " ".join(split_tokens(text.replace(LINE_BREAK, " ")))
 
 
 class SampleTranslator:
@@ -249,10 +281,15 @@ class SampleTranslator:
         self._raw_text, self._split_target = tokenizers.takes_raw_text, tokenizers.target.splitter.split
         tags, targets = zip(*(split_tag(row[1]) if config.shape.tags else ("", row[1]) for row in rows), strict=True)
         factors = slice(2, 2 + tokenizers.factor_counts[0])
-        self._requests = [Request(row[0], factors=row[factors], tag=tag) for row, tag in zip(rows, tags, strict=True)]
-        self.inputs = [" ".join(split_tokens(f"{request.tag} {request.text}")) for request in self._requests]
-        self.sources = [self.whole_words(" ".join(split_tokens(request.text))) for request in self._requests]
-        self.references = [" ".join(split_tokens(target)) for target in targets]
+        self._requests = [
+            Request(
+                row[0], factors=row[factors], tag=tag, fields=dict(zip(tokenizers.source.fields, row[2:], strict=False))
+            )
+            for row, tag in zip(rows, tags, strict=True)
+        ]
+        self.inputs = [_as_line(f"{request.tag} {request.text}") for request in self._requests]
+        self.sources = [self.whole_words(_as_line(request.text)) for request in self._requests]
+        self.references = list(map(_as_line, targets))
         whole, tokenizer = list(map(self.whole_words, self.references)), settings.checkpoints.metric_tokenizer
         if tokenizer == "auto":
             tokenizer = choose_tokenizer(whole, settings.languages.directions[0][1], self._raw_text)
@@ -275,7 +312,7 @@ class SampleTranslator:
 
     def decode(self, at_each_step: Callable[[], None]) -> list[str]:
         found = Pipeline(self._translator_now(), _SEARCH, at_each_step=at_each_step).translate(self._requests)
-        return [best.text for best, *_ in found]
+        return [best.text.replace("\n", " ") for best, *_ in found]
 
     def rehearse(self) -> tuple[dict[int, str], float]:
         """An untrained model's outputs have any length, so it times steps and counts those of the references."""

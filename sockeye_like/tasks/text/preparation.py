@@ -1,6 +1,7 @@
 """The text that the flags name, and the prepare_data command for it. It loads torch only to read a parent model."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,8 @@ from sockeye_like.process.pipes import copies_of_pipes
 from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.storage.run_settings import STATE_FOLDER_NAME
 from sockeye_like.tasks.options import TextPrepareSettings
+from sockeye_like.tokenizers.options import CONVERSATION, LanguageOptions
+from sockeye_like.tokenizers.tokenizer import REJECTED, Tokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -31,15 +34,27 @@ def text_files(settings: TextSettings | TextPrepareSettings) -> Iterator[TextFil
         yield files
 
 
+def languages_for(options: LanguageOptions, has_conversations: bool) -> LanguageOptions:
+    """A corpus of conversations needs no prompt."""
+    return dataclasses.replace(options, prompt=CONVERSATION) if has_conversations and not options.prompt else options
+
+
+def with_fields(files: TextFiles, inherited: Tokenizers | None, preference_loss: str | None) -> TextFiles:
+    fields = [*(inherited.source.fields if inherited else ()), *([REJECTED] if preference_loss else ())]
+    return dataclasses.replace(files, fields=fields)
+
+
 def prepare_and_report(settings: TextPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
     """Runs the prepare_data command. Returns a summary and warnings."""
     inherited = None
-    if settings.finetune:
-        parent = ModelDir.open_for_training(settings.finetune)
-        inherited = text_family(parent).tokenizers_for_corpus(
-            parent, settings.languages, settings.task, settings.extend_vocab
-        )
     with text_files(settings) as files:
+        if settings.finetune:
+            parent = ModelDir.open_for_training(settings.finetune)
+            languages = languages_for(settings.languages, parent.is_pretrained and files.has_conversations)
+            inherited = text_family(parent).tokenizers_for_corpus(
+                parent, languages, settings.task, settings.extend_vocab
+            )
+        files = with_fields(files, inherited, settings.corpus.preference_loss)
         texts = files.training()
         logger.info("Reading %s.", ", ".join(text.name for text in texts))
         info = prepare_corpus(

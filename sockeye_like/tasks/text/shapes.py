@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sockeye_like.core.protocols import Loss
-from sockeye_like.families.text.collators import PackedBatch, Padding, PairBatch
+from sockeye_like.families.text.collators import PackedBatch, Padding, PairBatch, widened
 
 #: Sizes in each doubling. Packed batches hardly differ, so for them fine steps still make few shapes.
 _STEPS, _STEPS_IF_PACKED = 4, 16
@@ -34,9 +34,9 @@ class TextShapes:
         if isinstance(batch, PackedBatch):
             return dataclasses.replace(batch, **by_row)
         source_width, target_width = self._widths(batch.source.size(1), width)
-        source = _widened(by_row["source"], source_width, self.padding.source_id)
+        source = widened(by_row["source"], source_width, self.padding.source_id)
         places = batch.places // width * target_width + batch.places % width
-        return PairBatch(source, _widened(by_row["target"], target_width, 0), places, batch.labels)
+        return PairBatch(source, widened(by_row["target"], target_width, 0), places, batch.labels)
 
     def masked(self, batch: PairBatch) -> tuple[PairBatch, int]:
         count, slots = len(batch.places), batch.target.size(0) * batch.target.size(1)
@@ -60,7 +60,3 @@ class TextShapes:
 def _rounded_up(size: int, steps: int) -> int:
     step = max(1, 2 ** (size - 1).bit_length() // (2 * steps))
     return int(-(-size // step) * step)
-
-
-def _widened(tokens: Tensor, width: int, pad: int) -> Tensor:
-    return nn.functional.pad(tokens, (0, 0, 0, width - tokens.size(1)), value=pad)

@@ -11,14 +11,21 @@ from torch import Tensor, nn
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.metric_names import LENGTH_METRIC
 from sockeye_like.core.protocols import Loss
-from sockeye_like.families.text.collators import Collator, HfCollator, PackedBatch, PairBatch
+from sockeye_like.families.text.collators import Collator, HfCollator, PackedBatch, PairBatch, PreferenceBatch
 from sockeye_like.families.text.model import TextModel, TextShape
 from sockeye_like.families.text.options import LengthTaskOptions, SelectionOptions, TextSettings
 from sockeye_like.inference.text.loading import read_model
 from sockeye_like.losses.bag_of_words import bag_of_words_loss
-from sockeye_like.losses.cross_entropy import Smoothing, SoftTargets, masked_output_layer_loss, output_layer_loss
+from sockeye_like.losses.cross_entropy import (
+    Smoothing,
+    SoftTargets,
+    label_log_probabilities,
+    masked_output_layer_loss,
+    output_layer_loss,
+)
 from sockeye_like.losses.length import length_loss
 from sockeye_like.losses.options import LossOptions
+from sockeye_like.losses.preference import cpo_loss
 from sockeye_like.losses.sampled_softmax import ClassSampler
 from sockeye_like.nn.fast_paths import product_type, swap_for_training
 from sockeye_like.nn.number_types import cast_model
@@ -95,8 +102,9 @@ class TranslationTask:
         source_pad_id: int = 0,
         packs: bool = False,
         sampler: ClassSampler | None = None,
+        beta: float = 0.0,
     ) -> None:
-        self._packs, self._sampler = packs, sampler
+        self._packs, self._sampler, self._beta = packs, sampler, beta
         self._length, self._source_pad_id = length or LengthTaskOptions(), source_pad_id
         self._text_model, self.model = model, cast(nn.Module, model)
         swap_for_training(self.model)
@@ -116,6 +124,8 @@ class TranslationTask:
 
     def loss(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> Loss:
         """Perplexity and accuracy are those of the words."""
+        if isinstance(batch, PreferenceBatch):
+            return self._preference_loss(outputs[0].flatten(0, 1), batch)
         (hidden, words), soft = self.hidden_states(outputs, batch), None
         if self._teachers and torch.is_grad_enabled():
             soft = self._teachers.targets(batch, product_type(hidden))
@@ -141,6 +151,19 @@ class TranslationTask:
 
     def hidden_states(self, outputs: tuple[Tensor, ...], batch: PairBatch) -> tuple[Tensor, Tensor]:
         return outputs[0].flatten(0, 1).index_select(0, batch.places), batch.labels[0]
+
+    def _preference_loss(self, states: Tensor, batch: PreferenceBatch) -> Loss:
+        hidden, count = states.index_select(0, torch.cat((batch.places, batch.rejected_places))), len(batch.places)
+        labels = torch.cat((batch.labels[0], batch.rejected_labels))
+        values, is_first = label_log_probabilities(hidden, self._text_model.output, labels)
+        chosen, rejected = (
+            values.new_zeros(len(batch.has_rejected)).index_add(0, batch.pairs[part], values[part])
+            for part in (slice(count), slice(count, None))
+        )
+        loss = cpo_loss(chosen, rejected, batch.has_rejected, self._beta, batch.tokens_a_pair)
+        return dataclasses.replace(
+            loss, count=count, correct=None if torch.is_grad_enabled() else is_first[:count].sum()
+        )
 
     def _with_factors(self, loss: Loss, hidden: Tensor, batch: PairBatch, loss_of: Callable[..., Loss]) -> Loss:
         total, layers = loss.total, self._text_model.factor_outputs

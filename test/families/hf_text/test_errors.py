@@ -197,8 +197,8 @@ def test_an_incomplete_folder(pattern, content, message, published, refused, tmp
 
 
 def test_an_architecture_that_does_not_fit_is_refused_by_name(refused, tmp_path):
-    folder = hf_text.build(hf_text.CAPPED, tmp_path / "capped")
-    refused(f"--finetune {folder} {ENGLISH_TO_GERMAN}", "Gemma2ForCausalLM.*logits")
+    folder = hf_text.build(hf_text.SCALED, tmp_path / "scaled")
+    refused(f"--finetune {folder} {ENGLISH_TO_GERMAN}", "CohereForCausalLM.*logits")
 
 
 @pytest.mark.parametrize(
@@ -208,6 +208,12 @@ def test_an_architecture_that_does_not_fit_is_refused_by_name(refused, tmp_path)
         ("DE", "de_DE en_XX", "de_DE"),
         ("deu", "de en", "de"),
         ("pt-BR", "por_Latn", "por_Latn"),
+        ("pt-BR", "por pob", "pob"),
+        ("pt", "pob por", "por"),
+        ("pt-PT", "pob por", "por"),
+        ("fr-CA", "fr fr_BE fr_CA", "fr_CA"),
+        ("ps", "pbt_Arab pes_Arab", "pbt_Arab"),
+        ("qu", "quy_Latn qub_Latn", None),
         ("zh", "zho_Hans zho_Hant yue_Hant", "zho_Hans"),
         ("zh-TW", "zho_Hans zho_Hant", "zho_Hant"),
         ("ar", "arb_Latn arb_Arab ary_Arab", "arb_Arab"),

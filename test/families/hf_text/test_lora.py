@@ -1,15 +1,18 @@
+import math
+import re
 import shutil
 
 import peft
 import pytest
 import torch
 import transformers
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
 import sockeye_like
 from sockeye_like.core.errors import UserError
 from sockeye_like.nn.lora import load_whole_weights
 from test.helpers import FIXTURES, runs
-from test.helpers.hf_text import ENGLISH_TO_GERMAN, network_class
+from test.helpers.hf_text import ENGLISH_TO_GERMAN, FAMILIES, Oracle, network_class, pairs
 from test.helpers.tracing import under_tracers
 
 
@@ -58,6 +61,66 @@ def test_a_model_of_sockeyes_takes_adapters(corpus, tmp_path):
     run.train(f"--finetune {FIXTURES}/sockeye_model --lora-rank 2 --max-updates 8")
     assert run.column("perplexity-val")[-1] < run.column("perplexity-val")[0]
     assert len(sockeye_like.load(run.folder).translate(["a b c"])) == 1
+
+
+@pytest.mark.parametrize("name", ["qwen3", "t5"])
+def test_qlora_has_the_loss_of_the_rounded_weights_and_resumes(name, published, run, command):
+    flags = (
+        f"--finetune {published(name)} {ENGLISH_TO_GERMAN} --lora-rank 2 --lora-base-dtype nf4 --checkpoint-interval 1"
+    )
+    resumed, oracle = run.beside("resumed"), Oracle(published(name), FAMILIES[name])
+    run.train(f"{flags} --max-updates 2 --decode-and-evaluate 1")
+    for updates in (1, 2):
+        resumed.train(f"{flags} --max-updates {updates} --decode-and-evaluate 1")
+    runs.assert_same_run(run, resumed)
+    assert all(tensor.any() for key, tensor in run.weights().items() if "lora_B" in key)
+    exact, whole = oracle.perplexity(pairs(6, 1)), load_whole_weights(run.folder / "params.00001")
+    for path, layer in oracle.network.named_modules():
+        if isinstance(layer, torch.nn.Linear) and path != "lm_head":
+            layer.weight.data = dequantize_4bit(*quantize_4bit(layer.weight.bfloat16(), quant_type="nf4")).float()
+            torch.testing.assert_close(whole[f"{path}.weight"], layer.weight.data, rtol=0.01, atol=0)
+    rounded = oracle.perplexity(pairs(6, 1))
+    assert run.column("perplexity-val")[0] == pytest.approx(rounded, rel=0.03) and rounded != exact
+    assert len(sockeye_like.load(run.folder).translate(["a dog."], max_output_length=2)) == 1
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt2", "flan-t5"])
+def test_an_exported_adapter_loads_in_peft_and_here(name, published, run, command, tmp_path):
+    (tmp_path / "trg").write_text((run.corpus / "train.trg").read_text().replace("ß", "ẞ"))
+    lora = "--lora-rank 2 --lora-alpha 3"
+    run.train(f"--finetune {published(name)} {ENGLISH_TO_GERMAN} --max-updates 3 {lora} -t {tmp_path}/trg")
+    result, adapter = command(f"export -m {run.folder} -o {tmp_path}/adapter --format peft"), tmp_path / "adapter"
+    (expected,), oracle = (
+        sockeye_like.load(run.folder).score(["a dog."], ["ein Hund."]),
+        Oracle(published(name), FAMILIES[name]),
+    )
+    if rows := re.search(r"resize_token_embeddings.(\d+)", result.err):
+        oracle.network.config.tie_word_embeddings = name != "flan-t5"
+        oracle.network.resize_token_embeddings(int(rows[1]))
+    assert bool(rows) == (name != "gpt2")
+    oracle.network = peft.PeftModel.from_pretrained(oracle.network, adapter)
+    assert math.log(oracle.perplexity([("a dog.", "ein Hund.")])) == pytest.approx(expected, abs=1e-4)
+    for engine in ("torch", "ctranslate2"):
+        assert sockeye_like.load(adapter, engine=engine).score(["a dog."], ["ein Hund."]) == pytest.approx(
+            [expected], abs=1e-3
+        )
+    (further := run.beside("further")).train(f"--finetune {adapter} --max-updates 1 --lora-rank 2")
+    assert further.column("perplexity-val")[0] == pytest.approx(min(run.column("perplexity-val")), rel=1e-4)
+    assert "already tuned" in command(f"export -m {further.folder} -o {tmp_path}/again --format peft").err
+
+
+def test_an_adapter_that_peft_has_saved_is_taken(published, run, tmp_path):
+    oracle, adapter = Oracle(published("qwen3"), FAMILIES["qwen3"]), tmp_path / "adapter"
+    config = peft.LoraConfig(
+        r=2, use_dora=True, init_lora_weights=False, modules_to_save=["lm_head"], task_type="CAUSAL_LM"
+    )
+    oracle.network = peft.get_peft_model(oracle.network, config).eval()
+    oracle.network.save_pretrained(adapter)
+    run.train(f"--finetune {adapter} {ENGLISH_TO_GERMAN} --max-updates 1")
+    assert run.column("perplexity-val")[0] == pytest.approx(oracle.perplexity(pairs(6, 1)), rel=1e-4)
+    (adapter / "adapter_config.json").write_text('{"base_model_name_or_path": "/no/such/folder"}')
+    with pytest.raises(UserError, match="an adapter for /no/such/folder"):
+        sockeye_like.load(adapter)
 
 
 def test_errors_name_the_cause(published, run, tmp_path):

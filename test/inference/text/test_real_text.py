@@ -3,12 +3,15 @@
 import json
 import math
 import re
+import statistics
 from unittest import mock
 
 import pytest
+import sacrebleu
 
-from sockeye_like import LinesFailed, load
+from sockeye_like import LinesFailed, Metric, load
 from sockeye_like.core.errors import UserError
+from sockeye_like.families.transformer.model import EncoderDecoder
 from sockeye_like.inference.text.torch_engine import TorchEngine
 from sockeye_like.inference.text.translator import Translator
 from test.helpers import runs
@@ -139,6 +142,27 @@ def test_a_term_takes_its_words_place_and_is_scored_as_any_translation(either):
     ((best,),) = either.nbest([LINE], 1, glossary={"dog": "Koch", "bird": "Fisch"}, retry=False)
     assert best.text == "Der Koch hat einen Fisch gesehen." and not best.faults
     assert best.score == pytest.approx(either.score([LINE], [best.text])[0], abs=1e-3)
+
+
+def test_mbr_takes_the_sample_that_is_most_like_the_others(model, folder, command, text_file, monkeypatch):
+    lines, pools, encoded = ["The a has king.", "A fish cook seen the."], [], []
+
+    def mean_chrf(hypotheses, references, sources):
+        pools.append((sources[0], references))
+        return statistics.fmean(sacrebleu.sentence_chrf(hypotheses[0], [sample]).score for sample in references)
+
+    encode = EncoderDecoder.encode
+    monkeypatch.setattr(EncoderDecoder, "encode", lambda *given: encoded.append(len(given[1])) or encode(*given))
+    by_sacrebleu = model.translate(lines, mbr=16, mbr_metric=Metric("chrf", mean_chrf), retry=False)
+    assert sum(encoded) == len(lines) and dict(pools).keys() == set(lines)
+    assert all(len(samples) == 16 and len(set(samples)) > 1 for _, samples in pools)
+    path = text_file("\n".join(lines))
+    assert command(f"translate -m {folder} -i {path} --mbr 16 --retry false --batch-size 1").lines == by_sacrebleu
+    shortest = model.translate(
+        lines, mbr=16, mbr_metric=Metric("length", lambda found, _: len(found[0]), False), retry=False
+    )
+    assert list(map(len, shortest)) == [min(map(len, dict(pools)[line])) for line in lines]
+    assert "Köter" in model.translate([f"<b>{LINE}</b> {LINE}"], mbr=4, glossary={"dog": "Köter"})[0]
 
 
 def test_terms_are_used_in_sampling_too(model):
