@@ -7,11 +7,12 @@ import argparse
 import collections
 import json
 import random
+import tempfile
 from pathlib import Path
 
 import sacrebleu
 
-from benchmarks.harness import corpus_file, machine, print_table, train_preset
+from benchmarks.harness import corpus_file, machine, print_table, run_python, train_preset
 from sockeye_like import load
 from sockeye_like.storage.lines import read_lines
 from sockeye_like.training.checkpoint.history import read_metrics
@@ -57,12 +58,42 @@ def spoiled(data: Path) -> tuple[list[tuple[str, str]], list[str]]:
     return pairs, ways
 
 
+def misaligned(pairs: list[tuple[str, str]], path: Path) -> list[str]:
+    """Writes the different pairs, of which 5% get the target of another. Returns what was done to each."""
+    chance, pairs = random.Random(0), list(dict.fromkeys(pairs))
+    ways = chance.choices(["target of another pair", "untouched"], [0.05, 0.95], k=len(pairs))
+    rows = (
+        {"en": pair[0], "fr": (pair if way == "untouched" else chance.choice(pairs))[1]}
+        for pair, way in zip(pairs, ways, strict=True)
+    )
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8")
+    return ways
+
+
+def report(corpus: Path, ways: list[str], language: str, flags: list[object]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        data = ["--corpus", corpus, "--source-lang", "en", "--target-lang", language, "--subword", "none", *flags]
+        run_python(["-m", "sockeye_like.prepare_data", *data, "--clean", "-o", folder])
+        listed = list(map(json.loads, read_lines(f"{folder}/dropped.jsonl", "utf-8")))
+    counts, dropped = collections.Counter(ways), collections.Counter(ways[entry["line"] - 1] for entry in listed)
+    by_words = collections.Counter(ways[entry["line"] - 1] for entry in listed if "misaligned" in entry["reasons"])
+    print_table(
+        ["pairs", "number", "dropped", "as misaligned"],
+        [
+            [way, f"{count:,}", f"{dropped[way] / count:.1%}", f"{by_words[way] / count:.1%}"]
+            for way, count in counts.items()
+        ],
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "data", type=Path, help="a folder with raw train, val and test2016 in .en and .de, and train.fr"
     )
     parser.add_argument("output", type=Path, help="a folder for the models")
+    parser.add_argument("--only-report", action="store_true", help="train nothing")
+    parser.add_argument("--others", type=Path, nargs="*", default=[], help="JSON Lines with en and fr, to misalign too")
     arguments = parser.parse_args()
     data, output = arguments.data, arguments.output
     output.mkdir(parents=True, exist_ok=True)
@@ -75,6 +106,20 @@ def main() -> None:
         "spoiled": ["--corpus", corpus],
         "cleaned": ["--corpus", corpus, "--clean"],
     }
+    print(machine())
+    report(corpus, ways, "de", shared[:4])
+    sources = {
+        "3,000 pairs of Multi30k": list(
+            zip(*(lines_of(data, f"train.{code}")[-3000:] for code in ("en", "fr")), strict=True)
+        )
+    }
+    for path in arguments.others:
+        sources[str(path)] = [(row["en"], row["fr"]) for row in map(json.loads, read_lines(str(path), "utf-8"))]
+    for name, intact in sources.items():
+        print(f"\n{name}")
+        report(output / "misaligned.jsonl", misaligned(intact, output / "misaligned.jsonl"), "fr", [])
+    if arguments.only_report:
+        return
     scores = []
     for name, flags in runs.items():
         # An epoch of the cleaned data is shorter, so it gets the same number of updates instead.
@@ -85,16 +130,6 @@ def main() -> None:
         )
         outputs = load(output / name, use_cpu=True).translate(lines_of(data, "test2016.en"))
         scores.append([name, f"{sacrebleu.corpus_bleu(outputs, [lines_of(data, 'test2016.de')]).score:.2f}"])
-    listed = (output / "cleaned" / "training_state" / "data" / "dropped.jsonl").read_text("utf-8").split("\n")[:-1]
-    dropped, counts = (
-        collections.Counter(ways[json.loads(line)["line"] - 1] for line in listed),
-        collections.Counter(ways),
-    )
-    print(machine())
-    print_table(
-        ["pairs", "number", "dropped"],
-        [[way, f"{counts[way]:,}", f"{dropped[way] / counts[way]:.1%}"] for way in (*WAYS, "untouched")],
-    )
     print_table(["training data", "test2016 BLEU"], scores)
 
 

@@ -46,6 +46,7 @@ _TEXT_RECIPE: Content = {
     "term_augmentation": 0.0,
     "end_of_prepending_tag": None,
     "cleaning": None,
+    "cleaning_rules": 1,
     "inherited": None,
     "extended": False,
     "pretrained": None,
@@ -74,7 +75,13 @@ def migrate_config(stored: Content) -> Content:
     if is_native and (is_text or config["task"] == "speech"):
         config["model"] = _MODEL_SETTINGS | config["model"]
     if is_text:
-        config = {"paragraphs": False, "terms": False, **config, "languages": _LANGUAGES | config.get("languages", {})}
+        config = {
+            "paragraphs": False,
+            "terms": False,
+            "cleaning_rules": 1,
+            **config,
+            "languages": _LANGUAGES | config.get("languages", {}),
+        }
     if is_text and not is_native:
         config["pretrained"] = {"seldom_read": "", "by_variant": False} | config["pretrained"]
         if prompt := config["pretrained"]["prompt"]:

@@ -121,6 +121,8 @@ def test_samples_follow_the_models_distribution():
         (Sampling(), [1, 0, 4, 2, 3]),
         (Sampling(top_n=2), [0, 0, 4, 0, 3]),
         (Sampling(top_p=0.75), [0, 0, 4, 2, 3]),
+        (Sampling(epsilon=0.15), [0, 0, 4, 2, 3]),
+        (Sampling(epsilon=0.5), [0, 0, 1, 0, 0]),
         (Sampling(top_p=0.01), [0, 0, 1, 0, 0]),
         (Sampling(temperature=0.5), [1, 0, 16, 4, 9]),
         (Sampling(top_n=3, temperature=0.5, top_p=0.8), [0, 0, 16, 0, 9]),

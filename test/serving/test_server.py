@@ -208,6 +208,22 @@ def test_tags_exports_and_several_directions(command, tmp_path):
         assert server.ask("/v1/models")[1]["data"][0]["id"] == "ears"
 
 
+@pytest.mark.long
+def test_models_of_one_pair_are_chosen_by_name_and_take_their_prompts_fields(tmp_path):
+    folders = [hf_text.build(hf_text.FAMILIES["qwen3"], tmp_path / name, seed) for seed, name in enumerate("ab")]
+    prompt, lines = "{style} {previous} {source}", ["a dog.", "the cat."]
+    flags = f"{hf_text.ENGLISH_TO_GERMAN} --prompt '{prompt}' --max-output-length 4 --retry false"
+    with serving(f"-m {folders[0]} {folders[1]} {flags}") as server:
+        assert server.ask("/languages")[1][0]["models"] == {"de": ["a", "b"]}
+        for folder, choice in zip(folders, ({}, {"model": "b"}), strict=True):
+            model = load(folder, source_lang="en", target_lang="de", prompt=prompt)
+            expected = model.translate(lines, fields={"style": "red"}, max_output_length=4, retry=False)
+            assert server.translate(lines, style="red", **choice)[1]["translatedText"] == expected
+        for fields, message in (({"model": "c", "style": "red"}, "There is a, b"), ({}, 'no "style"')):
+            status, answer = server.translate(lines, **fields)
+            assert status == 400 and message in answer["error"]
+
+
 def test_a_request_with_a_faulty_term_fails_alone(text_model):
     settings = read_settings(ServeSettings, "serve", ["-m", str(text_model)])
     model = ServedTextModel(str(text_model), ("en", "de"), settings, torch.device("cpu"))

@@ -24,6 +24,7 @@ from sockeye_like.core.languages import is_language, plain_code, unspaced_charac
 from sockeye_like.data.alignment import check_alignment
 from sockeye_like.data.disk_array import DiskArray, repeats
 from sockeye_like.data.text.encoding import in_processes, row_chunks
+from sockeye_like.data.text.misalignment import AlignmentJudge
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.storage.lines import LINES_NAMED, describe_lines, in_chunks
 from sockeye_like.tokenizers.markup import parse
@@ -46,6 +47,8 @@ _DEVIATIONS, _LEAST_FACTOR = 4.5, 1.5
 _SPARE_CHARACTERS = 10
 _LEAST_PAIRS_FOR_RATIOS = 30
 _WORDS_OF_A_NAME = 2
+#: The word alignment learns from pairs that are spread over the text, up to so many links between their words.
+_PAIRS_TO_ALIGN, _MOST_LINKS = 30_000, 5_000_000
 _PARAGRAPH_SHARE, _WARNING_SHARE = 0.25, 0.05
 
 
@@ -58,6 +61,12 @@ class Mark(enum.IntFlag):
     UNKNOWN_CHARACTER = enum.auto()
     BLANK = enum.auto()
     HELD_OUT = enum.auto()
+    MISALIGNED = enum.auto()
+
+
+MARK_TYPE = np.uint16
+#: It rises when --clean would drop other pairs. A resumed run keeps the rules that it began with.
+CLEANING_RULES = 2
 
 
 FAULTS = {
@@ -65,6 +74,7 @@ FAULTS = {
     Mark.COPY: "with a copy of the source as the target",
     Mark.LENGTH_RATIO: "with an outlying length ratio",
     Mark.WRONG_LANGUAGE: "in the wrong language",
+    Mark.MISALIGNED: "whose target does not seem to translate their source",
     Mark.IN_VALIDATION: "also in the validation data",
     Mark.UNKNOWN_CHARACTER: "with unknown characters",
 }
@@ -119,17 +129,17 @@ class Findings:
     has_paragraphs: bool = False
 
     def count(self, mark: int) -> int:
-        return sum(int(np.count_nonzero(self.marks[span] & np.uint8(mark))) for span in self.marks.spans())
+        return sum(int(np.count_nonzero(self.marks[span] & MARK_TYPE(mark))) for span in self.marks.spans())
 
     def mark(self, rows_in: Callable[[slice], NDArray[np.bool_]], mark: Mark) -> None:
         """`rows_in` is asked for each block of rows in turn."""
         for span in self.marks.spans():
-            self.marks[span] |= rows_in(span) * np.uint8(mark)
+            self.marks[span] |= rows_in(span) * MARK_TYPE(mark)
 
     def marked(self, mark: int) -> Iterator[tuple[int, int]]:
         """The line and the flags of each row that has any of these."""
         for span in self.marks.spans():
-            rows = np.flatnonzero((marks := self.marks[span]) & np.uint8(mark))
+            rows = np.flatnonzero((marks := self.marks[span]) & MARK_TYPE(mark))
             yield from zip(map(int, self.lines[span][rows]), map(int, marks[rows]), strict=True)
 
     def describe(self, is_cleaned: bool) -> tuple[list[str], list[str]]:
@@ -154,10 +164,11 @@ def inspect(
     is_thorough: bool,
     scratch: Path,
     processes: int = 1,
+    rules: int = CLEANING_RULES,
 ) -> list[Findings]:
-    """Unless `is_thorough`, the language is checked on a sample. What is kept for each row goes to `scratch`."""
+    """Unless `is_thorough`, only a sample's languages and words are checked. Each row's marks go to `scratch`."""
     known = set(input_keys(list(validation.rows()), validation)) - {""} if validation else set()
-    scans = [_Scan(text, known, lacks, is_thorough, scratch) for text in texts]
+    scans = [_Scan(text, known, lacks, is_thorough, scratch, rules) for text in texts]
     repeated = repeats([scan.hashes for scan in scans])
     findings = [scan.finish(is_repeat, processes) for scan, is_repeat in zip(scans, repeated, strict=True)]
     # Its model takes 70 MB, which training would carry to its end.
@@ -179,10 +190,11 @@ class _Scan:
     """One pass over a text. Each step works on a whole chunk, since a corpus has millions of rows."""
 
     def __init__(
-        self, text: ParallelText, validation: set[str], lacks: Lacks, is_thorough: bool, scratch: Path
+        self, text: ParallelText, validation: set[str], lacks: Lacks, is_thorough: bool, scratch: Path, rules: int
     ) -> None:
+        self._has_first_rules = rules == 1
         self._text, self._validation, self._is_thorough = text, validation, is_thorough
-        self.found = Findings(text, DiskArray(np.uint8, scratch), DiskArray(np.int64, scratch))
+        self.found = Findings(text, DiskArray(MARK_TYPE, scratch), DiskArray(np.int64, scratch))
         self.hashes, self._groups = DiskArray(np.uint64, scratch), DiskArray(np.uint16, scratch)
         self._source_hashes = DiskArray(np.uint64, scratch)
         self._lengths = DiskArray(np.uint16, scratch), DiskArray(np.uint16, scratch)
@@ -212,9 +224,11 @@ class _Scan:
                 self._check_alignment()
                 self._check_ratios()
             self._check_languages(processes)
+            if self._text.source and not self._has_first_rules:
+                self._check_words(processes)
         for span in found.marks.spans():
             found.marks[span] = np.where(
-                (marks := found.marks[span]) & np.uint8(Mark.BLANK), np.uint8(Mark.BLANK), marks
+                (marks := found.marks[span]) & MARK_TYPE(Mark.BLANK), MARK_TYPE(Mark.BLANK), marks
             )
         if self._text.source:
             self._note_other_translations()
@@ -234,7 +248,7 @@ class _Scan:
         others = [place for place, name in enumerate(self._text.fields, 2) if name != PREVIOUS]
         columns = [*sides, *(_squeezed(map(operator.itemgetter(place), chunk)) for place in others)]
         whole = row_hashes(map(b" ".join, zip(*(column.encode().split(b"\n") for column in columns), strict=True)))
-        marks, groups = np.zeros(len(chunk), np.uint8), np.zeros(len(chunk), np.uint16)
+        marks, groups = np.zeros(len(chunk), MARK_TYPE), np.zeros(len(chunk), np.uint16)
         if self._text.tag_side:
             tags, untagged = zip(*(split_tag(row[1]) for row in chunk), strict=True)
             sides[1] = _squeezed(untagged)
@@ -243,7 +257,7 @@ class _Scan:
         lengths = [np.fromiter(map(len, side), np.float32, len(chunk)) for side in (sources, targets)]
         _mark(marks, (lengths[1] == 0) | ((lengths[0] == 0) & bool(self._text.source)), Mark.BLANK)
         same = itertools.compress(itertools.count(), map(operator.eq, sources, targets))
-        _mark(marks, [row for row in same if _needs_translating(chunk[row][0])], Mark.COPY)
+        _mark(marks, [row for row in same if self._has_first_rules or _needs_translating(chunk[row][0])], Mark.COPY)
         inputs = sources if self._text.source else targets
         if leaked := self._validation.intersection(inputs):
             self._leaked |= leaked
@@ -259,7 +273,7 @@ class _Scan:
         found, (is_repeat,), count, first = self.found, repeats([self._source_hashes]), 0, list[int]()
         for span in found.marks.spans():
             lines = found.lines[span][
-                is_repeat[span] & (found.marks[span] & np.uint8(Mark.DUPLICATE | Mark.BLANK) == 0)
+                is_repeat[span] & (found.marks[span] & MARK_TYPE(Mark.DUPLICATE | Mark.BLANK) == 0)
             ]
             count, first = count + len(lines), [*first, *lines[:LINES_NAMED].tolist()][:LINES_NAMED]
         if count:
@@ -309,25 +323,40 @@ class _Scan:
         languages = [None if text.tag_side else self._language_of(side) for side in (0, 1)]
         if not any(languages):
             return
-        stride = 1 if self._is_thorough else self._stride
-        rows = self._sample if stride == self._stride else text.rows()
         check = functools.partial(have_wrong_language, languages)
-        verdicts = in_processes(check, in_chunks(iter(rows), _ROWS_SAMPLED), processes if self._is_thorough else 1)
-        each = itertools.chain.from_iterable(verdicts)
+        details = self._check_rows(check, Mark.WRONG_LANGUAGE, Mark.COPY, processes)
+        found.details[Mark.WRONG_LANGUAGE] = f", not {' to '.join(filter(None, languages))}{details}"
+
+    def _check_words(self, processes: int) -> None:
+        rows = self._sample
+        if self._is_thorough:
+            rows = list(itertools.islice(self._text.rows(), 0, None, math.ceil(len(self.hashes) / _PAIRS_TO_ALIGN)))
+        if (judge := AlignmentJudge(rows, _MOST_LINKS)).limit is not None:
+            self.found.details[Mark.MISALIGNED] = self._check_rows(
+                judge.are_misaligned, Mark.MISALIGNED, ANY_FAULT, processes
+            )
+        elif self._is_thorough:
+            self.found.notes.append(
+                "Misaligned pairs are not looked for: the text is too small or too free to tell them."
+            )
+
+    def _check_rows(self, check: Callable[[list[Row]], list[bool]], mark: Mark, unless: int, processes: int) -> str:
+        """Marks the rows that fail a slow check, unless they have other marks. Returns what to say of a sample."""
+        found, stride = self.found, 1 if self._is_thorough else self._stride
+        rows = self._sample if stride == self._stride else self._text.rows()
+        size = _ROWS_SAMPLED if mark is Mark.WRONG_LANGUAGE else _PAIRS_TO_ALIGN
+        each = itertools.chain.from_iterable(
+            in_processes(check, in_chunks(iter(rows), size), processes if self._is_thorough else 1)
+        )
 
         def are_wrong(span: slice) -> NDArray[np.bool_]:
             is_wrong = np.zeros(span.stop - span.start, bool)
             checked = is_wrong[-span.start % stride :: stride]
             checked[:] = np.fromiter(each, bool, len(checked))
-            return np.asarray(is_wrong & (found.marks[span] & np.uint8(Mark.COPY) == 0))
+            return np.asarray(is_wrong & (found.marks[span] & MARK_TYPE(unless) == 0))
 
-        found.mark(are_wrong, Mark.WRONG_LANGUAGE)
-        details = f", not {' to '.join(filter(None, languages))}"
-        if stride > 1:
-            details += (
-                f". Only 1 in {stride} was checked, so expect about {found.count(Mark.WRONG_LANGUAGE) * stride:,}"
-            )
-        found.details[Mark.WRONG_LANGUAGE] = details
+        found.mark(are_wrong, mark)
+        return f". Only 1 in {stride} was checked, so expect about {found.count(mark) * stride:,}" * (stride > 1)
 
     def _language_of(self, side: int) -> str | None:
         """A side's main language. None if that is not the stated one, since either of the two may be wrong."""
@@ -376,8 +405,8 @@ def _squeezed(lines: Iterable[str]) -> str:
     return text
 
 
-def _mark(marks: NDArray[np.uint8], rows: Sequence[int] | NDArray[np.bool_], mark: Mark) -> None:
-    marks[rows] |= np.uint8(mark)
+def _mark(marks: NDArray[MARK_TYPE], rows: Sequence[int] | NDArray[np.bool_], mark: Mark) -> None:
+    marks[rows] |= MARK_TYPE(mark)
 
 
 def _median(values: NDArray[np.float32], times: NDArray[np.int64]) -> np.float32:

@@ -18,7 +18,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.data.prepared_folder import clear
 from sockeye_like.data.text.augmentation import Augmenter
 from sockeye_like.data.text.encoding import SideWriter, SplitChunk, id_type, split_rows
-from sockeye_like.data.text.inspection import Lacks, can_identify_languages, inspect
+from sockeye_like.data.text.inspection import CLEANING_RULES, Lacks, can_identify_languages, inspect
 from sockeye_like.data.text.options import CorpusOptions
 from sockeye_like.data.text.parallel_text import ParallelText, Row, fingerprint_of
 from sockeye_like.data.text.prepared import Statistics, TextInfo
@@ -68,10 +68,12 @@ def recipe_of(
     validation: ParallelText | None,
     inherited: Tokenizers | None,
     extend: bool | None,
+    rules: int = CLEANING_RULES,
 ) -> dict[str, Any]:
     """All that a prepared corpus depends on, beside its text."""
     return settings_of(options) | {
         "cleaning": _cleaning(texts, validation) if options.clean else None,
+        "cleaning_rules": rules,
         "inherited": digest_of(inherited.files().values()) if inherited else None,
         "extended": bool(inherited and inherited.may_lack_characters) if extend is None else extend,
         "pretrained": inherited.signature if inherited else None,
@@ -89,6 +91,7 @@ def prepare_corpus(
     extend: bool | None = False,
     kept_characters: Container[str] | None = None,
     subwords: Subwords | None = None,
+    cleaning_rules: int = CLEANING_RULES,
     every_piece: bool = False,
     factors_share_embedding: Sequence[Sequence[bool]] | None = None,
     seed: int = 13,
@@ -102,7 +105,10 @@ def prepare_corpus(
     are the `kept_characters` of a pretrained tokenizer. An `extend` of None is the default: only what is lacking.
     """
     # Whatever can be refused is read before an earlier corpus in the folder goes.
-    recipe, fingerprint = recipe_of(texts, options, validation, inherited, extend), fingerprint_of(texts)
+    recipe, fingerprint = (
+        recipe_of(texts, options, validation, inherited, extend, cleaning_rules),
+        fingerprint_of(texts),
+    )
     given, is_asked, extend = _given(options), bool(extend), bool(recipe["extended"])
     if inherited and extend:
         inherited = inherited.keeping(kept_characters)
@@ -110,7 +116,7 @@ def prepare_corpus(
     for flags, shared in zip(as_words, factors_share_embedding or (), strict=False):
         flags[:] = map(any, zip(flags, shared, strict=True))
     lacks = _lacks(None if extend else inherited, options)
-    findings = inspect(texts, validation, lacks, options.clean, nearest_existing(folder), processes)
+    findings = inspect(texts, validation, lacks, options.clean, nearest_existing(folder), processes, cleaning_rules)
     selection = Selection(findings, options.clean, options.validation_size)
     splitter = subwords or _splitter(options, inherited, extend, _sample(texts, selection, seed))
     has_no_terms = isinstance(splitter, Pretokenized) or MESSAGES in texts[0].fields

@@ -13,7 +13,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.data.disk_array import DiskArray
 from sockeye_like.data.prepared_folder import DROPPED_NAME
 from sockeye_like.data.text.encoding import row_chunks
-from sockeye_like.data.text.inspection import ANY_FAULT, FAULTS, Findings, Mark, input_keys, row_hashes
+from sockeye_like.data.text.inspection import ANY_FAULT, FAULTS, MARK_TYPE, Findings, Mark, input_keys, row_hashes
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.storage.files import replacing
 from sockeye_like.tokenizers.options import SIDES
@@ -22,7 +22,7 @@ from sockeye_like.tokenizers.options import SIDES
 class Selection:
     def __init__(self, findings: Sequence[Findings], clean: bool, validation_size: int) -> None:
         self._findings, self._clean = findings, clean
-        self._left_out = np.uint8(Mark.HELD_OUT | (ANY_FAULT if clean else 0))
+        self._left_out = MARK_TYPE(Mark.HELD_OUT | (ANY_FAULT if clean else 0))
         self._held_out = _hold_out(findings, validation_size, clean) if validation_size else []
         for found in findings:
             if found.count(int(self._left_out) | Mark.BLANK) == len(found.marks):
@@ -55,7 +55,7 @@ class Selection:
             return 0
         with replacing(folder / DROPPED_NAME) as file:
             for found in self._findings:
-                rows = _rows_where(found, lambda marks: marks & np.uint8(ANY_FAULT) > 0)
+                rows = _rows_where(found, lambda marks: marks & MARK_TYPE(ANY_FAULT) > 0)
                 for (line, marks), row in zip(found.marked(ANY_FAULT), rows, strict=True):
                     reasons = [str(mark.name).lower().replace("_", " ") for mark in FAULTS if marks & mark]
                     entry = {"file": found.text.name, "line": line, "reasons": reasons}
@@ -83,7 +83,7 @@ def _held_out_names(counts: Sequence[int]) -> list[str]:
     return [f"held_out.{name}" for name in (*SIDES, *others)]
 
 
-def _rows_where(found: Findings, is_wanted: Callable[[NDArray[np.uint8]], NDArray[np.bool_]]) -> Iterator[Row]:
+def _rows_where(found: Findings, is_wanted: Callable[[NDArray[MARK_TYPE]], NDArray[np.bool_]]) -> Iterator[Row]:
     """`is_wanted` gets the marks of some rows."""
     blocks = (is_wanted(found.marks[span]).tobytes() for span in found.marks.spans())
     return itertools.compress(found.text.rows(), itertools.chain.from_iterable(blocks))
@@ -110,8 +110,8 @@ def _hold_out(findings: Sequence[Findings], size: int, clean: bool) -> list[Row]
     Validation is in the first text's direction. Any other row with one of those inputs leaves the training data too.
     """
     keys, direction = list(map(_input_hashes, findings)), findings[0].text.languages
-    # Without --clean, whether a wrong language is found depends on a sample and on an extra. The choice must not.
-    faults, lowest = ~np.uint8(0 if clean else Mark.WRONG_LANGUAGE), np.zeros(0, np.uint64)
+    # Without --clean, whether these are found depends on a sample and on an extra. The choice must not.
+    faults, lowest = ~MARK_TYPE(0 if clean else Mark.WRONG_LANGUAGE | Mark.MISALIGNED), np.zeros(0, np.uint64)
     for found, hashes in zip(findings, keys, strict=True):
         for span in hashes.spans() if found.text.languages == direction else ():
             lowest = np.union1d(lowest, hashes[span][found.marks[span] & faults == 0])[: 2 * size]

@@ -55,12 +55,21 @@ class TrainingInfo:
     length_ratio: tuple[float, float]
     has_paragraphs: bool
     takes_terms: bool
+    #: By which a resume selects the same pairs, if it has to prepare them again
+    cleaning_rules: int
 
     @classmethod
     def of(cls, languages: LanguageOptions, data: TextInfo) -> "TrainingInfo":
         source_length, target_length = data.statistics.max_lengths
         ratio, takes_terms = data.statistics.length_ratio, data.statistics.with_terms >= _PAIRS_TO_LEARN_TERMS
-        return cls(languages, (source_length, target_length), ratio, data.has_paragraphs, takes_terms)
+        return cls(
+            languages,
+            (source_length, target_length),
+            ratio,
+            data.has_paragraphs,
+            takes_terms,
+            data.recipe["cleaning_rules"],
+        )
 
     @classmethod
     def read(cls, source: ModelDir) -> "TrainingInfo":
@@ -70,7 +79,12 @@ class TrainingInfo:
             source_length, target_length = map(int, config["max_seq_len"])
             ratio = float(config["length_ratio"]["mean"]), float(config["length_ratio"]["std"])
             return cls(
-                languages, (source_length, target_length), ratio, bool(config["paragraphs"]), bool(config["terms"])
+                languages,
+                (source_length, target_length),
+                ratio,
+                bool(config["paragraphs"]),
+                bool(config["terms"]),
+                int(config["cleaning_rules"]),
             )
 
     def to_config(self) -> dict[str, Any]:
@@ -80,6 +94,7 @@ class TrainingInfo:
             "length_ratio": {"mean": self.length_ratio[0], "std": self.length_ratio[1]},
             "paragraphs": self.has_paragraphs,
             "terms": self.takes_terms,
+            "cleaning_rules": self.cleaning_rules,
         }
 
     @property

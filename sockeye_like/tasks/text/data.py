@@ -14,6 +14,7 @@ from sockeye_like.config.reading import input_paths
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import AS_RECORDED, Job
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
+from sockeye_like.data.text.inspection import CLEANING_RULES
 from sockeye_like.data.text.options import CorpusOptions
 from sockeye_like.data.text.parallel_text import ParallelText, TextFiles, fingerprint_of
 from sockeye_like.data.text.prepared import PreparedCorpus, TextInfo
@@ -24,6 +25,7 @@ from sockeye_like.families.family import Parent
 from sockeye_like.families.table import text_family
 from sockeye_like.families.text.family import TextBuilder
 from sockeye_like.families.text.options import TextSettings
+from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tasks.text.job import translation_job
 from sockeye_like.tasks.text.preparation import languages_for, text_files, with_fields
 from sockeye_like.tasks.text.task import Teachers
@@ -108,6 +110,7 @@ class TextDataModule:
             extend=self._extend,
             kept_characters=self._tokens_of_the_run(),
             subwords=self._subwords_of_the_run(),
+            cleaning_rules=self._cleaning_rules,
             every_piece=bool(settings.sampling.subword_sampling),
             factors_share_embedding=[
                 settings.factors.each(side, "share_embedding", len(files), False)
@@ -145,7 +148,17 @@ class TextDataModule:
             yield translation_job(settings, prepared, self._texts, validation, built, summary, self._teachers)
 
     def _recipe(self) -> dict[str, Any]:
-        return recipe_of(self._texts, self._corpus_options, self._validation, self._inherited, self._extend)
+        return recipe_of(
+            self._texts, self._corpus_options, self._validation, self._inherited, self._extend, self._cleaning_rules
+        )
+
+    @functools.cached_property
+    def _cleaning_rules(self) -> int:
+        # A resume writes a damaged config again.
+        with contextlib.suppress(UserError, KeyError):
+            if self._settings.start.is_resumed:
+                return int(ModelDir.open(self._settings.output).config["cleaning_rules"])
+        return CLEANING_RULES
 
     @functools.cached_property
     def _extend(self) -> bool | None:

@@ -90,6 +90,23 @@ def test_the_blank_is_the_tokenizers_padding_whatever_its_name(blank, published,
     assert ours == list(map(Oracle(published("wav2vec2")).greedy, sounds))
 
 
+@pytest.mark.parametrize("settings", [None, {"alignment_heads": [[7, 0], [1, 9]]}, {"language": "german"}])
+def test_whispers_generation_settings_may_be_missing_stale_or_name_a_language(
+    settings, published, sung, command, tmp_path
+):
+    path = shutil.copytree(published("whisper"), tmp_path / "odd") / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings)) if settings else path.unlink()
+    result = command(f"export -m {path.parent} -o {tmp_path}/fast")
+    assert result.status == 0 and ("for the language de" in result.err) == ("language" in (settings or {}))
+    # CTranslate2 detects a language only with a vocabulary of the published size.
+    search = {"sample_rate": RATE, "beam_size": 1} | ({} if "language" in (settings or {}) else {"source_lang": "de"})
+    found = [
+        load(folder).transcriptions(sounds_of(sung)[:1], **search)[0] for folder in (path.parent, tmp_path / "fast")
+    ]
+    (german,) = load(path.parent, source_lang="de").transcriptions(sounds_of(sung)[:1], **search)
+    assert found[0] == german and found[1].words
+
+
 def test_an_english_only_whisper_is_known_without_generation_settings(published):
     tokenizer, generation = Oracle(published("whisper")).tokenizer, transformers.GenerationConfig()
     english, multilingual = (

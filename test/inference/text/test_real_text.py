@@ -145,7 +145,7 @@ def test_a_term_takes_its_words_place_and_is_scored_as_any_translation(either):
 
 
 def test_mbr_takes_the_sample_that_is_most_like_the_others(model, folder, command, text_file, monkeypatch):
-    lines, pools, encoded = ["The a has king.", "A fish cook seen the."], [], []
+    lines, pools, encoded = ["The a has king.", "The fish cook seen the."], [], []
 
     def mean_chrf(hypotheses, references, sources):
         pools.append((sources[0], references))
@@ -153,13 +153,16 @@ def test_mbr_takes_the_sample_that_is_most_like_the_others(model, folder, comman
 
     encode = EncoderDecoder.encode
     monkeypatch.setattr(EncoderDecoder, "encode", lambda *given: encoded.append(len(given[1])) or encode(*given))
-    by_sacrebleu = model.translate(lines, mbr=16, mbr_metric=Metric("chrf", mean_chrf), retry=False)
+    by_sacrebleu = model.translate(lines, mbr=16, mbr_metric=Metric("chrf", mean_chrf), retry=False, protect=False)
     assert sum(encoded) == len(lines) and dict(pools).keys() == set(lines)
     assert all(len(samples) == 16 and len(set(samples)) > 1 for _, samples in pools)
     path = text_file("\n".join(lines))
-    assert command(f"translate -m {folder} -i {path} --mbr 16 --retry false --batch-size 1").lines == by_sacrebleu
+    assert (
+        command(f"translate -m {folder} -i {path} --mbr 16 --retry false --protect false --batch-size 1").lines
+        == by_sacrebleu
+    )
     shortest = model.translate(
-        lines, mbr=16, mbr_metric=Metric("length", lambda found, _: len(found[0]), False), retry=False
+        lines, mbr=16, mbr_metric=Metric("length", lambda found, _: len(found[0]), False), retry=False, protect=False
     )
     assert list(map(len, shortest)) == [min(map(len, dict(pools)[line])) for line in lines]
     assert "Köter" in model.translate([f"<b>{LINE}</b> {LINE}"], mbr=4, glossary={"dog": "Köter"})[0]
