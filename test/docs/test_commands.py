@@ -5,6 +5,7 @@ The tutorial is run whole, by test_tutorial.py.
 
 import gzip
 import itertools
+import json
 import re
 import shutil
 from pathlib import Path
@@ -20,7 +21,11 @@ from test.helpers.tables import tmx
 TINY = "--num-layers 1 --transformer-model-size 16 --transformer-feed-forward-num-hidden 16"
 TEXT_MODEL = f"train -s train.en -t train.de -vs val.en -vt val.de -o model {TINY} --decode-and-evaluate 1"
 SPEECH_MODEL = "train --config speech/ctc --manifest train.tsv --validation-manifest val.tsv -o model"
-ON_THE_HUB = {"Helsinki-NLP/opus-mt-en-de": "marian", "google-t5/t5-small": "t5"}
+ON_THE_HUB = {
+    "Helsinki-NLP/opus-mt-en-de": "marian",
+    "google-t5/t5-small": "t5",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "qwen3",
+}
 SPEECH_ON_THE_HUB = {"openai/whisper-small": "whisper", "facebook/wav2vec2-base-960h": "wav2vec2"}
 WORDS = "\\data\\\nngram 1=3\n\n\\1-grams:\n-1 <s>\n-1 </s>\n-1 one\n\n\\end\\\n"
 
@@ -51,6 +56,10 @@ def write_inputs(commands):
     for number, ending in itertools.product(range(39 * ("recordings/ --validation-size" in commands)), ("m4a", "txt")):
         shutil.copy(f"recordings/one.{ending}", f"recordings/{number}.{ending}")
     Path("memory.tmx").write_text(tmx(hf_text.pairs(4000)))
+    for name in re.findall(r"\S+\.jsonl", commands):
+        others = {"rejected": "man", "product": "x", "document": "1"}
+        rows = ({"en": source, "de": target, **others} for source, target in hf_text.pairs(600))
+        Path(name).write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     Path("page.txt").write_text("two <b>dogs</b> play with ACME-7 .\n")
     Path("terms.tsv").write_text("dogs\tman\n")
     Path("words.arpa.gz").write_bytes(gzip.compress(WORDS.encode()))

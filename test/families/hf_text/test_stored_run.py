@@ -47,3 +47,13 @@ def test_an_export_scores_as_it_did(name):
     folder = FIXTURE.with_name("pretrained_exports")
     expected = json.loads((folder / "expected.json").read_text())[name]
     assert load(folder / name).score(["a dog."], ["ein Hund."]) == pytest.approx([expected], abs=1e-3)
+
+
+def test_a_run_with_fields_preferences_and_four_bits_decodes_and_resumes_and_its_adapter_loads(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE.with_name("recipe_run"), tmp_path / "stored"))
+    stored = json.loads(Path("expected.json").read_text())
+    for name in ("model", "adapter"):
+        costs = load(name).score(["a dog."], ["ein Hund ж."], fields={"style": "red"})
+        assert costs == pytest.approx([stored[name]], abs=1e-3)
+    assert train(shlex.split(stored["command"])).best_metric == pytest.approx(stored["perplexity"], rel=0.03)
+    assert resumed_at(Run(Path(), Path("model")))[-1] == 2
