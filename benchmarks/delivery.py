@@ -17,8 +17,8 @@ from sockeye_like.metrics.table import corpus_metric
 from sockeye_like.storage.lines import read_lines
 
 MODEL, LANGUAGES = "google-t5/t5-small", ["--source-lang", "en", "--target-lang", "fr"]
-#: A literal, or a role without a label
-_CODE = re.compile(r"``.+?``(?!`)|(?::[a-z]+)+:`[^`<]+`")
+#: A literal, or a role without a label. What :dfn: holds is prose, which the references mostly translate.
+_CODE = re.compile(r"``.+?``(?!`)|(?!:dfn:)(?::[a-z]+)+:`[^`<]+`")
 
 
 def column(folder: Path, part: str, language: str, most: int | None) -> list[str]:

@@ -107,9 +107,11 @@ def model_code(wanted: str, codes: Collection[str], by_variant: bool = True) -> 
         return same[0]
     if is_member and len(fitting) > 1:
         return None
-    regional = [code for code in fitting if by_variant and _region(code) == region]
+    if by_variant:
+        regions = ([code for code in fitting if _region(code) == choice] for choice in (region, None))
+        fitting = next(filter(None, regions), fitting)
     # Several may fit, such as ara beside ara_Latn, or a macrolanguage beside its main member.
-    return min(regional or fitting, key=lambda code: (code.partition("_")[0] != wanted, len(code)), default=None)
+    return min(fitting, key=lambda code: (code.partition("_")[0] != wanted, len(code)), default=None)
 
 
 def is_near_miss(wanted: str, code: str) -> bool:

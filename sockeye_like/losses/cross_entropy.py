@@ -118,7 +118,7 @@ def _in_slices(
     function: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, layer: nn.Module, labels: Tensor
 ) -> list[Tensor]:
     """Each slice's logits are dropped, and made again in the backward pass."""
-    classes, width = next(layer.parameters()).shape
+    classes, width = max(map(len, layer.parameters())), hidden.size(1)
     rows = max(_LEAST_ROWS, (_CPU_SLICE if hidden.is_cpu else _GPU_SLICE) // (4 * classes), min(width, _WIDE))
     slices = zip(hidden.split(rows), labels.split(rows), strict=True)
     return [checkpoint(function, *parts, use_reentrant=False) for parts in slices]

@@ -132,7 +132,7 @@ def _value(number: str, has_myriads: bool) -> str:
 
 def _loops(text: str) -> bool:
     """Whether some words come many times in a row. A long phrase needs to come less often."""
-    units = UNIT.findall(text.lower().replace("\0", ""))
+    units = UNIT.findall(text.lower().replace("\0", "").replace("-", " "))
     if max(collections.Counter(units).values(), default=0) < _REPEATS - 1:
         return False
     for period in range(1, min(_LONGEST_LOOP, len(units) // 3) + 1):

@@ -84,7 +84,7 @@ def migrate_config(stored: Content) -> Content:
         }
     if is_text and not is_native:
         config["pretrained"] = {"seldom_read": "", "by_variant": False} | config["pretrained"]
-        if prompt := config["pretrained"]["prompt"]:
+        if prompt := config["pretrained"].get("prompt"):
             config["pretrained"]["prompt"] = {"fields": [], "system": None, "day": None} | prompt
     return _NATIVE_TEXT_CONFIG | config if is_text and is_native else config
 

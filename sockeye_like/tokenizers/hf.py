@@ -129,6 +129,8 @@ class HfTokenizers:
         sides = self._told_sides
         wanted = dict.fromkeys(code for direction in directions for side in sides if (code := direction[side]))
         new = [code for code in wanted if self.languages and not self.code_of(code)]
+        if new and self.reads_language_as_text:
+            raise UserError(f"MADLAD cannot gain the language {new[0]}. Give the code of a near one that it has.")
         tokens = [*self.tokens[0], *(_LANGUAGE_TOKENS[self._family][0].format(code) for code in new)]
         if len(set(tokens)) < len(tokens):
             raise UserError(

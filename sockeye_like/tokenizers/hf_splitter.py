@@ -135,13 +135,15 @@ class HfSplitter:
     def _of_parts(self, parts: Sequence[str]) -> tuple[list[str], list[int]]:
         """Special tokens count as such only in the template."""
         stretches, tokens, ids = [""], list[str](), list[int]()
-        if any(token in part for part in parts[1::2] for token in self._special):
+        # Two fields might also spell one together.
+        whole, template = "".join(parts), "\0".join(parts[::2])
+        if any(whole.count(token) > template.count(token) for token in self._special):
             pattern = f"({'|'.join(map(re.escape, sorted(self._special, key=len, reverse=True)))})"
             for number, part in enumerate(parts):
                 first, *rest = [part] if number % 2 else re.split(pattern, part)
                 stretches[-1:] = [stretches[-1] + first, *rest]
         else:
-            stretches.append("".join(parts))
+            stretches.append(whole)
         for number, text in enumerate(stretches):
             encoding = self._encoding(text, split_special_tokens=not number % 2)
             spelled = self._spelled(text, encoding, range(len(encoding["input_ids"])))

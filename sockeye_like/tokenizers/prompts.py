@@ -192,7 +192,7 @@ def _rendered(tokenizer: Any, turns: Turns, day: str | None) -> tuple[str, str |
         except (jinja2.TemplateError, TypeError) as error:
             cause = " ".join(str(error).split())[:200]
             continue
-        if all(asked.count(content) == 1 for _, content in turns):
+        if asked.count(SOURCE_PLACE) == 1 and all(content.strip() in asked for _, content in turns):
             break
     else:
         raise UserError(

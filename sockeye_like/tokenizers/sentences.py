@@ -67,6 +67,9 @@ class SegmentedLine:
             if number < len(translations) and (sign := self.sentences[number - 1].masked[-1:]) in (",", ";"):
                 # A model takes a clause for a whole sentence.
                 text = text[:-1] + sign if text.endswith(".") else text
+            if glue.lstrip().startswith("::") and not self.sentences[number - 1].masked.endswith("."):
+                # In reST that is the sentence's colon.
+                text = text.removesuffix(".")
             if number < len(translations) and glue in ("", " "):
                 glue = space_after(text) if text else ""
             parts += [text, glue]

@@ -58,7 +58,7 @@ def _recurrence(states: Tensor, weights: Sequence[Tensor]) -> int:
 
 
 _FORMULAS: dict[str, Callable[[Sequence[Any], Any], int]] = {
-    **dict.fromkeys(("mm", "bmm", "_linear_pointwise"), _product(0)),
+    **dict.fromkeys(("mm", "bmm", "_linear_pointwise", "gemm_4bit"), _product(0)),
     **dict.fromkeys(("addmm", "addmm_", "baddbmm"), _product(1)),
     **dict.fromkeys(
         ("convolution", "_convolution"), lambda given, result: _convolution(given[1], given[0], result, given[6])

@@ -32,6 +32,7 @@ LONG = "The committee met on Monday to discuss the budget."
         ("It is 1.5 million, or 25.", "是150万，或٢٥。", ""),
         ("A dog runs.", "Ein Hund Hund Hund Hund läuft.", "loop"),
         (LONG, "Er traf sich " + "und er traf sich " * 3, "loop"),
+        (LONG, "Der Ausschuss " + "Unter-" * 6 + "Haushalt am Montag", "loop"),
         ("No, no, no, no!", "Nein, nein, nein, nein!", ""),
         (LONG, LONG, "copy"),
         ("New York City Hall ``for x in y``", "New York City Hall ``for x in y``", ""),

@@ -41,7 +41,7 @@ def test_prepared_text_gains_every_key(command, tmp_path, monkeypatch, name):
     assert command(f"prepare_data {PREPARED['prepared_text']} -o {tmp_path}").status == 0
     written = json.loads((tmp_path / "data.json").read_text())
     migrated = migrate_prepared(json.loads((FIXTURES / name / "prepared_text" / "data.json").read_text()))
-    assert migrate_prepared(written) == written and migrated["recipe"] == written["recipe"]
+    assert migrate_prepared(written) == written and migrated["recipe"] == written["recipe"] | {"cleaning_rules": 1}
     assert keys_of(migrated, "statistics") == keys_of(written, "statistics")
 
 

@@ -209,6 +209,10 @@ def test_a_model_learns_to_use_a_term_that_is_given_beside_its_word(tmp_path, mo
     assert sum("[dog = " in request.text for call in spy.call_args_list for request in call.args[1]) > 4
 
 
+def test_a_sentence_that_ends_in_two_colons_gains_no_period(model):
+    assert model.translate([f"{LINE[:-1]}::"]) == [f"{TRANSLATION[:-1]}::"]
+
+
 def test_white_space_and_code_stay(model, folder, command, text_file):
     lines = [f"    {LINE}  {LINE} ", "```", LINE, "```", f"- {LINE}\t{LINE}", "  "]
     expected = [line if line == LINE else line.replace(LINE, TRANSLATION) for line in lines]
