@@ -128,7 +128,7 @@ def turns_of(messages: object) -> list[tuple[str, str]]:
         raise ValueError(f'"{MESSAGES}" must be {_TURNS}')
     turns = list[tuple[str, str]]()
     for number, message in enumerate(messages, 1):
-        role, content = message.get("role"), message.get("content")
+        role, content = str(message.get("role")).strip().lower(), message.get("content")
         if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("text") for part in content):
             content = "".join(str(part["text"]) for part in content)
         expected = ["assistant"] if turns and turns[-1][0] == "user" else ["user"] if turns else ["system", "user"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.tables.columns import TextColumns
 from sockeye_like.data.tables.formats import read_table, read_texts
-from sockeye_like.data.tables.table import Header, Rows, Table
+from sockeye_like.data.tables.table import Header, Rows, Table, quoted
 from sockeye_like.tokenizers.prompts import (
     DOCUMENT,
     LINE_BREAK,
@@ -41,7 +41,10 @@ class FieldColumns(TextColumns):
         if problem := self.lacking(places):
             raise table.bad_columns(names, f"and {problem}.")
         others = ["" if place in places.values() else name for place, name in enumerate(names)]
-        sides = [] if MESSAGES in self.fields else super().choose(table, others, is_ordered)
+        try:
+            sides = [] if MESSAGES in self.fields else super().choose(table, others, is_ordered)
+        except UserError as error:
+            raise UserError(str(error).replace(quoted(others), quoted(names))) from error
         return [*sides, *places.values()]
 
     def lacking(self, names: Sequence[str] | dict[str, int]) -> str | None:
