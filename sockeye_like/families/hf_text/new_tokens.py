@@ -1,6 +1,7 @@
 """The embeddings of the characters that fine-tuning adds, and which of those it sees too seldom to learn."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,25 +41,26 @@ def grow(
     )
     known = {token: index for index, token in enumerate(tokens[:old]) if len(token) == 1}
     counts = prepared.corpus.target.frequencies(len(tokens))
+    occurrences = Counter[str]()
+    for index in counts.nonzero()[0]:
+        occurrences.update(dict.fromkeys(tokens[index].lower(), int(counts[index])))
     for matrix in (matrix for matrix in matrices if not matrix.is_meta):
         spread, mean = torch.std_mean(matrix[:old].float(), 0)
         # A language's token, or a spare one, is never likelier than the others are on the whole.
         matrix[old:] = mean
         for index, token in enumerate(tokens[old:], old):
             if len(token) == 1 and known:
-                similar = [known[character] for character in _similar(token, list(known))]
-                row, share = (
-                    matrix[similar].float().mean(0) - mean,
-                    counts[index] / max(1, counts[[index, *similar]].sum()),
-                )
+                similar = known[_similar(token, list(known))]
+                row, share = matrix[similar].float() - mean, counts[index] / max(1, counts[index] + counts[similar])
                 if unknown is not None and token not in changed:
                     row = _OF_UNKNOWN * (matrix[unknown] - mean) + _OF_SIMILAR * row
-                    # A sign is learned by copying it, and must not be written in the place of a letter.
-                    share = min(1, counts[index] / _LEAST_OCCURRENCES) * token.isalpha()
+                    # A sign is learned by copying it, and must not be written in the place of a letter. A letter counts
+                    # in either case: were Ö weaker than Ä for being rarer, the model would write Ä for both.
+                    share = min(1, occurrences[token.lower()] / _LEAST_OCCURRENCES) * token.isalpha()
                 noise = torch.randn(len(row), generator=torch.Generator().manual_seed(ord(token)))
                 matrix[index] = mean + float(_IF_RARE + (1 - _IF_RARE) * share) * row + _NOISE * spread * noise
                 if (bias := getattr(network, "final_logits_bias", None)) is not None:
-                    bias[0, index] = bias[0, similar].mean()
+                    bias[0, index] = bias[0, similar]
     return matrices
 
 
@@ -74,8 +76,8 @@ def seldom_read(prepared: PreparedCorpus, old_rows: int, of_parent: str) -> str:
     return "".join(token for index, token in new if counts is not None and counts[index] < _LEAST_OCCURRENCES)
 
 
-def _similar(character: str, known: Sequence[str]) -> list[str]:
-    """The other case and the plain form, or else the nearest in Unicode, which is mostly of the same script."""
+def _similar(character: str, known: Sequence[str]) -> str:
+    """The other case or the plain form, or else the nearest in Unicode, which is mostly of the same script."""
     plain = unicodedata.normalize("NFKD", lookalike(character) or character)[0].translate(_SIMILAR)
-    found = [other for other in dict.fromkeys((character.swapcase(), plain)) if other in known]
-    return found or [min(known, key=lambda other: abs(ord(other) - ord(character)))]
+    found = [other for other in (character.swapcase(), plain) if other in known]
+    return found[0] if found else min(known, key=lambda other: abs(ord(other) - ord(character)))
