@@ -16,6 +16,7 @@ from benchmarks.pretrained_speech import WHISPER
 from benchmarks.speech import recordings_of, word_error_rate
 from sockeye_like import load
 from sockeye_like.data.audio.manifest import Manifest
+from sockeye_like.data.audio.options import RecordingOptions
 
 FEW, JOINED_SECONDS, PAUSE_SECONDS, BEAMS = 72, 300, 0.3, (1, 5)
 
@@ -23,7 +24,7 @@ FEW, JOINED_SECONDS, PAUSE_SECONDS, BEAMS = 72, 300, 0.3, (1, 5)
 def tuned(name: str, data: Path, output: Path) -> Path:
     manifest = data / "train.tsv"
     if name == "few":
-        recordings = Manifest.read([str(manifest)], "utf-8").recordings[:FEW]
+        recordings = Manifest.read([str(manifest)], RecordingOptions()).recordings[:FEW]
         rows = [f"{Path(recording.path).resolve()}\t{recording.text}\n" for recording in recordings]
         (manifest := output / "few.tsv").write_text("".join(["audio\ttext\n", *rows]))
     flags = ["--finetune", WHISPER, "--source-lang", "en", "--manifest", manifest]

@@ -16,6 +16,7 @@ from benchmarks.harness import AS_THE_COMMAND, machine, print_table, run_python,
 from benchmarks.speech import recordings_of, word_error_rate
 from sockeye_like import load
 from sockeye_like.data.audio.manifest import Manifest
+from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.train import train
 
 WHISPER = "openai/whisper-tiny"
@@ -52,7 +53,7 @@ def our_speed(data: Path, folder: Path) -> float:
         ["--config", "speech/finetune", "--finetune", WHISPER, *manifests(data), "-o", str(folder), *flags.split()],
         update_callbacks=[lambda _: ends.append(time.perf_counter())],
     )
-    batch_size = len(Manifest.read([f"{data}/train.tsv"], "utf-8").recordings) / len(ends)
+    batch_size = len(Manifest.read([f"{data}/train.tsv"], RecordingOptions()).recordings) / len(ends)
     return batch_size * (len(ends) - 1) / (ends[-1] - ends[0])
 
 
@@ -60,7 +61,9 @@ def their_speed(data: Path, folder: Path) -> float:
     """With its features made beforehand, and in bfloat16 where that is faster."""
     processor = transformers.AutoProcessor.from_pretrained(WHISPER, language="en", task="transcribe")
     examples, ends = [], list[float]()
-    for recording in Manifest.read([f"{data}/train.tsv"], "utf-8").recordings[: THEIR_UPDATES * THEIR_BATCH_SIZE]:
+    for recording in Manifest.read([f"{data}/train.tsv"], RecordingOptions()).recordings[
+        : THEIR_UPDATES * THEIR_BATCH_SIZE
+    ]:
         samples, rate = soundfile.read(recording.path, dtype="float32")
         features = processor.feature_extractor(samples, sampling_rate=rate).input_features[0]
         examples.append({"input_features": features, "labels": processor.tokenizer(f" {recording.text}").input_ids[1:]})

@@ -19,6 +19,7 @@ from benchmarks.harness import machine, print_table, train_preset
 from sockeye_like import Model, load
 from sockeye_like.audio.sound import Samples
 from sockeye_like.data.audio.manifest import Manifest
+from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.metrics.table import corpus_metric
 
 RUNS = ("ctc", "ctc-crf", "attention", "transducer", "streaming", "teacher")
@@ -44,7 +45,7 @@ CONDITIONS = {
 
 def recordings_of(manifest: Path) -> tuple[list[Samples], int, list[str]]:
     """Their samples, their one rate and their texts."""
-    recordings = Manifest.read([str(manifest)], "utf-8").recordings
+    recordings = Manifest.read([str(manifest)], RecordingOptions()).recordings
     sounds, rates = zip(*(soundfile.read(recording.path, dtype="float32") for recording in recordings), strict=True)
     (rate,) = set(rates)
     return list(sounds), rate, [recording.text for recording in recordings]
@@ -66,7 +67,7 @@ def errors_in_conditions(model: Model, manifest: Path) -> list[str]:
 
 def decode(model: Model, path: Path, streams: bool, **search: Any) -> tuple[float, float]:
     """The word error rate and the real-time factor, with reading and features but without loading the model."""
-    manifest, start = Manifest.read([str(path)], "utf-8"), time.perf_counter()
+    manifest, start = Manifest.read([str(path)], RecordingOptions()), time.perf_counter()
     if streams:
         texts = [streamed(model, recording.path, search) for recording in manifest.recordings]
     else:

@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.harness import faster_whisper_environment, machine, print_table, release_environment, run_python
 from benchmarks.speech import word_error_rate
 from sockeye_like.data.audio.manifest import Manifest
+from sockeye_like.data.audio.options import RecordingOptions
 
 #: Each is given a model, a beam size and recordings. It prints the CPU seconds without loading, and the texts.
 _TIMED = """
@@ -40,7 +41,7 @@ def main() -> None:
     parser.add_argument("manifest", help="recordings of under 30 seconds, with their texts")
     parser.add_argument("--beam-size", type=int, default=5)
     arguments, rows, first = parser.parse_args(), [], 0.0
-    recordings = Manifest.read([arguments.manifest], "utf-8").recordings
+    recordings = Manifest.read([arguments.manifest], RecordingOptions()).recordings
     with tempfile.TemporaryDirectory() as folder:
         exported = Path(folder, "exported")
         run_python(["-m", "sockeye_like.export", "-m", arguments.model, "-o", exported, "--dtype", "float32"])

@@ -36,6 +36,10 @@ class Recording:
     line: int = 0
     #: Set where `path` holds features, not audio
     matrix: MatrixPlace | None = None
+    #: The spoken language, as the corpus spells it
+    language: str = ""
+    #: None where the corpus has no such column
+    translation: str | None = None
 
     @property
     def place(self) -> str:

@@ -15,7 +15,8 @@ def run(settings: EvaluateSettings, invocation: Invocation) -> None:
     invocation.guard.add_inputs([] if settings.hypotheses else [sys.stdin])
     for path in settings.references if settings.report and os.path.exists(settings.report) else ():
         if is_manifest(path, settings.encoding):
-            invocation.guard.add_inputs(files_of(read_manifest(path, settings.encoding, needs_text=True)))
+            recordings = read_manifest(path, settings.encoding, True, direction=(None, settings.target_lang))
+            invocation.guard.add_inputs(files_of(recordings))
     with writing_lines(None) as write:
         comparison = Comparison(settings)
         write((comparison.for_people if sys.stdout.isatty() else comparison.for_programs)(settings.sentence))

@@ -189,7 +189,8 @@ def _origin(config: Mapping[str, Any]) -> Iterator[str]:
     languages = config.get("languages") or config
     for side in ("source", "target"):
         if codes := languages.get(f"{side}_lang"):
-            yield f"{side.title()} language: {codes if isinstance(codes, str) else ', '.join(dict.fromkeys(codes))}"
+            named = [codes] if isinstance(codes, str) else dict.fromkeys(filter(None, codes))
+            yield f"{side.title()} language: {', '.join(named)}"
     if PRETRAINED in config:
         yield f"Fine-tuned from: {public_name(config[PRETRAINED]['name'])}, whose license applies"
     elif "raw_text" in config:

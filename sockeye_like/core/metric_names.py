@@ -33,6 +33,8 @@ CORPUS_METRICS = {
 }
 TEXT_METRICS = tuple(name for name, spec in CORPUS_METRICS.items() if spec.decoder == "text")
 SPEECH_METRICS = tuple(name for name, spec in CORPUS_METRICS.items() if spec.decoder == "speech")
+#: Speech has these too, and reports them where it is translated.
+TRANSLATION_METRICS = ("bleu", "chrf")
 #: The metrics that need no decoding
 LOSS_METRICS = ("perplexity", "accuracy", "loss")
 LENGTH_METRIC = "length-ratio-mse"

@@ -38,6 +38,8 @@ class Transcription:
     score: float
     #: None where the model gives no times, as an attention model without CTC
     words: tuple[Word, ...] | None
+    #: The spoken language, which only Whisper tells
+    language: str | None = None
 
 
 def by_rank(nbest_lists: Sequence[Sequence[Item]]) -> Iterator[list[Item]]:

@@ -32,7 +32,7 @@ START_TYPE, LENGTH_TYPE = "<i8", "<i4"
 
 _CRC_TYPE = "<u4"
 _MADE_AGAIN = "It is the run's own copy of the data, and is made again when the run starts."
-_ARRAYS = ("features", "lines", "numbers", "ids", "lengths", "starts")
+_ARRAYS = ("features", "lines", "groups", "numbers", "ids", "lengths", "starts")
 _ARRAY_NAMES = [f"{side}.{array}" for side in ("rejected", "target", "source") for array in _ARRAYS]
 #: The files that only some prepared corpora have. ``data.json`` records their digests.
 _LISTED_FILE = re.compile(

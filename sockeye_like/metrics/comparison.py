@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 class Comparison:
     def __init__(self, settings: EvaluateSettings) -> None:
         paths = [*settings.references, *(settings.hypotheses or [None]), *filter(None, [settings.source])]
-        listed = {path: _transcripts(path, settings.encoding) for path in settings.references}
+        listed = {path: _transcripts(path, settings.encoding, settings.target_lang) for path in settings.references}
         files = [listed.get(path or "") or list(read_plain_lines(path, settings.encoding)) for path in paths]
         files = _aligned(paths, files, settings.not_strict)
         self.sources = files.pop() if settings.source else []
@@ -130,10 +130,11 @@ def _faults(
     return faults
 
 
-def _transcripts(path: str, encoding: str) -> list[str]:
+def _transcripts(path: str, encoding: str, language: str | None) -> list[str]:
     """The texts of a speech manifest, or none if the file is plain text."""
-    recordings = read_manifest(path, encoding, needs_text=True) if is_manifest(path, encoding) else []
-    return [recording.text for recording in recordings]
+    if not is_manifest(path, encoding):
+        return []
+    return [recording.text for recording in read_manifest(path, encoding, True, direction=(None, language))]
 
 
 def _check_lengths(names: Sequence[str], files: Sequence[Sequence[str]], metrics: Sequence[str]) -> None:

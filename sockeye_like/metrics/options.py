@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sockeye_like.config import kinds
 from sockeye_like.config.command import CommandSettings, encoding_option
-from sockeye_like.config.options import having, not_having, not_using, option, using
+from sockeye_like.config.options import having, not_using, option, using
 from sockeye_like.core.metric_names import CORPUS_METRICS
 
 _FILES = kinds.several(kinds.INPUT_FILE)
@@ -42,9 +42,10 @@ class EvaluateSettings(CommandSettings):
         ),
     )
     target_lang: str | None = option(
-        None, kinds.NAME, "The language of the references, such as zh, for --tokenize.",
-        requires=not_having("--tokenize", lambda settings: settings.given("tokenize")),
-    )  # fmt: skip
+        None,
+        kinds.NAME,
+        "The language of the references, such as zh, for --tokenize and for a manifest's translations.",
+    )
     offset: float = option(
         0.01, kinds.NOT_NEGATIVE, "BLEU's smoothing: what it uses for an n-gram count of zero.",
         requires=having("the metric bleu", lambda settings: "bleu" in settings.metrics),

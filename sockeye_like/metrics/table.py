@@ -15,13 +15,9 @@ def corpus_metric(name: str, tokenize: str) -> CorpusMetric:
 
 
 def checkpoint_metrics(
-    decoder: str, tokenize: str, asked: Collection[str]
+    names: Collection[str], tokenize: str, asked: Collection[str]
 ) -> tuple[dict[str, CorpusMetric], list[str]]:
-    """The metrics that a checkpoint decoder of that kind computes, and the names of those that it reports."""
-    uses = {
-        name: "reported" if name in asked else spec.at_checkpoints
-        for name, spec in CORPUS_METRICS.items()
-        if spec.decoder == decoder
-    }
+    """Which of these metrics a checkpoint decoder computes, and the names of those that it reports."""
+    uses = {name: "reported" if name in asked else CORPUS_METRICS[name].at_checkpoints for name in names}
     computed = {name: corpus_metric(name, tokenize) for name, use in uses.items() if use != "on request"}
     return computed, [name for name, use in uses.items() if use == "reported"]

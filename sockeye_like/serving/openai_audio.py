@@ -1,8 +1,9 @@
-"""OpenAI's routes for speech: ``/v1/audio/transcriptions`` and ``/v1/models``."""
+"""OpenAI's routes for speech: ``/v1/audio/transcriptions``, ``/v1/audio/translations`` and ``/v1/models``."""
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import math
 import shutil
 import statistics
@@ -19,7 +20,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.languages import plain_code
+from sockeye_like.core.languages import Direction, plain_code
 from sockeye_like.core.results import Word
 from sockeye_like.inference.speech import subtitles
 from sockeye_like.serving.batching import Batcher
@@ -49,34 +50,48 @@ class OpenAIAudio:
         self._gate, self._most_seconds = gate, settings.limits.max_audio_seconds
         self._batcher = Batcher(self._run, _PIECES_AT_ONCE)
         most_bytes = settings.limits.max_upload_mb * 2**20
-        gate.add_route(app, "/v1/audio/transcriptions", ["POST"], self._transcribe, most_bytes, _error)
+        for route, translates in (("transcriptions", False), ("translations", True)):
+            answer = functools.partial(self._transcribe, translates)
+            gate.add_route(app, f"/v1/audio/{route}", ["POST"], answer, most_bytes, _error)
         gate.add_route(app, "/v1/models", ["GET"], self._list_models, 0, _error)
 
-    def _run(self, kind: tuple[str, str | None], paths: list[str], at_each_step: Callable[[], None]) -> list[Outcome]:
+    def _run(self, kind: tuple[str, Direction], paths: list[str], at_each_step: Callable[[], None]) -> list[Outcome]:
         self._gate.batch_sizes.labels("speech").observe(len(paths))
         return self.models[kind[0]].transcribe(kind[1], paths, at_each_step)
 
     async def _list_models(self, _: Request) -> Response:
-        data = [{"id": name, "object": "model", "created": 0, "owned_by": "sockeye_like"} for name in self.models]
+        data = [
+            {
+                "id": name,
+                "object": "model",
+                "created": 0,
+                "owned_by": "sockeye_like",
+                "target": model.traits.target_lang,
+            }
+            for name, model in self.models.items()
+        ]
         return JSONResponse({"object": "list", "data": data})
 
-    async def _transcribe(self, request: Request) -> Response:
+    async def _transcribe(self, translates: bool, request: Request) -> Response:
         if not self._gate.has_key(request):
             raise HTTPException(401, "Incorrect API key. Send it as: Authorization: Bearer KEY")
         # An upload takes room on the disk, so it joins the queue before its body is read.
         with self._gate.place_in_queue():
             form = await form_of(request, files=1)
             try:
-                return await while_connected(request, self._answer(form))
+                return await while_connected(request, self._answer(form, translates))
             finally:
                 await form.close()
 
-    async def _answer(self, form: FormData) -> Response:
+    async def _answer(self, form: FormData, translates: bool) -> Response:
         if not isinstance(upload := form.get("file"), UploadFile):
             raise UserError("file must be an uploaded recording, in a multipart form.")
         name, kind = self._model_named(form.get("model")), str(form.get("response_format") or "json")
         traits, granularities = self.models[name].traits, form.getlist(_GRANULARITIES)
         _check(form, kind, granularities, traits.has_times)
+        if traits.target_lang and not translates:
+            raise UserError(f"This model translates into {traits.target_lang}. Send to /v1/audio/translations.")
+        target = (traits.target_lang or "en") if translates else None
         # A model that is not told the language has only one.
         language = str(form.get("language") or "") or None
         with tempfile.NamedTemporaryFile(prefix="sockeye-like-") as file:
@@ -85,9 +100,11 @@ class OpenAIAudio:
             most = self._most_seconds + _SECONDS_OF_PADDING
             if (seconds := await asyncio.to_thread(self.models[name].seconds_of, file.name, most)) > most:
                 raise HTTPException(413, f"The recording lasts more than {self._most_seconds:g} seconds.")
-            (outcome,) = await self._batcher.submit(
-                (name, language if traits.takes_language else None), [file.name], math.ceil(seconds / _SECONDS_A_PIECE)
+            direction, pieces = (
+                (language if traits.takes_language else None, target),
+                math.ceil(seconds / _SECONDS_A_PIECE),
             )
+            (outcome,) = await self._batcher.submit((name, direction), [file.name], pieces)
         if outcome.problem:
             raise UserError(f"{str(outcome.problem).replace(file.name, 'The recording')}.")
         text, words = outcome.transcription.text, outcome.words
@@ -101,8 +118,11 @@ class OpenAIAudio:
             lines = subtitles.subtitle_lines(subtitles.cues_of(words or []), kind)
             return PlainTextResponse("".join(f"{line}\n" for line in lines))
         # OpenAI takes a code, but answers with a name.
-        code = outcome.language or plain_code(language or "unknown")
-        answer = {"task": "transcribe", "language": Locale("en").languages.get(code, code).lower(), "duration": seconds}
+        code, task = (
+            target or outcome.language or plain_code(language or "unknown"),
+            "translate" if target else "transcribe",
+        )
+        answer = {"task": task, "language": Locale("en").languages.get(code, code).lower(), "duration": seconds}
         return JSONResponse(answer | {"text": text} | ({} if words is None else _times(words, granularities)))
 
     def _model_named(self, name: object) -> str:

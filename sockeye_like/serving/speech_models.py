@@ -9,6 +9,7 @@ import torch
 from sockeye_like.audio.files import open_recording
 from sockeye_like.audio.recording import Recording, Unreadable
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.languages import Direction
 from sockeye_like.device import cuda
 from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.inference.speech.transcriber import AudioSource, Outcome, Transcriber
@@ -26,8 +27,8 @@ class ServedSpeechModel:
         self._options = RecognitionOptions(beam_size=1 if search.greedy else search.beam_size)
         self._transcriber.decoder(self._options)
 
-    def transcribe(self, language: str | None, paths: Sequence[str], at_each_step: Callable[[], None]) -> list[Outcome]:
-        options = dataclasses.replace(self._options, source_lang=language)
+    def transcribe(self, direction: Direction, paths: Sequence[str], at_each_step: Callable[[], None]) -> list[Outcome]:
+        options = dataclasses.replace(self._options, source_lang=direction[0], target_lang=direction[1])
         sources = [AudioSource(_NAME, open_recording(Recording(path, _NAME))) for path in paths]
         with cuda.as_current(self._device):
             return list(self._transcriber.transcribe(sources, options, at_each_step=at_each_step))

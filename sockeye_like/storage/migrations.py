@@ -82,6 +82,10 @@ def migrate_config(stored: Content) -> Content:
             **config,
             "languages": _LANGUAGES | config.get("languages", {}),
         }
+    if config["task"] == "speech":
+        spoken = config.get("source_lang") or []
+        config = {"target_lang": None, **config, "source_lang": [spoken] if isinstance(spoken, str) else spoken}
+        config = config if is_native else {"lenders": {}} | config
     if is_text and not is_native:
         config["pretrained"] = {"seldom_read": "", "by_variant": False} | config["pretrained"]
         if prompt := config["pretrained"].get("prompt"):
@@ -125,7 +129,7 @@ _BEFORE_THE_UNITS = " with the units "
 def migrate_speech_info(content: Mapping[str, Any]) -> dict[str, Any]:
     """Takes the fields of a prepared speech corpus's ``data.json``."""
     fields = {"manifest" if key == "listing" else key: value for key, value in content.items()}
-    return fields | {"recipe": _whole_recipe(fields["recipe"])}
+    return {"groups": [[0, ""]], "target_lang": None} | fields | {"recipe": _whole_recipe(fields["recipe"])}
 
 
 def migrate_speech_inputs(inputs: Mapping[str, str]) -> dict[str, str]:

@@ -65,7 +65,7 @@ class LanguageOptions(Options):
     source_lang: tuple[str, ...] = option(
         (), _LANGUAGES, "The source language, such as en or the model's own code. In training, one or one a corpus."
     )
-    target_lang: tuple[str, ...] = option((), _LANGUAGES, "The target language, likewise.")
+    target_lang: tuple[str, ...] = option((), _LANGUAGES, "The target language, likewise. Speech is then translated.")
     prompt: str | None = option(
         None,
         kinds.TEXT,

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import regex
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.languages import CHINESE_OR_JAPANESE, model_code, nearest_codes, unspaced_characters
+from sockeye_like.core.languages import CHINESE_OR_JAPANESE, model_code, nearest_codes, plain_code, unspaced_characters
 from sockeye_like.tokenizers.units import composed
 from sockeye_like.tokenizers.vocabulary import vocabulary_name
 
@@ -35,26 +35,48 @@ class WhisperTokens:
         self.languages: dict[str, int] = {}
         if getattr(generation, "is_multilingual", self.classes != _ENGLISH_ONLY_CLASSES):
             self.languages = {match[1]: index for match, index in sorted(named, key=lambda pair: pair[1]) if match}
+        self._published_languages = self.languages
+        #: For each language that tuning has added, the one whose token it has
+        self.lenders: dict[str, str] = {}
         #: What a search must never emit, and what it must not begin with
         self.banned = sorted({*(generation.suppress_tokens or ()), *range(self.end + 1, self.classes)} - {self.end})
         self.banned_first: list[int] = list(generation.begin_suppress_tokens or ())
 
-    def language(self, wanted: str) -> str:
+    def code_of(self, language: str) -> str:
+        """Its own code for a language in any spelling or, if it lacks that, the plain one."""
+        codes, plain = self.languages or ["en"], plain_code(language)
+        return model_code(language, codes) or model_code(plain, codes) or plain
+
+    def language(self, wanted: str, advice: str = "") -> str:
         codes = self.languages or ["en"]
-        if code := model_code(wanted, codes):
+        if (code := self.code_of(wanted)) in codes:
             return code
         nearest = ", ".join(nearest_codes(wanted, codes))
-        raise UserError(f"--source-lang: this model does not have the language {wanted}. The nearest are {nearest}.")
+        raise UserError(f"This model does not have the language {wanted}. The nearest are {nearest}.{advice}")
 
-    def prompt(self, language: str | None, has_times: bool = False) -> list[int]:
-        task = [self.languages[str(language)], self._ids["<|transcribe|>"]] if self.languages else []
-        return [self.start, *task, *([] if has_times else [self.no_times])]
+    def lend(self, lender: str, code: str) -> None:
+        """Gives a language's token to a new one. An added token would move the times', and break every export."""
+        others = {name: other for name, other in self.lenders.items() if name != lender}
+        self.adopt(others | {code: self.lenders.get(lender, lender)})
+
+    def adopt(self, lenders: Mapping[str, str]) -> None:
+        borrowers, self.lenders = {lender: code for code, lender in lenders.items()}, dict(lenders)
+        self.languages = {borrowers.get(code, code): index for code, index in self._published_languages.items()}
+
+    def prompt(self, language: str, target: str | None, has_times: bool = False) -> list[int]:
+        """The task token for translating means English, until a run teaches it another `target`."""
+        task = self._ids["<|transcribe|>" if target in (None, language) else "<|translate|>"]
+        return [
+            self.start,
+            *([self.languages[language], task] if self.languages else []),
+            *[self.no_times] * (not has_times),
+        ]
 
     def generation_settings(self) -> dict[str, Any]:
         """Under transformers' names."""
         settings = {"is_multilingual": bool(self.languages), "no_timestamps_token_id": self.no_times}
         languages = {
-            "lang_to_id": {f"<|{code}|>": index for code, index in self.languages.items()},
+            "lang_to_id": {f"<|{code}|>": index for code, index in self._published_languages.items()},
             "task_to_id": {task: self._ids[f"<|{task}|>"] for task in ("transcribe", "translate")},
         }
         return {"suppress_tokens": [], "begin_suppress_tokens": [], **settings, **(languages if self.languages else {})}

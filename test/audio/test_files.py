@@ -13,6 +13,7 @@ from sockeye_like.audio.files import measure, open_recording
 from sockeye_like.audio.recording import Recording, Unreadable
 from sockeye_like.audio.sound import sound_of, sound_of_standard_input
 from sockeye_like.data.audio.manifest import Manifest
+from sockeye_like.data.audio.options import RecordingOptions
 from test.helpers.media import chirp, encode
 
 RATE = 48000
@@ -112,7 +113,10 @@ def test_a_flac_file_without_a_length_can_be_held_out(tmp_path):
     for name in "ab":
         encode(tmp_path / f"{name}.flac", SOUND[:RATE], RATE, "flac", "flac", piped=True)
         (tmp_path / f"{name}.txt").write_text(name)
-    assert [len(part.recordings) for part in Manifest.read([str(tmp_path)], "utf-8").held_apart(1, 30)] == [1, 1]
+    assert [len(part.recordings) for part in Manifest.read([str(tmp_path)], RecordingOptions()).held_apart(1, 30)] == [
+        1,
+        1,
+    ]
 
 
 def test_a_pipe_may_hold_a_format_with_its_index_at_the_end(tmp_path):

@@ -44,7 +44,7 @@ def write_inputs(commands):
     for name in re.findall(r"\S+\.(?:en|de|fr|out|pos|case|tagged|mixed)\b\S*", f"{TEXT_MODEL} {commands}"):
         tag = "<fr> " * ("tagged" in name)
         Path(name).write_text(f"{tag}two dogs play .\n{tag}a man sleeps .\n")
-    for part in ("train", "val", "test"):
+    for part in ("train", "val", "test", "english", "german"):
         write_recordings(Path(f"{part}.tsv"), 3, seed=0)
     for name in ("one.wav", "two.mp3", "chapter.mp3"):
         soundfile.write(name, *soundfile.read("val/0.wav"))

@@ -107,17 +107,17 @@ class SpeechTuning(Run):
 
     def words(self, flags=""):
         training = "" if "--prepared-data" in flags or "--manifest" in flags else f"--manifest {self.corpus}/train.tsv"
-        validation = f"--validation-manifest {self.corpus}/val.tsv"
+        validation = "" if "--validation-" in flags else f"--validation-manifest {self.corpus}/val.tsv"
         return shlex.split(f"{training} {validation} -o {self.folder} {self.usual_flags} {flags}")
 
 
 class Oracle:
     """A folder as a user of transformers runs it, one recording at a time."""
 
-    def __init__(self, folder, language=None):
+    def __init__(self, folder, language=None, task="transcribe"):
         self.extractor = t.AutoFeatureExtractor.from_pretrained(folder)
         self.is_whisper = t.AutoConfig.from_pretrained(folder).is_encoder_decoder
-        self._asked = {"language": language, "task": "transcribe"} if language else {}
+        self._asked = {"language": language, "task": task} if language else {}
         self.tokenizer = t.AutoTokenizer.from_pretrained(folder, **self._asked)
         network = t.AutoModelForSpeechSeq2Seq if self.is_whisper else t.AutoModelForCTC
         self.network = network.from_pretrained(folder).eval()

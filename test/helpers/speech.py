@@ -31,7 +31,7 @@ class SpeechRun(Run):
     def words(self, flags=""):
         training = "" if "--prepared-data" in flags or "--manifest" in flags else f"--manifest {self.corpus}/train.tsv"
         tiny = self.usual_flags + " --batch-frames 600" * ("--batch-type" not in flags)
-        validation = "" if "--validation-size" in flags else f"--validation-manifest {self.corpus}/val.tsv"
+        validation = "" if "--validation-" in flags else f"--validation-manifest {self.corpus}/val.tsv"
         return shlex.split(f"{training} {validation} -o {self.folder} {tiny} {flags}")
 
 
@@ -43,6 +43,15 @@ def write_corpus(folder, count):
     write_recordings(folder / "train.tsv", count, seed=0)
     write_recordings(folder / "val.tsv", 8, seed=1)
     return folder
+
+
+def with_columns(manifest, **columns):
+    """Writes a copy with further columns, whose values repeat."""
+    header, *rows = manifest.read_text().splitlines()
+    more = [[values[row % len(values)] for values in columns.values()] for row in range(len(rows))]
+    lines = ["\t".join([line, *cells]) for line, cells in zip([header, *rows], [columns, *more], strict=True)]
+    (path := manifest.with_stem(f"{manifest.stem}-more")).write_text("".join(f"{line}\n" for line in lines))
+    return path
 
 
 def refusal(result):

@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from sockeye_like.audio.features import FRAMES_A_SECOND
 from sockeye_like.audio.files import measure
@@ -15,12 +16,17 @@ from sockeye_like.audio.kaldi_matrices import matrix_shape
 from sockeye_like.audio.recording import Recording, Unreadable
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.corpora import read_manifest
+from sockeye_like.data.audio.corpora.cues import cut_at_cues, subtitles_beside
+from sockeye_like.data.audio.languages import Group, for_each_corpus, told
+from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.storage.lines import LINES_NAMED, describe_lines
 from sockeye_like.tokenizers.units import composed
 
 _PROBLEMS_NAMED = 1000
 #: A FLAC file that was written through a pipe states no length, and is measured as longer than this.
 _UNKNOWN_SECONDS = 10**9
+#: Whisper hears no more at once.
+_LONGEST_UNCUT = 30
 
 
 @dataclass(frozen=True)
@@ -34,33 +40,36 @@ class Manifest:
     stored_bins: int | None
     #: Each row's text, length and rate, and the size of its file. Reading all audio would take too long.
     identities: Sequence[bytes]
+    #: Sorted, and for each recording the number of its own
+    groups: Sequence[Group]
+    group_numbers: Sequence[int]
+    #: The language that the texts translate into
+    target_lang: str | None
 
     @classmethod
-    def read(
-        cls, paths: Sequence[str], encoding: str, prefers_features: bool = False, channel: int | None = None
-    ) -> "Manifest":
-        name, recordings = ", ".join(paths), list[Recording]()
-        for path in paths:
-            if not (listed := read_manifest(path, encoding, True, prefers_features, channel)):
+    def read(cls, paths: Sequence[str], options: RecordingOptions, prefers_features: bool = False) -> "Manifest":
+        name, rows, problems = ", ".join(paths), list[_Row](), list[tuple[Recording, Unreadable]]()
+        target = next(iter(options.target_lang), None)
+        for corpus, (path, source) in enumerate(
+            zip(paths, for_each_corpus(options.source_lang, len(paths)), strict=True)
+        ):
+            listed = read_manifest(path, options.encoding, True, prefers_features, options.channel, (source, target))
+            if not listed:
                 raise UserError(f"{path} lists no recording.")
-            recordings += listed
+            for recording in listed:
+                try:
+                    rows += _rows_of(recording, corpus, options, target or recording.language or source)
+                except Unreadable as error:
+                    problems.append((recording, error))
+        refuse_unreadable(name, problems)
+        recordings, seconds, sizes, groups = (list[Any](column) for column in zip(*rows, strict=True))
         if len({recording.matrix is None for recording in recordings}) > 1:
             raise UserError(f"{name}: some list audio and some stored features. Give all in one form.")
-        seconds, sizes, problems, identities = list[float](), list[int](), [], []
-        for recording in recordings:
-            try:
-                length, size = _measured(recording)
-            except Unreadable as error:
-                problems.append((recording, error))
-                continue
-            seconds.append(length)
-            sizes.append(size)
-            identity = composed(recording.text), float(recording.start), length, size, os.path.getsize(recording.path)
-            identities.append(repr(identity).encode())
-        refuse_unreadable(name, problems)
         commonest = collections.Counter(sizes).most_common(1)[0][0]
         rate, bins = (None, commonest) if recordings[0].matrix else (commonest, None)
-        return cls(name, recordings, seconds, rate, bins, identities)
+        numbers = {group: number for number, group in enumerate(sorted(set(groups)))}
+        languages = told(list(numbers), options.source_lang), [numbers[group] for group in groups], target
+        return cls(name, recordings, seconds, rate, bins, [row.identity for row in rows], *languages)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -91,6 +100,11 @@ class Manifest:
             for place, recording in enumerate(self.recordings, 1)
         }
 
+    def groups_of(self, numbers: Sequence[int]) -> list[int]:
+        """Takes the numbers of recordings, and gives those of their groups."""
+        groups = dict(zip(self.numbered, self.group_numbers, strict=True))
+        return [groups[number] for number in numbers]
+
     @property
     def channels(self) -> str | None:
         """A digest of the channels that the recordings name, or None if they all leave it open."""
@@ -109,6 +123,7 @@ class Manifest:
             recordings=[self.recordings[row] for row in rows],
             seconds=[self.seconds[row] for row in rows],
             identities=[self.identities[row] for row in rows],
+            group_numbers=[self.group_numbers[row] for row in rows],
         )
 
     @functools.cached_property
@@ -128,6 +143,34 @@ def refuse_unreadable(name: str, problems: Sequence[tuple[Recording, Unreadable]
             f"{name}: {len(problems):,} of its recordings cannot be read:{lines}{more}\n"
             "Fix or delete them. Paths start from the manifest's folder."
         )
+
+
+class _Row(NamedTuple):
+    recording: Recording
+    seconds: float
+    #: The sample rate, or the size of a stored frame
+    size: int
+    group: Group
+
+    @property
+    def identity(self) -> bytes:
+        text, start, path = composed(self.recording.text), float(self.recording.start), self.recording.path
+        return repr((text, start, self.seconds, self.size, os.path.getsize(path))).encode()
+
+
+def _rows_of(recording: Recording, corpus: int, options: RecordingOptions, language: str) -> list[_Row]:
+    """A long recording is cut at the cues of any subtitles in that `language`."""
+    whole = _Row(recording, *_measured(recording), Group(corpus, recording.language))
+    is_file = not (recording.start or recording.end is not None or recording.matrix)
+    if is_file and whole.seconds > min(options.max_duration, _LONGEST_UNCUT):
+        subtitles = subtitles_beside(recording.path, language)
+        parts = (
+            cut_at_cues(recording, whole.seconds, subtitles, options.encoding, options.max_duration)
+            if subtitles
+            else []
+        )
+        return [whole._replace(recording=part, seconds=(part.end or 0) - part.start) for part in parts] or [whole]
+    return [whole]
 
 
 def _measured(recording: Recording) -> tuple[float, int]:

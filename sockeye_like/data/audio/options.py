@@ -1,11 +1,23 @@
 """Settings that shape a prepared speech corpus, and the acoustic conditions to train in."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sockeye_like.config import kinds
 from sockeye_like.config.command import encoding_option
-from sockeye_like.config.options import Change, Options, Source, group, having, not_having, option, strictly, using
-from sockeye_like.tokenizers.options import NEEDS_SUBWORDS, SubwordOptions
+from sockeye_like.config.options import (
+    Change,
+    Options,
+    Source,
+    group,
+    having,
+    not_having,
+    option,
+    same_as,
+    strictly,
+    using,
+)
+from sockeye_like.tokenizers.options import NEEDS_SUBWORDS, LanguageOptions, SubwordOptions
 
 _UNITS_OR_SUBWORDS = "--units and the subword flags exclude each other."
 _NO_SUBWORDS = not_having("subwords", lambda recordings: recordings.subwords.is_raw, "subword", "subword_model")
@@ -22,6 +34,8 @@ class RecordingOptions(Options):
         "Recordings to train on, with text: TSV, CSV, .xlsx, JSON Lines, lhotse cuts, or a Kaldi or audio folder.",
         change=Change.PER_WORKER,
     )
+    source_lang: tuple[str, ...] = same_as(LanguageOptions, "source_lang")
+    target_lang: tuple[str, ...] = same_as(LanguageOptions, "target_lang")
     channel: int | None = option(
         None, kinds.integer(0, 63), "Use this audio channel, counted from 0. By default the channels are averaged."
     )
@@ -35,7 +49,9 @@ class RecordingOptions(Options):
         "Resample to this. By default the most common rate in the manifest, at most 16000.",
     )
     num_mel_bins: int = option(80, kinds.integer(4, 512), "Channels of the filterbank.")
-    max_duration: float = option(30.0, kinds.POSITIVE, "Drop recordings of more seconds than this.")
+    max_duration: float = option(
+        30.0, kinds.POSITIVE, "Drop recordings of more seconds than this, unless subtitles lie beside them."
+    )
     encoding: str = encoding_option()
     subwords: SubwordOptions = group(SubwordOptions)
 
@@ -53,6 +69,10 @@ class RecordingOptions(Options):
         units, *others = map(self.origin, ("units", "subword", "subword_model"))
         is_later = all(units.layer > other.layer for other in others if other.source is not Source.DEFAULT)
         return bool(self.changed("units")) or (units.is_given and is_later)
+
+    def extra_errors(self) -> Iterator[str]:
+        if len(set(self.target_lang)) > 1:
+            yield "A speech model translates into one --target-lang."
 
 
 @dataclass(frozen=True, kw_only=True)

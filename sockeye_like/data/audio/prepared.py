@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sockeye_like.audio.features import FRAMES_A_SECOND
+from sockeye_like.data.audio.languages import Group
 from sockeye_like.data.corpus import CheckedArray, Integers, Sequences
 from sockeye_like.data.prepared_folder import (
     LENGTH_TYPE,
@@ -58,6 +59,9 @@ class SpeechInfo:
     mean: list[float]
     deviation: list[float]
     deviation_within: list[float]
+    #: As in a `Manifest`
+    groups: list[Group]
+    target_lang: str | None
 
     @property
     def has_samples(self) -> bool:
@@ -69,7 +73,8 @@ class SpeechInfo:
     @classmethod
     def read(cls, folder: Path) -> "SpeechInfo":
         try:
-            return cls(**read_info(folder, "speech"))
+            content = read_info(folder, "speech")
+            return cls(groups=[Group(*group) for group in content.pop("groups")], **content)
         except (TypeError, KeyError, AttributeError) as error:
             raise unusable(folder, "data.json is damaged") from error
 
@@ -85,6 +90,16 @@ class SpeechCorpus:
     #: Each recording's number in its manifest
     lines: Integers
     labels: Sequences
+    #: With the languages as the run's model names them, and each recording's place among them
+    groups: Sequence[Group]
+    group_numbers: Integers
+
+    @property
+    def languages(self) -> list[str]:
+        return list(dict.fromkeys(language for _, language in self.groups if language))
+
+    def language_of(self, index: int) -> str:
+        return self.groups[int(self.group_numbers[index])].language
 
     @functools.cached_property
     def units(self) -> Units:
@@ -113,6 +128,8 @@ class SpeechCorpus:
                 arrays.whole("target.starts", START_TYPE, each),
                 arrays.whole("target.lengths", LENGTH_TYPE, each),
             ),
+            info.groups,
+            arrays.whole("source.groups", LENGTH_TYPE, each) if len(info.groups) > 1 else np.zeros(each, LENGTH_TYPE),
         )
 
     def check(self) -> None:

@@ -97,6 +97,7 @@ def prepare_speech(manifest: Manifest, recipe: Recipe, folder: Path, threads: in
     with ExitStack() as stack:
         # The first file marks the folder as a prepared corpus, finished or not.
         names = "source.starts source.lengths source.lines source.features target.starts target.lengths target.ids"
+        names += " source.groups"
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names.split()}
         results = _in_order(functools.partial(_frames_of, recipe=recipe), wanted.values(), threads)
         bar = stack.enter_context(tqdm(wanted, "Features", unit=" recordings", disable=None if show_progress else True))
@@ -126,6 +127,7 @@ def prepare_speech(manifest: Manifest, recipe: Recipe, folder: Path, threads: in
         if not lines:
             raise UserError(f"No recording of {manifest.name} is left: {describe_dropped(dropped, manifest.describe)}.")
         files["source.lines"].write(np.array(lines, LENGTH_TYPE).tobytes())
+        files["source.groups"].write(np.array(manifest.groups_of(lines), LENGTH_TYPE).tobytes())
         for side, counts in (("source", frame_counts), ("target", label_counts)):
             files[f"{side}.lengths"].write(np.array(counts, LENGTH_TYPE).tobytes())
             files[f"{side}.starts"].write((np.cumsum(counts) - counts).astype(START_TYPE).tobytes())
@@ -145,6 +147,8 @@ def prepare_speech(manifest: Manifest, recipe: Recipe, folder: Path, threads: in
         labels=sum(label_counts),
         dropped=dict(dropped),
         **statistics.results(),
+        groups=list(manifest.groups),
+        target_lang=manifest.target_lang,
     )
     info.write(folder)
     return info

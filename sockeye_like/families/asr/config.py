@@ -1,5 +1,6 @@
 """A native speech model: its ``config`` file, and the whole model in memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,9 @@ class AsrConfig:
     unit_kind: str
     #: The longest training recording
     longest_seconds: float
+    #: The spoken languages, where they were named, and the one that it translates into
+    source_lang: Sequence[str] = ()
+    target_lang: str | None = None
 
     @property
     def seconds_a_step(self) -> float:
@@ -47,6 +51,8 @@ class AsrConfig:
             "classes": self.shape.classes,
             "positions": list(self.shape.positions),
             "longest_seconds": self.longest_seconds,
+            "source_lang": list(self.source_lang),
+            "target_lang": self.target_lang,
             "model": plain_values(self.shape.options),
         }
         return config_bytes("speech", content)
@@ -61,7 +67,8 @@ class AsrConfig:
             if content["units"] not in ("char", "word", "subword"):
                 raise ValueError(content["units"])
             rate = None if content["sample_rate"] is None else int(content["sample_rate"])
-            return cls(shape, rate, content["units"], float(content["longest_seconds"]))
+            languages = content["source_lang"], content["target_lang"]
+            return cls(shape, rate, content["units"], float(content["longest_seconds"]), *languages)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from torch import nn
 
 from sockeye_like.audio.features import FRAMES_A_SECOND
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.languages import plain_code
 from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.data.audio.prepared import SpeechCorpus
@@ -17,7 +18,13 @@ from sockeye_like.families.asr.model import RecognizerShape, build_recognizer
 from sockeye_like.families.asr.recognizer import AsrRecognizer
 from sockeye_like.families.asr.task import AsrTask, FeatureLoader, Teacher
 from sockeye_like.families.family import LoadOptions, Parent
-from sockeye_like.families.speech.family import SpeechBuilder, SpeechData, SpeechFamily, SpeechModelToTrain
+from sockeye_like.families.speech.family import (
+    ONLY_ATTENTION_TRANSLATES,
+    SpeechBuilder,
+    SpeechData,
+    SpeechFamily,
+    SpeechModelToTrain,
+)
 from sockeye_like.families.speech.label_ngram import LABEL_NGRAM_NAME, LabelNgram, TooManyStates, estimate
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.warm_start import parameter_counts, start_of
@@ -61,7 +68,7 @@ class Asr(SpeechFamily):
 
 
 def _build(settings: SpeechSettings, teacher: Teacher | None, data: SpeechData) -> SpeechModelToTrain:
-    model, options = _new_model(data.training, settings), settings.recognizer
+    model, options = _new_model(data.training, settings, data.target_lang(plain_code)), settings.recognizer
     output_layers = [layer for layer in model.network.children() if isinstance(layer, nn.Linear)]
     start = start_of(model.network, settings.start, options.model, output_layers)
     classes, ngram = model.config.shape.classes, model.label_ngram
@@ -94,7 +101,9 @@ def _build(settings: SpeechSettings, teacher: Teacher | None, data: SpeechData) 
     )
 
 
-def _new_model(training: SpeechCorpus, settings: SpeechSettings) -> AsrModel:
+def _new_model(training: SpeechCorpus, settings: SpeechSettings, target: str | None) -> AsrModel:
+    if target and settings.recognizer.objective != "attention":
+        raise UserError(ONLY_ATTENTION_TRANSLATES)
     info, longest, options = training.info, int(training.lengths.max()), settings.recognizer
     window = options.chunk_left_context + options.chunk_frames + options.chunk_right_context
     # Slowed recordings, and those that are transcribed later, may be longer than any here.
@@ -105,7 +114,7 @@ def _new_model(training: SpeechCorpus, settings: SpeechSettings) -> AsrModel:
     shape = RecognizerShape(options, info.bins, len(training.units.vocabulary), positions)
     network = build_recognizer(shape)
     network.front_end.adopt(info.mean, info.deviation, info.deviation_within)
-    config = AsrConfig(shape, info.sample_rate, info.unit_kind, longest / FRAMES_A_SECOND)
+    config = AsrConfig(shape, info.sample_rate, info.unit_kind, longest / FRAMES_A_SECOND, training.languages, target)
     return AsrModel(config, training.units, network, _label_ngram_for(training, settings) if options.is_crf else None)
 
 

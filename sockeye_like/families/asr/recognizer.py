@@ -66,6 +66,7 @@ class AsrRecognizer(SpeechRecognizer):
             has_times=has_ctc or isinstance(model.network, Transducer),
             ctc_units=model.units if has_ctc else None,
             latency=config.latency if config.shape.options.chunk_frames else None,
+            target_lang=config.target_lang,
         )
 
     def move_to(self, device: torch.device) -> None:

@@ -32,7 +32,6 @@ from sockeye_like.families.speech.recognizer import SpeechRecognizer
 from sockeye_like.families.warm_start import adapt, parameter_counts
 from sockeye_like.nn.fast_paths import swap_for_training
 from sockeye_like.storage.model_dir import ModelDir
-from sockeye_like.tokenizers.options import LanguageOptions
 from sockeye_like.tokenizers.units import Units
 
 logger = logging.getLogger(__name__)
@@ -83,7 +82,7 @@ class FineTuning:
         recognizer: SpeechRecognizer,
         summary: str,
         learning_rate: float,
-        language: str | None = None,
+        lenders: Mapping[str, str] | None = None,
         alphabet: Units | None = None,
         chance_perplexity: float = math.inf,
     ) -> SpeechModelToTrain:
@@ -93,7 +92,14 @@ class FineTuning:
         start = adapt(model, settings.start, [model.output], also_trained, native_name)
         swap_for_training(model)
         model.train()
-        files = pretrained_files("speech", origin, {"source_lang": language}, self.published_files)
+        # A language for each group of the corpus, so that a resume need not find them again
+        spoken = [group.language for group in data.training.groups] if data.training.languages else []
+        languages = {
+            "source_lang": spoken,
+            "target_lang": recognizer.traits.target_lang,
+            "lenders": dict(lenders or {}),
+        }
+        files = pretrained_files("speech", origin, languages, self.published_files)
         return SpeechModelToTrain(
             task=task,
             training=SampleLoader(data.training, task, settings, data.noises),
@@ -123,12 +129,12 @@ class HfSpeechFamily(SpeechFamily):
     def builder(cls, settings: SpeechSettings, parent: Parent | None) -> SpeechBuilder:
         assert parent
         refuse_flags(settings, _ONLY_NATIVE, ("lhuc", "teacher_model"))
-        language = settings.whisper.source_lang[:1] or [parent.run.config["source_lang"] if parent.run else None]
-        modifier, languages = settings.start.modifier, LanguageOptions(source_lang=tuple(filter(None, language)))
+        modifier = settings.start.modifier
         parents_function = modifier.function if modifier and modifier.is_parents else None
-        model = cls(parent.source, LoadOptions(languages, modify_model=parents_function))
+        model = cls(parent.source, LoadOptions(modify_model=parents_function))
         for note in settings.without_effect(f"on a {parent.source.model_type} model", *model.unused_settings(settings)):
             logger.info("%s", note)
+        model.check_languages(settings)
         files, dtype = model.assets.files(), getattr(torch, settings.start.lora.loaded_as)
         set_dropout(model.assets.config, settings, settings.recognizer.model)
         network = model.network(dtype) if parent.needs_weights else model.assets.empty_network(dtype)
@@ -137,6 +143,9 @@ class HfSpeechFamily(SpeechFamily):
 
     @abc.abstractmethod
     def unused_settings(self, settings: SpeechSettings) -> list[str]: ...
+
+    def check_languages(self, settings: SpeechSettings) -> None:
+        """Refuses a flag's language that it cannot be tuned on."""
 
     @abc.abstractmethod
     def build(self, run: FineTuning, data: SpeechData) -> SpeechModelToTrain: ...
@@ -157,10 +166,10 @@ class HfSpeechFamily(SpeechFamily):
     def as_published(self) -> Self:
         """Opens an export for transformers as a published model, whose tokens may be in another order."""
         folder = self.source.foreign_weights()
-        return type(self)(ModelDir.open_for_training(folder), LoadOptions(self.languages))
+        return type(self)(ModelDir.open_for_training(folder), LoadOptions())
 
     def refuse_language_flags(self, *more: str) -> None:
-        if flags := self.languages.changed("target_lang", "prompt", "system_prompt", "chat_template", *more):
+        if flags := self.languages.changed("prompt", "system_prompt", "chat_template", *more):
             raise UserError(f"This speech model takes no {' or '.join(flags)}.")
 
 

@@ -42,7 +42,7 @@ def grow(
     known = {token: index for index, token in enumerate(tokens[:old]) if len(token) == 1}
     counts = prepared.corpus.target.frequencies(len(tokens))
     occurrences = Counter[str]()
-    for index in counts.nonzero()[0]:
+    for index in counts.nonzero()[0].tolist():
         occurrences.update(dict.fromkeys(tokens[index].lower(), int(counts[index])))
     for matrix in (matrix for matrix in matrices if not matrix.is_meta):
         spread, mean = torch.std_mean(matrix[:old].float(), 0)

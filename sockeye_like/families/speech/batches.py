@@ -5,7 +5,7 @@ import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from sockeye_like.audio.sound import Samples, resampled
+from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Batch, Loss
 from sockeye_like.data.audio.conditions import DRAWS, Conditions
+from sockeye_like.data.audio.languages import count_corpora
 from sockeye_like.data.audio.prepared import SpeechCorpus
-from sockeye_like.data.batching import Layout, Lengths
+from sockeye_like.data.batching import Examples, Layout, Lengths
 from sockeye_like.data.corpus import Integers, Sequences
 from sockeye_like.families.speech.options import SpeechSettings
 
@@ -36,10 +38,15 @@ class Clip:
     length: int
     ids: Sequence[int]
     read: Callable[[], Samples]
+    language: str
 
     @functools.cached_property
     def samples(self) -> Samples:
         return self.read()
+
+
+#: Yields further recordings in a language, without end.
+MoreClips = Callable[[str], Iterator[Clip]]
 
 
 class SampleRows(NamedTuple):
@@ -62,6 +69,8 @@ class SampleTask(abc.ABC):
     model: nn.Module
     #: What the loss counts for a recording beside its labels, by default one end symbol
     added_count = 1
+    #: Whether a batch is cheaper where it has only one language
+    sorts_by_language = False
 
     def bounds(self, corpus: SpeechCorpus) -> tuple[Integers, Integers]:
         """The fewest and the most samples that speed perturbation may give each recording."""
@@ -70,7 +79,7 @@ class SampleTask(abc.ABC):
     def unusable(self, corpus: SpeechCorpus) -> Unusable:
         return {}
 
-    def lay_out(self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: Iterator[Clip]) -> SampleRows:
+    def lay_out(self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: MoreClips) -> SampleRows:
         """A training batch gets `random`, and may draw any number of further recordings from `extra`."""
         return SampleRows(clips, max(clip.length for clip in clips))
 
@@ -96,6 +105,18 @@ class UsableRecordings(abc.ABC):
         frames, labels = corpus.lengths[self.rows], corpus.labels.lengths[self.rows]
         self.lengths = Lengths(padded=frames + -frames % FRAME_STEP, counted=labels + added_count)
 
+    def mixer(self, weights: Sequence[float]) -> Callable[[int, int], Integers] | None:
+        """From a seed and an epoch to its examples, of which each manifest has its weight's share."""
+        if not weights:
+            return None
+        corpora = np.array([group.corpus for group in self.corpus.groups])[self.corpus.group_numbers[self.rows]]
+        sizes = np.bincount(corpora, minlength=count_corpora(self.corpus.groups)).tolist()
+        if len(weights) != len(sizes):
+            raise UserError(f"--corpus-weights needs one weight for each of the {len(sizes)} manifests.")
+        if 0 in sizes:
+            raise UserError(f"--corpus-weights: no recording of manifest {sizes.index(0) + 1} is left to train on.")
+        return Examples(sizes, weights, lambda _: self.lengths, self.load).mixed
+
     @abc.abstractmethod
     def lay_out(self, examples: Integers, seed: str | None) -> Layout:
         """`examples` are places in `rows`. Only a training batch has a `seed`."""
@@ -111,21 +132,28 @@ class SampleLoader(UsableRecordings):
         super().__init__(corpus, task.unusable(corpus), task.added_count)
         self._task, self._settings, self._noises = task, settings, noises
         self._least, self._most = task.bounds(corpus)
+        places = np.array([[*corpus.languages, ""].index(group.language) for group in corpus.groups])
+        languages, padded = places[corpus.group_numbers[self.rows]], self.lengths.padded
+        self._rows_in = {code: self.rows[languages == place] for place, code in enumerate([*corpus.languages, ""])}
+        if task.sorts_by_language:
+            self.lengths = replace(self.lengths, sort_key=languages * (int(padded.max(initial=0)) + 1) + padded)
 
     def lay_out(self, examples: Integers, seed: str | None) -> Layout:
-        if seed is None:
-            rows, width = self._task.lay_out([self._clip(row) for row in self.rows[examples]], None, iter(()))
-        else:
-            random = random_state(seed)
-            extra = (self._augmented(self.rows[random.randint(len(self.rows))], random) for _ in itertools.count())
-            clips = [self._augmented(row, random) for row in self.rows[examples]]
-            rows, width = self._task.lay_out(clips, random, extra)
+        random = random_state(seed or "")
+
+        def extra(language: str) -> Iterator[Clip]:
+            rows = self._rows_in[language]
+            return (self._augmented(rows[random.randint(len(rows))], random) for _ in itertools.count())
+
+        clips = [self._clip(row) if seed is None else self._augmented(row, random) for row in self.rows[examples]]
+        rows, width = self._task.lay_out(clips, None if seed is None else random, extra)
         frames = np.full(len(rows), -(-width // self.corpus.info.bins))
         return Layout(frames, lambda places: self._task.collate([rows[place] for place in places], width))
 
     def _clip(self, row: int) -> Clip:
         length = int(self.corpus.lengths[row]) * self.corpus.info.bins
-        return Clip(length, self.corpus.labels.words(row).tolist(), lambda: self.corpus.features_of(row))
+        ids, language = self.corpus.labels.words(row).tolist(), self.corpus.language_of(row)
+        return Clip(length, ids, lambda: self.corpus.features_of(row), language)
 
     def _augmented(self, row: int, random: np.random.RandomState) -> Clip:
         plain, options = self._clip(row), self._settings.conditions
@@ -141,7 +169,7 @@ class SampleLoader(UsableRecordings):
             conditions = Conditions.draw(options, chance.rand(DRAWS).tolist())
             return conditions.applied(samples, self.corpus.info.sample_rate or 0, self._noises, chance)
 
-        return Clip(count, plain.ids, read)
+        return Clip(count, plain.ids, read, plain.language)
 
 
 def random_state(seed: str) -> np.random.RandomState:

@@ -3,11 +3,13 @@
 import abc
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from sockeye_like.audio.sound import Samples
+from sockeye_like.core.languages import plain_code
 from sockeye_like.core.protocols import Task
+from sockeye_like.data.audio.languages import Group, as_in_training
 from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.data.audio.prepared import SpeechCorpus
@@ -19,12 +21,29 @@ from sockeye_like.families.speech.recognizer import SpeechRecognizer
 from sockeye_like.storage.checksums import digest_of
 from sockeye_like.tokenizers.units import Labeling, Units
 
+ONLY_ATTENTION_TRANSLATES = (
+    "This model writes words in the order of their sound, so it cannot learn to translate. --target-lang needs "
+    "Whisper, or --objective attention."
+)
+
 
 class SpeechData(NamedTuple):
     training: SpeechCorpus
     validation: SpeechCorpus
     #: Background noise to mix into the training data
     noises: Sequence[Samples]
+
+    def speaking(self, codes: Sequence[str], code_of: Callable[[str], str]) -> "SpeechData":
+        """Gives each group of the training data its language, and those of the validation data theirs."""
+        training = [group._replace(language=code) for group, code in zip(self.training.groups, codes, strict=True)]
+        named = [Group(corpus, language and code_of(language)) for corpus, language in self.validation.info.groups]
+        validation = replace(self.validation, groups=as_in_training(named, training))
+        return self._replace(training=replace(self.training, groups=training), validation=validation)
+
+    def target_lang(self, code_of: Callable[[str], str]) -> str | None:
+        """The language to translate into, unless all speech is in it."""
+        target = self.training.info.target_lang
+        return code_of(target) if target and self.training.languages != [code_of(target)] else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +72,9 @@ class SpeechBuilder:
     #: By flag, the other models that the run reads, which a resume and every worker must have too
     identity: Mapping[str, str] = field(default_factory=dict)
 
+    def code_of(self, language: str) -> str:
+        return self.parent.code_of(language) if self.parent else plain_code(language)
+
 
 class SpeechFamily(ModelFamily):
     """The constructor of a subclass sets `sample_rate` and `units`."""
@@ -62,6 +84,15 @@ class SpeechFamily(ModelFamily):
     #: None for a model of stored features
     sample_rate: int | None
     units: Labeling
+
+    @property
+    def target_lang(self) -> str | None:
+        """The language that it has been trained to translate into."""
+        return None if self.source.is_published else self.source.config["target_lang"]
+
+    def code_of(self, language: str) -> str:
+        """Its name for a language that a corpus spells in any way."""
+        return plain_code(language)
 
     def recipe(self, manifest: Manifest, options: RecordingOptions, extend: bool) -> Recipe:
         """How to prepare a corpus for fine-tuning it. With `extend`, its units may grow."""

@@ -20,15 +20,15 @@ from sockeye_like.config.options import (
     strictly,
     using,
 )
-from sockeye_like.core.metric_names import SPEECH_METRICS, directions
+from sockeye_like.core.metric_names import SPEECH_METRICS, TRANSLATION_METRICS, directions
 from sockeye_like.data.audio.options import ConditionOptions, RecordingOptions
 from sockeye_like.data.options import OrderOptions
 from sockeye_like.data.text.options import CorpusOptions
 from sockeye_like.families.options import SequenceSettings
+from sockeye_like.families.text.options import SamplingOptions
 from sockeye_like.losses.options import TeacherOptions
 from sockeye_like.nn.options import ModelOptions
 from sockeye_like.storage.model_dir import PRETRAINED, ModelDir
-from sockeye_like.tokenizers.options import LanguageOptions
 from sockeye_like.training.options import batch_requirements
 
 _FRAMES = kinds.integer(0, 6000)
@@ -171,9 +171,10 @@ class RecognizerOptions(Options):
 class SpeechDataOptions(Options):
     """Speech: validation and batches."""
 
-    validation_manifest: str | None = option(
-        None, kinds.FILE_OR_FOLDER, "The validation recordings and their text.", change=Change.PER_WORKER
+    validation_manifest: tuple[str, ...] | None = option(
+        None, kinds.several(kinds.FILE_OR_FOLDER), "The validation recordings and their text.", change=Change.PER_WORKER
     )
+    corpus_weights: tuple[float, ...] = same_as(SamplingOptions, "corpus_weights")
     validation_size: int = same_as(CorpusOptions, "validation_size")
     batch_frames: int = option(
         10_000, kinds.integer(1), "Frames of 10 ms in one worker's batch, padding included.", change=Change.ON_RESUME
@@ -217,7 +218,6 @@ class SpeechTeacherOptions(TeacherOptions):
 class WhisperOptions(Options):
     """Speech: Whisper."""
 
-    source_lang: tuple[str, ...] = same_as(LanguageOptions, "source_lang")
     full_window_share: float | None = option(
         None,
         kinds.SHARE,
@@ -225,10 +225,6 @@ class WhisperOptions(Options):
         "speech in long recordings. The others have only their own length, which is faster for short recordings. "
         "By default it is 0.25, and up to 0.75 on under half an hour of audio.",
     )
-
-    def extra_errors(self) -> Iterator[str]:
-        if len(set(self.source_lang)) > 1:
-            yield "--source-lang takes one language for speech."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,7 +259,17 @@ class SpeechSettings(SequenceSettings):
             ),
             _FRAMES_OR_SENTENCES,
         ),
-        ("source_lang", "full_window_share"): having("Whisper", lambda settings: settings.tunes_pretrained),
+        ("optimized_metric",): strictly(
+            not_having(
+                "--target-lang, if it is an error rate",
+                lambda settings: (
+                    settings.recordings.target_lang and settings.stopping.optimized_metric in SPEECH_METRICS
+                ),
+                "target_lang",
+            ),
+            "{flags}: an error rate favors short translations. Use chrf, bleu or perplexity.",
+        ),
+        "full_window_share": having("Whisper", lambda settings: settings.tunes_pretrained),
         ("label_smoothing", "label_smoothing_impl"): having(
             "--objective attention or a pretrained model",
             lambda settings: settings.recognizer.objective == "attention" or settings.tunes_pretrained,
@@ -289,7 +295,7 @@ class SpeechSettings(SequenceSettings):
     @property
     def metrics(self) -> Mapping[str, bool]:
         of_the_loss = ("perplexity", "accuracy") if self.recognizer.objective == "attention" else ("perplexity",)
-        return directions(*of_the_loss, *SPEECH_METRICS)
+        return directions(*of_the_loss, *SPEECH_METRICS, *TRANSLATION_METRICS)
 
     @property
     def model_width(self) -> int:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from sockeye_like.audio.features import Features
 from sockeye_like.audio.sound import Samples
-from sockeye_like.core.languages import CHINESE_OR_JAPANESE
+from sockeye_like.core.errors import UserError
+from sockeye_like.core.languages import CHINESE_OR_JAPANESE, plain_code
 from sockeye_like.core.results import Transcription, Word
 from sockeye_like.families.speech.search_options import RecognitionOptions
 from sockeye_like.search.alignment import Spans
@@ -42,6 +43,8 @@ class SpeechTraits:
     #: The seconds by which a stream's text follows its audio. None for a model that cannot stream.
     latency: float | None = None
     takes_language: bool = False
+    #: The language that it has been trained to translate into, and so always does
+    target_lang: str | None = None
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,16 @@ class SpeechRecognizer(abc.ABC):
     @abc.abstractmethod
     def decoder(self, options: RecognitionOptions) -> SpeechDecoder:
         """Refuses the options that this model cannot follow."""
+
+    def check_target(self, options: RecognitionOptions) -> None:
+        wanted, target = options.target_lang, self.traits.target_lang
+        if wanted and plain_code(wanted) != plain_code(target or ""):
+            does = f"translates only into {target}" if target else "does not translate"
+            raise UserError(f"This speech model {does}. Train one with --target-lang {wanted}.")
+
+    def choice_of(self, language: str) -> str | None:
+        """Its code for a manifest's language, if it is one of several that it would otherwise choose among."""
+        return None
 
 
 def timed_words(

@@ -75,8 +75,12 @@ class RecognitionOptions(Options):
     source_lang: str | None = option(
         None,
         kinds.NAME,
-        "For Whisper: the spoken language. By default the one it was tuned on, or else it is detected.",
+        "For Whisper: the spoken language. By default a manifest's, or it is detected among those it was tuned on.",
     )
+    target_lang: str | None = option(
+        None, kinds.NAME, "Translate into this language: en for Whisper. A model that was trained to needs no flag.",
+        requires=_NOT_ALIGNING,
+    )  # fmt: skip
     align: bool = option(
         False,
         kinds.SWITCH,

@@ -16,7 +16,7 @@ from sockeye_like.data.audio.preparing import Recipe
 from sockeye_like.families.family import LoadOptions
 from sockeye_like.families.hf.assets import quiet
 from sockeye_like.families.hf.speech import FineTuning, HfSpeechFamily
-from sockeye_like.families.speech.family import SpeechData, SpeechModelToTrain
+from sockeye_like.families.speech.family import ONLY_ATTENTION_TRANSLATES, SpeechData, SpeechModelToTrain
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.wav2vec2.model import SYMBOL_IDS, CtcModel, Wav2Vec2Assets, replace_output_layer
 from sockeye_like.families.wav2vec2.task import CtcTask, Wav2Vec2Recognizer
@@ -56,9 +56,11 @@ class Wav2Vec2(HfSpeechFamily):
 
     def unused_settings(self, settings: SpeechSettings) -> list[str]:
         smoothing = ["label_smoothing"] if settings.loss.label_smoothing else []
-        return ["source_lang", "full_window_share", "label_smoothing_impl", *smoothing]
+        return ["full_window_share", "label_smoothing_impl", *smoothing]
 
     def build(self, run: FineTuning, data: SpeechData) -> SpeechModelToTrain:
+        if data.target_lang(self.code_of):
+            raise UserError(ONLY_ATTENTION_TRANSLATES)
         old_tokens, units = self.units.vocabulary.tokens if run.parent.needs_weights else (), data.training.units
         replace_output_layer(run.network, {token: row for row, token in enumerate(old_tokens)}, units.vocabulary.tokens)
         model = CtcModel(run.network).computing_in(run.dtype)
@@ -84,7 +86,7 @@ class Wav2Vec2(HfSpeechFamily):
         return Wav2Vec2Recognizer(CtcModel(model.network()), model.assets, model.units)
 
     def export(self, program: str, folder: Path, dtype: str) -> list[str]:
-        self.refuse_language_flags("source_lang")
+        self.refuse_language_flags("source_lang", "target_lang")
         self._require_alphabet()
         if program == "ctranslate2":
             raise UserError("Of the speech models, only Whisper goes to CTranslate2. Use --format transformers.")

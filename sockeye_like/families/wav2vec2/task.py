@@ -1,6 +1,6 @@
 """Training and decoding a model of the wav2vec2 family."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -17,6 +17,7 @@ from sockeye_like.device import cuda
 from sockeye_like.families.speech.batches import (
     TOO_SHORT_FOR_CTC,
     Clip,
+    MoreClips,
     SampleRows,
     SampleTask,
     Unusable,
@@ -59,7 +60,7 @@ class CtcTask(SampleTask):
     def unusable(self, corpus: SpeechCorpus) -> Unusable:
         return {TOO_SHORT_FOR_CTC: corpus.lengths.astype(np.int64) * corpus.info.bins < self.bounds(corpus)[0]}
 
-    def lay_out(self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: Iterator[Clip]) -> SampleRows:
+    def lay_out(self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: MoreClips) -> SampleRows:
         least = self.model.least_samples_to_mask if random else 0
         return SampleRows(clips, max(least, *(clip.length for clip in clips)))
 

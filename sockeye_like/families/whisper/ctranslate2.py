@@ -12,7 +12,13 @@ from sockeye_like.audio.sound import Samples
 from sockeye_like.core.extras import import_ctranslate2
 from sockeye_like.device import cuda
 from sockeye_like.families.whisper.model import WhisperAssets
-from sockeye_like.families.whisper.recognizer import Aligned, BaseWhisperRecognizer, Searcher, WhisperHypothesis
+from sockeye_like.families.whisper.recognizer import (
+    Aligned,
+    BaseWhisperRecognizer,
+    Searcher,
+    WhisperHypothesis,
+    WhisperRequest,
+)
 from sockeye_like.tokenizers.whisper import WhisperTokens
 
 
@@ -23,10 +29,10 @@ class CTranslate2Whisper(BaseWhisperRecognizer):
         dtype: str,
         assets: WhisperAssets,
         tokens: WhisperTokens,
-        language: str | None,
+        default: WhisperRequest,
         is_tuned: bool,
     ) -> None:
-        super().__init__(assets, tokens, language, is_tuned)
+        super().__init__(assets, tokens, default, is_tuned)
         self._folder, self._dtype, self._library = folder, dtype, import_ctranslate2()
 
     def move_to(self, device: torch.device) -> None:
@@ -37,21 +43,23 @@ class CTranslate2Whisper(BaseWhisperRecognizer):
             str(self._folder), device.type, device_index=device.index or 0, compute_type=dtype, **threads
         )
 
-    def searcher(self, language: str | None, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
+    def searcher(self, request: WhisperRequest, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
         def search(window: int, sounds: list[Samples]) -> list[WhisperHypothesis]:
             at_each_step()
             with ThreadPoolExecutor(self._model.num_workers) as pool:
-                return list(pool.map(functools.partial(self._search, language, beam_size, window), sounds))
+                return list(pool.map(functools.partial(self._search, request, beam_size, window), sounds))
 
         return search
 
-    def _search(self, language: str | None, beam_size: int, window: int, sound: Samples) -> WhisperHypothesis:
+    def _search(self, request: WhisperRequest, beam_size: int, window: int, sound: Samples) -> WhisperHypothesis:
         features = self.assets.log_mel([sound], window).contiguous().numpy()
         memory, tokens = self._model.encode(self._library.StorageView.from_array(features)), self.tokens
-        if tokens.languages and not language:
-            language = self._model.detect_language(memory)[0][0][0].strip("<|>")
+        language = request.languages[0]
+        if len(request.languages) > 1:
+            chances = dict(self._model.detect_language(memory)[0])
+            language = max(request.languages, key=lambda code: chances[f"<|{tokens.lenders.get(code, code)}|>"])
         # CTranslate2 writes half as many tokens as it is allowed in all.
-        prompt, most = tokens.prompt(language), min(self.limit(sound), tokens.positions // 2)
+        prompt, most = tokens.prompt(language, request.target), min(self.limit(sound), tokens.positions // 2)
         (result,) = self._model.generate(
             memory,
             [prompt],

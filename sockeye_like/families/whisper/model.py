@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from sockeye_like.core.errors import UserError
 from sockeye_like.families.hf.assets import place_of, read_generation, read_tokenizer
 from sockeye_like.families.hf.module import AfterEncoder, HfModule
 from sockeye_like.families.hf.speech import HfSpeechAssets, read_config_and_extractor
@@ -94,6 +95,22 @@ class WhisperAssets(HfSpeechAssets):
         """The one that its generation settings name, if any. They spell it as de, <|de|> or german."""
         name = str(getattr(self.generation, "language", None) or "").strip("<|>").lower()
         return [TO_LANGUAGE_CODE.get(name, name)] if name else []
+
+    @property
+    def stated_target(self) -> str | None:
+        return "en" if getattr(self.generation, "task", None) == "translate" else None
+
+    def check_translates(self, spoken: Sequence[str], target: str) -> None:
+        """For a model that has not been tuned to translate."""
+        if list(spoken) == [target]:
+            return
+        if target != "en":
+            raise UserError(f"Whisper translates only into English. Tune it with --target-lang {target}.")
+        if self.config.decoder_layers < self.config.encoder_layers:
+            raise UserError(
+                f"{self.name} has a pruned decoder, as the turbo and the distilled models do. They were not trained to "
+                "translate, and would write the spoken language. Use a whole Whisper, or tune it with --target-lang en."
+            )
 
     @property
     def alignment_heads(self) -> Sequence[Sequence[int]]:

@@ -10,6 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import regex
@@ -64,8 +65,15 @@ class WhisperHypothesis:
     no_speech: float
     #: Whether it has run into the length limit
     is_cut: bool
-    language: str | None
+    language: str
     align: Callable[[list[int]], Aligned]
+
+
+class WhisperRequest(NamedTuple):
+    #: The spoken language is detected among these.
+    languages: Sequence[str]
+    #: The language to translate into
+    target: str | None
 
 
 #: It takes the samples of a window, and pieces that fit into one.
@@ -75,12 +83,12 @@ Searcher = Callable[[int, list[Samples]], list[WhisperHypothesis]]
 class BaseWhisperRecognizer(SpeechRecognizer):
     """The part of Whisper's recognizer that does not depend on the engine."""
 
-    def __init__(self, assets: WhisperAssets, tokens: WhisperTokens, language: str | None, is_tuned: bool) -> None:
+    def __init__(self, assets: WhisperAssets, tokens: WhisperTokens, default: WhisperRequest, is_tuned: bool) -> None:
         """Only a model that `is_tuned` here has learned short windows."""
-        self.assets, self.tokens, self._language, self._is_tuned = assets, tokens, language, is_tuned
+        self.assets, self.tokens, self._default, self._is_tuned = assets, tokens, default, is_tuned
         self.rate, seconds = int(assets.extractor.sampling_rate), assets.extractor.chunk_length
         self.traits = SpeechTraits(
-            self.rate, 0, seconds, TIMESTAMP_SECONDS, has_times=True, ctc_units=None, takes_language=True
+            self.rate, 0, seconds, TIMESTAMP_SECONDS, True, None, takes_language=True, target_lang=default.target
         )
 
     def input_of(self, samples: Samples) -> Samples:
@@ -93,8 +101,19 @@ class BaseWhisperRecognizer(SpeechRecognizer):
             raise UserError(
                 f"--max-piece-seconds: Whisper hears at most {self.traits.piece_seconds:g} seconds at once."
             )
-        language = self.tokens.language(options.source_lang) if options.source_lang else self._language
-        return _WhisperDecoder(self, language, options)
+        languages = [self.tokens.language(options.source_lang)] if options.source_lang else self._default.languages
+        target = self._default.target or (options.target_lang and self.tokens.code_of(options.target_lang))
+        return _WhisperDecoder(self, WhisperRequest(languages, target), options)
+
+    def check_target(self, options: RecognitionOptions) -> None:
+        if self._default.target or not options.target_lang:
+            return super().check_target(options)
+        spoken = [self.tokens.code_of(options.source_lang)] if options.source_lang else self._default.languages
+        self.assets.check_translates(spoken, self.tokens.code_of(options.target_lang))
+
+    def choice_of(self, language: str) -> str | None:
+        code, choices = self.tokens.code_of(language), self._default.languages
+        return code if code in choices and len(choices) > 1 else None
 
     def limit(self, sound: Samples) -> int:
         """The most tokens after the prompt, with the end symbol."""
@@ -110,30 +129,30 @@ class BaseWhisperRecognizer(SpeechRecognizer):
         return max(1, round(len(sound) / self.rate / TIMESTAMP_SECONDS))
 
     @abc.abstractmethod
-    def searcher(self, language: str | None, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
-        """A search with the weights as they are now. Without a `language`, a multilingual model detects it."""
+    def searcher(self, request: WhisperRequest, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
+        """A search with the weights as they are now."""
 
 
 class WhisperRecognizer(BaseWhisperRecognizer):
     model: WhisperModel
 
     def __init__(
-        self, model: WhisperModel, assets: WhisperAssets, tokens: WhisperTokens, language: str | None, is_tuned: bool
+        self, model: WhisperModel, assets: WhisperAssets, tokens: WhisperTokens, default: WhisperRequest, is_tuned: bool
     ) -> None:
-        super().__init__(assets, tokens, language, is_tuned)
+        super().__init__(assets, tokens, default, is_tuned)
         self.model = model
 
     def move_to(self, device: torch.device) -> None:
         self.model.to(device)
 
-    def searcher(self, language: str | None, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
-        return functools.partial(self._search, copy_for_decoding(self.model), language, beam_size, at_each_step)
+    def searcher(self, request: WhisperRequest, beam_size: int, at_each_step: Callable[[], None]) -> Searcher:
+        return functools.partial(self._search, copy_for_decoding(self.model), request, beam_size, at_each_step)
 
     @torch.inference_mode()
-    def detect_language(self, sounds: Sequence[Samples]) -> str:
-        """The likeliest language for all the sounds together."""
-        first = sum(self.first_choices(self.model, self.encode(self.model, [sound])) for sound in sounds)
-        return self.likeliest_languages(torch.as_tensor(first))[0]
+    def language_scores(self, sound: Samples, codes: Sequence[str]) -> Tensor:
+        """The log-probability of each of these languages."""
+        first = self.first_choices(self.model, self.encode(self.model, [sound]))
+        return first[0, [self.tokens.languages[code] for code in codes]]
 
     def encode(self, model: WhisperModel, sounds: Sequence[Samples], window: int | None = None) -> Tensor:
         features = self.assets.log_mel(sounds, window or self.assets.extractor.n_samples)
@@ -144,14 +163,16 @@ class WhisperRecognizer(BaseWhisperRecognizer):
         start = torch.full((len(memory), 1), self.tokens.start, device=memory.device)
         return log_softmax_of(model.output, model.decode(start, encoder_hidden_states=memory)[0][:, 0]).cpu()
 
-    def likeliest_languages(self, first_choices: Tensor) -> list[str]:
-        codes = list(self.tokens.languages)
-        return [codes[place] for place in first_choices[:, list(self.tokens.languages.values())].argmax(1).tolist()]
+    def _likeliest(self, first_choices: Tensor, codes: Sequence[str]) -> list[str]:
+        if len(codes) == 1:
+            return [codes[0]] * len(first_choices)
+        places = first_choices[:, [self.tokens.languages[code] for code in codes]].argmax(1)
+        return [codes[place] for place in places.tolist()]
 
     def _search(
         self,
         model: WhisperModel,
-        language: str | None,
+        request: WhisperRequest,
         beam_size: int,
         at_each_step: Callable[[], None],
         window: int,
@@ -159,8 +180,8 @@ class WhisperRecognizer(BaseWhisperRecognizer):
     ) -> list[WhisperHypothesis]:
         at_each_step()
         tokens, first = self.tokens, self.first_choices(model, memory := self.encode(model, sounds, window))
-        languages = [language] * len(sounds) if language or not tokens.languages else self.likeliest_languages(first)
-        prompts = list(map(tokens.prompt, languages))
+        languages = self._likeliest(first, request.languages)
+        prompts = [tokens.prompt(language, request.target) for language in languages]
         requests = [
             SearchRequest(1, min(len(prompt) + self.limit(sound), tokens.positions), prompt[1:])
             for prompt, sound in zip(prompts, sounds, strict=True)
@@ -189,13 +210,13 @@ class WhisperRecognizer(BaseWhisperRecognizer):
 
 
 class _WhisperDecoder(SpeechDecoder):
-    def __init__(self, recognizer: BaseWhisperRecognizer, language: str | None, options: RecognitionOptions) -> None:
-        self._recognizer, self._tokens, self._language, self._options = recognizer, recognizer.tokens, language, options
+    def __init__(self, recognizer: BaseWhisperRecognizer, request: WhisperRequest, options: RecognitionOptions) -> None:
+        self._recognizer, self._tokens, self._request, self._options = recognizer, recognizer.tokens, request, options
 
     @torch.inference_mode()
     def decode(self, inputs: Sequence[Samples], at_each_step: Callable[[], None]) -> list[SpeechHypothesis]:
         # Made anew for each call, since in training the weights change between them.
-        search = self._recognizer.searcher(self._language, self._options.beam, at_each_step)
+        search = self._recognizer.searcher(self._request, self._options.beam, at_each_step)
         recognizer, full = self._recognizer, int(self._recognizer.assets.extractor.n_samples)
         by_window, results = collections.defaultdict[int, list[int]](list), dict[int, SpeechHypothesis | None]()
         for index, sound in enumerate(inputs):
@@ -235,7 +256,7 @@ class _WhisperDecoder(SpeechDecoder):
         spans = without_pauses(spans, places, [tokens.decode([token]) for token in ids])
         words = timed_words(places, spans, probabilities, TIMESTAMP_SECONDS)
         text = " ".join(tokens.decode(ids).split())
-        return SpeechHypothesis(text, words, best.log_probability, warning=warning, language=best.language or "en")
+        return SpeechHypothesis(text, words, best.log_probability, warning=warning, language=best.language)
 
 
 def _is_sure(best: WhisperHypothesis) -> bool:

@@ -20,7 +20,7 @@ from sockeye_like.audio.sound import Samples
 from sockeye_like.core.protocols import Loss, TensorBatch
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.corpus import Integers
-from sockeye_like.families.speech.batches import FRAME_STEP, Clip, SampleRows, SampleTask, Unusable
+from sockeye_like.families.speech.batches import FRAME_STEP, Clip, MoreClips, SampleRows, SampleTask, Unusable
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.whisper.model import WhisperAssets, WhisperModel
 from sockeye_like.losses.cross_entropy import Smoothing, output_layer_loss
@@ -60,39 +60,41 @@ class PlannedRow(NamedTuple):
 class WindowLayout:
     """It plans rows from the clips' lengths. Only rendering a row reads any sound."""
 
-    def __init__(self, tokens: WhisperTokens, language: str | None, rate: int, window: int) -> None:
-        """`window` is in samples."""
-        self._tokens, self._language, self._rate, self._window = tokens, language, rate, window
+    def __init__(self, tokens: WhisperTokens, target: str | None, rate: int, window: int) -> None:
+        """`target` is the language to translate into, and `window` is in samples."""
+        self._tokens, self._target, self._rate, self._window = tokens, target, rate, window
 
     def plain(self, clip: Clip) -> PlannedRow:
-        return PlannedRow(clip.length, lambda: self._row(clip.samples, clip.ids, has_times=False))
+        return PlannedRow(clip.length, lambda: self._row(clip.samples, clip.language, clip.ids, has_times=False))
 
     def short(self, clips: Sequence[Clip], random: np.random.RandomState) -> list[PlannedRow]:
         rows = [self._alone(clip, random) for clip in clips]
         if random.rand() < _SHARE_WITH_SILENCE:
-            rows.append(self._silence(clips[0].length, random))
+            rows.append(self._silence(clips[0].length, clips[0].language, random))
         return rows
 
-    def windows(self, clips: Sequence[Clip], extra: Iterator[Clip], random: np.random.RandomState) -> list[PlannedRow]:
-        """Puts every clip into a window. `extra` yields other recordings, without end, for the room that is left."""
-        waiting, rows = list(clips), list[PlannedRow]()
-        while waiting:
-            rows.append(self._window_of(waiting, extra, random))
+    def windows(self, clips: Sequence[Clip], extra: MoreClips, random: np.random.RandomState) -> list[PlannedRow]:
+        """Puts every clip into a window, which has one language. `extra` is for the room that is left."""
+        rows = list[PlannedRow]()
+        for language in dict.fromkeys(clip.language for clip in clips):
+            waiting = [clip for clip in clips if clip.language == language]
+            while waiting:
+                rows.append(self._window_of(waiting, extra(language), random))
         if random.rand() < _SHARE_WITH_ONE_RECORDING:
-            rows.append(self._alone(next(extra), random))
+            rows.append(self._alone(next(extra(language)), random))
         if random.rand() < _SHARE_WITH_SILENCE:
-            rows.append(self._silence(random.randint(1, self._window + 1), random))
+            rows.append(self._silence(random.randint(1, self._window + 1), language, random))
         return rows
 
     def _alone(self, clip: Clip, random: np.random.RandomState) -> PlannedRow:
         if random.rand() < _SHARE_WITH_TIMES:
-            return PlannedRow(clip.length, lambda: self._row(clip.samples, self._timed(clip, 0), has_times=True))
+            return PlannedRow(clip.length, lambda: self._row(clip.samples, clip.language, self._timed(clip, 0), True))
         return self.plain(clip)
 
     def _window_of(self, waiting: list[Clip], extra: Iterator[Clip], random: np.random.RandomState) -> PlannedRow:
         """Takes as many clips from `waiting` as fit, and at least one."""
         has_times, is_filled = random.rand() < _SHARE_OF_WINDOWS_WITH_TIMES, random.rand() < _SHARE_OF_WINDOWS_FILLED
-        placed, labels, place = list[tuple[Clip, int]](), 0, 0
+        placed, labels, place, language = list[tuple[Clip, int]](), 0, 0, waiting[0].language
         longest_pause = random.rand() * _LONGEST_PAUSE_SECONDS * self._rate
         while waiting or is_filled:
             clip = waiting[0] if waiting else next(extra)
@@ -110,9 +112,9 @@ class WindowLayout:
                 break
             labels, place = labels + len(clip.ids) + 2 * has_times, place + clip.length
             del waiting[:1]
-        return PlannedRow(self._window, functools.partial(self._render_window, placed, has_times))
+        return PlannedRow(self._window, functools.partial(self._render_window, placed, language, has_times))
 
-    def _render_window(self, placed: Sequence[tuple[Clip, int]], has_times: bool) -> WindowRow:
+    def _render_window(self, placed: Sequence[tuple[Clip, int]], language: str, has_times: bool) -> WindowRow:
         """The last clip may reach past the window's end."""
         samples, ids = np.zeros(self._window, np.float32), list[int]()
         for clip, place in placed:
@@ -122,25 +124,25 @@ class WindowLayout:
             elif has_times and labels[0] < self._tokens.time(self._window / self._rate):
                 # A start without text tells a reader of long recordings where to begin the next window.
                 samples[place:], ids = clip.samples[:room], [*ids, labels[0]]
-        return self._row(samples, ids, has_times)
+        return self._row(samples, language, ids, has_times)
 
     def _timed(self, clip: Clip, place: int) -> list[int]:
         span = Loudness.of(clip.samples, self._rate).speech_span()
         start, end = (self._tokens.time(place / self._rate + seconds) for seconds in span)
         return [start, *clip.ids, end]
 
-    def _silence(self, count: int, random: np.random.RandomState) -> PlannedRow:
+    def _silence(self, count: int, language: str, random: np.random.RandomState) -> PlannedRow:
         """It is a batch's last row, and so takes the generator over."""
-        return PlannedRow(count, lambda: self._render_silence(count, copy.deepcopy(random)))
+        return PlannedRow(count, lambda: self._render_silence(count, language, copy.deepcopy(random)))
 
-    def _render_silence(self, count: int, random: np.random.RandomState) -> WindowRow:
+    def _render_silence(self, count: int, language: str, random: np.random.RandomState) -> WindowRow:
         level = 10 ** random.uniform(-4, -2) if random.rand() < 0.5 else 0.0
         hiss = np.convolve(random.standard_normal(count), random.uniform(0.1, 1) ** np.arange(8))[:count]
-        row = self._row((level * hiss).astype(np.float32), [], has_times=random.rand() < 0.5)
+        row = self._row((level * hiss).astype(np.float32), language, [], has_times=random.rand() < 0.5)
         return row._replace(labels=[self._tokens.no_speech, *row.labels[1:]])
 
-    def _row(self, samples: Samples, ids: Sequence[int], has_times: bool) -> WindowRow:
-        inputs = [*self._tokens.prompt(self._language, has_times), *ids]
+    def _row(self, samples: Samples, language: str, ids: Sequence[int], has_times: bool) -> WindowRow:
+        inputs = [*self._tokens.prompt(language, self._target, has_times), *ids]
         return WindowRow(samples, inputs, [*inputs[1:], self._tokens.end])
 
 
@@ -160,24 +162,26 @@ class WhisperBatch(TensorBatch):
 
 class WhisperTask(SampleTask):
     model: WhisperModel
+    # Each language of a batch needs windows of its own.
+    sorts_by_language = True
 
     def __init__(
         self,
         model: WhisperModel,
         assets: WhisperAssets,
         tokens: WhisperTokens,
-        language: str | None,
+        target: str | None,
         settings: SpeechSettings,
         training: SpeechCorpus,
     ) -> None:
         self.model, self._assets, self._tokens, extractor = model, assets, tokens, assets.extractor
         self._hop, self._window, self._seconds = extractor.hop_length, extractor.n_samples, extractor.chunk_length
-        self._layout = WindowLayout(tokens, language, extractor.sampling_rate, self._window)
+        self._layout = WindowLayout(tokens, target, extractor.sampling_rate, self._window)
         self._smoothing = Smoothing(settings.loss.label_smoothing, settings.loss.label_smoothing_impl == "fairseq")
         seconds = int(training.lengths.sum()) * training.info.bins / extractor.sampling_rate
         given = settings.whisper.full_window_share
         self.window_share = default_window_share(seconds) if given is None else given
-        self.added_count = len(tokens.prompt(language))
+        self.added_count = len(tokens.prompt(training.languages[0], target))
 
     def bounds(self, corpus: SpeechCorpus) -> tuple[Integers, Integers]:
         return np.ones_like(corpus.lengths), np.full_like(corpus.lengths, self._window)
@@ -189,7 +193,7 @@ class WhisperTask(SampleTask):
             f"over Whisper's {most} tokens": corpus.labels.lengths[:] > most,
         }
 
-    def lay_out(self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: Iterator[Clip]) -> SampleRows:
+    def lay_out(self, clips: Sequence[Clip], random: np.random.RandomState | None, extra: MoreClips) -> SampleRows:
         in_windows = self.window_share == 1 or (random is not None and random.rand() < self.window_share)
         if random is None:
             rows = list(map(self._layout.plain, clips))

@@ -88,7 +88,7 @@ def _files_of(path: str) -> list[str]:
 
 
 def _file(path: str, options: RecognitionOptions, transcript: str | None = None) -> Recording:
-    transcript = transcript or (transcript_beside(path) if options.align else None)
+    transcript = transcript or (transcript_beside(path, options.source_lang) if options.align else None)
     return dataclasses.replace(with_transcript(path, path, transcript, options.encoding), channel=options.channel)
 
 
@@ -101,7 +101,7 @@ def _source(audio: Any, number: int, sample_rate: int | None, options: Recogniti
 
 def _opening(recording: Recording) -> AudioSource:
     opening = _open_matrix(recording) if recording.matrix else open_recording(recording)
-    return AudioSource(recording.id, opening, recording.text)
+    return AudioSource(recording.id, opening, recording.text, recording.language)
 
 
 @contextlib.contextmanager

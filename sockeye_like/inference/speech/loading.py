@@ -26,14 +26,14 @@ class SpeechInference(Inference):
     def __init__(self, options: EngineOptions, device: torch.device) -> None:
         if options.lm:
             raise UserError("A speech model takes its lm in transcribe.")
-        if flags := options.changed("target_lang", "prompt", "system_prompt", "chat_template", "restrict_lexicon"):
+        if flags := options.changed("prompt", "system_prompt", "chat_template", "restrict_lexicon"):
             raise UserError(f"This speech model takes no {' or '.join(flags)}.")
         other_type = options.dtype not in (None, "float32")
         if len(options.models) > 1 or options.changed("engine", "ensemble_mode") or other_type:
             raise UserError("A speech model takes no ensemble, dtype or engine. For CTranslate2, export Whisper.")
         checkpoint = next(iter(options.checkpoints), None)
         self._transcriber = Transcriber(options.models[0], checkpoint, device, options.modify_model)
-        self._defaults = {"source_lang": next(iter(options.languages.source_lang), None)}
+        self._defaults = dict(zip(("source_lang", "target_lang"), options.languages.directions[0], strict=True))
         self._transcriber.decoder(self._options({}))
 
     def module(self) -> torch.nn.Module:

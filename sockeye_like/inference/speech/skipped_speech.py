@@ -26,6 +26,8 @@ from sockeye_like.families.speech.recognizer import SpeechHypothesis
 _ROUNDS, _STRETCHES = 3, 2
 #: In steps of 10 ms: the voice of about two syllables, and the quiet that a stretch keeps around its voice
 _LEAST_VOICE, _MARGIN = 30, 40
+#: A translation's words do not follow the sound, so only a gap of about a sentence is one.
+_LEAST_VOICE_IN_TRANSLATION = 200
 #: The most that a word may account for, by its characters. Time warping can give it all that was skipped.
 _SECONDS_A_WORD, _SECONDS_A_CHARACTER = 0.4, 0.15
 #: New words are believed with this mean confidence, and at this rate. Words for music are fewer, or less sure.
@@ -41,10 +43,11 @@ Decode = Callable[[list[Samples]], list[SpeechHypothesis]]
 
 
 def with_skipped_speech(
-    sounds: Sequence[Samples], results: Sequence[SpeechHypothesis], rate: int, decode: Decode
+    sounds: Sequence[Samples], results: Sequence[SpeechHypothesis], rate: int, decode: Decode, translates: bool = False
 ) -> list[SpeechHypothesis]:
     """Improves `results`, the first decoding of `sounds`, by decoding what it has skipped."""
-    pieces = [_Piece(sound, rate, result) for sound, result in zip(sounds, results, strict=True)]
+    least = _LEAST_VOICE_IN_TRANSLATION if translates else _LEAST_VOICE
+    pieces = [_Piece(sound, rate, result, least) for sound, result in zip(sounds, results, strict=True)]
     for _ in range(_ROUNDS):
         retries = [(piece, stretch) for piece in pieces for stretch in piece.next_stretches()]
         if not retries:
@@ -71,7 +74,8 @@ class _Stretch(NamedTuple):
 
 
 class _Piece:
-    def __init__(self, samples: Samples, rate: int, first_result: SpeechHypothesis) -> None:
+    def __init__(self, samples: Samples, rate: int, first_result: SpeechHypothesis, least_voice: int) -> None:
+        self._least_voice = least_voice
         self.samples, self._rate, self._hop, self._result = samples, rate, hop_of(rate), first_result
         self._loudness = Loudness.of(samples, rate)
         self._voiced = voiced_steps(samples, rate) & self._loudness.loud_steps()
@@ -126,14 +130,14 @@ class _Piece:
         edges = [0, *(round(time * self._rate / self._hop) for time in times), len(self._voiced)]
         gaps, unexplained = [], self._voiced & ~self._given_up
         for first, end in zip(edges[::2], edges[1::2], strict=True):
-            if len(voice := first + np.flatnonzero(unexplained[first:end])) >= _LEAST_VOICE:
+            if len(voice := first + np.flatnonzero(unexplained[first:end])) >= self._least_voice:
                 first, end = max(first, int(voice[0]) - _MARGIN), min(end, int(voice[-1]) + _MARGIN)
                 gaps.append((len(voice), _Stretch(first * self._hop, end * self._hop)))
         return [gap for _, gap in sorted(gaps, reverse=True)]
 
     def _halves_of_piece(self) -> list[_Stretch]:
         voice = np.flatnonzero(self._voiced) * self._hop
-        if len(voice) < 2 * _LEAST_VOICE or self._loudness.is_steady():
+        if len(voice) < 2 * self._least_voice or self._loudness.is_steady():
             return []
         earliest, latest = int(voice[len(voice) // 4]), int(voice[-len(voice) // 4])
         cut = quietest(self.samples[:latest], earliest, _LEAST_VOICE // 2 * self._hop)

@@ -47,6 +47,8 @@ class AudioSource(NamedTuple):
     opening: AbstractContextManager[Sound | Features]
     #: For aligning
     transcript: str = ""
+    #: As a manifest names it
+    language: str = ""
 
 
 @dataclass
@@ -104,7 +106,7 @@ class Outcome:
     @property
     def transcription(self) -> Transcription:
         words = None if self.words is None else tuple(self.words)
-        return Transcription(text=joined_texts(self.texts), score=self.cost, words=words)
+        return Transcription(text=joined_texts(self.texts), score=self.cost, words=words, language=self.language)
 
 
 class _Piece(NamedTuple):
@@ -114,6 +116,8 @@ class _Piece(NamedTuple):
     #: What the model takes, and the samples at its rate. Stored features come without any.
     content: NDArray[Any]
     samples: Samples | None
+    #: The language that the model is told
+    language: str | None = None
 
 
 class Transcriber:
@@ -143,6 +147,9 @@ class Transcriber:
             raise UserError(
                 "--max-piece-seconds is not for a model of chunks or of stored features, which cuts nothing."
             )
+        self._model.check_target(options)
+        if options.align and self.traits.target_lang:
+            raise UserError("--align needs a model that transcribes, and this one translates.")
         if options.align and not self.traits.ctc_units:
             raise UserError("--align needs a model that was trained with CTC, such as wav2vec2, and this one was not.")
         if options.align:
@@ -171,33 +178,35 @@ class Transcriber:
 
         `at_each_step` is called often, and may raise to end all work.
         """
-        decoder, traits = self.decoder(options), self.traits
-        pieces, read = list[_Piece](), list[Outcome]()
+        self.decoder(options)
+        traits, pieces, read = self.traits, list[_Piece](), list[Outcome]()
         for source in sources:
             aligner = None
             if options.align and traits.ctc_units:
                 aligner = Aligner(source.name, source.transcript, traits.ctc_units, traits.seconds_a_step)
             outcome = Outcome(source.name, [] if traits.has_times else None, [] if keeps_posteriors else None, aligner)
+            language = options.source_lang or (self._model.choice_of(source.language) if source.language else None)
             for piece in self._read(outcome, source, options, show_partial, at_each_step):
-                pieces.append(piece)
+                pieces.append(piece._replace(language=language))
                 if len(pieces) == options.batch_size * _BATCHES_SORTED_TOGETHER:
-                    self._recognize(pieces, decoder, options, at_each_step)
+                    self._recognize(pieces, options, at_each_step)
                     yield from map(Outcome.finished, read)
                     pieces, read = [], []
             read.append(outcome)
             if not pieces:
                 yield from map(Outcome.finished, read)
                 read = []
-        self._recognize(pieces, decoder, options, at_each_step)
+        self._recognize(pieces, options, at_each_step)
         yield from map(Outcome.finished, read)
 
-    def _recognize(
-        self,
-        pieces: list[_Piece],
-        decoder: SpeechDecoder,
-        options: RecognitionOptions,
-        at_each_step: Callable[[], None],
-    ) -> None:
+    def _recognize(self, pieces: list[_Piece], options: RecognitionOptions, at_each_step: Callable[[], None]) -> None:
+        for language in dict.fromkeys(piece.language for piece in pieces):
+            own = [piece for piece in pieces if piece.language == language]
+            self._decode(own, dataclasses.replace(options, source_lang=language), at_each_step)
+
+    def _decode(self, pieces: list[_Piece], options: RecognitionOptions, at_each_step: Callable[[], None]) -> None:
+        decoder, translates = self.decoder(options), bool(options.target_lang or self.traits.target_lang)
+
         def decode(sounds: list[Samples]) -> list[SpeechHypothesis]:
             return decoder.decode(list(map(self._model.input_of, sounds)), at_each_step)
 
@@ -205,7 +214,7 @@ class Transcriber:
             results = decoder.decode([piece.content for piece in pieces], at_each_step)
             if self.traits.sample_rate and not options.align:
                 sounds = [piece.samples for piece in pieces if piece.samples is not None]
-                results = with_skipped_speech(sounds, results, self.traits.sample_rate, decode)
+                results = with_skipped_speech(sounds, results, self.traits.sample_rate, decode, translates)
         for piece, result in zip(pieces, results, strict=True):
             piece.outcome.add(result, piece.start, piece.end)
 

@@ -1,6 +1,7 @@
 """From the flags of train and prepare_data to prepared recordings."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -12,6 +13,7 @@ from sockeye_like.config.reading import input_paths
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.protocols import Job
 from sockeye_like.data.audio.conditions import digest_of_noises, generated_noises, noises_in
+from sockeye_like.data.audio.languages import told
 from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.data.audio.prepared import SAMPLES, SpeechCorpus, SpeechInfo, report
@@ -55,8 +57,9 @@ class SpeechDataModule:
             return identity | {"training recordings": self._training.fingerprint} | given
         with unchanging(Path(prepared)):
             info = SpeechInfo.read(Path(prepared))
-        stored = info.recipe | {"sample_rate": info.sample_rate}
-        refuse_contradictions(prepared, contradictions(stored, settings_of(settings.recordings), settings))
+        stored = info.recipe | {"sample_rate": info.sample_rate, "target_lang": info.target_lang}
+        wanted = settings_of(settings.recordings) | {"target_lang": next(iter(settings.recordings.target_lang), None)}
+        refuse_contradictions(prepared, contradictions(stored, wanted, settings))
         recipe = f"{info.recipe} with the units {' '.join(info.unit_files.values())}"
         return identity | {"training recordings": info.manifest, "prepared as": recipe}
 
@@ -85,8 +88,12 @@ class SpeechDataModule:
                 training.check()
             self._units(training)
             manifests = None if settings.prepared.prepared_data else self._training, self._validation
-            built = self._builder.build(SpeechData(training, validation, self._noises(training.info.sample_rate)))
-            yield speech_job(settings, built, (training, validation), manifests)
+            data, code_of = (
+                SpeechData(training, validation, self._noises(training.info.sample_rate)),
+                self._builder.code_of,
+            )
+            codes = [name and code_of(name) for _, name in told(training.groups, settings.recordings.source_lang)]
+            yield speech_job(settings, self._builder.build(data.speaking(codes, code_of)), manifests)
 
     @functools.cached_property
     def _parts(self) -> Sequence[Manifest]:
@@ -106,11 +113,21 @@ class SpeechDataModule:
             return self._parts[1]
         if prepared:
             info = SpeechInfo.read(Path(prepared))
-            rate, channel = info.sample_rate, info.recipe["channel"]
+            rate, channel, target = info.sample_rate, info.recipe["channel"], info.target_lang
         else:
-            rate, channel = self._training.commonest_rate, settings.recordings.channel
-        paths = [str(settings.data.validation_manifest)]
-        return Manifest.read(paths, settings.recordings.encoding, rate is None, channel)
+            rate, channel, target = (
+                self._training.commonest_rate,
+                settings.recordings.channel,
+                self._training.target_lang,
+            )
+        paths, spoken = settings.data.validation_manifest or (), settings.recordings.source_lang
+        options = dataclasses.replace(
+            settings.recordings,
+            channel=channel,
+            source_lang=spoken if len(spoken) in (1, len(paths)) else (),
+            target_lang=(target,) if target else (),
+        )
+        return Manifest.read(paths, options, rate is None)
 
     @functools.cached_property
     def _builder(self) -> SpeechBuilder:
@@ -161,7 +178,9 @@ def prepare_and_report(settings: SpeechPrepareSettings, folder: Path) -> tuple[l
 
 def _training_manifest(options: RecordingOptions, parent: SpeechFamily | None) -> Manifest:
     prefers_features = parent is not None and not parent.sample_rate
-    return Manifest.read(options.manifest or (), options.encoding, prefers_features, options.channel)
+    if parent and parent.target_lang and not options.target_lang:
+        options = dataclasses.replace(options, target_lang=(parent.target_lang,))
+    return Manifest.read(options.manifest or (), options, prefers_features)
 
 
 def _recipe(manifest: Manifest, options: RecordingOptions, parent: SpeechFamily | None, extend: bool) -> Recipe:
@@ -176,5 +195,7 @@ def _holds(folder: Path, manifest: Manifest, settings: dict[str, object]) -> boo
         info = earlier.info
         lines = sorted([*earlier.lines.tolist(), *(line for numbers in info.dropped.values() for line in numbers)])
         is_same = info.manifest == manifest.fingerprint and info.recipe == settings | {"channels": manifest.channels}
-        return is_same and lines == list(manifest.numbered)
+        if is_same and lines == list(manifest.numbered):
+            languages = info.groups, earlier.group_numbers.tolist(), info.target_lang
+            return languages == (manifest.groups, manifest.groups_of(earlier.lines.tolist()), manifest.target_lang)
     return False

@@ -10,7 +10,7 @@ from typing import cast
 import torch
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.metric_names import LENGTH_METRIC
+from sockeye_like.core.metric_names import LENGTH_METRIC, TEXT_METRICS
 from sockeye_like.core.protocols import Job
 from sockeye_like.data.batching import BlockBatchLoader, Examples, LayingOut, sorted_batches
 from sockeye_like.data.corpus import ParallelCorpus, Sequences
@@ -293,7 +293,7 @@ class SampleTranslator:
         whole, tokenizer = list(map(self.whole_words, self.references)), settings.checkpoints.metric_tokenizer
         if tokenizer == "auto":
             tokenizer = choose_tokenizer(whole, settings.languages.directions[0][1], self._raw_text)
-        metrics, self.shown = checkpoint_metrics("text", tokenizer, settings.asked_metrics)
+        metrics, self.shown = checkpoint_metrics(TEXT_METRICS, tokenizer, settings.asked_metrics)
         self._bleu, self.scorers = metrics["bleu"], dict[str, Callable[..., float] | None](metrics)
         if not settings.length.length_task:
             # Sockeye has the mean length ratio under this name.

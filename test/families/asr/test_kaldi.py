@@ -10,6 +10,7 @@ from sockeye_like.audio.features import filterbank
 from sockeye_like.audio.kaldi_matrices import matrix_shape, read_matrix
 from sockeye_like.data.audio.corpora import read_manifest
 from sockeye_like.data.audio.manifest import Manifest
+from sockeye_like.data.audio.options import RecordingOptions
 from test.helpers.runs import assert_same_run
 from test.helpers.speech import CHUNKS, assert_keeps, refusal
 
@@ -115,5 +116,5 @@ def test_faults_are_named(tmp_path, monkeypatch, files, message):
     for name, text in {"text": "a hello", **files}.items():
         (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=message):
-        Manifest.read([str(tmp_path)], "utf-8")
+        Manifest.read([str(tmp_path)], RecordingOptions())
     assert not (tmp_path / "ran").exists()

@@ -12,6 +12,7 @@ import torch
 from sockeye_like import Interrupted, Metric, RunFailed, UserError, load
 from sockeye_like.audio.sound import resampled
 from sockeye_like.data.audio.manifest import Manifest
+from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.demos.speech import write_recordings
 from sockeye_like.families.asr.task import AsrTask
@@ -114,7 +115,9 @@ def test_held_out_recordings_train_as_two_manifests_would(run):
     held, same = (
         {
             recording.id
-            for recording in Manifest.read([f"{run.corpus}/{name}.tsv"], "utf-8").held_apart(12, 30)[1].recordings
+            for recording in Manifest.read([f"{run.corpus}/{name}.tsv"], RecordingOptions())
+            .held_apart(12, 30)[1]
+            .recordings
         }
         for name in ("train", "reversed")
     )
@@ -295,7 +298,7 @@ def test_prepared_data_trains_the_same_model(run, command):
         ("--max-seq-len 5", "--max-seq-len.*--task translation"),
         ("--task translation", "--manifest.*--task speech"),
         ("--batch-size 5", "--batch-frames"),
-        ("--optimized-metric bleu", "--optimized-metric.*wer, cer"),
+        ("--optimized-metric ter", "--optimized-metric.*wer, cer"),
         ("--ctc-weight 0.5", "--ctc-weight.*--objective"),
         ("--chunk-frames 30", r"--chunk-frames.* 4\b"),
         ("--chunk-frames 8 --chunk-jitter 8", "--chunk-jitter.*--chunk-frames"),

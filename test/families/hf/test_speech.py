@@ -112,7 +112,7 @@ def test_an_english_only_whisper_is_known_without_generation_settings(published)
     english, multilingual = (
         WhisperTokens(tokenizer, generation, transformers.WhisperConfig(vocab_size=size)) for size in (51864, 51865)
     )
-    assert english.prompt("en") == [english.start, english.no_times] and len(multilingual.prompt("en")) == 4
+    assert english.prompt("en", None) == [english.start, english.no_times] and len(multilingual.prompt("en", None)) == 4
 
 
 def test_whisper_gives_the_same_text_here_in_transformers_and_in_ctranslate2(tuned_whisper, sung, command, tmp_path):
@@ -305,7 +305,7 @@ def test_errors_name_the_cause(published, run, command, tmp_path):
     whisper, wav2vec2, audio = published("whisper"), published("wav2vec2"), run.corpus / "val" / "0.wav"
     for flags, message in (
         (f"--finetune {whisper} --objective transducer", "--objective"),
-        (f"--finetune {whisper} --source-lang fr", r"--source-lang.* fr\b"),
+        (f"--finetune {whisper} --source-lang fr", "language fr.*--extend-vocab"),
         (f"--finetune {wav2vec2} --time-masks 2", "--time-masks"),
     ):
         with pytest.raises(UserError, match=message):

@@ -25,18 +25,19 @@ def beep(number):
     """Its level tells which it is. Its one label is that number."""
     tone = (number / 20 * np.sin(np.arange(RATE // 10 * number))).astype(np.float32)
     samples = np.pad(tone, RATE // 5)
-    return Clip(len(samples), [number], lambda: samples)
+    return Clip(len(samples), [number], lambda: samples, "en")
 
 
-EXTRA = itertools.repeat(beep(10))
+def more(number):
+    return lambda _: itertools.repeat(beep(number))
 
 
 @pytest.mark.parametrize("in_windows", [False, True])
 def test_every_recording_is_taught_once_with_the_times_of_its_sound(tokens, in_windows):
-    layout, timed = WindowLayout(tokens, "en", RATE, WINDOW_SECONDS * RATE), 0
+    layout, timed = WindowLayout(tokens, None, RATE, WINDOW_SECONDS * RATE), 0
     for seed in range(10):
         clips, random = list(map(beep, range(1, 10))), np.random.RandomState(seed)
-        rows = layout.windows(clips, EXTRA, random) if in_windows else layout.short(clips, random)
+        rows = layout.windows(clips, more(10), random) if in_windows else layout.short(clips, random)
         rows = [row.render() for row in rows]
         assert [label for row in rows for label in row.labels if label < 10] == list(range(1, 10))
         for row in rows:
@@ -64,8 +65,8 @@ def test_a_loop_is_cut_to_one_turn_and_a_few_repeats_stay():
 
 
 def test_a_single_recording_is_taught_in_windows_that_go_on_after_it(tokens):
-    layout = WindowLayout(tokens, "en", RATE, WINDOW_SECONDS * RATE)
-    rows = [layout.windows([beep(1)], itertools.repeat(beep(4)), np.random.RandomState(seed))[0] for seed in range(40)]
+    layout = WindowLayout(tokens, None, RATE, WINDOW_SECONDS * RATE)
+    rows = [layout.windows([beep(1)], more(4), np.random.RandomState(seed))[0] for seed in range(40)]
     rows = [row.render() for row in rows]
     assert 0.7 < np.mean([4 in row.labels for row in rows]) < 1
     cut = [row for row in rows if row.samples[-RATE // 100 :].any()]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from sockeye_like.audio.recording import Recording
 from sockeye_like.core.errors import UserError
+from sockeye_like.data.audio.corpora.cues import SUBTITLE_ENDINGS, read_cues, subtitles_beside, text_of
 from sockeye_like.data.audio.corpora.tables import read_recordings
 from sockeye_like.storage.lines import read_entry_lines, read_lines, split_tokens
 from sockeye_like.storage.outputs import MEDIA_ENDINGS
@@ -13,11 +14,13 @@ from sockeye_like.storage.outputs import MEDIA_ENDINGS
 logger = logging.getLogger(__name__)
 
 _METADATA = ("metadata.csv", "metadata.jsonl")
-TRANSCRIPT_ENDINGS = (".txt", ".lab", ".normalized.txt", ".TXT")
+_PLAIN_ENDINGS = (".txt", ".lab", ".normalized.txt", ".TXT")
+TRANSCRIPT_ENDINGS = (*_PLAIN_ENDINGS, *SUBTITLE_ENDINGS)
 _LIBRISPEECH = ".trans.txt"
 
 
-def read_folder(folder: str, encoding: str, needs_text: bool) -> Iterator[Recording]:
+def read_folder(folder: str, encoding: str, needs_text: bool, language: str | None) -> Iterator[Recording]:
+    """`language` is that of the text, by which subtitles are chosen."""
     files = _files_in(folder)
     if tables := [path for path in files if os.path.basename(path) in _METADATA]:
         # They are usually the splits, and the test set must not be trained on.
@@ -33,12 +36,14 @@ def read_folder(folder: str, encoding: str, needs_text: bool) -> Iterator[Record
         return _librispeech(lists, audio, encoding)
     if not needs_text:
         return (Recording(path, os.path.relpath(path, folder)) for path in audio)
-    if not any(map(transcript_beside, audio)):
+    transcripts = {path: transcript_beside(path, language) for path in audio}
+    if not any(transcripts.values()):
         raise UserError(
-            f"{folder} has audio files but no transcripts. It needs a .txt file beside each, a metadata.csv with "
-            "file_name and transcription, LibriSpeech's *.trans.txt, or Kaldi's wav.scp and text."
+            f"{folder} has audio files but no transcripts{f' in {language}' if language else ''}. It needs a .txt, "
+            ".srt or .vtt file beside each, a metadata.csv with file_name and transcription, "
+            "LibriSpeech's *.trans.txt, or Kaldi's wav.scp and text."
         )
-    return (with_transcript(path, os.path.relpath(path, folder), transcript_beside(path), encoding) for path in audio)
+    return (with_transcript(path, os.path.relpath(path, folder), transcripts[path], encoding) for path in audio)
 
 
 def media_files(folder: str, files: Sequence[str] | None = None) -> list[str]:
@@ -51,12 +56,16 @@ def media_files(folder: str, files: Sequence[str] | None = None) -> list[str]:
     return audio
 
 
-def transcript_beside(audio: str) -> str | None:
-    paths = (stem + ending for stem in (os.path.splitext(audio)[0], audio) for ending in TRANSCRIPT_ENDINGS)
-    return next(filter(os.path.isfile, paths), None)
+def transcript_beside(audio: str, language: str | None) -> str | None:
+    paths = (stem + ending for stem in (os.path.splitext(audio)[0], audio) for ending in _PLAIN_ENDINGS)
+    return next(filter(os.path.isfile, paths), None) or subtitles_beside(audio, language)
 
 
 def with_transcript(audio: str, name: str, transcript: str | None, encoding: str) -> Recording:
+    if transcript and transcript.lower().endswith(SUBTITLE_ENDINGS):
+        return Recording(
+            audio, name, text_of([cue.text for cue in read_cues(transcript, encoding)]), listed_in=transcript
+        )
     words = (word for line in (read_lines(transcript, encoding) if transcript else ()) for word in split_tokens(line))
     return Recording(audio, name, " ".join(words), listed_in=transcript or "")
 

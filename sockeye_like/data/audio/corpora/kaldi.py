@@ -10,7 +10,7 @@ from sockeye_like.audio.recording import MOST_CHANNELS, MatrixPlace, Recording, 
 from sockeye_like.core.errors import UserError
 from sockeye_like.storage.lines import read_entry_lines, split_tokens
 
-_AUDIO, _FEATURES, _SEGMENTS, _TEXT = _TABLES = ("wav.scp", "feats.scp", "segments", "text")
+_AUDIO, _FEATURES, _SEGMENTS, _TEXT, _LANGUAGES = _TABLES = ("wav.scp", "feats.scp", "segments", "text", "utt2lang")
 _RANGE = r"(?:(\d{1,9}):(\d{1,9})|:)"
 _MATRIX = re.compile(rf"(.+?)(?::(\d{{1,18}}))?(?:\[{_RANGE}(?:,{_RANGE})?\])?")
 
@@ -34,6 +34,7 @@ def read_utterances(path: str, encoding: str, needs_text: bool, prefers_features
     name, entries = os.path.basename(path), _read_table(path, encoding)
     files = _read_table(_beside(path, _AUDIO), encoding) if name == _SEGMENTS else {}
     texts = _read_table(_beside(path, _TEXT), encoding) if needs_text else {}
+    languages = _read_table(_beside(path, _LANGUAGES), encoding) if os.path.isfile(_beside(path, _LANGUAGES)) else {}
     for key, (line, _) in texts.items():
         if key not in entries:
             raise UserError(f"{_beside(path, _TEXT)}, line {line}: {path} has no {key}. Add it, or delete this line.")
@@ -43,7 +44,8 @@ def read_utterances(path: str, encoding: str, needs_text: bool, prefers_features
         except ValueError as error:
             raise UserError(f"{path}, line {line}: {error}.") from error
         text = " ".join(split_tokens(texts.get(key, (0, ""))[1]))
-        yield dataclasses.replace(recording, id=key, text=text, listed_in=path, line=line)
+        language = languages.get(key, (0, ""))[1]
+        yield dataclasses.replace(recording, id=key, text=text, listed_in=path, line=line, language=language)
 
 
 def _utterance_table(path: str, prefers_features: bool) -> str:

@@ -54,4 +54,5 @@ def _recordings(cut: Any, path: str, line: int) -> Iterator[Recording]:
             raise ValueError("its source names no file")
         channel = sources[0]["channels"].index(channels[0]) if len(channels) < len(sources[0]["channels"]) else None
         file = located(sources[0]["source"], path)
-        yield Recording(file, name, text, max(0.0, start), start + duration, channel, path, line)
+        times, language = (max(0.0, start), start + duration), str(part.get("language") or "")
+        yield Recording(file, name, text, *times, channel, path, line, language=language)

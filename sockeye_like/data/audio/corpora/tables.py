@@ -30,6 +30,8 @@ _NAMES = {
     "duration": ("duration",),
     "id": ("id",),
     "channel": ("channel",),
+    "language": ("language", "lang", "locale", "source_lang", "src_lang"),
+    "translation": ("translation", "tgt_text"),
 }
 #: Without any of those: the words that tell a role, and those that may stand beside them
 _BESIDE_A_TIME = (
@@ -93,7 +95,7 @@ class _RecordingColumns:
 def has_transcripts(path: str, encoding: str) -> bool:
     if has_cuts(table := Table(path, encoding, _RecordingColumns())):
         return True
-    return next(read_table(table), None) is not None and "text" in _roles(tuple(table.names)).places
+    return next(read_table(table), None) is not None and _has_text(_roles(tuple(table.names)))
 
 
 def read_recordings(path: str, encoding: str, needs_text: bool) -> Iterator[Recording]:
@@ -141,10 +143,14 @@ def _roles(names: tuple[str, ...]) -> _Roles:
     return _Roles(places, doubtful)
 
 
+def _has_text(roles: _Roles) -> bool:
+    return not {"text", "translation"}.isdisjoint(roles.places)
+
+
 def _by_role(table: Table, line: int, row: Sequence[str], needs_text: bool) -> dict[str, tuple[str, str]]:
     """The name and the cell for each role that the row has."""
     roles, names = _roles(tuple(table.names)), table.names
-    if needs_text and "text" not in roles.places:
+    if needs_text and not _has_text(roles):
         raise table.bad_columns([*names, *table.unread], f"but no column {' or '.join(_NAMES['text'])}.")
     for place in roles.doubtful:
         # A date or a word there is no place in a recording.
@@ -185,6 +191,8 @@ def _recording(cells: Mapping[str, tuple[str, str]], table: str, line: int) -> R
         channel=_CHANNELS.get(channel.lower()),
         listed_in=table,
         line=line,
+        language=cells.get("language", ("", ""))[1].strip(),
+        translation=" ".join(split_tokens(cells["translation"][1])) if "translation" in cells else None,
     )
 
 
