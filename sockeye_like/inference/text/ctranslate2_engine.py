@@ -133,11 +133,11 @@ class CTranslate2Engine:
         given = self._target.decode([*frame.before_target, *target])
         return (encoded, given[1:]) if self._has_encoder else ([], encoded + given)
 
-    def _scores(self, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[list[float]]:
+    def _scores(self, sources: Sequence[Ids], targets: Sequence[Ids], other_end: Ids = ()) -> list[list[float]]:
         if max(map(len, [*sources, *targets])) >= self._positions:
             raise UserError(f"CTranslate2 scores lines of fewer than {self._positions} tokens. Use the torch engine.")
         encoded, decoded = zip(*map(self._with_frame, sources, targets), strict=True)
-        end = self._target.decode(self._frame.after_target[:1])
+        end = self._target.decode(other_end or self._frame.after_target[:1])
         inputs = (encoded, decoded) if self._has_encoder else ([line + end for line in decoded],)
         results = self._model.score_batch(
             *map(list, inputs), max_input_length=0, max_batch_size=math.ceil(len(sources) / self._threads)
@@ -185,7 +185,8 @@ class CTranslate2Engine:
             if len(ids) >= limit or request.prefix:
                 # CTranslate2 charges nothing for a prefix, and lets a hypothesis run out without an end symbol.
                 ids = ids[: limit - 1]
-                log_probability = sum(self._scores([source], [ids])[0])
+                ends = [(), *([other] for other in search.other_ends)]
+                log_probability = max(sum(self._scores([source], [ids], end)[0]) for end in ends)
             else:
                 # Undo CTranslate2's length penalty, since the caller applies ours.
                 log_probability = score * (forced + len(ids) + 1) ** search.penalties.alpha

@@ -131,8 +131,9 @@ def test_a_tuned_model_has_transformers_loss_and_leaves_whole(name, published, r
         search = {"greedy": True, **BARE, "target_prefixes": [prefix] * len(SOURCES)}
         by_torch, converted = ([best for (best,) in model.nbest(SOURCES, 1, **search)] for model in (ours, theirs))
         assert [best.tokens for best in by_torch] == [best.tokens for best in converted]
-        # CTranslate2 gives the probability of the banned tokens to the others.
-        assert [best.score for best in by_torch] == pytest.approx([best.score for best in converted], rel=0.06)
+        # CTranslate2's search gives the probability of the banned tokens to the others. After a prefix we score anew.
+        close = 1e-3 if prefix and "marian" not in name else 0.06
+        assert [best.score for best in by_torch] == pytest.approx([best.score for best in converted], rel=close)
 
 
 @pytest.mark.long
