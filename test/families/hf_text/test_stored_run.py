@@ -57,3 +57,13 @@ def test_a_run_with_fields_preferences_and_four_bits_decodes_and_resumes_and_its
         assert costs == pytest.approx([stored[name]], abs=1e-3)
     assert train(shlex.split(stored["command"])).best_metric == pytest.approx(stored["perplexity"], rel=0.03)
     assert resumed_at(Run(Path(), Path("model")))[-1] == 2
+
+
+def test_a_run_that_translates_speech_of_a_lent_language_decodes_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE.with_name("languages_run"), tmp_path / "stored"))
+    stored = json.loads(Path("expected.json").read_text())
+    for code, (text, score, language) in stored["results"].items():
+        (found,) = load("model").transcriptions(["one.flac"], beam_size=1, source_lang=code)
+        assert (found.text, found.score, found.language) == (text, pytest.approx(score, rel=1e-3), language)
+    assert train(shlex.split(stored["command"])).best_metric == pytest.approx(stored["perplexity"], rel=1e-3)
+    assert resumed_at(Run(Path(), Path("model")))[-1] == 2
