@@ -108,7 +108,11 @@ def _keep_values_of_run(reader: Reader[TaskSettings], run: EarlierRun) -> None:
             origin = reader.origin(name)
             giver = f"the preset {origin.name}" if origin.name else f"the {origin.source.value}"
             reader.take(name, stored, Origin(Source.RUN, origin.layer), ARGUMENTS_NAME)
-            reader.notice(f"{flag(name)} stays {as_typed(stored)}, as in the resumed run, though {giver} has {now}.")
+            # What the run took from its parent model is no change of a default.
+            if (origin.source, run.sources.get(name)) != (Source.DEFAULT, Source.PARENT):
+                reader.notice(
+                    f"{flag(name)} stays {as_typed(stored)}, as in the resumed run, though {giver} has {now}."
+                )
 
 
 def _yields_to_run(name: str, reader: Reader[TaskSettings], run: EarlierRun) -> bool:

@@ -73,6 +73,7 @@ def test_the_preset_learns_with_a_rate_for_the_family_and_keeps_it_on_a_resume(p
     run.train(tuning(published("t5"), "--max-checkpoints 1 --average-best 2"), callbacks=[seen.append])
     run.train(tuning(published("t5"), "--average-best 2"))
     assert run.log.count("Learning rate: 0.001") == 1 and "Training has ended" in run.log
+    assert "though the default" not in run.log
     assert seen and None not in run.column("bleu-val")
     assert run.column("perplexity-val")[-1] < run.column("perplexity-val")[0]
 
