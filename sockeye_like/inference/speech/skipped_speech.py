@@ -113,6 +113,8 @@ class _Piece:
         if self._has_gained and not (self._gaps() or self._given_up.any()):
             # The first decoding may have warned of missing words, and they are back.
             return dataclasses.replace(self._result, warning=None)
+        if not self._result.text and self._has_voice():
+            return dataclasses.replace(self._result, warning="sounds like a voice, but the model gives no words for it")
         return self._result
 
     def _has_enough_words(self, hypothesis: SpeechHypothesis, voiced: NDArray[np.bool_]) -> bool:
@@ -135,10 +137,13 @@ class _Piece:
                 gaps.append((len(voice), _Stretch(first * self._hop, end * self._hop)))
         return [gap for _, gap in sorted(gaps, reverse=True)]
 
+    def _has_voice(self) -> bool:
+        return self._voiced.sum() >= 2 * self._least_voice and not self._loudness.is_steady()
+
     def _halves_of_piece(self) -> list[_Stretch]:
-        voice = np.flatnonzero(self._voiced) * self._hop
-        if len(voice) < 2 * self._least_voice or self._loudness.is_steady():
+        if not self._has_voice():
             return []
+        voice = np.flatnonzero(self._voiced) * self._hop
         earliest, latest = int(voice[len(voice) // 4]), int(voice[-len(voice) // 4])
         cut = quietest(self.samples[:latest], earliest, _LEAST_VOICE // 2 * self._hop)
         return list(itertools.starmap(_Stretch, itertools.pairwise([0, cut, len(self.samples)])))

@@ -87,6 +87,13 @@ def test_sound_without_a_voice_is_not_decoded_again(rest):
     assert twice(model, model, sound).text == "w0 w1 w2 w3" and model.calls == 1
 
 
+@pytest.mark.parametrize("has_times", [True, False])
+def test_a_voice_that_gets_no_words_at_all_is_named(has_times):
+    deaf = Listener(lambda words: [], has_times=has_times)
+    assert "no words" in twice(deaf, deaf, spoken(range(4))).warning
+    assert twice(deaf, deaf, RANDOM.normal(0, 0.02, 4 * RATE).astype(np.float32)).warning is None
+
+
 def test_the_cost_is_bounded():
     model = Listener(lambda words: words[::2])
     twice(model, model, spoken(range(30)))
