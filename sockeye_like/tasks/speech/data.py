@@ -16,13 +16,14 @@ from sockeye_like.data.audio.conditions import digest_of_noises, generated_noise
 from sockeye_like.data.audio.languages import told
 from sockeye_like.data.audio.manifest import Manifest
 from sockeye_like.data.audio.options import RecordingOptions
-from sockeye_like.data.audio.prepared import SAMPLES, SpeechCorpus, SpeechInfo, report
+from sockeye_like.data.audio.prepared import SpeechCorpus, SpeechInfo, report
 from sockeye_like.data.audio.preparing import Recipe, prepare_speech, settings_of
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
 from sockeye_like.families.family import LoadOptions, Parent
 from sockeye_like.families.speech.family import SpeechBuilder, SpeechData, SpeechFamily
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.table import speech_family
+from sockeye_like.storage.checksums import digest_of
 from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tasks.options import SpeechPrepareSettings
 from sockeye_like.tasks.speech.job import speech_job
@@ -66,18 +67,18 @@ class SpeechDataModule:
     def prepare(self, scratch: Path) -> None:
         settings, folder = self._settings, self._training_folder(scratch)
         if not settings.prepared.prepared_data:
-            wanted = settings_of(settings.recordings) | {SAMPLES: bool(self._parent and self._parent.takes_samples)}
-            if not _holds(folder, self._training, wanted):
+            earlier = _earlier_corpus(folder, self._training)
+            # A resumed run keeps its units. A launch that left no state may have had another --finetune.
+            if not (earlier and settings.start.is_resumed):
                 recipe = _recipe(self._training, settings.recordings, self._parent, bool(settings.start.extend_vocab))
-                self._prepare(self._training, recipe, folder)
+                self._prepare(self._training, recipe, folder, earlier)
         with unchanging(folder):
             training = SpeechCorpus.open(folder)
             info, units = training.info, self._units(training)
         # Validation features are only as good as the training data whose units and rate they share.
-        shared = info.recipe | {"units of": info.manifest}
-        if not _holds(scratch / "validation", self._validation, shared):
-            recipe = Recipe(shared, units, info.sample_rate, info.bins)
-            self._prepare(self._validation, recipe, scratch / "validation")
+        recipe = Recipe(info.recipe | {"units of": info.manifest}, units, info.sample_rate, info.bins)
+        folder = scratch / "validation"
+        self._prepare(self._validation, recipe, folder, _earlier_corpus(folder, self._validation))
 
     @contextlib.contextmanager
     def open(self, scratch: Path) -> Iterator[Job]:
@@ -88,10 +89,8 @@ class SpeechDataModule:
                 training.check()
             self._units(training)
             manifests = None if settings.prepared.prepared_data else self._training, self._validation
-            data, code_of = (
-                SpeechData(training, validation, self._noises(training.info.sample_rate)),
-                self._builder.code_of,
-            )
+            data = SpeechData(training, validation, self._noises(training.info.sample_rate))
+            code_of = self._builder.code_of
             codes = [name and code_of(name) for _, name in told(training.groups, settings.recordings.source_lang)]
             yield speech_job(settings, self._builder.build(data.speaking(codes, code_of)), manifests)
 
@@ -115,11 +114,8 @@ class SpeechDataModule:
             info = SpeechInfo.read(Path(prepared))
             rate, channel, target = info.sample_rate, info.recipe["channel"], info.target_lang
         else:
-            rate, channel, target = (
-                self._training.commonest_rate,
-                settings.recordings.channel,
-                self._training.target_lang,
-            )
+            training = self._training
+            rate, channel, target = training.commonest_rate, settings.recordings.channel, training.target_lang
         paths, spoken = settings.data.validation_manifest or (), settings.recordings.source_lang
         options = dataclasses.replace(
             settings.recordings,
@@ -160,9 +156,10 @@ class SpeechDataModule:
     def _training_folder(self, scratch: Path) -> Path:
         return Path(self._settings.prepared.prepared_data or scratch)
 
-    def _prepare(self, manifest: Manifest, recipe: Recipe, folder: Path) -> None:
-        threads = self._settings.device.threads or os.cpu_count() or 1
-        prepare_speech(manifest, recipe, folder, threads, not self._settings.log.quiet)
+    def _prepare(self, manifest: Manifest, recipe: Recipe, folder: Path, earlier: SpeechInfo | None) -> None:
+        if not (earlier and _was_made_by(earlier, recipe)):
+            threads = self._settings.device.threads or os.cpu_count() or 1
+            prepare_speech(manifest, recipe, folder, threads, not self._settings.log.quiet)
 
 
 def prepare_and_report(settings: SpeechPrepareSettings, folder: Path) -> tuple[list[str], list[str]]:
@@ -187,15 +184,22 @@ def _recipe(manifest: Manifest, options: RecordingOptions, parent: SpeechFamily 
     return parent.recipe(manifest, options, extend) if parent else Recipe.learn(manifest, options)
 
 
-def _holds(folder: Path, manifest: Manifest, settings: dict[str, object]) -> bool:
-    """Whether a folder has an intact corpus that was prepared from this manifest with these settings."""
+def _earlier_corpus(folder: Path, manifest: Manifest) -> SpeechInfo | None:
+    """The corpus in `folder`, if it is intact and was prepared from this manifest."""
     with unless_unusable(folder):
         earlier = SpeechCorpus.open(folder)
         earlier.check()
         info = earlier.info
         lines = sorted([*earlier.lines.tolist(), *(line for numbers in info.dropped.values() for line in numbers)])
-        is_same = info.manifest == manifest.fingerprint and info.recipe == settings | {"channels": manifest.channels}
+        is_same = info.manifest == manifest.fingerprint and info.recipe["channels"] == manifest.channels
         if is_same and lines == list(manifest.numbered):
             languages = info.groups, earlier.group_numbers.tolist(), info.target_lang
-            return languages == (manifest.groups, manifest.groups_of(earlier.lines.tolist()), manifest.target_lang)
-    return False
+            if languages == (manifest.groups, manifest.groups_of(earlier.lines.tolist()), manifest.target_lang):
+                return info
+    return None
+
+
+def _was_made_by(info: SpeechInfo, recipe: Recipe) -> bool:
+    units = {name: digest_of(content) for name, content in recipe.units.files().items()}
+    wanted = recipe.settings | {"channels": info.recipe["channels"]}, units, recipe.sample_rate, recipe.bins
+    return (info.recipe, info.unit_files, info.sample_rate, info.bins) == wanted

@@ -98,7 +98,11 @@ class TextDataModule:
             if settings.start.substitute:
                 # The run's vocabularies may have grown past the parent's. The resume checks that these are the run's.
                 recipe["inherited"] = earlier.recipe["inherited"]
-            if earlier.text == fingerprint_of(self._texts) and earlier.recipe == recipe:
+            # A recipe does not tell what sampling and shared embeddings have done to the vocabularies. A resume has
+            # the same settings, but a launch that left no state may have had others.
+            is_in_doubt = settings.sampling.subword_sampling or any(settings.corpus.factors.files)
+            may_reuse = settings.start.is_resumed or not is_in_doubt
+            if may_reuse and earlier.text == fingerprint_of(self._texts) and earlier.recipe == recipe:
                 PreparedCorpus.open(scratch, settings.task, inherited=self._inherited).check()
                 return
         prepare_corpus(
