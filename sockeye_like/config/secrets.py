@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from sockeye_like.config.kinds import assigned_values
 
 HIDDEN = "***"
-_NAME = r"(?:TOKEN|KEY|SECRET|PASS|PASSWORD|PASSWD|CREDENTIALS?|AUTH)(?:[_-][\w-]*)?"
+#: ``--transformer-key-value-heads`` holds no secret.
+_NAME = r"(?:TOKEN|KEY(?!-VALUE-HEADS)|SECRET|PASS|PASSWORD|PASSWD|CREDENTIALS?|AUTH)(?:[_-][\w-]*)?"
 #: The value of an assignment ends where the next one of --env begins.
 _ASSIGNMENT = re.compile(rf"({_NAME}=).*?(?=,\s*[A-Za-z_][\w.-]*=|\Z)", re.IGNORECASE | re.DOTALL)
 _FLAG = re.compile(rf"--[\w-]*{_NAME}", re.IGNORECASE)

@@ -9,10 +9,12 @@ import pytest
 from docs.flag_reference import COMMANDS
 from sockeye_like import Metric, UserError
 from sockeye_like.compat.flags import spelled_out
-from sockeye_like.config.options import flag, flat_values
+from sockeye_like.config.options import flag, flat_values, options_of
 from sockeye_like.config.reading import read_settings
+from sockeye_like.config.secrets import masked_words
 from sockeye_like.inference.options import TranscribeSettings
 from sockeye_like.tasks.arguments import read_train_settings
+from sockeye_like.tasks.table import train_settings
 from test.helpers import FIXTURES
 
 SOCKEYE = json.loads((FIXTURES / "sockeye_flags.json").read_text())
@@ -170,3 +172,9 @@ def test_a_manifest_among_the_audio_files_is_pointed_to_its_flag(path, tmp_path,
     (tmp_path / "wav.scp").touch()
     with pytest.raises(UserError, match="--input"):
         read_settings(TranscribeSettings, "transcribe", ["-m", "m", path])
+
+
+def test_no_flag_of_train_is_taken_for_a_secret():
+    for settings in train_settings().values():
+        words = [word for name in options_of(settings) for word in (flag(name), "2", f"{flag(name)}=2")]
+        assert masked_words(words) == words
