@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 import sys
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from types import TracebackType
 
@@ -47,15 +48,6 @@ class _Console(logging.Handler):
             tqdm.write(self._prefix + severity + self.format(record), file=sys.stderr)
 
 
-class _Backlog(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.records: list[logging.LogRecord] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.records.append(record)
-
-
 class Logs:
     """A context that leaves logging as it found it, and writes the exception that ends it to the file.
 
@@ -69,7 +61,7 @@ class Logs:
         if self._only_warns:
             self._options = dataclasses.replace(settings.log, loglevel="WARNING", loglevel_secondary_workers="WARNING")
         self._rank = rank
-        self._backlog = _Backlog()
+        self._backlog = BufferingHandler(sys.maxsize)
         self._handlers: list[logging.Handler] = []
         self._recorded: BaseException | None = None
 
@@ -93,7 +85,7 @@ class Logs:
         if path and not self._options.no_logfile:
             file = LogFile(path)
             file.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-            for record in list(self._backlog.records):
+            for record in list(self._backlog.buffer):
                 file.handle(record)
             self._add(file, self._options.loglevel)
         else:

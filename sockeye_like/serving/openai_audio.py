@@ -100,10 +100,8 @@ class OpenAIAudio:
             most = self._most_seconds + _SECONDS_OF_PADDING
             if (seconds := await asyncio.to_thread(self.models[name].seconds_of, file.name, most)) > most:
                 raise HTTPException(413, f"The recording lasts more than {self._most_seconds:g} seconds.")
-            direction, pieces = (
-                (language if traits.takes_language else None, target),
-                math.ceil(seconds / _SECONDS_A_PIECE),
-            )
+            direction = language if traits.takes_language else None, target
+            pieces = math.ceil(seconds / _SECONDS_A_PIECE)
             (outcome,) = await self._batcher.submit((name, direction), [file.name], pieces)
         if outcome.problem:
             raise UserError(f"{str(outcome.problem).replace(file.name, 'The recording')}.")
@@ -118,10 +116,8 @@ class OpenAIAudio:
             lines = subtitles.subtitle_lines(subtitles.cues_of(words or []), kind)
             return PlainTextResponse("".join(f"{line}\n" for line in lines))
         # OpenAI takes a code, but answers with a name.
-        code, task = (
-            target or outcome.language or plain_code(language or "unknown"),
-            "translate" if target else "transcribe",
-        )
+        code = target or outcome.language or plain_code(language or "unknown")
+        task = "translate" if target else "transcribe"
         answer = {"task": task, "language": Locale("en").languages.get(code, code).lower(), "duration": seconds}
         return JSONResponse(answer | {"text": text} | ({} if words is None else _times(words, granularities)))
 

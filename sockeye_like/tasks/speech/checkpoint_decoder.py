@@ -31,7 +31,7 @@ class SampleTranscriber:
     ) -> None:
         options = settings.checkpoints
         sample = _sample(corpus, options.decode_and_evaluate)
-        rows = sorted(row for own in sample.values() for row in own)
+        rows = sorted(row for chosen in sample.values() for row in chosen)
         recordings = [manifest.numbered[int(corpus.lines[row])] for row in rows]
         self._decoder, self._beam = model.decoder(RecognitionOptions(beam_size=beam)), beam
         stored = map(corpus.features_of, rows)
@@ -77,10 +77,13 @@ class SampleTranscriber:
 
 def _sample(corpus: SpeechCorpus, size: int) -> dict[str, list[int]]:
     """So many rows of each language. The seed is fixed, so that scores are comparable between runs."""
-    rows = collections.defaultdict[str, list[int]](list)
+    by_language = collections.defaultdict[str, list[int]](list)
     for row in range(len(corpus.lines)):
-        rows[corpus.language_of(row)].append(row)
-    return {code: random.Random(0).sample(own, size) if 0 < size < len(own) else own for code, own in rows.items()}
+        by_language[corpus.language_of(row)].append(row)
+    return {
+        code: random.Random(0).sample(rows, size) if 0 < size < len(rows) else rows
+        for code, rows in by_language.items()
+    }
 
 
 def _of_part(

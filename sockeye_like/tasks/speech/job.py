@@ -23,11 +23,7 @@ _LARGEST_CPU_PASS = 6000
 _LEAKED_SHARE = 0.05
 
 
-def speech_job(
-    settings: SpeechSettings,
-    built: SpeechModelToTrain,
-    manifests: tuple[Manifest | None, Manifest],
-) -> Job:
+def speech_job(settings: SpeechSettings, built: SpeechModelToTrain, manifests: tuple[Manifest | None, Manifest]) -> Job:
     """`manifests` are of the training data and the validation data. Prepared training data has none."""
     corpora = built.training.corpus, built.validation.corpus
     summary, sizes, warnings, batches = list[str](), list[str](), list[str](), settings.batches_in_use
@@ -89,9 +85,8 @@ def speech_job(
 
 def _recordings_by_language(usable: UsableRecordings) -> list[str]:
     groups, counts = usable.corpus.groups, collections.Counter[str]()
-    for group, count in zip(
-        groups, np.bincount(usable.corpus.group_numbers[usable.rows], minlength=len(groups)), strict=True
-    ):
+    sizes = np.bincount(usable.corpus.group_numbers[usable.rows], minlength=len(groups))
+    for group, count in zip(groups, sizes, strict=True):
         counts[group.language] += int(count)
     parts = (f"{count:,} in {language or 'no stated language'}" for language, count in counts.items())
     return [f"  {', '.join(parts)}"] if len(counts) > 1 else []
@@ -115,8 +110,7 @@ def _alignment_warnings(title: str, corpus: SpeechCorpus, manifest: Manifest | N
 
 def _leak_warnings(training: Manifest, validation: Manifest) -> list[str]:
     known = set(training.identities)
-    if (leaked := sum(identity in known for identity in validation.identities)) <= _LEAKED_SHARE * len(
-        validation.identities
-    ):
+    leaked = sum(identity in known for identity in validation.identities)
+    if leaked <= _LEAKED_SHARE * len(validation.identities):
         return []
     return [f"Validation scores will be too good: {leaked:,} recordings of {validation.name} are in {training.name}."]
