@@ -121,11 +121,10 @@ def _new_model(training: SpeechCorpus, settings: SpeechSettings, target: str | N
 def _label_ngram_for(corpus: SpeechCorpus, settings: SpeechSettings) -> LabelNgram:
     options = settings.recognizer
     classes, longest = len(corpus.units.vocabulary), int(corpus.lengths.max())
-    in_batch = (
-        longest * settings.batches.batch_size
-        if settings.batches.batch_type == "sentence"
-        else max(longest, settings.data.batch_frames)
-    )
+    if settings.counts_sentences:
+        in_batch = longest * settings.batches_in_use.batch_size
+    else:
+        in_batch = max(longest, settings.data.batch_frames)
     most = min(MOST_ARCS // classes, MOST_BYTES // (16 * math.ceil(in_batch / options.frames_in_one)))
     try:
         return estimate(corpus.labels, classes, options.crf_order, options.crf_smoothing != "none", most)

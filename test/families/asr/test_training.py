@@ -187,6 +187,16 @@ def test_what_an_unsmoothed_label_model_rules_out_is_counted(run):
 
 
 @pytest.mark.eager
+def test_a_label_model_must_fit_the_global_batch_and_not_the_default_one(run, monkeypatch):
+    monkeypatch.setattr("sockeye_like.families.asr.family.MOST_BYTES", 2**23)
+    flags = "--objective ctc-crf --batch-type sentence --max-updates 1 --decode-and-evaluate 0 --global-batch-size"
+    with pytest.raises(UserError, match="--crf-order 3 does not fit"):
+        run.train(f"{flags} 4096")
+    run.train(f"{flags} 2")
+    assert "Label model: order 3" in run.log
+
+
+@pytest.mark.eager
 def test_mixed_rates_and_channels_are_resampled_to_the_commonest(run):
     samples, _ = soundfile.read(run.corpus / "train" / "0.wav", dtype="float32")
     add_row(run, "high.flac", np.stack([resampled(samples, 8000, 44100)] * 2, 1), "one", 44100)
