@@ -60,6 +60,10 @@ def add_adapters(
         if parameter.requires_grad:
             # What trains is float32, even beside frozen weights in bfloat16.
             parameter.data = parameter.data.float()
+    for layer in output_layers:
+        if isinstance(layer, nn.Linear) and layer.bias is not None and not layer.bias.requires_grad:
+            # An output layer runs outside autocast, where a product takes only one type.
+            layer.bias.data = layer.bias.data.to(layer.weight.dtype)
     if options.lora_base_dtype == "nf4":
         plain = (layer for name, layer in layers.items() if type(layer) is nn.Linear and name not in bypassed)
         if not (frozen := [layer for layer in plain if not (layer.weight.requires_grad or layer.in_features % 2)]):

@@ -65,7 +65,8 @@ class HfModule(nn.Module):
 
     def _for_output(self, hidden: Tensor) -> Tensor:
         """The last norm of mixed weights gives float32, and the output layer is applied outside autocast."""
-        return hidden.bfloat16() if self._is_mixed else hidden
+        # That layer is float32 if it trains, as it does with new tokens.
+        return hidden.to(next(self.output.parameters()).dtype) if self._is_mixed else hidden
 
 
 class AfterEncoder:
