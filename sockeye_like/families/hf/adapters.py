@@ -15,33 +15,51 @@ from sockeye_like.storage.weights import load_weights
 _PREFIX = "base_model.model."
 
 
+def base_of_run(source: ModelDir) -> ModelDir:
+    """The published model whose weights a run's adapters go on. A run that has trained them on others is refused."""
+    base = ModelDir(source.origin["name"], {}, revision=source.origin["revision"])
+    arguments = arguments_as_text(source.folder)
+    is_on_published = arguments.get("finetune") == base.name and arguments.get("params") in (None, "null")
+    if not is_on_published or (Path(base.name).exists() and base.adapted):
+        raise UserError(f"{source.name} began from weights that were already tuned. Use --format transformers.")
+    if not (base.revision or Path(base.name).exists()):
+        raise UserError(
+            f"{source.name} comes from the folder {base.name}, which is not there, and an adapter must name its base. "
+            "Export from the folder in which you ran train, or use --format transformers."
+        )
+    if record := source.modification:
+        raise UserError(
+            f"{source.name} was trained with modify_model={record.function}, which may have changed the weights under "
+            "its adapters. Use --format transformers."
+        )
+    return base
+
+
 def write_adapter(
-    source: ModelDir, checkpoint: int | None, grown: Mapping[str, Tensor], renamed: Mapping[str, str], folder: Path
+    source: ModelDir,
+    checkpoint: int | None,
+    base: ModelDir,
+    has_encoder: bool,
+    grown: Mapping[str, Tensor],
+    renamed: Mapping[str, str],
+    folder: Path,
 ) -> None:
     """`grown` are the matrices that have gained tokens. `renamed` leads from our names' prefixes to the base's."""
     import peft
     from safetensors.torch import save_file
 
-    trained, origin, arguments = (
-        load_weights(source.params_path(checkpoint)),
-        source.origin,
-        arguments_as_text(source.folder),
-    )
+    trained = load_weights(source.params_path(checkpoint))
     if not any(map(is_adapter, trained)):
         raise UserError(f"{source.name} has no adapters, which come from --lora-rank. Use --format transformers.")
-    base = ModelDir(origin["name"], {})
-    is_on_published = arguments.get("finetune") == base.name and arguments.get("params") in (None, "null")
-    if not is_on_published or (Path(base.name).exists() and base.adapted):
-        raise UserError(f"{source.name} began from weights that were already tuned. Use --format transformers.")
     weights = {
         _PREFIX + _renamed(name, renamed).replace(".default.", "."): tensor.clone()
         for name, tensor in (trained | dict(grown)).items()
     }
     rank, alpha, is_transposed = stored_settings(trained, load_weights(source.folder / BASE_NAME))
     config = peft.LoraConfig(
-        task_type="SEQ_2_SEQ_LM" if any("decoder." in name for name in trained) else "CAUSAL_LM",
-        base_model_name_or_path=base.name if origin["revision"] else str(Path(base.name).resolve()),
-        revision=origin["revision"],
+        task_type="SEQ_2_SEQ_LM" if has_encoder else "CAUSAL_LM",
+        base_model_name_or_path=base.name if base.revision else str(Path(base.name).resolve()),
+        revision=base.revision,
         r=rank,
         lora_alpha=alpha,  # type: ignore[arg-type]
         target_modules=_adapted_layers(weights),

@@ -13,7 +13,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from sockeye_like.core.errors import UserError
 from sockeye_like.families.family import LoadOptions, Parent
-from sockeye_like.families.hf.adapters import write_adapter
+from sockeye_like.families.hf.adapters import base_of_run, write_adapter
 from sockeye_like.families.hf.assets import HfAssets, quiet
 from sockeye_like.families.hf.ctranslate2 import write_pretrained_ctranslate2
 from sockeye_like.families.hf_text.build import TextFineTuning
@@ -104,14 +104,12 @@ class HfText(TextFamily):
         return self._usage()
 
     def _write_adapter(self, folder: Path) -> list[str]:
-        spec, grown = self._spec, dict[str, torch.Tensor]()
+        spec, base, grown = self._spec, base_of_run(self.source), dict[str, torch.Tensor]()
         if spec.rows != spec.assets.config.vocab_size:
             grown = {name: tensor for name, tensor in self._network.state_dict().items() if spec.rows in tensor.shape}
-        base = ModelDir(self.source.origin["name"], {}, revision=self.source.origin["revision"])
         prefixes = HfAssets.read(base).text_prefixes if spec.quirks.text_prefixes else {}
-        write_adapter(
-            self.source, self.options.checkpoint, grown, {new: old for old, new in prefixes.items() if new}, folder
-        )
+        renamed = {new: old for old, new in prefixes.items() if new}
+        write_adapter(self.source, self.options.checkpoint, base, self.has_encoder, grown, renamed, folder)
         self._write_whole_tokenizer(folder)
         resizing = [f"Tuning has added tokens, so first call its resize_token_embeddings({spec.rows})."] * bool(grown)
         return [f"It is an adapter for {public_name(base.name)}.", *resizing]

@@ -1,3 +1,4 @@
+import json
 import math
 import re
 import shutil
@@ -11,8 +12,9 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 import sockeye_like
 from sockeye_like.core.errors import UserError
 from sockeye_like.nn.lora import load_whole_weights
+from sockeye_like.train import train
 from test.helpers import FIXTURES, runs
-from test.helpers.hf_text import ENGLISH_TO_GERMAN, FAMILIES, Oracle, network_class, pairs
+from test.helpers.hf_text import ENGLISH_TO_GERMAN, FAMILIES, Family, Oracle, build, network_class, pairs
 from test.helpers.tracing import under_tracers
 
 
@@ -107,6 +109,42 @@ def test_an_exported_adapter_loads_in_peft_and_here(name, published, run, comman
     (further := run.beside("further")).train(f"--finetune {adapter} --max-updates 1 --lora-rank 2")
     assert further.column("perplexity-val")[0] == pytest.approx(min(run.column("perplexity-val")), rel=1e-4)
     assert "already tuned" in command(f"export -m {further.folder} -o {tmp_path}/again --format peft").err
+
+
+def test_an_adapter_states_the_task_of_its_model_whatever_its_layers_are_called(published, run, command, tmp_path):
+    """OPT has no encoder, and its layers lie under ``model.decoder``."""
+    sizes = {"hidden_size": 16, "ffn_dim": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    opt = build(Family(FAMILIES["gpt2"].tokenizer, transformers.OPTConfig, sizes), tmp_path / "opt")
+    for task, start in (("CAUSAL_LM", opt), ("SEQ_2_SEQ_LM", f"{published('t5')} --lora-targets encoder.*")):
+        (tuned := run.beside(task)).train(f"--finetune {start} {ENGLISH_TO_GERMAN} --max-updates 1 --lora-rank 2")
+        command(f"export -m {tuned.folder} -o {tuned.folder}-adapter --format peft")
+        assert json.loads((tmp_path / f"{task}-adapter" / "adapter_config.json").read_text())["task_type"] == task
+
+
+def test_no_adapter_is_exported_for_a_base_that_may_be_another(published, run, command, tmp_path, monkeypatch):
+    def halved(model):
+        model.get_submodule("transformer.h.0.mlp.c_fc").weight.data /= 2
+        return model
+
+    flags = f"{ENGLISH_TO_GERMAN} --max-updates 1 --lora-rank 2 --finetune"
+    train(run.words(f"{flags} {published('gpt2')}"), modify_model=halved)
+    assert "modify_model=halved" in command(f"export -m {run.folder} -o {tmp_path}/adapter --format peft").err
+    monkeypatch.chdir(published("gpt2").parent)
+    (relative := run.beside("relative")).train(f"{flags} gpt2")
+    monkeypatch.chdir(tmp_path)
+    assert "gpt2, which is not there" in command(f"export -m {relative.folder} -o adapter --format peft").err
+    assert not (tmp_path / "adapter").exists()
+
+
+@pytest.mark.parametrize(("name", "more"), [("marian", ""), ("marian", "--extend-vocab"), ("t5", "--extend-vocab")])
+def test_checkpoints_are_decoded_on_a_base_in_bfloat16(name, more, published, run, tmp_path):
+    """Marian's output layer has a bias, and with new tokens the layer trains in float32."""
+    (tmp_path / "trg").write_text((run.corpus / "train.trg").read_text().replace("ß", "ẞ"))
+    run.train(
+        f"--finetune {published(name)} {ENGLISH_TO_GERMAN} -t {tmp_path}/trg --max-updates 1 --lora-rank 2 "
+        f"--lora-base-dtype bfloat16 --decode-and-evaluate 1 {more}"
+    )
+    assert "failed" not in run.log and 0 <= run.column("chrf-val")[-1] <= 100
 
 
 def test_an_adapter_that_peft_has_saved_is_taken(published, run, tmp_path):
