@@ -211,17 +211,17 @@ def preference_layout(
         # A batch has at least one row, which is then left out.
         second, count = collator.batch(others, rows[wanted]) if wanted.any() else first, int(wanted.sum())
         width, kept = max(first.target.size(1), second.target.size(1)), len(second.places) * bool(count)
-        (own_rows, own), (other_rows, other) = (
+        (chosen_rows, chosen_columns), (rejected_rows, rejected_columns) = (
             (part.places // part.target.size(1), part.places % part.target.size(1)) for part in (first, second)
         )
         return PreferenceBatch(
             torch.cat((first.source, widened(second.source[:count], first.source.size(1), source_pad))),
             torch.cat((widened(first.target, width, 0), widened(second.target[:count], width, 0))),
-            own_rows * width + own,
+            chosen_rows * width + chosen_columns,
             first.labels,
-            ((len(rows) + other_rows) * width + other)[:kept],
+            ((len(rows) + rejected_rows) * width + rejected_columns)[:kept],
             second.labels[0, :kept],
-            torch.cat((own_rows, torch.from_numpy(np.flatnonzero(wanted))[other_rows[:kept]])),
+            torch.cat((chosen_rows, torch.from_numpy(np.flatnonzero(wanted))[rejected_rows[:kept]])),
             torch.from_numpy(wanted),
             torch.tensor(lengths.counted.mean(), dtype=torch.float32),
         )
