@@ -224,10 +224,18 @@ def test_the_secondary_workers_log_flags(run):
 
 
 @pytest.mark.parametrize(
-    ("others", "variable", "threads"),
-    [([True] * 3, "1", 3), ([True, False, False], "1", 6), ([True] * 3, "2", None), ([False], "1", None)],
+    ("others", "variable", "quota", "threads"),
+    [
+        ([True] * 3, "1", None, 3),
+        ([True, False, False], "1", None, 6),
+        ([True], "1", 4, 2),
+        ([True], "1", 64, 6),
+        ([True] * 3, "2", None, None),
+        ([False], "1", None, None),
+    ],
 )
-def test_cores_are_shared_out_among_the_workers_of_a_machine(monkeypatch, others, variable, threads):
+def test_cores_are_shared_out_among_the_workers_of_a_machine(monkeypatch, others, variable, quota, threads):
+    monkeypatch.setattr("sockeye_like.training.distributed.process_group.cores_of_quota", lambda: quota)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)), raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
