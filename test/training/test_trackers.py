@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import struct
+import sys
 
 import pytest
 
@@ -167,6 +168,18 @@ def test_a_stored_queue_is_delivered_from_where_it_stood(store, files):
     relay.log({"loss": 1.0}, 15, 0.0)
     relay.end("finished")
     assert logged(store, "loss") == [(10, 2.0), (15, 1.0)] and {call["id"] for call in calls_in(store)} == {"stored"}
+
+
+def test_the_sender_imports_nothing_from_the_working_folder(store, files, monkeypatch):
+    (store / "model" / "training_state").mkdir(parents=True)
+    (store / "json.py").write_text("raise SystemExit(1)")
+    monkeypatch.setattr(sys, "path", [os.path.abspath(folder) for folder in sys.path])
+    monkeypatch.chdir(store)
+    relay = Relay("mlflow", store / "model", 60)
+    relay.start({}, 0)
+    relay.log({"loss": 1.0}, 5, 0.0)
+    relay.end("finished")
+    assert logged(store, "loss") == [(5, 1.0)]
 
 
 def test_a_missing_library_is_refused_before_any_work(run, monkeypatch):

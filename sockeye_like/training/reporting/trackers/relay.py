@@ -51,15 +51,16 @@ class Relay:
     def start(self, settings: Mapping[str, Any], update: int) -> None:
         # A kill may have left half a line.
         self._queue.append(b"\n")
-        # The sender imports from where this process does. Its session keeps a stop signal from ending it too early.
+        # The sender imports only from where this process does, and so not a ``tokenize.py`` in the working folder.
         environment = _NO_TELEMETRY | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", sender.__name__],
+                [sys.executable, "-P", "-m", sender.__name__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=environment,
+                # Otherwise a stop signal to the process group would end it too early.
                 start_new_session=True,
             )
         except OSError as error:
