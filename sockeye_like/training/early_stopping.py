@@ -1,13 +1,14 @@
 """When a run ends. Each answer is a function of state that all workers share, so they all get the same one."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sockeye_like.config.options import flag
-from sockeye_like.core.protocols import BatchLoader
+from sockeye_like.core.protocols import Job
 from sockeye_like.training.checkpoint.history import History, MonitoredMetric, Row
-from sockeye_like.training.options import StoppingOptions
+from sockeye_like.training.optim.schedule import CustomSchedule, Schedule
+from sockeye_like.training.options import TrainerSettings
 from sockeye_like.training.progress import Progress
 
 DIVERGENCE_ADVICE = "Start again with a lower learning rate, a longer warmup or gradient clipping."
@@ -18,30 +19,19 @@ _UNITS = {"updates": "updates", "samples": "examples", "num_epochs": "epochs"}
 class StoppingRules:
     def __init__(
         self,
-        options: StoppingOptions,
+        settings: TrainerSettings,
+        job: Job,
         monitored: MonitoredMetric,
+        schedule: Schedule | CustomSchedule,
         progress: Progress,
         history: History,
-        batch_loader: BatchLoader,
-        *,
-        patience: int | None,
-        min_learning_rate: float | None,
-        is_below_minimum: Callable[[int], bool],
-        has_schedule_ended: Callable[[int], bool],
-        validates_first: bool,
     ) -> None:
-        """`is_below_minimum` tells whether the learning rate is below `min_learning_rate` after an update."""
-        self._options = options
-        self._criterion = monitored
-        self._progress = progress
-        self._history = history
-        self._batch_loader = batch_loader
-        self._patience = patience
-        self._min_learning_rate = min_learning_rate
-        self._is_below_minimum = is_below_minimum
-        self._has_schedule_ended = has_schedule_ended
-        self._last_checkpoint = options.max_checkpoints
-        if self._last_checkpoint and validates_first:
+        self._options, self._patience = settings.stopping, settings.patience
+        self._min_learning_rate = settings.schedule.min_learning_rate
+        self._batch_loader, self._validates_first = job.batch_loader, job.start.is_validated_first
+        self._monitored, self._schedule, self._progress, self._history = monitored, schedule, progress, history
+        self._last_checkpoint = self._options.max_checkpoints
+        if self._last_checkpoint and self._validates_first:
             # The checkpoint of the first weights does not count.
             self._last_checkpoint += 1
 
@@ -53,7 +43,7 @@ class StoppingRules:
         if self._min_learning_rate:
             rules.append(f"the learning rate falls below {self._min_learning_rate:g}")
         if self._patience is not None:
-            rule = f"{self._patience} checkpoints without improvement in {self._criterion.name}"
+            rule = f"{self._patience} checkpoints without improvement in {self._monitored.name}"
             if options.checkpoint_improvement_threshold:
                 rule += f" of more than {options.checkpoint_improvement_threshold:g}"
             if minimums := self._limits("min", _UNITS):
@@ -66,7 +56,7 @@ class StoppingRules:
     def reason(self) -> str | None:
         """Why the run ends here, if it does."""
         reason = self.reason_before_schedule()
-        if not reason and self._has_schedule_ended(self._progress.updates):
+        if not reason and self._schedule.has_ended(self._progress.updates):
             return "the schedule has ended, at a learning rate of 0"
         return reason
 
@@ -74,12 +64,12 @@ class StoppingRules:
         """Patience or a limit that ends the run here, whatever its schedule has left."""
         options, rows = self._options, self._history.rows
         if rows and rows[-1]["updates"] == self._progress.updates and self.has_converged():
-            return f"{self._criterion.name} has not improved enough for {self._patience} checkpoints"
+            return f"{self._monitored.name} has not improved enough for {self._patience} checkpoints"
         reached = self._counts() | {"seconds": rows[-1]["time-elapsed"] if rows else 0}
         for name, count in reached.items():
             if (limit := getattr(options, f"max_{name}")) and count >= limit:
                 return f"{flag(f'max_{name}')} {limit} is reached"
-        if self._is_below_minimum(self._progress.updates):
+        if self._schedule.is_below_minimum(self._progress.updates):
             return f"the learning rate has fallen below --min-learning-rate {self._min_learning_rate:g}"
         if self._last_checkpoint and len(rows) >= self._last_checkpoint:
             return f"--max-checkpoints {options.max_checkpoints} is reached"
@@ -88,7 +78,7 @@ class StoppingRules:
     def has_converged(self) -> bool:
         """Whether patience has run out. Checkpoints without a score count neither way."""
         options, patience = self._options, self._patience
-        scores = list(self._criterion.scores(self._history.rows).values())
+        scores = list(self._monitored.scores(self._history.rows).values())
         too_early = any(count < (getattr(options, f"min_{name}") or 0) for name, count in self._counts().items())
         if patience is None or too_early or len(scores) <= patience:
             return False
@@ -104,7 +94,8 @@ class StoppingRules:
         if options.max_samples and progress.samples:
             ends.append(options.max_samples * progress.updates / progress.samples)
         if self._last_checkpoint:
-            remaining = self._last_checkpoint - len(self._history.rows)
+            # The checkpoint of the first weights takes no updates, even where it is still to come.
+            remaining = self._last_checkpoint - max(len(self._history.rows), self._validates_first)
             ends.append((progress.updates // checkpoint_interval + remaining) * checkpoint_interval)
         return math.ceil(min(ends)) if ends else None
 

@@ -44,18 +44,7 @@ class RunState:
         self._reports_loss = "loss" in settings.metrics
         self._limits = settings.stopping.max_updates, settings.stopping.max_num_epochs
         self.schedule = self._build_schedule(job, settings)
-        self.stopping = StoppingRules(
-            settings.stopping,
-            self.monitored,
-            self.progress,
-            self.history,
-            self.batch_loader,
-            patience=settings.patience,
-            min_learning_rate=settings.schedule.min_learning_rate,
-            is_below_minimum=self.schedule.is_below_minimum,
-            has_schedule_ended=self.schedule.has_ended,
-            validates_first=job.start.is_validated_first,
-        )
+        self.stopping = StoppingRules(settings, job, self.monitored, self.schedule, self.progress, self.history)
 
     @property
     def updates_in_epoch(self) -> int:

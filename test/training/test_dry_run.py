@@ -87,6 +87,14 @@ def test_it_tells_where_the_run_ends_and_the_rate_peaks(run, capsys, flags, expe
     assert re.search(expected, report) and re.search(r"Memory: .* of .*\nSpeed: [\d.]+ s an update", report)
 
 
+def test_the_checkpoint_of_the_first_weights_does_not_put_the_end_off(run, capsys):
+    run.train("--max-updates 1 --execution eager")
+    tuned, flags = run.beside("tuned"), f"--finetune {run.folder} --max-checkpoints 1 --execution eager"
+    tuned.train(f"{flags} --dry-run")
+    foretold = re.search(r"the end after .*update (\d+)", capsys.readouterr().out)[1]
+    assert int(foretold) == tuned.train(flags).updates == 5
+
+
 @pytest.mark.parametrize("schedule", ["linear-decay", "cosine-decay", "noam", "warm-hold-decay"])
 def test_the_peak_is_the_highest_rate_that_the_run_has(run, capsys, schedule):
     flags = f"--learning-rate-scheduler-type {schedule} --learning-rate-warmup 9 --max-updates 12 --execution eager"
