@@ -161,7 +161,7 @@ def pinned(content: Content, device: torch.device) -> Content:
     if not is_gpu(device):
         return content
     # Each thread has its own current GPU, and pinning would otherwise take memory on the first.
-    with _backend().device(device):
+    with as_current(device):
         result: Content = content.pin_memory()  # type: ignore[attr-defined]
     return result
 

@@ -12,7 +12,7 @@ PHASES = ("loading", "computing", "waiting", "validating", "saving", "other")
 
 @dataclass(frozen=True)
 class Times:
-    #: By phase
+    #: The seconds of each phase
     seconds: dict[str, float]
     #: The floating-point operations of the training passes
     flops: float

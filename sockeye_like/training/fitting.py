@@ -34,7 +34,7 @@ def fitted(settings: TrainerSettings, job: Job, state: State | None, workers: in
 
 
 def _interval(settings: TrainerSettings, job: Job, batches_per_update: int) -> int:
-    """Whole epochs, and as a rule one. On a small corpus, the usual interval would be hundreds."""
+    """The updates of whole epochs, as a rule of one. On a small corpus, the usual interval is hundreds of epochs."""
     usual, stopping = settings.checkpoints.checkpoint_interval, settings.stopping
     if not (epoch := math.ceil(job.batch_loader.batches_in_epoch / batches_per_update)):
         return usual

@@ -34,11 +34,10 @@ class FlopModel:
 
     def of(self, passes: Sequence[Pass]) -> float:
         """Dummy passes do not count."""
-        known, real = (
-            (list(self._per_position), list(self._per_position.values())),
-            (p for p in passes if not p.is_dummy),
-        )
-        return sum(each.size * float(np.interp(each.width, *known)) for each in real) if known[0] else 0.0
+        if not self._per_position:
+            return 0.0
+        widths, counts = list(self._per_position), list(self._per_position.values())
+        return sum(each.size * float(np.interp(each.width, widths, counts)) for each in passes if not each.is_dummy)
 
 
 def _product(first: int) -> Callable[[Sequence[Any], Any], int]:

@@ -46,7 +46,7 @@ _REPORT_BYTES, _BYTES_A_CHECKPOINT, _BYTES_A_LINE = 100_000, 3000, 400
 
 @dataclass(frozen=True)
 class _Sizes:
-    """In bytes."""
+    """The bytes that a checkpoint writes."""
 
     weights: int
     state: int
@@ -67,7 +67,7 @@ class Forecast:
     scratch: Path
 
     def lines(self) -> list[str]:
-        """Only those of rank zero count."""
+        """Rehearses the run and returns the report. Only rank zero's report is complete."""
         run, first = self.run, self.run.progress.updates
         last, checkpoints_done, peak_rate = run.last_update(), len(run.history.rows), run.peak_rate()
         trial, per_update = self._time_updates(None if last is None else last - first)
@@ -112,7 +112,7 @@ class Forecast:
         return line, sum(seconds) * (usual_flops / sum(flops) if usual_flops and sum(flops) else 1 / len(seconds))
 
     def _mean_flops(self, count: int) -> float | None:
-        """Of the next `count` updates on all workers, where batches differ in their lengths."""
+        """The mean operations of the next `count` updates on all workers, or None if rows have no lengths."""
         run, size = self.run, self.run.batches_per_update
         if run.batch_loader.peek(1)[0].widths.max() == 1:
             return None
@@ -223,7 +223,7 @@ class Forecast:
         return sizes.weights // (1 if self.settings.checkpoints.dtype == "float32" else 2)
 
     def _folder_size(self, sizes: _Sizes, end: int) -> int:
-        """At the update `end`. It takes the last checkpoints for the best, unless patience can end the run."""
+        """The bytes at the update `end`. The last checkpoints count as the best, unless patience can end the run."""
         job, options, count = self.job, self.settings.checkpoints, self.run.checkpoints_until(end)
         files = count + 1
         if options.keep_last_params > 0:

@@ -37,7 +37,7 @@ class Prefetcher:
             # Training on a CPU leaves no idle core to load on.
             threads = _THREADS_FOR_A_GPU if cuda.is_gpu(device) else 0
         self.threads = threads
-        #: Is applied to each batch on the host
+        #: Gives each batch its final shape, on the host
         self.shaped: Callable[[Batch], Batch] = lambda batch: batch
         self._pool = ThreadPoolExecutor(self.threads, "loader") if self.threads else None
         self._ahead: dict[int | str, Future[Batch]] = {}
@@ -71,11 +71,11 @@ class Shortage(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    #: This worker's
+    #: The losses of this worker's passes
     losses: list[Loss]
     #: What the losses of all workers have counted
     counted: float
-    #: The smallest of any worker's. After one, no gradients are left.
+    #: The smallest pass that has failed on any worker. After a shortage, no gradients are left.
     shortage: Shortage | None
 
 
@@ -192,7 +192,7 @@ class PassRunner:
         self.ceiling.expire()
 
     def _recover(self) -> None:
-        """The next `run` wraps the model anew, which a run that has to end is spared."""
+        """Drops a failed update. Only the next `run` wraps the model anew, since the run may have to end instead."""
         self._module = None
         self._parallelism.abandon_update()
         self._precision.abandon_update()

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 #: How far rounding may part the loss and the gradient. Compiled code skips roundings between the operations it fuses.
 _IN_FLOAT32, _IN_TF32, _IN_HALF = (1e-4, 5e-3), (5e-3, 0.05), (0.02, 0.2)
-#: Of each gradient. Keeping all of them would take as much memory as the weights.
+#: The size of each gradient's sample. Keeping whole gradients would take as much memory as the weights.
 _ELEMENTS_KEPT = 2**16
 #: float16's loss scale starts so high that the first gradients overflow.
 _SAFE_SCALE = 256

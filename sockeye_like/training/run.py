@@ -214,7 +214,7 @@ class _Launch:
         self.watchdog.rank_zero_log = folder.path / "log" if keeps_log else None
 
     def _open_job(self, folder: OutputFolder) -> tuple[Job, Path]:
-        """Also returns the folder of its encoded data."""
+        """Returns the job, and the folder of its encoded data."""
         workers = self.workers
         scratch, prepares = (
             self._temporary_scratch() if self.settings.dry_run else (folder.scratch, workers.is_rank_zero)

@@ -51,12 +51,12 @@ class Validator:
         self, job: Job, step: TrainingStep, custom_metrics: Sequence[Metric], workers: Workers, stop: StopSignal
     ) -> None:
         self._job, self._step = job, step
-        #: Otherwise only rank zero runs the model
+        #: Whether the workers share the passes. Otherwise only rank zero runs the model.
         self._is_shared = is_shared = step.parallelism.is_replicated
         self._may_differ_in_buffers = job.needs_checked_trace and is_shared and workers.count > 1
         scorers = job.decoder.scorers if job.decoder else {}
         self._metrics = [*(Metric(name, scorer) for name, scorer in scorers.items() if scorer), *custom_metrics]
-        #: For each of this worker's passes
+        #: What each of this worker's passes has predicted
         self._predicted: list[_Lists] = []
         self._workers = workers
         self._stop = stop
@@ -69,7 +69,7 @@ class Validator:
         return passes[workers.rank :: workers.count] if self._is_shared else passes if workers.is_rank_zero else []
 
     def loss(self, local: Sequence[Pass] | None = None) -> Meter | None:
-        """Of all validation data, or of some of this worker's passes."""
+        """Sums the losses of all validation data, or of each worker's `local` passes."""
         workers, local = self._workers, self.local_passes() if local is None else local
         self._predicted = []
         with self._with_rank_zero_buffers() if self._may_differ_in_buffers else contextlib.nullcontext():

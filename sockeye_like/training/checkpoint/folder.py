@@ -38,7 +38,7 @@ _BEING_WRITTEN = "being written"
 
 
 class WeightRecord:
-    """Only rank zero uses it."""
+    """Knows which weight files the run has written, so that no other is replaced or pruned. Only for rank zero."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / STATE_FOLDER_NAME / WEIGHT_RECORD_NAME

@@ -30,7 +30,7 @@ class _Script:
 class Lockstep:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
-        #: For a pass that ends an update, and for one that does not
+        #: The collectives of a pass, by whether it ends an update
         self._scripts: dict[bool, _Script] = {}
 
     @property

@@ -79,7 +79,7 @@ def _percents(times: Times) -> dict[str, float]:
 
 
 def _flop_rate(times: Times) -> float:
-    """Over the updates, with their loading and waiting."""
+    """The operations a second during the updates, with their loading and waiting."""
     return times.flops / times.training if times.flops else 0.0
 
 
@@ -94,7 +94,9 @@ def _straggler(everyone: Sequence[tuple[str, Times]]) -> str | None:
     rank = max(range(len(everyone)), key=lambda rank: everyone[rank][1].working)
     (host, slow), others = everyone[rank], [times for index, (_, times) in enumerate(everyone) if index != rank]
     usual, usual_flops = (statistics.median(getattr(times, name) for times in others) for name in ("working", "flops"))
-    expected = usual * max(1, slow.flops / usual_flops) if usual_flops else slow.working if slow.flops else usual
+    if slow.flops and not usual_flops:
+        return None
+    expected = usual * max(1, slow.flops / usual_flops) if usual_flops else usual
     if slow.working < max(_STRAGGLING * expected, expected + _LEAST_SECONDS_BEHIND):
         return None
     behind = {

@@ -32,14 +32,14 @@ class UnfaithfulTrace(Exception):
 
 
 @dataclass(frozen=True)
-class Pass:
-    """A pass's results. Gradients count, as a trace may drop hooks, `no_grad` blocks and custom backward passes."""
+class PassResults:
+    """Gradients count too, since a trace may drop hooks, `no_grad` blocks and custom backward passes."""
 
     outputs: list[Tensor]
     gradients: list[Tensor]
 
     @classmethod
-    def through(cls, forward: Callable[..., Any], model: nn.Module, inputs: Sequence[Tensor]) -> "Pass":
+    def through(cls, forward: Callable[..., Any], model: nn.Module, inputs: Sequence[Tensor]) -> "PassResults":
         """Each pass starts from the same random state, and so draws the same dropout masks."""
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         with cuda.restoring_random_state(tensor.device for tensor in inputs), restoring_buffers(model):
@@ -50,7 +50,7 @@ class Pass:
                 [tensor.detach().clone() for tensor in outputs], [tensor for tensor in gradients if tensor is not None]
             )
 
-    def is_close_to(self, expected: "Pass") -> bool:
+    def is_close_to(self, expected: "PassResults") -> bool:
         # Gradients are compared as one vector, since one that should be zero is all rounding error on a GPU.
         return (
             len(self.outputs) == len(expected.outputs)
@@ -70,7 +70,7 @@ def checked_trace(tracer: Tracer, model: nn.Module, example: Inputs) -> nn.Modul
     _refuse_objects(outputs, (type(None),), "returns")
     outputs = _outline(outputs)
     trace = tracer(flat, tuple(tensor.clone() for tensor in tensors))
-    if not Pass.through(trace, model, tensors).is_close_to(Pass.through(flat, model, tensors)):
+    if not PassResults.through(trace, model, tensors).is_close_to(PassResults.through(flat, model, tensors)):
         raise UnfaithfulTrace("its outputs or gradients differ in the trace")
     return _GuardedTrace(model, trace, flat.outline, outputs)
 
@@ -201,7 +201,7 @@ def _is_same(value: Any, other: Any) -> bool:
 
 
 def relative_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """Of the tensors as one vector. It is infinite if their shapes differ, or if only an expected number is finite."""
+    """Takes the tensors as one vector. It is infinite if shapes differ, or if only an expected number is finite."""
     if [tensor.shape for tensor in found] != [tensor.shape for tensor in expected]:
         return math.inf
     error = size = 0.0

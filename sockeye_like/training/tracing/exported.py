@@ -23,15 +23,15 @@ from torch.overrides import TorchFunctionMode
 
 from sockeye_like.device.rng import restoring_buffers
 from sockeye_like.process.logs import worker_logger
-from sockeye_like.training.tracing.checked import Pass, UnfaithfulTrace
+from sockeye_like.training.tracing.checked import PassResults, UnfaithfulTrace
 
-Inputs = tuple[Tensor, ...]
+Tensors = tuple[Tensor, ...]
 
 _ROWS, _POSITIONS = 0, 1
 _AMPLE_FRAMES = 64
 
 
-def export_trace(model: nn.Module, example: Inputs) -> nn.Module:
+def export_trace(model: nn.Module, example: Tensors) -> nn.Module:
     example = _widened(model, example)
     try:
         return _verified_export(model, example)
@@ -50,7 +50,7 @@ def _is_short(frames: Tensor) -> bool:
     return frames.is_floating_point() and frames.ndim > 2 and frames.size(_POSITIONS) < _AMPLE_FRAMES
 
 
-def _verified_export(model: nn.Module, example: Inputs) -> nn.Module:
+def _verified_export(model: nn.Module, example: Tensors) -> nn.Module:
     # torch.export takes a size of 0 or 1 for a constant. It finds out by itself which others the weights fix.
     axes = [{axis: torch.export.Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1} for tensor in example]
     with _silenced():
@@ -97,7 +97,7 @@ class _ExportedTrace(nn.Module):
             worker_logger.info("The trace does not fit inputs of shape %s. Such batches run eagerly.", _shape(inputs))
         return self.model(*inputs)
 
-    def fits(self, inputs: Inputs) -> bool:
+    def fits(self, inputs: Tensors) -> bool:
         if [tensor.ndim for tensor in inputs] != [len(shape) for shape in self._shapes]:
             return False
         symbols: dict[str, int] = {}
@@ -214,14 +214,14 @@ def _resized(tensor: Tensor, axis: int, size: int) -> Tensor:
     return tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.size(axis))
 
 
-def _with_size(inputs: Inputs, axis: int, old: int, new: int) -> Inputs:
+def _with_size(inputs: Tensors, axis: int, old: int, new: int) -> Tensors:
     """Inputs that have the same size on `axis` are taken to belong together."""
     return tuple(
         _resized(tensor, axis, new) if tensor.ndim > axis and tensor.size(axis) == old else tensor for tensor in inputs
     )
 
 
-def _widened(model: nn.Module, example: Inputs) -> Inputs:
+def _widened(model: nn.Module, example: Tensors) -> Tensors:
     """Returns the example with at least two rows and two positions, as far as the model takes them."""
     # A tensor that is given twice would become one input of the graph.
     example = tuple(tensor.clone() for tensor in example)
@@ -239,7 +239,7 @@ def _widened(model: nn.Module, example: Inputs) -> Inputs:
     return example
 
 
-def _other_shapes(example: Inputs) -> Iterator[Inputs]:
+def _other_shapes(example: Tensors) -> Iterator[Tensors]:
     """Inputs of other shapes, with few rows to be quick. They are guesses, and the model may refuse some."""
     rows = next((len(tensor) for tensor in example if tensor.ndim), 0)
     yield _with_size(example, _ROWS, rows, 1)
@@ -252,15 +252,15 @@ def _other_shapes(example: Inputs) -> Iterator[Inputs]:
             yield _with_size(few, _POSITIONS, positions, positions + 9)
 
 
-def _compare_with_eager(trace: _ExportedTrace, example: Inputs) -> None:
-    def compare(inputs: Inputs, expected: Pass) -> None:
-        if not Pass.through(lambda *given: trace.graph(list(given)), trace.model, inputs).is_close_to(expected):
+def _compare_with_eager(trace: _ExportedTrace, example: Tensors) -> None:
+    def compare(inputs: Tensors, expected: PassResults) -> None:
+        if not PassResults.through(lambda *given: trace.graph(list(given)), trace.model, inputs).is_close_to(expected):
             raise UnfaithfulTrace(f"its outputs or gradients differ in the trace, on inputs of shape {_shape(inputs)}")
 
     compared = False
     for inputs in _other_shapes(example):
         try:
-            expected = Pass.through(trace.model, trace.model, inputs)
+            expected = PassResults.through(trace.model, trace.model, inputs)
         except Exception:
             continue
         if trace.fits(inputs):
@@ -269,7 +269,7 @@ def _compare_with_eager(trace: _ExportedTrace, example: Inputs) -> None:
         elif all(size > 1 for tensor, given in zip(inputs, example, strict=True) for size in _changed(tensor, given)):
             raise UnfaithfulTrace(f"the trace is fixed to sizes that inputs of shape {_shape(inputs)} do not have")
     if not compared:
-        compare(example, Pass.through(trace.model, trace.model, example))
+        compare(example, PassResults.through(trace.model, trace.model, example))
 
 
 def _changed(tensor: Tensor, other: Tensor) -> list[int]:
@@ -277,5 +277,5 @@ def _changed(tensor: Tensor, other: Tensor) -> list[int]:
     return [size for pair in zip(tensor.shape, other.shape, strict=True) if pair[0] != pair[1] for size in pair]
 
 
-def _shape(inputs: Inputs) -> str:
+def _shape(inputs: Tensors) -> str:
     return " and ".join(" x ".join(map(str, tensor.shape)) for tensor in inputs)

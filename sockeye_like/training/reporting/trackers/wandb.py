@@ -15,7 +15,7 @@ class WandbTracker:
     def __init__(self, run: RemoteRun) -> None:
         # It names the service of a script that uses the library itself, and that may end first.
         os.environ.pop("WANDB_SERVICE", None)
-        # The program, console and code that the library would record are this helper's, not the run's.
+        # The program, console and code that the library would record are this process's, not the run's.
         settings = wandb.Settings(console="off", x_disable_meta=True, disable_code=True, init_timeout=20)
         name = os.environ.get("WANDB_NAME", run.name)
         self._run = wandb.init(id=run.id, name=name, resume="allow", reinit="finish_previous", settings=settings)
