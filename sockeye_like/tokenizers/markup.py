@@ -12,7 +12,7 @@ from html.parser import HTMLParser
 
 import regex
 
-from sockeye_like.core.languages import FLAG, IN_WORD
+from sockeye_like.core.languages import FLAG, IN_WORD, UNSPACED
 
 
 class SpanKind(enum.Enum):
@@ -57,6 +57,8 @@ _CODE = r"(?<!`)(?P<ticks>`{1,8})(?!`)[^\n]{1,1000}?(?<!`)(?P=ticks)(?!`)"
 _FENCE = r"[ \t]*+(?P<fence>`{3,}+|~~~(?!~))[^`\n]*+"
 _ICU = r"\{\s*\w{1,60}\s*,\s*(?:plural|select|selectordinal)\s*,"
 _NEW_WORD = r"(?<![a-zA-Z0-9_])"
+#: In a script without spaces, a word may begin after any character.
+_NOT_IN_A_WORD = rf"(?<![^\W{UNSPACED}])"
 
 #: Each rule is a kind and a pattern. At one place the first that fits wins. These hold outside HTML only.
 _OF_PLAIN_TEXT = (
@@ -72,15 +74,16 @@ _OF_PLAIN_TEXT = (
     # A pair has a label to translate between its opening and its closing.
     (
         "PAIR",
-        r"(?P<opening>(?<!\w)!?\[)(?P<label>(?:[^\[\]\n]|\[[^\[\]\n]{0,200}+\]){1,500}+)"
-        r"\](?:\((?:[^()\n]|\([^()\n]{0,200}+\)){1,2000}+\)|\[[^\[\]\n]{0,60}+\])",
+        rf"(?P<opening>{_NOT_IN_A_WORD}!?\[)"
+        r"(?P<label>(?:[^\[\]\n]|\[[^\[\]\n]{0,200}+\]){1,500}+)"
+        r"\](?:\((?:[^()\n]|\([^()\n]{0,200}+\)){1,2000}+\)|\[[^\[\]\n]{0,60}+\](?!\())",
     ),
     ("PAIR", r"(?P<opening>:(?:ref|term|doc):`)(?P<label>[^`<\n]{1,500}?) <[^`\n]{1,2000}+`"),
     ("PAIR", r"(?P<opening>(?<![\w`:])`)(?P<label>[^`<\n]{1,500}?) <[^`\n]{1,2000}+`__?"),
     ("PAIR", r"(?P<opening>:(?:dfn|emphasis|strong):`)(?P<label>[^`\n]{1,500}+)`"),
     (
         "PAIR",
-        r"(?<![\w*~\\])(?P<opening>\*{1,3}+|_{1,3}+|~~)(?![\s*_~])"
+        rf"{_NOT_IN_A_WORD}(?<![*~\\])(?P<opening>\*{{1,3}}+|_{{1,3}}+|~~)(?![\s*_~])"
         rf"(?P<label>(?:(?>{_CODE})|\\.|(?<=[a-zA-Z0-9])_(?=[a-zA-Z0-9])|(?!(?<![*_])(?P=opening)(?![*_])).){{1,1000}}+)"
         r"(?<!\s)(?P=opening)(?![a-zA-Z0-9])",
     ),
@@ -131,7 +134,7 @@ _PLAIN_TEXT, _HTML = (
 _MAY_HAVE_SPANS = regex.compile(
     r"[<>`{\[%$&@#/\\_*~|\n\t\d\u2190-\u2bff\u3297\u3299\ufe0f\U0001f000-\U0001faff©®™]|\.[a-z.]|::|mailto:|^ *[-+•]"
 )
-_BRANCH, _FENCE_LINE = regex.compile(_braces("")), regex.compile(rf"{_FENCE}\Z")
+_BRANCH, _FENCE_LINE = regex.compile(_braces("")), regex.compile(rf"{_FENCE}\n?\Z")
 
 _BLOCKS = set(
     "address article aside blockquote body br button caption dd details dialog div dl dt fieldset figcaption figure "
@@ -225,9 +228,8 @@ class _Tokenizer(HTMLParser):
             return self._stop() if self._depth > _MOST_DEPTH else None
         self._end, self._name, values = len(self.get_starttag_text() or ""), tag, dict(attrs)
         self._kind = SpanKind.BLOCK if tag in _BLOCKS else SpanKind.SIGN if tag in _EMPTY else SpanKind.OPENING
-        is_barred = (values.get("translate") or "").lower() == "no" or "notranslate" in (
-            values.get("class") or ""
-        ).split()
+        classes = (values.get("class") or "").split()
+        is_barred = (values.get("translate") or "").lower() == "no" or "notranslate" in classes
         if tag in _EMPTY or not (is_barred or tag in _NO_PROSE):
             self._stop()
         if f"</{tag}" not in self._text.lower():

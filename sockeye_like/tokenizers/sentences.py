@@ -10,7 +10,7 @@ import regex
 import sentencex
 
 from sockeye_like.core.languages import CHINESE_OR_JAPANESE, plain_code
-from sockeye_like.tokenizers.markup import Span, SpanKind, is_spelling
+from sockeye_like.tokenizers.markup import Span, SpanKind, is_spelling, parse
 from sockeye_like.tokenizers.spans import blanked, partners, placeholder
 
 _INNER_END = regex.compile(r"[^\p{Sentence_Terminal}…]*+.\P{L}*+\p{L}")
@@ -81,16 +81,18 @@ class SegmentedLine:
         for place, sentence in enumerate(self.sentences if len(texts) > 1 else ()):
             if len(_QUOTE.findall(sentence.masked)) % 2 == 0:
                 continue
-            ends, is_closed = (_FINAL_QUOTE.search(text) for text in (sentence.masked, texts[place]))
-            if not ends:
-                if is_closed and len(_QUOTE.findall(texts[place])) % 2 == 0:
-                    texts[place] = texts[place][: is_closed.start()] + is_closed["stop"]
-                marks = list(_OPENING_QUOTE.finditer(texts[place]))
+            # The marks around a tag's attribute are no quotation.
+            text, prose = texts[place], blanked(texts[place], parse(texts[place]))
+            final = _FINAL_QUOTE.search(prose)
+            bare, inner = (text[: final.start()] + final["stop"], prose[: final.start()]) if final else (text, prose)
+            if not _FINAL_QUOTE.search(sentence.masked):
+                if len(_QUOTE.findall(prose)) % 2 == 0:
+                    texts[place], prose = bare, inner
+                marks = list(_OPENING_QUOTE.finditer(prose))
                 closing = marks[-1][2] + _CLOSING_QUOTES[marks[-1][1]] if marks else ""
             elif closing:
-                bare = texts[place][: is_closed.start()] + is_closed["stop"] if is_closed else texts[place]
                 # A further pair of marks, which the model has made of the one, is left as it is.
-                texts[place] = texts[place] if _QUOTE.search(bare) else bare + closing
+                texts[place] = text if _QUOTE.search(inner) else bare + closing
                 closing = ""
         return texts
 

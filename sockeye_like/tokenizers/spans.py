@@ -23,6 +23,17 @@ _ATTACHED = regex.compile(
     rf"|(?<={_WORD})(?:{CASED}{{1,2}}(?!{IN_WORD})|_(?={_WORD}))|(?<={_LOWERED}){CASED}++"
     rf"|(?<!{IN_WORD})(?:{CASED}{{1,2}}(?=[{_WORD}{_RAISED}])|{CASED}++(?={_LOWERED}))"
 )
+_TO_A_NEIGHBOR, _NEIGHBOR = rf"[\s.,:\p{{Sc}}{_TAG}]*+", rf"[\d{_WORD}{_RAISED}{_LOWERED}]"
+#: A number such as 1,000 would mean another in many languages, so the model must write it even if it touches a tag.
+#: Beside a further number it stays, since the two might change their tags or run together.
+_WITH_THOUSANDS = regex.compile(
+    rf"(?=\p{{Sc}}?\d{{1,3}}[.,]\d{{3}}(?!\d))(?<!{_NEIGHBOR}{_TO_A_NEIGHBOR})(?>{NUMBER})(?!{_TO_A_NEIGHBOR}{_NEIGHBOR})"
+)
+#: It has no attribute, is not the whole line, and touches no text that it might open.
+_BARE_TAG = regex.compile(r"<[a-zA-Z][\w\-]*>(?![\w<]|\Z(?<=\A<[\w\-]+>))")
+_INLINE_TAGS = set(
+    "a abbr b big cite code del em font i ins kbd label mark q s samp small span strong sub sup tt u var wbr".split()
+)
 #: In reST these are the names of parameters.
 _RST, _ONE_WORD = regex.compile(r"``|:`"), regex.compile(r"(?<![\w*])\*\w{1,40}\*(?![\w*])")
 _PATTERN_SECONDS, _MOST_DEPTH, _LETTERS_OF_AN_INDEX = 5, 100, 3
@@ -51,9 +62,9 @@ def find_spans(
         openings = (span for span in spans if span.name == "*" and span.kind is SpanKind.OPENING)
         names = _words(filter(None, (_ONE_WORD.match(line, span.start) for span in openings)))
         spans = _merged(line, [*spans, *names], if_touching=False)
-    spans = _with_whole_elements(line, spans)
+    spans = _with_whole_elements(line, spans if is_html else _with_names_in_brackets(line, spans))
     spans = _merged(line, [*spans, *_words(in_prose(blanked(line, spans)))])
-    return spans and _merged(line, [*spans, *_words(_ATTACHED.finditer(blanked(line, spans, _fill)))])
+    return spans and _merged(line, [*spans, *_words(_ATTACHED.finditer(_to_translate(line, spans, _fill)))])
 
 
 def blanked(line: str, spans: Iterable[Span], fill: Callable[[Span], str] | None = None) -> str:
@@ -84,8 +95,24 @@ def _fill(span: Span) -> str:
     return _WORD if span.kind is SpanKind.WORD else _TAG if span.name and span.kind is not SpanKind.BLOCK else BLANK
 
 
+def _to_translate(line: str, spans: Iterable[Span], fill: Callable[[Span], str]) -> str:
+    """As `blanked`, with letters in place of the numbers that count as words."""
+    return _WITH_THOUSANDS.sub(lambda number: "n" * len(number[0]), blanked(line, spans, fill))
+
+
 def _words(matches: Iterable["regex.Match[str]"]) -> list[Span]:
     return [Span(match[0], SpanKind.WORD, match.start()) for match in matches]
+
+
+def _with_names_in_brackets(line: str, spans: list[Span]) -> list[Span]:
+    """What is not HTML and is never closed takes a word's place, as in "Press <Enter>"."""
+    tags = _INLINE_TAGS | {span.name for span in spans if span.kind is SpanKind.CLOSING}
+    return [
+        Span(span.text, SpanKind.WORD, span.start)
+        if span.kind is SpanKind.OPENING and span.name not in tags and _BARE_TAG.match(line, span.start)
+        else span
+        for span in spans
+    ]
 
 
 def _with_whole_elements(line: str, spans: list[Span]) -> list[Span]:
@@ -93,7 +120,8 @@ def _with_whole_elements(line: str, spans: list[Span]) -> list[Span]:
     if not (pairs := partners(spans)):
         return spans
     prose, result = blanked(line, spans), list[Span]()
-    letters = [0, *itertools.accumulate(map(str.isalpha, prose))]
+    words = _to_translate(line, spans, lambda span: _SCRIPTS.get(span.name) or _fill(span))
+    letters = [0, *itertools.accumulate(map(str.isalpha, words))]
     for span in spans:
         result.append(span)
         if span.kind is not SpanKind.CLOSING or not (opening := pairs.get(span)):

@@ -34,6 +34,10 @@ def test_each_kind_is_found_whole(span):
         assert [match.text for match in find_spans(line)] == [span], line
 
 
+def test_a_tag_by_itself_is_no_word():
+    assert [find_spans(line)[0].kind for line in ("<bold>", "Press <bold>")] == [SpanKind.OPENING, SpanKind.WORD]
+
+
 def test_ordinary_text_has_none():
     line = (
         "A 20-year-old's 2nd T-shirt, 50% off at $5 and/or 1,000.50 in the 1990s. X<y and a>b, e.g. U.S. 3D 2ND 10:30."
@@ -75,6 +79,9 @@ def by_dictionary(sentence, dictionary):
         ("I have 😀 the dog.", "Ich habe den Hund.", "Ich habe 😀 den Hund."),
         ("I have the dog 😀.", "Ich habe den Hund.", "Ich habe den Hund 😀."),
         ("I have the <b>dog</b>.", "我有狗。", "我有<b>狗</b>。"),
+        ("I have [[red] dog](a) seen.", "Ich habe [roten] Hund gesehen.", "Ich habe [[roten] Hund](a) gesehen."),
+        ("I have [[red dog](a)] seen.", "Ich habe [roten Hund] gesehen.", "Ich habe [[roten Hund](a)] gesehen."),
+        ("I have [red dog](a) [seen].", "Ich habe roten [Hund gesehen].", "Ich habe [roten](a) [Hund gesehen]."),
     ],
 )
 def test_spans_go_with_their_words(line, translation, expected):
@@ -117,6 +124,17 @@ def test_entities_in_html():
         ("It has 10<sup>3</sup> for $19<sup>99</sup> since 2019<sup>1</sup>.", ["It has X1 for X2 since X3."]),
         ("H<sub>2</sub>O is water<sup>2</sup> at <s>$20</s><b>$15</b>", ["X1 is water at X2"]),
         ("<b>5 dogs</b> are un<i>believ</i>able", ["X1 dogs are unbelievable"]),
+        (
+            "It is <b>$1,000.50</b> or **2.000 €** for <i>3,000 dogs</i>.",
+            ["It is $1,000.50 or 2.000 € for 3,000 dogs."],
+        ),
+        (
+            "It is <s>$1,200</s> <b>$1,100</b> for 1,000<sup>a</sup> of it <sup>12,345</sup>",
+            ["It is X1 X2 for X3 of it"],
+        ),
+        ("Press <Enter> for <file>, not <b> or <note> this</note> <para>now", ["Press X1 for X2, not or this now"]),
+        ("请看[文档](http://a.b)的**重要**部分", ["请看文档的重要部分"]),
+        ("See [a] [b][the docs](http://a.b) and [this][c]", ["See [a] [b]the docs and this"]),
         ("<span>Hel</span><span>lo</span> you<img>two", ["Hello you two"]),
         ('<nav><a href="/login">Log in</a><a href="/signup">Sign up</a></nav>', ["Log in", "Sign up"]),
         ("<p><a>Log in</a> | <a>sign up</a></p>a <a>Greek</a> <a>man</a>", ["Log in", "sign up", "a Greek man"]),
@@ -172,7 +190,14 @@ def test_a_quotation_is_closed_once_and_as_it_was_opened(written):
     assert parts.join(written) == "Il dit : « Un. Deux. Trois. »"
 
 
+def test_an_attribute_is_no_quotation():
+    parts = segmented('He says: "We came home very late. We saw nothing there. We left at once."', [], True, "en")
+    written = ['Il dit : « <a id="x">Un</a>.', "Deux.", '<a id="y">Trois</a>.']
+    assert parts.join(written) == " ".join(written) + " »"
+
+
 def test_fences_and_branches():
+    assert [is_code for _, is_code in in_fences(["```sh\n", "a\n", "```\n", "b\n"])] == [True, True, True, False]
     lines = ["a", " ````py", "```", "b", "````", "c ```d```", "~~~~~~", "~~~", "e"]
     assert "".join(line[-1] for line, is_code in in_fences(lines) if not is_code) == "a`~"
     line = "Of {n, plural,\n =0 {none} other {# by {x}}}"
@@ -283,6 +308,12 @@ def test_what_counts_as_kept_by_the_model_itself():
         "Der </b>Hund<b> %s %d",
     ]
     assert [as_written(sentence, output) for output in outputs] == [outputs[0], None, None, None]
+
+
+def test_another_bracket_is_not_taken_for_a_links():
+    assert as_written(sentence_of("Read [also [this](a)] now."), "Lies [auch dies](a)] jetzt.") is None
+    assert as_written(sentence_of("Read [this](a) now."), "Lies [dies] da](a) jetzt.") is None
+    assert as_written(sentence_of("Read [this](a) now."), "Lies [dies](a) jetzt.") == "Lies [dies](a) jetzt."
 
 
 def test_sentences_and_what_lies_between_them():

@@ -36,6 +36,8 @@ _BY_PLACE = 0.02
 _COST_OF_A_UNIT = 0.1
 #: A placeholder is known to translate its own, so it outweighs many words in placing the tags around it.
 _PINNED = 10
+#: The name of a Markdown link's two spans
+_LINK = "["
 _TAGS = (SpanKind.OPENING, SpanKind.CLOSING)
 #: A longer source is not aligned, since the work grows with the square of its length.
 _MOST_UNITS = 150
@@ -63,6 +65,9 @@ def as_written(sentence: Sentence, translation: str) -> str | None:
         for first, between, second in zip(found, parts[2::2], found[1:], strict=False)
     )
     if any(waiting.values()) or has_empty_pair or len(_MADE_UP.findall(prose)) > len(_MADE_UP.findall(given)):
+        return None
+    # There is no telling a link's own brackets from others.
+    if any(span.name == _LINK for span in found) and {"[", "]"}.intersection(given + prose):
         return None
     return with_spaces(sentence, parts) if _is_nested_as_given(sentence, parts) else None
 
@@ -318,13 +323,21 @@ class _Layout:
         """The free units in a row that owe most to the words within the tags, and least to the others."""
         opening, closing = self._gap_of[element[0]], self._gap_of[element[-1]]
         gains = 2 * self._shares[:, opening:closing].sum(1) - self._shares.sum(1) - _COST_OF_A_UNIT
-        best, start, total = (-np.inf, first, first), first, 0.0
+        totals = np.concatenate(([0], gains.cumsum()))
+        # A link's label must not part two brackets, so there is a best start within each that is open.
+        best, starts = (-np.inf, first, first), [first]
         for row in range(first, last) if opening < closing else ():
-            if not is_free[row]:
-                start, total = row + 1, 0.0
+            sign = self._units[row] if element[0].name == _LINK else ""
+            if not is_free[row] or (sign == "]" and len(starts) == 1):
+                starts = [row + 1]
                 continue
-            if total <= 0:
-                start, total = row, 0.0
-            total += gains[row]
-            best = max(best, (total, start, row + 1), key=lambda candidate: candidate[0])
+            if totals[row] <= totals[starts[-1]]:
+                starts[-1] = row
+            if sign == "[":
+                starts.append(row + 1)
+                continue
+            if sign == "]":
+                starts.pop()
+            gain = totals[row + 1] - totals[starts[-1]]
+            best = max(best, (gain, starts[-1], row + 1), key=lambda candidate: candidate[0])
         return best[1], best[2]
