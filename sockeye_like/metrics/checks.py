@@ -102,10 +102,8 @@ def _changes_a_number(source: str, translation: str) -> bool:
         return False
     has_myriads = bool(_MYRIADS.search(source + translation))
     lost, new = (list(_unmatched(*sides, has_myriads)) for sides in ((given, written), (written, given)))
-    is_respelled = {_value(number, has_myriads) for number in given} - {
-        _value(number, has_myriads) for number in written
-    }
-    return bool(is_respelled and new) or any(len(number.strip("0")) > 2 for number in lost)
+    before, after = ({_value(number, has_myriads) for number in numbers} for numbers in (given, written))
+    return bool(before - after and new) or any(len(number.strip("0")) > 2 for number in lost)
 
 
 def _unmatched(numbers: Sequence[str], others: Sequence[str], has_myriads: bool) -> Iterator[str]:

@@ -68,9 +68,8 @@ def _sections(comparison: Comparison, system: int) -> Iterator[tuple[str, str, l
     order, shown = np.argsort(scores, kind="stable"), min(_LINES_SHOWN, (len(scores) + 1) // 2)
     for name, described in FAULTS.items() if comparison.faults else ():
         if lines := [line for line, faults in enumerate(comparison.faults[system]) if name in faults]:
-            title = f"Lines {described}: {len(lines):,}" + f", of which the first {_FAULTS_SHOWN}" * (
-                len(lines) > _FAULTS_SHOWN
-            )
+            cut = f", of which the first {_FAULTS_SHOWN}" if len(lines) > _FAULTS_SHOWN else ""
+            title = f"Lines {described}: {len(lines):,}{cut}"
             yield title, "chrF", [_example(comparison, line, [system], scores[line]) for line in lines[:_FAULTS_SHOWN]]
     for title, ranked in (("Worst lines", order), ("Best lines", order[::-1])):
         yield title, "chrF", [_example(comparison, line, [system], scores[line]) for line in ranked[:shown]]

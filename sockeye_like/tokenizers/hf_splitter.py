@@ -74,9 +74,8 @@ class HfSplitter:
         """Whether the tokenizer would put something else in the place of this visible character."""
         if character not in self._changes:
             is_visible = len(character) == 1 and unicodedata.category(character)[0] not in "CZ"
-            is_lost = is_visible and character not in self.join(tokens := self._split(f"a{character}a")) + "".join(
-                tokens
-            )
+            tokens = self._split(f"a{character}a") if is_visible else []
+            is_lost = is_visible and character not in self.join(tokens) + "".join(tokens)
             self._changes[character] = is_lost and _HOLDER in self._split(_HOLDER)
         return self._changes[character]
 

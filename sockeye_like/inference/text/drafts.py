@@ -74,13 +74,9 @@ class Drafter:
         if part and not line.use_target_prefix_all_chunks:
             request = dataclasses.replace(request, target_prefix="")
         draft = Draft(sentence, request, glossary, list(dict.fromkeys(term.translation for term in found)))
-        alphabet, can_recase = (
-            self.translator.alphabet,
-            self._protects and not (line.target_prefix or line.constraints or line.avoid),
-        )
-        if can_recase and (
-            ordinary := in_ordinary_case(sentence.masked, self.translator.tokenizers.source.splitter.split)
-        ):
+        alphabet, split = self.translator.alphabet, self.translator.tokenizers.source.splitter.split
+        can_recase = self._protects and not (line.target_prefix or line.constraints or line.avoid)
+        if can_recase and (ordinary := in_ordinary_case(sentence.masked, split)):
             draft.request = dataclasses.replace(request, text=ordinary)
             draft.is_masked, draft.is_in_capitals = True, sentence.masked.isupper()
         elif any(

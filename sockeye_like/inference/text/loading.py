@@ -86,10 +86,9 @@ class TextInference(Inference):
         translator = self._translator
         if translator.shape.has_source == (targets is None):
             raise UserError("A translation model scores sources and targets, and a language model one list of lines.")
-        sources, targets, scoring = (
-            *(([""] * len(sources), sources) if targets is None else (sources, targets)),
-            dict(scoring),
-        )
+        if targets is None:
+            sources, targets = [""] * len(sources), sources
+        scoring = dict(scoring)
         requests = self._with_fields(sources, scoring.pop("fields", None))
         rows = [pair_as_row(translator, *pair) for pair in zip(requests, targets, strict=True)]
         unknown = UnknownTokens(), UnknownTokens()
