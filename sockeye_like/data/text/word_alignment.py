@@ -36,16 +36,14 @@ class WordAligner:
     def learn(
         cls, pairs: Iterable[tuple[Integers, Integers]], nothing: int, target_size: int, iterations: int = 5
     ) -> "WordAligner":
-        groups = [group[1:] for group in by_shape(list(pairs))]
+        groups = [(sources, targets) for _, sources, targets in by_shape(list(pairs))]
         keys, pending = np.zeros(0, np.int64), list[Integers]()
         for group in groups:
-            pending.append(_keys(group[0], group[1], nothing, target_size).ravel())
+            pending.append(_keys(*group, nothing, target_size).ravel())
             if group is groups[-1] or sum(map(len, pending)) > max(len(keys), 2**22):
                 merged, pending = np.sort(np.concatenate((keys, *pending))), []
                 keys = merged[np.diff(merged, prepend=-1) > 0]
-        places = [
-            keys.searchsorted(_keys(group[0], group[1], nothing, target_size)).astype(np.int32) for group in groups
-        ]
+        places = [_search(keys, _keys(*group, nothing, target_size)).astype(np.int32) for group in groups]
         words, probabilities = keys // target_size, np.ones(len(keys))
 
         def expected(probabilities: NDArray[np.floating]) -> NDArray[np.floating]:
@@ -77,12 +75,12 @@ class WordAligner:
 
         A pair that it has learned from, as `is_known` tells, is judged without its own counts.
         """
-        (probabilities, counts), is_own = self._looked_up(sources, targets), is_known[:, None, None]
+        (probabilities, counts), is_learned = self._looked_up(sources, targets), is_known[:, None, None]
         same_sources, same_targets = (1.0 * (side[:, :, None] == side[:, None]) for side in (sources, targets))
-        own = _posteriors(probabilities)[:, :, :-1] @ same_sources * is_own
-        counts = (counts[:, :, :-1] - same_targets @ own).clip(min=0)
-        totals = (self.given[sources][:, None] - own.sum(1, keepdims=True)).clip(min=0)
-        seen = self.frequencies[targets][:, :, None] - same_targets.sum(2, keepdims=True) * is_own
+        contributed = _posteriors(probabilities)[:, :, :-1] @ same_sources * is_learned
+        counts = (counts[:, :, :-1] - same_targets @ contributed).clip(min=0)
+        totals = (self.given[sources][:, None] - contributed.sum(1, keepdims=True)).clip(min=0)
+        seen = self.frequencies[targets][:, :, None] - same_targets.sum(2, keepdims=True) * is_learned
         alone = (seen.clip(min=0) + _IF_NEW) / self._words
         given = (counts + _SPARE * alone + _COPIED * (sources[:, None] == targets[:, :, None])) / (totals + _SPARE)
         prior = _prior(targets.shape[1], sources.shape[1])[:, :-1] / (1 - _UNALIGNED)
@@ -94,7 +92,7 @@ class WordAligner:
 
     def _looked_up(self, sources: Integers, targets: Integers) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
         wanted = _keys(sources, targets, self.nothing, self.target_size)
-        places = self.keys.searchsorted(wanted).clip(max=len(self.keys) - 1)
+        places = _search(self.keys, wanted).clip(max=len(self.keys) - 1)
         is_seen = self.keys[places] == wanted
         return np.where(is_seen, self.probabilities[places], _UNSEEN), self.counts[places] * is_seen
 
@@ -113,6 +111,12 @@ def _keys(sources: Integers, targets: Integers, nothing: int, target_size: int) 
     """From pairs of the same two lengths to (pairs, target words, source words and nothing)."""
     sources = np.pad(sources.astype(np.int64), ((0, 0), (0, 1)), constant_values=nothing)
     return sources[:, None, :] * target_size + targets[:, :, None]
+
+
+def _search(keys: Integers, wanted: Integers) -> Integers:
+    """``searchsorted`` in half the time: sorted queries stay in the cache, and common words are looked up once."""
+    distinct, inverse = np.unique(wanted, return_inverse=True)
+    return np.asarray(keys.searchsorted(distinct)[inverse].reshape(wanted.shape))
 
 
 def _posteriors(probabilities: NDArray[np.floating]) -> NDArray[np.floating]:
