@@ -52,10 +52,10 @@ class HfModule(nn.Module):
     def computing_in(self, dtype: torch.dtype) -> Self:
         """With bfloat16, sets the model up to train float32 adapters on matrices of that type."""
         self._is_mixed = dtype != torch.float32
-        for parameter in self.parameters():
-            if self._is_mixed and parameter.ndim == 1:
-                # A CPU's norm takes both types only with these in float32.
-                parameter.data = parameter.data.float()
+        for tensor in (*self.parameters(), *self.buffers()):
+            if self._is_mixed and tensor.ndim == 1 and tensor.is_floating_point():
+                # A CPU's norm takes both types only with its weights and its statistics in float32.
+                tensor.data = tensor.data.float()
         return self
 
     def _computing(self, like: Tensor) -> Any:
