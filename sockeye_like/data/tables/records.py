@@ -68,13 +68,12 @@ def read_parquet(table: Table) -> Rows:
 
 def _fields(table: Table, record: Mapping[str, Any]) -> Iterator[_Keys]:
     for key, value in record.items():
-        yield from (
-            [(key, inner) for inner in value] if isinstance(value, dict) and not _is_whole(table, key) else [(key,)]
-        )
+        is_split = isinstance(value, dict) and not _is_whole(table, key)
+        yield from [(key, inner) for inner in value] if is_split else [(key,)]
 
 
 def _is_whole(table: Table, key: str) -> bool:
-    return isinstance(table.columns, TextColumns) and key in table.columns.nested
+    return isinstance(table.columns, TextColumns) and key.strip().casefold() in table.columns.nested
 
 
 def _choose(table: Table, fields: Sequence[_Keys]) -> list[_Keys]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from sockeye_like.core.errors import UserError
@@ -47,7 +47,8 @@ class FieldColumns(TextColumns):
             raise UserError(str(error).replace(quoted(others), quoted(names))) from error
         return [*sides, *places.values()]
 
-    def lacking(self, names: Sequence[str] | dict[str, int]) -> str | None:
+    def lacking(self, names: Collection[str]) -> str | None:
+        """Says which field has no column among the `names`, if one has none."""
         for name in self.fields:
             if name not in (*names, *self.optional) and not (name == PREVIOUS and DOCUMENT in names):
                 if name == REJECTED:
@@ -64,11 +65,11 @@ def read_with_fields(table: Table) -> Rows:
     for line, cells in read_texts(table):
         names = {name.strip().casefold(): cell for name, cell in zip(table.names[sides:], cells[sides:], strict=False)}
         given = {name: names[name.casefold()] for name in (*columns.fields, DOCUMENT) if name.casefold() in names}
-        if problem := columns.lacking(list(given)):
+        if problem := columns.lacking(given):
             raise table.bad_row(line, f"{problem}.")
         try:
-            with contextlib.suppress(KeyError, json.JSONDecodeError):
-                given[TERMS] = field_text(TERMS, json.loads(given[TERMS])) if given[TERMS][:1] == "{" else given[TERMS]
+            if TERMS in given:
+                given[TERMS] = _terms_in(given[TERMS])
             for source, target, earlier in _exchanges(given[MESSAGES]) if not sides else [(*cells[:2], "")]:
                 values = documents.with_previous(source, given) | {MESSAGES: earlier}
                 yield line, [source, target, *(values.get(name, "") for name in columns.fields)]
@@ -80,8 +81,21 @@ def has_conversations(path: str, encoding: str, copy: str | None) -> bool:
     with contextlib.suppress(UserError, StopIteration, ValueError, RecursionError):
         table = Table(path, encoding, FieldColumns(fields=[MESSAGES]), copy)
         with contextlib.closing(read_table(table)) as rows:  # type: ignore[type-var]
-            return isinstance(json.loads(next(rows)[1][0]), list)
+            _, cells = next(rows)
+            # A table without a header has no column of that name, whatever its first cell holds.
+            return bool(table.names) and isinstance(json.loads(cells[0]), list)
     return False
+
+
+def _terms_in(cell: str) -> str:
+    """The cell holds the field's text, or a JSON object from each term to its translation."""
+    try:
+        terms = json.loads(cell)
+    except json.JSONDecodeError:
+        return cell
+    if isinstance(terms, list):
+        raise ValueError(f'"{TERMS}" must be text, or an object such as {{"files": "Datei"}}, and not a list')
+    return " ".join(field_text(TERMS, terms).splitlines()) if isinstance(terms, dict) else cell
 
 
 def _exchanges(messages: str) -> Iterator[tuple[str, str, str]]:

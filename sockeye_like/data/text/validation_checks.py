@@ -15,6 +15,7 @@ from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.data.text.tokenization import Form, form_of
 from sockeye_like.tokenizers.options import SIDES
+from sockeye_like.tokenizers.prompts import MESSAGES
 from sockeye_like.tokenizers.splitters import join_marked_subwords
 from sockeye_like.tokenizers.tokenizer import Tokenizer
 
@@ -32,7 +33,8 @@ def validation_warnings(
     text: ParallelText, rows: Sequence[Row], lines: Sequence[int], prepared: PreparedCorpus
 ) -> Iterator[str]:
     """It goes by the encoded training data, which is all that a prepared corpus has. `lines` number the `rows`."""
-    if text.source:
+    # An answer may have any length.
+    if text.source and MESSAGES not in text.fields:
         sources, targets = (np.array([len(row[side]) for row in rows]) for side in (0, 1))
         yield from check_alignment(text.name, sources, targets, lambda row: f"line {lines[row]:,}", SIDES)
     sample = list(filter(text.is_whole, rows[:: len(rows) // _ROWS_SAMPLED + 1]))
