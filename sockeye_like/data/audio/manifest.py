@@ -49,10 +49,8 @@ class Manifest:
     @classmethod
     def read(cls, paths: Sequence[str], options: RecordingOptions, prefers_features: bool = False) -> "Manifest":
         name, rows, problems = ", ".join(paths), list[_Row](), list[tuple[Recording, Unreadable]]()
-        target = next(iter(options.target_lang), None)
-        for corpus, (path, source) in enumerate(
-            zip(paths, for_each_corpus(options.source_lang, len(paths)), strict=True)
-        ):
+        sources, target = for_each_corpus(options.source_lang, len(paths)), next(iter(options.target_lang), None)
+        for corpus, (path, source) in enumerate(zip(paths, sources, strict=True)):
             listed = read_manifest(path, options.encoding, True, prefers_features, options.channel, (source, target))
             if not listed:
                 raise UserError(f"{path} lists no recording.")
@@ -128,10 +126,8 @@ class Manifest:
 
     @functools.cached_property
     def _has_lines(self) -> bool:
-        manifests, lines = (
-            {recording.listed_in for recording in self.recordings},
-            {recording.line for recording in self.recordings} - {0},
-        )
+        manifests = {recording.listed_in for recording in self.recordings}
+        lines = {recording.line for recording in self.recordings} - {0}
         return len(manifests) == 1 and len(lines) == len(self.recordings)
 
 
@@ -162,13 +158,9 @@ def _rows_of(recording: Recording, corpus: int, options: RecordingOptions, langu
     """A long recording is cut at the cues of any subtitles in that `language`."""
     whole = _Row(recording, *_measured(recording), Group(corpus, recording.language))
     is_file = not (recording.start or recording.end is not None or recording.matrix)
-    if is_file and whole.seconds > min(options.max_duration, _LONGEST_UNCUT):
-        subtitles = subtitles_beside(recording.path, language)
-        parts = (
-            cut_at_cues(recording, whole.seconds, subtitles, options.encoding, options.max_duration)
-            if subtitles
-            else []
-        )
+    is_long = whole.seconds > min(options.max_duration, _LONGEST_UNCUT)
+    if is_file and is_long and (subtitles := subtitles_beside(recording.path, language)):
+        parts = cut_at_cues(recording, whole.seconds, subtitles, options.encoding, options.max_duration)
         return [whole._replace(recording=part, seconds=(part.end or 0) - part.start) for part in parts] or [whole]
     return [whole]
 

@@ -25,16 +25,16 @@ _FOREIGN = "абвгдежзαβγδéøçłșğ東京大阪"
 class Augmenter:
     def __init__(self, rows: Iterable[Row], is_tagged: bool, seed: int) -> None:
         """It learns from the `rows` which words translate each other."""
-        self._is_tagged, self._chance = is_tagged, random.Random(seed)
+        self._is_tagged, self._rng = is_tagged, random.Random(seed)
         self._lexicon = word_pairs(itertools.islice(rows, _PAIRS_FOR_LEXICON))
 
     def variants(self, rows: Iterable[Row], share: float) -> Iterator[Row]:
         """Yields a variant for about that `share` of the rows."""
         ways = {self._upper: 1, self._title: 2, self._lower: 4, self._typos: 3, self._copying: 10}
         for source, target, *fields in rows:
-            if self._chance.random() < share:
+            if self._rng.random() < share:
                 tag, target = split_tag(target) if self._is_tagged else ("", target)
-                (way,) = self._chance.choices(list(ways), list(ways.values()))
+                (way,) = self._rng.choices(list(ways), list(ways.values()))
                 source, target = way(*(" ".join(line.split()) for line in (source, target)))
                 yield source, f"{tag} {target}".strip(), *fields
 
@@ -46,15 +46,15 @@ class Augmenter:
         return string.capwords(source), target
 
     def _lower(self, source: str, target: str) -> tuple[str, str]:
-        if self._chance.random() < 0.5:
+        if self._rng.random() < 0.5:
             source, target = (line.rstrip(".。") or line for line in (source, target))
-        return source.capitalize() if self._chance.random() < 0.5 else source.lower(), target
+        return source.capitalize() if self._rng.random() < 0.5 else source.lower(), target
 
     def _typos(self, source: str, target: str) -> tuple[str, str]:
         for _ in range(1 + len(source) // 80):
-            place = self._chance.randrange(len(source))
+            place = self._rng.randrange(len(source))
             if (two := source[place : place + 2]).isalpha() and len(two) == 2:
-                typo = self._chance.choice([two[::-1], two[0], two[0] + two])
+                typo = self._rng.choice([two[::-1], two[0], two[0] + two])
                 source = source[:place] + typo + source[place + 2 :]
         return source, target
 
@@ -62,9 +62,9 @@ class Augmenter:
         """A word and its translation give way to one span. Where none is known, the span goes before or after both."""
         sources, targets = (collections.Counter(_WORD.findall(line)) for line in (source, target))
         words = [word for word, count in sources.items() if count == targets[self._lexicon.get(word, "")] == 1]
-        chosen = self._chance.sample(words, min(len(words), self._chance.choice([1, 1, 2, 3])))
-        if not chosen or self._chance.random() < 0.1:
-            form = self._chance.choice(["{1} {0}", "{0} {1}", "{1}: {0}"])
+        chosen = self._rng.sample(words, min(len(words), self._rng.choice([1, 1, 2, 3])))
+        if not chosen or self._rng.random() < 0.1:
+            form = self._rng.choice(["{1} {0}", "{0} {1}", "{1}: {0}"])
             span = self._span(0)
             return form.format(source, span), form.format(target, span)
         spans = {word: self._span(number) for number, word in enumerate(sorted(chosen, key=words.index))}
@@ -73,13 +73,13 @@ class Augmenter:
 
     def _span(self, number: int) -> str:
         """A span to copy. Most are the placeholders that decoding puts in place of protected spans."""
-        chance, draw = self._chance, self._chance.random()
+        rng, draw = self._rng, self._rng.random()
         if draw < 0.75:
             return placeholder(number)
         if draw < 0.9:
-            return str(chance.randrange(10 ** chance.randint(2, 5)))
+            return str(rng.randrange(10 ** rng.randint(2, 5)))
         letters = string.ascii_lowercase if draw < 0.98 else _FOREIGN
-        return "".join(chance.choices(letters, k=chance.randint(2, 5))).capitalize()
+        return "".join(rng.choices(letters, k=rng.randint(2, 5))).capitalize()
 
 
 def _replaced(line: str, spans: dict[str, str]) -> str:
@@ -92,7 +92,7 @@ def word_pairs(rows: Iterable[Row]) -> dict[str, str]:
     pairs = [pair for pair in pairs if max(map(len, pair)) <= _MOST_WORDS]
     sides = [collections.Counter(word for pair in pairs for word in pair[side]) for side in (0, 1)]
     # Words whose counts are further apart could not reach the coefficient, and would only fill the memory.
-    together = collections.Counter(
+    joint = collections.Counter(
         (source, target)
         for sources, targets in pairs
         for source in sources
@@ -100,8 +100,8 @@ def word_pairs(rows: Iterable[Row]) -> dict[str, str]:
         for target in targets
         if count <= 3 * sides[1][target] <= 9 * count
     )
-    frequent = (pair for pair, count in together.items() if count >= _LEAST_COUNT)
-    scored = [(2 * together[pair] / (sides[0][pair[0]] + sides[1][pair[1]]), pair) for pair in frequent]
+    frequent = (pair for pair, count in joint.items() if count >= _LEAST_COUNT)
+    scored = [(2 * joint[pair] / (sides[0][pair[0]] + sides[1][pair[1]]), pair) for pair in frequent]
     lexicon: dict[str, str] = {}
     taken = set()
     for dice, (source, target) in sorted(scored, reverse=True):

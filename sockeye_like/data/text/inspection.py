@@ -163,8 +163,8 @@ def inspect(
     lacks: Lacks,
     is_thorough: bool,
     scratch: Path,
-    processes: int = 1,
-    rules: int = CLEANING_RULES,
+    processes: int,
+    rules: int,
 ) -> list[Findings]:
     """Unless `is_thorough`, only a sample's languages and words are checked. Each row's marks go to `scratch`."""
     known = set(input_keys(list(validation.rows()), validation)) - {""} if validation else set()
@@ -204,11 +204,9 @@ class _Scan:
         self._stride = math.ceil(text.fingerprint.lines / _ROWS_SAMPLED)
         self._sample: list[Row] = []
         lines: list[int] = []
-        for chunk in row_chunks(text.rows(lines.append if text.corpus else None)):
-            done, arrays = (
-                len(self.hashes),
-                (self.found.marks, self.hashes, self._source_hashes, self._groups, *self._lengths),
-            )
+        arrays = self.found.marks, self.hashes, self._source_hashes, self._groups, *self._lengths
+        for chunk in row_chunks(text.rows(lines.append)):
+            done = len(self.hashes)
             for array, values in zip(arrays, self._of_chunk(chunk), strict=True):
                 array.append(values)
             self.found.lines.append(np.array(lines) if text.corpus else done + 1 + np.arange(len(chunk)))
@@ -227,9 +225,9 @@ class _Scan:
             if self._text.source and not self._has_first_rules:
                 self._check_words(processes)
         for span in found.marks.spans():
-            found.marks[span] = np.where(
-                (marks := found.marks[span]) & MARK_TYPE(Mark.BLANK), MARK_TYPE(Mark.BLANK), marks
-            )
+            # A blank row has no fault.
+            marks = found.marks[span]
+            found.marks[span] = np.where(marks & MARK_TYPE(Mark.BLANK), MARK_TYPE(Mark.BLANK), marks)
         if self._text.source:
             self._note_other_translations()
         share = f"{len(self._leaked):,} of its {len(self._validation):,} different lines"
@@ -272,9 +270,8 @@ class _Scan:
         """A memory often has an old and a new one. Both may be right, so neither is a fault."""
         found, (is_repeat,), count, first = self.found, repeats([self._source_hashes]), 0, list[int]()
         for span in found.marks.spans():
-            lines = found.lines[span][
-                is_repeat[span] & (found.marks[span] & MARK_TYPE(Mark.DUPLICATE | Mark.BLANK) == 0)
-            ]
+            is_new_pair = found.marks[span] & MARK_TYPE(Mark.DUPLICATE | Mark.BLANK) == 0
+            lines = found.lines[span][is_repeat[span] & is_new_pair]
             count, first = count + len(lines), [*first, *lines[:LINES_NAMED].tolist()][:LINES_NAMED]
         if count:
             found.notes.append(

@@ -109,9 +109,7 @@ class Statistics:
     def sizes(self, title: str) -> list[str]:
         sides = [
             f"  {side}: {tokens:,} tokens, {100 * unknown / tokens:.2f}% unknown, longest {longest}"
-            for side, tokens, unknown, longest in zip(
-                ("source", "target"), self.tokens, self.unknown, self.longest, strict=True
-            )
+            for side, tokens, unknown, longest in zip(SIDES, self.tokens, self.unknown, self.longest, strict=True)
             if tokens
         ]
         kinds = {"text": self.variants - self.with_terms, "term": self.with_terms}

@@ -105,10 +105,8 @@ def prepare_corpus(
     are the `kept_characters` of a pretrained tokenizer. An `extend` of None is the default: only what is lacking.
     """
     # Whatever can be refused is read before an earlier corpus in the folder goes.
-    recipe, fingerprint = (
-        recipe_of(texts, options, validation, inherited, extend, cleaning_rules),
-        fingerprint_of(texts),
-    )
+    recipe = recipe_of(texts, options, validation, inherited, extend, cleaning_rules)
+    fingerprint = fingerprint_of(texts)
     given, is_asked, extend = _given(options), bool(extend), bool(recipe["extended"])
     if inherited and extend:
         inherited = inherited.keeping(kept_characters)
@@ -148,9 +146,10 @@ def prepare_corpus(
             vocabularies = _built(options, given, as_words, counts)
         statistics.unknown = list(map(SideWriter.finish, writers, [*vocabularies, vocabularies[1]]))[:2]
     described = [found.describe(options.clean) for found in findings]
-    is_split_twice = [
-        text for text in texts if not isinstance(splitter, Pretokenized) and Form.SUBWORDS in forms_of([text])
-    ]
+    warnings = [line for _, lines in described for line in lines]
+    for text in texts:
+        if not isinstance(splitter, Pretokenized) and Form.SUBWORDS in forms_of([text]):
+            warnings.append(f"{text.name} is already {Form.SUBWORDS.value}, and is split again. {_SPLIT_ONCE}")
     info = TextInfo(
         text=fingerprint,
         recipe=recipe,
@@ -160,13 +159,7 @@ def prepare_corpus(
         corpora=kept,
         statistics=statistics,
         report=[line for report, _ in described for line in report],
-        warnings=[
-            *(line for _, warnings in described for line in warnings),
-            *(
-                f"{text.name} is already {Form.SUBWORDS.value}, and is split again. {_SPLIT_ONCE}"
-                for text in is_split_twice
-            ),
-        ],
+        warnings=warnings,
         held_out_files=_write_all(folder, selection.held_out_files()),
         dropped=selection.write_dropped(folder),
         has_paragraphs=any(found.has_paragraphs for found in findings),

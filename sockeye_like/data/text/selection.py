@@ -68,11 +68,8 @@ def held_out_text(
     folder: Path, has_source: bool, factor_counts: Sequence[int], is_tagged: bool, fields: Sequence[str]
 ) -> ParallelText:
     source, target, *others = (str(folder / name) for name in _held_out_names([*factor_counts, len(fields)]))
-    factors, tag_side = (
-        (others[: factor_counts[0]], others[factor_counts[0] : sum(factor_counts)]),
-        "target" if is_tagged else None,
-    )
-    files = others[sum(factor_counts) :]
+    factors = others[: factor_counts[0]], others[factor_counts[0] : sum(factor_counts)]
+    files, tag_side = others[sum(factor_counts) :], "target" if is_tagged else None
     return ParallelText(source * has_source, target, "utf-8", *factors, tag_side, fields=fields, field_files=files)
 
 

@@ -33,7 +33,7 @@ _Words = Sequence["regex.Match[str]"]
 class TermAnnotator:
     def __init__(self, rows: Iterable[Row], is_tagged: bool, seed: int) -> None:
         """It learns from the first of the `rows` which words translate each other, and which forms they have."""
-        self._is_tagged, self._chance = is_tagged, random.Random(seed)
+        self._is_tagged, self._rng = is_tagged, random.Random(seed)
         self._ids, self._counts = [dict[str, int]() for _ in range(2)], [collections.Counter[str]() for _ in range(2)]
         sample, links = list[tuple[list[str], list[str]]](), 0
         for sides in filter(None, map(self._words, rows)):
@@ -59,7 +59,7 @@ class TermAnnotator:
         """
         place = 2 + list(fields).index(TERMS) if TERMS in fields else 0
         for row in rows:
-            if self._chance.random() < share and (terms := self._chosen(row)):
+            if self._rng.random() < share and (terms := self._chosen(row)):
                 listed = listed_terms((row[0][start:end], translation) for start, end, translation in sorted(terms))
                 yield *row[:place], listed if place else annotated(row[0], terms), *row[place + 1 :]
 
@@ -78,12 +78,12 @@ class TermAnnotator:
         links, terms = self._links(_texts(sources), _texts(targets)), list[Term]()
         # Beside a common word's usual translation, a model would learn to ignore the term.
         weights = {source: (1 + self._counts[1][targets[target][0]]) ** -0.5 for source, target in links.items()}
-        for _ in range(self._chance.choice([1, 1, 2, 2, 3])):
+        for _ in range(self._rng.choice([1, 1, 2, 2, 3])):
             if not weights:
                 break
-            (first,) = self._chance.choices(list(weights), list(weights.values()))
+            (first,) = self._rng.choices(list(weights), list(weights.values()))
             chosen = [first]
-            if first + 1 in weights and self._chance.random() < 0.3:
+            if first + 1 in weights and self._rng.random() < 0.3:
                 start, end = sorted((links[first], links[first + 1]))
                 between = _texts(targets[start + 1 : end])
                 is_tight = len(between) < 3 and not any(self._is_content(word, 1) for word in between)
@@ -123,7 +123,7 @@ class TermAnnotator:
         word = target[0].lower() if not target.start() and self._counts[1][target[0].lower()] else target[0]
         seen = (form for form in self._forms.get(_family(source, word), ()) if form[0].isupper() == word[0].isupper())
         forms = [word, *(form for form in seen if is_form_of(folded(form), folded(word)))]
-        return self._chance.choice(forms) if self._chance.random() < 0.4 else min(forms, key=len)
+        return self._rng.choice(forms) if self._rng.random() < 0.4 else min(forms, key=len)
 
 
 def _texts(words: _Words) -> list[str]:

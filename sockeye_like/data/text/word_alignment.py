@@ -56,11 +56,9 @@ class WordAligner:
         for _ in range(iterations):
             probabilities = counts / np.bincount(words, counts)[words]
             counts = expected(probabilities)
-        given, frequencies = (
-            np.bincount(words, counts, nothing + 1),
-            np.bincount(keys % target_size, counts, target_size),
-        )
-        return cls(keys, probabilities, nothing, target_size, counts, given.astype(float), frequencies.astype(float))
+        given = np.bincount(words, counts, nothing + 1).astype(float)
+        frequencies = np.bincount(keys % target_size, counts, target_size).astype(float)
+        return cls(keys, probabilities, nothing, target_size, counts, given, frequencies)
 
     def entries(self) -> tuple[Integers, Integers, NDArray[np.floating]]:
         """Source ids, target ids and their probabilities."""
