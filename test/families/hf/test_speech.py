@@ -200,6 +200,7 @@ def test_silence_and_hiss_give_no_words(name, published):
         ("wav2vec2", f"{AUGMENTED} --amp --amp-dtype bfloat16 --amp-level O2 --decode-and-evaluate 1"),
         ("xls-r", "--lora-rank 2 --activation-checkpointing"),
         ("conformer", "--lora-rank 2 --lora-base-dtype bfloat16 --decode-and-evaluate 1"),
+        ("conformer", "--amp --amp-dtype bfloat16 --amp-level O2 --decode-and-evaluate 1"),
     ],
 )
 def test_a_resume_is_exact_and_needs_only_its_own_folder(name, more, published, run, tmp_path):
