@@ -24,14 +24,14 @@ with contextlib.suppress(AttributeError, OSError):
 import pytest  # noqa: E402
 
 from sockeye_like.data.audio import conditions  # noqa: E402
-from sockeye_like.data.text import inspection  # noqa: E402
+from sockeye_like.data.text import language_id  # noqa: E402
 from sockeye_like.training.reporting import charts  # noqa: E402
 from test.helpers import commands, runs, speech  # noqa: E402
 from test.helpers.sharing import made_once  # noqa: E402
 from test.helpers.tracing import use_tracer  # noqa: E402
 
 # Each data report frees the language identifier, which takes a second to load again.
-inspection._identifier = functools.cache(inspection._identifier)
+language_id._identifier = functools.cache(language_id._identifier)
 
 
 @pytest.hookimpl(optionalhook=True)

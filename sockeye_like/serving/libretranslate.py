@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response
 from sockeye_like.core.errors import UserError
 from sockeye_like.core.languages import english_name, is_same_language, plain_code
 from sockeye_like.core.results import Translation, by_rank
-from sockeye_like.data.text.inspection import can_identify_languages, likeliest_language
+from sockeye_like.data.text.language_id import can_identify_languages, likeliest_language
 from sockeye_like.inference.text.requests import Request as Line
 from sockeye_like.inference.text.requests import with_fields
 from sockeye_like.metrics.checks import all_faults

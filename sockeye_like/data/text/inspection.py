@@ -4,26 +4,30 @@ import collections
 import enum
 import functools
 import hashlib
-import importlib.util
 import itertools
 import math
 import operator
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sockeye_like.core.extras import import_extra, install_command
+from sockeye_like.core.extras import install_command
 from sockeye_like.core.languages import is_language, plain_code, unspaced_characters
 from sockeye_like.data.alignment import check_alignment
 from sockeye_like.data.disk_array import DiskArray, repeats
 from sockeye_like.data.text.encoding import in_processes, row_chunks
+from sockeye_like.data.text.language_id import (
+    can_identify_languages,
+    free_identifier,
+    have_wrong_language,
+    main_language,
+)
 from sockeye_like.data.text.misalignment import AlignmentJudge
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.storage.lines import LINES_NAMED, describe_lines, in_chunks
@@ -32,14 +36,8 @@ from sockeye_like.tokenizers.options import SIDES
 from sockeye_like.tokenizers.prompts import MESSAGES, PREVIOUS
 from sockeye_like.tokenizers.sentences import may_be_paragraph
 from sockeye_like.tokenizers.spans import blanked
-from sockeye_like.tokenizers.splitters import join_marked_subwords
 from sockeye_like.tokenizers.tokenizer import split_tag
 
-#: A shorter line does not show its language, and the beginning of a longer one is enough.
-_LEAST_BYTES, _MOST_CHARACTERS = 24, 300
-_LEAST_LINES, _LEAST_SHARE = 20, 0.5
-#: How much likelier than the expected language another must be
-_ODDS = 100
 _ROWS_SAMPLED, _ROWS_FOR_MAIN_LANGUAGE = 2000, 200
 #: A ratio is outlying where it is this many robust standard deviations from the median, and off by this factor too.
 _DEVIATIONS, _LEAST_FACTOR = 4.5, 1.5
@@ -83,35 +81,6 @@ ANY_FAULT = sum(FAULTS)
 
 #: For each side, whether the tokenizer lacks a character
 Lacks = Sequence[Callable[[str], bool]]
-
-
-def can_identify_languages() -> bool:
-    return importlib.util.find_spec("py3langid") is not None
-
-
-def main_language(lines: Sequence[str]) -> str | None:
-    """The language of most of the lines, if there is one."""
-    texts = list(filter(None, map(_telling, lines)))
-    if len(texts) < _LEAST_LINES:
-        return None
-    ((language, count),) = collections.Counter(_identifier().classify(text)[0] for text in texts).most_common(1)
-    # zxx means no language at all.
-    return str(language) if count > _LEAST_SHARE * len(texts) and language != "zxx" else None
-
-
-def likeliest_language(text: str, codes: Collection[str]) -> tuple[str, float] | None:
-    """One of the `codes`, and its probability among them. None if one of them cannot be recognized."""
-    chances = dict(_identifier().rank(text[:_MOST_CHARACTERS]))
-    if not all(plain_code(code) in chances for code in codes):
-        return None
-    of_codes = {code: float(chances[plain_code(code)]) for code in codes}
-    best = max(of_codes, key=of_codes.__getitem__)
-    return best, of_codes[best] / (sum(of_codes.values()) or 1)
-
-
-def have_wrong_language(languages: Sequence[str | None], rows: Sequence[Sequence[str]]) -> list[bool]:
-    """A verdict for each row. A side whose language is None is not checked."""
-    return [any(code and _is_other(code, line) for code, line in zip(languages, row, strict=False)) for row in rows]
 
 
 @dataclass
@@ -171,8 +140,7 @@ def inspect(
     scans = [_Scan(text, known, lacks, is_thorough, scratch, rules) for text in texts]
     repeated = repeats([scan.hashes for scan in scans])
     findings = [scan.finish(is_repeat, processes) for scan, is_repeat in zip(scans, repeated, strict=True)]
-    # Its model takes 70 MB, which training would carry to its end.
-    _identifier.cache_clear()
+    free_identifier()
     return findings
 
 
@@ -410,21 +378,3 @@ def _median(values: NDArray[np.float32], times: NDArray[np.int64]) -> np.float32
     order, total = np.argsort(values), times.sum()
     middle = np.cumsum(times[order]).searchsorted([(total - 1) // 2, total // 2], "right")
     return np.float32(values[order[middle]].mean())
-
-
-def _is_other(language: str, line: str) -> bool:
-    if not (text := _telling(line)):
-        return False
-    best, chance = _identifier().classify(text)
-    return bool(best not in (language, "zxx") and chance > _ODDS * dict(_identifier().rank(text))[language])
-
-
-def _telling(line: str) -> str:
-    text = join_marked_subwords(line[:_MOST_CHARACTERS])
-    return text if len(text.encode()) >= _LEAST_BYTES else ""
-
-
-@functools.cache
-def _identifier() -> Any:
-    langid = import_extra("py3langid", "data", "Identifying languages").langid
-    return langid.LanguageIdentifier.from_model_file(langid.MODEL_FILE, norm_probs=True)

@@ -18,7 +18,8 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.data.prepared_folder import clear
 from sockeye_like.data.text.augmentation import Augmenter
 from sockeye_like.data.text.encoding import SideWriter, SplitChunk, id_type, split_rows
-from sockeye_like.data.text.inspection import CLEANING_RULES, Lacks, can_identify_languages, inspect
+from sockeye_like.data.text.inspection import CLEANING_RULES, Lacks, inspect
+from sockeye_like.data.text.language_id import can_identify_languages
 from sockeye_like.data.text.options import CorpusOptions
 from sockeye_like.data.text.parallel_text import ParallelText, Row, fingerprint_of
 from sockeye_like.data.text.prepared import Statistics, TextInfo

@@ -10,7 +10,7 @@ import regex
 from sockeye_like.core.languages import UNSPACED
 from sockeye_like.data.alignment import check_alignment
 from sockeye_like.data.corpus import Sequences
-from sockeye_like.data.text.inspection import can_identify_languages, main_language
+from sockeye_like.data.text.language_id import can_identify_languages, main_language
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.data.text.prepared import PreparedCorpus
 from sockeye_like.data.text.tokenization import Form, form_of
