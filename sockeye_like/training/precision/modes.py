@@ -24,10 +24,19 @@ def places_of(model: nn.Module, parameters: Container[Tensor]) -> list[tuple[nn.
     ]
 
 
+def _batch_norm_parameters(model: nn.Module) -> set[Tensor]:
+    """They are not halved, since torch's kernel needs them in the type of the running statistics."""
+    norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
+    return {parameter for norm in norms for parameter in norm.parameters(recurse=False)}
+
+
 def put_in_copies(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, Tensor]:
     """Replace the model's trainable parameters by copies in `dtype`. Returns the master of each copy."""
+    exact = _batch_norm_parameters(model)
     copy_of: dict[Tensor, Tensor] = {
-        master: nn.Parameter(master.detach().to(dtype)) for master in model.parameters() if master.requires_grad
+        master: nn.Parameter(master.detach().clone() if master in exact else master.detach().to(dtype))
+        for master in model.parameters()
+        if master.requires_grad
     }
     for module, name, master in places_of(model, copy_of):
         setattr(module, name, copy_of[master])
@@ -44,10 +53,11 @@ class WorkingCopies:
     def __init__(self, model: nn.Module, master_of: Mapping[Tensor, Tensor], dtype: torch.dtype) -> None:
         self._master_of, self._dtype = master_of, dtype
         self._places = places_of(model, master_of)
+        exact = _batch_norm_parameters(model)
         frozen = [
             parameter
             for parameter in model.parameters()
-            if not parameter.requires_grad and parameter.is_floating_point()
+            if not parameter.requires_grad and parameter.is_floating_point() and parameter not in exact
         ]
         self._frozen_types = {parameter: parameter.dtype for parameter in frozen if parameter.dtype != dtype}
         self._originals: dict[Tensor, Tensor] = {}

@@ -105,5 +105,24 @@ def test_all_workers_validate_with_the_statistics_that_are_saved(tmp_path):
     assert read_metrics(tmp_path / "model")[-1]["loss-val"] == pytest.approx(expected, rel=1e-5)
 
 
+def with_a_frozen_batch_norm_too():
+    frozen = nn.BatchNorm1d(4).requires_grad_(False)
+    return nn.Sequential(nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4), nn.Tanh(), frozen, nn.Linear(4, 1))
+
+
+def in_both_precisions(folder):
+    half = {"amp": True, "amp_dtype": "bfloat16", "amp_level": "O2"}
+    exact, halved = (
+        fit(with_a_frozen_batch_norm_too, folder / name, POINTS, **settings)
+        for name, settings in (("exact", {}), ("halved", half))
+    )
+    assert (exact[1].weight - 1).abs().max() > 0.02
+    torch.testing.assert_close(halved.state_dict(), exact.state_dict(), atol=0.01, rtol=0.02)
+
+
+def test_torchs_batch_norm_learns_at_level_o2_as_in_float32(tmp_path):
+    succeed(2, in_both_precisions, tmp_path)
+
+
 def test_batch_norm_beside_a_last_validation_batch_of_one_example(tmp_path):
     assert fit(with_torchs_batch_norm, tmp_path, POINTS[:9])[0].num_batches_tracked == 4
