@@ -206,6 +206,14 @@ def _load(
         raise UserError(f"{path} lacks {_listed(missing)}. Check the model's flags, or add --allow-missing-params.")
     if (extra := [name for name in weights if name not in present]) and not settings.ignore_extra_params:
         raise UserError(f"The model lacks {_listed(extra)} of {path}. Check its flags, or add --ignore-extra-params.")
+    first_names = dict[Tensor, str]()
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(parameter, name) if name in weights else name
+        if first != name and not weights[first].equal(weights[name]):
+            raise UserError(
+                f"This model ties {first} and {name}, but they differ in {path}. Give the --weight-tying-type that it "
+                "was trained with; --finetune takes all flags from its folder."
+            )
     for name in (name for name in present if name in weights and name not in computed):
         ours, theirs = present[name], weights[name]
         if ours.shape == theirs.shape:

@@ -145,6 +145,14 @@ def test_a_warm_start_takes_scalars_such_as_a_batch_norms_count(tmp_path):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def test_weights_that_differ_are_not_loaded_into_one_tied_matrix(tmp_path):
+    theirs, ours = (torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)) for _ in range(2))
+    ours[1].weight = ours[0].weight
+    torch.save(dict(theirs.state_dict()), tmp_path / "params")
+    with pytest.raises(UserError, match="ties 0.weight and 1.weight"):
+        adapt(ours, StartOptions(params=str(tmp_path / "params")), [], [])
+
+
 def test_freezing_that_defeats_its_purpose_is_told(run, trained, text_file):
     source, target = text_file("x y z\n", "new.src"), text_file("X Y Z\n", "new.trg")
     flags = f"--finetune {trained.folder} -s {source} -t {target} --extend-vocab --max-updates 1"
