@@ -41,6 +41,12 @@ def cores_of_quota() -> int | None:
     return None
 
 
+def usable_cores() -> int:
+    """As many as this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, cores_of_quota() or cores)
+
+
 def choose_device(options: DeviceOptions, local_rank: int = 0) -> torch.device:
     if options.use_cpu:
         return torch.device("cpu")

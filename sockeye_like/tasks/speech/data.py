@@ -19,6 +19,7 @@ from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.data.audio.prepared import SpeechCorpus, SpeechInfo, report
 from sockeye_like.data.audio.preparing import Recipe, prepare_speech, settings_of
 from sockeye_like.data.prepared_folder import contradictions, refuse_contradictions, unchanging, unless_unusable
+from sockeye_like.device.devices import usable_cores
 from sockeye_like.families.family import LoadOptions, Parent
 from sockeye_like.families.speech.family import SpeechBuilder, SpeechData, SpeechFamily
 from sockeye_like.families.speech.options import SpeechSettings
@@ -158,7 +159,7 @@ class SpeechDataModule:
 
     def _prepare(self, manifest: Manifest, recipe: Recipe, folder: Path, earlier: SpeechInfo | None) -> None:
         if not (earlier and _was_made_by(earlier, recipe)):
-            threads = self._settings.device.threads or os.cpu_count() or 1
+            threads = self._settings.device.threads or usable_cores()
             prepare_speech(manifest, recipe, folder, threads, not self._settings.log.quiet)
 
 

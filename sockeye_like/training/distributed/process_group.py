@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.device import cuda
-from sockeye_like.device.devices import choose_device, cores_of_quota, using_device
+from sockeye_like.device.devices import choose_device, usable_cores, using_device
 from sockeye_like.device.options import DeviceOptions
 from sockeye_like.process.logs import worker_logger
 from sockeye_like.process.torchrun import torchrun_command
@@ -265,7 +265,7 @@ def _share_of_cores(workers: Workers) -> int | None:
     set_by_torchrun = "1" if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1 else None
     if sharers == 1 or workers.device.type != "cpu" or os.environ.get("OMP_NUM_THREADS") not in (None, set_by_torchrun):
         return None
-    return max(1, min(len(cores), cores_of_quota() or len(cores)) // sharers)
+    return max(1, usable_cores() // sharers)
 
 
 class _GlooConnections:

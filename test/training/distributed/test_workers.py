@@ -235,7 +235,7 @@ def test_the_secondary_workers_log_flags(run):
     ],
 )
 def test_cores_are_shared_out_among_the_workers_of_a_machine(monkeypatch, others, variable, quota, threads):
-    monkeypatch.setattr("sockeye_like.training.distributed.process_group.cores_of_quota", lambda: quota)
+    monkeypatch.setattr("sockeye_like.device.devices.cores_of_quota", lambda: quota)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)), raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
