@@ -61,7 +61,7 @@ def main() -> None:
     runs = ["references", "release-0.2", "untouched", "tuned"]
     parser.add_argument("--runs", choices=runs, nargs="+", default=runs)
     parser.add_argument("--lines", type=int, help="take only the first so many")
-    parser.add_argument("--updates", type=int, default=800, help="of the tuning; the preset's two epochs have more")
+    parser.add_argument("--updates", type=int, default=1800, help="of the tuning; the preset's two epochs have more")
     arguments, rows = parser.parse_args(), []
     arguments.output.mkdir(parents=True, exist_ok=True)
     print(machine())
