@@ -29,6 +29,10 @@ def digest_of(content: bytes | Iterable[bytes]) -> str:
     return _sha256([content] if isinstance(content, bytes) else content)[:_DIGEST_DIGITS]
 
 
+def digests_of(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: digest_of(content) for name, content in files.items()}
+
+
 def crc32_of(block: bytes | memoryview) -> int:
     return zlib.crc32(block)
 

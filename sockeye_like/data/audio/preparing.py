@@ -25,7 +25,7 @@ from sockeye_like.data.audio.manifest import Manifest, refuse_unreadable
 from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.data.audio.prepared import FEATURE_TYPE, ID_TYPE, SAMPLE_TYPE, SAMPLES, SpeechInfo, describe_dropped
 from sockeye_like.data.prepared_folder import LENGTH_TYPE, START_TYPE, clear
-from sockeye_like.storage.checksums import digest_of
+from sockeye_like.storage.checksums import digest_of, digests_of
 from sockeye_like.storage.files import sync, write_file
 from sockeye_like.tokenizers.splitters import Subwords
 from sockeye_like.tokenizers.units import Labeling, Units
@@ -139,7 +139,7 @@ def prepare_speech(manifest: Manifest, recipe: Recipe, folder: Path, threads: in
         manifest=manifest.fingerprint,
         recipe=recipe.settings | {"channels": manifest.channels},
         unit_kind=recipe.units.kind,
-        unit_files={name: digest_of(content) for name, content in recipe.units.files().items()},
+        unit_files=digests_of(recipe.units.files()),
         sample_rate=recipe.sample_rate,
         bins=bins,
         recordings=len(lines),

@@ -26,7 +26,7 @@ from sockeye_like.data.text.prepared import Statistics, TextInfo
 from sockeye_like.data.text.selection import Selection
 from sockeye_like.data.text.term_examples import TermAnnotator
 from sockeye_like.data.text.tokenization import Form, forms_of
-from sockeye_like.storage.checksums import digest_of
+from sockeye_like.storage.checksums import digest_of, digests_of
 from sockeye_like.storage.files import nearest_existing, write_file
 from sockeye_like.tokenizers.options import SIDES
 from sockeye_like.tokenizers.prompts import MESSAGES
@@ -230,7 +230,7 @@ def _write_all(folder: Path, files: Mapping[str, bytes]) -> dict[str, str]:
     """Returns the digest of each file."""
     for name, content in files.items():
         write_file(folder / name, content)
-    return {name: digest_of(content) for name, content in files.items()}
+    return digests_of(files)
 
 
 def _lacks(inherited: Tokenizers | None, options: CorpusOptions) -> Lacks:

@@ -18,7 +18,7 @@ from sockeye_like.families.family import ModelFamily, ModelToTrain, Parent
 from sockeye_like.families.speech.batches import UsableRecordings
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.speech.recognizer import SpeechRecognizer
-from sockeye_like.storage.checksums import digest_of
+from sockeye_like.storage.checksums import digests_of
 from sockeye_like.tokenizers.units import Labeling, Units
 
 ONLY_ATTENTION_TRANSLATES = (
@@ -100,7 +100,7 @@ class SpeechFamily(ModelFamily):
 
     def units_of(self, corpus: SpeechCorpus, extend: bool) -> Labeling | None:
         """The units of a corpus, or None if it was not prepared for this model."""
-        digests = {name: digest_of(content) for name, content in self.units.files().items()}
+        digests = digests_of(self.units.files())
         return self.units if self.has_input_of(corpus) and corpus.info.unit_files == digests else None
 
     def has_input_of(self, corpus: SpeechCorpus) -> bool:

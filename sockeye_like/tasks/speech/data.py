@@ -24,7 +24,7 @@ from sockeye_like.families.family import LoadOptions, Parent
 from sockeye_like.families.speech.family import SpeechBuilder, SpeechData, SpeechFamily
 from sockeye_like.families.speech.options import SpeechSettings
 from sockeye_like.families.table import speech_family
-from sockeye_like.storage.checksums import digest_of
+from sockeye_like.storage.checksums import digests_of
 from sockeye_like.storage.model_dir import ModelDir
 from sockeye_like.tasks.options import SpeechPrepareSettings
 from sockeye_like.tasks.speech.job import speech_job
@@ -201,6 +201,6 @@ def _earlier_corpus(folder: Path, manifest: Manifest) -> SpeechInfo | None:
 
 
 def _was_made_by(info: SpeechInfo, recipe: Recipe) -> bool:
-    units = {name: digest_of(content) for name, content in recipe.units.files().items()}
+    units = digests_of(recipe.units.files())
     wanted = recipe.settings | {"channels": info.recipe["channels"]}, units, recipe.sample_rate, recipe.bins
     return (info.recipe, info.unit_files, info.sample_rate, info.bins) == wanted

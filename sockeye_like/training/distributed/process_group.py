@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.device import cuda
-from sockeye_like.device.devices import choose_device, usable_cores, using_device
+from sockeye_like.device.devices import allowed_cores, choose_device, usable_cores, using_device
 from sockeye_like.device.options import DeviceOptions
 from sockeye_like.process.logs import worker_logger
 from sockeye_like.process.torchrun import torchrun_command
@@ -258,7 +258,7 @@ def _not_joined(names: str, timeout: float) -> RunFailed:
 
 def _share_of_cores(workers: Workers) -> int | None:
     """None leaves torch's own choice: for a lone worker, on a GPU, or where the user has set OMP_NUM_THREADS."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    cores = allowed_cores()
     host = socket.gethostname()
     sharers = sum(other == host and bool(used & cores) for other, used in workers.gather((host, cores)))
     # torchrun sets it to 1 when it starts several workers, however many cores that leaves idle.
