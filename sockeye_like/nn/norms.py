@@ -29,7 +29,7 @@ class BatchNorm(nn.BatchNorm1d):
         mean, weight, bias = self.running_mean, self.weight, self.bias
         if mean is None or weight is None or bias is None or self.momentum is None or weight.dtype == mean.dtype:
             return super().forward(input)
-        # Sharding and --lora-base-dtype halve the weights and not the statistics, but the kernel needs one type.
+        # A sharded model at level O2 has halved weights and whole statistics, but the kernel needs one type.
         affine = weight.to(mean.dtype), bias.to(mean.dtype)
         return nn.functional.batch_norm(input, mean, self.running_var, *affine, self.training, self.momentum, self.eps)
 
