@@ -29,6 +29,10 @@ def fitted(settings: TrainerSettings, job: Job, state: State | None, workers: in
     ):
         interval = state["arguments"]["checkpoint_interval"] if state else _interval(settings, job, count)
         checkpoints = dataclasses.replace(settings.checkpoints, checkpoint_interval=interval)
+        # A resume never begins to delete what the run has kept.
+        may_prune = not state or state["arguments"]["keep_last_params"] == _MOST_CHECKPOINTS
+        if may_prune and interval < settings.checkpoints.checkpoint_interval and _may_fill_the_disk(settings):
+            checkpoints = dataclasses.replace(checkpoints, keep_last_params=_MOST_CHECKPOINTS)
         settings = dataclasses.replace(settings, checkpoints=checkpoints)
     return _with_suited_rate(settings, job)
 
@@ -43,6 +47,13 @@ def _interval(settings: TrainerSettings, job: Job, batches_per_update: int) -> i
     if ends and settings.patience is None:
         least = max(least, min(ends) / _MOST_CHECKPOINTS)
     return min(usual, epoch * math.ceil(least / epoch))
+
+
+def _may_fill_the_disk(settings: TrainerSettings) -> bool:
+    """Whether it keeps the weights of every checkpoint, and nothing bounds their number."""
+    stopping = settings.stopping
+    has_end = settings.patience is not None or stopping.max_updates or stopping.max_num_epochs
+    return not (has_end or stopping.max_checkpoints) and settings.origin("keep_last_params").source is Source.DEFAULT
 
 
 def _with_suited_rate(settings: TrainerSettings, job: Job) -> TrainerSettings:

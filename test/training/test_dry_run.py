@@ -152,3 +152,13 @@ def test_without_an_interval_checkpoints_come_after_whole_epochs(run, capsys, fl
     del words[(place := words.index("--checkpoint-interval")) : place + 2]
     train(words)
     assert f"every {interval:,} updates" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("first", "kept"), [("", [2, 3]), ("--keep-last-params -1", [1, 2, 3])])
+def test_a_checkpoint_each_epoch_does_not_fill_the_disk_of_a_run_of_unknown_length(run, monkeypatch, first, kept):
+    monkeypatch.setattr("sockeye_like.training.fitting._MOST_CHECKPOINTS", 2)
+    words = run.words("-b 2 --execution eager --max-samples")
+    del words[(place := words.index("--checkpoint-interval")) : place + 2]
+    train([*words, "50", *first.split()])
+    train([*words, "150"])
+    assert [number for number in (1, 2, 3) if (run.folder / f"params.{number:05d}").exists()] == kept
