@@ -82,10 +82,10 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with raw train, val and test2016 in .en, .de and .fr")
     parser.add_argument("output", type=Path, help="a folder for the speech and the models")
     parser.add_argument("--runs", choices=runs, nargs="+", default=list(runs))
-    parser.add_argument("--lines", type=int, default=1000, help="to train on, of each language")
+    parser.add_argument("--lines", type=int, default=600, help="to train on, of each language")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--part", choices=["val", "test2016"], default="test2016")
-    parser.add_argument("--test-lines", type=int, default=200)
+    parser.add_argument("--test-lines", type=int, default=100)
     arguments = parser.parse_args()
     print(machine())
     for name in arguments.runs:
