@@ -89,13 +89,14 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with train.tsv, val.tsv and test.tsv")
     parser.add_argument("output", type=Path, help="a folder for the models")
     parser.add_argument("--runs", choices=RUNS, nargs="+", default=RUNS, help="teacher needs ctc before it")
+    parser.add_argument("--seed", type=int, default=1, help="each needs an output folder of its own")
     parser.add_argument("--lm", help="an ARPA file for the CTC models; its weights are chosen on val.tsv")
     arguments, rows, robustness = parser.parse_args(), [], []
     training, validation, test = (arguments.data / f"{part}.tsv" for part in ("train", "val", "test"))
     torch.set_num_threads(1)
     for name in arguments.runs:
         folder, streams = arguments.output / name, name in ("streaming", "teacher")
-        flags = ["--manifest", training, "--validation-manifest", validation]
+        flags = ["--manifest", training, "--validation-manifest", validation, "--seed", arguments.seed]
         flags += ["--teacher-model", arguments.output / "ctc"] if name == "teacher" else []
         minutes = train_preset(f"speech/{'streaming' if streams else name}", flags, folder)
         model, choices = load(folder, use_cpu=True), [[{}]]

@@ -1,5 +1,7 @@
 """From filterbanks to an encoder's input. Features are (rows, frames, bins), and each row has its own length."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +10,10 @@ from sockeye_like.device import cuda
 #: A channel that hardly varies, such as one above a recording's bandwidth, must not have its noise blown up.
 _LEAST_DEVIATION = 0.5
 _DELTA_WINDOW = 2
+#: With torch's first weights, the audio is faint beside what the layers add to it, and CTC takes many epochs to align.
+_RELU_GAIN, _PROJECTION_GAIN = 6**0.5, 6
+
+_Layer = TypeVar("_Layer", nn.Linear, nn.Conv2d)
 
 
 def is_real(lengths: Tensor, frames: int) -> Tensor:
@@ -25,6 +31,15 @@ def frames_at(features: Tensor, places: Tensor, lengths: Tensor) -> Tensor:
     """`places` are (rows or 1, frames). Those outside a row take its nearest frame."""
     inside = torch.minimum(places.clamp(min=0), lengths[:, None] - 1)
     return features.gather(1, inside[:, :, None].expand(-1, -1, features.size(2)))
+
+
+@torch.no_grad()
+def scaled(layer: _Layer, gain: float) -> _Layer:
+    """The new layer, with its first weights multiplied by `gain` and its bias at zero."""
+    layer.weight.mul_(gain)
+    if layer.bias is not None:
+        layer.bias.zero_()
+    return layer
 
 
 class FrontEnd(nn.Module):
@@ -46,17 +61,16 @@ class FrontEnd(nn.Module):
             self.mean.copy_(torch.tensor(mean))
             self.deviation.copy_(torch.tensor(spread).clamp(min=_LEAST_DEVIATION))
 
-    def normalized(self, features: Tensor, lengths: Tensor) -> Tensor:
-        mean = self.mean
+    def normalized(self, features: Tensor, real: Tensor) -> Tensor:
+        """`real` is (rows, frames). The other frames count for nothing, and come out as zeros."""
+        mean, real, counts = self.mean, real[:, :, None], real.sum(1)[:, None, None]
         if self._normalization == "utterance":
-            real = is_real(lengths, features.size(1))[:, :, None]
-            mean = (features * real).sum(1, keepdim=True) / lengths[:, None, None]
+            mean = features.where(real, 0).sum(1, keepdim=True) / counts
         elif self._normalization == "level":
             # The mean energy is that of the speech, however much silence or noise lies around it.
-            energies = features.logsumexp(2).masked_fill(~is_real(lengths, features.size(1)), -torch.inf)
-            usual = (self.mean + self.deviation).logsumexp(0)
-            mean = mean + (energies.logsumexp(1) - lengths.log() - usual)[:, None, None]
-        return (features - mean) / self.deviation
+            energy = features.where(real, -torch.inf).logsumexp((1, 2), keepdim=True) - counts.log()
+            mean = mean + energy - (self.mean + self.deviation).logsumexp(0)
+        return ((features - mean) / self.deviation).where(real, 0)
 
     def expanded(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Add deltas as Kaldi does, zero the padding, and stack the frames. Returns the new lengths too."""
@@ -79,9 +93,9 @@ class Subsampling(nn.Module):
         super().__init__()
         self.convolutions, depth = nn.Sequential(), 1
         for _ in range(factor.bit_length() - 1):
-            self.convolutions.append(nn.Conv2d(depth, channels, 3, stride=2, padding=1))
+            self.convolutions.append(scaled(nn.Conv2d(depth, channels, 3, stride=2, padding=1), _RELU_GAIN))
             depth, input_size = channels, (input_size + 1) // 2
-        self.projection = nn.Linear(depth * input_size, size)
+        self.projection = scaled(nn.Linear(depth * input_size, size), _PROJECTION_GAIN)
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Padding must be zeros. It is zeroed again after each layer, so that a row ends as it would alone."""

@@ -9,7 +9,7 @@ from sockeye_like.audio.files import open_recording
 from sockeye_like.audio.recording import Recording
 from sockeye_like.audio.sound import resampled, sound_of
 from sockeye_like.demos.speech import sing
-from sockeye_like.families.asr.augmentation import at_speeds, masked
+from sockeye_like.families.asr.augmentation import at_pitches, at_tempos, masked
 from sockeye_like.nn.front_end import FrontEnd
 
 
@@ -58,7 +58,8 @@ def test_speed_perturbation_resembles_playing_at_that_speed(speed):
         torch.from_numpy(filterbank(resampled(tune(16000), round(16000 * factor), 16000), 16000, 40)).float()
         for factor in (1, speed)
     )
-    (ours,), (length,) = at_speeds(plain[None], torch.tensor([len(plain)]), torch.tensor([speed]), 16000)
+    faster, (length,) = at_tempos(plain[None], torch.tensor([len(plain)]), torch.tensor([speed]))
+    (ours,) = at_pitches(faster, torch.tensor([speed]), 16000)
     assert abs(length - len(played)) <= 1
     shared = min(len(plain), len(played)) - 1
     ours, plain = ((features[:shared, :30] - played[:shared, :30]).square().mean() for features in (ours, plain))

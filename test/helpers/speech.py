@@ -18,7 +18,7 @@ LEARNING = (
 CHUNKS = "--chunk-frames 24 --chunk-left-context 16 --chunk-right-context 12 --chunk-jitter 8"
 OBJECTIVES = {
     "ctc": "",
-    "ctc-crf": f"{CHUNKS} --deltas 1",
+    "ctc-crf": f"{CHUNKS} --deltas 1 --feature-normalization level",
     "attention": "--ctc-weight 0.3",
     "transducer": "--ctc-weight 0.3 --max-updates 400",
 }

@@ -1,4 +1,4 @@
-"""Acoustic conditions to train in: a room, background noise, a telephone line and a gain, in that order."""
+"""Acoustic conditions to train in: a room, background noise, a microphone, a telephone line and a gain, in order."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sockeye_like.audio.features import pieces_of
+from sockeye_like.audio.features import mel, pieces_of
 from sockeye_like.audio.files import open_recording
 from sockeye_like.audio.recording import Recording
 from sockeye_like.audio.sound import SILENT_PEAK, Samples, resampled
@@ -19,8 +19,10 @@ from sockeye_like.data.audio.options import ConditionOptions
 _GENERATED_CLIPS, _GENERATED_SECONDS = 24, 4
 #: The limits on --noise-folder, since every worker holds the noise in memory
 _MOST_FILES, _SECONDS_IN_ALL = 300, 3000
+#: Where a microphone's response is drawn: at even steps of the mel scale, up to 8 kHz
+_MICROPHONE_MELS = np.linspace(0, mel(8000), 6)
 #: How many random numbers make one recording's conditions
-DRAWS = 10
+DRAWS = 10 + len(_MICROPHONE_MELS)
 _ECHO_SECONDS = 0.6
 _DECAY_SECONDS, _ECHO_DECIBELS, _STOP_BAND_DECIBELS = (0.15, 0.7), (-15, 3), (30, 110)
 _TELEPHONE_BAND, _BAND_AT_8_KHZ, _SLOPE_HERTZ = (300, 3400), (0, 3750), 500
@@ -85,10 +87,11 @@ class Conditions:
     #: The lowest and the highest frequency that pass, and how many decibels others lose
     band: tuple[float, float] = (0, np.inf)
     stop_band_decibels: float = 0.0
+    microphone_decibels: tuple[float, ...] = (0.0,) * len(_MICROPHONE_MELS)
 
     @classmethod
     def draw(cls, options: ConditionOptions, uniforms: Sequence[float]) -> "Conditions":
-        gain, noisy, noise, place, echoing, echo, decay, narrow, band, stop = uniforms
+        gain, noisy, noise, place, echoing, echo, decay, narrow, band, stop, *microphone = uniforms
         return cls(
             gain=_ratio(options.gain_perturbation * (2 * gain - 1)),
             noise_ratio=_ratio(-_between(options.noise_snr, noise)) if noisy < options.noise_share else 0.0,
@@ -97,6 +100,7 @@ class Conditions:
             decay_seconds=_between(_DECAY_SECONDS, decay),
             band=_TELEPHONE_BAND if band < 0.5 else _BAND_AT_8_KHZ,
             stop_band_decibels=_between(_STOP_BAND_DECIBELS, stop) if narrow < options.telephone_share else 0.0,
+            microphone_decibels=tuple(options.microphone_perturbation * (2 * share - 1) for share in microphone),
         )
 
     def room(self, rate: int) -> NDArray[np.float64]:
@@ -107,7 +111,8 @@ class Conditions:
     def line(self, hertz: NDArray[np.floating]) -> NDArray[np.float64]:
         """What is left of each frequency's energy, with the gain."""
         outside = np.maximum(self.band[0] - hertz, hertz - self.band[1]).clip(0, _SLOPE_HERTZ) / _SLOPE_HERTZ
-        return np.asarray(self.gain * 10 ** (-self.stop_band_decibels * outside**2 / 10))
+        microphone = np.interp(mel(hertz), _MICROPHONE_MELS, self.microphone_decibels)
+        return np.asarray(self.gain * 10 ** ((microphone - self.stop_band_decibels * outside**2) / 10))
 
     def applied(self, samples: Samples, rate: int, noises: Sequence[Samples], random: np.random.RandomState) -> Samples:
         """Applies them to samples. `FeatureConditions` approximates this on stored filterbanks."""
@@ -118,7 +123,7 @@ class Conditions:
             samples = np.fft.irfft(np.fft.rfft(samples, size) * np.fft.rfft(response, size))[:count].astype(np.float32)
         if self.noise_ratio and (noise := excerpt(noises, self.noise_place, count)).any():
             samples = samples + noise * (self.noise_ratio * samples.var() / np.square(noise).mean()) ** 0.5
-        if not self.stop_band_decibels:
+        if not (self.stop_band_decibels or any(self.microphone_decibels)):
             return np.asarray(samples * self.gain**0.5, np.float32)
         line = self.line(np.fft.rfftfreq(size, 1 / rate)) ** 0.5
         return np.asarray(np.fft.irfft(np.fft.rfft(samples, size) * line)[:count], np.float32)

@@ -84,6 +84,11 @@ class ConditionOptions(Options):
         kinds.real("from 0 to 60", lambda decibels: 0 <= decibels <= 60),
         "Make each recording louder or quieter by up to so many decibels.",
     )
+    microphone_perturbation: float = option(
+        0.0,
+        kinds.real("from 0 to 30", lambda decibels: 0 <= decibels <= 30),
+        "Raise or lower broad bands of each recording's spectrum by up to so many decibels, as microphones do.",
+    )
     noise_share: float = option(0.0, kinds.SHARE, "The share of the recordings that get background noise.")
     noise_snr: tuple[float, float] = option(
         (5.0, 30.0),
@@ -102,4 +107,5 @@ class ConditionOptions(Options):
 
     @property
     def flags_in_use(self) -> list[str]:
-        return self.changed("gain_perturbation", "noise_share", "reverberation_share", "telephone_share")
+        shares = "noise_share", "reverberation_share", "telephone_share"
+        return self.changed("gain_perturbation", "microphone_perturbation", *shares)

@@ -1,6 +1,6 @@
 """Random changes to (rows, frames, bins) features. They take a row of uniform draws for each recording.
 
-Lengths, speeds and draws stay on the CPU, wherever the features are, so that the host never waits for a GPU.
+Lengths, tempos and draws stay on the CPU, wherever the features are, so that the host never waits for a GPU.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from sockeye_like.nn.front_end import frames_at, is_real
 
 
 class FeatureConditions:
-    """Reverberation, noise, a telephone line and a gain, worked out on the energies of log mel filterbanks.
+    """Reverberation, noise, a microphone, a telephone line and a gain, worked out on the energies of log mel filterbanks.
 
     Energies add up and are scaled much as the sound's would be, so the audio need not be read again.
     """
@@ -53,22 +53,19 @@ class FeatureConditions:
         return energies.clamp(min=torch.finfo(torch.float32).eps).log().contiguous()
 
 
-def at_speeds(features: Tensor, lengths: Tensor, speeds: Tensor, sample_rate: int | None) -> tuple[Tensor, Tensor]:
-    """The filterbanks of each recording played at its speed, which shortens time and raises every frequency.
+def at_tempos(features: Tensor, lengths: Tensor, tempos: Tensor) -> tuple[Tensor, Tensor]:
+    """Each recording spoken so many times as fast. Frames are interpolated, so that no audio is read again."""
+    new_lengths = (lengths / tempos).round().long().clamp(min=1)
+    return _between(features, torch.arange(int(new_lengths.max())) * tempos[:, None], lengths), new_lengths
 
-    They are interpolated from the stored ones, so that the audio need not be read again. Features of an unknown
-    kind, which have no `sample_rate`, change only in time.
-    """
-    new_lengths = (lengths / speeds).round().long().clamp(min=1)
-    places = torch.arange(int(new_lengths.max())) * speeds[:, None]
-    features = _between(features, places, lengths)
-    if sample_rate is None:
-        return features, new_lengths
+
+def at_pitches(features: Tensor, pitches: Tensor, sample_rate: int) -> Tensor:
+    """Each recording with all its frequencies so many times as high, as a shorter vocal tract makes them."""
     bins = features.size(2)
     first, second = mel_edges(sample_rate, bins)[1:3]
-    mels = mel(mel_centers(sample_rate, bins) / speeds.numpy()[:, None])
+    mels = mel(mel_centers(sample_rate, bins) / pitches.numpy()[:, None])
     places = torch.from_numpy((mels - first) / (second - first)).to(features.dtype)
-    return _between(features.mT, places, torch.full_like(lengths, bins)).mT, new_lengths
+    return _between(features.mT, places, torch.full((len(features),), bins)).mT
 
 
 def _between(values: Tensor, places: Tensor, lengths: Tensor) -> Tensor:

@@ -14,10 +14,15 @@ from sockeye_like.nn.attention import SelfAttention, padding_bias, rotary_angles
 from sockeye_like.nn.dropout import Dropout
 from sockeye_like.nn.embedding import TokenEmbedding
 from sockeye_like.nn.feed_forward import FeedForward
-from sockeye_like.nn.front_end import FrontEnd, Subsampling, is_real
+from sockeye_like.nn.front_end import FrontEnd, Subsampling, is_real, scaled
 from sockeye_like.nn.norms import NORMS, MaskedBatchNorm
 from sockeye_like.nn.recurrent import RecurrentEncoder
 from sockeye_like.nn.transformer import DECODER, ENCODER, CachedDecoder, Decoder, Encoder
+
+#: What a chunked model's features hold before and after the audio
+NO_AUDIO = -torch.inf
+#: A new Conformer passes the audio through almost unchanged, and a new CTC layer says blank, as it will on most frames.
+_BRANCH_GAIN, _BLANK_BIAS = 0.1, 6.0
 
 
 @dataclass(frozen=True)
@@ -42,14 +47,21 @@ class Recognizer(nn.Module):
         self.subsampling = Subsampling(self.front_end.size, options.subsampling, options.subsampling_channels, size)
         self.encoder = _encoder(shape)
         self.ctc = nn.Linear(size, shape.classes) if options.has_ctc else None
+        if self.ctc is not None:
+            nn.init.constant_(self.ctc.bias[:1], _BLANK_BIAS)
         self._reads_labels = options.reads_labels
 
     def forward(self, features: Tensor, lengths: Tensor, *target: Tensor) -> tuple[Tensor, ...]:
-        states, lengths = self.encode(features, lengths)
-        return states, lengths, *self.read_labels(states, lengths, *target)
+        """The encoder's states, their lengths and the states halfway up, and then what `read_labels` gives."""
+        layers, lengths = self.encode_layers(features, lengths)
+        return layers[-1], lengths, _halfway(layers), *self.read_labels(layers[-1], lengths, *target)
 
-    def arranged(self, normalized: Tensor, lengths: Tensor, jitter: int = 0) -> tuple[Tensor, Tensor]:
-        return self.front_end.expanded(normalized, lengths)
+    def arranged(
+        self, features: Tensor, lengths: Tensor, kept: Tensor | None = None, jitter: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Takes features as they are stored. `kept` is 0 where SpecAugment hides them."""
+        normalized = self.front_end.normalized(features, is_real(lengths, features.size(1)))
+        return self.front_end.expanded(normalized if kept is None else normalized * kept, lengths)
 
     def encode(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         layers, lengths = self.encode_layers(features, lengths)
@@ -83,26 +95,38 @@ class ChunkedRecognizer(Recognizer):
         self._left, self._right = shape.options.chunk_left_context, shape.options.chunk_right_context
 
     def forward(self, features: Tensor, lengths: Tensor, *teacher_layers: Tensor) -> tuple[Tensor, ...]:
-        """Given a teacher's upper layers, the third output is the sum of squared differences from them."""
+        """Given a teacher's upper layers, the last output is the sum of squared differences from them."""
         layers = self.encode_windows(features)
         if not teacher_layers:
-            return layers[-1], lengths
+            return layers[-1], lengths, _halfway(layers)
         student, teacher = torch.stack(upper_half(layers)).float(), torch.stack(teacher_layers).float()
         differences = (student[:, :, : teacher.size(2)] - teacher) * is_real(lengths, teacher.size(2))[:, :, None]
-        return layers[-1], lengths, differences.square().sum()
+        return layers[-1], lengths, _halfway(layers), differences.square().sum()
 
-    def arranged(self, normalized: Tensor, lengths: Tensor, jitter: int = 0) -> tuple[Tensor, Tensor]:
+    def arranged(
+        self, features: Tensor, lengths: Tensor, kept: Tensor | None = None, jitter: int = 0
+    ) -> tuple[Tensor, Tensor]:
         """Returns the windows, and the lengths in encoder frames."""
-        size, features = self._size + jitter, normalized * is_real(lengths, normalized.size(1))[:, :, None]
-        padded = nn.functional.pad(features, (0, 0, self._left, -features.size(1) % size + self._right))
-        return self.windows(padded, size), (lengths + self._stride - 1) // self._stride
+        size, real = self._size + jitter, is_real(lengths, features.size(1))[:, :, None]
+        margins = 0, 0, self._left, -features.size(1) % size + self._right
+        padded = nn.functional.pad(features.where(real, NO_AUDIO), margins, value=NO_AUDIO)
+        windows = self.windows(padded, size, None if kept is None else nn.functional.pad(kept, margins))
+        return windows, (lengths + self._stride - 1) // self._stride
 
-    def windows(self, padded: Tensor, size: int) -> Tensor:
-        """Cuts features that begin with a left context into whole (rows, chunks, frames, features) windows."""
-        windows = padded.unfold(1, self._left + size + self._right, size).mT
-        lengths = torch.full((len(windows) * windows.size(1),), windows.size(2), device=padded.device)
-        expanded = self.front_end.expanded(windows.flatten(0, 1), lengths)[0]
-        return expanded.view(*windows.shape[:2], *expanded.shape[1:])
+    def windows(self, padded: Tensor, size: int, kept: Tensor | None = None) -> Tensor:
+        """Cuts features that begin with a left context into whole (rows, chunks, frames, features) windows.
+
+        Each is normalized on its own, since a stream does not know what is to come.
+        """
+
+        def cut(frames: Tensor) -> Tensor:
+            return frames.unfold(1, self._left + size + self._right, size).mT.flatten(0, 1)
+
+        windows = cut(padded)
+        windows = self.front_end.normalized(windows, windows[:, :, 0] != NO_AUDIO)
+        lengths = torch.full((len(windows),), windows.size(1), device=padded.device)
+        expanded, _ = self.front_end.expanded(windows if kept is None else windows * cut(kept), lengths)
+        return expanded.view(len(padded), -1, *expanded.shape[1:])
 
     def encode_layers(self, features: Tensor, lengths: Tensor) -> tuple[list[Tensor], Tensor]:
         return self.encode_windows(features), lengths
@@ -206,6 +230,10 @@ def upper_half(layers: list[Tensor]) -> list[Tensor]:
     return layers[len(layers) // 2 :]
 
 
+def _halfway(layers: list[Tensor]) -> Tensor:
+    return layers[(len(layers) - 1) // 2]
+
+
 def _encoder(shape: RecognizerShape) -> nn.Module:
     options = shape.options
     if options.model.encoder == "conformer":
@@ -258,6 +286,8 @@ class _ConformerLayer(nn.Module):
             NORMS[model.transformer_norm](size, 1e-5) for _ in range(5)
         )
         self.dropout = Dropout(model.transformer_dropout_prepost[ENCODER])
+        for last in (self.first.contract, self.attention.output, self.convolution.contract, self.second.contract):
+            scaled(last, _BRANCH_GAIN)
 
     def forward(self, states: Tensor, real: Tensor, bias: Tensor, angles: Tensor) -> Tensor:
         states = self.dropout(self.first(self.before_first(states)) * 0.5, states)

@@ -14,6 +14,7 @@ from sockeye_like.core.results import Transcription, Word
 from sockeye_like.device import cuda
 from sockeye_like.families.asr.config import AsrModel
 from sockeye_like.families.asr.model import (
+    NO_AUDIO,
     AttentionRecognizer,
     ChunkedRecognizer,
     Recognizer,
@@ -102,8 +103,7 @@ class AsrDecoder(SpeechDecoder):
         def run(batch: list[Features]) -> list[SpeechHypothesis]:
             at_each_step()
             features, lengths = (cuda.send(part, network.front_end.mean.device) for part in padded_features(batch))
-            normalized = network.front_end.normalized(features, lengths)
-            return self._search(*network.encode(*network.arranged(normalized, lengths)), decoder, at_each_step)
+            return self._search(*network.encode(*network.arranged(features, lengths)), decoder, at_each_step)
 
         return in_batches(inputs, self._options.batch_size, run)
 
@@ -193,8 +193,8 @@ class _ChunkStream:
         self._features = None
         if rate and config.sample_rate:
             self._features = FeatureStream(rate, config.sample_rate, config.shape.bins)
-        #: The normalized frames from the left context of the next chunk on
-        self._held = network.front_end.mean.new_zeros(self._options.chunk_left_context, config.shape.bins)
+        #: The frames from the left context of the next chunk on
+        self._held = network.front_end.mean.new_full((self._options.chunk_left_context, config.shape.bins), NO_AUDIO)
         self._search = self._ctc.prefix_search(math.ceil(_SECONDS_TO_SETTLE / self._step))
         self._settled: list[Word] = []
         self._settled_text = ""
@@ -208,9 +208,7 @@ class _ChunkStream:
     @torch.inference_mode()
     def add_features(self, features: Features) -> None:
         options, self.frames = self._options, self.frames + len(features)
-        frames = torch.tensor(features).to(self._held)[None]
-        normalized = self._network.front_end.normalized(frames, torch.tensor([len(features)]))
-        self._held = torch.cat((self._held, normalized[0]))
+        self._held = torch.cat((self._held, torch.tensor(features).to(self._held)))
         ready = len(self._held) - options.chunk_left_context - options.chunk_right_context
         if ready >= options.chunk_frames:
             self._decode(ready - ready % options.chunk_frames)
@@ -221,7 +219,7 @@ class _ChunkStream:
             self.add_features(self._features.add(np.zeros(0, np.float32), is_last=True))
         if frames := len(self._held) - self._options.chunk_left_context:
             missing = -frames % self._options.chunk_frames + self._options.chunk_right_context
-            self._held = nn.functional.pad(self._held, (0, 0, 0, missing))
+            self._held = nn.functional.pad(self._held, (0, 0, 0, missing), value=NO_AUDIO)
             self._decode(frames)
         emissions, score = self._search.best(has_ended=True)
         rest = [*self._search.settled, *emissions]

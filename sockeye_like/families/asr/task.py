@@ -1,6 +1,5 @@
 """Training a native model: from recordings to a batch, to the model's inputs, and from its outputs to the loss."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -17,7 +16,7 @@ from sockeye_like.data.audio.prepared import SpeechCorpus
 from sockeye_like.data.batching import Layout
 from sockeye_like.data.corpus import Integers
 from sockeye_like.device import cuda
-from sockeye_like.families.asr.augmentation import FeatureConditions, at_speeds, masked
+from sockeye_like.families.asr.augmentation import FeatureConditions, at_pitches, at_tempos, masked
 from sockeye_like.families.asr.config import AsrConfig, AsrModel
 from sockeye_like.families.asr.model import AttentionRecognizer, Transducer, padded_features, upper_half
 from sockeye_like.families.speech.batches import (
@@ -123,10 +122,8 @@ class Teacher:
 
     @torch.no_grad()
     def upper_layers(self, features: Tensor, lengths: Tensor, kept: Tensor) -> list[Tensor]:
-        """`features` are not normalized yet, and `kept` is 0 where SpecAugment hides them."""
         network = self._model.network.to(features.device)
-        seen = network.front_end.normalized(features, lengths) * kept
-        return upper_half(network.encode_layers(*network.arranged(seen, lengths))[0])
+        return upper_half(network.encode_layers(*network.arranged(features, lengths, kept))[0])
 
 
 class AsrTask:
@@ -156,15 +153,19 @@ class AsrTask:
             return torch.stack([torch.rand(count, generator=generator) for generator in generators])
 
         if training and augmentation.speed_perturbation:
-            speeds = 1 + augmentation.speed_perturbation * (2 * draws(1)[:, 0] - 1)
-            speeds = torch.minimum(speeds, lengths / batch.least_lengths)
-            features, lengths = at_speeds(features, lengths, speeds, self._sample_rate)
+            # Drawn apart, they give more voices than a change of speed does.
+            tempos, pitches = (1 + augmentation.speed_perturbation * (2 * draws(2) - 1)).unbind(1)
+            features, lengths = at_tempos(features, lengths, tempos.minimum(lengths / batch.least_lengths))
+            if self._sample_rate:
+                features = at_pitches(features, pitches, self._sample_rate)
         if training and self._options.loss.r_drop:
-            # Both views have the same speed, so that their frames match.
+            # Both views have the same tempo, so that their frames match.
             features, lengths, target = features.repeat(2, 1, 1), lengths.repeat(2), target.repeat(2, 1, 1)
             generators *= 2
         if training and self._conditions:
             features = self._conditions(features, lengths, draws(DRAWS))
+        if not recognizer.chunk_frames:
+            features = nn.functional.pad(features, (0, 0, 0, -features.size(1) % FRAME_STEP))
         kept = torch.ones_like(features)
         if training:
             bins = torch.full_like(lengths, features.size(2))
@@ -172,13 +173,10 @@ class AsrTask:
             kept = masked(kept, 1, lengths, draws(2 * augmentation.time_masks), augmentation.time_mask_share)
         self._encoded_lengths = (lengths + recognizer.frames_in_one - 1) // recognizer.frames_in_one
         lengths = cuda.send(lengths, features.device)
-        normalized = self.model.front_end.normalized(features, lengths) * kept
-        if not recognizer.chunk_frames:
-            normalized = nn.functional.pad(normalized, (0, 0, 0, -features.size(1) % FRAME_STEP))
-        elif training:
+        if training and recognizer.chunk_frames:
             most = augmentation.chunk_jitter // recognizer.frames_in_one
             jitter = recognizer.frames_in_one * (batch.seeds.tolist()[0][1] % (2 * most + 1) - most)
-        arranged = self.model.arranged(normalized, lengths, jitter)
+        arranged = self.model.arranged(features, lengths, kept, jitter)
         if recognizer.reads_labels:
             return *arranged, target
         if training and self._teacher:
@@ -186,14 +184,19 @@ class AsrTask:
         return arranged
 
     def loss(self, outputs: tuple[Tensor, ...], batch: SpeechBatch) -> Loss:
-        states, ctc = outputs[0], self.model.ctc
-        logits = None if ctc is None else ctc(states.to(ctc.weight.dtype))
-        if logits is None or len(states) == len(batch.lengths):
-            return self._loss(outputs, logits, batch)
+        (states, lengths, halfway, *_), ctc = outputs, self.model.ctc
+        if ctc is None:
+            return self._loss(outputs, None, batch)
         # With --r-drop, `inputs` has given the model each row twice.
-        both, real = self._loss(outputs, logits, batch.twice()), is_real(outputs[1], states.size(1))
-        total = both.total + self._options.loss.r_drop * consistency_loss(logits, real)
-        return Loss(total / 2, len(batch.places), None if both.nll is None else both.nll / 2)
+        rows = batch if len(states) == len(batch.lengths) else batch.twice()
+        loss = self._loss(outputs, logits := ctc(states.to(ctc.weight.dtype)), rows)
+        if weight := self._options.recognizer.intermediate_ctc_weight:
+            given = ctc(halfway.to(ctc.weight.dtype)), self._encoded_lengths, rows.target[:, 1:, 0], rows.label_counts
+            loss = replace(loss, total=loss.total.lerp(ctc_loss(*given), weight))
+        if rows is batch:
+            return loss
+        total = loss.total + self._options.loss.r_drop * consistency_loss(logits, is_real(lengths, states.size(1)))
+        return Loss(total / 2, len(batch.places), None if loss.nll is None else loss.nll / 2)
 
     def hidden_states(self, outputs: tuple[Tensor, ...], batch: SpeechBatch) -> tuple[Tensor, Tensor | None]:
         """A transducer's decoder is its predictor. Of the two views of --r-drop, this gives the first."""
@@ -202,7 +205,7 @@ class AsrTask:
         return real_frames(outputs[0], self._encoded_lengths[: len(batch.lengths)]), None
 
     def _loss(self, outputs: tuple[Tensor, ...], ctc_logits: Tensor | None, batch: SpeechBatch) -> Loss:
-        model, lengths, (_, _, *others) = self.model, self._encoded_lengths, outputs
+        model, lengths, others = self.model, self._encoded_lengths, outputs[3:]
         labels, count, main = batch.target[:, 1:, 0], len(batch.places), None
         if isinstance(model, AttentionRecognizer):
             hidden, _ = self.hidden_states(outputs, batch)
@@ -216,7 +219,7 @@ class AsrTask:
         given = ctc_logits, lengths, labels, batch.label_counts
         weight = self._options.recognizer.ctc_weight_in_use
         if main is not None:
-            return dataclasses.replace(main, total=main.total.lerp(ctc_loss(*given), weight))
+            return replace(main, total=main.total.lerp(ctc_loss(*given), weight))
         if self._crf:
             nll, ctc = self._crf(*given)
             total = nll + weight * ctc

@@ -41,6 +41,10 @@ _OF_ATTENTION_LAYERS = (
     *("transformer_feed_forward_num_hidden", "transformer_dropout_attention", "transformer_dropout_act"),
 )
 _CHUNKS = strictly(using("chunk_frames"))
+_CTC = strictly(
+    having("a CTC loss", lambda recognizer: recognizer.has_ctc, "ctc_weight", "objective"),
+    "{flags} needs CTC. Add a --ctc-weight.",
+)
 _FRAMES_OR_SENTENCES = "A batch of speech is set by --batch-frames, or else by --batch-type sentence and --batch-size."
 
 
@@ -65,6 +69,10 @@ class RecognizerOptions(Options):
             "{flags} is for --objective attention, transducer or ctc-crf.",
         ),
     )
+    intermediate_ctc_weight: float = option(
+        0.0, kinds.FRACTION, "The share of a further CTC loss, on the states halfway up the encoder.",
+        requires=[using("encoder", "conformer"), _CTC],
+    )  # fmt: skip
     crf_order: int = option(
         3, kinds.integer(1, 8), "The order of CTC-CRF's n-gram model of labels.", requires=using("objective", "ctc-crf")
     )
@@ -78,15 +86,7 @@ class RecognizerOptions(Options):
         "global",
         kinds.choice("global", "level", "utterance", "none"),
         "Scale features by the training data's statistics. level first brings each recording to the same volume, and "
-        "utterance takes away its own mean.",
-        requires=strictly(
-            not_having(
-                "--chunk-frames, if it is level or utterance",
-                lambda recognizer: recognizer.chunk_frames and recognizer.normalizes_whole_recordings,
-                "chunk_frames",
-            ),
-            "--chunk-frames needs --feature-normalization global or none: a stream's mean is not known yet.",
-        ),
+        "utterance takes away its own mean. With --chunk-frames, both do so for each chunk with its context.",
     )
     deltas: int = option(0, kinds.integer(0, 2), "Append the features' derivatives up to this order.")
     stack_frames: int = option(1, kinds.integer(1, 16), "Join this many frames into one.")
@@ -132,7 +132,7 @@ class RecognizerOptions(Options):
         return self.objective == "attention" or self.model.encoder in encoders
 
     @property
-    def normalizes_whole_recordings(self) -> bool:
+    def undoes_gain(self) -> bool:
         return self.feature_normalization in ("level", "utterance")
 
     @property
@@ -187,7 +187,7 @@ class AugmentationOptions(Options):
 
     speed_perturbation: float = option(
         0.0, kinds.real("from 0 to 0.5", lambda share: 0 <= share <= 0.5),
-        "Play each recording faster or slower by up to this share, say 0.1.",
+        "Change the tempo and the pitch of each recording by up to this share, say 0.1.",
     )  # fmt: skip
     frequency_masks: int = option(0, kinds.integer(0), "SpecAugment: frequency bands to mask in each recording.")
     frequency_mask_share: float = option(
@@ -276,7 +276,7 @@ class SpeechSettings(SequenceSettings):
         ),
         "gain_perturbation": not_having(
             "--feature-normalization level or utterance",
-            lambda settings: settings.recognizer.normalizes_whole_recordings and not settings.tunes_pretrained,
+            lambda settings: settings.recognizer.undoes_gain and not settings.tunes_pretrained,
         ),
     }
 

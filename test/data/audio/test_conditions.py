@@ -22,6 +22,7 @@ NOISES = generated_noises(RATE)
         (Conditions(noise_ratio=0.1), 0.15),
         (Conditions(noise_ratio=0.3, noise_place=0.3), 0.25),
         (Conditions(band=(300, 3400), stop_band_decibels=40), 0.15),
+        (Conditions(microphone_decibels=(6, -6, 3, 0, -6, 6)), 0.25),
         (Conditions(echo_ratio=1, decay_seconds=0.5), 0.6),
     ],
 )

@@ -12,16 +12,16 @@ ENCODERS = ["conformer", "transformer", "rnn"]
 
 def chunked(name, size, left=0, right=0, **settings):
     sizes = {"chunk_frames": size, "chunk_left_context": left, "chunk_right_context": right}
-    return tiny(name, objective="ctc", feature_normalization="global", **sizes, **settings)
+    return tiny(name, objective="ctc", **{"feature_normalization": "global"} | sizes | settings)
+
+
+def unchunked(name):
+    return tiny(name, objective="ctc", feature_normalization="global").eval()
 
 
 @pytest.mark.parametrize("name", ENCODERS)
 def test_each_chunk_is_the_whole_utterance_models_output_for_its_window_alone(name):
-    model, whole, features = (
-        chunked(name, 48, 24, 48).eval(),
-        tiny(name, objective="ctc").eval(),
-        torch.randn(2, 200, 7),
-    )
+    model, whole, features = chunked(name, 48, 24, 48).eval(), unchunked(name), torch.randn(2, 200, 7)
     whole.load_state_dict(model.state_dict())
     states, (count, _) = model.encode(*model.arranged(features, torch.tensor([130, 200])))
     padded, parts = torch.cat((torch.zeros(24, 7), features[0, :130], torch.zeros(96, 7))), []
@@ -32,15 +32,27 @@ def test_each_chunk_is_the_whole_utterance_models_output_for_its_window_alone(na
     torch.testing.assert_close(states[0, :count], torch.cat(parts)[:count], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("normalization", ["level", "utterance"])
+def test_a_window_is_normalized_as_a_recording_of_its_audio_alone(normalization):
+    model = chunked("transformer", 48, 24, 24, feature_normalization=normalization, stack_frames=1)
+    features = torch.randn(2, 200, 7) + torch.linspace(0, 9, 200)[:, None]
+    windows, _ = model.arranged(features, torch.tensor([130, 200]))
+    for window, start in zip(windows[0], range(-24, 200, 48), strict=True):
+        heard = features[:1, max(start, 0) : min(start + 96, 130)]
+        alone = model.front_end.normalized(heard, torch.ones(heard.shape[:2], dtype=bool))[0]
+        before = max(-start, 0)
+        torch.testing.assert_close(window, torch.nn.functional.pad(alone, (0, 0, before, 96 - before - len(alone))))
+
+
 @pytest.mark.parametrize("name", ENCODERS)
 def test_the_teacher_term_is_zero_for_a_copy_and_else_a_sum_over_real_frames(name):
-    model, whole, features = chunked(name, 96).eval(), tiny(name, objective="ctc").eval(), torch.randn(2, 96, 7)
+    model, whole, features = chunked(name, 96).eval(), unchunked(name), torch.randn(2, 96, 7)
     whole.load_state_dict(model.state_dict())
     lengths = torch.tensor([96, 96])
     top = whole.encode(*whole.arranged(features, lengths))[0]
     windows, counts = model.arranged(features, lengths)
-    assert model(windows, counts, top)[2] < 1e-6
-    assert model(windows, torch.tensor([3, 5]), top + 2)[2].item() == pytest.approx(4 * 8 * 8, rel=1e-4)
+    assert model(windows, counts, top)[-1] < 1e-6
+    assert model(windows, torch.tensor([3, 5]), top + 2)[-1].item() == pytest.approx(4 * 8 * 8, rel=1e-4)
 
 
 @under_tracers(ENCODERS, ["conformer"])
@@ -49,7 +61,7 @@ def test_a_trace_equals_the_eager_model_under_jitter(tracer, case):
     model = chunked(case, 48, 24, 24, num_layers=2 if tracer == DEFAULT_TRACER else 1)
 
     def given(lengths, jitter):
-        windows, counts = model.arranged(torch.randn(len(lengths), max(lengths), 7), torch.tensor(lengths), jitter)
+        windows, counts = model.arranged(torch.randn(len(lengths), max(lengths), 7), torch.tensor(lengths), None, jitter)
         return windows, counts, torch.randn(len(lengths), max(counts), 8)
 
     traced, inputs, results = trace(model, given([40], 0)), given([150, 7, 99], -24), []

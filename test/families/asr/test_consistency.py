@@ -4,7 +4,9 @@ from torch.nn.functional import kl_div
 
 from sockeye_like import UserError
 from sockeye_like.losses.ctc import consistency_loss
+from sockeye_like.storage.weights import load_weights
 from test.helpers.runs import NO_DROPOUT, assert_close_run
+from test.helpers.speech import CHUNKS
 
 
 def test_the_loss_and_its_gradient_are_those_of_two_divergences_from_fixed_targets():
@@ -32,6 +34,18 @@ def test_views_that_differ_are_pulled_together(run):
     assert not torch.allclose(run.weights()["ctc.weight"], weak.weights()["ctc.weight"], atol=1e-4)
 
 
-def test_a_model_without_ctc_is_refused(run):
-    with pytest.raises(UserError, match="--r-drop.*CTC"):
-        run.train("--objective attention --r-drop 1")
+@pytest.mark.parametrize("chunks", ["", CHUNKS])
+def test_intermediate_ctc_trains_the_lower_half_as_a_model_of_its_own(run, chunks):
+    flags = f"{chunks} {NO_DROPOUT} --max-updates 1 --optimizer sgd --execution eager"
+    run.train(f"{flags} --num-layers 2 --intermediate-ctc-weight 0.99999")
+    first, shallow = run.folder / "params.00000", run.beside("shallow")
+    shallow.train(f"{flags} --params {first} --ignore-extra-params")
+    for name, weights in run.weights().items():
+        expected = shallow.weights().get(name, load_weights(first)[name])
+        torch.testing.assert_close(weights, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("flag", ["--r-drop", "--intermediate-ctc-weight"])
+def test_a_model_without_ctc_is_refused(run, flag):
+    with pytest.raises(UserError, match=f"{flag}.*CTC"):
+        run.train(f"--objective attention {flag} 0.5")

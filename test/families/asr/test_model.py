@@ -12,9 +12,8 @@ from test.helpers.tracing import DEFAULT_TRACER, trace, under_tracers, use_trace
 
 
 def inputs(model, features, lengths, labels=3):
-    lengths, front_end = torch.tensor(lengths), model.front_end
     target = [torch.randint(1, 9, (len(lengths), labels, 1))] * hasattr(model, "output")
-    return *front_end.expanded(front_end.normalized(features, lengths), lengths), *target
+    return *model.arranged(features, torch.tensor(lengths)), *target
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -29,7 +28,7 @@ def test_padding_does_not_leak(name, length):
 
 def test_level_normalization_undoes_a_gain_and_keeps_the_spectrum():
     front_end, features = tiny("rnn").front_end, torch.randn(1, 9, 7)
-    loud, quiet = front_end.normalized(torch.cat((features, features - 4.6)), torch.tensor([9, 9]))
+    loud, quiet = front_end.normalized(torch.cat((features, features - 4.6)), torch.ones(2, 9, dtype=bool))
     torch.testing.assert_close(loud, quiet)
     assert (loud - features[0]).std() < 1e-6
 
@@ -68,7 +67,7 @@ def test_cached_decoding_equals_the_full_forward_pass():
     with torch.inference_mode():
         decoding = model.cached_decoder()(*model.encode(features, lengths))
         stepped = torch.stack([decoding.step(tokens) for tokens in target.unbind(1)], 1)
-        torch.testing.assert_close(stepped, model(features, lengths, target)[2])
+        torch.testing.assert_close(stepped, model(features, lengths, target)[-1])
 
 
 def compare_with_torchs_batch_norm(tracer):

@@ -26,10 +26,11 @@ from test.helpers.runs import NO_DROPOUT, assert_close_run, assert_same_run, con
 from test.helpers.speech import CHUNKS
 
 CONDITIONS = ["--gain-perturbation 9", "--noise-share 0.5", "--reverberation-share 0.5", "--telephone-share 0.5"]
+CONDITIONS += ["--microphone-perturbation 6"]
 AUGMENTED = f"--speed-perturbation 0.2 --frequency-masks 1 --time-masks 2 {' '.join(CONDITIONS)}"
 FROM_SCRATCH = [path for path in sorted((ROOT / "arguments" / "speech").glob("*.yaml")) if path.stem != "finetune"]
 KINDS = [
-    "--objective ctc --conformer-norm batch --deltas 1 --r-drop 0.4",
+    "--objective ctc --conformer-norm batch --deltas 1 --r-drop 0.4 --num-layers 2 --intermediate-ctc-weight 0.3",
     "--objective attention --ctc-weight 0.3 --encoder transformer --subword bpe --subword-vocab-size 30",
     "--objective transducer --encoder rnn --units word",
     "--objective transducer --ctc-weight 0.3 --predictor-context 2 --amp --amp-dtype bfloat16 --amp-level O2",
@@ -312,7 +313,6 @@ def test_prepared_data_trains_the_same_model(run, command):
         ("--ctc-weight 0.5", "--ctc-weight.*--objective"),
         ("--chunk-frames 30", r"--chunk-frames.* 4\b"),
         ("--chunk-frames 8 --chunk-jitter 8", "--chunk-jitter.*--chunk-frames"),
-        ("--chunk-frames 8 --feature-normalization utterance", "--feature-normalization"),
         ("--chunk-frames 8 --objective attention", "--chunk-frames.*--objective"),
         ("--teacher-model other", "(?=.*--chunk-frames).*--teacher-model"),
         ("--objective ctc-crf --crf-order 5 --batch-frames 30000000", "--crf-order 5.*--crf-order 2"),
