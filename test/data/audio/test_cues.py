@@ -139,3 +139,17 @@ def test_bad_subtitles_are_refused_with_their_line(talk, text, message):
     talk.with_suffix(".srt").write_text(text)
     with pytest.raises(UserError, match=message):
         segments(talk.parent)
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"JOHN: Hi.": "Hi.", "- DR. LEE (on radio):\nAt 10:30.": "At 10:30.", "He said: no.": "He said: no."},
+        {"Ana de Souza: Note: it works.": "Note: it works.", "李明：好。": "好。", "and so on": "and so on"},
+        {"One thing: it works.": "One thing: it works."},
+    ],
+)
+def test_the_names_of_speakers_are_not_spoken(tmp_path, said):
+    cues = (f"{number}\n00:00:0{number},000 --> 00:00:0{number},900\n{text}\n\n" for number, text in enumerate(said))
+    (path := tmp_path / "talk.srt").write_text("".join(cues), "utf-8")
+    assert [cue.text for cue in read_cues(str(path), "utf-8")] == list(said.values())

@@ -26,6 +26,9 @@ _NOT_SPOKEN = re.compile(
     r"|\[[^\[\]]*\]|^\s*[-–]?\s*\([^()]*\)\s*$"
 )
 _CHANGE_OF_SPEAKER = re.compile(r"^\s*(?:[-–](?!\d)|>>)")
+#: A speaker's name is in capitals, as in captions for the deaf, or begins most cues, as in a meeting's transcript.
+_NAME_IN_CAPITALS = regex.compile(r"^\s*\p{Lu}[\p{Lu}.'’-]+(?: [\p{Lu}\d.'’-]+)?(?: \([^()]*\))? ?:(?!\S)")
+_ANY_NAME = regex.compile(r"^\s*\p{L}[^\s:：]*(?: [^\s:：]+){0,3} ?(?::(?!\S)|：)")
 _SENTENCE_END = re.compile(r"""(?<!\.\.)[.!?。！？؟।]["'”’»)」]*$""")
 _BETWEEN_SIGNS = regex.compile(f"(?<=[{CHINESE_OR_JAPANESE}ー。、，！？])\n(?=[{CHINESE_OR_JAPANESE}])")
 #: In seconds. A longer gap may hold speech that has no subtitle.
@@ -61,9 +64,12 @@ def _language_of(subtitles: str) -> str:
 def read_cues(path: str, encoding: str) -> list[Cue]:
     """The cues that have any words, in the order of time."""
     cues, before = list[Cue](), None
-    for cue in sorted(_cues_as_written(path, encoding), key=lambda cue: cue.start):
-        plain = (html.unescape(_NOT_SPOKEN.sub("", line)) for line in cue.text.split("\n"))
-        shown = [" ".join(words) for line in plain if (words := split_tokens(_CHANGE_OF_SPEAKER.sub("", line)))]
+    written = sorted(_cues_as_written(path, encoding), key=lambda cue: cue.start)
+    texts = [list(map(_without_markup, cue.text.split("\n"))) for cue in written]
+    names_speakers = sum(bool(_ANY_NAME.match(text[0])) for text in texts) > max(1, len(texts) / 2)
+    for cue, (first, *rest) in zip(written, texts, strict=True):
+        plain = [_ANY_NAME.sub("", first) if names_speakers else first, *rest]
+        shown = [" ".join(words) for line in plain if (words := split_tokens(line))]
         # Roll-up captions keep a line on the screen while the next appears, and flash it by itself in between.
         is_rolled = before and cue.start <= before[0] and shown[:1] == before[1]
         lines = shown[1:] if is_rolled and (len(shown) > 1 or cue.end - cue.start < 0.1) else shown
@@ -96,6 +102,10 @@ def cut_at_cues(whole: Recording, seconds: float, path: str, encoding: str, most
         dataclasses.replace(whole, id=f"{whole.id}@{cue.start:.2f}", listed_in=path, **cue._asdict())
         for cue in segments
     ]
+
+
+def _without_markup(line: str) -> str:
+    return _NAME_IN_CAPITALS.sub("", _CHANGE_OF_SPEAKER.sub("", html.unescape(_NOT_SPOKEN.sub("", line))))
 
 
 def _cues_as_written(path: str, encoding: str) -> Iterator[Cue]:
