@@ -18,7 +18,7 @@ from sockeye_like.nn.front_end import frames_at, is_real
 
 
 class FeatureConditions:
-    """Reverberation, noise, a microphone, a telephone line and a gain, worked out on the energies of log mel filterbanks.
+    """Acoustic conditions, worked out on the energies of log mel filterbanks.
 
     Energies add up and are scaled much as the sound's would be, so the audio need not be read again.
     """

@@ -71,7 +71,7 @@ class RecognizerOptions(Options):
     )
     intermediate_ctc_weight: float = option(
         0.0, kinds.FRACTION, "The share of a further CTC loss, on the states halfway up the encoder.",
-        requires=[using("encoder", "conformer"), _CTC],
+        requires=[strictly(using("encoder", "conformer")), _CTC],
     )  # fmt: skip
     crf_order: int = option(
         3, kinds.integer(1, 8), "The order of CTC-CRF's n-gram model of labels.", requires=using("objective", "ctc-crf")

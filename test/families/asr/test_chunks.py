@@ -61,7 +61,8 @@ def test_a_trace_equals_the_eager_model_under_jitter(tracer, case):
     model = chunked(case, 48, 24, 24, num_layers=2 if tracer == DEFAULT_TRACER else 1)
 
     def given(lengths, jitter):
-        windows, counts = model.arranged(torch.randn(len(lengths), max(lengths), 7), torch.tensor(lengths), None, jitter)
+        features = torch.randn(len(lengths), max(lengths), 7)
+        windows, counts = model.arranged(features, torch.tensor(lengths), jitter=jitter)
         return windows, counts, torch.randn(len(lengths), max(counts), 8)
 
     traced, inputs, results = trace(model, given([40], 0)), given([150, 7, 99], -24), []
