@@ -85,7 +85,10 @@ def migrate_config(stored: Content) -> Content:
     if config["task"] == "speech":
         spoken = config.get("source_lang") or []
         config = {"target_lang": None, **config, "source_lang": [spoken] if isinstance(spoken, str) else spoken}
-        config = config if is_native else {"lenders": {}} | config
+        if is_native:
+            config["model"] = {"intermediate_ctc_weight": 0.0} | config["model"]
+        else:
+            config = {"lenders": {}} | config
     if is_text and not is_native:
         config["pretrained"] = {"seldom_read": "", "by_variant": False} | config["pretrained"]
         if prompt := config["pretrained"].get("prompt"):

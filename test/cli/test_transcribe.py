@@ -30,8 +30,9 @@ def test_each_objective_learns_the_task_under_each_search(learned, tmp_path, com
     texts, folder = write_recordings(tmp_path / "unseen.tsv", 30, seed=2), learned(objective).folder
     for search in ("-b 1", "", "--ctc-weight 1"):
         lines = command(f"transcribe -m {folder} -i {tmp_path}/unseen.tsv {search}").lines
-        # Greedy search misses a label whose probability a transducer has spread over several frames.
-        assert jiwer.wer(texts, lines) < (0.15 if (objective, search) == ("transducer", "-b 1") else 0.05), search
+        # Greedy search misses a label whose probability a transducer or CTC-CRF has spread over several frames.
+        most = {"transducer": 0.15, "ctc-crf": 0.1}.get(objective, 0.05) if search == "-b 1" else 0.05
+        assert jiwer.wer(texts, lines) < most, search
     model = load(folder)
     alone, batched = (model.transcriptions(tmp_path / "unseen.tsv", batch_size=size) for size in (1, 30))
     assert [result.words for result in alone] == [result.words for result in batched]

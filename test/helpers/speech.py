@@ -18,9 +18,9 @@ LEARNING = (
 CHUNKS = "--chunk-frames 24 --chunk-left-context 16 --chunk-right-context 12 --chunk-jitter 8"
 OBJECTIVES = {
     "ctc": "",
-    "ctc-crf": f"{CHUNKS} --deltas 1 --feature-normalization level",
+    "ctc-crf": f"{CHUNKS} --deltas 1 --feature-normalization level --max-updates 500",
     "attention": "--ctc-weight 0.3",
-    "transducer": "--ctc-weight 0.3 --max-updates 400",
+    "transducer": "--ctc-weight 0.3 --max-updates 500",
 }
 
 
