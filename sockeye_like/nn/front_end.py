@@ -95,7 +95,10 @@ class Subsampling(nn.Module):
         for _ in range(factor.bit_length() - 1):
             self.convolutions.append(scaled(nn.Conv2d(depth, channels, 3, stride=2, padding=1), _RELU_GAIN))
             depth, input_size = channels, (input_size + 1) // 2
-        self.projection = scaled(nn.Linear(depth * input_size, size), _PROJECTION_GAIN)
+        self.projection = nn.Linear(depth * input_size, size)
+        # The bias too, or padding would give states near zero, whose gradient in a layer norm is huge.
+        for parameter in self.projection.parameters():
+            parameter.data *= _PROJECTION_GAIN
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Padding must be zeros. It is zeroed again after each layer, so that a row ends as it would alone."""
