@@ -99,11 +99,15 @@ def same_outputs(folder: Path) -> dict[str, bool]:
     run(
         "sockeye", "translate -m wmt_model -i json --json-input --nbest-size 5 -o nbest --use-cpu", folder
     ).check_returncode()
-    commands = [
-        f"rerank -r val.de -hy nbest -m {one} --return-score"
-        for one in ("bleu", "chrf", "isometric-ratio", "isometric-diff", "isometric-lc")
-    ]
-    for command in ("embeddings -m wmt_model -s source", "embeddings -m wmt_model -s target -n -k 3 -g 0.1", *commands):
+    for metric in ("bleu", "chrf", "isometric-lc"):
+        command = f"rerank -r val.de -hy nbest -m {metric} --return-score"
+        # Translations that tie come in another order.
+        theirs, ours = (
+            [json.loads(line)["scores"] for line in run(package, command, folder).stdout.splitlines()]
+            for package in both
+        )
+        same[command] = bool(ours) and theirs == ours
+    for command in ("embeddings -m wmt_model -s source", "embeddings -m wmt_model -s target -n -k 3 -g 0.1"):
         theirs, ours = (run(package, command, folder).stdout for package in both)
         same[command] = bool(ours) and theirs == ours
     for package in both:

@@ -1,4 +1,4 @@
-"""Reordering an n-best list by a sentence-level metric. The order is Sockeye's, ties included."""
+"""Reordering an n-best list by a sentence-level metric. Translations that tie keep their order."""
 
 import functools
 import re
@@ -28,10 +28,21 @@ def reranked(nbest: Any, reference: str, settings: RerankSettings) -> dict[str, 
         return dict(nbest)
     spec = CORPUS_METRICS.get(settings.metric)
     scores = _scores(nbest, reference, settings.metric) if spec else _mixed_with_costs(nbest, settings)
-    order = sorted(range(len(texts)), key=scores.__getitem__)[:: 1 if spec and not spec.higher_is_better else -1]
+    order = sorted(range(len(texts)), key=scores.__getitem__, reverse=not spec or spec.higher_is_better)
+    if order[0] and "translation" in nbest:
+        nbest = {key: value for key, value in nbest.items() if key != "faults"} | _as_best(lists, order[0])
     if settings.return_score:
         lists, nbest = lists | {"scores": scores}, nbest | {"score": scores[order[0]]}
     return {**nbest, **{key: [values[place] for place in order] for key, values in lists.items()}}
+
+
+def _as_best(lists: dict[str, list[Any]], place: int) -> dict[str, Any]:
+    """The keys that repeat the first translation's entries beside the lists."""
+    text, scores, factors = (lists[key][place] if key in lists else None for key in _LISTS)
+    best = {"translation": text} | (factors if isinstance(factors, dict) else {})
+    for number, score in enumerate(scores if isinstance(scores, list) else [scores] * (scores is not None)):
+        best[f"factor{number}_score" if number else "score"] = score
+    return best
 
 
 def _scores(nbest: dict[str, Any], reference: str, name: str) -> list[float]:
@@ -50,7 +61,7 @@ def _mixed_with_costs(nbest: dict[str, Any], settings: RerankSettings) -> list[f
         costs = [float(scores[0]) for scores in nbest["scores"]]
     except (LookupError, TypeError, OverflowError) as error:
         raise ValueError(f'{name} needs "scores", with a list of numbers for each translation') from error
-    return [(1 - alpha) * cost + alpha * (1 / (1 + gap)) for cost, gap in zip(costs, gaps, strict=True)]
+    return [alpha / (1 + gap) - (1 - alpha) * cost for cost, gap in zip(costs, gaps, strict=True)]
 
 
 def _source(nbest: dict[str, Any], name: str) -> str:

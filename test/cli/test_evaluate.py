@@ -204,3 +204,22 @@ def test_a_metric_is_one_module_and_one_row_of_the_table(monkeypatch, files):
     assert [comparison.score(system, "exact") for system in (0, 1)] == [0, 100]
     assert reranked({"translations": ["b", "a", "c"]}, "a", RerankSettings(metric="exact"))["translations"][0] == "a"
     assert "<th>exact</th>" in html_report.page(comparison)
+
+
+def test_rerank_keeps_the_order_of_ties_and_repeats_the_new_best():
+    lists = {
+        "translations": ["x", "a b", "b a"],
+        "scores": [[0.1, 1], [0.2, 2], [0.3, 3]],
+        "translations_factors": [{"factor1": "X"}, {"factor1": "A B"}, {"factor1": "B A"}],
+    }
+    first = {"translation": "x", "score": 0.1, "factor1": "X", "factor1_score": 1, "faults": ["omission"]}
+    assert reranked(first | lists, "a b", RerankSettings(metric="rouge1")) == {
+        **{"translation": "a b", "score": 0.2, "factor1": "A B", "factor1_score": 2},
+        **{key: [*values[1:], values[0]] for key, values in lists.items()},
+    }
+
+
+@pytest.mark.parametrize("metric", ["isometric-ratio", "isometric-diff"])
+def test_of_two_translations_of_one_length_rerank_prefers_the_likelier(metric):
+    nbest = {"text": "abc", "translations": ["bad", "fit", "far too long"], "scores": [[0.5], [0.25], [0.3]]}
+    assert reranked(nbest, "", RerankSettings(metric=metric))["translations"][0] == "fit"

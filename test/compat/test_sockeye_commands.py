@@ -89,16 +89,19 @@ def test_embeddings(command, typed):
 
 
 @pytest.mark.parametrize("metric", SOCKEYE["reranked"])
-def test_rerank(command, text_file, metric):
+def test_rerank_scores_as_sockeye_does_but_subtracts_the_cost(command, text_file, metric):
     files = f"-r {text_file(chr(10).join(SOCKEYE['targets'][:2]), 'r')} -hy {text_file(chr(10).join(SOCKEYE['nbest']))}"
-    expected = SOCKEYE["reranked"][metric]
-    # From Python 3.12 on, sum() rounds the last digits differently.
-    found, wanted = (
-        [json.loads(line, parse_float=lambda number: round(float(number), 9)) for line in lines]
-        for lines in (command(f"rerank {files} -m {metric} --return-score").lines, expected)
-    )
-    assert found == wanted
-    best = [json.loads(line)["translations"][0] for line in expected]
+    lines = command(f"rerank {files} -m {metric} --return-score").lines
+    for line, theirs, given in zip(lines, SOCKEYE["reranked"][metric], SOCKEYE["nbest"], strict=True):
+        found, wanted, costs = (
+            dict(zip(nbest["translations"], nbest["scores"], strict=True))
+            for nbest in map(json.loads, (line, theirs, given))
+        )
+        if metric in ("isometric-ratio", "isometric-diff"):
+            wanted = {text: score - costs[text][0] for text, score in wanted.items()}
+        assert found == pytest.approx(wanted)
+        assert list(found.values()) == sorted(found.values(), reverse=metric != "isometric-lc")
+    best = [json.loads(line)["translations"][0] for line in lines]
     assert command(f"rerank {files} -m {metric} --output-best").lines == best
 
 
@@ -106,8 +109,9 @@ def test_reranking_blanks_and_faulty_lists(command, text_file):
     def rerank(line, flags=""):
         return command(f"rerank -r {text_file('x', 'r')} -hy {text_file(line)} {flags}")
 
-    blank_is_best = '{"translations": ["a", ""], "constraints": ["c", "d"]}'
-    assert json.loads(rerank(blank_is_best).out) == {"translations": ["", "a"], "constraints": ["c", "d"]}
+    with_a_list = '{"translations": ["a", "x"], "constraints": ["c", "d"]}'
+    assert json.loads(rerank(with_a_list).out) == {"translations": ["x", "a"], "constraints": ["c", "d"]}
+    blank_is_best = '{"translations": ["", "a"]}'
     assert rerank(blank_is_best, "--output-best").lines == [""]
     assert rerank(f"\n{blank_is_best}\n \n\n", "--output-best").lines == [""]
     assert "line 3" in rerank("\n\nplain text").error
