@@ -34,8 +34,9 @@ def main() -> None:
     for name, purpose in COMMANDS.items():
         commands.add_parser(name, help=purpose)
     # Sockeye's scripts have hyphens, as in sockeye-prepare-data.
-    words = [word if word.startswith("-") else word.replace("-", "_") for word in sys.argv[1:2]]
-    command = words[0] if words and words[0] in _REFUSED else parser.parse_args(words).command
+    word = sys.argv[1] if sys.argv[1:] else "--help"
+    word = word if word.startswith("-") else word.replace("-", "_")
+    command = word if word in _REFUSED else parser.parse_args([word]).command
     importlib.import_module(f"sockeye_like.{command}").main(sys.argv[2:])
 
 
