@@ -77,7 +77,7 @@ def test_each_new_best_model_is_uploaded_and_a_failed_upload_is_made_up_for(fold
 
 @pytest.mark.long
 def test_the_adapter_example_on_two_workers(folder):
-    (folder / "script.py").write_text(worked_example("research.md", "class Adapter"))
+    (folder / "script.py").write_text(worked_example("python.md", "class Adapter"))
     with torchrun(*on_one_machine(2), "script.py") as agent:
         status, output = finish(agent)
     norms = re.findall(r"\] (0\.\d+)$", output, re.MULTILINE)
@@ -137,7 +137,7 @@ def test_the_streaming_example(folder, command, capsys):
     write_recordings(folder / "val.tsv", 3, seed=0)
     data = "--manifest val.tsv --validation-manifest val.tsv --max-updates 1"
     assert command(f"train --config speech/streaming {data} -o model").status == 0
-    exec(examples("streaming.md")[0], {})
+    exec(worked_example("transcribing.md", ".stream("), {})
     assert capsys.readouterr().out.splitlines()[-1] == load("model").transcribe(["val/0.wav"])[0]
 
 
