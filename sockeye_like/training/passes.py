@@ -100,8 +100,24 @@ class PassRunner:
     def start(self, module: WithLoss, example: Pass) -> None:
         """`module` has its precision and its trace. `example` is a small pass, for trials."""
         self._unwrapped, self._example, self._loader.shaped = module, example, module.shaped
-        self._wrap()
-        for is_last in (False, True) if self._workers.count > 1 else ():
+        self.wrap_if_needed()
+
+    def wrap_if_needed(self) -> None:
+        """A shortage leaves the model without the workers' wrapper. Setting one up takes a few small passes."""
+        if self._module is not None:
+            return
+        self._module = self._parallelism.wrap(self._unwrapped)
+        # DDP rebuilds its buckets in its second pass, which changes the order in which gradients are summed. With that
+        # out of the way, the first update after a resume rounds as it would in an unbroken run. FSDP, even on a lone
+        # worker, needs a dropped pass to be rid of a failed one's gradients.
+        for _ in range(0 if self._workers.control is None else 2):
+            self._try_example(is_last=True)
+            self._precision.abandon_update()
+        self.record_collectives()
+
+    def record_collectives(self) -> None:
+        """Their sizes and their order depend on DDP's buckets, and on whether the layers are compiled."""
+        for is_last in (False, True) if self._workers.count > 1 and self._module is not None else ():
             with self._lockstep.recording(is_last):
                 self._try_example(is_last)
         self._precision.abandon_update()
@@ -111,8 +127,7 @@ class PassRunner:
 
         With `may_fail`, any error counts as a shortage.
         """
-        if self._module is None:
-            self._wrap()
+        self.wrap_if_needed()
         workers, start = self._workers, self._lockstep.position()
         losses, failed = self._run_until_short(passes, weight, may_fail)
         if failed:
@@ -166,14 +181,6 @@ class PassRunner:
             with clock.label("backward"), precision.scaling(weighted, is_last) as scaled:
                 self._parallelism.backward(scaled, synchronize=is_last)
         return dataclasses.replace(loss, total=loss.total.detach())
-
-    def _wrap(self) -> None:
-        self._module = self._parallelism.wrap(self._unwrapped)
-        # DDP rebuilds its buckets in its second pass, which changes the order in which gradients are summed. With that
-        # out of the way, the first update after a resume rounds as it would in an unbroken run.
-        for _ in range(2 if self._workers.count > 1 else 0):
-            self._try_example(is_last=True)
-            self._precision.abandon_update()
 
     def _try_example(self, is_last: bool) -> None:
         example = self._example

@@ -58,3 +58,4 @@ def switch_on(compiled: Compiled, runner: PassRunner, trial: Pass, precision: Pr
         compiled.mode, compiled.shapes = Mode.EAGER, None
     elif compiled.can_graph and (reason := fault(Mode.GRAPHED, ungraphed)):
         compiled.give_up_graphs(reason)
+    runner.record_collectives()

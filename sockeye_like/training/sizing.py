@@ -179,6 +179,7 @@ class Sizer:
 
     def _count_flops(self, trial: Pass) -> bool:
         """Returns whether the pass went through. Some models fail only while they are watched, and go uncounted."""
+        self._runner.wrap_if_needed()
         with self.flops.counting(trial):
             has_failed = self._runner.run([trial], 0.0, may_fail=True).shortage
         if has_failed:

@@ -1,7 +1,7 @@
 """Keeping in step with the other workers after a pass has failed halfway.
 
 They are waiting in that pass's next collective, of DDP, FSDP or batch norm. Every pass has the same collectives,
-whatever its batch. So they are recorded once, and a worker whose pass has failed plays the rest with zeros.
+whatever its batch. So they are recorded beforehand, and a worker whose pass has failed plays the rest with zeros.
 """
 
 import contextlib
