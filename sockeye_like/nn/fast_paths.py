@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sockeye_like.device.torch_compat import cpu_has, may_have_forward_hooks, onednn_linear, packed_linear
 from sockeye_like.nn.dropout import Dropout
-from sockeye_like.nn.norms import BatchNorm, LayerNorm
+from sockeye_like.nn.norms import LayerNorm
 
 _LEAST_ELEMENTS_TO_PACK = 2**18
 #: For a smaller layer in training, oneDNN takes longer to compile a kernel for a batch than it saves.
@@ -119,7 +119,6 @@ _FOR_TRAINING: dict[type[nn.Module], type[nn.Module]] = {
     nn.Linear: TrainingLinear,
     nn.Dropout: Dropout,
     nn.LayerNorm: LayerNorm,
-    nn.BatchNorm1d: BatchNorm,
 }
 _is_sparing = ContextVar("is_sparing", default=False)
 

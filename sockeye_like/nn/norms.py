@@ -24,16 +24,6 @@ class LayerNorm(nn.LayerNorm):
         return torch.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
-class BatchNorm(nn.BatchNorm1d):
-    def forward(self, input: Tensor) -> Tensor:
-        mean, weight, bias = self.running_mean, self.weight, self.bias
-        if mean is None or weight is None or bias is None or self.momentum is None or weight.dtype == mean.dtype:
-            return super().forward(input)
-        # A sharded model at level O2 has halved weights and whole statistics, but the kernel needs one type.
-        affine = weight.to(mean.dtype), bias.to(mean.dtype)
-        return nn.functional.batch_norm(input, mean, self.running_var, *affine, self.training, self.momentum, self.eps)
-
-
 class RmsNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         # Autocast leaves this operation alone, and torch warns if the two types differ.

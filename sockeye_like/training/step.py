@@ -180,9 +180,9 @@ class TrainingStep:
                 current = self.parallelism.local_weights(self._model, copy=True)
                 self.parallelism.load_weights(self._model, weights)
                 stack.push(lambda failure, *_: None if failure else self.parallelism.load_weights(self._model, current))
-            stack.enter_context(self.parallelism.whole_on_rank_zero())
             if self.recomputation:
                 stack.enter_context(self.recomputation.detached())
+            stack.enter_context(self.parallelism.whole_on_rank_zero())
             stack.callback(self._model.train)
             yield self._model.eval()
 

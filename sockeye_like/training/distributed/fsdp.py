@@ -29,11 +29,11 @@ from sockeye_like.training.distributed.parallelism import COMPRESSED_TYPES, Para
 from sockeye_like.training.distributed.process_group import COLLECTIVE_TIMEOUT
 from sockeye_like.training.distributed.shards import as_sharded, local_rows
 from sockeye_like.training.distributed.workers import Workers
-from sockeye_like.training.memory import layers_to_shard
+from sockeye_like.training.memory import Forward, layers_to_shard, replacing_forwards
 from sockeye_like.training.optim.optimizers import OptimizerState, clip_by, parameters_of
 from sockeye_like.training.optim.options import OptimizerOptions
 from sockeye_like.training.options import ExecutionOptions
-from sockeye_like.training.precision.modes import Precision
+from sockeye_like.training.precision.modes import Precision, norms_with_statistics
 
 #: These step each number by itself, so a worker's rows are all that they need.
 _ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
@@ -56,6 +56,7 @@ class FullySharded:
         self._has_gathered = True
         self._waits: list[cuda.Stopwatch] = []
         self._is_in_update = False
+        self._undo = contextlib.ExitStack()
 
     @property
     def description(self) -> str:
@@ -79,6 +80,11 @@ class FullySharded:
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, self._from_rank_zero(buffer))
         self._put_in(lambda parameter: parameter)
+        norms = norms_with_statistics(model) if precision.weight_type else []
+        self._plain_forwards = {norm: vars(norm).get("forward") for norm in norms}
+        # Hooks would not do, since activation checkpointing calls a layer's forward method without them.
+        widening = {norm: functools.partial(_with_widened_weights, norm, norm.forward) for norm in norms}
+        self._undo.enter_context(replacing_forwards(widening))
         self._changes, units = torch_compat.ModuleChanges(model), [*layers_to_shard(model), model]
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
@@ -98,6 +104,7 @@ class FullySharded:
     def release(self, has_failed: bool) -> None:
         """A user's model gets its shapes back, on the CPU. After a failure the other workers' rows are out of reach."""
         self._changes.forget()
+        self._undo.close()
         if not self._job.returns_model:
             return
         for parameter, sharded in self._sharded.items():
@@ -167,7 +174,8 @@ class FullySharded:
                 whole = self._whole(parameter)
                 if self._workers.is_rank_zero:
                     parameter.data = whole
-            yield
+            with replacing_forwards(self._plain_forwards):
+                yield
         finally:
             for parameter, shard in rows.items():
                 parameter.data = shard
@@ -184,7 +192,7 @@ class FullySharded:
         whole: dict[Tensor, Tensor] = {}
         self._make_room()
         for part in dict.fromkeys(weights.values()):
-            tensor = part.full_tensor() if isinstance(part, DTensor) else part
+            tensor = cast(DTensor, part.to(self._workers.device)).full_tensor() if isinstance(part, DTensor) else part
             if self._workers.is_rank_zero:
                 whole[part] = tensor.cpu()
         return on_cpu({name: whole[part] for name, part in weights.items()}) if self._workers.is_rank_zero else {}
@@ -343,6 +351,19 @@ class _Branching:
 
     def _note_call(self, _: nn.Module, __: Any, outputs: Any) -> None:
         self.calls.append([output.grad_fn for output in torch_compat.tensors_in(outputs)])
+
+
+@torch.compiler.disable
+def _with_widened_weights(norm: nn.Module, forward: Forward, /, *arguments: Any, **named: Any) -> Any:
+    """FSDP halves all weights of a unit, but batch norm's kernel needs them in the type of its statistics."""
+    like = getattr(norm, "running_mean", None)
+    widened = {} if like is None else {name: weight.to(like) for name, weight in norm.named_parameters(recurse=False)}
+    vars(norm).update(widened)
+    try:
+        return forward(*arguments, **named)
+    finally:
+        for name in widened:
+            del vars(norm)[name]
 
 
 def _without_views(_: nn.Module, __: Any, outputs: Any) -> Any:

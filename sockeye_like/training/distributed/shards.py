@@ -92,7 +92,9 @@ def load(tree: Any, folder: Path, mesh: DeviceMesh | None) -> Any:
         key, shape, dtype = leaf[_REFERENCE], torch.Size(leaf["shape"]), getattr(torch, leaf["type"])
         if key not in tensors and mesh is not None:
             rows = len(range(shape[0])[local_rows(shape[0], mesh)])
-            tensors[key] = as_sharded(torch.empty((rows, *shape[1:]), dtype=dtype), shape, mesh)
+            # Real rows would be moved to the mesh's GPU, and take its room while the size of a pass is found.
+            outline = as_sharded(torch.empty((rows, *shape[1:]), dtype=dtype, device="meta"), shape, mesh)
+            tensors[key] = torch.empty_like(outline, device="cpu")
         elif key not in tensors:
             tensors[key] = torch.empty(shape, dtype=dtype)
         return tensors[key]

@@ -24,10 +24,13 @@ def places_of(model: nn.Module, parameters: Container[Tensor]) -> list[tuple[nn.
     ]
 
 
+def norms_with_statistics(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+
+
 def _batch_norm_parameters(model: nn.Module) -> set[Tensor]:
     """They are not halved, since torch's kernel needs them in the type of the running statistics."""
-    norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
-    return {parameter for norm in norms for parameter in norm.parameters(recurse=False)}
+    return {parameter for norm in norms_with_statistics(model) for parameter in norm.parameters(recurse=False)}
 
 
 def put_in_copies(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, Tensor]:

@@ -360,6 +360,63 @@ def test_a_backward_pass_that_fsdp_cannot_follow_is_refused(tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "views/params.best", weights_only=True), expected.state_dict())
 
 
+class Normalized(nn.Module):
+    """One norm is a layer by itself, and so runs again under activation checkpointing. The other is frozen."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4), nn.Tanh()])
+        self.frozen, self.output = nn.BatchNorm2d(4).requires_grad_(False), nn.Linear(4, 1)
+
+    def forward(self, states):
+        for layer in self.layers:
+            states = layer(states)
+        return self.output(self.frozen(states[:, :, None, None]).flatten(1))
+
+
+def with_batch_norm_at_level_o2(folder):
+    half = {"amp": True, "amp_dtype": "bfloat16", "amp_level": "O2", "optimizer": "sgd", "initial_learning_rate": 0.1}
+    expected = fit(Normalized, folder / "ddp", **half, execution="eager")
+    assert expected.layers[1].num_batches_tracked == 4
+
+    def callback(event):
+        assert not any("forward" in vars(module) for module in event.model.modules())
+
+    variants = {"plain": {}, "again": {"activation_checkpointing": True}, "compiled": {"execution": "compile"}}
+    for name, more in variants.items():
+        with without_inductor():
+            model = fit(Normalized, folder / name, **half, **more, parallel="fsdp", callbacks=[callback])
+        torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=2e-3, rtol=0.01)
+        assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.long
+def test_batch_norm_with_half_precision_weights(tmp_path):
+    succeed(2, with_batch_norm_at_level_o2, tmp_path)
+    assert "Execution: compiled" in (tmp_path / "compiled/log").read_text()
+
+
+def loading_for_a_gpu(folder):
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from sockeye_like.training.distributed import shards
+    from sockeye_like.training.distributed.workers import Workers
+
+    torch.distributed.init_process_group("gloo")
+    group, whole = torch.distributed.group.WORLD, torch.arange(6.0).view(3, 2)
+    on_cpus, on_gpus = (DeviceMesh.from_group(group, kind) for kind in ("cpu", "cuda"))
+    rows = whole[shards.local_rows(3, on_cpus)]
+    state = {"weight": shards.as_sharded(rows, whole.shape, on_cpus)}
+    references = shards.save(state, folder, Workers(torch.device("cpu"), rank(), 2, group))
+    loaded = shards.load(references, folder, on_gpus)["weight"]
+    assert loaded.shape == whole.shape and loaded.to_local().is_cpu and loaded.to_local().equal(rows)
+
+
+@pytest.mark.long
+def test_a_state_that_is_read_takes_no_memory_of_a_gpu(tmp_path):
+    succeed(2, loading_for_a_gpu, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("flags", "named"), [("--optimizer muon", "muon"), ("--apex-amp", "--apex-amp"), ("--execution trace", "trace")]
 )
