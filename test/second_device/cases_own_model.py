@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from sockeye_like import Loss, Metric, Trainer
+from sockeye_like.tasks.custom.data import Movable
 from test.helpers import custom_models
 from test.second_device.backend import DEVICE, module
 from test.second_device.watching import WAITS_IN_APEX, assert_waits, watched_updates
@@ -91,3 +92,9 @@ def test_without_bfloat16_a_model_that_holds_a_t5_trains_in_float32(tmp_path, mo
     monkeypatch.setattr(module, "has_bfloat16", False)
     custom_models.fit(build, tmp_path, amp=True, max_updates=1)
     assert "Precision: float32" in (tmp_path / "log").read_text()
+
+
+def test_a_batch_with_an_expanded_tensor_is_pinned():
+    positions = torch.arange(3).expand(2, 3)
+    (pinned,) = Movable([positions]).pin_memory().content
+    assert pinned.is_pinned() and torch.equal(pinned, positions)

@@ -181,7 +181,7 @@ def _resize(tensor, size, memory_format=None):
 
 
 def _pin(tensor, device=None):
-    pinned = tensor.clone()
+    pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
     _pinned.add(pinned.untyped_storage())
     return pinned
 

@@ -82,7 +82,13 @@ class Movable:
     content: Any
 
     def pin_memory(self) -> "Movable":
-        return Movable(map_leaves(lambda leaf: leaf.pin_memory() if _is_dense_on_cpu(leaf) else leaf, self.content))
+        def pinned(leaf: Any) -> Any:
+            if not _is_dense_on_cpu(leaf):
+                return leaf
+            # torch pins by copying into the same strides, which fails for an expanded tensor.
+            return (leaf.clone() if 0 in leaf.stride() else leaf).pin_memory()
+
+        return Movable(map_leaves(pinned, self.content))
 
     def to(self, device: torch.device) -> Any:
         def moved(leaf: Any) -> Any:
