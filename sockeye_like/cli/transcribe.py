@@ -68,7 +68,8 @@ def run(settings: TranscribeSettings, invocation: Invocation) -> None:
             if archive:
                 archive(posteriors_entry(recording, outcome))
             bar.update()
-        logger.info("Transcribed %d recordings in %.2f s on %s.", count - failed, time.perf_counter() - start, device)
+        recordings = f"{count - failed} recording{'s' * (count - failed != 1)}"
+        logger.info("Transcribed %s in %.2f s on %s.", recordings, time.perf_counter() - start, device)
         if failed:
             raise UserError(f"{failed} of the {count} recordings have failed, and have no text.")
 

@@ -9,7 +9,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from sockeye_like.core.results import Translation
 from sockeye_like.data.tables.formats import read_plain_lines
 from sockeye_like.data.text.parallel_text import ParallelText, Row
 from sockeye_like.inference.text.batch_sizes import fastest_batch_size
+from sockeye_like.inference.text.documents import document_reader
 from sockeye_like.inference.text.loading import open_translator
 from sockeye_like.inference.text.pipeline import Pipeline
 from sockeye_like.inference.text.requests import FACTOR_MARK, Request, parse_request, with_fields
@@ -66,16 +67,23 @@ def run(settings: TranslateSettings, invocation: Invocation) -> None:
         pipeline = Pipeline(translator, search, encoding=settings.encoding)
         # Counting a file's lines also finds its problems, before any output is replaced.
         is_file = settings.input and os.path.isfile(settings.input)
-        total = sum(1 for _ in _input_rows(settings)) if is_file else None
+        document = _document(settings) if pipeline.protects else None
+        total = sum(1 for _ in document or _input_rows(settings)) if is_file else None
         invocation.logs.write_beside(settings.output, invocation.guard)
         size = settings.chunk_size or _chunk_size(
             search.batch_size or fastest_batch_size(job.device), invocation.is_shared
         )
+        if document:
+            # Its progress could not be counted in lines of the output.
+            size = len(document)
         can_pause = size > 1 and not os.path.isfile(settings.input or sys.stdin.fileno())
         start, work = time.perf_counter(), _LineTranslator(pipeline, translator, settings)
-        done = job.run(_input_lines(settings, translator), total, size, work, can_pause)
+        done = job.run(
+            _input_lines(document or _requests(settings), settings, translator), total, size, work, can_pause
+        )
         pipeline.report(settings.input or "Standard input")
-        logger.info("Translated %d lines in %.2f s on %s.", done.lines, time.perf_counter() - start, job.device)
+        lines = f"{done.lines} line{'s' * (done.lines != 1)}"
+        logger.info("Translated %s in %.2f s on %s.", lines, time.perf_counter() - start, job.device)
         failed, faulty, *_ = *map(int, done.sums), 0, 0
         if faulty and invocation.is_shared:
             logger.warning("%d of all lines fail a check. Each worker has named those of its share.", faulty)
@@ -102,13 +110,25 @@ def _input_rows(settings: TranslateSettings) -> Iterator[Row]:
     return ((line, "") for line in read_plain_lines(settings.input, settings.encoding))
 
 
-def _input_lines(settings: TranslateSettings, translator: Translator) -> Iterator[_InputLine]:
-    """Each worker reads all lines, and so knows of a fence or a document that has begun in another's share."""
-    (rows, same), documents, lexicons = itertools.tee(_input_rows(settings)), Documents(), settings.model.lexicons
+def _requests(settings: TranslateSettings) -> Iterator[Request]:
+    rows, same = itertools.tee(_input_rows(settings))
     for line, (row, (text, is_code)) in enumerate(zip(rows, in_fences(row[0] for row in same), strict=True), 1):
-        given = dict[str, Any]()
+        yield Request(text, line, factors=row[2:], is_code=is_code and not row[2:])
+
+
+def _document(settings: TranslateSettings) -> list[Request] | None:
+    reader = None if settings.json_input else document_reader(settings.input)
+    return list(reader([row[0] for row in _input_rows(settings)])) if reader else None
+
+
+def _input_lines(
+    requests: Iterable[Request], settings: TranslateSettings, translator: Translator
+) -> Iterator[_InputLine]:
+    """Each worker reads all lines, and so knows of a fence or a document that has begun in another's share."""
+    documents, lexicons = Documents(), settings.model.lexicons
+    for request in requests:
+        text, line, given = request.text, request.line, dict[str, Any]()
         try:
-            request = Request(text, line, factors=row[2:], is_code=is_code and not row[2:])
             if settings.json_input and not is_blank(text):
                 given = _parse_json(text, MESSAGES in translator.fields)
                 values = {key: given[key] for key in _FIELDS if given.get(key) is not None}
@@ -205,7 +225,7 @@ def _format_line(
         content |= {"faults": best.faults} if best.faults else {}
         return json.dumps(content | ({"error": line.problem} if line.problem else {}), sort_keys=True)
     # JSON input can have line breaks, which would shift every later line of the output.
-    text = best.text.replace("\n", " ")
+    text = best.text if line.request.is_html else best.text.replace("\n", " ")
     if output_type == "benchmark":
         words = split_tokens(line.request.text)
         return (

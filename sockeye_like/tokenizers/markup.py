@@ -70,6 +70,11 @@ _OF_PLAIN_TEXT = (
     # The cells of a table
     ("BLOCK", r"\|(?<=^ *\|(?:.{0,2000}\|)?)(?=.{0,2000}+$(?<=\|[ \r]*))"),
     ("WORD", rf"{_NEW_WORD}(?:__[a-z][a-z0-9_]{{0,60}}__|\|[\w\-]{{1,40}}\|)(?!\w)"),
+    # A formula of TeX, but not two prices or two variables of a shell
+    (
+        "WORD",
+        r"(?<![\w$\\])(?P<dollars>\$\$?)(?![\s{(])(?=[a-zA-Z]\$|[^$\n]{0,200}[\\^_=])[^$\n]{1,500}+(?<!\s)(?P=dollars)(?![\w{(])",
+    ),
     ("SIGN", r"\[\^[\w\-]{1,40}\]|\[[\w#*\-]{1,40}\]_(?!\w)"),
     # A pair has a label to translate between its opening and its closing.
     (

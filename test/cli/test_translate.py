@@ -207,7 +207,7 @@ def test_refusals(translate, trained, run, tmp_path):
 def test_an_output_file_is_written_only_once_the_input_is_known_to_be_readable(translate, tmp_path):
     assert translate(["a b"], f"-o {tmp_path}/out").lines == []
     assert "line 2" in translate(b"a\ncaf\xe9\n", f"-o {tmp_path}/out").err
-    assert (tmp_path / "out").read_text() == "B A\n" and "Translated 1 lines" in (tmp_path / "out.log").read_text()
+    assert (tmp_path / "out").read_text() == "B A\n" and "Translated 1 line " in (tmp_path / "out.log").read_text()
 
 
 @pytest.mark.parametrize("flags", [["--batch-size", "1"], []])

@@ -370,3 +370,8 @@ def test_a_sign_that_goes_before_a_number_does_not_split_a_placeholder():
 )
 def test_a_clause_begins_with_a_capital_only_if_its_word_has_one(source, translation, language, expected):
     assert as_continued(source, translation, language) == expected
+
+
+def test_formulas_are_spans_and_prices_are_not():
+    line = r"Let $x$ be $n \times t$ or $$a_1$$, for $5 = US$4 and $6, in $MY_DIR/$MY_FILE."
+    assert [span.text for span in find_spans(line)] == ["$x$", r"$n \times t$", "$$a_1$$", "$MY_DIR", "$MY_FILE"]

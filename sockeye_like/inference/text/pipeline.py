@@ -84,7 +84,7 @@ class Pipeline:
         self._unknown.report(title)
         if self._fenced.count:
             # A stray fence would leave the rest of a file untranslated.
-            logger.warning("%s: %s. They are copied.", title, self._fenced.describe("in fenced blocks of code"))
+            logger.warning("%s: %s. They are copied.", title, self._fenced.describe("in blocks of code"))
         if self._faults.lines:
             logger.warning("%s: some translations fail a check: %s.", title, self._faults)
 

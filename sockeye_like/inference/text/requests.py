@@ -51,7 +51,7 @@ class Request:
     #: Patterns of further spans
     protected: Sequence[str] = ()
     is_html: bool = False
-    #: Whether it lies in a fenced block of code
+    #: Whether it lies in a block of code
     is_code: bool = False
 
 

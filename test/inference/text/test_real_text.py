@@ -320,3 +320,18 @@ def test_a_learned_brevity_penalty_covers_a_whole_paragraph(tmp_path):
     search = {"brevity_penalty_type": "learned", "max_output_length": 2}
     (single,), (both,) = load(run.folder).nbest([LINE, f"{LINE} {LINE}"], 1, length_penalty_alpha=0, **search)
     assert both.tokens == single.tokens * 2 and single.score < both.score < math.inf
+
+
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [
+        ("page.md", "---\ntitle: The dog\n---\n\n- {}\n\n<!--\nThe dog\n-->\n\n    The dog\n\n<div>\n{}\n</div>\n"),
+        ("page.html", "<style>\nthe dog\n</style>\n<p\n  id='a'>{}</p>\n<pre>\nThe dog\n</pre>\n<p>{}</p>\n"),
+    ],
+)
+def test_a_document_keeps_its_code_and_its_wrapped_sentences_are_translated_whole(
+    folder, command, tmp_path, name, page
+):
+    wrapped = LINE.replace(" seen", "\nseen")
+    (tmp_path / name).write_text(page.format(wrapped, wrapped))
+    assert command(f"translate -m {folder} -i {tmp_path / name}").out == page.format(TRANSLATION, TRANSLATION)
