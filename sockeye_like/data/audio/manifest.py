@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sockeye_like.audio.features import FRAMES_A_SECOND
-from sockeye_like.audio.files import measure
+from sockeye_like.audio.files import measure, open_recording
 from sockeye_like.audio.kaldi_matrices import matrix_shape
 from sockeye_like.audio.recording import Recording, Unreadable
 from sockeye_like.core.errors import UserError
 from sockeye_like.data.audio.corpora import read_manifest
-from sockeye_like.data.audio.corpora.cues import cut_at_cues, subtitles_beside
+from sockeye_like.data.audio.corpora.cues import cut_at_cues, read_cues, subtitles_beside
 from sockeye_like.data.audio.languages import Group, for_each_corpus, told
 from sockeye_like.data.audio.options import RecordingOptions
 from sockeye_like.storage.lines import LINES_NAMED, describe_lines
@@ -160,7 +160,12 @@ def _rows_of(recording: Recording, corpus: int, options: RecordingOptions, langu
     is_file = not (recording.start or recording.end is not None or recording.matrix)
     is_long = whole.seconds > min(options.max_duration, _LONGEST_UNCUT)
     if is_file and is_long and (subtitles := subtitles_beside(recording.path, language)):
-        parts = cut_at_cues(recording, whole.seconds, subtitles, options.encoding, options.max_duration)
+        cues, seconds = read_cues(subtitles, options.encoding), whole.seconds
+        if cues and cues[-1].start >= seconds:
+            # MP3 files that were joined, or have a variable bitrate, may state too short a length.
+            with open_recording(recording) as sound:
+                seconds = sum(map(len, sound.blocks)) / sound.rate
+        parts = cut_at_cues(recording, seconds, cues, subtitles, options.max_duration)
         return [whole._replace(recording=part, seconds=(part.end or 0) - part.start) for part in parts] or [whole]
     return [whole]
 

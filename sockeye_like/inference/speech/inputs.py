@@ -76,7 +76,7 @@ def _listed(path: str, options: RecognitionOptions, transcriber: Transcriber) ->
 
 def _named(paths: Sequence[str], options: RecognitionOptions) -> list[Recording]:
     """The recordings that the command line names. For aligning, its text files are their transcripts."""
-    texts = [path for path in paths if options.align and path.endswith(TRANSCRIPT_ENDINGS)]
+    texts = [path for path in paths if options.align and path.lower().endswith(TRANSCRIPT_ENDINGS)]
     files = [file for path in paths if path not in texts for file in _files_of(path)]
     if texts and len(texts) != len(files):
         raise UserError(f"--align: there are {len(texts)} transcripts for {len(files)} recordings.")

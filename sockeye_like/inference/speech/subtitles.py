@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import regex
 
-from sockeye_like.core.languages import CHINESE_OR_JAPANESE
 from sockeye_like.core.results import Word
+from sockeye_like.data.audio.corpora.cues import UNSPACED_SIGN
 
 FORMATS = ("srt", "vtt")
 
@@ -20,8 +20,7 @@ _LEAST_SECONDS, _CHARACTERS_A_SECOND = 1.0, 17
 _PAUSE_SECONDS = 0.8
 _SENTENCE_ENDS, _CLAUSE_ENDS = (*".!?…。！？؟।",), (*",;:，、；：،",)
 _MOST_WORDS = 2 * LINE_WIDTH
-#: The scripts without spaces, and their punctuation
-_UNSPACED = regex.compile(f"[{CHINESE_OR_JAPANESE}ー。、，！？；：「」『』（）《》]")
+_UNSPACED = regex.compile(UNSPACED_SIGN)
 
 
 def cues_of(words: Sequence[Word]) -> list[Sequence[Word]]:

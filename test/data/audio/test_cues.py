@@ -108,13 +108,52 @@ def test_the_language_chooses_among_subtitles(talk):
         segments(talk.parent)
     with pytest.raises(UserError, match="no transcripts in fr"):
         segments(talk.parent, target_lang=("fr",))
+    talk.with_name("talk.br.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\nDemat\n")
+    assert segments(talk.parent, source_lang=("br",)) == [(1, 2, "Demat")]
 
 
-def test_roll_up_captions_give_each_line_once(text_file):
-    cues = [("01.000", "02.990", " \none"), ("02.990", "03.000", "one\n "), ("03.000", "05.000", "one\ntwo")]
-    cues += [("05.000", "06.000", "No."), ("06.000", "07.000", "No.")]
-    path = text_file("WEBVTT\n" + "".join(f"\n00:{a} --> 00:{b}\n{text}\n" for a, b, text in cues), "a.vtt")
-    assert [cue.text for cue in read_cues(str(path), "utf-8")] == ["one", "two", "No.", "No."]
+@pytest.mark.parametrize(
+    ("cues", "expected"),
+    [
+        (
+            [(1, 2.99, " \none"), (2.99, 3, "one\n "), (3, 5, "one\ntwo"), (5, 6, "No."), (6, 7, "No.")],
+            [(1, 2.99, "one"), (3, 5, "two"), (5, 6, "No."), (6, 7, "No.")],
+        ),
+        ([(1, 2, "a\nb"), (2.001, 3, "a\nb\nc"), (3, 4, "b\nc\nd")], [(1, 2, "a b"), (2.001, 3, "c"), (3, 4, "d")]),
+        ([(1, 2, "<u>a</u> b"), (2, 3, "a b"), (3, 4, "a <u>b</u>")], [(1, 4, "a b")]),
+        ([(1, 2, "a"), (1, 2, "a")], [(1, 2, "a")]),
+        ([], []),
+    ],
+)
+def test_what_stays_on_the_screen_is_said_once(text_file, cues, expected):
+    text = "".join(f"\n00:{start:06.3f} --> 00:{end:06.3f}\n{text}\n" for start, end, text in cues)
+    assert [
+        cue[:3] for cue in read_cues(str(text_file(f"WEBVTT\nKind: captions\n{text}", "a.vtt")), "utf-8")
+    ] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.srt", "{0}\n1999\n\n{0}\nb\n"),
+        ("a.srt", "1\n\n{0}\n\n1999\n\n\n2\n\n{0}\n\nb\n"),
+        ("a.srt", "1\n{0}\n1999\n\n\u200f2\n\u200f{0}\n\u202bb\u202c"),
+        ("a.srt", "WEBVTT\n\none\n{0}\n1999\n\nNOTE c\n\ntwo\n{0}\nb\n"),
+        ("a.vtt", "WEBVTT\n \n1\n{0}\n1999\n \n2\n{0}\nb\n \nNOTE c"),
+        ("a.vtt", "WEBVTT\n\n\n{0}\n\n1999\n\n\n{0}\n\nb"),
+    ],
+)
+def test_where_the_text_of_a_cue_ends(text_file, name, text):
+    path = text_file(text.format("00:00:01.000 --> 00:00:02.000"), name)
+    assert [cue.text for cue in read_cues(str(path), "utf-8")] == ["1999", "b"]
+
+
+def test_a_recording_that_states_too_short_a_length(talk):
+    content = bytearray(talk.read_bytes())
+    content[4:8], content[40:44] = (36 + 35 * 16000).to_bytes(4, "little"), (35 * 16000).to_bytes(4, "little")
+    talk.write_bytes(content)
+    talk.with_suffix(".srt").write_text(SRT)
+    assert segments(talk.parent) == SEGMENTS
 
 
 @pytest.mark.parametrize("kind", ["srt", "vtt"])
@@ -132,6 +171,9 @@ def test_our_own_subtitles_are_read_back(kind, text_file):
         ("1\n00:00:01 --> soon\nHi\n", "line 2: a cue's times"),
         ("1\n00:00:02,000 --> 00:00:01,000\nHi\n", "line 2: this cue ends before"),
         ("1\n01:00:01,000 --> 01:00:02,000\nHi\n", "line 2.*lasts only 40"),
+        ("1\n00:00:01:12 --> 00:00:02:05\nHi\n", "line 2: a cue's times"),
+        ("1\n0:0:1,0 --> 0:0:2,0\nHi\n\n2\n00: 00: 03,000 -> 00: 00: 04,000\nBye\n", "line 6: a cue's times"),
+        ("1\n0:0:1,0 --> 0:0:2,0\nHi\n\n2 00:00:03,000 --> 00:00:04,000\nBye\n", "line 5: a cue's times"),
         ("Just words.\n", "no cues"),
     ],
 )
@@ -147,9 +189,12 @@ def test_bad_subtitles_are_refused_with_their_line(talk, text, message):
         {"JOHN: Hi.": "Hi.", "- DR. LEE (on radio):\nAt 10:30.": "At 10:30.", "He said: no.": "He said: no."},
         {"Ana de Souza: Note: it works.": "Note: it works.", "李明：好。": "好。", "and so on": "and so on"},
         {"One thing: it works.": "One thing: it works."},
+        {"[SPEAKER_00]: Hi.": "Hi.", "SPEAKER_01: Hi. - Yes. >> No.": "Hi. Yes. No.", "—Hola": "Hola"},
+        {"[door\nslams] a": "a", "<i>(laughs)</i> b": "b", "c\n(all of it) d\n- (sighs)": "c (all of it) d"},
+        {"a<br />b\\Nc\\hd": "a b c d", "<ruby>漢<rp>(</rp><rt>かん</rt><rp>)</rp></ruby>\n「字」": "漢「字」"},
     ],
 )
-def test_the_names_of_speakers_are_not_spoken(tmp_path, said):
+def test_names_sounds_and_markup_are_not_spoken(tmp_path, said):
     cues = (f"{number}\n00:00:0{number},000 --> 00:00:0{number},900\n{text}\n\n" for number, text in enumerate(said))
     (path := tmp_path / "talk.srt").write_text("".join(cues), "utf-8")
     assert [cue.text for cue in read_cues(str(path), "utf-8")] == list(said.values())
