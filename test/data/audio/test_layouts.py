@@ -21,6 +21,8 @@ def lines(*entries):
 LAYOUTS = {
     "librispeech": {"a/x.trans.txt": "1 hé, you\r\n\r\n2 007\r\n", "README.TXT": "about"},
     "beside": {"a/1.txt": "\ufeffhé,\r\nyou\r\n", "a/2.flac.txt": "007", "a/._1.flac": "", ".cache/3.wav": ""},
+    "timit": {"a/1.TXT": "0 46797 hé, you\n", "a/2.TXT": "007\n"},
+    "audacity": {"a/1.txt": "0.500000\t1.000000\thé,\n1.000000\t2.000000\tyou\n", "a/2.txt": "0,100000\t0,900000\t007"},
     "metadata.csv": {"metadata.csv": 'file_name,transcription,age\na/1.flac,"hé, you",3\na/2.flac,007,4\n'},
     "metadata.jsonl": {
         "a/metadata.jsonl": lines({"file_name": "1.flac", "text": "hé, you"}, {"file_name": "2.flac", "text": "007"})
@@ -53,7 +55,8 @@ def test_audio_without_a_transcript_is_listed_so_that_it_is_counted(tmp_path, fi
 def test_supervisions_count_from_their_cut_and_find_their_channel(tmp_path):
     sources = [{"type": "file", "channels": channels, "source": f"a/{channels[0]}.flac"} for channels in ([1], [2, 3])]
     parts = [{"id": "u", "start": start, "duration": 2, "channel": start, "text": "a"} for start in (1, 3)]
-    content = lines(cut(1, "", start=10, supervisions=parts, recording={"sources": sources}))
+    resampled = {"sources": sources, "transforms": [{"name": "Resample"}]}
+    content = lines(cut(1, "", start=10, supervisions=parts, recording=resampled))
     assert [
         (recording.path[-6:], recording.start, recording.end, recording.channel)
         for recording in read(tmp_path, {"c.json": content}, "c.json")
@@ -84,6 +87,7 @@ def test_a_rows_channel_wins_over_the_flag(tmp_path, name, files):
         ("m.csv", {"m.csv": "wav,words\na,b"}, "'wav', 'words'.* text"),
         ("c.json", {"c.json": lines({"tracks": [], "type": "MixedCut"})}, "line 1: .*save_audios"),
         ("c.json", {"c.json": lines(cut(1, "a"), cut(2, "a", start="x"))}, "line 2: .*lhotse"),
+        ("c.json", {"c.json": lines(cut(1, "a", recording={"transforms": [{"name": "Speed"}]}))}, "perturbed"),
         ("c.json", {"c.json": lines(cut("\0", "a"))}, "line 1: .*source"),
         ("c.json", {"c.json": lines(cut(1, "a")) + "{"}, "line 2: .*JSON"),
         (

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 
 from sockeye_like.audio.recording import Recording
@@ -17,6 +18,8 @@ _METADATA = ("metadata.csv", "metadata.jsonl")
 _PLAIN_ENDINGS = (".txt", ".lab", ".normalized.txt", ".TXT")
 TRANSCRIPT_ENDINGS = (*_PLAIN_ENDINGS, *SUBTITLE_ENDINGS)
 _LIBRISPEECH = ".trans.txt"
+#: A start and an end before the text: in samples from 0 for TIMIT and HTK, and in seconds for Audacity's labels
+_TIMED_LINE = re.compile(r"0 \d{4,} \D|\d+[.,]\d{6}\t\d+[.,]\d{6}\t")
 
 
 def read_folder(folder: str, encoding: str, needs_text: bool, language: str | None) -> Iterator[Recording]:
@@ -66,7 +69,9 @@ def with_transcript(audio: str, name: str, transcript: str | None, encoding: str
         return Recording(
             audio, name, text_of([cue.text for cue in read_cues(transcript, encoding)]), listed_in=transcript
         )
-    words = (word for line in (read_lines(transcript, encoding) if transcript else ()) for word in split_tokens(line))
+    lines = list(read_lines(transcript, encoding)) if transcript else []
+    times = 2 if lines and _TIMED_LINE.match(lines[0]) else 0
+    words = (word for line in lines for word in split_tokens(line)[times:])
     return Recording(audio, name, " ".join(words), listed_in=transcript or "")
 
 

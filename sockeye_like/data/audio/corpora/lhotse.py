@@ -34,7 +34,7 @@ class _Unsupported(Exception):
 
 
 def _recordings(cut: Any, path: str, line: int) -> Iterator[Recording]:
-    if "recording" not in cut or cut["recording"].get("transforms"):
+    if "recording" not in cut or any(step["name"] != "Resample" for step in cut["recording"].get("transforms") or ()):
         raise _Unsupported("this cut is mixed, padded or perturbed, or has only features")
     for part in cut.get("supervisions") or [{"id": cut["id"], "start": 0, "duration": cut["duration"]}]:
         channels = part.get("channel", cut["channel"])

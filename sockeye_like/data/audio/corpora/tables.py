@@ -53,6 +53,7 @@ _LIKE = {
     "duration": "duration dur length len",
 }
 _CLOCK = re.compile(r"(?:(\d{1,5}):)?(\d{1,5}):([0-5]\d(?:[.,]\d+)?)")
+_TIME_OR_SPAN = re.compile(r"[\[(]?\d{1,9}([.,:;]\d+){0,9}( ?m?s)?( ?[-–,] ?\d{1,9}([.,:]\d+){0,9})?[\])]?")
 _CHANNELS = {"": None, "a": 0, "b": 1, "left": 0, "right": 1} | {
     spelling: number for number in range(MOST_CHANNELS) for spelling in (f"{number}", f"{number}.0")
 }
@@ -154,7 +155,7 @@ def _by_role(table: Table, line: int, row: Sequence[str], needs_text: bool) -> d
         raise table.bad_columns([*names, *table.unread], f"but no column {' or '.join(_NAMES['text'])}.")
     for place in roles.doubtful:
         # A date or a word there is no place in a recording.
-        if re.fullmatch(r"[\[(]?\d{1,9}([.,:;]\d+)*( ?m?s)?( ?[-–,] ?\d{1,9}([.,:]\d+)*)?[\])]?", row[place].strip()):
+        if _TIME_OR_SPAN.fullmatch(row[place].strip()):
             raise table.bad_columns(
                 [*names, *table.unread],
                 f"and {names[place]!r} looks like a segment's time, but is not understood. Give start and end in "
