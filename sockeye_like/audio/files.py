@@ -20,8 +20,8 @@ soundfile = import_extra("soundfile", "speech", "Speech")
 _SLACK_SECONDS = 0.5
 #: How WAV, FLAC, AIFF, SPHERE and AU files begin
 _PLAIN_FORMATS = (b"RIFF", b"RIFX", b"RF64", b"riff", b"fLaC", b"FORM", b"NIST", b".snd")
-#: More than this past a WAV file's stated end is sound, not a stray tag.
-_MOST_TRAILING_BYTES = 1024
+#: More than this past a WAV file's stated end is sound, unless it begins as a tag does.
+_MOST_TRAILING_BYTES, _TAGS = 1024, (b"ID3", b"id3 ", b"LIST", b"APETAGEX")
 _UNKNOWN_LENGTH = 2**62
 _RATES = range(1000, 10**6 + 1)
 
@@ -92,7 +92,7 @@ def _open_plain(path: str) -> Any:
             return None
         if head.startswith(b"RIFF"):
             raw.seek(8 + int.from_bytes(head[4:], "little"))
-            if len(rest := raw.read(_MOST_TRAILING_BYTES + 1)) > _MOST_TRAILING_BYTES and not rest.startswith(b"ID3"):
+            if len(rest := raw.read(_MOST_TRAILING_BYTES + 1)) > _MOST_TRAILING_BYTES and not rest.startswith(_TAGS):
                 return None
     try:
         file = soundfile.SoundFile(os.fsencode(path))

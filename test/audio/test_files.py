@@ -75,6 +75,13 @@ def test_a_wav_file_whose_recorder_never_wrote_the_length(tmp_path, stated):
     assert np.array_equal(read(path)[0], expected)
 
 
+@pytest.mark.parametrize("tag", [b"LIST", b"id3 ", b"APETAGEX"])
+def test_a_tag_past_the_end_of_a_wav_file_is_no_sound(tmp_path, tag):
+    soundfile.write(path := tmp_path / "a.wav", SOUND[:RATE], RATE)
+    path.write_bytes(path.read_bytes() + tag + b"x" * 5000)
+    assert len(read(path)[0]) == RATE
+
+
 @pytest.mark.parametrize(("name", "subtype"), [("a.wav", "PCM_24"), ("a.wav", "IMA_ADPCM"), ("a.flac", "PCM_16")])
 def test_wav_and_flac_are_the_mean_of_what_libsndfile_reads(tmp_path, name, subtype):
     soundfile.write(path := tmp_path / name, np.stack((SOUND, SOUND[::-1]), 1), RATE, subtype)
