@@ -27,6 +27,8 @@ START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 #: Sums of larger scores would overflow float32.
 _MOST_SCORE = 1e30
 _FIELD = re.compile(r"[^ \t]+")
+#: How KenLM's binary files and IRSTLM's own formats begin. iARPA looks like ARPA, but its numbers mean something else.
+_OTHER_FORMATS = ("mmap lm ", "iARPA", "qARPA", "blmt ")
 
 #: Word ids, the latest last
 History = tuple[int, ...]
@@ -39,9 +41,14 @@ class _Order:
     def __init__(self, length: int, ids: "array.array[int]", scores: "array.array[float]") -> None:
         keys = np.asarray(ids).astype(">u4").view(f"S{4 * length}")
         order = keys.argsort()
-        self._keys, self._key = keys[order], struct.Struct(f">{length}I")
+        keys, pairs = keys[order], np.asarray(scores).reshape(-1, 2)[order] * np.float32(math.log(10))
+        # Words that differ only in how an accent is encoded, or by a byte order mark, are one. The likelier counts.
+        repeats = np.flatnonzero(keys[1:] == keys[:-1]) + 1
+        for place in repeats[::-1]:
+            pairs[place - 1] = max(pairs[place - 1 : place + 1].tolist())
+        self._keys, self._key = np.delete(keys, repeats), struct.Struct(f">{length}I")
         #: Each n-gram's score and its weight for backing off
-        self.scores = np.asarray(scores).reshape(-1, 2)[order] * np.float32(math.log(10))
+        self.scores = np.delete(pairs, repeats, 0)
 
     def find(self, ngram: History) -> list[float] | None:
         key = self._key.pack(*ngram)
@@ -84,8 +91,11 @@ def read_arpa(path: str, encoding: str) -> WordNgram:
     """Free text may come before the line ``\\data\\``."""
     numbered = enumerate(read_entry_lines(path, encoding), 1)
     lines = ((number, line.strip(" \t")) for number, line in numbered if line.strip())
-    if not any(line == "\\data\\" for _, line in lines):
-        raise UserError(f"{path} is not in ARPA format: it has no line \\data\\. Binary models cannot be read.")
+    if next((line for _, line in lines if line == "\\data\\" or line.startswith(_OTHER_FORMATS)), "") != "\\data\\":
+        raise UserError(
+            f"{path} is not in ARPA format, which begins at a line \\data\\. Binary models, such as KenLM's, and "
+            "IRSTLM's iARPA cannot be read."
+        )
     counts, (number, line) = list[int](), next(lines, (0, ""))
     while match := re.fullmatch(rf"ngram\s+{len(counts) + 1}\s*=\s*(\d{{1,18}})", line):
         counts.append(int(match[1]))
@@ -116,8 +126,8 @@ def _read_order(lines: Iterator[tuple[int, str]], length: int, count: int, ids: 
             score, back_off = float(fields[0]), float(fields[length + 1]) if len(fields) == length + 2 else 0.0
             if len(fields) - length not in (1, 2) or not (score < _MOST_SCORE and back_off < _MOST_SCORE):
                 raise ValueError
-            if length == 1 and ids.setdefault(fields[1], len(ngrams)) != len(ngrams):
-                raise UserError(f"{path}, line {number}: the word {fields[1]} is listed twice.")
+            if length == 1:
+                ids.setdefault(fields[1], len(ids))
             ngrams.extend(ids[word] for word in fields[1 : length + 1])
         except (ValueError, KeyError) as error:
             raise UserError(

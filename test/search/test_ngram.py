@@ -79,7 +79,8 @@ def test_ids_whose_bytes_end_in_zeros(text_file):
         ("-0.3 a b", "-0.3 a c", "line 20"),
         ("-0.3 a b", "nan a b", "line 20"),
         ("-0.3 a b", "1e39 a b", "line 20"),
-        ("-1.1 ab", "-1.1 a", r"line 15: .*\ba\b"),
+        ("Some text", "iARPA\n", "iARPA"),
+        ("Some text", "mmap lm format version 5\n\0\0", "KenLM"),
         ("-0.05 <s> a b\n\n\\end\\\n", "", "1 3-grams"),
         ("\\end\\", "", r"\\end\\"),
     ],
@@ -87,6 +88,14 @@ def test_ids_whose_bytes_end_in_zeros(text_file):
 def test_damage_is_named(text_file, old, new, message):
     with pytest.raises(UserError, match=message):
         read_arpa(str(text_file(ARPA.replace(old, new))), "utf-8")
+
+
+def test_of_two_encodings_of_a_word_the_likelier_counts(text_file):
+    unigrams, bigrams = "-5 \ufeffé\n-1 é -1\n-4 e\u0301\n-2 z\n", "-0.5 z é\n-3 z e\u0301\n"
+    text = f"\\data\\\nngram 1=4\nngram 2=2\n\\1-grams:\n{unigrams}\\2-grams:\n{bigrams}\\end\\\n"
+    model = read_arpa(str(text_file(text)), "utf-8")
+    assert decimal_log(model, "é z é") == pytest.approx(-1 - 1 - 2 - 0.5)
+    assert model.likeliest("z") == pytest.approx(-2 * math.log(10))
 
 
 def test_both_spellings_of_unknown_and_a_no_break_space_in_a_word(text_file):

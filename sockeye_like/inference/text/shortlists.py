@@ -143,7 +143,8 @@ def _aligner_entries(path: str, encoding: str) -> Iterator[tuple[str, str, float
         if is_blank(line):
             continue
         try:
-            word, translation, score = split_tokens(line)
+            # fast_align keeps a no-break space within a token.
+            word, translation, score = filter(None, line.replace("\t", " ").split(" "))
             if math.isnan(float(score)):
                 raise ValueError(score)
         except ValueError:

@@ -109,6 +109,11 @@ def test_the_aligner_equals_a_plain_one():
     assert dict(zip(zip(words, tokens, strict=True), probabilities, strict=True)) == pytest.approx(table)
 
 
+def test_a_no_break_space_is_part_of_a_token_of_fast_align(text_file):
+    path = text_file("4\t5\u00a0000\t-0.1\n4\t6\t-2\n4 5 -1\n")
+    assert Lexicon.of_aligner_table(str(path), "utf-8", tokenizers_of(8), 2).table[4].tolist() == [5, 6]
+
+
 def test_a_large_corpus_is_sampled_without_losing_a_rare_token(monkeypatch):
     monkeypatch.setattr(shortlists, "_ENOUGH_LINKS", 50)
     corpus = ParallelCorpus(*(Sequences.of([[[common]]] * 500 + [[[rare]]]) for common, rare in ((4, 5), (6, 7))))
