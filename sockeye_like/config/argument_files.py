@@ -15,6 +15,7 @@ from sockeye_like.core.errors import UserError
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 8
 MAX_ENTRIES = 1000
+_QUOTING = "Put a value with {braces}, a colon or a backslash in single quotes."
 #: In a checkout it is a link to ``arguments/``, which a build copies.
 PRESET_FOLDER = Path(__file__).parent.parent / "presets"
 
@@ -58,8 +59,13 @@ def read_argument_file(path: str) -> list[Entry]:
 
 def _scalar(node: yaml.Node, where: str) -> str | None:
     if not isinstance(node, yaml.ScalarNode):
-        raise UserError(f"{where}: settings are not nested. Write each flag as 'name: value' with no indent.")
-    return None if node.tag == "tag:yaml.org,2002:null" else str(node.value)
+        raise UserError(
+            f"{where}: settings are not nested. Write each flag as 'name: value' with no indent. {_QUOTING}"
+        )
+    if node.tag == "tag:yaml.org,2002:null":
+        return None
+    # JSON spells an emoji as two surrogates, which PyYAML leaves apart.
+    return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def _compose(path: str) -> yaml.Node | None:
@@ -79,10 +85,14 @@ def _compose(path: str) -> yaml.Node | None:
                 raise UserError(f"{path} is nested more than {MAX_DEPTH} deep, the limit for an argument file.")
         root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        # The scanner notices a missing colon or quote only on a later line.
+        mark = (isinstance(error, yaml.scanner.ScannerError) and error.context_mark) or error.problem_mark
         raise UserError(
-            f"{path}, line {line}: not valid YAML ({error.problem}). Write 'name: value', with spaces and no tabs."
+            f"{path}, line {mark.line + 1 if mark else 1}: not valid YAML ({error.problem}). Write 'name: value', "
+            f"with plain spaces and no tabs. {_QUOTING}"
         ) from error
+    except (ValueError, OverflowError) as error:
+        raise UserError(f"{path} has an escape that is no character. {_QUOTING}") from error
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     return root

@@ -127,7 +127,10 @@ def pair(kind: Kind) -> Kind:
 
 def several(kind: Kind) -> Kind:
     def parse(value: Any) -> tuple[Any, ...]:
-        return tuple(map(kind.parse, value if isinstance(value, list | tuple) else [value]))
+        items = value if isinstance(value, list | tuple) else [value]
+        if any(item is None for item in items):
+            raise ValueError("has an empty item in its list")
+        return tuple(map(kind.parse, items))
 
     return replace(kind, parse=parse, nargs="+", alone=None)
 
@@ -144,7 +147,8 @@ def _truth(value: Any) -> bool:
 
 
 def _path(value: Any) -> str:
-    if not _text(value) or "\0" in _text(value):
+    # A control character comes from a script with Windows line ends, or from "runs\new" in YAML's double quotes.
+    if not _text(value) or min(_text(value)) < " ":
         raise ValueError(f"takes a path, not {_text(value)!r}")
     return os.path.expanduser(_text(value))
 

@@ -52,6 +52,11 @@ def test_a_null_leaves_the_default(read):
         ("optimizer:\n  name: adam", "line 1.*nested"),
         ("num_layers: [2, null]", "line 1.*--num-layers"),
         ("seed: 1\n\tamp: true", "line 2.*YAML"),
+        ("seed: 1\namp:true\n\n", "line 2.*YAML"),
+        ("prompt: {source}", "line 1.*single quotes"),
+        ('prompt: "\\U99999999"', "escape"),
+        ('params: "runs\\new"', r"line 1: --params .*'runs\\new'"),
+        ("target_lang:\n- de\n-\n", "line 1: --target-lang .*empty"),
         ("", "arguments.yaml"),
         ("--seed 1", "name: value"),
         ("deepspeed_fp16: true", "line 1.*--deepspeed-fp16"),
@@ -65,6 +70,10 @@ def test_a_null_leaves_the_default(read):
 def test_refusals(read, content, message):
     with pytest.raises(UserError, match=message):
         read(content)
+
+
+def test_an_emoji_as_json_spells_it(text_file):
+    assert read_argument_file(str(text_file('{"prompt": "\\ud83d\\ude00"}')))[0].value == "😀"
 
 
 def test_thousands_of_settings_are_refused_at_once(text_file):
