@@ -1,4 +1,4 @@
-"""Tiny runs of each stored format. ``python -m test.helpers.stored_formats FOLDER`` writes a new set of fixtures."""
+"""Tiny runs of each stored format. ``python -m test.helpers.stored_formats FOLDER [RUN...]`` writes new fixtures."""
 
 import contextlib
 import json
@@ -20,10 +20,17 @@ from test.helpers import runs
 TINY = (
     f"{runs.NO_DROPOUT} --num-layers 1 --transformer-model-size 8 --transformer-attention-heads 2 "
     "--transformer-feed-forward-num-hidden 8 --initial-learning-rate 0.01 --decode-and-evaluate 0 "
-    "--batch-type sentence --batch-size 8 --checkpoint-interval 5 --use-cpu --quiet"
+    "--batch-type sentence --checkpoint-interval 5 --use-cpu --quiet"
 )
 TEXT = "-vs val.src -vt val.trg"
 SPEECH = "--task speech --validation-manifest sung.tsv --subsampling-channels 2 --max-updates 5"
+#: For a speech preset: nothing that draws random numbers, or whose rounding depends on the processor
+STEADY_SPEECH = (
+    f"{SPEECH} --manifest sung.tsv --num-mel-bins 8 --amp false --optimizer adam --learning-rate-warmup 0 "
+    "--learning-rate-scheduler-type none --optimized-metric perplexity --speed-perturbation 0 --frequency-masks 0 "
+    "--time-masks 0 --noise-share 0 --reverberation-share 0 --telephone-share 0 --microphone-perturbation 0 "
+    "--global-batch-size 8"
+)
 PREPARED = {
     "prepared_text": "-s train.src -t train.trg --shared-vocab --subword unigram --subword-vocab-size 24",
     "prepared_speech": "--task speech --manifest sung.tsv --num-mel-bins 8",
@@ -36,9 +43,15 @@ RUNS = {
     "transducer": f"-d prepared_speech {SPEECH} --objective transducer --encoder rnn",
     # It ends between checkpoints, so its state has a second file with the best one.
     "provisional": "--task lm -t train.trg -vt val.trg --max-updates 7",
+    "small": f"--config translation/small -s train.src -t train.trg {TEXT} --byte-fallback false --average-best 0 "
+    "--subword-vocab-size 24 --optimized-metric perplexity --learning-rate-warmup 1 --global-batch-size 8 "
+    "--initial-learning-rate 0.1 --checkpoint-interval 30 --max-updates 30",
+    "ctc": f"--config speech/ctc {STEADY_SPEECH} --num-layers 2 --conformer-kernel-size 3",
+    "streaming": f"--config speech/streaming {STEADY_SPEECH} --chunk-frames 24 --chunk-jitter 0 "
+    "--initial-learning-rate 0.05 --checkpoint-interval 30 --max-updates 30",
 }
 #: The runs whose states are kept, and the update that each is resumed to
-RESUMED = {"translation": 20, "ctc-crf": 10, "provisional": 15}
+RESUMED = {"translation": 20, "ctc-crf": 10, "provisional": 15, "small": 60, "ctc": 10}
 
 
 def wrap_feed_forward(model):
@@ -49,8 +62,9 @@ def wrap_feed_forward(model):
 
 
 def train_in(folder, name, flags=""):
+    size = "" if "--global-batch-size" in RUNS[name] else "--batch-size 8"
     with contextlib.chdir(folder):
-        return train(shlex.split(f"{TINY} {RUNS[name]} -o {name} {flags}"))
+        return train(shlex.split(f"{TINY} {size} {RUNS[name]} -o {name} {flags}"))
 
 
 def results_of(folder, name):
@@ -59,20 +73,21 @@ def results_of(folder, name):
     if "speech" in RUNS[name]:
         best = model.transcriptions(folder / "sung.tsv")[0]
     else:
-        best = model.nbest(["a b c" if name == "translation" else "B"], 1, max_output_length=6)[0][0]
+        best = model.nbest(["B" if "--task lm" in RUNS[name] else "a b c"], 1, max_output_length=6)[0][0]
     return [best.text, best.score]
 
 
-def write_fixtures(folder):
+def write_fixtures(folder, names):
     runs.write_corpus(folder)
     write_recordings(folder / "sung.tsv", 2, seed=0)
     for path in folder.glob("sung/*.wav"):
         samples, rate = soundfile.read(path)
         soundfile.write(path, samples, rate, "PCM_U8")
     for name, flags in PREPARED.items():
-        command = [sys.executable, "-m", "sockeye_like.prepare_data", *flags.split(), "-o", name]
-        subprocess.run(command, cwd=folder, check=True)
-    expected = {name: {"perplexity": train_in(folder, name).best_metric} for name in RUNS}
+        if any(name in RUNS[run] for run in names):
+            command = [sys.executable, "-m", "sockeye_like.prepare_data", *flags.split(), "-o", name]
+            subprocess.run(command, cwd=folder, check=True)
+    expected = {name: {"perplexity": train_in(folder, name).best_metric} for name in names}
     for name, entry in expected.items():
         entry["results"] = results_of(folder, name)
         if name in RESUMED:
@@ -80,8 +95,9 @@ def write_fixtures(folder):
             entry["later perplexity"] = unbroken.best_metric
             shutil.rmtree(folder / "unbroken")
         _trim(folder / name)
-    for path in (*folder.glob("*/log"), *folder.glob("*/.lock"), *folder.glob("*/.owner")):
-        path.unlink()
+    for pattern in ("*/log", "*/.lock", "*/.owner", "*/launches.jsonl"):
+        for path in folder.glob(pattern):
+            path.unlink()
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 
@@ -97,4 +113,4 @@ def _trim(run):
 
 
 if __name__ == "__main__":
-    write_fixtures(Path(sys.argv[1]).resolve())
+    write_fixtures(Path(sys.argv[1]).resolve(), sys.argv[2:] or RUNS)
