@@ -134,6 +134,8 @@ def turns_of(messages: object) -> list[tuple[str, str]]:
         expected = ["assistant"] if turns and turns[-1][0] == "user" else ["user"] if turns else ["system", "user"]
         if role not in expected:
             raise ValueError(f"message {number} must have the role {' or '.join(expected)}, not {ascii(role)[:40]}")
+        if message.get("tool_calls") or message.get("function_call"):
+            raise ValueError(f"message {number} calls a tool, which is not supported")
         if not isinstance(content, str):
             raise ValueError(f'the "content" of message {number} is not text')
         turns.append((role, content.strip()))

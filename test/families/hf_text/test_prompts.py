@@ -172,6 +172,11 @@ def test_prepared_data_held_out_lines_and_a_resume_keep_the_fields(kind, publish
             [{"messages": as_messages(CHATS[1][1:])}],
             "line 1: message 1 must have the role system or user",
         ),
+        (
+            "{messages}",
+            [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [1]}]}],
+            "line 1: message 2 calls a tool",
+        ),
     ],
 )
 def test_what_is_missing_is_named(prompt, rows, message, published, tmp_path):
