@@ -61,13 +61,13 @@ def _delimiter(lines: Sequence[str]) -> str:
     """The delimiter that gives most lines the same width. Sentences have commas, so a comma loses a tie."""
 
     def regular_lines(delimiter: str) -> int:
-        widths = collections.Counter[int]()
+        widths, reader, done = collections.Counter[int](), _reader(lines, delimiter), 0
+        with contextlib.suppress(csv.Error):
+            for cells in reader:
+                widths[len(cells)] += reader.line_num - done
+                done = reader.line_num
         if delimiter == "\t":
-            widths.update(line.count("\t") + 1 for line in lines)
-        else:
-            with contextlib.suppress(csv.Error):
-                for cells in _reader(lines, delimiter):
-                    widths[len(cells)] += 1
+            widths |= collections.Counter(line.count("\t") + 1 for line in lines)
         return max((count for width, count in widths.items() if width > 1), default=0)
 
     return max("\t;,|", key=regular_lines)
@@ -76,27 +76,33 @@ def _delimiter(lines: Sequence[str]) -> str:
 def _has_quoted_cells(table: Table) -> bool:
     """In most TSV a quote is text. Spreadsheets and pandas quote as in CSV, and then every quote fits that rule.
 
-    They quote a cell that needs it, or all text, or all that has a comma. So "Stop!" among bare cells is text.
+    They quote a cell that needs it, or all text, or all that has their list separator, a comma or a semicolon.
+    So "Stop!" among bare cells is text.
     """
     lines, most_tabs = _lines(table), 0
-    has_quotes = is_needed = has_bare_text = has_bare_comma = has_quoted_without_comma = False
+    # Each is kept while every quoted cell has one of its signs, and no bare cell has the first.
+    separators = [",;", ";"]
+    has_quotes = is_needed = has_bare_text = False
     for number, row in enumerate(lines):
         if '"' in row:
+            # R writes a quote inside a quoted cell as \". Reading it as quoted names that line and the remedy.
+            if has_quotes and not has_bare_text and '\\"' in row and _QUOTED_ROW.fullmatch(row.replace('\\"', "")):
+                return True
             parts, quotes = [row], row.count('"')
             while quotes % 2 and len(parts) < _MOST_LINES_IN_A_CELL and (following := next(lines, None)) is not None:
                 parts.append(following)
                 quotes += following.count('"')
             # Lines that are whole rows by themselves are a quotation that runs over several sentences.
-            are_rows = len(parts) > 1 and all(part.count("\t") >= max(1, most_tabs) for part in parts)
+            are_rows = len(parts) > 1 and all(part.lstrip().count("\t") >= max(1, most_tabs) for part in parts)
             if are_rows or not _QUOTED_ROW.fullmatch(row := "\n".join(parts)):
                 return False
             for cell in _QUOTED_CELL.findall(row):
                 is_needed |= not cell or '"' in cell or "\t" in cell or "\n" in cell
-                has_quoted_without_comma |= "," not in cell and ";" not in cell
+                separators = [signs for signs in separators if any(sign in cell for sign in signs)]
             has_quotes, row = True, _QUOTED_CELL.sub("", row)
         else:
             most_tabs = max(most_tabs, row.count("\t"))
-        has_bare_comma = has_bare_comma or "," in row
+        separators = [signs for signs in separators if signs[0] not in row]
         # A header may have been written by other means.
         has_bare_text = has_bare_text or bool(number and _LETTER.search(row))
-    return has_quotes and (is_needed or not has_bare_text or not (has_quoted_without_comma or has_bare_comma))
+    return has_quotes and (is_needed or not has_bare_text or bool(separators))

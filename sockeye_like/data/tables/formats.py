@@ -66,6 +66,7 @@ FORMATS = (
     Format("a PDF document", None, beginning=rb"%PDF-\d"),
     Format("an RTF document", None, beginning=rb"\{\\rtf\d"),
     Format("an application's XML resources", None, beginning=_xml(b"resources|TS|plist")),
+    Format("XML, but not TMX, XLIFF or TBX", None, ".xml"),
 )
 
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     import polib
 
 _CHARSET = rb"Content-Type:[^\n]*?charset=([\w.:-]+)"
+_COMMENT = re.compile(r"\s*#(?![,~])")
+_UNCLOSED = re.compile(r'\s*(msg\S+\s+)?"(?:[^"\\]++|\\.?)*+')
 #: Most languages with several plurals have their general one here. Arabic's form for 2 has no number in it.
 _MANY = 5
 
@@ -45,9 +47,15 @@ def read_po(table: Table) -> Rows:
 def _parsed(table: Table) -> "polib.POFile":
     import polib
 
-    # polib also ends a line at characters such as U+2028, and loses the last entry if a comment follows it.
-    lines = read_entry_lines(table.path, table.declared_encoding(_CHARSET), table.copy)
-    text = "\n".join([*(" ".join(line.splitlines()) for line in lines), 'msgid "end"', 'msgstr ""'])
+    lines = []
+    for number, line in enumerate(read_entry_lines(table.path, table.declared_encoding(_CHARSET), table.copy), 1):
+        # polib would take the line's last character for the quote.
+        if _UNCLOSED.fullmatch(line):
+            raise table.bad_row(number, "the closing quote is missing.")
+        # It also refuses a comment without a space after #, and ends a line at characters such as U+2028.
+        lines.append("#" if _COMMENT.match(line) else " ".join(line.splitlines()))
+    # It loses the last entry if a comment follows it.
+    text = "\n".join([*lines, 'msgid "end"', 'msgstr ""'])
     try:
         catalog = polib.pofile(text, encoding="utf-8")
     except OSError as error:

@@ -35,10 +35,11 @@ def _terms_by_language(table: Table, entry: Element) -> dict[str, list[tuple[Ele
     shared = _status(entry.children("descrip", "admin", "descripGrp"))
     for section in entry.children("langSet", "langSec"):
         terms = by_language.setdefault(language_of(table, section), [])
+        inherited = f"{shared} {_status(section.children('descrip', 'admin'))}"
         for group in section.children("tig", "ntig", "termSec"):
             term = next((element for element in group.descendants() if element.name == "term"), None)
             if term and term.text().strip():
-                terms.append((term, f"{shared} {_status([group, *section.children('descrip', 'admin')])}"))
+                terms.append((term, f"{inherited} {_status([group])}"))
     return by_language
 
 

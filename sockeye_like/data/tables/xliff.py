@@ -29,12 +29,10 @@ class _Segment:
 def read_xliff(table: Table) -> Rows:
     columns, natives = text_columns(table), dict[str, str]()
     places: dict[tuple[str, str], list[int]] = {}
-    for unit, around in read_units(table, ["xliff"], ["trans-unit", "unit", "tag-defs"]):
-        if unit.name == "tag-defs":
+    for unit, around in read_units(table, ["xliff"], ["trans-unit", "unit", "tag"]):
+        if unit.name == "tag":
             # Trados lists a file's codes in its header.
-            natives = {
-                tag.get("id"): code.text() for tag in unit.children("tag") for code in tag.children("ph", "bpt", "st")
-            }
+            natives |= {unit.get("id"): code.text() for code in unit.children("ph", "bpt", "st")}
             continue
         if unit.get("restype") == "x-gettext-domain-header":
             continue

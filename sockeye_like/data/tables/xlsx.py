@@ -115,6 +115,10 @@ class _Workbook:
             # A program that cannot calculate stores 0 for each formula, and asks the spreadsheet to do it.
             self._is_uncalculated = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
             self._formulas, self._values = self._load(data_only=False), None
+        if not self._formulas.worksheets:
+            raise UserError(
+                f"{table.path} has no sheet that can be read. Save it as .xlsx, and not as Strict Open XML."
+            )
         self.sheets = [sheet.title for sheet in self._formulas.worksheets if sheet.sheet_state == "visible"]
         self.hidden = [sheet.title for sheet in self._formulas.worksheets if sheet.sheet_state != "visible"]
 

@@ -2,12 +2,13 @@
 
 import collections
 import functools
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from sockeye_like.core.errors import UserError
-from sockeye_like.core.languages import Direction
+from sockeye_like.core.languages import Direction, plain_code
 from sockeye_like.data.tables.columns import TextColumns
 from sockeye_like.data.tables.formats import format_of, read_texts, report
 from sockeye_like.data.tables.headings import heading_of, words_of
@@ -20,7 +21,10 @@ from sockeye_like.tokenizers.terms import LONGEST_WORD, WORD_OR_SIGN, Term, lemm
 _Words = tuple[str, ...]
 _MOST_WORDS = 50
 _REMEDY = "Head the column of the terms with source, and that of their translations with target."
-_STATUS_WORDS = {"status", "forbidden", "deprecated", "fuzzy"}
+#: memoQ marks a forbidden term in its column Term_Info.
+_STATUS = re.compile(r"\b(status|forbidden|deprecated|fuzzy|term info)\b")
+#: A spreadsheet saves TRUE in its user's language, and pandas saves 1 as 1.0 in a column with gaps.
+_YES = set("true yes y x 1 1.0 wahr ja vrai oui verdadero sí vero verdadeiro sim waar истина да".split())
 
 
 class Glossary:
@@ -87,16 +91,20 @@ def _spellings(word: str, language: str) -> _Words:
 class _TermColumns(TextColumns):
     def choose(self, table: Table, names: Sequence[str], is_ordered: bool = False) -> list[int]:
         """The term, its translation, and any columns of their status."""
-        statuses = [place for place, name in enumerate(names) if _STATUS_WORDS.intersection(words_of(name))]
-        places = super().choose(table, names, is_ordered)
-        # Where each language has such columns, they follow it.
-        counts, language = collections.Counter(names), places[0]
-        for place, name in enumerate(names):
-            if place not in statuses:
-                language = place if heading_of(name).language else language
-            elif counts[name] == 1 or language in places[:2]:
-                places += [place] if place not in places else []
-        return places
+        sides, statuses = super().choose(table, names, is_ordered), []
+        languages = [plain_code(heading_of(name).language) for name in names]
+        # pandas numbers the columns that have the same name.
+        titles = [" ".join(word for word in words_of(name) if not word.isdecimal()) for name in names]
+        # Where each language has such columns, they name it or follow it.
+        counts, owner = collections.Counter(titles), sides[0]
+        for place, (title, language) in enumerate(zip(titles, languages, strict=True)):
+            if place in sides or not _STATUS.search(title):
+                owner = place if place in sides or language else owner
+            elif language:
+                statuses += [place] if any(languages[side] in (language, "") for side in sides) else []
+            elif counts[title] == 1 or owner in sides:
+                statuses.append(place)
+        return [*sides, *statuses]
 
 
 class _Entry(NamedTuple):
@@ -110,7 +118,7 @@ def _entries(table: Table) -> Iterator[_Entry]:
     for line, (term, translation, *statuses) in read_texts(table):
         # A column named forbidden says yes or no, and one named status says the word.
         marks = " ".join(
-            name if status.strip().lower() in ("true", "yes", "1", "x") else status
+            name if status.strip().lower() in _YES else status
             for name, status in zip(table.names[2:], statuses, strict=False)
         ).lower()
         if FORBIDDEN.search(marks) or "fuzzy" in marks:

@@ -110,11 +110,19 @@ def test_quotes_in_plain_tsv_are_text(text_file):
         ('"Stop!"\tHalt!\nGo\tGeh\n', [['"Stop!"', "Halt!"], ["Go", "Geh"]]),
         ('Go, go\tGeh\n"Stop, you!"\tHalt\n', [["Go, go", "Geh"], ['"Stop, you!"', "Halt"]]),
         ('Go\tGeh\n"Stop, you!"\tHalt\n', [["Go", "Geh"], ["Stop, you!", "Halt"]]),
+        ('Go, go\tGeh\n"Stop; wait"\tHalt\n', [["Go, go", "Geh"], ["Stop; wait", "Halt"]]),
+        ('Go, go; run\tGeh\n"Stop; wait"\tHalt\n', [["Go, go; run", "Geh"], ['"Stop; wait"', "Halt"]]),
         ('"Go"\t"Geh"\n"Five"\t5\n', [["Go", "Geh"], ["Five", "5"]]),
     ],
 )
 def test_quotes_go_only_where_a_program_would_have_added_them(content, pairs, text_file):
     assert read(text_file(content, "a.tsv")) == pairs
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.tsv", "\t"), ("a.txt", "\t")])
+def test_a_cell_of_indented_lines(name, delimiter, text_file):
+    path = text_file(table([["A list", "Here:\n\tone\n\ttwo"]] * 40, delimiter=delimiter), name)
+    assert read(path) == [["A list", "Here: \tone \ttwo"]] * 40
 
 
 def test_choosing_columns(text_file):
@@ -148,6 +156,21 @@ def test_the_header_of_a_glossary(content, text_file):
     assert [term.translation for term in glossary.terms_in("Term, Target term, dog", "en")] == ["Hund"]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "source;target;forbidden\ndog;Hund;FALSCH\ndog;Köter;WAHR\n",
+        "source,target,forbidden\ndog,Hund,\ndog,Köter,1.0\n",
+        "English,Term_Info,German_Def,German,Term_Info\ndog,,,Hund,HalfPrefix\ndog,,,Köter,HalfPrefix;NonTerm\n",
+        "English,German,French,German status,French status\ndog,Hund,cabot,,forbidden\ndog,Köter,chien,forbidden,\n",
+        "en,forbidden,de,forbidden.1,fr,forbidden.2\ndog,,Hund,,cabot,True\ndog,,Köter,True,chien,\n",
+    ],
+)
+def test_a_glossary_follows_the_status_of_its_own_languages(content, text_file):
+    glossary = Glossary.read(str(text_file(content, "a.csv")), "utf-8", ("en", "de"))
+    assert [term.translation for term in glossary.terms_in("dog", "en")] == ["Hund"]
+
+
 def test_a_glossary_is_advised_no_flag_that_it_lacks(text_file, tmp_path):
     with pytest.raises(UserError, match="3 columns(?!.*--columns).* source"):
         Glossary.read(str(text_file("dog,Hund,noun\n", "a.csv")), "utf-8", (None, None))
@@ -166,6 +189,7 @@ def test_a_unit_that_lacks_a_language_has_a_blank_side(text_file):
     [
         ("a.tsv", "a\tb\nc\td\ne\n", "line 3: 1 .* 2"),
         ("a.tsv", "en\tde\n\nc\td\te\n", "line 3: 3 columns"),
+        ("a.tsv", '"en"\t"de"\n"Say \\"go\\"."\t"Los."\n', 'line 2: .*write a quote as ""'),
         ("a.csv", 'en,de\n"a\nb",c\n"d"e,f\n', "line 4: ',' expected"),
         ("a.csv", 'en,de\na,"b\nc,d\n', "line 2: unexpected end"),
         ("a.csv", "a,b,c\nd,e,f\n", "'a', 'b', 'c'.*--columns"),
@@ -182,6 +206,8 @@ def test_a_unit_that_lacks_a_language_has_a_blank_side(text_file):
         ("a.tmx", '<!DOCTYPE tmx [<!ENTITY a SYSTEM "secret.txt">]><tmx>&a;</tmx>', "never expanded"),
         ("a.tmx", '<!DOCTYPE tmx SYSTEM "own.dtd"><tmx>&a;</tmx>', "never expanded"),
         ("a.tmx", "<xliff/>", "<xliff>.*<tmx>"),
+        ("a.xml", "<mtf><term>a, b</term></mtf>", "XML, but not TMX"),
+        ("a.po", 'msgid "a"\nmsgstr "Say \\"go\\" now\n', "line 2: the closing quote"),
         ("a.xlsx", "PK\x03\x04", r"a\.xlsx.*damaged"),
         ("a.docx", "PK\x03\x04", r"a\.docx.*office"),
     ],

@@ -204,6 +204,12 @@ def test_the_dialects_of_xliff(name, content, pairs, text_file):
     assert read(text_file(content, name)) == pairs
 
 
+def test_trados_may_list_more_codes_than_one_entry_holds(text_file):
+    padding = f'<tag id="7"><props>{"a" * 100_000}</props></tag>' * 60
+    path = text_file(xliff(TRADOS, header=TAGS.replace("</tag-defs>", f"{padding}</tag-defs>")), "a.sdlxliff")
+    assert read(path) == [["Hi {name} there.", "Hallo {name} da."]]
+
+
 CATALOG = r"""# A comment
 #, fuzzy
 msgid ""
@@ -230,6 +236,7 @@ msgstr[2] "{n} файлов"
 msgid "Save"
 msgstr "Сейф"
 
+#msgid "Exit"
 msgid "Quit"
 msgstr ""
 

@@ -111,6 +111,12 @@ def test_what_is_wrong_is_named(sheets, languages, message, text_file):
         read(text_file(workbook(sheets), "a.xlsx"), languages)
 
 
+def test_a_strict_workbook_does_not_pass_for_an_empty_one(text_file):
+    usual, strict = b"schemas.openxmlformats.org/officeDocument/2006", b"purl.oclc.org/ooxml/officeDocument"
+    with pytest.raises(UserError, match="Strict Open XML"):
+        read(text_file(edited(workbook({"a": PAIRS}), usual, strict), "a.xlsx"))
+
+
 def test_entities_in_a_workbook_are_refused(text_file):
     content = edited(workbook({"a": PAIRS}), b"<worksheet ", b'<!DOCTYPE worksheet [<!ENTITY a "aa">]><worksheet ')
     with pytest.raises(UserError, match="EntitiesForbidden"):
