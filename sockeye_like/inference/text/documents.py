@@ -15,9 +15,10 @@ from sockeye_like.inference.text.requests import Request
 _CODE = {"fence", "code_block", "front_matter", "math_block", "math_block_label"}
 #: The line that opens or closes a box or a tab in MkDocs and Docusaurus, an alert on GitHub, or a template's tag
 _DIRECTIVE = regex.compile(r"[ >]*+(?:(?::{3,}|!!!|\?\?\?\+?|===) *[\w\"].*|:{3,}|\[!\w+\]|\{[{%].*[}%]\}) *")
-#: A line break that stays: a hard one, one between sentences, or one before a footnote or a definition
+#: A line break that stays: a hard one, one after a line without letters, one between sentences, or one before a
+#: footnote or a definition
 _KEPT_BREAK = regex.compile(
-    r"(?<=  |\\)\n|(?<=[\p{Sentence_Terminal}:][\p{Pe}\p{Pf}\"*_]*) ?\n(?! *\p{Ll})|\n *(?:\[\^.*\])?: "
+    r"(?<=  |\\)\n|\A\P{L}*\n|(?<=[\p{Sentence_Terminal}:][\p{Pe}\p{Pf}\"*_]{0,8}) ?\n(?! *\p{Ll})|\n *(?:\[\^.*\])?: "
 )
 #: A link whose text is also the name of its target
 _SHORT_LINK = regex.compile(r"(`++).*?\1(*SKIP)(*FAIL)|(?<![\]\\\w])\[([^\[\]]{1,200})\](?:\[\]|(?![(\[:]))")
@@ -34,7 +35,7 @@ def _html(lines: Sequence[str]) -> Iterator[Request]:
 
 def _markdown(lines: Sequence[str]) -> Iterator[Request]:
     parser = MarkdownIt().enable("table").disable("inline")
-    parser.use(front_matter_plugin).use(dollarmath_plugin).use(admon_plugin)
+    parser.use(front_matter_plugin).use(dollarmath_plugin, allow_blank_lines=False).use(admon_plugin)
     requests = {row: Request(text, row + 1, is_code=bool(_DIRECTIVE.fullmatch(text))) for row, text in enumerate(lines)}
     found: dict[str, dict[str, object]] = {"references": {}}
     # The parser would begin a line after a lone carriage return.
