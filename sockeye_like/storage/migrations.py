@@ -177,11 +177,12 @@ def migrate_origins(
     """The content of an ``origins.json``, also for a run that has none.
 
     Such a run is taken to have begun with the `presets` that now resume it. Any of the settings that must stay the
-    same, `fixed_names`, may have come from those.
+    same, `fixed_names`, may have come from those. So may its ``update_interval``, which presets once gave.
     """
     if stored is not None:
         return stored
-    return {"presets": list(presets), "sources": dict.fromkeys(fixed_names if presets else (), "preset")}
+    names = [*fixed_names, "update_interval"] if presets else []
+    return {"presets": list(presets), "sources": dict.fromkeys(names, "preset")}
 
 
 #: All that a resume needs, as plain containers and tensors. Most entries are small and the same on every worker.

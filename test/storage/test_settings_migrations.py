@@ -1,8 +1,12 @@
+import json
+import shutil
+
 import pytest
 import torch
 import yaml
 
 from sockeye_like import UserError
+from sockeye_like.config.options import flat_values
 from sockeye_like.storage.migrations import migrate_origins, migrate_state
 from sockeye_like.tasks.arguments import read_train_settings
 from sockeye_like.train import TrainConfig, train
@@ -32,8 +36,18 @@ def test_a_state_gets_the_present_names_and_is_not_modified():
 def test_origins_are_assumed_only_where_none_are_stored():
     stored = {"presets": [], "sources": {"optimizer": "typed"}}
     assert migrate_origins(stored, ["a/b"], ["optimizer"]) == stored
-    assert migrate_origins(None, ["a/b"], ["optimizer"]) == {"presets": ["a/b"], "sources": {"optimizer": "preset"}}
+    assumed = {"optimizer": "preset", "update_interval": "preset"}
+    assert migrate_origins(None, ["a/b"], ["optimizer"]) == {"presets": ["a/b"], "sources": assumed}
     assert migrate_origins(None, [], ["optimizer"]) == {"presets": [], "sources": {}}
+
+
+def test_a_run_without_origins_keeps_its_presets_accumulation_beside_a_typed_batch_size(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(FIXTURES / "preset_run", tmp_path / "stored"))
+    arguments = folder / "model" / "args.yaml"
+    arguments.write_text(yaml.safe_dump(yaml.safe_load(arguments.read_text()) | {"update_interval": 8}))
+    words = [*json.loads((folder / "expected.json").read_text())["command"].split(), "--batch-size", "8"]
+    assert flat_values(read_train_settings(words))["update_interval"] == 8
+    assert flat_values(read_train_settings([*words, "--update-interval", "1"]))["update_interval"] == 1
 
 
 def test_a_run_with_a_twin_resumes_by_the_new_flag_and_by_its_argument_file(run, trained):
