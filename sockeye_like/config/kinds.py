@@ -174,7 +174,7 @@ def _pattern(value: Any) -> str:
 
     try:
         regex.compile(_text(value))
-    except regex.error as error:
+    except (regex.error, RecursionError) as error:
         raise ValueError(f"takes a regular expression, but in {_text(value)!r}: {error}") from None
     return _text(value)
 

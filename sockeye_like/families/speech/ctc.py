@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import logging
 import math
 import os
@@ -36,7 +37,9 @@ from sockeye_like.tokenizers.units import Units, composed
 logger = logging.getLogger(__name__)
 
 #: A lexicon marks comments and variants as the CMU dictionary does.
-_COMMENT, _VARIANT = ";;;", re.compile(r"(?<=.)\(\d+\)$")
+_COMMENT, _VARIANT = re.compile(r"^;;;.*|\s#\s.*"), re.compile(r"(?<=.)\(\d+\)$")
+#: Kaldi and the Montreal Forced Aligner write these between a word and its units.
+_PROBABILITY = re.compile(r"\d\.\d+")
 #: Models were trained on pieces of about this length, and their attention grows with its square.
 _PIECE_SECONDS = 20.0
 
@@ -168,9 +171,9 @@ def version_of(path: str | None) -> tuple[int, ...]:
 def _read_lexicon(path: str, encoding: str, units: Units) -> list[tuple[str, tuple[int, ...]]]:
     entries, unspellable = list[tuple[str, tuple[int, ...]]](), list[int]()
     for number, line in enumerate(read_entry_lines(path, encoding), 1):
-        if (fields := split_tokens(composed(line))) and not line.startswith(_COMMENT):
-            word = _VARIANT.sub("", fields[0])
-            labels = units.vocabulary.encode(fields[1:]) or units.encode(word)
+        if fields := split_tokens(_COMMENT.sub("", composed(line))):
+            word, spelling = _VARIANT.sub("", fields[0]), itertools.dropwhile(_PROBABILITY.fullmatch, fields[1:])
+            labels = units.vocabulary.encode(list(spelling)) or units.encode(word)
             if units.special.unknown in labels or not labels:
                 unspellable.append(number)
             else:

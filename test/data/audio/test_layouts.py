@@ -22,6 +22,7 @@ LAYOUTS = {
     "librispeech": {"a/x.trans.txt": "1 hé, you\r\n\r\n2 007\r\n", "README.TXT": "about"},
     "beside": {"a/1.txt": "\ufeffhé,\r\nyou\r\n", "a/2.flac.txt": "007", "a/._1.flac": "", ".cache/3.wav": ""},
     "timit": {"a/1.TXT": "0 46797 hé, you\n", "a/2.TXT": "007\n"},
+    "subtitles as text": {"a/1.txt": "1\n00:00:00,500 --> 00:00:01,000\nhé, you\n", "a/2.txt": "007"},
     "audacity": {"a/1.txt": "0.500000\t1.000000\thé,\n1.000000\t2.000000\tyou\n", "a/2.txt": "0,100000\t0,900000\t007"},
     "metadata.csv": {"metadata.csv": 'file_name,transcription,age\na/1.flac,"hé, you",3\na/2.flac,007,4\n'},
     "metadata.jsonl": {

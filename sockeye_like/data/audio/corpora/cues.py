@@ -22,7 +22,7 @@ SUBTITLE_ENDINGS = (".srt", ".vtt")
 UNSPACED_SIGN = f"[{CHINESE_OR_JAPANESE}ー。、，！？；：「」『』（）《》]"
 #: Two digits after a third colon would be frames, at an unknown rate.
 _TIME = r"(?:(\d{1,4}):)?(\d{1,2}):(\d{1,2})(?:(?:[.,]|:(?=\d{3}))(\d{1,3}))?"
-_TIMES = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}(\s.*)?")
+CUE_TIMES = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}(\s.*)?")
 #: It also finds a damaged line of times, which must not pass for speech.
 _LIKE_TIMES = re.compile(r"^\s*-?\d+:.*-->|\d: ?\d\d[.,]\d{3}\W{0,6}[>→] ?\d+: ?\d")
 #: After a blank line comes a note, or the next cue's name or number, which stands right above its times.
@@ -152,7 +152,7 @@ def _cues_as_written(path: str, encoding: str) -> Iterator[Cue]:
         raise UserError(f"{path} has no cues. Subtitles must be SRT or WebVTT.")
     is_numbered = bool(head) and head[-1].strip().isdigit()
     for place, following in itertools.pairwise([*places, len(lines)]):
-        if not (times := _TIMES.fullmatch(lines[place])):
+        if not (times := CUE_TIMES.fullmatch(lines[place])):
             raise UserError(f"{path}, line {place + 1}: a cue's times must be like 00:01:02,500 --> 00:01:04,000.")
         start, end = _seconds(*times.groups()[:4]), _seconds(*times.groups()[4:8])
         if end < start:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from sockeye_like.audio.recording import Recording
 from sockeye_like.core.errors import UserError
-from sockeye_like.data.audio.corpora.cues import SUBTITLE_ENDINGS, read_cues, subtitles_beside, text_of
+from sockeye_like.data.audio.corpora.cues import CUE_TIMES, SUBTITLE_ENDINGS, read_cues, subtitles_beside, text_of
 from sockeye_like.data.audio.corpora.tables import read_recordings
-from sockeye_like.storage.lines import read_entry_lines, read_lines, split_tokens
+from sockeye_like.storage.lines import read_entry_lines, split_tokens
 from sockeye_like.storage.outputs import MEDIA_ENDINGS
 
 logger = logging.getLogger(__name__)
@@ -65,11 +65,12 @@ def transcript_beside(audio: str, language: str | None) -> str | None:
 
 
 def with_transcript(audio: str, name: str, transcript: str | None, encoding: str) -> Recording:
-    if transcript and transcript.lower().endswith(SUBTITLE_ENDINGS):
+    lines = list(read_entry_lines(transcript, encoding)) if transcript else []
+    # An editor may have saved subtitles as .txt.
+    if transcript and (transcript.lower().endswith(SUBTITLE_ENDINGS) or any(map(CUE_TIMES.fullmatch, lines))):
         return Recording(
             audio, name, text_of([cue.text for cue in read_cues(transcript, encoding)]), listed_in=transcript
         )
-    lines = list(read_lines(transcript, encoding)) if transcript else []
     times = 2 if lines and _TIMED_LINE.match(lines[0]) else 0
     words = (word for line in lines for word in split_tokens(line)[times:])
     return Recording(audio, name, " ".join(words), listed_in=transcript or "")
