@@ -19,6 +19,8 @@ from benchmarks.harness import FIRST_RELEASE, ROOT, print_table, run_python, tre
 from sockeye_like.training.checkpoint.history import read_metrics
 
 _HALF = 4
+#: They change a weak model's lines, and differently in each commit. So each switches off those that it has on.
+_AIDS = ("--protect", "--retry", "--prevent-unk")
 _TINY = "--num-layers 1 --transformer-model-size 32 --transformer-feed-forward-num-hidden 32"
 
 
@@ -38,7 +40,9 @@ def train(tree: Path, words: Sequence[object], output: Path, updates: int) -> fl
 def same_lines(earlier: Path, use: Sequence[object], model: Path) -> str:
     outputs = []
     for tree in (earlier, ROOT):
-        command(tree, *use, "-m", model, "-o", output := model.with_suffix(f".{len(outputs)}"), "--batch-size", 32)
+        words = [*use, "-m", model, "-o", output := model.with_suffix(f".{len(outputs)}"), "--batch-size", 32]
+        reference = (tree / "docs" / "flags.md").read_text(encoding="utf-8") if use[0] == "translate" else ""
+        command(tree, *words, *(f"{name}=false" for name in _AIDS if f"`{name} true" in reference))
         outputs.append(output.read_text(encoding="utf-8").splitlines())
     return f"{sum(then == now for then, now in zip(*outputs, strict=True))} of {len(outputs[0])}"
 
@@ -59,7 +63,9 @@ def gap_on_prepared_data(earlier: Path, data: list[object], folder: Path) -> flo
         folder / "data",
     )
     words = [*task, "--prepared-data", folder / "data", *itertools.chain(*files.items()), *_TINY.split()]
-    then, now = (train(tree, words, folder / f"on-data-{tree.name}", _HALF) for tree in (earlier, ROOT))
+    then = train(earlier, words, folder / "on-data-then", _HALF)
+    # Commits may draw a new model's weights differently.
+    now = train(ROOT, [*words, "--params", folder / "on-data-then" / "params.00000"], folder / "on-data-now", _HALF)
     return abs(now / then - 1)
 
 
