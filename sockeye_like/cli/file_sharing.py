@@ -27,6 +27,7 @@ from sockeye_like.core.errors import RunFailed, UserError
 from sockeye_like.device.devices import choose_device, using_device
 from sockeye_like.device.options import DeviceOptions
 from sockeye_like.inference.options import EngineOptions
+from sockeye_like.inference.text.documents import document_reader
 from sockeye_like.storage.files import sync, write_file
 from sockeye_like.storage.lines import as_they_come, explaining_unreadable, in_chunks, open_bytes
 from sockeye_like.storage.migrations import PROGRESS_FORMAT, migrate_progress
@@ -199,4 +200,7 @@ def _identity(settings: Settings, engine: EngineOptions) -> str:
     values = {
         name: value for name, value in plain_values(settings).items() if name not in _FREE and settings.changed(name)
     }
+    if isinstance(settings, TranslateSettings) and document_reader(settings.input):
+        # A job that has counted this file's lines would go on at the wrong one of its blocks.
+        values["is_document"] = True
     return hashlib.sha256(json.dumps([values, stamps], sort_keys=True).encode()).hexdigest()[:16]
