@@ -169,9 +169,10 @@ def model_card(source: ModelDir, settings: ExportSettings, task: TaskSpec, usage
                 "Scores on the validation data": list(_scores(folder, settings.checkpoint, source.is_sockeyes)),
                 "Training flags that differ from the defaults": list(_flags(folder, task)),
             }
+    lacks_languages = not (is_speech or source.is_published or _languages(source.config).get("source_lang"))
     sections["Use"] = [
-        f"sockeye-like {task.command} -m FOLDER {'recording.wav' if is_speech else '-i input.txt --batch-size 32'}",
-        "sockeye-like serve -m FOLDER",
+        f"sockeye-like {task.command} -m FOLDER {'recording.wav' if is_speech else '-i input.txt'}",
+        f"sockeye-like serve -m FOLDER{' --source-lang CODE --target-lang CODE' * lacks_languages}",
         f'sockeye_like.load("FOLDER").{task.command}(["{"recording.wav" if is_speech else "A line of text."}"])',
     ]
     if modification := source.needed_modification:
@@ -184,11 +185,14 @@ def model_card(source: ModelDir, settings: ExportSettings, task: TaskSpec, usage
     return "\n".join([title, *(f"\n## {name}\n\n    " + "\n    ".join(lines) for name, lines in blocks.items()), ""])
 
 
+def _languages(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return config.get("languages") or config
+
+
 def _origin(config: Mapping[str, Any]) -> Iterator[str]:
     yield f"Task: {config['task']}"
-    languages = config.get("languages") or config
     for side in ("source", "target"):
-        if codes := languages.get(f"{side}_lang"):
+        if codes := _languages(config).get(f"{side}_lang"):
             named = [codes] if isinstance(codes, str) else dict.fromkeys(filter(None, codes))
             yield f"{side.title()} language: {', '.join(named)}"
     if PRETRAINED in config:

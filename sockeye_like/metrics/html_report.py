@@ -10,6 +10,7 @@ from rapidfuzz.distance import LCSseq
 
 from sockeye_like.core.errors import shown_as_text
 from sockeye_like.core.languages import UNIT
+from sockeye_like.core.metric_names import CORPUS_METRICS
 from sockeye_like.metrics.checks import FAULTS
 from sockeye_like.metrics.chrf import chrf
 from sockeye_like.metrics.comparison import Comparison
@@ -42,7 +43,7 @@ def page(comparison: Comparison) -> str:
     environment.filters["thousands"] = "{:,}".format
     environment.globals.update(zip=zip, interval=confidence_interval, commonest=_commonest, sections=_sections)
     template = environment.get_template("html_report.html")
-    return template.render(comparison=comparison, length_groups=list(_length_groups(comparison)))
+    return template.render(comparison=comparison, specs=CORPUS_METRICS, length_groups=list(_length_groups(comparison)))
 
 
 def _length_groups(comparison: Comparison) -> Iterator[tuple[str, np.ndarray]]:

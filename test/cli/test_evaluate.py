@@ -203,7 +203,7 @@ def test_a_metric_is_one_module_and_one_row_of_the_table(monkeypatch, files):
     )
     assert [comparison.score(system, "exact") for system in (0, 1)] == [0, 100]
     assert reranked({"translations": ["b", "a", "c"]}, "a", RerankSettings(metric="exact"))["translations"][0] == "a"
-    assert "<th>exact</th>" in html_report.page(comparison)
+    assert "<th>exact<br><small>higher is better" in html_report.page(comparison)
 
 
 def test_rerank_keeps_the_order_of_ties_and_repeats_the_new_best():

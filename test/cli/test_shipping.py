@@ -41,6 +41,7 @@ def test_a_native_export_has_only_what_decoding_needs_and_a_card(export, trained
         "bleu: ",
         "--max-updates 500",
         "translate -m",
+        "serve -m FOLDER --source-lang CODE --target-lang CODE",
     ):
         assert fact in card
     assert str(trained.corpus) not in card and "--label-smoothing" not in card

@@ -353,7 +353,7 @@ class _Branching:
         self.calls.append([output.grad_fn for output in torch_compat.tensors_in(outputs)])
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
 def _with_widened_weights(norm: nn.Module, forward: Forward, /, *arguments: Any, **named: Any) -> Any:
     """FSDP halves all weights of a unit, but batch norm's kernel needs them in the type of its statistics."""
     like = getattr(norm, "running_mean", None)

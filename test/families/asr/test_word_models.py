@@ -28,7 +28,8 @@ def test_with_a_lexicon_the_units_are_phones_and_the_model_picks_among_homophone
     learned, text_file, tune, command, objective
 ):
     lexicon = text_file(
-        "\ufeff;;; note\r\ndozen\t0.99\t1.0\tone two\r\n12 one two # a note\r\n\r\nrest(2) three four\r\nodd one x\r\n", "lexicon"
+        "\ufeff;;; note\r\ndozen\t0.99\t1.0\tone two\r\n12 one two # a note\r\n\r\nrest(2) three four\r\nodd one x\r\n",
+        "lexicon",
     )
     for likely, rare in (("dozen", "12"), ("12", "dozen")):
         arpa = text_file(unigrams(**{likely: -1, rare: -3, "rest": -1}))
