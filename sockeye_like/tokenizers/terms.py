@@ -17,6 +17,8 @@ WORD_OR_SIGN = regex.compile(rf"{IN_WORD}+|\S")
 MARKS = "[=]"
 #: Forms of one word share so many first letters, and differ in so many last ones at most.
 _LEAST_STEM, _LONGEST_ENDING = 4, 3
+#: How many other words may stand among those of a term that are only similar to its own
+_MOST_BETWEEN = 2
 #: It bounds the memory of the words that are cached.
 LONGEST_WORD = 200
 _MARK = regex.compile(r"\p{M}")
@@ -69,11 +71,25 @@ def uses_term(translation: str, term: str, language: str | None = None) -> bool:
     words, wanted = (WORD_OR_SIGN.findall(folded(text)) for text in (translation, term))
     # Inflection also changes articles and prepositions.
     telling = [word for word in wanted if len(word) >= _LEAST_STEM - 1 or word.isdigit()]
-    missing = [word for word in telling or wanted if not _has_form(words, word)]
-    if not (missing and language):
-        return not missing
-    lemmas = [folded(lemma_of(word[:LONGEST_WORD], language)) for word in WORD_OR_SIGN.findall(translation)]
-    return all(_has_form(lemmas, word) for word in missing)
+    telling = telling or wanted
+    if not language:
+        return all(_has_form(words, word) for word in telling)
+    forms = [_forms(word, language) for word in WORD_OR_SIGN.findall(translation)]
+    anywhere = [form for pair in forms for form in pair]
+    if not all(_has_form(anywhere, word) for word in telling):
+        return False
+    # Far from the term's other words, a word that is merely similar translates something else.
+    lemmas, size = (
+        dict(_forms(word, language) for word in WORD_OR_SIGN.findall(term)),
+        2 * (len(wanted) + _MOST_BETWEEN),
+    )
+    similar = [word for word in telling if not any(word in form or lemmas.get(word) == form for form in anywhere)]
+    stretches = (anywhere[start : start + size] for start in range(0, len(anywhere), 2))
+    return len(telling) < 2 or not similar or any(all(_has_form(near, word) for word in telling) for near in stretches)
+
+
+def _forms(word: str, language: str) -> tuple[str, str]:
+    return folded(word), folded(lemma_of(word[:LONGEST_WORD], language))
 
 
 def _has_form(words: Sequence[str], wanted: str) -> bool:

@@ -66,6 +66,18 @@ def test_a_term_counts_in_any_form(translation, term, expected):
     assert uses_term(translation, term) == expected
 
 
+@pytest.mark.parametrize(
+    ("translation", "term", "language", "expected"),
+    [
+        ("Il exécute chaque fonction de rappel dans son fil.", "fil d'exécution", "fr", False),
+        ("Il arrête ses fils d'exécutions.", "fil d'exécution", "fr", True),
+        ("Er stellt allen seinen Kunden ein neues Gerät zur Verfügung.", "zur Verfügung stellen", "de", True),
+    ],
+)
+def test_a_word_far_from_the_rest_of_a_term_must_be_a_form_of_its_own(translation, term, language, expected):
+    assert uses_term(translation, term, language) == expected
+
+
 def test_an_irregular_form_counts_where_the_language_is_known():
     assert uses_term("Er liest es.", "lesen", "de-DE") and uses_term("Ils sont là.", "être", "fra_Latn")
     assert not any(uses_term("Er liest es.", term, code) for term, code in (("lesen", "xx"), ("laufen", "de")))

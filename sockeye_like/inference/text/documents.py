@@ -60,4 +60,6 @@ def _markdown(lines: Sequence[str]) -> Iterator[Request]:
 
     for _, request in sorted(requests.items()):
         is_prose = not (request.is_code or request.is_html)
-        yield Request(_SHORT_LINK.sub(spelled_out, request.text), request.line) if is_prose else request
+        yield (
+            Request(_SHORT_LINK.sub(spelled_out, request.text), request.line, is_markdown=True) if is_prose else request
+        )

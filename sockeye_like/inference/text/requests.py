@@ -51,6 +51,7 @@ class Request:
     #: Patterns of further spans
     protected: Sequence[str] = ()
     is_html: bool = False
+    is_markdown: bool = False
     #: Whether it lies in a block of code
     is_code: bool = False
 

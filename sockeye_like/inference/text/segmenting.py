@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import regex
 
 from sockeye_like.core.errors import UserError
+from sockeye_like.core.languages import plain_code
 from sockeye_like.inference.options import TextOptions
 from sockeye_like.inference.text.capitals import is_capitalized
 from sockeye_like.inference.text.glossary import Glossary
@@ -18,6 +19,9 @@ from sockeye_like.tokenizers.spans import NUMBER, blanked, find_spans
 #: How many characters a glossary's term may reach around a span
 _NEARBY = 200
 _NUMBER = regex.compile(NUMBER)
+_ITEM_NUMBER = regex.compile(r"(?m)\d{1,3}(?<=^[ \t>*+\-]{0,40}\d{1,3})[.)] {1,4}(?=\S)")
+#: In these, "1. Mai" is a date.
+_WITH_DOTTED_ORDINALS = set("bs cs da de et eu fi fo hr hu is lv nb nn no pl sk sl sr tr".split())
 
 
 class Segmenter:
@@ -67,7 +71,22 @@ class Segmenter:
             yield from _NUMBER.finditer(prose) if keeps_numbers else ()
 
         spans = find_spans(request.text, [*self._patterns, *request.protected], request.is_html, in_prose)
-        return [span for span in spans if request.protected or not self._is_in_a_phrase(span, request)]
+        spans = [span for span in spans if request.protected or not self._is_in_a_phrase(span, request)]
+        return self._with_item_numbers(spans, request) if self.protects and not request.is_html else spans
+
+    def _with_item_numbers(self, spans: list[Span], request: Request) -> list[Span]:
+        """A model may drop a list's numbers, so they are kept like its bullets."""
+        may_be_ordinal = not request.is_markdown and plain_code(self._language or "") in _WITH_DOTTED_ORDINALS
+        items = [item for item in _ITEM_NUMBER.finditer(request.text) if not (may_be_ordinal and "." in item[0])]
+        if not items:
+            return spans
+        ends = {item.start(): item.end() for item in items}
+        others = [span for span in spans if span.end > ends.get(span.start, 0)]
+        prose = blanked(request.text, others)
+        numbers = [
+            Span(item[0], SpanKind.BLOCK, item.start()) for item in items if prose.startswith(item[0], item.start())
+        ]
+        return sorted([*others, *numbers], key=lambda span: span.start)
 
     def _is_in_a_phrase(self, span: Span, request: Request) -> bool:
         """Such a span needs no protection, since the phrase or the term keeps it together with the words around it."""

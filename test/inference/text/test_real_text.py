@@ -335,3 +335,15 @@ def test_a_document_keeps_its_code_and_its_wrapped_sentences_are_translated_whol
     wrapped = LINE.replace(" seen", "\nseen")
     (tmp_path / name).write_text(page.format(wrapped, wrapped))
     assert command(f"translate -m {folder} -i {tmp_path / name}").out == page.format(TRANSLATION, TRANSLATION)
+
+
+def test_a_list_keeps_its_numbers_unless_they_may_be_ordinals(model, folder, command, tmp_path):
+    page = "1. {0}\n> - 12) {0}\n```\n3. The dog\n```"
+    assert model.translate([page.format(LINE)]) == [page.format(TRANSLATION)]
+    run = run_on(tmp_path, PAIRS)
+    run.train("--subword bpe --source-lang de --target-lang en --max-updates 1")
+    for name, is_kept in (("page.md", True), ("page.txt", False)):
+        (tmp_path / name).write_text(f"1. {LINE}")
+        with mock.patch.object(Translator, "translate", autospec=True, side_effect=Translator.translate) as translate:
+            assert command(f"translate -m {run.folder} -i {tmp_path / name} --retry false").status == 0
+        assert (translate.call_args_list[0].args[1][0].text == LINE) == is_kept
