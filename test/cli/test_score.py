@@ -35,6 +35,8 @@ def test_blank_lines_keep_their_places(score):
 def test_nothing_is_cut_silently(score, trained):
     whole = score("a\n" + "a b " * 150, "A\nB A")
     assert len(whole.lines) == 2 and re.search(r"Warning: Line 2\D+source\D+300\b", whole.err)
+    too_long = score("a\na", "A\n" + "B A " * 1025)
+    assert too_long.lines == [whole.lines[0], "inf"] and re.search(r"Line 2\D+target\D+2050\b", too_long.err)
     cut = score("a b c", "B A", "--max-seq-len 2")
     assert re.search(r"Warning: Line 1\D+source\D+3\D+2\b", cut.err)
     assert float(*cut.lines) == pytest.approx(*load(trained.folder).score(["a b"], ["B A"]), abs=1e-6)

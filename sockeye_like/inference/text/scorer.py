@@ -11,6 +11,7 @@ from sockeye_like.core.errors import UserError
 from sockeye_like.data.batching import Lengths, sorted_plan
 from sockeye_like.data.text.parallel_text import Row, with_tag_on_target
 from sockeye_like.device.memory import explaining_out_of_memory
+from sockeye_like.families.text.model import TextShape
 from sockeye_like.inference.options import ScoringOptions
 from sockeye_like.inference.text.engine import Line
 from sockeye_like.inference.text.requests import Request, check_tag, split_factors
@@ -65,6 +66,7 @@ def score_rows(
     encoded = [_encoded(translator, row, options, unknown, line) for line, row in enumerate(rows, first_line)]
     counts = np.array([[len(source[0]), len(target[0])] for source, target in encoded]).reshape(-1, 2)
     can_score = ((counts[:, 0] > 0) | (not shape.has_source)) & (counts[:, 1] >= is_tagged)
+    can_score &= (counts <= _most_tokens(shape)).all(1)
     results = [Scored(math.inf if pair.any() else 0.0, [0.0] * len(shape.factors[1])) for pair in counts]
     if not can_score.any():
         return results
@@ -85,6 +87,10 @@ def score_rows(
     return results
 
 
+def _most_tokens(shape: TextShape) -> list[int]:
+    return [min(capacity, MAX_SCORED_TOKENS) for capacity in shape.capacity or [MAX_SCORED_TOKENS] * 2]
+
+
 def _encoded(
     translator: Translator, row: Row, options: ScoringOptions, unknown: Sequence[UnknownTokens], line: int
 ) -> list[Line]:
@@ -100,9 +106,12 @@ def _encoded(
         tokens = [words, *(splitter.splitters[side].split(row[column]) for column in splitter.columns[side][1:])]
         ids = list(map(Vocabulary.encode, tokenizers.vocabularies[side], tokens))
         unknown[side].add(line, tokens[0], tokenizers[side].vocabulary)
-        most = min(shape.capacity[side], MAX_SCORED_TOKENS) if shape.capacity else MAX_SCORED_TOKENS
-        count, limit = len(ids[0]), min(options.max_seq_len[side] or most, most)
-        if count > limit:
+        count, most, asked = len(ids[0]), _most_tokens(shape)[side], options.max_seq_len[side]
+        limit = min(asked, most) if asked else count
+        if limit > most:
+            message = "Line %d: the %s has %d tokens, so its cost is inf. --max-seq-len %d scores its beginning."
+            logger.warning(message, line, name, count, most)
+        elif count > limit:
             logger.warning("Line %d: the %s has %d tokens. Only the first %d are scored.", line, name, count, limit)
         elif count > translator.max_lengths[side]:
             logger.warning("Line %d: the %s has %d tokens, more than the model was trained on.", line, name, count)
