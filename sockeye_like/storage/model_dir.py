@@ -100,9 +100,13 @@ class ModelDir:
 
     @classmethod
     def open_for_training(cls, name: str | Path) -> "ModelDir":
-        """An export for transformers counts as a published model here, and one for CTranslate2 is refused."""
-        if (export := Export.find(name)) and export.kind == "peft":
-            return cls.open(name)
+        """An export for CTranslate2 is refused. That of a tuned text model stands for its original, with its prompt.
+
+        Any other export for transformers counts as a published model.
+        """
+        opened = cls.open(name) if (export := Export.find(name)) and export.kind in ("peft", "transformers") else None
+        if opened and opened.config.get("task", "speech") != "speech":
+            return opened
         config = _read_config(Path(name), str(name))
         return cls(str(name), config, Export.find(name) if config else None)
 

@@ -5,7 +5,6 @@ transformers' names.
 """
 
 import dataclasses
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,14 +19,12 @@ from sockeye_like.families.hf.quirks import Quirks, quirks_of
 from sockeye_like.families.hf_text.model import in_their_layout
 from sockeye_like.families.text.family import TextConfig, TextTraits, TrainingInfo
 from sockeye_like.families.text.model import PlainShape
-from sockeye_like.storage.model_dir import PRETRAINED, Export, ModelDir
+from sockeye_like.storage.model_dir import PRETRAINED, ModelDir
 from sockeye_like.tokenizers.hf import HfTokenizers
 from sockeye_like.tokenizers.options import SOURCE_PLACE, LanguageOptions
 from sockeye_like.tokenizers.prompts import MESSAGES, TARGET_TOKEN, TERMS, Prompt
 from sockeye_like.tokenizers.tokenizer import Frame
 from sockeye_like.tokenizers.vocabulary import read_tokens, vocabulary_name
-
-logger = logging.getLogger(__name__)
 
 #: Longer lines are translated in pieces, unless the model was tuned on such.
 _USUAL_LENGTH = 512
@@ -120,9 +117,6 @@ class HfTextSpec:
 
     def for_corpus(self, languages: LanguageOptions, task: str, extend: bool | None) -> "HfTextSpec":
         """A copy with the prompt and the language tokens of a corpus. A language that it lacks is refused here."""
-        if self.training is None and Export.find(self.source.folder):
-            message = "%s is an export, so it counts as a published model: its --prompt and added languages are lost."
-            logger.warning(f"{message} To keep them, give the model that it was made from.", self.source.origin["name"])
         prompted = self.with_prompt(languages, translates=task != "lm")
         text = prompted.text
         # By default it gains only characters, since a language that it lacks may be a typo.

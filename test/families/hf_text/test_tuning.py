@@ -184,12 +184,18 @@ def test_a_new_language_gets_its_token_and_characters(name, published, tmp_path,
     network = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "export")
     assert tokenizer(text_target=lines[0][1], add_special_tokens=False).input_ids == ours.encode(lines[0][1])[0]
     assert network.get_input_embeddings().num_embeddings == len(tokens)
+    if name == "nllb":
+        (child := run.beside("child")).train(f"--finetune {tmp_path}/export --max-updates 1")
+        assert child.column("perplexity-val")[0] == pytest.approx(min(run.column("perplexity-val")), rel=1e-4)
 
 
-def test_a_tuned_model_is_a_parent_like_any_other(published, run):
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_tuned_model_is_a_parent_like_any_other(published, run, command, tmp_path, is_exported):
     run.train(tuning(published("gpt2"), "--prompt 'en: {source}\\nde:' --lora-rank 2 --max-updates 3"))
-    child = run.beside("child")
-    child.train(f"--finetune {run.folder} --max-updates 3")
+    child, parent = run.beside("child"), tmp_path / "export" if is_exported else run.folder
+    assert not is_exported or command(f"export -m {run.folder} -o {parent} --format transformers").status == 0
+    child.train(f"--finetune {parent} --max-updates 2")
+    assert child.train(f"--finetune {parent} --max-updates 3").new_updates == 1
     assert child.column("perplexity-val")[0] == pytest.approx(run.column("perplexity-val")[-1], rel=1e-4)
     assert "'en: {source}" in (child.folder / "config").read_text()
 
@@ -236,7 +242,7 @@ def test_the_commands_take_an_untouched_model_with_every_kind_of_search(name, pu
     for dtype in ("int8", "bfloat16"):
         assert len(command(f"{start} --dtype {dtype} --batch-size 8").lines) == 6
     scored = command(f"score -m {published(name)} {ENGLISH_TO_GERMAN} -s {source} -t {source}")
-    assert len(scored.lines) == 6 and "Only the first" in scored.err
+    assert len(scored.lines) == 6 and scored.lines[5] == "inf" and "its cost is inf" in scored.err
 
 
 def test_lines_past_the_models_positions_are_refused(published, tmp_path):
