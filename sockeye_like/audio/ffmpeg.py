@@ -62,7 +62,9 @@ def _tracks_to_read(main: "AudioDecoder", path: str, warnings: list[str]) -> lis
     tracks = main.tracks[:_MOST_TRACKS]
     if len(tracks) == 1:
         return [tracks[0].index]
-    kinds = {(track.language, track.codec_context and (track.channels, track.sample_rate)) for track in tracks}
+    kinds = {
+        (track.language, (codec := track.codec_context) and (codec.channels, codec.sample_rate)) for track in tracks
+    }
     if kinds == {(tracks[0].language, (1, main.rate))}:
         return sorted(track.index for track in tracks)
     chosen = next((track for track in tracks if _has_sound(path, track.index)), tracks[0])

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import os
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import regex
 import simplemma
+from rapidfuzz.distance import Prefix
 
 from sockeye_like.core.languages import IN_WORD, plain_code, unspaced_characters
 
@@ -47,7 +47,7 @@ def folded(text: str) -> str:
 
 def is_form_of(word: str, other: str) -> bool:
     """Both are `folded`."""
-    stem, shorter = len(os.path.commonprefix([word, other])), min(len(word), len(other))
+    stem, shorter = Prefix.similarity(word, other), min(len(word), len(other))
     if stem < _LEAST_STEM:
         return word == other or (stem == shorter == _LEAST_STEM - 1 and len(word) + len(other) - 2 * stem < stem)
     return max(len(word), len(other)) - stem <= _LONGEST_ENDING

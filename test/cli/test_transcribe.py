@@ -235,4 +235,4 @@ def test_channels_and_warnings(learned, tmp_path, command):
     result = command(f"{line} {tmp_path}/a.wav {tmp_path}/loud.wav {tmp_path}/faint.wav {tmp_path}/silent.wav")
     assert result.lines[:3] == ["four two"] * 3 and "silent.wav" in result.err and "faint.wav" not in result.err
     result = command(f"{line} {tmp_path}/a.wav {tmp_path}/none.wav --channel 1")
-    assert result.out == "four two\n\n" and re.search(r"\b1 recordings", refusal(result))
+    assert result.out == "four two\n\n" and re.search(r"\b1 recording\b", refusal(result))

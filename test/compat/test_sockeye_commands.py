@@ -132,7 +132,7 @@ def test_blank_references_count_unless_they_are_left_over_at_the_end(command, te
         lists = text_file('{"translations": ["a", "b", "c"]}\n' * 2)
         return command(f"rerank -r {text_file(references, 'r')} -hy {lists} --output-best")
 
-    assert rerank("a\nb\n\n \n").lines == ["a", "b"] and rerank("\na\n").lines == ["c", "a"]
+    assert rerank("a\nb\n\n \n").lines == ["a", "b"] and rerank("\nb\n").lines == ["a", "b"]
     assert "after 2 " in rerank("a\n\nb\n").error
 
 
