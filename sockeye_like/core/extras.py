@@ -15,7 +15,7 @@ OLDEST_VERSIONS = {
     "av": "18.1.1",
     "backports.zstd": "1",
     "bitsandbytes": "0.51",
-    "ctranslate2": "4.9.1",
+    "ctranslate2": "4.9.4",
     "mlflow_skinny": "3.19",
     "peft": "0.22",
     "prometheus_client": "0.20",

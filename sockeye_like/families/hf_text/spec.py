@@ -5,6 +5,7 @@ transformers' names.
 """
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,12 +20,14 @@ from sockeye_like.families.hf.quirks import Quirks, quirks_of
 from sockeye_like.families.hf_text.model import in_their_layout
 from sockeye_like.families.text.family import TextConfig, TextTraits, TrainingInfo
 from sockeye_like.families.text.model import PlainShape
-from sockeye_like.storage.model_dir import PRETRAINED, ModelDir
+from sockeye_like.storage.model_dir import PRETRAINED, Export, ModelDir
 from sockeye_like.tokenizers.hf import HfTokenizers
 from sockeye_like.tokenizers.options import SOURCE_PLACE, LanguageOptions
 from sockeye_like.tokenizers.prompts import MESSAGES, TARGET_TOKEN, TERMS, Prompt
 from sockeye_like.tokenizers.tokenizer import Frame
 from sockeye_like.tokenizers.vocabulary import read_tokens, vocabulary_name
+
+logger = logging.getLogger(__name__)
 
 #: Longer lines are translated in pieces, unless the model was tuned on such.
 _USUAL_LENGTH = 512
@@ -117,6 +120,11 @@ class HfTextSpec:
 
     def for_corpus(self, languages: LanguageOptions, task: str, extend: bool | None) -> "HfTextSpec":
         """A copy with the prompt and the language tokens of a corpus. A language that it lacks is refused here."""
+        export = self.source.export or Export.find(self.source.folder)
+        if export and export.languages.get("prompt") and not languages.prompt:
+            logger.warning(
+                "%s was exported with a --prompt for decoding. Give it again to train with it.", export.folder
+            )
         prompted = self.with_prompt(languages, translates=task != "lm")
         text = prompted.text
         # By default it gains only characters, since a language that it lacks may be a typo.

@@ -250,7 +250,7 @@ def test_a_teacher_needs_the_students_prompt(published, run):
 
 
 def test_what_an_export_loses_is_told(published, run, command, tmp_path):
-    flags = f"{ENGLISH_TO_GERMAN} --format transformers --dtype float16"
+    flags = f"{ENGLISH_TO_GERMAN} --format transformers --dtype float16 --prompt 'de: {{source}}'"
     assert re.search("Warning.*float16", command(f"export -m {published('t5')} -o {tmp_path}/out {flags}").err)
     run.train(f"--finetune {tmp_path}/out {ENGLISH_TO_GERMAN} --max-updates 1")
     assert re.search(f"WARNING {tmp_path}/out.*--prompt", run.log)
