@@ -157,7 +157,9 @@ def parse(line: str, is_html: bool = False, offset: int = 0) -> Iterator[Span]:
     place, open_quotes = 0, set[str]()
     rules = _HTML if is_html else _PLAIN_TEXT
     while (place or _MAY_HAVE_SPANS.search(line)) and (match := rules.search(line, place)):
-        (start, place), text, rule = match.span(), match[0], match.lastgroup or ""
+        (start, place), text = match.span(), match[0]
+        # Its `lastgroup` may name a group within the rule.
+        rule = next(name for name, found in match.groupdict().items() if found and name.isupper())
         if rule == "PAIR":
             first, last = match.span("label")
             name = match["opening"].lstrip("!")

@@ -375,3 +375,9 @@ def test_a_clause_begins_with_a_capital_only_if_its_word_has_one(source, transla
 def test_formulas_are_spans_and_prices_are_not():
     line = r"Let $x$ be $n \times t$ or $$a_1$$, for $5 = US$4 and $6, in $MY_DIR/$MY_FILE."
     assert [span.text for span in find_spans(line)] == ["$x$", r"$n \times t$", "$$a_1$$", "$MY_DIR", "$MY_FILE"]
+
+
+@pytest.mark.parametrize("mark", ["*", "**", "_", "~~"])
+@pytest.mark.parametrize("code", ["`a`", "``a``", "$a$"])
+def test_emphasis_may_hold_code_alone(mark, code):
+    assert [span.text for span in parse(f"Call {mark}{code}{mark} now.")] == [mark, code, mark]
