@@ -158,6 +158,8 @@ def work(run: Run, variables: dict[str, object], elastic: bool = False) -> None:
         background.LARGE_BYTES = 0
     # A sum of two gradients is the same on one worker as on two, so the weights can be compared exactly.
     flags = "--overwrite-output --batch-size 100 --batches-per-update 2" if elastic else "--global-batch-size 400"
+    # Adam's kernel rounds the rest of a shard that fills no vector register otherwise.
+    flags += " --pad-vocab-to-multiple-of 64" * (elastic and run.parallel == "fsdp")
     with mock.patch.object(RunState, "advance", noted):
         try:
             train.main([*run.words, *flags.split()])
