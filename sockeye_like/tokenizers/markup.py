@@ -51,6 +51,9 @@ def _braces(excluded: str, depth: int = 6) -> str:
 _PRINTF = r"[-+#0]{0,3}(?:\d{1,3}|\*)?(?:\.\d{1,3})?(?:hh?|ll?|z)?[sdifuxXeEgGcorp@]"
 _URL_CHARACTER = r"[^\s<>\"`“”«»()\p{Han}\p{Hiragana}\p{Katakana}\p{So}\u3000-\u303f\uff00-\uff65]"
 _URL_PART = rf"(?:{_URL_CHARACTER}|\({_URL_CHARACTER}{{0,200}}\))"
+#: A picture within a page, of any size
+_EMBEDDED = r"data:[\w/+.\-]{1,60};base64,[\w+/=]*+"
+_LINK_TARGET = rf"\((?:{_EMBEDDED}|[^()\n]|\([^()\n]{{0,200}}+\)){{1,2000}}+\)"
 _NO_END = r"(?<![.,;:!?'’\]*])"
 _ROLE = r"(?::[a-z][\w+\-]{0,30}){1,2}:"
 _CODE = r"(?<!`)(?P<ticks>`{1,8})(?!`)[^\n]{1,1000}?(?<!`)(?P=ticks)(?!`)"
@@ -81,7 +84,7 @@ _OF_PLAIN_TEXT = (
         "PAIR",
         rf"(?P<opening>{_NOT_IN_A_WORD}!?\[)"
         r"(?P<label>(?:[^\[\]\n]|\[[^\[\]\n]{0,200}+\]){1,500}+)"
-        r"\](?:\((?:[^()\n]|\([^()\n]{0,200}+\)){1,2000}+\)|\[[^\[\]\n]{0,60}+\](?!\())",
+        rf"\](?:{_LINK_TARGET}|\[[^\[\]\n]{{0,60}}+\](?!\())",
     ),
     ("PAIR", r"(?P<opening>:(?:ref|term|doc):`)(?P<label>[^`<\n]{1,500}?) <[^`\n]{1,2000}+`"),
     ("PAIR", r"(?P<opening>(?<![\w`:])`)(?P<label>[^`<\n]{1,500}?) <[^`\n]{1,2000}+`__?"),
@@ -95,6 +98,8 @@ _OF_PLAIN_TEXT = (
 )
 _OF_ANY_TEXT = (
     ("SIGN", rf"{FLAG}|(?=\p{{Emoji_Presentation}}|\p{{Emoji}}\ufe0f|[0-9#*]\u20e3|[©®™])\X|\\[nrt]"),
+    # A picture without a label, and an emoji by its name
+    ("SIGN", rf"!\[\]{_LINK_TARGET}|(?<![a-zA-Z0-9:]):[a-z][a-z0-9_+\-]{{1,40}}:(?![a-zA-Z0-9`:])"),
     ("ENTITY", r"&(?:[a-zA-Z][a-zA-Z0-9]{1,30}|#\d{1,7}|#[xX][0-9a-fA-F]{1,6});"),
     ("WORD", rf"(?:{_ROLE}|(?<![a-zA-Z])){_CODE}(?:__?(?!\w))?|\\[\\`*_\[\]|<># ]"),
     ("WORD", r"\{%[^\n]{0,200}?%\}|\[\[[^\[\]\n]{1,200}\]\]|<%[^\n]{0,200}?%>"),
@@ -103,13 +108,14 @@ _OF_ANY_TEXT = (
     ("WORD", "[$%#]?" + _braces(r"\n")),
     ("WORD", rf"(?<!\d)%(?:[A-Z_]{{2,40}}%|(?:\d{{1,2}}\$|\(\w{{1,60}}\)){_PRINTF}|\d{{1,2}}(?!\d))|%%"),
     ("WORD", r"\$[A-Z_][A-Z0-9_]{1,60}|<(?:[a-z+]{2,16}://|[\w.+\-]{1,64}@)[^\s<>]{1,2000}>"),
+    ("WORD", f"<{_EMBEDDED}>|{_EMBEDDED}"),
     # Some libraries number their tags, which HTML does not allow.
     ("NUMBERED_TAG", r"<(?P<closes>/)?(?P<name>\d\w{0,40})(?P<is_empty> ?/)?>"),
     # What may be a tag goes to the tokenizer. "x<y and a>b" has none.
     (
         "HTML",
-        r"""(?!(?<=\w)<\w{1,40} [\w ]{1,200}>)<(?=!--(?:[^<]|<(?!!--)){0,20000}?-->|[a-zA-Z/!?]"""
-        r"""(?:[^<>"']|"[^"]{0,20000}+"|'[^']{0,2000}+'){0,2000}+>)""",
+        r"""(?!(?<=\w)<\w{1,40} [\w ]{1,200}>)<(?=(?P<tag>!--(?:[^<]|<(?!!--))*?-->|[a-zA-Z/!?]"""
+        r"""(?:[^<>"']|"[^"]*+"|'[^']*+'){0,2000}+>))""",
     ),
     *(
         ("WORD", f"{_NEW_WORD}(?:{pattern})")
@@ -137,7 +143,7 @@ _PLAIN_TEXT, _HTML = (
 )
 #: Most lines have none of these, and looking for them is many times as fast.
 _MAY_HAVE_SPANS = regex.compile(
-    r"[<>`{\[%$&@#/\\_*~|\n\t\d\u2190-\u2bff\u3297\u3299\ufe0f\U0001f000-\U0001faff©®™]|\.[a-z.]|::|mailto:|^ *[-+•]"
+    r"[<>`{\[%$&@#/\\_*~|\n\t\d\u2190-\u2bff\u3297\u3299\ufe0f\U0001f000-\U0001faff©®™]|\.[a-z.]|:[:a-z]|mailto:|^ *[-+•]"
 )
 _BRANCH, _FENCE_LINE = regex.compile(_braces("")), regex.compile(rf"{_FENCE}\n?\Z")
 
@@ -148,6 +154,8 @@ _BLOCKS = set(
 )
 _EMPTY = {"area", "base", "col", "embed", "img", "input", "link", "meta", "source", "track"}
 _NO_PROSE = {"code", "kbd", "math", "pre", "samp", "script", "style", "svg", "textarea", "var"}
+#: Such an element is read to its end. Any other, or one that holds its like, is read only so far past its tag.
+_WHOLE_ELEMENT = regex.compile(rf"(?i)<({'|'.join(sorted(_NO_PROSE))})\b(?:[^<]++|<(?!/?\1\b))*+</")
 _LONGEST_ELEMENT, _MOST_DEPTH = 25_000, 20
 _QUOTES = {'"': "quot", "“": "ldquo", "”": "ldquo", "«": "laquo", "»": "laquo"}
 
@@ -169,7 +177,8 @@ def parse(line: str, is_html: bool = False, offset: int = 0) -> Iterator[Span]:
             )
             yield Span(line[last:place], SpanKind.CLOSING, offset + last, name)
         elif rule == "HTML":
-            text, kind, name = _Tokenizer(line[start : start + _LONGEST_ELEMENT]).first_span()
+            end = whole.end() if (whole := _WHOLE_ELEMENT.match(line, start)) else match.end("tag")
+            text, kind, name = _Tokenizer(line[start : end + _LONGEST_ELEMENT]).first_span()
             place = start + max(1, len(text))
             yield from [Span(text, kind, offset + start, name)] if text else ()
         elif rule == "NUMBERED_TAG":

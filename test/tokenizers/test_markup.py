@@ -13,12 +13,12 @@ from sockeye_like.inference.text.capitals import as_continued, in_ordinary_case
 from sockeye_like.inference.text.restoring import as_written, restored
 from sockeye_like.tokenizers.markup import SpanKind, in_fences, parse
 from sockeye_like.tokenizers.sentences import segmented, sentence_starts, space_after
-from sockeye_like.tokenizers.spans import find_spans
+from sockeye_like.tokenizers.spans import blanked, find_spans
 
 WORDS = "{name} {{x}} {0} {} ${a} %{b} %s %d %1$s %(n)s %.2f %@ $HOME `ls` https://a.org/b?c=(1)".split()
 WORDS += "www.a.de/x a.b@c.de".split()
 WORDS += "XK-47B 4711 v1.2.3 10.0.0.1 file_name.txt /usr/bin/env @anna #tag 0xFF &amp; X1 <code>x</code>".split()
-SIGNS = ["😀", "👨‍👩‍👧", "🇩🇪", "❤️", "1️⃣", '<img src="a"/>', "<!-- note -->", "\\n"]
+SIGNS = ["😀", "👨‍👩‍👧", "🇩🇪", "❤️", "1️⃣", '<img src="a"/>', "<!-- note -->", "\\n", "![](a/dog.svg)", ":rocket:"]
 
 
 def sentence_of(line):
@@ -381,3 +381,22 @@ def test_formulas_are_spans_and_prices_are_not():
 @pytest.mark.parametrize("code", ["`a`", "``a``", "$a$"])
 def test_emphasis_may_hold_code_alone(mark, code):
     assert [span.text for span in parse(f"Call {mark}{code}{mark} now.")] == [mark, code, mark]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_html"),
+    [
+        ("<script>{code}</script>", True),
+        ("<STYLE media='all'>{code}</STYLE>", True),
+        ("<svg><text>{code}</text></svg>", True),
+        ("<!-- {code} -->", True),
+        ('<img src="{picture}">', True),
+        ("![]({picture})", False),
+        ("![.]({picture})", False),
+        ("[picture]: <{picture}>", False),
+    ],
+)
+def test_code_and_pictures_of_any_length_are_no_prose(text, is_html):
+    line = text.format(code="run the dog;\n" * 3000, picture="data:image/png;base64," + "a+B/" * 9000) + " Cat"
+    prose = blanked(line, find_spans(line, is_html=is_html))
+    assert "".join(filter(str.isalnum, prose)) == "Cat"
