@@ -143,7 +143,7 @@ _PLAIN_TEXT, _HTML = (
 )
 #: Most lines have none of these, and looking for them is many times as fast.
 _MAY_HAVE_SPANS = regex.compile(
-    r"[<>`{\[%$&@#/\\_*~|\n\t\d\u2190-\u2bff\u3297\u3299\ufe0f\U0001f000-\U0001faff©®™]|\.[a-z.]|:[:a-z]|mailto:|^ *[-+•]"
+    r"[<>`{\[%$&@#/\\_*~|\n\t\d\u2190-\u2bff\u3297\u3299\ufe0f\U0001f000-\U0001faff©®™]|\.[a-z.]|:[:\w]|^ *[-+•]"
 )
 _BRANCH, _FENCE_LINE = regex.compile(_braces("")), regex.compile(rf"{_FENCE}\n?\Z")
 
