@@ -21,7 +21,7 @@ def test_the_oldest_versions_are_those_that_the_extras_declare():
 def test_versions_are_compared_as_numbers(monkeypatch, version, is_old):
     monkeypatch.setattr(extras, "installed_version", lambda _: version)
     if is_old:
-        with pytest.raises(UserError, match=r"ctranslate2 4\.9\.1.* 4\.9 "):
+        with pytest.raises(UserError, match=r"ctranslate2 4\.9\.4.* 4\.9\.3 "):
             extras.import_extra("ctranslate2", "export", "It")
     else:
         assert extras.import_extra("ctranslate2", "export", "It").__name__ == "ctranslate2"
