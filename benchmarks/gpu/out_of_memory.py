@@ -27,8 +27,9 @@ def check(bench: Bench) -> None:
             settings = usual | {"output": (folder := bench.new_folder()), "execution": execution}
             limits.enter_context(_little_memory(bench, _ROOM))
             train_with(**settings, max_updates=1)
-            # As when another program takes its share
-            taking = [lambda _: limits.enter_context(_little_memory(bench, _ROOM // 4))]
+            # As when another program takes its share. A CPU's pass is small already, and may just fit a quarter.
+            rest = _ROOM // (5 if bench.is_rehearsal else 4)
+            taking = [lambda _, rest=rest: limits.enter_context(_little_memory(bench, rest))]
             state = train_with(**settings, max_updates=3, checkpoint_interval=2, callbacks=taking)
             log = (folder / "log").read_text()
             figures["passes"] = int(re.findall(r"Passes: (\d+)", log)[0])
