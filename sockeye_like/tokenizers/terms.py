@@ -70,22 +70,19 @@ def uses_term(translation: str, term: str, language: str | None = None) -> bool:
         return "".join(folded(term).split()) in "".join(folded(translation).split())
     words, wanted = (WORD_OR_SIGN.findall(folded(text)) for text in (translation, term))
     # Inflection also changes articles and prepositions.
-    telling = [word for word in wanted if len(word) >= _LEAST_STEM - 1 or word.isdigit()]
-    telling = telling or wanted
-    if not language:
+    telling = [word for word in wanted if len(word) >= _LEAST_STEM - 1 or word.isdigit()] or wanted
+    if not language or all(word in words for word in telling):
         return all(_has_form(words, word) for word in telling)
-    forms = [_forms(word, language) for word in WORD_OR_SIGN.findall(translation)]
-    anywhere = [form for pair in forms for form in pair]
-    if not all(_has_form(anywhere, word) for word in telling):
+    forms = [form for word in WORD_OR_SIGN.findall(translation) for form in _forms(word, language)]
+    if not all(_has_form(forms, word) for word in telling):
         return False
+    lemmas = dict(_forms(word, language) for word in WORD_OR_SIGN.findall(term))
+    if len(telling) < 2 or all(any(word in form or lemmas.get(word) == form for form in forms) for word in telling):
+        return True
     # Far from the term's other words, a word that is merely similar translates something else.
-    lemmas, size = (
-        dict(_forms(word, language) for word in WORD_OR_SIGN.findall(term)),
-        2 * (len(wanted) + _MOST_BETWEEN),
-    )
-    similar = [word for word in telling if not any(word in form or lemmas.get(word) == form for form in anywhere)]
-    stretches = (anywhere[start : start + size] for start in range(0, len(anywhere), 2))
-    return len(telling) < 2 or not similar or any(all(_has_form(near, word) for word in telling) for near in stretches)
+    size = 2 * (len(wanted) + _MOST_BETWEEN)
+    stretches = (forms[start : start + size] for start in range(0, len(forms), 2))
+    return any(all(_has_form(near, word) for word in telling) for near in stretches)
 
 
 def _forms(word: str, language: str) -> tuple[str, str]:

@@ -17,11 +17,13 @@ def test_the_oldest_versions_are_those_that_the_extras_declare():
     assert dict(re.match(r"([\w.]+)>=([\d.]+)", line).groups() for line in lines) == extras.OLDEST_VERSIONS
 
 
-@pytest.mark.parametrize(("version", "is_old"), [("4.9.3", True), ("4.9.4", False), ("4.10.0.dev0+cu13", False)])
+@pytest.mark.parametrize(
+    ("version", "is_old"), [("4.9", True), ("4.9.3", True), ("4.9.4", False), ("4.10.0.dev0+cu13", False)]
+)
 def test_versions_are_compared_as_numbers(monkeypatch, version, is_old):
     monkeypatch.setattr(extras, "installed_version", lambda _: version)
     if is_old:
-        with pytest.raises(UserError, match=r"ctranslate2 4\.9\.4.* 4\.9\.3 "):
+        with pytest.raises(UserError, match=rf"ctranslate2 4\.9\.4.* {re.escape(version)} "):
             extras.import_extra("ctranslate2", "export", "It")
     else:
         assert extras.import_extra("ctranslate2", "export", "It").__name__ == "ctranslate2"

@@ -4,11 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import regex
-from markdown_it import MarkdownIt
-from markdown_it.common.utils import normalizeReference
-from mdit_py_plugins.admon import admon_plugin
-from mdit_py_plugins.dollarmath import dollarmath_plugin
-from mdit_py_plugins.front_matter import front_matter_plugin
 
 from sockeye_like.inference.text.requests import Request
 
@@ -34,6 +29,12 @@ def _html(lines: Sequence[str]) -> Iterator[Request]:
 
 
 def _markdown(lines: Sequence[str]) -> Iterator[Request]:
+    from markdown_it import MarkdownIt
+    from markdown_it.common.utils import normalizeReference
+    from mdit_py_plugins.admon import admon_plugin
+    from mdit_py_plugins.dollarmath import dollarmath_plugin
+    from mdit_py_plugins.front_matter import front_matter_plugin
+
     parser = MarkdownIt().enable("table").disable("inline")
     parser.use(front_matter_plugin).use(dollarmath_plugin, allow_blank_lines=False).use(admon_plugin)
     requests = {row: Request(text, row + 1, is_code=bool(_DIRECTIVE.fullmatch(text))) for row, text in enumerate(lines)}

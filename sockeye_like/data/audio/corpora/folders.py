@@ -65,9 +65,10 @@ def transcript_beside(audio: str, language: str | None) -> str | None:
 
 
 def with_transcript(audio: str, name: str, transcript: str | None, encoding: str) -> Recording:
-    lines = list(read_entry_lines(transcript, encoding)) if transcript else []
+    is_subtitles = (transcript or "").lower().endswith(SUBTITLE_ENDINGS)
+    lines = list(read_entry_lines(transcript, encoding)) if transcript and not is_subtitles else []
     # An editor may have saved subtitles as .txt.
-    if transcript and (transcript.lower().endswith(SUBTITLE_ENDINGS) or any(map(CUE_TIMES.fullmatch, lines))):
+    if transcript and (is_subtitles or any(map(CUE_TIMES.fullmatch, lines))):
         return Recording(
             audio, name, text_of([cue.text for cue in read_cues(transcript, encoding)]), listed_in=transcript
         )
